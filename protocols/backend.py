@@ -1,0 +1,82 @@
+"""The seam between the rules of a sum, which never vary, and how its uploads are protected."""
+
+from collections.abc import Callable, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Protocol
+
+from protocols.fixed_point import Contribution, Layout, Words
+from protocols.messages import MIN_SITES, Position
+from protocols.wire import Buffer, RunContext
+
+
+def default_threshold(sites: int) -> int:
+    return max(MIN_SITES, 2 * sites // 3 + 1)
+
+
+def least_threshold(sites: int) -> int:
+    """Any lower, and two disjoint sets of sites could each open the same sum."""
+    return max(MIN_SITES, sites // 2 + 1)
+
+
+def _any_survivors(_: Set[str]) -> bool:
+    return True
+
+
+@dataclass(frozen=True)
+class SumSpec:
+    """One sum, as each party derives it for itself from the study and the broadcast."""
+
+    context: RunContext
+    position: Position
+    layout: Layout
+    threshold: int
+    broadcast: bytes
+    admits: Callable[[Set[str]], bool] = _any_survivors
+
+    def __post_init__(self) -> None:
+        sites = len(self.context.sites)
+        if not least_threshold(sites) <= self.threshold <= sites:
+            raise ValueError(f"a threshold of {self.threshold} is unsafe with {sites} sites")
+
+    @property
+    def id(self) -> bytes:
+        return self.context.sum_id(self.position)
+
+
+class SiteHalf(Protocol):
+    """A site's secrets for one sum. `SiteSum` calls each method once, in this order."""
+
+    def public_keys(self) -> bytes: ...
+
+    def share(self, keys: Mapping[str, bytes]) -> dict[str, bytes]:
+        """A sealed box for each peer in `keys`."""
+
+    def protect(self, boxes: Mapping[str, bytes], contribution: Contribution) -> Buffer:
+        """The upload, given the box of each peer that is still there."""
+
+    def reveal(self, survivors: Sequence[str], dropped: Sequence[str]) -> bytes: ...
+
+
+class CoordinatorHalf(Protocol):
+    """The running total of one sum. A method that raises `ViolationError` has changed nothing."""
+
+    def check_keys(self, public: bytes) -> None: ...
+
+    def fold(self, upload: memoryview) -> None: ...
+
+    def check_reveal(self, reveal: memoryview, members: int) -> None: ...
+
+    def open(
+        self,
+        keys: Mapping[str, bytes],
+        survivors: Sequence[str],
+        dropped: Sequence[str],
+        reveals: Mapping[str, bytes],
+    ) -> Words: ...
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    site: Callable[[SumSpec, str], SiteHalf]
+    coordinator: Callable[[SumSpec], CoordinatorHalf]

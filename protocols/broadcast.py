@@ -1,0 +1,49 @@
+"""What the coordinator shows all sites at the start of a sum: named parts, known by digest.
+
+A part that a site already holds, such as a model that has not changed since the last
+step, is named but not sent again.
+"""
+
+import hashlib
+from collections.abc import Mapping, Set
+
+from protocols.derive import digest
+from protocols.errors import Code, ViolationError
+from protocols.messages import Certificate, Part, Start
+from protocols.wire import Outgoing, Payload
+
+
+class Broadcast:
+    def __init__(self, parts: Mapping[str, bytes]) -> None:
+        self.parts = dict(sorted(parts.items()))
+        self.digests = {name: hashlib.sha256(data).digest() for name, data in self.parts.items()}
+        self.digest = digest("broadcast", list(self.digests.items()))
+        self._payloads: dict[tuple[str, ...], Payload] = {}
+
+    def start(self, held: Set[bytes], last_opened: Certificate | None = None) -> Outgoing:
+        """The request for a site that holds the parts whose digests are in `held`."""
+        attached = tuple(name for name, known in self.digests.items() if known not in held)
+        if attached not in self._payloads:
+            self._payloads[attached] = Payload(b"".join(self.parts[name] for name in attached))
+        parts = tuple(
+            Part(name, len(data), self.digests[name], name in attached)
+            for name, data in self.parts.items()
+        )
+        return Outgoing(Start(parts, last_opened), self._payloads[attached])
+
+    def followed_by(self, start: Start, payload: memoryview) -> "Broadcast":
+        """The next broadcast, from a request's payload and the parts of this one."""
+        parts, offset = {}, 0
+        for part in start.parts:
+            if part.attached:
+                parts[part.name] = bytes(payload[offset : offset + part.size])
+                offset += part.size
+            elif self.digests.get(part.name) == part.digest:
+                parts[part.name] = self.parts[part.name]
+            else:
+                raise ViolationError(Code.MISSING_BROADCAST, f"the part {part.name!r} is not held")
+        received = Broadcast(parts)
+        claimed = [(part.name, part.digest) for part in start.parts]
+        if offset != len(payload) or claimed != list(received.digests.items()):
+            raise ViolationError(Code.MALFORMED, "a broadcast does not match its list of parts")
+        return received

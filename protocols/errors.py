@@ -1,0 +1,47 @@
+"""What can go wrong in a protocol, and the fixed codes that may be said about it."""
+
+from enum import StrEnum
+
+
+class Code(StrEnum):
+    """All that a site ever tells the coordinator about a failure."""
+
+    MALFORMED = "malformed"
+    WRONG_VERSION = "wrong-version"
+    WRONG_RUN = "wrong-run"
+    FORGED = "forged"
+    REPLAYED = "replayed"
+    OUT_OF_ORDER = "out-of-order"
+    MISSING_BROADCAST = "missing-broadcast"
+    BAD_KEYS = "bad-keys"
+    BAD_SHARES = "bad-shares"
+    TOO_FEW = "too-few"
+    NOT_A_SURVIVOR = "not-a-survivor"
+    DIFFERENT_BROADCAST = "different-broadcast"
+    DIFFERENT_KEYS = "different-keys"
+    DIFFERENT_SURVIVORS = "different-survivors"
+    SPLIT_POD = "split-pod"
+    BOTH_SHARES = "both-shares"
+    POLICY = "policy"
+    # One code for every local cause: to say "out of bounds" would describe the data.
+    SITTING_OUT = "sitting-out"
+
+
+class ViolationError(Exception):
+    """A peer broke the protocol. `code` may be sent; the text is for our own operator."""
+
+    def __init__(self, code: Code, detail: str) -> None:
+        super().__init__(f"{detail} ({code})")
+        self.code = code
+
+
+class OutOfBoundsError(Exception):
+    """A local value does not fit its segment, so this site must sit the sum out."""
+
+    def __init__(self, segment: str, value: float, bound: float) -> None:
+        super().__init__(f"{segment} holds {value!r}, outside ±{bound:g}")
+        self.segment = segment
+
+
+class SumFailedError(Exception):
+    """The sum cannot be opened. It is spent: nobody will answer it again."""

@@ -1,0 +1,58 @@
+"""One whole sum among parties that all live in this process, with throwaway identities."""
+
+import os
+from collections.abc import Mapping
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from protocols.backend import Backend, SumSpec
+from protocols.broadcast import Broadcast
+from protocols.coordinator_sum import CoordinatorSum, Total
+from protocols.fixed_point import Contribution
+from protocols.link import Link
+from protocols.messages import COORDINATOR, LEG_OF, Leg, Position, Start
+from protocols.site_sum import SiteSum
+from protocols.transport import Handler, MemoryTransport
+from protocols.wire import Packet, RunContext, Signer
+
+
+class LocalSum:
+    """`leaves` maps a site to the first leg that it does not answer."""
+
+    def __init__(
+        self,
+        contributions: Mapping[str, Contribution],
+        backend: Backend,
+        threshold: int,
+        leaves: Mapping[str, Leg],
+    ) -> None:
+        self._keys = {name: Ed25519PrivateKey.generate() for name in (COORDINATOR, *contributions)}
+        public = {name: key.public_key() for name, key in self._keys.items()}
+        layout = next(iter(contributions.values())).layout
+        self._backend, self._broadcast = backend, Broadcast({})
+        self._context = RunContext(os.urandom(32), "local", public)
+        self._spec = SumSpec(
+            self._context, Position(1, 0), layout, threshold, self._broadcast.digest
+        )
+        self.handlers = {
+            name: self._site(name, contribution, leaves.get(name))
+            for name, contribution in contributions.items()
+        }
+
+    def run(self) -> Total:
+        link = Link(self._context, self._keys[COORDINATOR], MemoryTransport(self.handlers))
+        return link.conduct(CoordinatorSum(self._spec, self._backend), self._broadcast, {})
+
+    def _site(self, name: str, contribution: Contribution, leaves: Leg | None) -> Handler:
+        machine = SiteSum(self._spec, self._backend, name, contribution)
+        signer = Signer(self._context, name, self._keys[name])
+
+        def handle(packet: Packet) -> Packet | None:
+            message = self._context.open(packet, sender=COORDINATOR, recipient=name).message
+            if LEG_OF[type(message.body)] is leaves:
+                return None
+            starting = isinstance(message.body, Start)
+            answer = machine.advertise() if starting else machine.receive(message)
+            return signer.sign(message.position, COORDINATOR, answer)
+
+        return handle

@@ -1,0 +1,186 @@
+"""Every message of the wire format, as frozen records that are checked when decoded.
+
+A sum has five legs. In each, the coordinator asks and a site answers:
+
+    Start -> Keys;  KeyList -> Shares;  Delivery -> Receipt (with the upload);
+    SurvivorList -> Endorsement;  OpenRequest -> Reveal
+
+Any request may be answered by a Refusal. A run ends with Finish -> Farewell.
+"""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from protocols.errors import Code
+
+WIRE_VERSION = 1
+MIN_SITES = 3
+MAX_SITES = 256
+COORDINATOR = "coordinator"
+
+Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
+Name = Annotated[str, Meta(min_length=1, max_length=64)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Small = Annotated[bytes, Meta(max_length=4096)]
+_PER_SITE = Meta(max_length=MAX_SITES)
+Names = Annotated[tuple[Name, ...], _PER_SITE]
+
+
+class Leg(StrEnum):
+    KEYS = "keys"
+    SHARES = "shares"
+    UPLOAD = "upload"
+    SURVIVORS = "survivors"
+    OPEN = "open"
+
+
+class Record(Struct, frozen=True, forbid_unknown_fields=True):
+    pass
+
+
+class Position(Record, frozen=True, order=True, array_like=True):
+    """Which sum of the run. Rounds count from 1, and the steps of a round from 0."""
+
+    round: Count
+    step: Count
+
+
+class Signed(Record, frozen=True, array_like=True):
+    """An encoded `Message` and its sender's signature. It stays valid when relayed."""
+
+    version: int
+    content: bytes
+    signature: Annotated[bytes, Meta(min_length=64, max_length=64)]
+
+
+Relayed = Annotated[tuple[Signed, ...], _PER_SITE]
+
+
+class Part(Record, frozen=True):
+    """A named piece of a broadcast. If `attached`, its bytes are in the payload, in order."""
+
+    name: Name
+    size: Count
+    digest: Digest
+    attached: bool
+
+
+class Box(Record, frozen=True, array_like=True):
+    """Sealed bytes. `peer` is the recipient on the way up, and the sender on the way down."""
+
+    peer: Name
+    sealed: bytes
+
+
+Boxes = Annotated[tuple[Box, ...], _PER_SITE]
+
+
+class Certificate(Record, frozen=True):
+    """Proof that enough sites signed this survivor list."""
+
+    position: Position
+    survivors: Names
+    endorsements: Relayed
+
+
+class ChainHead(Record, frozen=True):
+    entries: Count
+    digest: Digest
+
+
+class Tagged(Record, frozen=True, tag=True):
+    pass
+
+
+class Start(Tagged, frozen=True):
+    parts: Annotated[tuple[Part, ...], Meta(max_length=8)]
+    # The last opened sum that held this site's upload, which it may not have seen open.
+    last_opened: Certificate | None = None
+
+
+class Keys(Tagged, frozen=True):
+    public: Small
+
+
+class KeyList(Tagged, frozen=True):
+    keys: Relayed
+
+
+class Shares(Tagged, frozen=True):
+    boxes: Boxes
+
+
+class Delivery(Tagged, frozen=True):
+    boxes: Boxes
+
+
+class Receipt(Tagged, frozen=True):
+    """What an upload was computed from. The upload is this message's payload."""
+
+    broadcast: Digest
+    keys: Digest
+
+
+class SurvivorList(Tagged, frozen=True):
+    receipts: Relayed
+
+
+class Endorsement(Tagged, frozen=True):
+    survivors: Digest
+    receipt: Receipt
+
+
+class OpenRequest(Tagged, frozen=True):
+    endorsements: Relayed
+    seeds_of: Names
+    keys_of: Names
+
+
+class Reveal(Tagged, frozen=True):
+    """A site's help in opening the sum is this message's payload."""
+
+
+class Refusal(Tagged, frozen=True):
+    code: Code
+
+
+class Finish(Tagged, frozen=True):
+    """The run is over. The final model is this message's payload."""
+
+    transcript: ChainHead
+
+
+class Farewell(Tagged, frozen=True):
+    ledger: ChainHead
+
+
+Request = Start | KeyList | Delivery | SurvivorList | OpenRequest | Finish
+Answer = Keys | Shares | Receipt | Endorsement | Reveal | Refusal | Farewell
+Body = Request | Answer
+
+LEG_OF: dict[type[Body], Leg] = {
+    Start: Leg.KEYS,
+    Keys: Leg.KEYS,
+    KeyList: Leg.SHARES,
+    Shares: Leg.SHARES,
+    Delivery: Leg.UPLOAD,
+    Receipt: Leg.UPLOAD,
+    SurvivorList: Leg.SURVIVORS,
+    Endorsement: Leg.SURVIVORS,
+    OpenRequest: Leg.OPEN,
+    Reveal: Leg.OPEN,
+}
+
+
+class Message(Record, frozen=True):
+    """What a signature covers: the body, where it belongs, and the payload's digest."""
+
+    study: Digest
+    run: Name
+    position: Position
+    sender: Name
+    recipient: Name
+    payload: Digest
+    body: Body

@@ -1,0 +1,172 @@
+"""A site's side of one sum: the rules that it enforces whatever the coordinator says.
+
+The legs run once each, in order. A request that breaks a rule raises `ViolationError`
+and changes nothing. Why the rules suffice:
+
+1. A site endorses one survivor list, and only if every member's signed receipt equals
+   its own. So all members computed from one broadcast and masked against the same keys.
+2. It reveals shares only when `threshold` members have endorsed that list. The threshold
+   is over half of the roster, so honest sites cannot give two lists that many.
+3. The list fixes which kind of share it reveals for each peer. So no peer loses both secrets.
+"""
+
+from collections.abc import Collection, Iterable
+from typing import TypeVar
+
+from protocols.backend import Backend, SumSpec
+from protocols.derive import digest
+from protocols.errors import Code, ViolationError
+from protocols.fixed_point import Contribution
+from protocols.messages import (
+    LEG_OF,
+    Body,
+    Box,
+    Certificate,
+    Delivery,
+    Endorsement,
+    KeyList,
+    Keys,
+    Leg,
+    Message,
+    OpenRequest,
+    Position,
+    Receipt,
+    Reveal,
+    Shares,
+    Signed,
+    SurvivorList,
+)
+from protocols.wire import Outgoing, Payload, RunContext
+
+_B = TypeVar("_B", bound=Body)
+_NEXT = {Leg.SHARES: Leg.UPLOAD, Leg.UPLOAD: Leg.SURVIVORS, Leg.SURVIVORS: Leg.OPEN, Leg.OPEN: None}
+
+
+def keys_digest(keys: Iterable[tuple[str, bytes]]) -> bytes:
+    return digest("keys", sorted(keys))
+
+
+def survivors_digest(survivors: Iterable[str]) -> bytes:
+    return digest("survivors", sorted(survivors))
+
+
+class SiteSum:
+    def __init__(
+        self, spec: SumSpec, backend: Backend, name: str, contribution: Contribution
+    ) -> None:
+        self.spec = spec
+        self.cohort: tuple[str, ...] = ()  # the sites in the sum, as last verified
+        self._name = name
+        self._half = backend.site(spec, name)
+        self._contribution: Contribution | None = contribution
+        self._expected: Leg | None = Leg.SHARES
+        self._keys = {name: self._half.public_keys()}
+        self._masked_with: tuple[str, ...] = ()
+        self._receipt: Receipt | None = None
+
+    def advertise(self) -> Outgoing:
+        return Outgoing(Keys(self._keys[self._name]))
+
+    def receive(self, message: Message) -> Outgoing:
+        """Answer a verified request of the coordinator."""
+        body, leg = message.body, LEG_OF.get(type(message.body))
+        if message.position != self.spec.position:
+            raise ViolationError(Code.REPLAYED, "a request belongs to another sum")
+        if leg is None or leg is not self._expected:
+            raise ViolationError(Code.OUT_OF_ORDER, f"{type(body).__name__} is not due")
+        match body:
+            case KeyList():
+                answer = self._share(body)
+            case Delivery():
+                answer = self._upload(body)
+            case SurvivorList():
+                answer = self._endorse(body)
+            case OpenRequest():
+                answer = self._reveal(body)
+            case _:
+                raise ViolationError(Code.OUT_OF_ORDER, "an answer came in place of a request")
+        self._expected = _NEXT[leg]
+        return answer
+
+    def _share(self, request: KeyList) -> Outgoing:
+        advertised = _from_sites(self.spec.context, self.spec.position, request.keys, Keys)
+        keys = {site: body.public for site, body in advertised.items()}
+        if keys.get(self._name) != self._keys[self._name]:
+            raise ViolationError(Code.BAD_KEYS, "the key list lacks this site's own keys")
+        _require_threshold(keys, self.spec.threshold, "advertised keys")
+        boxes = self._half.share(keys)
+        self._keys, self.cohort = keys, tuple(sorted(keys))
+        return Outgoing(Shares(tuple(Box(peer, box) for peer, box in sorted(boxes.items()))))
+
+    def _upload(self, request: Delivery) -> Outgoing:
+        boxes = {box.peer: box.sealed for box in request.boxes}
+        if len(boxes) != len(request.boxes) or not boxes.keys() <= self._keys.keys() - {self._name}:
+            raise ViolationError(Code.BAD_SHARES, "a box is doubled, or not from a listed peer")
+        members = tuple(sorted([*boxes, self._name]))
+        _require_threshold(members, self.spec.threshold, "sent shares")
+        assert self._contribution is not None
+        upload = self._half.protect(boxes, self._contribution)
+        self._contribution = None
+        self._masked_with = self.cohort = members
+        used = keys_digest((site, self._keys[site]) for site in members)
+        self._receipt = Receipt(self.spec.broadcast, used)
+        return Outgoing(self._receipt, Payload(upload))
+
+    def _endorse(self, request: SurvivorList) -> Outgoing:
+        assert self._receipt is not None
+        receipts = _from_sites(self.spec.context, self.spec.position, request.receipts, Receipt)
+        if self._name not in receipts:
+            raise ViolationError(Code.NOT_A_SURVIVOR, "this site is not on the survivor list")
+        _require_threshold(receipts, self.spec.threshold, "are on the survivor list")
+        for site, receipt in receipts.items():
+            if receipt.broadcast != self._receipt.broadcast:
+                raise ViolationError(Code.DIFFERENT_BROADCAST, f"{site} saw another broadcast")
+            if receipt.keys != self._receipt.keys or site not in self._masked_with:
+                raise ViolationError(Code.DIFFERENT_KEYS, f"{site} masked against other keys")
+        if not self.spec.admits(receipts.keys()):
+            raise ViolationError(Code.SPLIT_POD, "the survivors split a pod or empty a group")
+        self.cohort = tuple(sorted(receipts))
+        return Outgoing(Endorsement(survivors_digest(self.cohort), self._receipt))
+
+    def _reveal(self, request: OpenRequest) -> Outgoing:
+        dropped = tuple(site for site in self._masked_with if site not in self.cohort)
+        if set(request.seeds_of) & set(request.keys_of):
+            raise ViolationError(Code.BOTH_SHARES, "both secrets of one site are demanded")
+        if (request.seeds_of, request.keys_of) != (self.cohort, dropped):
+            raise ViolationError(Code.DIFFERENT_SURVIVORS, "the demand is for another list")
+        certificate = Certificate(self.spec.position, self.cohort, request.endorsements)
+        if check_certificate(self.spec.context, certificate, self.spec.threshold) != self._receipt:
+            raise ViolationError(Code.DIFFERENT_SURVIVORS, "the endorsers saw other receipts")
+        return Outgoing(Reveal(), Payload(self._half.reveal(self.cohort, dropped)))
+
+
+def check_certificate(context: RunContext, certificate: Certificate, threshold: int) -> Receipt:
+    """Require `threshold` members' signatures on one list. Returns the receipt that they share."""
+    endorsements = _from_sites(context, certificate.position, certificate.endorsements, Endorsement)
+    _require_threshold(endorsements, threshold, "endorsed the survivor list")
+    receipt = next(iter(endorsements.values())).receipt
+    expected = Endorsement(survivors_digest(certificate.survivors), receipt)
+    for site, endorsement in endorsements.items():
+        if endorsement != expected or site not in certificate.survivors:
+            raise ViolationError(Code.DIFFERENT_SURVIVORS, f"{site} endorsed another list")
+    return receipt
+
+
+def _from_sites(
+    context: RunContext, position: Position, relayed: Iterable[Signed], kind: type[_B]
+) -> dict[str, _B]:
+    """Verify relayed messages: of one kind, from this sum, and at most one from each site."""
+    bodies: dict[str, _B] = {}
+    for signed in relayed:
+        message = context.verify(signed)
+        if message.sender not in context.sites or not isinstance(message.body, kind):
+            raise ViolationError(Code.FORGED, f"a relayed message is not a site's {kind.__name__}")
+        if message.position != position or message.sender in bodies:
+            raise ViolationError(Code.REPLAYED, f"{message.sender}'s message is old or doubled")
+        bodies[message.sender] = message.body
+    return bodies
+
+
+def _require_threshold(sites: Collection[str], threshold: int, what: str) -> None:
+    if len(sites) < threshold:
+        raise ViolationError(Code.TOO_FEW, f"{len(sites)} sites {what}; {threshold} are needed")
