@@ -1,0 +1,46 @@
+"""Train one model across sites, with a coordinator that sees only sums.
+
+The names here are the whole Python API. They load on first use, so `secure_sum` costs no torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from secure_fed.app.runs import Run, simulate
+    from secure_fed.errors import InputError, SecureFedError
+    from secure_fed.learning.model import Model, load_model
+    from secure_fed.study.study import Study
+    from secure_fed.sums import secure_sum
+
+__all__ = [
+    "InputError",
+    "Model",
+    "Run",
+    "SecureFedError",
+    "Study",
+    "load_model",
+    "secure_sum",
+    "simulate",
+]
+
+_HOMES = {
+    "InputError": "errors",
+    "Model": "learning.model",
+    "Run": "app.runs",
+    "SecureFedError": "errors",
+    "Study": "study.study",
+    "load_model": "learning.model",
+    "secure_sum": "sums",
+    "simulate": "app.runs",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'secure_fed' has no attribute {name!r}")
+    return getattr(import_module(f"secure_fed.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

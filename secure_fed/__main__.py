@@ -1,0 +1,3 @@
+from secure_fed.app.cli import main
+
+main()

@@ -1,0 +1,53 @@
+"""Images of any size, grey or colour, brought to the study's size and channels."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torchvision.transforms.v2 import functional as vision
+
+from secure_fed.data.npz_file import ImageArchive, Split
+from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.data.tables import Labels, listing
+from secure_fed.errors import InputError
+from secure_fed.study.settings import Data
+from secure_fed.study.spelling import fold
+
+_IMAGES_AT_A_TIME = 1024
+
+
+def read_images(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
+    archive = ImageArchive(path, split)
+    images = archive.images()
+    y = torch.full((len(images),), UNLABELLED)
+    if labels == "required" or (labels == "optional" and archive.has_labels):
+        y = _number_labels(archive, archive.labels(len(images)), data.classes, labels)
+    for start in range(0, len(images), _IMAGES_AT_A_TIME):
+        part = slice(start, start + _IMAGES_AT_A_TIME)
+        yield Rows(conform(torch.from_numpy(images[part].copy()), data), y[part])
+
+
+def conform(images: Tensor, data: Data) -> Tensor:
+    if images.shape[1] > data.channels:
+        images = vision.rgb_to_grayscale(images)
+    # Resized as floats: the kernels for uint8 round differently from one processor to the next.
+    resized: Tensor = vision.resize(images.float(), [data.image_size] * 2, antialias=True)
+    return resized.round().clamp(0, 255).byte().expand(-1, data.channels, -1, -1).contiguous()
+
+
+def _number_labels(
+    archive: ImageArchive, texts: list[str], classes: Sequence[str], labels: Labels
+) -> Tensor:
+    known = {fold(label): code for code, label in enumerate(classes)}
+    if labels == "optional":
+        known = {"-1": UNLABELLED, "nan": UNLABELLED, "": UNLABELLED} | known
+    codes = {}
+    for text in dict.fromkeys(texts):
+        if fold(text) not in known:
+            raise InputError(
+                f"{archive.path}: {archive.label_name}[{texts.index(text)}] is {text!r:.60}, not "
+                f"one of the classes {listing(classes)}; correct it, or extend data.classes"
+            )
+        codes[text] = known[fold(text)]
+    return torch.tensor([codes[text] for text in texts])

@@ -1,0 +1,132 @@
+"""A table's cells as features, by the study's ranges and categories and by nothing else.
+
+A number is scaled so that its range is [-1, 1], and held within it; a missing one is 0.
+A category is one-hot; a missing or unknown one is all zeros. Columns go in name order.
+"""
+
+import difflib
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from secure_fed.data import cells
+from secure_fed.data.csv_file import Chunk, CsvFile
+from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.errors import InputError
+from secure_fed.study.settings import Column, Data
+from secure_fed.study.spelling import fold
+
+Labels = Literal["required", "optional", "ignored"]
+
+log = logging.getLogger("secure_fed")
+
+
+def feature_count(data: Data) -> int:
+    return sum(len(column.categories or "1") for column in data.columns.values())
+
+
+def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
+    file = CsvFile(path)
+    label = data.label or ""
+    require_columns(file, [*data.columns, label] if labels == "required" else list(data.columns))
+    has_labels = labels != "ignored" and fold(label) in file.index
+    encoder = _Encoder(file)
+    for chunk in file.chunks():
+        x = [encoder.features(chunk, name, data.columns[name]) for name in sorted(data.columns)]
+        y = np.full(len(chunk.lines), UNLABELLED)
+        if has_labels:
+            y = encoder.labels(chunk, label, data.classes, required=labels == "required")
+        yield Rows(torch.from_numpy(np.concatenate(x, axis=1)), torch.from_numpy(y))
+    for name, count in encoder.unknown.items():
+        log.warning(
+            "%s: %d rows have a category of %r that the study does not list; they count as missing",
+            *(path, count, name),
+        )
+
+
+def require_columns(file: CsvFile, names: Sequence[str]) -> None:
+    absent = [name for name in names if fold(name) not in file.index]
+    if absent:
+        wanted = {fold(name) for name in names}
+        spare = [name for name in file.header if fold(name) not in wanted]
+        close = difflib.get_close_matches(absent[0], spare, n=1)
+        mend = f"if {close[0]!r} is meant, make the names agree" if close else "add what is missing"
+        raise InputError(
+            f"{file.path} has no column {listing(absent)} (it has {listing(file.header)}); {mend}"
+        )
+
+
+def listing(names: Sequence[str], limit: int = 12) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(f"{name!r:.60}" for name in names[:limit]) + more
+
+
+class _Encoder:
+    """Each distinct spelling in a column is interpreted once."""
+
+    def __init__(self, file: CsvFile) -> None:
+        self._file = file
+        self._decimal_commas = False
+        self.unknown: Counter[str] = Counter()
+
+    def features(self, chunk: Chunk, name: str, column: Column) -> NDArray[np.float32]:
+        texts = chunk.columns[self._file.index[fold(name)]]
+        missing = cells.MISSING | {fold(marker) for marker in column.missing}
+        if column.categories is not None:
+            known = {fold(category): code for code, category in enumerate(column.categories)}
+            counts = Counter(texts)
+            codes = {text: known.get(fold(text), -1) for text in counts}
+            strangers = [t for t, code in codes.items() if code < 0 and fold(t) not in missing]
+            self.unknown += {name: sum(counts[text] for text in strangers)}  # type: ignore[arg-type]
+            found = np.array([codes[text] for text in texts])
+            return np.equal.outer(found, np.arange(len(known))).astype(np.float32)
+        assert column.range is not None
+        values = {text: self._number(chunk, name, text, missing) for text in dict.fromkeys(texts)}
+        numbers = np.array([values[text] for text in texts])
+        markers = [v for marker in column.missing if (v := cells.number(marker)) is not None]
+        numbers[np.isin(numbers, markers)] = np.nan
+        low, high = column.range
+        scaled = (2 * (numbers.clip(low, high) - low) / (high - low) - 1).astype(np.float32)
+        return np.nan_to_num(scaled)[:, None]
+
+    def _number(self, chunk: Chunk, name: str, text: str, missing: frozenset[str]) -> float:
+        value = cells.number(text)
+        if value is None:
+            if fold(text) in missing:
+                return np.nan
+            raise InputError(
+                f"{self._where(chunk, name, text)} is not a number; correct it, or list it in "
+                f"data.columns.{name}.missing"
+            )
+        if "," in text and not self._decimal_commas:
+            self._decimal_commas = any(map(cells.shows_decimal_commas, chunk.columns))
+            if not self._decimal_commas:
+                raise InputError(
+                    f"{self._where(chunk, name, text)} may hold a decimal comma or a thousands "
+                    "separator; save numbers with a decimal point and no grouping"
+                )
+        return value
+
+    def labels(
+        self, chunk: Chunk, name: str, classes: Sequence[str], *, required: bool
+    ) -> NDArray[np.int64]:
+        texts = chunk.columns[self._file.index[fold(name)]]
+        known = {fold(label): code for code, label in enumerate(classes)}
+        codes = {text: known.get(fold(text), UNLABELLED) for text in dict.fromkeys(texts)}
+        for text, code in codes.items():
+            if code == UNLABELLED and (required or not cells.is_missing(text)):
+                raise InputError(
+                    f"{self._where(chunk, name, text)} is not one of the classes "
+                    f"{listing(classes)}; correct or remove the row, or extend data.classes"
+                )
+        return np.array([codes[text] for text in texts], np.int64)
+
+    def _where(self, chunk: Chunk, name: str, text: str) -> str:
+        line = chunk.lines[chunk.columns[self._file.index[fold(name)]].index(text)]
+        return f"{self._file.path}, line {line}, column {name!r}: {text!r:.60}"

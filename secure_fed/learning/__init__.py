@@ -1,0 +1,1 @@
+"""Networks, losses and training that the sites and the coordinator share."""

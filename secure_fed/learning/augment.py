@@ -1,0 +1,76 @@
+"""Strong views of a batch, with every row changed in its own way."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor
+from torchvision.transforms.v2 import functional as vision
+
+_PICKS = 2  # RandAugment's operations for each image
+_INVERTED = 0.3
+_FEATURE_NOISE = 0.1
+_FEATURES_MASKED = 0.15
+
+
+def strong_view(x: Tensor, generator: Generator) -> Tensor:
+    """RandAugment for images; noise and masked features for tables. `x` is in [-1, 1]."""
+    if x.ndim == 2:
+        noise = torch.randn(x.shape, generator=generator).to(x.device)
+        kept = torch.rand(x.shape, generator=generator).to(x.device) >= _FEATURES_MASKED
+        return (x + _FEATURE_NOISE * noise) * kept  # 0 is also what a missing value reads as
+    images = _rand_augment((x + 1) / 2, generator) * 2 - 1
+    return _recolour(images, generator)
+
+
+def _signed(generator: Generator, *shape: int) -> Tensor:
+    return torch.rand(shape, generator=generator) * 2 - 1
+
+
+def _blend(toward: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda x, m: torch.lerp(toward(x), x, 1 + 0.8 * m).clamp(0, 1)
+
+
+def _posterize(x: Tensor, m: Tensor) -> Tensor:
+    levels = 2 ** (6 - 4 * m.abs()).round()
+    return (x * levels).floor() / levels
+
+
+# Each takes images in [0, 1] and a magnitude in [-1, 1] for each.
+_COLOUR_OPERATIONS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
+    _blend(torch.zeros_like),  # brightness
+    _blend(lambda x: x.mean((1, 2, 3), keepdim=True)),  # contrast
+    _blend(lambda x: x.mean(1, keepdim=True)),  # saturation
+    _blend(lambda x: vision.adjust_sharpness(x, 0.0)),  # sharpness
+    lambda x, m: vision.autocontrast(x),
+    lambda x, m: torch.where(x > 1 - m.abs() / 2, 1 - x, x),  # solarize
+    _posterize,
+)
+
+
+def _rand_augment(images: Tensor, generator: Generator) -> Tensor:
+    """Random colour operations, then all the geometric ones at once, in a single warp."""
+    count = len(images)
+    for _ in range(_PICKS):
+        picks = torch.randint(2 * len(_COLOUR_OPERATIONS), (count,), generator=generator)
+        magnitudes = _signed(generator, count, 1, 1, 1).to(images.device)
+        for number, operation in enumerate(_COLOUR_OPERATIONS):  # other picks are the identity
+            chosen = (picks == number).nonzero()[:, 0].to(images.device)
+            if len(chosen):
+                images[chosen] = operation(images[chosen], magnitudes[chosen])
+    turn, zoom, shear, across, down = _signed(generator, 5, count)
+    angle, scale = turn * math.radians(15), torch.exp(0.25 * zoom)
+    cos, sin = scale * angle.cos(), scale * angle.sin()
+    affine = torch.stack([cos, 0.2 * shear - sin, 0.15 * across, sin, cos, 0.15 * down], dim=1)
+    grid = F.affine_grid(affine.view(-1, 2, 3).to(images.device), list(images.shape), False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def _recolour(x: Tensor, generator: Generator) -> Tensor:
+    """A gain and a shift for each channel, and the negative of some images."""
+    count, channels = x.shape[:2]
+    gain, shift = _signed(generator, 2, count, channels, 1, 1)
+    sign = torch.where(torch.rand(count, 1, 1, 1, generator=generator) < _INVERTED, -1.0, 1.0)
+    scale = sign * (0.75 + 0.45 * gain)
+    return torch.addcmul((0.3 * shift).to(x.device), x, scale.to(x.device)).clamp(-1, 1)

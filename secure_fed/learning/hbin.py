@@ -1,0 +1,47 @@
+"""Hybrid batch-instance normalisation (Wu and Gong, ICCV 2021)."""
+
+import torch
+from torch import Tensor, nn
+
+_EPSILON = 1e-5
+_MOMENTUM = 0.1
+
+
+class HybridNorm(nn.Module):
+    """Normalise by a learned mix of the batch's statistics and each image's own.
+
+    Instance statistics carry an image's style, so leaning on them removes what differs
+    between domains; batch statistics keep what tells the classes apart.
+    """
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.mean_mix = nn.Parameter(torch.zeros(2))  # logits of (batch, instance)
+        self.var_mix = nn.Parameter(torch.zeros(2))
+        self.register_buffer("running_mean", torch.zeros(channels))
+        self.register_buffer("running_var", torch.ones(channels))
+
+    def forward(self, h: Tensor) -> Tensor:
+        mean_in = h.mean((2, 3))
+        centred = h - mean_in[..., None, None]
+        var_in = (centred * centred).mean((2, 3))
+        if self.training:
+            mean_bn = mean_in.mean(0)
+            # mean(σ²_in + μ²_in) - μ²_bn, in a form that rounding cannot make negative.
+            var_bn = (var_in + (mean_in - mean_bn).square()).mean(0)
+            with torch.no_grad():
+                self.running_mean.lerp_(mean_bn, _MOMENTUM)
+                self.running_var.lerp_(var_bn, _MOMENTUM)
+        else:
+            mean_bn, var_bn = self.running_mean, self.running_var
+        mean_mix, var_mix = self.mean_mix.softmax(0), self.var_mix.softmax(0)
+        mean = mean_mix[0] * mean_bn + mean_mix[1] * mean_in
+        var = var_mix[0] * var_bn + var_mix[1] * var_in
+        scale = self.weight * (var + _EPSILON).rsqrt()
+        shift = self.bias + (mean_in - mean) * scale
+        return torch.addcmul(shift[..., None, None], centred, scale[..., None, None])

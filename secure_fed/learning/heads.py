@@ -1,0 +1,34 @@
+"""Classifier heads, as matrices of (classes, features + 1) with the bias in the last column.
+
+A head is linear, so the mean of several heads' logits is the logits of their mean:
+an ensemble needs only the heads' sum.
+"""
+
+from collections.abc import Mapping
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from secure_fed.data.rows import UNLABELLED
+
+
+def logits(features: Tensor, head: Tensor) -> Tensor:
+    return F.linear(features, head[:, :-1], head[:, -1])
+
+
+def peer_head(mean_head: Tensor, own: Tensor, sites: int) -> Tensor:
+    """The mean of the other sites' heads."""
+    return (sites * mean_head - own) / (sites - 1)
+
+
+def ensemble_head(model: Mapping[str, Tensor], sites: int) -> Tensor:
+    """The mean of all heads: each site's, and the target's if there is one."""
+    if "target_head" not in model:
+        return model["head"]
+    return (sites * model["head"] + model["target_head"]) / (sites + 1)
+
+
+def confident_labels(probabilities: Tensor, confidence: float) -> Tensor:
+    """Each row's likeliest class where its probability exceeds `confidence`."""
+    highest, labels = probabilities.max(1)
+    return labels.masked_fill(highest <= confidence, UNLABELLED)

@@ -1,0 +1,30 @@
+"""The methods' losses."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from secure_fed.learning.heads import logits
+
+
+def collaborative_loss(
+    plain: Tensor, strong: Tensor, y: Tensor, own: Tensor, frozen: Sequence[tuple[float, Tensor]]
+) -> Tensor:
+    """COPA: the own head on plain features, and each weighted frozen head on strong ones."""
+    loss = F.cross_entropy(logits(plain, own), y)
+    for weight, head in frozen:
+        loss = loss + weight * F.cross_entropy(logits(strong, head), y)
+    return loss
+
+
+def group_discrepancy(first: Tensor, second: Tensor) -> Tensor:
+    """GALA's IGD: the mean L1 distance between two groups' probabilities."""
+    return (first - second).abs().sum(1).mean()
+
+
+def imbalance(probabilities: Tensor) -> Tensor:
+    """The negative entropy of the batch's mean prediction: least when classes are even."""
+    mean = probabilities.mean(0)
+    return (mean * torch.log(mean + 1e-8)).sum()

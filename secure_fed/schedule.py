@@ -1,0 +1,175 @@
+"""Everything that a site may contribute to a sum, step by step, derived from the study alone.
+
+Both sides lay out each sum from this, and the egress gate lets nothing else out.
+"""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+import msgspec
+import torch
+from safetensors.torch import load
+from torch import Tensor
+
+from protocols.backend import Backend, SumSpec
+from protocols.backends import BACKENDS
+from protocols.broadcast import Broadcast
+from protocols.errors import Code, ViolationError
+from protocols.fixed_point import Layout, Segment, steps_per_site
+from protocols.messages import Names, Position
+from protocols.pods import Groups, form_groups
+from protocols.wire import RunContext
+from secure_fed.learning.extractor import PREFIX, Tensors
+from secure_fed.learning.networks import build_extractor, feature_width
+from secure_fed.learning.scores import SCORE_BINS
+from secure_fed.learning.tensor_files import pack
+from secure_fed.study.settings import Settings
+
+GROUP_HEADS = ("group_1_head", "group_2_head")
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    meaning: str
+    segments: tuple[Segment, ...]
+    # Takes the place of `segments` in a round that has two groups.
+    by_group: tuple[Segment, ...] = ()
+    # Segments of which a site keeps its own running total over the opened sums.
+    kept: tuple[str, ...] = ()
+
+
+def steps_of(settings: Settings) -> tuple[Step, ...]:
+    """The sums of one round, in order."""
+    classes, width = len(settings.data.classes), feature_width(settings.model)
+    bound = settings.aggregation.update_bound * math.sqrt(settings.aggregation.max_weight_ratio)
+    extractor = _extractor_segments(settings, bound)
+    head = Segment("head", (classes, width + 1), bound)
+    update = Step("update", "changes to the extractor and the head", (*extractor, head))
+    agreement = Step(
+        "agreement",
+        "how often each site's new model agrees with confident predictions",
+        (Segment("agreement", (1,), 1.0),),
+    )
+    match settings.method:
+        case "fedavg":
+            steps = [update]
+        case "copa-dg":
+            steps = [replace(update, kept=("head",))]
+        case "copa":
+            steps = [agreement, replace(update, kept=("head",))]
+            if shared := shared_target_rows(settings):
+                scores = Segment("scores", (shared, classes), 1.0)
+                steps.insert(0, Step("scores", "predictions on the shared target", (scores,)))
+        case "gala":
+            centroids = Segment("centroids", (classes, width), 1.0)
+            blocks = tuple(replace(head, name=name) for name in GROUP_HEADS)
+            steps = [
+                Step("centroids", "unit-length class centroids", (centroids,)),
+                Step("update", "changes to the extractor", extractor),
+                Step("heads", "changes to the head, in two groups", (head,), by_group=blocks),
+            ]
+    if settings.evaluation.holdout > 0:
+        exact = steps_per_site(len(settings.sites))
+        counts = [Segment("confusion", (classes, classes), exact)]
+        if classes == 2:
+            counts.append(Segment("score_histogram", (2, SCORE_BINS), exact))
+        steps.append(Step("evaluation", "counts of outcomes on held-out rows", tuple(counts)))
+    return tuple(steps)
+
+
+def shared_target_rows(settings: Settings) -> int:
+    """The most target rows that go to the sites: none, unless COPA is told that they are public."""
+    target = settings.target
+    return (target.rows or 0) if settings.method == "copa" and target and target.share else 0
+
+
+def _extractor_segments(settings: Settings, bound: float) -> tuple[Segment, ...]:
+    with torch.device("meta"):
+        module = build_extractor(settings.data, settings.model)
+    statistics = settings.aggregation.statistics_bound
+    parameters = [(name, value, bound) for name, value in module.named_parameters()]
+    buffers = [(name, value, statistics) for name, value in module.named_buffers()]
+    return tuple(
+        Segment(PREFIX + name, tuple(value.shape), limit)
+        for name, value, limit in parameters + buffers
+        if value.is_floating_point()
+    )
+
+
+def compose_broadcast(
+    model: Mapping[str, Tensor],
+    notes: Mapping[str, Tensor],
+    target: Tensor | None = None,
+    present: Iterable[str] = (),
+) -> Broadcast:
+    """`present` is who was in the round's extractor sum, from which the groups follow."""
+    parts = {"model": pack(model), "notes": pack(notes)}
+    if target is not None:
+        parts["target"] = pack({"x": target})
+    if present:
+        parts["present"] = msgspec.msgpack.encode(sorted(present))
+    return Broadcast(parts)
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """A broadcast as a site's half of a method sees it."""
+
+    round: int
+    model: Tensors
+    model_digest: bytes
+    notes: Tensors = field(default_factory=dict)
+    target: Tensor | None = None
+    groups: Groups | None = None
+
+
+@dataclass(frozen=True)
+class PlannedSum:
+    step: Step
+    spec: SumSpec
+    backend: Backend
+    groups: Groups | None
+
+    def briefing(self, broadcast: Broadcast) -> Briefing:
+        parts = broadcast.parts
+        return Briefing(
+            round=self.spec.position.round,
+            model=load(parts["model"]),
+            model_digest=broadcast.digests["model"],
+            notes=load(parts["notes"]),
+            target=load(parts["target"])["x"] if "target" in parts else None,
+            groups=self.groups,
+        )
+
+
+class Schedule:
+    def __init__(self, settings: Settings, context: RunContext) -> None:
+        self._settings, self._context = settings, context
+        self.steps = steps_of(settings)
+        self.end = Position(settings.rounds + 1, 0)
+
+    def position(self, round_: int, step: str) -> Position:
+        return Position(round_, [known.name for known in self.steps].index(step))
+
+    def step(self, position: Position) -> Step:
+        if not (1 <= position.round <= self._settings.rounds and position.step < len(self.steps)):
+            raise ViolationError(Code.POLICY, "the study has no such round or step")
+        return self.steps[position.step]
+
+    def plan(self, position: Position, broadcast: Broadcast) -> PlannedSum:
+        step, sites = self.step(position), self._context.sites
+        aggregation = self._settings.aggregation
+        groups = None
+        if step.by_group and "present" in broadcast.parts:
+            try:
+                present = msgspec.msgpack.decode(broadcast.parts["present"], type=Names)
+            except (msgspec.DecodeError, UnicodeDecodeError):
+                raise ViolationError(Code.MALFORMED, "the list of sites cannot be parsed") from None
+            groups = form_groups(sites, set(present), self._settings.seed, position.round)
+        layout = Layout(step.by_group if groups else step.segments, len(sites))
+        spec = SumSpec(self._context, position, layout, aggregation.threshold, broadcast.digest)
+        if groups:
+            spec = replace(spec, admits=groups.admits)
+        return PlannedSum(step, spec, BACKENDS[aggregation.backend], groups)

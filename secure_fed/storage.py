@@ -1,0 +1,62 @@
+"""Files that are written whole or not at all, and that say which format they are in."""
+
+import json
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from secure_fed.errors import InputError
+
+
+@contextmanager
+def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
+    """A scratch file that takes `path`'s place, durably, if the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    scratch.touch(mode, exist_ok=False)
+    try:
+        yield scratch
+        _flush(scratch)
+        scratch.replace(path)
+        _flush(path.parent)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_bytes(path: Path, data: bytes, mode: int = 0o666) -> None:
+    with replacing(path, mode) as scratch:
+        scratch.write_bytes(data)
+
+
+def write_json(path: Path, document: Mapping[str, Any], mode: int = 0o666) -> None:
+    write_bytes(path, json.dumps(document, indent=2, allow_nan=False).encode() + b"\n", mode)
+
+
+def read_json(path: Path, newest: int) -> dict[str, Any]:
+    return parse_json(path.read_bytes(), path, newest)
+
+
+def parse_json(text: str | bytes, path: Path, newest: int) -> dict[str, Any]:
+    """A stored document whose `format` is `newest` or older."""
+    try:
+        document: dict[str, Any] = json.loads(text)
+        too_new = document["format"] > newest
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{path} is damaged, or secure-fed did not write it; restore it") from None
+    if too_new:
+        raise InputError(
+            f"{path} has format {document['format']}, and this release reads up to {newest}; "
+            "upgrade secure-fed"
+        )
+    return document

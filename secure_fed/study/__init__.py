@@ -1,0 +1,1 @@
+"""The study: what all parties agree to before a run."""

@@ -1,0 +1,148 @@
+"""Validate a study, and put everything that is wrong with it into plain lines."""
+
+import copy
+import difflib
+import re
+import typing
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from protocols.backend import least_threshold
+from protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
+from secure_fed.errors import InputError
+from secure_fed.study.defaults import Document, lookup, with_defaults
+from secure_fed.study.settings import FORMAT, Data, Settings
+from secure_fed.study.spelling import fold
+
+SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")  # it also names the site's folder
+
+
+def validate(document: Document) -> Settings:
+    if isinstance(document.get("format"), int) and document["format"] > FORMAT:
+        raise InputError(f"format is {document['format']}, newer than {FORMAT}; upgrade secure-fed")
+    problems = list(_roster_problems(document.get("sites")))
+    try:
+        settings = Settings.model_validate(with_defaults(document))
+    except ValidationError as error:
+        problems += [_explain(details) for details in error.errors()]
+        raise InputError(*problems, *_other_problems(document, error)) from None
+    problems += _conflicts(settings)
+    if problems:
+        raise InputError(*problems)
+    return settings
+
+
+def _other_problems(document: Document, error: ValidationError) -> list[str]:
+    """Conflicts among the keys that are valid, if those make a study by themselves."""
+    rest = copy.deepcopy(document)
+    for details in error.errors():
+        *parents, key = map(str, details["loc"])
+        if isinstance(section := lookup(rest, *parents), dict):
+            section.pop(key, None)
+    try:
+        return list(_conflicts(Settings.model_validate(with_defaults(rest))))
+    except ValidationError:
+        return []
+
+
+def _explain(details: ErrorDetails) -> str:
+    key = ".".join(map(str, details["loc"]))
+    match details["type"]:
+        case "extra_forbidden":
+            known = _keys_beside(details["loc"])
+            close = difflib.get_close_matches(str(details["loc"][-1]).lower(), known, n=1)
+            mend = f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
+            return f"{key} is not a key of a study; {mend}"
+        case "missing":
+            return f"{key} is missing; add it (`secure-fed init` drafts a whole study)"
+        case "model_type" | "dict_type":
+            return f"{key} is {details['input']!r:.60}; it should be a section, [{key}]"
+        case _:
+            mend = re.sub(r"^(Input|List|Dictionary) ", "it ", details["msg"])
+            return f"{key} is {details['input']!r:.60}; {mend}"
+
+
+def _keys_beside(location: tuple[int | str, ...]) -> list[str]:
+    section: type[BaseModel] = Settings
+    skip = False  # a site's name, a column's name or a list index comes next
+    for part in location[:-1]:
+        if skip:
+            skip = False
+            continue
+        kind = section.model_fields[str(part)].annotation
+        skip = typing.get_origin(kind) in (dict, list)
+        options = (kind, *typing.get_args(kind))
+        section = next(o for o in options if isinstance(o, type) and issubclass(o, BaseModel))
+    return list(section.model_fields)
+
+
+def _roster_problems(sites: object) -> Iterator[str]:
+    if not isinstance(sites, dict):
+        return
+    if len(sites) < MIN_SITES:
+        yield (
+            f"sites has {len(sites)}, and a sum of fewer than three would expose each site; "
+            f"name at least {MIN_SITES} sites"
+        )
+    if len(sites) > MAX_SITES:
+        yield f"sites has {len(sites)}; name at most {MAX_SITES}"
+    for name in sites:
+        if not SITE_NAME.fullmatch(name) or name.casefold() == COORDINATOR:
+            yield (
+                f"{name!r} cannot name a site; use up to 64 letters, digits, spaces, dots and "
+                f"hyphens, and not {COORDINATOR!r}"
+            )
+    yield from _doubles("sites", [name.casefold() for name in sites])
+
+
+def _doubles(key: str, folded: Iterable[str]) -> Iterator[str]:
+    for name, count in Counter(folded).items():
+        if count > 1:
+            yield f"{key} has {name!r} {count} times, ignoring case and spacing; keep one"
+
+
+def _conflicts(settings: Settings) -> Iterator[str]:
+    sites, threshold = len(settings.sites), settings.aggregation.threshold
+    if sites >= MIN_SITES and not least_threshold(sites) <= threshold <= sites:
+        yield (
+            f"aggregation.threshold is {threshold}; with {sites} sites it should be from "
+            f"{least_threshold(sites)} to {sites}"
+        )
+    if settings.method in ("copa", "gala") and settings.target is None:
+        yield f"method {settings.method} adapts to a target; set target.path, or use copa-dg"
+    if settings.target and settings.target.share and settings.target.rows is None:
+        yield "target.share needs target.rows, which sizes the sum of scores; set it"
+    if settings.method in ("copa", "copa-dg") and not settings.training.augment:
+        yield "training.augment is false, but COPA's peer heads need strong views; remove it"
+    table, model = settings.data.kind == "table", settings.model
+    if table != (model.name == "mlp"):
+        yield f"model.name {model.name} does not fit {settings.data.kind}; remove it"
+    if table and model.norm != "layer":
+        yield f"model.norm {model.norm} is for images; use layer"
+    for dropout in settings.simulation.dropouts:
+        if dropout.site not in settings.sites:
+            yield f"simulation.dropouts names {dropout.site!r}, which is not a site; correct it"
+    yield from _data_conflicts(settings.data)
+
+
+def _data_conflicts(data: Data) -> Iterator[str]:
+    yield from _doubles("data.classes", map(fold, data.classes))
+    if data.kind != "table":
+        return
+    if data.label is None:
+        yield "data.label is missing; name the table's label column"
+    elif fold(data.label) in map(fold, data.columns):
+        yield f"data.columns holds the label {data.label!r}; remove it from there"
+    if not data.columns:
+        yield "data.columns is empty; describe each column that the model may use"
+    yield from _doubles("data.columns", map(fold, data.columns))
+    for name, column in data.columns.items():
+        key = f"data.columns.{name}"
+        if (column.range is None) == (column.categories is None):
+            yield f"{key} needs either range or categories; give exactly one"
+        elif column.range and column.range[0] >= column.range[1]:
+            yield f"{key}.range is {column.range}; give [low, high] with low below high"
+        yield from _doubles(f"{key}.categories", map(fold, column.categories or ()))

@@ -1,0 +1,149 @@
+"""Every key of a study, with its type and range. `docs/study.md` explains them.
+
+A key with no default here either is required or gets its default from `defaults.py`.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from protocols.messages import Leg
+
+FORMAT = 1
+MAX_CLASSES = 1000
+MAX_COLUMNS = 10_000
+MAX_CATEGORIES = 1000
+MAX_IMAGE_SIZE = 512
+
+Method = Literal["copa", "copa-dg", "gala", "fedavg"]
+Positive = Annotated[float, Field(ge=1e-9, le=1e9)]
+Weight = Annotated[float, Field(ge=0, le=1e6)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Epochs = Annotated[int, Field(ge=1, le=1000)]
+Rows = Annotated[int, Field(ge=1, le=10**9)]
+LocalPath = Annotated[Path, Field(strict=False)]
+# People write `categories = [1, 2, 3]` as readily as `["1", "2", "3"]`.
+Label = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class Column(Section):
+    range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    categories: Annotated[list[Label], Field(min_length=1, max_length=MAX_CATEGORIES)] | None = None
+    missing: list[Label] = []
+
+
+class Data(Section):
+    kind: Literal["table", "images"]
+    classes: Annotated[list[Label], Field(min_length=2, max_length=MAX_CLASSES)]
+    reviewed: bool = False
+    label: str | None = None
+    columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)] = {}
+    image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] = 32
+    channels: Literal[1, 3] = 3
+
+
+class Site(Section):
+    path: LocalPath | None = None
+    rows: Rows
+
+
+class Target(Section):
+    path: LocalPath | None = None
+    share: bool = False
+    rows: Rows | None = None
+
+
+class Evaluation(Section):
+    path: LocalPath | None = None
+    holdout: Annotated[float, Field(ge=0, le=0.5)]
+
+
+class Model(Section):
+    name: Literal["cnn", "mlp"]
+    norm: Literal["hbin", "batch", "layer"]
+
+
+class Training(Section):
+    epochs: Epochs
+    batch_size: Annotated[int, Field(ge=2, le=65_536)]
+    learning_rate: Positive
+    momentum: Fraction = 0.9
+    weight_decay: Weight
+    augment: bool
+
+
+class Aggregation(Section):
+    backend: Literal["masked", "plain"] = "masked"
+    threshold: int
+    max_weight_ratio: Annotated[float, Field(ge=1, le=100)] = 4.0
+    update_bound: Positive = 32.0
+    statistics_bound: Positive = 4096.0
+
+
+class Copa(Section):
+    confidence: Fraction = 0.95
+    peer_weight: Weight = 1.0
+    target_epochs: Epochs = 1
+
+
+class Gala(Section):
+    temperature: Weight = 1.0
+    head_epochs: Epochs = 1
+    target_epochs: Epochs = 1
+    warmup: Fraction = 0.3
+    igd: Literal["views", "paper"] = "views"
+    igd_weight: Weight
+    balance_weight: Weight
+
+
+class PlannedDropout(Section):
+    site: str
+    round: Annotated[int, Field(ge=1)]
+    step: str | None = None
+    leg: Annotated[Leg, Field(strict=False)] = Leg.UPLOAD
+
+
+class Simulation(Section):
+    dropouts: list[PlannedDropout] = []
+
+
+class Settings(Section):
+    format: Literal[1] = 1
+    method: Method
+    rounds: Annotated[int, Field(ge=1, le=10_000)]
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    data: Data
+    sites: dict[str, Site]
+    target: Target | None = None
+    evaluation: Evaluation
+    model: Model
+    training: Training
+    aggregation: Aggregation
+    copa: Copa = Copa()
+    gala: Gala
+    simulation: Simulation = Simulation()
+
+    def agreed(self) -> dict[str, Any]:
+        """All that the parties must share. Paths, the device and staged dropouts are local."""
+        local: dict[str, Any] = {
+            "device": True,
+            "simulation": True,
+            "sites": {"__all__": {"path"}},
+            "target": {"path"},
+            "evaluation": {"path"},
+        }
+        return self.model_dump(mode="json", exclude=local, exclude_none=True)
+
+    def canonical(self) -> str:
+        return json.dumps(self.agreed(), sort_keys=True, separators=(",", ":"))
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.canonical().encode()).digest()

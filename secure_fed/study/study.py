@@ -1,0 +1,128 @@
+"""A study as users hold it: a TOML file, plus any keys set on top of it."""
+
+import copy
+import os
+import tomllib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from secure_fed.errors import InputError, Problems
+from secure_fed.study.checks import validate
+from secure_fed.study.defaults import Document, lookup
+
+MAX_STUDY_BYTES = 16 * 2**20
+
+
+class Study:
+    """A checked study. `study["training.batch_size"]` is a key's value, default or not."""
+
+    def __init__(self, document: Mapping[str, Any]) -> None:
+        """From the same nested keys as a study file. Paths start at the working directory."""
+        self._document = copy.deepcopy(dict(document))
+        _anchor_paths(self._document, Path.cwd())
+        self._settings = validate(self._document)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
+    ) -> "Study":
+        """Read a study file. `overrides` maps dotted keys to values, as `--set` does."""
+        return load_study(Path(path), overrides or {})
+
+    def replace(self, overrides: Mapping[str, Any]) -> "Study":
+        """A copy with some dotted keys changed. Defaults that depend on them follow."""
+        return Study(_overridden(self._document, overrides))
+
+    @property
+    def digest(self) -> str:
+        """SHA-256 of all that the parties must agree on. Local paths are no part of it."""
+        return self._settings.digest().hex()
+
+    def __getitem__(self, key: str) -> Any:
+        return reduce(lambda part, name: part[name], _split(key), self._settings.model_dump())
+
+    def __repr__(self) -> str:
+        settings = self._settings
+        return f"<Study: {settings.method}, {len(settings.sites)} sites, {self.digest[:12]}>"
+
+
+def load_study(path: Path, overrides: Mapping[str, Any], *, with_data: bool = False) -> Study:
+    """`with_data` also reports the data files that are missing, along with all else."""
+    document = read_toml(path, "study")
+    _anchor_paths(document, path.absolute().parent)
+    document = _overridden(document, overrides)
+    problems = Problems()
+    with problems.gather(f"{path}: "):
+        study = Study(document)
+    for key, section in _sections_with_paths(document):
+        if with_data and not Path(section["path"]).exists():
+            problems.add(f"{path}: {key}.path is {section['path']}, which does not exist; mend it")
+    problems.raise_any()
+    return study
+
+
+def read_toml(path: Path, what: str) -> Document:
+    try:
+        if path.stat().st_size > MAX_STUDY_BYTES:
+            raise InputError(f"{path} is over 16 MiB, too large for a {what}; check the path")
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}; give the path of a {what} file") from None
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path} is not TOML in UTF-8 ({error}); mend it there") from None
+
+
+def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
+    """`KEY=VALUE` as typed after `--set`. A value that is not TOML is taken as text."""
+    overrides = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        if not equals:
+            raise InputError(f"--set {assignment} has no value; write --set KEY=VALUE")
+        try:
+            overrides[key.strip()] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            overrides[key.strip()] = text.strip()
+    return overrides
+
+
+def _split(key: str) -> list[str]:
+    try:
+        nested: Any = tomllib.loads(f"{key} = 0")
+    except tomllib.TOMLDecodeError:
+        raise InputError(
+            f"{key!r} is not a key; write it like training.epochs, and quote a part with spaces"
+        ) from None
+    parts = []
+    while isinstance(nested, dict) and nested:
+        part, nested = next(iter(nested.items()))
+        parts.append(part)
+    return parts
+
+
+def _overridden(document: Document, overrides: Mapping[str, Any]) -> Document:
+    changed = copy.deepcopy(document)
+    for key, value in overrides.items():
+        *parents, last = _split(key) or [key]
+        section = changed
+        for parent in parents:
+            section = section.setdefault(parent, {})
+            if not isinstance(section, dict):
+                raise InputError(f"{key} cannot be set, since {parent} is not a section; mend it")
+        section[last] = copy.deepcopy(value)
+    return changed
+
+
+def _sections_with_paths(document: Document) -> Iterator[tuple[str, Document]]:
+    sites = document.get("sites")
+    names = [("sites", name) for name in sites] if isinstance(sites, dict) else []
+    for keys in (*names, ("target",), ("evaluation",)):
+        if isinstance(lookup(document, *keys, "path"), str | os.PathLike):
+            yield ".".join(keys), lookup(document, *keys)
+
+
+def _anchor_paths(document: Document, folder: Path) -> None:
+    for _, section in _sections_with_paths(document):
+        section["path"] = os.path.normpath(folder / Path(section["path"]).expanduser())
