@@ -1,0 +1,137 @@
+"""The egress gate: the only way out of a site.
+
+The gate alone holds the site's signing key, and nothing unsigned is a packet. Each
+message is checked against the study, then written to the ledger, and only then
+returned for the wire. `_CONTENTS` lists every kind of message that can leave.
+"""
+
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from protocols.chain import ChainLog, Entry, Header
+from protocols.errors import Code, ViolationError
+from protocols.messages import (
+    COORDINATOR,
+    Body,
+    Endorsement,
+    Farewell,
+    Keys,
+    Position,
+    Receipt,
+    Refusal,
+    Reveal,
+    Shares,
+)
+from protocols.wire import Outgoing, Packet, RunContext, Signer
+from secure_fed.schedule import PlannedSum, Schedule
+from secure_fed.study.settings import Settings
+
+LEDGER_FILE = "ledger.sqlite"
+
+# kind of message -> (what it holds, how that is protected). Only an upload depends on the data.
+_CONTENTS: dict[type[Body], tuple[str, str]] = {
+    Keys: ("public keys for one sum", "public"),
+    Shares: ("secret shares, one box for each peer", "sealed"),
+    Receipt: ("the step's segments", "the study's back end"),
+    Endorsement: ("signature on the survivor list", "public"),
+    Reveal: ("one kind of share for each peer", "share"),
+    Refusal: ("fixed code", "public"),
+    Farewell: ("head of this ledger", "public"),
+}
+
+
+class Gate:
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        context: RunContext,
+        name: str,
+        key: Ed25519PrivateKey,
+        *,
+        durable: bool,
+    ) -> None:
+        self._settings, self._context, self._name = settings, context, name
+        self._schedule = Schedule(settings, context)
+        self._signer = Signer(context, name, key)
+        header = Header.of(name, context, settings.canonical())
+        self._ledger = ChainLog(folder / LEDGER_FILE, header, key, durable=durable)
+
+    def send(
+        self,
+        position: Position,
+        outgoing: Outgoing,
+        planned: PlannedSum | None = None,
+        cohort: Sequence[str] = (),
+        evidence: str = "",
+    ) -> Packet:
+        self._check(position, outgoing, planned, cohort)
+        packet = self._signer.sign(position, COORDINATOR, outgoing)
+        fields, protection = _describe(outgoing, planned)
+        self._ledger.append(
+            Entry(
+                time=datetime.now(UTC).isoformat(timespec="milliseconds"),
+                run=self._context.run,
+                round=position.round,
+                step=position.step,
+                sender=self._name,
+                recipient=COORDINATOR,
+                kind=type(outgoing.body).__name__,
+                fields=json.dumps(fields),
+                protection=protection,
+                size=packet.size,
+                sha256=packet.digest().hex(),
+                cohort=json.dumps(list(cohort)),
+                evidence=evidence,
+            )
+        )
+        return packet
+
+    def farewell(self, finish: bytes) -> Packet:
+        """Keep the coordinator's signed transcript head, and give it this ledger's."""
+        outgoing = Outgoing(Farewell(self._ledger.head))
+        return self.send(self._schedule.end, outgoing, evidence=finish.hex())
+
+    def _check(
+        self,
+        position: Position,
+        outgoing: Outgoing,
+        planned: PlannedSum | None,
+        cohort: Sequence[str],
+    ) -> None:
+        kind = type(outgoing.body)
+        if kind not in _CONTENTS:
+            raise ViolationError(Code.POLICY, f"a site does not send {kind.__name__}")
+        if len(outgoing.payload.data) and kind not in (Receipt, Reveal):
+            raise ViolationError(Code.POLICY, f"{kind.__name__} carries no payload")
+        if kind in (Refusal, Farewell):
+            return
+        step, aggregation = self._schedule.step(position), self._settings.aggregation
+        if planned is None or planned.spec.layout.segments not in (step.segments, step.by_group):
+            raise ViolationError(Code.POLICY, f"the fields are not those of the step {step.name}")
+        if planned.backend.name != aggregation.backend:
+            raise ViolationError(Code.POLICY, f"the study does not allow {planned.backend.name}")
+        if kind is not Keys and len(cohort) < aggregation.threshold:
+            raise ViolationError(Code.POLICY, "the cohort is below the study's threshold")
+
+    def close(self) -> None:
+        self._ledger.close()
+
+
+def _describe(
+    outgoing: Outgoing, planned: PlannedSum | None
+) -> tuple[list[dict[str, object]], str]:
+    body = outgoing.body
+    if isinstance(body, Receipt) and planned:
+        segments = planned.spec.layout.segments
+        return [{"name": s.name, "shape": s.shape} for s in segments], planned.backend.name
+    name, protection = _CONTENTS[type(body)]
+    if isinstance(body, Refusal):
+        name = f"{name}: {body.code}"
+    return [
+        {"name": name, "shape": [len(body.boxes)] if isinstance(body, Shares) else []}
+    ], protection

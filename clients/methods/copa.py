@@ -1,0 +1,98 @@
+"""COPA at a site, with or without a target."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from clients.methods.base import SiteMethod
+from secure_fed.learning.extractor import Tensors
+from secure_fed.learning.heads import confident_labels, ensemble_head, peer_head
+from secure_fed.learning.losses import collaborative_loss
+from secure_fed.learning.trainer import Batch, Phase
+from secure_fed.learning.weights import agreement_weight
+from secure_fed.schedule import Briefing, shared_target_rows
+
+
+@dataclass
+class _Trained:
+    """A round's training, which its several steps share. The extractor holds G_i."""
+
+    start: tuple[int, bytes]
+    head_delta: Tensor
+    ensemble: Tensor  # of all heads, with this site's new one
+    agreement: float | None = None
+
+
+class Copa(SiteMethod):
+    _trained: _Trained | None = None
+
+    def scores(self, briefing: Briefing, memory: Tensors) -> Tensors:
+        """p_i on the shared target, padded with zeros to the rows that the study declares."""
+        assert briefing.target is not None
+        p = self.extractor.probabilities(briefing.target, self._train(briefing, memory).ensemble)
+        return {"scores": F.pad(p, (0, 0, 0, shared_target_rows(self.settings) - len(p)))}
+
+    def agreement(self, briefing: Briefing, memory: Tensors) -> Tensors:
+        return {"agreement": torch.tensor([self._agreement(briefing, memory)], dtype=torch.float64)}
+
+    def update(self, briefing: Briefing, memory: Tensors) -> Tensors:
+        trained, notes, u = self._train(briefing, memory), briefing.notes, 1.0
+        if self.settings.method == "copa" and "agreement_total" in notes:
+            total, contributors = float(notes["agreement_total"]), int(notes["contributors"])
+            own = self._agreement(briefing, memory)
+            u = agreement_weight(own, total, contributors, self.max_ratio)
+        return self.extractor.delta(briefing.model, u) | {"head": trained.head_delta}
+
+    def evaluation(self, briefing: Briefing, memory: Tensors) -> Tensors:
+        self._trained = None  # the extractor is about to be overwritten
+        return super().evaluation(briefing, memory)
+
+    def _train(self, briefing: Briefing, memory: Tensors) -> _Trained:
+        """Train once a round, in whichever of its steps this site first takes part."""
+        start = (briefing.round, briefing.model_digest)
+        if self._trained and self._trained.start == start:
+            return self._trained
+        self._trained = None
+        extractor, model, n = self.extractor, briefing.model, self.sites
+        extractor.load(model)
+        before = (model["initial_head"] + memory.get("head", 0)).float()
+        own = extractor.trainable(before)
+        # The frozen terms weigh `peer_weight` in all, shared evenly among the heads behind them.
+        heads = [(n - 1, peer_head(model["head"], before, n))]
+        if "target_head" in model:
+            heads.append((1, model["target_head"]))
+        each = self.settings.copa.peer_weight / sum(count for count, _ in heads)
+        frozen = [(count * each, extractor.frozen(head)) for count, head in heads]
+
+        def loss(batch: Batch) -> Tensor:
+            plain, strong = extractor(batch.x), extractor(batch.strong())
+            return collaborative_loss(plain, strong, batch.y, own, frozen)
+
+        phase = Phase("train", briefing.round, self.settings.training.epochs)
+        self.trainer.fit(phase, [*extractor.parameters(), own], loss, self.data.train)
+        delta = own.detach().cpu() - before
+        ensemble = ensemble_head(model | {"head": model["head"] + delta / n}, n)
+        self._trained = _Trained(start, delta, ensemble)
+        return self._trained
+
+    def _agreement(self, briefing: Briefing, memory: Tensors) -> float:
+        """Z_i: on what share of the rows the new model agrees with a confident prediction."""
+        trained = self._train(briefing, memory)
+        if trained.agreement is None:
+            if briefing.target is not None and shared_target_rows(self.settings):
+                x, labels = briefing.target, briefing.notes["pseudo_labels"]
+            else:
+                x, labels = self.data.train.x, self._confident_labels(briefing.model)
+            predicted = self.extractor.probabilities(x, trained.ensemble).argmax(1)
+            trained.agreement = float((predicted == labels).double().mean())
+        return trained.agreement
+
+    def _confident_labels(self, model: Tensors) -> Tensor:
+        """The broadcast model's predictions on this site's rows; -1 where it is unsure."""
+        trained = self.extractor.state()
+        self.extractor.load(model)
+        p = self.extractor.probabilities(self.data.train.x, ensemble_head(model, self.sites))
+        self.extractor.load(trained)
+        return confident_labels(p, self.settings.copa.confidence)

@@ -1,0 +1,1 @@
+"""The coordinator: rounds, aggregation, updates on the target, and checkpoints."""

@@ -1,0 +1,78 @@
+"""COPA at the coordinator. `model["head"]` is the mean of all sites' heads."""
+
+import torch
+from torch import Tensor
+
+from coordinator.methods.base import Method, Round, Stage
+from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.learning.heads import confident_labels, ensemble_head
+from secure_fed.learning.losses import collaborative_loss
+from secure_fed.learning.trainer import Batch, Phase, Trainer
+from secure_fed.schedule import shared_target_rows
+from secure_fed.study.settings import Settings
+
+_MIN_PSEUDO_LABELS = 8
+
+
+class CopaDg(Method):
+    def __init__(self, settings: Settings, target: Tensor | None, trainer: Trainer) -> None:
+        super().__init__(settings, target, trainer)
+        self.model["initial_head"] = self.model["head"].clone()
+
+    def script(self) -> list[Stage]:
+        return [self.update]
+
+    def shared_target(self) -> Tensor | None:
+        return self.target if shared_target_rows(self.settings) else None
+
+    def update(self, round_: Round) -> None:
+        if total := round_.secure_sum("update", self.carry, target=self.shared_target()):
+            self.add_to_extractor(total)
+            # Over the whole roster: the head of a site that dropped out has not moved.
+            self.add("head", total.values["head"] / self.sites)
+            self.carry["updated"] = torch.tensor(True)
+
+
+class Copa(CopaDg):
+    def script(self) -> list[Stage]:
+        first = [self.scores] if shared_target_rows(self.settings) else []
+        return [*first, self.agreement, self.update, self.adapt]
+
+    def scores(self, round_: Round) -> None:
+        if total := round_.secure_sum("scores", target=self.target):
+            p = total.mean("scores")[: len(self.target)]
+            self.carry["pseudo_labels"] = confident_labels(p, self.settings.copa.confidence)
+
+    def agreement(self, round_: Round) -> None:
+        if shared_target_rows(self.settings) and "pseudo_labels" not in self.carry:
+            return  # there is nothing to agree with, so the weights stay uniform
+        if total := round_.secure_sum("agreement", self.carry, target=self.shared_target()):
+            self.carry["agreement_total"] = total.values["agreement"]
+            self.carry["contributors"] = torch.tensor(len(total.survivors))
+            round_.report("mean_agreement", float(total.mean("agreement")))
+
+    def adapt(self, round_: Round) -> None:
+        """Fine-tune G and the target's head on the pseudo-labels, with the sites' own loss."""
+        if "updated" not in self.carry:
+            return
+        extractor, copa = self.extractor, self.settings.copa
+        extractor.load(self.model)
+        labels = self.carry.get("pseudo_labels")
+        if labels is None:
+            p = extractor.probabilities(self.target, ensemble_head(self.model, self.sites))
+            labels = confident_labels(p, copa.confidence)
+        confident = labels[labels != UNLABELLED]
+        round_.report("pseudo_labels", len(confident))
+        if len(confident) < _MIN_PSEUDO_LABELS or len(confident.unique()) < 2:
+            return  # training on one class would teach the model to say nothing else
+        own = extractor.trainable(self.model.get("target_head", self.model["head"]))
+        frozen = [(copa.peer_weight, extractor.frozen(self.model["head"]))]
+
+        def loss(batch: Batch) -> Tensor:
+            plain, strong = extractor(batch.x), extractor(batch.strong())
+            return collaborative_loss(plain, strong, batch.y, own, frozen)
+
+        phase = Phase("target", round_.number, copa.target_epochs)
+        rows = Rows(self.target, labels).labelled()
+        self.trainer.fit(phase, [*extractor.parameters(), own], loss, rows)
+        self.model |= extractor.state() | {"target_head": own.detach().cpu()}

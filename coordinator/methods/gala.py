@@ -1,0 +1,71 @@
+"""GALA at the coordinator."""
+
+import torch
+from torch import Tensor
+
+from coordinator.methods.base import Method, Round, Stage
+from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.learning.heads import logits
+from secure_fed.learning.losses import group_discrepancy, imbalance
+from secure_fed.learning.trainer import Batch, Phase
+from secure_fed.learning.weights import similarity, soft_centroids
+from secure_fed.schedule import GROUP_HEADS
+
+
+class Gala(Method):
+    def script(self) -> list[Stage]:
+        return [self.centroids, self.update, self.heads, self.adapt]
+
+    def centroids(self, round_: Round) -> None:
+        """MDMGB+: the sites' mean score, from which each works out its own weight."""
+        if total := round_.secure_sum("centroids"):
+            self.extractor.load(self.model)
+            features = self.extractor.features(self.target)
+            own = soft_centroids(features, logits(features, self.model["head"]).softmax(1))
+            cosines = similarity(total.mean("centroids"), own)
+            self.carry |= {"target_centroids": own, "mean_score": cosines.sum()}
+            round_.report("domain_gap", (1 - cosines).tolist())
+
+    def update(self, round_: Round) -> None:
+        if total := round_.secure_sum("update", self.carry):
+            self.add_to_extractor(total)
+            present = [site in total.survivors for site in sorted(self.settings.sites)]
+            self.carry["present"] = torch.tensor(present)
+
+    def heads(self, round_: Round) -> None:
+        if "present" not in self.carry:
+            return
+        flags = zip(sorted(self.settings.sites), self.carry["present"], strict=True)
+        total = round_.secure_sum("heads", present=[site for site, flag in flags if flag])
+        if total is None:
+            return
+        if total.group_sizes is None:
+            self.add("head", total.mean("head"))
+            return
+        for name, size in zip(GROUP_HEADS, total.group_sizes, strict=True):
+            self.carry[name] = self.model["head"] + total.values[name] / size
+        first, second = (total.values[name] for name in GROUP_HEADS)
+        self.add("head", (first + second) / sum(total.group_sizes))
+
+    def adapt(self, round_: Round) -> None:
+        """IGD: train G alone, so that the two groups' predictors agree on the target."""
+        extractor, gala = self.extractor, self.settings.gala
+        if GROUP_HEADS[0] not in self.carry or round_.number <= gala.warmup * self.settings.rounds:
+            return
+        extractor.load(self.model)
+        first, second = (extractor.frozen(self.carry[name]) for name in GROUP_HEADS)
+
+        def loss(batch: Batch) -> Tensor:
+            if gala.igd == "paper":
+                plain = other = extractor(batch.x)
+            else:
+                with torch.no_grad():
+                    plain = extractor(batch.x)
+                other = extractor(batch.strong())
+            p, q = logits(plain, first).softmax(1), logits(other, second).softmax(1)
+            return gala.igd_weight * group_discrepancy(p, q) + gala.balance_weight * imbalance(q)
+
+        rows = Rows(self.target, torch.full((len(self.target),), UNLABELLED))
+        phase = Phase("target", round_.number, gala.target_epochs)
+        self.trainer.fit(phase, extractor.parameters(), loss, rows)
+        self.model |= extractor.state()

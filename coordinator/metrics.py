@@ -1,0 +1,45 @@
+"""`metrics.json`: all that a run measured. The report is drawn from this alone."""
+
+from typing import Any
+
+import msgspec
+
+from coordinator.checkpoint import Progress
+from coordinator.dataset import ScoreSource
+from protocols.wire import RunContext
+from secure_fed.schedule import steps_of
+from secure_fed.study.settings import Settings
+
+FORMAT = 1
+METRICS_FILE = "metrics.json"
+
+
+def summarise(
+    settings: Settings, context: RunContext, progress: Progress, source: ScoreSource
+) -> dict[str, Any]:
+    scores = progress.scores
+    return {
+        "format": FORMAT,
+        "run": context.run,
+        "method": settings.method,
+        "backend": settings.aggregation.backend,
+        "scored_on": source,
+        "scored_rows": scores.rows if scores else 0,
+        "accuracy": scores.accuracy if scores else None,
+        "auc": scores.auc if scores else None,
+        "classes": settings.data.classes,
+        "confusion": scores.confusion if scores else None,
+        "seconds": sum(step.seconds for step in progress.steps),
+        "rounds": msgspec.to_builtins(progress.rounds),
+        "steps": msgspec.to_builtins(progress.steps),
+        "sums": [
+            {
+                "step": step.name,
+                "meaning": step.meaning,
+                "values": sum(segment.size for segment in step.by_group or step.segments),
+            }
+            for step in steps_of(settings)
+        ],
+        "study_digest": context.study.hex(),
+        "study": settings.agreed(),
+    }

@@ -1,0 +1,135 @@
+"""Take a method's script through the rounds, from wherever the checkpoint stands."""
+
+import time
+from contextlib import closing
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from coordinator.checkpoint import (
+    Progress,
+    RoundRecord,
+    StepRecord,
+    load_checkpoint,
+    save_checkpoint,
+)
+from coordinator.dataset import CoordinatorData
+from coordinator.methods import METHODS
+from coordinator.methods.base import Round, Stage
+from coordinator.metrics import METRICS_FILE, summarise
+from coordinator.monitor import Monitor
+from coordinator.sums import StageRound
+from coordinator.transcript import Transcript
+from protocols.link import Link
+from protocols.messages import COORDINATOR, Finish
+from protocols.transport import Transport
+from protocols.wire import Outgoing, Payload, RunContext
+from secure_fed.errors import SecureFedError
+from secure_fed.learning.heads import ensemble_head
+from secure_fed.learning.model import MODEL_FILE, pack_model
+from secure_fed.learning.scores import score, scores_from_counts
+from secure_fed.learning.trainer import SgdTrainer
+from secure_fed.schedule import Schedule
+from secure_fed.storage import write_bytes, write_json
+from secure_fed.study.settings import Settings
+
+MAX_FAILED_ROUNDS = 3
+
+
+class Coordinator:
+    """`folder` is the run folder. The coordinator's own files go in a folder inside it."""
+
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        context: RunContext,
+        data: CoordinatorData,
+        monitor: Monitor,
+    ) -> None:
+        self._folder, self._settings, self._context = folder, settings, context
+        self._data, self._monitor = data, monitor
+        self._schedule = Schedule(settings, context)
+        trainer = SgdTrainer(settings, COORDINATOR, settings.seed, monitor.trained)
+        self._method = METHODS[settings.method](settings, data.target, trainer)
+        self._checkpoint = folder / COORDINATOR / "checkpoint.safetensors"
+        self._progress = Progress()
+        if self._checkpoint.exists():
+            self._progress, self._method.model, self._method.carry = load_checkpoint(
+                self._checkpoint
+            )
+
+    def run(self, key: Ed25519PrivateKey, transport: Transport, *, durable: bool) -> None:
+        own = self._checkpoint.parent
+        transcript = Transcript(own, self._settings, self._context, key, durable=durable)
+        with closing(transcript.log):
+            link = Link(self._context, key, transport, transcript)
+            script = [*self._method.script(), self.evaluation]
+            while self._progress.round <= self._settings.rounds:
+                if self._monitor.stop_requested:
+                    raise KeyboardInterrupt
+                self._run_stage(script[self._progress.stage], link, transcript)
+                self._progress.stage += 1
+                if self._progress.stage == len(script):
+                    self._finish_round()
+                else:
+                    self._save()
+            self._finish_run(link, transcript)
+
+    def _run_stage(self, stage: Stage, link: Link, transcript: Transcript) -> None:
+        progress, started = self._progress, time.perf_counter()
+        if progress.stage == 0:
+            progress.rounds.append(RoundRecord(progress.round))
+        record = StepRecord(progress.round, stage.__name__)
+        self._monitor.stage_started(progress.round, record.name)
+        stage(StageRound(self._schedule, link, transcript, self._method, progress, record))
+        record.seconds = time.perf_counter() - started
+        progress.steps.append(record)
+        self._monitor.stage_finished(record)
+
+    def evaluation(self, round_: Round) -> None:
+        """Score the model. Nothing here feeds back: the last round's model is the result."""
+        method, scored, scores = self._method, self._data.scored, None
+        if self._settings.evaluation.holdout > 0 and (total := round_.secure_sum("evaluation")):
+            scores = scores_from_counts(total.values)
+            round_.report("held_out_accuracy", scores.accuracy if scores else None)
+        if scored is not None:
+            method.extractor.load(method.model)
+            head = ensemble_head(method.model, method.sites)
+            scores = score(method.extractor.probabilities(scored.x, head), scored.y)
+        self._progress.scores = scores
+        if scores:
+            record = self._progress.rounds[-1]
+            record.accuracy, record.auc = scores.accuracy, scores.auc
+
+    def _finish_round(self) -> None:
+        progress = self._progress
+        update = next(step for step in reversed(progress.steps) if step.name == "update")
+        failed = progress.failed_rounds + 1 if update.failure else 0
+        progress.failed_rounds = failed % MAX_FAILED_ROUNDS  # a resumed run gets three more tries
+        progress.round, progress.stage, self._method.carry = progress.round + 1, 0, {}
+        self._save()
+        self._monitor.round_finished(progress.rounds[-1])
+        if failed == MAX_FAILED_ROUNDS:
+            raise SecureFedError(
+                f"{failed} rounds in a row failed, the last because {update.failure}; "
+                "mend the cause, then add --resume"
+            )
+
+    def _save(self) -> None:
+        save_checkpoint(self._checkpoint, self._progress, self._method.model, self._method.carry)
+
+    def _finish_run(self, link: Link, transcript: Transcript) -> None:
+        updates = [step for step in self._progress.steps if step.name == "update"]
+        if all(step.failure for step in updates):
+            raise SecureFedError(
+                f"no round updated the model, the last because {updates[-1].failure}; "
+                "mend the cause, and start a new run"
+            )
+        model = pack_model(self._settings, self._method.model)
+        write_bytes(self._folder / MODEL_FILE, model)
+        finish = Outgoing(Finish(transcript.log.head), Payload(model))
+        for _ in link.exchange(self._schedule.end, dict.fromkeys(self._context.sites, finish)):
+            pass  # the transcript keeps each site's signed ledger head
+        metrics = summarise(self._settings, self._context, self._progress, self._data.source)
+        write_json(self._folder / METRICS_FILE, metrics)

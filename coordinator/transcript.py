@@ -1,0 +1,80 @@
+"""The coordinator's log of every packet, to match against the sites' ledgers."""
+
+import json
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from torch import Tensor
+
+from protocols.chain import ChainLog, Entry, Header
+from protocols.messages import COORDINATOR, Body, Farewell, Finish, Position, Receipt, Shares, Start
+from protocols.wire import Packet, RunContext
+from secure_fed.schedule import PlannedSum
+from secure_fed.study.settings import Settings
+
+TRANSCRIPT_FILE = "transcript.sqlite"
+
+
+class Transcript:
+    def __init__(
+        self,
+        folder: Path,
+        settings: Settings,
+        context: RunContext,
+        key: Ed25519PrivateKey,
+        *,
+        durable: bool,
+    ) -> None:
+        header = Header.of(COORDINATOR, context, settings.canonical())
+        self.log = ChainLog(folder / TRANSCRIPT_FILE, header, key, durable=durable)
+        self._run = context.run
+        self._broadcast = self._upload = "[]"
+        self._backend = "none"
+        self.bytes_up = self.bytes_down = 0
+
+    def describe(self, planned: PlannedSum, broadcast: Mapping[str, Tensor]) -> None:
+        """Name what the coming sum broadcasts, the target's share in it included, and uploads."""
+        segments = planned.spec.layout.segments
+        self._broadcast = json.dumps([{"name": k, "shape": v.shape} for k, v in broadcast.items()])
+        self._upload = json.dumps([{"name": s.name, "shape": s.shape} for s in segments])
+        self._backend = planned.backend.name
+
+    def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None:
+        self.bytes_down += packet.size
+        self._append(position, COORDINATOR, site, body, packet)
+
+    def received(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
+        self.bytes_up += packet.size
+        self._append(position, site, COORDINATOR, body, packet)
+
+    def _append(
+        self, position: Position, sender: str, recipient: str, body: Body | None, packet: Packet
+    ) -> None:
+        fields, protection = "[]", "public"
+        match body:
+            case Start():
+                fields = self._broadcast
+            case Receipt():
+                fields, protection = self._upload, self._backend
+            case Shares():
+                protection = "sealed"
+            case Finish():
+                fields = json.dumps([{"name": "final model", "shape": []}])
+        self.log.append(
+            Entry(
+                time=datetime.now(UTC).isoformat(timespec="milliseconds"),
+                run=self._run,
+                round=position.round,
+                step=position.step,
+                sender=sender,
+                recipient=recipient,
+                kind="Invalid" if body is None else type(body).__name__,
+                fields=fields,
+                protection=protection,
+                size=packet.size,
+                sha256=packet.digest().hex(),
+                evidence=packet.envelope.hex() if isinstance(body, Farewell) else "",
+            )
+        )

@@ -1,0 +1,1 @@
+"""All parties of a study on one machine, over the in-memory transport."""

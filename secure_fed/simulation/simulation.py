@@ -1,0 +1,102 @@
+"""Wire a study's sites and coordinator together in one process, and run them."""
+
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from clients.dataset import SiteData, load_site_data
+from clients.gate import Gate
+from clients.methods import METHODS
+from clients.site import Contribute, Site
+from coordinator.dataset import load_coordinator_data
+from coordinator.monitor import Monitor
+from coordinator.runner import Coordinator
+from protocols.messages import COORDINATOR, LEG_OF
+from protocols.transport import Handler, MemoryTransport
+from protocols.wire import Packet, decode
+from secure_fed.errors import InputError, Problems
+from secure_fed.learning.trainer import SgdTrainer, pick_device
+from secure_fed.schedule import steps_of
+from secure_fed.simulation.folder import RunFolder
+from secure_fed.study.settings import Settings
+
+
+class Tap:
+    """Looks into a simulation, as no party of a deployment could. By default it changes nothing."""
+
+    def method(self, site: str, contribute: Contribute) -> Contribute:
+        """Wrap what a site computes, before any protection."""
+        return contribute
+
+    def wire(self, site: str, handler: Handler) -> Handler:
+        """Wrap the link between the coordinator and a site."""
+        return handler
+
+
+class Simulation:
+    """Making one reads and checks all input. Nothing is written until `run`."""
+
+    def __init__(self, settings: Settings, out: Path, *, resume: bool = False) -> None:
+        self._settings, self._resume = settings, resume
+        self._folder = RunFolder(out, settings)
+        self._steps = [step.name for step in steps_of(settings)]
+        self._site_data: dict[str, SiteData] = {}
+        problems = Problems()
+        with problems.gather():
+            self._folder.check(resume=resume)
+        with problems.gather():
+            pick_device(settings.device)
+        for dropout in settings.simulation.dropouts:
+            if dropout.step not in (None, *self._steps):
+                problems.add(
+                    f"simulation.dropouts names the step {dropout.step!r}; "
+                    f"use one of {', '.join(self._steps)}"
+                )
+        for name, site in settings.sites.items():
+            with problems.gather(f"site {name}: "):
+                if site.path is None:
+                    raise InputError(f"a simulation needs its data; set sites.{name}.path")
+                self._site_data[name] = load_site_data(settings, name, site.path)
+        with problems.gather():
+            self._coordinator_data = load_coordinator_data(settings)
+        problems.raise_any()
+        self.training_rows = sum(len(data.train) for data in self._site_data.values())
+
+    def run(self, monitor: Monitor, tap: Tap | None = None) -> None:
+        settings, folder, tap = self._settings, self._folder, tap or Tap()
+        with folder.locked(), ExitStack() as stack:
+            folder.check(resume=self._resume)
+            if folder.finished:
+                return
+            context, keys = folder.open()
+            handlers = {}
+            for name, data in self._site_data.items():
+                gate = Gate(folder.site(name), settings, context, name, keys[name], durable=False)
+                stack.enter_context(closing(gate))
+                trainer = SgdTrainer(settings, name, settings.seed, monitor.trained)
+                method = METHODS[settings.method](settings, name, data, trainer)
+                contribute = tap.method(name, method.contribute)
+                site = Site(folder.site(name), settings, context, name, gate, contribute)
+                handlers[name] = tap.wire(name, self._with_dropouts(name, site.handle))
+            coordinator = Coordinator(
+                folder.path, settings, context, self._coordinator_data, monitor
+            )
+            coordinator.run(keys[COORDINATOR], MemoryTransport(handlers), durable=False)
+            folder.finish()
+
+    def _with_dropouts(self, name: str, handler: Handler) -> Handler:
+        """Lose the requests that `simulation.dropouts` names. No step means all of the round's."""
+        lost = {
+            (dropout.round, number, dropout.leg)
+            for dropout in self._settings.simulation.dropouts
+            for number, step in enumerate(self._steps)
+            if dropout.site == name
+            and dropout.step in (None, step)
+            and dropout.round <= self._settings.rounds
+        }
+
+        def handle(packet: Packet) -> Packet | None:
+            _, message = decode(packet.envelope)
+            at = (message.position.round, message.position.step, LEG_OF.get(type(message.body)))
+            return None if at in lost else handler(packet)
+
+        return handle if lost else handler
