@@ -1,0 +1,1 @@
+"""What users touch: the command line, study drafts, reports and the demo."""

@@ -1,0 +1,143 @@
+"""The `secure-fed` command. Each command imports what it needs, so `--help` is quick."""
+
+import logging
+import sys
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from secure_fed.errors import InputError, SecureFedError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+StudyFile = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's TOML file.")]
+Overrides = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the study. Repeatable."),
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"secure-fed {version('secure-fed')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train one model across sites, with a coordinator that sees only sums."""
+
+
+@app.command()
+def demo(
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new folder. [default: demo, demo-2, ...]")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the demo in DIR.")] = False,
+) -> None:
+    """Watch four sites train a digit classifier for an unlabelled target."""
+    from secure_fed.app.demo.demo import run_demo
+
+    run_demo(out, resume=resume)
+
+
+@app.command()
+def init(
+    site: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="PATH", help="A site's CSV or .npz file. Give three or more."),
+    ] = None,
+    target: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="The target's data. It needs no labels.")
+    ] = None,
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="A table's label.")] = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The study.")] = Path("study.toml"),
+    force: Force = False,
+) -> None:
+    """Draft a commented study from the sites' data files."""
+    from secure_fed.app.drafting.draft import draft_study
+
+    for remark in draft_study(site or [], target, label, out, force=force):
+        print(f"Note: {remark}.")
+    print(f"Wrote {out}. Look it over, then run: secure-fed simulate {out} --out run")
+
+
+@app.command()
+def simulate(
+    study: StudyFile,
+    out: Annotated[Path, typer.Option(metavar="RUN", help="A new folder for the results.")],
+    overrides: Overrides = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue a stopped run.")] = False,
+) -> None:
+    """Run all parties of a study on this machine."""
+    from secure_fed.study.study import load_study, parse_overrides
+
+    settings = load_study(study, parse_overrides(overrides or []), with_data=True)._settings
+    from secure_fed.app.runs import run_simulation
+
+    try:
+        run = run_simulation(settings, out, resume=resume, progress=True)
+    except KeyboardInterrupt:
+        print("Stopped. To continue, repeat the command with --resume.", file=sys.stderr)
+        raise
+    print_result(run.metrics, out)
+
+
+def print_result(metrics: Mapping[str, Any], out: Path) -> None:
+    if metrics["accuracy"] is not None:
+        auc = "" if metrics["auc"] is None else f", AUC {metrics['auc']:.3f}"
+        where = f"{metrics['scored_on']} ({metrics['scored_rows']:,} rows)"
+        print(f"Accuracy {metrics['accuracy']:.1%}{auc}, on the {where}.")
+    print(f"Model:  {out / 'model.safetensors'}\nReport: {out / 'report.html'}")
+
+
+@app.command()
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its model file.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A CSV or .npz file.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Where the predictions go.")],
+    force: Force = False,
+) -> None:
+    """Write a model's prediction and class probabilities for each row."""
+    from secure_fed.app.predict import write_predictions
+
+    print(f"Wrote {write_predictions(run, data, out, force=force):,} predictions to {out}.")
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up each time: a progress bar redirects stderr while it is shown.
+        print(f"warning: {record.getMessage()}", file=sys.stderr)
+
+
+_WARNINGS = _Warnings(logging.WARNING)
+
+
+def main() -> None:
+    logging.getLogger("secure_fed").addHandler(_WARNINGS)
+    try:
+        app(prog_name="secure-fed")
+    except SecureFedError as error:
+        _fail(*(error.problems if isinstance(error, InputError) else error.args))
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        _fail(f"{where}{error.strerror or error}; check the path, its permissions and free space")
+
+
+def _fail(*problems: str) -> None:
+    for problem in problems:
+        print("error:", " ".join(problem.splitlines()), file=sys.stderr)
+    sys.exit(2)

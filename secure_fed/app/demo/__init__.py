@@ -1,0 +1,1 @@
+"""`secure-fed demo`: three methods on digits that ship inside packages."""

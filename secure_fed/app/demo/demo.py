@@ -1,0 +1,123 @@
+"""Run the demo, through the same `init` and `simulate` that a user's study takes."""
+
+import base64
+import io
+import itertools
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from secure_fed.app.demo.domains import TARGET_ROWS, Domain, make_domains
+from secure_fed.app.demo.upload import UploadTap, draw_upload
+from secure_fed.app.drafting.draft import draft_study
+from secure_fed.app.progress import console
+from secure_fed.app.report import plots
+from secure_fed.app.report.page import plotting, write_page
+from secure_fed.app.report.run import METHOD_NAMES, REPORT_FILE
+from secure_fed.app.runs import Run, run_simulation
+from secure_fed.errors import InputError
+from secure_fed.schedule import steps_of
+from secure_fed.storage import replacing
+from secure_fed.study.study import Study
+
+ROUNDS = 8
+_DROPOUT = {"site": "scanned", "round": 2, "step": "update", "leg": "upload"}
+_WATCHED = "mnist"
+
+
+def run_demo(out: Path | None, *, resume: bool = False) -> None:
+    out = _choose_folder(out, resume=resume)
+    domains = make_domains()
+    print("Four sites hold labelled digits. The coordinator's target is trained on without labels.")
+    for domain in domains:
+        print(f"  {domain.name:<8} {domain.origin}", flush=True)
+    if not (out / "study.toml").exists():
+        _write_study(domains, out)
+    study = Study.load(out / "study.toml", {"rounds": ROUNDS, "simulation.dropouts": [_DROPOUT]})
+    runs = []
+    try:
+        for method in ("fedavg", "copa", "gala"):
+            runs.append(_run(study.replace({"method": method}), out))
+    except KeyboardInterrupt:
+        console.print(f"Stopped. To continue: secure-fed demo --out {out} --resume")
+        raise
+    _report(domains, runs, out)
+
+
+def _choose_folder(out: Path | None, *, resume: bool) -> Path:
+    if resume:
+        out = out or Path("demo")
+        if not (out / "data" / "target.npz").exists():
+            raise InputError(f"{out} holds no demo to resume; give its folder as --out")
+    elif out is None:
+        names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
+        out = next(Path(name) for name in names if not Path(name).exists())
+    elif out.exists() and (out.is_file() or any(out.iterdir())):
+        raise InputError(f"{out} already exists; choose another --out, or add --resume")
+    return out
+
+
+def _write_study(domains: list[Domain], out: Path) -> None:
+    paths = [out / "data" / f"{domain.name}.npz" for domain in domains]
+    for domain, path in zip(domains, paths, strict=True):
+        with replacing(path) as scratch, scratch.open("wb") as file:
+            if domain is domains[-1]:  # the rows to adapt on are saved without their labels
+                train, test = np.split(domain.x, [TARGET_ROWS])
+                np.savez(file, x_train=train, x_test=test, y_test=domain.y[TARGET_ROWS:])
+            else:
+                np.savez(file, x=domain.x, y=domain.y)
+    draft_study(paths[:-1], paths[-1], None, out / "study.toml")
+
+
+def _run(study: Study, out: Path) -> Run:
+    settings = study._settings
+    tap = UploadTap(_WATCHED, next(step for step in steps_of(settings) if step.name == "update"))
+    try:
+        return run_simulation(settings, out / settings.method, resume=True, progress=True, tap=tap)
+    finally:
+        if settings.method == "copa" and tap.update is not None and tap.upload is not None:
+            with replacing(out / "upload.npz") as scratch, scratch.open("wb") as file:
+                np.savez(file, update=tap.update, upload=tap.upload, round=tap.round)
+
+
+def _report(domains: list[Domain], runs: list[Run], out: Path) -> None:
+    with np.load(out / "upload.npz") as caught:
+        update, upload, round_ = caught["update"], caught["upload"], int(caught["round"])
+    correlation = float(np.corrcoef(update, upload)[0, 1])
+    named = {METHOD_NAMES[run.metrics["method"]]: run.metrics for run in runs}
+    with plotting():
+        curves = plots.by_round({k: v["rounds"] for k, v in named.items()}, "accuracy", width=8)
+        figure = draw_upload(update, upload)
+    write_page(
+        "demo.html",
+        out / REPORT_FILE,
+        runs=[{"name": name, "metrics": metrics} for name, metrics in named.items()],
+        curves=curves,
+        domains=[{"name": d.name, "origin": d.origin, "strip": _strip(d)} for d in domains],
+        upload={
+            "figure": figure,
+            "site": _WATCHED,
+            "round": round_,
+            "size": len(upload),
+            "correlation": correlation,
+            "chance": 2 / len(upload) ** 0.5,
+        },
+    )
+    print(f"\nThe first values of site {_WATCHED}'s update, and what the coordinator received:")
+    print("  update", *(f"{value:>12.6f}" for value in update[:5]))
+    print("  upload", *(f"{value:>12d}" for value in upload[:5]))
+    print(f"  Correlation over all {len(upload):,} values: {correlation:.4f}")
+    print("\nAccuracy on the target:")
+    for name, metrics in named.items():
+        print(f"  {name:<7} {metrics['accuracy']:.1%}")
+    print(f"\nReport: {out / REPORT_FILE}")
+
+
+def _strip(domain: Domain) -> str:
+    """One example of each digit, side by side, as the `src` of an image."""
+    examples = [domain.x[domain.y == digit][0] for digit in range(10)]
+    buffer = io.BytesIO()
+    strip = Image.fromarray(np.concatenate(examples, axis=1))
+    strip.resize((640, 64), Image.Resampling.NEAREST).save(buffer, "PNG")
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,1 @@
+"""`secure-fed init`: look at the data files, and draft a study for them."""

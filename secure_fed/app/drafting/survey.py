@@ -1,0 +1,45 @@
+"""What a look at the data files found."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from secure_fed.data import cells
+from secure_fed.errors import InputError
+from secure_fed.study.settings import MAX_CLASSES, Column
+from secure_fed.study.spelling import fold
+
+
+@dataclass
+class Survey:
+    site_rows: list[int]
+    classes: list[str]
+    target_rows: int = 0
+    target_labelled: bool = False
+    evaluation: Path | None = None
+    label: str | None = None
+    columns: dict[str, Column] = field(default_factory=dict)
+    image_size: int = 0
+    channels: int = 0
+    remarks: list[str] = field(default_factory=list)
+
+
+def distinct(texts: Iterable[str]) -> list[str]:
+    """One spelling of each value: numbers in their order, then words in theirs."""
+    spellings: dict[str, str] = {}
+    for text in texts:
+        folded = fold(text)
+        spellings.setdefault(folded, text.strip() if cells.number(folded) is None else folded)
+    numbers = {folded: cells.number(folded) for folded in spellings}
+    order = sorted(spellings, key=lambda key: (numbers[key] is None, numbers[key] or 0, key))
+    return [spellings[folded] for folded in order]
+
+
+def classes_of(texts: Iterable[str], where: str) -> list[str]:
+    classes: Sequence[str] = distinct(texts)
+    if not 2 <= len(classes) <= MAX_CLASSES:
+        raise InputError(
+            f"{where} has {len(classes)} distinct values across the sites; "
+            f"choose a label with 2 to {MAX_CLASSES} classes"
+        )
+    return list(classes)

@@ -1,0 +1,136 @@
+"""Survey CSV files, and guess what each column is."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from secure_fed.app.drafting.survey import Survey, classes_of, distinct
+from secure_fed.data import cells
+from secure_fed.data.csv_file import CsvFile
+from secure_fed.data.tables import listing, require_columns
+from secure_fed.errors import InputError, Problems
+from secure_fed.study.settings import Column
+from secure_fed.study.spelling import fold
+
+_MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts
+_MOST_CATEGORIES = 100
+_IDENTIFIER_ROWS = 20  # below this, a column of all-different values may be chance
+
+
+def survey_tables(sites: Sequence[Path], target: Path | None, label: str | None) -> Survey:
+    problems, files = Problems(), []
+    for path in [*sites, *([target] if target else [])]:
+        with problems.gather():
+            files.append(CsvFile(path))
+    problems.raise_any()
+    site_files, target_file = files[: len(sites)], files[-1] if target else None
+    label = label or _guess_label(site_files[0], target_file)
+    names = {fold(n): n for file in reversed(site_files) for n in file.header if n}
+    features = [name for folded, name in names.items() if folded != fold(label)]
+    counts, rows = {}, []
+    for file in files:
+        with problems.gather():
+            require_columns(file, features if file is target_file else [label, *features])
+            counts[file], total = _count(file)
+            rows.append(total)
+    problems.raise_any()
+
+    labels = [text for file in site_files for text in counts[file][fold(label)]]
+    classes = classes_of((t for t in labels if not cells.is_missing(t)), f"the column {label!r}")
+    survey = Survey(rows[: len(sites)], classes, label=names[fold(label)])
+    if target_file:
+        given = counts[target_file].get(fold(label), ())
+        survey.target_rows = rows[-1]
+        survey.target_labelled = any(not cells.is_missing(text) for text in given)
+    for name in features:
+        _describe(survey, name, [counts[file][fold(name)] for file in files])
+    if not survey.columns:
+        raise InputError(
+            f"{sites[0]} has no column that a model could use; add numbers or categories"
+        )
+    return survey
+
+
+def _guess_label(site: CsvFile, target: CsvFile | None) -> str:
+    absent = [n for n in site.header if target and n and fold(n) not in target.index]
+    if len(absent) == 1:
+        return absent[0]
+    if "label" in site.index:
+        return "label"
+    raise InputError(
+        f"a table needs a label column; add --label with one of {listing(site.header)}"
+    )
+
+
+def _count(file: CsvFile) -> tuple[dict[str, Counter[str]], int]:
+    counts: dict[str, Counter[str]] = {name: Counter() for name in file.index}
+    rows = 0
+    for chunk in file.chunks():
+        rows += len(chunk.lines)
+        for name, number in file.index.items():
+            counts[name].update(chunk.columns[number])
+    return counts, rows
+
+
+def _describe(survey: Survey, name: str, by_file: list[Counter[str]]) -> None:
+    everywhere: Counter[str] = sum(by_file, Counter())
+    present = Counter({t: n for t, n in everywhere.items() if not cells.is_missing(t)})
+    numbers: Counter[float] = Counter()
+    for text, count in present.items():
+        if (value := cells.number(text)) is not None:
+            numbers[value] += count
+    values = distinct(present)
+    # A stray word does not make a column of numbers into categories: reading it is an error.
+    numeric = numbers.total() >= 0.9 * present.total() and (
+        numbers.total() == present.total() or len(numbers) > _MOST_CODES
+    )
+    whole = all(value.is_integer() for value in numbers)
+    unique = all(max(seen.values()) == 1 and len(seen) >= _IDENTIFIER_ROWS for seen in by_file)
+    if len(values) < 2:
+        survey.remarks.append(f"{name!r} is left out: it has one value, or none")
+    elif unique and (not numeric or (whole and _is_dense(by_file))):
+        survey.remarks.append(f"{name!r} is left out: every row differs, as in an identifier")
+    elif numeric and not (whole and 2 < len(numbers) <= _MOST_CODES):
+        missing = ["0"] if _zero_is_a_gap(numbers) else []
+        if missing:
+            del numbers[0]
+            survey.remarks.append(f"in {name!r}, 0 is far below all else, so it is read as missing")
+        survey.columns[name] = Column(range=_round_range(numbers), missing=missing)
+    elif len(values) <= _MOST_CATEGORIES:
+        survey.columns[name] = Column(categories=values)
+    else:
+        survey.remarks.append(
+            f"{name!r} is left out: {len(values)} different texts, as in dates or free text"
+        )
+
+
+def _is_dense(by_file: list[Counter[str]]) -> bool:
+    """So close together that chance would have repeated one: a counter, not an amount."""
+    numbers = [[cells.number(text) or 0.0 for text in seen] for seen in by_file]
+    return any(max(found) - min(found) < len(found) ** 2 / 10 for found in numbers)
+
+
+def _zero_is_a_gap(numbers: Counter[float]) -> bool:
+    others = np.array([value for value in numbers if value != 0])
+    if 0 not in numbers or len(others) < 10 or others.min() < 0:
+        return False
+    low, high = np.quantile(
+        others, [0.25, 0.75], weights=[numbers[value] for value in others], method="inverted_cdf"
+    )
+    return bool(low > 2.5 * (high - low) and others.min() > high - low)
+
+
+def _round_range(numbers: Counter[float]) -> list[float]:
+    """Rounded outward, so that the study does not quote the most extreme row."""
+    low, high = min(numbers), max(numbers)
+    if not 1e-300 < high - low < 1e300:
+        return [low, high] if low < high else [low - 1, low + 1]
+    digits = -math.floor(math.log10((high - low) / 2.5))
+    unit = 10.0**-digits
+    return [
+        round(math.floor(low / unit) * unit, digits),
+        round(math.ceil(high / unit) * unit, digits),
+    ]

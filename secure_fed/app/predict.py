@@ -1,0 +1,41 @@
+"""`secure-fed predict`: a model's predictions for a data file, as CSV."""
+
+import csv
+from pathlib import Path
+
+import torch
+
+from secure_fed.data import cells
+from secure_fed.data.read import stream
+from secure_fed.errors import InputError
+from secure_fed.learning.model import load_model
+from secure_fed.storage import replacing
+
+_ROWS_AT_A_TIME = 256
+
+
+def as_text(cell: str) -> str:
+    """Keep a spreadsheet from running a cell as a formula."""
+    risky = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return f"'{cell}" if risky and cells.number(cell) is None else cell
+
+
+@torch.no_grad()
+def write_predictions(run: Path, data: Path, out: Path, *, force: bool) -> int:
+    """Returns the number of rows. `id` is a row's place in the input, from 0."""
+    if out.exists() and not force:
+        raise InputError(
+            f"{out} already exists; choose another --out, or add --force to replace it"
+        )
+    model, count = load_model(run), 0
+    labels = [as_text(label) for label in model.classes]
+    with replacing(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["id", "prediction", *(f"p_{label}" for label in model.classes)])
+        for rows in stream(data, model._data, "ignored", "test"):
+            for x in rows.x.split(_ROWS_AT_A_TIME):
+                p = model(x).double().softmax(1)
+                for best, row in zip(p.argmax(1).tolist(), p.tolist(), strict=True):
+                    writer.writerow([count, labels[best], *(f"{value:.8g}" for value in row)])
+                    count += 1
+    return count

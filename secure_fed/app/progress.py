@@ -1,0 +1,120 @@
+"""Progress on the terminal: a live bar, or one line a round where output is a file."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+from coordinator.checkpoint import RoundRecord, StepRecord
+from coordinator.monitor import Monitor
+from secure_fed.learning.trainer import Phase
+from secure_fed.study.settings import Settings
+
+_TRAINING_SHARE = 0.8  # of a round's time, until a whole round has been timed
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def duration(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60} min"
+    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
+
+
+class Display(Monitor):
+    """`rows` is what this process trains on in one epoch of a round."""
+
+    def __init__(self, settings: Settings, rows: int) -> None:
+        self._method, self._rounds = settings.method, settings.rounds
+        self._rows_a_round = max(1, rows * settings.training.epochs)
+        self._round = self._first_round = self._rows_done = 0
+        self._started = time.monotonic()
+        self._bar = Progress(
+            TextColumn("{task.description:<34}", markup=False),
+            BarColumn(bar_width=20),
+            TaskProgressColumn(),
+            TextColumn("{task.fields[left]}"),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=settings.rounds, left="")
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        if self._bar.disable:
+            yield
+            return
+        with self._bar:
+            yield
+
+    def stage_started(self, round_: int, name: str) -> None:
+        if not self._first_round:
+            self._first_round, self._started = round_, time.monotonic()
+        if round_ != self._round:
+            self._round, self._rows_done = round_, 0
+        self._bar.update(self._task, description=f"{self._heading(round_)}: {name}")
+
+    def trained(self, phase: Phase, rows: int) -> None:
+        if phase.name == "train":
+            self._rows_done += rows
+            done = self._round - 1 + _TRAINING_SHARE * min(1, self._rows_done / self._rows_a_round)
+            self._bar.update(self._task, completed=done, left=self._left(done))
+
+    def stage_finished(self, record: StepRecord) -> None:
+        heading = self._heading(record.round)
+        if record.failure:
+            console.print(f"{heading}: the {record.name} sum failed: {record.failure}", style="red")
+            return
+        for dropout in record.dropouts:
+            console.print(
+                f"{heading}: {dropout.site} dropped out of the {record.name} sum at its "
+                f"{dropout.leg} leg; the sum of {record.survivors} sites opened",
+                style="yellow",
+            )
+
+    def round_finished(self, record: RoundRecord) -> None:
+        parts = [self._heading(record.round)]
+        if record.accuracy is not None:
+            parts.append(f"accuracy {record.accuracy:.1%}")
+        if record.auc is not None:
+            parts.append(f"AUC {record.auc:.3f}")
+        left = self._left(record.round)
+        self._bar.update(self._task, completed=record.round, left=left)
+        if self._bar.disable and record.round < self._rounds:
+            parts.append(left)
+        console.print("  ".join(parts))
+
+    def _heading(self, round_: int) -> str:
+        return f"{self._method} round {round_}/{self._rounds}"
+
+    def _left(self, done: float) -> str:
+        pace = (time.monotonic() - self._started) / (done - self._first_round + 1)
+        return f"{duration(pace * (self._rounds - done))} left"
+
+
+@contextmanager
+def pausing_on_interrupt(monitor: Monitor) -> Iterator[None]:
+    """The first Ctrl-C waits for the step to end, since an interrupted sum is spent."""
+    main = threading.current_thread() is threading.main_thread()
+    if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def request_stop(*_: object) -> None:
+        monitor.stop_requested = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        notice = "Stopping after this step. Press Ctrl-C again to stop now and lose the step."
+        # From a thread: the interrupted code may be in the middle of a write to the terminal.
+        threading.Thread(target=console.print, args=(notice,)).start()
+
+    signal.signal(signal.SIGINT, request_stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,57 @@
+"""`report.html` for one run."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from secure_fed.app.report import plots
+from secure_fed.app.report.page import plotting, write_page
+
+REPORT_FILE = "report.html"
+
+METHOD_NAMES = {
+    "copa": "COPA",
+    "copa-dg": "COPA without a target",
+    "gala": "GALA",
+    "fedavg": "FedAvg",
+}
+
+
+def write_report(metrics: Mapping[str, Any], path: Path) -> None:
+    rounds, classes, study = metrics["rounds"], metrics["classes"], metrics["study"]
+    figures = {}
+    with plotting():
+        for key in ("accuracy", "auc"):
+            if any(entry[key] is not None for entry in rounds):
+                figures[key] = plots.by_round({"": rounds}, key)
+        if metrics["confusion"]:
+            figures["confusion"] = plots.confusion(metrics["confusion"], classes)
+        if measured := [entry for entry in rounds if "domain_gap" in entry["notes"]]:
+            figures["gap"] = plots.domain_gap(measured, classes)
+    write_page(
+        "run.html",
+        path,
+        metrics=metrics,
+        study=study,
+        method=METHOD_NAMES[metrics["method"]],
+        figures=figures,
+        costs=step_costs(metrics),
+        troubled=[step for step in metrics["steps"] if step["dropouts"] or step["failure"]],
+        shared_target=metrics["method"] == "copa" and study["target"]["share"],
+    )
+
+
+def step_costs(metrics: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each kind of step, totalled over the rounds."""
+    sums = {entry["step"]: entry for entry in metrics["sums"]}
+    costs = []
+    for name in dict.fromkeys(step["name"] for step in metrics["steps"]):
+        steps = [step for step in metrics["steps"] if step["name"] == name]
+        opened = [step for step in steps if step["survivors"]]
+        totals = {k: sum(step[k] for step in steps) for k in ("seconds", "bytes_up", "bytes_down")}
+        smallest = min((s["smallest_group"] or s["survivors"] for s in opened), default=None)
+        costs.append(
+            {"name": name, "sum": sums.get(name), "opened": len(opened), "smallest": smallest}
+            | totals
+        )
+    return costs

@@ -1,0 +1,60 @@
+"""`simulate`: run a study on this machine, and report on it."""
+
+import logging
+import os
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from coordinator import metrics
+from coordinator.monitor import Monitor
+from secure_fed.app.progress import Display, pausing_on_interrupt
+from secure_fed.app.report.run import REPORT_FILE, write_report
+from secure_fed.simulation.simulation import Simulation, Tap
+from secure_fed.storage import read_json
+from secure_fed.study.settings import Settings
+from secure_fed.study.study import Study
+
+log = logging.getLogger("secure_fed")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run: its folder, and the contents of its `metrics.json`. It works as a path."""
+
+    path: Path
+    metrics: dict[str, Any] = field(repr=False)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def simulate(
+    study: Study, out: str | os.PathLike[str], *, resume: bool = False, progress: bool = True
+) -> Run:
+    """Run all parties of a study in this process, and leave the results in the folder `out`.
+
+    The folder must be new or empty, unless `resume` continues the run that was stopped in it.
+    """
+    return run_simulation(study._settings, Path(out), resume=resume, progress=progress)
+
+
+def run_simulation(
+    settings: Settings, out: Path, *, resume: bool, progress: bool, tap: Tap | None = None
+) -> Run:
+    simulation = Simulation(settings, out, resume=resume)
+    if settings.aggregation.backend == "plain":
+        log.warning("the back end is plain: the coordinator sees every site's update")
+    display = Display(settings, simulation.training_rows) if progress else None
+    monitor = display or Monitor()
+    with pausing_on_interrupt(monitor), display.shown() if display else nullcontext():
+        simulation.run(monitor, tap)
+        return reported(out)
+
+
+def reported(folder: Path) -> Run:
+    run = Run(folder, read_json(folder / metrics.METRICS_FILE, metrics.FORMAT))
+    if not (folder / REPORT_FILE).exists():
+        write_report(run.metrics, folder / REPORT_FILE)
+    return run
