@@ -8,7 +8,6 @@ side also keeps the other's signed head, in `evidence`.
 
 import json
 import sqlite3
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -124,7 +123,7 @@ def read_chain(path: Path, key: Ed25519PublicKey) -> tuple[Header, list[Entry], 
                 raise BrokenChainError(f"{path} has format {header.format}; upgrade secure-fed")
             link = _header_hash(header)
             _check(key, link, stored, signature, f"{path}: the header")
-            rows: Iterator[tuple[object, ...]] = db.execute("SELECT * FROM entries ORDER BY seq")
+            rows = db.execute("SELECT * FROM entries ORDER BY seq")
             entries = []
             for number, (seq, *values, stored, signature) in enumerate(rows, 1):
                 entries.append(Entry(*values))

@@ -67,10 +67,11 @@ class Method:
     def add_to_extractor(self, total: Sum, total_weight: float | None = None) -> None:
         """G += Σ u·ΔG / contributors, or over `total_weight` where the weights are public."""
         contributors = len(total.survivors)
+        divisor = total_weight or contributors
         for name, summed in total.values.items():
             if name.startswith(PREFIX):
-                weighted = total_weight and name not in self.extractor.statistics
-                self.add(name, summed / (total_weight if weighted else contributors))
+                unweighted = name in self.extractor.statistics
+                self.add(name, summed / (contributors if unweighted else divisor))
                 if name.endswith("running_var"):  # rounding can take a tiny variance below zero
                     self.model[name].clamp_(min=0)
 

@@ -63,7 +63,7 @@ class Copa(CopaDg):
             labels = confident_labels(p, copa.confidence)
         confident = labels[labels != UNLABELLED]
         round_.report("pseudo_labels", len(confident))
-        if len(confident) < _MIN_PSEUDO_LABELS or len(confident.unique()) < 2:
+        if len(confident) < _MIN_PSEUDO_LABELS or confident.min() == confident.max():
             return  # training on one class would teach the model to say nothing else
         own = extractor.trainable(self.model.get("target_head", self.model["head"]))
         frozen = [(copa.peer_weight, extractor.frozen(self.model["head"]))]

@@ -33,7 +33,7 @@ def write_predictions(run: Path, data: Path, out: Path, *, force: bool) -> int:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["id", "prediction", *(f"p_{label}" for label in model.classes)])
         for rows in stream(data, model._data, "ignored", "test"):
-            for x in rows.x.split(_ROWS_AT_A_TIME):
+            for x in torch.split(rows.x, _ROWS_AT_A_TIME):
                 p = model(x).double().softmax(1)
                 for best, row in zip(p.argmax(1).tolist(), p.tolist(), strict=True):
                     writer.writerow([count, labels[best], *(f"{value:.8g}" for value in row)])

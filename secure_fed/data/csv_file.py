@@ -95,7 +95,7 @@ def _find_header(sample: list[str], separator: str) -> tuple[int, int, list[str]
     usual = max(widths, key=lambda width: (widths[width], width))
     fullest = max(sum(map(bool, row)) for _, row in rows if len(row) == usual)
     # Decimal commas also split rows evenly, but leave the header in one piece.
-    line, header = next((n, row) for n, row in rows if 2 * sum(map(bool, row)) > fullest)
+    line, header = next((n, row) for n, row in rows if sum(map(bool, row)) > 2 * fullest / 3)
     named = sum(any(character.isalpha() for character in cell) for cell in header)
     while not header[-1]:
         header.pop()

@@ -25,7 +25,8 @@ class ImageArchive:
         self.path = path
         with self._open() as archive:
             names = {name.lower(): name for name in archive.files}
-            if sum(member.file_size for member in archive.zip.infolist()) > MAX_UNPACKED:  # type: ignore[union-attr]
+            assert archive.zip is not None
+            if sum(member.file_size for member in archive.zip.infolist()) > MAX_UNPACKED:
                 raise InputError(f"{path} unpacks to over 16 GiB; use fewer or smaller images")
         suffix = "" if "x" in names else f"_{split}"
         if f"x{suffix}" not in names:
@@ -92,5 +93,5 @@ def _as_bytes(x: NDArray[Any], where: str) -> NDArray[np.uint8]:
     for black, white in scales:
         if black <= low and high <= white:
             scaled = (x.astype(np.float32) - black) * (255 / (white - black))
-            return np.rint(scaled).astype(np.uint8)
+            return np.asarray(np.rint(scaled), np.uint8)
     raise InputError(f"{where} runs from {low:g} to {high:g}; scale pixels to 0..255 or 0..1")

@@ -83,9 +83,9 @@ class _Encoder:
             counts = Counter(texts)
             codes = {text: known.get(fold(text), -1) for text in counts}
             strangers = [t for t, code in codes.items() if code < 0 and fold(t) not in missing]
-            self.unknown += {name: sum(counts[text] for text in strangers)}  # type: ignore[arg-type]
+            self.unknown += Counter({name: sum(counts[text] for text in strangers)})
             found = np.array([codes[text] for text in texts])
-            return np.equal.outer(found, np.arange(len(known))).astype(np.float32)
+            return np.asarray(np.equal.outer(found, np.arange(len(known))), np.float32)
         assert column.range is not None
         values = {text: self._number(chunk, name, text, missing) for text in dict.fromkeys(texts)}
         numbers = np.array([values[text] for text in texts])
@@ -93,7 +93,7 @@ class _Encoder:
         numbers[np.isin(numbers, markers)] = np.nan
         low, high = column.range
         scaled = (2 * (numbers.clip(low, high) - low) / (high - low) - 1).astype(np.float32)
-        return np.nan_to_num(scaled)[:, None]
+        return np.asarray(np.nan_to_num(scaled)[:, None])
 
     def _number(self, chunk: Chunk, name: str, text: str, missing: frozenset[str]) -> float:
         value = cells.number(text)

@@ -63,7 +63,7 @@ class Extractor:
         """Features of all rows in evaluation mode, on the CPU."""
         self._module.eval()
         try:
-            pieces = x.split(_ROWS_AT_A_TIME)
+            pieces = torch.split(x, _ROWS_AT_A_TIME)
             return torch.cat([self(as_input(piece.to(self.device))).cpu() for piece in pieces])
         finally:
             self._module.train()

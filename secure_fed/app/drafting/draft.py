@@ -87,9 +87,9 @@ def _render(
     survey: Survey, kind: str, sites: Sequence[Path], target: Path | None, folder: Path
 ) -> str:
     def located(path: Path | None) -> str | None:
-        if path is None or path.is_absolute():
-            return path and str(path)
-        return os.path.relpath(path.absolute(), folder)
+        if path is None:
+            return None
+        return str(path) if path.is_absolute() else os.path.relpath(path.absolute(), folder)
 
     names = site_names(sites)
     outline = {"data": {"kind": kind}, "sites": dict.fromkeys(names)}

@@ -29,6 +29,10 @@ def survey_tables(sites: Sequence[Path], target: Path | None, label: str | None)
     site_files, target_file = files[: len(sites)], files[-1] if target else None
     label = label or _guess_label(site_files[0], target_file)
     names = {fold(n): n for file in reversed(site_files) for n in file.header if n}
+    if fold(label) not in names:
+        raise InputError(
+            f"the sites have no column {label!r}; give --label one of {listing([*names.values()])}"
+        )
     features = [name for folded, name in names.items() if folded != fold(label)]
     counts, rows = {}, []
     for file in files:

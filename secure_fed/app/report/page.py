@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import jinja2
 import matplotlib
@@ -16,7 +17,7 @@ from secure_fed.storage import write_bytes
 
 COLOURS = ("#1f6fb2", "#d9730d", "#6b7280", "#2e8b57", "#8e44ad")
 
-_STYLE = {
+_STYLE: dict[Any, object] = {
     "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,

@@ -1,0 +1,37 @@
+import sys
+
+import pytest
+import torch
+from hypothesis import settings
+
+from secure_fed.app import cli
+from tests import examples
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture
+def table_study(tmp_path):
+    return examples.table_study(tmp_path)
+
+
+@pytest.fixture
+def image_study(tmp_path):
+    return examples.image_study(tmp_path)
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs the CLI in `tmp_path`. Returns its status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["secure-fed", *map(str, arguments)])
+        capsys.readouterr()
+        with pytest.raises(SystemExit) as stopped:
+            cli.main()
+        return stopped.value.code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,184 @@
+"""What a site refuses, whatever the coordinator says."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from protocols.errors import Code, ViolationError
+from protocols.messages import (
+    COORDINATOR,
+    Box,
+    Delivery,
+    KeyList,
+    Keys,
+    OpenRequest,
+    Position,
+    Reveal,
+)
+from protocols.pods import form_groups
+from protocols.wire import Outgoing, Signer, decode
+from tests.protocols.parties import HERE, Parties, listed
+
+
+@contextmanager
+def refused(code):
+    with pytest.raises(ViolationError) as caught:
+        yield
+    assert caught.value.code is code
+
+
+@pytest.fixture
+def parties():
+    return Parties()
+
+
+def test_the_honest_path_reaches_the_reveal(parties):
+    endorsements = parties.endorsements(parties.all_receipts(), "abcd")
+    parties.ask("a", OpenRequest(endorsements, tuple("abcd"), ("e",)))
+    assert parties.said["a"] == Reveal()
+
+
+def test_keys_swapped_for_the_coordinators_own(parties):
+    keys = parties.all_keys()
+    impostor = Signer(parties.context, "b", parties.keys[COORDINATOR])
+    swapped = impostor.sign(HERE, COORDINATOR, Outgoing(Keys(bytes(range(96)))))
+    with refused(Code.FORGED):
+        parties.ask("a", KeyList((keys["a"], decode(swapped.envelope)[0], keys["c"])))
+    parties.ask("a", KeyList(tuple(keys.values())))  # the refusal changed nothing
+    assert len(parties.said["a"].boxes) == 4
+
+
+@pytest.mark.parametrize("sender", ["invented", COORDINATOR])
+def test_keys_from_outside_the_roster(parties, sender):
+    keys = parties.all_keys()
+    signer = Signer(parties.context, sender, parties.keys.get(sender, Ed25519PrivateKey.generate()))
+    extra = decode(signer.sign(HERE, COORDINATOR, Outgoing(Keys(bytes(range(96))))).envelope)[0]
+    with refused(Code.FORGED):
+        parties.ask("a", KeyList((keys["a"], keys["b"], extra)))
+
+
+def test_keys_replayed_from_an_earlier_sum(parties):
+    old = parties.start("b", position=Position(1, 0))
+    keys = parties.all_keys()
+    with refused(Code.REPLAYED):
+        parties.ask("a", KeyList((keys["a"], old, keys["c"])))
+
+
+def test_keys_replayed_from_another_run(parties):
+    keys = parties.all_keys()
+    signer = Signer(replace(parties.context, run="other"), "b", parties.keys["b"])
+    old = decode(signer.sign(HERE, COORDINATOR, Outgoing(parties.said["b"])).envelope)[0]
+    with refused(Code.WRONG_RUN):
+        parties.ask("a", KeyList((keys["a"], old, keys["c"])))
+
+
+@pytest.mark.parametrize(
+    ("members", "code"), [("bcd", Code.BAD_KEYS), ("ab", Code.TOO_FEW), ("abb", Code.REPLAYED)]
+)
+def test_a_short_or_padded_key_list(parties, members, code):
+    keys = parties.all_keys()
+    with refused(code):
+        parties.ask("a", KeyList(tuple(keys[name] for name in members)))
+
+
+def test_a_peer_that_copies_anothers_keys(parties):
+    keys = parties.all_keys()
+    copied = decode(parties.sign("b", Outgoing(parties.said["c"])).envelope)[0]
+    with refused(Code.BAD_KEYS):
+        parties.ask("a", KeyList((keys["a"], copied, keys["c"])))
+
+
+def test_boxes_that_are_changed_misdirected_or_too_few(parties):
+    boxes = parties.all_boxes(parties.all_keys())
+    first, *rest = boxes["a"]
+    for wrong in (first.sealed[::-1], boxes["c"][1].sealed, boxes["b"][0].sealed):
+        with refused(Code.BAD_SHARES):
+            parties.ask("a", Delivery((Box("b", wrong), *rest)))
+    with refused(Code.TOO_FEW):
+        parties.ask("a", Delivery((first,)))
+
+
+def test_a_second_demand_for_the_upload(parties):
+    boxes = parties.all_boxes(parties.all_keys())
+    parties.ask("a", Delivery(boxes["a"]))
+    with refused(Code.OUT_OF_ORDER):
+        parties.ask("a", Delivery(boxes["a"][:2]))
+
+
+def test_a_request_from_another_sum(parties):
+    with refused(Code.REPLAYED):
+        parties.ask("a", KeyList(tuple(parties.all_keys().values())), position=Position(1, 0))
+
+
+def test_a_peer_that_was_shown_a_different_broadcast(parties):
+    keys = parties.all_keys() | {"c": parties.start("c", broadcast=b"x" * 32)}
+    receipts = parties.all_receipts(keys)
+    for name in "ac":
+        with refused(Code.DIFFERENT_BROADCAST):
+            parties.ask(name, listed(receipts, "abcde"))
+
+
+def test_a_peer_that_masked_against_different_keys(parties):
+    boxes = parties.all_boxes(parties.all_keys())
+    boxes["c"] = boxes["c"][:-1]
+    receipts = {name: parties.ask(name, Delivery(boxes[name])) for name in boxes}
+    with refused(Code.DIFFERENT_KEYS):
+        parties.ask("a", listed(receipts, "abc"))
+
+
+@pytest.mark.parametrize(("members", "code"), [("bcd", Code.NOT_A_SURVIVOR), ("ab", Code.TOO_FEW)])
+def test_a_survivor_list_that_is_short_or_lacks_the_site(parties, members, code):
+    receipts = parties.all_receipts()
+    with refused(code):
+        parties.ask("a", listed(receipts, members))
+
+
+def test_a_second_survivor_list(parties):
+    receipts = parties.all_receipts()
+    parties.ask("a", listed(receipts, "abcde"))
+    with refused(Code.OUT_OF_ORDER):
+        parties.ask("a", listed(receipts, "abcd"))
+
+
+def test_two_survivor_lists_shown_to_different_sites(parties):
+    receipts = parties.all_receipts()
+    with_e = tuple(parties.ask(name, listed(receipts, "abcde")) for name in "ab")
+    without_e = tuple(parties.ask(name, listed(receipts, "abcd")) for name in "cd")
+    for endorsements, code in [
+        (with_e + without_e, Code.DIFFERENT_SURVIVORS),
+        (with_e, Code.TOO_FEW),
+        (with_e + with_e, Code.REPLAYED),
+    ]:
+        with refused(code):
+            parties.ask("a", OpenRequest(endorsements, tuple("abcde"), ()))
+
+
+def test_a_demand_for_both_kinds_of_share(parties):
+    endorsements = parties.endorsements(parties.all_receipts(), "abcde")
+    with refused(Code.BOTH_SHARES):
+        parties.ask("a", OpenRequest(endorsements, tuple("abcde"), ("e",)))
+
+
+def test_a_demand_for_the_key_of_a_survivor_before_or_after_its_seed(parties):
+    endorsements = parties.endorsements(parties.all_receipts(), "abcde")
+    lie = OpenRequest(endorsements, tuple("abcd"), ("e",))
+    with refused(Code.DIFFERENT_SURVIVORS):
+        parties.ask("a", lie)
+    parties.ask("a", OpenRequest(endorsements, tuple("abcde"), ()))
+    with refused(Code.OUT_OF_ORDER):
+        parties.ask("a", lie)
+
+
+def test_a_group_sum_that_splits_a_pod(parties):
+    groups = form_groups("abcde", set("abcde"), 0, 1)
+    receipts = parties.all_receipts(parties.all_keys(admits=groups.admits))
+    for members in ("abcd", "cde"):
+        with refused(Code.SPLIT_POD):
+            parties.ask("c", listed(receipts, members))
+
+
+def test_a_threshold_that_two_disjoint_lists_could_reach():
+    with pytest.raises(ValueError, match="unsafe"):
+        Parties("abcdef", threshold=3).spec()

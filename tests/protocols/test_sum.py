@@ -1,0 +1,60 @@
+"""Whole sums, through the real messages."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from protocols.backend import least_threshold
+from protocols.errors import SumFailedError
+from protocols.fixed_point import BLOCK, Contribution, Layout, Segment
+from protocols.local import LocalSum
+from protocols.masked import MASKED
+from protocols.messages import Leg
+from protocols.plain import PLAIN
+
+BEFORE_FOLDING = (Leg.KEYS, Leg.SHARES, Leg.UPLOAD)
+
+
+@st.composite
+def sums(draw, *, enough):
+    sites = draw(st.integers(3, 9))
+    threshold = draw(st.integers(least_threshold(sites), sites))
+    sizes = st.integers(1, 40) | st.sampled_from([BLOCK - 1, BLOCK, 2 * BLOCK + 3])
+    shapes = draw(st.lists(st.tuples(sizes, st.floats(1e-3, 1e6)), min_size=1, max_size=3))
+    layout = Layout([Segment(f"s{n}", (size,), b) for n, (size, b) in enumerate(shapes)], sites)
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    values = {  # a third of them lie exactly on a bound
+        f"site{n}": {
+            s.name: rng.uniform(-1.5, 1.5, s.shape).clip(-1, 1) * s.bound for s in layout.segments
+        }
+        for n in range(sites)
+    }
+    spare = sites - threshold
+    count = draw(st.integers(0, spare) if enough else st.integers(spare + 1, sites))
+    leaving = draw(st.permutations(sorted(values)))[:count]
+    return layout, values, threshold, {site: draw(st.sampled_from(Leg)) for site in leaving}
+
+
+def total(backend, layout, values, threshold, leaves):
+    contributions = {site: Contribution(layout, own) for site, own in values.items()}
+    return LocalSum(contributions, backend, threshold, leaves).run()
+
+
+@given(sums(enough=True))
+def test_masked_equals_plain_and_both_are_the_survivors_sum(case):
+    layout, values, _, leaves = case
+    masked, plain = total(MASKED, *case), total(PLAIN, *case)
+    survivors = tuple(site for site in values if leaves.get(site) not in BEFORE_FOLDING)
+    assert masked.survivors == plain.survivors == survivors
+    for segment in layout.segments:
+        np.testing.assert_array_equal(masked.values[segment.name], plain.values[segment.name])
+        true = sum(values[site][segment.name] for site in survivors)
+        error = 1.01 * len(values) ** 2 * segment.bound / 2**32
+        np.testing.assert_allclose(masked.values[segment.name], true, rtol=0, atol=error)
+
+
+@given(sums(enough=False), st.sampled_from([MASKED, PLAIN]))
+def test_a_sum_stays_closed_below_the_threshold(case, backend):
+    with pytest.raises(SumFailedError, match="below the threshold"):
+        total(backend, *case)

@@ -1,0 +1,110 @@
+"""What the coordinator receives in whole runs."""
+
+import hashlib
+import json
+
+import numpy as np
+import pytest
+
+from protocols.fixed_point import Contribution, Layout
+from protocols.wire import decode
+from secure_fed.data.read import read
+from secure_fed.schedule import steps_of
+from tests import examples
+from tests.simulation.recording import Recording, entries_of
+
+CASES = [
+    *({"method": method} for method in examples.METHODS),
+    {"method": "copa", "target.share": True},
+]
+# With a dropout, and held-out counts, so that every kind of message and sum occurs.
+EVERYTHING = {
+    "evaluation.holdout": 0.3,
+    "copa.confidence": 0.5,
+    "simulation.dropouts": [{"site": "b", "round": 2, "step": "update"}],
+}
+
+
+def exposed(study, recording):
+    """The sites' contributions of which some piece lies in the bytes that the coordinator got."""
+    steps = {step.name: step for step in steps_of(study._settings)}
+    received = {site: b"" for site, _ in recording.received}
+    for site, packet in recording.received:
+        received[site] += bytes(packet)
+    found = set()
+    for (site, round_, name), values in recording.values.items():
+        step, arrays = steps[name], {key: value.numpy() for key, value in values.items()}
+        segments = step.segments if step.segments[0].name in values else step.by_group
+        words = Contribution(Layout(segments, 4), arrays).words()
+        flat = np.concatenate([arrays[segment.name].ravel() for segment in segments])
+        starts = np.flatnonzero(words)
+        for start in starts[:: max(1, len(starts) // 10)]:
+            if len(words) == 1:  # too short to seek anywhere but in an upload of its own length
+                uploads = [bytes(p.payload.data) for s, p in recording.received if s == site]
+                seen = words.tobytes() in uploads
+            else:
+                window = slice(max(0, min(start, len(words) - 4)), start + 4)
+                forms = (words[window], flat[window].astype("<f4"), flat[window].astype("<f8"))
+                seen = any(form.tobytes() in received[site] for form in forms)
+            if seen:
+                found.add((site, round_, name))
+    return found
+
+
+@pytest.mark.parametrize("keys", CASES, ids=str)
+def test_no_sites_value_reaches_the_coordinator_unless_the_sum_is_plain(
+    table_study, tmp_path, keys
+):
+    study = table_study.replace(keys | EVERYTHING)
+    masked, plain = Recording(), Recording()
+    examples.run(study, tmp_path / "masked", tap=masked)
+    examples.run(study, tmp_path / "plain", {"aggregation.backend": "plain"}, tap=plain)
+    assert exposed(study, masked) == set()
+    assert exposed(study, plain) == plain.values.keys() - {("b", 2, "update")}
+
+
+def test_masks_are_fresh_and_owe_nothing_to_the_seed(table_study, tmp_path):
+    uploads = []
+    for name in ("first", "second"):
+        examples.run(table_study, tmp_path / name, {"method": "fedavg"}, tap=(tap := Recording()))
+        payloads = [packet.payload.data for _, packet in tap.received]
+        uploads += [np.frombuffer(data, "<i4") for data in payloads if len(data) > 1000]
+    correlations = np.corrcoef(uploads) - np.eye(len(uploads))
+    assert len(uploads) == 24
+    assert np.abs(correlations).max() < 6 / len(uploads[0]) ** 0.5
+
+
+@pytest.mark.parametrize("share", [False, True])
+def test_the_targets_rows_go_to_the_sites_only_when_shared(table_study, tmp_path, share):
+    examples.run(table_study, tmp_path / "run", {"target.share": share}, tap=(tap := Recording()))
+    rows = read(tmp_path / "target.csv", table_study._settings.data, "ignored").x.numpy()
+    sent = b"".join(bytes(packet) for _, packet in tap.sent)
+    assert {row.tobytes() in sent for row in rows} == {share}
+    transcript = entries_of(tmp_path / "run/coordinator/transcript.sqlite", "coordinator")
+    assert any("target rows" in entry.fields for entry in transcript) == share
+
+
+@pytest.mark.parametrize("keys", CASES, ids=str)
+def test_the_ledgers_and_the_transcript_hold_exactly_the_bytes_on_the_wire(
+    table_study, tmp_path, keys
+):
+    out = tmp_path / "run"
+    examples.run(table_study, out, keys | EVERYTHING, tap=(tap := Recording()))
+    transcript = entries_of(out / "coordinator/transcript.sqlite", "coordinator")
+    for name in "abcd":
+        wire = [bytes(packet) for site, packet in tap.received if site == name]
+        expected = [(len(data), hashlib.sha256(data).hexdigest()) for data in wire]
+        ledger = entries_of(out / "sites" / name / "ledger.sqlite", name)
+        heard = [entry for entry in transcript if entry.sender == name]
+        assert [(entry.size, entry.sha256) for entry in ledger] == expected
+        assert [(entry.size, entry.sha256) for entry in heard] == expected
+        assert {entry.protection for entry in ledger if entry.kind == "Receipt"} == {"masked"}
+        # Each side keeps the other's signed head.
+        assert decode(bytes.fromhex(heard[-1].evidence))[1].body.ledger.entries == len(ledger) - 1
+        assert (
+            decode(bytes.fromhex(ledger[-1].evidence))[1].body.transcript.entries
+            == len(transcript) - 8
+        )
+    cohorts = {tuple(json.loads(entry.cohort)) for entry in ledger if entry.kind == "Endorsement"}
+    assert cohorts == {tuple("abcd"), tuple("acd")}
+    assert not list(out.glob("*keys*"))
