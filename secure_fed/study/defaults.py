@@ -39,7 +39,7 @@ def defaults_for(document: Document) -> Document:
             "threshold": default_threshold(len(sites) if isinstance(sites, dict) else 0)
         },
         "gala": {
-            "igd_weight": 0.1 if paper_igd else 1.0,
+            "igd_weight": 0.1 if table or paper_igd else 1.0,
             # The balance term assumes even classes, which a table's outcome seldom has.
             "balance_weight": 0.0 if table or paper_igd else 1.0,
         },
