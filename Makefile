@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/secure-fed demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow

@@ -31,3 +31,20 @@ def digits_study(folder, target, rows=2000):
     sites = [folder / f"{name}.npz" for name in DIGITS if name != target]
     draft_study(sites, folder / f"{target}.npz", None, folder / "study.toml")
     return Study.load(folder / "study.toml")
+
+
+def made_up_study(folder, sites, *, images=False):
+    """For measuring the machinery: its accuracy means nothing. Returns the study's file."""
+    rng = np.random.default_rng(0)
+    paths = [
+        folder / f"site{number:02}.{'npz' if images else 'csv'}" for number in range(sites + 1)
+    ]
+    for path in paths:
+        y = rng.integers(2, size=32 if images else 100)
+        if images:
+            np.savez(path, x=rng.integers(256, size=(len(y), 32, 32, 3), dtype=np.uint8), y=y)
+        else:
+            table = np.column_stack([rng.normal(y[:, None], 1, (len(y), 3)), y])
+            np.savetxt(path, table, "%.3f", ",", header="a,b,c,label", comments="")
+    draft_study(paths[:-1], paths[-1], None, folder / "study.toml")
+    return folder / "study.toml"

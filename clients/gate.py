@@ -1,8 +1,8 @@
 """The egress gate: the only way out of a site.
 
 The gate alone holds the site's signing key, and nothing unsigned is a packet. Each
-message is checked against the study, then written to the ledger, and only then
-returned for the wire. `_CONTENTS` lists every kind of message that can leave.
+message is checked against the study and the site's policy, then written to the ledger,
+and only then returned for the wire. `_CONTENTS` lists every kind of message that can leave.
 """
 
 import json
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from clients.policy import Policy
 from protocols.chain import ChainLog, Entry, Header
 from protocols.errors import Code, ViolationError
 from protocols.messages import (
@@ -54,7 +55,10 @@ class Gate:
         key: Ed25519PrivateKey,
         *,
         durable: bool,
+        policy: Policy | None = None,
     ) -> None:
+        """A simulated site has no `policy`, and is bound by the study alone."""
+        self._policy = policy
         self._settings, self._context, self._name = settings, context, name
         self._schedule = Schedule(settings, context)
         self._signer = Signer(context, name, key)
@@ -115,6 +119,8 @@ class Gate:
             raise ViolationError(Code.POLICY, f"the fields are not those of the step {step.name}")
         if planned.backend.name != aggregation.backend:
             raise ViolationError(Code.POLICY, f"the study does not allow {planned.backend.name}")
+        if self._policy and (objection := self._policy.objection_to(self._settings, planned)):
+            raise ViolationError(Code.POLICY, objection)
         if kind is not Keys and len(cohort) < aggregation.threshold:
             raise ViolationError(Code.POLICY, "the cohort is below the study's threshold")
 

@@ -15,12 +15,15 @@ from protocols.fixed_point import Contribution
 from protocols.messages import COORDINATOR, Certificate, Finish, Position, Refusal, Start
 from protocols.site_sum import SiteSum, check_certificate
 from protocols.wire import Incoming, Outgoing, Packet, RunContext
+from secure_fed.errors import SecureFedError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.schedule import Briefing, PlannedSum, Schedule
 from secure_fed.study.settings import Settings
 
 # (step, briefing, the method's durable memory) -> the tensors to be summed
 Contribute = Callable[[str, Briefing, Tensors], Tensors]
+
+MAX_REFUSALS = 100  # within one sum: a flood of bad requests must not fill the ledger
 
 log = logging.getLogger("secure_fed")
 
@@ -34,6 +37,7 @@ class Site:
         name: str,
         gate: Gate,
         contribute: Contribute,
+        keep_model: Callable[[bytes], None] = lambda model: None,
     ) -> None:
         self._settings, self._context, self._name = settings, context, name
         self._gate, self._contribute = gate, contribute
@@ -41,7 +45,8 @@ class Site:
         self._state = SiteState(folder)
         self._broadcast = Broadcast({})
         self._sum: tuple[PlannedSum, SiteSum] | None = None
-        self.final_model: bytes | None = None
+        self._keep_model = keep_model
+        self._refusals = self._farewells = 0
 
     def handle(self, packet: Packet) -> Packet:
         position = self._state.position
@@ -50,6 +55,12 @@ class Site:
             position = incoming.message.position
             return self._answer(incoming)
         except ViolationError as violation:
+            self._refusals += 1
+            if self._refusals > MAX_REFUSALS:
+                raise SecureFedError(
+                    f"the coordinator has sent over {MAX_REFUSALS} bad requests within one sum, "
+                    f"the last: {violation}; ask its operator why before you start again"
+                ) from None
             if violation.code is not Code.MISSING_BROADCAST:
                 log.warning("%s, round %d: %s", self._name, position.round, violation)
             return self._gate.send(position, Outgoing(Refusal(violation.code)))
@@ -75,6 +86,9 @@ class Site:
         state.settle(opened=self._was_opened(start.last_opened))
         state.position, self._broadcast, self._sum = position, broadcast, None
         state.save()
+        self._refusals = 0
+        at = {"event": "step", "round": position.round, "step": planned.step.name}
+        log.info("round %d/%d: %s", position.round, self._settings.rounds, at["step"], extra=at)
 
         contribution = self._compute(planned)
         kept = planned.step.kept
@@ -111,8 +125,11 @@ class Site:
     def _finish(self, incoming: Incoming) -> Packet:
         if incoming.message.position != self._schedule.end:
             raise ViolationError(Code.OUT_OF_ORDER, "the run is finished at the wrong position")
+        if self._farewells >= MAX_REFUSALS:  # a few are due, if the coordinator restarts
+            raise ViolationError(Code.REPLAYED, "the run was finished before")
+        self._farewells += 1
         self._state.settle(opened=False)
         self._state.position, self._sum = self._schedule.end, None
         self._state.save()
-        self.final_model = bytes(incoming.payload)
+        self._keep_model(bytes(incoming.payload))
         return self._gate.farewell(msgspec.msgpack.encode(incoming.signed))

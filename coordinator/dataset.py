@@ -21,8 +21,8 @@ class CoordinatorData:
     source: ScoreSource
 
 
-def load_coordinator_data(settings: Settings) -> CoordinatorData:
-    problems, target, evaluation = Problems(), None, None
+def load_coordinator_data(settings: Settings, *, discreet: bool = False) -> CoordinatorData:
+    problems, target, evaluation = Problems(discreet=discreet), None, None
     with problems.gather("target: "):
         target = _read_target(settings)
     if path := settings.evaluation.path:

@@ -1,6 +1,7 @@
 """How a run tells its operator what it is doing, and learns that it should pause."""
 
 from coordinator.checkpoint import RoundRecord, StepRecord
+from protocols.messages import Leg
 from secure_fed.learning.trainer import Phase
 
 
@@ -14,6 +15,9 @@ class Monitor:
 
     def trained(self, phase: Phase, rows: int) -> None:
         """A party in this process has taken a training step."""
+
+    def waiting(self, sites: list[str], leg: Leg | None, seconds: float) -> None:
+        """A deployment has waited long for these sites: in a leg of a sum, or to connect."""
 
     def stage_finished(self, record: StepRecord) -> None:
         pass

@@ -59,7 +59,12 @@ class Coordinator:
                 self._checkpoint
             )
 
-    def run(self, key: Ed25519PrivateKey, transport: Transport, *, durable: bool) -> None:
+    @property
+    def has_started(self) -> bool:
+        return bool(self._progress.steps)
+
+    def run(self, key: Ed25519PrivateKey, transport: Transport, *, durable: bool) -> list[str]:
+        """Returns the sites that are known to have the final model."""
         own = self._checkpoint.parent
         transcript = Transcript(own, self._settings, self._context, key, durable=durable)
         with closing(transcript.log):
@@ -75,6 +80,7 @@ class Coordinator:
                 else:
                     self._save()
             self._finish_run(link, transcript)
+            return [site for site in self._context.sites if transcript.has_farewell(site)]
 
     def _run_stage(self, stage: Stage, link: Link, transcript: Transcript) -> None:
         progress, started = self._progress, time.perf_counter()
@@ -113,7 +119,7 @@ class Coordinator:
         if failed == MAX_FAILED_ROUNDS:
             raise SecureFedError(
                 f"{failed} rounds in a row failed, the last because {update.failure}; "
-                "mend the cause, then add --resume"
+                "mend the cause, then repeat the command with --resume"
             )
 
     def _save(self) -> None:
@@ -129,7 +135,8 @@ class Coordinator:
         model = pack_model(self._settings, self._method.model)
         write_bytes(self._folder / MODEL_FILE, model)
         finish = Outgoing(Finish(transcript.log.head), Payload(model))
-        for _ in link.exchange(self._schedule.end, dict.fromkeys(self._context.sites, finish)):
-            pass  # the transcript keeps each site's signed ledger head
         metrics = summarise(self._settings, self._context, self._progress, self._data.source)
         write_json(self._folder / METRICS_FILE, metrics)
+        waiting = [site for site in self._context.sites if not transcript.has_farewell(site)]
+        for _ in link.exchange(self._schedule.end, dict.fromkeys(waiting, finish)):
+            pass  # the transcript keeps each site's signed ledger head

@@ -13,7 +13,6 @@ from coordinator.transcript import Transcript
 from protocols.coordinator_sum import CoordinatorSum
 from protocols.errors import SumFailedError
 from protocols.link import Link
-from protocols.messages import Position
 from secure_fed.schedule import Schedule, compose_broadcast
 
 
@@ -46,15 +45,14 @@ class StageRound:
         record, transcript, model = self.record, self.transcript, self.method.model
         position = self.schedule.position(self.number, step)
         record.is_sum = True
-        # The transcript is written before the wire, so it knows of every sum ever begun.
-        last = transcript.log.last
-        if last is not None and position <= Position(last.round, last.step):
+        if transcript.has_begun(position):
             record.failure = "the coordinator stopped during this sum"
             return None
         broadcast = compose_broadcast(model, notes or {}, target, present)
         planned = self.schedule.plan(position, broadcast)
         shared = {} if target is None else {"target rows": target}
         transcript.describe(planned, {**model, **(notes or {}), **shared})
+        self.link.gather(planned.spec.threshold)
         machine = CoordinatorSum(planned.spec, planned.backend)
         up, down = transcript.bytes_up, transcript.bytes_down
         try:

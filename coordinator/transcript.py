@@ -31,7 +31,7 @@ class Transcript:
         self.log = ChainLog(folder / TRANSCRIPT_FILE, header, key, durable=durable)
         self._run = context.run
         self._broadcast = self._upload = "[]"
-        self._backend = "none"
+        self._backend, self._position = "none", Position(0, 0)
         self.bytes_up = self.bytes_down = 0
 
     def describe(self, planned: PlannedSum, broadcast: Mapping[str, Tensor]) -> None:
@@ -39,7 +39,15 @@ class Transcript:
         segments = planned.spec.layout.segments
         self._broadcast = json.dumps([{"name": k, "shape": v.shape} for k, v in broadcast.items()])
         self._upload = json.dumps([{"name": s.name, "shape": s.shape} for s in segments])
-        self._backend = planned.backend.name
+        self._backend, self._position = planned.backend.name, planned.spec.position
+
+    def has_begun(self, position: Position) -> bool:
+        """Entries are written before the wire, so every sum that was ever begun is here."""
+        last = self.log.last("Start", COORDINATOR)
+        return last is not None and position <= Position(last.round, last.step)
+
+    def has_farewell(self, site: str) -> bool:
+        return self.log.last("Farewell", site) is not None
 
     def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None:
         self.bytes_down += packet.size
@@ -56,8 +64,10 @@ class Transcript:
         match body:
             case Start():
                 fields = self._broadcast
-            case Receipt():
+            case Receipt() if position == self._position:
                 fields, protection = self._upload, self._backend
+            case Receipt():
+                protection = "discarded"
             case Shares():
                 protection = "sealed"
             case Finish():

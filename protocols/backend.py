@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from protocols.fixed_point import Contribution, Layout, Words
-from protocols.messages import MIN_SITES, Position
+from protocols.messages import MIN_SITES, Leg, Position
 from protocols.wire import Buffer, RunContext
 
 
@@ -59,6 +59,9 @@ class SiteHalf(Protocol):
 
 class CoordinatorHalf(Protocol):
     """The running total of one sum. A method that raises `ViolationError` has changed nothing."""
+
+    def payload_limit(self, leg: Leg) -> int:
+        """The most bytes that a site's answer may carry."""
 
     def check_keys(self, public: bytes) -> None: ...
 

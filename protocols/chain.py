@@ -6,9 +6,11 @@ signs every hash. A cut-off tail leaves a valid chain, so at the end of a run ea
 side also keeps the other's signed head, in `evidence`.
 """
 
+import errno
 import json
 import sqlite3
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
 
@@ -74,15 +76,13 @@ class ChainLog:
     def __init__(
         self, path: Path, header: Header, key: Ed25519PrivateKey, *, durable: bool
     ) -> None:
-        self._key = key
-        self.last: Entry | None = None
-        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        try:
+        self._key, self._path = key, path
+        with self._as_os_error(), ExitStack() as on_failure:
+            self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+            on_failure.callback(self._db.close)
             self._db.execute(f"PRAGMA synchronous = {'EXTRA' if durable else 'OFF'}")
             self.head = self._open(path, header)
-        except BaseException:
-            self._db.close()
-            raise
+            on_failure.pop_all()
 
     def _open(self, path: Path, header: Header) -> ChainHead:
         with self._db:
@@ -93,8 +93,7 @@ class ChainLog:
                     f"CREATE TABLE entries (seq INTEGER PRIMARY KEY, {_columns(Entry)}, {_SEAL})"
                 )
                 self._insert("header", astuple(header), _header_hash(header))
-        found, entries, head = read_chain(path, self._key.public_key())
-        self.last = entries[-1] if entries else None
+        found, _, head = read_chain(path, self._key.public_key())
         if (found.owner, found.run) != (header.owner, header.run):
             raise BrokenChainError(f"{path} belongs to run {found.run} of {found.owner}")
         return head
@@ -103,11 +102,25 @@ class ChainLog:
         number = self.head.entries + 1
         link = _entry_hash(self.head.digest, number, entry)
         self._insert("entries", (number, *astuple(entry)), link)
-        self.head, self.last = ChainHead(number, link), entry
+        self.head = ChainHead(number, link)
 
     def _insert(self, table: str, values: tuple[object, ...], link: bytes) -> None:
         row = (*values, link.hex(), self._key.sign(_SIGNING_TAG + link).hex())
-        self._db.execute(f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})", row)  # noqa: S608
+        statement = f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})"  # noqa: S608
+        with self._as_os_error():
+            self._db.execute(statement, row)
+
+    @contextmanager
+    def _as_os_error(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:  # a full, failing or read-only disk
+            raise OSError(errno.EIO, str(error), str(self._path)) from error
+
+    def last(self, kind: str, sender: str) -> Entry | None:
+        query = "SELECT * FROM entries WHERE kind = ? AND sender = ? ORDER BY seq DESC LIMIT 1"
+        row = self._db.execute(query, (kind, sender)).fetchone()
+        return Entry(*row[1:-2]) if row else None
 
     def close(self) -> None:
         self._db.close()

@@ -60,6 +60,10 @@ class CoordinatorSum:
         self._certificate = Certificate(spec.position, (), ())
         self._reveals: dict[str, bytes] = {}
 
+    @property
+    def payload_limit(self) -> int:
+        return self._half.payload_limit(self.leg)
+
     def receive(self, incoming: Incoming) -> None:
         """Take a verified answer, or raise `ViolationError` and change nothing."""
         message = incoming.message

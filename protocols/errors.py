@@ -38,8 +38,10 @@ class ViolationError(Exception):
 class OutOfBoundsError(Exception):
     """A local value does not fit its segment, so this site must sit the sum out."""
 
-    def __init__(self, segment: str, value: float, bound: float) -> None:
-        super().__init__(f"{segment} holds {value!r}, outside ±{bound:g}")
+    def __init__(self, segment: str, bound: float, *, finite: bool) -> None:
+        # Not the value itself: this text goes into logs.
+        what = f"a value outside ±{bound:g}" if finite else "NaN or infinity"
+        super().__init__(f"{segment} holds {what}")
         self.segment = segment
 
 

@@ -70,7 +70,9 @@ class Contribution:
         for segment, flat in zip(layout.segments, self._flat, strict=True):
             for extreme in (float(flat.min(initial=0)), float(flat.max(initial=0))):
                 if not abs(extreme) <= segment.bound:  # also true of NaN
-                    raise OutOfBoundsError(segment.name, extreme, segment.bound)
+                    raise OutOfBoundsError(
+                        segment.name, segment.bound, finite=math.isfinite(extreme)
+                    )
 
     def quantise_into(self, block: Words, start: int) -> None:
         """Fill `block` with the words from position `start` on."""

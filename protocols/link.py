@@ -1,6 +1,6 @@
 """The coordinator's end of a transport: it signs, verifies, and drives a sum through its legs."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -33,40 +33,46 @@ class Link:
         self._transport, self._recorder = transport, recorder
         self._held: dict[str, frozenset[bytes]] = dict.fromkeys(context.sites, frozenset())
 
+    def gather(self, sites: int) -> None:
+        self._transport.gather(sites)
+
     def exchange(
-        self, position: Position, requests: Mapping[str, Outgoing]
+        self,
+        position: Position,
+        requests: Mapping[str, Outgoing],
+        leg: Leg | None = None,
+        payload_limit: int = 0,
     ) -> Iterator[tuple[str, Incoming | Code]]:
         """Each answering site's verified answer, or the code of its refusal or its fault."""
         packets = {site: self._signer.sign(position, site, out) for site, out in requests.items()}
         if self._recorder:
             for site, packet in packets.items():
                 self._recorder.sent(position, site, requests[site].body, packet)
-        for site, packet in self._transport.exchange(packets):
-            yield site, self._verify(position, site, packet)
+        for site, packet in self._transport.exchange(packets, leg, payload_limit):
+            try:
+                incoming = self._context.open(packet, sender=site, recipient=COORDINATOR)
+            except ViolationError as violation:
+                self._record(position, site, None, packet)
+                yield site, violation.code
+                continue
+            message = incoming.message
+            self._record(message.position, site, message.body, packet)
+            if message.position == position:  # else it is late, and is discarded
+                yield site, message.body.code if isinstance(message.body, Refusal) else incoming
 
-    def _verify(self, position: Position, site: str, packet: Packet) -> Incoming | Code:
-        body: Body | None = None
-        try:
-            incoming = self._context.open(packet, sender=site, recipient=COORDINATOR)
-            body = incoming.message.body
-            result = body.code if isinstance(body, Refusal) else incoming
-        except ViolationError as violation:
-            result = violation.code
+    def _record(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
         if self._recorder:
             self._recorder.received(position, site, body, packet)
-        return result
 
     def conduct(
         self,
         machine: CoordinatorSum,
         broadcast: Broadcast,
         last_opened: Mapping[str, Certificate],
-        on_leg: Callable[[Leg], None] = lambda leg: None,
     ) -> Total:
         """Run one sum to its end, or raise `SumFailedError`."""
         held = self._held
         starts = {site: broadcast.start(held[site], last_opened.get(site)) for site in held}
-        on_leg(machine.leg)
         refused = self._collect(machine, starts)
         # A site that restarted has lost the parts that it held.
         forgetful = [site for site, code in refused.items() if code is Code.MISSING_BROADCAST]
@@ -75,16 +81,15 @@ class Link:
             self._collect(machine, again)
         self._held = dict.fromkeys(held, frozenset(broadcast.digests.values()))
         while machine.leg is not Leg.OPEN:
-            requests = machine.advance()
-            on_leg(machine.leg)
-            self._collect(machine, requests)
+            self._collect(machine, machine.advance())
         return machine.open()
 
     def _collect(
         self, machine: CoordinatorSum, requests: Mapping[str, Outgoing]
     ) -> dict[str, Code]:
         refused = {}
-        for site, answer in self.exchange(machine.spec.position, requests):
+        answers = self.exchange(machine.spec.position, requests, machine.leg, machine.payload_limit)
+        for site, answer in answers:
             if isinstance(answer, Code):
                 refused[site] = answer
                 continue

@@ -12,7 +12,7 @@ from protocols.fixed_point import Contribution
 from protocols.link import Link
 from protocols.messages import COORDINATOR, LEG_OF, Leg, Position, Start
 from protocols.site_sum import SiteSum
-from protocols.transport import Handler, MemoryTransport
+from protocols.transport import Handler, MemoryTransport, Transport
 from protocols.wire import Packet, RunContext, Signer
 
 
@@ -39,8 +39,11 @@ class LocalSum:
             for name, contribution in contributions.items()
         }
 
-    def run(self) -> Total:
-        link = Link(self._context, self._keys[COORDINATOR], MemoryTransport(self.handlers))
+    def run(self, transport: Transport | None = None) -> Total:
+        """`transport`, if given, leads to `handlers`."""
+        link = Link(
+            self._context, self._keys[COORDINATOR], transport or MemoryTransport(self.handlers)
+        )
         return link.conduct(CoordinatorSum(self._spec, self._backend), self._broadcast, {})
 
     def _site(self, name: str, contribution: Contribution, leaves: Leg | None) -> Handler:

@@ -24,6 +24,7 @@ from protocols.derive import derive_key, digest
 from protocols.errors import Code, SumFailedError, ViolationError
 from protocols.fixed_point import WORD, Contribution, Words
 from protocols.keystream import Mask, apply_masks
+from protocols.messages import Leg
 from protocols.plain import PlainCoordinator
 from protocols.sealing import Channel, agree
 from protocols.wire import Buffer
@@ -112,6 +113,10 @@ class MaskedSite:
 
 class MaskedCoordinator(PlainCoordinator):
     """Adds uploads as a plain sum does, then takes off the masks that did not cancel."""
+
+    def payload_limit(self, leg: Leg) -> int:
+        shares = _SHARE * len(self._spec.context.sites)
+        return shares if leg is Leg.OPEN else super().payload_limit(leg)
 
     def check_keys(self, public: bytes) -> None:
         # An unusable key, if relayed, would make every peer refuse.

@@ -7,6 +7,7 @@ import numpy as np
 from protocols.backend import Backend, SumSpec
 from protocols.errors import Code, ViolationError
 from protocols.fixed_point import WORD, Contribution, Words
+from protocols.messages import Leg
 from protocols.wire import Buffer
 
 
@@ -31,6 +32,9 @@ class PlainCoordinator:
     def __init__(self, spec: SumSpec) -> None:
         self._spec = spec
         self._total: Words = np.zeros(spec.layout.size, WORD)
+
+    def payload_limit(self, leg: Leg) -> int:
+        return self._total.nbytes if leg is Leg.UPLOAD else 0
 
     def check_keys(self, public: bytes) -> None:
         if public:

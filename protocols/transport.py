@@ -3,14 +3,23 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
+from protocols.messages import Leg
 from protocols.wire import Packet, Payload
 
 Handler = Callable[[Packet], Packet | None]
 
 
 class Transport(Protocol):
-    def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Packet]]:
-        """Send each site its request, and yield the answers that come in time, one by one."""
+    def gather(self, sites: int) -> None:
+        """Wait until this many sites can be reached, so that no sum is spent in vain."""
+
+    def exchange(
+        self, requests: Mapping[str, Packet], leg: Leg | None, payload_limit: int
+    ) -> Iterator[tuple[str, Packet]]:
+        """Send each site its request, and yield answers one by one until all are in or overdue.
+
+        `leg` is None at the end of the run. Late answers to earlier requests may be among them.
+        """
 
 
 class MemoryTransport:
@@ -19,7 +28,12 @@ class MemoryTransport:
     def __init__(self, handlers: Mapping[str, Handler]) -> None:
         self._handlers = handlers
 
-    def exchange(self, requests: Mapping[str, Packet]) -> Iterator[tuple[str, Packet]]:
+    def gather(self, sites: int) -> None:
+        pass  # they are all here
+
+    def exchange(
+        self, requests: Mapping[str, Packet], leg: Leg | None, payload_limit: int
+    ) -> Iterator[tuple[str, Packet]]:
         for site, request in requests.items():
             answer = self._handlers[site](_carried(request))
             if answer is not None:

@@ -19,11 +19,21 @@ class InputError(SecureFedError, ValueError):
         return "\n".join(self.problems)
 
 
+class CellError(InputError):
+    """Quotes a file's contents. `discreet` says the same without them, for a service's log."""
+
+    def __init__(self, template: str, quoted: str) -> None:
+        """`template` has a NUL where the quotation goes."""
+        super().__init__(template.replace("\0", quoted))
+        self.discreet = template.replace("\0", "(withheld; `secure-fed doctor` shows it)")
+
+
 class Problems:
     """Gathers input errors, so that the user can mend them all before trying again."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, discreet: bool = False) -> None:
         self._found: list[str] = []
+        self._discreet = discreet
 
     def add(self, problem: str) -> None:
         self._found.append(problem)
@@ -33,7 +43,10 @@ class Problems:
         try:
             yield
         except InputError as error:
-            self._found += [prefix + problem for problem in error.problems]
+            lines = error.problems
+            if self._discreet and isinstance(error, CellError):
+                lines = (error.discreet,)
+            self._found += [prefix + line for line in lines]
 
     def raise_any(self) -> None:
         if self._found:

@@ -19,7 +19,8 @@ from protocols.errors import Code, ViolationError
 from protocols.fixed_point import Layout, Segment, steps_per_site
 from protocols.messages import Names, Position
 from protocols.pods import Groups, form_groups
-from protocols.wire import RunContext
+from protocols.wire import MAX_ENVELOPE, RunContext
+from secure_fed.data.tables import feature_count
 from secure_fed.learning.extractor import PREFIX, Tensors
 from secure_fed.learning.networks import build_extractor, feature_width
 from secure_fed.learning.scores import SCORE_BINS
@@ -83,6 +84,15 @@ def shared_target_rows(settings: Settings) -> int:
     """The most target rows that go to the sites: none, unless COPA is told that they are public."""
     target = settings.target
     return (target.rows or 0) if settings.method == "copa" and target and target.share else 0
+
+
+def largest_request(settings: Settings) -> int:
+    """More bytes than any honest request has: the model, a few heads, and a shared target."""
+    data = settings.data
+    model = sum(segment.size for segment in _extractor_segments(settings, 1))
+    heads = 8 * len(data.classes) * (feature_width(settings.model) + 1)
+    row = feature_count(data) if data.kind == "table" else data.channels * data.image_size**2
+    return 4 * (model + heads + shared_target_rows(settings) * (row + 2)) + 2 * MAX_ENVELOPE
 
 
 def _extractor_segments(settings: Settings, bound: float) -> tuple[Segment, ...]:

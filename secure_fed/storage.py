@@ -1,5 +1,6 @@
 """Files that are written whole or not at all, and that say which format they are in."""
 
+import fcntl
 import json
 import os
 import secrets
@@ -10,20 +11,52 @@ from typing import Any
 
 from secure_fed.errors import InputError
 
+_SCRATCH = ".secure-fed-*.tmp"
+
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
     """A scratch file that takes `path`'s place, durably, if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    scratch = path.with_name(_SCRATCH.replace("*", secrets.token_hex(8)))
     scratch.touch(mode, exist_ok=False)
     try:
         yield scratch
         _flush(scratch)
         scratch.replace(path)
         _flush(path.parent)
+    except OSError as error:
+        if error.filename in (None, str(scratch)):
+            error.filename = str(path)
+        raise
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def is_unused(folder: Path) -> bool:
+    """Absent, or with no file in it but the scratch that a killed process left."""
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(path.is_dir() or path.match(_SCRATCH) for path in folder.rglob("*"))
+
+
+@contextmanager
+def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
+    """Have a party's own folder to this process alone, and clear its old scratch."""
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise InputError(
+                f"{folder} is in use by another process; stop that one first"
+            ) from None
+        for scratch in folder.rglob(_SCRATCH):
+            scratch.unlink()
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _flush(path: Path) -> None:

@@ -1,6 +1,5 @@
 """The `secure-fed` command. Each command imports what it needs, so `--help` is quick."""
 
-import logging
 import sys
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -9,7 +8,11 @@ from typing import Annotated, Any
 
 import typer
 
-from secure_fed.errors import InputError, SecureFedError
+from protocols.chain import BrokenChainError
+from secure_fed.app import logs
+from secure_fed.app.deployment import commands as deployment
+from secure_fed.app.options import Force, Overrides, StudyFile
+from secure_fed.errors import SecureFedError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,13 +20,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-StudyFile = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's TOML file.")]
-Overrides = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the study. Repeatable."),
-]
-Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -93,10 +89,10 @@ def simulate(
     except KeyboardInterrupt:
         print("Stopped. To continue, repeat the command with --resume.", file=sys.stderr)
         raise
-    print_result(run.metrics, out)
+    _print_result(run.metrics, out)
 
 
-def print_result(metrics: Mapping[str, Any], out: Path) -> None:
+def _print_result(metrics: Mapping[str, Any], out: Path) -> None:
     if metrics["accuracy"] is not None:
         auc = "" if metrics["auc"] is None else f", AUC {metrics['auc']:.3f}"
         where = f"{metrics['scored_on']} ({metrics['scored_rows']:,} rows)"
@@ -117,21 +113,16 @@ def predict(
     print(f"Wrote {write_predictions(run, data, out, force=force):,} predictions to {out}.")
 
 
-class _Warnings(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time: a progress bar redirects stderr while it is shown.
-        print(f"warning: {record.getMessage()}", file=sys.stderr)
-
-
-_WARNINGS = _Warnings(logging.WARNING)
+for command in deployment.COMMANDS:
+    app.command()(command)
 
 
 def main() -> None:
-    logging.getLogger("secure_fed").addHandler(_WARNINGS)
+    logs.configure()
     try:
         app(prog_name="secure-fed")
-    except SecureFedError as error:
-        _fail(*(error.problems if isinstance(error, InputError) else error.args))
+    except (SecureFedError, BrokenChainError) as error:
+        _fail(*error.args)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         _fail(f"{where}{error.strerror or error}; check the path, its permissions and free space")
@@ -139,5 +130,5 @@ def main() -> None:
 
 def _fail(*problems: str) -> None:
     for problem in problems:
-        print("error:", " ".join(problem.splitlines()), file=sys.stderr)
+        logs.log.error("%s", problem, extra={"event": "error"})
     sys.exit(2)

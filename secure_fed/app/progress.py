@@ -1,5 +1,6 @@
 """Progress on the terminal: a live bar, or one line a round where output is a file."""
 
+import logging
 import signal
 import threading
 import time
@@ -16,6 +17,7 @@ from secure_fed.study.settings import Settings
 
 _TRAINING_SHARE = 0.8  # of a round's time, until a whole round has been timed
 
+log = logging.getLogger("secure_fed")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -109,9 +111,9 @@ def pausing_on_interrupt(monitor: Monitor) -> Iterator[None]:
     def request_stop(*_: object) -> None:
         monitor.stop_requested = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        notice = "Stopping after this step. Press Ctrl-C again to stop now and lose the step."
+        notice = "stopping after this step; press Ctrl-C again to stop now and lose the step"
         # From a thread: the interrupted code may be in the middle of a write to the terminal.
-        threading.Thread(target=console.print, args=(notice,)).start()
+        threading.Thread(target=log.warning, args=(notice,)).start()
 
     signal.signal(signal.SIGINT, request_stop)
     try:

@@ -9,7 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
-from secure_fed.errors import InputError
+from secure_fed.errors import CellError, InputError
 from secure_fed.study.settings import MAX_COLUMNS
 from secure_fed.study.spelling import fold
 
@@ -39,9 +39,10 @@ class CsvFile:
         self.index = {fold(name): number for number, name in enumerate(self.header) if name}
         for name, count in Counter(fold(name) for name in self.header if name).items():
             if count > 1:
-                raise InputError(
-                    f"{path} has {count} columns named {name!r} on line {self._header_line}; "
-                    "give the table a header with distinct names"
+                raise CellError(
+                    f"{path} has {count} columns named \0 on line {self._header_line}; "
+                    "give the table a header with distinct names",
+                    f"{name!r:.60}",
                 )
 
     @contextmanager

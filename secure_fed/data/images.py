@@ -10,7 +10,7 @@ from torchvision.transforms.v2 import functional as vision
 from secure_fed.data.npz_file import ImageArchive, Split
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.data.tables import Labels, listing
-from secure_fed.errors import InputError
+from secure_fed.errors import CellError
 from secure_fed.study.settings import Data
 from secure_fed.study.spelling import fold
 
@@ -45,9 +45,10 @@ def _number_labels(
     codes = {}
     for text in dict.fromkeys(texts):
         if fold(text) not in known:
-            raise InputError(
-                f"{archive.path}: {archive.label_name}[{texts.index(text)}] is {text!r:.60}, not "
-                f"one of the classes {listing(classes)}; correct it, or extend data.classes"
+            raise CellError(
+                f"{archive.path}: {archive.label_name}[{texts.index(text)}] is \0, not "
+                f"one of the classes {listing(classes)}; correct it, or extend data.classes",
+                f"{text!r:.60}",
             )
         codes[text] = known[fold(text)]
     return torch.tensor([codes[text] for text in texts])

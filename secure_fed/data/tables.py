@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from secure_fed.data import cells
 from secure_fed.data.csv_file import Chunk, CsvFile
 from secure_fed.data.rows import UNLABELLED, Rows
-from secure_fed.errors import InputError
+from secure_fed.errors import CellError
 from secure_fed.study.settings import Column, Data
 from secure_fed.study.spelling import fold
 
@@ -57,8 +57,9 @@ def require_columns(file: CsvFile, names: Sequence[str]) -> None:
         spare = [name for name in file.header if fold(name) not in wanted]
         close = difflib.get_close_matches(absent[0], spare, n=1)
         mend = f"if {close[0]!r} is meant, make the names agree" if close else "add what is missing"
-        raise InputError(
-            f"{file.path} has no column {listing(absent)} (it has {listing(file.header)}); {mend}"
+        raise CellError(  # a file with no header has a row in its place
+            f"{file.path} has no column {listing(absent)}; its header is \0",
+            f"{listing(file.header)}; {mend}",
         )
 
 
@@ -100,16 +101,21 @@ class _Encoder:
         if value is None:
             if fold(text) in missing:
                 return np.nan
-            raise InputError(
-                f"{self._where(chunk, name, text)} is not a number; correct it, or list it in "
-                f"data.columns.{name}.missing"
+            raise self._error(
+                chunk,
+                name,
+                text,
+                f"is not a number; correct it, or list it in data.columns.{name}.missing",
             )
         if "," in text and not self._decimal_commas:
             self._decimal_commas = any(map(cells.shows_decimal_commas, chunk.columns))
             if not self._decimal_commas:
-                raise InputError(
-                    f"{self._where(chunk, name, text)} may hold a decimal comma or a thousands "
-                    "separator; save numbers with a decimal point and no grouping"
+                raise self._error(
+                    chunk,
+                    name,
+                    text,
+                    "may hold a decimal comma or a thousands "
+                    "separator; save numbers with a decimal point and no grouping",
                 )
         return value
 
@@ -121,12 +127,16 @@ class _Encoder:
         codes = {text: known.get(fold(text), UNLABELLED) for text in dict.fromkeys(texts)}
         for text, code in codes.items():
             if code == UNLABELLED and (required or not cells.is_missing(text)):
-                raise InputError(
-                    f"{self._where(chunk, name, text)} is not one of the classes "
-                    f"{listing(classes)}; correct or remove the row, or extend data.classes"
+                raise self._error(
+                    chunk,
+                    name,
+                    text,
+                    f"is not one of the classes "
+                    f"{listing(classes)}; correct or remove the row, or extend data.classes",
                 )
         return np.array([codes[text] for text in texts], np.int64)
 
-    def _where(self, chunk: Chunk, name: str, text: str) -> str:
+    def _error(self, chunk: Chunk, name: str, text: str, complaint: str) -> CellError:
         line = chunk.lines[chunk.columns[self._file.index[fold(name)]].index(text)]
-        return f"{self._file.path}, line {line}, column {name!r}: {text!r:.60}"
+        where = f"{self._file.path}, line {line}, column {name!r}"
+        return CellError(f"{where}: \0 {complaint}", f"{text!r:.60}")

@@ -14,11 +14,10 @@ _NORMS: dict[str, Callable[[int], nn.Module]] = {
     "batch": nn.BatchNorm2d,
     "layer": lambda channels: nn.GroupNorm(1, channels),
 }
-_WIDTHS = {"cnn": 128, "mlp": 64}
 
 
 def feature_width(model: Model) -> int:
-    return _WIDTHS[model.name]
+    return model.width
 
 
 def build_extractor(data: Data, model: Model) -> nn.Module:

@@ -17,6 +17,7 @@ from secure_fed.errors import InputError, Problems
 from secure_fed.learning.trainer import SgdTrainer, pick_device
 from secure_fed.schedule import steps_of
 from secure_fed.simulation.folder import RunFolder
+from secure_fed.storage import locked
 from secure_fed.study.settings import Settings
 
 
@@ -63,7 +64,7 @@ class Simulation:
 
     def run(self, monitor: Monitor, tap: Tap | None = None) -> None:
         settings, folder, tap = self._settings, self._folder, tap or Tap()
-        with folder.locked(), ExitStack() as stack:
+        with locked(folder.path), ExitStack() as stack:
             folder.check(resume=self._resume)
             if folder.finished:
                 return

@@ -27,7 +27,7 @@ def validate(document: Document) -> Settings:
     try:
         settings = Settings.model_validate(with_defaults(document))
     except ValidationError as error:
-        problems += [_explain(details) for details in error.errors()]
+        problems += [explain(details, Settings, "study") for details in error.errors()]
         raise InputError(*problems, *_other_problems(document, error)) from None
     problems += _conflicts(settings)
     if problems:
@@ -48,14 +48,14 @@ def _other_problems(document: Document, error: ValidationError) -> list[str]:
         return []
 
 
-def _explain(details: ErrorDetails) -> str:
+def explain(details: ErrorDetails, schema: type[BaseModel], what: str) -> str:
     key = ".".join(map(str, details["loc"]))
     match details["type"]:
         case "extra_forbidden":
-            known = _keys_beside(details["loc"])
+            known = _keys_beside(details["loc"], schema)
             close = difflib.get_close_matches(str(details["loc"][-1]).lower(), known, n=1)
             mend = f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
-            return f"{key} is not a key of a study; {mend}"
+            return f"{key} is not a key of a {what}; {mend}"
         case "missing":
             return f"{key} is missing; add it (`secure-fed init` drafts a whole study)"
         case "model_type" | "dict_type":
@@ -65,8 +65,7 @@ def _explain(details: ErrorDetails) -> str:
             return f"{key} is {details['input']!r:.60}; {mend}"
 
 
-def _keys_beside(location: tuple[int | str, ...]) -> list[str]:
-    section: type[BaseModel] = Settings
+def _keys_beside(location: tuple[int | str, ...], section: type[BaseModel]) -> list[str]:
     skip = False  # a site's name, a column's name or a list index comes next
     for part in location[:-1]:
         if skip:

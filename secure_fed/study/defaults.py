@@ -27,6 +27,7 @@ def defaults_for(document: Document) -> Document:
         "model": {
             "name": "mlp" if table else "cnn",
             "norm": "layer" if table else "batch" if method == "fedavg" else "hbin",
+            "width": 64 if table else 128,
         },
         "training": {
             "epochs": 1,

@@ -22,6 +22,7 @@ Method = Literal["copa", "copa-dg", "gala", "fedavg"]
 Positive = Annotated[float, Field(ge=1e-9, le=1e9)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Seconds = Annotated[float, Field(ge=0.1, le=10**7)]
 Epochs = Annotated[int, Field(ge=1, le=1000)]
 Rows = Annotated[int, Field(ge=1, le=10**9)]
 LocalPath = Annotated[Path, Field(strict=False)]
@@ -52,6 +53,19 @@ class Data(Section):
 class Site(Section):
     path: LocalPath | None = None
     rows: Rows
+    card: str | None = None
+
+
+class Coordinator(Section):
+    card: str | None = None
+
+
+class Deployment(Section):
+    join_seconds: Seconds = 86_400.0
+    training_seconds: Seconds = 3600.0
+    leg_seconds: Seconds = 600.0
+    reconnect_seconds: Seconds = 60.0
+    keepalive_seconds: Annotated[float, Field(ge=1, le=3600)] = 20.0
 
 
 class Target(Section):
@@ -68,6 +82,7 @@ class Evaluation(Section):
 class Model(Section):
     name: Literal["cnn", "mlp"]
     norm: Literal["hbin", "batch", "layer"]
+    width: Annotated[int, Field(ge=2, le=2**20)]
 
 
 class Training(Section):
@@ -129,6 +144,8 @@ class Settings(Section):
     aggregation: Aggregation
     copa: Copa = Copa()
     gala: Gala
+    coordinator: Coordinator = Coordinator()
+    deployment: Deployment = Deployment()
     simulation: Simulation = Simulation()
 
     def agreed(self) -> dict[str, Any]:

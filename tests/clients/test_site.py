@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from clients.gate import Gate
+from clients.policy import Policy
 from clients.site import Site
 from protocols.chain import ChainLog, read_chain
 from protocols.errors import Code, ViolationError
 from protocols.messages import COORDINATOR, Keys, Position, Receipt, Refusal, Start
 from protocols.wire import Outgoing, Payload, Signer, decode
+from secure_fed import SecureFedError
 from secure_fed.schedule import Schedule, compose_broadcast
 from tests.protocols.parties import Parties
 
@@ -76,7 +78,7 @@ def test_a_site_that_sits_out_tells_its_operator_why_and_the_coordinator_nothing
 ):
     bench.agreement = value
     assert bench.start(1) == Refusal(Code.SITTING_OUT)
-    assert (f"agreement holds {value}" if isinstance(value, float) else "Error") in caplog.text
+    assert ("agreement holds" if isinstance(value, float) else "Error") in caplog.text
     assert b"agreement" not in bench.wire
 
 
@@ -105,3 +107,16 @@ def test_the_gate_refuses_what_the_study_does_not_describe(bench, table_study):
         with pytest.raises(ViolationError, match=cause):
             bench.gate.send(Position(1, 0), outgoing, planned, cohort)
     assert bench.ledger() == []
+
+
+def test_the_gate_holds_to_the_sites_policy(bench):
+    bench.gate._policy = Policy(releases=["update"])
+    assert bench.start(1) == Refusal(Code.POLICY)
+    assert [entry.kind for entry in bench.ledger()] == ["Refusal"]
+
+
+def test_a_flood_of_bad_requests_stops_the_site(bench, monkeypatch):
+    monkeypatch.setattr("clients.site.MAX_REFUSALS", 3)
+    assert [bench.start(9) for _ in range(3)] == [Refusal(Code.POLICY)] * 3
+    with pytest.raises(SecureFedError, match="bad requests"):
+        bench.start(9)

@@ -62,7 +62,7 @@ def test_a_sum_that_was_cut_off_is_spent_and_the_run_goes_on(table_study, tmp_pa
 def test_three_failed_rounds_stop_the_run_resumably(table_study, tmp_path):
     lost = [{"site": site, "round": round_} for site in "ab" for round_ in (2, 3, 4)]
     study = table_study.replace({"rounds": 6, "simulation.dropouts": lost})
-    with pytest.raises(SecureFedError, match=r"3 rounds in a row.*a: silent, b: silent.*--resume"):
+    with pytest.raises(SecureFedError, match=r"3 rounds in a row.*a: silent, b: silent.*resume"):
         examples.run(study, tmp_path / "run")
     examples.run(study, tmp_path / "run", resume=True)
     assert len(metrics_of(tmp_path / "run")["rounds"]) == 6

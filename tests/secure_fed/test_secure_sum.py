@@ -30,8 +30,8 @@ def test_too_many_dropouts_keep_the_sum_closed():
     [
         ([[0.0]] * 2, {}, "give 3 to 256"),
         ([[0.0]] * 257, {}, "give 3 to 256"),
-        ([[0.0], [1.5], [0.0]], {}, "site 1's vector holds 1.5"),
-        ([[0.0], [0.0], [np.nan]], {}, "site 2's vector holds nan"),
+        ([[0.0], [1.5], [0.0]], {}, "site 1's vector holds a value outside"),
+        ([[0.0], [0.0], [np.nan]], {}, "site 2's vector holds NaN"),
         ([[0.0], [0.0, 0.0], [0.0]], {}, "vector 1 has shape"),
         ([["a"]] * 3, {}, "real numbers"),
         ([[0.0]] * 3, {"bound": 0}, "positive"),

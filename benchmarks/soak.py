@@ -1,0 +1,102 @@
+"""Kill parties of a deployment at random moments, and check every sum and every ledger."""
+
+import argparse
+import random
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.parties import Deployment
+from benchmarks.studies import made_up_study
+from clients.site import Site
+from protocols.coordinator_sum import CoordinatorSum
+from protocols.messages import COORDINATOR
+
+
+def witness(folder):
+    """Runs inside each party: saves what a site puts into a sum, and what the sum opens to."""
+    compute, open_ = Site._compute, CoordinatorSum.open
+
+    def save(position, party, **arrays):
+        path = folder / f"{position.round}-{position.step}-{party}"
+        np.savez(path.with_suffix(".part.npz"), **arrays)
+        path.with_suffix(".part.npz").rename(path.with_suffix(".npz"))
+
+    def witnessed_compute(self, planned):
+        contribution = compute(self, planned)
+        save(planned.spec.position, self._name, words=contribution.words())
+        return contribution
+
+    def witnessed_open(self):
+        total, layout = open_(self), self.spec.layout
+        parts = zip(total.values.values(), layout.scales, strict=True)
+        words = np.concatenate([np.rint(value * scale).ravel() for value, scale in parts])
+        save(self.spec.position, COORDINATOR, words=words, survivors=total.survivors)
+        return total
+
+    Site._compute, CoordinatorSum.open = witnessed_compute, witnessed_open
+
+
+def check_sums(folder):
+    """How many sums opened, and how many of them are not their survivors' exact sum."""
+    totals, wrong = list(folder.glob(f"*-{COORDINATOR}.npz")), 0
+    for path in totals:
+        total = np.load(path)
+        parts = (path.with_name(path.name.replace(COORDINATOR, s)) for s in total["survivors"])
+        true = sum(np.load(part)["words"].view(np.int32).astype(np.int64) for part in parts)
+        wrong += not np.array_equal(true, total["words"])
+    return len(totals), wrong
+
+
+def soak(folder, method, backend, kills, rng):
+    keys = {"method": method, "rounds": 25, "aggregation.backend": backend}
+    keys |= {"evaluation.holdout": 0.2, "deployment.reconnect_seconds": 5}
+    deployment = Deployment(made_up_study(folder, sites=5), keys)
+    (folder / "seen").mkdir()
+    deployment.hooks = dict.fromkeys(deployment.parties, partial(witness, folder / "seen"))
+    done, due, stops = 0, time.monotonic() + 3, 0
+
+    def tick():
+        nonlocal done, due, stops
+        if deployment.processes[COORDINATOR].exitcode == 2 and stops < 20:
+            stops += 1  # three rounds in a row were spoilt, and the run waits to be resumed
+            deployment.start(COORDINATOR)
+        victim = deployment.processes[rng.choice(deployment.parties)]
+        if done < kills and time.monotonic() > due and victim.is_alive():
+            victim.kill()
+            done, due = done + 1, time.monotonic() + rng.expovariate(1 / 0.8)
+
+    statuses = deployment.run(600, tick)
+    opened, wrong = check_sums(folder / "seen")
+    faults = deployment.faults() + [f"{p} ended with {s}" for p, s in statuses.items() if s]
+    entries = sum(len(deployment.entries(site)) for site in deployment.sites)
+    print(
+        f"{method}, {backend}: {done} kills ({deployment.restarts[COORDINATOR]} of the coordinator), "
+        f"{opened} sums opened, {wrong} wrong, {entries} ledger entries, faults: {faults or 'none'}",
+        flush=True,
+    )
+    return done, wrong + len(faults) + (opened == 0)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--backend", default="masked")
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    rng, left, failures, runs = random.Random(arguments.seed), arguments.kills, 0, 0
+    while left:
+        with tempfile.TemporaryDirectory() as folder:
+            method = ("copa", "gala")[runs % 2]
+            done, failed = soak(Path(folder), method, arguments.backend, left, rng)
+        left, failures, runs = left - done, failures + failed, runs + 1
+    print(f"{arguments.kills} kills over {runs} runs: {failures} failures")
+    sys.exit(failures > 0)
+
+
+if __name__ == "__main__":
+    main()

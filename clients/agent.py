@@ -1,0 +1,128 @@
+"""A deployed site: check, have the study approved, dial the coordinator, and serve the run."""
+
+import logging
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+from clients.approval import bind_to_run, find_approval
+from clients.dataset import SiteData, load_site_data
+from clients.gate import Gate
+from clients.methods import METHODS
+from clients.policy import Policy
+from clients.site import Site
+from protocols.identity import Card, Identity
+from protocols.messages import COORDINATOR
+from protocols.rpc.dialer import Dialer, RefusedError, UnreachableError
+from protocols.rpc.frames import Welcome
+from protocols.rpc.route import Route
+from protocols.transport import Handler
+from secure_fed.errors import CellError, InputError, Problems, SecureFedError
+from secure_fed.identities import load_identity
+from secure_fed.learning.model import MODEL_FILE
+from secure_fed.learning.trainer import SgdTrainer, pick_device
+from secure_fed.schedule import largest_request
+from secure_fed.storage import locked, write_bytes
+from secure_fed.study import roster
+from secure_fed.study.binding import RUN_FILE, Binding
+from secure_fed.study.settings import Settings
+
+log = logging.getLogger("secure_fed")
+
+
+@dataclass(frozen=True)
+class SiteSetup:
+    """The site's own settings. The study has no say in any of them."""
+
+    identity: Path
+    data: Path
+    out: Path
+    route: Route
+    policy: Policy
+
+
+class Agent:
+    """Making one runs every check that needs neither the data nor the network."""
+
+    def __init__(self, settings: Settings, setup: SiteSetup) -> None:
+        self._settings, self._setup = settings, setup
+        self._identity: Identity = load_identity(setup.identity)
+        self.name = self._identity.card.name
+        if self.name == COORDINATOR:
+            raise InputError(f"{setup.identity} is the coordinator's identity; give a site's")
+        problems = Problems()
+        with problems.gather():
+            roster.check_deployable(settings)
+            setup.policy.check(settings)
+        with problems.gather():
+            self.cards: Mapping[str, Card] = roster.pinned_cards(settings)
+            roster.check_pinned(self._identity, self.cards)
+            roster.check_current(self._identity.card, self.cards[COORDINATOR])
+        with problems.gather():
+            pick_device(settings.device)
+        with problems.gather():
+            self._approval = find_approval(setup.out, self.name, settings)
+        problems.raise_any()
+        self._handler: Handler | None = None
+
+    def run(self, approve: Callable[[], None]) -> None:
+        """`approve` asks the operator, and raises unless they agree. It is asked once a run."""
+        settings, out = self._settings, self._setup.out
+        if self._approval is None:
+            approve()
+        try:
+            data = load_site_data(settings, self.name, self._setup.data)
+        except CellError as error:
+            raise InputError(error.discreet) from None
+        with locked(out), ExitStack() as stack:
+            approval = find_approval(out, self.name, settings)
+            if approval is None:
+                approval = Binding.new(self.name, None, settings)
+                approval.write(out / RUN_FILE)
+            self._serve(approval.study_digest, lambda welcome: self._join(welcome, data, stack))
+        log.info("the run is over; the model is %s", out / MODEL_FILE, extra={"event": "finished"})
+
+    def _serve(self, study_digest: str, join: Callable[[Welcome], Handler]) -> None:
+        setup, deadlines = self._setup, roster.deadlines(self._settings)
+        dialer = Dialer(
+            self._identity, self.cards[COORDINATOR], setup.route, study_digest, deadlines
+        )
+        has_model = (setup.out / MODEL_FILE).exists
+        try:
+            # With the model in hand, all that is left is to see our farewell recorded.
+            dialer.serve(
+                join,
+                largest_request(self._settings),
+                patience=lambda: deadlines.reconnect if has_model() else deadlines.join,
+            )
+        except RefusedError as refusal:
+            raise SecureFedError(str(refusal)) from None
+        except UnreachableError as error:
+            if not has_model():
+                raise SecureFedError(f"{error}. Repeat the command to go on") from None
+        if not has_model():
+            raise SecureFedError("the coordinator ended the run with no model; ask its operator")
+
+    def _join(self, welcome: Welcome, data: SiteData, stack: ExitStack) -> Handler:
+        settings, setup, name = self._settings, self._setup, self.name
+        binding = bind_to_run(setup.out, setup.identity, welcome.run)
+        if self._handler is None:
+            context = roster.run_context(binding.study_digest, welcome.run, self.cards)
+            key = self._identity.signing_key
+            gate = Gate(setup.out, settings, context, name, key, durable=True, policy=setup.policy)
+            stack.enter_context(closing(gate))
+            # No seed: the coordinator knows the study's, and must not know our batches.
+            method = METHODS[settings.method](
+                settings, name, data, SgdTrainer(settings, name, None)
+            )
+            self._handler = Site(
+                setup.out,
+                settings,
+                context,
+                name,
+                gate,
+                method.contribute,
+                keep_model=lambda model: write_bytes(setup.out / MODEL_FILE, model),
+            ).handle
+        return self._handler

@@ -1,0 +1,59 @@
+"""A site's own limits on what any study may take from it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field, ValidationError
+
+from secure_fed.errors import InputError
+from secure_fed.schedule import PlannedSum, steps_of
+from secure_fed.study.checks import explain
+from secure_fed.study.settings import Method, Section, Settings
+from secure_fed.study.study import read_toml
+
+Release = Literal["update", "agreement", "scores", "centroids", "heads", "evaluation"]
+Protected = Literal["masked"]  # no policy can allow `plain`
+
+
+class Policy(Section):
+    format: Literal[1] = 1
+    methods: list[Method] = Field(default=list(get_args(Method)))
+    backends: list[Protected] = Field(default=list(get_args(Protected)))
+    releases: list[Release] = Field(default=list(get_args(Release)))
+    min_threshold: Annotated[int, Field(ge=3)] = 3
+    max_weight_ratio: Annotated[float, Field(ge=1)] = 4.0
+
+    def check(self, settings: Settings) -> None:
+        """Refuse at the start a study that the gate would stop later."""
+        steps = [step.name for step in steps_of(settings)]
+        if found := list(self._objections(settings, settings.aggregation.backend, steps)):
+            raise InputError(*(f"{line}; change the study, or the --policy file" for line in found))
+
+    def objection_to(self, settings: Settings, planned: PlannedSum) -> str | None:
+        return next(self._objections(settings, planned.backend.name, [planned.step.name]), None)
+
+    def _objections(self, settings: Settings, backend: str, steps: list[str]) -> Iterator[str]:
+        aggregation, refuses = settings.aggregation, "this site's policy does not allow"
+        if settings.method not in self.methods:
+            yield f"{refuses} the method {settings.method}"
+        if backend not in self.backends:
+            yield f"{refuses} the back end {backend}"
+        yield from (f"{refuses} the release {step}" for step in steps if step not in self.releases)
+        if aggregation.threshold < self.min_threshold:
+            yield f"{refuses} a threshold of {aggregation.threshold}, below {self.min_threshold}"
+        if aggregation.max_weight_ratio > self.max_weight_ratio:
+            yield (
+                f"{refuses} a weight ratio of {aggregation.max_weight_ratio:g}, "
+                f"above {self.max_weight_ratio:g}"
+            )
+
+
+def load_policy(path: Path | None) -> Policy:
+    if path is None:
+        return Policy()
+    try:
+        return Policy.model_validate(read_toml(path, "policy"))
+    except ValidationError as error:
+        lines = (explain(details, Policy, "policy") for details in error.errors())
+        raise InputError(*(f"{path}: {line}" for line in lines)) from None

@@ -1,0 +1,148 @@
+"""A deployed coordinator: check, listen, and run the study from wherever it stands."""
+
+import logging
+import secrets
+from contextlib import closing
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from coordinator.dataset import load_coordinator_data
+from coordinator.monitor import Monitor
+from coordinator.runner import Coordinator
+from protocols.messages import COORDINATOR
+from protocols.rpc.frames import Welcome
+from protocols.rpc.route import Address
+from protocols.rpc.server import ListenError, Server, TooFewSitesError
+from secure_fed.errors import InputError, Problems, SecureFedError
+from secure_fed.identities import load_identity
+from secure_fed.learning.trainer import pick_device
+from secure_fed.storage import is_unused, locked
+from secure_fed.study import roster
+from secure_fed.study.binding import RUN_FILE, Binding
+from secure_fed.study.settings import Settings
+
+log = logging.getLogger("secure_fed")
+
+
+@dataclass(frozen=True)
+class CoordinatorSetup:
+    identity: Path
+    out: Path
+    listen: Address
+    spool_bytes: int
+    resume: bool
+
+
+class CoordinatorService:
+    """Making one reads and checks all input. Nothing is written until `run`."""
+
+    def __init__(self, settings: Settings, setup: CoordinatorSetup) -> None:
+        self._settings, self._setup = settings, setup
+        self._run_file = setup.out / COORDINATOR / RUN_FILE
+        self._identity = load_identity(setup.identity)
+        if self._identity.card.name != COORDINATOR:
+            raise InputError(f"{setup.identity} is a site's identity; give the coordinator's")
+        problems = Problems()
+        with problems.gather():
+            roster.check_deployable(settings)
+        with problems.gather():
+            self._cards = roster.pinned_cards(settings)
+            roster.check_pinned(self._identity, self._cards)
+            roster.check_current(self._identity.card)
+        with problems.gather():
+            self._find_run()
+        with problems.gather():
+            pick_device(settings.device)
+        with problems.gather():
+            self._data = load_coordinator_data(settings, discreet=True)
+        problems.raise_any()
+
+    def _find_run(self) -> Binding | None:
+        out = self._setup.out
+        if is_unused(out):
+            return None
+        binding = Binding.read(self._run_file) if self._run_file.is_file() else None
+        if binding is None or binding.party != COORDINATOR:
+            raise InputError(f"{out} already exists, and is no deployed run; choose another --out")
+        if not self._setup.resume:
+            raise InputError(
+                f"{out} already exists and holds a run; add --resume, or another --out"
+            )
+        if changed := binding.changes(self._settings):
+            raise InputError(
+                f"the study has changed in {', '.join(changed)} since {out} began; restore it, or "
+                "start a new run with another --out"
+            )
+        return binding
+
+    def run(self, monitor: Monitor) -> None:
+        settings, setup = self._settings, self._setup
+        with locked(setup.out):
+            binding = self._find_run() or Binding.new(COORDINATOR, secrets.token_hex(16), settings)
+            assert binding.run is not None
+            context = roster.run_context(binding.study_digest, binding.run, self._cards)
+            coordinator = Coordinator(setup.out, settings, context, self._data, monitor)
+            binding.write(self._run_file)  # before any site can spend its approval on this run
+            server = Server(
+                self._identity,
+                self._cards,
+                binding.study_digest,
+                Welcome(binding.run, version("secure-fed")),
+                roster.deadlines(settings),
+                self._run_file.parent,
+                setup.spool_bytes,
+                on_wait=monitor.waiting,
+                stopping=lambda: monitor.stop_requested,
+            )
+            with closing(server):
+                self._listen(server, binding)
+                self._conduct(coordinator, server)
+
+    def _listen(self, server: Server, binding: Binding) -> None:
+        address = self._setup.listen
+        try:
+            port = server.listen(str(address))
+        except ListenError:
+            raise InputError(
+                f"cannot listen on {address}: it is in use, or is not this machine's; "
+                "choose another --listen, and add --resume"
+            ) from None
+        log.info(
+            "listening on %s for run %s of study %s",
+            *(Address(address.host, port), binding.run, binding.study_digest),
+            extra={"event": "listening", "port": port, "run": binding.run},
+        )
+        for card in self._cards.values():
+            if not card.is_current():
+                log.warning("%s's card has expired, so it cannot connect", card.name)
+
+    def _conduct(self, coordinator: Coordinator, server: Server) -> None:
+        settings = self._settings
+        try:
+            if not coordinator.has_started:
+                self._await_everyone(server)
+            served = coordinator.run(self._identity.signing_key, server, durable=True)
+        except TooFewSitesError as error:
+            raise SecureFedError(
+                f"fewer than {settings.aggregation.threshold} sites came within "
+                f"deployment.join_seconds (absent: {error}); have them run `secure-fed doctor`, "
+                "then repeat the command with --resume"
+            ) from None
+        server.dismiss(served)
+        if unserved := sorted(settings.sites.keys() - set(served)):
+            log.warning(
+                "%s did not confirm the final model; run again with --resume to deliver it",
+                ", ".join(unserved),
+            )
+
+    def _await_everyone(self, server: Server) -> None:
+        try:
+            server.gather(len(self._settings.sites))
+        except TooFewSitesError as error:
+            if (
+                len(self._settings.sites) - len(server.absent())
+                < self._settings.aggregation.threshold
+            ):
+                raise
+            log.warning("starting without %s, who may join later", error)

@@ -1,0 +1,128 @@
+"""A party's keys, and the public card by which others know it.
+
+The card is a self-signed P-256 certificate for TLS that also names the party's Ed25519
+key for messages. It can sign no other certificate, so to trust it is to pin it.
+"""
+
+import base64
+import hashlib
+import secrets
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+TLS_NAME = "secure-fed.invalid"  # every card's host name: pins identify a party, not addresses
+
+_KEY_URI = "urn:secure-fed:ed25519:"
+_NAME_URI = "urn:secure-fed:name:"
+_CLOCK_SLACK = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    certificate: x509.Certificate
+    signing_key: Ed25519PublicKey
+
+    @classmethod
+    def from_pin(cls, pin: str) -> "Card":
+        """Raises ValueError if the text is not a card's."""
+        try:
+            certificate = x509.load_der_x509_certificate(base64.b64decode(pin, validate=True))
+            certificate.verify_directly_issued_by(certificate)
+            extensions = certificate.extensions
+            if extensions.get_extension_for_class(x509.BasicConstraints).value.ca:
+                raise ValueError("it could sign other certificates")
+            names = extensions.get_extension_for_class(x509.SubjectAlternativeName).value
+            name, key = names.get_values_for_type(x509.UniformResourceIdentifier)
+            return cls(
+                bytes.fromhex(name.removeprefix(_NAME_URI)).decode(),
+                certificate,
+                Ed25519PublicKey.from_public_bytes(bytes.fromhex(key.removeprefix(_KEY_URI))),
+            )
+        except (
+            Exception
+        ) as error:  # the parser, the signature and each extension fail their own way
+            raise ValueError("not a card") from error
+
+    @property
+    def der(self) -> bytes:
+        return self.certificate.public_bytes(serialization.Encoding.DER)
+
+    @property
+    def pem(self) -> bytes:
+        return self.certificate.public_bytes(serialization.Encoding.PEM)
+
+    @property
+    def pin(self) -> str:
+        return base64.b64encode(self.der).decode()
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(self.der)
+
+    @property
+    def expires(self) -> datetime:
+        return self.certificate.not_valid_after_utc
+
+    def is_current(self) -> bool:
+        return self.certificate.not_valid_before_utc <= datetime.now(UTC) <= self.expires
+
+
+def fingerprint(der: bytes) -> str:
+    """120 bits of SHA-256, in an alphabet with no 0, 1 or lower case, to be read aloud."""
+    letters = base64.b32encode(hashlib.sha256(der).digest()[:15]).decode()
+    return "-".join(letters[start : start + 4] for start in range(0, 24, 4))
+
+
+@dataclass(frozen=True, repr=False)
+class Identity:
+    card: Card
+    tls_key: bytes  # PEM
+    signing_key: Ed25519PrivateKey
+
+    @classmethod
+    def generate(cls, name: str, days: int, now: datetime | None = None) -> "Identity":
+        now = now or datetime.now(UTC)
+        tls_key, signing_key = ec.generate_private_key(ec.SECP256R1()), Ed25519PrivateKey.generate()
+        # TLS finds a trusted certificate by its subject, so no two may share one.
+        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, secrets.token_hex(12))])
+        names = [
+            x509.DNSName(TLS_NAME),
+            x509.UniformResourceIdentifier(_NAME_URI + name.encode().hex()),
+            x509.UniformResourceIdentifier(
+                _KEY_URI + signing_key.public_key().public_bytes_raw().hex()
+            ),
+        ]
+        uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+        certificate = (
+            x509.CertificateBuilder(subject, subject, tls_key.public_key())
+            .serial_number(x509.random_serial_number())
+            .not_valid_before(now - _CLOCK_SLACK)
+            .not_valid_after(now + timedelta(days=days))
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(x509.SubjectAlternativeName(names), critical=False)
+            .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+            .sign(tls_key, hashes.SHA256())
+        )
+        pem = tls_key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+        return cls(Card(name, certificate, signing_key.public_key()), pem, signing_key)
+
+    def check_keys(self) -> None:
+        """Raises ValueError unless these are the keys that the card names."""
+        tls = serialization.load_pem_private_key(self.tls_key, None).public_key()
+        card = self.card
+        if (tls, self.signing_key.public_key()) != (
+            card.certificate.public_key(),
+            card.signing_key,
+        ):
+            raise ValueError("the keys are not the card's")

@@ -1,0 +1,184 @@
+"""A site's end of the transport. It only dials out, and dials again when the link fails."""
+
+import itertools
+import logging
+import queue
+import random
+import secrets
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+
+import grpc
+import msgspec
+from grpc import StatusCode
+
+from protocols.errors import ViolationError
+from protocols.identity import TLS_NAME, Card, Identity
+from protocols.messages import WIRE_VERSION
+from protocols.rpc import frames
+from protocols.rpc.frames import METHOD, SERVICE, Deadlines, Hello, Welcome
+from protocols.rpc.route import Route, RouteError
+from protocols.transport import Handler
+from protocols.wire import Packet
+
+_FIRST_PAUSE = 0.1
+_LONGEST_PAUSE = 10.0
+_FINAL = (
+    StatusCode.FAILED_PRECONDITION,
+    StatusCode.PERMISSION_DENIED,
+    StatusCode.UNAUTHENTICATED,
+    StatusCode.UNIMPLEMENTED,
+)
+
+log = logging.getLogger("secure_fed")
+
+
+class RefusedError(Exception):
+    """Trying again would not help."""
+
+
+class UnreachableError(Exception):
+    pass
+
+
+class Dialer:
+    def __init__(
+        self, identity: Identity, coordinator: Card, route: Route, study: str, deadlines: Deadlines
+    ) -> None:
+        self._identity, self._coordinator, self._route = identity, coordinator, route
+        self._deadlines = deadlines
+        self._hello = Hello(WIRE_VERSION, study, secrets.token_hex(16))
+        self._last: tuple[bytes, Packet] | None = None  # a request's digest, and our answer
+        self._joined, self._rejections, self._ousted_at = False, 0, 0.0
+
+    def channel(self) -> grpc.Channel:
+        proxy = self._route.proxy
+        credentials = grpc.ssl_channel_credentials(
+            self._coordinator.pem, self._identity.tls_key, self._identity.card.pem
+        )
+        options = [
+            *self._deadlines.grpc_options(),
+            ("grpc.ssl_target_name_override", TLS_NAME),
+            ("grpc.http_proxy", f"http://{proxy}") if proxy else ("grpc.enable_http_proxy", 0),
+            ("grpc.service_config_disable_resolution", 1),
+            ("grpc.use_local_subchannel_pool", 1),  # a new attempt owes nothing to the last
+            ("grpc.min_reconnect_backoff_ms", round(1000 * self._deadlines.silence)),  # to connect
+        ]
+        return grpc.secure_channel(f"dns:///{self._route.coordinator}", credentials, options)
+
+    def probe(self) -> Welcome:
+        """Ask whether we would be let in, without joining."""
+        try:
+            with self._stream(probe=True) as (down, _):
+                return frames.parse(next(down, b""), Welcome)
+        except grpc.RpcError as error:
+            if error.code() is not StatusCode.UNAVAILABLE:
+                raise RefusedError(_reason(error)) from None
+        except ViolationError as violation:
+            raise RefusedError(f"the coordinator broke the protocol: {violation}") from None
+        raise RefusedError(
+            f"the coordinator does not accept this certificate, {self._identity.card.fingerprint}; "
+            "have it enrol this card and send you its study, and check both clocks"
+        )
+
+    def serve(
+        self, join: Callable[[Welcome], Handler], request_limit: int, patience: Callable[[], float]
+    ) -> None:
+        """Answer requests until dismissed. `patience()` is how long to go on without a link."""
+        linked_at, pause, told = time.monotonic(), _FIRST_PAUSE, ""
+        while True:
+            welcomed = False
+            try:
+                with self._stream(probe=False) as (down, up):
+                    handler = join(frames.parse(next(down, b""), Welcome))
+                    log.info(
+                        "connected to %s", self._route.coordinator, extra={"event": "connected"}
+                    )
+                    welcomed = self._joined = True
+                    self._rejections, self._ousted_at = 0, 0.0
+                    for header in down:
+                        self._answer(_read_packet(header, down, request_limit), handler, up)
+                        pause = _FIRST_PAUSE
+                    return
+            except ViolationError as violation:
+                raise RefusedError(f"the coordinator broke the protocol: {violation}") from None
+            except grpc.RpcError as error:
+                cause = self._explain(error, welcomed=welcomed)
+            if welcomed:
+                linked_at, told = time.monotonic(), ""
+            if time.monotonic() - linked_at > patience():
+                raise UnreachableError(cause)
+            if cause != told:
+                log.warning("%s. Trying again.", told := cause, extra={"event": "disconnected"})
+            time.sleep(pause * random.uniform(0.5, 1))  # noqa: S311
+            pause = min(2 * pause, _LONGEST_PAUSE, self._deadlines.reconnect / 4)
+
+    def _answer(self, request: Packet, handler: Handler, up: Callable[[Packet], None]) -> None:
+        # A request comes again when the link broke before our answer was in. The same bytes go
+        # out again, so the site still answers it only once.
+        if self._last is None or self._last[0] != request.digest():
+            self._last = None
+            if answer := handler(request):
+                self._last = request.digest(), answer
+        if self._last:
+            up(self._last[1])
+
+    def _explain(self, error: grpc.RpcError, *, welcomed: bool) -> str:
+        """Why the link failed. Raises `RefusedError` if it will go on failing."""
+        status, now = error.code(), time.monotonic()
+        if status is StatusCode.ALREADY_EXISTS:
+            # The other process may be our own predecessor, whose death has not been noticed yet.
+            self._ousted_at = self._ousted_at or now
+            if now - self._ousted_at > self._deadlines.silence:
+                raise RefusedError(_reason(error))
+        if status in _FINAL:
+            raise RefusedError(_reason(error))
+        if status not in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED):
+            return _reason(error)
+        if welcomed:
+            return "the link to the coordinator was lost"
+        try:
+            self._route.check(self._coordinator, self._deadlines.silence)
+            self.probe()
+        except RouteError as fault:
+            if fault.lasting and not self._joined:
+                raise RefusedError(str(fault)) from None
+            return str(fault)
+        except RefusedError as refusal:
+            # Once may be a coordinator that stopped between the two checks.
+            self._rejections += 1
+            if self._rejections >= 3 and not self._joined:
+                raise
+            return str(refusal)
+        return "the coordinator was not ready"
+
+    @contextmanager
+    def _stream(self, *, probe: bool) -> Iterator[tuple[Iterator[bytes], Callable[[Packet], None]]]:
+        outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
+        outbox.put([msgspec.msgpack.encode(msgspec.structs.replace(self._hello, probe=probe))])
+        with self.channel() as channel:
+            # gRPC takes the next frame only when the last has gone, which is the back-pressure.
+            connect: grpc.StreamStreamMultiCallable[bytes, bytes]
+            connect = channel.stream_stream(f"/{SERVICE}/{METHOD}")
+            call = connect(
+                itertools.chain.from_iterable(iter(outbox.get, None)),
+                timeout=2 * self._deadlines.silence if probe else None,
+            )
+            try:
+                yield call, lambda packet: outbox.put(frames.frames_of(packet))
+            finally:
+                outbox.put(None)
+
+
+def _read_packet(header: bytes, down: Iterator[bytes], limit: int) -> Packet:
+    size, wire = frames.announced_size(header, limit), bytearray()
+    while len(wire) < size:
+        wire += frames.checked_chunk(next(down, b""), size - len(wire))
+    return Packet.parse(memoryview(wire))
+
+
+def _reason(error: grpc.RpcError) -> str:
+    # The text is the peer's, so it is kept short and to one printable line.
+    text = "".join(c if c.isprintable() else " " for c in (error.details() or "")[:300])
+    return f"the coordinator refused this party: {text}"

@@ -1,0 +1,97 @@
+"""A site's way to the coordinator, and what is wrong with it when gRPC only says UNAVAILABLE."""
+
+import http.client
+import socket
+import ssl
+from contextlib import closing
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from protocols.identity import TLS_NAME, Card, fingerprint
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Address":
+        """From HOST:PORT or [IPV6]:PORT. Raises ValueError."""
+        parts = urlsplit(f"//{text}")
+        if not parts.hostname or parts.port is None or parts.netloc != text or "@" in text:
+            raise ValueError(text)
+        parts.hostname.encode("idna")
+        return cls(parts.hostname, parts.port)
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class RouteError(Exception):
+    """`stage` is one of `STAGES`: the first that failed."""
+
+    STAGES = ("name look-up", "port", "proxy", "TLS")
+
+    def __init__(self, stage: str, cause: str, *, lasting: bool = False) -> None:
+        super().__init__(cause)
+        self.stage, self.lasting = stage, lasting
+
+
+@dataclass(frozen=True)
+class Route:
+    coordinator: Address
+    proxy: Address | None = None  # an HTTP proxy; the environment's is never used
+
+    def check(self, pin: Card, seconds: float) -> None:
+        """Go as far as the coordinator's certificate, sending none of our own."""
+        first = self.proxy or self.coordinator
+        try:
+            socket.getaddrinfo(first.host, first.port)
+        except OSError:
+            cause = f"the name {first.host} does not resolve; check its spelling and your DNS"
+            raise RouteError("name look-up", cause) from None
+        with closing(http.client.HTTPConnection(first.host, first.port, timeout=seconds)) as link:
+            if self.proxy:
+                link.set_tunnel(self.coordinator.host, self.coordinator.port)
+            try:
+                link.connect()
+            except (OSError, http.client.HTTPException) as error:
+                raise self._unreachable(error) from None
+            self._check_certificate(link.sock, pin)
+
+    def _unreachable(self, error: Exception) -> RouteError:
+        cause = getattr(error, "strerror", None) or str(error)
+        if self.proxy:
+            return RouteError(
+                "proxy",
+                f"the proxy {self.proxy} gives no tunnel to {self.coordinator} ({cause!r:.120}); "
+                "check --proxy, that it allows CONNECT to that port, and that the coordinator runs",
+            )
+        return RouteError(
+            "port",
+            f"nothing answers at {self.coordinator} ({cause}); check that the coordinator runs, "
+            "its --listen address, and the firewalls, or give --proxy",
+        )
+
+    def _check_certificate(self, link: socket.socket, pin: Card) -> None:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        # Unverified only so that a wrong certificate can be named. It is compared just below.
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.set_alpn_protocols(["h2"])
+        try:
+            with context.wrap_socket(link, server_hostname=TLS_NAME) as secured:
+                leaf = secured.getpeercert(binary_form=True) or b""
+        except OSError as error:
+            raise RouteError(
+                "TLS",
+                f"{self.coordinator} completes no TLS handshake ({error}); check that this is the "
+                "coordinator's port, and that nothing in between ends TLS",
+            ) from None
+        if leaf != pin.der:
+            raise RouteError(
+                "TLS",
+                f"{self.coordinator} shows the certificate {fingerprint(leaf)}, but the study pins "
+                f"{pin.fingerprint}; check the address, and exempt it from TLS inspection",
+                lasting=True,
+            )

@@ -1,0 +1,189 @@
+"""The coordinator's transport: a gRPC server on its own thread, behind blocking calls."""
+
+import asyncio
+import queue
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from protocols.identity import Card, Identity
+from protocols.messages import COORDINATOR, Leg
+from protocols.rpc.admission import Admission, Health
+from protocols.rpc.frames import METHOD, SERVICE, Deadlines, Welcome
+from protocols.rpc.service import Arrival, Request, Seat, Service
+from protocols.rpc.spool import Spool
+from protocols.wire import MAX_ENVELOPE, Packet
+
+_POLL = 0.1
+_SECONDS_BETWEEN_REMINDERS = 10
+
+
+class ListenError(Exception):
+    pass
+
+
+class TooFewSitesError(Exception):
+    pass
+
+
+class Server:
+    """`on_wait(sites, leg, seconds)` reports a long wait. `stopping()` ends a wait between sums."""
+
+    def __init__(
+        self,
+        identity: Identity,
+        cards: Mapping[str, Card],
+        study: str,
+        welcome: Welcome,
+        deadlines: Deadlines,
+        spool_folder: Path,
+        spool_bytes: int,
+        on_wait: Callable[[list[str], Leg | None, float], None] = lambda *_: None,
+        stopping: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self._identity, self._cards, self._deadlines = identity, cards, deadlines
+        self._on_wait, self._stopping = on_wait, stopping
+        self._seats = {name: Seat() for name in sorted(cards) if name != COORDINATOR}
+        self.spool, self._admission = Spool(spool_folder, spool_bytes), Admission(cards)
+        self._service = Service(self._seats, self._admission, self.spool, study, welcome, deadlines)
+        self._backlog: list[Arrival] = []
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._server: grpc.aio.Server | None = None
+
+    def listen(self, address: str) -> int:
+        """Returns the port."""
+        self._thread.start()
+        return asyncio.run_coroutine_threadsafe(self._start(address), self._loop).result()
+
+    async def _start(self, address: str) -> int:
+        handler: grpc.RpcMethodHandler[bytes, bytes]
+        handler = grpc.stream_stream_rpc_method_handler(self._service.connect)
+        server = grpc.aio.server(
+            handlers=[grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler})],
+            options=[
+                *self._deadlines.grpc_options(),
+                ("grpc.so_reuseport", 0),  # else a second coordinator would share the port
+                ("grpc.max_concurrent_streams", 4),
+                ("grpc.server_handshake_timeout_ms", round(1000 * self._deadlines.silence)),
+            ],
+        )
+        health = Health(self._admission)
+        await health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
+        health_pb2_grpc.add_HealthServicer_to_server(health, server)
+        credentials = grpc.ssl_server_credentials(
+            [(self._identity.tls_key, self._identity.card.pem)],
+            root_certificates=b"".join(card.pem for card in self._cards.values()),
+            require_client_auth=True,
+        )
+        try:
+            port = server.add_secure_port(address, credentials)
+        except RuntimeError:
+            raise ListenError(address) from None
+        await server.start()
+        self._server = server
+        return port
+
+    def close(self) -> None:
+        if self._thread.is_alive():
+            asyncio.run_coroutine_threadsafe(self._stop(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+        self._loop.close()
+
+    async def _stop(self) -> None:
+        if self._server:
+            # Dismissed sites get a moment to hear so; the rest will try to reconnect.
+            await self._server.stop(2 if any(s.dismissed for s in self._seats.values()) else None)
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others, timeout=2)
+
+    def absent(self) -> list[str]:
+        return [name for name, seat in self._seats.items() if seat.holder is None]
+
+    def gather(self, sites: int) -> None:
+        for waited, remind in self._ticks():
+            absent = self.absent()
+            if len(self._seats) - len(absent) >= sites:
+                return
+            if self._stopping():
+                raise KeyboardInterrupt
+            if waited > self._deadlines.join:
+                raise TooFewSitesError(", ".join(absent))
+            if remind:
+                self._on_wait(absent, None, waited)
+            if arrival := self._next_arrival():
+                self._backlog.append(arrival)
+
+    def exchange(
+        self, requests: Mapping[str, Packet], leg: Leg | None, payload_limit: int
+    ) -> Iterator[tuple[str, Packet]]:
+        limit = payload_limit + MAX_ENVELOPE
+        due = {site: Request(packet, limit) for site, packet in requests.items()}
+        seconds = self._deadlines.training if leg is Leg.KEYS else self._deadlines.leg
+        self._loop.call_soon_threadsafe(self._post, dict(due))
+        try:
+            for waited, remind in self._ticks():
+                awaited = [site for site in due if self._may_answer(site)]
+                # What has already arrived counts, however long we took to fold the others.
+                pending = self._backlog or not self._service.arrivals.empty()
+                if not due or (not pending and (not awaited or waited > seconds)):
+                    return
+                if remind and awaited:
+                    self._on_wait(awaited, leg, waited)
+                arrival = self._backlog.pop(0) if self._backlog else self._next_arrival()
+                if arrival is None:
+                    continue
+                if due.get(arrival.site) is arrival.request:
+                    del due[arrival.site]
+                if packet := arrival.packet:
+                    try:
+                        yield arrival.site, packet
+                    finally:
+                        self._loop.call_soon_threadsafe(self.spool.release, packet.size)
+                del arrival, packet
+        finally:
+            self._loop.call_soon_threadsafe(self._post, dict.fromkeys(due))
+
+    def dismiss(self, sites: Collection[str]) -> None:
+        """End these sites' streams cleanly: their farewells are on record."""
+
+        def mark() -> None:
+            for site in sites:
+                self._seats[site].dismissed = True
+                self._seats[site].changed.set()
+
+        self._loop.call_soon_threadsafe(mark)
+
+    def _post(self, requests: Mapping[str, Request | None]) -> None:
+        for site, request in requests.items():
+            self._seats[site].request = request
+            self._seats[site].changed.set()
+
+    def _may_answer(self, site: str) -> bool:
+        seat = self._seats[site]
+        return bool(seat.holder) or time.monotonic() - seat.left_at < self._deadlines.reconnect
+
+    def _next_arrival(self) -> Arrival | None:
+        with suppress(queue.Empty):
+            arrival = self._service.arrivals.get(timeout=_POLL)
+            if isinstance(arrival, OSError):
+                raise arrival
+            return arrival
+        return None
+
+    @staticmethod
+    def _ticks() -> Iterator[tuple[float, bool]]:
+        """The seconds waited so far, and whether it is time to say so: ever less often."""
+        started, reminder = time.monotonic(), float(_SECONDS_BETWEEN_REMINDERS)
+        while True:
+            waited = time.monotonic() - started
+            remind = waited >= reminder
+            if remind:
+                reminder = waited + min(waited, 60)
+            yield waited, remind

@@ -1,0 +1,180 @@
+"""The coordinator's end of each site's stream. All of this runs on one event loop."""
+
+import asyncio
+import logging
+import queue
+import time
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+
+import grpc
+import msgspec
+from grpc import StatusCode
+
+from protocols.errors import ViolationError
+from protocols.messages import WIRE_VERSION
+from protocols.rpc import frames
+from protocols.rpc.admission import Admission, Context
+from protocols.rpc.frames import Deadlines, Hello, Welcome
+from protocols.rpc.spool import Spool
+from protocols.wire import Packet
+
+log = logging.getLogger("secure_fed")
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    packet: Packet
+    answer_limit: int
+
+
+@dataclass
+class Arrival:
+    """The outcome of a request. `packet` is None if the site broke the framing."""
+
+    site: str
+    request: Request
+    packet: Packet | None
+
+
+@dataclass
+class Seat:
+    """A site's place. Its request stays until answered or withdrawn, across reconnections."""
+
+    request: Request | None = None
+    dismissed: bool = False
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    holder: "tuple[str, asyncio.Task[None]] | None" = None  # the process, and its stream
+    left_at: float = field(default_factory=time.monotonic)
+
+
+class _HungUpError(Exception):
+    pass
+
+
+class Service:
+    def __init__(
+        self,
+        seats: Mapping[str, Seat],
+        admission: Admission,
+        spool: Spool,
+        study: str,
+        welcome: Welcome,
+        deadlines: Deadlines,
+    ) -> None:
+        self._seats, self._admission, self._spool = seats, admission, spool
+        self._study, self._welcome, self._silence = study, welcome, deadlines.silence
+        # To the coordinator's thread. None only wakes it, to look at the seats again.
+        self.arrivals: queue.SimpleQueue[Arrival | OSError | None] = queue.SimpleQueue()
+
+    async def connect(self, _: object, context: Context) -> None:
+        name = await self._admission.admit(context)
+        try:
+            hello = frames.parse(await self._read(context, self._silence), Hello)
+            await self._check(context, name, hello)
+            if hello.probe:
+                await self._write(context, msgspec.msgpack.encode(self._welcome))
+            else:
+                await self._hold_seat(context, name, hello.process)
+        except ViolationError as violation:
+            await self._admission.refuse(context, name, StatusCode.INVALID_ARGUMENT, str(violation))
+        except TimeoutError:
+            reason = f"a message stood still for {self._silence:g} s"
+            await self._admission.refuse(context, name, StatusCode.DEADLINE_EXCEEDED, reason)
+        except _HungUpError:
+            context.set_code(StatusCode.ABORTED)
+        except OSError as error:  # our disk, not their fault: the run must stop
+            self.arrivals.put(error)
+            context.set_code(StatusCode.UNAVAILABLE)
+
+    async def _check(self, context: Context, name: str, hello: Hello) -> None:
+        status, reason = StatusCode.FAILED_PRECONDITION, None
+        if hello.version != WIRE_VERSION:
+            reason = (
+                f"it speaks wire version {hello.version}, and the coordinator {WIRE_VERSION}; "
+                f"install secure-fed {self._welcome.release}"
+            )
+        elif hello.study != self._study:
+            reason = (
+                f"its study's digest is {hello.study[:16]}, and the coordinator's "
+                f"{self._study[:16]}; use the same study file on both sides"
+            )
+        elif hello.probe:
+            return
+        elif name not in self._seats:
+            status, reason = StatusCode.PERMISSION_DENIED, "it is not a site; use a site's identity"
+        elif (holder := self._seats[name].holder) and holder[0] != hello.process:
+            status = StatusCode.ALREADY_EXISTS
+            reason = "another process is connected with the same identity; stop one of them"
+        if reason:
+            await self._admission.refuse(context, name, status, reason)
+
+    async def _hold_seat(self, context: Context, name: str, process: str) -> None:
+        seat, task = self._seats[name], asyncio.current_task()
+        assert task is not None
+        if seat.holder:  # this process again: it has noticed a dead link before we did
+            seat.holder[1].cancel()
+        seat.holder = process, task
+        self._announce(name, "connected")
+        try:
+            await self._write(context, msgspec.msgpack.encode(self._welcome))
+            while not seat.dismissed:
+                if seat.request is None:
+                    seat.changed.clear()
+                    await seat.changed.wait()
+                else:
+                    await self._serve(context, name, seat, seat.request)
+        finally:
+            if seat.holder == (process, task):
+                seat.holder, seat.left_at = None, time.monotonic()
+                self._announce(name, "finished" if seat.dismissed else "disconnected")
+
+    async def _serve(self, context: Context, name: str, seat: Seat, request: Request) -> None:
+        for frame in frames.frames_of(request.packet):
+            await self._write(context, frame)
+        try:
+            # No limit on the wait for an answer to begin: the site is training.
+            size = frames.announced_size(await self._read(context, None), request.answer_limit)
+            wire = await self._spool.store(size, self._chunks(context, size))
+            try:
+                packet = Packet.parse(wire)
+            except ViolationError:
+                self._spool.release(size)
+                raise
+        except ViolationError:
+            self._deliver(seat, Arrival(name, request, None))
+            raise
+        self._deliver(seat, Arrival(name, request, packet))
+
+    def _deliver(self, seat: Seat, arrival: Arrival) -> None:
+        if seat.request is arrival.request:
+            seat.request = None
+        self.arrivals.put(arrival)
+
+    async def _chunks(self, context: Context, left: int) -> AsyncIterator[bytes]:
+        while left:
+            chunk = frames.checked_chunk(await self._read(context, self._silence), left)
+            left -= len(chunk)
+            yield chunk
+
+    async def _read(self, context: Context, seconds: float | None) -> bytes:
+        async with asyncio.timeout(seconds):
+            frame = await context.read()
+        if not isinstance(frame, bytes):
+            raise _HungUpError
+        return frame
+
+    async def _write(self, context: Context, frame: bytes) -> None:
+        try:
+            async with asyncio.timeout(self._silence):
+                await context.write(frame)
+        except grpc.aio.BaseError:
+            raise _HungUpError from None
+
+    def _announce(self, name: str, event: str) -> None:
+        count = sum(seat.holder is not None for seat in self._seats.values())
+        extra = {"event": event, "site": name, "connected": count}
+        log.info(
+            "%s %s; %d of %d sites are here", name, event, count, len(self._seats), extra=extra
+        )
+        self.arrivals.put(None)

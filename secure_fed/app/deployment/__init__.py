@@ -1,0 +1,1 @@
+"""The commands with which organisations run a study between them."""

@@ -1,0 +1,190 @@
+"""`secure-fed doctor`: try everything that a run will need, and name what is wrong."""
+
+import os
+import shutil
+import socket
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from importlib.metadata import version
+from pathlib import Path
+
+from clients.dataset import load_site_data
+from clients.policy import load_policy
+from coordinator.dataset import load_coordinator_data
+from protocols.identity import Card, Identity
+from protocols.messages import COORDINATOR, WIRE_VERSION
+from protocols.rpc.dialer import Dialer, RefusedError
+from protocols.rpc.route import Address, Route, RouteError
+from secure_fed.errors import InputError, SecureFedError
+from secure_fed.identities import load_identity
+from secure_fed.schedule import largest_request, steps_of
+from secure_fed.study import roster
+from secure_fed.study.settings import Settings
+
+_SOON = timedelta(days=30)
+_NETWORK_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class Symptoms:
+    """The options that the `site` or `coordinator` command will be given."""
+
+    identity: Path
+    out: Path
+    data: Path | None
+    policy: Path | None
+    route: Route | None
+    listen: Address
+    spool_bytes: int
+
+
+class Doctor:
+    def __init__(self, settings: Settings, given: Symptoms) -> None:
+        self._settings, self._given = settings, given
+        self._failed: list[str] = []
+        self._identity: Identity | None = None
+        self._cards: Mapping[str, Card] = {}
+
+    def examine(self) -> None:
+        self._check("study", self._study)
+        self._check("identity", self._load_identity)
+        if identity := self._identity:
+            if self._check("pins", lambda: self._pins(identity)):
+                self._check("expiry", lambda: self._expiry(identity.card))
+            if identity.card.name == COORDINATOR:
+                self._check("data", self._coordinator_data)
+                self._check("port", self._can_listen)
+            else:
+                self._check("policy", self._policy)
+                self._check("data", lambda: self._site_data(identity.card.name))
+                self._network(identity)
+        self._check("disk space", self._disk)
+        if self._failed:
+            raise SecureFedError(
+                f"these checks failed: {', '.join(self._failed)}; mend them as told"
+            )
+
+    def _say(self, verdict: str, name: str, text: str) -> None:
+        print(f"{verdict:<5} {name:<13} {text}", flush=True)
+        if verdict == "FAIL" and name not in self._failed:
+            self._failed.append(name)
+
+    def _check(self, name: str, check: Callable[[], str | None]) -> bool:
+        """A check returns what it found, or None if it has spoken for itself."""
+        try:
+            if found := check():
+                self._say("ok", name, found)
+        except (SecureFedError, OSError) as error:
+            for line in str(error).splitlines():
+                self._say("FAIL", name, line)
+            return False
+        return True
+
+    def _study(self) -> str:
+        roster.check_deployable(self._settings)
+        return f"digest {self._settings.digest().hex()}"
+
+    def _load_identity(self) -> str:
+        self._identity = load_identity(self._given.identity)
+        card = self._identity.card
+        if card.name != COORDINATOR and not os.access(self._given.identity, os.W_OK):
+            raise InputError(f"{self._given.identity} must be writable, to list the runs joined")
+        return f"{card.name}, {card.fingerprint}"
+
+    def _pins(self, identity: Identity) -> str:
+        cards = roster.pinned_cards(self._settings)
+        roster.check_pinned(identity, cards)
+        self._cards = cards
+        return f"all {len(cards)} parties are pinned, this one among them"
+
+    def _expiry(self, own: Card) -> str | None:
+        roster.check_current(own, self._cards[COORDINATOR])
+        first = min(self._cards.values(), key=lambda card: card.expires)
+        text = f"the first card to expire is {first.name}'s, on {first.expires:%Y-%m-%d}"
+        self._say("warn" if first.expires < datetime.now(UTC) + _SOON else "ok", "expiry", text)
+        return None
+
+    def _policy(self) -> str:
+        load_policy(self._given.policy).check(self._settings)
+        return f"{self._given.policy or 'the default policy'} allows this study"
+
+    def _site_data(self, name: str) -> str | None:
+        if self._given.data is None or name not in self._settings.sites:
+            self._say("skip", "data", "give --data, with the identity of one of the study's sites")
+            return None
+        data = load_site_data(self._settings, name, self._given.data)
+        return f"{len(data.train) + len(data.held_out):,} rows fit the study"
+
+    def _coordinator_data(self) -> str:
+        data = load_coordinator_data(self._settings)
+        rows = 0 if data.target is None else len(data.target)
+        return f"{rows:,} target rows fit the study; scores will come from: {data.source}"
+
+    def _can_listen(self) -> str:
+        address = self._given.listen
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        try:
+            socket.create_server((address.host, address.port), family=family).close()
+        except OSError as error:
+            raise InputError(f"cannot listen on {address} ({error}); check --listen") from None
+        return f"{address} is free"
+
+    def _network(self, identity: Identity) -> None:
+        route = self._given.route
+        if route is None or not self._cards:
+            self._say("skip", "network", "give --coordinator, with an identity that the study pins")
+            return
+        found = {
+            "name look-up": f"{(route.proxy or route.coordinator).host} resolves",
+            "port": f"{route.coordinator} answers",
+            "proxy": f"{route.proxy} gives a tunnel" if route.proxy else "none is used",
+            "TLS": "the coordinator shows the pinned certificate",
+        }
+        set_here = [key for key in os.environ if key.lower() in ("http_proxy", "https_proxy")]
+        if set_here and not route.proxy:
+            del found["proxy"]
+            self._say("warn", "proxy", f"{set_here[0]} is set, and is ignored; --proxy uses one")
+        try:
+            route.check(self._cards[COORDINATOR], _NETWORK_SECONDS)
+        except RouteError as fault:
+            if fault.stage != "name look-up":
+                self._say("ok", "name look-up", found["name look-up"])
+            self._say("FAIL", fault.stage, str(fault))
+            return
+        for name, text in found.items():
+            self._say("ok", name, text)
+        self._admission(identity, route)
+
+    def _admission(self, identity: Identity, route: Route) -> None:
+        digest, deadlines = self._settings.digest().hex(), roster.deadlines(self._settings)
+        try:
+            welcome = Dialer(identity, self._cards[COORDINATOR], route, digest, deadlines).probe()
+        except RefusedError as refusal:
+            causes = {"wire version": "versions", "digest": "study digest", "certificate": "pins"}
+            name = next((v for k, v in causes.items() if k in str(refusal)), "admission")
+            self._say("FAIL", name, str(refusal))
+            return
+        self._say("ok", "study digest", "the coordinator accepts this card, and has the same study")
+        own = version("secure-fed")
+        text = f"wire version {WIRE_VERSION}; secure-fed {own} here, {welcome.release} there"
+        self._say("ok" if own == welcome.release else "warn", "versions", text)
+
+    def _disk(self) -> str:
+        settings, out = self._settings, self._given.out.absolute()
+        folder = next(path for path in (out, *out.parents) if path.exists())
+        segments = sum(len(step.segments) for step in steps_of(settings))
+        log = settings.rounds * (200 * segments + len(steps_of(settings)) * 10_000)
+        needed = 2 * largest_request(settings) + log
+        if self._identity and self._identity.card.name == COORDINATOR:
+            sites, model = len(settings.sites), largest_request(settings)
+            needed += sites * log + model + max(model, min(self._given.spool_bytes, sites * model))
+        free = shutil.disk_usage(folder).free
+        text = (
+            f"{folder} has {free / 1e6:,.0f} MB free, and the run needs about {needed / 1e6:,.0f}"
+        )
+        if not os.access(folder, os.W_OK):
+            raise InputError(f"{folder} cannot be written; choose another --out")
+        if free < needed:
+            raise InputError(f"{text}; free some, or choose another --out")
+        return text

@@ -1,0 +1,46 @@
+"""`secure-fed enroll`: pin cards in a study file, keeping its comments."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from protocols.messages import COORDINATOR
+from secure_fed.errors import Problems
+from secure_fed.identities import load_card
+from secure_fed.storage import write_bytes
+from secure_fed.study import roster
+from secure_fed.study.study import Study
+
+
+def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
+    """Returns what to tell the user."""
+    pins, problems, lines = roster.pins(Study.load(study)._settings), Problems(), []
+    document: Any = tomlkit.parse(study.read_text(encoding="utf-8-sig"))
+    for path in cards:
+        with problems.gather():
+            card = load_card(path)
+            roster.check_current(card)
+            if card.name not in pins:
+                problems.add(
+                    f"{path} is the card of {card.name!r}, and {study} has no such site; "
+                    "add a section for it under [sites], with its rows"
+                )
+            elif pins[card.name] not in (None, card.pin) and not replace:
+                problems.add(
+                    f"{study} pins another card for {card.name}; add --replace to change it"
+                )
+            else:
+                if card.name == COORDINATOR:
+                    document.setdefault(COORDINATOR, tomlkit.table())["card"] = card.pin
+                else:
+                    document["sites"][card.name]["card"] = card.pin
+                pins[card.name] = card.pin
+                lines.append(f"Pinned {card.fingerprint}  {card.name}")
+    problems.raise_any()
+    write_bytes(study, tomlkit.dumps(document).encode())
+    lines.append("Confirm each fingerprint with its owner, by another way than the card came.")
+    if unpinned := [name for name, pin in pins.items() if pin is None]:
+        return [*lines, f"Still to enrol: {', '.join(unpinned)}"]
+    return [*lines, f"Study digest: {Study.load(study).digest}"]

@@ -1,0 +1,54 @@
+"""What a deployed coordinator tells its operator, as log lines."""
+
+import logging
+import time
+
+from coordinator.checkpoint import RoundRecord, StepRecord
+from coordinator.monitor import Monitor
+from protocols.messages import Leg
+from secure_fed.app.progress import duration
+
+log = logging.getLogger("secure_fed")
+
+
+class StatusLog(Monitor):
+    def __init__(self, rounds: int) -> None:
+        self._rounds = rounds
+        self._first: tuple[int, float] | None = None  # the first round here, and when it began
+        self._at: dict[str, object] = {}
+        self._heading = "before round 1"
+
+    def stage_started(self, round_: int, name: str) -> None:
+        self._first = self._first or (round_, time.monotonic())
+        self._at = {"round": round_, "step": name}
+        self._heading = f"round {round_}/{self._rounds}, {name}"
+        log.info("%s", self._heading, extra={"event": "step", **self._at})
+
+    def waiting(self, sites: list[str], leg: Leg | None, seconds: float) -> None:
+        log.info(
+            "%s: waiting %s for %s%s",
+            *(self._heading, duration(seconds), ", ".join(sites), f" ({leg} leg)" if leg else ""),
+            extra={"event": "waiting", "sites": sites, "leg": leg, **self._at},
+        )
+
+    def stage_finished(self, record: StepRecord) -> None:
+        for dropout in record.dropouts:
+            log.warning(
+                "%s: %s dropped out at the %s leg (%s)",
+                *(self._heading, dropout.site, dropout.leg, dropout.reason),
+                extra={"event": "dropout", "site": dropout.site, "leg": dropout.leg, **self._at},
+            )
+        if record.failure:
+            extra = {"event": "sum failed", **self._at}
+            log.warning("%s: the sum failed: %s", self._heading, record.failure, extra=extra)
+
+    def round_finished(self, record: RoundRecord) -> None:
+        assert self._first is not None
+        pace = (time.monotonic() - self._first[1]) / (record.round - self._first[0] + 1)
+        accuracy = "" if record.accuracy is None else f", accuracy {record.accuracy:.1%}"
+        log.info(
+            "round %d/%d is done%s; about %s left",
+            *(record.round, self._rounds, accuracy, duration(pace * (self._rounds - record.round))),
+            extra={"event": "round", "round": record.round, "accuracy": record.accuracy},
+        )
+        self._heading, self._at = f"after round {record.round}", {}

@@ -1,0 +1,83 @@
+"""What a deployment needs of a study: a pinned card for each party, and real protection."""
+
+from collections.abc import Mapping
+
+from protocols.identity import Card, Identity
+from protocols.messages import COORDINATOR
+from protocols.rpc.frames import Deadlines
+from protocols.wire import RunContext
+from secure_fed.errors import InputError, Problems
+from secure_fed.study.settings import Settings
+
+
+def pins(settings: Settings) -> dict[str, str | None]:
+    return {COORDINATOR: settings.coordinator.card} | {n: s.card for n, s in settings.sites.items()}
+
+
+def pinned_cards(settings: Settings) -> dict[str, Card]:
+    problems, cards = Problems(), {}
+    if unpinned := [name for name, pin in pins(settings).items() if pin is None]:
+        problems.add(f"the study pins no card for {', '.join(unpinned)}; run `secure-fed enroll`")
+    for name, pin in pins(settings).items():
+        try:
+            if pin is not None:
+                cards[name] = Card.from_pin(pin)
+        except ValueError:
+            problems.add(f"the study's card for {name} is damaged; enrol it again with --replace")
+    for name, card in cards.items():
+        if card.name != name:
+            problems.add(f"the study pins {card.name!r}'s card for {name}; enrol the right one")
+    if len({card.signing_key.public_bytes_raw() for card in cards.values()}) < len(cards):
+        problems.add("two of the study's cards have the same key; each party needs its own")
+    problems.raise_any()
+    return cards
+
+
+def check_pinned(identity: Identity, cards: Mapping[str, Card]) -> None:
+    own = identity.card
+    if own.name not in cards:
+        raise InputError(f"the study has no party {own.name!r}; check the study and --identity")
+    if cards[own.name].der != own.der:
+        raise InputError(
+            f"the study pins {cards[own.name].fingerprint} for {own.name}, but this identity is "
+            f"{own.fingerprint}; have this card enrolled, or give the enrolled --identity"
+        )
+
+
+def check_current(*cards: Card) -> None:
+    stale = [
+        f"{card.name}'s card is valid from {card.certificate.not_valid_before_utc:%Y-%m-%d} and "
+        f"expires on {card.expires:%Y-%m-%d}; check the clock, or make and enrol a new identity"
+        for card in cards
+        if not card.is_current()
+    ]
+    if stale:
+        raise InputError(*stale)
+
+
+def check_deployable(settings: Settings) -> None:
+    problems = Problems()
+    if settings.aggregation.backend == "plain":
+        problems.add("aggregation.backend is plain, which shows each site's update; use masked")
+    if settings.data.kind == "table" and not settings.data.reviewed:
+        problems.add(
+            "data.reviewed is false, so the study's ranges and categories may reveal data; "
+            "have them checked, and then set it to true"
+        )
+    problems.raise_any()
+
+
+def run_context(study_digest: str, run: str, cards: Mapping[str, Card]) -> RunContext:
+    keys = {name: card.signing_key for name, card in cards.items()}
+    return RunContext(bytes.fromhex(study_digest), run, keys)
+
+
+def deadlines(settings: Settings) -> Deadlines:
+    given = settings.deployment
+    return Deadlines(
+        join=given.join_seconds,
+        training=given.training_seconds,
+        leg=given.leg_seconds,
+        reconnect=given.reconnect_seconds,
+        keepalive=given.keepalive_seconds,
+    )

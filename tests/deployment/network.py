@@ -1,0 +1,121 @@
+"""The real transport within one process, and a relay on loopback that can fail."""
+
+import socket
+import threading
+from contextlib import suppress
+
+import numpy as np
+
+from protocols.fixed_point import Contribution, Layout, Segment
+from protocols.identity import Identity
+from protocols.local import LocalSum
+from protocols.masked import MASKED
+from protocols.messages import COORDINATOR
+from protocols.rpc.dialer import Dialer, UnreachableError
+from protocols.rpc.frames import Deadlines, Welcome
+from protocols.rpc.route import Address, Route
+from protocols.rpc.server import Server
+
+STUDY = "ab" * 32
+DEADLINES = Deadlines(join=30, training=60, leg=60, reconnect=20, keepalive=1)
+
+
+def local_sum(size, names="abcd", backend=MASKED):
+    rng, layout = np.random.default_rng(0), Layout([Segment("x", (size,), 1.0)], len(names))
+    values = {name: Contribution(layout, {"x": rng.random(size, np.float32)}) for name in names}
+    return LocalSum(values, backend, 3, {})
+
+
+class Network:
+    def __init__(self, folder, names="abcd", deadlines=DEADLINES, spool=2**30, identities=None):
+        made = {name: Identity.generate(name, 1) for name in (COORDINATOR, *names)}
+        self.identities, self.names, self.deadlines = made | (identities or {}), names, deadlines
+        self.cards = {name: identity.card for name, identity in self.identities.items()}
+        self.server = Server(
+            self.identities[COORDINATOR],
+            self.cards,
+            STUDY,
+            Welcome("0" * 32, "1"),
+            deadlines,
+            folder,
+            spool,
+        )
+        self.address = Address("127.0.0.1", self.server.listen("127.0.0.1:0"))
+        self._threads, self._closed = [], False
+
+    def dialer(self, who, route=None, study=STUDY):
+        identity = self.identities[who] if isinstance(who, str) else who
+        route = route or Route(self.address)
+        return Dialer(identity, self.cards[COORDINATOR], route, study, self.deadlines)
+
+    def join(self, handlers, routes=None):
+        def serve(name):
+            with suppress(UnreachableError):
+                dialer = self.dialer(name, (routes or {}).get(name))
+                dialer.serve(lambda _: handlers[name], 2**30, lambda: 0 if self._closed else 60)
+
+        for name in handlers:
+            self._threads.append(threading.Thread(target=serve, args=(name,), daemon=True))
+            self._threads[-1].start()
+        self.server.gather(len(self._threads))
+
+    def close(self):
+        self._closed = True
+        self.server.dismiss(self.names)
+        self.server.close()
+        for thread in self._threads:
+            thread.join(10)
+
+
+class Relay:
+    """Passes TCP on to `target`. Once, after `after` bytes from the site, it cuts or goes silent.
+
+    As a `proxy`, it first takes an HTTP CONNECT.
+    """
+
+    def __init__(self, target, fault=None, after=0, *, proxy=False):
+        self._target, self._fault, self._after, self._proxy = target, fault, after, proxy
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.address = Address(*self._listener.getsockname())
+        self.connections, self.failed, self._sockets = 0, False, [self._listener]
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                if self._proxy:
+                    request = b""
+                    while not request.endswith(b"\r\n\r\n"):
+                        request += near.recv(1)
+                    near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+                far, dead = (
+                    socket.create_connection(("127.0.0.1", self._target.port)),
+                    threading.Event(),
+                )
+                self.connections += 1
+                self._sockets += [near, far]
+                for ends in ((near, far, dead, True), (far, near, dead, False)):
+                    threading.Thread(target=self._pump, args=ends, daemon=True).start()
+
+    def _pump(self, source, sink, dead, upward):
+        with suppress(OSError):
+            while data := source.recv(65_536):
+                self._after -= len(data) * upward
+                if self._fault and self._after < 0 and not self.failed:
+                    self.failed = True
+                    if self._fault == "cut":
+                        break
+                    dead.set()
+                if not dead.is_set():
+                    sink.sendall(data)
+        if not dead.is_set():  # a silent link does not even pass on a close
+            for end in (source, sink):
+                with suppress(OSError):
+                    end.shutdown(socket.SHUT_RDWR)
+
+    def close(self):
+        for end in self._sockets:
+            with suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+            end.close()
