@@ -21,7 +21,7 @@ from secure_fed.identities import create_identity, load_card
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["torch._dynamo", "clients.agent", "coordinator.service", "secure_fed.app.runs", __name__]
+    ["torch._dynamo", "clients.agent", "coordinator.service", "secure_fed.app.runs"]
 )
 
 
@@ -124,6 +124,13 @@ class Deployment:
         path = self.folder / party / "log.txt"
         lines = path.read_text().splitlines() if path.exists() else []
         return [json.loads(line) for line in lines]
+
+    def await_event(self, party, event, count=1):
+        deadline = time.monotonic() + 40
+        while sum(line.get("event") == event for line in self.log(party)) < count:
+            if time.monotonic() > deadline or not self.processes[party].is_alive():
+                raise TimeoutError(f"{party} has not logged {event}: {self.log(party)}")
+            time.sleep(0.05)
 
     def metrics(self):
         return json.loads((self.out(COORDINATOR) / "metrics.json").read_text())

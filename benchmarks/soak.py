@@ -75,8 +75,10 @@ def soak(folder, method, backend, kills, rng):
     faults = deployment.faults() + [f"{p} ended with {s}" for p, s in statuses.items() if s]
     entries = sum(len(deployment.entries(site)) for site in deployment.sites)
     print(
-        f"{method}, {backend}: {done} kills ({deployment.restarts[COORDINATOR]} of the coordinator), "
-        f"{opened} sums opened, {wrong} wrong, {entries} ledger entries, faults: {faults or 'none'}",
+        f"{method}, {backend}: {done} kills "
+        f"({deployment.restarts[COORDINATOR]} of the coordinator), "
+        f"{opened} sums opened, {wrong} wrong, "
+        f"{entries} ledger entries, faults: {faults or 'none'}",
         flush=True,
     )
     return done, wrong + len(faults) + (opened == 0)

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from secure_fed.app import cli
+from secure_fed.app import cli, logs
 from tests import examples
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -32,6 +32,7 @@ def command(monkeypatch, capsys, tmp_path):
         capsys.readouterr()
         with pytest.raises(SystemExit) as stopped:
             cli.main()
+        logs.configure()  # a service's log format must not outlive its test
         return stopped.value.code, *capsys.readouterr()
 
     return run

@@ -4,7 +4,6 @@ import io
 import json
 import re
 import socket
-import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -142,8 +141,7 @@ def test_doctor_names_each_cause(command, table_study, tmp_path, monkeypatch):
     assert command("doctor", *deployment.arguments(COORDINATOR)[1:-1])[0] == 0
     deployment.start(COORDINATOR)
     try:
-        while not deployment.log(COORDINATOR):
-            time.sleep(0.05)
+        deployment.await_event(COORDINATOR, "listening")
         assert failures() == []
         assert failures("--set", "rounds=7") == ["study digest"]
         assert failures("--data", "study.toml") == ["data"]

@@ -5,7 +5,6 @@ import resource
 import signal
 import subprocess
 import sys
-import time
 from functools import partial
 from pathlib import Path
 
@@ -117,8 +116,7 @@ def test_a_second_run_needs_a_second_approval(tmp_path):
         assert "a second run" in deployment.log("a")[-1]["message"]
         # Approved again it joins, but from one folder only.
         deployment.start("a", "--out", tmp_path / "approved again")
-        while deployment.log("a")[-1]["event"] != "connected":
-            time.sleep(0.05)
+        deployment.await_event("a", "connected", count=2)
         deployment.processes["a"].kill()
         (site := deployment.start("a", "--out", tmp_path / "a third")).join(30)
         assert "has already joined run" in deployment.log("a")[-1]["message"]
