@@ -64,7 +64,7 @@ class Agent:
         with problems.gather():
             self._approval = find_approval(setup.out, self.name, settings)
         problems.raise_any()
-        self._handler: Handler | None = None
+        self._site: Site | None = None
 
     def run(self, approve: Callable[[], None]) -> None:
         """`approve` asks the operator, and raises unless they agree. It is asked once a run."""
@@ -89,13 +89,14 @@ class Agent:
             self._identity, self.cards[COORDINATOR], setup.route, study_digest, deadlines
         )
         has_model = (setup.out / MODEL_FILE).exists
-        try:
+
+        def patience() -> float:
+            self._check_not_ended()
             # With the model in hand, all that is left is to see our farewell recorded.
-            dialer.serve(
-                join,
-                largest_request(self._settings),
-                patience=lambda: deadlines.reconnect if has_model() else deadlines.join,
-            )
+            return deadlines.reconnect if has_model() else deadlines.join
+
+        try:
+            dialer.serve(join, largest_request(self._settings), patience)
         except RefusedError as refusal:
             raise SecureFedError(str(refusal)) from None
         except UnreachableError as error:
@@ -107,7 +108,7 @@ class Agent:
     def _join(self, welcome: Welcome, data: SiteData, stack: ExitStack) -> Handler:
         settings, setup, name = self._settings, self._setup, self.name
         binding = bind_to_run(setup.out, setup.identity, welcome.run)
-        if self._handler is None:
+        if self._site is None:
             context = roster.run_context(binding.study_digest, welcome.run, self.cards)
             key = self._identity.signing_key
             gate = Gate(setup.out, settings, context, name, key, durable=True, policy=setup.policy)
@@ -116,7 +117,7 @@ class Agent:
             method = METHODS[settings.method](
                 settings, name, data, SgdTrainer(settings, name, None)
             )
-            self._handler = Site(
+            self._site = Site(
                 setup.out,
                 settings,
                 context,
@@ -124,5 +125,13 @@ class Agent:
                 gate,
                 method.contribute,
                 keep_model=lambda model: write_bytes(setup.out / MODEL_FILE, model),
-            ).handle
-        return self._handler
+            )
+        self._check_not_ended()
+        return self._site.handle
+
+    def _check_not_ended(self) -> None:
+        if self._site and self._site.ended:
+            raise SecureFedError(
+                "this site was asked to open something that was not the survivors' sum, so the "
+                "run is over; ask the coordinator's operator why before you approve another"
+            )

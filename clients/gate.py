@@ -13,6 +13,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from clients.policy import Policy
+from protocols.backends import for_groups
 from protocols.chain import ChainLog, Entry, Header
 from protocols.errors import Code, ViolationError
 from protocols.messages import (
@@ -33,7 +34,7 @@ from secure_fed.study.settings import Settings
 
 LEDGER_FILE = "ledger.sqlite"
 
-# kind of message -> (what it holds, how that is protected). Only an upload depends on the data.
+# kind of message -> (what it holds, how that is protected). Only an upload is this site's data.
 _CONTENTS: dict[type[Body], tuple[str, str]] = {
     Keys: ("public keys for one sum", "public"),
     Shares: ("secret shares, one box for each peer", "sealed"),
@@ -43,6 +44,14 @@ _CONTENTS: dict[type[Body], tuple[str, str]] = {
     Refusal: ("fixed code", "public"),
     Farewell: ("head of this ledger", "public"),
 }
+_CKKS_CONTENTS: dict[type[Body], tuple[str, str]] = {
+    Shares: ("the CKKS key, if this site deals it, sealed for its peers", "sealed"),
+    Reveal: ("the survivors' total, rounded and checked against their tags", "sum"),
+}
+
+
+def _particular(planned: PlannedSum | None) -> dict[type[Body], tuple[str, str]]:
+    return _CKKS_CONTENTS if planned and planned.backend.name == "ckks" else {}
 
 
 class Gate:
@@ -110,14 +119,20 @@ class Gate:
         kind = type(outgoing.body)
         if kind not in _CONTENTS:
             raise ViolationError(Code.POLICY, f"a site does not send {kind.__name__}")
-        if len(outgoing.payload.data) and kind not in (Receipt, Reveal):
+        if (
+            outgoing.payload.data
+            and kind not in (Receipt, Reveal)
+            and kind not in _particular(planned)
+        ):
             raise ViolationError(Code.POLICY, f"{kind.__name__} carries no payload")
         if kind in (Refusal, Farewell):
             return
         step, aggregation = self._schedule.step(position), self._settings.aggregation
         if planned is None or planned.spec.layout.segments not in (step.segments, step.by_group):
             raise ViolationError(Code.POLICY, f"the fields are not those of the step {step.name}")
-        if planned.backend.name != aggregation.backend:
+        grouped = planned.spec.layout.segments == step.by_group
+        allowed = for_groups(aggregation.backend) if grouped else aggregation.backend
+        if planned.backend.name != allowed:
             raise ViolationError(Code.POLICY, f"the study does not allow {planned.backend.name}")
         if self._policy and (objection := self._policy.objection_to(self._settings, planned)):
             raise ViolationError(Code.POLICY, objection)
@@ -135,7 +150,7 @@ def _describe(
     if isinstance(body, Receipt) and planned:
         segments = planned.spec.layout.segments
         return [{"name": s.name, "shape": s.shape} for s in segments], planned.backend.name
-    name, protection = _CONTENTS[type(body)]
+    name, protection = (_CONTENTS | _particular(planned))[type(body)]
     if isinstance(body, Refusal):
         name = f"{name}: {body.code}"
     return [

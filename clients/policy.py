@@ -6,6 +6,7 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field, ValidationError
 
+from protocols.backends import for_groups
 from secure_fed.errors import InputError
 from secure_fed.schedule import PlannedSum, steps_of
 from secure_fed.study.checks import explain
@@ -13,7 +14,7 @@ from secure_fed.study.settings import Method, Section, Settings
 from secure_fed.study.study import read_toml
 
 Release = Literal["update", "agreement", "scores", "centroids", "heads", "evaluation"]
-Protected = Literal["masked"]  # no policy can allow `plain`
+Protected = Literal["masked", "ckks"]  # no policy can allow `plain`
 
 
 class Policy(Section):
@@ -27,17 +28,22 @@ class Policy(Section):
     def check(self, settings: Settings) -> None:
         """Refuse at the start a study that the gate would stop later."""
         steps = [step.name for step in steps_of(settings)]
-        if found := list(self._objections(settings, settings.aggregation.backend, steps)):
+        backends: set[str] = {settings.aggregation.backend}
+        if any(step.by_group for step in steps_of(settings)):
+            backends.add(for_groups(settings.aggregation.backend))
+        if found := list(self._objections(settings, backends, steps)):
             raise InputError(*(f"{line}; change the study, or the --policy file" for line in found))
 
     def objection_to(self, settings: Settings, planned: PlannedSum) -> str | None:
-        return next(self._objections(settings, planned.backend.name, [planned.step.name]), None)
+        return next(self._objections(settings, {planned.backend.name}, [planned.step.name]), None)
 
-    def _objections(self, settings: Settings, backend: str, steps: list[str]) -> Iterator[str]:
+    def _objections(
+        self, settings: Settings, backends: set[str], steps: list[str]
+    ) -> Iterator[str]:
         aggregation, refuses = settings.aggregation, "this site's policy does not allow"
         if settings.method not in self.methods:
             yield f"{refuses} the method {settings.method}"
-        if backend not in self.backends:
+        for backend in sorted(backends - set(self.backends)):
             yield f"{refuses} the back end {backend}"
         yield from (f"{refuses} the release {step}" for step in steps if step not in self.releases)
         if aggregation.threshold < self.min_threshold:

@@ -48,6 +48,10 @@ class Site:
         self._keep_model = keep_model
         self._refusals = self._farewells = 0
 
+    @property
+    def ended(self) -> bool:
+        return self._state.ended
+
     def handle(self, packet: Packet) -> Packet:
         position = self._state.position
         try:
@@ -55,6 +59,9 @@ class Site:
             position = incoming.message.position
             return self._answer(incoming)
         except ViolationError as violation:
+            if violation.code is Code.BAD_SUM:
+                self._state.ended, self._sum = True, None
+                self._state.save()
             self._refusals += 1
             if self._refusals > MAX_REFUSALS:
                 raise SecureFedError(
@@ -67,6 +74,8 @@ class Site:
 
     def _answer(self, incoming: Incoming) -> Packet:
         message = incoming.message
+        if self.ended:
+            raise ViolationError(Code.BAD_SUM, "the run ended when this site refused a total")
         if isinstance(message.body, Start):
             return self._start(message.position, message.body, incoming.payload)
         if isinstance(message.body, Finish):
@@ -74,7 +83,7 @@ class Site:
         if self._sum is None:
             raise ViolationError(Code.OUT_OF_ORDER, "this site is not in a sum")
         planned, machine = self._sum
-        answer = machine.receive(message)
+        answer = machine.receive(message, incoming.payload)
         return self._gate.send(message.position, answer, planned, machine.cohort)
 
     def _start(self, position: Position, start: Start, payload: memoryview) -> Packet:

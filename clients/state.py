@@ -16,9 +16,11 @@ class SiteState:
         self.position = Position(0, 0)  # the last sum begun; none up to it is ever begun again
         self.memory: Tensors = {}  # the method's own
         self.pending: Tensors = {}  # what joins `memory` if the sum at `position` opens with us
+        self.ended = False  # this site refused to open a total, and takes no further part
         if self._path.exists():
             tensors, notes = read_tensors(self._path, FORMAT)
             self.position = Position(*notes["position"])
+            self.ended = notes["ended"]
             for key, value in tensors.items():
                 group, name = key.split("/", 1)
                 (self.memory if group == "memory" else self.pending)[name] = value
@@ -33,5 +35,6 @@ class SiteState:
     def save(self) -> None:
         tensors = {f"memory/{name}": value for name, value in self.memory.items()}
         tensors |= {f"pending/{name}": value for name, value in self.pending.items()}
-        notes = {"format": FORMAT, "position": [self.position.round, self.position.step]}
+        position = [self.position.round, self.position.step]
+        notes = {"format": FORMAT, "position": position, "ended": self.ended}
         write_bytes(self._path, pack(tensors, notes), mode=0o600)

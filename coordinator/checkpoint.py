@@ -41,6 +41,7 @@ class Progress(Struct):
     round: int = 1
     stage: int = 0  # the next one to run
     failed_rounds: int = 0  # in a row
+    ended: str | None = None  # why the run may not go on
     steps: list[StepRecord] = []
     rounds: list[RoundRecord] = []
     scores: Scores | None = None  # the latest

@@ -20,6 +20,7 @@ from coordinator.metrics import METRICS_FILE, summarise
 from coordinator.monitor import Monitor
 from coordinator.sums import StageRound
 from coordinator.transcript import Transcript
+from protocols.errors import RunEndedError
 from protocols.link import Link
 from protocols.messages import COORDINATOR, Finish
 from protocols.transport import Transport
@@ -73,7 +74,17 @@ class Coordinator:
             while self._progress.round <= self._settings.rounds:
                 if self._monitor.stop_requested:
                     raise KeyboardInterrupt
-                self._run_stage(script[self._progress.stage], link, transcript)
+                if self._progress.ended:
+                    raise SecureFedError(
+                        f"the run has ended for good, since {self._progress.ended}; look for a "
+                        "faulty party, and start a new run"
+                    )
+                try:
+                    self._run_stage(script[self._progress.stage], link, transcript)
+                except RunEndedError as error:
+                    self._progress.ended = str(error)
+                    self._save()
+                    continue
                 self._progress.stage += 1
                 if self._progress.stage == len(script):
                     self._finish_round()

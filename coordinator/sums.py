@@ -11,7 +11,7 @@ from coordinator.checkpoint import Progress, StepRecord
 from coordinator.methods.base import Method, Sum
 from coordinator.transcript import Transcript
 from protocols.coordinator_sum import CoordinatorSum
-from protocols.errors import SumFailedError
+from protocols.errors import RunEndedError, SumFailedError
 from protocols.link import Link
 from secure_fed.schedule import Schedule, compose_broadcast
 
@@ -57,6 +57,8 @@ class StageRound:
         up, down = transcript.bytes_up, transcript.bytes_down
         try:
             total = self.link.conduct(machine, broadcast, self.progress.last_opened())
+        except RunEndedError:
+            raise
         except SumFailedError as error:
             record.failure = str(error)
             return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol
 
 from protocols.fixed_point import Contribution, Layout, Words
@@ -38,7 +39,7 @@ class SumSpec:
         if not least_threshold(sites) <= self.threshold <= sites:
             raise ValueError(f"a threshold of {self.threshold} is unsafe with {sites} sites")
 
-    @property
+    @cached_property
     def id(self) -> bytes:
         return self.context.sum_id(self.position)
 
@@ -48,24 +49,38 @@ class SiteHalf(Protocol):
 
     def public_keys(self) -> bytes: ...
 
-    def share(self, keys: Mapping[str, bytes]) -> dict[str, bytes]:
-        """A sealed box for each peer in `keys`."""
+    def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
+        """A sealed box for each peer in `keys`, and any bytes that are sealed for all of them."""
 
-    def protect(self, boxes: Mapping[str, bytes], contribution: Contribution) -> Buffer:
+    def protect(
+        self, boxes: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
+    ) -> Buffer:
         """The upload, given the box of each peer that is still there."""
 
-    def reveal(self, survivors: Sequence[str], dropped: Sequence[str]) -> bytes: ...
+    def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer: ...
 
 
 class CoordinatorHalf(Protocol):
     """The running total of one sum. A method that raises `ViolationError` has changed nothing."""
+
+    @property
+    def one_opener(self) -> bool:
+        """Whether one site opens the sum, in place of `threshold` sites together."""
 
     def payload_limit(self, leg: Leg) -> int:
         """The most bytes that a site's answer may carry."""
 
     def check_keys(self, public: bytes) -> None: ...
 
+    def take_shares(self, site: str, payload: memoryview, keys: Mapping[str, bytes]) -> None: ...
+
+    def relayed(self) -> Buffer:
+        """What goes to every site with its boxes."""
+
     def fold(self, upload: memoryview) -> None: ...
+
+    def to_open(self) -> Buffer:
+        """What goes with the request to open."""
 
     def check_reveal(self, reveal: memoryview, members: int) -> None: ...
 

@@ -6,7 +6,7 @@ Whoever has not given a valid answer when a leg closes is a dropout from then on
 from dataclasses import dataclass
 
 from protocols.backend import Backend, SumSpec
-from protocols.errors import Code, SumFailedError, ViolationError
+from protocols.errors import Code, RunEndedError, SumFailedError, ViolationError
 from protocols.fixed_point import Floats
 from protocols.messages import (
     LEG_OF,
@@ -25,7 +25,7 @@ from protocols.messages import (
     SurvivorList,
 )
 from protocols.site_sum import keys_digest, survivors_digest
-from protocols.wire import Incoming, Outgoing
+from protocols.wire import Incoming, Outgoing, Payload
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,7 @@ class CoordinatorSum:
         self._receipt: Receipt | None = None
         self._certificate = Certificate(spec.position, (), ())
         self._reveals: dict[str, bytes] = {}
+        self._openers: list[tuple[str, Outgoing]] = []  # not yet asked
 
     @property
     def payload_limit(self) -> int:
@@ -81,6 +82,7 @@ class CoordinatorSum:
                     raise ViolationError(
                         Code.BAD_SHARES, f"{site} did not seal a box for each peer"
                     )
+                self._half.take_shares(site, incoming.payload, self._keys)
                 self._boxes[site] = {box.peer: box.sealed for box in body.boxes}
             case Receipt():
                 if body != self._receipt:
@@ -98,11 +100,15 @@ class CoordinatorSum:
         self._answers[site] = incoming.signed
 
     def note_refusal(self, site: str, code: Code) -> None:
+        if code is Code.BAD_SUM and self._half.one_opener:
+            raise RunEndedError(f"{site} found that a total was not the survivors' true sum")
         self._reasons[site] = code
 
     def advance(self) -> dict[str, Outgoing]:
-        """Close the current leg, and return the next leg's request for each remaining site."""
-        answers = self._close_leg()
+        """Close the current leg, and return the next requests. None remain once it can open."""
+        if self.leg is Leg.OPEN:
+            return self._next_opener() if self._half.one_opener else {}
+        answers = self._close_leg(self.spec.threshold)
         sites, relayed = tuple(answers), tuple(answers.values())
         match self.leg:
             case Leg.KEYS:
@@ -112,7 +118,8 @@ class CoordinatorSum:
                 self.leg = Leg.UPLOAD
                 used = keys_digest((site, self._keys[site]) for site in sites)
                 self._receipt = Receipt(self.spec.broadcast, used)
-                return {site: Outgoing(self._delivery(site)) for site in sites}
+                for_all = Payload(self._half.relayed())
+                return {site: Outgoing(self._delivery(site), for_all) for site in sites}
             case Leg.UPLOAD:
                 if not self.spec.admits(set(sites)):
                     raise SumFailedError("the dropouts split a pod or emptied a group")
@@ -124,19 +131,31 @@ class CoordinatorSum:
                 survivors, enough = self._certificate.survivors, relayed[: self.spec.threshold]
                 self._certificate = Certificate(self.spec.position, survivors, enough)
                 request = OpenRequest(enough, seeds_of=survivors, keys_of=self._dropped())
-                return dict.fromkeys(sites, Outgoing(request))
-            case Leg.OPEN:
-                raise RuntimeError("the last leg is closed by open()")
+                requests = dict.fromkeys(sites, Outgoing(request, Payload(self._half.to_open())))
+                if not self._half.one_opener:
+                    return requests
+                turn = self.spec.position.round % len(sites)  # the sites share the work
+                self._openers = [(site, requests[site]) for site in sites[turn:] + sites[:turn]]
+                self._asked = ()
+                return self._next_opener()
+
+    def _next_opener(self) -> dict[str, Outgoing]:
+        if self._reveals or not self._openers:
+            return {}
+        self._close_leg(0)
+        site, request = self._openers.pop(0)
+        self._asked = (site,)
+        return {site: request}
 
     def open(self) -> Total:
         if self.leg is not Leg.OPEN:
             raise RuntimeError(f"a sum cannot be opened in its {self.leg} leg")
-        self._close_leg()
+        self._close_leg(1 if self._half.one_opener else self.spec.threshold)
         survivors = self._certificate.survivors
         words = self._half.open(self._keys, survivors, self._dropped(), self._reveals)
         return Total(self.spec.layout.decode(words), self._certificate)
 
-    def _close_leg(self) -> dict[str, Signed]:
+    def _close_leg(self, needed: int) -> dict[str, Signed]:
         answers = dict(sorted(self._answers.items()))
         self.dropouts += [
             Dropout(site, self.leg, self._reasons.get(site, "silent"))
@@ -144,11 +163,11 @@ class CoordinatorSum:
             if site not in answers
         ]
         self._asked, self._answers, self._reasons = tuple(answers), {}, {}
-        if len(answers) < self.spec.threshold:
+        if len(answers) < needed:
             lost = ", ".join(f"{dropout.site}: {dropout.reason}" for dropout in self.dropouts)
             raise SumFailedError(
                 f"{len(answers)} sites answered the {self.leg} leg, "
-                f"below the threshold of {self.spec.threshold} ({lost})"
+                f"below the threshold of {needed} ({lost})"
             )
         return answers
 

@@ -22,6 +22,7 @@ class Code(StrEnum):
     DIFFERENT_SURVIVORS = "different-survivors"
     SPLIT_POD = "split-pod"
     BOTH_SHARES = "both-shares"
+    BAD_SUM = "bad-sum"  # all that a CKKS opener says, whatever is wrong
     POLICY = "policy"
     # One code for every local cause: to say "out of bounds" would describe the data.
     SITTING_OUT = "sitting-out"
@@ -47,3 +48,7 @@ class OutOfBoundsError(Exception):
 
 class SumFailedError(Exception):
     """The sum cannot be opened. It is spent: nobody will answer it again."""
+
+
+class RunEndedError(SumFailedError):
+    """An opener refused the total. Each further try could probe its key, so the run is over."""

@@ -80,8 +80,8 @@ class Link:
             again = {site: broadcast.start(set(), last_opened.get(site)) for site in forgetful}
             self._collect(machine, again)
         self._held = dict.fromkeys(held, frozenset(broadcast.digests.values()))
-        while machine.leg is not Leg.OPEN:
-            self._collect(machine, machine.advance())
+        while requests := machine.advance():
+            self._collect(machine, requests)
         return machine.open()
 
     def _collect(

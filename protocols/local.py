@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from protocols.backend import Backend, SumSpec
+from protocols.backend import SumSpec
+from protocols.backends import backend_for
 from protocols.broadcast import Broadcast
 from protocols.coordinator_sum import CoordinatorSum, Total
 from protocols.fixed_point import Contribution
@@ -22,7 +23,7 @@ class LocalSum:
     def __init__(
         self,
         contributions: Mapping[str, Contribution],
-        backend: Backend,
+        backend: str,
         threshold: int,
         leaves: Mapping[str, Leg],
     ) -> None:
@@ -44,18 +45,21 @@ class LocalSum:
         link = Link(
             self._context, self._keys[COORDINATOR], transport or MemoryTransport(self.handlers)
         )
-        return link.conduct(CoordinatorSum(self._spec, self._backend), self._broadcast, {})
+        return link.conduct(
+            CoordinatorSum(self._spec, backend_for(self._backend)), self._broadcast, {}
+        )
 
     def _site(self, name: str, contribution: Contribution, leaves: Leg | None) -> Handler:
-        machine = SiteSum(self._spec, self._backend, name, contribution)
+        machine = SiteSum(self._spec, backend_for(self._backend), name, contribution)
         signer = Signer(self._context, name, self._keys[name])
 
         def handle(packet: Packet) -> Packet | None:
-            message = self._context.open(packet, sender=COORDINATOR, recipient=name).message
+            incoming = self._context.open(packet, sender=COORDINATOR, recipient=name)
+            message = incoming.message
             if LEG_OF[type(message.body)] is leaves:
                 return None
             starting = isinstance(message.body, Start)
-            answer = machine.advertise() if starting else machine.receive(message)
+            answer = machine.advertise() if starting else machine.receive(message, incoming.payload)
             return signer.sign(message.position, COORDINATOR, answer)
 
         return handle

@@ -75,7 +75,7 @@ class MaskedSite:
             )
         )
 
-    def share(self, keys: Mapping[str, bytes]) -> dict[str, bytes]:
+    def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
         publics = {site: _Public.parse(public) for site, public in keys.items()}
         if len({key for public in publics.values() for key in public[:2]}) != 2 * len(keys):
             raise ViolationError(Code.BAD_KEYS, "two sites advertise the same key")
@@ -89,9 +89,11 @@ class MaskedSite:
         rows = shamir.split(secrets, self._spec.threshold, len(sites))
         shares = {site: row.tobytes() for site, row in zip(sites, rows, strict=True)}
         self._keys, self._held = keys, {self._name: shares[self._name]}
-        return {peer: channel.seal(shares[peer]) for peer, channel in self._channels.items()}
+        return {peer: channel.seal(shares[peer]) for peer, channel in self._channels.items()}, b""
 
-    def protect(self, boxes: Mapping[str, bytes], contribution: Contribution) -> Buffer:
+    def protect(
+        self, boxes: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
+    ) -> Buffer:
         held = {peer: self._channels[peer].unseal(box) for peer, box in boxes.items()}
         if any(len(share) != 2 * _SHARE for share in held.values()):
             raise ViolationError(Code.BAD_SHARES, "a share has the wrong length")
@@ -104,7 +106,7 @@ class MaskedSite:
         apply_masks(upload, masks, fill=contribution.quantise_into)
         return upload.view(np.uint8).data
 
-    def reveal(self, survivors: Sequence[str], dropped: Sequence[str]) -> bytes:
+    def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer:
         # Each pair of shares is taken out as it is read, so its other half can never follow.
         seeds = [self._held.pop(site)[:_SHARE] for site in survivors]
         keys = [self._held.pop(site)[_SHARE:] for site in dropped]

@@ -18,17 +18,21 @@ class PlainSite:
     def public_keys(self) -> bytes:
         return b""
 
-    def share(self, keys: Mapping[str, bytes]) -> dict[str, bytes]:
-        return {peer: b"" for peer in keys if peer != self._name}
+    def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
+        return {peer: b"" for peer in keys if peer != self._name}, b""
 
-    def protect(self, boxes: Mapping[str, bytes], contribution: Contribution) -> Buffer:
+    def protect(
+        self, boxes: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
+    ) -> Buffer:
         return contribution.words().view(np.uint8).data
 
-    def reveal(self, survivors: Sequence[str], dropped: Sequence[str]) -> bytes:
+    def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer:
         return b""
 
 
 class PlainCoordinator:
+    one_opener = False
+
     def __init__(self, spec: SumSpec) -> None:
         self._spec = spec
         self._total: Words = np.zeros(spec.layout.size, WORD)
@@ -39,6 +43,16 @@ class PlainCoordinator:
     def check_keys(self, public: bytes) -> None:
         if public:
             raise ViolationError(Code.BAD_KEYS, "a plain sum has no keys")
+
+    def take_shares(self, site: str, payload: memoryview, keys: Mapping[str, bytes]) -> None:
+        if payload:
+            raise ViolationError(Code.BAD_SHARES, "these shares have no payload")
+
+    def relayed(self) -> Buffer:
+        return b""
+
+    def to_open(self) -> Buffer:
+        return b""
 
     def fold(self, upload: memoryview) -> None:
         if len(upload) != self._total.nbytes:

@@ -36,7 +36,7 @@ from protocols.messages import (
     Signed,
     SurvivorList,
 )
-from protocols.wire import Outgoing, Payload, RunContext
+from protocols.wire import Buffer, Outgoing, Payload, RunContext
 
 _B = TypeVar("_B", bound=Body)
 _NEXT = {Leg.SHARES: Leg.UPLOAD, Leg.UPLOAD: Leg.SURVIVORS, Leg.SURVIVORS: Leg.OPEN, Leg.OPEN: None}
@@ -67,7 +67,7 @@ class SiteSum:
     def advertise(self) -> Outgoing:
         return Outgoing(Keys(self._keys[self._name]))
 
-    def receive(self, message: Message) -> Outgoing:
+    def receive(self, message: Message, payload: Buffer = b"") -> Outgoing:
         """Answer a verified request of the coordinator."""
         body, leg = message.body, LEG_OF.get(type(message.body))
         if message.position != self.spec.position:
@@ -78,11 +78,11 @@ class SiteSum:
             case KeyList():
                 answer = self._share(body)
             case Delivery():
-                answer = self._upload(body)
+                answer = self._upload(body, payload)
             case SurvivorList():
                 answer = self._endorse(body)
             case OpenRequest():
-                answer = self._reveal(body)
+                answer = self._reveal(body, payload)
             case _:
                 raise ViolationError(Code.OUT_OF_ORDER, "an answer came in place of a request")
         self._expected = _NEXT[leg]
@@ -94,18 +94,19 @@ class SiteSum:
         if keys.get(self._name) != self._keys[self._name]:
             raise ViolationError(Code.BAD_KEYS, "the key list lacks this site's own keys")
         _require_threshold(keys, self.spec.threshold, "advertised keys")
-        boxes = self._half.share(keys)
+        boxes, for_all = self._half.share(keys)
         self._keys, self.cohort = keys, tuple(sorted(keys))
-        return Outgoing(Shares(tuple(Box(peer, box) for peer, box in sorted(boxes.items()))))
+        shares = Shares(tuple(Box(peer, box) for peer, box in sorted(boxes.items())))
+        return Outgoing(shares, Payload(for_all))
 
-    def _upload(self, request: Delivery) -> Outgoing:
+    def _upload(self, request: Delivery, relayed: Buffer) -> Outgoing:
         boxes = {box.peer: box.sealed for box in request.boxes}
         if len(boxes) != len(request.boxes) or not boxes.keys() <= self._keys.keys() - {self._name}:
             raise ViolationError(Code.BAD_SHARES, "a box is doubled, or not from a listed peer")
         members = tuple(sorted([*boxes, self._name]))
         _require_threshold(members, self.spec.threshold, "sent shares")
         assert self._contribution is not None
-        upload = self._half.protect(boxes, self._contribution)
+        upload = self._half.protect(boxes, relayed, self._contribution)
         self._contribution = None
         self._masked_with = self.cohort = members
         used = keys_digest((site, self._keys[site]) for site in members)
@@ -128,7 +129,7 @@ class SiteSum:
         self.cohort = tuple(sorted(receipts))
         return Outgoing(Endorsement(survivors_digest(self.cohort), self._receipt))
 
-    def _reveal(self, request: OpenRequest) -> Outgoing:
+    def _reveal(self, request: OpenRequest, total: Buffer) -> Outgoing:
         dropped = tuple(site for site in self._masked_with if site not in self.cohort)
         if set(request.seeds_of) & set(request.keys_of):
             raise ViolationError(Code.BOTH_SHARES, "both secrets of one site are demanded")
@@ -137,7 +138,7 @@ class SiteSum:
         certificate = Certificate(self.spec.position, self.cohort, request.endorsements)
         if check_certificate(self.spec.context, certificate, self.spec.threshold) != self._receipt:
             raise ViolationError(Code.DIFFERENT_SURVIVORS, "the endorsers saw other receipts")
-        return Outgoing(Reveal(), Payload(self._half.reveal(self.cohort, dropped)))
+        return Outgoing(Reveal(), Payload(self._half.reveal(self.cohort, dropped, total)))
 
 
 def check_certificate(context: RunContext, certificate: Certificate, threshold: int) -> Receipt:

@@ -13,7 +13,7 @@ from safetensors.torch import load
 from torch import Tensor
 
 from protocols.backend import Backend, SumSpec
-from protocols.backends import BACKENDS
+from protocols.backends import backend_for, for_groups
 from protocols.broadcast import Broadcast
 from protocols.errors import Code, ViolationError
 from protocols.fixed_point import Layout, Segment, steps_per_site
@@ -87,12 +87,13 @@ def shared_target_rows(settings: Settings) -> int:
 
 
 def largest_request(settings: Settings) -> int:
-    """More bytes than any honest request has: the model, a few heads, and a shared target."""
+    """More bytes than any honest request has: the model, heads, a shared target or a total."""
     data = settings.data
     model = sum(segment.size for segment in _extractor_segments(settings, 1))
     heads = 8 * len(data.classes) * (feature_width(settings.model) + 1)
     row = feature_count(data) if data.kind == "table" else data.channels * data.image_size**2
-    return 4 * (model + heads + shared_target_rows(settings) * (row + 2)) + 2 * MAX_ENVELOPE
+    values = model + heads + shared_target_rows(settings) * (row + len(data.classes))
+    return (17 if settings.aggregation.backend == "ckks" else 4) * values + 2 * MAX_ENVELOPE
 
 
 def _extractor_segments(settings: Settings, bound: float) -> tuple[Segment, ...]:
@@ -158,6 +159,7 @@ class Schedule:
     def __init__(self, settings: Settings, context: RunContext) -> None:
         self._settings, self._context = settings, context
         self.steps = steps_of(settings)
+        self._backend = backend_for(settings.aggregation.backend)
         self.end = Position(settings.rounds + 1, 0)
 
     def position(self, round_: int, step: str) -> Position:
@@ -181,5 +183,6 @@ class Schedule:
         layout = Layout(step.by_group if groups else step.segments, len(sites))
         spec = SumSpec(self._context, position, layout, aggregation.threshold, broadcast.digest)
         if groups:
-            spec = replace(spec, admits=groups.admits)
-        return PlannedSum(step, spec, BACKENDS[aggregation.backend], groups)
+            backend = backend_for(for_groups(aggregation.backend))
+            return PlannedSum(step, replace(spec, admits=groups.admits), backend, groups)
+        return PlannedSum(step, spec, self._backend, None)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from protocols.backend import default_threshold, least_threshold
-from protocols.backends import BACKENDS
+from protocols.backends import NAMES
 from protocols.errors import OutOfBoundsError, SumFailedError
 from protocols.fixed_point import Contribution, Floats, Layout, Segment
 from protocols.local import LocalSum
@@ -33,8 +33,8 @@ def secure_sum(
     sites, gone = len(vectors), set(drop)
     if not MIN_SITES <= sites <= MAX_SITES:
         raise InputError(f"there are {sites} vectors; give {MIN_SITES} to {MAX_SITES}")
-    if backend not in BACKENDS:
-        raise InputError(f"there is no back end {backend!r}; use one of {', '.join(BACKENDS)}")
+    if backend not in NAMES:
+        raise InputError(f"there is no back end {backend!r}; use one of {', '.join(NAMES)}")
     if not (bound > 0 and math.isfinite(bound) and math.isfinite(2**31 / bound)):
         raise InputError(f"the bound is {bound}; give a positive, finite number")
     if not gone <= set(range(sites)):
@@ -50,7 +50,7 @@ def secure_sum(
     }
     leaves = {f"site {index}": Leg.UPLOAD for index in gone}
     try:
-        total = LocalSum(contributions, BACKENDS[backend], threshold, leaves).run()
+        total = LocalSum(contributions, backend, threshold, leaves).run()
     except SumFailedError as error:
         raise SecureFedError(f"the sum stays closed: {error}; drop fewer sites") from None
     return np.asarray(total.values["vector"], np.float64)

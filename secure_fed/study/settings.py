@@ -95,7 +95,7 @@ class Training(Section):
 
 
 class Aggregation(Section):
-    backend: Literal["masked", "plain"] = "masked"
+    backend: Literal["masked", "ckks", "plain"] = "masked"
     threshold: int
     max_weight_ratio: Annotated[float, Field(ge=1, le=100)] = 4.0
     update_bound: Positive = 32.0

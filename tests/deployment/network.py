@@ -9,7 +9,6 @@ import numpy as np
 from protocols.fixed_point import Contribution, Layout, Segment
 from protocols.identity import Identity
 from protocols.local import LocalSum
-from protocols.masked import MASKED
 from protocols.messages import COORDINATOR
 from protocols.rpc.dialer import Dialer, UnreachableError
 from protocols.rpc.frames import Deadlines, Welcome
@@ -20,7 +19,7 @@ STUDY = "ab" * 32
 DEADLINES = Deadlines(join=30, training=60, leg=60, reconnect=20, keepalive=1)
 
 
-def local_sum(size, names="abcd", backend=MASKED):
+def local_sum(size, names="abcd", backend="masked"):
     rng, layout = np.random.default_rng(0), Layout([Segment("x", (size,), 1.0)], len(names))
     values = {name: Contribution(layout, {"x": rng.random(size, np.float32)}) for name in names}
     return LocalSum(values, backend, 3, {})

@@ -67,7 +67,7 @@ EXPIRED = Identity.generate(COORDINATOR, 1, datetime.now(UTC) - timedelta(days=9
         (["--approve", ""], "", "does not match"),
         ([], 'methods = ["gala"]', "the method copa"),
         ([], "backends = []", "the back end masked"),
-        ([], 'backends = ["plain"]', "it should be 'masked'"),
+        ([], 'backends = ["plain"]', "it should be 'masked' or 'ckks'"),
         ([], 'releases = ["update"]', "the release agreement"),
         ([], "min_threshold = 4", "a threshold of 3"),
         ([], "max_weight_ratio = 2", "a weight ratio of 4"),

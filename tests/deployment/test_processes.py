@@ -66,8 +66,9 @@ def deploy(folder, **keys):
     return Deployment(folder / "study.toml", {"deployment.reconnect_seconds": 8} | keys)
 
 
-def test_a_site_killed_at_each_leg(tmp_path):
-    deployment = deploy(tmp_path, rounds=6)
+@pytest.mark.parametrize("backend", ["masked", "ckks"])
+def test_a_site_killed_at_each_leg(tmp_path, backend):
+    deployment = deploy(tmp_path, rounds=6, **{"aggregation.backend": backend})
     deployment.hooks["b"] = partial(kill_site_at_each_leg, tmp_path)
     assert set(deployment.run().values()) == {0}
     assert (deployment.restarts, deployment.faults()) == ({"b": 6}, [])

@@ -16,8 +16,9 @@ from tests.deployment.network import DEADLINES, Network, Relay, local_sum
 
 
 @pytest.mark.parametrize("size", [1, CHUNK // 4 - 60, CHUNK // 4, 700_000])
-def test_both_transports_give_the_same_bits(tmp_path, size):
-    local = local_sum(size)
+@pytest.mark.parametrize("backend", ["masked", "ckks"])
+def test_both_transports_give_the_same_bits(tmp_path, size, backend):
+    local = local_sum(size, backend=backend)
     with closing(Network(tmp_path)) as network:
         network.join(local.handlers)
         total = local.run(network.server)

@@ -6,7 +6,6 @@ import pytest
 from protocols.errors import Code, SumFailedError
 from protocols.fixed_point import Contribution, Layout, Segment
 from protocols.local import LocalSum
-from protocols.masked import MASKED
 from protocols.messages import COORDINATOR, Keys, Receipt, Refusal, Reveal, Shares
 from protocols.wire import Outgoing, Packet, Payload, Signer, decode
 
@@ -15,7 +14,7 @@ def sum_with_fault(kind, spoil):
     """Site a's answer of this kind goes through `spoil`, and is then signed by it."""
     layout = Layout([Segment("x", (3,), 8.0)], 4)
     values = {n: Contribution(layout, {"x": np.full(3, 2.0**i)}) for i, n in enumerate("abcd")}
-    local = LocalSum(values, MASKED, 3, {})
+    local = LocalSum(values, "masked", 3, {})
     honest, signer = local.handlers["a"], Signer(local._context, "a", local._keys["a"])
 
     def faulty(request):

@@ -9,9 +9,7 @@ from protocols.backend import least_threshold
 from protocols.errors import SumFailedError
 from protocols.fixed_point import BLOCK, Contribution, Layout, Segment
 from protocols.local import LocalSum
-from protocols.masked import MASKED
 from protocols.messages import Leg
-from protocols.plain import PLAIN
 
 BEFORE_FOLDING = (Leg.KEYS, Leg.SHARES, Leg.UPLOAD)
 
@@ -41,10 +39,11 @@ def total(backend, layout, values, threshold, leaves):
     return LocalSum(contributions, backend, threshold, leaves).run()
 
 
-@given(sums(enough=True))
-def test_masked_equals_plain_and_both_are_the_survivors_sum(case):
+@pytest.mark.parametrize("backend", ["masked", "ckks"])
+@given(case=sums(enough=True))
+def test_each_back_end_equals_plain_and_is_the_survivors_sum(backend, case):
     layout, values, _, leaves = case
-    masked, plain = total(MASKED, *case), total(PLAIN, *case)
+    masked, plain = total(backend, *case), total("plain", *case)
     survivors = tuple(site for site in values if leaves.get(site) not in BEFORE_FOLDING)
     assert masked.survivors == plain.survivors == survivors
     for segment in layout.segments:
@@ -54,7 +53,7 @@ def test_masked_equals_plain_and_both_are_the_survivors_sum(case):
         np.testing.assert_allclose(masked.values[segment.name], true, rtol=0, atol=error)
 
 
-@given(sums(enough=False), st.sampled_from([MASKED, PLAIN]))
+@given(sums(enough=False), st.sampled_from(["masked", "plain"]))
 def test_a_sum_stays_closed_below_the_threshold(case, backend):
     with pytest.raises(SumFailedError, match="below the threshold"):
         total(backend, *case)

@@ -21,7 +21,9 @@ from protocols.wire import Outgoing, Packet, Payload, RunContext, Signer, decode
 
 FILE = Path(__file__).with_name("vectors.json")
 KEYS = {n: Ed25519PrivateKey.from_private_bytes(hashlib.sha256(n.encode()).digest()) for n in "ab"}
-CONTEXT = RunContext(bytes(range(32)), "run", {name: key.public_key() for name, key in KEYS.items()})
+CONTEXT = RunContext(
+    bytes(range(32)), "run", {name: key.public_key() for name, key in KEYS.items()}
+)
 HERE, DIGEST = m.Position(3, 1), b"\xdd" * 32
 
 

@@ -59,7 +59,10 @@ def test_no_sites_value_reaches_the_coordinator_unless_the_sum_is_plain(
     masked, plain = Recording(), Recording()
     examples.run(study, tmp_path / "masked", tap=masked)
     examples.run(study, tmp_path / "plain", {"aggregation.backend": "plain"}, tap=plain)
-    assert exposed(study, masked) == set()
+    examples.run(
+        study, tmp_path / "ckks", {"aggregation.backend": "ckks"}, tap=(ckks := Recording())
+    )
+    assert exposed(study, masked) == exposed(study, ckks) == set()
     assert exposed(study, plain) == plain.values.keys() - {("b", 2, "update")}
 
 

@@ -17,10 +17,11 @@ CASES = [
 
 @pytest.mark.parametrize("keys", CASES, ids=str)
 @pytest.mark.parametrize("study", ["table_study", "image_study"])
-def test_masked_and_plain_give_the_same_model_file(request, tmp_path, study, keys):
+def test_every_back_end_gives_the_same_model_file(request, tmp_path, study, keys):
     study = request.getfixturevalue(study).replace(keys)
     masked = examples.run(study, tmp_path / "masked")
     assert masked == examples.run(study, tmp_path / "plain", {"aggregation.backend": "plain"})
+    assert masked == examples.run(study, tmp_path / "ckks", {"aggregation.backend": "ckks"})
     assert masked != examples.run(study, tmp_path / "other", {"seed": 1})
     assert not any(s["failure"] or s["dropouts"] for s in metrics_of(tmp_path / "masked")["steps"])
 

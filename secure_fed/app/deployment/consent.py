@@ -33,6 +33,10 @@ def describe(settings: Settings, name: str, cards: Mapping[str, Card]) -> list[s
         pod = next(pod for pod in form_pods(list(settings.sites)) if name in pod)
         few = "two of " if len(settings.sites) == 3 else ""
         lines.append(f"But a group's sum can cover as few as {few}these sites: {', '.join(pod)}.")
+    if aggregation.backend == "ckks":
+        lines.append(
+            "The sites share the key: one that colludes with the coordinator can read ours."
+        )
     lines += [
         f"No site outweighs another by more than {aggregation.max_weight_ratio:g} times.",
         "There is no differential privacy: the sums and the model can still leak rows.",

@@ -1,0 +1,111 @@
+"""One measurement, in a process of its own so that its peak memory is its own."""
+
+import hashlib
+import json
+import os
+import sys
+
+import numpy as np
+import tenseal
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from benchmarks.speed.meter import Meter, vectors
+from protocols.backend import default_threshold
+from protocols.fixed_point import BLOCK, Contribution, Layout, Segment
+from protocols.local import LocalSum
+from protocols.messages import Leg
+
+
+def whole_sum(backend, sites, values, dropouts):
+    inputs = {f"site{n:03}": vector for n, vector in enumerate(vectors(sites, values))}
+    leaves = dict.fromkeys(list(inputs)[:dropouts], Leg.UPLOAD)
+    layout, meter = Layout([Segment("x", (values,), 1.0)], sites), Meter()
+    with meter.site("bounds"):
+        contributions = {name: Contribution(layout, {"x": x}) for name, x in inputs.items()}
+    with meter.site("keys"):
+        local = LocalSum(contributions, backend, default_threshold(sites), leaves)
+
+    def metered(handler):
+        legs = iter(Leg)
+
+        def handle(request):
+            with meter.site(leg := next(legs)):
+                answer = handler(request)
+            meter.bytes_down += request.size
+            meter.bytes_up += answer.size if answer else 0
+            if answer and leg is Leg.UPLOAD:
+                meter.upload = answer.size
+            return answer
+
+        return handle
+
+    local.handlers = {name: metered(handler) for name, handler in local.handlers.items()}
+    total = local.run().values["x"]
+    measured = meter.result(sites, values)
+    for name in inputs.keys() - leaves.keys():
+        total -= inputs[name]
+    assert np.abs(total).max() < sites**2 / 2**31
+    return measured
+
+
+def floor(sites, values):
+    """For each site: quantise, add a keystream for each site, and hash, with nothing else."""
+    inputs, scale = vectors(sites, values), float((2**31 - 1) // sites)
+    zeros, scratch, scaled = (
+        memoryview(bytes(4 * BLOCK)),
+        bytearray(4 * BLOCK + 16),
+        np.empty(BLOCK),
+    )
+    meter = Meter()
+    for x in inputs:
+        with meter.site("upload"):
+            ciphers = [Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))) for _ in inputs]
+            streams, upload, digest = (
+                [c.encryptor() for c in ciphers],
+                np.empty(values, np.int32),
+                hashlib.sha256(),
+            )
+            for start in range(0, values, BLOCK):
+                block = upload[start : start + BLOCK]
+                np.multiply(x[start : start + BLOCK], scale, scaled[: len(block)], dtype=np.float64)
+                np.rint(scaled[: len(block)], block, casting="unsafe")
+                keystream = np.frombuffer(scratch, np.int32, len(block))
+                for stream in streams:
+                    stream.update_into(zeros[: block.nbytes], scratch)
+                    np.add(block, keystream, block)
+                digest.update(block)
+    meter.upload = upload.nbytes
+    return meter.result(sites, values)
+
+
+def flare(sites, values):
+    """`ckks_vector` at N = 8192, primes of [60, 40, 40] bits and scale 2⁴⁰."""
+    inputs, slots = vectors(sites, values), 4096
+    context = tenseal.context(
+        tenseal.SCHEME_TYPE.CKKS, 8192, coeff_mod_bit_sizes=[60, 40, 40], n_threads=1
+    )
+    context.global_scale = 2**40
+    meter, total = Meter(), None
+    for x in inputs:
+        with meter.site("upload"):
+            parts = (x[start : start + slots] for start in range(0, values, slots))
+            upload = [tenseal.ckks_vector(context, part).serialize() for part in parts]
+        meter.upload = sum(map(len, upload))
+        meter.bytes_up += meter.upload
+        terms = [tenseal.ckks_vector_from(context, part) for part in upload]
+        total = terms if total is None else [a.add_(b) for a, b in zip(total, terms, strict=True)]
+    summed = [part.serialize() for part in total]
+    meter.bytes_down = sum(map(len, summed))
+    with meter.site("open"):
+        opened = np.concatenate([tenseal.ckks_vector_from(context, p).decrypt() for p in summed])
+    measured = meter.result(sites, values)
+    np.testing.assert_allclose(opened, sum(inputs), atol=1e-4)
+    return measured
+
+
+if __name__ == "__main__":
+    kind, (sites_, values_, dropouts_) = sys.argv[1], map(int, sys.argv[2:])
+    if kind in ("floor", "flare"):
+        print(json.dumps({"floor": floor, "flare": flare}[kind](sites_, values_)))
+    else:
+        print(json.dumps(whole_sum(kind, sites_, values_, dropouts_)))
