@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clients.approval import bind_to_run, find_approval
+from clients.assembly import build_method, privacy_plan
+from clients.budget import BUDGET_FILE, UNNAMED, Budget, Charge
 from clients.dataset import SiteData, load_site_data
 from clients.gate import Gate
-from clients.methods import METHODS
 from clients.policy import Policy
 from clients.site import Site
 from protocols.identity import Card, Identity
@@ -21,7 +22,7 @@ from protocols.transport import Handler
 from secure_fed.errors import CellError, InputError, Problems, SecureFedError
 from secure_fed.identities import load_identity
 from secure_fed.learning.model import MODEL_FILE
-from secure_fed.learning.trainer import SgdTrainer, pick_device
+from secure_fed.learning.trainer import pick_device
 from secure_fed.schedule import largest_request
 from secure_fed.storage import locked, write_bytes
 from secure_fed.study import roster
@@ -40,6 +41,15 @@ class SiteSetup:
     out: Path
     route: Route
     policy: Policy
+    dataset: str | None = None
+
+
+def charge_for(
+    settings: Settings, name: str, dataset: str | None, out: Path, approval: str
+) -> Charge:
+    delta, study = settings.privacy.delta if settings.private else 0.0, settings.digest().hex()
+    epsilon = settings.epsilon_of(name)
+    return Charge(approval, dataset or UNNAMED, epsilon, delta, study, str(out.resolve()))
 
 
 class Agent:
@@ -64,7 +74,15 @@ class Agent:
         with problems.gather():
             self._approval = find_approval(setup.out, self.name, settings)
         problems.raise_any()
+        setup.policy.check_privacy(settings, self.name)
+        privacy_plan(settings, self.name)
+        self._budget = Budget(setup.identity / BUDGET_FILE)
+        self._budget.check(self._charge(self._approval))
         self._site: Site | None = None
+
+    def _charge(self, approval: Binding | None) -> Charge:
+        nonce = approval.nonce if approval else ""
+        return charge_for(self._settings, self.name, self._setup.dataset, self._setup.out, nonce)
 
     def run(self, approve: Callable[[], None]) -> None:
         """`approve` asks the operator, and raises unless they agree. It is asked once a run."""
@@ -80,6 +98,7 @@ class Agent:
             if approval is None:
                 approval = Binding.new(self.name, None, settings)
                 approval.write(out / RUN_FILE)
+            self._budget.charge(self._charge(approval))
             self._serve(approval.study_digest, lambda welcome: self._join(welcome, data, stack))
         log.info("the run is over; the model is %s", out / MODEL_FILE, extra={"event": "finished"})
 
@@ -111,12 +130,19 @@ class Agent:
         if self._site is None:
             context = roster.run_context(binding.study_digest, welcome.run, self.cards)
             key = self._identity.signing_key
-            gate = Gate(setup.out, settings, context, name, key, durable=True, policy=setup.policy)
-            stack.enter_context(closing(gate))
             # No seed: the coordinator knows the study's, and must not know our batches.
-            method = METHODS[settings.method](
-                settings, name, data, SgdTrainer(settings, name, None)
+            method = build_method(setup.out, settings, name, data, seed=None)
+            gate = Gate(
+                setup.out,
+                settings,
+                context,
+                name,
+                key,
+                durable=True,
+                policy=setup.policy,
+                account=method.account,
             )
+            stack.enter_context(closing(gate))
             self._site = Site(
                 setup.out,
                 settings,

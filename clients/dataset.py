@@ -1,15 +1,18 @@
 """A site's own rows: those that it trains on, and those that it holds out."""
 
+import hashlib
 import logging
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError
-from secure_fed.learning.trainer import seeded
 from secure_fed.study.settings import Settings
 
 MIN_ROWS = 10
@@ -25,6 +28,8 @@ class SiteData:
 
 def load_site_data(settings: Settings, name: str, path: Path) -> SiteData:
     rows = read(path, settings.data, "required")
+    if settings.private and settings.data.kind == "images":
+        ImageArchive(path, "train").require_bytes()
     if len(rows) < MIN_ROWS:
         raise InputError(
             f"{path} has {len(rows)} rows, too few to train on; give at least {MIN_ROWS}, "
@@ -35,8 +40,24 @@ def load_site_data(settings: Settings, name: str, path: Path) -> SiteData:
         log.warning(
             "%s has %d rows, but sites.%s.rows declares %d", path, len(rows), name, declared
         )
-    # Seeded even in a deployment: the split must be the same after a restart.
-    order = torch.randperm(len(rows), generator=seeded(settings.seed, name, "held out"))
-    held = torch.zeros(len(rows), dtype=torch.bool)
-    held[order[: round(len(rows) * settings.evaluation.holdout)]] = True
+    held = _held_out(rows, settings.evaluation.holdout)
+    if held.all():
+        raise InputError(f"{path} has no row left to train on; lower evaluation.holdout")
     return SiteData(rows.take(~held), rows.take(held))
+
+
+def _held_out(rows: Rows, share: float) -> Tensor:
+    """By each row's own hash, and its number among identical rows.
+
+    So the split is the same after a restart, and adding a row moves no other, as DP requires.
+    """
+    held, copies = torch.zeros(len(rows), dtype=torch.bool), Counter[bytes]()
+    if share > 0:
+        draws = []
+        for x, y in zip(rows.x.numpy(), rows.y.tolist(), strict=True):
+            content = hashlib.sha256(x.tobytes() + b"%d" % y).digest()
+            copies[content] += 1
+            draw = hashlib.sha256(content + b"%d" % copies[content]).digest()
+            draws.append(int.from_bytes(draw[:6], "big") < share * 2**48)
+        held = torch.tensor(draws)
+    return held

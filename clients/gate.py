@@ -9,6 +9,7 @@ import json
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -31,6 +32,9 @@ from protocols.messages import (
 from protocols.wire import Outgoing, Packet, RunContext, Signer
 from secure_fed.schedule import PlannedSum, Schedule
 from secure_fed.study.settings import Settings
+
+if TYPE_CHECKING:
+    from secure_fed.privacy.account import Account
 
 LEDGER_FILE = "ledger.sqlite"
 
@@ -65,9 +69,10 @@ class Gate:
         *,
         durable: bool,
         policy: Policy | None = None,
+        account: "Account | None" = None,
     ) -> None:
         """A simulated site has no `policy`, and is bound by the study alone."""
-        self._policy = policy
+        self._policy, self._account = policy, account
         self._settings, self._context, self._name = settings, context, name
         self._schedule = Schedule(settings, context)
         self._signer = Signer(context, name, key)
@@ -85,6 +90,7 @@ class Gate:
         self._check(position, outgoing, planned, cohort)
         packet = self._signer.sign(position, COORDINATOR, outgoing)
         fields, protection = _describe(outgoing, planned)
+        account = self._account if isinstance(outgoing.body, Receipt) else None
         self._ledger.append(
             Entry(
                 time=datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -99,6 +105,7 @@ class Gate:
                 size=packet.size,
                 sha256=packet.digest().hex(),
                 cohort=json.dumps(list(cohort)),
+                dp_mechanism=json.dumps(account.so_far()) if account else "none",
                 evidence=evidence,
             )
         )
@@ -134,6 +141,8 @@ class Gate:
         allowed = for_groups(aggregation.backend) if grouped else aggregation.backend
         if planned.backend.name != allowed:
             raise ViolationError(Code.POLICY, f"the study does not allow {planned.backend.name}")
+        if self._settings.private and self._account is None:
+            raise ViolationError(Code.POLICY, "the study has DP, and this site keeps no account")
         if self._policy and (objection := self._policy.objection_to(self._settings, planned)):
             raise ViolationError(Code.POLICY, objection)
         if kind is not Keys and len(cohort) < aggregation.threshold:

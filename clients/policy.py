@@ -24,6 +24,7 @@ class Policy(Section):
     releases: list[Release] = Field(default=list(get_args(Release)))
     min_threshold: Annotated[int, Field(ge=3)] = 3
     max_weight_ratio: Annotated[float, Field(ge=1)] = 4.0
+    max_epsilon: Annotated[float, Field(gt=0)] | None = None
 
     def check(self, settings: Settings) -> None:
         """Refuse at the start a study that the gate would stop later."""
@@ -33,6 +34,13 @@ class Policy(Section):
             backends.add(for_groups(settings.aggregation.backend))
         if found := list(self._objections(settings, backends, steps)):
             raise InputError(*(f"{line}; change the study, or the --policy file" for line in found))
+
+    def check_privacy(self, settings: Settings, site: str) -> None:
+        if self.max_epsilon and settings.epsilon_of(site) > self.max_epsilon:
+            raise InputError(
+                f"this site's policy does not allow ε = {settings.epsilon_of(site):g}; "
+                f"ask for privacy.epsilon, or sites.{site}.epsilon, of {self.max_epsilon:g} or less"
+            )
 
     def objection_to(self, settings: Settings, planned: PlannedSum) -> str | None:
         return next(self._objections(settings, {planned.backend.name}, [planned.step.name]), None)

@@ -40,6 +40,21 @@ def summarise(
             }
             for step in steps_of(settings)
         ],
+        **_privacy(settings),
         "study_digest": context.study.hex(),
         "study": settings.agreed(),
+    }
+
+
+def _privacy(settings: Settings) -> dict[str, Any]:
+    """Each site's plan, which follows from the study. A site that missed rounds spent less."""
+    if not settings.private:
+        return {"epsilon": None, "delta": None, "privacy": None}
+    from secure_fed.privacy.accounting import plan_privacy
+
+    plans = {site: plan_privacy(settings, site) for site in settings.sites}
+    return {
+        "epsilon": max(plan.epsilon for plan in plans.values()),
+        "delta": settings.privacy.delta,
+        "privacy": {site: plan.summary() for site, plan in plans.items()},
     }

@@ -44,6 +44,8 @@ class StageRound:
     ) -> Sum | None:
         record, transcript, model = self.record, self.transcript, self.method.model
         position = self.schedule.position(self.number, step)
+        if not self.schedule.steps[position.step].is_due(self.number):
+            return None
         record.is_sum = True
         if transcript.has_begun(position):
             record.failure = "the coordinator stopped during this sum"

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from secure_fed.app.runs import Run, simulate
+    from secure_fed.app.sweeps.sweep import sweep
     from secure_fed.errors import InputError, SecureFedError
     from secure_fed.learning.model import Model, load_model
     from secure_fed.study.study import Study
@@ -22,6 +23,7 @@ __all__ = [
     "load_model",
     "secure_sum",
     "simulate",
+    "sweep",
 ]
 
 _HOMES = {
@@ -33,6 +35,7 @@ _HOMES = {
     "load_model": "learning.model",
     "secure_sum": "sums",
     "simulate": "app.runs",
+    "sweep": "app.sweeps.sweep",
 }
 
 

@@ -23,8 +23,9 @@ from protocols.wire import MAX_ENVELOPE, RunContext
 from secure_fed.data.tables import feature_count
 from secure_fed.learning.extractor import PREFIX, Tensors
 from secure_fed.learning.networks import build_extractor, feature_width
-from secure_fed.learning.scores import SCORE_BINS
+from secure_fed.learning.scores import score_bins
 from secure_fed.learning.tensor_files import pack
+from secure_fed.privacy.releases import evaluation_rounds, update_allowance, weighting_rounds
 from secure_fed.study.settings import Settings
 
 GROUP_HEADS = ("group_1_head", "group_2_head")
@@ -39,19 +40,26 @@ class Step:
     by_group: tuple[Segment, ...] = ()
     # Segments of which a site keeps its own running total over the opened sums.
     kept: tuple[str, ...] = ()
+    rounds: tuple[int, ...] | None = None  # None: every round
+
+    def is_due(self, round_: int) -> bool:
+        return self.rounds is None or round_ in self.rounds
 
 
 def steps_of(settings: Settings) -> tuple[Step, ...]:
     """The sums of one round, in order."""
     classes, width = len(settings.data.classes), feature_width(settings.model)
-    bound = settings.aggregation.update_bound * math.sqrt(settings.aggregation.max_weight_ratio)
+    moves = settings.aggregation.update_bound + update_allowance(settings)
+    bound = moves * math.sqrt(settings.aggregation.max_weight_ratio)
     extractor = _extractor_segments(settings, bound)
+    weighting = weighting_rounds(settings)
     head = Segment("head", (classes, width + 1), bound)
     update = Step("update", "changes to the extractor and the head", (*extractor, head))
     agreement = Step(
         "agreement",
         "how often each site's new model agrees with confident predictions",
         (Segment("agreement", (1,), 1.0),),
+        rounds=weighting,
     )
     match settings.method:
         case "fedavg":
@@ -67,23 +75,24 @@ def steps_of(settings: Settings) -> tuple[Step, ...]:
             centroids = Segment("centroids", (classes, width), 1.0)
             blocks = tuple(replace(head, name=name) for name in GROUP_HEADS)
             steps = [
-                Step("centroids", "unit-length class centroids", (centroids,)),
+                Step("centroids", "unit-length class centroids", (centroids,), rounds=weighting),
                 Step("update", "changes to the extractor", extractor),
                 Step("heads", "changes to the head, in two groups", (head,), by_group=blocks),
             ]
-    if settings.evaluation.holdout > 0:
+    if scored := evaluation_rounds(settings):
         exact = steps_per_site(len(settings.sites))
         counts = [Segment("confusion", (classes, classes), exact)]
         if classes == 2:
-            counts.append(Segment("score_histogram", (2, SCORE_BINS), exact))
-        steps.append(Step("evaluation", "counts of outcomes on held-out rows", tuple(counts)))
+            counts.append(Segment("score_histogram", (2, score_bins(settings)), exact))
+        steps.append(
+            Step("evaluation", "counts of outcomes on held-out rows", tuple(counts), rounds=scored)
+        )
     return tuple(steps)
 
 
 def shared_target_rows(settings: Settings) -> int:
     """The most target rows that go to the sites: none, unless COPA is told that they are public."""
-    target = settings.target
-    return (target.rows or 0) if settings.method == "copa" and target and target.share else 0
+    return (settings.target.rows or 0) if settings.target and settings.shares_target else 0
 
 
 def largest_request(settings: Settings) -> int:
@@ -168,6 +177,8 @@ class Schedule:
     def step(self, position: Position) -> Step:
         if not (1 <= position.round <= self._settings.rounds and position.step < len(self.steps)):
             raise ViolationError(Code.POLICY, "the study has no such round or step")
+        if not self.steps[position.step].is_due(position.round):
+            raise ViolationError(Code.POLICY, "the study does not have this step in this round")
         return self.steps[position.step]
 
     def plan(self, position: Position, broadcast: Broadcast) -> PlannedSum:

@@ -1,9 +1,9 @@
 """CPU time by party, and peak memory. It needs only NumPy, since Flower's venv imports it too."""
 
-import resource
 import time
 from collections import defaultdict
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 
@@ -17,13 +17,15 @@ def vectors(sites, values):
 
 
 def _peak_megabytes():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
+    # Not getrusage, whose peak is inherited from the parent process.
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
 
 
 class Meter:
     """Make it once the inputs exist. Time outside `site` is the coordinator's."""
 
     def __init__(self):
+        Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
         self.stages, self.bytes_up, self.bytes_down, self.upload = defaultdict(float), 0, 0, 0
         self._memory, self._started = _peak_megabytes(), time.process_time()
         self._wall = time.perf_counter()

@@ -1,20 +1,37 @@
 """What the site's halves of all methods share. Each step of a round is a method of that name."""
 
-import torch.nn.functional as F
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
 from torch import Tensor
 
 from clients.dataset import SiteData
 from secure_fed.learning.extractor import Extractor, Tensors
-from secure_fed.learning.heads import ensemble_head, logits
-from secure_fed.learning.scores import count_outcomes
-from secure_fed.learning.trainer import Batch, Phase, Trainer
+from secure_fed.learning.heads import ensemble_head
+from secure_fed.learning.objective import Objective
+from secure_fed.learning.scores import count_outcomes, score_bins
+from secure_fed.learning.trainer import Phase, Trainer
 from secure_fed.schedule import Briefing
 from secure_fed.study.settings import Settings
 
+if TYPE_CHECKING:
+    from secure_fed.privacy.account import Account
+
 
 class SiteMethod:
-    def __init__(self, settings: Settings, name: str, data: SiteData, trainer: Trainer) -> None:
-        self.settings, self.name, self.data, self.trainer = settings, name, data, trainer
+    """The rows are read in two ways only: by `trainer.fit`, and inside `release`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        name: str,
+        data: SiteData,
+        trainer: Trainer,
+        account: "Account | None",
+    ) -> None:
+        self.settings, self.name, self.data = settings, name, data
+        self.trainer, self.account = trainer, account
         self.extractor = Extractor(settings)
         self.sites = len(settings.sites)
         self.max_ratio = settings.aggregation.max_weight_ratio
@@ -24,21 +41,41 @@ class SiteMethod:
         values: Tensors = getattr(self, step)(briefing, memory)
         return values
 
+    def release(
+        self, name: str, round_: int, memory: Tensors, exact: Callable[[], Tensor]
+    ) -> Tensor:
+        """A statistic of the rows, noised under DP. It is computed once a round, and remembered."""
+        if int(memory.get(f"{name} round", 0)) != round_:
+            memory[name] = self.account.noised(name, round_, exact) if self.account else exact()
+            memory[f"{name} round"] = torch.tensor(round_)
+        return memory[name]
+
+    def keep_weight(self, memory: Tensors, fresh: float | None) -> float:
+        """The fresh weight if there is one. Else 1 or, under DP, where they are rare, the last."""
+        if fresh is not None or not self.account or "weight" not in memory:
+            memory["weight"] = torch.tensor(1.0 if fresh is None else fresh, dtype=torch.float64)
+        return float(memory["weight"])
+
     def train_supervised(self, briefing: Briefing) -> Tensor:
         """Train the broadcast extractor and head on the labels. Returns the new head."""
         extractor, training = self.extractor, self.settings.training
         extractor.load(briefing.model)
         head = extractor.trainable(briefing.model["head"])
-
-        def loss(batch: Batch) -> Tensor:
-            x = batch.half_strong() if training.augment else batch.x
-            return F.cross_entropy(logits(extractor(x), head), batch.y)
-
-        phase = Phase("train", briefing.round, training.epochs)
-        self.trainer.fit(phase, [*extractor.parameters(), head], loss, self.data.train)
+        objective = Objective(extractor, head, "mixed" if training.augment else "plain")
+        self.trainer.fit(
+            Phase("train", briefing.round, training.epochs), objective, self.data.train
+        )
         return head.detach().cpu()
 
     def evaluation(self, briefing: Briefing, memory: Tensors) -> Tensors:
-        self.extractor.load(briefing.model)
-        rows, head = self.data.held_out, ensemble_head(briefing.model, self.sites)
-        return count_outcomes(self.extractor.probabilities(rows.x, head), rows.y)
+        classes, bins = len(self.settings.data.classes), score_bins(self.settings)
+
+        def exact() -> Tensor:
+            self.extractor.load(briefing.model)
+            rows, head = self.data.held_out, ensemble_head(briefing.model, self.sites)
+            counts = count_outcomes(self.extractor.probabilities(rows.x, head), rows.y, bins)
+            return torch.cat(list(counts.values()), dim=1)
+
+        counts = self.release("evaluation", briefing.round, memory, exact)
+        histogram = {"score_histogram": counts[:, classes:]} if classes == 2 else {}
+        return {"confusion": counts[:, :classes]} | histogram

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from clients.methods.base import SiteMethod
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import confident_labels, ensemble_head, peer_head
-from secure_fed.learning.losses import collaborative_loss
-from secure_fed.learning.trainer import Batch, Phase
+from secure_fed.learning.objective import Objective
+from secure_fed.learning.trainer import Phase
 from secure_fed.learning.weights import agreement_weight
+from secure_fed.privacy.releases import training_rows
 from secure_fed.schedule import Briefing, shared_target_rows
 
 
@@ -22,7 +22,6 @@ class _Trained:
     start: tuple[int, bytes]
     head_delta: Tensor
     ensemble: Tensor  # of all heads, with this site's new one
-    agreement: float | None = None
 
 
 class Copa(SiteMethod):
@@ -35,14 +34,32 @@ class Copa(SiteMethod):
         return {"scores": F.pad(p, (0, 0, 0, shared_target_rows(self.settings) - len(p)))}
 
     def agreement(self, briefing: Briefing, memory: Tensors) -> Tensors:
-        return {"agreement": torch.tensor([self._agreement(briefing, memory)], dtype=torch.float64)}
+        """Z_i: on what share of the rows the new model agrees with a confident prediction."""
+        ensemble, rows = self._train(briefing, memory).ensemble, self.data.train
+
+        def agreements(x: Tensor, labels: Tensor) -> Tensor:
+            predicted = self.extractor.probabilities(x, ensemble).argmax(1)
+            return (predicted == labels).double().sum(0, keepdim=True)
+
+        if self.settings.shares_target:
+            assert briefing.target is not None
+            count = agreements(briefing.target, briefing.notes["pseudo_labels"])
+            return {"agreement": count / len(briefing.target)}
+
+        def exact() -> Tensor:
+            return agreements(rows.x, self._confident_labels(briefing.model))
+
+        count = self.release("agreement", briefing.round, memory, exact)
+        out_of = training_rows(self.settings, self.name) if self.account else len(rows)
+        return {"agreement": (count / out_of).clamp(0, 1)}
 
     def update(self, briefing: Briefing, memory: Tensors) -> Tensors:
-        trained, notes, u = self._train(briefing, memory), briefing.notes, 1.0
+        trained, notes, fresh = self._train(briefing, memory), briefing.notes, None
         if self.settings.method == "copa" and "agreement_total" in notes:
             total, contributors = float(notes["agreement_total"]), int(notes["contributors"])
-            own = self._agreement(briefing, memory)
-            u = agreement_weight(own, total, contributors, self.max_ratio)
+            own = float(self.agreement(briefing, memory)["agreement"])
+            fresh = agreement_weight(own, total, contributors, self.max_ratio)
+        u = self.keep_weight(memory, fresh)
         return self.extractor.delta(briefing.model, u) | {"head": trained.head_delta}
 
     def evaluation(self, briefing: Briefing, memory: Tensors) -> Tensors:
@@ -65,29 +82,12 @@ class Copa(SiteMethod):
             heads.append((1, model["target_head"]))
         each = self.settings.copa.peer_weight / sum(count for count, _ in heads)
         frozen = [(count * each, extractor.frozen(head)) for count, head in heads]
-
-        def loss(batch: Batch) -> Tensor:
-            plain, strong = extractor(batch.x), extractor(batch.strong())
-            return collaborative_loss(plain, strong, batch.y, own, frozen)
-
         phase = Phase("train", briefing.round, self.settings.training.epochs)
-        self.trainer.fit(phase, [*extractor.parameters(), own], loss, self.data.train)
+        self.trainer.fit(phase, Objective(extractor, own, "both", frozen), self.data.train)
         delta = own.detach().cpu() - before
         ensemble = ensemble_head(model | {"head": model["head"] + delta / n}, n)
         self._trained = _Trained(start, delta, ensemble)
         return self._trained
-
-    def _agreement(self, briefing: Briefing, memory: Tensors) -> float:
-        """Z_i: on what share of the rows the new model agrees with a confident prediction."""
-        trained = self._train(briefing, memory)
-        if trained.agreement is None:
-            if briefing.target is not None and shared_target_rows(self.settings):
-                x, labels = briefing.target, briefing.notes["pseudo_labels"]
-            else:
-                x, labels = self.data.train.x, self._confident_labels(briefing.model)
-            predicted = self.extractor.probabilities(x, trained.ensemble).argmax(1)
-            trained.agreement = float((predicted == labels).double().mean())
-        return trained.agreement
 
     def _confident_labels(self, model: Tensors) -> Tensor:
         """The broadcast model's predictions on this site's rows; -1 where it is unsure."""

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from secure_fed.learning.extractor import PREFIX, Extractor, Tensors
-from secure_fed.learning.trainer import Trainer
+from secure_fed.learning.trainer import SgdTrainer
 from secure_fed.study.settings import Settings
 
 
@@ -39,7 +39,10 @@ class Round(Protocol):
         target: Tensor | None = None,
         present: Sequence[str] = (),
     ) -> Sum | None:
-        """Broadcast the model and `notes`, and sum the step's tensors. None if the sum fails."""
+        """Broadcast the model and `notes`, and sum the step's tensors.
+
+        None if the sum fails, or if the study leaves the step out of this round.
+        """
 
     def report(self, name: str, value: Any) -> None: ...
 
@@ -48,7 +51,7 @@ Stage = Callable[[Round], None]
 
 
 class Method:
-    def __init__(self, settings: Settings, target: Tensor | None, trainer: Trainer) -> None:
+    def __init__(self, settings: Settings, target: Tensor | None, trainer: SgdTrainer) -> None:
         """`target` is the target's inputs alone: no method ever holds its labels."""
         self.settings, self.trainer, self._target = settings, trainer, target
         self.sites = len(settings.sites)

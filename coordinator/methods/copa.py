@@ -6,8 +6,8 @@ from torch import Tensor
 from coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.heads import confident_labels, ensemble_head
-from secure_fed.learning.losses import collaborative_loss
-from secure_fed.learning.trainer import Batch, Phase, Trainer
+from secure_fed.learning.objective import Objective
+from secure_fed.learning.trainer import Phase, SgdTrainer
 from secure_fed.schedule import shared_target_rows
 from secure_fed.study.settings import Settings
 
@@ -15,7 +15,7 @@ _MIN_PSEUDO_LABELS = 8
 
 
 class CopaDg(Method):
-    def __init__(self, settings: Settings, target: Tensor | None, trainer: Trainer) -> None:
+    def __init__(self, settings: Settings, target: Tensor | None, trainer: SgdTrainer) -> None:
         super().__init__(settings, target, trainer)
         self.model["initial_head"] = self.model["head"].clone()
 
@@ -67,12 +67,7 @@ class Copa(CopaDg):
             return  # training on one class would teach the model to say nothing else
         own = extractor.trainable(self.model.get("target_head", self.model["head"]))
         frozen = [(copa.peer_weight, extractor.frozen(self.model["head"]))]
-
-        def loss(batch: Batch) -> Tensor:
-            plain, strong = extractor(batch.x), extractor(batch.strong())
-            return collaborative_loss(plain, strong, batch.y, own, frozen)
-
+        objective = Objective(extractor, own, "both", frozen)
         phase = Phase("target", round_.number, copa.target_epochs)
-        rows = Rows(self.target, labels).labelled()
-        self.trainer.fit(phase, [*extractor.parameters(), own], loss, rows)
+        self.trainer.fit(phase, objective, Rows(self.target, labels).labelled())
         self.model |= extractor.state() | {"target_head": own.detach().cpu()}

@@ -1,14 +1,15 @@
 """GALA at the coordinator."""
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.learning.augment import strong_view
 from secure_fed.learning.heads import logits
 from secure_fed.learning.losses import group_discrepancy, imbalance
-from secure_fed.learning.trainer import Batch, Phase
-from secure_fed.learning.weights import similarity, soft_centroids
+from secure_fed.learning.trainer import Phase
+from secure_fed.learning.weights import class_sums, similarity, unit_length
 from secure_fed.schedule import GROUP_HEADS
 
 
@@ -21,7 +22,8 @@ class Gala(Method):
         if total := round_.secure_sum("centroids"):
             self.extractor.load(self.model)
             features = self.extractor.features(self.target)
-            own = soft_centroids(features, logits(features, self.model["head"]).softmax(1))
+            p = logits(features, self.model["head"]).softmax(1)
+            own = unit_length(class_sums(features, p, clip=self.settings.private))
             cosines = similarity(total.mean("centroids"), own)
             self.carry |= {"target_centroids": own, "mean_score": cosines.sum()}
             round_.report("domain_gap", (1 - cosines).tolist())
@@ -55,17 +57,17 @@ class Gala(Method):
         extractor.load(self.model)
         first, second = (extractor.frozen(self.carry[name]) for name in GROUP_HEADS)
 
-        def loss(batch: Batch) -> Tensor:
+        def loss(x: Tensor, _: Tensor, generator: Generator) -> Tensor:
             if gala.igd == "paper":
-                plain = other = extractor(batch.x)
+                plain = other = extractor(x)
             else:
                 with torch.no_grad():
-                    plain = extractor(batch.x)
-                other = extractor(batch.strong())
+                    plain = extractor(x)
+                other = extractor(strong_view(x, generator))
             p, q = logits(plain, first).softmax(1), logits(other, second).softmax(1)
             return gala.igd_weight * group_discrepancy(p, q) + gala.balance_weight * imbalance(q)
 
         rows = Rows(self.target, torch.full((len(self.target),), UNLABELLED))
         phase = Phase("target", round_.number, gala.target_epochs)
-        self.trainer.fit(phase, extractor.parameters(), loss, rows)
+        self.trainer.descend(phase, extractor.parameters(), loss, rows)
         self.model |= extractor.state()

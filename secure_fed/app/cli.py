@@ -12,7 +12,7 @@ from protocols.chain import BrokenChainError
 from secure_fed.app import logs
 from secure_fed.app.deployment import commands as deployment
 from secure_fed.app.options import Force, Overrides, StudyFile
-from secure_fed.errors import SecureFedError
+from secure_fed.errors import InputError, SecureFedError
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -97,7 +97,55 @@ def _print_result(metrics: Mapping[str, Any], out: Path) -> None:
         auc = "" if metrics["auc"] is None else f", AUC {metrics['auc']:.3f}"
         where = f"{metrics['scored_on']} ({metrics['scored_rows']:,} rows)"
         print(f"Accuracy {metrics['accuracy']:.1%}{auc}, on the {where}.")
+    if metrics["epsilon"] is not None:
+        spent = f"ε = {metrics['epsilon']:.3g}, δ = {metrics['delta']:g}"
+        print(f"Each site spent at most {spent}, from a throwaway budget.")
     print(f"Model:  {out / 'model.safetensors'}\nReport: {out / 'report.html'}")
+
+
+@app.command()
+def sweep(
+    study: StudyFile,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or a sweep to resume.")],
+    epsilon: Annotated[str, typer.Option(metavar="LIST", help="inf is no DP.")] = "1,3,8,inf",
+    seeds: Annotated[int, typer.Option(help="Runs for each method and ε.")] = 3,
+    methods: Annotated[
+        str | None,
+        typer.Option("--methods", "--method", metavar="LIST", help="FedAvg is always added."),
+    ] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A Dask cluster.")
+    ] = None,
+    workers: Annotated[int | None, typer.Option(help="Local processes. [default: cores]")] = None,
+    overrides: Overrides = None,
+) -> None:
+    """Measure accuracy against the privacy budget."""
+    from secure_fed.study.study import load_study, parse_overrides
+
+    try:
+        budgets = [float(word) for word in epsilon.split(",")]
+    except ValueError:
+        raise InputError(f"--epsilon is {epsilon!r}; write numbers like 1,3,8,inf") from None
+    loaded = load_study(study, parse_overrides(overrides or []), with_data=scheduler is None)
+    from secure_fed.app.sweeps.sweep import sweep as run_sweep
+
+    names = [word.strip() for word in methods.split(",")] if methods else None
+    rows = run_sweep(
+        loaded,
+        out,
+        epsilon=budgets,
+        seeds=seeds,
+        methods=names,
+        scheduler=scheduler,
+        workers=workers,
+    )
+    print(f"Results: {out / 'results.csv'}\nReport:  {out / 'report.html'}")
+    print("Choosing settings on real data spends privacy that no single run's ε covers.")
+    if failed := [row for row in rows if row["status"] != "ok"]:
+        raise SecureFedError(
+            f"{len(failed)} of {len(rows)} runs failed, the first because {failed[0]['error']}. "
+            "Repeat the command to try them again"
+        )
 
 
 @app.command()

@@ -69,6 +69,16 @@ class ImageArchive:
             )
         return _as_bytes(x[:, :3], where)
 
+    def require_bytes(self) -> None:
+        """The scale of other types is guessed from all pixels, so one row could change the rest."""
+        with self._open() as archive:
+            dtype = archive[self._x].dtype
+        if dtype != np.uint8:
+            raise InputError(
+                f"{self.path}: {self._x} is {dtype}, whose scale would be fitted to the data, "
+                "which DP does not allow; save the pixels as uint8"
+            )
+
     def labels(self, images: int) -> list[str]:
         if self._y is None:
             raise InputError(f"{self.path} has no labels; save them as {self.label_name}")

@@ -26,23 +26,23 @@ class Extractor:
         self.device = pick_device(settings.device)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.set_state(seeded(settings.seed, "initial model").get_state())
-            self._module = build_extractor(settings.data, settings.model).to(self.device)
+            self.module = build_extractor(settings.data, settings.model).to(self.device)
             head = nn.Linear(feature_width(settings.model), len(settings.data.classes))
         self.initial_head = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
-        self.statistics = {PREFIX + name for name, _ in self._module.named_buffers()}
+        self.statistics = {PREFIX + name for name, _ in self.module.named_buffers()}
 
     def __call__(self, x: Tensor) -> Tensor:
         """Features in training mode."""
         if x.ndim == 4:
             x = x.contiguous(memory_format=torch.channels_last)  # quicker convolutions on a CPU
-        features: Tensor = self._module(x)
+        features: Tensor = self.module(x)
         return features
 
     def parameters(self) -> Iterator[Tensor]:
-        return self._module.parameters()
+        return self.module.parameters()
 
     def _live(self) -> Tensors:
-        state = self._module.state_dict(prefix=PREFIX)
+        state = self.module.state_dict(prefix=PREFIX)
         return {name: value for name, value in state.items() if value.is_floating_point()}
 
     def state(self) -> Tensors:
@@ -61,12 +61,12 @@ class Extractor:
     @torch.no_grad()
     def features(self, x: Tensor) -> Tensor:
         """Features of all rows in evaluation mode, on the CPU."""
-        self._module.eval()
+        self.module.eval()
         try:
             pieces = torch.split(x, _ROWS_AT_A_TIME)
             return torch.cat([self(as_input(piece.to(self.device))).cpu() for piece in pieces])
         finally:
-            self._module.train()
+            self.module.train()
 
     def probabilities(self, x: Tensor, head: Tensor) -> Tensor:
         return logits(self.features(x), head.detach().float().cpu()).softmax(1)

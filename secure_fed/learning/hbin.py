@@ -45,3 +45,36 @@ class HybridNorm(nn.Module):
         scale = self.weight * (var + _EPSILON).rsqrt()
         shift = self.bias + (mean_in - mean) * scale
         return torch.addcmul(shift[..., None, None], centred, scale[..., None, None])
+
+
+class PerRow(nn.Module):
+    """Hands each row its own copy of some parameters, so that their gradients stay apart."""
+
+    def __init__(self, values: Tensor) -> None:
+        super().__init__()
+        self.values = nn.Parameter(values)
+
+    def forward(self, h: Tensor) -> Tensor:
+        return self.values.expand(len(h), -1)
+
+
+class GroupHybridNorm(nn.Module):
+    """HBIN for DP: each image's statistics over all its channels take the batch's place."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self._sizes = [channels, channels, 2, 2]  # γ, β, and the logits of the two mixes
+        self.learned = PerRow(torch.cat([torch.ones(channels), torch.zeros(channels + 4)]))
+
+    def forward(self, h: Tensor) -> Tensor:
+        weight, bias, mean_mix, var_mix = torch.split(self.learned(h), self._sizes, dim=1)
+        mean_in = h.mean((2, 3))
+        centred = h - mean_in[..., None, None]
+        var_in = (centred * centred).mean((2, 3))
+        mean_gn = mean_in.mean(1, keepdim=True)
+        var_gn = (var_in + (mean_in - mean_gn).square()).mean(1, keepdim=True)
+        mean = torch.lerp(mean_gn, mean_in, mean_mix.softmax(1)[:, 1:])
+        var = torch.lerp(var_gn, var_in, var_mix.softmax(1)[:, 1:])
+        scale = weight * (var + _EPSILON).rsqrt()
+        shift = bias + (mean_in - mean) * scale
+        return torch.addcmul(shift[..., None, None], centred, scale[..., None, None])

@@ -10,10 +10,10 @@ from secure_fed.learning.heads import logits
 
 
 def collaborative_loss(
-    plain: Tensor, strong: Tensor, y: Tensor, own: Tensor, frozen: Sequence[tuple[float, Tensor]]
+    own_logits: Tensor, strong: Tensor, y: Tensor, frozen: Sequence[tuple[float, Tensor]]
 ) -> Tensor:
-    """COPA: the own head on plain features, and each weighted frozen head on strong ones."""
-    loss = F.cross_entropy(logits(plain, own), y)
+    """COPA: the own head's cross-entropy, and each weighted frozen head's on strong features."""
+    loss = F.cross_entropy(own_logits, y)
     for weight, head in frozen:
         loss = loss + weight * F.cross_entropy(logits(strong, head), y)
     return loss

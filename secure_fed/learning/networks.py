@@ -6,11 +6,12 @@ from collections.abc import Callable
 from torch import nn
 
 from secure_fed.data.tables import feature_count
-from secure_fed.learning.hbin import HybridNorm
+from secure_fed.learning.hbin import GroupHybridNorm, HybridNorm
 from secure_fed.study.settings import Data, Model
 
 _NORMS: dict[str, Callable[[int], nn.Module]] = {
     "hbin": HybridNorm,
+    "group-hbin": GroupHybridNorm,
     "batch": nn.BatchNorm2d,
     "layer": lambda channels: nn.GroupNorm(1, channels),
 }

@@ -7,7 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-SCORE_BINS = 100
+from secure_fed.study.settings import Settings
+
+
+def score_bins(settings: Settings) -> int:
+    return 5 if settings.private else 100  # under DP, each bin brings its own noise
 
 
 @dataclass(frozen=True)
@@ -18,23 +22,29 @@ class Scores:
     confusion: list[list[int]]  # [true class][predicted class]
 
 
-def count_outcomes(probabilities: Tensor, y: Tensor) -> dict[str, Tensor]:
+def count_outcomes(probabilities: Tensor, y: Tensor, bins: int = 100) -> dict[str, Tensor]:
     """The confusion matrix and, for two classes, each class's histogram of scores."""
     classes = probabilities.shape[1]
     counts = {"confusion": _table(y, probabilities.argmax(1), classes, classes)}
     if classes == 2:
-        bins = (probabilities[:, 1] * SCORE_BINS).long().clamp(0, SCORE_BINS - 1)
-        counts["score_histogram"] = _table(y, bins, 2, SCORE_BINS)
+        places = (probabilities[:, 1].nan_to_num() * bins).long().clamp(0, bins - 1)
+        counts["score_histogram"] = _table(y, places, 2, bins)
     return counts
 
 
 def scores_from_counts(counts: dict[str, Tensor]) -> Scores | None:
+    """Noised counts may be negative. They are summed as they are, so that the noise cancels."""
     confusion = counts["confusion"].round().long()
     rows = int(confusion.sum())
     if rows <= 0:
         return None
     auc = _auc(counts["score_histogram"].numpy()) if "score_histogram" in counts else None
-    return Scores(rows, int(confusion.trace()) / rows, auc, confusion.tolist())
+    accuracy = _within_unit(int(confusion.trace()) / rows)
+    return Scores(rows, accuracy, auc, confusion.clamp(min=0).tolist())
+
+
+def _within_unit(value: float) -> float:
+    return min(1.0, max(0.0, value))
 
 
 def score(probabilities: Tensor, y: Tensor) -> Scores | None:
@@ -54,4 +64,6 @@ def _auc(histogram: NDArray[np.float64]) -> float | None:
     """The chance that a positive row outscores a negative one; a tie counts a half."""
     negative, positive = histogram
     pairs = negative.sum() * positive.sum()
-    return float(positive @ (negative.cumsum() - negative / 2) / pairs) if pairs > 0 else None
+    if negative.sum() <= 0 or positive.sum() <= 0:
+        return None
+    return _within_unit(float(positive @ (negative.cumsum() - negative / 2) / pairs))

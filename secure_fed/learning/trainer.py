@@ -8,11 +8,13 @@ from typing import Protocol
 
 import torch
 from torch import Generator, Tensor
+from torch.optim import SGD
 
 from protocols.derive import digest
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.errors import InputError
-from secure_fed.learning.augment import strong_view
+from secure_fed.learning.heads import logits
+from secure_fed.learning.objective import Objective
 from secure_fed.study.settings import Settings
 
 
@@ -31,22 +33,8 @@ def seeded(seed: int | None, *context: object) -> Generator:
 
 
 @dataclass(frozen=True)
-class Batch:
-    x: Tensor
-    y: Tensor
-    generator: Generator
-
-    def strong(self) -> Tensor:
-        return strong_view(self.x, self.generator)
-
-    def half_strong(self) -> Tensor:
-        half = len(self.x) // 2
-        return torch.cat([self.x[:half], strong_view(self.x[half:], self.generator)])
-
-
-@dataclass(frozen=True)
 class Phase:
-    """One spell of training within a round."""
+    """One spell of training within a round. `target` is the coordinator's."""
 
     name: str
     round: int
@@ -54,18 +42,26 @@ class Phase:
 
 
 class Trainer(Protocol):
-    def fit(
-        self,
-        phase: Phase,
-        parameters: Iterable[Tensor],
-        loss: Callable[[Batch], Tensor],
-        rows: Rows,
-    ) -> None:
-        """Lower `loss` on `rows` by changing `parameters` in place."""
+    def fit(self, phase: Phase, objective: Objective, rows: Rows) -> None:
+        """Lower the objective on `rows`, by changing its parameters in place."""
+
+
+def new_optimiser(settings: Settings, phase: Phase, parameters: Iterable[Tensor]) -> SGD:
+    """SGD with momentum. The rate follows a cosine over the rounds."""
+    training = settings.training
+    rate = training.target_learning_rate if phase.name == "target" else training.learning_rate
+    decay = (1 + math.cos(math.pi * (phase.round - 1) / settings.rounds)) / 2
+    return SGD(
+        parameters,
+        rate * decay,
+        training.momentum,
+        weight_decay=training.weight_decay,
+        foreach=True,
+    )
 
 
 class SgdTrainer:
-    """SGD with momentum. The rate follows a cosine over the rounds."""
+    """Shuffled batches, and no privacy."""
 
     def __init__(
         self,
@@ -78,30 +74,34 @@ class SgdTrainer:
         self._device = pick_device(settings.device)
         self._on_batch = on_batch
 
-    def fit(
+    def fit(self, phase: Phase, objective: Objective, rows: Rows) -> None:
+        def loss(x: Tensor, y: Tensor, generator: Generator) -> Tensor:
+            features = objective.views_of(x, generator)
+            if objective.extractor:
+                features = [objective.extractor(view) for view in features]
+            return objective.loss(logits(features[0], objective.head), features[-1], y)
+
+        self.descend(phase, objective.parameters(), loss, rows)
+
+    def descend(
         self,
         phase: Phase,
         parameters: Iterable[Tensor],
-        loss: Callable[[Batch], Tensor],
+        loss: Callable[[Tensor, Tensor, Generator], Tensor],
         rows: Rows,
     ) -> None:
+        """Lower any `loss(x, y, generator)`, even one that ties a batch's rows together."""
         training = self._settings.training
-        decay = (1 + math.cos(math.pi * (phase.round - 1) / self._settings.rounds)) / 2
-        optimiser = torch.optim.SGD(
-            parameters,
-            lr=training.learning_rate * decay,
-            momentum=training.momentum,
-            weight_decay=training.weight_decay,
-            foreach=True,
-        )
+        size = training.target_batch_size if phase.name == "target" else training.batch_size
+        optimiser = new_optimiser(self._settings, phase, parameters)
         generator = seeded(self._seed, self._party, phase.name, phase.round)
         for _ in range(phase.epochs):
             order = torch.randperm(len(rows), generator=generator)
             # Even batches: a last one of a row or two would give a wild step.
-            for indices in order.tensor_split(math.ceil(len(rows) / training.batch_size)):
+            for indices in order.tensor_split(math.ceil(len(rows) / size)):
                 taken = rows.take(indices)
                 x, y = as_input(taken.x.to(self._device)), taken.y.to(self._device)
-                optimiser.zero_grad()
-                torch.autograd.backward(loss(Batch(x, y, generator)))
+                torch.autograd.backward(loss(x, y, generator))
                 optimiser.step()
+                optimiser.zero_grad()
                 self._on_batch(phase, len(indices))

@@ -31,9 +31,19 @@ def row_weights(rows: Mapping[str, int], max_ratio: float) -> dict[str, float]:
     return {site: private_weight(score, centre, max_ratio) for site, score in logs.items()}
 
 
-def soft_centroids(features: Tensor, probabilities: Tensor) -> Tensor:
-    """GALA: each class's Σ p_c(x)·G(x), at unit length, which makes the divisor Σ p_c(x) moot."""
-    return F.normalize(probabilities.double().T @ features.double(), dim=1).clamp(-1, 1)
+def class_sums(features: Tensor, probabilities: Tensor, *, clip: bool = False) -> Tensor:
+    """GALA: each class's Σ p_c(x)·G(x). With `clip`, no row moves the whole by more than 1."""
+    features, probabilities = features.double(), probabilities.double()
+    if clip:
+        finite = features.isfinite().all(1) & probabilities.isfinite().all(1)
+        features = F.normalize(features[finite], dim=1)
+        probabilities = F.normalize(probabilities[finite], p=1, dim=1)
+    return probabilities.T @ features
+
+
+def unit_length(sums: Tensor) -> Tensor:
+    """Soft centroids. Only their direction is used, which makes the divisor Σ p_c(x) moot."""
+    return F.normalize(sums, dim=1).clamp(-1, 1)
 
 
 def similarity(centroids: Tensor, target_centroids: Tensor) -> Tensor:

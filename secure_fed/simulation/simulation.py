@@ -3,9 +3,9 @@
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from clients.assembly import build_method, privacy_plan
 from clients.dataset import SiteData, load_site_data
 from clients.gate import Gate
-from clients.methods import METHODS
 from clients.site import Contribute, Site
 from coordinator.dataset import load_coordinator_data
 from coordinator.monitor import Monitor
@@ -14,7 +14,7 @@ from protocols.messages import COORDINATOR, LEG_OF
 from protocols.transport import Handler, MemoryTransport
 from protocols.wire import Packet, decode
 from secure_fed.errors import InputError, Problems
-from secure_fed.learning.trainer import SgdTrainer, pick_device
+from secure_fed.learning.trainer import pick_device
 from secure_fed.schedule import steps_of
 from secure_fed.simulation.folder import RunFolder
 from secure_fed.storage import locked
@@ -41,6 +41,8 @@ class Simulation:
         self._folder = RunFolder(out, settings)
         self._steps = [step.name for step in steps_of(settings)]
         self._site_data: dict[str, SiteData] = {}
+        for name in settings.sites:  # before any data is read
+            privacy_plan(settings, name)
         problems = Problems()
         with problems.gather():
             self._folder.check(resume=resume)
@@ -71,12 +73,14 @@ class Simulation:
             context, keys = folder.open()
             handlers = {}
             for name, data in self._site_data.items():
-                gate = Gate(folder.site(name), settings, context, name, keys[name], durable=False)
+                own = folder.site(name)
+                method = build_method(own, settings, name, data, settings.seed, monitor.trained)
+                gate = Gate(
+                    own, settings, context, name, keys[name], durable=False, account=method.account
+                )
                 stack.enter_context(closing(gate))
-                trainer = SgdTrainer(settings, name, settings.seed, monitor.trained)
-                method = METHODS[settings.method](settings, name, data, trainer)
                 contribute = tap.method(name, method.contribute)
-                site = Site(folder.site(name), settings, context, name, gate, contribute)
+                site = Site(own, settings, context, name, gate, contribute)
                 handlers[name] = tap.wire(name, self._with_dropouts(name, site.handle))
             coordinator = Coordinator(
                 folder.path, settings, context, self._coordinator_data, monitor

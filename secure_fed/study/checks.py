@@ -27,12 +27,22 @@ def validate(document: Document) -> Settings:
     try:
         settings = Settings.model_validate(with_defaults(document))
     except ValidationError as error:
-        problems += [explain(details, Settings, "study") for details in error.errors()]
+        problems += [
+            explain(details, Settings, "study")
+            for details in error.errors()
+            if not _is_copied_default(document, details)
+        ]
         raise InputError(*problems, *_other_problems(document, error)) from None
     problems += _conflicts(settings)
     if problems:
         raise InputError(*problems)
     return settings
+
+
+def _is_copied_default(document: Document, details: ErrorDetails) -> bool:
+    """A default that follows a wrong key is the same mistake again."""
+    location = tuple(map(str, details["loc"]))
+    return location[-1].startswith("target_") and lookup(document, *location) is None
 
 
 def _other_problems(document: Document, error: ValidationError) -> list[str]:
@@ -125,6 +135,11 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         if dropout.site not in settings.sites:
             yield f"simulation.dropouts names {dropout.site!r}, which is not a site; correct it"
     yield from _data_conflicts(settings.data)
+    if settings.private and model.norm in ("batch", "hbin"):
+        yield f"model.norm {model.norm} has batch statistics, which DP cannot cover; use group-hbin"
+    for name, site in settings.sites.items():
+        if site.epsilon and site.epsilon > (settings.privacy.epsilon or 0):
+            yield f"sites.{name}.epsilon may only lower the study's; set privacy.epsilon to no less"
 
 
 def _data_conflicts(data: Data) -> Iterator[str]:

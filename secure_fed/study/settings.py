@@ -5,10 +5,11 @@ A key with no default here either is required or gets its default from `defaults
 
 import hashlib
 import json
+import math
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from protocols.messages import Leg
 
@@ -23,6 +24,9 @@ Positive = Annotated[float, Field(ge=1e-9, le=1e9)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Seconds = Annotated[float, Field(ge=0.1, le=10**7)]
+Epsilon = Annotated[float, Field(gt=0, allow_inf_nan=True)]
+Share = Annotated[float, Field(ge=0.001, le=0.3)]
+BatchSize = Annotated[int, Field(ge=2, le=65_536)]
 Epochs = Annotated[int, Field(ge=1, le=1000)]
 Rows = Annotated[int, Field(ge=1, le=10**9)]
 LocalPath = Annotated[Path, Field(strict=False)]
@@ -53,6 +57,7 @@ class Data(Section):
 class Site(Section):
     path: LocalPath | None = None
     rows: Rows
+    epsilon: Positive | None = None
     card: str | None = None
 
 
@@ -81,14 +86,16 @@ class Evaluation(Section):
 
 class Model(Section):
     name: Literal["cnn", "mlp"]
-    norm: Literal["hbin", "batch", "layer"]
+    norm: Literal["hbin", "group-hbin", "batch", "layer"]
     width: Annotated[int, Field(ge=2, le=2**20)]
 
 
 class Training(Section):
     epochs: Epochs
-    batch_size: Annotated[int, Field(ge=2, le=65_536)]
+    batch_size: BatchSize
     learning_rate: Positive
+    target_batch_size: BatchSize
+    target_learning_rate: Positive
     momentum: Fraction = 0.9
     weight_decay: Weight
     augment: bool
@@ -100,6 +107,20 @@ class Aggregation(Section):
     max_weight_ratio: Annotated[float, Field(ge=1, le=100)] = 4.0
     update_bound: Positive = 32.0
     statistics_bound: Positive = 4096.0
+
+
+class Privacy(Section):
+    # Infinity is stored as no value, since JSON has no word for it.
+    epsilon: Annotated[Epsilon | None, AfterValidator(lambda e: None if e == math.inf else e)] = (
+        None
+    )
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    clip_norm: Positive = 1.0
+    refreshes: Annotated[int, Field(ge=0, le=10_000)] = 2
+    weights_share: Share = 0.04
+    head_share: Share = 0.15
+    evaluation_share: Share = 0.15
+    physical_batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
 
 
 class Copa(Section):
@@ -142,17 +163,30 @@ class Settings(Section):
     model: Model
     training: Training
     aggregation: Aggregation
+    privacy: Privacy = Privacy()
     copa: Copa = Copa()
     gala: Gala
     coordinator: Coordinator = Coordinator()
     deployment: Deployment = Deployment()
     simulation: Simulation = Simulation()
 
+    @property
+    def private(self) -> bool:
+        return self.privacy.epsilon is not None
+
+    def epsilon_of(self, site: str) -> float:
+        return self.sites[site].epsilon or self.privacy.epsilon or math.inf
+
+    @property
+    def shares_target(self) -> bool:
+        return self.method == "copa" and self.target is not None and self.target.share
+
     def agreed(self) -> dict[str, Any]:
-        """All that the parties must share. Paths, the device and staged dropouts are local."""
+        """All that the parties must share. Paths, hardware and staged dropouts are local."""
         local: dict[str, Any] = {
             "device": True,
             "simulation": True,
+            "privacy": {"physical_batch_size"},
             "sites": {"__all__": {"path"}},
             "target": {"path"},
             "evaluation": {"path"},

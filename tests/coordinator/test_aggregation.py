@@ -48,7 +48,7 @@ def test_the_mean_head_stays_the_mean_of_the_sites_heads_through_dropouts(
 def test_heads_roll_back_when_a_sum_is_signed_but_never_opens(table_study, tmp_path):
     dropouts = [{"site": site, "round": 1, "step": "update", "leg": "open"} for site in "ab"]
     tap = recorded(table_study, tmp_path / "run", {"simulation.dropouts": dropouts})
-    assert [tap.memories[site, 2, "agreement"] for site in "abcd"] == [{}] * 4
+    assert not any("head" in tap.memories[site, 2, "agreement"] for site in "abcd")
     first, second = (tap.briefings["a", round_, "agreement"].model_digest for round_ in (1, 2))
     assert first == second
 

@@ -71,6 +71,7 @@ EXPIRED = Identity.generate(COORDINATOR, 1, datetime.now(UTC) - timedelta(days=9
         ([], 'releases = ["update"]', "the release agreement"),
         ([], "min_threshold = 4", "a threshold of 3"),
         ([], "max_weight_ratio = 2", "a weight ratio of 4"),
+        ([], "max_epsilon = 3", "does not allow ε = inf"),
         ([], "min_treshold = 4", "did you mean min_threshold"),
     ],
 )

@@ -79,7 +79,7 @@ def test_copa_loss(rng):
 
     expected = entropy(plain, own) + 0.75 * entropy(strong, peer) + 0.25 * entropy(strong, target)
     frozen = [(0.75, T(peer)), (0.25, T(target))]
-    found = losses.collaborative_loss(T(plain), T(strong), T(y), T(own), frozen)
+    found = losses.collaborative_loss(heads.logits(T(plain), T(own)), T(strong), T(y), frozen)
     assert found.item() == pytest.approx(expected)
 
 
@@ -106,7 +106,10 @@ def test_gala_weights_from_the_summed_centroids_are_the_papers_softmax(rng):
     cosine = lambda a, b: a @ b / np.linalg.norm(a) / np.linalg.norm(b)  # noqa: E731
     scores = np.array([sum(map(cosine, target, site)) for site in sites])
 
-    own, *others = (weights.soft_centroids(T(f), T(pp)) for f, pp in zip(features, p, strict=True))
+    own, *others = (
+        weights.unit_length(weights.class_sums(T(f), T(pp)))
+        for f, pp in zip(features, p, strict=True)
+    )
     mean = float(weights.similarity(sum(others) / 4, own).sum())
     found = [float(weights.similarity(centroids, own).sum()) for centroids in others]
     u = np.array([weights.private_weight(5 * value, 5 * mean, 100) for value in found])

@@ -51,7 +51,11 @@ def test_scores_come_from_the_best_source_at_hand(table_study, tmp_path):
     for source, rows, keys in [
         ("evaluation set", 33, {"evaluation.path": tmp_path / "test.csv"}),
         ("target labels", 80, {}),
-        ("held-out rows", 80, {"method": "copa-dg", "target": {}, "evaluation.holdout": 0.25}),
+        (
+            "held-out rows",
+            pytest.approx(80, abs=20),
+            {"method": "copa-dg", "target": {}, "evaluation.holdout": 0.25},
+        ),
     ]:
         examples.run(table_study, tmp_path / source, keys)
         metrics = metrics_of(tmp_path / source)

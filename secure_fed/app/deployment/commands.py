@@ -1,4 +1,4 @@
-"""`identity`, `enroll`, `doctor`, `coordinator` and `site`."""
+"""`identity`, `enroll`, `doctor`, `coordinator`, `site` and `budget`."""
 
 import os
 from pathlib import Path
@@ -26,6 +26,7 @@ Proxy = Annotated[
     str | None, typer.Option(metavar="HOST:PORT", help="An HTTP proxy to go through.")
 ]
 PolicyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="This site's own limits.")]
+Dataset = Annotated[str | None, typer.Option(metavar="NAME", help="The data set to charge.")]
 Log = Annotated[logs.LogFormat, typer.Option(help="The form of the log on stderr.")]
 _DATA = typer.Option(metavar="PATH", help="This site's data.")
 _COORDINATOR = typer.Option(metavar="HOST:PORT", help="Where the coordinator listens.")
@@ -66,6 +67,7 @@ def doctor(
     coordinator: Annotated[str | None, _COORDINATOR] = None,
     proxy: Proxy = None,
     policy: PolicyFile = None,
+    dataset: Dataset = None,
     listen: Listen = _LOOPBACK,
     spool_mb: Spool = 4000,
     overrides: Overrides = None,
@@ -79,7 +81,7 @@ def doctor(
 
     address = _address(listen, "--listen")
     Doctor(
-        settings, Symptoms(identity, out, data, policy, route, address, spool_mb * 10**6)
+        settings, Symptoms(identity, out, data, policy, dataset, route, address, spool_mb * 10**6)
     ).examine()
 
 
@@ -121,6 +123,7 @@ def site(
         str | None, typer.Option(metavar="DIGEST", help="Approve the study without a prompt.")
     ] = None,
     policy: PolicyFile = None,
+    dataset: Dataset = None,
     proxy: Proxy = None,
     log: Log = logs.LogFormat.TEXT,
     overrides: Overrides = None,
@@ -132,12 +135,27 @@ def site(
     from clients.policy import load_policy
     from secure_fed.app.deployment import consent
 
-    agent = Agent(settings, SiteSetup(identity, data, out, route, load_policy(policy)))
+    agent = Agent(settings, SiteSetup(identity, data, out, route, load_policy(policy), dataset))
     as_log = log is logs.LogFormat.JSON
     agent.run(lambda: consent.approve(settings, agent.name, agent.cards, approve, as_log=as_log))
 
 
-COMMANDS = (identity, enroll, doctor, coordinator, site)
+def budget(
+    identity: IdentityFolder,
+    dataset: Annotated[str | None, typer.Argument(help="Your name for a data set.")] = None,
+    epsilon: Annotated[
+        float | None, typer.Option(help="Cap the ε of all its runs together.")
+    ] = None,
+    delta: Annotated[float | None, typer.Option(help="Cap their δ. [default: 1e-4]")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Allow a cap to be raised.")] = False,
+) -> None:
+    """Set a data set's privacy cap, and show what each run spent."""
+    from secure_fed.app.deployment.budgets import show_budget
+
+    print(*show_budget(identity, dataset, epsilon, delta, force=force), sep="\n")
+
+
+COMMANDS = (identity, enroll, doctor, coordinator, site, budget)
 
 
 def _settings(study: Path, overrides: list[str] | None) -> "Settings":

@@ -23,7 +23,7 @@ def describe(settings: Settings, name: str, cards: Mapping[str, Card]) -> list[s
         read = f"the label {data.label!r}, and the columns {', '.join(map(repr, data.columns))}"
     lines = [
         f"This study trains with {settings.method} for {settings.rounds} rounds. It reads {read}.",
-        f"In each round these leave {name}, each only inside a {aggregation.backend} sum of "
+        f"In a round, at most these leave {name}, each only inside a {aggregation.backend} sum of "
         f"{aggregation.threshold} or more sites:",
     ]
     for step in steps_of(settings):
@@ -39,7 +39,10 @@ def describe(settings: Settings, name: str, cards: Mapping[str, Card]) -> list[s
         )
     lines += [
         f"No site outweighs another by more than {aggregation.max_weight_ratio:g} times.",
-        "There is no differential privacy: the sums and the model can still leak rows.",
+        f"The whole run costs this site ε = {settings.epsilon_of(name):g}, δ = "
+        f"{settings.privacy.delta:g} for each row. It is charged on approval, with no refund."
+        if settings.private
+        else "There is no differential privacy: the sums and the model can still leak rows.",
         "The parties, whose fingerprints you should confirm with their owners:",
         *(f"  {card.fingerprint}  {party}" for party, card in cards.items()),
         f"Study digest: {settings.digest().hex()}",

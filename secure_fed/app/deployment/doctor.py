@@ -9,6 +9,9 @@ from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 from pathlib import Path
 
+from clients.agent import charge_for
+from clients.assembly import privacy_plan
+from clients.budget import BUDGET_FILE, Budget
 from clients.dataset import load_site_data
 from clients.policy import load_policy
 from coordinator.dataset import load_coordinator_data
@@ -20,6 +23,7 @@ from secure_fed.errors import InputError, SecureFedError
 from secure_fed.identities import load_identity
 from secure_fed.schedule import largest_request, steps_of
 from secure_fed.study import roster
+from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.settings import Settings
 
 _SOON = timedelta(days=30)
@@ -34,6 +38,7 @@ class Symptoms:
     out: Path
     data: Path | None
     policy: Path | None
+    dataset: str | None
     route: Route | None
     listen: Address
     spool_bytes: int
@@ -57,6 +62,8 @@ class Doctor:
                 self._check("port", self._can_listen)
             else:
                 self._check("policy", self._policy)
+                if self._cards:
+                    self._check("privacy", lambda: self._privacy(identity.card.name))
                 self._check("data", lambda: self._site_data(identity.card.name))
                 self._network(identity)
         self._check("disk space", self._disk)
@@ -108,6 +115,18 @@ class Doctor:
     def _policy(self) -> str:
         load_policy(self._given.policy).check(self._settings)
         return f"{self._given.policy or 'the default policy'} allows this study"
+
+    def _privacy(self, name: str) -> str:
+        settings, given = self._settings, self._given
+        load_policy(given.policy).check_privacy(settings, name)
+        plan = privacy_plan(settings, name)
+        run_file = given.out / RUN_FILE
+        approval = Binding.read(run_file).nonce if run_file.exists() else ""
+        charge = charge_for(settings, name, given.dataset, given.out, approval)
+        Budget(given.identity / BUDGET_FILE).check(charge)
+        return (
+            f"ε = {plan.epsilon:.3g} fits the budget" if plan else "no DP, and no cap that needs it"
+        )
 
     def _site_data(self, name: str) -> str | None:
         if self._given.data is None or name not in self._settings.sites:

@@ -68,7 +68,7 @@ def domain_gap(rounds: Rounds, classes: Sequence[str]) -> str:
     figure, axes = _canvas(7.5, 2.9)
     shown = [rounds[0], rounds[-1]] if len(rounds) > 1 else [rounds[0]]
     # Round 1 compares the features of an untrained network, which says nothing.
-    if len(rounds) > 2:
+    if len(rounds) > 2 and rounds[0]["round"] == 1:
         shown[0] = rounds[1]
     places, width = np.arange(len(classes)), 0.8 / len(shown)
     for number, entry in enumerate(shown):

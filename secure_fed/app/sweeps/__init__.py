@@ -1,0 +1,1 @@
+"""`secure-fed sweep`: accuracy against the privacy budget."""

@@ -1,0 +1,51 @@
+"""One run of a sweep. A worker needs the study's data files, but not the sweep's folder."""
+
+import io
+import logging
+import math
+import tempfile
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from secure_fed.app.runs import run_simulation
+from secure_fed.errors import SecureFedError
+from secure_fed.study.study import Study
+
+
+@dataclass(frozen=True)
+class Cell:
+    method: str
+    epsilon: float
+    seed: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.method}-epsilon-{self.epsilon:.12g}-seed-{self.seed}"
+
+    def study(self, base: Study) -> Study:
+        keys = {"method": self.method, "privacy.epsilon": self.epsilon, "seed": self.seed}
+        # A site's own ε still caps it; a run without DP has none.
+        sites = {name: dict(site) for name, site in base._document["sites"].items()}
+        for site in sites.values():
+            if self.epsilon == math.inf or site.get("epsilon", 0) > self.epsilon:
+                site.pop("epsilon", None)
+        return base.replace({**keys, "sites": sites})
+
+
+def run_cell(base: Study, cell: Cell) -> bytes | str:
+    """The run's folder as a zip file, or why it failed. A second try starts afresh."""
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch)
+            run_simulation(cell.study(base)._settings, folder, resume=False, progress=False)
+            packed = io.BytesIO()
+            with zipfile.ZipFile(packed, "w") as archive:
+                for path in folder.rglob("*"):
+                    archive.write(path, path.relative_to(folder))
+            return packed.getvalue()
+    except SecureFedError as error:
+        return str(error)
+    except Exception as error:  # one run must not take the others with it
+        logging.getLogger("secure_fed").debug("%s failed", cell.name, exc_info=True)
+        return f"{type(error).__name__}: {error}"

@@ -1,0 +1,1 @@
+"""Differential privacy: what a site releases, what that costs, and how it is noised."""

@@ -1,0 +1,54 @@
+"""A site's account for one run: it holds the site to its plan, across restarts."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from secure_fed.privacy.accounting import PrivacyPlan
+from secure_fed.privacy.randomness import SecureRandom
+from secure_fed.privacy.releases import Release
+from secure_fed.storage import read_json, write_json
+
+FORMAT = 1
+
+
+class BudgetSpentError(Exception):
+    pass
+
+
+class Account:
+    def __init__(self, folder: Path, plan: PrivacyPlan) -> None:
+        self.plan, self.random = plan, SecureRandom()
+        self._path = folder / "privacy-account.json"
+        self._spent: dict[str, list[int]] = {}  # release -> the rounds in which it was computed
+        if self._path.exists():
+            self._spent = read_json(self._path, FORMAT)["spent"]
+
+    def spend(self, name: str, round_: int) -> Release:
+        """Call before computing. A round's share is spent once, whether or not it is sent."""
+        release, spent = self.plan[name], self._spent.setdefault(name, [])
+        if round_ not in release.rounds or round_ in spent:
+            raise BudgetSpentError(f"the plan has no further {name} release in round {round_}")
+        spent.append(round_)
+        write_json(self._path, {"format": FORMAT, "spent": self._spent}, mode=0o600)
+        return release
+
+    def noised(self, name: str, round_: int, exact: Callable[[], Tensor]) -> Tensor:
+        release = self.spend(name, round_)
+        deviation = release.noise_multiplier * release.sensitivity
+        return self.random.add_noise(exact().float().contiguous().clone(), deviation).double()
+
+    def so_far(self) -> list[dict[str, Any]]:
+        """For the ledger: enough to recompute ε."""
+        return [
+            {
+                "release": release.name,
+                "sensitivity": release.sensitivity,
+                "noise_multiplier": release.noise_multiplier,
+                "sampling_rate": release.sampling_rate,
+                "count": release.per_round * len(self._spent.get(release.name, ())),
+            }
+            for release in self.plan.releases
+        ]

@@ -1,0 +1,128 @@
+"""One ε for all of a site's releases, from Opacus's accountants; and the noise that meets it."""
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+from opacus.accountants import PRVAccountant, RDPAccountant
+
+from secure_fed.errors import InputError
+from secure_fed.privacy.releases import Release, releases_of
+from secure_fed.study.settings import Settings
+
+Use = tuple[float, float, int]  # noise multiplier, sampling rate, count
+
+MAX_NOISE = 10_000.0  # past this multiplier, no signal is left
+_MIN_NOISE = 0.25  # below it the accountants fail, and the guarantee is empty anyway
+_PRV_ERROR = 0.004  # of ε. Relative, so that a large ε needs no huge grid
+_PRV_RANGE = (0.02, 300.0)
+_ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, *(2**power for power in range(6, 11))]
+_CLOSE_ENOUGH = 0.99
+
+
+def compose(uses: Iterable[Use], delta: float) -> float:
+    """An upper bound on ε: the lower of two accountants' answers, each of which is valid."""
+    history = _merged(uses)
+    if not history:
+        return 0.0
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of log(0) at rate 1, and of orders at the range's end
+        rdp, prv = RDPAccountant(), PRVAccountant()
+        rdp.history = prv.history = history
+        bound = float(rdp.get_epsilon(delta, alphas=_ORDERS))
+        if _PRV_RANGE[0] < bound < _PRV_RANGE[1]:
+            try:
+                tight = float(prv.get_epsilon(delta, eps_error=_PRV_ERROR * bound))
+            except (RuntimeError, ValueError, OverflowError):
+                return bound
+            if 0 < tight < bound:
+                return tight
+    return bound
+
+
+def _merged(uses: Iterable[Use]) -> list[Use]:
+    """PRV's time grows with the entries. Gaussians on all rows compose exactly into one."""
+    counts: Counter[tuple[float, float]] = Counter()
+    precision = 0.0
+    for multiplier, rate, count in uses:
+        if rate == 1:
+            precision += count / multiplier**2
+        elif count:
+            counts[multiplier, rate] += count
+    whole = [(precision**-0.5, 1.0, 1)] if precision else []
+    return [(multiplier, rate, count) for (multiplier, rate), count in counts.items()] + whole
+
+
+def uses_of(releases: Iterable[Release]) -> list[Use]:
+    return [(r.noise_multiplier, r.sampling_rate, r.count) for r in releases if r.sensitivity > 0]
+
+
+@dataclass(frozen=True)
+class PrivacyPlan:
+    """A site's releases with their noise, and what they cost in all."""
+
+    epsilon: float
+    delta: float
+    releases: tuple[Release, ...]
+
+    def __getitem__(self, name: str) -> Release:
+        return next(release for release in self.releases if release.name == name)
+
+    def summary(self) -> dict[str, Any]:
+        releases = [vars(r) | {"rounds": len(r.rounds), "count": r.count} for r in self.releases]
+        return {"epsilon": self.epsilon, "delta": self.delta, "releases": releases}
+
+
+def plan_privacy(settings: Settings, site: str) -> PrivacyPlan:
+    """From the study alone: it reads no data."""
+    epsilon, delta = settings.epsilon_of(site), settings.privacy.delta
+    plan = _calibrate(releases_of(settings, site), epsilon, delta)
+    if plan is None:
+        raise InputError(
+            f"no amount of noise can be shown to meet ε = {epsilon:g} at δ = {delta:g} with this "
+            "plan; raise privacy.epsilon or privacy.delta, or lower rounds"
+        )
+    return plan
+
+
+def _with_noise(releases: tuple[Release, ...], mu: float) -> tuple[Release, ...]:
+    """Split μ² by the shares, as Gaussian DP would. It only splits: `compose` does the proving."""
+
+    def multiplier(release: Release) -> float:
+        each = release.share * mu**2 / release.count
+        if release.sampling_rate < 1:
+            each = math.log1p(each / release.sampling_rate**2)
+        return max(_MIN_NOISE, float(f"{each**-0.5:.5g}"))
+
+    return tuple(
+        replace(r, noise_multiplier=multiplier(r)) if r.sensitivity else r for r in releases
+    )
+
+
+@lru_cache(maxsize=1024)
+def _calibrate(releases: tuple[Release, ...], epsilon: float, delta: float) -> PrivacyPlan | None:
+    """The least noise found whose ε is at most the one asked for."""
+    spread = 2 * math.log(1 / delta)
+    mu = 1.2 * (math.sqrt(spread + 2 * epsilon) - math.sqrt(spread))
+    best, low, high = None, 0.0, math.inf
+    for _ in range(20):
+        noised = _with_noise(releases, mu)
+        multipliers = [multiplier for multiplier, _, _ in uses_of(noised)]
+        if max(multipliers) > MAX_NOISE:
+            break
+        spent = compose(uses_of(noised), delta)
+        if spent <= epsilon:
+            best, low = PrivacyPlan(spent, delta, noised), mu
+            if spent >= _CLOSE_ENOUGH * epsilon or max(multipliers) == _MIN_NOISE:
+                break
+        else:
+            high = mu
+        # ε grows a little faster than μ. If that guess leaves the bracket, halve the bracket.
+        mu *= min(4.0, max(0.25, 0.996 * epsilon / max(spent, 1e-9))) ** 0.87
+        if not low < mu < high:
+            mu = (low + high) / 2 if high < math.inf else 2 * low
+    return best
