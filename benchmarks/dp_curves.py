@@ -20,6 +20,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", choices=["heart", "digits"])
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--methods", default="copa,gala")
     parser.add_argument("--workers", type=int)
     arguments = parser.parse_args()
     heart, folder = arguments.data == "heart", OUT / f"dp-{arguments.data}"
@@ -28,7 +29,7 @@ def main():
     by_target = []
     for target in HOSPITALS if heart else ["mnistm"]:
         study = (heart_study if heart else digits_study)(folder / "studies" / target, target)
-        rows = sweep(study, folder / target, methods=["copa", "gala"], **options)
+        rows = sweep(study, folder / target, methods=arguments.methods.split(","), **options)
         by_target.append(summarise(rows, "auc" if heart else "accuracy"))
     scores = {  # for each seed, the mean over the targets
         method: {e: list(np.mean([found[method][e] for found in by_target], 0)) for e in BUDGETS}

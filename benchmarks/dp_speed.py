@@ -1,4 +1,4 @@
-"""A DP epoch against stock Opacus on the same model and loss; and a 30M-parameter model's memory."""
+"""A DP epoch against stock Opacus on the same model and loss; and memory at 30M parameters."""
 
 import copy
 import tempfile
@@ -90,7 +90,8 @@ def main():
     peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e6
     count = sum(parameter.numel() for parameter in large[1].parameters()) / 1e6
     print(
-        f"{count:.0f}M parameters, two views: {peak:.2f} GB at the peak, {2 * BATCH / seconds:.0f} rows/s"
+        f"{count:.0f}M parameters, two views: {peak:.2f} GB at the peak, "
+        f"{2 * BATCH / seconds:.0f} rows/s"
     )
     del large
     for name, norm, views in [

@@ -61,7 +61,7 @@ def contribution(config, step, rows):
     model = method.extractor.state() | {"head": head, "initial_head": head}
     notes, target = {"pseudo_labels": torch.tensor([0, 1, 1])}, torch.eye(5)[:3]
     values = method.contribute(step, Briefing(2, model, b"", notes, target), {})
-    return getattr(peek, "value", values[step] if step in values else None)
+    return getattr(peek, "value", values.get(step))
 
 
 @pytest.mark.parametrize(
