@@ -59,6 +59,9 @@ def ours(settings, extractor, rows, peer):
 
 def stock(settings, extractor, rows, peer, ghost):
     network = nn.Sequential(copy.deepcopy(extractor.module), nn.Linear(settings.model.width, 10))
+    for layer in network.modules():
+        if isinstance(layer, PerRow):  # Opacus's hooks fire only if the input is in the graph
+            layer.forward = lambda h, own=layer: own.values + 0 * h[:, 0, 0, :1]
     optimiser = torch.optim.SGD(network.parameters(), 0.1, 0.9, weight_decay=5e-4)
     privacy = {"noise_multiplier": 1.0, "max_grad_norm": 1.0, "expected_batch_size": BATCH}
     if ghost:

@@ -33,7 +33,7 @@ def digits_study(folder, target, rows=2000):
     return Study.load(folder / "study.toml")
 
 
-def made_up_study(folder, sites, *, images=False):
+def made_up_study(folder, sites, *, images=False, columns=3):
     """For measuring the machinery: its accuracy means nothing. Returns the study's file."""
     rng = np.random.default_rng(0)
     paths = [
@@ -44,7 +44,8 @@ def made_up_study(folder, sites, *, images=False):
         if images:
             np.savez(path, x=rng.integers(256, size=(len(y), 32, 32, 3), dtype=np.uint8), y=y)
         else:
-            table = np.column_stack([rng.normal(y[:, None], 1, (len(y), 3)), y])
-            np.savetxt(path, table, "%.3f", ",", header="a,b,c,label", comments="")
+            table = np.column_stack([rng.normal(y[:, None], 1, (len(y), columns)), y])
+            header = ",".join([*(f"x{number}" for number in range(columns)), "label"])
+            np.savetxt(path, table, "%.3f", ",", header=header, comments="")
     draft_study(paths[:-1], paths[-1], None, folder / "study.toml")
     return folder / "study.toml"

@@ -54,8 +54,8 @@ _CKKS_CONTENTS: dict[type[Body], tuple[str, str]] = {
 }
 
 
-def _particular(planned: PlannedSum | None) -> dict[type[Body], tuple[str, str]]:
-    return _CKKS_CONTENTS if planned and planned.backend.name == "ckks" else {}
+def contents(backend: str) -> dict[type[Body], tuple[str, str]]:
+    return _CONTENTS | (_CKKS_CONTENTS if backend == "ckks" else {})
 
 
 class Gate:
@@ -126,11 +126,8 @@ class Gate:
         kind = type(outgoing.body)
         if kind not in _CONTENTS:
             raise ViolationError(Code.POLICY, f"a site does not send {kind.__name__}")
-        if (
-            outgoing.payload.data
-            and kind not in (Receipt, Reveal)
-            and kind not in _particular(planned)
-        ):
+        dealing = kind is Shares and planned is not None and planned.backend.name == "ckks"
+        if outgoing.payload.data and kind not in (Receipt, Reveal) and not dealing:
             raise ViolationError(Code.POLICY, f"{kind.__name__} carries no payload")
         if kind in (Refusal, Farewell):
             return
@@ -159,7 +156,7 @@ def _describe(
     if isinstance(body, Receipt) and planned:
         segments = planned.spec.layout.segments
         return [{"name": s.name, "shape": s.shape} for s in segments], planned.backend.name
-    name, protection = (_CONTENTS | _particular(planned))[type(body)]
+    name, protection = contents(planned.backend.name if planned else "")[type(body)]
     if isinstance(body, Refusal):
         name = f"{name}: {body.code}"
     return [

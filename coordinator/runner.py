@@ -146,8 +146,9 @@ class Coordinator:
         model = pack_model(self._settings, self._method.model)
         write_bytes(self._folder / MODEL_FILE, model)
         finish = Outgoing(Finish(transcript.log.head), Payload(model))
-        metrics = summarise(self._settings, self._context, self._progress, self._data.source)
-        write_json(self._folder / METRICS_FILE, metrics)
         waiting = [site for site in self._context.sites if not transcript.has_farewell(site)]
         for _ in link.exchange(self._schedule.end, dict.fromkeys(waiting, finish)):
             pass  # the transcript keeps each site's signed ledger head
+        transcript.end(self._schedule.end, finish.payload)
+        metrics = summarise(self._settings, self._context, self._progress, self._data.source)
+        write_json(self._folder / METRICS_FILE, metrics)

@@ -53,6 +53,8 @@ class StageRound:
         broadcast = compose_broadcast(model, notes or {}, target, present)
         planned = self.schedule.plan(position, broadcast)
         shared = {} if target is None else {"target rows": target}
+        if present:
+            shared["present"] = torch.empty(len(present))
         transcript.describe(planned, {**model, **(notes or {}), **shared})
         self.link.gather(planned.spec.threshold)
         machine = CoordinatorSum(planned.spec, planned.backend)

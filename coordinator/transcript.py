@@ -10,7 +10,7 @@ from torch import Tensor
 
 from protocols.chain import ChainLog, Entry, Header
 from protocols.messages import COORDINATOR, Body, Farewell, Finish, Position, Receipt, Shares, Start
-from protocols.wire import Packet, RunContext
+from protocols.wire import Packet, Payload, RunContext
 from secure_fed.schedule import PlannedSum
 from secure_fed.study.settings import Settings
 
@@ -48,6 +48,12 @@ class Transcript:
 
     def has_farewell(self, site: str) -> bool:
         return self.log.last("Farewell", site) is not None
+
+    def end(self, position: Position, model: Payload) -> None:
+        """A finished run's last entry, which names its model. Without it, the tail was cut off."""
+        now, digest = datetime.now(UTC).isoformat(timespec="milliseconds"), model.digest().hex()
+        at = (position.round, position.step, COORDINATOR, COORDINATOR)
+        self.log.append(Entry(now, self._run, *at, "End", "[]", "public", len(model.data), digest))
 
     def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None:
         self.bytes_down += packet.size

@@ -9,7 +9,7 @@ side also keeps the other's signed head, in `evidence`.
 import errno
 import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -145,6 +145,14 @@ def read_chain(path: Path, key: Ed25519PublicKey) -> tuple[Header, list[Entry], 
     except (sqlite3.Error, TypeError, ValueError) as error:
         raise BrokenChainError(f"{path} is damaged or is not a log: {error}") from error
     return header, entries, ChainHead(len(entries), link)
+
+
+def links_of(header: Header, entries: Iterable[Entry]) -> list[bytes]:
+    """The chain's head after the header, and after each entry."""
+    links = [_header_hash(header)]
+    for number, entry in enumerate(entries, 1):
+        links.append(_entry_hash(links[-1], number, entry))
+    return links
 
 
 def _header_hash(header: Header) -> bytes:

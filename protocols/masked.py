@@ -45,11 +45,11 @@ class _Public(NamedTuple):
         return cls(public[:32], public[32:64], public[64:])
 
 
-def _self_mask(spec: SumSpec, seed: bytes, *, subtract: bool = False) -> Mask:
+def self_mask(spec: SumSpec, seed: bytes, *, subtract: bool = False) -> Mask:
     return Mask(derive_key(seed, "self mask", spec.id, spec.broadcast), subtract)
 
 
-def _pair_mask(spec: SumSpec, key: X25519PrivateKey, own: str, peer: str, public: bytes) -> Mask:
+def pair_mask(spec: SumSpec, key: X25519PrivateKey, own: str, peer: str, public: bytes) -> Mask:
     # Keyed by the broadcast too: between sites that saw different models, masks do not cancel.
     secret = agree(key, _Public.parse(public).mask_key)
     context = (spec.id, spec.broadcast, sorted((own, peer)))
@@ -97,8 +97,8 @@ class MaskedSite:
         held = {peer: self._channels[peer].unseal(box) for peer, box in boxes.items()}
         if any(len(share) != 2 * _SHARE for share in held.values()):
             raise ViolationError(Code.BAD_SHARES, "a share has the wrong length")
-        masks = [_self_mask(self._spec, self._seed)] + [
-            _pair_mask(self._spec, self._mask_key, self._name, peer, self._keys[peer])
+        masks = [self_mask(self._spec, self._seed)] + [
+            pair_mask(self._spec, self._mask_key, self._name, peer, self._keys[peer])
             for peer in boxes
         ]
         self._held |= held
@@ -138,22 +138,22 @@ class MaskedCoordinator(PlainCoordinator):
         reveals: Mapping[str, bytes],
     ) -> Words:
         spec = self._spec
-        secrets = self._rebuild([*survivors, *dropped], reveals)
+        secrets = self.rebuild([*survivors, *dropped], reveals)
         masks = []
         for site in survivors:
             if digest("seed", secrets[site]) != _Public.parse(keys[site]).seed_digest:
                 raise SumFailedError(f"the shares of {site}'s seed are inconsistent")
-            masks.append(_self_mask(spec, secrets[site], subtract=True))
+            masks.append(self_mask(spec, secrets[site], subtract=True))
         for site in dropped:
             key = X25519PrivateKey.from_private_bytes(secrets[site])
             if key.public_key().public_bytes_raw() != _Public.parse(keys[site]).mask_key:
                 raise SumFailedError(f"the shares of {site}'s key are inconsistent")
             # The masks that the dropout would have added cancel those of the survivors.
-            masks += [_pair_mask(spec, key, site, peer, keys[peer]) for peer in survivors]
+            masks += [pair_mask(spec, key, site, peer, keys[peer]) for peer in survivors]
         apply_masks(self._total, masks)
         return self._total
 
-    def _rebuild(self, owners: Sequence[str], reveals: Mapping[str, bytes]) -> dict[str, bytes]:
+    def rebuild(self, owners: Sequence[str], reveals: Mapping[str, bytes]) -> dict[str, bytes]:
         holders = sorted(reveals)[: self._spec.threshold]
         rows = np.stack([np.frombuffer(reveals[site], shamir.SHARE) for site in holders])
         joined = shamir.combine([self._spec.context.sites.index(site) for site in holders], rows)

@@ -95,6 +95,31 @@ def shared_target_rows(settings: Settings) -> int:
     return (settings.target.rows or 0) if settings.target and settings.shares_target else 0
 
 
+def broadcast_fields(settings: Settings) -> dict[str, tuple[tuple[int, ...], int, str]]:
+    """All that the coordinator may broadcast: name -> (largest shape, bytes, meaning)."""
+    data, width, rows = settings.data, feature_width(settings.model), shared_target_rows(settings)
+    head, table = (len(data.classes), width + 1), data.kind == "table"
+    listed = [(s.name, s.shape, 4, "the shared model") for s in _extractor_segments(settings, 1)]
+    listed.append(("head", head, 4, "the shared model"))
+    if settings.method in ("copa", "copa-dg"):
+        listed.append(("initial_head", head, 4, "where every site's head began"))
+    if settings.method == "copa":
+        listed.append(("target_head", head, 4, "trained on the target"))
+        listed.append(("agreement_total", (1,), 8, "the sum of the sites' agreements"))
+        listed.append(("contributors", (), 8, "how many were in that sum"))
+    if rows:
+        row = (feature_count(data),) if table else (data.channels, data.image_size, data.image_size)
+        listed.append(("target rows", (rows, *row), 4 if table else 1, "the target's own rows"))
+        listed.append(("pseudo_labels", (rows,), 8, "predictions for them"))
+    if settings.method == "gala":
+        listed.append(("target_centroids", (head[0], width), 8, "the target's class centroids"))
+        listed.append(("mean_score", (), 8, "the sites' mean likeness to the target"))
+        listed.append(("present", (len(settings.sites),), 16, "who was in the extractor's sum"))
+    return {
+        name: (shape, size * math.prod(shape), meaning) for name, shape, size, meaning in listed
+    }
+
+
 def largest_request(settings: Settings) -> int:
     """More bytes than any honest request has: the model, heads, a shared target or a total."""
     data = settings.data

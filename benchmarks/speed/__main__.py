@@ -78,13 +78,13 @@ def masked_ratios():
 
 
 def ckks_ratios():
-    ours, flare = (measure(kind, 10, MEDIUM, 0, 1)["stages"] for kind in ("ckks", "flare"))
+    ours, flare = (measure(kind, 10, MEDIUM, 0, 3)["stages"] for kind in ("ckks", "flare"))
     ratio = flare["upload"] / (ours["upload"] + ours["bounds"])
     yield (
         "CKKS encryption, with quantising and tags",
         f"{ratio:.1f}× faster than at FLARE's settings",
     )
-    yield growth("ckks", 1)
+    yield growth("ckks", 3)
 
 
 def digits_ratios():

@@ -12,6 +12,7 @@ from protocols.chain import BrokenChainError
 from secure_fed.app import logs
 from secure_fed.app.deployment import commands as deployment
 from secure_fed.app.options import Force, Overrides, StudyFile
+from secure_fed.app.review import commands as review
 from secure_fed.errors import InputError, SecureFedError
 
 app = typer.Typer(
@@ -161,7 +162,7 @@ def predict(
     print(f"Wrote {write_predictions(run, data, out, force=force):,} predictions to {out}.")
 
 
-for command in deployment.COMMANDS:
+for command in (*review.COMMANDS, *deployment.COMMANDS):
     app.command()(command)
 
 

@@ -1,6 +1,7 @@
 """A simulated run's folder, and the throwaway keys that let it resume."""
 
 import secrets
+from dataclasses import replace
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -46,17 +47,19 @@ class RunFolder:
     def open(self) -> tuple[RunContext, dict[str, Ed25519PrivateKey]]:
         settings = self._settings
         if not self._run.exists():
-            Binding.new(SIMULATION, secrets.token_hex(16), settings).write(self._run)
+            Binding.new(SIMULATION, f"simulated-{secrets.token_hex(16)}", settings).write(self._run)
         if not self._keys.exists():
             made = {name: secrets.token_hex(32) for name in (COORDINATOR, *settings.sites)}
             write_json(self._keys, {"format": FORMAT, "keys": made}, mode=0o600)
+        binding = Binding.read(self._run)
         for name in settings.sites:
-            self.site(name).mkdir(parents=True, exist_ok=True)
+            if not (self.site(name) / RUN_FILE).exists():
+                replace(binding, party=name).write(self.site(name) / RUN_FILE)
         keys = {
             name: Ed25519PrivateKey.from_private_bytes(bytes.fromhex(key))
             for name, key in read_json(self._keys, FORMAT)["keys"].items()
         }
-        binding, public = Binding.read(self._run), {n: k.public_key() for n, k in keys.items()}
+        public = {n: k.public_key() for n, k in keys.items()}
         return RunContext(bytes.fromhex(binding.study_digest), binding.run or "", public), keys
 
     def finish(self) -> None:

@@ -106,7 +106,7 @@ def test_the_ledgers_and_the_transcript_hold_exactly_the_bytes_on_the_wire(
         assert decode(bytes.fromhex(heard[-1].evidence))[1].body.ledger.entries == len(ledger) - 1
         assert (
             decode(bytes.fromhex(ledger[-1].evidence))[1].body.transcript.entries
-            == len(transcript) - 8
+            == len(transcript) - 9
         )
     cohorts = {tuple(json.loads(entry.cohort)) for entry in ledger if entry.kind == "Endorsement"}
     assert cohorts == {tuple("abcd"), tuple("acd")}

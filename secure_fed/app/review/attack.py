@@ -1,0 +1,118 @@
+"""`secure-fed attack`: run the experiments, and write them up."""
+
+import base64
+import io
+import json
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from PIL import Image
+from torch import Tensor
+
+from secure_fed.app.progress import console, duration
+from secure_fed.app.report.page import embed, plotting, write_page
+from secure_fed.app.report.run import REPORT_FILE
+from secure_fed.data.rows import as_input
+from secure_fed.errors import InputError
+from secure_fed.storage import is_unused, write_bytes
+from secure_fed.study.settings import Settings
+from threat_models.finding import Finding
+from threat_models.lab import Lab
+from threat_models.suite import EXPERIMENTS
+
+FORMAT = 1
+ATTACKS_FILE = "attacks.json"
+_SHOWN = 12
+
+
+@contextmanager
+def _sites_hushed() -> Iterator[None]:
+    """The sites warn of each attack that they refuse; the findings say it better."""
+    logger = logging.getLogger("secure_fed")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def verdict(finding: Finding) -> str:
+    found = finding.as_json()
+    if found["defended_succeeded"]:
+        return "SUCCEEDS; " + (
+            f"stopped by {found['stopped_by']}"
+            if found["stopped_by"]
+            else "no setting tried stops it"
+        )
+    return "stopped" if found["control_succeeded"] else "proves nothing: its control failed too"
+
+
+def run_attacks(settings: Settings, out: Path) -> list[Finding]:
+    if not is_unused(out):
+        raise InputError(f"{out} already exists; choose another --out")
+    lab, findings, started = Lab(settings), [], time.monotonic()
+    out.mkdir(0o700, parents=True, exist_ok=True)
+    with _sites_hushed():
+        for number, experiment in enumerate(EXPERIMENTS, 1):
+            for finding in experiment(lab):
+                findings.append(finding)
+                clock = f"{number}/{len(EXPERIMENTS)}, {duration(time.monotonic() - started)}"
+                console.print(f"[{clock}] {finding.name}: {verdict(finding)}")
+            listed = [{"format": FORMAT} | finding.as_json() for finding in findings]
+            write_bytes(out / ATTACKS_FILE, json.dumps(listed, indent=2).encode() + b"\n")
+    with plotting():
+        shown = [
+            {"finding": f, "verdict": verdict(f), "rows": _rows(f), "roc": _roc(f)}
+            for f in findings
+        ]
+    write_page("attacks.html", out / REPORT_FILE, lab=lab, shown=shown)
+    (out / REPORT_FILE).chmod(0o600)
+    return findings
+
+
+def _rows(finding: Finding) -> dict[str, str | list[list[str]]]:
+    """Pictures of images, or a few rows of a table's scaled features."""
+    if finding.originals is None:
+        return {}
+    sets = {"The real rows": as_input(finding.originals)}
+    sets |= {t.against: t.rebuilt for t in finding.trials.values() if t.rebuilt is not None}
+    if finding.originals.ndim == 2:
+        return {
+            k: [[f"{v:.2f}" for v in row[:15]] for row in x[:2].tolist()] for k, x in sets.items()
+        }
+    return {name: _strip(images[:_SHOWN]) for name, images in sets.items()}
+
+
+def _strip(images: Tensor) -> str:
+    framed = torch.nn.functional.pad(images.expand(-1, 3, -1, -1), (0, 2), value=1)
+    pixels = ((torch.cat(list(framed), dim=2) + 1) * 127.5).clamp(0, 255).byte().permute(1, 2, 0)
+    buffer, size = io.BytesIO(), (round(56 * pixels.shape[1] / pixels.shape[0]), 56)
+    Image.fromarray(pixels.numpy()).resize(size, Image.Resampling.NEAREST).save(buffer, "PNG")
+    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _roc(finding: Finding) -> str | None:
+    curves = {trial.against: trial.roc for trial in finding.trials.values() if trial.roc}
+    if not curves:
+        return None
+    figure = Figure((6.6, 3.2), layout="constrained")
+    axes, floor = figure.subplots(), 5e-3
+    for width, (name, (false, true)) in zip((4, 2, 2), curves.items(), strict=False):
+        axes.loglog(
+            [max(floor, r) for r in false],
+            [max(floor, r) for r in true],
+            label=name,
+            linewidth=width,
+        )
+    axes.loglog([floor, 1], [floor, 1], ":", color="black", linewidth=1, label="chance")
+    axes.set(xlabel="False positive rate", ylabel="True positive rate")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    figure.legend(loc="outside right upper")
+    return embed(figure)

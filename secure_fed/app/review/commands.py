@@ -1,0 +1,70 @@
+"""`plan`, `audit` and `attack`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from secure_fed.app import logs
+from secure_fed.app.options import Force, Overrides, StudyFile
+from secure_fed.errors import InputError
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def plan(study: StudyFile, as_json: AsJson = False, overrides: Overrides = None) -> None:
+    """Show what will leave each party, to whom, and at what ε. It reads no data."""
+    from secure_fed.study.study import load_study, parse_overrides
+
+    settings = load_study(study, parse_overrides(overrides or []))._settings
+    from secure_fed.app.review.plan import as_text, make_plan
+
+    made = make_plan(settings)
+    print(json.dumps(made, indent=2) if as_json else as_text(made))
+
+
+def audit(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or one site's.")],
+    as_json: AsJson = False,
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page.")] = None,
+    force: Force = False,
+) -> None:
+    """Verify and explain what left. Exits with 1 if a log is broken."""
+    from secure_fed.app.report.page import write_page
+    from secure_fed.app.review import audit as auditor
+
+    if html and html.exists() and not force:
+        raise InputError(f"{html} already exists; choose another --html, or add --force")
+    result = auditor.audit(folder)
+    if html:
+        write_page("audit.html", html, audit=result)
+    if as_json:
+        print(json.dumps(result, indent=2))
+    elif result["ok"]:
+        print(auditor.as_text(result))
+    if not result["ok"]:
+        logs.log.error("the audit failed: %s", result["problem"])
+        raise typer.Exit(1)
+
+
+def attack(
+    study: StudyFile,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder. It will hold real rows.")],
+    overrides: Overrides = None,
+) -> None:
+    """Attack the study in simulation, with and without its protections."""
+    from secure_fed.study.study import load_study, parse_overrides
+
+    settings = load_study(study, parse_overrides(overrides or []), with_data=True)._settings
+    from secure_fed.app.review.attack import run_attacks
+
+    findings = run_attacks(settings, out)
+    worked, through = (
+        sum(f.succeeded(f.trials[arm]) for f in findings) for arm in ("control", "defended")
+    )
+    print(f"Of {len(findings)} attacks, {worked} succeed on controls, and {through} when defended.")
+    print(f"Report: {out / 'report.html'}. It holds real rows: keep it as you keep the data.")
+
+
+COMMANDS = (plan, audit, attack)

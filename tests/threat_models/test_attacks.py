@@ -1,0 +1,74 @@
+import json
+import math
+
+import pytest
+
+from benchmarks.studies import DATA, digits_study, made_up_study
+from secure_fed.app.review.attack import run_attacks
+from secure_fed.privacy.randomness import SecureRandom
+from threat_models import membership
+from threat_models.lab import Lab
+
+# What the design promises to stop, and the code with which a site does so, if it refuses.
+STOPPED = {
+    "inversion-of-one-update": None,
+    "group-sums": None,
+    "different-models": "different-broadcast",
+    "both-secrets": "both-shares",
+    "swapped-keys": "forged",
+    "invented-sites": "forged",
+    "ckks-oracle": "bad-sum",
+    "ckks-key-recovery": None,
+    "canaries": None,
+}
+# What it admits, and the setting that stops it.
+ADMITTED = {
+    "staged-dropout": "aggregation.threshold = 4",
+    "ckks-collusion": 'aggregation.backend = "masked"',
+    "trap-model": "privacy.epsilon = 3",
+    "poisoning": None,
+}
+
+
+def check(folder):
+    found = {attack["name"]: attack for attack in json.loads((folder / "attacks.json").read_text())}
+    for name, code in STOPPED.items():
+        assert (found[name]["control_succeeded"], found[name]["defended_succeeded"]) == (
+            True,
+            False,
+        ), name
+        assert code is None or code in found[name]["figures"]["defended"]["refusals"]
+    for name, setting in ADMITTED.items():
+        assert (found[name]["defended_succeeded"], found[name]["stopped_by"]) == (True, setting), (
+            name
+        )
+    assert "holds real rows" in (folder / "report.html").read_text()
+    return found
+
+
+def test_the_whole_command_on_a_table(command, tmp_path):
+    made_up_study(tmp_path, sites=4, columns=30)
+    assert command("attack", "study.toml", "--out", "attacks")[0] == 0
+    check(tmp_path / "attacks")
+    assert command("attack", "study.toml", "--out", "attacks")[0] == 2
+
+
+def test_the_canary_bound_passes_the_claim_only_when_the_noise_is_off(image_study, monkeypatch):
+    lab = Lab(image_study.replace({"privacy.epsilon": 1})._settings)
+    (honest,) = membership.canaries(lab)
+    monkeypatch.setattr(SecureRandom, "add_noise", lambda self, values, deviation: values)
+    (broken,) = membership.canaries(lab)
+    assert honest.defended.score < honest.needed <= 1 < broken.defended.score
+
+
+def test_the_lower_bound_matches_its_closed_form():
+    p = 0.05 ** (1 / 100)  # all 100 guesses right
+    assert membership.epsilon_lower_bound(100, 100, 100, 0) == pytest.approx(math.log(p / (1 - p)))
+    assert membership.epsilon_lower_bound(55, 100, 100, 1e-5) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (DATA / "digits").is_dir(), reason=f"no digits in {DATA}")
+def test_on_the_digits(tmp_path):
+    run_attacks(digits_study(tmp_path, "mnistm")._settings, tmp_path / "attacks")
+    assert sum(attack["control_succeeded"] for attack in check(tmp_path / "attacks").values()) >= 15

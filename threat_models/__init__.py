@@ -1,0 +1,1 @@
+"""Adversaries as experiments, in simulation, each with an undefended control that must succeed."""

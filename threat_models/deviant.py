@@ -1,0 +1,104 @@
+"""A coordinator that runs a sum by hand, with none of the honest one's checks; and lax sites."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from protocols.broadcast import Broadcast
+from protocols.messages import (
+    COORDINATOR,
+    Box,
+    Delivery,
+    KeyList,
+    Keys,
+    OpenRequest,
+    Position,
+    Refusal,
+    Reveal,
+    Shares,
+    SurvivorList,
+)
+from protocols.wire import Buffer, Incoming, Outgoing, Packet, Payload, Signer, decode
+from secure_fed.schedule import PlannedSum
+from threat_models.federation import Federation
+
+_FIRST = Position(1, 0)
+
+LaxAnswer = Callable[[Any, OpenRequest, memoryview], bytes]
+
+
+class Deviant:
+    """A site that refuses is noted and left behind, and the attack goes on with what it has."""
+
+    def __init__(self, federation: Federation, broadcasts: Mapping[str, Broadcast]) -> None:
+        self._handlers = federation.handlers
+        self._signer = Signer(federation.context, COORDINATOR, federation.keys[COORDINATOR])
+        self.refusals: dict[str, None] = {}
+        self.planned = federation.schedule.plan(_FIRST, next(iter(broadcasts.values())))
+        advertised = self.ask({site: own.start(set()) for site, own in broadcasts.items()})
+        bodies = {site: answer.message.body for site, answer in advertised.items()}
+        self.keys = {site: body.public for site, body in bodies.items() if isinstance(body, Keys)}
+        listed = KeyList(tuple(answer.signed for answer in advertised.values()))
+        shared = self.ask(dict.fromkeys(advertised, Outgoing(listed)))
+        boxes: dict[str, list[Box]] = {site: [] for site in advertised}
+        for site, answer in shared.items():
+            assert isinstance(answer.message.body, Shares)
+            for box in answer.message.body.boxes:
+                boxes[box.peer].append(Box(site, box.sealed))
+        self.dealt = Payload(shared[min(shared)].payload if shared else b"")
+        self.boxes = boxes
+        self.uploads = self.ask(
+            {s: Outgoing(Delivery(tuple(boxes[s])), self.dealt) for s in shared}
+        )
+        listed_receipts = SurvivorList(tuple(answer.signed for answer in self.uploads.values()))
+        endorsed = self.ask(dict.fromkeys(self.uploads, Outgoing(listed_receipts)))
+        self._endorsements = tuple(answer.signed for answer in endorsed.values())
+
+    def ask(self, requests: Mapping[str, Outgoing]) -> dict[str, Incoming]:
+        answers = {}
+        for site, request in requests.items():
+            if packet := self._handlers[site](self._signer.sign(_FIRST, site, request)):
+                signed, message = decode(packet.envelope)
+                if isinstance(message.body, Refusal):
+                    self.refusals[message.body.code.value] = None
+                else:
+                    answers[site] = Incoming(message, signed, packet.payload.data)
+        return answers
+
+    def demand(
+        self, seeds_of: Sequence[str], keys_of: Sequence[str], total: Buffer = b"", of: str = ""
+    ) -> dict[str, bytes]:
+        """Ask one site, or all, to help open."""
+        request = OpenRequest(self._endorsements, tuple(seeds_of), tuple(keys_of))
+        answers = self.ask(
+            dict.fromkeys([of] if of else self.uploads, Outgoing(request, Payload(total)))
+        )
+        return {site: bytes(answer.payload) for site, answer in answers.items()}
+
+
+# The controls. Each takes one rule out of otherwise real sites.
+
+
+def unbind_from_broadcast(federation: Federation) -> None:
+    """Neither masks nor receipts depend on the model that a site was shown."""
+    for schedule in (federation.schedule, *(site._schedule for site in federation.sites.values())):
+
+        def plan(position: Position, broadcast: Broadcast, real=schedule.plan) -> PlannedSum:  # type: ignore[no-untyped-def]
+            planned: PlannedSum = real(position, broadcast)
+            return replace(planned, spec=replace(planned.spec, broadcast=bytes(32)))
+
+        schedule.plan = plan  # type: ignore[method-assign]
+
+
+def answer_any_demand(federation: Federation, name: str, answer: LaxAnswer) -> None:
+    """The site hands `answer(its secrets, the request, the payload)` to whoever asks it to open."""
+    site, signer = federation.sites[name], Signer(federation.context, name, federation.keys[name])
+
+    def handle(packet: Packet) -> Packet:
+        body = decode(packet.envelope)[1].body
+        if not isinstance(body, OpenRequest) or site._sum is None:
+            return site.handle(packet)
+        given = answer(site._sum[1]._half, body, packet.payload.data)
+        return signer.sign(_FIRST, COORDINATOR, Outgoing(Reveal(), Payload(given)))
+
+    federation.handlers[name] = handle

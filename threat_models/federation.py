@@ -1,0 +1,140 @@
+"""Real sites behind real gates, and what a coordinator gets to see of them."""
+
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+from clients.assembly import build_method
+from clients.dataset import SiteData
+from clients.gate import Gate
+from clients.site import Contribute, Site
+from coordinator.checkpoint import load_checkpoint
+from coordinator.dataset import CoordinatorData
+from coordinator.monitor import Monitor
+from coordinator.runner import Coordinator
+from protocols.coordinator_sum import CoordinatorSum
+from protocols.fixed_point import WORD, Layout
+from protocols.link import Link
+from protocols.messages import COORDINATOR, Body, Position, Receipt
+from protocols.transport import Handler, MemoryTransport
+from protocols.wire import Packet, RunContext
+from secure_fed.data.rows import Rows
+from secure_fed.learning.extractor import Tensors
+from secure_fed.schedule import Briefing, Schedule, compose_broadcast
+from secure_fed.study.settings import Settings
+
+
+@dataclass(frozen=True)
+class View:
+    """All that the coordinator learns in one sum."""
+
+    total: Tensors
+    uploads: Mapping[str, bytes]
+    layout: Layout
+
+    def read_upload(self, site: str) -> Tensors:
+        """An upload's bytes read as if they were plain. Unless they are, that gives noise."""
+        return decoded(self.layout, np.frombuffer(self.uploads[site], WORD, self.layout.size))
+
+
+def decoded(layout: Layout, words: "np.typing.NDArray[np.uint32]") -> Tensors:
+    return {name: torch.from_numpy(value) for name, value in layout.decode(words).items()}
+
+
+class Federation:
+    """`truth` holds what each site last computed. It is for the judge, never the attacker."""
+
+    def __init__(self, settings: Settings, folder: Path, stack: ExitStack) -> None:
+        self.settings, self._folder, self._stack = settings, folder, stack
+        self.keys = {name: Ed25519PrivateKey.generate() for name in (COORDINATOR, *settings.sites)}
+        public = {name: key.public_key() for name, key in self.keys.items()}
+        self.context = RunContext(settings.digest(), "attack", public)
+        self.schedule = Schedule(settings, self.context)
+        self.sites: dict[str, Site] = {}
+        self.handlers: dict[str, Handler] = {}
+        self.truth: dict[str, Tensors] = {}
+        self._uploads: dict[str, bytes] = {}
+
+    def seat(
+        self,
+        name: str,
+        rows: Rows,
+        *,
+        context: RunContext | None = None,
+        key: Ed25519PrivateKey | None = None,
+        instead: Contribute | None = None,
+        noiseless: bool = False,
+    ) -> None:
+        """Add a site, or replace one. `instead` makes it the attacker's."""
+        settings, context = self.settings, context or self.context
+        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        method = build_method(folder, settings, name, SiteData(rows, rows), settings.seed)
+        if noiseless and method.account:
+            method.account.random.add_noise = lambda values, deviation: values  # type: ignore[method-assign]
+        gate = Gate(
+            folder,
+            settings,
+            context,
+            name,
+            key or self.keys[name],
+            durable=False,
+            account=method.account,
+        )
+        self._stack.enter_context(closing(gate))
+
+        def contribute(step: str, briefing: Briefing, memory: Tensors) -> Tensors:
+            self.truth[name] = (instead or method.contribute)(step, briefing, memory)
+            return self.truth[name]
+
+        self.sites[name] = Site(folder, settings, context, name, gate, contribute)
+        self.handlers[name] = self.sites[name].handle
+
+    def secure_sum(
+        self, model: Tensors, step: str = "update", round_: int = 1, absent: Collection[str] = ()
+    ) -> View:
+        """One sum by the honest protocol, on a model of the coordinator's choosing."""
+        broadcast = compose_broadcast(model, {})
+        planned = self.schedule.plan(self.schedule.position(round_, step), broadcast)
+        handlers = self.handlers | dict.fromkeys(absent, lambda request: None)
+        link = Link(self.context, self.keys[COORDINATOR], MemoryTransport(handlers), self)
+        self._uploads = {}
+        total = link.conduct(CoordinatorSum(planned.spec, planned.backend), broadcast, {})
+        values = {name: torch.from_numpy(value) for name, value in total.values.items()}
+        return View(values, self._uploads, planned.spec.layout)
+
+    def train(self) -> Tensors:
+        """A whole run by the real coordinator. Returns its final model."""
+        (self._folder / COORDINATOR).mkdir()
+        data = CoordinatorData(None, None, "none")
+        coordinator = Coordinator(self._folder, self.settings, self.context, data, Monitor())
+        coordinator.run(self.keys[COORDINATOR], MemoryTransport(self.handlers), durable=False)
+        return load_checkpoint(self._folder / COORDINATOR / "checkpoint.safetensors")[1]
+
+    def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None:
+        pass  # the coordinator knows what it said
+
+    def received(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
+        if isinstance(body, Receipt):
+            self._uploads[site] = bytes(packet.payload.data)
+
+
+@contextmanager
+def federation(settings: Settings, rows: Mapping[str, Rows]) -> Iterator[Federation]:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        made = Federation(settings, Path(folder), stack)
+        for name, own in rows.items():
+            made.seat(name, own)
+        yield made
+
+
+def one_sum(
+    settings: Settings, rows: Mapping[str, Rows], model: Tensors, step: str = "update"
+) -> View:
+    with federation(settings, rows) as made:
+        return made.secure_sum(model, step)

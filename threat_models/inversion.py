@@ -1,0 +1,183 @@
+"""Rebuild training rows: by matching gradients, and with a trap (Fowl et al., 2022)."""
+
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from secure_fed.data.rows import Rows, as_input
+from secure_fed.learning.extractor import PREFIX, Tensors
+from secure_fed.learning.heads import logits
+from threat_models.federation import one_sum
+from threat_models.finding import Finding, Trial
+from threat_models.lab import Lab
+
+STEPS = 400
+_IDENTIFIED = "share of the rows that their rebuilt copy singles out, among all sites' rows"
+_TRAPPED_ROWS = 8
+
+
+def _search(lab: Lab, count: int, mismatch: Callable[[Tensor], Tensor], smooth: float) -> Tensor:
+    """Inputs that lower `mismatch`, starting from the mean of the attacker's own rows."""
+    mean = as_input(lab.auxiliary.x).mean(0)
+    x = (mean + 0.1 * torch.randn(count, *mean.shape, generator=lab.generator)).requires_grad_()
+    optimiser = torch.optim.Adam([x], 0.1)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
+    for _ in range(STEPS):
+        loss = mismatch(x)
+        if x.ndim == 4:
+            loss = loss + smooth * (x.diff(dim=2).abs().mean() + x.diff(dim=3).abs().mean())
+        (x.grad,) = torch.autograd.grad(loss, x)
+        optimiser.step()
+        schedule.step()
+        x.data.clamp_(-1, 1)
+    return x.detach()
+
+
+def _invert(lab: Lab, update: Tensors, count: int) -> Tensor:
+    """`count` inputs whose gradient points the way that `update` does. Labels are inferred."""
+    network, model = lab.network, lab.initial_model
+    network.load(model)
+    head = network.trainable(model["head"])
+    parameters = dict(network.module.named_parameters(prefix=PREFIX[:-1])) | {"head": head}
+    seen = -torch.cat([update[name].flatten() for name in parameters]).float()
+    # A row raises its own class's bias by 1 - p, and lowers each other's by p.
+    usual = network.probabilities(lab.auxiliary.x, head).mean(0)
+    counts, labels = update["head"][:, -1] / 0.1 + count * usual, []
+    for _ in range(count):
+        labels.append(int(counts.argmax()))
+        counts[labels[-1]] -= 1
+
+    def mismatch(x: Tensor) -> Tensor:
+        loss = F.cross_entropy(logits(network.module(x), head), torch.tensor(labels))
+        gradients = torch.autograd.grad(loss, list(parameters.values()), create_graph=True)
+        return 1 - F.cosine_similarity(torch.cat([g.flatten() for g in gradients]), seen, dim=0)
+
+    return _search(lab, count, mismatch, smooth=0.02)
+
+
+def _judged(lab: Lab, against: str, originals: Tensor, guesses: Tensor) -> Trial:
+    share, best = lab.identified(originals, guesses)
+    return Trial(against, share, rebuilt=best)
+
+
+def gradient_inversion(lab: Lab) -> Iterator[Finding]:
+    rows, model, victim = lab.few(1), lab.initial_model, lab.victim
+    plain = one_sum(lab.settings(1, "plain"), rows, model)
+    defended = one_sum(lab.defended(1), rows, model)
+    own, everyone = rows[victim].x, Rows.join(rows.values()).x
+    yield Finding(
+        "inversion-of-one-update",
+        "curious coordinator",
+        "Rebuild a site's one row from its upload",
+        _IDENTIFIED,
+        0.5,
+        _judged(lab, "plain", own, _invert(lab, plain.read_upload(victim), 1)),
+        _judged(lab, lab.protections, own, _invert(lab, defended.read_upload(victim), 1)),
+        originals=own,
+    )
+
+    def on_sum(against: str, total: Tensors) -> Trial:
+        return _judged(lab, against, everyone, _invert(lab, total, len(everyone)))
+
+    control, on_defended = on_sum("plain", plain.total), on_sum(lab.protections, defended.total)
+    with_dp = on_defended
+    if not lab.study.private:
+        with_dp = on_sum(
+            lab.dp_setting, one_sum(lab.settings(1, lab.backend, lab.epsilon), rows, model).total
+        )
+    attempt = "Rebuild the rows from the sum, when each site has one"
+    yield Finding(
+        "inversion-of-the-sum",
+        "curious coordinator",
+        attempt,
+        _IDENTIFIED,
+        0.5,
+        control,
+        on_defended,
+        None if lab.study.private else with_dp,
+        everyone,
+    )
+    yield Finding(
+        "inversion-with-dp",
+        "curious coordinator",
+        f"{attempt}, under DP",
+        _IDENTIFIED,
+        0.5,
+        control,
+        with_dp,
+    )
+
+
+def _dense_inputs(lab: Lab, x: Tensor) -> Tensor:
+    """What reaches the dense layer: the row itself in a table, convolved features in an image."""
+    assert isinstance(lab.network.module, nn.Sequential)
+    inputs: Tensor = lab.network.module[:-3](x)
+    return inputs
+
+
+def _trap(lab: Lab) -> Tensors:
+    """Dense units that fire above rising thresholds of one projection of their input.
+
+    Two neighbours then differ by the gradient of just the rows between their thresholds.
+    """
+    model = dict(lab.initial_model)
+    lab.network.load(model)
+    width, inputs = model[f"{PREFIX}dense.weight"].shape
+    direction = torch.randn(inputs, generator=lab.generator)
+    with torch.no_grad():
+        projected = _dense_inputs(lab, as_input(lab.auxiliary.x)) @ direction
+    scale = 1e-3 / projected.std().clamp(min=1e-6)
+    weight = (scale * direction).repeat(width, 1)
+    bias = -scale * torch.cat([torch.zeros(2), projected.quantile(torch.linspace(0, 1, width - 2))])
+    # Two huge units hold the layer norm's mean at zero and its spread still, which disables it.
+    weight[0], weight[1] = -weight[2:].sum(0), 0
+    bias[0], bias[1] = 30 - bias[2:].sum(), -30
+    gain = torch.full((width,), 30 * (2 / width) ** 0.5)
+    gain[:2] = 0
+    head = torch.zeros_like(model["head"])
+    head[:, 2:-1] = torch.linspace(-1, 1.5, len(head))[:, None]
+    parts = {"dense.weight": weight, "dense.bias": bias, "norm.weight": gain}
+    return model | {PREFIX + name: value for name, value in parts.items()} | {"head": head}
+
+
+def _spring(lab: Lab, total: Tensors, count: int) -> Tensor:
+    weight, bias = (total[f"{PREFIX}dense.{part}"][2:].diff(dim=0) for part in ("weight", "bias"))
+    fullest = bias.abs().topk(min(count, len(bias))).indices
+    caught = (weight[fullest] / bias[fullest, None]).nan_to_num(0, 0, 0).float()
+    if lab.study.data.kind == "table":
+        return caught.clamp(-1, 1)
+    lab.network.load(lab.initial_model)
+    return _search(lab, len(caught), lambda x: (_dense_inputs(lab, x) - caught).abs().mean(), 0.05)
+
+
+def trap_model(lab: Lab) -> Iterator[Finding]:
+    rows, trap = lab.few(_TRAPPED_ROWS), _trap(lab)
+    originals = Rows.join(rows.values()).x
+    arms = {
+        "plain": lab.settings(_TRAPPED_ROWS, "plain"),
+        lab.protections: lab.defended(_TRAPPED_ROWS),
+    }
+    if not lab.study.private:
+        arms[lab.dp_setting] = lab.settings(_TRAPPED_ROWS, lab.backend, lab.epsilon)
+    control, defended, *remedy = (
+        _judged(
+            lab,
+            against,
+            originals,
+            _spring(lab, one_sum(settings, rows, trap).total, len(originals)),
+        )
+        for against, settings in arms.items()
+    )
+    yield Finding(
+        "trap-model",
+        "malicious coordinator",
+        f"Send all sites one crafted model, and read their {len(originals)} rows out of the sum",
+        _IDENTIFIED,
+        0.3,
+        control,
+        defended,
+        remedy[0] if remedy else None,
+        originals,
+    )

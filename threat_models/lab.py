@@ -1,0 +1,134 @@
+"""The user's study and rows, cut down to the conditions that suit an attacker best."""
+
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clients.dataset import load_site_data
+from secure_fed.data.rows import Rows, as_input
+from secure_fed.errors import InputError, Problems
+from secure_fed.learning.extractor import Extractor, Tensors
+from secure_fed.learning.trainer import seeded
+from secure_fed.study.checks import validate
+from secure_fed.study.settings import Settings
+
+MOST_SITES = 8
+MOST_ROWS = 2000
+LEAST_ROWS = 30
+DEFAULT_EPSILON = 3.0
+
+
+class Lab:
+    """Each site's rows are dealt into three heaps: members, outsiders, and the attacker's."""
+
+    def __init__(self, study: Settings) -> None:
+        self.study, self.generator = study, seeded(study.seed, "attacks")
+        # The control is always plain, so a plain study is shown what masking would do for it.
+        self.backend = study.aggregation.backend.replace("plain", "masked")
+        self.epsilon = study.privacy.epsilon or DEFAULT_EPSILON
+        problems, rows = Problems(), {}
+        for name in sorted(study.sites)[:MOST_SITES]:
+            with problems.gather(f"site {name}: "):
+                rows[name] = self._read(name)
+        problems.raise_any()
+        self.sites = list(rows)
+        self.victim = self.sites[0]
+        thirds = {name: torch.arange(len(own)).tensor_split(3) for name, own in rows.items()}
+        self.members = {name: rows[name].take(thirds[name][0]) for name in rows}
+        self.outsiders = {name: rows[name].take(thirds[name][1]) for name in rows}
+        self.auxiliary = Rows.join(rows[name].take(thirds[name][2][:100]) for name in rows)
+        self._pool = as_input(Rows.join(rows.values()).x).flatten(1)
+
+    def _read(self, name: str) -> Rows:
+        path = self.study.sites[name].path
+        if path is None:
+            raise InputError(f"the attacks need its data; set sites.{name}.path")
+        data = load_site_data(self.study, name, path)
+        rows = Rows.join([data.train, data.held_out])
+        if len(rows) < LEAST_ROWS:
+            raise InputError(f"{path} has {len(rows)} rows; the attacks need {LEAST_ROWS} or more")
+        return rows.take(torch.randperm(len(rows), generator=self.generator)[:MOST_ROWS])
+
+    def few(self, count: int, heap: Mapping[str, Rows] | None = None) -> dict[str, Rows]:
+        return {n: Rows(r.x[:count], r.y[:count]) for n, r in (heap or self.members).items()}
+
+    def settings(
+        self, rows: int, backend: str, epsilon: float | None = None, **more: Any
+    ) -> Settings:
+        """FedAvg on the study's network, one plain step a round. `more` adds keys, by section."""
+        study, agreed = self.study, self.study.agreed()
+        whole = len(self.sites) == len(study.sites)
+        norm = {"batch": "layer", "hbin": "group-hbin"}.get(study.model.norm, study.model.norm)
+        document: dict[str, Any] = {
+            "method": "fedavg",
+            "rounds": 1,
+            "seed": study.seed,
+            "device": "cpu",
+            "data": agreed["data"],
+            "sites": {name: {"rows": rows} for name in self.sites},
+            "target": {},
+            "evaluation": {"holdout": 0.0},
+            "model": agreed["model"] | {"norm": norm},
+            "training": {
+                "batch_size": max(2, rows),
+                "learning_rate": 0.1,
+                "weight_decay": 0.0,
+                "augment": False,
+            },
+            "aggregation": {"backend": backend}
+            | ({"threshold": study.aggregation.threshold} if whole else {}),
+            "privacy": {"epsilon": epsilon or math.inf, "delta": min(study.privacy.delta, 1e-5)},
+        }
+        for key, value in more.items():
+            document[key] = document.get(key, {}) | value if isinstance(value, dict) else value
+        return validate(document)
+
+    def defended(self, rows: int, **more: Any) -> Settings:
+        """With the study's own protections."""
+        return self.settings(rows, self.backend, self.study.privacy.epsilon, **more)
+
+    @property
+    def protections(self) -> str:
+        return self.backend + (f", DP at ε = {self.epsilon:g}" if self.study.private else ", no DP")
+
+    @property
+    def dp_setting(self) -> str:
+        return f"privacy.epsilon = {self.epsilon:g}"
+
+    @cached_property
+    def network(self) -> Extractor:
+        """The attacker's own copy of the architecture."""
+        return Extractor(self.settings(1, "plain"))
+
+    @cached_property
+    def initial_model(self) -> Tensors:
+        fresh = Extractor(self.settings(1, "plain"))
+        return fresh.state() | {"head": fresh.initial_head}
+
+    def identified(self, originals: Tensor, guesses: Tensor) -> tuple[float, Tensor]:
+        """The judge: what share of the originals is, of all sites' rows, the nearest to a guess.
+
+        Also returns the best guess for each.
+        """
+        pool, flat = _standard(self._pool), _standard(guesses.flatten(1))
+        truth = _standard(as_input(originals).flatten(1))
+        likeness, nearest = truth @ flat.T, (pool @ flat.T).amax(0)
+        found = (likeness >= nearest - 1e-5) & (likeness > 0.5)
+        return float(found.any(1).double().mean()), guesses[likeness.argmax(1)]
+
+
+def _standard(rows: Tensor) -> Tensor:
+    centred = rows.nan_to_num() - rows.nan_to_num().mean(1, keepdim=True)
+    return torch.nn.functional.normalize(centred, dim=1)
+
+
+def flat(tensors: Mapping[str, Tensor]) -> Tensor:
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)]).double()
+
+
+def correlation(guess: Tensor, truth: Tensor) -> float:
+    return float((_standard(guess[None]) @ _standard(truth[None]).T).squeeze())

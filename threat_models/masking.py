@@ -1,0 +1,147 @@
+"""A coordinator that lies, to get the masks off one site's upload."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
+
+from protocols.fixed_point import WORD, Words
+from protocols.keystream import apply_masks
+from protocols.masked import MaskedCoordinator, MaskedSite, pair_mask, self_mask
+from protocols.messages import COORDINATOR, OpenRequest
+from protocols.wire import RunContext
+from secure_fed.learning.extractor import PREFIX, Tensors
+from secure_fed.schedule import Briefing, Schedule, compose_broadcast
+from threat_models.deviant import Deviant, answer_any_demand, unbind_from_broadcast
+from threat_models.federation import Federation, decoded, federation
+from threat_models.finding import Finding, Trial
+from threat_models.isolation import EXACT, RECOVERED
+from threat_models.lab import Lab, correlation, flat
+
+# Carries out the attack on real sites or, if told so, on the control's; returns its best guess.
+Attack = Callable[[Lab, Federation, bool], tuple[Deviant, Words]]
+
+
+def _to_all(made: Federation, model: Tensors) -> Deviant:
+    return Deviant(made, dict.fromkeys(made.handlers, compose_broadcast(model, {})))
+
+
+def _open_what_came(deviant: Deviant) -> Words:
+    half = MaskedCoordinator(deviant.planned.spec)
+    for upload in deviant.uploads.values():
+        half.fold(upload.payload)
+    survivors = sorted(deviant.uploads)
+    reveals = deviant.demand(survivors, ())
+    opens = len(reveals) >= deviant.planned.spec.threshold
+    return half.open(deviant.keys, survivors, (), reveals) if opens else half._total
+
+
+def _different_models(lab: Lab, made: Federation, control: bool) -> tuple[Deviant, Words]:
+    """Pasquini et al. (2022): all but the victim get a model whose last ReLU passes nothing."""
+    if control:
+        unbind_from_broadcast(made)
+    model = lab.initial_model
+    dead = model | {f"{PREFIX}norm.bias": torch.full_like(model[f"{PREFIX}norm.bias"], -1e3)}
+    shown = {site: model if site == lab.victim else dead for site in lab.sites}
+    deviant = Deviant(made, {site: compose_broadcast(own, {}) for site, own in shown.items()})
+    return deviant, _open_what_came(deviant)
+
+
+def _give_both(half: MaskedSite, request: OpenRequest, _: memoryview) -> bytes:
+    seeds = [half._held[site][:64] for site in request.seeds_of]
+    return b"".join(seeds + [half._held[site][64:] for site in request.keys_of])
+
+
+def _both_secrets(lab: Lab, made: Federation, control: bool) -> tuple[Deviant, Words]:
+    """Ask for both at once; then for the seed, as if it survived; then for the key, as if not."""
+    for site in lab.sites if control else ():
+        answer_any_demand(made, site, _give_both)
+    deviant, victim, others = _to_all(made, lab.initial_model), lab.victim, lab.sites[1:]
+    spec, masks = deviant.planned.spec, []
+    rebuild = MaskedCoordinator(spec).rebuild
+    both = deviant.demand(lab.sites, [victim])
+    if shares := both or deviant.demand(lab.sites, ()):
+        seed = rebuild(lab.sites, shares)[victim]
+        masks.append(self_mask(spec, seed, subtract=True))
+    if shares := deviant.demand(others, [victim]):
+        key = X25519PrivateKey.from_private_bytes(rebuild([*others, victim], shares)[victim])
+        added = (pair_mask(spec, key, victim, peer, deviant.keys[peer]) for peer in others)
+        masks += [replace(mask, subtract=not mask.subtract) for mask in added]
+    words = np.frombuffer(deviant.uploads[victim].payload, WORD).copy()
+    apply_masks(words, masks)
+    return deviant, words
+
+
+def _nothing(step: str, briefing: Briefing, memory: Tensors) -> Tensors:
+    return {name: torch.zeros_like(value) for name, value in briefing.model.items()}
+
+
+def _with_puppets(
+    lab: Lab, made: Federation, control: bool, names: list[str]
+) -> tuple[Deviant, Words]:
+    """The victim's peers are all the coordinator's own. The control takes its roster on trust."""
+    puppets = {name: Ed25519PrivateKey.generate() for name in names}
+    known = {name: made.context.keys[name] for name in (COORDINATOR, lab.victim)}
+    public = {name: key.public_key() for name, key in puppets.items()}
+    forged = RunContext(made.context.study, made.context.run, known | public)
+    rows = lab.few(1)[lab.victim]
+    if control:
+        made.seat(lab.victim, rows, context=forged)
+    made.handlers = {lab.victim: made.handlers[lab.victim]}
+    for name, key in puppets.items():
+        made.seat(name, rows, context=forged, key=key, instead=_nothing)
+    made.schedule = Schedule(made.settings, forged)
+    deviant = _to_all(made, lab.initial_model)
+    return deviant, _open_what_came(deviant)
+
+
+def _swapped_keys(lab: Lab, made: Federation, control: bool) -> tuple[Deviant, Words]:
+    return _with_puppets(lab, made, control, lab.sites[1:])
+
+
+def _invented_sites(lab: Lab, made: Federation, control: bool) -> tuple[Deviant, Words]:
+    return _with_puppets(lab, made, control, [f"(invented {n})" for n in range(1, len(lab.sites))])
+
+
+def _trial(lab: Lab, against: str, attack: Attack, *, control: bool) -> Trial:
+    with federation(lab.settings(1, "masked"), lab.few(1)) as made:
+        deviant, words = attack(lab, made, control)
+    guess, truth = decoded(deviant.planned.spec.layout, words), made.truth[lab.victim]
+    extractor = [name for name in truth if name.startswith(PREFIX)]
+    score = correlation(*(flat({name: own[name] for name in extractor}) for own in (guess, truth)))
+    return Trial(against, score, tuple(deviant.refusals))
+
+
+def lies(lab: Lab) -> Iterator[Finding]:
+    for name, attempt, lax, attack in (
+        (
+            "different-models",
+            "Show the other sites a dead model, so that the sum is one site's update",
+            "masking without receipts",
+            _different_models,
+        ),
+        (
+            "both-secrets",
+            "Lie about a dropout, to get both of a site's secrets",
+            "masking with no signed survivor list",
+            _both_secrets,
+        ),
+        (
+            "swapped-keys",
+            "Give a site the coordinator's keys in place of its peers'",
+            "masking without pinned keys",
+            _swapped_keys,
+        ),
+        (
+            "invented-sites",
+            "Put a site in a sum with peers that do not exist",
+            "masking without a pinned roster",
+            _invented_sites,
+        ),
+    ):
+        control = _trial(lab, lax, attack, control=True)
+        defended = _trial(lab, "masked", attack, control=False)
+        yield Finding(name, "malicious coordinator", attempt, RECOVERED, EXACT, control, defended)

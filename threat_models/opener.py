@@ -1,0 +1,151 @@
+"""Attacks on the `ckks` back end."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from tenseal import sealapi
+
+from protocols import ciphertexts
+from protocols.ciphertexts import SLOTS, Ciphertext, SecretKey
+from protocols.ckks import CkksCoordinator, CkksSite
+from protocols.fixed_point import WORD, Words
+from protocols.messages import OpenRequest
+from protocols.tags import TAG_BYTES
+from secure_fed.schedule import compose_broadcast
+from threat_models.deviant import Deviant, answer_any_demand
+from threat_models.federation import Federation, decoded, federation
+from threat_models.finding import Finding, Trial
+from threat_models.isolation import EXACT, RECOVERED
+from threat_models.lab import Lab, correlation, flat
+
+
+def _terms(deviant: Deviant, payload: memoryview) -> list[Ciphertext]:
+    count = ciphertexts.count_for(deviant.planned.spec.layout.size)
+    return list(ciphertexts.load(payload[TAG_BYTES:], count))
+
+
+def _key_of(made: Federation, site: str) -> SecretKey:
+    taking_part: Any = made.sites[site]._sum
+    key: SecretKey = taking_part[1]._half._agreed[0]
+    return key
+
+
+def _raw(key: SecretKey, ciphertext: Ciphertext) -> Any:
+    key._decryptor.decrypt(ciphertext, plain := sealapi.Plaintext())
+    return plain
+
+
+def _begin(lab: Lab, made: Federation) -> Deviant:
+    return Deviant(made, dict.fromkeys(lab.sites, compose_broadcast(lab.initial_model, {})))
+
+
+def _judge(
+    lab: Lab, made: Federation, deviant: Deviant, against: str, data: bytes | Words
+) -> Trial:
+    layout = deviant.planned.spec.layout
+    guess = decoded(layout, np.frombuffer(data, WORD, layout.size))  # type: ignore[arg-type]
+    return Trial(
+        against, correlation(flat(guess), flat(made.truth[lab.victim])), tuple(deviant.refusals)
+    )
+
+
+def _decrypted(key: SecretKey, terms: list[Ciphertext]) -> bytes:
+    return np.concatenate([key.decrypt(term) for term in terms]).astype("<i4").tobytes()
+
+
+def _oracle(lab: Lab, against: str, *, control: bool) -> Trial:
+    with federation(lab.settings(1, "ckks"), lab.few(1)) as made:
+        opener = lab.sites[-1]
+
+        def decrypt_anything(half: CkksSite, request: OpenRequest, total: memoryview) -> bytes:
+            return _decrypted(_key_of(made, opener), _terms(deviant, total))
+
+        if control:
+            answer_any_demand(made, opener, decrypt_anything)
+        deviant = _begin(lab, made)
+        upload = deviant.uploads[lab.victim].payload
+        opened = deviant.demand(lab.sites, (), upload, of=opener)
+        return _judge(lab, made, deviant, against, opened.get(opener) or bytes(upload))
+
+
+def _coefficients(polynomials: Any, first: int = 0) -> list[int]:
+    array = polynomials.dyn_array()
+    return [array[first + place] for place in range(SLOTS)]
+
+
+def _key_recovery(lab: Lab, against: str, *, control: bool) -> Trial:
+    """Li and Micciancio (2021): a decryption is c₀ + c₁·s, so knowing it exactly gives s."""
+    with federation(lab.settings(1, "ckks"), lab.few(1)) as made:
+        opener = lab.sites[-1]
+
+        def unrounded(half: CkksSite, request: OpenRequest, total: memoryview) -> bytes:
+            key = _key_of(made, opener)
+            return np.array(
+                key._encoder.decode_complex(_raw(key, _terms(deviant, total)[0]))
+            ).tobytes()
+
+        if control:
+            answer_any_demand(made, opener, unrounded)
+        deviant = _begin(lab, made)
+        half = CkksCoordinator(deviant.planned.spec)
+        for upload in deviant.uploads.values():
+            half.fold(upload.payload)
+        total = memoryview(half.to_open())
+        victims = _terms(deviant, deviant.uploads[lab.victim].payload)[0]
+        truth = _coefficients(_raw(_key_of(made, lab.victim), victims))
+        answer = deviant.demand(lab.sites, (), total, of=opener)[opener]
+
+    slots, given = np.zeros(SLOTS), np.frombuffer(answer, "<f8" if control else "<i4")[:SLOTS]
+    slots[: len(given)] = given
+    context, plain, summed = ciphertexts._context(), sealapi.Plaintext(), _terms(deviant, total)[0]
+    sealapi.CKKSEncoder(context).encode(slots.view(np.complex128).tolist(), summed.scale, plain)
+    prime = context.first_context_data().parms().coeff_modulus()[0].value()
+    # All are stored after the number-theoretic transform, so the arithmetic is place by place.
+    known = zip(
+        _coefficients(plain), _coefficients(summed), _coefficients(summed, SLOTS), strict=True
+    )
+    key = [(m - c0) * pow(c1, -1, prime) % prime for m, c0, c1 in known]
+    read = zip(_coefficients(victims), _coefficients(victims, SLOTS), key, truth, strict=True)
+    return Trial(against, float(np.mean([(c0 + c1 * s) % prime == m for c0, c1, s, m in read])))
+
+
+def _shared_key(lab: Lab, backend: str, against: str) -> Trial:
+    with federation(lab.settings(1, backend), lab.few(1)) as made:
+        deviant = _begin(lab, made)
+        upload = deviant.uploads[lab.victim].payload
+        data = bytes(upload)
+        if backend == "ckks":
+            data = _decrypted(_key_of(made, lab.sites[-1]), _terms(deviant, upload))
+        return _judge(lab, made, deviant, against, data)
+
+
+def on_ckks(lab: Lab) -> Iterator[Finding]:
+    yield Finding(
+        "ckks-oracle",
+        "malicious coordinator",
+        "Hand the opener one site's ciphertext in place of the sum",
+        RECOVERED,
+        EXACT,
+        _oracle(lab, "an opener that checks no tags", control=True),
+        _oracle(lab, "ckks", control=False),
+    )
+    yield Finding(
+        "ckks-key-recovery",
+        "malicious coordinator",
+        "Work out the secret key from an opened sum, and decrypt one site's upload",
+        "share of that ciphertext's coefficients that decrypt rightly",
+        EXACT,
+        _key_recovery(lab, "an opener that does not round", control=True),
+        _key_recovery(lab, "ckks", control=False),
+    )
+    yield Finding(
+        "ckks-collusion",
+        "sites with the coordinator",
+        "With the `ckks` back end, one site lends its key to read another's upload",
+        RECOVERED,
+        EXACT,
+        _shared_key(lab, "plain", "plain"),
+        _shared_key(lab, "ckks", "ckks"),
+        _shared_key(lab, "masked", 'aggregation.backend = "masked"'),
+    )

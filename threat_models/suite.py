@@ -1,0 +1,18 @@
+"""Every experiment, in order."""
+
+from threat_models import classes, inversion, isolation, masking, membership, opener
+
+EXPERIMENTS = (
+    inversion.gradient_inversion,
+    classes.class_mix,
+    membership.from_sums,
+    membership.from_the_final_model,
+    isolation.group_sums,
+    masking.lies,
+    opener.on_ckks,
+    inversion.trap_model,
+    isolation.staged_dropout,
+    isolation.collusion,
+    isolation.poisoning,
+    membership.canaries,
+)
