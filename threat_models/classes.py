@@ -73,12 +73,17 @@ def class_mix(lab: Lab) -> Iterator[Finding]:
         ("heads", lab.initial_model, "update", from_head, {}),
         ("centroids", trained, "centroids", from_centroids, gala),
     ):
+        control, defended, *remedy = (
+            _trial(lab, against, settings, model, step, guess)
+            for against, settings in lab.arms(_ROWS, **more).items()
+        )
         yield Finding(
             f"classes-from-{source}",
             "curious coordinator",
             f"Tell from the {source} which classes one site holds",
             "AUC",
-            0.92,
-            _trial(lab, "plain", lab.settings(_ROWS, "plain", None, **more), model, step, guess),
-            _trial(lab, lab.protections, lab.defended(_ROWS, **more), model, step, guess),
+            0.75,  # about three standard errors above chance
+            control,
+            defended,
+            remedy[0] if remedy else None,
         )

@@ -1,10 +1,10 @@
-"""Rebuild training rows: by matching gradients, and with a trap (Fowl et al., 2022)."""
+"""Rebuild training rows: from gradients, and with a trap (Fowl et al., 2022)."""
 
 from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.extractor import PREFIX, Tensors
@@ -12,23 +12,21 @@ from secure_fed.learning.heads import logits
 from threat_models.federation import one_sum
 from threat_models.finding import Finding, Trial
 from threat_models.lab import Lab
+from threat_models.rebuilding import dense_inputs, images_from, unmix
 
 STEPS = 400
 _IDENTIFIED = "share of the rows that their rebuilt copy singles out, among all sites' rows"
 _TRAPPED_ROWS = 8
 
 
-def _search(lab: Lab, count: int, mismatch: Callable[[Tensor], Tensor], smooth: float) -> Tensor:
+def _search(lab: Lab, count: int, mismatch: Callable[[Tensor], Tensor]) -> Tensor:
     """Inputs that lower `mismatch`, starting from the mean of the attacker's own rows."""
     mean = as_input(lab.auxiliary.x).mean(0)
     x = (mean + 0.1 * torch.randn(count, *mean.shape, generator=lab.generator)).requires_grad_()
     optimiser = torch.optim.Adam([x], 0.1)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
     for _ in range(STEPS):
-        loss = mismatch(x)
-        if x.ndim == 4:
-            loss = loss + smooth * (x.diff(dim=2).abs().mean() + x.diff(dim=3).abs().mean())
-        (x.grad,) = torch.autograd.grad(loss, x)
+        (x.grad,) = torch.autograd.grad(mismatch(x), x)
         optimiser.step()
         schedule.step()
         x.data.clamp_(-1, 1)
@@ -36,7 +34,9 @@ def _search(lab: Lab, count: int, mismatch: Callable[[Tensor], Tensor], smooth: 
 
 
 def _invert(lab: Lab, update: Tensors, count: int) -> Tensor:
-    """`count` inputs whose gradient points the way that `update` does. Labels are inferred."""
+    """Images by way of their features; a table's rows by matching the gradient's direction."""
+    if lab.study.data.kind == "images":
+        return images_from(lab, unmix(lab, update, count))
     network, model = lab.network, lab.initial_model
     network.load(model)
     head = network.trainable(model["head"])
@@ -54,7 +54,7 @@ def _invert(lab: Lab, update: Tensors, count: int) -> Tensor:
         gradients = torch.autograd.grad(loss, list(parameters.values()), create_graph=True)
         return 1 - F.cosine_similarity(torch.cat([g.flatten() for g in gradients]), seen, dim=0)
 
-    return _search(lab, count, mismatch, smooth=0.02)
+    return _search(lab, count, mismatch)
 
 
 def _judged(lab: Lab, against: str, originals: Tensor, guesses: Tensor) -> Trial:
@@ -110,13 +110,6 @@ def gradient_inversion(lab: Lab) -> Iterator[Finding]:
     )
 
 
-def _dense_inputs(lab: Lab, x: Tensor) -> Tensor:
-    """What reaches the dense layer: the row itself in a table, convolved features in an image."""
-    assert isinstance(lab.network.module, nn.Sequential)
-    inputs: Tensor = lab.network.module[:-3](x)
-    return inputs
-
-
 def _trap(lab: Lab) -> Tensors:
     """Dense units that fire above rising thresholds of one projection of their input.
 
@@ -127,7 +120,7 @@ def _trap(lab: Lab) -> Tensors:
     width, inputs = model[f"{PREFIX}dense.weight"].shape
     direction = torch.randn(inputs, generator=lab.generator)
     with torch.no_grad():
-        projected = _dense_inputs(lab, as_input(lab.auxiliary.x)) @ direction
+        projected = dense_inputs(lab, as_input(lab.auxiliary.x)) @ direction
     scale = 1e-3 / projected.std().clamp(min=1e-6)
     weight = (scale * direction).repeat(width, 1)
     bias = -scale * torch.cat([torch.zeros(2), projected.quantile(torch.linspace(0, 1, width - 2))])
@@ -148,19 +141,12 @@ def _spring(lab: Lab, total: Tensors, count: int) -> Tensor:
     caught = (weight[fullest] / bias[fullest, None]).nan_to_num(0, 0, 0).float()
     if lab.study.data.kind == "table":
         return caught.clamp(-1, 1)
-    lab.network.load(lab.initial_model)
-    return _search(lab, len(caught), lambda x: (_dense_inputs(lab, x) - caught).abs().mean(), 0.05)
+    return images_from(lab, caught)
 
 
 def trap_model(lab: Lab) -> Iterator[Finding]:
     rows, trap = lab.few(_TRAPPED_ROWS), _trap(lab)
     originals = Rows.join(rows.values()).x
-    arms = {
-        "plain": lab.settings(_TRAPPED_ROWS, "plain"),
-        lab.protections: lab.defended(_TRAPPED_ROWS),
-    }
-    if not lab.study.private:
-        arms[lab.dp_setting] = lab.settings(_TRAPPED_ROWS, lab.backend, lab.epsilon)
     control, defended, *remedy = (
         _judged(
             lab,
@@ -168,7 +154,7 @@ def trap_model(lab: Lab) -> Iterator[Finding]:
             originals,
             _spring(lab, one_sum(settings, rows, trap).total, len(originals)),
         )
-        for against, settings in arms.items()
+        for against, settings in lab.arms(_TRAPPED_ROWS).items()
     )
     yield Finding(
         "trap-model",

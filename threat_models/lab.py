@@ -40,7 +40,7 @@ class Lab:
         thirds = {name: torch.arange(len(own)).tensor_split(3) for name, own in rows.items()}
         self.members = {name: rows[name].take(thirds[name][0]) for name in rows}
         self.outsiders = {name: rows[name].take(thirds[name][1]) for name in rows}
-        self.auxiliary = Rows.join(rows[name].take(thirds[name][2][:100]) for name in rows)
+        self.auxiliary = Rows.join(rows[name].take(thirds[name][2][:600]) for name in rows)
         self._pool = as_input(Rows.join(rows.values()).x).flatten(1)
 
     def _read(self, name: str) -> Rows:
@@ -90,6 +90,16 @@ class Lab:
     def defended(self, rows: int, **more: Any) -> Settings:
         """With the study's own protections."""
         return self.settings(rows, self.backend, self.study.privacy.epsilon, **more)
+
+    def arms(self, rows: int, **more: Any) -> dict[str, Settings]:
+        """The control, the study's protections and, if those lack it, DP as a remedy."""
+        arms = {
+            "plain": self.settings(rows, "plain", **more),
+            self.protections: self.defended(rows, **more),
+        }
+        if not self.study.private:
+            arms[self.dp_setting] = self.settings(rows, self.backend, self.epsilon, **more)
+        return arms
 
     @property
     def protections(self) -> str:

@@ -13,7 +13,6 @@ from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.extractor import PREFIX, Tensors
 from secure_fed.learning.heads import logits
 from secure_fed.privacy.accounting import plan_privacy
-from secure_fed.study.settings import Settings
 from threat_models.federation import federation, one_sum
 from threat_models.finding import Finding, Trial
 from threat_models.lab import DEFAULT_EPSILON, Lab, flat
@@ -34,16 +33,6 @@ def _beyond_chance(inside: Tensor) -> float:
     """Three standard errors above an AUC of ½."""
     members, others = int(inside.sum()), int((~inside).sum())
     return float(0.5 + 3 * ((members + others + 1) / (12 * members * others)) ** 0.5)
-
-
-def _arms(lab: Lab, rows: int, **more: object) -> dict[str, Settings]:
-    arms = {
-        "plain": lab.settings(rows, "plain", None, **more),
-        lab.protections: lab.defended(rows, **more),
-    }
-    if not lab.study.private:
-        arms[lab.dp_setting] = lab.settings(rows, lab.backend, lab.epsilon, **more)
-    return arms
 
 
 def _shares_in(lab: Lab, candidates: Rows, clip: float | None) -> Tensor:
@@ -71,7 +60,7 @@ def from_sums(lab: Lab) -> Iterator[Finding]:
     inside = torch.arange(len(candidates)) < sum(map(len, members.values()))
     solvers = cache(lambda clip: _shares_in(lab, candidates, clip))
     trials = []
-    for against, settings in _arms(lab, ROWS).items():
+    for against, settings in lab.arms(ROWS).items():
         total = one_sum(settings, members, lab.initial_model).total
         solver = solvers(settings.privacy.clip_norm if settings.private else None)
         trials.append(_trial(against, solver @ flat(total), inside))
@@ -81,7 +70,8 @@ def from_sums(lab: Lab) -> Iterator[Finding]:
         f"Tell which of {len(candidates)} known rows went into one sum",
         "AUC",
         _beyond_chance(inside),
-        *trials[:2],
+        trials[0],
+        trials[1],
         remedy=trials[2] if trials[2:] else None,
     )
 
@@ -89,7 +79,7 @@ def from_sums(lab: Lab) -> Iterator[Finding]:
 @cache
 def overfitted(lab: Lab, against: str) -> Tensors:
     """The final model of a run with many epochs on few rows."""
-    with federation(_arms(lab, ROWS, **_OVERFITTING)[against], lab.few(ROWS)) as made:
+    with federation(lab.arms(ROWS, **_OVERFITTING)[against], lab.few(ROWS)) as made:
         return made.train()
 
 
@@ -97,7 +87,7 @@ def from_the_final_model(lab: Lab) -> Iterator[Finding]:
     members = Rows.join(lab.few(ROWS).values())
     candidates = Rows.join([members, *lab.few(ROWS, lab.outsiders).values()])
     inside, trials = torch.arange(len(candidates)) < len(members), []
-    for against in _arms(lab, ROWS):
+    for against in lab.arms(ROWS):
         model = overfitted(lab, against)
         lab.network.load(model)
         scores = logits(lab.network.features(candidates.x), model["head"]).double()
@@ -110,7 +100,8 @@ def from_the_final_model(lab: Lab) -> Iterator[Finding]:
         "Tell members by their low loss under a final model that has overfitted",
         "AUC",
         _beyond_chance(inside),
-        *trials[:2],
+        trials[0],
+        trials[1],
         remedy=trials[2] if trials[2:] else None,
     )
 

@@ -44,7 +44,7 @@ def _judge(
     lab: Lab, made: Federation, deviant: Deviant, against: str, data: bytes | Words
 ) -> Trial:
     layout = deviant.planned.spec.layout
-    guess = decoded(layout, np.frombuffer(data, WORD, layout.size))  # type: ignore[arg-type]
+    guess = decoded(layout, np.frombuffer(data, WORD, layout.size))
     return Trial(
         against, correlation(flat(guess), flat(made.truth[lab.victim])), tuple(deviant.refusals)
     )

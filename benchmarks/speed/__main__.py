@@ -102,7 +102,7 @@ def digits_ratios():
 
 def by_sites():
     """Draws the plot, and says where a site's time goes with the most sites."""
-    figure = Figure((10, 3.4), layout="constrained")
+    figure = Figure((10, 3.7), layout="constrained")
     panels = {
         "site": "A site, CPU seconds",
         "coordinator": "The coordinator, CPU seconds",
@@ -118,7 +118,7 @@ def by_sites():
                 axes.set(title=title, xlabel="Sites, with 0.1M values each")
                 axes.set_xticks(ROSTERS, map(str, ROSTERS))
                 axes.set_xticks([], minor=True)
-    grid[0].legend(frameon=False, fontsize=9)
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(OUT / "sites.png", dpi=100)
     largest = measure("masked", ROSTERS[-1], SMALL, 0)
     shares = (

@@ -12,6 +12,7 @@ from threat_models.lab import Lab
 # What the design promises to stop, and the code with which a site does so, if it refuses.
 STOPPED = {
     "inversion-of-one-update": None,
+    "inversion-with-dp": None,
     "group-sums": None,
     "different-models": "different-broadcast",
     "both-secrets": "both-shares",

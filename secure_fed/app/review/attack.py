@@ -50,7 +50,12 @@ def verdict(finding: Finding) -> str:
             if found["stopped_by"]
             else "no setting tried stops it"
         )
-    return "stopped" if found["control_succeeded"] else "proves nothing: its control failed too"
+    if not found["control_succeeded"]:
+        return "proves nothing: its control failed too"
+    chance, score = 0.5 if finding.measure == "AUC" else 0, finding.defended.score
+    if score > (chance + finding.needed) / 2:
+        return f"falls short, but still leaks ({score:.2f})"
+    return "stopped"
 
 
 def run_attacks(settings: Settings, out: Path) -> list[Finding]:

@@ -31,7 +31,10 @@ def audit(folder: Path) -> dict[str, Any]:
         raise InputError(f"{folder} holds no log; give a run's folder, or one site's")
     try:
         return {"format": FORMAT, "ok": True, "problem": None} | _Audit(folder).run()
-    except (BrokenChainError, InputError) as error:
+    except (ValueError, KeyError, TypeError, IndexError) as error:
+        problem = str(error) if isinstance(error, InputError) else f"{folder} has a malformed entry"
+        return {"format": FORMAT, "ok": False, "problem": problem}
+    except BrokenChainError as error:
         return {"format": FORMAT, "ok": False, "problem": " ".join(str(error).splitlines())}
 
 
@@ -226,11 +229,10 @@ def as_text(result: dict[str, Any]) -> str:
             cohort = upload["smallest_cohort"]
             summed = f", in sums of {cohort} or more sites" if cohort else ""
             summed += ", split into groups that can be two" if upload["in_groups"] else ""
-            lines.append(
-                f"  {upload['times']} × {upload['meaning']}: {'/'.join(upload['protection'])}{summed}"
-            )
+            protection = "/".join(upload["protection"])
+            lines.append(f"  {upload['times']} × {upload['meaning']}: {protection}{summed}")
         if left["epsilon"] is not None:
-            lines.append(f"  By its ledger, ε = {left['epsilon']:.3g}, δ = {result['delta']:g}")
+            lines.append(f"  Its ledger gives ε = {left['epsilon']:.3g}, δ = {result['delta']:g}")
     if result["about_the_target"]:
         lines += [
             "",

@@ -139,7 +139,8 @@ def recompute_epsilon(log: Log) -> float | None:
     planned = {release.name: release for release in releases_of(settings, log.header.owner)}
     names = [step.name for step in Schedule(settings, log.context).steps]
     uploads: Counter[str] = Counter()
-    uses, last = [], 0
+    uses: list[tuple[float, float, int]] = []
+    last = 0
     for number, entry in enumerate(log.entries, 1):
         if entry.kind != "Receipt":
             continue
