@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from opacus.accountants import PRVAccountant, RDPAccountant
-
 from secure_fed.errors import InputError
+from secure_fed.privacy.from_opacus import PRVAccountant, RDPAccountant
 from secure_fed.privacy.releases import Release, releases_of
 from secure_fed.study.settings import Settings
 

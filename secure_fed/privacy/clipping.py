@@ -13,14 +13,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from opacus.grad_sample import GradSampleModule
-from opacus.grad_sample.linear import compute_linear_norm_sample
 from torch import Tensor, nn
 
 from secure_fed.errors import InputError
 from secure_fed.learning.hbin import PerRow
 from secure_fed.learning.heads import logits
 from secure_fed.learning.objective import Objective
+from secure_fed.privacy.from_opacus import GradSampleModule, compute_linear_norm_sample
 
 _SAMPLERS: dict[type[nn.Module], Any] = GradSampleModule.GRAD_SAMPLERS | {
     PerRow: lambda layer, inputs, backprops: {layer.values: backprops}

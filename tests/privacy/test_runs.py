@@ -1,6 +1,8 @@
 """Whole runs under DP."""
 
 import json
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -86,3 +88,8 @@ def test_the_heart_hospitals(tmp_path, method, epsilon, auc):
             examples.run(study, out, {"method": method, "privacy.epsilon": epsilon, "seed": seed})
             found.append(metrics_of(out)["auc"])
     assert np.mean(found) >= auc
+
+
+def test_loading_opacus_leaves_the_users_logging_alone():
+    script = "import logging, secure_fed.privacy.preflight; print(logging.root.handlers)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -1,0 +1,16 @@
+"""All that is taken from Opacus."""
+
+import logging
+
+# Opacus calls logging.basicConfig as it loads, which would print each of our lines twice and
+# break a JSON log. That call does nothing while the root logger has a handler.
+_GUARD = logging.NullHandler()
+logging.root.addHandler(_GUARD)
+try:
+    from opacus.accountants import PRVAccountant, RDPAccountant
+    from opacus.grad_sample import GradSampleModule
+    from opacus.grad_sample.linear import compute_linear_norm_sample
+finally:
+    logging.root.removeHandler(_GUARD)
+
+__all__ = ["GradSampleModule", "PRVAccountant", "RDPAccountant", "compute_linear_norm_sample"]
