@@ -11,7 +11,7 @@ from torch import Tensor
 
 from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.read import read
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import Rows, pieces_of
 from secure_fed.errors import InputError
 from secure_fed.study.settings import Settings
 
@@ -27,8 +27,8 @@ class SiteData:
 
 
 def load_site_data(settings: Settings, name: str, path: Path) -> SiteData:
-    rows = read(path, settings.data, "required")
-    if settings.private and settings.data.kind == "images":
+    rows = read(path, settings.data_of(name), "required")
+    if settings.private and settings.data.kind == "images" and path.is_file():
         ImageArchive(path, "train").require_bytes()
     if len(rows) < MIN_ROWS:
         raise InputError(
@@ -53,8 +53,8 @@ def _held_out(rows: Rows, share: float) -> Tensor:
     """
     held, copies = torch.zeros(len(rows), dtype=torch.bool), Counter[bytes]()
     if share > 0:
-        draws = []
-        for x, y in zip(rows.x.numpy(), rows.y.tolist(), strict=True):
+        draws, inputs = [], (x for piece in pieces_of(rows.x, 1024) for x in piece.numpy())
+        for x, y in zip(inputs, rows.y.tolist(), strict=True):
             content = hashlib.sha256(x.tobytes() + b"%d" % y).digest()
             copies[content] += 1
             draw = hashlib.sha256(content + b"%d" % copies[content]).digest()

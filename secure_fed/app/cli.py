@@ -11,7 +11,7 @@ import typer
 from protocols.chain import BrokenChainError
 from secure_fed.app import logs
 from secure_fed.app.deployment import commands as deployment
-from secure_fed.app.options import Force, Overrides, StudyFile
+from secure_fed.app.options import Encoding, Force, Overrides, StudyFile
 from secure_fed.app.review import commands as review
 from secure_fed.errors import InputError, SecureFedError
 
@@ -55,19 +55,22 @@ def demo(
 def init(
     site: Annotated[
         list[Path] | None,
-        typer.Option(metavar="PATH", help="A site's CSV or .npz file. Give three or more."),
+        typer.Option(
+            metavar="PATH", help="A site's table, .npz file or image folder. Give 3 or more."
+        ),
     ] = None,
     target: Annotated[
         Path | None, typer.Option(metavar="PATH", help="The target's data. It needs no labels.")
     ] = None,
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="A table's label.")] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study.")] = Path("study.toml"),
+    encoding: Encoding = "utf-8",
     force: Force = False,
 ) -> None:
     """Draft a commented study from the sites' data files."""
     from secure_fed.app.drafting.draft import draft_study
 
-    for remark in draft_study(site or [], target, label, out, force=force):
+    for remark in draft_study(site or [], target, label, out, force=force, encoding=encoding):
         print(f"Note: {remark}.")
     print(f"Wrote {out}. Look it over, then run: secure-fed simulate {out} --out run")
 
@@ -152,14 +155,29 @@ def sweep(
 @app.command()
 def predict(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its model file.")],
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A CSV or .npz file.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table, .npz file or folder.")],
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Where the predictions go.")],
+    encoding: Encoding = "utf-8",
     force: Force = False,
 ) -> None:
     """Write a model's prediction and class probabilities for each row."""
     from secure_fed.app.predict import write_predictions
 
-    print(f"Wrote {write_predictions(run, data, out, force=force):,} predictions to {out}.")
+    count = write_predictions(run, data, out, force=force, encoding=encoding)
+    print(f"Wrote {count:,} predictions to {out}.")
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its model file.")],
+    out: Annotated[Path, typer.Option(metavar="FILE.pt2", help="Where the program goes.")],
+    force: Force = False,
+) -> None:
+    """Save a model so that it runs with torch alone."""
+    from secure_fed.app.export import export_model
+
+    export_model(run, out, force=force)
+    print(f"Wrote {out}. Load it with torch.export.load.")
 
 
 for command in (*review.COMMANDS, *deployment.COMMANDS):

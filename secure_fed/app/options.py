@@ -11,3 +11,4 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the study. Repeatable."),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
+Encoding = Annotated[str, typer.Option(metavar="NAME", help="Of text files, such as cp1252.")]

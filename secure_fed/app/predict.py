@@ -7,6 +7,7 @@ import torch
 
 from secure_fed.data import cells
 from secure_fed.data.read import stream
+from secure_fed.data.rows import pieces_of
 from secure_fed.errors import InputError
 from secure_fed.learning.model import load_model
 from secure_fed.storage import replacing
@@ -21,21 +22,29 @@ def as_text(cell: str) -> str:
 
 
 @torch.no_grad()
-def write_predictions(run: Path, data: Path, out: Path, *, force: bool) -> int:
-    """Returns the number of rows. `id` is a row's place in the input, from 0."""
+def write_predictions(
+    run: Path, data: Path, out: Path, *, force: bool, encoding: str = "utf-8"
+) -> int:
+    """Returns the number of rows. `id` is the input's own or, failing that, the row's place."""
     if out.exists() and not force:
         raise InputError(
             f"{out} already exists; choose another --out, or add --force to replace it"
         )
     model, count = load_model(run), 0
+    expected = model._data.model_copy(update={"encoding": encoding})
     labels = [as_text(label) for label in model.classes]
-    with replacing(out) as scratch, scratch.open("w", encoding="utf-8", newline="") as file:
+    with (
+        replacing(out) as scratch,
+        scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["id", "prediction", *(f"p_{label}" for label in model.classes)])
-        for rows in stream(data, model._data, "ignored", "test"):
-            for x in torch.split(rows.x, _ROWS_AT_A_TIME):
+        for rows in stream(data, expected, "ignored", "test"):
+            names = iter(rows.names)
+            for x in pieces_of(rows.x, _ROWS_AT_A_TIME):
                 p = model(x).double().softmax(1)
                 for best, row in zip(p.argmax(1).tolist(), p.tolist(), strict=True):
-                    writer.writerow([count, labels[best], *(f"{value:.8g}" for value in row)])
+                    name = as_text(next(names, str(count)).strip())
+                    writer.writerow([name, labels[best], *(f"{value:.8g}" for value in row)])
                     count += 1
     return count

@@ -14,7 +14,7 @@ _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 def number(cell: str) -> float | None:
     """The cell's value, with a point or a comma as its decimal mark; None if it is no number."""
-    text = cell.strip()
+    text = cell.strip() if cell.isascii() else fold(cell).replace("−", "-")
     if not _NUMBER.fullmatch(text):
         return None
     value = float(text.replace(",", "."))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as vision
 
+from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.npz_file import ImageArchive, Split
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.data.tables import Labels, listing
@@ -15,6 +16,7 @@ from secure_fed.study.settings import Data
 from secure_fed.study.spelling import fold
 
 _IMAGES_AT_A_TIME = 1024
+_FILES_AT_A_TIME = 64
 
 
 def read_images(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
@@ -26,6 +28,24 @@ def read_images(path: Path, data: Data, labels: Labels, split: Split) -> Iterato
     for start in range(0, len(images), _IMAGES_AT_A_TIME):
         part = slice(start, start + _IMAGES_AT_A_TIME)
         yield Rows(conform(torch.from_numpy(images[part].copy()), data), y[part])
+
+
+def read_folder(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
+    folder, known = ImageFolder(path), {fold(label): n for n, label in enumerate(data.classes)}
+    folder.warn_of_skipped()
+    y = torch.tensor([known.get(fold(label), UNLABELLED) for label in folder.labels])
+    if labels == "ignored":
+        y.fill_(UNLABELLED)
+    # A target's folders may be anything, such as batches, unless some of them are classes.
+    elif labels == "required" or y.max() > UNLABELLED:
+        for name, label in zip(folder.names, folder.labels, strict=True):
+            if fold(label) not in known and (label or labels == "required"):
+                complaint = f"is in no folder of the classes {listing(data.classes)}"
+                raise folder.error(name, f"{complaint}; move it, or extend data.classes")
+    for start in range(0, len(y), _FILES_AT_A_TIME):
+        names = folder.names[start : start + _FILES_AT_A_TIME]
+        x = torch.cat([conform(folder.pixels(name)[None], data) for name in names])
+        yield Rows(x, y[start : start + len(names)], tuple(names))
 
 
 def conform(images: Tensor, data: Data) -> Tensor:

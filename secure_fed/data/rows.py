@@ -1,34 +1,68 @@
-"""A party's data in memory."""
+"""A party's data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from secure_fed.data import spill
+
 UNLABELLED = -1
+
+_BYTES_AT_A_TIME = 4 * 2**20
 
 
 @dataclass(frozen=True)
 class Rows:
-    """`x` is uint8 images (N, C, H, W) or float32 features (N, F); `y` numbers the classes."""
+    """`x` is uint8 images (N, C, H, W) or float32 features (N, F); `y` numbers the classes.
+
+    A large `x` lies on disk. `names` are the identifiers of a piece that was just read, if any.
+    """
 
     x: Tensor
     y: Tensor
+    names: tuple[str, ...] = ()
 
     @classmethod
     def join(cls, pieces: Iterable["Rows"]) -> "Rows":
-        held = list(pieces)
-        return cls(torch.cat([rows.x for rows in held]), torch.cat([rows.y for rows in held]))
+        labels = []
+
+        def inputs() -> Iterator[Tensor]:
+            for piece in pieces:
+                labels.append(piece.y)
+                yield piece.x
+
+        return cls(spill.concatenate(inputs()), torch.cat(labels))
 
     def __len__(self) -> int:
         return len(self.x)
 
     def take(self, which: Tensor) -> "Rows":
-        return Rows(self.x[which], self.y[which])
+        """By indices, or by a mask."""
+        if which.dtype == torch.bool:
+            if which.all():
+                return self
+            which = which.nonzero()[:, 0]
+        spill.let_go()
+        size = rows_at_a_time(self.x)
+        if len(which) <= size:
+            return Rows(self.x[which], self.y[which])
+        return Rows.join(self.take(part) for part in torch.split(which, size))
 
     def labelled(self) -> "Rows":
         return self.take(self.y != UNLABELLED)
+
+
+def rows_at_a_time(x: Tensor) -> int:
+    return max(1, _BYTES_AT_A_TIME // max(1, x[:1].nbytes))
+
+
+def pieces_of(x: Tensor, most: int) -> Iterator[Tensor]:
+    """In order, holding no more of a large `x` in memory than one piece."""
+    for piece in torch.split(x, min(most, rows_at_a_time(x))):
+        spill.let_go()
+        yield piece
 
 
 def as_input(x: Tensor) -> Tensor:

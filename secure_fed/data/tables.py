@@ -1,6 +1,6 @@
 """A table's cells as features, by the study's ranges and categories and by nothing else.
 
-A number is scaled so that its range is [-1, 1], and held within it; a missing one is 0.
+A number or a date is scaled so that its range is [-1, 1], and held within it; a missing one is 0.
 A category is one-hot; a missing or unknown one is all zeros. Columns go in name order.
 """
 
@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from secure_fed.data import cells
-from secure_fed.data.csv_file import Chunk, CsvFile
+from secure_fed.data import cells, dates
 from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.errors import CellError
 from secure_fed.study.settings import Column, Data
 from secure_fed.study.spelling import fold
@@ -32,17 +32,18 @@ def feature_count(data: Data) -> int:
 
 
 def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
-    file = CsvFile(path)
+    file = TableFile(path, data.encoding)
     label = data.label or ""
     require_columns(file, [*data.columns, label] if labels == "required" else list(data.columns))
     has_labels = labels != "ignored" and fold(label) in file.index
-    encoder = _Encoder(file)
+    encoder, has_ids = _Encoder(file), fold(data.id or "") in file.index
     for chunk in file.chunks():
         x = [encoder.features(chunk, name, data.columns[name]) for name in sorted(data.columns)]
         y = np.full(len(chunk.lines), UNLABELLED)
         if has_labels:
             y = encoder.labels(chunk, label, data.classes, required=labels == "required")
-        yield Rows(torch.from_numpy(np.concatenate(x, axis=1)), torch.from_numpy(y))
+        names = chunk.columns[file.index[fold(data.id)]] if has_ids and data.id else ()
+        yield Rows(torch.from_numpy(np.concatenate(x, axis=1)), torch.from_numpy(y), names)
     for name, count in encoder.unknown.items():
         log.warning(
             "%s: %d rows have a category of %r that the study does not list; they count as missing",
@@ -50,7 +51,7 @@ def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
         )
 
 
-def require_columns(file: CsvFile, names: Sequence[str]) -> None:
+def require_columns(file: TableFile, names: Sequence[str]) -> None:
     absent = [name for name in names if fold(name) not in file.index]
     if absent:
         wanted = {fold(name) for name in names}
@@ -71,9 +72,10 @@ def listing(names: Sequence[str], limit: int = 12) -> str:
 class _Encoder:
     """Each distinct spelling in a column is interpreted once."""
 
-    def __init__(self, file: CsvFile) -> None:
+    def __init__(self, file: TableFile) -> None:
         self._file = file
         self._decimal_commas = False
+        self._date_orders: dict[str, set[str]] = {}
         self.unknown: Counter[str] = Counter()
 
     def features(self, chunk: Chunk, name: str, column: Column) -> NDArray[np.float32]:
@@ -87,14 +89,33 @@ class _Encoder:
             self.unknown += Counter({name: sum(counts[text] for text in strangers)})
             found = np.array([codes[text] for text in texts])
             return np.asarray(np.equal.outer(found, np.arange(len(known))), np.float32)
-        assert column.range is not None
-        values = {text: self._number(chunk, name, text, missing) for text in dict.fromkeys(texts)}
-        numbers = np.array([values[text] for text in texts])
+        parse, ends = self._number, column.range or []
+        if column.dates:
+            parse, ends = self._day, [day.toordinal() for day in column.dates]
+        values = {text: parse(chunk, name, text, missing) for text in dict.fromkeys(texts)}
+        numbers = np.array([values[text] for text in texts], np.float64)
         markers = [v for marker in column.missing if (v := cells.number(marker)) is not None]
         numbers[np.isin(numbers, markers)] = np.nan
-        low, high = column.range
+        low, high = ends
         scaled = (2 * (numbers.clip(low, high) - low) / (high - low) - 1).astype(np.float32)
         return np.asarray(np.nan_to_num(scaled)[:, None])
+
+    def _day(self, chunk: Chunk, name: str, text: str, missing: frozenset[str]) -> float:
+        if fold(text) in missing:
+            return np.nan
+        ways = dates.readings(text)
+        if not ways:
+            raise self._error(chunk, name, text, "is not a date with a four-digit year; correct it")
+        if len(set(ways.values())) == 1:
+            return next(iter(ways.values()))
+        if name not in self._date_orders:  # the cell that settles it may be anywhere in the file
+            place = self._file.index[fold(name)]
+            column = {cell for other in self._file.chunks() for cell in other.columns[place]}
+            self._date_orders[name] = dates.orders_shown(column)
+        if len(self._date_orders[name]) != 1:
+            complaint = "may have the day or the month first; write dates like 2020-12-25"
+            raise self._error(chunk, name, text, complaint)
+        return ways[next(iter(self._date_orders[name]))]
 
     def _number(self, chunk: Chunk, name: str, text: str, missing: frozenset[str]) -> float:
         value = cells.number(text)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor, nn
 
-from secure_fed.data.rows import as_input
+from secure_fed.data.rows import as_input, pieces_of
 from secure_fed.learning.heads import logits
 from secure_fed.learning.networks import build_extractor, feature_width
 from secure_fed.learning.trainer import pick_device, seeded
@@ -63,7 +63,7 @@ class Extractor:
         """Features of all rows in evaluation mode, on the CPU."""
         self.module.eval()
         try:
-            pieces = torch.split(x, _ROWS_AT_A_TIME)
+            pieces = pieces_of(x, _ROWS_AT_A_TIME)
             return torch.cat([self(as_input(piece.to(self.device))).cpu() for piece in pieces])
         finally:
             self.module.train()

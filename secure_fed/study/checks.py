@@ -155,8 +155,10 @@ def _data_conflicts(data: Data) -> Iterator[str]:
     yield from _doubles("data.columns", map(fold, data.columns))
     for name, column in data.columns.items():
         key = f"data.columns.{name}"
-        if (column.range is None) == (column.categories is None):
-            yield f"{key} needs either range or categories; give exactly one"
+        if [column.range, column.categories, column.dates].count(None) != 2:
+            yield f"{key} needs range, categories or dates; give exactly one"
         elif column.range and column.range[0] >= column.range[1]:
             yield f"{key}.range is {column.range}; give [low, high] with low below high"
+        elif column.dates and column.dates[0] >= column.dates[1]:
+            yield f"{key}.dates is not in order; give [first, last]"
         yield from _doubles(f"{key}.categories", map(fold, column.categories or ()))

@@ -6,6 +6,7 @@ A key with no default here either is required or gets its default from `defaults
 import hashlib
 import json
 import math
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -41,6 +42,10 @@ class Section(BaseModel):
 class Column(Section):
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     categories: Annotated[list[Label], Field(min_length=1, max_length=MAX_CATEGORIES)] | None = None
+    dates: (
+        Annotated[list[Annotated[date, Field(strict=False)]], Field(min_length=2, max_length=2)]
+        | None
+    ) = None
     missing: list[Label] = []
 
 
@@ -49,6 +54,8 @@ class Data(Section):
     classes: Annotated[list[Label], Field(min_length=2, max_length=MAX_CLASSES)]
     reviewed: bool = False
     label: str | None = None
+    id: str | None = None
+    encoding: str = "utf-8"
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)] = {}
     image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] = 32
     channels: Literal[1, 3] = 3
@@ -57,6 +64,7 @@ class Data(Section):
 class Site(Section):
     path: LocalPath | None = None
     rows: Rows
+    encoding: str | None = None
     epsilon: Positive | None = None
     card: str | None = None
 
@@ -177,17 +185,22 @@ class Settings(Section):
     def epsilon_of(self, site: str) -> float:
         return self.sites[site].epsilon or self.privacy.epsilon or math.inf
 
+    def data_of(self, site: str) -> Data:
+        encoding = self.sites[site].encoding or self.data.encoding
+        return self.data.model_copy(update={"encoding": encoding})
+
     @property
     def shares_target(self) -> bool:
         return self.method == "copa" and self.target is not None and self.target.share
 
     def agreed(self) -> dict[str, Any]:
-        """All that the parties must share. Paths, hardware and staged dropouts are local."""
+        """All that the parties must share. Files, hardware and staged dropouts are local."""
         local: dict[str, Any] = {
             "device": True,
             "simulation": True,
             "privacy": {"physical_batch_size"},
-            "sites": {"__all__": {"path"}},
+            "sites": {"__all__": {"path", "encoding"}},
+            "data": {"encoding"},
             "target": {"path"},
             "evaluation": {"path"},
         }

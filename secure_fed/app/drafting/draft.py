@@ -23,12 +23,20 @@ from secure_fed.study.study import Study
 
 
 def draft_study(
-    sites: Sequence[Path], target: Path | None, label: str | None, out: Path, *, force: bool = False
+    sites: Sequence[Path],
+    target: Path | None,
+    label: str | None,
+    out: Path,
+    *,
+    force: bool = False,
+    encoding: str = "utf-8",
 ) -> list[str]:
     """Returns the guesses that the user should know of."""
     kind = _check_arguments(sites, target, out, force=force)
     survey = (
-        survey_tables(sites, target, label) if kind == "table" else survey_images(sites, target)
+        survey_tables(sites, target, label, encoding)
+        if kind == "table"
+        else survey_images(sites, target)
     )
     text = _render(survey, kind, sites, target, out.absolute().parent)
     Study(tomllib.loads(text))  # never leave a draft that would be refused
@@ -62,6 +70,7 @@ def _check_arguments(sites: Sequence[Path], target: Path | None, out: Path, *, f
 
 def site_names(paths: Sequence[Path]) -> list[str]:
     """After each file or, where files share a name, after its folder too."""
+    paths = [Path(os.path.normpath(path.absolute())) for path in paths]
     stems = [path.stem.casefold() for path in paths]
     names: list[str] = []
     for path in paths:

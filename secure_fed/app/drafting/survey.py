@@ -18,6 +18,8 @@ class Survey:
     target_labelled: bool = False
     evaluation: Path | None = None
     label: str | None = None
+    id: str | None = None
+    encoding: str = "utf-8"
     columns: dict[str, Column] = field(default_factory=dict)
     image_size: int = 0
     channels: int = 0

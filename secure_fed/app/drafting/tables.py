@@ -1,30 +1,37 @@
-"""Survey CSV files, and guess what each column is."""
+"""Survey tables, and guess what each column is."""
 
 import math
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from datetime import date
 from pathlib import Path
 
 import numpy as np
 
+from secure_fed.app.drafting.leaks import gives_label_away
 from secure_fed.app.drafting.survey import Survey, classes_of, distinct
-from secure_fed.data import cells
-from secure_fed.data.csv_file import CsvFile
+from secure_fed.data import cells, dates
+from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import listing, require_columns
 from secure_fed.errors import InputError, Problems
 from secure_fed.study.settings import Column
 from secure_fed.study.spelling import fold
 
+_NAMED_AS_ID = re.compile(r"(^|[ _-])(id|mrn)$", re.IGNORECASE)
 _MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts
 _MOST_CATEGORIES = 100
+_MOST_PAIRS = 100_000  # of a value and a label: enough to judge a column by
 _IDENTIFIER_ROWS = 20  # below this, a column of all-different values may be chance
 
 
-def survey_tables(sites: Sequence[Path], target: Path | None, label: str | None) -> Survey:
+def survey_tables(
+    sites: Sequence[Path], target: Path | None, label: str | None, encoding: str
+) -> Survey:
     problems, files = Problems(), []
     for path in [*sites, *([target] if target else [])]:
         with problems.gather():
-            files.append(CsvFile(path))
+            files.append(TableFile(path, encoding))
     problems.raise_any()
     site_files, target_file = files[: len(sites)], files[-1] if target else None
     label = label or _guess_label(site_files[0], target_file)
@@ -34,23 +41,28 @@ def survey_tables(sites: Sequence[Path], target: Path | None, label: str | None)
             f"the sites have no column {label!r}; give --label one of {listing([*names.values()])}"
         )
     features = [name for folded, name in names.items() if folded != fold(label)]
-    counts, rows = {}, []
+    counts, rows, with_label = {}, [], defaultdict[str, Counter[tuple[str, str]]](Counter)
     for file in files:
         with problems.gather():
             require_columns(file, features if file is target_file else [label, *features])
-            counts[file], total = _count(file)
+            counts[file], total = _count(file, None if file is target_file else label, with_label)
             rows.append(total)
     problems.raise_any()
 
     labels = [text for file in site_files for text in counts[file][fold(label)]]
     classes = classes_of((t for t in labels if not cells.is_missing(t)), f"the column {label!r}")
-    survey = Survey(rows[: len(sites)], classes, label=names[fold(label)])
+    survey = Survey(rows[: len(sites)], classes, label=names[fold(label)], encoding=encoding)
     if target_file:
         given = counts[target_file].get(fold(label), ())
         survey.target_rows = rows[-1]
         survey.target_labelled = any(not cells.is_missing(text) for text in given)
     for name in features:
         _describe(survey, name, [counts[file][fold(name)] for file in files])
+        if name in survey.columns and gives_label_away(with_label[fold(name)]):
+            del survey.columns[name]
+            survey.remarks.append(
+                f"{name!r} is left out: it gives the label away, as if it were recorded afterwards"
+            )
     if not survey.columns:
         raise InputError(
             f"{sites[0]} has no column that a model could use; add numbers or categories"
@@ -58,7 +70,7 @@ def survey_tables(sites: Sequence[Path], target: Path | None, label: str | None)
     return survey
 
 
-def _guess_label(site: CsvFile, target: CsvFile | None) -> str:
+def _guess_label(site: TableFile, target: TableFile | None) -> str:
     absent = [n for n in site.header if target and n and fold(n) not in target.index]
     if len(absent) == 1:
         return absent[0]
@@ -69,13 +81,18 @@ def _guess_label(site: CsvFile, target: CsvFile | None) -> str:
     )
 
 
-def _count(file: CsvFile) -> tuple[dict[str, Counter[str]], int]:
+def _count(
+    file: TableFile, label: str | None, with_label: dict[str, Counter[tuple[str, str]]]
+) -> tuple[dict[str, Counter[str]], int]:
     counts: dict[str, Counter[str]] = {name: Counter() for name in file.index}
     rows = 0
     for chunk in file.chunks():
         rows += len(chunk.lines)
         for name, number in file.index.items():
             counts[name].update(chunk.columns[number])
+            if label and len(with_label[name]) < _MOST_PAIRS:
+                labels = chunk.columns[file.index[fold(label)]]
+                with_label[name].update(zip(chunk.columns[number], labels, strict=True))
     return counts, rows
 
 
@@ -95,8 +112,15 @@ def _describe(survey: Survey, name: str, by_file: list[Counter[str]]) -> None:
     unique = all(max(seen.values()) == 1 and len(seen) >= _IDENTIFIER_ROWS for seen in by_file)
     if len(values) < 2:
         survey.remarks.append(f"{name!r} is left out: it has one value, or none")
-    elif unique and (not numeric or (whole and _is_dense(by_file))):
-        survey.remarks.append(f"{name!r} is left out: every row differs, as in an identifier")
+    elif not numeric and (days := _days(present)):
+        first, last = (date.fromordinal(day).year for day in (min(days), max(days)))
+        survey.columns[name] = Column(dates=[date(first, 1, 1), date(last, 12, 31)])
+    elif (unique and (not numeric or (whole and _is_dense(by_file)))) or (
+        _NAMED_AS_ID.search(name) and len(values) > _MOST_CATEGORIES // 5
+    ):
+        if survey.id is None and not any(" " in text.strip() for text in present):
+            survey.id = name
+        survey.remarks.append(f"{name!r} is left out: it looks like an identifier or free text")
     elif numeric and not (whole and 2 < len(numbers) <= _MOST_CODES):
         missing = ["0"] if _zero_is_a_gap(numbers) else []
         if missing:
@@ -107,8 +131,21 @@ def _describe(survey: Survey, name: str, by_file: list[Counter[str]]) -> None:
         survey.columns[name] = Column(categories=values)
     else:
         survey.remarks.append(
-            f"{name!r} is left out: {len(values)} different texts, as in dates or free text"
+            f"{name!r} is left out: {len(values)} different texts, as in free text"
         )
+
+
+def _days(present: Counter[str]) -> list[int]:
+    """Every reading of the cells, if nearly all of them are dates."""
+    days: list[int] = []
+    others, most = 0, 0.1 * present.total()
+    for text, count in present.items():
+        ways = dates.readings(text)
+        days += ways.values()
+        others += count * (not ways)
+        if others > most:
+            return []
+    return days
 
 
 def _is_dense(by_file: list[Counter[str]]) -> bool:

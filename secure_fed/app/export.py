@@ -1,0 +1,38 @@
+"""`secure-fed export`: the model as a `torch.export` program, which needs only torch to run."""
+
+import json
+from pathlib import Path
+
+import torch
+
+from secure_fed.data.tables import feature_count
+from secure_fed.errors import InputError
+from secure_fed.learning.model import load_model
+from secure_fed.storage import replacing
+
+FORMAT = 1
+NOTES = "secure-fed.json"
+
+
+def export_model(run: Path, out: Path, *, force: bool) -> None:
+    if out.exists() and not force:
+        raise InputError(
+            f"{out} already exists; choose another --out, or add --force to replace it"
+        )
+    model = load_model(run)
+    data = model._data
+    image = (data.channels, data.image_size, data.image_size)
+    shape = (feature_count(data),) if data.kind == "table" else image
+    batch = {"x": {0: torch.export.Dim("rows")}}
+    program = torch.export.export(model, (torch.zeros(2, *shape),), dynamic_shapes=batch)
+    for node in program.graph.nodes:  # these would name files of the machine that exported it
+        node.meta.pop("stack_trace", None)
+    described = data.model_dump(mode="json", exclude_none=True)
+    notes = {
+        "format": FORMAT,
+        "classes": data.classes,
+        "input_shape": shape,
+        "columns": [{"name": name} | described["columns"][name] for name in sorted(data.columns)],
+    }
+    with replacing(out) as scratch, scratch.open("wb") as file:
+        torch.export.save(program, file, extra_files={NOTES: json.dumps(notes)})

@@ -1,0 +1,34 @@
+"""Dates in their usual spellings, as day numbers. The time of day is ignored."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import date, datetime
+
+_TIME = re.compile(r"[T ,]+\d{1,2}:\d{2}.*$")
+_NUMERIC = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4})", re.ASCII)
+_FORMATS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+
+
+def readings(cell: str) -> dict[str, int]:
+    """Each way to read the cell, under `day first`, `month first` or, if no order applies, ``."""
+    text, found = _TIME.sub("", cell.strip()[:60]), {}
+    if match := _NUMERIC.fullmatch(text):
+        first, second, year = (int(match[group]) for group in (1, 3, 4))
+        orders = {"day first": (second, first), "month first": (first, second)}
+        if match[2] == ".":  # nobody writes the month first with dots
+            orders = {"": (second, first)}
+        for order, (month, day) in orders.items():
+            with suppress(ValueError):
+                found[order] = date(year, month, day).toordinal()
+    elif re.search(r"\d{4}", text):
+        words = " ".join(re.split(r"[\s,./-]+", text))
+        for spelling in _FORMATS:
+            with suppress(ValueError):
+                return {"": datetime.strptime(words, spelling).toordinal()}
+    return found
+
+
+def orders_shown(cells: Iterable[str]) -> set[str]:
+    """The orders that some cell proves: 25/12/2020 can only be day first."""
+    return {order for cell in cells if len(ways := readings(cell)) == 1 for order in ways} - {""}

@@ -1,0 +1,40 @@
+"""Large tensors kept in nameless temporary files, so that memory does not grow with the data."""
+
+import mmap
+import tempfile
+import weakref
+from collections.abc import Iterable
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+IN_MEMORY = 32 * 2**20  # bytes, for one tensor
+
+_MAPS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+def concatenate(pieces: Iterable[Tensor]) -> Tensor:
+    """Like `torch.cat`, but it holds only a few pieces at a time."""
+    rest, held, size = iter(pieces), [], 0
+    for piece in rest:
+        held.append(piece)
+        size += piece.nbytes
+        if size > IN_MEMORY:
+            break
+    else:
+        return torch.cat(held)
+    dtype, shape = held[0].dtype, held[0].shape[1:]
+    with tempfile.TemporaryFile() as file:
+        for piece in chain((held.pop(0) for _ in range(len(held))), rest):
+            file.write(piece.contiguous().numpy().data)
+        file.flush()
+        mapped = mmap.mmap(file.fileno(), 0)
+    _MAPS.add(mapped)
+    return torch.frombuffer(mapped, dtype=dtype).view(-1, *shape)
+
+
+def let_go() -> None:
+    """Give back the pages that were read. They come from the file again when next needed."""
+    for mapped in list(_MAPS):
+        mapped.madvise(mmap.MADV_DONTNEED)
