@@ -5,7 +5,7 @@ from torch import Tensor
 
 from coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
-from secure_fed.learning.heads import confident_labels, ensemble_head
+from secure_fed.learning.heads import ensemble_head, pseudo_labels
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import Phase, SgdTrainer
 from secure_fed.schedule import shared_target_rows
@@ -41,7 +41,7 @@ class Copa(CopaDg):
     def scores(self, round_: Round) -> None:
         if total := round_.secure_sum("scores", target=self.target):
             p = total.mean("scores")[: len(self.target)]
-            self.carry["pseudo_labels"] = confident_labels(p, self.settings.copa.confidence)
+            self.carry["pseudo_labels"] = pseudo_labels(p, self.settings.copa.confidence)
 
     def agreement(self, round_: Round) -> None:
         if shared_target_rows(self.settings) and "pseudo_labels" not in self.carry:
@@ -60,7 +60,7 @@ class Copa(CopaDg):
         labels = self.carry.get("pseudo_labels")
         if labels is None:
             p = extractor.probabilities(self.target, ensemble_head(self.model, self.sites))
-            labels = confident_labels(p, copa.confidence)
+            labels = pseudo_labels(p, copa.confidence)
         confident = labels[labels != UNLABELLED]
         round_.report("pseudo_labels", len(confident))
         if len(confident) < _MIN_PSEUDO_LABELS or confident.min() == confident.max():

@@ -100,6 +100,8 @@ def _print_result(metrics: Mapping[str, Any], out: Path) -> None:
     if metrics["accuracy"] is not None:
         auc = "" if metrics["auc"] is None else f", AUC {metrics['auc']:.3f}"
         where = f"{metrics['scored_on']} ({metrics['scored_rows']:,} rows)"
+        if balanced := metrics.get("balanced_accuracy"):
+            auc = f" (balanced {balanced:.1%}){auc}"
         print(f"Accuracy {metrics['accuracy']:.1%}{auc}, on the {where}.")
     if metrics["epsilon"] is not None:
         spent = f"ε = {metrics['epsilon']:.3g}, δ = {metrics['delta']:g}"

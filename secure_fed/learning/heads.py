@@ -32,3 +32,15 @@ def confident_labels(probabilities: Tensor, confidence: float) -> Tensor:
     """Each row's likeliest class where its probability exceeds `confidence`."""
     highest, labels = probabilities.max(1)
     return labels.masked_fill(highest <= confidence, UNLABELLED)
+
+
+def pseudo_labels(probabilities: Tensor, confidence: float) -> Tensor:
+    """The confident labels, topped up so that a rare class does not vanish from them."""
+    labels = confident_labels(probabilities, confidence)
+    fair = probabilities.nan_to_num().mean(0) * (labels != UNLABELLED).sum()
+    for label, share in enumerate(fair.tolist()):
+        lacking = round(share / 4) - int((labels == label).sum())
+        free = (labels == UNLABELLED).nonzero()[:, 0]
+        if lacking > 0:
+            labels[free[probabilities[free, label].topk(min(lacking, len(free))).indices]] = label
+    return labels

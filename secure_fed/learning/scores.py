@@ -1,6 +1,6 @@
-"""Accuracy and AUC, from labelled rows or from counts that were summed across sites."""
+"""Accuracy, AUC and calibration, from labelled rows or from summed counts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -9,9 +9,11 @@ from torch import Tensor
 
 from secure_fed.study.settings import Settings
 
+_FINE_BINS = 100
+
 
 def score_bins(settings: Settings) -> int:
-    return 5 if settings.private else 100  # under DP, each bin brings its own noise
+    return 5 if settings.private else _FINE_BINS  # under DP, each bin brings its own noise
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,16 @@ class Scores:
     accuracy: float
     auc: float | None  # for two classes, when both occur
     confusion: list[list[int]]  # [true class][predicted class]
+    balanced_accuracy: float | None = None
+    calibration: list[list[float]] = field(default_factory=list)  # [predicted, observed, rows]
+
+    @property
+    def calibration_error(self) -> float | None:
+        gaps = [abs(predicted - observed) * rows for predicted, observed, rows in self.calibration]
+        return sum(gaps) / self.rows if gaps else None
 
 
-def count_outcomes(probabilities: Tensor, y: Tensor, bins: int = 100) -> dict[str, Tensor]:
+def count_outcomes(probabilities: Tensor, y: Tensor, bins: int = _FINE_BINS) -> dict[str, Tensor]:
     """The confusion matrix and, for two classes, each class's histogram of scores."""
     classes = probabilities.shape[1]
     counts = {"confusion": _table(y, probabilities.argmax(1), classes, classes)}
@@ -40,7 +49,20 @@ def scores_from_counts(counts: dict[str, Tensor]) -> Scores | None:
         return None
     auc = _auc(counts["score_histogram"].numpy()) if "score_histogram" in counts else None
     accuracy = _within_unit(int(confusion.trace()) / rows)
-    return Scores(rows, accuracy, auc, confusion.clamp(min=0).tolist())
+    present = confusion.sum(1) > 0
+    recalls = (confusion.diag()[present] / confusion.sum(1)[present]).clamp(0, 1)
+    scores = Scores(rows, accuracy, auc, confusion.clamp(min=0).tolist(), float(recalls.mean()))
+    histogram = counts.get("score_histogram")
+    if histogram is None or histogram.shape[1] != _FINE_BINS:
+        return scores
+    centres = (torch.arange(_FINE_BINS) + 0.5) / _FINE_BINS
+    return replace(scores, calibration=_calibration(centres, histogram[1], histogram.sum(0)))
+
+
+def _calibration(predicted: Tensor, hits: Tensor, rows: Tensor) -> list[list[float]]:
+    places = (predicted * 10).long().clamp(0, 9)
+    sums = [torch.bincount(places, part.double(), 10) for part in (predicted * rows, hits, rows)]
+    return [[p / n, h / n, n] for p, h, n in torch.stack(sums, dim=1).tolist() if n > 0]
 
 
 def _within_unit(value: float) -> float:
@@ -52,7 +74,12 @@ def score(probabilities: Tensor, y: Tensor) -> Scores | None:
     if "score_histogram" in counts:  # one bin for each distinct score makes the AUC exact
         distinct, bins = torch.unique(probabilities[:, 1], return_inverse=True)
         counts["score_histogram"] = _table(y, bins, 2, len(distinct))
-    return scores_from_counts(counts)
+        predicted, hits = probabilities[:, 1], y == 1
+    else:
+        predicted, hits = probabilities.amax(1), probabilities.argmax(1) == y
+    scores = scores_from_counts(counts)
+    calibration = _calibration(predicted.nan_to_num(), hits, torch.ones(len(y)))
+    return scores and replace(scores, calibration=calibration)
 
 
 def _table(rows: Tensor, columns: Tensor, height: int, width: int) -> Tensor:

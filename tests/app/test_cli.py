@@ -136,7 +136,13 @@ def test_the_report_is_whole_and_flags_a_plain_run(table_study, tmp_path, backen
     keys = {"method": "gala", "aggregation.backend": backend, "simulation.dropouts": lost}
     run = secure_fed.simulate(table_study.replace(keys), out=tmp_path / "run")
     page = (run.path / "report.html").read_text()
-    figures = ["Accuracy by round", "AUC by round", "Confusion matrix", "Domain gap by class"]
+    figures = [
+        "Accuracy by round",
+        "AUC by round",
+        "Confusion matrix",
+        "Calibration",
+        "Domain gap by class",
+    ]
     assert re.findall(r'alt="([^"]+)"', page) == figures
     assert "b (upload, silent)" in page
     assert not re.search(r'(src|href)="(?!data:)', page)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from secure_fed.learning import heads, losses, weights
 from secure_fed.learning.augment import strong_view
@@ -67,6 +67,23 @@ def test_the_ensemble_is_the_mean_of_every_heads_logits(rng):
 def test_pseudo_labels_need_more_than_the_confidence():
     p = torch.tensor([[0.96, 0.04], [0.5, 0.5], [0.03, 0.97], [0.94, 0.06]])
     assert heads.confident_labels(p, 0.95).tolist() == [0, -1, 1, -1]
+
+
+def test_a_rare_class_does_not_vanish_from_the_pseudo_labels():
+    rare = torch.cat([torch.full((950,), 0.02), torch.linspace(0.4, 0.9, 50)])
+    p = torch.stack([1 - rare, rare], 1)
+    assert 1 not in heads.confident_labels(p, 0.95)
+    labels = heads.pseudo_labels(p, 0.95)
+    assert labels.tolist() == [0] * 950 + [-1] * 38 + [1] * 12
+
+
+def test_balanced_accuracy_and_calibration(rng):
+    positive = rng.beta(1, 8, 20_000)
+    p, y = T(np.stack([1 - positive, positive], 1)), rng.random(20_000) < positive / 2
+    found, summed = score(p, T(y).long()), scores_from_counts(count_outcomes(p, T(y).long()))
+    assert found.balanced_accuracy == pytest.approx(balanced_accuracy_score(y, positive > 0.5))
+    for scores in (found, summed):  # it predicts twice the true rate
+        assert scores.calibration_error == pytest.approx(positive.mean() / 2, abs=0.006)
 
 
 def test_copa_loss(rng):

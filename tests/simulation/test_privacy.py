@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from protocols.fixed_point import Contribution, Layout
+from protocols.messages import Reveal
 from protocols.wire import decode
 from secure_fed.data.read import read
 from secure_fed.schedule import steps_of
@@ -30,7 +31,11 @@ def exposed(study, recording):
     steps = {step.name: step for step in steps_of(study._settings)}
     received = {site: b"" for site, _ in recording.received}
     for site, packet in recording.received:
-        received[site] += bytes(packet)
+        # A CKKS opener's answer is the total, in which a count that only one site has shows.
+        opened = (
+            study["aggregation.backend"] == "ckks" and decode(packet.envelope)[1].body == Reveal()
+        )
+        received[site] += packet.envelope if opened else bytes(packet)
     found = set()
     for (site, round_, name), values in recording.values.items():
         step, arrays = steps[name], {key: value.numpy() for key, value in values.items()}
@@ -62,7 +67,11 @@ def test_no_sites_value_reaches_the_coordinator_unless_the_sum_is_plain(
     examples.run(
         study, tmp_path / "ckks", {"aggregation.backend": "ckks"}, tap=(ckks := Recording())
     )
-    assert exposed(study, masked) == exposed(study, ckks) == set()
+    assert (
+        exposed(study, masked)
+        == exposed(study.replace({"aggregation.backend": "ckks"}), ckks)
+        == set()
+    )
     assert exposed(study, plain) == plain.values.keys() - {("b", 2, "update")}
 
 

@@ -63,6 +63,15 @@ def confusion(matrix: Sequence[Sequence[int]], classes: Sequence[str]) -> str:
     return embed(figure)
 
 
+def calibration(bins: Sequence[Sequence[float]]) -> str:
+    figure, axes = _canvas(3.4, 3.1)
+    predicted, observed, rows = np.array(bins).T
+    axes.plot([0, 1], [0, 1], ":", color="black", linewidth=1)
+    axes.scatter(predicted, observed, 10 + 200 * rows / rows.sum())
+    axes.set(xlabel="Predicted rate", ylabel="Observed rate")
+    return embed(figure)
+
+
 def domain_gap(rounds: Rounds, classes: Sequence[str]) -> str:
     """The first and the last round that measured it."""
     figure, axes = _canvas(7.5, 2.9)

@@ -26,6 +26,8 @@ def write_report(metrics: Mapping[str, Any], path: Path) -> None:
                 figures[key] = plots.by_round({"": rounds}, key)
         if metrics["confusion"]:
             figures["confusion"] = plots.confusion(metrics["confusion"], classes)
+        if metrics.get("calibration"):
+            figures["calibration"] = plots.calibration(metrics["calibration"])
         if measured := [entry for entry in rounds if "domain_gap" in entry["notes"]]:
             figures["gap"] = plots.domain_gap(measured, classes)
     write_page(
