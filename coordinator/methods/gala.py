@@ -54,6 +54,8 @@ class Gala(Method):
         extractor, gala = self.extractor, self.settings.gala
         if GROUP_HEADS[0] not in self.carry or round_.number <= gala.warmup * self.settings.rounds:
             return
+        if not (gala.igd_weight or gala.balance_weight or extractor.statistics):
+            return  # the target could change nothing
         extractor.load(self.model)
         first, second = (extractor.frozen(self.carry[name]) for name in GROUP_HEADS)
 

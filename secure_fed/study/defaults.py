@@ -28,6 +28,9 @@ def defaults_for(document: Document) -> Document:
         batch_size, learning_rate = (64, 0.1) if table else (128, 0.1)
         norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)
 
+    # An image model that is trained from scratch under DP is so unsure that IGD collapses it.
+    too_weak = private and not table
+
     def given(key: str, default: float) -> Any:
         value = lookup(document, "training", key)
         return default if value is None else value
@@ -51,9 +54,9 @@ def defaults_for(document: Document) -> Document:
             "threshold": default_threshold(len(sites) if isinstance(sites, dict) else 0)
         },
         "gala": {
-            "igd_weight": 0.1 if table or paper_igd else 1.0,
+            "igd_weight": 0.0 if too_weak else 0.1 if table or paper_igd else 1.0,
             # The balance term assumes even classes, which a table's outcome seldom has.
-            "balance_weight": 0.0 if table or paper_igd else 1.0,
+            "balance_weight": 0.0 if too_weak or table or paper_igd else 1.0,
         },
     }
 

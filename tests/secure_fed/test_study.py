@@ -52,6 +52,11 @@ def test_defaults_follow_the_keys_set_later(image_study):
     assert (fedavg["model.norm"], fedavg["training.augment"]) == ("batch", False)
 
 
+def test_igd_is_off_for_images_under_dp(image_study):
+    gala = image_study.replace({"privacy.epsilon": 3})["gala"]
+    assert gala["igd_weight"] == gala["balance_weight"] == 0
+
+
 def test_the_digest_covers_settings_but_not_local_keys(table_study):
     local = {"sites.a.path": "elsewhere.csv", "device": "cpu", "training.momentum": 0.9}
     assert table_study.replace(local).digest == table_study.digest
