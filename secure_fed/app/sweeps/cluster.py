@@ -19,6 +19,8 @@ _CONFIG = {
     # A run holds the interpreter for long spells, and its memory is not Dask's to manage.
     "distributed.scheduler.worker-ttl": None,
     "distributed.worker.profile.enabled": False,
+    # Dask's default hands freed memory back at once, and training then faults it in at every step.
+    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None,
 }
 
 log = logging.getLogger("secure_fed")
