@@ -16,7 +16,7 @@ from torch import nn
 
 from secure_fed import Study
 from secure_fed.data.rows import Rows, as_input
-from secure_fed.learning.augment import strong_view
+from secure_fed.learning.augment import image_view
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.hbin import PerRow
 from secure_fed.learning.objective import Objective
@@ -77,7 +77,7 @@ def stock(settings, extractor, rows, peer, ghost):
         x = as_input(batch.x)
         loss = criterion(model(x), batch.y)
         if peer is not None:
-            features = network[0](strong_view(x, generator))
+            features = network[0](image_view(x, generator))
             loss = loss + F.cross_entropy(F.linear(features, peer[:, :-1], peer[:, -1]), batch.y)
         loss.backward()
         optimiser.step()

@@ -22,7 +22,7 @@ from protocols.transport import Handler
 from secure_fed.errors import CellError, InputError, Problems, SecureFedError
 from secure_fed.identities import load_identity
 from secure_fed.learning.model import MODEL_FILE
-from secure_fed.learning.trainer import pick_device
+from secure_fed.learning.readiness import check_ready
 from secure_fed.schedule import largest_request
 from secure_fed.storage import locked, write_bytes
 from secure_fed.study import roster
@@ -70,11 +70,10 @@ class Agent:
             roster.check_pinned(self._identity, self.cards)
             roster.check_current(self._identity.card, self.cards[COORDINATOR])
         with problems.gather():
-            pick_device(settings.device)
-        with problems.gather():
             self._approval = find_approval(setup.out, self.name, settings)
         problems.raise_any()
         setup.policy.check_privacy(settings, self.name)
+        check_ready(settings)  # only now, since it loads the code that the policy allows
         privacy_plan(settings, self.name)
         self._budget = Budget(setup.identity / BUDGET_FILE)
         self._budget.check(self._charge(self._approval))

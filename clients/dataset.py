@@ -26,10 +26,11 @@ class SiteData:
     held_out: Rows
 
 
-def load_site_data(settings: Settings, name: str, path: Path) -> SiteData:
+def load_site_data(settings: Settings, name: str, path: Path | str) -> SiteData:
     rows = read(path, settings.data_of(name), "required")
-    if settings.private and settings.data.kind == "images" and path.is_file():
-        ImageArchive(path, "train").require_bytes()
+    is_archive = isinstance(path, Path) and path.suffix.lower() == ".npz" and path.is_file()
+    if settings.private and is_archive and not settings.data.reader:
+        ImageArchive(Path(path), "train").require_bytes()
     if len(rows) < MIN_ROWS:
         raise InputError(
             f"{path} has {len(rows)} rows, too few to train on; give at least {MIN_ROWS}, "

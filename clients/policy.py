@@ -25,9 +25,22 @@ class Policy(Section):
     min_threshold: Annotated[int, Field(ge=3)] = 3
     max_weight_ratio: Annotated[float, Field(ge=1)] = 4.0
     max_epsilon: Annotated[float, Field(gt=0)] | None = None
+    plugins: list[str] = Field(default=[])
+
+    def check_plugins(self, settings: Settings) -> None:
+        """This must pass before anything loads them."""
+        refused = [
+            f"this site's policy does not allow {key} {name!r}, which is code; if you have "
+            "installed it and trust it, list it under plugins in the --policy file"
+            for key, name in settings.plugins.items()
+            if name not in self.plugins
+        ]
+        if refused:
+            raise InputError(*refused)
 
     def check(self, settings: Settings) -> None:
         """Refuse at the start a study that the gate would stop later."""
+        self.check_plugins(settings)
         steps = [step.name for step in steps_of(settings)]
         backends: set[str] = {settings.aggregation.backend}
         if any(step.by_group for step in steps_of(settings)):

@@ -25,9 +25,9 @@ def load_coordinator_data(settings: Settings, *, discreet: bool = False) -> Coor
     problems, target, evaluation = Problems(discreet=discreet), None, None
     with problems.gather("target: "):
         target = _read_target(settings)
-    if path := settings.evaluation.path:
+    if source := settings.evaluation.source:
         with problems.gather("evaluation: "):
-            evaluation = read(path, settings.data, "required", "test")
+            evaluation = read(source, settings.data, "required", "test")
     problems.raise_any()
     x = None if target is None else target.x
     if evaluation is not None:
@@ -38,7 +38,7 @@ def load_coordinator_data(settings: Settings, *, discreet: bool = False) -> Coor
 
 
 def _read_target(settings: Settings) -> Rows | None:
-    path = settings.target.path if settings.target else None
+    path = settings.target.source if settings.target else None
     if path is None:
         if settings.method in ("copa", "gala"):
             raise InputError(f"{settings.method} needs the target's data; set target.path")

@@ -25,6 +25,7 @@ from protocols.link import Link
 from protocols.messages import COORDINATOR, Finish
 from protocols.transport import Transport
 from protocols.wire import Outgoing, Payload, RunContext
+from secure_fed.data.rows import Rows
 from secure_fed.errors import SecureFedError
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.model import MODEL_FILE, pack_model
@@ -53,6 +54,11 @@ class Coordinator:
         self._schedule = Schedule(settings, context)
         trainer = SgdTrainer(settings, COORDINATOR, settings.seed, monitor.trained)
         self._method = METHODS[settings.method](settings, data.target, trainer)
+        self._scored = data.scored
+        if data.scored is not None:
+            is_target = data.scored.x is data.target
+            x = self._method.target if is_target else self._method.extractor.prepare(data.scored.x)
+            self._scored = Rows(x, data.scored.y)
         self._checkpoint = folder / COORDINATOR / "checkpoint.safetensors"
         self._progress = Progress()
         if self._checkpoint.exists():
@@ -106,7 +112,7 @@ class Coordinator:
 
     def evaluation(self, round_: Round) -> None:
         """Score the model. Nothing here feeds back: the last round's model is the result."""
-        method, scored, scores = self._method, self._data.scored, None
+        method, scored, scores = self._method, self._scored, None
         if self._settings.evaluation.holdout > 0 and (total := round_.secure_sum("evaluation")):
             scores = scores_from_counts(total.values)
             round_.report("held_out_accuracy", scores.accuracy if scores else None)
@@ -143,7 +149,7 @@ class Coordinator:
                 f"no round updated the model, the last because {updates[-1].failure}; "
                 "mend the cause, and start a new run"
             )
-        model = pack_model(self._settings, self._method.model)
+        model = pack_model(self._settings, self._method.model, self._method.extractor.front)
         write_bytes(self._folder / MODEL_FILE, model)
         finish = Outgoing(Finish(transcript.log.head), Payload(model))
         waiting = [site for site in self._context.sites if not transcript.has_farewell(site)]

@@ -16,7 +16,7 @@ from protocols.rpc.route import Address
 from protocols.rpc.server import ListenError, Server, TooFewSitesError
 from secure_fed.errors import InputError, Problems, SecureFedError
 from secure_fed.identities import load_identity
-from secure_fed.learning.trainer import pick_device
+from secure_fed.learning.readiness import check_ready
 from secure_fed.storage import is_unused, locked
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
@@ -53,7 +53,7 @@ class CoordinatorService:
         with problems.gather():
             self._find_run()
         with problems.gather():
-            pick_device(settings.device)
+            check_ready(settings)
         with problems.gather():
             self._data = load_coordinator_data(settings, discreet=True)
         problems.raise_any()

@@ -35,11 +35,11 @@ class MemoryTransport:
         self, requests: Mapping[str, Packet], leg: Leg | None, payload_limit: int
     ) -> Iterator[tuple[str, Packet]]:
         for site, request in requests.items():
-            answer = self._handlers[site](_carried(request))
+            answer = self._handlers[site](carried(request))
             if answer is not None:
-                yield site, _carried(answer)
+                yield site, carried(answer)
 
 
-def _carried(packet: Packet) -> Packet:
+def carried(packet: Packet) -> Packet:
     """Only the bytes cross: the receiver hashes and parses them for itself."""
     return Packet(Payload(packet.payload.data.toreadonly()), packet.envelope)

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import msgspec
-import torch
 from safetensors.torch import load
 from torch import Tensor
 
@@ -20,9 +19,9 @@ from protocols.fixed_point import Layout, Segment, steps_per_site
 from protocols.messages import Names, Position
 from protocols.pods import Groups, form_groups
 from protocols.wire import MAX_ENVELOPE, RunContext
-from secure_fed.data.tables import feature_count
+from secure_fed.data.read import input_shape
 from secure_fed.learning.extractor import PREFIX, Tensors
-from secure_fed.learning.networks import build_extractor, feature_width
+from secure_fed.learning.networks import blueprint
 from secure_fed.learning.scores import score_bins
 from secure_fed.learning.tensor_files import pack
 from secure_fed.privacy.releases import evaluation_rounds, update_allowance, weighting_rounds
@@ -48,7 +47,7 @@ class Step:
 
 def steps_of(settings: Settings) -> tuple[Step, ...]:
     """The sums of one round, in order."""
-    classes, width = len(settings.data.classes), feature_width(settings.model)
+    classes, width = len(settings.data.classes), _width(settings)
     moves = settings.aggregation.update_bound + update_allowance(settings)
     bound = moves * math.sqrt(settings.aggregation.max_weight_ratio)
     extractor = _extractor_segments(settings, bound)
@@ -97,8 +96,8 @@ def shared_target_rows(settings: Settings) -> int:
 
 def broadcast_fields(settings: Settings) -> dict[str, tuple[tuple[int, ...], int, str]]:
     """All that the coordinator may broadcast: name -> (largest shape, bytes, meaning)."""
-    data, width, rows = settings.data, feature_width(settings.model), shared_target_rows(settings)
-    head, table = (len(data.classes), width + 1), data.kind == "table"
+    data, width, rows = settings.data, _width(settings), shared_target_rows(settings)
+    head = (len(data.classes), width + 1)
     listed = [(s.name, s.shape, 4, "the shared model") for s in _extractor_segments(settings, 1)]
     listed.append(("head", head, 4, "the shared model"))
     if settings.method in ("copa", "copa-dg"):
@@ -108,8 +107,8 @@ def broadcast_fields(settings: Settings) -> dict[str, tuple[tuple[int, ...], int
         listed.append(("agreement_total", (1,), 8, "the sum of the sites' agreements"))
         listed.append(("contributors", (), 8, "how many were in that sum"))
     if rows:
-        row = (feature_count(data),) if table else (data.channels, data.image_size, data.image_size)
-        listed.append(("target rows", (rows, *row), 4 if table else 1, "the target's own rows"))
+        size = 1 if data.kind == "images" else 4
+        listed.append(("target rows", (rows, *input_shape(data)), size, "the target's own rows"))
         listed.append(("pseudo_labels", (rows,), 8, "predictions for them"))
     if settings.method == "gala":
         listed.append(("target_centroids", (head[0], width), 8, "the target's class centroids"))
@@ -124,22 +123,27 @@ def largest_request(settings: Settings) -> int:
     """More bytes than any honest request has: the model, heads, a shared target or a total."""
     data = settings.data
     model = sum(segment.size for segment in _extractor_segments(settings, 1))
-    heads = 8 * len(data.classes) * (feature_width(settings.model) + 1)
-    row = feature_count(data) if data.kind == "table" else data.channels * data.image_size**2
+    heads = 8 * len(data.classes) * (_width(settings) + 1)
+    row, front = math.prod(input_shape(data)), blueprint(data, settings.model).front.state_dict()
     values = model + heads + shared_target_rows(settings) * (row + len(data.classes))
-    return (17 if settings.aggregation.backend == "ckks" else 4) * values + 2 * MAX_ENVELOPE
+    frozen = sum(value.nbytes for value in front.values())  # it comes with the final model
+    each = 17 if settings.aggregation.backend == "ckks" else 4
+    return each * values + frozen + 2 * MAX_ENVELOPE
+
+
+def _width(settings: Settings) -> int:
+    return blueprint(settings.data, settings.model).width
 
 
 def _extractor_segments(settings: Settings, bound: float) -> tuple[Segment, ...]:
-    with torch.device("meta"):
-        module = build_extractor(settings.data, settings.model)
-    statistics = settings.aggregation.statistics_bound
-    parameters = [(name, value, bound) for name, value in module.named_parameters()]
-    buffers = [(name, value, statistics) for name, value in module.named_buffers()]
+    module = blueprint(settings.data, settings.model).trained
+    stored, statistics = module.state_dict(), settings.aggregation.statistics_bound
+    kinds = (module.named_parameters, bound), (module.named_buffers, statistics)
     return tuple(
         Segment(PREFIX + name, tuple(value.shape), limit)
-        for name, value, limit in parameters + buffers
-        if value.is_floating_point()
+        for named, limit in kinds
+        for name, value in named(remove_duplicate=False)
+        if name in stored and value.is_floating_point()
     )
 
 

@@ -26,6 +26,11 @@ class Lab:
     """Each site's rows are dealt into three heaps: members, outsiders, and the attacker's."""
 
     def __init__(self, study: Settings) -> None:
+        if study.model.name not in ("mlp", "cnn") or study.data.kind == "tensors":
+            raise InputError(
+                f"this is {study.model.name} on {study.data.kind}, but the attacks are written for "
+                "mlp on tables and cnn on images; try the study's protections on one of those"
+            )
         self.study, self.generator = study, seeded(study.seed, "attacks")
         # The control is always plain, so a plain study is shown what masking would do for it.
         self.backend = study.aggregation.backend.replace("plain", "masked")
@@ -44,7 +49,7 @@ class Lab:
         self._pool = as_input(Rows.join(rows.values()).x).flatten(1)
 
     def _read(self, name: str) -> Rows:
-        path = self.study.sites[name].path
+        path = self.study.sites[name].source
         if path is None:
             raise InputError(f"the attacks need its data; set sites.{name}.path")
         data = load_site_data(self.study, name, path)
@@ -62,7 +67,8 @@ class Lab:
         """FedAvg on the study's network, one plain step a round. `more` adds keys, by section."""
         study, agreed = self.study, self.study.agreed()
         whole = len(self.sites) == len(study.sites)
-        norm = {"batch": "layer", "hbin": "group-hbin"}.get(study.model.norm, study.model.norm)
+        norm = str(study.model.norm)
+        norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)
         document: dict[str, Any] = {
             "method": "fedavg",
             "rounds": 1,

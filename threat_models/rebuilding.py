@@ -8,7 +8,6 @@ from scipy.optimize import linprog
 from torch import Tensor, nn
 
 from secure_fed.data.rows import as_input
-from secure_fed.learning.augment import strong_view
 from secure_fed.learning.extractor import PREFIX, Tensors
 from threat_models.lab import Lab
 
@@ -51,7 +50,7 @@ def _decoder(lab: Lab) -> tuple[Tensor, Tensor, Tensor]:
     """A ridge regression from features to pixels, fitted on the attacker's own images."""
     lab.network.load(lab.initial_model)
     own = as_input(lab.auxiliary.x)
-    copies = [strong_view(own, lab.generator) for _ in range(max(1, 3000 // len(own)))]
+    copies = [lab.network.strong_view(own, lab.generator) for _ in range(max(1, 3000 // len(own)))]
     images = torch.cat([own, *copies])
     with torch.no_grad():
         features = torch.cat([dense_inputs(lab, part) for part in torch.split(images, 200)])

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from clients.dataset import SiteData
+from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.objective import Objective
@@ -30,9 +31,13 @@ class SiteMethod:
         trainer: Trainer,
         account: "Account | None",
     ) -> None:
-        self.settings, self.name, self.data = settings, name, data
+        self.settings, self.name = settings, name
         self.trainer, self.account = trainer, account
         self.extractor = Extractor(settings)
+        train, held_out = (
+            Rows(self.extractor.prepare(rows.x), rows.y) for rows in (data.train, data.held_out)
+        )
+        self.data = SiteData(train, held_out)
         self.sites = len(settings.sites)
         self.max_ratio = settings.aggregation.max_weight_ratio
 

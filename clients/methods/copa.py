@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from clients.methods.base import SiteMethod
+from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import confident_labels, ensemble_head, peer_head
 from secure_fed.learning.objective import Objective
@@ -26,11 +27,12 @@ class _Trained:
 
 class Copa(SiteMethod):
     _trained: _Trained | None = None
+    _shared: tuple[Tensor, Tensor] | None = None  # the target as it was sent, and prepared
 
     def scores(self, briefing: Briefing, memory: Tensors) -> Tensors:
         """p_i on the shared target, padded with zeros to the rows that the study declares."""
-        assert briefing.target is not None
-        p = self.extractor.probabilities(briefing.target, self._train(briefing, memory).ensemble)
+        ensemble = self._train(briefing, memory).ensemble
+        p = self.extractor.probabilities(self._target(briefing), ensemble)
         return {"scores": F.pad(p, (0, 0, 0, shared_target_rows(self.settings) - len(p)))}
 
     def agreement(self, briefing: Briefing, memory: Tensors) -> Tensors:
@@ -38,13 +40,13 @@ class Copa(SiteMethod):
         ensemble, rows = self._train(briefing, memory).ensemble, self.data.train
 
         def agreements(x: Tensor, labels: Tensor) -> Tensor:
-            predicted = self.extractor.probabilities(x, ensemble).argmax(1)
-            return (predicted == labels).double().sum(0, keepdim=True)
+            sure = Rows(x, labels).labelled()  # no other row can agree
+            predicted = self.extractor.probabilities(sure.x, ensemble).argmax(1)
+            return (predicted == sure.y).double().sum(0, keepdim=True)
 
         if self.settings.shares_target:
-            assert briefing.target is not None
-            count = agreements(briefing.target, briefing.notes["pseudo_labels"])
-            return {"agreement": count / len(briefing.target)}
+            target = self._target(briefing)
+            return {"agreement": agreements(target, briefing.notes["pseudo_labels"]) / len(target)}
 
         def exact() -> Tensor:
             return agreements(rows.x, self._confident_labels(briefing.model))
@@ -65,6 +67,12 @@ class Copa(SiteMethod):
     def evaluation(self, briefing: Briefing, memory: Tensors) -> Tensors:
         self._trained = None  # the extractor is about to be overwritten
         return super().evaluation(briefing, memory)
+
+    def _target(self, briefing: Briefing) -> Tensor:
+        assert briefing.target is not None
+        if not (self._shared and self._shared[0].equal(briefing.target)):
+            self._shared = briefing.target, self.extractor.prepare(briefing.target)
+        return self._shared[1]
 
     def _train(self, briefing: Briefing, memory: Tensors) -> _Trained:
         """Train once a round, in whichever of its steps this site first takes part."""

@@ -9,7 +9,13 @@ from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import logits
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import Phase
-from secure_fed.learning.weights import class_sums, private_weight, similarity, unit_length
+from secure_fed.learning.weights import (
+    class_sums,
+    memberships,
+    private_weight,
+    similarity,
+    unit_length,
+)
 from secure_fed.schedule import GROUP_HEADS, Briefing
 
 
@@ -19,6 +25,8 @@ class Gala(SiteMethod):
             self.extractor.load(briefing.model)
             features = self.extractor.features(self.data.train.x)
             p = logits(features, briefing.model["head"]).softmax(1)
+            if self.settings.gala.centroids == "labelled":
+                p = memberships(p, self.data.train.y)
             return class_sums(features, p, clip=self.settings.private)
 
         return {"centroids": unit_length(self.release("centroids", briefing.round, memory, exact))}

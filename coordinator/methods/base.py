@@ -6,11 +6,14 @@ leaves for later stages is in `model` and `carry`, which are checkpointed after 
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from secure_fed.learning.collapse import sign_of_collapse
 from secure_fed.learning.extractor import PREFIX, Extractor, Tensors
+from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.trainer import SgdTrainer
 from secure_fed.study.settings import Settings
 
@@ -53,19 +56,38 @@ Stage = Callable[[Round], None]
 class Method:
     def __init__(self, settings: Settings, target: Tensor | None, trainer: SgdTrainer) -> None:
         """`target` is the target's inputs alone: no method ever holds its labels."""
-        self.settings, self.trainer, self._target = settings, trainer, target
+        self.settings, self.trainer, self.raw_target = settings, trainer, target
         self.sites = len(settings.sites)
         self.extractor = Extractor(settings)
         self.model: Tensors = self.extractor.state() | {"head": self.extractor.initial_head}
         self.carry: Tensors = {}  # emptied at the end of each round
 
-    @property
+    @cached_property
     def target(self) -> Tensor:
-        assert self._target is not None
-        return self._target
+        assert self.raw_target is not None
+        return self.extractor.prepare(self.raw_target)
 
     def script(self) -> list[Stage]:
         raise NotImplementedError
+
+    def on_target(self, model: Tensors) -> Tensor:
+        """A model's probabilities for the target's rows. It is left loaded."""
+        self.extractor.load(model)
+        return self.extractor.probabilities(self.target, ensemble_head(model, self.sites))
+
+    def keep_target_step(self, round_: Round, before: Tensor, changes: Tensors) -> None:
+        """Take the changes into the model, unless its predictions collapse from `before`."""
+        if sign := self._sign_of_ruin(before, changes):
+            round_.report("target_step_undone", sign)
+        else:
+            self.model = self.model | changes
+
+    def _sign_of_ruin(self, before: Tensor, changes: Tensors) -> str | None:
+        for name in changes.keys() - self.extractor.statistics:
+            moved = changes[name] - self.model.get(name, self.model["head"])
+            if (moved.abs() > self.settings.aggregation.update_bound).any():
+                return "a parameter moved further than aggregation.update_bound"
+        return sign_of_collapse(before, self.on_target(self.model | changes))
 
     def add_to_extractor(self, total: Sum, total_weight: float | None = None) -> None:
         """G += Σ u·ΔG / contributors, or over `total_weight` where the weights are public."""

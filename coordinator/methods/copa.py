@@ -5,7 +5,7 @@ from torch import Tensor
 
 from coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
-from secure_fed.learning.heads import ensemble_head, pseudo_labels
+from secure_fed.learning.heads import pseudo_labels
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import Phase, SgdTrainer
 from secure_fed.schedule import shared_target_rows
@@ -23,7 +23,7 @@ class CopaDg(Method):
         return [self.update]
 
     def shared_target(self) -> Tensor | None:
-        return self.target if shared_target_rows(self.settings) else None
+        return self.raw_target if shared_target_rows(self.settings) else None
 
     def update(self, round_: Round) -> None:
         if total := round_.secure_sum("update", self.carry, target=self.shared_target()):
@@ -39,7 +39,7 @@ class Copa(CopaDg):
         return [*first, self.agreement, self.update, self.adapt]
 
     def scores(self, round_: Round) -> None:
-        if total := round_.secure_sum("scores", target=self.target):
+        if total := round_.secure_sum("scores", target=self.raw_target):
             p = total.mean("scores")[: len(self.target)]
             self.carry["pseudo_labels"] = pseudo_labels(p, self.settings.copa.confidence)
 
@@ -56,11 +56,10 @@ class Copa(CopaDg):
         if "updated" not in self.carry:
             return
         extractor, copa = self.extractor, self.settings.copa
-        extractor.load(self.model)
+        before = self.on_target(self.model)
         labels = self.carry.get("pseudo_labels")
         if labels is None:
-            p = extractor.probabilities(self.target, ensemble_head(self.model, self.sites))
-            labels = pseudo_labels(p, copa.confidence)
+            labels = pseudo_labels(before, copa.confidence)
         confident = labels[labels != UNLABELLED]
         round_.report("pseudo_labels", len(confident))
         if len(confident) < _MIN_PSEUDO_LABELS or confident.min() == confident.max():
@@ -70,4 +69,5 @@ class Copa(CopaDg):
         objective = Objective(extractor, own, "both", frozen)
         phase = Phase("target", round_.number, copa.target_epochs)
         self.trainer.fit(phase, objective, Rows(self.target, labels).labelled())
-        self.model |= extractor.state() | {"target_head": own.detach().cpu()}
+        changes = extractor.state() | {"target_head": own.detach().cpu()}
+        self.keep_target_step(round_, before, changes)

@@ -5,7 +5,6 @@ from torch import Generator, Tensor
 
 from coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
-from secure_fed.learning.augment import strong_view
 from secure_fed.learning.heads import logits
 from secure_fed.learning.losses import group_discrepancy, imbalance
 from secure_fed.learning.trainer import Phase
@@ -56,8 +55,11 @@ class Gala(Method):
             return
         if not (gala.igd_weight or gala.balance_weight or extractor.statistics):
             return  # the target could change nothing
-        extractor.load(self.model)
+        before = self.on_target(self.model)
         first, second = (extractor.frozen(self.carry[name]) for name in GROUP_HEADS)
+        mix = extractor.frozen(before.mean(0))
+        if gala.balance == "even":
+            mix = torch.full_like(mix, 1 / len(mix))
 
         def loss(x: Tensor, _: Tensor, generator: Generator) -> Tensor:
             if gala.igd == "paper":
@@ -65,11 +67,12 @@ class Gala(Method):
             else:
                 with torch.no_grad():
                     plain = extractor(x)
-                other = extractor(strong_view(x, generator))
+                other = extractor(extractor.strong_view(x, generator))
             p, q = logits(plain, first).softmax(1), logits(other, second).softmax(1)
-            return gala.igd_weight * group_discrepancy(p, q) + gala.balance_weight * imbalance(q)
+            apart, uneven = group_discrepancy(p, q), imbalance(q, mix)
+            return gala.igd_weight * apart + gala.balance_weight * uneven
 
         rows = Rows(self.target, torch.full((len(self.target),), UNLABELLED))
         phase = Phase("target", round_.number, gala.target_epochs)
         self.trainer.descend(phase, extractor.parameters(), loss, rows)
-        self.model |= extractor.state()
+        self.keep_target_step(round_, before, extractor.state())

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from secure_fed.data.tables import feature_count
+from secure_fed.data.read import input_shape
 from secure_fed.errors import InputError
 from secure_fed.learning.model import load_model
 from secure_fed.storage import replacing
@@ -21,8 +21,7 @@ def export_model(run: Path, out: Path, *, force: bool) -> None:
         )
     model = load_model(run)
     data = model._data
-    image = (data.channels, data.image_size, data.image_size)
-    shape = (feature_count(data),) if data.kind == "table" else image
+    shape = input_shape(data)
     batch = {"x": {0: torch.export.Dim("rows")}}
     program = torch.export.export(model, (torch.zeros(2, *shape),), dynamic_shapes=batch)
     for node in program.graph.nodes:  # these would name files of the machine that exported it

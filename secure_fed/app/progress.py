@@ -86,6 +86,8 @@ class Display(Monitor):
             parts.append(f"accuracy {record.accuracy:.1%}")
         if record.auc is not None:
             parts.append(f"AUC {record.auc:.3f}")
+        if sign := record.notes.get("target_step_undone"):
+            console.print(f"{parts[0]}: the target step was undone, since {sign}", style="yellow")
         left = self._left(record.round)
         self._bar.update(self._task, completed=record.round, left=left)
         if self._bar.disable and record.round < self._rounds:

@@ -78,18 +78,24 @@ class ImageFolder:
             return 1 if image.mode in _GREY else 3, image.height, image.width
 
     def pixels(self, name: str) -> Tensor:
-        """uint8 of (1 or 3, H, W), upright. The scale follows from the file's type alone."""
-        with self._open(name) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I;16"):
-                array = ((np.asarray(image).astype(np.uint32) + 128) // 257).astype(np.uint8)
-            elif image.mode in ("I", "F"):
+        with self._open(name) as image:
+            if image.mode in ("I", "F"):
                 raise self.error(
                     name, "has 32-bit pixels of no set scale; save it with 8 or 16 bits"
                 )
-            elif image.has_transparency_data:  # as a viewer shows it
-                paper = Image.new("RGBA", image.size, "white")
-                array = np.array(Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB"))
-            else:
-                array = np.array(image.convert("L" if image.mode in _GREY else "RGB"))
-        return torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1)
+            return pixels_of(image)
+
+
+def pixels_of(stored: Image.Image) -> Tensor:
+    """uint8 of (1 or 3, H, W), upright. The scale follows from the image's type alone."""
+    image = ImageOps.exif_transpose(stored)
+    if image.mode in ("I", "F"):
+        raise ValueError("32-bit pixels have no set scale")
+    if image.mode.startswith("I;16"):
+        array = ((np.asarray(image).astype(np.uint32) + 128) // 257).astype(np.uint8)
+    elif image.has_transparency_data:  # as a viewer shows it
+        paper = Image.new("RGBA", image.size, "white")
+        array = np.array(Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB"))
+    else:
+        array = np.array(image.convert("L" if image.mode in _GREY else "RGB"))
+    return torch.from_numpy(np.atleast_3d(array)).permute(2, 0, 1)

@@ -15,7 +15,7 @@ from secure_fed.errors import CellError
 from secure_fed.study.settings import Data
 from secure_fed.study.spelling import fold
 
-_IMAGES_AT_A_TIME = 1024
+_PIXELS_AT_A_TIME = 2**20
 _FILES_AT_A_TIME = 64
 
 
@@ -25,8 +25,9 @@ def read_images(path: Path, data: Data, labels: Labels, split: Split) -> Iterato
     y = torch.full((len(images),), UNLABELLED)
     if labels == "required" or (labels == "optional" and archive.has_labels):
         y = _number_labels(archive, archive.labels(len(images)), data.classes, labels)
-    for start in range(0, len(images), _IMAGES_AT_A_TIME):
-        part = slice(start, start + _IMAGES_AT_A_TIME)
+    size = max(1, _PIXELS_AT_A_TIME // max(data.image_size**2, images[0, 0].size))
+    for start in range(0, len(images), size):
+        part = slice(start, start + size)
         yield Rows(conform(torch.from_numpy(images[part].copy()), data), y[part])
 
 

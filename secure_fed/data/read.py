@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from secure_fed.data.datasets import read_dataset
 from secure_fed.data.images import read_folder, read_images
 from secure_fed.data.npz_file import Split
 from secure_fed.data.rows import Rows
-from secure_fed.data.tables import Labels, read_table
+from secure_fed.data.tables import Labels, feature_count, read_table
 from secure_fed.errors import InputError
+from secure_fed.study import plugins
 from secure_fed.study.settings import Data
 
 
@@ -25,8 +27,33 @@ def kind_of(path: Path) -> Literal["table", "images"]:
     return "table"
 
 
-def stream(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
-    """The file's rows in order, a piece at a time. `split` picks the part of a two-part `.npz`."""
+def input_shape(data: Data) -> tuple[int, ...]:
+    """Of one row, as a network takes it."""
+    if data.kind == "images":
+        return data.channels, data.image_size, data.image_size
+    return tuple(data.shape or [feature_count(data)])
+
+
+def stream(source: Path | str, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
+    """Rows in order, a piece at a time, from a path or from the Dataset of that name.
+
+    `split` picks the part of a file that has two.
+    """
+    if isinstance(source, str):
+        if data.kind == "table":
+            raise InputError("a Dataset gives tensors or images, not a table; change data.kind")
+        return read_dataset(plugins.find(source, "dataset"), "the Dataset", data, labels)
+    if data.reader:
+        if not source.exists():
+            raise InputError(f"{source} does not exist; check the path")
+        dataset = plugins.find(data.reader, "data.reader")(source, split)
+        return read_dataset(dataset, str(source), data, labels)
+    return _stream_file(source, data, labels, split)
+
+
+def _stream_file(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
+    if data.kind == "tensors":
+        raise InputError(f"{path} cannot be read as tensors unless you say how; set data.reader")
     if kind_of(path) != data.kind:
         wanted = "a table" if data.kind == "table" else "an .npz file or a folder of images"
         raise InputError(f"{path} does not match data.kind = {data.kind!r}; give {wanted}")
@@ -41,5 +68,5 @@ def stream(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Row
         raise InputError(f"{path}: {error.strerror}; make the file readable") from None
 
 
-def read(path: Path, data: Data, labels: Labels, split: Split = "train") -> Rows:
-    return Rows.join(stream(path, data, labels, split))
+def read(source: Path | str, data: Data, labels: Labels, split: Split = "train") -> Rows:
+    return Rows.join(stream(source, data, labels, split))

@@ -46,7 +46,7 @@ class Rows:
             which = which.nonzero()[:, 0]
         spill.let_go()
         size = rows_at_a_time(self.x)
-        if len(which) <= size:
+        if len(which) <= size or self.x.is_cuda:
             return Rows(self.x[which], self.y[which])
         return Rows.join(self.take(part) for part in torch.split(which, size))
 

@@ -2,6 +2,7 @@
 
 import mmap
 import tempfile
+import threading
 import weakref
 from collections.abc import Iterable
 from itertools import chain
@@ -12,6 +13,7 @@ from torch import Tensor
 IN_MEMORY = 32 * 2**20  # bytes, for one tensor
 
 _MAPS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+_LOCK = threading.Lock()
 
 
 def concatenate(pieces: Iterable[Tensor]) -> Tensor:
@@ -30,11 +32,14 @@ def concatenate(pieces: Iterable[Tensor]) -> Tensor:
             file.write(piece.contiguous().numpy().data)
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0)
-    _MAPS.add(mapped)
+    with _LOCK:
+        _MAPS.add(mapped)
     return torch.frombuffer(mapped, dtype=dtype).view(-1, *shape)
 
 
 def let_go() -> None:
     """Give back the pages that were read. They come from the file again when next needed."""
-    for mapped in list(_MAPS):
+    with _LOCK:
+        maps = list(_MAPS)
+    for mapped in maps:
         mapped.madvise(mmap.MADV_DONTNEED)

@@ -8,20 +8,50 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 from torchvision.transforms.v2 import functional as vision
 
+from secure_fed.study import plugins
+from secure_fed.study.settings import Settings
+
+StrongView = Callable[[Tensor, Generator], Tensor]
+
 _PICKS = 2  # RandAugment's operations for each image
 _INVERTED = 0.3
 _FEATURE_NOISE = 0.1
 _FEATURES_MASKED = 0.15
 
 
-def strong_view(x: Tensor, generator: Generator) -> Tensor:
-    """RandAugment for images; noise and masked features for tables. `x` is in [-1, 1]."""
-    if x.ndim == 2:
-        noise = torch.randn(x.shape, generator=generator).to(x.device)
-        kept = torch.rand(x.shape, generator=generator).to(x.device) >= _FEATURES_MASKED
-        return (x + _FEATURE_NOISE * noise) * kept  # 0 is also what a missing value reads as
+def strong_views_for(settings: Settings) -> StrongView:
+    if name := settings.training.strong_view:
+        return _row_by_row(plugins.find(name, "training.strong_view"))
+    if settings.data.kind != "images" or settings.model.freeze == "all":
+        return noisy_view
+    if settings.training.cutout:
+        return lambda x, generator: _cut_out(image_view(x, generator), generator)
+    return image_view
+
+
+def noisy_view(x: Tensor, generator: Generator) -> Tensor:
+    noise = torch.randn(x.shape, generator=generator).to(x.device)
+    kept = torch.rand(x.shape, generator=generator).to(x.device) >= _FEATURES_MASKED
+    return (x + _FEATURE_NOISE * noise) * kept  # 0 is also what a missing value reads as
+
+
+def image_view(x: Tensor, generator: Generator) -> Tensor:
+    """RandAugment, and a change of colours. `x` is in [-1, 1]."""
     images = _rand_augment((x + 1) / 2, generator) * 2 - 1
     return _recolour(images, generator)
+
+
+def _row_by_row(change: Callable[[Tensor], Tensor]) -> StrongView:
+    """A user's function sees one row at a time, so it cannot mix rows, which DP forbids."""
+    return lambda x, generator: torch.stack([change(row) for row in x.clone()])
+
+
+def _cut_out(x: Tensor, generator: Generator) -> Tensor:
+    """Grey out a square, of half the image's side, around a random point."""
+    side = x.shape[-1]
+    centres = torch.rand(2, len(x), 1, generator=generator) * side
+    rows, columns = ((torch.arange(side) - centres).abs() < side / 4).to(x.device)
+    return x.masked_fill(rows[:, None, :, None] & columns[:, None, None, :], 0)
 
 
 def _signed(generator: Generator, *shape: int) -> Tensor:

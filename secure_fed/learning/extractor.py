@@ -1,17 +1,21 @@
 """A party's working copy of the feature extractor G, and the global model as named tensors.
 
 The global model holds `extractor.*`, `head`, and whatever further heads a method keeps.
-Integer buffers, such as batch norm's counter, are no part of it.
+Integer buffers, such as batch norm's counter, and a network's frozen front are no part of it.
 """
 
-from collections.abc import Iterator, Mapping
+import hashlib
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
 
+from secure_fed.data import spill
 from secure_fed.data.rows import as_input, pieces_of
+from secure_fed.learning.augment import strong_views_for
 from secure_fed.learning.heads import logits
-from secure_fed.learning.networks import build_extractor, feature_width
+from secure_fed.learning.networks import build_network
 from secure_fed.learning.trainer import pick_device, seeded
 from secure_fed.study.settings import Settings
 
@@ -19,27 +23,59 @@ Tensors = dict[str, Tensor]
 
 PREFIX = "extractor."
 _ROWS_AT_A_TIME = 256
+_SHARE_OF_FREE_GPU_MEMORY = 0.25  # for one party's rows
 
 
 class Extractor:
+    """Its methods take rows that have been through `prepare`."""
+
     def __init__(self, settings: Settings) -> None:
-        self.device = pick_device(settings.device)
+        self.device, self._mixed = pick_device(settings.device), settings.precision == "mixed"
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.set_state(seeded(settings.seed, "initial model").get_state())
-            self.module = build_extractor(settings.data, settings.model).to(self.device)
-            head = nn.Linear(feature_width(settings.model), len(settings.data.classes))
+            network = build_network(settings.data, settings.model, pretrained=True)
+            head = nn.Linear(network.width, len(settings.data.classes))
+        self.front, self.module = network.front.to(self.device), network.trained.to(self.device)
         self.initial_head = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
         self.statistics = {PREFIX + name for name, _ in self.module.named_buffers()}
+        self.strong_view = strong_views_for(settings)
+        self._features_once = settings.model.freeze == "all"
+        # Quicker on a CPU, but a user's module may call `view`, which refuses it.
+        self._channels_last = settings.data.kind == "images" and not settings.model.extractor
+        self._recent = deque[tuple[Tensor, bytes, Tensor]](maxlen=2)  # rows, state, features
+
+    @torch.no_grad()
+    def prepare(self, x: Tensor) -> Tensor:
+        """Once for all rounds: through a wholly frozen backbone, and onto a GPU that has room."""
+        if self._features_once:
+            x = spill.concatenate(self._in_pieces(x, lambda rows: self._run(self.front, rows)))
+        if self.device.type == "cuda":
+            free, _ = torch.cuda.mem_get_info(self.device)
+            if x.nbytes <= _SHARE_OF_FREE_GPU_MEMORY * free:
+                return x.to(self.device)
+        return x
 
     def __call__(self, x: Tensor) -> Tensor:
         """Features in training mode."""
-        if x.ndim == 4:
-            x = x.contiguous(memory_format=torch.channels_last)  # quicker convolutions on a CPU
-        features: Tensor = self.module(x)
-        return features
+        return self._run(self.module, self.past_front(x))
+
+    def past_front(self, x: Tensor) -> Tensor:
+        """What the trained part takes."""
+        return x if self._features_once else self._run(self.front, x)
+
+    def _run(self, module: nn.Module, x: Tensor) -> Tensor:
+        if self._channels_last and x.ndim == 4:
+            x = x.contiguous(memory_format=torch.channels_last)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed):
+            result: Tensor = module(x)
+        return result.float()
+
+    def _in_pieces(self, x: Tensor, run: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+        for piece in pieces_of(x, _ROWS_AT_A_TIME):
+            yield run(as_input(piece.to(self.device))).cpu()
 
     def parameters(self) -> Iterator[Tensor]:
-        return self.module.parameters()
+        return (parameter for parameter in self.module.parameters() if parameter.requires_grad)
 
     def _live(self) -> Tensors:
         state = self.module.state_dict(prefix=PREFIX)
@@ -60,13 +96,21 @@ class Extractor:
 
     @torch.no_grad()
     def features(self, x: Tensor) -> Tensor:
-        """Features of all rows in evaluation mode, on the CPU."""
+        """Features of all rows in evaluation mode, on the CPU. The last are kept for reuse."""
+        state = hashlib.sha256()
+        for value in self._live().values():
+            state.update(value.cpu().contiguous().numpy().data)
+        for rows, digest, found in self._recent:
+            if rows is x and digest == state.digest():
+                return found
         self.module.eval()
         try:
-            pieces = pieces_of(x, _ROWS_AT_A_TIME)
-            return torch.cat([self(as_input(piece.to(self.device))).cpu() for piece in pieces])
+            found = torch.cat(list(self._in_pieces(x, self)))
         finally:
             self.module.train()
+        if found.nbytes <= spill.IN_MEMORY:
+            self._recent.append((x, state.digest(), found))
+        return found
 
     def probabilities(self, x: Tensor, head: Tensor) -> Tensor:
         return logits(self.features(x), head.detach().float().cpu()).softmax(1)

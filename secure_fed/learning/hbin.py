@@ -1,10 +1,38 @@
 """Hybrid batch-instance normalisation (Wu and Gong, ICCV 2021)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 _EPSILON = 1e-5
 _MOMENTUM = 0.1
+
+
+class _Moments(torch.autograd.Function):
+    """Each image's and channel's mean and variance, with both gradients in one pass over `h`."""
+
+    @staticmethod
+    def forward(ctx: Any, h: Tensor) -> tuple[Tensor, Tensor]:
+        mean = h.mean((2, 3))
+        ctx.save_for_backward(h, mean)  # not h - mean: these two can be differentiated again
+        centred = h - mean[..., None, None]
+        return mean, centred.mul_(centred).mean((2, 3))
+
+    @staticmethod
+    def backward(ctx: Any, to_mean: Tensor, to_var: Tensor) -> Tensor:
+        h, mean = ctx.saved_tensors
+        pixels = h.shape[2] * h.shape[3]
+        return _affine(h, 2 * to_var / pixels, (to_mean - 2 * to_var * mean) / pixels)
+
+
+def _moments(h: Tensor) -> tuple[Tensor, Tensor]:
+    moments: tuple[Tensor, Tensor] = _Moments.apply(h)
+    return moments
+
+
+def _affine(h: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    return (h * scale[..., None, None]).add_(shift[..., None, None])
 
 
 class HybridNorm(nn.Module):
@@ -27,9 +55,8 @@ class HybridNorm(nn.Module):
         self.register_buffer("running_var", torch.ones(channels))
 
     def forward(self, h: Tensor) -> Tensor:
-        mean_in = h.mean((2, 3))
-        centred = h - mean_in[..., None, None]
-        var_in = (centred * centred).mean((2, 3))
+        h = h.to(self.weight.dtype)  # under mixed precision too: a variance needs the digits
+        mean_in, var_in = _moments(h)
         if self.training:
             mean_bn = mean_in.mean(0)
             # mean(σ²_in + μ²_in) - μ²_bn, in a form that rounding cannot make negative.
@@ -43,8 +70,7 @@ class HybridNorm(nn.Module):
         mean = mean_mix[0] * mean_bn + mean_mix[1] * mean_in
         var = var_mix[0] * var_bn + var_mix[1] * var_in
         scale = self.weight * (var + _EPSILON).rsqrt()
-        shift = self.bias + (mean_in - mean) * scale
-        return torch.addcmul(shift[..., None, None], centred, scale[..., None, None])
+        return _affine(h, scale, self.bias - mean * scale)
 
 
 class PerRow(nn.Module):
@@ -68,13 +94,11 @@ class GroupHybridNorm(nn.Module):
 
     def forward(self, h: Tensor) -> Tensor:
         weight, bias, mean_mix, var_mix = torch.split(self.learned(h), self._sizes, dim=1)
-        mean_in = h.mean((2, 3))
-        centred = h - mean_in[..., None, None]
-        var_in = (centred * centred).mean((2, 3))
+        h = h.to(weight.dtype)
+        mean_in, var_in = _moments(h)
         mean_gn = mean_in.mean(1, keepdim=True)
         var_gn = (var_in + (mean_in - mean_gn).square()).mean(1, keepdim=True)
         mean = torch.lerp(mean_gn, mean_in, mean_mix.softmax(1)[:, 1:])
         var = torch.lerp(var_gn, var_in, var_mix.softmax(1)[:, 1:])
         scale = weight * (var + _EPSILON).rsqrt()
-        shift = bias + (mean_in - mean) * scale
-        return torch.addcmul(shift[..., None, None], centred, scale[..., None, None])
+        return _affine(h, scale, bias - mean * scale)

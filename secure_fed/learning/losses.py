@@ -24,7 +24,7 @@ def group_discrepancy(first: Tensor, second: Tensor) -> Tensor:
     return (first - second).abs().sum(1).mean()
 
 
-def imbalance(probabilities: Tensor) -> Tensor:
-    """The negative entropy of the batch's mean prediction: least when classes are even."""
+def imbalance(probabilities: Tensor, mix: Tensor) -> Tensor:
+    """How far the batch's mean prediction is from the classes' shares in `mix`, as a divergence."""
     mean = probabilities.mean(0)
-    return (mean * torch.log(mean + 1e-8)).sum()
+    return (mean * torch.log((mean + 1e-8) / (mix + 1e-8))).sum()

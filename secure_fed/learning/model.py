@@ -1,19 +1,23 @@
 """The model that a run leaves: the extractor, the ensemble as one head, and how to read inputs."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
+from secure_fed.data.datasets import read_dataset
 from secure_fed.data.read import read
-from secure_fed.data.rows import as_input
+from secure_fed.data.rows import Rows, as_input
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import PREFIX
 from secure_fed.learning.heads import ensemble_head
-from secure_fed.learning.networks import build_extractor, feature_width
+from secure_fed.learning.networks import build_network
 from secure_fed.learning.tensor_files import pack, read_tensors
+from secure_fed.study import plugins
 from secure_fed.study import settings as keys
 
 FORMAT = 1
@@ -27,28 +31,37 @@ class Model(nn.Module):
         super().__init__()
         self._data = data
         self.classes = tuple(data.classes)
-        self.extractor = build_extractor(data, model)
-        self.head = nn.Linear(feature_width(model), len(self.classes))
+        network = build_network(data, model)
+        self.front, self.extractor = network.front, network.trained
+        self.head = nn.Linear(network.width, len(self.classes))
 
     def forward(self, x: Tensor) -> Tensor:
-        scores: Tensor = self.head(self.extractor(as_input(x)))
+        scores: Tensor = self.head(self.extractor(self.front(as_input(x))))
         return scores
 
-    def read(self, path: str | os.PathLike[str]) -> Tensor:
-        """A data file as this model's input, prepared exactly as in training."""
+    def read(self, path: str | os.PathLike[str] | Dataset[Any]) -> Tensor:
+        """A data file or a Dataset as this model's input, prepared exactly as in training."""
+        if not isinstance(path, str | os.PathLike):
+            return as_input(Rows.join(read_dataset(path, "the Dataset", self._data, "ignored")).x)
         return as_input(read(Path(path), self._data, "ignored", "test").x)
 
 
-def pack_model(settings: keys.Settings, model: Mapping[str, Tensor]) -> bytes:
+def pack_model(settings: keys.Settings, model: Mapping[str, Tensor], front: nn.Module) -> bytes:
     head = ensemble_head(model, len(settings.sites))
     tensors = {name: value for name, value in model.items() if name.startswith(PREFIX)}
     tensors |= {"head.weight": head[:, :-1].clone(), "head.bias": head[:, -1].clone()}
+    tensors |= {k: v.to("cpu", copy=True) for k, v in front.state_dict(prefix="front.").items()}
     agreed = settings.agreed()
     return pack(tensors, {"format": FORMAT, "data": agreed["data"], "model": agreed["model"]})
 
 
-def load_model(run: str | os.PathLike[str]) -> Model:
-    """The model in a run folder, or in a `model.safetensors` file: on the CPU, in eval mode."""
+def load_model(
+    run: str | os.PathLike[str], *, extractor: nn.Module | Callable[[], nn.Module] | None = None
+) -> Model:
+    """The model in a run folder, or in a `model.safetensors` file: on the CPU, in eval mode.
+
+    `extractor` is the study's `model.extractor`, if that was an object in another process.
+    """
     path = Path(run) / MODEL_FILE if Path(run).is_dir() else Path(run)
     if not path.is_file():
         raise InputError(
@@ -56,12 +69,17 @@ def load_model(run: str | os.PathLike[str]) -> Model:
             "(`simulate --resume` finishes one that was stopped)"
         )
     tensors, notes = read_tensors(path, FORMAT)
+    given = {} if extractor is None else {"extractor": plugins.name_of(extractor)}
     try:
-        data, network = keys.Data(**notes["data"]), keys.Model(**notes["model"])
+        data, network = keys.Data(**notes["data"]), keys.Model(**notes["model"] | given)
         with torch.random.fork_rng(devices=[]):
             model = Model(data, network)
         counters = {k: v for k, v in model.state_dict().items() if not v.is_floating_point()}
         model.load_state_dict(counters | tensors)
+    except InputError:
+        raise
     except (KeyError, TypeError, ValueError, RuntimeError):
+        if "extractor" in notes.get("model", ()):
+            raise InputError(f"{path} does not fit this extractor; give the run's own") from None
         raise InputError(f"{path} does not hold a whole model; give a run's {MODEL_FILE}") from None
     return model.eval()

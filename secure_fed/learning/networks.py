@@ -1,15 +1,24 @@
-"""The shipped feature extractors."""
+"""The feature extractor that a study names."""
 
+import copy
+import math
 from collections import OrderedDict
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from secure_fed.data.tables import feature_count
+from secure_fed.data.read import input_shape
+from secure_fed.errors import InputError
 from secure_fed.learning.hbin import GroupHybridNorm, HybridNorm
+from secure_fed.learning.resnets import build_resnet
+from secure_fed.study import plugins
+from secure_fed.study.backbones import RESNETS
 from secure_fed.study.settings import Data, Model
 
-_NORMS: dict[str, Callable[[int], nn.Module]] = {
+_NORMS: dict[str | None, Callable[[int], nn.Module]] = {
     "hbin": HybridNorm,
     "group-hbin": GroupHybridNorm,
     "batch": nn.BatchNorm2d,
@@ -17,34 +26,112 @@ _NORMS: dict[str, Callable[[int], nn.Module]] = {
 }
 
 
-def feature_width(model: Model) -> int:
-    return model.width
+@dataclass(frozen=True)
+class Network:
+    """Rows pass `front`, which never changes and is in no sum, and then `trained`."""
+
+    front: nn.Module
+    trained: nn.Module
+    width: int
 
 
-def build_extractor(data: Data, model: Model) -> nn.Module:
-    if model.name == "mlp":
-        layers = _dense(feature_count(data), feature_width(model))
+class _MaxPool(nn.Module):
+    """2×2. With no gradient to route, it spares a CPU the search for each maximum's place."""
+
+    def forward(self, h: Tensor) -> Tensor:
+        if torch.is_grad_enabled() or h.shape[2] % 2 or h.shape[3] % 2:
+            return nn.functional.max_pool2d(h, 2)
+        h = torch.maximum(h[:, :, ::2], h[:, :, 1::2])
+        return torch.maximum(h[..., ::2], h[..., 1::2])
+
+
+def build_network(data: Data, model: Model, *, pretrained: bool = False) -> Network:
+    front: nn.Module = nn.Identity()
+    if model.name in RESNETS:
+        front, trained = build_resnet(model, pretrained=pretrained)
+        width = 512 if model.name == "resnet18" else 2048
+    elif model.extractor:
+        trained, width = _users_module(model.extractor, data)
+        if model.freeze == "all":
+            front, trained = trained, nn.Sequential(OrderedDict(norm=nn.LayerNorm(width)))
     else:
-        layers = _convolutions(data, model.norm)
-        side = min(4, data.image_size // 8)
-        if data.image_size // 8 > side:
-            layers["shrink"] = nn.AdaptiveAvgPool2d(side)
-        layers["flatten"] = nn.Flatten()
-        layers |= _dense(64 * side * side, feature_width(model))
-    return nn.Sequential(OrderedDict(layers))
+        layers, width = _small_network(data, model)
+        trained = nn.Sequential(OrderedDict(layers))
+    return Network(front.eval().requires_grad_(False), trained, width)
 
 
-def _convolutions(data: Data, norm: str) -> dict[str, nn.Module]:
+def blueprint(data: Data, model: Model) -> Network:
+    """A shared copy, good for its names and shapes alone."""
+    return _blueprint(data.model_dump_json(), model.model_dump_json())
+
+
+@lru_cache(maxsize=4)
+def _blueprint(data_json: str, model_json: str) -> Network:
+    data, model = Data.model_validate_json(data_json), Model.model_validate_json(model_json)
+    with torch.random.fork_rng(devices=[]), torch.device("cpu" if model.extractor else "meta"):
+        return build_network(data, model)
+
+
+def _small_network(data: Data, model: Model) -> tuple[dict[str, nn.Module], int]:
+    shape, width = input_shape(data), model.width or 0
+    if model.name == "mlp":
+        flatten: dict[str, nn.Module] = {"flatten": nn.Flatten()} if len(shape) > 1 else {}
+        return flatten | _dense(math.prod(shape), width), width
+    if model.name == "conv4":
+        layers = _convolutions(data, model, (64, 64, 64, 64), kernel=3, pools=4)
+        return layers | {"flatten": nn.Flatten()}, 64 * (data.image_size // 16) ** 2
+    if model.name == "digit5":
+        layers = _convolutions(data, model, (64, 64, 128), kernel=5, pools=2)
+        layers |= _flattened(data.image_size // 4, 8)
+        layers |= _dense(128 * min(8, data.image_size // 4) ** 2, width * 3 // 2, "0")
+        return layers | _dense(width * 3 // 2, width), width
+    layers = _convolutions(data, model, (24, 48, 64), kernel=3, pools=3)
+    layers |= _flattened(data.image_size // 8, 4)
+    return layers | _dense(64 * min(4, data.image_size // 8) ** 2, width), width
+
+
+def _convolutions(
+    data: Data, model: Model, widths: tuple[int, ...], *, kernel: int, pools: int
+) -> dict[str, nn.Module]:
     layers: dict[str, nn.Module] = {}
     channels: int = data.channels
-    for number, width in enumerate((24, 48, 64), 1):
-        layers[f"conv{number}"] = nn.Conv2d(channels, width, 3, padding=1, bias=False)
-        layers[f"pool{number}"] = nn.MaxPool2d(2)
-        layers[f"norm{number}"] = _NORMS[norm](width)
+    for number, width in enumerate(widths, 1):
+        layers[f"conv{number}"] = nn.Conv2d(channels, width, kernel, 1, kernel // 2, bias=False)
+        if number <= pools:
+            layers[f"pool{number}"] = _MaxPool()
+        layers[f"norm{number}"] = _NORMS[model.norm](width)
         layers[f"relu{number}"] = nn.ReLU()
         channels = width
     return layers
 
 
-def _dense(inputs: int, width: int) -> dict[str, nn.Module]:
-    return {"dense": nn.Linear(inputs, width), "norm": nn.LayerNorm(width), "relu": nn.ReLU()}
+def _flattened(side: int, most: int) -> dict[str, nn.Module]:
+    shrink: dict[str, nn.Module] = {"shrink": nn.AdaptiveAvgPool2d(most)} if side > most else {}
+    return shrink | {"flatten": nn.Flatten()}
+
+
+def _dense(inputs: int, width: int, suffix: str = "") -> dict[str, nn.Module]:
+    layers = {"dense": nn.Linear(inputs, width), "norm": nn.LayerNorm(width), "relu": nn.ReLU()}
+    return {name + suffix: layer for name, layer in layers.items()}
+
+
+def _users_module(name: str, data: Data) -> tuple[nn.Module, int]:
+    """A fresh copy, and the number of features that it gives."""
+    given, x = plugins.find(name, "model.extractor"), torch.zeros(2, *input_shape(data))
+    try:
+        module = copy.deepcopy(given) if isinstance(given, nn.Module) else given()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"it gives a {type(module).__name__}")
+        with torch.no_grad():
+            features = module.cpu().eval()(x)
+    except Exception as error:
+        raise InputError(
+            f"model.extractor {name} fails on a batch of shape {tuple(x.shape)} ({error}); give a "
+            "torch.nn.Module for such rows, or a function of no arguments that makes one"
+        ) from error
+    if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(x):
+        raise InputError(
+            f"model.extractor {name} does not give one vector for each row; make it return "
+            "(rows, features), for instance by ending it with nn.Flatten()"
+        )
+    return module.train(), features.shape[1]

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Literal
 import torch
 from torch import Generator, Tensor
 
-from secure_fed.learning.augment import strong_view
 from secure_fed.learning.losses import collaborative_loss
 
 if TYPE_CHECKING:
@@ -31,12 +30,13 @@ class Objective:
         return [*(self.extractor.parameters() if self.extractor else ()), self.head]
 
     def views_of(self, x: Tensor, generator: Generator) -> list[Tensor]:
+        if self.views == "plain" or self.extractor is None:
+            return [x]
         if self.views == "both":
-            return [x, strong_view(x, generator)]
-        if self.views == "mixed":
-            heads = (torch.rand(len(x), generator=generator) < 0.5).nonzero()[:, 0].to(x.device)
-            if len(heads):
-                x = x.index_copy(0, heads, strong_view(x[heads], generator))
+            return [x, self.extractor.strong_view(x, generator)]
+        heads = (torch.rand(len(x), generator=generator) < 0.5).nonzero()[:, 0].to(x.device)
+        if len(heads):
+            x = x.index_copy(0, heads, self.extractor.strong_view(x[heads], generator))
         return [x]
 
     def loss(self, own_logits: Tensor, last_features: Tensor, y: Tensor) -> Tensor:

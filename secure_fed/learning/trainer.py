@@ -2,7 +2,8 @@
 
 import math
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -32,6 +33,17 @@ def seeded(seed: int | None, *context: object) -> Generator:
     return Generator().manual_seed(number)
 
 
+@contextmanager
+def seeding_users_code(settings: Settings, generator: Generator) -> Iterator[None]:
+    """A user's dropout and augmentation draw from torch's global stream, so seed that too."""
+    if not settings.trains_users_code:
+        yield
+        return
+    with torch.random.fork_rng(devices=range(torch.cuda.device_count())):
+        torch.manual_seed(int(torch.randint(2**62, (), generator=generator)))
+        yield
+
+
 @dataclass(frozen=True)
 class Phase:
     """One spell of training within a round. `target` is the coordinator's."""
@@ -47,10 +59,12 @@ class Trainer(Protocol):
 
 
 def new_optimiser(settings: Settings, phase: Phase, parameters: Iterable[Tensor]) -> SGD:
-    """SGD with momentum. The rate follows a cosine over the rounds."""
+    """SGD with momentum. Over the rounds, the rate follows a cosine or falls by tenths."""
     training = settings.training
     rate = training.target_learning_rate if phase.name == "target" else training.learning_rate
     decay = (1 + math.cos(math.pi * (phase.round - 1) / settings.rounds)) / 2
+    if training.decay_every:
+        decay = 0.1 ** ((phase.round - 1) // training.decay_every)
     return SGD(
         parameters,
         rate * decay,
@@ -95,13 +109,14 @@ class SgdTrainer:
         size = training.target_batch_size if phase.name == "target" else training.batch_size
         optimiser = new_optimiser(self._settings, phase, parameters)
         generator = seeded(self._seed, self._party, phase.name, phase.round)
-        for _ in range(phase.epochs):
-            order = torch.randperm(len(rows), generator=generator)
-            # Even batches: a last one of a row or two would give a wild step.
-            for indices in order.tensor_split(math.ceil(len(rows) / size)):
-                taken = rows.take(indices)
-                x, y = as_input(taken.x.to(self._device)), taken.y.to(self._device)
-                torch.autograd.backward(loss(x, y, generator))
-                optimiser.step()
-                optimiser.zero_grad()
-                self._on_batch(phase, len(indices))
+        with seeding_users_code(self._settings, generator):
+            for _ in range(phase.epochs):
+                order = torch.randperm(len(rows), generator=generator)
+                # Even batches: a last one of a row or two would give a wild step.
+                for indices in order.tensor_split(math.ceil(len(rows) / size)):
+                    taken = rows.take(indices)
+                    x, y = as_input(taken.x.to(self._device)), taken.y.to(self._device)
+                    torch.autograd.backward(loss(x, y, generator))
+                    optimiser.step()
+                    optimiser.zero_grad()
+                    self._on_batch(phase, len(indices))

@@ -31,6 +31,11 @@ def row_weights(rows: Mapping[str, int], max_ratio: float) -> dict[str, float]:
     return {site: private_weight(score, centre, max_ratio) for site, score in logs.items()}
 
 
+def memberships(probabilities: Tensor, y: Tensor) -> Tensor:
+    """Each row's own label, with a trace of its prediction to stand in for an absent class."""
+    return probabilities.lerp(F.one_hot(y, probabilities.shape[1]).to(probabilities), 0.99)
+
+
 def class_sums(features: Tensor, probabilities: Tensor, *, clip: bool = False) -> Tensor:
     """GALA: each class's Σ p_c(x)·G(x). With `clip`, no row moves the whole by more than 1."""
     features, probabilities = features.double(), probabilities.double()

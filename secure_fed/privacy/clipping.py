@@ -108,9 +108,11 @@ def add_clipped_gradients(
     rows = len(y)
     if rows == 0:
         return
-    module = objective.extractor.module if objective.extractor else None
+    module, x = None, torch.cat(views)
+    if objective.extractor:
+        module, x = objective.extractor.module, objective.extractor.past_front(x)
     with _recording(module) as calls:
-        x = torch.cat(views).contiguous()  # Opacus reads channels-last tensors wrongly
+        x = x.contiguous()  # Opacus reads channels-last tensors wrongly
         features = torch.split(module(x) if module else x, rows)
     own = logits(features[0], objective.head)
     total = rows * objective.loss(own, features[-1], y)

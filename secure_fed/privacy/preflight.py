@@ -2,19 +2,19 @@
 
 import logging
 
-import torch
-
-from secure_fed.learning.networks import build_extractor
+from secure_fed.learning.networks import blueprint
 from secure_fed.privacy.accounting import PrivacyPlan, plan_privacy
 from secure_fed.privacy.clipping import check_private
+from secure_fed.privacy.independence import check_independent
 from secure_fed.study.settings import Settings
 
 log = logging.getLogger("secure_fed")
 
 
 def prepare_privacy(settings: Settings, site: str) -> PrivacyPlan:
-    with torch.device("meta"):
-        check_private(build_extractor(settings.data, settings.model))
+    check_private(blueprint(settings.data, settings.model).trained)
+    if settings.model.extractor:
+        check_independent(settings)
     rows, delta = settings.sites[site].rows, settings.privacy.delta
     if delta * rows >= 1:
         log.warning(

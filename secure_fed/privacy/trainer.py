@@ -6,7 +6,13 @@ import torch
 
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import Phase, new_optimiser, pick_device, seeded
+from secure_fed.learning.trainer import (
+    Phase,
+    new_optimiser,
+    pick_device,
+    seeded,
+    seeding_users_code,
+)
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.clipping import add_clipped_gradients
 from secure_fed.privacy.releases import training_rows
@@ -25,6 +31,10 @@ class PrivateTrainer:
         self._rows, self._device = training_rows(settings, site), pick_device(settings.device)
 
     def fit(self, phase: Phase, objective: Objective, rows: Rows) -> None:
+        with seeding_users_code(self._settings, seeded(None)):
+            self._fit(phase, objective, rows)
+
+    def _fit(self, phase: Phase, objective: Objective, rows: Rows) -> None:
         """The steps, the rate and the divisor follow from the study, never from `rows`."""
         release, random = self._account.spend(phase.name, phase.round), self._account.random
         parameters, generator = objective.parameters(), seeded(None)  # for augmenting only

@@ -1,5 +1,6 @@
 """Wire a study's sites and coordinator together in one process, and run them."""
 
+import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -14,9 +15,11 @@ from protocols.messages import COORDINATOR, LEG_OF
 from protocols.transport import Handler, MemoryTransport
 from protocols.wire import Packet, decode
 from secure_fed.errors import InputError, Problems
-from secure_fed.learning.trainer import pick_device
+from secure_fed.learning.readiness import check_ready
+from secure_fed.learning.trainer import Phase
 from secure_fed.schedule import steps_of
 from secure_fed.simulation.folder import RunFolder
+from secure_fed.simulation.side_by_side import side_by_side
 from secure_fed.storage import locked
 from secure_fed.study.settings import Settings
 
@@ -47,7 +50,7 @@ class Simulation:
         with problems.gather():
             self._folder.check(resume=resume)
         with problems.gather():
-            pick_device(settings.device)
+            check_ready(settings)
         for dropout in settings.simulation.dropouts:
             if dropout.step not in (None, *self._steps):
                 problems.add(
@@ -56,16 +59,25 @@ class Simulation:
                 )
         for name, site in settings.sites.items():
             with problems.gather(f"site {name}: "):
-                if site.path is None:
+                if site.source is None:
                     raise InputError(f"a simulation needs its data; set sites.{name}.path")
-                self._site_data[name] = load_site_data(settings, name, site.path)
+                self._site_data[name] = load_site_data(settings, name, site.source)
         with problems.gather():
             self._coordinator_data = load_coordinator_data(settings)
         problems.raise_any()
         self.training_rows = sum(len(data.train) for data in self._site_data.values())
 
     def run(self, monitor: Monitor, tap: Tap | None = None) -> None:
-        settings, folder, tap = self._settings, self._folder, tap or Tap()
+        settings, folder, abandon = self._settings, self._folder, threading.Event()
+        # A tap, or a user's code, may share state between sites. A table's steps are too short.
+        in_turn = tap or settings.trains_users_code or settings.model.name == "mlp"
+        tap = tap or Tap()
+
+        def trained(phase: Phase, rows: int) -> None:
+            if abandon.is_set():
+                raise KeyboardInterrupt
+            monitor.trained(phase, rows)
+
         with locked(folder.path), ExitStack() as stack:
             folder.check(resume=self._resume)
             if folder.finished:
@@ -74,7 +86,7 @@ class Simulation:
             handlers = {}
             for name, data in self._site_data.items():
                 own = folder.site(name)
-                method = build_method(own, settings, name, data, settings.seed, monitor.trained)
+                method = build_method(own, settings, name, data, settings.seed, trained)
                 gate = Gate(
                     own, settings, context, name, keys[name], durable=False, account=method.account
                 )
@@ -85,7 +97,11 @@ class Simulation:
             coordinator = Coordinator(
                 folder.path, settings, context, self._coordinator_data, monitor
             )
-            coordinator.run(keys[COORDINATOR], MemoryTransport(handlers), durable=False)
+            transport = MemoryTransport(handlers)
+            if not in_turn:
+                workers = settings.simulation.workers
+                transport = stack.enter_context(side_by_side(handlers, workers, abandon))
+            coordinator.run(keys[COORDINATOR], transport, durable=False)
             folder.finish()
 
     def _with_dropouts(self, name: str, handler: Handler) -> Handler:

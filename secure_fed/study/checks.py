@@ -2,6 +2,7 @@
 
 import copy
 import difflib
+import math
 import re
 import typing
 from collections import Counter
@@ -14,7 +15,8 @@ from protocols.backend import least_threshold
 from protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.errors import InputError
 from secure_fed.study.defaults import Document, lookup, with_defaults
-from secure_fed.study.settings import FORMAT, Data, Settings
+from secure_fed.study.model_checks import model_conflicts
+from secure_fed.study.settings import FORMAT, MAX_ROW_VALUES, Data, Settings
 from secure_fed.study.spelling import fold
 
 SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")  # it also names the site's folder
@@ -126,17 +128,11 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield "target.share needs target.rows, which sizes the sum of scores; set it"
     if settings.method in ("copa", "copa-dg") and not settings.training.augment:
         yield "training.augment is false, but COPA's peer heads need strong views; remove it"
-    table, model = settings.data.kind == "table", settings.model
-    if table != (model.name == "mlp"):
-        yield f"model.name {model.name} does not fit {settings.data.kind}; remove it"
-    if table and model.norm != "layer":
-        yield f"model.norm {model.norm} is for images; use layer"
+    yield from model_conflicts(settings)
     for dropout in settings.simulation.dropouts:
         if dropout.site not in settings.sites:
             yield f"simulation.dropouts names {dropout.site!r}, which is not a site; correct it"
     yield from _data_conflicts(settings.data)
-    if settings.private and model.norm in ("batch", "hbin"):
-        yield f"model.norm {model.norm} has batch statistics, which DP cannot cover; use group-hbin"
     for name, site in settings.sites.items():
         if site.epsilon and site.epsilon > (settings.privacy.epsilon or 0):
             yield f"sites.{name}.epsilon may only lower the study's; set privacy.epsilon to no less"
@@ -144,8 +140,14 @@ def _conflicts(settings: Settings) -> Iterator[str]:
 
 def _data_conflicts(data: Data) -> Iterator[str]:
     yield from _doubles("data.classes", map(fold, data.classes))
+    if (data.kind == "tensors") != (data.shape is not None):
+        yield "data.shape goes with data.kind = 'tensors', and is one row's; give both or neither"
+    if math.prod(data.shape or ()) > MAX_ROW_VALUES:
+        yield f"data.shape is {data.shape}; give rows of at most {MAX_ROW_VALUES:,} values"
     if data.kind != "table":
         return
+    if data.reader:
+        yield "data.reader gives tensors or images, not a table; change data.kind"
     if data.label is None:
         yield "data.label is missing; name the table's label column"
     elif fold(data.label) in map(fold, data.columns):

@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 from protocols.backend import default_threshold
+from secure_fed.study.backbones import RESNETS, STAGES, frozen_stages
 
 Document = dict[str, Any]
 
@@ -17,16 +18,19 @@ def lookup(document: Document, *keys: str) -> Any:
 
 
 def defaults_for(document: Document) -> Document:
-    table = lookup(document, "data", "kind") == "table"
+    table = lookup(document, "data", "kind") in ("table", "tensors")
     method = document.get("method", "copa" if "target" in document else "copa-dg")
     sites = document.get("sites")
     paper_igd = lookup(document, "gala", "igd") == "paper"
     private = lookup(document, "privacy", "epsilon") not in (None, math.inf)
     batch_size, learning_rate = plain_batch, plain_rate = (32 if table else 64), 0.03
-    norm = "layer" if table else "batch" if method == "fedavg" else "hbin"
+    model = _model_defaults(document, method, table=table, private=private)
+    pretrained = model["name"] in RESNETS
+    if pretrained and model["freeze"] != "all":
+        batch_size, learning_rate = plain_batch, plain_rate = 32, 0.002
     if private:
         batch_size, learning_rate = (64, 0.1) if table else (128, 0.1)
-        norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)
+    scored = lookup(document, "evaluation", "path") or lookup(document, "evaluation", "dataset")
 
     # An image model that is trained from scratch under DP is so unsure that IGD collapses it.
     too_weak = private and not table
@@ -38,8 +42,9 @@ def defaults_for(document: Document) -> Document:
     return {
         "method": method,
         "rounds": 20 if table else 12,
-        "evaluation": {"holdout": 0.0 if lookup(document, "evaluation", "path") else 0.2},
-        "model": {"name": "mlp" if table else "cnn", "norm": norm, "width": 64 if table else 128},
+        "data": {"image_size": 224} if pretrained else {},
+        "evaluation": {"holdout": 0.0 if scored else 0.2},
+        "model": model,
         "training": {
             "epochs": 1,
             "batch_size": batch_size,
@@ -54,16 +59,39 @@ def defaults_for(document: Document) -> Document:
             "threshold": default_threshold(len(sites) if isinstance(sites, dict) else 0)
         },
         "gala": {
+            "centroids": "predicted" if table or private else "labelled",
             "igd_weight": 0.0 if too_weak else 0.1 if table or paper_igd else 1.0,
-            # The balance term assumes even classes, which a table's outcome seldom has.
             "balance_weight": 0.0 if too_weak or table or paper_igd else 1.0,
         },
     }
 
 
+def _model_defaults(document: Document, method: object, *, table: bool, private: bool) -> Document:
+    def given(key: str) -> Any:
+        return lookup(document, "model", key)
+
+    name = str(given("name") or ("custom" if given("extractor") else "mlp" if table else "cnn"))
+    norm = "layer" if table else "batch" if method == "fedavg" else "hbin"
+    if name == "custom":
+        return {"name": name}
+    if name in RESNETS:
+        freeze = given("freeze") or ("none" if given("hbin_stages") else "all")
+        norm = given("norm") or ("fixed" if private or freeze == "all" else norm)
+        early = [stage for stage in STAGES[:2] if stage not in frozen_stages(freeze)]
+        hybrid = early if norm == "hbin" else []
+        pin = RESNETS[name]
+        return {"name": name, "norm": norm, "freeze": freeze, "hbin_stages": hybrid, "sha256": pin}
+    if private:
+        norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)
+    width = {"mlp": 64, "digit5": 2048, "conv4": None}.get(name, 128)
+    return {"name": name, "norm": norm, "width": width}
+
+
 def with_defaults(document: Document) -> Document:
     filled = dict(document)
     for key, default in defaults_for(document).items():
+        if key == "data" and key not in filled:
+            continue  # it is reported as missing
         given = filled.setdefault(key, default)
         if isinstance(default, dict) and isinstance(given, dict):
             filled[key] = default | given

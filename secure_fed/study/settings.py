@@ -19,6 +19,7 @@ MAX_CLASSES = 1000
 MAX_COLUMNS = 10_000
 MAX_CATEGORIES = 1000
 MAX_IMAGE_SIZE = 512
+MAX_ROW_VALUES = 2**24
 
 Method = Literal["copa", "copa-dg", "gala", "fedavg"]
 Positive = Annotated[float, Field(ge=1e-9, le=1e9)]
@@ -30,6 +31,7 @@ Share = Annotated[float, Field(ge=0.001, le=0.3)]
 BatchSize = Annotated[int, Field(ge=2, le=65_536)]
 Epochs = Annotated[int, Field(ge=1, le=1000)]
 Rows = Annotated[int, Field(ge=1, le=10**9)]
+Plugin = Annotated[str, Field(min_length=1, max_length=500)]
 LocalPath = Annotated[Path, Field(strict=False)]
 # People write `categories = [1, 2, 3]` as readily as `["1", "2", "3"]`.
 Label = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]
@@ -50,7 +52,7 @@ class Column(Section):
 
 
 class Data(Section):
-    kind: Literal["table", "images"]
+    kind: Literal["table", "images", "tensors"]
     classes: Annotated[list[Label], Field(min_length=2, max_length=MAX_CLASSES)]
     reviewed: bool = False
     label: str | None = None
@@ -59,10 +61,22 @@ class Data(Section):
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)] = {}
     image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] = 32
     channels: Literal[1, 3] = 3
+    shape: Annotated[list[Rows], Field(min_length=1, max_length=5)] | None = None
+    reader: Plugin | None = None
 
 
-class Site(Section):
+class Holder(Section):
+    """A party with data: at a path, or in a Dataset that was given from Python."""
+
     path: LocalPath | None = None
+    dataset: Plugin | None = None
+
+    @property
+    def source(self) -> Path | str | None:
+        return self.dataset or self.path
+
+
+class Site(Holder):
     rows: Rows
     encoding: str | None = None
     epsilon: Positive | None = None
@@ -81,21 +95,26 @@ class Deployment(Section):
     keepalive_seconds: Annotated[float, Field(ge=1, le=3600)] = 20.0
 
 
-class Target(Section):
-    path: LocalPath | None = None
+class Target(Holder):
     share: bool = False
     rows: Rows | None = None
 
 
-class Evaluation(Section):
-    path: LocalPath | None = None
+class Evaluation(Holder):
     holdout: Annotated[float, Field(ge=0, le=0.5)]
 
 
 class Model(Section):
-    name: Literal["cnn", "mlp"]
-    norm: Literal["hbin", "group-hbin", "batch", "layer"]
-    width: Annotated[int, Field(ge=2, le=2**20)]
+    name: Literal["cnn", "mlp", "resnet18", "resnet50", "resnet101", "digit5", "conv4", "custom"]
+    norm: Literal["hbin", "group-hbin", "batch", "layer", "fixed"] | None = None
+    width: Annotated[int, Field(ge=2, le=2**20)] | None = None
+    freeze: Literal["none", "stem", "stage1", "stage2", "stage3", "all"] | None = None
+    hbin_stages: list[Literal["stem", "stage1", "stage2", "stage3", "stage4"]] | None = None
+    weights: LocalPath | None = None
+    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)] | None = (
+        None
+    )
+    extractor: Plugin | None = None
 
 
 class Training(Section):
@@ -106,7 +125,10 @@ class Training(Section):
     target_learning_rate: Positive
     momentum: Fraction = 0.9
     weight_decay: Weight
+    decay_every: Annotated[int, Field(ge=1)] | None = None
     augment: bool
+    cutout: bool | None = None
+    strong_view: Plugin | None = None
 
 
 class Aggregation(Section):
@@ -139,11 +161,13 @@ class Copa(Section):
 
 class Gala(Section):
     temperature: Weight = 1.0
+    centroids: Literal["labelled", "predicted"]
     head_epochs: Epochs = 1
     target_epochs: Epochs = 1
     warmup: Fraction = 0.3
     igd: Literal["views", "paper"] = "views"
     igd_weight: Weight
+    balance: Literal["kept", "even"] = "kept"
     balance_weight: Weight
 
 
@@ -156,6 +180,7 @@ class PlannedDropout(Section):
 
 class Simulation(Section):
     dropouts: list[PlannedDropout] = []
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
 
 
 class Settings(Section):
@@ -164,6 +189,7 @@ class Settings(Section):
     rounds: Annotated[int, Field(ge=1, le=10_000)]
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    precision: Literal["full", "mixed"] = "full"
     data: Data
     sites: dict[str, Site]
     target: Target | None = None
@@ -193,16 +219,32 @@ class Settings(Section):
     def shares_target(self) -> bool:
         return self.method == "copa" and self.target is not None and self.target.share
 
+    @property
+    def plugins(self) -> dict[str, str]:
+        """The users' own code that a site would run: key -> name."""
+        named = {
+            "data.reader": self.data.reader,
+            "model.extractor": self.model.extractor,
+            "training.strong_view": self.training.strong_view,
+        }
+        return {key: name for key, name in named.items() if name}
+
+    @property
+    def trains_users_code(self) -> bool:
+        return bool(self.model.extractor or self.training.strong_view)
+
     def agreed(self) -> dict[str, Any]:
         """All that the parties must share. Files, hardware and staged dropouts are local."""
         local: dict[str, Any] = {
             "device": True,
+            "precision": True,
             "simulation": True,
             "privacy": {"physical_batch_size"},
-            "sites": {"__all__": {"path", "encoding"}},
+            "sites": {"__all__": {"path", "dataset", "encoding"}},
             "data": {"encoding"},
-            "target": {"path"},
-            "evaluation": {"path"},
+            "model": {"weights"},
+            "target": {"path", "dataset"},
+            "evaluation": {"path", "dataset"},
         }
         return self.model_dump(mode="json", exclude=local, exclude_none=True)
 

@@ -11,6 +11,7 @@ from typing import Any
 from secure_fed.errors import InputError, Problems
 from secure_fed.study.checks import validate
 from secure_fed.study.defaults import Document, lookup
+from secure_fed.study.plugins import with_names
 
 MAX_STUDY_BYTES = 16 * 2**20
 
@@ -20,7 +21,7 @@ class Study:
 
     def __init__(self, document: Mapping[str, Any]) -> None:
         """From the same nested keys as a study file. Paths start at the working directory."""
-        self._document = copy.deepcopy(dict(document))
+        self._document = copy.deepcopy(with_names(document))
         _anchor_paths(self._document, Path.cwd())
         self._settings = validate(self._document)
 
@@ -56,9 +57,9 @@ def load_study(path: Path, overrides: Mapping[str, Any], *, with_data: bool = Fa
     problems = Problems()
     with problems.gather(f"{path}: "):
         study = Study(document)
-    for key, section in _sections_with_paths(document):
-        if with_data and not Path(section["path"]).exists():
-            problems.add(f"{path}: {key}.path is {section['path']}, which does not exist; mend it")
+    for key, section, last in _paths(document):
+        if with_data and not Path(section[last]).exists():
+            problems.add(f"{path}: {key} is {section[last]}, which does not exist; mend it")
     problems.raise_any()
     return study
 
@@ -104,7 +105,7 @@ def _split(key: str) -> list[str]:
 
 def _overridden(document: Document, overrides: Mapping[str, Any]) -> Document:
     changed = copy.deepcopy(document)
-    for key, value in overrides.items():
+    for key, value in with_names(overrides).items():
         *parents, last = _split(key) or [key]
         section = changed
         for parent in parents:
@@ -115,14 +116,15 @@ def _overridden(document: Document, overrides: Mapping[str, Any]) -> Document:
     return changed
 
 
-def _sections_with_paths(document: Document) -> Iterator[tuple[str, Document]]:
+def _paths(document: Document) -> Iterator[tuple[str, Document, str]]:
+    """Each path's dotted key, its section, and its key in there."""
     sites = document.get("sites")
-    names = [("sites", name) for name in sites] if isinstance(sites, dict) else []
-    for keys in (*names, ("target",), ("evaluation",)):
-        if isinstance(lookup(document, *keys, "path"), str | os.PathLike):
-            yield ".".join(keys), lookup(document, *keys)
+    names = [("sites", name, "path") for name in sites] if isinstance(sites, dict) else []
+    for keys in (*names, ("target", "path"), ("evaluation", "path"), ("model", "weights")):
+        if isinstance(lookup(document, *keys), str | os.PathLike):
+            yield ".".join(keys), lookup(document, *keys[:-1]), keys[-1]
 
 
 def _anchor_paths(document: Document, folder: Path) -> None:
-    for _, section in _sections_with_paths(document):
-        section["path"] = os.path.normpath(folder / Path(section["path"]).expanduser())
+    for _, section, last in _paths(document):
+        section[last] = os.path.normpath(folder / Path(section[last]).expanduser())

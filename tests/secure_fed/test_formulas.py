@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 
 from secure_fed.learning import heads, losses, weights
-from secure_fed.learning.augment import strong_view
+from secure_fed.learning.augment import image_view, noisy_view
 from secure_fed.learning.hbin import HybridNorm
 from secure_fed.learning.scores import count_outcomes, score, scores_from_counts
 
@@ -104,7 +104,8 @@ def test_igd_and_balance(rng):
     p, q = softmax(rng.normal(size=(2, 7, 4)))
     expected = np.mean([np.linalg.norm(a - b, 1) for a, b in zip(p, q, strict=True)])
     assert losses.group_discrepancy(T(p), T(q)).item() == pytest.approx(expected)
-    assert losses.imbalance(T(p)).item() == pytest.approx(p.mean(0) @ np.log(p.mean(0)))
+    divergence = p.mean(0) @ np.log(p.mean(0) / q[0])
+    assert losses.imbalance(T(p), T(q[0])).item() == pytest.approx(divergence, abs=1e-6)
 
 
 def test_copa_weights_are_the_papers_softmax_and_uniform_below_the_floor():
@@ -159,6 +160,7 @@ def test_auc_from_rows_is_exact_and_from_summed_counts_is_close(rng):
 def test_each_row_gets_its_own_strong_view_and_the_input_is_kept(shape):
     row = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
     x = row.expand(64, *shape).clone()
+    strong_view = image_view if len(shape) == 3 else noisy_view
     first, again = (strong_view(x, torch.Generator().manual_seed(1)) for _ in range(2))
     assert torch.equal(first, again)
     assert len(first.flatten(1).unique(dim=0)) == 64

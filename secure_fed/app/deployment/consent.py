@@ -18,7 +18,7 @@ log = logging.getLogger("secure_fed")
 
 def describe(settings: Settings, name: str, cards: Mapping[str, Card]) -> list[str]:
     data, aggregation = settings.data, settings.aggregation
-    read = "images and their labels"
+    read = f"{data.kind} and their labels"
     if data.kind == "table":
         read = f"the label {data.label!r}, and the columns {', '.join(map(repr, data.columns))}"
     lines = [
@@ -37,6 +37,7 @@ def describe(settings: Settings, name: str, cards: Mapping[str, Card]) -> list[s
         lines.append(
             "The sites share the key: one that colludes with the coordinator can read ours."
         )
+    lines += [f"It runs your installed {own!r} as {key}." for key, own in settings.plugins.items()]
     lines += [
         f"No site outweighs another by more than {aggregation.max_weight_ratio:g} times.",
         f"The whole run costs this site ε = {settings.epsilon_of(name):g}, δ = "

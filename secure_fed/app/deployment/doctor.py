@@ -21,6 +21,7 @@ from protocols.rpc.dialer import Dialer, RefusedError
 from protocols.rpc.route import Address, Route, RouteError
 from secure_fed.errors import InputError, SecureFedError
 from secure_fed.identities import load_identity
+from secure_fed.learning.readiness import check_ready
 from secure_fed.schedule import largest_request, steps_of
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
@@ -58,15 +59,19 @@ class Doctor:
             if self._check("pins", lambda: self._pins(identity)):
                 self._check("expiry", lambda: self._expiry(identity.card))
             if identity.card.name == COORDINATOR:
+                self._check("model", self._model)
                 self._check("data", self._coordinator_data)
                 self._check("port", self._can_listen)
-            else:
+            elif not self._settings.plugins or self._check("plugins", self._plugins):
                 self._check("policy", self._policy)
+                self._check("model", self._model)
                 if self._cards:
                     self._check("privacy", lambda: self._privacy(identity.card.name))
                 self._check("data", lambda: self._site_data(identity.card.name))
                 self._network(identity)
-        self._check("disk space", self._disk)
+        # Sizing the model loads a study's plugins, which needs a policy's leave.
+        if not self._settings.plugins or (identity and "plugins" not in self._failed):
+            self._check("disk space", self._disk)
         if self._failed:
             raise SecureFedError(
                 f"these checks failed: {', '.join(self._failed)}; mend them as told"
@@ -111,6 +116,14 @@ class Doctor:
         text = f"the first card to expire is {first.name}'s, on {first.expires:%Y-%m-%d}"
         self._say("warn" if first.expires < datetime.now(UTC) + _SOON else "ok", "expiry", text)
         return None
+
+    def _plugins(self) -> str:
+        load_policy(self._given.policy).check_plugins(self._settings)
+        return f"the policy allows {', '.join(self._settings.plugins.values())}"
+
+    def _model(self) -> str:
+        check_ready(self._settings)
+        return f"{self._settings.model.name} can be trained here"
 
     def _policy(self) -> str:
         load_policy(self._given.policy).check(self._settings)

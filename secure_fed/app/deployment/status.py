@@ -44,6 +44,10 @@ class StatusLog(Monitor):
 
     def round_finished(self, record: RoundRecord) -> None:
         assert self._first is not None
+        if sign := record.notes.get("target_step_undone"):
+            extra = {"event": "target step undone", "round": record.round}
+            text = "round %d/%d: the target step was undone, since %s"
+            log.warning(text, record.round, self._rounds, sign, extra=extra)
         pace = (time.monotonic() - self._first[1]) / (record.round - self._first[0] + 1)
         accuracy = "" if record.accuracy is None else f", accuracy {record.accuracy:.1%}"
         log.info(

@@ -38,7 +38,13 @@ def survey_images(sites: Sequence[Path], target: Path | None) -> Survey:
     classes = classes_of((label for _, own in at_sites for label in own), "the label")
     survey = Survey([shape[0] for shape, _ in at_sites], classes)
     longest = max(max(shape[2:]) for shape in shapes)
-    survey.image_size = min(max(8 * math.ceil(longest / 8), _SIZES[0]), _SIZES[1])
+    if longest <= _SIZES[1]:
+        survey.image_size = max(8 * math.ceil(longest / 8), _SIZES[0])
+    else:  # the size is left to follow the model
+        survey.remarks.append(
+            f"the images are up to {longest} pixels wide, and the default network sees them at 32; "
+            "for photographs, set model.name to resnet18, which is pretrained"
+        )
     survey.channels = max(shape[1] for shape in shapes)
     if target:
         survey.target_rows = shapes[-1][0]

@@ -1,0 +1,54 @@
+"""A backbone's weights, from a local file or the Hugging Face hub, checked against their pin."""
+
+import hashlib
+import os
+from functools import lru_cache
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load
+from torch import Tensor
+
+from secure_fed.errors import InputError
+from secure_fed.study.backbones import repository
+from secure_fed.study.settings import Model
+
+MAX_WEIGHTS_BYTES = 2**30
+_FILE = "model.safetensors"
+
+
+def pretrained_weights(model: Model) -> dict[str, Tensor]:
+    """Callers share the tensors, and must copy them."""
+    assert model.sha256 is not None
+    return _read(model.weights or _from_hub(model.name), model.sha256)
+
+
+def _from_hub(name: str) -> Path:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if isinstance(cached := try_to_load_from_cache(repository(name), _FILE), str):
+        return Path(cached)  # the pin vouches for it, so the hub need not be asked
+    try:
+        return Path(hf_hub_download(repository(name), _FILE))
+    except Exception as error:  # the client's errors have no common base
+        raise InputError(
+            f"the weights {repository(name)} cannot be fetched from the Hugging Face hub "
+            f"({type(error).__name__}); fetch its {_FILE} elsewhere, and set model.weights to it"
+        ) from None
+
+
+@lru_cache(maxsize=1)
+def _read(path: Path, pin: str) -> dict[str, Tensor]:
+    if not path.is_file() or path.stat().st_size > MAX_WEIGHTS_BYTES:
+        raise InputError(f"model.weights is {path}; give a safetensors file of at most 1 GiB")
+    content = path.read_bytes()
+    if (found := hashlib.sha256(content).hexdigest()) != pin:
+        raise InputError(
+            f"{path} has the SHA-256 {found}, but the study pins {pin}; get the pinned file or, if "
+            "all parties agree on this one, set model.sha256 to its hash"
+        )
+    try:
+        return load(content)
+    except SafetensorError as error:
+        raise InputError(f"{path} is not safetensors ({error}); save the weights so") from None

@@ -1,0 +1,21 @@
+"""What a study must know of the pretrained ResNets, without loading torch."""
+
+STAGES = ("stem", "stage1", "stage2", "stage3", "stage4")
+
+# name -> the SHA-256 of the hub's weights, where one is pinned by default
+RESNETS = {
+    "resnet18": "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
+    "resnet50": "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
+    "resnet101": None,
+}
+
+
+def repository(name: str) -> str:
+    return f"timm/{name}.a1_in1k"
+
+
+def frozen_stages(freeze: object) -> tuple[str, ...]:
+    """`model.freeze` names the last stage that is frozen."""
+    if freeze == "all":
+        return STAGES
+    return STAGES[: STAGES.index(freeze) + 1] if freeze in STAGES else ()

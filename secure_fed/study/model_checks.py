@@ -1,0 +1,56 @@
+"""Which keys of a model go together, and with which data."""
+
+from collections.abc import Iterator
+
+from secure_fed.study.backbones import RESNETS, frozen_stages, repository
+from secure_fed.study.settings import Settings
+
+_RESNET = {"norm", "freeze", "hbin_stages", "weights", "sha256"}
+_KEYS = dict.fromkeys(RESNETS, _RESNET) | {"custom": {"extractor", "freeze"}, "conv4": {"norm"}}
+
+
+def model_conflicts(settings: Settings) -> Iterator[str]:
+    model, kind, training = settings.model, settings.data.kind, settings.training
+    used = _KEYS.get(model.name, {"norm", "width"})
+    for key in sorted(model.model_dump(exclude_none=True).keys() - {"name", *used}):
+        yield f"model.{key} does not apply to {model.name}; remove it"
+    if model.name == "custom":
+        if model.extractor is None:
+            yield "model.name is custom; set model.extractor to your module, or its entry point"
+        if model.freeze not in (None, "none", "all"):
+            yield f"model.freeze is {model.freeze}, but a custom model has no stages; use all"
+    elif (kind == "images") == (model.name == "mlp"):
+        yield f"model.name {model.name} does not fit {kind}; remove it"
+    elif model.name == "mlp" and model.norm != "layer":
+        yield f"model.norm {model.norm} is for images; use layer"
+    elif model.name in RESNETS:
+        yield from _resnet_conflicts(settings)
+    elif model.norm == "fixed":
+        yield "model.norm fixed keeps a ResNet's pretrained statistics; remove it"
+    if settings.private and model.norm in ("batch", "hbin"):
+        instead = "fixed" if model.name in RESNETS else "group-hbin"
+        yield f"model.norm {model.norm} has batch statistics, which DP cannot cover; use {instead}"
+    if training.cutout and (kind != "images" or training.strong_view):
+        yield "training.cutout is part of the built-in strong view of images; remove it"
+    if model.freeze == "all" and (training.cutout or training.strong_view):
+        yield (
+            "model.freeze is all, so features are computed once, from plain rows; freeze less, or "
+            f"remove training.{'cutout' if training.cutout else 'strong_view'}"
+        )
+
+
+def _resnet_conflicts(settings: Settings) -> Iterator[str]:
+    model = settings.model
+    if model.norm not in ("hbin", "batch", "fixed"):
+        yield f"model.norm {model.norm} would undo the pretraining; use hbin, batch or fixed"
+    if model.hbin_stages and model.norm != "hbin":
+        yield f"model.hbin_stages names stages, but model.norm is {model.norm}; remove the stages"
+    if both := sorted(set(model.hbin_stages or ()) & set(frozen_stages(model.freeze))):
+        yield f"model.hbin_stages names {', '.join(both)}, which model.freeze freezes; choose one"
+    if model.sha256 is None:
+        yield (
+            f"model.sha256 is missing, and {model.name} has no default; give the SHA-256 of "
+            f"model.weights, or of model.safetensors in the hub's {repository(model.name)}"
+        )
+    if settings.data.image_size < 32:
+        yield f"data.image_size is {settings.data.image_size}; give a ResNet 32 or, better, 224"
