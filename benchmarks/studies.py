@@ -1,6 +1,7 @@
 """The real data sets as studies, with the defaults that `init` drafts."""
 
 import os
+import tarfile
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from secure_fed.app.drafting.draft import draft_study
 DATA = Path(os.environ.get("SECURE_FED_DATA", Path(__file__).parents[2] / "shared" / "data"))
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 DIGITS = ("mnist", "mnistm", "svhn", "usps", "chars74k_fonts")
+OFFICE = ("amazon", "caltech", "dslr", "webcam")
 
 
 def heart_study(folder, target):
@@ -19,18 +21,29 @@ def heart_study(folder, target):
     return Study.load(folder / "study.toml")
 
 
+def digit_set(name, rows=None):
+    """A random `rows` of the training part, and the whole test part."""
+    with np.load(DATA / "digits" / f"{name}.npz") as whole:
+        arrays = dict(whole)
+    kept = np.random.default_rng(0).permutation(len(arrays["y_train"]))[:rows]
+    return arrays | {key: arrays[key][kept] for key in ("x_train", "y_train")}
+
+
 def digits_study(folder, target, rows=2000):
-    """A random `rows` of each training part, and the target's whole test part."""
     folder.mkdir(parents=True, exist_ok=True)
     for name in DIGITS:
-        with np.load(DATA / "digits" / f"{name}.npz") as whole:
-            arrays = dict(whole)
-        kept = np.random.default_rng(0).permutation(len(arrays["y_train"]))[:rows]
-        arrays |= {key: arrays[key][kept] for key in ("x_train", "y_train")}
-        np.savez(folder / f"{name}.npz", **arrays)
+        np.savez(folder / f"{name}.npz", **digit_set(name, rows))
     sites = [folder / f"{name}.npz" for name in DIGITS if name != target]
     draft_study(sites, folder / f"{target}.npz", None, folder / "study.toml")
     return Study.load(folder / "study.toml")
+
+
+def office_study(folder, target):
+    with tarfile.open(DATA / "office_caltech10.tar") as archive:
+        archive.extractall(folder, filter="data")
+    sites = [folder / name for name in OFFICE if name != target]
+    draft_study(sites, folder / target, None, folder / "study.toml")
+    return Study.load(folder / "study.toml", {"model.name": "resnet18", "rounds": 8})
 
 
 def made_up_study(folder, sites, *, images=False, columns=3):

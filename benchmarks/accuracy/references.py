@@ -1,0 +1,179 @@
+"""Methods in plaintext, where the server holds every site's model.
+
+They use the product's readers, networks, strong views and optimiser, and take their
+hyper-parameters from a study. Each returns the heads whose mean probability is its prediction,
+and leaves its extractor loaded.
+"""
+
+import torch
+
+from clients.dataset import load_site_data
+from coordinator.dataset import load_coordinator_data
+from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.learning.extractor import Extractor
+from secure_fed.learning.heads import confident_labels, logits
+from secure_fed.learning.losses import group_discrepancy, imbalance
+from secure_fed.learning.objective import Objective
+from secure_fed.learning.trainer import Phase, SgdTrainer, seeded
+from secure_fed.learning.weights import class_sums, memberships, similarity, unit_length
+
+
+def mean_of(states, weights):
+    return {
+        name: sum(float(w) * state[name] for w, state in zip(weights, states, strict=True))
+        for name in states[0]
+    }
+
+
+def mean_prediction(features, heads, weights=None):
+    each = torch.stack([logits(features, head).softmax(1) for head in heads])
+    if weights is None:
+        return each.mean(0)
+    return torch.tensordot((weights / weights.sum()).to(each), each, 1)
+
+
+class Reference:
+    def __init__(self, settings):
+        self.settings, self.extractor = settings, Extractor(settings)
+        self.sites = {
+            name: load_site_data(settings, name, site.path).train
+            for name, site in settings.sites.items()
+        }
+        assert settings.model.freeze != "all", "the references train on rows, not on features"
+        self.server = load_coordinator_data(settings)
+        self.rounds = range(1, settings.rounds + 1)
+
+    def accuracy(self, form):
+        heads, scored = getattr(self, form)(), self.server.scored
+        predicted = mean_prediction(self.extractor.features(scored.x), heads).argmax(1)
+        return float((predicted == scored.y).double().mean())
+
+    def _trainer(self, party):
+        return SgdTrainer(self.settings, party, self.settings.seed)
+
+    def _train(self, party, round_, rows, state, head, frozen=None):
+        """One party's epochs from `state` and `head`. Returns the new two."""
+        extractor, training = self.extractor, self.settings.training
+        extractor.load(state)
+        head = extractor.trainable(head)
+        objective = Objective(extractor, head, "mixed" if training.augment else "plain")
+        if frozen is not None:
+            peers = [(1.0, extractor.frozen(peer)) for peer in frozen]
+            objective = Objective(extractor, head, "both", peers)
+        phase = Phase("target" if party == "coordinator" else "train", round_, training.epochs)
+        self._trainer(party).fit(phase, objective, rows)
+        return extractor.state(), head.detach().cpu()
+
+    def _tune_head(self, site, round_, head):
+        rows, head = self.sites[site], self.extractor.trainable(head)
+        features = Rows(self.extractor.features(rows.x), rows.y)
+        phase = Phase("head", round_, self.settings.gala.head_epochs)
+        self._trainer(site).fit(phase, Objective(None, head), features)
+        return head.detach().cpu()
+
+    def _federate(self, parties):
+        state, head = self.extractor.state(), self.extractor.initial_head
+        shares = torch.tensor([len(rows) for rows in parties.values()], dtype=torch.float32)
+        shares /= shares.sum()
+        for round_ in self.rounds:
+            trained = [self._train(n, round_, rows, state, head) for n, rows in parties.items()]
+            state = mean_of([own for own, _ in trained], shares)
+            head = torch.tensordot(shares, torch.stack([own for _, own in trained]), 1)
+        self.extractor.load(state)
+        return [head]
+
+    def fedavg(self):
+        return self._federate(self.sites)
+
+    def pooled(self):
+        return self._federate({"pool": Rows.join(self.sites.values())})
+
+    def ceiling(self):
+        """Trained on the target's own labels, for as many steps as the pooled sources get."""
+        own = load_site_data(self.settings, next(iter(self.sites)), self.settings.target.path).train
+        return self._federate({"target": Rows.join([own] * len(self.sites))})
+
+    def copa(self):
+        extractor, target = self.extractor, self.server.target
+        state, heads = extractor.state(), dict.fromkeys(self.sites, extractor.initial_head)
+        for round_ in self.rounds:
+            trained = {
+                site: self._train(
+                    *(site, round_, rows, state, heads[site]),
+                    [head for name, head in heads.items() if name != site],
+                )
+                for site, rows in self.sites.items()
+            }
+            heads |= {site: head for site, (_, head) in trained.items()}
+            states, predictions = [own for own, _ in trained.values()], []
+            for own in states:
+                extractor.load(own)
+                predictions.append(mean_prediction(extractor.features(target), heads.values()))
+            predictions = torch.stack(predictions)
+            labels = confident_labels(predictions.mean(0), self.settings.copa.confidence)
+            agreed = (predictions.argmax(2) == labels).sum(1)
+            state = mean_of(states, (agreed / agreed.sum().clamp(min=1)).softmax(0))
+            if (labels != UNLABELLED).sum() > 1:
+                peers = [heads[site] for site in self.sites]
+                start = heads.get("coordinator", torch.stack(peers).mean(0))
+                confident = Rows(target, labels).labelled()
+                state, heads["coordinator"] = self._train(
+                    "coordinator", round_, confident, state, start, peers
+                )
+        extractor.load(state)
+        return list(heads.values())
+
+    def gala(self):
+        """Unclipped softmax weights, freely drawn groups, and means of probabilities."""
+        return self._discrepancy_rounds(lambda order: sorted(order), self._likeness)
+
+    def fact(self):
+        return self._discrepancy_rounds(lambda order: order[:2], lambda site, head: 0.0)
+
+    def _likeness(self, site, head):
+        def centroids(x, y=None):
+            features = self.extractor.features(x)
+            p = logits(features, head).softmax(1)
+            if y is not None and self.settings.gala.centroids == "labelled":
+                p = memberships(p, y)
+            return unit_length(class_sums(features, p))
+
+        if site == min(self.sites):
+            self._target_centroids = centroids(self.server.target)
+        own = centroids(self.sites[site].x, self.sites[site].y)
+        return self.settings.gala.temperature * float(similarity(own, self._target_centroids).sum())
+
+    def _discrepancy_rounds(self, choose, score):
+        extractor, names, head = self.extractor, list(self.sites), self.extractor.initial_head
+        for round_ in self.rounds:
+            generator = seeded(self.settings.seed, "groups", round_)
+            sites = choose([names[n] for n in torch.randperm(len(names), generator=generator)])
+            weights = torch.tensor([score(site, head) for site in sites]).softmax(0)
+            state = extractor.state()
+            trained = [self._train(site, round_, self.sites[site], state, head) for site in sites]
+            extractor.load(mean_of([own for own, _ in trained], weights))
+            tuned = zip(sites, trained, strict=True)
+            heads = torch.stack([self._tune_head(site, round_, own) for site, (_, own) in tuned])
+            head = torch.tensordot(weights, heads, 1)
+            if round_ > self.settings.gala.warmup * self.settings.rounds:
+                halves = torch.randperm(len(sites), generator=generator).tensor_split(2)
+                self._agree(
+                    round_, head, [(extractor.frozen(heads[h]), weights[h]) for h in halves]
+                )
+        return [head]
+
+    def _agree(self, round_, head, groups):
+        extractor, gala, target = self.extractor, self.settings.gala, self.server.target
+        mix = extractor.frozen(extractor.probabilities(target, head).mean(0))
+
+        def loss(x, _, generator):
+            with torch.set_grad_enabled(gala.igd == "paper"):
+                plain = extractor(x)
+            other = plain if gala.igd == "paper" else extractor(extractor.strong_view(x, generator))
+            p, q = mean_prediction(plain, *groups[0]), mean_prediction(other, *groups[1])
+            apart, uneven = group_discrepancy(p, q), imbalance(q, mix)
+            return gala.igd_weight * apart + gala.balance_weight * uneven
+
+        rows = Rows(target, torch.full((len(target),), UNLABELLED))
+        phase = Phase("target", round_, gala.target_epochs)
+        self._trainer("coordinator").descend(phase, extractor.parameters(), loss, rows)
