@@ -19,7 +19,7 @@ KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(10**9), "MALLOC_TRIM_THRESHOL
 def cells_of(table, targets, scratch, arguments):
     """cells[row][seed][target]"""
     studies = {target: DATA_SETS[table.data](scratch / target, target) for target in targets}
-    given = {"precision": "mixed"} | parse_overrides(arguments.set)
+    given = parse_overrides(arguments.set)
     return {
         name: [
             [
