@@ -6,13 +6,14 @@ and leaves its extractor loaded.
 """
 
 import torch
+import torch.nn.functional as F
 
 from clients.dataset import load_site_data
 from coordinator.dataset import load_coordinator_data
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.heads import confident_labels, logits
-from secure_fed.learning.losses import group_discrepancy, imbalance
+from secure_fed.learning.losses import group_discrepancy, imbalance, wanted_mix
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import Phase, SgdTrainer, seeded
 from secure_fed.learning.weights import class_sums, memberships, similarity, unit_length
@@ -164,13 +165,14 @@ class Reference:
 
     def _agree(self, round_, head, groups):
         extractor, gala, target = self.extractor, self.settings.gala, self.server.target
-        mix = extractor.frozen(extractor.probabilities(target, head).mean(0))
+        mix = extractor.frozen(wanted_mix(extractor.probabilities(target, head), gala.balance))
 
         def loss(x, _, generator):
             with torch.set_grad_enabled(gala.igd == "paper"):
                 plain = extractor(x)
             other = plain if gala.igd == "paper" else extractor(extractor.strong_view(x, generator))
             p, q = mean_prediction(plain, *groups[0]), mean_prediction(other, *groups[1])
+            p = F.normalize(p**gala.sharpen, p=1)
             apart, uneven = group_discrepancy(p, q), imbalance(q, mix)
             return gala.igd_weight * apart + gala.balance_weight * uneven
 

@@ -35,7 +35,9 @@ class Table:
 
 
 STRONG = {"training.augment": True}
-IGD_OFF = {"gala.igd_weight": 0.0, "gala.balance_weight": 0.0}
+NO_BALANCE = {"gala.balance_weight": 0.0}
+UNSHARPENED = {"gala.sharpen": 1.0}
+IGD_OFF = NO_BALANCE | {"gala.igd_weight": 0.0}
 PAPER_LOSS = {"gala.igd": "paper"}
 AS_PUBLISHED = PAPER_LOSS | {"gala.igd_weight": 1.0, "gala.warmup": 0.0}
 PREDICTED = {"gala.centroids": "predicted"}
@@ -80,9 +82,11 @@ TABLES = {
             "No MDMGB+": Row("gala", EQUAL_WEIGHTS),
             "No IGD": Row("gala", IGD_OFF),
             "The paper's IGD alone": Row("gala", PAPER_LOSS),
-            "IGD across views alone": Row("gala", {"gala.balance_weight": 0.0}),
+            "IGD across views alone": Row("gala", NO_BALANCE | UNSHARPENED),
+            "Sharpening alone": Row("gala", PAPER_LOSS | {"gala.sharpen": 2.0}),
             "The balance term alone": Row("gala", {"gala.igd_weight": 0.0}),
-            "Balance toward even classes": Row("gala", {"gala.balance": "even"}),
+            "No sharpening": Row("gala", UNSHARPENED),
+            "No balance term": Row("gala", NO_BALANCE),
         },
     ),
     "many-sources": Table(

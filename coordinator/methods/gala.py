@@ -6,7 +6,7 @@ from torch import Generator, Tensor
 from coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.heads import logits
-from secure_fed.learning.losses import group_discrepancy, imbalance
+from secure_fed.learning.losses import group_discrepancy, imbalance, wanted_mix
 from secure_fed.learning.trainer import Phase
 from secure_fed.learning.weights import class_sums, similarity, unit_length
 from secure_fed.schedule import GROUP_HEADS
@@ -57,9 +57,7 @@ class Gala(Method):
             return  # the target could change nothing
         before = self.on_target(self.model)
         first, second = (extractor.frozen(self.carry[name]) for name in GROUP_HEADS)
-        mix = extractor.frozen(before.mean(0))
-        if gala.balance == "even":
-            mix = torch.full_like(mix, 1 / len(mix))
+        mix = extractor.frozen(wanted_mix(before, gala.balance))
 
         def loss(x: Tensor, _: Tensor, generator: Generator) -> Tensor:
             if gala.igd == "paper":
@@ -68,7 +66,8 @@ class Gala(Method):
                 with torch.no_grad():
                     plain = extractor(x)
                 other = extractor(extractor.strong_view(x, generator))
-            p, q = logits(plain, first).softmax(1), logits(other, second).softmax(1)
+            p = (gala.sharpen * logits(plain, first)).softmax(1)
+            q = logits(other, second).softmax(1)
             apart, uneven = group_discrepancy(p, q), imbalance(q, mix)
             return gala.igd_weight * apart + gala.balance_weight * uneven
 

@@ -1,5 +1,6 @@
 """The methods' losses."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from secure_fed.learning.heads import logits
+
+_NEARLY_EVEN = 0.9  # of the greatest entropy; with two classes, 32% against 68%
 
 
 def collaborative_loss(
@@ -22,6 +25,15 @@ def collaborative_loss(
 def group_discrepancy(first: Tensor, second: Tensor) -> Tensor:
     """GALA's IGD: the mean L1 distance between two groups' probabilities."""
     return (first - second).abs().sum(1).mean()
+
+
+def wanted_mix(probabilities: Tensor, balance: str) -> Tensor:
+    """The classes' shares that the balance term pulls toward, given the present predictions."""
+    mix = probabilities.mean(0)
+    nearly_even = torch.special.entr(mix).sum() >= _NEARLY_EVEN * math.log(len(mix))
+    if balance == "even" or (balance == "auto" and nearly_even):
+        return torch.full_like(mix, 1 / len(mix))
+    return mix
 
 
 def imbalance(probabilities: Tensor, mix: Tensor) -> Tensor:

@@ -61,6 +61,8 @@ def defaults_for(document: Document) -> Document:
         "gala": {
             "centroids": "predicted" if table or private else "labelled",
             "igd_weight": 0.0 if too_weak else 0.1 if table or paper_igd else 1.0,
+            "sharpen": 1.0 if table or paper_igd else 2.0,
+            "balance": "kept" if table else "auto",
             "balance_weight": 0.0 if too_weak or table or paper_igd else 1.0,
         },
     }

@@ -167,7 +167,8 @@ class Gala(Section):
     warmup: Fraction = 0.3
     igd: Literal["views", "paper"] = "views"
     igd_weight: Weight
-    balance: Literal["kept", "even"] = "kept"
+    sharpen: Annotated[float, Field(ge=1, le=100)]
+    balance: Literal["auto", "kept", "even"]
     balance_weight: Weight
 
 

@@ -1,13 +1,17 @@
+import csv
+import tarfile
+
 import numpy as np
 import pytest
 
 from benchmarks.studies import DATA, HOSPITALS, digits_study, heart_study
 from tests import examples
+from tests.app.test_examples import shell
 from tests.simulation.recording import metrics_of
 
 
 def needs(name):
-    return pytest.mark.skipif(not (DATA / name).is_dir(), reason=f"no {name} data in {DATA}")
+    return pytest.mark.skipif(not (DATA / name).exists(), reason=f"no {name} in {DATA}")
 
 
 @needs("heart")
@@ -29,3 +33,18 @@ def test_adaptation_beats_fedavg_on_mnistm(tmp_path):
     assert accuracy["fedavg"] >= 0.55
     assert accuracy["gala"] >= accuracy["fedavg"] + 0.03
     assert accuracy["copa"] >= accuracy["fedavg"] + 0.08
+
+
+@needs("office_caltech10.tar")
+@pytest.mark.slow
+@pytest.mark.parametrize(("epsilon", "least"), [("inf", 0.86), ("3", 0.7)])
+def test_office_caltech_from_folders_to_predictions(tmp_path, epsilon, least):
+    with tarfile.open(DATA / "office_caltech10.tar") as archive:
+        archive.extractall(tmp_path, filter="data")
+    folders = [tmp_path / name for name in ("amazon", "dslr", "webcam", "caltech")]
+    shell("photographs.sh", *folders, tmp_path / "out", "--set", f"privacy.epsilon={epsilon}")
+    with (tmp_path / "out/predictions.csv").open() as file:
+        right = [row["id"].startswith(row["prediction"] + "/") for row in csv.DictReader(file)]
+    assert len(right) == 1123
+    assert np.mean(right) == pytest.approx(metrics_of(tmp_path / "out/run")["accuracy"], abs=0.002)
+    assert np.mean(right) >= least

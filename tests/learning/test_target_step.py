@@ -8,6 +8,7 @@ from coordinator.methods.base import Method
 from secure_fed import Study, load_model, simulate
 from secure_fed.app.drafting.draft import draft_study
 from secure_fed.learning.collapse import sign_of_collapse
+from secure_fed.learning.losses import wanted_mix
 from secure_fed.learning.weights import class_sums, memberships, similarity, unit_length
 from tests import examples
 from tests.simulation.recording import metrics_of
@@ -34,15 +35,35 @@ def test_the_balance_term_spares_a_rare_outcome_unless_it_pulls_toward_even(rare
     arms = {
         "off": {},
         "kept": {"gala.balance_weight": 1},
+        "auto": {"gala.balance_weight": 1, "gala.balance": "auto"},
         "even": {"gala.balance_weight": 1, "gala.balance": "even"},
     }
     for name, keys in arms.items():
         examples.run(rare_study, tmp_path / name, keys | {"method": "gala"})
-    off, kept, even = (metrics_of(tmp_path / name) for name in arms)
+    off, kept, auto, even = (metrics_of(tmp_path / name) for name in arms)
     assert kept["auc"] > off["auc"] - 0.01
     assert kept["accuracy"] > off["accuracy"] - 0.01
     assert share_called_ill(tmp_path / "kept") == pytest.approx(0.05, abs=0.025)
+    assert auto["confusion"] == kept["confusion"]
     assert even["calibration_error"] > 2 * kept["calibration_error"]
+
+
+def test_only_nearly_even_predictions_are_pulled_toward_even():
+    nearly, rare = torch.tensor([[0.4, 0.6]]), torch.tensor([[0.25, 0.75]])
+    assert wanted_mix(nearly, "auto").tolist() == wanted_mix(rare, "even").tolist() == [0.5, 0.5]
+    assert torch.equal(wanted_mix(rare, "auto"), rare[0])
+    assert torch.equal(wanted_mix(nearly, "kept"), nearly[0])
+
+
+def test_sharpening_makes_the_model_surer_on_the_target(table_study, tmp_path):
+    def confidence(sharpen):
+        keys = {"method": "gala", "gala.igd_weight": 1, "gala.sharpen": sharpen}
+        keys |= {"rounds": 4, "training.target_batch_size": 8}
+        examples.run(table_study, tmp_path / str(sharpen), keys)
+        model = load_model(tmp_path / str(sharpen))
+        return model(model.read(tmp_path / "target.csv")).softmax(1).amax(1).mean().item()
+
+    assert confidence(4) > confidence(1) + 0.01
 
 
 def test_copa_still_finds_a_rare_outcome(rare_study, tmp_path):
