@@ -147,7 +147,9 @@ class _Encoder:
         known = {fold(label): code for code, label in enumerate(classes)}
         codes = {text: known.get(fold(text), UNLABELLED) for text in dict.fromkeys(texts)}
         for text, code in codes.items():
-            if code == UNLABELLED and (required or not cells.is_missing(text)):
+            if code == UNLABELLED and required and cells.is_missing(text):
+                raise self._error(chunk, name, text, "is no label; fill in or remove each such row")
+            if code == UNLABELLED and not cells.is_missing(text):
                 raise self._error(
                     chunk,
                     name,

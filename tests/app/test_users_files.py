@@ -176,6 +176,23 @@ def test_an_export_with_identifiers_dates_a_leak_and_another_encoding(command, t
     assert (status, "no column 'seen'" in err, (tmp_path / "q.csv").exists()) == (2, True, False)
 
 
+def test_init_keeps_a_few_comments_out_of_the_study_and_counts_missing_labels(command, tmp_path):
+    for seed, name in enumerate("abc"):
+        header, *rows = examples.table_rows(seed)
+        table = [["comment", *header], *(["", *row] for row in rows)]
+        table[1][0], table[2][0] = "Late.", f"Seen at home, in flat {seed}."
+        if name == "b":
+            table[3][-1], table[7][-1] = "NA", ""
+        examples.write_csv(tmp_path / f"{name}.csv", table)
+    sites = ["--site", "a.csv", "--site", "b.csv", "--site", "c.csv"]
+    said = command("init", *sites, "--label", "outcome")[1]
+    assert "'comment' is left out" in said
+    assert "'b.csv' has no label in 2 of its rows" in said
+    assert "at home" not in (tmp_path / "study.toml").read_text()
+    status, _, err = command("simulate", "study.toml", "--out", "run")
+    assert (status, "line 4, column 'outcome': 'NA' is no label" in err) == (2, True)
+
+
 IMAGES = Data(kind="images", classes=["cat", "dog"], image_size=16)
 GREY = np.random.default_rng(0).integers(0, 256, (12, 20), np.uint8)
 

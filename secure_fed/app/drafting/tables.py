@@ -21,6 +21,7 @@ from secure_fed.study.spelling import fold
 _NAMED_AS_ID = re.compile(r"(^|[ _-])(id|mrn)$", re.IGNORECASE)
 _MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts
 _MOST_CATEGORIES = 100
+_SENTENCE_WORDS = 4
 _MOST_PAIRS = 100_000  # of a value and a label: enough to judge a column by
 _IDENTIFIER_ROWS = 20  # below this, a column of all-different values may be chance
 
@@ -52,6 +53,11 @@ def survey_tables(
     labels = [text for file in site_files for text in counts[file][fold(label)]]
     classes = classes_of((t for t in labels if not cells.is_missing(t)), f"the column {label!r}")
     survey = Survey(rows[: len(sites)], classes, label=names[fold(label)], encoding=encoding)
+    for file in site_files:
+        if gaps := sum(n for t, n in counts[file][fold(label)].items() if cells.is_missing(t)):
+            survey.remarks.append(
+                f"{file.path.name!r} has no label in {gaps} of its rows; fill in or remove them"
+            )
     if target_file:
         given = counts[target_file].get(fold(label), ())
         survey.target_rows = rows[-1]
@@ -127,12 +133,19 @@ def _describe(survey: Survey, name: str, by_file: list[Counter[str]]) -> None:
             del numbers[0]
             survey.remarks.append(f"in {name!r}, 0 is far below all else, so it is read as missing")
         survey.columns[name] = Column(range=_round_range(numbers), missing=missing)
-    elif len(values) <= _MOST_CATEGORIES:
+    elif len(values) <= _MOST_CATEGORIES and not _are_comments(present, everywhere.total()):
         survey.columns[name] = Column(categories=values)
     else:
         survey.remarks.append(
             f"{name!r} is left out: {len(values)} different texts, as in free text"
         )
+
+
+def _are_comments(present: Counter[str], rows: int) -> bool:
+    """Mostly empty, with a sentence that only one row has. As a category, it would be published."""
+    return present.total() < rows / 2 and any(
+        count == 1 and len(text.split()) >= _SENTENCE_WORDS for text, count in present.items()
+    )
 
 
 def _days(present: Counter[str]) -> list[int]:
