@@ -10,6 +10,7 @@ import torch
 from PIL import Image
 
 from benchmarks.parties import FORKS
+from benchmarks.speed.meter import peak_megabytes
 from secure_fed import Study, simulate
 from secure_fed.app.drafting.draft import draft_study
 
@@ -42,8 +43,7 @@ def measure(folder, sites):
     draft_study(sites, None, None, folder / "study.toml")
     study = Study.load(folder / "study.toml", {"method": "fedavg", "rounds": 1})
     simulate(study, folder / "run", progress=False)
-    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
-    return time.process_time() - started, peak
+    return time.process_time() - started, peak_megabytes()
 
 
 def main():

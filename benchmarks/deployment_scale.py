@@ -2,9 +2,11 @@
 
 import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.parties import Deployment
+from benchmarks.speed.meter import peak_megabytes
 from benchmarks.studies import made_up_study
 from protocols.messages import COORDINATOR
 
@@ -18,11 +20,8 @@ def measure(sites, keys, images):
 
         def tick():
             nonlocal peak
-            try:  # the kernel's own high-water mark, which misses no spike
-                status = Path(f"/proc/{deployment.processes[COORDINATOR].pid}/status").read_text()
-                peak = int(status.split("VmHWM:")[1].split()[0]) / 1000
-            except (OSError, IndexError):
-                pass  # it has ended
+            with suppress(OSError, IndexError):  # it has ended
+                peak = peak_megabytes(deployment.processes[COORDINATOR].pid)
 
         started = time.monotonic()
         statuses = deployment.run(1200, tick)

@@ -14,6 +14,7 @@ from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from opacus.utils.fast_gradient_clipping_utils import DPLossFastGradientClipping
 from torch import nn
 
+from benchmarks.speed.meter import peak_megabytes
 from secure_fed import Study
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.augment import image_view
@@ -90,7 +91,7 @@ def main():
     warnings.simplefilter("ignore")
     large = setting(2 * BATCH, width=29_000)
     seconds = ours(*large, large[1].initial_head)
-    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1e6
+    peak = peak_megabytes() / 1000
     count = sum(parameter.numel() for parameter in large[1].parameters()) / 1e6
     print(
         f"{count:.0f}M parameters, two views: {peak:.2f} GB at the peak, "

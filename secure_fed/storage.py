@@ -33,6 +33,13 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
         scratch.unlink(missing_ok=True)
 
 
+def refuse_to_replace(out: Path, *, force: bool) -> None:
+    if out.exists() and not force:
+        raise InputError(
+            f"{out} already exists; choose another --out, or add --force to replace it"
+        )
+
+
 def is_unused(folder: Path) -> bool:
     """Absent, or with no file in it but the scratch that a killed process left."""
     if not folder.is_dir():

@@ -16,9 +16,9 @@ def vectors(sites, values):
     return made
 
 
-def _peak_megabytes():
+def peak_megabytes(process="self"):
     # Not getrusage, whose peak is inherited from the parent process.
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
+    return int(Path(f"/proc/{process}/status").read_text().split("VmHWM:")[1].split()[0]) / 1000
 
 
 class Meter:
@@ -27,7 +27,7 @@ class Meter:
     def __init__(self):
         Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from here
         self.stages, self.bytes_up, self.bytes_down, self.upload = defaultdict(float), 0, 0, 0
-        self._memory, self._started = _peak_megabytes(), time.process_time()
+        self._memory, self._started = peak_megabytes(), time.process_time()
         self._wall = time.perf_counter()
 
     @contextmanager
@@ -46,5 +46,5 @@ class Meter:
             "wall": time.perf_counter() - self._wall,
             "upload": self.upload / values,
             "wire": (self.bytes_up + self.bytes_down) / 1e6,
-            "memory": _peak_megabytes() - self._memory,
+            "memory": peak_megabytes() - self._memory,
         }

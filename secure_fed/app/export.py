@@ -6,19 +6,15 @@ from pathlib import Path
 import torch
 
 from secure_fed.data.read import input_shape
-from secure_fed.errors import InputError
 from secure_fed.learning.model import load_model
-from secure_fed.storage import replacing
+from secure_fed.storage import refuse_to_replace, replacing
 
 FORMAT = 1
 NOTES = "secure-fed.json"
 
 
 def export_model(run: Path, out: Path, *, force: bool) -> None:
-    if out.exists() and not force:
-        raise InputError(
-            f"{out} already exists; choose another --out, or add --force to replace it"
-        )
+    refuse_to_replace(out, force=force)
     model = load_model(run)
     data = model._data
     shape = input_shape(data)

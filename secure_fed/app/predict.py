@@ -8,9 +8,8 @@ import torch
 from secure_fed.data import cells
 from secure_fed.data.read import stream
 from secure_fed.data.rows import pieces_of
-from secure_fed.errors import InputError
 from secure_fed.learning.model import load_model
-from secure_fed.storage import replacing
+from secure_fed.storage import refuse_to_replace, replacing
 
 _ROWS_AT_A_TIME = 256
 
@@ -26,10 +25,7 @@ def write_predictions(
     run: Path, data: Path, out: Path, *, force: bool, encoding: str = "utf-8"
 ) -> int:
     """Returns the number of rows. `id` is the input's own or, failing that, the row's place."""
-    if out.exists() and not force:
-        raise InputError(
-            f"{out} already exists; choose another --out, or add --force to replace it"
-        )
+    refuse_to_replace(out, force=force)
     model, count = load_model(run), 0
     expected = model._data.model_copy(update={"encoding": encoding})
     labels = [as_text(label) for label in model.classes]

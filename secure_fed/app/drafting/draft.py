@@ -17,7 +17,7 @@ from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import survey_tables
 from secure_fed.data.read import kind_of
 from secure_fed.errors import Problems
-from secure_fed.storage import write_bytes
+from secure_fed.storage import refuse_to_replace, write_bytes
 from secure_fed.study.defaults import defaults_for
 from secure_fed.study.study import Study
 
@@ -46,8 +46,8 @@ def draft_study(
 
 def _check_arguments(sites: Sequence[Path], target: Path | None, out: Path, *, force: bool) -> str:
     problems, kinds = Problems(), {}
-    if out.exists() and not force:
-        problems.add(f"{out} already exists; choose another --out, or add --force to replace it")
+    with problems.gather():
+        refuse_to_replace(out, force=force)
     if len(sites) < MIN_SITES:
         problems.add(
             f"--site is given {len(sites)} times, and a sum of fewer than three sites would "
