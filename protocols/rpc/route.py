@@ -29,9 +29,7 @@ class Address:
 
 
 class RouteError(Exception):
-    """`stage` is one of `STAGES`: the first that failed."""
-
-    STAGES = ("name look-up", "port", "proxy", "TLS")
+    """`stage` is the first that failed: "name look-up", "port", "proxy" or "TLS"."""
 
     def __init__(self, stage: str, cause: str, *, lasting: bool = False) -> None:
         super().__init__(cause)
