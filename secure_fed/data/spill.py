@@ -10,7 +10,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-IN_MEMORY = 32 * 2**20  # bytes, for one tensor
+IN_MEMORY = 8 * 2**20  # bytes, for one tensor
 
 _MAPS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 _LOCK = threading.Lock()

@@ -22,7 +22,9 @@ from secure_fed.study.settings import Settings
 Tensors = dict[str, Tensor]
 
 PREFIX = "extractor."
-_ROWS_AT_A_TIME = 256
+_FEWEST_ROWS, _MOST_ROWS = 32, 256  # in one pass without gradients
+_VALUES_AT_A_TIME = 3 * 2**18  # activations are many times larger
+_MOST_KEPT_BYTES = 32 * 2**20  # of features, for reuse
 _SHARE_OF_FREE_GPU_MEMORY = 0.25  # for one party's rows
 
 
@@ -71,7 +73,8 @@ class Extractor:
         return result.float()
 
     def _in_pieces(self, x: Tensor, run: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
-        for piece in pieces_of(x, _ROWS_AT_A_TIME):
+        size = min(_MOST_ROWS, max(_FEWEST_ROWS, _VALUES_AT_A_TIME // max(1, x[:1].numel())))
+        for piece in pieces_of(x, size):
             yield run(as_input(piece.to(self.device))).cpu()
 
     def parameters(self) -> Iterator[Tensor]:
@@ -108,7 +111,7 @@ class Extractor:
             found = torch.cat(list(self._in_pieces(x, self)))
         finally:
             self.module.train()
-        if found.nbytes <= spill.IN_MEMORY:
+        if found.nbytes <= _MOST_KEPT_BYTES:
             self._recent.append((x, state.digest(), found))
         return found
 
