@@ -1,13 +1,15 @@
-"""A round's time: against the number of sources, against a bare loop, and side by side."""
+"""A round's time: against the number of sources and a bare loop, and where it goes."""
 
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
+from benchmarks.accuracy.references import Reference
 from benchmarks.accuracy.shifted_digits import shifted_study
 from benchmarks.studies import digits_study
 from clients.dataset import load_site_data
@@ -52,6 +54,23 @@ def bare_seconds(sites):
     return min(times)
 
 
+def profile(study):
+    """Shares of the operators' time in a round of COPA.
+
+    It runs the plaintext form, since the profiler does not follow the threads of simulated sites.
+    """
+    reference, spent = (
+        Reference(study.replace({"method": "copa", "rounds": 1})._settings),
+        Counter(),
+    )
+    with torch.profiler.profile() as profiler:
+        reference.copa()
+    for event in profiler.key_averages():
+        kinds = (kind for kind in ("convolution", "max_pool", "mm") if kind in event.key)
+        spent[next(kinds, "other")] += event.self_cpu_time_total
+    return {kind: f"{own / spent.total():.0%}" for kind, own in spent.most_common()}
+
+
 def show(what, seconds, baseline):
     print(
         f"| {what} | {seconds:.2f} s | {baseline:.2f} s | {seconds / baseline:.2f}× |", flush=True
@@ -77,9 +96,16 @@ def main():
         settings = fedavg._settings
         sites = [load_site_data(settings, n, site.path).train for n, site in settings.sites.items()]
         show("`fedavg`, against a bare loop", round_seconds(fedavg), bare_seconds(sites))
+        copa = study.replace(QUIET | {"method": "copa"})
+        alone = round_seconds(copa)
+        mixed = round_seconds(copa.replace({"precision": "mixed"}))
+        show("`copa` in mixed precision, against full", mixed, alone)
+        shares = profile(study)
         torch.set_num_threads(cores)
+        show(f"`copa` side by side on {cores} cores, against one", round_seconds(copa), alone)
         times = round_seconds(fedavg), bare_seconds(sites)
         show(f"`fedavg` side by side, against a bare loop, on {cores} cores", *times)
+    print(shares)
 
 
 if __name__ == "__main__":
