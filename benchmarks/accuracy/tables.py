@@ -83,7 +83,7 @@ TABLES = {
             "No IGD": Row("gala", IGD_OFF),
             "The paper's IGD alone": Row("gala", PAPER_LOSS),
             "IGD across views alone": Row("gala", NO_BALANCE | UNSHARPENED),
-            "Sharpening alone": Row("gala", PAPER_LOSS | {"gala.sharpen": 2.0}),
+            "The paper's IGD, sharpened": Row("gala", PAPER_LOSS | {"gala.sharpen": 2.0}),
             "The balance term alone": Row("gala", {"gala.igd_weight": 0.0}),
             "No sharpening": Row("gala", UNSHARPENED),
             "No balance term": Row("gala", NO_BALANCE),
