@@ -37,10 +37,15 @@ def write_images(folder, classes, count):
         Image.fromarray(image).save(folder / classes[label] / f"{number}.jpg")
 
 
-def test_hospitals(table_study, tmp_path):
-    tables = (tmp_path / f"{name}.csv" for name in ("a", "b", "c", "target"))
+def test_hospitals(tmp_path):
+    # DP's noise cannot be seeded, so the sites have enough rows for it not to decide the AUC.
+    sizes = {"a": 600, "b": 600, "c": 600, "target": 80}
+    tables = [
+        examples.write_csv(tmp_path / f"{name}.csv", examples.table_rows(seed, rows))
+        for seed, (name, rows) in enumerate(sizes.items())
+    ]
     shell("hospitals.sh", *tables, "outcome", tmp_path / "out")
-    assert metrics_of(tmp_path / "out/run")["auc"] > 0.8
+    assert metrics_of(tmp_path / "out/run")["auc"] > 0.9
     assert len((tmp_path / "out/predictions.csv").read_text().splitlines()) == 81
 
 
