@@ -1,5 +1,6 @@
 """A party's data."""
 
+import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -52,6 +53,13 @@ class Rows:
 
     def labelled(self) -> "Rows":
         return self.take(self.y != UNLABELLED)
+
+    def digest(self) -> str:
+        """SHA-256 of the rows as they were read, so a file that is only saved anew keeps it."""
+        found = hashlib.sha256(repr((tuple(self.x.shape), self.y.tolist())).encode())
+        for piece in pieces_of(self.x, max(1, len(self))):
+            found.update(piece.contiguous().numpy().tobytes())
+        return found.hexdigest()
 
 
 def rows_at_a_time(x: Tensor) -> int:
