@@ -25,6 +25,7 @@ class Policy(Section):
     min_threshold: Annotated[int, Field(ge=3)] = 3
     max_weight_ratio: Annotated[float, Field(ge=1)] = 4.0
     max_epsilon: Annotated[float, Field(gt=0)] | None = None
+    max_refusals: Annotated[int, Field(ge=0)] = 3
     plugins: list[str] = Field(default=[])
 
     def check_plugins(self, settings: Settings) -> None:
