@@ -11,7 +11,7 @@ import typer
 from protocols.chain import BrokenChainError
 from secure_fed.app import logs
 from secure_fed.app.deployment import commands as deployment
-from secure_fed.app.options import Encoding, Force, Overrides, StudyFile
+from secure_fed.app.options import Encoding, Force, Overrides, Plugins, StudyFile
 from secure_fed.app.review import commands as review
 from secure_fed.errors import InputError, SecureFedError
 
@@ -160,12 +160,13 @@ def predict(
     data: Annotated[Path, typer.Argument(metavar="DATA", help="A table, .npz file or folder.")],
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Where the predictions go.")],
     encoding: Encoding = "utf-8",
+    plugins: Plugins = None,
     force: Force = False,
 ) -> None:
     """Write a model's prediction and class probabilities for each row."""
     from secure_fed.app.predict import write_predictions
 
-    count = write_predictions(run, data, out, force=force, encoding=encoding)
+    count = write_predictions(run, data, out, force=force, encoding=encoding, plugins=plugins or ())
     print(f"Wrote {count:,} predictions to {out}.")
 
 
@@ -173,12 +174,13 @@ def predict(
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its model file.")],
     out: Annotated[Path, typer.Option(metavar="FILE.pt2", help="Where the program goes.")],
+    plugins: Plugins = None,
     force: Force = False,
 ) -> None:
     """Save a model so that it runs with torch alone."""
     from secure_fed.app.export import export_model
 
-    export_model(run, out, force=force)
+    export_model(run, out, force=force, plugins=plugins or ())
     print(f"Wrote {out}. Load it with torch.export.load.")
 
 

@@ -1,6 +1,7 @@
 """`secure-fed export`: the model as a `torch.export` program, which needs only torch to run."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -13,9 +14,9 @@ FORMAT = 1
 NOTES = "secure-fed.json"
 
 
-def export_model(run: Path, out: Path, *, force: bool) -> None:
+def export_model(run: Path, out: Path, *, force: bool, plugins: Collection[str] = ()) -> None:
     refuse_to_replace(out, force=force)
-    model = load_model(run)
+    model = load_model(run, plugins=plugins)
     data = model._data
     shape = input_shape(data)
     batch = {"x": {0: torch.export.Dim("rows")}}

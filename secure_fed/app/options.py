@@ -11,4 +11,8 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the study. Repeatable."),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option("--plugin", metavar="NAME", help="Allow this installed entry point. Repeatable."),
+]
 Encoding = Annotated[str, typer.Option(metavar="NAME", help="Of text files, such as cp1252.")]

@@ -1,6 +1,7 @@
 """`secure-fed predict`: a model's predictions for a data file, as CSV."""
 
 import csv
+from collections.abc import Collection
 from pathlib import Path
 
 import torch
@@ -22,12 +23,18 @@ def as_text(cell: str) -> str:
 
 @torch.no_grad()
 def write_predictions(
-    run: Path, data: Path, out: Path, *, force: bool, encoding: str = "utf-8"
+    run: Path,
+    data: Path,
+    out: Path,
+    *,
+    force: bool,
+    encoding: str = "utf-8",
+    plugins: Collection[str] = (),
 ) -> int:
     """Returns the number of rows. `id` is the input's own or, failing that, the row's place."""
     refuse_to_replace(out, force=force)
-    model, count = load_model(run), 0
-    expected = model._data.model_copy(update={"encoding": encoding})
+    model, count = load_model(run, plugins=plugins), 0
+    expected = model._data_for_files().model_copy(update={"encoding": encoding})
     labels = [as_text(label) for label in model.classes]
     with (
         replacing(out) as scratch,

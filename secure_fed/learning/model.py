@@ -1,7 +1,7 @@
 """The model that a run leaves: the extractor, the ensemble as one head, and how to read inputs."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +17,8 @@ from secure_fed.learning.extractor import PREFIX
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.networks import build_network
 from secure_fed.learning.tensor_files import pack, read_tensors
-from secure_fed.study import plugins
 from secure_fed.study import settings as keys
+from secure_fed.study.plugins import admit, name_of
 
 FORMAT = 1
 MODEL_FILE = "model.safetensors"
@@ -27,9 +27,18 @@ MODEL_FILE = "model.safetensors"
 class Model(nn.Module):
     """Maps a batch from `read` to one logit for each of `classes`. Get one from `load_model`."""
 
-    def __init__(self, data: keys.Data, model: keys.Model) -> None:
+    def __init__(
+        self,
+        data: keys.Data,
+        model: keys.Model,
+        source: str = MODEL_FILE,
+        allowed: Collection[str] = (),
+    ) -> None:
         super().__init__()
-        self._data = data
+        self._data, self._source, self._allowed = data, source, allowed
+        if model.extractor:
+            extractor = admit(model.extractor, "model.extractor", allowed, source)
+            model = model.model_copy(update={"extractor": extractor})
         self.classes = tuple(data.classes)
         network = build_network(data, model)
         self.front, self.extractor = network.front, network.trained
@@ -43,7 +52,14 @@ class Model(nn.Module):
         """A data file or a Dataset as this model's input, prepared exactly as in training."""
         if not isinstance(path, str | os.PathLike):
             return as_input(Rows.join(read_dataset(path, "the Dataset", self._data, "ignored")).x)
-        return as_input(read(Path(path), self._data, "ignored", "test").x)
+        return as_input(read(Path(path), self._data_for_files(), "ignored", "test").x)
+
+    def _data_for_files(self) -> keys.Data:
+        """How to read a file. Only this needs the reader, so only this asks if it is allowed."""
+        if self._data.reader is None:
+            return self._data
+        reader = admit(self._data.reader, "data.reader", self._allowed, self._source)
+        return self._data.model_copy(update={"reader": reader})
 
 
 def pack_model(settings: keys.Settings, model: Mapping[str, Tensor], front: nn.Module) -> bytes:
@@ -56,11 +72,15 @@ def pack_model(settings: keys.Settings, model: Mapping[str, Tensor], front: nn.M
 
 
 def load_model(
-    run: str | os.PathLike[str], *, extractor: nn.Module | Callable[[], nn.Module] | None = None
+    run: str | os.PathLike[str],
+    *,
+    extractor: nn.Module | Callable[[], nn.Module] | None = None,
+    plugins: Collection[str] = (),
 ) -> Model:
     """The model in a run folder, or in a `model.safetensors` file: on the CPU, in eval mode.
 
     `extractor` is the study's `model.extractor`, if that was an object in another process.
+    `plugins` names the entry points that the file may load, as its extractor or its reader.
     """
     path = Path(run) / MODEL_FILE if Path(run).is_dir() else Path(run)
     if not path.is_file():
@@ -69,17 +89,18 @@ def load_model(
             "(`simulate --resume` finishes one that was stopped)"
         )
     tensors, notes = read_tensors(path, FORMAT)
-    given = {} if extractor is None else {"extractor": plugins.name_of(extractor)}
+    given = {} if extractor is None else {"extractor": name_of(extractor)}
+    allowed, network = frozenset([plugins] if isinstance(plugins, str) else plugins), None
     try:
         data, network = keys.Data(**notes["data"]), keys.Model(**notes["model"] | given)
         with torch.random.fork_rng(devices=[]):
-            model = Model(data, network)
+            model = Model(data, network, str(path), allowed)
         counters = {k: v for k, v in model.state_dict().items() if not v.is_floating_point()}
         model.load_state_dict(counters | tensors)
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, RuntimeError):
-        if "extractor" in notes.get("model", ()):
+        if network and network.extractor:
             raise InputError(f"{path} does not fit this extractor; give the run's own") from None
         raise InputError(f"{path} does not hold a whole model; give a run's {MODEL_FILE}") from None
     return model.eval()

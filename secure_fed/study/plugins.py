@@ -1,9 +1,12 @@
 """Users' own code, by name: an installed entry point, or an object given to this process.
 
 A name is never a module's path, so a study can reach only what was installed for this purpose.
+A name from the user's own study goes to `find`. One from a model file or a log, which a stranger
+may have written, must pass `admit` first.
 """
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Collection, Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -14,6 +17,7 @@ _GIVEN = "python:"
 _KEYS = {"extractor", "reader", "strong_view", "dataset"}
 
 _given: dict[str, Any] = {}
+_found: set[tuple[str, str]] = set()  # (name, key) of the entry points that studies have loaded
 
 
 def name_of(thing: Any) -> str:
@@ -40,8 +44,37 @@ def with_names(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def find(name: str, key: str) -> Any:
+    """The object that the user's own study gives for `key`. It may import a module."""
     if name in _given:
         return _given[name]
+    thing = _load(name, key)
+    _found.add((name, key))
+    return thing
+
+
+def is_allowed(name: str, key: str, allowed: Collection[str]) -> bool:
+    """Whether the code is this package's own, or the user has asked for it in this process."""
+    if name.startswith(_GIVEN):
+        return name in _given
+    if name in allowed or (name, key) in _found:
+        return True
+    homes = {point.module.partition(".")[0] for point in entry_points(group=GROUP, name=name)}
+    return homes == {"secure_fed"}
+
+
+def admit(name: str, key: str, allowed: Collection[str], source: str) -> str:
+    """Load the code that the file `source` names, if allowed. Returns a name for `find`."""
+    if name in _given:
+        return name
+    if not name.startswith(_GIVEN) and not is_allowed(name, key, allowed):
+        raise InputError(
+            f"{source} names the code {name!r} as {key}; if you have installed it and trust it, "
+            f"allow it with --plugin {shlex.quote(name)}, or load_model(plugins=[{name!r}])"
+        )
+    return name_of(_load(name, key))
+
+
+def _load(name: str, key: str) -> Any:
     if name.startswith(_GIVEN):
         raise InputError(
             f"{key} is {name}, an object of another Python process; give it again, as with "

@@ -186,5 +186,6 @@ def test_a_site_runs_an_installed_entry_point_only_if_its_policy_allows(
         deployment.start(site, "--policy", tmp_path / "policy.toml")
     assert set(deployment.run().values()) == {0}
     assert (installed / "imported").exists()
-    assert command("predict", deployment.out("a"), "target.csv", "--out", "p.csv")[0] == 0
+    predict = "predict", deployment.out("a"), "target.csv", "--out", "p.csv"
+    assert command(*predict, "--plugin", "lab-net")[0] == 0
     del sys.modules["lab_networks"]
