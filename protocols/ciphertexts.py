@@ -4,6 +4,10 @@ N = 4096 with primes of 60 and 49 bits is 128-bit secure, which SEAL itself enfo
 real and imaginary parts of the 2,048 slots carry 4,096 integers. At scale 2²⁷ a total of
 ±2³¹ in every slot stays below half of the 60-bit prime, and the noise of 256 sites stays
 far below the ½ that rounding forgives.
+
+Keys and ciphertexts travel as bare coefficients, of one exact length. SEAL's own format is
+compressed and names its parameters, so 2 kB of it can unpack to gigabytes: none of it is sent.
+The receiver puts its own headers around the coefficients, and SEAL checks their range.
 """
 
 import os
@@ -12,30 +16,36 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+import pyarrow
 import tenseal
 from numpy.typing import NDArray
 from tenseal import sealapi
 
 SLOTS = 4096
-# Upper bounds on stored sizes, with the length in front. Half of a fresh ciphertext is a seed.
-FRESH_BYTES = 8 * SLOTS + 1024
-SUMMED_BYTES = 16 * SLOTS + 1024
-KEY_BYTES = 16 * SLOTS + 4096
+_POLYNOMIAL = 8 * SLOTS  # bytes, for one prime
+_SEED = 64
+FRESH_BYTES = _POLYNOMIAL + _SEED  # the second polynomial grows from the seed
+SUMMED_BYTES = 2 * _POLYNOMIAL
+KEY_BYTES = 2 * _POLYNOMIAL
 
 _PRIMES = [60, 49]
 _SCALE = 2.0**27
+# SEAL's header: 5 bytes of magic and version, the compression, 2 spare, and 8 of total size.
+_HEADER = 16
+_SEED_HEADER = _HEADER + 1  # and the generator's type
 
 Ciphertext = Any
 
 
 class BadCiphertextError(Exception):
-    pass
+    """The bytes are not a key or ciphertexts of our one form."""
 
 
 def count_for(values: int) -> int:
+    """How many ciphertexts carry this many integers."""
     return -(-values // SLOTS)
 
 
@@ -58,77 +68,145 @@ def _scratch() -> Iterator[tuple[BinaryIO, str]]:
             yield file, file.name
 
 
-def dump(ciphertexts: Iterable[Ciphertext], into: bytearray) -> None:
+def _unpacked(saved: bytes) -> bytes:
+    """An object that this process saved, as SEAL would have saved it without compression."""
+    packed = saved[_HEADER : int.from_bytes(saved[8:_HEADER], "little")]
+    body: bytes = pyarrow.input_stream(pyarrow.py_buffer(packed), compression="zstd").read()
+    return saved[:5] + bytes(3) + (_HEADER + len(body)).to_bytes(8, "little") + body
+
+
+def _saved(ciphertexts: Iterable[Ciphertext]) -> Iterator[bytes]:
     with _scratch() as (file, path):
         for ciphertext in ciphertexts:
             ciphertext.save(path)
             file.seek(0)
-            stored = file.read()
-            into += len(stored).to_bytes(4, "big")
-            into += stored
+            yield _unpacked(file.read())
+
+
+def _new_holder() -> Any:
+    return tenseal.context(
+        tenseal.SCHEME_TYPE.CKKS,
+        SLOTS,
+        coeff_mod_bit_sizes=_PRIMES,
+        encryption_type=tenseal.ENCRYPTION_TYPE.SYMMETRIC,
+        n_threads=1,
+    )
+
+
+def _serialised(holder: Any, *, with_key: bool) -> bytes:
+    stored: bytes = holder.serialize(
+        save_public_key=False,
+        save_secret_key=with_key,
+        save_galois_keys=False,
+        save_relin_keys=False,
+    )
+    return stored
+
+
+def _saved_key(holder: Any) -> bytes:
+    """TenSEAL's record holds two of SEAL's objects: the parameters from byte 2, then the key."""
+    stored = _serialised(holder, with_key=True)
+    return _unpacked(stored[stored.index(stored[2:7], 2 + stored[1]) :])
+
+
+def _field(number: int, size: int) -> bytes:
+    """What comes before `size` bytes in a protobuf, for sizes from 2¹⁴ to 2²¹."""
+    return bytes([number << 3 | 2, size & 127 | 128, size >> 7 & 127 | 128, size >> 14])
+
+
+class _Headers(NamedTuple):
+    """All of a saved object but its coefficients and its seed."""
+
+    fresh: bytes
+    seed: bytes
+    summed: bytes
+    key: bytes
+
+
+@cache
+def _headers() -> _Headers:
+    """Taken from samples, so that they are those of the SEAL that is installed here."""
+    holder, plain, summed = _new_holder(), sealapi.Plaintext(), sealapi.Ciphertext()
+    sealapi.CKKSEncoder(_context()).encode(0.0, _SCALE, plain)
+    encryptor = sealapi.Encryptor(_context(), holder.secret_key().data)
+    encryptor.encrypt_symmetric(plain, summed)
+    seeded, whole = _saved([encryptor.encrypt_symmetric(plain), summed])
+    key = _saved_key(holder)
+    inner = _field(1, len(key))
+    record = _serialised(holder, with_key=False) + _field(3, len(inner) + len(key)) + inner
+    return _Headers(
+        fresh=seeded[: -FRESH_BYTES - _SEED_HEADER],
+        seed=seeded[-_SEED - _SEED_HEADER : -_SEED],
+        summed=whole[:-SUMMED_BYTES],
+        key=record + key[:-KEY_BYTES],
+    )
+
+
+def dump(ciphertexts: Iterable[Ciphertext], into: bytearray) -> None:
+    """Append `FRESH_BYTES` for each one straight from `encrypt`, or else `SUMMED_BYTES`."""
+    headers = _headers()
+    for saved in _saved(ciphertexts):
+        if saved.startswith(headers.fresh):
+            into += saved[len(headers.fresh) :][:_POLYNOMIAL] + saved[-_SEED:]
+        elif saved.startswith(headers.summed):
+            into += saved[-SUMMED_BYTES:]
+        else:
+            raise BadCiphertextError
 
 
 def load(data: memoryview, count: int) -> Iterator[Ciphertext]:
-    """Exactly `count` ciphertexts of our one form, or `BadCiphertextError`."""
-    context, offset = _context(), 0
-    form = (2, _SCALE, True, context.first_parms_id())
+    """Exactly `count` ciphertexts, all fresh or all summed, or `BadCiphertextError`."""
+    if len(data) not in (count * FRESH_BYTES, count * SUMMED_BYTES):
+        raise BadCiphertextError
+    headers = _headers()
+    size = FRESH_BYTES if len(data) == count * FRESH_BYTES else SUMMED_BYTES
     with _scratch() as (file, path):
-        for _ in range(count):
-            size = int.from_bytes(data[offset : offset + 4], "big")
-            offset += 4 + size
-            if not 0 < size <= SUMMED_BYTES or offset > len(data):
-                raise BadCiphertextError
+        for start in range(0, len(data), size):
+            bare = data[start : start + size]
+            parts = (
+                (headers.fresh, bare[:-_SEED], headers.seed, bare[-_SEED:])
+                if size == FRESH_BYTES
+                else (headers.summed, bare)
+            )
             file.seek(0)
-            file.truncate(file.write(data[offset - size : offset]))
+            file.write(b"".join(parts))
             found = sealapi.Ciphertext()
             try:
-                found.load(context, path)
-            except (RuntimeError, ValueError, IndexError, MemoryError):
+                found.load(_context(), path)
+            except (RuntimeError, ValueError):
                 raise BadCiphertextError from None
-            if (found.size(), found.scale, found.is_ntt_form(), found.parms_id()) != form:
-                raise BadCiphertextError
             yield found
-    if offset != len(data):
-        raise BadCiphertextError
 
 
 def add_into(totals: list[Ciphertext], terms: list[Ciphertext]) -> None:
+    """Add each term to its total, in place."""
     evaluator = sealapi.Evaluator(_context())
     for total, term in zip(totals, terms, strict=True):
         evaluator.add_inplace(total, term)
 
 
 class SecretKey:
-    """It is made, sent and loaded as bytes in memory, and never by way of a file."""
+    """A new key, or the one whose `stored` is given. It never goes by way of a file."""
 
     def __init__(self, stored: bytes | None = None) -> None:
+        if stored is not None and len(stored) != KEY_BYTES:
+            raise BadCiphertextError
         try:
             self._holder = (
-                tenseal.context(
-                    tenseal.SCHEME_TYPE.CKKS,
-                    SLOTS,
-                    coeff_mod_bit_sizes=_PRIMES,
-                    encryption_type=tenseal.ENCRYPTION_TYPE.SYMMETRIC,
-                    n_threads=1,
-                )
+                _new_holder()
                 if stored is None
-                else tenseal.context_from(stored, n_threads=1)
+                else tenseal.context_from(_headers().key + stored, n_threads=1)
             )
-            # Used with our own context, which refuses a key that has other parameters.
             key = self._holder.secret_key().data
             self._encryptor = sealapi.Encryptor(_context(), key)
             self._decryptor = sealapi.Decryptor(_context(), key)
-        except (RuntimeError, ValueError, TypeError):
+        except (RuntimeError, ValueError):
             raise BadCiphertextError from None
         self._encoder = sealapi.CKKSEncoder(_context())
-        self.stored: bytes = stored or self._holder.serialize(
-            save_public_key=False,
-            save_secret_key=True,
-            save_galois_keys=False,
-            save_relin_keys=False,
-        )
+        self.stored: bytes = stored or _saved_key(self._holder)[-KEY_BYTES:]
 
     def encrypt(self, integers: NDArray[np.int32]) -> Iterator[Ciphertext]:
+        """Seeded ciphertexts, which can only be dumped."""
         plain = sealapi.Plaintext()
         for start in range(0, len(integers), SLOTS):
             slots, part = np.zeros(SLOTS), integers[start : start + SLOTS]

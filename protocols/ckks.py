@@ -137,7 +137,7 @@ class CkksCoordinator:
 
     def payload_limit(self, leg: Leg) -> int:
         return {
-            Leg.SHARES: ciphertexts.KEY_BYTES,
+            Leg.SHARES: ciphertexts.KEY_BYTES + 16,
             Leg.UPLOAD: TAG_BYTES + self._count * ciphertexts.FRESH_BYTES,
             Leg.OPEN: 4 * self._spec.layout.size,
         }.get(leg, 0)
@@ -146,7 +146,7 @@ class CkksCoordinator:
         agree(X25519PrivateKey.generate(), public)
 
     def take_shares(self, site: str, payload: memoryview, keys: Mapping[str, bytes]) -> None:
-        if len(payload) > ciphertexts.KEY_BYTES or bool(payload) != (
+        if len(payload) > self.payload_limit(Leg.SHARES) or bool(payload) != (
             site in _dealers(self._spec, keys)
         ):
             raise ViolationError(Code.BAD_SHARES, f"{site} did not deal as it should")
