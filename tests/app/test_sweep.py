@@ -2,17 +2,24 @@ import csv
 import logging
 import math
 import os
+import shutil
 import signal
-import threading
-import time
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from distributed import Client, LocalCluster
 
 import secure_fed
 from secure_fed import InputError
+from secure_fed.app.sweeps import cluster, digests
 from secure_fed.app.sweeps import sweep as sweeps
+from secure_fed.app.sweeps.cells import run_cell
+from secure_fed.data.rows import Rows
+from tests import examples
 
 
 def table(folder):
@@ -81,30 +88,134 @@ def test_a_bad_sweep_is_refused_before_it_starts(table_study, tmp_path, options,
     assert not (tmp_path / "s").exists()
 
 
-def test_a_cluster_that_loses_a_worker_still_finishes(table_study, tmp_path):
-    cluster = LocalCluster(
+def run_cell_or_die(notes, base, cell, digests):
+    """The first worker to finish one run and begin another is killed there, once."""
+    finished = notes / f"finished-by-{os.getpid()}"
+    if finished.exists():
+        with suppress(FileExistsError):
+            with (notes / "killed").open("x") as note:
+                note.write(f"{os.getpid()} {cell.name}")
+            os.kill(os.getpid(), signal.SIGKILL)
+    outcome = run_cell(base, cell, digests)
+    with finished.open("a") as note:
+        print(cell.name, file=note)
+    return outcome
+
+
+def test_a_cluster_that_loses_a_worker_still_finishes(table_study, tmp_path, monkeypatch):
+    # Of four runs on two workers, one worker must begin a second, however slow either is.
+    monkeypatch.setattr(cluster, "run_cell", partial(run_cell_or_die, tmp_path))
+    own = LocalCluster(
         host="127.0.0.1",
         dashboard_address=None,
         scheduler_kwargs={"dashboard_address": "127.0.0.1:0"},
         n_workers=2,
         threads_per_worker=1,
+        memory_limit=0,
         silence_logs=logging.CRITICAL,
     )
-    with cluster, Client(cluster, set_as_default=False) as client:
-        pids, killed = client.run(os.getpid), []
+    study = table_study.replace({"rounds": 1})
+    with own, Client(own, set_as_default=False) as client:
+        options = {"epsilon": [math.inf], "seeds": 2, "scheduler": own.scheduler_address}
+        rows = secure_fed.sweep(study, tmp_path / "s", **options)
+        client.wait_for_workers(2)  # the replacement, which must not be closed while it starts
+        alive = set(client.run(os.getpid).values())
+        flip_labels(tmp_path / "b.csv")
+        with pytest.raises(InputError, match="the data of site b has changed"):
+            secure_fed.sweep(study, tmp_path / "s", **options | {"seeds": 3})
+    assert [row["status"] for row in rows] == ["ok"] * 4
+    victim, interrupted = (tmp_path / "killed").read_text().split()
+    done = {path.name: path.read_text().split() for path in tmp_path.glob("finished-by-*")}
+    assert int(victim) not in alive
+    assert interrupted not in done.pop(f"finished-by-{victim}")
+    assert any(interrupted in names for names in done.values())
 
-        def kill_a_busy_worker():
-            deadline = time.monotonic() + 60
-            while not killed and time.monotonic() < deadline:
-                for worker, tasks in client.processing().items():
-                    if tasks and not killed and (tmp_path / "s/results.csv").exists():
-                        os.kill(pids[worker], signal.SIGKILL)
-                        killed.append(tasks)
-                time.sleep(0.02)
 
-        (killer := threading.Thread(target=kill_a_busy_worker)).start()
-        options = {"epsilon": [math.inf], "seeds": 3, "scheduler": cluster.scheduler_address}
-        rows = secure_fed.sweep(table_study, tmp_path / "s", **options)
-        killer.join()
-    assert killed
-    assert [row["status"] for row in rows] == ["ok"] * 6
+def flip_labels(path):
+    header, *rows = csv.reader(path.read_text().splitlines())
+    flipped = [[*row[:-1], "no" if row[-1] == "yes" else "yes"] for row in rows]
+    examples.write_csv(path, [header, *flipped])
+
+
+@pytest.fixture
+def sweep_here(monkeypatch, tmp_path):
+    """Sweeps FedAvg into `s`, with this process as the only worker."""
+
+    def run_cells(base, cells, digests, *_):
+        return ((cell, run_cell(base, cell, digests)) for cell in cells)
+
+    monkeypatch.setattr(sweeps, "run_cells", run_cells)
+    options = {"epsilon": [math.inf], "seeds": 1, "methods": ["fedavg"], "progress": False}
+    return lambda study, **more: secure_fed.sweep(study, tmp_path / "s", **options | more)
+
+
+def test_data_that_changed_since_the_cached_runs_is_refused(table_study, tmp_path, sweep_here):
+    scored = examples.write_csv(tmp_path / "scored.csv", examples.table_rows(7))
+    study = table_study.replace({"rounds": 1, "evaluation.path": str(scored)})
+    rows, results = sweep_here(study), (tmp_path / "s/results.csv").read_bytes()
+    for file, whose in {"c": "site c", "target": "the target", "scored": "the evaluation"}.items():
+        path = tmp_path / f"{file}.csv"
+        before = path.read_text()
+        flip_labels(path)
+        for seeds in (1, 2):  # whether it would only show the old runs, or add to them
+            with pytest.raises(InputError, match=f"data of {whose}.* changed.*another --out"):
+                sweep_here(study, seeds=seeds)
+        assert (tmp_path / "s/results.csv").read_bytes() == results
+        path.write_text(before)  # the same rows, with other line ends
+    assert sweep_here(study) == rows
+
+
+def test_a_run_on_data_that_changed_in_mid_sweep_is_not_kept(
+    table_study, tmp_path, sweep_here, monkeypatch
+):
+    unpack = sweeps._unpack
+    monkeypatch.setattr(sweeps, "_unpack", lambda *a: (unpack(*a), flip_labels(tmp_path / "a.csv")))
+    first, second = sweep_here(table_study.replace({"rounds": 1}), seeds=2)
+    assert (first["status"], second["status"]) == ("ok", "failed")
+    assert "other data for site a" in second["error"]
+
+
+def test_data_that_no_two_readings_agree_on_is_still_swept(
+    table_study, sweep_here, monkeypatch, caplog
+):
+    study = table_study.replace({"rounds": 1})
+    rows = sweep_here(study)
+    sources = digests._sources
+    noisy = ("a Dataset", study._settings.data, "required", "train")
+    monkeypatch.setattr(digests, "_sources", lambda s: sources(s) | {"site a": noisy})
+    read, draws = digests.read, iter(range(9))
+    monkeypatch.setattr(
+        digests,
+        "read",
+        lambda *at: read(*at) if at != noisy else Rows(torch.tensor([next(draws)]), torch.ones(1)),
+    )
+    assert sweep_here(study) == rows
+    assert "site a differs at each reading" in caplog.text
+
+
+def test_a_damaged_sweep_names_the_file_and_the_way_back(table_study, tmp_path, sweep_here):
+    study = table_study.replace({"rounds": 1})
+    (row,) = sweep_here(study)
+    run = tmp_path / "s" / row["folder"]
+    for path in (tmp_path / "s/sweep.json", run / "metrics.json"):
+        whole = path.read_bytes()
+        for damaged in (None, b"", whole[: len(whole) // 2], b'{"format": 1, "data": 1}'):
+            path.unlink() if damaged is None else path.write_bytes(damaged)
+            with pytest.raises(InputError, match=f"{path.name} is .*restore it"):
+                sweep_here(study)
+        path.write_bytes(whole)
+    shutil.rmtree(run)
+    assert sweep_here(study)[0]["accuracy"] == row["accuracy"]
+
+
+def test_a_sweep_without_digests_opens_and_is_checked_from_then_on(tmp_path, sweep_here, caplog):
+    stored = Path(__file__).parents[1] / "stored"
+    shutil.copytree(stored / "sweep-1", tmp_path / "s")
+    data = shutil.copytree(stored / "format-1", tmp_path / "data")
+    study, before = secure_fed.Study.load(data / "study.toml"), table(tmp_path / "s")
+    sweep_here(study)
+    assert table(tmp_path / "s") == before
+    assert "does not say which data" in caplog.text
+    flip_labels(data / "a.csv")
+    with pytest.raises(InputError, match="site a has changed"):
+        sweep_here(study)

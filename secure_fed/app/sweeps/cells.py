@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from secure_fed.app.runs import run_simulation
+from secure_fed.app.sweeps.digests import Digests, changed_since
 from secure_fed.errors import SecureFedError
 from secure_fed.study.study import Study
 
@@ -33,12 +34,18 @@ class Cell:
         return base.replace({**keys, "sites": sites})
 
 
-def run_cell(base: Study, cell: Cell) -> bytes | str:
+def run_cell(base: Study, cell: Cell, digests: Digests) -> bytes | str:
     """The run's folder as a zip file, or why it failed. A second try starts afresh."""
     try:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            run_simulation(cell.study(base)._settings, folder, resume=False, progress=False)
+            settings = cell.study(base)._settings
+            run_simulation(settings, folder, resume=False, progress=False)
+            if changed := changed_since(digests, settings):
+                return (
+                    f"its worker read other data for {', '.join(changed)} than the sweep began "
+                    "with; restore it, and give every worker the same files"
+                )
             packed = io.BytesIO()
             with zipfile.ZipFile(packed, "w") as archive:
                 for path in folder.rglob("*"):

@@ -11,7 +11,9 @@ import dask.config
 from distributed import Client, KilledWorker, LocalCluster, as_completed
 
 from secure_fed.app.sweeps.cells import Cell, run_cell
+from secure_fed.app.sweeps.digests import Digests, digests_of
 from secure_fed.errors import InputError, SecureFedError
+from secure_fed.study.settings import Settings
 from secure_fed.study.study import Study
 
 _CONNECT_SECONDS = 30
@@ -50,18 +52,37 @@ def _client(scheduler: str | None, workers: int) -> Iterator[Any]:
             raise InputError(
                 f"no Dask scheduler answers at {scheduler} ({error}); check --scheduler"
             ) from None
-        yield stack.enter_context(client)
+        stack.enter_context(client)
+        if not client.nthreads():
+            log.warning("the scheduler has no worker yet; waiting for one")
+        yield client
+
+
+def digests_on_cluster(settings: Settings, scheduler: str) -> Digests:
+    """Of the data as a worker reads it, since this machine need not have the files."""
+    with _client(scheduler, 1) as client:
+        future = client.submit(digests_of, settings, key=f"digests-{secrets.token_hex(4)}")
+        try:
+            digests: Digests = future.result()
+        except InputError as error:
+            raise InputError(*(f"on a worker: {line}" for line in error.problems)) from None
+        except Exception as error:
+            raise SecureFedError(
+                f"a worker could not read the data ({error!r}); check the cluster, and install "
+                "this release on each worker"
+            ) from None
+        return digests
 
 
 def run_cells(
-    base: Study, cells: Sequence[Cell], scheduler: str | None, workers: int | None
+    base: Study, cells: Sequence[Cell], digests: Digests, scheduler: str | None, workers: int | None
 ) -> Generator[tuple[Cell, bytes | str], None, None]:
     """Each cell's outcome, as it comes. Dask gives a lost worker's cell to another."""
     with _client(scheduler, min(workers or os.cpu_count() or 1, len(cells))) as client:
-        if not client.nthreads():
-            log.warning("the scheduler has no worker yet; waiting for one")
         batch = secrets.token_hex(4)
-        waiting = {client.submit(run_cell, base, c, key=f"{c.name}-{batch}"): c for c in cells}
+        waiting = {
+            client.submit(run_cell, base, c, digests, key=f"{c.name}-{batch}"): c for c in cells
+        }
         for future in as_completed(list(waiting), loop=client.loop):
             cell = waiting.pop(future)
             if future.cancelled():

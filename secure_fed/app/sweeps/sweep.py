@@ -1,29 +1,37 @@
 """Plan a sweep, run what is missing from its folder, and write up all that is there."""
 
 import io
+import logging
 import math
 import os
 import shutil
 import time
 import zipfile
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from coordinator import metrics
 from secure_fed.app.progress import console, duration
 from secure_fed.app.sweeps import results
 from secure_fed.app.sweeps.cells import Cell
-from secure_fed.app.sweeps.cluster import run_cells
+from secure_fed.app.sweeps.cluster import digests_on_cluster, run_cells
+from secure_fed.app.sweeps.digests import Digests, differing, digests_of
 from secure_fed.errors import InputError, Problems
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import is_unused, locked, read_json, write_json
 from secure_fed.study.checks import validate
+from secure_fed.study.settings import Settings
 from secure_fed.study.study import Study
 
 FORMAT = 1
 MAX_RUNS = 10_000
+SWEEP_FILE = "sweep.json"
+
+log = logging.getLogger("secure_fed")
 
 
 def sweep(
@@ -40,8 +48,8 @@ def sweep(
     """Simulate the study at each ε and seed, for its method or `methods`, and for FedAvg.
 
     Returns the rows of `results.csv`. Runs that `out` already holds are kept, so calling it
-    again resumes. Without a Dask `scheduler` it starts local processes, so a script must call
-    it under `if __name__ == "__main__":`.
+    again resumes, unless the data has changed since. Without a Dask `scheduler` it starts local
+    processes, so a script must call it under `if __name__ == "__main__":`.
     """
     folder, budgets = Path(out), sorted(set(map(float, epsilon)))
     names = dict.fromkeys([*(methods or [study["method"]]), "fedavg"])
@@ -53,12 +61,14 @@ def sweep(
     cells = [Cell(m, e, first + s) for m in names for e in budgets for s in range(seeds)]
     _check(study, [cell for cell in cells if cell.seed == first], folder, local=scheduler is None)
     with locked(folder):
-        write_json(folder / "sweep.json", {"format": FORMAT})
         outcomes = {cell: _stored(study, cell, folder) or results.NOT_RUN for cell in cells}
         missing = [cell for cell in cells if outcomes[cell] == results.NOT_RUN]
+        digests = _digests(cells[0].study(study)._settings, scheduler, will_run=bool(missing))
+        _pin_data(folder, digests)
         try:
             if missing:
-                _run(study, missing, outcomes, folder, (scheduler, workers), progress=progress)
+                finished = run_cells(study, missing, digests, scheduler, workers)
+                _collect(study, finished, outcomes, folder, progress=progress)
         finally:
             results.write_table(outcomes, folder)
             results.write_report(outcomes, folder)
@@ -67,8 +77,10 @@ def sweep(
 
 def _check(study: Study, cells: Sequence[Cell], folder: Path, *, local: bool) -> None:
     problems = Problems()
-    if (folder / "sweep.json").is_file():
-        read_json(folder / "sweep.json", FORMAT)
+    if (folder / SWEEP_FILE).is_file():
+        _pinned(folder)
+    elif any(folder.glob(f"runs/*-epsilon-*/{metrics.METRICS_FILE}")):
+        problems.add(f"{folder / SWEEP_FILE} is missing; restore it, or choose another --out")
     elif not is_unused(folder):
         problems.add(f"{folder} already exists, and is no sweep; choose another --out")
     for cell in cells:
@@ -79,29 +91,84 @@ def _check(study: Study, cells: Sequence[Cell], folder: Path, *, local: bool) ->
         Simulation(Cell(cells[0].method, math.inf, 0).study(study)._settings, folder / "(none)")
 
 
+def _digests(settings: Settings, scheduler: str | None, *, will_run: bool) -> Digests:
+    if scheduler is None:
+        return digests_of(settings)
+    if not will_run:  # a finished sweep opens without its cluster, if the files are here
+        with suppress(InputError):
+            return digests_of(settings)
+    return digests_on_cluster(settings, scheduler)
+
+
+def _pinned(folder: Path) -> Digests | None:
+    """The data that the folder's runs were made from, if it says."""
+    path = folder / SWEEP_FILE
+    if not path.exists() or "data" not in (stored := read_json(path, FORMAT)):
+        return None
+    try:
+        return msgspec.convert(stored["data"], Digests)
+    except msgspec.ValidationError:
+        raise InputError(f"{path} is damaged; restore it, or choose another --out") from None
+
+
+def _pin_data(folder: Path, digests: Digests) -> None:
+    """Runs on other data must not be shown as this data's, nor be mixed with its runs."""
+    unchecked = [key for key, digest in digests.items() if digest is None]
+    if any(folder.glob("runs/[!.]*")):
+        if (pinned := _pinned(folder)) is None:
+            log.warning(
+                "%s does not say which data its runs were made from, so they are taken to be of "
+                "this data; if it has changed, choose another --out",
+                folder,
+            )
+        elif changed := differing(pinned, digests):
+            raise InputError(
+                f"the data of {', '.join(changed)} has changed since the runs in {folder} were "
+                "made; restore it, or choose another --out"
+            )
+        else:
+            digests = {key: pinned[key] or digest for key, digest in digests.items()}
+    if unchecked:
+        log.warning(
+            "the data of %s differs at each reading, so a change to it cannot be noticed",
+            ", ".join(unchecked),
+        )
+    write_json(folder / SWEEP_FILE, {"format": FORMAT, "data": digests})
+
+
 def _stored(study: Study, cell: Cell, folder: Path) -> Mapping[str, Any] | None:
     path = folder / "runs" / cell.name / metrics.METRICS_FILE
-    if not path.exists():
+    if is_unused(path.parent):
         return None
-    stored = read_json(path, metrics.FORMAT)
-    if validate(stored["study"]).agreed() != cell.study(study)._settings.agreed():
+    mend = f"delete {path.parent} to run it again"
+    if not path.is_file():
+        raise InputError(f"{path} is missing; restore it, or {mend}")
+    try:
+        stored = read_json(path, metrics.FORMAT)
+        agreed = validate(stored["study"]).agreed()
+        results.rows_of({cell: stored})
+    except InputError as error:
+        raise InputError(f"{error.problems[0]}, or {mend}") from None
+    except (KeyError, TypeError, AttributeError):
+        raise InputError(f"{path} is damaged; restore it, or {mend}") from None
+    if agreed != cell.study(study)._settings.agreed():
         raise InputError(f"{folder} already holds a sweep of other settings; choose another --out")
     return stored
 
 
-def _run(
+def _collect(
     study: Study,
-    cells: Sequence[Cell],
+    finished: Generator[tuple[Cell, bytes | str], None, None],
     outcomes: dict[Cell, Mapping[str, Any] | str],
     folder: Path,
-    where: tuple[str | None, int | None],
     *,
     progress: bool,
 ) -> None:
     started = time.monotonic()
+    cells = [cell for cell, outcome in outcomes.items() if outcome == results.NOT_RUN]
     if progress:
         console.print(f"{len(cells)} runs to do; {len(outcomes) - len(cells)} are done already")
-    with closing(run_cells(study, cells, *where)) as finished:
+    with closing(finished):
         for count, (cell, outcome) in enumerate(finished, 1):
             if isinstance(outcome, bytes):
                 _unpack(outcome, folder / "runs" / cell.name)
