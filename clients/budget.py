@@ -1,41 +1,25 @@
 """A site's durable privacy budget: a cap for each data set, and what each run has spent.
 
-A run's whole (ε, δ) is charged when it is approved, and is never refunded. Runs add.
+A run's whole (ε, δ) is charged when it is approved, and is never refunded. Runs add, in ε and
+in δ alike, so all of a data set's runs together are private at its cap's (ε, δ).
 """
 
-import errno
 import math
-import sqlite3
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import astuple, dataclass
+from contextlib import contextmanager
+from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 
+from clients.budget_file import Books, BudgetFile, Charge
+from clients.joined import Joined, records_in
 from secure_fed.errors import InputError
 
-FORMAT = 1
+__all__ = ["BUDGET_FILE", "UNNAMED", "Budget", "Charge", "check_records", "total"]
+
 BUDGET_FILE = "budget.sqlite"
 UNNAMED = "(unnamed)"
-
-_TABLES = (
-    "CREATE TABLE caps (dataset TEXT NOT NULL UNIQUE, epsilon REAL NOT NULL, delta REAL NOT NULL)",
-    "CREATE TABLE charges (approval TEXT NOT NULL UNIQUE, dataset TEXT NOT NULL, "
-    "epsilon REAL NOT NULL, delta REAL NOT NULL, study TEXT NOT NULL, folder TEXT NOT NULL, "
-    "time TEXT NOT NULL)",
-)
-
-
-@dataclass(frozen=True)
-class Charge:
-    approval: str
-    dataset: str
-    epsilon: float  # infinite for a run without DP
-    delta: float
-    study: str
-    folder: str
-    time: str = ""
 
 
 def total(values: list[float]) -> float:
@@ -44,80 +28,91 @@ def total(values: list[float]) -> float:
 
 
 class Budget:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    """Every method raises if the budget is damaged, or was once there and is gone."""
 
-    @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
-        """Takes the write lock first, so that two processes cannot both see the same room."""
-        try:
-            with closing(sqlite3.connect(self._path, timeout=60, isolation_level=None)) as db, db:
-                db.execute("PRAGMA synchronous = EXTRA")
-                db.execute("BEGIN IMMEDIATE")
-                (version,) = db.execute("PRAGMA user_version").fetchone()
-                if version > FORMAT:
-                    raise InputError(f"{self._path} has format {version}; upgrade secure-fed")
-                if version == 0:
-                    for statement in (*_TABLES, f"PRAGMA user_version = {FORMAT}"):
-                        db.execute(statement)
-                yield db
-        except sqlite3.OperationalError as error:
-            raise OSError(errno.EIO, str(error), str(self._path)) from error
-        except sqlite3.DatabaseError as error:
-            raise InputError(
-                f"{self._path} is damaged ({error}); restore it from a backup"
-            ) from None
+    def __init__(self, path: Path) -> None:
+        self._file = BudgetFile(path)
 
     def caps(self) -> dict[str, tuple[float, float]]:
-        with self._transaction() as db:
-            return _caps(db)
+        """Each data set's cap on ε and δ."""
+        with self._file.opened() as books:
+            return books.caps
 
     def charges(self) -> list[Charge]:
-        with self._transaction() as db:
-            return [Charge(*row) for row in db.execute("SELECT * FROM charges ORDER BY rowid")]
+        """Oldest first."""
+        with self._file.opened() as books:
+            return books.charges
+
+    def runs(self) -> dict[str, str]:
+        """Each run joined, and the approval that was spent on it."""
+        with self.joining() as runs:
+            return runs
+
+    @contextmanager
+    def joining(self) -> Iterator[dict[str, str]]:
+        """`runs`, under the budget's lock. What the block adds is kept, unless it raises."""
+        with self._file.opened() as books:
+            yield books.runs
+
+    def repair(self) -> list[Path]:
+        """Rebuild a damaged budget from its spare. Returns where the old files are kept."""
+        return self._file.repair()
 
     def set_cap(self, dataset: str, epsilon: float, delta: float, *, may_raise: bool) -> None:
+        """Cap all of a data set's runs together, those already charged included."""
         if not 0 < epsilon < math.inf or not 0 < delta < 1:
             raise InputError(
                 "a cap needs a finite --epsilon above 0, and a --delta between 0 and 1"
             )
-        with self._transaction() as db:
-            old = _caps(db).get(dataset, (math.inf, 1))
+        with self._file.opened() as books:
+            old = books.caps.get(dataset, (math.inf, 1))
             if (epsilon > old[0] or delta > old[1]) and not may_raise:
                 raise InputError(
                     f"{dataset} is capped at ε = {old[0]:g}, δ = {old[1]:g}; "
                     "add --force to raise that"
                 )
-            db.execute("INSERT OR REPLACE INTO caps VALUES (?, ?, ?)", (dataset, epsilon, delta))
+            books.caps[dataset] = float(epsilon), float(delta)
 
     def check(self, charge: Charge) -> None:
-        with self._transaction() as db:
-            _fits(db, charge)
+        """Raise if `charge` would be refused."""
+        with self._file.opened() as books:
+            _fits(books, charge)
 
     def charge(self, charge: Charge) -> None:
         """Charging one approval again, as a restarted site does, changes nothing."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
-        with self._transaction() as db:
-            if _fits(db, charge):
-                db.execute(
-                    "INSERT INTO charges VALUES (?,?,?,?,?,?,?)", (*astuple(charge)[:-1], now)
-                )
+        epsilon, delta = float(charge.epsilon), float(charge.delta)  # as they will be read back
+        with self._file.opened() as books:
+            if _fits(books, charge):
+                books.charges.append(replace(charge, epsilon=epsilon, delta=delta, time=now))
 
 
-def _caps(db: sqlite3.Connection) -> dict[str, tuple[float, float]]:
-    return {name: (epsilon, delta) for name, epsilon, delta in db.execute("SELECT * FROM caps")}
-
-
-def _fits(db: sqlite3.Connection, charge: Charge) -> bool:
-    """Whether the charge is still to be made. Raises if it may not be."""
-    caps, name = _caps(db), charge.dataset
-    paid = db.execute(
-        "SELECT dataset FROM charges WHERE approval = ?", (charge.approval,)
-    ).fetchone()
-    if paid:
-        if paid[0] != name:
+def check_records(home: Path) -> None:
+    """Refuse an identity whose budget and records of runs are damaged, or disagree."""
+    budget = home / BUDGET_FILE
+    # Records are read first: a run that another process joins meanwhile was charged before.
+    records = {path: Joined.read(path) for path in records_in(home)}
+    paid = {charge.approval for charge in Budget(budget).charges()}
+    for path, record in records.items():
+        if record.approval not in paid:
             raise InputError(
-                f"this run was charged to the data set {paid[0]}; give the same --dataset"
+                f"{budget} lacks the charge for the run that {path} records; restore both from "
+                "the latest backup, or delete the record to leave that run uncounted"
+            )
+
+
+def _fits(books: Books, charge: Charge) -> bool:
+    """Whether the charge is still to be made. Raises if it may not be."""
+    caps, name = books.caps, charge.dataset
+    if paid := next((c for c in books.charges if c.approval == charge.approval), None):
+        if paid.dataset != name:
+            raise InputError(
+                f"this run was charged to the data set {paid.dataset}; give the same --dataset"
+            )
+        if charge.epsilon > paid.epsilon or charge.delta > paid.delta:
+            raise InputError(
+                f"the approval in {charge.folder} paid for ε = {paid.epsilon:g}, δ = "
+                f"{paid.delta:g}, and this study costs more; approve it with another --out"
             )
         return False
     if name not in caps:
@@ -129,7 +124,7 @@ def _fits(db: sqlite3.Connection, charge: Charge) -> bool:
         return True
     if charge.epsilon == math.inf:
         raise InputError(f"{name} has a cap, and this study has no DP; set privacy.epsilon")
-    spent = db.execute("SELECT epsilon, delta FROM charges WHERE dataset = ?", (name,)).fetchall()
+    spent = [(c.epsilon, c.delta) for c in books.charges if c.dataset == name]
     for column, (symbol, asked) in enumerate((("ε", charge.epsilon), ("δ", charge.delta))):
         earlier, cap = [row[column] for row in spent], caps[name][column]
         if total([*earlier, asked]) > cap:

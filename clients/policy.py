@@ -16,8 +16,14 @@ from secure_fed.study.study import read_toml
 Release = Literal["update", "agreement", "scores", "centroids", "heads", "evaluation"]
 Protected = Literal["masked", "ckks"]  # no policy can allow `plain`
 
+# An ε means little without its δ: noise for ε = 1 at δ = 0.9 can give ε = 12.9 at δ = 1e-5.
+_DELTA_OF_MAX_EPSILON = 1e-5
+_DELTA_OF_ANY_EPSILON = 1e-3
+
 
 class Policy(Section):
+    """The keys of a `--policy` file. A site without one has these defaults."""
+
     format: Literal[1] = 1
     methods: list[Method] = Field(default=list(get_args(Method)))
     backends: list[Protected] = Field(default=list(get_args(Protected)))
@@ -25,8 +31,15 @@ class Policy(Section):
     min_threshold: Annotated[int, Field(ge=3)] = 3
     max_weight_ratio: Annotated[float, Field(ge=1)] = 4.0
     max_epsilon: Annotated[float, Field(gt=0)] | None = None
+    max_delta: Annotated[float, Field(gt=0, lt=1)] | None = None
     max_refusals: Annotated[int, Field(ge=0)] = 3
     plugins: list[str] = Field(default=[])
+
+    @property
+    def delta_limit(self) -> float:
+        """`max_delta`, or its default, which is stricter if `max_epsilon` is to mean something."""
+        default = _DELTA_OF_MAX_EPSILON if self.max_epsilon else _DELTA_OF_ANY_EPSILON
+        return self.max_delta or default
 
     def check_plugins(self, settings: Settings) -> None:
         """This must pass before anything loads them."""
@@ -50,10 +63,17 @@ class Policy(Section):
             raise InputError(*(f"{line}; change the study, or the --policy file" for line in found))
 
     def check_privacy(self, settings: Settings, site: str) -> None:
+        """Refuse an ε or a δ above this policy's."""
         if self.max_epsilon and settings.epsilon_of(site) > self.max_epsilon:
             raise InputError(
                 f"this site's policy does not allow ε = {settings.epsilon_of(site):g}; "
                 f"ask for privacy.epsilon, or sites.{site}.epsilon, of {self.max_epsilon:g} or less"
+            )
+        if settings.private and settings.privacy.delta > self.delta_limit:
+            raise InputError(
+                f"this site's policy does not allow δ = {settings.privacy.delta:g}; ask for "
+                f"privacy.delta of {self.delta_limit:g} or less, or raise max_delta in the "
+                "--policy file"
             )
 
     def objection_to(self, settings: Settings, planned: PlannedSum) -> str | None:
@@ -77,7 +97,16 @@ class Policy(Section):
             )
 
 
+def refuse_emptied(path: Path | None) -> None:
+    """An emptied policy file is valid TOML, and would read as one that sets no limit."""
+    if path is not None and path.is_file() and not path.read_bytes().strip():
+        raise InputError(
+            f"{path} is empty; restore it from a backup, or leave out --policy for the defaults"
+        )
+
+
 def load_policy(path: Path | None) -> Policy:
+    """With no `path`, the defaults."""
     if path is None:
         return Policy()
     try:

@@ -38,7 +38,10 @@ def create_identity(name: str, folder: Path, days: int) -> tuple[Card, Path]:
 def load_identity(folder: Path) -> Identity:
     path = folder / KEY_FILE
     if not path.is_file():
-        raise InputError(f"{folder} holds no identity; give the folder from `secure-fed identity`")
+        raise InputError(
+            f"{folder} holds no identity, since {KEY_FILE} is missing; give the folder from "
+            "`secure-fed identity`, or restore that file from a backup"
+        )
     if path.stat().st_mode & 0o077:
         raise InputError(f"{path} is open to other users; run: chmod 600 {path}")
     stored = read_json(path, FORMAT)

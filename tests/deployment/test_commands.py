@@ -72,6 +72,14 @@ EXPIRED = Identity.generate(COORDINATOR, 1, datetime.now(UTC) - timedelta(days=9
         ([], "min_threshold = 4", "a threshold of 3"),
         ([], "max_weight_ratio = 2", "a weight ratio of 4"),
         ([], "max_epsilon = 3", "does not allow ε = inf"),
+        (
+            ["--set", "privacy.epsilon=1", "--set", "privacy.delta=0.9"],
+            "max_epsilon = 1",
+            "δ = 0.9",
+        ),
+        (["--set", "privacy.epsilon=1", "--set", "privacy.delta=0.9"], "format = 1", "δ = 0.9"),
+        ([], "max_delta = 1", "less than 1"),
+        ([], "max_refusals = -1", "max_refusals"),
         ([], "min_treshold = 4", "did you mean min_threshold"),
     ],
 )

@@ -2,17 +2,26 @@
 
 from pathlib import Path
 
-from clients.budget import BUDGET_FILE, Budget, total
+from clients.budget import BUDGET_FILE, Budget, check_records, total
 from secure_fed.errors import InputError
 from secure_fed.identities import load_identity
 
 _DEFAULT_DELTA = 1e-4  # ten runs at a study's default δ
 
 
+def repair_budget(identity: Path) -> list[str]:
+    """Rebuild the budget from its spare, or the spare from it. Returns the lines to print."""
+    load_identity(identity)
+    kept = Budget(identity / BUDGET_FILE).repair()
+    return [f"The file as it was is kept as {path}" for path in kept]
+
+
 def show_budget(
     identity: Path, dataset: str | None, epsilon: float | None, delta: float | None, *, force: bool
 ) -> list[str]:
+    """Set a cap, if one is given. Returns the lines to print."""
     load_identity(identity)
+    check_records(identity)
     budget = Budget(identity / BUDGET_FILE)
     if epsilon is not None or delta is not None:
         old_epsilon, old_delta = budget.caps().get(dataset or "", (None, _DEFAULT_DELTA))

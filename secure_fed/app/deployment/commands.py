@@ -148,10 +148,15 @@ def budget(
     ] = None,
     delta: Annotated[float | None, typer.Option(help="Cap their δ. [default: 1e-4]")] = None,
     force: Annotated[bool, typer.Option("--force", help="Allow a cap to be raised.")] = False,
+    repair: Annotated[
+        bool, typer.Option("--repair", help="Rebuild a damaged budget from its spare.")
+    ] = False,
 ) -> None:
     """Set a data set's privacy cap, and show what each run spent."""
-    from secure_fed.app.deployment.budgets import show_budget
+    from secure_fed.app.deployment.budgets import repair_budget, show_budget
 
+    for line in repair_budget(identity) if repair else ():
+        print(line)
     print(*show_budget(identity, dataset, epsilon, delta, force=force), sep="\n")
 
 

@@ -10,10 +10,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from clients.agent import charge_for
+from clients.approval import check_latest, find_approval
 from clients.assembly import privacy_plan
-from clients.budget import BUDGET_FILE, Budget
+from clients.budget import BUDGET_FILE, Budget, check_records
 from clients.dataset import load_site_data
-from clients.policy import load_policy
+from clients.gate import LEDGER_FILE
+from clients.policy import load_policy, refuse_emptied
 from coordinator.dataset import load_coordinator_data
 from protocols.identity import Card, Identity
 from protocols.messages import COORDINATOR, WIRE_VERSION
@@ -51,6 +53,7 @@ class Doctor:
         self._failed: list[str] = []
         self._identity: Identity | None = None
         self._cards: Mapping[str, Card] = {}
+        self._approval: Binding | None = None
 
     def examine(self) -> None:
         self._check("study", self._study)
@@ -65,7 +68,7 @@ class Doctor:
             elif not self._settings.plugins or self._check("plugins", self._plugins):
                 self._check("policy", self._policy)
                 self._check("model", self._model)
-                if self._cards:
+                if self._check("budget", lambda: self._budget(identity)) and self._cards:
                     self._check("privacy", lambda: self._privacy(identity.card.name))
                 self._check("data", lambda: self._site_data(identity.card.name))
                 self._network(identity)
@@ -126,15 +129,26 @@ class Doctor:
         return f"{self._settings.model.name} can be trained here"
 
     def _policy(self) -> str:
+        refuse_emptied(self._given.policy)
         load_policy(self._given.policy).check(self._settings)
         return f"{self._given.policy or 'the default policy'} allows this study"
+
+    def _budget(self, identity: Identity) -> str:
+        home, out = self._given.identity, self._given.out
+        check_records(home)
+        # --out defaults to the working directory, which is seldom a run's folder.
+        if (out / RUN_FILE).exists() or (out / LEDGER_FILE).exists():
+            self._approval = find_approval(out, identity.card.name, self._settings)
+        if self._approval is None:
+            return "the budget and the records of runs are sound"
+        check_latest(out, home, self._approval, identity.card.signing_key)
+        return f"the budget is sound, and the approval in {out} can go on"
 
     def _privacy(self, name: str) -> str:
         settings, given = self._settings, self._given
         load_policy(given.policy).check_privacy(settings, name)
         plan = privacy_plan(settings, name)
-        run_file = given.out / RUN_FILE
-        approval = Binding.read(run_file).nonce if run_file.exists() else ""
+        approval = self._approval.nonce if self._approval else ""
         charge = charge_for(settings, name, given.dataset, given.out, approval)
         Budget(given.identity / BUDGET_FILE).check(charge)
         return (
