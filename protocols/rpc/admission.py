@@ -1,13 +1,14 @@
-"""Who may talk to the coordinator, and how often."""
+"""Who may talk to the coordinator, how often, and on how many calls."""
 
+import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import grpc
 from cryptography import x509
-from grpc_health.v1 import health, health_pb2
 
 from protocols.identity import Card
 
@@ -15,15 +16,35 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 CALLS_AT_ONCE = 30
 CALLS_A_SECOND = 5
+OPEN_CALLS = 16
 _SECONDS_BETWEEN_WARNINGS = 10
 
 log = logging.getLogger("secure_fed")
 
 
+class Allowance:
+    """A token bucket: `burst` at once, and then `rate` a second."""
+
+    def __init__(self, burst: int, rate: float) -> None:
+        self._burst, self._rate = burst, rate
+        self._left, self._then = float(burst), time.monotonic()
+
+    def spend(self) -> bool:
+        """Take one, if there is one."""
+        now = time.monotonic()
+        self._left = min(self._burst, self._left + (now - self._then) * self._rate)
+        self._then, allowed = now, self._left >= 1
+        self._left -= allowed
+        return allowed
+
+
 class Admission:
+    """Every limit is for one party, so that none can use up another's."""
+
     def __init__(self, cards: Mapping[str, Card]) -> None:
         self._cards = {card.certificate: card for card in cards.values()}
-        self._allowance = dict.fromkeys(cards, (float(CALLS_AT_ONCE), time.monotonic()))
+        self._allowance = {name: Allowance(CALLS_AT_ONCE, CALLS_A_SECOND) for name in cards}
+        self.open_calls: Counter[str] = Counter()
         self._warned: dict[tuple[str, grpc.StatusCode], float] = {}
 
     async def admit(self, context: Context) -> str:
@@ -33,13 +54,17 @@ class Admission:
         if card is None or not card.is_current():
             reason = "its certificate is not pinned in the study, or has expired; enrol its card"
             await self.refuse(context, "a stranger", grpc.StatusCode.UNAUTHENTICATED, reason)
-        left, then = self._allowance[card.name]
-        now = time.monotonic()
-        left = min(CALLS_AT_ONCE, left + (now - then) * CALLS_A_SECOND)
-        self._allowance[card.name] = (left - 1 if left >= 1 else left), now
-        if left < 1:
+        if not self._allowance[card.name].spend():
             reason = f"it makes over {CALLS_A_SECOND} calls a second; slow down"
             await self.refuse(context, card.name, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+        if self.open_calls[card.name] >= OPEN_CALLS:  # each may hold a window of unread data
+            reason = f"it has {OPEN_CALLS} calls open; close some"
+            await self.refuse(context, card.name, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+        self.open_calls[card.name] += 1
+        # gRPC's task outlasts the handler for as long as the caller leaves its status unread.
+        call = asyncio.current_task()
+        assert call is not None
+        call.add_done_callback(lambda _: self.open_calls.subtract([card.name]))
         return card.name
 
     async def refuse(
@@ -51,19 +76,3 @@ class Admission:
             log.warning("refused %s: %s", name, reason, extra={"event": "refused", "site": name})
         await context.abort(status, reason)
         raise AssertionError("abort returned")
-
-
-class Health(health.aio.HealthServicer):
-    """The standard health service, behind the same door."""
-
-    def __init__(self, admission: Admission) -> None:
-        super().__init__()
-        self._admission = admission
-
-    async def Check(self, request: health_pb2.HealthCheckRequest, context: Context) -> Any:  # noqa: N802
-        await self._admission.admit(context)
-        return await super().Check(request, context)
-
-    async def Watch(self, request: health_pb2.HealthCheckRequest, context: Context) -> None:  # noqa: N802
-        await self._admission.admit(context)
-        await super().Watch(request, context)

@@ -1,10 +1,10 @@
 """A site's end of the transport. It only dials out, and dials again when the link fails."""
 
-import itertools
 import logging
 import queue
 import random
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from protocols.errors import ViolationError
 from protocols.identity import TLS_NAME, Card, Identity
 from protocols.messages import WIRE_VERSION
 from protocols.rpc import frames
-from protocols.rpc.frames import METHOD, SERVICE, Deadlines, Hello, Welcome
+from protocols.rpc.frames import METHOD, PULSE, SERVICE, SILENT_BEATS, Deadlines, Hello, Welcome
 from protocols.rpc.route import Route, RouteError
 from protocols.transport import Handler
 from protocols.wire import Packet
@@ -130,7 +130,7 @@ class Dialer:
         if status is StatusCode.ALREADY_EXISTS:
             # The other process may be our own predecessor, whose death has not been noticed yet.
             self._ousted_at = self._ousted_at or now
-            if now - self._ousted_at > self._deadlines.silence:
+            if now - self._ousted_at > 2 * self._deadlines.silence:
                 raise RefusedError(_reason(error))
         if status in _FINAL:
             raise RefusedError(_reason(error))
@@ -162,13 +162,57 @@ class Dialer:
             connect: grpc.StreamStreamMultiCallable[bytes, bytes]
             connect = channel.stream_stream(f"/{SERVICE}/{METHOD}")
             call = connect(
-                itertools.chain.from_iterable(iter(outbox.get, None)),
+                _with_pulses(outbox, self._deadlines.beat),
                 timeout=2 * self._deadlines.silence if probe else None,
             )
+            listener = _Listener(call, call.cancel)
+            if not probe:
+                beat = self._deadlines.beat
+                threading.Thread(target=listener.watch, args=(beat,), daemon=True).start()
             try:
-                yield call, lambda packet: outbox.put(frames.frames_of(packet))
+                yield listener.frames(), lambda packet: outbox.put(frames.frames_of(packet))
             finally:
+                listener.closed.set()
                 outbox.put(None)
+
+
+class _Listener:
+    """Reads a stream, and cancels it if it falls silent while we are waiting for a frame."""
+
+    def __init__(self, down: Iterator[bytes], cancel: Callable[[], object]) -> None:
+        self._down, self._cancel = down, cancel
+        self._heard, self._waiting = 0, True
+        self.closed = threading.Event()
+
+    def frames(self) -> Iterator[bytes]:
+        for frame in self._down:
+            self._heard += 1
+            if frame != PULSE:
+                self._waiting = False
+                yield frame
+                self._waiting = True
+
+    def watch(self, beat: float) -> None:
+        heard, silent_beats = 0, 0
+        while not self.closed.wait(beat):
+            if heard != self._heard or not self._waiting:
+                heard, silent_beats = self._heard, 0
+            silent_beats += 1
+            if silent_beats >= SILENT_BEATS:
+                self._cancel()
+                return
+
+
+def _with_pulses(outbox: queue.SimpleQueue[Iterable[bytes] | None], beat: float) -> Iterator[bytes]:
+    """Runs on gRPC's sending thread, so the pulses go on while the site trains."""
+    while True:
+        try:
+            waiting = outbox.get(timeout=beat)
+        except queue.Empty:
+            waiting = [PULSE]
+        if waiting is None:
+            return
+        yield from waiting
 
 
 def _read_packet(header: bytes, down: Iterator[bytes], limit: int) -> Packet:

@@ -4,10 +4,17 @@
     then, in strict turns:  a request packet down, an answer packet up
     coordinator: end of stream, once it has recorded the site's farewell
 
-A packet is a frame with its size (8 bytes, big-endian), then full chunks, then the rest.
+A packet is a frame with its size (8 bytes, big-endian), then its bytes in chunks.
+
+Each end also sends an empty frame, a pulse, once a beat, and takes the link for dead when it has
+listened for `SILENT_BEATS` and heard no frame of any kind. HTTP/2's pings cannot do this job: a
+ping or its reply queues behind megabytes of data, so on a slow link it is late just when the link
+is busiest. A pulse needs no reply, and whatever it queues behind is itself a sign of life. Beats
+are counted, not read off a clock, so a party that was itself paused does not blame the link.
 """
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
@@ -20,6 +27,11 @@ from protocols.wire import Packet
 SERVICE = "secure_fed.Coordinator"
 METHOD = "Connect"
 CHUNK = 2**20
+SMALL_CHUNK = 2**15
+PULSE = b""
+SILENT_BEATS = 6
+
+_WINDOW = 2 * CHUNK
 
 _T = TypeVar("_T")
 _Word = Annotated[str, Meta(pattern=r"\A[\w.+-]{0,64}\Z")]
@@ -46,13 +58,24 @@ def parse(frame: bytes, kind: type[_T]) -> _T:
         raise ViolationError(Code.MALFORMED, f"the first frame is not a {kind.__name__}") from None
 
 
-def frames_of(packet: Packet) -> Iterator[bytes]:
+def frames_of(packet: Packet, clock: Callable[[], float] = time.monotonic) -> Iterator[bytes]:
+    """Small chunks, which even a slow link delivers often; large ones while it proves fast.
+
+    Flow control takes a frame only when all but a window of the earlier ones have arrived. So if
+    two windows were taken within a second, the link has carried one in that time.
+    """
     yield packet.size.to_bytes(8, "big")
-    payload = packet.payload.data
-    whole = len(payload) - len(payload) % CHUNK
-    for part in (payload[:whole], memoryview(bytes(payload[whole:]) + packet.trailer)):
-        for start in range(0, len(part), CHUNK):
-            yield bytes(part[start : start + CHUNK])
+    payload, trailer = packet.payload.data, packet.trailer
+    start, length, mark, marked_at = 0, SMALL_CHUNK, 0, clock()
+    while start < packet.size:
+        end = start + length
+        rest = trailer[max(start - len(payload), 0) : max(end - len(payload), 0)]
+        yield bytes(payload[start:end]) + rest
+        start, now = end, clock()
+        if now - marked_at > 1:
+            length, mark, marked_at = SMALL_CHUNK, start, now
+        elif start - mark >= 2 * _WINDOW:
+            length, mark, marked_at = CHUNK, start, now
 
 
 def announced_size(frame: bytes, limit: int) -> int:
@@ -67,8 +90,8 @@ def announced_size(frame: bytes, limit: int) -> int:
 
 
 def checked_chunk(frame: bytes, left: int) -> bytes:
-    """Chunks must be full, so a packet cannot be made to last by sending it in crumbs."""
-    if len(frame) != min(CHUNK, left):
+    """Chunks have a least size, so a packet cannot be made costly by sending it in crumbs."""
+    if not min(SMALL_CHUNK, left) <= len(frame) <= left:
         raise ViolationError(Code.MALFORMED, "a chunk does not fit the size that was announced")
     return frame
 
@@ -85,15 +108,23 @@ class Deadlines:
 
     @property
     def silence(self) -> float:
-        """By when a dead link has been noticed; also the time allowed for one chunk."""
+        """By when a dead link has been noticed."""
         return 3 * self.keepalive
+
+    @property
+    def beat(self) -> float:
+        """Between pulses."""
+        return self.silence / SILENT_BEATS
 
     def grpc_options(self) -> list[tuple[str, int | str]]:
         ping = round(1000 * self.keepalive)
+        # Pings only clear away a dead connection whose stream we have given up. gRPC also makes
+        # this the socket's TCP_USER_TIMEOUT, so it must outlast any transfer that is still wanted.
+        reply = round(min(1000 * (max(self.training, self.leg) + self.silence), 2**30))
         return [
             ("grpc.keepalive_time_ms", ping),
-            ("grpc.keepalive_timeout_ms", ping),
-            ("grpc.http2.ping_timeout_ms", ping),
+            ("grpc.keepalive_timeout_ms", reply),
+            ("grpc.http2.ping_timeout_ms", reply),
             ("grpc.keepalive_permit_without_calls", 1),
             # Without these, a long silence during training ends the pings or is called abuse.
             ("grpc.http2.max_pings_without_data", 0),
@@ -101,7 +132,7 @@ class Deadlines:
             ("grpc.max_receive_message_length", CHUNK),
             # A fixed window: an unread stream holds this much memory, and then its sender waits.
             ("grpc.http2.bdp_probe", 0),
-            ("grpc.http2.lookahead_bytes", 2 * CHUNK),
+            ("grpc.http2.lookahead_bytes", _WINDOW),
             # Compression would let a small frame stand for a huge one. Masked bytes gain nothing.
             ("grpc.compression_enabled_algorithms_bitset", 1),
         ]

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import resource
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -9,17 +10,18 @@ from contextlib import suppress
 from pathlib import Path
 
 import grpc
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from protocols.identity import Card, Identity
 from protocols.messages import COORDINATOR, Leg
-from protocols.rpc.admission import Admission, Health
+from protocols.rpc.admission import Admission
 from protocols.rpc.frames import METHOD, SERVICE, Deadlines, Welcome
+from protocols.rpc.health import health_handler
 from protocols.rpc.service import Arrival, Request, Seat, Service
 from protocols.rpc.spool import Spool
 from protocols.wire import MAX_ENVELOPE, Packet
 
 _POLL = 0.1
+_OWN_FILES = 64
 _SECONDS_BETWEEN_REMINDERS = 10
 
 
@@ -29,6 +31,14 @@ class ListenError(Exception):
 
 class TooFewSitesError(Exception):
     pass
+
+
+def _most_connections(sites: int) -> int:
+    """Few enough to leave descriptors for the run's own files, and two for each spooled upload."""
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if files == resource.RLIM_INFINITY:
+        files = 2**20
+    return min(max(files - _OWN_FILES - 2 * sites, files // 2), 2**20)
 
 
 class Server:
@@ -64,18 +74,21 @@ class Server:
     async def _start(self, address: str) -> int:
         handler: grpc.RpcMethodHandler[bytes, bytes]
         handler = grpc.stream_stream_rpc_method_handler(self._service.connect)
+        silence = round(1000 * self._deadlines.silence)
         server = grpc.aio.server(
-            handlers=[grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler})],
+            handlers=[
+                grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler}),
+                await health_handler(self._admission, self._deadlines.silence),
+            ],
             options=[
                 *self._deadlines.grpc_options(),
                 ("grpc.so_reuseport", 0),  # else a second coordinator would share the port
                 ("grpc.max_concurrent_streams", 4),
-                ("grpc.server_handshake_timeout_ms", round(1000 * self._deadlines.silence)),
+                ("grpc.server_handshake_timeout_ms", silence),
+                ("grpc.max_connection_idle_ms", silence),
+                ("grpc.max_allowed_incoming_connections", _most_connections(len(self._seats))),
             ],
         )
-        health = Health(self._admission)
-        await health.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-        health_pb2_grpc.add_HealthServicer_to_server(health, server)
         credentials = grpc.ssl_server_credentials(
             [(self._identity.tls_key, self._identity.card.pem)],
             root_certificates=b"".join(card.pem for card in self._cards.values()),

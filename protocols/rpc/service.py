@@ -7,17 +7,20 @@ import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 
-import grpc
 import msgspec
 from grpc import StatusCode
 
 from protocols.errors import ViolationError
 from protocols.messages import WIRE_VERSION
 from protocols.rpc import frames
-from protocols.rpc.admission import Admission, Context
+from protocols.rpc.admission import Admission, Allowance, Context
 from protocols.rpc.frames import Deadlines, Hello, Welcome
 from protocols.rpc.spool import Spool
+from protocols.rpc.stream import HungUpError, OverdueError, Stream, read_frame
 from protocols.wire import Packet
+
+_LINES_AT_ONCE = 60
+_LINES_A_SECOND = 0.1
 
 log = logging.getLogger("secure_fed")
 
@@ -48,10 +51,6 @@ class Seat:
     left_at: float = field(default_factory=time.monotonic)
 
 
-class _HungUpError(Exception):
-    pass
-
-
 class Service:
     def __init__(
         self,
@@ -63,25 +62,34 @@ class Service:
         deadlines: Deadlines,
     ) -> None:
         self._seats, self._admission, self._spool = seats, admission, spool
-        self._study, self._welcome, self._silence = study, welcome, deadlines.silence
+        self._study, self._welcome, self._deadlines = study, welcome, deadlines
+        self._lines = {name: Allowance(_LINES_AT_ONCE, _LINES_A_SECOND) for name in seats}
         # To the coordinator's thread. None only wakes it, to look at the seats again.
         self.arrivals: queue.SimpleQueue[Arrival | OSError | None] = queue.SimpleQueue()
 
     async def connect(self, _: object, context: Context) -> None:
-        name = await self._admission.admit(context)
+        name, silence = await self._admission.admit(context), self._deadlines.silence
         try:
-            hello = frames.parse(await self._read(context, self._silence), Hello)
+            async with asyncio.timeout(silence):
+                hello = frames.parse(await read_frame(context), Hello)
             await self._check(context, name, hello)
+            stream = Stream(context, self._deadlines)
             if hello.probe:
-                await self._write(context, msgspec.msgpack.encode(self._welcome))
+                await stream.write(msgspec.msgpack.encode(self._welcome))
             else:
-                await self._hold_seat(context, name, hello.process)
+                await stream.run(self._hold_seat(stream, name, hello.process))
         except ViolationError as violation:
             await self._admission.refuse(context, name, StatusCode.INVALID_ARGUMENT, str(violation))
         except TimeoutError:
-            reason = f"a message stood still for {self._silence:g} s"
+            reason = f"its link stood still for {silence:g} s"
             await self._admission.refuse(context, name, StatusCode.DEADLINE_EXCEEDED, reason)
-        except _HungUpError:
+        except OverdueError:
+            reason = (
+                "a message was still on its way at its deadline; if its link is slow, raise "
+                "deployment.leg_seconds and deployment.training_seconds"
+            )
+            await self._admission.refuse(context, name, StatusCode.DEADLINE_EXCEEDED, reason)
+        except HungUpError:
             context.set_code(StatusCode.ABORTED)
         except OSError as error:  # our disk, not their fault: the run must stop
             self.arrivals.put(error)
@@ -109,7 +117,7 @@ class Service:
         if reason:
             await self._admission.refuse(context, name, status, reason)
 
-    async def _hold_seat(self, context: Context, name: str, process: str) -> None:
+    async def _hold_seat(self, stream: Stream, name: str, process: str) -> None:
         seat, task = self._seats[name], asyncio.current_task()
         assert task is not None
         if seat.holder:  # this process again: it has noticed a dead link before we did
@@ -117,25 +125,30 @@ class Service:
         seat.holder = process, task
         self._announce(name, "connected")
         try:
-            await self._write(context, msgspec.msgpack.encode(self._welcome))
+            await stream.write(msgspec.msgpack.encode(self._welcome))
             while not seat.dismissed:
                 if seat.request is None:
                     seat.changed.clear()
                     await seat.changed.wait()
                 else:
-                    await self._serve(context, name, seat, seat.request)
+                    await self._serve(stream, name, seat, seat.request)
         finally:
             if seat.holder == (process, task):
                 seat.holder, seat.left_at = None, time.monotonic()
                 self._announce(name, "finished" if seat.dismissed else "disconnected")
 
-    async def _serve(self, context: Context, name: str, seat: Seat, request: Request) -> None:
-        for frame in frames.frames_of(request.packet):
-            await self._write(context, frame)
+    async def _serve(self, stream: Stream, name: str, seat: Seat, request: Request) -> None:
+        def wanted() -> bool:
+            return seat.request is request
+
+        with stream.transfer(wanted):
+            for frame in frames.frames_of(request.packet):
+                await stream.write(frame)
         try:
             # No limit on the wait for an answer to begin: the site is training.
-            size = frames.announced_size(await self._read(context, None), request.answer_limit)
-            wire = await self._spool.store(size, self._chunks(context, size))
+            size = frames.announced_size(await stream.read(), request.answer_limit)
+            with stream.transfer(wanted):
+                wire = await self._spool.store(size, _chunks(stream, size))
             try:
                 packet = Packet.parse(wire)
             except ViolationError:
@@ -151,30 +164,19 @@ class Service:
             seat.request = None
         self.arrivals.put(arrival)
 
-    async def _chunks(self, context: Context, left: int) -> AsyncIterator[bytes]:
-        while left:
-            chunk = frames.checked_chunk(await self._read(context, self._silence), left)
-            left -= len(chunk)
-            yield chunk
-
-    async def _read(self, context: Context, seconds: float | None) -> bytes:
-        async with asyncio.timeout(seconds):
-            frame = await context.read()
-        if not isinstance(frame, bytes):
-            raise _HungUpError
-        return frame
-
-    async def _write(self, context: Context, frame: bytes) -> None:
-        try:
-            async with asyncio.timeout(self._silence):
-                await context.write(frame)
-        except grpc.aio.BaseError:
-            raise _HungUpError from None
-
     def _announce(self, name: str, event: str) -> None:
+        if not self._lines[name].spend():  # a site that comes and goes must not fill the log
+            return
         count = sum(seat.holder is not None for seat in self._seats.values())
         extra = {"event": event, "site": name, "connected": count}
         log.info(
             "%s %s; %d of %d sites are here", name, event, count, len(self._seats), extra=extra
         )
         self.arrivals.put(None)
+
+
+async def _chunks(stream: Stream, left: int) -> AsyncIterator[bytes]:
+    while left:
+        chunk = frames.checked_chunk(await stream.read(), left)
+        left -= len(chunk)
+        yield chunk

@@ -9,6 +9,8 @@ from pathlib import Path
 from protocols.rpc.frames import CHUNK
 from protocols.wire import Buffer
 
+_LEAST_UPLOADS = 2
+
 
 class Spool:
     """Used on the server's event loop only. Its files have no names, so a crash leaves none."""
@@ -16,18 +18,19 @@ class Spool:
     def __init__(self, folder: Path, capacity: int) -> None:
         self._folder, self._capacity = folder, capacity
         self._freed = asyncio.Event()
-        self.used = self.peak = 0
+        self.used = self.peak = self._uploads = 0
 
     async def store(self, size: int, chunks: AsyncIterator[bytes]) -> Buffer:
         """Read nothing until there is room. The caller must `release` the size afterwards.
 
-        A packet larger than the whole spool waits until it can have the spool to itself.
+        There is always room for two, whatever their size, so that one slow site holds up no other.
         """
         if size <= CHUNK:
             return b"".join([chunk async for chunk in chunks])
-        while self.used and self.used + size > self._capacity:
+        while self._uploads >= _LEAST_UPLOADS and self.used + size > self._capacity:
             self._freed.clear()
             await self._freed.wait()
+        self._uploads += 1
         self.used += size
         self.peak = max(self.peak, self.used)
         try:
@@ -43,5 +46,6 @@ class Spool:
 
     def release(self, size: int) -> None:
         if size > CHUNK:
+            self._uploads -= 1
             self.used -= size
             self._freed.set()

@@ -1,7 +1,8 @@
-"""The real transport within one process, and a relay on loopback that can fail."""
+"""The real transport within one process, and a relay on loopback that can be slow or fail."""
 
 import socket
 import threading
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -9,11 +10,12 @@ import numpy as np
 from protocols.fixed_point import Contribution, Layout, Segment
 from protocols.identity import Identity
 from protocols.local import LocalSum
-from protocols.messages import COORDINATOR
+from protocols.messages import COORDINATOR, Leg
 from protocols.rpc.dialer import Dialer, UnreachableError
 from protocols.rpc.frames import Deadlines, Welcome
 from protocols.rpc.route import Address, Route
 from protocols.rpc.server import Server
+from protocols.wire import Packet, Payload
 
 STUDY = "ab" * 32
 DEADLINES = Deadlines(join=30, training=60, leg=60, reconnect=20, keepalive=1)
@@ -23,6 +25,24 @@ def local_sum(size, names="abcd", backend="masked"):
     rng, layout = np.random.default_rng(0), Layout([Segment("x", (size,), 1.0)], len(names))
     values = {name: Contribution(layout, {"x": rng.random(size, np.float32)}) for name in names}
     return LocalSum(values, backend, 3, {})
+
+
+def echo(packet):
+    return packet
+
+
+def ask(network, text, leg=Leg.KEYS, payload=b"", limit=0):
+    """Sends every site one packet. Returns each answer's site and envelope."""
+    requests = dict.fromkeys(network.names, Packet(Payload(payload), text))
+    return sorted((site, p.envelope) for site, p in network.server.exchange(requests, leg, limit))
+
+
+def wait_until(condition):
+    """The limit only keeps a failure from hanging the suite."""
+    limit = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < limit
+        time.sleep(0.02)
 
 
 class Network:
@@ -58,6 +78,15 @@ class Network:
             self._threads[-1].start()
         self.server.gather(len(self._threads))
 
+    def start_deadlines_when(self, condition):
+        """So that a short deadline cannot pass before a busy machine has sent the request."""
+
+        def ticks():
+            wait_until(condition)
+            yield from Server._ticks()
+
+        self.server._ticks = ticks
+
     def close(self):
         self._closed = True
         self.server.dismiss(self.names)
@@ -67,13 +96,16 @@ class Network:
 
 
 class Relay:
-    """Passes TCP on to `target`. Once, after `after` bytes from the site, it cuts or goes silent.
+    """Passes TCP on to `target`, at `rate` bytes a second each way if that is given.
 
+    Once, after `after` bytes `upward` from the site (or else down to it), it has a fault: "cut"
+    closes the link, "silent" loses all bytes, and "blocked" takes none, so that buffers fill.
     As a `proxy`, it first takes an HTTP CONNECT.
     """
 
-    def __init__(self, target, fault=None, after=0, *, proxy=False):
+    def __init__(self, target, fault=None, after=0, *, upward=True, rate=None, proxy=False):
         self._target, self._fault, self._after, self._proxy = target, fault, after, proxy
+        self._upward, self._rate, self.passed = upward, rate, 0
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = Address(*self._listener.getsockname())
         self.connections, self.failed, self._sockets = 0, False, [self._listener]
@@ -99,15 +131,19 @@ class Relay:
 
     def _pump(self, source, sink, dead, upward):
         with suppress(OSError):
-            while data := source.recv(65_536):
-                self._after -= len(data) * upward
+            while data := source.recv(8192 if self._rate else 65_536):
+                self._after -= len(data) * (upward == self._upward)
                 if self._fault and self._after < 0 and not self.failed:
                     self.failed = True
                     if self._fault == "cut":
                         break
                     dead.set()
                 if not dead.is_set():
+                    time.sleep(len(data) / self._rate if self._rate else 0)
                     sink.sendall(data)
+                    self.passed += len(data)
+                elif self._fault == "blocked":
+                    return
         if not dead.is_set():  # a silent link does not even pass on a close
             for end in (source, sink):
                 with suppress(OSError):

@@ -1,15 +1,19 @@
 """Each bad caller is refused with a reason, and the sum goes on for the others."""
 
 import itertools
+import select
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 
 import grpc
 import msgspec
 import pytest
+from grpc import ChannelConnectivity
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -17,15 +21,16 @@ from protocols.errors import ViolationError
 from protocols.identity import TLS_NAME, Identity
 from protocols.messages import COORDINATOR, WIRE_VERSION, Keys
 from protocols.rpc import frames
-from protocols.rpc.admission import CALLS_AT_ONCE
+from protocols.rpc.admission import CALLS_AT_ONCE, OPEN_CALLS
 from protocols.rpc.dialer import Dialer, RefusedError
 from protocols.rpc.frames import CHUNK, METHOD, SERVICE, Hello
 from protocols.rpc.route import Route
 from protocols.wire import Outgoing, Signer, decode
-from tests.deployment.network import DEADLINES, STUDY, Network, local_sum
+from tests.deployment.network import DEADLINES, STUDY, Network, local_sum, wait_until
 
 HELLO = msgspec.msgpack.encode(Hello(WIRE_VERSION, STUDY, "raw"))
 PATH = f"/{SERVICE}/{METHOD}"
+HEALTH = "/grpc.health.v1.Health"
 
 
 @pytest.fixture
@@ -142,15 +147,72 @@ def test_a_bad_answer(busy, answer, reason):
     busy.local = None
 
 
-def test_a_flood_of_requests(busy, caplog):
+def test_a_flood_of_requests(busy, caplog, monkeypatch):
+    monkeypatch.setattr("protocols.rpc.admission.time", SimpleNamespace(monotonic=lambda: 1e12))
     codes = []
     with busy.dialer("d").channel() as channel:
         for _ in range(4 * CALLS_AT_ONCE):
             call = channel.stream_stream(PATH)(iter([b"\xc1"]), timeout=10)
             codes.append(call.exception().code())
-    assert codes.count(grpc.StatusCode.RESOURCE_EXHAUSTED) > CALLS_AT_ONCE
+    assert codes.count(grpc.StatusCode.RESOURCE_EXHAUSTED) == 3 * CALLS_AT_ONCE
     assert len(caplog.records) == 2
     busy.dialer("a").probe()
+
+
+def nothing_until(over):
+    over.wait()
+    yield from ()
+
+
+@pytest.mark.parametrize("path", [PATH, *(f"{HEALTH}/{name}" for name in ("Check", "Watch"))])
+def test_calls_that_are_left_open_are_capped_for_that_site_alone(tmp_path, path):
+    over, deadlines = threading.Event(), replace(DEADLINES, keepalive=600)
+    with closing(Network(tmp_path, "ab", deadlines)) as network:
+        open_calls = network.server._admission.open_calls
+        with ExitStack() as stack:
+            stack.callback(over.set)
+            channels = [
+                stack.enter_context(network.dialer("a").channel()) for _ in range(OPEN_CALLS)
+            ]
+            calls = [channel.stream_stream(path)(nothing_until(over)) for channel in channels]
+            wait_until(lambda: open_calls["a"] == len(calls))
+            with pytest.raises(RefusedError, match="calls open"):
+                network.dialer("a").probe()
+            network.dialer("b").probe()
+        wait_until(lambda: open_calls["a"] == 0)
+        network.dialer("a").probe()
+
+
+def test_a_connection_with_no_call_is_closed(tmp_path):
+    states = []
+    with closing(Network(tmp_path, "a")) as network, network.dialer("a").channel() as channel:
+        channel.subscribe(states.append, try_to_connect=True)
+        wait_until(lambda: states[-2:] == [ChannelConnectivity.READY, ChannelConnectivity.IDLE])
+        channel.unsubscribe(states.append)
+
+
+def test_connections_leave_the_coordinator_some_descriptors(tmp_path, monkeypatch):
+    monkeypatch.setattr("resource.getrlimit", lambda _: (8, 8))
+    deadlines = replace(DEADLINES, keepalive=600)
+    with closing(Network(tmp_path, "a", deadlines)) as network, ExitStack() as stack:
+        address = network.address.host, network.address.port
+        links = [stack.enter_context(socket.create_connection(address)) for _ in range(8)]
+        wait_until(lambda: len(select.select(links, [], [], 0)[0]) == 4)  # closed by the server
+        assert len(select.select(links, [], [], 0.2)[0]) == 4
+
+
+def test_a_site_that_comes_and_goes_does_not_fill_the_log(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr("protocols.rpc.service._LINES_AT_ONCE", 4)
+    monkeypatch.setattr("protocols.rpc.service._LINES_A_SECOND", 0)
+    caplog.set_level("INFO", "secure_fed")
+    over = threading.Event()
+    with closing(Network(tmp_path, "a")) as network, network.dialer("a").channel() as channel:
+        for _ in range(10):
+            call = channel.stream_stream(PATH)(itertools.chain([HELLO], nothing_until(over)))
+            next(call)
+            call.cancel()
+        over.set()
+    assert len(caplog.records) == 4
 
 
 @given(

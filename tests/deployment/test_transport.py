@@ -1,9 +1,11 @@
 """Sums over real sockets."""
 
+import threading
 import time
 from contextlib import closing
 from dataclasses import replace
 
+import grpc
 import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -11,8 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from protocols.messages import COORDINATOR, Leg
 from protocols.rpc.frames import CHUNK
 from protocols.rpc.route import Route
-from protocols.wire import Packet, Payload
-from tests.deployment.network import DEADLINES, Network, Relay, local_sum
+from tests.deployment.network import DEADLINES, Network, Relay, ask, echo, local_sum
 
 
 @pytest.mark.parametrize("size", [1, CHUNK // 4 - 60, CHUNK // 4, 700_000])
@@ -62,15 +63,6 @@ def test_a_link_that_fails_in_mid_upload_recovers(tmp_path, fault):
     np.testing.assert_array_equal(total.values["x"], local_sum(700_000).run().values["x"])
 
 
-def echo(packet):
-    return packet
-
-
-def ask(network, text, leg=Leg.KEYS):
-    requests = dict.fromkeys(network.names, Packet(Payload(), text))
-    return sorted((site, p.envelope) for site, p in network.server.exchange(requests, leg, 0))
-
-
 def test_a_long_silence_during_training_keeps_the_link(tmp_path):
     with closing(Network(tmp_path, "a")) as network, closing(Relay(network.address)) as relay:
         network.join({"a": lambda packet: time.sleep(5) or packet}, {"a": Route(relay.address)})
@@ -79,14 +71,19 @@ def test_a_long_silence_during_training_keeps_the_link(tmp_path):
 
 
 def test_a_slow_site_misses_its_deadline_and_is_back_for_the_next_request(tmp_path):
+    asked, missed = threading.Event(), threading.Event()
+
     def slow(packet):
-        time.sleep(2 * (packet.envelope == b"1"))
+        asked.set()
+        missed.wait()
         return packet
 
-    with closing(Network(tmp_path, "ab", replace(DEADLINES, training=1))) as network:
-        network.join({"a": echo, "b": slow})
-        assert ask(network, b"1") == [("a", b"1")]
-        assert ask(network, b"2", Leg.SHARES) == [("a", b"2"), ("b", b"1"), ("b", b"2")]
+    with closing(Network(tmp_path, "a", replace(DEADLINES, training=0.3))) as network:
+        network.join({"a": slow})
+        network.start_deadlines_when(asked.is_set)
+        assert ask(network, b"1") == []
+        missed.set()
+        assert ask(network, b"2", Leg.SHARES) == [("a", b"1"), ("a", b"2")]
 
 
 def test_an_absent_site_is_not_waited_for_past_the_time_to_reconnect(tmp_path):
@@ -116,7 +113,8 @@ def test_only_an_explicit_proxy_is_used(tmp_path, monkeypatch):
 
 def test_the_standard_health_service_answers(tmp_path):
     with closing(Network(tmp_path)) as network, network.dialer(COORDINATOR).channel() as channel:
-        reply = health_pb2_grpc.HealthStub(channel).Check(
-            health_pb2.HealthCheckRequest(), timeout=10
-        )
-    assert reply.status == health_pb2.HealthCheckResponse.SERVING
+        stub, request = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest
+        replies = stub.Check(request(), timeout=60), next(stub.Watch(request(), timeout=60))
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            stub.Check(request(service="other"), timeout=60)
+    assert {reply.status for reply in replies} == {health_pb2.HealthCheckResponse.SERVING}
