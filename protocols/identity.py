@@ -2,10 +2,15 @@
 
 The card is a self-signed P-256 certificate for TLS that also names the party's Ed25519
 key for messages. It can sign no other certificate, so to trust it is to pin it.
+
+The coordinator gives all cards to TLS as its trusted certificates. TLS finds one by its subject,
+ignoring case and spacing, and stops loading them at one that it cannot read. So a study takes only
+standard cards, whose subjects are alike to TLS only if they are equal, and no two with one subject.
 """
 
 import base64
 import hashlib
+import re
 import secrets
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
@@ -21,6 +26,7 @@ TLS_NAME = "secure-fed.invalid"  # every card's host name: pins identify a party
 _KEY_URI = "urn:secure-fed:ed25519:"
 _NAME_URI = "urn:secure-fed:name:"
 _CLOCK_SLACK = timedelta(days=1)
+_SUBJECT = re.compile(r"CN=([0-9a-f]{24})")
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,58 @@ class Card:
     def is_current(self) -> bool:
         return self.certificate.not_valid_before_utc <= datetime.now(UTC) <= self.expires
 
+    def is_standard(self) -> bool:
+        """Whether `Identity.generate` could have made it: it is built again, and compared."""
+        given = self.certificate
+        try:
+            subject, key = _SUBJECT.fullmatch(given.subject.rfc4514_string()), given.public_key()
+            if not (subject and isinstance(key, ec.EllipticCurvePublicKey)):
+                return False
+            again = (
+                _draft(self.name, subject[1], key, self.signing_key)
+                .serial_number(given.serial_number)
+                .not_valid_before(given.not_valid_before_utc)
+                .not_valid_after(given.not_valid_after_utc)
+                .sign(ec.generate_private_key(ec.SECP256R1()), hashes.SHA256())
+            )
+        except (ValueError, TypeError):
+            return False
+        return (
+            isinstance(key.curve, ec.SECP256R1)
+            and again.tbs_certificate_bytes == given.tbs_certificate_bytes
+            and self.der.endswith(b"\0" + given.signature)  # a whole number of bytes
+        )
+
+    def unique_parts(self) -> dict[str, bytes]:
+        """What no other card of a study may share. Only for a standard card."""
+        tls_key = self.certificate.public_key().public_bytes(
+            serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+        )
+        return {
+            "subject": self.certificate.subject.public_bytes(),
+            "TLS key": tls_key,
+            "signing key": self.signing_key.public_bytes_raw(),
+        }
+
+
+def _draft(
+    name: str, common_name: str, tls_key: ec.EllipticCurvePublicKey, signing_key: Ed25519PublicKey
+) -> x509.CertificateBuilder:
+    """All of a card but its serial number, dates and signature. Enrolled cards must match it."""
+    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+    names = [
+        x509.DNSName(TLS_NAME),
+        x509.UniformResourceIdentifier(_NAME_URI + name.encode().hex()),
+        x509.UniformResourceIdentifier(_KEY_URI + signing_key.public_bytes_raw().hex()),
+    ]
+    uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
+    return (
+        x509.CertificateBuilder(subject, subject, tls_key)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
+        .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
+    )
+
 
 def fingerprint(der: bytes) -> str:
     """120 bits of SHA-256, in an alphabet with no 0, 1 or lower case, to be read aloud."""
@@ -90,24 +148,11 @@ class Identity:
     def generate(cls, name: str, days: int, now: datetime | None = None) -> "Identity":
         now = now or datetime.now(UTC)
         tls_key, signing_key = ec.generate_private_key(ec.SECP256R1()), Ed25519PrivateKey.generate()
-        # TLS finds a trusted certificate by its subject, so no two may share one.
-        subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, secrets.token_hex(12))])
-        names = [
-            x509.DNSName(TLS_NAME),
-            x509.UniformResourceIdentifier(_NAME_URI + name.encode().hex()),
-            x509.UniformResourceIdentifier(
-                _KEY_URI + signing_key.public_key().public_bytes_raw().hex()
-            ),
-        ]
-        uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         certificate = (
-            x509.CertificateBuilder(subject, subject, tls_key.public_key())
+            _draft(name, secrets.token_hex(12), tls_key.public_key(), signing_key.public_key())
             .serial_number(x509.random_serial_number())
             .not_valid_before(now - _CLOCK_SLACK)
             .not_valid_after(now + timedelta(days=days))
-            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(x509.SubjectAlternativeName(names), critical=False)
-            .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
             .sign(tls_key, hashes.SHA256())
         )
         pem = tls_key.private_bytes(

@@ -1,6 +1,7 @@
 """What a deployment needs of a study: a pinned card for each party, and real protection."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 
 from protocols.identity import Card, Identity
 from protocols.messages import COORDINATOR
@@ -27,10 +28,33 @@ def pinned_cards(settings: Settings) -> dict[str, Card]:
     for name, card in cards.items():
         if card.name != name:
             problems.add(f"the study pins {card.name!r}'s card for {name}; enrol the right one")
-    if len({card.signing_key.public_bytes_raw() for card in cards.values()}) < len(cards):
-        problems.add("two of the study's cards have the same key; each party needs its own")
+    for problem in card_problems(cards, cards.keys()):
+        problems.add(problem)
     problems.raise_any()
     return cards
+
+
+def card_problems(cards: Mapping[str, Card], among: Collection[str]) -> Iterator[str]:
+    """How a card could lock another party out, or pass for it. Only faults that touch `among`."""
+    owners: dict[tuple[str, bytes], list[str]] = defaultdict(list)
+    for name, card in cards.items():
+        if card.is_standard():
+            for part in card.unique_parts().items():
+                owners[part].append(name)
+        elif name in among:
+            yield (
+                f"{name}'s card was not made by `secure-fed identity`, and could lock other "
+                f"parties out; have {name} make a new identity, and enrol its card"
+            )
+    shared: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for (what, _), names in owners.items():
+        if len(names) > 1 and any(name in among for name in names):
+            shared[tuple(names)].append(what)
+    for parties, parts in shared.items():
+        yield (
+            f"the cards of {' and '.join(parties)} have the same {' and '.join(parts)}, so one was "
+            "copied from another; ask their owners why, and enrol a new identity with --replace"
+        )
 
 
 def check_pinned(identity: Identity, cards: Mapping[str, Card]) -> None:

@@ -1,11 +1,13 @@
 """`secure-fed enroll`: pin cards in a study file, keeping its comments."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
+from protocols.identity import Card
 from protocols.messages import COORDINATOR
 from secure_fed.errors import Problems
 from secure_fed.identities import load_card
@@ -18,6 +20,7 @@ def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
     """Returns what to tell the user."""
     pins, problems, lines = roster.pins(Study.load(study)._settings), Problems(), []
     document: Any = tomlkit.parse(study.read_text(encoding="utf-8-sig"))
+    given: set[str] = set()
     for path in cards:
         with problems.gather():
             card = load_card(path)
@@ -37,10 +40,22 @@ def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
                 else:
                     document["sites"][card.name]["card"] = card.pin
                 pins[card.name] = card.pin
+                given.add(card.name)
                 lines.append(f"Pinned {card.fingerprint}  {card.name}")
+    # Faults among the other pins do not count, so that they can be replaced one at a time.
+    for problem in roster.card_problems(_readable(pins), given):
+        problems.add(problem)
     problems.raise_any()
     write_bytes(study, tomlkit.dumps(document).encode())
     lines.append("Confirm each fingerprint with its owner, by another way than the card came.")
     if unpinned := [name for name, pin in pins.items() if pin is None]:
         return [*lines, f"Still to enrol: {', '.join(unpinned)}"]
     return [*lines, f"Study digest: {Study.load(study).digest}"]
+
+
+def _readable(pins: Mapping[str, str | None]) -> dict[str, Card]:
+    cards = {}
+    for name, pin in pins.items():
+        with suppress(ValueError):
+            cards[name] = Card.from_pin(pin or "")
+    return cards
