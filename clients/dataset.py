@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows, pieces_of
 from secure_fed.errors import InputError
@@ -27,10 +26,7 @@ class SiteData:
 
 
 def load_site_data(settings: Settings, name: str, path: Path | str) -> SiteData:
-    rows = read(path, settings.data_of(name), "required")
-    is_archive = isinstance(path, Path) and path.suffix.lower() == ".npz" and path.is_file()
-    if settings.private and is_archive and not settings.data.reader:
-        ImageArchive(Path(path), "train").require_bytes()
+    rows = read(path, settings.data_of(name), "required", private=settings.private)
     if len(rows) < MIN_ROWS:
         raise InputError(
             f"{path} has {len(rows)} rows, too few to train on; give at least {MIN_ROWS}, "

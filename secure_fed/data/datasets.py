@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 from secure_fed.data.image_folder import pixels_of
 from secure_fed.data.images import conform
@@ -19,6 +20,19 @@ from secure_fed.study.settings import Data
 from secure_fed.study.spelling import fold
 
 _ITEMS_AT_A_TIME = 64
+
+
+class Benchmark(TensorDataset):
+    """All the rows of a published file, of which papers use at most `most`."""
+
+    def __init__(self, x: Tensor, y: Tensor, most: int) -> None:
+        super().__init__(x, y)
+        self._most = most
+
+    def usual_subset(self) -> TensorDataset:
+        """Not for DP: one more row in the file would change which others are chosen."""
+        kept = np.sort(np.random.default_rng(0).permutation(len(self))[: self._most])
+        return TensorDataset(*(values[kept] for values in self.tensors))
 
 
 def read_dataset(dataset: Any, where: str, data: Data, labels: Labels) -> Iterator[Rows]:

@@ -6,15 +6,14 @@ import numpy as np
 import torch
 from scipy.io import loadmat
 from scipy.io.matlab import MatReadError
-from torch import Tensor
-from torch.utils.data import Dataset, TensorDataset
 
+from secure_fed.data.datasets import Benchmark
 from secure_fed.errors import InputError
 
 _MOST = {"train": 25_000, "test": 9000}  # the benchmark's sizes; USPS has fewer
 
 
-def read_mat(path: Path, split: str) -> Dataset[tuple[Tensor, ...]]:
+def read_mat(path: Path, split: str) -> Benchmark:
     """SVHN has a file for each split, and the others hold both."""
     try:
         file = loadmat(path)
@@ -33,6 +32,5 @@ def read_mat(path: Path, split: str) -> Dataset[tuple[Tensor, ...]]:
         raise InputError(
             f"{path} is not one of Digit-Five's .mat files ({error}); give one as published"
         ) from None
-    kept = np.sort(np.random.default_rng(0).permutation(len(x))[: _MOST[split]])
-    labels = y.reshape(-1)[kept].astype(np.int64) % 10  # some files call zero 10
-    return TensorDataset(torch.from_numpy(x[kept].astype(np.uint8)), torch.from_numpy(labels))
+    labels = y.reshape(-1).astype(np.int64) % 10  # some files call zero 10
+    return Benchmark(torch.from_numpy(x.astype(np.uint8)), torch.from_numpy(labels), _MOST[split])

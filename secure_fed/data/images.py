@@ -19,13 +19,19 @@ _PIXELS_AT_A_TIME = 2**20
 _FILES_AT_A_TIME = 64
 
 
-def read_images(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
+def read_images(
+    path: Path, data: Data, labels: Labels, split: Split, *, private: bool = False
+) -> Iterator[Rows]:
     archive = ImageArchive(path, split)
+    if private:
+        archive.require_bytes()
     images = archive.images()
     y = torch.full((len(images),), UNLABELLED)
     if labels == "required" or (labels == "optional" and archive.has_labels):
         y = _number_labels(archive, archive.labels(len(images)), data.classes, labels)
     size = max(1, _PIXELS_AT_A_TIME // max(data.image_size**2, images[0, 0].size))
+    if private:  # a kernel may round by an image's place in its batch
+        size = 1
     for start in range(0, len(images), size):
         part = slice(start, start + size)
         yield Rows(conform(torch.from_numpy(images[part].copy()), data), y[part])

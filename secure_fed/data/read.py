@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
-from secure_fed.data.datasets import read_dataset
+from secure_fed.data.datasets import Benchmark, read_dataset
 from secure_fed.data.images import read_folder, read_images
 from secure_fed.data.npz_file import Split
 from secure_fed.data.rows import Rows
@@ -34,10 +34,13 @@ def input_shape(data: Data) -> tuple[int, ...]:
     return tuple(data.shape or [feature_count(data)])
 
 
-def stream(source: Path | str, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
+def stream(
+    source: Path | str, data: Data, labels: Labels, split: Split, *, private: bool = False
+) -> Iterator[Rows]:
     """Rows in order, a piece at a time, from a path or from the Dataset of that name.
 
-    `split` picks the part of a file that has two.
+    `split` picks the part of a file that has two. With `private`, as DP requires, neither a row's
+    values nor whether it is taken depend on another row.
     """
     if isinstance(source, str):
         if data.kind == "table":
@@ -47,11 +50,15 @@ def stream(source: Path | str, data: Data, labels: Labels, split: Split) -> Iter
         if not source.exists():
             raise InputError(f"{source} does not exist; check the path")
         dataset = plugins.find(data.reader, "data.reader")(source, split)
+        if isinstance(dataset, Benchmark) and not private:
+            dataset = dataset.usual_subset()
         return read_dataset(dataset, str(source), data, labels)
-    return _stream_file(source, data, labels, split)
+    return _stream_file(source, data, labels, split, private)
 
 
-def _stream_file(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
+def _stream_file(
+    path: Path, data: Data, labels: Labels, split: Split, private: bool
+) -> Iterator[Rows]:
     if data.kind == "tensors":
         raise InputError(f"{path} cannot be read as tensors unless you say how; set data.reader")
     if kind_of(path) != data.kind:
@@ -63,10 +70,12 @@ def _stream_file(path: Path, data: Data, labels: Labels, split: Split) -> Iterat
         elif path.is_dir():
             yield from read_folder(path, data, labels)
         else:
-            yield from read_images(path, data, labels, split)
+            yield from read_images(path, data, labels, split, private=private)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; make the file readable") from None
 
 
-def read(source: Path | str, data: Data, labels: Labels, split: Split = "train") -> Rows:
-    return Rows.join(stream(source, data, labels, split))
+def read(
+    source: Path | str, data: Data, labels: Labels, split: Split = "train", *, private: bool = False
+) -> Rows:
+    return Rows.join(stream(source, data, labels, split, private=private))
