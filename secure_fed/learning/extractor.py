@@ -7,6 +7,7 @@ Integer buffers, such as batch norm's counter, and a network's frozen front are 
 import hashlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +42,9 @@ class Extractor:
         self.initial_head = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
         self.statistics = {PREFIX + name for name, _ in self.module.named_buffers()}
         self.strong_view = strong_views_for(settings)
+        self.width = network.width
         self._features_once = settings.model.freeze == "all"
+        self.trains_users_module = bool(settings.model.extractor) and not self._features_once
         # Quicker on a CPU, but a user's module may call `view`, which refuses it.
         self._channels_last = settings.data.kind == "images" and not settings.model.extractor
         self._recent = deque[tuple[Tensor, bytes, Tensor]](maxlen=2)  # rows, state, features
@@ -50,7 +53,7 @@ class Extractor:
     def prepare(self, x: Tensor) -> Tensor:
         """Once for all rounds: through a wholly frozen backbone, and onto a GPU that has room."""
         if self._features_once:
-            x = spill.concatenate(self._in_pieces(x, lambda rows: self._run(self.front, rows)))
+            x = spill.concatenate(self._in_pieces(x, self.front, partial(self._run, self.front)))
         if self.device.type == "cuda":
             free, _ = torch.cuda.mem_get_info(self.device)
             if x.nbytes <= _SHARE_OF_FREE_GPU_MEMORY * free:
@@ -65,14 +68,24 @@ class Extractor:
         """What the trained part takes."""
         return x if self._features_once else self._run(self.front, x)
 
-    def _run(self, module: nn.Module, x: Tensor) -> Tensor:
+    def in_full_precision(self, x: Tensor) -> Tensor:
+        """Features in training mode, with the trained part in float32 whatever the study says."""
+        return self._run(self.module, self.past_front(x), may_mix=False)
+
+    def _run(self, module: nn.Module, x: Tensor, *, may_mix: bool = True) -> Tensor:
         if self._channels_last and x.ndim == 4:
             x = x.contiguous(memory_format=torch.channels_last)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed and may_mix):
             result: Tensor = module(x)
         return result.float()
 
-    def _in_pieces(self, x: Tensor, run: Callable[[Tensor], Tensor]) -> Iterator[Tensor]:
+    def _in_pieces(
+        self, x: Tensor, module: nn.Module, run: Callable[[Tensor], Tensor]
+    ) -> Iterator[Tensor]:
+        """Features, in order, from `run`, which calls `module`."""
+        if len(x) == 0:  # a user's `x.view(len(x), -1)` would fail
+            yield torch.zeros(0, self.width)
+            return
         size = min(_MOST_ROWS, max(_FEWEST_ROWS, _VALUES_AT_A_TIME // max(1, x[:1].numel())))
         for piece in pieces_of(x, size):
             yield run(as_input(piece.to(self.device))).cpu()
@@ -108,7 +121,7 @@ class Extractor:
                 return found
         self.module.eval()
         try:
-            found = torch.cat(list(self._in_pieces(x, self)))
+            found = torch.cat(list(self._in_pieces(x, self.module, self)))
         finally:
             self.module.train()
         if found.nbytes <= _MOST_KEPT_BYTES:
@@ -116,7 +129,11 @@ class Extractor:
         return found
 
     def probabilities(self, x: Tensor, head: Tensor) -> Tensor:
-        return logits(self.features(x), head.detach().float().cpu()).softmax(1)
+        return self.classify(self.features(x), head)
+
+    def classify(self, features: Tensor, head: Tensor) -> Tensor:
+        """Each class's probability, for each row of `features`."""
+        return logits(features, head.detach().float().cpu()).softmax(1)
 
     def delta(self, model: Mapping[str, Tensor], weight: float) -> Tensors:
         """u·ΔG since `model`. Running statistics go unweighted, so that variances stay positive."""

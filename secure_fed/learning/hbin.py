@@ -81,7 +81,7 @@ class PerRow(nn.Module):
         self.values = nn.Parameter(values)
 
     def forward(self, h: Tensor) -> Tensor:
-        return self.values.expand(len(h), -1)
+        return self.values.expand(h.shape[0], -1)  # `len` would fix the size of an export's batch
 
 
 class GroupHybridNorm(nn.Module):

@@ -9,8 +9,7 @@ logging.root.addHandler(_GUARD)
 try:
     from opacus.accountants import PRVAccountant, RDPAccountant
     from opacus.grad_sample import GradSampleModule
-    from opacus.grad_sample.linear import compute_linear_norm_sample
 finally:
     logging.root.removeHandler(_GUARD)
 
-__all__ = ["GradSampleModule", "PRVAccountant", "RDPAccountant", "compute_linear_norm_sample"]
+__all__ = ["GradSampleModule", "PRVAccountant", "RDPAccountant"]

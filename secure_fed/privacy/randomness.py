@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from torch import Tensor
 
 _AT_A_TIME = 2**16
+_TWISTER = slice(3, 3 + 624)  # where a torch generator's state, as int64, has its 624 words
 
 
 class SecureRandom:
@@ -24,6 +25,22 @@ class SecureRandom:
         """The indices of a sample in which each row is, by itself, with probability `rate`."""
         return (self.uniform(rows) <= rate).nonzero()[:, 0]
 
+    def integers(self, count: int, limit: int) -> Tensor:
+        """From 0 to `limit` - 1."""
+        return self.uniform(count).mul_(limit).ceil_().long().sub_(1)
+
+    def generator_state(self) -> Tensor:
+        """For a torch generator, which would keep only 32 bits of a seed."""
+        state = torch.Generator().get_state()
+        state.view(torch.int64)[_TWISTER] = self.integers(624, 2**32)
+        return state
+
+    def reseed_torch(self) -> None:
+        """Give torch's global generators, from which dropout draws, a state of their own."""
+        torch.set_rng_state(self.generator_state())
+        if torch.cuda.is_available():
+            torch.cuda.manual_seed_all(int(self.integers(1, 2**53)))
+
     def normal(self, count: int) -> Tensor:
         radius, angle = self.uniform(count + count % 2).view(2, -1)
         radius.log_().mul_(-2).sqrt_()
@@ -31,8 +48,7 @@ class SecureRandom:
         return torch.cat([radius * angle.cos(), radius * angle.sin()])[:count]
 
     def add_noise(self, values: Tensor, deviation: float) -> Tensor:
-        """In place, on float32. Adding in float64, then rounding, hides the noise's low bits."""
-        assert values.dtype == torch.float32
+        """In place. Adding in float64, then rounding to float32, hides the noise's low bits."""
         for part in torch.split(values.view(-1), _AT_A_TIME):
-            part.copy_(self.normal(len(part)).mul_(deviation).to(part.device).add_(part))
+            part.copy_(self.normal(len(part)).mul_(deviation).to(part.device).add_(part).float())
         return values

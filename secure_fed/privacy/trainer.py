@@ -3,19 +3,17 @@
 from collections.abc import Callable
 
 import torch
+from torch import Generator, Tensor
 
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import (
-    Phase,
-    new_optimiser,
-    pick_device,
-    seeded,
-    seeding_users_code,
-)
+from secure_fed.learning.trainer import Phase, new_optimiser, pick_device
 from secure_fed.privacy.account import Account
-from secure_fed.privacy.clipping import add_clipped_gradients
+from secure_fed.privacy.bounding import Contributions, add_bounded
+from secure_fed.privacy.gradients import gradient_of_one, gradients_of_batch
+from secure_fed.privacy.lanes import Lanes, lanes_for
 from secure_fed.privacy.releases import training_rows
+from secure_fed.study import plugins
 from secure_fed.study.settings import Settings
 
 
@@ -31,29 +29,45 @@ class PrivateTrainer:
         self._rows, self._device = training_rows(settings, site), pick_device(settings.device)
 
     def fit(self, phase: Phase, objective: Objective, rows: Rows) -> None:
-        with seeding_users_code(self._settings, seeded(None)):
-            self._fit(phase, objective, rows)
-
-    def _fit(self, phase: Phase, objective: Objective, rows: Rows) -> None:
         """The steps, the rate and the divisor follow from the study, never from `rows`."""
         release, random = self._account.spend(phase.name, phase.round), self._account.random
-        parameters, generator = objective.parameters(), seeded(None)  # for augmenting only
+        parameters, lanes = objective.parameters(), self._lanes(objective, rows)
         optimiser = new_optimiser(self._settings, phase, parameters)
-        sums = [torch.zeros_like(parameter) for parameter in parameters]
-        for parameter, total in zip(parameters, sums, strict=True):
-            parameter.grad = total
+        totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in parameters]
+        compute = self._gradients(objective)
         for _ in range(release.per_round):
             sample = random.poisson_sample(len(rows), release.sampling_rate)
-            for indices in torch.split(sample, self._settings.privacy.physical_batch_size):
-                if len(indices):
-                    taken = rows.take(indices)
-                    views = objective.views_of(as_input(taken.x.to(self._device)), generator)
-                    y = taken.y.to(self._device)
-                    add_clipped_gradients(objective, views, y, release.sensitivity)
-            for total in sums:  # an empty sample takes its step of noise too
+            for _, parts in lanes.run(compute, rows, sample):
+                if add_bounded(totals, parts, release.sensitivity):
+                    lanes.warn("gave a gradient that is not finite")
+            # An empty sample takes its step of noise too.
+            for parameter, total in zip(parameters, totals, strict=True):
                 random.add_noise(total, release.noise_multiplier * release.sensitivity)
                 total.div_(release.sampling_rate * self._rows)
+                parameter.grad = total.to(parameter.dtype, copy=True)
+                total.zero_()
             optimiser.step()
-            optimiser.zero_grad(set_to_none=False)
+            optimiser.zero_grad()
             self._on_batch(phase, len(sample))
-        optimiser.zero_grad()
+
+    def _lanes(self, objective: Objective, rows: Rows) -> Lanes:
+        settings, extractor = self._settings, objective.extractor
+        users_code: list[object] = []
+        if extractor and extractor.trains_users_module:
+            users_code.append(extractor.module)
+        if extractor and settings.training.strong_view and objective.views != "plain":
+            users_code.append(plugins.find(settings.training.strong_view, "training.strong_view"))
+        most = settings.privacy.physical_batch_size
+        return Lanes(lanes_for(rows.x.shape[1:], self._device, most), users_code)
+
+    def _gradients(
+        self, objective: Objective
+    ) -> Callable[[Rows, Tensor, Generator], list[Contributions]]:
+        def compute(batch: Rows, wanted: Tensor, generator: Generator) -> list[Contributions]:
+            views = objective.views_of(as_input(batch.x.to(self._device)), generator)
+            y = batch.y.to(self._device)
+            if objective.extractor and objective.extractor.trains_users_module:
+                return gradient_of_one(objective, views, y)
+            return gradients_of_batch(objective, views, y, wanted)
+
+        return compute

@@ -3,13 +3,18 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 from secure_fed import InputError
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.hbin import HybridNorm
 from secure_fed.learning.objective import Objective
-from secure_fed.privacy.clipping import add_clipped_gradients, check_private
+from secure_fed.privacy.bounding import Products, Values, add_bounded, bounded_total
+from secure_fed.privacy.gradients import gradients_of_batch
+from secure_fed.privacy.independence import check_private
+from tests.privacy.sites import RESNET, model_settings
 
 ROWS = 6
 
@@ -42,10 +47,9 @@ def one_row(objective, views, y):
 
 
 def clipped_sum(objective, views, y, norm):
-    for parameter in objective.parameters():
-        parameter.grad = torch.zeros_like(parameter)
-    add_clipped_gradients(objective, views, y, norm)
-    return torch.cat([parameter.grad.flatten() for parameter in objective.parameters()])
+    totals = [torch.zeros(parameter.shape).double() for parameter in objective.parameters()]
+    add_bounded(totals, gradients_of_batch(objective, views, y, torch.arange(len(y))), norm)
+    return torch.cat([total.flatten() for total in totals]).float()
 
 
 @pytest.mark.parametrize("loss", ["supervised", "copa", "head"])
@@ -70,7 +74,56 @@ def test_the_clipped_sum_matches_a_loop(request, study, keys, loss):
     torch.testing.assert_close(
         clipped_sum(objective, views, y, norm), sum(clipped[2:]), **tolerance
     )
-    assert not clipped_sum(objective, [view[:0] for view in views], y[:0], norm).any()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [{"name": "conv4"}, {"name": "digit5", "width": 8}, RESNET | {"freeze": "stage3"}],
+    ids=lambda model: model["name"],
+)
+def test_the_larger_networks_match_autograd(model, unpretrained):
+    torch.manual_seed(0)
+    settings = model_settings(model)
+    extractor, side = Extractor(settings), settings.data.image_size
+    head = extractor.trainable(extractor.initial_head)
+    objective = Objective(extractor, head, "both", [(1.0, -head.detach())])
+    views, y = list(torch.randn(2, 1, 3, side, side)), torch.tensor([1])
+    expected = one_row(objective, [extractor.past_front(view) for view in views], y)
+    assert torch.dist(clipped_sum(objective, views, y, 1e9), expected) < 1e-3 * expected.norm()
+
+
+def test_two_views_that_cancel_do_not_pass_the_bound():
+    extractor = Extractor(model_settings({"name": "cnn"}, {"method": "copa"}))
+    generator, state = torch.Generator().manual_seed(0), extractor.state()
+    # Both views get the same huge features, on which the two heads pull in opposite ways.
+    last_norm = state["extractor.norm3.learned.values"]
+    last_norm[:64], last_norm[64:128] = 0, 1e10 * torch.rand(64, generator=generator)
+    state["extractor.dense.weight"].zero_()
+    extractor.load(state)
+    features = extractor.features(torch.zeros(1, 3, 16, 16))[0]
+    head, unit = torch.zeros(2, 129), int(features.argmax())
+    head[0, unit], head[0, -1] = 1 / 16, -features[unit] / 16
+    objective = Objective(extractor, extractor.trainable(head), "both", [(1.0, -head)])
+    views = list(torch.rand(2, 1, 3, 16, 16, generator=generator))
+    assert 0 < clipped_sum(objective, views, torch.tensor([0]), 1.0).norm() <= 1 + 1e-6
+
+
+@given(st.integers(0, 2**32), st.integers(-44, 37), st.integers(-44, 37), st.integers(-9, 0))
+def test_what_is_added_for_a_row_is_within_the_bound_at_any_scale(seed, up, across, gap):
+    generator = torch.Generator().manual_seed(seed)
+    left, right, nudge = torch.randn(3, 1, 1, 50, generator=generator)
+    left = torch.cat([left, -left], 1) * 10.0**up
+    right = torch.cat([right, right + nudge * 10.0**gap], 1) * 10.0**across
+    for part in (Products(left, right), Products(left[:, 0], right[:, 0]), Values(left)):
+        for bound in (1e-30, 1.0):
+            assert bounded_total(part, bound).norm() <= bound
+
+
+def test_a_row_within_the_bound_is_added_as_it_is_and_a_bad_one_not_at_all():
+    rows = torch.tensor([[0.25, 0.5], [torch.nan, 0], [30, -40], [0, -torch.inf]])
+    expected = torch.tensor([0.25 + 0.6, 0.5 - 0.8]).double()
+    torch.testing.assert_close(bounded_total(Values(rows), 1), expected)
+    torch.testing.assert_close(bounded_total(Products(torch.ones(4, 1), rows), 1), expected[None])
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,11 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from benchmarks.studies import DATA, HOSPITALS, heart_study
 from secure_fed import InputError, load_model, simulate
+from secure_fed.app.export import export_model
 from secure_fed.privacy.accounting import compose
 from tests import examples
 from tests.simulation.recording import entries_of, metrics_of
@@ -93,3 +95,12 @@ def test_the_heart_hospitals(tmp_path, method, epsilon, auc):
 def test_loading_opacus_leaves_the_users_logging_alone():
     script = "import logging, secure_fed.privacy.preflight; print(logging.root.handlers)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_a_model_trained_under_dp_exports_for_any_batch(image_study, tmp_path):
+    examples.run(image_study, tmp_path / "run", {"privacy.epsilon": 8, "rounds": 1})
+    export_model(tmp_path / "run", tmp_path / "model.pt2", force=False)
+    exported = torch.export.load(tmp_path / "model.pt2").module()
+    for rows in (1, 5):
+        x = torch.rand(rows, 3, 16, 16)
+        torch.testing.assert_close(exported(x), load_model(tmp_path / "run")(x))

@@ -1,0 +1,52 @@
+"""A site's extractor under DP: a row's features and probabilities depend on no other row."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Generator, Tensor, nn
+
+from secure_fed.data.rows import Rows, as_input
+from secure_fed.learning.extractor import Extractor
+from secure_fed.privacy.lanes import Lanes, lanes_for
+from secure_fed.study.settings import Settings
+
+_ROWS_AT_A_TIME = 2048
+
+
+class PrivateExtractor(Extractor):
+    """A row on which the network fails gets NaN, which every release counts as zero."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._most = settings.privacy.physical_batch_size
+        self._is_custom = bool(settings.model.extractor)
+
+    def _in_pieces(
+        self, x: Tensor, module: nn.Module, run: Callable[[Tensor], Tensor]
+    ) -> Iterator[Tensor]:
+        is_users = self._is_custom and (self.trains_users_module or module is self.front)
+        users_code = [module] if is_users else []
+        lanes = Lanes(lanes_for(x.shape[1:], self.device, self._most), users_code)
+        return _apart(lanes, lambda rows: run(as_input(rows.to(self.device))), x, self.width)
+
+    def classify(self, features: Tensor, head: Tensor) -> Tensor:
+        """Each class's probability, for each row of `features`."""
+        classify, lanes = super().classify, Lanes(self._most)
+        return torch.cat(list(_apart(lanes, lambda f: classify(f, head), features, len(head))))
+
+
+def _apart(
+    lanes: Lanes, run: Callable[[Tensor], Tensor], x: Tensor, width: int
+) -> Iterator[Tensor]:
+    """`run` of each row, in order, a piece at a time."""
+
+    def compute(batch: Rows, wanted: Tensor, generator: Generator) -> Tensor:
+        return run(batch.x).cpu()[wanted].view(len(wanted), width)
+
+    rows = Rows(x, torch.zeros(len(x)))
+    for piece in torch.split(torch.arange(len(x)), _ROWS_AT_A_TIME):
+        found = torch.full((len(piece), width), math.nan)
+        for indices, values in lanes.run(compute, rows, piece):
+            found[indices - piece[0]] = values
+        yield found

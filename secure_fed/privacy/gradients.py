@@ -1,0 +1,99 @@
+"""Each row's gradient, over all layers and views, for `bounding` to clip as one.
+
+Our own networks take a batch, with all its views at once. Opacus supplies each layer's per-sample
+gradients, and a dense layer's are kept as their factors. Its wrappers are not used: they clip two
+views as two rows, or refuse them, and let a NaN through.
+
+A user's network takes one row, so plain autograd gives that row's gradient, whatever the network
+does with its weights.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from secure_fed.learning.hbin import PerRow
+from secure_fed.learning.heads import logits
+from secure_fed.learning.objective import Objective
+from secure_fed.privacy.bounding import Contributions, Products, Values
+from secure_fed.privacy.from_opacus import GradSampleModule
+
+_SAMPLERS: dict[type[nn.Module], Any] = GradSampleModule.GRAD_SAMPLERS | {
+    PerRow: lambda layer, inputs, backprops: {layer.values: backprops}
+}
+
+
+def gradient_of_one(objective: Objective, views: list[Tensor], y: Tensor) -> list[Contributions]:
+    """Of a batch of one row, in the order of `objective.parameters()`."""
+    parameters = objective.parameters()
+    _, _, loss = _forward(objective, views, y)
+    found = torch.autograd.grad(loss, parameters, materialize_grads=True)
+    return [Values(gradient.to_dense().reshape(1, -1)) for gradient in found]
+
+
+def gradients_of_batch(
+    objective: Objective, views: list[Tensor], y: Tensor, wanted: Tensor
+) -> list[Contributions]:
+    """Of the `wanted` rows, in the order of `objective.parameters()`. For our own networks."""
+    with _recording(objective.extractor.module if objective.extractor else None) as calls:
+        features, own, loss = _forward(objective, views, y)
+    *backprops, from_head = torch.autograd.grad(loss, [*(call[2] for call in calls), own])
+    with torch.no_grad():
+        head_inputs = nn.functional.pad(features, (0, 1), value=1)
+        found: dict[Tensor, Contributions] = {}
+        found[objective.head] = Products(from_head, head_inputs).take(wanted)
+        for (layer, inputs, _), backprop in zip(calls, backprops, strict=True):
+            found |= _of_layer(layer, inputs, backprop, len(views), wanted)
+    return [found[parameter] for parameter in objective.parameters()]
+
+
+def _forward(objective: Objective, views: list[Tensor], y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The first view's features and logits, and the sum of the rows' losses."""
+    x = torch.cat(views)
+    if objective.extractor:
+        x = objective.extractor.in_full_precision(x)
+    features = torch.split(x, len(y))
+    own = logits(features[0], objective.head)
+    return features[0], own, len(y) * objective.loss(own, features[-1], y)
+
+
+@contextmanager
+def _recording(module: nn.Module | None) -> Iterator[list[tuple[nn.Module, Tensor, Tensor]]]:
+    calls: list[tuple[nn.Module, Tensor, Tensor]] = []
+
+    def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        calls.append((layer, inputs[0].detach(), output))
+        return output.clone()  # the next layer may work in place
+
+    layers = module.modules() if module else ()
+    hooks = [each.register_forward_hook(record) for each in layers if _has_weights(each)]
+    try:
+        yield calls
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+
+def _has_weights(layer: nn.Module) -> bool:
+    return next(layer.parameters(recurse=False), None) is not None
+
+
+def _of_layer(
+    layer: nn.Module, inputs: Tensor, backprops: Tensor, views: int, wanted: Tensor
+) -> dict[Tensor, Contributions]:
+    def by_row(values: Tensor) -> Tensor:
+        return torch.unflatten(values, 0, (views, -1)).transpose(0, 1)
+
+    if type(layer) is nn.Linear:
+        left, right = by_row(backprops), by_row(inputs)
+        return {
+            layer.weight: Products(left, right).take(wanted),
+            layer.bias: Values(left.sum(1)[wanted]),
+        }
+    # Opacus reads channels-last tensors wrongly, and `contiguous` may leave their strides.
+    inputs, backprops = (values.reshape(-1).view(values.shape) for values in (inputs, backprops))
+    samples = _SAMPLERS[type(layer)](layer, [inputs], backprops)
+    return {p: Values(by_row(values).sum(1)[wanted]) for p, values in samples.items()}

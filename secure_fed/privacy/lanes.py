@@ -1,0 +1,94 @@
+"""Compute on rows so that what one row gives depends on no other row.
+
+A network that keeps rows apart in exact arithmetic does not in floating point: a kernel rounds
+by the batch's size and by a row's place in it, and crafted weights can blow that up until every
+row's result turns on whether one row is there. So all batches have one size, and each row draws
+its own place, its *lane*. A batch takes the next row of each lane, and idle lanes are padded.
+
+A user's code might mix rows, or remember them. It gets one row at a time, with randomness of its
+own, and its modules are put back as they were after each.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from typing import TypeVar
+
+import torch
+from torch import Generator, Tensor
+
+from secure_fed.data.rows import Rows
+from secure_fed.privacy.randomness import SecureRandom
+from secure_fed.privacy.snapshot import Snapshot
+
+Result = TypeVar("Result")
+
+_LANES_FOR_IMAGES = 8  # on a CPU: fewer cost more calls, and more cost more padding
+_VALUES_AT_A_TIME = 2**19
+
+log = logging.getLogger("secure_fed")
+
+
+def lanes_for(shape: Sequence[int], device: torch.device, most: int) -> int:
+    """For rows of this shape. It must not depend on how many there are."""
+    if device.type != "cpu" or len(shape) < 3:
+        return most
+    return max(1, min(most, _LANES_FOR_IMAGES, _VALUES_AT_A_TIME // math.prod(shape)))
+
+
+class Lanes:
+    """`users_code` is what to put back after each row, if the code is not our own."""
+
+    def __init__(self, count: int, users_code: Sequence[object] = ()) -> None:
+        self._count, self._users_code = 1 if users_code else count, users_code
+        self._random, self._warned = SecureRandom(), False
+
+    def run(
+        self, compute: Callable[[Rows, Tensor, Generator], Result], rows: Rows, chosen: Tensor
+    ) -> Iterator[tuple[Tensor, Result]]:
+        """For each batch of the `chosen` rows: their indices, and what `compute` gave for them.
+
+        `compute` gets a padded batch, the lanes that are in use, and a generator. A row on which
+        it raises is left out, and changes nothing for the others.
+        """
+        snapshot = Snapshot(self._users_code)
+        with ExitStack() as stack:
+            if self._users_code:
+                stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
+            waiting = [(*batch, self._random.generator_state()) for batch in self._deal(chosen)]
+            while waiting:
+                indices, lanes, state = waiting.pop()
+                # The padding is a row of the batch, so that it cannot fail where they do not.
+                padded = indices[:1].repeat(self._count).index_copy_(0, lanes, indices)
+                taken, generator = rows.take(padded), Generator()
+                generator.set_state(state)
+                if self._users_code:
+                    self._random.reseed_torch()
+                try:
+                    try:
+                        result = compute(taken, lanes, generator)
+                    finally:
+                        snapshot.restore()
+                except (Exception, SystemExit) as error:
+                    if len(indices) == 1:
+                        self.warn(f"raised {type(error).__name__}")
+                    else:  # each again in its own lane, with the same draws
+                        singly = zip(indices[:, None], lanes[:, None], strict=True)
+                        waiting += [(*one, state) for one in singly]
+                    continue
+                yield indices, result
+
+    def _deal(self, chosen: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        if len(chosen) == 0:
+            return
+        lanes, order = self._random.integers(len(chosen), self._count).sort(stable=True)
+        turns = torch.arange(len(lanes)) - torch.searchsorted(lanes, lanes)
+        for batch in torch.split(turns.argsort(stable=True), turns.bincount().tolist()):
+            yield chosen[order[batch]], lanes[batch]
+
+    def warn(self, what: str) -> None:
+        """Once, in the site's own log. An error's text is left out, as it may quote the row."""
+        if not self._warned:
+            log.warning("the model %s on a row; under DP, such a row counts as zero", what)
+        self._warned = True
