@@ -26,8 +26,8 @@ def witness(folder):
         np.savez(path.with_suffix(".part.npz"), **arrays)
         path.with_suffix(".part.npz").rename(path.with_suffix(".npz"))
 
-    def witnessed_compute(self, planned):
-        contribution = compute(self, planned)
+    def witnessed_compute(self, planned, *shown):
+        contribution = compute(self, planned, *shown)
         save(planned.spec.position, self._name, words=contribution.words())
         return contribution
 

@@ -11,6 +11,7 @@ from clients.assembly import build_method, privacy_plan
 from clients.budget import BUDGET_FILE, UNNAMED, Budget, Charge
 from clients.dataset import SiteData, load_site_data
 from clients.gate import Gate
+from clients.integrity import check_folder, tie_to_data
 from clients.policy import Policy
 from clients.site import Site
 from protocols.identity import Card, Identity
@@ -97,6 +98,9 @@ class Agent:
             if approval is None:
                 approval = Binding.new(self.name, None, settings)
                 approval.write(out / RUN_FILE)
+            key, joined = self._identity.card.signing_key, approval.run is not None
+            check_folder(out, settings, self.name, key, joined=joined)
+            tie_to_data(out, settings, data, self._setup.data)
             self._budget.charge(self._charge(approval))
             self._serve(approval.study_digest, lambda welcome: self._join(welcome, data, stack))
         log.info("the run is over; the model is %s", out / MODEL_FILE, extra={"event": "finished"})

@@ -6,6 +6,7 @@ and only then returned for the wire. `_CONTENTS` lists every kind of message tha
 """
 
 import json
+import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,6 +24,7 @@ from protocols.messages import (
     Endorsement,
     Farewell,
     Keys,
+    ModelSignature,
     Position,
     Receipt,
     Refusal,
@@ -46,6 +48,7 @@ _CONTENTS: dict[type[Body], tuple[str, str]] = {
     Endorsement: ("signature on the survivor list", "public"),
     Reveal: ("one kind of share for each peer", "share"),
     Refusal: ("fixed code", "public"),
+    ModelSignature: ("signature on the final model", "public"),
     Farewell: ("head of this ledger", "public"),
 }
 _CKKS_CONTENTS: dict[type[Body], tuple[str, str]] = {
@@ -78,6 +81,17 @@ class Gate:
         self._signer = Signer(context, name, key)
         header = Header.of(name, context, settings.canonical())
         self._ledger = ChainLog(folder / LEDGER_FILE, header, key, durable=durable)
+
+    @property
+    def entries(self) -> int:
+        return self._ledger.head.entries
+
+    @property
+    def max_refusals(self) -> float:
+        """Under DP a refusal says nothing about the rows, so there is no cap."""
+        if self._policy is None or self._settings.private:
+            return math.inf
+        return self._policy.max_refusals
 
     def send(
         self,
@@ -129,7 +143,7 @@ class Gate:
         dealing = kind is Shares and planned is not None and planned.backend.name == "ckks"
         if outgoing.payload.data and kind not in (Receipt, Reveal) and not dealing:
             raise ViolationError(Code.POLICY, f"{kind.__name__} carries no payload")
-        if kind in (Refusal, Farewell):
+        if kind in (Refusal, ModelSignature, Farewell):
             return
         step, aggregation = self._schedule.step(position), self._settings.aggregation
         if planned is None or planned.spec.layout.segments not in (step.segments, step.by_group):

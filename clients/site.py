@@ -1,4 +1,13 @@
-"""A site: a packet comes in, and a packet goes out through the gate."""
+"""A site: a packet comes in, and a packet goes out through the gate.
+
+What it puts into a sum depends on the study, its rows, fresh randomness, the step's broadcast,
+and the earlier sums that the broadcast proves. Nothing else that a coordinator does leaves a mark:
+
+1. The history and the broadcast are checked before a row is read.
+2. A step works on a copy of the site's memory. That draft is on disk before the upload, and takes
+   the memory's place only when a later history lists this site in that sum, with that broadcast.
+3. Receipts cover the history, so a sum opens only among sites that kept the same steps.
+"""
 
 import logging
 from collections.abc import Callable
@@ -12,18 +21,30 @@ from clients.state import SiteState
 from protocols.broadcast import Broadcast
 from protocols.errors import Code, OutOfBoundsError, ViolationError
 from protocols.fixed_point import Contribution
-from protocols.messages import COORDINATOR, Certificate, Finish, Position, Refusal, Start
-from protocols.site_sum import SiteSum, check_certificate
+from protocols.history import INHERITED, History, check_model_proof
+from protocols.messages import (
+    COORDINATOR,
+    Finish,
+    HistoryLink,
+    ModelSignature,
+    Position,
+    Proposal,
+    Refusal,
+    Start,
+)
+from protocols.site_sum import SiteSum
 from protocols.wire import Incoming, Outgoing, Packet, RunContext
+from secure_fed.briefing import Briefing
 from secure_fed.errors import SecureFedError
 from secure_fed.learning.extractor import Tensors
-from secure_fed.schedule import Briefing, PlannedSum, Schedule
+from secure_fed.learning.final_model import check_final_model
+from secure_fed.schedule import PlannedSum, Schedule
 from secure_fed.study.settings import Settings
 
-# (step, briefing, the method's durable memory) -> the tensors to be summed
+# (step, briefing, a copy of the method's memory) -> the tensors to be summed
 Contribute = Callable[[str, Briefing, Tensors], Tensors]
 
-MAX_REFUSALS = 100  # within one sum: a flood of bad requests must not fill the ledger
+MAX_BAD_REQUESTS = 100  # within one sum: a flood of them must not fill the ledger
 
 log = logging.getLogger("secure_fed")
 
@@ -42,11 +63,13 @@ class Site:
         self._settings, self._context, self._name = settings, context, name
         self._gate, self._contribute = gate, contribute
         self._schedule = Schedule(settings, context)
+        self._threshold = settings.aggregation.threshold
         self._state = SiteState(folder)
+        self._history = History(context).plus(self._state.links)
         self._broadcast = Broadcast({})
         self._sum: tuple[PlannedSum, SiteSum] | None = None
         self._keep_model = keep_model
-        self._refusals = self._farewells = 0
+        self._bad_requests = self._endings = 0
 
     @property
     def ended(self) -> bool:
@@ -61,12 +84,13 @@ class Site:
         except ViolationError as violation:
             if violation.code is Code.BAD_SUM:
                 self._state.ended, self._sum = True, None
-                self._state.save()
-            self._refusals += 1
-            if self._refusals > MAX_REFUSALS:
+                self._state.erase()
+                self._save()
+            self._bad_requests += 1
+            if self._bad_requests > MAX_BAD_REQUESTS:
                 raise SecureFedError(
-                    f"the coordinator has sent over {MAX_REFUSALS} bad requests within one sum, "
-                    f"the last: {violation}; ask its operator why before you start again"
+                    f"the coordinator has sent over {MAX_BAD_REQUESTS} bad requests within one "
+                    f"sum, the last: {violation}; ask its operator why before you start again"
                 ) from None
             if violation.code is not Code.MISSING_BROADCAST:
                 log.warning("%s, round %d: %s", self._name, position.round, violation)
@@ -78,47 +102,103 @@ class Site:
             raise ViolationError(Code.BAD_SUM, "the run ended when this site refused a total")
         if isinstance(message.body, Start):
             return self._start(message.position, message.body, incoming.payload)
+        if isinstance(message.body, Proposal):
+            return self._sign_model(incoming)
         if isinstance(message.body, Finish):
-            return self._finish(incoming)
+            return self._finish(incoming, message.body)
         if self._sum is None:
             raise ViolationError(Code.OUT_OF_ORDER, "this site is not in a sum")
         planned, machine = self._sum
         answer = machine.receive(message, incoming.payload)
         return self._gate.send(message.position, answer, planned, machine.cohort)
 
+    def _save(self) -> None:
+        self._state.ledger_entries = self._gate.entries
+        self._state.save()
+
     def _start(self, position: Position, start: Start, payload: memoryview) -> Packet:
         state = self._state
-        if position <= state.position:
-            raise ViolationError(Code.REPLAYED, "this sum, or a later one, was begun before")
+        self._check_is_new(position)
+        history = self._history.extended(start.past, self._threshold, inherits=state.inherits)
+        new_links = history.links[len(self._history.links) :]
+        self._check_timing(new_links, position)
+        memory = self._memory_after(new_links)
         broadcast = self._broadcast.followed_by(start, payload)
-        planned = self._schedule.plan(position, broadcast)
-        state.settle(opened=self._was_opened(start.last_opened))
-        state.position, self._broadcast, self._sum = position, broadcast, None
-        state.save()
-        self._refusals = 0
+        planned = self._schedule.plan(position, broadcast, history)
+        briefing = self._read(planned, broadcast)
+        self._stop_if_refusals_reach(max(1, self._gate.max_refusals))
+
+        # The step is begun: a refusal up to here has changed nothing, and has read no row.
+        self._history, self._broadcast, self._sum, self._bad_requests = history, broadcast, None, 0
+        state.position, state.links, state.inherits = position, history.links, False
+        state.memory, state.draft, state.draft_broadcast = memory, {}, None
         at = {"event": "step", "round": position.round, "step": planned.step.name}
         log.info("round %d/%d: %s", position.round, self._settings.rounds, at["step"], extra=at)
-
-        contribution = self._compute(planned)
-        kept = planned.step.kept
-        state.pending = {name: torch.from_numpy(contribution.as_summed(name)) for name in kept}
-        state.save()
+        draft = self._copy(memory)
+        try:
+            contribution = self._compute(planned, briefing, draft)
+        except ViolationError:
+            state.refusals += 1
+            self._save()
+            self._stop_if_refusals_reach(self._gate.max_refusals + 1)
+            raise
+        for name in planned.step.kept:
+            draft[name] = draft.get(name, 0) + torch.from_numpy(contribution.as_summed(name))
+        state.draft, state.draft_broadcast = draft, broadcast.digest
+        self._save()
         machine = SiteSum(planned.spec, planned.backend, self._name, contribution)
         self._sum = planned, machine
         return self._gate.send(position, machine.advertise(), planned)
 
-    def _was_opened(self, certificate: Certificate | None) -> bool:
-        """Whether the last sum that this site began was opened with its upload in it."""
-        state = self._state
-        if not state.pending or certificate is None or certificate.position != state.position:
-            return False
-        check_certificate(self._context, certificate, self._settings.aggregation.threshold)
-        return self._name in certificate.survivors
+    def _check_is_new(self, position: Position) -> None:
+        if position <= self._state.position:
+            raise ViolationError(Code.REPLAYED, "this sum, or a later one, was begun before")
 
-    def _compute(self, planned: PlannedSum) -> Contribution:
+    def _check_timing(self, new_links: tuple[HistoryLink, ...], position: Position) -> None:
+        """A link that is shown late would mark the sites that were told of it in time."""
+        for link in new_links:
+            if link.position >= position:
+                raise ViolationError(Code.BAD_HISTORY, "the history has this sum, or a later one")
+            if link.position < self._state.position and not self._inherits(link):
+                raise ViolationError(Code.BAD_HISTORY, "a link comes after a later step was begun")
+
+    def _inherits(self, link: HistoryLink) -> bool:
+        return self._state.inherits and link.broadcast == INHERITED
+
+    def _memory_after(self, new_links: tuple[HistoryLink, ...]) -> Tensors:
+        """The draft, if history has its sum with this site in it. Else the memory as it was."""
+        state, memory = self._state, self._state.memory
+        for link in new_links:
+            if self._name not in self._history.survivors(link):
+                continue
+            if (link.position, link.broadcast) == (state.position, state.draft_broadcast):
+                memory = state.draft
+            elif not self._inherits(link):
+                raise ViolationError(
+                    Code.BAD_HISTORY,
+                    f"history has this site in a sum of round {link.position.round} that it does "
+                    "not remember, as when its folder is restored from an old backup",
+                )
+        return memory
+
+    def _read(self, planned: PlannedSum, broadcast: Broadcast) -> Briefing:
+        return planned.briefing(broadcast)
+
+    def _copy(self, memory: Tensors) -> Tensors:
+        return {name: value.clone() for name, value in memory.items()}
+
+    def _stop_if_refusals_reach(self, count: float) -> None:
+        if self._state.refusals >= count:
+            raise SecureFedError(
+                f"this site has sat out {self._state.refusals} of this run's steps, and its policy "
+                f"has max_refusals = {self._gate.max_refusals:g}, since each tells the coordinator "
+                "something about its rows; find the cause in its log, and raise max_refusals in "
+                "the --policy file only if you trust the coordinator"
+            ) from None
+
+    def _compute(self, planned: PlannedSum, briefing: Briefing, draft: Tensors) -> Contribution:
         try:
-            briefing = planned.briefing(self._broadcast)
-            values = self._contribute(planned.step.name, briefing, self._state.memory)
+            values = self._contribute(planned.step.name, briefing, draft)
             arrays = {name: value.detach().cpu().numpy() for name, value in values.items()}
             return Contribution(planned.spec.layout, arrays)
         except OutOfBoundsError as error:
@@ -126,19 +206,39 @@ class Site:
                 f"{error}; lower training.learning_rate, or raise aggregation.update_bound "
                 "(aggregation.statistics_bound for running statistics)"
             )
+        except (SecureFedError, OSError):  # this site's own trouble, which its operator must see
+            raise
         except Exception as error:  # the broadcast is a stranger's, and must not crash the site
             log.debug("the step failed", exc_info=True)
             cause = f"{type(error).__name__}: {error}"
         raise ViolationError(Code.SITTING_OUT, f"not in the {planned.step.name} sum: {cause}")
 
-    def _finish(self, incoming: Incoming) -> Packet:
-        if incoming.message.position != self._schedule.end:
-            raise ViolationError(Code.OUT_OF_ORDER, "the run is finished at the wrong position")
-        if self._farewells >= MAX_REFUSALS:  # a few are due, if the coordinator restarts
-            raise ViolationError(Code.REPLAYED, "the run was finished before")
-        self._farewells += 1
-        self._state.settle(opened=False)
-        self._state.position, self._sum = self._schedule.end, None
-        self._state.save()
+    def _sign_model(self, incoming: Incoming) -> Packet:
+        self._check_ending(incoming)
+        model = incoming.message.payload
+        if self._state.signed_model not in (None, model):
+            raise ViolationError(Code.BAD_MODEL, "this site has signed another final model")
+        self._end(model)
+        return self._gate.send(self._schedule.end, Outgoing(ModelSignature(model)))
+
+    def _finish(self, incoming: Incoming, finish: Finish) -> Packet:
+        self._check_ending(incoming)
+        model = incoming.message.payload
+        check_model_proof(self._context, model, finish.signatures, self._threshold)
+        self._end(self._state.signed_model or model)
         self._keep_model(bytes(incoming.payload))
         return self._gate.farewell(msgspec.msgpack.encode(incoming.signed))
+
+    def _check_ending(self, incoming: Incoming) -> None:
+        if incoming.message.position != self._schedule.end:
+            raise ViolationError(Code.OUT_OF_ORDER, "the run is finished at the wrong position")
+        if self._endings >= MAX_BAD_REQUESTS:  # a few are due, if the coordinator restarts
+            raise ViolationError(Code.REPLAYED, "the run was finished before")
+        self._endings += 1
+        check_final_model(self._settings, bytes(incoming.payload))
+
+    def _end(self, signed_model: bytes) -> None:
+        self._state.position, self._state.signed_model = self._schedule.end, signed_model
+        self._sum = None
+        self._state.erase()
+        self._save()

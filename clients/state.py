@@ -1,40 +1,80 @@
 """What a site must not forget when it restarts. Secrets of a sum are never part of it."""
 
+import hashlib
 from pathlib import Path
 
-from protocols.messages import Position
+import msgspec
+from msgspec import Struct
+
+from protocols.history import INHERITED
+from protocols.messages import HistoryLink, Position
+from secure_fed.data.fingerprint import Fingerprint
+from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
+from secure_fed.learning.model import MODEL_FILE
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.storage import write_bytes
 
-FORMAT = 1
+FORMAT = 2
+STATE_FILE = "state.safetensors"
+
+
+class _Notes(Struct):
+    format: int
+    position: Position
+    ended: bool
+    links: tuple[HistoryLink, ...] = ()
+    inherits: bool = False
+    draft_broadcast: bytes | None = None
+    refusals: int = 0
+    signed_model: bytes | None = None
+    data: Fingerprint | None = None
+    ledger_entries: int = 0
 
 
 class SiteState:
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "state.safetensors"
-        self.position = Position(0, 0)  # the last sum begun; none up to it is ever begun again
-        self.memory: Tensors = {}  # the method's own
-        self.pending: Tensors = {}  # what joins `memory` if the sum at `position` opens with us
-        self.ended = False  # this site refused to open a total, and takes no further part
-        if self._path.exists():
-            tensors, notes = read_tensors(self._path, FORMAT)
-            self.position = Position(*notes["position"])
-            self.ended = notes["ended"]
-            for key, value in tensors.items():
-                group, name = key.split("/", 1)
-                (self.memory if group == "memory" else self.pending)[name] = value
+        self.path = folder / STATE_FILE
+        tensors: Tensors = {}
+        notes = _Notes(FORMAT, Position(0, 0), ended=False)
+        if self.path.exists():
+            tensors, stored = read_tensors(self.path, FORMAT)
+            try:
+                notes = msgspec.convert(stored, _Notes)
+            except msgspec.ValidationError:
+                raise InputError(f"{self.path} is damaged; restore it from a backup") from None
+        self.position = notes.position  # the last step begun; none up to it is ever begun again
+        self.ended = notes.ended  # this site refused to open a total, and takes no further part
+        self.links = notes.links  # the history that it has accepted
+        self.inherits = notes.inherits  # it began in format 1, and has seen no history since
+        self.memory = _group(tensors, "memory/")  # the method's own, as `links` leave it
+        # The memory as the step at `position` left it, and the digest of that step's broadcast.
+        self.draft, self.draft_broadcast = _group(tensors, "draft/"), notes.draft_broadcast
+        self.refusals = notes.refusals  # steps that it sat out after it had read its rows
+        self.signed_model = notes.signed_model  # the digest of the one final model that it signed
+        self.data = notes.data
+        self.ledger_entries = notes.ledger_entries  # at the least
+        if notes.format == 1:
+            self._upgrade(_group(tensors, "pending/"), folder / MODEL_FILE)
 
-    def settle(self, *, opened: bool) -> None:
-        """Commit what is pending, or roll it back."""
-        if opened:
-            for name, delta in self.pending.items():
-                self.memory[name] = self.memory.get(name, 0) + delta
-        self.pending = {}
+    def _upgrade(self, pending: Tensors, model: Path) -> None:
+        """Format 1 had no history. It kept `pending` to add to memory if the last sum opened."""
+        self.inherits, self.draft_broadcast = True, INHERITED
+        added = {name: self.memory.get(name, 0) + delta for name, delta in pending.items()}
+        self.draft = {name: value.clone() for name, value in self.memory.items()} | added
+        if model.exists():
+            self.signed_model = hashlib.sha256(model.read_bytes()).digest()
+
+    def erase(self) -> None:
+        """Forget all that came from the rows. No step follows."""
+        self.memory, self.draft, self.draft_broadcast, self.data = {}, {}, None, None
 
     def save(self) -> None:
         tensors = {f"memory/{name}": value for name, value in self.memory.items()}
-        tensors |= {f"pending/{name}": value for name, value in self.pending.items()}
-        position = [self.position.round, self.position.step]
-        notes = {"format": FORMAT, "position": position, "ended": self.ended}
-        write_bytes(self._path, pack(tensors, notes), mode=0o600)
+        tensors |= {f"draft/{name}": value for name, value in self.draft.items()}
+        notes = _Notes(FORMAT, *(getattr(self, name) for name in _Notes.__struct_fields__[1:]))
+        write_bytes(self.path, pack(tensors, msgspec.to_builtins(notes)), mode=0o600)
+
+
+def _group(tensors: Tensors, prefix: str) -> Tensors:
+    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}

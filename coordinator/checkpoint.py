@@ -7,13 +7,19 @@ import msgspec
 from msgspec import Struct
 
 from protocols.coordinator_sum import Dropout
-from protocols.messages import Certificate
+from protocols.history import INHERITED, History
+from protocols.messages import HistoryLink, Leg, Signed
+from protocols.wire import RunContext
+from secure_fed.data.fingerprint import Fingerprint
+from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.scores import Scores
 from secure_fed.learning.tensor_files import pack, read_tensors
+from secure_fed.schedule import Schedule
 from secure_fed.storage import write_bytes
 
-FORMAT = 1
+FORMAT = 2
+CHECKPOINT_FILE = "checkpoint.safetensors"
 
 
 class StepRecord(Struct):
@@ -45,16 +51,12 @@ class Progress(Struct):
     steps: list[StepRecord] = []
     rounds: list[RoundRecord] = []
     scores: Scores | None = None  # the latest
-    # Opened sums, oldest first, for as long as one is some site's last.
-    certificates: list[Certificate] = []
-
-    def last_opened(self) -> dict[str, Certificate]:
-        return {site: found for found in self.certificates for site in found.survivors}
-
-    def add_certificate(self, certificate: Certificate) -> None:
-        self.certificates.append(certificate)
-        needed = {found.position for found in self.last_opened().values()}
-        self.certificates = [found for found in self.certificates if found.position in needed]
+    # The opened sums. A link is saved with its sum's result, before any site is shown it.
+    links: tuple[HistoryLink, ...] = ()
+    proof: tuple[Signed, ...] = ()  # of the newest link
+    model_signatures: dict[str, Signed] = {}
+    data: dict[str, Fingerprint] = {}  # by the study's section
+    transcript_entries: int = 0  # at the least
 
 
 def save_checkpoint(path: Path, progress: Progress, model: Tensors, carry: Tensors) -> None:
@@ -69,4 +71,22 @@ def load_checkpoint(path: Path) -> tuple[Progress, Tensors, Tensors]:
         {key.removeprefix(group): value for key, value in tensors.items() if key.startswith(group)}
         for group in ("model/", "carry/")
     )
-    return msgspec.convert(notes, Progress), model, carry
+    try:
+        return msgspec.convert(notes, Progress), model, carry
+    except msgspec.ValidationError:
+        raise InputError(f"{path} is damaged; restore it from a backup") from None
+
+
+def upgrade(progress: Progress, schedule: Schedule, context: RunContext) -> None:
+    """Format 1 kept no history, but its records say who was in each opened sum."""
+    if progress.format == FORMAT:
+        return
+    links, history = [], History(context)
+    for record in progress.steps:
+        if record.is_sum and not record.failure:
+            early = (Leg.KEYS, Leg.SHARES, Leg.UPLOAD)
+            lost = {dropout.site for dropout in record.dropouts if dropout.leg in early}
+            survivors = [site for site in context.sites if site not in lost]
+            position = schedule.position(record.round, record.name)
+            links.append(history.link(position, INHERITED, survivors))
+    progress.format, progress.links = FORMAT, tuple(links)

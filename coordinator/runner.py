@@ -7,13 +7,17 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from coordinator.checkpoint import (
+    CHECKPOINT_FILE,
     Progress,
     RoundRecord,
     StepRecord,
     load_checkpoint,
     save_checkpoint,
+    upgrade,
 )
 from coordinator.dataset import CoordinatorData
+from coordinator.ending import Ending
+from coordinator.integrity import check_folder, tie_to_data
 from coordinator.methods import METHODS
 from coordinator.methods.base import Round, Stage
 from coordinator.metrics import METRICS_FILE, summarise
@@ -21,10 +25,11 @@ from coordinator.monitor import Monitor
 from coordinator.sums import StageRound
 from coordinator.transcript import Transcript
 from protocols.errors import RunEndedError
+from protocols.history import History
 from protocols.link import Link
-from protocols.messages import COORDINATOR, Finish
+from protocols.messages import COORDINATOR
 from protocols.transport import Transport
-from protocols.wire import Outgoing, Payload, RunContext
+from protocols.wire import Payload, RunContext
 from secure_fed.data.rows import Rows
 from secure_fed.errors import SecureFedError
 from secure_fed.learning.heads import ensemble_head
@@ -59,12 +64,17 @@ class Coordinator:
             is_target = data.scored.x is data.target
             x = self._method.target if is_target else self._method.extractor.prepare(data.scored.x)
             self._scored = Rows(x, data.scored.y)
-        self._checkpoint = folder / COORDINATOR / "checkpoint.safetensors"
+        self._checkpoint = folder / COORDINATOR / CHECKPOINT_FILE
         self._progress = Progress()
         if self._checkpoint.exists():
             self._progress, self._method.model, self._method.carry = load_checkpoint(
                 self._checkpoint
             )
+        upgrade(self._progress, self._schedule, context)
+        self._history = History(context).plus(self._progress.links, self._progress.proof)
+        own, key = self._checkpoint.parent, context.keys[COORDINATOR]
+        check_folder(own, key, self._progress, self._history)
+        tie_to_data(self._progress, settings, data)
 
     @property
     def has_started(self) -> bool:
@@ -73,6 +83,7 @@ class Coordinator:
     def run(self, key: Ed25519PrivateKey, transport: Transport, *, durable: bool) -> list[str]:
         """Returns the sites that are known to have the final model."""
         own = self._checkpoint.parent
+        self._save()  # so that a transcript never lacks a checkpoint
         transcript = Transcript(own, self._settings, self._context, key, durable=durable)
         with closing(transcript.log):
             link = Link(self._context, key, transport, transcript)
@@ -105,7 +116,11 @@ class Coordinator:
             progress.rounds.append(RoundRecord(progress.round))
         record = StepRecord(progress.round, stage.__name__)
         self._monitor.stage_started(progress.round, record.name)
-        stage(StageRound(self._schedule, link, transcript, self._method, progress, record))
+        round_ = StageRound(
+            self._schedule, link, transcript, self._method, progress, record, self._history
+        )
+        stage(round_)
+        self._history, progress.transcript_entries = round_.history, transcript.log.head.entries
         record.seconds = time.perf_counter() - started
         progress.steps.append(record)
         self._monitor.stage_finished(record)
@@ -140,6 +155,7 @@ class Coordinator:
             )
 
     def _save(self) -> None:
+        self._progress.links, self._progress.proof = self._history.links, self._history.proof
         save_checkpoint(self._checkpoint, self._progress, self._method.model, self._method.carry)
 
     def _finish_run(self, link: Link, transcript: Transcript) -> None:
@@ -151,10 +167,8 @@ class Coordinator:
             )
         model = pack_model(self._settings, self._method.model, self._method.extractor.front)
         write_bytes(self._folder / MODEL_FILE, model)
-        finish = Outgoing(Finish(transcript.log.head), Payload(model))
-        waiting = [site for site in self._context.sites if not transcript.has_farewell(site)]
-        for _ in link.exchange(self._schedule.end, dict.fromkeys(waiting, finish)):
-            pass  # the transcript keeps each site's signed ledger head
-        transcript.end(self._schedule.end, finish.payload)
+        threshold = self._settings.aggregation.threshold
+        ending = Ending(self._context, self._schedule.end, threshold, link, transcript)
+        ending.deliver(Payload(model), self._progress, self._save)
         metrics = summarise(self._settings, self._context, self._progress, self._data.source)
         write_json(self._folder / METRICS_FILE, metrics)

@@ -1,24 +1,24 @@
 """A stage's secure sum: from named tensors to the protocol, and back."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from coordinator.checkpoint import Progress, StepRecord
 from coordinator.methods.base import Method, Sum
 from coordinator.transcript import Transcript
 from protocols.coordinator_sum import CoordinatorSum
 from protocols.errors import RunEndedError, SumFailedError
+from protocols.history import History
 from protocols.link import Link
-from secure_fed.schedule import Schedule, compose_broadcast
+from secure_fed.briefing import TARGET_ROWS, compose_broadcast, fill_fields
+from secure_fed.schedule import Schedule
 
 
 @dataclass
 class StageRound:
-    """The `Round` that one stage is given. It fills in that stage's record."""
+    """The `Round` that one stage is given. It fills in `record`, and extends `history`."""
 
     schedule: Schedule
     link: Link
@@ -26,6 +26,7 @@ class StageRound:
     method: Method
     progress: Progress
     record: StepRecord
+    history: History
 
     @property
     def number(self) -> int:
@@ -34,33 +35,28 @@ class StageRound:
     def report(self, name: str, value: Any) -> None:
         self.progress.rounds[-1].notes[name] = value
 
-    def secure_sum(
-        self,
-        step: str,
-        notes: Mapping[str, Tensor] | None = None,
-        *,
-        target: Tensor | None = None,
-        present: Sequence[str] = (),
-    ) -> Sum | None:
-        record, transcript, model = self.record, self.transcript, self.method.model
+    def secure_sum(self, step: str) -> Sum | None:
+        record, transcript, method = self.record, self.transcript, self.method
         position = self.schedule.position(self.number, step)
-        if not self.schedule.steps[position.step].is_due(self.number):
+        declared = self.schedule.steps[position.step]
+        opened = self.schedule.opened(self.number, self.history)
+        if not declared.is_due(self.number) or declared.after not in (None, *opened):
             return None
         record.is_sum = True
         if transcript.has_begun(position):
             record.failure = "the coordinator stopped during this sum"
             return None
-        broadcast = compose_broadcast(model, notes or {}, target, present)
-        planned = self.schedule.plan(position, broadcast)
-        shared = {} if target is None else {"target rows": target}
-        if present:
-            shared["present"] = torch.empty(len(present))
-        transcript.describe(planned, {**model, **(notes or {}), **shared})
+        target = {} if method.raw_target is None else {TARGET_ROWS: method.raw_target}
+        parts = fill_fields(declared.fields, method.model | method.carry | target)
+        model, notes, shared = parts["model"], parts["notes"], parts["target"]
+        broadcast = compose_broadcast(model, notes, shared.get(TARGET_ROWS))
+        planned = self.schedule.plan(position, broadcast, self.history)
+        transcript.describe(planned, model | notes | shared, self.history.heads[-1])
         self.link.gather(planned.spec.threshold)
         machine = CoordinatorSum(planned.spec, planned.backend)
         up, down = transcript.bytes_up, transcript.bytes_down
         try:
-            total = self.link.conduct(machine, broadcast, self.progress.last_opened())
+            total = self.link.conduct(machine, broadcast, self.history)
         except RunEndedError:
             raise
         except SumFailedError as error:
@@ -72,8 +68,7 @@ class StageRound:
                 transcript.bytes_up - up,
                 transcript.bytes_down - down,
             )
-        if planned.step.kept:
-            self.progress.add_certificate(total.certificate)
+        self.history = self.history.after(broadcast.digest, total.certificate)
         record.survivors, sizes = len(total.survivors), None
         if groups := planned.groups:
             survivors = set(total.survivors)

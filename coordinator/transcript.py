@@ -9,7 +9,18 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from torch import Tensor
 
 from protocols.chain import ChainLog, Entry, Header
-from protocols.messages import COORDINATOR, Body, Farewell, Finish, Position, Receipt, Shares, Start
+from protocols.messages import (
+    COORDINATOR,
+    Body,
+    Farewell,
+    Finish,
+    ModelSignature,
+    Position,
+    Proposal,
+    Receipt,
+    Shares,
+    Start,
+)
 from protocols.wire import Packet, Payload, RunContext
 from secure_fed.schedule import PlannedSum
 from secure_fed.study.settings import Settings
@@ -31,12 +42,15 @@ class Transcript:
         self.log = ChainLog(folder / TRANSCRIPT_FILE, header, key, durable=durable)
         self._run = context.run
         self._broadcast = self._upload = "[]"
+        self._history = b""
         self._backend, self._position = "none", Position(0, 0)
         self.bytes_up = self.bytes_down = 0
 
-    def describe(self, planned: PlannedSum, broadcast: Mapping[str, Tensor]) -> None:
+    def describe(
+        self, planned: PlannedSum, broadcast: Mapping[str, Tensor], history: bytes
+    ) -> None:
         """Name what the coming sum broadcasts, the target's share in it included, and uploads."""
-        segments = planned.spec.layout.segments
+        segments, self._history = planned.spec.layout.segments, history
         self._broadcast = json.dumps([{"name": k, "shape": v.shape} for k, v in broadcast.items()])
         self._upload = json.dumps([{"name": s.name, "shape": s.shape} for s in segments])
         self._backend, self._position = planned.backend.name, planned.spec.position
@@ -66,17 +80,19 @@ class Transcript:
     def _append(
         self, position: Position, sender: str, recipient: str, body: Body | None, packet: Packet
     ) -> None:
-        fields, protection = "[]", "public"
+        fields, protection, evidence = "[]", "public", b""
         match body:
             case Start():
-                fields = self._broadcast
+                fields, evidence = self._broadcast, self._history
             case Receipt() if position == self._position:
                 fields, protection = self._upload, self._backend
             case Receipt():
                 protection = "discarded"
             case Shares():
                 protection = "sealed"
-            case Finish():
+            case ModelSignature() | Farewell():
+                evidence = packet.envelope
+            case Proposal() | Finish():
                 fields = json.dumps([{"name": "final model", "shape": []}])
         self.log.append(
             Entry(
@@ -91,6 +107,6 @@ class Transcript:
                 protection=protection,
                 size=packet.size,
                 sha256=packet.digest().hex(),
-                evidence=packet.envelope.hex() if isinstance(body, Farewell) else "",
+                evidence=evidence.hex(),
             )
         )

@@ -8,7 +8,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from protocols.broadcast import Broadcast
 from protocols.coordinator_sum import CoordinatorSum, Total
 from protocols.errors import Code, ViolationError
-from protocols.messages import COORDINATOR, Body, Certificate, Leg, Position, Refusal
+from protocols.history import History
+from protocols.messages import COORDINATOR, Body, Leg, Position, Refusal
 from protocols.transport import Transport
 from protocols.wire import Incoming, Outgoing, Packet, RunContext, Signer
 
@@ -31,7 +32,8 @@ class Link:
         self._context = context
         self._signer = Signer(context, COORDINATOR, key)
         self._transport, self._recorder = transport, recorder
-        self._held: dict[str, frozenset[bytes]] = dict.fromkeys(context.sites, frozenset())
+        # What the last sum's broadcast gave the sites: its parts, and this many links of history.
+        self._held, self._known = frozenset[bytes](), 0
 
     def gather(self, sites: int) -> None:
         self._transport.gather(sites)
@@ -68,18 +70,18 @@ class Link:
         self,
         machine: CoordinatorSum,
         broadcast: Broadcast,
-        last_opened: Mapping[str, Certificate],
+        history: History | None = None,
     ) -> Total:
         """Run one sum to its end, or raise `SumFailedError`."""
-        held = self._held
-        starts = {site: broadcast.start(held[site], last_opened.get(site)) for site in held}
-        refused = self._collect(machine, starts)
-        # A site that restarted has lost the parts that it held.
+        history = history or History(self._context)
+        start = broadcast.start(self._held, history.since(self._known))
+        refused = self._collect(machine, dict.fromkeys(self._context.sites, start))
+        # A site that restarted has lost the parts that it held, and one that was away lacks links.
         forgetful = [site for site, code in refused.items() if code is Code.MISSING_BROADCAST]
         if forgetful:
-            again = {site: broadcast.start(set(), last_opened.get(site)) for site in forgetful}
-            self._collect(machine, again)
-        self._held = dict.fromkeys(held, frozenset(broadcast.digests.values()))
+            again = broadcast.start(set(), history.since(0))
+            self._collect(machine, dict.fromkeys(forgetful, again))
+        self._held, self._known = frozenset(broadcast.digests.values()), len(history.links)
         while requests := machine.advance():
             self._collect(machine, requests)
         return machine.open()

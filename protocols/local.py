@@ -45,9 +45,7 @@ class LocalSum:
         link = Link(
             self._context, self._keys[COORDINATOR], transport or MemoryTransport(self.handlers)
         )
-        return link.conduct(
-            CoordinatorSum(self._spec, backend_for(self._backend)), self._broadcast, {}
-        )
+        return link.conduct(CoordinatorSum(self._spec, backend_for(self._backend)), self._broadcast)
 
     def _site(self, name: str, contribution: Contribution, leaves: Leg | None) -> Handler:
         machine = SiteSum(self._spec, backend_for(self._backend), name, contribution)

@@ -5,7 +5,9 @@ A sum has five legs. In each, the coordinator asks and a site answers:
     Start -> Keys;  KeyList -> Shares;  Delivery -> Receipt (with the upload);
     SurvivorList -> Endorsement;  OpenRequest -> Reveal
 
-Any request may be answered by a Refusal. A run ends with Finish -> Farewell.
+Any request may be answered by a Refusal. A run ends with
+
+    Proposal -> ModelSignature;  Finish -> Farewell
 """
 
 from enum import StrEnum
@@ -15,7 +17,8 @@ from msgspec import Meta, Struct
 
 from protocols.errors import Code
 
-WIRE_VERSION = 1
+WIRE_VERSION = 2
+OLDEST_STORED_VERSION = 1  # logs keep signed messages, and those must still verify
 MIN_SITES = 3
 MAX_SITES = 256
 COORDINATOR = "coordinator"
@@ -85,6 +88,22 @@ class Certificate(Record, frozen=True):
     endorsements: Relayed
 
 
+class HistoryLink(Record, frozen=True, array_like=True):
+    """A sum that reached a quorum. `survivors` has one bit for each site, in name order."""
+
+    position: Position
+    broadcast: Digest
+    survivors: Annotated[bytes, Meta(max_length=MAX_SITES // 8)]
+
+
+class Past(Record, frozen=True):
+    """The links of history that follow the first `known`, and the newest one's quorum proof."""
+
+    known: Count = 0
+    links: tuple[HistoryLink, ...] = ()
+    proof: Relayed = ()
+
+
 class ChainHead(Record, frozen=True):
     entries: Count
     digest: Digest
@@ -96,8 +115,7 @@ class Tagged(Record, frozen=True, tag=True):
 
 class Start(Tagged, frozen=True):
     parts: Annotated[tuple[Part, ...], Meta(max_length=8)]
-    # The last opened sum that held this site's upload, which it may not have seen open.
-    last_opened: Certificate | None = None
+    past: Past = Past()
 
 
 class Keys(Tagged, frozen=True):
@@ -146,18 +164,27 @@ class Refusal(Tagged, frozen=True):
     code: Code
 
 
-class Finish(Tagged, frozen=True):
-    """The run is over. The final model is this message's payload."""
+class Proposal(Tagged, frozen=True):
+    """No sum follows. The final model is this message's payload."""
+
+
+class ModelSignature(Tagged, frozen=True):
+    model: Digest
+
+
+class Finish(Tagged, frozen=True, omit_defaults=True):
+    """The run is over. The final model is this message's payload, and a quorum has signed it."""
 
     transcript: ChainHead
+    signatures: Relayed = ()  # none in version 1
 
 
 class Farewell(Tagged, frozen=True):
     ledger: ChainHead
 
 
-Request = Start | KeyList | Delivery | SurvivorList | OpenRequest | Finish
-Answer = Keys | Shares | Receipt | Endorsement | Reveal | Refusal | Farewell
+Request = Start | KeyList | Delivery | SurvivorList | OpenRequest | Proposal | Finish
+Answer = Keys | Shares | Receipt | Endorsement | Reveal | Refusal | ModelSignature | Farewell
 Body = Request | Answer
 
 LEG_OF: dict[type[Body], Leg] = {

@@ -16,7 +16,15 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from protocols.errors import Code, ViolationError
-from protocols.messages import COORDINATOR, WIRE_VERSION, Body, Message, Position, Signed
+from protocols.messages import (
+    COORDINATOR,
+    OLDEST_STORED_VERSION,
+    WIRE_VERSION,
+    Body,
+    Message,
+    Position,
+    Signed,
+)
 
 Buffer = bytes | memoryview
 _T = TypeVar("_T")
@@ -97,12 +105,16 @@ def decode(envelope: bytes) -> tuple[Signed, Message]:
 
 
 def _content(signed: Signed) -> Message:
-    if signed.version != WIRE_VERSION:
+    _check_version(signed, OLDEST_STORED_VERSION)
+    return _decode(_MESSAGE, signed.content)
+
+
+def _check_version(signed: Signed, oldest: int) -> None:
+    if not oldest <= signed.version <= WIRE_VERSION:
         raise ViolationError(
             Code.WRONG_VERSION,
             f"the peer speaks wire version {signed.version}, and this party {WIRE_VERSION}",
         )
-    return _decode(_MESSAGE, signed.content)
 
 
 def _decode(decoder: "msgspec.msgpack.Decoder[_T]", data: bytes) -> _T:
@@ -142,6 +154,7 @@ class RunContext:
 
     def open(self, packet: Packet, *, sender: str, recipient: str) -> Incoming:
         signed = _decode(_SIGNED, packet.envelope)
+        _check_version(signed, WIRE_VERSION)
         message = self.verify(signed)
         if (message.sender, message.recipient) != (sender, recipient):
             raise ViolationError(Code.FORGED, f"a message is not from {sender} to {recipient}")

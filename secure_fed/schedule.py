@@ -1,29 +1,26 @@
-"""Everything that a site may contribute to a sum, step by step, derived from the study alone.
+"""All that a site may be shown, and may contribute, step by step, derived from the study alone.
 
 Both sides lay out each sum from this, and the egress gate lets nothing else out.
 """
 
 import math
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
-
-import msgspec
-from safetensors.torch import load
-from torch import Tensor
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from protocols.backend import Backend, SumSpec
 from protocols.backends import backend_for, for_groups
 from protocols.broadcast import Broadcast
 from protocols.errors import Code, ViolationError
 from protocols.fixed_point import Layout, Segment, steps_per_site
-from protocols.messages import Names, Position
+from protocols.history import History
+from protocols.messages import Position
 from protocols.pods import Groups, form_groups
 from protocols.wire import MAX_ENVELOPE, RunContext
+from secure_fed.briefing import TARGET_ROWS, Briefing, Field, check_parts, read_parts
 from secure_fed.data.read import input_shape
 from secure_fed.learning.extractor import PREFIX, Tensors
 from secure_fed.learning.networks import blueprint
 from secure_fed.learning.scores import score_bins
-from secure_fed.learning.tensor_files import pack
 from secure_fed.privacy.releases import evaluation_rounds, update_allowance, weighting_rounds
 from secure_fed.study.settings import Settings
 
@@ -40,6 +37,9 @@ class Step:
     # Segments of which a site keeps its own running total over the opened sums.
     kept: tuple[str, ...] = ()
     rounds: tuple[int, ...] | None = None  # None: every round
+    fields: tuple[Field, ...] = ()  # of its broadcast
+    # A step of the same round whose sum history must have. Its survivors form any groups.
+    after: str | None = None
 
     def is_due(self, round_: int) -> bool:
         return self.rounds is None or round_ in self.rounds
@@ -54,11 +54,14 @@ def steps_of(settings: Settings) -> tuple[Step, ...]:
     weighting = weighting_rounds(settings)
     head = Segment("head", (classes, width + 1), bound)
     update = Step("update", "changes to the extractor and the head", (*extractor, head))
+    target = _target_fields(settings)
     agreement = Step(
         "agreement",
         "how often each site's new model agrees with confident predictions",
         (Segment("agreement", (1,), 1.0),),
         rounds=weighting,
+        fields=target,
+        after="scores" if target else None,
     )
     match settings.method:
         case "fedavg":
@@ -66,17 +69,24 @@ def steps_of(settings: Settings) -> tuple[Step, ...]:
         case "copa-dg":
             steps = [replace(update, kept=("head",))]
         case "copa":
-            steps = [agreement, replace(update, kept=("head",))]
+            sites, meaning = len(settings.sites), "the sum of the sites' agreements"
+            total = Field(
+                "agreement_total", meaning, "notes", (1,), "float64", 0, sites, after="agreement"
+            )
+            steps = [agreement, replace(update, kept=("head",), fields=(*target, total))]
             if shared := shared_target_rows(settings):
                 scores = Segment("scores", (shared, classes), 1.0)
-                steps.insert(0, Step("scores", "predictions on the shared target", (scores,)))
+                meaning = "predictions on the shared target"
+                steps.insert(0, Step("scores", meaning, (scores,), fields=target[:1]))
         case "gala":
             centroids = Segment("centroids", (classes, width), 1.0)
             blocks = tuple(replace(head, name=name) for name in GROUP_HEADS)
             steps = [
                 Step("centroids", "unit-length class centroids", (centroids,), rounds=weighting),
-                Step("update", "changes to the extractor", extractor),
-                Step("heads", "changes to the head, in two groups", (head,), by_group=blocks),
+                Step("update", "changes to the extractor", extractor, fields=_gala_notes(settings)),
+                Step(
+                    "heads", "changes to the head, in two groups", (head,), blocks, after="update"
+                ),
             ]
     if scored := evaluation_rounds(settings):
         exact = steps_per_site(len(settings.sites))
@@ -86,7 +96,46 @@ def steps_of(settings: Settings) -> tuple[Step, ...]:
         steps.append(
             Step("evaluation", "counts of outcomes on held-out rows", tuple(counts), rounds=scored)
         )
-    return tuple(steps)
+    model = _model_fields(settings)
+    return tuple(replace(step, fields=(*model, *step.fields)) for step in steps)
+
+
+def _model_fields(settings: Settings) -> tuple[Field, ...]:
+    head, shared = (len(settings.data.classes), _width(settings) + 1), "the shared model"
+    fields = [
+        Field(s.name, shared, "model", s.shape, low=0 if "running_var" in s.name else -math.inf)
+        for s in _extractor_segments(settings, 1)
+    ]
+    fields.append(Field("head", shared, "model", head))
+    if settings.method in ("copa", "copa-dg"):
+        fields.append(Field("initial_head", "where every site's head began", "model", head))
+    if settings.method == "copa":
+        fields.append(Field("target_head", "trained on the target", "model", head, optional=True))
+    return tuple(fields)
+
+
+def _target_fields(settings: Settings) -> tuple[Field, ...]:
+    """The shared target's rows, and then their labels."""
+    data, rows = settings.data, shared_target_rows(settings)
+    if not rows:
+        return ()
+    x = Field(TARGET_ROWS, "the target's own rows", "target", (rows, *input_shape(data)))
+    labels = Field("pseudo_labels", "predictions for them", "notes", (rows,), "int64")
+    return (
+        replace(x, dtype="uint8" if data.kind == "images" else "float32", by_target_row=True),
+        replace(labels, low=-1, high=len(data.classes) - 1, by_target_row=True, after="scores"),
+    )
+
+
+def _gala_notes(settings: Settings) -> tuple[Field, ...]:
+    classes = len(settings.data.classes)
+    shape = (classes, _width(settings))
+    centroids = Field("target_centroids", "the target's class centroids", "notes", shape, "float64")
+    score = Field("mean_score", "the sites' mean likeness to the target", "notes", (), "float64")
+    return (
+        replace(centroids, unit_rows=True, after="centroids"),
+        replace(score, low=-classes, high=classes, after="centroids"),
+    )
 
 
 def shared_target_rows(settings: Settings) -> int:
@@ -96,26 +145,10 @@ def shared_target_rows(settings: Settings) -> int:
 
 def broadcast_fields(settings: Settings) -> dict[str, tuple[tuple[int, ...], int, str]]:
     """All that the coordinator may broadcast: name -> (largest shape, bytes, meaning)."""
-    data, width, rows = settings.data, _width(settings), shared_target_rows(settings)
-    head = (len(data.classes), width + 1)
-    listed = [(s.name, s.shape, 4, "the shared model") for s in _extractor_segments(settings, 1)]
-    listed.append(("head", head, 4, "the shared model"))
-    if settings.method in ("copa", "copa-dg"):
-        listed.append(("initial_head", head, 4, "where every site's head began"))
-    if settings.method == "copa":
-        listed.append(("target_head", head, 4, "trained on the target"))
-        listed.append(("agreement_total", (1,), 8, "the sum of the sites' agreements"))
-        listed.append(("contributors", (), 8, "how many were in that sum"))
-    if rows:
-        size = 1 if data.kind == "images" else 4
-        listed.append(("target rows", (rows, *input_shape(data)), size, "the target's own rows"))
-        listed.append(("pseudo_labels", (rows,), 8, "predictions for them"))
-    if settings.method == "gala":
-        listed.append(("target_centroids", (head[0], width), 8, "the target's class centroids"))
-        listed.append(("mean_score", (), 8, "the sites' mean likeness to the target"))
-        listed.append(("present", (len(settings.sites),), 16, "who was in the extractor's sum"))
     return {
-        name: (shape, size * math.prod(shape), meaning) for name, shape, size, meaning in listed
+        declared.name: (declared.shape, declared.nbytes, declared.meaning)
+        for step in steps_of(settings)
+        for declared in step.fields
     }
 
 
@@ -147,49 +180,29 @@ def _extractor_segments(settings: Settings, bound: float) -> tuple[Segment, ...]
     )
 
 
-def compose_broadcast(
-    model: Mapping[str, Tensor],
-    notes: Mapping[str, Tensor],
-    target: Tensor | None = None,
-    present: Iterable[str] = (),
-) -> Broadcast:
-    """`present` is who was in the round's extractor sum, from which the groups follow."""
-    parts = {"model": pack(model), "notes": pack(notes)}
-    if target is not None:
-        parts["target"] = pack({"x": target})
-    if present:
-        parts["present"] = msgspec.msgpack.encode(sorted(present))
-    return Broadcast(parts)
-
-
-@dataclass(frozen=True)
-class Briefing:
-    """A broadcast as a site's half of a method sees it."""
-
-    round: int
-    model: Tensors
-    model_digest: bytes
-    notes: Tensors = field(default_factory=dict)
-    target: Tensor | None = None
-    groups: Groups | None = None
-
-
 @dataclass(frozen=True)
 class PlannedSum:
     step: Step
     spec: SumSpec
     backend: Backend
     groups: Groups | None
+    opened: Mapping[str, tuple[str, ...]]  # the round's earlier sums in history -> survivors
 
     def briefing(self, broadcast: Broadcast) -> Briefing:
-        parts = broadcast.parts
+        """Raises `ViolationError` unless the broadcast is exactly what the step declares."""
+        parts = read_parts(broadcast)
+        check_parts(parts, [field for field in self.step.fields if field.is_due(self.opened)])
+        return self.unchecked(broadcast, parts)
+
+    def unchecked(self, broadcast: Broadcast, parts: Mapping[str, Tensors]) -> Briefing:
         return Briefing(
             round=self.spec.position.round,
-            model=load(parts["model"]),
+            model=parts["model"],
             model_digest=broadcast.digests["model"],
-            notes=load(parts["notes"]),
-            target=load(parts["target"])["x"] if "target" in parts else None,
+            notes=parts["notes"],
+            target=parts.get("target", {}).get(TARGET_ROWS),
             groups=self.groups,
+            opened=self.opened,
         )
 
 
@@ -210,19 +223,30 @@ class Schedule:
             raise ViolationError(Code.POLICY, "the study does not have this step in this round")
         return self.steps[position.step]
 
-    def plan(self, position: Position, broadcast: Broadcast) -> PlannedSum:
+    def opened(self, round_: int, history: History) -> dict[str, tuple[str, ...]]:
+        """The survivors of each of a round's steps that history has."""
+        return {
+            self.step(link.position).name: history.survivors(link)
+            for link in history.links[-len(self.steps) :]
+            if link.position.round == round_
+        }
+
+    def plan(
+        self, position: Position, broadcast: Broadcast, history: History | None = None
+    ) -> PlannedSum:
+        history = history or History(self._context)
         step, sites = self.step(position), self._context.sites
-        aggregation = self._settings.aggregation
+        aggregation, opened = self._settings.aggregation, self.opened(position.round, history)
+        if step.after and step.after not in opened:
+            raise ViolationError(Code.BAD_HISTORY, f"history lacks this round's {step.after} sum")
         groups = None
-        if step.by_group and "present" in broadcast.parts:
-            try:
-                present = msgspec.msgpack.decode(broadcast.parts["present"], type=Names)
-            except (msgspec.DecodeError, UnicodeDecodeError):
-                raise ViolationError(Code.MALFORMED, "the list of sites cannot be parsed") from None
-            groups = form_groups(sites, set(present), self._settings.seed, position.round)
+        if step.by_group and step.after:
+            present = set(opened[step.after])
+            groups = form_groups(sites, present, self._settings.seed, position.round)
         layout = Layout(step.by_group if groups else step.segments, len(sites))
-        spec = SumSpec(self._context, position, layout, aggregation.threshold, broadcast.digest)
+        bound = history.bind(broadcast.digest)
+        spec = SumSpec(self._context, position, layout, aggregation.threshold, bound)
         if groups:
             backend = backend_for(for_groups(aggregation.backend))
-            return PlannedSum(step, replace(spec, admits=groups.admits), backend, groups)
-        return PlannedSum(step, spec, self._backend, None)
+            return PlannedSum(step, replace(spec, admits=groups.admits), backend, groups, opened)
+        return PlannedSum(step, spec, self._backend, None, opened)

@@ -4,9 +4,11 @@ import csv
 
 import numpy as np
 
+from coordinator.methods import METHODS as HALVES
 from coordinator.monitor import Monitor
 from secure_fed import Study
 from secure_fed.app.drafting.draft import draft_study
+from secure_fed.learning.trainer import SgdTrainer
 from secure_fed.simulation.simulation import Simulation
 
 METHODS = ("fedavg", "copa-dg", "copa", "gala")
@@ -62,6 +64,11 @@ def image_study(folder):
     draft_study(sites, target, None, folder / "study.toml")
     keys = {"rounds": 2, "training.batch_size": 12, "copa.confidence": 0.5}
     return Study.load(folder / "study.toml", keys)
+
+
+def first_model(settings):
+    """The model of a run's first broadcast."""
+    return HALVES[settings.method](settings, None, SgdTrainer(settings, "coordinator", 0)).model
 
 
 def run(study, out, keys=None, *, tap=None, monitor=None, resume=False):

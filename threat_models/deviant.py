@@ -83,11 +83,11 @@ def unbind_from_broadcast(federation: Federation) -> None:
     """Neither masks nor receipts depend on the model that a site was shown."""
     for schedule in (federation.schedule, *(site._schedule for site in federation.sites.values())):
 
-        def plan(position: Position, broadcast: Broadcast, real=schedule.plan) -> PlannedSum:  # type: ignore[no-untyped-def]
-            planned: PlannedSum = real(position, broadcast)
+        def plan(position: Position, *shown: Any, real=schedule.plan) -> PlannedSum:  # type: ignore[no-untyped-def]
+            planned: PlannedSum = real(position, *shown)
             return replace(planned, spec=replace(planned.spec, broadcast=bytes(32)))
 
-        schedule.plan = plan  # type: ignore[method-assign]
+        schedule.plan = plan  # type: ignore[method-assign, assignment]
 
 
 def answer_any_demand(federation: Federation, name: str, answer: LaxAnswer) -> None:

@@ -20,13 +20,15 @@ from coordinator.monitor import Monitor
 from coordinator.runner import Coordinator
 from protocols.coordinator_sum import CoordinatorSum
 from protocols.fixed_point import WORD, Layout
+from protocols.history import History
 from protocols.link import Link
 from protocols.messages import COORDINATOR, Body, Position, Receipt
 from protocols.transport import Handler, MemoryTransport
 from protocols.wire import Packet, RunContext
+from secure_fed.briefing import Briefing, compose_broadcast
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
-from secure_fed.schedule import Briefing, Schedule, compose_broadcast
+from secure_fed.schedule import Schedule
 from secure_fed.study.settings import Settings
 
 
@@ -56,6 +58,7 @@ class Federation:
         public = {name: key.public_key() for name, key in self.keys.items()}
         self.context = RunContext(settings.digest(), "attack", public)
         self.schedule = Schedule(settings, self.context)
+        self.history = History(self.context)
         self.sites: dict[str, Site] = {}
         self.handlers: dict[str, Handler] = {}
         self.truth: dict[str, Tensors] = {}
@@ -100,11 +103,12 @@ class Federation:
     ) -> View:
         """One sum by the honest protocol, on a model of the coordinator's choosing."""
         broadcast = compose_broadcast(model, {})
-        planned = self.schedule.plan(self.schedule.position(round_, step), broadcast)
+        planned = self.schedule.plan(self.schedule.position(round_, step), broadcast, self.history)
         handlers = self.handlers | dict.fromkeys(absent, lambda request: None)
         link = Link(self.context, self.keys[COORDINATOR], MemoryTransport(handlers), self)
         self._uploads = {}
-        total = link.conduct(CoordinatorSum(planned.spec, planned.backend), broadcast, {})
+        total = link.conduct(CoordinatorSum(planned.spec, planned.backend), broadcast, self.history)
+        self.history = self.history.after(broadcast.digest, total.certificate)
         values = {name: torch.from_numpy(value) for name, value in total.values.items()}
         return View(values, self._uploads, planned.spec.layout)
 

@@ -11,9 +11,9 @@ from protocols.errors import SumFailedError
 from protocols.fixed_point import Contribution, Layout, Segment
 from protocols.local import LocalSum
 from protocols.pods import form_groups
+from secure_fed.briefing import Briefing
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
-from secure_fed.schedule import Briefing
 from secure_fed.study.settings import Settings
 from threat_models.federation import federation, one_sum
 from threat_models.finding import Finding, Trial

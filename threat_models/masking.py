@@ -13,8 +13,9 @@ from protocols.keystream import apply_masks
 from protocols.masked import MaskedCoordinator, MaskedSite, pair_mask, self_mask
 from protocols.messages import COORDINATOR, OpenRequest
 from protocols.wire import RunContext
+from secure_fed.briefing import Briefing, compose_broadcast
 from secure_fed.learning.extractor import PREFIX, Tensors
-from secure_fed.schedule import Briefing, Schedule, compose_broadcast
+from secure_fed.schedule import Schedule
 from threat_models.deviant import Deviant, answer_any_demand, unbind_from_broadcast
 from threat_models.federation import Federation, decoded, federation
 from threat_models.finding import Finding, Trial

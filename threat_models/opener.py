@@ -12,7 +12,7 @@ from protocols.ckks import CkksCoordinator, CkksSite
 from protocols.fixed_point import WORD, Words
 from protocols.messages import OpenRequest
 from protocols.tags import TAG_BYTES
-from secure_fed.schedule import compose_broadcast
+from secure_fed.briefing import compose_broadcast
 from threat_models.deviant import Deviant, answer_any_demand
 from threat_models.federation import Federation, decoded, federation
 from threat_models.finding import Finding, Trial

@@ -1,5 +1,6 @@
 """What the site's halves of all methods share. Each step of a round is a method of that name."""
 
+import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -7,13 +8,13 @@ import torch
 from torch import Tensor
 
 from clients.dataset import SiteData
+from secure_fed.briefing import Briefing
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.scores import count_outcomes, score_bins
 from secure_fed.learning.trainer import Phase, Trainer
-from secure_fed.schedule import Briefing
 from secure_fed.study.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,11 +39,15 @@ class SiteMethod:
             Rows(self.extractor.prepare(rows.x), rows.y) for rows in (data.train, data.held_out)
         )
         self.data = SiteData(train, held_out)
+        # A user's module may keep counters or attributes of its own, which no broadcast resets.
+        self._unused = copy.deepcopy(self.extractor.module) if settings.model.extractor else None
         self.sites = len(settings.sites)
         self.max_ratio = settings.aggregation.max_weight_ratio
 
     def contribute(self, step: str, briefing: Briefing, memory: Tensors) -> Tensors:
-        """This site's tensors for a step. Only `memory` is sure to last until the next one."""
+        """This site's tensors for a step. A method leaves nothing behind but in `memory`."""
+        if self._unused is not None:
+            self.extractor.module = copy.deepcopy(self._unused)
         values: Tensors = getattr(self, step)(briefing, memory)
         return values
 

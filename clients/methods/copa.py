@@ -1,11 +1,11 @@
 """COPA at a site, with or without a target."""
 
-from dataclasses import dataclass
-
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from clients.methods.base import SiteMethod
+from secure_fed.briefing import Briefing
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import confident_labels, ensemble_head, peer_head
@@ -13,31 +13,23 @@ from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import Phase
 from secure_fed.learning.weights import agreement_weight
 from secure_fed.privacy.releases import training_rows
-from secure_fed.schedule import Briefing, shared_target_rows
+from secure_fed.schedule import shared_target_rows
 
-
-@dataclass
-class _Trained:
-    """A round's training, which its several steps share. The extractor holds G_i."""
-
-    start: tuple[int, bytes]
-    head_delta: Tensor
-    ensemble: Tensor  # of all heads, with this site's new one
+_TRAINED = "trained/"  # in memory: a round's training, which its several steps share
 
 
 class Copa(SiteMethod):
-    _trained: _Trained | None = None
     _shared: tuple[Tensor, Tensor] | None = None  # the target as it was sent, and prepared
 
     def scores(self, briefing: Briefing, memory: Tensors) -> Tensors:
         """p_i on the shared target, padded with zeros to the rows that the study declares."""
-        ensemble = self._train(briefing, memory).ensemble
+        ensemble = self._ensemble(briefing, memory)
         p = self.extractor.probabilities(self._target(briefing), ensemble)
         return {"scores": F.pad(p, (0, 0, 0, shared_target_rows(self.settings) - len(p)))}
 
     def agreement(self, briefing: Briefing, memory: Tensors) -> Tensors:
         """Z_i: on what share of the rows the new model agrees with a confident prediction."""
-        ensemble, rows = self._train(briefing, memory).ensemble, self.data.train
+        ensemble, rows = self._ensemble(briefing, memory), self.data.train
 
         def agreements(x: Tensor, labels: Tensor) -> Tensor:
             sure = Rows(x, labels).labelled()  # no other row can agree
@@ -56,17 +48,15 @@ class Copa(SiteMethod):
         return {"agreement": (count / out_of).clamp(0, 1)}
 
     def update(self, briefing: Briefing, memory: Tensors) -> Tensors:
-        trained, notes, fresh = self._train(briefing, memory), briefing.notes, None
-        if self.settings.method == "copa" and "agreement_total" in notes:
-            total, contributors = float(notes["agreement_total"]), int(notes["contributors"])
+        head_delta, fresh = self._trained_head_delta(briefing, memory), None
+        if "agreement_total" in briefing.notes:
+            total = float(briefing.notes["agreement_total"])
             own = float(self.agreement(briefing, memory)["agreement"])
-            fresh = agreement_weight(own, total, contributors, self.max_ratio)
+            fresh = agreement_weight(own, total, len(briefing.opened["agreement"]), self.max_ratio)
         u = self.keep_weight(memory, fresh)
-        return self.extractor.delta(briefing.model, u) | {"head": trained.head_delta}
-
-    def evaluation(self, briefing: Briefing, memory: Tensors) -> Tensors:
-        self._trained = None  # the extractor is about to be overwritten
-        return super().evaluation(briefing, memory)
+        for name in [name for name in memory if name.startswith(_TRAINED)]:
+            del memory[name]
+        return self.extractor.delta(briefing.model, u) | {"head": head_delta}
 
     def _target(self, briefing: Briefing) -> Tensor:
         assert briefing.target is not None
@@ -74,12 +64,24 @@ class Copa(SiteMethod):
             self._shared = briefing.target, self.extractor.prepare(briefing.target)
         return self._shared[1]
 
-    def _train(self, briefing: Briefing, memory: Tensors) -> _Trained:
-        """Train once a round, in whichever of its steps this site first takes part."""
-        start = (briefing.round, briefing.model_digest)
-        if self._trained and self._trained.start == start:
-            return self._trained
-        self._trained = None
+    def _ensemble(self, briefing: Briefing, memory: Tensors) -> Tensor:
+        """Of all heads, with this site's new one."""
+        model, delta = briefing.model, self._trained_head_delta(briefing, memory)
+        return ensemble_head(model | {"head": model["head"] + delta / self.sites}, self.sites)
+
+    def _trained_head_delta(self, briefing: Briefing, memory: Tensors) -> Tensor:
+        """Train once a round, in this site's first sum of it. The extractor is left holding G_i."""
+        start = torch.tensor([briefing.round, *briefing.model_digest])
+        kept = {k.removeprefix(_TRAINED): v for k, v in memory.items() if k.startswith(_TRAINED)}
+        if kept and kept["start"].equal(start):
+            self.extractor.load(kept)
+            return kept["head"]
+        delta = self._train(briefing, memory)
+        kept = self.extractor.state() | {"start": start, "head": delta}
+        memory.update({_TRAINED + name: value for name, value in kept.items()})
+        return delta
+
+    def _train(self, briefing: Briefing, memory: Tensors) -> Tensor:
         extractor, model, n = self.extractor, briefing.model, self.sites
         extractor.load(model)
         before = (model["initial_head"] + memory.get("head", 0)).float()
@@ -92,10 +94,7 @@ class Copa(SiteMethod):
         frozen = [(count * each, extractor.frozen(head)) for count, head in heads]
         phase = Phase("train", briefing.round, self.settings.training.epochs)
         self.trainer.fit(phase, Objective(extractor, own, "both", frozen), self.data.train)
-        delta = own.detach().cpu() - before
-        ensemble = ensemble_head(model | {"head": model["head"] + delta / n}, n)
-        self._trained = _Trained(start, delta, ensemble)
-        return self._trained
+        return own.detach().cpu() - before
 
     def _confident_labels(self, model: Tensors) -> Tensor:
         """The broadcast model's predictions on this site's rows; -1 where it is unsure."""

@@ -1,9 +1,9 @@
 """FedAvg at a site."""
 
 from clients.methods.base import SiteMethod
+from secure_fed.briefing import Briefing
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.weights import row_weights
-from secure_fed.schedule import Briefing
 
 
 class FedAvg(SiteMethod):

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from clients.methods.base import SiteMethod
+from secure_fed.briefing import Briefing
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import logits
@@ -16,7 +17,7 @@ from secure_fed.learning.weights import (
     similarity,
     unit_length,
 )
-from secure_fed.schedule import GROUP_HEADS, Briefing
+from secure_fed.schedule import GROUP_HEADS
 
 
 class Gala(SiteMethod):
@@ -33,7 +34,10 @@ class Gala(SiteMethod):
 
     def update(self, briefing: Briefing, memory: Tensors) -> Tensors:
         notes, tau, fresh = briefing.notes, self.settings.gala.temperature, None
-        if "mean_score" in notes:
+        # Under DP, a site that missed the centroids' sum may have spent that release on it.
+        if "mean_score" in notes and (
+            not self.account or self.name in briefing.opened["centroids"]
+        ):
             own = self.centroids(briefing, memory)["centroids"]
             score = float(similarity(own, notes["target_centroids"]).sum())
             fresh = private_weight(tau * score, tau * float(notes["mean_score"]), self.max_ratio)

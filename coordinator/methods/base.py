@@ -4,7 +4,7 @@ A method is a script of stages. A stage asks for at most one secure sum, and all
 leaves for later stages is in `model` and `carry`, which are checkpointed after it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -34,17 +34,10 @@ class Round(Protocol):
     @property
     def number(self) -> int: ...
 
-    def secure_sum(
-        self,
-        step: str,
-        notes: Mapping[str, Tensor] | None = None,
-        *,
-        target: Tensor | None = None,
-        present: Sequence[str] = (),
-    ) -> Sum | None:
-        """Broadcast the model and `notes`, and sum the step's tensors.
+    def secure_sum(self, step: str) -> Sum | None:
+        """Broadcast what the step declares, from the method's `model`, `carry` and target, and sum.
 
-        None if the sum fails, or if the study leaves the step out of this round.
+        None if the sum fails, or if the study or the round's history leaves the step out.
         """
 
     def report(self, name: str, value: Any) -> None: ...

@@ -22,11 +22,8 @@ class CopaDg(Method):
     def script(self) -> list[Stage]:
         return [self.update]
 
-    def shared_target(self) -> Tensor | None:
-        return self.raw_target if shared_target_rows(self.settings) else None
-
     def update(self, round_: Round) -> None:
-        if total := round_.secure_sum("update", self.carry, target=self.shared_target()):
+        if total := round_.secure_sum("update"):
             self.add_to_extractor(total)
             # Over the whole roster: the head of a site that dropped out has not moved.
             self.add("head", total.values["head"] / self.sites)
@@ -39,16 +36,13 @@ class Copa(CopaDg):
         return [*first, self.agreement, self.update, self.adapt]
 
     def scores(self, round_: Round) -> None:
-        if total := round_.secure_sum("scores", target=self.raw_target):
+        if total := round_.secure_sum("scores"):
             p = total.mean("scores")[: len(self.target)]
             self.carry["pseudo_labels"] = pseudo_labels(p, self.settings.copa.confidence)
 
     def agreement(self, round_: Round) -> None:
-        if shared_target_rows(self.settings) and "pseudo_labels" not in self.carry:
-            return  # there is nothing to agree with, so the weights stay uniform
-        if total := round_.secure_sum("agreement", self.carry, target=self.shared_target()):
+        if total := round_.secure_sum("agreement"):
             self.carry["agreement_total"] = total.values["agreement"]
-            self.carry["contributors"] = torch.tensor(len(total.survivors))
             round_.report("mean_agreement", float(total.mean("agreement")))
 
     def adapt(self, round_: Round) -> None:

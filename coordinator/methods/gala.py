@@ -28,16 +28,11 @@ class Gala(Method):
             round_.report("domain_gap", (1 - cosines).tolist())
 
     def update(self, round_: Round) -> None:
-        if total := round_.secure_sum("update", self.carry):
+        if total := round_.secure_sum("update"):
             self.add_to_extractor(total)
-            present = [site in total.survivors for site in sorted(self.settings.sites)]
-            self.carry["present"] = torch.tensor(present)
 
     def heads(self, round_: Round) -> None:
-        if "present" not in self.carry:
-            return
-        flags = zip(sorted(self.settings.sites), self.carry["present"], strict=True)
-        total = round_.secure_sum("heads", present=[site for site, flag in flags if flag])
+        total = round_.secure_sum("heads")
         if total is None:
             return
         if total.group_sizes is None:

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from torch import Tensor
 
+from secure_fed.errors import InputError
 from secure_fed.privacy.accounting import PrivacyPlan
 from secure_fed.privacy.randomness import SecureRandom
 from secure_fed.privacy.releases import Release
@@ -21,10 +23,14 @@ class BudgetSpentError(Exception):
 class Account:
     def __init__(self, folder: Path, plan: PrivacyPlan) -> None:
         self.plan, self.random = plan, SecureRandom()
-        self._path = folder / "privacy-account.json"
+        self.path = folder / "privacy-account.json"
         self._spent: dict[str, list[int]] = {}  # release -> the rounds in which it was computed
-        if self._path.exists():
-            self._spent = read_json(self._path, FORMAT)["spent"]
+        if self.path.exists():
+            stored = read_json(self.path, FORMAT).get("spent")
+            try:
+                self._spent = msgspec.convert(stored, dict[str, list[int]])
+            except msgspec.ValidationError:
+                raise InputError(f"{self.path} is damaged; restore it from a backup") from None
 
     def spend(self, name: str, round_: int) -> Release:
         """Call before computing. A round's share is spent once, whether or not it is sent."""
@@ -32,7 +38,7 @@ class Account:
         if round_ not in release.rounds or round_ in spent:
             raise BudgetSpentError(f"the plan has no further {name} release in round {round_}")
         spent.append(round_)
-        write_json(self._path, {"format": FORMAT, "spent": self._spent}, mode=0o600)
+        write_json(self.path, {"format": FORMAT, "spent": self._spent}, mode=0o600)
         return release
 
     def noised(self, name: str, round_: int, exact: Callable[[], Tensor]) -> Tensor:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from coordinator.checkpoint import CHECKPOINT_FILE
+from coordinator.transcript import TRANSCRIPT_FILE
 from protocols.messages import COORDINATOR
 from protocols.wire import RunContext
 from secure_fed.errors import InputError
@@ -44,11 +46,20 @@ class RunFolder:
     def finished(self) -> bool:
         return (self.path / "metrics.json").exists() and not self._keys.exists()
 
+    @property
+    def has_begun(self) -> bool:
+        return any(self._run.with_name(n).exists() for n in (CHECKPOINT_FILE, TRANSCRIPT_FILE))
+
     def open(self) -> tuple[RunContext, dict[str, Ed25519PrivateKey]]:
         settings = self._settings
         if not self._run.exists():
             Binding.new(SIMULATION, f"simulated-{secrets.token_hex(16)}", settings).write(self._run)
         if not self._keys.exists():
+            if self.has_begun:
+                raise InputError(
+                    f"{self._keys} is missing, and the run's logs cannot go on without it; "
+                    "restore it, or start a new run with another --out"
+                )
             made = {name: secrets.token_hex(32) for name in (COORDINATOR, *settings.sites)}
             write_json(self._keys, {"format": FORMAT, "keys": made}, mode=0o600)
         binding = Binding.read(self._run)

@@ -7,13 +7,14 @@ from pathlib import Path
 from clients.assembly import build_method, privacy_plan
 from clients.dataset import SiteData, load_site_data
 from clients.gate import Gate
+from clients.integrity import check_folder, tie_to_data
 from clients.site import Contribute, Site
 from coordinator.dataset import load_coordinator_data
 from coordinator.monitor import Monitor
 from coordinator.runner import Coordinator
 from protocols.messages import COORDINATOR, LEG_OF
 from protocols.transport import Handler, MemoryTransport
-from protocols.wire import Packet, decode
+from protocols.wire import Packet, RunContext, decode
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.readiness import check_ready
 from secure_fed.learning.trainer import Phase
@@ -83,6 +84,10 @@ class Simulation:
             if folder.finished:
                 return
             context, keys = folder.open()
+            self._check_sites(context)
+            coordinator = Coordinator(
+                folder.path, settings, context, self._coordinator_data, monitor
+            )
             handlers = {}
             for name, data in self._site_data.items():
                 own = folder.site(name)
@@ -94,15 +99,19 @@ class Simulation:
                 contribute = tap.method(name, method.contribute)
                 site = Site(own, settings, context, name, gate, contribute)
                 handlers[name] = tap.wire(name, self._with_dropouts(name, site.handle))
-            coordinator = Coordinator(
-                folder.path, settings, context, self._coordinator_data, monitor
-            )
             transport = MemoryTransport(handlers)
             if not in_turn:
                 workers = settings.simulation.workers
                 transport = stack.enter_context(side_by_side(handlers, workers, abandon))
             coordinator.run(keys[COORDINATOR], transport, durable=False)
             folder.finish()
+
+    def _check_sites(self, context: RunContext) -> None:
+        settings, joined = self._settings, self._folder.has_begun
+        for name, data in self._site_data.items():
+            own = self._folder.site(name)
+            check_folder(own, settings, name, context.keys[name], joined=joined)
+            tie_to_data(own, settings, data, settings.sites[name].source or name)
 
     def _with_dropouts(self, name: str, handler: Handler) -> Handler:
         """Lose the requests that `simulation.dropouts` names. No step means all of the round's."""

@@ -13,16 +13,17 @@ from protocols.errors import Code, ViolationError
 from protocols.messages import COORDINATOR, Keys, Position, Receipt, Refusal, Start
 from protocols.wire import Outgoing, Payload, Signer, decode
 from secure_fed import SecureFedError
-from secure_fed.schedule import Schedule, compose_broadcast
+from secure_fed.briefing import compose_broadcast
+from secure_fed.schedule import Schedule
+from tests.examples import first_model
 from tests.protocols.parties import Parties
-
-BROADCAST = compose_broadcast({}, {})
 
 
 class Bench:
     def __init__(self, settings, folder, stack):
         self.settings, self.folder, self.stack = settings, folder, stack
         self.parties, self.agreement = Parties("abcd"), 0.5
+        self.broadcast = compose_broadcast(first_model(settings), {})
         self.restart()
 
     def restart(self):
@@ -38,7 +39,7 @@ class Bench:
     def start(self, round_, key=COORDINATOR, recipient="a"):
         signer = Signer(self.parties.context, COORDINATOR, self.parties.keys[key])
         answer = self.site.handle(
-            signer.sign(Position(round_, 0), recipient, BROADCAST.start(set()))
+            signer.sign(Position(round_, 0), recipient, self.broadcast.start(set()))
         )
         self.wire = bytes(answer)
         return decode(answer.envelope)[1].body
@@ -93,7 +94,7 @@ def test_nothing_leaves_if_the_ledger_cannot_be_written(bench, monkeypatch):
 
 def test_the_gate_refuses_what_the_study_does_not_describe(bench, table_study):
     def plan(settings, step):
-        return Schedule(settings, bench.parties.context).plan(Position(1, step), BROADCAST)
+        return Schedule(settings, bench.parties.context).plan(Position(1, step), bench.broadcast)
 
     upload = Outgoing(Receipt(bytes(32), bytes(32)), Payload(bytes(4)))
     plain = table_study.replace({"aggregation.backend": "plain"})._settings
@@ -116,7 +117,7 @@ def test_the_gate_holds_to_the_sites_policy(bench):
 
 
 def test_a_flood_of_bad_requests_stops_the_site(bench, monkeypatch):
-    monkeypatch.setattr("clients.site.MAX_REFUSALS", 3)
+    monkeypatch.setattr("clients.site.MAX_BAD_REQUESTS", 3)
     assert [bench.start(9) for _ in range(3)] == [Refusal(Code.POLICY)] * 3
     with pytest.raises(SecureFedError, match="bad requests"):
         bench.start(9)

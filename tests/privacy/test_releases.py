@@ -11,6 +11,7 @@ from scipy import stats
 
 from clients.dataset import SiteData, _held_out
 from clients.methods import METHODS
+from secure_fed.briefing import Briefing
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.objective import Objective
@@ -20,7 +21,6 @@ from secure_fed.privacy.accounting import PrivacyPlan
 from secure_fed.privacy.randomness import SecureRandom
 from secure_fed.privacy.releases import releases_of
 from secure_fed.privacy.trainer import PrivateTrainer
-from secure_fed.schedule import Briefing
 from tests import examples
 from tests.privacy.test_clipping import clipped_sum
 

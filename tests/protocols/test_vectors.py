@@ -35,8 +35,9 @@ def build():
     receipt, boxes, head = m.Receipt(DIGEST, DIGEST), (m.Box("b", b"box"),), m.ChainHead(7, DIGEST)
     keys = signed(m.Keys(b"public"))
     relayed = (decode(keys.envelope)[0],)
+    link = m.HistoryLink(HERE, DIGEST, b"\x01")
     bodies = [
-        m.Start((m.Part("model", 4, DIGEST, True),), m.Certificate(HERE, ("a",), relayed)),
+        m.Start((m.Part("model", 4, DIGEST, True),), m.Past(2, (link,), relayed)),
         m.Keys(b"public"),
         m.KeyList(relayed),
         m.Shares(boxes),
@@ -47,10 +48,12 @@ def build():
         m.OpenRequest(relayed, ("a",), ("b",)),
         m.Reveal(),
         m.Refusal(Code.SITTING_OUT),
-        m.Finish(head),
+        m.Proposal(),
+        m.ModelSignature(DIGEST),
+        m.Finish(head, relayed),
         m.Farewell(head),
     ]
-    future = msgspec.msgpack.encode(msgspec.structs.replace(relayed[0], version=2))
+    future = msgspec.msgpack.encode(msgspec.structs.replace(relayed[0], version=m.WIRE_VERSION + 1))
     bad = {
         Code.FORGED: signed(m.Reveal(), key="b"),
         Code.WRONG_RUN: signed(m.Reveal(), context=RunContext(CONTEXT.study, "other", {})),
@@ -62,7 +65,7 @@ def build():
     return {
         "good": {type(body).__name__: bytes(signed(body, b"data")).hex() for body in bodies},
         "bad": {code.value: bytes(packet).hex() for code, packet in bad.items()},
-        "hello": msgspec.msgpack.encode(Hello(1, DIGEST.hex(), "process")).hex(),
+        "hello": msgspec.msgpack.encode(Hello(m.WIRE_VERSION, DIGEST.hex(), "process")).hex(),
         "welcome": msgspec.msgpack.encode(Welcome("0" * 32, "0.1.0")).hex(),
         "frames": [frame.hex() for frame in frames_of(keys)],
         "mask_sha256": hashlib.sha256(words).hexdigest(),

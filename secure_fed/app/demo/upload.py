@@ -9,8 +9,9 @@ from protocols.messages import Receipt
 from protocols.transport import Handler
 from protocols.wire import Packet, decode
 from secure_fed.app.report.page import COLOURS, embed
+from secure_fed.briefing import Briefing
 from secure_fed.learning.extractor import Tensors
-from secure_fed.schedule import Briefing, Step
+from secure_fed.schedule import Step
 from secure_fed.simulation.simulation import Tap
 
 _FIRST_LAYER = (24, 27)  # filters, and the weights of each

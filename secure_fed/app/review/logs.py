@@ -98,7 +98,7 @@ def check_ledger(log: Log) -> None:
             (entry.kind, f["name"].split(":")[0]) not in known for f in fields
         ):
             raise log.broken(number, "holds a field that the plan does not have")
-        if entry.kind in ("Refusal", "Farewell"):
+        if entry.kind in ("Refusal", "ModelSignature", "Farewell"):
             continue
         try:
             step = schedule.step(Position(entry.round, entry.step))
@@ -120,7 +120,7 @@ def check_ledger(log: Log) -> None:
 
 
 def check_transcript(log: Log) -> None:
-    planned = broadcast_fields(log.settings)
+    planned = {*broadcast_fields(log.settings), "contributors", "present"}  # format 1 sent those
     for number, entry in enumerate(log.entries, 1):
         if entry.kind == "Start" and any(
             f["name"] not in planned for f in json.loads(entry.fields)

@@ -1,0 +1,73 @@
+"""Before a coordinator goes on with a run: are its files whole, and is its data the same?
+
+One that took a lost file for a fresh start would begin sums that the sites have answered.
+The checkpoint and the transcript bear witness to each other.
+"""
+
+from pathlib import Path
+
+import torch
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
+from coordinator.checkpoint import CHECKPOINT_FILE, Progress
+from coordinator.dataset import CoordinatorData
+from coordinator.transcript import TRANSCRIPT_FILE
+from protocols.chain import BrokenChainError, read_chain
+from protocols.history import History
+from secure_fed.data.fingerprint import Fingerprint
+from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.errors import InputError
+from secure_fed.study.settings import Settings
+
+_WAY_BACK = (
+    "restore the folder as it was when the coordinator last stopped, or start a new run with "
+    "another --out"
+)
+
+
+def check_folder(folder: Path, key: Ed25519PublicKey, progress: Progress, history: History) -> None:
+    """`progress` and `history` are the checkpoint's, or empty if there is none."""
+    checkpoint, transcript = folder / CHECKPOINT_FILE, folder / TRANSCRIPT_FILE
+    if not transcript.exists() or transcript.stat().st_size == 0:
+        if any(step.is_sum for step in progress.steps):
+            raise _damaged(transcript, "is missing or empty")
+        return
+    try:
+        entries = read_chain(transcript, key)[1]
+    except BrokenChainError as error:
+        raise InputError(f"{error}; {_WAY_BACK}") from None
+    if len(entries) < progress.transcript_entries:
+        had = progress.transcript_entries
+        raise _damaged(transcript, f"is cut short: it had {had} entries or more")
+    starts = [entry for entry in entries if entry.kind == "Start"]
+    if not starts:
+        return
+    # Format 1 recorded no head of the history, and saved no checkpoint before its first sum.
+    head, first_only = starts[-1].evidence, len({(e.round, e.step) for e in starts}) == 1
+    if not checkpoint.exists() and (head or not first_only):
+        raise _damaged(checkpoint, "is missing")
+    if starts[-1].round > progress.round or (head and bytes.fromhex(head) not in history.heads):
+        raise _damaged(checkpoint, f"is older than {transcript}")
+
+
+def _damaged(path: Path, what: str) -> InputError:
+    return InputError(f"{path} {what}; {_WAY_BACK}")
+
+
+def tie_to_data(progress: Progress, settings: Settings, data: CoordinatorData) -> None:
+    """Refuse rows other than those of the run's earlier stages, and record these."""
+    if progress.round > settings.rounds:
+        return
+    target = [data.scored] if data.scored and data.source == "target labels" else []
+    if data.target is not None:
+        target.append(Rows(data.target, torch.full((len(data.target),), UNLABELLED)))
+    evaluation = [data.scored] if data.scored and data.source == "evaluation set" else []
+    for section, source, parts in (
+        ("target", settings.target and settings.target.source, target),
+        ("evaluation", settings.evaluation.source, evaluation),
+    ):
+        fingerprint = Fingerprint.of(parts)
+        if not progress.steps or section not in progress.data:
+            progress.data[section] = fingerprint
+        from_code = isinstance(source, str) or settings.data.reader is not None
+        fingerprint.check(progress.data[section], source or section, from_code=from_code)

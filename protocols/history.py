@@ -1,0 +1,121 @@
+"""A run's history: a hash chain over the sums that reached a quorum.
+
+A receipt signs the chain's head together with the broadcast, so a sum opens only among sites
+that hold one history. For the same reason the newest link's quorum proof vouches for every link
+before it. A link proves that a sum could be opened: not that it was, nor its value.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from protocols.derive import digest
+from protocols.errors import Code, ViolationError
+from protocols.messages import Certificate, HistoryLink, ModelSignature, Past, Position, Signed
+from protocols.site_sum import check_certificate
+from protocols.wire import RunContext
+
+# In place of a broadcast's digest, in the links of a run that began in format 1, which kept none.
+INHERITED = bytes(32)
+
+
+class History:
+    """It never changes: a longer history is a new object. `proof` is the newest link's."""
+
+    def __init__(self, context: RunContext) -> None:
+        self._context = context
+        self.links: tuple[HistoryLink, ...] = ()
+        self.proof: tuple[Signed, ...] = ()
+        self.heads = [digest("history", context.study, context.run)]  # before and after each link
+
+    def plus(self, links: Iterable[HistoryLink], proof: Iterable[Signed] = ()) -> "History":
+        """With more links, taken on trust: a party's own."""
+        longer, added = History(self._context), tuple(links)
+        longer.links, longer.proof, longer.heads = self.links + added, tuple(proof), [*self.heads]
+        for link in added:
+            longer.heads.append(digest("history link", longer.heads[-1], link))
+        return longer
+
+    def link(self, position: Position, broadcast: bytes, survivors: Sequence[str]) -> HistoryLink:
+        sites, members = self._context.sites, set(survivors)
+        bits = sum(1 << number for number, site in enumerate(sites) if site in members)
+        return HistoryLink(position, broadcast, bits.to_bytes((len(sites) + 7) // 8, "little"))
+
+    def after(self, broadcast: bytes, opened: Certificate) -> "History":
+        """With the sum that the coordinator has just opened."""
+        link = self.link(opened.position, broadcast, opened.survivors)
+        return self.plus([link], opened.endorsements)
+
+    def survivors(self, link: HistoryLink) -> tuple[str, ...]:
+        bits = int.from_bytes(link.survivors, "little")
+        return tuple(site for number, site in enumerate(self._context.sites) if bits >> number & 1)
+
+    def bind(self, broadcast: bytes, links: int | None = None) -> bytes:
+        """What receipts and masks are tied to: a broadcast, after all links or the first few."""
+        return digest(
+            "broadcast and history", self.heads[-1 if links is None else links], broadcast
+        )
+
+    def since(self, known: int) -> Past:
+        """For a site that holds the first `known` links."""
+        links = self.links[known:]
+        return Past(known, links, self.proof if links else ())
+
+    def extended(self, past: Past, threshold: int, *, inherits: bool = False) -> "History":
+        """The history that a request shows, if it extends this one and a quorum has signed it.
+
+        With `inherits`, links from format 1 are taken without a proof, since none exists.
+        """
+        if past.known > len(self.links):
+            raise ViolationError(
+                Code.MISSING_BROADCAST, "earlier links of the history are not held"
+            )
+        new = self._beyond_own(past)
+        if not new:
+            return self
+        longer = self.plus(new, past.proof)
+        for number in range(len(self.links), len(longer.links)):
+            longer._check_link(number, threshold)
+        if not (inherits and all(link.broadcast == INHERITED for link in longer.links)):
+            longer._check_proof(threshold)
+        return longer
+
+    def _beyond_own(self, past: Past) -> tuple[HistoryLink, ...]:
+        own = self.links[past.known :]
+        if past.links[: len(own)] != own:
+            raise ViolationError(Code.BAD_HISTORY, "the history drops or changes a link")
+        return past.links[len(own) :]
+
+    def _check_link(self, number: int, threshold: int) -> None:
+        link, survivors = self.links[number], self.survivors(self.links[number])
+        if number and link.position <= self.links[number - 1].position:
+            raise ViolationError(Code.BAD_HISTORY, "the history's links are out of order")
+        if len(survivors) < threshold or link != self.link(
+            link.position, link.broadcast, survivors
+        ):
+            raise ViolationError(Code.BAD_HISTORY, "a link of the history lists no quorum")
+
+    def _check_proof(self, threshold: int) -> None:
+        newest = self.links[-1]
+        signed = Certificate(newest.position, self.survivors(newest), self.proof)
+        receipt = check_certificate(self._context, signed, threshold)
+        if receipt.broadcast != self.bind(newest.broadcast, len(self.links) - 1):
+            raise ViolationError(Code.BAD_HISTORY, "the quorum signed another history")
+
+
+def check_model_proof(
+    context: RunContext, model: bytes, signatures: Iterable[Signed], threshold: int
+) -> tuple[str, ...]:
+    """Require `threshold` sites' signatures on the final model's digest. Returns the signers.
+
+    A site signs one digest in a run, and the threshold is over half, so one model can have them.
+    """
+    signers = set()
+    for signed in signatures:
+        message = context.verify(signed)
+        if message.sender not in context.sites or message.body != ModelSignature(model):
+            raise ViolationError(Code.BAD_MODEL, f"{message.sender} did not sign this final model")
+        signers.add(message.sender)
+    if len(signers) < threshold:
+        raise ViolationError(
+            Code.TOO_FEW, f"{len(signers)} sites signed the final model; {threshold} are needed"
+        )
+    return tuple(sorted(signers))

@@ -1,0 +1,43 @@
+"""Notice that a party's data changed between one start of a run and the next."""
+
+import hashlib
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct
+
+from secure_fed.data.rows import Rows
+from secure_fed.errors import InputError
+
+log = logging.getLogger("secure_fed")
+
+
+class Fingerprint(Struct, frozen=True):
+    """Digests of the rows, and of the number of rows in each class. They never leave a party."""
+
+    rows: str
+    classes: str
+
+    @classmethod
+    def of(cls, parts: Sequence[Rows]) -> "Fingerprint":
+        counts = Counter(label for part in parts for label in part.y.tolist())
+        texts = "".join(part.digest() for part in parts), repr(sorted(counts.items()))
+        return cls(*(hashlib.sha256(text.encode()).hexdigest() for text in texts))
+
+    def check(self, before: "Fingerprint | None", source: Path | str, *, from_code: bool) -> None:
+        """Rows `from_code` may be transformed at random, so only their classes must be the same."""
+        if before in (None, self):
+            return
+        if from_code and before and before.classes == self.classes:
+            log.warning(
+                "%s gives other rows than when this run began; unless it transforms them at "
+                "random, stop the run and restore it",
+                source,
+            )
+            return
+        raise InputError(
+            f"{source} has changed since this run began; restore it as it was, or start a new "
+            "run with another --out"
+        )

@@ -1,0 +1,40 @@
+"""The check that a site makes of a final model before it signs or keeps it."""
+
+import json
+
+from safetensors.torch import load
+
+from protocols.errors import Code, ViolationError
+from secure_fed.learning.extractor import PREFIX
+from secure_fed.learning.model import FORMAT
+from secure_fed.learning.networks import blueprint
+from secure_fed.learning.tensor_files import pack
+from secure_fed.study.settings import Settings
+
+
+def check_final_model(settings: Settings, model: bytes) -> None:
+    """Require the study's own description of data and network, and that network's tensors."""
+    network, classes = blueprint(settings.data, settings.model), len(settings.data.classes)
+    stored = network.trained.state_dict(prefix=PREFIX)
+    trained = {name: tuple(v.shape) for name, v in stored.items() if v.is_floating_point()}
+    trained |= {"head.weight": (classes, network.width), "head.bias": (classes,)}
+    front = {name: tuple(v.shape) for name, v in network.front.state_dict(prefix="front.").items()}
+    agreed = settings.agreed()
+    described = pack({}, {"format": FORMAT, "data": agreed["data"], "model": agreed["model"]})
+    try:
+        tensors, notes = load(model), _notes(model)
+    except Exception:  # the library raises several kinds, whose text may quote the peer
+        raise ViolationError(Code.BAD_MODEL, "the final model is no model file") from None
+    if notes != _notes(described):
+        raise ViolationError(Code.BAD_MODEL, "the final model describes other data or code")
+    if {name: tuple(value.shape) for name, value in tensors.items()} != trained | front:
+        raise ViolationError(Code.BAD_MODEL, "the final model is not the study's network")
+    for name in trained:
+        value = tensors[name]
+        if not (value.is_floating_point() and value.float().isfinite().all()):
+            raise ViolationError(Code.BAD_MODEL, f"the final model's {name} is not finite numbers")
+
+
+def _notes(file: bytes) -> object:
+    """safetensors gives a file's notes only from a path. They are in its header, which is JSON."""
+    return json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])["__metadata__"]
