@@ -143,13 +143,12 @@ class Deployment:
         """What is wrong with a finished run. Reading a log verifies its whole chain."""
         found, transcript = [], self.entries(COORDINATOR)
         model = (self.out(COORDINATOR) / "model.safetensors").read_bytes()
+        repeatable = ("Refusal", "ModelSignature", "Farewell")
         for site in self.sites:
             ledger = self.entries(site)
             if {e.sha256 for e in transcript if e.sender == site} - {e.sha256 for e in ledger}:
                 found.append(f"{site} sent something that is not in its ledger")
-            answers = [
-                (e.round, e.step, e.kind) for e in ledger if e.kind not in ("Refusal", "Farewell")
-            ]
+            answers = [(e.round, e.step, e.kind) for e in ledger if e.kind not in repeatable]
             if len(answers) != len(set(answers)):
                 found.append(f"{site} answered a sum twice")
             if (self.out(site) / "model.safetensors").read_bytes() != model:

@@ -15,6 +15,7 @@ from benchmarks.studies import DATA, heart_study
 from clients.gate import Gate
 from coordinator.runner import Coordinator
 from coordinator.transcript import Transcript
+from protocols.chain import ChainLog
 from protocols.messages import COORDINATOR, LEG_OF, Farewell, Leg, Receipt
 from tests import examples
 from tests.simulation.recording import metrics_of
@@ -88,7 +89,17 @@ def test_the_coordinator_killed_at_each_step(tmp_path, method, kills):
 
 
 def fill_disk():
-    resource.setrlimit(resource.RLIMIT_FSIZE, (24_000, 24_000))
+    """For the ledger alone, which the system then refuses to grow."""
+    append, limits = ChainLog.append, resource.getrlimit(resource.RLIMIT_FSIZE)
+
+    def cramped(self, entry):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (24_000, limits[1]))
+        try:
+            append(self, entry)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+    ChainLog.append = cramped
 
 
 def test_a_full_disk_stops_a_site_before_it_sends_anything_unrecorded(tmp_path):

@@ -1,6 +1,7 @@
 import pytest
 
 from clients.state import SiteState
+from coordinator.checkpoint import load_checkpoint, save_checkpoint
 from protocols.ckks import CkksCoordinator
 from secure_fed import SecureFedError
 from tests import examples
@@ -28,7 +29,9 @@ def test_a_refused_total_is_put_on_disk_and_ends_the_run_for_good(
     with pytest.raises(SecureFedError, match="ended for good"):
         examples.run(table_study, out, CKKS, resume=True)
     # The site holds to it even if the coordinator forgets.
-    (out / "coordinator/checkpoint.safetensors").unlink()
+    progress, model, carry = load_checkpoint(path := out / "coordinator/checkpoint.safetensors")
+    progress.ended = None
+    save_checkpoint(path, progress, model, carry)
     with pytest.raises(SecureFedError, match="ended for good, since b found"):
         examples.run(table_study, out, CKKS, resume=True)
     kinds = [entry.kind for entry in entries_of(out / "sites/b/ledger.sqlite", "b")]
