@@ -1,17 +1,23 @@
 import json
+import math
+import re
 import shutil
-import sqlite3
-from contextlib import closing
-from dataclasses import fields
+from dataclasses import fields, replace
+from pathlib import Path
+from unittest import mock
 
 import pytest
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from torch import nn
 
-from benchmarks.parties import Deployment
-from protocols.chain import ChainLog, Entry, Header
-from protocols.messages import COORDINATOR
-from secure_fed.app.review.audit import audit
+from coordinator.monitor import Monitor
+from protocols.chain import Entry, Header
+from secure_fed.app.review.audit import as_text, audit
+from secure_fed.app.review.logs import Log
 from secure_fed.app.review.plan import make_plan
+from secure_fed.simulation.folder import RunFolder
 from tests import examples
+from tests.app.forgery import edit, write_log
 from tests.simulation.recording import Recording, entries_of, metrics_of
 
 LEDGER, TRANSCRIPT = "sites/b/ledger.sqlite", "coordinator/transcript.sqlite"
@@ -76,11 +82,6 @@ def run(runs, tmp_path):
     return shutil.copytree(runs / "run", tmp_path / "run")
 
 
-def edit(path, script):
-    with closing(sqlite3.connect(path)) as db:
-        db.executescript(script)
-
-
 def changed(table, record, where):
     names = [*(field.name for field in fields(record)), "hash", "signature"]
     return [f"UPDATE {table} SET {name} = {name} || '1' {where}" for name in names]
@@ -115,7 +116,9 @@ def test_every_kind_of_edit_is_caught(run, runs, log):
 
 @pytest.mark.parametrize("log", [LEDGER, TRANSCRIPT])
 @pytest.mark.parametrize(
-    "damage", [b"", b"noise" * 999, slice(5000)], ids=["empty", "noise", "short"]
+    "damage",
+    [b"", b"noise" * 999, slice(5000), slice(-4096)],
+    ids=["empty", "noise", "short", "a page short"],
 )
 def test_a_damaged_file_gets_status_1_and_one_line(command, run, log, damage):
     (run / log).write_bytes(
@@ -139,29 +142,75 @@ def test_another_runs_ledger_another_sites_a_missing_site_and_another_model(run,
         assert "is missing" in audit(run)["problem"]
 
 
+def simulated_key(run, party):
+    stored = json.loads((run / "simulation-keys.json").read_text())["keys"]
+    return Ed25519PrivateKey.from_private_bytes(bytes.fromhex(stored[party]))
+
+
+@pytest.fixture(scope="module")
+def private_run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("private")
+    keys = {"method": "fedavg", "privacy.epsilon": 3, "evaluation.holdout": 0}
+    with mock.patch.object(RunFolder, "finish"):  # it would destroy the keys
+        examples.run(examples.table_study(folder), folder / "run", keys)
+    return folder / "run"
+
+
+@pytest.fixture
+def private_site(private_run, tmp_path):
+    """Site b changes its second upload's entry, and signs anew. Returns the audit's problem."""
+    key = simulated_key(private_run, "b")
+
+    def audited(change):
+        log = Log.read(private_run / LEDGER)
+        entries = [
+            replace(e, **change(e)) if (e.round, e.kind) == (2, "Receipt") else e
+            for e in log.entries
+        ]
+        write_log(tmp_path / "ledger.sqlite", log.header, entries, key)
+        return audit(tmp_path)["problem"]
+
+    assert audited(lambda entry: {}) is None
+    return audited
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         ({"protection": "plain"}, "that the plan does not have"),
         ({"fields": '[{"name": "rows", "shape": [80, 5]}]'}, "that the plan does not have"),
         ({"cohort": '["a", "b"]'}, "below the threshold"),
+        ({"cohort": '["a", "b", "b", "b"]'}, "one site twice"),
+        ({"cohort": '["a", "b", "x", "y"]'}, "a stranger"),
         ({"round": 1}, "a second time"),
+        ({"step": -2}, "a sum that the plan does not have"),
+        ({"sender": "a"}, "not from this site"),
+        ({"kind": "Rows", "fields": "[]"}, "a kind of message"),
+        ({"run": "another"}, "another run's"),
+        ({"fields": "[" * 9999}, "is malformed"),
         ({"dp_mechanism": "none"}, "does not account"),
     ],
     ids=str,
 )
-def test_a_well_signed_ledger_that_strays_from_the_plan(
-    table_study, tmp_path, monkeypatch, change, message
-):
-    append = ChainLog.append
+def test_a_well_signed_ledger_that_strays_from_the_plan(private_site, change, message):
+    assert message in private_site(lambda entry: change)
 
-    def strayed(self, entry):
-        wrong = self._path.match(LEDGER) and (entry.round, entry.kind) == (2, "Receipt")
-        append(self, Entry(**vars(entry) | change) if wrong else entry)
 
-    monkeypatch.setattr(ChainLog, "append", strayed)
-    examples.run(table_study, tmp_path / "run", {"method": "fedavg", "privacy.epsilon": 3})
-    assert message in audit(tmp_path / "run")["problem"]
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"noise_multiplier": 0.5}, "above the study's"),
+        ({"noise_multiplier": math.nan}, "than it accounts for"),
+        ({"sampling_rate": 1e-9}, "than it accounts for"),
+        ({"count": 1}, "than it accounts for"),
+    ],
+    ids=str,
+)
+def test_a_later_entry_does_not_hide_an_earlier_ones_account(private_site, change, message):
+    def accounted(entry):
+        return {"dp_mechanism": json.dumps([r | change for r in json.loads(entry.dp_mechanism)])}
+
+    assert message in private_site(accounted)
 
 
 def test_epsilon_is_recomputed_and_explained_as_text_and_as_a_page(command, table_study, tmp_path):
@@ -174,12 +223,65 @@ def test_epsilon_is_recomputed_and_explained_as_text_and_as_a_page(command, tabl
     assert command("audit", "run", "--html", "audit.html")[0] == command("audit", "nowhere")[0] == 2
 
 
-def test_a_deployment_is_audited_party_by_party_or_together(table_study, tmp_path):
-    deployment = Deployment(tmp_path / "study.toml", {"rounds": 1})
-    assert set(deployment.run().values()) == {0}
-    for party in deployment.parties:
-        shutil.rmtree(tmp_path / party / "identity")
-        assert len(audit(deployment.out(party))["fingerprints"]) == 5
-    for site in deployment.sites:
-        shutil.copytree(deployment.out(site), deployment.out(COORDINATOR) / "sites" / site)
-    assert audit(deployment.out(COORDINATOR))["sites"]["a"]["uploads"][0]["smallest_cohort"] == 4
+@pytest.mark.parametrize("method", examples.METHODS)
+def test_a_log_loads_its_studys_code_only_if_it_is_allowed(
+    command, lab, table_study, tmp_path, method
+):
+    keys = {"model.extractor": "lab-net", "method": method, "rounds": 1}
+    examples.run(table_study, tmp_path / "run", keys)
+    lab.forget()
+    for folder in ("run", "run/sites/a"):
+        status, out, _ = command("audit", folder)
+        assert (status, "was not loaded" in out, lab.imported) == (0, True, False)
+    status, out, _ = command("audit", "run", "--plugin", "lab-net")
+    assert (status, "was not loaded" in out, lab.imported) == (0, False, True)
+
+
+def test_a_network_that_is_not_loaded_still_has_one_shape(lab, table_study, tmp_path, monkeypatch):
+    monkeypatch.setattr(RunFolder, "finish", lambda folder: None)
+    keys = {"model.extractor": nn.Linear(5, 3), "method": "fedavg", "rounds": 2}
+    examples.run(table_study, run := tmp_path / "run", keys)
+    lab.forget()
+    assert audit(run)["problem"] is None
+    log = Log.read(run / LEDGER)
+    wider = [
+        replace(e, fields=e.fields.replace("[3, 5]", "[80, 5]")) if e.round == 2 else e
+        for e in log.entries
+    ]
+    write_log(log.path, log.header, wider, simulated_key(run, "b"))
+    assert "that the plan does not have" in audit(run / "sites/b")["problem"]
+
+
+class StopAfterTwoRounds(Monitor):
+    def round_finished(self, record):
+        self.stop_requested = record.round == 2
+
+
+def test_an_unfinished_run_says_so_and_its_logs_cannot_be_cut_unseen(table_study, tmp_path):
+    whole, run = tmp_path / "whole", tmp_path / "run"
+    with pytest.raises(KeyboardInterrupt):
+        examples.run(table_study, whole, {"method": "fedavg"}, monitor=StopAfterTwoRounds())
+    for folder in (whole, whole / "sites/b", whole / "sites/a"):
+        result = audit(folder)
+        assert (result["problem"], result["finished"], result["model"]) == (None, False, None)
+        assert as_text(result).startswith("Simulation, unfinished: ")
+    last = "seq = (SELECT max(seq) FROM entries)"
+    for log, rows, folder in [
+        *((log, rows, ".") for log in (LEDGER, TRANSCRIPT) for rows in ("1", "round = 2", last)),
+        (LEDGER, "1", "sites/b"),
+        (LEDGER, "round = 2", "sites/b"),
+    ]:
+        shutil.copytree(whole, run, dirs_exist_ok=True)
+        edit(run / log, f"DELETE FROM entries WHERE {rows}")
+        problem = audit(run / folder)["problem"]
+        assert re.search(f"{log}: entry .* cut off", problem or ""), (log, rows, folder)
+
+
+def test_an_unfinished_run_of_the_first_format_passes_unless_it_is_cut(tmp_path):
+    stored = Path(examples.__file__).with_name("stored") / "format-1/stopped"
+    run = shutil.copytree(stored, tmp_path / "run")
+    assert audit(run)["problem"] is audit(run / "sites/b")["problem"] is None
+    shutil.copytree(run / "sites/b", site := tmp_path / "b")
+    for log, folder in ((site / "ledger.sqlite", site), (run / TRANSCRIPT, run)):
+        edit(log, "DELETE FROM entries")
+        assert "cut off" in audit(folder)["problem"]

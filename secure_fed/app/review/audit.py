@@ -2,241 +2,222 @@
 
 import hashlib
 import json
+import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from clients.gate import LEDGER_FILE
-from clients.state import SiteState
 from coordinator.metrics import METRICS_FILE
 from coordinator.transcript import TRANSCRIPT_FILE
 from protocols.chain import BrokenChainError
-from protocols.identity import Card
-from protocols.messages import COORDINATOR, Farewell, Finish, Message
-from secure_fed.app.review.logs import Log, check_ledger, check_transcript, recompute_epsilon
-from secure_fed.app.review.plan import warnings_for
+from protocols.messages import COORDINATOR, Farewell, Finish
+from secure_fed.app.review.conformance import check_ledger, check_transcript
+from secure_fed.app.review.findings import Findings, as_text, printable
+from secure_fed.app.review.logs import MALFORMED, Log
+from secure_fed.app.review.quorum import signers_in_ledger, signers_in_transcript
+from secure_fed.app.review.signers import identify
+from secure_fed.app.review.unfinished import (
+    IF_STOPPED,
+    check_coordinator_was_going,
+    check_site_was_going,
+)
 from secure_fed.errors import InputError
 from secure_fed.learning.model import MODEL_FILE
-from secure_fed.schedule import steps_of
-from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
+from secure_fed.study.study import Study
+
+__all__ = ["as_text", "audit"]
 
 FORMAT = 1
 
 
-def audit(folder: Path) -> dict[str, Any]:
-    """`ok` is false, and `problem` names the first broken entry, if anything fails to verify."""
-    if not (folder / COORDINATOR).is_dir() and not any(
-        (folder / n).exists() for n in (LEDGER_FILE, RUN_FILE)
-    ):
+def audit(
+    folder: Path, *, study: Study | None = None, plugins: Collection[str] = ()
+) -> dict[str, Any]:
+    """`ok` is false, and `problem` names the first broken entry, if anything fails to verify.
+
+    `study` is the reviewer's own copy. `plugins` are the entry points that a log may load.
+    """
+    if not any((folder / n).exists() for n in (COORDINATOR, "sites", LEDGER_FILE, RUN_FILE)):
         raise InputError(f"{folder} holds no log; give a run's folder, or one site's")
     try:
-        return {"format": FORMAT, "ok": True, "problem": None} | _Audit(folder).run()
-    except (ValueError, KeyError, TypeError, IndexError) as error:
-        problem = str(error) if isinstance(error, InputError) else f"{folder} has a malformed entry"
-        return {"format": FORMAT, "ok": False, "problem": problem}
-    except BrokenChainError as error:
-        return {"format": FORMAT, "ok": False, "problem": " ".join(str(error).splitlines())}
+        summary = _Audit(folder, study, plugins).run()
+        return {"format": FORMAT, "ok": True, "problem": None} | summary
+    except (BrokenChainError, InputError) as error:
+        problem = str(error)
+    except MALFORMED:
+        problem = f"{folder} has a malformed entry"
+    return {"format": FORMAT, "ok": False, "problem": printable(problem)}
 
 
 class _Audit:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._notes = folder, list[str]()
-        self._transcript: Log | None = None
+    def __init__(self, folder: Path, study: Study | None, plugins: Collection[str]) -> None:
+        self._folder, self._plugins = folder, plugins
+        joint = (folder / COORDINATOR).is_dir() or (folder / "sites").is_dir()
+        if joint and (folder / LEDGER_FILE).exists():
+            raise BrokenChainError(
+                f"{folder} holds a site's ledger and a run's folders; move the site's files to "
+                "sites/NAME"
+            )
+        path = folder / COORDINATOR / TRANSCRIPT_FILE if joint else folder / LEDGER_FILE
+        first = self._first = Log.read(path, plugins)
+        if (first.header.owner == COORDINATOR) != joint:
+            raise _misplaced(first)
+        self._transcript = first if joint else None
+        signers = identify(first, study._settings if study else None)
+        self._found = Findings(first, signers, against_own_copy=study is not None)
+        self._check_binding(first)
 
     def run(self) -> dict[str, Any]:
-        folder = self._folder
-        if (folder / COORDINATOR).is_dir():
-            first = self._transcript = self._open(
-                folder / COORDINATOR / TRANSCRIPT_FILE, COORDINATOR
-            )
-            check_transcript(first)
-            ledgers = self._ledgers_beside(first)
-            self._check_end(first)
+        found, transcript = self._found, self._transcript
+        if transcript:
+            check_transcript(transcript)
+            found.ledgers = self._ledgers_beside(transcript)
+            self._check_end(transcript)
         else:
-            first = self._open(folder / LEDGER_FILE, None)
-            ledgers = [first]
-            self._notes.append("This is one site's ledger, not matched against the coordinator's.")
-        for ledger in ledgers:
+            found.ledgers = [self._first]
+            found.notes.append("This is one site's ledger, not matched against the coordinator's.")
+        for ledger in found.ledgers:
             check_ledger(ledger)
+            found.verified.add(ledger.header.owner)
+            if transcript:
+                self._match(ledger, transcript)
             self._check_tail(ledger)
-            if self._transcript:
-                self._match(ledger, self._transcript)
-        return self._summary(first, ledgers)
+        return found.summary()
 
-    def _open(self, path: Path, owner: str | None) -> Log:
-        if not path.is_file():
-            raise BrokenChainError(f"{path} is missing")
-        log = Log.read(path)
-        expected, run_file = {"owner": owner or log.header.owner}, path.with_name(RUN_FILE)
-        if self._transcript:
-            expected |= {
-                k: getattr(self._transcript.header, k) for k in ("run", "study", "public_keys")
-            }
-        elif run_file.exists():
-            binding = Binding.read(run_file)
-            expected |= {"run": binding.run or "", "study_digest": binding.study_digest}
-            if binding.party != SIMULATION:
-                expected["owner"] = binding.party
-        for key, value in expected.items():
-            if getattr(log.header, key) != value:
-                raise BrokenChainError(f"{path}: the header is another party's or another run's")
-        return log
+    def _check_binding(self, log: Log) -> None:
+        """Nobody signs `run.json`, so it proves nothing. But it must not tell another story."""
+        if not (path := log.path.with_name(RUN_FILE)).exists():
+            return
+        binding, header = Binding.read(path), log.header
+        simulated = self._found.signers.simulated and header.owner == COORDINATOR
+        expected = SIMULATION if simulated else header.owner, header.run, header.study_digest
+        if (binding.party, binding.run, binding.study_digest) != expected:
+            raise _misplaced(log)
+        if binding.study != json.loads(header.study):
+            raise BrokenChainError(f"{path} does not hold the study that {log.path} records")
 
     def _ledgers_beside(self, transcript: Log) -> list[Log]:
-        sites = self._folder / "sites"
-        if not sites.exists() and not transcript.header.run.startswith("simulated-"):
-            self._notes.append(
+        sites, ledgers = self._folder / "sites", []
+        if not sites.exists() and not self._found.signers.simulated:
+            self._found.notes.append(
                 "No ledger is here. Copy each site's folder to sites/NAME to match them."
             )
             return []
-        return [self._open(sites / name / LEDGER_FILE, name) for name in transcript.context.sites]
+        for name in transcript.context.sites:
+            ledger = Log.read(sites / name / LEDGER_FILE, self._plugins)
+            if ledger.header.owner != name or ledger.context != transcript.context:
+                raise _misplaced(ledger)
+            self._check_binding(ledger)
+            ledgers.append(ledger)
+        for path in sorted(sites.glob(f"*/{LEDGER_FILE}")):
+            if not any(path.parent.samefile(ledger.path.parent) for ledger in ledgers):
+                raise BrokenChainError(f"{path.parent} is not the folder of a site of this study")
+        return ledgers
 
     def _check_end(self, transcript: Log) -> None:
-        if transcript.entries and transcript.entries[-1].kind == "End":
-            self._check_model(transcript.path, bytes.fromhex(transcript.entries[-1].sha256))
+        found, entries, model = self._found, transcript.entries, self._folder / MODEL_FILE
+        found.verified.add(COORDINATOR)
+        for number, entry in enumerate(entries, 1):
+            if entry.kind == "End":
+                self._agree_on_model(transcript, number, bytes.fromhex(entry.sha256))
+                found.model_signers.update(signers_in_transcript(transcript, number))
+            elif entry.kind == "Farewell":
+                self._farewell(transcript, number)
+        if entries and entries[-1].kind == "End":
+            found.finished = True
+            self._check_model_file(transcript, model, required=True)
         elif (self._folder / METRICS_FILE).exists():
-            raise transcript.broken(len(transcript.entries) + 1, "is cut off: the run has finished")
+            raise transcript.broken(len(entries) + 1, "is cut off: the run has finished")
+        elif os.path.lexists(model):
+            raise _cut_before_the_model(transcript, model)
         else:
-            self._notes.append("The run has not finished, so a cut-off tail might not show.")
+            check_coordinator_was_going(transcript)
 
-    def _check_model(self, log: Path, digest: bytes) -> None:
-        path = self._folder / MODEL_FILE
-        if path.exists() and hashlib.sha256(path.read_bytes()).digest() != digest:
-            raise BrokenChainError(f"{path} is not the model that {log} records")
+    def _farewell(self, transcript: Log, number: int) -> Farewell:
+        site = transcript.entries[number - 1].sender
+        farewell = transcript.evidence(number, site).body
+        if not isinstance(farewell, Farewell):
+            raise transcript.broken(number, "keeps no head of a ledger")
+        self._found.verified.add(site)
+        return farewell
 
     def _check_tail(self, ledger: Log) -> None:
+        found, site = self._found, ledger.header.owner
+        model = ledger.path.with_name(MODEL_FILE)
         farewells = [n for n, entry in enumerate(ledger.entries, 1) if entry.kind == "Farewell"]
         for number in farewells:
             finish = ledger.evidence(number, COORDINATOR)
-            if not isinstance(finish.body, Finish):
+            if not isinstance(finish.body, Finish) or finish.recipient != site:
                 raise ledger.broken(number, "keeps no head of the transcript")
-            self._check_model(ledger.path, finish.payload)
+            found.verified.add(COORDINATOR)
+            self._agree_on_model(ledger, number, finish.payload)
+            found.model_signers.update(signers_in_ledger(ledger, number))
             if self._transcript:
-                self._transcript.check_head(finish.body.transcript, ledger.header.owner)
-        if not farewells and not self._transcript:
-            # Only the site's own state can show that the run was still going.
-            if not 0 < SiteState(ledger.path.parent).position.round <= ledger.settings.rounds:
-                raise ledger.broken(len(ledger.entries) + 1, "is cut off: there is no farewell")
-            self._notes.append("The run has not finished here, so a cut-off tail might not show.")
+                self._transcript.check_head(finish.body.transcript, site)
+        if farewells:
+            found.finished |= not self._transcript
+            # A simulation's sites keep no copy, and a ledger can be handed over by itself.
+            required = bool(self._transcript) and not found.signers.simulated
+            self._check_model_file(ledger, model, required=required)
+        elif os.path.lexists(model):
+            raise _cut_before_the_model(ledger, model)
+        else:
+            check_site_was_going(ledger, alone=not self._transcript)
+            if found.finished:
+                found.notes.append(
+                    f"{site} never took the final model, so its ledger is proved whole only up to "
+                    "the last message that the coordinator heard."
+                )
+
+    def _agree_on_model(self, log: Log, number: int, digest: bytes) -> None:
+        if self._found.model not in (None, digest):
+            raise log.broken(number, "records a second final model")
+        self._found.model = digest
+
+    def _check_model_file(self, log: Log, path: Path, *, required: bool) -> None:
+        if not os.path.lexists(path) and not required:
+            return
+        if not path.is_file():
+            raise BrokenChainError(f"{path} is missing, though {log.path} records that model")
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").digest() != self._found.model:
+                raise BrokenChainError(f"{path} is not the model that {log.path} records")
+        self._found.model_files.append(str(path.relative_to(self._folder)))
 
     def _match(self, ledger: Log, transcript: Log) -> None:
+        """Each side writes an entry before it sends, so each log vouches for the other's length."""
         site = ledger.header.owner
-        recorded = {(entry.sha256, entry.size) for entry in ledger.entries}
-        heard = set()
+        recorded = {(entry.sha256, entry.size): entry for entry in ledger.entries}
+        heard, asked = set(), set()
         for number, entry in enumerate(transcript.entries, 1):
+            if entry.recipient == site:
+                asked.add((entry.round, entry.step))
             if entry.sender != site or entry.kind == "Invalid":
                 continue
             heard.add((entry.sha256, entry.size))
-            if (entry.sha256, entry.size) not in recorded:
+            if not (own := recorded.get((entry.sha256, entry.size))):
                 what = f"is missing or cut off: the transcript's entry {number} came from {site}"
                 raise ledger.broken(len(heard), what)
+            if (own.kind, own.round, own.step) != (entry.kind, entry.round, entry.step):
+                raise transcript.broken(number, f"is not the message that {ledger.path} records")
             if entry.kind == "Farewell":
-                farewell: Message = transcript.evidence(number, site)
-                if not isinstance(farewell.body, Farewell):
-                    raise transcript.broken(number, "keeps no head of a ledger")
-                ledger.check_head(farewell.body.ledger, COORDINATOR)
-        if lost := len(recorded - heard):
-            self._notes.append(
+                ledger.check_head(self._farewell(transcript, number).ledger, COORDINATOR)
+        for number, entry in enumerate(ledger.entries, 1):
+            if entry.kind != "Refusal" and (entry.round, entry.step) not in asked:
+                what = f"is cut off: entry {number} of {ledger.path} answers a request not in it"
+                raise transcript.broken(len(transcript.entries) + 1, what)
+        if lost := len(recorded.keys() - heard):
+            self._found.notes.append(
                 f"{site} recorded {lost} messages that never arrived, as after a crash."
             )
 
-    def _summary(self, first: Log, ledgers: list[Log]) -> dict[str, Any]:
-        settings, transcript = first.settings, self._transcript
-        simulated = first.header.run.startswith("simulated-")
-        if simulated:
-            self._notes.append(
-                "This was a simulation: one process held all keys and a throwaway budget."
-            )
-        else:
-            self._notes.append(
-                "Compare the fingerprints with those that you confirmed at enrolment."
-            )
-        logs = {log.header.owner: log for log in ledgers}
-        seen = dict.fromkeys(first.context.sites, transcript) if transcript else {}
-        broadcast = [e for e in transcript.entries if e.kind == "Start"] if transcript else []
-        names = {f["name"] for text in {e.fields for e in broadcast} for f in json.loads(text)}
-        return {
-            "run": first.header.run,
-            "study_digest": first.header.study_digest,
-            "method": settings.method,
-            "backend": settings.aggregation.backend,
-            "delta": settings.privacy.delta if settings.private else None,
-            "entries": sum(
-                len(log.entries) for log in [*ledgers, *([transcript] if transcript else [])]
-            ),
-            "sites": {
-                site: _left(site, log, own=site in logs) for site, log in (seen | logs).items()
-            },
-            "about_the_target": sorted(n for n in names if "target" in n or n == "pseudo_labels"),
-            "fingerprints": {}
-            if simulated
-            else {
-                name: Card.from_pin(pin).fingerprint
-                for name, pin in roster.pins(settings).items()
-                if pin
-            },
-            "notes": self._notes,
-            "warnings": list(warnings_for(settings)),
-        }
+
+def _misplaced(log: Log) -> BrokenChainError:
+    return BrokenChainError(f"{log.path}: the header is another party's or another run's")
 
 
-def _left(site: str, log: Log, *, own: bool) -> dict[str, Any]:
-    entries, uploads = [entry for entry in log.entries if entry.sender == site], []
-    for number, step in enumerate(steps_of(log.settings)):
-        sent = [e for e in entries if e.step == number and e.kind == "Receipt"]
-        cohorts = [
-            len(json.loads(e.cohort))
-            for e in entries
-            if e.step == number and e.kind == "Endorsement"
-        ]
-        grouped = any("group" in e.fields for e in sent if step.by_group)
-        if sent:
-            uploads.append(
-                {
-                    "step": step.name,
-                    "meaning": step.meaning,
-                    "times": len(sent),
-                    "bytes": sum(entry.size for entry in sent),
-                    "protection": sorted({entry.protection for entry in sent}),
-                    "smallest_cohort": min(cohorts, default=None) if own else None,
-                    "in_groups": grouped,
-                }
-            )
-    return {
-        "messages": len(entries),
-        "bytes": sum(entry.size for entry in entries),
-        "refusals": sum(entry.kind == "Refusal" for entry in entries),
-        "first": entries[0].time if entries else None,
-        "last": entries[-1].time if entries else None,
-        "uploads": uploads,
-        "epsilon": recompute_epsilon(log) if own else None,
-    }
-
-
-def as_text(result: dict[str, Any]) -> str:
-    lines = [
-        f"Verified: all {result['entries']:,} entries are chained and signed, and match the plan.",
-        f"Run {result['run']}, {result['method']}, study {result['study_digest']}",
-    ]
-    if result["backend"] == "plain":
-        lines.append("NO PROTECTION: the back end was plain, so the coordinator saw each upload.")
-    for site, left in result["sites"].items():
-        lines += [
-            "",
-            f"{site} sent {left['messages']:,} messages, {left['bytes']:,} bytes. Its uploads:",
-        ]
-        for upload in left["uploads"]:
-            cohort = upload["smallest_cohort"]
-            summed = f", in sums of {cohort} or more sites" if cohort else ""
-            summed += ", split into groups that can be two" if upload["in_groups"] else ""
-            protection = "/".join(upload["protection"])
-            lines.append(f"  {upload['times']} × {upload['meaning']}: {protection}{summed}")
-        if left["epsilon"] is not None:
-            lines.append(f"  Its ledger gives ε = {left['epsilon']:.3g}, δ = {result['delta']:g}")
-    if result["about_the_target"]:
-        lines += [
-            "",
-            f"Of the target, the coordinator sent: {', '.join(result['about_the_target'])}",
-        ]
-    lines += ["", *(f"{print_}  {name}" for name, print_ in result["fingerprints"].items())]
-    return "\n".join(lines + [f"Note: {note}" for note in result["notes"] + result["warnings"]])
+def _cut_before_the_model(log: Log, model: Path) -> BrokenChainError:
+    what = f"is cut off: no entry vouches for {model}; {IF_STOPPED}"
+    return log.broken(len(log.entries) + 1, what)

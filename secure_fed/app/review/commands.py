@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from secure_fed.app import logs
-from secure_fed.app.options import Force, Overrides, StudyFile
+from secure_fed.app.options import Force, Overrides, Plugins, StudyFile
 from secure_fed.errors import InputError
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -26,6 +26,14 @@ def plan(study: StudyFile, as_json: AsJson = False, overrides: Overrides = None)
 
 def audit(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A run's folder, or one site's.")],
+    study: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Check against your own copy of the study and its cards."
+        ),
+    ] = None,
+    overrides: Overrides = None,
+    plugins: Plugins = None,
     as_json: AsJson = False,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page.")] = None,
     force: Force = False,
@@ -33,10 +41,14 @@ def audit(
     """Verify and explain what left. Exits with 1 if a log is broken."""
     from secure_fed.app.report.page import write_page
     from secure_fed.app.review import audit as auditor
+    from secure_fed.study.study import load_study, parse_overrides
 
     if html and html.exists() and not force:
         raise InputError(f"{html} already exists; choose another --html, or add --force")
-    result = auditor.audit(folder)
+    if overrides and study is None:
+        raise InputError("--set changes your own copy of the study; give that with --study")
+    own_copy = load_study(study, parse_overrides(overrides or [])) if study else None
+    result = auditor.audit(folder, study=own_copy, plugins=plugins or ())
     if html:
         write_page("audit.html", html, audit=result)
     if as_json:

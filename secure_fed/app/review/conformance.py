@@ -1,0 +1,156 @@
+"""Whether a log's entries are what its study allows, and what they cost in ε."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable
+
+from clients.gate import contents
+from protocols.backends import for_groups
+from protocols.chain import Entry
+from protocols.errors import ViolationError
+from protocols.messages import COORDINATOR, Position
+from secure_fed.app.review.logs import MALFORMED, Log
+from secure_fed.app.review.stand_in import Field, with_logged_network
+from secure_fed.learning.extractor import PREFIX
+from secure_fed.schedule import Schedule, broadcast_fields
+
+_OUTSIDE_SUMS = ("Refusal", "ModelSignature", "Farewell")
+_BROADCAST_IN_VERSION_1 = ("contributors", "present")
+
+
+class _StrayError(Exception):
+    """What is wrong with one entry."""
+
+
+def _check_each(log: Log, check: Callable[[Entry], None]) -> None:
+    for number, entry in enumerate(log.entries, 1):
+        try:
+            if entry.run != log.header.run:
+                raise _StrayError("is another run's")
+            check(entry)
+        except _StrayError as stray:
+            raise log.broken(number, str(stray)) from None
+        except MALFORMED:
+            raise log.broken(number, "is malformed") from None
+
+
+class _Plan:
+    """What a site may send in the run of this log."""
+
+    def __init__(self, log: Log) -> None:
+        self._schedule = Schedule(log.settings, log.context)
+        backend = log.settings.aggregation.backend
+        backends = (backend, for_groups(backend))
+        self.contents = {(k.__name__, said[0]) for b in backends for k, said in contents(b).items()}
+        self.kinds = {kind for kind, _ in self.contents}
+        self._uploads: dict[str, list[tuple[list[Field], str]]] = {}
+        for step in self._schedule.steps:
+            self._uploads[step.name] = []
+            for segments, used in zip((step.segments, step.by_group), backends, strict=True):
+                fields = [{"name": s.name, "shape": list(s.shape)} for s in segments]
+                if log.has_stand_in:
+                    uploads = (entry for entry in log.entries if entry.kind == "Receipt")
+                    fields = with_logged_network(fields, uploads)
+                if fields:
+                    self._uploads[step.name].append((fields, used))
+
+    def step(self, entry: Entry) -> str:
+        try:
+            if entry.step >= 0:
+                return self._schedule.step(Position(entry.round, entry.step)).name
+        except ViolationError:
+            pass
+        raise _StrayError("is for a sum that the plan does not have")
+
+    def check_upload(self, entry: Entry) -> None:
+        if (json.loads(entry.fields), entry.protection) not in self._uploads[self.step(entry)]:
+            raise _StrayError("uploads fields, or with a protection, that the plan does not have")
+
+
+def check_ledger(log: Log) -> None:
+    """Every entry is something that the study lets a site send."""
+    plan, answered = _Plan(log), set[tuple[int, int, str]]()
+
+    def check(entry: Entry) -> None:
+        if (entry.sender, entry.recipient) != (log.header.owner, COORDINATOR):
+            raise _StrayError("is not from this site to the coordinator")
+        if entry.kind not in plan.kinds:
+            raise _StrayError("is a kind of message that the plan does not have")
+        names = {(entry.kind, f["name"].split(":")[0]) for f in json.loads(entry.fields)}
+        if entry.kind != "Receipt" and not names <= plan.contents:
+            raise _StrayError("holds a field that the plan does not have")
+        if entry.kind in _OUTSIDE_SUMS:
+            return
+        plan.step(entry)
+        if (entry.round, entry.step, entry.kind) in answered:
+            raise _StrayError("answers a sum a second time")
+        answered.add((entry.round, entry.step, entry.kind))
+        cohort = json.loads(entry.cohort)
+        if len(set(cohort) & set(log.context.sites)) != len(cohort):
+            raise _StrayError("has a cohort with a stranger, or with one site twice")
+        if entry.kind != "Keys" and len(cohort) < log.settings.aggregation.threshold:
+            raise _StrayError("has a cohort below the threshold")
+        if entry.kind == "Receipt":
+            plan.check_upload(entry)
+
+    _check_each(log, check)
+
+
+def check_transcript(log: Log) -> None:
+    """Every entry is between the coordinator and a site, with fields that the plan has."""
+    plan, planned = _Plan(log), {*broadcast_fields(log.settings), *_BROADCAST_IN_VERSION_1}
+
+    def check(entry: Entry) -> None:
+        ends = {entry.sender, entry.recipient}
+        if COORDINATOR not in ends or not ends <= log.context.keys.keys():
+            raise _StrayError("is not between the coordinator and a site")
+        if entry.kind == "Start" and entry.sender == COORDINATOR:
+            unplanned = {field["name"] for field in json.loads(entry.fields)} - planned
+            if any(not (log.has_stand_in and name.startswith(PREFIX)) for name in unplanned):
+                raise _StrayError("broadcasts a field that the plan does not have")
+        was_unasked = entry.fields == "[]" and entry.protection in ("discarded", "none")
+        if entry.kind == "Receipt" and not was_unasked:
+            plan.check_upload(entry)
+
+    _check_each(log, check)
+
+
+def recompute_epsilon(log: Log) -> float | None:
+    """From a checked ledger's own record of noise, not from the study's promise."""
+    settings = log.settings
+    if not settings.private:
+        return None
+    from secure_fed.privacy.accounting import compose
+    from secure_fed.privacy.releases import releases_of
+
+    planned = {release.name: release for release in releases_of(settings, log.header.owner)}
+    names = [step.name for step in Schedule(settings, log.context).steps]
+    uploads: Counter[str] = Counter()
+    uses: dict[str, tuple[float, float, int]] = {}
+
+    def check(entry: Entry) -> None:
+        if entry.kind != "Receipt":
+            return
+        uploads[names[entry.step]] += 1
+        account = [] if entry.dp_mechanism == "none" else json.loads(entry.dp_mechanism)
+        if sorted(record["release"] for record in account) != sorted(planned):
+            raise _StrayError("does not account for every release")
+        for record in account:
+            release = planned[record["release"]]
+            if not release.sensitivity:
+                continue
+            noise, rate = record["noise_multiplier"], record["sampling_rate"]
+            # The least noise, the highest rate and the highest count of any entry all count.
+            least, highest, count = uses.get(release.name, (noise, rate, 0))
+            paid = record["count"] >= release.per_round * uploads[release.step]
+            if not (paid and 0 < noise < math.inf and release.sampling_rate <= rate <= 1):
+                raise _StrayError(f"sends more of {release.name} than it accounts for")
+            uses[release.name] = min(least, noise), max(highest, rate), max(count, record["count"])
+
+    _check_each(log, check)
+    epsilon = compose(list(uses.values()), settings.privacy.delta)
+    if not epsilon <= settings.epsilon_of(log.header.owner) * (1 + 1e-6):
+        last = max(n for n, entry in enumerate(log.entries, 1) if entry.kind == "Receipt")
+        raise log.broken(last, f"brings ε to {epsilon:.3g}, above the study's")
+    return epsilon

@@ -1,0 +1,49 @@
+"""Which sites signed a run's final model.
+
+Wire version 1 had no such signatures. Its logs still verify, and their audit says so; but a log
+with any trace of a later version cannot claim to be one of them.
+"""
+
+from collections.abc import Sequence
+
+from protocols.errors import ViolationError
+from protocols.history import check_model_proof
+from protocols.messages import COORDINATOR, Finish, ModelSignature, Signed
+from secure_fed.app.review.logs import Log
+
+
+def signers_in_ledger(ledger: Log, number: int) -> tuple[str, ...]:
+    """Of the model that the farewell at `number` answers."""
+    finish = ledger.evidence(number, COORDINATOR)
+    assert isinstance(finish.body, Finish)
+    return _signers(ledger, number, finish.payload, finish.body.signatures)
+
+
+def signers_in_transcript(transcript: Log, number: int) -> tuple[str, ...]:
+    """Of the model that the end at `number` names. A faulty site may have signed another."""
+    model = bytes.fromhex(transcript.entries[number - 1].sha256)
+    signatures = [
+        transcript.envelope(earlier)
+        for earlier, entry in enumerate(transcript.entries[:number], 1)
+        if entry.kind == "ModelSignature"
+        and transcript.evidence(earlier, entry.sender).body == ModelSignature(model)
+    ]
+    return _signers(transcript, number, model, signatures)
+
+
+def _signers(log: Log, number: int, model: bytes, signatures: Sequence[Signed]) -> tuple[str, ...]:
+    if not signatures and _is_version_1(log, number):
+        return ()
+    try:
+        return check_model_proof(log.context, model, signatures, log.study.aggregation.threshold)
+    except ViolationError as error:
+        raise log.broken(number, f"records a model that no quorum signed ({error})") from None
+
+
+def _is_version_1(log: Log, entries: int) -> bool:
+    return not any(
+        entry.kind in ("Proposal", "ModelSignature")
+        or (entry.kind == "Start" and entry.evidence)
+        or (entry.kind == "Farewell" and log.envelope(number).version > 1)
+        for number, entry in enumerate(log.entries[:entries], 1)
+    )

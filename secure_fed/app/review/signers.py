@@ -1,0 +1,84 @@
+"""Whose keys signed a log.
+
+A forger writes all of a log, its study and its run's name included. So there are two outcomes
+only: every key is that of its party's card, or the run is a simulation and no key is anybody's.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from protocols.chain import BrokenChainError
+from protocols.identity import fingerprint
+from protocols.messages import COORDINATOR
+from secure_fed.app.review.logs import Log
+from secure_fed.errors import InputError
+from secure_fed.study import roster
+from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
+from secure_fed.study.settings import Settings
+
+_SIMULATED = "simulated-"
+
+
+@dataclass(frozen=True)
+class Signers:
+    """The fingerprint of each party's card or, in a simulation, of its throwaway key."""
+
+    simulated: bool
+    fingerprints: dict[str, str]
+
+
+def identify(log: Log, own_copy: Settings | None) -> Signers:
+    """`own_copy` is the reviewer's study, the one thing here that no forger wrote."""
+    if own_copy is not None:
+        _check_same_study(log, own_copy)
+    pins, keys = roster.pins(log.study), log.context.keys
+    if all(pins.values()):
+        try:
+            cards = roster.pinned_cards(log.study)
+        except InputError as error:
+            cause = error.problems[0].partition(";")[0]
+            raise BrokenChainError(f"{log.path}: in the header, {cause}") from None
+        if all(cards[name].signing_key == key for name, key in keys.items()):
+            return Signers(False, {name: card.fingerprint for name, card in cards.items()})
+    unpinned = ", ".join(name for name, pin in pins.items() if not pin)
+    problem = f"{log.path}: the header's keys are not those in its study"
+    problem += f", which has no card for {unpinned}" if unpinned else ""
+    if not log.header.run.startswith(_SIMULATED):
+        raise BrokenChainError(problem)
+    # An enrolled study can be simulated too, but a log that claims so needs more than its word.
+    if any(pins.values()) and own_copy is not None:
+        raise BrokenChainError(
+            f"{problem}; it calls itself a simulation, which no card vouches for"
+        )
+    if any(pins.values()) and not _is_in_a_simulation(log):
+        raise BrokenChainError(f"{problem}; if it is a simulation's, audit it in that run's folder")
+    return Signers(True, {name: fingerprint(keys[name].public_bytes_raw()) for name in pins})
+
+
+def _check_same_study(log: Log, own_copy: Settings) -> None:
+    if log.header.study_digest == own_copy.digest().hex():
+        return
+    # Both are completed with today's defaults, so a key that a later version adds is no difference.
+    ours, theirs = own_copy.agreed(), log.study.agreed()
+    if keys := _differences(ours, theirs):
+        shown = ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
+        raise BrokenChainError(
+            f"{log.path}: the header's study is not the one given with --study; they differ in "
+            f"{shown}"
+        )
+
+
+def _differences(ours: object, theirs: object, key: str = "") -> list[str]:
+    if not (isinstance(ours, dict) and isinstance(theirs, dict)):
+        return [] if ours == theirs else [key[1:]]
+    names = sorted(ours.keys() | theirs.keys())
+    return [k for n in names for k in _differences(ours.get(n), theirs.get(n), f"{key}.{n}")]
+
+
+def _is_in_a_simulation(log: Log) -> bool:
+    folder = log.path.resolve().parent
+    run: Path = folder.parent if log.header.owner == COORDINATOR else folder.parent.parent
+    if not (path := run / COORDINATOR / RUN_FILE).is_file():
+        return False
+    binding = Binding.read(path)
+    return (binding.party, binding.run) == (SIMULATION, log.header.run)
