@@ -68,7 +68,13 @@ class Service:
         self.arrivals: queue.SimpleQueue[Arrival | OSError | None] = queue.SimpleQueue()
 
     async def connect(self, _: object, context: Context) -> None:
-        name, silence = await self._admission.admit(context), self._deadlines.silence
+        name = await self._admission.admit(context)
+        # Outside any `except`: a refusal can wait long to be read, and must not keep a traceback.
+        if refusal := await self._converse(context, name):
+            await self._admission.refuse(context, name, *refusal)
+
+    async def _converse(self, context: Context, name: str) -> tuple[StatusCode, str] | None:
+        silence = self._deadlines.silence
         try:
             async with asyncio.timeout(silence):
                 hello = frames.parse(await read_frame(context), Hello)
@@ -79,21 +85,20 @@ class Service:
             else:
                 await stream.run(self._hold_seat(stream, name, hello.process))
         except ViolationError as violation:
-            await self._admission.refuse(context, name, StatusCode.INVALID_ARGUMENT, str(violation))
+            return StatusCode.INVALID_ARGUMENT, str(violation)
         except TimeoutError:
-            reason = f"its link stood still for {silence:g} s"
-            await self._admission.refuse(context, name, StatusCode.DEADLINE_EXCEEDED, reason)
+            return StatusCode.DEADLINE_EXCEEDED, f"its link stood still for {silence:g} s"
         except OverdueError:
-            reason = (
+            return StatusCode.DEADLINE_EXCEEDED, (
                 "a message was still on its way at its deadline; if its link is slow, raise "
                 "deployment.leg_seconds and deployment.training_seconds"
             )
-            await self._admission.refuse(context, name, StatusCode.DEADLINE_EXCEEDED, reason)
         except HungUpError:
             context.set_code(StatusCode.ABORTED)
         except OSError as error:  # our disk, not their fault: the run must stop
             self.arrivals.put(error)
             context.set_code(StatusCode.UNAVAILABLE)
+        return None
 
     async def _check(self, context: Context, name: str, hello: Hello) -> None:
         status, reason = StatusCode.FAILED_PRECONDITION, None
@@ -136,6 +141,7 @@ class Service:
             if seat.holder == (process, task):
                 seat.holder, seat.left_at = None, time.monotonic()
                 self._announce(name, "finished" if seat.dismissed else "disconnected")
+            del task  # else a cycle through its traceback keeps the request until a full collection
 
     async def _serve(self, stream: Stream, name: str, seat: Seat, request: Request) -> None:
         def wanted() -> bool:

@@ -30,6 +30,21 @@ async def read_frame(context: Context) -> bytes:
     return frame
 
 
+async def _first_to_end(*jobs: Coroutine[None, None, None]) -> asyncio.Task[None]:
+    """Cancels the others, and keeps none of them: their tracebacks may hold a whole model."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    first = next(task for task in tasks if task in done)
+    if first.cancelled():
+        raise HungUpError
+    return first
+
+
 class Stream:
     """`read` and `write` have no time limits of their own: `run` ends a stream that stalls."""
 
@@ -43,18 +58,7 @@ class Stream:
 
     async def run(self, work: Coroutine[None, None, None]) -> None:
         """Do `work` for as long as the link lives. Raises `TimeoutError` if it falls silent."""
-        jobs = work, self._listen(), self._pulse(), self._watch()
-        tasks = [asyncio.create_task(job) for job in jobs]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-        first = next(task for task in tasks if task in done)
-        if first.cancelled():
-            raise HungUpError
-        first.result()
+        (await _first_to_end(work, self._listen(), self._pulse(), self._watch())).result()
 
     async def read(self) -> bytes:
         """The next frame that is not a pulse."""

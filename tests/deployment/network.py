@@ -104,7 +104,7 @@ class Relay:
     """
 
     def __init__(self, target, fault=None, after=0, *, upward=True, rate=None, proxy=False):
-        self._target, self._fault, self._after, self._proxy = target, fault, after, proxy
+        self._target, self._fault, self.after, self._proxy = target, fault, after, proxy
         self._upward, self._rate, self.passed = upward, rate, 0
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = Address(*self._listener.getsockname())
@@ -132,8 +132,8 @@ class Relay:
     def _pump(self, source, sink, dead, upward):
         with suppress(OSError):
             while data := source.recv(8192 if self._rate else 65_536):
-                self._after -= len(data) * (upward == self._upward)
-                if self._fault and self._after < 0 and not self.failed:
+                self.after -= len(data) * (upward == self._upward)
+                if self._fault and self.after < 0 and not self.failed:
                     self.failed = True
                     if self._fault == "cut":
                         break

@@ -1,7 +1,10 @@
 """A slow link is kept, a dead one is noticed, and neither holds up the other sites."""
 
+import gc
 import itertools
+import math
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -67,19 +70,24 @@ def test_a_link_that_dies_during_training_is_not_waited_for(tmp_path):
     over, deadlines = threading.Event(), replace(DEADLINES, training=3600, reconnect=0.1)
     with (
         closing(Network(tmp_path, "a", deadlines)) as network,
-        closing(Relay(network.address, "silent", 10_000, upward=False)) as relay,
+        closing(Relay(network.address, "silent", math.inf)) as relay,
     ):
-        network.join({"a": lambda packet: over.wait() and packet}, {"a": Route(relay.address)})
-        assert ask(network, b"1", payload=bytes(20_000)) == []
+
+        def train(packet):
+            relay.after = 0
+            over.wait(120)
+            return packet
+
+        network.join({"a": train}, {"a": Route(relay.address)})
+        assert ask(network, b"1") == []
         over.set()
         assert relay.failed
 
 
-def endless_upload(over):
-    """Begins a large answer, and then only shows signs of life."""
+def only_pulses(over, *first):
+    """A site that sends these frames, and from then on only signs of life."""
     yield msgspec.msgpack.encode(Hello(WIRE_VERSION, STUDY, "raw"))
-    yield (4 * CHUNK).to_bytes(8, "big")
-    yield bytes(SMALL_CHUNK)
+    yield from first
     while not over.wait(0.05):
         yield PULSE
 
@@ -97,7 +105,8 @@ def test_an_endless_upload_blocks_nobody_and_ends_with_its_request(tmp_path):
             return Packet(Payload(bytes(2 * CHUNK)), b"done")
 
         network.join({"b": honest, "c": honest})
-        call = channel.stream_stream(f"/{SERVICE}/{METHOD}")(endless_upload(over), timeout=120)
+        endless = only_pulses(over, (4 * CHUNK).to_bytes(8, "big"), bytes(SMALL_CHUNK))
+        call = channel.stream_stream(f"/{SERVICE}/{METHOD}")(endless, timeout=120)
         rest = pool.submit(list, call)
         requests = dict.fromkeys("abc", Packet(Payload(), b"1"))
         with closing(network.server.exchange(requests, Leg.KEYS, 4 * CHUNK)) as answers:
@@ -105,6 +114,26 @@ def test_an_endless_upload_blocks_nobody_and_ends_with_its_request(tmp_path):
         assert "still on its way at its deadline" in rest.exception().details()
         over.set()
         wait_until(lambda: network.server.spool.used == 0)
+
+
+def test_a_site_that_never_reads_keeps_no_old_model_in_memory(tmp_path, request):
+    gc.disable()  # a full collection is rare in a process that has imported torch
+    request.addfinalizer(gc.enable)
+    over = threading.Event()
+    with (
+        closing(Network(tmp_path, "a", replace(PATIENT, training=0.5))) as network,
+        network.dialer("a").channel() as channel,
+    ):
+        call = channel.stream_stream(f"/{SERVICE}/{METHOD}")(only_pulses(over))
+        next(call)
+        model = Packet(Payload(bytes(20 * CHUNK)), b"1")
+        held = weakref.ref(model)
+        network.start_deadlines_when(lambda: next(filter(None, call)))  # the packet's size
+        assert list(network.server.exchange({"a": model}, Leg.KEYS, 0)) == []
+        del model
+        wait_until(lambda: held() is None)
+        assert network.server._admission.open_calls["a"] == 1
+        over.set()
 
 
 def test_a_link_too_slow_for_the_deadline_is_a_dropout_and_is_told_why(tmp_path, caplog):
