@@ -6,13 +6,13 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from clients.approval import bind_to_run, find_approval
+from clients.approval import Turn, bind_to_run, check_latest, find_approval
 from clients.assembly import build_method, privacy_plan
-from clients.budget import BUDGET_FILE, UNNAMED, Budget, Charge
+from clients.budget import BUDGET_FILE, UNNAMED, Budget, Charge, check_records
 from clients.dataset import SiteData, load_site_data
 from clients.gate import Gate
 from clients.integrity import check_folder, tie_to_data
-from clients.policy import Policy
+from clients.policy import Policy, refuse_emptied
 from clients.site import Site
 from protocols.identity import Card, Identity
 from protocols.messages import COORDINATOR
@@ -20,6 +20,7 @@ from protocols.rpc.dialer import Dialer, RefusedError, UnreachableError
 from protocols.rpc.frames import Welcome
 from protocols.rpc.route import Route
 from protocols.transport import Handler
+from protocols.wire import Packet
 from secure_fed.errors import CellError, InputError, Problems, SecureFedError
 from secure_fed.identities import load_identity
 from secure_fed.learning.model import MODEL_FILE
@@ -43,6 +44,7 @@ class SiteSetup:
     route: Route
     policy: Policy
     dataset: str | None = None
+    policy_file: Path | None = None  # where `policy` was read from
 
 
 def charge_for(
@@ -76,9 +78,11 @@ class Agent:
         setup.policy.check_privacy(settings, self.name)
         check_ready(settings)  # only now, since it loads the code that the policy allows
         privacy_plan(settings, self.name)
+        check_records(setup.identity)
         self._budget = Budget(setup.identity / BUDGET_FILE)
         self._budget.check(self._charge(self._approval))
         self._site: Site | None = None
+        self._handler: Handler | None = None
 
     def _charge(self, approval: Binding | None) -> Charge:
         nonce = approval.nonce if approval else ""
@@ -89,6 +93,7 @@ class Agent:
         settings, out = self._settings, self._setup.out
         if self._approval is None:
             approve()
+        refuse_emptied(self._setup.policy_file)
         try:
             data = load_site_data(settings, self.name, self._setup.data)
         except CellError as error:
@@ -100,6 +105,7 @@ class Agent:
                 approval.write(out / RUN_FILE)
             key, joined = self._identity.card.signing_key, approval.run is not None
             check_folder(out, settings, self.name, key, joined=joined)
+            check_latest(out, self._setup.identity, approval, key)
             tie_to_data(out, settings, data, self._setup.data)
             self._budget.charge(self._charge(approval))
             self._serve(approval.study_digest, lambda welcome: self._join(welcome, data, stack))
@@ -130,7 +136,8 @@ class Agent:
     def _join(self, welcome: Welcome, data: SiteData, stack: ExitStack) -> Handler:
         settings, setup, name = self._settings, self._setup, self.name
         binding = bind_to_run(setup.out, setup.identity, welcome.run)
-        if self._site is None:
+        if self._handler is None:
+            turn = Turn(setup.out, setup.identity, binding, self._identity.card.signing_key)
             context = roster.run_context(binding.study_digest, welcome.run, self.cards)
             key = self._identity.signing_key
             # No seed: the coordinator knows the study's, and must not know our batches.
@@ -146,7 +153,7 @@ class Agent:
                 account=method.account,
             )
             stack.enter_context(closing(gate))
-            self._site = Site(
+            self._site = site = Site(
                 setup.out,
                 settings,
                 context,
@@ -155,8 +162,15 @@ class Agent:
                 method.contribute,
                 keep_model=lambda model: write_bytes(setup.out / MODEL_FILE, model),
             )
+
+            def handle(packet: Packet) -> Packet:
+                answer = site.handle(packet)
+                turn.advance(gate._ledger.head.digest)  # raises if a copy has answered meanwhile
+                return answer
+
+            self._handler = handle
         self._check_not_ended()
-        return self._site.handle
+        return self._handler
 
     def _check_not_ended(self) -> None:
         if self._site and self._site.ended:

@@ -135,7 +135,8 @@ def site(
     from clients.policy import load_policy
     from secure_fed.app.deployment import consent
 
-    agent = Agent(settings, SiteSetup(identity, data, out, route, load_policy(policy), dataset))
+    setup = SiteSetup(identity, data, out, route, load_policy(policy), dataset, policy)
+    agent = Agent(settings, setup)
     as_log = log is logs.LogFormat.JSON
     agent.run(lambda: consent.approve(settings, agent.name, agent.cards, approve, as_log=as_log))
 

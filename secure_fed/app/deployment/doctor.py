@@ -15,6 +15,7 @@ from clients.assembly import privacy_plan
 from clients.budget import BUDGET_FILE, Budget, check_records
 from clients.dataset import load_site_data
 from clients.gate import LEDGER_FILE
+from clients.integrity import check_folder
 from clients.policy import load_policy, refuse_emptied
 from coordinator.dataset import load_coordinator_data
 from protocols.identity import Card, Identity
@@ -141,7 +142,9 @@ class Doctor:
             self._approval = find_approval(out, identity.card.name, self._settings)
         if self._approval is None:
             return "the budget and the records of runs are sound"
-        check_latest(out, home, self._approval, identity.card.signing_key)
+        name, key = identity.card.name, identity.card.signing_key
+        check_folder(out, self._settings, name, key, joined=self._approval.run is not None)
+        check_latest(out, home, self._approval, key)
         return f"the budget is sound, and the approval in {out} can go on"
 
     def _privacy(self, name: str) -> str:
