@@ -1,7 +1,8 @@
 """What the site's halves of all methods share. Each step of a round is a method of that name."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from functools import reduce
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,14 +12,18 @@ from clients.dataset import SiteData
 from secure_fed.briefing import Briefing
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor, Tensors
-from secure_fed.learning.heads import ensemble_head
+from secure_fed.learning.heads import ensemble_head, one_hot
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.scores import count_outcomes, score_bins
+from secure_fed.learning.scores import outcome_columns, score_bins
 from secure_fed.learning.trainer import Phase, Trainer
+from secure_fed.privacy.bounding import Contributions, Products, bounded_total
+from secure_fed.privacy.extractor import PrivateExtractor
 from secure_fed.study.settings import Settings
 
 if TYPE_CHECKING:
     from secure_fed.privacy.account import Account
+
+_ROWS_AT_A_TIME = 4096
 
 
 class SiteMethod:
@@ -34,7 +39,7 @@ class SiteMethod:
     ) -> None:
         self.settings, self.name = settings, name
         self.trainer, self.account = trainer, account
-        self.extractor = Extractor(settings)
+        self.extractor = (PrivateExtractor if account else Extractor)(settings)
         train, held_out = (
             Rows(self.extractor.prepare(rows.x), rows.y) for rows in (data.train, data.held_out)
         )
@@ -52,13 +57,30 @@ class SiteMethod:
         return values
 
     def release(
-        self, name: str, round_: int, memory: Tensors, exact: Callable[[], Tensor]
+        self,
+        name: str,
+        round_: int,
+        memory: Tensors,
+        each_row: Callable[[], Iterable[Contributions]],
     ) -> Tensor:
-        """A statistic of the rows, noised under DP. It is computed once a round, and remembered."""
+        """The sum of what each row contributes. It is computed once a round, and remembered.
+
+        Under DP, each row is held to the release's sensitivity, and noise is added. `each_row`
+        need only keep rows apart: the extractor does, and so does any step that rounds nothing.
+        """
         if int(memory.get(f"{name} round", 0)) != round_:
-            memory[name] = self.account.noised(name, round_, exact) if self.account else exact()
+            if self.account:
+                bound = self.account.plan[name].sensitivity
+                total = self.account.noised(name, round_, lambda: bounded_total(each_row(), bound))
+            else:
+                total = reduce(torch.add, (piece.total() for piece in each_row()))
+            memory[name] = total
             memory[f"{name} round"] = torch.tensor(round_)
         return memory[name]
+
+    def counted(self, probabilities: Tensor) -> Tensor:
+        """Which rows a count takes in: under DP, none on which the model failed."""
+        return probabilities.isfinite().all(1) | (self.account is None)
 
     def keep_weight(self, memory: Tensors, fresh: float | None) -> float:
         """The fresh weight if there is one. Else 1 or, under DP, where they are rare, the last."""
@@ -80,12 +102,13 @@ class SiteMethod:
     def evaluation(self, briefing: Briefing, memory: Tensors) -> Tensors:
         classes, bins = len(self.settings.data.classes), score_bins(self.settings)
 
-        def exact() -> Tensor:
+        def each_row() -> Iterator[Products]:
             self.extractor.load(briefing.model)
             rows, head = self.data.held_out, ensemble_head(briefing.model, self.sites)
-            counts = count_outcomes(self.extractor.probabilities(rows.x, head), rows.y, bins)
-            return torch.cat(list(counts.values()), dim=1)
+            p = self.extractor.probabilities(rows.x, head)
+            for piece in torch.split(self.counted(p).nonzero()[:, 0], _ROWS_AT_A_TIME):
+                yield Products(one_hot(rows.y[piece], classes), outcome_columns(p[piece], bins))
 
-        counts = self.release("evaluation", briefing.round, memory, exact)
+        counts = self.release("evaluation", briefing.round, memory, each_row)
         histogram = {"score_histogram": counts[:, classes:]} if classes == 2 else {}
         return {"confusion": counts[:, :classes]} | histogram

@@ -1,17 +1,20 @@
 """COPA at a site, with or without a target."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from clients.methods.base import SiteMethod
 from secure_fed.briefing import Briefing
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import confident_labels, ensemble_head, peer_head
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import Phase
 from secure_fed.learning.weights import agreement_weight
+from secure_fed.privacy.bounding import Values
 from secure_fed.privacy.releases import training_rows
 from secure_fed.schedule import shared_target_rows
 
@@ -31,19 +34,20 @@ class Copa(SiteMethod):
         """Z_i: on what share of the rows the new model agrees with a confident prediction."""
         ensemble, rows = self._ensemble(briefing, memory), self.data.train
 
-        def agreements(x: Tensor, labels: Tensor) -> Tensor:
+        def agreements(x: Tensor, labels: Tensor) -> Values:
             sure = Rows(x, labels).labelled()  # no other row can agree
-            predicted = self.extractor.probabilities(sure.x, ensemble).argmax(1)
-            return (predicted == sure.y).double().sum(0, keepdim=True)
+            p = self.extractor.probabilities(sure.x, ensemble)
+            return Values(((p.argmax(1) == sure.y) & self.counted(p))[:, None])
 
         if self.settings.shares_target:
             target = self._target(briefing)
-            return {"agreement": agreements(target, briefing.notes["pseudo_labels"]) / len(target)}
+            count = agreements(target, briefing.notes["pseudo_labels"]).total()
+            return {"agreement": count / len(target)}
 
-        def exact() -> Tensor:
-            return agreements(rows.x, self._confident_labels(briefing.model))
+        def each_row() -> Iterator[Values]:
+            yield agreements(rows.x, self._confident_labels(briefing.model))
 
-        count = self.release("agreement", briefing.round, memory, exact)
+        count = self.release("agreement", briefing.round, memory, each_row)
         out_of = training_rows(self.settings, self.name) if self.account else len(rows)
         return {"agreement": (count / out_of).clamp(0, 1)}
 
@@ -102,4 +106,5 @@ class Copa(SiteMethod):
         self.extractor.load(model)
         p = self.extractor.probabilities(self.data.train.x, ensemble_head(model, self.sites))
         self.extractor.load(trained)
-        return confident_labels(p, self.settings.copa.confidence)
+        labels = confident_labels(p, self.settings.copa.confidence)
+        return labels.masked_fill(~self.counted(p), UNLABELLED)

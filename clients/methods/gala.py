@@ -1,36 +1,33 @@
 """GALA at a site."""
 
+from collections.abc import Iterator
+
 import torch
-from torch import Tensor
+import torch.nn.functional as F
 
 from clients.methods.base import SiteMethod
 from secure_fed.briefing import Briefing
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
-from secure_fed.learning.heads import logits
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import Phase
-from secure_fed.learning.weights import (
-    class_sums,
-    memberships,
-    private_weight,
-    similarity,
-    unit_length,
-)
+from secure_fed.learning.weights import memberships, private_weight, similarity, unit_length
+from secure_fed.privacy.bounding import Products
 from secure_fed.schedule import GROUP_HEADS
 
 
 class Gala(SiteMethod):
     def centroids(self, briefing: Briefing, memory: Tensors) -> Tensors:
-        def exact() -> Tensor:
+        def each_row() -> Iterator[Products]:
             self.extractor.load(briefing.model)
             features = self.extractor.features(self.data.train.x)
-            p = logits(features, briefing.model["head"]).softmax(1)
+            p = self.extractor.classify(features, briefing.model["head"])
             if self.settings.gala.centroids == "labelled":
                 p = memberships(p, self.data.train.y)
-            return class_sums(features, p, clip=self.settings.private)
+            yield Products(p, F.normalize(features.double(), dim=1) if self.account else features)
 
-        return {"centroids": unit_length(self.release("centroids", briefing.round, memory, exact))}
+        sums = self.release("centroids", briefing.round, memory, each_row)
+        return {"centroids": unit_length(sums)}
 
     def update(self, briefing: Briefing, memory: Tensors) -> Tensors:
         notes, tau, fresh = briefing.notes, self.settings.gala.temperature, None

@@ -6,6 +6,7 @@ an ensemble needs only the heads' sum.
 
 from collections.abc import Mapping
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,6 +15,11 @@ from secure_fed.data.rows import UNLABELLED
 
 def logits(features: Tensor, head: Tensor) -> Tensor:
     return F.linear(features, head[:, :-1], head[:, -1])
+
+
+def one_hot(labels: Tensor, classes: int) -> Tensor:
+    """Unlike torch's, it raises on no label, so no row can make a site refuse."""
+    return labels[:, None] == torch.arange(classes, device=labels.device)
 
 
 def peer_head(mean_head: Tensor, own: Tensor, sites: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from secure_fed.learning.heads import one_hot
 from secure_fed.study.settings import Settings
 
 _FINE_BINS = 100
@@ -36,9 +37,21 @@ def count_outcomes(probabilities: Tensor, y: Tensor, bins: int = _FINE_BINS) -> 
     classes = probabilities.shape[1]
     counts = {"confusion": _table(y, probabilities.argmax(1), classes, classes)}
     if classes == 2:
-        places = (probabilities[:, 1].nan_to_num() * bins).long().clamp(0, bins - 1)
-        counts["score_histogram"] = _table(y, places, 2, bins)
+        counts["score_histogram"] = _table(y, _score_bin(probabilities, bins), 2, bins)
     return counts
+
+
+def outcome_columns(probabilities: Tensor, bins: int) -> Tensor:
+    """For each row, the columns in which `count_outcomes` counts it, tables side by side."""
+    classes = probabilities.shape[1]
+    columns = [one_hot(probabilities.argmax(1), classes)]
+    if classes == 2:
+        columns.append(one_hot(_score_bin(probabilities, bins), bins))
+    return torch.cat(columns, dim=1)
+
+
+def _score_bin(probabilities: Tensor, bins: int) -> Tensor:
+    return (probabilities[:, 1].nan_to_num() * bins).long().clamp(0, bins - 1)
 
 
 def scores_from_counts(counts: dict[str, Tensor]) -> Scores | None:

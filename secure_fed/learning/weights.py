@@ -6,6 +6,8 @@ from collections.abc import Mapping
 import torch.nn.functional as F
 from torch import Tensor
 
+from secure_fed.learning.heads import one_hot
+
 # Mean agreement rate below which COPA's counts are too few to rank the sites.
 AGREEMENT_FLOOR = 0.05
 
@@ -33,11 +35,11 @@ def row_weights(rows: Mapping[str, int], max_ratio: float) -> dict[str, float]:
 
 def memberships(probabilities: Tensor, y: Tensor) -> Tensor:
     """Each row's own label, with a trace of its prediction to stand in for an absent class."""
-    return probabilities.lerp(F.one_hot(y, probabilities.shape[1]).to(probabilities), 0.99)
+    return probabilities.lerp(one_hot(y, probabilities.shape[1]).to(probabilities), 0.99)
 
 
 def class_sums(features: Tensor, probabilities: Tensor, *, clip: bool = False) -> Tensor:
-    """GALA: each class's Σ p_c(x)·G(x). With `clip`, no row moves the whole by more than 1."""
+    """GALA: each class's Σ p_c(x)·G(x). With `clip`, of unit features, as the sites' under DP."""
     features, probabilities = features.double(), probabilities.double()
     if clip:
         finite = features.isfinite().all(1) & probabilities.isfinite().all(1)

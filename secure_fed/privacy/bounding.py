@@ -7,7 +7,7 @@ values overflows or vanishes, and the rounding of a sum is negligible beside the
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -102,8 +102,11 @@ def add_bounded(totals: Sequence[Tensor], parts: Sequence[Contributions], bound:
     return len(norms) - len(kept)
 
 
-def bounded_total(part: Contributions, bound: float) -> Tensor:
-    """The sum over the rows, which no one of them moves by over `bound`."""
-    total = part.take(torch.arange(0)).total()
-    add_bounded([total], [part], bound)
+def bounded_total(pieces: Iterable[Contributions], bound: float) -> Tensor:
+    """The sum over the rows of one or more pieces, which no row moves by over `bound`."""
+    total = None
+    for piece in pieces:
+        total = piece.take(torch.arange(0)).total() if total is None else total
+        add_bounded([total], [piece], bound)
+    assert total is not None
     return total

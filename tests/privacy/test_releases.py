@@ -50,13 +50,18 @@ class Untrained:
 class Peek:
     """Stands in for the account, and keeps what would have been noised."""
 
+    def __init__(self, config):
+        self.plan = PrivacyPlan(1, 1e-5, releases_of(config, "a"))
+
     def noised(self, name, round_, exact):
         self.value = exact()
         return self.value
 
 
 def contribution(config, step, rows):
-    method = METHODS[config.method](config, "a", SiteData(rows, rows), Untrained(), peek := Peek())
+    method = METHODS[config.method](
+        config, "a", SiteData(rows, rows), Untrained(), peek := Peek(config)
+    )
     head = 20 * method.extractor.initial_head
     model = method.extractor.state() | {"head": head, "initial_head": head}
     notes, target = {"pseudo_labels": torch.tensor([0, 1, 1])}, torch.eye(5)[:3]
