@@ -28,7 +28,7 @@ class History:
 
     def plus(self, links: Iterable[HistoryLink], proof: Iterable[Signed] = ()) -> "History":
         """With more links, taken on trust: a party's own."""
-        longer, added = History(self._context), tuple(links)
+        longer, added = type(self)(self._context), tuple(links)
         longer.links, longer.proof, longer.heads = self.links + added, tuple(proof), [*self.heads]
         for link in added:
             longer.heads.append(digest("history link", longer.heads[-1], link))

@@ -13,18 +13,20 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from clients.assembly import build_method
 from clients.dataset import SiteData
 from clients.gate import Gate
+from clients.policy import Policy
 from clients.site import Contribute, Site
 from coordinator.checkpoint import load_checkpoint
 from coordinator.dataset import CoordinatorData
 from coordinator.monitor import Monitor
 from coordinator.runner import Coordinator
+from protocols.broadcast import Broadcast
 from protocols.coordinator_sum import CoordinatorSum
 from protocols.fixed_point import WORD, Layout
 from protocols.history import History
 from protocols.link import Link
-from protocols.messages import COORDINATOR, Body, Position, Receipt
+from protocols.messages import COORDINATOR, Body, Position, Receipt, Refusal, Start
 from protocols.transport import Handler, MemoryTransport
-from protocols.wire import Packet, RunContext
+from protocols.wire import Outgoing, Packet, RunContext, Signer, decode
 from secure_fed.briefing import Briefing, compose_broadcast
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
@@ -61,8 +63,10 @@ class Federation:
         self.history = History(self.context)
         self.sites: dict[str, Site] = {}
         self.handlers: dict[str, Handler] = {}
+        self.folders: dict[str, Path] = {}
         self.truth: dict[str, Tensors] = {}
-        self._uploads: dict[str, bytes] = {}
+        self.uploads: dict[str, bytes] = {}  # of the latest sum, opened or not
+        self.refusals: dict[str, None] = {}  # the codes with which sites have answered
 
     def seat(
         self,
@@ -73,10 +77,15 @@ class Federation:
         key: Ed25519PrivateKey | None = None,
         instead: Contribute | None = None,
         noiseless: bool = False,
+        kind: type[Site] = Site,
+        policy: Policy | None = None,
+        resume: bool = False,
     ) -> None:
-        """Add a site, or replace one. `instead` makes it the attacker's."""
+        """Add a site, replace one, or `resume` it. `instead` makes it the attacker's."""
         settings, context = self.settings, context or self.context
-        folder = Path(tempfile.mkdtemp(dir=self._folder))
+        if not resume:
+            self.folders[name] = Path(tempfile.mkdtemp(dir=self._folder))
+        folder = self.folders[name]
         method = build_method(folder, settings, name, SiteData(rows, rows), settings.seed)
         if noiseless and method.account:
             method.account.random.add_noise = lambda values, deviation: values  # type: ignore[method-assign]
@@ -87,6 +96,7 @@ class Federation:
             name,
             key or self.keys[name],
             durable=False,
+            policy=policy,
             account=method.account,
         )
         self._stack.enter_context(closing(gate))
@@ -95,22 +105,50 @@ class Federation:
             self.truth[name] = (instead or method.contribute)(step, briefing, memory)
             return self.truth[name]
 
-        self.sites[name] = Site(folder, settings, context, name, gate, contribute)
+        self.sites[name] = kind(folder, settings, context, name, gate, contribute)
         self.handlers[name] = self.sites[name].handle
 
     def secure_sum(
         self, model: Tensors, step: str = "update", round_: int = 1, absent: Collection[str] = ()
     ) -> View:
         """One sum by the honest protocol, on a model of the coordinator's choosing."""
-        broadcast = compose_broadcast(model, {})
-        planned = self.schedule.plan(self.schedule.position(round_, step), broadcast, self.history)
-        handlers = self.handlers | dict.fromkeys(absent, lambda request: None)
+        silent = dict.fromkeys(absent, lambda request: None)
+        position = self.schedule.position(round_, step)
+        return self.conduct(position, compose_broadcast(model, {}), self.handlers | silent)
+
+    def conduct(
+        self, position: Position, broadcast: Broadcast, handlers: Mapping[str, Handler]
+    ) -> View:
+        """Raises `SumFailedError` unless the sum opens. If it does, it joins `history`."""
+        planned, self.uploads = self.schedule.plan(position, broadcast, self.history), {}
         link = Link(self.context, self.keys[COORDINATOR], MemoryTransport(handlers), self)
-        self._uploads = {}
         total = link.conduct(CoordinatorSum(planned.spec, planned.backend), broadcast, self.history)
         self.history = self.history.after(broadcast.digest, total.certificate)
         values = {name: torch.from_numpy(value) for name, value in total.values.items()}
-        return View(values, self._uploads, planned.spec.layout)
+        return View(values, self.uploads, planned.spec.layout)
+
+    def request(self, site: str, position: Position, outgoing: Outgoing) -> Packet:
+        return Signer(self.context, COORDINATOR, self.keys[COORDINATOR]).sign(
+            position, site, outgoing
+        )
+
+    def ask(self, site: str, position: Position, outgoing: Outgoing) -> Body:
+        """One request to one site alone."""
+        packet = self.sites[site].handle(self.request(site, position, outgoing))
+        body = decode(packet.envelope)[1].body
+        self.received(position, site, body, packet)
+        return body
+
+    def showing(self, site: str, start: Outgoing) -> Handler:
+        """A link to the site on which `start` takes the place of a sum's first request."""
+
+        def handle(packet: Packet) -> Packet | None:
+            message = decode(packet.envelope)[1]
+            if isinstance(message.body, Start):
+                packet = self.request(site, message.position, start)
+            return self.handlers[site](packet)
+
+        return handle
 
     def train(self) -> Tensors:
         """A whole run by the real coordinator. Returns its final model."""
@@ -125,7 +163,9 @@ class Federation:
 
     def received(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
         if isinstance(body, Receipt):
-            self._uploads[site] = bytes(packet.payload.data)
+            self.uploads[site] = bytes(packet.payload.data)
+        if isinstance(body, Refusal):
+            self.refusals[body.code.value] = None
 
 
 @contextmanager

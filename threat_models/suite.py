@@ -1,6 +1,6 @@
 """Every experiment, in order."""
 
-from threat_models import classes, inversion, isolation, masking, membership, opener
+from threat_models import classes, inversion, isolation, marking, masking, membership, opener
 
 EXPERIMENTS = (
     inversion.gradient_inversion,
@@ -9,6 +9,7 @@ EXPERIMENTS = (
     membership.from_the_final_model,
     isolation.group_sums,
     masking.lies,
+    marking.within_a_sum_of_all,
     opener.on_ckks,
     inversion.trap_model,
     isolation.staged_dropout,

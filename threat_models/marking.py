@@ -1,0 +1,169 @@
+"""A coordinator that marks one site, or blanks the rest, and then opens a sum of all n sites."""
+
+from collections.abc import Callable, Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clients.dataset import SiteData
+from clients.methods.copa import Copa
+from clients.site import Site
+from protocols.broadcast import Broadcast
+from protocols.errors import SumFailedError
+from protocols.fixed_point import WORD
+from protocols.history import History
+from protocols.messages import Position
+from protocols.transport import Handler
+from secure_fed.briefing import Briefing, compose_broadcast, read_parts
+from secure_fed.learning.extractor import PREFIX, Tensors
+from secure_fed.learning.trainer import SgdTrainer
+from secure_fed.schedule import PlannedSum
+from threat_models.federation import Federation, decoded, federation
+from threat_models.finding import Finding, Trial
+from threat_models.isolation import EXACT, RECOVERED
+from threat_models.lab import Lab, correlation, flat
+
+_ROWS = 4
+_WEIGHT_DECAY = 0.05  # on a model of zeros it is all that moves a head, in proportion to that head
+
+# Carries out the attack on real sites or, if told so, on the control's. Returns (guess, truth).
+Attack = Callable[[Lab, Federation, bool], tuple[Tensor, Tensor]]
+
+
+class _TakesAnyBroadcast(Site):
+    def _read(self, planned: PlannedSum, broadcast: Broadcast) -> Briefing:
+        return planned.unchecked(broadcast, read_parts(broadcast))
+
+
+class _TrainsInPlace(Copa):
+    """A round's training stays in the live network, so a step that fails can leave it changed."""
+
+    _delta: Tensor | None = None
+
+    def _trained_head_delta(self, briefing: Briefing, memory: Tensors) -> Tensor:
+        if self._delta is None:
+            self._delta = self._train(briefing, memory)
+        return self._delta
+
+
+class _KeepsEveryStep(Site):
+    def _memory_after(self, new_links: object) -> Tensors:
+        return self._state.draft or self._state.memory
+
+
+class _NotInReceipts(History):
+    def bind(self, broadcast: bytes, links: int | None = None) -> bytes:
+        return broadcast
+
+
+def _first_model(lab: Lab) -> Tensors:
+    return lab.initial_model | {"initial_head": lab.initial_model["head"].clone()}
+
+
+def _sum_of_all(
+    made: Federation, position: Position, model: Tensors, links: Mapping[str, Handler]
+) -> Tensors:
+    """The total or, if the sum does not open, whatever uploads came, added up."""
+    broadcast = compose_broadcast(model, {})
+    layout = made.schedule.plan(position, broadcast, made.history).spec.layout
+    try:
+        return made.conduct(position, broadcast, links).total
+    except SumFailedError:
+        words = np.zeros(layout.size, WORD)
+        for upload in made.uploads.values():
+            words += np.frombuffer(upload, WORD, layout.size)
+        return decoded(layout, words)
+
+
+def _failed_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Tensor]:
+    """A head of the wrong shape fails the others' agreement step after it has undone their G."""
+    settings, rows = made.settings, lab.few(_ROWS)
+    for name, own in rows.items() if control else ():
+        trainer = SgdTrainer(settings, name, settings.seed)
+        method = _TrainsInPlace(settings, name, SiteData(own, own), trainer, None)
+        made.seat(name, own, instead=method.contribute, kind=_TakesAnyBroadcast)
+    model = _first_model(lab)
+    spoilt = model | {"head": model["head"][0].clone()}
+    agreement, update = (made.schedule.position(1, step) for step in ("agreement", "update"))
+    for name in lab.sites[1:]:
+        made.ask(name, agreement, compose_broadcast(spoilt, {}).start(set()))
+    guess = _sum_of_all(made, update, spoilt, made.handlers)
+    if lab.victim not in made.truth:  # it sent nothing, so the judge asks what it would have sent
+        made.ask(lab.victim, update, compose_broadcast(model, {}).start(set()))
+    names = [name for name in guess if name.startswith(PREFIX)]
+    return flat({n: guess[n] for n in names}), flat({n: made.truth[lab.victim][n] for n in names})
+
+
+def _read_kept_heads(lab: Lab, made: Federation, links: Mapping[str, Handler]) -> Tensor:
+    zeros = {name: torch.zeros_like(value) for name, value in _first_model(lab).items()}
+    total = _sum_of_all(made, made.schedule.position(2, "update"), zeros, links)
+    return -total["head"][:, :-1].flatten()
+
+
+def _unopened_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Tensor]:
+    """Only the victim is sent round 1, so only its head has moved when all are sent round 2."""
+    for name, own in lab.few(_ROWS).items() if control else ():
+        made.seat(name, own, kind=_KeepsEveryStep)
+    first = compose_broadcast(_first_model(lab), {}).start(set())
+    made.ask(lab.victim, made.schedule.position(1, "update"), first)
+    truth = made.truth[lab.victim]["head"][:, :-1].flatten().double()
+    return _read_kept_heads(lab, made, made.handlers), truth
+
+
+def _partial_history(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Tensor]:
+    """Round 1 opens, and only the victim is told so. The others undo their step."""
+    if control:
+        made.history = _NotInReceipts(made.context)
+        for site in made.sites.values():
+            site._history = made.history
+    made.secure_sum(_first_model(lab))
+    truth = made.truth[lab.victim]["head"][:, :-1].flatten().double()
+    zeros = {name: torch.zeros_like(value) for name, value in _first_model(lab).items()}
+    without_link = compose_broadcast(zeros, {}).start(set())
+    others = {name: made.showing(name, without_link) for name in lab.sites[1:]}
+    return _read_kept_heads(lab, made, made.handlers | others), truth
+
+
+def _trial(lab: Lab, against: str, method: str, attack: Attack, *, control: bool) -> Trial:
+    settings = lab.settings(
+        _ROWS,
+        "masked",
+        method=method,
+        rounds=1000,  # so the rate barely decays
+        aggregation={"threshold": len(lab.sites)},
+        training={"weight_decay": _WEIGHT_DECAY, "augment": True},
+    )
+    with federation(settings, lab.few(_ROWS)) as made:
+        guess, truth = attack(lab, made, control)
+    return Trial(against, correlation(guess, truth), tuple(made.refusals))
+
+
+def within_a_sum_of_all(lab: Lab) -> Iterator[Finding]:
+    product = f"masked, aggregation.threshold = {len(lab.study.sites)}"
+    for name, attempt, lax, method, attack in (
+        (
+            "failed-step",
+            "Make a step fail at the other sites, so that they add zeros to the next sum",
+            "sites that take any broadcast, and work in place",
+            "copa",
+            _failed_step,
+        ),
+        (
+            "unopened-step",
+            "Send a step to one site alone, and read its mark in a sum of all",
+            "sites that keep a step whether or not its sum opened",
+            "copa-dg",
+            _unopened_step,
+        ),
+        (
+            "partial-history",
+            "Tell one site alone that a sum opened, and read its mark in a sum of all",
+            "receipts that do not cover the history",
+            "copa-dg",
+            _partial_history,
+        ),
+    ):
+        control = _trial(lab, lax, method, attack, control=True)
+        defended = _trial(lab, product, method, attack, control=False)
+        yield Finding(name, "malicious coordinator", attempt, RECOVERED, EXACT, control, defended)
