@@ -52,7 +52,18 @@ class Deployment:
     """
 
     def __init__(self, study, keys=None):
-        self.study, self.folder = study, study.parent
+        self._enrol(study, keys)
+        self._open(study)
+
+    @classmethod
+    def existing(cls, study):
+        """One whose study is enrolled already, with each party's folder beside it."""
+        deployment = cls.__new__(cls)
+        deployment._open(study)
+        return deployment
+
+    @staticmethod
+    def _enrol(study, keys):
         document = tomlkit.parse(study.read_text())
         for key, value in ({"data.reviewed": True} | (keys or {})).items():
             *parents, last = key.split(".")
@@ -61,13 +72,15 @@ class Deployment:
                 section = section.setdefault(parent, tomlkit.table())
             section[last] = value
         study.write_text(tomlkit.dumps(document))
-        self.sites = list(document["sites"])
+        parties = [COORDINATOR, *document["sites"]]
+        cards = [create_identity(n, study.parent / n / "identity", 30)[1] for n in parties]
+        enrol(study, cards, replace=False)
+
+    def _open(self, study):
+        self.study, self.folder, self.loaded = study, study.parent, Study.load(study)
+        self.sites = list(self.loaded["sites"])
         self.parties = [COORDINATOR, *self.sites]
-        self.cards = {
-            n: create_identity(n, self.folder / n / "identity", 30)[1] for n in self.parties
-        }
-        enrol(study, list(self.cards.values()), replace=False)
-        self.loaded = Study.load(study)
+        self.cards = {n: self.folder / n / "identity" / f"{n}.card" for n in self.parties}
         self.address = f"127.0.0.1:{free_port()}"
         self.processes, self.hooks, self.restarts = {}, {}, Counter()
 

@@ -52,9 +52,10 @@ def check_sums(folder):
     return len(totals), wrong
 
 
-def soak(folder, method, backend, kills, rng):
+def soak(folder, method, backend, epsilon, kills, rng):
     keys = {"method": method, "rounds": 25, "aggregation.backend": backend}
     keys |= {"evaluation.holdout": 0.2, "deployment.reconnect_seconds": 5}
+    keys |= {"privacy.epsilon": epsilon} if epsilon else {}
     deployment = Deployment(made_up_study(folder, sites=5), keys)
     (folder / "seen").mkdir()
     deployment.hooks = dict.fromkeys(deployment.parties, partial(witness, folder / "seen"))
@@ -88,13 +89,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--backend", default="masked")
+    parser.add_argument("--epsilon", type=float, help="run under DP")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     rng, left, failures, runs = random.Random(arguments.seed), arguments.kills, 0, 0
     while left:
         with tempfile.TemporaryDirectory() as folder:
             method = ("copa", "gala")[runs % 2]
-            done, failed = soak(Path(folder), method, arguments.backend, left, rng)
+            done, failed = soak(
+                Path(folder), method, arguments.backend, arguments.epsilon, left, rng
+            )
         left, failures, runs = left - done, failures + failed, runs + 1
     print(f"{arguments.kills} kills over {runs} runs: {failures} failures")
     sys.exit(failures > 0)

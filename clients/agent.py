@@ -165,7 +165,7 @@ class Agent:
 
             def handle(packet: Packet) -> Packet:
                 answer = site.handle(packet)
-                turn.advance(gate._ledger.head.digest)  # raises if a copy has answered meanwhile
+                turn.advance(gate.head.digest)  # raises if a copy has answered meanwhile
                 return answer
 
             self._handler = handle

@@ -21,6 +21,7 @@ from protocols.errors import Code, ViolationError
 from protocols.messages import (
     COORDINATOR,
     Body,
+    ChainHead,
     Endorsement,
     Farewell,
     Keys,
@@ -83,8 +84,8 @@ class Gate:
         self._ledger = ChainLog(folder / LEDGER_FILE, header, key, durable=durable)
 
     @property
-    def entries(self) -> int:
-        return self._ledger.head.entries
+    def head(self) -> ChainHead:
+        return self._ledger.head
 
     @property
     def max_refusals(self) -> float:

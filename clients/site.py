@@ -113,7 +113,7 @@ class Site:
         return self._gate.send(message.position, answer, planned, machine.cohort)
 
     def _save(self) -> None:
-        self._state.ledger_entries = self._gate.entries
+        self._state.ledger_entries = self._gate.head.entries
         self._state.save()
 
     def _start(self, position: Position, start: Start, payload: memoryview) -> Packet:

@@ -30,7 +30,7 @@ class Ending:
         waiting = [site for site in self._sites if not transcript.has_farewell(site)]
         if waiting and len(signatures) < self._threshold:
             self._gather_signatures(model, progress, save)
-        quorum = tuple(signatures[site] for site in sorted(signatures))[: self._threshold]
+        quorum = tuple(signatures[site] for site in sorted(signatures))
         finish = Outgoing(Finish(transcript.log.head, quorum), model)
         for _ in self._link.exchange(self._position, dict.fromkeys(waiting, finish)):
             pass  # the transcript keeps each site's signed ledger head

@@ -1,0 +1,94 @@
+"""Real sites on a small table, for tests that play the coordinator by hand."""
+
+from contextlib import contextmanager
+
+import torch
+
+from protocols.messages import Keys, Refusal
+from secure_fed.briefing import TARGET_ROWS, compose_broadcast, fill_fields
+from secure_fed.data.rows import Rows
+from secure_fed.study.checks import validate
+from tests.examples import first_model
+from threat_models.federation import federation
+
+VARIANTS = {
+    "fedavg": {"method": "fedavg"},
+    "copa-dg": {"method": "copa-dg"},
+    "copa": {"method": "copa"},
+    "copa-shared": {"method": "copa", "target": {"share": True, "rows": 6}},
+    "gala": {"method": "gala"},
+}
+
+
+def rows_of(site):
+    generator = torch.Generator().manual_seed(ord(site))
+    x = torch.randn(12, 3, generator=generator)
+    return Rows(x, (x[:, 0] > 0).long())
+
+
+class Play:
+    def __init__(self, made):
+        self.made, self.schedule, self.model = made, made.schedule, first_model(made.settings)
+
+    def parts(self, position, history=None, scale=1.0):
+        """What an honest coordinator could broadcast there, after that history."""
+        opened = self.schedule.opened(position.round, history or self.made.history)
+        step = self.schedule.step(position)
+        values = {name: scale * value for name, value in self.model.items()} | {
+            TARGET_ROWS: rows_of("t").x[:5],
+            "pseudo_labels": torch.tensor([0, 1, -1, 1, 0]),
+            "agreement_total": torch.tensor([2.0]),
+            "target_centroids": torch.eye(4)[:2],
+            "mean_score": torch.tensor(0.5),
+        }
+        return fill_fields([field for field in step.fields if field.is_due(opened)], values)
+
+    def broadcast(self, position, history=None, scale=1.0):
+        return composed(self.parts(position, history, scale))
+
+    def start(self, position, history=None, broadcast=None, past=None):
+        history = history or self.made.history
+        broadcast = broadcast or self.broadcast(position, history)
+        return broadcast.start(set(), past or history.since(0))
+
+    def begin(self, site, round_, step, **shown):
+        """Send one site the start of a sum. Returns the code of its refusal, if any."""
+        position = self.schedule.position(round_, step)
+        answer = self.made.ask(site, position, self.start(position, **shown))
+        assert isinstance(answer, Keys | Refusal)
+        return getattr(answer, "code", None)
+
+    def open(self, round_, step, absent="", scale=1.0):
+        """One honest sum. Returns the history after it."""
+        position = self.schedule.position(round_, step)
+        links = self.made.handlers | dict.fromkeys(absent, lambda request: None)
+        self.made.conduct(position, self.broadcast(position, scale=scale), links)
+        return self.made.history
+
+    def restart(self, site, **options):
+        self.made.seat(site, rows_of(site), resume=True, **options)
+
+
+def composed(parts):
+    return compose_broadcast(parts["model"], parts["notes"], parts["target"].get(TARGET_ROWS))
+
+
+@contextmanager
+def playing(variant, sites="abcd", threshold=None, **more):
+    settings = validate(
+        {
+            "rounds": 12,
+            "data": {"kind": "tensors", "shape": [3], "classes": ["no", "yes"]},
+            "sites": {site: {"rows": 12} for site in sites},
+            "target": {},
+            "model": {"name": "mlp", "width": 4},
+            "training": {"epochs": 1, "batch_size": 6},
+            "evaluation": {"holdout": 0.25},
+            "aggregation": {"threshold": threshold or len(sites)},
+        }
+        | ({"copa": {"confidence": 0.5}} if VARIANTS[variant]["method"] == "copa" else {})
+        | VARIANTS[variant]
+        | more
+    )
+    with federation(settings, {site: rows_of(site) for site in sites}) as made:
+        yield Play(made)

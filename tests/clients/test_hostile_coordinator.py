@@ -1,0 +1,149 @@
+"""Whatever a coordinator does, a site's input to a sum is an honest run's with that history."""
+
+from collections import Counter
+from contextlib import ExitStack
+from itertools import product
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+from clients.assembly import build_method
+from clients.dataset import SiteData
+from protocols.errors import SumFailedError, ViolationError
+from protocols.fixed_point import Contribution
+from protocols.messages import LEG_OF, Leg, Position
+from protocols.wire import decode
+from tests.clients.hostile import VARIANTS, composed, playing, rows_of
+
+SITES = "abcd"
+SOME_SITES = st.sets(st.sampled_from(SITES), min_size=1)
+VIEWS = st.sampled_from(["honest", "other model", "malformed", "older history", "fork"])
+
+
+class HostileCoordinator(RuleBasedStateMachine):
+    def __init__(self, variant, seen):
+        super().__init__()
+        self.stack, self.seen, self.was_hostile = ExitStack(), seen, False
+        self.variant = variant
+
+    @initialize(threshold=st.sampled_from([4, 3]))
+    def seat_the_sites(self, threshold):
+        self.play = self.stack.enter_context(playing(self.variant, SITES, threshold))
+        self.made, steps = self.play.made, range(len(self.play.schedule.steps))
+        self.positions = [Position(*at) for at in product(range(1, 13), steps)]
+        self.next = 0  # no site has been sent this position, or a later one
+        self.histories = [self.made.history]  # every one that a quorum has signed, forks included
+        self.memories = {(site, self.made.history.heads[-1]): {} for site in SITES}
+        self.opened = set()
+
+    def teardown(self):
+        self.stack.close()
+
+    def position(self, offset):
+        """Negative offsets repeat and reorder steps, and positive ones skip."""
+        number = min(max(self.next + offset, 0), len(self.positions) - 1)
+        self.next = max(self.next, number + 1)
+        return self.positions[number]
+
+    def start(self, position, view):
+        history = self.made.history
+        if view in ("older history", "fork"):
+            history = self.histories[max(0, len(self.histories) - 2) if view == "fork" else 0]
+        parts = self.play.parts(position, history, 0.5 if view == "other model" else 1)
+        if view == "malformed":
+            parts["model"]["head"] = parts["model"]["head"][0].clone()
+        return self.play.start(position, history, composed(parts))
+
+    def cut(self, handler, leg):
+        return lambda packet: (
+            None if LEG_OF[type(decode(packet.envelope)[1].body)] is leg else handler(packet)
+        )
+
+    def conduct(self, position, links, *, record=True):
+        before, broadcast = self.made.history, self.play.broadcast(position)
+        try:
+            planned = self.play.schedule.plan(position, broadcast, before)
+            total = self.made.conduct(position, broadcast, self.made.handlers | links).total
+        except (SumFailedError, ViolationError):
+            self.seen["failed"] += 1
+            return
+        after = self.made.history
+        assert position not in self.opened
+        self.opened.add(position)
+        expected = dict.fromkeys(total, 0)
+        for site in SITES:
+            memory = self.memories[site, before.heads[-1]]
+            if site in after.survivors(after.links[-1]):
+                honest, memory = self.honest_step(site, planned, broadcast, memory)
+                for name in total:
+                    expected[name] = expected[name] + torch.from_numpy(honest.as_summed(name))
+                    assert self.made.truth[site][name].equal(self.values[name])
+            self.memories[site, after.heads[-1]] = memory
+        torch.testing.assert_close(total, expected, rtol=0, atol=1e-9)
+        self.seen["opened after an attack" if self.was_hostile else "opened"] += 1
+        self.histories.append(after)
+        self.made.history = after if record else before
+
+    def honest_step(self, site, planned, broadcast, memory):
+        """By a new method that has seen only this history: the oracle uses no `Site`."""
+        rows, config, memory = rows_of(site), self.made.settings, dict(memory)
+        method = build_method(None, config, site, SiteData(rows, rows), config.seed)
+        self.values = method.contribute(planned.step.name, planned.briefing(broadcast), memory)
+        honest = Contribution(planned.spec.layout, {k: v.numpy() for k, v in self.values.items()})
+        for name in planned.step.kept:
+            memory[name] = memory.get(name, 0) + torch.from_numpy(honest.as_summed(name))
+        return honest, memory
+
+    @rule(count=st.integers(1, 3))
+    def honest_sums(self, count):
+        for _ in range(count):
+            self.conduct(self.position(0), {})
+
+    @rule(sites=SOME_SITES, offset=st.integers(-2, 2), view=VIEWS)
+    def send_a_step_to_some(self, sites, offset, view):
+        self.was_hostile, position = True, self.position(offset)
+        for site in sorted(sites):
+            self.made.ask(site, position, self.start(position, view))
+        self.conduct(self.position(0), {})
+
+    @rule(sites=SOME_SITES, offset=st.integers(-2, 1), view=VIEWS)
+    def show_some_another_view(self, sites, offset, view):
+        self.was_hostile, position = True, self.position(offset)
+        self.conduct(position, {s: self.made.showing(s, self.start(position, view)) for s in sites})
+
+    @rule(sites=SOME_SITES, leg=st.sampled_from(Leg))
+    def cut_some_off(self, sites, leg):
+        self.was_hostile = True
+        self.conduct(self.position(0), {s: self.cut(self.made.handlers[s], leg) for s in sites})
+
+    @rule()
+    def open_a_sum_and_deny_it(self):
+        self.was_hostile = True
+        self.conduct(self.position(0), {}, record=False)
+
+    @rule(back=st.integers(1, 2))
+    def switch_to_another_history(self, back):
+        self.was_hostile, kept = True, self.made.history
+        self.made.history = self.histories[max(0, len(self.histories) - back)]
+        count = len(self.histories)
+        self.conduct(self.position(0), {})
+        if len(self.histories) == count:
+            self.made.history = kept
+
+    @rule(sites=SOME_SITES)
+    def restart(self, sites):
+        for site in sorted(sites):
+            self.play.restart(site)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_sum_that_opens_has_the_inputs_of_an_honest_run(variant):
+    seen = Counter()
+    run_state_machine_as_test(
+        lambda: HostileCoordinator(variant, seen),
+        settings=settings(max_examples=10, stateful_step_count=12),
+    )
+    assert seen["opened after an attack"] >= 10 <= seen["failed"]
