@@ -16,7 +16,8 @@ from pathlib import Path
 import msgspec
 import torch
 
-from clients.gate import Gate
+from clients.gate import LEDGER_FILE, Gate
+from clients.opening import BadTotals
 from clients.state import SiteState
 from protocols.broadcast import Broadcast
 from protocols.errors import Code, OutOfBoundsError, ViolationError
@@ -27,6 +28,7 @@ from protocols.messages import (
     Finish,
     HistoryLink,
     ModelSignature,
+    OpenRequest,
     Position,
     Proposal,
     Refusal,
@@ -70,6 +72,7 @@ class Site:
         self._sum: tuple[PlannedSum, SiteSum] | None = None
         self._keep_model = keep_model
         self._bad_requests = self._endings = 0
+        self._bad_totals = BadTotals(folder / LEDGER_FILE, context.keys[name])
 
     @property
     def ended(self) -> bool:
@@ -82,10 +85,8 @@ class Site:
             position = incoming.message.position
             return self._answer(incoming)
         except ViolationError as violation:
-            if violation.code is Code.BAD_SUM:
-                self._state.ended, self._sum = True, None
-                self._state.erase()
-                self._save()
+            if violation.code is Code.BAD_SUM and not self.ended:
+                self._note_bad_total()
             self._bad_requests += 1
             if self._bad_requests > MAX_BAD_REQUESTS:
                 raise SecureFedError(
@@ -106,11 +107,28 @@ class Site:
             return self._sign_model(incoming)
         if isinstance(message.body, Finish):
             return self._finish(incoming, message.body)
+        return self._continue_sum(incoming)
+
+    def _continue_sum(self, incoming: Incoming) -> Packet:
         if self._sum is None:
             raise ViolationError(Code.OUT_OF_ORDER, "this site is not in a sum")
-        planned, machine = self._sum
-        answer = machine.receive(message, incoming.payload)
-        return self._gate.send(message.position, answer, planned, machine.cohort)
+        message, (planned, machine) = incoming.message, self._sum
+        if isinstance(message.body, OpenRequest) and planned.backend.has_openers:
+            self._bad_totals.check()
+        answer, named = machine.receive(message, incoming.payload), machine.cohort
+        if isinstance(answer.body, Refusal):
+            named, text = answer.body.dealers, "%s, round %d: the shares from %s do not open"
+            log.warning(text, self._name, message.position.round, ", ".join(named))
+        return self._gate.send(message.position, answer, planned, named)
+
+    def _note_bad_total(self) -> None:
+        """Any peer can cause one. Only if the run cannot do without that peer is it over."""
+        self._sum = None
+        self._bad_totals.count += 1
+        if self._threshold == len(self._context.sites):
+            self._state.ended = True
+            self._state.erase()
+            self._save()
 
     def _save(self) -> None:
         self._state.ledger_entries = self._gate.head.entries

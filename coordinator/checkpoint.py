@@ -6,9 +6,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from protocols.coordinator_sum import Dropout
+from protocols.faults import Fault
 from protocols.history import INHERITED, History
+from protocols.inquiry import Dropout
 from protocols.messages import HistoryLink, Leg, Signed
+from protocols.standing import Standing
 from protocols.wire import RunContext
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.errors import InputError
@@ -33,6 +35,8 @@ class StepRecord(Struct):
     bytes_down: int = 0
     dropouts: list[Dropout] = []
     smallest_group: int | None = None
+    faults: list[Fault] = []
+    narrowed: bool = False  # it failed, but it showed which site to leave out next
 
 
 class RoundRecord(Struct):
@@ -57,6 +61,7 @@ class Progress(Struct):
     model_signatures: dict[str, Signed] = {}
     data: dict[str, Fingerprint] = {}  # by the study's section
     transcript_entries: int = 0  # at the least
+    standing: Standing = msgspec.field(default_factory=Standing)
 
 
 def save_checkpoint(path: Path, progress: Progress, model: Tensors, carry: Tensors) -> None:

@@ -143,7 +143,7 @@ class Coordinator:
     def _finish_round(self) -> None:
         progress = self._progress
         update = next(step for step in reversed(progress.steps) if step.name == "update")
-        failed = progress.failed_rounds + 1 if update.failure else 0
+        failed = progress.failed_rounds + (not update.narrowed) if update.failure else 0
         progress.failed_rounds = failed % MAX_FAILED_ROUNDS  # a resumed run gets three more tries
         progress.round, progress.stage, self._method.carry = progress.round + 1, 0, {}
         self._save()

@@ -53,7 +53,7 @@ class StageRound:
         planned = self.schedule.plan(position, broadcast, self.history)
         transcript.describe(planned, model | notes | shared, self.history.heads[-1])
         self.link.gather(planned.spec.threshold)
-        machine = CoordinatorSum(planned.spec, planned.backend)
+        machine = CoordinatorSum(planned.spec, planned.backend, self.progress.standing)
         up, down = transcript.bytes_up, transcript.bytes_down
         try:
             total = self.link.conduct(machine, broadcast, self.history)
@@ -63,7 +63,8 @@ class StageRound:
             record.failure = str(error)
             return None
         finally:
-            record.dropouts = machine.dropouts
+            record.dropouts, record.faults = machine.inquiry.dropouts, machine.inquiry.faults
+            record.narrowed = machine.inquiry.narrowed
             record.bytes_up, record.bytes_down = (
                 transcript.bytes_up - up,
                 transcript.bytes_down - down,

@@ -1,6 +1,6 @@
 """The seam between the rules of a sum, which never vary, and how its uploads are protected."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
@@ -43,14 +43,22 @@ class SumSpec:
     def id(self) -> bytes:
         return self.context.sum_id(self.position)
 
+    @property
+    def turn(self) -> int:
+        """Moves on from sum to sum, so that no site keeps a role."""
+        return self.position.round + self.position.step
+
 
 class SiteHalf(Protocol):
-    """A site's secrets for one sum. `SiteSum` calls each method once, in this order."""
+    """A site's secrets for one sum. `SiteSum` calls the methods in this order."""
 
     def public_keys(self) -> bytes: ...
 
     def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
         """A sealed box for each peer in `keys`, and any bytes that are sealed for all of them."""
+
+    def unopened(self, boxes: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+        """The peers whose boxes are of no use. A wrong length is the coordinator's violation."""
 
     def protect(
         self, boxes: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
@@ -63,26 +71,35 @@ class SiteHalf(Protocol):
 class CoordinatorHalf(Protocol):
     """The running total of one sum. A method that raises `ViolationError` has changed nothing."""
 
-    @property
-    def one_opener(self) -> bool:
-        """Whether one site opens the sum, in place of `threshold` sites together."""
-
     def payload_limit(self, leg: Leg) -> int:
         """The most bytes that a site's answer may carry."""
 
-    def check_keys(self, public: bytes) -> None: ...
+    def take_keys(self, public: bytes) -> None:
+        """Refuse any keys that a peer would refuse."""
 
-    def take_shares(self, site: str, payload: memoryview, keys: Mapping[str, bytes]) -> None: ...
+    def begin_shares(self, listed: Sequence[str]) -> None:
+        """These sites are on the key list."""
 
-    def relayed(self) -> Buffer:
-        """What goes to every site with its boxes."""
+    def take_shares(self, site: str, boxes: Mapping[str, bytes], payload: memoryview) -> None:
+        """Refuse any length but the exact one."""
+
+    def begin_uploads(self, members: Sequence[str]) -> Buffer:
+        """Start the total from zero. Returns what goes to every member with its boxes."""
 
     def fold(self, upload: memoryview) -> None: ...
 
     def to_open(self) -> Buffer:
         """What goes with the request to open."""
 
-    def check_reveal(self, reveal: memoryview, members: int) -> None: ...
+    def check_reveal(
+        self,
+        site: str,
+        reveal: memoryview,
+        survivors: Sequence[str],
+        dropped: Sequence[str],
+        accused: Collection[str],
+    ) -> None:
+        """`accused` are the peers that `site` has complained of."""
 
     def open(
         self,
@@ -98,3 +115,4 @@ class Backend:
     name: str
     site: Callable[[SumSpec, str], SiteHalf]
     coordinator: Callable[[SumSpec], CoordinatorHalf]
+    has_openers: bool = False  # single sites open a total, in place of `threshold` together

@@ -8,11 +8,11 @@ NAMES = ("masked", "ckks", "plain")
 
 
 def backend_for(name: str) -> Backend:
-    """For one party, for one run: a back end may hold that party's keys."""
+    """The back end of this name."""
     if name == "ckks":
-        from protocols.ckks import new_backend  # only those who use it wait for TenSEAL to load
+        from protocols.ckks import CKKS  # only those who use it wait for TenSEAL to load
 
-        return new_backend()
+        return CKKS
     return {"masked": MASKED, "plain": PLAIN}[name]
 
 

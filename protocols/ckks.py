@@ -1,17 +1,18 @@
-"""The `ckks` back end: sites encrypt under a key that they share, and one opens the total.
+"""The `ckks` back end: sites encrypt under a key that they share, and two open the total.
 
-The dealer is the first site, by name, whose boxes arrive. Its boxes hold a fresh secret
-for this sum, which unwraps its CKKS key and keys the tags. Every site that could turn out
-to be first deals, so that neither a dropout nor a restart can lose the key.
+The sites take turns to be the dealer: it is the first in this sum's order whose boxes arrive.
+Its boxes hold a fresh secret, which unwraps a fresh CKKS key and keys the tags. The secret's
+digest is among its signed keys, so all who upload have the same one. Every site that could turn
+out to be first deals, so that no dropout can lose the key.
 
-The opener is no decryption oracle: it releases only rounded integers whose tags show them
+An opener is no decryption oracle: it releases only rounded integers whose tags show them
 to be the sum of exactly the signed survivors. Whatever is wrong, it says `BAD_SUM`.
 """
 
 import hmac
 import os
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 
 import numpy as np
 from cryptography.exceptions import InvalidTag
@@ -21,75 +22,92 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from protocols import ciphertexts
 from protocols.backend import Backend, SumSpec
 from protocols.ciphertexts import SLOTS, BadCiphertextError, Ciphertext, SecretKey
-from protocols.derive import derive_key
-from protocols.errors import Code, SumFailedError, ViolationError
+from protocols.derive import derive_key, digest
+from protocols.errors import Code, ViolationError
 from protocols.fixed_point import WORD, Contribution, Words
 from protocols.messages import Leg
-from protocols.sealing import Channel, agree
+from protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
 from protocols.tags import TAG, TAG_BYTES, tags_of
 from protocols.wire import Buffer
 
 _NONCE = bytes(12)  # each wrapping key is used once
+_SECRET = 32
+_PUBLIC = KEY + 32  # the channel key, and the secret's digest
+_BOX = _SECRET + OVERHEAD
+_WRAPPED = ciphertexts.KEY_BYTES + OVERHEAD
 
 
-class KeyRing:
-    """A site's keys for one run, in memory: the one that it deals, and the last one dealt to it."""
-
-    def __init__(self) -> None:
-        self._dealt: SecretKey | None = None
-
-    @cached_property
-    def own(self) -> SecretKey:
-        return SecretKey()
-
-    def dealt(self, stored: bytes) -> SecretKey:
-        if self._dealt is None or not hmac.compare_digest(self._dealt.stored, stored):
-            self._dealt = SecretKey(stored)
-        return self._dealt
+def _in_turn(spec: SumSpec, sites: Collection[str]) -> list[str]:
+    roster = spec.context.sites
+    first = spec.turn % len(roster)
+    return [site for site in roster[first:] + roster[:first] if site in sites]
 
 
-def _dealers(spec: SumSpec, advertised: Mapping[str, bytes]) -> list[str]:
+def _dealers(spec: SumSpec, listed: Collection[str]) -> list[str]:
     """Any `threshold` of the sites include one of these, and the first of them is one."""
-    return sorted(advertised)[: len(advertised) - spec.threshold + 1]
+    return _in_turn(spec, listed)[: len(listed) - spec.threshold + 1]
 
 
 class CkksSite:
-    def __init__(self, spec: SumSpec, name: str, ring: KeyRing) -> None:
-        self._spec, self._name, self._ring = spec, name, ring
-        self._channel_key, self._own_secret = X25519PrivateKey.generate(), os.urandom(32)
+    def __init__(self, spec: SumSpec, name: str) -> None:
+        self._spec, self._name = spec, name
+        self._channel_key, self._own_secret = X25519PrivateKey.generate(), os.urandom(_SECRET)
+        self._own_key: SecretKey | None = None
         self._keys: Mapping[str, bytes] = {}
         self._agreed: tuple[SecretKey, bytes] | None = None  # the key, and the tags' secret
 
     def public_keys(self) -> bytes:
-        return self._channel_key.public_key().public_bytes_raw()
+        channel_key = self._channel_key.public_key().public_bytes_raw()
+        return channel_key + digest("ckks secret", self._own_secret)
 
     def _channel(self, peer: str, public: bytes) -> Channel:
-        return Channel(agree(self._channel_key, public), self._spec.id, self._name, peer)
+        return Channel(agree(self._channel_key, public[:KEY]), self._spec.id, self._name, peer)
 
     def _wrapper(self, secret: bytes) -> AESGCM:
         return AESGCM(derive_key(secret, "ckks key wrap", self._spec.id))
 
     def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
+        for public in keys.values():
+            require_length(public, _PUBLIC, Code.BAD_KEYS, "a site's keys")
         peers, wrapped = sorted(keys.keys() - {self._name}), b""
         boxes = dict.fromkeys(peers, b"")
         if self._name in _dealers(self._spec, keys):
             boxes = {p: self._channel(p, keys[p]).seal(self._own_secret) for p in peers}
-            wrapped = self._wrapper(self._own_secret).encrypt(_NONCE, self._ring.own.stored, None)
+            self._own_key = SecretKey()
+            wrapped = self._wrapper(self._own_secret).encrypt(_NONCE, self._own_key.stored, None)
         self._keys = keys
         return boxes, wrapped
+
+    def _dealt(
+        self, boxes: Mapping[str, bytes], relayed: Buffer
+    ) -> tuple[str, tuple[SecretKey, bytes] | None]:
+        """The dealer, and its key and secret if they open."""
+        dealers = _dealers(self._spec, self._keys)
+        for peer, box in boxes.items():
+            require_length(box, _BOX * (peer in dealers), Code.BAD_SHARES, f"the box from {peer}")
+        require_length(relayed, _WRAPPED, Code.BAD_SHARES, "the dealt key")
+        dealer = _in_turn(self._spec, {self._name, *boxes})[0]
+        if dealer == self._name:
+            assert self._own_key is not None
+            return dealer, (self._own_key, self._own_secret)
+        secret = self._channel(dealer, self._keys[dealer]).unseal(boxes[dealer])
+        if secret and digest("ckks secret", secret) == self._keys[dealer][KEY:]:
+            with suppress(InvalidTag, BadCiphertextError):
+                stored = self._wrapper(secret).decrypt(_NONCE, bytes(relayed), None)
+                return dealer, (SecretKey(stored), secret)
+        return dealer, None
+
+    def unopened(self, boxes: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+        dealer, dealt = self._dealt(boxes, relayed)
+        return [] if dealt else [dealer]
 
     def protect(
         self, boxes: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
     ) -> Buffer:
-        dealer = min(self._name, *boxes)
-        if dealer == self._name:
-            key, secret = self._ring.own, self._own_secret
-        else:
-            secret = self._channel(dealer, self._keys[dealer]).unseal(boxes[dealer])
-            try:
-                key = self._ring.dealt(self._wrapper(secret).decrypt(_NONCE, bytes(relayed), None))
-            except (InvalidTag, BadCiphertextError):
-                raise ViolationError(Code.BAD_SHARES, f"{dealer}'s key does not open") from None
+        dealer, dealt = self._dealt(boxes, relayed)
+        if dealt is None:
+            raise ViolationError(Code.BAD_SHARES, f"{dealer}'s key does not open")
+        key, secret = dealt
         tag_secret = derive_key(secret, "ckks tags", self._spec.id, self._spec.broadcast)
         integers = contribution.words().view("<i4")
         upload = bytearray(tags_of(tag_secret, integers, [self._name]).tobytes())
@@ -127,49 +145,52 @@ class CkksSite:
 
 
 class CkksCoordinator:
-    one_opener = True
-
     def __init__(self, spec: SumSpec) -> None:
         self._spec, self._count = spec, ciphertexts.count_for(spec.layout.size)
-        self._first_dealt: tuple[str, bytes] | None = None
+        self._advertised: set[bytes] = set()
+        self._dealers: list[str] = []
+        self._wrapped: dict[str, bytes] = {}
         self._tags = np.zeros(2, TAG)
         self._total: list[Ciphertext] | None = None
 
     def payload_limit(self, leg: Leg) -> int:
         return {
-            Leg.SHARES: ciphertexts.KEY_BYTES + 16,
+            Leg.SHARES: _WRAPPED,
             Leg.UPLOAD: TAG_BYTES + self._count * ciphertexts.FRESH_BYTES,
             Leg.OPEN: 4 * self._spec.layout.size,
         }.get(leg, 0)
 
-    def check_keys(self, public: bytes) -> None:
-        agree(X25519PrivateKey.generate(), public)
+    def take_keys(self, public: bytes) -> None:
+        require_length(public, _PUBLIC, Code.BAD_KEYS, "its keys")
+        check_keys([public[:KEY]], self._advertised)
+        self._advertised.add(public[:KEY])
 
-    def take_shares(self, site: str, payload: memoryview, keys: Mapping[str, bytes]) -> None:
-        if len(payload) > self.payload_limit(Leg.SHARES) or bool(payload) != (
-            site in _dealers(self._spec, keys)
-        ):
-            raise ViolationError(Code.BAD_SHARES, f"{site} did not deal as it should")
-        if payload and (self._first_dealt is None or site < self._first_dealt[0]):
-            self._first_dealt = site, bytes(payload)
+    def begin_shares(self, listed: Sequence[str]) -> None:
+        self._dealers = _dealers(self._spec, listed)
 
-    def relayed(self) -> Buffer:
-        return self._first_dealt[1] if self._first_dealt else b""
+    def take_shares(self, site: str, boxes: Mapping[str, bytes], payload: memoryview) -> None:
+        deals = site in self._dealers
+        for box in boxes.values():
+            require_length(box, _BOX * deals, Code.BAD_SHARES, "a box")
+        require_length(payload, _WRAPPED * deals, Code.BAD_SHARES, "its dealt key")
+        self._wrapped[site] = bytes(payload)
+
+    def begin_uploads(self, members: Sequence[str]) -> Buffer:
+        self._tags, self._total = np.zeros(2, TAG), None
+        return self._wrapped[_in_turn(self._spec, members)[0]]
 
     def fold(self, upload: memoryview) -> None:
+        # Only seeded ciphertexts have this length, and no seed can be chosen to cancel a total.
+        require_length(upload, self.payload_limit(Leg.UPLOAD), Code.MALFORMED, "its upload")
         try:  # all are loaded before any is added, so a bad upload leaves the total as it was
             terms = list(ciphertexts.load(upload[TAG_BYTES:], self._count))
-            tags = np.frombuffer(upload[:TAG_BYTES], TAG, 2)
-        except (BadCiphertextError, ValueError):
-            raise ViolationError(Code.MALFORMED, "an upload is not valid ciphertexts") from None
+        except BadCiphertextError:
+            raise ViolationError(Code.MALFORMED, "its upload is not valid ciphertexts") from None
         if self._total is None:
             self._total = terms
         else:
-            try:
-                ciphertexts.add_into(self._total, terms)
-            except RuntimeError:
-                raise SumFailedError("an upload cancels the ciphertexts before it") from None
-        self._tags += tags
+            ciphertexts.add_into(self._total, terms)
+        self._tags += np.frombuffer(upload[:TAG_BYTES], TAG, 2)
 
     def to_open(self) -> Buffer:
         """Only the tags' sum: with one site's own, the opener could test guesses at its vector."""
@@ -178,9 +199,15 @@ class CkksCoordinator:
         ciphertexts.dump(total, payload)
         return memoryview(payload)
 
-    def check_reveal(self, reveal: memoryview, members: int) -> None:
-        if len(reveal) != 4 * self._spec.layout.size:
-            raise ViolationError(Code.MALFORMED, "the opened total has the wrong length")
+    def check_reveal(
+        self,
+        site: str,
+        reveal: memoryview,
+        survivors: Sequence[str],
+        dropped: Sequence[str],
+        accused: Collection[str],
+    ) -> None:
+        require_length(reveal, self.payload_limit(Leg.OPEN), Code.MALFORMED, "its opened total")
 
     def open(
         self,
@@ -193,6 +220,4 @@ class CkksCoordinator:
         return np.frombuffer(total, WORD)
 
 
-def new_backend() -> Backend:
-    ring = KeyRing()
-    return Backend("ckks", lambda spec, name: CkksSite(spec, name, ring), CkksCoordinator)
+CKKS = Backend("ckks", CkksSite, CkksCoordinator, has_openers=True)

@@ -1,13 +1,18 @@
 """The coordinator's side of one sum: collect a leg's answers, then ask the next question.
 
-Whoever has not given a valid answer when a leg closes is a dropout from then on.
+Whoever has not given a valid answer when a leg closes is a dropout from then on. An answer is
+checked before any of it is relayed, so that an honest site never refuses because of a peer.
 """
 
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from protocols.backend import Backend, SumSpec
-from protocols.errors import Code, RunEndedError, SumFailedError, ViolationError
+from protocols.errors import Code, SumFailedError, ViolationError
+from protocols.faults import Evidence, Fault
 from protocols.fixed_point import Floats
+from protocols.inquiry import SET_ASIDE, Dropout, Inquiry
 from protocols.messages import (
     LEG_OF,
     Box,
@@ -19,20 +24,19 @@ from protocols.messages import (
     Leg,
     OpenRequest,
     Receipt,
+    Refusal,
     Reveal,
     Shares,
     Signed,
     SurvivorList,
 )
+from protocols.openers import Openers
 from protocols.site_sum import keys_digest, survivors_digest
+from protocols.standing import Standing
 from protocols.wire import Incoming, Outgoing, Payload
 
-
-@dataclass(frozen=True)
-class Dropout:
-    site: str
-    leg: Leg
-    reason: str  # a fixed code, or "silent"
+# A slow site's answer is late, and of two equal keys either may be the copy.
+_EVIDENCE = {Code.REPLAYED: None, Code.OUT_OF_ORDER: None, Code.SAME_KEYS: Evidence.WEAK}
 
 
 @dataclass(frozen=True)
@@ -46,134 +50,227 @@ class Total:
 
 
 class CoordinatorSum:
-    def __init__(self, spec: SumSpec, backend: Backend) -> None:
+    """`standing` says whom to leave out, and takes this sum's faults when the sum ends."""
+
+    def __init__(self, spec: SumSpec, backend: Backend, standing: Standing | None = None) -> None:
         self.spec = spec
         self.leg = Leg.KEYS
-        self.dropouts: list[Dropout] = []
-        self._half = backend.coordinator(spec)
+        self.inquiry = Inquiry(spec, standing or Standing())
+        self._half, self._has_openers = backend.coordinator(spec), backend.has_openers
         self._asked = spec.context.sites
         self._answers: dict[str, Signed] = {}
         self._reasons: dict[str, str] = {}
         self._keys: dict[str, bytes] = {}
         self._boxes: dict[str, dict[str, bytes]] = {}  # sender -> recipient -> box
+        self._complaints_heard = False
         self._receipt: Receipt | None = None
         self._certificate = Certificate(spec.position, (), ())
         self._reveals: dict[str, bytes] = {}
-        self._openers: list[tuple[str, Outgoing]] = []  # not yet asked
+        self._for_all = Payload()  # what goes with every request of this leg
+        self._openers: Openers | None = None
 
     @property
     def payload_limit(self) -> int:
         return self._half.payload_limit(self.leg)
 
     def receive(self, incoming: Incoming) -> None:
-        """Take a verified answer, or raise `ViolationError` and change nothing."""
-        message = incoming.message
+        """Take a verified answer or complaint, or note its fault and raise `ViolationError`."""
+        try:
+            self._take(incoming)
+        except ViolationError as violation:
+            if evidence := _EVIDENCE.get(violation.code, Evidence.PROVEN):
+                self.inquiry.bad_answer(incoming.message.sender, self.leg, violation, evidence)
+            raise
+
+    def note_refusal(self, site: str, code: Code) -> None:
+        """Record why a site will be a dropout. From an opener, `BAD_SUM` is an answer."""
+        if site not in self._asked or site in self._answers:
+            return
+        if code is Code.BAD_SUM and self._openers:
+            self._openers.answers[site] = None
+            self._asked = tuple(other for other in self._asked if other != site)
+        else:
+            self._reasons[site] = code
+
+    def _take(self, incoming: Incoming) -> None:
+        message, payload = incoming.message, incoming.payload
         site, body = message.sender, message.body
         if message.position != self.spec.position or site in self._answers:
             raise ViolationError(Code.REPLAYED, f"{site}'s answer is old or doubled")
-        if site not in self._asked or LEG_OF.get(type(body)) is not self.leg:
+        leg = Leg.UPLOAD if isinstance(body, Refusal) else LEG_OF.get(type(body))
+        if site not in self._asked or leg is not self.leg:
             raise ViolationError(Code.OUT_OF_ORDER, f"{site}'s answer is not due")
+        if len(payload) > (0 if isinstance(body, Refusal) else self.payload_limit):
+            raise ViolationError(Code.MALFORMED, "its payload is too long")
         match body:
             case Keys():
-                self._half.check_keys(body.public)
+                self._half.take_keys(body.public)
                 self._keys[site] = body.public
             case Shares():
-                if [box.peer for box in body.boxes] != sorted(self._keys.keys() - {site}):
-                    raise ViolationError(
-                        Code.BAD_SHARES, f"{site} did not seal a box for each peer"
-                    )
-                self._half.take_shares(site, incoming.payload, self._keys)
-                self._boxes[site] = {box.peer: box.sealed for box in body.boxes}
+                if [box.peer for box in body.boxes] != [s for s in self._asked if s != site]:
+                    raise ViolationError(Code.BAD_SHARES, "it lacks one share for each peer")
+                boxes = {box.peer: box.sealed for box in body.boxes}
+                self._half.take_shares(site, boxes, payload)
+                self._boxes[site] = boxes
+            case Refusal():
+                peers = sorted(self._boxes.keys() & set(body.dealers) - {site})
+                if self._complaints_heard or not peers or list(body.dealers) != peers:
+                    raise ViolationError(Code.MALFORMED, "it is a second or ill-formed complaint")
+                self.inquiry.complaints.by[site] = body.dealers
             case Receipt():
                 if body != self._receipt:
-                    raise ViolationError(Code.DIFFERENT_KEYS, f"{site}'s receipt does not match")
-                self._half.fold(incoming.payload)
+                    raise ViolationError(Code.DIFFERENT_KEYS, "its receipt does not match")
+                self._half.fold(payload)
             case Endorsement():
                 expected = survivors_digest(self._certificate.survivors)
                 if (body.survivors, body.receipt) != (expected, self._receipt):
-                    raise ViolationError(Code.DIFFERENT_SURVIVORS, f"{site} endorsed another list")
+                    raise ViolationError(Code.DIFFERENT_SURVIVORS, "it endorses another list")
             case Reveal():
-                self._half.check_reveal(incoming.payload, len(self._boxes))
-                self._reveals[site] = bytes(incoming.payload)
+                owners = (self._certificate.survivors, self._dropped())
+                self._half.check_reveal(
+                    site, payload, *owners, self.inquiry.complaints.by.get(site, ())
+                )
+                (self._openers.answers if self._openers else self._reveals)[site] = bytes(payload)
             case _:
-                raise ViolationError(Code.OUT_OF_ORDER, f"{site} sent a request")
+                raise ViolationError(Code.MALFORMED, "it is a request")
         self._answers[site] = incoming.signed
-
-    def note_refusal(self, site: str, code: Code) -> None:
-        if code is Code.BAD_SUM and self._half.one_opener:
-            raise RunEndedError(f"{site} found that a total was not the survivors' true sum")
-        self._reasons[site] = code
 
     def advance(self) -> dict[str, Outgoing]:
         """Close the current leg, and return the next requests. None remain once it can open."""
-        if self.leg is Leg.OPEN:
-            return self._next_opener() if self._half.one_opener else {}
+        with self._judging_failure():
+            if self.leg is Leg.OPEN:
+                return self._next_openers(self._openers) if self._openers else {}
+            if self.inquiry.complaints.by and not self._complaints_heard:
+                return self._hear_complaints()
+            return self._next_leg()
+
+    def _next_leg(self) -> dict[str, Outgoing]:
+        if self.leg is Leg.KEYS:
+            self._leave_out()
         answers = self._close_leg(self.spec.threshold)
         sites, relayed = tuple(answers), tuple(answers.values())
-        match self.leg:
-            case Leg.KEYS:
-                self.leg = Leg.SHARES
-                return dict.fromkeys(sites, Outgoing(KeyList(relayed)))
-            case Leg.SHARES:
-                self.leg = Leg.UPLOAD
-                used = keys_digest((site, self._keys[site]) for site in sites)
-                self._receipt = Receipt(self.spec.broadcast, used)
-                for_all = Payload(self._half.relayed())
-                return {site: Outgoing(self._delivery(site), for_all) for site in sites}
-            case Leg.UPLOAD:
-                if not self.spec.admits(set(sites)):
-                    raise SumFailedError("the dropouts split a pod or emptied a group")
-                self.leg = Leg.SURVIVORS
-                self._certificate = Certificate(self.spec.position, sites, ())
-                return dict.fromkeys(sites, Outgoing(SurvivorList(relayed)))
-            case Leg.SURVIVORS:
-                self.leg = Leg.OPEN
-                survivors, enough = self._certificate.survivors, relayed[: self.spec.threshold]
-                self._certificate = Certificate(self.spec.position, survivors, enough)
-                request = OpenRequest(enough, seeds_of=survivors, keys_of=self._dropped())
-                requests = dict.fromkeys(sites, Outgoing(request, Payload(self._half.to_open())))
-                if not self._half.one_opener:
-                    return requests
-                turn = self.spec.position.round % len(sites)  # the sites share the work
-                self._openers = [(site, requests[site]) for site in sites[turn:] + sites[:turn]]
-                self._asked = ()
-                return self._next_opener()
+        if self.leg is Leg.KEYS:
+            self.leg = Leg.SHARES
+            self._half.begin_shares(sites)
+            return dict.fromkeys(sites, Outgoing(KeyList(relayed)))
+        if self.leg is Leg.SHARES:
+            self.leg = Leg.UPLOAD
+            return self._begin_uploads(sites)
+        if self.leg is Leg.UPLOAD:
+            self._require_whole_pods(set(sites))
+            self.leg = Leg.SURVIVORS
+            self._certificate = Certificate(self.spec.position, sites, ())
+            return dict.fromkeys(sites, Outgoing(SurvivorList(relayed)))
+        self.leg, self._for_all = Leg.OPEN, Payload(self._half.to_open())
+        survivors, enough = self._certificate.survivors, relayed[: self.spec.threshold]
+        self._certificate = Certificate(self.spec.position, survivors, enough)
+        if not self._has_openers:
+            return self._ask_to_open(sites)
+        self._openers = Openers(sites, self.spec.turn)
+        return self._ask_to_open(self._openers.next())
 
-    def _next_opener(self) -> dict[str, Outgoing]:
-        if self._reveals or not self._openers:
-            return {}
+    def _leave_out(self) -> None:
+        """As many as the sum can spare, now that it is known who has come."""
+        for site, reason in self.inquiry.to_leave_out(searching=self._has_openers):
+            rest, admits = self._answers.keys() - {site}, self.spec.admits
+            spare = len(rest) >= self.spec.threshold and (admits(rest) or not admits(rest | {site}))
+            if spare and site in self._answers:
+                del self._answers[site]
+                self._reasons[site] = reason
+
+    def _begin_uploads(self, members: tuple[str, ...]) -> dict[str, Outgoing]:
+        self._boxes = {site: self._boxes[site] for site in members}
+        used = keys_digest((site, self._keys[site]) for site in members)
+        self._receipt = Receipt(self.spec.broadcast, used)
+        self._for_all = Payload(self._half.begin_uploads(members))
+        return {site: self._delivery(site) for site in members}
+
+    def _hear_complaints(self) -> dict[str, Outgoing]:
+        """Those who complained have not uploaded. Ask them again, with the dealer or without."""
+        self._complaints_heard, complaints = True, self.inquiry.complaints
+        spare = len(self._boxes) - self.spec.threshold
+        lost = [site for site in self._boxes if len(complaints.against(site)) > spare]
+        if not lost:
+            self._answers = {
+                site: answer
+                for site, answer in self._close_leg(0).items()
+                if site not in complaints.by
+            }
+            return {site: self._delivery(site) for site in complaints.by}
+        stayed, overruled = set(self._answers), complaints.overruled()
+        self.inquiry.lost = {site: site in stayed for site in lost}
+        members = tuple(sorted(complaints.by.keys() - {*lost, *overruled}))
+        if len(members) < self.spec.threshold:
+            self._close_leg(0)
+            raise SumFailedError("too few sites could open the shares sent to them")
+        # No site uploads twice, so the uploads that were masked with that dealer are dropped.
+        for site in stayed - set(members):
+            del self._answers[site]
+            self._reasons[site] = Code.BAD_SHARES if site in lost else SET_ASIDE
         self._close_leg(0)
-        site, request = self._openers.pop(0)
-        self._asked = (site,)
-        return {site: request}
+        return self._begin_uploads(members)
+
+    def _require_whole_pods(self, survivors: set[str]) -> None:
+        if self.spec.admits(survivors):
+            return
+        for site in self.spec.context.sites:
+            if site not in survivors and self.spec.admits(survivors | {site}):
+                self.inquiry.faults.append(Fault(site, f"{site} left its pod", Evidence.WEAK))
+        raise SumFailedError("the dropouts split a pod or emptied a group")
+
+    def _next_openers(self, openers: Openers) -> dict[str, Outgoing]:
+        self._close_leg(0)
+        return self._ask_to_open(openers.next())
+
+    def _ask_to_open(self, sites: Iterable[str]) -> dict[str, Outgoing]:
+        self._asked, proof = tuple(sites), self._certificate
+        request = OpenRequest(proof.endorsements, proof.survivors, self._dropped())
+        return dict.fromkeys(self._asked, Outgoing(request, self._for_all))
 
     def open(self) -> Total:
+        """The total, or `SumFailedError`."""
         if self.leg is not Leg.OPEN:
             raise RuntimeError(f"a sum cannot be opened in its {self.leg} leg")
-        self._close_leg(1 if self._half.one_opener else self.spec.threshold)
         survivors = self._certificate.survivors
-        words = self._half.open(self._keys, survivors, self._dropped(), self._reveals)
+        with self._judging_failure():
+            self._close_leg(0 if self._openers else self.spec.threshold)
+            reveals = self._reveals
+            if self._openers:
+                self.inquiry.faults += self._openers.outvoted()
+                reveals = self._openers.result()
+            words = self._half.open(self._keys, survivors, self._dropped(), reveals)
+        self.inquiry.opened(survivors, searching=self._has_openers)
         return Total(self.spec.layout.decode(words), self._certificate)
+
+    @contextmanager
+    def _judging_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except SumFailedError as error:
+            raise self.inquiry.failed(error, self._certificate.survivors, self._reveals) from None
 
     def _close_leg(self, needed: int) -> dict[str, Signed]:
         answers = dict(sorted(self._answers.items()))
-        self.dropouts += [
+        self.inquiry.dropouts += [
             Dropout(site, self.leg, self._reasons.get(site, "silent"))
             for site in self._asked
             if site not in answers
         ]
         self._asked, self._answers, self._reasons = tuple(answers), {}, {}
         if len(answers) < needed:
-            lost = ", ".join(f"{dropout.site}: {dropout.reason}" for dropout in self.dropouts)
+            lost = ", ".join(
+                f"{dropout.site}: {dropout.reason}" for dropout in self.inquiry.dropouts
+            )
             raise SumFailedError(
                 f"{len(answers)} sites answered the {self.leg} leg, "
                 f"below the threshold of {needed} ({lost})"
             )
         return answers
 
-    def _delivery(self, site: str) -> Delivery:
+    def _delivery(self, site: str) -> Outgoing:
         senders = sorted(self._boxes.keys() - {site})
-        return Delivery(tuple(Box(sender, self._boxes[sender][site]) for sender in senders))
+        boxes = tuple(Box(sender, self._boxes[sender][site]) for sender in senders)
+        return Outgoing(Delivery(boxes, self._complaints_heard), self._for_all)
 
     def _dropped(self) -> tuple[str, ...]:
         return tuple(sorted(self._boxes.keys() - set(self._certificate.survivors)))

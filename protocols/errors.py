@@ -1,6 +1,9 @@
 """What can go wrong in a protocol, and the fixed codes that may be said about it."""
 
+from collections.abc import Sequence
 from enum import StrEnum
+
+from protocols.faults import Fault
 
 
 class Code(StrEnum):
@@ -17,6 +20,7 @@ class Code(StrEnum):
     BAD_HISTORY = "bad-history"
     BAD_MODEL = "bad-model"
     BAD_KEYS = "bad-keys"
+    SAME_KEYS = "same-keys"
     BAD_SHARES = "bad-shares"
     TOO_FEW = "too-few"
     NOT_A_SURVIVOR = "not-a-survivor"
@@ -53,5 +57,17 @@ class SumFailedError(Exception):
     """The sum cannot be opened. It is spent: nobody will answer it again."""
 
 
+class BadDealingError(SumFailedError):
+    """Some site's secret cannot be rebuilt. `lacking` has those with too few shares."""
+
+    def __init__(self, faults: Sequence[Fault], lacking: Sequence[str]) -> None:
+        super().__init__("a site's masks cannot be removed")
+        self.faults, self.lacking = faults, lacking
+
+
+class BadTotalError(SumFailedError):
+    """The openers refused the total: some survivor's upload does not match its tags."""
+
+
 class RunEndedError(SumFailedError):
-    """An opener refused the total. Each further try could probe its key, so the run is over."""
+    """Openers refused a total at a threshold of n. They have left, so the run is over."""

@@ -8,6 +8,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from protocols.broadcast import Broadcast
 from protocols.coordinator_sum import CoordinatorSum, Total
 from protocols.errors import Code, ViolationError
+from protocols.faults import Evidence
 from protocols.history import History
 from protocols.messages import COORDINATOR, Body, Leg, Position, Refusal
 from protocols.transport import Transport
@@ -46,6 +47,20 @@ class Link:
         payload_limit: int = 0,
     ) -> Iterator[tuple[str, Incoming | Code]]:
         """Each answering site's verified answer, or the code of its refusal or its fault."""
+        for site, answer in self._answers(position, requests, leg, payload_limit):
+            if isinstance(answer, ViolationError):
+                yield site, answer.code
+            else:
+                body = answer.message.body
+                yield site, body.code if isinstance(body, Refusal) else answer
+
+    def _answers(
+        self,
+        position: Position,
+        requests: Mapping[str, Outgoing],
+        leg: Leg | None,
+        payload_limit: int,
+    ) -> Iterator[tuple[str, Incoming | ViolationError]]:
         packets = {site: self._signer.sign(position, site, out) for site, out in requests.items()}
         if self._recorder:
             for site, packet in packets.items():
@@ -55,12 +70,12 @@ class Link:
                 incoming = self._context.open(packet, sender=site, recipient=COORDINATOR)
             except ViolationError as violation:
                 self._record(position, site, None, packet)
-                yield site, violation.code
+                yield site, violation
                 continue
             message = incoming.message
             self._record(message.position, site, message.body, packet)
             if message.position == position:  # else it is late, and is discarded
-                yield site, message.body.code if isinstance(message.body, Refusal) else incoming
+                yield site, incoming
 
     def _record(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
         if self._recorder:
@@ -90,15 +105,18 @@ class Link:
         self, machine: CoordinatorSum, requests: Mapping[str, Outgoing]
     ) -> dict[str, Code]:
         refused = {}
-        answers = self.exchange(machine.spec.position, requests, machine.leg, machine.payload_limit)
+        answers = self._answers(machine.spec.position, requests, machine.leg, machine.payload_limit)
         for site, answer in answers:
-            if isinstance(answer, Code):
-                refused[site] = answer
-                continue
-            try:
-                machine.receive(answer)
-            except ViolationError as violation:
-                refused[site] = violation.code
+            if isinstance(answer, ViolationError):  # no signature shows that the site meant it
+                machine.inquiry.bad_answer(site, machine.leg, answer, Evidence.WEAK)
+                refused[site] = answer.code
+            elif isinstance(body := answer.message.body, Refusal) and not body.dealers:
+                refused[site] = body.code
+            else:
+                try:
+                    machine.receive(answer)
+                except ViolationError as violation:
+                    refused[site] = violation.code
         for site, code in refused.items():
             machine.note_refusal(site, code)
         return refused

@@ -9,10 +9,15 @@ gets back exactly one of the two:
     a dropout's key, to remove the pairwise masks that it left uncancelled.
 
 With both it could unmask one upload. `site_sum.py` holds the rules that prevent this.
+
+A box is the two shares, sealed, and then a digest of each. The recipient takes only shares
+that match. So a revealed share that does not match is its holder's fault, and matching shares
+that rebuild the wrong secret are their dealer's. A share has 256 bits, so a digest hides it.
 """
 
+import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -21,16 +26,21 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from protocols import shamir
 from protocols.backend import Backend, SumSpec
 from protocols.derive import derive_key, digest
-from protocols.errors import Code, SumFailedError, ViolationError
+from protocols.errors import BadDealingError, Code, ViolationError
+from protocols.faults import Evidence, Fault
 from protocols.fixed_point import WORD, Contribution, Words
 from protocols.keystream import Mask, apply_masks
 from protocols.messages import Leg
 from protocols.plain import PlainCoordinator
-from protocols.sealing import Channel, agree
+from protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
 from protocols.wire import Buffer
 
 _SECRET = 32  # bytes in a seed or a private key
 _SHARE = 64  # bytes in one share of either
+_DIGEST = 32
+_SEALED = 2 * _SHARE + OVERHEAD
+_BOX = _SEALED + 2 * _DIGEST
+ABSENT = b"\xff" * _SHARE  # revealed in place of a share that did not open; no share looks so
 
 
 class _Public(NamedTuple):
@@ -40,9 +50,16 @@ class _Public(NamedTuple):
 
     @classmethod
     def parse(cls, public: bytes) -> "_Public":
-        if len(public) != 96:
-            raise ViolationError(Code.BAD_KEYS, "a site's public keys have the wrong length")
-        return cls(public[:32], public[32:64], public[64:])
+        require_length(public, 2 * KEY + _DIGEST, Code.BAD_KEYS, "a site's keys")
+        return cls(public[:KEY], public[KEY : 2 * KEY], public[2 * KEY :])
+
+
+def _commitment(share: bytes) -> bytes:
+    return hashlib.sha256(b"secure-fed/1/share\0" + share).digest()
+
+
+def _commitments(pair: bytes) -> bytes:
+    return _commitment(pair[:_SHARE]) + _commitment(pair[_SHARE:])
 
 
 def self_mask(spec: SumSpec, seed: bytes, *, subtract: bool = False) -> Mask:
@@ -89,14 +106,26 @@ class MaskedSite:
         rows = shamir.split(secrets, self._spec.threshold, len(sites))
         shares = {site: row.tobytes() for site, row in zip(sites, rows, strict=True)}
         self._keys, self._held = keys, {self._name: shares[self._name]}
-        return {peer: channel.seal(shares[peer]) for peer, channel in self._channels.items()}, b""
+        boxes = {
+            peer: channel.seal(shares[peer]) + _commitments(shares[peer])
+            for peer, channel in self._channels.items()
+        }
+        return boxes, b""
+
+    def _pair(self, peer: str, box: bytes) -> bytes | None:
+        require_length(box, _BOX, Code.BAD_SHARES, f"the share from {peer}")
+        pair = self._channels[peer].unseal(box[:_SEALED])
+        return pair if pair and _commitments(pair) == box[_SEALED:] else None
+
+    def unopened(self, boxes: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+        require_length(relayed, 0, Code.BAD_SHARES, "what comes with the shares")
+        return [peer for peer, box in boxes.items() if self._pair(peer, box) is None]
 
     def protect(
         self, boxes: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
     ) -> Buffer:
-        held = {peer: self._channels[peer].unseal(box) for peer, box in boxes.items()}
-        if any(len(share) != 2 * _SHARE for share in held.values()):
-            raise ViolationError(Code.BAD_SHARES, "a share has the wrong length")
+        # A pair mask needs only the peer's signed key, so a box that does not open removes none.
+        held = {peer: self._pair(peer, box) or 2 * ABSENT for peer, box in boxes.items()}
         masks = [self_mask(self._spec, self._seed)] + [
             pair_mask(self._spec, self._mask_key, self._name, peer, self._keys[peer])
             for peer in boxes
@@ -116,19 +145,47 @@ class MaskedSite:
 class MaskedCoordinator(PlainCoordinator):
     """Adds uploads as a plain sum does, then takes off the masks that did not cancel."""
 
+    def __init__(self, spec: SumSpec) -> None:
+        super().__init__(spec)
+        self._advertised: set[bytes] = set()
+        self._boxes: dict[str, Mapping[str, bytes]] = {}  # dealer -> holder -> box
+        self._numbers = {site: number for number, site in enumerate(spec.context.sites)}
+
     def payload_limit(self, leg: Leg) -> int:
         shares = _SHARE * len(self._spec.context.sites)
         return shares if leg is Leg.OPEN else super().payload_limit(leg)
 
-    def check_keys(self, public: bytes) -> None:
-        # An unusable key, if relayed, would make every peer refuse.
-        probe = X25519PrivateKey.generate()
-        for key in _Public.parse(public)[:2]:
-            agree(probe, key)
+    def take_keys(self, public: bytes) -> None:
+        keys = _Public.parse(public)[:2]
+        check_keys(keys, self._advertised)
+        self._advertised.update(keys)
 
-    def check_reveal(self, reveal: memoryview, members: int) -> None:
-        if len(reveal) != members * _SHARE:
-            raise ViolationError(Code.BAD_SHARES, "the revealed shares have the wrong length")
+    def take_shares(self, site: str, boxes: Mapping[str, bytes], payload: memoryview) -> None:
+        for box in boxes.values():
+            require_length(box, _BOX, Code.BAD_SHARES, "a share")
+        self._boxes[site] = boxes
+
+    def check_reveal(
+        self,
+        site: str,
+        reveal: memoryview,
+        survivors: Sequence[str],
+        dropped: Sequence[str],
+        accused: Collection[str],
+    ) -> None:
+        owners = [*survivors, *dropped]
+        require_length(reveal, len(owners) * _SHARE, Code.BAD_SHARES, "its shares")
+        for place, owner in enumerate(owners):
+            share = _share_at(place, reveal)
+            if owner == site:
+                valid = share != ABSENT
+            elif share == ABSENT and owner in accused:
+                valid = True
+            else:
+                start = _SEALED if place < len(survivors) else _SEALED + _DIGEST
+                valid = _commitment(share) == self._boxes[owner][site][start : start + _DIGEST]
+            if not valid:
+                raise ViolationError(Code.BAD_SHARES, "it reveals a share that it was not dealt")
 
     def open(
         self,
@@ -137,27 +194,51 @@ class MaskedCoordinator(PlainCoordinator):
         dropped: Sequence[str],
         reveals: Mapping[str, bytes],
     ) -> Words:
-        spec = self._spec
-        secrets = self.rebuild([*survivors, *dropped], reveals)
-        masks = []
-        for site in survivors:
-            if digest("seed", secrets[site]) != _Public.parse(keys[site]).seed_digest:
-                raise SumFailedError(f"the shares of {site}'s seed are inconsistent")
-            masks.append(self_mask(spec, secrets[site], subtract=True))
+        spec, secrets, faults, lacking = self._spec, {}, [], []
+        for place, site in enumerate([*survivors, *dropped]):
+            is_seed, public = place < len(survivors), _Public.parse(keys[site])
+            secret = self.rebuild(place, reveals)
+            if secret is None:
+                lacking.append(site)
+                continue
+            if not _is_advertised(secret, public, is_seed=is_seed):
+                # Nothing commits a site to its own share, and the others' may do without it.
+                others = {holder: given for holder, given in reveals.items() if holder != site}
+                secret = self.rebuild(place, others) or secret
+            if not _is_advertised(secret, public, is_seed=is_seed):
+                what = f"{site} dealt shares that do not give the secret that it advertised"
+                faults.append(Fault(site, what, Evidence.PROVEN))
+            secrets[site] = secret
+        if faults or lacking:
+            raise BadDealingError(faults, lacking)
+        masks = [self_mask(spec, secrets[site], subtract=True) for site in survivors]
         for site in dropped:
             key = X25519PrivateKey.from_private_bytes(secrets[site])
-            if key.public_key().public_bytes_raw() != _Public.parse(keys[site]).mask_key:
-                raise SumFailedError(f"the shares of {site}'s key are inconsistent")
             # The masks that the dropout would have added cancel those of the survivors.
             masks += [pair_mask(spec, key, site, peer, keys[peer]) for peer in survivors]
         apply_masks(self._total, masks)
         return self._total
 
-    def rebuild(self, owners: Sequence[str], reveals: Mapping[str, bytes]) -> dict[str, bytes]:
-        holders = sorted(reveals)[: self._spec.threshold]
-        rows = np.stack([np.frombuffer(reveals[site], shamir.SHARE) for site in holders])
-        joined = shamir.combine([self._spec.context.sites.index(site) for site in holders], rows)
-        return {site: joined[i * _SECRET : (i + 1) * _SECRET] for i, site in enumerate(owners)}
+    def rebuild(self, place: int, reveals: Mapping[str, bytes]) -> bytes | None:
+        """The secret whose shares are at this place in each reveal. None if too few are."""
+        shares = ((site, _share_at(place, reveals[site])) for site in sorted(reveals))
+        held = [(site, share) for site, share in shares if share != ABSENT][: self._spec.threshold]
+        if len(held) < self._spec.threshold:
+            return None
+        rows = np.frombuffer(b"".join(share for _, share in held), shamir.SHARE)
+        holders = [self._numbers[site] for site, _ in held]
+        return shamir.combine(holders, rows.reshape(len(held), -1))
+
+
+def _share_at(place: int, reveal: Buffer) -> bytes:
+    return bytes(reveal[place * _SHARE : (place + 1) * _SHARE])
+
+
+def _is_advertised(secret: bytes, public: _Public, *, is_seed: bool) -> bool:
+    if is_seed:
+        return digest("seed", secret) == public.seed_digest
+    key = X25519PrivateKey.from_private_bytes(secret)
+    return key.public_key().public_bytes_raw() == public.mask_key
 
 
 MASKED = Backend("masked", MaskedSite, MaskedCoordinator)

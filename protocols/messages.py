@@ -132,6 +132,7 @@ class Shares(Tagged, frozen=True):
 
 class Delivery(Tagged, frozen=True):
     boxes: Boxes
+    again: bool = False  # it follows a complaint, and is not to be answered by another
 
 
 class Receipt(Tagged, frozen=True):
@@ -160,8 +161,11 @@ class Reveal(Tagged, frozen=True):
     """A site's help in opening the sum is this message's payload."""
 
 
-class Refusal(Tagged, frozen=True):
+class Refusal(Tagged, frozen=True, omit_defaults=True):
+    """With `dealers` it is a complaint: those peers' boxes do not open. It leaves the sum open."""
+
     code: Code
+    dealers: Names = ()
 
 
 class Proposal(Tagged, frozen=True):

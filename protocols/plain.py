@@ -1,13 +1,14 @@
 """The `plain` back end: the same legs and integers as the others, and no protection at all."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from protocols.backend import Backend, SumSpec
-from protocols.errors import Code, ViolationError
+from protocols.errors import Code
 from protocols.fixed_point import WORD, Contribution, Words
 from protocols.messages import Leg
+from protocols.sealing import require_length
 from protocols.wire import Buffer
 
 
@@ -19,7 +20,14 @@ class PlainSite:
         return b""
 
     def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
+        for public in keys.values():
+            require_length(public, 0, Code.BAD_KEYS, "a site's keys")
         return {peer: b"" for peer in keys if peer != self._name}, b""
+
+    def unopened(self, boxes: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+        for box in (*boxes.values(), relayed):
+            require_length(box, 0, Code.BAD_SHARES, "a share")
+        return []
 
     def protect(
         self, boxes: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
@@ -31,8 +39,6 @@ class PlainSite:
 
 
 class PlainCoordinator:
-    one_opener = False
-
     def __init__(self, spec: SumSpec) -> None:
         self._spec = spec
         self._total: Words = np.zeros(spec.layout.size, WORD)
@@ -40,28 +46,36 @@ class PlainCoordinator:
     def payload_limit(self, leg: Leg) -> int:
         return self._total.nbytes if leg is Leg.UPLOAD else 0
 
-    def check_keys(self, public: bytes) -> None:
-        if public:
-            raise ViolationError(Code.BAD_KEYS, "a plain sum has no keys")
+    def take_keys(self, public: bytes) -> None:
+        require_length(public, 0, Code.BAD_KEYS, "its keys")
 
-    def take_shares(self, site: str, payload: memoryview, keys: Mapping[str, bytes]) -> None:
-        if payload:
-            raise ViolationError(Code.BAD_SHARES, "these shares have no payload")
+    def begin_shares(self, listed: Sequence[str]) -> None:
+        pass  # every site sends the same
 
-    def relayed(self) -> Buffer:
+    def take_shares(self, site: str, boxes: Mapping[str, bytes], payload: memoryview) -> None:
+        for box in boxes.values():
+            require_length(box, 0, Code.BAD_SHARES, "a share")
+
+    def begin_uploads(self, members: Sequence[str]) -> Buffer:
+        self._total = np.zeros(self._spec.layout.size, WORD)
         return b""
 
     def to_open(self) -> Buffer:
         return b""
 
     def fold(self, upload: memoryview) -> None:
-        if len(upload) != self._total.nbytes:
-            raise ViolationError(Code.MALFORMED, "an upload has the wrong length")
+        require_length(upload, self._total.nbytes, Code.MALFORMED, "its upload")
         self._total += np.frombuffer(upload, WORD)
 
-    def check_reveal(self, reveal: memoryview, members: int) -> None:
-        if len(reveal):
-            raise ViolationError(Code.BAD_SHARES, "a plain sum has no shares")
+    def check_reveal(
+        self,
+        site: str,
+        reveal: memoryview,
+        survivors: Sequence[str],
+        dropped: Sequence[str],
+        accused: Collection[str],
+    ) -> None:
+        require_length(reveal, 0, Code.BAD_SHARES, "its shares")
 
     def open(
         self,

@@ -1,5 +1,8 @@
 """Site-to-site messages that the coordinator relays but can neither read nor change."""
 
+from collections.abc import Sequence, Set, Sized
+from contextlib import suppress
+
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -7,12 +10,34 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from protocols.derive import derive_key
 from protocols.errors import Code, ViolationError
 
+KEY = 32  # bytes in a public key
+OVERHEAD = 16  # bytes that sealing adds
+_FIELD = 2**255 - 19
+
+
+def require_length(data: Sized, length: int, code: Code, what: str) -> None:
+    """All that is relayed has one exact length."""
+    if len(data) != length:
+        raise ViolationError(code, f"{what}: {len(data)} bytes, where {length} are due")
+
+
+def check_keys(keys: Sequence[bytes], others: Set[bytes] = frozenset()) -> None:
+    """Require canonical X25519 keys of high order, unlike each other and unlike `others`."""
+    probe = X25519PrivateKey.generate()
+    for key in keys:
+        agree(probe, key)
+    if len(set(keys)) != len(keys):
+        raise ViolationError(Code.BAD_KEYS, "its two keys are equal")
+    if not others.isdisjoint(keys):
+        raise ViolationError(Code.SAME_KEYS, "a peer has advertised the same key before it")
+
 
 def agree(private: X25519PrivateKey, public: bytes) -> bytes:
-    try:
-        return private.exchange(X25519PublicKey.from_public_bytes(public))
-    except ValueError:
-        raise ViolationError(Code.BAD_KEYS, "a peer's key is not a usable X25519 key") from None
+    """The shared secret. A key of low order, or a second spelling of a key, is refused."""
+    if int.from_bytes(public, "little") < _FIELD:
+        with suppress(ValueError):
+            return private.exchange(X25519PublicKey.from_public_bytes(public))
+    raise ViolationError(Code.BAD_KEYS, "a key is not a usable X25519 key")
 
 
 class Channel:
@@ -20,7 +45,6 @@ class Channel:
 
     def __init__(self, secret: bytes, sum_id: bytes, own: str, peer: str) -> None:
         self._cipher = AESGCM(derive_key(secret, "channel", sum_id, sorted((own, peer))))
-        self._peer = peer
         # The key is fresh and each direction uses it once, so the direction is the nonce.
         self._outward = int(own < peer).to_bytes(12, "big")
         self._inward = int(peer < own).to_bytes(12, "big")
@@ -32,10 +56,9 @@ class Channel:
         self._used = True
         return self._cipher.encrypt(self._outward, plaintext, None)
 
-    def unseal(self, sealed: bytes) -> bytes:
+    def unseal(self, sealed: bytes) -> bytes | None:
+        """None if it does not open: the peer sent junk, or the coordinator changed it."""
         try:
             return self._cipher.decrypt(self._inward, sealed, None)
         except InvalidTag:
-            raise ViolationError(
-                Code.BAD_SHARES, f"the box from {self._peer} does not open"
-            ) from None
+            return None

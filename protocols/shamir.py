@@ -47,6 +47,7 @@ def _powers(sites: int, threshold: int) -> NDArray[np.int64]:
     return powers
 
 
+@lru_cache(maxsize=8)
 def _weights_at_zero(holders: tuple[int, ...]) -> NDArray[np.int64]:
     points = [holder + 1 for holder in holders]
     weights = []

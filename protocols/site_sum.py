@@ -8,6 +8,10 @@ and changes nothing. Why the rules suffice:
 2. It reveals shares only when `threshold` members have endorsed that list. The threshold
    is over half of the roster, so honest sites cannot give two lists that many.
 3. The list fixes which kind of share it reveals for each peer. So no peer loses both secrets.
+
+A box that does not open draws one complaint, so that the coordinator may leave its dealer out.
+Asked again, the site goes on without that share. Neither touches the three rules: it still
+uploads once, masks against every member, and reveals at most what it would have.
 """
 
 from collections.abc import Collection, Iterable
@@ -31,6 +35,7 @@ from protocols.messages import (
     OpenRequest,
     Position,
     Receipt,
+    Refusal,
     Reveal,
     Shares,
     Signed,
@@ -62,6 +67,7 @@ class SiteSum:
         self._expected: Leg | None = Leg.SHARES
         self._keys = {name: self._half.public_keys()}
         self._masked_with: tuple[str, ...] = ()
+        self._complained = False
         self._receipt: Receipt | None = None
 
     def advertise(self) -> Outgoing:
@@ -85,7 +91,8 @@ class SiteSum:
                 answer = self._reveal(body, payload)
             case _:
                 raise ViolationError(Code.OUT_OF_ORDER, "an answer came in place of a request")
-        self._expected = _NEXT[leg]
+        if not isinstance(answer.body, Refusal):
+            self._expected = _NEXT[leg]
         return answer
 
     def _share(self, request: KeyList) -> Outgoing:
@@ -105,6 +112,12 @@ class SiteSum:
             raise ViolationError(Code.BAD_SHARES, "a box is doubled, or not from a listed peer")
         members = tuple(sorted([*boxes, self._name]))
         _require_threshold(members, self.spec.threshold, "sent shares")
+        unopened = self._half.unopened(boxes, relayed)
+        if unopened and not request.again:
+            if self._complained:
+                raise ViolationError(Code.REPLAYED, "this site has made its complaint")
+            self._complained = True
+            return Outgoing(Refusal(Code.BAD_SHARES, tuple(sorted(unopened))))
         assert self._contribution is not None
         upload = self._half.protect(boxes, relayed, self._contribution)
         self._contribution = None

@@ -119,10 +119,15 @@ def _check_version(signed: Signed, oldest: int) -> None:
 
 def _decode(decoder: "msgspec.msgpack.Decoder[_T]", data: bytes) -> _T:
     try:
-        return decoder.decode(data)
+        decoded = decoder.decode(data)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         # The library's text may quote the peer's bytes, which do not belong in our log.
         raise ViolationError(Code.MALFORMED, "the message cannot be parsed") from error
+    # Signed bytes are relayed and stored as they came. With one spelling for each value, they
+    # can hold nothing that the checks on the value have not seen: no padding, no repeated field.
+    if msgspec.msgpack.encode(decoded) != data:
+        raise ViolationError(Code.MALFORMED, "the message is padded, or not in canonical form")
+    return decoded
 
 
 @dataclass(frozen=True)

@@ -41,11 +41,14 @@ class Deviant:
         listed = KeyList(tuple(answer.signed for answer in advertised.values()))
         shared = self.ask(dict.fromkeys(advertised, Outgoing(listed)))
         boxes: dict[str, list[Box]] = {site: [] for site in advertised}
+        half = self.planned.backend.coordinator(self.planned.spec)
+        half.begin_shares(list(advertised))
         for site, answer in shared.items():
             assert isinstance(answer.message.body, Shares)
+            half.take_shares(site, {}, answer.payload)
             for box in answer.message.body.boxes:
                 boxes[box.peer].append(Box(site, box.sealed))
-        self.dealt = Payload(shared[min(shared)].payload if shared else b"")
+        self.dealt = Payload(half.begin_uploads(list(shared)) if shared else b"")
         self.boxes = boxes
         self.uploads = self.ask(
             {s: Outgoing(Delivery(tuple(boxes[s])), self.dealt) for s in shared}

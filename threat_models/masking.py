@@ -64,11 +64,11 @@ def _both_secrets(lab: Lab, made: Federation, control: bool) -> tuple[Deviant, W
     spec, masks = deviant.planned.spec, []
     rebuild = MaskedCoordinator(spec).rebuild
     both = deviant.demand(lab.sites, [victim])
-    if shares := both or deviant.demand(lab.sites, ()):
-        seed = rebuild(lab.sites, shares)[victim]
+    shares = both or deviant.demand(lab.sites, ())
+    if seed := rebuild(lab.sites.index(victim), shares):
         masks.append(self_mask(spec, seed, subtract=True))
-    if shares := deviant.demand(others, [victim]):
-        key = X25519PrivateKey.from_private_bytes(rebuild([*others, victim], shares)[victim])
+    if secret := rebuild(len(others), deviant.demand(others, [victim])):
+        key = X25519PrivateKey.from_private_bytes(secret)
         added = (pair_mask(spec, key, victim, peer, deviant.keys[peer]) for peer in others)
         masks += [replace(mask, subtract=not mask.subtract) for mask in added]
     words = np.frombuffer(deviant.uploads[victim].payload, WORD).copy()

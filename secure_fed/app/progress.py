@@ -12,10 +12,16 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from coordinator.checkpoint import RoundRecord, StepRecord
 from coordinator.monitor import Monitor
+from protocols.inquiry import LEFT_OUT, ON_TRIAL, SET_ASIDE
 from secure_fed.learning.trainer import Phase
 from secure_fed.study.settings import Settings
 
 _TRAINING_SHARE = 0.8  # of a round's time, until a whole round has been timed
+WHY_LEFT_OUT = {
+    LEFT_OUT: "for an earlier fault",
+    ON_TRIAL: "as a test, to find which site spoils totals",
+    SET_ASIDE: "through no fault of its own, when a peer's shares were dropped",
+}
 
 log = logging.getLogger("secure_fed")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -70,15 +76,18 @@ class Display(Monitor):
 
     def stage_finished(self, record: StepRecord) -> None:
         heading = self._heading(record.round)
+        for fault in record.faults:
+            if fault.what not in (record.failure or ""):
+                console.print(f"{heading}: in the {record.name} sum, {fault.what}", style="red")
         if record.failure:
             console.print(f"{heading}: the {record.name} sum failed: {record.failure}", style="red")
             return
         for dropout in record.dropouts:
-            console.print(
-                f"{heading}: {dropout.site} dropped out of the {record.name} sum at its "
-                f"{dropout.leg} leg; the sum of {record.survivors} sites opened",
-                style="yellow",
-            )
+            what = f"dropped out of the {record.name} sum at its {dropout.leg} leg"
+            if why := WHY_LEFT_OUT.get(dropout.reason):
+                what = f"was left out of the {record.name} sum {why}"
+            opened = f"the sum of {record.survivors} sites opened"
+            console.print(f"{heading}: {dropout.site} {what}; {opened}", style="yellow")
 
     def round_finished(self, record: RoundRecord) -> None:
         parts = [self._heading(record.round)]

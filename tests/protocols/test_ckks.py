@@ -91,7 +91,7 @@ FORGERIES = {
     "one site's upload": lambda o, total: o.uploads["a"],
     "one site's, with the true tags": lambda o, total: total[:16] + o.uploads["a"][16:],
     "a sum without one survivor": lambda o, total: o.added(*(o.uploads[n] for n in "abc")),
-    "scaled": lambda o, total: o.added(total, total),
+    "scaled": lambda o, total: o.added(*o.uploads.values(), *o.uploads.values()),
     "shifted by one": shifted,
     "shifted by 2^31": lambda o, total: shifted(o, total, by=2.0**31),
     "shifted by 2^32": lambda o, total: shifted(o, total, by=2.0**32),
@@ -128,12 +128,14 @@ def test_the_opener_releases_only_rounded_covered_slots(swap):
     )
 
 
-def test_if_an_opener_drops_out_another_opens():
-    opening = Opening(leaves=dict.fromkeys("bcd", Leg.OPEN))
+def test_openers_are_asked_until_two_agree():
+    (opening := Opening()).local.run()
+    assert opening.openers == list("bc")
+    opening = Opening(leaves=dict.fromkeys("bd", Leg.OPEN))
     assert opening.local.run().survivors == tuple("abcd")
     assert opening.openers == list("bcda")
     with pytest.raises(SumFailedError, match="open leg"):
-        Opening(leaves=dict.fromkeys("abcd", Leg.OPEN)).local.run()
+        Opening(leaves=dict.fromkeys("abd", Leg.OPEN)).local.run()
 
 
 def test_the_key_reaches_neither_the_coordinator_nor_a_file(monkeypatch):
@@ -148,7 +150,7 @@ def test_the_key_reaches_neither_the_coordinator_nor_a_file(monkeypatch):
         ciphertexts, "dump", lambda terms, into: (dump(terms, into), filed.append(bytes(into)))
     )
     (opening := Opening()).local.run()
-    assert len(made) == 5  # two dealers' own, and the first one's at three peers
+    assert len(set(made)) == 2  # one for each dealer
     assert not any(key[3000:3032] in opening.wire + b"".join(filed) for key in made)
     assert not any(upload[:TAG_BYTES] in opening.total for upload in opening.uploads.values())
 
@@ -157,7 +159,7 @@ def test_a_damaged_upload_leaves_the_total_as_it_was():
     (opening := Opening()).local.run()
     half = CkksCoordinator(opening.local._spec)
     for name, upload in opening.uploads.items():
-        for damaged in (upload[:-1], upload[:-33_000], b"") if name == "b" else ():
+        for damaged in (upload[:-1], upload[:-80] + b"\xff" * 80, b"") if name == "b" else ():
             with pytest.raises(ViolationError):
                 half.fold(memoryview(damaged))
         half.fold(memoryview(upload))

@@ -1,12 +1,14 @@
 """What a site refuses, whatever the coordinator says."""
 
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from protocols.errors import Code, ViolationError
+from protocols.masked import ABSENT
 from protocols.messages import (
     COORDINATOR,
     Box,
@@ -15,6 +17,7 @@ from protocols.messages import (
     Keys,
     OpenRequest,
     Position,
+    Refusal,
     Reveal,
 )
 from protocols.pods import form_groups
@@ -90,14 +93,44 @@ def test_a_peer_that_copies_anothers_keys(parties):
         parties.ask("a", KeyList((keys["a"], copied, keys["c"])))
 
 
-def test_boxes_that_are_changed_misdirected_or_too_few(parties):
-    boxes = parties.all_boxes(parties.all_keys())
-    first, *rest = boxes["a"]
-    for wrong in (first.sealed[::-1], boxes["c"][1].sealed, boxes["b"][0].sealed):
+def test_boxes_that_are_too_few_or_of_another_length(parties):
+    first, *rest = parties.all_boxes(parties.all_keys())["a"]
+    for wrong in (b"", first.sealed[:-1], first.sealed + b"x"):
         with refused(Code.BAD_SHARES):
             parties.ask("a", Delivery((Box("b", wrong), *rest)))
     with refused(Code.TOO_FEW):
         parties.ask("a", Delivery((first,)))
+
+
+def test_a_box_that_is_changed_or_misdirected_draws_one_complaint():
+    for wrong in (
+        lambda boxes: boxes["a"][0].sealed[::-1],
+        lambda boxes: boxes["c"][1].sealed,
+        lambda boxes: boxes["b"][0].sealed,
+    ):
+        parties = Parties()
+        boxes = parties.all_boxes(parties.all_keys())
+        changed = (Box("b", wrong(boxes)), *boxes["a"][1:])
+        parties.ask("a", Delivery(changed))
+        assert parties.said["a"] == Refusal(Code.BAD_SHARES, ("b",))
+        with refused(Code.REPLAYED):
+            parties.ask("a", Delivery(changed))
+
+
+def test_spoiling_a_sites_boxes_takes_no_mask_off_its_upload_and_reveals_no_more(parties):
+    boxes = parties.all_boxes(parties.all_keys())
+    twin = copy(parties.sites["a"])  # the same secrets, given the true boxes
+    twin._half = copy(twin._half)
+    twin._half._held = dict(twin._half._held)
+    intact = twin._upload(Delivery(boxes["a"]), b"")
+    boxes["a"] = tuple(Box(box.peer, box.sealed[::-1]) for box in boxes["a"])
+    parties.ask("a", Delivery(boxes["a"]))
+    receipts = {name: parties.ask(name, Delivery(boxes[name], again=True)) for name in boxes}
+    assert parties.packets["a"].payload.data == intact.payload.data
+    with refused(Code.OUT_OF_ORDER):
+        parties.ask("a", Delivery(boxes["a"][:2], again=True))
+    parties.ask("a", OpenRequest(parties.endorsements(receipts, "abcd"), tuple("abcd"), ("e",)))
+    assert parties.packets["a"].payload.data[64:] == 4 * ABSENT
 
 
 def test_a_second_demand_for_the_upload(parties):

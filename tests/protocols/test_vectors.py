@@ -18,6 +18,7 @@ from protocols.errors import Code, ViolationError
 from protocols.keystream import Mask, apply_masks
 from protocols.rpc.frames import Hello, Welcome, frames_of
 from protocols.wire import Outgoing, Packet, Payload, RunContext, Signer, decode
+from tests.protocols.faulty import padded_packet
 
 FILE = Path(__file__).with_name("vectors.json")
 KEYS = {n: Ed25519PrivateKey.from_private_bytes(hashlib.sha256(n.encode()).digest()) for n in "ab"}
@@ -60,11 +61,13 @@ def build():
         Code.WRONG_VERSION: Packet(Payload(), future),
         Code.MALFORMED: signed(m.Receipt(b"short", DIGEST)),
     }
+    bad = {code.value: packet for code, packet in bad.items()}
+    bad["padded"] = padded_packet(signed(m.Reveal()), KEYS["a"], repeats=1)
     words = np.zeros(300_000, np.uint32)
     apply_masks(words, [Mask(derive_key(DIGEST, "self mask", CONTEXT.sum_id(HERE), DIGEST))])
     return {
         "good": {type(body).__name__: bytes(signed(body, b"data")).hex() for body in bodies},
-        "bad": {code.value: bytes(packet).hex() for code, packet in bad.items()},
+        "bad": {name: bytes(packet).hex() for name, packet in bad.items()},
         "hello": msgspec.msgpack.encode(Hello(m.WIRE_VERSION, DIGEST.hex(), "process")).hex(),
         "welcome": msgspec.msgpack.encode(Welcome("0" * 32, "0.1.0")).hex(),
         "frames": [frame.hex() for frame in frames_of(keys)],

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from protocols.broadcast import Broadcast
 from protocols.errors import Code, ViolationError
 from protocols.messages import COORDINATOR, Receipt
-from protocols.wire import Outgoing, Packet, Payload, decode
+from protocols.wire import _SIGNING_TAG, Outgoing, Packet, Payload, decode
 from tests.protocols.parties import Parties
 
 PARTIES = Parties()
@@ -43,6 +43,39 @@ def test_the_parser_raises_nothing_but_violations(noise, place, cut):
     if content != signed.content:
         with pytest.raises(ViolationError):
             received(bytes(Packet(PACKET.payload, envelope)))
+
+
+RESPELLINGS = {
+    "a repeated field": lambda c: b"\x88\xa3run\xa1x" + c[1:],
+    "an unknown field": lambda c: b"\x88\xa3pad\xa1x" + c[1:],
+    "a repeated field in the body": lambda c: c.replace(b"body\x83", b"body\x84" + c[-39:]),
+    "fields in another order": lambda c: b"\x87\xa3run\xa3run" + c[1:].replace(b"\xa3run" * 2, b""),
+    "a longer count": lambda c: b"\xde\x00\x07" + c[1:],
+    "a longer string": lambda c: c.replace(b"sender\xa1a", b"sender\xd9\x01a"),
+    "a longer number": lambda c: c.replace(b"position\x92\x02", b"position\x92\xcc\x02"),
+    "bytes after the end": lambda c: c + b"\xc0",
+}
+
+
+def resigned(content):
+    signature = PARTIES.keys["a"].sign(_SIGNING_TAG + content)
+    return msgspec.structs.replace(decode(PACKET.envelope)[0], content=content, signature=signature)
+
+
+@pytest.mark.parametrize("respelling", RESPELLINGS)
+def test_a_signed_message_has_one_spelling_whether_it_is_sent_or_relayed(respelling):
+    content = decode(PACKET.envelope)[0].content
+    assert PARTIES.context.verify(resigned(content))
+    signed = resigned(RESPELLINGS[respelling](content))
+    with pytest.raises(ViolationError, match="malformed"):
+        received(bytes(Packet(PACKET.payload, msgspec.msgpack.encode(signed))))
+    with pytest.raises(ViolationError, match="malformed"):
+        PARTIES.context.verify(signed)
+
+
+def test_the_envelope_has_one_spelling_too():
+    with pytest.raises(ViolationError, match="canonical"):
+        received(bytes(Packet(PACKET.payload, b"\xdc\x00\x03" + PACKET.envelope[1:])))
 
 
 def test_one_site_cannot_speak_as_another():

@@ -1,5 +1,8 @@
+import json
+
 import pytest
 
+from clients import opening
 from clients.state import SiteState
 from coordinator.checkpoint import load_checkpoint, save_checkpoint
 from protocols.ckks import CkksCoordinator
@@ -17,22 +20,41 @@ def test_group_sums_stay_masked(table_study, tmp_path):
     assert used == {(0, "ckks"), (1, "ckks"), (2, "masked")}
 
 
-def test_a_refused_total_is_put_on_disk_and_ends_the_run_for_good(
+def kinds_of(out, site):
+    entries = entries_of(out / "sites" / site / "ledger.sqlite", site)
+    return [json.loads(e.fields)[0]["name"] if e.kind == "Refusal" else e.kind for e in entries]
+
+
+def test_at_a_threshold_of_n_a_refused_total_is_put_on_disk_and_ends_the_run_for_good(
     table_study, tmp_path, monkeypatch
 ):
-    out = tmp_path / "run"
+    out, keys = tmp_path / "run", CKKS | {"aggregation.threshold": 4}
     with monkeypatch.context() as patch:
         patch.setattr(CkksCoordinator, "to_open", lambda self: bytes(16))
-        with pytest.raises(SecureFedError, match="ended for good, since b found"):
-            examples.run(table_study, out, CKKS)
+        with pytest.raises(SecureFedError, match="ended for good, since two openers found"):
+            examples.run(table_study, out, keys)
     assert SiteState(out / "sites/b").ended
     with pytest.raises(SecureFedError, match="ended for good"):
-        examples.run(table_study, out, CKKS, resume=True)
+        examples.run(table_study, out, keys, resume=True)
     # The site holds to it even if the coordinator forgets.
-    progress, model, carry = load_checkpoint(path := out / "coordinator/checkpoint.safetensors")
+    progress, *tensors = load_checkpoint(out / "coordinator/checkpoint.safetensors")
     progress.ended = None
-    save_checkpoint(path, progress, model, carry)
-    with pytest.raises(SecureFedError, match="ended for good, since b found"):
-        examples.run(table_study, out, CKKS, resume=True)
-    kinds = [entry.kind for entry in entries_of(out / "sites/b/ledger.sqlite", "b")]
-    assert kinds[-3:] == ["Endorsement", "Refusal", "Refusal"]
+    save_checkpoint(out / "coordinator/checkpoint.safetensors", progress, *tensors)
+    with pytest.raises(SecureFedError, match="b: bad-sum"):
+        examples.run(table_study, out, keys, resume=True)
+    assert kinds_of(out, "b")[3:6] == ["Endorsement", *["fixed code: bad-sum"] * 2]
+
+
+def test_a_site_refuses_a_limited_number_of_totals_across_restarts(
+    table_study, tmp_path, monkeypatch
+):
+    out, keys = tmp_path / "run", CKKS | {"method": "fedavg", "rounds": 30}
+    monkeypatch.setattr(opening, "MAX_BAD_TOTALS", 2)
+    monkeypatch.setattr(CkksCoordinator, "to_open", lambda self: bytes(16))
+    for resume in (False, True):
+        with pytest.raises(SecureFedError, match="rounds in a row failed"):
+            examples.run(table_study, out, keys, resume=resume)
+    for site in "abcd":
+        kinds = kinds_of(out, site)
+        assert kinds.count("fixed code: bad-sum") == 2
+        assert "Receipt" in kinds[kinds.index("fixed code: policy") :]

@@ -6,7 +6,7 @@ import time
 from coordinator.checkpoint import RoundRecord, StepRecord
 from coordinator.monitor import Monitor
 from protocols.messages import Leg
-from secure_fed.app.progress import duration
+from secure_fed.app.progress import WHY_LEFT_OUT, duration
 
 log = logging.getLogger("secure_fed")
 
@@ -32,12 +32,15 @@ class StatusLog(Monitor):
         )
 
     def stage_finished(self, record: StepRecord) -> None:
+        for fault in record.faults:
+            extra = {"event": "fault", "site": fault.site, "evidence": fault.evidence, **self._at}
+            log.warning("%s: %s", self._heading, fault.what, extra=extra)
         for dropout in record.dropouts:
-            log.warning(
-                "%s: %s dropped out at the %s leg (%s)",
-                *(self._heading, dropout.site, dropout.leg, dropout.reason),
-                extra={"event": "dropout", "site": dropout.site, "leg": dropout.leg, **self._at},
-            )
+            event, what = "dropout", f"dropped out at the {dropout.leg} leg ({dropout.reason})"
+            if why := WHY_LEFT_OUT.get(dropout.reason):
+                event, what = "left out", f"was left out {why}"
+            extra = {"event": event, "site": dropout.site, "leg": dropout.leg, **self._at}
+            log.warning("%s: %s %s", self._heading, dropout.site, what, extra=extra)
         if record.failure:
             extra = {"event": "sum failed", **self._at}
             log.warning("%s: the sum failed: %s", self._heading, record.failure, extra=extra)
