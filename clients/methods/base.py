@@ -52,7 +52,7 @@ class SiteMethod:
     def contribute(self, step: str, briefing: Briefing, memory: Tensors) -> Tensors:
         """This site's tensors for a step. A method leaves nothing behind but in `memory`."""
         if self._unused is not None:
-            self.extractor.module = copy.deepcopy(self._unused)
+            self.extractor.replace(copy.deepcopy(self._unused))
         values: Tensors = getattr(self, step)(briefing, memory)
         return values
 

@@ -104,6 +104,11 @@ class Extractor:
         for name, value in self._live().items():
             value.copy_(model[name].view_as(value))
 
+    def replace(self, module: nn.Module) -> None:
+        """Take another trained part, and forget the features that the last one gave."""
+        self.module = module
+        self._recent.clear()
+
     def trainable(self, head: Tensor) -> Tensor:
         return head.to(self.device, torch.float32, copy=True).requires_grad_()
 

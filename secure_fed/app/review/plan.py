@@ -16,9 +16,9 @@ from secure_fed.study.settings import Settings
 FORMAT = 1
 
 NOT_PROMISED = (
+    "Without DP and below a threshold of all sites, a staged dropout reveals a site's update.",
+    "Without DP, a crafted model or crafted notes, even shown to all, can single out rows.",
     "Sums themselves leak, and with few sites a lot.",
-    "Comparing sums before and after a dropout approximates a site's update.",
-    "A crafted model, even one shown to all sites, can extract rows; only DP helps.",
     "Sites that collude with the coordinator subtract themselves from a sum.",
     "A site can poison the model.",
     "DP is for each row, not each patient. Timing, presence and declared rows are visible.",
@@ -107,17 +107,18 @@ def warnings_for(settings: Settings) -> Iterator[str]:
         yield "The back end is plain: the coordinator sees every site's update."
     if aggregation.backend == "ckks":
         yield "With ckks the sites share one key: one that colludes can read every upload."
+    if not settings.private and threshold < sites:
+        yield (
+            f"There is no DP, and a sum opens with {threshold} of {sites} sites, so a coordinator "
+            "that stages a dropout learns that site's update. "
+            f"Set aggregation.threshold = {sites}, or privacy.epsilon."
+        )
     if not settings.private:
-        yield f"There is no DP, and a sum may cover only {threshold} sites. Set privacy.epsilon."
+        yield "There is no DP, so a crafted model can single out rows. Set privacy.epsilon."
     if settings.method == "gala":
         pods = "; ".join(", ".join(pod) for pod in form_pods(list(settings.sites))[:8])
         fixed = ", and the groups never change" if sites <= 5 else ""
         yield f"A GALA group can be two sites{fixed}. The pods begin: {pods}."
-    if threshold < sites:
-        yield (
-            f"A sum opens with {threshold} of {sites} sites, so a staged dropout can expose one. "
-            f"Set aggregation.threshold = {sites}, or use DP."
-        )
     yield f"The survivor list holds against fewer than {2 * threshold - sites} colluding sites."
     if settings.shares_target:
         yield "target.share sends the target's rows to every site."
@@ -145,6 +146,7 @@ def as_text(plan: dict[str, Any]) -> str:
 
     lines = [
         f"{plan['method']}, {plan['rounds']} rounds, study {plan['study_digest']}",
+        *section("Warnings for this study", plan["warnings"]),
         "",
         f"What leaves each site ({', '.join(plan['sites'])}) for the coordinator",
         f"  {'step':<11}{'field':<32}{'shape':<12}{'bytes':>10}  "
@@ -175,5 +177,4 @@ def as_text(plan: dict[str, Any]) -> str:
     if spent:
         lines += section("What the whole run costs, for each row", spent)
     lines += section("What the coordinator learns", plan["coordinator_learns"])
-    lines += section("Warnings for this study", plan["warnings"])
     return "\n".join(lines + section("What no study is promised", list(plan["not_promised"])))
