@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.parties import Deployment
 from benchmarks.speed.meter import peak_megabytes
 from benchmarks.studies import made_up_study
-from protocols.messages import COORDINATOR
+from secure_fed.protocols.messages import COORDINATOR
 
 # The CNN's dense layer has 1,024 inputs, so this width makes 11.0M parameters.
 LARGE = {"method": "fedavg", "rounds": 2, "model.width": 10_600}

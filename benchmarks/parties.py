@@ -13,15 +13,20 @@ from collections import Counter
 
 import tomlkit
 
-from protocols.chain import read_chain
-from protocols.messages import COORDINATOR
 from secure_fed import Study
 from secure_fed.app.deployment.enrolment import enrol
-from secure_fed.identities import create_identity, load_card
+from secure_fed.protocols.chain import read_chain
+from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.study.identities import create_identity, load_card
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
-    ["torch._dynamo", "clients.agent", "coordinator.service", "secure_fed.app.runs"]
+    [
+        "torch._dynamo",
+        "secure_fed.clients.agent",
+        "secure_fed.coordinator.service",
+        "secure_fed.app.runs",
+    ]
 )
 
 

@@ -12,8 +12,8 @@ from torch import nn
 from benchmarks.accuracy.references import Reference
 from benchmarks.accuracy.shifted_digits import shifted_study
 from benchmarks.studies import digits_study
-from clients.dataset import load_site_data
 from secure_fed import simulate
+from secure_fed.clients.dataset import load_site_data
 
 ROUNDS = 4
 QUIET = {"rounds": ROUNDS, "evaluation": {"holdout": 0.0}, "gala.warmup": 0.0}

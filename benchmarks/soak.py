@@ -12,9 +12,9 @@ import numpy as np
 
 from benchmarks.parties import Deployment
 from benchmarks.studies import made_up_study
-from clients.site import Site
-from protocols.coordinator_sum import CoordinatorSum
-from protocols.messages import COORDINATOR
+from secure_fed.clients.site import Site
+from secure_fed.protocols.coordinator_sum import CoordinatorSum
+from secure_fed.protocols.messages import COORDINATOR
 
 
 def witness(folder):

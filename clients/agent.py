@@ -6,29 +6,29 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
-from clients.approval import Turn, bind_to_run, check_latest, find_approval
-from clients.assembly import build_method, privacy_plan
-from clients.budget import BUDGET_FILE, UNNAMED, Budget, Charge, check_records
-from clients.dataset import SiteData, load_site_data
-from clients.gate import Gate
-from clients.integrity import check_folder, tie_to_data
-from clients.policy import Policy, refuse_emptied
-from clients.site import Site
-from protocols.identity import Card, Identity
-from protocols.messages import COORDINATOR
-from protocols.rpc.dialer import Dialer, RefusedError, UnreachableError
-from protocols.rpc.frames import Welcome
-from protocols.rpc.route import Route
-from protocols.transport import Handler
-from protocols.wire import Packet
+from secure_fed.clients.approval import Turn, bind_to_run, check_latest, find_approval
+from secure_fed.clients.assembly import build_method, privacy_plan
+from secure_fed.clients.budget import BUDGET_FILE, UNNAMED, Budget, Charge, check_records
+from secure_fed.clients.dataset import SiteData, load_site_data
+from secure_fed.clients.gate import Gate
+from secure_fed.clients.integrity import check_folder, tie_to_data
+from secure_fed.clients.policy import Policy, refuse_emptied
+from secure_fed.clients.site import Site
 from secure_fed.errors import CellError, InputError, Problems, SecureFedError
-from secure_fed.identities import load_identity
 from secure_fed.learning.model import MODEL_FILE
 from secure_fed.learning.readiness import check_ready
+from secure_fed.protocols.identity import Card, Identity
+from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.protocols.rpc.dialer import Dialer, RefusedError, UnreachableError
+from secure_fed.protocols.rpc.frames import Welcome
+from secure_fed.protocols.rpc.route import Route
+from secure_fed.protocols.transport import Handler
+from secure_fed.protocols.wire import Packet
 from secure_fed.schedule import largest_request
 from secure_fed.storage import locked, write_bytes
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
+from secure_fed.study.identities import load_identity
 from secure_fed.study.settings import Settings
 
 log = logging.getLogger("secure_fed")

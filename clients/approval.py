@@ -11,12 +11,12 @@ from pathlib import Path
 import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from clients import joined
-from clients.budget import BUDGET_FILE, Budget
-from clients.gate import LEDGER_FILE
-from clients.joined import Joined, exclusive, record_of, records_in
-from protocols.chain import BrokenChainError, links_of, read_chain
+from secure_fed.clients import joined
+from secure_fed.clients.budget import BUDGET_FILE, Budget
+from secure_fed.clients.gate import LEDGER_FILE
+from secure_fed.clients.joined import Joined, exclusive, record_of, records_in
 from secure_fed.errors import InputError
+from secure_fed.protocols.chain import BrokenChainError, links_of, read_chain
 from secure_fed.storage import is_unused
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.settings import Settings

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from clients.dataset import SiteData
-from clients.methods import METHODS
-from clients.methods.base import SiteMethod
+from secure_fed.clients.dataset import SiteData
+from secure_fed.clients.methods import METHODS
+from secure_fed.clients.methods.base import SiteMethod
 from secure_fed.learning.trainer import Phase, SgdTrainer
 from secure_fed.study.settings import Settings
 

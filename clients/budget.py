@@ -12,8 +12,8 @@ from datetime import UTC, datetime
 from decimal import Decimal
 from pathlib import Path
 
-from clients.budget_file import Books, BudgetFile, Charge
-from clients.joined import Joined, records_in
+from secure_fed.clients.budget_file import Books, BudgetFile, Charge
+from secure_fed.clients.joined import Joined, records_in
 from secure_fed.errors import InputError
 
 __all__ = ["BUDGET_FILE", "UNNAMED", "Budget", "Charge", "check_records", "total"]

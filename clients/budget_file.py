@@ -16,7 +16,7 @@ from pathlib import Path
 
 import msgspec
 
-from clients.joined import exclusive, records_in
+from secure_fed.clients.joined import exclusive, records_in
 from secure_fed.errors import InputError
 from secure_fed.storage import replacing
 

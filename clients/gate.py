@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from clients.policy import Policy
-from protocols.backends import for_groups
-from protocols.chain import ChainLog, Entry, Header
-from protocols.errors import Code, ViolationError
-from protocols.messages import (
+from secure_fed.clients.policy import Policy
+from secure_fed.protocols.backends import for_groups
+from secure_fed.protocols.chain import ChainLog, Entry, Header
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.messages import (
     COORDINATOR,
     Body,
     ChainHead,
@@ -32,7 +32,7 @@ from protocols.messages import (
     Reveal,
     Shares,
 )
-from protocols.wire import Outgoing, Packet, RunContext, Signer
+from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer
 from secure_fed.schedule import PlannedSum, Schedule
 from secure_fed.study.settings import Settings
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from clients.dataset import SiteData
-from clients.gate import LEDGER_FILE
-from clients.state import STATE_FILE, SiteState
-from protocols.chain import BrokenChainError, Entry, read_chain
-from protocols.messages import Position
+from secure_fed.clients.dataset import SiteData
+from secure_fed.clients.gate import LEDGER_FILE
+from secure_fed.clients.state import STATE_FILE, SiteState
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.errors import InputError
+from secure_fed.protocols.chain import BrokenChainError, Entry, read_chain
+from secure_fed.protocols.messages import Position
 from secure_fed.study.settings import Settings
 
 _WAY_BACK = (

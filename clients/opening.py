@@ -10,8 +10,8 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from protocols.chain import read_chain
-from protocols.errors import Code, ViolationError
+from secure_fed.protocols.chain import read_chain
+from secure_fed.protocols.errors import Code, ViolationError
 
 MAX_BAD_TOTALS = 8
 

@@ -6,8 +6,8 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field, ValidationError
 
-from protocols.backends import for_groups
 from secure_fed.errors import InputError
+from secure_fed.protocols.backends import for_groups
 from secure_fed.schedule import PlannedSum, steps_of
 from secure_fed.study.checks import explain
 from secure_fed.study.settings import Method, Section, Settings

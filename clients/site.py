@@ -16,14 +16,18 @@ from pathlib import Path
 import msgspec
 import torch
 
-from clients.gate import LEDGER_FILE, Gate
-from clients.opening import BadTotals
-from clients.state import SiteState
-from protocols.broadcast import Broadcast
-from protocols.errors import Code, OutOfBoundsError, ViolationError
-from protocols.fixed_point import Contribution
-from protocols.history import INHERITED, History, check_model_proof
-from protocols.messages import (
+from secure_fed.briefing import Briefing
+from secure_fed.clients.gate import LEDGER_FILE, Gate
+from secure_fed.clients.opening import BadTotals
+from secure_fed.clients.state import SiteState
+from secure_fed.errors import SecureFedError
+from secure_fed.learning.extractor import Tensors
+from secure_fed.learning.final_model import check_final_model
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
+from secure_fed.protocols.fixed_point import Contribution
+from secure_fed.protocols.history import INHERITED, History, check_model_proof
+from secure_fed.protocols.messages import (
     COORDINATOR,
     Finish,
     HistoryLink,
@@ -34,12 +38,8 @@ from protocols.messages import (
     Refusal,
     Start,
 )
-from protocols.site_sum import SiteSum
-from protocols.wire import Incoming, Outgoing, Packet, RunContext
-from secure_fed.briefing import Briefing
-from secure_fed.errors import SecureFedError
-from secure_fed.learning.extractor import Tensors
-from secure_fed.learning.final_model import check_final_model
+from secure_fed.protocols.site_sum import SiteSum
+from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext
 from secure_fed.schedule import PlannedSum, Schedule
 from secure_fed.study.settings import Settings
 

@@ -6,13 +6,13 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from protocols.history import INHERITED
-from protocols.messages import HistoryLink, Position
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.model import MODEL_FILE
 from secure_fed.learning.tensor_files import pack, read_tensors
+from secure_fed.protocols.history import INHERITED
+from secure_fed.protocols.messages import HistoryLink, Position
 from secure_fed.storage import write_bytes
 
 FORMAT = 2

@@ -6,17 +6,17 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from protocols.faults import Fault
-from protocols.history import INHERITED, History
-from protocols.inquiry import Dropout
-from protocols.messages import HistoryLink, Leg, Signed
-from protocols.standing import Standing
-from protocols.wire import RunContext
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.scores import Scores
 from secure_fed.learning.tensor_files import pack, read_tensors
+from secure_fed.protocols.faults import Fault
+from secure_fed.protocols.history import INHERITED, History
+from secure_fed.protocols.inquiry import Dropout
+from secure_fed.protocols.messages import HistoryLink, Leg, Signed
+from secure_fed.protocols.standing import Standing
+from secure_fed.protocols.wire import RunContext
 from secure_fed.schedule import Schedule
 from secure_fed.storage import write_bytes
 

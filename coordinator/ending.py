@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 
-from coordinator.checkpoint import Progress
-from coordinator.transcript import Transcript
-from protocols.errors import Code
-from protocols.link import Link
-from protocols.messages import Finish, ModelSignature, Position, Proposal
-from protocols.wire import Outgoing, Payload, RunContext
+from secure_fed.coordinator.checkpoint import Progress
+from secure_fed.coordinator.transcript import Transcript
 from secure_fed.errors import SecureFedError
+from secure_fed.protocols.errors import Code
+from secure_fed.protocols.link import Link
+from secure_fed.protocols.messages import Finish, ModelSignature, Position, Proposal
+from secure_fed.protocols.wire import Outgoing, Payload, RunContext
 
 
 class Ending:

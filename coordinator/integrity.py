@@ -9,14 +9,14 @@ from pathlib import Path
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from coordinator.checkpoint import CHECKPOINT_FILE, Progress
-from coordinator.dataset import CoordinatorData
-from coordinator.transcript import TRANSCRIPT_FILE
-from protocols.chain import BrokenChainError, read_chain
-from protocols.history import History
+from secure_fed.coordinator.checkpoint import CHECKPOINT_FILE, Progress
+from secure_fed.coordinator.dataset import CoordinatorData
+from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.errors import InputError
+from secure_fed.protocols.chain import BrokenChainError, read_chain
+from secure_fed.protocols.history import History
 from secure_fed.study.settings import Settings
 
 _WAY_BACK = (

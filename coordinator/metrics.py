@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from coordinator.checkpoint import Progress
-from coordinator.dataset import ScoreSource
-from protocols.wire import RunContext
+from secure_fed.coordinator.checkpoint import Progress
+from secure_fed.coordinator.dataset import ScoreSource
+from secure_fed.protocols.wire import RunContext
 from secure_fed.schedule import steps_of
 from secure_fed.study.settings import Settings
 

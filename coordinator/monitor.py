@@ -1,8 +1,8 @@
 """How a run tells its operator what it is doing, and learns that it should pause."""
 
-from coordinator.checkpoint import RoundRecord, StepRecord
-from protocols.messages import Leg
+from secure_fed.coordinator.checkpoint import RoundRecord, StepRecord
 from secure_fed.learning.trainer import Phase
+from secure_fed.protocols.messages import Leg
 
 
 class Monitor:

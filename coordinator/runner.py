@@ -6,7 +6,7 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from coordinator.checkpoint import (
+from secure_fed.coordinator.checkpoint import (
     CHECKPOINT_FILE,
     Progress,
     RoundRecord,
@@ -15,27 +15,27 @@ from coordinator.checkpoint import (
     save_checkpoint,
     upgrade,
 )
-from coordinator.dataset import CoordinatorData
-from coordinator.ending import Ending
-from coordinator.integrity import check_folder, tie_to_data
-from coordinator.methods import METHODS
-from coordinator.methods.base import Round, Stage
-from coordinator.metrics import METRICS_FILE, summarise
-from coordinator.monitor import Monitor
-from coordinator.sums import StageRound
-from coordinator.transcript import Transcript
-from protocols.errors import RunEndedError
-from protocols.history import History
-from protocols.link import Link
-from protocols.messages import COORDINATOR
-from protocols.transport import Transport
-from protocols.wire import Payload, RunContext
+from secure_fed.coordinator.dataset import CoordinatorData
+from secure_fed.coordinator.ending import Ending
+from secure_fed.coordinator.integrity import check_folder, tie_to_data
+from secure_fed.coordinator.methods import METHODS
+from secure_fed.coordinator.methods.base import Round, Stage
+from secure_fed.coordinator.metrics import METRICS_FILE, summarise
+from secure_fed.coordinator.monitor import Monitor
+from secure_fed.coordinator.sums import StageRound
+from secure_fed.coordinator.transcript import Transcript
 from secure_fed.data.rows import Rows
 from secure_fed.errors import SecureFedError
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.model import MODEL_FILE, pack_model
 from secure_fed.learning.scores import score, scores_from_counts
 from secure_fed.learning.trainer import SgdTrainer
+from secure_fed.protocols.errors import RunEndedError
+from secure_fed.protocols.history import History
+from secure_fed.protocols.link import Link
+from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.protocols.transport import Transport
+from secure_fed.protocols.wire import Payload, RunContext
 from secure_fed.schedule import Schedule
 from secure_fed.storage import write_bytes, write_json
 from secure_fed.study.settings import Settings

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
-from coordinator.dataset import load_coordinator_data
-from coordinator.monitor import Monitor
-from coordinator.runner import Coordinator
-from protocols.messages import COORDINATOR
-from protocols.rpc.frames import Welcome
-from protocols.rpc.route import Address
-from protocols.rpc.server import ListenError, Server, TooFewSitesError
+from secure_fed.coordinator.dataset import load_coordinator_data
+from secure_fed.coordinator.monitor import Monitor
+from secure_fed.coordinator.runner import Coordinator
 from secure_fed.errors import InputError, Problems, SecureFedError
-from secure_fed.identities import load_identity
 from secure_fed.learning.readiness import check_ready
+from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.protocols.rpc.frames import Welcome
+from secure_fed.protocols.rpc.route import Address
+from secure_fed.protocols.rpc.server import ListenError, Server, TooFewSitesError
 from secure_fed.storage import is_unused, locked
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
+from secure_fed.study.identities import load_identity
 from secure_fed.study.settings import Settings
 
 log = logging.getLogger("secure_fed")

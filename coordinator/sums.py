@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from coordinator.checkpoint import Progress, StepRecord
-from coordinator.methods.base import Method, Sum
-from coordinator.transcript import Transcript
-from protocols.coordinator_sum import CoordinatorSum
-from protocols.errors import RunEndedError, SumFailedError
-from protocols.history import History
-from protocols.link import Link
 from secure_fed.briefing import TARGET_ROWS, compose_broadcast, fill_fields
+from secure_fed.coordinator.checkpoint import Progress, StepRecord
+from secure_fed.coordinator.methods.base import Method, Sum
+from secure_fed.coordinator.transcript import Transcript
+from secure_fed.protocols.coordinator_sum import CoordinatorSum
+from secure_fed.protocols.errors import RunEndedError, SumFailedError
+from secure_fed.protocols.history import History
+from secure_fed.protocols.link import Link
 from secure_fed.schedule import Schedule
 
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from torch import Tensor
 
-from protocols.chain import ChainLog, Entry, Header
-from protocols.messages import (
+from secure_fed.protocols.chain import ChainLog, Entry, Header
+from secure_fed.protocols.messages import (
     COORDINATOR,
     Body,
     Farewell,
@@ -21,7 +21,7 @@ from protocols.messages import (
     Shares,
     Start,
 )
-from protocols.wire import Packet, Payload, RunContext
+from secure_fed.protocols.wire import Packet, Payload, RunContext
 from secure_fed.schedule import PlannedSum
 from secure_fed.study.settings import Settings
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol
 
-from protocols.fixed_point import Contribution, Layout, Words
-from protocols.messages import MIN_SITES, Leg, Position
-from protocols.wire import Buffer, RunContext
+from secure_fed.protocols.fixed_point import Contribution, Layout, Words
+from secure_fed.protocols.messages import MIN_SITES, Leg, Position
+from secure_fed.protocols.wire import Buffer, RunContext
 
 
 def default_threshold(sites: int) -> int:

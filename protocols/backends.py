@@ -1,8 +1,8 @@
 """The back ends, by the name that a study uses."""
 
-from protocols.backend import Backend
-from protocols.masked import MASKED
-from protocols.plain import PLAIN
+from secure_fed.protocols.backend import Backend
+from secure_fed.protocols.masked import MASKED
+from secure_fed.protocols.plain import PLAIN
 
 NAMES = ("masked", "ckks", "plain")
 
@@ -10,7 +10,7 @@ NAMES = ("masked", "ckks", "plain")
 def backend_for(name: str) -> Backend:
     """The back end of this name."""
     if name == "ckks":
-        from protocols.ckks import CKKS  # only those who use it wait for TenSEAL to load
+        from secure_fed.protocols.ckks import CKKS  # only those who use it wait for TenSEAL to load
 
         return CKKS
     return {"masked": MASKED, "plain": PLAIN}[name]

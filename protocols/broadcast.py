@@ -7,10 +7,10 @@ step, is named but not sent again.
 import hashlib
 from collections.abc import Mapping, Set
 
-from protocols.derive import digest
-from protocols.errors import Code, ViolationError
-from protocols.messages import Part, Past, Start
-from protocols.wire import Outgoing, Payload
+from secure_fed.protocols.derive import digest
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.messages import Part, Past, Start
+from secure_fed.protocols.wire import Outgoing, Payload
 
 
 class Broadcast:

@@ -17,9 +17,9 @@ from pathlib import Path
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from protocols.derive import digest
-from protocols.messages import ChainHead
-from protocols.wire import RunContext
+from secure_fed.protocols.derive import digest
+from secure_fed.protocols.messages import ChainHead
+from secure_fed.protocols.wire import RunContext
 
 FORMAT = 1
 

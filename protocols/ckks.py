@@ -19,16 +19,16 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from protocols import ciphertexts
-from protocols.backend import Backend, SumSpec
-from protocols.ciphertexts import SLOTS, BadCiphertextError, Ciphertext, SecretKey
-from protocols.derive import derive_key, digest
-from protocols.errors import Code, ViolationError
-from protocols.fixed_point import WORD, Contribution, Words
-from protocols.messages import Leg
-from protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
-from protocols.tags import TAG, TAG_BYTES, tags_of
-from protocols.wire import Buffer
+from secure_fed.protocols import ciphertexts
+from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.ciphertexts import SLOTS, BadCiphertextError, Ciphertext, SecretKey
+from secure_fed.protocols.derive import derive_key, digest
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.fixed_point import WORD, Contribution, Words
+from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
+from secure_fed.protocols.tags import TAG, TAG_BYTES, tags_of
+from secure_fed.protocols.wire import Buffer
 
 _NONCE = bytes(12)  # each wrapping key is used once
 _SECRET = 32

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from protocols.backend import Backend, SumSpec
-from protocols.errors import Code, SumFailedError, ViolationError
-from protocols.faults import Evidence, Fault
-from protocols.fixed_point import Floats
-from protocols.inquiry import SET_ASIDE, Dropout, Inquiry
-from protocols.messages import (
+from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
+from secure_fed.protocols.faults import Evidence, Fault
+from secure_fed.protocols.fixed_point import Floats
+from secure_fed.protocols.inquiry import SET_ASIDE, Dropout, Inquiry
+from secure_fed.protocols.messages import (
     LEG_OF,
     Box,
     Certificate,
@@ -30,10 +30,10 @@ from protocols.messages import (
     Signed,
     SurvivorList,
 )
-from protocols.openers import Openers
-from protocols.site_sum import keys_digest, survivors_digest
-from protocols.standing import Standing
-from protocols.wire import Incoming, Outgoing, Payload
+from secure_fed.protocols.openers import Openers
+from secure_fed.protocols.site_sum import keys_digest, survivors_digest
+from secure_fed.protocols.standing import Standing
+from secure_fed.protocols.wire import Incoming, Outgoing, Payload
 
 # A slow site's answer is late, and of two equal keys either may be the copy.
 _EVIDENCE = {Code.REPLAYED: None, Code.OUT_OF_ORDER: None, Code.SAME_KEYS: Evidence.WEAK}

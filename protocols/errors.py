@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from enum import StrEnum
 
-from protocols.faults import Fault
+from secure_fed.protocols.faults import Fault
 
 
 class Code(StrEnum):

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from protocols.errors import OutOfBoundsError
+from secure_fed.protocols.errors import OutOfBoundsError
 
 Floats = NDArray[np.floating[Any]]
 Words = NDArray[np.uint32]

@@ -7,11 +7,18 @@ before it. A link proves that a sum could be opened: not that it was, nor its va
 
 from collections.abc import Iterable, Sequence
 
-from protocols.derive import digest
-from protocols.errors import Code, ViolationError
-from protocols.messages import Certificate, HistoryLink, ModelSignature, Past, Position, Signed
-from protocols.site_sum import check_certificate
-from protocols.wire import RunContext
+from secure_fed.protocols.derive import digest
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.messages import (
+    Certificate,
+    HistoryLink,
+    ModelSignature,
+    Past,
+    Position,
+    Signed,
+)
+from secure_fed.protocols.site_sum import check_certificate
+from secure_fed.protocols.wire import RunContext
 
 # In place of a broadcast's digest, in the links of a run that began in format 1, which kept none.
 INHERITED = bytes(32)

@@ -3,17 +3,17 @@
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from protocols.backend import SumSpec
-from protocols.errors import (
+from secure_fed.protocols.backend import SumSpec
+from secure_fed.protocols.errors import (
     BadDealingError,
     BadTotalError,
     RunEndedError,
     SumFailedError,
     ViolationError,
 )
-from protocols.faults import Complaints, Evidence, Fault
-from protocols.messages import Leg
-from protocols.standing import Standing
+from secure_fed.protocols.faults import Complaints, Evidence, Fault
+from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.standing import Standing
 
 # The coordinator's own reasons for a dropout: for an earlier fault; in a search for who spoils
 # totals; and because the site uploaded before a dealer was dropped.

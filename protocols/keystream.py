@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from protocols.fixed_point import BLOCK, WORD, Words
+from secure_fed.protocols.fixed_point import BLOCK, WORD, Words
 
 _ZEROS = memoryview(bytes(4 * BLOCK))
 _BLOCKS_A_THREAD = 16  # with fewer, starting a thread costs more than it saves

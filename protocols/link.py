@@ -5,14 +5,14 @@ from typing import Protocol
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from protocols.broadcast import Broadcast
-from protocols.coordinator_sum import CoordinatorSum, Total
-from protocols.errors import Code, ViolationError
-from protocols.faults import Evidence
-from protocols.history import History
-from protocols.messages import COORDINATOR, Body, Leg, Position, Refusal
-from protocols.transport import Transport
-from protocols.wire import Incoming, Outgoing, Packet, RunContext, Signer
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.coordinator_sum import CoordinatorSum, Total
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.faults import Evidence
+from secure_fed.protocols.history import History
+from secure_fed.protocols.messages import COORDINATOR, Body, Leg, Position, Refusal
+from secure_fed.protocols.transport import Transport
+from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext, Signer
 
 
 class Recorder(Protocol):

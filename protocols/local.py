@@ -5,16 +5,16 @@ from collections.abc import Mapping
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from protocols.backend import SumSpec
-from protocols.backends import backend_for
-from protocols.broadcast import Broadcast
-from protocols.coordinator_sum import CoordinatorSum, Total
-from protocols.fixed_point import Contribution
-from protocols.link import Link
-from protocols.messages import COORDINATOR, LEG_OF, Leg, Position, Start
-from protocols.site_sum import SiteSum
-from protocols.transport import Handler, MemoryTransport, Transport
-from protocols.wire import Packet, RunContext, Signer
+from secure_fed.protocols.backend import SumSpec
+from secure_fed.protocols.backends import backend_for
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.coordinator_sum import CoordinatorSum, Total
+from secure_fed.protocols.fixed_point import Contribution
+from secure_fed.protocols.link import Link
+from secure_fed.protocols.messages import COORDINATOR, LEG_OF, Leg, Position, Start
+from secure_fed.protocols.site_sum import SiteSum
+from secure_fed.protocols.transport import Handler, MemoryTransport, Transport
+from secure_fed.protocols.wire import Packet, RunContext, Signer
 
 
 class LocalSum:

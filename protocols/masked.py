@@ -23,17 +23,17 @@ from typing import NamedTuple
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from protocols import shamir
-from protocols.backend import Backend, SumSpec
-from protocols.derive import derive_key, digest
-from protocols.errors import BadDealingError, Code, ViolationError
-from protocols.faults import Evidence, Fault
-from protocols.fixed_point import WORD, Contribution, Words
-from protocols.keystream import Mask, apply_masks
-from protocols.messages import Leg
-from protocols.plain import PlainCoordinator
-from protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
-from protocols.wire import Buffer
+from secure_fed.protocols import shamir
+from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.derive import derive_key, digest
+from secure_fed.protocols.errors import BadDealingError, Code, ViolationError
+from secure_fed.protocols.faults import Evidence, Fault
+from secure_fed.protocols.fixed_point import WORD, Contribution, Words
+from secure_fed.protocols.keystream import Mask, apply_masks
+from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.plain import PlainCoordinator
+from secure_fed.protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
+from secure_fed.protocols.wire import Buffer
 
 _SECRET = 32  # bytes in a seed or a private key
 _SHARE = 64  # bytes in one share of either

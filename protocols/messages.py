@@ -15,7 +15,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from protocols.errors import Code
+from secure_fed.protocols.errors import Code
 
 WIRE_VERSION = 2
 OLDEST_STORED_VERSION = 1  # logs keep signed messages, and those must still verify

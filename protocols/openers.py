@@ -6,8 +6,8 @@ Openers are asked until two give the same answer: the same integers, or `BAD_SUM
 from collections import Counter
 from collections.abc import Sequence
 
-from protocols.errors import BadTotalError, SumFailedError
-from protocols.faults import Evidence, Fault
+from secure_fed.protocols.errors import BadTotalError, SumFailedError
+from secure_fed.protocols.faults import Evidence, Fault
 
 _AGREEING = 2
 

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from protocols.backend import Backend, SumSpec
-from protocols.errors import Code
-from protocols.fixed_point import WORD, Contribution, Words
-from protocols.messages import Leg
-from protocols.sealing import require_length
-from protocols.wire import Buffer
+from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.errors import Code
+from secure_fed.protocols.fixed_point import WORD, Contribution, Words
+from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.sealing import require_length
+from secure_fed.protocols.wire import Buffer
 
 
 class PlainSite:

@@ -8,7 +8,7 @@ pods move: every equation gives the members of a pod the same coefficient.
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from protocols.derive import digest
+from secure_fed.protocols.derive import digest
 
 Pod = tuple[str, ...]
 

@@ -7,8 +7,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from protocols.derive import derive_key
-from protocols.errors import Code, ViolationError
+from secure_fed.protocols.derive import derive_key
+from secure_fed.protocols.errors import Code, ViolationError
 
 KEY = 32  # bytes in a public key
 OVERHEAD = 16  # bytes that sealing adds

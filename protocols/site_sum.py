@@ -17,11 +17,11 @@ uploads once, masks against every member, and reveals at most what it would have
 from collections.abc import Collection, Iterable
 from typing import TypeVar
 
-from protocols.backend import Backend, SumSpec
-from protocols.derive import digest
-from protocols.errors import Code, ViolationError
-from protocols.fixed_point import Contribution
-from protocols.messages import (
+from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.derive import digest
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.fixed_point import Contribution
+from secure_fed.protocols.messages import (
     LEG_OF,
     Body,
     Box,
@@ -41,7 +41,7 @@ from protocols.messages import (
     Signed,
     SurvivorList,
 )
-from protocols.wire import Buffer, Outgoing, Payload, RunContext
+from secure_fed.protocols.wire import Buffer, Outgoing, Payload, RunContext
 
 _B = TypeVar("_B", bound=Body)
 _NEXT = {Leg.SHARES: Leg.UPLOAD, Leg.UPLOAD: Leg.SURVIVORS, Leg.SURVIVORS: Leg.OPEN, Leg.OPEN: None}

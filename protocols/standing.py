@@ -16,8 +16,8 @@ from collections.abc import Collection, Iterable, Sequence
 
 from msgspec import Struct
 
-from protocols.faults import Evidence, Fault
-from protocols.messages import Position
+from secure_fed.protocols.faults import Evidence, Fault
+from secure_fed.protocols.messages import Position
 
 FIRST_TERM = 16  # rounds
 _WARNING = 4  # rounds

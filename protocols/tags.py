@@ -11,8 +11,8 @@ import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-from protocols.derive import derive_key
-from protocols.fixed_point import BLOCK
+from secure_fed.protocols.derive import derive_key
+from secure_fed.protocols.fixed_point import BLOCK
 
 TAG = np.dtype("<u8")
 TAG_BYTES = 16

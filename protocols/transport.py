@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
-from protocols.messages import Leg
-from protocols.wire import Packet, Payload
+from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.wire import Packet, Payload
 
 Handler = Callable[[Packet], Packet | None]
 

@@ -15,8 +15,8 @@ import msgspec
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-from protocols.errors import Code, ViolationError
-from protocols.messages import (
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.messages import (
     COORDINATOR,
     OLDEST_STORED_VERSION,
     WIRE_VERSION,

@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load
 from torch import Tensor
 
-from protocols.broadcast import Broadcast
-from protocols.errors import Code, ViolationError
-from protocols.pods import Groups
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.tensor_files import pack
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.pods import Groups
 
 TARGET_ROWS = "target rows"
 

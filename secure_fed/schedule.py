@@ -7,21 +7,21 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from protocols.backend import Backend, SumSpec
-from protocols.backends import backend_for, for_groups
-from protocols.broadcast import Broadcast
-from protocols.errors import Code, ViolationError
-from protocols.fixed_point import Layout, Segment, steps_per_site
-from protocols.history import History
-from protocols.messages import Position
-from protocols.pods import Groups, form_groups
-from protocols.wire import MAX_ENVELOPE, RunContext
 from secure_fed.briefing import TARGET_ROWS, Briefing, Field, check_parts, read_parts
 from secure_fed.data.read import input_shape
 from secure_fed.learning.extractor import PREFIX, Tensors
 from secure_fed.learning.networks import blueprint
 from secure_fed.learning.scores import score_bins
 from secure_fed.privacy.releases import evaluation_rounds, update_allowance, weighting_rounds
+from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.backends import backend_for, for_groups
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.fixed_point import Layout, Segment, steps_per_site
+from secure_fed.protocols.history import History
+from secure_fed.protocols.messages import Position
+from secure_fed.protocols.pods import Groups, form_groups
+from secure_fed.protocols.wire import MAX_ENVELOPE, RunContext
 from secure_fed.study.settings import Settings
 
 GROUP_HEADS = ("group_1_head", "group_2_head")

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from protocols.backend import default_threshold, least_threshold
-from protocols.backends import NAMES
-from protocols.errors import OutOfBoundsError, SumFailedError
-from protocols.fixed_point import Contribution, Floats, Layout, Segment
-from protocols.local import LocalSum
-from protocols.messages import MAX_SITES, MIN_SITES, Leg
 from secure_fed.errors import InputError, SecureFedError
+from secure_fed.protocols.backend import default_threshold, least_threshold
+from secure_fed.protocols.backends import NAMES
+from secure_fed.protocols.errors import OutOfBoundsError, SumFailedError
+from secure_fed.protocols.fixed_point import Contribution, Floats, Layout, Segment
+from secure_fed.protocols.local import LocalSum
+from secure_fed.protocols.messages import MAX_SITES, MIN_SITES, Leg
 
 
 def secure_sum(

@@ -4,10 +4,10 @@ import csv
 
 import numpy as np
 
-from coordinator.methods import METHODS as HALVES
-from coordinator.monitor import Monitor
 from secure_fed import Study
 from secure_fed.app.drafting.draft import draft_study
+from secure_fed.coordinator.methods import METHODS as HALVES
+from secure_fed.coordinator.monitor import Monitor
 from secure_fed.learning.trainer import SgdTrainer
 from secure_fed.simulation.simulation import Simulation
 

@@ -11,10 +11,10 @@ from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import logits
 from secure_fed.learning.weights import class_sums, unit_length
 from secure_fed.study.settings import Settings
-from threat_models.federation import federation
-from threat_models.finding import Finding, Trial
-from threat_models.lab import Lab
-from threat_models.membership import overfitted
+from secure_fed.threat_models.federation import federation
+from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.lab import Lab
+from secure_fed.threat_models.membership import overfitted
 
 TRIALS = 30
 _ROWS = 30

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from protocols.broadcast import Broadcast
-from protocols.messages import (
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.messages import (
     COORDINATOR,
     Box,
     Delivery,
@@ -18,9 +18,9 @@ from protocols.messages import (
     Shares,
     SurvivorList,
 )
-from protocols.wire import Buffer, Incoming, Outgoing, Packet, Payload, Signer, decode
+from secure_fed.protocols.wire import Buffer, Incoming, Outgoing, Packet, Payload, Signer, decode
 from secure_fed.schedule import PlannedSum
-from threat_models.federation import Federation
+from secure_fed.threat_models.federation import Federation
 
 _FIRST = Position(1, 0)
 

@@ -10,26 +10,26 @@ import numpy as np
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from clients.assembly import build_method
-from clients.dataset import SiteData
-from clients.gate import Gate
-from clients.policy import Policy
-from clients.site import Contribute, Site
-from coordinator.checkpoint import load_checkpoint
-from coordinator.dataset import CoordinatorData
-from coordinator.monitor import Monitor
-from coordinator.runner import Coordinator
-from protocols.broadcast import Broadcast
-from protocols.coordinator_sum import CoordinatorSum
-from protocols.fixed_point import WORD, Layout
-from protocols.history import History
-from protocols.link import Link
-from protocols.messages import COORDINATOR, Body, Position, Receipt, Refusal, Start
-from protocols.transport import Handler, MemoryTransport
-from protocols.wire import Outgoing, Packet, RunContext, Signer, decode
 from secure_fed.briefing import Briefing, compose_broadcast
+from secure_fed.clients.assembly import build_method
+from secure_fed.clients.dataset import SiteData
+from secure_fed.clients.gate import Gate
+from secure_fed.clients.policy import Policy
+from secure_fed.clients.site import Contribute, Site
+from secure_fed.coordinator.checkpoint import load_checkpoint
+from secure_fed.coordinator.dataset import CoordinatorData
+from secure_fed.coordinator.monitor import Monitor
+from secure_fed.coordinator.runner import Coordinator
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.coordinator_sum import CoordinatorSum
+from secure_fed.protocols.fixed_point import WORD, Layout
+from secure_fed.protocols.history import History
+from secure_fed.protocols.link import Link
+from secure_fed.protocols.messages import COORDINATOR, Body, Position, Receipt, Refusal, Start
+from secure_fed.protocols.transport import Handler, MemoryTransport
+from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer, decode
 from secure_fed.schedule import Schedule
 from secure_fed.study.settings import Settings
 

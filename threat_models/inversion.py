@@ -9,10 +9,10 @@ from torch import Tensor
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.extractor import PREFIX, Tensors
 from secure_fed.learning.heads import logits
-from threat_models.federation import one_sum
-from threat_models.finding import Finding, Trial
-from threat_models.lab import Lab
-from threat_models.rebuilding import dense_inputs, images_from, unmix
+from secure_fed.threat_models.federation import one_sum
+from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.lab import Lab
+from secure_fed.threat_models.rebuilding import dense_inputs, images_from, unmix
 
 STEPS = 400
 _IDENTIFIED = "share of the rows that their rebuilt copy singles out, among all sites' rows"

@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from protocols.backend import default_threshold
-from protocols.errors import SumFailedError
-from protocols.fixed_point import Contribution, Layout, Segment
-from protocols.local import LocalSum
-from protocols.pods import form_groups
 from secure_fed.briefing import Briefing
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
+from secure_fed.protocols.backend import default_threshold
+from secure_fed.protocols.errors import SumFailedError
+from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
+from secure_fed.protocols.local import LocalSum
+from secure_fed.protocols.pods import form_groups
 from secure_fed.study.settings import Settings
-from threat_models.federation import federation, one_sum
-from threat_models.finding import Finding, Trial
-from threat_models.lab import Lab, correlation, flat
-from threat_models.membership import ROWS, overfitted
+from secure_fed.threat_models.federation import federation, one_sum
+from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.lab import Lab, correlation, flat
+from secure_fed.threat_models.membership import ROWS, overfitted
 
 RECOVERED = "correlation of the attacker's estimate with the site's update"
 EXACT = 0.99

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clients.dataset import load_site_data
+from secure_fed.clients.dataset import load_site_data
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Extractor, Tensors

@@ -6,23 +6,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clients.dataset import SiteData
-from clients.methods.copa import Copa
-from clients.site import Site
-from protocols.broadcast import Broadcast
-from protocols.errors import SumFailedError
-from protocols.fixed_point import WORD
-from protocols.history import History
-from protocols.messages import Position
-from protocols.transport import Handler
 from secure_fed.briefing import Briefing, compose_broadcast, read_parts
+from secure_fed.clients.dataset import SiteData
+from secure_fed.clients.methods.copa import Copa
+from secure_fed.clients.site import Site
 from secure_fed.learning.extractor import PREFIX, Tensors
 from secure_fed.learning.trainer import SgdTrainer
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import SumFailedError
+from secure_fed.protocols.fixed_point import WORD
+from secure_fed.protocols.history import History
+from secure_fed.protocols.messages import Position
+from secure_fed.protocols.transport import Handler
 from secure_fed.schedule import PlannedSum
-from threat_models.federation import Federation, decoded, federation
-from threat_models.finding import Finding, Trial
-from threat_models.isolation import EXACT, RECOVERED
-from threat_models.lab import Lab, correlation, flat
+from secure_fed.threat_models.federation import Federation, decoded, federation
+from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.isolation import EXACT, RECOVERED
+from secure_fed.threat_models.lab import Lab, correlation, flat
 
 _ROWS = 4
 _WEIGHT_DECAY = 0.05  # on a model of zeros it is all that moves a head, in proportion to that head

@@ -8,19 +8,19 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from protocols.fixed_point import WORD, Words
-from protocols.keystream import apply_masks
-from protocols.masked import MaskedCoordinator, MaskedSite, pair_mask, self_mask
-from protocols.messages import COORDINATOR, OpenRequest
-from protocols.wire import RunContext
 from secure_fed.briefing import Briefing, compose_broadcast
 from secure_fed.learning.extractor import PREFIX, Tensors
+from secure_fed.protocols.fixed_point import WORD, Words
+from secure_fed.protocols.keystream import apply_masks
+from secure_fed.protocols.masked import MaskedCoordinator, MaskedSite, pair_mask, self_mask
+from secure_fed.protocols.messages import COORDINATOR, OpenRequest
+from secure_fed.protocols.wire import RunContext
 from secure_fed.schedule import Schedule
-from threat_models.deviant import Deviant, answer_any_demand, unbind_from_broadcast
-from threat_models.federation import Federation, decoded, federation
-from threat_models.finding import Finding, Trial
-from threat_models.isolation import EXACT, RECOVERED
-from threat_models.lab import Lab, correlation, flat
+from secure_fed.threat_models.deviant import Deviant, answer_any_demand, unbind_from_broadcast
+from secure_fed.threat_models.federation import Federation, decoded, federation
+from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.isolation import EXACT, RECOVERED
+from secure_fed.threat_models.lab import Lab, correlation, flat
 
 # Carries out the attack on real sites or, if told so, on the control's; returns its best guess.
 Attack = Callable[[Lab, Federation, bool], tuple[Deviant, Words]]

@@ -13,9 +13,9 @@ from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.extractor import PREFIX, Tensors
 from secure_fed.learning.heads import logits
 from secure_fed.privacy.accounting import plan_privacy
-from threat_models.federation import federation, one_sum
-from threat_models.finding import Finding, Trial
-from threat_models.lab import DEFAULT_EPSILON, Lab, flat
+from secure_fed.threat_models.federation import federation, one_sum
+from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.lab import DEFAULT_EPSILON, Lab, flat
 
 ROWS = 40
 CANARIES = 200

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from tenseal import sealapi
 
-from protocols import ciphertexts
-from protocols.ciphertexts import SLOTS, Ciphertext, SecretKey
-from protocols.ckks import CkksCoordinator, CkksSite
-from protocols.fixed_point import WORD, Words
-from protocols.messages import OpenRequest
-from protocols.tags import TAG_BYTES
 from secure_fed.briefing import compose_broadcast
-from threat_models.deviant import Deviant, answer_any_demand
-from threat_models.federation import Federation, decoded, federation
-from threat_models.finding import Finding, Trial
-from threat_models.isolation import EXACT, RECOVERED
-from threat_models.lab import Lab, correlation, flat
+from secure_fed.protocols import ciphertexts
+from secure_fed.protocols.ciphertexts import SLOTS, Ciphertext, SecretKey
+from secure_fed.protocols.ckks import CkksCoordinator, CkksSite
+from secure_fed.protocols.fixed_point import WORD, Words
+from secure_fed.protocols.messages import OpenRequest
+from secure_fed.protocols.tags import TAG_BYTES
+from secure_fed.threat_models.deviant import Deviant, answer_any_demand
+from secure_fed.threat_models.federation import Federation, decoded, federation
+from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.isolation import EXACT, RECOVERED
+from secure_fed.threat_models.lab import Lab, correlation, flat
 
 
 def _terms(deviant: Deviant, payload: memoryview) -> list[Ciphertext]:

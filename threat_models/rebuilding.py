@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from secure_fed.data.rows import as_input
 from secure_fed.learning.extractor import PREFIX, Tensors
-from threat_models.lab import Lab
+from secure_fed.threat_models.lab import Lab
 
 _POLISHING_STEPS = 150
 

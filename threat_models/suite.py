@@ -1,6 +1,14 @@
 """Every experiment, in order."""
 
-from threat_models import classes, inversion, isolation, marking, masking, membership, opener
+from secure_fed.threat_models import (
+    classes,
+    inversion,
+    isolation,
+    marking,
+    masking,
+    membership,
+    opener,
+)
 
 EXPERIMENTS = (
     inversion.gradient_inversion,

@@ -8,8 +8,8 @@ and leaves its extractor loaded.
 import torch
 import torch.nn.functional as F
 
-from clients.dataset import load_site_data
-from coordinator.dataset import load_coordinator_data
+from secure_fed.clients.dataset import load_site_data
+from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.heads import confident_labels, logits

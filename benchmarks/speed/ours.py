@@ -10,10 +10,10 @@ import tenseal
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from benchmarks.speed.meter import Meter, vectors
-from protocols.backend import default_threshold
-from protocols.fixed_point import BLOCK, Contribution, Layout, Segment
-from protocols.local import LocalSum
-from protocols.messages import Leg
+from secure_fed.protocols.backend import default_threshold
+from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
+from secure_fed.protocols.local import LocalSum
+from secure_fed.protocols.messages import Leg
 
 
 def whole_sum(backend, sites, values, dropouts):

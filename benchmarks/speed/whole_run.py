@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.studies import digits_study
-from coordinator.monitor import Monitor
+from secure_fed.coordinator.monitor import Monitor
 from secure_fed.simulation.simulation import Simulation
 
 BACKENDS = ("plain", "masked", "ckks")

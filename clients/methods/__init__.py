@@ -1,9 +1,9 @@
 """The site's half of each method. Its twin is in `coordinator/methods`."""
 
-from clients.methods.base import SiteMethod
-from clients.methods.copa import Copa
-from clients.methods.fedavg import FedAvg
-from clients.methods.gala import Gala
+from secure_fed.clients.methods.base import SiteMethod
+from secure_fed.clients.methods.copa import Copa
+from secure_fed.clients.methods.fedavg import FedAvg
+from secure_fed.clients.methods.gala import Gala
 
 METHODS: dict[str, type[SiteMethod]] = {
     "copa": Copa,

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from clients.dataset import SiteData
 from secure_fed.briefing import Briefing
+from secure_fed.clients.dataset import SiteData
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head, one_hot

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from clients.methods.base import SiteMethod
 from secure_fed.briefing import Briefing
+from secure_fed.clients.methods.base import SiteMethod
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import confident_labels, ensemble_head, peer_head

@@ -1,7 +1,7 @@
 """FedAvg at a site."""
 
-from clients.methods.base import SiteMethod
 from secure_fed.briefing import Briefing
+from secure_fed.clients.methods.base import SiteMethod
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.weights import row_weights
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 
-from clients.methods.base import SiteMethod
 from secure_fed.briefing import Briefing
+from secure_fed.clients.methods.base import SiteMethod
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.objective import Objective

@@ -1,9 +1,9 @@
 """The coordinator's half of each method. Its twin is in `clients/methods`."""
 
-from coordinator.methods.base import Method
-from coordinator.methods.copa import Copa, CopaDg
-from coordinator.methods.fedavg import FedAvg
-from coordinator.methods.gala import Gala
+from secure_fed.coordinator.methods.base import Method
+from secure_fed.coordinator.methods.copa import Copa, CopaDg
+from secure_fed.coordinator.methods.fedavg import FedAvg
+from secure_fed.coordinator.methods.gala import Gala
 
 METHODS: dict[str, type[Method]] = {
     "copa": Copa,

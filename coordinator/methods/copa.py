@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from coordinator.methods.base import Method, Round, Stage
+from secure_fed.coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.heads import pseudo_labels
 from secure_fed.learning.objective import Objective

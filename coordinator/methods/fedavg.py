@@ -1,6 +1,6 @@
 """FedAvg at the coordinator."""
 
-from coordinator.methods.base import Method, Round, Stage
+from secure_fed.coordinator.methods.base import Method, Round, Stage
 from secure_fed.learning.weights import row_weights
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
-from coordinator.methods.base import Method, Round, Stage
+from secure_fed.coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.heads import logits
 from secure_fed.learning.losses import group_discrepancy, imbalance, wanted_mix

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import grpc
 from cryptography import x509
 
-from protocols.identity import Card
+from secure_fed.protocols.identity import Card
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

@@ -13,14 +13,22 @@ import grpc
 import msgspec
 from grpc import StatusCode
 
-from protocols.errors import ViolationError
-from protocols.identity import TLS_NAME, Card, Identity
-from protocols.messages import WIRE_VERSION
-from protocols.rpc import frames
-from protocols.rpc.frames import METHOD, PULSE, SERVICE, SILENT_BEATS, Deadlines, Hello, Welcome
-from protocols.rpc.route import Route, RouteError
-from protocols.transport import Handler
-from protocols.wire import Packet
+from secure_fed.protocols.errors import ViolationError
+from secure_fed.protocols.identity import TLS_NAME, Card, Identity
+from secure_fed.protocols.messages import WIRE_VERSION
+from secure_fed.protocols.rpc import frames
+from secure_fed.protocols.rpc.frames import (
+    METHOD,
+    PULSE,
+    SERVICE,
+    SILENT_BEATS,
+    Deadlines,
+    Hello,
+    Welcome,
+)
+from secure_fed.protocols.rpc.route import Route, RouteError
+from secure_fed.protocols.transport import Handler
+from secure_fed.protocols.wire import Packet
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0

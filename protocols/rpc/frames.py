@@ -21,8 +21,8 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from protocols.errors import Code, ViolationError
-from protocols.wire import Packet
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.wire import Packet
 
 SERVICE = "secure_fed.Coordinator"
 METHOD = "Connect"

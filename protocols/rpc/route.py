@@ -7,7 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from protocols.identity import TLS_NAME, Card, fingerprint
+from secure_fed.protocols.identity import TLS_NAME, Card, fingerprint
 
 
 @dataclass(frozen=True)

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import grpc
 
-from protocols.identity import Card, Identity
-from protocols.messages import COORDINATOR, Leg
-from protocols.rpc.admission import Admission
-from protocols.rpc.frames import METHOD, SERVICE, Deadlines, Welcome
-from protocols.rpc.health import health_handler
-from protocols.rpc.service import Arrival, Request, Seat, Service
-from protocols.rpc.spool import Spool
-from protocols.wire import MAX_ENVELOPE, Packet
+from secure_fed.protocols.identity import Card, Identity
+from secure_fed.protocols.messages import COORDINATOR, Leg
+from secure_fed.protocols.rpc.admission import Admission
+from secure_fed.protocols.rpc.frames import METHOD, SERVICE, Deadlines, Welcome
+from secure_fed.protocols.rpc.health import health_handler
+from secure_fed.protocols.rpc.service import Arrival, Request, Seat, Service
+from secure_fed.protocols.rpc.spool import Spool
+from secure_fed.protocols.wire import MAX_ENVELOPE, Packet
 
 _POLL = 0.1
 _OWN_FILES = 64

@@ -10,14 +10,14 @@ from dataclasses import dataclass, field
 import msgspec
 from grpc import StatusCode
 
-from protocols.errors import ViolationError
-from protocols.messages import WIRE_VERSION
-from protocols.rpc import frames
-from protocols.rpc.admission import Admission, Allowance, Context
-from protocols.rpc.frames import Deadlines, Hello, Welcome
-from protocols.rpc.spool import Spool
-from protocols.rpc.stream import HungUpError, OverdueError, Stream, read_frame
-from protocols.wire import Packet
+from secure_fed.protocols.errors import ViolationError
+from secure_fed.protocols.messages import WIRE_VERSION
+from secure_fed.protocols.rpc import frames
+from secure_fed.protocols.rpc.admission import Admission, Allowance, Context
+from secure_fed.protocols.rpc.frames import Deadlines, Hello, Welcome
+from secure_fed.protocols.rpc.spool import Spool
+from secure_fed.protocols.rpc.stream import HungUpError, OverdueError, Stream, read_frame
+from secure_fed.protocols.wire import Packet
 
 _LINES_AT_ONCE = 60
 _LINES_A_SECOND = 0.1

@@ -8,12 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-from protocols.chain import BrokenChainError
 from secure_fed.app import logs
 from secure_fed.app.deployment import commands as deployment
 from secure_fed.app.options import Encoding, Force, Overrides, Plugins, StudyFile
 from secure_fed.app.review import commands as review
 from secure_fed.errors import InputError, SecureFedError
+from secure_fed.protocols.chain import BrokenChainError
 
 app = typer.Typer(
     no_args_is_help=True,

@@ -10,10 +10,10 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from coordinator.checkpoint import RoundRecord, StepRecord
-from coordinator.monitor import Monitor
-from protocols.inquiry import LEFT_OUT, ON_TRIAL, SET_ASIDE
+from secure_fed.coordinator.checkpoint import RoundRecord, StepRecord
+from secure_fed.coordinator.monitor import Monitor
 from secure_fed.learning.trainer import Phase
+from secure_fed.protocols.inquiry import LEFT_OUT, ON_TRIAL, SET_ASIDE
 from secure_fed.study.settings import Settings
 
 _TRAINING_SHARE = 0.8  # of a round's time, until a whole round has been timed

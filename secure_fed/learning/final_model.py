@@ -4,11 +4,11 @@ import json
 
 from safetensors.torch import load
 
-from protocols.errors import Code, ViolationError
 from secure_fed.learning.extractor import PREFIX
 from secure_fed.learning.model import FORMAT
 from secure_fed.learning.networks import blueprint
 from secure_fed.learning.tensor_files import pack
+from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.study.settings import Settings
 
 

@@ -11,11 +11,11 @@ import torch
 from torch import Generator, Tensor
 from torch.optim import SGD
 
-from protocols.derive import digest
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.errors import InputError
 from secure_fed.learning.heads import logits
 from secure_fed.learning.objective import Objective
+from secure_fed.protocols.derive import digest
 from secure_fed.study.settings import Settings
 
 

@@ -6,11 +6,11 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from coordinator.checkpoint import CHECKPOINT_FILE
-from coordinator.transcript import TRANSCRIPT_FILE
-from protocols.messages import COORDINATOR
-from protocols.wire import RunContext
+from secure_fed.coordinator.checkpoint import CHECKPOINT_FILE
+from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.errors import InputError
+from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.protocols.wire import RunContext
 from secure_fed.storage import is_unused, read_json, write_json
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.settings import Settings

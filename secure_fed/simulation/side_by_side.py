@@ -7,9 +7,9 @@ from contextlib import contextmanager
 
 import torch
 
-from protocols.messages import Leg
-from protocols.transport import Handler, MemoryTransport, carried
-from protocols.wire import Packet
+from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.transport import Handler, MemoryTransport, carried
+from secure_fed.protocols.wire import Packet
 
 
 class _SideBySide(MemoryTransport):

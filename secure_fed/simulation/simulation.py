@@ -4,20 +4,20 @@ import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from clients.assembly import build_method, privacy_plan
-from clients.dataset import SiteData, load_site_data
-from clients.gate import Gate
-from clients.integrity import check_folder, tie_to_data
-from clients.site import Contribute, Site
-from coordinator.dataset import load_coordinator_data
-from coordinator.monitor import Monitor
-from coordinator.runner import Coordinator
-from protocols.messages import COORDINATOR, LEG_OF
-from protocols.transport import Handler, MemoryTransport
-from protocols.wire import Packet, RunContext, decode
+from secure_fed.clients.assembly import build_method, privacy_plan
+from secure_fed.clients.dataset import SiteData, load_site_data
+from secure_fed.clients.gate import Gate
+from secure_fed.clients.integrity import check_folder, tie_to_data
+from secure_fed.clients.site import Contribute, Site
+from secure_fed.coordinator.dataset import load_coordinator_data
+from secure_fed.coordinator.monitor import Monitor
+from secure_fed.coordinator.runner import Coordinator
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.readiness import check_ready
 from secure_fed.learning.trainer import Phase
+from secure_fed.protocols.messages import COORDINATOR, LEG_OF
+from secure_fed.protocols.transport import Handler, MemoryTransport
+from secure_fed.protocols.wire import Packet, RunContext, decode
 from secure_fed.schedule import steps_of
 from secure_fed.simulation.folder import RunFolder
 from secure_fed.simulation.side_by_side import side_by_side

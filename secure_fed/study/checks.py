@@ -11,9 +11,9 @@ from collections.abc import Iterable, Iterator
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from protocols.backend import least_threshold
-from protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.errors import InputError
+from secure_fed.protocols.backend import least_threshold
+from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.study.defaults import Document, lookup, with_defaults
 from secure_fed.study.model_checks import model_conflicts
 from secure_fed.study.settings import FORMAT, MAX_ROW_VALUES, Data, Settings

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
-from protocols.identity import Card, Identity
-from protocols.messages import COORDINATOR
-from protocols.rpc.frames import Deadlines
-from protocols.wire import RunContext
 from secure_fed.errors import InputError, Problems
+from secure_fed.protocols.identity import Card, Identity
+from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.protocols.rpc.frames import Deadlines
+from secure_fed.protocols.wire import RunContext
 from secure_fed.study.settings import Settings
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from protocols.messages import Leg
+from secure_fed.protocols.messages import Leg
 
 FORMAT = 1
 MAX_CLASSES = 1000

@@ -10,11 +10,11 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from torch import nn
 
-from coordinator.monitor import Monitor
-from protocols.chain import Entry, Header
 from secure_fed.app.review.audit import as_text, audit
 from secure_fed.app.review.logs import Log
 from secure_fed.app.review.plan import make_plan
+from secure_fed.coordinator.monitor import Monitor
+from secure_fed.protocols.chain import Entry, Header
 from secure_fed.simulation.folder import RunFolder
 from tests import examples
 from tests.app.forgery import edit, write_log

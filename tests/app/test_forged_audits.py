@@ -11,14 +11,14 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from benchmarks.parties import Deployment
-from protocols.chain import Header
-from protocols.identity import Identity
-from protocols.messages import COORDINATOR, ChainHead, Finish, ModelSignature, Position
-from protocols.wire import Outgoing, Payload, RunContext, Signer, decode
 from secure_fed import Study
 from secure_fed.app.review.audit import as_text, audit
 from secure_fed.app.review.logs import Log
-from secure_fed.identities import load_card, load_identity
+from secure_fed.protocols.chain import Header
+from secure_fed.protocols.identity import Identity
+from secure_fed.protocols.messages import COORDINATOR, ChainHead, Finish, ModelSignature, Position
+from secure_fed.protocols.wire import Outgoing, Payload, RunContext, Signer, decode
+from secure_fed.study.identities import load_card, load_identity
 from tests import examples
 from tests.app.forgery import edit, write_log
 

@@ -4,12 +4,12 @@ from contextlib import contextmanager
 
 import torch
 
-from protocols.messages import Keys, Refusal
 from secure_fed.briefing import TARGET_ROWS, compose_broadcast, fill_fields
 from secure_fed.data.rows import Rows
+from secure_fed.protocols.messages import Keys, Refusal
 from secure_fed.study.checks import validate
+from secure_fed.threat_models.federation import federation
 from tests.examples import first_model
-from threat_models.federation import federation
 
 VARIANTS = {
     "fedavg": {"method": "fedavg"},

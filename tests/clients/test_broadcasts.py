@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 
-from protocols.broadcast import Broadcast
-from protocols.errors import Code
-from protocols.messages import Position
 from secure_fed.briefing import TARGET_ROWS
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import Code
+from secure_fed.protocols.messages import Position
 from tests.clients.hostile import VARIANTS, composed, playing
 
 
@@ -51,7 +51,7 @@ def bad_broadcasts(step, parts):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_fault_of_every_field_is_refused_and_changes_nothing(variant, monkeypatch):
-    monkeypatch.setattr("clients.site.MAX_BAD_REQUESTS", 1000)
+    monkeypatch.setattr("secure_fed.clients.site.MAX_BAD_REQUESTS", 1000)
     with playing(variant) as play:
         for number, step in enumerate(play.schedule.steps):
             play.made.truth.clear()

@@ -7,14 +7,21 @@ import torch
 from safetensors.torch import load
 from torch import nn
 
-from clients.policy import Policy
-from clients.state import SiteState
-from protocols.errors import Code
-from protocols.messages import ChainHead, Farewell, Finish, ModelSignature, Proposal, Refusal
-from protocols.wire import Outgoing, Payload, decode
 from secure_fed import SecureFedError
+from secure_fed.clients.policy import Policy
+from secure_fed.clients.state import SiteState
 from secure_fed.learning.model import pack_model
 from secure_fed.learning.tensor_files import pack
+from secure_fed.protocols.errors import Code
+from secure_fed.protocols.messages import (
+    ChainHead,
+    Farewell,
+    Finish,
+    ModelSignature,
+    Proposal,
+    Refusal,
+)
+from secure_fed.protocols.wire import Outgoing, Payload, decode
 from secure_fed.simulation.simulation import Tap
 from tests import examples
 from tests.clients.hostile import playing

@@ -6,10 +6,10 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from clients.state import SiteState
-from protocols.errors import Code, SumFailedError
-from protocols.history import INHERITED, History
-from protocols.messages import Past, Position
+from secure_fed.clients.state import SiteState
+from secure_fed.protocols.errors import Code, SumFailedError
+from secure_fed.protocols.history import INHERITED, History
+from secure_fed.protocols.messages import Past, Position
 from tests.clients.hostile import playing, rows_of
 
 DP = {"privacy": {"epsilon": 3, "delta": 1e-5}}

@@ -10,12 +10,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from clients.assembly import build_method
-from clients.dataset import SiteData
-from protocols.errors import SumFailedError, ViolationError
-from protocols.fixed_point import Contribution
-from protocols.messages import LEG_OF, Leg, Position
-from protocols.wire import decode
+from secure_fed.clients.assembly import build_method
+from secure_fed.clients.dataset import SiteData
+from secure_fed.protocols.errors import SumFailedError, ViolationError
+from secure_fed.protocols.fixed_point import Contribution
+from secure_fed.protocols.messages import LEG_OF, Leg, Position
+from secure_fed.protocols.wire import decode
 from tests.clients.hostile import VARIANTS, composed, playing, rows_of
 
 SITES = "abcd"

@@ -5,15 +5,15 @@ from contextlib import ExitStack, closing
 import pytest
 import torch
 
-from clients.gate import Gate
-from clients.policy import Policy
-from clients.site import Site
-from protocols.chain import ChainLog, read_chain
-from protocols.errors import Code, ViolationError
-from protocols.messages import COORDINATOR, Keys, Position, Receipt, Refusal, Start
-from protocols.wire import Outgoing, Payload, Signer, decode
 from secure_fed import SecureFedError
 from secure_fed.briefing import compose_broadcast
+from secure_fed.clients.gate import Gate
+from secure_fed.clients.policy import Policy
+from secure_fed.clients.site import Site
+from secure_fed.protocols.chain import ChainLog, read_chain
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.messages import COORDINATOR, Keys, Position, Receipt, Refusal, Start
+from secure_fed.protocols.wire import Outgoing, Payload, Signer, decode
 from secure_fed.schedule import Schedule
 from tests.examples import first_model
 from tests.protocols.parties import Parties
@@ -117,7 +117,7 @@ def test_the_gate_holds_to_the_sites_policy(bench):
 
 
 def test_a_flood_of_bad_requests_stops_the_site(bench, monkeypatch):
-    monkeypatch.setattr("clients.site.MAX_BAD_REQUESTS", 3)
+    monkeypatch.setattr("secure_fed.clients.site.MAX_BAD_REQUESTS", 3)
     assert [bench.start(9) for _ in range(3)] == [Refusal(Code.POLICY)] * 3
     with pytest.raises(SecureFedError, match="bad requests"):
         bench.start(9)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from protocols.messages import Leg
+from secure_fed.protocols.messages import Leg
 from tests import examples
 from tests.simulation.recording import Recording, metrics_of
 

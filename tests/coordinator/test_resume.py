@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from coordinator.monitor import Monitor
 from secure_fed import InputError, SecureFedError
+from secure_fed.coordinator.monitor import Monitor
 from secure_fed.simulation.simulation import Tap
 from tests import examples
 from tests.simulation.recording import entries_of, metrics_of

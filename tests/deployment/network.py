@@ -7,15 +7,15 @@ from contextlib import suppress
 
 import numpy as np
 
-from protocols.fixed_point import Contribution, Layout, Segment
-from protocols.identity import Identity
-from protocols.local import LocalSum
-from protocols.messages import COORDINATOR, Leg
-from protocols.rpc.dialer import Dialer, UnreachableError
-from protocols.rpc.frames import Deadlines, Welcome
-from protocols.rpc.route import Address, Route
-from protocols.rpc.server import Server
-from protocols.wire import Packet, Payload
+from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
+from secure_fed.protocols.identity import Identity
+from secure_fed.protocols.local import LocalSum
+from secure_fed.protocols.messages import COORDINATOR, Leg
+from secure_fed.protocols.rpc.dialer import Dialer, UnreachableError
+from secure_fed.protocols.rpc.frames import Deadlines, Welcome
+from secure_fed.protocols.rpc.route import Address, Route
+from secure_fed.protocols.rpc.server import Server
+from secure_fed.protocols.wire import Packet, Payload
 
 STUDY = "ab" * 32
 DEADLINES = Deadlines(join=30, training=60, leg=60, reconnect=20, keepalive=1)

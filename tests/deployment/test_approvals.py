@@ -9,16 +9,16 @@ from functools import partial
 import pytest
 
 from benchmarks.parties import Deployment
-from clients.agent import charge_for
-from clients.approval import Turn, bind_to_run, check_latest, find_approval
-from clients.budget import Budget
-from protocols.chain import ChainLog, Entry, Header
-from protocols.rpc.dialer import Dialer
-from protocols.rpc.frames import Welcome
-from protocols.wire import Packet, Payload
 from secure_fed import InputError
-from secure_fed.identities import load_identity
+from secure_fed.clients.agent import charge_for
+from secure_fed.clients.approval import Turn, bind_to_run, check_latest, find_approval
+from secure_fed.clients.budget import Budget
+from secure_fed.protocols.chain import ChainLog, Entry, Header
+from secure_fed.protocols.rpc.dialer import Dialer
+from secure_fed.protocols.rpc.frames import Welcome
+from secure_fed.protocols.wire import Packet, Payload
 from secure_fed.study.binding import Binding
+from secure_fed.study.identities import load_identity
 
 RUN, OTHER = "1" * 32, "2" * 32
 

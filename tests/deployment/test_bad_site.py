@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 
-from protocols.messages import Keys
-from protocols.wire import MAX_ENVELOPE
+from secure_fed.protocols.messages import Keys
+from secure_fed.protocols.wire import MAX_ENVELOPE
 from tests.deployment.network import Network, local_sum
 from tests.protocols import faulty as bad
 

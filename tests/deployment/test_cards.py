@@ -19,13 +19,13 @@ from cryptography.hazmat.primitives.serialization import (
 from cryptography.x509.name import _ASN1Type
 from cryptography.x509.oid import NameOID
 
-from protocols.identity import Card, Identity
-from protocols.messages import COORDINATOR
-from protocols.rpc.dialer import RefusedError
 from secure_fed import Study
 from secure_fed.errors import InputError
-from secure_fed.identities import load_card
+from secure_fed.protocols.identity import Card, Identity
+from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.protocols.rpc.dialer import RefusedError
 from secure_fed.study import roster
+from secure_fed.study.identities import load_card
 from tests.deployment.network import Network
 
 HONEST = {name: Identity.generate(name, 2) for name in (COORDINATOR, *"abcd")}

@@ -9,9 +9,9 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from benchmarks.parties import Deployment
-from protocols.identity import Identity
-from protocols.messages import COORDINATOR
 from secure_fed import Study
+from secure_fed.protocols.identity import Identity
+from secure_fed.protocols.messages import COORDINATOR
 from tests import examples
 
 
@@ -156,7 +156,7 @@ def test_doctor_names_each_cause(command, table_study, tmp_path, monkeypatch):
         assert failures("--data", "study.toml") == ["data"]
         assert failures("--set", f"coordinator.card={EXPIRED}") == ["expiry", "TLS"]
         assert failures("--set", f"sites.a.card={Identity.generate('a', 1).card.pin}") == ["pins"]
-        monkeypatch.setattr("protocols.rpc.dialer.WIRE_VERSION", 99)
+        monkeypatch.setattr("secure_fed.protocols.rpc.dialer.WIRE_VERSION", 99)
         monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 10}))
         assert failures() == ["versions", "disk space"]
     finally:

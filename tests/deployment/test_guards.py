@@ -17,15 +17,15 @@ from grpc import ChannelConnectivity
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocols.errors import ViolationError
-from protocols.identity import TLS_NAME, Identity
-from protocols.messages import COORDINATOR, WIRE_VERSION, Keys
-from protocols.rpc import frames
-from protocols.rpc.admission import CALLS_AT_ONCE, OPEN_CALLS
-from protocols.rpc.dialer import Dialer, RefusedError
-from protocols.rpc.frames import CHUNK, METHOD, SERVICE, Hello
-from protocols.rpc.route import Route
-from protocols.wire import Outgoing, Signer, decode
+from secure_fed.protocols.errors import ViolationError
+from secure_fed.protocols.identity import TLS_NAME, Identity
+from secure_fed.protocols.messages import COORDINATOR, WIRE_VERSION, Keys
+from secure_fed.protocols.rpc import frames
+from secure_fed.protocols.rpc.admission import CALLS_AT_ONCE, OPEN_CALLS
+from secure_fed.protocols.rpc.dialer import Dialer, RefusedError
+from secure_fed.protocols.rpc.frames import CHUNK, METHOD, SERVICE, Hello
+from secure_fed.protocols.rpc.route import Route
+from secure_fed.protocols.wire import Outgoing, Signer, decode
 from tests.deployment.network import DEADLINES, STUDY, Network, local_sum, wait_until
 
 HELLO = msgspec.msgpack.encode(Hello(WIRE_VERSION, STUDY, "raw"))
@@ -148,7 +148,9 @@ def test_a_bad_answer(busy, answer, reason):
 
 
 def test_a_flood_of_requests(busy, caplog, monkeypatch):
-    monkeypatch.setattr("protocols.rpc.admission.time", SimpleNamespace(monotonic=lambda: 1e12))
+    monkeypatch.setattr(
+        "secure_fed.protocols.rpc.admission.time", SimpleNamespace(monotonic=lambda: 1e12)
+    )
     codes = []
     with busy.dialer("d").channel() as channel:
         for _ in range(4 * CALLS_AT_ONCE):
@@ -202,8 +204,8 @@ def test_connections_leave_the_coordinator_some_descriptors(tmp_path, monkeypatc
 
 
 def test_a_site_that_comes_and_goes_does_not_fill_the_log(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("protocols.rpc.service._LINES_AT_ONCE", 4)
-    monkeypatch.setattr("protocols.rpc.service._LINES_A_SECOND", 0)
+    monkeypatch.setattr("secure_fed.protocols.rpc.service._LINES_AT_ONCE", 4)
+    monkeypatch.setattr("secure_fed.protocols.rpc.service._LINES_A_SECOND", 0)
     caplog.set_level("INFO", "secure_fed")
     over = threading.Event()
     with closing(Network(tmp_path, "a")) as network, network.dialer("a").channel() as channel:

@@ -12,11 +12,11 @@ import pytest
 
 from benchmarks.parties import Deployment
 from benchmarks.studies import DATA, heart_study
-from clients.gate import Gate
-from coordinator.runner import Coordinator
-from coordinator.transcript import Transcript
-from protocols.chain import ChainLog
-from protocols.messages import COORDINATOR, LEG_OF, Farewell, Leg, Receipt
+from secure_fed.clients.gate import Gate
+from secure_fed.coordinator.runner import Coordinator
+from secure_fed.coordinator.transcript import Transcript
+from secure_fed.protocols.chain import ChainLog
+from secure_fed.protocols.messages import COORDINATOR, LEG_OF, Farewell, Leg, Receipt
 from tests import examples
 from tests.simulation.recording import metrics_of
 

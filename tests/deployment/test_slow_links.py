@@ -15,11 +15,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocols.messages import WIRE_VERSION, Leg
-from protocols.rpc import frames
-from protocols.rpc.frames import CHUNK, METHOD, PULSE, SERVICE, SMALL_CHUNK, Deadlines, Hello
-from protocols.rpc.route import Route
-from protocols.wire import Packet, Payload
+from secure_fed.protocols.messages import WIRE_VERSION, Leg
+from secure_fed.protocols.rpc import frames
+from secure_fed.protocols.rpc.frames import (
+    CHUNK,
+    METHOD,
+    PULSE,
+    SERVICE,
+    SMALL_CHUNK,
+    Deadlines,
+    Hello,
+)
+from secure_fed.protocols.rpc.route import Route
+from secure_fed.protocols.wire import Packet, Payload
 from tests.deployment.network import DEADLINES, STUDY, Network, Relay, ask, echo, wait_until
 
 DEFAULTS = Deadlines(join=86_400, training=3600, leg=600, reconnect=60, keepalive=20)

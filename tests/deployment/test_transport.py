@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from protocols.messages import COORDINATOR, Leg
-from protocols.rpc.frames import CHUNK
-from protocols.rpc.route import Route
+from secure_fed.protocols.messages import COORDINATOR, Leg
+from secure_fed.protocols.rpc.frames import CHUNK
+from secure_fed.protocols.rpc.route import Route
 from tests.deployment.network import DEADLINES, Network, Relay, ask, echo, local_sum
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from coordinator.methods.base import Method
 from secure_fed import Study, load_model, simulate
 from secure_fed.app.drafting.draft import draft_study
+from secure_fed.coordinator.methods.base import Method
 from secure_fed.learning.collapse import sign_of_collapse
 from secure_fed.learning.losses import wanted_mix
 from secure_fed.learning.weights import class_sums, memberships, similarity, unit_length

@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 
 from benchmarks.parties import FORKS, Deployment
-from clients.budget import Budget, Charge
-from clients.policy import Policy
 from secure_fed import InputError
+from secure_fed.clients.budget import Budget, Charge
+from secure_fed.clients.policy import Policy
 from secure_fed.privacy.account import Account
 
 STORED = Path(__file__).parents[1] / "stored/format-1/identity/budget.sqlite"

@@ -11,9 +11,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from clients.dataset import SiteData
-from clients.methods import METHODS
 from secure_fed.briefing import Briefing
+from secure_fed.clients.dataset import SiteData
+from secure_fed.clients.methods import METHODS
 from secure_fed.data.read import input_shape
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.privacy.trainer import PrivateTrainer

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from clients.dataset import load_site_data
+from secure_fed.clients.dataset import load_site_data
 from secure_fed.data import digit_five
 from tests.privacy.sites import model_settings
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from clients.dataset import SiteData, _held_out
-from clients.methods import METHODS
 from secure_fed.briefing import Briefing
+from secure_fed.clients.dataset import SiteData, _held_out
+from secure_fed.clients.methods import METHODS
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.objective import Objective

@@ -4,9 +4,9 @@ import os
 
 import msgspec
 
-from protocols import wire
-from protocols.errors import Code
-from protocols.messages import (
+from secure_fed.protocols import wire
+from secure_fed.protocols.errors import Code
+from secure_fed.protocols.messages import (
     COORDINATOR,
     Box,
     Delivery,
@@ -17,7 +17,7 @@ from protocols.messages import (
     Reveal,
     Shares,
 )
-from protocols.wire import Outgoing, Packet, Payload, Signer, decode
+from secure_fed.protocols.wire import Outgoing, Packet, Payload, Signer, decode
 
 SILENT = object()
 

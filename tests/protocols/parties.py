@@ -3,12 +3,19 @@
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from protocols.backend import SumSpec
-from protocols.fixed_point import Contribution, Layout, Segment
-from protocols.masked import MASKED
-from protocols.messages import COORDINATOR, Box, Delivery, KeyList, Position, SurvivorList
-from protocols.site_sum import SiteSum
-from protocols.wire import Outgoing, RunContext, Signer, decode
+from secure_fed.protocols.backend import SumSpec
+from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
+from secure_fed.protocols.masked import MASKED
+from secure_fed.protocols.messages import (
+    COORDINATOR,
+    Box,
+    Delivery,
+    KeyList,
+    Position,
+    SurvivorList,
+)
+from secure_fed.protocols.site_sum import SiteSum
+from secure_fed.protocols.wire import Outgoing, RunContext, Signer, decode
 
 HERE = Position(2, 0)
 

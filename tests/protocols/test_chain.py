@@ -5,7 +5,7 @@ from dataclasses import fields
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from protocols.chain import BrokenChainError, ChainLog, Entry, Header, read_chain
+from secure_fed.protocols.chain import BrokenChainError, ChainLog, Entry, Header, read_chain
 
 KEY = Ed25519PrivateKey.generate()
 HEADER = Header("a", "run", "digest", "{}", "{}")

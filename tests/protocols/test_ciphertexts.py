@@ -6,8 +6,8 @@ import tenseal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocols import ciphertexts
-from protocols.ciphertexts import (
+from secure_fed.protocols import ciphertexts
+from secure_fed.protocols.ciphertexts import (
     FRESH_BYTES,
     KEY_BYTES,
     SLOTS,

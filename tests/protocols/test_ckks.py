@@ -2,16 +2,16 @@ import numpy as np
 import pytest
 from tenseal import sealapi
 
-from protocols import ciphertexts
-from protocols.ciphertexts import SLOTS, SecretKey
-from protocols.ckks import CkksCoordinator
-from protocols.errors import Code, SumFailedError, ViolationError
-from protocols.fixed_point import Contribution, Layout, Segment
-from protocols.local import LocalSum
-from protocols.messages import COORDINATOR, Leg, OpenRequest, Receipt
-from protocols.tags import TAG_BYTES, tags_of
-from protocols.wire import Outgoing, Payload, Signer, decode
 from secure_fed import secure_sum
+from secure_fed.protocols import ciphertexts
+from secure_fed.protocols.ciphertexts import SLOTS, SecretKey
+from secure_fed.protocols.ckks import CkksCoordinator
+from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
+from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
+from secure_fed.protocols.local import LocalSum
+from secure_fed.protocols.messages import COORDINATOR, Leg, OpenRequest, Receipt
+from secure_fed.protocols.tags import TAG_BYTES, tags_of
+from secure_fed.protocols.wire import Outgoing, Payload, Signer, decode
 
 SIZE = SLOTS + 5
 

@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from protocols import shamir
-from protocols.backends import backend_for
-from protocols.broadcast import Broadcast
-from protocols.coordinator_sum import CoordinatorSum
-from protocols.errors import Code, RunEndedError, SumFailedError, ViolationError
-from protocols.faults import Evidence
-from protocols.fixed_point import Contribution
-from protocols.link import Link
-from protocols.messages import (
+from secure_fed.protocols import shamir
+from secure_fed.protocols.backends import backend_for
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.coordinator_sum import CoordinatorSum
+from secure_fed.protocols.errors import Code, RunEndedError, SumFailedError, ViolationError
+from secure_fed.protocols.faults import Evidence
+from secure_fed.protocols.fixed_point import Contribution
+from secure_fed.protocols.link import Link
+from secure_fed.protocols.messages import (
     COORDINATOR,
     Endorsement,
     Keys,
@@ -29,11 +29,11 @@ from protocols.messages import (
     Start,
     SurvivorList,
 )
-from protocols.pods import form_groups
-from protocols.site_sum import SiteSum
-from protocols.standing import FIRST_TERM, Standing
-from protocols.transport import MemoryTransport
-from protocols.wire import Outgoing, Packet, Payload
+from secure_fed.protocols.pods import form_groups
+from secure_fed.protocols.site_sum import SiteSum
+from secure_fed.protocols.standing import FIRST_TERM, Standing
+from secure_fed.protocols.transport import MemoryTransport
+from secure_fed.protocols.wire import Outgoing, Packet, Payload
 from tests.protocols import faulty as bad
 from tests.protocols.parties import Parties
 

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocols.errors import OutOfBoundsError
-from protocols.fixed_point import BLOCK, Contribution, Layout, Segment
+from secure_fed.protocols.errors import OutOfBoundsError
+from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
 
 
 @given(st.integers(3, 256), st.floats(1e-6, 1e9), st.sampled_from([1, -1]))

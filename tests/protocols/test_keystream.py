@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from protocols.fixed_point import BLOCK
-from protocols.keystream import Mask, apply_masks
+from secure_fed.protocols.fixed_point import BLOCK
+from secure_fed.protocols.keystream import Mask, apply_masks
 
 
 @pytest.mark.parametrize("cores", [1, 2, 3, 64])

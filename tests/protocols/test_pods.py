@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocols.pods import form_groups, form_pods
+from secure_fed.protocols.pods import form_groups, form_pods
 
 
 def isolates_a_site(rows):

@@ -7,9 +7,9 @@ from dataclasses import replace
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from protocols.errors import Code, ViolationError
-from protocols.masked import ABSENT
-from protocols.messages import (
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.masked import ABSENT
+from secure_fed.protocols.messages import (
     COORDINATOR,
     Box,
     Delivery,
@@ -20,8 +20,8 @@ from protocols.messages import (
     Refusal,
     Reveal,
 )
-from protocols.pods import form_groups
-from protocols.wire import Outgoing, Signer, decode
+from secure_fed.protocols.pods import form_groups
+from secure_fed.protocols.wire import Outgoing, Signer, decode
 from tests.protocols.parties import HERE, Parties, listed
 
 

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from protocols.backend import least_threshold
-from protocols.errors import SumFailedError
-from protocols.fixed_point import BLOCK, Contribution, Layout, Segment
-from protocols.local import LocalSum
-from protocols.messages import Leg
+from secure_fed.protocols.backend import least_threshold
+from secure_fed.protocols.errors import SumFailedError
+from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
+from secure_fed.protocols.local import LocalSum
+from secure_fed.protocols.messages import Leg
 
 BEFORE_FOLDING = (Leg.KEYS, Leg.SHARES, Leg.UPLOAD)
 

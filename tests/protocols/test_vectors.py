@@ -12,12 +12,12 @@ import numpy as np
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from protocols import messages as m
-from protocols.derive import derive_key
-from protocols.errors import Code, ViolationError
-from protocols.keystream import Mask, apply_masks
-from protocols.rpc.frames import Hello, Welcome, frames_of
-from protocols.wire import Outgoing, Packet, Payload, RunContext, Signer, decode
+from secure_fed.protocols import messages as m
+from secure_fed.protocols.derive import derive_key
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.keystream import Mask, apply_masks
+from secure_fed.protocols.rpc.frames import Hello, Welcome, frames_of
+from secure_fed.protocols.wire import Outgoing, Packet, Payload, RunContext, Signer, decode
 from tests.protocols.faulty import padded_packet
 
 FILE = Path(__file__).with_name("vectors.json")

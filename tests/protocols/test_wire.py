@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from protocols.broadcast import Broadcast
-from protocols.errors import Code, ViolationError
-from protocols.messages import COORDINATOR, Receipt
-from protocols.wire import _SIGNING_TAG, Outgoing, Packet, Payload, decode
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.messages import COORDINATOR, Receipt
+from secure_fed.protocols.wire import _SIGNING_TAG, Outgoing, Packet, Payload, decode
 from tests.protocols.parties import Parties
 
 PARTIES = Parties()

@@ -6,11 +6,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from coordinator.monitor import Monitor
-from protocols.messages import Endorsement, Keys, ModelSignature, Reveal
 from secure_fed import SecureFedError
 from secure_fed.app.deployment.status import StatusLog
 from secure_fed.app.progress import Display
+from secure_fed.coordinator.monitor import Monitor
+from secure_fed.protocols.messages import Endorsement, Keys, ModelSignature, Reveal
 from secure_fed.simulation.folder import RunFolder
 from secure_fed.simulation.simulation import Tap
 from tests import examples

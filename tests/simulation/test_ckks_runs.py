@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from clients import opening
-from clients.state import SiteState
-from coordinator.checkpoint import load_checkpoint, save_checkpoint
-from protocols.ckks import CkksCoordinator
 from secure_fed import SecureFedError
+from secure_fed.clients import opening
+from secure_fed.clients.state import SiteState
+from secure_fed.coordinator.checkpoint import load_checkpoint, save_checkpoint
+from secure_fed.protocols.ckks import CkksCoordinator
 from tests import examples
 from tests.simulation.recording import entries_of
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from torch.utils.data import TensorDataset
 
-from coordinator.monitor import Monitor
 from secure_fed import InputError, Study
+from secure_fed.coordinator.monitor import Monitor
 from tests import examples
 
 KEYS = {"privacy.epsilon": 3, "rounds": 4}

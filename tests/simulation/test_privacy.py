@@ -6,10 +6,10 @@ import json
 import numpy as np
 import pytest
 
-from protocols.fixed_point import Contribution, Layout
-from protocols.messages import Reveal
-from protocols.wire import decode
 from secure_fed.data.read import read
+from secure_fed.protocols.fixed_point import Contribution, Layout
+from secure_fed.protocols.messages import Reveal
+from secure_fed.protocols.wire import decode
 from secure_fed.schedule import steps_of
 from tests import examples
 from tests.simulation.recording import Recording, entries_of

@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from coordinator.monitor import Monitor
+from secure_fed.coordinator.monitor import Monitor
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.hbin import HybridNorm
 from tests import examples

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import secure_fed
 from benchmarks.parties import Deployment
-from clients.budget import Budget
 from secure_fed.app.review.audit import audit
+from secure_fed.clients.budget import Budget
 
 STOPPED = Path(__file__).parent / "5b35fa4/stopped"
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 import secure_fed
-from clients.budget import Budget
-from clients.policy import load_policy
 from secure_fed.app.review.audit import audit
-from secure_fed.identities import load_card, load_identity
+from secure_fed.clients.budget import Budget
+from secure_fed.clients.policy import load_policy
+from secure_fed.study.identities import load_card, load_identity
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format-*")), ids=lambda path: path.name)

@@ -6,8 +6,8 @@ import pytest
 from benchmarks.studies import DATA, digits_study, made_up_study
 from secure_fed.app.review.attack import run_attacks
 from secure_fed.privacy.randomness import SecureRandom
-from threat_models import membership
-from threat_models.lab import Lab
+from secure_fed.threat_models import membership
+from secure_fed.threat_models.lab import Lab
 
 # What the design promises to stop, and the code with which a site does so, if it refuses.
 STOPPED = {

@@ -4,13 +4,13 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from clients.site import Contribute
-from protocols.messages import Receipt
-from protocols.transport import Handler
-from protocols.wire import Packet, decode
 from secure_fed.app.report.page import COLOURS, embed
 from secure_fed.briefing import Briefing
+from secure_fed.clients.site import Contribute
 from secure_fed.learning.extractor import Tensors
+from secure_fed.protocols.messages import Receipt
+from secure_fed.protocols.transport import Handler
+from secure_fed.protocols.wire import Packet, decode
 from secure_fed.schedule import Step
 from secure_fed.simulation.simulation import Tap
 

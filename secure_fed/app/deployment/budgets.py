@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from clients.budget import BUDGET_FILE, Budget, check_records, total
+from secure_fed.clients.budget import BUDGET_FILE, Budget, check_records, total
 from secure_fed.errors import InputError
-from secure_fed.identities import load_identity
+from secure_fed.study.identities import load_identity
 
 _DEFAULT_DELTA = 1e-4  # ten runs at a study's default δ
 

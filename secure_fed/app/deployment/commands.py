@@ -11,7 +11,7 @@ from secure_fed.app.options import Overrides, StudyFile
 from secure_fed.errors import InputError
 
 if TYPE_CHECKING:
-    from protocols.rpc.route import Address, Route
+    from secure_fed.protocols.rpc.route import Address, Route
     from secure_fed.study.settings import Settings
 
 _LOOPBACK = "127.0.0.1:8443"
@@ -38,8 +38,8 @@ def identity(
     days: Annotated[int, typer.Option(min=1, max=3650, help="How long it is valid.")] = 730,
 ) -> None:
     """Make a party's private keys and its public card."""
-    from secure_fed.identities import create_identity
     from secure_fed.study.checks import SITE_NAME
+    from secure_fed.study.identities import create_identity
 
     if not SITE_NAME.fullmatch(name):
         raise InputError(f"{name!r} cannot name a party; use letters, digits, dots and hyphens")
@@ -98,10 +98,10 @@ def coordinator(
     """Run a study's coordinator, which the sites connect to."""
     logs.configure(log)
     settings, address = _settings(study, overrides), _address(listen, "--listen")
-    from coordinator.service import CoordinatorService, CoordinatorSetup
     from secure_fed.app.deployment.status import StatusLog
     from secure_fed.app.progress import pausing_on_interrupt
     from secure_fed.app.runs import reported
+    from secure_fed.coordinator.service import CoordinatorService, CoordinatorSetup
 
     setup = CoordinatorSetup(identity, out, address, spool_mb * 10**6, resume)
     service, monitor = CoordinatorService(settings, setup), StatusLog(settings.rounds)
@@ -131,9 +131,9 @@ def site(
     """Take part in one run as a site. The same command resumes it."""
     logs.configure(log)
     settings, route = _settings(study, overrides), _route(coordinator, proxy)
-    from clients.agent import Agent, SiteSetup
-    from clients.policy import load_policy
     from secure_fed.app.deployment import consent
+    from secure_fed.clients.agent import Agent, SiteSetup
+    from secure_fed.clients.policy import load_policy
 
     setup = SiteSetup(identity, data, out, route, load_policy(policy), dataset, policy)
     agent = Agent(settings, setup)
@@ -171,7 +171,7 @@ def _settings(study: Path, overrides: list[str] | None) -> "Settings":
 
 
 def _address(text: str, option: str) -> "Address":
-    from protocols.rpc.route import Address
+    from secure_fed.protocols.rpc.route import Address
 
     try:
         return Address.parse(text)
@@ -180,7 +180,7 @@ def _address(text: str, option: str) -> "Address":
 
 
 def _route(coordinator: str, proxy: str | None) -> "Route":
-    from protocols.rpc.route import Route
+    from secure_fed.protocols.rpc.route import Route
 
     if proxy is None:
         return Route(_address(coordinator, "--coordinator"))

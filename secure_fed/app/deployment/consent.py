@@ -4,9 +4,9 @@ import logging
 import sys
 from collections.abc import Mapping
 
-from protocols.identity import Card
-from protocols.pods import form_pods
 from secure_fed.errors import InputError
+from secure_fed.protocols.identity import Card
+from secure_fed.protocols.pods import form_pods
 from secure_fed.schedule import steps_of
 from secure_fed.study.settings import Settings
 

@@ -9,25 +9,25 @@ from datetime import UTC, datetime, timedelta
 from importlib.metadata import version
 from pathlib import Path
 
-from clients.agent import charge_for
-from clients.approval import check_latest, find_approval
-from clients.assembly import privacy_plan
-from clients.budget import BUDGET_FILE, Budget, check_records
-from clients.dataset import load_site_data
-from clients.gate import LEDGER_FILE
-from clients.integrity import check_folder
-from clients.policy import load_policy, refuse_emptied
-from coordinator.dataset import load_coordinator_data
-from protocols.identity import Card, Identity
-from protocols.messages import COORDINATOR, WIRE_VERSION
-from protocols.rpc.dialer import Dialer, RefusedError
-from protocols.rpc.route import Address, Route, RouteError
+from secure_fed.clients.agent import charge_for
+from secure_fed.clients.approval import check_latest, find_approval
+from secure_fed.clients.assembly import privacy_plan
+from secure_fed.clients.budget import BUDGET_FILE, Budget, check_records
+from secure_fed.clients.dataset import load_site_data
+from secure_fed.clients.gate import LEDGER_FILE
+from secure_fed.clients.integrity import check_folder
+from secure_fed.clients.policy import load_policy, refuse_emptied
+from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.errors import InputError, SecureFedError
-from secure_fed.identities import load_identity
 from secure_fed.learning.readiness import check_ready
+from secure_fed.protocols.identity import Card, Identity
+from secure_fed.protocols.messages import COORDINATOR, WIRE_VERSION
+from secure_fed.protocols.rpc.dialer import Dialer, RefusedError
+from secure_fed.protocols.rpc.route import Address, Route, RouteError
 from secure_fed.schedule import largest_request, steps_of
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
+from secure_fed.study.identities import load_identity
 from secure_fed.study.settings import Settings
 
 _SOON = timedelta(days=30)

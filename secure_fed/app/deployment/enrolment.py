@@ -7,12 +7,12 @@ from typing import Any
 
 import tomlkit
 
-from protocols.identity import Card
-from protocols.messages import COORDINATOR
 from secure_fed.errors import Problems
-from secure_fed.identities import load_card
+from secure_fed.protocols.identity import Card
+from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.storage import write_bytes
 from secure_fed.study import roster
+from secure_fed.study.identities import load_card
 from secure_fed.study.study import Study
 
 

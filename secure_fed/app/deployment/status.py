@@ -3,10 +3,10 @@
 import logging
 import time
 
-from coordinator.checkpoint import RoundRecord, StepRecord
-from coordinator.monitor import Monitor
-from protocols.messages import Leg
 from secure_fed.app.progress import WHY_LEFT_OUT, duration
+from secure_fed.coordinator.checkpoint import RoundRecord, StepRecord
+from secure_fed.coordinator.monitor import Monitor
+from secure_fed.protocols.messages import Leg
 
 log = logging.getLogger("secure_fed")
 

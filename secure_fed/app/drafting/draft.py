@@ -11,12 +11,12 @@ from pathlib import Path
 import jinja2
 import tomlkit
 
-from protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import survey_tables
 from secure_fed.data.read import kind_of
 from secure_fed.errors import Problems
+from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.storage import refuse_to_replace, write_bytes
 from secure_fed.study.defaults import defaults_for
 from secure_fed.study.study import Study

@@ -21,9 +21,9 @@ from secure_fed.data.rows import as_input
 from secure_fed.errors import InputError
 from secure_fed.storage import is_unused, write_bytes
 from secure_fed.study.settings import Settings
-from threat_models.finding import Finding
-from threat_models.lab import Lab
-from threat_models.suite import EXPERIMENTS
+from secure_fed.threat_models.finding import Finding
+from secure_fed.threat_models.lab import Lab
+from secure_fed.threat_models.suite import EXPERIMENTS
 
 FORMAT = 1
 ATTACKS_FILE = "attacks.json"

@@ -7,11 +7,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from clients.gate import LEDGER_FILE
-from coordinator.metrics import METRICS_FILE
-from coordinator.transcript import TRANSCRIPT_FILE
-from protocols.chain import BrokenChainError
-from protocols.messages import COORDINATOR, Farewell, Finish
 from secure_fed.app.review.conformance import check_ledger, check_transcript
 from secure_fed.app.review.findings import Findings, as_text, printable
 from secure_fed.app.review.logs import MALFORMED, Log
@@ -22,8 +17,13 @@ from secure_fed.app.review.unfinished import (
     check_coordinator_was_going,
     check_site_was_going,
 )
+from secure_fed.clients.gate import LEDGER_FILE
+from secure_fed.coordinator.metrics import METRICS_FILE
+from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.errors import InputError
 from secure_fed.learning.model import MODEL_FILE
+from secure_fed.protocols.chain import BrokenChainError
+from secure_fed.protocols.messages import COORDINATOR, Farewell, Finish
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.study import Study
 

@@ -5,14 +5,14 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from clients.gate import contents
-from protocols.backends import for_groups
-from protocols.chain import Entry
-from protocols.errors import ViolationError
-from protocols.messages import COORDINATOR, Position
 from secure_fed.app.review.logs import MALFORMED, Log
 from secure_fed.app.review.stand_in import Field, with_logged_network
+from secure_fed.clients.gate import contents
 from secure_fed.learning.extractor import PREFIX
+from secure_fed.protocols.backends import for_groups
+from secure_fed.protocols.chain import Entry
+from secure_fed.protocols.errors import ViolationError
+from secure_fed.protocols.messages import COORDINATOR, Position
 from secure_fed.schedule import Schedule, broadcast_fields
 
 _OUTSIDE_SUMS = ("Refusal", "ModelSignature", "Farewell")

@@ -5,11 +5,11 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from protocols.messages import COORDINATOR
 from secure_fed.app.review.conformance import recompute_epsilon
 from secure_fed.app.review.logs import Log
 from secure_fed.app.review.plan import warnings_for
 from secure_fed.app.review.signers import Signers
+from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.schedule import steps_of
 
 

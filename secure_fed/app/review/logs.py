@@ -10,11 +10,11 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from protocols.chain import BrokenChainError, Entry, Header, links_of, read_chain
-from protocols.errors import ViolationError
-from protocols.messages import COORDINATOR, ChainHead, Message, Signed
-from protocols.wire import RunContext, decode
 from secure_fed.app.review.stand_in import without_foreign_code
+from secure_fed.protocols.chain import BrokenChainError, Entry, Header, links_of, read_chain
+from secure_fed.protocols.errors import ViolationError
+from secure_fed.protocols.messages import COORDINATOR, ChainHead, Message, Signed
+from secure_fed.protocols.wire import RunContext, decode
 from secure_fed.study.checks import validate
 from secure_fed.study.settings import Settings
 

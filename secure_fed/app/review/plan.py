@@ -5,11 +5,11 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from clients.assembly import privacy_plan
-from clients.gate import contents
-from protocols.backends import for_groups
-from protocols.messages import COORDINATOR, Receipt
-from protocols.pods import form_pods
+from secure_fed.clients.assembly import privacy_plan
+from secure_fed.clients.gate import contents
+from secure_fed.protocols.backends import for_groups
+from secure_fed.protocols.messages import COORDINATOR, Receipt
+from secure_fed.protocols.pods import form_pods
 from secure_fed.schedule import Step, broadcast_fields, steps_of
 from secure_fed.study.settings import Settings
 

@@ -6,10 +6,10 @@ with any trace of a later version cannot claim to be one of them.
 
 from collections.abc import Sequence
 
-from protocols.errors import ViolationError
-from protocols.history import check_model_proof
-from protocols.messages import COORDINATOR, Finish, ModelSignature, Signed
 from secure_fed.app.review.logs import Log
+from secure_fed.protocols.errors import ViolationError
+from secure_fed.protocols.history import check_model_proof
+from secure_fed.protocols.messages import COORDINATOR, Finish, ModelSignature, Signed
 
 
 def signers_in_ledger(ledger: Log, number: int) -> tuple[str, ...]:

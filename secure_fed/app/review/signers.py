@@ -7,11 +7,11 @@ only: every key is that of its party's card, or the run is a simulation and no k
 from dataclasses import dataclass
 from pathlib import Path
 
-from protocols.chain import BrokenChainError
-from protocols.identity import fingerprint
-from protocols.messages import COORDINATOR
 from secure_fed.app.review.logs import Log
 from secure_fed.errors import InputError
+from secure_fed.protocols.chain import BrokenChainError
+from secure_fed.protocols.identity import fingerprint
+from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.settings import Settings

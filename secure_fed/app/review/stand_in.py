@@ -4,8 +4,8 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-from protocols.chain import Entry
 from secure_fed.learning.extractor import PREFIX
+from secure_fed.protocols.chain import Entry
 from secure_fed.study import plugins
 from secure_fed.study.settings import Model, Settings
 

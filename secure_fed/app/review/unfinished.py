@@ -3,10 +3,10 @@
 Nobody signs those files, so this catches damage and a careless forger. It proves nothing.
 """
 
-from clients.state import SiteState
-from coordinator.checkpoint import CHECKPOINT_FILE, load_checkpoint
-from protocols.messages import Position
 from secure_fed.app.review.logs import Log
+from secure_fed.clients.state import SiteState
+from secure_fed.coordinator.checkpoint import CHECKPOINT_FILE, load_checkpoint
+from secure_fed.protocols.messages import Position
 
 IF_STOPPED = "if the party was stopped as the run ended, let it finish, and audit again"
 

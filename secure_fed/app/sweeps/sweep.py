@@ -14,12 +14,12 @@ from typing import Any
 
 import msgspec
 
-from coordinator import metrics
 from secure_fed.app.progress import console, duration
 from secure_fed.app.sweeps import results
 from secure_fed.app.sweeps.cells import Cell
 from secure_fed.app.sweeps.cluster import digests_on_cluster, run_cells
 from secure_fed.app.sweeps.digests import Digests, differing, digests_of
+from secure_fed.coordinator import metrics
 from secure_fed.errors import InputError, Problems
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import is_unused, locked, read_json, write_json

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from protocols.identity import Card, Identity
 from secure_fed.errors import InputError
+from secure_fed.protocols.identity import Card, Identity
 from secure_fed.storage import is_unused, locked, read_json, write_json
 
 FORMAT = 1
