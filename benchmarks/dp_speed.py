@@ -21,7 +21,7 @@ from secure_fed.learning.augment import image_view
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.hbin import PerRow
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import Phase
+from secure_fed.learning.trainer import TrainingJob
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.privacy.trainer import PrivateTrainer
@@ -54,7 +54,7 @@ def ours(settings, extractor, rows, peer):
     with tempfile.TemporaryDirectory() as folder:
         trainer = PrivateTrainer(settings, "a", Account(Path(folder), plan_privacy(settings, "a")))
         started = time.perf_counter()
-        trainer.fit(Phase("train", 1, 1), objective, rows)
+        trainer.fit(TrainingJob("train", 1, 1), objective, rows)
         return time.perf_counter() - started
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from secure_fed.clients.dataset import SiteData
 from secure_fed.clients.methods import METHODS
 from secure_fed.clients.methods.base import SiteMethod
-from secure_fed.learning.trainer import Phase, SgdTrainer
+from secure_fed.learning.trainer import SgdTrainer, TrainingJob
 from secure_fed.study.settings import Settings
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ def build_method(
     name: str,
     data: SiteData,
     seed: int | None,
-    on_batch: Callable[[Phase, int], None] = lambda phase, rows: None,
+    on_batch: Callable[[TrainingJob, int], None] = lambda job, rows: None,
 ) -> SiteMethod:
     """`seed` makes training without DP repeatable. Under DP nothing takes it."""
     if not settings.private:

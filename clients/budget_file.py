@@ -107,7 +107,7 @@ class BudgetFile:
         path, spare = self._path, self._spare
         if not (path.exists() or path.is_symlink() or spare.exists() or records_in(self._home)):
             return Books()
-        mend = f"run: secure-fed budget --identity {self._home} --repair"
+        fix = f"run: secure-fed budget --identity {self._home} --repair"
         copy: Books | _DamagedError
         try:
             copy = _read(spare)
@@ -119,7 +119,7 @@ class BudgetFile:
             if isinstance(copy, Books):
                 raise InputError(
                     f"{path} {fault}; restore it from a backup or, to rebuild it from its spare, "
-                    f"{mend}"
+                    f"{fix}"
                 ) from None
             raise self._lost(str(fault)) from None
         if books == copy:
@@ -130,9 +130,9 @@ class BudgetFile:
         if isinstance(copy, Books):
             raise InputError(
                 f"{path} differs from {spare.name}, so one is damaged or from an older backup; "
-                f"to keep every charge and the lower caps of both, {mend}"
+                f"to keep every charge and the lower caps of both, {fix}"
             )
-        raise InputError(f"{spare} {copy}; to rebuild it from {path.name}, {mend}")
+        raise InputError(f"{spare} {copy}; to rebuild it from {path.name}, {fix}")
 
     def _lost(self, fault: str) -> InputError:
         return InputError(

@@ -23,8 +23,8 @@ from secure_fed.protocols.messages import (
     Body,
     ChainHead,
     Endorsement,
-    Farewell,
     Keys,
+    LedgerHead,
     ModelSignature,
     Position,
     Receipt,
@@ -50,7 +50,7 @@ _CONTENTS: dict[type[Body], tuple[str, str]] = {
     Reveal: ("one kind of share for each peer", "share"),
     Refusal: ("fixed code", "public"),
     ModelSignature: ("signature on the final model", "public"),
-    Farewell: ("head of this ledger", "public"),
+    LedgerHead: ("head of this ledger", "public"),
 }
 _CKKS_CONTENTS: dict[type[Body], tuple[str, str]] = {
     Shares: ("the CKKS key, if this site deals it, sealed for its peers", "sealed"),
@@ -114,7 +114,7 @@ class Gate:
                 step=position.step,
                 sender=self._name,
                 recipient=COORDINATOR,
-                kind=type(outgoing.body).__name__,
+                kind=outgoing.body.kind(),
                 fields=json.dumps(fields),
                 protection=protection,
                 size=packet.size,
@@ -128,7 +128,7 @@ class Gate:
 
     def farewell(self, finish: bytes) -> Packet:
         """Keep the coordinator's signed transcript head, and give it this ledger's."""
-        outgoing = Outgoing(Farewell(self._ledger.head))
+        outgoing = Outgoing(LedgerHead(self._ledger.head))
         return self.send(self._schedule.end, outgoing, evidence=finish.hex())
 
     def _check(
@@ -140,11 +140,11 @@ class Gate:
     ) -> None:
         kind = type(outgoing.body)
         if kind not in _CONTENTS:
-            raise ViolationError(Code.POLICY, f"a site does not send {kind.__name__}")
+            raise ViolationError(Code.POLICY, f"a site does not send {kind.kind()}")
         dealing = kind is Shares and planned is not None and planned.backend.name == "ckks"
         if outgoing.payload.data and kind not in (Receipt, Reveal) and not dealing:
-            raise ViolationError(Code.POLICY, f"{kind.__name__} carries no payload")
-        if kind in (Refusal, ModelSignature, Farewell):
+            raise ViolationError(Code.POLICY, f"{kind.kind()} carries no payload")
+        if kind in (Refusal, ModelSignature, LedgerHead):
             return
         step, aggregation = self._schedule.step(position), self._settings.aggregation
         if planned is None or planned.spec.layout.segments not in (step.segments, step.by_group):

@@ -10,7 +10,8 @@ from secure_fed.errors import InputError
 from secure_fed.protocols.backends import for_groups
 from secure_fed.schedule import PlannedSum, steps_of
 from secure_fed.study.checks import explain
-from secure_fed.study.settings import Method, Section, Settings
+from secure_fed.study.section import Section
+from secure_fed.study.settings import Method, Settings
 from secure_fed.study.study import read_toml
 
 Release = Literal["update", "agreement", "scores", "centroids", "heads", "evaluation"]

@@ -14,7 +14,7 @@ from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.protocols.faults import Fault
 from secure_fed.protocols.history import INHERITED, History
 from secure_fed.protocols.inquiry import Dropout
-from secure_fed.protocols.messages import HistoryLink, Leg, Signed
+from secure_fed.protocols.messages import HistoryLink, Phase, Signed
 from secure_fed.protocols.standing import Standing
 from secure_fed.protocols.wire import RunContext
 from secure_fed.schedule import Schedule
@@ -89,8 +89,8 @@ def upgrade(progress: Progress, schedule: Schedule, context: RunContext) -> None
     links, history = [], History(context)
     for record in progress.steps:
         if record.is_sum and not record.failure:
-            early = (Leg.KEYS, Leg.SHARES, Leg.UPLOAD)
-            lost = {dropout.site for dropout in record.dropouts if dropout.leg in early}
+            early = (Phase.ADVERTISE_KEYS, Phase.SHARE_KEYS, Phase.MASKED_INPUT)
+            lost = {dropout.site for dropout in record.dropouts if dropout.phase in early}
             survivors = [site for site in context.sites if site not in lost]
             position = schedule.position(record.round, record.name)
             links.append(history.link(position, INHERITED, survivors))

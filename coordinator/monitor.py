@@ -1,8 +1,8 @@
 """How a run tells its operator what it is doing, and learns that it should pause."""
 
 from secure_fed.coordinator.checkpoint import RoundRecord, StepRecord
-from secure_fed.learning.trainer import Phase
-from secure_fed.protocols.messages import Leg
+from secure_fed.learning.trainer import TrainingJob
+from secure_fed.protocols.messages import Phase
 
 
 class Monitor:
@@ -13,11 +13,11 @@ class Monitor:
     def stage_started(self, round_: int, name: str) -> None:
         pass
 
-    def trained(self, phase: Phase, rows: int) -> None:
+    def trained(self, job: TrainingJob, rows: int) -> None:
         """A party in this process has taken a training step."""
 
-    def waiting(self, sites: list[str], leg: Leg | None, seconds: float) -> None:
-        """A deployment has waited long for these sites: in a leg of a sum, or to connect."""
+    def waiting(self, sites: list[str], phase: Phase | None, seconds: float) -> None:
+        """A deployment has waited long for these sites: in a phase of a sum, or to connect."""
 
     def stage_finished(self, record: StepRecord) -> None:
         pass

@@ -151,7 +151,7 @@ class Coordinator:
         if failed == MAX_FAILED_ROUNDS:
             raise SecureFedError(
                 f"{failed} rounds in a row failed, the last because {update.failure}; "
-                "mend the cause, then repeat the command with --resume"
+                "fix the cause, then repeat the command with --resume"
             )
 
     def _save(self) -> None:
@@ -163,7 +163,7 @@ class Coordinator:
         if all(step.failure for step in updates):
             raise SecureFedError(
                 f"no round updated the model, the last because {updates[-1].failure}; "
-                "mend the cause, and start a new run"
+                "fix the cause, and start a new run"
             )
         model = pack_model(self._settings, self._method.model, self._method.extractor.front)
         write_bytes(self._folder / MODEL_FILE, model)

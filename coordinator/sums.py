@@ -69,7 +69,7 @@ class StageRound:
                 transcript.bytes_up - up,
                 transcript.bytes_down - down,
             )
-        self.history = self.history.after(broadcast.digest, total.certificate)
+        self.history = self.history.after(broadcast.digest, total.proof)
         record.survivors, sizes = len(total.survivors), None
         if groups := planned.groups:
             survivors = set(total.survivors)

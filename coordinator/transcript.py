@@ -12,8 +12,8 @@ from secure_fed.protocols.chain import ChainLog, Entry, Header
 from secure_fed.protocols.messages import (
     COORDINATOR,
     Body,
-    Farewell,
     Finish,
+    LedgerHead,
     ModelSignature,
     Position,
     Proposal,
@@ -90,7 +90,7 @@ class Transcript:
                 protection = "discarded"
             case Shares():
                 protection = "sealed"
-            case ModelSignature() | Farewell():
+            case ModelSignature() | LedgerHead():
                 evidence = packet.envelope
             case Proposal() | Finish():
                 fields = json.dumps([{"name": "final model", "shape": []}])
@@ -102,7 +102,7 @@ class Transcript:
                 step=position.step,
                 sender=sender,
                 recipient=recipient,
-                kind="Invalid" if body is None else type(body).__name__,
+                kind="Invalid" if body is None else body.kind(),
                 fields=fields,
                 protection=protection,
                 size=packet.size,

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Protocol
 
 from secure_fed.protocols.fixed_point import Contribution, Layout, Words
-from secure_fed.protocols.messages import MIN_SITES, Leg, Position
+from secure_fed.protocols.messages import MIN_SITES, Phase, Position
 from secure_fed.protocols.wire import Buffer, RunContext
 
 
@@ -71,7 +71,7 @@ class SiteHalf(Protocol):
 class CoordinatorHalf(Protocol):
     """The running total of one sum. A method that raises `ViolationError` has changed nothing."""
 
-    def payload_limit(self, leg: Leg) -> int:
+    def payload_limit(self, phase: Phase) -> int:
         """The most bytes that a site's answer may carry."""
 
     def take_keys(self, public: bytes) -> None:
@@ -86,7 +86,7 @@ class CoordinatorHalf(Protocol):
     def begin_uploads(self, members: Sequence[str]) -> Buffer:
         """Start the total from zero. Returns what goes to every member with its boxes."""
 
-    def fold(self, upload: memoryview) -> None: ...
+    def accumulate(self, upload: memoryview) -> None: ...
 
     def to_open(self) -> Buffer:
         """What goes with the request to open."""

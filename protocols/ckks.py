@@ -25,7 +25,7 @@ from secure_fed.protocols.ciphertexts import SLOTS, BadCiphertextError, Cipherte
 from secure_fed.protocols.derive import derive_key, digest
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.fixed_point import WORD, Contribution, Words
-from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
 from secure_fed.protocols.tags import TAG, TAG_BYTES, tags_of
 from secure_fed.protocols.wire import Buffer
@@ -153,12 +153,12 @@ class CkksCoordinator:
         self._tags = np.zeros(2, TAG)
         self._total: list[Ciphertext] | None = None
 
-    def payload_limit(self, leg: Leg) -> int:
+    def payload_limit(self, phase: Phase) -> int:
         return {
-            Leg.SHARES: _WRAPPED,
-            Leg.UPLOAD: TAG_BYTES + self._count * ciphertexts.FRESH_BYTES,
-            Leg.OPEN: 4 * self._spec.layout.size,
-        }.get(leg, 0)
+            Phase.SHARE_KEYS: _WRAPPED,
+            Phase.MASKED_INPUT: TAG_BYTES + self._count * ciphertexts.FRESH_BYTES,
+            Phase.UNMASKING: 4 * self._spec.layout.size,
+        }.get(phase, 0)
 
     def take_keys(self, public: bytes) -> None:
         require_length(public, _PUBLIC, Code.BAD_KEYS, "its keys")
@@ -179,9 +179,9 @@ class CkksCoordinator:
         self._tags, self._total = np.zeros(2, TAG), None
         return self._wrapped[_in_turn(self._spec, members)[0]]
 
-    def fold(self, upload: memoryview) -> None:
+    def accumulate(self, upload: memoryview) -> None:
         # Only seeded ciphertexts have this length, and no seed can be chosen to cancel a total.
-        require_length(upload, self.payload_limit(Leg.UPLOAD), Code.MALFORMED, "its upload")
+        require_length(upload, self.payload_limit(Phase.MASKED_INPUT), Code.MALFORMED, "its upload")
         try:  # all are loaded before any is added, so a bad upload leaves the total as it was
             terms = list(ciphertexts.load(upload[TAG_BYTES:], self._count))
         except BadCiphertextError:
@@ -207,7 +207,9 @@ class CkksCoordinator:
         dropped: Sequence[str],
         accused: Collection[str],
     ) -> None:
-        require_length(reveal, self.payload_limit(Leg.OPEN), Code.MALFORMED, "its opened total")
+        require_length(
+            reveal, self.payload_limit(Phase.UNMASKING), Code.MALFORMED, "its opened total"
+        )
 
     def open(
         self,

@@ -1,6 +1,6 @@
 """The coordinator's side of one sum: collect a leg's answers, then ask the next question.
 
-Whoever has not given a valid answer when a leg closes is a dropout from then on. An answer is
+Whoever has not given a valid answer when a phase closes is a dropout from then on. An answer is
 checked before any of it is relayed, so that an honest site never refuses because of a peer.
 """
 
@@ -14,15 +14,15 @@ from secure_fed.protocols.faults import Evidence, Fault
 from secure_fed.protocols.fixed_point import Floats
 from secure_fed.protocols.inquiry import SET_ASIDE, Dropout, Inquiry
 from secure_fed.protocols.messages import (
-    LEG_OF,
+    PHASE_OF,
     Box,
-    Certificate,
     Delivery,
     Endorsement,
     KeyList,
     Keys,
-    Leg,
     OpenRequest,
+    Phase,
+    QuorumProof,
     Receipt,
     Refusal,
     Reveal,
@@ -42,11 +42,11 @@ _EVIDENCE = {Code.REPLAYED: None, Code.OUT_OF_ORDER: None, Code.SAME_KEYS: Evide
 @dataclass(frozen=True)
 class Total:
     values: dict[str, Floats]
-    certificate: Certificate
+    proof: QuorumProof
 
     @property
     def survivors(self) -> tuple[str, ...]:
-        return self.certificate.survivors
+        return self.proof.survivors
 
 
 class CoordinatorSum:
@@ -54,7 +54,7 @@ class CoordinatorSum:
 
     def __init__(self, spec: SumSpec, backend: Backend, standing: Standing | None = None) -> None:
         self.spec = spec
-        self.leg = Leg.KEYS
+        self.phase = Phase.ADVERTISE_KEYS
         self.inquiry = Inquiry(spec, standing or Standing())
         self._half, self._has_openers = backend.coordinator(spec), backend.has_openers
         self._asked = spec.context.sites
@@ -64,14 +64,14 @@ class CoordinatorSum:
         self._boxes: dict[str, dict[str, bytes]] = {}  # sender -> recipient -> box
         self._complaints_heard = False
         self._receipt: Receipt | None = None
-        self._certificate = Certificate(spec.position, (), ())
+        self._proof = QuorumProof(spec.position, (), ())
         self._reveals: dict[str, bytes] = {}
-        self._for_all = Payload()  # what goes with every request of this leg
+        self._for_all = Payload()  # what goes with every request of this phase
         self._openers: Openers | None = None
 
     @property
     def payload_limit(self) -> int:
-        return self._half.payload_limit(self.leg)
+        return self._half.payload_limit(self.phase)
 
     def receive(self, incoming: Incoming) -> None:
         """Take a verified answer or complaint, or note its fault and raise `ViolationError`."""
@@ -79,7 +79,7 @@ class CoordinatorSum:
             self._take(incoming)
         except ViolationError as violation:
             if evidence := _EVIDENCE.get(violation.code, Evidence.PROVEN):
-                self.inquiry.bad_answer(incoming.message.sender, self.leg, violation, evidence)
+                self.inquiry.bad_answer(incoming.message.sender, self.phase, violation, evidence)
             raise
 
     def note_refusal(self, site: str, code: Code) -> None:
@@ -97,8 +97,8 @@ class CoordinatorSum:
         site, body = message.sender, message.body
         if message.position != self.spec.position or site in self._answers:
             raise ViolationError(Code.REPLAYED, f"{site}'s answer is old or doubled")
-        leg = Leg.UPLOAD if isinstance(body, Refusal) else LEG_OF.get(type(body))
-        if site not in self._asked or leg is not self.leg:
+        phase = Phase.MASKED_INPUT if isinstance(body, Refusal) else PHASE_OF.get(type(body))
+        if site not in self._asked or phase is not self.phase:
             raise ViolationError(Code.OUT_OF_ORDER, f"{site}'s answer is not due")
         if len(payload) > (0 if isinstance(body, Refusal) else self.payload_limit):
             raise ViolationError(Code.MALFORMED, "its payload is too long")
@@ -120,13 +120,13 @@ class CoordinatorSum:
             case Receipt():
                 if body != self._receipt:
                     raise ViolationError(Code.DIFFERENT_KEYS, "its receipt does not match")
-                self._half.fold(payload)
+                self._half.accumulate(payload)
             case Endorsement():
-                expected = survivors_digest(self._certificate.survivors)
+                expected = survivors_digest(self._proof.survivors)
                 if (body.survivors, body.receipt) != (expected, self._receipt):
                     raise ViolationError(Code.DIFFERENT_SURVIVORS, "it endorses another list")
             case Reveal():
-                owners = (self._certificate.survivors, self._dropped())
+                owners = (self._proof.survivors, self._dropped())
                 self._half.check_reveal(
                     site, payload, *owners, self.inquiry.complaints.by.get(site, ())
                 )
@@ -136,34 +136,34 @@ class CoordinatorSum:
         self._answers[site] = incoming.signed
 
     def advance(self) -> dict[str, Outgoing]:
-        """Close the current leg, and return the next requests. None remain once it can open."""
+        """Close the current phase, and return the next requests. None remain once it can open."""
         with self._judging_failure():
-            if self.leg is Leg.OPEN:
+            if self.phase is Phase.UNMASKING:
                 return self._next_openers(self._openers) if self._openers else {}
             if self.inquiry.complaints.by and not self._complaints_heard:
                 return self._hear_complaints()
-            return self._next_leg()
+            return self._next_phase()
 
-    def _next_leg(self) -> dict[str, Outgoing]:
-        if self.leg is Leg.KEYS:
+    def _next_phase(self) -> dict[str, Outgoing]:
+        if self.phase is Phase.ADVERTISE_KEYS:
             self._leave_out()
-        answers = self._close_leg(self.spec.threshold)
+        answers = self._close_phase(self.spec.threshold)
         sites, relayed = tuple(answers), tuple(answers.values())
-        if self.leg is Leg.KEYS:
-            self.leg = Leg.SHARES
+        if self.phase is Phase.ADVERTISE_KEYS:
+            self.phase = Phase.SHARE_KEYS
             self._half.begin_shares(sites)
             return dict.fromkeys(sites, Outgoing(KeyList(relayed)))
-        if self.leg is Leg.SHARES:
-            self.leg = Leg.UPLOAD
+        if self.phase is Phase.SHARE_KEYS:
+            self.phase = Phase.MASKED_INPUT
             return self._begin_uploads(sites)
-        if self.leg is Leg.UPLOAD:
+        if self.phase is Phase.MASKED_INPUT:
             self._require_whole_pods(set(sites))
-            self.leg = Leg.SURVIVORS
-            self._certificate = Certificate(self.spec.position, sites, ())
+            self.phase = Phase.CONSISTENCY_CHECK
+            self._proof = QuorumProof(self.spec.position, sites, ())
             return dict.fromkeys(sites, Outgoing(SurvivorList(relayed)))
-        self.leg, self._for_all = Leg.OPEN, Payload(self._half.to_open())
-        survivors, enough = self._certificate.survivors, relayed[: self.spec.threshold]
-        self._certificate = Certificate(self.spec.position, survivors, enough)
+        self.phase, self._for_all = Phase.UNMASKING, Payload(self._half.to_open())
+        survivors, enough = self._proof.survivors, relayed[: self.spec.threshold]
+        self._proof = QuorumProof(self.spec.position, survivors, enough)
         if not self._has_openers:
             return self._ask_to_open(sites)
         self._openers = Openers(sites, self.spec.turn)
@@ -193,7 +193,7 @@ class CoordinatorSum:
         if not lost:
             self._answers = {
                 site: answer
-                for site, answer in self._close_leg(0).items()
+                for site, answer in self._close_phase(0).items()
                 if site not in complaints.by
             }
             return {site: self._delivery(site) for site in complaints.by}
@@ -201,13 +201,13 @@ class CoordinatorSum:
         self.inquiry.lost = {site: site in stayed for site in lost}
         members = tuple(sorted(complaints.by.keys() - {*lost, *overruled}))
         if len(members) < self.spec.threshold:
-            self._close_leg(0)
+            self._close_phase(0)
             raise SumFailedError("too few sites could open the shares sent to them")
         # No site uploads twice, so the uploads that were masked with that dealer are dropped.
         for site in stayed - set(members):
             del self._answers[site]
             self._reasons[site] = Code.BAD_SHARES if site in lost else SET_ASIDE
-        self._close_leg(0)
+        self._close_phase(0)
         return self._begin_uploads(members)
 
     def _require_whole_pods(self, survivors: set[str]) -> None:
@@ -219,40 +219,40 @@ class CoordinatorSum:
         raise SumFailedError("the dropouts split a pod or emptied a group")
 
     def _next_openers(self, openers: Openers) -> dict[str, Outgoing]:
-        self._close_leg(0)
+        self._close_phase(0)
         return self._ask_to_open(openers.next())
 
     def _ask_to_open(self, sites: Iterable[str]) -> dict[str, Outgoing]:
-        self._asked, proof = tuple(sites), self._certificate
+        self._asked, proof = tuple(sites), self._proof
         request = OpenRequest(proof.endorsements, proof.survivors, self._dropped())
         return dict.fromkeys(self._asked, Outgoing(request, self._for_all))
 
     def open(self) -> Total:
         """The total, or `SumFailedError`."""
-        if self.leg is not Leg.OPEN:
-            raise RuntimeError(f"a sum cannot be opened in its {self.leg} leg")
-        survivors = self._certificate.survivors
+        if self.phase is not Phase.UNMASKING:
+            raise RuntimeError(f"a sum cannot be opened in its {self.phase.label} phase")
+        survivors = self._proof.survivors
         with self._judging_failure():
-            self._close_leg(0 if self._openers else self.spec.threshold)
+            self._close_phase(0 if self._openers else self.spec.threshold)
             reveals = self._reveals
             if self._openers:
                 self.inquiry.faults += self._openers.outvoted()
                 reveals = self._openers.result()
             words = self._half.open(self._keys, survivors, self._dropped(), reveals)
         self.inquiry.opened(survivors, searching=self._has_openers)
-        return Total(self.spec.layout.decode(words), self._certificate)
+        return Total(self.spec.layout.decode(words), self._proof)
 
     @contextmanager
     def _judging_failure(self) -> Iterator[None]:
         try:
             yield
         except SumFailedError as error:
-            raise self.inquiry.failed(error, self._certificate.survivors, self._reveals) from None
+            raise self.inquiry.failed(error, self._proof.survivors, self._reveals) from None
 
-    def _close_leg(self, needed: int) -> dict[str, Signed]:
+    def _close_phase(self, needed: int) -> dict[str, Signed]:
         answers = dict(sorted(self._answers.items()))
         self.inquiry.dropouts += [
-            Dropout(site, self.leg, self._reasons.get(site, "silent"))
+            Dropout(site, self.phase, self._reasons.get(site, "silent"))
             for site in self._asked
             if site not in answers
         ]
@@ -262,7 +262,7 @@ class CoordinatorSum:
                 f"{dropout.site}: {dropout.reason}" for dropout in self.inquiry.dropouts
             )
             raise SumFailedError(
-                f"{len(answers)} sites answered the {self.leg} leg, "
+                f"{len(answers)} sites answered the {self.phase.label} phase, "
                 f"below the threshold of {needed} ({lost})"
             )
         return answers
@@ -273,4 +273,4 @@ class CoordinatorSum:
         return Outgoing(Delivery(boxes, self._complaints_heard), self._for_all)
 
     def _dropped(self) -> tuple[str, ...]:
-        return tuple(sorted(self._boxes.keys() - set(self._certificate.survivors)))
+        return tuple(sorted(self._boxes.keys() - set(self._proof.survivors)))

@@ -10,14 +10,14 @@ from collections.abc import Iterable, Sequence
 from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.messages import (
-    Certificate,
     HistoryLink,
     ModelSignature,
     Past,
     Position,
+    QuorumProof,
     Signed,
 )
-from secure_fed.protocols.site_sum import check_certificate
+from secure_fed.protocols.site_sum import check_quorum_proof
 from secure_fed.protocols.wire import RunContext
 
 # In place of a broadcast's digest, in the links of a run that began in format 1, which kept none.
@@ -46,7 +46,7 @@ class History:
         bits = sum(1 << number for number, site in enumerate(sites) if site in members)
         return HistoryLink(position, broadcast, bits.to_bytes((len(sites) + 7) // 8, "little"))
 
-    def after(self, broadcast: bytes, opened: Certificate) -> "History":
+    def after(self, broadcast: bytes, opened: QuorumProof) -> "History":
         """With the sum that the coordinator has just opened."""
         link = self.link(opened.position, broadcast, opened.survivors)
         return self.plus([link], opened.endorsements)
@@ -102,8 +102,8 @@ class History:
 
     def _check_proof(self, threshold: int) -> None:
         newest = self.links[-1]
-        signed = Certificate(newest.position, self.survivors(newest), self.proof)
-        receipt = check_certificate(self._context, signed, threshold)
+        signed = QuorumProof(newest.position, self.survivors(newest), self.proof)
+        receipt = check_quorum_proof(self._context, signed, threshold)
         if receipt.broadcast != self.bind(newest.broadcast, len(self.links) - 1):
             raise ViolationError(Code.BAD_HISTORY, "the quorum signed another history")
 

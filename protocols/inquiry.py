@@ -1,7 +1,8 @@
 """What went wrong in one sum, who is to blame, and what that means for later sums."""
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+
+from msgspec import Struct, field
 
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.errors import (
@@ -12,7 +13,7 @@ from secure_fed.protocols.errors import (
     ViolationError,
 )
 from secure_fed.protocols.faults import Complaints, Evidence, Fault
-from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.standing import Standing
 
 # The coordinator's own reasons for a dropout: for an earlier fault; in a search for who spoils
@@ -20,12 +21,11 @@ from secure_fed.protocols.standing import Standing
 LEFT_OUT, ON_TRIAL, SET_ASIDE = "left-out", "on-trial", "set-aside"
 
 
-@dataclass(frozen=True)
-class Dropout:
+class Dropout(Struct, frozen=True):
     """`reason` is a fixed code, "silent", or one of the coordinator's own."""
 
     site: str
-    leg: Leg
+    phase: Phase = field(name="leg")
     reason: str
 
 
@@ -50,10 +50,12 @@ class Inquiry:
         yield from ((site, LEFT_OUT) for site in standing.barred(self._position))
         yield from trial[1:]
 
-    def bad_answer(self, site: str, leg: Leg, violation: ViolationError, sure: Evidence) -> None:
+    def bad_answer(
+        self, site: str, phase: Phase, violation: ViolationError, sure: Evidence
+    ) -> None:
         """Of several from one site, the first is kept."""
         if all(fault.site != site for fault in self.faults):
-            what = f"{site}'s answer in the {leg} leg is bad: {violation}"
+            what = f"{site}'s answer in the {phase.label} phase is bad: {violation}"
             self.faults.append(Fault(site, what, sure))
 
     def opened(self, survivors: Collection[str], *, searching: bool) -> None:
@@ -79,7 +81,11 @@ class Inquiry:
         return SumFailedError("; ".join([str(error), *named]))
 
     def _blame_dropouts(self, error: SumFailedError, revealed: Collection[str]) -> None:
-        left = {d.site for d in self.dropouts if d.leg is not Leg.KEYS and d.reason != SET_ASIDE}
+        left = {
+            d.site
+            for d in self.dropouts
+            if d.phase is not Phase.ADVERTISE_KEYS and d.reason != SET_ASIDE
+        }
         self.lost = dict.fromkeys(left, False) | self.lost
         if isinstance(error, BadDealingError):
             self.lost |= {site: site in revealed for site in error.lacking}

@@ -1,4 +1,4 @@
-"""The coordinator's end of a transport: it signs, verifies, and drives a sum through its legs."""
+"""The coordinator's end of a transport: it signs, verifies, and drives a sum through its phases."""
 
 from collections.abc import Iterator, Mapping
 from typing import Protocol
@@ -10,7 +10,7 @@ from secure_fed.protocols.coordinator_sum import CoordinatorSum, Total
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.faults import Evidence
 from secure_fed.protocols.history import History
-from secure_fed.protocols.messages import COORDINATOR, Body, Leg, Position, Refusal
+from secure_fed.protocols.messages import COORDINATOR, Body, Phase, Position, Refusal
 from secure_fed.protocols.transport import Transport
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext, Signer
 
@@ -43,11 +43,11 @@ class Link:
         self,
         position: Position,
         requests: Mapping[str, Outgoing],
-        leg: Leg | None = None,
+        phase: Phase | None = None,
         payload_limit: int = 0,
     ) -> Iterator[tuple[str, Incoming | Code]]:
         """Each answering site's verified answer, or the code of its refusal or its fault."""
-        for site, answer in self._answers(position, requests, leg, payload_limit):
+        for site, answer in self._answers(position, requests, phase, payload_limit):
             if isinstance(answer, ViolationError):
                 yield site, answer.code
             else:
@@ -58,14 +58,14 @@ class Link:
         self,
         position: Position,
         requests: Mapping[str, Outgoing],
-        leg: Leg | None,
+        phase: Phase | None,
         payload_limit: int,
     ) -> Iterator[tuple[str, Incoming | ViolationError]]:
         packets = {site: self._signer.sign(position, site, out) for site, out in requests.items()}
         if self._recorder:
             for site, packet in packets.items():
                 self._recorder.sent(position, site, requests[site].body, packet)
-        for site, packet in self._transport.exchange(packets, leg, payload_limit):
+        for site, packet in self._transport.exchange(packets, phase, payload_limit):
             try:
                 incoming = self._context.open(packet, sender=site, recipient=COORDINATOR)
             except ViolationError as violation:
@@ -105,10 +105,12 @@ class Link:
         self, machine: CoordinatorSum, requests: Mapping[str, Outgoing]
     ) -> dict[str, Code]:
         refused = {}
-        answers = self._answers(machine.spec.position, requests, machine.leg, machine.payload_limit)
+        answers = self._answers(
+            machine.spec.position, requests, machine.phase, machine.payload_limit
+        )
         for site, answer in answers:
             if isinstance(answer, ViolationError):  # no signature shows that the site meant it
-                machine.inquiry.bad_answer(site, machine.leg, answer, Evidence.WEAK)
+                machine.inquiry.bad_answer(site, machine.phase, answer, Evidence.WEAK)
                 refused[site] = answer.code
             elif isinstance(body := answer.message.body, Refusal) and not body.dealers:
                 refused[site] = body.code

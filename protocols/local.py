@@ -11,21 +11,21 @@ from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.coordinator_sum import CoordinatorSum, Total
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.link import Link
-from secure_fed.protocols.messages import COORDINATOR, LEG_OF, Leg, Position, Start
+from secure_fed.protocols.messages import COORDINATOR, PHASE_OF, Phase, Position, Start
 from secure_fed.protocols.site_sum import SiteSum
 from secure_fed.protocols.transport import Handler, MemoryTransport, Transport
 from secure_fed.protocols.wire import Packet, RunContext, Signer
 
 
 class LocalSum:
-    """`leaves` maps a site to the first leg that it does not answer."""
+    """`leaves` maps a site to the first phase that it does not answer."""
 
     def __init__(
         self,
         contributions: Mapping[str, Contribution],
         backend: str,
         threshold: int,
-        leaves: Mapping[str, Leg],
+        leaves: Mapping[str, Phase],
     ) -> None:
         self._keys = {name: Ed25519PrivateKey.generate() for name in (COORDINATOR, *contributions)}
         public = {name: key.public_key() for name, key in self._keys.items()}
@@ -47,14 +47,14 @@ class LocalSum:
         )
         return link.conduct(CoordinatorSum(self._spec, backend_for(self._backend)), self._broadcast)
 
-    def _site(self, name: str, contribution: Contribution, leaves: Leg | None) -> Handler:
+    def _site(self, name: str, contribution: Contribution, leaves: Phase | None) -> Handler:
         machine = SiteSum(self._spec, backend_for(self._backend), name, contribution)
         signer = Signer(self._context, name, self._keys[name])
 
         def handle(packet: Packet) -> Packet | None:
             incoming = self._context.open(packet, sender=COORDINATOR, recipient=name)
             message = incoming.message
-            if LEG_OF[type(message.body)] is leaves:
+            if PHASE_OF[type(message.body)] is leaves:
                 return None
             starting = isinstance(message.body, Start)
             answer = machine.advertise() if starting else machine.receive(message, incoming.payload)

@@ -30,7 +30,7 @@ from secure_fed.protocols.errors import BadDealingError, Code, ViolationError
 from secure_fed.protocols.faults import Evidence, Fault
 from secure_fed.protocols.fixed_point import WORD, Contribution, Words
 from secure_fed.protocols.keystream import Mask, apply_masks
-from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.plain import PlainCoordinator
 from secure_fed.protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
 from secure_fed.protocols.wire import Buffer
@@ -151,9 +151,9 @@ class MaskedCoordinator(PlainCoordinator):
         self._boxes: dict[str, Mapping[str, bytes]] = {}  # dealer -> holder -> box
         self._numbers = {site: number for number, site in enumerate(spec.context.sites)}
 
-    def payload_limit(self, leg: Leg) -> int:
+    def payload_limit(self, phase: Phase) -> int:
         shares = _SHARE * len(self._spec.context.sites)
-        return shares if leg is Leg.OPEN else super().payload_limit(leg)
+        return shares if phase is Phase.UNMASKING else super().payload_limit(phase)
 
     def take_keys(self, public: bytes) -> None:
         keys = _Public.parse(public)[:2]

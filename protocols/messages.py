@@ -1,13 +1,13 @@
 """Every message of the wire format, as frozen records that are checked when decoded.
 
-A sum has five legs. In each, the coordinator asks and a site answers:
+A sum has five phases. In each, the coordinator asks and a site answers:
 
     Start -> Keys;  KeyList -> Shares;  Delivery -> Receipt (with the upload);
     SurvivorList -> Endorsement;  OpenRequest -> Reveal
 
 Any request may be answered by a Refusal. A run ends with
 
-    Proposal -> ModelSignature;  Finish -> Farewell
+    Proposal -> ModelSignature;  Finish -> LedgerHead
 """
 
 from enum import StrEnum
@@ -31,12 +31,19 @@ _PER_SITE = Meta(max_length=MAX_SITES)
 Names = Annotated[tuple[Name, ...], _PER_SITE]
 
 
-class Leg(StrEnum):
-    KEYS = "keys"
-    SHARES = "shares"
-    UPLOAD = "upload"
-    SURVIVORS = "survivors"
-    OPEN = "open"
+class Phase(StrEnum):
+    """The phases of a sum, named as by Bonawitz et al. The values are what files store."""
+
+    ADVERTISE_KEYS = "keys"
+    SHARE_KEYS = "shares"
+    MASKED_INPUT = "upload"
+    CONSISTENCY_CHECK = "survivors"
+    UNMASKING = "open"
+
+    @property
+    def label(self) -> str:
+        """Its name for people."""
+        return self.name.lower().replace("_", " ")
 
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True):
@@ -80,7 +87,7 @@ class Box(Record, frozen=True, array_like=True):
 Boxes = Annotated[tuple[Box, ...], _PER_SITE]
 
 
-class Certificate(Record, frozen=True):
+class QuorumProof(Record, frozen=True):
     """Proof that enough sites signed this survivor list."""
 
     position: Position
@@ -110,7 +117,12 @@ class ChainHead(Record, frozen=True):
 
 
 class Tagged(Record, frozen=True, tag=True):
-    pass
+    """The body of a message."""
+
+    @classmethod
+    def kind(cls) -> str:
+        """Its name on the wire and in logs."""
+        return str(cls.__struct_config__.tag)
 
 
 class Start(Tagged, frozen=True):
@@ -183,25 +195,27 @@ class Finish(Tagged, frozen=True, omit_defaults=True):
     signatures: Relayed = ()  # none in version 1
 
 
-class Farewell(Tagged, frozen=True):
+class LedgerHead(Tagged, frozen=True, tag="Farewell"):
+    """A site's last message, which fixes the length of its ledger."""
+
     ledger: ChainHead
 
 
 Request = Start | KeyList | Delivery | SurvivorList | OpenRequest | Proposal | Finish
-Answer = Keys | Shares | Receipt | Endorsement | Reveal | Refusal | ModelSignature | Farewell
+Answer = Keys | Shares | Receipt | Endorsement | Reveal | Refusal | ModelSignature | LedgerHead
 Body = Request | Answer
 
-LEG_OF: dict[type[Body], Leg] = {
-    Start: Leg.KEYS,
-    Keys: Leg.KEYS,
-    KeyList: Leg.SHARES,
-    Shares: Leg.SHARES,
-    Delivery: Leg.UPLOAD,
-    Receipt: Leg.UPLOAD,
-    SurvivorList: Leg.SURVIVORS,
-    Endorsement: Leg.SURVIVORS,
-    OpenRequest: Leg.OPEN,
-    Reveal: Leg.OPEN,
+PHASE_OF: dict[type[Body], Phase] = {
+    Start: Phase.ADVERTISE_KEYS,
+    Keys: Phase.ADVERTISE_KEYS,
+    KeyList: Phase.SHARE_KEYS,
+    Shares: Phase.SHARE_KEYS,
+    Delivery: Phase.MASKED_INPUT,
+    Receipt: Phase.MASKED_INPUT,
+    SurvivorList: Phase.CONSISTENCY_CHECK,
+    Endorsement: Phase.CONSISTENCY_CHECK,
+    OpenRequest: Phase.UNMASKING,
+    Reveal: Phase.UNMASKING,
 }
 
 

@@ -1,4 +1,4 @@
-"""The `plain` back end: the same legs and integers as the others, and no protection at all."""
+"""The `plain` back end: the same phases and integers as the others, and no protection at all."""
 
 from collections.abc import Collection, Mapping, Sequence
 
@@ -7,7 +7,7 @@ import numpy as np
 from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.fixed_point import WORD, Contribution, Words
-from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.sealing import require_length
 from secure_fed.protocols.wire import Buffer
 
@@ -43,8 +43,8 @@ class PlainCoordinator:
         self._spec = spec
         self._total: Words = np.zeros(spec.layout.size, WORD)
 
-    def payload_limit(self, leg: Leg) -> int:
-        return self._total.nbytes if leg is Leg.UPLOAD else 0
+    def payload_limit(self, phase: Phase) -> int:
+        return self._total.nbytes if phase is Phase.MASKED_INPUT else 0
 
     def take_keys(self, public: bytes) -> None:
         require_length(public, 0, Code.BAD_KEYS, "its keys")
@@ -63,7 +63,7 @@ class PlainCoordinator:
     def to_open(self) -> Buffer:
         return b""
 
-    def fold(self, upload: memoryview) -> None:
+    def accumulate(self, upload: memoryview) -> None:
         require_length(upload, self._total.nbytes, Code.MALFORMED, "its upload")
         self._total += np.frombuffer(upload, WORD)
 

@@ -1,6 +1,6 @@
 """A site's side of one sum: the rules that it enforces whatever the coordinator says.
 
-The legs run once each, in order. A request that breaks a rule raises `ViolationError`
+The phases run once each, in order. A request that breaks a rule raises `ViolationError`
 and changes nothing. Why the rules suffice:
 
 1. A site endorses one survivor list, and only if every member's signed receipt equals
@@ -22,18 +22,18 @@ from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.messages import (
-    LEG_OF,
+    PHASE_OF,
     Body,
     Box,
-    Certificate,
     Delivery,
     Endorsement,
     KeyList,
     Keys,
-    Leg,
     Message,
     OpenRequest,
+    Phase,
     Position,
+    QuorumProof,
     Receipt,
     Refusal,
     Reveal,
@@ -44,7 +44,12 @@ from secure_fed.protocols.messages import (
 from secure_fed.protocols.wire import Buffer, Outgoing, Payload, RunContext
 
 _B = TypeVar("_B", bound=Body)
-_NEXT = {Leg.SHARES: Leg.UPLOAD, Leg.UPLOAD: Leg.SURVIVORS, Leg.SURVIVORS: Leg.OPEN, Leg.OPEN: None}
+_NEXT = {
+    Phase.SHARE_KEYS: Phase.MASKED_INPUT,
+    Phase.MASKED_INPUT: Phase.CONSISTENCY_CHECK,
+    Phase.CONSISTENCY_CHECK: Phase.UNMASKING,
+    Phase.UNMASKING: None,
+}
 
 
 def keys_digest(keys: Iterable[tuple[str, bytes]]) -> bytes:
@@ -64,7 +69,7 @@ class SiteSum:
         self._name = name
         self._half = backend.site(spec, name)
         self._contribution: Contribution | None = contribution
-        self._expected: Leg | None = Leg.SHARES
+        self._expected: Phase | None = Phase.SHARE_KEYS
         self._keys = {name: self._half.public_keys()}
         self._masked_with: tuple[str, ...] = ()
         self._complained = False
@@ -75,11 +80,11 @@ class SiteSum:
 
     def receive(self, message: Message, payload: Buffer = b"") -> Outgoing:
         """Answer a verified request of the coordinator."""
-        body, leg = message.body, LEG_OF.get(type(message.body))
+        body, phase = message.body, PHASE_OF.get(type(message.body))
         if message.position != self.spec.position:
             raise ViolationError(Code.REPLAYED, "a request belongs to another sum")
-        if leg is None or leg is not self._expected:
-            raise ViolationError(Code.OUT_OF_ORDER, f"{type(body).__name__} is not due")
+        if phase is None or phase is not self._expected:
+            raise ViolationError(Code.OUT_OF_ORDER, f"{body.kind()} is not due")
         match body:
             case KeyList():
                 answer = self._share(body)
@@ -92,7 +97,7 @@ class SiteSum:
             case _:
                 raise ViolationError(Code.OUT_OF_ORDER, "an answer came in place of a request")
         if not isinstance(answer.body, Refusal):
-            self._expected = _NEXT[leg]
+            self._expected = _NEXT[phase]
         return answer
 
     def _share(self, request: KeyList) -> Outgoing:
@@ -148,20 +153,20 @@ class SiteSum:
             raise ViolationError(Code.BOTH_SHARES, "both secrets of one site are demanded")
         if (request.seeds_of, request.keys_of) != (self.cohort, dropped):
             raise ViolationError(Code.DIFFERENT_SURVIVORS, "the demand is for another list")
-        certificate = Certificate(self.spec.position, self.cohort, request.endorsements)
-        if check_certificate(self.spec.context, certificate, self.spec.threshold) != self._receipt:
+        proof = QuorumProof(self.spec.position, self.cohort, request.endorsements)
+        if check_quorum_proof(self.spec.context, proof, self.spec.threshold) != self._receipt:
             raise ViolationError(Code.DIFFERENT_SURVIVORS, "the endorsers saw other receipts")
         return Outgoing(Reveal(), Payload(self._half.reveal(self.cohort, dropped, total)))
 
 
-def check_certificate(context: RunContext, certificate: Certificate, threshold: int) -> Receipt:
+def check_quorum_proof(context: RunContext, proof: QuorumProof, threshold: int) -> Receipt:
     """Require `threshold` members' signatures on one list. Returns the receipt that they share."""
-    endorsements = _from_sites(context, certificate.position, certificate.endorsements, Endorsement)
+    endorsements = _from_sites(context, proof.position, proof.endorsements, Endorsement)
     _require_threshold(endorsements, threshold, "endorsed the survivor list")
     receipt = next(iter(endorsements.values())).receipt
-    expected = Endorsement(survivors_digest(certificate.survivors), receipt)
+    expected = Endorsement(survivors_digest(proof.survivors), receipt)
     for site, endorsement in endorsements.items():
-        if endorsement != expected or site not in certificate.survivors:
+        if endorsement != expected or site not in proof.survivors:
             raise ViolationError(Code.DIFFERENT_SURVIVORS, f"{site} endorsed another list")
     return receipt
 
@@ -174,7 +179,7 @@ def _from_sites(
     for signed in relayed:
         message = context.verify(signed)
         if message.sender not in context.sites or not isinstance(message.body, kind):
-            raise ViolationError(Code.FORGED, f"a relayed message is not a site's {kind.__name__}")
+            raise ViolationError(Code.FORGED, f"a relayed message is not a site's {kind.kind()}")
         if message.position != position or message.sender in bodies:
             raise ViolationError(Code.REPLAYED, f"{message.sender}'s message is old or doubled")
         bodies[message.sender] = message.body

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from typing import Protocol
 
-from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.wire import Packet, Payload
 
 Handler = Callable[[Packet], Packet | None]
@@ -14,11 +14,11 @@ class Transport(Protocol):
         """Wait until this many sites can be reached, so that no sum is spent in vain."""
 
     def exchange(
-        self, requests: Mapping[str, Packet], leg: Leg | None, payload_limit: int
+        self, requests: Mapping[str, Packet], phase: Phase | None, payload_limit: int
     ) -> Iterator[tuple[str, Packet]]:
         """Send each site its request, and yield answers one by one until all are in or overdue.
 
-        `leg` is None at the end of the run. Late answers to earlier requests may be among them.
+        `phase` is None at the end of the run. Late answers to earlier requests may be among them.
         """
 
 
@@ -32,7 +32,7 @@ class MemoryTransport:
         pass  # they are all here
 
     def exchange(
-        self, requests: Mapping[str, Packet], leg: Leg | None, payload_limit: int
+        self, requests: Mapping[str, Packet], phase: Phase | None, payload_limit: int
     ) -> Iterator[tuple[str, Packet]]:
         for site, request in requests.items():
             answer = self._handlers[site](carried(request))

@@ -1,4 +1,4 @@
-"""Errors that are meant for users: each line gives a cause and its mend."""
+"""Errors that are meant for users: each line gives a cause and its fix."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,7 +29,7 @@ class CellError(InputError):
 
 
 class Problems:
-    """Gathers input errors, so that the user can mend them all before trying again."""
+    """Gathers input errors, so that the user can fix them all before trying again."""
 
     def __init__(self, *, discreet: bool = False) -> None:
         self._found: list[str] = []

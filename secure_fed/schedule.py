@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from secure_fed.briefing import TARGET_ROWS, Briefing, Field, check_parts, read_parts
-from secure_fed.data.read import input_shape
 from secure_fed.learning.extractor import PREFIX, Tensors
 from secure_fed.learning.networks import blueprint
 from secure_fed.learning.scores import score_bins
@@ -119,7 +118,7 @@ def _target_fields(settings: Settings) -> tuple[Field, ...]:
     data, rows = settings.data, shared_target_rows(settings)
     if not rows:
         return ()
-    x = Field(TARGET_ROWS, "the target's own rows", "target", (rows, *input_shape(data)))
+    x = Field(TARGET_ROWS, "the target's own rows", "target", (rows, *data.input_shape))
     labels = Field("pseudo_labels", "predictions for them", "notes", (rows,), "int64")
     return (
         replace(x, dtype="uint8" if data.kind == "images" else "float32", by_target_row=True),
@@ -157,7 +156,7 @@ def largest_request(settings: Settings) -> int:
     data = settings.data
     model = sum(segment.size for segment in _extractor_segments(settings, 1))
     heads = 8 * len(data.classes) * (_width(settings) + 1)
-    row, front = math.prod(input_shape(data)), blueprint(data, settings.model).front.state_dict()
+    row, front = math.prod(data.input_shape), blueprint(data, settings.model).front.state_dict()
     values = model + heads + shared_target_rows(settings) * (row + len(data.classes))
     frozen = sum(value.nbytes for value in front.values())  # it comes with the final model
     each = 17 if settings.aggregation.backend == "ckks" else 4

@@ -12,7 +12,7 @@ from secure_fed.protocols.backends import NAMES
 from secure_fed.protocols.errors import OutOfBoundsError, SumFailedError
 from secure_fed.protocols.fixed_point import Contribution, Floats, Layout, Segment
 from secure_fed.protocols.local import LocalSum
-from secure_fed.protocols.messages import MAX_SITES, MIN_SITES, Leg
+from secure_fed.protocols.messages import MAX_SITES, MIN_SITES, Phase
 
 
 def secure_sum(
@@ -48,7 +48,7 @@ def secure_sum(
     contributions = {
         f"site {index}": _contribution(layout, array, index) for index, array in enumerate(arrays)
     }
-    leaves = {f"site {index}": Leg.UPLOAD for index in gone}
+    leaves = {f"site {index}": Phase.MASKED_INPUT for index in gone}
     try:
         total = LocalSum(contributions, backend, threshold, leaves).run()
     except SumFailedError as error:

@@ -27,7 +27,7 @@ _FIRST = Position(1, 0)
 LaxAnswer = Callable[[Any, OpenRequest, memoryview], bytes]
 
 
-class Deviant:
+class MaliciousCoordinator:
     """A site that refuses is noted and left behind, and the attack goes on with what it has."""
 
     def __init__(self, federation: Federation, broadcasts: Mapping[str, Broadcast]) -> None:

@@ -123,7 +123,7 @@ class Federation:
         planned, self.uploads = self.schedule.plan(position, broadcast, self.history), {}
         link = Link(self.context, self.keys[COORDINATOR], MemoryTransport(handlers), self)
         total = link.conduct(CoordinatorSum(planned.spec, planned.backend), broadcast, self.history)
-        self.history = self.history.after(broadcast.digest, total.certificate)
+        self.history = self.history.after(broadcast.digest, total.proof)
         values = {name: torch.from_numpy(value) for name, value in total.values.items()}
         return View(values, self.uploads, planned.spec.layout)
 

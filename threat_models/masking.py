@@ -16,38 +16,46 @@ from secure_fed.protocols.masked import MaskedCoordinator, MaskedSite, pair_mask
 from secure_fed.protocols.messages import COORDINATOR, OpenRequest
 from secure_fed.protocols.wire import RunContext
 from secure_fed.schedule import Schedule
-from secure_fed.threat_models.deviant import Deviant, answer_any_demand, unbind_from_broadcast
+from secure_fed.threat_models.deviant import (
+    MaliciousCoordinator,
+    answer_any_demand,
+    unbind_from_broadcast,
+)
 from secure_fed.threat_models.federation import Federation, decoded, federation
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.isolation import EXACT, RECOVERED
 from secure_fed.threat_models.lab import Lab, correlation, flat
 
 # Carries out the attack on real sites or, if told so, on the control's; returns its best guess.
-Attack = Callable[[Lab, Federation, bool], tuple[Deviant, Words]]
+Attack = Callable[[Lab, Federation, bool], tuple[MaliciousCoordinator, Words]]
 
 
-def _to_all(made: Federation, model: Tensors) -> Deviant:
-    return Deviant(made, dict.fromkeys(made.handlers, compose_broadcast(model, {})))
+def _to_all(made: Federation, model: Tensors) -> MaliciousCoordinator:
+    return MaliciousCoordinator(made, dict.fromkeys(made.handlers, compose_broadcast(model, {})))
 
 
-def _open_what_came(deviant: Deviant) -> Words:
+def _open_what_came(deviant: MaliciousCoordinator) -> Words:
     half = MaskedCoordinator(deviant.planned.spec)
     for upload in deviant.uploads.values():
-        half.fold(upload.payload)
+        half.accumulate(upload.payload)
     survivors = sorted(deviant.uploads)
     reveals = deviant.demand(survivors, ())
     opens = len(reveals) >= deviant.planned.spec.threshold
     return half.open(deviant.keys, survivors, (), reveals) if opens else half._total
 
 
-def _different_models(lab: Lab, made: Federation, control: bool) -> tuple[Deviant, Words]:
+def _different_models(
+    lab: Lab, made: Federation, control: bool
+) -> tuple[MaliciousCoordinator, Words]:
     """Pasquini et al. (2022): all but the victim get a model whose last ReLU passes nothing."""
     if control:
         unbind_from_broadcast(made)
     model = lab.initial_model
     dead = model | {f"{PREFIX}norm.bias": torch.full_like(model[f"{PREFIX}norm.bias"], -1e3)}
     shown = {site: model if site == lab.victim else dead for site in lab.sites}
-    deviant = Deviant(made, {site: compose_broadcast(own, {}) for site, own in shown.items()})
+    deviant = MaliciousCoordinator(
+        made, {site: compose_broadcast(own, {}) for site, own in shown.items()}
+    )
     return deviant, _open_what_came(deviant)
 
 
@@ -56,7 +64,7 @@ def _give_both(half: MaskedSite, request: OpenRequest, _: memoryview) -> bytes:
     return b"".join(seeds + [half._held[site][64:] for site in request.keys_of])
 
 
-def _both_secrets(lab: Lab, made: Federation, control: bool) -> tuple[Deviant, Words]:
+def _both_secrets(lab: Lab, made: Federation, control: bool) -> tuple[MaliciousCoordinator, Words]:
     """Ask for both at once; then for the seed, as if it survived; then for the key, as if not."""
     for site in lab.sites if control else ():
         answer_any_demand(made, site, _give_both)
@@ -82,7 +90,7 @@ def _nothing(step: str, briefing: Briefing, memory: Tensors) -> Tensors:
 
 def _with_puppets(
     lab: Lab, made: Federation, control: bool, names: list[str]
-) -> tuple[Deviant, Words]:
+) -> tuple[MaliciousCoordinator, Words]:
     """The victim's peers are all the coordinator's own. The control takes its roster on trust."""
     puppets = {name: Ed25519PrivateKey.generate() for name in names}
     known = {name: made.context.keys[name] for name in (COORDINATOR, lab.victim)}
@@ -99,11 +107,13 @@ def _with_puppets(
     return deviant, _open_what_came(deviant)
 
 
-def _swapped_keys(lab: Lab, made: Federation, control: bool) -> tuple[Deviant, Words]:
+def _swapped_keys(lab: Lab, made: Federation, control: bool) -> tuple[MaliciousCoordinator, Words]:
     return _with_puppets(lab, made, control, lab.sites[1:])
 
 
-def _invented_sites(lab: Lab, made: Federation, control: bool) -> tuple[Deviant, Words]:
+def _invented_sites(
+    lab: Lab, made: Federation, control: bool
+) -> tuple[MaliciousCoordinator, Words]:
     return _with_puppets(lab, made, control, [f"(invented {n})" for n in range(1, len(lab.sites))])
 
 

@@ -13,14 +13,14 @@ from secure_fed.protocols.ckks import CkksCoordinator, CkksSite
 from secure_fed.protocols.fixed_point import WORD, Words
 from secure_fed.protocols.messages import OpenRequest
 from secure_fed.protocols.tags import TAG_BYTES
-from secure_fed.threat_models.deviant import Deviant, answer_any_demand
+from secure_fed.threat_models.deviant import MaliciousCoordinator, answer_any_demand
 from secure_fed.threat_models.federation import Federation, decoded, federation
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.isolation import EXACT, RECOVERED
 from secure_fed.threat_models.lab import Lab, correlation, flat
 
 
-def _terms(deviant: Deviant, payload: memoryview) -> list[Ciphertext]:
+def _terms(deviant: MaliciousCoordinator, payload: memoryview) -> list[Ciphertext]:
     count = ciphertexts.count_for(deviant.planned.spec.layout.size)
     return list(ciphertexts.load(payload[TAG_BYTES:], count))
 
@@ -36,12 +36,14 @@ def _raw(key: SecretKey, ciphertext: Ciphertext) -> Any:
     return plain
 
 
-def _begin(lab: Lab, made: Federation) -> Deviant:
-    return Deviant(made, dict.fromkeys(lab.sites, compose_broadcast(lab.initial_model, {})))
+def _begin(lab: Lab, made: Federation) -> MaliciousCoordinator:
+    return MaliciousCoordinator(
+        made, dict.fromkeys(lab.sites, compose_broadcast(lab.initial_model, {}))
+    )
 
 
 def _judge(
-    lab: Lab, made: Federation, deviant: Deviant, against: str, data: bytes | Words
+    lab: Lab, made: Federation, deviant: MaliciousCoordinator, against: str, data: bytes | Words
 ) -> Trial:
     layout = deviant.planned.spec.layout
     guess = decoded(layout, np.frombuffer(data, WORD, layout.size))
@@ -90,7 +92,7 @@ def _key_recovery(lab: Lab, against: str, *, control: bool) -> Trial:
         deviant = _begin(lab, made)
         half = CkksCoordinator(deviant.planned.spec)
         for upload in deviant.uploads.values():
-            half.fold(upload.payload)
+            half.accumulate(upload.payload)
         total = memoryview(half.to_open())
         victims = _terms(deviant, deviant.uploads[lab.victim].payload)[0]
         truth = _coefficients(_raw(_key_of(made, lab.victim), victims))

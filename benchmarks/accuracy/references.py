@@ -15,7 +15,7 @@ from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.heads import confident_labels, logits
 from secure_fed.learning.losses import group_discrepancy, imbalance, wanted_mix
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import Phase, SgdTrainer, seeded
+from secure_fed.learning.trainer import SgdTrainer, TrainingJob, seeded
 from secure_fed.learning.weights import class_sums, memberships, similarity, unit_length
 
 
@@ -61,15 +61,15 @@ class Reference:
         if frozen is not None:
             peers = [(1.0, extractor.frozen(peer)) for peer in frozen]
             objective = Objective(extractor, head, "both", peers)
-        phase = Phase("target" if party == "coordinator" else "train", round_, training.epochs)
-        self._trainer(party).fit(phase, objective, rows)
+        job = TrainingJob("target" if party == "coordinator" else "train", round_, training.epochs)
+        self._trainer(party).fit(job, objective, rows)
         return extractor.state(), head.detach().cpu()
 
     def _tune_head(self, site, round_, head):
         rows, head = self.sites[site], self.extractor.trainable(head)
         features = Rows(self.extractor.features(rows.x), rows.y)
-        phase = Phase("head", round_, self.settings.gala.head_epochs)
-        self._trainer(site).fit(phase, Objective(None, head), features)
+        job = TrainingJob("head", round_, self.settings.gala.head_epochs)
+        self._trainer(site).fit(job, Objective(None, head), features)
         return head.detach().cpu()
 
     def _federate(self, parties):
@@ -177,5 +177,5 @@ class Reference:
             return gala.igd_weight * apart + gala.balance_weight * uneven
 
         rows = Rows(target, torch.full((len(target),), UNLABELLED))
-        phase = Phase("target", round_, gala.target_epochs)
-        self._trainer("coordinator").descend(phase, extractor.parameters(), loss, rows)
+        job = TrainingJob("target", round_, gala.target_epochs)
+        self._trainer("coordinator").descend(job, extractor.parameters(), loss, rows)

@@ -124,7 +124,7 @@ def by_sites():
     shares = (
         f"{stage} {seconds / largest['site']:.0%}" for stage, seconds in largest["stages"].items()
     )
-    yield f"A site's time by leg, `masked` at {ROSTERS[-1]} sites", ", ".join(shares)
+    yield f"A site's time by phase, `masked` at {ROSTERS[-1]} sites", ", ".join(shares)
     yield "Plot", str(OUT / "sites.png")
 
 

@@ -13,12 +13,12 @@ from benchmarks.speed.meter import Meter, vectors
 from secure_fed.protocols.backend import default_threshold
 from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
 from secure_fed.protocols.local import LocalSum
-from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.messages import Phase
 
 
 def whole_sum(backend, sites, values, dropouts):
     inputs = {f"site{n:03}": vector for n, vector in enumerate(vectors(sites, values))}
-    leaves = dict.fromkeys(list(inputs)[:dropouts], Leg.UPLOAD)
+    leaves = dict.fromkeys(list(inputs)[:dropouts], Phase.MASKED_INPUT)
     layout, meter = Layout([Segment("x", (values,), 1.0)], sites), Meter()
     with meter.site("bounds"):
         contributions = {name: Contribution(layout, {"x": x}) for name, x in inputs.items()}
@@ -26,14 +26,14 @@ def whole_sum(backend, sites, values, dropouts):
         local = LocalSum(contributions, backend, default_threshold(sites), leaves)
 
     def metered(handler):
-        legs = iter(Leg)
+        phases = iter(Phase)
 
         def handle(request):
-            with meter.site(leg := next(legs)):
+            with meter.site(phase := next(phases)):
                 answer = handler(request)
             meter.bytes_down += request.size
             meter.bytes_up += answer.size if answer else 0
-            if answer and leg is Leg.UPLOAD:
+            if answer and phase is Phase.MASKED_INPUT:
                 meter.upload = answer.size
             return answer
 

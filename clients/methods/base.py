@@ -15,7 +15,7 @@ from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head, one_hot
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.scores import outcome_columns, score_bins
-from secure_fed.learning.trainer import Phase, Trainer
+from secure_fed.learning.trainer import Trainer, TrainingJob
 from secure_fed.privacy.bounding import Contributions, Products, bounded_total
 from secure_fed.privacy.extractor import PrivateExtractor
 from secure_fed.study.settings import Settings
@@ -95,7 +95,7 @@ class SiteMethod:
         head = extractor.trainable(briefing.model["head"])
         objective = Objective(extractor, head, "mixed" if training.augment else "plain")
         self.trainer.fit(
-            Phase("train", briefing.round, training.epochs), objective, self.data.train
+            TrainingJob("train", briefing.round, training.epochs), objective, self.data.train
         )
         return head.detach().cpu()
 

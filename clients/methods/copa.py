@@ -12,7 +12,7 @@ from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import confident_labels, ensemble_head, peer_head
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import Phase
+from secure_fed.learning.trainer import TrainingJob
 from secure_fed.learning.weights import agreement_weight
 from secure_fed.privacy.bounding import Values
 from secure_fed.privacy.releases import training_rows
@@ -96,8 +96,8 @@ class Copa(SiteMethod):
             heads.append((1, model["target_head"]))
         each = self.settings.copa.peer_weight / sum(count for count, _ in heads)
         frozen = [(count * each, extractor.frozen(head)) for count, head in heads]
-        phase = Phase("train", briefing.round, self.settings.training.epochs)
-        self.trainer.fit(phase, Objective(extractor, own, "both", frozen), self.data.train)
+        job = TrainingJob("train", briefing.round, self.settings.training.epochs)
+        self.trainer.fit(job, Objective(extractor, own, "both", frozen), self.data.train)
         return own.detach().cpu() - before
 
     def _confident_labels(self, model: Tensors) -> Tensor:

@@ -10,7 +10,7 @@ from secure_fed.clients.methods.base import SiteMethod
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import Phase
+from secure_fed.learning.trainer import TrainingJob
 from secure_fed.learning.weights import memberships, private_weight, similarity, unit_length
 from secure_fed.privacy.bounding import Products
 from secure_fed.schedule import GROUP_HEADS
@@ -51,8 +51,8 @@ class Gala(SiteMethod):
         self.extractor.load(briefing.model)
         head = self.extractor.trainable(start)
         rows = Rows(self.extractor.features(self.data.train.x), self.data.train.y)
-        phase = Phase("head", briefing.round, self.settings.gala.head_epochs)
-        self.trainer.fit(phase, Objective(None, head), rows)
+        job = TrainingJob("head", briefing.round, self.settings.gala.head_epochs)
+        self.trainer.fit(job, Objective(None, head), rows)
         delta = u * (head.detach().cpu() - briefing.model["head"])
         if briefing.groups is None:
             return {"head": delta}

@@ -7,7 +7,7 @@ from secure_fed.coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.heads import pseudo_labels
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import Phase, SgdTrainer
+from secure_fed.learning.trainer import SgdTrainer, TrainingJob
 from secure_fed.schedule import shared_target_rows
 from secure_fed.study.settings import Settings
 
@@ -61,7 +61,7 @@ class Copa(CopaDg):
         own = extractor.trainable(self.model.get("target_head", self.model["head"]))
         frozen = [(copa.peer_weight, extractor.frozen(self.model["head"]))]
         objective = Objective(extractor, own, "both", frozen)
-        phase = Phase("target", round_.number, copa.target_epochs)
-        self.trainer.fit(phase, objective, Rows(self.target, labels).labelled())
+        job = TrainingJob("target", round_.number, copa.target_epochs)
+        self.trainer.fit(job, objective, Rows(self.target, labels).labelled())
         changes = extractor.state() | {"target_head": own.detach().cpu()}
         self.keep_target_step(round_, before, changes)

@@ -7,7 +7,7 @@ from secure_fed.coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.heads import logits
 from secure_fed.learning.losses import group_discrepancy, imbalance, wanted_mix
-from secure_fed.learning.trainer import Phase
+from secure_fed.learning.trainer import TrainingJob
 from secure_fed.learning.weights import class_sums, similarity, unit_length
 from secure_fed.schedule import GROUP_HEADS
 
@@ -67,6 +67,6 @@ class Gala(Method):
             return gala.igd_weight * apart + gala.balance_weight * uneven
 
         rows = Rows(self.target, torch.full((len(self.target),), UNLABELLED))
-        phase = Phase("target", round_.number, gala.target_epochs)
-        self.trainer.descend(phase, extractor.parameters(), loss, rows)
+        job = TrainingJob("target", round_.number, gala.target_epochs)
+        self.trainer.descend(job, extractor.parameters(), loss, rows)
         self.keep_target_step(round_, before, extractor.state())

@@ -102,7 +102,7 @@ class Deadlines:
 
     join: float
     training: float
-    leg: float
+    phase: float
     reconnect: float
     keepalive: float
 
@@ -120,7 +120,7 @@ class Deadlines:
         ping = round(1000 * self.keepalive)
         # Pings only clear away a dead connection whose stream we have given up. gRPC also makes
         # this the socket's TCP_USER_TIMEOUT, so it must outlast any transfer that is still wanted.
-        reply = round(min(1000 * (max(self.training, self.leg) + self.silence), 2**30))
+        reply = round(min(1000 * (max(self.training, self.phase) + self.silence), 2**30))
         return [
             ("grpc.keepalive_time_ms", ping),
             ("grpc.keepalive_timeout_ms", reply),

@@ -12,7 +12,7 @@ from pathlib import Path
 import grpc
 
 from secure_fed.protocols.identity import Card, Identity
-from secure_fed.protocols.messages import COORDINATOR, Leg
+from secure_fed.protocols.messages import COORDINATOR, Phase
 from secure_fed.protocols.rpc.admission import Admission
 from secure_fed.protocols.rpc.frames import METHOD, SERVICE, Deadlines, Welcome
 from secure_fed.protocols.rpc.health import health_handler
@@ -42,7 +42,7 @@ def _most_connections(sites: int) -> int:
 
 
 class Server:
-    """`on_wait(sites, leg, seconds)` reports a long wait. `stopping()` ends a wait between sums."""
+    """`on_wait(sites, phase, seconds)` reports a long wait. `stopping()` ends a wait between sums."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Server:
         deadlines: Deadlines,
         spool_folder: Path,
         spool_bytes: int,
-        on_wait: Callable[[list[str], Leg | None, float], None] = lambda *_: None,
+        on_wait: Callable[[list[str], Phase | None, float], None] = lambda *_: None,
         stopping: Callable[[], bool] = lambda: False,
     ) -> None:
         self._identity, self._cards, self._deadlines = identity, cards, deadlines
@@ -134,21 +134,23 @@ class Server:
                 self._backlog.append(arrival)
 
     def exchange(
-        self, requests: Mapping[str, Packet], leg: Leg | None, payload_limit: int
+        self, requests: Mapping[str, Packet], phase: Phase | None, payload_limit: int
     ) -> Iterator[tuple[str, Packet]]:
         limit = payload_limit + MAX_ENVELOPE
         due = {site: Request(packet, limit) for site, packet in requests.items()}
-        seconds = self._deadlines.training if leg is Leg.KEYS else self._deadlines.leg
+        seconds = (
+            self._deadlines.training if phase is Phase.ADVERTISE_KEYS else self._deadlines.phase
+        )
         self._loop.call_soon_threadsafe(self._post, dict(due))
         try:
             for waited, remind in self._ticks():
                 awaited = [site for site in due if self._may_answer(site)]
-                # What has already arrived counts, however long we took to fold the others.
+                # What has already arrived counts, however long we took to accumulate the others.
                 pending = self._backlog or not self._service.arrivals.empty()
                 if not due or (not pending and (not awaited or waited > seconds)):
                     return
                 if remind and awaited:
-                    self._on_wait(awaited, leg, waited)
+                    self._on_wait(awaited, phase, waited)
                 arrival = self._backlog.pop(0) if self._backlog else self._next_arrival()
                 if arrival is None:
                     continue

@@ -1,4 +1,4 @@
-"""Room on disk for uploads that have arrived and are not yet folded into the sum."""
+"""Room on disk for uploads that have arrived and are not yet added to the sum."""
 
 import asyncio
 import mmap

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from secure_fed.data.read import input_shape
 from secure_fed.learning.model import load_model
 from secure_fed.storage import refuse_to_replace, replacing
 
@@ -18,7 +17,7 @@ def export_model(run: Path, out: Path, *, force: bool, plugins: Collection[str] 
     refuse_to_replace(out, force=force)
     model = load_model(run, plugins=plugins)
     data = model._data
-    shape = input_shape(data)
+    shape = data.input_shape
     batch = {"x": {0: torch.export.Dim("rows")}}
     program = torch.export.export(model, (torch.zeros(2, *shape),), dynamic_shapes=batch)
     for node in program.graph.nodes:  # these would name files of the machine that exported it

@@ -12,7 +12,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from secure_fed.coordinator.checkpoint import RoundRecord, StepRecord
 from secure_fed.coordinator.monitor import Monitor
-from secure_fed.learning.trainer import Phase
+from secure_fed.learning.trainer import TrainingJob
 from secure_fed.protocols.inquiry import LEFT_OUT, ON_TRIAL, SET_ASIDE
 from secure_fed.study.settings import Settings
 
@@ -68,8 +68,8 @@ class Display(Monitor):
             self._round, self._rows_done = round_, 0
         self._bar.update(self._task, description=f"{self._heading(round_)}: {name}")
 
-    def trained(self, phase: Phase, rows: int) -> None:
-        if phase.name == "train":
+    def trained(self, job: TrainingJob, rows: int) -> None:
+        if job.name == "train":
             self._rows_done += rows
             done = self._round - 1 + _TRAINING_SHARE * min(1, self._rows_done / self._rows_a_round)
             self._bar.update(self._task, completed=done, left=self._left(done))
@@ -83,7 +83,7 @@ class Display(Monitor):
             console.print(f"{heading}: the {record.name} sum failed: {record.failure}", style="red")
             return
         for dropout in record.dropouts:
-            what = f"dropped out of the {record.name} sum at its {dropout.leg} leg"
+            what = f"dropped out of the {record.name} sum at its {dropout.phase.label} phase"
             if why := WHY_LEFT_OUT.get(dropout.reason):
                 what = f"was left out of the {record.name} sum {why}"
             opened = f"the sum of {record.survivors} sites opened"

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from secure_fed.study.spelling import fold
+from secure_fed.study.spelling import normalise
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", ".", "missing"})
 
@@ -14,7 +14,7 @@ _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 def number(cell: str) -> float | None:
     """The cell's value, with a point or a comma as its decimal mark; None if it is no number."""
-    text = cell.strip() if cell.isascii() else fold(cell).replace("−", "-")
+    text = cell.strip() if cell.isascii() else normalise(cell).replace("−", "-")
     if not _NUMBER.fullmatch(text):
         return None
     value = float(text.replace(",", "."))
@@ -31,4 +31,4 @@ def is_ambiguous(cell: str) -> bool:
 
 
 def is_missing(cell: str) -> bool:
-    return fold(cell) in MISSING
+    return normalise(cell) in MISSING

@@ -16,8 +16,8 @@ from secure_fed.data.images import conform
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.data.tables import Labels, listing
 from secure_fed.errors import CellError, InputError
-from secure_fed.study.settings import Data
-from secure_fed.study.spelling import fold
+from secure_fed.study.data_keys import Data
+from secure_fed.study.spelling import normalise
 
 _ITEMS_AT_A_TIME = 64
 
@@ -40,7 +40,7 @@ def read_dataset(dataset: Any, where: str, data: Data, labels: Labels) -> Iterat
     items = dataset
     if hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
         items = (dataset[number] for number in range(len(dataset)))
-    known = {fold(name): number for number, name in enumerate(data.classes)}
+    known = {normalise(name): number for number, name in enumerate(data.classes)}
 
     def rows() -> Iterator[tuple[Tensor, int]]:
         for number, item in enumerate(items):
@@ -65,7 +65,7 @@ def _input(given: Any, at: str, data: Data) -> Tensor:
         raise InputError(f"{at} has a value that is not finite; fill it in")
     if data.kind == "tensors":
         if list(x.shape) != data.shape:
-            raise InputError(f"{at} has shape {list(x.shape)}, not {data.shape}; mend data.shape")
+            raise InputError(f"{at} has shape {list(x.shape)}, not {data.shape}; fix data.shape")
         return x.to("cpu", torch.float32, copy=True)
     x = x[None] if x.ndim == 2 else x
     in_scale = x.dtype == torch.uint8 or (x.is_floating_point() and x.min() >= 0 and x.max() <= 1)
@@ -82,7 +82,7 @@ def _class_of(label: Any, at: str, data: Data, known: dict[str, int], labels: La
         return UNLABELLED
     number: int | None = UNLABELLED
     if isinstance(label, str):
-        number = known.get(fold(label))
+        number = known.get(normalise(label))
     elif label is not None:
         try:
             number = operator.index(label)

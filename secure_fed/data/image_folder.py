@@ -70,7 +70,7 @@ class ImageFolder:
         except Image.DecompressionBombError:
             raise too_large from None
         except (OSError, ValueError, SyntaxError, EOFError):
-            raise self.error(name, "is damaged, or is not an image; mend or remove it") from None
+            raise self.error(name, "is damaged, or is not an image; fix or remove it") from None
 
     def shape(self, name: str) -> tuple[int, int, int]:
         """Channels, height and width, from the file's header alone."""

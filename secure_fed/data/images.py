@@ -12,8 +12,8 @@ from secure_fed.data.npz_file import ImageArchive, Split
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.data.tables import Labels, listing
 from secure_fed.errors import CellError
-from secure_fed.study.settings import Data
-from secure_fed.study.spelling import fold
+from secure_fed.study.data_keys import Data
+from secure_fed.study.spelling import normalise
 
 _PIXELS_AT_A_TIME = 2**20
 _FILES_AT_A_TIME = 64
@@ -38,15 +38,15 @@ def read_images(
 
 
 def read_folder(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
-    folder, known = ImageFolder(path), {fold(label): n for n, label in enumerate(data.classes)}
+    folder, known = ImageFolder(path), {normalise(label): n for n, label in enumerate(data.classes)}
     folder.warn_of_skipped()
-    y = torch.tensor([known.get(fold(label), UNLABELLED) for label in folder.labels])
+    y = torch.tensor([known.get(normalise(label), UNLABELLED) for label in folder.labels])
     if labels == "ignored":
         y.fill_(UNLABELLED)
     # A target's folders may be anything, such as batches, unless some of them are classes.
     elif labels == "required" or y.max() > UNLABELLED:
         for name, label in zip(folder.names, folder.labels, strict=True):
-            if fold(label) not in known and (label or labels == "required"):
+            if normalise(label) not in known and (label or labels == "required"):
                 complaint = f"is in no folder of the classes {listing(data.classes)}"
                 raise folder.error(name, f"{complaint}; move it, or extend data.classes")
     for start in range(0, len(y), _FILES_AT_A_TIME):
@@ -66,16 +66,16 @@ def conform(images: Tensor, data: Data) -> Tensor:
 def _number_labels(
     archive: ImageArchive, texts: list[str], classes: Sequence[str], labels: Labels
 ) -> Tensor:
-    known = {fold(label): code for code, label in enumerate(classes)}
+    known = {normalise(label): code for code, label in enumerate(classes)}
     if labels == "optional":
         known = {"-1": UNLABELLED, "nan": UNLABELLED, "": UNLABELLED} | known
     codes = {}
     for text in dict.fromkeys(texts):
-        if fold(text) not in known:
+        if normalise(text) not in known:
             raise CellError(
                 f"{archive.path}: {archive.label_name}[{texts.index(text)}] is \0, not "
                 f"one of the classes {listing(classes)}; correct it, or extend data.classes",
                 f"{text!r:.60}",
             )
-        codes[text] = known[fold(text)]
+        codes[text] = known[normalise(text)]
     return torch.tensor([codes[text] for text in texts])

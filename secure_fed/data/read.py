@@ -8,10 +8,10 @@ from secure_fed.data.datasets import Benchmark, read_dataset
 from secure_fed.data.images import read_folder, read_images
 from secure_fed.data.npz_file import Split
 from secure_fed.data.rows import Rows
-from secure_fed.data.tables import Labels, feature_count, read_table
+from secure_fed.data.tables import Labels, read_table
 from secure_fed.errors import InputError
 from secure_fed.study import plugins
-from secure_fed.study.settings import Data
+from secure_fed.study.data_keys import Data
 
 
 def kind_of(path: Path) -> Literal["table", "images"]:
@@ -25,13 +25,6 @@ def kind_of(path: Path) -> Literal["table", "images"]:
             "file, or a folder of images"
         )
     return "table"
-
-
-def input_shape(data: Data) -> tuple[int, ...]:
-    """Of one row, as a network takes it."""
-    if data.kind == "images":
-        return data.channels, data.image_size, data.image_size
-    return tuple(data.shape or [feature_count(data)])
 
 
 def stream(

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from secure_fed.errors import CellError, InputError
-from secure_fed.study.settings import MAX_COLUMNS
-from secure_fed.study.spelling import fold
+from secure_fed.study.data_keys import MAX_COLUMNS
+from secure_fed.study.spelling import normalise
 
 Line = tuple[int, list[str]]  # its number in the file, and its cells
 
@@ -48,8 +48,8 @@ class TableFile:
             raise InputError(f"{path} is empty; give a table with a header and rows")
         if len(self.header) > MAX_COLUMNS:
             raise InputError(f"{path} has {len(self.header)} columns; keep at most {MAX_COLUMNS}")
-        self.index = {fold(name): number for number, name in enumerate(self.header) if name}
-        for name, count in Counter(fold(name) for name in self.header if name).items():
+        self.index = {normalise(name): number for number, name in enumerate(self.header) if name}
+        for name, count in Counter(normalise(name) for name in self.header if name).items():
             if count > 1:
                 raise CellError(
                     f"{path} has {count} columns named \0 on line {self._header_line}; "
@@ -71,10 +71,10 @@ class TableFile:
             if not self._delimited:  # a workbook does not store a row's last empty cells
                 row += [""] * (width - len(row))
             if len(row) < width or "".join(row[width:]).strip():
-                mend = f", and quote any cell that holds {self._separator!r}" * self._delimited
+                fix = f", and quote any cell that holds {self._separator!r}" * self._delimited
                 raise InputError(
                     f"{self.path}, line {number} has {len(row)} cells under a header of {width}; "
-                    f"mend the line{mend}"
+                    f"fix the line{fix}"
                 )
             found = True
             yield number, row[:width]

@@ -19,30 +19,26 @@ from secure_fed.data import cells, dates
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.errors import CellError
-from secure_fed.study.settings import Column, Data
-from secure_fed.study.spelling import fold
+from secure_fed.study.data_keys import Column, Data
+from secure_fed.study.spelling import normalise
 
 Labels = Literal["required", "optional", "ignored"]
 
 log = logging.getLogger("secure_fed")
 
 
-def feature_count(data: Data) -> int:
-    return sum(len(column.categories or "1") for column in data.columns.values())
-
-
 def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
     file = TableFile(path, data.encoding)
     label = data.label or ""
     require_columns(file, [*data.columns, label] if labels == "required" else list(data.columns))
-    has_labels = labels != "ignored" and fold(label) in file.index
-    encoder, has_ids = _Encoder(file), fold(data.id or "") in file.index
+    has_labels = labels != "ignored" and normalise(label) in file.index
+    encoder, has_ids = _Encoder(file), normalise(data.id or "") in file.index
     for chunk in file.chunks():
         x = [encoder.features(chunk, name, data.columns[name]) for name in sorted(data.columns)]
         y = np.full(len(chunk.lines), UNLABELLED)
         if has_labels:
             y = encoder.labels(chunk, label, data.classes, required=labels == "required")
-        names = chunk.columns[file.index[fold(data.id)]] if has_ids and data.id else ()
+        names = chunk.columns[file.index[normalise(data.id)]] if has_ids and data.id else ()
         yield Rows(torch.from_numpy(np.concatenate(x, axis=1)), torch.from_numpy(y), names)
     for name, count in encoder.unknown.items():
         log.warning(
@@ -52,15 +48,15 @@ def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
 
 
 def require_columns(file: TableFile, names: Sequence[str]) -> None:
-    absent = [name for name in names if fold(name) not in file.index]
+    absent = [name for name in names if normalise(name) not in file.index]
     if absent:
-        wanted = {fold(name) for name in names}
-        spare = [name for name in file.header if fold(name) not in wanted]
+        wanted = {normalise(name) for name in names}
+        spare = [name for name in file.header if normalise(name) not in wanted]
         close = difflib.get_close_matches(absent[0], spare, n=1)
-        mend = f"if {close[0]!r} is meant, make the names agree" if close else "add what is missing"
+        fix = f"if {close[0]!r} is meant, make the names agree" if close else "add what is missing"
         raise CellError(  # a file with no header has a row in its place
             f"{file.path} has no column {listing(absent)}; its header is \0",
-            f"{listing(file.header)}; {mend}",
+            f"{listing(file.header)}; {fix}",
         )
 
 
@@ -79,13 +75,13 @@ class _Encoder:
         self.unknown: Counter[str] = Counter()
 
     def features(self, chunk: Chunk, name: str, column: Column) -> NDArray[np.float32]:
-        texts = chunk.columns[self._file.index[fold(name)]]
-        missing = cells.MISSING | {fold(marker) for marker in column.missing}
+        texts = chunk.columns[self._file.index[normalise(name)]]
+        missing = cells.MISSING | {normalise(marker) for marker in column.missing}
         if column.categories is not None:
-            known = {fold(category): code for code, category in enumerate(column.categories)}
+            known = {normalise(category): code for code, category in enumerate(column.categories)}
             counts = Counter(texts)
-            codes = {text: known.get(fold(text), -1) for text in counts}
-            strangers = [t for t, code in codes.items() if code < 0 and fold(t) not in missing]
+            codes = {text: known.get(normalise(text), -1) for text in counts}
+            strangers = [t for t, code in codes.items() if code < 0 and normalise(t) not in missing]
             self.unknown += Counter({name: sum(counts[text] for text in strangers)})
             found = np.array([codes[text] for text in texts])
             return np.asarray(np.equal.outer(found, np.arange(len(known))), np.float32)
@@ -101,7 +97,7 @@ class _Encoder:
         return np.asarray(np.nan_to_num(scaled)[:, None])
 
     def _day(self, chunk: Chunk, name: str, text: str, missing: frozenset[str]) -> float:
-        if fold(text) in missing:
+        if normalise(text) in missing:
             return np.nan
         ways = dates.readings(text)
         if not ways:
@@ -109,7 +105,7 @@ class _Encoder:
         if len(set(ways.values())) == 1:
             return next(iter(ways.values()))
         if name not in self._date_orders:  # the cell that settles it may be anywhere in the file
-            place = self._file.index[fold(name)]
+            place = self._file.index[normalise(name)]
             column = {cell for other in self._file.chunks() for cell in other.columns[place]}
             self._date_orders[name] = dates.orders_shown(column)
         if len(self._date_orders[name]) != 1:
@@ -120,7 +116,7 @@ class _Encoder:
     def _number(self, chunk: Chunk, name: str, text: str, missing: frozenset[str]) -> float:
         value = cells.number(text)
         if value is None:
-            if fold(text) in missing:
+            if normalise(text) in missing:
                 return np.nan
             raise self._error(
                 chunk,
@@ -143,9 +139,9 @@ class _Encoder:
     def labels(
         self, chunk: Chunk, name: str, classes: Sequence[str], *, required: bool
     ) -> NDArray[np.int64]:
-        texts = chunk.columns[self._file.index[fold(name)]]
-        known = {fold(label): code for code, label in enumerate(classes)}
-        codes = {text: known.get(fold(text), UNLABELLED) for text in dict.fromkeys(texts)}
+        texts = chunk.columns[self._file.index[normalise(name)]]
+        known = {normalise(label): code for code, label in enumerate(classes)}
+        codes = {text: known.get(normalise(text), UNLABELLED) for text in dict.fromkeys(texts)}
         for text, code in codes.items():
             if code == UNLABELLED and required and cells.is_missing(text):
                 raise self._error(chunk, name, text, "is no label; fill in or remove each such row")
@@ -160,6 +156,6 @@ class _Encoder:
         return np.array([codes[text] for text in texts], np.int64)
 
     def _error(self, chunk: Chunk, name: str, text: str, complaint: str) -> CellError:
-        line = chunk.lines[chunk.columns[self._file.index[fold(name)]].index(text)]
+        line = chunk.lines[chunk.columns[self._file.index[normalise(name)]].index(text)]
         where = f"{self._file.path}, line {line}, column {name!r}"
         return CellError(f"{where}: \0 {complaint}", f"{text!r:.60}")

@@ -18,6 +18,7 @@ from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.networks import build_network
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.study import settings as keys
+from secure_fed.study.data_keys import Data
 from secure_fed.study.plugins import admit, name_of
 
 FORMAT = 1
@@ -29,7 +30,7 @@ class Model(nn.Module):
 
     def __init__(
         self,
-        data: keys.Data,
+        data: Data,
         model: keys.Model,
         source: str = MODEL_FILE,
         allowed: Collection[str] = (),
@@ -54,7 +55,7 @@ class Model(nn.Module):
             return as_input(Rows.join(read_dataset(path, "the Dataset", self._data, "ignored")).x)
         return as_input(read(Path(path), self._data_for_files(), "ignored", "test").x)
 
-    def _data_for_files(self) -> keys.Data:
+    def _data_for_files(self) -> Data:
         """How to read a file. Only this needs the reader, so only this asks if it is allowed."""
         if self._data.reader is None:
             return self._data
@@ -92,7 +93,7 @@ def load_model(
     given = {} if extractor is None else {"extractor": name_of(extractor)}
     allowed, network = frozenset([plugins] if isinstance(plugins, str) else plugins), None
     try:
-        data, network = keys.Data(**notes["data"]), keys.Model(**notes["model"] | given)
+        data, network = Data(**notes["data"]), keys.Model(**notes["model"] | given)
         with torch.random.fork_rng(devices=[]):
             model = Model(data, network, str(path), allowed)
         counters = {k: v for k, v in model.state_dict().items() if not v.is_floating_point()}

@@ -10,13 +10,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
-from secure_fed.data.read import input_shape
 from secure_fed.errors import InputError
 from secure_fed.learning.hbin import GroupHybridNorm, HybridNorm
 from secure_fed.learning.resnets import build_resnet
 from secure_fed.study import plugins
 from secure_fed.study.backbones import RESNETS
-from secure_fed.study.settings import Data, Model
+from secure_fed.study.data_keys import Data
+from secure_fed.study.settings import Model
 
 _NORMS: dict[str | None, Callable[[int], nn.Module]] = {
     "hbin": HybridNorm,
@@ -73,7 +73,7 @@ def _blueprint(data_json: str, model_json: str) -> Network:
 
 
 def _small_network(data: Data, model: Model) -> tuple[dict[str, nn.Module], int]:
-    shape, width = input_shape(data), model.width or 0
+    shape, width = data.input_shape, model.width or 0
     if model.name == "mlp":
         flatten: dict[str, nn.Module] = {"flatten": nn.Flatten()} if len(shape) > 1 else {}
         return flatten | _dense(math.prod(shape), width), width
@@ -117,7 +117,7 @@ def _dense(inputs: int, width: int, suffix: str = "") -> dict[str, nn.Module]:
 
 def _users_module(name: str, data: Data) -> tuple[nn.Module, int]:
     """A fresh copy, and the number of features that it gives."""
-    given, x = plugins.find(name, "model.extractor"), torch.zeros(2, *input_shape(data))
+    given, x = plugins.find(name, "model.extractor"), torch.zeros(2, *data.input_shape)
     try:
         module = copy.deepcopy(given) if isinstance(given, nn.Module) else given()
         if not isinstance(module, nn.Module):

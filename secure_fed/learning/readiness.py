@@ -2,7 +2,6 @@
 
 import torch
 
-from secure_fed.data.read import input_shape
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.trainer import pick_device, seeded, seeding_users_code
@@ -20,7 +19,7 @@ def check_ready(settings: Settings) -> None:
     if next(extractor.parameters(), None) is None:
         raise InputError("model.extractor has nothing to train; set model.freeze to all")
     if own_view := settings.training.strong_view:
-        x, shape = torch.zeros(2, *input_shape(settings.data)), input_shape(settings.data)
+        x, shape = torch.zeros(2, *settings.data.input_shape), settings.data.input_shape
         try:
             with seeding_users_code(settings, seeded(0)):
                 view = extractor.strong_view(x, seeded(0))

@@ -45,7 +45,7 @@ def seeding_users_code(settings: Settings, generator: Generator) -> Iterator[Non
 
 
 @dataclass(frozen=True)
-class Phase:
+class TrainingJob:
     """One spell of training within a round. `target` is the coordinator's."""
 
     name: str
@@ -54,17 +54,17 @@ class Phase:
 
 
 class Trainer(Protocol):
-    def fit(self, phase: Phase, objective: Objective, rows: Rows) -> None:
+    def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         """Lower the objective on `rows`, by changing its parameters in place."""
 
 
-def new_optimiser(settings: Settings, phase: Phase, parameters: Iterable[Tensor]) -> SGD:
+def new_optimiser(settings: Settings, job: TrainingJob, parameters: Iterable[Tensor]) -> SGD:
     """SGD with momentum. Over the rounds, the rate follows a cosine or falls by tenths."""
     training = settings.training
-    rate = training.target_learning_rate if phase.name == "target" else training.learning_rate
-    decay = (1 + math.cos(math.pi * (phase.round - 1) / settings.rounds)) / 2
+    rate = training.target_learning_rate if job.name == "target" else training.learning_rate
+    decay = (1 + math.cos(math.pi * (job.round - 1) / settings.rounds)) / 2
     if training.decay_every:
-        decay = 0.1 ** ((phase.round - 1) // training.decay_every)
+        decay = 0.1 ** ((job.round - 1) // training.decay_every)
     return SGD(
         parameters,
         rate * decay,
@@ -82,35 +82,35 @@ class SgdTrainer:
         settings: Settings,
         party: str,
         seed: int | None,
-        on_batch: Callable[[Phase, int], None] = lambda phase, rows: None,
+        on_batch: Callable[[TrainingJob, int], None] = lambda job, rows: None,
     ) -> None:
         self._settings, self._party, self._seed = settings, party, seed
         self._device = pick_device(settings.device)
         self._on_batch = on_batch
 
-    def fit(self, phase: Phase, objective: Objective, rows: Rows) -> None:
+    def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         def loss(x: Tensor, y: Tensor, generator: Generator) -> Tensor:
             features = objective.views_of(x, generator)
             if objective.extractor:
                 features = [objective.extractor(view) for view in features]
             return objective.loss(logits(features[0], objective.head), features[-1], y)
 
-        self.descend(phase, objective.parameters(), loss, rows)
+        self.descend(job, objective.parameters(), loss, rows)
 
     def descend(
         self,
-        phase: Phase,
+        job: TrainingJob,
         parameters: Iterable[Tensor],
         loss: Callable[[Tensor, Tensor, Generator], Tensor],
         rows: Rows,
     ) -> None:
         """Lower any `loss(x, y, generator)`, even one that ties a batch's rows together."""
         training = self._settings.training
-        size = training.target_batch_size if phase.name == "target" else training.batch_size
-        optimiser = new_optimiser(self._settings, phase, parameters)
-        generator = seeded(self._seed, self._party, phase.name, phase.round)
+        size = training.target_batch_size if job.name == "target" else training.batch_size
+        optimiser = new_optimiser(self._settings, job, parameters)
+        generator = seeded(self._seed, self._party, job.name, job.round)
         with seeding_users_code(self._settings, generator):
-            for _ in range(phase.epochs):
+            for _ in range(job.epochs):
                 order = torch.randperm(len(rows), generator=generator)
                 # Even batches: a last one of a row or two would give a wild step.
                 for indices in order.tensor_split(math.ceil(len(rows) / size)):
@@ -119,4 +119,4 @@ class SgdTrainer:
                     torch.autograd.backward(loss(x, y, generator))
                     optimiser.step()
                     optimiser.zero_grad()
-                    self._on_batch(phase, len(indices))
+                    self._on_batch(job, len(indices))

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from secure_fed.data.read import input_shape
 from secure_fed.errors import InputError
 from secure_fed.learning.networks import blueprint
 from secure_fed.learning.trainer import seeded
@@ -43,7 +42,7 @@ def check_independent(settings: Settings) -> None:
     network, name = blueprint(settings.data, settings.model), settings.model.extractor
     is_trained = settings.model.freeze != "all"
     module = network.trained if is_trained else network.front
-    even = torch.rand(_ROWS, *input_shape(settings.data), generator=seeded(0))
+    even = torch.rand(_ROWS, *settings.data.input_shape, generator=seeded(0))
     made_up = torch.cat([even[:1] * 0, even, 2 * even - 1, 3 * even])
     snapshot = Snapshot([module])
     with torch.random.fork_rng(devices=[]):

@@ -7,7 +7,7 @@ from torch import Generator, Tensor
 
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import Phase, new_optimiser, pick_device
+from secure_fed.learning.trainer import TrainingJob, new_optimiser, pick_device
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.bounding import Contributions, add_bounded
 from secure_fed.privacy.gradients import gradient_of_one, gradients_of_batch
@@ -23,16 +23,16 @@ class PrivateTrainer:
         settings: Settings,
         site: str,
         account: Account,
-        on_batch: Callable[[Phase, int], None] = lambda phase, rows: None,
+        on_batch: Callable[[TrainingJob, int], None] = lambda job, rows: None,
     ) -> None:
         self._settings, self._account, self._on_batch = settings, account, on_batch
         self._rows, self._device = training_rows(settings, site), pick_device(settings.device)
 
-    def fit(self, phase: Phase, objective: Objective, rows: Rows) -> None:
+    def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         """The steps, the rate and the divisor follow from the study, never from `rows`."""
-        release, random = self._account.spend(phase.name, phase.round), self._account.random
+        release, random = self._account.spend(job.name, job.round), self._account.random
         parameters, lanes = objective.parameters(), self._lanes(objective, rows)
-        optimiser = new_optimiser(self._settings, phase, parameters)
+        optimiser = new_optimiser(self._settings, job, parameters)
         totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in parameters]
         compute = self._gradients(objective)
         for _ in range(release.per_round):
@@ -48,7 +48,7 @@ class PrivateTrainer:
                 total.zero_()
             optimiser.step()
             optimiser.zero_grad()
-            self._on_batch(phase, len(sample))
+            self._on_batch(job, len(sample))
 
     def _lanes(self, objective: Objective, rows: Rows) -> Lanes:
         settings, extractor = self._settings, objective.extractor

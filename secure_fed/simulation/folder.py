@@ -34,8 +34,8 @@ class RunFolder:
         if not self._run.is_file() or (binding := Binding.read(self._run)).party != SIMULATION:
             raise InputError(f"{path} already exists, and is no simulation; choose another --out")
         if not resume:
-            mend = "choose another --out" if self.finished else "add --resume, or another --out"
-            raise InputError(f"{path} already exists and holds a run; {mend}")
+            fix = "choose another --out" if self.finished else "add --resume, or another --out"
+            raise InputError(f"{path} already exists and holds a run; {fix}")
         if changed := binding.changes(self._settings):
             raise InputError(
                 f"{path} was started with other settings for {', '.join(changed)}; repeat the "

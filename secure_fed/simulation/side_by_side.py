@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.transport import Handler, MemoryTransport, carried
 from secure_fed.protocols.wire import Packet
 
@@ -18,10 +18,12 @@ class _SideBySide(MemoryTransport):
         self._pool = pool
 
     def exchange(
-        self, requests: Mapping[str, Packet], leg: Leg | None, payload_limit: int
+        self, requests: Mapping[str, Packet], phase: Phase | None, payload_limit: int
     ) -> Iterator[tuple[str, Packet]]:
-        if leg is not Leg.KEYS:  # sites compute before this leg's answer; later answers are large
-            yield from super().exchange(requests, leg, payload_limit)
+        if (
+            phase is not Phase.ADVERTISE_KEYS
+        ):  # sites compute before this leg's answer; later answers are large
+            yield from super().exchange(requests, phase, payload_limit)
             return
         answers = self._pool.map(lambda s: self._handlers[s](carried(requests[s])), requests)
         for site, answer in zip(requests, answers, strict=True):

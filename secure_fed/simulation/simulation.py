@@ -14,8 +14,8 @@ from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.runner import Coordinator
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.readiness import check_ready
-from secure_fed.learning.trainer import Phase
-from secure_fed.protocols.messages import COORDINATOR, LEG_OF
+from secure_fed.learning.trainer import TrainingJob
+from secure_fed.protocols.messages import COORDINATOR, PHASE_OF
 from secure_fed.protocols.transport import Handler, MemoryTransport
 from secure_fed.protocols.wire import Packet, RunContext, decode
 from secure_fed.schedule import steps_of
@@ -74,10 +74,10 @@ class Simulation:
         in_turn = tap or settings.trains_users_code or settings.model.name == "mlp"
         tap = tap or Tap()
 
-        def trained(phase: Phase, rows: int) -> None:
+        def trained(job: TrainingJob, rows: int) -> None:
             if abandon.is_set():
                 raise KeyboardInterrupt
-            monitor.trained(phase, rows)
+            monitor.trained(job, rows)
 
         with locked(folder.path), ExitStack() as stack:
             folder.check(resume=self._resume)
@@ -126,7 +126,7 @@ class Simulation:
 
         def handle(packet: Packet) -> Packet | None:
             _, message = decode(packet.envelope)
-            at = (message.position.round, message.position.step, LEG_OF.get(type(message.body)))
+            at = (message.position.round, message.position.step, PHASE_OF.get(type(message.body)))
             return None if at in lost else handler(packet)
 
         return handle if lost else handler

@@ -2,11 +2,9 @@
 
 import copy
 import difflib
-import math
 import re
 import typing
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -14,10 +12,11 @@ from pydantic_core import ErrorDetails
 from secure_fed.errors import InputError
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
+from secure_fed.study.data_keys import data_conflicts
 from secure_fed.study.defaults import Document, lookup, with_defaults
 from secure_fed.study.model_checks import model_conflicts
-from secure_fed.study.settings import FORMAT, MAX_ROW_VALUES, Data, Settings
-from secure_fed.study.spelling import fold
+from secure_fed.study.settings import FORMAT, Settings
+from secure_fed.study.spelling import doubles
 
 SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")  # it also names the site's folder
 
@@ -66,15 +65,15 @@ def explain(details: ErrorDetails, schema: type[BaseModel], what: str) -> str:
         case "extra_forbidden":
             known = _keys_beside(details["loc"], schema)
             close = difflib.get_close_matches(str(details["loc"][-1]).lower(), known, n=1)
-            mend = f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
-            return f"{key} is not a key of a {what}; {mend}"
+            fix = f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
+            return f"{key} is not a key of a {what}; {fix}"
         case "missing":
             return f"{key} is missing; add it (`secure-fed init` drafts a whole study)"
         case "model_type" | "dict_type":
             return f"{key} is {details['input']!r:.60}; it should be a section, [{key}]"
         case _:
-            mend = re.sub(r"^(Input|List|Dictionary) ", "it ", details["msg"])
-            return f"{key} is {details['input']!r:.60}; {mend}"
+            fix = re.sub(r"^(Input|List|Dictionary) ", "it ", details["msg"])
+            return f"{key} is {details['input']!r:.60}; {fix}"
 
 
 def _keys_beside(location: tuple[int | str, ...], section: type[BaseModel]) -> list[str]:
@@ -106,13 +105,7 @@ def _roster_problems(sites: object) -> Iterator[str]:
                 f"{name!r} cannot name a site; use up to 64 letters, digits, spaces, dots and "
                 f"hyphens, and not {COORDINATOR!r}"
             )
-    yield from _doubles("sites", [name.casefold() for name in sites])
-
-
-def _doubles(key: str, folded: Iterable[str]) -> Iterator[str]:
-    for name, count in Counter(folded).items():
-        if count > 1:
-            yield f"{key} has {name!r} {count} times, ignoring case and spacing; keep one"
+    yield from doubles("sites", [name.casefold() for name in sites])
 
 
 def _conflicts(settings: Settings) -> Iterator[str]:
@@ -132,35 +125,7 @@ def _conflicts(settings: Settings) -> Iterator[str]:
     for dropout in settings.simulation.dropouts:
         if dropout.site not in settings.sites:
             yield f"simulation.dropouts names {dropout.site!r}, which is not a site; correct it"
-    yield from _data_conflicts(settings.data)
+    yield from data_conflicts(settings.data)
     for name, site in settings.sites.items():
         if site.epsilon and site.epsilon > (settings.privacy.epsilon or 0):
             yield f"sites.{name}.epsilon may only lower the study's; set privacy.epsilon to no less"
-
-
-def _data_conflicts(data: Data) -> Iterator[str]:
-    yield from _doubles("data.classes", map(fold, data.classes))
-    if (data.kind == "tensors") != (data.shape is not None):
-        yield "data.shape goes with data.kind = 'tensors', and is one row's; give both or neither"
-    if math.prod(data.shape or ()) > MAX_ROW_VALUES:
-        yield f"data.shape is {data.shape}; give rows of at most {MAX_ROW_VALUES:,} values"
-    if data.kind != "table":
-        return
-    if data.reader:
-        yield "data.reader gives tensors or images, not a table; change data.kind"
-    if data.label is None:
-        yield "data.label is missing; name the table's label column"
-    elif fold(data.label) in map(fold, data.columns):
-        yield f"data.columns holds the label {data.label!r}; remove it from there"
-    if not data.columns:
-        yield "data.columns is empty; describe each column that the model may use"
-    yield from _doubles("data.columns", map(fold, data.columns))
-    for name, column in data.columns.items():
-        key = f"data.columns.{name}"
-        if [column.range, column.categories, column.dates].count(None) != 2:
-            yield f"{key} needs range, categories or dates; give exactly one"
-        elif column.range and column.range[0] >= column.range[1]:
-            yield f"{key}.range is {column.range}; give [low, high] with low below high"
-        elif column.dates and column.dates[0] >= column.dates[1]:
-            yield f"{key}.dates is not in order; give [first, last]"
-        yield from _doubles(f"{key}.categories", map(fold, column.categories or ()))

@@ -101,7 +101,7 @@ def deadlines(settings: Settings) -> Deadlines:
     return Deadlines(
         join=given.join_seconds,
         training=given.training_seconds,
-        leg=given.leg_seconds,
+        phase=given.leg_seconds,
         reconnect=given.reconnect_seconds,
         keepalive=given.keepalive_seconds,
     )

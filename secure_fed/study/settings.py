@@ -6,63 +6,31 @@ A key with no default here either is required or gets its default from `defaults
 import hashlib
 import json
 import math
-from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, Field
 
-from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.messages import Phase
+from secure_fed.study.data_keys import Data
+from secure_fed.study.section import (
+    BatchSize,
+    Epochs,
+    Epsilon,
+    Fraction,
+    LocalPath,
+    Plugin,
+    Positive,
+    Rows,
+    Seconds,
+    Section,
+    Share,
+    Weight,
+)
 
 FORMAT = 1
-MAX_CLASSES = 1000
-MAX_COLUMNS = 10_000
-MAX_CATEGORIES = 1000
-MAX_IMAGE_SIZE = 512
-MAX_ROW_VALUES = 2**24
 
 Method = Literal["copa", "copa-dg", "gala", "fedavg"]
-Positive = Annotated[float, Field(ge=1e-9, le=1e9)]
-Weight = Annotated[float, Field(ge=0, le=1e6)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-Seconds = Annotated[float, Field(ge=0.1, le=10**7)]
-Epsilon = Annotated[float, Field(gt=0, allow_inf_nan=True)]
-Share = Annotated[float, Field(ge=0.001, le=0.3)]
-BatchSize = Annotated[int, Field(ge=2, le=65_536)]
-Epochs = Annotated[int, Field(ge=1, le=1000)]
-Rows = Annotated[int, Field(ge=1, le=10**9)]
-Plugin = Annotated[str, Field(min_length=1, max_length=500)]
-LocalPath = Annotated[Path, Field(strict=False)]
-# People write `categories = [1, 2, 3]` as readily as `["1", "2", "3"]`.
-Label = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-
-class Column(Section):
-    range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
-    categories: Annotated[list[Label], Field(min_length=1, max_length=MAX_CATEGORIES)] | None = None
-    dates: (
-        Annotated[list[Annotated[date, Field(strict=False)]], Field(min_length=2, max_length=2)]
-        | None
-    ) = None
-    missing: list[Label] = []
-
-
-class Data(Section):
-    kind: Literal["table", "images", "tensors"]
-    classes: Annotated[list[Label], Field(min_length=2, max_length=MAX_CLASSES)]
-    reviewed: bool = False
-    label: str | None = None
-    id: str | None = None
-    encoding: str = "utf-8"
-    columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)] = {}
-    image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] = 32
-    channels: Literal[1, 3] = 3
-    shape: Annotated[list[Rows], Field(min_length=1, max_length=5)] | None = None
-    reader: Plugin | None = None
 
 
 class Holder(Section):
@@ -176,7 +144,7 @@ class PlannedDropout(Section):
     site: str
     round: Annotated[int, Field(ge=1)]
     step: str | None = None
-    leg: Annotated[Leg, Field(strict=False)] = Leg.UPLOAD
+    leg: Annotated[Phase, Field(strict=False)] = Phase.MASKED_INPUT
 
 
 class Simulation(Section):

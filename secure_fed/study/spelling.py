@@ -2,14 +2,23 @@
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d{0,30})?|[.,]\d{1,30})", re.ASCII)
 
 
-def fold(text: str) -> str:
+def normalise(text: str) -> str:
     """Ignore letter case, spacing and how a number is written: `1`, `1.0` and `1,0` are one."""
-    folded = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
-    if _NUMBER.fullmatch(folded):
-        return format(Decimal(folded.replace(",", ".")).normalize() + 0, "f")
-    return folded
+    normalised = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
+    if _NUMBER.fullmatch(normalised):
+        return format(Decimal(normalised.replace(",", ".")).normalize() + 0, "f")
+    return normalised
+
+
+def doubles(key: str, normalised: Iterable[str]) -> Iterator[str]:
+    """A problem for each name that occurs twice."""
+    for name, count in Counter(normalised).items():
+        if count > 1:
+            yield f"{key} has {name!r} {count} times, ignoring case and spacing; keep one"

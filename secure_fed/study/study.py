@@ -59,7 +59,7 @@ def load_study(path: Path, overrides: Mapping[str, Any], *, with_data: bool = Fa
         study = Study(document)
     for key, section, last in _paths(document):
         if with_data and not Path(section[last]).exists():
-            problems.add(f"{path}: {key} is {section[last]}, which does not exist; mend it")
+            problems.add(f"{path}: {key} is {section[last]}, which does not exist; fix it")
     problems.raise_any()
     return study
 
@@ -72,7 +72,7 @@ def read_toml(path: Path, what: str) -> Document:
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; give the path of a {what} file") from None
     except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not TOML in UTF-8 ({error}); mend it there") from None
+        raise InputError(f"{path} is not TOML in UTF-8 ({error}); fix it there") from None
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
@@ -111,7 +111,7 @@ def _overridden(document: Document, overrides: Mapping[str, Any]) -> Document:
         for parent in parents:
             section = section.setdefault(parent, {})
             if not isinstance(section, dict):
-                raise InputError(f"{key} cannot be set, since {parent} is not a section; mend it")
+                raise InputError(f"{key} cannot be set, since {parent} is not a section; fix it")
         section[last] = copy.deepcopy(value)
     return changed
 

@@ -17,7 +17,7 @@ from secure_fed import InputError, Study
 from secure_fed.data.read import read
 from secure_fed.learning.augment import strong_views_for
 from secure_fed.learning.networks import blueprint
-from secure_fed.learning.trainer import Phase, new_optimiser
+from secure_fed.learning.trainer import TrainingJob, new_optimiser
 from tests import examples
 from tests.simulation.recording import metrics_of
 
@@ -91,7 +91,7 @@ def test_a_papers_study_reads_its_folders(tmp_path, name, classes, features):
 def test_the_papers_step_schedule_and_cutout(tmp_path):
     settings = papers_study("digits-dg", tmp_path)._settings
     rates = [
-        new_optimiser(settings, Phase("train", number, 1), [torch.zeros(1)]).defaults["lr"]
+        new_optimiser(settings, TrainingJob("train", number, 1), [torch.zeros(1)]).defaults["lr"]
         for number in (1, 20, 21, 50)
     ]
     assert rates == pytest.approx([0.05, 0.05, 0.005, 0.0005])

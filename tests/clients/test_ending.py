@@ -15,8 +15,8 @@ from secure_fed.learning.tensor_files import pack
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import (
     ChainHead,
-    Farewell,
     Finish,
+    LedgerHead,
     ModelSignature,
     Proposal,
     Refusal,
@@ -60,7 +60,7 @@ def test_only_one_model_can_gather_a_quorum_and_only_that_one_is_kept(play):
     for signatures in ([], for_second, 3 * for_second, for_first, for_first[:2] + for_second):
         assert isinstance(finish(play, "d", second, signatures), Refusal)
     assert finish(play, "d", first, for_first[:2]) == Refusal(Code.TOO_FEW)
-    assert isinstance(finish(play, "d", first, for_first), Farewell)
+    assert isinstance(finish(play, "d", first, for_first), LedgerHead)
     assert kept == [first]
 
 

@@ -14,7 +14,7 @@ from secure_fed.clients.assembly import build_method
 from secure_fed.clients.dataset import SiteData
 from secure_fed.protocols.errors import SumFailedError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
-from secure_fed.protocols.messages import LEG_OF, Leg, Position
+from secure_fed.protocols.messages import PHASE_OF, Phase, Position
 from secure_fed.protocols.wire import decode
 from tests.clients.hostile import VARIANTS, composed, playing, rows_of
 
@@ -57,9 +57,9 @@ class HostileCoordinator(RuleBasedStateMachine):
             parts["model"]["head"] = parts["model"]["head"][0].clone()
         return self.play.start(position, history, composed(parts))
 
-    def cut(self, handler, leg):
+    def cut(self, handler, phase):
         return lambda packet: (
-            None if LEG_OF[type(decode(packet.envelope)[1].body)] is leg else handler(packet)
+            None if PHASE_OF[type(decode(packet.envelope)[1].body)] is phase else handler(packet)
         )
 
     def conduct(self, position, links, *, record=True):
@@ -114,10 +114,10 @@ class HostileCoordinator(RuleBasedStateMachine):
         self.was_hostile, position = True, self.position(offset)
         self.conduct(position, {s: self.made.showing(s, self.start(position, view)) for s in sites})
 
-    @rule(sites=SOME_SITES, leg=st.sampled_from(Leg))
-    def cut_some_off(self, sites, leg):
+    @rule(sites=SOME_SITES, phase=st.sampled_from(Phase))
+    def cut_some_off(self, sites, phase):
         self.was_hostile = True
-        self.conduct(self.position(0), {s: self.cut(self.made.handlers[s], leg) for s in sites})
+        self.conduct(self.position(0), {s: self.cut(self.made.handlers[s], phase) for s in sites})
 
     @rule()
     def open_a_sum_and_deny_it(self):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.messages import Phase
 from tests import examples
 from tests.simulation.recording import Recording, metrics_of
 
@@ -30,18 +30,18 @@ def test_fedavg_is_the_mean_weighted_by_declared_rows(table_study, tmp_path):
         close(after[name], before[name] + mean)
 
 
-@pytest.mark.parametrize("leg", Leg)
+@pytest.mark.parametrize("phase", Phase)
 @pytest.mark.parametrize("step", ["agreement", "update"])
 def test_the_mean_head_stays_the_mean_of_the_sites_heads_through_dropouts(
-    table_study, tmp_path, step, leg
+    table_study, tmp_path, step, phase
 ):
-    dropouts = [{"site": "b", "round": 1, "step": step, "leg": leg}]
+    dropouts = [{"site": "b", "round": 1, "step": step, "leg": phase}]
     tap = recorded(table_study, tmp_path / "run", {"simulation.dropouts": dropouts})
     for round_ in (2, 3):
         model = tap.briefings["a", round_, "agreement"].model
         moved = [tap.memories[site, round_, "agreement"].get("head", 0) for site in "abcd"]
         close(model["head"], model["initial_head"] + sum(moved) / 4)
-    folded = step == "agreement" or leg in (Leg.SURVIVORS, Leg.OPEN)
+    folded = step == "agreement" or phase in (Phase.CONSISTENCY_CHECK, Phase.UNMASKING)
     assert ("head" in tap.memories["b", 2, "agreement"]) == folded
 
 

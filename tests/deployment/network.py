@@ -10,7 +10,7 @@ import numpy as np
 from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
 from secure_fed.protocols.identity import Identity
 from secure_fed.protocols.local import LocalSum
-from secure_fed.protocols.messages import COORDINATOR, Leg
+from secure_fed.protocols.messages import COORDINATOR, Phase
 from secure_fed.protocols.rpc.dialer import Dialer, UnreachableError
 from secure_fed.protocols.rpc.frames import Deadlines, Welcome
 from secure_fed.protocols.rpc.route import Address, Route
@@ -18,7 +18,7 @@ from secure_fed.protocols.rpc.server import Server
 from secure_fed.protocols.wire import Packet, Payload
 
 STUDY = "ab" * 32
-DEADLINES = Deadlines(join=30, training=60, leg=60, reconnect=20, keepalive=1)
+DEADLINES = Deadlines(join=30, training=60, phase=60, reconnect=20, keepalive=1)
 
 
 def local_sum(size, names="abcd", backend="masked"):
@@ -31,10 +31,10 @@ def echo(packet):
     return packet
 
 
-def ask(network, text, leg=Leg.KEYS, payload=b"", limit=0):
+def ask(network, text, phase=Phase.ADVERTISE_KEYS, payload=b"", limit=0):
     """Sends every site one packet. Returns each answer's site and envelope."""
     requests = dict.fromkeys(network.names, Packet(Payload(payload), text))
-    return sorted((site, p.envelope) for site, p in network.server.exchange(requests, leg, limit))
+    return sorted((site, p.envelope) for site, p in network.server.exchange(requests, phase, limit))
 
 
 def wait_until(condition):

@@ -154,7 +154,7 @@ def test_each_command_names_a_damaged_file_and_the_way_back(command, site, tmp_p
             said.append((status, err.splitlines()))
         for status, (line,) in said:
             assert (status, path.name in line) == (2, True)
-            assert any(way in line for way in ("; restore", "or restore", "; mend", "; give"))
+            assert any(way in line for way in ("; restore", "or restore", "; fix", "; give"))
         assert (path.read_bytes() if path.exists() else None) == content
     path.write_bytes(whole)
     path.chmod(mode)

@@ -16,7 +16,7 @@ from secure_fed.clients.gate import Gate
 from secure_fed.coordinator.runner import Coordinator
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.protocols.chain import ChainLog
-from secure_fed.protocols.messages import COORDINATOR, LEG_OF, Farewell, Leg, Receipt
+from secure_fed.protocols.messages import COORDINATOR, PHASE_OF, LedgerHead, Phase, Receipt
 from tests import examples
 from tests.simulation.recording import metrics_of
 
@@ -27,16 +27,16 @@ def die_once(folder, point):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def kill_site_at_each_leg(folder):
+def kill_site_at_each_phase(folder):
     """In round n, with the nth leg's answer in the ledger and not yet on the wire."""
     send = Gate.send
 
     def fatal(self, position, outgoing, *more, **options):
         packet = send(self, position, outgoing, *more, **options)
-        due = dict(enumerate(Leg, 1)).get(position.round)
-        if position.step == 1 and due and LEG_OF.get(type(outgoing.body)) is due:
+        due = dict(enumerate(Phase, 1)).get(position.round)
+        if position.step == 1 and due and PHASE_OF.get(type(outgoing.body)) is due:
             die_once(folder, due)
-        if isinstance(outgoing.body, Farewell):
+        if isinstance(outgoing.body, LedgerHead):
             die_once(folder, "farewell")
         return packet
 
@@ -48,7 +48,7 @@ def kill_coordinator_at_each_step(folder):
     received, run_stage = Transcript.received, Coordinator._run_stage
 
     def fatal_receipt(self, position, site, body, packet):
-        if isinstance(body, Farewell):
+        if isinstance(body, LedgerHead):
             die_once(folder, "farewell")
         received(self, position, site, body, packet)
         if isinstance(body, Receipt) and position.step == position.round - 1:
@@ -68,13 +68,13 @@ def deploy(folder, **keys):
 
 
 @pytest.mark.parametrize("backend", ["masked", "ckks"])
-def test_a_site_killed_at_each_leg(tmp_path, backend):
+def test_a_site_killed_at_each_phase(tmp_path, backend):
     deployment = deploy(tmp_path, rounds=6, **{"aggregation.backend": backend})
-    deployment.hooks["b"] = partial(kill_site_at_each_leg, tmp_path)
+    deployment.hooks["b"] = partial(kill_site_at_each_phase, tmp_path)
     assert set(deployment.run().values()) == {0}
     assert (deployment.restarts, deployment.faults()) == ({"b": 6}, [])
     steps = [step for step in deployment.metrics()["steps"] if step["is_sum"]]
-    assert [dropout["leg"] for step in steps for dropout in step["dropouts"]] == list(Leg)
+    assert [dropout["leg"] for step in steps for dropout in step["dropouts"]] == list(Phase)
     assert [step["survivors"] for step in steps] == [4, 3, 4, 3, 4, 3] + [4] * 6
 
 

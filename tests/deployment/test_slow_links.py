@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_fed.protocols.messages import WIRE_VERSION, Leg
+from secure_fed.protocols.messages import WIRE_VERSION, Phase
 from secure_fed.protocols.rpc import frames
 from secure_fed.protocols.rpc.frames import (
     CHUNK,
@@ -30,8 +30,8 @@ from secure_fed.protocols.rpc.route import Route
 from secure_fed.protocols.wire import Packet, Payload
 from tests.deployment.network import DEADLINES, STUDY, Network, Relay, ask, echo, wait_until
 
-DEFAULTS = Deadlines(join=86_400, training=3600, leg=600, reconnect=60, keepalive=20)
-PATIENT = replace(DEADLINES, training=120, leg=120, reconnect=120)
+DEFAULTS = Deadlines(join=86_400, training=3600, phase=600, reconnect=60, keepalive=20)
+PATIENT = replace(DEADLINES, training=120, phase=120, reconnect=120)
 
 
 def carry(folder, deadlines, down, up, **link):
@@ -48,7 +48,7 @@ def carry(folder, deadlines, down, up, **link):
     ):
         network.join({"a": site}, {"a": Route(relay.address)})
         requests = {"a": Packet(Payload(data[:down]), b"request")}
-        answers = network.server.exchange(requests, Leg.KEYS, up)
+        answers = network.server.exchange(requests, Phase.ADVERTISE_KEYS, up)
         assert [bytes(packet.payload.data) == data[:up] for _, packet in answers] == [True]
     assert received == [data[:down]]
     return relay
@@ -117,7 +117,7 @@ def test_an_endless_upload_blocks_nobody_and_ends_with_its_request(tmp_path):
         call = channel.stream_stream(f"/{SERVICE}/{METHOD}")(endless, timeout=120)
         rest = pool.submit(list, call)
         requests = dict.fromkeys("abc", Packet(Payload(), b"1"))
-        with closing(network.server.exchange(requests, Leg.KEYS, 4 * CHUNK)) as answers:
+        with closing(network.server.exchange(requests, Phase.ADVERTISE_KEYS, 4 * CHUNK)) as answers:
             assert sorted(site for site, _ in itertools.islice(answers, 2)) == ["b", "c"]
         assert "still on its way at its deadline" in rest.exception().details()
         over.set()
@@ -137,7 +137,7 @@ def test_a_site_that_never_reads_keeps_no_old_model_in_memory(tmp_path, request)
         model = Packet(Payload(bytes(20 * CHUNK)), b"1")
         held = weakref.ref(model)
         network.start_deadlines_when(lambda: next(filter(None, call)))  # the packet's size
-        assert list(network.server.exchange({"a": model}, Leg.KEYS, 0)) == []
+        assert list(network.server.exchange({"a": model}, Phase.ADVERTISE_KEYS, 0)) == []
         del model
         wait_until(lambda: held() is None)
         assert network.server._admission.open_calls["a"] == 1

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from secure_fed.protocols.messages import COORDINATOR, Leg
+from secure_fed.protocols.messages import COORDINATOR, Phase
 from secure_fed.protocols.rpc.frames import CHUNK
 from secure_fed.protocols.rpc.route import Route
 from tests.deployment.network import DEADLINES, Network, Relay, ask, echo, local_sum
@@ -38,7 +38,7 @@ def test_the_spool_stays_within_its_cap_and_leaves_no_file(tmp_path):
 
 @pytest.mark.slow
 def test_an_update_of_600_mb_passes_a_smaller_spool(tmp_path):
-    size, deadlines = 150_000_000, replace(DEADLINES, keepalive=20, leg=300)
+    size, deadlines = 150_000_000, replace(DEADLINES, keepalive=20, phase=300)
     local = local_sum(size, "abc")
     with closing(Network(tmp_path, "abc", deadlines, spool=10**8)) as network:
         network.join(local.handlers)
@@ -83,7 +83,7 @@ def test_a_slow_site_misses_its_deadline_and_is_back_for_the_next_request(tmp_pa
         network.start_deadlines_when(asked.is_set)
         assert ask(network, b"1") == []
         missed.set()
-        assert ask(network, b"2", Leg.SHARES) == [("a", b"1"), ("a", b"2")]
+        assert ask(network, b"2", Phase.SHARE_KEYS) == [("a", b"1"), ("a", b"2")]
 
 
 def test_an_absent_site_is_not_waited_for_past_the_time_to_reconnect(tmp_path):

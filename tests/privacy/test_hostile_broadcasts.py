@@ -14,7 +14,6 @@ from torch import nn
 from secure_fed.briefing import Briefing
 from secure_fed.clients.dataset import SiteData
 from secure_fed.clients.methods import METHODS
-from secure_fed.data.read import input_shape
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.privacy.trainer import PrivateTrainer
 from tests.privacy.sites import RESNET, UnlimitedAccount, model_settings, pinned_draws
@@ -76,7 +75,7 @@ def broadcast(method, start, hostility, generator):
 
 
 def make_rows(config, count, generator):
-    shape, y = (count, *input_shape(config.data)), torch.arange(count) % 2
+    shape, y = (count, *config.data.input_shape), torch.arange(count) % 2
     if config.data.kind == "images":
         return Rows(torch.randint(256, shape, generator=generator, dtype=torch.uint8), y)
     return Rows(torch.randn(shape, generator=generator), y)

@@ -15,7 +15,7 @@ from secure_fed.clients.methods import METHODS
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import Phase
+from secure_fed.learning.trainer import TrainingJob
 from secure_fed.privacy.account import Account, BudgetSpentError
 from secure_fed.privacy.accounting import PrivacyPlan
 from secure_fed.privacy.randomness import SecureRandom
@@ -43,7 +43,7 @@ def neighbours(extra):
 
 
 class Untrained:
-    def fit(self, phase, objective, rows):
+    def fit(self, job, objective, rows):
         pass
 
 
@@ -142,7 +142,9 @@ def test_empty_batches_still_take_steps_of_the_stated_noise(study, tmp_path, nam
     config = study.replace(keys)._settings
     head = torch.zeros(2, 100_000, requires_grad=True)
     trainer = PrivateTrainer(config, "a", account_with(tmp_path, config, 3))
-    trainer.fit(Phase(name, 1, 1), Objective(None, head), Rows(torch.zeros(0, 1), torch.zeros(0)))
+    trainer.fit(
+        TrainingJob(name, 1, 1), Objective(None, head), Rows(torch.zeros(0, 1), torch.zeros(0))
+    )
     steps = 4  # 64 declared training rows, 16 at a time
     assert head.detach().std() == pytest.approx(0.5 * 3 * 2 / 16 * steps**0.5, rel=0.015)
 

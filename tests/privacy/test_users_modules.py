@@ -14,7 +14,7 @@ from secure_fed import InputError
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import Phase
+from secure_fed.learning.trainer import TrainingJob
 from secure_fed.privacy import from_opacus  # noqa: F401 - it keeps Opacus from setting up logging
 from secure_fed.privacy.extractor import PrivateExtractor
 from secure_fed.privacy.independence import check_independent, check_private
@@ -97,7 +97,7 @@ def step(settings, rows, views="plain"):
     extractor, account = PrivateExtractor(settings), UnlimitedAccount(settings)
     objective = Objective(extractor, extractor.trainable(extractor.initial_head), views)
     with pinned_draws():
-        PrivateTrainer(settings, "a", account).fit(Phase("train", 1, 1), objective, rows)
+        PrivateTrainer(settings, "a", account).fit(TrainingJob("train", 1, 1), objective, rows)
     return torch.cat(account.sums["train"]), extractor
 
 

@@ -9,7 +9,7 @@ from secure_fed.protocols.ckks import CkksCoordinator
 from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
 from secure_fed.protocols.local import LocalSum
-from secure_fed.protocols.messages import COORDINATOR, Leg, OpenRequest, Receipt
+from secure_fed.protocols.messages import COORDINATOR, OpenRequest, Phase, Receipt
 from secure_fed.protocols.tags import TAG_BYTES, tags_of
 from secure_fed.protocols.wire import Outgoing, Payload, Signer, decode
 
@@ -67,7 +67,7 @@ class Opening:
     def added(self, *parts):
         half = CkksCoordinator(self.local._spec)
         for part in parts:
-            half.fold(memoryview(part))
+            half.accumulate(memoryview(part))
         return bytes(half.to_open())
 
 
@@ -131,11 +131,11 @@ def test_the_opener_releases_only_rounded_covered_slots(swap):
 def test_openers_are_asked_until_two_agree():
     (opening := Opening()).local.run()
     assert opening.openers == list("bc")
-    opening = Opening(leaves=dict.fromkeys("bd", Leg.OPEN))
+    opening = Opening(leaves=dict.fromkeys("bd", Phase.UNMASKING))
     assert opening.local.run().survivors == tuple("abcd")
     assert opening.openers == list("bcda")
     with pytest.raises(SumFailedError, match="open leg"):
-        Opening(leaves=dict.fromkeys("abd", Leg.OPEN)).local.run()
+        Opening(leaves=dict.fromkeys("abd", Phase.UNMASKING)).local.run()
 
 
 def test_the_key_reaches_neither_the_coordinator_nor_a_file(monkeypatch):
@@ -161,8 +161,8 @@ def test_a_damaged_upload_leaves_the_total_as_it_was():
     for name, upload in opening.uploads.items():
         for damaged in (upload[:-1], upload[:-80] + b"\xff" * 80, b"") if name == "b" else ():
             with pytest.raises(ViolationError):
-                half.fold(memoryview(damaged))
-        half.fold(memoryview(upload))
+                half.accumulate(memoryview(damaged))
+        half.accumulate(memoryview(upload))
     assert bytes(half.to_open()) == opening.total
 
 

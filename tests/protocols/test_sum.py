@@ -9,9 +9,9 @@ from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
 from secure_fed.protocols.local import LocalSum
-from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.messages import Phase
 
-BEFORE_FOLDING = (Leg.KEYS, Leg.SHARES, Leg.UPLOAD)
+BEFORE_FOLDING = (Phase.ADVERTISE_KEYS, Phase.SHARE_KEYS, Phase.MASKED_INPUT)
 
 
 @st.composite
@@ -31,7 +31,7 @@ def sums(draw, *, enough):
     spare = sites - threshold
     count = draw(st.integers(0, spare) if enough else st.integers(spare + 1, sites))
     leaving = draw(st.permutations(sorted(values)))[:count]
-    return layout, values, threshold, {site: draw(st.sampled_from(Leg)) for site in leaving}
+    return layout, values, threshold, {site: draw(st.sampled_from(Phase)) for site in leaving}
 
 
 def total(backend, layout, values, threshold, leaves):

@@ -52,7 +52,7 @@ def build():
         m.Proposal(),
         m.ModelSignature(DIGEST),
         m.Finish(head, relayed),
-        m.Farewell(head),
+        m.LedgerHead(head),
     ]
     future = msgspec.msgpack.encode(msgspec.structs.replace(relayed[0], version=m.WIRE_VERSION + 1))
     bad = {
@@ -66,7 +66,7 @@ def build():
     words = np.zeros(300_000, np.uint32)
     apply_masks(words, [Mask(derive_key(DIGEST, "self mask", CONTEXT.sum_id(HERE), DIGEST))])
     return {
-        "good": {type(body).__name__: bytes(signed(body, b"data")).hex() for body in bodies},
+        "good": {body.kind(): bytes(signed(body, b"data")).hex() for body in bodies},
         "bad": {name: bytes(packet).hex() for name, packet in bad.items()},
         "hello": msgspec.msgpack.encode(Hello(m.WIRE_VERSION, DIGEST.hex(), "process")).hex(),
         "welcome": msgspec.msgpack.encode(Welcome("0" * 32, "0.1.0")).hex(),
@@ -86,7 +86,7 @@ def test_we_write_the_committed_bytes():
 def test_we_read_the_good_vectors_and_refuse_the_bad():
     vectors = json.loads(FILE.read_text())
     for kind, text in vectors["good"].items():
-        assert type(opened(text).message.body).__name__ == kind
+        assert opened(text).message.body.kind() == kind
     for code, text in vectors["bad"].items():
         with pytest.raises(ViolationError, match=code):
             opened(text)

@@ -77,11 +77,12 @@ def doctor(
         _settings(study, overrides),
         _route(coordinator, proxy) if coordinator else None,
     )
-    from secure_fed.app.deployment.doctor import Doctor, Symptoms
+    from secure_fed.app.deployment.doctor import Doctor, PartyOptions
 
     address = _address(listen, "--listen")
     Doctor(
-        settings, Symptoms(identity, out, data, policy, dataset, route, address, spool_mb * 10**6)
+        settings,
+        PartyOptions(identity, out, data, policy, dataset, route, address, spool_mb * 10**6),
     ).examine()
 
 

@@ -35,7 +35,7 @@ _NETWORK_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Symptoms:
+class PartyOptions:
     """The options that the `site` or `coordinator` command will be given."""
 
     identity: Path
@@ -49,7 +49,7 @@ class Symptoms:
 
 
 class Doctor:
-    def __init__(self, settings: Settings, given: Symptoms) -> None:
+    def __init__(self, settings: Settings, given: PartyOptions) -> None:
         self._settings, self._given = settings, given
         self._failed: list[str] = []
         self._identity: Identity | None = None
@@ -78,7 +78,7 @@ class Doctor:
             self._check("disk space", self._disk)
         if self._failed:
             raise SecureFedError(
-                f"these checks failed: {', '.join(self._failed)}; mend them as told"
+                f"these checks failed: {', '.join(self._failed)}; fix them as told"
             )
 
     def _say(self, verdict: str, name: str, text: str) -> None:

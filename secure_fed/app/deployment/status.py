@@ -6,7 +6,7 @@ import time
 from secure_fed.app.progress import WHY_LEFT_OUT, duration
 from secure_fed.coordinator.checkpoint import RoundRecord, StepRecord
 from secure_fed.coordinator.monitor import Monitor
-from secure_fed.protocols.messages import Leg
+from secure_fed.protocols.messages import Phase
 
 log = logging.getLogger("secure_fed")
 
@@ -24,11 +24,16 @@ class StatusLog(Monitor):
         self._heading = f"round {round_}/{self._rounds}, {name}"
         log.info("%s", self._heading, extra={"event": "step", **self._at})
 
-    def waiting(self, sites: list[str], leg: Leg | None, seconds: float) -> None:
+    def waiting(self, sites: list[str], phase: Phase | None, seconds: float) -> None:
         log.info(
             "%s: waiting %s for %s%s",
-            *(self._heading, duration(seconds), ", ".join(sites), f" ({leg} leg)" if leg else ""),
-            extra={"event": "waiting", "sites": sites, "leg": leg, **self._at},
+            *(
+                self._heading,
+                duration(seconds),
+                ", ".join(sites),
+                f" ({phase} phase)" if phase else "",
+            ),
+            extra={"event": "waiting", "sites": sites, "leg": phase, **self._at},
         )
 
     def stage_finished(self, record: StepRecord) -> None:
@@ -36,10 +41,13 @@ class StatusLog(Monitor):
             extra = {"event": "fault", "site": fault.site, "evidence": fault.evidence, **self._at}
             log.warning("%s: %s", self._heading, fault.what, extra=extra)
         for dropout in record.dropouts:
-            event, what = "dropout", f"dropped out at the {dropout.leg} leg ({dropout.reason})"
+            event, what = (
+                "dropout",
+                f"dropped out at the {dropout.phase.label} phase ({dropout.reason})",
+            )
             if why := WHY_LEFT_OUT.get(dropout.reason):
                 event, what = "left out", f"was left out {why}"
-            extra = {"event": event, "site": dropout.site, "leg": dropout.leg, **self._at}
+            extra = {"event": event, "site": dropout.site, "leg": dropout.phase, **self._at}
             log.warning("%s: %s %s", self._heading, dropout.site, what, extra=extra)
         if record.failure:
             extra = {"event": "sum failed", **self._at}

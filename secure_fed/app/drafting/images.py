@@ -8,7 +8,7 @@ from secure_fed.app.drafting.survey import Survey, classes_of
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.npz_file import ImageArchive
 from secure_fed.errors import Problems
-from secure_fed.study.spelling import fold
+from secure_fed.study.spelling import normalise
 
 _SIZES = (16, 64)  # the small CNN needs the first, and gains little beyond the second
 
@@ -48,7 +48,9 @@ def survey_images(sites: Sequence[Path], target: Path | None) -> Survey:
     survey.channels = max(shape[1] for shape in shapes)
     if target:
         survey.target_rows = shapes[-1][0]
-        survey.target_labelled = not set(map(fold, classes)).isdisjoint(map(fold, found[-1][1]))
+        survey.target_labelled = not set(map(normalise, classes)).isdisjoint(
+            map(normalise, found[-1][1])
+        )
         if target.is_file() and ImageArchive(target, "train").has_test_set:
             survey.evaluation = target
     return survey

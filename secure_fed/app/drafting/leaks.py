@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from itertools import groupby
 
 from secure_fed.data import cells
-from secure_fed.study.spelling import fold
+from secure_fed.study.spelling import normalise
 
 _LEAST_ROWS = 50
 _ERRORS_LEFT = 0.02  # of those that guessing the commonest class makes
@@ -15,8 +15,8 @@ def gives_label_away(pairs: Counter[tuple[str, str]]) -> bool:
     by_value: dict[float | str, Counter[str]] = defaultdict(Counter)
     for (cell, label), count in pairs.items():
         number = cells.number(cell)
-        value = "" if cells.is_missing(cell) else fold(cell) if number is None else number
-        by_value[value][fold(label)] += count
+        value = "" if cells.is_missing(cell) else normalise(cell) if number is None else number
+        by_value[value][normalise(label)] += count
     classes: Counter[str] = Counter()
     for labels in by_value.values():
         classes.update(labels)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from secure_fed.data import cells
 from secure_fed.errors import InputError
-from secure_fed.study.settings import MAX_CLASSES, Column
-from secure_fed.study.spelling import fold
+from secure_fed.study.data_keys import MAX_CLASSES, Column
+from secure_fed.study.spelling import normalise
 
 
 @dataclass
@@ -30,11 +30,13 @@ def distinct(texts: Iterable[str]) -> list[str]:
     """One spelling of each value: numbers in their order, then words in theirs."""
     spellings: dict[str, str] = {}
     for text in texts:
-        folded = fold(text)
-        spellings.setdefault(folded, text.strip() if cells.number(folded) is None else folded)
-    numbers = {folded: cells.number(folded) for folded in spellings}
+        normalised = normalise(text)
+        spellings.setdefault(
+            normalised, text.strip() if cells.number(normalised) is None else normalised
+        )
+    numbers = {normalised: cells.number(normalised) for normalised in spellings}
     order = sorted(spellings, key=lambda key: (numbers[key] is None, numbers[key] or 0, key))
-    return [spellings[folded] for folded in order]
+    return [spellings[normalised] for normalised in order]
 
 
 def classes_of(texts: Iterable[str], where: str) -> list[str]:

@@ -15,8 +15,8 @@ from secure_fed.data import cells, dates
 from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import listing, require_columns
 from secure_fed.errors import InputError, Problems
-from secure_fed.study.settings import Column
-from secure_fed.study.spelling import fold
+from secure_fed.study.data_keys import Column
+from secure_fed.study.spelling import normalise
 
 _NAMED_AS_ID = re.compile(r"(^|[ _-])(id|mrn)$", re.IGNORECASE)
 _MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts
@@ -36,12 +36,12 @@ def survey_tables(
     problems.raise_any()
     site_files, target_file = files[: len(sites)], files[-1] if target else None
     label = label or _guess_label(site_files[0], target_file)
-    names = {fold(n): n for file in reversed(site_files) for n in file.header if n}
-    if fold(label) not in names:
+    names = {normalise(n): n for file in reversed(site_files) for n in file.header if n}
+    if normalise(label) not in names:
         raise InputError(
             f"the sites have no column {label!r}; give --label one of {listing([*names.values()])}"
         )
-    features = [name for folded, name in names.items() if folded != fold(label)]
+    features = [name for normalised, name in names.items() if normalised != normalise(label)]
     counts, rows, with_label = {}, [], defaultdict[str, Counter[tuple[str, str]]](Counter)
     for file in files:
         with problems.gather():
@@ -50,21 +50,21 @@ def survey_tables(
             rows.append(total)
     problems.raise_any()
 
-    labels = [text for file in site_files for text in counts[file][fold(label)]]
+    labels = [text for file in site_files for text in counts[file][normalise(label)]]
     classes = classes_of((t for t in labels if not cells.is_missing(t)), f"the column {label!r}")
-    survey = Survey(rows[: len(sites)], classes, label=names[fold(label)], encoding=encoding)
+    survey = Survey(rows[: len(sites)], classes, label=names[normalise(label)], encoding=encoding)
     for file in site_files:
-        if gaps := sum(n for t, n in counts[file][fold(label)].items() if cells.is_missing(t)):
+        if gaps := sum(n for t, n in counts[file][normalise(label)].items() if cells.is_missing(t)):
             survey.remarks.append(
                 f"{file.path.name!r} has no label in {gaps} of its rows; fill in or remove them"
             )
     if target_file:
-        given = counts[target_file].get(fold(label), ())
+        given = counts[target_file].get(normalise(label), ())
         survey.target_rows = rows[-1]
         survey.target_labelled = any(not cells.is_missing(text) for text in given)
     for name in features:
-        _describe(survey, name, [counts[file][fold(name)] for file in files])
-        if name in survey.columns and gives_label_away(with_label[fold(name)]):
+        _describe(survey, name, [counts[file][normalise(name)] for file in files])
+        if name in survey.columns and gives_label_away(with_label[normalise(name)]):
             del survey.columns[name]
             survey.remarks.append(
                 f"{name!r} is left out: it gives the label away, as if it were recorded afterwards"
@@ -77,7 +77,7 @@ def survey_tables(
 
 
 def _guess_label(site: TableFile, target: TableFile | None) -> str:
-    absent = [n for n in site.header if target and n and fold(n) not in target.index]
+    absent = [n for n in site.header if target and n and normalise(n) not in target.index]
     if len(absent) == 1:
         return absent[0]
     if "label" in site.index:
@@ -97,7 +97,7 @@ def _count(
         for name, number in file.index.items():
             counts[name].update(chunk.columns[number])
             if label and len(with_label[name]) < _MOST_PAIRS:
-                labels = chunk.columns[file.index[fold(label)]]
+                labels = chunk.columns[file.index[normalise(label)]]
                 with_label[name].update(zip(chunk.columns[number], labels, strict=True))
     return counts, rows
 

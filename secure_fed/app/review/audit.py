@@ -23,7 +23,7 @@ from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.errors import InputError
 from secure_fed.learning.model import MODEL_FILE
 from secure_fed.protocols.chain import BrokenChainError
-from secure_fed.protocols.messages import COORDINATOR, Farewell, Finish
+from secure_fed.protocols.messages import COORDINATOR, Finish, LedgerHead
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.study import Study
 
@@ -135,10 +135,10 @@ class _Audit:
         else:
             check_coordinator_was_going(transcript)
 
-    def _farewell(self, transcript: Log, number: int) -> Farewell:
+    def _farewell(self, transcript: Log, number: int) -> LedgerHead:
         site = transcript.entries[number - 1].sender
         farewell = transcript.evidence(number, site).body
-        if not isinstance(farewell, Farewell):
+        if not isinstance(farewell, LedgerHead):
             raise transcript.broken(number, "keeps no head of a ledger")
         self._found.verified.add(site)
         return farewell

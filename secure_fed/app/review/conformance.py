@@ -42,7 +42,7 @@ class _Plan:
         self._schedule = Schedule(log.settings, log.context)
         backend = log.settings.aggregation.backend
         backends = (backend, for_groups(backend))
-        self.contents = {(k.__name__, said[0]) for b in backends for k, said in contents(b).items()}
+        self.contents = {(k.kind(), said[0]) for b in backends for k, said in contents(b).items()}
         self.kinds = {kind for kind, _ in self.contents}
         self._uploads: dict[str, list[tuple[list[Field], str]]] = {}
         for step in self._schedule.steps:

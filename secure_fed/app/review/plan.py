@@ -85,7 +85,7 @@ def _messages(settings: Settings, steps: tuple[Step, ...]) -> Iterator[dict[str,
                 "peers, by way of the coordinator" if protection == "sealed" else COORDINATOR
             )
             yield {
-                "kind": kind.__name__,
+                "kind": kind.kind(),
                 "name": name,
                 "protection": protection,
                 "recipient": recipient,

@@ -140,17 +140,17 @@ def _stored(study: Study, cell: Cell, folder: Path) -> Mapping[str, Any] | None:
     path = folder / "runs" / cell.name / metrics.METRICS_FILE
     if is_unused(path.parent):
         return None
-    mend = f"delete {path.parent} to run it again"
+    fix = f"delete {path.parent} to run it again"
     if not path.is_file():
-        raise InputError(f"{path} is missing; restore it, or {mend}")
+        raise InputError(f"{path} is missing; restore it, or {fix}")
     try:
         stored = read_json(path, metrics.FORMAT)
         agreed = validate(stored["study"]).agreed()
         results.rows_of({cell: stored})
     except InputError as error:
-        raise InputError(f"{error.problems[0]}, or {mend}") from None
+        raise InputError(f"{error.problems[0]}, or {fix}") from None
     except (KeyError, TypeError, AttributeError):
-        raise InputError(f"{path} is damaged; restore it, or {mend}") from None
+        raise InputError(f"{path} is damaged; restore it, or {fix}") from None
     if agreed != cell.study(study)._settings.agreed():
         raise InputError(f"{folder} already holds a sweep of other settings; choose another --out")
     return stored
