@@ -1,7 +1,7 @@
 """A user's `torch.utils.data.Dataset`, read once, in order."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 
 from secure_fed.data.image_folder import pixels_of
 from secure_fed.data.images import conform
+from secure_fed.data.patients import patient_numbers
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.data.tables import Labels, listing
 from secure_fed.errors import CellError, InputError
@@ -42,18 +43,31 @@ def read_dataset(dataset: Any, where: str, data: Data, labels: Labels) -> Iterat
         items = (dataset[number] for number in range(len(dataset)))
     known = {normalise(name): number for number, name in enumerate(data.classes)}
 
-    def rows() -> Iterator[tuple[Tensor, int]]:
+    has_patients = data.patient is not None and labels == "required"
+
+    def rows() -> Iterator[tuple[Tensor, int, Tensor | None]]:
         for number, item in enumerate(items):
-            x, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
             at = f"{where}, item {number}"
-            yield _input(x, at, data), _class_of(label, at, data, known, labels)
+            patient = _patient_of(item, at, data.patient or "") if has_patients else None
+            if isinstance(item, Mapping):
+                item = item.get("x", item.get("image")), item.get("y", item.get("label"))
+            x, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
+            yield _input(x, at, data), _class_of(label, at, data, known, labels), patient
 
     remaining, is_empty = rows(), True
     while piece := list(islice(remaining, _ITEMS_AT_A_TIME)):
         is_empty = False
-        yield Rows(torch.stack([x for x, _ in piece]), torch.tensor([y for _, y in piece]))
+        x, y, ids = zip(*piece, strict=True)
+        yield Rows(torch.stack(x), torch.tensor(y), (), torch.cat(ids) if has_patients else None)
     if is_empty:
         raise InputError(f"{where} is empty; give a Dataset with items")
+
+
+def _patient_of(item: Any, at: str, key: str) -> Tensor:
+    given: Any = item.get(key) if isinstance(item, Mapping) else None
+    given = given.tolist() if hasattr(given, "tolist") else given
+    refusal = InputError(f"{at} names no patient; give dictionaries with the key {key!r}")
+    return patient_numbers(["" if given is None else str(given)], lambda _: refusal)
 
 
 def _input(given: Any, at: str, data: Data) -> Tensor:

@@ -32,6 +32,18 @@ class ImageFolder:
         # The class is the first folder in an image's name.
         self.labels = [name.split("/")[0] if "/" in name else "" for name in self.names]
 
+    def take_patients(self, level: str) -> list[str]:
+        """Each image's folder at that level, from 1. The class is then the first other folder."""
+        if not (level.isascii() and level.isdigit() and 0 < int(level[:3]) < 100):
+            raise InputError(
+                f"data.patient is {level!r}, and {self.path} is a folder; give the level of the "
+                "patients' folders: 2 for CLASS/PATIENT/image.png, 1 for PATIENT/CLASS/image.png"
+            )
+        place, folders = int(level) - 1, [name.split("/")[:-1] for name in self.names]
+        ids = [above.pop(place) if place < len(above) else "" for above in folders]
+        self.labels = [above[0] if above else "" for above in folders]
+        return ids
+
     def _walk(self, folder: Path, above: tuple[Path, ...]) -> Iterator[str]:
         if folder.resolve() in above:
             raise InputError(f"{folder} links back to a folder above it; remove the link")

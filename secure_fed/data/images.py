@@ -9,9 +9,10 @@ from torchvision.transforms.v2 import functional as vision
 
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.npz_file import ImageArchive, Split
+from secure_fed.data.patients import patient_numbers
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.data.tables import Labels, listing
-from secure_fed.errors import CellError
+from secure_fed.errors import CellError, InputError
 from secure_fed.study.data_keys import Data
 from secure_fed.study.spelling import normalise
 
@@ -22,6 +23,8 @@ _FILES_AT_A_TIME = 64
 def read_images(
     path: Path, data: Data, labels: Labels, split: Split, *, private: bool = False
 ) -> Iterator[Rows]:
+    if data.patient:
+        raise InputError(f"{path} has no patients; give a folder of images, or remove data.patient")
     archive = ImageArchive(path, split)
     if private:
         archive.require_bytes()
@@ -37,9 +40,15 @@ def read_images(
         yield Rows(conform(torch.from_numpy(images[part].copy()), data), y[part])
 
 
-def read_folder(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
+def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
     folder, known = ImageFolder(path), {normalise(label): n for n, label in enumerate(data.classes)}
     folder.warn_of_skipped()
+    patients = None
+    if data.patient:
+        ids = folder.take_patients(data.patient)
+        if (labels, split) == ("required", "train"):
+            complaint = f"is in no patient's folder at level {data.patient}; move it into one"
+            patients = patient_numbers(ids, lambda row: folder.error(folder.names[row], complaint))
     y = torch.tensor([known.get(normalise(label), UNLABELLED) for label in folder.labels])
     if labels == "ignored":
         y.fill_(UNLABELLED)
@@ -52,7 +61,8 @@ def read_folder(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
     for start in range(0, len(y), _FILES_AT_A_TIME):
         names = folder.names[start : start + _FILES_AT_A_TIME]
         x = torch.cat([conform(folder.pixels(name)[None], data) for name in names])
-        yield Rows(x, y[start : start + len(names)], tuple(names))
+        part = slice(start, start + len(names))
+        yield Rows(x, y[part], tuple(names), None if patients is None else patients[part])
 
 
 def conform(images: Tensor, data: Data) -> Tensor:

@@ -33,8 +33,11 @@ def stream(
     """Rows in order, a piece at a time, from a path or from the Dataset of that name.
 
     `split` picks the part of a file that has two. With `private`, as DP requires, neither a row's
-    values nor whether it is taken depend on another row.
+    values nor whether it is taken depend on another row. Only rows that a site trains on, with
+    labels required and the split `train`, need and get their patients.
     """
+    if (labels, split) != ("required", "train") and not _is_folder(source):
+        data = data.model_copy(update={"patient": None})
     if isinstance(source, str):
         if data.kind == "table":
             raise InputError("a Dataset gives tensors or images, not a table; change data.kind")
@@ -49,6 +52,10 @@ def stream(
     return _stream_file(source, data, labels, split, private)
 
 
+def _is_folder(source: Path | str) -> bool:
+    return isinstance(source, Path) and source.is_dir()
+
+
 def _stream_file(
     path: Path, data: Data, labels: Labels, split: Split, private: bool
 ) -> Iterator[Rows]:
@@ -61,7 +68,7 @@ def _stream_file(
         if data.kind == "table":
             yield from read_table(path, data, labels)
         elif path.is_dir():
-            yield from read_folder(path, data, labels)
+            yield from read_folder(path, data, labels, split)
         else:
             yield from read_images(path, data, labels, split, private=private)
     except OSError as error:

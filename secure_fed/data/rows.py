@@ -19,22 +19,30 @@ class Rows:
     """`x` is uint8 images (N, C, H, W) or float32 features (N, F); `y` numbers the classes.
 
     A large `x` lies on disk. `names` are the identifiers of a piece that was just read, if any.
+    `patients` has an int64 for each of a site's rows, equal where the patient is the same. It is
+    None without `data.patient`.
     """
 
     x: Tensor
     y: Tensor
     names: tuple[str, ...] = ()
+    patients: Tensor | None = None
 
     @classmethod
     def join(cls, pieces: Iterable["Rows"]) -> "Rows":
-        labels = []
+        labels, patients = [], []
 
         def inputs() -> Iterator[Tensor]:
             for piece in pieces:
                 labels.append(piece.y)
+                if piece.patients is not None:
+                    patients.append(piece.patients)
                 yield piece.x
 
-        return cls(spill.concatenate(inputs()), torch.cat(labels))
+        x = spill.concatenate(inputs())
+        if 0 < len(patients) < len(labels):
+            raise ValueError("rows with patients cannot be joined to rows without")
+        return cls(x, torch.cat(labels), patients=torch.cat(patients) if patients else None)
 
     def __len__(self) -> int:
         return len(self.x)
@@ -48,7 +56,8 @@ class Rows:
         spill.let_go()
         size = rows_at_a_time(self.x)
         if len(which) <= size or self.x.is_cuda:
-            return Rows(self.x[which], self.y[which])
+            patients = None if self.patients is None else self.patients[which.cpu()]
+            return Rows(self.x[which], self.y[which], patients=patients)
         return Rows.join(self.take(part) for part in torch.split(which, size))
 
     def labelled(self) -> "Rows":
@@ -59,6 +68,8 @@ class Rows:
         found = hashlib.sha256(repr((tuple(self.x.shape), self.y.tolist())).encode())
         for piece in pieces_of(self.x, max(1, len(self))):
             found.update(piece.contiguous().numpy().tobytes())
+        if self.patients is not None:
+            found.update(self.patients.numpy().tobytes())
         return found.hexdigest()
 
 

@@ -16,6 +16,7 @@ import torch
 from numpy.typing import NDArray
 
 from secure_fed.data import cells, dates
+from secure_fed.data.patients import NO_PATIENT, patient_numbers
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.errors import CellError
@@ -31,6 +32,7 @@ def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
     file = TableFile(path, data.encoding)
     label = data.label or ""
     require_columns(file, [*data.columns, label] if labels == "required" else list(data.columns))
+    require_columns(file, [data.patient] if data.patient else [])
     has_labels = labels != "ignored" and normalise(label) in file.index
     encoder, has_ids = _Encoder(file), normalise(data.id or "") in file.index
     for chunk in file.chunks():
@@ -39,7 +41,8 @@ def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
         if has_labels:
             y = encoder.labels(chunk, label, data.classes, required=labels == "required")
         names = chunk.columns[file.index[normalise(data.id)]] if has_ids and data.id else ()
-        yield Rows(torch.from_numpy(np.concatenate(x, axis=1)), torch.from_numpy(y), names)
+        patients = encoder.patients(chunk, data.patient) if data.patient else None
+        yield Rows(torch.from_numpy(np.concatenate(x, 1)), torch.from_numpy(y), names, patients)
     for name, count in encoder.unknown.items():
         log.warning(
             "%s: %d rows have a category of %r that the study does not list; they count as missing",
@@ -154,6 +157,10 @@ class _Encoder:
                     f"{listing(classes)}; correct or remove the row, or extend data.classes",
                 )
         return np.array([codes[text] for text in texts], np.int64)
+
+    def patients(self, chunk: Chunk, name: str) -> torch.Tensor:
+        ids = chunk.columns[self._file.index[normalise(name)]]
+        return patient_numbers(ids, lambda row: self._error(chunk, name, ids[row], NO_PATIENT))
 
     def _error(self, chunk: Chunk, name: str, text: str, complaint: str) -> CellError:
         line = chunk.lines[chunk.columns[self._file.index[normalise(name)]].index(text)]

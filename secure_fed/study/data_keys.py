@@ -36,6 +36,7 @@ class Data(Section):
     reviewed: bool = False
     label: str | None = None
     id: str | None = None
+    patient: Annotated[Label, Field(min_length=1)] | None = None
     encoding: str = "utf-8"
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)] = {}
     image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] = 32
@@ -66,6 +67,10 @@ def data_conflicts(data: Data) -> Iterator[str]:
         yield "data.label is missing; name the table's label column"
     elif normalise(data.label) in map(normalise, data.columns):
         yield f"data.columns holds the label {data.label!r}; remove it from there"
+    if data.patient and normalise(data.patient) in map(
+        normalise, [*data.columns, data.label or ""]
+    ):
+        yield f"data.patient {data.patient!r} is also the label or in data.columns; keep it apart"
     if not data.columns:
         yield "data.columns is empty; describe each column that the model may use"
     yield from doubles("data.columns", map(normalise, data.columns))

@@ -24,6 +24,11 @@ class Study:
         self._document = copy.deepcopy(with_names(document))
         _anchor_paths(self._document, Path.cwd())
         self._settings = validate(self._document)
+        if self._settings.data.patient and self._settings.private:
+            raise InputError(
+                "data.patient is set, but DP protects one row and not one patient; "
+                "keep one row for each patient and remove data.patient"
+            )
 
     @classmethod
     def load(

@@ -1,0 +1,28 @@
+"""Whose row is whose, for a study that takes the patient as its unit."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from secure_fed.data import cells
+from secure_fed.errors import InputError
+from secure_fed.study.spelling import normalise
+
+NO_PATIENT = "names no patient; fill it in, or give the row an identifier of its own"
+
+
+def patient_numbers(ids: Sequence[str], refusal: Callable[[int], InputError]) -> Tensor:
+    """An int64 for each identifier, which depends on nothing but that identifier, normalised.
+
+    `refusal` makes the error for the row, by its place in `ids`, that has none.
+    """
+    numbers = {}
+    for text in dict.fromkeys(ids):
+        key = normalise(text)
+        if key in cells.MISSING:
+            raise refusal(ids.index(text))
+        digest = hashlib.sha256(b"secure-fed patient\0" + key.encode(errors="replace")).digest()
+        numbers[text] = int.from_bytes(digest[:8], "big", signed=True)
+    return torch.tensor([numbers[text] for text in ids], dtype=torch.int64)
