@@ -42,7 +42,7 @@ def _most_connections(sites: int) -> int:
 
 
 class Server:
-    """`on_wait(sites, phase, seconds)` reports a long wait. `stopping()` ends a wait between sums."""
+    """`on_wait(sites, phase, seconds)` reports a long wait, which `stopping()` may end."""
 
     def __init__(
         self,
