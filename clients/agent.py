@@ -25,11 +25,11 @@ from secure_fed.protocols.rpc.route import Route
 from secure_fed.protocols.transport import Handler
 from secure_fed.protocols.wire import Packet
 from secure_fed.schedule import largest_request
+from secure_fed.schema.settings import Settings
 from secure_fed.storage import locked, write_bytes
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
-from secure_fed.study.settings import Settings
 
 log = logging.getLogger("secure_fed")
 

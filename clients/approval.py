@@ -17,9 +17,9 @@ from secure_fed.clients.gate import LEDGER_FILE
 from secure_fed.clients.joined import Joined, exclusive, record_of, records_in
 from secure_fed.errors import InputError
 from secure_fed.protocols.chain import BrokenChainError, links_of, read_chain
+from secure_fed.schema.settings import Settings
 from secure_fed.storage import is_unused
 from secure_fed.study.binding import RUN_FILE, Binding
-from secure_fed.study.settings import Settings
 
 _OR_ANEW = "or approve a new run with another --out"
 

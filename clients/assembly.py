@@ -8,7 +8,7 @@ from secure_fed.clients.dataset import SiteData
 from secure_fed.clients.methods import METHODS
 from secure_fed.clients.methods.base import SiteMethod
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 if TYPE_CHECKING:
     from secure_fed.privacy.accounting import PrivacyPlan

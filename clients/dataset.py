@@ -12,7 +12,7 @@ from torch import Tensor
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows, pieces_of
 from secure_fed.errors import InputError
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 MIN_ROWS = 10
 

@@ -34,7 +34,7 @@ from secure_fed.protocols.messages import (
 )
 from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer
 from secure_fed.schedule import PlannedSum, Schedule
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 if TYPE_CHECKING:
     from secure_fed.privacy.account import Account

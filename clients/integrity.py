@@ -16,7 +16,7 @@ from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.errors import InputError
 from secure_fed.protocols.chain import BrokenChainError, Entry, read_chain
 from secure_fed.protocols.messages import Position
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 _WAY_BACK = (
     "restore the folder as it was when this site last stopped; without such a copy, the site "

@@ -9,9 +9,9 @@ from pydantic import Field, ValidationError
 from secure_fed.errors import InputError
 from secure_fed.protocols.backends import for_groups
 from secure_fed.schedule import PlannedSum, steps_of
+from secure_fed.schema.section import Section
+from secure_fed.schema.settings import Method, Settings
 from secure_fed.study.checks import explain
-from secure_fed.study.section import Section
-from secure_fed.study.settings import Method, Settings
 from secure_fed.study.study import read_toml
 
 Release = Literal["update", "agreement", "scores", "centroids", "heads", "evaluation"]

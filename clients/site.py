@@ -41,7 +41,7 @@ from secure_fed.protocols.messages import (
 from secure_fed.protocols.site_sum import SiteSum
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext
 from secure_fed.schedule import PlannedSum, Schedule
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 # (step, briefing, a copy of the method's memory) -> the tensors to be summed
 Contribute = Callable[[str, Briefing, Tensors], Tensors]

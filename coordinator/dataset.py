@@ -9,7 +9,7 @@ from secure_fed.data.read import read
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError, Problems
 from secure_fed.schedule import shared_target_rows
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 ScoreSource = Literal["evaluation set", "target labels", "held-out rows", "none"]
 

@@ -17,7 +17,7 @@ from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.errors import InputError
 from secure_fed.protocols.chain import BrokenChainError, read_chain
 from secure_fed.protocols.history import History
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 _WAY_BACK = (
     "restore the folder as it was when the coordinator last stopped, or start a new run with "

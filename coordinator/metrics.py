@@ -8,7 +8,7 @@ from secure_fed.coordinator.checkpoint import Progress
 from secure_fed.coordinator.dataset import ScoreSource
 from secure_fed.protocols.wire import RunContext
 from secure_fed.schedule import steps_of
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 FORMAT = 1
 METRICS_FILE = "metrics.json"

@@ -37,8 +37,8 @@ from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.transport import Transport
 from secure_fed.protocols.wire import Payload, RunContext
 from secure_fed.schedule import Schedule
+from secure_fed.schema.settings import Settings
 from secure_fed.storage import write_bytes, write_json
-from secure_fed.study.settings import Settings
 
 MAX_FAILED_ROUNDS = 3
 

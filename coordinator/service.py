@@ -16,11 +16,11 @@ from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.rpc.frames import Welcome
 from secure_fed.protocols.rpc.route import Address
 from secure_fed.protocols.rpc.server import ListenError, Server, TooFewSitesError
+from secure_fed.schema.settings import Settings
 from secure_fed.storage import is_unused, locked
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
-from secure_fed.study.settings import Settings
 
 log = logging.getLogger("secure_fed")
 

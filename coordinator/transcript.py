@@ -23,7 +23,7 @@ from secure_fed.protocols.messages import (
 )
 from secure_fed.protocols.wire import Packet, Payload, RunContext
 from secure_fed.schedule import PlannedSum
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 TRANSCRIPT_FILE = "transcript.sqlite"
 

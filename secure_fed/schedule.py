@@ -21,7 +21,7 @@ from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import Position
 from secure_fed.protocols.pods import Groups, form_groups
 from secure_fed.protocols.wire import MAX_ENVELOPE, RunContext
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 GROUP_HEADS = ("group_1_head", "group_2_head")
 

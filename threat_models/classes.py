@@ -10,7 +10,7 @@ from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import logits
 from secure_fed.learning.weights import class_sums, unit_length
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 from secure_fed.threat_models.federation import federation
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.lab import Lab

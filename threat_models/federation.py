@@ -31,7 +31,7 @@ from secure_fed.protocols.messages import COORDINATOR, Body, Position, Receipt, 
 from secure_fed.protocols.transport import Handler, MemoryTransport
 from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer, decode
 from secure_fed.schedule import Schedule
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 
 @dataclass(frozen=True)

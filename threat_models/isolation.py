@@ -14,7 +14,7 @@ from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
 from secure_fed.protocols.local import LocalSum
 from secure_fed.protocols.pods import form_groups
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 from secure_fed.threat_models.federation import federation, one_sum
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.lab import Lab, correlation, flat

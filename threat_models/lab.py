@@ -13,8 +13,8 @@ from secure_fed.data.rows import Rows, as_input
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.trainer import seeded
+from secure_fed.schema.settings import Settings
 from secure_fed.study.checks import validate
-from secure_fed.study.settings import Settings
 
 MOST_SITES = 8
 MOST_ROWS = 2000

@@ -18,7 +18,7 @@ from secure_fed.learning.scores import outcome_columns, score_bins
 from secure_fed.learning.trainer import Trainer, TrainingJob
 from secure_fed.privacy.bounding import Contributions, Products, bounded_total
 from secure_fed.privacy.extractor import PrivateExtractor
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 if TYPE_CHECKING:
     from secure_fed.privacy.account import Account

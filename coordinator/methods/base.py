@@ -15,7 +15,7 @@ from secure_fed.learning.collapse import sign_of_collapse
 from secure_fed.learning.extractor import PREFIX, Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.trainer import SgdTrainer
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from secure_fed.learning.heads import pseudo_labels
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
 from secure_fed.schedule import shared_target_rows
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 _MIN_PSEUDO_LABELS = 8
 

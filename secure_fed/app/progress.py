@@ -14,7 +14,7 @@ from secure_fed.coordinator.checkpoint import RoundRecord, StepRecord
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.learning.trainer import TrainingJob
 from secure_fed.protocols.inquiry import LEFT_OUT, ON_TRIAL, SET_ASIDE
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 _TRAINING_SHARE = 0.8  # of a round's time, until a whole round has been timed
 WHY_LEFT_OUT = {

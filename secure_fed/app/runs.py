@@ -11,9 +11,9 @@ from secure_fed.app.progress import Display, pausing_on_interrupt
 from secure_fed.app.report.run import REPORT_FILE, write_report
 from secure_fed.coordinator import metrics
 from secure_fed.coordinator.monitor import Monitor
+from secure_fed.schema.settings import Settings
 from secure_fed.simulation.simulation import Simulation, Tap
 from secure_fed.storage import read_json
-from secure_fed.study.settings import Settings
 from secure_fed.study.study import Study
 
 log = logging.getLogger("secure_fed")

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterable
 
-from secure_fed.study.spelling import normalise
+from secure_fed.schema.spelling import normalise
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", ".", "missing"})
 

@@ -17,8 +17,8 @@ from secure_fed.data.patients import patient_numbers
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.data.tables import Labels, listing
 from secure_fed.errors import CellError, InputError
-from secure_fed.study.data_keys import Data
-from secure_fed.study.spelling import normalise
+from secure_fed.schema.data_keys import Data
+from secure_fed.schema.spelling import normalise
 
 _ITEMS_AT_A_TIME = 64
 

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+from secure_fed import plugins
 from secure_fed.data.datasets import Benchmark, read_dataset
 from secure_fed.data.images import read_folder, read_images
 from secure_fed.data.npz_file import Split
 from secure_fed.data.rows import Rows
 from secure_fed.data.tables import Labels, read_table
 from secure_fed.errors import InputError
-from secure_fed.study import plugins
-from secure_fed.study.data_keys import Data
+from secure_fed.schema.data_keys import Data
 
 
 def kind_of(path: Path) -> Literal["table", "images"]:

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from secure_fed.errors import CellError, InputError
-from secure_fed.study.data_keys import MAX_COLUMNS
-from secure_fed.study.spelling import normalise
+from secure_fed.schema.data_keys import MAX_COLUMNS
+from secure_fed.schema.spelling import normalise
 
 Line = tuple[int, list[str]]  # its number in the file, and its cells
 

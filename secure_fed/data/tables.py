@@ -20,8 +20,8 @@ from secure_fed.data.patients import NO_PATIENT, patient_numbers
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.errors import CellError
-from secure_fed.study.data_keys import Column, Data
-from secure_fed.study.spelling import normalise
+from secure_fed.schema.data_keys import Column, Data
+from secure_fed.schema.spelling import normalise
 
 Labels = Literal["required", "optional", "ignored"]
 

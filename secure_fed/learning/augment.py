@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 from torchvision.transforms.v2 import functional as vision
 
-from secure_fed.study import plugins
-from secure_fed.study.settings import Settings
+from secure_fed import plugins
+from secure_fed.schema.settings import Settings
 
 StrongView = Callable[[Tensor, Generator], Tensor]
 

@@ -18,7 +18,7 @@ from secure_fed.learning.augment import strong_views_for
 from secure_fed.learning.heads import logits
 from secure_fed.learning.networks import build_network
 from secure_fed.learning.trainer import pick_device, seeded
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 Tensors = dict[str, Tensor]
 

@@ -9,7 +9,7 @@ from secure_fed.learning.model import FORMAT
 from secure_fed.learning.networks import blueprint
 from secure_fed.learning.tensor_files import pack
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 
 def check_final_model(settings: Settings, model: bytes) -> None:

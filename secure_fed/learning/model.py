@@ -17,9 +17,9 @@ from secure_fed.learning.extractor import PREFIX
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.networks import build_network
 from secure_fed.learning.tensor_files import pack, read_tensors
-from secure_fed.study import settings as keys
-from secure_fed.study.data_keys import Data
-from secure_fed.study.plugins import admit, name_of
+from secure_fed.plugins import admit, name_of
+from secure_fed.schema import settings as keys
+from secure_fed.schema.data_keys import Data
 
 FORMAT = 1
 MODEL_FILE = "model.safetensors"

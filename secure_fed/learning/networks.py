@@ -10,13 +10,13 @@ from functools import lru_cache
 import torch
 from torch import Tensor, nn
 
+from secure_fed import plugins
 from secure_fed.errors import InputError
 from secure_fed.learning.hbin import GroupHybridNorm, HybridNorm
 from secure_fed.learning.resnets import build_resnet
-from secure_fed.study import plugins
-from secure_fed.study.backbones import RESNETS
-from secure_fed.study.data_keys import Data
-from secure_fed.study.settings import Model
+from secure_fed.schema.backbones import RESNETS
+from secure_fed.schema.data_keys import Data
+from secure_fed.schema.settings import Model
 
 _NORMS: dict[str | None, Callable[[int], nn.Module]] = {
     "hbin": HybridNorm,

@@ -2,11 +2,11 @@
 
 import torch
 
+from secure_fed import plugins
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.trainer import pick_device, seeded, seeding_users_code
-from secure_fed.study import plugins
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 
 def check_ready(settings: Settings) -> None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from secure_fed.learning.heads import one_hot
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 _FINE_BINS = 100
 

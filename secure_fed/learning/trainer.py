@@ -16,7 +16,7 @@ from secure_fed.errors import InputError
 from secure_fed.learning.heads import logits
 from secure_fed.learning.objective import Objective
 from secure_fed.protocols.derive import digest
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 
 def pick_device(name: str) -> torch.device:

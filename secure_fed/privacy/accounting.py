@@ -11,7 +11,7 @@ from typing import Any
 from secure_fed.errors import InputError
 from secure_fed.privacy.from_opacus import PRVAccountant, RDPAccountant
 from secure_fed.privacy.releases import Release, releases_of
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 Use = tuple[float, float, int]  # noise multiplier, sampling rate, count
 

@@ -9,7 +9,7 @@ from torch import Generator, Tensor, nn
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.extractor import Extractor
 from secure_fed.privacy.lanes import Lanes, lanes_for
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 _ROWS_AT_A_TIME = 2048
 

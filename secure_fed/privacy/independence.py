@@ -13,7 +13,7 @@ from secure_fed.errors import InputError
 from secure_fed.learning.networks import blueprint
 from secure_fed.learning.trainer import seeded
 from secure_fed.privacy.snapshot import Snapshot
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 _ROWS = 3  # of each kind
 

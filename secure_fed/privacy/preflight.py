@@ -5,7 +5,7 @@ import logging
 from secure_fed.learning.networks import blueprint
 from secure_fed.privacy.accounting import PrivacyPlan, plan_privacy
 from secure_fed.privacy.independence import check_independent, check_private
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 log = logging.getLogger("secure_fed")
 

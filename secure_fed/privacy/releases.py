@@ -7,7 +7,7 @@ The trainer, the accountant, the ledger and the report all read these descriptio
 import math
 from dataclasses import dataclass, replace
 
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 
 @dataclass(frozen=True)

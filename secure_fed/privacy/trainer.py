@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Generator, Tensor
 
+from secure_fed import plugins
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import TrainingJob, new_optimiser, pick_device
@@ -13,8 +14,7 @@ from secure_fed.privacy.bounding import Contributions, add_bounded
 from secure_fed.privacy.gradients import gradient_of_one, gradients_of_batch
 from secure_fed.privacy.lanes import Lanes, lanes_for
 from secure_fed.privacy.releases import training_rows
-from secure_fed.study import plugins
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 
 class PrivateTrainer:

@@ -11,9 +11,9 @@ from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.errors import InputError
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.wire import RunContext
+from secure_fed.schema.settings import Settings
 from secure_fed.storage import is_unused, read_json, write_json
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
-from secure_fed.study.settings import Settings
 
 FORMAT = 1
 

@@ -19,10 +19,10 @@ from secure_fed.protocols.messages import COORDINATOR, PHASE_OF
 from secure_fed.protocols.transport import Handler, MemoryTransport
 from secure_fed.protocols.wire import Packet, RunContext, decode
 from secure_fed.schedule import steps_of
+from secure_fed.schema.settings import Settings
 from secure_fed.simulation.folder import RunFolder
 from secure_fed.simulation.side_by_side import side_by_side
 from secure_fed.storage import locked
-from secure_fed.study.settings import Settings
 
 
 class Tap:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from secure_fed.errors import InputError
+from secure_fed.schema.settings import Settings
 from secure_fed.storage import read_json, write_json
 from secure_fed.study.checks import validate
-from secure_fed.study.settings import Settings
 
 FORMAT = 1
 RUN_FILE = "run.json"

@@ -12,11 +12,11 @@ from pydantic_core import ErrorDetails
 from secure_fed.errors import InputError
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
-from secure_fed.study.data_keys import data_conflicts
+from secure_fed.schema.data_keys import data_conflicts
+from secure_fed.schema.settings import FORMAT, Settings
+from secure_fed.schema.spelling import doubles
 from secure_fed.study.defaults import Document, lookup, with_defaults
 from secure_fed.study.model_checks import model_conflicts
-from secure_fed.study.settings import FORMAT, Settings
-from secure_fed.study.spelling import doubles
 
 SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")  # it also names the site's folder
 

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from secure_fed.protocols.backend import default_threshold
-from secure_fed.study.backbones import RESNETS, STAGES, frozen_stages
+from secure_fed.schema.backbones import RESNETS, STAGES, frozen_stages
 
 Document = dict[str, Any]
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from secure_fed.study.backbones import RESNETS, frozen_stages, repository
-from secure_fed.study.settings import Settings
+from secure_fed.schema.backbones import RESNETS, frozen_stages, repository
+from secure_fed.schema.settings import Settings
 
 _RESNET = {"norm", "freeze", "hbin_stages", "weights", "sha256"}
 _KEYS = dict.fromkeys(RESNETS, _RESNET) | {"custom": {"extractor", "freeze"}, "conv4": {"norm"}}

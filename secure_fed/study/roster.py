@@ -8,7 +8,7 @@ from secure_fed.protocols.identity import Card, Identity
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.rpc.frames import Deadlines
 from secure_fed.protocols.wire import RunContext
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 
 def pins(settings: Settings) -> dict[str, str | None]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from secure_fed.errors import InputError, Problems
+from secure_fed.plugins import with_names
 from secure_fed.study.checks import validate
 from secure_fed.study.defaults import Document, lookup
-from secure_fed.study.plugins import with_names
 
 MAX_STUDY_BYTES = 16 * 2**20
 

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from secure_fed.study import plugins
+from secure_fed import plugins
 
 LAB = """
 import torch

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from secure_fed import InputError, Study, load_model
+from secure_fed import InputError, Study, load_model, plugins
 from secure_fed.learning.tensor_files import pack
-from secure_fed.study import plugins
 from tests import examples
 
 DATA = {"kind": "tensors", "shape": [5], "classes": ["no", "yes"]}

@@ -9,9 +9,8 @@ from torch import nn
 from torch.utils.data import IterableDataset, TensorDataset
 
 from benchmarks.parties import Deployment
-from secure_fed import InputError, Study, load_model
+from secure_fed import InputError, Study, load_model, plugins
 from secure_fed.data.read import read
-from secure_fed.study import plugins
 from tests import examples
 from tests.simulation.recording import metrics_of
 

@@ -12,7 +12,7 @@ from secure_fed.errors import InputError
 
 if TYPE_CHECKING:
     from secure_fed.protocols.rpc.route import Address, Route
-    from secure_fed.study.settings import Settings
+    from secure_fed.schema.settings import Settings
 
 _LOOPBACK = "127.0.0.1:8443"
 

@@ -8,7 +8,7 @@ from secure_fed.errors import InputError
 from secure_fed.protocols.identity import Card
 from secure_fed.protocols.pods import form_pods
 from secure_fed.schedule import steps_of
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 _SHORTEST_TYPED = 8  # at the prompt, where the study is on the screen
 _SHORTEST_FLAG = 32  # in a script, where the digest alone vouches for it

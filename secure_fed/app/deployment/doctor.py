@@ -25,10 +25,10 @@ from secure_fed.protocols.messages import COORDINATOR, WIRE_VERSION
 from secure_fed.protocols.rpc.dialer import Dialer, RefusedError
 from secure_fed.protocols.rpc.route import Address, Route, RouteError
 from secure_fed.schedule import largest_request, steps_of
+from secure_fed.schema.settings import Settings
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
-from secure_fed.study.settings import Settings
 
 _SOON = timedelta(days=30)
 _NETWORK_SECONDS = 10

@@ -8,7 +8,7 @@ from secure_fed.app.drafting.survey import Survey, classes_of
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.npz_file import ImageArchive
 from secure_fed.errors import Problems
-from secure_fed.study.spelling import normalise
+from secure_fed.schema.spelling import normalise
 
 _SIZES = (16, 64)  # the small CNN needs the first, and gains little beyond the second
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from itertools import groupby
 
 from secure_fed.data import cells
-from secure_fed.study.spelling import normalise
+from secure_fed.schema.spelling import normalise
 
 _LEAST_ROWS = 50
 _ERRORS_LEFT = 0.02  # of those that guessing the commonest class makes

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from secure_fed.data import cells
 from secure_fed.errors import InputError
-from secure_fed.study.data_keys import MAX_CLASSES, Column
-from secure_fed.study.spelling import normalise
+from secure_fed.schema.data_keys import MAX_CLASSES, Column
+from secure_fed.schema.spelling import normalise
 
 
 @dataclass

@@ -15,8 +15,8 @@ from secure_fed.data import cells, dates
 from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import listing, require_columns
 from secure_fed.errors import InputError, Problems
-from secure_fed.study.data_keys import Column
-from secure_fed.study.spelling import normalise
+from secure_fed.schema.data_keys import Column
+from secure_fed.schema.spelling import normalise
 
 _NAMED_AS_ID = re.compile(r"(^|[ _-])(id|mrn)$", re.IGNORECASE)
 _MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts

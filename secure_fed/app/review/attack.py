@@ -19,8 +19,8 @@ from secure_fed.app.report.page import embed, plotting, write_page
 from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.data.rows import as_input
 from secure_fed.errors import InputError
+from secure_fed.schema.settings import Settings
 from secure_fed.storage import is_unused, write_bytes
-from secure_fed.study.settings import Settings
 from secure_fed.threat_models.finding import Finding
 from secure_fed.threat_models.lab import Lab
 from secure_fed.threat_models.suite import EXPERIMENTS

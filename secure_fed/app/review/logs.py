@@ -15,8 +15,8 @@ from secure_fed.protocols.chain import BrokenChainError, Entry, Header, links_of
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.messages import COORDINATOR, ChainHead, Message, Signed
 from secure_fed.protocols.wire import RunContext, decode
+from secure_fed.schema.settings import Settings
 from secure_fed.study.checks import validate
-from secure_fed.study.settings import Settings
 
 # What a field of the wrong type, shape or depth raises, in a log that its owner has signed.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)

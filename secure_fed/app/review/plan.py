@@ -11,7 +11,7 @@ from secure_fed.protocols.backends import for_groups
 from secure_fed.protocols.messages import COORDINATOR, Receipt
 from secure_fed.protocols.pods import form_pods
 from secure_fed.schedule import Step, broadcast_fields, steps_of
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 
 FORMAT = 1
 

@@ -12,9 +12,9 @@ from secure_fed.errors import InputError
 from secure_fed.protocols.chain import BrokenChainError
 from secure_fed.protocols.identity import fingerprint
 from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.schema.settings import Settings
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
-from secure_fed.study.settings import Settings
 
 _SIMULATED = "simulated-"
 

@@ -4,10 +4,10 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+from secure_fed import plugins
 from secure_fed.learning.extractor import PREFIX
 from secure_fed.protocols.chain import Entry
-from secure_fed.study import plugins
-from secure_fed.study.settings import Model, Settings
+from secure_fed.schema.settings import Model, Settings
 
 Field = dict[str, Any]  # a tensor's name and shape, as a log records them
 

@@ -13,7 +13,7 @@ from distributed import Client, KilledWorker, LocalCluster, as_completed
 from secure_fed.app.sweeps.cells import Cell, run_cell
 from secure_fed.app.sweeps.digests import Digests, digests_of
 from secure_fed.errors import InputError, SecureFedError
-from secure_fed.study.settings import Settings
+from secure_fed.schema.settings import Settings
 from secure_fed.study.study import Study
 
 _CONNECT_SECONDS = 30

@@ -6,8 +6,8 @@ from secure_fed.data.npz_file import Split
 from secure_fed.data.read import read
 from secure_fed.data.tables import Labels
 from secure_fed.errors import Problems
-from secure_fed.study.data_keys import Data
-from secure_fed.study.settings import Settings
+from secure_fed.schema.data_keys import Data
+from secure_fed.schema.settings import Settings
 
 # "site NAME", "the target" or "the evaluation set" -> its digest; None if no two readings agree
 Digests = dict[str, str | None]

@@ -21,10 +21,10 @@ from secure_fed.app.sweeps.cluster import digests_on_cluster, run_cells
 from secure_fed.app.sweeps.digests import Digests, differing, digests_of
 from secure_fed.coordinator import metrics
 from secure_fed.errors import InputError, Problems
+from secure_fed.schema.settings import Settings
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import is_unused, locked, read_json, write_json
 from secure_fed.study.checks import validate
-from secure_fed.study.settings import Settings
 from secure_fed.study.study import Study
 
 FORMAT = 1

@@ -12,8 +12,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from secure_fed.protocols.messages import Phase
-from secure_fed.study.data_keys import Data
-from secure_fed.study.section import (
+from secure_fed.schema.data_keys import Data
+from secure_fed.schema.section import (
     BatchSize,
     Epochs,
     Epsilon,

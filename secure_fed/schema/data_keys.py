@@ -7,8 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from secure_fed.study.section import Plugin, Rows, Section
-from secure_fed.study.spelling import doubles, normalise
+from secure_fed.schema.section import Plugin, Rows, Section
+from secure_fed.schema.spelling import doubles, normalise
 
 MAX_CLASSES = 1000
 MAX_COLUMNS = 10_000

@@ -1,0 +1,1 @@
+"""The keys of a study, with their types and ranges."""
