@@ -175,5 +175,5 @@ def _describe(
     if isinstance(body, Refusal):
         name = f"{name}: {body.code}"
     return [
-        {"name": name, "shape": [len(body.boxes)] if isinstance(body, Shares) else []}
+        {"name": name, "shape": [len(body.shares)] if isinstance(body, Shares) else []}
     ], protection

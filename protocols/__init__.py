@@ -1,1 +1,1 @@
-"""Secure sums and what they stand on. Internal; imports no torch and knows no learning."""
+"""Secure aggregation and what it stands on. Internal; it imports no torch."""

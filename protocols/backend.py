@@ -55,15 +55,15 @@ class SiteHalf(Protocol):
     def public_keys(self) -> bytes: ...
 
     def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
-        """A sealed box for each peer in `keys`, and any bytes that are sealed for all of them."""
+        """An encrypted share for each peer in `keys`, and any bytes that are for all of them."""
 
-    def unopened(self, boxes: Mapping[str, bytes], relayed: Buffer) -> list[str]:
-        """The peers whose boxes are of no use. A wrong length is the coordinator's violation."""
+    def unopened(self, encrypted: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+        """The peers whose shares are of no use. A wrong length is the coordinator's fault."""
 
     def protect(
-        self, boxes: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
+        self, encrypted: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
     ) -> Buffer:
-        """The upload, given the box of each peer that is still there."""
+        """The upload, given the encrypted share of each peer that is still there."""
 
     def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer: ...
 
@@ -80,11 +80,11 @@ class CoordinatorHalf(Protocol):
     def begin_shares(self, listed: Sequence[str]) -> None:
         """These sites are on the key list."""
 
-    def take_shares(self, site: str, boxes: Mapping[str, bytes], payload: memoryview) -> None:
+    def take_shares(self, site: str, encrypted: Mapping[str, bytes], payload: memoryview) -> None:
         """Refuse any length but the exact one."""
 
     def begin_uploads(self, members: Sequence[str]) -> Buffer:
-        """Start the total from zero. Returns what goes to every member with its boxes."""
+        """Start the total from zero. Returns what goes to every member with its shares."""
 
     def accumulate(self, upload: memoryview) -> None: ...
 

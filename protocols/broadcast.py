@@ -14,6 +14,8 @@ from secure_fed.protocols.wire import Outgoing, Payload
 
 
 class Broadcast:
+    """Immutable. `digest` covers the name and the bytes of every part."""
+
     def __init__(self, parts: Mapping[str, bytes]) -> None:
         self.parts = dict(sorted(parts.items()))
         self.digests = {name: hashlib.sha256(data).digest() for name, data in self.parts.items()}

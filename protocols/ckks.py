@@ -1,7 +1,7 @@
 """The `ckks` back end: sites encrypt under a key that they share, and two open the total.
 
-The sites take turns to be the dealer: it is the first in this sum's order whose boxes arrive.
-Its boxes hold a fresh secret, which unwraps a fresh CKKS key and keys the tags. The secret's
+The sites take turns to be the dealer: it is the first in this sum's order whose shares arrive.
+They hold a fresh secret, which unwraps a fresh CKKS key and keys the tags. The secret's
 digest is among its signed keys, so all who upload have the same one. Every site that could turn
 out to be first deals, so that no dropout can lose the key.
 
@@ -33,7 +33,7 @@ from secure_fed.protocols.wire import Buffer
 _NONCE = bytes(12)  # each wrapping key is used once
 _SECRET = 32
 _PUBLIC = KEY + 32  # the channel key, and the secret's digest
-_BOX = _SECRET + OVERHEAD
+_ENCRYPTED = _SECRET + OVERHEAD
 _WRAPPED = ciphertexts.KEY_BYTES + OVERHEAD
 
 
@@ -49,6 +49,8 @@ def _dealers(spec: SumSpec, listed: Collection[str]) -> list[str]:
 
 
 class CkksSite:
+    """A site's `SiteHalf`: it deals or takes the key, encrypts, and opens one total at most."""
+
     def __init__(self, spec: SumSpec, name: str) -> None:
         self._spec, self._name = spec, name
         self._channel_key, self._own_secret = X25519PrivateKey.generate(), os.urandom(_SECRET)
@@ -70,41 +72,43 @@ class CkksSite:
         for public in keys.values():
             require_length(public, _PUBLIC, Code.BAD_KEYS, "a site's keys")
         peers, wrapped = sorted(keys.keys() - {self._name}), b""
-        boxes = dict.fromkeys(peers, b"")
+        encrypted = dict.fromkeys(peers, b"")
         if self._name in _dealers(self._spec, keys):
-            boxes = {p: self._channel(p, keys[p]).seal(self._own_secret) for p in peers}
+            encrypted = {p: self._channel(p, keys[p]).seal(self._own_secret) for p in peers}
             self._own_key = SecretKey()
             wrapped = self._wrapper(self._own_secret).encrypt(_NONCE, self._own_key.stored, None)
         self._keys = keys
-        return boxes, wrapped
+        return encrypted, wrapped
 
     def _dealt(
-        self, boxes: Mapping[str, bytes], relayed: Buffer
+        self, encrypted: Mapping[str, bytes], relayed: Buffer
     ) -> tuple[str, tuple[SecretKey, bytes] | None]:
         """The dealer, and its key and secret if they open."""
         dealers = _dealers(self._spec, self._keys)
-        for peer, box in boxes.items():
-            require_length(box, _BOX * (peer in dealers), Code.BAD_SHARES, f"the box from {peer}")
+        for peer, share in encrypted.items():
+            require_length(
+                share, _ENCRYPTED * (peer in dealers), Code.BAD_SHARES, f"the share from {peer}"
+            )
         require_length(relayed, _WRAPPED, Code.BAD_SHARES, "the dealt key")
-        dealer = _in_turn(self._spec, {self._name, *boxes})[0]
+        dealer = _in_turn(self._spec, {self._name, *encrypted})[0]
         if dealer == self._name:
             assert self._own_key is not None
             return dealer, (self._own_key, self._own_secret)
-        secret = self._channel(dealer, self._keys[dealer]).unseal(boxes[dealer])
+        secret = self._channel(dealer, self._keys[dealer]).unseal(encrypted[dealer])
         if secret and digest("ckks secret", secret) == self._keys[dealer][KEY:]:
             with suppress(InvalidTag, BadCiphertextError):
                 stored = self._wrapper(secret).decrypt(_NONCE, bytes(relayed), None)
                 return dealer, (SecretKey(stored), secret)
         return dealer, None
 
-    def unopened(self, boxes: Mapping[str, bytes], relayed: Buffer) -> list[str]:
-        dealer, dealt = self._dealt(boxes, relayed)
+    def unopened(self, encrypted: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+        dealer, dealt = self._dealt(encrypted, relayed)
         return [] if dealt else [dealer]
 
     def protect(
-        self, boxes: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
+        self, encrypted: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
     ) -> Buffer:
-        dealer, dealt = self._dealt(boxes, relayed)
+        dealer, dealt = self._dealt(encrypted, relayed)
         if dealt is None:
             raise ViolationError(Code.BAD_SHARES, f"{dealer}'s key does not open")
         key, secret = dealt
@@ -145,6 +149,8 @@ class CkksSite:
 
 
 class CkksCoordinator:
+    """The `CoordinatorHalf` that adds ciphertexts and tags. It never holds the key."""
+
     def __init__(self, spec: SumSpec) -> None:
         self._spec, self._count = spec, ciphertexts.count_for(spec.layout.size)
         self._advertised: set[bytes] = set()
@@ -168,10 +174,10 @@ class CkksCoordinator:
     def begin_shares(self, listed: Sequence[str]) -> None:
         self._dealers = _dealers(self._spec, listed)
 
-    def take_shares(self, site: str, boxes: Mapping[str, bytes], payload: memoryview) -> None:
+    def take_shares(self, site: str, encrypted: Mapping[str, bytes], payload: memoryview) -> None:
         deals = site in self._dealers
-        for box in boxes.values():
-            require_length(box, _BOX * deals, Code.BAD_SHARES, "a box")
+        for share in encrypted.values():
+            require_length(share, _ENCRYPTED * deals, Code.BAD_SHARES, "a share")
         require_length(payload, _WRAPPED * deals, Code.BAD_SHARES, "its dealt key")
         self._wrapped[site] = bytes(payload)
 

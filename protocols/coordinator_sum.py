@@ -1,4 +1,4 @@
-"""The coordinator's side of one sum: collect a leg's answers, then ask the next question.
+"""The coordinator's side of one sum: collect a phase's answers, then ask the next question.
 
 Whoever has not given a valid answer when a phase closes is a dropout from then on. An answer is
 checked before any of it is relayed, so that an honest site never refuses because of a peer.
@@ -15,8 +15,8 @@ from secure_fed.protocols.fixed_point import Floats
 from secure_fed.protocols.inquiry import SET_ASIDE, Dropout, Inquiry
 from secure_fed.protocols.messages import (
     PHASE_OF,
-    Box,
     Delivery,
+    EncryptedShare,
     Endorsement,
     KeyList,
     Keys,
@@ -41,6 +41,8 @@ _EVIDENCE = {Code.REPLAYED: None, Code.OUT_OF_ORDER: None, Code.SAME_KEYS: Evide
 
 @dataclass(frozen=True)
 class Total:
+    """An opened sum: each segment's values, and the quorum's signatures on who is in it."""
+
     values: dict[str, Floats]
     proof: QuorumProof
 
@@ -61,7 +63,7 @@ class CoordinatorSum:
         self._answers: dict[str, Signed] = {}
         self._reasons: dict[str, str] = {}
         self._keys: dict[str, bytes] = {}
-        self._boxes: dict[str, dict[str, bytes]] = {}  # sender -> recipient -> box
+        self._encrypted: dict[str, dict[str, bytes]] = {}  # sender -> recipient -> share
         self._complaints_heard = False
         self._receipt: Receipt | None = None
         self._proof = QuorumProof(spec.position, (), ())
@@ -107,13 +109,13 @@ class CoordinatorSum:
                 self._half.take_keys(body.public)
                 self._keys[site] = body.public
             case Shares():
-                if [box.peer for box in body.boxes] != [s for s in self._asked if s != site]:
+                if [share.peer for share in body.shares] != [s for s in self._asked if s != site]:
                     raise ViolationError(Code.BAD_SHARES, "it lacks one share for each peer")
-                boxes = {box.peer: box.sealed for box in body.boxes}
-                self._half.take_shares(site, boxes, payload)
-                self._boxes[site] = boxes
+                encrypted = {share.peer: share.sealed for share in body.shares}
+                self._half.take_shares(site, encrypted, payload)
+                self._encrypted[site] = encrypted
             case Refusal():
-                peers = sorted(self._boxes.keys() & set(body.dealers) - {site})
+                peers = sorted(self._encrypted.keys() & set(body.dealers) - {site})
                 if self._complaints_heard or not peers or list(body.dealers) != peers:
                     raise ViolationError(Code.MALFORMED, "it is a second or ill-formed complaint")
                 self.inquiry.complaints.by[site] = body.dealers
@@ -179,7 +181,7 @@ class CoordinatorSum:
                 self._reasons[site] = reason
 
     def _begin_uploads(self, members: tuple[str, ...]) -> dict[str, Outgoing]:
-        self._boxes = {site: self._boxes[site] for site in members}
+        self._encrypted = {site: self._encrypted[site] for site in members}
         used = keys_digest((site, self._keys[site]) for site in members)
         self._receipt = Receipt(self.spec.broadcast, used)
         self._for_all = Payload(self._half.begin_uploads(members))
@@ -188,8 +190,8 @@ class CoordinatorSum:
     def _hear_complaints(self) -> dict[str, Outgoing]:
         """Those who complained have not uploaded. Ask them again, with the dealer or without."""
         self._complaints_heard, complaints = True, self.inquiry.complaints
-        spare = len(self._boxes) - self.spec.threshold
-        lost = [site for site in self._boxes if len(complaints.against(site)) > spare]
+        spare = len(self._encrypted) - self.spec.threshold
+        lost = [site for site in self._encrypted if len(complaints.against(site)) > spare]
         if not lost:
             self._answers = {
                 site: answer
@@ -268,9 +270,11 @@ class CoordinatorSum:
         return answers
 
     def _delivery(self, site: str) -> Outgoing:
-        senders = sorted(self._boxes.keys() - {site})
-        boxes = tuple(Box(sender, self._boxes[sender][site]) for sender in senders)
-        return Outgoing(Delivery(boxes, self._complaints_heard), self._for_all)
+        senders = sorted(self._encrypted.keys() - {site})
+        encrypted = tuple(
+            EncryptedShare(sender, self._encrypted[sender][site]) for sender in senders
+        )
+        return Outgoing(Delivery(encrypted, self._complaints_heard), self._for_all)
 
     def _dropped(self) -> tuple[str, ...]:
-        return tuple(sorted(self._boxes.keys() - set(self._proof.survivors)))
+        return tuple(sorted(self._encrypted.keys() - set(self._proof.survivors)))

@@ -31,6 +31,8 @@ _SUBJECT = re.compile(r"CN=([0-9a-f]{24})")
 
 @dataclass(frozen=True)
 class Card:
+    """A party's public name and keys. Two parties trust each other by pinning these."""
+
     name: str
     certificate: x509.Certificate
     signing_key: Ed25519PublicKey
@@ -140,6 +142,8 @@ def fingerprint(der: bytes) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Identity:
+    """A party's card with its private keys. It has no `repr`, so that no log can show them."""
+
     card: Card
     tls_key: bytes  # PEM
     signing_key: Ed25519PrivateKey

@@ -19,6 +19,8 @@ Fill = Callable[[Words, int], None]
 
 @dataclass(frozen=True)
 class Mask:
+    """The keystream of one key, to be added to a vector or subtracted from it."""
+
     key: bytes  # masks one vector only, so the counter is just the place in that vector
     subtract: bool = False
 

@@ -16,6 +16,8 @@ from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext, Si
 
 
 class Recorder(Protocol):
+    """Is told of each packet: before it is sent, and before an answer is used."""
+
     def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None: ...
 
     def received(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
@@ -23,6 +25,8 @@ class Recorder(Protocol):
 
 
 class Link:
+    """Talks to the sites of one run, and remembers what they hold so as not to send it again."""
+
     def __init__(
         self,
         context: RunContext,

@@ -10,9 +10,9 @@ gets back exactly one of the two:
 
 With both it could unmask one upload. `site_sum.py` holds the rules that prevent this.
 
-A box is the two shares, sealed, and then a digest of each. The recipient takes only shares
-that match. So a revealed share that does not match is its holder's fault, and matching shares
-that rebuild the wrong secret are their dealer's. A share has 256 bits, so a digest hides it.
+Each peer gets both shares, encrypted, and then a digest of each. It takes only shares that
+match. So a revealed share that does not match is its holder's fault, and matching shares that
+rebuild the wrong secret are their dealer's. A share has 256 bits, so a digest hides it.
 """
 
 import hashlib
@@ -39,11 +39,13 @@ _SECRET = 32  # bytes in a seed or a private key
 _SHARE = 64  # bytes in one share of either
 _DIGEST = 32
 _SEALED = 2 * _SHARE + OVERHEAD
-_BOX = _SEALED + 2 * _DIGEST
+_ENCRYPTED = _SEALED + 2 * _DIGEST
 ABSENT = b"\xff" * _SHARE  # revealed in place of a share that did not open; no share looks so
 
 
 class _Public(NamedTuple):
+    """What a site advertises for one sum."""
+
     channel_key: bytes
     mask_key: bytes
     seed_digest: bytes  # lets the coordinator tell a rebuilt seed from one spoilt by a bad share
@@ -74,6 +76,8 @@ def pair_mask(spec: SumSpec, key: X25519PrivateKey, own: str, peer: str, public:
 
 
 class MaskedSite:
+    """A site's `SiteHalf`: fresh keys and a seed, which mask one upload and are then of no use."""
+
     def __init__(self, spec: SumSpec, name: str) -> None:
         self._spec, self._name = spec, name
         self._channel_key = X25519PrivateKey.generate()
@@ -106,29 +110,29 @@ class MaskedSite:
         rows = shamir.split(secrets, self._spec.threshold, len(sites))
         shares = {site: row.tobytes() for site, row in zip(sites, rows, strict=True)}
         self._keys, self._held = keys, {self._name: shares[self._name]}
-        boxes = {
+        encrypted = {
             peer: channel.seal(shares[peer]) + _commitments(shares[peer])
             for peer, channel in self._channels.items()
         }
-        return boxes, b""
+        return encrypted, b""
 
-    def _pair(self, peer: str, box: bytes) -> bytes | None:
-        require_length(box, _BOX, Code.BAD_SHARES, f"the share from {peer}")
-        pair = self._channels[peer].unseal(box[:_SEALED])
-        return pair if pair and _commitments(pair) == box[_SEALED:] else None
+    def _pair(self, peer: str, share: bytes) -> bytes | None:
+        require_length(share, _ENCRYPTED, Code.BAD_SHARES, f"the share from {peer}")
+        pair = self._channels[peer].unseal(share[:_SEALED])
+        return pair if pair and _commitments(pair) == share[_SEALED:] else None
 
-    def unopened(self, boxes: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+    def unopened(self, encrypted: Mapping[str, bytes], relayed: Buffer) -> list[str]:
         require_length(relayed, 0, Code.BAD_SHARES, "what comes with the shares")
-        return [peer for peer, box in boxes.items() if self._pair(peer, box) is None]
+        return [peer for peer, share in encrypted.items() if self._pair(peer, share) is None]
 
     def protect(
-        self, boxes: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
+        self, encrypted: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
     ) -> Buffer:
-        # A pair mask needs only the peer's signed key, so a box that does not open removes none.
-        held = {peer: self._pair(peer, box) or 2 * ABSENT for peer, box in boxes.items()}
+        # A pair mask needs only the peer's signed key, so a bad share removes none.
+        held = {peer: self._pair(peer, share) or 2 * ABSENT for peer, share in encrypted.items()}
         masks = [self_mask(self._spec, self._seed)] + [
             pair_mask(self._spec, self._mask_key, self._name, peer, self._keys[peer])
-            for peer in boxes
+            for peer in encrypted
         ]
         self._held |= held
         upload = np.empty(self._spec.layout.size, WORD)
@@ -148,7 +152,7 @@ class MaskedCoordinator(PlainCoordinator):
     def __init__(self, spec: SumSpec) -> None:
         super().__init__(spec)
         self._advertised: set[bytes] = set()
-        self._boxes: dict[str, Mapping[str, bytes]] = {}  # dealer -> holder -> box
+        self._encrypted: dict[str, Mapping[str, bytes]] = {}  # dealer -> holder -> share
         self._numbers = {site: number for number, site in enumerate(spec.context.sites)}
 
     def payload_limit(self, phase: Phase) -> int:
@@ -160,10 +164,10 @@ class MaskedCoordinator(PlainCoordinator):
         check_keys(keys, self._advertised)
         self._advertised.update(keys)
 
-    def take_shares(self, site: str, boxes: Mapping[str, bytes], payload: memoryview) -> None:
-        for box in boxes.values():
-            require_length(box, _BOX, Code.BAD_SHARES, "a share")
-        self._boxes[site] = boxes
+    def take_shares(self, site: str, encrypted: Mapping[str, bytes], payload: memoryview) -> None:
+        for share in encrypted.values():
+            require_length(share, _ENCRYPTED, Code.BAD_SHARES, "a share")
+        self._encrypted[site] = encrypted
 
     def check_reveal(
         self,
@@ -183,7 +187,7 @@ class MaskedCoordinator(PlainCoordinator):
                 valid = True
             else:
                 start = _SEALED if place < len(survivors) else _SEALED + _DIGEST
-                valid = _commitment(share) == self._boxes[owner][site][start : start + _DIGEST]
+                valid = _commitment(share) == self._encrypted[owner][site][start : start + _DIGEST]
             if not valid:
                 raise ViolationError(Code.BAD_SHARES, "it reveals a share that it was not dealt")
 

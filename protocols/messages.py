@@ -13,7 +13,7 @@ Any request may be answered by a Refusal. A run ends with
 from enum import StrEnum
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from secure_fed.protocols.errors import Code
 
@@ -47,7 +47,7 @@ class Phase(StrEnum):
 
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True):
-    pass
+    """Immutable, and refused when decoded if it has a field that is not declared."""
 
 
 class Position(Record, frozen=True, order=True, array_like=True):
@@ -77,14 +77,14 @@ class Part(Record, frozen=True):
     attached: bool
 
 
-class Box(Record, frozen=True, array_like=True):
-    """Sealed bytes. `peer` is the recipient on the way up, and the sender on the way down."""
+class EncryptedShare(Record, frozen=True, array_like=True):
+    """`peer` is the recipient on the way up, and the sender on the way down."""
 
     peer: Name
     sealed: bytes
 
 
-Boxes = Annotated[tuple[Box, ...], _PER_SITE]
+EncryptedShares = Annotated[tuple[EncryptedShare, ...], _PER_SITE]
 
 
 class QuorumProof(Record, frozen=True):
@@ -112,6 +112,8 @@ class Past(Record, frozen=True):
 
 
 class ChainHead(Record, frozen=True):
+    """The length of a hash-chained log, and its last hash."""
+
     entries: Count
     digest: Digest
 
@@ -126,24 +128,34 @@ class Tagged(Record, frozen=True, tag=True):
 
 
 class Start(Tagged, frozen=True):
+    """Begins a sum. The attached parts of the broadcast are this message's payload."""
+
     parts: Annotated[tuple[Part, ...], Meta(max_length=8)]
     past: Past = Past()
 
 
 class Keys(Tagged, frozen=True):
+    """A site's fresh public keys for one sum, in its back end's form."""
+
     public: Small
 
 
 class KeyList(Tagged, frozen=True):
+    """The signed `Keys` of every site that goes on."""
+
     keys: Relayed
 
 
 class Shares(Tagged, frozen=True):
-    boxes: Boxes
+    """An encrypted share for each other site on the key list, in name order."""
+
+    shares: EncryptedShares = field(name="boxes")
 
 
 class Delivery(Tagged, frozen=True):
-    boxes: Boxes
+    """The encrypted shares dealt to one site. Their dealers are the peers that it masks with."""
+
+    shares: EncryptedShares = field(name="boxes")
     again: bool = False  # it follows a complaint, and is not to be answered by another
 
 
@@ -155,15 +167,21 @@ class Receipt(Tagged, frozen=True):
 
 
 class SurvivorList(Tagged, frozen=True):
+    """The signed `Receipt` of every site whose upload is in the total."""
+
     receipts: Relayed
 
 
 class Endorsement(Tagged, frozen=True):
+    """A site's signature on one survivor list, whose receipts all equal its own."""
+
     survivors: Digest
     receipt: Receipt
 
 
 class OpenRequest(Tagged, frozen=True):
+    """Asks for shares of the survivors' seeds and the dropouts' keys, with a quorum proof."""
+
     endorsements: Relayed
     seeds_of: Names
     keys_of: Names
@@ -174,7 +192,7 @@ class Reveal(Tagged, frozen=True):
 
 
 class Refusal(Tagged, frozen=True, omit_defaults=True):
-    """With `dealers` it is a complaint: those peers' boxes do not open. It leaves the sum open."""
+    """With `dealers` it is a complaint: those peers' shares do not open. The sum goes on."""
 
     code: Code
     dealers: Names = ()
@@ -185,6 +203,8 @@ class Proposal(Tagged, frozen=True):
 
 
 class ModelSignature(Tagged, frozen=True):
+    """A site's signature on the digest of the one final model that it accepts."""
+
     model: Digest
 
 

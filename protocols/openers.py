@@ -52,5 +52,5 @@ class Openers:
                 return {site: answer}
         answered = ", ".join(self.answers) or "none"
         raise SumFailedError(
-            f"no two sites agree on the total in the open phase ({answered} answered)"
+            f"no two sites agree on the total in the unmasking phase ({answered} answered)"
         )

@@ -13,6 +13,8 @@ from secure_fed.protocols.wire import Buffer
 
 
 class PlainSite:
+    """The `SiteHalf` that uploads its integers as they are."""
+
     def __init__(self, spec: SumSpec, name: str) -> None:
         self._name = name
 
@@ -24,13 +26,13 @@ class PlainSite:
             require_length(public, 0, Code.BAD_KEYS, "a site's keys")
         return {peer: b"" for peer in keys if peer != self._name}, b""
 
-    def unopened(self, boxes: Mapping[str, bytes], relayed: Buffer) -> list[str]:
-        for box in (*boxes.values(), relayed):
-            require_length(box, 0, Code.BAD_SHARES, "a share")
+    def unopened(self, encrypted: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+        for share in (*encrypted.values(), relayed):
+            require_length(share, 0, Code.BAD_SHARES, "a share")
         return []
 
     def protect(
-        self, boxes: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
+        self, encrypted: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
     ) -> Buffer:
         return contribution.words().view(np.uint8).data
 
@@ -39,6 +41,8 @@ class PlainSite:
 
 
 class PlainCoordinator:
+    """The `CoordinatorHalf` that adds uploads as they are, and requires all else to be empty."""
+
     def __init__(self, spec: SumSpec) -> None:
         self._spec = spec
         self._total: Words = np.zeros(spec.layout.size, WORD)
@@ -52,9 +56,9 @@ class PlainCoordinator:
     def begin_shares(self, listed: Sequence[str]) -> None:
         pass  # every site sends the same
 
-    def take_shares(self, site: str, boxes: Mapping[str, bytes], payload: memoryview) -> None:
-        for box in boxes.values():
-            require_length(box, 0, Code.BAD_SHARES, "a share")
+    def take_shares(self, site: str, encrypted: Mapping[str, bytes], payload: memoryview) -> None:
+        for share in encrypted.values():
+            require_length(share, 0, Code.BAD_SHARES, "a share")
 
     def begin_uploads(self, members: Sequence[str]) -> Buffer:
         self._total = np.zeros(self._spec.layout.size, WORD)

@@ -41,7 +41,7 @@ def agree(private: X25519PrivateKey, public: bytes) -> bytes:
 
 
 class Channel:
-    """Carries one box each way between two sites, within one sum."""
+    """Carries one encrypted share each way between two sites, within one sum."""
 
     def __init__(self, secret: bytes, sum_id: bytes, own: str, peer: str) -> None:
         self._cipher = AESGCM(derive_key(secret, "channel", sum_id, sorted((own, peer))))
@@ -52,7 +52,7 @@ class Channel:
 
     def seal(self, plaintext: bytes) -> bytes:
         if self._used:
-            raise RuntimeError("a second box on this channel would repeat its nonce")
+            raise RuntimeError("a second share on this channel would repeat its nonce")
         self._used = True
         return self._cipher.encrypt(self._outward, plaintext, None)
 

@@ -9,7 +9,7 @@ and changes nothing. Why the rules suffice:
    is over half of the roster, so honest sites cannot give two lists that many.
 3. The list fixes which kind of share it reveals for each peer. So no peer loses both secrets.
 
-A box that does not open draws one complaint, so that the coordinator may leave its dealer out.
+A share that does not open draws one complaint, so that the coordinator may leave its dealer out.
 Asked again, the site goes on without that share. Neither touches the three rules: it still
 uploads once, masks against every member, and reveals at most what it would have.
 """
@@ -24,8 +24,8 @@ from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.messages import (
     PHASE_OF,
     Body,
-    Box,
     Delivery,
+    EncryptedShare,
     Endorsement,
     KeyList,
     Keys,
@@ -61,6 +61,8 @@ def survivors_digest(survivors: Iterable[str]) -> bytes:
 
 
 class SiteSum:
+    """Call `advertise`, and then `receive` with each request. It uploads `contribution` once."""
+
     def __init__(
         self, spec: SumSpec, backend: Backend, name: str, contribution: Contribution
     ) -> None:
@@ -106,25 +108,29 @@ class SiteSum:
         if keys.get(self._name) != self._keys[self._name]:
             raise ViolationError(Code.BAD_KEYS, "the key list lacks this site's own keys")
         _require_threshold(keys, self.spec.threshold, "advertised keys")
-        boxes, for_all = self._half.share(keys)
+        encrypted, for_all = self._half.share(keys)
         self._keys, self.cohort = keys, tuple(sorted(keys))
-        shares = Shares(tuple(Box(peer, box) for peer, box in sorted(boxes.items())))
+        shares = Shares(
+            tuple(EncryptedShare(peer, share) for peer, share in sorted(encrypted.items()))
+        )
         return Outgoing(shares, Payload(for_all))
 
     def _upload(self, request: Delivery, relayed: Buffer) -> Outgoing:
-        boxes = {box.peer: box.sealed for box in request.boxes}
-        if len(boxes) != len(request.boxes) or not boxes.keys() <= self._keys.keys() - {self._name}:
-            raise ViolationError(Code.BAD_SHARES, "a box is doubled, or not from a listed peer")
-        members = tuple(sorted([*boxes, self._name]))
+        encrypted = {share.peer: share.sealed for share in request.shares}
+        if len(encrypted) != len(request.shares) or not encrypted.keys() <= self._keys.keys() - {
+            self._name
+        }:
+            raise ViolationError(Code.BAD_SHARES, "a share is doubled, or not from a listed peer")
+        members = tuple(sorted([*encrypted, self._name]))
         _require_threshold(members, self.spec.threshold, "sent shares")
-        unopened = self._half.unopened(boxes, relayed)
+        unopened = self._half.unopened(encrypted, relayed)
         if unopened and not request.again:
             if self._complained:
                 raise ViolationError(Code.REPLAYED, "this site has made its complaint")
             self._complained = True
             return Outgoing(Refusal(Code.BAD_SHARES, tuple(sorted(unopened))))
         assert self._contribution is not None
-        upload = self._half.protect(boxes, relayed, self._contribution)
+        upload = self._half.protect(encrypted, relayed, self._contribution)
         self._contribution = None
         self._masked_with = self.cohort = members
         used = keys_digest((site, self._keys[site]) for site in members)

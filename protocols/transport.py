@@ -10,6 +10,8 @@ Handler = Callable[[Packet], Packet | None]
 
 
 class Transport(Protocol):
+    """Carries requests from the coordinator and answers back. It verifies nothing."""
+
     def gather(self, sites: int) -> None:
         """Wait until this many sites can be reached, so that no sum is spent in vain."""
 

@@ -169,6 +169,8 @@ class RunContext:
 
 
 class Signer:
+    """Makes packets in one party's name, each valid for one run, sum and recipient."""
+
     def __init__(self, context: RunContext, name: str, key: Ed25519PrivateKey) -> None:
         self._context, self._name, self._key = context, name, key
 

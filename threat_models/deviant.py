@@ -7,8 +7,8 @@ from typing import Any
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.messages import (
     COORDINATOR,
-    Box,
     Delivery,
+    EncryptedShare,
     KeyList,
     Keys,
     OpenRequest,
@@ -40,18 +40,18 @@ class MaliciousCoordinator:
         self.keys = {site: body.public for site, body in bodies.items() if isinstance(body, Keys)}
         listed = KeyList(tuple(answer.signed for answer in advertised.values()))
         shared = self.ask(dict.fromkeys(advertised, Outgoing(listed)))
-        boxes: dict[str, list[Box]] = {site: [] for site in advertised}
+        shares: dict[str, list[EncryptedShare]] = {site: [] for site in advertised}
         half = self.planned.backend.coordinator(self.planned.spec)
         half.begin_shares(list(advertised))
         for site, answer in shared.items():
             assert isinstance(answer.message.body, Shares)
             half.take_shares(site, {}, answer.payload)
-            for box in answer.message.body.boxes:
-                boxes[box.peer].append(Box(site, box.sealed))
+            for share in answer.message.body.shares:
+                shares[share.peer].append(EncryptedShare(site, share.sealed))
         self.dealt = Payload(half.begin_uploads(list(shared)) if shared else b"")
-        self.boxes = boxes
+        self.shares = shares
         self.uploads = self.ask(
-            {s: Outgoing(Delivery(tuple(boxes[s])), self.dealt) for s in shared}
+            {s: Outgoing(Delivery(tuple(shares[s])), self.dealt) for s in shared}
         )
         listed_receipts = SurvivorList(tuple(answer.signed for answer in self.uploads.values()))
         endorsed = self.ask(dict.fromkeys(self.uploads, Outgoing(listed_receipts)))

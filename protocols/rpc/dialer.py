@@ -47,10 +47,12 @@ class RefusedError(Exception):
 
 
 class UnreachableError(Exception):
-    pass
+    """The coordinator could not be reached in the time allowed."""
 
 
 class Dialer:
+    """A site's connection: it dials out to the pinned coordinator, and again if the link breaks."""
+
     def __init__(
         self, identity: Identity, coordinator: Card, route: Route, study: str, deadlines: Deadlines
     ) -> None:

@@ -47,6 +47,8 @@ class Hello(Struct, frozen=True):
 
 
 class Welcome(Struct, frozen=True):
+    """The coordinator's answer to a `Hello` that it accepts."""
+
     run: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
     release: _Word
 

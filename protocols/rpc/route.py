@@ -12,6 +12,8 @@ from secure_fed.protocols.identity import TLS_NAME, Card, fingerprint
 
 @dataclass(frozen=True)
 class Address:
+    """A host's name or IP address, and a port."""
+
     host: str
     port: int
 
@@ -38,6 +40,8 @@ class RouteError(Exception):
 
 @dataclass(frozen=True)
 class Route:
+    """The way to the coordinator: direct, or through the one proxy that the operator names."""
+
     coordinator: Address
     proxy: Address | None = None  # an HTTP proxy; the environment's is never used
 

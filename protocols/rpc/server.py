@@ -26,11 +26,11 @@ _SECONDS_BETWEEN_REMINDERS = 10
 
 
 class ListenError(Exception):
-    pass
+    """The address, which is this error's text, cannot be bound."""
 
 
 class TooFewSitesError(Exception):
-    pass
+    """Too few sites joined in time. The text names those that are absent."""
 
 
 def _most_connections(sites: int) -> int:

@@ -27,6 +27,8 @@ log = logging.getLogger("secure_fed")
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """A packet that awaits one answer, of at most `answer_limit` bytes."""
+
     packet: Packet
     answer_limit: int
 
@@ -52,6 +54,8 @@ class Seat:
 
 
 class Service:
+    """Serves each admitted site its seat's request, and puts the answer on `arrivals`."""
+
     def __init__(
         self,
         seats: Mapping[str, Seat],

@@ -8,8 +8,8 @@ from secure_fed.protocols import wire
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import (
     COORDINATOR,
-    Box,
     Delivery,
+    EncryptedShare,
     Endorsement,
     Keys,
     Receipt,
@@ -70,11 +70,13 @@ def silent(kind):
 
 def junk_shares(victims=None, junk=lambda sealed: os.urandom(len(sealed))):
     def spoil(body, data):
-        boxes = (
-            Box(box.peer, junk(box.sealed)) if victims is None or box.peer in victims else box
-            for box in body.boxes
+        shares = (
+            EncryptedShare(share.peer, junk(share.sealed))
+            if victims is None or share.peer in victims
+            else share
+            for share in body.shares
         )
-        return Outgoing(Shares(tuple(boxes)), Payload(data))
+        return Outgoing(Shares(tuple(shares)), Payload(data))
 
     return on(Shares, spoil)
 
@@ -87,7 +89,9 @@ def complains_of(*dealers):
     def habit(asked, body, data):
         if not isinstance(asked.body, Delivery):
             return None
-        peers = tuple(box.peer for box in asked.body.boxes if box.peer in dealers or not dealers)
+        peers = tuple(
+            share.peer for share in asked.body.shares if share.peer in dealers or not dealers
+        )
         return complaint(*peers) if peers else None
 
     return habit

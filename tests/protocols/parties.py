@@ -8,8 +8,8 @@ from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
 from secure_fed.protocols.masked import MASKED
 from secure_fed.protocols.messages import (
     COORDINATOR,
-    Box,
     Delivery,
+    EncryptedShare,
     KeyList,
     Position,
     SurvivorList,
@@ -53,18 +53,18 @@ class Parties:
     def all_keys(self, **spec):
         return {name: self.start(name, **spec) for name in self.names}
 
-    def all_boxes(self, keys):
+    def all_shares(self, keys):
         """recipient -> what is to be delivered to it"""
-        boxes = {name: [] for name in keys}
+        shares = {name: [] for name in keys}
         for name in keys:
             self.ask(name, KeyList(tuple(keys.values())))
-            for box in self.said[name].boxes:
-                boxes[box.peer].append(Box(name, box.sealed))
-        return {name: tuple(found) for name, found in boxes.items()}
+            for share in self.said[name].shares:
+                shares[share.peer].append(EncryptedShare(name, share.sealed))
+        return {name: tuple(found) for name, found in shares.items()}
 
     def all_receipts(self, keys=None):
-        boxes = self.all_boxes(keys or self.all_keys())
-        return {name: self.ask(name, Delivery(boxes[name])) for name in boxes}
+        shares = self.all_shares(keys or self.all_keys())
+        return {name: self.ask(name, Delivery(shares[name])) for name in shares}
 
     def endorsements(self, receipts, members):
         return tuple(self.ask(name, listed(receipts, members)) for name in members)

@@ -134,7 +134,7 @@ def test_openers_are_asked_until_two_agree():
     opening = Opening(leaves=dict.fromkeys("bd", Phase.UNMASKING))
     assert opening.local.run().survivors == tuple("abcd")
     assert opening.openers == list("bcda")
-    with pytest.raises(SumFailedError, match="open leg"):
+    with pytest.raises(SumFailedError, match="unmasking phase"):
         Opening(leaves=dict.fromkeys("abd", Phase.UNMASKING)).local.run()
 
 

@@ -107,7 +107,7 @@ CAUGHT_BEFORE_THE_UPLOAD = {
     "key with its top bit set": bad.keys_that_are(lambda k: k[:31] + b"\xc0" + k[32:]),
     "keys with a payload": bad.payload_that_is(Keys, lambda data: b"x"),
     "padded shares": bad.padded(Shares),
-    "a share too few": bad.on(Shares, lambda body, data: Outgoing(Shares(body.boxes[1:]))),
+    "a share too few": bad.on(Shares, lambda body, data: Outgoing(Shares(body.shares[1:]))),
     "long shares": bad.junk_shares("c", lambda sealed: sealed + bytes(2**20)),
     "shares of one byte": bad.junk_shares(junk=lambda sealed: b"x"),
     "shares with a long payload": bad.payload_that_is(Shares, lambda data: data + b"x"),
@@ -266,7 +266,7 @@ def test_a_site_that_keeps_splitting_its_pod_is_left_out():
 # In round 1, b deals the CKKS key, and b and c are the first openers.
 
 
-@pytest.mark.parametrize("habit", [bad.junk_shares(), bad.junk_key], ids=["boxes", "key"])
+@pytest.mark.parametrize("habit", [bad.junk_shares(), bad.junk_key], ids=["shares", "key"])
 def test_another_site_deals_if_the_ckks_key_does_not_open(habit):
     outcome = Sums({"b": [habit]}, "ckks").next()
     assert (outcome.survivors, blamed(outcome)) == ("acd", {"b"})

@@ -11,8 +11,8 @@ from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.masked import ABSENT
 from secure_fed.protocols.messages import (
     COORDINATOR,
-    Box,
     Delivery,
+    EncryptedShare,
     KeyList,
     Keys,
     OpenRequest,
@@ -50,7 +50,7 @@ def test_keys_swapped_for_the_coordinators_own(parties):
     with refused(Code.FORGED):
         parties.ask("a", KeyList((keys["a"], decode(swapped.envelope)[0], keys["c"])))
     parties.ask("a", KeyList(tuple(keys.values())))  # the refusal changed nothing
-    assert len(parties.said["a"].boxes) == 4
+    assert len(parties.said["a"].shares) == 4
 
 
 @pytest.mark.parametrize("sender", ["invented", COORDINATOR])
@@ -93,51 +93,51 @@ def test_a_peer_that_copies_anothers_keys(parties):
         parties.ask("a", KeyList((keys["a"], copied, keys["c"])))
 
 
-def test_boxes_that_are_too_few_or_of_another_length(parties):
-    first, *rest = parties.all_boxes(parties.all_keys())["a"]
+def test_shares_that_are_too_few_or_of_another_length(parties):
+    first, *rest = parties.all_shares(parties.all_keys())["a"]
     for wrong in (b"", first.sealed[:-1], first.sealed + b"x"):
         with refused(Code.BAD_SHARES):
-            parties.ask("a", Delivery((Box("b", wrong), *rest)))
+            parties.ask("a", Delivery((EncryptedShare("b", wrong), *rest)))
     with refused(Code.TOO_FEW):
         parties.ask("a", Delivery((first,)))
 
 
-def test_a_box_that_is_changed_or_misdirected_draws_one_complaint():
+def test_a_share_that_is_changed_or_misdirected_draws_one_complaint():
     for wrong in (
-        lambda boxes: boxes["a"][0].sealed[::-1],
-        lambda boxes: boxes["c"][1].sealed,
-        lambda boxes: boxes["b"][0].sealed,
+        lambda shares: shares["a"][0].sealed[::-1],
+        lambda shares: shares["c"][1].sealed,
+        lambda shares: shares["b"][0].sealed,
     ):
         parties = Parties()
-        boxes = parties.all_boxes(parties.all_keys())
-        changed = (Box("b", wrong(boxes)), *boxes["a"][1:])
+        shares = parties.all_shares(parties.all_keys())
+        changed = (EncryptedShare("b", wrong(shares)), *shares["a"][1:])
         parties.ask("a", Delivery(changed))
         assert parties.said["a"] == Refusal(Code.BAD_SHARES, ("b",))
         with refused(Code.REPLAYED):
             parties.ask("a", Delivery(changed))
 
 
-def test_spoiling_a_sites_boxes_takes_no_mask_off_its_upload_and_reveals_no_more(parties):
-    boxes = parties.all_boxes(parties.all_keys())
-    twin = copy(parties.sites["a"])  # the same secrets, given the true boxes
+def test_spoiling_a_sites_shares_takes_no_mask_off_its_upload_and_reveals_no_more(parties):
+    shares = parties.all_shares(parties.all_keys())
+    twin = copy(parties.sites["a"])  # the same secrets, given the true shares
     twin._half = copy(twin._half)
     twin._half._held = dict(twin._half._held)
-    intact = twin._upload(Delivery(boxes["a"]), b"")
-    boxes["a"] = tuple(Box(box.peer, box.sealed[::-1]) for box in boxes["a"])
-    parties.ask("a", Delivery(boxes["a"]))
-    receipts = {name: parties.ask(name, Delivery(boxes[name], again=True)) for name in boxes}
+    intact = twin._upload(Delivery(shares["a"]), b"")
+    shares["a"] = tuple(EncryptedShare(share.peer, share.sealed[::-1]) for share in shares["a"])
+    parties.ask("a", Delivery(shares["a"]))
+    receipts = {name: parties.ask(name, Delivery(shares[name], again=True)) for name in shares}
     assert parties.packets["a"].payload.data == intact.payload.data
     with refused(Code.OUT_OF_ORDER):
-        parties.ask("a", Delivery(boxes["a"][:2], again=True))
+        parties.ask("a", Delivery(shares["a"][:2], again=True))
     parties.ask("a", OpenRequest(parties.endorsements(receipts, "abcd"), tuple("abcd"), ("e",)))
     assert parties.packets["a"].payload.data[64:] == 4 * ABSENT
 
 
 def test_a_second_demand_for_the_upload(parties):
-    boxes = parties.all_boxes(parties.all_keys())
-    parties.ask("a", Delivery(boxes["a"]))
+    shares = parties.all_shares(parties.all_keys())
+    parties.ask("a", Delivery(shares["a"]))
     with refused(Code.OUT_OF_ORDER):
-        parties.ask("a", Delivery(boxes["a"][:2]))
+        parties.ask("a", Delivery(shares["a"][:2]))
 
 
 def test_a_request_from_another_sum(parties):
@@ -154,9 +154,9 @@ def test_a_peer_that_was_shown_a_different_broadcast(parties):
 
 
 def test_a_peer_that_masked_against_different_keys(parties):
-    boxes = parties.all_boxes(parties.all_keys())
-    boxes["c"] = boxes["c"][:-1]
-    receipts = {name: parties.ask(name, Delivery(boxes[name])) for name in boxes}
+    shares = parties.all_shares(parties.all_keys())
+    shares["c"] = shares["c"][:-1]
+    receipts = {name: parties.ask(name, Delivery(shares[name])) for name in shares}
     with refused(Code.DIFFERENT_KEYS):
         parties.ask("a", listed(receipts, "abc"))
 

@@ -33,7 +33,11 @@ def signed(body, payload=b"", context=CONTEXT, key="a"):
 
 
 def build():
-    receipt, boxes, head = m.Receipt(DIGEST, DIGEST), (m.Box("b", b"box"),), m.ChainHead(7, DIGEST)
+    receipt, shares, head = (
+        m.Receipt(DIGEST, DIGEST),
+        (m.EncryptedShare("b", b"box"),),
+        m.ChainHead(7, DIGEST),
+    )
     keys = signed(m.Keys(b"public"))
     relayed = (decode(keys.envelope)[0],)
     link = m.HistoryLink(HERE, DIGEST, b"\x01")
@@ -41,8 +45,8 @@ def build():
         m.Start((m.Part("model", 4, DIGEST, True),), m.Past(2, (link,), relayed)),
         m.Keys(b"public"),
         m.KeyList(relayed),
-        m.Shares(boxes),
-        m.Delivery(boxes),
+        m.Shares(shares),
+        m.Delivery(shares),
         receipt,
         m.SurvivorList(relayed),
         m.Endorsement(DIGEST, receipt),
