@@ -63,6 +63,10 @@ def init(
         Path | None, typer.Option(metavar="PATH", help="The target's data. It needs no labels.")
     ] = None,
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="A table's label.")] = None,
+    patient: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="Whose row each is: a column, or a folder level."),
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study.")] = Path("study.toml"),
     encoding: Encoding = "utf-8",
     force: Force = False,
@@ -70,7 +74,10 @@ def init(
     """Draft a commented study from the sites' data files."""
     from secure_fed.app.drafting.draft import draft_study
 
-    for remark in draft_study(site or [], target, label, out, force=force, encoding=encoding):
+    remarks = draft_study(
+        site or [], target, label, out, force=force, encoding=encoding, patient=patient
+    )
+    for remark in remarks:
         print(f"Note: {remark}.")
     print(f"Wrote {out}. Look it over, then run: secure-fed simulate {out} --out run")
 

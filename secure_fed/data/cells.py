@@ -3,32 +3,72 @@
 import math
 import re
 from collections.abc import Iterable
+from enum import IntEnum
 
 from secure_fed.schema.spelling import normalise
 
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", ".", "missing"})
 
+# What stands in for a cell that has no value to give, and what is said if its column is used.
+UNCALCULATED, NESTED = "=(formula)", "[(list)]"
+UNREADABLE = {
+    UNCALCULATED: "has no stored value; open the workbook in Excel or LibreOffice, and save it",
+    NESTED: "is not one value; give each part a column of its own",
+}
+
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)([eE][+-]?\d+)?", re.ASCII)
-_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_GROUPED = re.compile(r"(?<![\d.,])[1-9]\d{0,2}[.,]\d{3}(?![\deE.,])", re.ASCII)
+_AT_MOST = re.compile(r"(?:<=?|=<|≤|under|below|less than) ?(\S+)|(\S+) or (?:less|under|younger)")
+_AT_LEAST = re.compile(
+    r"(?:>=?|=>|≥|over|above|(?:more|greater) than) ?(\S+)"
+    r"|(\S+?)(?: ?\+| (?:or|and) (?:more|over|older|above))"
+)
+_MISSING_CODE = re.compile(r"-[1-9]|-?(9+[6-8]?|8+|7{2,}|6{3,}|9{2,}\.9+|8{2,}\.8+)|-(32768|1000+)")
+_LONGEST = 400  # characters in a number
+
+
+class Censoring(IntEnum):
+    """Where the true value lies, from the one that is written."""
+
+    BELOW = -1
+    EXACT = 0
+    ABOVE = 1
 
 
 def number(cell: str) -> float | None:
     """The cell's value, with a point or a comma as its decimal mark; None if it is no number."""
     text = cell.strip() if cell.isascii() else normalise(cell).replace("−", "-")
-    if not _NUMBER.fullmatch(text):
+    if len(text) > _LONGEST or not _NUMBER.fullmatch(text):
         return None
     value = float(text.replace(",", "."))
     return value if math.isfinite(value) else None
 
 
-def shows_decimal_commas(cells: Iterable[str]) -> bool:
-    return any("," in c and number(c) is not None and not is_ambiguous(c) for c in cells)
+def amount(cell: str) -> tuple[float, Censoring] | None:
+    """A number, or the limit in a censored one such as `<5`, `>90` or `90+`; else None."""
+    if (value := number(cell)) is not None:
+        return value, Censoring.EXACT
+    text = normalise(cell) if len(cell) <= _LONGEST else ""
+    for pattern, side in ((_AT_MOST, Censoring.BELOW), (_AT_LEAST, Censoring.ABOVE)):
+        if (match := pattern.fullmatch(text)) and (v := number(match[1] or match[2])) is not None:
+            return v, side
+    return None
 
 
 def is_ambiguous(cell: str) -> bool:
-    """`1,234` is about one, or over a thousand."""
-    return _MAYBE_THOUSANDS.fullmatch(cell.strip()) is not None
+    """`1,234` and `1.234` are about one, or over a thousand. Only other cells can tell."""
+    return _GROUPED.search(cell) is not None
+
+
+def shows_decimal_mark(mark: str, cells: Iterable[str]) -> bool:
+    """Whether some number has this mark, a point or a comma, where it cannot group thousands."""
+    return any(mark in c and not is_ambiguous(c) and amount(c) is not None for c in cells)
 
 
 def is_missing(cell: str) -> bool:
     return normalise(cell) in MISSING
+
+
+def looks_like_missing_code(value: float) -> bool:
+    """Such as -9, 99, 998, -9999 and 8888. Whether it is one depends on its column."""
+    return _MISSING_CODE.fullmatch(f"{value:.12g}") is not None

@@ -14,11 +14,10 @@ from torch.utils.data import IterableDataset, TensorDataset
 from secure_fed.data.image_folder import pixels_of
 from secure_fed.data.images import conform
 from secure_fed.data.patients import patient_numbers
-from secure_fed.data.rows import UNLABELLED, Rows
-from secure_fed.data.tables import Labels, listing
+from secure_fed.data.rows import UNLABELLED, Labels, Rows
 from secure_fed.errors import CellError, InputError
 from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import normalise
+from secure_fed.schema.spelling import listing, normalise
 
 _ITEMS_AT_A_TIME = 64
 

@@ -5,7 +5,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from datetime import date, datetime
 
-_TIME = re.compile(r"[T ,]+\d{1,2}:\d{2}.*$")
+_TIME = re.compile(r"[T ,:]+\d{1,2}:\d{2}.*$")  # SAS writes 21JAN2020:09:30:00
+_RUN_TOGETHER = re.compile(r"(\d{1,2})([a-z]{3})(\d{4})|((?:19|20)\d\d)(\d\d)(\d\d)", re.I)
+_SHORT_YEAR = re.compile(r"\d{1,2}(([./-])\d{1,2}\2|[ -]?[a-z]{3}[ -]?)\d{2}", re.I)
 _NUMERIC = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4})", re.ASCII)
 _FORMATS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 
@@ -22,7 +24,8 @@ def readings(cell: str) -> dict[str, int]:
             with suppress(ValueError):
                 found[order] = date(year, month, day).toordinal()
     elif re.search(r"\d{4}", text):
-        words = " ".join(re.split(r"[\s,./-]+", text))
+        parts = _RUN_TOGETHER.fullmatch(text)  # Stata's 27feb2020, or 20200227
+        words = " ".join(filter(None, parts.groups()) if parts else re.split(r"[\s,./-]+", text))
         for spelling in _FORMATS:
             with suppress(ValueError):
                 return {"": datetime.strptime(words, spelling).toordinal()}
@@ -32,3 +35,8 @@ def readings(cell: str) -> dict[str, int]:
 def orders_shown(cells: Iterable[str]) -> set[str]:
     """The orders that some cell proves: 25/12/2020 can only be day first."""
     return {order for cell in cells if len(ways := readings(cell)) == 1 for order in ways} - {""}
+
+
+def has_short_year(cell: str) -> bool:
+    """`2/25/20` leaves the century open, and often the order too."""
+    return _SHORT_YEAR.fullmatch(_TIME.sub("", cell.strip()[:60])) is not None

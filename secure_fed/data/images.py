@@ -10,11 +10,10 @@ from torchvision.transforms.v2 import functional as vision
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.npz_file import ImageArchive, Split
 from secure_fed.data.patients import patient_numbers
-from secure_fed.data.rows import UNLABELLED, Rows
-from secure_fed.data.tables import Labels, listing
+from secure_fed.data.rows import UNLABELLED, Labels, Rows
 from secure_fed.errors import CellError, InputError
 from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import normalise
+from secure_fed.schema.spelling import listing, normalise
 
 _PIXELS_AT_A_TIME = 2**20
 _FILES_AT_A_TIME = 64

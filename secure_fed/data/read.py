@@ -1,5 +1,6 @@
 """Read a data file of whichever kind."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
@@ -8,10 +9,16 @@ from secure_fed import plugins
 from secure_fed.data.datasets import Benchmark, read_dataset
 from secure_fed.data.images import read_folder, read_images
 from secure_fed.data.npz_file import Split
-from secure_fed.data.rows import Rows
-from secure_fed.data.tables import Labels, read_table
+from secure_fed.data.rows import Labels, Rows
+from secure_fed.data.tables import read_table
+from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
 from secure_fed.schema.data_keys import Data
+
+_R_FILES = (".rds", ".rda", ".rdata")
+_OTHER_FILES = (".xls", ".ods", ".npy", ".zip", ".tar", ".gz", ".jpg", ".png", ".dcm", ".json")
+
+log = logging.getLogger("secure_fed")
 
 
 def kind_of(path: Path) -> Literal["table", "images"]:
@@ -19,10 +26,12 @@ def kind_of(path: Path) -> Literal["table", "images"]:
         raise InputError(f"{path} does not exist; check the path")
     if path.suffix.lower() == ".npz" or path.is_dir():
         return "images"
-    if path.suffix.lower() in (".xls", ".ods", ".npy", ".zip", ".tar", ".gz", ".jpg", ".png"):
+    if path.suffix.lower() in _R_FILES:
+        raise InputError(f"{path} is an R file; save its table from R with write.csv")
+    if path.suffix.lower() in _OTHER_FILES:
         raise InputError(
-            f"{path} is not a kind of data that can be read; give a CSV, .xlsx, .parquet or .npz "
-            "file, or a folder of images"
+            f"{path} is not a kind of data that can be read; give a CSV, .xlsx, .parquet, SPSS, "
+            "Stata, SAS or .npz file, or a folder of images"
         )
     return "table"
 
@@ -34,8 +43,20 @@ def stream(
 
     `split` picks the part of a file that has two. With `private`, as DP requires, neither a row's
     values nor whether it is taken depend on another row. Only rows that a site trains on, with
-    labels required and the split `train`, need and get their patients.
+    labels required and the split `train`, need and get their patients. Signs of a misread
+    are logged as warnings, after the last piece.
     """
+    tally = Tally()
+    for piece in _pieces(source, data, labels, split, private):
+        tally += piece.tally or Tally()
+        yield piece
+    for warning in tally.misfits():
+        log.warning("%s: %s", source if isinstance(source, Path) else "the Dataset", warning)
+
+
+def _pieces(
+    source: Path | str, data: Data, labels: Labels, split: Split, private: bool
+) -> Iterator[Rows]:
     if (labels, split) != ("required", "train") and not _is_folder(source):
         data = data.model_copy(update={"patient": None})
     if isinstance(source, str):

@@ -3,13 +3,16 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from secure_fed.data import spill
+from secure_fed.data.tally import Tally
 
 UNLABELLED = -1
+Labels = Literal["required", "optional", "ignored"]
 
 _BYTES_AT_A_TIME = 4 * 2**20
 
@@ -20,29 +23,33 @@ class Rows:
 
     A large `x` lies on disk. `names` are the identifiers of a piece that was just read, if any.
     `patients` has an int64 for each of a site's rows, equal where the patient is the same. It is
-    None without `data.patient`.
+    None without `data.patient`. `tally` says how the rows were read; `take` does not keep it.
     """
 
     x: Tensor
     y: Tensor
     names: tuple[str, ...] = ()
     patients: Tensor | None = None
+    tally: Tally | None = None
 
     @classmethod
     def join(cls, pieces: Iterable["Rows"]) -> "Rows":
-        labels, patients = [], []
+        labels, patients, tallies = [], [], []
 
         def inputs() -> Iterator[Tensor]:
             for piece in pieces:
                 labels.append(piece.y)
                 if piece.patients is not None:
                     patients.append(piece.patients)
+                if piece.tally:
+                    tallies.append(piece.tally)
                 yield piece.x
 
         x = spill.concatenate(inputs())
         if 0 < len(patients) < len(labels):
             raise ValueError("rows with patients cannot be joined to rows without")
-        return cls(x, torch.cat(labels), patients=torch.cat(patients) if patients else None)
+        tally = sum(tallies, Tally()) if tallies else None
+        return cls(x, torch.cat(labels), (), torch.cat(patients) if patients else None, tally)
 
     def __len__(self) -> int:
         return len(self.x)

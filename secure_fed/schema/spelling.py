@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d{0,30})?|[.,]\d{1,30})", re.ASCII)
@@ -22,3 +22,9 @@ def doubles(key: str, normalised: Iterable[str]) -> Iterator[str]:
     for name, count in Counter(normalised).items():
         if count > 1:
             yield f"{key} has {name!r} {count} times, ignoring case and spacing; keep one"
+
+
+def listing(names: Sequence[str], limit: int = 12) -> str:
+    """The first few names, quoted, for a message."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(f"{name!r:.60}" for name in names[:limit]) + more

@@ -13,7 +13,7 @@ import tomlkit
 
 from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.survey import Survey
-from secure_fed.app.drafting.tables import survey_tables
+from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data.read import kind_of
 from secure_fed.errors import Problems
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
@@ -30,11 +30,12 @@ def draft_study(
     *,
     force: bool = False,
     encoding: str = "utf-8",
+    patient: str | None = None,
 ) -> list[str]:
     """Returns the guesses that the user should know of."""
     kind = _check_arguments(sites, target, out, force=force)
     survey = (
-        survey_tables(sites, target, label, encoding)
+        survey_tables(Tables(sites, target, label, encoding), patient)
         if kind == "table"
         else survey_images(sites, target)
     )

@@ -1,31 +1,77 @@
 """Columns that give the label away, such as a treatment that follows the diagnosis."""
 
+import math
 from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+from functools import cache
 from itertools import groupby
 
 from secure_fed.data import cells
 from secure_fed.schema.spelling import normalise
 
-_LEAST_ROWS = 50
+_LEAST_ROWS = 30
+_LEAST_BASELINE = 8  # rows outside the commonest class; fewer could be sorted out by chance
 _ERRORS_LEFT = 0.02  # of those that guessing the commonest class makes
+_BY_CHANCE = 1e-9
+_GAP = ""
+
+ByValue = dict[float | str, Counter[str]]
 
 
-def gives_label_away(pairs: Counter[tuple[str, str]]) -> bool:
-    """`pairs` counts (cell, label). True if a few values, or a few ranges, settle the label."""
-    by_value: dict[float | str, Counter[str]] = defaultdict(Counter)
+def gives_label_away(pairs: Counter[tuple[str, str]], missing: Collection[str] = ()) -> bool:
+    """`pairs` counts (cell, label), and `missing` lists the column's own markers.
+
+    True if a few values or ranges settle the label, with or without the rows that have a gap, or
+    if only one class has the column filled in.
+    """
+    gaps = {_value_of(marker) for marker in missing}
+    by_value: ByValue = defaultdict(Counter)
+    value_of, class_of = cache(_value_of), cache(normalise)
     for (cell, label), count in pairs.items():
-        number = cells.number(cell)
-        value = "" if cells.is_missing(cell) else normalise(cell) if number is None else number
-        by_value[value][normalise(label)] += count
+        if class_of(label) not in cells.MISSING:
+            value = value_of(cell)
+            by_value[_GAP if value in gaps else value][class_of(label)] += count
+    if _settles(by_value):
+        return True
+    in_gaps = by_value.pop(_GAP, None)
+    return in_gaps is not None and (_settles(by_value) or _one_class_has_it(by_value, in_gaps))
+
+
+def _value_of(cell: str) -> float | str:
+    if found := cells.amount(cell):
+        return found[0]
+    return _GAP if cells.is_missing(cell) else normalise(cell)
+
+
+def _total(parts: Iterable[Counter[str]]) -> Counter[str]:
     classes: Counter[str] = Counter()
-    for labels in by_value.values():
+    for labels in parts:
         classes.update(labels)
-    if classes.total() < _LEAST_ROWS:
-        return False
+    return classes
+
+
+def _settles(by_value: ByValue) -> bool:
+    classes = _total(by_value.values())
+    baseline = classes.total() - max(classes.values(), default=0)
     errors = sum(labels.total() - max(labels.values()) for labels in by_value.values())
+    if classes.total() < _LEAST_ROWS or baseline < _LEAST_BASELINE:
+        return False
+    if errors > _ERRORS_LEFT * baseline:
+        return False
     # With a value for each row, any column would do. Neighbours that agree count as one rule.
     numbers = sorted(value for value in by_value if isinstance(value, float))
     ranges = sum(1 for _ in groupby(by_value[value].most_common(1)[0][0] for value in numbers))
-    rules = ranges + len(by_value) - len(numbers)
-    baseline = classes.total() - max(classes.values())
-    return errors <= _ERRORS_LEFT * baseline and rules <= len(classes) + baseline / 10
+    return ranges + len(by_value) - len(numbers) <= len(classes) + baseline / 10
+
+
+def _one_class_has_it(by_value: ByValue, in_gaps: Counter[str]) -> bool:
+    """As a date of death is filled in for some of the dead, and for nobody else."""
+    filled = _total(by_value.values())
+    if not filled:
+        return False
+    (label, count), everyone = filled.most_common(1)[0], filled + in_gaps
+    return (
+        filled.total() - count <= _ERRORS_LEFT * count / 2
+        and count >= everyone[label] / 4
+        and count * math.log(everyone[label] / everyone.total()) < math.log(_BY_CHANCE)
+    )

@@ -12,13 +12,14 @@ from secure_fed.schema.spelling import normalise
 
 @dataclass
 class Survey:
-    site_rows: list[int]
+    site_rows: list[int]  # patients, if `patient` is set
     classes: list[str]
     target_rows: int = 0
     target_labelled: bool = False
     evaluation: Path | None = None
     label: str | None = None
     id: str | None = None
+    patient: str | None = None
     encoding: str = "utf-8"
     columns: dict[str, Column] = field(default_factory=dict)
     image_size: int = 0

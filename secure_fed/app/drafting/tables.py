@@ -1,190 +1,198 @@
-"""Survey tables, and guess what each column is."""
+"""Survey tables: find the label, the patient and the columns that a model may use."""
 
-import math
-import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
-from datetime import date
 from pathlib import Path
 
-import numpy as np
-
+from secure_fed.app.drafting.kinds import Guess, guess_dates, guess_kind
 from secure_fed.app.drafting.leaks import gives_label_away
-from secure_fed.app.drafting.survey import Survey, classes_of, distinct
-from secure_fed.data import cells, dates
+from secure_fed.app.drafting.missing import missing_codes
+from secure_fed.app.drafting.people import Who, who_is_in
+from secure_fed.app.drafting.profile import Census, Profile
+from secure_fed.app.drafting.survey import Survey, classes_of
+from secure_fed.data import cells, headings
 from secure_fed.data.table_file import TableFile
-from secure_fed.data.tables import listing, require_columns
 from secure_fed.errors import InputError, Problems
-from secure_fed.schema.data_keys import Column
-from secure_fed.schema.spelling import normalise
+from secure_fed.schema.spelling import listing, normalise
 
-_NAMED_AS_ID = re.compile(r"(^|[ _-])(id|mrn)$", re.IGNORECASE)
-_MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts
-_MOST_CATEGORIES = 100
-_SENTENCE_WORDS = 4
-_MOST_PAIRS = 100_000  # of a value and a label: enough to judge a column by
-_IDENTIFIER_ROWS = 20  # below this, a column of all-different values may be chance
+_WHY_LEFT_OUT = {
+    Who.PATIENT: "it looks like an identifier",
+    Who.RECORD: "it looks like an identifier or free text",
+    Who.PERSONAL: "it looks like people's names or contact details",
+}
 
 
-def survey_tables(
-    sites: Sequence[Path], target: Path | None, label: str | None, encoding: str
-) -> Survey:
-    problems, files = Problems(), []
-    for path in [*sites, *([target] if target else [])]:
-        with problems.gather():
-            files.append(TableFile(path, encoding))
-    problems.raise_any()
-    site_files, target_file = files[: len(sites)], files[-1] if target else None
-    label = label or _guess_label(site_files[0], target_file)
-    names = {normalise(n): n for file in reversed(site_files) for n in file.header if n}
-    if normalise(label) not in names:
-        raise InputError(
-            f"the sites have no column {label!r}; give --label one of {listing([*names.values()])}"
-        )
-    features = [name for normalised, name in names.items() if normalised != normalise(label)]
-    counts, rows, with_label = {}, [], defaultdict[str, Counter[tuple[str, str]]](Counter)
-    for file in files:
-        with problems.gather():
-            require_columns(file, features if file is target_file else [label, *features])
-            counts[file], total = _count(file, None if file is target_file else label, with_label)
-            rows.append(total)
-    problems.raise_any()
+class Tables:
+    """The sites' files and then the target's, if it has one, with their cells counted."""
 
-    labels = [text for file in site_files for text in counts[file][normalise(label)]]
-    classes = classes_of((t for t in labels if not cells.is_missing(t)), f"the column {label!r}")
-    survey = Survey(rows[: len(sites)], classes, label=names[normalise(label)], encoding=encoding)
-    for file in site_files:
-        if gaps := sum(n for t, n in counts[file][normalise(label)].items() if cells.is_missing(t)):
-            survey.remarks.append(
-                f"{file.path.name!r} has no label in {gaps} of its rows; fill in or remove them"
-            )
-    if target_file:
-        given = counts[target_file].get(normalise(label), ())
-        survey.target_rows = rows[-1]
-        survey.target_labelled = any(not cells.is_missing(text) for text in given)
-    for name in features:
-        _describe(survey, name, [counts[file][normalise(name)] for file in files])
-        if name in survey.columns and gives_label_away(with_label[normalise(name)]):
-            del survey.columns[name]
-            survey.remarks.append(
-                f"{name!r} is left out: it gives the label away, as if it were recorded afterwards"
-            )
+    def __init__(
+        self, sites: Sequence[Path], target: Path | None, label: str | None, encoding: str
+    ) -> None:
+        problems, self.files, self.encoding = Problems(), list[TableFile](), encoding
+        for path in [*sites, *([target] if target else [])]:
+            with problems.gather():
+                self.files.append(TableFile(path, encoding))
+        problems.raise_any()
+        self.sites, self.target = self.files[: len(sites)], self.files[-1] if target else None
+        self._names = {normalise(n): n for file in reversed(self.sites) for n in file.header if n}
+        self._names.pop(headings.ROW_NAME, None)
+        self.label = self.spelling(label or _guess_label(self.sites[0], self.target), "--label")
+        others = [name for name in self._names.values() if name != self.label]
+        self.repeated = [n for n in others if any(file.repeats(n) for file in self.files)]
+        self.others = [name for name in others if name not in self.repeated]
+        self.census, self.rows = Census(self.label), list[int]()
+        for file in self.files:
+            names = [self.label, *self.others]
+            if file is self.target:  # it need not have the label, nor what is left out
+                names = [name for name in names if name in file] or self.others
+            with problems.gather():
+                self.rows.append(self.census.count(file, names, is_site=file is not self.target))
+        problems.raise_any()
+
+    def spelling(self, name: str, option: str) -> str:
+        """The sites' own spelling of a column that the user named."""
+        if normalise(name) not in self._names:
+            known = listing([*self._names.values()])
+            raise InputError(f"the sites have no column {name!r}; give {option} one of {known}")
+        return self._names[normalise(name)]
+
+    def holders(self, column: Profile, patient: str | None) -> Counter[str]:
+        """How many people have each value: patients if the rows name them, or else rows."""
+        held: Counter[str] = Counter()
+        for place, (file, values) in enumerate(
+            zip(self.files, column.values_by_file, strict=False)
+        ):
+            if patient is None or patient not in file:
+                held.update(values)
+                continue
+            pairs = set[tuple[str, str]]()
+            for chunk in file.chunks([column.name, patient]):
+                pairs.update(zip(chunk[column.name], chunk[patient], strict=True))
+            counts = Counter(text for text, _ in pairs)
+            for text, count in counts.items():
+                if (value := normalise(column.spelt(place, text))) in values:
+                    held[value] += count
+        return held
+
+
+def survey_tables(tables: Tables, patient: str | None) -> Survey:
+    """`patient` is the user's choice, if any."""
+    survey, label, columns = survey_rows(tables, patient)
+    for column in columns:
+        guess = _guess(column, tables, survey.patient)
+        if guess.column and gives_label_away(column.with_label(label), guess.column.missing):
+            why = "it gives the label away, as if it were recorded afterwards"
+            guess = Guess.left_out(column.name, why)
+        if guess.column:
+            survey.columns[column.name] = guess.column
+        survey.remarks += guess.remarks
     if not survey.columns:
         raise InputError(
-            f"{sites[0]} has no column that a model could use; add numbers or categories"
+            f"{tables.sites[0].path} has no column that a model could use; add numbers or "
+            "categories",
+            *survey.remarks,
         )
+    if tables.target:
+        tables.target.require(list(survey.columns))
     return survey
 
 
+def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, list[Profile]]:
+    """All but the features. Also gives the label, and the columns that identify nobody."""
+    label = tables.census.profile(tables.label)
+    survey = _survey_labels(tables, label)
+    for name in tables.repeated:
+        survey.remarks.append(f"{name!r} is left out: several columns have that name")
+    columns = [tables.census.profile(name) for name in tables.others]
+    found = {c: who for c in columns if (who := who_is_in(c)) and not guess_dates(c)}
+    if patient is None:
+        chosen = _best([column for column, who in found.items() if who is Who.PATIENT])
+    else:
+        name = tables.spelling(patient, "--patient")
+        if name not in tables.others:
+            raise InputError(f"{name!r} is the label, or several columns; give --patient another")
+        chosen = columns[tables.others.index(name)]
+    if chosen:
+        _take_patient(survey, tables, chosen, is_guess=patient is None)
+    plain = [c for c, who in found.items() if who is Who.RECORD and _could_be_id(c)]
+    if identifier := _best(plain) or chosen:
+        survey.id = identifier.name
+    for column, who in found.items():
+        if column is not chosen:
+            survey.remarks.append(f"{column.name!r} is left out: {_WHY_LEFT_OUT[who]}")
+    return survey, label, [c for c in columns if c not in found and c is not chosen]
+
+
+def _survey_labels(tables: Tables, label: Profile) -> Survey:
+    for text, complaint in cells.UNREADABLE.items():
+        if text in label.present:
+            raise InputError(f"the label {label.name!r} has a cell that {complaint}")
+    # A lone digit, such as the -1 of -1 and 1, is as likely a class.
+    codes = [code for code in missing_codes(label.numbers) if abs(code) > 10]
+    given = [
+        Counter(
+            {t: n for t, n in seen.items() if t in label.present and cells.number(t) not in codes}
+        )
+        for seen in label.by_file
+    ]
+    at_sites = given[: len(tables.sites)]
+    classes = classes_of((t for seen in at_sites for t in seen), f"the column {label.name!r}")
+    rows = tables.rows[: len(tables.sites)]
+    survey = Survey(rows, classes, label=label.name, encoding=tables.encoding)
+    for file, seen, count in zip(tables.sites, at_sites, rows, strict=True):
+        if gaps := count - seen.total():
+            survey.remarks.append(
+                f"{file.path.name!r} has no label in {gaps} of its rows; fill in or remove them"
+            )
+    if tables.target:
+        survey.target_rows = tables.rows[-1]
+        survey.target_labelled = len(given) > len(at_sites) and bool(given[-1])
+    return survey
+
+
+def _take_patient(survey: Survey, tables: Tables, column: Profile, *, is_guess: bool) -> None:
+    survey.patient = column.name
+    if is_guess:
+        survey.remarks.append(
+            f"{column.name!r} repeats, so it is taken as the patient, whose rows are held out and "
+            "protected together; if it is not, remove data.patient or give --patient"
+        )
+    for place, file in enumerate(tables.sites):
+        values = column.values_by_file[place]
+        if gaps := survey.site_rows[place] - values.total():
+            survey.remarks.append(
+                f"{file.path.name!r} has no patient in {gaps} of its rows; fill them in"
+            )
+        survey.site_rows[place] = max(1, len(values))
+
+
+def _best(identifiers: Sequence[Profile]) -> Profile | None:
+    """The first that is named as a patient's, else as any identifier, else the first."""
+    named = (headings.names_patient, headings.names_identifier)
+    return max(identifiers, key=lambda c: [is_so(c.name) for is_so in named], default=None)
+
+
+def _could_be_id(column: Profile) -> bool:
+    is_distinct = sum(map(len, column.values_by_file)) > 0.9 * column.rows
+    return is_distinct and not any(" " in text.strip() for text in column.words)
+
+
+def _guess(column: Profile, tables: Tables, patient: str | None) -> Guess:
+    for text, complaint in cells.UNREADABLE.items():
+        if text in column.present:
+            return Guess.left_out(column.name, f"a cell {complaint}")
+    if len(column.numbers) < 2 and len(column.files_with) < 2:
+        return Guess.left_out(column.name, "it has one value, or none")
+    return guess_dates(column) or guess_kind(column, lambda c: tables.holders(c, patient))
+
+
 def _guess_label(site: TableFile, target: TableFile | None) -> str:
-    absent = [n for n in site.header if target and n and normalise(n) not in target.index]
+    names = [name for name in site.header if name not in ("", headings.ROW_NAME)]
+    absent = [name for name in names if target and name not in target]
     if len(absent) == 1:
         return absent[0]
-    if "label" in site.index:
+    if "label" in site:
         return "label"
     raise InputError(
         f"a table needs a label column; add --label with one of {listing(site.header)}"
     )
-
-
-def _count(
-    file: TableFile, label: str | None, with_label: dict[str, Counter[tuple[str, str]]]
-) -> tuple[dict[str, Counter[str]], int]:
-    counts: dict[str, Counter[str]] = {name: Counter() for name in file.index}
-    rows = 0
-    for chunk in file.chunks():
-        rows += len(chunk.lines)
-        for name, number in file.index.items():
-            counts[name].update(chunk.columns[number])
-            if label and len(with_label[name]) < _MOST_PAIRS:
-                labels = chunk.columns[file.index[normalise(label)]]
-                with_label[name].update(zip(chunk.columns[number], labels, strict=True))
-    return counts, rows
-
-
-def _describe(survey: Survey, name: str, by_file: list[Counter[str]]) -> None:
-    everywhere: Counter[str] = sum(by_file, Counter())
-    present = Counter({t: n for t, n in everywhere.items() if not cells.is_missing(t)})
-    numbers: Counter[float] = Counter()
-    for text, count in present.items():
-        if (value := cells.number(text)) is not None:
-            numbers[value] += count
-    values = distinct(present)
-    # A stray word does not make a column of numbers into categories: reading it is an error.
-    numeric = numbers.total() >= 0.9 * present.total() and (
-        numbers.total() == present.total() or len(numbers) > _MOST_CODES
-    )
-    whole = all(value.is_integer() for value in numbers)
-    unique = all(max(seen.values()) == 1 and len(seen) >= _IDENTIFIER_ROWS for seen in by_file)
-    if len(values) < 2:
-        survey.remarks.append(f"{name!r} is left out: it has one value, or none")
-    elif not numeric and (days := _days(present)):
-        first, last = (date.fromordinal(day).year for day in (min(days), max(days)))
-        survey.columns[name] = Column(dates=[date(first, 1, 1), date(last, 12, 31)])
-    elif (unique and (not numeric or (whole and _is_dense(by_file)))) or (
-        _NAMED_AS_ID.search(name) and len(values) > _MOST_CATEGORIES // 5
-    ):
-        if survey.id is None and not any(" " in text.strip() for text in present):
-            survey.id = name
-        survey.remarks.append(f"{name!r} is left out: it looks like an identifier or free text")
-    elif numeric and not (whole and 2 < len(numbers) <= _MOST_CODES):
-        missing = ["0"] if _zero_is_a_gap(numbers) else []
-        if missing:
-            del numbers[0]
-            survey.remarks.append(f"in {name!r}, 0 is far below all else, so it is read as missing")
-        survey.columns[name] = Column(range=_round_range(numbers), missing=missing)
-    elif len(values) <= _MOST_CATEGORIES and not _are_comments(present, everywhere.total()):
-        survey.columns[name] = Column(categories=values)
-    else:
-        survey.remarks.append(
-            f"{name!r} is left out: {len(values)} different texts, as in free text"
-        )
-
-
-def _are_comments(present: Counter[str], rows: int) -> bool:
-    """Mostly empty, with a sentence that only one row has. As a category, it would be published."""
-    return present.total() < rows / 2 and any(
-        count == 1 and len(text.split()) >= _SENTENCE_WORDS for text, count in present.items()
-    )
-
-
-def _days(present: Counter[str]) -> list[int]:
-    """Every reading of the cells, if nearly all of them are dates."""
-    days: list[int] = []
-    others, most = 0, 0.1 * present.total()
-    for text, count in present.items():
-        ways = dates.readings(text)
-        days += ways.values()
-        others += count * (not ways)
-        if others > most:
-            return []
-    return days
-
-
-def _is_dense(by_file: list[Counter[str]]) -> bool:
-    """So close together that chance would have repeated one: a counter, not an amount."""
-    numbers = [[cells.number(text) or 0.0 for text in seen] for seen in by_file]
-    return any(max(found) - min(found) < len(found) ** 2 / 10 for found in numbers)
-
-
-def _zero_is_a_gap(numbers: Counter[float]) -> bool:
-    others = np.array([value for value in numbers if value != 0])
-    if 0 not in numbers or len(others) < 10 or others.min() < 0:
-        return False
-    low, high = np.quantile(
-        others, [0.25, 0.75], weights=[numbers[value] for value in others], method="inverted_cdf"
-    )
-    return bool(low > 2.5 * (high - low) and others.min() > high - low)
-
-
-def _round_range(numbers: Counter[float]) -> list[float]:
-    """Rounded outward, so that the study does not quote the most extreme row."""
-    low, high = min(numbers), max(numbers)
-    if not 1e-300 < high - low < 1e300:
-        return [low, high] if low < high else [low - 1, low + 1]
-    digits = -math.floor(math.log10((high - low) / 2.5))
-    unit = 10.0**-digits
-    return [
-        round(math.floor(low / unit) * unit, digits),
-        round(math.ceil(high / unit) * unit, digits),
-    ]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from secure_fed.data.npz_file import Split
 from secure_fed.data.read import read
-from secure_fed.data.tables import Labels
+from secure_fed.data.rows import Labels
 from secure_fed.errors import Problems
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.settings import Settings

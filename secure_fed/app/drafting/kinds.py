@@ -1,0 +1,187 @@
+"""Guess what kind of column this is: numbers, dates or categories."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import date
+
+from secure_fed.app.drafting import people
+from secure_fed.app.drafting.missing import is_gap_word, missing_codes, zero_is_a_gap
+from secure_fed.app.drafting.profile import Profile
+from secure_fed.app.drafting.survey import distinct
+from secure_fed.data import cells, dates
+from secure_fed.schema.data_keys import Column
+from secure_fed.schema.spelling import listing, normalise
+
+Holders = Callable[[Profile], Counter[str]]  # how many people have each normalised value
+
+_MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts
+_MOST_CATEGORIES = 100
+_LONGEST_CATEGORY = 200  # characters
+_LEAST_HOLDERS = 3  # a text that fewer people have may be someone's own
+_MANY_CATEGORIES, _USUAL_HOLDERS = 15, 8  # so many texts, with fewer people each, may be names
+_SENTENCE_WORDS = 4
+_DRESSED_NUMBER = re.compile(r"[$€£]? ?[+-]?\d[\d.,' ]*(%|[^\W\d][^\s\d]{0,7}|[$€£])?")
+
+
+@dataclass(frozen=True)
+class Guess:
+    """A column for the study, or None to leave it out, and what the user should know of it."""
+
+    column: Column | None
+    remarks: tuple[str, ...] = ()
+
+    @classmethod
+    def left_out(cls, name: str, why: str) -> "Guess":
+        return cls(None, (f"{name!r} is left out: {why}",))
+
+
+def guess_dates(column: Profile) -> Guess | None:
+    """None unless nearly all of the cells are dates."""
+    if column.numbers.total() > column.words.total() and min(column.numbers) < 19_000_000:
+        return None
+    gaps = _gap_words(column)
+    texts = Counter({t: n for t, n in column.present.items() if t not in gaps})
+    days, short, others, most = list[int](), 0, 0, 0.1 * texts.total()
+    for text, count in texts.items():
+        ways = dates.readings(text)
+        days += ways.values()
+        short += count * (not ways and dates.has_short_year(text))
+        others += count * (not ways and not dates.has_short_year(text))
+        if others > most:
+            return None
+    if short > most:
+        why = "its dates are ambiguous, with two digits for the year; write them like 2020-12-25"
+        return Guess.left_out(column.name, why)
+    if not days:
+        return None
+    first, last = (date.fromordinal(day).year for day in (min(days), max(days)))
+    found = Column(dates=[date(first, 1, 1), date(last, 12, 31)], missing=distinct(gaps))
+    remarks = [f"{column.name!r} is read as dates", *_of_missing(column.name, found.missing)]
+    if any(_order_is_open(seen) for seen in column.by_file):
+        remarks.append(
+            f"in {column.name!r}, a file's dates are ambiguous, with the day or the month first, "
+            "and will be refused; write them like 2020-12-25"
+        )
+    return Guess(found, tuple(remarks))
+
+
+def _order_is_open(texts: Counter[str]) -> bool:
+    is_doubtful = any(len(set(dates.readings(text).values())) > 1 for text in texts if "/" in text)
+    return is_doubtful and len(dates.orders_shown(texts)) != 1
+
+
+def guess_kind(column: Profile, holders: Holders) -> Guess:
+    """For a column that holds neither dates nor identifiers."""
+    strays = column.words - _gap_words(column)
+    count, share = len(column.numbers), strays.total() / column.present.total()
+    # A stray word does not make a column of numbers into categories: reading it is an error.
+    is_numeric = count and (
+        not strays
+        or (share <= 0.1 and count > _MOST_CODES)
+        or (len(distinct(strays)) <= 2 and count > 2 * _MOST_CODES)
+    )
+    if is_numeric and not column.is_coded:
+        return _numbers(column, strays)
+    dressed = sum(n for text, n in strays.items() if _DRESSED_NUMBER.fullmatch(text.strip()[:40]))
+    if dressed > 0.9 * strays.total() and len(column.present) > 4 * _MOST_CODES:
+        why = "its numbers have units or grouped digits; save them as plain numbers"
+        return Guess.left_out(column.name, why)
+    return _categories(column, holders)
+
+
+def _gap_words(column: Profile) -> Counter[str]:
+    return Counter({text: n for text, n in column.words.items() if is_gap_word(text)})
+
+
+def _of_missing(name: str, markers: list[str]) -> list[str]:
+    return [f"in {name!r}, {listing(markers)} is read as missing"] if markers else []
+
+
+def _numbers(column: Profile, strays: Counter[str]) -> Guess:
+    name, numbers = column.name, column.numbers.copy()
+    limits = {found[0] for text in column.censored if (found := cells.amount(text))}
+    codes = [code for code in missing_codes(numbers) if code not in limits]
+    for code in codes:
+        del numbers[code]
+    missing = [f"{code:.12g}" for code in codes] + distinct(_gap_words(column))
+    remarks = _of_missing(name, missing)
+    if _are_codes(numbers, column):
+        texts = [
+            t for t in column.present if t not in column.words and cells.number(t) not in codes
+        ]
+        return Guess(Column(categories=distinct(texts), missing=missing), tuple(remarks))
+    if len(numbers) < 2:
+        return Guess.left_out(name, "it has one value, or none")
+    if zero_is_a_gap(numbers):
+        del numbers[0]
+        missing.insert(0, "0")
+        remarks.append(f"in {name!r}, 0 is far below all else, so it is read as missing")
+    if column.censored:
+        remarks.append(
+            f"{name!r} has censored cells, such as {column.censored.most_common(1)[0][0].strip()!r}"
+            ", and each is read as its limit"
+        )
+    if strays:
+        remarks.append(
+            f"{name!r} is numbers, but {strays.total()} cells are words, and will be refused; "
+            "correct them, or list them as missing"
+        )
+    return Guess(
+        Column(range=round_range(min(numbers), max(numbers)), missing=missing), (*remarks,)
+    )
+
+
+def _are_codes(numbers: Counter[float], column: Profile) -> bool:
+    """Such as a stage from 1 to 4, a grade of `1+` to `3+`, or `<65` and `>=65`."""
+    if column.censored.total() == numbers.total():
+        return len(distinct(column.censored)) > 1
+    if len(numbers) > _MOST_CODES or not all(value.is_integer() for value in numbers):
+        return False
+    if column.censored:
+        return len(numbers) > 1 and max(numbers) <= _MOST_CODES
+    return len(numbers) > 2
+
+
+def _categories(column: Profile, holders: Holders) -> Guess:
+    name, values = column.name, distinct(column.present)
+    is_free = len(values) > _MOST_CATEGORIES or max(map(len, values)) > _LONGEST_CATEGORY
+    if is_free or _are_comments(column):
+        return Guess.left_out(name, f"{len(values)} different texts, as in free text")
+    if column.is_coded:  # a file's own list of labels is no patient's
+        how = "value labels" if column.by_labels else "codes, since not every file has its labels"
+        return Guess(Column(categories=values), (f"{name!r} is read by its {how}",))
+    held = holders(column)
+    rare = {v for v in held if held[v] < _LEAST_HOLDERS and not people.is_harmless(v)}
+    is_thin = len(held) >= _MANY_CATEGORIES and held.total() < _USUAL_HOLDERS * len(held)
+    is_thin &= not all(map(people.is_harmless, held))
+    private = {v for v in rare if column.files_with[v] == 1 or people.is_personal(v)}
+    kept = [value for value in values if normalise(value) not in private]
+    if is_thin or not kept or sum(held[value] for value in rare) > held.total() / 5:
+        return Guess.left_out(name, "few people have each of its texts, so they may be names")
+    remarks = (
+        f"{name!r} has {len(private)} more texts, each of under {_LEAST_HOLDERS} people, which "
+        "are not listed and count as missing; add those that are nobody's own",
+    )
+    return Guess(Column(categories=kept), remarks if private else ())
+
+
+def _are_comments(column: Profile) -> bool:
+    """Mostly empty, with a sentence that only one row has. As a category, it would be published."""
+    return column.present.total() < column.rows / 2 and any(
+        count == 1 and len(text.split()) >= _SENTENCE_WORDS for text, count in column.words.items()
+    )
+
+
+def round_range(low: float, high: float) -> list[float]:
+    """Rounded outward, so that the study does not quote the most extreme row."""
+    if not 1e-300 < high - low < 1e300:
+        return [low, high] if low < high else [low - 1, low + 1]
+    digits = -math.floor(math.log10((high - low) / 2.5))
+    unit = 10.0**-digits
+    return [
+        round(math.floor(low / unit) * unit, digits),
+        round(math.ceil(high / unit) * unit, digits),
+    ]

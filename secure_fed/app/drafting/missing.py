@@ -1,0 +1,78 @@
+"""Numbers and words that stand for no value in one column, such as 999 among weights."""
+
+import re
+from collections import Counter
+
+import numpy as np
+
+from secure_fed.data.cells import looks_like_missing_code
+from secure_fed.schema.spelling import normalise
+
+_GAP_WORD = re.compile(
+    r"unk(nown)?|n[./]?[dakr]\.?|refused|declined|pending|(do not|don['’]?t) know|no (answer|data)"
+    r"|not (done|known|available|applicable|measured|recorded|tested|assessed|asked|reported)"
+    r"|#(null!|div/0!|value!|num!|ref!)|\.[a-z_]|-{2,}|[–—]|\\n"
+)
+_NEIGHBOURS = 5
+_SMALL_SCALE = 5  # 9 is a code only beside answers that go no higher
+
+
+def is_gap_word(cell: str) -> bool:
+    """Such as `not done`, or Stata's `.a`. Among numbers, it means that there is none."""
+    return _GAP_WORD.fullmatch(normalise(cell)) is not None
+
+
+def missing_codes(numbers: Counter[float]) -> list[float]:
+    """The usual codes that stand apart from the column's other values, or pile up among them."""
+    values = np.array(sorted(numbers))
+    rounded = values[np.abs(values * 1000 - np.round(values * 1000)) < 1e-3] if len(values) else []
+    suspects = [float(value) for value in rounded if looks_like_missing_code(value)]
+    real = values[~np.isin(values, suspects)]
+    if len(real) < 2:
+        return []
+    codes = []
+    # From the nearest outward: 88 and 99 carry on a column of pulses, and 999 does not.
+    for value in sorted(suspects, key=lambda v: max(real[0] - v, v - real[-1])):
+        if _stands_apart(value, real, numbers) or _piles_up(value, real, numbers):
+            codes.append(value)
+        else:
+            real = np.insert(real, np.searchsorted(real, value), value)
+    return sorted(codes)
+
+
+def _stands_apart(value: float, real: np.ndarray, numbers: Counter[float]) -> bool:
+    low, high = real[0], real[-1]
+    gap, span = max(low - value, value - high), high - low
+    if gap <= 0:
+        return False
+    if value < 0 <= low:  # unless it carries on a scale such as -1, 0, 1
+        return bool(gap > 1 or len(real) > 2 * _SMALL_SCALE)
+    if abs(value) < 10:
+        is_scale = value > 0 and high <= _SMALL_SCALE and all(real % 1 == 0)
+        return bool(is_scale and gap >= 3 and (numbers[value] >= 3 or span <= 2))
+    if value > 0 and value < low:
+        return bool(gap > span)
+    return bool(gap > (span / 2 if numbers[value] > 1 and abs(value) > 100 else span))
+
+
+def _piles_up(value: float, real: np.ndarray, numbers: Counter[float]) -> bool:
+    """Far commoner than the values next to it. Two digits must also lie clear of them."""
+    if abs(value) < 10 or numbers[value] < _NEIGHBOURS or len(real) < 2 * _NEIGHBOURS:
+        return False
+    nearest = real[np.argsort(np.abs(real - value))[:_NEIGHBOURS]]
+    usual = np.mean([numbers[neighbour] for neighbour in nearest])
+    step = np.ptp(nearest) / (_NEIGHBOURS - 1)
+    if max(real[0] - value, value - real[-1]) > 2 * step:
+        return bool(numbers[value] > 2 * usual)
+    return bool(abs(value) > 100 and numbers[value] > 5 * usual + 2)
+
+
+def zero_is_a_gap(numbers: Counter[float]) -> bool:
+    """As a cholesterol of 0 is."""
+    others = np.array([value for value in numbers if value != 0])
+    if 0 not in numbers or len(others) < 10 or others.min() < 0:
+        return False
+    low, high = np.quantile(
+        others, [0.25, 0.75], weights=[numbers[value] for value in others], method="inverted_cdf"
+    )
+    return bool(low > 2.5 * (high - low) and others.min() > high - low)

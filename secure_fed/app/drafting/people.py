@@ -1,0 +1,142 @@
+"""Columns that say who a row is about. A study goes to every party, so it must hold none."""
+
+import re
+from collections import Counter
+from enum import Enum, auto
+from statistics import median
+
+from secure_fed.app.drafting.profile import Profile
+from secure_fed.data import cells, headings
+from secure_fed.schema.spelling import normalise
+
+_FEW_VALUES = 5  # so few are answers or codes, whatever the column is called
+_MANY_VALUES = 20  # below this, values that all differ may be chance
+_OWN_VALUES = 10  # so many, with next to none shared between the sites, are no common categories
+_MOST_VISITS = 100  # on average, of one patient
+_ANSWER = re.compile(
+    "yes|no|y|n|true|false|none|other|unknown|(fe)?male|m|f|(un)?checked|case|control|ja|nein|oui"
+)
+_CONTACT = re.compile(
+    r"\S+@\S+\.\S+|(?=(\D*\d){7})\+?[\d(][\d ()./-]{7,18}\d|(mrs?|ms|miss|dr|prof|herr|frau)\b.+"
+    r"|[^\W\d]\. ?[^\W\d]{3,} ?, .+|[^\W\d]{2,},? [^\W\d]\."
+)
+# Enough of the commonest names to know a column of them. None is also an everyday word.
+_NAME = re.compile(
+    r"\b(smith|johnson|williams|jones|garcia|miller|davis|rodriguez|martinez|hernandez|lopez|wilson"
+    "|gonzalez|anderson|thomas|taylor|moore|jackson|martin|lee|perez|thompson|harris|clark|lewis"
+    "|evans|robinson|davies|wright|patel|singh|kumar|khan|nguyen|kim|chen|wang|li|zhang|liu|müller"
+    "|mueller|schmidt|schneider|fischer|weber|meyer|bernard|dubois|rossi|silva|santos|ivanov|sato"
+    "|suzuki|cohen|james|john|robert|michael|david|william|richard|joseph|peter|paul|mary|patricia"
+    r"|jennifer|linda|elizabeth|susan|sarah|maria|anna|emma|olivia|alice|bob|jane|ahmed|ali|jose)\b"
+)
+
+
+class Who(Enum):
+    PATIENT = auto()  # an identifier that repeats, and that is likely a patient's
+    RECORD = auto()  # any other identifier
+    PERSONAL = auto()  # a name, a telephone number or an address
+
+
+def who_is_in(column: Profile) -> Who | None:
+    """By the column's name, or else by its cells. None if it identifies nobody."""
+    if len(column.present) < 2 or (column.numbers and not column.is_whole and not column.words):
+        return None
+    values = column.files_with
+    if all(map(_ANSWER.fullmatch, values)) or (column.is_coded and len(values) <= _FEW_VALUES):
+        return None
+    if not column.words and len(values) <= _FEW_VALUES and max(column.numbers) < 1000:
+        return None
+    if headings.names_personal_detail(column.name):
+        return Who.PERSONAL
+    is_patient = headings.names_patient(column.name)
+    many = _FEW_VALUES if headings.names_record(column.name) else _MANY_VALUES
+    is_named = headings.names_identifier(column.name) and (
+        len(values) > many or not _repeats(column) or _are_own(column)
+    )
+    if not (is_patient or is_named) and _mostly(column.words, column.present.total()):
+        return Who.PERSONAL
+    looks_so = _looks_like_identifier(column)
+    if not (is_patient or is_named or looks_so):
+        return None
+    # A `drug_id` repeats too, and so does the name of a ward.
+    visits = column.present.total() / sum(map(len, column.values_by_file))
+    has_digits = not column.words or any(re.search(r"\d", text) for text in column.words)
+    is_likely = headings.names_record(column.name) or (looks_so and has_digits and visits > 1.05)
+    if _repeats(column) and (is_patient or (is_likely and visits <= _MOST_VISITS)):
+        return Who.PATIENT
+    return Who.RECORD
+
+
+def is_personal(text: str) -> bool:
+    """An e-mail address, a telephone number, a name with a title or initial, or a common name."""
+    plain = normalise(text[:100])
+    return bool(_CONTACT.fullmatch(plain) or _NAME.search(plain))
+
+
+def is_harmless(text: str) -> bool:
+    """As a category, however few rows have it."""
+    plain = normalise(text)
+    is_short = len(plain) <= 3 and not _NAME.search(plain)
+    return (
+        is_short
+        or bool(_ANSWER.fullmatch(plain))
+        or (len(plain) <= 6 and cells.amount(plain) is not None)
+    )
+
+
+def _mostly(words: Counter[str], rows: int) -> bool:
+    """Whether a good part of the different words are personal."""
+    sample = list(words)[:1000]
+    return words.total() > rows / 2 and sum(map(is_personal, sample)) >= max(2, len(sample) / 4)
+
+
+def _repeats(column: Profile) -> bool:
+    return any(count > 1 for values in column.values_by_file for count in values.values())
+
+
+def _are_own(column: Profile) -> bool:
+    """Whether each file has several values, and next to none that another has."""
+    shared = sum(files > 1 for files in column.files_with.values())
+    several = median(map(len, column.values_by_file)) >= 3
+    return several and len(column.files_with) >= _OWN_VALUES + 10 * shared
+
+
+def _looks_like_identifier(column: Profile) -> bool:
+    is_unique = not _repeats(column) and max(map(len, column.values_by_file)) >= _MANY_VALUES
+    if column.words.total() > column.present.total() / 2:
+        return is_unique or _are_own(column) or _are_serial(column)
+    if column.censored or not column.is_whole or headings.names_amount(column.name):
+        return False
+    return _are_long(column) or (_counts_up(column) and (is_unique or _are_own(column)))
+
+
+def _are_serial(column: Profile) -> bool:
+    """Many codes that differ only in a number of three digits or more, such as P001."""
+    shapes = {re.sub(r"\d{3,}", "0", value) for value in column.files_with}
+    return len(shapes) == 1 and len(column.files_with) >= _OWN_VALUES
+
+
+def _counts_up(column: Profile) -> bool:
+    """So close together that chance would have repeated one: a counter, not an amount."""
+    files = [[cells.number(value) or 0.0 for value in values] for values in column.values_by_file]
+    spans = [(max(found) - min(found), len(found)) for found in files if found]
+    if _repeats(column):
+        return all(span < 1.25 * count for span, count in spans)
+    return any(span < count**2 / 10 for span, count in spans)
+
+
+def _are_long(column: Profile) -> bool:
+    """Many digits, always as many, and not rounded: a record's number, or a telephone's."""
+    if len(column.numbers) <= _FEW_VALUES:
+        return False
+    if sum(value % 100 == 0 for value in column.numbers) > len(column.numbers) / 2:
+        return False
+    texts = [text.strip().removesuffix(".0") for text in column.present if text not in column.words]
+    if any(re.fullmatch(r"0\d{4,}|\+\d{7,}", text) for text in texts):
+        return True
+    widths = Counter(map(len, texts))
+    width, count = widths.most_common(1)[0]
+    if width >= 9:  # a spreadsheet may have taken a leading zero from some
+        return count > len(texts) / 2
+    is_spread = min(column.numbers) < 200_000 and max(column.numbers) > 800_000
+    return count >= 0.98 * len(texts) and (width >= 7 or (width == 6 and is_spread))

@@ -1,0 +1,129 @@
+"""What one column holds, across all the files."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from secure_fed.app.drafting.missing import is_gap_word
+from secure_fed.data import cells
+from secure_fed.data.table_file import TableFile
+from secure_fed.schema.spelling import normalise
+
+_MOST_PAIRS = 100_000  # of a value and a label: enough to judge a column by
+_MOST_UNLABELLED_CODES = 2  # with more, the labels only mark some points of a scale
+
+
+@dataclass
+class Seen:
+    """One file's part of a column: its cells, the same beside the label's, and value labels."""
+
+    labels: Mapping[str, str]
+    cells: Counter[str] = field(default_factory=Counter)
+    with_label: Counter[tuple[str, str]] = field(default_factory=Counter)
+
+
+class Census:
+    """Counts the cells of the sites' files, and then of the target's."""
+
+    def __init__(self, label: str) -> None:
+        self._label, self._parts = label, defaultdict[str, list[Seen]](list)
+
+    def count(self, file: TableFile, names: Sequence[str], *, is_site: bool) -> int:
+        """Returns the number of rows."""
+        file.require(names)
+        found, rows = {name: Seen(file.value_labels(name)) for name in names}, 0
+        for name, seen in found.items():
+            self._parts[name].append(seen)
+        for chunk in file.chunks(names):
+            rows += len(chunk.lines)
+            for name, seen in found.items():
+                seen.cells.update(chunk[name])
+                pairs = sum(len(part.with_label) for part in self._parts[name])
+                if is_site and pairs < _MOST_PAIRS:
+                    seen.with_label.update(zip(chunk[name], chunk[self._label], strict=True))
+        return rows
+
+    def profile(self, name: str) -> "Profile":
+        """Once for each column, after which its counts are let go."""
+        return Profile(name, self._parts.pop(name))
+
+
+class Profile:
+    """Cells are spelt as the study would spell them: by their value labels, where those serve."""
+
+    def __init__(self, name: str, parts: Sequence[Seen]) -> None:
+        self.name, self._parts = name, parts
+        self.is_coded = any(_is_coded(part) for part in parts if part.labels)
+        # A site that has the bare codes could not match the words.
+        self.by_labels = self.is_coded and not any(
+            cells.number(text) is not None for p in parts if not p.labels for text in p.cells
+        )
+        self.by_file = [self._respelt(number) for number in range(len(parts))]
+        self.present: Counter[str] = Counter()
+        for counts in self.by_file:
+            self.present.update(counts)
+        self.rows = self.present.total()
+        self.numbers: Counter[float] = Counter()  # a censored one counts as its limit
+        self.censored: Counter[str] = Counter()
+        self.words: Counter[str] = Counter()
+        for text, count in list(self.present.items()):
+            if found := cells.amount(text):
+                self.numbers[found[0]] += count
+                if found[1]:
+                    self.censored[text] = count
+            elif cells.is_missing(text):
+                del self.present[text]
+            else:
+                self.words[text] = count
+
+    def spelt(self, file: int, text: str) -> str:
+        """How a cell of the file at that place is spelt here."""
+        labels = self._parts[file].labels
+        word = labels.get(normalise(text)) if labels else None
+        if word and (self.by_labels or cells.is_missing(word) or is_gap_word(word)):
+            return word
+        return text
+
+    def _respelt(self, file: int) -> Counter[str]:
+        if not self._parts[file].labels:
+            return self._parts[file].cells
+        counts: Counter[str] = Counter()
+        for text, count in self._parts[file].cells.items():
+            counts[self.spelt(file, text)] += count
+        return counts
+
+    def with_label(self, label: "Profile") -> Counter[tuple[str, str]]:
+        """How often each cell stands beside each label, in a sample of the sites' rows."""
+        pairs: Counter[tuple[str, str]] = Counter()
+        for file, part in enumerate(self._parts):
+            for (text, other), count in part.with_label.items():
+                pairs[self.spelt(file, text), label.spelt(file, other)] += count
+        return pairs
+
+    @cached_property
+    def is_whole(self) -> bool:
+        return all(value.is_integer() for value in self.numbers)
+
+    @cached_property
+    def values_by_file(self) -> list[Counter[str]]:
+        """Each file's cells that are not missing, normalised."""
+        found = [Counter[str]() for _ in self.by_file]
+        for values, counts in zip(found, self.by_file, strict=True):
+            for text, count in counts.items():
+                if text in self.present:
+                    values[normalise(text)] += count
+        return found
+
+    @cached_property
+    def files_with(self) -> Counter[str]:
+        """In how many files each normalised value occurs."""
+        return Counter(value for values in self.values_by_file for value in values)
+
+
+def _is_coded(part: Seen) -> bool:
+    """Whether the value labels name the column's categories, and not just a few special codes."""
+    codes = {normalise(text) for text in part.cells} - cells.MISSING
+    named = {code for code in codes & part.labels.keys() if not is_gap_word(part.labels[code])}
+    unnamed = codes - part.labels.keys()
+    return len(unnamed) <= _MOST_UNLABELLED_CODES and len(named) > len(unnamed)

@@ -1,0 +1,20 @@
+"""A column as a network's features, by the study's ranges and categories and by nothing else."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fed.data.columns import Amounts, Levels
+
+
+def features_of(column: Amounts | Levels) -> NDArray[np.float32]:
+    """(rows, features).
+
+    A number or a date is scaled so that its range is [-1, 1], and held within it. A censored one
+    is at its limit, and a missing one is 0. A category is one-hot, or all zeros if it is missing
+    or unknown.
+    """
+    if isinstance(column, Levels):
+        return np.asarray(np.equal.outer(column.codes, np.arange(column.count)), np.float32)
+    low, high = column.low, column.high
+    scaled = (2 * (column.values.clip(low, high) - low) / (high - low) - 1).astype(np.float32)
+    return np.asarray(np.nan_to_num(scaled)[:, None])

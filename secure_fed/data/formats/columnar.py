@@ -1,0 +1,38 @@
+"""Formats in which a column can be read without the others."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import compress
+
+from secure_fed.data.formats.source import Block, Source
+
+
+class Columnar(Source):
+    @abstractmethod
+    def _all_rows(self, places: Sequence[int]) -> Iterator[Block]:
+        """These columns of every row, blank or not. Rows are numbered from 1."""
+
+    def blocks(self, places: Sequence[int]) -> Iterator[Block]:
+        for lines, columns in self._all_rows(places):
+            if _blank((lines, columns)):  # only now do the other columns matter
+                kept = [line not in self._blank_lines for line in lines]
+                lines = list(compress(lines, kept))
+                columns = [list(compress(column, kept)) for column in columns]
+            if lines:
+                yield lines, columns
+
+    @cached_property
+    def _blank_lines(self) -> frozenset[int]:
+        names = Counter(self.header)
+        places = [place for place, name in enumerate(self.header) if names[name] == 1]
+        return frozenset(line for block in self._all_rows(places) for line in _blank(block))
+
+
+def _blank(block: Block) -> list[int]:
+    lines, columns = block
+    rows: Sequence[int] = range(len(lines))
+    for column in columns:
+        rows = [row for row in rows if not column[row].strip()]
+    return [lines[row] for row in rows]

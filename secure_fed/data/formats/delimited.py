@@ -1,0 +1,161 @@
+"""CSV and its kin, with whichever separator."""
+
+import csv
+import re
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from itertools import islice
+from pathlib import Path
+
+from secure_fed.data import cells, headings
+from secure_fed.data.formats.grid import LINES_TO_FIND_HEADER, Grid, Line, find_header
+from secure_fed.errors import InputError
+
+MAX_LINE = 4 * 2**20  # characters
+_SEPARATORS = ("\t", ";", "|", ",")  # on a tie the comma loses, since it may be a decimal mark
+_QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # as R's write.table begins a file
+
+
+class Delimited(Grid):
+    separator: str
+
+    def __init__(self, path: Path, encoding: str) -> None:
+        self.path, self._encoding = path, encoding
+        with closing(self._text()) as text:
+            top = list(islice(text, 2))
+        spaces = [" "] if top and _QUOTED_NAMES.fullmatch(top[0]) else []
+        quoted = len(top) == 2 and top[1].startswith('"')
+        guesses = {}
+        for separator in [*spaces, *_SEPARATORS]:
+            sample = self._sample(separator)
+            guesses[separator] = find_header(sample)
+            if _has_row_names([row for _, row in sample], quoted=quoted):
+                line, names = sample[0]
+                guesses[separator] = len(names), line, [headings.ROW_NAME, *map(str.strip, names)]
+        self.separator = max(guesses, key=lambda separator: guesses[separator][0])
+        _, line, header = guesses[self.separator]
+        if not header and top:
+            self.header, self.header_line = [], 0
+            list(islice(self._lines(), 1))  # it names what cut the sample short, if anything did
+        super().__init__(path, header, line)
+
+    def _text(self) -> Generator[str, None, None]:
+        name = "utf-8-sig" if self._encoding == "utf-8" else self._encoding
+        try:
+            with self.path.open(encoding=name, newline="") as file:
+                while line := file.readline(MAX_LINE):
+                    if len(line) == MAX_LINE:
+                        raise InputError(
+                            f"{self.path} has a line of over {MAX_LINE:,} characters; "
+                            "give a table with one row on each line"
+                        )
+                    yield line
+        except UnicodeError:
+            raise InputError(
+                f"{self.path} is not {self._encoding.upper()} text; name its encoding, such as "
+                "cp1252 or utf-16, in data.encoding or sites.NAME.encoding (for init and predict, "
+                "--encoding)"
+            ) from None
+        except LookupError:
+            raise InputError(
+                f"{self._encoding!r} is no text encoding; use a name such as cp1252"
+            ) from None
+
+    def _sample(self, separator: str) -> list[Line]:
+        sample: list[Line] = []
+        with closing(self._text()) as text, suppress(csv.Error):  # the separator may be wrong
+            reader, end = csv.reader(text, delimiter=separator, skipinitialspace=True), 0
+            for row in reader:
+                start, end = end + 1, reader.line_num
+                if any(map(str.strip, row)):
+                    sample.append((start, row))
+                if len(sample) == LINES_TO_FIND_HEADER:
+                    break
+        return sample
+
+    def _lines(self) -> Iterator[Line]:
+        written: list[str] = []  # the lines of the file that make up the row in hand
+
+        def noted() -> Iterator[str]:
+            for line in self._text():
+                written.append(line)
+                yield line
+
+        start = 1
+        try:
+            for row in csv.reader(noted(), delimiter=self.separator, skipinitialspace=True):
+                taken = len(written)
+                if taken > 1 and start >= self.header_line and self._swallows_rows(written, row):
+                    raise InputError(
+                        f"{self.path}, line {start} opens a quote that takes in the rows down to "
+                        f'line {start + taken - 1}; remove it, or write it as "" in a quoted cell'
+                    )
+                if any(map(str.strip, row)):
+                    yield start, row
+                start += taken
+                written.clear()
+        except csv.Error as error:
+            raise InputError(
+                f"{self.path}, line {start} is not valid CSV ({error}); check its quotes"
+            ) from None
+
+    def _swallows_rows(self, written: list[str], row: list[str]) -> bool:
+        """Whether a row of several lines comes from a stray quote, and not from a long note."""
+        if not any(map(str.strip, written[1:])):
+            return False
+        padding = re.compile(f'" +(?={re.escape(self.separator)}|[\r\n]|$)')
+        tight = [padding.sub('"', line) for line in written]
+        try:
+            list(csv.reader(tight, delimiter=self.separator, skipinitialspace=True, strict=True))
+        except csv.Error:
+            return True
+        first, *others = written
+        return self._stands_alone(first, row) and any(self._stands_alone(o, row) for o in others)
+
+    def _stands_alone(self, line: str, row: list[str]) -> bool:
+        """Whether the line, with an open quote taken as text, has numbers where `row` has them."""
+        ended = line.rstrip("\r\n") + "\n"
+        own = next(csv.reader([ended], delimiter=self.separator, skipinitialspace=True))
+        if own and own[-1].endswith("\n"):
+            own[-1:] = own[-1].split(self.separator)
+        return (
+            len(own) >= len(self.header)
+            and not any(map(str.strip, own[len(self.header) :]))
+            and all(
+                _is_numeric(mine.strip('"\n '))
+                for mine, its in zip(own, row, strict=False)
+                if cells.number(its) is not None
+            )
+        )
+
+    def _misfit(self, row: list[str]) -> str | None:
+        if len(row) > len(self.header) and not any(map(str.strip, row[len(self.header) :])):
+            return None
+        return f"fix the line, and quote any cell that holds {self.separator!r}"
+
+
+def _is_numeric(cell: str) -> bool:
+    return cells.amount(cell) is not None or cells.is_missing(cell)
+
+
+def _has_row_names(sample: Sequence[list[str]], *, quoted: bool) -> bool:
+    """R writes a name before each row, and nothing above it in the header."""
+    if len(sample) < 3 or len(sample[0]) < 2 or not all(map(str.strip, sample[0])):
+        return False
+    header, *rows = sample
+    if any(len(row) != len(header) + 1 for row in rows):
+        return False
+    columns = [[cell.strip() for cell in column] for column in zip(*rows, strict=True)]
+    if not any(columns[-1]) or not _are_distinct(columns[0]):
+        return False
+    # The first line may be a title instead, and the second the header.
+    numeric = [column for column in columns if any(cells.number(c) is not None for c in column[1:])]
+    repeats = any(column[0] in column[1:] for column in columns if column[0])
+    if not (repeats or (numeric and all(_is_numeric(column[0]) for column in numeric))):
+        return False
+    # Or the first cells are the identifiers that the header names, and a later name is absent.
+    return quoted or not headings.names_identifier(header[0]) or _are_distinct(columns[1])
+
+
+def _are_distinct(column: Sequence[str]) -> bool:
+    return all(column) and len(set(column)) == len(column)
