@@ -43,7 +43,7 @@ def setting(rows, **model):
             "privacy": {"epsilon": 3},
             "model": model,
         }
-    )._settings
+    )._plan
     x = torch.randint(256, (rows, 3, 32, 32), dtype=torch.uint8)
     return settings, Extractor(settings), Rows(x, torch.randint(10, (rows,)))
 
@@ -52,7 +52,11 @@ def ours(settings, extractor, rows, peer):
     head = extractor.trainable(extractor.initial_head)
     objective = Objective(extractor, head, *(() if peer is None else ("both", [(1.0, peer)])))
     with tempfile.TemporaryDirectory() as folder:
-        trainer = PrivateTrainer(settings, "a", Account(Path(folder), plan_privacy(settings, "a")))
+        trainer = PrivateTrainer(
+            settings,
+            settings.training_rows("a"),
+            Account(Path(folder), plan_privacy(settings, "a")),
+        )
         started = time.perf_counter()
         trainer.fit(TrainingJob("train", 1, 1), objective, rows)
         return time.perf_counter() - started

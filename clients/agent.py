@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from secure_fed.clients.approval import Turn, bind_to_run, check_latest, find_approval
-from secure_fed.clients.assembly import build_method, privacy_plan
 from secure_fed.clients.budget import BUDGET_FILE, UNNAMED, Budget, Charge, check_records
 from secure_fed.clients.dataset import SiteData, load_site_data
 from secure_fed.clients.gate import Gate
@@ -15,8 +14,9 @@ from secure_fed.clients.integrity import check_folder, tie_to_data
 from secure_fed.clients.policy import Policy, refuse_emptied
 from secure_fed.clients.site import Site
 from secure_fed.errors import CellError, InputError, Problems, SecureFedError
-from secure_fed.learning.model import MODEL_FILE
-from secure_fed.learning.readiness import check_ready
+from secure_fed.plan.plan import Plan
+from secure_fed.privacy.account import account_for
+from secure_fed.privacy.preflight import privacy_plan
 from secure_fed.protocols.identity import Card, Identity
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.rpc.dialer import Dialer, RefusedError, UnreachableError
@@ -24,9 +24,9 @@ from secure_fed.protocols.rpc.frames import Welcome
 from secure_fed.protocols.rpc.route import Route
 from secure_fed.protocols.transport import Handler
 from secure_fed.protocols.wire import Packet
-from secure_fed.schedule import largest_request
-from secure_fed.schema.settings import Settings
-from secure_fed.storage import locked, write_bytes
+from secure_fed.runtime.assembly import site_half
+from secure_fed.runtime.readiness import check_ready
+from secure_fed.storage import MODEL_FILE, locked, write_bytes
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
@@ -36,7 +36,7 @@ log = logging.getLogger("secure_fed")
 
 @dataclass(frozen=True)
 class SiteSetup:
-    """The site's own settings. The study has no say in any of them."""
+    """The site's own plan. The study has no say in any of them."""
 
     identity: Path
     data: Path
@@ -47,37 +47,35 @@ class SiteSetup:
     policy_file: Path | None = None  # where `policy` was read from
 
 
-def charge_for(
-    settings: Settings, name: str, dataset: str | None, out: Path, approval: str
-) -> Charge:
-    delta, study = settings.privacy.delta if settings.private else 0.0, settings.digest().hex()
-    epsilon = settings.epsilon_of(name)
+def charge_for(plan: Plan, name: str, dataset: str | None, out: Path, approval: str) -> Charge:
+    delta, study = plan.privacy.delta if plan.private else 0.0, plan.digest.hex()
+    epsilon = plan.epsilon_of(name)
     return Charge(approval, dataset or UNNAMED, epsilon, delta, study, str(out.resolve()))
 
 
 class Agent:
     """Making one runs every check that needs neither the data nor the network."""
 
-    def __init__(self, settings: Settings, setup: SiteSetup) -> None:
-        self._settings, self._setup = settings, setup
+    def __init__(self, plan: Plan, setup: SiteSetup) -> None:
+        self._plan, self._setup = plan, setup
         self._identity: Identity = load_identity(setup.identity)
         self.name = self._identity.card.name
         if self.name == COORDINATOR:
             raise InputError(f"{setup.identity} is the coordinator's identity; give a site's")
         problems = Problems()
         with problems.gather():
-            roster.check_deployable(settings)
-            setup.policy.check(settings)
+            roster.check_deployable(plan)
+            setup.policy.check(plan)
         with problems.gather():
-            self.cards: Mapping[str, Card] = roster.pinned_cards(settings)
+            self.cards: Mapping[str, Card] = roster.pinned_cards(plan.pins)
             roster.check_pinned(self._identity, self.cards)
             roster.check_current(self._identity.card, self.cards[COORDINATOR])
         with problems.gather():
-            self._approval = find_approval(setup.out, self.name, settings)
+            self._approval = find_approval(setup.out, self.name, plan)
         problems.raise_any()
-        setup.policy.check_privacy(settings, self.name)
-        check_ready(settings)  # only now, since it loads the code that the policy allows
-        privacy_plan(settings, self.name)
+        setup.policy.check_privacy(plan, self.name)
+        check_ready(plan)
+        privacy_plan(plan, self.name)
         check_records(setup.identity)
         self._budget = Budget(setup.identity / BUDGET_FILE)
         self._budget.check(self._charge(self._approval))
@@ -86,33 +84,33 @@ class Agent:
 
     def _charge(self, approval: Binding | None) -> Charge:
         nonce = approval.nonce if approval else ""
-        return charge_for(self._settings, self.name, self._setup.dataset, self._setup.out, nonce)
+        return charge_for(self._plan, self.name, self._setup.dataset, self._setup.out, nonce)
 
     def run(self, approve: Callable[[], None]) -> None:
         """`approve` asks the operator, and raises unless they agree. It is asked once a run."""
-        settings, out = self._settings, self._setup.out
+        plan, out = self._plan, self._setup.out
         if self._approval is None:
             approve()
         refuse_emptied(self._setup.policy_file)
         try:
-            data = load_site_data(settings, self.name, self._setup.data)
+            data = load_site_data(plan, self.name, self._setup.data)
         except CellError as error:
             raise InputError(error.discreet) from None
         with locked(out), ExitStack() as stack:
-            approval = find_approval(out, self.name, settings)
+            approval = find_approval(out, self.name, plan)
             if approval is None:
-                approval = Binding.new(self.name, None, settings)
+                approval = Binding.new(self.name, None, plan)
                 approval.write(out / RUN_FILE)
             key, joined = self._identity.card.signing_key, approval.run is not None
-            check_folder(out, settings, self.name, key, joined=joined)
+            check_folder(out, plan, self.name, key, joined=joined)
             check_latest(out, self._setup.identity, approval, key)
-            tie_to_data(out, settings, data, self._setup.data)
+            tie_to_data(out, plan, data, self._setup.data)
             self._budget.charge(self._charge(approval))
             self._serve(approval.study_digest, lambda welcome: self._join(welcome, data, stack))
         log.info("the run is over; the model is %s", out / MODEL_FILE, extra={"event": "finished"})
 
     def _serve(self, study_digest: str, join: Callable[[Welcome], Handler]) -> None:
-        setup, deadlines = self._setup, roster.deadlines(self._settings)
+        setup, deadlines = self._setup, roster.deadlines(self._plan.deployment)
         dialer = Dialer(
             self._identity, self.cards[COORDINATOR], setup.route, study_digest, deadlines
         )
@@ -124,7 +122,7 @@ class Agent:
             return deadlines.reconnect if has_model() else deadlines.join
 
         try:
-            dialer.serve(join, largest_request(self._settings), patience)
+            dialer.serve(join, self._plan.largest_request, patience)
         except RefusedError as refusal:
             raise SecureFedError(str(refusal)) from None
         except UnreachableError as error:
@@ -134,28 +132,29 @@ class Agent:
             raise SecureFedError("the coordinator ended the run with no model; ask its operator")
 
     def _join(self, welcome: Welcome, data: SiteData, stack: ExitStack) -> Handler:
-        settings, setup, name = self._settings, self._setup, self.name
+        plan, setup, name = self._plan, self._setup, self.name
         binding = bind_to_run(setup.out, setup.identity, welcome.run)
         if self._handler is None:
             turn = Turn(setup.out, setup.identity, binding, self._identity.card.signing_key)
             context = roster.run_context(binding.study_digest, welcome.run, self.cards)
             key = self._identity.signing_key
+            account = account_for(setup.out, plan, name)
             # No seed: the coordinator knows the study's, and must not know our batches.
-            method = build_method(setup.out, settings, name, data, seed=None)
+            method = site_half(plan, name, data, account, seed=None)
             gate = Gate(
                 setup.out,
-                settings,
+                plan,
                 context,
                 name,
                 key,
                 durable=True,
                 policy=setup.policy,
-                account=method.account,
+                account=account,
             )
             stack.enter_context(closing(gate))
             self._site = site = Site(
                 setup.out,
-                settings,
+                plan,
                 context,
                 name,
                 gate,

@@ -16,15 +16,15 @@ from secure_fed.clients.budget import BUDGET_FILE, Budget
 from secure_fed.clients.gate import LEDGER_FILE
 from secure_fed.clients.joined import Joined, exclusive, record_of, records_in
 from secure_fed.errors import InputError
+from secure_fed.plan.plan import Plan
 from secure_fed.protocols.chain import BrokenChainError, links_of, read_chain
-from secure_fed.schema.settings import Settings
 from secure_fed.storage import is_unused
 from secure_fed.study.binding import RUN_FILE, Binding
 
 _OR_ANEW = "or approve a new run with another --out"
 
 
-def find_approval(folder: Path, name: str, settings: Settings) -> Binding | None:
+def find_approval(folder: Path, name: str, plan: Plan) -> Binding | None:
     """The approval that `folder` already holds for this study; None if the folder is new."""
     if is_unused(folder):
         return None
@@ -34,7 +34,7 @@ def find_approval(folder: Path, name: str, settings: Settings) -> Binding | None
     if not path.is_file() or (binding := Binding.read(path)).party != name:
         raise InputError(f"{folder} already exists, and is not {name}'s run; choose another --out")
     try:
-        changed = msgspec.convert(asdict(binding), Binding).changes(settings)
+        changed = msgspec.convert(asdict(binding), Binding).changes(plan)
     except (msgspec.ValidationError, InputError):
         raise InputError(f"{path} is damaged; restore it from a backup, {_OR_ANEW}") from None
     if changed:

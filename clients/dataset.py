@@ -3,8 +3,8 @@
 import hashlib
 import logging
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,32 +12,33 @@ from torch import Tensor
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows, pieces_of
 from secure_fed.errors import InputError
-from secure_fed.schema.settings import Settings
+from secure_fed.plan.plan import Plan
 
 MIN_ROWS = 10
 
 log = logging.getLogger("secure_fed")
 
 
-@dataclass(frozen=True)
-class SiteData:
+class SiteData(NamedTuple):
+    """A site's rows as they were read."""
+
     train: Rows
     held_out: Rows
 
 
-def load_site_data(settings: Settings, name: str, path: Path | str) -> SiteData:
-    rows = read(path, settings.data_of(name), "required", private=settings.private)
+def load_site_data(plan: Plan, name: str, path: Path | str) -> SiteData:
+    rows = read(path, plan.data_of(name), "required", private=plan.private)
     if len(rows) < MIN_ROWS:
         raise InputError(
             f"{path} has {len(rows)} rows, too few to train on; give at least {MIN_ROWS}, "
             "or leave this site out"
         )
-    declared = settings.sites[name].rows
+    declared = plan.sites[name].rows
     if not declared / 2 <= len(rows) <= declared * 2:
         log.warning(
             "%s has %d rows, but sites.%s.rows declares %d", path, len(rows), name, declared
         )
-    held = _held_out(rows, settings.evaluation.holdout)
+    held = _held_out(rows, plan.evaluation.holdout)
     if held.all():
         raise InputError(f"{path} has no row left to train on; lower evaluation.holdout")
     return SiteData(rows.take(~held), rows.take(held))

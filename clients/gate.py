@@ -10,12 +10,14 @@ import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secure_fed.clients.policy import Policy
-from secure_fed.protocols.backends import for_groups
+from secure_fed.plan.plan import Plan, canonical
+from secure_fed.plan.schedule import PlannedSum, Schedule
+from secure_fed.protocols.backends import BACKENDS, BackendFacts
 from secure_fed.protocols.chain import ChainLog, Entry, Header
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.messages import (
@@ -33,40 +35,50 @@ from secure_fed.protocols.messages import (
     Shares,
 )
 from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer
-from secure_fed.schedule import PlannedSum, Schedule
-from secure_fed.schema.settings import Settings
 
 if TYPE_CHECKING:
     from secure_fed.privacy.account import Account
 
 LEDGER_FILE = "ledger.sqlite"
 
-# kind of message -> (what it holds, how that is protected). Only an upload is this site's data.
-_CONTENTS: dict[type[Body], tuple[str, str]] = {
-    Keys: ("public keys for one sum", "public"),
-    Shares: ("secret shares, one box for each peer", "sealed"),
-    Receipt: ("the step's segments", "the study's back end"),
-    Endorsement: ("signature on the survivor list", "public"),
-    Reveal: ("one kind of share for each peer", "share"),
-    Refusal: ("fixed code", "public"),
-    ModelSignature: ("signature on the final model", "public"),
-    LedgerHead: ("head of this ledger", "public"),
+
+class Content(NamedTuple):
+    """What a kind of message holds. The ledger records `id`, and people are shown `words`."""
+
+    id: str
+    protection: str
+    words: str
+
+
+# Only an upload is this site's data.
+_CONTENTS: dict[type[Body], Content] = {
+    Keys: Content("keys", "public", "public keys for one sum"),
+    Shares: Content("shares", "sealed", "an encrypted share for each peer"),
+    Receipt: Content("upload", "the study's back end", "the step's tensors"),
+    Endorsement: Content("survivors", "public", "signature on the survivor list"),
+    Reveal: Content("revealed-shares", "share", "one kind of share for each peer"),
+    Refusal: Content("code", "public", "fixed code"),
+    ModelSignature: Content("model-signature", "public", "signature on the final model"),
+    LedgerHead: Content("ledger-head", "public", "head of this ledger"),
 }
-_CKKS_CONTENTS: dict[type[Body], tuple[str, str]] = {
-    Shares: ("the CKKS key, if this site deals it, sealed for its peers", "sealed"),
-    Reveal: ("the survivors' total, rounded and checked against their tags", "sum"),
+_WITH_A_SHARED_KEY: dict[type[Body], Content] = {
+    Shares: Content("shared-key", "sealed", "the shared key, if this site deals it, for its peers"),
+    Reveal: Content("total", "sum", "the survivors' total, rounded and checked against their tags"),
 }
 
 
-def contents(backend: str) -> dict[type[Body], tuple[str, str]]:
-    return _CONTENTS | (_CKKS_CONTENTS if backend == "ckks" else {})
+def contents(backend: BackendFacts | None) -> dict[type[Body], Content]:
+    """Every kind of message that can leave a site in a sum of this back end, or outside sums."""
+    return _CONTENTS | (_WITH_A_SHARED_KEY if backend and backend.shares_a_key else {})
 
 
 class Gate:
+    """Signs what the plan and the policy allow, and records it first."""
+
     def __init__(
         self,
         folder: Path,
-        settings: Settings,
+        plan: Plan,
         context: RunContext,
         name: str,
         key: Ed25519PrivateKey,
@@ -77,10 +89,10 @@ class Gate:
     ) -> None:
         """A simulated site has no `policy`, and is bound by the study alone."""
         self._policy, self._account = policy, account
-        self._settings, self._context, self._name = settings, context, name
-        self._schedule = Schedule(settings, context)
+        self._plan, self._context, self._name = plan, context, name
+        self._schedule = Schedule(plan, context)
         self._signer = Signer(context, name, key)
-        header = Header.of(name, context, settings.canonical())
+        header = Header.of(name, context, canonical(plan.agreed))
         self._ledger = ChainLog(folder / LEDGER_FILE, header, key, durable=durable)
 
     @property
@@ -90,7 +102,7 @@ class Gate:
     @property
     def max_refusals(self) -> float:
         """Under DP a refusal says nothing about the rows, so there is no cap."""
-        if self._policy is None or self._settings.private:
+        if self._policy is None or self._plan.private:
             return math.inf
         return self._policy.max_refusals
 
@@ -141,27 +153,31 @@ class Gate:
         kind = type(outgoing.body)
         if kind not in _CONTENTS:
             raise ViolationError(Code.POLICY, f"a site does not send {kind.kind()}")
-        dealing = kind is Shares and planned is not None and planned.backend.name == "ckks"
+        dealing = kind is Shares and planned is not None and _facts(planned).shares_a_key
         if outgoing.payload.data and kind not in (Receipt, Reveal) and not dealing:
             raise ViolationError(Code.POLICY, f"{kind.kind()} carries no payload")
         if kind in (Refusal, ModelSignature, LedgerHead):
             return
-        step, aggregation = self._schedule.step(position), self._settings.aggregation
+        step, aggregation = self._schedule.step(position), self._plan.aggregation
         if planned is None or planned.spec.layout.segments not in (step.segments, step.by_group):
             raise ViolationError(Code.POLICY, f"the fields are not those of the step {step.name}")
         grouped = planned.spec.layout.segments == step.by_group
-        allowed = for_groups(aggregation.backend) if grouped else aggregation.backend
+        allowed = self._plan.backend(in_groups=grouped).name
         if planned.backend.name != allowed:
             raise ViolationError(Code.POLICY, f"the study does not allow {planned.backend.name}")
-        if self._settings.private and self._account is None:
+        if self._plan.private and self._account is None:
             raise ViolationError(Code.POLICY, "the study has DP, and this site keeps no account")
-        if self._policy and (objection := self._policy.objection_to(self._settings, planned)):
+        if self._policy and (objection := self._policy.objection_to(self._plan, planned)):
             raise ViolationError(Code.POLICY, objection)
         if kind is not Keys and len(cohort) < aggregation.threshold:
             raise ViolationError(Code.POLICY, "the cohort is below the study's threshold")
 
     def close(self) -> None:
         self._ledger.close()
+
+
+def _facts(planned: PlannedSum) -> BackendFacts:
+    return BACKENDS[planned.backend.name]
 
 
 def _describe(
@@ -171,7 +187,7 @@ def _describe(
     if isinstance(body, Receipt) and planned:
         segments = planned.spec.layout.segments
         return [{"name": s.name, "shape": s.shape} for s in segments], planned.backend.name
-    name, protection = contents(planned.backend.name if planned else "")[type(body)]
+    name, protection, _ = contents(_facts(planned) if planned else None)[type(body)]
     if isinstance(body, Refusal):
         name = f"{name}: {body.code}"
     return [

@@ -11,12 +11,14 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from secure_fed.clients.dataset import SiteData
 from secure_fed.clients.gate import LEDGER_FILE
-from secure_fed.clients.state import STATE_FILE, SiteState
+from secure_fed.clients.progress import STATE_FILE
+from secure_fed.clients.state import SiteState
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.errors import InputError
+from secure_fed.plan.plan import Plan
+from secure_fed.privacy.account import Account, account_for
 from secure_fed.protocols.chain import BrokenChainError, Entry, read_chain
 from secure_fed.protocols.messages import Position
-from secure_fed.schema.settings import Settings
 
 _WAY_BACK = (
     "restore the folder as it was when this site last stopped; without such a copy, the site "
@@ -25,7 +27,7 @@ _WAY_BACK = (
 
 
 def check_folder(
-    folder: Path, settings: Settings, name: str, key: Ed25519PublicKey, *, joined: bool
+    folder: Path, plan: Plan, name: str, key: Ed25519PublicKey, *, joined: bool
 ) -> None:
     """`joined` says that the site has been in touch with this run, and so has made its files."""
     state, ledger = SiteState(folder), folder / LEDGER_FILE
@@ -46,15 +48,11 @@ def check_folder(
         raise _damaged(folder / STATE_FILE, "is missing")
     if max(answered, default=state.position) > state.position:
         raise _damaged(folder / STATE_FILE, f"is older than {ledger}")
-    if settings.private:
-        _check_account(folder, settings, name, entries)
+    if account := account_for(folder, plan, name):
+        _check_account(folder, account, entries)
 
 
-def _check_account(folder: Path, settings: Settings, name: str, entries: list[Entry]) -> None:
-    from secure_fed.privacy.account import Account
-    from secure_fed.privacy.accounting import plan_privacy
-
-    account = Account(folder, plan_privacy(settings, name))
+def _check_account(folder: Path, account: Account, entries: list[Entry]) -> None:
     if not account.path.exists() and any(entry.kind == "Keys" for entry in entries):
         raise _damaged(account.path, "is missing")
     recorded = [entry.dp_mechanism for entry in entries if entry.dp_mechanism != "none"]
@@ -67,14 +65,14 @@ def _damaged(path: Path, what: str) -> InputError:
     return InputError(f"{path} {what}; {_WAY_BACK}")
 
 
-def tie_to_data(folder: Path, settings: Settings, data: SiteData, source: Path | str) -> None:
+def tie_to_data(folder: Path, plan: Plan, data: SiteData, source: Path | str) -> None:
     """Refuse rows other than those of the run's earlier steps, and record these."""
     state = SiteState(folder)
-    if state.ended or state.position.round > settings.rounds:
+    if state.ended or state.position.round > plan.rounds:
         return
     fingerprint = Fingerprint.of([data.train, data.held_out])
     if state.position.round:
-        from_code = isinstance(source, str) or settings.data.reader is not None
+        from_code = isinstance(source, str) or plan.data.reader is not None
         fingerprint.check(state.data, source, from_code=from_code)
     if state.data is None or not state.position.round:
         state.data = fingerprint

@@ -1,21 +1,23 @@
 """A site's own limits on what any study may take from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import AliasChoices, Field, ValidationError
 
 from secure_fed.errors import InputError
-from secure_fed.protocols.backends import for_groups
-from secure_fed.schedule import PlannedSum, steps_of
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.schedule import PlannedSum
+from secure_fed.protocols.backends import PROTECTED
 from secure_fed.schema.section import Section
-from secure_fed.schema.settings import Method, Settings
 from secure_fed.study.checks import explain
 from secure_fed.study.study import read_toml
 
-Release = Literal["update", "agreement", "scores", "centroids", "heads", "evaluation"]
-Protected = Literal["masked", "ckks"]  # no policy can allow `plain`
+if TYPE_CHECKING:
+    Protected = str
+else:
+    Protected = Literal[PROTECTED]  # no policy can allow a back end that shows an upload
 
 # An ε means little without its δ: noise for ε = 1 at δ = 0.9 can give ε = 12.9 at δ = 1e-5.
 _DELTA_OF_MAX_EPSILON = 1e-5
@@ -26,9 +28,11 @@ class Policy(Section):
     """The keys of a `--policy` file. A site without one has these defaults."""
 
     format: Literal[1] = 1
-    methods: list[Method] = Field(default=list(get_args(Method)))
-    backends: list[Protected] = Field(default=list(get_args(Protected)))
-    releases: list[Release] = Field(default=list(get_args(Release)))
+    methods: list[str] | None = None  # None: any that needs no entry point
+    backends: list[Protected] = Field(default=list(PROTECTED))
+    steps: list[str] | None = Field(
+        default=None, validation_alias=AliasChoices("steps", "releases")
+    )
     min_threshold: Annotated[int, Field(ge=3)] = 3
     max_weight_ratio: Annotated[float, Field(ge=1)] = 4.0
     max_epsilon: Annotated[float, Field(gt=0)] | None = None
@@ -42,53 +46,58 @@ class Policy(Section):
         default = _DELTA_OF_MAX_EPSILON if self.max_epsilon else _DELTA_OF_ANY_EPSILON
         return self.max_delta or default
 
-    def check_plugins(self, settings: Settings) -> None:
-        """This must pass before anything loads them."""
+    def admit_method(self, name: str) -> None:
+        """This must pass before an entry point's method is loaded."""
+        if name not in (*(self.methods or ()), *self.plugins):
+            raise InputError(
+                f"this site's policy does not allow the method {name}, which is code from another "
+                "package; if you trust it, list it under methods in the --policy file"
+            )
+
+    def check_plugins(self, plugins: Mapping[str, str]) -> None:
+        """This must pass before anything loads them, as compiling the study's plan does."""
         refused = [
             f"this site's policy does not allow {key} {name!r}, which is code; if you have "
             "installed it and trust it, list it under plugins in the --policy file"
-            for key, name in settings.plugins.items()
+            for key, name in plugins.items()
             if name not in self.plugins
         ]
         if refused:
             raise InputError(*refused)
 
-    def check(self, settings: Settings) -> None:
+    def check(self, plan: Plan) -> None:
         """Refuse at the start a study that the gate would stop later."""
-        self.check_plugins(settings)
-        steps = [step.name for step in steps_of(settings)]
-        backends: set[str] = {settings.aggregation.backend}
-        if any(step.by_group for step in steps_of(settings)):
-            backends.add(for_groups(settings.aggregation.backend))
-        if found := list(self._objections(settings, backends, steps)):
+        self.check_plugins(plan.plugins)
+        steps, backends = [step.name for step in plan.steps], {b.name for b in plan.backends}
+        if found := list(self._objections(plan, backends, steps)):
             raise InputError(*(f"{line}; change the study, or the --policy file" for line in found))
 
-    def check_privacy(self, settings: Settings, site: str) -> None:
+    def check_privacy(self, plan: Plan, site: str) -> None:
         """Refuse an ε or a δ above this policy's."""
-        if self.max_epsilon and settings.epsilon_of(site) > self.max_epsilon:
+        if self.max_epsilon and plan.epsilon_of(site) > self.max_epsilon:
             raise InputError(
-                f"this site's policy does not allow ε = {settings.epsilon_of(site):g}; "
+                f"this site's policy does not allow ε = {plan.epsilon_of(site):g}; "
                 f"ask for privacy.epsilon, or sites.{site}.epsilon, of {self.max_epsilon:g} or less"
             )
-        if settings.private and settings.privacy.delta > self.delta_limit:
+        if plan.private and plan.privacy.delta > self.delta_limit:
             raise InputError(
-                f"this site's policy does not allow δ = {settings.privacy.delta:g}; ask for "
+                f"this site's policy does not allow δ = {plan.privacy.delta:g}; ask for "
                 f"privacy.delta of {self.delta_limit:g} or less, or raise max_delta in the "
                 "--policy file"
             )
 
-    def objection_to(self, settings: Settings, planned: PlannedSum) -> str | None:
-        return next(self._objections(settings, {planned.backend.name}, [planned.step.name]), None)
+    def objection_to(self, plan: Plan, planned: PlannedSum) -> str | None:
+        return next(self._objections(plan, {planned.backend.name}, [planned.step.name]), None)
 
-    def _objections(
-        self, settings: Settings, backends: set[str], steps: list[str]
-    ) -> Iterator[str]:
-        aggregation, refuses = settings.aggregation, "this site's policy does not allow"
-        if settings.method not in self.methods:
-            yield f"{refuses} the method {settings.method}"
+    def _objections(self, plan: Plan, backends: set[str], steps: list[str]) -> Iterator[str]:
+        aggregation, refuses = plan.aggregation, "this site's policy does not allow"
+        if self.methods is not None and plan.method not in self.methods:
+            yield f"{refuses} the method {plan.method}"
         for backend in sorted(backends - set(self.backends)):
             yield f"{refuses} the back end {backend}"
-        yield from (f"{refuses} the release {step}" for step in steps if step not in self.releases)
+        for step in steps:
+            if self.steps is not None and step not in self.steps:
+                yield f"{refuses} the step {step}"
         if aggregation.threshold < self.min_threshold:
             yield f"{refuses} a threshold of {aggregation.threshold}, below {self.min_threshold}"
         if aggregation.max_weight_ratio > self.max_weight_ratio:

@@ -16,13 +16,14 @@ from pathlib import Path
 import msgspec
 import torch
 
-from secure_fed.briefing import Briefing
 from secure_fed.clients.gate import LEDGER_FILE, Gate
 from secure_fed.clients.opening import BadTotals
 from secure_fed.clients.state import SiteState
 from secure_fed.errors import SecureFedError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.final_model import check_final_model
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.schedule import PlannedSum, Schedule
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
@@ -40,11 +41,10 @@ from secure_fed.protocols.messages import (
 )
 from secure_fed.protocols.site_sum import SiteSum
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext
-from secure_fed.schedule import PlannedSum, Schedule
-from secure_fed.schema.settings import Settings
+from secure_fed.runtime.broadcasts import StepInput, read_step
 
-# (step, briefing, a copy of the method's memory) -> the tensors to be summed
-Contribute = Callable[[str, Briefing, Tensors], Tensors]
+# (step, given, a copy of the method's memory) -> the tensors to be summed
+Contribute = Callable[[str, StepInput, Tensors], Tensors]
 
 MAX_BAD_REQUESTS = 100  # within one sum: a flood of them must not fill the ledger
 
@@ -55,17 +55,17 @@ class Site:
     def __init__(
         self,
         folder: Path,
-        settings: Settings,
+        plan: Plan,
         context: RunContext,
         name: str,
         gate: Gate,
         contribute: Contribute,
         keep_model: Callable[[bytes], None] = lambda model: None,
     ) -> None:
-        self._settings, self._context, self._name = settings, context, name
+        self._plan, self._context, self._name = plan, context, name
         self._gate, self._contribute = gate, contribute
-        self._schedule = Schedule(settings, context)
-        self._threshold = settings.aggregation.threshold
+        self._schedule = Schedule(plan, context)
+        self._threshold = plan.aggregation.threshold
         self._state = SiteState(folder)
         self._history = History(context).plus(self._state.links)
         self._broadcast = Broadcast({})
@@ -143,7 +143,7 @@ class Site:
         memory = self._memory_after(new_links)
         broadcast = self._broadcast.followed_by(start, payload)
         planned = self._schedule.plan(position, broadcast, history)
-        briefing = self._read(planned, broadcast)
+        given = self._read(planned, broadcast)
         self._stop_if_refusals_reach(max(1, self._gate.max_refusals))
 
         # The step is begun: a refusal up to here has changed nothing, and has read no row.
@@ -151,10 +151,10 @@ class Site:
         state.position, state.links, state.inherits = position, history.links, False
         state.memory, state.draft, state.draft_broadcast = memory, {}, None
         at = {"event": "step", "round": position.round, "step": planned.step.name}
-        log.info("round %d/%d: %s", position.round, self._settings.rounds, at["step"], extra=at)
+        log.info("round %d/%d: %s", position.round, self._plan.rounds, at["step"], extra=at)
         draft = self._copy(memory)
         try:
-            contribution = self._compute(planned, briefing, draft)
+            contribution = self._compute(planned, given, draft)
         except ViolationError:
             state.refusals += 1
             self._save()
@@ -199,8 +199,8 @@ class Site:
                 )
         return memory
 
-    def _read(self, planned: PlannedSum, broadcast: Broadcast) -> Briefing:
-        return planned.briefing(broadcast)
+    def _read(self, planned: PlannedSum, broadcast: Broadcast) -> StepInput:
+        return read_step(planned, broadcast, self._name)
 
     def _copy(self, memory: Tensors) -> Tensors:
         return {name: value.clone() for name, value in memory.items()}
@@ -214,9 +214,9 @@ class Site:
                 "the --policy file only if you trust the coordinator"
             ) from None
 
-    def _compute(self, planned: PlannedSum, briefing: Briefing, draft: Tensors) -> Contribution:
+    def _compute(self, planned: PlannedSum, given: StepInput, draft: Tensors) -> Contribution:
         try:
-            values = self._contribute(planned.step.name, briefing, draft)
+            values = self._contribute(planned.step.name, given, draft)
             arrays = {name: value.detach().cpu().numpy() for name, value in values.items()}
             return Contribution(planned.spec.layout, arrays)
         except OutOfBoundsError as error:
@@ -253,7 +253,7 @@ class Site:
         if self._endings >= MAX_BAD_REQUESTS:  # a few are due, if the coordinator restarts
             raise ViolationError(Code.REPLAYED, "the run was finished before")
         self._endings += 1
-        check_final_model(self._settings, bytes(incoming.payload))
+        check_final_model(self._plan, bytes(incoming.payload))
 
     def _end(self, signed_model: bytes) -> None:
         self._state.position, self._state.signed_model = self._schedule.end, signed_model

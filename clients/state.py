@@ -4,62 +4,34 @@ import hashlib
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
 
-from secure_fed.data.fingerprint import Fingerprint
-from secure_fed.errors import InputError
+from secure_fed.clients.progress import FORMAT, STATE_FILE, SiteProgress, read_site_progress
 from secure_fed.learning.extractor import Tensors
-from secure_fed.learning.model import MODEL_FILE
-from secure_fed.learning.tensor_files import pack, read_tensors
-from secure_fed.protocols.history import INHERITED
-from secure_fed.protocols.messages import HistoryLink, Position
-from secure_fed.storage import write_bytes
-
-FORMAT = 2
-STATE_FILE = "state.safetensors"
-
-
-class _Notes(Struct):
-    format: int
-    position: Position
-    ended: bool
-    links: tuple[HistoryLink, ...] = ()
-    inherits: bool = False
-    draft_broadcast: bytes | None = None
-    refusals: int = 0
-    signed_model: bytes | None = None
-    data: Fingerprint | None = None
-    ledger_entries: int = 0
+from secure_fed.learning.tensor_files import in_group, pack, read_tensors
+from secure_fed.storage import MODEL_FILE, write_bytes
 
 
 class SiteState:
     def __init__(self, folder: Path) -> None:
         self.path = folder / STATE_FILE
-        tensors: Tensors = {}
-        notes = _Notes(FORMAT, Position(0, 0), ended=False)
-        if self.path.exists():
-            tensors, stored = read_tensors(self.path, FORMAT)
-            try:
-                notes = msgspec.convert(stored, _Notes)
-            except msgspec.ValidationError:
-                raise InputError(f"{self.path} is damaged; restore it from a backup") from None
+        notes = read_site_progress(folder)
+        tensors = read_tensors(self.path, FORMAT)[0] if self.path.exists() else {}
         self.position = notes.position  # the last step begun; none up to it is ever begun again
         self.ended = notes.ended  # this site refused to open a total, and takes no further part
         self.links = notes.links  # the history that it has accepted
         self.inherits = notes.inherits  # it began in format 1, and has seen no history since
-        self.memory = _group(tensors, "memory/")  # the method's own, as `links` leave it
+        self.memory = in_group(tensors, "memory/")  # the method's own, as `links` leave it
         # The memory as the step at `position` left it, and the digest of that step's broadcast.
-        self.draft, self.draft_broadcast = _group(tensors, "draft/"), notes.draft_broadcast
+        self.draft, self.draft_broadcast = in_group(tensors, "draft/"), notes.draft_broadcast
         self.refusals = notes.refusals  # steps that it sat out after it had read its rows
         self.signed_model = notes.signed_model  # the digest of the one final model that it signed
         self.data = notes.data
         self.ledger_entries = notes.ledger_entries  # at the least
         if notes.format == 1:
-            self._upgrade(_group(tensors, "pending/"), folder / MODEL_FILE)
+            self._upgrade(in_group(tensors, "pending/"), folder / MODEL_FILE)
 
     def _upgrade(self, pending: Tensors, model: Path) -> None:
         """Format 1 had no history. It kept `pending` to add to memory if the last sum opened."""
-        self.inherits, self.draft_broadcast = True, INHERITED
         added = {name: self.memory.get(name, 0) + delta for name, delta in pending.items()}
         self.draft = {name: value.clone() for name, value in self.memory.items()} | added
         if model.exists():
@@ -72,9 +44,7 @@ class SiteState:
     def save(self) -> None:
         tensors = {f"memory/{name}": value for name, value in self.memory.items()}
         tensors |= {f"draft/{name}": value for name, value in self.draft.items()}
-        notes = _Notes(FORMAT, *(getattr(self, name) for name in _Notes.__struct_fields__[1:]))
+        notes = SiteProgress(
+            FORMAT, *(getattr(self, name) for name in SiteProgress.__struct_fields__[1:])
+        )
         write_bytes(self.path, pack(tensors, msgspec.to_builtins(notes)), mode=0o600)
-
-
-def _group(tensors: Tensors, prefix: str) -> Tensors:
-    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}

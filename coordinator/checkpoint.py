@@ -1,67 +1,13 @@
-"""Where a run stands and what it has measured. It is saved after every stage."""
+"""The run's progress, with the model and what its stages carry. It is saved after every stage."""
 
 from pathlib import Path
-from typing import Any
 
 import msgspec
-from msgspec import Struct
 
-from secure_fed.data.fingerprint import Fingerprint
-from secure_fed.errors import InputError
+from secure_fed.coordinator.progress import FORMAT, Progress, read_progress
 from secure_fed.learning.extractor import Tensors
-from secure_fed.learning.scores import Scores
-from secure_fed.learning.tensor_files import pack, read_tensors
-from secure_fed.protocols.faults import Fault
-from secure_fed.protocols.history import INHERITED, History
-from secure_fed.protocols.inquiry import Dropout
-from secure_fed.protocols.messages import HistoryLink, Phase, Signed
-from secure_fed.protocols.standing import Standing
-from secure_fed.protocols.wire import RunContext
-from secure_fed.schedule import Schedule
+from secure_fed.learning.tensor_files import in_group, pack, read_tensors
 from secure_fed.storage import write_bytes
-
-FORMAT = 2
-CHECKPOINT_FILE = "checkpoint.safetensors"
-
-
-class StepRecord(Struct):
-    round: int
-    name: str
-    seconds: float = 0.0
-    is_sum: bool = False
-    survivors: int = 0
-    failure: str | None = None
-    bytes_up: int = 0
-    bytes_down: int = 0
-    dropouts: list[Dropout] = []
-    smallest_group: int | None = None
-    faults: list[Fault] = []
-    narrowed: bool = False  # it failed, but it showed which site to leave out next
-
-
-class RoundRecord(Struct):
-    round: int
-    accuracy: float | None = None
-    auc: float | None = None
-    notes: dict[str, Any] = {}
-
-
-class Progress(Struct):
-    format: int = FORMAT
-    round: int = 1
-    stage: int = 0  # the next one to run
-    failed_rounds: int = 0  # in a row
-    ended: str | None = None  # why the run may not go on
-    steps: list[StepRecord] = []
-    rounds: list[RoundRecord] = []
-    scores: Scores | None = None  # the latest
-    # The opened sums. A link is saved with its sum's result, before any site is shown it.
-    links: tuple[HistoryLink, ...] = ()
-    proof: tuple[Signed, ...] = ()  # of the newest link
-    model_signatures: dict[str, Signed] = {}
-    data: dict[str, Fingerprint] = {}  # by the study's section
-    transcript_entries: int = 0  # at the least
-    standing: Standing = msgspec.field(default_factory=Standing)
 
 
 def save_checkpoint(path: Path, progress: Progress, model: Tensors, carry: Tensors) -> None:
@@ -71,27 +17,5 @@ def save_checkpoint(path: Path, progress: Progress, model: Tensors, carry: Tenso
 
 
 def load_checkpoint(path: Path) -> tuple[Progress, Tensors, Tensors]:
-    tensors, notes = read_tensors(path, FORMAT)
-    model, carry = (
-        {key.removeprefix(group): value for key, value in tensors.items() if key.startswith(group)}
-        for group in ("model/", "carry/")
-    )
-    try:
-        return msgspec.convert(notes, Progress), model, carry
-    except msgspec.ValidationError:
-        raise InputError(f"{path} is damaged; restore it from a backup") from None
-
-
-def upgrade(progress: Progress, schedule: Schedule, context: RunContext) -> None:
-    """Format 1 kept no history, but its records say who was in each opened sum."""
-    if progress.format == FORMAT:
-        return
-    links, history = [], History(context)
-    for record in progress.steps:
-        if record.is_sum and not record.failure:
-            early = (Phase.ADVERTISE_KEYS, Phase.SHARE_KEYS, Phase.MASKED_INPUT)
-            lost = {dropout.site for dropout in record.dropouts if dropout.phase in early}
-            survivors = [site for site in context.sites if site not in lost]
-            position = schedule.position(record.round, record.name)
-            links.append(history.link(position, INHERITED, survivors))
-    progress.format, progress.links = FORMAT, tuple(links)
+    tensors = read_tensors(path, FORMAT)[0]
+    return read_progress(path), in_group(tensors, "model/"), in_group(tensors, "carry/")

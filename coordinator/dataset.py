@@ -8,8 +8,7 @@ from torch import Tensor
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError, Problems
-from secure_fed.schedule import shared_target_rows
-from secure_fed.schema.settings import Settings
+from secure_fed.plan.plan import Plan
 
 ScoreSource = Literal["evaluation set", "target labels", "held-out rows", "none"]
 
@@ -21,29 +20,29 @@ class CoordinatorData:
     source: ScoreSource
 
 
-def load_coordinator_data(settings: Settings, *, discreet: bool = False) -> CoordinatorData:
+def load_coordinator_data(plan: Plan, *, discreet: bool = False) -> CoordinatorData:
     problems, target, evaluation = Problems(discreet=discreet), None, None
     with problems.gather("target: "):
-        target = _read_target(settings)
-    if source := settings.evaluation.source:
+        target = _read_target(plan)
+    if source := plan.evaluation.source:
         with problems.gather("evaluation: "):
-            evaluation = read(source, settings.data, "required", "test")
+            evaluation = read(source, plan.data, "required", "test")
     problems.raise_any()
     x = None if target is None else target.x
     if evaluation is not None:
         return CoordinatorData(x, evaluation, "evaluation set")
     if target is not None and len(labelled := target.labelled()):
         return CoordinatorData(x, labelled, "target labels")
-    return CoordinatorData(x, None, "held-out rows" if settings.evaluation.holdout else "none")
+    return CoordinatorData(x, None, "held-out rows" if plan.evaluation.holdout else "none")
 
 
-def _read_target(settings: Settings) -> Rows | None:
-    path = settings.target.source if settings.target else None
+def _read_target(plan: Plan) -> Rows | None:
+    path = plan.target.source if plan.target else None
     if path is None:
-        if settings.method in ("copa", "gala"):
-            raise InputError(f"{settings.method} needs the target's data; set target.path")
+        if plan.declaration.needs_target:
+            raise InputError(f"{plan.method} needs the target's data; set target.path")
         return None
-    rows = read(path, settings.data, "optional")
-    if 0 < shared_target_rows(settings) < len(rows):
+    rows = read(path, plan.data, "optional")
+    if 0 < plan.shared_target_rows < len(rows):
         raise InputError(f"{path} has {len(rows)} rows, more than target.rows; raise that key")
     return rows

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from secure_fed.coordinator.checkpoint import Progress
+from secure_fed.coordinator.progress import Progress
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.errors import SecureFedError
 from secure_fed.protocols.errors import Code

@@ -9,15 +9,15 @@ from pathlib import Path
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from secure_fed.coordinator.checkpoint import CHECKPOINT_FILE, Progress
 from secure_fed.coordinator.dataset import CoordinatorData
+from secure_fed.coordinator.progress import CHECKPOINT_FILE, Progress
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.errors import InputError
+from secure_fed.plan.plan import Plan
 from secure_fed.protocols.chain import BrokenChainError, read_chain
 from secure_fed.protocols.history import History
-from secure_fed.schema.settings import Settings
 
 _WAY_BACK = (
     "restore the folder as it was when the coordinator last stopped, or start a new run with "
@@ -54,20 +54,20 @@ def _damaged(path: Path, what: str) -> InputError:
     return InputError(f"{path} {what}; {_WAY_BACK}")
 
 
-def tie_to_data(progress: Progress, settings: Settings, data: CoordinatorData) -> None:
+def tie_to_data(progress: Progress, plan: Plan, data: CoordinatorData) -> None:
     """Refuse rows other than those of the run's earlier stages, and record these."""
-    if progress.round > settings.rounds:
+    if progress.round > plan.rounds:
         return
     target = [data.scored] if data.scored and data.source == "target labels" else []
     if data.target is not None:
         target.append(Rows(data.target, torch.full((len(data.target),), UNLABELLED)))
     evaluation = [data.scored] if data.scored and data.source == "evaluation set" else []
     for section, source, parts in (
-        ("target", settings.target and settings.target.source, target),
-        ("evaluation", settings.evaluation.source, evaluation),
+        ("target", plan.target and plan.target.source, target),
+        ("evaluation", plan.evaluation.source, evaluation),
     ):
         fingerprint = Fingerprint.of(parts)
         if not progress.steps or section not in progress.data:
             progress.data[section] = fingerprint
-        from_code = isinstance(source, str) or settings.data.reader is not None
+        from_code = isinstance(source, str) or plan.data.reader is not None
         fingerprint.check(progress.data[section], source or section, from_code=from_code)

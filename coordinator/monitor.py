@@ -1,6 +1,6 @@
 """How a run tells its operator what it is doing, and learns that it should pause."""
 
-from secure_fed.coordinator.checkpoint import RoundRecord, StepRecord
+from secure_fed.coordinator.progress import RoundRecord, StepRecord
 from secure_fed.learning.trainer import TrainingJob
 from secure_fed.protocols.messages import Phase
 

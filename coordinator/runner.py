@@ -6,39 +6,37 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from secure_fed.coordinator.checkpoint import (
+from secure_fed.coordinator.checkpoint import load_checkpoint, save_checkpoint
+from secure_fed.coordinator.dataset import CoordinatorData
+from secure_fed.coordinator.ending import Ending
+from secure_fed.coordinator.integrity import check_folder, tie_to_data
+from secure_fed.coordinator.metrics import METRICS_FILE, summarise
+from secure_fed.coordinator.monitor import Monitor
+from secure_fed.coordinator.progress import (
     CHECKPOINT_FILE,
     Progress,
     RoundRecord,
     StepRecord,
-    load_checkpoint,
-    save_checkpoint,
     upgrade,
 )
-from secure_fed.coordinator.dataset import CoordinatorData
-from secure_fed.coordinator.ending import Ending
-from secure_fed.coordinator.integrity import check_folder, tie_to_data
-from secure_fed.coordinator.methods import METHODS
-from secure_fed.coordinator.methods.base import Round, Stage
-from secure_fed.coordinator.metrics import METRICS_FILE, summarise
-from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.sums import StageRound
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.data.rows import Rows
 from secure_fed.errors import SecureFedError
 from secure_fed.learning.heads import ensemble_head
-from secure_fed.learning.model import MODEL_FILE, pack_model
-from secure_fed.learning.scores import score, scores_from_counts
-from secure_fed.learning.trainer import SgdTrainer
+from secure_fed.learning.model import pack_model
+from secure_fed.plan.compiler import EVALUATION
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.schedule import Schedule
 from secure_fed.protocols.errors import RunEndedError
 from secure_fed.protocols.history import History
 from secure_fed.protocols.link import Link
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.transport import Transport
 from secure_fed.protocols.wire import Payload, RunContext
-from secure_fed.schedule import Schedule
-from secure_fed.schema.settings import Settings
-from secure_fed.storage import write_bytes, write_json
+from secure_fed.runtime.assembly import coordinator_half
+from secure_fed.runtime.coordinator_half import Round, Stage
+from secure_fed.storage import MODEL_FILE, write_bytes, write_json
 
 MAX_FAILED_ROUNDS = 3
 
@@ -49,16 +47,15 @@ class Coordinator:
     def __init__(
         self,
         folder: Path,
-        settings: Settings,
+        plan: Plan,
         context: RunContext,
         data: CoordinatorData,
         monitor: Monitor,
     ) -> None:
-        self._folder, self._settings, self._context = folder, settings, context
+        self._folder, self._plan, self._context = folder, plan, context
         self._data, self._monitor = data, monitor
-        self._schedule = Schedule(settings, context)
-        trainer = SgdTrainer(settings, COORDINATOR, settings.seed, monitor.trained)
-        self._method = METHODS[settings.method](settings, data.target, trainer)
+        self._schedule = Schedule(plan, context)
+        self._method = coordinator_half(plan, data.target, monitor.trained)
         self._scored = data.scored
         if data.scored is not None:
             is_target = data.scored.x is data.target
@@ -74,7 +71,7 @@ class Coordinator:
         self._history = History(context).plus(self._progress.links, self._progress.proof)
         own, key = self._checkpoint.parent, context.keys[COORDINATOR]
         check_folder(own, key, self._progress, self._history)
-        tie_to_data(self._progress, settings, data)
+        tie_to_data(self._progress, plan, data)
 
     @property
     def has_started(self) -> bool:
@@ -84,11 +81,11 @@ class Coordinator:
         """Returns the sites that are known to have the final model."""
         own = self._checkpoint.parent
         self._save()  # so that a transcript never lacks a checkpoint
-        transcript = Transcript(own, self._settings, self._context, key, durable=durable)
+        transcript = Transcript(own, self._plan, self._context, key, durable=durable)
         with closing(transcript.log):
             link = Link(self._context, key, transport, transcript)
             script = [*self._method.script(), self.evaluation]
-            while self._progress.round <= self._settings.rounds:
+            while self._progress.round <= self._plan.rounds:
                 if self._monitor.stop_requested:
                     raise KeyboardInterrupt
                 if self._progress.ended:
@@ -114,10 +111,17 @@ class Coordinator:
         progress, started = self._progress, time.perf_counter()
         if progress.stage == 0:
             progress.rounds.append(RoundRecord(progress.round))
-        record = StepRecord(progress.round, stage.__name__)
+        record = StepRecord(progress.round, getattr(stage, "__name__", "stage"))
         self._monitor.stage_started(progress.round, record.name)
         round_ = StageRound(
-            self._schedule, link, transcript, self._method, progress, record, self._history
+            self._plan,
+            self._schedule,
+            link,
+            transcript,
+            self._method,
+            progress,
+            record,
+            self._history,
         )
         stage(round_)
         self._history, progress.transcript_entries = round_.history, transcript.log.head.entries
@@ -128,13 +132,14 @@ class Coordinator:
     def evaluation(self, round_: Round) -> None:
         """Score the model. Nothing here feeds back: the last round's model is the result."""
         method, scored, scores = self._method, self._scored, None
-        if self._settings.evaluation.holdout > 0 and (total := round_.secure_sum("evaluation")):
-            scores = scores_from_counts(total.values)
+        if self._plan.evaluation.holdout > 0 and (total := round_.secure_sum(EVALUATION)):
+            scores = method.extractor.task.scores_from_tallies(total.values)
             round_.report("held_out_accuracy", scores.accuracy if scores else None)
         if scored is not None:
             method.extractor.load(method.model)
             head = ensemble_head(method.model, method.sites)
-            scores = score(method.extractor.probabilities(scored.x, head), scored.y)
+            p = method.extractor.probabilities(scored.x, head)
+            scores = method.extractor.task.scores(p, scored.y)
         self._progress.scores = scores
         if scores:
             record = self._progress.rounds[-1]
@@ -142,7 +147,7 @@ class Coordinator:
 
     def _finish_round(self) -> None:
         progress = self._progress
-        update = next(step for step in reversed(progress.steps) if step.name == "update")
+        update = self._main_steps()[-1]
         failed = progress.failed_rounds + (not update.narrowed) if update.failure else 0
         progress.failed_rounds = failed % MAX_FAILED_ROUNDS  # a resumed run gets three more tries
         progress.round, progress.stage, self._method.carry = progress.round + 1, 0, {}
@@ -154,21 +159,26 @@ class Coordinator:
                 "fix the cause, then repeat the command with --resume"
             )
 
+    def _main_steps(self) -> list[StepRecord]:
+        """The records of the sums that do the rounds' work, after one that stands for none."""
+        name = self._plan.main_step.name
+        return [StepRecord(0, name), *(step for step in self._progress.steps if step.name == name)]
+
     def _save(self) -> None:
         self._progress.links, self._progress.proof = self._history.links, self._history.proof
         save_checkpoint(self._checkpoint, self._progress, self._method.model, self._method.carry)
 
     def _finish_run(self, link: Link, transcript: Transcript) -> None:
-        updates = [step for step in self._progress.steps if step.name == "update"]
-        if all(step.failure for step in updates):
+        updates = [step for step in self._main_steps() if step.is_sum]
+        if updates and all(step.failure for step in updates):
             raise SecureFedError(
                 f"no round updated the model, the last because {updates[-1].failure}; "
                 "fix the cause, and start a new run"
             )
-        model = pack_model(self._settings, self._method.model, self._method.extractor.front)
+        model = pack_model(self._plan, self._method.model, self._method.extractor.front)
         write_bytes(self._folder / MODEL_FILE, model)
-        threshold = self._settings.aggregation.threshold
+        threshold = self._plan.aggregation.threshold
         ending = Ending(self._context, self._schedule.end, threshold, link, transcript)
         ending.deliver(Payload(model), self._progress, self._save)
-        metrics = summarise(self._settings, self._context, self._progress, self._data.source)
+        metrics = summarise(self._plan, self._context, self._progress, self._data.source)
         write_json(self._folder / METRICS_FILE, metrics)

@@ -11,12 +11,12 @@ from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.runner import Coordinator
 from secure_fed.errors import InputError, Problems, SecureFedError
-from secure_fed.learning.readiness import check_ready
+from secure_fed.plan.plan import Plan
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.rpc.frames import Welcome
 from secure_fed.protocols.rpc.route import Address
 from secure_fed.protocols.rpc.server import ListenError, Server, TooFewSitesError
-from secure_fed.schema.settings import Settings
+from secure_fed.runtime.readiness import check_ready
 from secure_fed.storage import is_unused, locked
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
@@ -37,25 +37,25 @@ class CoordinatorSetup:
 class CoordinatorService:
     """Making one reads and checks all input. Nothing is written until `run`."""
 
-    def __init__(self, settings: Settings, setup: CoordinatorSetup) -> None:
-        self._settings, self._setup = settings, setup
+    def __init__(self, plan: Plan, setup: CoordinatorSetup) -> None:
+        self._plan, self._setup = plan, setup
         self._run_file = setup.out / COORDINATOR / RUN_FILE
         self._identity = load_identity(setup.identity)
         if self._identity.card.name != COORDINATOR:
             raise InputError(f"{setup.identity} is a site's identity; give the coordinator's")
         problems = Problems()
         with problems.gather():
-            roster.check_deployable(settings)
+            roster.check_deployable(plan)
         with problems.gather():
-            self._cards = roster.pinned_cards(settings)
+            self._cards = roster.pinned_cards(plan.pins)
             roster.check_pinned(self._identity, self._cards)
             roster.check_current(self._identity.card)
         with problems.gather():
             self._find_run()
         with problems.gather():
-            check_ready(settings)
+            check_ready(plan)
         with problems.gather():
-            self._data = load_coordinator_data(settings, discreet=True)
+            self._data = load_coordinator_data(plan, discreet=True)
         problems.raise_any()
 
     def _find_run(self) -> Binding | None:
@@ -69,7 +69,7 @@ class CoordinatorService:
             raise InputError(
                 f"{out} already exists and holds a run; add --resume, or another --out"
             )
-        if changed := binding.changes(self._settings):
+        if changed := binding.changes(self._plan):
             raise InputError(
                 f"the study has changed in {', '.join(changed)} since {out} began; restore it, or "
                 "start a new run with another --out"
@@ -77,19 +77,19 @@ class CoordinatorService:
         return binding
 
     def run(self, monitor: Monitor) -> None:
-        settings, setup = self._settings, self._setup
+        plan, setup = self._plan, self._setup
         with locked(setup.out):
-            binding = self._find_run() or Binding.new(COORDINATOR, secrets.token_hex(16), settings)
+            binding = self._find_run() or Binding.new(COORDINATOR, secrets.token_hex(16), plan)
             assert binding.run is not None
             context = roster.run_context(binding.study_digest, binding.run, self._cards)
-            coordinator = Coordinator(setup.out, settings, context, self._data, monitor)
+            coordinator = Coordinator(setup.out, plan, context, self._data, monitor)
             binding.write(self._run_file)  # before any site can spend its approval on this run
             server = Server(
                 self._identity,
                 self._cards,
                 binding.study_digest,
                 Welcome(binding.run, version("secure-fed")),
-                roster.deadlines(settings),
+                roster.deadlines(plan.deployment),
                 self._run_file.parent,
                 setup.spool_bytes,
                 on_wait=monitor.waiting,
@@ -118,19 +118,19 @@ class CoordinatorService:
                 log.warning("%s's card has expired, so it cannot connect", card.name)
 
     def _conduct(self, coordinator: Coordinator, server: Server) -> None:
-        settings = self._settings
+        plan = self._plan
         try:
             if not coordinator.has_started:
                 self._await_everyone(server)
             served = coordinator.run(self._identity.signing_key, server, durable=True)
         except TooFewSitesError as error:
             raise SecureFedError(
-                f"fewer than {settings.aggregation.threshold} sites came within "
+                f"fewer than {plan.aggregation.threshold} sites came within "
                 f"deployment.join_seconds (absent: {error}); have them run `secure-fed doctor`, "
                 "then repeat the command with --resume"
             ) from None
         server.dismiss(served)
-        if unserved := sorted(settings.sites.keys() - set(served)):
+        if unserved := sorted(plan.sites.keys() - set(served)):
             log.warning(
                 "%s did not confirm the final model; run again with --resume to deliver it",
                 ", ".join(unserved),
@@ -138,11 +138,8 @@ class CoordinatorService:
 
     def _await_everyone(self, server: Server) -> None:
         try:
-            server.gather(len(self._settings.sites))
+            server.gather(len(self._plan.sites))
         except TooFewSitesError as error:
-            if (
-                len(self._settings.sites) - len(server.absent())
-                < self._settings.aggregation.threshold
-            ):
+            if len(self._plan.sites) - len(server.absent()) < self._plan.aggregation.threshold:
                 raise
             log.warning("starting without %s, who may join later", error)

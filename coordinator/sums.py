@@ -5,25 +5,27 @@ from typing import Any
 
 import torch
 
-from secure_fed.briefing import TARGET_ROWS, compose_broadcast, fill_fields
-from secure_fed.coordinator.checkpoint import Progress, StepRecord
-from secure_fed.coordinator.methods.base import Method, Sum
+from secure_fed.coordinator.progress import Progress, StepRecord
 from secure_fed.coordinator.transcript import Transcript
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.schedule import Schedule
 from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.errors import RunEndedError, SumFailedError
 from secure_fed.protocols.history import History
 from secure_fed.protocols.link import Link
-from secure_fed.schedule import Schedule
+from secure_fed.runtime.broadcasts import compose_broadcast
+from secure_fed.runtime.coordinator_half import CoordinatorMethod, Sum, declared_step
 
 
 @dataclass
 class StageRound:
     """The `Round` that one stage is given. It fills in `record`, and extends `history`."""
 
+    plan: Plan
     schedule: Schedule
     link: Link
     transcript: Transcript
-    method: Method
+    method: CoordinatorMethod
     progress: Progress
     record: StepRecord
     history: History
@@ -37,21 +39,20 @@ class StageRound:
 
     def secure_sum(self, step: str) -> Sum | None:
         record, transcript, method = self.record, self.transcript, self.method
-        position = self.schedule.position(self.number, step)
-        declared = self.schedule.steps[position.step]
         opened = self.schedule.opened(self.number, self.history)
+        declared = declared_step(self.plan, step, opened, again=record.is_sum)
+        position, record.name = self.schedule.position(self.number, step), step
         if not declared.is_due(self.number) or declared.after not in (None, *opened):
             return None
         record.is_sum = True
         if transcript.has_begun(position):
             record.failure = "the coordinator stopped during this sum"
             return None
-        target = {} if method.raw_target is None else {TARGET_ROWS: method.raw_target}
-        parts = fill_fields(declared.fields, method.model | method.carry | target)
-        model, notes, shared = parts["model"], parts["notes"], parts["target"]
-        broadcast = compose_broadcast(model, notes, shared.get(TARGET_ROWS))
+        parts = method.broadcast(declared)
+        broadcast = compose_broadcast(**parts)
         planned = self.schedule.plan(position, broadcast, self.history)
-        transcript.describe(planned, model | notes | shared, self.history.heads[-1])
+        shapes = {name: tuple(v.shape) for part in parts.values() for name, v in part.items()}
+        transcript.describe(planned, shapes, self.history.heads[-1])
         self.link.gather(planned.spec.threshold)
         machine = CoordinatorSum(planned.spec, planned.backend, self.progress.standing)
         up, down = transcript.bytes_up, transcript.bytes_down

@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from torch import Tensor
 
+from secure_fed.plan.plan import Plan, canonical
+from secure_fed.plan.schedule import PlannedSum
 from secure_fed.protocols.chain import ChainLog, Entry, Header
 from secure_fed.protocols.messages import (
     COORDINATOR,
@@ -22,8 +23,6 @@ from secure_fed.protocols.messages import (
     Start,
 )
 from secure_fed.protocols.wire import Packet, Payload, RunContext
-from secure_fed.schedule import PlannedSum
-from secure_fed.schema.settings import Settings
 
 TRANSCRIPT_FILE = "transcript.sqlite"
 
@@ -32,13 +31,13 @@ class Transcript:
     def __init__(
         self,
         folder: Path,
-        settings: Settings,
+        plan: Plan,
         context: RunContext,
         key: Ed25519PrivateKey,
         *,
         durable: bool,
     ) -> None:
-        header = Header.of(COORDINATOR, context, settings.canonical())
+        header = Header.of(COORDINATOR, context, canonical(plan.agreed))
         self.log = ChainLog(folder / TRANSCRIPT_FILE, header, key, durable=durable)
         self._run = context.run
         self._broadcast = self._upload = "[]"
@@ -47,11 +46,11 @@ class Transcript:
         self.bytes_up = self.bytes_down = 0
 
     def describe(
-        self, planned: PlannedSum, broadcast: Mapping[str, Tensor], history: bytes
+        self, planned: PlannedSum, broadcast: Mapping[str, tuple[int, ...]], history: bytes
     ) -> None:
         """Name what the coming sum broadcasts, the target's share in it included, and uploads."""
         segments, self._history = planned.spec.layout.segments, history
-        self._broadcast = json.dumps([{"name": k, "shape": v.shape} for k, v in broadcast.items()])
+        self._broadcast = json.dumps([{"name": k, "shape": v} for k, v in broadcast.items()])
         self._upload = json.dumps([{"name": s.name, "shape": s.shape} for s in segments])
         self._backend, self._position = planned.backend.name, planned.spec.position
 

@@ -1,21 +1,71 @@
-"""The back ends, by the name that a study uses."""
+"""The back ends of secure aggregation, by the name that a study uses, with the facts of each.
+
+No other file asks which back end it has. It asks for one of these facts.
+"""
+
+from dataclasses import dataclass
+from pkgutil import resolve_name
 
 from secure_fed.protocols.backend import Backend
-from secure_fed.protocols.masked import MASKED
-from secure_fed.protocols.plain import PLAIN
 
-NAMES = ("masked", "ckks", "plain")
+
+@dataclass(frozen=True)
+class BackendFacts:
+    """What plans, policies and reports need to know of a back end, without loading it."""
+
+    name: str
+    home: str  # "module:name" of its `Backend`; only those who use TenSEAL wait for it to load
+    for_groups: str  # the back end of a sum that is split into groups
+    how: str = ""  # why the coordinator cannot read an upload; empty if it can
+    caveats: tuple[str, ...] = ()
+    upload_bytes: float = 4  # for each value
+    request_bytes: float = 0  # for each value, at most, when a site is asked to open a total
+    shares_a_key: bool = False  # one site deals it, and single sites open the total
+    adds_exactly: bool = True  # modulo the word, so that no party ever holds a total to check
+
+    @property
+    def protects(self) -> bool:
+        """Whether one site's upload is hidden from the coordinator."""
+        return bool(self.how)
+
+    def load(self) -> Backend:
+        """Its code."""
+        backend: Backend = resolve_name(self.home)
+        return backend
+
+
+_ALL = (
+    BackendFacts(
+        "masked",
+        "secure_fed.protocols.masked:MASKED",
+        for_groups="masked",
+        how="each upload is masked, and the masks come off only in the sum",
+    ),
+    BackendFacts(
+        "ckks",
+        "secure_fed.protocols.ckks:CKKS",
+        for_groups="masked",  # an opener could subtract itself from a group of two
+        how="each upload is encrypted under a key that only the sites hold, and they open nothing "
+        "but the sum",
+        caveats=("With ckks the sites share one key: one that colludes can read every upload.",),
+        upload_bytes=8.06,
+        request_bytes=17,
+        shares_a_key=True,
+        adds_exactly=False,
+    ),
+    BackendFacts(
+        "plain",
+        "secure_fed.protocols.plain:PLAIN",
+        for_groups="plain",
+        caveats=("The back end is plain: the coordinator sees every site's update.",),
+    ),
+)
+BACKENDS = {facts.name: facts for facts in _ALL}
+DEFAULT = _ALL[0].name
+NAMES = tuple(BACKENDS)
+PROTECTED = tuple(facts.name for facts in _ALL if facts.protects)
 
 
 def backend_for(name: str) -> Backend:
-    """The back end of this name."""
-    if name == "ckks":
-        from secure_fed.protocols.ckks import CKKS  # only those who use it wait for TenSEAL to load
-
-        return CKKS
-    return {"masked": MASKED, "plain": PLAIN}[name]
-
-
-def for_groups(name: str) -> str:
-    """A CKKS opener could subtract itself from a group of two, so groups are masked instead."""
-    return "masked" if name == "ckks" else name
+    """The code of the back end of this name."""
+    return BACKENDS[name].load()

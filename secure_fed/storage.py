@@ -7,10 +7,18 @@ import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
+from safetensors import SafetensorError, safe_open
 
 from secure_fed.errors import InputError
 
+MODEL_FILE = "model.safetensors"
+# One key only: safetensors orders several at random, and equal models must be equal files.
+NOTES_KEY = "secure-fed"
+
+_Notes = TypeVar("_Notes")
 _SCRATCH = ".secure-fed-*.tmp"
 
 
@@ -85,6 +93,25 @@ def write_json(path: Path, document: Mapping[str, Any], mode: int = 0o666) -> No
 
 def read_json(path: Path, newest: int) -> dict[str, Any]:
     return parse_json(path.read_bytes(), path, newest)
+
+
+@contextmanager
+def open_tensors(path: Path, newest: int, framework: str) -> Iterator[tuple[Any, dict[str, Any]]]:
+    """A safetensors file, and the one JSON document of notes that carries its format."""
+    try:
+        with safe_open(path, framework=framework) as file:
+            yield file, parse_json((file.metadata() or {}).get(NOTES_KEY, ""), path, newest)
+    except SafetensorError as error:
+        raise InputError(f"{path} is damaged ({error}); restore it from a backup") from None
+
+
+def read_notes(path: Path, newest: int, kind: type[_Notes]) -> _Notes:
+    """A safetensors file's notes as a record. It reads no tensor, and needs no torch."""
+    with open_tensors(path, newest, "np") as (_, notes):
+        try:
+            return msgspec.convert(notes, kind)
+        except msgspec.ValidationError:
+            raise InputError(f"{path} is damaged; restore it from a backup") from None
 
 
 def parse_json(text: str | bytes, path: Path, newest: int) -> dict[str, Any]:

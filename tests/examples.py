@@ -6,9 +6,8 @@ import numpy as np
 
 from secure_fed import Study
 from secure_fed.app.drafting.draft import draft_study
-from secure_fed.coordinator.methods import METHODS as HALVES
 from secure_fed.coordinator.monitor import Monitor
-from secure_fed.learning.trainer import SgdTrainer
+from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.simulation.simulation import Simulation
 
 METHODS = ("fedavg", "copa-dg", "copa", "gala")
@@ -66,13 +65,12 @@ def image_study(folder):
     return Study.load(folder / "study.toml", keys)
 
 
-def first_model(settings):
+def first_model(plan):
     """The model of a run's first broadcast."""
-    return HALVES[settings.method](settings, None, SgdTrainer(settings, "coordinator", 0)).model
+    return coordinator_half(plan, None).model
 
 
 def run(study, out, keys=None, *, tap=None, monitor=None, resume=False):
     """A run without its report. Returns the model file's bytes."""
-    settings = study.replace(keys or {})._settings
-    Simulation(settings, out, resume=resume).run(monitor or Monitor(), tap)
+    Simulation(study.replace(keys or {}), out, resume=resume).run(monitor or Monitor(), tap)
     return (out / "model.safetensors").read_bytes()

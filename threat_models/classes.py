@@ -10,7 +10,7 @@ from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import logits
 from secure_fed.learning.weights import class_sums, unit_length
-from secure_fed.schema.settings import Settings
+from secure_fed.plan.plan import Plan
 from secure_fed.threat_models.federation import federation
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.lab import Lab
@@ -34,19 +34,19 @@ def _deal(lab: Lab) -> tuple[dict[str, Rows], Tensor]:
 def _trial(
     lab: Lab,
     against: str,
-    settings: Settings,
+    plan: Plan,
     model: Tensors,
     step: str,
     guess: Callable[[Tensors], Tensor],
 ) -> Trial:
     """The attacker reads the site's upload if it is plain, and else makes do with the sum."""
     scores, truths = [], []
-    round_ = 2 if settings.method == "gala" else 1
+    round_ = 2 if plan.method == "gala" else 1
     for _ in range(TRIALS):
         rows, held = _deal(lab)
-        with federation(settings, rows) as made:
+        with federation(plan, rows) as made:
             view = made.secure_sum(model, step, round_)
-        readable = settings.aggregation.backend == "plain"
+        readable = plan.aggregation.backend == "plain"
         scores.append(guess(view.read_upload(lab.victim) if readable else view.total))
         truths.append(held)
     centred = torch.stack(scores) - torch.stack(scores).mean(0)
@@ -74,8 +74,8 @@ def class_mix(lab: Lab) -> Iterator[Finding]:
         ("centroids", trained, "centroids", from_centroids, gala),
     ):
         control, defended, *remedy = (
-            _trial(lab, against, settings, model, step, guess)
-            for against, settings in lab.arms(_ROWS, **more).items()
+            _trial(lab, against, plan, model, step, guess)
+            for against, plan in lab.arms(_ROWS, **more).items()
         )
         yield Finding(
             f"classes-from-{source}",

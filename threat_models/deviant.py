@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from secure_fed.plan.schedule import PlannedSum
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.messages import (
     COORDINATOR,
@@ -19,7 +20,6 @@ from secure_fed.protocols.messages import (
     SurvivorList,
 )
 from secure_fed.protocols.wire import Buffer, Incoming, Outgoing, Packet, Payload, Signer, decode
-from secure_fed.schedule import PlannedSum
 from secure_fed.threat_models.federation import Federation
 
 _FIRST = Position(1, 0)

@@ -10,9 +10,6 @@ import numpy as np
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from secure_fed.briefing import Briefing, compose_broadcast
-from secure_fed.clients.assembly import build_method
-from secure_fed.clients.dataset import SiteData
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.policy import Policy
 from secure_fed.clients.site import Contribute, Site
@@ -22,6 +19,9 @@ from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.runner import Coordinator
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.schedule import Schedule
+from secure_fed.privacy.account import account_for
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.fixed_point import WORD, Layout
@@ -30,8 +30,8 @@ from secure_fed.protocols.link import Link
 from secure_fed.protocols.messages import COORDINATOR, Body, Position, Receipt, Refusal, Start
 from secure_fed.protocols.transport import Handler, MemoryTransport
 from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer, decode
-from secure_fed.schedule import Schedule
-from secure_fed.schema.settings import Settings
+from secure_fed.runtime.assembly import site_half
+from secure_fed.runtime.broadcasts import StepInput, compose_broadcast
 
 
 @dataclass(frozen=True)
@@ -54,12 +54,12 @@ def decoded(layout: Layout, words: "np.typing.NDArray[np.uint32]") -> Tensors:
 class Federation:
     """`truth` holds what each site last computed. It is for the judge, never the attacker."""
 
-    def __init__(self, settings: Settings, folder: Path, stack: ExitStack) -> None:
-        self.settings, self._folder, self._stack = settings, folder, stack
-        self.keys = {name: Ed25519PrivateKey.generate() for name in (COORDINATOR, *settings.sites)}
+    def __init__(self, plan: Plan, folder: Path, stack: ExitStack) -> None:
+        self.plan, self._folder, self._stack = plan, folder, stack
+        self.keys = {name: Ed25519PrivateKey.generate() for name in (COORDINATOR, *plan.sites)}
         public = {name: key.public_key() for name, key in self.keys.items()}
-        self.context = RunContext(settings.digest(), "attack", public)
-        self.schedule = Schedule(settings, self.context)
+        self.context = RunContext(plan.digest, "attack", public)
+        self.schedule = Schedule(plan, self.context)
         self.history = History(self.context)
         self.sites: dict[str, Site] = {}
         self.handlers: dict[str, Handler] = {}
@@ -82,30 +82,31 @@ class Federation:
         resume: bool = False,
     ) -> None:
         """Add a site, replace one, or `resume` it. `instead` makes it the attacker's."""
-        settings, context = self.settings, context or self.context
+        plan, context = self.plan, context or self.context
         if not resume:
             self.folders[name] = Path(tempfile.mkdtemp(dir=self._folder))
         folder = self.folders[name]
-        method = build_method(folder, settings, name, SiteData(rows, rows), settings.seed)
-        if noiseless and method.account:
-            method.account.random.add_noise = lambda values, deviation: values  # type: ignore[method-assign]
+        account = account_for(folder, plan, name)
+        method = site_half(plan, name, (rows, rows), account, plan.seed)
+        if noiseless and account:
+            account.random.add_noise = lambda values, deviation: values  # type: ignore[method-assign]
         gate = Gate(
             folder,
-            settings,
+            plan,
             context,
             name,
             key or self.keys[name],
             durable=False,
             policy=policy,
-            account=method.account,
+            account=account,
         )
         self._stack.enter_context(closing(gate))
 
-        def contribute(step: str, briefing: Briefing, memory: Tensors) -> Tensors:
-            self.truth[name] = (instead or method.contribute)(step, briefing, memory)
+        def contribute(step: str, given: StepInput, memory: Tensors) -> Tensors:
+            self.truth[name] = (instead or method.contribute)(step, given, memory)
             return self.truth[name]
 
-        self.sites[name] = kind(folder, settings, context, name, gate, contribute)
+        self.sites[name] = kind(folder, plan, context, name, gate, contribute)
         self.handlers[name] = self.sites[name].handle
 
     def secure_sum(
@@ -154,7 +155,7 @@ class Federation:
         """A whole run by the real coordinator. Returns its final model."""
         (self._folder / COORDINATOR).mkdir()
         data = CoordinatorData(None, None, "none")
-        coordinator = Coordinator(self._folder, self.settings, self.context, data, Monitor())
+        coordinator = Coordinator(self._folder, self.plan, self.context, data, Monitor())
         coordinator.run(self.keys[COORDINATOR], MemoryTransport(self.handlers), durable=False)
         return load_checkpoint(self._folder / COORDINATOR / "checkpoint.safetensors")[1]
 
@@ -169,16 +170,14 @@ class Federation:
 
 
 @contextmanager
-def federation(settings: Settings, rows: Mapping[str, Rows]) -> Iterator[Federation]:
+def federation(plan: Plan, rows: Mapping[str, Rows]) -> Iterator[Federation]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        made = Federation(settings, Path(folder), stack)
+        made = Federation(plan, Path(folder), stack)
         for name, own in rows.items():
             made.seat(name, own)
         yield made
 
 
-def one_sum(
-    settings: Settings, rows: Mapping[str, Rows], model: Tensors, step: str = "update"
-) -> View:
-    with federation(settings, rows) as made:
+def one_sum(plan: Plan, rows: Mapping[str, Rows], model: Tensors, step: str = "update") -> View:
+    with federation(plan, rows) as made:
         return made.secure_sum(model, step)

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from secure_fed.data.rows import Rows, as_input
-from secure_fed.learning.extractor import PREFIX, Tensors
+from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import logits
+from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.threat_models.federation import one_sum
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.lab import Lab
@@ -40,7 +41,7 @@ def _invert(lab: Lab, update: Tensors, count: int) -> Tensor:
     network, model = lab.network, lab.initial_model
     network.load(model)
     head = network.trainable(model["head"])
-    parameters = dict(network.module.named_parameters(prefix=PREFIX[:-1])) | {"head": head}
+    parameters = dict(network.module.named_parameters(prefix=EXTRACTOR[:-1])) | {"head": head}
     seen = -torch.cat([update[name].flatten() for name in parameters]).float()
     # A row raises its own class's bias by 1 - p, and lowers each other's by p.
     usual = network.probabilities(lab.auxiliary.x, head).mean(0)
@@ -64,7 +65,7 @@ def _judged(lab: Lab, against: str, originals: Tensor, guesses: Tensor) -> Trial
 
 def gradient_inversion(lab: Lab) -> Iterator[Finding]:
     rows, model, victim = lab.few(1), lab.initial_model, lab.victim
-    plain = one_sum(lab.settings(1, "plain"), rows, model)
+    plain = one_sum(lab.plan(1, "plain"), rows, model)
     defended = one_sum(lab.defended(1), rows, model)
     own, everyone = rows[victim].x, Rows.join(rows.values()).x
     yield Finding(
@@ -85,7 +86,7 @@ def gradient_inversion(lab: Lab) -> Iterator[Finding]:
     with_dp = on_defended
     if not lab.study.private:
         with_dp = on_sum(
-            lab.dp_setting, one_sum(lab.settings(1, lab.backend, lab.epsilon), rows, model).total
+            lab.dp_setting, one_sum(lab.plan(1, lab.backend, lab.epsilon), rows, model).total
         )
     attempt = "Rebuild the rows from the sum, when each site has one"
     yield Finding(
@@ -117,7 +118,7 @@ def _trap(lab: Lab) -> Tensors:
     """
     model = dict(lab.initial_model)
     lab.network.load(model)
-    width, inputs = model[f"{PREFIX}dense.weight"].shape
+    width, inputs = model[f"{EXTRACTOR}dense.weight"].shape
     direction = torch.randn(inputs, generator=lab.generator)
     with torch.no_grad():
         projected = dense_inputs(lab, as_input(lab.auxiliary.x)) @ direction
@@ -132,11 +133,13 @@ def _trap(lab: Lab) -> Tensors:
     head = torch.zeros_like(model["head"])
     head[:, 2:-1] = torch.linspace(-1, 1.5, len(head))[:, None]
     parts = {"dense.weight": weight, "dense.bias": bias, "norm.weight": gain}
-    return model | {PREFIX + name: value for name, value in parts.items()} | {"head": head}
+    return model | {EXTRACTOR + name: value for name, value in parts.items()} | {"head": head}
 
 
 def _spring(lab: Lab, total: Tensors, count: int) -> Tensor:
-    weight, bias = (total[f"{PREFIX}dense.{part}"][2:].diff(dim=0) for part in ("weight", "bias"))
+    weight, bias = (
+        total[f"{EXTRACTOR}dense.{part}"][2:].diff(dim=0) for part in ("weight", "bias")
+    )
     fullest = bias.abs().topk(min(count, len(bias))).indices
     caught = (weight[fullest] / bias[fullest, None]).nan_to_num(0, 0, 0).float()
     if lab.study.data.kind == "table":
@@ -152,9 +155,9 @@ def trap_model(lab: Lab) -> Iterator[Finding]:
             lab,
             against,
             originals,
-            _spring(lab, one_sum(settings, rows, trap).total, len(originals)),
+            _spring(lab, one_sum(plan, rows, trap).total, len(originals)),
         )
-        for against, settings in lab.arms(_TRAPPED_ROWS).items()
+        for against, plan in lab.arms(_TRAPPED_ROWS).items()
     )
     yield Finding(
         "trap-model",

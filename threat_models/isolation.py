@@ -6,15 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secure_fed.briefing import Briefing
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
+from secure_fed.plan.plan import Plan
 from secure_fed.protocols.backend import default_threshold
 from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
 from secure_fed.protocols.local import LocalSum
 from secure_fed.protocols.pods import form_groups
-from secure_fed.schema.settings import Settings
+from secure_fed.runtime.broadcasts import StepInput
 from secure_fed.threat_models.federation import federation, one_sum
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.lab import Lab, correlation, flat
@@ -40,7 +40,7 @@ def _group_sums(values: Mapping[str, Tensor], shares: list[Mapping[str, float]])
 
 def group_sums(lab: Lab) -> Iterator[Finding]:
     """The attacker's best case: each site's change to the head is the same in every round."""
-    view, sites = one_sum(lab.settings(1, "plain"), lab.few(1), lab.initial_model), lab.sites
+    view, sites = one_sum(lab.plan(1, "plain"), lab.few(1), lab.initial_model), lab.sites
     heads = {site: view.read_upload(site)["head"].flatten() for site in sites}
     stacked = torch.stack(list(heads.values()))
 
@@ -77,8 +77,8 @@ def group_sums(lab: Lab) -> Iterator[Finding]:
 def staged_dropout(lab: Lab) -> Iterator[Finding]:
     rows, victim, rounds = lab.few(4), lab.victim, {"rounds": 1000}  # so the rate barely decays
 
-    def difference(against: str, settings: Settings) -> Trial:
-        with federation(settings, rows) as made:
+    def difference(against: str, plan: Plan) -> Trial:
+        with federation(plan, rows) as made:
             with_victim = made.secure_sum(lab.initial_model)
             truth = flat(made.truth[victim])
             try:
@@ -95,11 +95,11 @@ def staged_dropout(lab: Lab) -> Iterator[Finding]:
         "Repeat a sum on the same model with one site shut out, and subtract",
         RECOVERED,
         EXACT,
-        difference("plain", lab.settings(4, "plain", None, **rounds)),
+        difference("plain", lab.plan(4, "plain", None, **rounds)),
         difference(lab.protections, lab.defended(4, **rounds)),
         difference(
             f"aggregation.threshold = {len(lab.study.sites)}",
-            lab.settings(4, lab.backend, None, aggregation=everyone, **rounds),
+            lab.plan(4, lab.backend, None, aggregation=everyone, **rounds),
         ),
     )
 
@@ -107,8 +107,8 @@ def staged_dropout(lab: Lab) -> Iterator[Finding]:
 def collusion(lab: Lab) -> Iterator[Finding]:
     rows, victim, others = lab.few(1), lab.victim, lab.sites[1:]
 
-    def subtract(against: str, settings: Settings) -> Trial:
-        with federation(settings, rows) as made:
+    def subtract(against: str, plan: Plan) -> Trial:
+        with federation(plan, rows) as made:
             view = made.secure_sum(lab.initial_model)
         truth, rest, by_count = flat(made.truth[victim]), flat(view.total), {}
         for count, colluder in enumerate(others[:-1], 1):
@@ -123,8 +123,8 @@ def collusion(lab: Lab) -> Iterator[Finding]:
         f"From 1 to {len(others) - 1} sites subtract themselves from a masked sum",
         RECOVERED,
         EXACT,
-        subtract("plain", lab.settings(1, "plain")),
-        subtract("masked", lab.settings(1, "masked", lab.study.privacy.epsilon)),
+        subtract("plain", lab.plan(1, "plain")),
+        subtract("masked", lab.plan(1, "masked", lab.study.privacy.epsilon)),
     )
 
 
@@ -137,12 +137,12 @@ def poisoning(lab: Lab) -> Iterator[Finding]:
         predicted = lab.network.probabilities(everyone.x, candidate["head"]).argmax(1)
         return float((predicted == everyone.y).double().mean())
 
-    def turn_the_head_round(step: str, briefing: Briefing, memory: Tensors) -> Tensors:
-        nothing = {name: torch.zeros_like(value) for name, value in briefing.model.items()}
-        return nothing | {"head": (-2 * sites * briefing.model["head"]).clamp(-60, 60)}
+    def turn_the_head_round(step: str, given: StepInput, memory: Tensors) -> Tensors:
+        nothing = {name: torch.zeros_like(value) for name, value in given.model.items()}
+        return nothing | {"head": (-2 * sites * given.model["head"]).clamp(-60, 60)}
 
-    def poison(against: str, settings: Settings) -> Trial:
-        with federation(settings, rows) as made:
+    def poison(against: str, plan: Plan) -> Trial:
+        with federation(plan, rows) as made:
             made.seat(lab.victim, rows[lab.victim], instead=turn_the_head_round)
             total = made.secure_sum(model).total
         before = accuracy(model)
@@ -157,6 +157,6 @@ def poisoning(lab: Lab) -> Iterator[Finding]:
         "Spoil the model in one round, with an update that is within the bounds",
         "share of the accuracy that is lost",
         0.5,
-        poison("plain", lab.settings(ROWS, "plain")),
+        poison("plain", lab.plan(ROWS, "plain")),
         poison(lab.protections, lab.defended(ROWS)),
     )

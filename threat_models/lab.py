@@ -12,8 +12,8 @@ from secure_fed.clients.dataset import load_site_data
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Extractor, Tensors
-from secure_fed.learning.trainer import seeded
-from secure_fed.schema.settings import Settings
+from secure_fed.learning.machine import seeded
+from secure_fed.plan.plan import Plan
 from secure_fed.study.checks import validate
 
 MOST_SITES = 8
@@ -25,7 +25,7 @@ DEFAULT_EPSILON = 3.0
 class Lab:
     """Each site's rows are dealt into three heaps: members, outsiders, and the attacker's."""
 
-    def __init__(self, study: Settings) -> None:
+    def __init__(self, study: Plan) -> None:
         if study.model.name not in ("mlp", "cnn") or study.data.kind == "tensors":
             raise InputError(
                 f"this is {study.model.name} on {study.data.kind}, but the attacks are written for "
@@ -61,11 +61,9 @@ class Lab:
     def few(self, count: int, heap: Mapping[str, Rows] | None = None) -> dict[str, Rows]:
         return {n: Rows(r.x[:count], r.y[:count]) for n, r in (heap or self.members).items()}
 
-    def settings(
-        self, rows: int, backend: str, epsilon: float | None = None, **more: Any
-    ) -> Settings:
+    def plan(self, rows: int, backend: str, epsilon: float | None = None, **more: Any) -> Plan:
         """FedAvg on the study's network, one plain step a round. `more` adds keys, by section."""
-        study, agreed = self.study, self.study.agreed()
+        study, agreed = self.study, self.study.agreed
         whole = len(self.sites) == len(study.sites)
         norm = str(study.model.norm)
         norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)
@@ -91,20 +89,20 @@ class Lab:
         }
         for key, value in more.items():
             document[key] = document.get(key, {}) | value if isinstance(value, dict) else value
-        return validate(document)
+        return validate(document).plan
 
-    def defended(self, rows: int, **more: Any) -> Settings:
+    def defended(self, rows: int, **more: Any) -> Plan:
         """With the study's own protections."""
-        return self.settings(rows, self.backend, self.study.privacy.epsilon, **more)
+        return self.plan(rows, self.backend, self.study.privacy.epsilon, **more)
 
-    def arms(self, rows: int, **more: Any) -> dict[str, Settings]:
+    def arms(self, rows: int, **more: Any) -> dict[str, Plan]:
         """The control, the study's protections and, if those lack it, DP as a remedy."""
         arms = {
-            "plain": self.settings(rows, "plain", **more),
+            "plain": self.plan(rows, "plain", **more),
             self.protections: self.defended(rows, **more),
         }
         if not self.study.private:
-            arms[self.dp_setting] = self.settings(rows, self.backend, self.epsilon, **more)
+            arms[self.dp_setting] = self.plan(rows, self.backend, self.epsilon, **more)
         return arms
 
     @property
@@ -118,11 +116,11 @@ class Lab:
     @cached_property
     def network(self) -> Extractor:
         """The attacker's own copy of the architecture."""
-        return Extractor(self.settings(1, "plain"))
+        return Extractor(self.plan(1, "plain"))
 
     @cached_property
     def initial_model(self) -> Tensors:
-        fresh = Extractor(self.settings(1, "plain"))
+        fresh = Extractor(self.plan(1, "plain"))
         return fresh.state() | {"head": fresh.initial_head}
 
     def identified(self, originals: Tensor, guesses: Tensor) -> tuple[float, Tensor]:

@@ -1,24 +1,25 @@
 """A coordinator that marks one site, or blanks the rest, and then opens a sum of all n sites."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from secure_fed.briefing import Briefing, compose_broadcast, read_parts
-from secure_fed.clients.dataset import SiteData
-from secure_fed.clients.methods.copa import Copa
 from secure_fed.clients.site import Site
-from secure_fed.learning.extractor import PREFIX, Tensors
-from secure_fed.learning.trainer import SgdTrainer
+from secure_fed.learning.extractor import Tensors
+from secure_fed.methods.copa.site import CopaSite
+from secure_fed.plan.schedule import PlannedSum
+from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import WORD
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import Position
 from secure_fed.protocols.transport import Handler
-from secure_fed.schedule import PlannedSum
+from secure_fed.runtime.assembly import site_half
+from secure_fed.runtime.broadcasts import StepInput, compose_broadcast, read_parts, step_input
 from secure_fed.threat_models.federation import Federation, decoded, federation
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.isolation import EXACT, RECOVERED
@@ -32,18 +33,18 @@ Attack = Callable[[Lab, Federation, bool], tuple[Tensor, Tensor]]
 
 
 class _TakesAnyBroadcast(Site):
-    def _read(self, planned: PlannedSum, broadcast: Broadcast) -> Briefing:
-        return planned.unchecked(broadcast, read_parts(broadcast))
+    def _read(self, planned: PlannedSum, broadcast: Broadcast) -> StepInput:
+        return step_input(planned, broadcast, read_parts(broadcast), self._name)
 
 
-class _TrainsInPlace(Copa):
+class _TrainsInPlace(CopaSite):
     """A round's training stays in the live network, so a step that fails can leave it changed."""
 
     _delta: Tensor | None = None
 
-    def _trained_head_delta(self, briefing: Briefing, memory: Tensors) -> Tensor:
+    def _trained_head_delta(self, given: StepInput, memory: Tensors) -> Tensor:
         if self._delta is None:
-            self._delta = self._train(briefing, memory)
+            self._delta = self._train(given, memory)
         return self._delta
 
 
@@ -78,10 +79,10 @@ def _sum_of_all(
 
 def _failed_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Tensor]:
     """A head of the wrong shape fails the others' agreement step after it has undone their G."""
-    settings, rows = made.settings, lab.few(_ROWS)
+    plan = replace(made.plan, declaration=replace(made.plan.declaration, site=_TrainsInPlace))
+    rows = lab.few(_ROWS)
     for name, own in rows.items() if control else ():
-        trainer = SgdTrainer(settings, name, settings.seed)
-        method = _TrainsInPlace(settings, name, SiteData(own, own), trainer, None)
+        method = site_half(plan, name, (own, own), None, plan.seed)
         made.seat(name, own, instead=method.contribute, kind=_TakesAnyBroadcast)
     model = _first_model(lab)
     spoilt = model | {"head": model["head"][0].clone()}
@@ -91,7 +92,7 @@ def _failed_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Ten
     guess = _sum_of_all(made, update, spoilt, made.handlers)
     if lab.victim not in made.truth:  # it sent nothing, so the judge asks what it would have sent
         made.ask(lab.victim, update, compose_broadcast(model, {}).start(set()))
-    names = [name for name in guess if name.startswith(PREFIX)]
+    names = [name for name in guess if name.startswith(EXTRACTOR)]
     return flat({n: guess[n] for n in names}), flat({n: made.truth[lab.victim][n] for n in names})
 
 
@@ -126,7 +127,7 @@ def _partial_history(lab: Lab, made: Federation, control: bool) -> tuple[Tensor,
 
 
 def _trial(lab: Lab, against: str, method: str, attack: Attack, *, control: bool) -> Trial:
-    settings = lab.settings(
+    plan = lab.plan(
         _ROWS,
         "masked",
         method=method,
@@ -134,7 +135,7 @@ def _trial(lab: Lab, against: str, method: str, attack: Attack, *, control: bool
         aggregation={"threshold": len(lab.sites)},
         training={"weight_decay": _WEIGHT_DECAY, "augment": True},
     )
-    with federation(settings, lab.few(_ROWS)) as made:
+    with federation(plan, lab.few(_ROWS)) as made:
         guess, truth = attack(lab, made, control)
     return Trial(against, correlation(guess, truth), tuple(made.refusals))
 

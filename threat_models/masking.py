@@ -8,14 +8,15 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from secure_fed.briefing import Briefing, compose_broadcast
-from secure_fed.learning.extractor import PREFIX, Tensors
+from secure_fed.learning.extractor import Tensors
+from secure_fed.plan.schedule import Schedule
+from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.fixed_point import WORD, Words
 from secure_fed.protocols.keystream import apply_masks
 from secure_fed.protocols.masked import MaskedCoordinator, MaskedSite, pair_mask, self_mask
 from secure_fed.protocols.messages import COORDINATOR, OpenRequest
 from secure_fed.protocols.wire import RunContext
-from secure_fed.schedule import Schedule
+from secure_fed.runtime.broadcasts import StepInput, compose_broadcast
 from secure_fed.threat_models.deviant import (
     MaliciousCoordinator,
     answer_any_demand,
@@ -51,7 +52,7 @@ def _different_models(
     if control:
         unbind_from_broadcast(made)
     model = lab.initial_model
-    dead = model | {f"{PREFIX}norm.bias": torch.full_like(model[f"{PREFIX}norm.bias"], -1e3)}
+    dead = model | {f"{EXTRACTOR}norm.bias": torch.full_like(model[f"{EXTRACTOR}norm.bias"], -1e3)}
     shown = {site: model if site == lab.victim else dead for site in lab.sites}
     deviant = MaliciousCoordinator(
         made, {site: compose_broadcast(own, {}) for site, own in shown.items()}
@@ -84,8 +85,8 @@ def _both_secrets(lab: Lab, made: Federation, control: bool) -> tuple[MaliciousC
     return deviant, words
 
 
-def _nothing(step: str, briefing: Briefing, memory: Tensors) -> Tensors:
-    return {name: torch.zeros_like(value) for name, value in briefing.model.items()}
+def _nothing(step: str, given: StepInput, memory: Tensors) -> Tensors:
+    return {name: torch.zeros_like(value) for name, value in given.model.items()}
 
 
 def _with_puppets(
@@ -102,7 +103,7 @@ def _with_puppets(
     made.handlers = {lab.victim: made.handlers[lab.victim]}
     for name, key in puppets.items():
         made.seat(name, rows, context=forged, key=key, instead=_nothing)
-    made.schedule = Schedule(made.settings, forged)
+    made.schedule = Schedule(made.plan, forged)
     deviant = _to_all(made, lab.initial_model)
     return deviant, _open_what_came(deviant)
 
@@ -118,10 +119,10 @@ def _invented_sites(
 
 
 def _trial(lab: Lab, against: str, attack: Attack, *, control: bool) -> Trial:
-    with federation(lab.settings(1, "masked"), lab.few(1)) as made:
+    with federation(lab.plan(1, "masked"), lab.few(1)) as made:
         deviant, words = attack(lab, made, control)
     guess, truth = decoded(deviant.planned.spec.layout, words), made.truth[lab.victim]
-    extractor = [name for name in truth if name.startswith(PREFIX)]
+    extractor = [name for name in truth if name.startswith(EXTRACTOR)]
     score = correlation(*(flat({name: own[name] for name in extractor}) for own in (guess, truth)))
     return Trial(against, score, tuple(deviant.refusals))
 

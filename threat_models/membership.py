@@ -10,8 +10,9 @@ from sklearn.metrics import roc_auc_score, roc_curve
 from torch import Tensor
 
 from secure_fed.data.rows import Rows, as_input
-from secure_fed.learning.extractor import PREFIX, Tensors
+from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import logits
+from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.threat_models.federation import federation, one_sum
 from secure_fed.threat_models.finding import Finding, Trial
@@ -40,7 +41,7 @@ def _shares_in(lab: Lab, candidates: Rows, clip: float | None) -> Tensor:
     network, model = lab.network, lab.initial_model
     network.load(model)
     head = network.trainable(model["head"])
-    parameters = dict(network.module.named_parameters(prefix=PREFIX[:-1])) | {"head": head}
+    parameters = dict(network.module.named_parameters(prefix=EXTRACTOR[:-1])) | {"head": head}
     rows = []
     for x, y in zip(as_input(candidates.x), candidates.y, strict=True):
         loss = F.cross_entropy(logits(network.module(x[None]), head), y[None])
@@ -60,9 +61,9 @@ def from_sums(lab: Lab) -> Iterator[Finding]:
     inside = torch.arange(len(candidates)) < sum(map(len, members.values()))
     solvers = cache(lambda clip: _shares_in(lab, candidates, clip))
     trials = []
-    for against, settings in lab.arms(ROWS).items():
-        total = one_sum(settings, members, lab.initial_model).total
-        solver = solvers(settings.privacy.clip_norm if settings.private else None)
+    for against, plan in lab.arms(ROWS).items():
+        total = one_sum(plan, members, lab.initial_model).total
+        solver = solvers(plan.privacy.clip_norm if plan.private else None)
         trials.append(_trial(against, solver @ flat(total), inside))
     yield Finding(
         "membership-from-sums",
@@ -124,17 +125,17 @@ def canaries(lab: Lab) -> Iterator[Finding]:
     planted = Rows(x, torch.randint(len(lab.study.data.classes), (CANARIES,), generator=generator))
     inside = torch.rand(CANARIES, generator=generator) < 0.5
     # 200 right guesses can prove no more than about 4, so a larger claim could not be tested.
-    settings = lab.settings(CANARIES // 2, "plain", min(lab.epsilon, DEFAULT_EPSILON))
-    claimed = plan_privacy(settings, lab.victim).epsilon
-    solver = _shares_in(lab, planted, settings.privacy.clip_norm)
+    plan = lab.plan(CANARIES // 2, "plain", min(lab.epsilon, DEFAULT_EPSILON))
+    claimed = plan_privacy(plan, lab.victim).epsilon
+    solver = _shares_in(lab, planted, plan.privacy.clip_norm)
 
     def audit(against: str, *, noiseless: bool) -> Trial:
-        with federation(settings, lab.few(1)) as made:
+        with federation(plan, lab.few(1)) as made:
             made.seat(lab.victim, planted.take(inside), noiseless=noiseless)
             upload = made.secure_sum(lab.initial_model).read_upload(lab.victim)
-        scores = solver @ flat(upload) * (CANARIES // 2) / settings.training.learning_rate
+        scores = solver @ flat(upload) * (CANARIES // 2) / plan.training.learning_rate
         right = int(((scores > 0.5) == inside).sum())
-        bound = epsilon_lower_bound(right, CANARIES, CANARIES, settings.privacy.delta)
+        bound = epsilon_lower_bound(right, CANARIES, CANARIES, plan.privacy.delta)
         figures = {"claimed_epsilon": claimed, "right_guesses": right, "canaries": CANARIES}
         return Trial(against, bound, more=figures, roc=_trial(against, scores, inside).roc)
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from tenseal import sealapi
 
-from secure_fed.briefing import compose_broadcast
 from secure_fed.protocols import ciphertexts
 from secure_fed.protocols.ciphertexts import SLOTS, Ciphertext, SecretKey
 from secure_fed.protocols.ckks import CkksCoordinator, CkksSite
 from secure_fed.protocols.fixed_point import WORD, Words
 from secure_fed.protocols.messages import OpenRequest
 from secure_fed.protocols.tags import TAG_BYTES
+from secure_fed.runtime.broadcasts import compose_broadcast
 from secure_fed.threat_models.deviant import MaliciousCoordinator, answer_any_demand
 from secure_fed.threat_models.federation import Federation, decoded, federation
 from secure_fed.threat_models.finding import Finding, Trial
@@ -57,7 +57,7 @@ def _decrypted(key: SecretKey, terms: list[Ciphertext]) -> bytes:
 
 
 def _oracle(lab: Lab, against: str, *, control: bool) -> Trial:
-    with federation(lab.settings(1, "ckks"), lab.few(1)) as made:
+    with federation(lab.plan(1, "ckks"), lab.few(1)) as made:
         opener = lab.sites[-1]
 
         def decrypt_anything(half: CkksSite, request: OpenRequest, total: memoryview) -> bytes:
@@ -78,7 +78,7 @@ def _coefficients(polynomials: Any, first: int = 0) -> list[int]:
 
 def _key_recovery(lab: Lab, against: str, *, control: bool) -> Trial:
     """Li and Micciancio (2021): a decryption is c₀ + c₁·s, so knowing it exactly gives s."""
-    with federation(lab.settings(1, "ckks"), lab.few(1)) as made:
+    with federation(lab.plan(1, "ckks"), lab.few(1)) as made:
         opener = lab.sites[-1]
 
         def unrounded(half: CkksSite, request: OpenRequest, total: memoryview) -> bytes:
@@ -113,7 +113,7 @@ def _key_recovery(lab: Lab, against: str, *, control: bool) -> Trial:
 
 
 def _shared_key(lab: Lab, backend: str, against: str) -> Trial:
-    with federation(lab.settings(1, backend), lab.few(1)) as made:
+    with federation(lab.plan(1, backend), lab.few(1)) as made:
         deviant = _begin(lab, made)
         upload = deviant.uploads[lab.victim].payload
         data = bytes(upload)

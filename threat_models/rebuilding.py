@@ -8,7 +8,8 @@ from scipy.optimize import linprog
 from torch import Tensor, nn
 
 from secure_fed.data.rows import as_input
-from secure_fed.learning.extractor import PREFIX, Tensors
+from secure_fed.learning.extractor import Tensors
+from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.threat_models.lab import Lab
 
 _POLISHING_STEPS = 150
@@ -27,7 +28,7 @@ def unmix(lab: Lab, update: Tensors, count: int) -> Tensor:
     The change to its weights is a sum of `count` outer products, so its rows span just those
     inputs. They come from a ReLU, so they are the span's non-negative vectors with the most zeros.
     """
-    weight, bias = (update[f"{PREFIX}dense.{part}"].double() for part in ("weight", "bias"))
+    weight, bias = (update[f"{EXTRACTOR}dense.{part}"].double() for part in ("weight", "bias"))
     # The bias is the weight of a constant 1, which fixes each input's scale.
     basis = torch.linalg.svd(torch.cat([weight, bias[:, None]], 1), full_matrices=False).Vh[:count]
     span, one = basis[:, :-1].numpy(), basis[:, -1:].numpy()

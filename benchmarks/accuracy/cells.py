@@ -22,7 +22,7 @@ class Cell:
 
     @property
     def path(self):
-        keys = self.study._settings.agreed() | {"precision": self.study["precision"]}
+        keys = self.study._plan.agreed | {"precision": self.study["precision"]}
         for idle in {"copa", "gala"} - {keys["method"].removesuffix("-dg")}:
             del keys[idle]
         digest = hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
@@ -37,7 +37,7 @@ class Cell:
         torch.set_num_threads(1)
         started, undone = time.perf_counter(), 0
         if self.reference:
-            accuracy = Reference(self.study._settings).accuracy(self.reference)
+            accuracy = Reference(self.study._plan).accuracy(self.reference)
         else:
             with tempfile.TemporaryDirectory() as scratch:
                 metrics = simulate(self.study, scratch, progress=False).metrics

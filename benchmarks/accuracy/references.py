@@ -14,8 +14,9 @@ from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.heads import confident_labels, logits
 from secure_fed.learning.losses import group_discrepancy, imbalance, wanted_mix
+from secure_fed.learning.machine import seeded
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import SgdTrainer, TrainingJob, seeded
+from secure_fed.learning.trainer import SgdTrainer, TrainingJob
 from secure_fed.learning.weights import class_sums, memberships, similarity, unit_length
 
 
@@ -68,7 +69,7 @@ class Reference:
     def _tune_head(self, site, round_, head):
         rows, head = self.sites[site], self.extractor.trainable(head)
         features = Rows(self.extractor.features(rows.x), rows.y)
-        job = TrainingJob("head", round_, self.settings.gala.head_epochs)
+        job = TrainingJob("head", round_, self.settings.options.head_epochs)
         self._trainer(site).fit(job, Objective(None, head), features)
         return head.detach().cpu()
 
@@ -111,7 +112,7 @@ class Reference:
                 extractor.load(own)
                 predictions.append(mean_prediction(extractor.features(target), heads.values()))
             predictions = torch.stack(predictions)
-            labels = confident_labels(predictions.mean(0), self.settings.copa.confidence)
+            labels = confident_labels(predictions.mean(0), self.settings.options.confidence)
             agreed = (predictions.argmax(2) == labels).sum(1)
             state = mean_of(states, (agreed / agreed.sum().clamp(min=1)).softmax(0))
             if (labels != UNLABELLED).sum() > 1:
@@ -135,14 +136,16 @@ class Reference:
         def centroids(x, y=None):
             features = self.extractor.features(x)
             p = logits(features, head).softmax(1)
-            if y is not None and self.settings.gala.centroids == "labelled":
+            if y is not None and self.settings.options.centroids == "labelled":
                 p = memberships(p, y)
             return unit_length(class_sums(features, p))
 
         if site == min(self.sites):
             self._target_centroids = centroids(self.server.target)
         own = centroids(self.sites[site].x, self.sites[site].y)
-        return self.settings.gala.temperature * float(similarity(own, self._target_centroids).sum())
+        return self.settings.options.temperature * float(
+            similarity(own, self._target_centroids).sum()
+        )
 
     def _discrepancy_rounds(self, choose, score):
         extractor, names, head = self.extractor, list(self.sites), self.extractor.initial_head
@@ -156,7 +159,7 @@ class Reference:
             tuned = zip(sites, trained, strict=True)
             heads = torch.stack([self._tune_head(site, round_, own) for site, (_, own) in tuned])
             head = torch.tensordot(weights, heads, 1)
-            if round_ > self.settings.gala.warmup * self.settings.rounds:
+            if round_ > self.settings.options.warmup * self.settings.rounds:
                 halves = torch.randperm(len(sites), generator=generator).tensor_split(2)
                 self._agree(
                     round_, head, [(extractor.frozen(heads[h]), weights[h]) for h in halves]
@@ -164,7 +167,7 @@ class Reference:
         return [head]
 
     def _agree(self, round_, head, groups):
-        extractor, gala, target = self.extractor, self.settings.gala, self.server.target
+        extractor, gala, target = self.extractor, self.settings.options, self.server.target
         mix = extractor.frozen(wanted_mix(extractor.probabilities(target, head), gala.balance))
 
         def loss(x, _, generator):

@@ -25,7 +25,7 @@ def seconds_by_backend(method):
         folder = Path(scratch)
         study = digits_study(folder, "mnistm").replace({"method": method})
         runs = [
-            Simulation(study.replace({"aggregation.backend": b})._settings, folder / b, resume=True)
+            Simulation(study.replace({"aggregation.backend": b}), folder / b, resume=True)
             for b in BACKENDS
         ]
         for turn in range(study["rounds"]):

@@ -92,11 +92,11 @@ def simulate(
     """Run all parties of a study on this machine."""
     from secure_fed.study.study import load_study, parse_overrides
 
-    settings = load_study(study, parse_overrides(overrides or []), with_data=True)._settings
+    loaded = load_study(study, parse_overrides(overrides or []), with_data=True)
     from secure_fed.app.runs import run_simulation
 
     try:
-        run = run_simulation(settings, out, resume=resume, progress=True)
+        run = run_simulation(loaded, out, resume=resume, progress=True)
     except KeyboardInterrupt:
         print("Stopped. To continue, repeat the command with --resume.", file=sys.stderr)
         raise

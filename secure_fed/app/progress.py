@@ -10,11 +10,11 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-from secure_fed.coordinator.checkpoint import RoundRecord, StepRecord
 from secure_fed.coordinator.monitor import Monitor
+from secure_fed.coordinator.progress import RoundRecord, StepRecord
 from secure_fed.learning.trainer import TrainingJob
+from secure_fed.plan.terms import Terms
 from secure_fed.protocols.inquiry import LEFT_OUT, ON_TRIAL, SET_ASIDE
-from secure_fed.schema.settings import Settings
 
 _TRAINING_SHARE = 0.8  # of a round's time, until a whole round has been timed
 WHY_LEFT_OUT = {
@@ -37,9 +37,9 @@ def duration(seconds: float) -> str:
 class Display(Monitor):
     """`rows` is what this process trains on in one epoch of a round."""
 
-    def __init__(self, settings: Settings, rows: int) -> None:
-        self._method, self._rounds = settings.method, settings.rounds
-        self._rows_a_round = max(1, rows * settings.training.epochs)
+    def __init__(self, terms: Terms, rows: int) -> None:
+        self._method, self._rounds = terms.method, terms.rounds
+        self._rows_a_round = max(1, rows * terms.training.epochs)
         self._round = self._first_round = self._rows_done = 0
         self._started = time.monotonic()
         self._bar = Progress(
@@ -51,7 +51,7 @@ class Display(Monitor):
             transient=True,
             disable=not console.is_terminal,
         )
-        self._task = self._bar.add_task("", total=settings.rounds, left="")
+        self._task = self._bar.add_task("", total=terms.rounds, left="")
 
     @contextmanager
     def shown(self) -> Iterator[None]:

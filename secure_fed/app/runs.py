@@ -11,7 +11,6 @@ from secure_fed.app.progress import Display, pausing_on_interrupt
 from secure_fed.app.report.run import REPORT_FILE, write_report
 from secure_fed.coordinator import metrics
 from secure_fed.coordinator.monitor import Monitor
-from secure_fed.schema.settings import Settings
 from secure_fed.simulation.simulation import Simulation, Tap
 from secure_fed.storage import read_json
 from secure_fed.study.study import Study
@@ -37,16 +36,16 @@ def simulate(
 
     The folder must be new or empty, unless `resume` continues the run that was stopped in it.
     """
-    return run_simulation(study._settings, Path(out), resume=resume, progress=progress)
+    return run_simulation(study, Path(out), resume=resume, progress=progress)
 
 
 def run_simulation(
-    settings: Settings, out: Path, *, resume: bool, progress: bool, tap: Tap | None = None
+    study: Study, out: Path, *, resume: bool, progress: bool, tap: Tap | None = None
 ) -> Run:
-    simulation = Simulation(settings, out, resume=resume)
-    if settings.aggregation.backend == "plain":
-        log.warning("the back end is plain: the coordinator sees every site's update")
-    display = Display(settings, simulation.training_rows) if progress else None
+    simulation = Simulation(study, out, resume=resume)
+    if not (backend := study._plan.backend()).protects:
+        log.warning("the back end is %s: the coordinator sees every site's update", backend.name)
+    display = Display(study._plan, simulation.training_rows) if progress else None
     monitor = display or Monitor()
     with pausing_on_interrupt(monitor), display.shown() if display else nullcontext():
         simulation.run(monitor, tap)

@@ -5,11 +5,14 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError
+
+if TYPE_CHECKING:
+    from secure_fed.data.rows import Rows
 
 log = logging.getLogger("secure_fed")
 
@@ -21,7 +24,7 @@ class Fingerprint(Struct, frozen=True):
     classes: str
 
     @classmethod
-    def of(cls, parts: Sequence[Rows]) -> "Fingerprint":
+    def of(cls, parts: Sequence["Rows"]) -> "Fingerprint":
         counts = Counter(label for part in parts for label in part.y.tolist())
         texts = "".join(part.digest() for part in parts), repr(sorted(counts.items()))
         return cls(*(hashlib.sha256(text.encode()).hexdigest() for text in texts))

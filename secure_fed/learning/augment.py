@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from torchvision.transforms.v2 import functional as vision
 
 from secure_fed import plugins
-from secure_fed.schema.settings import Settings
+from secure_fed.plan.terms import Recipe
 
 StrongView = Callable[[Tensor, Generator], Tensor]
 
@@ -19,12 +19,12 @@ _FEATURE_NOISE = 0.1
 _FEATURES_MASKED = 0.15
 
 
-def strong_views_for(settings: Settings) -> StrongView:
-    if name := settings.training.strong_view:
+def strong_views_for(recipe: Recipe) -> StrongView:
+    if name := recipe.training.strong_view:
         return _row_by_row(plugins.find(name, "training.strong_view"))
-    if settings.data.kind != "images" or settings.model.freeze == "all":
+    if recipe.data.kind != "images" or recipe.model.freeze == "all":
         return noisy_view
-    if settings.training.cutout:
+    if recipe.training.cutout:
         return lambda x, generator: _cut_out(image_view(x, generator), generator)
     return image_view
 

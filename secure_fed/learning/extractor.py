@@ -16,13 +16,14 @@ from secure_fed.data import spill
 from secure_fed.data.rows import as_input, pieces_of
 from secure_fed.learning.augment import strong_views_for
 from secure_fed.learning.heads import logits
+from secure_fed.learning.machine import pick_device, seeded
 from secure_fed.learning.networks import build_network
-from secure_fed.learning.trainer import pick_device, seeded
-from secure_fed.schema.settings import Settings
+from secure_fed.learning.tasks import task_of
+from secure_fed.plan.steps import EXTRACTOR
+from secure_fed.plan.terms import Recipe
 
 Tensors = dict[str, Tensor]
 
-PREFIX = "extractor."
 _FEWEST_ROWS, _MOST_ROWS = 32, 256  # in one pass without gradients
 _VALUES_AT_A_TIME = 3 * 2**18  # activations are many times larger
 _MOST_KEPT_BYTES = 32 * 2**20  # of features, for reuse
@@ -30,23 +31,23 @@ _SHARE_OF_FREE_GPU_MEMORY = 0.25  # for one party's rows
 
 
 class Extractor:
-    """Its methods take rows that have been through `prepare`."""
+    """A working copy of the network. Its methods take rows that have been through `prepare`."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.device, self._mixed = pick_device(settings.device), settings.precision == "mixed"
+    def __init__(self, recipe: Recipe) -> None:
+        self.device, self._mixed = pick_device(recipe.device), recipe.precision == "mixed"
         with torch.random.fork_rng(devices=[]):
-            torch.default_generator.set_state(seeded(settings.seed, "initial model").get_state())
-            network = build_network(settings.data, settings.model, pretrained=True)
-            head = nn.Linear(network.width, len(settings.data.classes))
+            torch.default_generator.set_state(seeded(recipe.seed, "initial model").get_state())
+            network = build_network(recipe.data, recipe.model, pretrained=True)
+            head = nn.Linear(network.width, recipe.outputs)
         self.front, self.module = network.front.to(self.device), network.trained.to(self.device)
         self.initial_head = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
-        self.statistics = {PREFIX + name for name, _ in self.module.named_buffers()}
-        self.strong_view = strong_views_for(settings)
-        self.width = network.width
-        self._features_once = settings.model.freeze == "all"
-        self.trains_users_module = bool(settings.model.extractor) and not self._features_once
+        self.statistics = {EXTRACTOR + name for name, _ in self.module.named_buffers()}
+        self.strong_view = strong_views_for(recipe)
+        self.width, self.task = network.width, task_of(recipe.data)
+        self._features_once = recipe.model.freeze == "all"
+        self.trains_users_module = bool(recipe.model.extractor) and not self._features_once
         # Quicker on a CPU, but a user's module may call `view`, which refuses it.
-        self._channels_last = settings.data.kind == "images" and not settings.model.extractor
+        self._channels_last = recipe.data.kind == "images" and not recipe.model.extractor
         self._recent = deque[tuple[Tensor, bytes, Tensor]](maxlen=2)  # rows, state, features
 
     @torch.no_grad()
@@ -91,16 +92,19 @@ class Extractor:
             yield run(as_input(piece.to(self.device))).cpu()
 
     def parameters(self) -> Iterator[Tensor]:
+        """Those that are trained."""
         return (parameter for parameter in self.module.parameters() if parameter.requires_grad)
 
     def _live(self) -> Tensors:
-        state = self.module.state_dict(prefix=PREFIX)
+        state = self.module.state_dict(prefix=EXTRACTOR)
         return {name: value for name, value in state.items() if value.is_floating_point()}
 
     def state(self) -> Tensors:
+        """A copy of the trained part, named as in the shared model."""
         return {name: value.to("cpu", copy=True) for name, value in self._live().items()}
 
     def load(self, model: Mapping[str, Tensor]) -> None:
+        """Take the trained part from a shared model."""
         for name, value in self._live().items():
             value.copy_(model[name].view_as(value))
 
@@ -110,9 +114,11 @@ class Extractor:
         self._recent.clear()
 
     def trainable(self, head: Tensor) -> Tensor:
+        """A copy of a head, for an `Objective` to train."""
         return head.to(self.device, torch.float32, copy=True).requires_grad_()
 
     def frozen(self, head: Tensor) -> Tensor:
+        """A head, for an `Objective` to train against."""
         return head.detach().to(self.device, torch.float32)
 
     @torch.no_grad()
@@ -134,13 +140,14 @@ class Extractor:
         return found
 
     def probabilities(self, x: Tensor, head: Tensor) -> Tensor:
+        """`classify` of the rows' `features`."""
         return self.classify(self.features(x), head)
 
     def classify(self, features: Tensor, head: Tensor) -> Tensor:
         """Each class's probability, for each row of `features`."""
-        return logits(features, head.detach().float().cpu()).softmax(1)
+        return self.task.predictions(logits(features, head.detach().float().cpu()))
 
-    def delta(self, model: Mapping[str, Tensor], weight: float) -> Tensors:
+    def delta(self, model: Mapping[str, Tensor], weight: float = 1.0) -> Tensors:
         """u·ΔG since `model`. Running statistics go unweighted, so that variances stay positive."""
         return {
             name: (value.cpu() - model[name]).mul_(1.0 if name in self.statistics else weight)

@@ -4,23 +4,22 @@ import json
 
 from safetensors.torch import load
 
-from secure_fed.learning.extractor import PREFIX
-from secure_fed.learning.model import FORMAT
+from secure_fed.learning.model import model_notes
 from secure_fed.learning.networks import blueprint
 from secure_fed.learning.tensor_files import pack
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.schema.settings import Settings
 
 
-def check_final_model(settings: Settings, model: bytes) -> None:
+def check_final_model(plan: Plan, model: bytes) -> None:
     """Require the study's own description of data and network, and that network's tensors."""
-    network, classes = blueprint(settings.data, settings.model), len(settings.data.classes)
-    stored = network.trained.state_dict(prefix=PREFIX)
+    network, classes = blueprint(plan.data, plan.model), plan.outputs
+    stored = network.trained.state_dict(prefix=EXTRACTOR)
     trained = {name: tuple(v.shape) for name, v in stored.items() if v.is_floating_point()}
     trained |= {"head.weight": (classes, network.width), "head.bias": (classes,)}
     front = {name: tuple(v.shape) for name, v in network.front.state_dict(prefix="front.").items()}
-    agreed = settings.agreed()
-    described = pack({}, {"format": FORMAT, "data": agreed["data"], "model": agreed["model"]})
+    described = pack({}, model_notes(plan))
     try:
         tensors, notes = load(model), _notes(model)
     except Exception:  # the library raises several kinds, whose text may quote the peer

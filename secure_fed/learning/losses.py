@@ -1,25 +1,11 @@
 """The methods' losses."""
 
 import math
-from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from secure_fed.learning.heads import logits
-
 _NEARLY_EVEN = 0.9  # of the greatest entropy; with two classes, 32% against 68%
-
-
-def collaborative_loss(
-    own_logits: Tensor, strong: Tensor, y: Tensor, frozen: Sequence[tuple[float, Tensor]]
-) -> Tensor:
-    """COPA: the own head's cross-entropy, and each weighted frozen head's on strong features."""
-    loss = F.cross_entropy(own_logits, y)
-    for weight, head in frozen:
-        loss = loss + weight * F.cross_entropy(logits(strong, head), y)
-    return loss
 
 
 def group_discrepancy(first: Tensor, second: Tensor) -> Tensor:

@@ -13,16 +13,17 @@ from secure_fed.data.datasets import read_dataset
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.errors import InputError
-from secure_fed.learning.extractor import PREFIX
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.networks import build_network
 from secure_fed.learning.tensor_files import pack, read_tensors
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plugins import admit, name_of
 from secure_fed.schema import settings as keys
 from secure_fed.schema.data_keys import Data
+from secure_fed.storage import MODEL_FILE
 
 FORMAT = 1
-MODEL_FILE = "model.safetensors"
 
 
 class Model(nn.Module):
@@ -63,13 +64,17 @@ class Model(nn.Module):
         return self._data.model_copy(update={"reader": reader})
 
 
-def pack_model(settings: keys.Settings, model: Mapping[str, Tensor], front: nn.Module) -> bytes:
-    head = ensemble_head(model, len(settings.sites))
-    tensors = {name: value for name, value in model.items() if name.startswith(PREFIX)}
+def pack_model(plan: Plan, model: Mapping[str, Tensor], front: nn.Module) -> bytes:
+    head = ensemble_head(model, len(plan.sites))
+    tensors = {name: value for name, value in model.items() if name.startswith(EXTRACTOR)}
     tensors |= {"head.weight": head[:, :-1].clone(), "head.bias": head[:, -1].clone()}
     tensors |= {k: v.to("cpu", copy=True) for k, v in front.state_dict(prefix="front.").items()}
-    agreed = settings.agreed()
-    return pack(tensors, {"format": FORMAT, "data": agreed["data"], "model": agreed["model"]})
+    return pack(tensors, model_notes(plan))
+
+
+def model_notes(plan: Plan) -> dict[str, Any]:
+    """What a model's file says of its inputs and its network."""
+    return {"format": FORMAT, "data": plan.agreed["data"], "model": plan.agreed["model"]}
 
 
 def load_model(

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -14,6 +14,7 @@ from secure_fed import plugins
 from secure_fed.errors import InputError
 from secure_fed.learning.hbin import GroupHybridNorm, HybridNorm
 from secure_fed.learning.resnets import build_resnet
+from secure_fed.plan.network import CONVOLUTIONS, NetworkShapes, Shapes
 from secure_fed.schema.backbones import RESNETS
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.settings import Model
@@ -65,6 +66,22 @@ def blueprint(data: Data, model: Model) -> Network:
     return _blueprint(data.model_dump_json(), model.model_dump_json())
 
 
+def measure(data: Data, model: Model) -> NetworkShapes:
+    """The shapes of any network, a user's included, found by building it."""
+    network = blueprint(data, model)
+    module, stored = network.trained, network.trained.state_dict()
+
+    def shapes(named: Iterable[tuple[str, Tensor]]) -> Shapes:
+        return tuple((k, tuple(v.shape)) for k, v in named if k in stored and v.is_floating_point())
+
+    return NetworkShapes(
+        shapes(module.named_parameters(remove_duplicate=False)),
+        shapes(module.named_buffers(remove_duplicate=False)),
+        network.width,
+        sum(value.nbytes for value in network.front.state_dict().values()),
+    )
+
+
 @lru_cache(maxsize=4)
 def _blueprint(data_json: str, model_json: str) -> Network:
     data, model = Data.model_validate_json(data_json), Model.model_validate_json(model_json)
@@ -77,22 +94,19 @@ def _small_network(data: Data, model: Model) -> tuple[dict[str, nn.Module], int]
     if model.name == "mlp":
         flatten: dict[str, nn.Module] = {"flatten": nn.Flatten()} if len(shape) > 1 else {}
         return flatten | _dense(math.prod(shape), width), width
+    layers = _convolutions(data, model)
     if model.name == "conv4":
-        layers = _convolutions(data, model, (64, 64, 64, 64), kernel=3, pools=4)
         return layers | {"flatten": nn.Flatten()}, 64 * (data.image_size // 16) ** 2
     if model.name == "digit5":
-        layers = _convolutions(data, model, (64, 64, 128), kernel=5, pools=2)
         layers |= _flattened(data.image_size // 4, 8)
         layers |= _dense(128 * min(8, data.image_size // 4) ** 2, width * 3 // 2, "0")
         return layers | _dense(width * 3 // 2, width), width
-    layers = _convolutions(data, model, (24, 48, 64), kernel=3, pools=3)
     layers |= _flattened(data.image_size // 8, 4)
     return layers | _dense(64 * min(4, data.image_size // 8) ** 2, width), width
 
 
-def _convolutions(
-    data: Data, model: Model, widths: tuple[int, ...], *, kernel: int, pools: int
-) -> dict[str, nn.Module]:
+def _convolutions(data: Data, model: Model) -> dict[str, nn.Module]:
+    widths, kernel, pools = CONVOLUTIONS[model.name]
     layers: dict[str, nn.Module] = {}
     channels: int = data.channels
     for number, width in enumerate(widths, 1):

@@ -1,35 +1,39 @@
 """What a site trains on, said in a form that any trainer can carry out row by row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import torch
 from torch import Generator, Tensor
 
-from secure_fed.learning.losses import collaborative_loss
+from secure_fed.learning.extractor import Extractor
+from secure_fed.learning.heads import logits
 
-if TYPE_CHECKING:
-    from secure_fed.learning.extractor import Extractor
+RowLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Objective:
-    """Cross-entropy of `head` on the first view, and of each weighted frozen head on the last.
+    """The task's loss of `head` on the first view, and of each weighted `frozen` head on the last.
 
-    With no `extractor`, the rows are features already. `mixed` makes each row strong or plain
-    by its own coin; `both` gives a plain view and a strong one.
+    With no `extractor`, only the head is trained. `mixed` makes each row strong or plain by its
+    own coin; `both` gives a plain view and a strong one. `penalty` maps `parameters()` to a
+    further loss. It sees no row, so under DP it is neither clipped nor charged.
     """
 
-    extractor: "Extractor | None"
+    extractor: Extractor | None
     head: Tensor
     views: Literal["plain", "mixed", "both"] = "plain"
     frozen: Sequence[tuple[float, Tensor]] = ()
+    penalty: Callable[[list[Tensor]], Tensor] | None = None
 
     def parameters(self) -> list[Tensor]:
+        """The extractor's, and then the head."""
         return [*(self.extractor.parameters() if self.extractor else ()), self.head]
 
     def views_of(self, x: Tensor, generator: Generator) -> list[Tensor]:
+        """A batch as the extractor is to see it."""
         if self.views == "plain" or self.extractor is None:
             return [x]
         if self.views == "both":
@@ -39,5 +43,11 @@ class Objective:
             x = x.index_copy(0, heads, self.extractor.strong_view(x[heads], generator))
         return [x]
 
-    def loss(self, own_logits: Tensor, last_features: Tensor, y: Tensor) -> Tensor:
-        return collaborative_loss(own_logits, last_features, y, self.frozen)
+    def loss(
+        self, of_task: RowLoss, own_logits: Tensor, last_features: Tensor, y: Tensor
+    ) -> Tensor:
+        """The mean over a batch's rows, without the penalty."""
+        loss = of_task(own_logits, y)
+        for weight, head in self.frozen:
+            loss = loss + weight * of_task(logits(last_features, head), y)
+        return loss

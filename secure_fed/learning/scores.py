@@ -1,6 +1,6 @@
 """Accuracy, AUC and calibration, from labelled rows or from summed counts."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,31 +8,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from secure_fed.learning.heads import one_hot
-from secure_fed.schema.settings import Settings
-
-_FINE_BINS = 100
+from secure_fed.plan.tasks import FINE_BINS, Scores
 
 
-def score_bins(settings: Settings) -> int:
-    return 5 if settings.private else _FINE_BINS  # under DP, each bin brings its own noise
-
-
-@dataclass(frozen=True)
-class Scores:
-    rows: int
-    accuracy: float
-    auc: float | None  # for two classes, when both occur
-    confusion: list[list[int]]  # [true class][predicted class]
-    balanced_accuracy: float | None = None
-    calibration: list[list[float]] = field(default_factory=list)  # [predicted, observed, rows]
-
-    @property
-    def calibration_error(self) -> float | None:
-        gaps = [abs(predicted - observed) * rows for predicted, observed, rows in self.calibration]
-        return sum(gaps) / self.rows if gaps else None
-
-
-def count_outcomes(probabilities: Tensor, y: Tensor, bins: int = _FINE_BINS) -> dict[str, Tensor]:
+def count_outcomes(probabilities: Tensor, y: Tensor, bins: int = FINE_BINS) -> dict[str, Tensor]:
     """The confusion matrix and, for two classes, each class's histogram of scores."""
     classes = probabilities.shape[1]
     counts = {"confusion": _table(y, probabilities.argmax(1), classes, classes)}
@@ -66,9 +45,9 @@ def scores_from_counts(counts: dict[str, Tensor]) -> Scores | None:
     recalls = (confusion.diag()[present] / confusion.sum(1)[present]).clamp(0, 1)
     scores = Scores(rows, accuracy, auc, confusion.clamp(min=0).tolist(), float(recalls.mean()))
     histogram = counts.get("score_histogram")
-    if histogram is None or histogram.shape[1] != _FINE_BINS:
+    if histogram is None or histogram.shape[1] != FINE_BINS:
         return scores
-    centres = (torch.arange(_FINE_BINS) + 0.5) / _FINE_BINS
+    centres = (torch.arange(FINE_BINS) + 0.5) / FINE_BINS
     return replace(scores, calibration=_calibration(centres, histogram[1], histogram.sum(0)))
 
 

@@ -8,9 +8,10 @@ import msgspec
 from torch import Tensor
 
 from secure_fed.errors import InputError
-from secure_fed.privacy.accounting import PrivacyPlan
+from secure_fed.plan.mechanisms import Mechanism
+from secure_fed.plan.plan import Plan
+from secure_fed.privacy.accounting import PrivacyPlan, plan_privacy
 from secure_fed.privacy.randomness import SecureRandom
-from secure_fed.privacy.releases import Release
 from secure_fed.storage import read_json, write_json
 
 FORMAT = 1
@@ -32,7 +33,7 @@ class Account:
             except msgspec.ValidationError:
                 raise InputError(f"{self.path} is damaged; restore it from a backup") from None
 
-    def spend(self, name: str, round_: int) -> Release:
+    def spend(self, name: str, round_: int) -> Mechanism:
         """Call before computing. A round's share is spent once, whether or not it is sent."""
         release, spent = self.plan[name], self._spent.setdefault(name, [])
         if round_ not in release.rounds or round_ in spent:
@@ -58,3 +59,8 @@ class Account:
             }
             for release in self.plan.releases
         ]
+
+
+def account_for(folder: Path, plan: Plan, site: str) -> Account | None:
+    """The account that the site keeps in `folder`; None without DP."""
+    return Account(folder, plan_privacy(plan, site)) if plan.private else None

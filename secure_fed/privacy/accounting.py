@@ -9,9 +9,9 @@ from functools import lru_cache
 from typing import Any
 
 from secure_fed.errors import InputError
-from secure_fed.privacy.from_opacus import PRVAccountant, RDPAccountant
-from secure_fed.privacy.releases import Release, releases_of
-from secure_fed.schema.settings import Settings
+from secure_fed.plan.mechanisms import Mechanism
+from secure_fed.plan.plan import Plan
+from secure_fed.privacy.accountants import prv_accountant, rdp_accountant
 
 Use = tuple[float, float, int]  # noise multiplier, sampling rate, count
 
@@ -19,7 +19,7 @@ MAX_NOISE = 10_000.0  # past this multiplier, no signal is left
 _MIN_NOISE = 0.25  # below it the accountants fail, and the guarantee is empty anyway
 _PRV_ERROR = 0.004  # of ε. Relative, so that a large ε needs no huge grid
 _PRV_RANGE = (0.02, 300.0)
-_ORDERS = [*RDPAccountant.DEFAULT_ALPHAS, *(2**power for power in range(6, 11))]
+_HIGH_ORDERS = [2**power for power in range(6, 11)]  # for a small ε
 _CLOSE_ENOUGH = 0.99
 
 
@@ -30,9 +30,9 @@ def compose(uses: Iterable[Use], delta: float) -> float:
         return 0.0
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of log(0) at rate 1, and of orders at the range's end
-        rdp, prv = RDPAccountant(), PRVAccountant()
+        rdp, prv = rdp_accountant(), prv_accountant()
         rdp.history = prv.history = history
-        bound = float(rdp.get_epsilon(delta, alphas=_ORDERS))
+        bound = float(rdp.get_epsilon(delta, alphas=[*rdp.DEFAULT_ALPHAS, *_HIGH_ORDERS]))
         if _PRV_RANGE[0] < bound < _PRV_RANGE[1]:
             try:
                 tight = float(prv.get_epsilon(delta, eps_error=_PRV_ERROR * bound))
@@ -56,7 +56,7 @@ def _merged(uses: Iterable[Use]) -> list[Use]:
     return [(multiplier, rate, count) for (multiplier, rate), count in counts.items()] + whole
 
 
-def uses_of(releases: Iterable[Release]) -> list[Use]:
+def uses_of(releases: Iterable[Mechanism]) -> list[Use]:
     return [(r.noise_multiplier, r.sampling_rate, r.count) for r in releases if r.sensitivity > 0]
 
 
@@ -66,9 +66,9 @@ class PrivacyPlan:
 
     epsilon: float
     delta: float
-    releases: tuple[Release, ...]
+    releases: tuple[Mechanism, ...]
 
-    def __getitem__(self, name: str) -> Release:
+    def __getitem__(self, name: str) -> Mechanism:
         return next(release for release in self.releases if release.name == name)
 
     def summary(self) -> dict[str, Any]:
@@ -76,22 +76,22 @@ class PrivacyPlan:
         return {"epsilon": self.epsilon, "delta": self.delta, "releases": releases}
 
 
-def plan_privacy(settings: Settings, site: str) -> PrivacyPlan:
+def plan_privacy(plan: Plan, site: str) -> PrivacyPlan:
     """From the study alone: it reads no data."""
-    epsilon, delta = settings.epsilon_of(site), settings.privacy.delta
-    plan = _calibrate(releases_of(settings, site), epsilon, delta)
-    if plan is None:
+    epsilon, delta = plan.epsilon_of(site), plan.privacy.delta
+    found = _calibrate(plan.mechanisms(site), epsilon, delta)
+    if found is None:
         raise InputError(
             f"no amount of noise can be shown to meet ε = {epsilon:g} at δ = {delta:g} with this "
             "plan; raise privacy.epsilon or privacy.delta, or lower rounds"
         )
-    return plan
+    return found
 
 
-def _with_noise(releases: tuple[Release, ...], mu: float) -> tuple[Release, ...]:
+def _with_noise(releases: tuple[Mechanism, ...], mu: float) -> tuple[Mechanism, ...]:
     """Split μ² by the shares, as Gaussian DP would. It only splits: `compose` does the proving."""
 
-    def multiplier(release: Release) -> float:
+    def multiplier(release: Mechanism) -> float:
         each = release.share * mu**2 / release.count
         if release.sampling_rate < 1:
             each = math.log1p(each / release.sampling_rate**2)
@@ -103,7 +103,7 @@ def _with_noise(releases: tuple[Release, ...], mu: float) -> tuple[Release, ...]
 
 
 @lru_cache(maxsize=1024)
-def _calibrate(releases: tuple[Release, ...], epsilon: float, delta: float) -> PrivacyPlan | None:
+def _calibrate(releases: tuple[Mechanism, ...], epsilon: float, delta: float) -> PrivacyPlan | None:
     """The least noise found whose ε is at most the one asked for."""
     spread = 2 * math.log(1 / delta)
     mu = 1.2 * (math.sqrt(spread + 2 * epsilon) - math.sqrt(spread))

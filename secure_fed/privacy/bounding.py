@@ -25,6 +25,9 @@ class Values:
 
     values: Tensor
 
+    def __len__(self) -> int:
+        return len(self.values)
+
     def take(self, rows: Tensor) -> "Values":
         """Some rows' contributions."""
         return Values(self.values[rows])
@@ -33,13 +36,16 @@ class Values:
         """In float64."""
         return Values(self.values.double())
 
+    def _flat(self) -> Tensor:
+        return self.values.unsqueeze(-1).flatten(1)  # a row may give a single number
+
     def squared_norms(self) -> Tensor:
         """One for each row."""
-        return torch.square(torch.linalg.vector_norm(self.values.flatten(1), dim=1))
+        return torch.square(torch.linalg.vector_norm(self._flat(), dim=1))
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
         """Add each row, times its factor."""
-        total.view(-1).addmv_(self.values.flatten(1).T, factors)
+        total.view(-1).addmv_(self._flat().T, factors)
 
     def total(self) -> Tensor:
         """The plain sum, for a run without DP."""
@@ -55,6 +61,9 @@ class Products:
 
     left: Tensor
     right: Tensor
+
+    def __len__(self) -> int:
+        return len(self.left)
 
     def take(self, rows: Tensor) -> "Products":
         """Some rows' contributions."""

@@ -8,8 +8,8 @@ from torch import Generator, Tensor, nn
 
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.extractor import Extractor
+from secure_fed.plan.terms import Recipe
 from secure_fed.privacy.lanes import Lanes, lanes_for
-from secure_fed.schema.settings import Settings
 
 _ROWS_AT_A_TIME = 2048
 
@@ -17,10 +17,10 @@ _ROWS_AT_A_TIME = 2048
 class PrivateExtractor(Extractor):
     """A row on which the network fails gets NaN, which every release counts as zero."""
 
-    def __init__(self, settings: Settings) -> None:
-        super().__init__(settings)
-        self._most = settings.privacy.physical_batch_size
-        self._is_custom = bool(settings.model.extractor)
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._most = recipe.physical_batch_size
+        self._is_custom = bool(recipe.model.extractor)
 
     def _in_pieces(
         self, x: Tensor, module: nn.Module, run: Callable[[Tensor], Tensor]

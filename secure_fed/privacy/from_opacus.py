@@ -1,4 +1,4 @@
-"""All that is taken from Opacus."""
+"""Opacus's per-sample gradients. Its accountants are loaded apart, in `accountants.py`."""
 
 import logging
 
@@ -7,9 +7,8 @@ import logging
 _GUARD = logging.NullHandler()
 logging.root.addHandler(_GUARD)
 try:
-    from opacus.accountants import PRVAccountant, RDPAccountant
     from opacus.grad_sample import GradSampleModule
 finally:
     logging.root.removeHandler(_GUARD)
 
-__all__ = ["GradSampleModule", "PRVAccountant", "RDPAccountant"]
+__all__ = ["GradSampleModule"]

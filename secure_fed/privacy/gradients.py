@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from secure_fed.learning.hbin import PerRow
 from secure_fed.learning.heads import logits
-from secure_fed.learning.objective import Objective
+from secure_fed.learning.objective import Objective, RowLoss
 from secure_fed.privacy.bounding import Contributions, Products, Values
 from secure_fed.privacy.from_opacus import GradSampleModule
 
@@ -26,20 +26,22 @@ _SAMPLERS: dict[type[nn.Module], Any] = GradSampleModule.GRAD_SAMPLERS | {
 }
 
 
-def gradient_of_one(objective: Objective, views: list[Tensor], y: Tensor) -> list[Contributions]:
+def gradient_of_one(
+    objective: Objective, of_task: RowLoss, views: list[Tensor], y: Tensor
+) -> list[Contributions]:
     """Of a batch of one row, in the order of `objective.parameters()`."""
     parameters = objective.parameters()
-    _, _, loss = _forward(objective, views, y)
+    _, _, loss = _forward(objective, of_task, views, y)
     found = torch.autograd.grad(loss, parameters, materialize_grads=True)
     return [Values(gradient.to_dense().reshape(1, -1)) for gradient in found]
 
 
 def gradients_of_batch(
-    objective: Objective, views: list[Tensor], y: Tensor, wanted: Tensor
+    objective: Objective, of_task: RowLoss, views: list[Tensor], y: Tensor, wanted: Tensor
 ) -> list[Contributions]:
     """Of the `wanted` rows, in the order of `objective.parameters()`. For our own networks."""
     with _recording(objective.extractor.module if objective.extractor else None) as calls:
-        features, own, loss = _forward(objective, views, y)
+        features, own, loss = _forward(objective, of_task, views, y)
     *backprops, from_head = torch.autograd.grad(loss, [*(call[2] for call in calls), own])
     with torch.no_grad():
         head_inputs = nn.functional.pad(features, (0, 1), value=1)
@@ -50,14 +52,16 @@ def gradients_of_batch(
     return [found[parameter] for parameter in objective.parameters()]
 
 
-def _forward(objective: Objective, views: list[Tensor], y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _forward(
+    objective: Objective, of_task: RowLoss, views: list[Tensor], y: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
     """The first view's features and logits, and the sum of the rows' losses."""
     x = torch.cat(views)
     if objective.extractor:
         x = objective.extractor.in_full_precision(x)
     features = torch.split(x, len(y))
     own = logits(features[0], objective.head)
-    return features[0], own, len(y) * objective.loss(own, features[-1], y)
+    return features[0], own, len(y) * objective.loss(of_task, own, features[-1], y)
 
 
 @contextmanager

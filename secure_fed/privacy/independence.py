@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from secure_fed.errors import InputError
+from secure_fed.learning.machine import seeded
 from secure_fed.learning.networks import blueprint
-from secure_fed.learning.trainer import seeded
+from secure_fed.plan.terms import Recipe
 from secure_fed.privacy.snapshot import Snapshot
-from secure_fed.schema.settings import Settings
 
 _ROWS = 3  # of each kind
 
@@ -37,12 +37,13 @@ def check_private(module: nn.Module) -> None:
         raise InputError(*problems)
 
 
-def check_independent(settings: Settings) -> None:
+def check_independent(recipe: Recipe) -> None:
     """Try a user's network on made-up rows: it must take one alone, and mix and keep none."""
-    network, name = blueprint(settings.data, settings.model), settings.model.extractor
-    is_trained = settings.model.freeze != "all"
+    network, name = blueprint(recipe.data, recipe.model), recipe.model.extractor
+    check_private(network.trained)
+    is_trained = recipe.model.freeze != "all"
     module = network.trained if is_trained else network.front
-    even = torch.rand(_ROWS, *settings.data.input_shape, generator=seeded(0))
+    even = torch.rand(_ROWS, *recipe.data.input_shape, generator=seeded(0))
     made_up = torch.cat([even[:1] * 0, even, 2 * even - 1, 3 * even])
     snapshot = Snapshot([module])
     with torch.random.fork_rng(devices=[]):

@@ -7,32 +7,33 @@ from torch import Generator, Tensor
 
 from secure_fed import plugins
 from secure_fed.data.rows import Rows, as_input
+from secure_fed.learning.machine import pick_device
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import TrainingJob, new_optimiser, pick_device
+from secure_fed.learning.tasks import task_of
+from secure_fed.learning.trainer import TrainingJob, new_optimiser
+from secure_fed.plan.terms import Recipe
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.bounding import Contributions, add_bounded
 from secure_fed.privacy.gradients import gradient_of_one, gradients_of_batch
 from secure_fed.privacy.lanes import Lanes, lanes_for
-from secure_fed.privacy.releases import training_rows
-from secure_fed.schema.settings import Settings
 
 
 class PrivateTrainer:
     def __init__(
         self,
-        settings: Settings,
-        site: str,
+        recipe: Recipe,
+        declared_rows: float,
         account: Account,
         on_batch: Callable[[TrainingJob, int], None] = lambda job, rows: None,
     ) -> None:
-        self._settings, self._account, self._on_batch = settings, account, on_batch
-        self._rows, self._device = training_rows(settings, site), pick_device(settings.device)
+        self._recipe, self._account, self._on_batch = recipe, account, on_batch
+        self._rows, self._device = declared_rows, pick_device(recipe.device)
 
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         """The steps, the rate and the divisor follow from the study, never from `rows`."""
         release, random = self._account.spend(job.name, job.round), self._account.random
         parameters, lanes = objective.parameters(), self._lanes(objective, rows)
-        optimiser = new_optimiser(self._settings, job, parameters)
+        optimiser = new_optimiser(self._recipe, job, parameters)
         totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in parameters]
         compute = self._gradients(objective)
         for _ in range(release.per_round):
@@ -46,28 +47,32 @@ class PrivateTrainer:
                 total.div_(release.sampling_rate * self._rows)
                 parameter.grad = total.to(parameter.dtype, copy=True)
                 total.zero_()
+            if objective.penalty:
+                torch.autograd.backward(objective.penalty(parameters))
             optimiser.step()
             optimiser.zero_grad()
             self._on_batch(job, len(sample))
 
     def _lanes(self, objective: Objective, rows: Rows) -> Lanes:
-        settings, extractor = self._settings, objective.extractor
+        recipe, extractor = self._recipe, objective.extractor
         users_code: list[object] = []
         if extractor and extractor.trains_users_module:
             users_code.append(extractor.module)
-        if extractor and settings.training.strong_view and objective.views != "plain":
-            users_code.append(plugins.find(settings.training.strong_view, "training.strong_view"))
-        most = settings.privacy.physical_batch_size
+        if extractor and recipe.training.strong_view and objective.views != "plain":
+            users_code.append(plugins.find(recipe.training.strong_view, "training.strong_view"))
+        most = recipe.physical_batch_size
         return Lanes(lanes_for(rows.x.shape[1:], self._device, most), users_code)
 
     def _gradients(
         self, objective: Objective
     ) -> Callable[[Rows, Tensor, Generator], list[Contributions]]:
+        loss = task_of(self._recipe.data).loss
+
         def compute(batch: Rows, wanted: Tensor, generator: Generator) -> list[Contributions]:
             views = objective.views_of(as_input(batch.x.to(self._device)), generator)
             y = batch.y.to(self._device)
             if objective.extractor and objective.extractor.trains_users_module:
-                return gradient_of_one(objective, views, y)
-            return gradients_of_batch(objective, views, y, wanted)
+                return gradient_of_one(objective, loss, views, y)
+            return gradients_of_batch(objective, loss, views, y, wanted)
 
         return compute

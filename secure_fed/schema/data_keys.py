@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from secure_fed.schema.section import Plugin, Rows, Section
+from secure_fed.schema.section import Plugin, Rows, Section, added
 from secure_fed.schema.spelling import doubles, normalise
 
 MAX_CLASSES = 1000
@@ -33,6 +33,7 @@ class Column(Section):
 class Data(Section):
     kind: Literal["table", "images", "tensors"]
     classes: Annotated[list[Label], Field(min_length=2, max_length=MAX_CLASSES)]
+    task: Literal["classification"] = added("classification")
     reviewed: bool = False
     label: str | None = None
     id: str | None = None

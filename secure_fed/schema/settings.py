@@ -1,17 +1,18 @@
-"""Every key of a study, with its type and range. `docs/study.md` explains them.
+"""A study's keys, with their types and ranges. `docs/study.md` explains them.
 
-A key with no default here either is required or gets its default from `defaults.py`.
+A key with no default here either is required or gets its default from `study/defaults.py`.
+A method declares the keys of its own section. A new key's default is None, or is given by `added`,
+so that it changes no digest.
 """
 
-import hashlib
-import json
 import math
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
 
-from secure_fed.protocols.messages import Phase
+from secure_fed.protocols import backends
+from secure_fed.protocols.messages import COORDINATOR, Phase
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.section import (
     BatchSize,
@@ -30,7 +31,10 @@ from secure_fed.schema.section import (
 
 FORMAT = 1
 
-Method = Literal["copa", "copa-dg", "gala", "fedavg"]
+if TYPE_CHECKING:
+    BackendName = str
+else:
+    BackendName = Literal[backends.NAMES]
 
 
 class Holder(Section):
@@ -50,6 +54,10 @@ class Site(Holder):
     epsilon: Positive | None = None
     card: str | None = None
 
+    def reading(self, data: Data) -> Data:
+        """How to read this site's file."""
+        return data.model_copy(update={"encoding": self.encoding or data.encoding})
+
 
 class Coordinator(Section):
     card: str | None = None
@@ -58,7 +66,9 @@ class Coordinator(Section):
 class Deployment(Section):
     join_seconds: Seconds = 86_400.0
     training_seconds: Seconds = 3600.0
-    leg_seconds: Seconds = 600.0
+    leg_seconds: Seconds = Field(  # digests have it under this name
+        default=600.0, validation_alias=AliasChoices("phase_seconds", "leg_seconds")
+    )
     reconnect_seconds: Seconds = 60.0
     keepalive_seconds: Annotated[float, Field(ge=1, le=3600)] = 20.0
 
@@ -100,7 +110,7 @@ class Training(Section):
 
 
 class Aggregation(Section):
-    backend: Literal["masked", "ckks", "plain"] = "masked"
+    backend: BackendName = backends.DEFAULT
     threshold: int
     max_weight_ratio: Annotated[float, Field(ge=1, le=100)] = 4.0
     update_bound: Positive = 32.0
@@ -121,30 +131,17 @@ class Privacy(Section):
     physical_batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
 
 
-class Copa(Section):
-    confidence: Fraction = 0.95
-    peer_weight: Weight = 1.0
-    target_epochs: Epochs = 1
-
-
-class Gala(Section):
-    temperature: Weight = 1.0
-    centroids: Literal["labelled", "predicted"]
-    head_epochs: Epochs = 1
-    target_epochs: Epochs = 1
-    warmup: Fraction = 0.3
-    igd: Literal["views", "paper"] = "views"
-    igd_weight: Weight
-    sharpen: Annotated[float, Field(ge=1, le=100)]
-    balance: Literal["auto", "kept", "even"]
-    balance_weight: Weight
+def _phase_called(name: object) -> object:
+    return next((phase for phase in Phase if phase.label == name), name)
 
 
 class PlannedDropout(Section):
     site: str
     round: Annotated[int, Field(ge=1)]
     step: str | None = None
-    leg: Annotated[Phase, Field(strict=False)] = Phase.MASKED_INPUT
+    leg: Annotated[Phase, BeforeValidator(_phase_called)] = Field(
+        default=Phase.MASKED_INPUT, strict=False, validation_alias=AliasChoices("phase", "leg")
+    )
 
 
 class Simulation(Section):
@@ -153,8 +150,10 @@ class Simulation(Section):
 
 
 class Settings(Section):
+    """A study's keys, checked. Only the study's own layer reads them; the rest reads its plan."""
+
     format: Literal[1] = 1
-    method: Method
+    method: str
     rounds: Annotated[int, Field(ge=1, le=10_000)]
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -167,8 +166,6 @@ class Settings(Section):
     training: Training
     aggregation: Aggregation
     privacy: Privacy = Privacy()
-    copa: Copa = Copa()
-    gala: Gala
     coordinator: Coordinator = Coordinator()
     deployment: Deployment = Deployment()
     simulation: Simulation = Simulation()
@@ -177,16 +174,10 @@ class Settings(Section):
     def private(self) -> bool:
         return self.privacy.epsilon is not None
 
-    def epsilon_of(self, site: str) -> float:
-        return self.sites[site].epsilon or self.privacy.epsilon or math.inf
-
-    def data_of(self, site: str) -> Data:
-        encoding = self.sites[site].encoding or self.data.encoding
-        return self.data.model_copy(update={"encoding": encoding})
-
     @property
-    def shares_target(self) -> bool:
-        return self.method == "copa" and self.target is not None and self.target.share
+    def pins(self) -> dict[str, str | None]:
+        """Each party's card, where it is enrolled."""
+        return {COORDINATOR: self.coordinator.card} | {n: s.card for n, s in self.sites.items()}
 
     @property
     def plugins(self) -> dict[str, str]:
@@ -197,10 +188,6 @@ class Settings(Section):
             "training.strong_view": self.training.strong_view,
         }
         return {key: name for key, name in named.items() if name}
-
-    @property
-    def trains_users_code(self) -> bool:
-        return bool(self.model.extractor or self.training.strong_view)
 
     def agreed(self) -> dict[str, Any]:
         """All that the parties must share. Files, hardware and staged dropouts are local."""
@@ -216,9 +203,3 @@ class Settings(Section):
             "evaluation": {"path", "dataset"},
         }
         return self.model_dump(mode="json", exclude=local, exclude_none=True)
-
-    def canonical(self) -> str:
-        return json.dumps(self.agreed(), sort_keys=True, separators=(",", ":"))
-
-    def digest(self) -> bytes:
-        return hashlib.sha256(self.canonical().encode()).digest()

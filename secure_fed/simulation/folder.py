@@ -6,12 +6,12 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from secure_fed.coordinator.checkpoint import CHECKPOINT_FILE
+from secure_fed.coordinator.progress import CHECKPOINT_FILE
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.errors import InputError
+from secure_fed.plan.plan import Plan
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.wire import RunContext
-from secure_fed.schema.settings import Settings
 from secure_fed.storage import is_unused, read_json, write_json
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 
@@ -19,8 +19,8 @@ FORMAT = 1
 
 
 class RunFolder:
-    def __init__(self, path: Path, settings: Settings) -> None:
-        self.path, self._settings = path, settings
+    def __init__(self, path: Path, plan: Plan) -> None:
+        self.path, self._plan = path, plan
         self._run, self._keys = path / COORDINATOR / RUN_FILE, path / "simulation-keys.json"
 
     def site(self, name: str) -> Path:
@@ -36,7 +36,7 @@ class RunFolder:
         if not resume:
             fix = "choose another --out" if self.finished else "add --resume, or another --out"
             raise InputError(f"{path} already exists and holds a run; {fix}")
-        if changed := binding.changes(self._settings):
+        if changed := binding.changes(self._plan):
             raise InputError(
                 f"{path} was started with other settings for {', '.join(changed)}; repeat the "
                 "same study and --set, or choose another --out"
@@ -51,19 +51,19 @@ class RunFolder:
         return any(self._run.with_name(n).exists() for n in (CHECKPOINT_FILE, TRANSCRIPT_FILE))
 
     def open(self) -> tuple[RunContext, dict[str, Ed25519PrivateKey]]:
-        settings = self._settings
+        plan = self._plan
         if not self._run.exists():
-            Binding.new(SIMULATION, f"simulated-{secrets.token_hex(16)}", settings).write(self._run)
+            Binding.new(SIMULATION, f"simulated-{secrets.token_hex(16)}", plan).write(self._run)
         if not self._keys.exists():
             if self.has_begun:
                 raise InputError(
                     f"{self._keys} is missing, and the run's logs cannot go on without it; "
                     "restore it, or start a new run with another --out"
                 )
-            made = {name: secrets.token_hex(32) for name in (COORDINATOR, *settings.sites)}
+            made = {name: secrets.token_hex(32) for name in (COORDINATOR, *plan.sites)}
             write_json(self._keys, {"format": FORMAT, "keys": made}, mode=0o600)
         binding = Binding.read(self._run)
-        for name in settings.sites:
+        for name in plan.sites:
             if not (self.site(name) / RUN_FILE).exists():
                 replace(binding, party=name).write(self.site(name) / RUN_FILE)
         keys = {

@@ -4,7 +4,6 @@ import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from secure_fed.clients.assembly import build_method, privacy_plan
 from secure_fed.clients.dataset import SiteData, load_site_data
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.integrity import check_folder, tie_to_data
@@ -13,16 +12,19 @@ from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.runner import Coordinator
 from secure_fed.errors import InputError, Problems
-from secure_fed.learning.readiness import check_ready
 from secure_fed.learning.trainer import TrainingJob
+from secure_fed.plan.registry import BUILT_IN
+from secure_fed.privacy.account import account_for
+from secure_fed.privacy.preflight import privacy_plan
 from secure_fed.protocols.messages import COORDINATOR, PHASE_OF
 from secure_fed.protocols.transport import Handler, MemoryTransport
 from secure_fed.protocols.wire import Packet, RunContext, decode
-from secure_fed.schedule import steps_of
-from secure_fed.schema.settings import Settings
+from secure_fed.runtime.assembly import site_half
+from secure_fed.runtime.readiness import check_ready
 from secure_fed.simulation.folder import RunFolder
 from secure_fed.simulation.side_by_side import side_by_side
 from secure_fed.storage import locked
+from secure_fed.study.study import Study
 
 
 class Tap:
@@ -40,38 +42,42 @@ class Tap:
 class Simulation:
     """Making one reads and checks all input. Nothing is written until `run`."""
 
-    def __init__(self, settings: Settings, out: Path, *, resume: bool = False) -> None:
-        self._settings, self._resume = settings, resume
-        self._folder = RunFolder(out, settings)
-        self._steps = [step.name for step in steps_of(settings)]
+    def __init__(self, study: Study, out: Path, *, resume: bool = False) -> None:
+        self._plan = plan = study._plan
+        self._staged, self._resume = study._settings.simulation, resume
+        self._folder = RunFolder(out, plan)
+        self._steps = [step.name for step in plan.steps]
         self._site_data: dict[str, SiteData] = {}
-        for name in settings.sites:  # before any data is read
-            privacy_plan(settings, name)
+        for name in plan.sites:  # before any data is read
+            privacy_plan(plan, name)
         problems = Problems()
         with problems.gather():
             self._folder.check(resume=resume)
         with problems.gather():
-            check_ready(settings)
-        for dropout in settings.simulation.dropouts:
+            check_ready(plan)
+        if plan.method not in BUILT_IN:  # one that fails its rehearsal is given no data
+            problems.raise_any()
+        for dropout in self._staged.dropouts:
             if dropout.step not in (None, *self._steps):
                 problems.add(
                     f"simulation.dropouts names the step {dropout.step!r}; "
                     f"use one of {', '.join(self._steps)}"
                 )
-        for name, site in settings.sites.items():
+        for name, site in plan.sites.items():
             with problems.gather(f"site {name}: "):
                 if site.source is None:
                     raise InputError(f"a simulation needs its data; set sites.{name}.path")
-                self._site_data[name] = load_site_data(settings, name, site.source)
+                self._site_data[name] = load_site_data(plan, name, site.source)
         with problems.gather():
-            self._coordinator_data = load_coordinator_data(settings)
+            self._coordinator_data = load_coordinator_data(plan)
         problems.raise_any()
         self.training_rows = sum(len(data.train) for data in self._site_data.values())
 
     def run(self, monitor: Monitor, tap: Tap | None = None) -> None:
-        settings, folder, abandon = self._settings, self._folder, threading.Event()
+        plan, folder, abandon = self._plan, self._folder, threading.Event()
         # A tap, or a user's code, may share state between sites. A table's steps are too short.
-        in_turn = tap or settings.trains_users_code or settings.model.name == "mlp"
+        is_users = plan.trains_users_code or plan.method not in BUILT_IN
+        in_turn = tap or is_users or plan.model.name == "mlp"
         tap = tap or Tap()
 
         def trained(job: TrainingJob, rows: int) -> None:
@@ -85,43 +91,40 @@ class Simulation:
                 return
             context, keys = folder.open()
             self._check_sites(context)
-            coordinator = Coordinator(
-                folder.path, settings, context, self._coordinator_data, monitor
-            )
+            coordinator = Coordinator(folder.path, plan, context, self._coordinator_data, monitor)
             handlers = {}
             for name, data in self._site_data.items():
                 own = folder.site(name)
-                method = build_method(own, settings, name, data, settings.seed, trained)
-                gate = Gate(
-                    own, settings, context, name, keys[name], durable=False, account=method.account
-                )
+                account = account_for(own, plan, name)
+                method = site_half(plan, name, data, account, plan.seed, trained)
+                gate = Gate(own, plan, context, name, keys[name], durable=False, account=account)
                 stack.enter_context(closing(gate))
                 contribute = tap.method(name, method.contribute)
-                site = Site(own, settings, context, name, gate, contribute)
+                site = Site(own, plan, context, name, gate, contribute)
                 handlers[name] = tap.wire(name, self._with_dropouts(name, site.handle))
             transport = MemoryTransport(handlers)
             if not in_turn:
-                workers = settings.simulation.workers
+                workers = self._staged.workers
                 transport = stack.enter_context(side_by_side(handlers, workers, abandon))
             coordinator.run(keys[COORDINATOR], transport, durable=False)
             folder.finish()
 
     def _check_sites(self, context: RunContext) -> None:
-        settings, joined = self._settings, self._folder.has_begun
+        plan, joined = self._plan, self._folder.has_begun
         for name, data in self._site_data.items():
             own = self._folder.site(name)
-            check_folder(own, settings, name, context.keys[name], joined=joined)
-            tie_to_data(own, settings, data, settings.sites[name].source or name)
+            check_folder(own, plan, name, context.keys[name], joined=joined)
+            tie_to_data(own, plan, data, plan.sites[name].source or name)
 
     def _with_dropouts(self, name: str, handler: Handler) -> Handler:
         """Lose the requests that `simulation.dropouts` names. No step means all of the round's."""
         lost = {
             (dropout.round, number, dropout.leg)
-            for dropout in self._settings.simulation.dropouts
+            for dropout in self._staged.dropouts
             for number, step in enumerate(self._steps)
             if dropout.site == name
             and dropout.step in (None, step)
-            and dropout.round <= self._settings.rounds
+            and dropout.round <= self._plan.rounds
         }
 
         def handle(packet: Packet) -> Packet | None:

@@ -5,58 +5,99 @@ import difflib
 import re
 import typing
 from collections.abc import Iterator
+from functools import cache
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import AliasChoices, BaseModel, ValidationError, create_model
 from pydantic_core import ErrorDetails
 
 from secure_fed.errors import InputError
+from secure_fed.plan import registry
+from secure_fed.plan.method import Method, Options
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.schema.data_keys import data_conflicts
+from secure_fed.schema.draft import Document, Draft, lookup
 from secure_fed.schema.settings import FORMAT, Settings
 from secure_fed.schema.spelling import doubles
-from secure_fed.study.defaults import Document, lookup, with_defaults
+from secure_fed.study.defaults import method_name, with_defaults
 from secure_fed.study.model_checks import model_conflicts
+from secure_fed.study.resolved import FORMAT_1_SECTIONS, Resolved
 
 SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")  # it also names the site's folder
 
 
-def validate(document: Document) -> Settings:
+def validate(document: Document, method: Method | None = None) -> Resolved:
+    """Raises `InputError` with all that is wrong. `method` stands in for the one that is named."""
     if isinstance(document.get("format"), int) and document["format"] > FORMAT:
         raise InputError(f"format is {document['format']}, newer than {FORMAT}; upgrade secure-fed")
     problems = list(_roster_problems(document.get("sites")))
     try:
-        settings = Settings.model_validate(with_defaults(document))
+        method = method or registry.find_method(method_name(document))
+    except InputError as error:  # the other keys are checked all the same
+        problems += error.problems
+        method = registry.find_method(registry.BASELINE)
+        document = document | {"method": method.name}
+    checker = _Checker(document, method)
+    try:
+        settings = checker.filled(document)
     except ValidationError as error:
         problems += [
-            explain(details, Settings, "study")
+            explain(details, checker.schema, "study")
             for details in error.errors()
             if not _is_copied_default(document, details)
         ]
-        raise InputError(*problems, *_other_problems(document, error)) from None
-    problems += _conflicts(settings)
+        raise InputError(*problems, *checker.other_problems(document, error)) from None
+    problems += _conflicts(settings, method)
     if problems:
         raise InputError(*problems)
-    return settings
+    return Resolved(settings, method)
+
+
+class _Checker:
+    """A study may keep the sections of other methods, so that `--set method=` is enough."""
+
+    def __init__(self, document: Document, method: Method) -> None:
+        wanted = {*document, *FORMAT_1_SECTIONS}
+        self._method, self._others = (
+            method,
+            [other for other in registry.at_hand() if other.options_key in wanted],
+        )
+        sections = {
+            m.options_key: m.options for m in (*self._others, method) if m.options is not Options
+        }
+        self.schema = _schema(tuple(sections.items()))
+        self._empty: Document = {name: {} for name in sections}
+        unknown = document.keys() - self.schema.model_fields.keys()
+        self._unread = unknown and unknown & registry.installed()  # reading would load their code
+
+    def filled(self, document: Document) -> Settings:
+        read = self._empty | {k: value for k, value in document.items() if k not in self._unread}
+        return self.schema.model_validate(with_defaults(read, self._method, self._others))
+
+    def other_problems(self, document: Document, error: ValidationError) -> list[str]:
+        """Conflicts among the keys that are valid, if those make a study by themselves."""
+        rest = copy.deepcopy(document)
+        for details in error.errors():
+            *parents, key = map(str, details["loc"])
+            if isinstance(section := lookup(rest, *parents), dict):
+                section.pop(key, None)
+        try:
+            return list(_conflicts(self.filled(rest), self._method))
+        except ValidationError:
+            return []
+
+
+@cache
+def _schema(sections: tuple[tuple[str, type[Options]], ...]) -> type[Settings]:
+    fields: dict[str, Any] = {name: (options, ...) for name, options in sections}
+    return create_model("Settings", __base__=Settings, **fields)
 
 
 def _is_copied_default(document: Document, details: ErrorDetails) -> bool:
     """A default that follows a wrong key is the same mistake again."""
     location = tuple(map(str, details["loc"]))
     return location[-1].startswith("target_") and lookup(document, *location) is None
-
-
-def _other_problems(document: Document, error: ValidationError) -> list[str]:
-    """Conflicts among the keys that are valid, if those make a study by themselves."""
-    rest = copy.deepcopy(document)
-    for details in error.errors():
-        *parents, key = map(str, details["loc"])
-        if isinstance(section := lookup(rest, *parents), dict):
-            section.pop(key, None)
-    try:
-        return list(_conflicts(Settings.model_validate(with_defaults(rest))))
-    except ValidationError:
-        return []
 
 
 def explain(details: ErrorDetails, schema: type[BaseModel], what: str) -> str:
@@ -86,7 +127,8 @@ def _keys_beside(location: tuple[int | str, ...], section: type[BaseModel]) -> l
         skip = typing.get_origin(kind) in (dict, list)
         options = (kind, *typing.get_args(kind))
         section = next(o for o in options if isinstance(o, type) and issubclass(o, BaseModel))
-    return list(section.model_fields)
+    aliases = {name: field.validation_alias for name, field in section.model_fields.items()}
+    return [str(a.choices[0]) if isinstance(a, AliasChoices) else n for n, a in aliases.items()]
 
 
 def _roster_problems(sites: object) -> Iterator[str]:
@@ -108,19 +150,16 @@ def _roster_problems(sites: object) -> Iterator[str]:
     yield from doubles("sites", [name.casefold() for name in sites])
 
 
-def _conflicts(settings: Settings) -> Iterator[str]:
+def _conflicts(settings: Settings, method: Method) -> Iterator[str]:
     sites, threshold = len(settings.sites), settings.aggregation.threshold
     if sites >= MIN_SITES and not least_threshold(sites) <= threshold <= sites:
         yield (
             f"aggregation.threshold is {threshold}; with {sites} sites it should be from "
             f"{least_threshold(sites)} to {sites}"
         )
-    if settings.method in ("copa", "gala") and settings.target is None:
-        yield f"method {settings.method} adapts to a target; set target.path, or use copa-dg"
+    yield from _method_conflicts(settings, method)
     if settings.target and settings.target.share and settings.target.rows is None:
         yield "target.share needs target.rows, which sizes the sum of scores; set it"
-    if settings.method in ("copa", "copa-dg") and not settings.training.augment:
-        yield "training.augment is false, but COPA's peer heads need strong views; remove it"
     yield from model_conflicts(settings)
     for dropout in settings.simulation.dropouts:
         if dropout.site not in settings.sites:
@@ -129,3 +168,15 @@ def _conflicts(settings: Settings) -> Iterator[str]:
     for name, site in settings.sites.items():
         if site.epsilon and site.epsilon > (settings.privacy.epsilon or 0):
             yield f"sites.{name}.epsilon may only lower the study's; set privacy.epsilon to no less"
+
+
+def _method_conflicts(settings: Settings, method: Method) -> Iterator[str]:
+    name, task = f"method {method.name}", settings.data.task
+    if method.needs_target and settings.target is None:
+        yield f"{name} adapts to a target; set target.path, or use {registry.WITHOUT_TARGET}"
+    if task not in method.tasks:
+        able = [other.name for other in registry.at_hand() if task in other.tasks]
+        yield f"{name} does not support the task {task}; use one of {', '.join(able)}"
+    if settings.private and not method.supports_dp:
+        yield f"{name} does not support DP; use another method, or remove privacy.epsilon"
+    yield from method.conflicts(Draft(settings.as_keys()))

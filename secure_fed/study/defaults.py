@@ -1,46 +1,74 @@
-"""Defaults that depend on other keys. They are filled in after any `--set`."""
+"""Defaults that depend on other keys. They are filled in after any `--set`.
 
-import math
+A change to one changes the digest of every study that leaves that key out.
+"""
+
+from collections.abc import Iterable
 from typing import Any
 
+from secure_fed.plan import registry
+from secure_fed.plan.method import Method
 from secure_fed.protocols.backend import default_threshold
 from secure_fed.schema.backbones import RESNETS, STAGES, frozen_stages
-
-Document = dict[str, Any]
-
-
-def lookup(document: Document, *keys: str) -> Any:
-    """The value under `keys`, or None. The document has not been validated yet."""
-    value: Any = document
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return value
+from secure_fed.schema.draft import Document, Draft
 
 
-def defaults_for(document: Document) -> Document:
-    table = lookup(document, "data", "kind") in ("table", "tensors")
-    method = document.get("method", "copa" if "target" in document else "copa-dg")
-    sites = document.get("sites")
-    paper_igd = lookup(document, "gala", "igd") == "paper"
-    private = lookup(document, "privacy", "epsilon") not in (None, math.inf)
+def method_name(document: Document) -> Any:
+    """As the study gives it, or else by whether it has a target."""
+    default = registry.WITH_TARGET if "target" in document else registry.WITHOUT_TARGET
+    return document.get("method", default)
+
+
+def defaults_for(
+    document: Document, method: Method | None = None, others: Iterable[Method] = ()
+) -> Document:
+    """Under `method`, which is by default the study's. Of `others`, only their sections'."""
+    method, draft = method or registry.find_method(method_name(document)), Draft(document)
+    own = dict(method.defaults(draft))
+    for other in others:
+        section = f"{other.options_key}."
+        own = {k: v for k, v in other.defaults(draft).items() if k.startswith(section)} | own
+    suggested: Document = {}
+    for key, value in own.items():
+        *sections, last = key.split(".")
+        (suggested.setdefault(sections[0], {}) if sections else suggested)[last] = value
+    return _beneath(suggested, _general(Draft(_beneath(document, suggested)), method))
+
+
+def with_defaults(document: Document, method: Method, others: Iterable[Method] = ()) -> Document:
+    """The document, with a value for each key that it leaves out."""
+    defaults = defaults_for(document, method, others)
+    if "data" not in document:
+        del defaults["data"]  # it is reported as missing
+    return _beneath(document, defaults)
+
+
+def _beneath(given: Document, defaults: Document) -> Document:
+    filled = dict(given)
+    for key, default in defaults.items():
+        own = filled.setdefault(key, default)
+        if isinstance(default, dict) and isinstance(own, dict):
+            filled[key] = default | own
+    return filled
+
+
+def _general(draft: Draft, method: Method) -> Document:
+    table, private, sites = draft.is_table, draft.private, draft["sites"]
     batch_size, learning_rate = plain_batch, plain_rate = (32 if table else 64), 0.03
-    model = _model_defaults(document, method, table=table, private=private)
+    model = _model_defaults(draft, "layer" if table else method.image_norm)
     pretrained = model["name"] in RESNETS
     if pretrained and model["freeze"] != "all":
         batch_size, learning_rate = plain_batch, plain_rate = 32, 0.002
     if private:
         batch_size, learning_rate = (64, 0.1) if table else (128, 0.1)
-    scored = lookup(document, "evaluation", "path") or lookup(document, "evaluation", "dataset")
-
-    # An image model that is trained from scratch under DP is so unsure that IGD collapses it.
-    too_weak = private and not table
+    scored = draft["evaluation.path"] or draft["evaluation.dataset"]
 
     def given(key: str, default: float) -> Any:
-        value = lookup(document, "training", key)
+        value = draft[f"training.{key}"]
         return default if value is None else value
 
     return {
-        "method": method,
+        "method": method.name,
         "rounds": 20 if table else 12,
         "data": {"image_size": 224} if pretrained else {},
         "evaluation": {"holdout": 0.0 if scored else 0.2},
@@ -53,48 +81,30 @@ def defaults_for(document: Document) -> Document:
             "target_batch_size": plain_batch if private else given("batch_size", plain_batch),
             "target_learning_rate": plain_rate if private else given("learning_rate", plain_rate),
             "weight_decay": 5e-4,
-            "augment": method != "fedavg",
+            "augment": False,
         },
         "aggregation": {
             "threshold": default_threshold(len(sites) if isinstance(sites, dict) else 0)
         },
-        "gala": {
-            "centroids": "predicted" if table or private else "labelled",
-            "igd_weight": 0.0 if too_weak else 0.1 if table or paper_igd else 1.0,
-            "sharpen": 1.0 if table or paper_igd else 2.0,
-            "balance": "kept" if table else "auto",
-            "balance_weight": 0.0 if too_weak or table or paper_igd else 1.0,
-        },
     }
 
 
-def _model_defaults(document: Document, method: object, *, table: bool, private: bool) -> Document:
+def _model_defaults(draft: Draft, norm: str) -> Document:
     def given(key: str) -> Any:
-        return lookup(document, "model", key)
+        return draft[f"model.{key}"]
 
-    name = str(given("name") or ("custom" if given("extractor") else "mlp" if table else "cnn"))
-    norm = "layer" if table else "batch" if method == "fedavg" else "hbin"
+    built_in = "mlp" if draft.is_table else "cnn"
+    name = str(given("name") or ("custom" if given("extractor") else built_in))
     if name == "custom":
         return {"name": name}
     if name in RESNETS:
         freeze = given("freeze") or ("none" if given("hbin_stages") else "all")
-        norm = given("norm") or ("fixed" if private or freeze == "all" else norm)
+        norm = given("norm") or ("fixed" if draft.private or freeze == "all" else norm)
         early = [stage for stage in STAGES[:2] if stage not in frozen_stages(freeze)]
         hybrid = early if norm == "hbin" else []
         pin = RESNETS[name]
         return {"name": name, "norm": norm, "freeze": freeze, "hbin_stages": hybrid, "sha256": pin}
-    if private:
+    if draft.private:
         norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)
     width = {"mlp": 64, "digit5": 2048, "conv4": None}.get(name, 128)
     return {"name": name, "norm": norm, "width": width}
-
-
-def with_defaults(document: Document) -> Document:
-    filled = dict(document)
-    for key, default in defaults_for(document).items():
-        if key == "data" and key not in filled:
-            continue  # it is reported as missing
-        given = filled.setdefault(key, default)
-        if isinstance(default, dict) and isinstance(given, dict):
-            filled[key] = default | given
-    return filled

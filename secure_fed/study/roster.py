@@ -4,22 +4,19 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 
 from secure_fed.errors import InputError, Problems
+from secure_fed.plan.plan import Plan
+from secure_fed.protocols.backends import DEFAULT
 from secure_fed.protocols.identity import Card, Identity
-from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.rpc.frames import Deadlines
 from secure_fed.protocols.wire import RunContext
-from secure_fed.schema.settings import Settings
+from secure_fed.schema.settings import Deployment
 
 
-def pins(settings: Settings) -> dict[str, str | None]:
-    return {COORDINATOR: settings.coordinator.card} | {n: s.card for n, s in settings.sites.items()}
-
-
-def pinned_cards(settings: Settings) -> dict[str, Card]:
+def pinned_cards(pins: Mapping[str, str | None]) -> dict[str, Card]:
     problems, cards = Problems(), {}
-    if unpinned := [name for name, pin in pins(settings).items() if pin is None]:
+    if unpinned := [name for name, pin in pins.items() if pin is None]:
         problems.add(f"the study pins no card for {', '.join(unpinned)}; run `secure-fed enroll`")
-    for name, pin in pins(settings).items():
+    for name, pin in pins.items():
         try:
             if pin is not None:
                 cards[name] = Card.from_pin(pin)
@@ -79,11 +76,13 @@ def check_current(*cards: Card) -> None:
         raise InputError(*stale)
 
 
-def check_deployable(settings: Settings) -> None:
+def check_deployable(plan: Plan) -> None:
     problems = Problems()
-    if settings.aggregation.backend == "plain":
-        problems.add("aggregation.backend is plain, which shows each site's update; use masked")
-    if settings.data.kind == "table" and not settings.data.reviewed:
+    if not (backend := plan.backend()).protects:
+        problems.add(
+            f"aggregation.backend is {backend.name}, which shows each site's update; use {DEFAULT}"
+        )
+    if plan.data.kind == "table" and not plan.data.reviewed:
         problems.add(
             "data.reviewed is false, so the study's ranges and categories may reveal data; "
             "have them checked, and then set it to true"
@@ -96,8 +95,7 @@ def run_context(study_digest: str, run: str, cards: Mapping[str, Card]) -> RunCo
     return RunContext(bytes.fromhex(study_digest), run, keys)
 
 
-def deadlines(settings: Settings) -> Deadlines:
-    given = settings.deployment
+def deadlines(given: Deployment) -> Deadlines:
     return Deadlines(
         join=given.join_seconds,
         training=given.training_seconds,

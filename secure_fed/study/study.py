@@ -3,15 +3,18 @@
 import copy
 import os
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from secure_fed.errors import InputError, Problems
+from secure_fed.plan import registry
+from secure_fed.plan.method import Method
+from secure_fed.plan.plan import Plan, digest_of
 from secure_fed.plugins import with_names
+from secure_fed.schema.draft import Document, lookup
 from secure_fed.study.checks import validate
-from secure_fed.study.defaults import Document, lookup
 
 MAX_STUDY_BYTES = 16 * 2**20
 
@@ -23,7 +26,8 @@ class Study:
         """From the same nested keys as a study file. Paths start at the working directory."""
         self._document = copy.deepcopy(with_names(document))
         _anchor_paths(self._document, Path.cwd())
-        self._settings = validate(self._document)
+        self._resolved = validate(self._document)
+        self._settings = self._resolved.settings
         if self._settings.data.patient and self._settings.private:
             raise InputError(
                 "data.patient is set, but DP protects one row and not one patient; "
@@ -44,21 +48,50 @@ class Study:
     @property
     def digest(self) -> str:
         """SHA-256 of all that the parties must agree on. Local paths are no part of it."""
-        return self._settings.digest().hex()
+        return digest_of(self._resolved.agreed).hex()
+
+    @property
+    def _plan(self) -> Plan:
+        return self._resolved.plan
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A sweep's workers get the keys, and the method if it was registered from Python."""
+        method = self._resolved.method
+        is_known = method.name in (*registry.BUILT_IN, *registry.installed())
+        return _restored, (self._document, None if is_known else method)
 
     def __getitem__(self, key: str) -> Any:
-        return reduce(lambda part, name: part[name], _split(key), self._settings.model_dump())
+        keys = self._settings.as_keys()
+        keys["deployment"]["phase_seconds"] = keys["deployment"]["leg_seconds"]
+        return reduce(lambda part, name: part[name], _split(key), keys)
 
     def __repr__(self) -> str:
         settings = self._settings
         return f"<Study: {settings.method}, {len(settings.sites)} sites, {self.digest[:12]}>"
 
 
-def load_study(path: Path, overrides: Mapping[str, Any], *, with_data: bool = False) -> Study:
-    """`with_data` also reports the data files that are missing, along with all else."""
+def _restored(document: Document, method: Method | None) -> Study:
+    if method and method.name not in (known.name for known in registry.at_hand()):
+        registry.register_method(method)
+    return Study(document)
+
+
+def load_study(
+    path: Path,
+    overrides: Mapping[str, Any],
+    *,
+    with_data: bool = False,
+    admit_method: Callable[[str], None] = lambda name: None,
+) -> Study:
+    """`with_data` also reports the data files that are missing, along with all else.
+
+    `admit_method` is asked before an entry point's method is loaded, and raises to refuse it.
+    """
     document = read_toml(path, "study")
     _anchor_paths(document, path.absolute().parent)
     document = _overridden(document, overrides)
+    if registry.needs_loading(document.get("method")):
+        admit_method(document["method"])
     problems = Problems()
     with problems.gather(f"{path}: "):
         study = Study(document)

@@ -37,7 +37,7 @@ def test_the_wire_is_the_ledgers_and_the_plan_predicts_every_field(
     }
     study, out = table_study.replace(keys), tmp_path / "run"
     examples.run(study, out, tap=(tap := Recording()))
-    plan, ledger = make_plan(study._settings), entries_of(out / "sites/a/ledger.sqlite", "a")
+    plan, ledger = make_plan(study._plan), entries_of(out / "sites/a/ledger.sqlite", "a")
     wire = [packet.digest().hex() for site, packet in tap.received if site == "a"]
     assert [entry.sha256 for entry in ledger] == wire
     uploaded = {
@@ -50,8 +50,8 @@ def test_the_wire_is_the_ledgers_and_the_plan_predicts_every_field(
         (f["name"], tuple(f["shape"]), f["protection"]) for f in plan["site_fields"]
     }
     shapes = {field["name"]: field["shape"] for field in plan["coordinator_fields"]}
-    for briefing in tap.briefings.values():
-        assert all(shapes[k] == v.shape for k, v in (briefing.model | briefing.notes).items())
+    for given in tap.inputs.values():
+        assert all(shapes[k] == v.shape for k, v in (given.model | given.notes).items())
     assert audit(out)["problem"] is audit(out / "sites/b")["problem"] is None
 
 

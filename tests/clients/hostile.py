@@ -4,9 +4,10 @@ from contextlib import contextmanager
 
 import torch
 
-from secure_fed.briefing import TARGET_ROWS, compose_broadcast, fill_fields
 from secure_fed.data.rows import Rows
+from secure_fed.plan.steps import TARGET_ROWS
 from secure_fed.protocols.messages import Keys, Refusal
+from secure_fed.runtime.broadcasts import compose_broadcast, fill_fields
 from secure_fed.study.checks import validate
 from secure_fed.threat_models.federation import federation
 from tests.examples import first_model
@@ -28,7 +29,7 @@ def rows_of(site):
 
 class Play:
     def __init__(self, made):
-        self.made, self.schedule, self.model = made, made.schedule, first_model(made.settings)
+        self.made, self.schedule, self.model = made, made.schedule, first_model(made.plan)
 
     def parts(self, position, history=None, scale=1.0):
         """What an honest coordinator could broadcast there, after that history."""
@@ -70,12 +71,12 @@ class Play:
 
 
 def composed(parts):
-    return compose_broadcast(parts["model"], parts["notes"], parts["target"].get(TARGET_ROWS))
+    return compose_broadcast(**parts)
 
 
 @contextmanager
 def playing(variant, sites="abcd", threshold=None, **more):
-    settings = validate(
+    resolved = validate(
         {
             "rounds": 12,
             "data": {"kind": "tensors", "shape": [3], "classes": ["no", "yes"]},
@@ -90,5 +91,5 @@ def playing(variant, sites="abcd", threshold=None, **more):
         | VARIANTS[variant]
         | more
     )
-    with federation(settings, {site: rows_of(site) for site in sites}) as made:
+    with federation(resolved.plan, {site: rows_of(site) for site in sites}) as made:
         yield Play(made)

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from secure_fed.briefing import TARGET_ROWS
+from secure_fed.plan.steps import TARGET_ROWS
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import Position

@@ -1,6 +1,7 @@
 """How a site's part in a run ends: with one signed model, or after too many refusals."""
 
 import hashlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -35,7 +36,7 @@ def play():
 
 def model_file(play, scale=1.0, settings=None, **changes):
     model = {name: scale * value for name, value in play.model.items()} | changes
-    return pack_model(settings or play.made.settings, model, nn.Identity())
+    return pack_model(settings or play.made.plan, model, nn.Identity())
 
 
 def propose(play, site, model):
@@ -65,10 +66,9 @@ def test_only_one_model_can_gather_a_quorum_and_only_that_one_is_kept(play):
 
 
 def test_a_final_model_must_be_the_studys(play):
-    good, settings = model_file(play), play.made.settings
-    swapped = settings.model_copy(
-        update={"data": settings.data.model_copy(update={"classes": ["yes", "no"]})}
-    )
+    good, settings = model_file(play), play.made.plan
+    data = settings.agreed["data"] | {"classes": ["yes", "no"]}
+    swapped = replace(settings, agreed=settings.agreed | {"data": data})
     for bad in [
         b"",
         b"model A",
@@ -113,7 +113,7 @@ def test_signatures_are_gathered_over_several_tries(table_study, tmp_path):
     assert (tmp_path / "run/metrics.json").exists()
 
 
-def fail(step, briefing, memory):
+def fail(step, given, memory):
     raise ValueError("this row is too large")
 
 

@@ -41,7 +41,7 @@ def test_a_step_sent_to_one_site_alone_leaves_no_mark(play):
 
 
 def test_a_step_that_fails_leaves_no_mark(play):
-    def spoil(step, briefing, memory):
+    def spoil(step, given, memory):
         memory["head"].add_(1)
         memory["mark"] = torch.ones(1)
         raise ValueError

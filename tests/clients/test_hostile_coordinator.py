@@ -10,12 +10,12 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from secure_fed.clients.assembly import build_method
-from secure_fed.clients.dataset import SiteData
 from secure_fed.protocols.errors import SumFailedError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.messages import PHASE_OF, Phase, Position
 from secure_fed.protocols.wire import decode
+from secure_fed.runtime.assembly import site_half
+from secure_fed.runtime.broadcasts import read_step
 from tests.clients.hostile import VARIANTS, composed, playing, rows_of
 
 SITES = "abcd"
@@ -89,9 +89,11 @@ class HostileCoordinator(RuleBasedStateMachine):
 
     def honest_step(self, site, planned, broadcast, memory):
         """By a new method that has seen only this history: the oracle uses no `Site`."""
-        rows, config, memory = rows_of(site), self.made.settings, dict(memory)
-        method = build_method(None, config, site, SiteData(rows, rows), config.seed)
-        self.values = method.contribute(planned.step.name, planned.briefing(broadcast), memory)
+        rows, config, memory = rows_of(site), self.made.plan, dict(memory)
+        method = site_half(config, site, (rows, rows), None, config.seed)
+        self.values = method.contribute(
+            planned.step.name, read_step(planned, broadcast, site), memory
+        )
         honest = Contribution(planned.spec.layout, {k: v.numpy() for k, v in self.values.items()})
         for name in planned.step.kept:
             memory[name] = memory.get(name, 0) + torch.from_numpy(honest.as_summed(name))

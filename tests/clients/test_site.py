@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from secure_fed import SecureFedError
-from secure_fed.briefing import compose_broadcast
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.policy import Policy
 from secure_fed.clients.site import Site
+from secure_fed.plan.schedule import Schedule
 from secure_fed.protocols.chain import ChainLog, read_chain
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.messages import COORDINATOR, Keys, Position, Receipt, Refusal, Start
 from secure_fed.protocols.wire import Outgoing, Payload, Signer, decode
-from secure_fed.schedule import Schedule
+from secure_fed.runtime.broadcasts import compose_broadcast
 from tests.examples import first_model
 from tests.protocols.parties import Parties
 
@@ -51,7 +51,7 @@ class Bench:
 @pytest.fixture
 def bench(table_study, tmp_path):
     with ExitStack() as stack:
-        yield Bench(table_study._settings, tmp_path, stack)
+        yield Bench(table_study._plan, tmp_path, stack)
 
 
 def test_a_forged_or_misdirected_request_is_refused_and_spends_nothing(bench):
@@ -97,7 +97,7 @@ def test_the_gate_refuses_what_the_study_does_not_describe(bench, table_study):
         return Schedule(settings, bench.parties.context).plan(Position(1, step), bench.broadcast)
 
     upload = Outgoing(Receipt(bytes(32), bytes(32)), Payload(bytes(4)))
-    plain = table_study.replace({"aggregation.backend": "plain"})._settings
+    plain = table_study.replace({"aggregation.backend": "plain"})._plan
     for outgoing, planned, cohort, cause in [
         (Outgoing(Start(())), plan(bench.settings, 0), "abc", "does not send"),
         (Outgoing(Keys(b""), Payload(b"rows")), plan(bench.settings, 0), "", "no payload"),
@@ -111,7 +111,7 @@ def test_the_gate_refuses_what_the_study_does_not_describe(bench, table_study):
 
 
 def test_the_gate_holds_to_the_sites_policy(bench):
-    bench.gate._policy = Policy(releases=["update"])
+    bench.gate._policy = Policy(steps=["update"])
     assert bench.start(1) == Refusal(Code.POLICY)
     assert [entry.kind for entry in bench.ledger()] == ["Refusal"]
 

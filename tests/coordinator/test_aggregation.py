@@ -24,7 +24,7 @@ def test_fedavg_is_the_mean_weighted_by_declared_rows(table_study, tmp_path):
     keys = {"method": "fedavg"} | {f"sites.{name}.rows": count for name, count in rows.items()}
     weighted = recorded(table_study, tmp_path / "weighted", keys)
     even = recorded(table_study, tmp_path / "even", {"method": "fedavg"})
-    before, after = (weighted.briefings["a", round_, "update"].model for round_ in (1, 2))
+    before, after = (weighted.inputs["a", round_, "update"].model for round_ in (1, 2))
     for name in (WEIGHT, "head"):
         mean = sum(n * even.values[site, 1, "update"][name] for site, n in rows.items()) / 130_000
         close(after[name], before[name] + mean)
@@ -38,7 +38,7 @@ def test_the_mean_head_stays_the_mean_of_the_sites_heads_through_dropouts(
     dropouts = [{"site": "b", "round": 1, "step": step, "leg": phase}]
     tap = recorded(table_study, tmp_path / "run", {"simulation.dropouts": dropouts})
     for round_ in (2, 3):
-        model = tap.briefings["a", round_, "agreement"].model
+        model = tap.inputs["a", round_, "agreement"].model
         moved = [tap.memories[site, round_, "agreement"].get("head", 0) for site in "abcd"]
         close(model["head"], model["initial_head"] + sum(moved) / 4)
     folded = step == "agreement" or phase in (Phase.CONSISTENCY_CHECK, Phase.UNMASKING)
@@ -49,7 +49,7 @@ def test_heads_roll_back_when_a_sum_is_signed_but_never_opens(table_study, tmp_p
     dropouts = [{"site": site, "round": 1, "step": "update", "leg": "open"} for site in "ab"]
     tap = recorded(table_study, tmp_path / "run", {"simulation.dropouts": dropouts})
     assert not any("head" in tap.memories[site, 2, "agreement"] for site in "abcd")
-    first, second = (tap.briefings["a", round_, "agreement"].model_digest for round_ in (1, 2))
+    first, second = (tap.inputs["a", round_, "agreement"].model_digest for round_ in (1, 2))
     assert first == second
 
 
@@ -63,7 +63,7 @@ def test_sites_weigh_their_own_updates_and_fall_back_to_even(table_study, tmp_pa
     if method == "copa":
         scores = torch.cat(values) / sum(values)
     else:
-        target = weighted.briefings["a", 1, "update"].notes["target_centroids"]
+        target = weighted.inputs["a", 1, "update"].notes["target_centroids"]
         scores = 20 * torch.stack([(centroids * target).sum() for centroids in values])
     u = (scores - scores.mean()).exp().clamp(0.5, 2)
     assert u.std() > 1e-3
@@ -99,7 +99,7 @@ def test_galas_head_comes_from_its_groups(tmp_path, sites, absent, adding, group
     sent = {site: values for (site, *at), values in tap.values.items() if at == [1, "heads"]}
     assert {len(values) for values in sent.values()} == {2 if grouped else 1}
     assert "".join(site for site, values in sent.items() if sum(values.values()).any()) == adding
-    before, after = tap.briefings["a", 1, "heads"].model, tap.briefings["a", 2, "centroids"].model
+    before, after = tap.inputs["a", 1, "heads"].model, tap.inputs["a", 2, "centroids"].model
     total = sum(sum(values.values()) for values in sent.values())
     close(after["head"], before["head"] + total / len(adding))
     assert torch.equal(after[WEIGHT], before[WEIGHT]) != grouped  # IGD needs two groups

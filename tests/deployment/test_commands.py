@@ -68,7 +68,7 @@ EXPIRED = Identity.generate(COORDINATOR, 1, datetime.now(UTC) - timedelta(days=9
         ([], 'methods = ["gala"]', "the method copa"),
         ([], "backends = []", "the back end masked"),
         ([], 'backends = ["plain"]', "it should be 'masked' or 'ckks'"),
-        ([], 'releases = ["update"]', "the release agreement"),
+        ([], 'releases = ["update"]', "the step agreement"),
         ([], "min_threshold = 4", "a threshold of 3"),
         ([], "max_weight_ratio = 2", "a weight ratio of 4"),
         ([], "max_epsilon = 3", "does not allow ε = inf"),

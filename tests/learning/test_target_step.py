@@ -6,10 +6,10 @@ import torch
 
 from secure_fed import Study, load_model, simulate
 from secure_fed.app.drafting.draft import draft_study
-from secure_fed.coordinator.methods.base import Method
 from secure_fed.learning.collapse import sign_of_collapse
 from secure_fed.learning.losses import wanted_mix
 from secure_fed.learning.weights import class_sums, memberships, similarity, unit_length
+from secure_fed.methods import CoordinatorMethod
 from tests import examples
 from tests.simulation.recording import metrics_of
 
@@ -83,7 +83,7 @@ def test_a_collapse_is_undone_and_reported(table_study, tmp_path, monkeypatch, c
     assert "target_step_undone" in guarded["rounds"][-1]["notes"]
     assert "the target step was undone" in capsys.readouterr().err
     assert "Target steps that were undone" in (tmp_path / "run/report.html").read_text()
-    monkeypatch.setattr(Method, "_sign_of_ruin", lambda *_: None)
+    monkeypatch.setattr(CoordinatorMethod, "_sign_of_ruin", lambda *_: None)
     examples.run(study, tmp_path / "control", {"rounds": 2})
     assert guarded["accuracy"] > 0.7 > 0.65 > metrics_of(tmp_path / "control")["accuracy"]
 

@@ -10,7 +10,6 @@ from secure_fed import Study
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.accounting import PrivacyPlan
 from secure_fed.privacy.randomness import SecureRandom
-from secure_fed.privacy.releases import releases_of
 
 RESNET = {"name": "resnet18", "sha256": "0" * 64}
 
@@ -30,14 +29,14 @@ def model_settings(model, keys=None):
         "model": model,
         "privacy": {"epsilon": 1, "clip_norm": 0.5, "physical_batch_size": 3},
     }
-    return Study(study).replace(keys or {})._settings
+    return Study(study).replace(keys or {})._plan
 
 
 class UnlimitedAccount(Account):
     """It allows every release again and again."""
 
     def __init__(self, settings):
-        releases = tuple(replace(r, noise_multiplier=1) for r in releases_of(settings, "a"))
+        releases = tuple(replace(r, noise_multiplier=1) for r in settings.mechanisms("a"))
         self.plan, self.random = PrivacyPlan(1, 1e-5, releases), SecureRandom()
         self.sums = {}  # release -> the tensors that were to be noised
 

@@ -49,7 +49,7 @@ def test_the_plan_meets_its_epsilon_and_agrees_with_googles_accountant(
 ):
     keys = {"method": method, "privacy.epsilon": epsilon, "sites.a.rows": rows}
     plan = plan_privacy(
-        table_study.replace(keys | {"rounds": 20, "evaluation.holdout": 0.2})._settings, "a"
+        table_study.replace(keys | {"rounds": 20, "evaluation.holdout": 0.2})._plan, "a"
     )
     assert 0.98 * epsilon <= plan.epsilon <= epsilon
     uses = [(r.noise_multiplier, r.sampling_rate, r.count) for r in plan.releases]
@@ -58,7 +58,7 @@ def test_the_plan_meets_its_epsilon_and_agrees_with_googles_accountant(
 
 
 def test_a_site_may_ask_for_less(table_study):
-    settings = table_study.replace({"privacy.epsilon": 3, "sites.a.epsilon": 1})._settings
+    settings = table_study.replace({"privacy.epsilon": 3, "sites.a.epsilon": 1})._plan
     assert plan_privacy(settings, "a").epsilon <= 1 < plan_privacy(settings, "b").epsilon
 
 

@@ -22,7 +22,7 @@ ROWS = 6
 def setting(study, keys, loss):
     """The objective, its views and its labels."""
     torch.manual_seed(0)
-    settings = study.replace({"privacy.epsilon": 1} | keys)._settings
+    settings = study.replace({"privacy.epsilon": 1} | keys)._plan
     extractor = Extractor(settings)
     for parameter in extractor.parameters():  # away from the symmetric start
         parameter.data += 0.1 * torch.randn_like(parameter)
@@ -48,7 +48,9 @@ def one_row(objective, views, y):
 
 def clipped_sum(objective, views, y, norm):
     totals = [torch.zeros(parameter.shape).double() for parameter in objective.parameters()]
-    add_bounded(totals, gradients_of_batch(objective, views, y, torch.arange(len(y))), norm)
+    add_bounded(
+        totals, gradients_of_batch(objective, F.cross_entropy, views, y, torch.arange(len(y))), norm
+    )
     return torch.cat([total.flatten() for total in totals]).float()
 
 

@@ -11,11 +11,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from secure_fed.briefing import Briefing
-from secure_fed.clients.dataset import SiteData
-from secure_fed.clients.methods import METHODS
 from secure_fed.data.rows import Rows, as_input
-from secure_fed.privacy.trainer import PrivateTrainer
+from secure_fed.runtime.assembly import site_half
+from secure_fed.runtime.broadcasts import StepInput
 from tests.privacy.sites import RESNET, UnlimitedAccount, model_settings, pinned_draws
 
 # Between them, these steps make every release that reads a row, and every kind of training.
@@ -82,23 +80,21 @@ def make_rows(config, count, generator):
 
 
 def make_site(config, rows):
-    account = UnlimitedAccount(config)
-    trainer = PrivateTrainer(config, "a", account)
-    return METHODS[config.method](config, "a", SiteData(rows, rows), trainer, account)
+    return site_half(config, "a", (rows, rows), UnlimitedAccount(config), None)
 
 
 def answer(method, rows, step, model):
     """What the site sends, and the sums that it noised on the way."""
-    method.data, method.account.sums = SiteData(rows, rows), {}
+    method.rows._train, method.rows._held_out, method.rows._account.sums = rows, rows, {}
     with pinned_draws():
-        sent = method.contribute(step, Briefing(2, model, b""), {})
-    return sent, {name: torch.cat(parts) for name, parts in method.account.sums.items()}
+        sent = method.contribute(step, StepInput(2, model, b""), {})
+    return sent, {name: torch.cat(parts) for name, parts in method.rows._account.sums.items()}
 
 
 def check_neighbours(method, without, with_, model):
     """Returns how far the row moved each release's sum, in sensitivities."""
     moved = {}
-    for step, releases in STEPS[method.settings.method].items():
+    for step, releases in STEPS[method.terms.method].items():
         (sent, sums), (sent_with, sums_with) = (
             answer(method, r, step, model) for r in (without, with_)
         )
@@ -106,7 +102,7 @@ def check_neighbours(method, without, with_, model):
         assert list(sums) == list(sums_with) == releases
         for name in releases:
             gap = torch.dist(sums[name], sums_with[name])
-            moved[name] = float(gap) / method.account.plan[name].sensitivity
+            moved[name] = float(gap) / method.rows._account.plan[name].sensitivity
             assert moved[name] <= 1 + 1e-6, name
     return moved
 
@@ -228,6 +224,6 @@ def test_a_row_that_fails_adds_nothing_to_any_release(model, value, others, meth
     rows = make_rows(config, others + 1, torch.Generator().manual_seed(0))
     rows.x[0] = value
     site = make_site(config, rows)
-    with_, model = site.data.train, broadcast(site, site.extractor.state(), [], None)
+    with_, model = site.rows._train, broadcast(site, site.extractor.state(), [], None)
     moved = check_neighbours(site, with_.take(torch.arange(1, others + 1)), with_, model)
     assert max(moved.values()) < 1e-9

@@ -9,18 +9,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 
-from secure_fed.briefing import Briefing
-from secure_fed.clients.dataset import SiteData, _held_out
-from secure_fed.clients.methods import METHODS
+from secure_fed.clients.dataset import _held_out
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import TrainingJob
 from secure_fed.privacy.account import Account, BudgetSpentError
 from secure_fed.privacy.accounting import PrivacyPlan
+from secure_fed.privacy.extractor import PrivateExtractor
 from secure_fed.privacy.randomness import SecureRandom
-from secure_fed.privacy.releases import releases_of
 from secure_fed.privacy.trainer import PrivateTrainer
+from secure_fed.runtime.broadcasts import StepInput
+from secure_fed.runtime.rows import SiteRows
 from tests import examples
 from tests.privacy.test_clipping import clipped_sum
 
@@ -51,7 +51,7 @@ class Peek:
     """Stands in for the account, and keeps what would have been noised."""
 
     def __init__(self, config):
-        self.plan = PrivacyPlan(1, 1e-5, releases_of(config, "a"))
+        self.plan = PrivacyPlan(1, 1e-5, config.mechanisms("a"))
 
     def noised(self, name, round_, exact):
         self.value = exact()
@@ -59,13 +59,13 @@ class Peek:
 
 
 def contribution(config, step, rows):
-    method = METHODS[config.method](
-        config, "a", SiteData(rows, rows), Untrained(), peek := Peek(config)
-    )
+    peek, extractor = Peek(config), PrivateExtractor(config)
+    guarded = SiteRows(config, "a", (rows, rows), extractor, Untrained(), peek)
+    method = config.declaration.half("site")(config, "a", extractor, guarded)
     head = 20 * method.extractor.initial_head
     model = method.extractor.state() | {"head": head, "initial_head": head}
     notes, target = {"pseudo_labels": torch.tensor([0, 1, 1])}, torch.eye(5)[:3]
-    values = method.contribute(step, Briefing(2, model, b"", notes, target), {})
+    values = method.contribute(step, StepInput(2, model, b"", notes, target), {})
     return getattr(peek, "value", values.get(step))
 
 
@@ -83,8 +83,8 @@ def contribution(config, step, rows):
 )
 @given(extra=EXTRA_ROW)
 def test_one_row_moves_a_statistic_by_at_most_its_sensitivity(study, name, keys, extra):
-    config = study.replace(keys)._settings
-    release = next(r for r in releases_of(config, "a") if r.name == name)
+    config = study.replace(keys)._plan
+    release = next(r for r in config.mechanisms("a") if r.name == name)
     without, with_ = (contribution(config, name, rows) for rows in neighbours(extra))
     assert (with_ - without).norm() <= release.sensitivity * (1 + 1e-5)
 
@@ -92,9 +92,9 @@ def test_one_row_moves_a_statistic_by_at_most_its_sensitivity(study, name, keys,
 @pytest.mark.parametrize("name", ["train", "head"])
 @given(extra=EXTRA_ROW)
 def test_one_row_moves_a_step_by_at_most_the_clip_norm(study, name, extra):
-    config = study.replace({"method": "gala", "privacy.clip_norm": 0.3, "model.width": 5})._settings
+    config = study.replace({"method": "gala", "privacy.clip_norm": 0.3, "model.width": 5})._plan
     release, extractor = (
-        next(r for r in releases_of(config, "a") if r.name == name),
+        next(r for r in config.mechanisms("a") if r.name == name),
         Extractor(config),
     )
     head = extractor.trainable(extractor.initial_head)
@@ -120,7 +120,7 @@ def test_one_row_moves_no_other_across_the_holdout(values, extra):
 
 
 def account_with(folder, config, multiplier):
-    releases = tuple(replace(r, noise_multiplier=multiplier) for r in releases_of(config, "a"))
+    releases = tuple(replace(r, noise_multiplier=multiplier) for r in config.mechanisms("a"))
     return Account(folder, PrivacyPlan(1, 1e-5, releases))
 
 
@@ -129,7 +129,7 @@ def account_with(folder, config, multiplier):
     [("copa", "agreement", 1), ("gala", "centroids", 1), ("copa", "evaluation", 2**0.5)],
 )
 def test_a_statistics_noise_has_its_stated_variance(study, tmp_path, method, name, sensitivity):
-    account = account_with(tmp_path, study.replace({"method": method})._settings, 3)
+    account = account_with(tmp_path, study.replace({"method": method})._plan, 3)
     noised = account.noised(name, 3, lambda: torch.full((200_000,), 7.0))
     assert noised.std() == pytest.approx(3 * sensitivity, rel=0.015)
     assert noised.mean() == pytest.approx(7, abs=0.1)
@@ -139,9 +139,9 @@ def test_a_statistics_noise_has_its_stated_variance(study, tmp_path, method, nam
 def test_empty_batches_still_take_steps_of_the_stated_noise(study, tmp_path, name):
     keys = {"method": "gala", "training.momentum": 0, "training.weight_decay": 0}
     keys |= {"training.batch_size": 16, "training.learning_rate": 0.5, "privacy.clip_norm": 2}
-    config = study.replace(keys)._settings
+    config = study.replace(keys)._plan
     head = torch.zeros(2, 100_000, requires_grad=True)
-    trainer = PrivateTrainer(config, "a", account_with(tmp_path, config, 3))
+    trainer = PrivateTrainer(config, config.training_rows("a"), account_with(tmp_path, config, 3))
     trainer.fit(
         TrainingJob(name, 1, 1), Objective(None, head), Rows(torch.zeros(0, 1), torch.zeros(0))
     )
@@ -165,8 +165,8 @@ def test_the_generator_is_normal_and_samples_each_row_by_itself():
 
 def test_the_counter_moves_before_computing_and_survives_a_restart(study, tmp_path):
     with pytest.raises(ZeroDivisionError):
-        account_with(tmp_path, study._settings, 1).noised("agreement", 2, lambda: 1 / 0)
-    restarted = account_with(tmp_path, study._settings, 1)
+        account_with(tmp_path, study._plan, 1).noised("agreement", 2, lambda: 1 / 0)
+    restarted = account_with(tmp_path, study._plan, 1)
     for round_ in (2, 1):  # spent; and not in the plan
         with pytest.raises(BudgetSpentError):
             restarted.spend("agreement", round_)

@@ -97,7 +97,9 @@ def step(settings, rows, views="plain"):
     extractor, account = PrivateExtractor(settings), UnlimitedAccount(settings)
     objective = Objective(extractor, extractor.trainable(extractor.initial_head), views)
     with pinned_draws():
-        PrivateTrainer(settings, "a", account).fit(TrainingJob("train", 1, 1), objective, rows)
+        PrivateTrainer(settings, settings.training_rows("a"), account).fit(
+            TrainingJob("train", 1, 1), objective, rows
+        )
     return torch.cat(account.sums["train"]), extractor
 
 

@@ -6,10 +6,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import balanced_accuracy_score, roc_auc_score
+from torch.nn.functional import cross_entropy
 
 from secure_fed.learning import heads, losses, weights
 from secure_fed.learning.augment import image_view, noisy_view
 from secure_fed.learning.hbin import HybridNorm
+from secure_fed.learning.objective import Objective
 from secure_fed.learning.scores import count_outcomes, score, scores_from_counts
 
 T = torch.from_numpy
@@ -96,7 +98,9 @@ def test_copa_loss(rng):
 
     expected = entropy(plain, own) + 0.75 * entropy(strong, peer) + 0.25 * entropy(strong, target)
     frozen = [(0.75, T(peer)), (0.25, T(target))]
-    found = losses.collaborative_loss(heads.logits(T(plain), T(own)), T(strong), T(y), frozen)
+    found = Objective(None, T(own), frozen=frozen).loss(
+        cross_entropy, heads.logits(T(plain), T(own)), T(strong), T(y)
+    )
     assert found.item() == pytest.approx(expected)
 
 

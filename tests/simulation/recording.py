@@ -12,14 +12,14 @@ from secure_fed.simulation.simulation import Tap
 
 class Recording(Tap):
     def __init__(self):
-        self.values, self.briefings, self.memories = {}, {}, {}  # by (site, round, step)
+        self.values, self.inputs, self.memories = {}, {}, {}  # by (site, round, step)
         self.sent, self.received = [], []  # (site, packet), from the coordinator's side
 
     def method(self, site, contribute):
-        def recorded(step, briefing, memory):
-            key = site, briefing.round, step
-            self.briefings[key], self.memories[key] = briefing, dict(memory)
-            self.values[key] = contribute(step, briefing, memory)
+        def recorded(step, given, memory):
+            key = site, given.round, step
+            self.inputs[key], self.memories[key] = given, dict(memory)
+            self.values[key] = contribute(step, given, memory)
             return self.values[key]
 
         return recorded

@@ -58,7 +58,7 @@ def test_the_whole_command_on_a_table(command, tmp_path):
 
 
 def test_the_canary_bound_passes_the_claim_only_when_the_noise_is_off(image_study, monkeypatch):
-    lab = Lab(image_study.replace({"privacy.epsilon": 1})._settings)
+    lab = Lab(image_study.replace({"privacy.epsilon": 1})._plan)
     (honest,) = membership.canaries(lab)
     monkeypatch.setattr(SecureRandom, "add_noise", lambda self, values, deviation: values)
     (broken,) = membership.canaries(lab)
@@ -74,5 +74,5 @@ def test_the_lower_bound_matches_its_closed_form():
 @pytest.mark.slow
 @pytest.mark.skipif(not (DATA / "digits").is_dir(), reason=f"no digits in {DATA}")
 def test_on_the_digits(tmp_path):
-    run_attacks(digits_study(tmp_path, "mnistm")._settings, tmp_path / "attacks")
+    run_attacks(digits_study(tmp_path, "mnistm")._plan, tmp_path / "attacks")
     assert sum(attack["control_succeeded"] for attack in check(tmp_path / "attacks").values()) >= 15

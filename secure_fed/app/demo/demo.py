@@ -14,15 +14,15 @@ from secure_fed.app.drafting.draft import draft_study
 from secure_fed.app.progress import console
 from secure_fed.app.report import plots
 from secure_fed.app.report.page import plotting, write_page
-from secure_fed.app.report.run import METHOD_NAMES, REPORT_FILE
+from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.app.runs import Run, run_simulation
 from secure_fed.errors import InputError
-from secure_fed.schedule import steps_of
+from secure_fed.plan.registry import BASELINE, BUILT_IN, WITH_TARGET, find_method, title_of
 from secure_fed.storage import replacing
 from secure_fed.study.study import Study
 
 ROUNDS = 8
-_DROPOUT = {"site": "scanned", "round": 2, "step": "update", "leg": "upload"}
+_DROPOUT = {"site": "scanned", "round": 2, "step": "update", "phase": "masked input"}
 _WATCHED = "mnist"
 
 
@@ -37,7 +37,8 @@ def run_demo(out: Path | None, *, resume: bool = False) -> None:
     study = Study.load(out / "study.toml", {"rounds": ROUNDS, "simulation.dropouts": [_DROPOUT]})
     runs = []
     try:
-        for method in ("fedavg", "copa", "gala"):
+        adapting = [name for name in BUILT_IN if find_method(name).needs_target]
+        for method in (BASELINE, *adapting):
             runs.append(_run(study.replace({"method": method}), out))
     except KeyboardInterrupt:
         console.print(f"Stopped. To continue: secure-fed demo --out {out} --resume")
@@ -71,12 +72,12 @@ def _write_study(domains: list[Domain], out: Path) -> None:
 
 
 def _run(study: Study, out: Path) -> Run:
-    settings = study._settings
-    tap = UploadTap(_WATCHED, next(step for step in steps_of(settings) if step.name == "update"))
+    plan = study._plan
+    tap = UploadTap(_WATCHED, plan.main_step)
     try:
-        return run_simulation(settings, out / settings.method, resume=True, progress=True, tap=tap)
+        return run_simulation(study, out / plan.method, resume=True, progress=True, tap=tap)
     finally:
-        if settings.method == "copa" and tap.update is not None and tap.upload is not None:
+        if plan.method == WITH_TARGET and tap.update is not None and tap.upload is not None:
             with replacing(out / "upload.npz") as scratch, scratch.open("wb") as file:
                 np.savez(file, update=tap.update, upload=tap.upload, round=tap.round)
 
@@ -85,7 +86,7 @@ def _report(domains: list[Domain], runs: list[Run], out: Path) -> None:
     with np.load(out / "upload.npz") as caught:
         update, upload, round_ = caught["update"], caught["upload"], int(caught["round"])
     correlation = float(np.corrcoef(update, upload)[0, 1])
-    named = {METHOD_NAMES[run.metrics["method"]]: run.metrics for run in runs}
+    named = {title_of(run.metrics["method"]): run.metrics for run in runs}
     with plotting():
         curves = plots.by_round({k: v["rounds"] for k, v in named.items()}, "accuracy", width=8)
         figure = draw_upload(update, upload)

@@ -5,13 +5,13 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from secure_fed.app.report.page import COLOURS, embed
-from secure_fed.briefing import Briefing
 from secure_fed.clients.site import Contribute
 from secure_fed.learning.extractor import Tensors
+from secure_fed.plan.steps import Step
 from secure_fed.protocols.messages import Receipt
 from secure_fed.protocols.transport import Handler
 from secure_fed.protocols.wire import Packet, decode
-from secure_fed.schedule import Step
+from secure_fed.runtime.broadcasts import StepInput
 from secure_fed.simulation.simulation import Tap
 
 _FIRST_LAYER = (24, 27)  # filters, and the weights of each
@@ -27,10 +27,10 @@ class UploadTap(Tap):
         self.upload: NDArray[np.int32] | None = None
 
     def method(self, site: str, contribute: Contribute) -> Contribute:
-        def watched(step: str, briefing: Briefing, memory: Tensors) -> Tensors:
-            values = contribute(step, briefing, memory)
+        def watched(step: str, given: StepInput, memory: Tensors) -> Tensors:
+            values = contribute(step, given, memory)
             if self.upload is None:
-                self.round, self.update = briefing.round, None
+                self.round, self.update = given.round, None
                 if step == self._step.name:
                     parts = [values[s.name].reshape(-1).numpy() for s in self._step.segments]
                     self.update = np.concatenate(parts)

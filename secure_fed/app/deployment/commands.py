@@ -1,6 +1,7 @@
 """`identity`, `enroll`, `doctor`, `coordinator`, `site` and `budget`."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,8 +12,9 @@ from secure_fed.app.options import Overrides, StudyFile
 from secure_fed.errors import InputError
 
 if TYPE_CHECKING:
+    from secure_fed.clients.policy import Policy
+    from secure_fed.plan.plan import Plan
     from secure_fed.protocols.rpc.route import Address, Route
-    from secure_fed.schema.settings import Settings
 
 _LOOPBACK = "127.0.0.1:8443"
 
@@ -73,15 +75,13 @@ def doctor(
     overrides: Overrides = None,
 ) -> None:
     """Check, before a run, all that a site or the coordinator will need."""
-    settings, route = (
-        _settings(study, overrides),
-        _route(coordinator, proxy) if coordinator else None,
-    )
+    route = _route(coordinator, proxy) if coordinator else None
+    plan = _plan(study, overrides, lambda: _policy_of(identity, policy))
     from secure_fed.app.deployment.doctor import Doctor, PartyOptions
 
     address = _address(listen, "--listen")
     Doctor(
-        settings,
+        plan,
         PartyOptions(identity, out, data, policy, dataset, route, address, spool_mb * 10**6),
     ).examine()
 
@@ -98,14 +98,14 @@ def coordinator(
 ) -> None:
     """Run a study's coordinator, which the sites connect to."""
     logs.configure(log)
-    settings, address = _settings(study, overrides), _address(listen, "--listen")
+    plan, address = _plan(study, overrides), _address(listen, "--listen")
     from secure_fed.app.deployment.status import StatusLog
     from secure_fed.app.progress import pausing_on_interrupt
     from secure_fed.app.runs import reported
     from secure_fed.coordinator.service import CoordinatorService, CoordinatorSetup
 
     setup = CoordinatorSetup(identity, out, address, spool_mb * 10**6, resume)
-    service, monitor = CoordinatorService(settings, setup), StatusLog(settings.rounds)
+    service, monitor = CoordinatorService(plan, setup), StatusLog(plan.rounds)
     with pausing_on_interrupt(monitor):
         service.run(monitor)
     reported(out)
@@ -131,15 +131,16 @@ def site(
 ) -> None:
     """Take part in one run as a site. The same command resumes it."""
     logs.configure(log)
-    settings, route = _settings(study, overrides), _route(coordinator, proxy)
-    from secure_fed.app.deployment import consent
-    from secure_fed.clients.agent import Agent, SiteSetup
     from secure_fed.clients.policy import load_policy
 
-    setup = SiteSetup(identity, data, out, route, load_policy(policy), dataset, policy)
-    agent = Agent(settings, setup)
+    route, limits = _route(coordinator, proxy), load_policy(policy)
+    plan = _plan(study, overrides, lambda: limits)
+    from secure_fed.app.deployment import consent
+    from secure_fed.clients.agent import Agent, SiteSetup
+
+    agent = Agent(plan, SiteSetup(identity, data, out, route, limits, dataset, policy))
     as_log = log is logs.LogFormat.JSON
-    agent.run(lambda: consent.approve(settings, agent.name, agent.cards, approve, as_log=as_log))
+    agent.run(lambda: consent.approve(plan, agent.name, agent.cards, approve, as_log=as_log))
 
 
 def budget(
@@ -165,10 +166,29 @@ def budget(
 COMMANDS = (identity, enroll, doctor, coordinator, site, budget)
 
 
-def _settings(study: Path, overrides: list[str] | None) -> "Settings":
+def _plan(
+    path: Path, overrides: list[str] | None, policy: "Callable[[], Policy | None]" = lambda: None
+) -> "Plan":
+    """Compiling a study loads the code that it names, so a site's policy comes first."""
     from secure_fed.study.study import load_study, parse_overrides
 
-    return load_study(study, parse_overrides(overrides or []))._settings
+    def admit_method(name: str) -> None:
+        if limits := policy():
+            limits.admit_method(name)
+
+    study = load_study(path, parse_overrides(overrides or []), admit_method=admit_method)
+    if (plugins := study._settings.plugins) and (limits := policy()):
+        limits.check_plugins(plugins)
+    return study._plan
+
+
+def _policy_of(identity: Path, path: Path | None) -> "Policy | None":
+    """The coordinator has none."""
+    from secure_fed.clients.policy import load_policy
+    from secure_fed.protocols.messages import COORDINATOR
+    from secure_fed.study.identities import load_identity
+
+    return None if load_identity(identity).card.name == COORDINATOR else load_policy(path)
 
 
 def _address(text: str, option: str) -> "Address":

@@ -5,10 +5,10 @@ import sys
 from collections.abc import Mapping
 
 from secure_fed.errors import InputError
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.registry import BUILT_IN
 from secure_fed.protocols.identity import Card
 from secure_fed.protocols.pods import form_pods
-from secure_fed.schedule import steps_of
-from secure_fed.schema.settings import Settings
 
 _SHORTEST_TYPED = 8  # at the prompt, where the study is on the screen
 _SHORTEST_FLAG = 32  # in a script, where the digest alone vouches for it
@@ -16,45 +16,45 @@ _SHORTEST_FLAG = 32  # in a script, where the digest alone vouches for it
 log = logging.getLogger("secure_fed")
 
 
-def describe(settings: Settings, name: str, cards: Mapping[str, Card]) -> list[str]:
-    data, aggregation = settings.data, settings.aggregation
+def describe(plan: Plan, name: str, cards: Mapping[str, Card]) -> list[str]:
+    data, aggregation = plan.data, plan.aggregation
     read = f"{data.kind} and their labels"
     if data.kind == "table":
         read = f"the label {data.label!r}, and the columns {', '.join(map(repr, data.columns))}"
     lines = [
-        f"This study trains with {settings.method} for {settings.rounds} rounds. It reads {read}.",
+        f"This study trains with {plan.method} for {plan.rounds} rounds. It reads {read}.",
         f"In a round, at most these leave {name}, each only inside a {aggregation.backend} sum of "
         f"{aggregation.threshold} or more sites:",
     ]
-    for step in steps_of(settings):
-        values = sum(segment.size for segment in step.by_group or step.segments)
-        lines.append(f"  {step.name:<11} {step.meaning} ({values:,} values)")
-    if any(step.by_group for step in steps_of(settings)):
-        pod = next(pod for pod in form_pods(list(settings.sites)) if name in pod)
-        few = "two of " if len(settings.sites) == 3 else ""
+    for step in plan.steps:
+        lines.append(f"  {step.name:<11} {step.meaning} ({step.size:,} values)")
+    if plan.has_groups:
+        pod = next(pod for pod in form_pods(list(plan.sites)) if name in pod)
+        few = "two of " if len(plan.sites) == 3 else ""
         lines.append(f"But a group's sum can cover as few as {few}these sites: {', '.join(pod)}.")
-    if aggregation.backend == "ckks":
+    lines += plan.backend().caveats
+    lines += [f"It runs your installed {own!r} as {key}." for key, own in plan.plugins.items()]
+    if plan.method not in BUILT_IN:
         lines.append(
-            "The sites share the key: one that colludes with the coordinator can read ours."
+            f"The method {plan.method} is code from outside secure-fed, and reads your rows."
         )
-    lines += [f"It runs your installed {own!r} as {key}." for key, own in settings.plugins.items()]
     lines += [
         f"No site outweighs another by more than {aggregation.max_weight_ratio:g} times.",
-        f"The whole run costs this site ε = {settings.epsilon_of(name):g}, δ = "
-        f"{settings.privacy.delta:g} for each row. It is charged on approval, with no refund."
-        if settings.private
+        f"The whole run costs this site ε = {plan.epsilon_of(name):g}, δ = "
+        f"{plan.privacy.delta:g} for each row. It is charged on approval, with no refund."
+        if plan.private
         else "There is no differential privacy: the sums and the model can still leak rows.",
         "The parties, whose fingerprints you should confirm with their owners:",
         *(f"  {card.fingerprint}  {party}" for party, card in cards.items()),
-        f"Study digest: {settings.digest().hex()}",
+        f"Study digest: {plan.digest.hex()}",
     ]
     return lines
 
 
 def approve(
-    settings: Settings, name: str, cards: Mapping[str, Card], given: str | None, *, as_log: bool
+    plan: Plan, name: str, cards: Mapping[str, Card], given: str | None, *, as_log: bool
 ) -> None:
-    digest, lines = settings.digest().hex(), describe(settings, name, cards)
+    digest, lines = plan.digest.hex(), describe(plan, name, cards)
     if as_log:
         log.info("approval is needed", extra={"event": "study", "terms": lines})
     else:

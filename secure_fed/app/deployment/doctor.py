@@ -11,7 +11,6 @@ from pathlib import Path
 
 from secure_fed.clients.agent import charge_for
 from secure_fed.clients.approval import check_latest, find_approval
-from secure_fed.clients.assembly import privacy_plan
 from secure_fed.clients.budget import BUDGET_FILE, Budget, check_records
 from secure_fed.clients.dataset import load_site_data
 from secure_fed.clients.gate import LEDGER_FILE
@@ -19,13 +18,13 @@ from secure_fed.clients.integrity import check_folder
 from secure_fed.clients.policy import load_policy, refuse_emptied
 from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.errors import InputError, SecureFedError
-from secure_fed.learning.readiness import check_ready
+from secure_fed.plan.plan import Plan
+from secure_fed.privacy.preflight import privacy_plan
 from secure_fed.protocols.identity import Card, Identity
 from secure_fed.protocols.messages import COORDINATOR, WIRE_VERSION
 from secure_fed.protocols.rpc.dialer import Dialer, RefusedError
 from secure_fed.protocols.rpc.route import Address, Route, RouteError
-from secure_fed.schedule import largest_request, steps_of
-from secure_fed.schema.settings import Settings
+from secure_fed.runtime.readiness import check_ready
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
@@ -49,8 +48,8 @@ class PartyOptions:
 
 
 class Doctor:
-    def __init__(self, settings: Settings, given: PartyOptions) -> None:
-        self._settings, self._given = settings, given
+    def __init__(self, plan: Plan, given: PartyOptions) -> None:
+        self._plan, self._given = plan, given
         self._failed: list[str] = []
         self._identity: Identity | None = None
         self._cards: Mapping[str, Card] = {}
@@ -66,16 +65,16 @@ class Doctor:
                 self._check("model", self._model)
                 self._check("data", self._coordinator_data)
                 self._check("port", self._can_listen)
-            elif not self._settings.plugins or self._check("plugins", self._plugins):
+            else:
+                if self._plan.plugins:
+                    self._check("plugins", self._plugins)
                 self._check("policy", self._policy)
                 self._check("model", self._model)
                 if self._check("budget", lambda: self._budget(identity)) and self._cards:
                     self._check("privacy", lambda: self._privacy(identity.card.name))
                 self._check("data", lambda: self._site_data(identity.card.name))
                 self._network(identity)
-        # Sizing the model loads a study's plugins, which needs a policy's leave.
-        if not self._settings.plugins or (identity and "plugins" not in self._failed):
-            self._check("disk space", self._disk)
+        self._check("disk space", self._disk)
         if self._failed:
             raise SecureFedError(
                 f"these checks failed: {', '.join(self._failed)}; fix them as told"
@@ -98,8 +97,8 @@ class Doctor:
         return True
 
     def _study(self) -> str:
-        roster.check_deployable(self._settings)
-        return f"digest {self._settings.digest().hex()}"
+        roster.check_deployable(self._plan)
+        return f"digest {self._plan.digest.hex()}"
 
     def _load_identity(self) -> str:
         self._identity = load_identity(self._given.identity)
@@ -109,7 +108,7 @@ class Doctor:
         return f"{card.name}, {card.fingerprint}"
 
     def _pins(self, identity: Identity) -> str:
-        cards = roster.pinned_cards(self._settings)
+        cards = roster.pinned_cards(self._plan.pins)
         roster.check_pinned(identity, cards)
         self._cards = cards
         return f"all {len(cards)} parties are pinned, this one among them"
@@ -122,16 +121,16 @@ class Doctor:
         return None
 
     def _plugins(self) -> str:
-        load_policy(self._given.policy).check_plugins(self._settings)
-        return f"the policy allows {', '.join(self._settings.plugins.values())}"
+        load_policy(self._given.policy).check_plugins(self._plan.plugins)
+        return f"the policy allows {', '.join(self._plan.plugins.values())}"
 
     def _model(self) -> str:
-        check_ready(self._settings)
-        return f"{self._settings.model.name} can be trained here"
+        check_ready(self._plan)
+        return f"{self._plan.model.name} can be trained here"
 
     def _policy(self) -> str:
         refuse_emptied(self._given.policy)
-        load_policy(self._given.policy).check(self._settings)
+        load_policy(self._given.policy).check(self._plan)
         return f"{self._given.policy or 'the default policy'} allows this study"
 
     def _budget(self, identity: Identity) -> str:
@@ -139,34 +138,34 @@ class Doctor:
         check_records(home)
         # --out defaults to the working directory, which is seldom a run's folder.
         if (out / RUN_FILE).exists() or (out / LEDGER_FILE).exists():
-            self._approval = find_approval(out, identity.card.name, self._settings)
+            self._approval = find_approval(out, identity.card.name, self._plan)
         if self._approval is None:
             return "the budget and the records of runs are sound"
         name, key = identity.card.name, identity.card.signing_key
-        check_folder(out, self._settings, name, key, joined=self._approval.run is not None)
+        check_folder(out, self._plan, name, key, joined=self._approval.run is not None)
         check_latest(out, home, self._approval, key)
         return f"the budget is sound, and the approval in {out} can go on"
 
     def _privacy(self, name: str) -> str:
-        settings, given = self._settings, self._given
-        load_policy(given.policy).check_privacy(settings, name)
-        plan = privacy_plan(settings, name)
+        plan, given = self._plan, self._given
+        load_policy(given.policy).check_privacy(plan, name)
+        own = privacy_plan(plan, name)
         approval = self._approval.nonce if self._approval else ""
-        charge = charge_for(settings, name, given.dataset, given.out, approval)
+        charge = charge_for(plan, name, given.dataset, given.out, approval)
         Budget(given.identity / BUDGET_FILE).check(charge)
         return (
-            f"ε = {plan.epsilon:.3g} fits the budget" if plan else "no DP, and no cap that needs it"
+            f"ε = {own.epsilon:.3g} fits the budget" if own else "no DP, and no cap that needs it"
         )
 
     def _site_data(self, name: str) -> str | None:
-        if self._given.data is None or name not in self._settings.sites:
+        if self._given.data is None or name not in self._plan.sites:
             self._say("skip", "data", "give --data, with the identity of one of the study's sites")
             return None
-        data = load_site_data(self._settings, name, self._given.data)
+        data = load_site_data(self._plan, name, self._given.data)
         return f"{len(data.train) + len(data.held_out):,} rows fit the study"
 
     def _coordinator_data(self) -> str:
-        data = load_coordinator_data(self._settings)
+        data = load_coordinator_data(self._plan)
         rows = 0 if data.target is None else len(data.target)
         return f"{rows:,} target rows fit the study; scores will come from: {data.source}"
 
@@ -206,7 +205,7 @@ class Doctor:
         self._admission(identity, route)
 
     def _admission(self, identity: Identity, route: Route) -> None:
-        digest, deadlines = self._settings.digest().hex(), roster.deadlines(self._settings)
+        digest, deadlines = self._plan.digest.hex(), roster.deadlines(self._plan.deployment)
         try:
             welcome = Dialer(identity, self._cards[COORDINATOR], route, digest, deadlines).probe()
         except RefusedError as refusal:
@@ -220,13 +219,13 @@ class Doctor:
         self._say("ok" if own == welcome.release else "warn", "versions", text)
 
     def _disk(self) -> str:
-        settings, out = self._settings, self._given.out.absolute()
+        plan, out = self._plan, self._given.out.absolute()
         folder = next(path for path in (out, *out.parents) if path.exists())
-        segments = sum(len(step.segments) for step in steps_of(settings))
-        log = settings.rounds * (200 * segments + len(steps_of(settings)) * 10_000)
-        needed = 2 * largest_request(settings) + log
+        segments = sum(len(step.segments) for step in plan.steps)
+        log = plan.rounds * (200 * segments + len(plan.steps) * 10_000)
+        needed = 2 * plan.largest_request + log
         if self._identity and self._identity.card.name == COORDINATOR:
-            sites, model = len(settings.sites), largest_request(settings)
+            sites, model = len(plan.sites), plan.largest_request
             needed += sites * log + model + max(model, min(self._given.spool_bytes, sites * model))
         free = shutil.disk_usage(folder).free
         text = (

@@ -18,7 +18,7 @@ from secure_fed.study.study import Study
 
 def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
     """Returns what to tell the user."""
-    pins, problems, lines = roster.pins(Study.load(study)._settings), Problems(), []
+    pins, problems, lines = Study.load(study)._settings.pins, Problems(), []
     document: Any = tomlkit.parse(study.read_text(encoding="utf-8-sig"))
     given: set[str] = set()
     for path in cards:

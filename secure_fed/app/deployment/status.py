@@ -4,8 +4,8 @@ import logging
 import time
 
 from secure_fed.app.progress import WHY_LEFT_OUT, duration
-from secure_fed.coordinator.checkpoint import RoundRecord, StepRecord
 from secure_fed.coordinator.monitor import Monitor
+from secure_fed.coordinator.progress import RoundRecord, StepRecord
 from secure_fed.protocols.messages import Phase
 
 log = logging.getLogger("secure_fed")

@@ -6,15 +6,11 @@ from typing import Any
 
 from secure_fed.app.report import plots
 from secure_fed.app.report.page import plotting, write_page
+from secure_fed.plan.registry import title_of
+from secure_fed.protocols.backends import BACKENDS
+from secure_fed.protocols.messages import Phase
 
 REPORT_FILE = "report.html"
-
-METHOD_NAMES = {
-    "copa": "COPA",
-    "copa-dg": "COPA without a target",
-    "gala": "GALA",
-    "fedavg": "FedAvg",
-}
 
 
 def write_report(metrics: Mapping[str, Any], path: Path) -> None:
@@ -35,12 +31,13 @@ def write_report(metrics: Mapping[str, Any], path: Path) -> None:
         path,
         metrics=metrics,
         study=study,
-        method=METHOD_NAMES[metrics["method"]],
+        method=metrics.get("title") or title_of(metrics["method"]),
+        backend=BACKENDS[metrics["backend"]],
+        phases={phase.value: phase.label for phase in Phase},
         figures=figures,
         costs=step_costs(metrics),
         troubled=[step for step in metrics["steps"] if step["dropouts"] or step["failure"]],
         undone=[entry for entry in rounds if "target_step_undone" in entry["notes"]],
-        shared_target=metrics["method"] == "copa" and study["target"]["share"],
     )
 
 

@@ -19,7 +19,7 @@ from secure_fed.app.report.page import embed, plotting, write_page
 from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.data.rows import as_input
 from secure_fed.errors import InputError
-from secure_fed.schema.settings import Settings
+from secure_fed.plan.plan import Plan
 from secure_fed.storage import is_unused, write_bytes
 from secure_fed.threat_models.finding import Finding
 from secure_fed.threat_models.lab import Lab
@@ -58,10 +58,10 @@ def verdict(finding: Finding) -> str:
     return "stopped"
 
 
-def run_attacks(settings: Settings, out: Path) -> list[Finding]:
+def run_attacks(plan: Plan, out: Path) -> list[Finding]:
     if not is_unused(out):
         raise InputError(f"{out} already exists; choose another --out")
-    lab, findings, started = Lab(settings), [], time.monotonic()
+    lab, findings, started = Lab(plan), [], time.monotonic()
     out.mkdir(0o700, parents=True, exist_ok=True)
     with _sites_hushed():
         for number, experiment in enumerate(EXPERIMENTS, 1):

@@ -21,9 +21,9 @@ from secure_fed.clients.gate import LEDGER_FILE
 from secure_fed.coordinator.metrics import METRICS_FILE
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.errors import InputError
-from secure_fed.learning.model import MODEL_FILE
 from secure_fed.protocols.chain import BrokenChainError
 from secure_fed.protocols.messages import COORDINATOR, Finish, LedgerHead
+from secure_fed.storage import MODEL_FILE
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.study import Study
 
@@ -65,7 +65,7 @@ class _Audit:
         if (first.header.owner == COORDINATOR) != joint:
             raise _misplaced(first)
         self._transcript = first if joint else None
-        signers = identify(first, study._settings if study else None)
+        signers = identify(first, study)
         self._found = Findings(first, signers, against_own_copy=study is not None)
         self._check_binding(first)
 

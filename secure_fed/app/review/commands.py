@@ -17,10 +17,10 @@ def plan(study: StudyFile, as_json: AsJson = False, overrides: Overrides = None)
     """Show what will leave each party, to whom, and at what ε. It reads no data."""
     from secure_fed.study.study import load_study, parse_overrides
 
-    settings = load_study(study, parse_overrides(overrides or []))._settings
+    compiled = load_study(study, parse_overrides(overrides or []))._plan
     from secure_fed.app.review.plan import as_text, make_plan
 
-    made = make_plan(settings)
+    made = make_plan(compiled)
     print(json.dumps(made, indent=2) if as_json else as_text(made))
 
 
@@ -39,7 +39,6 @@ def audit(
     force: Force = False,
 ) -> None:
     """Verify and explain what left. Exits with 1 if a log is broken."""
-    from secure_fed.app.report.page import write_page
     from secure_fed.app.review import audit as auditor
     from secure_fed.study.study import load_study, parse_overrides
 
@@ -50,6 +49,8 @@ def audit(
     own_copy = load_study(study, parse_overrides(overrides or [])) if study else None
     result = auditor.audit(folder, study=own_copy, plugins=plugins or ())
     if html:
+        from secure_fed.app.report.page import write_page
+
         write_page("audit.html", html, audit=result)
     if as_json:
         print(json.dumps(result, indent=2))
@@ -68,10 +69,10 @@ def attack(
     """Attack the study in simulation, with and without its protections."""
     from secure_fed.study.study import load_study, parse_overrides
 
-    settings = load_study(study, parse_overrides(overrides or []), with_data=True)._settings
+    compiled = load_study(study, parse_overrides(overrides or []), with_data=True)._plan
     from secure_fed.app.review.attack import run_attacks
 
-    findings = run_attacks(settings, out)
+    findings = run_attacks(compiled, out)
     worked, through = (
         sum(f.succeeded(f.trials[arm]) for f in findings) for arm in ("control", "defended")
     )

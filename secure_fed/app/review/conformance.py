@@ -6,17 +6,26 @@ from collections import Counter
 from collections.abc import Callable
 
 from secure_fed.app.review.logs import MALFORMED, Log
-from secure_fed.app.review.stand_in import Field, with_logged_network
 from secure_fed.clients.gate import contents
-from secure_fed.learning.extractor import PREFIX
-from secure_fed.protocols.backends import for_groups
+from secure_fed.plan.schedule import Schedule
+from secure_fed.privacy.accounting import compose
 from secure_fed.protocols.chain import Entry
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.messages import COORDINATOR, Position
-from secure_fed.schedule import Schedule, broadcast_fields
 
 _OUTSIDE_SUMS = ("Refusal", "ModelSignature", "Farewell")
 _BROADCAST_IN_VERSION_1 = ("contributors", "present")
+# Ledgers of that version name what a message holds in these words.
+_CONTENTS_IN_VERSION_1 = {
+    "public keys for one sum": "keys",
+    "secret shares, one box for each peer": "shares",
+    "the CKKS key, if this site deals it, sealed for its peers": "shared-key",
+    "signature on the survivor list": "survivors",
+    "one kind of share for each peer": "revealed-shares",
+    "the survivors' total, rounded and checked against their tags": "total",
+    "fixed code": "code",
+    "head of this ledger": "ledger-head",
+}
 
 
 class _StrayError(Exception):
@@ -35,25 +44,24 @@ def _check_each(log: Log, check: Callable[[Entry], None]) -> None:
             raise log.broken(number, "is malformed") from None
 
 
-class _Plan:
+class _Allowed:
     """What a site may send in the run of this log."""
 
     def __init__(self, log: Log) -> None:
-        self._schedule = Schedule(log.settings, log.context)
-        backend = log.settings.aggregation.backend
-        backends = (backend, for_groups(backend))
-        self.contents = {(k.kind(), said[0]) for b in backends for k, said in contents(b).items()}
+        plan, self._schedule = log.plan, Schedule(log.plan, log.context)
+        self.contents = {(k.kind(), c.id) for b in plan.backends for k, c in contents(b).items()}
         self.kinds = {kind for kind, _ in self.contents}
-        self._uploads: dict[str, list[tuple[list[Field], str]]] = {}
-        for step in self._schedule.steps:
-            self._uploads[step.name] = []
-            for segments, used in zip((step.segments, step.by_group), backends, strict=True):
-                fields = [{"name": s.name, "shape": list(s.shape)} for s in segments]
-                if log.has_stand_in:
-                    uploads = (entry for entry in log.entries if entry.kind == "Receipt")
-                    fields = with_logged_network(fields, uploads)
-                if fields:
-                    self._uploads[step.name].append((fields, used))
+        self._uploads = {
+            step.name: [
+                ([{"name": s.name, "shape": list(s.shape)} for s in sums], backend.name)
+                for sums, backend in (
+                    (step.sums, plan.backend()),
+                    (step.group_sums, plan.backend(in_groups=True)),
+                )
+                if sums
+            ]
+            for step in plan.steps
+        }
 
     def step(self, entry: Entry) -> str:
         try:
@@ -70,14 +78,15 @@ class _Plan:
 
 def check_ledger(log: Log) -> None:
     """Every entry is something that the study lets a site send."""
-    plan, answered = _Plan(log), set[tuple[int, int, str]]()
+    plan, answered = _Allowed(log), set[tuple[int, int, str]]()
 
     def check(entry: Entry) -> None:
         if (entry.sender, entry.recipient) != (log.header.owner, COORDINATOR):
             raise _StrayError("is not from this site to the coordinator")
         if entry.kind not in plan.kinds:
             raise _StrayError("is a kind of message that the plan does not have")
-        names = {(entry.kind, f["name"].split(":")[0]) for f in json.loads(entry.fields)}
+        held = [field["name"].split(":")[0] for field in json.loads(entry.fields)]
+        names = {(entry.kind, _CONTENTS_IN_VERSION_1.get(name, name)) for name in held}
         if entry.kind != "Receipt" and not names <= plan.contents:
             raise _StrayError("holds a field that the plan does not have")
         if entry.kind in _OUTSIDE_SUMS:
@@ -89,7 +98,7 @@ def check_ledger(log: Log) -> None:
         cohort = json.loads(entry.cohort)
         if len(set(cohort) & set(log.context.sites)) != len(cohort):
             raise _StrayError("has a cohort with a stranger, or with one site twice")
-        if entry.kind != "Keys" and len(cohort) < log.settings.aggregation.threshold:
+        if entry.kind != "Keys" and len(cohort) < log.plan.aggregation.threshold:
             raise _StrayError("has a cohort below the threshold")
         if entry.kind == "Receipt":
             plan.check_upload(entry)
@@ -99,16 +108,15 @@ def check_ledger(log: Log) -> None:
 
 def check_transcript(log: Log) -> None:
     """Every entry is between the coordinator and a site, with fields that the plan has."""
-    plan, planned = _Plan(log), {*broadcast_fields(log.settings), *_BROADCAST_IN_VERSION_1}
+    plan, planned = _Allowed(log), {*log.plan.fields, *_BROADCAST_IN_VERSION_1}
 
     def check(entry: Entry) -> None:
         ends = {entry.sender, entry.recipient}
         if COORDINATOR not in ends or not ends <= log.context.keys.keys():
             raise _StrayError("is not between the coordinator and a site")
-        if entry.kind == "Start" and entry.sender == COORDINATOR:
-            unplanned = {field["name"] for field in json.loads(entry.fields)} - planned
-            if any(not (log.has_stand_in and name.startswith(PREFIX)) for name in unplanned):
-                raise _StrayError("broadcasts a field that the plan does not have")
+        is_start = entry.kind == "Start" and entry.sender == COORDINATOR
+        if is_start and {field["name"] for field in json.loads(entry.fields)} - planned:
+            raise _StrayError("broadcasts a field that the plan does not have")
         was_unasked = entry.fields == "[]" and entry.protection in ("discarded", "none")
         if entry.kind == "Receipt" and not was_unasked:
             plan.check_upload(entry)
@@ -118,14 +126,11 @@ def check_transcript(log: Log) -> None:
 
 def recompute_epsilon(log: Log) -> float | None:
     """From a checked ledger's own record of noise, not from the study's promise."""
-    settings = log.settings
-    if not settings.private:
+    plan = log.plan
+    if not plan.private:
         return None
-    from secure_fed.privacy.accounting import compose
-    from secure_fed.privacy.releases import releases_of
-
-    planned = {release.name: release for release in releases_of(settings, log.header.owner)}
-    names = [step.name for step in Schedule(settings, log.context).steps]
+    planned = {release.name: release for release in plan.mechanisms(log.header.owner)}
+    names = [step.name for step in plan.steps]
     uploads: Counter[str] = Counter()
     uses: dict[str, tuple[float, float, int]] = {}
 
@@ -149,8 +154,8 @@ def recompute_epsilon(log: Log) -> float | None:
             uses[release.name] = min(least, noise), max(highest, rate), max(count, record["count"])
 
     _check_each(log, check)
-    epsilon = compose(list(uses.values()), settings.privacy.delta)
-    if not epsilon <= settings.epsilon_of(log.header.owner) * (1 + 1e-6):
+    epsilon = compose(list(uses.values()), plan.privacy.delta)
+    if not epsilon <= plan.epsilon_of(log.header.owner) * (1 + 1e-6):
         last = max(n for n, entry in enumerate(log.entries, 1) if entry.kind == "Receipt")
         raise log.broken(last, f"brings ε to {epsilon:.3g}, above the study's")
     return epsilon

@@ -7,10 +7,8 @@ from typing import Any
 
 from secure_fed.app.review.conformance import recompute_epsilon
 from secure_fed.app.review.logs import Log
-from secure_fed.app.review.plan import warnings_for
 from secure_fed.app.review.signers import Signers
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.schedule import steps_of
 
 
 @dataclass
@@ -30,7 +28,7 @@ class Findings:
 
     def summary(self) -> dict[str, Any]:
         """The keys of `audit --json`."""
-        first, settings, simulated = self.first, self.first.settings, self.signers.simulated
+        first, plan, simulated = self.first, self.first.plan, self.signers.simulated
         logs = {log.header.owner: log for log in (first, *self.ledgers)}
         sites = first.context.sites if COORDINATOR in logs else logs
         broadcast = {
@@ -48,20 +46,23 @@ class Findings:
             # The log's author chose it, and it must not pose as a fingerprint or a verdict.
             "run": re.sub(r"[^a-z0-9-]", "?", first.header.run[:64]),
             "study_digest": first.header.study_digest,
-            "method": settings.method,
-            "backend": settings.aggregation.backend,
-            "delta": settings.privacy.delta if settings.private else None,
+            "method": plan.method,
+            "backend": plan.aggregation.backend,
+            "protected": plan.backend().protects,
+            "delta": plan.privacy.delta if plan.private else None,
             "entries": entries,
             "sites": {site: _left(site, logs.get(site, first)) for site in sites},
             "about_the_target": sorted(
-                name for name in names if name.startswith(("target", "pseudo_labels"))
+                name
+                for name, declared in plan.fields.items()
+                if declared.from_target and name in names
             ),
             "fingerprints": {} if simulated else prints,
             "throwaway_keys": prints if simulated else {},
             "signed_nothing": [n for n in self.signers.fingerprints if n not in verified],
             "model": self._model(),
             "notes": self.notes + self._limits(),
-            "warnings": list(warnings_for(settings)),
+            "warnings": list(plan.warnings()),
         }
 
     def _model(self) -> dict[str, Any] | None:
@@ -113,14 +114,14 @@ class Findings:
 def _left(site: str, log: Log) -> dict[str, Any]:
     entries, uploads = [entry for entry in log.entries if entry.sender == site], []
     own = log.header.owner == site
-    for number, step in enumerate(steps_of(log.settings)):
+    for number, step in enumerate(log.plan.steps):
         sent = [e for e in entries if e.step == number and e.kind == "Receipt"]
         cohorts = [
             len(json.loads(e.cohort))
             for e in entries
             if e.step == number and e.kind == "Endorsement"
         ]
-        grouped = any("group" in e.fields for e in sent if step.by_group)
+        grouped = any(s.name in e.fields for e in sent for s in step.group_sums)
         if sent:
             uploads.append(
                 {
@@ -155,8 +156,10 @@ def as_text(result: dict[str, Any]) -> str:
         ": ".join(result["verdict"]),
         f"Run {result['run']}, {result['method']}, study {result['study_digest']}",
     ]
-    if result["backend"] == "plain":
-        lines.append("NO PROTECTION: the back end was plain, so the coordinator saw each upload.")
+    if not result["protected"]:
+        lines.append(
+            f"NO PROTECTION: with {result['backend']} sums, the coordinator saw each upload."
+        )
     for site, left in result["sites"].items():
         lines += [
             "",

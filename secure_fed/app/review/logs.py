@@ -10,13 +10,12 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from secure_fed.app.review.stand_in import without_foreign_code
+from secure_fed.app.review.logged_plan import logged_plan
+from secure_fed.plan.plan import Plan
 from secure_fed.protocols.chain import BrokenChainError, Entry, Header, links_of, read_chain
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.messages import COORDINATOR, ChainHead, Message, Signed
 from secure_fed.protocols.wire import RunContext, decode
-from secure_fed.schema.settings import Settings
-from secure_fed.study.checks import validate
 
 # What a field of the wrong type, shape or depth raises, in a log that its owner has signed.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
@@ -30,8 +29,8 @@ class Log:
     header: Header
     entries: list[Entry]
     context: RunContext
-    study: Settings  # as the header gives it
-    settings: Settings  # the same, with a stand-in for a network that may not be loaded
+    plan: Plan
+    has_stand_in: bool  # the network is code that was not loaded, so its shapes are the log's word
 
     @classmethod
     def read(cls, path: Path, plugins: Collection[str] = ()) -> "Log":
@@ -50,18 +49,13 @@ class Log:
                 raise BrokenChainError(f"{path}: the header is not signed by the log's owner")
             if hashlib.sha256(header.study.encode()).hexdigest() != header.study_digest:
                 raise BrokenChainError(f"{path}: the header's study does not match its digest")
-            study = validate(json.loads(header.study))
+            plan, has_stand_in = logged_plan(json.loads(header.study), entries, plugins, str(path))
         except (sqlite3.Error, *MALFORMED) as error:
             raise BrokenChainError(f"{path} is damaged or is not a log: {error}") from None
-        if keys.keys() != {COORDINATOR, *study.sites}:
+        if keys.keys() != {COORDINATOR, *plan.sites}:
             raise BrokenChainError(f"{path}: the header's keys are not those in its study")
         context = RunContext(bytes.fromhex(header.study_digest), header.run, keys)
-        settings = without_foreign_code(study, entries, plugins, str(path))
-        return cls(path, header, entries, context, study, settings)
-
-    @property
-    def has_stand_in(self) -> bool:
-        return bool(self.study.model.extractor) and not self.settings.model.extractor
+        return cls(path, header, entries, context, plan, has_stand_in)
 
     def broken(self, number: int, what: str) -> BrokenChainError:
         return BrokenChainError(f"{self.path}: entry {number} {what}")

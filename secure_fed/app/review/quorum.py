@@ -35,7 +35,7 @@ def _signers(log: Log, number: int, model: bytes, signatures: Sequence[Signed]) 
     if not signatures and _is_version_1(log, number):
         return ()
     try:
-        return check_model_proof(log.context, model, signatures, log.study.aggregation.threshold)
+        return check_model_proof(log.context, model, signatures, log.plan.aggregation.threshold)
     except ViolationError as error:
         raise log.broken(number, f"records a model that no quorum signed ({error})") from None
 

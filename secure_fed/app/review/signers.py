@@ -12,9 +12,9 @@ from secure_fed.errors import InputError
 from secure_fed.protocols.chain import BrokenChainError
 from secure_fed.protocols.identity import fingerprint
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.schema.settings import Settings
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
+from secure_fed.study.study import Study
 
 _SIMULATED = "simulated-"
 
@@ -27,14 +27,14 @@ class Signers:
     fingerprints: dict[str, str]
 
 
-def identify(log: Log, own_copy: Settings | None) -> Signers:
+def identify(log: Log, own_copy: Study | None) -> Signers:
     """`own_copy` is the reviewer's study, the one thing here that no forger wrote."""
     if own_copy is not None:
         _check_same_study(log, own_copy)
-    pins, keys = roster.pins(log.study), log.context.keys
+    pins, keys = log.plan.pins, log.context.keys
     if all(pins.values()):
         try:
-            cards = roster.pinned_cards(log.study)
+            cards = roster.pinned_cards(pins)
         except InputError as error:
             cause = error.problems[0].partition(";")[0]
             raise BrokenChainError(f"{log.path}: in the header, {cause}") from None
@@ -55,11 +55,11 @@ def identify(log: Log, own_copy: Settings | None) -> Signers:
     return Signers(True, {name: fingerprint(keys[name].public_bytes_raw()) for name in pins})
 
 
-def _check_same_study(log: Log, own_copy: Settings) -> None:
-    if log.header.study_digest == own_copy.digest().hex():
+def _check_same_study(log: Log, own_copy: Study) -> None:
+    if log.header.study_digest == own_copy.digest:
         return
     # Both are completed with today's defaults, so a key that a later version adds is no difference.
-    ours, theirs = own_copy.agreed(), log.study.agreed()
+    ours, theirs = own_copy._resolved.agreed, log.plan.agreed
     if keys := _differences(ours, theirs):
         shown = ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
         raise BrokenChainError(

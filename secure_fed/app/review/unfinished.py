@@ -4,8 +4,8 @@ Nobody signs those files, so this catches damage and a careless forger. It prove
 """
 
 from secure_fed.app.review.logs import Log
-from secure_fed.clients.state import SiteState
-from secure_fed.coordinator.checkpoint import CHECKPOINT_FILE, load_checkpoint
+from secure_fed.clients.progress import STATE_FILE, read_site_progress
+from secure_fed.coordinator.progress import CHECKPOINT_FILE, read_progress
 from secure_fed.protocols.messages import Position
 
 IF_STOPPED = "if the party was stopped as the run ended, let it finish, and audit again"
@@ -13,18 +13,19 @@ IF_STOPPED = "if the party was stopped as the run ended, let it finish, and audi
 
 def check_site_was_going(ledger: Log, *, alone: bool) -> None:
     """Unless the ledger is `alone`, the transcript has vouched for it, and no state is needed."""
-    state, after = SiteState(ledger.path.parent), len(ledger.entries) + 1
+    path = ledger.path.with_name(STATE_FILE)
+    state, after = read_site_progress(path.parent), len(ledger.entries) + 1
     if len(ledger.entries) < state.ledger_entries:
-        raise ledger.broken(after, f"is cut off: {state.path} counts more")
+        raise ledger.broken(after, f"is cut off: {path} counts more")
     if not alone:
         return
-    if not ledger.entries or not 0 < state.position.round <= ledger.study.rounds:
+    if not ledger.entries or not 0 < state.position.round <= ledger.plan.rounds:
         raise ledger.broken(after, f"is cut off: there is no farewell; {IF_STOPPED}")
     # A draft is saved just before its step's first entry. Format 1 saved before it trained.
     reached = max(Position(entry.round, entry.step) for entry in ledger.entries)
     least = Position(state.position.round - 1, 0) if state.inherits else state.position
     if state.draft_broadcast and reached < least:
-        raise ledger.broken(after, f"is cut off: {state.path} is further on")
+        raise ledger.broken(after, f"is cut off: {path} is further on")
 
 
 def check_coordinator_was_going(transcript: Log) -> None:
@@ -33,10 +34,11 @@ def check_coordinator_was_going(transcript: Log) -> None:
     if not entries or not path.is_file():
         lacks = f"there is no end, and no {path}" if entries else "there is no entry at all"
         raise transcript.broken(len(entries) + 1, f"is cut off: {lacks}")
-    progress = load_checkpoint(path)[0]
+    progress = read_progress(path)
     summed = max((step.round for step in progress.steps if step.is_sum), default=0)
     if len(entries) < progress.transcript_entries or max(e.round for e in entries) < summed:
         raise transcript.broken(len(entries) + 1, f"is cut off: {path} is further on")
-    has_model = any(step.name == "update" and not step.failure for step in progress.steps)
-    if has_model and progress.round > transcript.study.rounds:
+    main = transcript.plan.main_step.name
+    has_model = any(step.name == main and not step.failure for step in progress.steps)
+    if has_model and progress.round > transcript.plan.rounds:
         raise transcript.broken(len(entries) + 1, f"is cut off: there is no end; {IF_STOPPED}")

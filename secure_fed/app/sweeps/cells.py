@@ -39,9 +39,9 @@ def run_cell(base: Study, cell: Cell, digests: Digests) -> bytes | str:
     try:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            settings = cell.study(base)._settings
-            run_simulation(settings, folder, resume=False, progress=False)
-            if changed := changed_since(digests, settings):
+            study = cell.study(base)
+            run_simulation(study, folder, resume=False, progress=False)
+            if changed := changed_since(digests, study):
                 return (
                     f"its worker read other data for {', '.join(changed)} than the sweep began "
                     "with; restore it, and give every worker the same files"

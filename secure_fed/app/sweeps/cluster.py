@@ -13,7 +13,6 @@ from distributed import Client, KilledWorker, LocalCluster, as_completed
 from secure_fed.app.sweeps.cells import Cell, run_cell
 from secure_fed.app.sweeps.digests import Digests, digests_of
 from secure_fed.errors import InputError, SecureFedError
-from secure_fed.schema.settings import Settings
 from secure_fed.study.study import Study
 
 _CONNECT_SECONDS = 30
@@ -58,10 +57,10 @@ def _client(scheduler: str | None, workers: int) -> Iterator[Any]:
         yield client
 
 
-def digests_on_cluster(settings: Settings, scheduler: str) -> Digests:
+def digests_on_cluster(study: Study, scheduler: str) -> Digests:
     """Of the data as a worker reads it, since this machine need not have the files."""
     with _client(scheduler, 1) as client:
-        future = client.submit(digests_of, settings, key=f"digests-{secrets.token_hex(4)}")
+        future = client.submit(digests_of, study, key=f"digests-{secrets.token_hex(4)}")
         try:
             digests: Digests = future.result()
         except InputError as error:

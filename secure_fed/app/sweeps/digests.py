@@ -7,17 +7,17 @@ from secure_fed.data.read import read
 from secure_fed.data.rows import Labels
 from secure_fed.errors import Problems
 from secure_fed.schema.data_keys import Data
-from secure_fed.schema.settings import Settings
+from secure_fed.study.study import Study
 
 # "site NAME", "the target" or "the evaluation set" -> its digest; None if no two readings agree
 Digests = dict[str, str | None]
 _Source = tuple[Path | str, Data, Labels, Split]
 
 
-def digests_of(settings: Settings) -> Digests:
+def digests_of(study: Study) -> Digests:
     """Reads all of the study's data, as a simulation would."""
     problems, digests = Problems(), Digests()
-    for key, source in _sources(settings).items():
+    for key, source in _sources(study).items():
         with problems.gather(f"{key}: "):
             digests[key] = read(*source).digest()
             # A user's Dataset may crop or shuffle at random.
@@ -39,15 +39,16 @@ def differing(before: Digests, now: Digests) -> list[str]:
     ]
 
 
-def changed_since(before: Digests, settings: Settings) -> list[str]:
+def changed_since(before: Digests, study: Study) -> list[str]:
     """Whose data, read again, does not have its digest."""
-    sources = _sources(settings).items()
+    sources = _sources(study).items()
     return [key for key, at in sources if before.get(key) and read(*at).digest() != before[key]]
 
 
-def _sources(settings: Settings) -> dict[str, _Source]:
+def _sources(study: Study) -> dict[str, _Source]:
+    settings = study._settings  # not its plan, for which this machine may lack the code
     sources: dict[str, _Source] = {
-        f"site {name}": (site.source, settings.data_of(name), "required", "train")
+        f"site {name}": (site.source, site.reading(settings.data), "required", "train")
         for name, site in settings.sites.items()
         if site.source
     }

@@ -11,8 +11,10 @@ from matplotlib.figure import Figure
 
 from secure_fed.app.predict import as_text
 from secure_fed.app.report.page import embed, plotting, write_page
-from secure_fed.app.report.run import METHOD_NAMES, REPORT_FILE
+from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.app.sweeps.cells import Cell
+from secure_fed.plan.registry import BASELINE, BUILT_IN, title_of
+from secure_fed.protocols.backends import PROTECTED
 from secure_fed.storage import replacing
 
 Outcomes = Mapping[Cell, Mapping[str, Any] | str]  # a run's metrics, or why it has none
@@ -24,7 +26,7 @@ COLUMNS = (
 )
 NOT_RUN = "not run yet"
 
-_COLOURS = {"fedavg": "#6b7280", "copa": "#1f6fb2", "gala": "#d9730d", "copa-dg": "#2e8b57"}
+_GREY, _COLOURS = "#6b7280", ("#1f6fb2", "#2e8b57", "#d9730d", "#8e44ad", "#c0392b", "#17a2b8")
 
 
 def rows_of(outcomes: Outcomes) -> list[dict[str, Any]]:
@@ -70,10 +72,10 @@ def curve(scores: Mapping[str, Mapping[float, list[float]]], label: str) -> Figu
     for number, (method, by_budget) in enumerate(scores.items()):
         shift = 0.05 * (number - (len(scores) - 1) / 2)
         places = [budgets.index(epsilon) + shift for epsilon in sorted(by_budget)]
-        seeds, colour = [by_budget[epsilon] for epsilon in sorted(by_budget)], _COLOURS[method]
-        style = "s--" if method == "fedavg" else "o-"
+        seeds, colour = [by_budget[epsilon] for epsilon in sorted(by_budget)], _colour(method)
+        style = "s--" if method == BASELINE else "o-"
         means = [np.mean(values) for values in seeds]
-        axes.plot(places, means, style, color=colour, markersize=4, label=METHOD_NAMES[method])
+        axes.plot(places, means, style, color=colour, markersize=4, label=title_of(method))
         axes.vlines(places, list(map(min, seeds)), list(map(max, seeds)), colour, linewidth=1)
     axes.set_xticks(range(len(budgets)), [budget_name(epsilon) for epsilon in budgets])
     axes.set(xlabel="ε", ylabel=label)
@@ -81,6 +83,12 @@ def curve(scores: Mapping[str, Mapping[float, list[float]]], label: str) -> Figu
     axes.grid(axis="y", alpha=0.3)
     figure.legend(loc="outside upper center", ncols=min(3, len(scores)))
     return figure
+
+
+def _colour(method: str) -> str:
+    """A built-in method has the same in every sweep."""
+    others = [name for name in dict.fromkeys([*BUILT_IN, method]) if name != BASELINE]
+    return _GREY if method == BASELINE else _COLOURS[others.index(method) % len(_COLOURS)]
 
 
 def budget_name(epsilon: float) -> str:
@@ -106,6 +114,7 @@ def write_report(outcomes: Outcomes, folder: Path) -> None:
             (c.method, c.epsilon): run["privacy"] for c, run in finished.items() if run["privacy"]
         },
         sample=next(iter(finished.values()), None),
-        names=METHOD_NAMES,
+        names={cell.method: title_of(cell.method) for cell in outcomes},
+        protected=PROTECTED,
         budget_name=budget_name,
     )

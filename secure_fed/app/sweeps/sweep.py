@@ -21,10 +21,10 @@ from secure_fed.app.sweeps.cluster import digests_on_cluster, run_cells
 from secure_fed.app.sweeps.digests import Digests, differing, digests_of
 from secure_fed.coordinator import metrics
 from secure_fed.errors import InputError, Problems
-from secure_fed.schema.settings import Settings
+from secure_fed.plan.registry import BASELINE
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import is_unused, locked, read_json, write_json
-from secure_fed.study.checks import validate
+from secure_fed.study.binding import as_agreed_today
 from secure_fed.study.study import Study
 
 FORMAT = 1
@@ -52,7 +52,7 @@ def sweep(
     processes, so a script must call it under `if __name__ == "__main__":`.
     """
     folder, budgets = Path(out), sorted(set(map(float, epsilon)))
-    names = dict.fromkeys([*(methods or [study["method"]]), "fedavg"])
+    names = dict.fromkeys([*(methods or [study["method"]]), BASELINE])
     if not 1 <= seeds * len(budgets) * len(names) <= MAX_RUNS or (
         workers is not None and workers < 1
     ):
@@ -63,7 +63,7 @@ def sweep(
     with locked(folder):
         outcomes = {cell: _stored(study, cell, folder) or results.NOT_RUN for cell in cells}
         missing = [cell for cell in cells if outcomes[cell] == results.NOT_RUN]
-        digests = _digests(cells[0].study(study)._settings, scheduler, will_run=bool(missing))
+        digests = _digests(cells[0].study(study), scheduler, will_run=bool(missing))
         _pin_data(folder, digests)
         try:
             if missing:
@@ -88,16 +88,16 @@ def _check(study: Study, cells: Sequence[Cell], folder: Path, *, local: bool) ->
             cell.study(study)
     problems.raise_any()
     if local:  # a file that every run would fail on; a cluster's files may not be here
-        Simulation(Cell(cells[0].method, math.inf, 0).study(study)._settings, folder / "(none)")
+        Simulation(Cell(cells[0].method, math.inf, 0).study(study), folder / "(none)")
 
 
-def _digests(settings: Settings, scheduler: str | None, *, will_run: bool) -> Digests:
+def _digests(study: Study, scheduler: str | None, *, will_run: bool) -> Digests:
     if scheduler is None:
-        return digests_of(settings)
+        return digests_of(study)
     if not will_run:  # a finished sweep opens without its cluster, if the files are here
         with suppress(InputError):
-            return digests_of(settings)
-    return digests_on_cluster(settings, scheduler)
+            return digests_of(study)
+    return digests_on_cluster(study, scheduler)
 
 
 def _pinned(folder: Path) -> Digests | None:
@@ -145,13 +145,13 @@ def _stored(study: Study, cell: Cell, folder: Path) -> Mapping[str, Any] | None:
         raise InputError(f"{path} is missing; restore it, or {fix}")
     try:
         stored = read_json(path, metrics.FORMAT)
-        agreed = validate(stored["study"]).agreed()
+        agreed = as_agreed_today(stored["study"])
         results.rows_of({cell: stored})
     except InputError as error:
         raise InputError(f"{error.problems[0]}, or {fix}") from None
     except (KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is damaged; restore it, or {fix}") from None
-    if agreed != cell.study(study)._settings.agreed():
+    if agreed != cell.study(study)._resolved.agreed:
         raise InputError(f"{folder} already holds a sweep of other settings; choose another --out")
     return stored
 

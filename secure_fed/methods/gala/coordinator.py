@@ -3,16 +3,17 @@
 import torch
 from torch import Generator, Tensor
 
-from secure_fed.coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.heads import logits
 from secure_fed.learning.losses import group_discrepancy, imbalance, wanted_mix
 from secure_fed.learning.trainer import TrainingJob
 from secure_fed.learning.weights import class_sums, similarity, unit_length
-from secure_fed.schedule import GROUP_HEADS
+from secure_fed.methods import CoordinatorMethod, Round
+from secure_fed.methods.gala import GROUP_HEADS, GalaOptions
+from secure_fed.runtime.coordinator_half import Stage
 
 
-class Gala(Method):
+class GalaCoordinator(CoordinatorMethod):
     def script(self) -> list[Stage]:
         return [self.centroids, self.update, self.heads, self.adapt]
 
@@ -22,7 +23,7 @@ class Gala(Method):
             self.extractor.load(self.model)
             features = self.extractor.features(self.target)
             p = logits(features, self.model["head"]).softmax(1)
-            own = unit_length(class_sums(features, p, clip=self.settings.private))
+            own = unit_length(class_sums(features, p, clip=self.terms.private))
             cosines = similarity(total.mean("centroids"), own)
             self.carry |= {"target_centroids": own, "mean_score": cosines.sum()}
             round_.report("domain_gap", (1 - cosines).tolist())
@@ -45,8 +46,9 @@ class Gala(Method):
 
     def adapt(self, round_: Round) -> None:
         """IGD: train G alone, so that the two groups' predictors agree on the target."""
-        extractor, gala = self.extractor, self.settings.gala
-        if GROUP_HEADS[0] not in self.carry or round_.number <= gala.warmup * self.settings.rounds:
+        extractor = self.extractor
+        gala: GalaOptions = self.options
+        if GROUP_HEADS[0] not in self.carry or round_.number <= gala.warmup * self.terms.rounds:
             return
         if not (gala.igd_weight or gala.balance_weight or extractor.statistics):
             return  # the target could change nothing

@@ -3,20 +3,19 @@
 import torch
 from torch import Tensor
 
-from secure_fed.coordinator.methods.base import Method, Round, Stage
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.learning.heads import pseudo_labels
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
-from secure_fed.schedule import shared_target_rows
-from secure_fed.schema.settings import Settings
+from secure_fed.methods import CoordinatorMethod, Round, Terms
+from secure_fed.runtime.coordinator_half import Stage
 
 _MIN_PSEUDO_LABELS = 8
 
 
-class CopaDg(Method):
-    def __init__(self, settings: Settings, target: Tensor | None, trainer: SgdTrainer) -> None:
-        super().__init__(settings, target, trainer)
+class CopaDgCoordinator(CoordinatorMethod):
+    def __init__(self, terms: Terms, target: Tensor | None, trainer: SgdTrainer) -> None:
+        super().__init__(terms, target, trainer)
         self.model["initial_head"] = self.model["head"].clone()
 
     def script(self) -> list[Stage]:
@@ -30,15 +29,15 @@ class CopaDg(Method):
             self.carry["updated"] = torch.tensor(True)
 
 
-class Copa(CopaDg):
+class CopaCoordinator(CopaDgCoordinator):
     def script(self) -> list[Stage]:
-        first = [self.scores] if shared_target_rows(self.settings) else []
+        first = [self.scores] if self.terms.shared_target_rows else []
         return [*first, self.agreement, self.update, self.adapt]
 
     def scores(self, round_: Round) -> None:
         if total := round_.secure_sum("scores"):
             p = total.mean("scores")[: len(self.target)]
-            self.carry["pseudo_labels"] = pseudo_labels(p, self.settings.copa.confidence)
+            self.carry["pseudo_labels"] = pseudo_labels(p, self.options.confidence)
 
     def agreement(self, round_: Round) -> None:
         if total := round_.secure_sum("agreement"):
@@ -49,7 +48,7 @@ class Copa(CopaDg):
         """Fine-tune G and the target's head on the pseudo-labels, with the sites' own loss."""
         if "updated" not in self.carry:
             return
-        extractor, copa = self.extractor, self.settings.copa
+        extractor, copa = self.extractor, self.options
         before = self.on_target(self.model)
         labels = self.carry.get("pseudo_labels")
         if labels is None:

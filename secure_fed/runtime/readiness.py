@@ -5,23 +5,31 @@ import torch
 from secure_fed import plugins
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Extractor
-from secure_fed.learning.trainer import pick_device, seeded, seeding_users_code
-from secure_fed.schema.settings import Settings
+from secure_fed.learning.machine import pick_device, seeded
+from secure_fed.learning.trainer import seeding_users_code
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.registry import BUILT_IN
+from secure_fed.runtime.rehearsal import rehearse
 
 
-def check_ready(settings: Settings) -> None:
-    pick_device(settings.device)
-    for key, name in settings.plugins.items():
+def check_ready(plan: Plan) -> None:
+    pick_device(plan.device)
+    for key, name in plan.plugins.items():
         plugins.find(name, key)
-    if not (settings.model.sha256 or settings.trains_users_code):
-        return
-    extractor = Extractor(settings)
+    if plan.model.sha256 or plan.trains_users_code:
+        _check_network(plan)
+    if plan.method not in BUILT_IN:
+        rehearse(plan)
+
+
+def _check_network(plan: Plan) -> None:
+    extractor = Extractor(plan)
     if next(extractor.parameters(), None) is None:
         raise InputError("model.extractor has nothing to train; set model.freeze to all")
-    if own_view := settings.training.strong_view:
-        x, shape = torch.zeros(2, *settings.data.input_shape), settings.data.input_shape
+    if own_view := plan.training.strong_view:
+        x, shape = torch.zeros(2, *plan.data.input_shape), plan.data.input_shape
         try:
-            with seeding_users_code(settings, seeded(0)):
+            with seeding_users_code(plan, seeded(0)):
                 view = extractor.strong_view(x, seeded(0))
             if (view.shape, view.dtype) != (x.shape, x.dtype):
                 raise ValueError(f"it gives {view.dtype} of shape {tuple(view.shape[1:])}")

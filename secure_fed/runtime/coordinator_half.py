@@ -1,10 +1,6 @@
-"""What the coordinator's halves of all methods share.
+"""The base of a method's half at the coordinator."""
 
-A method is a script of stages. A stage asks for at most one secure sum, and all that it
-leaves for later stages is in `model` and `carry`, which are checkpointed after it.
-"""
-
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -12,19 +8,26 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from secure_fed.learning.collapse import sign_of_collapse
-from secure_fed.learning.extractor import PREFIX, Extractor, Tensors
+from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.trainer import SgdTrainer
-from secure_fed.schema.settings import Settings
+from secure_fed.plan.method import DeclarationError
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.steps import EXTRACTOR, TARGET_ROWS, Step
+from secure_fed.plan.terms import Terms
+from secure_fed.runtime.broadcasts import fill_fields
 
 
 @dataclass(frozen=True)
 class Sum:
+    """An opened sum: each summand's total in float64, and the sites that are in it."""
+
     values: Tensors
     survivors: tuple[str, ...]
     group_sizes: tuple[float, float] | None = None
 
     def mean(self, name: str) -> Tensor:
+        """A summand's total over the number of survivors."""
         return self.values[name] / len(self.survivors)
 
 
@@ -32,7 +35,8 @@ class Round(Protocol):
     """What a stage can do with the sites."""
 
     @property
-    def number(self) -> int: ...
+    def number(self) -> int:
+        """From 1."""
 
     def secure_sum(self, step: str) -> Sum | None:
         """Broadcast what the step declares, from the method's `model`, `carry` and target, and sum.
@@ -40,28 +44,43 @@ class Round(Protocol):
         None if the sum fails, or if the study or the round's history leaves the step out.
         """
 
-    def report(self, name: str, value: Any) -> None: ...
+    def report(self, name: str, value: Any) -> None:
+        """Keep a note on this round, in a form that JSON has, for `metrics.json`."""
 
 
 Stage = Callable[[Round], None]
 
 
-class Method:
-    def __init__(self, settings: Settings, target: Tensor | None, trainer: SgdTrainer) -> None:
-        """`target` is the target's inputs alone: no method ever holds its labels."""
-        self.settings, self.trainer, self.raw_target = settings, trainer, target
-        self.sites = len(settings.sites)
-        self.extractor = Extractor(settings)
+class CoordinatorMethod:
+    """Subclass it, and give `script`: a round's stages, each a method that takes the `Round`.
+
+    A stage asks for at most one secure sum, and the stages ask in the declared order. All that
+    one leaves for the next is in `model` and `carry`, dictionaries of tensors that are saved
+    after it. `model` holds `extractor.*` and `head`, and ends as the run's result. `carry` is
+    emptied at the end of each round. A step's fields are broadcast from both, by name.
+    """
+
+    def __init__(self, terms: Terms, target: Tensor | None, trainer: SgdTrainer) -> None:
+        self.terms, self.options, self.trainer = terms, terms.options, trainer
+        self.raw_target, self.sites = target, len(terms.sites)
+        self.extractor = Extractor(terms)
         self.model: Tensors = self.extractor.state() | {"head": self.extractor.initial_head}
-        self.carry: Tensors = {}  # emptied at the end of each round
+        self.carry: Tensors = {}
 
     @cached_property
     def target(self) -> Tensor:
+        """The target's rows, as the extractor takes them. It has no labels."""
         assert self.raw_target is not None
         return self.extractor.prepare(self.raw_target)
 
     def script(self) -> list[Stage]:
-        raise NotImplementedError
+        """The same stages for every round."""
+        raise NotImplementedError("the coordinator's half needs a method script")
+
+    def broadcast(self, step: Step) -> dict[str, Tensors]:
+        """The step's fields, by part. The runtime calls it."""
+        target = {} if self.raw_target is None else {TARGET_ROWS: self.raw_target}
+        return fill_fields(step.fields, self.model | self.carry | target)
 
     def on_target(self, model: Tensors) -> Tensor:
         """A model's probabilities for the target's rows. It is left loaded."""
@@ -78,7 +97,7 @@ class Method:
     def _sign_of_ruin(self, before: Tensor, changes: Tensors) -> str | None:
         for name in changes.keys() - self.extractor.statistics:
             moved = changes[name] - self.model.get(name, self.model["head"])
-            if (moved.abs() > self.settings.aggregation.update_bound).any():
+            if (moved.abs() > self.terms.aggregation.update_bound).any():
                 return "a parameter moved further than aggregation.update_bound"
         return sign_of_collapse(before, self.on_target(self.model | changes))
 
@@ -87,11 +106,26 @@ class Method:
         contributors = len(total.survivors)
         divisor = total_weight or contributors
         for name, summed in total.values.items():
-            if name.startswith(PREFIX):
+            if name.startswith(EXTRACTOR):
                 unweighted = name in self.extractor.statistics
                 self.add(name, summed / (contributors if unweighted else divisor))
                 if name.endswith("running_var"):  # rounding can take a tiny variance below zero
                     self.model[name].clamp_(min=0)
 
     def add(self, name: str, delta: Tensor) -> None:
+        """Move one of the model's tensors."""
         self.model[name] = (self.model[name] + delta).float()
+
+
+def declared_step(plan: Plan, name: str, opened: Collection[str], *, again: bool) -> Step:
+    """The step that a stage asks for, if it may. `again`: this stage has asked before."""
+    names = [step.name for step in plan.steps]
+    if name not in names:
+        problem = f"its coordinator asks for the sum {name!r}; declare a Step of that name"
+    elif again or set(opened) & set(names[names.index(name) :]):
+        problem = (
+            f"its coordinator asks for {name} out of turn; ask once a stage, in declared order"
+        )
+    else:
+        return plan.steps[names.index(name)]
+    raise DeclarationError(plan.method, problem)

@@ -1,0 +1,23 @@
+"""The device that a party computes on, and its seeded random streams."""
+
+import secrets
+
+import torch
+from torch import Generator
+
+from secure_fed.errors import InputError
+from secure_fed.protocols.derive import digest
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "cuda" and not torch.cuda.is_available():
+        raise InputError("device is cuda, but torch finds no GPU; use --set device=auto")
+    return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
+
+
+def seeded(seed: int | None, *context: object) -> Generator:
+    """A stream for one use, so that no use depends on what ran before it. None: unrepeatable."""
+    number = secrets.randbits(63)
+    if seed is not None:
+        number = int.from_bytes(digest("learning", seed, *context)[:7], "big")
+    return Generator().manual_seed(number)

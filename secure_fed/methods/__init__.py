@@ -1,0 +1,53 @@
+"""All that a method is written with. `docs/own-method.md` works through one.
+
+The built-in methods lie in the folders beside this file: a declaration, and a half for each role.
+The names that need torch load on first use, so a declaration by itself costs none.
+"""
+
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
+
+from secure_fed.plan.method import Method, Options
+from secure_fed.plan.registry import register_method
+from secure_fed.plan.steps import Field, Release, Step, Summand
+from secure_fed.plan.terms import Terms
+from secure_fed.schema.draft import Draft
+
+if TYPE_CHECKING:
+    from secure_fed.learning.objective import Objective
+    from secure_fed.runtime.broadcasts import StepInput
+    from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Sum
+    from secure_fed.runtime.site_half import SiteMethod
+
+__all__ = [
+    "CoordinatorMethod",
+    "Draft",
+    "Field",
+    "Method",
+    "Objective",
+    "Options",
+    "Release",
+    "Round",
+    "SiteMethod",
+    "Step",
+    "StepInput",
+    "Sum",
+    "Summand",
+    "Terms",
+    "register_method",
+]
+
+_HOMES = {
+    "CoordinatorMethod": "runtime.coordinator_half",
+    "Objective": "learning.objective",
+    "Round": "runtime.coordinator_half",
+    "SiteMethod": "runtime.site_half",
+    "StepInput": "runtime.broadcasts",
+    "Sum": "runtime.coordinator_half",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return resolve_name(f"secure_fed.{_HOMES[name]}:{name}")

@@ -1,0 +1,99 @@
+"""COPA at a site, with or without a target."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.learning.extractor import Tensors
+from secure_fed.learning.heads import confident_labels, ensemble_head, peer_head
+from secure_fed.learning.weights import agreement_weight
+from secure_fed.methods import Objective, SiteMethod, StepInput
+
+_TRAINED = "trained/"  # in memory: a round's training, which its several steps share
+
+
+class CopaSite(SiteMethod):
+    _shared: tuple[Tensor, Tensor] | None = None  # the target as it was sent, and prepared
+
+    def scores(self, given: StepInput, memory: Tensors) -> Tensors:
+        """p_i on the shared target, padded with zeros to the rows that the study declares."""
+        ensemble = self._ensemble(given, memory)
+        p = self.extractor.probabilities(self._target(given), ensemble)
+        return {"scores": F.pad(p, (0, 0, 0, self.terms.shared_target_rows - len(p)))}
+
+    def agreement(self, given: StepInput, memory: Tensors) -> Tensors:
+        """Z_i: on what share of the rows the new model agrees with a confident prediction."""
+        ensemble = self._ensemble(given, memory)
+
+        def agrees(x: Tensor, labels: Tensor) -> Tensor:
+            sure = labels != UNLABELLED  # no other row can agree
+            p = self.extractor.probabilities(Rows(x, labels).take(sure).x, ensemble)
+            return sure.masked_scatter(sure, (p.argmax(1) == labels[sure]) & self.counted(p))[
+                :, None
+            ]
+
+        if self.terms.shared_target_rows:
+            found = agrees(self._target(given), given.notes["pseudo_labels"])
+            return {"agreement": found.double().sum(0) / len(found)}
+        count = self.rows.total(
+            "agreement", lambda rows: agrees(rows.x, self._confident_labels(given.model, rows.x))
+        )
+        return {"agreement": (count / self.rows.count).clamp(0, 1)}
+
+    def update(self, given: StepInput, memory: Tensors) -> Tensors:
+        head_delta, fresh = self._trained_head_delta(given, memory), None
+        if "agreement_total" in given.notes:
+            total = float(given.notes["agreement_total"])
+            own = float(self.agreement(given, memory)["agreement"])
+            fresh = agreement_weight(own, total, len(given.opened["agreement"]), self.max_ratio)
+        u = self.keep_weight(memory, fresh)
+        for name in [name for name in memory if name.startswith(_TRAINED)]:
+            del memory[name]
+        return self.extractor.delta(given.model, u) | {"head": head_delta}
+
+    def _target(self, given: StepInput) -> Tensor:
+        assert given.target is not None
+        if not (self._shared and self._shared[0].equal(given.target)):
+            self._shared = given.target, self.extractor.prepare(given.target)
+        return self._shared[1]
+
+    def _ensemble(self, given: StepInput, memory: Tensors) -> Tensor:
+        """Of all heads, with this site's new one."""
+        model, delta = given.model, self._trained_head_delta(given, memory)
+        return ensemble_head(model | {"head": model["head"] + delta / self.sites}, self.sites)
+
+    def _trained_head_delta(self, given: StepInput, memory: Tensors) -> Tensor:
+        """Train once a round, in this site's first sum of it. The extractor is left holding G_i."""
+        start = torch.tensor([given.round, *given.model_digest])
+        kept = {k.removeprefix(_TRAINED): v for k, v in memory.items() if k.startswith(_TRAINED)}
+        if kept and kept["start"].equal(start):
+            self.extractor.load(kept)
+            return kept["head"]
+        delta = self._train(given, memory)
+        kept = self.extractor.state() | {"start": start, "head": delta}
+        memory.update({_TRAINED + name: value for name, value in kept.items()})
+        return delta
+
+    def _train(self, given: StepInput, memory: Tensors) -> Tensor:
+        extractor, model, n = self.extractor, given.model, self.sites
+        extractor.load(model)
+        before = (model["initial_head"] + memory.get("head", 0)).float()
+        own = extractor.trainable(before)
+        # The frozen terms weigh `peer_weight` in all, shared evenly among the heads behind them.
+        heads = [(n - 1, peer_head(model["head"], before, n))]
+        if "target_head" in model:
+            heads.append((1, model["target_head"]))
+        each = self.options.peer_weight / sum(count for count, _ in heads)
+        frozen = [(count * each, extractor.frozen(head)) for count, head in heads]
+        self.rows.fit("train", Objective(extractor, own, "both", frozen))
+        return own.detach().cpu() - before
+
+    def _confident_labels(self, model: Tensors, x: Tensor) -> Tensor:
+        """The broadcast model's predictions on these rows; -1 where it is unsure."""
+        trained = self.extractor.state()
+        self.extractor.load(model)
+        p = self.extractor.probabilities(x, ensemble_head(model, self.sites))
+        self.extractor.load(trained)
+        labels = confident_labels(p, self.options.confidence)
+        return labels.masked_fill(~self.counted(p), UNLABELLED)

@@ -1,0 +1,109 @@
+"""GALA: sites weighted by their likeness to the target, and two groups made to agree on it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Summand, Terms
+from secure_fed.protocols.pods import form_pods
+from secure_fed.schema.section import Epochs, Fraction, Weight
+
+GROUP_HEADS = ("group_1_head", "group_2_head")
+
+
+class GalaOptions(Options):
+    """The study's `[gala]` section."""
+
+    temperature: Weight = 1.0
+    centroids: Literal["labelled", "predicted"]
+    head_epochs: Epochs = 1
+    target_epochs: Epochs = 1
+    warmup: Fraction = 0.3
+    igd: Literal["views", "paper"] = "views"
+    igd_weight: Weight
+    sharpen: Annotated[float, pydantic.Field(ge=1, le=100)]
+    balance: Literal["auto", "kept", "even"]
+    balance_weight: Weight
+
+
+def _defaults(draft: Draft) -> dict[str, Any]:
+    table, gentle = draft.is_table, draft.is_table or draft["gala.igd"] == "paper"
+    # An image model that is trained from scratch under DP is so unsure that IGD collapses it.
+    too_weak = draft.private and not table
+    return {
+        "training.augment": True,
+        "gala.centroids": "predicted" if table or draft.private else "labelled",
+        "gala.igd_weight": 0.0 if too_weak else 0.1 if gentle else 1.0,
+        "gala.sharpen": 1.0 if gentle else 2.0,
+        "gala.balance": "kept" if table else "auto",
+        "gala.balance_weight": 0.0 if too_weak or gentle else 1.0,
+    }
+
+
+def _steps(terms: Terms) -> list[Step]:
+    classes, privacy = terms.outputs, terms.privacy
+    shape, head = (classes, terms.network.width), Summand("head", terms.head_shape, kind="update")
+    own = Field("target_centroids", "the target's class centroids", shape, "float64")
+    score = Field("mean_score", "the sites' mean likeness to the target", (), "float64")
+    notes = [
+        replace(own, unit_rows=True, from_target=True, after="centroids"),
+        replace(score, low=-classes, high=classes, after="centroids"),
+    ]
+    class_sums = Release(
+        "centroids",
+        "class sums of unit-length features",
+        sensitivity=1.0,
+        share=privacy.weights_share,
+    )
+    fine_tuning = Release(
+        "head",
+        "DP-SGD on the head alone",
+        epochs=terms.options.head_epochs,
+        share=privacy.head_share,
+    )
+    return [
+        Step(
+            "centroids",
+            "unit-length class centroids",
+            [Summand("centroids", shape, 1.0)],
+            releases=[class_sums],
+            rounds=terms.weighting_rounds,
+        ),
+        Step(
+            "update",
+            "changes to the extractor",
+            terms.extractor_changes,
+            releases=[terms.local_training],
+            fields=notes,
+        ),
+        Step(
+            "heads",
+            "changes to the head, in two groups",
+            [head],
+            releases=[fine_tuning],
+            group_sums=[replace(head, name=name) for name in GROUP_HEADS],
+            after="update",
+        ),
+    ]
+
+
+def _warnings(terms: Terms) -> Iterator[str]:
+    pods = "; ".join(", ".join(pod) for pod in form_pods(list(terms.sites))[:8])
+    fixed = ", and the groups never change" if len(terms.sites) <= 5 else ""
+    yield f"A GALA group can be two sites{fixed}. The pods begin: {pods}."
+
+
+GALA = Method(
+    "gala",
+    _steps,
+    site=f"{__name__}.site:GalaSite",
+    coordinator=f"{__name__}.coordinator:GalaCoordinator",
+    title="GALA",
+    options=GalaOptions,
+    defaults=_defaults,
+    warnings=_warnings,
+    needs_target=True,
+    image_norm="hbin",
+)

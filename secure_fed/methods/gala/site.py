@@ -1,0 +1,56 @@
+"""GALA at a site."""
+
+import torch
+import torch.nn.functional as F
+
+from secure_fed.data.rows import Rows
+from secure_fed.learning.extractor import Tensors
+from secure_fed.learning.weights import memberships, private_weight, similarity, unit_length
+from secure_fed.methods import Objective, SiteMethod, StepInput
+from secure_fed.methods.gala import GROUP_HEADS
+from secure_fed.privacy.bounding import Products
+
+
+class GalaSite(SiteMethod):
+    def centroids(self, given: StepInput, memory: Tensors) -> Tensors:
+        def each_row(rows: Rows) -> Products:
+            self.extractor.load(given.model)
+            features = self.extractor.features(rows.x)
+            p = self.extractor.classify(features, given.model["head"])
+            if self.options.centroids == "labelled":
+                p = memberships(p, rows.y)
+            return Products(
+                p, F.normalize(features.double(), dim=1) if self.terms.private else features
+            )
+
+        sums = self.rows.total("centroids", each_row)
+        return {"centroids": unit_length(sums)}
+
+    def update(self, given: StepInput, memory: Tensors) -> Tensors:
+        notes, tau, fresh = given.notes, self.options.temperature, None
+        # Under DP, a site that missed the centroids' sum may have spent that release on it.
+        if "mean_score" in notes and (
+            not self.terms.private or self.name in given.opened["centroids"]
+        ):
+            own = self.centroids(given, memory)["centroids"]
+            score = float(similarity(own, notes["target_centroids"]).sum())
+            fresh = private_weight(tau * score, tau * float(notes["mean_score"]), self.max_ratio)
+        u = self.keep_weight(memory, fresh)
+        memory["own_head"] = self.train_supervised(given)
+        memory["round"] = torch.tensor(given.round)
+        return self.extractor.delta(given.model, u)
+
+    def heads(self, given: StepInput, memory: Tensors) -> Tensors:
+        """Fine-tune the head on the frozen new extractor, and add it to this site's group."""
+        start, u = given.model["head"], 1.0
+        if int(memory.get("round", 0)) == given.round:
+            start, u = memory["own_head"], float(memory["weight"])
+        self.extractor.load(given.model)
+        head = self.extractor.trainable(start)
+        self.rows.fit("head", Objective(None, head))
+        delta = u * (head.detach().cpu() - given.model["head"])
+        if given.group_shares is None:
+            return {"head": delta}
+        return {
+            name: share * delta for name, share in zip(GROUP_HEADS, given.group_shares, strict=True)
+        }

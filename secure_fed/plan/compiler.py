@@ -1,0 +1,105 @@
+"""From a method's declared steps to a plan's: checked, with the model, evaluation and bounds."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from secure_fed.errors import InputError
+from secure_fed.plan.mechanisms import update_allowance
+from secure_fed.plan.method import DeclarationError, Method
+from secure_fed.plan.steps import Field, Release, Step, Summand
+from secure_fed.plan.terms import Terms
+from secure_fed.protocols.fixed_point import steps_per_site
+
+EVALUATION = "evaluation"  # the last step of a round, and its release
+MAX_STEPS = 64
+
+
+def compile_steps(method: Method, terms: Terms) -> tuple[Step, ...]:
+    """Raises `InputError`, with the method's name, if the declaration is not sound."""
+    own = list(method.steps(terms))
+    if not 0 < len(own) <= MAX_STEPS:
+        raise DeclarationError(method.name, f"it has {len(own)} steps; give 1 to {MAX_STEPS}")
+    model = (*_model_fields(terms), *(replace(f, part="model") for f in method.model_fields(terms)))
+    steps = [replace(s, fields=(*model, *s.fields)) for s in (*own, *_evaluation(terms))]
+    if problems := list(_problems(steps, terms)):
+        raise InputError(*(f"method {method.name}: {problem}" for problem in problems))
+    moves = terms.aggregation.update_bound + update_allowance(terms, steps)
+    bounds = {
+        "update": moves * math.sqrt(terms.aggregation.max_weight_ratio),
+        "statistic": terms.aggregation.statistics_bound,
+        "count": steps_per_site(len(terms.sites)),
+    }
+
+    def bounded(sums: Sequence[Summand]) -> tuple[Summand, ...]:
+        return tuple(replace(each, bound=each.bound or bounds[each.kind]) for each in sums)
+
+    return tuple(replace(s, sums=bounded(s.sums), group_sums=bounded(s.group_sums)) for s in steps)
+
+
+def _model_fields(terms: Terms) -> Iterator[Field]:
+    for each in terms.model_changes:
+        low = 0 if "running_var" in each.name else None
+        yield Field(each.name, "the shared model", each.shape, low=low, part="model")
+
+
+def _evaluation(terms: Terms) -> Iterator[Step]:
+    if terms.evaluation.holdout == 0:
+        return
+    meaning = "counts of outcomes on held-out rows"
+    tallies, sensitivity = terms.task.tallies(terms.data, terms.private)
+    share, rounds = terms.privacy.evaluation_share, (terms.rounds,) if terms.private else None
+    release = Release(EVALUATION, meaning, sensitivity=sensitivity, share=share)
+    yield Step(EVALUATION, meaning, tallies, releases=[release], rounds=rounds)
+
+
+def _problems(steps: Sequence[Step], terms: Terms) -> Iterator[str]:
+    releases = [release for step in steps for release in step.releases]
+    yield from _twice("step", [step.name for step in steps])
+    yield from _twice("release", [release.name for release in releases])
+    for number, step in enumerate(steps):
+        earlier = [None, *(other.name for other in steps[:number])]
+        for problem in _step_problems(step, earlier, terms.rounds):
+            yield f"in the step {step.name}, {problem}"
+    for release in releases:
+        share, sensitivity, epochs = release.share, release.sensitivity, release.epochs
+        if not (sensitivity is None or 0 <= sensitivity < math.inf) or (epochs or 1) < 1:
+            yield f"the release {release.name} is out of range; give positive, finite numbers"
+        elif sensitivity == 0 and (share or epochs):
+            yield f"the release {release.name} reads no row; give it no share and no epochs"
+        elif sensitivity != 0 and share is not None and not 0 < share <= 1:
+            yield f"the release {release.name} has a share of {share}; give one from 0 to 1"
+    reading = [r for s in steps if s.rounds != () for r in s.releases if r.sensitivity != 0]
+    room = 1 - 1e-3 * any(release.share is None for release in reading)
+    if terms.private and sum(release.share or 0 for release in reading) > room + 1e-9:
+        yield "its releases' shares, with the evaluation's, use up the budget; lower some"
+    if terms.private and not any(release.name != EVALUATION for release in reading):
+        yield "it declares no release, and under DP it can read rows only in one; add them"
+
+
+def _step_problems(step: Step, earlier: Sequence[str | None], rounds: int) -> Iterator[str]:
+    if not step.name.isidentifier() or step.name.startswith("_"):
+        yield "the name cannot be a function's; use letters, digits and underscores"
+    if not step.sums:
+        yield "nothing is summed; give it a Summand"
+    for sums in (step.sums, step.group_sums):
+        yield from _twice("summand", [each.name for each in sums])
+        for each in sums:
+            if not (0 < each.bound < math.inf or (each.kind != "value" and each.bound == 0)):
+                yield f"{each.name} has no bound; give the most that one site's values can be"
+    yield from _twice("field", [declared.name for declared in step.fields])
+    for after in {step.after, *(declared.after for declared in step.fields)} - set(earlier):
+        yield f"after names {after!r}, which is no earlier step; correct it"
+    if step.group_sums and not step.after:
+        yield "nothing says who can be in a group; name an earlier step as after"
+    for name in set(step.kept) - {each.name for each in step.sums}:
+        yield f"kept names {name!r}, which is not summed; correct it"
+    if not all(1 <= round_ <= rounds for round_ in step.rounds or ()):
+        yield f"rounds is {step.rounds}; give rounds from 1 to {rounds}"
+
+
+def _twice(what: str, names: Sequence[str]) -> Iterator[str]:
+    for name, count in Counter(names).items():
+        if count > 1:
+            yield f"more than one {what} is called {name}; rename it"

@@ -1,0 +1,84 @@
+"""What a plan's releases come to at one site under DP: plain data, which the accountant prices.
+
+The trainer, the accountant, the ledger and the report all read these.
+`docs/privacy.md` proves each sensitivity.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from secure_fed.plan.steps import Release, Step
+from secure_fed.plan.terms import Terms
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    """`per_round` uses of the Gaussian mechanism in each of `rounds`, each on a Poisson sample."""
+
+    name: str
+    meaning: str
+    step: str  # the sum that carries its result
+    rounds: tuple[int, ...]
+    sensitivity: float  # in L2, to adding or removing one unit; 0 if it reads no row
+    share: float  # of the budget
+    per_round: int = 1
+    sampling_rate: float = 1.0
+    noise_multiplier: float = 0.0  # the noise's standard deviation over the sensitivity
+
+    @property
+    def count(self) -> int:
+        """Its uses in the whole run."""
+        return self.per_round * len(self.rounds)
+
+
+def mechanisms_of(terms: Terms, steps: Sequence[Step], site: str) -> tuple[Mechanism, ...]:
+    """A site's mechanisms for the whole run, the main ones first, with no noise chosen yet."""
+    rate = min(1.0, terms.training.batch_size / terms.training_rows(site))
+    made = [(step, release) for step in steps if step.rounds != () for release in step.releases]
+    made.sort(key=lambda pair: not _takes_the_rest(pair[1]))
+    main = sum(_takes_the_rest(release) for _, release in made)
+    rest = 1 - sum(release.share or 0.0 for _, release in made)
+    return tuple(
+        Mechanism(
+            release.name,
+            release.meaning,
+            step.name,
+            step.rounds or tuple(range(1, terms.rounds + 1)),
+            terms.privacy.clip_norm if release.sensitivity is None else release.sensitivity,
+            rest / main if _takes_the_rest(release) else release.share or 0.0,
+            release.epochs * max(1, round(1 / rate)) if release.epochs else 1,
+            rate if release.epochs else 1.0,
+        )
+        for step, release in made
+    )
+
+
+def _takes_the_rest(release: Release) -> bool:
+    return release.share is None and release.sensitivity != 0
+
+
+def main_step(steps: Sequence[Step]) -> Step:
+    """The step that does a round's work: that of its main release, or else the first."""
+    return next((step for step in steps if any(map(_takes_the_rest, step.releases))), steps[0])
+
+
+def update_allowance(terms: Terms, steps: Sequence[Step]) -> int:
+    """How far noise alone might move a parameter in a round: 8 deviations, generously.
+
+    It needs no accountant and is a whole number, so every party derives the same bound.
+    """
+    if not terms.private:
+        return 0
+    trained = {release.name for step in steps for release in step.releases if release.epochs}
+    classical, widest = math.sqrt(2 * math.log(1.25 / terms.privacy.delta)), 0.0
+    for site in terms.sites:
+        for each in mechanisms_of(terms, steps, site):
+            if each.name in trained:
+                uses = each.sampling_rate * math.sqrt(each.count / each.share)
+                multiplier = 2 + 2 * classical * uses / terms.epsilon_of(site)
+                rows = each.sampling_rate * terms.training_rows(site)
+                widest = max(
+                    widest, multiplier * each.sensitivity / rows * math.sqrt(each.per_round)
+                )
+    return math.ceil(8 * widest * terms.training.learning_rate / (1 - terms.training.momentum))

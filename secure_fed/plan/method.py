@@ -1,0 +1,73 @@
+"""A method's declaration: all that is known of it without running it."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pkgutil import resolve_name
+from typing import Any, Literal
+
+from secure_fed.errors import InputError
+from secure_fed.plan.steps import Field, Step
+from secure_fed.plan.terms import Terms
+from secure_fed.schema.draft import Draft
+from secure_fed.schema.section import Section
+
+
+class Options(Section):
+    """Subclass it for a method's own section of a study, with a typed attribute for each key."""
+
+
+class DeclarationError(InputError):
+    """A method disagrees with its own declaration, or that declaration with itself."""
+
+    def __init__(self, method: str, problem: str = "") -> None:
+        super().__init__(f"method {method}: {problem}" if problem else method)
+
+
+def _nothing(_: object) -> tuple[()]:
+    return ()
+
+
+@dataclass(frozen=True)
+class Method:
+    """A method is this declaration and two halves. `register_method` makes it a study's to name.
+
+    `steps` gives a round's sums, in order, from the study's terms alone. `site` is a subclass of
+    `SiteMethod`, and `coordinator` of `CoordinatorMethod`. Give them as "module:Class" if `plan`
+    is to run without loading them, and torch with them.
+    """
+
+    name: str
+    steps: Callable[[Terms], Sequence[Step]]
+    site: type | str
+    coordinator: type | str
+    _: KW_ONLY
+    title: str = ""  # for reports, if not the name
+    options: type[Options] = Options
+    section: str = ""  # the study's section for `options`, if not the name
+    # Dotted keys of the study, and the defaults that they have under this method.
+    defaults: Callable[[Draft], Mapping[str, Any]] = lambda draft: {}
+    # What is wrong with a study for this method: each a cause, a semicolon and the fix.
+    conflicts: Callable[[Draft], Iterable[str]] = _nothing
+    # What it reveals beyond its sums' meanings, for `plan`, `audit` and the report.
+    warnings: Callable[[Terms], Iterable[str]] = _nothing
+    # Tensors that the shared model holds beside the extractor's and `head`.
+    model_fields: Callable[[Terms], Sequence[Field]] = _nothing
+    tasks: Sequence[str] = ("classification",)
+    supports_dp: bool = True
+    needs_target: bool = False
+    may_share_target: bool = False  # it honours `target.share`
+    image_norm: Literal["hbin", "batch"] = "batch"  # the default `model.norm` for images
+
+    @property
+    def options_key(self) -> str:
+        """The name of its section in a study."""
+        return self.section or self.name
+
+    def half(self, role: Literal["site", "coordinator"]) -> Any:
+        """The class for one role."""
+        half = getattr(self, role)
+        try:
+            return resolve_name(half) if isinstance(half, str) else half
+        except (ImportError, AttributeError, ValueError) as error:
+            problem = f"its {role} {half!r} cannot be loaded ({error}); correct or reinstall it"
+            raise DeclarationError(self.name, problem) from None

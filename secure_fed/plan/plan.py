@@ -1,0 +1,112 @@
+"""The plan: what the parties approve, carry out and audit against."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from secure_fed.plan.mechanisms import Mechanism, main_step, mechanisms_of
+from secure_fed.plan.method import Method
+from secure_fed.plan.steps import Field, Step
+from secure_fed.plan.terms import Terms
+from secure_fed.protocols.backends import BACKENDS, BackendFacts
+from secure_fed.protocols.wire import MAX_ENVELOPE
+from secure_fed.schema.data_keys import Data
+from secure_fed.schema.settings import Deployment
+
+
+def canonical(agreed: Mapping[str, Any]) -> str:
+    """The one spelling of an agreed study, whose SHA-256 is its digest."""
+    return json.dumps(agreed, sort_keys=True, separators=(",", ":"))
+
+
+def digest_of(agreed: Mapping[str, Any]) -> bytes:
+    """What a site's operator approves, and every signature of a run covers."""
+    return hashlib.sha256(canonical(agreed).encode()).digest()
+
+
+@dataclass(frozen=True)
+class Plan(Terms):
+    """A compiled study: its terms, its parties, and each step of a round with every bound.
+
+    `agreed` is what all parties must share, and each log stores. A party's own paths and
+    hardware ride along in the sections, and are no part of it.
+    """
+
+    declaration: Method
+    steps: tuple[Step, ...]
+    pins: Mapping[str, str | None]  # each party's card
+    deployment: Deployment
+    plugins: Mapping[str, str]  # the users' own code that a site would run: key -> name
+    agreed: Mapping[str, Any]
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Of `agreed`."""
+        return digest_of(self.agreed)
+
+    @property
+    def main_step(self) -> Step:
+        """A round in which its sum fails has done nothing."""
+        return main_step(self.steps)
+
+    def mechanisms(self, site: str) -> tuple[Mechanism, ...]:
+        """What the site's releases come to under DP."""
+        return mechanisms_of(self, self.steps, site)
+
+    def data_of(self, site: str) -> Data:
+        """How to read that site's file."""
+        return self.sites[site].reading(self.data)
+
+    def backend(self, *, in_groups: bool = False) -> BackendFacts:
+        """What protects a sum of all sites, or one that is split into groups."""
+        own = BACKENDS[self.aggregation.backend]
+        return BACKENDS[own.for_groups] if in_groups else own
+
+    @property
+    def has_groups(self) -> bool:
+        """Whether any sum may be split into groups."""
+        return any(step.group_sums for step in self.steps)
+
+    @property
+    def backends(self) -> list[BackendFacts]:
+        """Each one that the run may use."""
+        return list(dict.fromkeys([self.backend(), self.backend(in_groups=self.has_groups)]))
+
+    @property
+    def fields(self) -> dict[str, Field]:
+        """All that the coordinator may broadcast, by name."""
+        return {declared.name: declared for step in self.steps for declared in step.fields}
+
+    @property
+    def largest_request(self) -> int:
+        """More bytes than any honest request has: a broadcast, a total or the final model."""
+        broadcast = max(sum(declared.nbytes for declared in step.fields) for step in self.steps)
+        total = math.ceil(self.backend().request_bytes * max(step.size for step in self.steps))
+        return max(broadcast, total) + self.network.front_bytes + 3 * MAX_ENVELOPE
+
+    def warnings(self) -> Iterator[str]:
+        """What this study, as it is set, does not protect; the gravest first."""
+        sites, threshold = len(self.sites), self.aggregation.threshold
+        yield from self.backend().caveats
+        if not self.private and threshold < sites:
+            yield (
+                f"There is no DP, and a sum opens with {threshold} of {sites} sites, so a "
+                "coordinator that stages a dropout learns that site's update. "
+                f"Set aggregation.threshold = {sites}, or privacy.epsilon."
+            )
+        if not self.private:
+            yield "There is no DP, so a crafted model can single out rows. Set privacy.epsilon."
+        yield from self.declaration.warnings(self)
+        yield f"The survivor list holds against fewer than {2 * threshold - sites} colluding sites."
+        if self.shared_target_rows:
+            yield "target.share sends the target's rows to every site."
+        elif self.declaration.needs_target:
+            yield "The adapted model, and any centroids, go to the sites and can leak the target."
+        if self.data.kind == "table" and not self.data.reviewed:
+            yield "The ranges and categories are unreviewed: if read from data, they are outside ε."
+        if any(column.categories for column in self.data.columns.values()):
+            yield "A category or a class that only one site has is that site's own in the sum."

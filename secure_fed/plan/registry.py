@@ -1,0 +1,104 @@
+"""The methods that a study can name: the built-in ones, and those from outside."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+
+from secure_fed.errors import InputError
+from secure_fed.plan.method import DeclarationError, Method, Options
+from secure_fed.schema.settings import Settings
+
+GROUP = "secure_fed.methods"
+
+BUILT_IN = {
+    "copa": "secure_fed.methods.copa:COPA",
+    "copa-dg": "secure_fed.methods.copa:COPA_DG",
+    "gala": "secure_fed.methods.gala:GALA",
+    "fedavg": "secure_fed.methods.fedavg:FEDAVG",
+}
+BASELINE = "fedavg"  # sweeps and the demo compare the others with it
+WITH_TARGET, WITHOUT_TARGET = "copa", "copa-dg"  # for a study that names no method
+
+_NAME = re.compile(r"[a-z][a-z0-9_-]{0,39}")
+
+_registered: dict[str, Method] = {}
+
+
+def register_method(method: Method) -> None:
+    """Let studies in this process name `method`. Registering the same one again does nothing.
+
+    Raises `InputError` if its name, or its section's, is another's.
+    """
+    if _registered.get(method.name) is not method:
+        if method.name in BUILT_IN or method.name in _registered:
+            raise DeclarationError(method.name, "another method has that name; choose a new one")
+        _check_names(method)
+        _registered[method.name] = method
+
+
+def built_in(name: str) -> Method | None:
+    """It loads no code but this package's."""
+    return resolve_name(BUILT_IN[name]) if name in BUILT_IN else None
+
+
+def at_hand() -> list[Method]:
+    """The built-in methods, and those that were registered from Python."""
+    return [*filter(None, map(built_in, BUILT_IN)), *_registered.values()]
+
+
+def installed() -> set[str]:
+    """The names of the entry points, none of which is loaded."""
+    return {point.name for point in entry_points(group=GROUP)}
+
+
+def needs_loading(name: object) -> bool:
+    """Whether `find_method` would import an installed package's code."""
+    return isinstance(name, str) and name not in (*BUILT_IN, *_registered) and name in installed()
+
+
+def find_method(name: object) -> Method:
+    """The method that the user's own study names. It may import an entry point's module."""
+    known = {method.name: method for method in at_hand()}
+    if not isinstance(name, str) or name not in (*known, *installed()):
+        raise InputError(
+            f"method is {name!r:.60}; use one of {', '.join(sorted({*known, *installed()}))}, or "
+            "install or register the method that has that name"
+        )
+    points = entry_points(group=GROUP, name=name)
+    if len(points) > 1 or (points and name in BUILT_IN):
+        homes = ", ".join(sorted(point.value for point in points))
+        raise DeclarationError(name, f"several methods have that name ({homes}); uninstall one")
+    if name in known:
+        return known[name]
+    try:
+        method = points[name].load()
+    except (ImportError, AttributeError) as error:
+        raise DeclarationError(name, f"it cannot be loaded ({error}); reinstall it") from None
+    if not isinstance(method, Method) or method.name != name:
+        raise DeclarationError(name, f"{points[name].value} is no Method of that name; make it one")
+    _check_names(method)
+    return method
+
+
+def title_of(name: str) -> str:
+    """For reports, which may be drawn where the method is not at hand."""
+    with suppress(StopIteration):
+        return next(method.title for method in at_hand() if method.name == name) or name
+    return name
+
+
+def _check_names(method: Method) -> None:
+    key = method.options_key
+    if not (_NAME.fullmatch(method.name) and _NAME.fullmatch(key)):
+        problem = "a name has up to 40 small letters, digits and hyphens; choose such a one"
+        raise DeclarationError(repr(method.name), problem)
+    taken: Collection[str] = {
+        "plan",
+        *Settings.model_fields,
+        *dir(Settings),
+        *(other.options_key for other in at_hand() if other.options is not method.options),
+    }
+    if method.options is not Options and key in taken:
+        raise DeclarationError(method.name, f"a study has a section {key} already; set section")

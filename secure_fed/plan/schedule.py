@@ -1,0 +1,77 @@
+"""Which sum comes at each position of a run. Both sides lay it out from the plan and history."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.steps import Field, Step
+from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.fixed_point import Layout
+from secure_fed.protocols.history import History
+from secure_fed.protocols.messages import Position
+from secure_fed.protocols.pods import Groups, form_groups
+from secure_fed.protocols.wire import RunContext
+
+
+@dataclass(frozen=True)
+class PlannedSum:
+    """One step in one round, after one history."""
+
+    step: Step
+    spec: SumSpec
+    backend: Backend
+    groups: Groups | None
+    opened: Mapping[str, tuple[str, ...]]  # the round's earlier sums in history -> survivors
+
+    @property
+    def fields(self) -> list[Field]:
+        """What its broadcast holds."""
+        return [declared for declared in self.step.fields if declared.is_due(self.opened)]
+
+
+class Schedule:
+    """A plan's steps, laid out over the rounds of one run."""
+
+    def __init__(self, plan: Plan, context: RunContext) -> None:
+        self._plan, self._context, self.steps = plan, context, plan.steps
+        self.end = Position(plan.rounds + 1, 0)
+
+    def position(self, round_: int, step: str) -> Position:
+        """Of the step with this name."""
+        return Position(round_, [known.name for known in self.steps].index(step))
+
+    def step(self, position: Position) -> Step:
+        """Raises `ViolationError` unless the plan has a sum there."""
+        if not (1 <= position.round <= self._plan.rounds and position.step < len(self.steps)):
+            raise ViolationError(Code.POLICY, "the study has no such round or step")
+        if not self.steps[position.step].is_due(position.round):
+            raise ViolationError(Code.POLICY, "the study does not have this step in this round")
+        return self.steps[position.step]
+
+    def opened(self, round_: int, history: History) -> dict[str, tuple[str, ...]]:
+        """The survivors of each of a round's steps that history has."""
+        return {
+            self.step(link.position).name: history.survivors(link)
+            for link in history.links[-len(self.steps) :]
+            if link.position.round == round_
+        }
+
+    def plan(
+        self, position: Position, broadcast: Broadcast, history: History | None = None
+    ) -> PlannedSum:
+        """Raises `ViolationError` unless that sum may follow `history`."""
+        plan, history = self._plan, history or History(self._context)
+        step, sites = self.step(position), self._context.sites
+        opened, groups = self.opened(position.round, history), None
+        if step.after and step.after not in opened:
+            raise ViolationError(Code.BAD_HISTORY, f"history lacks this round's {step.after} sum")
+        if step.group_sums and step.after:
+            groups = form_groups(sites, set(opened[step.after]), plan.seed, position.round)
+        layout = Layout(step.by_group if groups else step.segments, len(sites))
+        bound = history.bind(broadcast.digest)
+        spec = SumSpec(self._context, position, layout, plan.aggregation.threshold, bound)
+        if groups:
+            spec = replace(spec, admits=groups.admits)
+        return PlannedSum(step, spec, plan.backend(in_groups=bool(groups)).load(), groups, opened)

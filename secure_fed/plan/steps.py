@@ -1,0 +1,130 @@
+"""A step of a round, declared once: what goes to the sites, what comes back, and what it reads.
+
+The checks at a site, the egress gate, the accountant, `plan`, `audit` and the reports all read
+these declarations, and no other description.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+from secure_fed.protocols.fixed_point import Segment
+
+EXTRACTOR = "extractor."  # begins the name of each of the extractor's tensors
+TARGET_ROWS = "target rows"
+
+_ITEM_BYTES = {"uint8": 1, "float32": 4, "float64": 8, "int64": 8}
+
+
+@dataclass(frozen=True)
+class Summand:
+    """One tensor that each site adds to a step's sum.
+
+    A site's values must lie within ±`bound`, which also sets their precision. A `value` needs
+    one. The other kinds take theirs from the study: an `update` is a change to parameters, a
+    `statistic` a change to running statistics, and a `count` carries whole numbers exactly.
+    """
+
+    name: str
+    shape: tuple[int, ...]
+    bound: float = 0.0
+    kind: Literal["value", "update", "statistic", "count"] = "value"
+
+    @property
+    def size(self) -> int:
+        """The number of values."""
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Field:
+    """One tensor that the coordinator broadcasts. A site refuses any that differs from this.
+
+    Its values are finite, and from `low` to `high` where those are given.
+    """
+
+    name: str
+    meaning: str = ""
+    shape: tuple[int, ...] = ()
+    dtype: Literal["uint8", "float32", "float64", "int64"] = "float32"
+    _: KW_ONLY
+    low: float | None = None
+    high: float | None = None
+    after: str | None = None  # sent exactly when history has this step's sum in the same round
+    optional: bool = False
+    unit_rows: bool = False  # no row is longer than 1
+    from_target: bool = False  # it tells of the target's data
+    by_target_row: bool = False  # the first axis is the target's rows, and `shape` has the most
+    part: Literal["model", "notes", "target"] = "notes"
+
+    @property
+    def nbytes(self) -> int:
+        """Its largest size on the wire."""
+        return _ITEM_BYTES[self.dtype] * math.prod(self.shape)
+
+    def is_due(self, opened: Collection[str]) -> bool:
+        """Whether it is sent, given the steps of this round whose sums have opened."""
+        return self.after is None or self.after in opened
+
+
+@dataclass(frozen=True)
+class Release:
+    """One use of a site's rows, made at most once in each round of its step.
+
+    With `epochs` it is training, which is DP-SGD under DP. Without, it is a sum over the rows.
+    Under DP, each row's part is clipped to an L2 norm of `sensitivity` (by default
+    `privacy.clip_norm`), and noise is added for `share` of the budget. Releases with no share
+    split what the others leave. A sensitivity of 0 declares a value that reads no row.
+    """
+
+    name: str
+    meaning: str = ""
+    _: KW_ONLY
+    epochs: int | None = None
+    sensitivity: float | None = None
+    share: float | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One secure sum of a round. The site's half answers it with its method of the same `name`.
+
+    `meaning` completes "The sum of …" for people. The shared model is always broadcast, so
+    `fields` lists only what goes with it.
+    """
+
+    name: str
+    meaning: str = ""
+    sums: Sequence[Summand] = ()
+    _: KW_ONLY
+    releases: Sequence[Release] = ()
+    fields: Sequence[Field] = ()
+    rounds: tuple[int, ...] | None = None  # None: every round
+    # A step of the same round whose sum history must have. Its survivors form any groups.
+    after: str | None = None
+    group_sums: Sequence[Summand] = ()  # take the place of `sums` in a round that has two groups
+    kept: Sequence[str] = ()  # summands of which a site's memory totals its own opened parts
+
+    def is_due(self, round_: int) -> bool:
+        """Whether this round has the step."""
+        return self.rounds is None or round_ in self.rounds
+
+    @property
+    def segments(self) -> tuple[Segment, ...]:
+        """`sums`, as the protocol takes them."""
+        return _segments(self.sums)
+
+    @property
+    def by_group(self) -> tuple[Segment, ...]:
+        """`group_sums`, as the protocol takes them."""
+        return _segments(self.group_sums)
+
+    @property
+    def size(self) -> int:
+        """The most values that a site uploads."""
+        return sum(summand.size for summand in self.group_sums or self.sums)
+
+
+def _segments(sums: Sequence[Summand]) -> tuple[Segment, ...]:
+    return tuple(Segment(each.name, tuple(each.shape), each.bound) for each in sums)

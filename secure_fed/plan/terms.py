@@ -1,0 +1,115 @@
+"""The values of a study, in two widths: those that training needs, and those that a method does."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from secure_fed.plan.network import NetworkShapes
+from secure_fed.plan.steps import EXTRACTOR, Release, Summand
+from secure_fed.plan.tasks import TASKS, Task
+from secure_fed.schema.data_keys import Data
+from secure_fed.schema.settings import (
+    Aggregation,
+    Evaluation,
+    Model,
+    Privacy,
+    Site,
+    Target,
+    Training,
+)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that building and training a network takes. The last three are this machine's own."""
+
+    data: Data
+    model: Model
+    training: Training
+    rounds: int
+    seed: int
+    device: str
+    precision: str
+    physical_batch_size: int
+
+    @property
+    def task(self) -> Task:
+        """What the model predicts."""
+        return TASKS[self.data.task]
+
+    @property
+    def outputs(self) -> int:
+        """The head's rows: for classification, one for each class."""
+        return self.task.outputs(self.data)
+
+    @property
+    def trains_users_code(self) -> bool:
+        """Whether the network or the augmentation is the user's own."""
+        return bool(self.model.extractor or self.training.strong_view)
+
+
+@dataclass(frozen=True)
+class Terms(Recipe):
+    """What a method may know of its study. It is the same at every party, and holds no data.
+
+    Its sections have the keys of `docs/study.md`. `options` is the method's own section.
+    """
+
+    method: str
+    options: Any
+    sites: Mapping[str, Site]
+    target: Target | None
+    evaluation: Evaluation
+    aggregation: Aggregation
+    privacy: Privacy
+    network: NetworkShapes
+    shared_target_rows: int  # the most that go to the sites: 0, unless they are declared public
+
+    @property
+    def private(self) -> bool:
+        """Whether DP is on."""
+        return self.privacy.epsilon is not None
+
+    def epsilon_of(self, site: str) -> float:
+        """What the whole run may cost this site; infinity without DP."""
+        return self.sites[site].epsilon or self.privacy.epsilon or math.inf
+
+    def training_rows(self, site: str) -> float:
+        """Public: from the declared rows, never the true ones."""
+        return self.sites[site].rows * (1 - self.evaluation.holdout)
+
+    @property
+    def head_shape(self) -> tuple[int, int]:
+        """A head is one matrix, with the bias in its last column."""
+        return self.outputs, self.network.width + 1
+
+    @property
+    def extractor_changes(self) -> tuple[Summand, ...]:
+        """The summands that `Extractor.delta` fills."""
+        parameters, statistics = self.network.parameters, self.network.statistics
+        return (
+            *(Summand(EXTRACTOR + name, shape, kind="update") for name, shape in parameters),
+            *(Summand(EXTRACTOR + name, shape, kind="statistic") for name, shape in statistics),
+        )
+
+    @property
+    def model_changes(self) -> tuple[Summand, ...]:
+        """`extractor_changes`, and the change to `head`."""
+        return *self.extractor_changes, Summand("head", self.head_shape, kind="update")
+
+    @property
+    def local_training(self) -> Release:
+        """The release `train`: the study's epochs on the extractor and the head."""
+        return Release("train", "DP-SGD on the extractor and the head", epochs=self.training.epochs)
+
+    @property
+    def weighting_rounds(self) -> tuple[int, ...]:
+        """When the sites' weights are worked out afresh. In between, each keeps its last."""
+        every = range(1, self.rounds + 1)
+        if not self.private or self.shared_target_rows:
+            return tuple(every)
+        times = self.privacy.refreshes
+        # Evenly spaced, and never in round 1, whose untrained model says nothing about a site.
+        spaced = {1 + math.ceil(k * self.rounds / (times + 1)) for k in range(1, times + 1)}
+        return tuple(round_ for round_ in every if round_ in spaced)

@@ -1,0 +1,56 @@
+"""Put a method's halves together: the same way in a simulation, a deployment and a rehearsal."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from secure_fed.data.rows import Rows
+from secure_fed.learning.extractor import Extractor
+from secure_fed.learning.trainer import SgdTrainer, Trainer, TrainingJob
+from secure_fed.plan.plan import Plan
+from secure_fed.privacy.account import Account
+from secure_fed.privacy.extractor import PrivateExtractor
+from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.runtime.rows import SiteRows
+
+if TYPE_CHECKING:
+    from secure_fed.runtime.coordinator_half import CoordinatorMethod
+    from secure_fed.runtime.site_half import SiteMethod
+
+OnBatch = Callable[[TrainingJob, int], None]
+
+
+def _unheard(job: TrainingJob, rows: int) -> None:
+    pass
+
+
+def site_half(
+    plan: Plan,
+    name: str,
+    parts: tuple[Rows, Rows],
+    account: Account | None,
+    seed: int | None,
+    on_batch: OnBatch = _unheard,
+) -> "SiteMethod":
+    """`parts` are the rows to train on and those held out. Under DP nothing takes the `seed`."""
+    if plan.private != (account is not None):
+        raise ValueError("a site keeps an account exactly when its plan has DP")
+    trainer: Trainer = SgdTrainer(plan, name, seed, on_batch)
+    if account:
+        from secure_fed.privacy.trainer import PrivateTrainer  # Opacus takes seconds to load
+
+        trainer = PrivateTrainer(plan, plan.training_rows(name), account, on_batch)
+    extractor = (PrivateExtractor if account else Extractor)(plan)
+    rows = SiteRows(plan, name, parts, extractor, trainer, account)
+    half: SiteMethod = plan.declaration.half("site")(plan, name, extractor, rows)
+    return half
+
+
+def coordinator_half(
+    plan: Plan, target: Tensor | None, on_batch: OnBatch = _unheard
+) -> "CoordinatorMethod":
+    """`target` is the target's inputs alone: no method ever holds its labels."""
+    trainer = SgdTrainer(plan, COORDINATOR, plan.seed, on_batch)
+    half: CoordinatorMethod = plan.declaration.half("coordinator")(plan, target, trainer)
+    return half

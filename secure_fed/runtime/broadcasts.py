@@ -1,0 +1,131 @@
+"""A broadcast as tensors: how the coordinator composes one, and how a site checks it."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from safetensors.torch import load
+from torch import Tensor
+
+from secure_fed.learning.extractor import Tensors
+from secure_fed.learning.tensor_files import pack
+from secure_fed.plan.schedule import PlannedSum
+from secure_fed.plan.steps import TARGET_ROWS, Field
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import Code, ViolationError
+
+_ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class StepInput:
+    """What a site's half of a method is given for a step: the checked broadcast, and history."""
+
+    round: int
+    model: Tensors
+    model_digest: bytes
+    notes: Tensors = field(default_factory=dict)  # the step's own fields
+    target: Tensor | None = None  # the target's rows, if the study shares them
+    group_shares: tuple[float, float] | None = None  # this site's part in each of two groups
+    opened: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # step -> its survivors
+
+    @classmethod
+    def of(
+        cls,
+        parts: Mapping[str, Tensors],
+        round_: int,
+        model_digest: bytes,
+        opened: Mapping[str, tuple[str, ...]],
+        group_shares: tuple[float, float] | None,
+    ) -> "StepInput":
+        """From a broadcast's parts."""
+        target = parts.get("target", {}).get(TARGET_ROWS)
+        return cls(
+            round_, parts["model"], model_digest, parts["notes"], target, group_shares, opened
+        )
+
+
+def compose_broadcast(
+    model: Mapping[str, Tensor],
+    notes: Mapping[str, Tensor],
+    target: Mapping[str, Tensor] | None = None,
+) -> Broadcast:
+    """Each part has its own digest, so one that a site holds already is not sent again."""
+    return Broadcast(
+        {"model": pack(model), "notes": pack(notes)} | ({"target": pack(target)} if target else {})
+    )
+
+
+def fill_fields(fields: Iterable[Field], values: Mapping[str, Tensor]) -> dict[str, Tensors]:
+    """The declared tensors among `values`, by part."""
+    parts: dict[str, Tensors] = {"model": {}, "notes": {}, "target": {}}
+    for declared in fields:
+        if declared.name in values:
+            parts[declared.part][declared.name] = _fitted(declared, values[declared.name])
+    return parts
+
+
+def _fitted(declared: Field, value: Tensor) -> Tensor:
+    """In the declared type and range, so that a sum that one site spoilt stops no other."""
+    value = value.to(getattr(torch, declared.dtype))
+    is_bounded = value.is_floating_point() and (declared.low, declared.high) != (None, None)
+    return value.clamp(declared.low, declared.high) if is_bounded else value
+
+
+def read_step(planned: PlannedSum, broadcast: Broadcast, site: str) -> StepInput:
+    """Raises `ViolationError` unless the broadcast is exactly what the step declares."""
+    parts = read_parts(broadcast)
+    check_parts(parts, planned.fields)
+    return step_input(planned, broadcast, parts, site)
+
+
+def step_input(
+    planned: PlannedSum, broadcast: Broadcast, parts: Mapping[str, Tensors], site: str
+) -> StepInput:
+    """It checks nothing."""
+    shares = planned.groups.share(site) if planned.groups else None
+    round_ = planned.spec.position.round
+    return StepInput.of(parts, round_, broadcast.digests["model"], planned.opened, shares)
+
+
+def read_parts(broadcast: Broadcast) -> dict[str, Tensors]:
+    """Raises `ViolationError` unless each part is tensors."""
+    try:
+        return {name: load(data) for name, data in broadcast.parts.items()}
+    except Exception:  # the library raises several kinds, whose text may quote the peer
+        raise ViolationError(Code.BAD_BROADCAST, "a part of the broadcast is no tensors") from None
+
+
+def check_parts(parts: Mapping[str, Tensors], fields: Collection[Field]) -> None:
+    """Require exactly the declared names, shapes, types and ranges."""
+    if parts.keys() != {"model", "notes", *(declared.part for declared in fields)}:
+        raise ViolationError(Code.BAD_BROADCAST, "the broadcast's parts are not the step's")
+    found = {(part, name) for part, tensors in parts.items() for name in tensors}
+    if found - {(declared.part, declared.name) for declared in fields}:
+        raise ViolationError(Code.BAD_BROADCAST, "the broadcast has a field that is not due")
+    target = parts.get("target", {}).get(TARGET_ROWS)
+    target_rows = max(1, len(target)) if target is not None and target.ndim else 1
+    for declared in fields:
+        value = parts[declared.part].get(declared.name)
+        if value is None and declared.optional:
+            continue
+        if fault := "is missing" if value is None else _fault(declared, value, target_rows):
+            raise ViolationError(Code.BAD_BROADCAST, f"the broadcast's {declared.name} {fault}")
+
+
+def _fault(declared: Field, value: Tensor, target_rows: int) -> str | None:
+    most = tuple(declared.shape)
+    shape = (target_rows, *most[1:]) if declared.by_target_row else most
+    if tuple(value.shape) != shape or (declared.by_target_row and shape[0] > most[0]):
+        return "has another shape"
+    if value.dtype != getattr(torch, declared.dtype):
+        return "has another type"
+    low = -math.inf if declared.low is None else declared.low
+    high = math.inf if declared.high is None else declared.high
+    for extreme in map(float, value.aminmax() if value.numel() else ()):
+        if not (math.isfinite(extreme) and low <= extreme <= high):
+            return "has a value that is not finite, or is out of its range"
+    if declared.unit_rows and float(value.norm(dim=1).max()) > 1 + _ROUNDING:
+        return "has a row that is longer than 1"
+    return None

@@ -1,0 +1,134 @@
+"""Play an outside method on made-up rows, and refuse it if it disagrees with its declaration.
+
+The guarantees do not rest on this: a site sends only what the plan declares, whatever a method
+returns. But a fault is better found now than after every site has read its data and paid its ε.
+"""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from secure_fed.data.rows import Rows
+from secure_fed.errors import InputError
+from secure_fed.learning.extractor import Tensors
+from secure_fed.learning.machine import seeded
+from secure_fed.learning.tasks import task_of
+from secure_fed.plan.compiler import EVALUATION
+from secure_fed.plan.method import DeclarationError
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.steps import Step
+from secure_fed.privacy.account import Account
+from secure_fed.privacy.accounting import PrivacyPlan
+from secure_fed.protocols.errors import ViolationError
+from secure_fed.protocols.pods import form_groups
+from secure_fed.runtime.assembly import coordinator_half, site_half
+from secure_fed.runtime.broadcasts import StepInput, check_parts, compose_broadcast, read_parts
+from secure_fed.runtime.coordinator_half import CoordinatorMethod, Sum, declared_step
+from secure_fed.runtime.site_half import SiteMethod
+
+_ROWS = 8
+
+
+def rehearse(plan: Plan) -> None:
+    """One site stands for all, in the first round of each step. Raises `InputError`."""
+    _check_classes(plan)
+    rows, name = _made_up(plan), min(plan.sites)
+    target = rows.x[: plan.shared_target_rows or _ROWS] if plan.target else None
+    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
+        brief = tuple(replace(mechanism, per_round=1) for mechanism in plan.mechanisms(name))
+        account = Account(Path(folder), PrivacyPlan(0, 0, brief)) if plan.private else None
+        try:
+            site = site_half(plan, name, (rows, rows), account, plan.seed)
+            coordinator, memory = coordinator_half(plan, target), Tensors()
+            for number in sorted({1, *(min(step.rounds or [1]) for step in plan.steps)}):
+                round_ = _Round(plan, site, coordinator, memory, number)
+                for stage in coordinator.script():
+                    round_.asked = False
+                    stage(round_)
+                coordinator.carry = {}
+        except InputError:
+            raise
+        except Exception as error:
+            problem = f"it fails on {_ROWS} made-up rows ({type(error).__name__}: {error}); fix it"
+            raise DeclarationError(plan.method, problem) from error
+
+
+def _check_classes(plan: Plan) -> None:
+    site, coordinator = plan.declaration.half("site"), plan.declaration.half("coordinator")
+    for half, base in ((site, SiteMethod), (coordinator, CoordinatorMethod)):
+        if not (isinstance(half, type) and issubclass(half, base)):
+            raise DeclarationError(plan.method, f"{half!r} is no {base.__name__}; subclass that")
+    for name in {step.name for step in plan.steps} - {EVALUATION}:
+        if hasattr(SiteMethod, name) or not callable(getattr(site, name, None)):
+            problem = f"{site.__name__} has no method of its own for the step {name}; add one"
+            raise DeclarationError(plan.method, problem)
+
+
+def _made_up(plan: Plan) -> Rows:
+    x = torch.rand(_ROWS, *plan.data.input_shape, generator=seeded(0))
+    x = (255 * x).to(torch.uint8) if plan.data.kind == "images" else x
+    return Rows(x, task_of(plan.data).made_up_labels(_ROWS))
+
+
+@dataclass
+class _Round:
+    plan: Plan
+    site: SiteMethod
+    coordinator: CoordinatorMethod
+    memory: Tensors
+    number: int
+    asked: bool = False
+    opened: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    def report(self, name: str, value: Any) -> None:
+        pass
+
+    def secure_sum(self, step: str) -> Sum | None:
+        plan, sites = self.plan, tuple(sorted(self.plan.sites))
+        declared = declared_step(plan, step, self.opened, again=self.asked)
+        self.asked = True
+        if not declared.is_due(self.number) or declared.after not in (None, *self.opened):
+            return None
+        groups = None
+        if declared.group_sums:
+            groups = form_groups(sites, set(sites), plan.seed, self.number)
+        parts = self._broadcast(declared)
+        shares = groups.share(self.site.name) if groups else None
+        given = StepInput.of(parts, self.number, b"", self.opened, shares)
+        values = self.site.contribute(step, given, self.memory)
+        self._check_sent(values, declared, in_groups=bool(groups))
+        for name in declared.kept:
+            self.memory[name] = self.memory.get(name, 0) + values[name]
+        self.opened[step] = sites
+        total = {name: len(sites) * value.detach().cpu().double() for name, value in values.items()}
+        return Sum(total, sites, groups.sizes(set(sites)) if groups else None)
+
+    def _broadcast(self, step: Step) -> Mapping[str, Tensors]:
+        parts = read_parts(compose_broadcast(**self.coordinator.broadcast(step)))
+        try:
+            check_parts(parts, [each for each in step.fields if each.is_due(self.opened)])
+        except ViolationError as error:
+            problem = f"in the step {step.name}, {error}; make model or carry hold it as declared"
+            raise DeclarationError(self.plan.method, problem) from None
+        return parts
+
+    def _check_sent(self, values: object, step: Step, *, in_groups: bool) -> None:
+        wanted = {s.name: tuple(s.shape) for s in (step.group_sums if in_groups else step.sums)}
+        items = values.items() if isinstance(values, Mapping) else ()
+        sent = {name: tuple(v.shape) for name, v in items if isinstance(v, Tensor)}
+        for name in sorted(wanted.keys() | sent.keys() | {name for name, _ in items}):
+            if name not in wanted or sent.get(name) != wanted[name]:
+                raise DeclarationError(
+                    self.plan.method,
+                    f"in the step {step.name}, the site gives {_shown(sent.get(name))} as "
+                    f"{name!r}, where {_shown(wanted.get(name))} is declared; make them agree",
+                )
+
+
+def _shown(shape: tuple[int, ...] | None) -> str:
+    return "no tensor" if shape is None else f"a tensor of shape {shape}"

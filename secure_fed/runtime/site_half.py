@@ -1,0 +1,75 @@
+"""The base of a method's half at a site."""
+
+import copy
+
+import torch
+from torch import Tensor
+
+from secure_fed.data.rows import Rows
+from secure_fed.learning.extractor import Extractor, Tensors
+from secure_fed.learning.heads import ensemble_head
+from secure_fed.learning.objective import Objective
+from secure_fed.plan.compiler import EVALUATION
+from secure_fed.plan.terms import Terms
+from secure_fed.privacy.bounding import Products
+from secure_fed.runtime.broadcasts import StepInput
+from secure_fed.runtime.rows import SiteRows
+
+
+class SiteMethod:
+    """Subclass it, with a method `name(self, given, memory)` for each declared step.
+
+    Each takes a `StepInput` and returns exactly the step's summands, by name. It reads the rows
+    through `self.rows`, and leaves nothing behind but in `memory`, a dictionary of tensors. A
+    change to that lasts, across restarts too, only if this site was in the sum that opened.
+
+    `terms` is the study, `options` the method's own section of it, `name` this site's, and
+    `extractor` a working copy of the network.
+    """
+
+    def __init__(self, terms: Terms, name: str, extractor: Extractor, rows: SiteRows) -> None:
+        self.terms, self.options, self.name = terms, terms.options, name
+        self.extractor, self.rows = extractor, rows
+        self.sites, self.max_ratio = len(terms.sites), terms.aggregation.max_weight_ratio
+        # A user's module may keep counters or attributes of its own, which no broadcast resets.
+        self._unused = copy.deepcopy(extractor.module) if terms.model.extractor else None
+
+    def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
+        """This site's tensors for a step. The runtime calls it."""
+        if self._unused is not None:
+            self.extractor.replace(copy.deepcopy(self._unused))
+        self.rows.begin_step(given.round, memory)
+        values: Tensors = getattr(self, step)(given, memory)
+        return values
+
+    def counted(self, predictions: Tensor) -> Tensor:
+        """Which rows a count takes in: under DP, none on which the model failed."""
+        return predictions.isfinite().all(1) | (not self.terms.private)
+
+    def keep_weight(self, memory: Tensors, fresh: float | None) -> float:
+        """The fresh weight if there is one. Else 1 or, under DP, where they are rare, the last."""
+        if fresh is not None or not self.terms.private or "weight" not in memory:
+            memory["weight"] = torch.tensor(1.0 if fresh is None else fresh, dtype=torch.float64)
+        return float(memory["weight"])
+
+    def train_supervised(self, given: StepInput) -> Tensor:
+        """Train the broadcast extractor and head, as the release `train`. Returns the new head."""
+        self.extractor.load(given.model)
+        head = self.extractor.trainable(given.model["head"])
+        augment = self.terms.training.augment
+        self.rows.fit("train", Objective(self.extractor, head, "mixed" if augment else "plain"))
+        return head.detach().cpu()
+
+    def evaluation(self, given: StepInput, memory: Tensors) -> Tensors:
+        """The step that ends a round: the task's tallies over the held-out rows."""
+        extractor, head = self.extractor, ensemble_head(given.model, self.sites)
+        tables = self.terms.task.tallies(self.terms.data, self.terms.private)[0]
+        extractor.load(given.model)
+
+        def each_row(rows: Rows) -> Products:
+            p = extractor.probabilities(rows.x, head)
+            left, right = extractor.task.tally(p, rows.y, tables)
+            return Products(left * self.counted(p)[:, None], right)
+
+        totals = torch.split(self.rows.total(EVALUATION, each_row), [t.shape[1] for t in tables], 1)
+        return {table.name: total for table, total in zip(tables, totals, strict=True)}
