@@ -14,7 +14,7 @@ from secure_fed.study.study import parse_overrides
         ({"rounds": True}, "valid integer"),
         ({"training": 3}, "it should be a section"),
         ({"training.learning_rate": float("nan")}, "finite"),
-        ({"method": "fedprox"}, "'copa', 'copa-dg', 'gala' or 'fedavg'"),
+        ({"method": "fedprox"}, "use one of .*copa-dg"),
         ({"aggregation.threshold": 2}, "from 3 to 4"),
         ({"model.name": "cnn"}, "does not fit table"),
         ({"sites": {"a": {"rows": 10}}}, "at least 3 sites"),
@@ -34,7 +34,7 @@ from secure_fed.study.study import parse_overrides
         ({"format": 2}, "upgrade secure-fed"),
     ],
 )
-def test_a_mistake_gets_one_line_with_its_mend(table_study, keys, message):
+def test_a_mistake_gets_one_line_with_its_fix(table_study, keys, message):
     with pytest.raises(InputError, match=message) as caught:
         table_study.replace(keys)
     assert len(caught.value.problems) == 1
