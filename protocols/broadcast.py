@@ -9,7 +9,7 @@ from collections.abc import Mapping, Set
 
 from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.protocols.messages import Part, Past, Start
+from secure_fed.protocols.messages import Delivery, KeyList, Part, Past, Start
 from secure_fed.protocols.wire import Outgoing, Payload
 
 
@@ -22,7 +22,9 @@ class Broadcast:
         self.digest = digest("broadcast", list(self.digests.items()))
         self._payloads: dict[tuple[str, ...], Payload] = {}
 
-    def start(self, held: Set[bytes], past: Past | None = None) -> Outgoing:
+    def start(
+        self, held: Set[bytes], past: Past | None = None, keys: Delivery | KeyList | None = None
+    ) -> Outgoing:
         """The request for a site that holds the parts whose digests are in `held`."""
         attached = tuple(name for name, known in self.digests.items() if known not in held)
         if attached not in self._payloads:
@@ -31,7 +33,7 @@ class Broadcast:
             Part(name, len(data), self.digests[name], name in attached)
             for name, data in self.parts.items()
         )
-        return Outgoing(Start(parts, past or Past()), self._payloads[attached])
+        return Outgoing(Start(parts, past or Past(), keys), self._payloads[attached])
 
     def followed_by(self, start: Start, payload: memoryview) -> "Broadcast":
         """The next broadcast, from a request's payload and the parts of this one."""

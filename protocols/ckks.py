@@ -24,7 +24,7 @@ from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.ciphertexts import SLOTS, BadCiphertextError, Ciphertext, SecretKey
 from secure_fed.protocols.derive import derive_key, digest
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.protocols.fixed_point import WORD, Contribution, Words
+from secure_fed.protocols.fixed_point import Contribution, Words
 from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
 from secure_fed.protocols.tags import TAG, TAG_BYTES, tags_of
@@ -113,7 +113,7 @@ class CkksSite:
             raise ViolationError(Code.BAD_SHARES, f"{dealer}'s key does not open")
         key, secret = dealt
         tag_secret = derive_key(secret, "ckks tags", self._spec.id, self._spec.broadcast)
-        integers = contribution.words().view("<i4")
+        integers = self._spec.layout.integers(contribution.words())
         upload = bytearray(tags_of(tag_secret, integers, [self._name]).tobytes())
         ciphertexts.dump(key.encrypt(integers), upload)
         self._agreed = key, tag_secret
@@ -129,7 +129,7 @@ class CkksSite:
     def _open(
         self, key: SecretKey, secret: bytes, survivors: Sequence[str], total: memoryview
     ) -> Buffer | None:
-        size, in_range = self._spec.layout.size, True
+        size, in_range = self._spec.layout.count, True
         count = ciphertexts.count_for(size)
         slots = np.empty((count, SLOTS), "<i4")
         try:
@@ -152,7 +152,7 @@ class CkksCoordinator:
     """The `CoordinatorHalf` that adds ciphertexts and tags. It never holds the key."""
 
     def __init__(self, spec: SumSpec) -> None:
-        self._spec, self._count = spec, ciphertexts.count_for(spec.layout.size)
+        self._spec, self._count = spec, ciphertexts.count_for(spec.layout.count)
         self._advertised: set[bytes] = set()
         self._dealers: list[str] = []
         self._wrapped: dict[str, bytes] = {}
@@ -163,7 +163,7 @@ class CkksCoordinator:
         return {
             Phase.SHARE_KEYS: _WRAPPED,
             Phase.MASKED_INPUT: TAG_BYTES + self._count * ciphertexts.FRESH_BYTES,
-            Phase.UNMASKING: 4 * self._spec.layout.size,
+            Phase.UNMASKING: 4 * self._spec.layout.count,
         }.get(phase, 0)
 
     def take_keys(self, public: bytes) -> None:
@@ -225,7 +225,7 @@ class CkksCoordinator:
         reveals: Mapping[str, bytes],
     ) -> Words:
         (total,) = reveals.values()
-        return np.frombuffer(total, WORD)
+        return self._spec.layout.words(np.frombuffer(total, "<i4"))
 
 
 CKKS = Backend("ckks", CkksSite, CkksCoordinator, has_openers=True)

@@ -1,20 +1,17 @@
-"""The coordinator's side of one sum: collect a phase's answers, then ask the next question.
+"""The coordinator's side of a sum that survives dropouts, in five phases or in the last three.
 
-Whoever has not given a valid answer when a phase closes is a dropout from then on. An answer is
-checked before any of it is relayed, so that an honest site never refuses because of a peer.
+An answer is checked before any of it is relayed, so that an honest site never refuses because of
+a peer.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
 from secure_fed.protocols.faults import Evidence, Fault
-from secure_fed.protocols.fixed_point import Floats
-from secure_fed.protocols.inquiry import SET_ASIDE, Dropout, Inquiry
+from secure_fed.protocols.inquiry import SET_ASIDE, Dropout
 from secure_fed.protocols.messages import (
-    PHASE_OF,
+    Body,
     Delivery,
     EncryptedShare,
     Endorsement,
@@ -22,6 +19,8 @@ from secure_fed.protocols.messages import (
     Keys,
     OpenRequest,
     Phase,
+    Position,
+    Prepare,
     QuorumProof,
     Receipt,
     Refusal,
@@ -31,43 +30,32 @@ from secure_fed.protocols.messages import (
     SurvivorList,
 )
 from secure_fed.protocols.openers import Openers
+from secure_fed.protocols.phases import PhasedSum, Total
 from secure_fed.protocols.site_sum import keys_digest, survivors_digest
 from secure_fed.protocols.standing import Standing
-from secure_fed.protocols.wire import Incoming, Outgoing, Payload
-
-# A slow site's answer is late, and of two equal keys either may be the copy.
-_EVIDENCE = {Code.REPLAYED: None, Code.OUT_OF_ORDER: None, Code.SAME_KEYS: Evidence.WEAK}
+from secure_fed.protocols.three_trips import EarlyDealing
+from secure_fed.protocols.wire import Outgoing, Payload
 
 
-@dataclass(frozen=True)
-class Total:
-    """An opened sum: each segment's values, and the quorum's signatures on who is in it."""
+class CoordinatorSum(PhasedSum):
+    """A masked sum may begin with what was `dealt` early, and may key the sum `ahead` of it."""
 
-    values: dict[str, Floats]
-    proof: QuorumProof
-
-    @property
-    def survivors(self) -> tuple[str, ...]:
-        return self.proof.survivors
-
-
-class CoordinatorSum:
-    """`standing` says whom to leave out, and takes this sum's faults when the sum ends."""
-
-    def __init__(self, spec: SumSpec, backend: Backend, standing: Standing | None = None) -> None:
-        self.spec = spec
-        self.phase = Phase.ADVERTISE_KEYS
-        self.inquiry = Inquiry(spec, standing or Standing())
+    def __init__(
+        self,
+        spec: SumSpec,
+        backend: Backend,
+        standing: Standing | None = None,
+        *,
+        dealt: EarlyDealing | None = None,
+        ahead: Position | None = None,
+    ) -> None:
+        super().__init__(spec, standing)
+        self.early, self._dealt = EarlyDealing(spec, ahead), dealt
         self._half, self._has_openers = backend.coordinator(spec), backend.has_openers
-        self._asked = spec.context.sites
-        self._answers: dict[str, Signed] = {}
-        self._reasons: dict[str, str] = {}
         self._keys: dict[str, bytes] = {}
         self._encrypted: dict[str, dict[str, bytes]] = {}  # sender -> recipient -> share
         self._complaints_heard = False
         self._receipt: Receipt | None = None
-        self._proof = QuorumProof(spec.position, (), ())
-        self._reveals: dict[str, bytes] = {}
         self._for_all = Payload()  # what goes with every request of this phase
         self._openers: Openers | None = None
 
@@ -75,35 +63,26 @@ class CoordinatorSum:
     def payload_limit(self) -> int:
         return self._half.payload_limit(self.phase)
 
-    def receive(self, incoming: Incoming) -> None:
-        """Take a verified answer or complaint, or note its fault and raise `ViolationError`."""
-        try:
-            self._take(incoming)
-        except ViolationError as violation:
-            if evidence := _EVIDENCE.get(violation.code, Evidence.PROVEN):
-                self.inquiry.bad_answer(incoming.message.sender, self.phase, violation, evidence)
-            raise
+    def first(self) -> dict[str, Outgoing]:
+        if self._dealt is None:
+            return dict.fromkeys(self._asked, Outgoing(Prepare()))
+        self._keys, self._encrypted = self._dealt.keys, self._dealt.encrypted
+        for site, encrypted in self._encrypted.items():
+            self._half.take_shares(site, encrypted, memoryview(b""))
+        absent = (site for site in self._asked if site not in self._encrypted)
+        self.inquiry.dropouts += [Dropout(site, self.phase, "silent") for site in absent]
+        self.phase, self._asked = Phase.MASKED_INPUT, tuple(sorted(self._encrypted))
+        return self._begin_uploads(self._asked)
 
     def note_refusal(self, site: str, code: Code) -> None:
         """Record why a site will be a dropout. From an opener, `BAD_SUM` is an answer."""
-        if site not in self._asked or site in self._answers:
-            return
-        if code is Code.BAD_SUM and self._openers:
+        is_due = site in self._asked and site not in self._answers
+        if is_due and code is Code.BAD_SUM and self._openers:
             self._openers.answers[site] = None
             self._asked = tuple(other for other in self._asked if other != site)
-        else:
-            self._reasons[site] = code
+        super().note_refusal(site, code)
 
-    def _take(self, incoming: Incoming) -> None:
-        message, payload = incoming.message, incoming.payload
-        site, body = message.sender, message.body
-        if message.position != self.spec.position or site in self._answers:
-            raise ViolationError(Code.REPLAYED, f"{site}'s answer is old or doubled")
-        phase = Phase.MASKED_INPUT if isinstance(body, Refusal) else PHASE_OF.get(type(body))
-        if site not in self._asked or phase is not self.phase:
-            raise ViolationError(Code.OUT_OF_ORDER, f"{site}'s answer is not due")
-        if len(payload) > (0 if isinstance(body, Refusal) else self.payload_limit):
-            raise ViolationError(Code.MALFORMED, "its payload is too long")
+    def _take(self, site: str, body: Body, payload: memoryview) -> None:
         match body:
             case Keys():
                 self._half.take_keys(body.public)
@@ -127,18 +106,18 @@ class CoordinatorSum:
                 expected = survivors_digest(self._proof.survivors)
                 if (body.survivors, body.receipt) != (expected, self._receipt):
                     raise ViolationError(Code.DIFFERENT_SURVIVORS, "it endorses another list")
+                self.early.take_keys(site, body.early)
             case Reveal():
                 owners = (self._proof.survivors, self._dropped())
                 self._half.check_reveal(
                     site, payload, *owners, self.inquiry.complaints.by.get(site, ())
                 )
+                self.early.take_shares(site, body.early)
                 (self._openers.answers if self._openers else self._reveals)[site] = bytes(payload)
             case _:
-                raise ViolationError(Code.MALFORMED, "it is a request")
-        self._answers[site] = incoming.signed
+                raise ViolationError(Code.MALFORMED, "it is no answer in this sum")
 
     def advance(self) -> dict[str, Outgoing]:
-        """Close the current phase, and return the next requests. None remain once it can open."""
         with self._judging_failure():
             if self.phase is Phase.UNMASKING:
                 return self._next_openers(self._openers) if self._openers else {}
@@ -162,12 +141,12 @@ class CoordinatorSum:
             self._require_whole_pods(set(sites))
             self.phase = Phase.CONSISTENCY_CHECK
             self._proof = QuorumProof(self.spec.position, sites, ())
-            return dict.fromkeys(sites, Outgoing(SurvivorList(relayed)))
+            return dict.fromkeys(sites, Outgoing(SurvivorList(relayed, self.early.position)))
         self.phase, self._for_all = Phase.UNMASKING, Payload(self._half.to_open())
         survivors, enough = self._proof.survivors, relayed[: self.spec.threshold]
         self._proof = QuorumProof(self.spec.position, survivors, enough)
-        if not self._has_openers:
-            return self._ask_to_open(sites)
+        if not self._has_openers:  # with early keys, the endorsements are also a key list
+            return self._ask_to_open(sites, relayed if self.early.position else ())
         self._openers = Openers(sites, self.spec.turn)
         return self._ask_to_open(self._openers.next())
 
@@ -224,13 +203,14 @@ class CoordinatorSum:
         self._close_phase(0)
         return self._ask_to_open(openers.next())
 
-    def _ask_to_open(self, sites: Iterable[str]) -> dict[str, Outgoing]:
+    def _ask_to_open(
+        self, sites: Iterable[str], endorsements: tuple[Signed, ...] = ()
+    ) -> dict[str, Outgoing]:
         self._asked, proof = tuple(sites), self._proof
-        request = OpenRequest(proof.endorsements, proof.survivors, self._dropped())
+        request = OpenRequest(endorsements or proof.endorsements, proof.survivors, self._dropped())
         return dict.fromkeys(self._asked, Outgoing(request, self._for_all))
 
     def open(self) -> Total:
-        """The total, or `SumFailedError`."""
         if self.phase is not Phase.UNMASKING:
             raise RuntimeError(f"a sum cannot be opened in its {self.phase.label} phase")
         survivors = self._proof.survivors
@@ -242,32 +222,8 @@ class CoordinatorSum:
                 reveals = self._openers.result()
             words = self._half.open(self._keys, survivors, self._dropped(), reveals)
         self.inquiry.opened(survivors, searching=self._has_openers)
+        self.has_opened = True
         return Total(self.spec.layout.decode(words), self._proof)
-
-    @contextmanager
-    def _judging_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except SumFailedError as error:
-            raise self.inquiry.failed(error, self._proof.survivors, self._reveals) from None
-
-    def _close_phase(self, needed: int) -> dict[str, Signed]:
-        answers = dict(sorted(self._answers.items()))
-        self.inquiry.dropouts += [
-            Dropout(site, self.phase, self._reasons.get(site, "silent"))
-            for site in self._asked
-            if site not in answers
-        ]
-        self._asked, self._answers, self._reasons = tuple(answers), {}, {}
-        if len(answers) < needed:
-            lost = ", ".join(
-                f"{dropout.site}: {dropout.reason}" for dropout in self.inquiry.dropouts
-            )
-            raise SumFailedError(
-                f"{len(answers)} sites answered the {self.phase.label} phase, "
-                f"below the threshold of {needed} ({lost})"
-            )
-        return answers
 
     def _delivery(self, site: str) -> Outgoing:
         senders = sorted(self._encrypted.keys() - {site})

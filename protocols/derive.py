@@ -4,7 +4,7 @@ import hashlib
 
 import msgspec
 from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF, HKDFExpand
 
 
 def _label(purpose: str, context: tuple[object, ...]) -> bytes:
@@ -12,8 +12,15 @@ def _label(purpose: str, context: tuple[object, ...]) -> bytes:
 
 
 def digest(purpose: str, *context: object) -> bytes:
+    """SHA-256 of the purpose and the context, in MessagePack."""
     return hashlib.sha256(_label(purpose, context)).digest()
 
 
 def derive_key(secret: bytes, purpose: str, *context: object) -> bytes:
+    """A key of 32 bytes, by HKDF-SHA-256."""
     return HKDF(SHA256(), length=32, salt=None, info=_label(purpose, context)).derive(secret)
+
+
+def expand_key(key: bytes, label: bytes) -> bytes:
+    """HKDF's second step alone, for a key from `derive_key` and a label from `digest`."""
+    return HKDFExpand(SHA256(), length=32, info=label).derive(key)

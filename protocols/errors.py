@@ -16,6 +16,7 @@ class Code(StrEnum):
     REPLAYED = "replayed"
     OUT_OF_ORDER = "out-of-order"
     MISSING_BROADCAST = "missing-broadcast"
+    MISSING_KEYS = "missing-keys"
     BAD_BROADCAST = "bad-broadcast"
     BAD_HISTORY = "bad-history"
     BAD_MODEL = "bad-model"

@@ -1,14 +1,17 @@
-"""Real tensors as 32-bit integers whose sum over the whole roster cannot wrap.
+"""Real tensors as integers of 32 or 16 bits, whose sum over the whole roster cannot wrap.
 
-With n sites, each may use ⌊(2³¹-1)/n⌋ steps either side of zero. A segment with
-public bound B is scaled so that ±B lands exactly there.
+With n sites and b bits, each may use ⌊(2ᵇ⁻¹-1)/n⌋ steps either side of zero. A segment with
+public bound B is scaled so that ±B lands exactly there. 32-bit values are rounded to the nearest
+step. A 16-bit step is too coarse for that, so those are rounded up or down at random, with no bias.
+
+A vector is an array of 32-bit words. The 16-bit segments come first, two values to a word.
 """
 
 import math
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -18,23 +21,34 @@ from secure_fed.protocols.errors import OutOfBoundsError
 
 Floats = NDArray[np.floating[Any]]
 Words = NDArray[np.uint32]
+Lanes = NDArray[np.unsignedinteger[Any]]  # a view of words, with one value to an element
 
-WORD = np.dtype("<u4")
+BITS = (16, 32)
+WORD, HALF_WORD = np.dtype("<u4"), np.dtype("<u2")
 BLOCK = 32_768  # words handled at a time: a block, its keystream and scratch stay in cache
 
+_SPAN = 2 * BLOCK  # 16-bit values in a block
+_FINE = 2**16  # a 16-bit step is cut into this many parts, for rounding
 
-def steps_per_site(sites: int) -> int:
+
+def steps_per_site(sites: int, bits: int = 32) -> int:
     """The largest integer a site may send. As a bound, it carries whole numbers exactly."""
-    return (2**31 - 1) // sites
+    return ((1 << bits - 1) - 1) // sites
 
 
 @dataclass(frozen=True)
 class Segment:
-    """One named tensor of a sum, with the public bound on each of its values."""
+    """One named tensor of a sum, with the public bound on each of its values.
+
+    If it is `modular`, the bound only sets the grid: any finite value is taken, and is reduced
+    exactly modulo 2^`bits`. The total is then right as long as it is within ±n·`bound` itself.
+    """
 
     name: str
     shape: tuple[int, ...]
     bound: float
+    bits: int = 32
+    modular: bool = False
 
     @property
     def size(self) -> int:
@@ -42,61 +56,160 @@ class Segment:
 
 
 class Layout:
-    """Where each segment lies in the summed vector, and at what scale."""
+    """Where each segment lies in the summed vector, and at what scale.
+
+    The vector has `size` words, of which the first `narrow` hold 16-bit values, padded with zeros
+    to a whole AES block. That makes `count` values, and `starts` has each segment's first.
+    """
 
     def __init__(self, segments: Sequence[Segment], sites: int) -> None:
         self.segments = tuple(segments)
-        self.scales = tuple(steps_per_site(sites) / segment.bound for segment in segments)
-        self.offsets = tuple(accumulate((segment.size for segment in segments), initial=0))
-        self.size = self.offsets[-1]
+        self.scales = tuple(steps_per_site(sites, s.bits) / s.bound for s in segments)
+        halves, wholes = ([s.size * (s.bits == bits) for s in segments] for bits in BITS)
+        self.narrow = -(-sum(halves) // 8) * 4
+        self.size = self.narrow + sum(wholes)
+        self.count = self.narrow + self.size
+        firsts = accumulate(halves, initial=0), accumulate(wholes, initial=2 * self.narrow)
+        self.starts = tuple(
+            half if segment.bits == 16 else whole
+            for segment, half, whole in zip(segments, *firsts, strict=False)
+        )
+
+    def add(self, total: Words, words: Words) -> None:
+        """Add in place, each value modulo its own width."""
+        for into, term in zip(self._signed(total), self._signed(words), strict=True):
+            into += term
+
+    def integers(self, words: Words) -> NDArray[np.int32]:
+        """All `count` values, with their signs."""
+        halves, wholes = self._signed(words)
+        return np.concatenate((halves, wholes)) if self.narrow else wholes
+
+    def words(self, integers: NDArray[np.int32]) -> Words:
+        """The inverse of `integers`."""
+        halves, wholes = np.split(integers, [2 * self.narrow])
+        return np.concatenate((halves.astype(HALF_WORD).view(WORD), wholes.view(WORD)))
 
     def decode(self, words: Words) -> dict[str, Floats]:
-        integers = words.view("<i4")
-        return {
-            segment.name: (integers[start : start + segment.size] / scale).reshape(segment.shape)
-            for segment, scale, start in zip(self.segments, self.scales, self.offsets, strict=False)
-        }
+        """Each segment, in float64."""
+        halves, wholes = self._signed(words)
+        values = {}
+        for segment, scale, start in zip(self.segments, self.scales, self.starts, strict=True):
+            rest = halves[start:] if segment.bits == 16 else wholes[start - len(halves) :]
+            values[segment.name] = (rest[: segment.size] / scale).reshape(segment.shape)
+        return values
+
+    def _signed(self, words: Words) -> tuple[NDArray[Any], NDArray[Any]]:
+        return words[: self.narrow].view("<i2"), words[self.narrow :].view("<i4")
+
+
+def blocks(size: int, narrow: int) -> list[tuple[int, int]]:
+    """Each block's first word, and the word after its last. None holds values of two widths."""
+    starts = [*range(0, narrow, BLOCK), *range(narrow, size, BLOCK)]
+    return list(zip(starts, [*starts[1:], size], strict=False))
+
+
+def lanes(words: Words, narrow: int, start: int, stop: int) -> tuple[Lanes, int]:
+    """A block as values, and the number of its first value."""
+    block = words[start:stop]
+    return (block.view(HALF_WORD), 2 * start) if start < narrow else (block, start + narrow)
+
+
+def peak(values: Floats) -> float:
+    """The largest magnitude, or NaN if there is one."""
+    flat = values.reshape(-1)
+    parts = (flat[start : start + 4 * BLOCK] for start in range(0, len(flat), 4 * BLOCK))
+    return float(np.max([(part.max(), -part.min()) for part in parts], initial=0))
 
 
 class Contribution:
-    """One site's values, checked against a layout and quantised on demand."""
+    """One site's values, checked against a layout and quantised on demand, always alike.
 
-    def __init__(self, layout: Layout, values: Mapping[str, Floats]) -> None:
+    Each value counts `weight` times, from 0 to 1. `seed` makes 16-bit rounding repeatable. That
+    protects nothing, so it may be public; but each site and sum needs its own.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        values: Mapping[str, Floats],
+        *,
+        weight: float = 1.0,
+        seed: int | None = None,
+    ) -> None:
         shapes = {name: value.shape for name, value in values.items()}
         if shapes != {segment.name: segment.shape for segment in layout.segments}:
             raise ValueError(f"the tensors {shapes} are not those of this sum")
         self.layout = layout
         self._flat = [values[segment.name].reshape(-1) for segment in layout.segments]
-        for segment, flat in zip(layout.segments, self._flat, strict=True):
-            for extreme in (float(flat.min(initial=0)), float(flat.max(initial=0))):
-                if not abs(extreme) <= segment.bound:  # also true of NaN
-                    raise OutOfBoundsError(
-                        segment.name, segment.bound, finite=math.isfinite(extreme)
-                    )
+        self._scales = [weight * scale for scale in layout.scales]
+        self._peaks = [peak(flat) for flat in self._flat]
+        for segment, largest, scale in zip(layout.segments, self._peaks, self._scales, strict=True):
+            fits = math.isfinite(largest * scale) if segment.modular else largest <= segment.bound
+            if not fits:  # also true of NaN
+                raise OutOfBoundsError(segment.name, segment.bound, finite=math.isfinite(largest))
+        filled = (index for index, flat in enumerate(self._flat) if len(flat))
+        self._order = sorted(filled, key=layout.starts.__getitem__)
+        self._ends = [layout.starts[index] + len(self._flat[index]) for index in self._order]
+        # Each block takes its dither from a random place in one table. So every value's is uniform,
+        # for the price of no more random numbers than two blocks have values.
+        random, span = np.random.default_rng(seed), min(_SPAN, 2 * layout.narrow)
+        self._dither = random.integers(_FINE, size=2 * span, dtype=np.uint16).astype(np.int32)
+        self._windows = random.integers(span + 1, size=-(-layout.narrow // BLOCK))
 
-    def quantise_into(self, block: Words, start: int) -> None:
-        """Fill `block` with the words from position `start` on."""
-        offsets, stop = self.layout.offsets, start + len(block)
-        integers = block.view("<i4")
-        for index in range(bisect_right(offsets, start) - 1, len(self._flat)):
-            first = offsets[index]
+    def quantise_into(self, block: Lanes, start: int) -> None:
+        """Fill one of the layout's `blocks`, whose first value has the number `start`."""
+        stop, filled = start + len(block), start
+        for index in self._order[bisect_right(self._ends, start) :]:
+            first = self.layout.starts[index]
             if first >= stop:
                 break
-            low, high = max(start, first), min(stop, offsets[index + 1])
+            low, filled = max(start, first), min(stop, first + len(self._flat[index]))
+            rounded = self._rounded(index, low, filled)
+            if rounded.dtype.kind == "f" and self.layout.segments[index].modular:
+                rounded = np.fmod(rounded, 2.0**32).astype(np.int64)  # exact, unlike a bare cast
+            signed = block[low - start : filled - start].view(f"<i{block.itemsize}")
+            np.copyto(signed, rounded, casting="unsafe")
+        block[filled - start :] = 0
+
+    def _rounded(self, index: int, low: int, high: int) -> NDArray[Any]:
+        """A segment's values from number `low` to `high`, in whole steps. They lie in one block."""
+        first, scale = self.layout.starts[index], self._scales[index]
+        source = self._flat[index][low - first : high - first]
+        if self.layout.segments[index].bits == 32:
             # float32 has 24 bits: in it, B times the scale could round past the limit.
-            source = self._flat[index][low - first : high - first]
-            scaled = np.multiply(source, self.layout.scales[index], dtype=np.float64)
-            np.rint(scaled, out=integers[low - start : high - start], casting="unsafe")
+            scaled: NDArray[Any] = np.multiply(source, scale, dtype=np.float64)
+            return np.rint(scaled, out=scaled)  # type: ignore[no-any-return]
+        dither = self._dither[self._windows[low // _SPAN] + low % _SPAN :][: len(source)]
+        if self._peaks[index] * scale >= 2**15 - 1:  # only in a modular segment
+            whole, part = np.divmod(np.multiply(source, scale, dtype=np.float64), 1)
+            return whole + (part + dither / _FINE >= 1)  # type: ignore[no-any-return]
+        fine: NDArray[Any] = (source * _just_below(scale * _FINE, source)).astype(np.int32)
+        fine += dither
+        fine >>= 16
+        return fine
 
     def words(self) -> Words:
-        words = np.empty(self.layout.size, WORD)
-        for start in range(0, len(words), BLOCK):
-            self.quantise_into(words[start : start + BLOCK], start)
+        """The whole vector."""
+        layout = self.layout
+        words = np.empty(layout.size, WORD)
+        for start, stop in blocks(layout.size, layout.narrow):
+            self.quantise_into(*lanes(words, layout.narrow, start, stop))
         return words
 
     def as_summed(self, name: str) -> Floats:
-        """A segment after rounding: exactly what it adds to the total."""
-        index = [segment.name for segment in self.layout.segments].index(name)
-        scale = self.layout.scales[index]
-        rounded: Floats = np.rint(np.multiply(self._flat[index], scale, dtype=np.float64)) / scale
-        return rounded.reshape(self.layout.segments[index].shape)
+        """A segment after rounding: exactly what it adds to a total that does not wrap."""
+        layout = self.layout
+        index = [segment.name for segment in layout.segments].index(name)
+        first, size = layout.starts[index], len(self._flat[index])
+        cuts = [first, *range((first // _SPAN + 1) * _SPAN, first + size, _SPAN), first + size]
+        parts = [self._rounded(index, *cut) for cut in pairwise(cuts) if size]
+        rounded: Floats = np.concatenate([np.empty(0), *parts]) / layout.scales[index]
+        return rounded.reshape(layout.segments[index].shape)
+
+
+def _just_below(factor: float, values: Floats) -> np.floating[Any]:
+    """Rounded down, in the values' own precision, so that no product can round past the limit."""
+    kind = np.float32 if values.itemsize <= 4 and 2.0**-100 < factor < 2.0**100 else np.float64
+    below: np.floating[Any] = np.nextafter(kind(factor * (1 - 2.0**-50)), kind(0))
+    return below

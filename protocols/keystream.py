@@ -1,4 +1,4 @@
-"""Masks: AES-256-CTR keystreams, added to a vector in Z/2³² one cache-sized block at a time."""
+"""Masks: AES-256-CTR keystreams, added to a vector one cache-sized block at a time."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from secure_fed.protocols.fixed_point import BLOCK, WORD, Words
+from secure_fed.protocols.fixed_point import BLOCK, Lanes, Words, blocks, lanes
 
 _ZEROS = memoryview(bytes(4 * BLOCK))
 _BLOCKS_A_THREAD = 16  # with fewer, starting a thread costs more than it saves
 _MOST_THREADS = 4  # with more, they mostly wait for the interpreter's lock
 
-Fill = Callable[[Words, int], None]
+Fill = Callable[[Lanes, int], None]
 
 
 @dataclass(frozen=True)
@@ -25,21 +25,33 @@ class Mask:
     subtract: bool = False
 
 
-def apply_masks(words: Words, masks: Sequence[Mask], fill: Fill | None = None) -> None:
-    """Add the masks in place. `fill(block, start)` writes each block just before."""
-    starts = range(0, len(words), BLOCK)
-    threads = min(os.cpu_count() or 1, _MOST_THREADS, len(starts) // _BLOCKS_A_THREAD)
+def apply_masks(
+    words: Words, masks: Sequence[Mask], fill: Fill | None = None, narrow: int = 0
+) -> None:
+    """Add the masks in place: modulo 2¹⁶ in the first `narrow` words, and modulo 2³² after them.
+
+    `fill(block, start)` writes each block just before.
+    """
+    cuts = blocks(len(words), narrow)
+    threads = min(os.cpu_count() or 1, _MOST_THREADS, len(cuts) // _BLOCKS_A_THREAD)
     if threads < 2:
-        _apply(words, masks, fill, starts)
+        _apply(words, masks, fill, narrow, cuts)
         return
-    each = -(-len(starts) // threads)
-    shares = [starts[first : first + each] for first in range(0, len(starts), each)]
+    each = -(-len(cuts) // threads)
+    shares = [cuts[first : first + each] for first in range(0, len(cuts), each)]
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda share: _apply(words, masks, fill, share), shares))
+        list(pool.map(lambda share: _apply(words, masks, fill, narrow, share), shares))
 
 
-def _apply(words: Words, masks: Sequence[Mask], fill: Fill | None, starts: range) -> None:
-    counter = modes.CTR((starts.start // 4).to_bytes(16, "big"))  # four words to an AES block
+def _apply(
+    words: Words,
+    masks: Sequence[Mask],
+    fill: Fill | None,
+    narrow: int,
+    cuts: Sequence[tuple[int, int]],
+) -> None:
+    first = cuts[0][0] if cuts else 0
+    counter = modes.CTR((first // 4).to_bytes(16, "big"))  # four words to an AES block
     streams = [
         (
             Cipher(algorithms.AES(mask.key), counter).encryptor().update_into,
@@ -48,11 +60,11 @@ def _apply(words: Words, masks: Sequence[Mask], fill: Fill | None, starts: range
         for mask in masks
     ]
     scratch = bytearray(4 * BLOCK + 16)  # `update_into` wants room for one more AES block
-    for start in starts:
-        block = words[start : start + BLOCK]
+    for cut in cuts:
+        block, start = lanes(words, narrow, *cut)
         if fill is not None:
             fill(block, start)
-        zeros, keystream = _ZEROS[: block.nbytes], np.frombuffer(scratch, WORD, len(block))
+        zeros, keystream = _ZEROS[: block.nbytes], np.frombuffer(scratch, block.dtype, len(block))
         for generate, combine in streams:
             generate(zeros, scratch)
             combine(block, keystream, block)

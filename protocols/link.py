@@ -6,11 +6,12 @@ from typing import Protocol
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.coordinator_sum import CoordinatorSum, Total
+from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.faults import Evidence
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import COORDINATOR, Body, Phase, Position, Refusal
+from secure_fed.protocols.phases import Total
 from secure_fed.protocols.transport import Transport
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext, Signer
 

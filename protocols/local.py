@@ -8,10 +8,11 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.backends import backend_for
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.coordinator_sum import CoordinatorSum, Total
+from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.link import Link
 from secure_fed.protocols.messages import COORDINATOR, PHASE_OF, Phase, Position, Start
+from secure_fed.protocols.phases import Total
 from secure_fed.protocols.site_sum import SiteSum
 from secure_fed.protocols.transport import Handler, MemoryTransport, Transport
 from secure_fed.protocols.wire import Packet, RunContext, Signer

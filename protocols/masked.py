@@ -1,6 +1,6 @@
 """The `masked` back end: the double masking of Bonawitz et al. (CCS 2017).
 
-Site i uploads   x_i + PRG(seed_i) + Σ_{j > i} PRG(s_ij) - Σ_{j < i} PRG(s_ij)   mod 2³²,
+Site i uploads   x_i + PRG(seed_i) + Σ_{j > i} PRG(s_ij) - Σ_{j < i} PRG(s_ij)   mod 2³² or 2¹⁶,
 where s_ij is agreed from the two sites' mask keys. The pairwise masks cancel in the
 total. Each site Shamir-shares its seed and its private mask key, and the coordinator
 gets back exactly one of the two:
@@ -75,17 +75,37 @@ def pair_mask(spec: SumSpec, key: X25519PrivateKey, own: str, peer: str, public:
     return Mask(derive_key(secret, "pair mask", *context), subtract=peer < own)
 
 
+class MaskedSecrets(NamedTuple):
+    """All that a `MaskedSite` holds."""
+
+    channel_key: bytes
+    mask_key: bytes
+    seed: bytes
+    keys: dict[str, bytes]
+    held: dict[str, bytes]
+
+
 class MaskedSite:
     """A site's `SiteHalf`: fresh keys and a seed, which mask one upload and are then of no use."""
 
-    def __init__(self, spec: SumSpec, name: str) -> None:
-        self._spec, self._name = spec, name
-        self._channel_key = X25519PrivateKey.generate()
-        self._mask_key = X25519PrivateKey.generate()
-        self._seed = os.urandom(_SECRET)
-        self._keys: Mapping[str, bytes] = {}
+    def __init__(self, spec: SumSpec, name: str, saved: MaskedSecrets | None = None) -> None:
+        saved = saved or MaskedSecrets(
+            os.urandom(_SECRET), os.urandom(_SECRET), os.urandom(_SECRET), {}, {}
+        )
+        self.spec, self._name = spec, name
+        self._channel_key = X25519PrivateKey.from_private_bytes(saved.channel_key)
+        self._mask_key = X25519PrivateKey.from_private_bytes(saved.mask_key)
+        self._seed, self._keys = saved.seed, saved.keys
         self._channels: dict[str, Channel] = {}
-        self._held: dict[str, bytes] = {}  # site -> our share of its seed, then of its key
+        self._held = saved.held  # site -> our share of its seed, then of its key
+
+    def secrets(self) -> MaskedSecrets:
+        """From which another process can go on."""
+        private = self._channel_key.private_bytes_raw(), self._mask_key.private_bytes_raw()
+        return MaskedSecrets(*private, self._seed, self._keys, self._held)
+
+    def _channel(self, peer: str, public: bytes) -> Channel:
+        return Channel(agree(self._channel_key, public[:KEY]), self.spec.id, self._name, peer)
 
     def public_keys(self) -> bytes:
         return b"".join(
@@ -100,16 +120,14 @@ class MaskedSite:
         publics = {site: _Public.parse(public) for site, public in keys.items()}
         if len({key for public in publics.values() for key in public[:2]}) != 2 * len(keys):
             raise ViolationError(Code.BAD_KEYS, "two sites advertise the same key")
-        sum_id, sites = self._spec.id, self._spec.context.sites
+        sites = self.spec.context.sites
         self._channels = {
-            peer: Channel(agree(self._channel_key, public.channel_key), sum_id, self._name, peer)
-            for peer, public in publics.items()
-            if peer != self._name
+            peer: self._channel(peer, public) for peer, public in keys.items() if peer != self._name
         }
         secrets = self._seed + self._mask_key.private_bytes_raw()
-        rows = shamir.split(secrets, self._spec.threshold, len(sites))
+        rows = shamir.split(secrets, self.spec.threshold, len(sites))
         shares = {site: row.tobytes() for site, row in zip(sites, rows, strict=True)}
-        self._keys, self._held = keys, {self._name: shares[self._name]}
+        self._keys, self._held = dict(keys), {self._name: shares[self._name]}
         encrypted = {
             peer: channel.seal(shares[peer]) + _commitments(shares[peer])
             for peer, channel in self._channels.items()
@@ -118,6 +136,8 @@ class MaskedSite:
 
     def _pair(self, peer: str, share: bytes) -> bytes | None:
         require_length(share, _ENCRYPTED, Code.BAD_SHARES, f"the share from {peer}")
+        if peer not in self._channels:  # they are not saved
+            self._channels[peer] = self._channel(peer, self._keys[peer])
         pair = self._channels[peer].unseal(share[:_SEALED])
         return pair if pair and _commitments(pair) == share[_SEALED:] else None
 
@@ -130,13 +150,13 @@ class MaskedSite:
     ) -> Buffer:
         # A pair mask needs only the peer's signed key, so a bad share removes none.
         held = {peer: self._pair(peer, share) or 2 * ABSENT for peer, share in encrypted.items()}
-        masks = [self_mask(self._spec, self._seed)] + [
-            pair_mask(self._spec, self._mask_key, self._name, peer, self._keys[peer])
+        masks = [self_mask(self.spec, self._seed)] + [
+            pair_mask(self.spec, self._mask_key, self._name, peer, self._keys[peer])
             for peer in encrypted
         ]
         self._held |= held
-        upload = np.empty(self._spec.layout.size, WORD)
-        apply_masks(upload, masks, fill=contribution.quantise_into)
+        upload = np.empty(self.spec.layout.size, WORD)
+        apply_masks(upload, masks, contribution.quantise_into, self.spec.layout.narrow)
         return upload.view(np.uint8).data
 
     def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer:
@@ -220,7 +240,7 @@ class MaskedCoordinator(PlainCoordinator):
             key = X25519PrivateKey.from_private_bytes(secrets[site])
             # The masks that the dropout would have added cancel those of the survivors.
             masks += [pair_mask(spec, key, site, peer, keys[peer]) for peer in survivors]
-        apply_masks(self._total, masks)
+        apply_masks(self._total, masks, narrow=spec.layout.narrow)
         return self._total
 
     def rebuild(self, place: int, reveals: Mapping[str, bytes]) -> bytes | None:

@@ -5,6 +5,11 @@ A sum has five phases. In each, the coordinator asks and a site answers:
     Start -> Keys;  KeyList -> Shares;  Delivery -> Receipt (with the upload);
     SurvivorList -> Endorsement;  OpenRequest -> Reveal
 
+If the keys are in place beforehand, the first two phases fall away, and Start -> Receipt is the
+third. They are put there by the previous sum (`three_trips.py`), or by
+
+    Prepare -> Keys;  KeyList -> Shares        or, at a threshold of n,        Prepare -> PairKey
+
 Any request may be answered by a Refusal. A run ends with
 
     Proposal -> ModelSignature;  Finish -> LedgerHead
@@ -127,11 +132,8 @@ class Tagged(Record, frozen=True, tag=True):
         return str(cls.__struct_config__.tag)
 
 
-class Start(Tagged, frozen=True):
-    """Begins a sum. The attached parts of the broadcast are this message's payload."""
-
-    parts: Annotated[tuple[Part, ...], Meta(max_length=8)]
-    past: Past = Past()
+class Prepare(Tagged, frozen=True):
+    """Asks for fresh keys, ahead of a sum's broadcast."""
 
 
 class Keys(Tagged, frozen=True):
@@ -140,8 +142,14 @@ class Keys(Tagged, frozen=True):
     public: Small
 
 
+class PairKey(Tagged, frozen=True):
+    """A site's fresh X25519 key, for sums in one round trip from this message's position on."""
+
+    public: Annotated[bytes, Meta(min_length=32, max_length=32)]
+
+
 class KeyList(Tagged, frozen=True):
-    """The signed `Keys` of every site that goes on."""
+    """The signed `Keys` or `PairKey` of every site that goes on."""
 
     keys: Relayed
 
@@ -159,6 +167,18 @@ class Delivery(Tagged, frozen=True):
     again: bool = False  # it follows a complaint, and is not to be answered by another
 
 
+class Start(Tagged, frozen=True, omit_defaults=True):
+    """Begins a sum. The attached parts of the broadcast are this message's payload.
+
+    With `keys` it asks for the upload at once. They are the shares that were dealt early; or, for
+    one round trip, the list of pair keys, which is empty if the site has taken it before.
+    """
+
+    parts: Annotated[tuple[Part, ...], Meta(max_length=8)]
+    past: Past = field(default_factory=Past)
+    keys: Delivery | KeyList | None = None
+
+
 class Receipt(Tagged, frozen=True):
     """What an upload was computed from. The upload is this message's payload."""
 
@@ -166,17 +186,26 @@ class Receipt(Tagged, frozen=True):
     keys: Digest
 
 
-class SurvivorList(Tagged, frozen=True):
+class SurvivorList(Tagged, frozen=True, omit_defaults=True):
     """The signed `Receipt` of every site whose upload is in the total."""
 
     receipts: Relayed
+    ahead: Position | None = None  # a later sum, for which early keys are asked
 
 
-class Endorsement(Tagged, frozen=True):
+class EarlyKeys(Record, frozen=True, array_like=True):
+    """A site's fresh public keys for a later sum, and for no other."""
+
+    position: Position
+    public: Small
+
+
+class Endorsement(Tagged, frozen=True, omit_defaults=True):
     """A site's signature on one survivor list, whose receipts all equal its own."""
 
     survivors: Digest
     receipt: Receipt
+    early: EarlyKeys | None = None
 
 
 class OpenRequest(Tagged, frozen=True):
@@ -187,8 +216,10 @@ class OpenRequest(Tagged, frozen=True):
     keys_of: Names
 
 
-class Reveal(Tagged, frozen=True):
+class Reveal(Tagged, frozen=True, omit_defaults=True):
     """A site's help in opening the sum is this message's payload."""
+
+    early: EncryptedShares = ()  # for the sum that its endorsement had early keys for
 
 
 class Refusal(Tagged, frozen=True, omit_defaults=True):
@@ -221,11 +252,15 @@ class LedgerHead(Tagged, frozen=True, tag="Farewell"):
     ledger: ChainHead
 
 
-Request = Start | KeyList | Delivery | SurvivorList | OpenRequest | Proposal | Finish
-Answer = Keys | Shares | Receipt | Endorsement | Reveal | Refusal | ModelSignature | LedgerHead
+Request = Prepare | Start | KeyList | Delivery | SurvivorList | OpenRequest | Proposal | Finish
+Answer = (
+    Keys | PairKey | Shares | Receipt | Endorsement | Reveal | Refusal | ModelSignature | LedgerHead
+)
 Body = Request | Answer
 
 PHASE_OF: dict[type[Body], Phase] = {
+    Prepare: Phase.ADVERTISE_KEYS,
+    PairKey: Phase.ADVERTISE_KEYS,
     Start: Phase.ADVERTISE_KEYS,
     Keys: Phase.ADVERTISE_KEYS,
     KeyList: Phase.SHARE_KEYS,

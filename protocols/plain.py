@@ -69,7 +69,7 @@ class PlainCoordinator:
 
     def accumulate(self, upload: memoryview) -> None:
         require_length(upload, self._total.nbytes, Code.MALFORMED, "its upload")
-        self._total += np.frombuffer(upload, WORD)
+        self._spec.layout.add(self._total, np.frombuffer(upload, WORD))
 
     def check_reveal(
         self,

@@ -14,7 +14,7 @@ Asked again, the site goes on without that share. Neither touches the three rule
 uploads once, masks against every member, and reveals at most what it would have.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
 
 from secure_fed.protocols.backend import Backend, SumSpec
@@ -41,7 +41,7 @@ from secure_fed.protocols.messages import (
     Signed,
     SurvivorList,
 )
-from secure_fed.protocols.wire import Buffer, Outgoing, Payload, RunContext
+from secure_fed.protocols.wire import Buffer, Outgoing, Payload, RunContext, content
 
 _B = TypeVar("_B", bound=Body)
 _NEXT = {
@@ -64,27 +64,39 @@ class SiteSum:
     """Call `advertise`, and then `receive` with each request. It uploads `contribution` once."""
 
     def __init__(
-        self, spec: SumSpec, backend: Backend, name: str, contribution: Contribution
+        self, spec: SumSpec, backend: Backend, name: str, contribution: Contribution | None
     ) -> None:
         self.spec = spec
         self.cohort: tuple[str, ...] = ()  # the sites in the sum, as last verified
         self._name = name
         self._half = backend.site(spec, name)
-        self._contribution: Contribution | None = contribution
+        self._contribute: Callable[[], Contribution] | None = (
+            None if contribution is None else lambda: contribution
+        )
         self._expected: Phase | None = Phase.SHARE_KEYS
         self._keys = {name: self._half.public_keys()}
         self._masked_with: tuple[str, ...] = ()
         self._complained = False
         self._receipt: Receipt | None = None
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether it has given its last answer."""
+        return self._expected is None
+
     def advertise(self) -> Outgoing:
+        """Its first answer."""
         return Outgoing(Keys(self._keys[self._name]))
 
     def receive(self, message: Message, payload: Buffer = b"") -> Outgoing:
         """Answer a verified request of the coordinator."""
-        body, phase = message.body, PHASE_OF.get(type(message.body))
         if message.position != self.spec.position:
             raise ViolationError(Code.REPLAYED, "a request belongs to another sum")
+        return self.answer(message.body, payload)
+
+    def answer(self, body: Body, payload: Buffer = b"") -> Outgoing:
+        """Answer a request that is known to be for this sum."""
+        phase = PHASE_OF.get(type(body))
         if phase is None or phase is not self._expected:
             raise ViolationError(Code.OUT_OF_ORDER, f"{body.kind()} is not due")
         match body:
@@ -103,19 +115,22 @@ class SiteSum:
         return answer
 
     def _share(self, request: KeyList) -> Outgoing:
-        advertised = _from_sites(self.spec.context, self.spec.position, request.keys, Keys)
-        keys = {site: body.public for site, body in advertised.items()}
+        advertised = from_sites(self.spec.context, self.spec.position, request.keys, Keys)
+        shares, for_all = self._deal({site: body.public for site, body in advertised.items()})
+        return Outgoing(shares, Payload(for_all))
+
+    def _deal(self, keys: dict[str, bytes]) -> tuple[Shares, bytes]:
         if keys.get(self._name) != self._keys[self._name]:
             raise ViolationError(Code.BAD_KEYS, "the key list lacks this site's own keys")
         _require_threshold(keys, self.spec.threshold, "advertised keys")
         encrypted, for_all = self._half.share(keys)
         self._keys, self.cohort = keys, tuple(sorted(keys))
-        shares = Shares(
-            tuple(EncryptedShare(peer, share) for peer, share in sorted(encrypted.items()))
-        )
-        return Outgoing(shares, Payload(for_all))
+        dealt = (EncryptedShare(peer, share) for peer, share in sorted(encrypted.items()))
+        return Shares(tuple(dealt)), for_all
 
     def _upload(self, request: Delivery, relayed: Buffer) -> Outgoing:
+        if self._contribute is None:
+            raise ViolationError(Code.OUT_OF_ORDER, "this sum has had no broadcast")
         encrypted = {share.peer: share.sealed for share in request.shares}
         if len(encrypted) != len(request.shares) or not encrypted.keys() <= self._keys.keys() - {
             self._name
@@ -129,9 +144,8 @@ class SiteSum:
                 raise ViolationError(Code.REPLAYED, "this site has made its complaint")
             self._complained = True
             return Outgoing(Refusal(Code.BAD_SHARES, tuple(sorted(unopened))))
-        assert self._contribution is not None
-        upload = self._half.protect(encrypted, relayed, self._contribution)
-        self._contribution = None
+        upload = self._half.protect(encrypted, relayed, self._contribute())
+        self._contribute = None
         self._masked_with = self.cohort = members
         used = keys_digest((site, self._keys[site]) for site in members)
         self._receipt = Receipt(self.spec.broadcast, used)
@@ -139,7 +153,7 @@ class SiteSum:
 
     def _endorse(self, request: SurvivorList) -> Outgoing:
         assert self._receipt is not None
-        receipts = _from_sites(self.spec.context, self.spec.position, request.receipts, Receipt)
+        receipts = from_sites(self.spec.context, self.spec.position, request.receipts, Receipt)
         if self._name not in receipts:
             raise ViolationError(Code.NOT_A_SURVIVOR, "this site is not on the survivor list")
         _require_threshold(receipts, self.spec.threshold, "are on the survivor list")
@@ -154,30 +168,53 @@ class SiteSum:
         return Outgoing(Endorsement(survivors_digest(self.cohort), self._receipt))
 
     def _reveal(self, request: OpenRequest, total: Buffer) -> Outgoing:
-        dropped = tuple(site for site in self._masked_with if site not in self.cohort)
+        self._check_demand(request)
+        return Outgoing(Reveal(), self._unmask(total))
+
+    def _check_demand(self, request: OpenRequest) -> dict[str, Endorsement]:
         if set(request.seeds_of) & set(request.keys_of):
             raise ViolationError(Code.BOTH_SHARES, "both secrets of one site are demanded")
-        if (request.seeds_of, request.keys_of) != (self.cohort, dropped):
+        if (request.seeds_of, request.keys_of) != (self.cohort, self._dropped()):
             raise ViolationError(Code.DIFFERENT_SURVIVORS, "the demand is for another list")
         proof = QuorumProof(self.spec.position, self.cohort, request.endorsements)
-        if check_quorum_proof(self.spec.context, proof, self.spec.threshold) != self._receipt:
+        endorsements = _endorsers(self.spec.context, proof, self.spec.threshold)
+        if next(iter(endorsements.values())).receipt != self._receipt:
             raise ViolationError(Code.DIFFERENT_SURVIVORS, "the endorsers saw other receipts")
-        return Outgoing(Reveal(), Payload(self._half.reveal(self.cohort, dropped, total)))
+        return endorsements
+
+    def _dropped(self) -> tuple[str, ...]:
+        return tuple(site for site in self._masked_with if site not in self.cohort)
+
+    def _unmask(self, total: Buffer) -> Payload:
+        return Payload(self._half.reveal(self.cohort, self._dropped(), total))
 
 
 def check_quorum_proof(context: RunContext, proof: QuorumProof, threshold: int) -> Receipt:
-    """Require `threshold` members' signatures on one list. Returns the receipt that they share."""
-    endorsements = _from_sites(context, proof.position, proof.endorsements, Endorsement)
+    """Require `threshold` members' signatures on one list. Returns the receipt that they share.
+
+    At a threshold of n there is only one list, and so n equal receipts will do as well.
+    """
+    kinds = {type(content(signed).body) for signed in proof.endorsements[:1]}
+    if threshold < len(context.sites) or kinds != {Receipt}:
+        return next(iter(_endorsers(context, proof, threshold).values())).receipt
+    receipts = from_sites(context, proof.position, proof.endorsements, Receipt)
+    _require_threshold(receipts, threshold, "signed a receipt")
+    if len(set(receipts.values())) > 1 or proof.survivors != context.sites:
+        raise ViolationError(Code.DIFFERENT_SURVIVORS, "the receipts are not of one sum of all")
+    return next(iter(receipts.values()))
+
+
+def _endorsers(context: RunContext, proof: QuorumProof, threshold: int) -> dict[str, Endorsement]:
+    endorsements = from_sites(context, proof.position, proof.endorsements, Endorsement)
     _require_threshold(endorsements, threshold, "endorsed the survivor list")
-    receipt = next(iter(endorsements.values())).receipt
-    expected = Endorsement(survivors_digest(proof.survivors), receipt)
+    expected = survivors_digest(proof.survivors), next(iter(endorsements.values())).receipt
     for site, endorsement in endorsements.items():
-        if endorsement != expected or site not in proof.survivors:
+        if (endorsement.survivors, endorsement.receipt) != expected or site not in proof.survivors:
             raise ViolationError(Code.DIFFERENT_SURVIVORS, f"{site} endorsed another list")
-    return receipt
+    return endorsements
 
 
-def _from_sites(
+def from_sites(
     context: RunContext, position: Position, relayed: Iterable[Signed], kind: type[_B]
 ) -> dict[str, _B]:
     """Verify relayed messages: of one kind, from this sum, and at most one from each site."""

@@ -23,6 +23,7 @@ from secure_fed.protocols.messages import (
     Body,
     Message,
     Position,
+    Receipt,
     Signed,
 )
 
@@ -88,6 +89,11 @@ class Outgoing:
     body: Body
     payload: Payload = field(default_factory=Payload)
 
+    @property
+    def is_upload(self) -> bool:
+        """Whether it carries a site's protected vector."""
+        return isinstance(self.body, Receipt)
+
 
 @dataclass(frozen=True)
 class Incoming:
@@ -101,10 +107,11 @@ class Incoming:
 def decode(envelope: bytes) -> tuple[Signed, Message]:
     """Parse an envelope. Nothing in the result is to be trusted until it is verified."""
     signed = _decode(_SIGNED, envelope)
-    return signed, _content(signed)
+    return signed, content(signed)
 
 
-def _content(signed: Signed) -> Message:
+def content(signed: Signed) -> Message:
+    """What a signed message says, unverified."""
     _check_version(signed, OLDEST_STORED_VERSION)
     return _decode(_MESSAGE, signed.content)
 
@@ -146,7 +153,7 @@ class RunContext:
         return hashlib.sha256(msgspec.msgpack.encode((self.study, self.run, position))).digest()
 
     def verify(self, signed: Signed) -> Message:
-        message = _content(signed)
+        message = content(signed)
         try:
             self.keys[message.sender].verify(signed.signature, _SIGNING_TAG + signed.content)
         except (KeyError, InvalidSignature):
@@ -184,6 +191,6 @@ class Signer:
             payload=outgoing.payload.digest(),
             body=outgoing.body,
         )
-        content = msgspec.msgpack.encode(message)
-        signed = Signed(WIRE_VERSION, content, self._key.sign(_SIGNING_TAG + content))
+        encoded = msgspec.msgpack.encode(message)
+        signed = Signed(WIRE_VERSION, encoded, self._key.sign(_SIGNING_TAG + encoded))
         return Packet(outgoing.payload, msgspec.msgpack.encode(signed))

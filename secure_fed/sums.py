@@ -10,7 +10,7 @@ from secure_fed.errors import InputError, SecureFedError
 from secure_fed.protocols.backend import default_threshold, least_threshold
 from secure_fed.protocols.backends import NAMES
 from secure_fed.protocols.errors import OutOfBoundsError, SumFailedError
-from secure_fed.protocols.fixed_point import Contribution, Floats, Layout, Segment
+from secure_fed.protocols.fixed_point import BITS, Contribution, Floats, Layout, Segment
 from secure_fed.protocols.local import LocalSum
 from secure_fed.protocols.messages import MAX_SITES, MIN_SITES, Phase
 
@@ -22,12 +22,15 @@ def secure_sum(
     drop: Iterable[int] = (),
     *,
     threshold: int | None = None,
+    bits: int = 32,
 ) -> NDArray[np.float64]:
     """Add one array from each site, by the whole real protocol, in memory.
 
     The arrays have one shape, and values within ±`bound`. The sites numbered in `drop`
     vanish after sharing keys and before uploading. With n sites, each value of the result
     is within about n²·bound/2³² of the true sum, and is the same for every back end.
+    With `bits=16` an upload is half the size. Values are then rounded at random, without bias, to
+    steps of about n·bound/2¹⁵, so give a bound that is close to their real size.
     Raises `SecureFedError` if fewer than `threshold` sites remain (default ⌊2n/3⌋+1).
     """
     sites, gone = len(vectors), set(drop)
@@ -37,6 +40,8 @@ def secure_sum(
         raise InputError(f"there is no back end {backend!r}; use one of {', '.join(NAMES)}")
     if not (bound > 0 and math.isfinite(bound) and math.isfinite(2**31 / bound)):
         raise InputError(f"the bound is {bound}; give a positive, finite number")
+    if bits not in BITS:
+        raise InputError(f"bits is {bits}; give 16 or 32")
     if not gone <= set(range(sites)):
         raise InputError(f"drop holds {sorted(gone)}; number the sites from 0 to {sites - 1}")
     threshold = default_threshold(sites) if threshold is None else threshold
@@ -44,7 +49,7 @@ def secure_sum(
         raise InputError(f"the threshold is {threshold}; give {least_threshold(sites)} to {sites}")
 
     arrays = [_as_floats(vector, index) for index, vector in enumerate(vectors)]
-    layout = Layout([Segment("vector", arrays[0].shape, float(bound))], sites)
+    layout = Layout([Segment("vector", arrays[0].shape, float(bound), int(bits))], sites)
     contributions = {
         f"site {index}": _contribution(layout, array, index) for index, array in enumerate(arrays)
     }

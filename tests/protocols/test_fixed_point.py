@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_fed.protocols.errors import OutOfBoundsError
-from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
+from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment, steps_per_site
 
 
 @given(st.integers(3, 256), st.floats(1e-6, 1e9), st.sampled_from([1, -1]))
@@ -46,3 +46,60 @@ def test_a_value_out_of_bounds_is_refused_by_name(bad):
 def test_tensors_that_the_sum_does_not_name_are_refused():
     with pytest.raises(ValueError, match="not those of this sum"):
         Contribution(Layout([Segment("x", (1,), 1.0)], 3), {"x": np.zeros(1), "rows": np.zeros(1)})
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("sites", [3, 7, 31, 151, 256])  # 7, 31 and 151 divide 2¹⁵ - 1
+@pytest.mark.parametrize("bound", [1.0, -0.375, 3e4])
+def test_sixteen_bits_at_the_bound_never_round_past_the_limit(dtype, sites, bound):
+    layout = Layout([Segment("x", (2 * BLOCK,), abs(bound), bits=16)], sites)
+    values = {"x": np.full(2 * BLOCK, bound, dtype)}
+    integers = layout.integers(Contribution(layout, values, seed=sites).words())
+    limit = (2**15 - 1) // sites
+    assert limit - 1 <= np.abs(integers).min() <= np.abs(integers).max() == limit
+
+
+@pytest.mark.parametrize("steps", [0.001, 0.3, -0.5, -77.9])
+def test_sixteen_bit_rounding_has_no_bias_at_any_place(steps):
+    layout = Layout([Segment("x", (64,), 8191, bits=16)], 4)
+    values = {"x": np.full(64, steps, np.float32)}
+    drawn = np.array([Contribution(layout, values, seed=n).as_summed("x") for n in range(1000)])
+    assert set(drawn.flat) == {np.floor(steps), np.ceil(steps)}
+    deviation = np.sqrt(steps % 1 * (1 - steps % 1) / 1000)
+    assert abs(drawn.mean() - steps) < deviation
+    assert np.abs(drawn.mean(0) - steps).max() < 7 * deviation
+
+
+SIZES = st.sampled_from([0, 1, 7, BLOCK + 1, 2 * BLOCK - 1, 2 * BLOCK, 4 * BLOCK + 3])
+
+
+@given(st.lists(st.tuples(SIZES, st.sampled_from([16, 32])), min_size=1, max_size=4))
+def test_segments_of_both_widths_share_a_vector(kinds):
+    rng = np.random.default_rng(0)
+    segments = [Segment(f"s{n}", (size,), 10.0**n, bits) for n, (size, bits) in enumerate(kinds)]
+    values = {s.name: rng.uniform(-s.bound, s.bound, s.shape) for s in segments}
+    layout = Layout(segments, 5)
+    contribution = Contribution(layout, values)
+    words = contribution.words()
+    assert 0 <= words.nbytes - sum(s.size * s.bits // 8 for s in segments) < 16
+    np.testing.assert_array_equal(layout.words(layout.integers(words)), words)
+    layout.add(words, contribution.words())
+    for segment, twice in zip(segments, layout.decode(words).values(), strict=True):
+        step = 5.01 * segment.bound / 2 ** (segment.bits - 1)
+        np.testing.assert_allclose(twice / 2, values[segment.name], rtol=0, atol=step)
+        np.testing.assert_array_equal(twice / 2, contribution.as_summed(segment.name))
+
+
+@given(st.sampled_from([16, 32]), st.integers(-(2**53), 2**53), st.integers(0, 40))
+def test_a_modular_segment_is_reduced_exactly_and_never_clamped(bits, whole, shift):
+    layout = Layout([Segment("x", (1,), steps_per_site(3, bits), bits, modular=True)], 3)
+    words = Contribution(layout, {"x": np.array([float(whole << shift)])}, seed=0).words()
+    assert (int(layout.integers(words)[0]) - (whole << shift)) % 2**bits == 0
+
+
+def test_a_modular_total_is_right_though_each_site_wraps():
+    layout = Layout([Segment("x", (1,), 1.0, modular=True)], 3)
+    words = [Contribution(layout, {"x": np.array([x])}).words() for x in (1e3, -400.25, -599.0)]
+    np.testing.assert_allclose(layout.decode(sum(words))["x"], 0.75, atol=1e-8)
+    with pytest.raises(OutOfBoundsError, match="NaN"):
+        Contribution(layout, {"x": np.array([np.inf])})

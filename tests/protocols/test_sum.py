@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.errors import SumFailedError
-from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
+from secure_fed.protocols.fixed_point import BITS, BLOCK, Contribution, Layout, Segment
 from secure_fed.protocols.local import LocalSum
 from secure_fed.protocols.messages import Phase
 
@@ -19,8 +19,14 @@ def sums(draw, *, enough):
     sites = draw(st.integers(3, 9))
     threshold = draw(st.integers(least_threshold(sites), sites))
     sizes = st.integers(1, 40) | st.sampled_from([BLOCK - 1, BLOCK, 2 * BLOCK + 3])
-    shapes = draw(st.lists(st.tuples(sizes, st.floats(1e-3, 1e6)), min_size=1, max_size=3))
-    layout = Layout([Segment(f"s{n}", (size,), b) for n, (size, b) in enumerate(shapes)], sites)
+    shapes = draw(
+        st.lists(
+            st.tuples(sizes, st.floats(1e-3, 1e6), st.sampled_from(BITS)), min_size=1, max_size=3
+        )
+    )
+    layout = Layout(
+        [Segment(f"s{n}", (size,), *more) for n, (size, *more) in enumerate(shapes)], sites
+    )
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
     values = {  # a third of them lie exactly on a bound
         f"site{n}": {
@@ -35,7 +41,9 @@ def sums(draw, *, enough):
 
 
 def total(backend, layout, values, threshold, leaves):
-    contributions = {site: Contribution(layout, own) for site, own in values.items()}
+    contributions = {
+        site: Contribution(layout, own, seed=int(site[4:])) for site, own in values.items()
+    }
     return LocalSum(contributions, backend, threshold, leaves).run()
 
 
@@ -49,7 +57,7 @@ def test_each_back_end_equals_plain_and_is_the_survivors_sum(backend, case):
     for segment in layout.segments:
         np.testing.assert_array_equal(masked.values[segment.name], plain.values[segment.name])
         true = sum(values[site][segment.name] for site in survivors)
-        error = 1.01 * len(values) ** 2 * segment.bound / 2**32
+        error = 1.01 * len(values) ** 2 * segment.bound / {16: 2**15, 32: 2**32}[segment.bits]
         np.testing.assert_allclose(masked.values[segment.name], true, rtol=0, atol=error)
 
 

@@ -20,6 +20,12 @@ def test_every_site_at_the_bound(sites, sign):
     np.testing.assert_allclose(total, sign * sites * 2.5, rtol=1e-12)
 
 
+def test_sixteen_bits_keep_values_far_below_one_step_on_average():
+    total = secure_sum([np.full(100_000, 1e-5)] * 4, drop=[1], bits=16)
+    assert np.abs(total).max() <= 3 / 8191
+    assert total.mean() == pytest.approx(3e-5, rel=0.05)
+
+
 def test_too_many_dropouts_keep_the_sum_closed():
     with pytest.raises(SecureFedError, match="below the threshold of 3"):
         secure_sum([[0.0]] * 4, drop=[0, 1])
@@ -36,6 +42,7 @@ def test_too_many_dropouts_keep_the_sum_closed():
         ([["a"]] * 3, {}, "real numbers"),
         ([[0.0]] * 3, {"bound": 0}, "positive"),
         ([[0.0]] * 3, {"backend": "rot13"}, "no back end"),
+        ([[0.0]] * 3, {"bits": 8}, "give 16 or 32"),
         ([[0.0]] * 3, {"drop": [3]}, "from 0 to 2"),
         ([[0.0]] * 6, {"threshold": 3}, "give 4 to 6"),
     ],

@@ -1,0 +1,123 @@
+"""What the coordinator's side of every form of sum has in common: who was asked, who answered."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from secure_fed.protocols.backend import SumSpec
+from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
+from secure_fed.protocols.faults import Evidence
+from secure_fed.protocols.fixed_point import Floats
+from secure_fed.protocols.inquiry import Dropout, Inquiry
+from secure_fed.protocols.messages import PHASE_OF, Body, Phase, QuorumProof, Refusal, Signed
+from secure_fed.protocols.standing import Standing
+from secure_fed.protocols.wire import Incoming, Outgoing
+
+# A slow site's answer is late, and of two equal keys either may be the copy.
+_EVIDENCE = {Code.REPLAYED: None, Code.OUT_OF_ORDER: None, Code.SAME_KEYS: Evidence.WEAK}
+
+
+@dataclass(frozen=True)
+class Total:
+    """An opened sum: each segment's values, and the quorum's signatures on who is in it."""
+
+    values: dict[str, Floats]
+    proof: QuorumProof
+
+    @property
+    def survivors(self) -> tuple[str, ...]:
+        return self.proof.survivors
+
+
+class PhasedSum(ABC):
+    """Send the `first` requests, `receive` the answers, and `advance` until it can `open`.
+
+    Whoever has not given a valid answer when a phase closes is a dropout from then on. `standing`
+    says whom to leave out, and takes this sum's faults when the sum ends.
+    """
+
+    def __init__(self, spec: SumSpec, standing: Standing | None) -> None:
+        self.spec = spec
+        self.phase = Phase.ADVERTISE_KEYS
+        self.inquiry = Inquiry(spec, standing or Standing())
+        self.has_opened = False
+        self._asked = spec.context.sites
+        self._answers: dict[str, Signed] = {}
+        self._reasons: dict[str, str] = {}
+        self._proof = QuorumProof(spec.position, (), ())
+        self._reveals: dict[str, bytes] = {}
+
+    @property
+    @abstractmethod
+    def payload_limit(self) -> int:
+        """The most bytes that an answer may carry in this phase."""
+
+    @abstractmethod
+    def first(self) -> dict[str, Outgoing]:
+        """The first requests: `Prepare`, or those of the masked input if the keys are in place."""
+
+    @abstractmethod
+    def advance(self) -> dict[str, Outgoing]:
+        """Close the current phase, and return the next requests. None remain once it can open."""
+
+    @abstractmethod
+    def open(self) -> Total:
+        """The total, or `SumFailedError`."""
+
+    @abstractmethod
+    def _take(self, site: str, body: Body, payload: memoryview) -> None:
+        """Use an answer that is due, or raise `ViolationError` and change nothing."""
+
+    def receive(self, incoming: Incoming) -> None:
+        """Take a verified answer or complaint, or note its fault and raise `ViolationError`."""
+        site = incoming.message.sender
+        try:
+            self._check_is_due(incoming)
+            self._take(site, incoming.message.body, incoming.payload)
+        except ViolationError as violation:
+            if evidence := _EVIDENCE.get(violation.code, Evidence.PROVEN):
+                self.inquiry.bad_answer(site, self.phase, violation, evidence)
+            raise
+        self._answers[site] = incoming.signed
+
+    def note_refusal(self, site: str, code: Code) -> None:
+        """Record why a site will be a dropout."""
+        if site in self._asked and site not in self._answers:
+            self._reasons[site] = code
+
+    def _check_is_due(self, incoming: Incoming) -> None:
+        message = incoming.message
+        site, body = message.sender, message.body
+        if message.position != self.spec.position or site in self._answers:
+            raise ViolationError(Code.REPLAYED, f"{site}'s answer is old or doubled")
+        phase = Phase.MASKED_INPUT if isinstance(body, Refusal) else PHASE_OF.get(type(body))
+        if site not in self._asked or phase is not self.phase:
+            raise ViolationError(Code.OUT_OF_ORDER, f"{site}'s answer is not due")
+        if len(incoming.payload) > (0 if isinstance(body, Refusal) else self.payload_limit):
+            raise ViolationError(Code.MALFORMED, "its payload is too long")
+
+    @contextmanager
+    def _judging_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except SumFailedError as error:
+            raise self.inquiry.failed(error, self._proof.survivors, self._reveals) from None
+
+    def _close_phase(self, needed: int) -> dict[str, Signed]:
+        answers = dict(sorted(self._answers.items()))
+        self.inquiry.dropouts += [
+            Dropout(site, self.phase, self._reasons.get(site, "silent"))
+            for site in self._asked
+            if site not in answers
+        ]
+        self._asked, self._answers, self._reasons = tuple(answers), {}, {}
+        if len(answers) < needed:
+            lost = ", ".join(
+                f"{dropout.site}: {dropout.reason}" for dropout in self.inquiry.dropouts
+            )
+            raise SumFailedError(
+                f"{len(answers)} sites answered the {self.phase.label} phase, "
+                f"below the threshold of {needed} ({lost})"
+            )
+        return answers

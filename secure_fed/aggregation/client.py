@@ -1,0 +1,122 @@
+"""The client: a request's bytes come in, and its answer's bytes go out."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+import msgspec
+
+from secure_fed.aggregation.errors import SERVER, ShapeError, blaming
+from secure_fed.aggregation.record import Record
+from secure_fed.aggregation.roster import Roster, SigningKey, join
+from secure_fed.aggregation.terms import BROADCAST, TERMS, Call, Terms, Values, Weighted
+from secure_fed.errors import InputError
+from secure_fed.protocols.backend import SumSpec
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.fixed_point import Contribution
+from secure_fed.protocols.messages import COORDINATOR, Delivery, KeyList, Position, Prepare, Start
+from secure_fed.protocols.series import SavedSeries, SiteSeries
+from secure_fed.protocols.wire import Incoming, Outgoing, Packet
+
+Source = Values | Weighted | Callable[[Call], Values | Weighted] | None
+
+
+class Client:
+    """One party's side of a run of sums. It enforces the protocol whatever the server says.
+
+    `record` is a folder of the client's own, in which it notes each sum before it answers, so that
+    it answers none twice, even after a restart. Never restore that folder from a backup. With
+    None, the protection lasts only as long as this object does.
+
+    `state` is what `save` last returned. Any earlier one raises `StaleStateError`. Without one the
+    client holds no secrets, and can take part from the next sum that has fresh keys.
+
+    It is not safe to share between threads.
+    """
+
+    def __init__(
+        self,
+        roster: Roster,
+        name: str,
+        key: SigningKey,
+        *,
+        record: str | os.PathLike[str] | None,
+        state: bytes = b"",
+    ) -> None:
+        if name not in roster.clients:
+            raise InputError(f"the roster has no client {name!r}; give one of its names")
+        self.name, self._threshold = name, roster.threshold
+        self._context, self._signer = join(roster, name, key)
+        self._record = Record(None if record is None else Path(record), roster.fingerprint, name)
+        saved = None
+        if state:
+            saved = msgspec.msgpack.decode(self._record.unseal(state), type=SavedSeries)
+        self._series = SiteSeries(self._context, roster.threshold, name, saved)
+
+    def respond(self, request: bytes, values: Source = None) -> bytes:
+        """The answer to one of the server's requests.
+
+        `values` are used by one request of each sum, the one that asks for the upload. They are an
+        array, named arrays, either of those `Weighted`, or a function that makes them from the
+        `Call`. The function is called only then, and after all checks have passed.
+
+        Raises `ProtocolError`, `ShapeError`, `BoundError` or `StaleStateError`. There is then
+        nothing to send, and the client is a dropout unless it answers the request after all.
+        """
+        self._record.check()
+        with blaming(SERVER):
+            packet = Packet.parse(request)
+            incoming = self._context.open(packet, sender=COORDINATOR, recipient=self.name)
+            answer, spent = self._answer(incoming, values)
+        self._record.advance(spent)
+        return bytes(self._signer.sign(incoming.message.position, COORDINATOR, answer))
+
+    def save(self) -> bytes:
+        """Its secrets, for a `Client` in another process. They hold none of its values.
+
+        They are encrypted under a key in the record, which the next answer replaces.
+        """
+        return self._record.seal(msgspec.msgpack.encode(self._series.save()))
+
+    def _answer(self, incoming: Incoming, values: Source) -> tuple[Outgoing, int]:
+        """With the number of the last sum that is spent once the answer is sent."""
+        message, series, spent = incoming.message, self._series, self._record.spent
+        position, body = message.position, message.body
+        if position.step or (incoming.payload and not isinstance(body, Start)):
+            raise ViolationError(Code.MALFORMED, "it has a step or a payload that is not due")
+        if isinstance(body, Delivery):
+            raise ViolationError(Code.OUT_OF_ORDER, "shares came without the broadcast")
+        if not isinstance(body, Prepare | Start):
+            return series.receive(message, b""), spent
+        if position.round <= spent:
+            raise ViolationError(Code.REPLAYED, f"sum {position.round}, or a later one, is spent")
+        if isinstance(body, Start):
+            answer = self._upload(position, body, incoming.payload, values)
+            # A complaint is no upload, and the server may ask again.
+            return answer, position.round if answer.is_upload else spent
+        if series.prepared is not None and position <= series.prepared:
+            raise ViolationError(Code.REPLAYED, f"keys for sum {position.round} were given before")
+        return series.prepare(position), position.round - 1
+
+    def _upload(
+        self, position: Position, start: Start, payload: memoryview, values: Source
+    ) -> Outgoing:
+        broadcast = Broadcast({}).followed_by(start, payload)
+        if broadcast.parts.keys() != {TERMS, BROADCAST}:
+            raise ViolationError(Code.BAD_BROADCAST, "the broadcast has other parts than are due")
+        if not isinstance(start.keys, KeyList if self._series.is_one_trip else Delivery):
+            raise ViolationError(Code.BAD_KEYS, "the keys do not suit the roster's threshold")
+        terms = Terms.parse(broadcast.parts[TERMS])
+        layout = terms.layout(len(self._context.sites))
+
+        def contribute() -> Contribution:
+            call = terms.call(position.round, broadcast.parts[BROADCAST])
+            given = values(call) if callable(values) else values
+            if given is None:
+                raise ShapeError(self.name, "this request asks for its upload; give it values")
+            return terms.contribution(layout, self.name, given)
+
+        self._series.select(position, start.keys)
+        spec = SumSpec(self._context, position, layout, self._threshold, broadcast.digest)
+        return self._series.upload(spec, start.keys, contribute)

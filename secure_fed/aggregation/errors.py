@@ -1,0 +1,60 @@
+"""What can go wrong in a sum. Each error names the party that it concerns."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from secure_fed.errors import SecureFedError
+from secure_fed.protocols.errors import Code, ViolationError
+
+SERVER = "the server"
+
+
+class AggregationError(SecureFedError):
+    """`party` is the name of the client that it concerns, or "the server"."""
+
+    def __init__(self, party: str, text: str) -> None:
+        super().__init__(party, text)
+        self.party = party
+
+    def __str__(self) -> str:
+        return f"{self.party}: {self.args[1]}"
+
+
+class ProtocolError(AggregationError):
+    """A message from `party` is cut, too long, forged, or against the protocol. It was not used."""
+
+
+class ReplayError(ProtocolError):
+    """A message is repeated or out of order, or a sum's number is used again."""
+
+
+class ShapeError(AggregationError, ValueError):
+    """A client's arrays are not those that the sum is of. Nothing was sent."""
+
+
+class BoundError(AggregationError, ValueError):
+    """A client's value or weight is past its bound, or is not finite. Nothing was sent."""
+
+
+class StaleStateError(AggregationError):
+    """A client's state is not the latest that its record knows. Nothing was sent."""
+
+
+class SumFailedError(AggregationError):
+    """The sum cannot be opened, and its number is spent. `dropouts` has each client's cause."""
+
+    def __init__(self, party: str, text: str, dropouts: Mapping[str, str] | None = None) -> None:
+        super().__init__(party, text)
+        self.dropouts = dict(dropouts or {})
+
+
+@contextmanager
+def blaming(party: str) -> Iterator[None]:
+    """Turn a violation of the protocol into a public error."""
+    try:
+        yield
+    except ViolationError as violation:
+        kind = (
+            ReplayError if violation.code in (Code.REPLAYED, Code.OUT_OF_ORDER) else ProtocolError
+        )
+        raise kind(party, f"its message is refused: {violation}") from None

@@ -1,0 +1,130 @@
+"""Who takes part: each party's signing key, and the list that all of them pin."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from secure_fed.errors import InputError
+from secure_fed.protocols.backend import default_threshold, least_threshold
+from secure_fed.protocols.derive import digest
+from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
+from secure_fed.protocols.wire import RunContext, Signer
+from secure_fed.storage import write_bytes
+
+_LONGEST_NAME = 64
+
+
+class SigningKey:
+    """A party's long-lived Ed25519 key. It signs messages, and protects no value by itself."""
+
+    def __init__(self, private: Ed25519PrivateKey) -> None:
+        self._private = private
+
+    @classmethod
+    def generate(cls) -> "SigningKey":
+        """A new key, from the operating system's randomness."""
+        return cls(Ed25519PrivateKey.generate())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "SigningKey":
+        """From a PEM file with no password, as `save` writes."""
+        try:
+            private = serialization.load_pem_private_key(Path(path).read_bytes(), None)
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}; give a key file") from None
+        except (ValueError, TypeError, UnsupportedAlgorithm):
+            private = None
+        if not isinstance(private, Ed25519PrivateKey):
+            raise InputError(f"{path} is not an Ed25519 private key in PEM, without a password")
+        return cls(private)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """To a new file that only its owner can read."""
+        if os.path.lexists(path):
+            raise InputError(f"{path} already exists; choose another file for the key")
+        pem = self._private.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.NoEncryption(),
+        )
+        write_bytes(Path(path), pem, mode=0o600)
+
+    @property
+    def public(self) -> str:
+        """The public key, as 64 hexadecimal digits, for the `Roster`."""
+        return self._private.public_key().public_bytes_raw().hex()
+
+
+@dataclass(frozen=True, init=False)
+class Roster:
+    """What all parties agree on beforehand, by some way that the server does not control.
+
+    `run` names one series of sums, within which a sum's number is never used twice. `server` and
+    the values of `clients` are public keys. A sum opens only with `threshold` clients: over half
+    of them, and ⌊2n/3⌋+1 by default. With all n, a sum takes one round trip and bears no dropout.
+    """
+
+    run: str
+    server: str
+    clients: Mapping[str, str]
+    threshold: int
+
+    def __init__(
+        self, run: str, server: str, clients: Mapping[str, str], threshold: int | None = None
+    ) -> None:
+        count = len(clients)
+        if not MIN_SITES <= count <= MAX_SITES:
+            raise InputError(f"there are {count} clients; give {MIN_SITES} to {MAX_SITES}")
+        for name in (run, *clients):
+            if not (
+                isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME
+            ):
+                raise InputError(
+                    f"{name!r} is no name; give 1 to {_LONGEST_NAME} printable letters"
+                )
+        if COORDINATOR in clients:
+            raise InputError(f"a client is named {COORDINATOR!r}, which is reserved; rename it")
+        least = least_threshold(count)
+        threshold = default_threshold(count) if threshold is None else threshold
+        if threshold not in range(least, count + 1):
+            raise InputError(f"the threshold is {threshold!r}; give {least} to {count}")
+        keys = {name: _spelt(name, key) for name, key in sorted(clients.items())}
+        server = _spelt("the server", server)
+        if len({server, *keys.values()}) <= count:
+            raise InputError("two parties have the same public key; give each its own")
+        vars(self).update(run=run, server=server, clients=keys, threshold=int(threshold))
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal at two parties exactly if their rosters are."""
+        parts = (self.run, self.server, list(self.clients.items()), self.threshold)
+        return digest("roster", *parts).hex()
+
+
+def _spelt(party: str, key: str) -> str:
+    try:
+        return _public_key(key).public_bytes_raw().hex()
+    except (ValueError, TypeError):
+        raise InputError(
+            f"the key of {party} is not 64 hexadecimal digits; give its `SigningKey.public`"
+        ) from None
+
+
+def _public_key(key: str) -> Ed25519PublicKey:
+    return Ed25519PublicKey.from_public_bytes(bytes.fromhex(key))
+
+
+def join(roster: Roster, name: str, key: SigningKey) -> tuple[RunContext, Signer]:
+    """A party's view of the run, and its signer. Raises unless the roster pins its key."""
+    keys = {COORDINATOR: roster.server, **roster.clients}
+    if keys[name] != key.public:
+        party = "the server" if name == COORDINATOR else name
+        raise InputError(f"the roster has another key for {party}; give that party's own key")
+    public = {party: _public_key(text) for party, text in keys.items()}
+    context = RunContext(bytes.fromhex(roster.fingerprint), roster.run, public)
+    return context, Signer(context, name, key._private)

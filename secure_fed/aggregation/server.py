@@ -1,0 +1,238 @@
+"""The server: it gives each client's request as bytes, takes the answers, and opens the sum."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar, cast, overload
+
+import msgspec
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from secure_fed.aggregation.errors import SERVER, ReplayError, SumFailedError, blaming
+from secure_fed.aggregation.roster import Roster, SigningKey, join
+from secure_fed.aggregation.terms import BROADCAST, TERMS, WEIGHT, Terms, Values
+from secure_fed.errors import InputError
+from secure_fed.protocols import errors
+from secure_fed.protocols.backend import SumSpec
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.messages import COORDINATOR, Delivery, KeyList, Phase, Position
+from secure_fed.protocols.phases import PhasedSum
+from secure_fed.protocols.series import next_sum
+from secure_fed.protocols.standing import Standing
+from secure_fed.protocols.wire import MAX_ENVELOPE, Outgoing, Packet, Signer
+
+Array = NDArray[np.float64]
+_T = TypeVar("_T", Array, dict[str, Array])
+_LAST_NUMBER = 2**62 - 1
+
+
+@dataclass(frozen=True)
+class Result(Generic[_T]):
+    """An opened sum, of the values of `clients`, each times its weight. It is in float64.
+
+    `weight` is the sum of their weights, or how many they are if the sum has no weights.
+    """
+
+    total: _T
+    weight: float
+    clients: tuple[str, ...]
+
+    @property
+    def mean(self) -> _T:
+        """`total` over `weight`. Raises `ZeroDivisionError` if all weights are zero."""
+        factor = 1 / self.weight
+        if isinstance(self.total, dict):
+            return {name: np.asarray(total * factor) for name, total in self.total.items()}
+        return np.asarray(self.total * factor)
+
+
+class _Requests(Mapping[str, bytes]):
+    """Each is put together when it is read, so that a large broadcast is held only once."""
+
+    def __init__(self, packets: Mapping[str, Packet]) -> None:
+        self._packets = packets
+
+    def __getitem__(self, client: str) -> bytes:
+        return bytes(self._packets[client])
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._packets)
+
+    def __len__(self) -> int:
+        return len(self._packets)
+
+
+class Sum(Generic[_T]):
+    """One sum in progress, from `Server.start`.
+
+    While `requests` gives any, send each to its client, and `receive` the answers that come in
+    time. Then take the `result`.
+    """
+
+    def __init__(
+        self, machine: PhasedSum, signer: Signer, terms: Terms, broadcast: Broadcast
+    ) -> None:
+        self._machine, self._signer = machine, signer
+        self._terms, self._broadcast = terms, broadcast
+        self._asked: Mapping[str, Outgoing] | None = None
+        self._failure: SumFailedError | None = None
+        self._result: Result[_T] | None = None
+
+    @property
+    def wants_values(self) -> bool:
+        """Whether the latest requests ask for the uploads, and so wait for the clients' work."""
+        return bool(self._asked) and self._machine.phase is Phase.MASKED_INPUT
+
+    @property
+    def answer_limit(self) -> int:
+        """No valid answer to the latest requests has more bytes than this."""
+        return self._machine.payload_limit + MAX_ENVELOPE
+
+    def requests(self) -> Mapping[str, bytes]:
+        """Close the phase, and give the next request for each client. Empty once the sum is open.
+
+        A client that has not answered is a dropout. Raises `SumFailedError` if too few are left.
+        """
+        machine = self._machine
+        with self._failing():
+            if self._result is None:
+                self._asked = machine.first() if self._asked is None else machine.advance()
+                if not self._asked:
+                    self._result = self._open()
+        return _Requests({name: self._sign(name, out) for name, out in (self._asked or {}).items()})
+
+    def _sign(self, client: str, request: Outgoing) -> Packet:
+        if self.wants_values:
+            assert isinstance(request.body, Delivery | KeyList)
+            request = self._broadcast.start(set(), keys=request.body)
+        return self._signer.sign(self._machine.spec.position, client, request)
+
+    def receive(self, client: str, answer: bytes) -> None:
+        """Take a client's answer. On a `ProtocolError` it is not used, and the sum can go on."""
+        context = self._machine.spec.context
+        with blaming(client):
+            try:
+                if not self._asked:
+                    raise ViolationError(Code.OUT_OF_ORDER, "no answer is due")
+                if client not in context.sites:
+                    raise ViolationError(Code.FORGED, "the roster has no such client")
+                if len(answer) > self.answer_limit:
+                    raise ViolationError(Code.MALFORMED, f"it is over {self.answer_limit} bytes")
+                packet = Packet.parse(answer)
+                self._machine.receive(context.open(packet, sender=client, recipient=COORDINATOR))
+            except ViolationError as violation:
+                self._machine.note_refusal(client, violation.code)
+                raise
+
+    def result(self) -> Result[_T]:
+        """Once `requests` has given none. Raises `SumFailedError` if the sum has failed."""
+        with self._failing():
+            if self._result is None:
+                raise InputError("the sum is not open yet; call `requests` until it gives none")
+            return self._result
+
+    def _open(self) -> Result[Any]:
+        opened = self._machine.open()
+        totals = cast(dict[str, Array], self._terms.totals(opened.values))
+        weight = float(opened.values.get(WEIGHT, len(opened.survivors)))
+        if self._terms.named:
+            return Result(totals, weight, opened.survivors)
+        return Result(next(iter(totals.values())), weight, opened.survivors)
+
+    @contextmanager
+    def _failing(self) -> Iterator[None]:
+        if self._failure:
+            raise self._failure
+        try:
+            yield
+        except errors.SumFailedError as error:
+            dropouts = {gone.site: str(gone.reason) for gone in self._machine.inquiry.dropouts}
+            text = f"sum {self._machine.spec.position.round} stays closed: {error}"
+            self._asked, self._failure = {}, SumFailedError(SERVER, text, dropouts)
+            raise self._failure from None
+
+
+class Server:
+    """The side that learns the sums. It holds no secret but its key, and may be made anew.
+
+    It keeps what lets the next sum take fewer round trips, and leaves out a client that has signed
+    a faulty answer, as far as the threshold allows. It is not safe to share between threads.
+    """
+
+    def __init__(self, roster: Roster, key: SigningKey) -> None:
+        self._context, self._signer = join(roster, COORDINATOR, key)
+        self._threshold, self._standing = roster.threshold, Standing()
+        self._previous: PhasedSum | None = None
+
+    @overload
+    def start(
+        self,
+        number: int,
+        like: Mapping[str, ArrayLike],
+        bound: float | Mapping[str, float],
+        *,
+        bits: int | Mapping[str, int] = 32,
+        max_weight: float | None = None,
+        broadcast: bytes = b"",
+        absent: Collection[str] = (),
+        fresh_keys: bool = False,
+    ) -> Sum[dict[str, Array]]: ...
+
+    @overload
+    def start(
+        self,
+        number: int,
+        like: ArrayLike,
+        bound: float,
+        *,
+        bits: int = 32,
+        max_weight: float | None = None,
+        broadcast: bytes = b"",
+        absent: Collection[str] = (),
+        fresh_keys: bool = False,
+    ) -> Sum[Array]: ...
+
+    def start(
+        self,
+        number: int,
+        like: Values,
+        bound: float | Mapping[str, float],
+        *,
+        bits: int | Mapping[str, int] = 32,
+        max_weight: float | None = None,
+        broadcast: bytes = b"",
+        absent: Collection[str] = (),
+        fresh_keys: bool = False,
+    ) -> Sum[Any]:
+        """Begin a sum of arrays with the names and shapes of `like`, and give up any earlier one.
+
+        Args:
+            number: Higher than any before it in the run. Count up by one for the fewest trips.
+            like: An array, or named arrays. Only the shapes are used.
+            bound: No value may exceed it in size. It may be given for each name.
+            bits: 32, or 16 for half the upload. With n clients, a step is n·bound/2^(bits-1).
+            max_weight: Makes the sum weighted. A weight far below it costs precision.
+            broadcast: Bytes for every client, such as a model or its digest.
+            absent: Clients that are known to be away, so that the rest need no fresh keys.
+            fresh_keys: Agree keys anew, as when a client is known to have lost its state.
+        """
+        if not (isinstance(number, int | np.integer) and 0 <= number <= _LAST_NUMBER):
+            raise InputError(f"the sum's number is {number!r}; give a whole number from 0")
+        position, sites, previous = Position(int(number), 0), self._context.sites, self._previous
+        if previous is not None and position <= previous.spec.position:
+            last = previous.spec.position.round
+            raise ReplayError(SERVER, f"sum {number} is spent; give a number above {last}")
+        terms = Terms.of(like, bound, bits, max_weight)
+        shown = Broadcast({TERMS: msgspec.msgpack.encode(terms), BROADCAST: bytes(broadcast)})
+        layout = terms.layout(len(sites))
+        spec = SumSpec(self._context, position, layout, self._threshold, shown.digest)
+        self._previous = next_sum(
+            None if fresh_keys else previous,
+            spec,
+            self._standing,
+            ahead=Position(position.round + 1, 0),
+            present=set(sites) - set(absent),
+        )
+        return Sum(self._previous, self._signer, terms, shown)

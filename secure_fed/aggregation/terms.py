@@ -1,0 +1,183 @@
+"""What a sum is of: its arrays, their bounds and widths, and whether they are weighted.
+
+The terms are a part of the broadcast, so a sum opens only among clients that saw the same.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import msgspec
+import numpy as np
+from msgspec import Meta
+from numpy.typing import ArrayLike
+
+from secure_fed.aggregation.errors import BoundError, ShapeError
+from secure_fed.errors import InputError
+from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
+from secure_fed.protocols.fixed_point import Contribution, Floats, Layout, Segment, steps_per_site
+from secure_fed.protocols.messages import Count, Record
+
+Values = ArrayLike | Mapping[str, ArrayLike]
+
+MAX_ARRAYS = 65_536
+TERMS, BROADCAST = "terms", "broadcast"  # the parts of a sum's broadcast
+WEIGHT = "weight"  # the segment's name; the arrays' are their numbers
+_UNNAMED = "the array"
+_Bound = Annotated[float, Meta(ge=1e-100, le=1e100)]
+
+
+@dataclass(frozen=True)
+class Weighted:
+    """Values that count `weight` times, such as a number of rows. Only the total is opened."""
+
+    values: Values
+    weight: float
+
+
+@dataclass(frozen=True)
+class Call:
+    """The sum that a client is asked to upload to.
+
+    `broadcast` is what the server gave to `Server.start`: the sum opens only among clients that
+    saw the same. `shapes` and `bounds` are by name, and a lone array's name is "the array".
+    """
+
+    number: int
+    broadcast: bytes
+    shapes: Mapping[str, tuple[int, ...]]
+    bounds: Mapping[str, float]
+    max_weight: float | None
+
+
+class _Array(Record, frozen=True, array_like=True):
+    name: str
+    shape: Annotated[tuple[Count, ...], Meta(max_length=32)]
+    bound: _Bound
+    bits: Literal[16, 32]
+
+
+class Terms(Record, frozen=True, array_like=True):
+    """Unless they are `named`, there is one array."""
+
+    arrays: Annotated[tuple[_Array, ...], Meta(min_length=1, max_length=MAX_ARRAYS)]
+    named: bool
+    max_weight: _Bound | None
+
+    @classmethod
+    def of(
+        cls,
+        like: Values,
+        bound: float | Mapping[str, float],
+        bits: int | Mapping[str, int],
+        max_weight: float | None,
+    ) -> "Terms":
+        """From the server's arguments. Raises `InputError`."""
+        arrays = _by_name(like)
+        if not 0 < len(arrays) <= MAX_ARRAYS:
+            raise InputError(f"there are {len(arrays)} arrays; give 1 to {MAX_ARRAYS}")
+        if max_weight is not None:
+            max_weight = _positive("max_weight", max_weight)
+        described = []
+        for name, array in arrays.items():
+            if not isinstance(name, str):
+                raise InputError(f"an array is named {name!r}; name each with a string")
+            if (width := _own(bits, name)) not in (16, 32):
+                raise InputError(f"the bits of {name} are {width!r}; give 16 or 32")
+            limit = _positive(f"the bound of {name}", _own(bound, name))
+            described.append(_Array(name, np.shape(array), limit, 16 if width == 16 else 32))
+        return cls(tuple(described), isinstance(like, Mapping), max_weight)
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Terms":
+        """Raises `ViolationError`."""
+        try:
+            terms = msgspec.msgpack.decode(data, type=cls)
+        except (msgspec.DecodeError, UnicodeDecodeError):
+            raise ViolationError(Code.BAD_BROADCAST, "the sum's terms cannot be read") from None
+        if len({array.name for array in terms.arrays}) < len(terms.arrays):
+            raise ViolationError(Code.BAD_BROADCAST, "the sum's terms name an array twice")
+        return terms
+
+    def layout(self, clients: int) -> Layout:
+        """A weight always has 32 bits, on a grid that carries whole numbers exactly if it can."""
+        segments = [Segment(str(n), a.shape, a.bound, a.bits) for n, a in enumerate(self.arrays)]
+        if self.max_weight is not None:
+            steps = steps_per_site(clients)
+            scale = math.ldexp(0.5, math.frexp(steps / self.max_weight)[1])
+            segments.append(Segment(WEIGHT, (), max(steps / scale, self.max_weight)))
+        return Layout(segments, clients)
+
+    def call(self, number: int, broadcast: bytes) -> Call:
+        """What the client's program is told."""
+        shapes = {array.name: array.shape for array in self.arrays}
+        bounds = {array.name: array.bound for array in self.arrays}
+        return Call(number, broadcast, shapes, bounds, self.max_weight)
+
+    def contribution(self, layout: Layout, client: str, given: Values | Weighted) -> Contribution:
+        """Raises `ShapeError` or `BoundError`. Their texts hold no value."""
+        values, weight = (given.values, given.weight) if isinstance(given, Weighted) else (given, 1)
+        if isinstance(given, Weighted) != (self.max_weight is not None):
+            fix = "give Weighted(values, weight)" if self.max_weight else "give the values alone"
+            raise ShapeError(
+                client, f"this sum has {'' if self.max_weight else 'no '}weights; {fix}"
+            )
+        most = self.max_weight or 1.0
+        if not 0 <= weight <= most:
+            raise BoundError(client, f"its weight is not from 0 to {most:g}; raise max_weight")
+        arrays = self._checked(client, values)
+        if self.max_weight is not None:
+            arrays[WEIGHT] = np.array(most)
+        try:
+            return Contribution(layout, arrays, weight=float(weight) / most)
+        except OutOfBoundsError as error:
+            name = self.arrays[int(error.segment)].name
+            what = str(error).removeprefix(error.segment)
+            raise BoundError(client, f"{name}{what}; give finite values within the bound") from None
+
+    def _checked(self, client: str, values: Values) -> dict[str, Floats]:
+        given = _by_name(values)
+        if isinstance(values, Mapping) != self.named:
+            raise ShapeError(
+                client, f"this sum is of {'named arrays' if self.named else 'one array'}"
+            )
+        if odd := given.keys() ^ {array.name for array in self.arrays}:
+            name = min(odd, key=str)
+            raise ShapeError(
+                client, f"{'the sum' if name in given else 'it'} has no array {name!r}"
+            )
+        arrays = {}
+        for number, due in enumerate(self.arrays):
+            try:
+                array = np.asarray(given[due.name])
+            except ValueError:
+                raise ShapeError(client, f"{due.name} is ragged; give it {due.shape}") from None
+            if array.dtype.kind not in "fiub":
+                raise ShapeError(client, f"{due.name} has dtype {array.dtype}; give real numbers")
+            if array.shape != due.shape:
+                raise ShapeError(client, f"{due.name} has shape {array.shape}; give it {due.shape}")
+            arrays[str(number)] = array if array.dtype.kind == "f" else array.astype(np.float64)
+        return arrays
+
+    def totals(self, opened: Mapping[str, Floats]) -> dict[str, Floats]:
+        """Each array's weighted sum, by its name. It scales `opened` in place."""
+        totals = {array.name: np.asarray(opened[str(n)]) for n, array in enumerate(self.arrays)}
+        if self.max_weight is not None:
+            for total in totals.values():
+                total *= self.max_weight
+        return totals
+
+
+def _by_name(values: Values) -> Mapping[str, ArrayLike]:
+    return values if isinstance(values, Mapping) else {_UNNAMED: values}
+
+
+def _own(setting: float | Mapping[str, float], name: str) -> float | None:
+    return setting.get(name) if isinstance(setting, Mapping) else setting
+
+
+def _positive(what: str, value: Any) -> float:
+    if not (isinstance(value, int | float | np.number) and 1e-100 <= float(value) <= 1e100):
+        raise InputError(f"{what} is {value!r}; give a number from 1e-100 to 1e100")
+    return float(value)
