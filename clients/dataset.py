@@ -53,7 +53,7 @@ def _held_out(rows: Rows, share: float) -> Tensor:
     if share > 0:
         draws, inputs = [], (x for piece in pieces_of(rows.x, 1024) for x in piece.numpy())
         for x, y in zip(inputs, rows.y.tolist(), strict=True):
-            content = hashlib.sha256(x.tobytes() + b"%d" % y).digest()
+            content = hashlib.sha256(x.tobytes() + repr(y).encode()).digest()
             copies[content] += 1
             draw = hashlib.sha256(content + b"%d" % copies[content]).digest()
             draws.append(int.from_bytes(draw[:6], "big") < share * 2**48)

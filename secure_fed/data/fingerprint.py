@@ -25,7 +25,8 @@ class Fingerprint(Struct, frozen=True):
 
     @classmethod
     def of(cls, parts: Sequence["Rows"]) -> "Fingerprint":
-        counts = Counter(label for part in parts for label in part.y.tolist())
+        labels = (label for part in parts for label in part.y.tolist())
+        counts = Counter(label if isinstance(label, int) else repr(label) for label in labels)
         texts = "".join(part.digest() for part in parts), repr(sorted(counts.items()))
         return cls(*(hashlib.sha256(text.encode()).hexdigest() for text in texts))
 

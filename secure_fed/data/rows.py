@@ -19,7 +19,12 @@ _BYTES_AT_A_TIME = 4 * 2**20
 
 @dataclass(frozen=True)
 class Rows:
-    """`x` is uint8 images (N, C, H, W) or float32 features (N, F); `y` numbers the classes.
+    """`x` is uint8 images (N, C, H, W) or float32 features (N, F).
+
+    `y` depends on the task. For classification it is int64 (N,): a class's number, or UNLABELLED.
+    Otherwise it is float64, exactly as read, with NaN for what is unknown. For regression it is
+    (N,). For survival it is (N, 2): the time, then 1 for an event or 0 for censoring. For
+    multilabel it is (N, labels), of 0 and 1.
 
     A large `x` lies on disk. `names` are the identifiers of a piece that was just read, if any.
     `patients` has an int64 for each of a site's rows, equal where the patient is the same. It is
@@ -68,6 +73,8 @@ class Rows:
         return Rows.join(self.take(part) for part in torch.split(which, size))
 
     def labelled(self) -> "Rows":
+        if self.y.is_floating_point():
+            return self.take(~self.y.isnan().view(len(self), -1).all(1))
         return self.take(self.y != UNLABELLED)
 
     def digest(self) -> str:

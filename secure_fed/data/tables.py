@@ -11,7 +11,8 @@ from torch import Tensor
 from secure_fed.data.columns import Amounts, ColumnReader, Levels
 from secure_fed.data.features import features_of
 from secure_fed.data.headings import ROW_NAME
-from secure_fed.data.rows import UNLABELLED, Labels, Rows
+from secure_fed.data.labels import LabelReader
+from secure_fed.data.rows import Labels, Rows
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.data.tally import Tally
 from secure_fed.schema.data_keys import Data
@@ -34,26 +35,21 @@ class RecordReader:
     """The study's columns, label, identifier and patient, from one file."""
 
     def __init__(self, path: Path, data: Data, labels: Labels) -> None:
-        self.file, self._data, self._labels = TableFile(path, data.encoding), data, labels
+        self.file, self._data = TableFile(path, data.encoding), data
         self.cells = ColumnReader(self.file, [n for n, c in data.columns.items() if c.range])
-        is_there = labels == "optional" and (data.label or "") in self.file
-        self._label = data.label if labels == "required" or is_there else None
+        self._labels = LabelReader(self.file, data, labels)
         self._id = next(filter(self.file.__contains__, (data.id or "", ROW_NAME)), None)
 
     def chunks(self, *more: str) -> Iterator[Chunk]:
-        names = [*self._data.columns, self._label, self._id, self._data.patient, *more]
+        names = [*self._data.columns, *self._labels.columns, self._id, self._data.patient, *more]
         return self.file.chunks([name for name in names if name is not None])
 
     def records(self, chunk: Chunk) -> Records:
         data = self._data
         columns = {name: self.cells.column(chunk, name, c) for name, c in data.columns.items()}
-        y = np.full(len(chunk.lines), UNLABELLED)
-        if self._label is not None:
-            required = self._labels == "required"
-            y = self.cells.labels(chunk, self._label, data.classes, required=required)
         return Records(
             columns,
-            torch.from_numpy(y),
+            self._labels.read(chunk),
             chunk[self._id] if self._id else (),
             self.cells.patients(chunk, data.patient) if data.patient else None,
         )

@@ -48,4 +48,8 @@ def _outcome_counts(data: Data, private: bool) -> tuple[tuple[Summand, ...], flo
 
 CLASSIFICATION = Task("classification", lambda data: len(data.classes), _outcome_counts)
 
-TASKS = {task.name: task for task in (CLASSIFICATION,)}
+MULTILABEL = Task("multilabel", lambda data: len(data.labels), lambda data, private: ((), 0.0))
+REGRESSION = Task("regression", lambda data: 1, lambda data, private: ((), 0.0))
+SURVIVAL = Task("survival", lambda data: len(data.time_bins), lambda data, private: ((), 0.0))
+
+TASKS = {task.name: task for task in (CLASSIFICATION, MULTILABEL, REGRESSION, SURVIVAL)}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from datetime import date
+from itertools import pairwise
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -15,6 +16,9 @@ MAX_COLUMNS = 10_000
 MAX_CATEGORIES = 1000
 MAX_IMAGE_SIZE = 512
 MAX_ROW_VALUES = 2**24
+MAX_TIME_BINS = 200
+
+TaskName = Literal["classification", "multilabel", "regression", "survival"]
 
 # People write `categories = [1, 2, 3]` as readily as `["1", "2", "3"]`.
 Label = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]
@@ -32,10 +36,15 @@ class Column(Section):
 
 class Data(Section):
     kind: Literal["table", "images", "tensors"]
-    classes: Annotated[list[Label], Field(min_length=2, max_length=MAX_CLASSES)]
-    task: Literal["classification"] = added("classification")
+    classes: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = added([])
+    task: TaskName = added("classification")
     reviewed: bool = False
     label: str | None = None
+    labels: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = added([])
+    positive: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = added([])
+    label_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = added(None)
+    time: str | None = added(None)
+    time_bins: Annotated[list[float], Field(max_length=MAX_TIME_BINS)] = added([])
     id: str | None = None
     patient: Annotated[Label, Field(min_length=1)] | None = None
     encoding: str = "utf-8"
@@ -53,9 +62,19 @@ class Data(Section):
         features = sum(len(column.categories or "1") for column in self.columns.values())
         return tuple(self.shape or [features])
 
+    @property
+    def label_columns(self) -> tuple[str, ...]:
+        """The columns of a table that hold what is predicted."""
+        return tuple(name for name in (*self.labels, self.time, self.label) if name is not None)
+
+    @property
+    def positive_classes(self) -> list[str]:
+        """Those of `classes` that mean an event, or that a label applies. By default, the last."""
+        return self.positive or self.classes[-1:]
+
 
 def data_conflicts(data: Data) -> Iterator[str]:
-    yield from doubles("data.classes", map(normalise, data.classes))
+    yield from _task_conflicts(data)
     if (data.kind == "tensors") != (data.shape is not None):
         yield "data.shape goes with data.kind = 'tensors', and is one row's; give both or neither"
     if math.prod(data.shape or ()) > MAX_ROW_VALUES:
@@ -64,12 +83,15 @@ def data_conflicts(data: Data) -> Iterator[str]:
         return
     if data.reader:
         yield "data.reader gives tensors or images, not a table; change data.kind"
-    if data.label is None:
+    if data.label is None and data.task != "multilabel":
         yield "data.label is missing; name the table's label column"
-    elif normalise(data.label) in map(normalise, data.columns):
-        yield f"data.columns holds the label {data.label!r}; remove it from there"
+    if data.time is None and data.task == "survival":
+        yield "data.time is missing; name the column of times to the event or to censoring"
+    for name in data.label_columns:
+        if normalise(name) in map(normalise, data.columns):
+            yield f"data.columns holds the label {name!r}; remove it from there"
     if data.patient and normalise(data.patient) in map(
-        normalise, [*data.columns, data.label or ""]
+        normalise, [*data.columns, *data.label_columns]
     ):
         yield f"data.patient {data.patient!r} is also the label or in data.columns; keep it apart"
     if not data.columns:
@@ -84,3 +106,34 @@ def data_conflicts(data: Data) -> Iterator[str]:
         elif column.dates and column.dates[0] >= column.dates[1]:
             yield f"{key}.dates is not in order; give [first, last]"
         yield from doubles(f"{key}.categories", map(normalise, column.categories or ()))
+
+
+# Each task's keys that it must have, and those that it may.
+_TASK_KEYS = {
+    "classification": (("classes",), ("label",)),
+    "multilabel": (("classes", "labels"), ("positive",)),
+    "regression": (("label_range",), ("label",)),
+    "survival": (("classes", "time_bins"), ("label", "time", "positive")),
+}
+
+
+def _task_conflicts(data: Data) -> Iterator[str]:
+    needed, allowed = _TASK_KEYS[data.task]
+    for key in ("classes", "label", "labels", "positive", "label_range", "time", "time_bins"):
+        if key in needed and not getattr(data, key):
+            yield f"data.{key} is missing; add it (`secure-fed init` drafts a whole study)"
+        elif key not in needed + allowed and getattr(data, key):
+            yield f"data.{key} is not for the task {data.task}; remove it, or change data.task"
+    classes, positive = (list(map(normalise, names)) for names in (data.classes, data.positive))
+    yield from doubles("data.classes", classes)
+    yield from doubles("data.labels", map(normalise, data.labels))
+    if len(classes) == 1:
+        yield f"data.classes is {data.classes}; it should have at least 2 items"
+    if positive and not set(positive) < set(classes):
+        yield f"data.positive is {data.positive}; list some of data.classes, but not all"
+    if data.time and data.label and normalise(data.time) == normalise(data.label):
+        yield f"data.time and data.label are both {data.time!r}; data.label is the event's column"
+    if data.label_range and data.label_range[0] >= data.label_range[1]:
+        yield f"data.label_range is {data.label_range}; give [low, high] with low below high"
+    if any(start >= end for start, end in pairwise([0, *data.time_bins])):
+        yield "data.time_bins is not in order; give each bin's end, rising from above 0"
