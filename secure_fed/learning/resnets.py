@@ -32,6 +32,12 @@ class FixedNorm(nn.Module):
         return torch.addcmul(self.shift.to(h.dtype), h, self.scale.to(h.dtype))
 
 
+def imagenet_scaling() -> FixedNorm:
+    """From [-1, 1] to the scale that networks pretrained on ImageNet expect."""
+    mean, spread = torch.tensor(_IMAGENET_MEAN), torch.tensor(_IMAGENET_SPREAD)
+    return FixedNorm(0.5 / spread, (0.5 - mean) / spread)
+
+
 def build_resnet(model: Model, *, pretrained: bool) -> tuple[nn.Module, nn.Module]:
     net = torchvision.models.get_model(model.name)
     width, net.fc = net.fc.in_features, nn.Identity()
@@ -39,10 +45,7 @@ def build_resnet(model: Model, *, pretrained: bool) -> tuple[nn.Module, nn.Modul
         _load(net, model)
     stem = OrderedDict(conv1=net.conv1, bn1=net.bn1, relu=net.relu, maxpool=net.maxpool)
     parts = (nn.Sequential(stem), net.layer1, net.layer2, net.layer3, net.layer4)
-    mean, spread = torch.tensor(_IMAGENET_MEAN), torch.tensor(_IMAGENET_SPREAD)
-    front: OrderedDict[str, nn.Module] = OrderedDict(
-        standardise=FixedNorm(0.5 / spread, (0.5 - mean) / spread)  # from [-1, 1]
-    )
+    front: OrderedDict[str, nn.Module] = OrderedDict(standardise=imagenet_scaling())
     trained, frozen = OrderedDict[str, nn.Module](), frozen_stages(model.freeze)
     for name, stage in zip(STAGES, parts, strict=True):
         if name in frozen or model.norm == "fixed":

@@ -1,4 +1,4 @@
-"""What a study must know of the pretrained ResNets, without loading torch."""
+"""What a study must know of the pretrained and the fixed networks, without loading torch."""
 
 STAGES = ("stem", "stage1", "stage2", "stage3", "stage4")
 
@@ -9,9 +9,15 @@ RESNETS = {
     "resnet101": None,
 }
 
+# Networks of which nothing is trained: a model on them is a linear head and no more.
+DINOV2, HOG, LINEAR = FIXED = "dinov2-small", "hog", "linear"
+FIXED_WIDTHS = {DINOV2: 384, HOG: 1536}  # `linear` has as many features as a row has values
+DINOV2_SHA256 = "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1"
+PATCH = 14  # the side of DINOv2's patches, in pixels
+
 
 def repository(name: str) -> str:
-    return f"timm/{name}.a1_in1k"
+    return f"facebook/{name}" if name == DINOV2 else f"timm/{name}.a1_in1k"
 
 
 def frozen_stages(freeze: object) -> tuple[str, ...]:
