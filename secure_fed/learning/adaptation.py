@@ -1,0 +1,109 @@
+"""Adapt a head to the target's unlabelled rows. It reads no site's data, so it costs no ε.
+
+The head labels the target. Each row is then relabelled by what the *other* rows say of it, by
+kernel ridge regression that leaves it out, so that no row confirms its own mistake. A last
+regression writes the result back into a linear head.
+
+The target's classes may be far from even, so nothing here centres on the target or deals its rows
+out evenly. The first head keeps a vote, which decides wherever the target says little. And a
+class gains from its numbers only if the first head already found it clearly common.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Generator, Tensor
+
+from secure_fed.learning.heads import logits
+
+_FEWEST_ROWS, _FEWEST_A_CLASS = 20, 5
+MOST_ROWS = 4000  # time grows with the cube of the rows
+
+_NARROWNESS = 3.0  # of the Gaussian kernel, against the mean squared distance between rows
+_KERNEL_RIDGE, _HEAD_RIDGE = 2.0, 1.0
+_FIRST_VOTE = 0.2  # against the other rows' 1
+_SHARPNESS = 8.0
+_CLEARLY_COMMON = 0.05  # above an even share
+_PASSES = 12
+_ROWS_TO_HALVE = 10  # the part of a class's old head that is kept
+
+
+def sample_of(rows: int, generator: Generator) -> Tensor:
+    """The places of the rows to adapt on: all of them, or `MOST_ROWS` at random."""
+    return torch.randperm(rows, generator=generator)[:MOST_ROWS].sort().values
+
+
+def enough(rows: int, classes: int) -> bool:
+    """Whether a target of this size says more than it misleads."""
+    return rows >= max(_FEWEST_ROWS, _FEWEST_A_CLASS * classes)
+
+
+def adapted_head(features: Tensor, head: Tensor, guide: Tensor | None = None) -> Tensor | None:
+    """A head for rows like these, about as sure of itself as the given one.
+
+    `guide` gives the first labels, if it is better than `head` on these very rows.
+    None if the head cannot tell any of the rows apart.
+    """
+    guide = head if guide is None else guide
+    margin, guides = (_margin(logits(features, each)) for each in (head, guide))
+    if not (0 < margin < math.inf and 0 < guides < math.inf and features.diff(dim=0).any()):
+        return None
+    head, guide = (head - head.mean(0)) / margin, _FIRST_VOTE * (guide - guide.mean(0)) / guides
+    labels, votes = _relabel(_left_out_smoother(features), logits(features, guide))
+    # A class that the target hardly shows is still known by its old head, on rows unlike these.
+    kept = head / (1 + labels.sum(0)[:, None] / _ROWS_TO_HALVE)
+    new = guide + kept + _regression(features, votes - logits(features, kept))
+    return new * (margin / _margin(logits(features, new)))
+
+
+def denoised(sums: Tensor, rows: Tensor, noise: float) -> Tensor:
+    """Class sums with less of their Gaussian noise, whose deviation is `noise` (Wiener's filter).
+
+    Noise lies evenly in all directions, and a class's sum mostly where `rows` lie. So each
+    direction is kept as far as its signal outweighs the noise. With no noise, nothing changes.
+    """
+    if noise == 0:
+        return sums
+    of_noise = sums.shape[1] * noise**2
+    of_signal = max(float(sums.square().sum(1).mean()) - of_noise, 0.05 * of_noise)
+    unit = F.normalize(rows.to(sums), dim=1)
+    signal = of_signal / len(unit) * (unit.T @ unit)
+    kept: Tensor = torch.linalg.solve(_with_ridge(signal, noise**2), signal @ sums.T)
+    return kept.T
+
+
+def _margin(scores: Tensor) -> float:
+    """How far a row's best class stands above its mean class, on average."""
+    return float((scores.max(1).values - scores.mean(1)).mean())
+
+
+def _left_out_smoother(features: Tensor) -> Tensor:
+    """The matrix that predicts each row's value from the values of all other rows."""
+    centred = features - features.mean(0)
+    apart = torch.cdist(centred, centred).square_()
+    kernel = apart.mul_(-_NARROWNESS / apart.mean()).clamp_(min=-30).exp_()
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(_with_ridge(kernel, _KERNEL_RIDGE)))
+    return (inverse / -inverse.diagonal()[:, None]).fill_diagonal_(0)
+
+
+def _relabel(smoother: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's soft label, and its vote: that less each class's share, but for what it earned."""
+    labels, classes = (_SHARPNESS / _FIRST_VOTE * first).softmax(1), first.shape[1]
+    earned = (labels.mean(0) - 1 / classes - _CLEARLY_COMMON).relu() * classes / (classes - 1)
+    for _ in range(_PASSES):
+        others = smoother @ (labels - labels.mean(0) + earned)
+        labels = (_SHARPNESS * (first + others)).softmax(1)
+    return labels, labels - labels.mean(0) + earned
+
+
+def _regression(features: Tensor, values: Tensor) -> Tensor:
+    """A head with no bias, by ridge regression: it says nothing of rows unlike these."""
+    products = features @ features.T
+    ridge = _HEAD_RIDGE * float(products.diagonal().mean())
+    weights = torch.cholesky_solve(values, torch.linalg.cholesky(_with_ridge(products, ridge)))
+    return F.pad(weights.T @ features, (0, 1))
+
+
+def _with_ridge(matrix: Tensor, ridge: float) -> Tensor:
+    return matrix + ridge * torch.eye(len(matrix), dtype=matrix.dtype)

@@ -1,0 +1,83 @@
+"""The adaptation of a head to unlabelled rows, on made-up clusters."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from secure_fed.learning.adaptation import MOST_ROWS, adapted_head, denoised, sample_of
+from secure_fed.learning.heads import logits
+
+CLASSES, WIDTH = 10, 96
+MIXES = {
+    "even": [40] * 10,
+    "three absent": [0] * 3 + [40] * 7,
+    "one dominant": [200] + [10] * 9,
+    "one class only": [0] * 9 + [200],
+}
+
+
+class World:
+    """The sites' classes lie a little beside the target's, and all share a common part."""
+
+    def __init__(self, seed):
+        self.generator = torch.Generator().manual_seed(seed)
+        self.centres = self.draw(CLASSES) + 0.6 * self.draw(1)
+        self.head = F.pad(F.normalize(self.centres + 2 * self.draw(CLASSES)), (0, 1))
+
+    def draw(self, rows):
+        return torch.randn(rows, WIDTH, generator=self.generator)
+
+    def rows(self, mix):
+        y = torch.arange(CLASSES).repeat_interleave(torch.tensor(mix))
+        return self.centres[y] + 1.6 * self.draw(len(y)), y
+
+
+def accuracy(head, x, y):
+    return float((logits(x, head).argmax(1) == y).float().mean())
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("mix", MIXES)
+def test_it_helps_on_new_rows_whatever_the_mix_of_classes(mix, seed):
+    world = World(seed)
+    head, later = adapted_head(world.rows(MIXES[mix])[0], world.head), world.rows(MIXES[mix])
+    errors, before = 1 - accuracy(head, *later), 1 - accuracy(world.head, *later)
+    assert errors <= 0.7 * before
+
+
+def test_a_class_that_the_target_lacks_is_not_forgotten():
+    for world in map(World, range(4)):
+        head = adapted_head(world.rows(MIXES["three absent"])[0], world.head)
+        later = world.rows([100] * 3 + [0] * 7)
+        assert accuracy(head, *later) > accuracy(world.head, *later) - 0.1
+
+
+def test_the_scale_of_features_and_head_changes_no_prediction():
+    world = World(0)
+    x, _ = world.rows(MIXES["even"])
+    plain, scaled = adapted_head(x, world.head), adapted_head(50 * x, world.head / 1000)
+    torch.testing.assert_close(logits(x, plain), 20 * logits(50 * x, scaled), atol=0.01, rtol=0)
+
+
+def test_there_is_nothing_to_adapt_with_equal_rows_or_a_head_that_says_nothing():
+    world = World(0)
+    x, _ = world.rows(MIXES["even"])
+    assert adapted_head(x[:1].repeat(60, 1), world.head) is None
+    assert adapted_head(x, torch.zeros_like(world.head)) is None
+    assert adapted_head(x.index_fill(0, torch.tensor(3), torch.nan), world.head) is None
+
+
+def test_noisy_class_sums_come_nearer_to_the_true_ones_and_exact_ones_stay():
+    world = World(0)
+    x, _ = world.rows(MIXES["even"])
+    noisy = world.centres + 2 * world.draw(CLASSES)
+    error = (denoised(noisy, x, 2.0) - world.centres).norm()
+    best_shrunk = min((k / 20 * noisy - world.centres).norm() for k in range(21))
+    assert error < 0.9 * best_shrunk
+    assert denoised(world.centres, x, 0.0).equal(world.centres)
+
+
+def test_a_large_target_is_sampled():
+    assert sample_of(50, torch.Generator()).tolist() == list(range(50))
+    chosen = sample_of(10 * MOST_ROWS, torch.Generator())
+    assert len(chosen.unique()) == MOST_ROWS < chosen.max()
