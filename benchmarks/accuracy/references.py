@@ -8,6 +8,7 @@ and leaves its extractor loaded.
 import torch
 import torch.nn.functional as F
 
+from benchmarks.accuracy.kd3a import GATES, consensus_focus, knowledge_vote
 from secure_fed.clients.dataset import load_site_data
 from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.data.rows import UNLABELLED, Rows
@@ -124,6 +125,45 @@ class Reference:
                 )
         extractor.load(state)
         return list(heads.values())
+
+    def kd3a(self):
+        """The mean takes in the norms' statistics too, which is the authors' BatchNorm MMD."""
+        extractor, target = self.extractor, self.server.target
+        state, head = extractor.state(), extractor.initial_head
+        for round_ in self.rounds:
+            trained = [self._train(n, round_, rows, state, head) for n, rows in self.sites.items()]
+            predictions = []
+            for own, own_head in trained:
+                extractor.load(own)
+                predictions.append(extractor.probabilities(target, own_head))
+            predictions = torch.stack(predictions)
+            gate = GATES[0] + (GATES[1] - GATES[0]) * (round_ - 1) / self.settings.rounds
+            labels, support = knowledge_vote(predictions, gate)
+            trained.append(self._distil(round_, state, head, labels, support > 0))
+            share = (support > 0).float().mean()[None] / len(trained)
+            weights = torch.cat([(1 - share) * consensus_focus(predictions, gate), share])
+            state = mean_of([own for own, _ in trained], weights)
+            head = torch.tensordot(weights, torch.stack([own for _, own in trained]), 1)
+        extractor.load(state)
+        return [head]
+
+    def _distil(self, round_, state, head, labels, agreed):
+        """An epoch on the target's voted labels, with mixup. Returns the new state and head."""
+        extractor, wanted = self.extractor, F.one_hot(labels, len(head)).float()
+        extractor.load(state)
+        head = extractor.trainable(head)
+
+        def loss(x, places, generator):
+            share = float(torch.rand(3, generator=generator).median())  # Beta(2, 2)
+            other, places = torch.randperm(len(x), generator=generator), places.cpu()
+            mixed = wanted[places[other]].lerp(wanted[places], share).to(x)
+            scores = logits(extractor(x[other].lerp(x, share)), head)
+            return (F.cross_entropy(scores, mixed, reduction="none") * agreed[places].to(x)).mean()
+
+        job, parameters = TrainingJob("target", round_, 1), [*extractor.parameters(), head]
+        rows = Rows(self.server.target, torch.arange(len(labels)))
+        self._trainer("coordinator").descend(job, parameters, loss, rows)
+        return extractor.state(), head.detach().cpu()
 
     def gala(self):
         """Unclipped softmax weights, freely drawn groups, and means of probabilities."""

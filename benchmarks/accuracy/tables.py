@@ -52,6 +52,7 @@ TABLES = {
             "FedAvg": Row("fedavg", reference="fedavg"),
             "FedAvg, strong views": Row("fedavg", STRONG, "fedavg"),
             "FACT": Row("gala", AS_PUBLISHED, "fact"),
+            "KD3A": Row("gala", reference="kd3a"),
             "`copa-dg`": Row("copa-dg"),
             "COPA, paper form": Row("copa", reference="copa", seeds=3),
             "`copa`": Row("copa", seeds=3),
