@@ -31,7 +31,7 @@ def consensus_focus(predictions, gate):
         for group in itertools.combinations(range(n), size)
     }
     values = torch.full((n,), 1e-6)  # so that they are equal while no model is confident
-    for group, site in ((group, site) for group in worth for site in group):
+    for group, site in ((each, site) for each in worth for site in each):
         without = tuple(other for other in group if other != site)
         values[site] += (worth[group] - worth[without]) / math.comb(n - 1, len(without))
     return values / values.sum()

@@ -12,10 +12,13 @@ from torch import Tensor, nn
 
 from secure_fed import plugins
 from secure_fed.errors import InputError
+from secure_fed.learning.dinov2 import Dinov2
 from secure_fed.learning.hbin import GroupHybridNorm, HybridNorm
+from secure_fed.learning.hog import Hog
+from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.learning.resnets import build_resnet
 from secure_fed.plan.network import CONVOLUTIONS, NetworkShapes, Shapes
-from secure_fed.schema.backbones import RESNETS
+from secure_fed.schema.backbones import DINOV2, FIXED, FIXED_WIDTHS, HOG, RESNETS
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.settings import Model
 
@@ -51,6 +54,9 @@ def build_network(data: Data, model: Model, *, pretrained: bool = False) -> Netw
     if model.name in RESNETS:
         front, trained = build_resnet(model, pretrained=pretrained)
         width = 512 if model.name == "resnet18" else 2048
+    elif model.name in FIXED:
+        front, trained = _fixed_front(data, model, pretrained=pretrained), nn.Sequential()
+        width = FIXED_WIDTHS.get(model.name) or math.prod(data.input_shape)
     elif model.extractor:
         trained, width = _users_module(model.extractor, data)
         if model.freeze == "all":
@@ -87,6 +93,12 @@ def _blueprint(data_json: str, model_json: str) -> Network:
     data, model = Data.model_validate_json(data_json), Model.model_validate_json(model_json)
     with torch.random.fork_rng(devices=[]), torch.device("cpu" if model.extractor else "meta"):
         return build_network(data, model)
+
+
+def _fixed_front(data: Data, model: Model, *, pretrained: bool) -> nn.Module:
+    if model.name == DINOV2:
+        return Dinov2(data.image_size, pretrained_weights(model) if pretrained else None)
+    return Hog() if model.name == HOG else nn.Flatten()
 
 
 def _small_network(data: Data, model: Model) -> tuple[dict[str, nn.Module], int]:

@@ -8,7 +8,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from secure_fed.schema.backbones import RESNETS, STAGES, frozen_stages
+from secure_fed.schema.backbones import (
+    DINOV2,
+    FIXED,
+    FIXED_WIDTHS,
+    PATCH,
+    RESNETS,
+    STAGES,
+    frozen_stages,
+)
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.settings import Model
 
@@ -44,6 +52,9 @@ def shapes_of(data: Data, model: Model) -> NetworkShapes:
     front: list[_Tensor] = []
     if model.name in RESNETS:
         front, trained, width = _resnet(model)
+    elif model.name in FIXED:
+        front = _dinov2(data.image_size) if model.name == DINOV2 else []
+        trained, width = [], FIXED_WIDTHS.get(model.name) or math.prod(data.input_shape)
     else:
         trained, width = _small(data, model)
     return NetworkShapes(
@@ -94,6 +105,18 @@ def _norm(name: str, kind: str | None, channels: int) -> Iterator[_Tensor]:
         yield from (
             _Tensor(f"{name}.running_{t}", (channels,), "statistic") for t in ("mean", "var")
         )
+
+
+def _dinov2(image_size: int) -> list[_Tensor]:
+    """Only their sizes matter, so a part's tensors stand as one."""
+    width, blocks = FIXED_WIDTHS[DINOV2], 12
+    return [
+        *_norm("standardise", "fixed", 3),
+        _Tensor("patches", (width, 3 * PATCH**2 + 1)),
+        _Tensor("class token and positions", ((image_size // PATCH) ** 2 + 2, width)),
+        _Tensor("blocks", (blocks, 12 * width + 15, width)),
+        *_norm("norm", "layer", width),
+    ]
 
 
 def _resnet(model: Model) -> tuple[list[_Tensor], list[_Tensor], int]:

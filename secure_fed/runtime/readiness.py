@@ -24,7 +24,7 @@ def check_ready(plan: Plan) -> None:
 
 def _check_network(plan: Plan) -> None:
     extractor = Extractor(plan)
-    if next(extractor.parameters(), None) is None:
+    if plan.model.extractor and next(extractor.parameters(), None) is None:
         raise InputError("model.extractor has nothing to train; set model.freeze to all")
     if own_view := plan.training.strong_view:
         x, shape = torch.zeros(2, *plan.data.input_shape), plan.data.input_shape

@@ -13,6 +13,7 @@ RESNETS = {
 DINOV2, HOG, LINEAR = FIXED = "dinov2-small", "hog", "linear"
 FIXED_WIDTHS = {DINOV2: 384, HOG: 1536}  # `linear` has as many features as a row has values
 DINOV2_SHA256 = "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1"
+DINOV2_SIZE = 140  # pixels; the default
 PATCH = 14  # the side of DINOv2's patches, in pixels
 
 

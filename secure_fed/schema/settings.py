@@ -83,7 +83,19 @@ class Evaluation(Holder):
 
 
 class Model(Section):
-    name: Literal["cnn", "mlp", "resnet18", "resnet50", "resnet101", "digit5", "conv4", "custom"]
+    name: Literal[
+        "cnn",
+        "mlp",
+        "resnet18",
+        "resnet50",
+        "resnet101",
+        "digit5",
+        "conv4",
+        "dinov2-small",
+        "hog",
+        "linear",
+        "custom",
+    ]
     norm: Literal["hbin", "group-hbin", "batch", "layer", "fixed"] | None = None
     width: Annotated[int, Field(ge=2, le=2**20)] | None = None
     freeze: Literal["none", "stem", "stage1", "stage2", "stage3", "all"] | None = None

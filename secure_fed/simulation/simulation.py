@@ -21,6 +21,7 @@ from secure_fed.protocols.transport import Handler, MemoryTransport
 from secure_fed.protocols.wire import Packet, RunContext, decode
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.readiness import check_ready
+from secure_fed.schema.backbones import FIXED
 from secure_fed.simulation.folder import RunFolder
 from secure_fed.simulation.side_by_side import side_by_side
 from secure_fed.storage import locked
@@ -77,7 +78,7 @@ class Simulation:
         plan, folder, abandon = self._plan, self._folder, threading.Event()
         # A tap, or a user's code, may share state between sites. A table's steps are too short.
         is_users = plan.trains_users_code or plan.method not in BUILT_IN
-        in_turn = tap or is_users or plan.model.name == "mlp"
+        in_turn = tap or is_users or plan.model.name in ("mlp", *FIXED)
         tap = tap or Tap()
 
         def trained(job: TrainingJob, rows: int) -> None:

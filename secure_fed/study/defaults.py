@@ -9,7 +9,15 @@ from typing import Any
 from secure_fed.plan import registry
 from secure_fed.plan.method import Method
 from secure_fed.protocols.backend import default_threshold
-from secure_fed.schema.backbones import RESNETS, STAGES, frozen_stages
+from secure_fed.schema.backbones import (
+    DINOV2,
+    DINOV2_SHA256,
+    DINOV2_SIZE,
+    FIXED,
+    RESNETS,
+    STAGES,
+    frozen_stages,
+)
 from secure_fed.schema.draft import Document, Draft
 
 
@@ -61,6 +69,7 @@ def _general(draft: Draft, method: Method) -> Document:
         batch_size, learning_rate = plain_batch, plain_rate = 32, 0.002
     if private:
         batch_size, learning_rate = (64, 0.1) if table else (128, 0.1)
+    size = 224 if pretrained else DINOV2_SIZE if model["name"] == DINOV2 else None
     scored = draft["evaluation.path"] or draft["evaluation.dataset"]
 
     def given(key: str, default: float) -> Any:
@@ -70,7 +79,7 @@ def _general(draft: Draft, method: Method) -> Document:
     return {
         "method": method.name,
         "rounds": 20 if table else 12,
-        "data": {"image_size": 224} if pretrained else {},
+        "data": {"image_size": size} if size else {},
         "evaluation": {"holdout": 0.0 if scored else 0.2},
         "model": model,
         "training": {
@@ -97,6 +106,8 @@ def _model_defaults(draft: Draft, norm: str) -> Document:
     name = str(given("name") or ("custom" if given("extractor") else built_in))
     if name == "custom":
         return {"name": name}
+    if name in FIXED:
+        return {"name": name, "freeze": "all", "sha256": DINOV2_SHA256 if name == DINOV2 else None}
     if name in RESNETS:
         freeze = given("freeze") or ("none" if given("hbin_stages") else "all")
         norm = given("norm") or ("fixed" if draft.private or freeze == "all" else norm)

@@ -2,11 +2,20 @@
 
 from collections.abc import Iterator
 
-from secure_fed.schema.backbones import RESNETS, frozen_stages, repository
+from secure_fed.schema.backbones import (
+    DINOV2,
+    FIXED,
+    LINEAR,
+    PATCH,
+    RESNETS,
+    frozen_stages,
+    repository,
+)
 from secure_fed.schema.settings import Settings
 
 _RESNET = {"norm", "freeze", "hbin_stages", "weights", "sha256"}
 _KEYS = dict.fromkeys(RESNETS, _RESNET) | {"custom": {"extractor", "freeze"}, "conv4": {"norm"}}
+_KEYS |= {name: {"freeze"} for name in FIXED} | {DINOV2: {"freeze", "weights", "sha256"}}
 
 
 def model_conflicts(settings: Settings) -> Iterator[str]:
@@ -19,8 +28,10 @@ def model_conflicts(settings: Settings) -> Iterator[str]:
             yield "model.name is custom; set model.extractor to your module, or its entry point"
         if model.freeze not in (None, "none", "all"):
             yield f"model.freeze is {model.freeze}, but a custom model has no stages; use all"
-    elif (kind == "images") == (model.name == "mlp"):
+    elif (kind == "images") == (model.name in ("mlp", LINEAR)):
         yield f"model.name {model.name} does not fit {kind}; remove it"
+    elif model.name in FIXED:
+        yield from _fixed_conflicts(settings)
     elif model.name == "mlp" and model.norm != "layer":
         yield f"model.norm {model.norm} is for images; use layer"
     elif model.name in RESNETS:
@@ -36,6 +47,17 @@ def model_conflicts(settings: Settings) -> Iterator[str]:
         yield (
             "model.freeze is all, so features are computed once, from plain rows; freeze less, or "
             f"remove training.{'cutout' if training.cutout else 'strong_view'}"
+        )
+
+
+def _fixed_conflicts(settings: Settings) -> Iterator[str]:
+    model, size = settings.model, settings.data.image_size
+    if model.freeze != "all":
+        yield f"model.freeze is {model.freeze}, but nothing of {model.name} is trained; remove it"
+    if model.name == DINOV2 and size % PATCH:
+        yield (
+            f"data.image_size is {size}, but {DINOV2} cuts images into patches of {PATCH} pixels; "
+            f"give a multiple of {PATCH}, such as 140 or 224, or remove it"
         )
 
 

@@ -63,21 +63,25 @@ def _steps(terms: Terms) -> list[Step]:
         epochs=terms.options.head_epochs,
         share=privacy.head_share,
     )
+    centroids = Step(
+        "centroids",
+        "unit-length class centroids",
+        [Summand("centroids", shape, 1.0)],
+        releases=[class_sums],
+        rounds=terms.weighting_rounds,
+    )
+    update = Step(
+        "update",
+        "changes to the extractor",
+        terms.extractor_changes,
+        releases=[terms.local_training],
+        fields=notes,
+    )
+    if not terms.extractor_changes:  # no head needs fine-tuning, and IGD has nothing to train
+        return [centroids, replace(update, meaning="changes to the head", sums=[head])]
     return [
-        Step(
-            "centroids",
-            "unit-length class centroids",
-            [Summand("centroids", shape, 1.0)],
-            releases=[class_sums],
-            rounds=terms.weighting_rounds,
-        ),
-        Step(
-            "update",
-            "changes to the extractor",
-            terms.extractor_changes,
-            releases=[terms.local_training],
-            fields=notes,
-        ),
+        centroids,
+        update,
         Step(
             "heads",
             "changes to the head, in two groups",
@@ -90,6 +94,8 @@ def _steps(terms: Terms) -> list[Step]:
 
 
 def _warnings(terms: Terms) -> Iterator[str]:
+    if not terms.extractor_changes:
+        return
     pods = "; ".join(", ".join(pod) for pod in form_pods(list(terms.sites))[:8])
     fixed = ", and the groups never change" if len(terms.sites) <= 5 else ""
     yield f"A GALA group can be two sites{fixed}. The pods begin: {pods}."

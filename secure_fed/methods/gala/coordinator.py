@@ -15,7 +15,8 @@ from secure_fed.runtime.coordinator_half import Stage
 
 class GalaCoordinator(CoordinatorMethod):
     def script(self) -> list[Stage]:
-        return [self.centroids, self.update, self.heads, self.adapt]
+        rest = [self.heads, self.adapt] if self.terms.extractor_changes else []
+        return [self.centroids, self.update, *rest]
 
     def centroids(self, round_: Round) -> None:
         """MDMGB+: the sites' mean score, from which each works out its own weight."""
@@ -31,6 +32,8 @@ class GalaCoordinator(CoordinatorMethod):
     def update(self, round_: Round) -> None:
         if total := round_.secure_sum("update"):
             self.add_to_extractor(total)
+            if "head" in total.values:
+                self.add("head", total.mean("head"))
 
     def heads(self, round_: Round) -> None:
         total = round_.secure_sum("heads")

@@ -36,8 +36,10 @@ class GalaSite(SiteMethod):
             score = float(similarity(own, notes["target_centroids"]).sum())
             fresh = private_weight(tau * score, tau * float(notes["mean_score"]), self.max_ratio)
         u = self.keep_weight(memory, fresh)
-        memory["own_head"] = self.train_supervised(given)
-        memory["round"] = torch.tensor(given.round)
+        head = self.train_supervised(given)
+        if not self.terms.extractor_changes:
+            return {"head": u * (head - given.model["head"])}
+        memory["own_head"], memory["round"] = head, torch.tensor(given.round)
         return self.extractor.delta(given.model, u)
 
     def heads(self, given: StepInput, memory: Tensors) -> Tensors:
