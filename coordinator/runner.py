@@ -12,6 +12,7 @@ from secure_fed.coordinator.ending import Ending
 from secure_fed.coordinator.integrity import check_folder, tie_to_data
 from secure_fed.coordinator.metrics import METRICS_FILE, summarise
 from secure_fed.coordinator.monitor import Monitor
+from secure_fed.coordinator.outcome import outcome_of
 from secure_fed.coordinator.progress import (
     CHECKPOINT_FILE,
     Progress,
@@ -24,7 +25,6 @@ from secure_fed.coordinator.transcript import Transcript
 from secure_fed.data.rows import Rows
 from secure_fed.errors import SecureFedError
 from secure_fed.learning.heads import ensemble_head
-from secure_fed.learning.model import pack_model
 from secure_fed.plan.compiler import EVALUATION
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
@@ -35,7 +35,7 @@ from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.transport import Transport
 from secure_fed.protocols.wire import Payload, RunContext
 from secure_fed.runtime.assembly import coordinator_half
-from secure_fed.runtime.coordinator_half import Round, Stage
+from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Stage
 from secure_fed.storage import MODEL_FILE, write_bytes, write_json
 
 MAX_FAILED_ROUNDS = 3
@@ -57,7 +57,7 @@ class Coordinator:
         self._schedule = Schedule(plan, context)
         self._method = coordinator_half(plan, data.target, monitor.trained)
         self._scored = data.scored
-        if data.scored is not None:
+        if data.scored is not None and isinstance(self._method, CoordinatorMethod):
             is_target = data.scored.x is data.target
             x = self._method.target if is_target else self._method.extractor.prepare(data.scored.x)
             self._scored = Rows(x, data.scored.y)
@@ -84,7 +84,7 @@ class Coordinator:
         transcript = Transcript(own, self._plan, self._context, key, durable=durable)
         with closing(transcript.log):
             link = Link(self._context, key, transport, transcript)
-            script = [*self._method.script(), self.evaluation]
+            script = self._method.script() + [self.evaluation] * self._plan.declaration.network
             while self._progress.round <= self._plan.rounds:
                 if self._monitor.stop_requested:
                     raise KeyboardInterrupt
@@ -132,6 +132,7 @@ class Coordinator:
     def evaluation(self, round_: Round) -> None:
         """Score the model. Nothing here feeds back: the last round's model is the result."""
         method, scored, scores = self._method, self._scored, None
+        assert isinstance(method, CoordinatorMethod)
         if self._plan.evaluation.holdout > 0 and (total := round_.secure_sum(EVALUATION)):
             scores = method.extractor.task.scores_from_tallies(total.values)
             round_.report("held_out_accuracy", scores.accuracy if scores else None)
@@ -151,6 +152,8 @@ class Coordinator:
         failed = progress.failed_rounds + (not update.narrowed) if update.failure else 0
         progress.failed_rounds = failed % MAX_FAILED_ROUNDS  # a resumed run gets three more tries
         progress.round, progress.stage, self._method.carry = progress.round + 1, 0, {}
+        if self._method.finished:
+            progress.round = self._plan.rounds + 1
         self._save()
         self._monitor.round_finished(progress.rounds[-1])
         if failed == MAX_FAILED_ROUNDS:
@@ -162,6 +165,8 @@ class Coordinator:
     def _main_steps(self) -> list[StepRecord]:
         """The records of the sums that do the rounds' work, after one that stands for none."""
         name = self._plan.main_step.name
+        if not self._plan.declaration.network:  # each of its sums is as needed as another
+            return [StepRecord(0, name), *(step for step in self._progress.steps if step.is_sum)]
         return [StepRecord(0, name), *(step for step in self._progress.steps if step.name == name)]
 
     def _save(self) -> None:
@@ -175,10 +180,11 @@ class Coordinator:
                 f"no round updated the model, the last because {updates[-1].failure}; "
                 "fix the cause, and start a new run"
             )
-        model = pack_model(self._plan, self._method.model, self._method.extractor.front)
+        outcome = outcome_of(self._plan, self._method)
+        model = outcome.model
         write_bytes(self._folder / MODEL_FILE, model)
         threshold = self._plan.aggregation.threshold
         ending = Ending(self._context, self._schedule.end, threshold, link, transcript)
         ending.deliver(Payload(model), self._progress, self._save)
         metrics = summarise(self._plan, self._context, self._progress, self._data.source)
-        write_json(self._folder / METRICS_FILE, metrics)
+        write_json(self._folder / METRICS_FILE, metrics | outcome.as_metrics())

@@ -14,7 +14,7 @@ from secure_fed.protocols.errors import RunEndedError, SumFailedError
 from secure_fed.protocols.history import History
 from secure_fed.protocols.link import Link
 from secure_fed.runtime.broadcasts import compose_broadcast
-from secure_fed.runtime.coordinator_half import CoordinatorMethod, Sum, declared_step
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, Sum, declared_step
 
 
 @dataclass
@@ -25,7 +25,7 @@ class StageRound:
     schedule: Schedule
     link: Link
     transcript: Transcript
-    method: CoordinatorMethod
+    method: CoordinatorHalf
     progress: Progress
     record: StepRecord
     history: History

@@ -113,7 +113,12 @@ def _print_result(metrics: Mapping[str, Any], out: Path) -> None:
     if metrics["epsilon"] is not None:
         spent = f"ε = {metrics['epsilon']:.3g}, δ = {metrics['delta']:g}"
         print(f"Each site spent at most {spent}, from a throwaway budget.")
-    print(f"Model:  {out / 'model.safetensors'}\nReport: {out / 'report.html'}")
+    for result in metrics.get("results", ()):
+        if result.get("file"):
+            print(f"Result: {out / result['file']}")
+    if metrics.get("has_model", True):
+        print(f"Model:  {out / 'model.safetensors'}")
+    print(f"Report: {out / 'report.html'}")
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""A column as a network's features, by the study's ranges and categories and by nothing else."""
+"""A column as a model's inputs, by the study's ranges and categories and by nothing else."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,3 +18,13 @@ def features_of(column: Amounts | Levels) -> NDArray[np.float32]:
     low, high = column.low, column.high
     scaled = (2 * (column.values.clip(low, high) - low) / (high - low) - 1).astype(np.float32)
     return np.asarray(np.nan_to_num(scaled)[:, None])
+
+
+def values_of(column: Amounts | Levels) -> NDArray[np.float64]:
+    """(rows, 1), for `data.scaled = false`: a number, a day's number or a category's place.
+
+    Nothing is held to its range. A missing or unknown cell is NaN.
+    """
+    if isinstance(column, Levels):
+        return np.where(column.codes < 0, np.nan, column.codes)[:, None]
+    return column.values[:, None]

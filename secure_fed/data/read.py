@@ -50,7 +50,7 @@ def stream(
     for piece in _pieces(source, data, labels, split, private):
         tally += piece.tally or Tally()
         yield piece
-    for warning in tally.misfits():
+    for warning in tally.misfits(scaled=data.scaled):
         log.warning("%s: %s", source if isinstance(source, Path) else "the Dataset", warning)
 
 

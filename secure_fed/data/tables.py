@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from secure_fed.data.columns import Amounts, ColumnReader, Levels
-from secure_fed.data.features import features_of
+from secure_fed.data.features import features_of, values_of
 from secure_fed.data.headings import ROW_NAME
 from secure_fed.data.labels import LabelReader
 from secure_fed.data.rows import Labels, Rows
@@ -63,6 +63,7 @@ def read_records(path: Path, data: Data, labels: Labels) -> Iterator[Records]:
 
 def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
     """The same as features, with the columns in name order."""
+    inputs_of = features_of if data.scaled else values_of
     for piece in read_records(path, data, labels):
-        x = np.concatenate([features_of(piece.columns[name]) for name in sorted(data.columns)], 1)
+        x = np.concatenate([inputs_of(piece.columns[name]) for name in sorted(data.columns)], 1)
         yield Rows(torch.from_numpy(x), piece.y, tuple(piece.names), piece.patients, piece.tally())

@@ -54,8 +54,9 @@ class Tally:
                 f"{self.share(of.out_of_range)} out of range{censored}"
             )
 
-    def misfits(self) -> Iterator[str]:
+    def misfits(self, *, scaled: bool = True) -> Iterator[str]:
         """A warning for each sign that the file and the study do not mean the same."""
+        fate = "read as the range's end" if scaled else "used as it is"
         for name, of in self.columns.items():
             if of.unknown:
                 yield (
@@ -65,13 +66,13 @@ class Tally:
             if of.codes:
                 codes = ", ".join(f"{code:.12g}" for code in sorted(of.codes))
                 yield (
-                    f"{name!r} holds {codes}, far out of its range, and read as the range's end; "
+                    f"{name!r} holds {codes}, far out of its range, and {fate}; "
                     f"if that means missing, list it in data.columns.{name}.missing"
                 )
             elif of.out_of_range > _OFTEN_OUT_OF_RANGE * self.rows:
                 yield (
-                    f"{self.share(of.out_of_range)} of {name!r} is out of its range, and read as "
-                    "the range's end; check the column's units, or widen the range"
+                    f"{self.share(of.out_of_range)} of {name!r} is out of its range, and "
+                    f"{fate}; check the column's units, or widen the range"
                 )
         if self.flat > self.rows / 2:
             yield (

@@ -14,11 +14,7 @@ from secure_fed.protocols.errors import Code, ViolationError
 
 def check_final_model(plan: Plan, model: bytes) -> None:
     """Require the study's own description of data and network, and that network's tensors."""
-    network, classes = blueprint(plan.data, plan.model), plan.outputs
-    stored = network.trained.state_dict(prefix=EXTRACTOR)
-    trained = {name: tuple(v.shape) for name, v in stored.items() if v.is_floating_point()}
-    trained |= {"head.weight": (classes, network.width), "head.bias": (classes,)}
-    front = {name: tuple(v.shape) for name, v in network.front.state_dict(prefix="front.").items()}
+    trained, front = _shapes(plan)
     described = pack({}, model_notes(plan))
     try:
         tensors, notes = load(model), _notes(model)
@@ -26,12 +22,27 @@ def check_final_model(plan: Plan, model: bytes) -> None:
         raise ViolationError(Code.BAD_MODEL, "the final model is no model file") from None
     if notes != _notes(described):
         raise ViolationError(Code.BAD_MODEL, "the final model describes other data or code")
+    if not tensors and not plan.declaration.network:  # the run ends with no model
+        return
     if {name: tuple(value.shape) for name, value in tensors.items()} != trained | front:
         raise ViolationError(Code.BAD_MODEL, "the final model is not the study's network")
     for name in trained:
         value = tensors[name]
-        if not (value.is_floating_point() and value.float().isfinite().all()):
+        is_real = value.is_floating_point() or not plan.declaration.network
+        if not (is_real and value.float().isfinite().all()):
             raise ViolationError(Code.BAD_MODEL, f"the final model's {name} is not finite numbers")
+
+
+def _shapes(plan: Plan) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
+    """Of the tensors that the run made, and of a network's frozen front."""
+    if not plan.declaration.network:
+        return {f.name: tuple(f.shape) for f in plan.declaration.model_fields(plan)}, {}
+    network, classes = blueprint(plan.data, plan.model), plan.outputs
+    stored = network.trained.state_dict(prefix=EXTRACTOR)
+    trained = {name: tuple(v.shape) for name, v in stored.items() if v.is_floating_point()}
+    trained |= {"head.weight": (classes, network.width), "head.bias": (classes,)}
+    front = {name: tuple(v.shape) for name, v in network.front.state_dict(prefix="front.").items()}
+    return trained, front
 
 
 def _notes(file: bytes) -> object:

@@ -74,7 +74,8 @@ def pack_model(plan: Plan, model: Mapping[str, Tensor], front: nn.Module) -> byt
 
 def model_notes(plan: Plan) -> dict[str, Any]:
     """What a model's file says of its inputs and its network."""
-    return {"format": FORMAT, "data": plan.agreed["data"], "model": plan.agreed["model"]}
+    notes = {"format": FORMAT, "data": plan.agreed["data"]}
+    return notes | ({"model": plan.agreed["model"]} if plan.declaration.network else {})
 
 
 def load_model(
@@ -95,6 +96,11 @@ def load_model(
             "(`simulate --resume` finishes one that was stopped)"
         )
     tensors, notes = read_tensors(path, FORMAT)
+    if "data" in notes and not (tensors and "model" in notes):
+        raise InputError(
+            f"{path} holds no model that predicts, since its method fits none or its fit failed; "
+            "give another run"
+        )
     given = {} if extractor is None else {"extractor": name_of(extractor)}
     allowed, network = frozenset([plugins] if isinstance(plugins, str) else plugins), None
     try:

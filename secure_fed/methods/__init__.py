@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from secure_fed.plan.method import Method, Options
 from secure_fed.plan.registry import register_method
+from secure_fed.plan.results import Curve, Curves, Estimate, Forest, Listing, Result, Section, Table
 from secure_fed.plan.steps import Field, Release, Step, Summand
 from secure_fed.plan.terms import Terms
 from secure_fed.schema.draft import Draft
@@ -16,31 +17,43 @@ from secure_fed.schema.draft import Draft
 if TYPE_CHECKING:
     from secure_fed.learning.objective import Objective
     from secure_fed.runtime.broadcasts import StepInput
-    from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Sum
-    from secure_fed.runtime.site_half import SiteMethod
+    from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, Round, Sum
+    from secure_fed.runtime.site_half import SiteHalf, SiteMethod
 
 __all__ = [
+    "CoordinatorHalf",
     "CoordinatorMethod",
+    "Curve",
+    "Curves",
     "Draft",
+    "Estimate",
     "Field",
+    "Forest",
+    "Listing",
     "Method",
     "Objective",
     "Options",
     "Release",
+    "Result",
     "Round",
+    "Section",
+    "SiteHalf",
     "SiteMethod",
     "Step",
     "StepInput",
     "Sum",
     "Summand",
+    "Table",
     "Terms",
     "register_method",
 ]
 
 _HOMES = {
+    "CoordinatorHalf": "runtime.coordinator_half",
     "CoordinatorMethod": "runtime.coordinator_half",
     "Objective": "learning.objective",
     "Round": "runtime.coordinator_half",
+    "SiteHalf": "runtime.site_half",
     "SiteMethod": "runtime.site_half",
     "StepInput": "runtime.broadcasts",
     "Sum": "runtime.coordinator_half",

@@ -21,8 +21,10 @@ def compile_steps(method: Method, terms: Terms) -> tuple[Step, ...]:
     own = list(method.steps(terms))
     if not 0 < len(own) <= MAX_STEPS:
         raise DeclarationError(method.name, f"it has {len(own)} steps; give 1 to {MAX_STEPS}")
-    model = (*_model_fields(terms), *(replace(f, part="model") for f in method.model_fields(terms)))
-    steps = [replace(s, fields=(*model, *s.fields)) for s in (*own, *_evaluation(terms))]
+    model = [replace(declared, part="model") for declared in method.model_fields(terms)]
+    if method.network:
+        model, own = [*_model_fields(terms), *model], [*own, *_evaluation(terms)]
+    steps = [replace(s, fields=(*model, *s.fields)) for s in own]
     if problems := list(_problems(steps, terms)):
         raise InputError(*(f"method {method.name}: {problem}" for problem in problems))
     moves = terms.aggregation.update_bound + update_allowance(terms, steps)

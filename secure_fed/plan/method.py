@@ -34,6 +34,10 @@ class Method:
     `steps` gives a round's sums, in order, from the study's terms alone. `site` is a subclass of
     `SiteMethod`, and `coordinator` of `CoordinatorMethod`. Give them as "module:Class" if `plan`
     is to run without loading them, and torch with them.
+
+    With `network=False` they subclass `SiteHalf` and `CoordinatorHalf` instead. The method then
+    gets a table's values in their own units, no row is held out, and the shared model is its
+    `model_fields` alone, which may be none.
     """
 
     name: str
@@ -52,6 +56,7 @@ class Method:
     warnings: Callable[[Terms], Iterable[str]] = _nothing
     # Tensors that the shared model holds beside the extractor's and `head`.
     model_fields: Callable[[Terms], Sequence[Field]] = _nothing
+    network: bool = True
     tasks: Sequence[str] = ("classification",)
     supports_dp: bool = True
     needs_target: bool = False

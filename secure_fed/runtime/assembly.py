@@ -15,8 +15,8 @@ from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.runtime.rows import SiteRows
 
 if TYPE_CHECKING:
-    from secure_fed.runtime.coordinator_half import CoordinatorMethod
-    from secure_fed.runtime.site_half import SiteMethod
+    from secure_fed.runtime.coordinator_half import CoordinatorHalf
+    from secure_fed.runtime.site_half import SiteHalf
 
 OnBatch = Callable[[TrainingJob, int], None]
 
@@ -32,25 +32,27 @@ def site_half(
     account: Account | None,
     seed: int | None,
     on_batch: OnBatch = _unheard,
-) -> "SiteMethod":
+) -> "SiteHalf":
     """`parts` are the rows to train on and those held out. Under DP nothing takes the `seed`."""
     if plan.private != (account is not None):
         raise ValueError("a site keeps an account exactly when its plan has DP")
+    kind: Callable[..., SiteHalf] = plan.declaration.half("site")
+    if not plan.declaration.network:
+        return kind(plan, name, SiteRows(plan, name, parts, None, None, account))
     trainer: Trainer = SgdTrainer(plan, name, seed, on_batch)
     if account:
         from secure_fed.privacy.trainer import PrivateTrainer  # Opacus takes seconds to load
 
         trainer = PrivateTrainer(plan, plan.training_rows(name), account, on_batch)
     extractor = (PrivateExtractor if account else Extractor)(plan)
-    rows = SiteRows(plan, name, parts, extractor, trainer, account)
-    half: SiteMethod = plan.declaration.half("site")(plan, name, extractor, rows)
-    return half
+    return kind(plan, name, extractor, SiteRows(plan, name, parts, extractor, trainer, account))
 
 
 def coordinator_half(
     plan: Plan, target: Tensor | None, on_batch: OnBatch = _unheard
-) -> "CoordinatorMethod":
+) -> "CoordinatorHalf":
     """`target` is the target's inputs alone: no method ever holds its labels."""
-    trainer = SgdTrainer(plan, COORDINATOR, plan.seed, on_batch)
-    half: CoordinatorMethod = plan.declaration.half("coordinator")(plan, target, trainer)
-    return half
+    kind: Callable[..., CoordinatorHalf] = plan.declaration.half("coordinator")
+    if not plan.declaration.network:
+        return kind(plan, target)
+    return kind(plan, target, SgdTrainer(plan, COORDINATOR, plan.seed, on_batch))

@@ -1,6 +1,6 @@
 """The base of a method's half at the coordinator."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -13,6 +13,7 @@ from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.trainer import SgdTrainer
 from secure_fed.plan.method import DeclarationError
 from secure_fed.plan.plan import Plan
+from secure_fed.plan.results import Result
 from secure_fed.plan.steps import EXTRACTOR, TARGET_ROWS, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.runtime.broadcasts import fill_fields
@@ -51,36 +52,56 @@ class Round(Protocol):
 Stage = Callable[[Round], None]
 
 
-class CoordinatorMethod:
+class CoordinatorHalf:
     """Subclass it, and give `script`: a round's stages, each a method that takes the `Round`.
 
     A stage asks for at most one secure sum, and the stages ask in the declared order. All that
     one leaves for the next is in `model` and `carry`, dictionaries of tensors that are saved
-    after it. `model` holds `extractor.*` and `head`, and ends as the run's result. `carry` is
-    emptied at the end of each round. A step's fields are broadcast from both, by name.
+    after it. `carry` is emptied at the end of each round. A step's fields are broadcast from
+    both, by name. Those of `model` that `model_fields` declares end as the run's model.
     """
 
-    def __init__(self, terms: Terms, target: Tensor | None, trainer: SgdTrainer) -> None:
-        self.terms, self.options, self.trainer = terms, terms.options, trainer
+    def __init__(self, terms: Terms, target: Tensor | None) -> None:
+        self.terms, self.options = terms, terms.options
         self.raw_target, self.sites = target, len(terms.sites)
-        self.extractor = Extractor(terms)
-        self.model: Tensors = self.extractor.state() | {"head": self.extractor.initial_head}
+        self.model: Tensors = {}
         self.carry: Tensors = {}
+
+    def script(self) -> list[Stage]:
+        """The same stages for every round."""
+        raise NotImplementedError("the coordinator's half needs a method script")
+
+    @property
+    def finished(self) -> bool:
+        """Whether the rounds that are left are spare. It is asked after each round."""
+        return False
+
+    def results(self) -> Sequence[Result]:
+        """What the run publishes beside its model, from `model` alone. It is asked at the end.
+
+        An `InputError` says why there is no result. The run then ends with no model.
+        """
+        return ()
+
+    def broadcast(self, step: Step) -> dict[str, Tensors]:
+        """The step's fields, by part. The runtime calls it."""
+        target = {} if self.raw_target is None else {TARGET_ROWS: self.raw_target}
+        return fill_fields(step.fields, self.model | self.carry | target)
+
+
+class CoordinatorMethod(CoordinatorHalf):
+    """The `CoordinatorHalf` of a method with a network. `model` has `extractor.*` and `head`."""
+
+    def __init__(self, terms: Terms, target: Tensor | None, trainer: SgdTrainer) -> None:
+        super().__init__(terms, target)
+        self.trainer, self.extractor = trainer, Extractor(terms)
+        self.model = self.extractor.state() | {"head": self.extractor.initial_head}
 
     @cached_property
     def target(self) -> Tensor:
         """The target's rows, as the extractor takes them. It has no labels."""
         assert self.raw_target is not None
         return self.extractor.prepare(self.raw_target)
-
-    def script(self) -> list[Stage]:
-        """The same stages for every round."""
-        raise NotImplementedError("the coordinator's half needs a method script")
-
-    def broadcast(self, step: Step) -> dict[str, Tensors]:
-        """The step's fields, by part. The runtime calls it."""
-        target = {} if self.raw_target is None else {TARGET_ROWS: self.raw_target}
-        return fill_fields(step.fields, self.model | self.carry | target)
 
     def on_target(self, model: Tensors) -> Tensor:
         """A model's probabilities for the target's rows. It is left loaded."""

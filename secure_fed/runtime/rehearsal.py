@@ -28,8 +28,13 @@ from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.pods import form_groups
 from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.runtime.broadcasts import StepInput, check_parts, compose_broadcast, read_parts
-from secure_fed.runtime.coordinator_half import CoordinatorMethod, Sum, declared_step
-from secure_fed.runtime.site_half import SiteMethod
+from secure_fed.runtime.coordinator_half import (
+    CoordinatorHalf,
+    CoordinatorMethod,
+    Sum,
+    declared_step,
+)
+from secure_fed.runtime.site_half import SiteHalf, SiteMethod
 
 _ROWS = 8
 
@@ -60,11 +65,13 @@ def rehearse(plan: Plan) -> None:
 
 def _check_classes(plan: Plan) -> None:
     site, coordinator = plan.declaration.half("site"), plan.declaration.half("coordinator")
-    for half, base in ((site, SiteMethod), (coordinator, CoordinatorMethod)):
+    network = plan.declaration.network
+    bases = (SiteMethod, CoordinatorMethod) if network else (SiteHalf, CoordinatorHalf)
+    for half, base in zip((site, coordinator), bases, strict=True):
         if not (isinstance(half, type) and issubclass(half, base)):
             raise DeclarationError(plan.method, f"{half!r} is no {base.__name__}; subclass that")
     for name in {step.name for step in plan.steps} - {EVALUATION}:
-        if hasattr(SiteMethod, name) or not callable(getattr(site, name, None)):
+        if hasattr(bases[0], name) or not callable(getattr(site, name, None)):
             problem = f"{site.__name__} has no method of its own for the step {name}; add one"
             raise DeclarationError(plan.method, problem)
 
@@ -72,14 +79,16 @@ def _check_classes(plan: Plan) -> None:
 def _made_up(plan: Plan) -> Rows:
     x = torch.rand(_ROWS, *plan.data.input_shape, generator=seeded(0))
     x = (255 * x).to(torch.uint8) if plan.data.kind == "images" else x
+    if not plan.data.scaled:  # a category's place is a whole number
+        x = torch.zeros_like(x, dtype=torch.float64)
     return Rows(x, task_of(plan.data).made_up_labels(_ROWS))
 
 
 @dataclass
 class _Round:
     plan: Plan
-    site: SiteMethod
-    coordinator: CoordinatorMethod
+    site: SiteHalf
+    coordinator: CoordinatorHalf
     memory: Tensors
     number: int
     asked: bool = False

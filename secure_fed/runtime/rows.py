@@ -39,14 +39,16 @@ class SiteRows:
         plan: Plan,
         site: str,
         parts: tuple[Rows, Rows],
-        extractor: Extractor,
-        trainer: Trainer,
+        extractor: Extractor | None,
+        trainer: Trainer | None,
         account: "Account | None",
     ) -> None:
         """`parts` are the rows to train on and those held out, as they were read."""
         self._plan, self._site, self._extractor = plan, site, extractor
         self._trainer, self._account = trainer, account
-        self._train, self._held_out = (replace(rows, x=extractor.prepare(rows.x)) for rows in parts)
+        self._train, self._held_out = (
+            replace(rows, x=extractor.prepare(rows.x)) if extractor else rows for rows in parts
+        )
         self._round, self._memory = 0, Tensors()
 
     def begin_step(self, round_: int, memory: Tensors) -> None:
@@ -74,6 +76,8 @@ class SiteRows:
 
         An objective with no extractor trains its head on the extractor's present features.
         """
+        if self._extractor is None or self._trainer is None:
+            raise DeclarationError(self._plan.method, "it has no network to fit; use rows.total")
         epochs, rows = self._declared(release, training=True).epochs, self._train
         if objective.extractor is None:
             rows = replace(rows, x=self._extractor.features(rows.x))

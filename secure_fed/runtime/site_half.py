@@ -16,21 +16,33 @@ from secure_fed.runtime.broadcasts import StepInput
 from secure_fed.runtime.rows import SiteRows
 
 
-class SiteMethod:
+class SiteHalf:
     """Subclass it, with a method `name(self, given, memory)` for each declared step.
 
     Each takes a `StepInput` and returns exactly the step's summands, by name. It reads the rows
     through `self.rows`, and leaves nothing behind but in `memory`, a dictionary of tensors. A
     change to that lasts, across restarts too, only if this site was in the sum that opened.
 
-    `terms` is the study, `options` the method's own section of it, `name` this site's, and
-    `extractor` a working copy of the network.
+    `terms` is the study, `options` the method's own section of it, and `name` this site's.
     """
 
-    def __init__(self, terms: Terms, name: str, extractor: Extractor, rows: SiteRows) -> None:
+    def __init__(self, terms: Terms, name: str, rows: SiteRows) -> None:
         self.terms, self.options, self.name = terms, terms.options, name
-        self.extractor, self.rows = extractor, rows
-        self.sites, self.max_ratio = len(terms.sites), terms.aggregation.max_weight_ratio
+        self.rows, self.sites = rows, len(terms.sites)
+
+    def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
+        """This site's tensors for a step. The runtime calls it."""
+        self.rows.begin_step(given.round, memory)
+        values: Tensors = getattr(self, step)(given, memory)
+        return values
+
+
+class SiteMethod(SiteHalf):
+    """The `SiteHalf` of a method with a network, of which `extractor` is a working copy."""
+
+    def __init__(self, terms: Terms, name: str, extractor: Extractor, rows: SiteRows) -> None:
+        super().__init__(terms, name, rows)
+        self.extractor, self.max_ratio = extractor, terms.aggregation.max_weight_ratio
         # A user's module may keep counters or attributes of its own, which no broadcast resets.
         self._unused = copy.deepcopy(extractor.module) if terms.model.extractor else None
 
@@ -38,9 +50,7 @@ class SiteMethod:
         """This site's tensors for a step. The runtime calls it."""
         if self._unused is not None:
             self.extractor.replace(copy.deepcopy(self._unused))
-        self.rows.begin_step(given.round, memory)
-        values: Tensors = getattr(self, step)(given, memory)
-        return values
+        return super().contribute(step, given, memory)
 
     def counted(self, predictions: Tensor) -> Tensor:
         """Which rows a count takes in: under DP, none on which the model failed."""

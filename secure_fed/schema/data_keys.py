@@ -38,6 +38,7 @@ class Data(Section):
     kind: Literal["table", "images", "tensors"]
     classes: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = added([])
     task: TaskName = added("classification")
+    scaled: bool = added(True)
     reviewed: bool = False
     label: str | None = None
     labels: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = added([])
@@ -59,6 +60,8 @@ class Data(Section):
         """Of one row, as a network takes it."""
         if self.kind == "images":
             return self.channels, self.image_size, self.image_size
+        if not self.scaled:
+            return (len(self.columns),)
         features = sum(len(column.categories or "1") for column in self.columns.values())
         return tuple(self.shape or [features])
 

@@ -30,6 +30,7 @@ from secure_fed.schema.section import (
 )
 
 FORMAT = 1
+NETWORK_SECTIONS = ("model", "training")  # a method with no network ignores them
 
 if TYPE_CHECKING:
     BackendName = str

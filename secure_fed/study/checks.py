@@ -160,7 +160,8 @@ def _conflicts(settings: Settings, method: Method) -> Iterator[str]:
     yield from _method_conflicts(settings, method)
     if settings.target and settings.target.share and settings.target.rows is None:
         yield "target.share needs target.rows, which sizes the sum of scores; set it"
-    yield from model_conflicts(settings)
+    if method.network:
+        yield from model_conflicts(settings)
     for dropout in settings.simulation.dropouts:
         if dropout.site not in settings.sites:
             yield f"simulation.dropouts names {dropout.site!r}, which is not a site; correct it"
@@ -177,6 +178,10 @@ def _method_conflicts(settings: Settings, method: Method) -> Iterator[str]:
     if task not in method.tasks:
         able = [other.name for other in registry.at_hand() if task in other.tasks]
         yield f"{name} does not support the task {task}; use one of {', '.join(able)}"
+    if not method.network and settings.data.kind != "table":
+        yield f"{name} works on tables, and data.kind is {settings.data.kind}; use another method"
+    if settings.data.scaled != method.network:
+        yield f"data.scaled follows from the method, and {name} needs the other value; remove it"
     if settings.private and not method.supports_dp:
         yield f"{name} does not support DP; use another method, or remove privacy.epsilon"
     yield from method.conflicts(Draft(settings.as_keys()))

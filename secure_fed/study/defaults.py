@@ -19,6 +19,7 @@ from secure_fed.schema.backbones import (
     frozen_stages,
 )
 from secure_fed.schema.draft import Document, Draft
+from secure_fed.schema.settings import NETWORK_SECTIONS
 
 
 def method_name(document: Document) -> Any:
@@ -36,6 +37,8 @@ def defaults_for(
     for other in others:
         section = f"{other.options_key}."
         own = {k: v for k, v in other.defaults(draft).items() if k.startswith(section)} | own
+    if not method.network:
+        own = {"data.scaled": False} | own
     suggested: Document = {}
     for key, value in own.items():
         *sections, last = key.split(".")
@@ -45,6 +48,8 @@ def defaults_for(
 
 def with_defaults(document: Document, method: Method, others: Iterable[Method] = ()) -> Document:
     """The document, with a value for each key that it leaves out."""
+    if not method.network:  # a study may keep these, so that `--set method=` is enough
+        document = {key: value for key, value in document.items() if key not in NETWORK_SECTIONS}
     defaults = defaults_for(document, method, others)
     if "data" not in document:
         del defaults["data"]  # it is reported as missing

@@ -12,7 +12,7 @@ from secure_fed.plan.network import NetworkShapes, shapes_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step
 from secure_fed.plan.terms import Terms
-from secure_fed.schema.settings import Settings
+from secure_fed.schema.settings import NETWORK_SECTIONS, Settings
 
 # The digests of these methods' studies are in approvals and logs, and must never change. They
 # cover both sections, used or not, and no steps: an audit derives those from the other keys.
@@ -36,7 +36,8 @@ class Resolved:
     def agreed_keys(self) -> dict[str, Any]:
         """The study's keys that the parties must share. Finding them loads no code."""
         used = (self.method.options_key,) if self.stores_steps else FORMAT_1_SECTIONS
-        keys = self.settings.agreed().items()
+        unused = () if self.method.network else (*NETWORK_SECTIONS, "evaluation")
+        keys = [(k, value) for k, value in self.settings.agreed().items() if k not in unused]
         return {k: value for k, value in keys if k in Settings.model_fields or k in used}
 
     @property
@@ -75,7 +76,7 @@ class Resolved:
             options=Options() if method.options is Options else getattr(own, method.options_key),
             sites=own.sites,
             target=own.target,
-            evaluation=own.evaluation,
+            evaluation=own.evaluation.model_copy(update={} if method.network else {"holdout": 0.0}),
             aggregation=own.aggregation,
             privacy=own.privacy,
             network=network,

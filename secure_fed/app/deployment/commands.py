@@ -110,7 +110,7 @@ def coordinator(
         service.run(monitor)
     reported(out)
     logs.log.info(
-        "the run is over; the model and the report are in %s", out, extra={"event": "finished"}
+        "the run is over; its results and report are in %s", out, extra={"event": "finished"}
     )
 
 

@@ -126,6 +126,8 @@ class Doctor:
 
     def _model(self) -> str:
         check_ready(self._plan)
+        if not self._plan.declaration.network:
+            return f"{self._plan.method} can be run here"
         return f"{self._plan.model.name} can be trained here"
 
     def _policy(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from secure_fed.app.report import plots
+from secure_fed.app.report import plots, results
 from secure_fed.app.report.page import plotting, write_page
 from secure_fed.plan.registry import title_of
 from secure_fed.protocols.backends import BACKENDS
@@ -26,6 +26,7 @@ def write_report(metrics: Mapping[str, Any], path: Path) -> None:
             figures["calibration"] = plots.calibration(metrics["calibration"])
         if measured := [entry for entry in rounds if "domain_gap" in entry["notes"]]:
             figures["gap"] = plots.domain_gap(measured, classes)
+        own = results.shown(metrics)
     write_page(
         "run.html",
         path,
@@ -35,6 +36,7 @@ def write_report(metrics: Mapping[str, Any], path: Path) -> None:
         backend=BACKENDS[metrics["backend"]],
         phases={phase.value: phase.label for phase in Phase},
         figures=figures,
+        results=own,
         costs=step_costs(metrics),
         troubled=[step for step in metrics["steps"] if step["dropouts"] or step["failure"]],
         undone=[entry for entry in rounds if "target_step_undone" in entry["notes"]],

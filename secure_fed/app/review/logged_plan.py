@@ -59,6 +59,7 @@ def _from_stored_steps(agreed: dict[str, Any], known: Method | None) -> Plan:
         lambda terms: (),
         site="",
         coordinator="",
+        network="model" in agreed,
         tasks=tuple(TASKS),
         may_share_target=any(field.name == TARGET_ROWS for field in fields),
     )

@@ -1,0 +1,42 @@
+"""What a run leaves: the model that the sites sign, and the method's results or why it has none."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from secure_fed.errors import InputError
+from secure_fed.learning.model import model_notes, pack_model
+from secure_fed.learning.tensor_files import pack
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.results import Result
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A run with no model still has a file of one, with no tensors, which ends it for the sites."""
+
+    model: bytes
+    has_model: bool
+    results: Sequence[Result] = ()
+    problems: Sequence[str] = ()
+
+    def as_metrics(self) -> dict[str, Any]:
+        """Further keys of `metrics.json`."""
+        results = msgspec.to_builtins(self.results)
+        return {"has_model": self.has_model, "results": results, "problems": list(self.problems)}
+
+
+def outcome_of(plan: Plan, method: CoordinatorHalf) -> Outcome:
+    """After the last round."""
+    if isinstance(method, CoordinatorMethod):
+        model = pack_model(plan, method.model, method.extractor.front)
+        return Outcome(model, True, method.results())
+    try:
+        results = method.results()
+    except InputError as error:
+        return Outcome(pack({}, model_notes(plan)), False, problems=error.problems)
+    tensors = {f.name: method.model[f.name] for f in plan.declaration.model_fields(plan)}
+    return Outcome(pack(tensors, model_notes(plan)), bool(tensors), results)

@@ -1,0 +1,70 @@
+"""What a method may publish beside its model: plain data, for `metrics.json` and the report."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+Cell = str | int | float | None
+
+
+class Section(Struct, tag=True, frozen=True):
+    """A heading of the report, and the paragraphs under it."""
+
+    title: str
+    paragraphs: Sequence[str] = ()
+
+
+class Table(Struct, tag=True, frozen=True):
+    """Shown in the report or, with `file`, written to the run's folder as CSV under that name."""
+
+    columns: Sequence[str]
+    rows: Sequence[Sequence[Cell]]
+    caption: str = ""
+    file: str | None = None
+
+
+class Listing(Struct, tag=True, frozen=True):
+    """Text that the report shows as it is. With `file`, it is also written to the run's folder."""
+
+    text: str
+    file: str | None = None
+
+
+class Estimate(Struct, frozen=True):
+    """One line of a forest plot. Its interval may be unknown."""
+
+    name: str
+    value: float
+    low: float | None = None
+    high: float | None = None
+
+
+class Forest(Struct, tag=True, frozen=True):
+    """A forest plot. `ratios` have a logarithmic axis, on which no effect is 1."""
+
+    measure: str
+    estimates: Sequence[Estimate]
+    ratios: bool
+    caption: str = ""
+
+
+class Curve(Struct, frozen=True):
+    """A share that steps to each value at its time. `low` and `high` may be empty."""
+
+    name: str
+    times: Sequence[float]
+    values: Sequence[float]
+    low: Sequence[float] = ()
+    high: Sequence[float] = ()
+
+
+class Curves(Struct, tag=True, frozen=True):
+    """Several curves in one plot."""
+
+    time: str
+    measure: str
+    curves: Sequence[Curve]
+    caption: str = ""
+
+
+Result = Section | Table | Listing | Forest | Curves
