@@ -1,6 +1,5 @@
 """A user's `torch.utils.data.Dataset`, read once, in order."""
 
-import operator
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
@@ -9,12 +8,15 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from secure_fed.data.image_folder import pixels_of
+from secure_fed.data.class_order import ClassOrders
 from secure_fed.data.images import conform
 from secure_fed.data.patients import patient_numbers
+from secure_fed.data.pixels import BYTE, ImageError, Pixels, count_flat, pixels_of
 from secure_fed.data.rows import UNLABELLED, Labels, Rows
+from secure_fed.data.samples import label_in, parts_of
+from secure_fed.data.tally import Tally
 from secure_fed.errors import CellError, InputError
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.spelling import listing, normalise
@@ -36,72 +38,104 @@ class Benchmark(TensorDataset):
 
 
 def read_dataset(dataset: Any, where: str, data: Data, labels: Labels) -> Iterator[Rows]:
-    """An item is `x` or `(x, label)`; a label is a class's name, or its place in `data.classes`."""
-    items = dataset
-    if hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset):
-        items = (dataset[number] for number in range(len(dataset)))
-    known = {normalise(name): number for number, name in enumerate(data.classes)}
+    """An item is `x`, `(x, label)` or a dictionary of them.
 
+    A label is a class's name or its place: in the Dataset's own `classes` if it has the study's
+    there, and otherwise in `data.classes`.
+    """
+    if isinstance(dataset, DataLoader):
+        raise InputError(f"{where} is a DataLoader, but sites batch their rows; give its dataset")
+    items, is_indexed = dataset, hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if is_indexed and not isinstance(dataset, IterableDataset):
+        items = (dataset[number] for number in range(len(dataset)))
+    elif not hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__"):
+        raise InputError(f"{where} is a {type(dataset).__name__}; give a Dataset, or a list")
+    known = {normalise(name): number for number, name in enumerate(data.classes)}
+    orders = ClassOrders(dataset, where, data.classes, required=labels == "required")
     has_patients = data.patient is not None and labels == "required"
 
-    def rows() -> Iterator[tuple[Tensor, int, Tensor | None]]:
+    def rows() -> Iterator[tuple[Tensor, int, int, Tensor | None]]:
         for number, item in enumerate(items):
             at = f"{where}, item {number}"
             patient = _patient_of(item, at, data.patient or "") if has_patients else None
-            if isinstance(item, Mapping):
-                item = item.get("x", item.get("image")), item.get("y", item.get("label"))
-            x, label, *_ = (*item, None) if isinstance(item, tuple | list) else (item, None)
-            yield _input(x, at, data), _class_of(label, at, data, known, labels), patient
+            x, label = parts_of(item, at, data)
+            y = UNLABELLED
+            if labels != "ignored":
+                label = orders.named(number, label_in(label, len(known)))
+                y = _class_of(label, at, data, known, labels)
+            yield *_input(x, at, data), y, patient
 
     remaining, is_empty = rows(), True
     while piece := list(islice(remaining, _ITEMS_AT_A_TIME)):
         is_empty = False
-        x, y, ids = zip(*piece, strict=True)
-        yield Rows(torch.stack(x), torch.tensor(y), (), torch.cat(ids) if has_patients else None)
+        x, flat, y, ids = zip(*piece, strict=True)
+        patients, tally = torch.cat(ids) if has_patients else None, Tally(len(x), flat=sum(flat))
+        yield Rows(torch.stack(x), torch.tensor(y), (), patients, tally)
     if is_empty:
         raise InputError(f"{where} is empty; give a Dataset with items")
 
 
 def _patient_of(item: Any, at: str, key: str) -> Tensor:
-    given: Any = item.get(key) if isinstance(item, Mapping) else None
-    given = given.tolist() if hasattr(given, "tolist") else given
+    given = label_in(item.get(key), 0) if isinstance(item, Mapping) else None
     refusal = InputError(f"{at} names no patient; give dictionaries with the key {key!r}")
     return patient_numbers(["" if given is None else str(given)], lambda _: refusal)
 
 
-def _input(given: Any, at: str, data: Data) -> Tensor:
+def _input(given: Any, at: str, data: Data) -> tuple[Tensor, int]:
+    """The row, and 1 if it is an image that lost its contrast on the way to 8 bits."""
     try:
-        x = pixels_of(given) if isinstance(given, Image.Image) else torch.as_tensor(given).detach()
+        if not isinstance(given, Image.Image):
+            x = _tensor(given, at)
+            return (_as_row(x, at, data), 0) if data.kind == "tensors" else _image(x, at, data)
+        pixels = pixels_of(given)
+        x = pixels.as_bytes(data.window)
+    except ImageError as error:
+        raise InputError(f"{at} {error}") from None
+    row = _as_row(x, at, data) if data.kind == "tensors" else conform(x[None], data)[0]
+    return row, pixels.scale != BYTE and count_flat(x[None])
+
+
+def _tensor(given: Any, at: str) -> Tensor:
+    try:
+        if isinstance(given, np.ndarray):  # torch takes neither a flipped view nor big-endian bytes
+            given = given.astype(given.dtype.newbyteorder("="), order="C")
+        x = torch.as_tensor(given).detach().cpu()
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"{at} is a {type(given).__name__}; give x, or (x, label)") from None
-    if not x.isfinite().all():
+    if x.is_floating_point() and not x.float().isfinite().all():
         raise InputError(f"{at} has a value that is not finite; fill it in")
-    if data.kind == "tensors":
-        if list(x.shape) != data.shape:
-            raise InputError(f"{at} has shape {list(x.shape)}, not {data.shape}; fix data.shape")
-        return x.to("cpu", torch.float32, copy=True)
-    x = x[None] if x.ndim == 2 else x
-    in_scale = x.dtype == torch.uint8 or (x.is_floating_point() and x.min() >= 0 and x.max() <= 1)
-    if x.ndim != 3 or len(x) not in (1, 3) or not in_scale:
+    return x
+
+
+def _as_row(x: Tensor, at: str, data: Data) -> Tensor:
+    if list(x.shape) != data.shape:
+        raise InputError(f"{at} has shape {list(x.shape)}, not {data.shape}; fix data.shape")
+    return x.to(torch.float32, copy=True)
+
+
+def _image(x: Tensor, at: str, data: Data) -> tuple[Tensor, int]:
+    x, flat = x[None] if x.ndim == 2 else x, 0
+    if x.ndim == 3 and len(x) not in (1, 3):
+        x = x.permute(2, 0, 1)
+    is_image = x.ndim == 3 and len(x) in (1, 3) and x.numel() > 0
+    if is_image and data.window and x.dtype != torch.uint8:
+        x = Pixels(x.float().numpy(), None).as_bytes(data.window)
+        flat = count_flat(x[None])
+    is_unit = is_image and x.is_floating_point() and x.min() >= 0 and x.max() <= 1
+    if not (is_unit or (is_image and x.dtype == torch.uint8)):
         raise InputError(
             f"{at} is not an image; give a PIL image, or (channels, height, width) as uint8 or "
-            "from 0 to 1, or else set data.kind to tensors"
+            "from 0 to 1, or else set data.window, or set data.kind to tensors"
         )
-    return conform((x * 255 if x.is_floating_point() else x).cpu()[None], data)[0]
+    return conform((x * 255 if is_unit else x)[None], data)[0], flat
 
 
 def _class_of(label: Any, at: str, data: Data, known: dict[str, int], labels: Labels) -> int:
-    if labels == "ignored":
-        return UNLABELLED
-    number: int | None = UNLABELLED
+    number = UNLABELLED if label is None else label
     if isinstance(label, str):
         number = known.get(normalise(label))
-    elif label is not None:
-        try:
-            number = operator.index(label)
-        except TypeError:
-            number = None
-    if number is None or not (0 if labels == "required" else UNLABELLED) <= number < len(known):
+    least = 0 if labels == "required" else UNLABELLED
+    if not isinstance(number, int) or not least <= number < len(known):
         raise CellError(
             f"{at} has the label \0; give one of the classes {listing(data.classes)}, or its "
             "place among them as an integer from 0",

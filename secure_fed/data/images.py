@@ -1,16 +1,23 @@
 """Images of any size, grey or colour, brought to the study's size and channels."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as vision
 
+from secure_fed.data.image_files import ImageFiles
 from secure_fed.data.image_folder import ImageFolder
+from secure_fed.data.image_table import ImageTable
 from secure_fed.data.npz_file import ImageArchive, Split
 from secure_fed.data.patients import patient_numbers
+from secure_fed.data.pixels import BYTE, count_flat, windowed
 from secure_fed.data.rows import UNLABELLED, Labels, Rows
+from secure_fed.data.tables import RecordReader
+from secure_fed.data.tally import Tally
 from secure_fed.errors import CellError, InputError
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.spelling import listing, normalise
@@ -18,50 +25,107 @@ from secure_fed.schema.spelling import listing, normalise
 _PIXELS_AT_A_TIME = 2**20
 _FILES_AT_A_TIME = 64
 
+log = logging.getLogger("secure_fed")
 
-def read_images(
+
+def read_archive(
     path: Path, data: Data, labels: Labels, split: Split, *, private: bool = False
 ) -> Iterator[Rows]:
+    """An `.npz` file."""
     if data.patient:
-        raise InputError(f"{path} has no patients; give a folder of images, or remove data.patient")
+        raise InputError(
+            f"{path} has no patients; give a folder of images or a table of their paths, or "
+            "remove data.patient"
+        )
     archive = ImageArchive(path, split)
-    if private:
-        archive.require_bytes()
-    images = archive.images()
-    y = torch.full((len(images),), UNLABELLED)
+    ends, (count, _, height, width) = _scale_of(archive, data, private), archive.shape
+    y = torch.full((count,), UNLABELLED)
     if labels == "required" or (labels == "optional" and archive.has_labels):
-        y = _number_labels(archive, archive.labels(len(images)), data.classes, labels)
-    size = max(1, _PIXELS_AT_A_TIME // max(data.image_size**2, images[0, 0].size))
+        y = _number_labels(archive, archive.labels(), data.classes, labels)
+    size = max(1, _PIXELS_AT_A_TIME // max(data.image_size**2, height * width))
     if private:  # a kernel may round by an image's place in its batch
         size = 1
-    for start in range(0, len(images), size):
-        part = slice(start, start + size)
-        yield Rows(conform(torch.from_numpy(images[part].copy()), data), y[part])
+    for stored, own in zip(archive.pieces(size), torch.split(y, size), strict=True):
+        if stored.dtype.kind == "f" and np.isnan(stored).any():
+            raise InputError(f"{archive.where} has pixels that are not numbers; fill them in")
+        x = torch.from_numpy(np.array(windowed(stored, ends) if ends else stored, order="C"))
+        yield Rows(conform(x, data), own, tally=Tally(len(x), flat=count_flat(x) if ends else 0))
+
+
+def _scale_of(archive: ImageArchive, data: Data, private: bool) -> Sequence[float] | None:
+    """Black and white, or None for bytes."""
+    if archive.dtype == np.uint8:
+        return None
+    if data.window:
+        return data.window
+    if private:  # one row could change the guess, and so all the others
+        raise InputError(
+            f"{archive.where} is {archive.dtype}, whose scale would be fitted to the data, "
+            "which DP does not allow; set data.window, or save the pixels as uint8"
+        )
+    if (guessed := archive.guess_scale()) is None:
+        raise InputError(
+            f"{archive.where} is on no usual scale; set data.window to the values that should be "
+            "black and white, or scale pixels to 0..255 or 0..1"
+        )
+    return guessed
 
 
 def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
-    folder, known = ImageFolder(path), {normalise(label): n for n, label in enumerate(data.classes)}
-    folder.warn_of_skipped()
+    """Only a site's rows get their patients, but any folder may have a level for them."""
+    folder = ImageFolder(path, split, data.classes, labelled=labels == "required")
+    if folder.skipped:
+        log.warning("%s: %d files are not images, and are left out", path, folder.skipped)
     patients = None
-    if data.patient:
-        ids = folder.take_patients(data.patient)
-        if (labels, split) == ("required", "train"):
-            complaint = f"is in no patient's folder at level {data.patient}; move it into one"
-            patients = patient_numbers(ids, lambda row: folder.error(folder.names[row], complaint))
-    y = torch.tensor([known.get(normalise(label), UNLABELLED) for label in folder.labels])
+    if data.patient and (labels, split) == ("required", "train"):
+        complaint = f"is in no patient's folder at level {data.patient}; move it into one"
+        ids = folder.patients(data.patient)
+        patients = patient_numbers(ids, lambda row: folder.error(row, complaint))
+    y = _folder_labels(folder, data, labels)
+    return _read_files(folder, data, y, folder.names, patients)
+
+
+def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> Tensor:
+    known = {normalise(label): n for n, label in enumerate(data.classes)}
+    texts = folder.labels(data.patient)
+    y = torch.tensor([known.get(normalise(text), UNLABELLED) for text in texts])
     if labels == "ignored":
         y.fill_(UNLABELLED)
     # A target's folders may be anything, such as batches, unless some of them are classes.
     elif labels == "required" or y.max() > UNLABELLED:
-        for name, label in zip(folder.names, folder.labels, strict=True):
-            if normalise(label) not in known and (label or labels == "required"):
+        for row, text in enumerate(texts):
+            if normalise(text) not in known and (text or labels == "required"):
                 complaint = f"is in no folder of the classes {listing(data.classes)}"
-                raise folder.error(name, f"{complaint}; move it, or extend data.classes")
+                raise folder.error(row, f"{complaint}; move it, or extend data.classes")
+    return y
+
+
+def read_listed(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
+    """The images that a table lists, with its labels, identifiers and patients."""
+    if data.image is None or (data.label is None and labels == "required"):
+        raise InputError(
+            f"{path} does not match data.kind = 'images'; give an .npz file or a folder, or name "
+            "the table's columns of paths and of labels in data.image and data.label"
+        )
+    reader = RecordReader(path, data, labels)
+    for chunk in reader.chunks(data.image):
+        files, found = ImageTable(reader.file, chunk, data.image), reader.records(chunk)
+        yield from _read_files(files, data, found.y, found.names or files.names, found.patients)
+
+
+def _read_files(
+    files: ImageFiles, data: Data, y: Tensor, names: Sequence[str], patients: Tensor | None
+) -> Iterator[Rows]:
     for start in range(0, len(y), _FILES_AT_A_TIME):
-        names = folder.names[start : start + _FILES_AT_A_TIME]
-        x = torch.cat([conform(folder.pixels(name)[None], data) for name in names])
-        part = slice(start, start + len(names))
-        yield Rows(x, y[part], tuple(names), None if patients is None else patients[part])
+        part, images, flat = slice(start, start + _FILES_AT_A_TIME), [], 0
+        for row in range(len(y))[part]:
+            pixels = files.pixels(row)
+            with files.blaming(row):
+                x = pixels.as_bytes(data.window)[None]
+            flat += pixels.scale != BYTE and count_flat(x)
+            images.append(conform(x, data))
+        own, tally = None if patients is None else patients[part], Tally(len(images), flat=flat)
+        yield Rows(torch.cat(images), y[part], tuple(names[part]), own, tally)
 
 
 def conform(images: Tensor, data: Data) -> Tensor:

@@ -7,7 +7,7 @@ from typing import Literal
 
 from secure_fed import plugins
 from secure_fed.data.datasets import Benchmark, read_dataset
-from secure_fed.data.images import read_folder, read_images
+from secure_fed.data.images import read_archive, read_folder, read_listed
 from secure_fed.data.npz_file import Split
 from secure_fed.data.rows import Labels, Rows
 from secure_fed.data.tables import read_table
@@ -82,16 +82,18 @@ def _stream_file(
 ) -> Iterator[Rows]:
     if data.kind == "tensors":
         raise InputError(f"{path} cannot be read as tensors unless you say how; set data.reader")
-    if kind_of(path) != data.kind:
-        wanted = "a table" if data.kind == "table" else "an .npz file or a folder of images"
-        raise InputError(f"{path} does not match data.kind = {data.kind!r}; give {wanted}")
+    kind = kind_of(path)
+    if (kind, data.kind) == ("images", "table"):
+        raise InputError(f"{path} does not match data.kind = 'table'; give a table")
     try:
         if data.kind == "table":
             yield from read_table(path, data, labels)
+        elif kind == "table":
+            yield from read_listed(path, data, labels)
         elif path.is_dir():
             yield from read_folder(path, data, labels, split)
         else:
-            yield from read_images(path, data, labels, split, private=private)
+            yield from read_archive(path, data, labels, split, private=private)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; make the file readable") from None
 

@@ -106,7 +106,7 @@ class Plan(Terms):
             yield "target.share sends the target's rows to every site."
         elif self.declaration.needs_target:
             yield "The adapted model, and any centroids, go to the sites and can leak the target."
-        if self.data.kind == "table" and not self.data.reviewed:
+        if self.data.is_unreviewed:
             yield "The ranges and categories are unreviewed: if read from data, they are outside ε."
         if any(column.categories for column in self.data.columns.values()):
             yield "A category or a class that only one site has is that site's own in the sum."

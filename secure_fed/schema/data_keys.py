@@ -22,6 +22,7 @@ TaskName = Literal["classification", "multilabel", "regression", "survival"]
 
 # People write `categories = [1, 2, 3]` as readily as `["1", "2", "3"]`.
 Label = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]
+Grey = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
 class Column(Section):
@@ -52,6 +53,8 @@ class Data(Section):
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)] = {}
     image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] = 32
     channels: Literal[1, 3] = 3
+    window: Annotated[list[Grey], Field(min_length=2, max_length=2)] | None = added(None)
+    image: Annotated[str, Field(min_length=1)] | None = added(None)
     shape: Annotated[list[Rows], Field(min_length=1, max_length=5)] | None = None
     reader: Plugin | None = None
 
@@ -64,6 +67,11 @@ class Data(Section):
             return (len(self.columns),)
         features = sum(len(column.categories or "1") for column in self.columns.values())
         return tuple(self.shape or [features])
+
+    @property
+    def is_unreviewed(self) -> bool:
+        """Whether it has ranges, categories or a window that nobody has yet passed as public."""
+        return (self.kind == "table" or self.window is not None) and not self.reviewed
 
     @property
     def label_columns(self) -> tuple[str, ...]:
@@ -82,8 +90,12 @@ def data_conflicts(data: Data) -> Iterator[str]:
         yield "data.shape goes with data.kind = 'tensors', and is one row's; give both or neither"
     if math.prod(data.shape or ()) > MAX_ROW_VALUES:
         yield f"data.shape is {data.shape}; give rows of at most {MAX_ROW_VALUES:,} values"
+    if data.window and (data.kind != "images" or data.window[1] - data.window[0] < 1e-30):
+        yield "data.window is for images, as [black, white] with black below white; fix it"
     if data.kind != "table":
         return
+    if data.image:
+        yield "data.image names a column of images' paths; set data.kind to images, or remove it"
     if data.reader:
         yield "data.reader gives tensors or images, not a table; change data.kind"
     if data.label is None and data.task != "multilabel":

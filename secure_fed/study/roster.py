@@ -82,7 +82,7 @@ def check_deployable(plan: Plan) -> None:
         problems.add(
             f"aggregation.backend is {backend.name}, which shows each site's update; use {DEFAULT}"
         )
-    if plan.data.kind == "table" and not plan.data.reviewed:
+    if plan.data.is_unreviewed:
         problems.add(
             "data.reviewed is false, so the study's ranges and categories may reveal data; "
             "have them checked, and then set it to true"

@@ -125,7 +125,7 @@ def test_a_two_part_file_gives_the_part_asked_for(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"images": GREY}, "save the images as x"),
+        ({"scans": GREY}, "save the images as x"),
         ({"x": GREY}, "has no labels"),
         ({"x": GREY[:0], "y": []}, "is empty"),
         ({"x": GREY, "y": [0]}, "one label for each"),

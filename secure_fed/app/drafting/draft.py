@@ -4,18 +4,22 @@ import math
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 
 import jinja2
 import tomlkit
 
+from secure_fed.app.drafting.image_sets import path_columns
 from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data.read import kind_of
-from secure_fed.errors import Problems
+from secure_fed.data.table_file import TableFile
+from secure_fed.errors import InputError, Problems
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.storage import refuse_to_replace, write_bytes
 from secure_fed.study.defaults import defaults_for
@@ -34,10 +38,12 @@ def draft_study(
 ) -> list[str]:
     """Returns the guesses that the user should know of."""
     kind = _check_arguments(sites, target, out, force=force)
+    if kind == "table" and _lists_images(sites[0], encoding):
+        kind = "images"
     survey = (
         survey_tables(Tables(sites, target, label, encoding), patient)
         if kind == "table"
-        else survey_images(sites, target)
+        else survey_images(sites, target, label, patient, encoding)
     )
     text = _render(survey, kind, sites, target, out.absolute().parent)
     Study(tomllib.loads(text))  # never leave a draft that would be refused
@@ -46,7 +52,7 @@ def draft_study(
 
 
 def _check_arguments(sites: Sequence[Path], target: Path | None, out: Path, *, force: bool) -> str:
-    problems, kinds = Problems(), {}
+    problems, kinds = Problems(), set()
     with problems.gather():
         refuse_to_replace(out, force=force)
     if len(sites) < MIN_SITES:
@@ -59,14 +65,18 @@ def _check_arguments(sites: Sequence[Path], target: Path | None, out: Path, *, f
     seen = set()
     for path in [*sites, *([target] if target else [])]:
         with problems.gather():
-            kinds[kind_of(path)] = path
+            kinds.add(kind_of(path))
         if path.resolve() in seen:
             problems.add(f"{path} is given twice; give each party its own file")
         seen.add(path.resolve())
-    if len(kinds) > 1:
-        problems.add(f"{kinds['table']} is a table, {kinds['images']} holds images; use one kind")
     problems.raise_any()
-    return next(iter(kinds))
+    return "images" if "images" in kinds else "table"
+
+
+def _lists_images(path: Path, encoding: str) -> bool:
+    with suppress(InputError):  # the survey reports it, along with the other files' faults
+        return bool(path_columns(TableFile(path, encoding)))
+    return False
 
 
 def site_names(paths: Sequence[Path]) -> list[str]:
@@ -77,6 +87,7 @@ def site_names(paths: Sequence[Path]) -> list[str]:
     for path in paths:
         shared = stems.count(path.stem.casefold()) > 1
         wanted = f"{path.resolve().parent.name}-{path.stem}" if shared else path.stem
+        wanted = unicodedata.normalize("NFC", wanted)  # a Mac's file names are not
         name = base = re.sub(r"[^\w .-]+", "_", wanted)[:56].strip(" .-") or "site"
         taken = {COORDINATOR, *(other.casefold() for other in names)}
         number = 1

@@ -1,43 +1,163 @@
-"""Survey `.npz` files and folders of images."""
+"""Survey images: in `.npz` files, in folders, or listed in tables."""
 
 import math
+import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from secure_fed.app.drafting import image_sets
+from secure_fed.app.drafting.image_sets import ImageSet, path_columns
 from secure_fed.app.drafting.survey import Survey, classes_of
+from secure_fed.app.drafting.tables import Tables, survey_rows
+from secure_fed.app.drafting.window import guess_window
+from secure_fed.data import cells, headings
 from secure_fed.data.image_folder import ImageFolder
-from secure_fed.data.npz_file import ImageArchive
-from secure_fed.errors import Problems
-from secure_fed.schema.spelling import normalise
+from secure_fed.data.read import kind_of
+from secure_fed.data.table_file import TableFile
+from secure_fed.errors import InputError, Problems
+from secure_fed.schema.spelling import listing, normalise
 
 _SIZES = (16, 64)  # the small CNN needs the first, and gains little beyond the second
+_MANY_FOLDERS = 8  # so many, none of them at two sites, are people and not classes
 
 
-def _look(path: Path, *, labelled: bool) -> tuple[tuple[int, ...], list[str]]:
-    """(images, channels, height, width) at their largest, and the labels if there are any."""
-    if path.is_dir():
-        folder = ImageFolder(path)
-        if labelled and "" in folder.labels:
-            name = folder.names[folder.labels.index("")]
-            raise folder.error(name, "is in no class's folder; give a site a folder for each class")
-        shapes = zip(*map(folder.shape, folder.names), strict=True)
-        return (len(folder.names), *map(max, shapes)), [label for label in folder.labels if label]
-    archive = ImageArchive(path, "train")
-    shape = archive.images().shape
-    return shape, archive.labels(shape[0]) if labelled or archive.has_labels else []
-
-
-def survey_images(sites: Sequence[Path], target: Path | None) -> Survey:
-    problems, found = Problems(), []
-    for path in [*sites, *([target] if target else [])]:
+def survey_images(
+    sites: Sequence[Path],
+    target: Path | None,
+    label: str | None = None,
+    patient: str | None = None,
+    encoding: str = "utf-8",
+) -> Survey:
+    """`label` and `patient` are the user's choices, if any."""
+    problems, found, paths = Problems(), list[ImageSet](), [*sites, *([target] if target else [])]
+    tables = {path: TableFile(path, encoding) for path in paths if kind_of(path) == "table"}
+    column = _path_column(next(iter(tables.values())), paths) if tables else ""
+    for path in paths:
         with problems.gather():
-            shape, labels = _look(path, labelled=path is not target)
-            found.append((shape, dict.fromkeys(labels)))
+            look = image_sets.look_at_folder if path.is_dir() else image_sets.look_at_archive
+            found.append(
+                image_sets.look_at_table(tables[path], column)
+                if path in tables
+                else look(path, labelled=path is not target)
+            )
     problems.raise_any()
-    shapes, at_sites = [shape for shape, _ in found], found[: len(sites)]
-    classes = classes_of((label for _, own in at_sites for label in own), "the label")
-    survey = Survey([shape[0] for shape, _ in at_sites], classes)
-    longest = max(max(shape[2:]) for shape in shapes)
+    at_sites, listed = found[: len(sites)], [path for path in sites if path in tables]
+    if listed and len(listed) < len(sites):
+        raise InputError(f"{listed[0]} lists images, and another site's does not; use one kind")
+    if listed:
+        lists = Tables(sites, None, label or _other_column(tables[sites[0]], column), encoding)
+        lists.others = [name for name in lists.others if normalise(name) != normalise(column)]
+        survey = survey_rows(lists, patient)[0]
+        survey.id = None if survey.id == survey.patient else survey.id  # the path says more
+        survey.remarks.append(f"{column!r} lists images, so the study is of those alone")
+    else:
+        survey = _survey_labels(at_sites, patient)
+        survey.label, survey.encoding = label if tables else None, encoding
+    survey.image = column or None
+    if target:
+        _survey_target(survey, found[-1], tables.get(target))
+    _survey_pixels(survey, found, at_sites)
+    return survey
+
+
+def _path_column(file: TableFile, paths: Sequence[Path]) -> str:
+    names = path_columns(file)
+    if not names:
+        other = next(path for path in paths if kind_of(path) == "images")
+        raise InputError(f"{file.path} is a table, {other} holds images; use one kind")
+    if len(names) > 1:
+        raise InputError(f"{file.path} lists images in {listing(names)}; keep one such column")
+    return names[0]
+
+
+def _other_column(file: TableFile, column: str) -> str | None:
+    """The label, if no other column could be."""
+    names = [n for n in file.header if n not in ("", column, headings.ROW_NAME)]
+    names = [name for name in names if not headings.names_identifier(name)]
+    return names[0] if len(names) == 1 else None
+
+
+def _survey_labels(sites: Sequence[ImageSet], patient: str | None) -> Survey:
+    folders, remarks = [site.folder for site in sites if site.folder], []
+    if patient is None and len(folders) == len(sites) and (patient := _patient_level(folders)):
+        remarks.append(
+            f"the folders at level {patient} are taken as patients, whose images are held out and "
+            "protected together; if they are not, remove data.patient"
+        )
+    rows, labels = [], []
+    for site in sites:
+        rows.append(len(set(_patients(site, patient))) if patient else site.shape[0])
+        labels.append(site.folder.labels(patient) if site.folder else site.labels)
+        if site.folder and "" in labels[-1]:
+            complaint = "is in no class's folder; give a site a folder for each class"
+            raise site.folder.error(labels[-1].index(""), complaint)
+    if folders and _are_own(labels):
+        raise InputError(
+            f"{sites[0].path} and the other sites share no folder's name, so those may be people "
+            "and not classes; give each site a folder for each class"
+        )
+    classes = classes_of((text for own in labels for text in dict.fromkeys(own)), "the label")
+    return Survey(rows, classes, patient=patient, remarks=remarks)
+
+
+def _patients(site: ImageSet, level: str) -> list[str]:
+    if site.folder is None:
+        raise InputError(f"{site.path} has no patients; give folders, or tables of paths")
+    ids = list(map(normalise, site.folder.patients(level)))
+    for row in (row for row, text in enumerate(ids) if text in cells.MISSING):
+        complaint = f"is in no patient's folder at level {level}; move it into one"
+        raise site.folder.error(row, complaint)
+    return ids
+
+
+def _patient_level(folders: Sequence[ImageFolder]) -> str | None:
+    """Of the first two levels, the one with many numbered names, or many of one site's own."""
+    if any(len(above) < 2 for folder in folders for above in folder.folders):
+        return None
+    levels = {level: [folder.patients(level) for folder in folders] for level in "12"}
+    counts = {level: sum(len(set(own)) for own in names) for level, names in levels.items()}
+    if len({name for own in levels["2"] for name in own}) < 2:  # such as CLASS/images/
+        return None
+    if _are_own(levels["1"]) and not _are_own(levels["2"]):
+        return "1"
+    level = "1" if counts["1"] > counts["2"] and _are_numbered(levels["1"]) else "2"
+    is_many = counts[level] > _MANY_FOLDERS * len(folders) / 2
+    return level if is_many and (_are_own(levels[level]) or _are_numbered(levels[level])) else None
+
+
+def _are_numbered(names: Sequence[Sequence[str]]) -> bool:
+    """As `P001` is. Bare digits are as often classes."""
+    pattern = re.compile(r".*\d{3}|\D+\d")
+    return all(pattern.match(name) for own in names for name in set(own))
+
+
+def _are_own(names: Sequence[Sequence[str]]) -> bool:
+    sites_with = Counter(name for own in names for name in set(map(normalise, set(own))))
+    return len(sites_with) >= _MANY_FOLDERS and max(sites_with.values()) == 1
+
+
+def _survey_target(survey: Survey, target: ImageSet, table: TableFile | None) -> None:
+    labels = target.folder.labels(survey.patient) if target.folder else target.labels
+    if table and survey.label and survey.label in table:
+        labels = list(table.spellings([survey.label]))
+    survey.target_rows = target.shape[0]
+    survey.target_labelled = not {*map(normalise, survey.classes)}.isdisjoint(
+        map(normalise, set(labels))
+    )
+    if target.has_test_set and (not target.folder or _has_classes(target.path, survey)):
+        survey.evaluation = target.path
+
+
+def _has_classes(path: Path, survey: Survey) -> bool:
+    """Whether the folder's test part is labelled."""
+    labels = ImageFolder(path, "test", labelled=True).labels(survey.patient)
+    return {*map(normalise, set(labels))} <= {*map(normalise, survey.classes)}
+
+
+def _survey_pixels(survey: Survey, parties: Sequence[ImageSet], sites: Sequence[ImageSet]) -> None:
+    survey.remarks += dict.fromkeys(remark for party in parties for remark in party.remarks)
+    longest = max(max(party.shape[2:]) for party in parties)
     if longest <= _SIZES[1]:
         survey.image_size = max(8 * math.ceil(longest / 8), _SIZES[0])
     else:  # the size is left to follow the model
@@ -45,12 +165,11 @@ def survey_images(sites: Sequence[Path], target: Path | None) -> Survey:
             f"the images are up to {longest} pixels wide, and the default network sees them at 32; "
             "for photographs, set model.name to resnet18, which is pretrained"
         )
-    survey.channels = max(shape[1] for shape in shapes)
-    if target:
-        survey.target_rows = shapes[-1][0]
-        survey.target_labelled = not set(map(normalise, classes)).isdisjoint(
-            map(normalise, found[-1][1])
+    survey.channels = max(party.shape[1] for party in parties)
+    survey.window = guess_window(site.sample for site in sites)
+    if survey.window:
+        survey.remarks.append(
+            f"the images have over 8 bits, and are shown from black at {survey.window[0]:g} to "
+            f"white at {survey.window[1]:g}; set data.window to the window that a clinician "
+            "would use"
         )
-        if target.is_file() and ImageArchive(target, "train").has_test_set:
-            survey.evaluation = target
-    return survey

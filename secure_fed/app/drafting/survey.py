@@ -24,6 +24,8 @@ class Survey:
     columns: dict[str, Column] = field(default_factory=dict)
     image_size: int = 0
     channels: int = 0
+    window: list[float] | None = None
+    image: str | None = None  # the column of paths
     remarks: list[str] = field(default_factory=list)
 
 

@@ -1,0 +1,89 @@
+"""A look at one party's images, however they are stored."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from os.path import isfile
+from pathlib import Path
+
+import numpy as np
+
+from secure_fed.app.drafting.window import SAMPLE
+from secure_fed.data import cells
+from secure_fed.data.image_files import SUFFIXES, ImageFiles, is_image
+from secure_fed.data.image_folder import ImageFolder
+from secure_fed.data.image_table import ImageTable, path_in
+from secure_fed.data.npz_file import ImageArchive
+from secure_fed.data.pixels import Pixels
+from secure_fed.data.table_file import TableFile
+
+_PATHS_TRIED = 20
+_FEW_COLUMNS = 3  # a path, a label and a patient
+
+
+@dataclass
+class ImageSet:
+    """`shape` is (images, channels, height, width), each at its largest.
+
+    `sample` reads some of the images when it is asked to. `labels` is for an `.npz` file.
+    """
+
+    path: Path
+    shape: tuple[int, ...]
+    sample: Iterator[Pixels]
+    labels: Sequence[str] = ()
+    folder: ImageFolder | None = None
+    has_test_set: bool = False
+    remarks: list[str] = field(default_factory=list)
+
+
+def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
+    folder = ImageFolder(path, "train", labelled=labelled)
+    found = ImageSet(path, _largest([folder]), _sample([folder]), (), folder, folder.has_test_set)
+    if folder.other_parts:
+        others = " and ".join(f"{part}/" for part in folder.other_parts)
+        found.remarks.append(f"only {folder.part}/ is trained on, and not {others}")
+    return found
+
+
+def look_at_archive(path: Path, *, labelled: bool) -> ImageSet:
+    archive = ImageArchive(path, "train")
+    labels = archive.labels() if labelled or archive.has_labels else []
+    return ImageSet(path, archive.shape, _stored(archive), labels, None, archive.has_test_set)
+
+
+def look_at_table(file: TableFile, column: str) -> ImageSet:
+    parts = [ImageTable(file, chunk, column) for chunk in file.chunks([column])]
+    return ImageSet(file.path, _largest(parts), _sample(parts))
+
+
+def path_columns(file: TableFile) -> list[str]:
+    """The columns that list image files. In a table of measurements, the files must be there."""
+    names = [name for name in file.header if name and not file.repeats(name)]
+    chunk, found = next(file.chunks(names)), []
+    for name in names:
+        texts = [text for text in chunk[name][:_PATHS_TRIED] if not cells.is_missing(text)]
+        paths = [file.path.parent / path_in(text) for text in texts if cells.number(text) is None]
+        are_named = len(names) <= _FEW_COLUMNS and all(p.suffix.lower() in SUFFIXES for p in paths)
+        if paths and (are_named or any(isfile(p) and is_image(p) for p in paths)):  # noqa: PTH113
+            found.append(name)
+    return found
+
+
+def _largest(parts: Sequence[ImageFiles]) -> tuple[int, ...]:
+    shapes = [files.shape(row) for files in parts for row in range(len(files.names))]
+    return len(shapes), *map(max, zip(*shapes, strict=True))
+
+
+def _sample(parts: Sequence[ImageFiles]) -> Iterator[Pixels]:
+    places = [(files, row) for files in parts for row in range(len(files.names))]
+    for files, row in places[:: max(1, len(places) // SAMPLE)]:
+        yield files.pixels(row)
+
+
+def _stored(archive: ImageArchive) -> Iterator[Pixels]:
+    if archive.dtype == np.uint8:
+        return
+    scale = archive.guess_scale()
+    for piece in islice(archive.pieces(1), 0, None, max(1, archive.shape[0] // SAMPLE)):
+        yield Pixels(piece[0], scale)
