@@ -53,6 +53,10 @@ def charge_for(plan: Plan, name: str, dataset: str | None, out: Path, approval: 
     return Charge(approval, dataset or UNNAMED, epsilon, delta, study, str(out.resolve()))
 
 
+def _log_reading(line: str, is_high: bool) -> None:
+    log.log(logging.WARNING if is_high else logging.INFO, "%s", line, extra={"event": "data"})
+
+
 class Agent:
     """Making one runs every check that needs neither the data nor the network."""
 
@@ -86,16 +90,17 @@ class Agent:
         nonce = approval.nonce if approval else ""
         return charge_for(self._plan, self.name, self._setup.dataset, self._setup.out, nonce)
 
-    def run(self, approve: Callable[[], None]) -> None:
-        """`approve` asks the operator, and raises unless they agree. It is asked once a run."""
+    def run(self, approve: Callable[[], None], *, is_watched: bool = False) -> None:
+        """`approve` asks the operator, and raises unless they agree. It is asked once a run.
+
+        If a prompt `is_watched`, its operator first sees how the data was read.
+        """
         plan, out = self._plan, self._setup.out
+        data = self._read() if is_watched else None
         if self._approval is None:
             approve()
         refuse_emptied(self._setup.policy_file)
-        try:
-            data = load_site_data(plan, self.name, self._setup.data)
-        except CellError as error:
-            raise InputError(error.discreet) from None
+        data = data or self._read()
         with locked(out), ExitStack() as stack:
             approval = find_approval(out, self.name, plan)
             if approval is None:
@@ -108,6 +113,12 @@ class Agent:
             self._budget.charge(self._charge(approval))
             self._serve(approval.study_digest, lambda welcome: self._join(welcome, data, stack))
         log.info("the run is over; the model is %s", out / MODEL_FILE, extra={"event": "finished"})
+
+    def _read(self) -> SiteData:
+        try:
+            return load_site_data(self._plan, self.name, self._setup.data, _log_reading)
+        except CellError as error:
+            raise InputError(error.discreet) from None
 
     def _serve(self, study_digest: str, join: Callable[[Welcome], Handler]) -> None:
         setup, deadlines = self._setup, roster.deadlines(self._plan.deployment)

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,8 +27,14 @@ class SiteData(NamedTuple):
     held_out: Rows
 
 
-def load_site_data(plan: Plan, name: str, path: Path | str) -> SiteData:
+def load_site_data(
+    plan: Plan, name: str, path: Path | str, show: Callable[[str, bool], None] | None = None
+) -> SiteData:
+    """`show` gets each line of `Rows.account`, which is for the site's operator alone."""
     rows = read(path, plan.data_of(name), "required", private=plan.private)
+    if show:
+        for line in rows.account():
+            show(*line)
     if len(rows) < MIN_ROWS:
         raise InputError(
             f"{path} has {len(rows)} rows, too few to train on; give at least {MIN_ROWS}, "

@@ -12,7 +12,7 @@ from secure_fed.plan.schedule import PlannedSum
 from secure_fed.protocols.backends import PROTECTED
 from secure_fed.schema.section import Section
 from secure_fed.study.checks import explain
-from secure_fed.study.study import read_toml
+from secure_fed.study.toml_file import read_toml
 
 if TYPE_CHECKING:
     Protected = str

@@ -77,6 +77,12 @@ class Rows:
             return self.take(~self.y.isnan().view(len(self), -1).all(1))
         return self.take(self.y != UNLABELLED)
 
+    def account(self) -> Iterator[tuple[str, bool]]:
+        """How the rows were read, line by line, and whether each line needs a look."""
+        whose = "" if self.patients is None else f" of {len(self.patients.unique()):,} patients"
+        yield f"{len(self):,} rows{whose} were read", False
+        yield from self.tally.lines() if self.tally else ()
+
     def digest(self) -> str:
         """SHA-256 of the rows as they were read, so a file that is only saved anew keeps it."""
         found = hashlib.sha256(repr((tuple(self.x.shape), self.y.tolist())).encode())

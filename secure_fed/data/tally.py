@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-_MOSTLY_MISSING = 0.5
-_OFTEN_OUT_OF_RANGE = 0.05
+_OFTEN_MISSING = 0.25
+_OFTEN_MISFIT = 0.05
 
 
 @dataclass(frozen=True)
@@ -41,18 +41,27 @@ class Tally:
             columns[name] = columns.get(name, ColumnTally()) + tally
         return Tally(self.rows + other.rows, columns, self.flat + other.flat)
 
+    @property
+    def is_flat(self) -> bool:
+        """Whether most of the images lost their contrast."""
+        return self.flat > self.rows / 2
+
     def share(self, count: int) -> str:
         """Of the rows, as a percentage that is 0% only for none."""
         return "<1%" if 0 < count < self.rows / 100 else f"{count / max(1, self.rows):.0%}"
 
-    def column_lines(self) -> Iterator[str]:
-        """One line for each column."""
+    def lines(self) -> Iterator[tuple[str, bool]]:
+        """One for each column, or for flat images, and whether any of its shares is high."""
+        if self.flat:
+            yield f"{self.share(self.flat)} of the images have almost no contrast", self.is_flat
         for name, of in self.columns.items():
             censored = f", {self.share(of.censored)} censored" if of.censored else ""
-            yield (
+            line = (
                 f"{name!r}: {self.share(of.missing)} missing, {self.share(of.unknown)} unknown, "
                 f"{self.share(of.out_of_range)} out of range{censored}"
             )
+            is_misfit = of.codes or max(of.unknown, of.out_of_range) > _OFTEN_MISFIT * self.rows
+            yield line, bool(is_misfit or of.missing > _OFTEN_MISSING * self.rows)
 
     def misfits(self, *, scaled: bool = True) -> Iterator[str]:
         """A warning for each sign that the file and the study do not mean the same."""
@@ -69,19 +78,13 @@ class Tally:
                     f"{name!r} holds {codes}, far out of its range, and {fate}; "
                     f"if that means missing, list it in data.columns.{name}.missing"
                 )
-            elif of.out_of_range > _OFTEN_OUT_OF_RANGE * self.rows:
+            elif of.out_of_range > _OFTEN_MISFIT * self.rows:
                 yield (
                     f"{self.share(of.out_of_range)} of {name!r} is out of its range, and "
                     f"{fate}; check the column's units, or widen the range"
                 )
-        if self.flat > self.rows / 2:
+        if self.is_flat:
             yield (
                 f"{self.share(self.flat)} of the images have almost no contrast once brought to 8 "
                 "bits; set data.window to the values that should be black and white"
             )
-
-    def gaps(self) -> Iterator[str]:
-        """A warning for each column that is mostly missing."""
-        for name, of in self.columns.items():
-            if of.missing > _MOSTLY_MISSING * self.rows:
-                yield f"{self.share(of.missing)} of {name!r} is missing; check the export"

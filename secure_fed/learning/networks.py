@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from secure_fed import plugins
 from secure_fed.errors import InputError
 from secure_fed.learning.dinov2 import Dinov2
+from secure_fed.learning.embeddings import take_float_indices
 from secure_fed.learning.hbin import GroupHybridNorm, HybridNorm
 from secure_fed.learning.hog import Hog
 from secure_fed.learning.pretrained import pretrained_weights
@@ -148,6 +149,7 @@ def _users_module(name: str, data: Data) -> tuple[nn.Module, int]:
         module = copy.deepcopy(given) if isinstance(given, nn.Module) else given()
         if not isinstance(module, nn.Module):
             raise TypeError(f"it gives a {type(module).__name__}")
+        take_float_indices(module)
         with torch.no_grad():
             features = module.cpu().eval()(x)
     except Exception as error:

@@ -2,7 +2,6 @@
 
 import copy
 import os
-import tomllib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from pathlib import Path
@@ -15,8 +14,7 @@ from secure_fed.plan.plan import Plan, digest_of
 from secure_fed.plugins import with_names
 from secure_fed.schema.draft import Document, lookup
 from secure_fed.study.checks import validate
-
-MAX_STUDY_BYTES = 16 * 2**20
+from secure_fed.study.toml_file import parse_toml, read_toml
 
 
 class Study:
@@ -102,17 +100,6 @@ def load_study(
     return study
 
 
-def read_toml(path: Path, what: str) -> Document:
-    try:
-        if path.stat().st_size > MAX_STUDY_BYTES:
-            raise InputError(f"{path} is over 16 MiB, too large for a {what}; check the path")
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}; give the path of a {what} file") from None
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not TOML in UTF-8 ({error}); fix it there") from None
-
-
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     """`KEY=VALUE` as typed after `--set`. A value that is not TOML is taken as text."""
     overrides = {}
@@ -121,18 +108,19 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
         if not equals:
             raise InputError(f"--set {assignment} has no value; write --set KEY=VALUE")
         try:
-            overrides[key.strip()] = tomllib.loads(f"value = {text}")["value"]
-        except tomllib.TOMLDecodeError:
+            name = "path" if key.strip().endswith((".path", ".weights")) else "value"
+            overrides[key.strip()] = parse_toml(f"{name} = {text}")[name]
+        except ValueError:
             overrides[key.strip()] = text.strip()
     return overrides
 
 
 def _split(key: str) -> list[str]:
     try:
-        nested: Any = tomllib.loads(f"{key} = 0")
-    except tomllib.TOMLDecodeError:
+        nested: Any = parse_toml(f"{key} = 0")
+    except ValueError:
         raise InputError(
-            f"{key!r} is not a key; write it like training.epochs, and quote a part with spaces"
+            f"{key!r:.99} is not a key; write it like training.epochs, and quote a part with spaces"
         ) from None
     parts = []
     while isinstance(nested, dict) and nested:

@@ -80,12 +80,11 @@ def test_the_tally_counts_each_column_and_warns_of_a_misfit(tmp_path, caplog):
     crp, wards = ["1", "<2", "-9999", "", "150"], ["east", "", "", "NA", "south"]
     tally = read(lab(tmp_path, crp, wards), LAB, "required").tally
     assert tally.rows == 5
-    assert list(tally.column_lines()) == [
-        "'crp': 20% missing, 0% unknown, 40% out of range, 20% censored",
-        "'ward': 60% missing, 20% unknown, 0% out of range",
+    assert list(tally.lines()) == [
+        ("'crp': 20% missing, 0% unknown, 40% out of range, 20% censored", True),
+        ("'ward': 60% missing, 20% unknown, 0% out of range", True),
     ]
     assert "'crp' holds -9999, far out of its range" in caplog.text
-    assert list(tally.gaps()) == ["60% of 'ward' is missing; check the export"]
     caplog.clear()
     read(lab(tmp_path, ["1", "150"]), LAB, "required")
     assert "50% of 'crp' is out of its range" in caplog.text

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from opacus.layers import DPGRU
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+from torch import nn
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset, TensorDataset
 from torchvision.datasets import ImageFolder
 
-from secure_fed import InputError
+from secure_fed import InputError, SecureFedError, Study, load_model, simulate
 from secure_fed.data.datasets import read_dataset
 from secure_fed.data.rows import Rows
 from secure_fed.schema.data_keys import Data
@@ -116,3 +118,47 @@ def test_a_datasets_images_pass_through_the_window():
     data = Data(kind="images", classes=["a", "b"], image_size=16, channels=1, window=[-100, 155])
     rows = Rows.join(read_dataset(items, "it", data, "ignored"))
     assert rows.x.flatten(1).tolist() == [list(range(256))] * 4
+
+
+def codes(high=20):
+    y = torch.arange(40) % 2
+    return TensorDataset(high - 1 - torch.randint(10, (40, 3)) - 10 * y[:, None], y)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.codes, self.rnn = nn.Embedding(20, 4), DPGRU(4, 4, batch_first=True)
+
+    def forward(self, x):
+        return self.rnn(self.codes(x))[0][:, -1]
+
+
+def trained(out, network, high=20, **keys):
+    torch.manual_seed(0)
+    study = {
+        "data": {"kind": "tensors", "shape": [3], "classes": ["a", "b"]},
+        "sites": {name: {"dataset": codes(high), "rows": 40} for name in "abc"},
+        "target": {"dataset": codes()},
+        "model": {"extractor": network},
+    }
+    return simulate(Study(study | keys), out, progress=False)
+
+
+def test_an_embedding_learns_from_codes_and_is_exported(tmp_path, command):
+    def network():
+        return nn.Sequential(nn.Embedding(20, 8), nn.Flatten())
+
+    run = trained(tmp_path / "run", network, rounds=4, training={"batch_size": 4})
+    assert run.metrics["accuracy"] > 0.9
+    assert command("export", "run", "--out", "model.pt2")[0] == 0
+    x, exported = codes().tensors[0].float(), torch.export.load("model.pt2").module()
+    assert torch.allclose(exported(x), load_model("run")(x))
+    with pytest.raises(SecureFedError, match="a code that the network's Embedding"):
+        trained(tmp_path / "other", network, high=21, rounds=1)
+
+
+def test_an_embedding_and_opacuss_recurrent_layer_train_under_dp(tmp_path, caplog):
+    trained(tmp_path, Recurrent, rounds=1, method="fedavg", privacy={"epsilon": 8})
+    assert "zero" not in caplog.text  # no row failed
+    assert load_model(tmp_path)(codes().tensors[0]).isfinite().all()

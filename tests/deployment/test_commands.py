@@ -113,6 +113,24 @@ def test_the_operator_sees_the_terms_and_approves_once(command, deployment, monk
     )
 
 
+def test_the_operator_sees_how_the_file_was_read_before_approving(
+    command, deployment, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("sys.stdin", Terminal("no\n"))
+    header, *rows = examples.table_rows(0)
+    examples.write_csv(tmp_path / "a.csv", [header, *rows[:40], *(["", *r[1:]] for r in rows[40:])])
+    _, *common = deployment.arguments("a")
+    doctor, (_, _, log) = command("doctor", *common)[1], command("site", *common)
+    gaps = "'age': 50% missing, 0% unknown, 0% out of range"
+    assert re.search(f"warn +data +{gaps}", doctor)
+    assert f"warning: {gaps}" in log
+    for text in (doctor, log):
+        assert "80 rows were read" in text
+        assert not re.search("warn.*'(ward|dose)'", text)
+        assert "'dose': 10% missing" in text
+    assert "does not match" in log.splitlines()[-1]
+
+
 def test_a_sites_log_holds_no_cell_but_doctor_shows_it(command, deployment, tmp_path):
     examples.write_csv(
         tmp_path / "a.csv", [*examples.table_rows(0), ["Jo 1960", "1", "east", "no"]]

@@ -1,6 +1,7 @@
 """`identity`, `enroll`, `doctor`, `coordinator`, `site` and `budget`."""
 
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -140,7 +141,10 @@ def site(
 
     agent = Agent(plan, SiteSetup(identity, data, out, route, limits, dataset, policy))
     as_log = log is logs.LogFormat.JSON
-    agent.run(lambda: consent.approve(plan, agent.name, agent.cards, approve, as_log=as_log))
+    agent.run(
+        lambda: consent.approve(plan, agent.name, agent.cards, approve, as_log=as_log),
+        is_watched=approve is None and sys.stdin.isatty(),
+    )
 
 
 def budget(

@@ -163,7 +163,11 @@ class Doctor:
         if self._given.data is None or name not in self._plan.sites:
             self._say("skip", "data", "give --data, with the identity of one of the study's sites")
             return None
-        data = load_site_data(self._plan, name, self._given.data)
+
+        def show(line: str, is_high: bool) -> None:
+            self._say("warn" if is_high else "ok", "data", line)
+
+        data = load_site_data(self._plan, name, self._given.data, show)
         return f"{len(data.train) + len(data.held_out):,} rows fit the study"
 
     def _coordinator_data(self) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from unicodedata import normalize
 
 import tomlkit
 
@@ -38,7 +39,8 @@ def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
                 if card.name == COORDINATOR:
                     document.setdefault(COORDINATOR, tomlkit.table())["card"] = card.pin
                 else:
-                    document["sites"][card.name]["card"] = card.pin
+                    written = {normalize("NFC", name): name for name in document["sites"]}
+                    document["sites"][written[card.name]]["card"] = card.pin
                 pins[card.name] = card.pin
                 given.add(card.name)
                 lines.append(f"Pinned {card.fingerprint}  {card.name}")
