@@ -15,6 +15,7 @@ from secure_fed import InputError
 from secure_fed.app.drafting.draft import draft_study
 from secure_fed.data.formats import statistics
 from secure_fed.data.read import read, stream
+from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import read_records
 from secure_fed.schema.data_keys import Column, Data
 from secure_fed.study.study import Study
@@ -67,6 +68,16 @@ def test_a_stray_quote_is_refused_at_its_line(tmp_path, order, notes):
 )
 def test_a_note_of_several_lines_is_one_cell(tmp_path, order, note):
     assert ages(tmp_path, with_notes({7: note, 8: note}, order)) == [*range(100)] * 3
+
+
+@pytest.mark.parametrize("order", ["y,age,note", "note,age,y"])
+def test_a_stray_quote_in_a_note_with_commas_is_refused(tmp_path, order):
+    notes = ['"short of breath, tired', "fine", 'small, 5 ft 2"']
+    rows = [{"y": "no", "age": "50", "note": note} for note in ["fine"] * 5 + notes]
+    lines = [",".join(row[name] for name in order.split(",")) for row in rows]
+    (tmp_path / "a.csv").write_text("\n".join([order, *lines]))
+    with pytest.raises(InputError, match="line 7 opens a quote"):
+        list(TableFile(tmp_path / "a.csv").chunks(["age"]))
 
 
 def test_a_stray_quote_in_the_header_or_far_from_the_end(tmp_path):

@@ -118,15 +118,13 @@ class Delimited(Grid):
         own = next(csv.reader([ended], delimiter=self.separator, skipinitialspace=True))
         if own and own[-1].endswith("\n"):
             own[-1:] = own[-1].split(self.separator)
-        return (
-            len(own) >= len(self.header)
-            and not any(map(str.strip, own[len(self.header) :]))
-            and all(
-                _is_numeric(mine.strip('"\n '))
-                for mine, its in zip(own, row, strict=False)
-                if cells.number(its) is not None
-            )
-        )
+        width = len(self.header)
+        numbers = [place for place, its in enumerate(row[:width]) if cells.number(its) is not None]
+        ways = [own] if len(own) >= width and not any(map(str.strip, own[width:])) else []
+        if numbers and len(own) > width:  # a note with a stray quote may well have commas too
+            note = next((place for place, its in enumerate(row) if {*its} & {*"\r\n"}), 0)
+            ways.append(own[: note + 1] + own[note + 1 + len(own) - width :])
+        return any(all(_is_numeric(way[n].strip('"\n ')) for n in numbers) for way in ways)
 
     def _misfit(self, row: list[str]) -> str | None:
         if len(row) > len(self.header) and not any(map(str.strip, row[len(self.header) :])):
