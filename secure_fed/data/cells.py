@@ -60,6 +60,11 @@ def is_ambiguous(cell: str) -> bool:
     return _GROUPED.search(cell) is not None
 
 
+def is_grouped(cell: str) -> bool:
+    """As `6,942.6`, `6.942,6` and `1 250 000` are."""
+    return re.fullmatch(r"[+-]?\d{1,3}([.,\s'’]\d{3})+([.,]\d*)?", cell.strip()) is not None
+
+
 def shows_decimal_mark(mark: str, cells: Iterable[str]) -> bool:
     """Whether some number has this mark, a point or a comma, where it cannot group thousands."""
     return any(mark in c and not is_ambiguous(c) and amount(c) is not None for c in cells)

@@ -20,6 +20,7 @@ from secure_fed.schema.data_keys import Column
 from secure_fed.schema.spelling import listing, normalise
 
 MISSING, UNKNOWN = -1, -2  # in `Levels.codes`
+_TYPESET = str.maketrans("‘’“”‐–—−", "''\"\"----")
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,8 @@ class ColumnReader:
         known = dict.fromkeys(self._missing(name, missing), MISSING)
         listed = {normalise(category): code for code, category in enumerate(categories)}
         spelt = _spelling_for(listed, self._file.value_labels(name))
-        codes = [listed.get(spelt(t), known.get(normalise(t), UNKNOWN)) for t in texts]
+        known = {_typed(key): code for key, code in (listed | known).items()}
+        codes = [listed.get(spelt(t), known.get(_typed(normalise(t)), UNKNOWN)) for t in texts]
         return Levels(np.array(codes, np.int64)[places], len(categories))
 
     def labels(
@@ -159,6 +161,8 @@ class ColumnReader:
         if found := cells.amount(text):
             return found
         complaint = f"is not a number; correct it, or list it in data.columns.{name}.missing"
+        if cells.is_grouped(text):
+            complaint = "has grouped digits; save numbers with no thousands separator"
         raise self._file.error(chunk, name, text, complaint)
 
     def _day(self, chunk: Chunk, name: str, text: str) -> int:
@@ -206,6 +210,11 @@ class ColumnReader:
     def _has_decimal_commas(self) -> bool:
         names = [name for name in self._file.header if name and not self._file.repeats(name)]
         return cells.shows_decimal_mark(",", self._file.spellings(names))
+
+
+def _typed(text: str) -> str:
+    """Without the quotes and dashes that a word processor puts in."""
+    return text.translate(_TYPESET)
 
 
 def _spelling_for(listed: Collection[str], labels: Mapping[str, str]) -> Callable[[str], str]:

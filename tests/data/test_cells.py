@@ -91,3 +91,15 @@ def test_the_tally_counts_each_column_and_warns_of_a_misfit(tmp_path, caplog):
     caplog.clear()
     read(lab(tmp_path, ["1", "99"]), LAB, "required")
     assert not caplog.text
+
+
+@pytest.mark.parametrize("crp", ["6,942.6", "6.942,6", "1\u00a0250"])
+def test_grouped_digits_are_named_as_the_cause(tmp_path, crp):
+    with pytest.raises(InputError, match=r"line 2, column 'crp'.*has grouped digits"):
+        read(lab(tmp_path, [crp]), LAB, "required")
+
+
+def test_a_word_processors_punctuation_is_the_same_category(tmp_path):
+    data = LAB.model_copy(update={"columns": {"ward": Column(categories=["St Anne's", "40–60"])}})
+    rows = read(lab(tmp_path, [1, 2], ["St Anne’s", "40-60"]), data, "required")
+    assert rows.x.tolist() == [[1, 0], [0, 1]]
