@@ -12,6 +12,7 @@ from torch import Tensor
 
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows, pieces_of
+from secure_fed.data.units import Units
 from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
 
@@ -40,11 +41,10 @@ def load_site_data(
             f"{path} has {len(rows)} rows, too few to train on; give at least {MIN_ROWS}, "
             "or leave this site out"
         )
-    declared = plan.sites[name].rows
-    if not declared / 2 <= len(rows) <= declared * 2:
-        log.warning(
-            "%s has %d rows, but sites.%s.rows declares %d", path, len(rows), name, declared
-        )
+    declared, found = plan.sites[name].rows, Units.of(rows).count
+    if not declared / 2 <= found <= declared * 2:
+        text = "%s has %d %ss, but sites.%s.rows declares %d"
+        log.warning(text, path, found, plan.unit, name, declared)
     held = _held_out(rows, plan.evaluation.holdout)
     if held.all():
         raise InputError(f"{path} has no row left to train on; lower evaluation.holdout")
@@ -52,10 +52,12 @@ def load_site_data(
 
 
 def _held_out(rows: Rows, share: float) -> Tensor:
-    """By each row's own hash, and its number among identical rows.
+    """By each row's own hash, and its number among identical rows; or by its patient's hash alone.
 
     So the split is the same after a restart, and adding a row moves no other, as DP requires.
     """
+    if rows.patients is not None:
+        return (rows.patients % 2**48).double() < share * 2**48
     held, copies = torch.zeros(len(rows), dtype=torch.bool), Counter[bytes]()
     if share > 0:
         draws, inputs = [], (x for piece in pieces_of(rows.x, 1024) for x in piece.numpy())

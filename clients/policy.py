@@ -37,6 +37,8 @@ class Policy(Section):
     max_weight_ratio: Annotated[float, Field(ge=1)] = 4.0
     max_epsilon: Annotated[float, Field(gt=0)] | None = None
     max_delta: Annotated[float, Field(gt=0, lt=1)] | None = None
+    shared_noise: bool = False
+    min_colluders: Annotated[int, Field(ge=0)] = 1
     max_refusals: Annotated[int, Field(ge=0)] = 3
     plugins: list[str] = Field(default=[])
 
@@ -100,6 +102,13 @@ class Policy(Section):
                 yield f"{refuses} the step {step}"
         if aggregation.threshold < self.min_threshold:
             yield f"{refuses} a threshold of {aggregation.threshold}, below {self.min_threshold}"
+        if plan.shares_noise and not self.shared_noise:
+            yield f"{refuses} shared noise, which trusts other sites, without shared_noise = true"
+        if plan.shares_noise and plan.privacy.colluders < self.min_colluders:
+            yield (
+                f"{refuses} privacy.colluders of {plan.privacy.colluders}, "
+                f"below its min_colluders of {self.min_colluders}"
+            )
         if aggregation.max_weight_ratio > self.max_weight_ratio:
             yield (
                 f"{refuses} a weight ratio of {aggregation.max_weight_ratio:g}, "

@@ -7,6 +7,7 @@ import msgspec
 from secure_fed.coordinator.progress import Progress
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.accounting import plan_privacy
+from secure_fed.privacy.preflight import warnings_with_noise
 from secure_fed.protocols.wire import RunContext
 
 FORMAT = 1
@@ -34,7 +35,7 @@ def summarise(plan: Plan, context: RunContext, progress: Progress, source: str) 
         "rounds": msgspec.to_builtins(progress.rounds),
         "steps": msgspec.to_builtins(progress.steps),
         "sums": [{"step": s.name, "meaning": s.meaning, "values": s.size} for s in plan.steps],
-        "warnings": list(plan.warnings()),
+        "warnings": list(warnings_with_noise(plan)),
         **_privacy(plan),
         "study_digest": context.study.hex(),
         "study": plan.agreed,
@@ -48,6 +49,9 @@ def _privacy(plan: Plan) -> dict[str, Any]:
     plans = {site: plan_privacy(plan, site) for site in plan.sites}
     return {
         "epsilon": max(own.epsilon for own in plans.values()),
+        "epsilon_if_all_collude": max(own.epsilon_alone for own in plans.values()),
         "delta": plan.privacy.delta,
+        "unit": plan.unit,
+        "noise": plan.privacy.noise,
         "privacy": {site: own.summary() for site, own in plans.items()},
     }

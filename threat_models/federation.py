@@ -76,20 +76,24 @@ class Federation:
         context: RunContext | None = None,
         key: Ed25519PrivateKey | None = None,
         instead: Contribute | None = None,
-        noiseless: bool = False,
+        noise: float = 1.0,
         kind: type[Site] = Site,
         policy: Policy | None = None,
         resume: bool = False,
     ) -> None:
-        """Add a site, replace one, or `resume` it. `instead` makes it the attacker's."""
+        """Add a site, replace one, or `resume` it. `instead` makes it the attacker's.
+
+        Under DP it adds `noise` times the deviation that it owes.
+        """
         plan, context = self.plan, context or self.context
         if not resume:
             self.folders[name] = Path(tempfile.mkdtemp(dir=self._folder))
         folder = self.folders[name]
         account = account_for(folder, plan, name)
         method = site_half(plan, name, (rows, rows), account, plan.seed)
-        if noiseless and account:
-            account.random.add_noise = lambda values, deviation: values  # type: ignore[method-assign]
+        if account and noise != 1:
+            normal = account.random.normal
+            account.random.normal = lambda count: noise * normal(count)  # type: ignore[method-assign]
         gate = Gate(
             folder,
             plan,

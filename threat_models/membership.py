@@ -129,9 +129,9 @@ def canaries(lab: Lab) -> Iterator[Finding]:
     claimed = plan_privacy(plan, lab.victim).epsilon
     solver = _shares_in(lab, planted, plan.privacy.clip_norm)
 
-    def audit(against: str, *, noiseless: bool) -> Trial:
+    def audit(against: str, *, noise: float) -> Trial:
         with federation(plan, lab.few(1)) as made:
-            made.seat(lab.victim, planted.take(inside), noiseless=noiseless)
+            made.seat(lab.victim, planted.take(inside), noise=noise)
             upload = made.secure_sum(lab.initial_model).read_upload(lab.victim)
         scores = solver @ flat(upload) * (CANARIES // 2) / plan.training.learning_rate
         right = int(((scores > 0.5) == inside).sum())
@@ -145,6 +145,6 @@ def canaries(lab: Lab) -> Iterator[Finding]:
         f"Show that one DP step leaks more than its claimed ε of {claimed:.3g}",
         "lower bound on ε, at 95% confidence",
         claimed,
-        audit("DP with its noise turned off", noiseless=True),
-        audit(f"DP at ε = {claimed:.3g}", noiseless=False),
+        audit("DP with its noise turned off", noise=0),
+        audit(f"DP at ε = {claimed:.3g}", noise=1),
     )

@@ -8,6 +8,7 @@ from secure_fed.threat_models import (
     masking,
     membership,
     opener,
+    shared_noise,
 )
 
 EXPERIMENTS = (
@@ -24,4 +25,5 @@ EXPERIMENTS = (
     isolation.collusion,
     isolation.poisoning,
     membership.canaries,
+    shared_noise.canaries_under_shared_noise,
 )

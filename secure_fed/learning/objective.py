@@ -43,6 +43,13 @@ class Objective:
             x = x.index_copy(0, heads, self.extractor.strong_view(x[heads], generator))
         return [x]
 
+    def on_batch(self, of_task: RowLoss, x: Tensor, y: Tensor, generator: Generator) -> Tensor:
+        """`loss`, from a batch's inputs."""
+        features = self.views_of(x, generator)
+        if self.extractor:
+            features = [self.extractor(view) for view in features]
+        return self.loss(of_task, logits(features[0], self.head), features[-1], y)
+
     def loss(
         self, of_task: RowLoss, own_logits: Tensor, last_features: Tensor, y: Tensor
     ) -> Tensor:

@@ -11,11 +11,13 @@ from torch import Generator, Tensor
 from torch.optim import SGD
 
 from secure_fed.data.rows import Rows, as_input
-from secure_fed.learning.heads import logits
+from secure_fed.data.units import Units
 from secure_fed.learning.machine import pick_device, seeded
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.tasks import task_of
 from secure_fed.plan.terms import Recipe
+
+_FLAT_ROWS_AT_A_TIME = 4096
 
 
 @contextmanager
@@ -42,17 +44,24 @@ class Trainer(Protocol):
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         """Lower the objective on `rows`, by changing its parameters in place."""
 
+    def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
+        """The gradient of the sum of the units' losses, flat and in float64, without a penalty."""
+
+
+def decay_in(recipe: Recipe, round_: int) -> float:
+    """The share of the learning rate that is left. It follows a cosine, or falls by tenths."""
+    if every := recipe.training.decay_every:
+        return 0.1 ** ((round_ - 1) // every)
+    return (1 + math.cos(math.pi * (round_ - 1) / recipe.rounds)) / 2
+
 
 def new_optimiser(recipe: Recipe, job: TrainingJob, parameters: Iterable[Tensor]) -> SGD:
-    """SGD with momentum. Over the rounds, the rate follows a cosine or falls by tenths."""
+    """SGD with momentum, at this round's rate."""
     training = recipe.training
     rate = training.target_learning_rate if job.name == "target" else training.learning_rate
-    decay = (1 + math.cos(math.pi * (job.round - 1) / recipe.rounds)) / 2
-    if training.decay_every:
-        decay = 0.1 ** ((job.round - 1) // training.decay_every)
     return SGD(
         parameters,
-        rate * decay,
+        rate * decay_in(recipe, job.round),
         training.momentum,
         weight_decay=training.weight_decay,
         foreach=True,
@@ -75,15 +84,28 @@ class SgdTrainer:
 
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         def loss(x: Tensor, y: Tensor, generator: Generator) -> Tensor:
-            features = objective.views_of(x, generator)
-            if objective.extractor:
-                features = [objective.extractor(view) for view in features]
-            own = logits(features[0], objective.head)
-            of_rows = objective.loss(task.loss, own, features[-1], y)
+            of_rows = objective.on_batch(task.loss, x, y, generator)
             return of_rows + objective.penalty(parameters) if objective.penalty else of_rows
 
         task, parameters = task_of(self._recipe.data), objective.parameters()
         self.descend(job, parameters, loss, rows)
+
+    def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
+        loss, parameters = task_of(self._recipe.data).loss, objective.parameters()
+        total = torch.zeros(sum(p.numel() for p in parameters), dtype=torch.float64)
+        weights, generator = Units.of(rows).weights, seeded(self._seed, self._party, job.round)
+        size = self._recipe.training.batch_size if rows.x.ndim > 2 else _FLAT_ROWS_AT_A_TIME
+        with seeding_users_code(self._recipe, generator):
+            for weight in weights.unique():  # a batch has one loss, so its rows must weigh alike
+                for indices in torch.split((weights == weight).nonzero()[:, 0], size):
+                    taken = rows.take(indices)
+                    x, y = as_input(taken.x.to(self._device)), taken.y.to(self._device)
+                    mean = objective.on_batch(loss, x, y, generator)
+                    found = torch.autograd.grad(mean, parameters, materialize_grads=True)
+                    flat = torch.cat([each.to_dense().flatten() for each in found]).cpu()
+                    total += weight * len(indices) * flat.double()
+                    self._on_batch(job, len(indices))
+        return total
 
     def descend(
         self,

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from secure_fed.errors import InputError
-from secure_fed.plan.mechanisms import update_allowance
+from secure_fed.plan.bounds import with_bounds
 from secure_fed.plan.method import DeclarationError, Method
-from secure_fed.plan.steps import Field, Release, Step, Summand
+from secure_fed.plan.steps import Field, Release, Step
 from secure_fed.plan.terms import Terms
-from secure_fed.protocols.fixed_point import steps_per_site
 
 EVALUATION = "evaluation"  # the last step of a round, and its release
 MAX_STEPS = 64
@@ -27,17 +26,7 @@ def compile_steps(method: Method, terms: Terms) -> tuple[Step, ...]:
     steps = [replace(s, fields=(*model, *s.fields)) for s in own]
     if problems := list(_problems(steps, terms)):
         raise InputError(*(f"method {method.name}: {problem}" for problem in problems))
-    moves = terms.aggregation.update_bound + update_allowance(terms, steps)
-    bounds = {
-        "update": moves * math.sqrt(terms.aggregation.max_weight_ratio),
-        "statistic": terms.aggregation.statistics_bound,
-        "count": steps_per_site(len(terms.sites)),
-    }
-
-    def bounded(sums: Sequence[Summand]) -> tuple[Summand, ...]:
-        return tuple(replace(each, bound=each.bound or bounds[each.kind]) for each in sums)
-
-    return tuple(replace(s, sums=bounded(s.sums), group_sums=bounded(s.group_sums)) for s in steps)
+    return with_bounds(terms, steps)
 
 
 def _model_fields(terms: Terms) -> Iterator[Field]:
@@ -62,7 +51,10 @@ def _problems(steps: Sequence[Step], terms: Terms) -> Iterator[str]:
     yield from _twice("release", [release.name for release in releases])
     for number, step in enumerate(steps):
         earlier = [None, *(other.name for other in steps[:number])]
-        for problem in _step_problems(step, earlier, terms.rounds):
+        for problem in (
+            *_step_problems(step, earlier, terms.rounds),
+            *_total_problems(step, terms),
+        ):
             yield f"in the step {step.name}, {problem}"
     for release in releases:
         share, sensitivity, epochs = release.share, release.sensitivity, release.epochs
@@ -99,6 +91,16 @@ def _step_problems(step: Step, earlier: Sequence[str | None], rounds: int) -> It
         yield f"kept names {name!r}, which is not summed; correct it"
     if not all(1 <= round_ <= rounds for round_ in step.rounds or ()):
         yield f"rounds is {step.rounds}; give rounds from 1 to {rounds}"
+
+
+def _total_problems(step: Step, terms: Terms) -> Iterator[str]:
+    is_shared = terms.shares_noise and any(each.sensitivity != 0 for each in step.releases)
+    if is_shared and (step.group_sums or step.kept or any(r.epochs for r in step.releases)):
+        yield "training, groups and kept parts rule out shared noise; set privacy.noise to own"
+    for each in (*step.sums, *step.group_sums):
+        release = step.release_of(each)
+        if (is_shared or each.kind == "total") and (not release or release.sensitivity == 0):
+            yield f"{each.name} is the total of no release; give it that release's name"
 
 
 def _twice(what: str, names: Sequence[str]) -> Iterator[str]:

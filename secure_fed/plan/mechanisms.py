@@ -11,6 +11,9 @@ from dataclasses import dataclass
 from secure_fed.plan.steps import Release, Step
 from secure_fed.plan.terms import Terms
 
+MIN_NOISE = 0.25  # below this multiplier the accountants fail, and the guarantee is empty anyway
+MAX_NOISE = 10_000.0  # past it, no signal is left
+
 
 @dataclass(frozen=True)
 class Mechanism:
@@ -25,6 +28,12 @@ class Mechanism:
     per_round: int = 1
     sampling_rate: float = 1.0
     noise_multiplier: float = 0.0  # the noise's standard deviation over the sensitivity
+    shares: int = 1  # of that noise's variance, of which this site adds one
+
+    @property
+    def own_multiplier(self) -> float:
+        """That of the noise which this site adds."""
+        return self.noise_multiplier / math.sqrt(self.shares)
 
     @property
     def count(self) -> int:
@@ -45,13 +54,19 @@ def mechanisms_of(terms: Terms, steps: Sequence[Step], site: str) -> tuple[Mecha
             release.meaning,
             step.name,
             step.rounds or tuple(range(1, terms.rounds + 1)),
-            terms.privacy.clip_norm if release.sensitivity is None else release.sensitivity,
+            sensitivity_of(terms, release),
             rest / main if _takes_the_rest(release) else release.share or 0.0,
             release.epochs * max(1, round(1 / rate)) if release.epochs else 1,
             rate if release.epochs else 1.0,
+            shares=terms.noise_shares,
         )
         for step, release in made
     )
+
+
+def sensitivity_of(terms: Terms, release: Release) -> float:
+    """The L2 norm to which DP clips one unit's part in the release."""
+    return terms.privacy.clip_norm if release.sensitivity is None else release.sensitivity
 
 
 def _takes_the_rest(release: Release) -> bool:

@@ -59,9 +59,11 @@ class Method:
     network: bool = True
     tasks: Sequence[str] = ("classification",)
     supports_dp: bool = True
+    # Each step sends just what `rows.total` or `rows.gradient` gave, at most cut up or reshaped.
+    supports_shared_noise: bool = False
     needs_target: bool = False
     may_share_target: bool = False  # it honours `target.share`
-    image_norm: Literal["hbin", "batch"] = "batch"  # the default `model.norm` for images
+    image_norm: Literal["hbin", "batch", "layer"] = "batch"  # the default `model.norm` for images
 
     @property
     def options_key(self) -> str:

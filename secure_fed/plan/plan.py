@@ -100,6 +100,14 @@ class Plan(Terms):
             )
         if not self.private:
             yield "There is no DP, so a crafted model can single out rows. Set privacy.epsilon."
+        if self.shares_noise:
+            yield (
+                "The noise is shared, so ε rests on secure aggregation, and holds only while at "
+                f"most {self.privacy.colluders} of the {sites} sites collude with the coordinator, "
+                "are run by it, or add no noise."
+            )
+        if self.private and self.data.patient:
+            yield "ε is for one patient at one site. One who is at k sites gets about k·ε or worse."
         yield from self.declaration.warnings(self)
         yield f"The survivor list holds against fewer than {2 * threshold - sites} colluding sites."
         if self.shared_target_rows:

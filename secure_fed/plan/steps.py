@@ -24,12 +24,15 @@ class Summand:
     A site's values must lie within ±`bound`, which also sets their precision. A `value` needs
     one. The other kinds take theirs from the study: an `update` is a change to parameters, a
     `statistic` a change to running statistics, and a `count` carries whole numbers exactly.
+    A `total` is a sum over the rows, each within the sensitivity of the step's release (of the
+    same name, if it has several). The compiler sets `modular`, under shared noise.
     """
 
     name: str
     shape: tuple[int, ...]
     bound: float = 0.0
-    kind: Literal["value", "update", "statistic", "count"] = "value"
+    kind: Literal["value", "update", "statistic", "count", "total"] = "value"
+    modular: bool = False
 
     @property
     def size(self) -> int:
@@ -110,6 +113,11 @@ class Step:
         """Whether this round has the step."""
         return self.rounds is None or round_ in self.rounds
 
+    def release_of(self, summand: Summand) -> Release | None:
+        """The release of that summand's name, or else the step's only one."""
+        named = [each for each in self.releases if each.name == summand.name] or self.releases
+        return named[0] if len(named) == 1 else None
+
     @property
     def segments(self) -> tuple[Segment, ...]:
         """`sums`, as the protocol takes them."""
@@ -127,4 +135,4 @@ class Step:
 
 
 def _segments(sums: Sequence[Summand]) -> tuple[Segment, ...]:
-    return tuple(Segment(each.name, tuple(each.shape), each.bound) for each in sums)
+    return tuple(Segment(s.name, tuple(s.shape), s.bound, modular=s.modular) for s in sums)

@@ -71,9 +71,25 @@ class Terms(Recipe):
         """Whether DP is on."""
         return self.privacy.epsilon is not None
 
+    @property
+    def unit(self) -> str:
+        """What DP protects, and what the sites' declared `rows` count."""
+        return "patient" if self.data.patient else "row"
+
+    @property
+    def shares_noise(self) -> bool:
+        """Whether each site adds only a share of the noise that a sum must carry."""
+        return self.private and self.privacy.noise == "shared"
+
+    @property
+    def noise_shares(self) -> int:
+        """How many sites' noise it takes to give ε: the fewest honest sites in any opened sum."""
+        return self.aggregation.threshold - self.privacy.colluders if self.shares_noise else 1
+
     def epsilon_of(self, site: str) -> float:
         """What the whole run may cost this site; infinity without DP."""
-        return self.sites[site].epsilon or self.privacy.epsilon or math.inf
+        asking = self.sites.values() if self.shares_noise else [self.sites[site]]
+        return min(each.epsilon or self.privacy.epsilon or math.inf for each in asking)
 
     def training_rows(self, site: str) -> float:
         """Public: from the declared rows, never the true ones."""

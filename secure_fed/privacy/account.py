@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import torch
 from torch import Tensor
 
 from secure_fed.errors import InputError
@@ -43,17 +44,21 @@ class Account:
         return release
 
     def noised(self, name: str, round_: int, exact: Callable[[], Tensor]) -> Tensor:
+        """Spend the release, and add this site's noise to what `exact` gives."""
         release = self.spend(name, round_)
-        deviation = release.noise_multiplier * release.sensitivity
-        return self.random.add_noise(exact().float().contiguous().clone(), deviation).double()
+        deviation = release.own_multiplier * release.sensitivity
+        total = exact().to("cpu", torch.float64, copy=True).contiguous()
+        if release.shares > 1:  # it is to be rounded once, onto the sum's grid
+            return total.add_(self.random.normal(total.numel()).view_as(total), alpha=deviation)
+        return self.random.add_noise(total, deviation)
 
     def so_far(self) -> list[dict[str, Any]]:
-        """For the ledger: enough to recompute ε."""
+        """For the ledger: the noise that this site has added, from which ε can be recomputed."""
         return [
             {
                 "release": release.name,
                 "sensitivity": release.sensitivity,
-                "noise_multiplier": release.noise_multiplier,
+                "noise_multiplier": release.own_multiplier,
                 "sampling_rate": release.sampling_rate,
                 "count": release.per_round * len(self._spent.get(release.name, ())),
             }

@@ -5,18 +5,16 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from secure_fed.errors import InputError
-from secure_fed.plan.mechanisms import Mechanism
+from secure_fed.plan.mechanisms import MAX_NOISE, MIN_NOISE, Mechanism
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.accountants import prv_accountant, rdp_accountant
 
 Use = tuple[float, float, int]  # noise multiplier, sampling rate, count
 
-MAX_NOISE = 10_000.0  # past this multiplier, no signal is left
-_MIN_NOISE = 0.25  # below it the accountants fail, and the guarantee is empty anyway
 _PRV_ERROR = 0.004  # of ε. Relative, so that a large ε needs no huge grid
 _PRV_RANGE = (0.02, 300.0)
 _HIGH_ORDERS = [2**power for power in range(6, 11)]  # for a small ε
@@ -71,9 +69,23 @@ class PrivacyPlan:
     def __getitem__(self, name: str) -> Mechanism:
         return next(release for release in self.releases if release.name == name)
 
+    @cached_property
+    def epsilon_alone(self) -> float:
+        """What this site's own noise gives: the ε that is left if all other sites collude."""
+        if all(release.shares == 1 for release in self.releases):
+            return self.epsilon
+        own = (replace(r, noise_multiplier=r.own_multiplier) for r in self.releases)
+        return compose(uses_of(own), self.delta)
+
     def summary(self) -> dict[str, Any]:
+        """For `plan --json` and `metrics.json`."""
         releases = [vars(r) | {"rounds": len(r.rounds), "count": r.count} for r in self.releases]
-        return {"epsilon": self.epsilon, "delta": self.delta, "releases": releases}
+        return {
+            "epsilon": self.epsilon,
+            "epsilon_if_all_collude": self.epsilon_alone,
+            "delta": self.delta,
+            "releases": releases,
+        }
 
 
 def plan_privacy(plan: Plan, site: str) -> PrivacyPlan:
@@ -95,7 +107,7 @@ def _with_noise(releases: tuple[Mechanism, ...], mu: float) -> tuple[Mechanism, 
         each = release.share * mu**2 / release.count
         if release.sampling_rate < 1:
             each = math.log1p(each / release.sampling_rate**2)
-        return max(_MIN_NOISE, float(f"{each**-0.5:.5g}"))
+        return max(MIN_NOISE, float(f"{each**-0.5:.5g}"))
 
     return tuple(
         replace(r, noise_multiplier=multiplier(r)) if r.sensitivity else r for r in releases
@@ -116,7 +128,7 @@ def _calibrate(releases: tuple[Mechanism, ...], epsilon: float, delta: float) ->
         spent = compose(uses_of(noised), delta)
         if spent <= epsilon:
             best, low = PrivacyPlan(spent, delta, noised), mu
-            if spent >= _CLOSE_ENOUGH * epsilon or max(multipliers) == _MIN_NOISE:
+            if spent >= _CLOSE_ENOUGH * epsilon or max(multipliers) == MIN_NOISE:
                 break
         else:
             high = mu

@@ -4,6 +4,9 @@ A method, or a trainer, says what each row contributes. This measures the very n
 about to add, scales each row down to the bound, and leaves out a row that is not finite. So the
 bound holds whatever those numbers are. It works in float64, in which no product of float32
 values overflows or vanishes, and the rounding of a sum is negligible beside the bound.
+
+Where the patient is the unit, each of a patient's k rows then counts 1/k. So a patient adds the
+mean of their clipped rows, which is within the same bound.
 """
 
 import math
@@ -95,9 +98,15 @@ Contributions = Values | Products
 
 
 @torch.no_grad()
-def add_bounded(totals: Sequence[Tensor], parts: Sequence[Contributions], bound: float) -> int:
+def add_bounded(
+    totals: Sequence[Tensor],
+    parts: Sequence[Contributions],
+    bound: float,
+    weights: Tensor | None = None,
+) -> int:
     """Add each part to its float64 total, so that no row moves them all by over `bound` in L2.
 
+    A row is clipped first, and then counts by its weight.
     Returns how many rows were left out for not being finite.
     """
     parts = [part.double() for part in parts]
@@ -106,16 +115,18 @@ def add_bounded(totals: Sequence[Tensor], parts: Sequence[Contributions], bound:
     if len(kept) < len(norms):  # they cannot be scaled away: 0 times NaN is NaN
         parts = [part.take(kept) for part in parts]
     factors = (bound / (norms[kept] * (1 + _ROUNDING))).clamp(max=1)
+    if weights is not None:
+        factors *= weights.to(factors.device)[kept]
     for total, part in zip(totals, parts, strict=True):
         part.add_to(total, factors)
     return len(norms) - len(kept)
 
 
-def bounded_total(pieces: Iterable[Contributions], bound: float) -> Tensor:
-    """The sum over the rows of one or more pieces, which no row moves by over `bound`."""
+def bounded_total(pieces: Iterable[tuple[Contributions, Tensor]], bound: float) -> Tensor:
+    """The sum over one or more pieces, each with its rows' weights, as `add_bounded` takes it."""
     total = None
-    for piece in pieces:
+    for piece, weights in pieces:
         total = piece.take(torch.arange(0)).total() if total is None else total
-        add_bounded([total], [piece], bound)
+        add_bounded([total], [piece], bound, weights)
     assert total is not None
     return total

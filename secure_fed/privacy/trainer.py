@@ -1,12 +1,13 @@
-"""DP-SGD: Poisson samples, clipped rows, Gaussian noise."""
+"""DP-SGD: Poisson samples of rows or of whole patients, clipped gradients, Gaussian noise."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Generator, Tensor
 
 from secure_fed import plugins
 from secure_fed.data.rows import Rows, as_input
+from secure_fed.data.units import Units
 from secure_fed.learning.machine import pick_device
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.tasks import task_of
@@ -33,14 +34,12 @@ class PrivateTrainer:
         """The steps, the rate and the divisor follow from the study, never from `rows`."""
         release, random = self._account.spend(job.name, job.round), self._account.random
         parameters, lanes = objective.parameters(), self._lanes(objective, rows)
-        optimiser = new_optimiser(self._recipe, job, parameters)
+        optimiser, units = new_optimiser(self._recipe, job, parameters), Units.of(rows)
         totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in parameters]
-        compute = self._gradients(objective)
         for _ in range(release.per_round):
-            sample = random.poisson_sample(len(rows), release.sampling_rate)
-            for _, parts in lanes.run(compute, rows, sample):
-                if add_bounded(totals, parts, release.sensitivity):
-                    lanes.warn("gave a gradient that is not finite")
+            sample = units.rows_of(random.poisson_sample(units.count, release.sampling_rate))
+            batches = lanes.run(self._gradients(objective), rows, sample)
+            _add_clipped(totals, batches, units, release.sensitivity, lanes)
             # An empty sample takes its step of noise too.
             for parameter, total in zip(parameters, totals, strict=True):
                 random.add_noise(total, release.noise_multiplier * release.sensitivity)
@@ -52,6 +51,15 @@ class PrivateTrainer:
             optimiser.step()
             optimiser.zero_grad()
             self._on_batch(job, len(sample))
+
+    def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
+        """The sum of all units' clipped gradients, flat. The caller must add the noise."""
+        totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in objective.parameters()]
+        lanes, bound = self._lanes(objective, rows), self._account.plan[job.name].sensitivity
+        batches = lanes.run(self._gradients(objective), rows, torch.arange(len(rows)))
+        _add_clipped(totals, batches, Units.of(rows), bound, lanes)
+        self._on_batch(job, len(rows))
+        return torch.cat([total.flatten() for total in totals]).cpu()
 
     def _lanes(self, objective: Objective, rows: Rows) -> Lanes:
         recipe, extractor = self._recipe, objective.extractor
@@ -76,3 +84,15 @@ class PrivateTrainer:
             return gradients_of_batch(objective, loss, views, y, wanted)
 
         return compute
+
+
+def _add_clipped(
+    totals: list[Tensor],
+    batches: Iterable[tuple[Tensor, list[Contributions]]],
+    units: Units,
+    bound: float,
+    lanes: Lanes,
+) -> None:
+    for indices, parts in batches:
+        if add_bounded(totals, parts, bound, units.weights[indices]):
+            lanes.warn("gave a gradient that is not finite")

@@ -2,9 +2,10 @@
 
 Under DP this is where a row's part is clipped and the noise is added. A method never holds the
 rows, so all that it can return is computed from noised values and from the broadcast.
+With `data.patient`, a patient's part is the mean of their rows' clipped parts.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import reduce
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from secure_fed.data.rows import Rows
+from secure_fed.data.units import Units
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import Trainer, TrainingJob
@@ -22,11 +24,13 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.steps import Release
 from secure_fed.privacy.bounding import Contributions, Values, bounded_total
+from secure_fed.runtime.withheld import Withheld
 
 if TYPE_CHECKING:
     from secure_fed.privacy.account import Account
 
 EachRow = Callable[[Rows], Tensor | Contributions]
+_Weighted = tuple[Contributions, Tensor]
 
 _HELD_OUT_AT_A_TIME = 4096
 
@@ -49,11 +53,16 @@ class SiteRows:
         self._train, self._held_out = (
             replace(rows, x=extractor.prepare(rows.x)) if extractor else rows for rows in parts
         )
-        self._round, self._memory = 0, Tensors()
+        self._round, self._memory, self._withheld = 0, Tensors(), Withheld(plan.method)
 
     def begin_step(self, round_: int, memory: Tensors) -> None:
         """The runtime calls this before each step."""
-        self._round, self._memory = round_, memory
+        self._round, self._memory, self._withheld = round_, memory, Withheld(self._plan.method)
+
+    def end_step(self, name: str, values: Tensors) -> Tensors:
+        """The runtime calls this with what the method returned, and sends the result."""
+        step = next(step for step in self._plan.steps if step.name == name)
+        return self._withheld.fill(step, values) if self._plan.shares_noise else values
 
     @property
     def count(self) -> float:
@@ -76,29 +85,55 @@ class SiteRows:
 
         An objective with no extractor trains its head on the extractor's present features.
         """
+        job = TrainingJob(release, self._round, self._declared(release, training=True).epochs or 0)
+        self._network()[1].fit(job, objective, self._inputs_of(objective))
+
+    def gradient(self, release: str, objective: Objective) -> Tensor:
+        """A `total` of the gradients of the rows' losses: flat, in the order of the parameters.
+
+        A patient counts once, even without DP. The objective's penalty is left out.
+        """
+        self._declared(release, training=False)
+        job, trainer = TrainingJob(release, self._round, 1), self._network()[1]
+        return self._once(
+            release, lambda: trainer.gradient(job, objective, self._inputs_of(objective))
+        )
+
+    def _network(self) -> tuple[Extractor, Trainer]:
         if self._extractor is None or self._trainer is None:
-            raise DeclarationError(self._plan.method, "it has no network to fit; use rows.total")
-        epochs, rows = self._declared(release, training=True).epochs, self._train
-        if objective.extractor is None:
-            rows = replace(rows, x=self._extractor.features(rows.x))
-        self._trainer.fit(TrainingJob(release, self._round, epochs or 0), objective, rows)
+            raise DeclarationError(self._plan.method, "it has no network to train; use rows.total")
+        return self._extractor, self._trainer
+
+    def _inputs_of(self, objective: Objective) -> Rows:
+        rows, extractor = self._train, self._network()[0]
+        return rows if objective.extractor else replace(rows, x=extractor.features(rows.x))
 
     def total(self, release: str, each_row: EachRow) -> Tensor:
         """The sum of what the rows contribute, in float64. It is computed once a round.
 
         `each_row` takes some rows, and gives a tensor with one entry on its first axis for each.
         It must keep nothing. Under DP each entry is clipped to the release's sensitivity, one
-        that is not finite counts as zero, and the sum is noised.
+        that is not finite counts as zero, and the sum is noised. Under shared noise the method
+        gets a stand-in, which it must send as it is.
         """
         self._declared(release, training=False)
-        memory, account = self._memory, self._account
-        if int(memory.get(f"{release} round", 0)) != self._round:
+
+        def exact() -> Tensor:
             pieces = self._contributions(release, each_row)
-            if account:
-                bound = account.plan[release].sensitivity
-                total = account.noised(release, self._round, lambda: bounded_total(pieces, bound))
-            else:
-                total = reduce(torch.add, (piece.total() for piece in pieces))
+            if self._account:
+                return bounded_total(pieces, self._account.plan[release].sensitivity)
+            return reduce(torch.add, (piece.total() for piece, _ in pieces))
+
+        return self._once(release, exact)
+
+    def _once(self, release: str, exact: Callable[[], Tensor]) -> Tensor:
+        memory, account = self._memory, self._account
+        if account and self._plan.shares_noise:
+            if release not in self._withheld:
+                self._withheld.keep(release, account.noised(release, self._round, exact))
+            return self._withheld.stand_in(release)
+        if int(memory.get(f"{release} round", 0)) != self._round:
+            total = account.noised(release, self._round, exact) if account else exact()
             memory[release], memory[f"{release} round"] = total, torch.tensor(self._round)
         return memory[release]
 
@@ -112,34 +147,34 @@ class SiteRows:
         problem = f"it reads rows for {name!r}; declare a Release of that name, {kind} epochs"
         raise DeclarationError(self._plan.method, problem)
 
-    def _contributions(self, release: str, each_row: EachRow) -> Iterator[Contributions]:
+    def _contributions(self, release: str, each_row: EachRow) -> Iterator[_Weighted]:
         if release == EVALUATION:
-            order = torch.arange(len(self._held_out))
-            pieces: Iterable[Rows] = map(
-                self._held_out.take, torch.split(order, _HELD_OUT_AT_A_TIME)
-            )
+            weights = Units.of(self._held_out).weights
+            for piece in torch.split(torch.arange(len(weights)), _HELD_OUT_AT_A_TIME):
+                found = each_row(self._held_out.take(piece))
+                yield self._checked(found, len(piece)), weights[piece]
         elif self._account and self._plan.method not in BUILT_IN:
             yield from self._one_by_one(each_row)
-            return
         else:
-            pieces = [self._train]
-        yield from (self._checked(each_row(piece), len(piece)) for piece in pieces)
+            rows = self._train
+            yield self._checked(each_row(rows), len(rows)), Units.of(rows).weights
 
-    def _one_by_one(self, each_row: EachRow) -> Iterator[Contributions]:
+    def _one_by_one(self, each_row: EachRow) -> Iterator[_Weighted]:
         """A user's function gets one row at a time, so it cannot make one depend on another.
 
         A row on which it fails counts as zero, since refusing the step would tell of that row.
         """
         blank = Rows(torch.zeros_like(self._train.x[:1]), torch.zeros_like(self._train.y[:1]))
         shape = self._checked(each_row(blank), 1).total().shape
-        yield Values(torch.zeros(0, *shape))
+        weights = Units.of(self._train).weights
+        yield Values(torch.zeros(0, *shape)), weights[:0]
         for index in torch.arange(len(self._train))[:, None]:
             try:
                 own = self._checked(each_row(self._train.take(index)), 1).total()
             except Exception:  # noqa: S112
                 continue
             if own.shape == shape:
-                yield Values(own[None])
+                yield Values(own[None]), weights[index]
 
     def _checked(self, found: Tensor | Contributions, rows: int) -> Contributions:
         if isinstance(found, Tensor) and found.ndim:

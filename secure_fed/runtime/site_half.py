@@ -33,8 +33,7 @@ class SiteHalf:
     def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
         """This site's tensors for a step. The runtime calls it."""
         self.rows.begin_step(given.round, memory)
-        values: Tensors = getattr(self, step)(given, memory)
-        return values
+        return self.rows.end_step(step, getattr(self, step)(given, memory))
 
 
 class SiteMethod(SiteHalf):

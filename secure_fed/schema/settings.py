@@ -27,6 +27,7 @@ from secure_fed.schema.section import (
     Section,
     Share,
     Weight,
+    added,
 )
 
 FORMAT = 1
@@ -142,6 +143,8 @@ class Privacy(Section):
     head_share: Share = 0.15
     evaluation_share: Share = 0.15
     physical_batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
+    noise: Literal["own", "shared"] = added("own")
+    colluders: Annotated[int, Field(ge=0)] = added(1)
 
 
 def _phase_called(name: object) -> object:

@@ -15,6 +15,7 @@ from secure_fed.errors import InputError
 from secure_fed.plan import registry
 from secure_fed.plan.method import Method, Options
 from secure_fed.protocols.backend import least_threshold
+from secure_fed.protocols.backends import BACKENDS, DEFAULT
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.schema.data_keys import data_conflicts
 from secure_fed.schema.draft import Document, Draft, lookup
@@ -162,6 +163,7 @@ def _conflicts(settings: Settings, method: Method) -> Iterator[str]:
         yield "target.share needs target.rows, which sizes the sum of scores; set it"
     if method.network:
         yield from model_conflicts(settings)
+    yield from _noise_conflicts(settings, method)
     for dropout in settings.simulation.dropouts:
         if dropout.site not in settings.sites:
             yield f"simulation.dropouts names {dropout.site!r}, which is not a site; correct it"
@@ -169,6 +171,31 @@ def _conflicts(settings: Settings, method: Method) -> Iterator[str]:
     for name, site in settings.sites.items():
         if site.epsilon and site.epsilon > (settings.privacy.epsilon or 0):
             yield f"sites.{name}.epsilon may only lower the study's; set privacy.epsilon to no less"
+
+
+def _noise_conflicts(settings: Settings, method: Method) -> Iterator[str]:
+    privacy, aggregation = settings.privacy, settings.aggregation
+    if privacy.noise != "shared" or not settings.private:
+        return
+    if not method.supports_shared_noise:
+        able = [other.name for other in registry.at_hand() if other.supports_shared_noise]
+        yield (
+            f"privacy.noise is shared, which is unsound for {method.name}: its sites take local "
+            "steps, or work on their noised values, before a sum; set privacy.noise to own, or "
+            f"use one of {', '.join(able)}"
+        )
+    backend = BACKENDS[aggregation.backend]
+    if not (backend.protects and backend.adds_exactly):
+        yield (
+            f"privacy.noise is shared, but with {backend.name} a party could see an upload, which "
+            f"has only a share of the noise; set aggregation.backend to {DEFAULT}"
+        )
+    if privacy.colluders >= (limit := 2 * aggregation.threshold - len(settings.sites)) > 0:
+        yield (
+            f"privacy.colluders is {privacy.colluders}, but {limit} colluders can break secure "
+            f"aggregation itself at this threshold; give at most {limit - 1}, or raise "
+            "aggregation.threshold"
+        )
 
 
 def _method_conflicts(settings: Settings, method: Method) -> Iterator[str]:

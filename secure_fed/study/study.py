@@ -26,11 +26,6 @@ class Study:
         _anchor_paths(self._document, Path.cwd())
         self._resolved = validate(self._document)
         self._settings = self._resolved.settings
-        if self._settings.data.patient and self._settings.private:
-            raise InputError(
-                "data.patient is set, but DP protects one row and not one patient; "
-                "keep one row for each patient and remove data.patient"
-            )
 
     @classmethod
     def load(

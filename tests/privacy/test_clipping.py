@@ -118,14 +118,16 @@ def test_what_is_added_for_a_row_is_within_the_bound_at_any_scale(seed, up, acro
     right = torch.cat([right, right + nudge * 10.0**gap], 1) * 10.0**across
     for part in (Products(left, right), Products(left[:, 0], right[:, 0]), Values(left)):
         for bound in (1e-30, 1.0):
-            assert bounded_total([part], bound).norm() <= bound
+            assert bounded_total([(part, torch.ones(len(part)))], bound).norm() <= bound
 
 
 def test_a_row_within_the_bound_is_added_as_it_is_and_a_bad_one_not_at_all():
     rows = torch.tensor([[0.25, 0.5], [torch.nan, 0], [30, -40], [0, -torch.inf]])
     expected = torch.tensor([0.25 + 0.6, 0.5 - 0.8]).double()
-    torch.testing.assert_close(bounded_total([Values(rows)], 1), expected)
-    torch.testing.assert_close(bounded_total([Products(torch.ones(4, 1), rows)], 1), expected[None])
+    torch.testing.assert_close(bounded_total([(Values(rows), torch.ones(4))], 1), expected)
+    torch.testing.assert_close(
+        bounded_total([(Products(torch.ones(4, 1), rows), torch.ones(4))], 1), expected[None]
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
+from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.protocols.identity import Card
 from secure_fed.protocols.pods import form_pods
 
@@ -41,14 +42,24 @@ def describe(plan: Plan, name: str, cards: Mapping[str, Card]) -> list[str]:
     lines += [
         f"No site outweighs another by more than {aggregation.max_weight_ratio:g} times.",
         f"The whole run costs this site ε = {plan.epsilon_of(name):g}, δ = "
-        f"{plan.privacy.delta:g} for each row. It is charged on approval, with no refund."
+        f"{plan.privacy.delta:g} for each {plan.unit}. It is charged on approval, with no refund."
         if plan.private
         else "There is no differential privacy: the sums and the model can still leak rows.",
+        *_shared_noise(plan, name),
         "The parties, whose fingerprints you should confirm with their owners:",
         *(f"  {card.fingerprint}  {party}" for party, card in cards.items()),
         f"Study digest: {plan.digest.hex()}",
     ]
     return lines
+
+
+def _shared_noise(plan: Plan, name: str) -> list[str]:
+    if not plan.shares_noise:
+        return []
+    return [
+        f"The noise is shared: that ε holds while at most {plan.privacy.colluders} of the other "
+        f"sites collude. If they all do, it is {plan_privacy(plan, name).epsilon_alone:.3g}."
+    ]
 
 
 def approve(

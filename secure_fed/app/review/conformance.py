@@ -124,11 +124,14 @@ def check_transcript(log: Log) -> None:
     _check_each(log, check)
 
 
-def recompute_epsilon(log: Log) -> float | None:
-    """From a checked ledger's own record of noise, not from the study's promise."""
+def recompute_epsilon(log: Log) -> tuple[float, float] | tuple[None, None]:
+    """From a checked ledger's own record of noise, not from the study's promise.
+
+    The first counts on the other honest sites' shares of the noise, and the second does not.
+    """
     plan = log.plan
     if not plan.private:
-        return None
+        return None, None
     planned = {release.name: release for release in plan.mechanisms(log.header.owner)}
     names = [step.name for step in plan.steps]
     uploads: Counter[str] = Counter()
@@ -154,8 +157,9 @@ def recompute_epsilon(log: Log) -> float | None:
             uses[release.name] = min(least, noise), max(highest, rate), max(count, record["count"])
 
     _check_each(log, check)
-    epsilon = compose(list(uses.values()), plan.privacy.delta)
+    shares, delta = math.sqrt(plan.noise_shares), plan.privacy.delta
+    epsilon = compose([(shares * noise, q, count) for noise, q, count in uses.values()], delta)
     if not epsilon <= plan.epsilon_of(log.header.owner) * (1 + 1e-6):
         last = max(n for n, entry in enumerate(log.entries, 1) if entry.kind == "Receipt")
         raise log.broken(last, f"brings ε to {epsilon:.3g}, above the study's")
-    return epsilon
+    return epsilon, compose(uses.values(), delta) if plan.shares_noise else epsilon

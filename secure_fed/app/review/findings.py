@@ -50,6 +50,8 @@ class Findings:
             "backend": plan.aggregation.backend,
             "protected": plan.backend().protects,
             "delta": plan.privacy.delta if plan.private else None,
+            "unit": plan.unit,
+            "noise": plan.privacy.noise if plan.private else None,
             "entries": entries,
             "sites": {site: _left(site, logs.get(site, first)) for site in sites},
             "about_the_target": sorted(
@@ -134,6 +136,7 @@ def _left(site: str, log: Log) -> dict[str, Any]:
                     "in_groups": grouped,
                 }
             )
+    epsilon, alone = recompute_epsilon(log) if own else (None, None)
     return {
         "messages": len(entries),
         "bytes": sum(entry.size for entry in entries),
@@ -141,7 +144,8 @@ def _left(site: str, log: Log) -> dict[str, Any]:
         "first": str(entries[0].time) if entries else None,
         "last": str(entries[-1].time) if entries else None,
         "uploads": uploads,
-        "epsilon": recompute_epsilon(log) if own else None,
+        "epsilon": epsilon,
+        "epsilon_if_all_collude": alone,
     }
 
 
@@ -172,7 +176,13 @@ def as_text(result: dict[str, Any]) -> str:
             protection = "/".join(upload["protection"])
             lines.append(f"  {upload['times']} × {upload['meaning']}: {protection}{summed}")
         if left["epsilon"] is not None:
-            lines.append(f"  Its ledger gives ε = {left['epsilon']:.3g}, δ = {result['delta']:g}")
+            lines.append(
+                f"  Its ledger gives ε = {left['epsilon']:.3g}, δ = {result['delta']:g}, "
+                f"for each {result['unit']}"
+            )
+            if result["noise"] == "shared":
+                alone = left["epsilon_if_all_collude"]
+                lines.append(f"  If all other sites collude, its own noise gives ε = {alone:.3g}")
     if result["about_the_target"]:
         lines += [
             "",

@@ -8,7 +8,7 @@ from typing import Any
 from secure_fed.clients.gate import contents
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step
-from secure_fed.privacy.preflight import privacy_plan
+from secure_fed.privacy.preflight import privacy_plan, warnings_with_noise
 from secure_fed.protocols.messages import COORDINATOR, Receipt
 
 FORMAT = 1
@@ -19,7 +19,7 @@ NOT_PROMISED = (
     "Sums themselves leak, and with few sites a lot.",
     "Sites that collude with the coordinator subtract themselves from a sum.",
     "A site can poison the model.",
-    "DP is for each row, not each patient. Timing, presence and declared rows are visible.",
+    "DP is for each row, unless data.patient is set. Timing, presence and declared rows show.",
 )
 
 
@@ -37,6 +37,8 @@ def make_plan(plan: Plan) -> dict[str, Any]:
         "study_digest": plan.digest.hex(),
         "method": plan.method,
         "rounds": plan.rounds,
+        "unit": plan.unit,
+        "noise": plan.privacy.noise if plan.private else None,
         "sites": {site: own and own.summary() for site, own in plans.items()},
         "site_fields": [f for step in steps for f in _fields(plan, step, shares[step.name])],
         "site_messages": list(_messages(plan)),
@@ -46,7 +48,7 @@ def make_plan(plan: Plan) -> dict[str, Any]:
             for f in plan.fields.values()
         ],
         "coordinator_learns": list(_learnt(plan)),
-        "warnings": list(plan.warnings()),
+        "warnings": list(warnings_with_noise(plan)),
         "not_promised": NOT_PROMISED,
     }
 
@@ -139,10 +141,15 @@ def as_text(made: dict[str, Any]) -> str:
     ]
     spent = [
         f"{site}: ε = {own['epsilon']:.3g}, δ = {own['delta']:g}"
+        + (
+            f"; ε = {own['epsilon_if_all_collude']:.3g} if all other sites collude"
+            if made["noise"] == "shared"
+            else ""
+        )
         for site, own in made["sites"].items()
         if own
     ]
     if spent:
-        lines += section("What the whole run costs, for each row", spent)
+        lines += section(f"What the whole run costs, for each {made['unit']}", spent)
     lines += section("What the coordinator learns", made["coordinator_learns"])
     return "\n".join(lines + section("What no study is promised", list(made["not_promised"])))
