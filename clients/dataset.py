@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from secure_fed.data.labels import label_misfits
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows, pieces_of
 from secure_fed.data.units import Units
@@ -45,6 +46,8 @@ def load_site_data(
     if not declared / 2 <= found <= declared * 2:
         text = "%s has %d %ss, but sites.%s.rows declares %d"
         log.warning(text, path, found, plan.unit, name, declared)
+    for warning in label_misfits(plan.data, rows.y) if plan.declaration.network else ():
+        log.warning("%s: %s", path, warning)
     held = _held_out(rows, plan.evaluation.holdout)
     if held.all():
         raise InputError(f"{path} has no row left to train on; lower evaluation.holdout")

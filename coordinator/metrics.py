@@ -6,6 +6,7 @@ import msgspec
 
 from secure_fed.coordinator.progress import Progress
 from secure_fed.plan.plan import Plan
+from secure_fed.plan.scores import Scores
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.privacy.preflight import warnings_with_noise
 from secure_fed.protocols.wire import RunContext
@@ -15,7 +16,6 @@ METRICS_FILE = "metrics.json"
 
 
 def summarise(plan: Plan, context: RunContext, progress: Progress, source: str) -> dict[str, Any]:
-    scores = progress.scores
     return {
         "format": FORMAT,
         "run": context.run,
@@ -23,14 +23,9 @@ def summarise(plan: Plan, context: RunContext, progress: Progress, source: str) 
         "title": plan.declaration.title or plan.method,
         "backend": plan.aggregation.backend,
         "scored_on": source,
-        "scored_rows": scores.rows if scores else 0,
-        "accuracy": scores.accuracy if scores else None,
-        "auc": scores.auc if scores else None,
-        "balanced_accuracy": scores.balanced_accuracy if scores else None,
-        "calibration_error": scores.calibration_error if scores else None,
-        "calibration": scores.calibration if scores else [],
+        "task": plan.data.task,
         "classes": plan.data.classes,
-        "confusion": scores.confusion if scores else None,
+        **(progress.scores or Scores(0)).as_metrics(),
         "seconds": sum(step.seconds for step in progress.steps),
         "rounds": msgspec.to_builtins(progress.rounds),
         "steps": msgspec.to_builtins(progress.steps),

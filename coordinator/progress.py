@@ -1,5 +1,6 @@
 """Where a run stands and what it has measured: the checkpoint's notes. They need no torch."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.plan.schedule import Schedule
-from secure_fed.plan.tasks import Scores
+from secure_fed.plan.scores import Scores
 from secure_fed.protocols.faults import Fault
 from secure_fed.protocols.history import INHERITED, History
 from secure_fed.protocols.inquiry import Dropout
@@ -41,6 +42,12 @@ class RoundRecord(Struct):
     accuracy: float | None = None
     auc: float | None = None
     notes: dict[str, Any] = {}
+    scores: dict[str, float] = {}  # the task's headline, of any task
+
+    def note(self, scores: Scores, names: Iterable[str]) -> None:
+        """Keep those of these scores that there are."""
+        self.accuracy, self.auc = scores.accuracy, scores.auc
+        self.scores = {name: v for name in names if (v := getattr(scores, name)) is not None}
 
 
 class Progress(Struct):

@@ -20,12 +20,10 @@ from secure_fed.coordinator.progress import (
     StepRecord,
     upgrade,
 )
+from secure_fed.coordinator.scoring import Scorer
 from secure_fed.coordinator.sums import StageRound
 from secure_fed.coordinator.transcript import Transcript
-from secure_fed.data.rows import Rows
 from secure_fed.errors import SecureFedError
-from secure_fed.learning.heads import ensemble_head
-from secure_fed.plan.compiler import EVALUATION
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
 from secure_fed.protocols.errors import RunEndedError
@@ -56,11 +54,8 @@ class Coordinator:
         self._data, self._monitor = data, monitor
         self._schedule = Schedule(plan, context)
         self._method = coordinator_half(plan, data.target, monitor.trained)
-        self._scored = data.scored
-        if data.scored is not None and isinstance(self._method, CoordinatorMethod):
-            is_target = data.scored.x is data.target
-            x = self._method.target if is_target else self._method.extractor.prepare(data.scored.x)
-            self._scored = Rows(x, data.scored.y)
+        if isinstance(self._method, CoordinatorMethod):
+            self._scorer = Scorer(plan, self._method, data)
         self._checkpoint = folder / COORDINATOR / CHECKPOINT_FILE
         self._progress = Progress()
         if self._checkpoint.exists():
@@ -131,20 +126,9 @@ class Coordinator:
 
     def evaluation(self, round_: Round) -> None:
         """Score the model. Nothing here feeds back: the last round's model is the result."""
-        method, scored, scores = self._method, self._scored, None
-        assert isinstance(method, CoordinatorMethod)
-        if self._plan.evaluation.holdout > 0 and (total := round_.secure_sum(EVALUATION)):
-            scores = method.extractor.task.scores_from_tallies(total.values)
-            round_.report("held_out_accuracy", scores.accuracy if scores else None)
-        if scored is not None:
-            method.extractor.load(method.model)
-            head = ensemble_head(method.model, method.sites)
-            p = method.extractor.probabilities(scored.x, head)
-            scores = method.extractor.task.scores(p, scored.y)
-        self._progress.scores = scores
+        self._progress.scores = scores = self._scorer.scores(round_)
         if scores:
-            record = self._progress.rounds[-1]
-            record.accuracy, record.auc = scores.accuracy, scores.auc
+            self._progress.rounds[-1].note(scores, self._plan.task.headline)
 
     def _finish_round(self) -> None:
         progress = self._progress

@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from secure_fed.app.evaluation import evaluate
     from secure_fed.app.runs import Run, simulate
     from secure_fed.app.sweeps.sweep import sweep
     from secure_fed.errors import InputError, SecureFedError
@@ -20,6 +21,7 @@ __all__ = [
     "Run",
     "SecureFedError",
     "Study",
+    "evaluate",
     "load_model",
     "secure_sum",
     "simulate",
@@ -32,6 +34,7 @@ _HOMES = {
     "Run": "app.runs",
     "SecureFedError": "errors",
     "Study": "study.study",
+    "evaluate": "app.evaluation",
     "load_model": "learning.model",
     "secure_sum": "sums",
     "simulate": "app.runs",

@@ -10,7 +10,16 @@ import typer
 
 from secure_fed.app import logs
 from secure_fed.app.deployment import commands as deployment
-from secure_fed.app.options import Encoding, Force, Overrides, Plugins, StudyFile
+from secure_fed.app.options import (
+    DataFile,
+    Encoding,
+    Force,
+    Overrides,
+    Plugins,
+    RunFolder,
+    StudyFile,
+    Threshold,
+)
 from secure_fed.app.review import commands as review
 from secure_fed.errors import InputError, SecureFedError
 from secure_fed.protocols.chain import BrokenChainError
@@ -62,7 +71,17 @@ def init(
     target: Annotated[
         Path | None, typer.Option(metavar="PATH", help="The target's data. It needs no labels.")
     ] = None,
-    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="A table's label.")] = None,
+    label: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The label, or the event. Repeat it for multilabel."),
+    ] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="classification, multilabel, regression or survival."),
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="For survival, the time followed.")
+    ] = None,
     patient: Annotated[
         str | None,
         typer.Option(metavar="COLUMN", help="Whose row each is: a column, or a folder level."),
@@ -75,7 +94,15 @@ def init(
     from secure_fed.app.drafting.draft import draft_study
 
     remarks = draft_study(
-        site or [], target, label, out, force=force, encoding=encoding, patient=patient
+        site or [],
+        target,
+        label,
+        out,
+        force=force,
+        encoding=encoding,
+        patient=patient,
+        task=task,
+        time=time,
     )
     for remark in remarks:
         print(f"Note: {remark}.")
@@ -103,13 +130,15 @@ def simulate(
     _print_result(run.metrics, out)
 
 
+def _print_scores(metrics: Mapping[str, Any], where: str) -> None:
+    from secure_fed.app.report.scores import summary
+
+    for line in summary(metrics, where):
+        print(line)
+
+
 def _print_result(metrics: Mapping[str, Any], out: Path) -> None:
-    if metrics["accuracy"] is not None:
-        auc = "" if metrics["auc"] is None else f", AUC {metrics['auc']:.3f}"
-        where = f"{metrics['scored_on']} ({metrics['scored_rows']:,} rows)"
-        if balanced := metrics.get("balanced_accuracy"):
-            auc = f" (balanced {balanced:.1%}){auc}"
-        print(f"Accuracy {metrics['accuracy']:.1%}{auc}, on the {where}.")
+    _print_scores(metrics, f"the {metrics['scored_on']}")
     if metrics["epsilon"] is not None:
         spent = f"ε = {metrics['epsilon']:.3g}, δ = {metrics['delta']:g}"
         print(f"Each site spent at most {spent}, from a throwaway budget.")
@@ -168,23 +197,45 @@ def sweep(
 
 @app.command()
 def predict(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its model file.")],
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A table, .npz file or folder.")],
+    run: RunFolder,
+    data: DataFile,
     out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Where the predictions go.")],
+    threshold: Threshold = None,
     encoding: Encoding = "utf-8",
     plugins: Plugins = None,
     force: Force = False,
 ) -> None:
-    """Write a model's prediction and class probabilities for each row."""
+    """Write a model's prediction for each row: a class, probabilities, a value or a risk."""
     from secure_fed.app.predict import write_predictions
 
-    count = write_predictions(run, data, out, force=force, encoding=encoding, plugins=plugins or ())
+    count = write_predictions(
+        run, data, out, force=force, encoding=encoding, plugins=plugins or (), threshold=threshold
+    )
     print(f"Wrote {count:,} predictions to {out}.")
 
 
 @app.command()
+def evaluate(
+    run: RunFolder,
+    data: DataFile,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the results.")],
+    threshold: Threshold = None,
+    encoding: Encoding = "utf-8",
+    plugins: Plugins = None,
+) -> None:
+    """Score a model on labelled rows, with 95% intervals and a calibration plot."""
+    from secure_fed.app import evaluation
+
+    metrics = evaluation.evaluate(
+        run, data, out, threshold=threshold, encoding=encoding, plugins=plugins or ()
+    )
+    _print_scores(metrics, str(data))
+    print(f"Scores: {out / 'metrics.json'}\nReport: {out / 'report.html'}")
+
+
+@app.command()
 def export(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its model file.")],
+    run: RunFolder,
     out: Annotated[Path, typer.Option(metavar="FILE.pt2", help="Where the program goes.")],
     plugins: Plugins = None,
     force: Force = False,

@@ -25,7 +25,9 @@ def export_model(run: Path, out: Path, *, force: bool, plugins: Collection[str] 
     described = data.model_dump(mode="json", exclude_none=True)
     notes = {
         "format": FORMAT,
-        "classes": data.classes,
+        "task": data.task,
+        "classes": model.classes,
+        **({"time_bins": data.time_bins} if data.time_bins else {}),
         "input_shape": shape,
         "columns": [{"name": name} | described["columns"][name] for name in sorted(data.columns)],
     }

@@ -16,3 +16,9 @@ Plugins = Annotated[
     typer.Option("--plugin", metavar="NAME", help="Allow this installed entry point. Repeatable."),
 ]
 Encoding = Annotated[str, typer.Option(metavar="NAME", help="Of text files, such as cp1252.")]
+RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its model file.")]
+DataFile = Annotated[Path, typer.Argument(metavar="DATA", help="A table, .npz file or folder.")]
+Threshold = Annotated[
+    float | None,
+    typer.Option(metavar="P", help="The least risk that is called positive. [default: 0.5]"),
+]

@@ -1,15 +1,17 @@
 """`secure-fed predict`: a model's predictions for a data file, as CSV."""
 
 import csv
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
-import torch
+from torch import Tensor
 
 from secure_fed.data import cells
 from secure_fed.data.read import stream
-from secure_fed.data.rows import pieces_of
-from secure_fed.learning.model import load_model
+from secure_fed.data.rows import Rows, pieces_of
+from secure_fed.errors import InputError
+from secure_fed.learning.model import Model, load_model
+from secure_fed.schema.data_keys import Data
 from secure_fed.storage import refuse_to_replace, replacing
 
 _ROWS_AT_A_TIME = 256
@@ -21,7 +23,25 @@ def as_text(cell: str) -> str:
     return f"'{cell}" if risky and cells.number(cell) is None else cell
 
 
-@torch.no_grad()
+def check_threshold(data: Data, threshold: float | None) -> None:
+    """Raises `InputError` unless it is None, or a risk at which this model could call a row."""
+    if threshold is None:
+        return
+    if not 0 < threshold < 1:
+        raise InputError(f"--threshold is {threshold}; give a probability between 0 and 1")
+    if not data.has_threshold:
+        kind = f"{len(data.classes)} classes" if data.task == "classification" else data.task
+        raise InputError(
+            f"--threshold is for two classes or multilabel, and this model is for {kind}; "
+            "leave it out"
+        )
+
+
+def predicted(model: Model, rows: Rows) -> Iterator[Tensor]:
+    """The model's predictions for the rows, in order, a few at a time."""
+    return map(model.predict, pieces_of(rows.x, _ROWS_AT_A_TIME))
+
+
 def write_predictions(
     run: Path,
     data: Path,
@@ -30,24 +50,43 @@ def write_predictions(
     force: bool,
     encoding: str = "utf-8",
     plugins: Collection[str] = (),
+    threshold: float | None = None,
 ) -> int:
     """Returns the number of rows. `id` is the input's own or, failing that, the row's place."""
     refuse_to_replace(out, force=force)
     model, count = load_model(run, plugins=plugins), 0
     expected = model._data_for_files().model_copy(update={"encoding": encoding})
-    labels = [as_text(label) for label in model.classes]
+    check_threshold(expected, threshold)
     with (
         replacing(out) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
     ):
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["id", "prediction", *(f"p_{label}" for label in model.classes)])
+        writer.writerow(["id", *_header(expected)])
         for rows in stream(data, expected, "ignored", "test"):
             names = iter(rows.names)
-            for x in pieces_of(rows.x, _ROWS_AT_A_TIME):
-                p = model(x).double().softmax(1)
-                for best, row in zip(p.argmax(1).tolist(), p.tolist(), strict=True):
+            for p in predicted(model, rows):
+                for calls, row in zip(_calls(expected, p, threshold), p.tolist(), strict=True):
                     name = as_text(next(names, str(count)).strip())
-                    writer.writerow([name, labels[best], *(f"{value:.8g}" for value in row)])
+                    writer.writerow([name, *calls, *(f"{value:.8g}" for value in row)])
                     count += 1
     return count
+
+
+def _header(data: Data) -> list[str]:
+    if data.task == "classification":
+        return ["prediction", *(f"p_{name}" for name in data.classes)]
+    if data.task == "multilabel":
+        return [f"{kind}_{name}" for kind in ("prediction", "p") for name in data.labels]
+    return ["risk" if data.task == "survival" else "prediction"]
+
+
+def _calls(data: Data, p: Tensor, threshold: float | None) -> list[list[str]]:
+    """For each row, the cells that come before its numbers."""
+    if data.task == "classification":
+        names = [as_text(name) for name in data.classes]
+        chosen = p.argmax(1) if threshold is None else (p[:, 1] >= threshold).long()
+        return [[names[number]] for number in chosen.tolist()]
+    if data.task == "multilabel":
+        return [list(map(str, row)) for row in (p >= (threshold or 0.5)).long().tolist()]
+    return [[] for _ in p]

@@ -13,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.progress import RoundRecord, StepRecord
 from secure_fed.learning.trainer import TrainingJob
+from secure_fed.plan.scores import in_words
 from secure_fed.plan.terms import Terms
 from secure_fed.protocols.inquiry import LEFT_OUT, ON_TRIAL, SET_ASIDE
 
@@ -90,11 +91,7 @@ class Display(Monitor):
             console.print(f"{heading}: {dropout.site} {what}; {opened}", style="yellow")
 
     def round_finished(self, record: RoundRecord) -> None:
-        parts = [self._heading(record.round)]
-        if record.accuracy is not None:
-            parts.append(f"accuracy {record.accuracy:.1%}")
-        if record.auc is not None:
-            parts.append(f"AUC {record.auc:.3f}")
+        parts = [self._heading(record.round), *in_words(record.scores)]
         if sign := record.notes.get("target_step_undone"):
             console.print(f"{parts[0]}: the target step was undone, since {sign}", style="yellow")
         left = self._left(record.round)

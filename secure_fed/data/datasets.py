@@ -1,7 +1,7 @@
 """A user's `torch.utils.data.Dataset`, read once, in order."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from secure_fed.data.class_order import ClassOrders
 from secure_fed.data.images import conform
+from secure_fed.data.labels import given_labels
 from secure_fed.data.patients import patient_numbers
 from secure_fed.data.pixels import BYTE, ImageError, Pixels, count_flat, pixels_of
 from secure_fed.data.rows import UNLABELLED, Labels, Rows
@@ -37,11 +38,13 @@ class Benchmark(TensorDataset):
         return TensorDataset(*(values[kept] for values in self.tensors))
 
 
-def read_dataset(dataset: Any, where: str, data: Data, labels: Labels) -> Iterator[Rows]:
+def read_dataset(
+    dataset: Any, where: str, data: Data, labels: Labels, *, is_site: bool = True
+) -> Iterator[Rows]:
     """An item is `x`, `(x, label)` or a dictionary of them.
 
     A label is a class's name or its place: in the Dataset's own `classes` if it has the study's
-    there, and otherwise in `data.classes`.
+    there, and otherwise in `data.classes`. For other tasks it is numbers, as `Rows.y` has them.
     """
     if isinstance(dataset, DataLoader):
         raise InputError(f"{where} is a DataLoader, but sites batch their rows; give its dataset")
@@ -52,17 +55,22 @@ def read_dataset(dataset: Any, where: str, data: Data, labels: Labels) -> Iterat
         raise InputError(f"{where} is a {type(dataset).__name__}; give a Dataset, or a list")
     known = {normalise(name): number for number, name in enumerate(data.classes)}
     orders = ClassOrders(dataset, where, data.classes, required=labels == "required")
-    has_patients = data.patient is not None and labels == "required"
+    items = iter(items)
+    first = list(islice(items, 1))
+    is_named = any(isinstance(item, Mapping) and data.patient in item for item in first)
+    has_patients = data.patient is not None and labels != "ignored" and (is_site or is_named)
 
-    def rows() -> Iterator[tuple[Tensor, int, int, Tensor | None]]:
-        for number, item in enumerate(items):
+    def rows() -> Iterator[tuple[Tensor, int, Tensor, Tensor | None]]:
+        for number, item in enumerate(chain(first, items)):
             at = f"{where}, item {number}"
             patient = _patient_of(item, at, data.patient or "") if has_patients else None
             x, label = parts_of(item, at, data)
-            y = UNLABELLED
-            if labels != "ignored":
+            y = torch.tensor([UNLABELLED])
+            if data.task != "classification":
+                y = given_labels(label, 1, at, data, labels)
+            elif labels != "ignored":
                 label = orders.named(number, label_in(label, len(known)))
-                y = _class_of(label, at, data, known, labels)
+                y = torch.tensor([_class_of(label, at, data, known, labels)])
             yield *_input(x, at, data), y, patient
 
     remaining, is_empty = rows(), True
@@ -70,7 +78,7 @@ def read_dataset(dataset: Any, where: str, data: Data, labels: Labels) -> Iterat
         is_empty = False
         x, flat, y, ids = zip(*piece, strict=True)
         patients, tally = torch.cat(ids) if has_patients else None, Tally(len(x), flat=sum(flat))
-        yield Rows(torch.stack(x), torch.tensor(y), (), patients, tally)
+        yield Rows(torch.stack(x), torch.cat(y), (), patients, tally)
     if is_empty:
         raise InputError(f"{where} is empty; give a Dataset with items")
 

@@ -27,7 +27,8 @@ class Fingerprint(Struct, frozen=True):
     def of(cls, parts: Sequence["Rows"]) -> "Fingerprint":
         labels = (label for part in parts for label in part.y.tolist())
         counts = Counter(label if isinstance(label, int) else repr(label) for label in labels)
-        texts = "".join(part.digest() for part in parts), repr(sorted(counts.items()))
+        in_order = sorted(counts.items(), key=lambda item: (isinstance(item[0], str), item))
+        texts = "".join(part.digest() for part in parts), repr(in_order)
         return cls(*(hashlib.sha256(text.encode()).hexdigest() for text in texts))
 
     def check(self, before: "Fingerprint | None", source: Path | str, *, from_code: bool) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,7 @@ from torchvision.transforms.v2 import functional as vision
 from secure_fed.data.image_files import ImageFiles
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.image_table import ImageTable
+from secure_fed.data.labels import given_labels, no_labels
 from secure_fed.data.npz_file import ImageArchive, Split
 from secure_fed.data.patients import patient_numbers
 from secure_fed.data.pixels import BYTE, count_flat, windowed
@@ -39,9 +41,12 @@ def read_archive(
         )
     archive = ImageArchive(path, split)
     ends, (count, _, height, width) = _scale_of(archive, data, private), archive.shape
-    y = torch.full((count,), UNLABELLED)
+    y = no_labels(data, count)
     if labels == "required" or (labels == "optional" and archive.has_labels):
-        y = _number_labels(archive, archive.labels(), data.classes, labels)
+        if data.task == "classification":
+            y = _number_labels(archive, archive.labels(), data.classes, labels)
+        else:
+            y = given_labels(archive.label_array(), count, str(path), data, labels)
     size = max(1, _PIXELS_AT_A_TIME // max(data.image_size**2, height * width))
     if private:  # a kernel may round by an image's place in its batch
         size = 1
@@ -72,7 +77,7 @@ def _scale_of(archive: ImageArchive, data: Data, private: bool) -> Sequence[floa
 
 
 def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
-    """Only a site's rows get their patients, but any folder may have a level for them."""
+    """Only a site's images must have patients. Others get them if all have one."""
     folder = ImageFolder(path, split, data.classes, labelled=labels == "required")
     if folder.skipped:
         log.warning("%s: %d files are not images, and are left out", path, folder.skipped)
@@ -81,11 +86,21 @@ def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterato
         complaint = f"is in no patient's folder at level {data.patient}; move it into one"
         ids = folder.patients(data.patient)
         patients = patient_numbers(ids, lambda row: folder.error(row, complaint))
+    elif data.patient and labels != "ignored":
+        with suppress(InputError):
+            patients = patient_numbers(folder.patients(data.patient), lambda _: InputError())
     y = _folder_labels(folder, data, labels)
     return _read_files(folder, data, y, folder.names, patients)
 
 
 def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> Tensor:
+    if data.task != "classification":
+        if labels == "required":
+            raise InputError(
+                f"{folder.root} is a folder, which has no labels for {data.task}; give a table "
+                "of the images' paths and labels"
+            )
+        return no_labels(data, len(folder.names))
     known = {normalise(label): n for n, label in enumerate(data.classes)}
     texts = folder.labels(data.patient)
     y = torch.tensor([known.get(normalise(text), UNLABELLED) for text in texts])
@@ -102,7 +117,7 @@ def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> Tensor:
 
 def read_listed(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
     """The images that a table lists, with its labels, identifiers and patients."""
-    if data.image is None or (data.label is None and labels == "required"):
+    if data.image is None or (not data.label_columns and labels == "required"):
         raise InputError(
             f"{path} does not match data.kind = 'images'; give an .npz file or a folder, or name "
             "the table's columns of paths and of labels in data.image and data.label"

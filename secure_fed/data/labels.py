@@ -1,6 +1,7 @@
-"""A table's labels, for each task, laid out as `Rows.y` has them."""
+"""Each task's labels, from a table or as numbers, laid out as `Rows.y` has them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,8 +12,9 @@ from secure_fed.data import cells
 from secure_fed.data.columns import ColumnReader
 from secure_fed.data.rows import UNLABELLED, Labels
 from secure_fed.data.table_file import Chunk, TableFile
+from secure_fed.errors import InputError
 from secure_fed.schema.data_keys import Column, Data
-from secure_fed.schema.spelling import normalise
+from secure_fed.schema.spelling import listing, normalise
 
 _LARGEST = 1e15  # whole numbers are exact up to here, and sums of squares stay finite
 
@@ -49,7 +51,7 @@ class LabelReader:
             y = self._follow_up(chunk, *names)
         else:
             y = np.stack([self._flags(chunk, name, required=False) for name in names], 1)
-            blank = np.isnan(y).all(1) & self._required
+            blank = np.asarray(np.isnan(y).all(1) & self._required)
             self._refuse(chunk, names[0], blank, "is no label, nor has the row another; remove it")
         return torch.from_numpy(y)
 
@@ -81,3 +83,60 @@ class LabelReader:
         for row in np.flatnonzero(bad)[:1].tolist():
             alone = Chunk([chunk.lines[row]], {normalise(name): [chunk[name][row]]})
             raise self._file.error(alone, name, chunk[name][row], complaint)
+
+
+def given_labels(given: Any, rows: int, at: str, data: Data, labels: Labels) -> Tensor:
+    """`Rows.y` from numbers that are laid out as it is, for any task but classification."""
+    blank = no_labels(data, rows)
+    if labels == "ignored" or (given is None and labels == "optional"):
+        return blank
+    try:
+        y = torch.as_tensor(np.asarray(given, np.float64)).reshape(blank.shape)
+    except (TypeError, ValueError, RuntimeError):
+        y = torch.full_like(blank, torch.inf)
+    flat = y.view(rows, -1)
+    unknown = flat.isnan().all(1) if data.task == "multilabel" else flat.isnan().any(1)
+    flags = {"multilabel": flat, "survival": flat[:, 1:]}.get(data.task, flat[:, :0])
+    is_bad = (flat.abs() > _LARGEST).any() or ((flags != 0) & (flags != 1) & ~flags.isnan()).any()
+    if (
+        is_bad
+        or (data.task == "survival" and (flat[:, 0] < 0).any())
+        or (labels == "required" and unknown.any())
+    ):
+        wanted = {
+            "multilabel": f"{len(data.labels)} values, each 0, 1 or NaN",
+            "regression": "one finite number",
+            "survival": "a time that is not negative, and then 1 for the event or 0 for censoring",
+        }
+        raise InputError(f"{at} lacks a label for {data.task}; give each row {wanted[data.task]}")
+    return flat.masked_fill(unknown[:, None], torch.nan).view_as(blank)
+
+
+def label_misfits(data: Data, y: Tensor) -> Iterator[str]:
+    """A warning for each sign that a network cannot learn these labels as the study has them."""
+    if data.label_range:
+        low, high = data.label_range
+        if outside := int(((y < low) | (y > high)).sum()):
+            yield (
+                f"{outside} labels are outside data.label_range; check their units, and that "
+                "none is a code for missing"
+            )
+    if data.task == "survival":
+        late = int(y[:, 1].sum()) - _events_in_bins(data, y)
+        if late:
+            yield f"{late} events come after the last of data.time_bins, and count as censored"
+        if not y[:, 1].any():
+            yield f"no row has the event, {listing(data.positive_classes)}; check data.positive"
+
+
+def require_events(data: Data, labels: Sequence[Tensor]) -> None:
+    """Raises `InputError` if none of these labels of survival is an event within the time bins."""
+    if not any(_events_in_bins(data, y) for y in labels):
+        raise InputError(
+            f"the sites have no events in {data.label or 'the label'!r} up to the time "
+            f"{data.time_bins[-1]:g}; check data.positive and data.time_bins"
+        )
+
+
+def _events_in_bins(data: Data, y: Tensor) -> int:
+    return int(y[y[:, 0] <= data.time_bins[-1], 1].sum())

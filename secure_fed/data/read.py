@@ -10,6 +10,7 @@ from secure_fed.data.datasets import Benchmark, read_dataset
 from secure_fed.data.images import read_archive, read_folder, read_listed
 from secure_fed.data.npz_file import Split
 from secure_fed.data.rows import Labels, Rows
+from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import read_table
 from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
@@ -43,8 +44,8 @@ def stream(
 
     `split` picks the part of a file that has two. With `private`, as DP requires, neither a row's
     values nor whether it is taken depend on another row. Only rows that a site trains on, with
-    labels required and the split `train`, need and get their patients. Signs of a misread
-    are logged as warnings, after the last piece.
+    labels required and the split `train`, need their patients. Other labelled rows get them if
+    they name them. Signs of a misread are logged as warnings, after the last piece.
     """
     tally = Tally()
     for piece in _pieces(source, data, labels, split, private):
@@ -57,24 +58,29 @@ def stream(
 def _pieces(
     source: Path | str, data: Data, labels: Labels, split: Split, private: bool
 ) -> Iterator[Rows]:
-    if (labels, split) != ("required", "train") and not _is_folder(source):
-        data = data.model_copy(update={"patient": None})
+    is_site = (labels, split) == ("required", "train")
     if isinstance(source, str):
         if data.kind == "table":
             raise InputError("a Dataset gives tensors or images, not a table; change data.kind")
-        return read_dataset(plugins.find(source, "dataset"), "the Dataset", data, labels)
+        return read_dataset(
+            plugins.find(source, "dataset"), "the Dataset", data, labels, is_site=is_site
+        )
     if data.reader:
         if not source.exists():
             raise InputError(f"{source} does not exist; check the path")
         dataset = plugins.find(data.reader, "data.reader")(source, split)
         if isinstance(dataset, Benchmark) and not private:
             dataset = dataset.usual_subset()
-        return read_dataset(dataset, str(source), data, labels)
+        return read_dataset(dataset, str(source), data, labels, is_site=is_site)
     return _stream_file(source, data, labels, split, private)
 
 
-def _is_folder(source: Path | str) -> bool:
-    return isinstance(source, Path) and source.is_dir()
+def _names_patients(path: Path, data: Data, labels: Labels) -> bool:
+    """Whether a file is a table that has labels to score, and their patients."""
+    if labels == "ignored" or kind_of(path) != "table":
+        return False
+    file = TableFile(path, data.encoding)
+    return all(name in file for name in (data.patient or "", *data.label_columns))
 
 
 def _stream_file(
@@ -86,6 +92,9 @@ def _stream_file(
     if (kind, data.kind) == ("images", "table"):
         raise InputError(f"{path} does not match data.kind = 'table'; give a table")
     try:
+        may_lack = data.patient and (labels, split) != ("required", "train") and not path.is_dir()
+        if may_lack and not _names_patients(path, data, labels):
+            data = data.model_copy(update={"patient": None})
         if data.kind == "table":
             yield from read_table(path, data, labels)
         elif kind == "table":

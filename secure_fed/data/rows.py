@@ -73,9 +73,7 @@ class Rows:
         return Rows.join(self.take(part) for part in torch.split(which, size))
 
     def labelled(self) -> "Rows":
-        if self.y.is_floating_point():
-            return self.take(~self.y.isnan().view(len(self), -1).all(1))
-        return self.take(self.y != UNLABELLED)
+        return self.take(is_labelled(self.y))
 
     def account(self) -> Iterator[tuple[str, bool]]:
         """How the rows were read, line by line, and whether each line needs a look."""
@@ -91,6 +89,13 @@ class Rows:
         if self.patients is not None:
             found.update(self.patients.numpy().tobytes())
         return found.hexdigest()
+
+
+def is_labelled(y: Tensor) -> Tensor:
+    """For each row of `Rows.y`, whether it has any label."""
+    if not y.is_floating_point():
+        return y != UNLABELLED
+    return ~(y.isnan().all(1) if y.ndim == 2 else y.isnan())
 
 
 def rows_at_a_time(x: Tensor) -> int:

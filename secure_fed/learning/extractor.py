@@ -40,10 +40,11 @@ class Extractor:
             network = build_network(recipe.data, recipe.model, pretrained=True)
             head = nn.Linear(network.width, recipe.outputs)
         self.front, self.module = network.front.to(self.device), network.trained.to(self.device)
-        self.initial_head = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
         self.statistics = {EXTRACTOR + name for name, _ in self.module.named_buffers()}
         self.strong_view = strong_views_for(recipe)
         self.width, self.task = network.width, task_of(recipe.data)
+        random = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
+        self.initial_head = self.task.first_head(random)
         self._features_once = recipe.model.freeze == "all"
         self.trains_users_module = bool(recipe.model.extractor) and not self._features_once
         # Quicker on a CPU, but a user's module may call `view`, which refuses it.
@@ -144,7 +145,7 @@ class Extractor:
         return self.classify(self.features(x), head)
 
     def classify(self, features: Tensor, head: Tensor) -> Tensor:
-        """Each class's probability, for each row of `features`."""
+        """The task's predictions, such as each class's probability, for each row of `features`."""
         return self.task.predictions(logits(features, head.detach().float().cpu()))
 
     def delta(self, model: Mapping[str, Tensor], weight: float = 1.0) -> Tensors:

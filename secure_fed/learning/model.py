@@ -15,9 +15,11 @@ from secure_fed.data.rows import Rows, as_input
 from secure_fed.errors import InputError
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.networks import build_network
+from secure_fed.learning.tasks import task_of
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EXTRACTOR
+from secure_fed.plan.tasks import TASKS
 from secure_fed.plugins import admit, name_of
 from secure_fed.schema import settings as keys
 from secure_fed.schema.data_keys import Data
@@ -27,7 +29,11 @@ FORMAT = 1
 
 
 class Model(nn.Module):
-    """Maps a batch from `read` to one logit for each of `classes`. Get one from `load_model`."""
+    """Maps a batch from `read` to one logit for each of `classes`. Get one from `load_model`.
+
+    For multilabel, `classes` are the labels. For regression it gives the label's value, and for
+    survival the log odds of the hazard in each time bin.
+    """
 
     def __init__(
         self,
@@ -41,14 +47,23 @@ class Model(nn.Module):
         if model.extractor:
             extractor = admit(model.extractor, "model.extractor", allowed, source)
             model = model.model_copy(update={"extractor": extractor})
-        self.classes = tuple(data.classes)
+        self.classes = tuple(data.classes if data.task == "classification" else data.labels)
+        self._task = task_of(data)
         network = build_network(data, model)
         self.front, self.extractor = network.front, network.trained
-        self.head = nn.Linear(network.width, len(self.classes))
+        self.head = nn.Linear(network.width, TASKS[data.task].outputs(data))
 
     def forward(self, x: Tensor) -> Tensor:
-        scores: Tensor = self.head(self.extractor(self.front(as_input(x))))
-        return scores
+        return self._task.link(self._outputs(x))
+
+    @torch.no_grad()
+    def predict(self, x: Tensor) -> Tensor:
+        """The numbers that `secure-fed predict` writes for a batch: (rows, columns), in float64."""
+        return self._task.predictions(self._outputs(x).double())
+
+    def _outputs(self, x: Tensor) -> Tensor:
+        outputs: Tensor = self.head(self.extractor(self.front(as_input(x))))
+        return outputs
 
     def read(self, path: str | os.PathLike[str] | Dataset[Any]) -> Tensor:
         """A data file or a Dataset as this model's input, prepared exactly as in training."""
@@ -78,6 +93,11 @@ def model_notes(plan: Plan) -> dict[str, Any]:
     return notes | ({"model": plan.agreed["model"]} if plan.declaration.network else {})
 
 
+def model_file(run: str | os.PathLike[str]) -> Path:
+    """Given a run folder, or that file itself."""
+    return Path(run) / MODEL_FILE if Path(run).is_dir() else Path(run)
+
+
 def load_model(
     run: str | os.PathLike[str],
     *,
@@ -89,7 +109,7 @@ def load_model(
     `extractor` is the study's `model.extractor`, if that was an object in another process.
     `plugins` names the entry points that the file may load, as its extractor or its reader.
     """
-    path = Path(run) / MODEL_FILE if Path(run).is_dir() else Path(run)
+    path = model_file(run)
     if not path.is_file():
         raise InputError(
             f"{path} does not exist; give the folder of a finished run "

@@ -9,6 +9,7 @@ from secure_fed.errors import InputError
 from secure_fed.plan.bounds import with_bounds
 from secure_fed.plan.method import DeclarationError, Method
 from secure_fed.plan.steps import Field, Release, Step
+from secure_fed.plan.tallies import tallies_of
 from secure_fed.plan.terms import Terms
 
 EVALUATION = "evaluation"  # the last step of a round, and its release
@@ -38,11 +39,10 @@ def _model_fields(terms: Terms) -> Iterator[Field]:
 def _evaluation(terms: Terms) -> Iterator[Step]:
     if terms.evaluation.holdout == 0:
         return
-    meaning = "counts of outcomes on held-out rows"
-    tallies, sensitivity = terms.task.tallies(terms.data, terms.private)
+    tallies = tallies_of(terms)
     share, rounds = terms.privacy.evaluation_share, (terms.rounds,) if terms.private else None
-    release = Release(EVALUATION, meaning, sensitivity=sensitivity, share=share)
-    yield Step(EVALUATION, meaning, tallies, releases=[release], rounds=rounds)
+    release = Release(EVALUATION, tallies.meaning, sensitivity=tallies.sensitivity, share=share)
+    yield Step(EVALUATION, tallies.meaning, tallies.tables, releases=[release], rounds=rounds)
 
 
 def _problems(steps: Sequence[Step], terms: Terms) -> Iterator[str]:

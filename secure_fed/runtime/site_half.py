@@ -8,8 +8,11 @@ from torch import Tensor
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head
+from secure_fed.learning.machine import seeded
 from secure_fed.learning.objective import Objective
+from secure_fed.learning.scores import tally
 from secure_fed.plan.compiler import EVALUATION
+from secure_fed.plan.tallies import tallies_of
 from secure_fed.plan.terms import Terms
 from secure_fed.privacy.bounding import Products
 from secure_fed.runtime.broadcasts import StepInput
@@ -72,13 +75,18 @@ class SiteMethod(SiteHalf):
     def evaluation(self, given: StepInput, memory: Tensors) -> Tensors:
         """The step that ends a round: the task's tallies over the held-out rows."""
         extractor, head = self.extractor, ensemble_head(given.model, self.sites)
-        tables = self.terms.task.tallies(self.terms.data, self.terms.private)[0]
+        tallies, draws = tallies_of(self.terms), seeded(self.terms.seed, self.name, EVALUATION)
         extractor.load(given.model)
 
         def each_row(rows: Rows) -> Products:
             p = extractor.probabilities(rows.x, head)
-            left, right = extractor.task.tally(p, rows.y, tables)
+            left, right = tally(self.terms.data, tallies, p, rows, draws)
             return Products(left * self.counted(p)[:, None], right)
 
-        totals = torch.split(self.rows.total(EVALUATION, each_row), [t.shape[1] for t in tables], 1)
-        return {table.name: total for table, total in zip(tables, totals, strict=True)}
+        widths = [table.shape[-1] for table in tallies.tables]
+        totals = zip(
+            tallies.tables,
+            torch.split(self.rows.total(EVALUATION, each_row), widths, 1),
+            strict=True,
+        )
+        return {table.name: total.reshape(table.shape) for table, total in totals}

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from secure_fed.schema.section import Plugin, Rows, Section, added
+from secure_fed.schema.section import Plugin, Probability, Rows, Section, added
 from secure_fed.schema.spelling import doubles, normalise
 
 MAX_CLASSES = 1000
@@ -16,6 +16,7 @@ MAX_COLUMNS = 10_000
 MAX_CATEGORIES = 1000
 MAX_IMAGE_SIZE = 512
 MAX_ROW_VALUES = 2**24
+MAX_LABELS = 100
 MAX_TIME_BINS = 200
 
 TaskName = Literal["classification", "multilabel", "regression", "survival"]
@@ -42,8 +43,9 @@ class Data(Section):
     scaled: bool = added(True)
     reviewed: bool = False
     label: str | None = None
-    labels: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = added([])
+    labels: Annotated[list[Label], Field(max_length=MAX_LABELS)] = added([])
     positive: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = added([])
+    prevalence: Probability | None = added(None)
     label_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = added(None)
     time: str | None = added(None)
     time_bins: Annotated[list[float], Field(max_length=MAX_TIME_BINS)] = added([])
@@ -70,13 +72,19 @@ class Data(Section):
 
     @property
     def is_unreviewed(self) -> bool:
-        """Whether it has ranges, categories or a window that nobody has yet passed as public."""
-        return (self.kind == "table" or self.window is not None) and not self.reviewed
+        """Whether it has values that `init` reads from data, and nobody has passed as public."""
+        drafted = self.columns, self.window, self.label_range, self.time_bins, self.prevalence
+        return any(drafted) and not self.reviewed
 
     @property
     def label_columns(self) -> tuple[str, ...]:
         """The columns of a table that hold what is predicted."""
         return tuple(name for name in (*self.labels, self.time, self.label) if name is not None)
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether a row is called positive by its predicted risk."""
+        return self.task == "multilabel" or (self.task, len(self.classes)) == ("classification", 2)
 
     @property
     def positive_classes(self) -> list[str]:
@@ -125,16 +133,16 @@ def data_conflicts(data: Data) -> Iterator[str]:
 
 # Each task's keys that it must have, and those that it may.
 _TASK_KEYS = {
-    "classification": (("classes",), ("label",)),
-    "multilabel": (("classes", "labels"), ("positive",)),
+    "classification": (("classes",), ("label", "prevalence")),
+    "multilabel": (("classes", "labels"), ("positive", "prevalence")),
     "regression": (("label_range",), ("label",)),
-    "survival": (("classes", "time_bins"), ("label", "time", "positive")),
+    "survival": (("classes", "time_bins"), ("label", "time", "positive", "prevalence")),
 }
 
 
 def _task_conflicts(data: Data) -> Iterator[str]:
     needed, allowed = _TASK_KEYS[data.task]
-    for key in ("classes", "label", "labels", "positive", "label_range", "time", "time_bins"):
+    for key in sorted({key for keys in _TASK_KEYS.values() for key in (*keys[0], *keys[1])}):
         if key in needed and not getattr(data, key):
             yield f"data.{key} is missing; add it (`secure-fed init` drafts a whole study)"
         elif key not in needed + allowed and getattr(data, key):
@@ -144,6 +152,8 @@ def _task_conflicts(data: Data) -> Iterator[str]:
     yield from doubles("data.labels", map(normalise, data.labels))
     if len(classes) == 1:
         yield f"data.classes is {data.classes}; it should have at least 2 items"
+    if data.prevalence and data.task == "classification" and len(classes) > 2:
+        yield f"data.prevalence is for two classes, not {len(classes)}; remove it"
     if positive and not set(positive) < set(classes):
         yield f"data.positive is {data.positive}; list some of data.classes, but not all"
     if data.time and data.label and normalise(data.time) == normalise(data.label):

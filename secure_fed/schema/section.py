@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 Positive = Annotated[float, Field(ge=1e-9, le=1e9)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Probability = Annotated[float, Field(ge=1e-6, le=1 - 1e-6)]
 Seconds = Annotated[float, Field(ge=0.1, le=10**7)]
 Epsilon = Annotated[float, Field(gt=0, allow_inf_nan=True)]
 Share = Annotated[float, Field(ge=0.001, le=0.3)]

@@ -22,6 +22,7 @@ from secure_fed.schema.section import (
     LocalPath,
     Plugin,
     Positive,
+    Probability,
     Rows,
     Seconds,
     Section,
@@ -82,6 +83,7 @@ class Target(Holder):
 
 class Evaluation(Holder):
     holdout: Annotated[float, Field(ge=0, le=0.5)]
+    threshold: Probability | None = added(None)
 
 
 class Model(Section):

@@ -11,6 +11,7 @@ from secure_fed.clients.site import Contribute, Site
 from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.runner import Coordinator
+from secure_fed.data.labels import require_events
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.trainer import TrainingJob
 from secure_fed.plan.registry import BUILT_IN
@@ -72,6 +73,8 @@ class Simulation:
         with problems.gather():
             self._coordinator_data = load_coordinator_data(plan)
         problems.raise_any()
+        if plan.data.task == "survival" and plan.declaration.network:
+            require_events(plan.data, [data.train.y for data in self._site_data.values()])
         self.training_rows = sum(len(data.train) for data in self._site_data.values())
 
     def run(self, monitor: Monitor, tap: Tap | None = None) -> None:

@@ -168,6 +168,8 @@ def _conflicts(settings: Settings, method: Method) -> Iterator[str]:
         if dropout.site not in settings.sites:
             yield f"simulation.dropouts names {dropout.site!r}, which is not a site; correct it"
     yield from data_conflicts(settings.data)
+    if settings.evaluation.threshold and not settings.data.has_threshold:
+        yield "evaluation.threshold is for two classes or multilabel; remove it"
     for name, site in settings.sites.items():
         if site.epsilon and site.epsilon > (settings.privacy.epsilon or 0):
             yield f"sites.{name}.epsilon may only lower the study's; set privacy.epsilon to no less"

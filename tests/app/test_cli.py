@@ -139,8 +139,9 @@ def test_the_report_is_whole_and_flags_a_plain_run(table_study, tmp_path, backen
     figures = [
         "Accuracy by round",
         "AUC by round",
-        "Confusion matrix",
+        "ROC curve",
         "Calibration",
+        "Confusion matrix",
         "Domain gap by class",
     ]
     assert re.findall(r'alt="([^"]+)"', page) == figures

@@ -5,14 +5,11 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.metrics import balanced_accuracy_score, roc_auc_score
 from torch.nn.functional import cross_entropy
 
 from secure_fed.learning import heads, losses, weights
-from secure_fed.learning.augment import image_view, noisy_view
 from secure_fed.learning.hbin import HybridNorm
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.scores import count_outcomes, score, scores_from_counts
 
 T = torch.from_numpy
 
@@ -79,15 +76,6 @@ def test_a_rare_class_does_not_vanish_from_the_pseudo_labels():
     assert labels.tolist() == [0] * 950 + [-1] * 38 + [1] * 12
 
 
-def test_balanced_accuracy_and_calibration(rng):
-    positive = rng.beta(1, 8, 20_000)
-    p, y = T(np.stack([1 - positive, positive], 1)), rng.random(20_000) < positive / 2
-    found, summed = score(p, T(y).long()), scores_from_counts(count_outcomes(p, T(y).long()))
-    assert found.balanced_accuracy == pytest.approx(balanced_accuracy_score(y, positive > 0.5))
-    for scores in (found, summed):  # it predicts twice the true rate
-        assert scores.calibration_error == pytest.approx(positive.mean() / 2, abs=0.006)
-
-
 def test_copa_loss(rng):
     plain, strong = rng.normal(size=(2, 6, 4))
     own, peer, target = rng.normal(size=(3, 3, 5))
@@ -149,24 +137,3 @@ def test_fedavg_weights_follow_the_rows_within_the_ratio():
     assert u["d"] / u["a"] == pytest.approx(3)
     u = weights.row_weights({"a": 10, "b": 100, "c": 100_000}, 4.0)
     assert u["c"] / u["a"] == pytest.approx(4)
-
-
-def test_auc_from_rows_is_exact_and_from_summed_counts_is_close(rng):
-    y = rng.integers(2, size=500)
-    positive = (rng.normal(0.4 + 0.2 * y, 0.2).clip(0, 1)).round(3)
-    p, expected = T(np.stack([1 - positive, positive], 1)), roc_auc_score(y, positive)
-    assert score(p, T(y)).auc == pytest.approx(expected)
-    assert scores_from_counts(count_outcomes(p, T(y))).auc == pytest.approx(expected, abs=0.003)
-    assert score(p, torch.zeros(500, dtype=torch.long)).auc is None
-
-
-@pytest.mark.parametrize("shape", [(3, 16, 16), (1, 16, 16), (30,)])
-def test_each_row_gets_its_own_strong_view_and_the_input_is_kept(shape):
-    row = torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1
-    x = row.expand(64, *shape).clone()
-    strong_view = image_view if len(shape) == 3 else noisy_view
-    first, again = (strong_view(x, torch.Generator().manual_seed(1)) for _ in range(2))
-    assert torch.equal(first, again)
-    assert len(first.flatten(1).unique(dim=0)) == 64
-    assert first.isfinite().all()
-    assert torch.equal(x[0], row)

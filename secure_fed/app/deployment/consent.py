@@ -21,7 +21,8 @@ def describe(plan: Plan, name: str, cards: Mapping[str, Card]) -> list[str]:
     data, aggregation = plan.data, plan.aggregation
     read = f"{data.kind} and their labels"
     if data.kind == "table":
-        read = f"the label {data.label!r}, and the columns {', '.join(map(repr, data.columns))}"
+        labels, columns = (", ".join(map(repr, n)) for n in (data.label_columns, data.columns))
+        read = f"the label {labels}, and the columns {columns}"
     lines = [
         f"This study trains with {plan.method} for {plan.rounds} rounds. It reads {read}.",
         f"In a round, at most these leave {name}, each only inside a {aggregation.backend} sum of "

@@ -6,6 +6,7 @@ import time
 from secure_fed.app.progress import WHY_LEFT_OUT, duration
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.progress import RoundRecord, StepRecord
+from secure_fed.plan.scores import in_words
 from secure_fed.protocols.messages import Phase
 
 log = logging.getLogger("secure_fed")
@@ -60,10 +61,10 @@ class StatusLog(Monitor):
             text = "round %d/%d: the target step was undone, since %s"
             log.warning(text, record.round, self._rounds, sign, extra=extra)
         pace = (time.monotonic() - self._first[1]) / (record.round - self._first[0] + 1)
-        accuracy = "" if record.accuracy is None else f", accuracy {record.accuracy:.1%}"
+        scores = "".join(f", {words}" for words in in_words(record.scores))
         log.info(
             "round %d/%d is done%s; about %s left",
-            *(record.round, self._rounds, accuracy, duration(pace * (self._rounds - record.round))),
-            extra={"event": "round", "round": record.round, "accuracy": record.accuracy},
+            *(record.round, self._rounds, scores, duration(pace * (self._rounds - record.round))),
+            extra={"event": "round", "round": record.round, "accuracy": None} | record.scores,
         )
         self._heading, self._at = f"after round {record.round}", {}

@@ -15,6 +15,7 @@ import tomlkit
 
 from secure_fed.app.drafting.image_sets import path_columns
 from secure_fed.app.drafting.images import survey_images
+from secure_fed.app.drafting.outcomes import Choice
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data.read import kind_of
@@ -29,21 +30,24 @@ from secure_fed.study.study import Study
 def draft_study(
     sites: Sequence[Path],
     target: Path | None,
-    label: str | None,
+    label: str | Sequence[str] | None,
     out: Path,
     *,
     force: bool = False,
     encoding: str = "utf-8",
     patient: str | None = None,
+    task: str | None = None,
+    time: str | None = None,
 ) -> list[str]:
     """Returns the guesses that the user should know of."""
+    choice = Choice.of(task, [label] if isinstance(label, str) else label or (), time)
     kind = _check_arguments(sites, target, out, force=force)
     if kind == "table" and _lists_images(sites[0], encoding):
         kind = "images"
     survey = (
-        survey_tables(Tables(sites, target, label, encoding), patient)
+        survey_tables(Tables(sites, target, choice, encoding), patient)
         if kind == "table"
-        else survey_images(sites, target, label, patient, encoding)
+        else survey_images(sites, target, choice, patient, encoding)
     )
     text = _render(survey, kind, sites, target, out.absolute().parent)
     Study(tomllib.loads(text))  # never leave a draft that would be refused
@@ -113,7 +117,7 @@ def _render(
         return str(path) if path.is_absolute() else os.path.relpath(path.absolute(), folder)
 
     names = site_names(sites)
-    outline = {"data": {"kind": kind}, "sites": dict.fromkeys(names)}
+    outline = {"data": {"kind": kind} | survey.task_keys, "sites": dict.fromkeys(names)}
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)  # noqa: S701
     environment.filters["toml"] = lambda value: tomlkit.item(value).as_string()
     environment.filters["key"] = lambda name: tomlkit.key(name).as_string()

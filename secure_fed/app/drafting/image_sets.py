@@ -48,7 +48,8 @@ def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
 
 def look_at_archive(path: Path, *, labelled: bool) -> ImageSet:
     archive = ImageArchive(path, "train")
-    labels = archive.labels() if labelled or archive.has_labels else []
+    has_classes = archive.has_labels and archive.label_array().size == archive.shape[0]
+    labels = archive.labels() if labelled or has_classes else []
     return ImageSet(path, archive.shape, _stored(archive), labels, None, archive.has_test_set)
 
 

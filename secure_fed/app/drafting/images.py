@@ -4,18 +4,23 @@ import math
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from secure_fed.app.drafting import image_sets
 from secure_fed.app.drafting.image_sets import ImageSet, path_columns
+from secure_fed.app.drafting.outcomes import Choice, labels_in, measure
 from secure_fed.app.drafting.survey import Survey, classes_of
 from secure_fed.app.drafting.tables import Tables, survey_rows
 from secure_fed.app.drafting.window import guess_window
 from secure_fed.data import cells, headings
 from secure_fed.data.image_folder import ImageFolder
+from secure_fed.data.labels import given_labels
+from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.read import kind_of
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
+from secure_fed.schema.data_keys import MAX_LABELS
 from secure_fed.schema.spelling import listing, normalise
 
 _SIZES = (16, 64)  # the small CNN needs the first, and gains little beyond the second
@@ -25,11 +30,12 @@ _MANY_FOLDERS = 8  # so many, none of them at two sites, are people and not clas
 def survey_images(
     sites: Sequence[Path],
     target: Path | None,
-    label: str | None = None,
+    choice: Choice,
     patient: str | None = None,
     encoding: str = "utf-8",
 ) -> Survey:
-    """`label` and `patient` are the user's choices, if any."""
+    """`patient` is the user's choice, if any."""
+    label, has_classes = next(iter(choice.labels), None), choice.task == "classification"
     problems, found, paths = Problems(), list[ImageSet](), [*sites, *([target] if target else [])]
     tables = {path: TableFile(path, encoding) for path in paths if kind_of(path) == "table"}
     column = _path_column(next(iter(tables.values())), paths) if tables else ""
@@ -39,18 +45,24 @@ def survey_images(
             found.append(
                 image_sets.look_at_table(tables[path], column)
                 if path in tables
-                else look(path, labelled=path is not target)
+                else look(path, labelled=has_classes and path is not target)
             )
     problems.raise_any()
     at_sites, listed = found[: len(sites)], [path for path in sites if path in tables]
     if listed and len(listed) < len(sites):
         raise InputError(f"{listed[0]} lists images, and another site's does not; use one kind")
     if listed:
-        lists = Tables(sites, None, label or _other_column(tables[sites[0]], column), encoding)
+        if label is None and (other := _other_column(tables[sites[0]], column)):
+            choice = replace(choice, labels=[other])
+        lists = Tables(sites, None, choice, encoding)
         lists.others = [name for name in lists.others if normalise(name) != normalise(column)]
         survey = survey_rows(lists, patient)[0]
         survey.id = None if survey.id == survey.patient else survey.id  # the path says more
         survey.remarks.append(f"{column!r} lists images, so the study is of those alone")
+        if has_classes:
+            survey.task_keys.clear()
+    elif not has_classes:
+        survey = _survey_arrays(at_sites, choice.task)
     else:
         survey = _survey_labels(at_sites, patient)
         survey.label, survey.encoding = label if tables else None, encoding
@@ -101,6 +113,28 @@ def _survey_labels(sites: Sequence[ImageSet], patient: str | None) -> Survey:
     return Survey(rows, classes, patient=patient, remarks=remarks)
 
 
+def _survey_arrays(sites: Sequence[ImageSet], task: str) -> Survey:
+    """For any task but classification. A multilabel's labels are named by their places."""
+    for site in (site for site in sites if site.folder):
+        raise InputError(
+            f"{site.path} is a folder, which has no labels for {task}; give a table of the "
+            "images' paths and labels, or an .npz file"
+        )
+    arrays = [ImageArchive(site.path, "train").label_array() for site in sites]
+    survey = Survey([site.shape[0] for site in sites], [], task_keys={"task": task})
+    if task != "regression":
+        survey.task_keys["classes"] = ["0", "1"]
+    if task == "multilabel":
+        count = min(MAX_LABELS, math.prod(arrays[0].shape[1:]))
+        survey.task_keys["labels"] = list(map(str, range(count)))
+    given = zip(arrays, sites, strict=True)
+    measure(
+        survey,
+        [given_labels(y, s.shape[0], str(s.path), survey.outline, "required") for y, s in given],
+    )
+    return survey
+
+
 def _patients(site: ImageSet, level: str) -> list[str]:
     if site.folder is None:
         raise InputError(f"{site.path} has no patients; give folders, or tables of paths")
@@ -145,6 +179,11 @@ def _survey_target(survey: Survey, target: ImageSet, table: TableFile | None) ->
     survey.target_labelled = not {*map(normalise, survey.classes)}.isdisjoint(
         map(normalise, set(labels))
     )
+    if survey.task_keys.get("task"):
+        is_archive = not (table or target.folder)
+        survey.target_labelled = bool(table and len(labels_in(table, survey.outline))) or (
+            is_archive and ImageArchive(target.path, "train").has_labels
+        )
     if target.has_test_set and (not target.folder or _has_classes(target.path, survey)):
         survey.evaluation = target.path
 

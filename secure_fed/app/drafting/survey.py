@@ -3,10 +3,11 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from secure_fed.data import cells
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import MAX_CLASSES, Column
+from secure_fed.schema.data_keys import MAX_CLASSES, Column, Data
 from secure_fed.schema.spelling import normalise
 
 
@@ -26,7 +27,13 @@ class Survey:
     channels: int = 0
     window: list[float] | None = None
     image: str | None = None  # the column of paths
+    task_keys: dict[str, Any] = field(default_factory=dict)  # of `[data]`, beyond those above
     remarks: list[str] = field(default_factory=list)
+
+    @property
+    def outline(self) -> Data:
+        """Enough of the study's `[data]` to read its labels by."""
+        return Data(kind="table", **self.task_keys)
 
 
 def distinct(texts: Iterable[str]) -> list[str]:
@@ -47,6 +54,6 @@ def classes_of(texts: Iterable[str], where: str) -> list[str]:
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"{where} has {len(classes)} distinct values across the sites; "
-            f"choose a label with 2 to {MAX_CLASSES} classes"
+            f"choose a label with 2 to {MAX_CLASSES} classes, or give --task regression"
         )
     return list(classes)

@@ -7,6 +7,14 @@ from pathlib import Path
 from secure_fed.app.drafting.kinds import Guess, guess_dates, guess_kind
 from secure_fed.app.drafting.leaks import gives_label_away
 from secure_fed.app.drafting.missing import missing_codes
+from secure_fed.app.drafting.outcomes import (
+    Choice,
+    label_keys,
+    label_pairs,
+    labels_in,
+    measure,
+    rounded_share,
+)
 from secure_fed.app.drafting.people import Who, who_is_in
 from secure_fed.app.drafting.profile import Census, Profile
 from secure_fed.app.drafting.survey import Survey, classes_of
@@ -15,6 +23,7 @@ from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
 from secure_fed.schema.spelling import listing, normalise
 
+_MANY_CLASSES = 12
 _WHY_LEFT_OUT = {
     Who.PATIENT: "it looks like an identifier",
     Who.RECORD: "it looks like an identifier or free text",
@@ -26,7 +35,7 @@ class Tables:
     """The sites' files and then the target's, if it has one, with their cells counted."""
 
     def __init__(
-        self, sites: Sequence[Path], target: Path | None, label: str | None, encoding: str
+        self, sites: Sequence[Path], target: Path | None, choice: Choice, encoding: str
     ) -> None:
         problems, self.files, self.encoding = Problems(), list[TableFile](), encoding
         for path in [*sites, *([target] if target else [])]:
@@ -36,13 +45,15 @@ class Tables:
         self.sites, self.target = self.files[: len(sites)], self.files[-1] if target else None
         self._names = {normalise(n): n for file in reversed(self.sites) for n in file.header if n}
         self._names.pop(headings.ROW_NAME, None)
-        self.label = self.spelling(label or _guess_label(self.sites[0], self.target), "--label")
-        others = [name for name in self._names.values() if name != self.label]
+        names = choice.columns(self.sites[0], lambda: _guess_label(self.sites[0], self.target))
+        self.labels = [self.spelling(n, "--time" if n == choice.time else "--label") for n in names]
+        self.task, self.label = choice.task, self.labels[0]
+        others = [name for name in self._names.values() if name not in self.labels]
         self.repeated = [n for n in others if any(file.repeats(n) for file in self.files)]
         self.others = [name for name in others if name not in self.repeated]
         self.census, self.rows = Census(self.label), list[int]()
         for file in self.files:
-            names = [self.label, *self.others]
+            names = [*self.labels, *self.others]
             if file is self.target:  # it need not have the label, nor what is left out
                 names = [name for name in names if name in file] or self.others
             with problems.gather():
@@ -78,9 +89,13 @@ class Tables:
 def survey_tables(tables: Tables, patient: str | None) -> Survey:
     """`patient` is the user's choice, if any."""
     survey, label, columns = survey_rows(tables, patient)
+    pairs_of = None
+    if survey.task_keys.get("task"):
+        pairs_of = label_pairs(tables.sites, survey.outline, [column.name for column in columns])
     for column in columns:
         guess = _guess(column, tables, survey.patient)
-        if guess.column and gives_label_away(column.with_label(label), guess.column.missing):
+        pairs = pairs_of(column.name) if pairs_of else [column.with_label(label)]
+        if guess.column and any(gives_label_away(each, guess.column.missing) for each in pairs):
             why = "it gives the label away, as if it were recorded afterwards"
             guess = Guess.left_out(column.name, why)
         if guess.column:
@@ -100,7 +115,8 @@ def survey_tables(tables: Tables, patient: str | None) -> Survey:
 def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, list[Profile]]:
     """All but the features. Also gives the label, and the columns that identify nobody."""
     label = tables.census.profile(tables.label)
-    survey = _survey_labels(tables, label)
+    is_classes = tables.task == "classification"
+    survey = _survey_labels(tables, label) if is_classes else _survey_outcome(tables, label)
     for name in tables.repeated:
         survey.remarks.append(f"{name!r} is left out: several columns have that name")
     columns = [tables.census.profile(name) for name in tables.others]
@@ -147,6 +163,36 @@ def _survey_labels(tables: Tables, label: Profile) -> Survey:
     if tables.target:
         survey.target_rows = tables.rows[-1]
         survey.target_labelled = len(given) > len(at_sites) and bool(given[-1])
+    if len(classes) == 2:
+        counts = [
+            n for seen in at_sites for t, n in seen.items() if normalise(t) == normalise(classes[1])
+        ]
+        survey.task_keys["prevalence"] = rounded_share(
+            sum(counts) / sum(seen.total() for seen in at_sites)
+        )
+    elif len(classes) > _MANY_CLASSES and not label.words:
+        survey.remarks.append(
+            f"{label.name!r} is taken as {len(classes)} classes; if it is an amount, give "
+            "--task regression"
+        )
+    return survey
+
+
+def _survey_outcome(tables: Tables, label: Profile) -> Survey:
+    """For any task but classification."""
+    sites, columns = len(tables.sites), [label, *map(tables.census.profile, tables.labels[1:])]
+    texts = [[t for seen in c.by_file[:sites] for t in seen if t in c.present] for c in columns]
+    survey = Survey(tables.rows[:sites], [], encoding=tables.encoding)
+    survey.task_keys = {"task": tables.task} | label_keys(tables.task, tables.labels, texts)
+    known = [labels_in(file, survey.outline) for file in tables.files]
+    for file, y, count in zip(tables.sites, known, survey.site_rows, strict=False):
+        if gaps := count - len(y):
+            survey.remarks.append(
+                f"{file.path.name!r} has no label in {gaps} of its rows; fill in or remove them"
+            )
+    measure(survey, known[:sites])
+    if tables.target:
+        survey.target_rows, survey.target_labelled = tables.rows[-1], len(known[-1]) > 0
     return survey
 
 

@@ -9,34 +9,38 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from secure_fed.app.report.page import COLOURS, embed
+from secure_fed.plan.scores import TITLES
 
 Rounds = Sequence[Mapping[str, Any]]
 
 _MOST_NAMED = 30  # more classes than this cannot be told apart on an axis
 
 
-def _canvas(width: float, height: float) -> tuple[Figure, Axes]:
+def canvas(width: float, height: float) -> tuple[Figure, Axes]:
+    """In inches."""
     figure = Figure((width, height), layout="constrained")
     return figure, figure.subplots()
 
 
-def _short(names: Sequence[str]) -> list[str]:
+def short(names: Sequence[str]) -> list[str]:
+    """Users' names, fit for an axis."""
     printable = ["".join(c if c.isprintable() else " " for c in name) for name in names]
     return [name if len(name) <= 18 else name[:17] + "…" for name in printable]
 
 
 def by_round(series: Mapping[str, Rounds], key: str, width: float = 4.6) -> str:
-    """`key` is accuracy or auc."""
-    figure, axes = _canvas(width, 3.1)
+    """`key` names a score."""
+    figure, axes = canvas(width, 3.1)
     for name, rounds in series.items():
-        values = [np.nan if entry[key] is None else entry[key] for entry in rounds]
+        values = [np.nan if entry.get(key) is None else entry[key] for entry in rounds]
         axes.plot([entry["round"] for entry in rounds], values, "o-", markersize=3, label=name)
-    axes.set(xlabel="Round", ylabel="AUC" if key == "auc" else "Accuracy")
-    low, high = axes.get_ylim()
-    axes.set_ylim(max(0, low - 0.03), min(1.005, high + 0.03))
+    axes.set(xlabel="Round", ylabel=TITLES[key][0].upper() + TITLES[key][1:])
+    if key in ("accuracy", "auc", "concordance"):
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(0, low - 0.03), min(1.005, high + 0.03))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    if key != "auc":
+    if key == "accuracy":
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.grid(axis="y", alpha=0.3)
     if len(series) > 1:
@@ -48,11 +52,11 @@ def confusion(matrix: Sequence[Sequence[int]], classes: Sequence[str]) -> str:
     counts = np.array(matrix)
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)
     side = min(8.0, 2.7 + 0.19 * len(classes))
-    figure, axes = _canvas(side + 0.2, side)
+    figure, axes = canvas(side + 0.2, side)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
     axes.set(xlabel="Predicted class", ylabel="True class")
     if len(classes) <= _MOST_NAMED:
-        names = _short(classes)
+        names = short(classes)
         axes.set_xticks(range(len(names)), names, rotation=90 if max(map(len, names)) > 3 else 0)
         axes.set_yticks(range(len(names)), names)
         for row, column in zip(*counts.nonzero(), strict=True):
@@ -63,18 +67,9 @@ def confusion(matrix: Sequence[Sequence[int]], classes: Sequence[str]) -> str:
     return embed(figure)
 
 
-def calibration(bins: Sequence[Sequence[float]]) -> str:
-    figure, axes = _canvas(3.4, 3.1)
-    predicted, observed, rows = np.array(bins).T
-    axes.plot([0, 1], [0, 1], ":", color="black", linewidth=1)
-    axes.scatter(predicted, observed, 10 + 200 * rows / rows.sum())
-    axes.set(xlabel="Predicted rate", ylabel="Observed rate")
-    return embed(figure)
-
-
 def domain_gap(rounds: Rounds, classes: Sequence[str]) -> str:
     """The first and the last round that measured it."""
-    figure, axes = _canvas(7.5, 2.9)
+    figure, axes = canvas(7.5, 2.9)
     shown = [rounds[0], rounds[-1]] if len(rounds) > 1 else [rounds[0]]
     # Round 1 compares the features of an untrained network, which says nothing.
     if len(rounds) > 2 and rounds[0]["round"] == 1:
@@ -86,7 +81,7 @@ def domain_gap(rounds: Rounds, classes: Sequence[str]) -> str:
         gaps = entry["notes"]["domain_gap"]
         axes.bar(places + offset, gaps, width, color=colour, label=f"Round {entry['round']}")
     if len(classes) <= _MOST_NAMED:
-        names = _short(classes)
+        names = short(classes)
         axes.set_xticks(places, names, rotation=90 if sum(map(len, names)) > 70 else 0)
     axes.set(xlabel="Class", ylabel="1 − mean cosine")
     figure.legend(loc="outside right upper")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from secure_fed.app.report import plots, results
+from secure_fed.app.report import plots, results, scores
 from secure_fed.app.report.page import plotting, write_page
 from secure_fed.plan.registry import title_of
 from secure_fed.protocols.backends import BACKENDS
@@ -17,13 +17,7 @@ def write_report(metrics: Mapping[str, Any], path: Path) -> None:
     rounds, classes, study = metrics["rounds"], metrics["classes"], metrics["study"]
     figures = {}
     with plotting():
-        for key in ("accuracy", "auc"):
-            if any(entry[key] is not None for entry in rounds):
-                figures[key] = plots.by_round({"": rounds}, key)
-        if metrics["confusion"]:
-            figures["confusion"] = plots.confusion(metrics["confusion"], classes)
-        if metrics.get("calibration"):
-            figures["calibration"] = plots.calibration(metrics["calibration"])
+        scored = scores.shown(metrics, study["data"])
         if measured := [entry for entry in rounds if "domain_gap" in entry["notes"]]:
             figures["gap"] = plots.domain_gap(measured, classes)
         own = results.shown(metrics)
@@ -36,6 +30,7 @@ def write_report(metrics: Mapping[str, Any], path: Path) -> None:
         backend=BACKENDS[metrics["backend"]],
         phases={phase.value: phase.label for phase in Phase},
         figures=figures,
+        scores=scored,
         results=own,
         costs=step_costs(metrics),
         troubled=[step for step in metrics["steps"] if step["dropouts"] or step["failure"]],

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Summand, Terms
 from secure_fed.plan.steps import TARGET_ROWS
+from secure_fed.plan.tasks import TASKS
 from secure_fed.schema.section import Epochs, Fraction, Weight
 
 
@@ -99,6 +100,7 @@ COPA_DG = Method(
     defaults=lambda draft: {"training.augment": True},
     conflicts=_conflicts,
     model_fields=lambda terms: [_initial_head(terms)],
+    tasks=tuple(TASKS),
     image_norm="hbin",
 )
 COPA = replace(
@@ -108,6 +110,7 @@ COPA = replace(
     coordinator=f"{__name__}.coordinator:CopaCoordinator",
     title="COPA",
     model_fields=_heads_with_target,
+    tasks=("classification",),  # its weights and its target step rest on pseudo-labels
     needs_target=True,
     may_share_target=True,
 )

@@ -1,0 +1,76 @@
+"""`secure-fed evaluate`: a finished model's scores on labelled rows from elsewhere."""
+
+import hashlib
+import os
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from secure_fed.app.predict import check_threshold, predicted
+from secure_fed.app.report import scores
+from secure_fed.app.report.page import plotting, write_page
+from secure_fed.app.report.run import REPORT_FILE
+from secure_fed.coordinator.metrics import METRICS_FILE
+from secure_fed.data.read import stream
+from secure_fed.data.rows import Rows
+from secure_fed.errors import InputError
+from secure_fed.learning.model import load_model, model_file
+from secure_fed.learning.scores import score_rows
+from secure_fed.schema.spelling import listing
+from secure_fed.storage import write_json
+
+FORMAT = 1
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    data: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    threshold: float | None = None,
+    encoding: str = "utf-8",
+    plugins: Collection[str] = (),
+) -> dict[str, Any]:
+    """Score a run's model on a labelled data file. Returns what it writes to `metrics.json`.
+
+    The folder `out` must be new or empty, and also gets `report.html`. Sensitivity and specificity
+    are at `threshold`, by default 0.5. Rows with no label are left out, and counted.
+    """
+    out, path = Path(out), Path(data)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} already exists; give --out a new or empty folder")
+    model = load_model(run, plugins=plugins)
+    expected = model._data_for_files().model_copy(update={"encoding": encoding})
+    check_threshold(expected, threshold)
+
+    def pieces() -> Iterator[Rows]:
+        for rows in stream(path, expected, "optional", "test"):
+            yield replace(rows, x=torch.cat(list(predicted(model, rows))))
+
+    everyone = Rows.join(pieces())
+    if not len(rows := everyone.labelled()):
+        where = (
+            f"the column {listing(expected.label_columns)}" if expected.label_columns else "some"
+        )
+        raise InputError(f"{path} has no labels to score the model by; add {where}")
+    tally = everyone.tally
+    metrics = {
+        "format": FORMAT,
+        "task": expected.task,
+        "data": path.name,
+        "scored_on": "evaluation set",
+        "classes": expected.classes,
+        **score_rows(expected, rows.x, rows.y, rows.patients, threshold).as_metrics(),
+        "unlabelled_rows": len(everyone) - len(rows),
+        "warnings": list(tally.misfits(scaled=expected.scaled)) if tally else [],
+        "model_sha256": hashlib.sha256(model_file(run).read_bytes()).hexdigest(),
+    }
+    with plotting():
+        shown = scores.shown(metrics, expected.model_dump(exclude_none=True))
+    out.mkdir(parents=True, exist_ok=True)
+    write_json(out / METRICS_FILE, metrics)
+    write_page("evaluation.html", out / REPORT_FILE, metrics=metrics, scores=shown)
+    return metrics

@@ -1,0 +1,121 @@
+"""The scores' part of a page: `templates/scores.html` shows what `shown` gives."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from secure_fed.app.report import plots
+from secure_fed.app.report.page import embed
+from secure_fed.plan.scores import TITLES, figure, in_words, interval_in_words
+from secure_fed.plan.tasks import TASKS
+
+_MEANINGS = {
+    "accuracy": "The share of rows whose likeliest class is right",
+    "balanced_accuracy": "The same, with every class counting equally",
+    "auc": "Area under the ROC curve: how often a positive row outranks a negative one",
+    "auprc": "Area under the precision-recall curve; chance is the share of positive rows",
+    "sensitivity": "The share of positive rows that are called positive",
+    "specificity": "The share of negative rows that are called negative",
+    "ppv": "Positive predictive value: the share of positive calls that are right",
+    "npv": "Negative predictive value: the share of negative calls that are right",
+    "brier": "The mean squared error of the probabilities",
+    "rmse": "Root mean squared error, in the label's units",
+    "mae": "Mean absolute error, in the label's units",
+    "r2": "The share of the label's variance that the model explains",
+    "concordance": "Harrell's C: how often, of two rows, the one with the earlier event has "
+    "the higher risk",
+}
+
+
+def shown(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
+    """`data` is the study's section. Call it while `plotting`."""
+    task = TASKS[data.get("task", "classification")]
+    table = _table(metrics)
+    by_label = {name: _table(own) for name, own in metrics.get("by_label", {}).items()}
+    figures = {}
+    for name in task.headline:
+        rounds = [entry | entry.get("scores", {}) for entry in metrics.get("rounds", ())]
+        if sum(entry.get(name) is not None for entry in rounds) > 1:
+            title = TITLES[name]
+            figures[f"{title[0].upper()}{title[1:]} by round"] = plots.by_round({"": rounds}, name)
+    if metrics.get("roc"):
+        figures["ROC curve"] = _roc(metrics["roc"])
+    if metrics.get("calibration"):
+        caption = f"Calibration: off the diagonal by {metrics['calibration_error']:.3g} on average"
+        figures[caption] = _calibration(metrics["calibration"], task.name != "regression")
+    if metrics.get("risk_groups"):
+        caption = "Kaplan–Meier curves: by thirds of predicted risk"
+        figures[caption] = _risk_groups(metrics["risk_groups"], data.get("time", "Time"))
+    if metrics.get("confusion"):
+        caption = "Confusion matrix: by the likeliest class"
+        figures[caption] = plots.confusion(metrics["confusion"], data["classes"])
+    return {
+        "task": task.name,
+        "data": data,
+        "table": table,
+        "tiles": [table[name] for name in task.headline if name in table],
+        "missing": [TITLES[name] for name in _expected(task.name, data) if name not in table],
+        "by_label": by_label,
+        "figures": figures,
+    }
+
+
+def _expected(task: str, data: Mapping[str, Any]) -> tuple[str, ...]:
+    has_many_classes = task == "classification" and len(data["classes"]) > 2
+    return ("accuracy",) if has_many_classes else TASKS[task].headline
+
+
+def _table(metrics: Mapping[str, Any]) -> dict[str, dict[str, str]]:
+    return {
+        name: {
+            "title": TITLES[name],
+            "value": figure(name, metrics[name]),
+            "interval": interval_in_words(metrics, name),
+            "meaning": meaning,
+        }
+        for name, meaning in _MEANINGS.items()
+        if metrics.get(name) is not None
+    }
+
+
+def _roc(points: Sequence[Sequence[float]]) -> str:
+    canvas, axes = plots.canvas(3.4, 3.1)
+    axes.plot([0, 1], [0, 1], ":", color="black", linewidth=1)
+    axes.plot(*np.array(points).T)
+    axes.set(xlabel="1 − specificity", ylabel="Sensitivity")
+    return embed(canvas)
+
+
+def _calibration(bins: Sequence[Sequence[float]], of_rates: bool) -> str:
+    canvas, axes = plots.canvas(3.4, 3.1)
+    predicted, observed, rows = np.array(bins).T
+    ends = [0 if of_rates else min(*predicted, *observed), max(*predicted, *observed)]
+    axes.plot(ends, ends, ":", color="black", linewidth=1)
+    axes.scatter(predicted, observed, 10 + 200 * rows / rows.sum())
+    what = "rate" if of_rates else "mean"
+    axes.set(xlabel=f"Predicted {what}", ylabel=f"Observed {what}")
+    return embed(canvas)
+
+
+def _risk_groups(curves: Sequence[Sequence[Sequence[float]]], time: str) -> str:
+    canvas, axes = plots.canvas(4.6, 3.1)
+    for name, curve in zip(("Low risk", "Middle", "High risk"), curves, strict=True):
+        axes.step(*np.array(curve).T, where="post", label=name)
+    axes.set(xlabel=plots.short([time])[0], ylabel="Free of the event", ylim=(0, 1.02))
+    axes.legend(loc="lower left")
+    return embed(canvas)
+
+
+def summary(metrics: Mapping[str, Any], where: str) -> list[str]:
+    """The chief scores, as lines for a terminal."""
+    task = TASKS[metrics.get("task", "classification")]
+    names = [name for name in task.headline if metrics.get(name) is not None]
+    if not names:
+        return [f"No score can be given on {where}; see the report."] * bool(metrics["scored_rows"])
+    words = in_words({name: metrics[name] for name in names})
+    if balanced := metrics.get("balanced_accuracy"):
+        words[0] += f" (balanced {balanced:.1%})"
+    line = f"{', '.join(words)}, on {where} ({metrics['scored_rows']:,} rows)."
+    ends = [f"{TITLES[n]} {text}" for n in names if (text := interval_in_words(metrics, n))]
+    return [line[0].upper() + line[1:], *([f"95% intervals: {', '.join(ends)}."] if ends else [])]

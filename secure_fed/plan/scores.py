@@ -1,0 +1,83 @@
+"""How well a model does, as a record and in words. `learning/scores/` computes it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+TITLES = {
+    "accuracy": "accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "auc": "AUC",
+    "auprc": "AUPRC",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "brier": "Brier score",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "r2": "R²",
+    "concordance": "concordance",
+}
+_SHARES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "ppv", "npv")
+
+
+@dataclass(frozen=True)
+class Scores:
+    """On some labelled rows. A score is None if the task lacks it, or these rows cannot give it."""
+
+    rows: int
+    patients: int | None = None
+    events: int | None = None  # rows with the event, or of the second of two classes
+    accuracy: float | None = None
+    balanced_accuracy: float | None = None
+    auc: float | None = None
+    auprc: float | None = None
+    threshold: float | None = None  # of the next four
+    sensitivity: float | None = None
+    specificity: float | None = None
+    ppv: float | None = None
+    npv: float | None = None
+    brier: float | None = None
+    rmse: float | None = None
+    mae: float | None = None
+    r2: float | None = None
+    concordance: float | None = None
+    intervals: dict[str, list[float]] = field(default_factory=dict)  # 95%, by the score's name
+    confusion: list[list[int]] | None = None  # [true class][predicted class]
+    calibration: list[list[float]] = field(default_factory=list)  # [predicted, observed, rows]
+    roc: list[list[float]] = field(default_factory=list)  # [1 - specificity, sensitivity]
+    thresholds: list[list[float]] = field(default_factory=list)  # [one, sensitivity, specificity]
+    risk_groups: list[list[list[float]]] = field(default_factory=list)  # each, [time, survival]
+    by_label: dict[str, "Scores"] = field(default_factory=dict)
+
+    @property
+    def calibration_error(self) -> float | None:
+        """The mean gap between what is predicted and what is observed."""
+        gaps = [abs(predicted - observed) * rows for predicted, observed, rows in self.calibration]
+        return sum(gaps) / sum(rows for *_, rows in self.calibration) if gaps else None
+
+    def as_metrics(self) -> dict[str, Any]:
+        """As `metrics.json` has them."""
+        keys = asdict(self) | {"calibration_error": self.calibration_error}
+        keys["by_label"] = {name: own.as_metrics() for name, own in self.by_label.items()}
+        return {"scored_rows": keys.pop("rows")} | keys
+
+
+def figure(name: str, value: float) -> str:
+    """A score's value, as people read it."""
+    if name in _SHARES:
+        return f"{value:.1%}"
+    if name in ("rmse", "mae"):
+        return f"{value:,.0f}" if value >= 1000 else f"{value:#.4g}"
+    return f"{value:.3f}"
+
+
+def in_words(scores: Mapping[str, float]) -> list[str]:
+    """Such as `AUC 0.812`, for each."""
+    return [f"{TITLES[name]} {figure(name, value)}" for name, value in scores.items()]
+
+
+def interval_in_words(metrics: Mapping[str, Any], name: str) -> str:
+    """Such as `0.770 to 0.848`. It is empty if `metrics` has none for that score."""
+    return " to ".join(figure(name, end) for end in metrics.get("intervals", {}).get(name, ()))
