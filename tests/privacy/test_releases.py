@@ -75,7 +75,8 @@ def contribution(config, step, rows):
         ("agreement", {}),
         ("centroids", {"method": "gala"}),
         ("evaluation", {}),
-        ("evaluation", {"data.classes": ["no", "yes", "maybe"]}),
+        ("evaluation", {"data.prevalence": None}),
+        ("evaluation", {"data.classes": ["no", "yes", "maybe"], "data.prevalence": None}),
         ("scores", {"target.share": True}),
         ("agreement", {"target.share": True}),
     ],
@@ -126,7 +127,7 @@ def account_with(folder, config, multiplier):
 
 @pytest.mark.parametrize(
     ("method", "name", "sensitivity"),
-    [("copa", "agreement", 1), ("gala", "centroids", 1), ("copa", "evaluation", 2**0.5)],
+    [("copa", "agreement", 1), ("gala", "centroids", 1), ("copa", "evaluation", 1)],
 )
 def test_a_statistics_noise_has_its_stated_variance(study, tmp_path, method, name, sensitivity):
     account = account_with(tmp_path, study.replace({"method": method})._plan, 3)
