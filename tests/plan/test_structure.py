@@ -1,0 +1,109 @@
+"""What the package's shape promises: one home for each name, no torch for review, one import."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from secure_fed import Study
+from secure_fed.learning.networks import measure
+from secure_fed.plan.network import shapes_of
+from secure_fed.privacy.accountants import prv_accountant, rdp_accountant
+from tests import examples
+
+ROOT = Path(__file__).parents[2]
+TOP = ("clients", "coordinator", "protocols", "threat_models")
+DIGESTS = json.loads((ROOT / "tests/stored/5b35fa4/digests.json").read_text())
+
+
+def python(code, folder, *path):
+    code = f"import sys; sys.path[1:1] = {list(map(str, path))}\n{code}"
+    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", ["gala", "ckks"])
+def test_a_name_is_spelt_in_few_files(name):
+    files = [p for top in ("secure_fed", *TOP[:3]) for p in (ROOT / top).rglob("*.py")]
+    assert 0 < sum(bool(re.search(f"[\"']{name}[\"']", p.read_text())) for p in files) <= 4
+
+
+def test_studies_of_format_1_keep_their_digests():
+    assert [Study(case["study"]).digest for case in DIGESTS] == [case["digest"] for case in DIGESTS]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        *({"name": name} for name in ("cnn", "conv4", "digit5", "resnet18", "hog")),
+        *({"name": "cnn", "norm": norm} for norm in ("batch", "layer", "group-hbin")),
+        {"name": "resnet18", "freeze": "stage2"},
+        {"name": "resnet50", "freeze": "none"},
+    ],
+    ids=str,
+)
+def test_the_shapes_in_a_plan_are_those_of_the_network(model):
+    data = {"kind": "images", "classes": ["a", "b"], "image_size": 36}
+    plan = Study({"data": data, "sites": {s: {"rows": 9} for s in "abc"}, "model": model})._plan
+    assert shapes_of(plan.data, plan.model) == measure(plan.data, plan.model)
+
+
+def test_the_accountants_that_load_without_torch_are_opacus_own():
+    from opacus.accountants import PRVAccountant, RDPAccountant
+
+    for ours, theirs in ((prv_accountant(), PRVAccountant()), (rdp_accountant(), RDPAccountant())):
+        ours.history = theirs.history = [(1.5, 0.1, 30)]
+        assert ours.get_epsilon(1e-5) == theirs.get_epsilon(1e-5)
+
+
+def test_the_commands_for_review_and_enrolment_import_no_torch(table_study, tmp_path):
+    examples.run(table_study, tmp_path / "run", {"privacy.epsilon": 3, "rounds": 1})
+    commands = [
+        "--help",
+        "plan study.toml --set privacy.epsilon=3 --set method=gala",
+        "audit run",
+        "identity a --out a",
+        "enroll study.toml a/a.card",
+        "budget --identity a heart --epsilon 8",
+    ]
+    code = f"""
+from secure_fed.app import cli
+for command in {commands}:
+    sys.argv = ["secure-fed", *command.split()]
+    try:
+        cli.main()
+    except SystemExit as stopped:
+        assert (stopped.code, "torch" in sys.modules) == (0, False), command
+"""
+    python(code, tmp_path, ROOT)
+
+
+RUN = """
+import secure_fed
+assert secure_fed.__file__.startswith(sys.path[1])
+assert abs(secure_fed.secure_sum([[0.1], [0.2], [0.3]])[0] - 0.6) < 1e-6
+study = secure_fed.Study.load("study.toml", {"rounds": 1})
+print(secure_fed.simulate(study, "run", progress=False).metrics["method"])
+"""
+
+
+def test_a_wheel_runs_among_files_of_the_folders_names_and_with_a_method_deleted(
+    table_study, tmp_path
+):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path / "wheel"]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    with zipfile.ZipFile(next((tmp_path / "wheel").iterdir())) as wheel:
+        wheel.extractall(installed := tmp_path / "installed")
+    assert [p.name for p in installed.iterdir() if p.suffix != ".dist-info"] == ["secure_fed"]
+    for name in TOP:
+        (tmp_path / f"{name}.py").write_text("raise ImportError('the user has this name')")
+    shutil.rmtree(installed / "secure_fed/methods/gala")
+    registry = installed / "secure_fed/plan/registry.py"
+    registry.write_text(re.sub(r'\n +"gala": .*', "", registry.read_text()))
+    assert python(RUN, tmp_path, installed) == "copa\n"
