@@ -127,3 +127,13 @@ def test_digit_five_from_its_mat_files(tmp_path):
     (folder / "syn_number.mat").write_text("not a MATLAB file")
     with pytest.raises(InputError, match=r"site syn: .*syn_number\.mat is not one of"):
         examples.run(study, tmp_path / "again")
+
+
+@pytest.mark.slow
+def test_the_tutorial_runs_as_it_is_written(tmp_path, monkeypatch):
+    blocks = (EXAMPLES.parent / "docs/tutorial.md").read_text().split("```sh\n")[1:]
+    (tmp_path / "tutorial.sh").write_text("set -e\n" + "".join(b.split("```")[0] for b in blocks))
+    monkeypatch.chdir(tmp_path)
+    shell(tmp_path / "tutorial.sh")
+    assert metrics_of(tmp_path / "run")["auc"] == pytest.approx(0.88, abs=0.1)
+    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 801

@@ -43,7 +43,7 @@ def test_its_options_reach_it_and_its_digest_and_no_other(table_study, tmp_path)
     assert loose.digest != tight.digest
     assert {field["name"] for field in make_plan(loose._plan)["site_fields"]} > {"head"}
     assert examples.run(loose, tmp_path / "loose") != examples.run(tight, tmp_path / "tight")
-    with pytest.raises(InputError, match=r"fedprox\.nu is not a key.*did you mean mu"):
+    with pytest.raises(InputError, match=r"fedprox\.nu is not a key.*use one of mu"):
         loose.replace({"fedprox.nu": 1})
 
 
