@@ -26,6 +26,7 @@ from secure_fed.coordinator.transcript import Transcript
 from secure_fed.errors import SecureFedError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
+from secure_fed.plan.scores import Scores
 from secure_fed.protocols.errors import RunEndedError
 from secure_fed.protocols.history import History
 from secure_fed.protocols.link import Link
@@ -34,7 +35,7 @@ from secure_fed.protocols.transport import Transport
 from secure_fed.protocols.wire import Payload, RunContext
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Stage
-from secure_fed.storage import MODEL_FILE, write_bytes, write_json
+from secure_fed.storage import MODEL_FILE, SIGNED_MODEL_FILE, write_bytes, write_json
 
 MAX_FAILED_ROUNDS = 3
 
@@ -79,7 +80,7 @@ class Coordinator:
         transcript = Transcript(own, self._plan, self._context, key, durable=durable)
         with closing(transcript.log):
             link = Link(self._context, key, transport, transcript)
-            script = self._method.script() + [self.evaluation] * self._plan.declaration.network
+            script = self._script()
             while self._progress.round <= self._plan.rounds:
                 if self._monitor.stop_requested:
                     raise KeyboardInterrupt
@@ -101,6 +102,11 @@ class Coordinator:
                     self._save()
             self._finish_run(link, transcript)
             return [site for site in self._context.sites if transcript.has_farewell(site)]
+
+    def _script(self) -> list[Stage]:
+        plan = self._plan
+        adaptation = [self.adaptation] if plan.adapts and not plan.private_target else []
+        return [*self._method.script(), *adaptation, *[self.evaluation] * plan.declaration.network]
 
     def _run_stage(self, stage: Stage, link: Link, transcript: Transcript) -> None:
         progress, started = self._progress, time.perf_counter()
@@ -124,9 +130,28 @@ class Coordinator:
         progress.steps.append(record)
         self._monitor.stage_finished(record)
 
+    def adaptation(self, round_: Round) -> None:
+        """After the method's last sum. The sites then score, sign and get the adapted model."""
+        if round_.number == self._plan.rounds or self._method.finished:
+            self._adapt()
+
+    def _adapt(self) -> None:
+        assert isinstance(self._method, CoordinatorMethod)
+        notes, target = self._progress.rounds[-1].notes, self._scorer.target
+        before = self._scorer.on_own_rows()
+        reason = "target.path is not set" if target is None else self._method.adapt_head(target)
+        notes["adapted"] = reason is None
+        if reason:
+            notes["not_adapted_since"] = reason
+        elif before:
+            notes["accuracy_before_adaptation"] = before.accuracy
+
     def evaluation(self, round_: Round) -> None:
         """Score the model. Nothing here feeds back: the last round's model is the result."""
-        self._progress.scores = scores = self._scorer.scores(round_)
+        self._keep(self._scorer.scores(round_))
+
+    def _keep(self, scores: Scores | None) -> None:
+        self._progress.scores = scores
         if scores:
             self._progress.rounds[-1].note(scores, self._plan.task.headline)
 
@@ -164,11 +189,15 @@ class Coordinator:
                 f"no round updated the model, the last because {updates[-1].failure}; "
                 "fix the cause, and start a new run"
             )
-        outcome = outcome_of(self._plan, self._method)
-        model = outcome.model
-        write_bytes(self._folder / MODEL_FILE, model)
+        outcome, is_private = outcome_of(self._plan, self._method), self._plan.private_target
+        write_bytes(self._folder / (SIGNED_MODEL_FILE if is_private else MODEL_FILE), outcome.model)
         threshold = self._plan.aggregation.threshold
         ending = Ending(self._context, self._schedule.end, threshold, link, transcript)
-        ending.deliver(Payload(model), self._progress, self._save)
+        ending.deliver(Payload(outcome.model), self._progress, self._save)
+        if is_private:  # the sites have heard the last of this run, and no checkpoint follows
+            if self._plan.adapts:
+                self._adapt()
+                self._keep(self._scorer.on_own_rows() or self._progress.scores)
+            write_bytes(self._folder / MODEL_FILE, outcome_of(self._plan, self._method).model)
         metrics = summarise(self._plan, self._context, self._progress, self._data.source)
         write_json(self._folder / METRICS_FILE, metrics | outcome.as_metrics())

@@ -1,6 +1,10 @@
 """Score the model at the end of a round. Nothing here feeds back into training."""
 
+import math
 from dataclasses import replace
+from functools import cached_property
+
+from torch import Tensor
 
 from secure_fed.coordinator.dataset import CoordinatorData
 from secure_fed.learning.heads import ensemble_head
@@ -9,8 +13,7 @@ from secure_fed.plan.compiler import EVALUATION
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
 from secure_fed.plan.tallies import tallies_of
-from secure_fed.privacy.accounting import plan_privacy
-from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round
+from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Sum
 
 _ROUNDING = 1 / 12  # the variance that rounding a noised count adds
 
@@ -20,30 +23,42 @@ class Scorer:
 
     def __init__(self, plan: Plan, method: CoordinatorMethod, data: CoordinatorData) -> None:
         self._plan, self._method, self._rows = plan, method, data.scored
+        self._target = data.target
         if data.scored is not None:
             is_target = data.scored.x is data.target
-            x = method.target if is_target else method.extractor.prepare(data.scored.x)
+            x = self.target if is_target else None
+            x = method.extractor.prepare(data.scored.x) if x is None else x
             self._rows = replace(data.scored, x=x)
+
+    @cached_property
+    def target(self) -> Tensor | None:
+        """As the extractor takes it, prepared once. The method does not hold a private one."""
+        if self._method.raw_target is not None:
+            return self._method.target
+        return None if self._target is None else self._method.extractor.prepare(self._target)
 
     def scores(self, round_: Round) -> Scores | None:
         """It asks for the evaluation's sum, if the study has one."""
-        plan, method, rows, scores = self._plan, self._method, self._rows, None
-        threshold = plan.evaluation.threshold
+        plan, threshold, scores = self._plan, self._plan.evaluation.threshold, None
         if plan.evaluation.holdout > 0 and (total := round_.secure_sum(EVALUATION)):
-            noise = self._noise(total.survivors)
+            noise = self._noise(total)
             scores = score_tallies(plan.data, tallies_of(plan), total.values, noise, threshold)
             name = plan.task.headline[0]
             round_.report(f"held_out_{name}", getattr(scores, name, None))
+        return scores if self._rows is None else self.on_own_rows()
+
+    def on_own_rows(self) -> Scores | None:
+        """None if the coordinator has no labelled rows."""
+        plan, method, rows = self._plan, self._method, self._rows
         if rows is None:
-            return scores
+            return None
         method.extractor.load(method.model)
         p = method.extractor.probabilities(rows.x, ensemble_head(method.model, method.sites))
-        return score_rows(plan.data, p, rows.y, rows.patients, threshold)
+        return score_rows(plan.data, p, rows.y, rows.patients, plan.evaluation.threshold)
 
-    def _noise(self, survivors: tuple[str, ...]) -> float:
+    def _noise(self, total: Sum) -> float:
         """The standard deviation of DP's noise on each total of these sites."""
         if not self._plan.private:
             return 0.0
-        releases = (plan_privacy(self._plan, site)[EVALUATION] for site in survivors)
-        variances = ((r.own_multiplier * r.sensitivity) ** 2 + _ROUNDING for r in releases)
-        return float(sum(variances) ** 0.5)
+        rounding = math.sqrt(_ROUNDING * len(total.survivors))
+        return math.hypot(self._method.noise_in(total, EVALUATION), rounding)

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from secure_fed.errors import InputError
 
 MODEL_FILE = "model.safetensors"
+SIGNED_MODEL_FILE = "signed-model.safetensors"  # what the sites got, if the target is private
 # One key only: safetensors orders several at random, and equal models must be equal files.
 NOTES_KEY = "secure-fed"
 

@@ -94,6 +94,10 @@ class Display(Monitor):
         parts = [self._heading(record.round), *in_words(record.scores)]
         if sign := record.notes.get("target_step_undone"):
             console.print(f"{parts[0]}: the target step was undone, since {sign}", style="yellow")
+        if reason := record.notes.get("not_adapted_since"):
+            console.print(f"{parts[0]}: the model was not adapted, since {reason}", style="yellow")
+        elif record.notes.get("adapted"):
+            parts.append("adapted to the target")
         left = self._left(record.round)
         self._bar.update(self._task, completed=record.round, left=left)
         if self._bar.disable and record.round < self._rounds:

@@ -34,9 +34,9 @@ def sample_of(rows: int, generator: Generator) -> Tensor:
     return torch.randperm(rows, generator=generator)[:MOST_ROWS].sort().values
 
 
-def enough(rows: int, classes: int) -> bool:
-    """Whether a target of this size says more than it misleads."""
-    return rows >= max(_FEWEST_ROWS, _FEWEST_A_CLASS * classes)
+def fewest_rows(classes: int) -> int:
+    """The size from which a target says more than it misleads."""
+    return max(_FEWEST_ROWS, _FEWEST_A_CLASS * classes)
 
 
 def adapted_head(features: Tensor, head: Tensor, guide: Tensor | None = None) -> Tensor | None:
@@ -46,15 +46,15 @@ def adapted_head(features: Tensor, head: Tensor, guide: Tensor | None = None) ->
     None if the head cannot tell any of the rows apart.
     """
     guide = head if guide is None else guide
-    margin, guides = (_margin(logits(features, each)) for each in (head, guide))
-    if not (0 < margin < math.inf and 0 < guides < math.inf and features.diff(dim=0).any()):
+    heads, guides = (margin(logits(features, each)) for each in (head, guide))
+    if not (0 < heads < math.inf and 0 < guides < math.inf and features.diff(dim=0).any()):
         return None
-    head, guide = (head - head.mean(0)) / margin, _FIRST_VOTE * (guide - guide.mean(0)) / guides
+    head, guide = (head - head.mean(0)) / heads, _FIRST_VOTE * (guide - guide.mean(0)) / guides
     labels, votes = _relabel(_left_out_smoother(features), logits(features, guide))
     # A class that the target hardly shows is still known by its old head, on rows unlike these.
     kept = head / (1 + labels.sum(0)[:, None] / _ROWS_TO_HALVE)
     new = guide + kept + _regression(features, votes - logits(features, kept))
-    return new * (margin / _margin(logits(features, new)))
+    return new * (heads / margin(logits(features, new)))
 
 
 def denoised(sums: Tensor, rows: Tensor, noise: float) -> Tensor:
@@ -73,7 +73,7 @@ def denoised(sums: Tensor, rows: Tensor, noise: float) -> Tensor:
     return kept.T
 
 
-def _margin(scores: Tensor) -> float:
+def margin(scores: Tensor) -> float:
     """How far a row's best class stands above its mean class, on average."""
     return float((scores.max(1).values - scores.mean(1)).mean())
 

@@ -19,7 +19,7 @@ from secure_fed.learning.hog import Hog
 from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.learning.resnets import build_resnet
 from secure_fed.plan.network import CONVOLUTIONS, NetworkShapes, Shapes
-from secure_fed.schema.backbones import DINOV2, FIXED, FIXED_WIDTHS, HOG, RESNETS
+from secure_fed.schema.backbones import DINOV2, FIXED, FIXED_LENGTH, FIXED_WIDTHS, LINEAR, RESNETS
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.settings import Model
 
@@ -48,6 +48,11 @@ class _MaxPool(nn.Module):
             return nn.functional.max_pool2d(h, 2)
         h = torch.maximum(h[:, :, ::2], h[:, :, 1::2])
         return torch.maximum(h[..., ::2], h[..., 1::2])
+
+
+class _FixedLength(nn.Module):
+    def forward(self, features: Tensor) -> Tensor:
+        return FIXED_LENGTH * nn.functional.normalize(features.float())
 
 
 def build_network(data: Data, model: Model, *, pretrained: bool = False) -> Network:
@@ -97,9 +102,11 @@ def _blueprint(data_json: str, model_json: str) -> Network:
 
 
 def _fixed_front(data: Data, model: Model, *, pretrained: bool) -> nn.Module:
-    if model.name == DINOV2:
-        return Dinov2(data.image_size, pretrained_weights(model) if pretrained else None)
-    return Hog() if model.name == HOG else nn.Flatten()
+    if model.name == LINEAR:
+        return nn.Flatten()
+    weights = pretrained_weights(model) if pretrained and model.sha256 else None
+    features = Dinov2(data.image_size, weights) if model.name == DINOV2 else Hog()
+    return nn.Sequential(OrderedDict(features=features, length=_FixedLength()))
 
 
 def _small_network(data: Data, model: Model) -> tuple[dict[str, nn.Module], int]:

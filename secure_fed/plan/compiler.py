@@ -56,6 +56,9 @@ def _problems(steps: Sequence[Step], terms: Terms) -> Iterator[str]:
             *_total_problems(step, terms),
         ):
             yield f"in the step {step.name}, {problem}"
+    told = sorted({each.name for step in steps for each in step.fields if each.from_target})
+    if terms.private_target and told:
+        yield f"it broadcasts {', '.join(told)} from a private target; use another method"
     for release in releases:
         share, sensitivity, epochs = release.share, release.sensitivity, release.epochs
         if not (sensitivity is None or 0 <= sensitivity < math.inf) or (epochs or 1) < 1:

@@ -62,6 +62,9 @@ class Method:
     # Each step sends just what `rows.total` or `rows.gradient` gave, at most cut up or reshaped.
     supports_shared_noise: bool = False
     needs_target: bool = False
+    # Whether the head is adapted to a target after the last sum, where `target.adapt` does not
+    # say. It is asked only about classes, on the frozen features of images or tensors.
+    adapts: Callable[[Terms], bool] = lambda terms: False
     may_share_target: bool = False  # it honours `target.share`
     image_norm: Literal["hbin", "batch", "layer"] = "batch"  # the default `model.norm` for images
 

@@ -53,6 +53,15 @@ class Plan(Terms):
         """A round in which its sum fails has done nothing."""
         return main_step(self.steps)
 
+    @property
+    def adapts(self) -> bool:
+        """Whether the coordinator adapts the head to the target after the last sum."""
+        if self.target is None or self.target.adapt is not None:
+            return bool(self.target and self.target.adapt)
+        # A table's classes overlap, so its rows do not show where one ends.
+        suits = self.data.kind != "table" and self.data.task == "classification"
+        return suits and self.model.freeze == "all" and self.declaration.adapts(self)
+
     def mechanisms(self, site: str) -> tuple[Mechanism, ...]:
         """What the site's releases come to under DP."""
         return mechanisms_of(self, self.steps, site)
@@ -114,6 +123,10 @@ class Plan(Terms):
             yield "target.share sends the target's rows to every site."
         elif self.declaration.needs_target:
             yield "The adapted model, and any centroids, go to the sites and can leak the target."
+        elif self.adapts and not self.private_target:
+            yield "The adapted model goes to the sites and can leak the target. Set target.private."
+        if self.private_target and self.data.kind == "table" and not self.data.reviewed:
+            yield "The target is private, but ranges or categories that were read from it are not."
         if self.data.is_unreviewed:
             yield "The ranges and categories are unreviewed: if read from data, they are outside ε."
         if any(column.categories for column in self.data.columns.values()):

@@ -17,6 +17,7 @@ BUILT_IN = {
     "copa-dg": "secure_fed.methods.copa:COPA_DG",
     "gala": "secure_fed.methods.gala:GALA",
     "fedavg": "secure_fed.methods.fedavg:FEDAVG",
+    "centroids": "secure_fed.methods.centroids:CENTROIDS",
     "fedsgd": "secure_fed.methods.fedsgd:FEDSGD",
 }
 BASELINE = "fedavg"  # sweeps and the demo compare the others with it

@@ -72,6 +72,11 @@ class Terms(Recipe):
         return self.privacy.epsilon is not None
 
     @property
+    def private_target(self) -> bool:
+        """Whether nothing that depends on the target may reach the sites."""
+        return self.target is not None and self.target.private
+
+    @property
     def unit(self) -> str:
         """What DP protects, and what the sites' declared `rows` count."""
         return "patient" if self.data.patient else "row"

@@ -53,6 +53,7 @@ def coordinator_half(
 ) -> "CoordinatorHalf":
     """`target` is the target's inputs alone: no method ever holds its labels."""
     kind: Callable[..., CoordinatorHalf] = plan.declaration.half("coordinator")
+    target = None if plan.private_target else target  # what it does not hold, it cannot broadcast
     if not plan.declaration.network:
         return kind(plan, target)
     return kind(plan, target, SgdTrainer(plan, COORDINATOR, plan.seed, on_batch))

@@ -1,5 +1,6 @@
 """The base of a method's half at the coordinator."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,15 +8,18 @@ from typing import Any, Protocol
 
 from torch import Tensor
 
+from secure_fed.learning import adaptation
 from secure_fed.learning.collapse import sign_of_collapse
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head
+from secure_fed.learning.machine import seeded
 from secure_fed.learning.trainer import SgdTrainer
 from secure_fed.plan.method import DeclarationError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.results import Result
 from secure_fed.plan.steps import EXTRACTOR, TARGET_ROWS, Step
 from secure_fed.plan.terms import Terms
+from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.runtime.broadcasts import fill_fields
 
 
@@ -83,6 +87,14 @@ class CoordinatorHalf:
         """
         return ()
 
+    def noise_in(self, total: Sum, release: str) -> float:
+        """The deviation of DP's noise in each value of a sum of that release's plain totals."""
+        plan = self.terms
+        if not (isinstance(plan, Plan) and plan.private):
+            return 0.0
+        added = (plan_privacy(plan, site)[release] for site in total.survivors)
+        return math.hypot(*(each.own_multiplier * each.sensitivity for each in added))
+
     def broadcast(self, step: Step) -> dict[str, Tensors]:
         """The step's fields, by part. The runtime calls it."""
         target = {} if self.raw_target is None else {TARGET_ROWS: self.raw_target}
@@ -107,6 +119,27 @@ class CoordinatorMethod(CoordinatorHalf):
         """A model's probabilities for the target's rows. It is left loaded."""
         self.extractor.load(model)
         return self.extractor.probabilities(self.target, ensemble_head(model, self.sites))
+
+    def first_guess(self, features: Tensor) -> Tensor:
+        """The head that first labels the target for `adapt_head`. A method may know a better."""
+        return ensemble_head(self.model, self.sites)
+
+    def adapt_head(self, target: Tensor) -> str | None:
+        """Adapt the head to prepared rows, or say why not. The runtime calls it, at the end."""
+        if len(target) < (fewest := adaptation.fewest_rows(self.terms.outputs)):
+            return f"the target has under {fewest} rows"
+        self.extractor.load(self.model)
+        sample = adaptation.sample_of(len(target), seeded(self.terms.seed, "adaptation"))
+        features = self.extractor.features(target[sample])
+        if not features.isfinite().all():
+            return "the target's features are not finite"
+        before = ensemble_head(self.model, self.sites)
+        head = adaptation.adapted_head(features, before, self.first_guess(features))
+        if head is None:
+            return "the model tells none of the target's rows apart"
+        self.model.pop("target_head", None)
+        self.model["head"] = head
+        return None
 
     def keep_target_step(self, round_: Round, before: Tensor, changes: Tensors) -> None:
         """Take the changes into the model, unless its predictions collapse from `before`."""

@@ -1,5 +1,7 @@
 """What a study must know of the pretrained and the fixed networks, without loading torch."""
 
+from secure_fed.schema.draft import Draft
+
 STAGES = ("stem", "stage1", "stage2", "stage3", "stage4")
 
 # name -> the SHA-256 of the hub's weights, where one is pinned by default
@@ -12,9 +14,18 @@ RESNETS = {
 # Networks of which nothing is trained: a model on them is a linear head and no more.
 DINOV2, HOG, LINEAR = FIXED = "dinov2-small", "hog", "linear"
 FIXED_WIDTHS = {DINOV2: 384, HOG: 1536}  # `linear` has as many features as a row has values
+FIXED_LENGTH = 4.0  # of their features: beside it, a head's bias takes little of DP's clip norm
+SMALL_IMAGE = 64  # pixels: the most for which a network that is not pretrained is the default
 DINOV2_SHA256 = "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1"
 DINOV2_SIZE = 140  # pixels; the default
 PATCH = 14  # the side of DINOv2's patches, in pixels
+
+
+def fixed_network(draft: Draft) -> str:
+    """The one that suits the study's data. A study of photographs leaves their size out."""
+    size = draft["data.image_size"]
+    is_small = isinstance(size, int) and size <= SMALL_IMAGE
+    return LINEAR if draft.is_table else HOG if is_small else DINOV2
 
 
 def repository(name: str) -> str:

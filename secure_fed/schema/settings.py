@@ -78,6 +78,8 @@ class Deployment(Section):
 
 class Target(Holder):
     share: bool = False
+    private: bool = added(False)
+    adapt: bool | None = None
     rows: Rows | None = None
 
 
@@ -217,7 +219,11 @@ class Settings(Section):
             "sites": {"__all__": {"path", "dataset", "encoding"}},
             "data": {"encoding"},
             "model": {"weights"},
-            "target": {"path", "dataset"},
+            "target": {
+                "path",
+                "dataset",
+                *(["rows"] if self.target and self.target.private else []),
+            },
             "evaluation": {"path", "dataset"},
         }
         return self.model_dump(mode="json", exclude=local, exclude_none=True)

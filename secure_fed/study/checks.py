@@ -159,8 +159,7 @@ def _conflicts(settings: Settings, method: Method) -> Iterator[str]:
             f"{least_threshold(sites)} to {sites}"
         )
     yield from _method_conflicts(settings, method)
-    if settings.target and settings.target.share and settings.target.rows is None:
-        yield "target.share needs target.rows, which sizes the sum of scores; set it"
+    yield from _target_conflicts(settings, method)
     if method.network:
         yield from model_conflicts(settings)
     yield from _noise_conflicts(settings, method)
@@ -173,6 +172,23 @@ def _conflicts(settings: Settings, method: Method) -> Iterator[str]:
     for name, site in settings.sites.items():
         if site.epsilon and site.epsilon > (settings.privacy.epsilon or 0):
             yield f"sites.{name}.epsilon may only lower the study's; set privacy.epsilon to no less"
+
+
+def _target_conflicts(settings: Settings, method: Method) -> Iterator[str]:
+    if (target := settings.target) is None:
+        return
+    if target.share and target.private:
+        yield "target.share sends the target's rows to the sites, but it is private; choose one"
+    elif target.share and target.rows is None:
+        yield "target.share needs target.rows, which sizes the sum of scores; set it"
+    if target.private and method.needs_target:
+        able = [m.name for m in registry.at_hand() if m.network and not m.needs_target]
+        yield (
+            f"target.private is set, but method {method.name} broadcasts what it learns from the "
+            f"target in each round; use one of {', '.join(able)}, with target.adapt"
+        )
+    if target.adapt and not (method.network and settings.data.task == "classification"):
+        yield "target.adapt relabels the target for a network's head of classes; remove it"
 
 
 def _noise_conflicts(settings: Settings, method: Method) -> Iterator[str]:

@@ -23,7 +23,7 @@ from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.errors import InputError
 from secure_fed.protocols.chain import BrokenChainError
 from secure_fed.protocols.messages import COORDINATOR, Finish, LedgerHead
-from secure_fed.storage import MODEL_FILE
+from secure_fed.storage import MODEL_FILE, SIGNED_MODEL_FILE
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.study import Study
 
@@ -117,7 +117,8 @@ class _Audit:
         return ledgers
 
     def _check_end(self, transcript: Log) -> None:
-        found, entries, model = self._found, transcript.entries, self._folder / MODEL_FILE
+        found, entries, is_private = self._found, transcript.entries, transcript.plan.private_target
+        model = self._folder / (SIGNED_MODEL_FILE if is_private else MODEL_FILE)
         found.verified.add(COORDINATOR)
         for number, entry in enumerate(entries, 1):
             if entry.kind == "End":
@@ -128,6 +129,11 @@ class _Audit:
         if entries and entries[-1].kind == "End":
             found.finished = True
             self._check_model_file(transcript, model, required=True)
+            if is_private:
+                found.notes.append(
+                    f"The target is private, so no log vouches for the coordinator's {MODEL_FILE}, "
+                    "which it wrote after the sites had signed."
+                )
         elif (self._folder / METRICS_FILE).exists():
             raise transcript.broken(len(entries) + 1, "is cut off: the run has finished")
         elif os.path.lexists(model):

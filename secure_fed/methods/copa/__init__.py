@@ -112,5 +112,6 @@ COPA = replace(
     model_fields=_heads_with_target,
     tasks=("classification",),  # its weights and its target step rest on pseudo-labels
     needs_target=True,
+    adapts=lambda terms: terms.private or not terms.extractor_changes,
     may_share_target=True,
 )

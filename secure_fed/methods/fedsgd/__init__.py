@@ -9,7 +9,7 @@ from typing import Any
 from secure_fed.errors import InputError
 from secure_fed.methods import Draft, Method, Release, Step, Summand, Terms
 from secure_fed.plan.tasks import TASKS
-from secure_fed.schema.backbones import FIXED, HOG, LINEAR
+from secure_fed.schema.backbones import FIXED, fixed_network
 
 GRADIENT = "gradient"
 
@@ -27,7 +27,7 @@ def _steps(terms: Terms) -> list[Step]:
 
 
 def _defaults(draft: Draft) -> dict[str, Any]:
-    name = draft["model.name"] or (LINEAR if draft.is_table else HOG)
+    name = draft["model.name"] or fixed_network(draft)
     is_linear = name in FIXED and not draft["model.extractor"]
     return ({} if draft["model.extractor"] else {"model.name": name}) | {
         "rounds": 40,  # under DP more rounds cost no accuracy, as their noise averages out
@@ -49,5 +49,6 @@ FEDSGD = Method(
     defaults=_defaults,
     tasks=tuple(TASKS),
     supports_shared_noise=True,
+    adapts=lambda terms: True,
     image_norm="layer",
 )

@@ -8,6 +8,7 @@ import pydantic
 
 from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Summand, Terms
 from secure_fed.protocols.pods import form_pods
+from secure_fed.schema.backbones import FIXED_WIDTHS
 from secure_fed.schema.section import Epochs, Fraction, Weight
 
 GROUP_HEADS = ("group_1_head", "group_2_head")
@@ -33,7 +34,7 @@ def _defaults(draft: Draft) -> dict[str, Any]:
     # An image model that is trained from scratch under DP is so unsure that IGD collapses it.
     too_weak = draft.private and not table
     return {
-        "training.augment": True,
+        "training.augment": draft["model.name"] not in FIXED_WIDTHS,
         "gala.centroids": "predicted" if table or draft.private else "labelled",
         "gala.igd_weight": 0.0 if too_weak else 0.1 if gentle else 1.0,
         "gala.sharpen": 1.0 if gentle else 2.0,
@@ -111,5 +112,6 @@ GALA = Method(
     defaults=_defaults,
     warnings=_warnings,
     needs_target=True,
+    adapts=lambda terms: terms.private or not terms.extractor_changes,
     image_norm="hbin",
 )
