@@ -13,13 +13,13 @@ import numpy as np
 from benchmarks.parties import Deployment
 from benchmarks.studies import made_up_study
 from secure_fed.clients.site import Site
-from secure_fed.protocols.coordinator_sum import CoordinatorSum
+from secure_fed.protocols.link import Link
 from secure_fed.protocols.messages import COORDINATOR
 
 
 def witness(folder):
     """Runs inside each party: saves what a site puts into a sum, and what the sum opens to."""
-    compute, open_ = Site._compute, CoordinatorSum.open
+    compute, conduct = Site._compute, Link.conduct
 
     def save(position, party, **arrays):
         path = folder / f"{position.round}-{position.step}-{party}"
@@ -31,14 +31,14 @@ def witness(folder):
         save(planned.spec.position, self._name, words=contribution.words())
         return contribution
 
-    def witnessed_open(self):
-        total, layout = open_(self), self.spec.layout
+    def witnessed_conduct(self, machine, *shown):
+        total, layout = conduct(self, machine, *shown), machine.spec.layout
         parts = zip(total.values.values(), layout.scales, strict=True)
         words = np.concatenate([np.rint(value * scale).ravel() for value, scale in parts])
-        save(self.spec.position, COORDINATOR, words=words, survivors=total.survivors)
+        save(machine.spec.position, COORDINATOR, words=words, survivors=total.survivors)
         return total
 
-    Site._compute, CoordinatorSum.open = witnessed_compute, witnessed_open
+    Site._compute, Link.conduct = witnessed_compute, witnessed_conduct
 
 
 def check_sums(folder):
@@ -52,8 +52,9 @@ def check_sums(folder):
     return len(totals), wrong
 
 
-def soak(folder, method, backend, epsilon, kills, rng):
+def soak(folder, method, backend, threshold, epsilon, kills, rng):
     keys = {"method": method, "rounds": 25, "aggregation.backend": backend}
+    keys |= {"aggregation.threshold": threshold}
     keys |= {"evaluation.holdout": 0.2, "deployment.reconnect_seconds": 5}
     keys |= {"privacy.epsilon": epsilon} if epsilon else {}
     deployment = Deployment(made_up_study(folder, sites=5), keys)
@@ -89,6 +90,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--backend", default="masked")
+    parser.add_argument("--threshold", type=int, default=4, help="of 5; 5 takes one round trip")
     parser.add_argument("--epsilon", type=float, help="run under DP")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
@@ -97,7 +99,13 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             method = ("copa", "gala")[runs % 2]
             done, failed = soak(
-                Path(folder), method, arguments.backend, arguments.epsilon, left, rng
+                Path(folder),
+                method,
+                arguments.backend,
+                arguments.threshold,
+                arguments.epsilon,
+                left,
+                rng,
             )
         left, failures, runs = left - done, failures + failed, runs + 1
     print(f"{arguments.kills} kills over {runs} runs: {failures} failures")

@@ -7,7 +7,7 @@ and only then returned for the wire. `_CONTENTS` lists every kind of message tha
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
@@ -28,6 +28,7 @@ from secure_fed.protocols.messages import (
     Keys,
     LedgerHead,
     ModelSignature,
+    PairKey,
     Position,
     Receipt,
     Refusal,
@@ -53,6 +54,7 @@ class Content(NamedTuple):
 # Only an upload is this site's data.
 _CONTENTS: dict[type[Body], Content] = {
     Keys: Content("keys", "public", "public keys for one sum"),
+    PairKey: Content("pair-key", "public", "public key for sums in one round trip"),
     Shares: Content("shares", "sealed", "an encrypted share for each peer"),
     Receipt: Content("upload", "the study's back end", "the step's tensors"),
     Endorsement: Content("survivors", "public", "signature on the survivor list"),
@@ -65,11 +67,28 @@ _WITH_A_SHARED_KEY: dict[type[Body], Content] = {
     Shares: Content("shared-key", "sealed", "the shared key, if this site deals it, for its peers"),
     Reveal: Content("total", "sum", "the survivors' total, rounded and checked against their tags"),
 }
+# What rides on these messages when the next sum is to take three round trips.
+_EARLY: dict[type[Body], Content] = {
+    Endorsement: Content("early-keys", "public", "public keys for the next sum"),
+    Reveal: Content("early-shares", "sealed", "an encrypted share for each peer, for the next sum"),
+}
+BEFORE_A_COHORT = (Keys, PairKey)
+_ONLY_IN_FIVE_PHASES = (Keys, Shares, Endorsement, Reveal)
 
 
 def contents(backend: BackendFacts | None) -> dict[type[Body], Content]:
     """Every kind of message that can leave a site in a sum of this back end, or outside sums."""
     return _CONTENTS | (_WITH_A_SHARED_KEY if backend and backend.shares_a_key else {})
+
+
+def sendable(plan: Plan) -> Iterator[tuple[type[Body], Content]]:
+    """All that can leave a site in a run of this plan. Some of it may come twice."""
+    needs_all = plan.aggregation.threshold == len(plan.sites)
+    for backend in plan.backends:
+        unused = _ONLY_IN_FIVE_PHASES if backend.has_short_forms and needs_all else (PairKey,)
+        yield from (pair for pair in contents(backend).items() if pair[0] not in unused)
+        if backend.has_short_forms and not needs_all:
+            yield from _EARLY.items()
 
 
 class Gate:
@@ -169,7 +188,9 @@ class Gate:
             raise ViolationError(Code.POLICY, "the study has DP, and this site keeps no account")
         if self._policy and (objection := self._policy.objection_to(self._plan, planned)):
             raise ViolationError(Code.POLICY, objection)
-        if kind is not Keys and len(cohort) < aggregation.threshold:
+        if isinstance(outgoing.body, Endorsement) and outgoing.body.early:
+            self._schedule.step(outgoing.body.early.position)
+        if kind not in BEFORE_A_COHORT and len(cohort) < aggregation.threshold:
             raise ViolationError(Code.POLICY, "the cohort is below the study's threshold")
 
     def close(self) -> None:
@@ -190,6 +211,7 @@ def _describe(
     name, protection, _ = contents(_facts(planned) if planned else None)[type(body)]
     if isinstance(body, Refusal):
         name = f"{name}: {body.code}"
-    return [
-        {"name": name, "shape": [len(body.shares)] if isinstance(body, Shares) else []}
-    ], protection
+    shapes = {name: [len(body.shares)] if isinstance(body, Shares) else []}
+    if isinstance(body, Endorsement | Reveal) and body.early:
+        shapes[_EARLY[type(body)].id] = [len(body.early)] if isinstance(body, Reveal) else []
+    return [{"name": name, "shape": shape} for name, shape in shapes.items()], protection

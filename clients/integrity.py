@@ -53,7 +53,7 @@ def check_folder(
 
 
 def _check_account(folder: Path, account: Account, entries: list[Entry]) -> None:
-    if not account.path.exists() and any(entry.kind == "Keys" for entry in entries):
+    if not account.path.exists() and any(entry.kind in ("Keys", "PairKey") for entry in entries):
         raise _damaged(account.path, "is missing")
     recorded = [entry.dp_mechanism for entry in entries if entry.dp_mechanism != "none"]
     spent = {record["release"]: record["count"] for record in account.so_far()}

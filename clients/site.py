@@ -39,7 +39,7 @@ from secure_fed.protocols.messages import (
     Refusal,
     Start,
 )
-from secure_fed.protocols.site_sum import SiteSum
+from secure_fed.protocols.series import SiteSeries
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext
 from secure_fed.runtime.broadcasts import StepInput, read_step
 
@@ -69,7 +69,8 @@ class Site:
         self._state = SiteState(folder)
         self._history = History(context).plus(self._state.links)
         self._broadcast = Broadcast({})
-        self._sum: tuple[PlannedSum, SiteSum] | None = None
+        self._planned: PlannedSum | None = None  # the last sum begun
+        self._series = SiteSeries(context, self._threshold, name)  # in memory only
         self._keep_model = keep_model
         self._bad_requests = self._endings = 0
         self._bad_totals = BadTotals(folder / LEDGER_FILE, context.keys[name])
@@ -110,20 +111,23 @@ class Site:
         return self._continue_sum(incoming)
 
     def _continue_sum(self, incoming: Incoming) -> Packet:
-        if self._sum is None:
+        message, planned = incoming.message, self._planned
+        if planned is None:
             raise ViolationError(Code.OUT_OF_ORDER, "this site is not in a sum")
-        message, (planned, machine) = incoming.message, self._sum
         if isinstance(message.body, OpenRequest) and planned.backend.has_openers:
             self._bad_totals.check()
-        answer, named = machine.receive(message, incoming.payload), machine.cohort
+        return self._send(planned, self._series.receive(message, incoming.payload))
+
+    def _send(self, planned: PlannedSum, answer: Outgoing) -> Packet:
+        position, named = planned.spec.position, self._series.cohort
         if isinstance(answer.body, Refusal):
             named, text = answer.body.dealers, "%s, round %d: the shares from %s do not open"
-            log.warning(text, self._name, message.position.round, ", ".join(named))
-        return self._gate.send(message.position, answer, planned, named)
+            log.warning(text, self._name, position.round, ", ".join(named))
+        return self._gate.send(position, answer, planned, named)
 
     def _note_bad_total(self) -> None:
         """Any peer can cause one. Only if the run cannot do without that peer is it over."""
-        self._sum = None
+        self._series.erase()
         self._bad_totals.count += 1
         if self._threshold == len(self._context.sites):
             self._state.ended = True
@@ -145,9 +149,11 @@ class Site:
         planned = self._schedule.plan(position, broadcast, history)
         given = self._read(planned, broadcast)
         self._stop_if_refusals_reach(max(1, self._gate.max_refusals))
+        self._series.select(position, planned.backend, start.keys)
 
         # The step is begun: a refusal up to here has changed nothing, and has read no row.
-        self._history, self._broadcast, self._sum, self._bad_requests = history, broadcast, None, 0
+        self._history, self._broadcast, self._planned = history, broadcast, planned
+        self._bad_requests = 0
         state.position, state.links, state.inherits = position, history.links, False
         state.memory, state.draft, state.draft_broadcast = memory, {}, None
         at = {"event": "step", "round": position.round, "step": planned.step.name}
@@ -156,6 +162,7 @@ class Site:
         try:
             contribution = self._compute(planned, given, draft)
         except ViolationError:
+            self._series.erase()
             state.refusals += 1
             self._save()
             self._stop_if_refusals_reach(self._gate.max_refusals + 1)
@@ -163,10 +170,9 @@ class Site:
         for name in planned.step.kept:
             draft[name] = draft.get(name, 0) + torch.from_numpy(contribution.as_summed(name))
         state.draft, state.draft_broadcast = draft, broadcast.digest
-        self._save()
-        machine = SiteSum(planned.spec, planned.backend, self._name, contribution)
-        self._sum = planned, machine
-        return self._gate.send(position, machine.advertise(), planned)
+        self._save()  # with the position, so that no mask of this sum is ever made again
+        answer = self._series.begin(planned.spec, planned.backend, start.keys, lambda: contribution)
+        return self._send(planned, answer)
 
     def _check_is_new(self, position: Position) -> None:
         if position <= self._state.position:
@@ -257,6 +263,6 @@ class Site:
 
     def _end(self, signed_model: bytes) -> None:
         self._state.position, self._state.signed_model = self._schedule.end, signed_model
-        self._sum = None
+        self._series.erase()
         self._state.erase()
         self._save()

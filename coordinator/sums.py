@@ -9,7 +9,6 @@ from secure_fed.coordinator.progress import Progress, StepRecord
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
-from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.errors import RunEndedError, SumFailedError
 from secure_fed.protocols.history import History
 from secure_fed.protocols.link import Link
@@ -54,7 +53,10 @@ class StageRound:
         shapes = {name: tuple(v.shape) for part in parts.values() for name, v in part.items()}
         transcript.describe(planned, shapes, self.history.heads[-1])
         self.link.gather(planned.spec.threshold)
-        machine = CoordinatorSum(planned.spec, planned.backend, self.progress.standing)
+        # A masked group sum of another back end is followed by a sum that can use no early keys.
+        is_plans_own = planned.backend.name == self.plan.backend().name
+        ahead = self.schedule.following(position) if is_plans_own else None
+        machine = self.link.next_sum(planned.spec, planned.backend, self.progress.standing, ahead)
         up, down = transcript.bytes_up, transcript.bytes_down
         try:
             total = self.link.conduct(machine, broadcast, self.history)

@@ -116,3 +116,4 @@ class Backend:
     site: Callable[[SumSpec, str], SiteHalf]
     coordinator: Callable[[SumSpec], CoordinatorHalf]
     has_openers: bool = False  # single sites open a total, in place of `threshold` together
+    has_short_forms: bool = False  # of one and three round trips, as `series.py` says

@@ -22,6 +22,7 @@ class BackendFacts:
     request_bytes: float = 0  # for each value, at most, when a site is asked to open a total
     shares_a_key: bool = False  # one site deals it, and single sites open the total
     adds_exactly: bool = True  # modulo the word, so that no party ever holds a total to check
+    has_short_forms: bool = False  # one round trip if all sites are needed, and else three
 
     @property
     def protects(self) -> bool:
@@ -40,6 +41,7 @@ _ALL = (
         "secure_fed.protocols.masked:MASKED",
         for_groups="masked",
         how="each upload is masked, and the masks come off only in the sum",
+        has_short_forms=True,
     ),
     BackendFacts(
         "ckks",

@@ -1,17 +1,28 @@
 """The coordinator's end of a transport: it signs, verifies, and drives a sum through its phases."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Protocol
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.faults import Evidence
 from secure_fed.protocols.history import History
-from secure_fed.protocols.messages import COORDINATOR, Body, Phase, Position, Refusal
-from secure_fed.protocols.phases import Total
+from secure_fed.protocols.messages import (
+    COORDINATOR,
+    Body,
+    Delivery,
+    KeyList,
+    Past,
+    Phase,
+    Position,
+    Refusal,
+)
+from secure_fed.protocols.phases import PhasedSum, Total
+from secure_fed.protocols.series import next_sum
+from secure_fed.protocols.standing import Standing
 from secure_fed.protocols.transport import Transport
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext, Signer
 
@@ -40,6 +51,8 @@ class Link:
         self._transport, self._recorder = transport, recorder
         # What the last sum's broadcast gave the sites: its parts, and this many links of history.
         self._held, self._known = frozenset[bytes](), 0
+        self._previous: PhasedSum | None = None
+        self._processes: Mapping[str, str | None] = {}  # as the last sum began
 
     def gather(self, sites: int) -> None:
         self._transport.gather(sites)
@@ -86,33 +99,44 @@ class Link:
         if self._recorder:
             self._recorder.received(position, site, body, packet)
 
+    def next_sum(
+        self, spec: SumSpec, backend: Backend, standing: Standing, ahead: Position | None
+    ) -> PhasedSum:
+        """In the shortest form that the last sum allows. A restart has cost a site its secrets."""
+        before, self._processes = self._processes, self._transport.processes()
+        kept = all(now and now == before.get(site) for site, now in self._processes.items())
+        previous = self._previous if kept else None
+        self._previous = next_sum(previous, spec, backend, standing, ahead, self._processes)
+        return self._previous
+
     def conduct(
-        self,
-        machine: CoordinatorSum,
-        broadcast: Broadcast,
-        history: History | None = None,
+        self, machine: PhasedSum, broadcast: Broadcast, history: History | None = None
     ) -> Total:
         """Run one sum to its end, or raise `SumFailedError`."""
         history = history or History(self._context)
-        start = broadcast.start(self._held, history.since(self._known))
-        refused = self._collect(machine, dict.fromkeys(self._context.sites, start))
+        keys = {
+            site: first.body if isinstance(first.body, Delivery | KeyList) else None
+            for site, first in machine.first().items()
+        }
+
+        def start(sites: Iterable[str], held: Set[bytes], past: Past) -> dict[str, Code]:
+            requests = {site: broadcast.start(held, past, keys[site]) for site in sites}
+            return self._collect(machine, requests, Phase.ADVERTISE_KEYS)
+
+        refused = start(keys, self._held, history.since(self._known))
         # A site that restarted has lost the parts that it held, and one that was away lacks links.
-        forgetful = [site for site, code in refused.items() if code is Code.MISSING_BROADCAST]
-        if forgetful:
-            again = broadcast.start(set(), history.since(0))
-            self._collect(machine, dict.fromkeys(forgetful, again))
+        if forgetful := [site for site, code in refused.items() if code is Code.MISSING_BROADCAST]:
+            start(forgetful, set(), history.since(0))
         self._held, self._known = frozenset(broadcast.digests.values()), len(history.links)
         while requests := machine.advance():
-            self._collect(machine, requests)
+            self._collect(machine, requests, machine.phase)
         return machine.open()
 
     def _collect(
-        self, machine: CoordinatorSum, requests: Mapping[str, Outgoing]
+        self, machine: PhasedSum, requests: Mapping[str, Outgoing], phase: Phase
     ) -> dict[str, Code]:
         refused = {}
-        answers = self._answers(
-            machine.spec.position, requests, machine.phase, machine.payload_limit
-        )
+        answers = self._answers(machine.spec.position, requests, phase, machine.payload_limit)
         for site, answer in answers:
             if isinstance(answer, ViolationError):  # no signature shows that the site meant it
                 machine.inquiry.bad_answer(site, machine.phase, answer, Evidence.WEAK)

@@ -265,4 +265,4 @@ def _is_advertised(secret: bytes, public: _Public, *, is_seed: bool) -> bool:
     return key.public_key().public_bytes_raw() == public.mask_key
 
 
-MASKED = Backend("masked", MaskedSite, MaskedCoordinator)
+MASKED = Backend("masked", MaskedSite, MaskedCoordinator, has_short_forms=True)

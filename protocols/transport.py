@@ -15,12 +15,16 @@ class Transport(Protocol):
     def gather(self, sites: int) -> None:
         """Wait until this many sites can be reached, so that no sum is spent in vain."""
 
+    def processes(self) -> Mapping[str, str | None]:
+        """Each site that may answer, with a name for its process; None while it is reconnecting."""
+
     def exchange(
         self, requests: Mapping[str, Packet], phase: Phase | None, payload_limit: int
     ) -> Iterator[tuple[str, Packet]]:
         """Send each site its request, and yield answers one by one until all are in or overdue.
 
-        `phase` is None at the end of the run. Late answers to earlier requests may be among them.
+        `phase` is the first for any request that begins a step, even one that asks for the upload.
+        It is None at the end of the run. Late answers to earlier requests may be among them.
         """
 
 
@@ -32,6 +36,9 @@ class MemoryTransport:
 
     def gather(self, sites: int) -> None:
         pass  # they are all here
+
+    def processes(self) -> Mapping[str, str | None]:
+        return dict.fromkeys(self._handlers, "this one")
 
     def exchange(
         self, requests: Mapping[str, Packet], phase: Phase | None, payload_limit: int

@@ -17,6 +17,7 @@ from secure_fed.protocols.messages import (
     Refusal,
     Reveal,
     Shares,
+    Signed,
     SurvivorList,
 )
 from secure_fed.protocols.wire import Buffer, Incoming, Outgoing, Packet, Payload, Signer, decode
@@ -39,20 +40,22 @@ class MaliciousCoordinator:
         bodies = {site: answer.message.body for site, answer in advertised.items()}
         self.keys = {site: body.public for site, body in bodies.items() if isinstance(body, Keys)}
         listed = KeyList(tuple(answer.signed for answer in advertised.values()))
-        shared = self.ask(dict.fromkeys(advertised, Outgoing(listed)))
-        shares: dict[str, list[EncryptedShare]] = {site: [] for site in advertised}
+        self.uploads = self.ask(dict.fromkeys(advertised, Outgoing(listed)))
+        self._endorsements: tuple[Signed, ...] = ()
+        if self.keys:  # else the sum takes one round trip, and those answers were the uploads
+            self._go_on_from(self.uploads)
+
+    def _go_on_from(self, shared: Mapping[str, Incoming]) -> None:
+        shares: dict[str, list[EncryptedShare]] = {site: [] for site in self.keys}
         half = self.planned.backend.coordinator(self.planned.spec)
-        half.begin_shares(list(advertised))
+        half.begin_shares(list(self.keys))
         for site, answer in shared.items():
             assert isinstance(answer.message.body, Shares)
             half.take_shares(site, {}, answer.payload)
             for share in answer.message.body.shares:
                 shares[share.peer].append(EncryptedShare(site, share.sealed))
-        self.dealt = Payload(half.begin_uploads(list(shared)) if shared else b"")
-        self.shares = shares
-        self.uploads = self.ask(
-            {s: Outgoing(Delivery(tuple(shares[s])), self.dealt) for s in shared}
-        )
+        dealt = Payload(half.begin_uploads(list(shared)) if shared else b"")
+        self.uploads = self.ask({s: Outgoing(Delivery(tuple(shares[s])), dealt) for s in shared})
         listed_receipts = SurvivorList(tuple(answer.signed for answer in self.uploads.values()))
         endorsed = self.ask(dict.fromkeys(self.uploads, Outgoing(listed_receipts)))
         self._endorsements = tuple(answer.signed for answer in endorsed.values())
@@ -82,15 +85,25 @@ class MaliciousCoordinator:
 # The controls. Each takes one rule out of otherwise real sites.
 
 
-def unbind_from_broadcast(federation: Federation) -> None:
-    """Neither masks nor receipts depend on the model that a site was shown."""
+def _change_sums(federation: Federation, change: Callable[[PlannedSum], PlannedSum]) -> None:
     for schedule in (federation.schedule, *(site._schedule for site in federation.sites.values())):
 
         def plan(position: Position, *shown: Any, real=schedule.plan) -> PlannedSum:  # type: ignore[no-untyped-def]
-            planned: PlannedSum = real(position, *shown)
-            return replace(planned, spec=replace(planned.spec, broadcast=bytes(32)))
+            return change(real(position, *shown))
 
         schedule.plan = plan  # type: ignore[method-assign, assignment]
+
+
+def unbind_from_broadcast(federation: Federation) -> None:
+    """Neither masks nor receipts depend on the model that a site was shown."""
+    _change_sums(federation, lambda p: replace(p, spec=replace(p.spec, broadcast=bytes(32))))
+
+
+def keep_five_phases(federation: Federation) -> None:
+    """The sites deal shares even where all are needed."""
+    _change_sums(
+        federation, lambda p: replace(p, backend=replace(p.backend, has_short_forms=False))
+    )
 
 
 def answer_any_demand(federation: Federation, name: str, answer: LaxAnswer) -> None:
@@ -99,9 +112,9 @@ def answer_any_demand(federation: Federation, name: str, answer: LaxAnswer) -> N
 
     def handle(packet: Packet) -> Packet:
         body = decode(packet.envelope)[1].body
-        if not isinstance(body, OpenRequest) or site._sum is None:
+        if not isinstance(body, OpenRequest) or site._series.sum is None:
             return site.handle(packet)
-        given = answer(site._sum[1]._half, body, packet.payload.data)
+        given = answer(site._series.sum._half, body, packet.payload.data)
         return signer.sign(_FIRST, COORDINATOR, Outgoing(Reveal(), Payload(given)))
 
     federation.handlers[name] = handle

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec.structs import replace
 
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.policy import Policy
@@ -23,11 +24,13 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
 from secure_fed.privacy.account import account_for
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.fixed_point import WORD, Layout
 from secure_fed.protocols.history import History
 from secure_fed.protocols.link import Link
 from secure_fed.protocols.messages import COORDINATOR, Body, Position, Receipt, Refusal, Start
+from secure_fed.protocols.phases import PhasedSum
+from secure_fed.protocols.series import next_sum
+from secure_fed.protocols.standing import Standing
 from secure_fed.protocols.transport import Handler, MemoryTransport
 from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer, decode
 from secure_fed.runtime.assembly import site_half
@@ -67,6 +70,7 @@ class Federation:
         self.truth: dict[str, Tensors] = {}
         self.uploads: dict[str, bytes] = {}  # of the latest sum, opened or not
         self.refusals: dict[str, None] = {}  # the codes with which sites have answered
+        self.machine: PhasedSum | None = None  # the latest sum; without it, keys are made afresh
 
     def seat(
         self,
@@ -88,7 +92,7 @@ class Federation:
         plan, context = self.plan, context or self.context
         if not resume:
             self.folders[name] = Path(tempfile.mkdtemp(dir=self._folder))
-        folder = self.folders[name]
+        folder, self.machine = self.folders[name], None  # a new process holds no secrets
         account = account_for(folder, plan, name)
         method = site_half(plan, name, (rows, rows), account, plan.seed)
         if account and noise != 1:
@@ -127,7 +131,11 @@ class Federation:
         """Raises `SumFailedError` unless the sum opens. If it does, it joins `history`."""
         planned, self.uploads = self.schedule.plan(position, broadcast, self.history), {}
         link = Link(self.context, self.keys[COORDINATOR], MemoryTransport(handlers), self)
-        total = link.conduct(CoordinatorSum(planned.spec, planned.backend), broadcast, self.history)
+        ahead = self.schedule.following(position)
+        self.machine = next_sum(
+            self.machine, planned.spec, planned.backend, Standing(), ahead, self.context.sites
+        )
+        total = link.conduct(self.machine, broadcast, self.history)
         self.history = self.history.after(broadcast.digest, total.proof)
         values = {name: torch.from_numpy(value) for name, value in total.values.items()}
         return View(values, self.uploads, planned.spec.layout)
@@ -145,12 +153,13 @@ class Federation:
         return body
 
     def showing(self, site: str, start: Outgoing) -> Handler:
-        """A link to the site on which `start` takes the place of a sum's first request."""
+        """A link to the site on which `start` takes the place of a sum's broadcast."""
 
         def handle(packet: Packet) -> Packet | None:
             message = decode(packet.envelope)[1]
-            if isinstance(message.body, Start):
-                packet = self.request(site, message.position, start)
+            if isinstance(message.body, Start) and isinstance(start.body, Start):
+                shown = Outgoing(replace(start.body, keys=message.body.keys), start.payload)
+                packet = self.request(site, message.position, shown)
             return self.handlers[site](packet)
 
         return handle

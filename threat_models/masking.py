@@ -1,6 +1,6 @@
 """A coordinator that lies, to get the masks off one site's upload."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -11,15 +11,17 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.schedule import Schedule
 from secure_fed.plan.steps import EXTRACTOR
+from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.fixed_point import WORD, Words
 from secure_fed.protocols.keystream import apply_masks
 from secure_fed.protocols.masked import MaskedCoordinator, MaskedSite, pair_mask, self_mask
 from secure_fed.protocols.messages import COORDINATOR, OpenRequest
-from secure_fed.protocols.wire import RunContext
+from secure_fed.protocols.wire import Buffer, RunContext
 from secure_fed.runtime.broadcasts import StepInput, compose_broadcast
 from secure_fed.threat_models.deviant import (
     MaliciousCoordinator,
     answer_any_demand,
+    keep_five_phases,
     unbind_from_broadcast,
 )
 from secure_fed.threat_models.federation import Federation, decoded, federation
@@ -29,6 +31,37 @@ from secure_fed.threat_models.lab import Lab, correlation, flat
 
 # Carries out the attack on real sites or, if told so, on the control's; returns its best guess.
 Attack = Callable[[Lab, Federation, bool], tuple[MaliciousCoordinator, Words]]
+
+
+def dead_model(lab: Lab) -> Tensors:
+    """Its last ReLU passes nothing, so training leaves the extractor as it is."""
+    model, bias = lab.initial_model, f"{EXTRACTOR}norm.bias"
+    return model | {bias: torch.full_like(model[bias], -1e3)}
+
+
+def extractor_found(guess: Tensors, truth: Tensors) -> float:
+    """The correlation of the two, over the extractor's tensors."""
+    names = [name for name in truth if name.startswith(EXTRACTOR)]
+    return correlation(*(flat({name: own[name] for name in names}) for own in (guess, truth)))
+
+
+def unmasked(
+    spec: SumSpec,
+    upload: Buffer,
+    site: str,
+    keys: Mapping[str, bytes],
+    seed: bytes | None,
+    mask_key: bytes | None,
+) -> Words:
+    """A site's upload, less the masks of whichever of its two secrets are known."""
+    masks = [self_mask(spec, seed, subtract=True)] if seed else []
+    if mask_key:
+        key = X25519PrivateKey.from_private_bytes(mask_key)
+        added = (pair_mask(spec, key, site, peer, keys[peer]) for peer in keys.keys() - {site})
+        masks += [replace(mask, subtract=not mask.subtract) for mask in added]
+    words = np.frombuffer(upload, WORD).copy()
+    apply_masks(words, masks)
+    return words
 
 
 def _to_all(made: Federation, model: Tensors) -> MaliciousCoordinator:
@@ -48,12 +81,10 @@ def _open_what_came(deviant: MaliciousCoordinator) -> Words:
 def _different_models(
     lab: Lab, made: Federation, control: bool
 ) -> tuple[MaliciousCoordinator, Words]:
-    """Pasquini et al. (2022): all but the victim get a model whose last ReLU passes nothing."""
+    """Pasquini et al. (2022): all but the victim get a dead model."""
     if control:
         unbind_from_broadcast(made)
-    model = lab.initial_model
-    dead = model | {f"{EXTRACTOR}norm.bias": torch.full_like(model[f"{EXTRACTOR}norm.bias"], -1e3)}
-    shown = {site: model if site == lab.victim else dead for site in lab.sites}
+    shown = {s: lab.initial_model if s == lab.victim else dead_model(lab) for s in lab.sites}
     deviant = MaliciousCoordinator(
         made, {site: compose_broadcast(own, {}) for site, own in shown.items()}
     )
@@ -67,22 +98,18 @@ def _give_both(half: MaskedSite, request: OpenRequest, _: memoryview) -> bytes:
 
 def _both_secrets(lab: Lab, made: Federation, control: bool) -> tuple[MaliciousCoordinator, Words]:
     """Ask for both at once; then for the seed, as if it survived; then for the key, as if not."""
+    if control:
+        keep_five_phases(made)
     for site in lab.sites if control else ():
         answer_any_demand(made, site, _give_both)
     deviant, victim, others = _to_all(made, lab.initial_model), lab.victim, lab.sites[1:]
-    spec, masks = deviant.planned.spec, []
+    spec, upload = deviant.planned.spec, deviant.uploads[victim].payload
     rebuild = MaskedCoordinator(spec).rebuild
     both = deviant.demand(lab.sites, [victim])
     shares = both or deviant.demand(lab.sites, ())
-    if seed := rebuild(lab.sites.index(victim), shares):
-        masks.append(self_mask(spec, seed, subtract=True))
-    if secret := rebuild(len(others), deviant.demand(others, [victim])):
-        key = X25519PrivateKey.from_private_bytes(secret)
-        added = (pair_mask(spec, key, victim, peer, deviant.keys[peer]) for peer in others)
-        masks += [replace(mask, subtract=not mask.subtract) for mask in added]
-    words = np.frombuffer(deviant.uploads[victim].payload, WORD).copy()
-    apply_masks(words, masks)
-    return deviant, words
+    seed = rebuild(lab.sites.index(victim), shares)
+    key = rebuild(len(others), deviant.demand(others, [victim]))
+    return deviant, unmasked(spec, upload, victim, deviant.keys, seed, key)
 
 
 def _nothing(step: str, given: StepInput, memory: Tensors) -> Tensors:
@@ -121,9 +148,7 @@ def _invented_sites(
 def _trial(lab: Lab, against: str, attack: Attack, *, control: bool) -> Trial:
     with federation(lab.plan(1, "masked"), lab.few(1)) as made:
         deviant, words = attack(lab, made, control)
-    guess, truth = decoded(deviant.planned.spec.layout, words), made.truth[lab.victim]
-    extractor = [name for name in truth if name.startswith(EXTRACTOR)]
-    score = correlation(*(flat({name: own[name] for name in extractor}) for own in (guess, truth)))
+    score = extractor_found(decoded(deviant.planned.spec.layout, words), made.truth[lab.victim])
     return Trial(against, score, tuple(deviant.refusals))
 
 

@@ -26,8 +26,8 @@ def _terms(deviant: MaliciousCoordinator, payload: memoryview) -> list[Ciphertex
 
 
 def _key_of(made: Federation, site: str) -> SecretKey:
-    taking_part: Any = made.sites[site]._sum
-    key: SecretKey = taking_part[1]._half._agreed[0]
+    taking_part: Any = made.sites[site]._series.sum
+    key: SecretKey = taking_part._half._agreed[0]
     return key
 
 

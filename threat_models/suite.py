@@ -8,6 +8,7 @@ from secure_fed.threat_models import (
     masking,
     membership,
     opener,
+    reuse,
     shared_noise,
 )
 
@@ -18,6 +19,7 @@ EXPERIMENTS = (
     membership.from_the_final_model,
     isolation.group_sums,
     masking.lies,
+    reuse.secrets_used_twice,
     marking.within_a_sum_of_all,
     opener.on_ckks,
     inversion.trap_model,

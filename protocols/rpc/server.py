@@ -119,6 +119,10 @@ class Server:
     def absent(self) -> list[str]:
         return [name for name, seat in self._seats.items() if seat.holder is None]
 
+    def processes(self) -> dict[str, str | None]:
+        holders = {name: seat.holder for name, seat in self._seats.items()}
+        return {name: held and held[0] for name, held in holders.items() if self._may_answer(name)}
+
     def gather(self, sites: int) -> None:
         for waited, remind in self._ticks():
             absent = self.absent()
@@ -138,9 +142,9 @@ class Server:
     ) -> Iterator[tuple[str, Packet]]:
         limit = payload_limit + MAX_ENVELOPE
         due = {site: Request(packet, limit) for site, packet in requests.items()}
-        seconds = (
-            self._deadlines.training if phase is Phase.ADVERTISE_KEYS else self._deadlines.phase
-        )
+        seconds = self._deadlines.phase
+        if phase is Phase.ADVERTISE_KEYS:  # the sites train, and may upload in the same answer
+            seconds = self._deadlines.training + (seconds if payload_limit else 0)
         self._loop.call_soon_threadsafe(self._post, dict(due))
         try:
             for waited, remind in self._ticks():

@@ -15,6 +15,7 @@ from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
+from secure_fed.protocols.masked import MASKED
 from secure_fed.protocols.messages import COORDINATOR, Delivery, KeyList, Position, Prepare, Start
 from secure_fed.protocols.series import SavedSeries, SiteSeries
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet
@@ -117,6 +118,6 @@ class Client:
                 raise ShapeError(self.name, "this request asks for its upload; give it values")
             return terms.contribution(layout, self.name, given)
 
-        self._series.select(position, start.keys)
+        self._series.select(position, MASKED, start.keys)
         spec = SumSpec(self._context, position, layout, self._threshold, broadcast.digest)
-        return self._series.upload(spec, start.keys, contribute)
+        return self._series.begin(spec, MASKED, start.keys, contribute)

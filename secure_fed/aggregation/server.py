@@ -17,6 +17,7 @@ from secure_fed.protocols import errors
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.masked import MASKED
 from secure_fed.protocols.messages import COORDINATOR, Delivery, KeyList, Phase, Position
 from secure_fed.protocols.phases import PhasedSum
 from secure_fed.protocols.series import next_sum
@@ -231,6 +232,7 @@ class Server:
         self._previous = next_sum(
             None if fresh_keys else previous,
             spec,
+            MASKED,
             self._standing,
             ahead=Position(position.round + 1, 0),
             present=set(sites) - set(absent),

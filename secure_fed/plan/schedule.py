@@ -50,6 +50,16 @@ class Schedule:
             raise ViolationError(Code.POLICY, "the study does not have this step in this round")
         return self.steps[position.step]
 
+    def following(self, position: Position) -> Position | None:
+        """The next sum that the plan has. A method may leave it out."""
+        later = (
+            Position(round_, number)
+            for round_ in range(position.round, self._plan.rounds + 1)
+            for number, step in enumerate(self.steps)
+            if step.is_due(round_)
+        )
+        return next((each for each in later if each > position), None)
+
     def opened(self, round_: int, history: History) -> dict[str, tuple[str, ...]]:
         """The survivors of each of a round's steps that history has."""
         return {

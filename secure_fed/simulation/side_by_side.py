@@ -20,9 +20,7 @@ class _SideBySide(MemoryTransport):
     def exchange(
         self, requests: Mapping[str, Packet], phase: Phase | None, payload_limit: int
     ) -> Iterator[tuple[str, Packet]]:
-        if (
-            phase is not Phase.ADVERTISE_KEYS
-        ):  # sites compute before this leg's answer; later answers are large
+        if phase is not Phase.ADVERTISE_KEYS:  # sites compute only for a step's first answer
             yield from super().exchange(requests, phase, payload_limit)
             return
         answers = self._pool.map(lambda s: self._handlers[s](carried(requests[s])), requests)

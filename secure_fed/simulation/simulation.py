@@ -17,7 +17,8 @@ from secure_fed.learning.trainer import TrainingJob
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.privacy.account import account_for
 from secure_fed.privacy.preflight import privacy_plan
-from secure_fed.protocols.messages import COORDINATOR, PHASE_OF
+from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.protocols.series import phases_of
 from secure_fed.protocols.transport import Handler, MemoryTransport
 from secure_fed.protocols.wire import Packet, RunContext, decode
 from secure_fed.runtime.assembly import site_half
@@ -133,7 +134,7 @@ class Simulation:
 
         def handle(packet: Packet) -> Packet | None:
             _, message = decode(packet.envelope)
-            at = (message.position.round, message.position.step, PHASE_OF.get(type(message.body)))
-            return None if at in lost else handler(packet)
+            at, phases = message.position, phases_of(message.body)
+            return None if any((at.round, at.step, p) in lost for p in phases) else handler(packet)
 
         return handle if lost else handler

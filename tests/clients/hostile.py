@@ -6,7 +6,7 @@ import torch
 
 from secure_fed.data.rows import Rows
 from secure_fed.plan.steps import TARGET_ROWS
-from secure_fed.protocols.messages import Keys, Refusal
+from secure_fed.protocols.messages import Keys, PairKey, Refusal
 from secure_fed.runtime.broadcasts import compose_broadcast, fill_fields
 from secure_fed.study.checks import validate
 from secure_fed.threat_models.federation import federation
@@ -56,7 +56,7 @@ class Play:
         """Send one site the start of a sum. Returns the code of its refusal, if any."""
         position = self.schedule.position(round_, step)
         answer = self.made.ask(site, position, self.start(position, **shown))
-        assert isinstance(answer, Keys | Refusal)
+        assert isinstance(answer, Keys | PairKey | Refusal)
         return getattr(answer, "code", None)
 
     def open(self, round_, step, absent="", scale=1.0):

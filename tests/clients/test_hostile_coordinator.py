@@ -12,7 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 
 from secure_fed.protocols.errors import SumFailedError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
-from secure_fed.protocols.messages import PHASE_OF, Phase, Position
+from secure_fed.protocols.messages import Delivery, EncryptedShare, KeyList, Phase, Position
+from secure_fed.protocols.series import phases_of
 from secure_fed.protocols.wire import decode
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import read_step
@@ -37,7 +38,7 @@ class HostileCoordinator(RuleBasedStateMachine):
         self.next = 0  # no site has been sent this position, or a later one
         self.histories = [self.made.history]  # every one that a quorum has signed, forks included
         self.memories = {(site, self.made.history.heads[-1]): {} for site in SITES}
-        self.opened = set()
+        self.opened, self.machines = set(), []
 
     def teardown(self):
         self.stack.close()
@@ -48,25 +49,33 @@ class HostileCoordinator(RuleBasedStateMachine):
         self.next = max(self.next, number + 1)
         return self.positions[number]
 
-    def start(self, position, view):
+    def start(self, position, view, keys=None):
         history = self.made.history
         if view in ("older history", "fork"):
             history = self.histories[max(0, len(self.histories) - 2) if view == "fork" else 0]
         parts = self.play.parts(position, history, 0.5 if view == "other model" else 1)
         if view == "malformed":
             parts["model"]["head"] = parts["model"]["head"][0].clone()
-        return self.play.start(position, history, composed(parts))
+        return composed(parts).start(set(), history.since(0), keys)
 
     def cut(self, handler, phase):
         return lambda packet: (
-            None if PHASE_OF[type(decode(packet.envelope)[1].body)] is phase else handler(packet)
+            None if phase in phases_of(decode(packet.envelope)[1].body) else handler(packet)
         )
+
+    def counted(self, links):
+        def handle(packet):
+            self.trips += 1
+            return links["a"](packet)
+
+        return handle
 
     def conduct(self, position, links, *, record=True):
         before, broadcast = self.made.history, self.play.broadcast(position)
         try:
             planned = self.play.schedule.plan(position, broadcast, before)
-            total = self.made.conduct(position, broadcast, self.made.handlers | links).total
+            links, self.trips = self.made.handlers | links, 0
+            total = self.made.conduct(position, broadcast, links | {"a": self.counted(links)}).total
         except (SumFailedError, ViolationError):
             self.seen["failed"] += 1
             return
@@ -84,7 +93,9 @@ class HostileCoordinator(RuleBasedStateMachine):
             self.memories[site, after.heads[-1]] = memory
         torch.testing.assert_close(total, expected, rtol=0, atol=1e-9)
         self.seen["opened after an attack" if self.was_hostile else "opened"] += 1
+        self.seen[self.trips] += 1
         self.histories.append(after)
+        self.machines.append(self.made.machine)
         self.made.history = after if record else before
 
     def honest_step(self, site, planned, broadcast, memory):
@@ -104,11 +115,29 @@ class HostileCoordinator(RuleBasedStateMachine):
         for _ in range(count):
             self.conduct(self.position(0), {})
 
-    @rule(sites=SOME_SITES, offset=st.integers(-2, 2), view=VIEWS)
-    def send_a_step_to_some(self, sites, offset, view):
+    def keys_of(self, site):
+        """What asks for an upload at once, under the keys of the last sum that opened."""
+        early = getattr(self.machines[-1], "early", None) if self.machines else None
+        if early is None:
+            return KeyList(())
+        dealt = ((dealer, to) for dealer, to in sorted(early.encrypted.items()) if site in to)
+        return Delivery(tuple(EncryptedShare(dealer, to[site]) for dealer, to in dealt))
+
+    @rule(back=st.integers(1, 2))
+    def use_earlier_keys_again(self, back):
+        self.was_hostile, position = True, self.position(0)
+        if self.machines:
+            self.made.machine = self.machines[max(0, len(self.machines) - back)]
+            if hasattr(self.made.machine, "early"):
+                self.made.machine.early.position = position
+        self.conduct(position, {})
+
+    @rule(sites=SOME_SITES, offset=st.integers(-2, 2), view=VIEWS, at_once=st.booleans())
+    def send_a_step_to_some(self, sites, offset, view, at_once):
         self.was_hostile, position = True, self.position(offset)
         for site in sorted(sites):
-            self.made.ask(site, position, self.start(position, view))
+            keys = self.keys_of(site) if at_once else None
+            self.made.ask(site, position, self.start(position, view, keys))
         self.conduct(self.position(0), {})
 
     @rule(sites=SOME_SITES, offset=st.integers(-2, 1), view=VIEWS)
@@ -149,3 +178,4 @@ def test_every_sum_that_opens_has_the_inputs_of_an_honest_run(variant):
         settings=settings(max_examples=10, stateful_step_count=12),
     )
     assert seen["opened after an attack"] >= 10 <= seen["failed"]
+    assert all(seen[trips] for trips in (1, 2, 3, 5))

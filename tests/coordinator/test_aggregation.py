@@ -98,7 +98,7 @@ def test_galas_head_comes_from_its_groups(tmp_path, sites, absent, adding, group
     tap = recorded(examples.table_study(tmp_path, sites), tmp_path / "run", keys)
     sent = {site: values for (site, *at), values in tap.values.items() if at == [1, "heads"]}
     assert {len(values) for values in sent.values()} == {2 if grouped else 1}
-    assert "".join(site for site, values in sent.items() if sum(values.values()).any()) == adding
+    assert "".join(site for site in sorted(sent) if sum(sent[site].values()).any()) == adding
     before, after = tap.inputs["a", 1, "heads"].model, tap.inputs["a", 2, "centroids"].model
     total = sum(sum(values.values()) for values in sent.values())
     close(after["head"], before["head"] + total / len(adding))

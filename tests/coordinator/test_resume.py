@@ -46,7 +46,7 @@ def test_a_run_stopped_after_every_stage_gives_the_same_model(table_study, tmp_p
     assert model == examples.run(study, tmp_path / "straight")
 
 
-@pytest.mark.parametrize("answers", range(22, 42, 4))  # within each phase of round 1's update
+@pytest.mark.parametrize("answers", range(22, 34, 4))  # within each phase of round 1's update
 def test_a_sum_that_was_cut_off_is_spent_and_the_run_goes_on(table_study, tmp_path, answers):
     out = tmp_path / "run"
     with pytest.raises(KeyboardInterrupt):

@@ -6,7 +6,8 @@ import pytest
 from benchmarks.studies import DATA, digits_study, made_up_study
 from secure_fed.app.review.attack import run_attacks
 from secure_fed.privacy.randomness import SecureRandom
-from secure_fed.threat_models import membership
+from secure_fed.study.study import load_study
+from secure_fed.threat_models import masking, membership, reuse
 from secure_fed.threat_models.lab import Lab
 
 # What the design promises to stop, and the code with which a site does so, if it refuses.
@@ -18,6 +19,8 @@ STOPPED = {
     "both-secrets": "both-shares",
     "swapped-keys": "forged",
     "invented-sites": "forged",
+    "reused-mask": "replayed",
+    "reused-early-keys": "missing-keys",
     "failed-step": "bad-broadcast",
     "unopened-step": None,
     "partial-history": None,
@@ -55,6 +58,14 @@ def test_the_whole_command_on_a_table(command, tmp_path):
     assert command("attack", "study.toml", "--out", "attacks")[0] == 0
     check(tmp_path / "attacks")
     assert command("attack", "study.toml", "--out", "attacks")[0] == 2
+
+
+@pytest.mark.parametrize("sites", [3, 4])
+def test_the_lies_fail_in_one_round_trip_and_in_three(tmp_path, sites):
+    lab = Lab(load_study(made_up_study(tmp_path, sites, columns=30), with_data=True)._plan)
+    for finding in (*masking.lies(lab), *reuse.secrets_used_twice(lab)):
+        assert finding.succeeded(finding.control), finding.name
+        assert not finding.succeeded(finding.defended), finding.name
 
 
 def test_the_canary_bound_passes_the_claim_only_when_the_noise_is_off(image_study, monkeypatch):

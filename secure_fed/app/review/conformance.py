@@ -6,14 +6,15 @@ from collections import Counter
 from collections.abc import Callable
 
 from secure_fed.app.review.logs import MALFORMED, Log
-from secure_fed.clients.gate import contents
+from secure_fed.clients.gate import BEFORE_A_COHORT, contents, sendable
 from secure_fed.plan.schedule import Schedule
 from secure_fed.privacy.accounting import compose
 from secure_fed.protocols.chain import Entry
 from secure_fed.protocols.errors import ViolationError
-from secure_fed.protocols.messages import COORDINATOR, Position
+from secure_fed.protocols.messages import COORDINATOR, PairKey, Position
 
 _OUTSIDE_SUMS = ("Refusal", "ModelSignature", "Farewell")
+_BEFORE_A_COHORT = [kind.kind() for kind in BEFORE_A_COHORT]
 _BROADCAST_IN_VERSION_1 = ("contributors", "present")
 # Ledgers of that version name what a message holds in these words.
 _CONTENTS_IN_VERSION_1 = {
@@ -49,7 +50,11 @@ class _Allowed:
 
     def __init__(self, log: Log) -> None:
         plan, self._schedule = log.plan, Schedule(log.plan, log.context)
-        self.contents = {(k.kind(), c.id) for b in plan.backends for k, c in contents(b).items()}
+        # In wire version 1, every sum took all five phases.
+        older = (
+            pair for b in plan.backends for pair in contents(b).items() if pair[0] is not PairKey
+        )
+        self.contents = {(kind.kind(), content.id) for kind, content in (*sendable(plan), *older)}
         self.kinds = {kind for kind, _ in self.contents}
         self._uploads = {
             step.name: [
@@ -98,7 +103,8 @@ def check_ledger(log: Log) -> None:
         cohort = json.loads(entry.cohort)
         if len(set(cohort) & set(log.context.sites)) != len(cohort):
             raise _StrayError("has a cohort with a stranger, or with one site twice")
-        if entry.kind != "Keys" and len(cohort) < log.plan.aggregation.threshold:
+        threshold = log.plan.aggregation.threshold
+        if entry.kind not in _BEFORE_A_COHORT and len(cohort) < threshold:
             raise _StrayError("has a cohort below the threshold")
         if entry.kind == "Receipt":
             plan.check_upload(entry)

@@ -116,13 +116,11 @@ class Findings:
 def _left(site: str, log: Log) -> dict[str, Any]:
     entries, uploads = [entry for entry in log.entries if entry.sender == site], []
     own = log.header.owner == site
+    # If all are needed, an upload opens in no other sum than that of the sites it was masked with.
+    kind = "Receipt" if log.plan.aggregation.threshold == len(log.plan.sites) else "Endorsement"
     for number, step in enumerate(log.plan.steps):
         sent = [e for e in entries if e.step == number and e.kind == "Receipt"]
-        cohorts = [
-            len(json.loads(e.cohort))
-            for e in entries
-            if e.step == number and e.kind == "Endorsement"
-        ]
+        cohorts = [len(json.loads(e.cohort)) for e in entries if (e.step, e.kind) == (number, kind)]
         grouped = any(s.name in e.fields for e in sent for s in step.group_sums)
         if sent:
             uploads.append(

@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from secure_fed.clients.gate import contents
+from secure_fed.clients.gate import sendable
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step
 from secure_fed.privacy.preflight import privacy_plan, warnings_with_noise
@@ -77,8 +77,7 @@ def _fields(plan: Plan, step: Step, share: float | None) -> Iterator[dict[str, A
 
 
 def _messages(plan: Plan) -> Iterator[dict[str, str]]:
-    listed = (pair for backend in plan.backends for pair in contents(backend).items())
-    for kind, (identifier, protection, words) in dict.fromkeys(listed):
+    for kind, (identifier, protection, words) in dict.fromkeys(sendable(plan)):
         if kind is not Receipt:
             recipient = (
                 "peers, by way of the coordinator" if protection == "sealed" else COORDINATOR

@@ -1,0 +1,110 @@
+"""A coordinator that gets a site to use one secret in two sums, in the forms with fewer trips."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from msgspec.structs import astuple
+
+from secure_fed.protocols.backend import SumSpec
+from secure_fed.protocols.errors import SumFailedError
+from secure_fed.protocols.fixed_point import WORD
+from secure_fed.protocols.keystream import Mask
+from secure_fed.protocols.masked import MaskedCoordinator
+from secure_fed.protocols.messages import KeyList, Position
+from secure_fed.protocols.one_trip import OneTripSite
+from secure_fed.runtime.broadcasts import compose_broadcast
+from secure_fed.threat_models.federation import Federation, decoded, federation
+from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.isolation import EXACT, RECOVERED
+from secure_fed.threat_models.lab import Lab
+from secure_fed.threat_models.masking import dead_model, extractor_found, unmasked
+
+_ROUNDS = 1000  # so the rate barely decays
+
+
+class _OneMaskForAll(OneTripSite):
+    def masks(self, spec: SumSpec) -> list[Mask]:
+        return [Mask(secret, peer < self.name) for peer, secret in self.secrets.items()]
+
+
+def _reused_mask(lab: Lab, against: str, *, control: bool) -> Trial:
+    """On a dead model the victim uploads its bare mask. Ask in the same sum, then in the next."""
+    plan = lab.plan(1, "masked", rounds=_ROUNDS, aggregation={"threshold": len(lab.sites)})
+    with federation(plan, lab.few(1)) as made:
+        layout, series = made.secure_sum(lab.initial_model).layout, made.sites[lab.victim]._series
+        if control and series.pairs:
+            series.pairs = _OneMaskForAll(*astuple(series.pairs))
+        uploads, truths = [], []
+        for round_, model in ((2, lab.initial_model), (2, dead_model(lab)), (3, dead_model(lab))):
+            start = compose_broadcast(model, {}).start(set(), made.history.since(0), KeyList(()))
+            made.ask(lab.victim, made.schedule.position(round_, "update"), start)
+            uploads.append(np.frombuffer(made.uploads[lab.victim], WORD))
+            truths.append(made.truth[lab.victim])
+    guess = decoded(layout, uploads[0] - uploads[-1])
+    return Trial(against, extractor_found(guess, truths[0]), tuple(made.refusals))
+
+
+def _moved_to(position: Position, keyed: Any) -> Any:
+    """A site's early keys and shares, as if they had been made for another sum."""
+    again = copy(keyed)
+    again._half = copy(keyed._half)
+    again._half._held = dict(keyed._half._held)
+    again.spec = replace(keyed.spec, position=position)
+    return again
+
+
+def _rebuilt(made: Federation, place: int) -> bytes | None:
+    assert made.machine is not None
+    return MaskedCoordinator(made.machine.spec).rebuild(place, made.machine._reveals)
+
+
+def _reused_keys(lab: Lab, against: str, *, control: bool) -> Trial:
+    """The victim's mask key comes from a sum that is said to fail, and its seed from the next."""
+    model, others = lab.initial_model, lab.sites[1:]
+    plan = lab.plan(1, "masked", rounds=_ROUNDS, aggregation={"threshold": len(others)})
+    with federation(plan, lab.few(1)) as made:
+        made.secure_sum(model)
+        first: Any = made.machine
+        history, third = made.history, made.schedule.position(3, "update")
+        kept = {name: _moved_to(third, site._series.sum) for name, site in made.sites.items()}
+        made.secure_sum(model, round_=2, absent=[lab.victim])
+        key = _rebuilt(made, len(others))
+        for name, site in made.sites.items() if control else ():
+            site._series.sum = kept[name]
+        made.history, made.machine, first.early.position = history, first, third
+        with suppress(SumFailedError):
+            made.secure_sum(model, round_=3)
+        if made.history is history:  # the sites would not, so all that is left is fresh keys
+            made.secure_sum(model, round_=4)
+        last: Any = made.machine
+        upload, seed = made.uploads[lab.victim], _rebuilt(made, 0)
+        words = unmasked(last.spec, upload, lab.victim, last._keys, seed, key)
+    score = extractor_found(decoded(last.spec.layout, words), made.truth[lab.victim])
+    return Trial(against, score, tuple(made.refusals))
+
+
+def secrets_used_twice(lab: Lab) -> Iterator[Finding]:
+    """Three sites always need a threshold of three, so they never deal early keys."""
+    yield Finding(
+        "reused-mask",
+        "malicious coordinator",
+        "In one round trip, get two uploads from one site, one of them of zeros, and subtract",
+        RECOVERED,
+        EXACT,
+        _reused_mask(lab, "masks that do not depend on the sum", control=True),
+        _reused_mask(lab, "masked, in one round trip", control=False),
+    )
+    if len(lab.sites) > 3:
+        yield Finding(
+            "reused-early-keys",
+            "malicious coordinator",
+            "In three round trips, say that a sum failed, and use its keys again for the next",
+            RECOVERED,
+            EXACT,
+            _reused_keys(lab, "sites that keep early keys after a failure", control=True),
+            _reused_keys(lab, "masked, in three round trips", control=False),
+        )
