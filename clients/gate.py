@@ -178,9 +178,10 @@ class Gate:
         if kind in (Refusal, ModelSignature, LedgerHead):
             return
         step, aggregation = self._schedule.step(position), self._plan.aggregation
-        if planned is None or planned.spec.layout.segments not in (step.segments, step.by_group):
+        grouped = planned is not None and planned.groups is not None
+        due = [(s.name, s.shape) for s in (step.by_group if grouped else step.segments)]
+        if planned is None or [(s.name, s.shape) for s in planned.spec.layout.segments] != due:
             raise ViolationError(Code.POLICY, f"the fields are not those of the step {step.name}")
-        grouped = planned.spec.layout.segments == step.by_group
         allowed = self._plan.backend(in_groups=grouped).name
         if planned.backend.name != allowed:
             raise ViolationError(Code.POLICY, f"the study does not allow {planned.backend.name}")

@@ -22,9 +22,11 @@ from secure_fed.clients.state import SiteState
 from secure_fed.errors import SecureFedError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.final_model import check_final_model
+from secure_fed.plan.grid import clipped
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import PlannedSum, Schedule
 from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.history import INHERITED, History, check_model_proof
@@ -224,7 +226,9 @@ class Site:
         try:
             values = self._contribute(planned.step.name, given, draft)
             arrays = {name: value.detach().cpu().numpy() for name, value in values.items()}
-            return Contribution(planned.spec.layout, arrays)
+            layout, position = planned.spec.layout, planned.spec.position
+            seed = int.from_bytes(digest("rounding", self._plan.seed, position, self._name))
+            return Contribution(layout, clipped(arrays, planned.step, layout), seed=seed)
         except OutOfBoundsError as error:
             cause = (
                 f"{error}; lower training.learning_rate, or raise aggregation.update_bound "

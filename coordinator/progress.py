@@ -65,6 +65,7 @@ class Progress(Struct):
     model_signatures: dict[str, Signed] = {}
     data: dict[str, Fingerprint] = {}  # by the study's section
     transcript_entries: int = 0  # at the least
+    update_sizes: dict[str, float] = {}  # from which the bounds of 16-bit updates follow
     standing: Standing = msgspec.field(default_factory=Standing)
 
 

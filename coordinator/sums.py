@@ -7,6 +7,7 @@ import torch
 
 from secure_fed.coordinator.progress import Progress, StepRecord
 from secure_fed.coordinator.transcript import Transcript
+from secure_fed.plan.grid import choose_grid, note_totals
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
 from secure_fed.protocols.errors import RunEndedError, SumFailedError
@@ -48,7 +49,8 @@ class StageRound:
             record.failure = "the coordinator stopped during this sum"
             return None
         parts = method.broadcast(declared)
-        broadcast = compose_broadcast(**parts)
+        bits, sizes_seen = self.plan.aggregation.bits, self.progress.update_sizes
+        broadcast = compose_broadcast(**parts, grid=choose_grid(declared, bits, sizes_seen))
         planned = self.schedule.plan(position, broadcast, self.history)
         shapes = {name: tuple(v.shape) for part in parts.values() for name, v in part.items()}
         transcript.describe(planned, shapes, self.history.heads[-1])
@@ -74,6 +76,7 @@ class StageRound:
             )
         self.history = self.history.after(broadcast.digest, total.proof)
         record.survivors, sizes = len(total.survivors), None
+        note_totals(declared, bits, total.values, record.survivors, sizes_seen)
         if groups := planned.groups:
             survivors = set(total.survivors)
             sizes = groups.sizes(survivors)

@@ -33,7 +33,10 @@ def compile_steps(method: Method, terms: Terms) -> tuple[Step, ...]:
 def _model_fields(terms: Terms) -> Iterator[Field]:
     for each in terms.model_changes:
         low = 0 if "running_var" in each.name else None
-        yield Field(each.name, "the shared model", each.shape, low=low, part="model")
+        declared = Field(each.name, "the shared model", each.shape, low=low, part="model")
+        # The coordinator adds updates to its own 32-bit copy, so this rounding never accumulates.
+        is_halved = terms.aggregation.bits == 16 and each.kind == "update" and each.name != "head"
+        yield replace(declared, dtype="float16") if is_halved else declared
 
 
 def _evaluation(terms: Terms) -> Iterator[Step]:

@@ -117,6 +117,8 @@ class Plan(Terms):
             )
         if self.private and self.data.patient:
             yield "ε is for one patient at one site. One who is at k sites gets about k·ε or worse."
+        if self.aggregation.bits == 16 and not self.private:
+            yield "At 16 bits a site clips its update to bounds that the coordinator chooses."
         yield from self.declaration.warnings(self)
         yield f"The survivor list holds against fewer than {2 * threshold - sites} colluding sites."
         if self.shared_target_rows:

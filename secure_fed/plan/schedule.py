@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from secure_fed.plan.grid import GRID, on_grid, updates_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Field, Step
 from secure_fed.protocols.backend import Backend, SumSpec
@@ -79,7 +80,9 @@ class Schedule:
             raise ViolationError(Code.BAD_HISTORY, f"history lacks this round's {step.after} sum")
         if step.group_sums and step.after:
             groups = form_groups(sites, set(opened[step.after]), plan.seed, position.round)
-        layout = Layout(step.by_group if groups else step.segments, len(sites))
+        segments = step.by_group if groups else step.segments
+        updates = updates_of(step, plan.aggregation.bits)
+        layout = Layout(on_grid(segments, updates, broadcast.parts.get(GRID)), len(sites))
         bound = history.bind(broadcast.digest)
         spec = SumSpec(self._context, position, layout, plan.aggregation.threshold, bound)
         if groups:

@@ -14,7 +14,7 @@ from secure_fed.protocols.fixed_point import Segment
 EXTRACTOR = "extractor."  # begins the name of each of the extractor's tensors
 TARGET_ROWS = "target rows"
 
-_ITEM_BYTES = {"uint8": 1, "float32": 4, "float64": 8, "int64": 8}
+_ITEM_BYTES = {"uint8": 1, "float16": 2, "float32": 4, "float64": 8, "int64": 8}
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Field:
     name: str
     meaning: str = ""
     shape: tuple[int, ...] = ()
-    dtype: Literal["uint8", "float32", "float64", "int64"] = "float32"
+    dtype: Literal["uint8", "float16", "float32", "float64", "int64"] = "float32"
     _: KW_ONLY
     low: float | None = None
     high: float | None = None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.tensor_files import pack
+from secure_fed.plan.grid import GRID
 from secure_fed.plan.schedule import PlannedSum
 from secure_fed.plan.steps import TARGET_ROWS, Field
 from secure_fed.protocols.broadcast import Broadcast
@@ -41,20 +42,21 @@ class StepInput:
     ) -> "StepInput":
         """From a broadcast's parts."""
         target = parts.get("target", {}).get(TARGET_ROWS)
-        return cls(
-            round_, parts["model"], model_digest, parts["notes"], target, group_shares, opened
-        )
+        model = {k: v.float() if v.dtype == torch.half else v for k, v in parts["model"].items()}
+        return cls(round_, model, model_digest, parts["notes"], target, group_shares, opened)
 
 
 def compose_broadcast(
     model: Mapping[str, Tensor],
     notes: Mapping[str, Tensor],
     target: Mapping[str, Tensor] | None = None,
+    *,
+    grid: bytes = b"",
 ) -> Broadcast:
     """Each part has its own digest, so one that a site holds already is not sent again."""
-    return Broadcast(
-        {"model": pack(model), "notes": pack(notes)} | ({"target": pack(target)} if target else {})
-    )
+    parts = {"model": pack(model), "notes": pack(notes), GRID: grid}
+    parts["target"] = pack(target) if target else b""
+    return Broadcast({name: data for name, data in parts.items() if data})
 
 
 def fill_fields(fields: Iterable[Field], values: Mapping[str, Tensor]) -> dict[str, Tensors]:
@@ -90,9 +92,9 @@ def step_input(
 
 
 def read_parts(broadcast: Broadcast) -> dict[str, Tensors]:
-    """Raises `ViolationError` unless each part is tensors."""
+    """Raises `ViolationError` unless each part is tensors. The schedule checks the grid."""
     try:
-        return {name: load(data) for name, data in broadcast.parts.items()}
+        return {name: load(data) for name, data in broadcast.parts.items() if name != GRID}
     except Exception:  # the library raises several kinds, whose text may quote the peer
         raise ViolationError(Code.BAD_BROADCAST, "a part of the broadcast is no tensors") from None
 

@@ -131,6 +131,7 @@ class Aggregation(Section):
     backend: BackendName = backends.DEFAULT
     threshold: int
     max_weight_ratio: Annotated[float, Field(ge=1, le=100)] = 4.0
+    bits: Literal[16, 32] = added(32)
     update_bound: Positive = 32.0
     statistics_bound: Positive = 4096.0
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from secure_fed.clients.gate import sendable
+from secure_fed.plan.grid import updates_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step
 from secure_fed.privacy.preflight import privacy_plan, warnings_with_noise
@@ -54,18 +55,19 @@ def make_plan(plan: Plan) -> dict[str, Any]:
 
 
 def _fields(plan: Plan, step: Step, share: float | None) -> Iterator[dict[str, Any]]:
-    threshold = plan.aggregation.threshold
+    threshold, halved = plan.aggregation.threshold, updates_of(step, plan.aggregation.bits)
     variants = [
         (step.group_sums, plan.backend(in_groups=True), 2, "when there are two groups"),
         (step.sums, plan.backend(), threshold, "when there are not" if step.group_sums else None),
     ]
     for segments, backend, cohort, when in variants:
         for segment in segments:
+            is_halved = segment in halved and backend.adds_exactly  # a ciphertext does not shrink
             yield {
                 "step": step.name,
                 "name": segment.name,
                 "shape": list(segment.shape),
-                "bytes": math.ceil(segment.size * backend.upload_bytes),
+                "bytes": math.ceil(segment.size * backend.upload_bytes / (1 + is_halved)),
                 "bound": segment.bound,
                 "recipient": COORDINATOR,
                 "protection": backend.name,
