@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import msgspec
+import tomlkit
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -60,6 +62,13 @@ class SigningKey:
         return self._private.public_key().public_bytes_raw().hex()
 
 
+class _RosterFile(msgspec.Struct, forbid_unknown_fields=True):
+    run: str
+    server: str
+    clients: dict[str, str]
+    threshold: int | None = None
+
+
 @dataclass(frozen=True, init=False)
 class Roster:
     """What all parties agree on beforehand, by some way that the server does not control.
@@ -97,7 +106,26 @@ class Roster:
         server = _spelt("the server", server)
         if len({server, *keys.values()}) <= count:
             raise InputError("two parties have the same public key; give each its own")
-        vars(self).update(run=run, server=server, clients=keys, threshold=int(threshold))
+        vars(self).update(run=run, server=server, threshold=int(threshold), clients=keys)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Roster":
+        """From a TOML file with `run`, `server`, a table `clients` and, if wanted, `threshold`."""
+        try:
+            text = Path(path).read_text("utf-8-sig")
+            return cls(*msgspec.structs.astuple(msgspec.toml.decode(text, type=_RosterFile)))
+        except OSError as error:
+            raise InputError(f"{path} cannot be read: {error.strerror}; give a roster") from None
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise InputError(f"{path} is not a roster in TOML and UTF-8: {error}") from None
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """To a new file, for `load`."""
+        if os.path.lexists(path):
+            raise InputError(f"{path} already exists; choose another file for the roster")
+        write_bytes(Path(path), tomlkit.dumps(vars(self)).encode())
 
     @property
     def fingerprint(self) -> str:

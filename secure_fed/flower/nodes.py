@@ -1,0 +1,88 @@
+"""For the server: a sum's requests as Flower's messages, and its replies as answers."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+
+from secure_fed.aggregation import ProtocolError, Roster, Sum
+from secure_fed.flower import records
+from secure_fed.flower.records import KEY, WHO
+
+log = logging.getLogger("flwr")
+
+
+class Nodes:
+    """Which client of the roster each node is.
+
+    That is the node's own word. It only routes requests: an answer counts if its client signed it.
+    """
+
+    def __init__(self, grid: Grid, roster: Roster, timeout: float) -> None:
+        self._grid, self._roster, self._timeout = grid, roster, timeout
+        self._names: dict[int, str] = {}
+        self._chosen: dict[int, Message] = {}  # by node: what the strategy wants it to be sent
+
+    def wait_for_threshold(self) -> None:
+        """Until that many nodes are connected, or the timeout has passed."""
+        end, needed = time.monotonic() + self._timeout, self._roster.threshold
+        while len(list(self._grid.get_node_ids())) < needed and time.monotonic() < end:
+            time.sleep(0.5)
+
+    def choose(self, messages: Sequence[Message]) -> bool:
+        """Take the recipients of the next sum. Returns whether one is new, and so has no keys."""
+        chosen = {message.metadata.dst_node_id: message for message in messages}
+        unknown = [_carrying(WHO, chosen[node]) for node in chosen.keys() - self._names.keys()]
+        known = len(self._names)
+        for node, answer in _answers(self.send(unknown), {}):
+            if (name := answer.decode(errors="replace")) in self._roster.clients:
+                self._names[node] = name
+        self._chosen = {node: message for node, message in chosen.items() if node in self._names}
+        return len(self._names) > known
+
+    @property
+    def present(self) -> set[str]:
+        """The clients among the chosen nodes."""
+        return {self._names[node] for node in self._chosen}
+
+    def messages(self, requests: Mapping[str, bytes], *, with_content: bool) -> list[Message]:
+        """The model and the config go only with the request for the upload."""
+        return [
+            _carrying(requests[self._names[node]], message, with_content=with_content)
+            for node, message in self._chosen.items()
+            if self._names[node] in requests
+        ]
+
+    def send(self, messages: Sequence[Message]) -> Iterable[Message]:
+        """The replies that come in time."""
+        return self._grid.send_and_receive(messages, timeout=self._timeout) if messages else []
+
+    def deliver(self, replies: Iterable[Message], sum_: Sum[Any]) -> None:
+        """A client with no valid answer is a dropout."""
+        for node, answer in _answers(replies, self._names):
+            try:
+                sum_.receive(self._names.get(node, f"node {node}"), answer)
+            except ProtocolError as error:
+                log.warning("secure-fed: %s", error)
+
+
+def _carrying(request: bytes, message: Message, *, with_content: bool = False) -> Message:
+    content = RecordDict(
+        {**(message.content if with_content else {}), KEY: records.wrapped(request)}
+    )
+    return Message(content, message.metadata.dst_node_id, message.metadata.message_type)
+
+
+def _answers(replies: Iterable[Message], names: Mapping[int, str]) -> Iterator[tuple[int, bytes]]:
+    for reply in replies:
+        node = reply.metadata.src_node_id
+        who = names.get(node, f"node {node}")
+        if reply.has_error():
+            log.warning("secure-fed: %s failed with %.200r; see its log", who, reply.error.reason)
+        elif (answer := records.unwrapped(reply.content)) is None:
+            log.warning("secure-fed: %s's answer is plain, and is not used; add the mod", who)
+        else:
+            yield node, answer

@@ -1,0 +1,54 @@
+"""What the mod and the strategy agree on: the records that they add, and the names in a sum."""
+
+import hashlib
+
+import msgspec
+from flwr.app import Array, ArrayRecord, RecordDict
+
+from secure_fed.aggregation import Roster
+from secure_fed.protocols.derive import digest
+
+KEY = "secure-fed"  # of our record in a message and in a node's state, and in a node's config
+WHO = b"who"  # in place of a request: it asks for the client's name in the roster
+ARRAY, METRIC, REPORTED = "array ", "metric ", "reported "  # how the names in a sum begin
+
+
+class Task(msgspec.Struct, frozen=True, array_like=True):
+    """A sum's broadcast. The sum opens only among clients that were given the same message."""
+
+    message: bytes  # its digest
+    weighted_by: str
+
+
+def for_run(roster: Roster, run_id: int) -> Roster:
+    """Each Flower run is a series of sums of its own, with keys of its own."""
+    return Roster(
+        f"{roster.fingerprint[:32]}-{run_id}", roster.server, roster.clients, roster.threshold
+    )
+
+
+def wrapped(data: bytes) -> ArrayRecord:
+    """Bytes as an array, which Flower carries in chunks."""
+    return ArrayRecord({KEY: Array("uint8", (len(data),), "bytes", data)})
+
+
+def unwrapped(records: RecordDict) -> bytes | None:
+    """What `wrapped` was given, if that is among the records."""
+    array = records.array_records.get(KEY, {}).get(KEY)
+    return None if array is None else bytes(array.data)
+
+
+def message_digest(kind: str, content: RecordDict) -> bytes:
+    """Of all that the client's own code is given. The order of arrays counts, as it does there."""
+    arrays = {
+        name: [
+            (key, array.dtype, array.shape, array.stype, hashlib.sha256(array.data).digest())
+            for key, array in record.items()
+        ]
+        for name, record in content.array_records.items()
+    }
+    others = (
+        sorted((name, sorted(record.items())) for name, record in records.items())
+        for records in (content.config_records, content.metric_records)
+    )
+    return digest("flower message", kind, sorted(arrays.items()), *others)

@@ -1,0 +1,85 @@
+"""For the server: a round's model and metrics as one sum, and the opened sum as one answer."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, MetricRecord
+from numpy.typing import NDArray
+
+from secure_fed.aggregation import Result
+from secure_fed.errors import InputError
+from secure_fed.flower.records import ARRAY, METRIC, REPORTED
+from secure_fed.protocols.fixed_point import steps_per_site
+
+Arrays = dict[str, NDArray[Any]]
+
+_COUNTER_BOUND = 2.0**16  # of the change to an array of integers, such as a count of batches
+_VARIANCES = ("running_var", "moving_variance")
+
+log = logging.getLogger("flwr")
+
+
+@dataclass(frozen=True)
+class Summands:
+    """`model` is what the clients are sent. It is empty in a round of evaluation."""
+
+    model: Arrays
+    bound: float | Mapping[str, float]
+    bits: int
+    metrics: Mapping[str, float]
+    max_weight: float
+
+    def terms(self) -> dict[str, Any]:
+        """For `Server.start`. Counters and metrics always have 32 bits."""
+        like = {ARRAY + name: array for name, array in self.model.items()}
+        bound = {ARRAY + name: self._bound(name) for name in self.model}
+        reals = [name for name, array in like.items() if array.dtype.kind == "f"]
+        for name, most in self.metrics.items():
+            like |= dict.fromkeys((METRIC + name, REPORTED + name), np.zeros(()))
+            bound |= {METRIC + name: most, REPORTED + name: 1}
+        bits = dict.fromkeys(like, 32) | dict.fromkeys(reals, self.bits)
+        return {"like": like, "bound": bound, "bits": bits, "max_weight": self.max_weight}
+
+    def _bound(self, name: str) -> float:
+        if not isinstance(self.bound, Mapping):
+            return self.bound if self.model[name].dtype.kind == "f" else _COUNTER_BOUND
+        if name not in self.bound:
+            raise InputError(f"bound lacks the array {name!r}; give each a bound, or all one")
+        return self.bound[name]
+
+    def mean_model(self, result: Result[Arrays]) -> ArrayRecord:
+        """The weighted mean of the clients' models."""
+        mean = {}
+        for name, before in self.model.items():
+            after = before + result.total[ARRAY + name] / result.weight
+            # Rounding can take a tiny variance below zero.
+            mean[name] = Array(np.asarray(after.clip(0) if name.endswith(_VARIANCES) else after))
+        return self.in_own_types(ArrayRecord(mean))
+
+    def in_own_types(self, arrays: ArrayRecord) -> ArrayRecord:
+        """Those of the model that was sent. A strategy's arithmetic makes floats of integers."""
+        typed = {}
+        for name, array in arrays.items():
+            values, kind = array.numpy(), self.model[name].dtype
+            typed[name] = Array(np.asarray(values if kind.kind == "f" else values.round(), kind))
+        return ArrayRecord(typed)
+
+    def mean_metrics(self, result: Result[Arrays]) -> MetricRecord:
+        """Each over the clients that reported it."""
+        total = result.total
+        reported = (name for name in self.metrics if total[REPORTED + name] > 0)
+        return MetricRecord({n: float(total[METRIC + n] / total[REPORTED + n]) for n in reported})
+
+    def warn_if_rounded_away(self, result: Result[Arrays], clients: int) -> None:
+        """If rounding makes up much of the largest change, the bounds are far too wide."""
+        step = self.max_weight / steps_per_site(clients, self.bits)
+        reals = (name for name, array in self.model.items() if array.dtype.kind == "f")
+        sizes = [np.abs(result.total[ARRAY + n]).max(initial=0) / self._bound(n) for n in reals]
+        if sizes and max(sizes) < 10 * step * clients**0.5:
+            log.warning(
+                "secure-fed: the updates are only a few steps of the grid; lower bound or "
+                "max_weight towards their real size, or use 32 bits"
+            )
