@@ -9,6 +9,7 @@ from secure_fed.plan.steps import TARGET_ROWS
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import Position
+from secure_fed.runtime.broadcasts import fill_fields
 from tests.clients.hostile import VARIANTS, composed, playing
 
 
@@ -26,7 +27,7 @@ def spoilt(field, value):
     if value.is_floating_point():
         yield from (with_first(value, number) for number in (math.nan, math.inf, -math.inf))
     for limit, beyond in ((field.low, -1), (field.high, 1)):
-        if math.isfinite(limit):
+        if limit is not None:
             yield with_first(value, limit + beyond)
     if field.unit_rows:
         yield value * 1.01
@@ -74,4 +75,5 @@ def test_notes_come_exactly_when_history_has_the_sum_that_they_are_from(variant,
 def test_the_coordinator_holds_a_note_from_a_spoilt_sum_to_its_range():
     with playing("copa") as play:
         (total,) = (f for f in play.schedule.steps[1].fields if f.name == "agreement_total")
-    assert [float(total.fitted(torch.tensor([value]))) for value in (-3, 2.5, 9)] == [0, 2.5, 4]
+    filled = (fill_fields([total], {total.name: torch.tensor([value])}) for value in (-3, 2.5, 9))
+    assert [float(parts["notes"][total.name]) for parts in filled] == [0, 2.5, 4]

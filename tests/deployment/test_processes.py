@@ -5,6 +5,7 @@ import resource
 import signal
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +17,15 @@ from secure_fed.clients.gate import Gate
 from secure_fed.coordinator.runner import Coordinator
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.protocols.chain import ChainLog
-from secure_fed.protocols.messages import COORDINATOR, PHASE_OF, LedgerHead, Phase, Receipt
+from secure_fed.protocols.link import Link
+from secure_fed.protocols.messages import (
+    COORDINATOR,
+    PHASE_OF,
+    LedgerHead,
+    Phase,
+    Position,
+    Receipt,
+)
 from tests import examples
 from tests.simulation.recording import metrics_of
 
@@ -28,13 +37,16 @@ def die_once(folder, point):
 
 
 def kill_site_at_each_phase(folder):
-    """In round n, with the nth leg's answer in the ledger and not yet on the wire."""
-    send = Gate.send
+    """With the answer in the ledger and not yet on the wire. Round 1's sums have fresh keys."""
+    send, phases = (
+        Gate.send,
+        dict(zip([(1, 0), (1, 1), (3, 1), (4, 1), (5, 1)], Phase, strict=True)),
+    )
 
     def fatal(self, position, outgoing, *more, **options):
         packet = send(self, position, outgoing, *more, **options)
-        due = dict(enumerate(Phase, 1)).get(position.round)
-        if position.step == 1 and due and PHASE_OF.get(type(outgoing.body)) is due:
+        due = phases.get((position.round, position.step))
+        if due and PHASE_OF.get(type(outgoing.body)) is due:
             die_once(folder, due)
         if isinstance(outgoing.body, LedgerHead):
             die_once(folder, "farewell")
@@ -75,7 +87,40 @@ def test_a_site_killed_at_each_phase(tmp_path, backend):
     assert (deployment.restarts, deployment.faults()) == ({"b": 6}, [])
     steps = [step for step in deployment.metrics()["steps"] if step["is_sum"]]
     assert [dropout["leg"] for step in steps for dropout in step["dropouts"]] == list(Phase)
-    assert [step["survivors"] for step in steps] == [4, 3, 4, 3, 4, 3] + [4] * 6
+    assert [step["survivors"] for step in steps] == [3, 3, 4, 4, 4, 3] + [4] * 6
+
+
+def restart_between_sums(folder):
+    """The coordinator's hook: before round 2 it has site b killed, and waits until it is back."""
+    next_sum = Link.next_sum
+
+    def delayed(self, spec, *more):
+        before = self._transport.processes()["b"]
+        if spec.position == Position(2, 0):
+            (folder / "kill").touch()
+            while self._transport.processes().get("b") in (None, before):
+                time.sleep(0.05)
+        return next_sum(self, spec, *more)
+
+    Link.next_sum = delayed
+
+
+@pytest.mark.parametrize("threshold", [3, 4])
+def test_a_restart_between_two_sums_costs_neither(tmp_path, threshold):
+    keys = {"method": "fedavg", "rounds": 3, "aggregation.threshold": threshold}
+    deployment = deploy(tmp_path, **keys, **{"deployment.reconnect_seconds": 60})
+    deployment.hooks[COORDINATOR] = partial(restart_between_sums, tmp_path)
+
+    def tick():
+        if (tmp_path / "kill").exists():
+            (tmp_path / "kill").unlink()
+            deployment.processes["b"].kill()
+
+    assert set(deployment.run(120, tick).values()) == {0}
+    assert (deployment.restarts, deployment.faults()) == ({"b": 1}, [])
+    assert {step["survivors"] for step in deployment.metrics()["steps"] if step["is_sum"]} == {4}
+    keyed = [entry.round for entry in deployment.entries("a") if entry.kind in ("Keys", "PairKey")]
+    assert keyed == [1, 2]
 
 
 @pytest.mark.parametrize(("method", "kills"), [("copa", 8), ("gala", 10)])

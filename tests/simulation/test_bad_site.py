@@ -10,7 +10,8 @@ from secure_fed import SecureFedError
 from secure_fed.app.deployment.status import StatusLog
 from secure_fed.app.progress import Display
 from secure_fed.coordinator.monitor import Monitor
-from secure_fed.protocols.messages import Endorsement, Keys, ModelSignature, Reveal
+from secure_fed.protocols.messages import Endorsement, Keys, ModelSignature, PairKey, Reveal
+from secure_fed.protocols.wire import Outgoing
 from secure_fed.simulation.folder import RunFolder
 from secure_fed.simulation.simulation import Tap
 from tests import examples
@@ -125,5 +126,6 @@ def test_a_restarted_coordinator_still_leaves_the_site_out(table_study, tmp_path
 
 
 def test_at_a_threshold_of_n_the_run_stops_and_names_the_site(table_study, tmp_path):
-    with pytest.raises(SecureFedError, match=r"3 rounds in a row .* c's shares do not open at 3"):
-        run(table_study, tmp_path / "run", {"aggregation.threshold": 4}, "c", bad.junk_shares())
+    low_order = bad.on(PairKey, lambda body, data: Outgoing(PairKey(bytes(32))))
+    with pytest.raises(SecureFedError, match=r"3 rounds in a row .* c's answer .* not a usable"):
+        run(table_study, tmp_path / "run", {"aggregation.threshold": 4}, "c", low_order)

@@ -42,7 +42,7 @@ def test_at_a_threshold_of_n_a_refused_total_is_put_on_disk_and_ends_the_run_for
     save_checkpoint(out / "coordinator/checkpoint.safetensors", progress, *tensors)
     with pytest.raises(SecureFedError, match="b: bad-sum"):
         examples.run(table_study, out, keys, resume=True)
-    assert kinds_of(out, "b")[3:6] == ["Endorsement", *["fixed code: bad-sum"] * 2]
+    assert kinds_of(out, "b")[3:6] == ["Endorsement", *["code: bad-sum"] * 2]
 
 
 def test_a_site_refuses_a_limited_number_of_totals_across_restarts(
@@ -56,5 +56,5 @@ def test_a_site_refuses_a_limited_number_of_totals_across_restarts(
             examples.run(table_study, out, keys, resume=resume)
     for site in "abcd":
         kinds = kinds_of(out, site)
-        assert kinds.count("fixed code: bad-sum") == 2
-        assert "Receipt" in kinds[kinds.index("fixed code: policy") :]
+        assert kinds.count("code: bad-sum") == 2
+        assert "Receipt" in kinds[kinds.index("code: policy") :]

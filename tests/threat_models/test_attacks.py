@@ -62,7 +62,7 @@ def test_the_whole_command_on_a_table(command, tmp_path):
 
 @pytest.mark.parametrize("sites", [3, 4])
 def test_the_lies_fail_in_one_round_trip_and_in_three(tmp_path, sites):
-    lab = Lab(load_study(made_up_study(tmp_path, sites, columns=30), with_data=True)._plan)
+    lab = Lab(load_study(made_up_study(tmp_path, sites, columns=30), {}, with_data=True)._plan)
     for finding in (*masking.lies(lab), *reuse.secrets_used_twice(lab)):
         assert finding.succeeded(finding.control), finding.name
         assert not finding.succeeded(finding.defended), finding.name
