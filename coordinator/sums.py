@@ -50,7 +50,7 @@ class StageRound:
             return None
         parts = method.broadcast(declared)
         bits, sizes_seen = self.plan.aggregation.bits, self.progress.update_sizes
-        broadcast = compose_broadcast(**parts, grid=choose_grid(declared, bits, sizes_seen))
+        broadcast = compose_broadcast(**parts, grid=choose_grid(self.plan, declared, sizes_seen))
         planned = self.schedule.plan(position, broadcast, self.history)
         shapes = {name: tuple(v.shape) for part in parts.values() for name, v in part.items()}
         transcript.describe(planned, shapes, self.history.heads[-1])

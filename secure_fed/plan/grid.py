@@ -14,12 +14,13 @@ from dataclasses import replace
 import numpy as np
 
 from secure_fed.plan.steps import Step, Summand
+from secure_fed.plan.terms import Terms
 from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
 from secure_fed.protocols.fixed_point import Floats, Layout, Segment, peak
 
 GRID = "grid"  # the part's name
-FIRST_HALVINGS = 5  # until a total has been opened
 MOST_HALVINGS = 32
+_FIRST_BOUND = 32  # learning rates, until a total has been opened
 
 log = logging.getLogger("secure_fed")
 
@@ -34,7 +35,7 @@ def on_grid(
 ) -> list[Segment]:
     """The segments of one sum. Raises `ViolationError` if the broadcast's `grid` is unsound."""
     if grid is None:
-        grid = bytes([FIRST_HALVINGS] * len(updates))
+        grid = bytes(len(updates))
     elif not updates or len(grid) != len(updates) or max(grid) > MOST_HALVINGS:
         raise ViolationError(Code.BAD_BROADCAST, "the broadcast's grid is not the step's")
     halvings = {update.name: count for update, count in zip(updates, grid, strict=True)}
@@ -57,15 +58,16 @@ def clipped(values: Mapping[str, Floats], step: Step, layout: Layout) -> dict[st
     return fitted
 
 
-def choose_grid(step: Step, bits: int, needed: Mapping[str, float]) -> bytes:
+def choose_grid(terms: Terms, step: Step, needed: Mapping[str, float]) -> bytes:
     """For the coordinator: the tightest bounds that are no less than `note_totals` asks for."""
 
     def halvings(update: Summand) -> int:
-        if (least := needed.get(f"{step.name}/{update.name}")) is None:
-            return FIRST_HALVINGS
+        least = needed.get(
+            f"{step.name}/{update.name}", _FIRST_BOUND * terms.training.learning_rate
+        )
         return min(max(math.floor(math.log2(update.bound / least)), 0), MOST_HALVINGS)
 
-    return bytes(map(halvings, updates_of(step, bits)))
+    return bytes(map(halvings, updates_of(step, terms.aggregation.bits)))
 
 
 def note_totals(
@@ -78,10 +80,10 @@ def note_totals(
     """Record in `needed` how large one site's next updates may be, if `sites` gave these totals.
 
     Unrelated updates add up to √n times one, and a single site may make up a whole total. A bound
-    that clips is outgrown within a round, and none shrinks by more than half.
+    that clips is outgrown within a round, and none shrinks below a quarter.
     """
     room = max(2, 8 / math.sqrt(sites))
     for update in updates_of(step, bits):
         if update.name in totals and (largest := peak(totals[update.name])):
             key = f"{step.name}/{update.name}"
-            needed[key] = max(room * largest, needed.get(key, 0) / 2)
+            needed[key] = max(room * largest, needed.get(key, 0) / 4)

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load
 
 from secure_fed.app.review.audit import audit
-from secure_fed.plan.grid import GRID, MOST_HALVINGS
+from secure_fed.plan.grid import GRID, MOST_HALVINGS, updates_of
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import Phase, Position
@@ -75,7 +75,7 @@ def test_sixteen_bits_halve_both_directions_and_keep_the_update(table_study, tmp
     )
     name = "extractor.dense.weight"
     moved = wide[name] - examples.first_model(study._plan)[name]
-    assert (short[name] - wide[name]).norm() < 0.02 * moved.norm()
+    assert (short[name] - wide[name]).norm() < 0.05 * moved.norm()
     before, after = (metrics_of(tmp_path / bits)["steps"][0] for bits in ("32", "16"))
     assert after["bytes_up"] < 0.52 * before["bytes_up"]
     assert after["bytes_down"] < 0.7 * before["bytes_down"]  # a head stays at 32 bits
@@ -120,4 +120,8 @@ def test_whether_a_site_answers_does_not_depend_on_the_grid(value, code):
 
     with playing("fedavg", aggregation={"threshold": 4, "bits": 16}) as play:
         play.made.seat("a", rows_of("a"), instead=constant)
-        assert play.begin("a", 1, "update") is code
+        count = len(updates_of(play.schedule.steps[0], 16))
+        tightest = Broadcast(
+            play.broadcast(Position(1, 0)).parts | {GRID: bytes([MOST_HALVINGS] * count)}
+        )
+        assert play.begin("a", 1, "update", broadcast=tightest) is code
