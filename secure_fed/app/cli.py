@@ -86,6 +86,13 @@ def init(
         str | None,
         typer.Option(metavar="COLUMN", help="Whose row each is: a column, or a folder level."),
     ] = None,
+    epsilon: Annotated[
+        float | None,
+        typer.Option(metavar="E", help="Turn on DP, with the method and network that suit it."),
+    ] = None,
+    private_target: Annotated[
+        bool, typer.Option("--private-target", help="Let nothing of the target reach the sites.")
+    ] = False,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study.")] = Path("study.toml"),
     encoding: Encoding = "utf-8",
     force: Force = False,
@@ -103,6 +110,8 @@ def init(
         patient=patient,
         task=task,
         time=time,
+        epsilon=epsilon,
+        private_target=private_target,
     )
     for remark in remarks:
         print(f"Note: {remark}.")

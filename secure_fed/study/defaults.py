@@ -24,7 +24,8 @@ from secure_fed.schema.settings import NETWORK_SECTIONS
 
 def method_name(document: Document) -> Any:
     """As the study gives it, or else by its task and by whether it has a target."""
-    default = registry.WITH_TARGET if "target" in document else registry.WITHOUT_TARGET
+    is_usable = "target" in document and not Draft(document)["target.private"]
+    default = registry.WITH_TARGET if is_usable else registry.WITHOUT_TARGET
     if Draft(document)["data.task"] not in (None, "classification"):
         default = registry.BASELINE
     return document.get("method", default)

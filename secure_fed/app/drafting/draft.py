@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import textwrap
 import tomllib
 import unicodedata
 from collections.abc import Sequence
@@ -16,12 +17,14 @@ import tomlkit
 from secure_fed.app.drafting.image_sets import path_columns
 from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.outcomes import Choice
+from secure_fed.app.drafting.recipe import PrivateRecipe, check_epsilon, recipe_for
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data.read import kind_of
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
+from secure_fed.schema.draft import Document, Draft
 from secure_fed.storage import refuse_to_replace, write_bytes
 from secure_fed.study.defaults import defaults_for
 from secure_fed.study.study import Study
@@ -38,21 +41,30 @@ def draft_study(
     patient: str | None = None,
     task: str | None = None,
     time: str | None = None,
+    epsilon: float | None = None,
+    private_target: bool = False,
 ) -> list[str]:
-    """Returns the guesses that the user should know of."""
+    """Returns the guesses that the user should know of. A private target is not opened."""
+    check_epsilon(epsilon)
+    if private_target and target is None:
+        raise InputError("--private-target is given, but no target is; add --target, or remove it")
     choice = Choice.of(task, [label] if isinstance(label, str) else label or (), time)
     kind = _check_arguments(sites, target, out, force=force)
     if kind == "table" and _lists_images(sites[0], encoding):
         kind = "images"
+    seen = None if private_target else target
     survey = (
-        survey_tables(Tables(sites, target, choice, encoding), patient)
+        survey_tables(Tables(sites, seen, choice, encoding), patient)
         if kind == "table"
-        else survey_images(sites, target, choice, patient, encoding)
+        else survey_images(sites, seen, choice, patient, encoding)
     )
-    text = _render(survey, kind, sites, target, out.absolute().parent)
+    outline = _outline(survey, kind, sites) | ({"target": {"private": not seen}} if target else {})
+    recipe = recipe_for(Draft(outline), epsilon) if epsilon else None
+    text = _render(survey, outline, recipe, sites, target, out.absolute().parent)
     Study(tomllib.loads(text))  # never leave a draft that would be refused
     write_bytes(out, text.encode())
-    return survey.remarks
+    on_network = recipe.remark if recipe else survey.on_network
+    return [*survey.remarks, *filter(None, [on_network])]
 
 
 def _check_arguments(sites: Sequence[Path], target: Path | None, out: Path, *, force: bool) -> str:
@@ -108,27 +120,44 @@ def _rounded_up(rows: int) -> int:
     return math.ceil(rows / unit) * unit
 
 
+def _outline(survey: Survey, kind: str, sites: Sequence[Path]) -> Document:
+    """The keys that the defaults and the recipe depend on."""
+    data = {"kind": kind, "classes": survey.classes, "image_size": survey.image_size or None}
+    declared = ({"rows": _rounded_up(rows)} for rows in survey.site_rows)
+    return {
+        "data": data | survey.task_keys,
+        "sites": dict(zip(site_names(sites), declared, strict=True)),
+    }
+
+
 def _render(
-    survey: Survey, kind: str, sites: Sequence[Path], target: Path | None, folder: Path
+    survey: Survey,
+    outline: Document,
+    recipe: PrivateRecipe | None,
+    sites: Sequence[Path],
+    target: Path | None,
+    folder: Path,
 ) -> str:
     def located(path: Path | None) -> str | None:
         if path is None:
             return None
         return str(path) if path.is_absolute() else os.path.relpath(path.absolute(), folder)
 
-    names = site_names(sites)
-    outline = {"data": {"kind": kind} | survey.task_keys, "sites": dict.fromkeys(names)}
+    outline = outline | (recipe.keys if recipe else {})
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)  # noqa: S701
     environment.filters["toml"] = lambda value: tomlkit.item(value).as_string()
     environment.filters["key"] = lambda name: tomlkit.key(name).as_string()
+    environment.filters["comment"] = lambda text: textwrap.indent(textwrap.fill(text, 98), "# ")
     template = files(__package__).joinpath("study.toml.jinja").read_text(encoding="utf-8")
     return environment.from_string(template).render(
-        kind=kind,
+        kind=outline["data"]["kind"],
+        recipe=recipe,
+        private_target=Draft(outline)["target.private"],
         survey=survey,
-        defaults=defaults_for(outline | ({"target": {}} if target else {})),
+        defaults=defaults_for(outline),
         sites=[
-            {"name": name, "path": located(path), "rows": _rounded_up(rows)}
-            for name, path, rows in zip(names, sites, survey.site_rows, strict=True)
+            {"name": name, "path": located(path)} | site
+            for (name, site), path in zip(outline["sites"].items(), sites, strict=True)
         ],
         target=located(target),
         target_rows=_rounded_up(survey.target_rows),

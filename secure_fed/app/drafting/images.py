@@ -20,10 +20,11 @@ from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.read import kind_of
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
+from secure_fed.schema.backbones import SMALL_IMAGE
 from secure_fed.schema.data_keys import MAX_LABELS
 from secure_fed.schema.spelling import listing, normalise
 
-_SIZES = (16, 64)  # the small CNN needs the first, and gains little beyond the second
+_SIZES = (16, SMALL_IMAGE)  # the small CNN needs the first, and gains little beyond the second
 _MANY_FOLDERS = 8  # so many, none of them at two sites, are people and not classes
 
 
@@ -200,7 +201,7 @@ def _survey_pixels(survey: Survey, parties: Sequence[ImageSet], sites: Sequence[
     if longest <= _SIZES[1]:
         survey.image_size = max(8 * math.ceil(longest / 8), _SIZES[0])
     else:  # the size is left to follow the model
-        survey.remarks.append(
+        survey.on_network = (
             f"the images are up to {longest} pixels wide, and the default network sees them at 32; "
             "for photographs, set model.name to resnet18, which is pretrained"
         )

@@ -28,6 +28,7 @@ class Survey:
     window: list[float] | None = None
     image: str | None = None  # the column of paths
     task_keys: dict[str, Any] = field(default_factory=dict)  # of `[data]`, beyond those above
+    on_network: str | None = None  # a remark, if the default network is kept
     remarks: list[str] = field(default_factory=list)
 
     @property
