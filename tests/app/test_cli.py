@@ -145,7 +145,7 @@ def test_the_report_is_whole_and_flags_a_plain_run(table_study, tmp_path, backen
         "Domain gap by class",
     ]
     assert re.findall(r'alt="([^"]+)"', page) == figures
-    assert "b (upload, silent)" in page
+    assert "b (masked input, silent)" in page
     assert not re.search(r'(src|href)="(?!data:)', page)
     assert ("No protection" in page) == ("was masked" not in page) == (backend == "plain")
     assert secure_fed.load_model(run).classes == ("no", "yes")

@@ -31,7 +31,7 @@ def shell(name, *arguments):
 
 
 def write_images(folder, classes, count):
-    arrays = examples.bars(len(str(folder)), (70, 80), True, count=count)
+    arrays = examples.bars(len(folder.name), (70, 80), True, count=count)
     for number, (image, label) in enumerate(zip(arrays["x"], arrays["y"], strict=True)):
         (folder / classes[label]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(image).save(folder / classes[label] / f"{number}.jpg")

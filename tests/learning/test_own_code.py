@@ -126,7 +126,7 @@ DP = {"privacy.epsilon": 3}
         ({"sites.b.dataset": [(torch.zeros(2, 3), 2)]}, "item 0 has the label 2"),
         ({"sites.b.dataset": [torch.zeros(2, 3)]}, "item 0 has the label None"),
         ({"sites.b.dataset": [(torch.zeros(2, 3) / 0, 0)]}, "not finite"),
-        ({"sites.b.dataset": [{"x": 1}]}, "item 0 is a dict"),
+        ({"sites.b.dataset": [{"x": 1}]}, "item 0 has the label None"),
         ({"sites.b.dataset": []}, "is empty"),
     ],
 )
@@ -175,8 +175,8 @@ def test_a_site_runs_an_installed_entry_point_only_if_its_policy_allows(
 
     status, _, err = command(*deployment.arguments("a"), "--approve", deployment.loaded.digest)
     assert (status, "does not allow model.extractor 'lab-net'" in err) == (2, True)
-    status, out, _ = command("doctor", "study.toml", "--identity", "a/identity", "--data", "a.csv")
-    assert (status, "FAIL  plugins" in out) == (2, True)
+    status, _, err = command("doctor", "study.toml", "--identity", "a/identity", "--data", "a.csv")
+    assert (status, "list it under plugins" in err) == (2, True)
     assert not (installed / "imported").exists()
 
     (tmp_path / "policy.toml").write_text('plugins = ["lab-net"]')

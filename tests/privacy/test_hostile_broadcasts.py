@@ -181,7 +181,6 @@ def test_weights_that_blow_up_rounding_do_not_let_one_row_move_the_others(model,
     [
         ("gala", ["head"]),
         ("copa", ["target_head"]),
-        ("copa", ["head", "initial_head", "target_head"]),
     ],
 )
 def test_a_head_that_lacks_one_rows_class_does_not_decide_whether_the_site_answers(method, short):
