@@ -16,7 +16,7 @@ from secure_fed.data.image_table import ImageTable
 from secure_fed.data.labels import given_labels, no_labels
 from secure_fed.data.npz_file import ImageArchive, Split
 from secure_fed.data.patients import patient_numbers
-from secure_fed.data.pixels import BYTE, count_flat, windowed
+from secure_fed.data.pixels import BYTE, PIXELS_AT_A_TIME, count_flat, windowed
 from secure_fed.data.rows import UNLABELLED, Labels, Rows
 from secure_fed.data.tables import RecordReader
 from secure_fed.data.tally import Tally
@@ -24,7 +24,7 @@ from secure_fed.errors import CellError, InputError
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.spelling import listing, normalise
 
-_PIXELS_AT_A_TIME = 2**20
+_LARGE = 2**24  # pixels; as floats, such an image is taken in parts
 _FILES_AT_A_TIME = 64
 
 log = logging.getLogger("secure_fed")
@@ -47,7 +47,7 @@ def read_archive(
             y = _number_labels(archive, archive.labels(), data.classes, labels)
         else:
             y = given_labels(archive.label_array(), count, str(path), data, labels)
-    size = max(1, _PIXELS_AT_A_TIME // max(data.image_size**2, height * width))
+    size = max(1, PIXELS_AT_A_TIME // max(data.image_size**2, height * width))
     if private:  # a kernel may round by an image's place in its batch
         size = 1
     for stored, own in zip(archive.pieces(size), torch.split(y, size), strict=True):
@@ -144,10 +144,14 @@ def _read_files(
 
 
 def conform(images: Tensor, data: Data) -> Tensor:
+    """(N, C, H, W) from 0 to 255, as uint8 of the study's size and channels."""
+    is_large = images[0, 0].numel() > _LARGE
     if images.shape[1] > data.channels:
-        images = vision.rgb_to_grayscale(images)
+        strips = images.chunk(16 if is_large else 1, 2)
+        images = torch.cat([vision.rgb_to_grayscale(strip) for strip in strips], 2)
     # Resized as floats: the kernels for uint8 round differently from one processor to the next.
-    resized: Tensor = vision.resize(images.float(), [data.image_size] * 2, antialias=True)
+    size, parts = [data.image_size] * 2, images.chunk(3 if is_large else 1, 1)
+    resized = torch.cat([vision.resize(part.float(), size, antialias=True) for part in parts], 1)
     return resized.round().clamp(0, 255).byte().expand(-1, data.channels, -1, -1).contiguous()
 
 

@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION, SAMPLEFORMAT
 from torch import Tensor
 
 MAX_PIXELS = 64_000_000
 MAX_SIDE = 2**16
+PIXELS_AT_A_TIME = 2**20
 BYTE = (0, 255)
 GREY_MODES = ("1", "L", "LA", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 
@@ -82,19 +83,28 @@ def pixels_of(stored: Image.Image) -> Pixels:
     """Upright, and as a viewer shows it."""
     tags = getattr(stored, "tag_v2", {})
     has_lost_bits = any(";16" in str(tile.args) for tile in getattr(stored, "tile", ()))
-    image = ImageOps.exif_transpose(stored)
+    stored.load()
+    is_upright = stored.getexif().get(ExifTags.Base.Orientation, 1) == 1
+    image = stored if is_upright else ImageOps.exif_transpose(stored)
     if image.mode[0] in "IF":
         return _deep(np.asarray(image)[None], tags)
-    if image.has_transparency_data:
-        paper = Image.new("RGBA", image.size, "white")
-        array = np.array(Image.alpha_composite(paper, image.convert("RGBA")).convert("RGB"))
-    else:
-        array = np.array(image.convert("L" if image.mode in GREY_MODES else "RGB"))
+    width, height = image.size
+    rows = max(1, PIXELS_AT_A_TIME // max(1, width))
+    boxes = [(0, top, width, min(top + rows, height)) for top in range(0, max(1, height), rows)]
+    array = np.concatenate([_shown(image.crop(box)) for box in boxes])
     if has_lost_bits and 0 < array.max() < 16:  # Pillow keeps the upper half of 16-bit colour
         raise ImageError("has 12-bit data in 16-bit colour, and would read black; save it as grey")
     if tags.get(SAMPLEFORMAT) == _SIGNED:
         return Pixels(array.view(np.int8)[None], None)
     return Pixels(np.atleast_3d(array).transpose(2, 0, 1), BYTE)
+
+
+def _shown(image: Image.Image) -> NDArray[np.uint8]:
+    """Each conversion is a copy, so a large image comes here in strips."""
+    if image.has_transparency_data:
+        paper = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(paper, image.convert("RGBA"))
+    return np.asarray(image.convert("L" if image.mode in GREY_MODES else "RGB"))
 
 
 def _deep(values: NDArray[Any], tags: Any) -> Pixels:

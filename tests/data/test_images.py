@@ -14,7 +14,7 @@ from pydicom import uid
 
 from secure_fed import InputError, Study
 from secure_fed.app.drafting.draft import draft_study
-from secure_fed.data import dicom
+from secure_fed.data import dicom, images, pixels
 from secure_fed.data.read import read, stream
 from secure_fed.schema.data_keys import Data
 
@@ -311,3 +311,14 @@ def test_a_small_archive_that_expands_is_refused(tmp_path, shape, stored, messag
         archive.writestr("x.npy", header.getvalue() + bytes(stored))
     with pytest.raises(InputError, match=message):
         read(tmp_path / "a.npz", study_of(), "ignored")
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_large_image_that_is_taken_in_parts_reads_the_same(tmp_path, monkeypatch, channels):
+    stored = np.random.default_rng(0).integers(256, size=(301, 203, 4), dtype=np.uint8)
+    Image.fromarray(stored).save(tmp_path / "1.png")
+    data = study_of().model_copy(update={"channels": channels})
+    whole = read(tmp_path, data, "ignored").x
+    monkeypatch.setattr(pixels, "PIXELS_AT_A_TIME", 5000)
+    monkeypatch.setattr(images, "_LARGE", 5000)
+    assert torch.equal(read(tmp_path, data, "ignored").x, whole)

@@ -17,6 +17,7 @@ from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.pixels import Pixels
 from secure_fed.data.table_file import TableFile
 
+_ALWAYS_BYTES = (".jpg", ".jpeg", ".webp", ".bmp")  # so not worth decoding for a window
 _PATHS_TRIED = 20
 _FEW_COLUMNS = 3  # a path, a label and a patient
 
@@ -79,7 +80,8 @@ def _largest(parts: Sequence[ImageFiles]) -> tuple[int, ...]:
 def _sample(parts: Sequence[ImageFiles]) -> Iterator[Pixels]:
     places = [(files, row) for files in parts for row in range(len(files.names))]
     for files, row in places[:: max(1, len(places) // SAMPLE)]:
-        yield files.pixels(row)
+        if not files.names[row].lower().endswith(_ALWAYS_BYTES):
+            yield files.pixels(row)
 
 
 def _stored(archive: ImageArchive) -> Iterator[Pixels]:

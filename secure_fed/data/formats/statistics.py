@@ -40,7 +40,7 @@ class StatisticsFile(Columnar):
         if suffix == ".sas7bdat" and (catalog := _catalog_of(path)):
             formats = self._read(pyreadstat.read_sas7bcat, catalog)[1].value_labels
             self._labels = {name: formats.get(f, {}) for name, f in about.variable_to_label.items()}
-        super().__init__(path, list(about.column_names))
+        super().__init__(path, [name or "" for name in about.column_names])
 
     def _read(self, reader: Any, path: Path, **options: Any) -> Any:
         try:
