@@ -13,12 +13,17 @@ DATA = Path(os.environ.get("SECURE_FED_DATA", Path(__file__).parents[2] / "share
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 DIGITS = ("mnist", "mnistm", "svhn", "usps", "chars74k_fonts")
 OFFICE = ("amazon", "caltech", "dslr", "webcam")
+PACS = ("art_painting", "cartoon", "photo")
 
 
-def heart_study(folder, target):
-    sites = [DATA / "heart" / f"{name}.csv" for name in HOSPITALS if name != target]
-    draft_study(sites, DATA / "heart" / f"{target}.csv", "disease", folder / "study.toml")
+def drafted(folder, sites, target, label=None, epsilon=None):
+    draft_study(sites, target, label, folder / "study.toml", epsilon=epsilon, force=True)
     return Study.load(folder / "study.toml")
+
+
+def heart_study(folder, target, epsilon=None):
+    sites = [DATA / "heart" / f"{name}.csv" for name in HOSPITALS if name != target]
+    return drafted(folder, sites, DATA / "heart" / f"{target}.csv", "disease", epsilon)
 
 
 def digit_set(name, rows=None):
@@ -34,16 +39,21 @@ def digits_study(folder, target, rows=2000):
     for name in DIGITS:
         np.savez(folder / f"{name}.npz", **digit_set(name, rows))
     sites = [folder / f"{name}.npz" for name in DIGITS if name != target]
-    draft_study(sites, folder / f"{target}.npz", None, folder / "study.toml")
-    return Study.load(folder / "study.toml")
+    return drafted(folder, sites, folder / f"{target}.npz")
+
+
+def photographs(folder, target):
+    """The folders of the other domains of the target's data set, and its own."""
+    file, domains = ("pacs.tar", PACS) if target in PACS else ("office_caltech10.tar", OFFICE)
+    if not (folder / target).exists():
+        with tarfile.open(DATA / file) as archive:
+            archive.extractall(folder, filter="data")
+    return [folder / name for name in domains if name != target], folder / target
 
 
 def office_study(folder, target):
-    with tarfile.open(DATA / "office_caltech10.tar") as archive:
-        archive.extractall(folder, filter="data")
-    sites = [folder / name for name in OFFICE if name != target]
-    draft_study(sites, folder / target, None, folder / "study.toml")
-    return Study.load(folder / "study.toml", {"model.name": "resnet18", "rounds": 8})
+    study = drafted(folder, *photographs(folder, target))
+    return study.replace({"model.name": "resnet18", "rounds": 8})
 
 
 def made_up_study(folder, sites, *, images=False, columns=3):

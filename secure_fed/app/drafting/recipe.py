@@ -12,7 +12,9 @@ from secure_fed.schema.backbones import DINOV2, DINOV2_SIZE, HOG, LINEAR, fixed_
 from secure_fed.schema.draft import Document, Draft
 
 _NOISE_AT_ONE = 3.7  # about the Gaussian mechanism's deviation at ε = 1 and δ = 1e-5
-_ROWS_TO_NOISE = 50  # with fewer rows in a class for each deviation, one sum beats many
+# With fewer rows in a class for each deviation of noise, one sum beats many. Pretrained features
+# gather each class about its centroid, so they gain less from many.
+_ROWS_TO_NOISE = {HOG: 25, DINOV2: 200}
 
 _NETWORKS = {
     LINEAR: "is a linear model of the columns, which has the fewest values for noise to fall on.",
@@ -75,7 +77,7 @@ def _method(outline: Draft, rows: int, noise: float) -> tuple[str, str]:
         return "fedsgd", f"{gradients}."
     each = rows / len(outline["data.classes"])
     size = f"The sites declare about {each:,.0f} rows a class"
-    if each < _ROWS_TO_NOISE * noise:
+    if each < _ROWS_TO_NOISE[fixed_network(outline)] * noise:
         return "centroids", (
             f"{size}, which is few at this ε. So centroids spends it all on one sum, of each "
             "class's features. With more rows or more ε, fedsgd draws finer boundaries."

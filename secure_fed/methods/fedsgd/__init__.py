@@ -9,7 +9,7 @@ from typing import Any
 from secure_fed.errors import InputError
 from secure_fed.methods import Draft, Method, Release, Step, Summand, Terms
 from secure_fed.plan.tasks import TASKS
-from secure_fed.schema.backbones import FIXED, fixed_network
+from secure_fed.schema.backbones import FIXED, FIXED_WIDTHS, fixed_network
 
 GRADIENT = "gradient"
 
@@ -29,9 +29,11 @@ def _steps(terms: Terms) -> list[Step]:
 def _defaults(draft: Draft) -> dict[str, Any]:
     name = draft["model.name"] or fixed_network(draft)
     is_linear = name in FIXED and not draft["model.extractor"]
+    # A head on many features that is fitted closely to the sites does worse on a target.
+    rounds, rate = (20, 0.08) if name in FIXED_WIDTHS else (40, 0.25 if is_linear else 0.02)
     return ({} if draft["model.extractor"] else {"model.name": name}) | {
-        "rounds": 40,  # under DP more rounds cost no accuracy, as their noise averages out
-        "training.learning_rate": 0.25 if is_linear else 0.02,
+        "rounds": rounds,
+        "training.learning_rate": rate,
         "training.momentum": 0.6,
         "training.weight_decay": 0.0,
         "training.target_learning_rate": 0.03,

@@ -1,0 +1,186 @@
+"""What `init --epsilon` drafts, run through masked sums. Finished runs are kept, so it resumes."""
+
+import argparse
+import json
+import math
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+
+from benchmarks import studies
+from benchmarks.feature_cache import cached_features
+from benchmarks.studies import DIGITS, HOSPITALS, OFFICE, PACS
+from secure_fed.coordinator.monitor import Monitor
+from secure_fed.data.read import read
+from secure_fed.schema.backbones import DINOV2_SIZE
+from secure_fed.schema.data_keys import Data
+from secure_fed.simulation.simulation import Simulation
+from secure_fed.storage import write_json
+
+NO_DP = math.inf
+OTHER_DIGITS = ("optdigits", "semeion", "mfeat")
+BUDGETS = (0.3, 1, 3, NO_DP)
+
+
+@dataclass(frozen=True)
+class Row:
+    """With no DP, the study is the one drafted for ε = 3."""
+
+    epsilon: float
+    keys: dict = field(default_factory=dict)
+    sites: int | None = None  # to deal the sources' rows to
+    mix: str | None = None  # of the target's classes
+    runs: int = 3
+
+
+def curve(method=None):
+    keys, name = ({"method": method}, f"`{method}`") if method else ({}, "As drafted")
+    return {f"{name}, ε = {e:g}": Row(e, keys, runs=1 if e == NO_DP else 3) for e in BUDGETS}
+
+
+def methods(epsilon, runs):
+    names = ("centroids", "fedsgd", "copa", "gala", "fedavg")
+    return {f"`{name}`": Row(epsilon, {"method": name}, runs=runs) for name in names}
+
+
+def mixes(epsilon):
+    return {mix: Row(epsilon, mix=mix) for mix in ("Three classes absent", "One class dominant")}
+
+
+SIXTEEN = {
+    f"{noise.title()} noise": Row(0.3, {"privacy.noise": noise}, 16) for noise in ("shared", "own")
+}
+TABLES = {
+    "digits": (DIGITS, curve()),
+    "office": (OFFICE, curve()),
+    "office-16": (OFFICE, SIXTEEN),
+    "digits-methods": (DIGITS, methods(3, 1)),
+    "office-methods": (OFFICE, methods(1, 1)),
+    "digits-uneven": (DIGITS, mixes(3)),
+    "office-uneven": (OFFICE, mixes(1)),
+    "other-digits": (OTHER_DIGITS, {"As drafted, ε = 1": Row(1, runs=1)}),
+    "pacs": (PACS, {f"As drafted, ε = {e:g}": Row(e, runs=1) for e in (1, NO_DP)}),
+    "heart": (HOSPITALS, curve() | curve("centroids")),
+}
+
+
+def kept(labels, mix, run):
+    """Which of a target's rows stay. Each run draws its own classes, the same for every part."""
+    rng = np.random.default_rng(run)
+    classes = rng.permutation(np.unique(labels))
+    if mix == "Three classes absent":
+        return ~np.isin(labels, classes[:3])
+    return (labels == classes[0]) | (rng.random(len(labels)) < 0.05)
+
+
+def arrays_of(name, data):
+    """A domain, as an `.npz` holds it. Photographs are decoded once, by the product's reader."""
+    if name not in (*OFFICE, *PACS):
+        return studies.digit_set(name, 2000)
+    if not (path := data / f"{name}.npz").exists():
+        folder = studies.photographs(data, name)[1]
+        classes = sorted(each.name for each in folder.iterdir())
+        keys = Data(kind="images", classes=classes, image_size=DINOV2_SIZE)
+        rows = read(folder, keys, "required")
+        np.savez(path, x=rows.x.permute(0, 2, 3, 1).numpy(), y=rows.y.numpy())
+    with np.load(path) as arrays:
+        return dict(arrays)
+
+
+def study_of(row, target, run, data, scratch):
+    epsilon = 3 if row.epsilon == NO_DP else row.epsilon
+    if target in HOSPITALS:
+        return studies.heart_study(scratch, target, epsilon)
+    domains = OFFICE if target in OFFICE else PACS if target in PACS else DIGITS
+    sites = {name: arrays_of(name, data) for name in domains if name != target}
+    own = arrays_of(target, data)
+    if row.sites:
+        pool = {key: np.concatenate([site[key] for site in sites.values()]) for key in "xy"}
+        order = np.random.default_rng(run).permutation(len(pool["y"]))
+        hands = enumerate(np.array_split(order, row.sites))
+        sites = {f"site{n:02}": {key: pool[key][hand] for key in pool} for n, hand in hands}
+    if row.mix:
+        own = {key: value[kept(own["y" + key[1:]], row.mix, run)] for key, value in own.items()}
+    for name, arrays in (sites | {target: own}).items():
+        np.savez(scratch / f"{name}.npz", **arrays)
+    paths = [scratch / f"{name}.npz" for name in sites]
+    return studies.drafted(scratch, paths, scratch / f"{target}.npz", epsilon=epsilon)
+
+
+def result(row, target, run, out):
+    """The score in % before and after adaptation: the AUC for a table, and else the accuracy."""
+    name = [target, row.epsilon, *row.keys.values(), row.sites, row.mix, run]
+    path = out / "runs" / ("-".join(str(part) for part in name if part is not None) + ".json")
+    if not path.exists():
+        with tempfile.TemporaryDirectory() as folder:
+            scratch, started = Path(folder), time.process_time()
+            study = study_of(row, target, run, out / "data", scratch)
+            study = study.replace(row.keys | {"privacy.epsilon": row.epsilon, "seed": run})
+            Simulation(study, scratch / "run").run(Monitor())
+            metrics = json.loads((scratch / "run/metrics.json").read_text())
+        after = metrics["auc" if target in HOSPITALS else "accuracy"]
+        before = metrics["rounds"][-1]["notes"].get("accuracy_before_adaptation", after)
+        found = {"method": metrics["method"], "before": 100 * before, "after": 100 * after}
+        write_json(path, found | {"cpu_seconds": time.process_time() - started})
+    return json.loads(path.read_text())
+
+
+def table(targets, rows, out):
+    """Prints it. Returns each row's mean scores, before and after adaptation."""
+    print(f"| | Method | {' | '.join(targets)} | Mean | Before adaptation | Least gain |")
+    print("|---" * (len(targets) + 5) + "|")
+    means = {}
+    for name, row in rows.items():
+        runs = [[result(row, target, run, out) for target in targets] for run in range(row.runs)]
+        before, after = (
+            np.array([[r[k] for r in run] for run in runs]) for k in ("before", "after")
+        )
+        used = ", ".join(sorted({f"`{each['method']}`" for run in runs for each in run}))
+        scores = " | ".join(f"{v:.1f}" for v in (*after.mean(0), after.mean(), before.mean()))
+        print(f"| {name} | {used} | {scores} | {(after - before).min():+.1f} |", flush=True)
+        means[name] = before.mean(), after.mean()
+    return means
+
+
+def plot(curves):
+    figure = Figure((4.2 * len(curves), 3.2), layout="constrained")
+    for axes, (title, means) in zip(figure.subplots(1, len(curves)), curves.items(), strict=True):
+        before, after = np.transpose(list(means.values()))
+        axes.plot(after, "o-", label="Adapted to the target")
+        axes.plot(before, "s--", color="grey", label="Before adaptation")
+        axes.set_xticks(range(len(BUDGETS)), ["no DP" if e == NO_DP else e for e in BUDGETS])
+        axes.set(title=title, xlabel="ε", ylabel="Accuracy on the target, %")
+        axes.grid(axis="y", alpha=0.3)
+        axes.legend(frameon=False, loc="lower right")
+    return figure
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="+", choices=TABLES)
+    parser.add_argument("--target", action="append", help="only these targets")
+    parser.add_argument("--row", action="append", help="only the rows whose names hold these")
+    parser.add_argument("--out", type=Path, default=Path(__file__).parent / "out" / "dp-recipes")
+    arguments = parser.parse_args()
+    torch.set_num_threads(1)
+    means = {}
+    with cached_features(arguments.out / "features.sqlite"):
+        for title in arguments.tables:
+            targets, rows = TABLES[title]
+            targets = [name for name in targets if name in (arguments.target or targets)]
+            wanted = arguments.row or [""]
+            rows = {name: row for name, row in rows.items() if any(w in name for w in wanted)}
+            print(f"\n{title}\n")
+            means[title] = table(targets, rows, arguments.out)
+    if not arguments.row and {"digits", "office"} <= means.keys():
+        curves = {"Digits, hog": means["digits"], "Office-Caltech10, dinov2-small": means["office"]}
+        plot(curves).savefig(arguments.out / "dp-recipes.png", dpi=110)
+
+
+if __name__ == "__main__":
+    main()
