@@ -24,12 +24,13 @@ from secure_fed.app.review import commands as review
 from secure_fed.errors import InputError, SecureFedError
 from secure_fed.protocols.chain import BrokenChainError
 
-app = typer.Typer(
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+STYLE: dict[str, Any] = {
+    "no_args_is_help": True,
+    "add_completion": False,
+    "pretty_exceptions_enable": False,
+    "rich_markup_mode": None,
+}
+app = typer.Typer(**STYLE)
 
 
 def _show_version(asked: bool) -> None:
@@ -260,10 +261,10 @@ for command in (*review.COMMANDS, *deployment.COMMANDS):
     app.command()(command)
 
 
-def main() -> None:
+def main(commands: typer.Typer = app) -> None:
     logs.configure()
     try:
-        app(prog_name="secure-fed")
+        commands(prog_name="secure-fed")
     except (SecureFedError, BrokenChainError) as error:
         _fail(*error.args)
     except OSError as error:

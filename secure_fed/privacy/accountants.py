@@ -32,6 +32,11 @@ def _load(module: str) -> Any:
     return import_module(f"{_PACKAGE}.{module}")
 
 
+def are_installed() -> bool:
+    """The light distribution lacks them, since pip would bring torch with Opacus."""
+    return bool(find_spec("opacus") and find_spec("scipy"))
+
+
 def rdp_accountant() -> Any:
     """A new `opacus.accountants.RDPAccountant`."""
     return _load("rdp").RDPAccountant()

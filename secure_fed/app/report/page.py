@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
-import matplotlib
-import matplotlib.rcsetup
-from matplotlib.figure import Figure
 
 from secure_fed.storage import write_bytes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 COLOURS = ("#1f6fb2", "#d9730d", "#6b7280", "#2e8b57", "#8e44ad")
 
@@ -21,7 +21,7 @@ _STYLE: dict[Any, object] = {
     "font.size": 10,
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.prop_cycle": matplotlib.rcsetup.cycler(color=COLOURS),
+    "axes.prop_cycle": f"cycler(color={list(COLOURS)})",
     "legend.frameon": False,
     "text.parse_math": False,  # a class called $x$ is a name
     "svg.fonttype": "none",  # the browser's fonts cover more scripts than matplotlib's
@@ -31,12 +31,14 @@ _STYLE: dict[Any, object] = {
 
 @contextmanager
 def plotting() -> Iterator[None]:
+    import matplotlib  # an audit's page has no plot, and the light distribution no matplotlib
+
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         yield
 
 
-def embed(figure: Figure) -> str:
+def embed(figure: "Figure") -> str:
     """The figure as the `src` of an image."""
     buffer = io.BytesIO()
     figure.savefig(

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from secure_fed.app.review.logs import MALFORMED, Log
 from secure_fed.clients.gate import BEFORE_A_COHORT, contents, sendable
 from secure_fed.plan.schedule import Schedule
+from secure_fed.privacy import accountants
 from secure_fed.privacy.accounting import compose
 from secure_fed.protocols.chain import Entry
 from secure_fed.protocols.errors import ViolationError
@@ -163,6 +164,8 @@ def recompute_epsilon(log: Log) -> tuple[float, float] | tuple[None, None]:
             uses[release.name] = min(least, noise), max(highest, rate), max(count, record["count"])
 
     _check_each(log, check)
+    if not accountants.are_installed():  # the verdict says so
+        return None, None
     shares, delta = math.sqrt(plan.noise_shares), plan.privacy.delta
     epsilon = compose([(shares * noise, q, count) for noise, q, count in uses.values()], delta)
     if not epsilon <= plan.epsilon_of(log.header.owner) * (1 + 1e-6):
