@@ -38,5 +38,5 @@ def outcome_of(plan: Plan, method: CoordinatorHalf) -> Outcome:
         results = method.results()
     except InputError as error:
         return Outcome(pack({}, model_notes(plan)), False, problems=error.problems)
-    tensors = {f.name: method.model[f.name] for f in plan.declaration.model_fields(plan)}
+    tensors = {f.name: method.model[f.name] for f in plan.declaration.own_model(plan)}
     return Outcome(pack(tensors, model_notes(plan)), bool(tensors), results)

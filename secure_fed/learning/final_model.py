@@ -36,7 +36,7 @@ def check_final_model(plan: Plan, model: bytes) -> None:
 def _shapes(plan: Plan) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
     """Of the tensors that the run made, and of a network's frozen front."""
     if not plan.declaration.network:
-        return {f.name: tuple(f.shape) for f in plan.declaration.model_fields(plan)}, {}
+        return {f.name: tuple(f.shape) for f in plan.declaration.own_model(plan)}, {}
     network, classes = blueprint(plan.data, plan.model), plan.outputs
     stored = network.trained.state_dict(prefix=EXTRACTOR)
     trained = {name: tuple(v.shape) for name, v in stored.items() if v.is_floating_point()}

@@ -21,7 +21,7 @@ def compile_steps(method: Method, terms: Terms) -> tuple[Step, ...]:
     own = list(method.steps(terms))
     if not 0 < len(own) <= MAX_STEPS:
         raise DeclarationError(method.name, f"it has {len(own)} steps; give 1 to {MAX_STEPS}")
-    model = [replace(declared, part="model") for declared in method.model_fields(terms)]
+    model = method.own_model(terms)
     if method.network:
         model, own = [*_model_fields(terms), *model], [*own, *_evaluation(terms)]
     steps = [replace(s, fields=(*model, *s.fields)) for s in own]

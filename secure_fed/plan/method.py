@@ -1,11 +1,12 @@
 """A method's declaration: all that is known of it without running it."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from pkgutil import resolve_name
 from typing import Any, Literal
 
 from secure_fed.errors import InputError
+from secure_fed.plan.formula import Formula
 from secure_fed.plan.steps import Field, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.schema.draft import Draft
@@ -37,7 +38,7 @@ class Method:
 
     With `network=False` they subclass `SiteHalf` and `CoordinatorHalf` instead. The method then
     gets a table's values in their own units, no row is held out, and the shared model is its
-    `model_fields` alone, which may be none.
+    `formula`'s tensors and its `model_fields`, of which there may be none.
     """
 
     name: str
@@ -57,6 +58,8 @@ class Method:
     # Tensors that the shared model holds beside the extractor's and `head`.
     model_fields: Callable[[Terms], Sequence[Field]] = _nothing
     network: bool = True
+    # With no network: the regression that it fits, whose tensors are then the shared model.
+    formula: Callable[[Terms], Formula] | None = None
     tasks: Sequence[str] = ("classification",)
     supports_dp: bool = True
     # Each step sends just what `rows.total` or `rows.gradient` gave, at most cut up or reshaped.
@@ -72,6 +75,11 @@ class Method:
     def options_key(self) -> str:
         """The name of its section in a study."""
         return self.section or self.name
+
+    def own_model(self, terms: Terms) -> list[Field]:
+        """The shared model's tensors, apart from a network's."""
+        fitted = terms.formula.fields(terms.data) if terms.formula else ()
+        return [replace(each, part="model") for each in (*fitted, *self.model_fields(terms))]
 
     def half(self, role: Literal["site", "coordinator"]) -> Any:
         """The class for one role."""

@@ -19,6 +19,9 @@ BUILT_IN = {
     "fedavg": "secure_fed.methods.fedavg:FEDAVG",
     "centroids": "secure_fed.methods.centroids:CENTROIDS",
     "fedsgd": "secure_fed.methods.fedsgd:FEDSGD",
+    "statistics": "secure_fed.methods.statistics:STATISTICS",
+    "glm": "secure_fed.methods.glm:GLM",
+    "cox": "secure_fed.methods.cox:COX",
 }
 BASELINE = "fedavg"  # sweeps and the demo compare the others with it
 WITH_TARGET, WITHOUT_TARGET = "copa", "copa-dg"  # for a study that names no method

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from secure_fed.plan.formula import Formula
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR, Release, Summand
 from secure_fed.plan.tasks import TASKS, Task
@@ -65,6 +66,7 @@ class Terms(Recipe):
     privacy: Privacy
     network: NetworkShapes
     shared_target_rows: int  # the most that go to the sites: 0, unless they are declared public
+    formula: Formula | None = field(default=None, kw_only=True)  # the method's, if it has one
 
     @property
     def private(self) -> bool:

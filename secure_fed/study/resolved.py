@@ -1,7 +1,7 @@
 """A study with every default filled in, and the plan that it compiles to."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -82,6 +82,8 @@ class Resolved:
             network=network,
             shared_target_rows=((own.target and own.target.rows) or 0) if is_shared else 0,
         )
+        if method.formula:
+            terms = replace(terms, formula=method.formula(terms))
         steps = steps_of(method, terms)
         more = {stored.KEY: stored.store_steps(steps)} if self.stores_steps else {}
         return Plan(

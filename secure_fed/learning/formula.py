@@ -1,0 +1,44 @@
+"""A formula's terms and linear predictor, from rows that were read in their own units."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from secure_fed.plan.formula import Factor, Formula, range_of
+from secure_fed.schema.data_keys import Data
+
+
+class Design:
+    """Computes a formula from `x`, whose columns are in name order. What is missing stays NaN."""
+
+    def __init__(self, formula: Formula, data: Data) -> None:
+        self.formula, self.data = formula, data
+        self.places = {name: place for place, name in enumerate(sorted(data.columns))}
+
+    def terms(self, x: Tensor) -> Tensor:
+        """(rows, terms)."""
+        products = [[self._factor(x, factor) for factor in term] for term in self.formula.terms]
+        return torch.stack([math.prod(rest, start=first) for first, *rest in products], 1)
+
+    def offset(self, x: Tensor) -> Tensor:
+        """(rows,). It is not finite where the exposure is not above 0."""
+        formula, offset = self.formula, torch.zeros_like(x[:, 0])
+        if formula.offset:
+            offset = offset + x[:, self.places[formula.offset]]
+        if formula.exposure:
+            offset = offset + x[:, self.places[formula.exposure]].log()
+        return offset
+
+    def usual_offset(self) -> float:
+        """With the offset and the exposure in the middle of their ranges."""
+        columns = [self.data.columns[name] for name in self.places]
+        middles = [0.0 if column.categories else sum(range_of(column)) / 2 for column in columns]
+        return float(self.offset(torch.tensor([middles], dtype=torch.float64)).nan_to_num())
+
+    def _factor(self, x: Tensor, factor: Factor) -> Tensor:
+        values = x[:, self.places[factor.column]]
+        if factor.category is None:
+            return values
+        place = (self.data.columns[factor.column].categories or []).index(factor.category)
+        return torch.where(values.isnan(), values, (values == place).to(values.dtype))

@@ -1,0 +1,86 @@
+"""Cox regression, stratified by site, with Kaplan–Meier curves.
+
+The partial likelihood ties each row to the others at its site, which DP cannot cover. So under DP
+the model has one baseline for all sites, with a hazard for each of `data.time_bins`.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated
+
+import pydantic
+
+from secure_fed.methods import Draft, Method, Release, Step, Terms
+from secure_fed.methods.inference import regression, study
+from secure_fed.methods.inference.limbs import exact_summand
+from secure_fed.plan.formula import Factor, Formula
+from secure_fed.schema.data_keys import Label
+
+MAX_CURVES = 20  # for one column
+
+
+class CoxOptions(regression.RegressionOptions):
+    """The study's `[cox]` section."""
+
+    curves: Annotated[list[Label], pydantic.Field(max_length=10)] = []
+    min_cell: study.MinCell = 5
+
+
+def curve_groups(terms: Terms) -> list[list[Factor]]:
+    """For each column of `cox.curves`, its categories. All rows together have a curve too."""
+    names = dict.fromkeys(study.spelt(name, terms.data.columns) for name in terms.options.curves)
+    listed = {name: terms.data.columns[name].categories for name in names if name}
+    return [[Factor(name, category) for category in own or ()] for name, own in listed.items()]
+
+
+def _conflicts(draft: Draft) -> Iterator[str]:
+    options, columns = CoxOptions.model_validate(draft["cox"]), study.data_of(draft).columns
+    for name in options.curves:
+        column = columns.get(study.spelt(name, columns) or "")
+        if column is None or not 0 < len(column.categories or ()) <= MAX_CURVES:
+            yield (
+                f"cox.curves names {name!r:.60}; use one of data.columns that has categories, "
+                f"and {MAX_CURVES} at most"
+            )
+    yield from regression.conflicts(draft, "cox", options)
+
+
+def _formula(terms: Terms) -> Formula:
+    return regression.formula(terms, "log")
+
+
+def _steps(terms: Terms) -> list[Step]:
+    sites, bins, groups = len(terms.sites), len(terms.data.time_bins), curve_groups(terms)
+    shape = (1 + sum(map(len, groups)), 3 * bins + 1)
+    meaning = "the events and the censored rows in each time bin, for each survival curve"
+    curves = Step("curves", meaning, [exact_summand("curves", shape, sites)])
+    if terms.private:
+        sensitivity = math.sqrt(2 * (1 + len(groups)))
+        release = Release("curves", "counts by time bin", sensitivity=sensitivity, share=0.06)
+        curves = study.noisy_step("curves", meaning, (release, shape), rounds=(1,))
+    checks, also = exact_summand("checks", (2, bins), sites), "each time bin's events and exposure"
+    fit = regression.steps(terms, intercept=False, checks=checks, also=also)
+    return [curves, *fit]
+
+
+def _warnings(terms: Terms) -> Iterator[str]:
+    yield from regression.warnings(terms)
+    if not terms.private:
+        yield "The coordinator sees each curve's events in each time bin, however few they are."
+
+
+COX = Method(
+    "cox",
+    _steps,
+    site=f"{__name__}.halves:CoxSite",
+    coordinator=f"{__name__}.halves:CoxCoordinator",
+    title="Cox regression",
+    options=CoxOptions,
+    defaults=lambda draft: regression.defaults(draft, "cox"),
+    conflicts=_conflicts,
+    warnings=_warnings,
+    network=False,
+    formula=_formula,
+    tasks=("survival",),
+    supports_shared_noise=True,
+)

@@ -1,0 +1,112 @@
+"""Proportional hazards: Cox's partial likelihood or, under DP, a hazard for each time bin."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fed.methods.inference.likelihood import Derivatives, Episodes, Likelihood, Sample, Scale
+from secure_fed.methods.inference.limbs import Floats
+
+_FAINTEST = 300  # a hazard is never under e⁻³⁰⁰ of the site's highest, so no risk set is empty
+
+
+def by_bin(y: Floats, ends: list[float]) -> tuple[Floats, Floats]:
+    """Each row's event and its time at risk, in each bin: two of (rows, bins).
+
+    A bin includes its end. What comes after the last bin is in neither.
+    """
+    times, events, starts = y[:, :1], y[:, 1:], np.array([0, *ends[:-1]])
+    is_last = np.searchsorted(ends, times) == np.arange(len(ends))
+    return events * is_last, np.clip(times - starts, 0, ends - starts)
+
+
+class ProportionalHazards(Likelihood):
+    """Labels are a time, and then 1 for an event or 0 for censoring."""
+
+    measure, has_intercept = "Hazard ratio", False
+    held = (
+        "were followed only until the model expected them to have had the event, which bounds a "
+        "row's part and biases nothing. Follow-up also ends with the last time bin"
+    )
+
+    def outcome(self, sample: Sample) -> Floats:
+        return sample.y[:, 1]
+
+    def exposure(self, sample: Sample) -> Floats:
+        with np.errstate(over="ignore"):
+            return sample.y[:, 0] * np.exp(sample.offset if self.terms.private else 0)
+
+    def exposure_range(self) -> tuple[float, float]:
+        usual = math.exp(np.clip(self.design.usual_offset(), -100, 100))
+        return 0.0, self.data.time_bins[-1] * usual
+
+    def scale(self, outcome: float, exposure: float) -> Scale:
+        most = min(1.0, 3 * outcome)
+        variance = min(outcome, 0.6)  # of those who have an event, some are not followed that far
+        return Scale(math.log(outcome / exposure), variance, math.hypot(1, most), most)
+
+    def one_sided(self, rows: float, outcomes: float) -> str | None:
+        return None if outcomes else "no events"
+
+    def derivatives(self, sample: Sample, intercept: float, coefficients: Floats) -> Derivatives:
+        """With Efron's handling of ties. Each event has a risk set, less its share of the tied."""
+        predictor = sample.x @ coefficients + sample.offset
+        events_by_bin, times_by_bin = by_bin(sample.y, self.data.time_bins)
+        checks = np.stack([events_by_bin.sum(0), np.exp(predictor.clip(max=50)) @ times_by_bin])
+        is_event = sample.y[:, 1] == 1
+        if not is_event.any():
+            return Derivatives(
+                0.0, np.zeros_like(sample.x), np.zeros((len(coefficients),) * 2), checks
+            )
+        predictor = np.maximum(predictor - predictor.max(), -_FAINTEST)
+        x, hazards = sample.x - sample.x.mean(0), np.exp(predictor)
+        times, place = np.unique(sample.y[:, 0], return_inverse=True)
+        own = np.sort(place[is_event])  # each event's place among the times
+        ties = np.bincount(own, minlength=len(times))
+        gone = ((np.arange(len(own)) - np.searchsorted(own, own)) / ties[own])[:, None]
+
+        def by_time(places: NDArray[np.intp], values: Floats) -> Floats:
+            return np.stack([np.bincount(places, each, len(times)) for each in values.T], 1)
+
+        weighted = hazards[:, None] * np.insert(x, 0, 1, axis=1)
+        at_risk = by_time(place, weighted)[::-1].cumsum(0)[::-1]
+        sets = at_risk[own] - gone * by_time(place[is_event], weighted[is_event])[own]
+        means, jumps = sets[:, 1:] / sets[:, :1], sets / sets[:, :1] / sets[:, :1]
+        # For each row, over the risk sets that it is in: Σ 1/size, and Σ mean/size.
+        met = by_time(own, jumps).cumsum(0)[place]
+        met -= is_event[:, None] * by_time(own, gone * jumps)[place]
+        expected, typical = hazards * met[:, 0], by_time(own, means) / ties.clip(min=1)[:, None]
+        scores = is_event[:, None] * (x - typical[place])
+        scores -= expected[:, None] * x - hazards[:, None] * met[:, 1:]
+        value = predictor[is_event].sum() - np.log(sets[:, 0]).sum()
+        return Derivatives(value, scores, x.T * expected @ x - means.T @ means, checks)
+
+    def episodes(
+        self, sample: Sample, intercepts: Floats, effect: Floats, dispersion: float, most: float
+    ) -> Episodes:
+        """A row is censored when its cumulative hazard reaches `most`, which its terms decide."""
+        events, times = by_bin(sample.y, self.data.time_bins)
+        cumulative = np.cumsum(times * np.exp(np.minimum(intercepts + effect[:, None], 100)), 1)
+        expected, held = np.diff(np.minimum(cumulative, most), prepend=0), cumulative[:, -1] > most
+        reach, largest = np.full_like(times, math.hypot(1, most)), np.full_like(times, most)
+        return Episodes(events * ~held[:, None] - expected, expected, reach, largest, held)
+
+    def intercepts(self, fitted: float, checks: Floats) -> Floats:
+        """One baseline for all sites, with which the model predicts for a new one."""
+        events, exposure = checks
+        overall = max(events.sum(), 0.5) / max(exposure.sum(), 1e-100)
+        hazards = np.divide(events, exposure, out=np.full_like(events, overall), where=exposure > 0)
+        return np.asarray(np.log(np.maximum(hazards, 1e-3 * overall)))
+
+    def describe(self, outcomes: float | None) -> str:
+        event = f"{self.data.label} = {' or '.join(self.data.positive_classes)}"
+        if outcomes is None:
+            return (
+                f"A proportional-hazards model of the time ({self.data.time}) to {event}, with one "
+                f"baseline for all sites: a hazard in each of {len(self.data.time_bins)} time bins."
+            )
+        return (
+            f"Cox regression of the time ({self.data.time}) to {event}, with {outcomes:,.0f} "
+            "events. It is stratified by site, and handles ties by Efron's method."
+        )

@@ -1,0 +1,73 @@
+"""Generalised linear models: logistic, linear and Poisson regression, by Newton steps over sums."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from secure_fed.methods import Draft, Method, Step, Terms
+from secure_fed.methods.inference import regression
+from secure_fed.methods.inference.limbs import exact_summand
+from secure_fed.plan.formula import Formula
+
+_LINKS: dict[str, Literal["identity", "logit", "log"]] = {
+    "binomial": "logit",
+    "gaussian": "identity",
+    "poisson": "log",
+}
+
+
+class GlmOptions(regression.RegressionOptions):
+    """The study's `[glm]` section."""
+
+    family: Annotated[
+        Literal["binomial", "gaussian", "poisson"],
+        pydantic.BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
+    ]
+
+
+def _defaults(draft: Draft) -> dict[str, Any]:
+    family = "gaussian" if draft["data.task"] == "regression" else "binomial"
+    return regression.defaults(draft, "glm") | {"glm.family": family}
+
+
+def _conflicts(draft: Draft) -> Iterator[str]:
+    options = GlmOptions.model_validate(draft["glm"])
+    task = "classification" if options.family == "binomial" else "regression"
+    if draft["data.task"] != task:
+        yield (
+            f"glm.family is {options.family}, which is for data.task = {task!r}; change one of "
+            f"them (`secure-fed init --method glm --task {task}` drafts such a study)"
+        )
+    elif len(classes := draft["data.classes"]) > 2:
+        yield (
+            f"glm.family is binomial, but {draft['data.label']!r} has {len(classes)} classes; "
+            "give a label with two, or set data.task = 'regression' for a count or a measurement"
+        )
+    yield from regression.conflicts(draft, "glm", options)
+
+
+def _formula(terms: Terms) -> Formula:
+    return regression.formula(terms, _LINKS[terms.options.family])
+
+
+def _steps(terms: Terms) -> list[Step]:
+    checks, also = exact_summand("checks", (1,), len(terms.sites)), "the squared residuals"
+    return regression.steps(terms, intercept=True, checks=checks, also=also)
+
+
+GLM = Method(
+    "glm",
+    _steps,
+    site=f"{__name__}.halves:GlmSite",
+    coordinator=f"{__name__}.halves:GlmCoordinator",
+    title="Regression",
+    options=GlmOptions,
+    defaults=_defaults,
+    conflicts=_conflicts,
+    warnings=regression.warnings,
+    network=False,
+    formula=_formula,
+    tasks=("classification", "regression"),
+    supports_shared_noise=True,
+)

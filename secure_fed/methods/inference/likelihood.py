@@ -1,0 +1,141 @@
+"""What a regression tells the shared fit: each row's part in its likelihood."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fed.data.rows import Rows
+from secure_fed.learning.formula import Design
+from secure_fed.methods import Terms
+from secure_fed.methods.inference.limbs import Floats
+
+Mask = NDArray[np.bool_]
+
+
+class Sample(NamedTuple):
+    """Rows as a fit takes them: the terms, the offset and the labels."""
+
+    x: Floats
+    offset: Floats
+    y: Floats
+
+    def take(self, which: Mask) -> "Sample":
+        """Some of the rows."""
+        return self if which.all() else Sample(*(each[which] for each in self))
+
+
+@dataclass(frozen=True)
+class Derivatives:
+    """A site's log-likelihood at one point, and minus its Hessian.
+
+    `scores` has a row's part of the gradient in each of its own. `checks` are the likelihood's.
+    """
+
+    value: float
+    scores: Floats
+    hessian: Floats
+    checks: Floats
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """A row's part under DP, for each intercept: all are (rows, intercepts).
+
+    Residuals are in units of √dispersion. `reach` bounds a row's residuals and `most` its
+    variances, and neither may depend on its outcome, so that weights from them bias nothing.
+    """
+
+    residuals: Floats
+    variances: Floats
+    reach: Floats
+    most: Floats
+    held: Mask  # (rows,): whether something was cut to keep within those
+
+
+class Scale(NamedTuple):
+    """For a typical row: the intercept, and the `variances`, `reach` and `most` of `Episodes`."""
+
+    intercept: float
+    variance: float
+    reach: float
+    most: float
+
+
+class Likelihood(ABC):
+    """One for each kind of regression. `measure` names its effects."""
+
+    measure: str
+    ratios = True  # effects are shown as exp(coefficient)
+    has_intercept = True  # without DP
+    least_dispersion: float | None = None  # None: the dispersion is 1
+    held = ""  # completes "About 5 rows …", for `Episodes.held`
+
+    def __init__(self, terms: Terms) -> None:
+        assert terms.formula is not None
+        self.terms, self.data, self.formula = terms, terms.data, terms.formula
+        self.design = Design(terms.formula, terms.data)
+
+    def sample(self, rows: Rows) -> tuple[Sample, Mask]:
+        """All the rows, and which of them have every value that the fit needs."""
+        x, offset = self.design.terms(rows.x).numpy(), self.design.offset(rows.x).numpy()
+        complete = np.isfinite(x).all(1) & np.isfinite(offset)
+        return Sample(x, offset, rows.y.double().numpy()), complete
+
+    def outcome(self, sample: Sample) -> Floats:
+        """What the model explains, for each row."""
+        return sample.y
+
+    def exposure(self, sample: Sample) -> Floats:
+        """For each row, the number whose mean `scale` takes."""
+        return sample.offset
+
+    def exposure_range(self) -> tuple[float, float]:
+        """Where `exposure` usually lies, from declared numbers."""
+        usual = self.design.usual_offset()
+        return usual - abs(usual), usual + abs(usual)
+
+    def outcome_range(self) -> tuple[float, float]:
+        """Where `outcome` lies, from declared numbers."""
+        low, high = self.data.label_range or (0.0, 1.0)
+        return low, high
+
+    def impossible(self, sample: Sample) -> Mask:
+        """The rows whose outcome the likelihood does not allow."""
+        return np.zeros(len(sample.y), bool)
+
+    @abstractmethod
+    def one_sided(self, rows: float, outcomes: float) -> str | None:
+        """Completes "The category has …" if such rows would send their estimate to infinity."""
+
+    @abstractmethod
+    def scale(self, outcome: float, exposure: float) -> Scale:
+        """From the means of `outcome` and `exposure`."""
+
+    @abstractmethod
+    def derivatives(self, sample: Sample, intercept: float, coefficients: Floats) -> Derivatives:
+        """For a site's complete rows, whose terms are centred. The intercept comes first."""
+
+    @abstractmethod
+    def episodes(
+        self, sample: Sample, intercepts: Floats, effect: Floats, dispersion: float, most: float
+    ) -> Episodes:
+        """Under DP. `effect` is each row's linear predictor without the intercept."""
+
+    def intercepts(self, fitted: float, checks: Floats) -> Floats:
+        """For the final model, from the fit without DP."""
+        return np.array([fitted])
+
+    def dispersion(self, checks: Floats, freedom: float) -> float | None:
+        """Without DP: the variance of a residual, if the likelihood leaves it to be estimated."""
+        return None
+
+    @abstractmethod
+    def describe(self, outcomes: float | None) -> str:
+        """What is modelled, for the report. `outcomes` is the exact sum of `outcome`."""
+
+    def cautions(self, checks: Floats, freedom: float) -> list[str]:
+        """What the report should say of the fit without DP."""
+        return []

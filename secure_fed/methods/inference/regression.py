@@ -1,0 +1,204 @@
+"""The declaration of a regression: its keys, its formula and its sums. It needs no torch."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from secure_fed.methods import Draft, Field, Options, Release, Step, Summand, Terms
+from secure_fed.methods.inference import study
+from secure_fed.methods.inference.limbs import exact_summand
+from secure_fed.methods.inference.study import noisy_step, spelt
+from secure_fed.plan.formula import Factor, Formula
+from secure_fed.schema.data_keys import Data, Label
+from secure_fed.schema.spelling import doubles, listing, normalise
+
+MAX_TERMS = 300
+MOST_SUMS = 12  # that a fit is planned to take
+
+Interaction = Annotated[list[Label], pydantic.Field(min_length=2, max_length=3)]
+
+
+class RegressionOptions(Options):
+    """The keys that every regression's section has."""
+
+    columns: Annotated[list[Label], pydantic.Field(min_length=1)] | None = None
+    interactions: Annotated[list[Interaction], pydantic.Field(max_length=MAX_TERMS)] = []
+    reference: dict[str, Label] = {}
+    offset: Label | None = None
+    exposure: Label | None = None
+    ridge: Annotated[float, pydantic.Field(ge=0, le=1e9)] = 0.0
+    errors: Literal["model", "robust"]
+
+
+def defaults(draft: Draft, section: str) -> dict[str, Any]:
+    """One patient's rows are not independent, so with `data.patient` errors are robust."""
+    return study.every_site(draft) | {
+        "rounds": MOST_SUMS - 2 if draft.private else MOST_SUMS - 1 + study.SPARE_ROUNDS,
+        f"{section}.errors": "robust" if draft["data.patient"] and not draft.private else "model",
+    }
+
+
+def conflicts(draft: Draft, section: str, options: RegressionOptions) -> Iterator[str]:
+    """What is wrong with the section, given the study's columns."""
+    yield from study.threshold_conflicts(draft)
+    data = study.data_of(draft)
+    found = [f"{section}.{problem}" for problem in _key_problems(options, data)]
+    yield from found
+    if draft.private and options.errors == "robust":
+        yield f"{section}.errors is robust, which is not offered under DP; remove it"
+    if not found:
+        sizes = {name: len(each) for name, each in _factors(options, data).items()}
+        count = sum(math.prod(sizes[n] for n in names) for names in _products(options, data))
+        if not 0 < count <= MAX_TERMS:
+            yield f"the model has {count} terms; choose 1 to {MAX_TERMS} with {section}.columns"
+
+
+def _key_problems(options: RegressionOptions, data: Data) -> Iterator[str]:
+    offsets = {"offset": options.offset, "exposure": options.exposure}
+    named = {
+        "columns": options.columns or [],
+        "interactions": [name for names in options.interactions for name in names],
+        "reference": list(options.reference),
+    } | {key: [name] for key, name in offsets.items() if name}
+    unknown = [
+        (key, n) for key, names in named.items() for n in names if not spelt(n, data.columns)
+    ]
+    for key, name in unknown:
+        yield f"{key} names {name!r:.60}; use one of data.columns: {listing(list(data.columns))}"
+    if unknown:
+        return
+    yield from doubles("columns", map(normalise, named["columns"]))
+    yield from doubles(
+        "interactions", (":".join(sorted(map(normalise, pair))) for pair in options.interactions)
+    )
+    for name in dict.fromkeys(named["interactions"]):
+        if not spelt(name, _covariates(options, data)):
+            yield f"interactions names {name!r}, which is not in the model itself; add it there"
+    for key, offset in offsets.items():
+        if offset and not data.columns[spelt(offset, data.columns) or ""].range:
+            yield f"{key} is {offset!r}, which is no column of numbers; give one with a range"
+    for name, category in options.reference.items():
+        listed = data.columns[spelt(name, data.columns) or ""].categories
+        if listed is None:
+            yield f"reference names {name!r}, which has no categories; remove it"
+        elif not spelt(category, listed):
+            yield f"reference gives {name!r} the category {category!r}; use {listing(listed)}"
+
+
+def _covariates(options: RegressionOptions, data: Data) -> list[str]:
+    """In name order, since parties whose studies agree may list the columns in any."""
+    if options.columns:
+        return sorted(spelt(name, data.columns) or name for name in options.columns)
+    offsets = [name for name in (options.offset, options.exposure) if name]
+    return sorted(name for name in data.columns if not spelt(name, offsets))
+
+
+def references(options: RegressionOptions, data: Data) -> dict[str, str]:
+    """For each column of categories in the model, the one that the others are compared with."""
+    chosen = {spelt(name, data.columns): category for name, category in options.reference.items()}
+    return {
+        name: spelt(chosen.get(name, listed[0]), listed) or listed[0]
+        for name in _covariates(options, data)
+        if (listed := data.columns[name].categories)
+    }
+
+
+def _factors(options: RegressionOptions, data: Data) -> dict[str, list[Factor]]:
+    factors = {name: [Factor(name)] for name in _covariates(options, data)}
+    for name, reference in references(options, data).items():
+        listed = data.columns[name].categories or ()
+        factors[name] = [Factor(name, category) for category in listed if category != reference]
+    return factors
+
+
+def _products(options: RegressionOptions, data: Data) -> list[list[str]]:
+    both = [[spelt(name, data.columns) or name for name in each] for each in options.interactions]
+    return [*([name] for name in _covariates(options, data)), *both]
+
+
+def formula(terms: Terms, link: Literal["identity", "logit", "log"]) -> Formula:
+    """Each column's own terms, and then the interactions'."""
+    options, data = terms.options, terms.data
+    factors = _factors(options, data)
+    products = (itertools.product(*map(factors.__getitem__, n)) for n in _products(options, data))
+    offset, exposure = (n and spelt(n, data.columns) for n in (options.offset, options.exposure))
+    return Formula(tuple(itertools.chain.from_iterable(products)), link, offset, exposure)
+
+
+def steps(terms: Terms, *, intercept: bool, checks: Summand, also: str) -> list[Step]:
+    """`cohort` and `newton`. Without DP the second also sums `checks`, which `also` describes."""
+    own = terms.formula
+    assert own is not None
+    if terms.private:
+        return _noisy_steps(terms, own)
+    sites, size = len(terms.sites), len(own.terms) + intercept
+    categories = sum(len(terms.data.columns[name].categories or ()) for name in own.columns)
+    cohort = [
+        Summand("rows", (3,), kind="count"),
+        Summand("cells", (len(own.columns), len(study.CELL_KINDS)), kind="count"),
+        exact_summand("moments", (len(own.terms) + 2, 3), sites),
+        exact_summand("fourth_moments", (len(own.terms),), sites),
+        *([exact_summand("categories", (categories, 2), sites)] if categories else []),
+    ]
+    is_robust, triangle = terms.options.errors == "robust", (size * (size + 1) // 2,)
+    newton = [
+        exact_summand("log_likelihood", (1,), sites),
+        exact_summand("gradient", (size,), sites),
+        exact_summand("hessian", triangle, sites),
+        *([exact_summand("score_products", triangle, sites)] if is_robust else []),
+        checks,
+    ]
+    products = "the products of each patient's or row's gradient, " if is_robust else ""
+    return [
+        Step(
+            "cohort",
+            "counts of rows and of unusable cells, the terms' and the outcome's moments, "
+            "and each category's rows and outcomes",
+            cohort,
+        ),
+        Step(
+            "newton",
+            f"the log-likelihood, its gradient and its Hessian, {products}and {also}",
+            newton,
+        ),
+    ]
+
+
+def _noisy_steps(terms: Terms, own: Formula) -> list[Step]:
+    size = len(own.terms) + max(1, len(terms.data.time_bins))
+    cohort = Release("cohort", "counts of rows, and the mean outcome", sensitivity=2.0, share=0.04)
+    gradient = Release("gradient", "the weighted gradient", sensitivity=1.0)
+    hessian = Release("hessian", "the weighted Hessian", sensitivity=1.0, share=0.33)
+    residuals = Release("residuals", "the residuals' spread", sensitivity=2**0.5, share=0.04)
+    fields = [
+        Field("whitening", "a matrix that decorrelates the terms", (size, size), "float64"),
+        Field("limits", "how much one row may weigh", (4,), "float64", low=1e-100, high=1e100),
+    ]
+    return [
+        noisy_step(
+            "cohort",
+            "counts of rows that are used, left out and out of range, their outcomes and exposures",
+            (cohort, (5,)),
+            rounds=(1,),
+        ),
+        noisy_step(
+            "newton",
+            "the gradient and the Hessian of the log-likelihood, and the residuals' spread",
+            (gradient, (size,)),
+            (hessian, (size, size)),
+            (residuals, (2,)),
+            fields=fields,
+        ),
+    ]
+
+
+def warnings(terms: Terms) -> Iterator[str]:
+    """For `plan`, `audit` and the report."""
+    if not terms.private:
+        yield (
+            "The sums hold the pooled cross-products of all terms and the outcome, so they give "
+            "away the values of a row that is alone in its category."
+        )

@@ -1,0 +1,30 @@
+"""A regression at a site."""
+
+from functools import cached_property
+
+from secure_fed.learning.extractor import Tensors
+from secure_fed.methods import SiteHalf, StepInput
+from secure_fed.methods.inference.exact_site import ExactSite
+from secure_fed.methods.inference.halves import arrays
+from secure_fed.methods.inference.likelihood import Likelihood
+from secure_fed.methods.inference.noisy_site import NoisySite
+
+
+class RegressionSite(SiteHalf):
+    """Subclass it, and give `likelihood`. It remembers nothing from one step to the next."""
+
+    def likelihood(self) -> Likelihood:
+        """Of this study."""
+        raise NotImplementedError
+
+    @cached_property
+    def _sums(self) -> ExactSite | NoisySite:
+        return (NoisySite if self.terms.private else ExactSite)(self.likelihood(), self.rows)
+
+    def cohort(self, given: StepInput, memory: Tensors) -> Tensors:
+        """What the rows are like, which depends on no broadcast."""
+        return self._sums.cohort()
+
+    def newton(self, given: StepInput, memory: Tensors) -> Tensors:
+        """The derivatives at the broadcast coefficients."""
+        return self._sums.newton(arrays(given.model | given.notes))

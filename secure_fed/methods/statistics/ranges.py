@@ -1,0 +1,45 @@
+"""Ranges for a later study, from the sums and from no one site's rows."""
+
+import math
+from datetime import date
+
+import tomlkit
+
+from secure_fed.methods import Listing, Result, Section
+from secure_fed.schema.data_keys import Data
+
+FILE = "columns.toml"
+
+_MARGIN = 0.1  # of the span, at each end
+
+
+def rounded_range(low: float, high: float) -> tuple[float, float]:
+    """A little wider, and round, so that neither end is a row's value. It keeps to one sign."""
+    margin = _MARGIN * (high - low)
+    unit = 10.0 ** math.floor(math.log10(2 * margin))
+    start, end = math.floor((low - margin) / unit), math.ceil((high + margin) / unit)
+    start, end = max(start, 0) if low >= 0 else start, min(end, 0) if high <= 0 else end
+    return float(f"{start * unit:.12g}"), float(f"{end * unit:.12g}")
+
+
+def as_date(day: float) -> date:
+    """The nearest to a day's number."""
+    return date.fromordinal(min(max(round(day), 1), date.max.toordinal()))
+
+
+def listing_of(data: Data, ranges: dict[str, tuple[float, float]]) -> list[Result]:
+    """The study's `[data.columns]`, with these ranges in place of its own."""
+    lines = ["[data.columns]"]
+    for name, column in data.columns.items():
+        keys = tomlkit.inline_table()
+        keys.update(column.model_dump(exclude_defaults=True))
+        if name in ranges and column.dates:
+            keys["dates"] = [as_date(ranges[name][0] - 0.5), as_date(ranges[name][1] + 0.5)]
+        elif name in ranges:
+            keys["range"] = list(ranges[name])
+        lines.append(f"{tomlkit.key(name).as_string()} = {keys.as_string()}")
+    text = (
+        f"These ranges come from the sums, and hold nearly all rows. Paste {FILE} into a later "
+        "study, or give this run's folder to secure-fed init as --ranges."
+    )
+    return [Section("Ranges for a later study", [text]), Listing("\n".join(lines) + "\n", FILE)]

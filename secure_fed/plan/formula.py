@@ -1,0 +1,77 @@
+"""A regression's terms, as plain data. `learning/formula.py` computes them.
+
+A model's file stores its formula, so it predicts without the method that fitted it.
+"""
+
+import math
+from typing import Literal
+
+from msgspec import Struct
+
+from secure_fed.plan.steps import Field
+from secure_fed.schema.data_keys import Column, Data
+
+
+class Factor(Struct, frozen=True):
+    """A column's value or, with `category`, whether the column has that one."""
+
+    column: str
+    category: str | None = None
+
+    @property
+    def name(self) -> str:
+        """As `coefficients.csv` has it."""
+        return self.column if self.category is None else f"{self.column}={self.category}"
+
+
+Term = tuple[Factor, ...]  # their product
+
+
+class Formula(Struct, frozen=True):
+    """η = intercept + Σ coefficient·(term − its mean) + offset + log(exposure).
+
+    For survival there is an intercept for each time bin: the logarithm of its hazard.
+    """
+
+    terms: tuple[Term, ...]
+    link: Literal["identity", "logit", "log"]
+    offset: str | None = None
+    exposure: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """Of the terms."""
+        return [":".join(factor.name for factor in term) for term in self.terms]
+
+    @property
+    def columns(self) -> list[str]:
+        """All that it reads, in name order."""
+        named = {factor.column for term in self.terms for factor in term}
+        return sorted(named | set(filter(None, (self.offset, self.exposure))))
+
+    def fields(self, data: Data) -> tuple[Field, ...]:
+        """The tensors of its model."""
+        count, intercepts = len(self.terms), max(1, len(data.time_bins))
+        return (
+            Field("intercepts", "the model's intercept, or baseline", (intercepts,), "float64"),
+            Field("coefficients", "a coefficient for each term", (count,), "float64"),
+            Field("means", "the terms' means", (count,), "float64"),
+        )
+
+
+def range_of(column: Column) -> tuple[float, float]:
+    """The declared range of a column of numbers, or of dates as day numbers."""
+    low, high = column.range or [float(day.toordinal()) for day in column.dates or ()]
+    return low, high
+
+
+def centre_and_spread(term: Term, data: Data) -> tuple[float, float]:
+    """A guess at a term's mean and standard deviation, from the declared ranges alone."""
+    centres, squares = [], []
+    for factor in term:
+        column = data.columns[factor.column]
+        low, high = (0, 2) if column.categories else range_of(column)
+        centres.append(0.5 if column.categories else (low + high) / 2)
+        squares.append(centres[-1] ** 2 + ((high - low) / 4) ** 2)
+    centre = math.prod(centres)
+    return centre, math.sqrt(math.prod(squares) - centre**2) or 1.0

@@ -1,0 +1,104 @@
+"""Made-up cohorts, and statsmodels' answers on their pooled rows."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import torch
+
+from benchmarks import unmasked
+
+WARDS = ["east", "north", "west"]
+COLUMNS = {
+    "age": {"range": [20, 90]},
+    "platelets": {"range": [1000, 9000]},
+    "ward": {"categories": WARDS},
+}
+OUTCOMES = {
+    "binomial": {"label": "y", "classes": ["0", "1"]},
+    "gaussian": {"label": "y", "task": "regression", "label_range": [-10, 10]},
+    "poisson": {"label": "y", "task": "regression", "label_range": [0, 20]},
+    "cox": {
+        "label": "y",
+        "classes": ["0", "1"],
+        "task": "survival",
+        "time": "months",
+        "time_bins": [3, 6, 12, 24],
+    },
+}
+FAMILIES = tuple(OUTCOMES)
+
+
+def cohort(family, rows=600, seed=0, sites=3):
+    """The sites differ in age, and times are whole months, so many are tied."""
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame({"site": rng.integers(0, sites, rows), "ward": rng.choice(WARDS, rows)})
+    frame["age"] = (rng.normal(50, 10, rows) + 4 * frame.site).round()
+    frame["platelets"] = rng.normal(5000, 900, rows).round()
+    effect = 0.5 * (frame.ward == "west")
+    effect += 0.04 * (frame.age - 54) - 3e-4 * (frame.platelets - 5000)
+    if family == "cox":
+        event, end = rng.exponential(15 * np.exp(-effect)), rng.uniform(0, 30, rows)
+        return frame.assign(months=np.ceil(np.minimum(event, end)), y=(event < end) * 1)
+    draws = {
+        "binomial": (rng.logistic(effect) > 0) * 1,
+        "gaussian": rng.normal(effect),
+        "poisson": rng.poisson(np.exp(effect)),
+    }
+    return frame.assign(y=draws[family])
+
+
+def prepared(family, frame, keys=None, columns=None, method=None):
+    """A plan, and each site's rows. `columns` are added to the usual, or with None removed."""
+    columns = {name: c for name, c in (COLUMNS | (columns or {})).items() if c}
+    data, method = (
+        OUTCOMES[family] | {"columns": columns},
+        method or ("cox" if family == "cox" else "glm"),
+    )
+    data |= {"patient": "patient"} if "patient" in frame else {}
+    own = {"glm.family": family} if method == "glm" else {}
+    for key, value in (keys or {}).items():
+        own[key if "." in key or key == "rounds" else f"{method}.{key}"] = value
+    rows = [_rows(family, part, columns) for _, part in frame.groupby("site")]
+    return unmasked.plan_for(method, data, map(len, rows), own), rows
+
+
+def _rows(family, part, columns):
+    values = {name: part[name] for name in columns}
+    for name, column in columns.items():
+        if "categories" in column:
+            values[name] = part[name].map({c: n for n, c in enumerate(column["categories"])})
+    y = part[["months", "y"] if family == "cox" else "y"]
+    patients = torch.tensor(part.patient.to_numpy()) if "patient" in part else None
+    return unmasked.rows_of(values, y.to_numpy(int if family == "binomial" else float), patients)
+
+
+def fit(family, frame, keys=None, columns=None):
+    """Each term's line of `coefficients.csv`."""
+    found, sums = unmasked.coefficients(*prepared(family, frame, keys, columns))
+    assert sums <= 12
+    return found
+
+
+def design(frame):
+    wards = {f"ward={ward}": (frame.ward == ward) * 1.0 for ward in WARDS[1:]}
+    return frame[["age", "platelets"]].assign(**wards)
+
+
+def pooled(family, frame, x=None, offset=None, **more):
+    """statsmodels' estimates and standard errors."""
+    x = design(frame) if x is None else x
+    if family == "cox":
+        model = sm.PHReg(frame.months, x, frame.y, strata=frame.site, ties="efron", offset=offset)
+    else:
+        x = x.assign(intercept=1.0)
+        model = sm.GLM(frame.y, x, getattr(sm.families, family.title())(), offset=offset)
+    result = model.fit(**more)
+    return dict(zip(x, zip(result.params, result.bse, strict=True), strict=True))
+
+
+def assert_same(found, expected, within=1e-3):
+    """To within that many standard errors."""
+    assert found.keys() == expected.keys()
+    for term, (estimate, error) in expected.items():
+        assert found[term][:2] == pytest.approx([estimate, error], abs=within * error), term
