@@ -14,10 +14,16 @@ _NUMBER = "id|no|nr|num|number|nummer|code|key|ref|identifier"
 _PATIENT = re.compile(
     rf"(.* )?({_PERSON}|nhs|chi|medical ?record) ?({_NUMBER})|{_PERSON}|(.* )?(mrn|u?subjid|pid)"
 )
-_RECORD_NUMBER = re.compile(rf"(.* )?(({_RECORD}) ?({_NUMBER})|uu?id|guid|ssn|seqn)|id|record|case")
-_CARER = "doctor|dr|physician|surgeon|consultant|clinician|gp|nurse|midwife|radiologist|attending"
+_RECORD_NUMBER = re.compile(
+    rf"(.* )?(({_RECORD}) ?({_NUMBER})|uu?id|guid|ssn|seqn)|id|record|case|accession"
+)
+_CARER = (
+    "doctor|dr|physician|surgeon|consultant|clinician|gp|nurse|midwife|radiologist|attending"
+    "|pathologist|cardiologist|oncologist|an(a)?esthe(tist|siologist)|therapist|technician"
+    "|sonographer|interviewer|examiner|investigator|arzt|medecin"
+)
 _PERSONAL = re.compile(
-    r"names?|nom|nome|nombre|naam"
+    r"names?|nom|nome|nombre|naam|who|provider|operator|author|guardian"
     rf"|(.* )?(first|last|given|family|full|middle|maiden|user|mother|father|{_PERSON}) ?(s )?name"
     r"|(.* )?(surname|forename|[fl]name|initials|vorname|nachname|prenom|apellidos?|cognome)( .*)?"
     r"|(.* )?((tele|cell)?phone|telefon[oe]?|tel|mobile|fax|e ?mail|address|adresse|street"

@@ -187,7 +187,7 @@ def test_the_user_may_name_the_patient(tmp_path):
             draft(tmp_path, columns, patient=wrong)
 
 
-@pytest.mark.parametrize("gap", ["", "NA", "-99"])
+@pytest.mark.parametrize("gap", ["", "NA", "-99", "unknown"])
 @pytest.mark.parametrize("share", [0.1, 0.6])
 def test_a_column_that_gives_the_label_away_is_caught_despite_gaps(tmp_path, gap, share):
     def columns(rng, site, ill):
@@ -202,3 +202,32 @@ def test_a_column_that_gives_the_label_away_is_caught_despite_gaps(tmp_path, gap
         }
 
     assert list(draft(tmp_path, columns)[0]["data.columns"]) == ["pulse", "honest"]
+
+
+def visits(rng):
+    return (np.datetime64("2020-01-01") + rng.integers(700, size=N)).astype(str)
+
+
+@pytest.mark.parametrize("step", [2, 30])
+@pytest.mark.parametrize("code", ["9999-09-09", "1900-01-01", "0000-00-00", "99/99/9999", "-99"])
+def test_a_missing_code_among_dates(tmp_path, code, step):
+    column, notes = drafted(tmp_path, lambda rng: every(step, code, visits(rng)))
+    assert (column["missing"], [day.year for day in column["dates"]]) == ([code], [2020, 2021])
+    assert f"'{code}' is read as missing" in notes
+
+
+def test_a_calendars_first_day_may_be_a_birthday(tmp_path):
+    def births(rng):
+        return every(30, "1960-01-01", np.datetime64("1940-01-01") + rng.integers(17_000, size=N))
+
+    assert drafted(tmp_path, births)[0]["missing"] == []
+
+
+def test_a_missing_code_among_words(tmp_path):
+    column, _ = drafted(tmp_path, lambda rng: every(7, -99, rng.choice(["left", "right"], N)))
+    assert (column["categories"], column["missing"]) == (["left", "right"], ["-99"])
+
+
+def test_proper_names_under_a_neutral_header_are_pointed_out(tmp_path):
+    _, notes = drafted(tmp_path, lambda rng: [made_up(n % 6) for n in range(N)])
+    assert "remove it if they are people's" in notes

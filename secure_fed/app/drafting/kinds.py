@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from datetime import date
 
 from secure_fed.app.drafting import people
-from secure_fed.app.drafting.missing import is_gap_word, missing_codes, zero_is_a_gap
+from secure_fed.app.drafting.missing import (
+    is_code_among_words,
+    is_gap_word,
+    is_no_date,
+    missing_codes,
+    missing_days,
+    zero_is_a_gap,
+)
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.app.drafting.survey import distinct
 from secure_fed.data import cells, dates
@@ -40,14 +47,16 @@ class Guess:
 
 def guess_dates(column: Profile) -> Guess | None:
     """None unless nearly all of the cells are dates."""
-    if column.numbers.total() > column.words.total() and min(column.numbers) < 19_000_000:
+    small = [value for value in column.numbers if value < 19_000_000]
+    if len(small) > _MOST_CODES and column.numbers.total() > column.words.total():
         return None
-    gaps = _gap_words(column)
+    gaps = [*_gap_words(column), *filter(is_no_date, column.present)]
     texts = Counter({t: n for t, n in column.present.items() if t not in gaps})
-    days, short, others, most = list[int](), 0, 0, 0.1 * texts.total()
+    days, short, others, most = dict[int, list[str]](), 0, 0, 0.1 * texts.total()
     for text, count in texts.items():
         ways = dates.readings(text)
-        days += ways.values()
+        for day in ways.values():
+            days.setdefault(day, []).append(text)
         short += count * (not ways and dates.has_short_year(text))
         others += count * (not ways and not dates.has_short_year(text))
         if others > most:
@@ -57,6 +66,7 @@ def guess_dates(column: Profile) -> Guess | None:
         return Guess.left_out(column.name, why)
     if not days:
         return None
+    gaps += [text for day in missing_days(days) for text in days.pop(day)]
     first, last = (date.fromordinal(day).year for day in (min(days), max(days)))
     found = Column(dates=[date(first, 1, 1), date(last, 12, 31)], missing=distinct(gaps))
     remarks = [f"{column.name!r} is read as dates", *_of_missing(column.name, found.missing)]
@@ -154,18 +164,24 @@ def _categories(column: Profile, holders: Holders) -> Guess:
         how = "value labels" if column.by_labels else "codes, since not every file has its labels"
         return Guess(Column(categories=values), (f"{name!r} is read by its {how}",))
     held = holders(column)
+    codes = [value for value in values if is_code_among_words(value)]
+    codes = codes if len(codes) == len(column.numbers) else []  # else it has numbers of its own
     rare = {v for v in held if held[v] < _LEAST_HOLDERS and not people.is_harmless(v)}
     is_thin = len(held) >= _MANY_CATEGORIES and held.total() < _USUAL_HOLDERS * len(held)
     is_thin &= not all(map(people.is_harmless, held))
     private = {v for v in rare if column.files_with[v] == 1 or people.is_personal(v)}
-    kept = [value for value in values if normalise(value) not in private]
+    kept = [value for value in values if normalise(value) not in private and value not in codes]
     if is_thin or not kept or sum(held[value] for value in rare) > held.total() / 5:
         return Guess.left_out(name, "few people have each of its texts, so they may be names")
-    remarks = (
-        f"{name!r} has {len(private)} more texts, each of under {_LEAST_HOLDERS} people, which "
-        "are not listed and count as missing; add those that are nobody's own",
-    )
-    return Guess(Column(categories=kept), remarks if private else ())
+    remarks = _of_missing(name, codes)
+    if private:
+        remarks.append(
+            f"{name!r} has {len(private)} more texts, each of under {_LEAST_HOLDERS} people, which "
+            "are not listed and count as missing; add those that are nobody's own"
+        )
+    if len(kept) > _MOST_CODES and all(text.istitle() and len(text) > 3 for text in kept):
+        remarks.append(f"{name!r} lists proper names; remove it if they are people's")
+    return Guess(Column(categories=kept, missing=codes), tuple(remarks))
 
 
 def _are_comments(column: Profile) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from functools import cache
 from itertools import groupby
 
+from secure_fed.app.drafting.missing import is_gap_word
 from secure_fed.data import cells
 from secure_fed.schema.spelling import normalise
 
@@ -40,7 +41,7 @@ def gives_label_away(pairs: Counter[tuple[str, str]], missing: Collection[str] =
 def _value_of(cell: str) -> float | str:
     if found := cells.amount(cell):
         return found[0]
-    return _GAP if cells.is_missing(cell) else normalise(cell)
+    return _GAP if cells.is_missing(cell) or is_gap_word(cell) else normalise(cell)
 
 
 def _total(parts: Iterable[Counter[str]]) -> Counter[str]:

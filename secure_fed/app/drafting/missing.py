@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
+from datetime import date
 
 import numpy as np
 
-from secure_fed.data.cells import looks_like_missing_code
+from secure_fed.data.cells import looks_like_missing_code, number
 from secure_fed.schema.spelling import normalise
 
 _GAP_WORD = re.compile(
@@ -13,6 +15,10 @@ _GAP_WORD = re.compile(
     r"|not (done|known|available|applicable|measured|recorded|tested|assessed|asked|reported)"
     r"|#(null!|div/0!|value!|num!|ref!)|\.[a-z_]|-{2,}|[–—]|\\n"
 )
+_NO_DATE = re.compile(r"[0./-]{8,10}|[9./-]{8,10}|[8./-]{8,10}")
+# Where the calendars of Excel, SQL Server, SPSS, SAS, Stata and Unix begin.
+_FIRST_DAYS = ("1899-12-30", "1899-12-31", "1900-01-01", "1753-01-01", "1960-01-01", "1970-01-01")
+_YEARS = 1850, 2099  # of a record's dates
 _NEIGHBOURS = 5
 _SMALL_SCALE = 5  # 9 is a code only beside answers that go no higher
 
@@ -20,6 +26,27 @@ _SMALL_SCALE = 5  # 9 is a code only beside answers that go no higher
 def is_gap_word(cell: str) -> bool:
     """Such as `not done`, or Stata's `.a`. Among numbers, it means that there is none."""
     return _GAP_WORD.fullmatch(normalise(cell)) is not None
+
+
+def is_code_among_words(cell: str) -> bool:
+    """Such as -99 in a column of dates or of words. A lone digit is as likely an answer."""
+    value = number(cell)
+    return value is not None and not 0 <= value < 10 and looks_like_missing_code(value)
+
+
+def is_no_date(cell: str) -> bool:
+    """Such as `0000-00-00`, `99/99/9999` or -9999."""
+    return _NO_DATE.fullmatch(cell.strip()) is not None or is_code_among_words(cell)
+
+
+def missing_days(days: Collection[int]) -> set[int]:
+    """Those in years such as 9999, and a calendar's first day if it stands apart."""
+    found = {day for day in days if not _YEARS[0] < date.fromordinal(day).year < _YEARS[1]}
+    firsts = {date.fromisoformat(day).toordinal() for day in _FIRST_DAYS}.intersection(days)
+    if not (real := {*days} - found - firsts):
+        return set()
+    low, high = min(real), max(real)
+    return found | {day for day in firsts if low - day > max(365, (high - low) / 5)}
 
 
 def missing_codes(numbers: Counter[float]) -> list[float]:
