@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.studies import HOSPITALS, digits_study, heart_study
 from secure_fed import sweep
 from secure_fed.app.report.page import plotting
-from secure_fed.app.sweeps.results import budget_name, curve, summarise
+from secure_fed.app.sweeps.results import Series, budget_name, curve, summarise
 
 OUT = Path(__file__).parent / "out"
 BUDGETS = (1, 3, 8, math.inf)
@@ -36,8 +36,8 @@ def main():
         for method in by_target[0]
     }
     print("| |", " | ".join(f"ε = {budget_name(e)}" for e in BUDGETS), "|\n" + "|---" * 5 + "|")
-    for method, by_budget in scores.items():
-        means = {e: (np.mean(by_budget[e]), np.mean(scores["fedavg"][e])) for e in BUDGETS}
+    for (method, _), by_budget in scores.items():
+        means = {e: (np.mean(by_budget[e]), np.mean(scores[Series("fedavg")][e])) for e in BUDGETS}
         ratio = "" if method == "fedavg" else " ({:.2f}×)"
         cells = (f"{own:.3f}" + ratio.format(own / baseline) for own, baseline in means.values())
         print(f"| `{method}` |", " | ".join(cells), "|")

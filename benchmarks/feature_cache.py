@@ -30,13 +30,13 @@ def _through(kept, kind):
 
     def forward(network, x):
         keys = [hashlib.sha1(row.contiguous().numpy(), usedforsecurity=False).digest() for row in x]
-        query = f"SELECT * FROM {table} WHERE image = ?"  # noqa: S608
+        query = f"SELECT * FROM {table} WHERE image = ?"
         found = dict(row for key in keys for row in kept.execute(query, [key]))
         if new := {key: place for place, key in enumerate(keys) if key not in found}:
             values = (row.numpy().tobytes() for row in compute(network, x[[*new.values()]]))
             found |= zip(new, values, strict=True)
             with kept:
-                kept.executemany(f"REPLACE INTO {table} VALUES (?, ?)", found.items())  # noqa: S608
+                kept.executemany(f"REPLACE INTO {table} VALUES (?, ?)", found.items())
         return torch.from_numpy(np.stack([np.frombuffer(found[key], np.float32) for key in keys]))
 
     return patch.object(kind, "forward", forward)

@@ -170,6 +170,9 @@ def sweep(
         str | None,
         typer.Option("--methods", "--method", metavar="LIST", help="FedAvg is always added."),
     ] = None,
+    noise: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Such as own,shared. [default: the study's]")
+    ] = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="A Dask cluster.")
     ] = None,
@@ -193,6 +196,7 @@ def sweep(
         epsilon=budgets,
         seeds=seeds,
         methods=names,
+        noise=[word.strip() for word in noise.split(",")] if noise else None,
         scheduler=scheduler,
         workers=workers,
     )

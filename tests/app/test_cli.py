@@ -158,7 +158,10 @@ def test_the_demo_at_a_small_size(command, monkeypatch, tmp_path):
         monkeypatch.setattr(module, "TARGET_ROWS", 100)
     status, out, err = command("demo")
     assert status == 0
-    assert err.count("scanned dropped out") == 3
+    assert err.count("scanned dropped out") == 4
     assert out.count("derived") == 3
     assert abs(float(re.search(r"values: (\S+)", out)[1])) < 0.02
-    assert all(name in (tmp_path / "demo/report.html").read_text() for name in ("FedAvg", "GALA"))
+    assert all(
+        name in (tmp_path / "demo/report.html").read_text()
+        for name in ("FedAvg", "GALA", "ε = 1", "masked input phase")
+    )

@@ -219,3 +219,23 @@ def test_a_sweep_without_digests_opens_and_is_checked_from_then_on(tmp_path, swe
     flip_labels(data / "a.csv")
     with pytest.raises(InputError, match="site a has changed"):
         sweep_here(study)
+
+
+def test_a_sweep_compares_both_kinds_of_noise(table_study, tmp_path, monkeypatch):
+    def in_this_process(base, cells, digests, *_):
+        yield from ((cell, run_cell(base, cell, digests)) for cell in cells)
+
+    monkeypatch.setattr(sweeps, "run_cells", in_this_process)
+    study = table_study.replace({"method": "centroids", "rounds": 1, "privacy.noise": "shared"})
+    options = {"epsilon": [2, math.inf], "seeds": 1, "progress": False}
+    with pytest.raises(InputError, match="noise is 'both'; list own, shared, or the two"):
+        secure_fed.sweep(study, tmp_path / "s", noise=["both"], **options)
+    rows = secure_fed.sweep(study, tmp_path / "s", noise=["shared", "own"], **options)
+    assert [(row["method"], row["noise"], row["status"]) for row in rows] == [
+        *(("centroids", noise, "ok") for noise in ("own", "shared", None)),
+        *(("fedavg", noise, "ok") for noise in ("own", None)),
+    ]
+    assert [row["epsilon_if_all_collude"] > 2 for row in rows[:2]] == [False, True]
+    page = (tmp_path / "s/report.html").read_text()
+    assert "Centroids, shared noise at ε = 2" in page
+    assert "if all other sites collude" in page

@@ -18,11 +18,14 @@ from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.app.runs import Run, run_simulation
 from secure_fed.errors import InputError
 from secure_fed.plan.registry import BASELINE, BUILT_IN, WITH_TARGET, find_method, title_of
+from secure_fed.protocols.messages import Phase
 from secure_fed.storage import replacing
 from secure_fed.study.study import Study
 
 ROUNDS = 8
-_DROPOUT = {"site": "scanned", "round": 2, "step": "update", "phase": "masked input"}
+EPSILON = 1.0
+_STUDIES = {"study.toml": None, "study-dp.toml": EPSILON}
+_DROPOUT = {"site": "scanned", "round": 2, "phase": "masked input"}
 _WATCHED = "mnist"
 
 
@@ -32,14 +35,14 @@ def run_demo(out: Path | None, *, resume: bool = False) -> None:
     print("Four sites hold labelled digits. The coordinator's target is trained on without labels.")
     for domain in domains:
         print(f"  {domain.name:<8} {domain.origin}", flush=True)
-    if not (out / "study.toml").exists():
-        _write_study(domains, out)
-    study = Study.load(out / "study.toml", {"rounds": ROUNDS, "simulation.dropouts": [_DROPOUT]})
+    _write_studies(domains, out)
+    study, private = (Study.load(out / name, {"rounds": ROUNDS}) for name in _STUDIES)
     runs = []
     try:
         adapting = [name for name in BUILT_IN if find_method(name).needs_target]
         for method in (BASELINE, *adapting):
             runs.append(_run(study.replace({"method": method}), out))
+        runs.append(_run(private, out))
     except KeyboardInterrupt:
         console.print(f"Stopped. To continue: secure-fed demo --out {out} --resume")
         raise
@@ -59,25 +62,31 @@ def _choose_folder(out: Path | None, *, resume: bool) -> Path:
     return out
 
 
-def _write_study(domains: list[Domain], out: Path) -> None:
+def _write_studies(domains: list[Domain], out: Path) -> None:
+    """Whatever a stopped demo has not written yet."""
     paths = [out / "data" / f"{domain.name}.npz" for domain in domains]
     for domain, path in zip(domains, paths, strict=True):
+        if path.exists():
+            continue
         with replacing(path) as scratch, scratch.open("wb") as file:
             if domain is domains[-1]:  # the rows to adapt on are saved without their labels
                 train, test = np.split(domain.x, [TARGET_ROWS])
                 np.savez(file, x_train=train, x_test=test, y_test=domain.y[TARGET_ROWS:])
             else:
                 np.savez(file, x=domain.x, y=domain.y)
-    draft_study(paths[:-1], paths[-1], None, out / "study.toml")
+    for name, epsilon in _STUDIES.items():
+        if not (out / name).exists():
+            draft_study(paths[:-1], paths[-1], None, out / name, epsilon=epsilon)
 
 
 def _run(study: Study, out: Path) -> Run:
     plan = study._plan
-    tap = UploadTap(_WATCHED, plan.main_step)
+    study = study.replace({"simulation.dropouts": [_DROPOUT | {"step": plan.main_step.name}]})
+    tap = UploadTap(_WATCHED, plan.main_step) if plan.method == WITH_TARGET else None
     try:
         return run_simulation(study, out / plan.method, resume=True, progress=True, tap=tap)
     finally:
-        if plan.method == WITH_TARGET and tap.update is not None and tap.upload is not None:
+        if tap and tap.update is not None and tap.upload is not None:
             with replacing(out / "upload.npz") as scratch, scratch.open("wb") as file:
                 np.savez(file, update=tap.update, upload=tap.upload, round=tap.round)
 
@@ -86,7 +95,7 @@ def _report(domains: list[Domain], runs: list[Run], out: Path) -> None:
     with np.load(out / "upload.npz") as caught:
         update, upload, round_ = caught["update"], caught["upload"], int(caught["round"])
     correlation = float(np.corrcoef(update, upload)[0, 1])
-    named = {title_of(run.metrics["method"]): run.metrics for run in runs}
+    named = {_name(run): run.metrics for run in runs}
     with plotting():
         curves = plots.by_round({k: v["rounds"] for k, v in named.items()}, "accuracy", width=8)
         figure = draw_upload(update, upload)
@@ -95,6 +104,7 @@ def _report(domains: list[Domain], runs: list[Run], out: Path) -> None:
         out / REPORT_FILE,
         runs=[{"name": name, "metrics": metrics} for name, metrics in named.items()],
         curves=curves,
+        phases={phase.value: phase.label for phase in Phase},
         domains=[{"name": d.name, "origin": d.origin, "strip": _strip(d)} for d in domains],
         upload={
             "figure": figure,
@@ -111,8 +121,13 @@ def _report(domains: list[Domain], runs: list[Run], out: Path) -> None:
     print(f"  Correlation over all {len(upload):,} values: {correlation:.4f}")
     print("\nAccuracy on the target:")
     for name, metrics in named.items():
-        print(f"  {name:<7} {metrics['accuracy']:.1%}")
+        print(f"  {name:<16} {metrics['accuracy']:.1%}")
     print(f"\nReport: {out / REPORT_FILE}")
+
+
+def _name(run: Run) -> str:
+    title = title_of(run.metrics["method"])
+    return f"{title}, ε = {EPSILON:g}" if run.metrics["privacy"] else title
 
 
 def _strip(domain: Domain) -> str:

@@ -5,13 +5,17 @@ import logging
 import math
 import tempfile
 import zipfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from secure_fed.app.runs import run_simulation
 from secure_fed.app.sweeps.digests import Digests, changed_since
 from secure_fed.errors import SecureFedError
+from secure_fed.plan.registry import find_method
 from secure_fed.study.study import Study
+
+OWN, SHARED = NOISES = "own", "shared"
 
 
 @dataclass(frozen=True)
@@ -19,10 +23,12 @@ class Cell:
     method: str
     epsilon: float
     seed: int
+    noise: str = OWN
 
     @property
     def name(self) -> str:
-        return f"{self.method}-epsilon-{self.epsilon:.12g}-seed-{self.seed}"
+        method = self.method if self.noise == OWN else f"{self.method}-{self.noise}"
+        return f"{method}-epsilon-{self.epsilon:.12g}-seed-{self.seed}"
 
     def study(self, base: Study) -> Study:
         keys = {"method": self.method, "privacy.epsilon": self.epsilon, "seed": self.seed}
@@ -31,7 +37,15 @@ class Cell:
         for site in sites.values():
             if self.epsilon == math.inf or site.get("epsilon", 0) > self.epsilon:
                 site.pop("epsilon", None)
-        return base.replace({**keys, "sites": sites})
+        return base.replace({**keys, "privacy.noise": self.noise, "sites": sites})
+
+
+def noises_of(method: str, epsilon: float, wanted: Sequence[str]) -> Sequence[str]:
+    """A method that cannot share its noise keeps its own, and a run with no DP is made once."""
+    can_share = (
+        epsilon < math.inf and SHARED in wanted and find_method(method).supports_shared_noise
+    )
+    return wanted if can_share else [OWN]
 
 
 def run_cell(base: Study, cell: Cell, digests: Digests) -> bytes | str:

@@ -4,7 +4,7 @@ import csv
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
@@ -12,17 +12,22 @@ from matplotlib.figure import Figure
 from secure_fed.app.predict import as_text
 from secure_fed.app.report.page import embed, plotting, write_page
 from secure_fed.app.report.run import REPORT_FILE
-from secure_fed.app.sweeps.cells import Cell
+from secure_fed.app.sweeps.cells import OWN, SHARED, Cell
 from secure_fed.plan.registry import BASELINE, BUILT_IN, title_of
+from secure_fed.plan.scores import TITLES
+from secure_fed.plan.tasks import TASKS
 from secure_fed.protocols.backends import PROTECTED
 from secure_fed.storage import replacing
 
 Outcomes = Mapping[Cell, Mapping[str, Any] | str]  # a run's metrics, or why it has none
 
 RESULTS_FILE = "results.csv"
+_SCORES = tuple(dict.fromkeys(name for task in TASKS.values() for name in task.headline))
+_LATER_SCORES = tuple(name for name in _SCORES if name not in ("accuracy", "auc"))
 COLUMNS = (
     *("method", "epsilon", "seed", "status", "accuracy", "auc", "scored_on"),
     *("epsilon_spent", "delta", "seconds", "folder", "error"),
+    *("noise", "epsilon_if_all_collude", *_LATER_SCORES),
 )
 NOT_RUN = "not run yet"
 
@@ -42,6 +47,10 @@ def rows_of(outcomes: Outcomes) -> list[dict[str, Any]]:
             }
             spent = math.inf if outcome["epsilon"] is None else outcome["epsilon"]
             row |= {"status": "ok", "epsilon_spent": spent, "folder": f"runs/{cell.name}"}
+            row |= {key: outcome.get(key) for key in _LATER_SCORES}
+            row["epsilon_if_all_collude"] = outcome.get("epsilon_if_all_collude") or spent
+        if cell.epsilon == math.inf:
+            row["noise"] = None
         rows.append(row)
     return rows
 
@@ -57,31 +66,45 @@ def write_table(outcomes: Outcomes, folder: Path) -> None:
             writer.writerow(row | {"error": as_text(row["error"] or "")})
 
 
-def summarise(rows: list[dict[str, Any]], key: str) -> dict[str, dict[float, list[float]]]:
-    """method -> ε -> the seeds' scores"""
-    scores: dict[str, dict[float, list[float]]] = {}
-    for row in rows:
-        if row[key] is not None:
-            scores.setdefault(row["method"], {}).setdefault(row["epsilon"], []).append(row[key])
+class Series(NamedTuple):
+    """One line of the plots."""
+
+    method: str
+    noise: str = OWN
+
+    @property
+    def label(self) -> str:
+        """For people."""
+        return title_of(self.method) + (", shared noise" if self.noise == SHARED else "")
+
+
+def summarise(rows: list[dict[str, Any]], key: str) -> dict[Series, dict[float, list[float]]]:
+    """Each series' scores, by ε and then by seed. A run with no DP ends all of its method's."""
+    scores: dict[Series, dict[float, list[float]]] = {}
+    for row in (row for row in rows if row[key] is not None):
+        ended = [] if row["noise"] else [each for each in scores if each.method == row["method"]]
+        for series in ended or [Series(row["method"], row["noise"] or OWN)]:
+            scores.setdefault(series, {}).setdefault(row["epsilon"], []).append(row[key])
     return scores
 
 
-def curve(scores: Mapping[str, Mapping[float, list[float]]], label: str) -> Figure:
+def curve(scores: Mapping[Series, Mapping[float, list[float]]], label: str) -> Figure:
     figure = Figure((4.7, 3.4), layout="constrained")
     axes, budgets = figure.subplots(), sorted({e for by_e in scores.values() for e in by_e})
-    for number, (method, by_budget) in enumerate(scores.items()):
+    for number, (series, by_budget) in enumerate(scores.items()):
+        method = series.method
         shift = 0.05 * (number - (len(scores) - 1) / 2)
         places = [budgets.index(epsilon) + shift for epsilon in sorted(by_budget)]
         seeds, colour = [by_budget[epsilon] for epsilon in sorted(by_budget)], _colour(method)
-        style = "s--" if method == BASELINE else "o-"
+        style = "s--" if method == BASELINE else "^:" if series.noise == SHARED else "o-"
         means = [np.mean(values) for values in seeds]
-        axes.plot(places, means, style, color=colour, markersize=4, label=title_of(method))
+        axes.plot(places, means, style, color=colour, markersize=4, label=series.label)
         axes.vlines(places, list(map(min, seeds)), list(map(max, seeds)), colour, linewidth=1)
     axes.set_xticks(range(len(budgets)), [budget_name(epsilon) for epsilon in budgets])
     axes.set(xlabel="ε", ylabel=label)
     axes.margins(0.08, 0.25)
     axes.grid(axis="y", alpha=0.3)
-    figure.legend(loc="outside upper center", ncols=min(3, len(scores)))
+    figure.legend(loc="outside upper center", ncols=3 if len(scores) == 3 else 2)
     return figure
 
 
@@ -97,7 +120,7 @@ def budget_name(epsilon: float) -> str:
 
 def write_report(outcomes: Outcomes, folder: Path) -> None:
     rows = rows_of(outcomes)
-    labelled = {"Accuracy": summarise(rows, "accuracy"), "AUC": summarise(rows, "auc")}
+    labelled = {TITLES[k][0].upper() + TITLES[k][1:]: summarise(rows, k) for k in _SCORES}
     measures = {label: scores for label, scores in labelled.items() if scores}
     with plotting():
         figures = {label: embed(curve(scores, label)) for label, scores in measures.items()}
@@ -111,10 +134,12 @@ def write_report(outcomes: Outcomes, folder: Path) -> None:
         budgets=sorted({cell.epsilon for cell in outcomes}),
         # The seeds of one method and ε share a plan.
         plans={
-            (c.method, c.epsilon): run["privacy"] for c, run in finished.items() if run["privacy"]
+            (Series(cell.method, cell.noise), cell.epsilon): run["privacy"]
+            for cell, run in finished.items()
+            if run["privacy"]
         },
         sample=next(iter(finished.values()), None),
-        names={cell.method: title_of(cell.method) for cell in outcomes},
+        series=Series,
         protected=PROTECTED,
         budget_name=budget_name,
     )

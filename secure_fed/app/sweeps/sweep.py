@@ -16,7 +16,7 @@ import msgspec
 
 from secure_fed.app.progress import console, duration
 from secure_fed.app.sweeps import results
-from secure_fed.app.sweeps.cells import Cell
+from secure_fed.app.sweeps.cells import NOISES, Cell, noises_of
 from secure_fed.app.sweeps.cluster import digests_on_cluster, run_cells
 from secure_fed.app.sweeps.digests import Digests, differing, digests_of
 from secure_fed.coordinator import metrics
@@ -41,11 +41,15 @@ def sweep(
     epsilon: Iterable[float] = (1, 3, 8, math.inf),
     seeds: int = 3,
     methods: Iterable[str] | None = None,
+    noise: Iterable[str] | None = None,
     scheduler: str | None = None,
     workers: int | None = None,
     progress: bool = True,
 ) -> list[dict[str, Any]]:
     """Simulate the study at each ε and seed, for its method or `methods`, and for FedAvg.
+
+    `noise` is "own", "shared" or both, and by default the study's. A method that cannot share
+    its noise runs with its own.
 
     Returns the rows of `results.csv`. Runs that `out` already holds are kept, so calling it
     again resumes, unless the data has changed since. Without a Dask `scheduler` it starts local
@@ -53,12 +57,21 @@ def sweep(
     """
     folder, budgets = Path(out), sorted(set(map(float, epsilon)))
     names = dict.fromkeys([*(methods or [study["method"]]), BASELINE])
-    if not 1 <= seeds * len(budgets) * len(names) <= MAX_RUNS or (
+    kinds = sorted({noise} if isinstance(noise, str) else {*(noise or [study["privacy.noise"]])})
+    if unknown := set(kinds) - set(NOISES):
+        raise InputError(f"a sweep's noise is {min(unknown)!r:.60}; list own, shared, or the two")
+    if not 1 <= seeds * len(budgets) * len(names) * len(kinds) <= MAX_RUNS or (
         workers is not None and workers < 1
     ):
         raise InputError(f"a sweep has 1 to {MAX_RUNS:,} runs; give some ε, seeds and workers")
     first = study["seed"]
-    cells = [Cell(m, e, first + s) for m in names for e in budgets for s in range(seeds)]
+    cells = [
+        Cell(method, budget, first + seed, kind)
+        for method in names
+        for budget in budgets
+        for kind in noises_of(method, budget, kinds)
+        for seed in range(seeds)
+    ]
     _check(study, [cell for cell in cells if cell.seed == first], folder, local=scheduler is None)
     with locked(folder):
         outcomes = {cell: _stored(study, cell, folder) or results.NOT_RUN for cell in cells}
