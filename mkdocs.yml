@@ -25,6 +25,7 @@ nav:
       - models.md
       - methods.md
       - deployment.md
+      - next-study.md
       - own-method.md
       - api.md
   - Privacy:

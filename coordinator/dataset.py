@@ -9,6 +9,7 @@ from secure_fed.data.read import read
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError, Problems
 from secure_fed.plan.plan import Plan
+from secure_fed.runtime.readiness import check_start
 
 ScoreSource = Literal["evaluation set", "target labels", "held-out rows", "none"]
 
@@ -27,6 +28,8 @@ def load_coordinator_data(plan: Plan, *, discreet: bool = False) -> CoordinatorD
     if source := plan.evaluation.source:
         with problems.gather("evaluation: "):
             evaluation = read(source, plan.data, "required", "test")
+    with problems.gather():
+        check_start(plan)
     problems.raise_any()
     x = None if target is None else target.x
     if evaluation is not None:

@@ -18,6 +18,7 @@ from secure_fed.learning.networks import build_network
 from secure_fed.learning.tasks import task_of
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.plan.plan import Plan
+from secure_fed.plan.start import MODEL_FORMAT
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plan.tasks import TASKS
 from secure_fed.plugins import admit, name_of
@@ -25,7 +26,7 @@ from secure_fed.schema import settings as keys
 from secure_fed.schema.data_keys import Data
 from secure_fed.storage import MODEL_FILE
 
-FORMAT = 1
+FORMAT = MODEL_FORMAT
 
 
 class Model(nn.Module):

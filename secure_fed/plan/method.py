@@ -62,6 +62,7 @@ class Method:
     formula: Callable[[Terms], Formula] | None = None
     tasks: Sequence[str] = ("classification",)
     supports_dp: bool = True
+    can_continue: bool = True  # it builds on its first model, so `model.start_from` can give that
     # Each step sends just what `rows.total` or `rows.gradient` gave, at most cut up or reshaped.
     supports_shared_noise: bool = False
     needs_target: bool = False

@@ -115,6 +115,9 @@ class Plan(Terms):
                 f"most {self.privacy.colluders} of the {sites} sites collude with the coordinator, "
                 "are run by it, or add no noise."
             )
+        if self.private and (start := self.model.start) and start.privacy != "dp":
+            had = "had no DP" if start.privacy == "none" else "has no record of DP"
+            yield f"The start model {had}, so no ε covers the rows that it was trained on."
         if self.private and self.data.patient:
             yield "ε is for one patient at one site. One who is at k sites gets about k·ε or worse."
         if self.aggregation.bits == 16 and not self.private:

@@ -13,6 +13,7 @@ from secure_fed.learning.collapse import sign_of_collapse
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.machine import seeded
+from secure_fed.learning.start import first_model
 from secure_fed.learning.trainer import SgdTrainer
 from secure_fed.plan.method import DeclarationError
 from secure_fed.plan.plan import Plan
@@ -107,7 +108,7 @@ class CoordinatorMethod(CoordinatorHalf):
     def __init__(self, terms: Terms, target: Tensor | None, trainer: SgdTrainer) -> None:
         super().__init__(terms, target)
         self.trainer, self.extractor = trainer, Extractor(terms)
-        self.model = self.extractor.state() | {"head": self.extractor.initial_head}
+        self.model = first_model(terms, self.extractor)
 
     @cached_property
     def target(self) -> Tensor:

@@ -6,9 +6,11 @@ from secure_fed import plugins
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.machine import pick_device, seeded
+from secure_fed.learning.start import first_model
 from secure_fed.learning.trainer import seeding_users_code
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
+from secure_fed.plan.start import check_fit, start_file
 from secure_fed.runtime.rehearsal import rehearse
 
 
@@ -20,6 +22,16 @@ def check_ready(plan: Plan) -> None:
         _check_network(plan)
     if plan.method not in BUILT_IN:
         rehearse(plan)
+
+
+def check_start(plan: Plan) -> None:
+    """The coordinator alone needs the model that a study starts from."""
+    if plan.model.start is None:
+        return
+    if plan.model.start_from is None:
+        raise InputError("model.start pins a model; set model.start_from to its run's folder")
+    check_fit(start_file(plan.model.start_from), plan.agreed)
+    first_model(plan, Extractor(plan))
 
 
 def _check_network(plan: Plan) -> None:

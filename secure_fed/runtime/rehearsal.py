@@ -42,6 +42,8 @@ _ROWS = 8
 def rehearse(plan: Plan) -> None:
     """One site stands for all, in the first round of each step. Raises `InputError`."""
     _check_classes(plan)
+    # Only the coordinator has the file of a start model.
+    plan = replace(plan, model=plan.model.model_copy(update={"start_from": None}))
     rows, name = _made_up(plan), min(plan.sites)
     target = rows.x[: plan.shared_target_rows or _ROWS] if plan.target else None
     with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):

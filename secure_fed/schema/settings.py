@@ -88,6 +88,22 @@ class Evaluation(Holder):
     threshold: Probability | None = added(None)
 
 
+Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
+
+
+class Start(Section):
+    """The pin of the model that a study starts from, and the privacy that it had."""
+
+    sha256: Sha256
+    study: Sha256 | None = None
+    privacy: Literal["dp", "none", "unknown"] = "unknown"
+    epsilon: Positive | None = None
+    delta: Annotated[float, Field(gt=0)] | None = None
+    unit: Literal["row", "patient"] | None = None
+    shared_noise: bool = added(False)
+    epsilon_if_all_collude: Positive | None = None
+
+
 class Model(Section):
     name: Literal[
         "cnn",
@@ -107,10 +123,10 @@ class Model(Section):
     freeze: Literal["none", "stem", "stage1", "stage2", "stage3", "all"] | None = None
     hbin_stages: list[Literal["stem", "stage1", "stage2", "stage3", "stage4"]] | None = None
     weights: LocalPath | None = None
-    sha256: Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)] | None = (
-        None
-    )
+    sha256: Sha256 | None = None
     extractor: Plugin | None = None
+    start_from: LocalPath | None = None
+    start: Start | None = None
 
 
 class Training(Section):
@@ -174,6 +190,7 @@ class Settings(Section):
     """A study's keys, checked. Only the study's own layer reads them; the rest reads its plan."""
 
     format: Literal[1] = 1
+    purpose: Annotated[str, Field(max_length=2000)] | None = None
     method: str
     rounds: Annotated[int, Field(ge=1, le=10_000)]
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -219,7 +236,7 @@ class Settings(Section):
             "privacy": {"physical_batch_size"},
             "sites": {"__all__": {"path", "dataset", "encoding"}},
             "data": {"encoding"},
-            "model": {"weights"},
+            "model": {"weights", "start_from"},
             "target": {
                 "path",
                 "dataset",

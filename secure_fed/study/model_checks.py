@@ -13,6 +13,7 @@ from secure_fed.schema.backbones import (
 )
 from secure_fed.schema.settings import Settings
 
+_OF_ANY = {"name", "start_from", "start"}
 _RESNET = {"norm", "freeze", "hbin_stages", "weights", "sha256"}
 _KEYS = dict.fromkeys(RESNETS, _RESNET) | {"custom": {"extractor", "freeze"}, "conv4": {"norm"}}
 _KEYS |= {name: {"freeze"} for name in FIXED} | {DINOV2: {"freeze", "weights", "sha256"}}
@@ -21,8 +22,12 @@ _KEYS |= {name: {"freeze"} for name in FIXED} | {DINOV2: {"freeze", "weights", "
 def model_conflicts(settings: Settings) -> Iterator[str]:
     model, kind, training = settings.model, settings.data.kind, settings.training
     used = _KEYS.get(model.name, {"norm", "width"})
-    for key in sorted(model.model_dump(exclude_none=True).keys() - {"name", *used}):
+    for key in sorted(model.model_dump(exclude_none=True).keys() - _OF_ANY - used):
         yield f"model.{key} does not apply to {model.name}; remove it"
+    if (start := model.start) and start.privacy == "dp":
+        for key in ("epsilon", "delta", "unit"):
+            if getattr(start, key) is None:
+                yield f"model.start.{key} is missing; pin the model with `secure-fed enroll`"
     if model.name == "custom":
         if model.extractor is None:
             yield "model.name is custom; set model.extractor to your module, or its entry point"

@@ -13,7 +13,7 @@ from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan, digest_of
 from secure_fed.plugins import with_names
 from secure_fed.schema.draft import Document, lookup
-from secure_fed.study.checks import validate
+from secure_fed.study.start import resolve
 from secure_fed.study.toml_file import parse_toml, read_toml
 
 
@@ -24,7 +24,7 @@ class Study:
         """From the same nested keys as a study file. Paths start at the working directory."""
         self._document = copy.deepcopy(with_names(document))
         _anchor_paths(self._document, Path.cwd())
-        self._resolved = validate(self._document)
+        self._resolved = resolve(self._document)
         self._settings = self._resolved.settings
 
     @classmethod
@@ -89,7 +89,7 @@ def load_study(
     with problems.gather(f"{path}: "):
         study = Study(document)
     for key, section, last in _paths(document):
-        if with_data and not Path(section[last]).exists():
+        if with_data and last != "start_from" and not Path(section[last]).exists():
             problems.add(f"{path}: {key} is {section[last]}, which does not exist; fix it")
     problems.raise_any()
     return study
@@ -103,7 +103,7 @@ def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
         if not equals:
             raise InputError(f"--set {assignment} has no value; write --set KEY=VALUE")
         try:
-            name = "path" if key.strip().endswith((".path", ".weights")) else "value"
+            name = "path" if key.strip().endswith((".path", ".weights", ".start_from")) else "value"
             overrides[key.strip()] = parse_toml(f"{name} = {text}")[name]
         except ValueError:
             overrides[key.strip()] = text.strip()
@@ -140,8 +140,10 @@ def _overridden(document: Document, overrides: Mapping[str, Any]) -> Document:
 def _paths(document: Document) -> Iterator[tuple[str, Document, str]]:
     """Each path's dotted key, its section, and its key in there."""
     sites = document.get("sites")
+    names: list[tuple[str, ...]]
     names = [("sites", name, "path") for name in sites] if isinstance(sites, dict) else []
-    for keys in (*names, ("target", "path"), ("evaluation", "path"), ("model", "weights")):
+    names += [("target", "path"), ("evaluation", "path")]
+    for keys in (*names, ("model", "weights"), ("model", "start_from")):
         if isinstance(lookup(document, *keys), str | os.PathLike):
             yield ".".join(keys), lookup(document, *keys[:-1]), keys[-1]
 

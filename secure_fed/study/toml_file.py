@@ -54,6 +54,6 @@ def _composed(value: Any, depth: int) -> Any:
     for key, each in value.items():
         if (name := _composed(key, depth)) in table:
             raise ValueError(f"the key {name!r} is there twice, in two Unicode forms")
-        is_file = key in ("path", "weights") and isinstance(each, str)
+        is_file = key in ("path", "weights", "start_from") and isinstance(each, str)
         table[name] = each if is_file else _composed(each, depth + 1)
     return table

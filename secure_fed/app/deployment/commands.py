@@ -53,13 +53,15 @@ def identity(
 
 def enroll(
     study: StudyFile,
-    cards: Annotated[list[Path], typer.Argument(metavar="CARD...", help="NAME.card files.")],
-    replace: Annotated[bool, typer.Option("--replace", help="Change a party's card.")] = False,
+    cards: Annotated[
+        list[Path] | None, typer.Argument(metavar="[CARD...]", help="NAME.card files.")
+    ] = None,
+    replace: Annotated[bool, typer.Option("--replace", help="Change what is pinned.")] = False,
 ) -> None:
-    """Pin parties' cards in a study."""
+    """Pin parties' cards in a study, and any model that it starts from."""
     from secure_fed.app.deployment.enrolment import enrol
 
-    print(*enrol(study, cards, replace=replace), sep="\n")
+    print(*enrol(study, cards or [], replace=replace), sep="\n")
 
 
 def doctor(

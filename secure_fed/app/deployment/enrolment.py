@@ -1,4 +1,4 @@
-"""`secure-fed enroll`: pin cards in a study file, keeping its comments."""
+"""`secure-fed enroll`: pin cards and any start model in a study file, keeping its comments."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,18 +8,22 @@ from unicodedata import normalize
 
 import tomlkit
 
-from secure_fed.errors import Problems
+from secure_fed.errors import InputError, Problems
+from secure_fed.plan.start import check_fit, start_file
 from secure_fed.protocols.identity import Card
 from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.schema.settings import Settings
 from secure_fed.storage import write_bytes
 from secure_fed.study import roster
 from secure_fed.study.identities import load_card
+from secure_fed.study.start import pin_of
 from secure_fed.study.study import Study
 
 
 def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
     """Returns what to tell the user."""
-    pins, problems, lines = Study.load(study)._settings.pins, Problems(), []
+    settings, problems, lines = Study.load(study)._settings, Problems(), []
+    pins = settings.pins
     document: Any = tomlkit.parse(study.read_text(encoding="utf-8-sig"))
     given: set[str] = set()
     for path in cards:
@@ -47,12 +51,32 @@ def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
     # Faults among the other pins do not count, so that they can be replaced one at a time.
     for problem in roster.card_problems(_readable(pins), given):
         problems.add(problem)
+    if given:
+        lines.append("Confirm each fingerprint with its owner, by another way than the card came.")
+    with problems.gather():
+        lines += _pin_start(settings, document, replace=replace)
     problems.raise_any()
     write_bytes(study, tomlkit.dumps(document).encode())
-    lines.append("Confirm each fingerprint with its owner, by another way than the card came.")
     if unpinned := [name for name, pin in pins.items() if pin is None]:
         return [*lines, f"Still to enrol: {', '.join(unpinned)}"]
     return [*lines, f"Study digest: {Study.load(study).digest}"]
+
+
+def _pin_start(settings: Settings, document: Any, *, replace: bool) -> list[str]:
+    """So that a site needs no copy of the start model to arrive at the study's digest."""
+    given, pinned = settings.model.start_from, settings.model.start
+    if given is None or pinned is None or not given.exists():
+        return []
+    pin = pin_of(path := start_file(given))
+    if "start" in document["model"] and not replace:
+        if pin["sha256"] == pinned.sha256:
+            return []
+        raise InputError(f"model.start pins another model than {path}; add --replace to change it")
+    check_fit(path, settings.agreed())
+    keys = tomlkit.inline_table()
+    keys.update(pin)
+    document["model"]["start"] = keys
+    return [f"Pinned the start model, SHA-256 {pin['sha256']}"]
 
 
 def _readable(pins: Mapping[str, str | None]) -> dict[str, Card]:

@@ -48,6 +48,7 @@ CENTROIDS = Method(
     title="Centroids",
     defaults=_defaults,
     conflicts=_conflicts,
+    can_continue=False,
     supports_shared_noise=True,
     adapts=lambda terms: True,
 )

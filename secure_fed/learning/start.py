@@ -1,0 +1,42 @@
+"""A run's first model: a new one, or the earlier one that the study pins."""
+
+import torch
+
+from secure_fed.errors import InputError
+from secure_fed.learning.extractor import Extractor, Tensors
+from secure_fed.learning.tensor_files import read_tensors
+from secure_fed.plan.start import MODEL_FORMAT, sha256_of, start_file
+from secure_fed.plan.terms import Recipe
+
+
+def first_model(recipe: Recipe, extractor: Extractor) -> Tensors:
+    """`extractor.*` and `head`. `extractor` is as it was built."""
+    new, given = extractor.state() | {"head": extractor.initial_head}, recipe.model.start_from
+    if given is None or recipe.model.start is None:
+        return new
+    path, pin = start_file(given), recipe.model.start.sha256
+    if (found := sha256_of(path)) != pin:
+        raise InputError(
+            f"{path} has the SHA-256 {found}, but model.start pins {pin}; give the pinned model, "
+            "or pin this one with `secure-fed enroll STUDY --replace`"
+        )
+    stored = read_tensors(path, MODEL_FORMAT)[0]
+    front = extractor.front.state_dict(prefix="front.")
+    wanted = {name: tuple(value.shape) for name, value in (new | front).items() if name != "head"}
+    wanted |= {"head.weight": (recipe.outputs, extractor.width), "head.bias": (recipe.outputs,)}
+    for name in sorted(wanted.keys() | stored.keys()):
+        shape = tuple(stored[name].shape) if name in stored else "absent"
+        if shape != wanted.get(name):
+            raise InputError(
+                f"model.start_from is another network: its {name} is {shape}, and this study's is "
+                f"{wanted.get(name, 'absent')}; give the earlier study's network"
+            )
+        if name in front and not stored[name].equal(front[name].cpu()):
+            raise InputError(
+                f"model.start_from is another network: its frozen {name} has other values; give "
+                "the earlier study's network, weights and seed"
+            )
+        if name not in front and not stored[name].float().isfinite().all():
+            raise InputError(f"{path} is damaged: {name} is not finite; restore it from a backup")
+    stored["head"] = torch.cat([stored["head.weight"], stored["head.bias"][:, None]], dim=1)
+    return {name: stored[name].to(value.dtype) for name, value in new.items()}
