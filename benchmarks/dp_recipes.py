@@ -38,34 +38,37 @@ class Row:
     runs: int = 3
 
 
-def curve(method=None):
-    keys, name = ({"method": method}, f"`{method}`") if method else ({}, "As drafted")
-    return {f"{name}, ε = {e:g}": Row(e, keys, runs=1 if e == NO_DP else 3) for e in BUDGETS}
+def curve(thrice, budgets=BUDGETS):
+    """Three runs at the budgets in `thrice`, and one at the others."""
+    names = {epsilon: "No DP" if epsilon == NO_DP else f"ε = {epsilon:g}" for epsilon in budgets}
+    return {name: Row(e, runs=3 if e in thrice else 1) for e, name in names.items()}
 
 
-def methods(epsilon, runs):
+def methods(epsilon):
     names = ("centroids", "fedsgd", "copa", "gala", "fedavg")
-    return {f"`{name}`": Row(epsilon, {"method": name}, runs=runs) for name in names}
+    return {f"`{name}`": Row(epsilon, {"method": name}, runs=1) for name in names}
 
 
 def mixes(epsilon):
     return {mix: Row(epsilon, mix=mix) for mix in ("Three classes absent", "One class dominant")}
 
 
+CENTROIDS = {"method": "centroids"}
 SIXTEEN = {
-    f"{noise.title()} noise": Row(0.3, {"privacy.noise": noise}, 16) for noise in ("shared", "own")
+    "Shared noise": Row(0.3, {"privacy.noise": "shared"}, sites=16),
+    "Own noise": Row(0.3, sites=16, runs=1),
 }
 TABLES = {
-    "digits": (DIGITS, curve()),
-    "office": (OFFICE, curve()),
+    "digits": (DIGITS, curve(thrice=(1, 3))),
+    "office": (OFFICE, curve(thrice=(1,))),
     "office-16": (OFFICE, SIXTEEN),
-    "digits-methods": (DIGITS, methods(3, 1)),
-    "office-methods": (OFFICE, methods(1, 1)),
+    "digits-methods": (DIGITS, methods(3)),
+    "office-methods": (OFFICE, methods(1)),
     "digits-uneven": (DIGITS, mixes(3)),
     "office-uneven": (OFFICE, mixes(1)),
-    "other-digits": (OTHER_DIGITS, {"As drafted, ε = 1": Row(1, runs=1)}),
-    "pacs": (PACS, {f"As drafted, ε = {e:g}": Row(e, runs=1) for e in (1, NO_DP)}),
-    "heart": (HOSPITALS, curve() | curve("centroids")),
+    "other-digits": (OTHER_DIGITS, curve((), [1])),
+    "pacs": (PACS, curve((), [1, NO_DP])),
+    "heart": (HOSPITALS, curve(thrice=(0.3, 1, 3)) | {"`centroids`, ε = 1": Row(1, CENTROIDS)}),
 }
 
 
@@ -132,8 +135,8 @@ def result(row, target, run, out):
 
 def table(targets, rows, out):
     """Prints it. Returns each row's mean scores, before and after adaptation."""
-    print(f"| | Method | {' | '.join(targets)} | Mean | Before adaptation | Least gain |")
-    print("|---" * (len(targets) + 5) + "|")
+    print(f"| | Method | Runs | {' | '.join(targets)} | Mean | Before adaptation | Least gain |")
+    print("|---" * (len(targets) + 6) + "|")
     means = {}
     for name, row in rows.items():
         runs = [[result(row, target, run, out) for target in targets] for run in range(row.runs)]
@@ -142,7 +145,10 @@ def table(targets, rows, out):
         )
         used = ", ".join(sorted({f"`{each['method']}`" for run in runs for each in run}))
         scores = " | ".join(f"{v:.1f}" for v in (*after.mean(0), after.mean(), before.mean()))
-        print(f"| {name} | {used} | {scores} | {(after - before).min():+.1f} |", flush=True)
+        print(
+            f"| {name} | {used} | {row.runs} | {scores} | {(after - before).min():+.1f} |",
+            flush=True,
+        )
         means[name] = before.mean(), after.mean()
     return means
 

@@ -48,6 +48,7 @@ def before_noise(plan, step, rows):
         ("fedavg", "update"),
         ("fedavg", "evaluation"),
         ("fedsgd", "gradient"),
+        ("centroids", "class_sums"),
         ("copa", "agreement"),
         ("gala", "centroids"),
         ("gala", "heads"),
