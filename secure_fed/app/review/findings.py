@@ -59,7 +59,8 @@ class Findings:
                 name
                 for name, declared in plan.fields.items()
                 if declared.from_target and name in names
-            ),
+            )
+            + ["the adapted head"] * (plan.adapts and not plan.private_target and self.finished),
             "fingerprints": {} if simulated else prints,
             "throwaway_keys": prints if simulated else {},
             "signed_nothing": [n for n in self.signers.fingerprints if n not in verified],
