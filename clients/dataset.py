@@ -30,10 +30,13 @@ class SiteData(NamedTuple):
 
 
 def load_site_data(
-    plan: Plan, name: str, path: Path | str, show: Callable[[str, bool], None] | None = None
+    plan: Plan, name: str | None, path: Path | str, show: Callable[[str, bool], None] | None = None
 ) -> SiteData:
-    """`show` gets each line of `Rows.account`, which is for the site's operator alone."""
-    rows = read(path, plan.data_of(name), "required", private=plan.private)
+    """`show` gets each line of `Rows.account`, which is for the site's operator alone.
+
+    With no `name`, the file is read as any site's would be.
+    """
+    rows = read(path, plan.data_of(name) if name else plan.data, "required", private=plan.private)
     if show:
         for line in rows.account():
             show(*line)
@@ -42,7 +45,8 @@ def load_site_data(
             f"{path} has {len(rows)} rows, too few to train on; give at least {MIN_ROWS}, "
             "or leave this site out"
         )
-    declared, found = plan.sites[name].rows, Units.of(rows).count
+    found = Units.of(rows).count
+    declared = plan.sites[name].rows if name else found
     if not declared / 2 <= found <= declared * 2:
         text = "%s has %d %ss, but sites.%s.rows declares %d"
         log.warning(text, path, found, plan.unit, name, declared)

@@ -66,7 +66,13 @@ def enroll(
 
 def doctor(
     study: StudyFile,
-    identity: IdentityFolder,
+    identity: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="This party's identity. Without it, --data is checked."),
+    ] = None,
+    site: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Without --identity: whose data it is.")
+    ] = None,
     out: Out = Path(),
     data: Annotated[Path | None, _DATA] = None,
     coordinator: Annotated[str | None, _COORDINATOR] = None,
@@ -78,15 +84,22 @@ def doctor(
     overrides: Overrides = None,
 ) -> None:
     """Check, before a run, all that a site or the coordinator will need."""
+    if identity is None and (data is None or coordinator):
+        raise InputError("give --identity or, to check only a file before any key exists, --data")
+    if identity and site:
+        raise InputError("an identity says which site this is; leave out --site")
     route = _route(coordinator, proxy) if coordinator else None
     plan = _plan(study, overrides, lambda: _policy_of(identity, policy))
     from secure_fed.app.deployment.doctor import Doctor, PartyOptions
 
     address = _address(listen, "--listen")
-    Doctor(
-        plan,
-        PartyOptions(identity, out, data, policy, dataset, route, address, spool_mb * 10**6),
-    ).examine()
+    examiner = Doctor(
+        plan, PartyOptions(out, data, policy, dataset, route, address, spool_mb * 10**6)
+    )
+    if identity:
+        examiner.examine(identity)
+    else:
+        examiner.examine_without_keys(site)
 
 
 def coordinator(
@@ -144,7 +157,7 @@ def site(
     agent = Agent(plan, SiteSetup(identity, data, out, route, limits, dataset, policy))
     as_log = log is logs.LogFormat.JSON
     agent.run(
-        lambda: consent.approve(plan, agent.name, agent.cards, approve, as_log=as_log),
+        lambda: consent.approve(plan, agent.name, approve, as_log=as_log),
         is_watched=approve is None and sys.stdin.isatty(),
     )
 
@@ -188,13 +201,14 @@ def _plan(
     return study._plan
 
 
-def _policy_of(identity: Path, path: Path | None) -> "Policy | None":
+def _policy_of(identity: Path | None, path: Path | None) -> "Policy | None":
     """The coordinator has none."""
     from secure_fed.clients.policy import load_policy
     from secure_fed.protocols.messages import COORDINATOR
     from secure_fed.study.identities import load_identity
 
-    return None if load_identity(identity).card.name == COORDINATOR else load_policy(path)
+    is_coordinator = identity and load_identity(identity).card.name == COORDINATOR
+    return None if is_coordinator else load_policy(path)
 
 
 def _address(text: str, option: str) -> "Address":

@@ -25,6 +25,7 @@ from secure_fed.protocols.messages import COORDINATOR, WIRE_VERSION
 from secure_fed.protocols.rpc.dialer import Dialer, RefusedError
 from secure_fed.protocols.rpc.route import Address, Route, RouteError
 from secure_fed.runtime.readiness import check_ready
+from secure_fed.schema.spelling import listing
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
@@ -37,7 +38,6 @@ _NETWORK_SECONDS = 10
 class PartyOptions:
     """The options that the `site` or `coordinator` command will be given."""
 
-    identity: Path
     out: Path
     data: Path | None
     policy: Path | None
@@ -55,9 +55,10 @@ class Doctor:
         self._cards: Mapping[str, Card] = {}
         self._approval: Binding | None = None
 
-    def examine(self) -> None:
+    def examine(self, home: Path) -> None:
+        """As the party whose identity is in `home`. Raises `SecureFedError` if a check fails."""
         self._check("study", self._study)
-        self._check("identity", self._load_identity)
+        self._check("identity", lambda: self._load_identity(home))
         if identity := self._identity:
             if self._check("pins", lambda: self._pins(identity)):
                 self._check("expiry", lambda: self._expiry(identity.card))
@@ -66,15 +67,43 @@ class Doctor:
                 self._check("data", self._coordinator_data)
                 self._check("port", self._can_listen)
             else:
-                if self._plan.plugins:
-                    self._check("plugins", self._plugins)
-                self._check("policy", self._policy)
-                self._check("model", self._model)
-                if self._check("budget", lambda: self._budget(identity)) and self._cards:
-                    self._check("privacy", lambda: self._privacy(identity.card.name))
-                self._check("data", lambda: self._site_data(identity.card.name))
+                name = identity.card.name
+                self._study_at_a_site()
+                if self._check("budget", lambda: self._budget(identity, home)) and self._cards:
+                    self._check("privacy", lambda: self._privacy(name, home))
+                self._check("data", lambda: self._site_data(name))
                 self._network(identity)
         self._check("disk space", self._disk)
+        self._conclude()
+
+    def examine_without_keys(self, site: str | None) -> None:
+        """A file against a study that may be a draft. It writes nothing, and dials nobody."""
+        sites, data = self._plan.sites, self._given.data
+        if site is not None and site not in sites:
+            raise InputError(f"the study has no site {site!r}; give one of {listing(list(sites))}")
+        if site is None and data and data.stem in sites:
+            site = data.stem
+        try:
+            self._say("ok", "study", self._study())
+        except InputError as error:
+            for line in error.problems:
+                self._say("warn", "study", line)
+        self._study_at_a_site()
+        if site:
+            self._check("privacy", lambda: self._privacy(site, None))
+        self._check("data", lambda: self._site_data(site))
+        if site is None:
+            self._say("skip", "site", "give --site, for its declared rows, its encoding and its ε")
+        self._say("skip", "keys", "give --identity, once the study pins this site's card")
+        self._conclude()
+
+    def _study_at_a_site(self) -> None:
+        if self._plan.plugins:
+            self._check("plugins", self._plugins)
+        self._check("policy", self._policy)
+        self._check("model", self._model)
+
+    def _conclude(self) -> None:
         if self._failed:
             raise SecureFedError(
                 f"these checks failed: {', '.join(self._failed)}; fix them as told"
@@ -100,11 +129,11 @@ class Doctor:
         roster.check_deployable(self._plan)
         return f"digest {self._plan.digest.hex()}"
 
-    def _load_identity(self) -> str:
-        self._identity = load_identity(self._given.identity)
+    def _load_identity(self, home: Path) -> str:
+        self._identity = load_identity(home)
         card = self._identity.card
-        if card.name != COORDINATOR and not os.access(self._given.identity, os.W_OK):
-            raise InputError(f"{self._given.identity} must be writable, to list the runs joined")
+        if card.name != COORDINATOR and not os.access(home, os.W_OK):
+            raise InputError(f"{home} must be writable, to list the runs joined")
         return f"{card.name}, {card.fingerprint}"
 
     def _pins(self, identity: Identity) -> str:
@@ -135,8 +164,8 @@ class Doctor:
         load_policy(self._given.policy).check(self._plan)
         return f"{self._given.policy or 'the default policy'} allows this study"
 
-    def _budget(self, identity: Identity) -> str:
-        home, out = self._given.identity, self._given.out
+    def _budget(self, identity: Identity, home: Path) -> str:
+        out = self._given.out
         check_records(home)
         # --out defaults to the working directory, which is seldom a run's folder.
         if (out / RUN_FILE).exists() or (out / LEDGER_FILE).exists():
@@ -148,19 +177,21 @@ class Doctor:
         check_latest(out, home, self._approval, key)
         return f"the budget is sound, and the approval in {out} can go on"
 
-    def _privacy(self, name: str) -> str:
+    def _privacy(self, name: str, home: Path | None) -> str:
         plan, given = self._plan, self._given
         load_policy(given.policy).check_privacy(plan, name)
         own = privacy_plan(plan, name)
+        if home is None:
+            return f"the policy allows ε = {own.epsilon:.3g}" if own else "the policy needs no DP"
         approval = self._approval.nonce if self._approval else ""
         charge = charge_for(plan, name, given.dataset, given.out, approval)
-        Budget(given.identity / BUDGET_FILE).check(charge)
+        Budget(home / BUDGET_FILE).check(charge)
         return (
             f"ε = {own.epsilon:.3g} fits the budget" if own else "no DP, and no cap that needs it"
         )
 
-    def _site_data(self, name: str) -> str | None:
-        if self._given.data is None or name not in self._plan.sites:
+    def _site_data(self, name: str | None) -> str | None:
+        if self._given.data is None or name not in (None, *self._plan.sites):
             self._say("skip", "data", "give --data, with the identity of one of the study's sites")
             return None
 

@@ -13,11 +13,32 @@ from secure_fed.errors import InputError
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def plan(study: StudyFile, as_json: AsJson = False, overrides: Overrides = None) -> None:
+def _refuse_to_replace(html: Path | None, *, force: bool) -> None:
+    if html and html.exists() and not force:
+        raise InputError(f"{html} already exists; choose another --html, or add --force")
+
+
+def plan(
+    study: StudyFile,
+    as_json: AsJson = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a page in plain words, to be signed.")
+    ] = None,
+    force: Force = False,
+    overrides: Overrides = None,
+) -> None:
     """Show what will leave each party, to whom, and at what ε. It reads no data."""
     from secure_fed.study.study import load_study, parse_overrides
 
+    _refuse_to_replace(html, force=force)
     compiled = load_study(study, parse_overrides(overrides or []))._plan
+    if html:
+        from secure_fed.app.review.summary import write_summary
+
+        write_summary(compiled, html)
+        if not as_json:
+            print(f"Wrote {html}, for study {compiled.digest.hex()}")
+            return
     from secure_fed.app.review.plan import as_text, make_plan
 
     made = make_plan(compiled)
@@ -42,8 +63,7 @@ def audit(
     from secure_fed.app.review import audit as auditor
     from secure_fed.study.study import load_study, parse_overrides
 
-    if html and html.exists() and not force:
-        raise InputError(f"{html} already exists; choose another --html, or add --force")
+    _refuse_to_replace(html, force=force)
     if overrides and study is None:
         raise InputError("--set changes your own copy of the study; give that with --study")
     own_copy = load_study(study, parse_overrides(overrides or [])) if study else None

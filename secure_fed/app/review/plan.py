@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
+from secure_fed.app.review.wording import start_of
 from secure_fed.clients.gate import sendable
 from secure_fed.plan.grid import updates_of
 from secure_fed.plan.plan import Plan
@@ -49,6 +50,8 @@ def make_plan(plan: Plan) -> dict[str, Any]:
             for f in plan.fields.values()
         ],
         "coordinator_learns": list(_learnt(plan)),
+        "start_model": plan.model.start and plan.model.start.model_dump(),
+        "start_model_in_words": list(start_of(plan)),
         "warnings": list(warnings_with_noise(plan)),
         "not_promised": NOT_PROMISED,
     }
@@ -152,5 +155,7 @@ def as_text(made: dict[str, Any]) -> str:
     ]
     if spent:
         lines += section(f"What the whole run costs, for each {made['unit']}", spent)
+    if made["start_model"]:
+        lines += section("The start model", made["start_model_in_words"])
     lines += section("What the coordinator learns", made["coordinator_learns"])
     return "\n".join(lines + section("What no study is promised", list(made["not_promised"])))

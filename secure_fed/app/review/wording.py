@@ -1,0 +1,146 @@
+"""A plan's data, method and privacy in plain words, for its summary and for its model's card."""
+
+from collections.abc import Iterator, Sequence
+
+from secure_fed.app.report.document import Bullets, Part, Table, counted
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.registry import BUILT_IN
+from secure_fed.privacy.accounting import plan_privacy
+from secure_fed.schema.data_keys import Column, Data
+
+_NO_DP = (
+    "There is no differential privacy (DP). Nothing limits what the sums and the result can tell "
+    "about one person's row."
+)
+_WHAT_EPSILON_IS = (
+    "Differential privacy (DP) adds noise at each site, so that all that leaves it would be nearly "
+    "the same with or without any one {unit}. ε (epsilon) says how nearly: the smaller, the more "
+    "private. δ (delta) is the small chance allowed that this bound fails."
+)
+
+
+def title_of(plan: Plan) -> str:
+    """Of its method."""
+    return plan.declaration.title or plan.method
+
+
+def _quoted(names: Sequence[str]) -> str:
+    return ", ".join(map(repr, names))
+
+
+def outcome_of(data: Data) -> str:
+    """What is predicted."""
+    if data.task == "survival":
+        return f"the risk of {data.label or 'the event'!r} over {data.time or 'time'!r}"
+    if data.task == "multilabel":
+        return f"which of {_quoted(data.labels)} apply"
+    if data.task == "regression":
+        return f"the value of {data.label or 'the label'!r}"
+    return f"{repr(data.label) if data.label else 'a class'}, one of {_quoted(data.classes)}"
+
+
+def work_of(plan: Plan) -> Iterator[str]:
+    """What the parties compute together, and with whose code."""
+    sites, method = counted(len(plan.sites), "site"), f"the method {plan.method}"
+    if plan.declaration.network:
+        yield (
+            f"Together, {sites} train one model ({plan.model.name}) that predicts "
+            f"{outcome_of(plan.data)}. They use {method}, for {counted(plan.rounds, 'round')}."
+        )
+    else:
+        what = f"fit a regression for {outcome_of(plan.data)}"
+        yield (
+            f"Together, {sites} {what if plan.formula else 'analyse their tables'}. They use "
+            f"{method}, for at most {counted(plan.rounds, 'round')}."
+        )
+    if plan.declaration.needs_target or plan.adapts:
+        yield "The model is adapted to the target: data that the coordinator holds."
+    for key, own in plan.plugins.items():
+        yield f"Each site runs its installed code {own!r}, as {key}."
+    if plan.method not in BUILT_IN:
+        yield f"The method {plan.method} is code from outside secure-fed, and reads the rows."
+
+
+def data_part(title: str, data: Data) -> Part:
+    """Every column that is read, or the form of each image."""
+    blocks: list[str | Table] = []
+    if data.kind == "images":
+        colour = "colour" if data.channels == 3 else "grey"
+        size = f"{data.image_size} × {data.image_size}"
+        blocks.append(f"Images and their labels. Each is taken in {colour}, at {size} pixels.")
+    elif data.kind == "tensors":
+        blocks.append(f"Arrays of shape {' × '.join(map(str, data.input_shape))}, with labels.")
+    rows = [(name, "input", _values_of(column)) for name, column in data.columns.items()]
+    rows += [(name, "outcome", _outcomes_in(data, name)) for name in data.label_columns]
+    for name, use in (
+        (data.image, "finds each image"),
+        (data.patient, "groups a patient's rows"),
+        (data.id, "names a row in predictions"),
+    ):
+        rows += [(name, use, "stay at the site")] if name else []
+    if rows:
+        blocks += [Table(("Column", "Use", "Values"), rows), "No other column is used."]
+    return Part(title, blocks)
+
+
+def _values_of(column: Column) -> str:
+    if column.range:
+        return f"{column.range[0]:.10g} to {column.range[1]:.10g}"
+    if column.dates:
+        return f"{column.dates[0]} to {column.dates[1]}"
+    return ", ".join(column.categories or ())
+
+
+def _outcomes_in(data: Data, name: str) -> str:
+    if name == data.time:
+        return f"times, up to {data.time_bins[-1]:g}" if data.time_bins else "times"
+    if data.label_range:
+        return f"{data.label_range[0]:.10g} to {data.label_range[1]:.10g}"
+    return ", ".join(data.classes)
+
+
+def privacy_part(plan: Plan, site: str | None = None) -> Part:
+    """The ε and its unit: of one site or, with None, of each."""
+    if not plan.private:
+        return Part("Privacy", [_NO_DP, *start_of(plan)])
+    columns = ["Site", f"ε for each {plan.unit}", "δ"]
+    rows = [
+        [name, f"{plan.epsilon_of(name):g}", f"{plan.privacy.delta:g}"]
+        for name in ([site] if site else plan.sites)
+    ]
+    notes = ["ε covers the whole run. A site is charged all of it on approval, with no refund."]
+    if plan.shares_noise:
+        columns.append("ε if all other sites collude")
+        rows = [[*row, f"{plan_privacy(plan, row[0]).epsilon_alone:.3g}"] for row in rows]
+        notes.append(
+            f"The noise is shared: the first ε holds while at most {plan.privacy.colluders} of the "
+            "other sites collude with the coordinator. The second trusts nobody."
+        )
+    if plan.unit == "row":
+        notes.append("The unit is one row. A person with k rows gets about k·ε or worse.")
+    else:
+        notes.append("The unit is one patient at one site, with all of their rows.")
+    if len(rows) > 1 and len({tuple(row[1:]) for row in rows}) == 1:
+        rows = [["each", *rows[0][1:]]]
+    explained = _WHAT_EPSILON_IS.format(unit=plan.unit)
+    return Part("Privacy", [explained, Table(columns, rows), Bullets(notes), *start_of(plan)])
+
+
+def start_of(plan: Plan) -> Iterator[str]:
+    """The model that it starts from, if any, and the privacy that this had."""
+    if (start := plan.model.start) is None:
+        return
+    study = f", from the study {start.study}" if start.study else ""
+    yield f"It starts from an earlier model, whose SHA-256 is {start.sha256}{study}."
+    if start.privacy == "none":
+        yield "That model had no DP, so it and all that follows from it can leak its rows."
+    elif start.privacy == "unknown":
+        yield "Nothing records what privacy that model had, so assume that it had none."
+    else:
+        text = f"That model had ε = {start.epsilon:g}, δ = {start.delta:g} for each {start.unit}"
+        if start.shared_noise:
+            alone = start.epsilon_if_all_collude
+            alone_text = f"ε = {alone:g}" if alone else "a larger ε"
+            text += f", under shared noise, and {alone_text} if all other sites colluded"
+        both = " Rows that are in both studies pay both." if plan.private else ""
+        yield f"{text}, as the coordinator states.{both}"
