@@ -19,9 +19,9 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from secure_fed.protocols import ciphertexts
+from secure_fed.protocols import ciphertexts, ckks_workers
 from secure_fed.protocols.backend import Backend, SumSpec
-from secure_fed.protocols.ciphertexts import SLOTS, BadCiphertextError, Ciphertext, SecretKey
+from secure_fed.protocols.ciphertexts import BadCiphertextError, Ciphertext, SecretKey
 from secure_fed.protocols.derive import derive_key, digest
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.fixed_point import Contribution, Words
@@ -114,10 +114,9 @@ class CkksSite:
         key, secret = dealt
         tag_secret = derive_key(secret, "ckks tags", self._spec.id, self._spec.broadcast)
         integers = self._spec.layout.integers(contribution.words())
-        upload = bytearray(tags_of(tag_secret, integers, [self._name]).tobytes())
-        ciphertexts.dump(key.encrypt(integers), upload)
+        tags = tags_of(tag_secret, integers, [self._name]).tobytes()
         self._agreed = key, tag_secret
-        return memoryview(upload)
+        return b"".join([tags, *ckks_workers.encrypt(key, integers)])
 
     def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer:
         agreed, self._agreed = self._agreed, None  # one try
@@ -129,21 +128,11 @@ class CkksSite:
     def _open(
         self, key: SecretKey, secret: bytes, survivors: Sequence[str], total: memoryview
     ) -> Buffer | None:
-        size, in_range = self._spec.layout.count, True
-        count = ciphertexts.count_for(size)
-        slots = np.empty((count, SLOTS), "<i4")
-        try:
-            for number, ciphertext in enumerate(ciphertexts.load(total[TAG_BYTES:], count)):
-                rounded = key.decrypt(ciphertext)
-                fits = np.abs(rounded) < 2**31
-                # No early exit: where it stopped would tell the coordinator about the plaintext.
-                in_range &= bool(fits.all())
-                slots[number] = np.where(fits, rounded, 0)
-        except BadCiphertextError:
-            return None
-        integers = slots.reshape(-1)[:size]  # the tags cover no more, so no more is released
+        size = self._spec.layout.count
+        slots, sound = ckks_workers.decrypt(key, total[TAG_BYTES:], ciphertexts.count_for(size))
+        integers = slots[:size]  # the tags cover no more, so no more is released
         expected = tags_of(secret, integers, survivors).tobytes()
-        if hmac.compare_digest(expected, total[:TAG_BYTES]) and in_range:
+        if hmac.compare_digest(expected, total[:TAG_BYTES]) and sound:
             return integers.view(np.uint8).data
         return None
 

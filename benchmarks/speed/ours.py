@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import sys
+import time
 
 import numpy as np
 import tenseal
@@ -13,38 +14,50 @@ from benchmarks.speed.meter import Meter, vectors
 from secure_fed.protocols.backend import default_threshold
 from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
 from secure_fed.protocols.local import LocalSum
-from secure_fed.protocols.messages import Phase
+from secure_fed.protocols.messages import PHASE_OF, Phase
+from secure_fed.protocols.wire import decode
 
 
-def whole_sum(backend, sites, values, dropouts):
+def whole_sum(kind, sites, values, dropouts):
+    """`kind` is a back end, and then any of "16 bits", "all needed" and "later", after commas."""
+    backend, *options = kind.split(", ")
     inputs = {f"site{n:03}": vector for n, vector in enumerate(vectors(sites, values))}
     leaves = dict.fromkeys(list(inputs)[:dropouts], Phase.MASKED_INPUT)
-    layout, meter = Layout([Segment("x", (values,), 1.0)], sites), Meter()
+    bits, is_later = 16 if "16 bits" in options else 32, "later" in options
+    threshold = sites if "all needed" in options else default_threshold(sites)
+    layout, meter = Layout([Segment("x", (values,), 1.0, bits)], sites), Meter()
     with meter.site("bounds"):
         contributions = {name: Contribution(layout, {"x": x}) for name, x in inputs.items()}
     with meter.site("keys"):
-        local = LocalSum(contributions, backend, default_threshold(sites), leaves)
+        local = LocalSum(contributions, backend, threshold, leaves)
 
     def metered(handler):
-        phases = iter(Phase)
-
         def handle(request):
-            with meter.site(phase := next(phases)):
-                answer = handler(request)
+            started = time.process_time()
+            answer = handler(request)
+            seconds = time.process_time() - started
+            phase = answer and PHASE_OF[type(decode(answer.envelope)[1].body)]
+            meter.stages[phase or "left"] += seconds
             meter.bytes_down += request.size
             meter.bytes_up += answer.size if answer else 0
-            if answer and phase is Phase.MASKED_INPUT:
+            if phase is Phase.MASKED_INPUT:
                 meter.upload = answer.size
             return answer
 
         return handle
 
     local.handlers = {name: metered(handler) for name, handler in local.handlers.items()}
-    total = local.run().values["x"]
+    if is_later:
+        local.run(last=False)
+        meter = Meter()
+        with meter.site("bounds"):
+            for x in inputs.values():
+                Contribution(layout, {"x": x})
+    total = local.run(last=not is_later).values["x"]
     measured = meter.result(sites, values)
     for name in inputs.keys() - leaves.keys():
         total -= inputs[name]
-    assert np.abs(total).max() < sites**2 / 2**31
+    assert np.abs(total).max() < 1.01 * sites**2 / 2 ** (bits - 1)
     return measured
 
 

@@ -3,7 +3,7 @@ import pytest
 from tenseal import sealapi
 
 from secure_fed import secure_sum
-from secure_fed.protocols import ciphertexts
+from secure_fed.protocols import ciphertexts, ckks_workers
 from secure_fed.protocols.ciphertexts import SLOTS, SecretKey
 from secure_fed.protocols.ckks import CkksCoordinator
 from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
@@ -171,3 +171,15 @@ def test_tags_add_as_signed_integers_do():
     both = tags_of(bytes(32), x, ["a"]) + tags_of(bytes(32), y, ["b"])
     assert both.tolist() == tags_of(bytes(32), x + y, ["a", "b"]).tolist()
     assert both.tolist() != tags_of(bytes(32), x + y, ["a", "c"]).tolist()
+
+
+def test_worker_processes_give_what_one_process_does(monkeypatch):
+    key, integers = SecretKey(), np.arange(-5000, 5000, dtype=np.int32)
+    monkeypatch.setattr(ckks_workers, "_CIPHERTEXTS_A_WORKER", 1)
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    pieces = ckks_workers.encrypt(key, integers)
+    data = bytearray(b"".join(pieces))
+    slots, sound = ckks_workers.decrypt(key, memoryview(data), 3)
+    assert (len(pieces), sound, slots[:10_000].tolist()) == (2, True, integers.tolist())
+    data[-200:-100] = b"\xff" * 100  # past the prime, in the second worker's share
+    assert not ckks_workers.decrypt(key, memoryview(data), 3)[1]
