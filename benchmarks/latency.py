@@ -17,7 +17,7 @@ SITES = 4
 FORMS = {
     "One round trip": {"aggregation.threshold": SITES},
     "Three round trips": {"aggregation.threshold": SITES - 1},
-    "Five round trips, with `plain`": {"aggregation.backend": "plain"},
+    "Five round trips, with `ckks`": {"aggregation.backend": "ckks"},
 }
 
 
