@@ -82,7 +82,7 @@ class ClassOrders:
 def _owner(dataset: Any, item: int) -> Any:
     while not hasattr(dataset, "classes"):
         if isinstance(dataset, Subset) and len(dataset):
-            dataset, item = dataset.dataset, int(dataset.indices[item]) % len(dataset.dataset)  # type: ignore[arg-type]
+            dataset, item = dataset.dataset, int(dataset.indices[item]) % len(dataset.dataset)
         elif isinstance(dataset, ConcatDataset) and len(dataset):
             part = bisect_right(dataset.cumulative_sizes, item)
             dataset, item = dataset.datasets[part], item - [0, *dataset.cumulative_sizes][part]

@@ -3,9 +3,11 @@
 Nothing is scaled or clipped here. `features.py` does that for a network.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
@@ -141,10 +143,10 @@ class ColumnReader:
 
     def _spellings(self, chunk: Chunk, name: str) -> tuple[list[str], NDArray[np.intp]]:
         """The distinct cells, and each row's place among them."""
-        column = chunk[name]
-        places = {text: place for place, text in enumerate(dict.fromkeys(column))}
+        column, places = chunk[name], defaultdict[str, int](count().__next__)
+        found = np.fromiter(map(places.__getitem__, column), np.intp, len(column))
         self._refuse_unreadable(chunk, name, places)
-        return list(places), np.fromiter(map(places.__getitem__, column), np.intp, len(column))
+        return list(places), found
 
     def _refuse_unreadable(self, chunk: Chunk, name: str, texts: Collection[str]) -> None:
         for text, complaint in cells.UNREADABLE.items():

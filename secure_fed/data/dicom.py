@@ -9,7 +9,8 @@ from pathlib import Path
 import numpy as np
 import pydicom
 from pydicom.filereader import read_file_meta_info
-from pydicom.pixels import apply_color_lut, apply_modality_lut, pixel_array
+from pydicom.pixels.processing import apply_color_lut, apply_modality_lut
+from pydicom.pixels.utils import pixel_array
 from pydicom.uid import DeflatedExplicitVRLittleEndian
 
 from secure_fed.data.pixels import MAX_PIXELS, ImageError, Pixels, check_size, mirrored

@@ -77,7 +77,9 @@ class Rows:
 
     def account(self) -> Iterator[tuple[str, bool]]:
         """How the rows were read, line by line, and whether each line needs a look."""
-        whose = "" if self.patients is None else f" of {len(self.patients.unique()):,} patients"
+        whose = (
+            "" if self.patients is None else f" of {len(set(self.patients.tolist())):,} patients"
+        )
         yield f"{len(self):,} rows{whose} were read", False
         yield from self.tally.lines() if self.tally else ()
 

@@ -3,7 +3,6 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
 
 from secure_fed.data.formats.source import CELLS_AT_A_TIME, Block, Source
 from secure_fed.errors import InputError
@@ -25,7 +24,7 @@ class Grid(Source):
     def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         width, size = len(self.header), max(1, CELLS_AT_A_TIME // len(self.header))
         numbers: list[int] = []
-        rows: list[list[str]] = []
+        cells: list[str] = []  # in one list, since a list for each row keeps the collector busy
         for number, row in self._lines():
             if number <= self.header_line:
                 continue
@@ -37,16 +36,12 @@ class Grid(Source):
                     )
                 row = row[:width] + [""] * (width - len(row))
             numbers.append(number)
-            rows.append(row)
-            if len(rows) == size:
-                yield _block(numbers, rows, places)
-                numbers, rows = [], []
-        if rows:
-            yield _block(numbers, rows, places)
-
-
-def _block(numbers: list[int], rows: list[list[str]], places: Sequence[int]) -> Block:
-    return numbers, [tuple(map(itemgetter(place), rows)) for place in places]
+            cells += row
+            if len(numbers) == size:
+                yield numbers, [cells[place::width] for place in places]
+                numbers, cells = [], []
+        if numbers:
+            yield numbers, [cells[place::width] for place in places]
 
 
 def find_header(sample: Sequence[Line]) -> tuple[int, int, list[str]]:
