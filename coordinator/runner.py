@@ -20,7 +20,7 @@ from secure_fed.coordinator.progress import (
     StepRecord,
     upgrade,
 )
-from secure_fed.coordinator.scoring import Scorer
+from secure_fed.coordinator.scoring import Scorer, formula_scores
 from secure_fed.coordinator.sums import StageRound
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.errors import SecureFedError
@@ -199,5 +199,7 @@ class Coordinator:
                 self._adapt()
                 self._keep(self._scorer.on_own_rows() or self._progress.scores)
             write_bytes(self._folder / MODEL_FILE, outcome_of(self._plan, self._method).model)
+        if outcome.has_model and self._plan.formula:
+            self._keep(formula_scores(self._plan, self._method, self._data))
         metrics = summarise(self._plan, self._context, self._progress, self._data.source)
         write_json(self._folder / METRICS_FILE, metrics | outcome.as_metrics())

@@ -8,14 +8,24 @@ from torch import Tensor
 
 from secure_fed.coordinator.dataset import CoordinatorData
 from secure_fed.learning.heads import ensemble_head
+from secure_fed.learning.model import RegressionModel
 from secure_fed.learning.scores import score_rows, score_tallies
 from secure_fed.plan.compiler import EVALUATION
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
 from secure_fed.plan.tallies import tallies_of
-from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Sum
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, Round, Sum
 
 _ROUNDING = 1 / 12  # the variance that rounding a noised count adds
+
+
+def formula_scores(plan: Plan, method: CoordinatorHalf, data: CoordinatorData) -> Scores | None:
+    """Of a fitted formula, if the coordinator has labelled rows."""
+    if plan.formula is None or (rows := data.scored) is None:
+        return None
+    tensors = {each.name: method.model[each.name] for each in plan.formula.fields(plan.data)}
+    p = RegressionModel(plan.data, plan.formula, tensors).predict(rows.x)
+    return score_rows(plan.data, p, rows.y, rows.patients, plan.evaluation.threshold)
 
 
 class Scorer:

@@ -94,6 +94,12 @@ def init(
     private_target: Annotated[
         bool, typer.Option("--private-target", help="Let nothing of the target reach the sites.")
     ] = False,
+    method: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Such as statistics, glm, cox or fedavg.")
+    ] = None,
+    ranges: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Take the ranges from a run of statistics.")
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study.")] = Path("study.toml"),
     encoding: Encoding = "utf-8",
     force: Force = False,
@@ -111,6 +117,8 @@ def init(
         patient=patient,
         task=task,
         time=time,
+        method=method,
+        ranges=ranges,
         epsilon=epsilon,
         private_target=private_target,
     )

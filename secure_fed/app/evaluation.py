@@ -16,6 +16,7 @@ from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.coordinator.metrics import METRICS_FILE
 from secure_fed.data.read import stream
 from secure_fed.data.rows import Rows
+from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
 from secure_fed.learning.model import load_model, model_file
 from secure_fed.learning.scores import score_rows
@@ -56,7 +57,7 @@ def evaluate(
             f"the column {listing(expected.label_columns)}" if expected.label_columns else "some"
         )
         raise InputError(f"{path} has no labels to score the model by; add {where}")
-    tally = everyone.tally
+    tally = everyone.tally or Tally()
     metrics = {
         "format": FORMAT,
         "task": expected.task,
@@ -65,7 +66,7 @@ def evaluate(
         "classes": expected.classes,
         **score_rows(expected, rows.x, rows.y, rows.patients, threshold).as_metrics(),
         "unlabelled_rows": len(everyone) - len(rows),
-        "warnings": list(tally.misfits(scaled=expected.scaled)) if tally else [],
+        "warnings": [*tally.misfits(scaled=expected.scaled), *model._cautions(tally)],
         "model_sha256": hashlib.sha256(model_file(run).read_bytes()).hexdigest(),
     }
     with plotting():

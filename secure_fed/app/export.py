@@ -18,8 +18,9 @@ def export_model(run: Path, out: Path, *, force: bool, plugins: Collection[str] 
     model = load_model(run, plugins=plugins)
     data = model._data
     shape = data.input_shape
+    example = torch.zeros(2, *shape, dtype=torch.float32 if data.scaled else torch.float64)
     batch = {"x": {0: torch.export.Dim("rows")}}
-    program = torch.export.export(model, (torch.zeros(2, *shape),), dynamic_shapes=batch)
+    program = torch.export.export(model, (example,), dynamic_shapes=batch)
     for node in program.graph.nodes:  # these would name files of the machine that exported it
         node.meta.pop("stack_trace", None)
     described = data.model_dump(mode="json", exclude_none=True)
@@ -29,6 +30,7 @@ def export_model(run: Path, out: Path, *, force: bool, plugins: Collection[str] 
         "classes": model.classes,
         **({"time_bins": data.time_bins} if data.time_bins else {}),
         "input_shape": shape,
+        **({} if data.scaled else {"scaled": False}),
         "columns": [{"name": name} | described["columns"][name] for name in sorted(data.columns)],
     }
     with replacing(out) as scratch, scratch.open("wb") as file:

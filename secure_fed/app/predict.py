@@ -1,6 +1,7 @@
 """`secure-fed predict`: a model's predictions for a data file, as CSV."""
 
 import csv
+import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -9,12 +10,15 @@ from torch import Tensor
 from secure_fed.data import cells
 from secure_fed.data.read import stream
 from secure_fed.data.rows import Rows, pieces_of
+from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
 from secure_fed.learning.model import Model, load_model
 from secure_fed.schema.data_keys import Data
 from secure_fed.storage import refuse_to_replace, replacing
 
 _ROWS_AT_A_TIME = 256
+
+log = logging.getLogger("secure_fed")
 
 
 def as_text(cell: str) -> str:
@@ -54,7 +58,7 @@ def write_predictions(
 ) -> int:
     """Returns the number of rows. `id` is the input's own or, failing that, the row's place."""
     refuse_to_replace(out, force=force)
-    model, count = load_model(run, plugins=plugins), 0
+    model, count, tally = load_model(run, plugins=plugins), 0, Tally()
     expected = model._data_for_files().model_copy(update={"encoding": encoding})
     check_threshold(expected, threshold)
     with (
@@ -64,12 +68,14 @@ def write_predictions(
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["id", *_header(expected)])
         for rows in stream(data, expected, "ignored", "test"):
-            names = iter(rows.names)
+            names, tally = iter(rows.names), tally + (rows.tally or Tally())
             for p in predicted(model, rows):
                 for calls, row in zip(_calls(expected, p, threshold), p.tolist(), strict=True):
                     name = as_text(next(names, str(count)).strip())
                     writer.writerow([name, *calls, *(f"{value:.8g}" for value in row)])
                     count += 1
+    for caution in model._cautions(tally):
+        log.warning("%s: %s", data, caution)
     return count
 
 

@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from secure_fed.plan.formula import Factor, Formula, range_of
 from secure_fed.schema.data_keys import Data
@@ -42,3 +42,24 @@ class Design:
             return values
         place = (self.data.columns[factor.column].categories or []).index(factor.category)
         return torch.where(values.isnan(), values, (values == place).to(values.dtype))
+
+
+class LinearPredictor(nn.Module):
+    """A fitted formula. A term that a row lacks is taken at its mean, so that it adds nothing."""
+
+    intercepts: Tensor
+    coefficients: Tensor
+    means: Tensor
+
+    def __init__(self, formula: Formula, data: Data) -> None:
+        super().__init__()
+        self._design = Design(formula, data)
+        self._usual_offset = self._design.usual_offset()
+        for field in formula.fields(data):
+            self.register_buffer(field.name, torch.zeros(field.shape, dtype=torch.float64))
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(rows, intercepts)."""
+        terms, offset = self._design.terms(x.double()), self._design.offset(x.double())
+        effect = (terms - self.means).nan_to_num() @ self.coefficients
+        return self.intercepts + (effect + offset.nan_to_num(self._usual_offset))[:, None]

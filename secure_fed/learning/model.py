@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
@@ -12,11 +13,14 @@ from torch.utils.data import Dataset
 from secure_fed.data.datasets import read_dataset
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows, as_input
+from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
+from secure_fed.learning.formula import LinearPredictor
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.networks import build_network
 from secure_fed.learning.tasks import task_of
 from secure_fed.learning.tensor_files import pack, read_tensors
+from secure_fed.plan.formula import Formula
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.start import MODEL_FORMAT
 from secure_fed.plan.steps import EXTRACTOR
@@ -39,17 +43,19 @@ class Model(nn.Module):
     def __init__(
         self,
         data: Data,
-        model: keys.Model,
+        model: keys.Model | None,
         source: str = MODEL_FILE,
         allowed: Collection[str] = (),
     ) -> None:
         super().__init__()
         self._data, self._source, self._allowed = data, source, allowed
+        self.classes = tuple(data.classes if data.task == "classification" else data.labels)
+        self._task = task_of(data)
+        if model is None:  # a subclass has no network
+            return
         if model.extractor:
             extractor = admit(model.extractor, "model.extractor", allowed, source)
             model = model.model_copy(update={"extractor": extractor})
-        self.classes = tuple(data.classes if data.task == "classification" else data.labels)
-        self._task = task_of(data)
         network = build_network(data, model)
         self.front, self.extractor = network.front, network.trained
         self.head = nn.Linear(network.width, TASKS[data.task].outputs(data))
@@ -79,6 +85,47 @@ class Model(nn.Module):
         reader = admit(self._data.reader, "data.reader", self._allowed, self._source)
         return self._data.model_copy(update={"reader": reader})
 
+    def _cautions(self, tally: Tally) -> list[str]:
+        """What its user should know about the rows that were read."""
+        return []
+
+
+class RegressionModel(Model):
+    """A `Model` that is a formula. It takes a table's values in their own units, in float64."""
+
+    def __init__(self, data: Data, formula: Formula, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__(data, None)
+        self._link, self.predictor = formula.link, LinearPredictor(formula, data)
+        self.predictor.load_state_dict(tensors)
+        self(torch.zeros(1, *data.input_shape))  # it raises if the formula is not of this data
+
+    def forward(self, x: Tensor) -> Tensor:
+        predictor: Tensor = self.predictor(x)
+        if self._link == "logit":
+            return nn.functional.pad(predictor, (1, 0))
+        if self._data.task == "survival":
+            hazards = self._hazards(x)
+            return hazards + (-(-hazards).expm1()).log()
+        return predictor.exp() if self._link == "log" else predictor
+
+    @torch.no_grad()
+    def predict(self, x: Tensor) -> Tensor:
+        if self._data.task == "survival":
+            return -(-self._hazards(x).cumsum(1)).expm1().mean(1, keepdim=True)
+        outputs = self.forward(x)
+        return outputs.softmax(1) if self._link == "logit" else outputs
+
+    def _hazards(self, x: Tensor) -> Tensor:
+        """Cumulative, within each time bin."""
+        ends = torch.tensor([0, *self._data.time_bins], dtype=torch.float64)
+        rates: Tensor = self.predictor(x).exp()
+        return rates * ends.diff()
+
+    def _cautions(self, tally: Tally) -> list[str]:
+        gaps = {name: of.missing + of.unknown for name, of in tally.columns.items()}
+        text = "{:,} rows have no value of {!r}, and are predicted as if they had a typical one"
+        return [text.format(count, name) for name, count in gaps.items() if count]
+
 
 def pack_model(plan: Plan, model: Mapping[str, Tensor], front: nn.Module) -> bytes:
     head = ensemble_head(model, len(plan.sites))
@@ -91,6 +138,10 @@ def pack_model(plan: Plan, model: Mapping[str, Tensor], front: nn.Module) -> byt
 def model_notes(plan: Plan) -> dict[str, Any]:
     """What a model's file says of its inputs and its network."""
     notes = {"format": FORMAT, "data": plan.agreed["data"]}
+    if formula := plan.formula:  # a file to predict for needs only the columns that it reads
+        columns = {name: notes["data"]["columns"][name] for name in formula.columns}
+        notes |= {"data": notes["data"] | {"columns": columns}}
+        return notes | {"formula": msgspec.to_builtins(formula)}
     return notes | ({"model": plan.agreed["model"]} if plan.declaration.network else {})
 
 
@@ -117,7 +168,7 @@ def load_model(
             "(`simulate --resume` finishes one that was stopped)"
         )
     tensors, notes = read_tensors(path, FORMAT)
-    if "data" in notes and not (tensors and "model" in notes):
+    if "data" in notes and not (tensors and notes.keys() & {"model", "formula"}):
         raise InputError(
             f"{path} holds no model that predicts, since its method fits none or its fit failed; "
             "give another run"
@@ -125,7 +176,10 @@ def load_model(
     given = {} if extractor is None else {"extractor": name_of(extractor)}
     allowed, network = frozenset([plugins] if isinstance(plugins, str) else plugins), None
     try:
-        data, network = Data(**notes["data"]), keys.Model(**notes["model"] | given)
+        data = Data(**notes["data"])
+        if "formula" in notes:
+            return RegressionModel(data, msgspec.convert(notes["formula"], Formula), tensors).eval()
+        network = keys.Model(**notes["model"] | given)
         with torch.random.fork_rng(devices=[]):
             model = Model(data, network, str(path), allowed)
         counters = {k: v for k, v in model.state_dict().items() if not v.is_floating_point()}

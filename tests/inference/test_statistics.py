@@ -116,3 +116,9 @@ def test_ranges_for_a_later_study_come_from_the_sums():
     assert frame.age.between(low, high).mean() > 0.98
     assert high - low < 8 * frame.age.std()
     assert (columns["age"]["missing"], columns["ward"]) == (["999"], {"categories": WARDS})
+
+
+def test_the_mean_of_a_rare_flag_is_a_small_cell_too():
+    frame = cohort("binomial").assign(age=lambda f: (f.index < 3) * 1.0)
+    found = statistics("binomial", frame)
+    assert (found["age", "mean", ""], found["age", "count", ""]) == (None, 600)

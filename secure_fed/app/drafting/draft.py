@@ -8,7 +8,6 @@ import tomllib
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
-from importlib.resources import files
 from pathlib import Path
 
 import jinja2
@@ -16,6 +15,7 @@ import tomlkit
 
 from secure_fed.app.drafting.image_sets import path_columns
 from secure_fed.app.drafting.images import survey_images
+from secure_fed.app.drafting.inference import survey_for_inference, take_ranges
 from secure_fed.app.drafting.outcomes import Choice
 from secure_fed.app.drafting.recipe import PrivateRecipe, check_epsilon, recipe_for
 from secure_fed.app.drafting.survey import Survey
@@ -23,10 +23,11 @@ from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data.read import kind_of
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
+from secure_fed.plan.registry import find_method
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.schema.draft import Document, Draft
 from secure_fed.storage import refuse_to_replace, write_bytes
-from secure_fed.study.defaults import defaults_for
+from secure_fed.study.defaults import defaults_for, method_name
 from secure_fed.study.study import Study
 
 
@@ -43,23 +44,33 @@ def draft_study(
     time: str | None = None,
     epsilon: float | None = None,
     private_target: bool = False,
+    method: str | None = None,
+    ranges: Path | None = None,
 ) -> list[str]:
     """Returns the guesses that the user should know of. A private target is not opened."""
     check_epsilon(epsilon)
     if private_target and target is None:
         raise InputError("--private-target is given, but no target is; add --target, or remove it")
+    chosen = find_method(method) if method else None
+    task = task or (chosen.tasks[0] if chosen and len(chosen.tasks) == 1 and not time else None)
     choice = Choice.of(task, [label] if isinstance(label, str) else label or (), time)
     kind = _check_arguments(sites, target, out, force=force)
     if kind == "table" and _lists_images(sites[0], encoding):
         kind = "images"
     seen = None if private_target else target
-    survey = (
-        survey_tables(Tables(sites, seen, choice, encoding), patient)
-        if kind == "table"
-        else survey_images(sites, seen, choice, patient, encoding)
-    )
+    if kind != "table":
+        survey = survey_images(sites, seen, choice, patient, encoding)
+    elif chosen and not chosen.network:
+        tables = Tables(sites, seen, choice, encoding)
+        survey = survey_for_inference(tables, patient, chosen, may_guess_task=task is None)
+    else:
+        survey = survey_tables(Tables(sites, seen, choice, encoding), patient)
+    if ranges:
+        take_ranges(survey, ranges)
     outline = _outline(survey, kind, sites) | ({"target": {"private": not seen}} if target else {})
-    recipe = recipe_for(Draft(outline), epsilon) if epsilon else None
+    recipe = recipe_for(Draft(outline), epsilon) if epsilon and not chosen else None
+    if chosen:
+        outline |= {"method": chosen.name, "privacy": {"epsilon": epsilon}}
     text = _render(survey, outline, recipe, sites, target, out.absolute().parent)
     Study(tomllib.loads(text))  # never leave a draft that would be refused
     write_bytes(out, text.encode())
@@ -123,6 +134,7 @@ def _rounded_up(rows: int) -> int:
 def _outline(survey: Survey, kind: str, sites: Sequence[Path]) -> Document:
     """The keys that the defaults and the recipe depend on."""
     data = {"kind": kind, "classes": survey.classes, "image_size": survey.image_size or None}
+    data |= {"patient": survey.patient}
     declared = ({"rows": _rounded_up(rows)} for rows in survey.site_rows)
     return {
         "data": data | survey.task_keys,
@@ -144,14 +156,16 @@ def _render(
         return str(path) if path.is_absolute() else os.path.relpath(path.absolute(), folder)
 
     outline = outline | (recipe.keys if recipe else {})
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)  # noqa: S701
+    loader = jinja2.PackageLoader(__package__, "")
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, loader=loader)  # noqa: S701
     environment.filters["toml"] = lambda value: tomlkit.item(value).as_string()
     environment.filters["key"] = lambda name: tomlkit.key(name).as_string()
     environment.filters["comment"] = lambda text: textwrap.indent(textwrap.fill(text, 98), "# ")
-    template = files(__package__).joinpath("study.toml.jinja").read_text(encoding="utf-8")
-    return environment.from_string(template).render(
+    return environment.get_template("study.toml.jinja").render(
         kind=outline["data"]["kind"],
         recipe=recipe,
+        method=find_method(method_name(outline)),
+        epsilon=Draft(outline)["privacy.epsilon"],
         private_target=Draft(outline)["target.private"],
         survey=survey,
         defaults=defaults_for(outline),

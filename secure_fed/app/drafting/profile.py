@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import filterfalse
 
 from secure_fed.app.drafting.missing import is_gap_word
 from secure_fed.data import cells
@@ -43,6 +44,10 @@ class Census:
                 if is_site and pairs < _MOST_PAIRS:
                     seen.with_label.update(zip(chunk[name], chunk[self._label], strict=True))
         return rows
+
+    def cells_by_file(self, name: str) -> list[set[str]]:
+        """The distinct cells that are not missing, until the column's `profile` is taken."""
+        return [set(filterfalse(cells.is_missing, part.cells)) for part in self._parts[name]]
 
     def profile(self, name: str) -> "Profile":
         """Once for each column, after which its counts are let go."""

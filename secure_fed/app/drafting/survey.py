@@ -29,6 +29,7 @@ class Survey:
     image: str | None = None  # the column of paths
     task_keys: dict[str, Any] = field(default_factory=dict)  # of `[data]`, beyond those above
     on_network: str | None = None  # a remark, if the default network is kept
+    has_summed_ranges: bool = False  # from an earlier study's statistics
     remarks: list[str] = field(default_factory=list)
 
     @property

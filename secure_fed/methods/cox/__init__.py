@@ -53,12 +53,16 @@ def _steps(terms: Terms) -> list[Step]:
     sites, bins, groups = len(terms.sites), len(terms.data.time_bins), curve_groups(terms)
     shape = (1 + sum(map(len, groups)), 3 * bins + 1)
     meaning = "the events and the censored rows in each time bin, for each survival curve"
-    curves = Step("curves", meaning, [exact_summand("curves", shape, sites)])
+    once = study.first_rounds(terms)
+    curves = Step("curves", meaning, [exact_summand("curves", shape, sites)], rounds=once)
     if terms.private:
         sensitivity = math.sqrt(2 * (1 + len(groups)))
         release = Release("curves", "counts by time bin", sensitivity=sensitivity, share=0.06)
-        curves = study.noisy_step("curves", meaning, (release, shape), rounds=(1,))
-    checks, also = exact_summand("checks", (2, bins), sites), "each time bin's events and exposure"
+        curves = study.noisy_step("curves", meaning, (release, shape), rounds=once)
+    checks, also = (
+        exact_summand("baseline", (2, bins), sites),
+        "each time bin's events and exposure",
+    )
     fit = regression.steps(terms, intercept=False, checks=checks, also=also)
     return [curves, *fit]
 

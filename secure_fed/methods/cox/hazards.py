@@ -24,7 +24,7 @@ def by_bin(y: Floats, ends: list[float]) -> tuple[Floats, Floats]:
 class ProportionalHazards(Likelihood):
     """Labels are a time, and then 1 for an event or 0 for censoring."""
 
-    measure, has_intercept = "Hazard ratio", False
+    measure, checks, has_intercept = "Hazard ratio", "baseline", False
     held = (
         "were followed only until the model expected them to have had the event, which bounds a "
         "row's part and biases nothing. Follow-up also ends with the last time bin"

@@ -52,7 +52,8 @@ def _formula(terms: Terms) -> Formula:
 
 
 def _steps(terms: Terms) -> list[Step]:
-    checks, also = exact_summand("checks", (1,), len(terms.sites)), "the squared residuals"
+    checks = exact_summand("squared_residuals", (1,), len(terms.sites))
+    also = "the squared residuals"
     return regression.steps(terms, intercept=True, checks=checks, also=also)
 
 

@@ -25,6 +25,8 @@ _OVERDISPERSED = 1.5
 class Family(Likelihood):
     """With a canonical link, a row's gradient is its terms times y − mean."""
 
+    checks = "squared_residuals"
+
     @abstractmethod
     def moments(self, predictor: Floats) -> tuple[Floats, Floats]:
         """Each row's mean, and its variance at a dispersion of 1."""
@@ -129,7 +131,7 @@ class Poisson(Family):
         return y * predictor - np.exp(predictor)
 
     def reach(self, mean: Floats) -> Floats:
-        return 2 + _REACH * np.sqrt(mean)  # a small mean has a long tail
+        return 1 + _REACH * np.sqrt(mean)  # a small mean has a long tail
 
     def exposure(self, sample: Sample) -> Floats:
         with np.errstate(over="ignore"):

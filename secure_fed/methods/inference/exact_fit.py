@@ -88,7 +88,7 @@ class ExactFit:
             value("gradient") - penalty * at,
             matrix("hessian") + np.diag(penalty),
             matrix("score_products") if "score_products" in total else None,
-            value("checks"),
+            value(self._likelihood.checks),
         )
 
     @property

@@ -55,7 +55,7 @@ class ExactSite:
                 "log_likelihood": [found.value],
                 "gradient": found.scores.sum(0),
                 "hessian": found.hessian[triangle],
-                "checks": found.checks,
+                likelihood.checks: found.checks,
             }
             if likelihood.terms.options.errors == "robust":
                 scores = found.scores

@@ -68,6 +68,7 @@ class Likelihood(ABC):
     """One for each kind of regression. `measure` names its effects."""
 
     measure: str
+    checks: str  # the name of the summand for `Derivatives.checks`
     ratios = True  # effects are shown as exp(coefficient)
     has_intercept = True  # without DP
     least_dispersion: float | None = None  # None: the dispersion is 1

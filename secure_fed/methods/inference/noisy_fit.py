@@ -1,48 +1,35 @@
 """Newton's method on noisy sums, and intervals that include the noise.
 
-Each sum gives a gradient g and a Hessian J at its own point θₜ, and so one linear equation for
-the coefficients: g − J·(θ − θₜ) = 0. The estimate solves the mean of the later sums' equations,
-so their noise averages out. The earlier sums only find the place, and the terms' scales.
-
-With A for the mean Hessian, the estimate's error is A⁻¹ times the sum of four parts: the rows'
-own gradient, the noise in g, the noise in J times θₜ − θ, and what the linear equations leave out.
+The estimate solves the mean of the later sums' equations, so their noise averages out. The earlier
+sums only find the place, and the terms' scales. The rows' weights are at most 1, so the variance of
+their gradient is at most the dispersion times their Hessian.
 """
 
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from secure_fed.errors import InputError
 from secure_fed.methods import Section
+from secure_fed.methods.inference.equations import Equations
 from secure_fed.methods.inference.fit import Estimates, declared_scales, ridge_penalty, uncentring
 from secure_fed.methods.inference.halves import NOISE, Arrays
 from secure_fed.methods.inference.likelihood import Likelihood
 from secure_fed.methods.inference.limbs import Floats
-from secure_fed.methods.inference.noisy_site import LARGEST_SQUARE
+from secure_fed.methods.inference.noisy_site import HELD, LARGEST_SQUARE
 from secure_fed.schema.spelling import listing
 
 _SEARCHING = 0.3  # the share of the rounds that the estimate does not use
 _HESSIAN_ROOM = 1.5  # a row may add this many times what a typical one does
 _LONGEST_STEP = 1.5  # in the linear predictor, as a root mean square over the rows
 _MOST_WEAK = 0.3  # of a term's variance, from directions in which the Hessian is mostly noise
+_USUAL = 0.7  # an eigenvalue of the whitened Hessian, where noise hides it
 _CURVATURE = 0.25
 
 log = logging.getLogger("secure_fed")
-
-
-@dataclass(frozen=True)
-class _Pool:
-    """The mean of some sums' equations, in the newest one's whitened terms, for one row."""
-
-    whitening: Floats
-    hessian: Floats
-    floor: float  # an eigenvalue below it cannot be told from noise
-    at: Floats  # the solution, in the terms' own units
-    variance: Floats  # of all but the rows' own gradient
 
 
 class NoisyFit:
@@ -72,100 +59,65 @@ class NoisyFit:
         return self._sums[min(len(self._sums) // 2, round(self._searching)) :]
 
     @cached_property
-    def _dispersion(self) -> float:
-        """A little above its estimate, by the noise in that."""
-        least = self._likelihood.least_dispersion
-        if least is None:
-            return 1.0
-        if not self._sums:
-            low, high = self._likelihood.outcome_range()
-            return least or ((high - low) / 4) ** 2
-        used = self._used if len(self._sums) > self._searching + 1 else self._sums[-1:]
-        each = [(s["limits"][2], s["residuals"][0], float(s["residuals" + NOISE])) for s in used]
-        given, squares, noise = np.array(each).T
-        weights = given**-2 / np.sum(given**-2) * given * LARGEST_SQUARE / self._rows
-        return max(least, max(0, weights @ squares) + math.hypot(*weights * noise))
-
-    @cached_property
-    def _pool(self) -> _Pool:
-        used, whitening = self._used, self._sums[-1]["whitening"]
-        inverse, weights = np.linalg.inv(whitening), np.array([1 / s["limits"][2] for s in used])
-        weights /= weights.sum() * self._rows
-        points = [inverse.T @ np.concatenate([s["intercepts"], s["coefficients"]]) for s in used]
-        penalty = whitening * ridge_penalty(self._likelihood, self._intercepts) @ whitening.T
-        hessian, gradient = penalty / self._rows, -penalty @ points[-1] / self._rows
-        noises = []
-        for weight, point, total in zip(weights, points, used, strict=True):
-            change = whitening @ np.linalg.inv(total["whitening"])
-            gradient_limit, hessian_limit, dispersion, _ = total["limits"]
-            scales = weight * gradient_limit * math.sqrt(dispersion), weight * hessian_limit
-            own = scales[1] * change @ (total["hessian"] + total["hessian"].T) / 2 @ change.T
-            hessian = hessian + own
-            gradient = (
-                gradient + scales[0] * change @ total["gradient"] + own @ (point - points[-1])
-            )
-            deviations = scales * np.array([total["gradient" + NOISE], total["hessian" + NOISE]])
-            noises.append((change, *deviations))
-        entry = math.hypot(*(of * np.sum(change**2) / self._size for change, _, of in noises))
-        floor = max(entry * math.sqrt(2 * self._size), 1e-12)
-        step = _power(hessian, floor, -1) @ gradient
-        longest = _LONGEST_STEP * math.sqrt(self._scale.variance * self._unit)
-        at = points[-1] + step * min(
-            1,
-            longest
-            / max(
-                math.sqrt(
-                    step @ hessian @ step
-                    if step @ hessian @ step > floor * step @ step
-                    else floor * step @ step
-                ),
-                1e-300,
-            ),
-        )
-        solved, variance, square = points[-1] + step, np.zeros_like(hessian), 0.0
-        for weight, point, (change, in_gradient, in_hessian) in zip(
-            weights, points, noises, strict=True
-        ):
-            away = change.T @ (point - solved)
-            products = (away @ away * np.eye(self._size) + np.outer(away, away)) / 2
-            own = in_gradient**2 * np.eye(self._size) + in_hessian**2 * products
-            variance += change @ own @ change.T
-            square += (
-                weight
-                * self._rows
-                * (point - solved)
-                @ _power(hessian, floor, 1)
-                @ (point - solved)
-            )
-        if self._likelihood.formula.link != "identity":
-            bias = _CURVATURE * square / math.sqrt(self._scale.variance)
-            variance += bias**2 * _power(hessian, floor, 1)
-        variance += np.outer(*[hessian @ (at - solved)] * 2)
-        return _Pool(whitening, hessian, floor, whitening.T @ at, variance)
+    def _spread(self) -> tuple[float, float]:
+        """The dispersion, and the deviation of its noise. A noisy sum changes it only a little."""
+        least, (low, high) = self._likelihood.least_dispersion, self._likelihood.outcome_range()
+        if least is None or not self._sums:
+            return 1.0 if least is None else least or ((high - low) / 4) ** 2, 0.0
+        each = [(s["dispersion"], s["residuals"][0], s["residuals" + NOISE]) for s in self._used]
+        given, squares, noises = np.array(each).T
+        weights = given**-1 / np.sum(given**-2) * LARGEST_SQUARE / self._rows
+        noise, before = math.hypot(*weights * noises), float(np.sum(1 / given) / np.sum(given**-2))
+        found = before + (weights @ squares - before) / (1 + (2 * noise / before) ** 2)
+        return max(least, found, min(noise, before / 2)), noise
 
     @property
-    def _unit(self) -> float:
-        """The square of a large change in the linear predictor."""
-        return 4 * self._dispersion if self._likelihood.formula.link == "identity" else 1.0
+    def _dispersion(self) -> float:
+        return self._spread[0]
+
+    @property
+    def _start(self) -> Floats:
+        return np.pad([self._scale.intercept] * self._intercepts, (0, len(self._centres)))
+
+    @cached_property
+    def _equations(self) -> Equations:
+        penalty = ridge_penalty(self._likelihood, self._intercepts)
+        return Equations(self._used, self._rows, penalty, self._start)
+
+    @cached_property
+    def _step(self) -> Floats:
+        """Toward the equations' solution, but never so far that noise could wreck the fit."""
+        solved, is_linear = self._equations, self._likelihood.formula.link == "identity"
+        length = math.sqrt(solved.step @ solved.power(1) @ solved.step / self._scale.variance)
+        longest = _LONGEST_STEP * (2 * math.sqrt(self._dispersion) if is_linear else 1)
+        return solved.step * longest / max(length, longest)
+
+    @property
+    def _at(self) -> Floats:
+        """The intercepts and the coefficients."""
+        if not self._sums:
+            return self._start
+        return self._equations.whitening.T @ (self._equations.last + self._step)
 
     def _whitening(self) -> Floats:
         """It makes the Hessian of a typical row the identity, but does not blow up rare terms."""
         if not self._sums:
             scales = [*[math.sqrt(self._intercepts)] * self._intercepts, *(1 / self._spreads)]
             return np.diag(scales) / math.sqrt(self._scale.variance)
-        pool = self._pool
-        if len(self._sums) > self._searching + 1:
-            return pool.whitening
+        solved = self._equations
+        if len(self._sums) > 2 * self._searching:
+            return solved.whitening
         is_category = [all(f.category for f in term) for term in self._likelihood.formula.terms]
         rarest = np.array([self._intercepts > 1] * self._intercepts + is_category, float)
         rarest *= self._scale.variance / (2 * _HESSIAN_ROOM * self._size)
-        hessian = pool.hessian + pool.whitening * rarest @ pool.whitening.T
-        return _power(hessian, min(pool.floor, 1), -0.5) @ pool.whitening
+        hessian = solved.hessian + solved.whitening * rarest @ solved.whitening.T
+        values, directions = np.linalg.eigh(hessian)
+        trusted = _USUAL + (values - _USUAL) / (1 + solved.blur**2)
+        scales = np.maximum(trusted, min(solved.floor, 0.4)) ** -0.5
+        return np.asarray(directions * scales @ directions.T @ solved.whitening)
 
     def broadcast(self) -> Arrays:
-        at, scale = np.zeros(self._size), self._scale
-        at[: self._intercepts] = scale.intercept
-        intercepts, coefficients = np.split(self._pool.at if self._sums else at, [self._intercepts])
+        scale, (intercepts, coefficients) = self._scale, np.split(self._at, [self._intercepts])
         square = self._size / scale.variance  # of a typical row's whitened terms
         limits = math.sqrt(square) * scale.reach, _HESSIAN_ROOM * square * scale.most
         return {
@@ -173,40 +125,48 @@ class NoisyFit:
             "coefficients": coefficients,
             "means": self._centres,
             "whitening": self._whitening(),
-            "limits": np.array([*limits, self._dispersion, scale.most]),
+            "limits": np.array([*limits, scale.most]),
+            "dispersion": np.array(self._dispersion),
         }
 
     def model(self) -> Arrays:
         """Centred on the terms' weighted means, which the Hessian has beside the intercepts'."""
         if not self._sums:
             return {}
-        pool, first = self._pool, self._intercepts
-        inverse = np.linalg.inv(pool.whitening)
-        totals = (inverse @ _power(pool.hessian, pool.floor, 1) @ inverse.T)[:first].sum(0)
+        first, inverse = self._intercepts, np.linalg.inv(self._equations.whitening)
+        totals = (inverse @ self._equations.power(1) @ inverse.T)[:first].sum(0)
         shift = np.clip(totals[first:] / totals[:first].sum(), -self._spreads, self._spreads)
-        intercepts, coefficients = np.split(pool.at, [first])
+        intercepts, coefficients = np.split(self._at, [first])
         intercepts, means = intercepts + shift @ coefficients, self._centres + shift
         return {"intercepts": intercepts, "coefficients": coefficients, "means": means}
+
+    def _covariances(self) -> tuple[Floats, Floats]:
+        """Of the equations' error: the part that is the rows' own, and the part that DP adds."""
+        solved = self._equations
+        hessian, added = solved.power(1), solved.noise()
+        if self._likelihood.formula.link != "identity":
+            added += (_CURVATURE * solved.wandering()) ** 2 / self._scale.variance * hessian
+        added += np.outer(*[hessian @ (solved.step - self._step)] * 2)
+        return sum(self._spread) * hessian / self._rows, added
 
     def estimates(self) -> Estimates:
         if not self._sums:
             raise InputError("no sum of gradients opened; see that the sites take part")
-        pool, first = self._pool, self._intercepts
-        shown = (
-            uncentring(self._centres)
-            if first == 1 and self._likelihood.has_intercept
-            else np.eye(self._size)[first:]
-        )
-        eigenvalues, directions = np.linalg.eigh(pool.hessian)
-        loadings = shown @ pool.whitening.T @ directions / np.maximum(eigenvalues, pool.floor)
-        own = self._dispersion * np.maximum(eigenvalues, pool.floor) / self._rows
-        variance = directions.T @ pool.variance @ directions + np.diag(own)
-        variances = np.einsum("ij,jk,ik->i", loadings, variance, loadings)
-        weak = loadings**2 @ (np.diag(variance) * (eigenvalues < pool.floor))
-        errors = np.where(weak > _MOST_WEAK * variances, np.nan, np.sqrt(variances))
-        from_noise = np.median(1 - loadings**2 @ own / variances)
-        summary = [self._summary(from_noise), *self._withheld(errors)]
-        return Estimates(shown @ pool.at, errors, None, summary, [self._treatment()])
+        solved, (own, added) = self._equations, self._covariances()
+        shown = np.eye(self._size)[self._intercepts :]
+        shown = uncentring(self._centres) if self._likelihood.has_intercept else shown
+        loadings = shown @ solved.whitening.T @ solved.power(-1)
+        weak = solved.directions[:, solved.eigenvalues < solved.floor]
+
+        def variances(through: Floats, covariance: Floats) -> Floats:
+            return np.asarray((through @ covariance * through).sum(1))
+
+        whole = variances(loadings, own + added)
+        is_weak = variances(loadings @ weak @ weak.T, own + added) > _MOST_WEAK * whole
+        errors = np.where(is_weak, np.nan, np.sqrt(whole))
+        summary = self._summary(float(np.median(variances(loadings, added) / whole)))
+        notes = [summary, *self._withheld(errors)]
+        return Estimates(shown @ self._at, errors, None, notes, [self._treatment()])
 
     def _summary(self, from_noise: float) -> str:
         return (
@@ -245,13 +205,7 @@ class NoisyFit:
                 f"standard deviation of {float(self._cohort['cohort' + NOISE]):,.0f}."
             )
         if likelihood.held:
-            held = max(0, np.mean([total["residuals"][1] for total in self._used]))
-            noise = float(self._used[-1]["residuals" + NOISE]) / math.sqrt(len(self._used))
+            held = max(0, np.mean([total["residuals"][1] for total in self._used])) / HELD
+            noise = float(self._used[-1]["residuals" + NOISE]) / math.sqrt(len(self._used)) / HELD
             paragraphs.append(f"About {held:,.0f} ± {noise:,.0f} {units} {likelihood.held}.")
         return Section("What was done to the rows", paragraphs)
-
-
-def _power(matrix: Floats, floor: float, power: float) -> Floats:
-    """Of a symmetric matrix, once its eigenvalues are raised to `floor`."""
-    eigenvalues, directions = np.linalg.eigh(matrix)
-    return np.asarray(directions * np.maximum(eigenvalues, floor) ** power @ directions.T)

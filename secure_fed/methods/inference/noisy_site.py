@@ -23,6 +23,7 @@ from secure_fed.privacy.bounding import Products
 from secure_fed.runtime.rows import SiteRows
 
 LARGEST_SQUARE = 12.0  # of a residual, in dispersions, as it enters their mean
+HELD = 0.3  # what a row that is cut adds to the count of such
 
 
 @dataclass(frozen=True)
@@ -81,18 +82,28 @@ class NoisySite:
         def residuals(of: _Weighted) -> Tensor:
             episodes, used = of.episodes, of.weights.any(1)
             squares = episodes.residuals.sum(1) ** 2 / episodes.most[:, 0].clip(min=1e-12)
-            parts = [np.minimum(squares / LARGEST_SQUARE, 1) * used, episodes.held & used]
+            parts = [np.minimum(squares / LARGEST_SQUARE, 1) * used, HELD * (episodes.held & used)]
             return torch.from_numpy(np.stack(parts, 1))
 
+        latest: list[tuple[Rows, _Weighted]] = []
+
+        def weighted(rows: Rows) -> _Weighted:
+            if not latest or latest[0][0] is not rows:
+                latest[:] = [(rows, self._weighted(rows, given))]
+            return latest[0][1]
+
         def total(part: Callable[[_Weighted], Tensor | Products]) -> Tensor:
-            return self._rows.total(part.__name__, lambda rows: part(self._weighted(rows, given)))
+            return self._rows.total(part.__name__, lambda rows: part(weighted(rows)))
 
         with np.errstate(all="ignore"):
             return {part.__name__: total(part) for part in (gradient, hessian, residuals)}
 
     def _weighted(self, rows: Rows, given: Arrays) -> _Weighted:
         (sample, usable), intercepts = self._usable(rows), given["intercepts"]
-        gradient_limit, hessian_limit, dispersion, most = given["limits"]
+        (gradient_limit, hessian_limit, most), dispersion = (
+            given["limits"],
+            float(given["dispersion"]),
+        )
         x, (baseline, own) = (
             sample.x - given["means"],
             np.split(given["whitening"].T, [len(intercepts)]),

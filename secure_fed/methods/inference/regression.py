@@ -158,6 +158,7 @@ def steps(terms: Terms, *, intercept: bool, checks: Summand, also: str) -> list[
             "counts of rows and of unusable cells, the terms' and the outcome's moments, "
             "and each category's rows and outcomes",
             cohort,
+            rounds=study.first_rounds(terms),
         ),
         Step(
             "newton",
@@ -172,17 +173,18 @@ def _noisy_steps(terms: Terms, own: Formula) -> list[Step]:
     cohort = Release("cohort", "counts of rows, and the mean outcome", sensitivity=2.0, share=0.04)
     gradient = Release("gradient", "the weighted gradient", sensitivity=1.0)
     hessian = Release("hessian", "the weighted Hessian", sensitivity=1.0, share=0.33)
-    residuals = Release("residuals", "the residuals' spread", sensitivity=2**0.5, share=0.04)
+    residuals = Release("residuals", "the residuals' spread", sensitivity=1.05, share=0.05)
     fields = [
         Field("whitening", "a matrix that decorrelates the terms", (size, size), "float64"),
-        Field("limits", "how much one row may weigh", (4,), "float64", low=1e-100, high=1e100),
+        Field("limits", "how much one row may weigh", (3,), "float64", low=1e-50, high=1e50),
+        Field("dispersion", "the residuals' variance", (), "float64", low=1e-100, high=1e100),
     ]
     return [
         noisy_step(
             "cohort",
             "counts of rows that are used, left out and out of range, their outcomes and exposures",
             (cohort, (5,)),
-            rounds=(1,),
+            rounds=study.first_rounds(terms),
         ),
         noisy_step(
             "newton",

@@ -31,6 +31,11 @@ def threshold_conflicts(draft: Draft) -> Iterator[str]:
         )
 
 
+def first_rounds(terms: Terms) -> tuple[int, ...]:
+    """For a sum that is needed once. Under DP a spare would cost its share of ε."""
+    return tuple(range(1, 1 + min(terms.rounds, 1 if terms.private else 1 + SPARE_ROUNDS)))
+
+
 def data_of(draft: Draft) -> Data:
     """The `[data]` of a study whose keys have been checked."""
     return Data.model_validate(draft["data"])

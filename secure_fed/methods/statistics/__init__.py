@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Summand, Terms
@@ -39,7 +40,8 @@ def _conflicts(draft: Draft) -> Iterator[str]:
 def _steps(terms: Terms) -> list[Step]:
     of = Variables(terms.data)
     steps = _noisy_steps(of) if terms.private else _exact_steps(of, len(terms.sites))
-    return steps if of.numbers else steps[:1]
+    summary = replace(steps[0], rounds=study.first_rounds(terms))
+    return [summary, steps[1]] if of.numbers else [summary]
 
 
 def _exact_steps(of: Variables, sites: int) -> list[Step]:
@@ -77,7 +79,6 @@ def _noisy_steps(of: Variables) -> list[Step]:
             "counts of rows and of each category, and each number's count, total, total of "
             "squares and count out of range, by outcome",
             (summary, (groups, 1 + of.levels + NOISY_PARTS * numbers)),
-            rounds=(1,),
         ),
         study.noisy_step(
             "histogram",

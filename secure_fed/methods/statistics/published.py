@@ -55,9 +55,20 @@ class Published:
         more = {"mean": found.means[:, place], "sd": found.deviations[:, place]}
         more |= dict(zip(("q1", "median", "q3"), found.quartiles[:, place].T, strict=True))
         more |= {} if noise is None else {"mean_noise": noise[:, place]}
-        hidden, (low, high) = self._add(name, found.counts[:, place], **more), found.ends[place]
+        counts, (low, high) = found.counts[:, place], found.ends[place]
+        tells = self._is_small_flag(counts, more["mean"], more["sd"])
+        hidden = self._add(name, counts, **{k: np.where(tells, np.nan, v) for k, v in more.items()})
         if low < high and not hidden[0]:
-            self.ranges[name] = rounded_range(low, high)
+            self.ranges[name] = rounded_range(low, high, self._of.numbers[name])
+
+    def _is_small_flag(self, counts: Floats, means: Floats, deviations: Floats) -> suppression.Mask:
+        """The mean of a column of 0s and 1s is a count, and may be a small one."""
+        ones = np.nan_to_num(counts * means)
+        squares = (counts[0] - 1) * deviations[0] ** 2 + ones[0] * means[0]
+        if self._terms.private or not math.isclose(squares, ones[0], rel_tol=1e-9):
+            return np.zeros(len(counts), bool)
+        table = np.stack([counts - ones, ones], 1).round()
+        return np.asarray(suppression.hidden_cells(table, self._least).any(1))
 
     def _add_categories(self, name: str, table: Floats) -> None:
         whole_lines = self._add(name, table.sum(1))[:, None]

@@ -10,16 +10,20 @@ from secure_fed.schema.data_keys import Data
 
 FILE = "columns.toml"
 
-_MARGIN = 0.1  # of the span, at each end
+_MARGIN = 0.2  # of the span, at each end
 
 
-def rounded_range(low: float, high: float) -> tuple[float, float]:
-    """A little wider, and round, so that neither end is a row's value. It keeps to one sign."""
+def rounded_range(low: float, high: float, declared: tuple[float, float]) -> tuple[float, float]:
+    """Wider and round, so that it quotes no row, but not past 0 or a declared end that held."""
     margin = _MARGIN * (high - low)
     unit = 10.0 ** math.floor(math.log10(2 * margin))
     start, end = math.floor((low - margin) / unit), math.ceil((high + margin) / unit)
     start, end = max(start, 0) if low >= 0 else start, min(end, 0) if high <= 0 else end
-    return float(f"{start * unit:.12g}"), float(f"{end * unit:.12g}")
+    first, last = float(f"{start * unit:.12g}"), float(f"{end * unit:.12g}")
+    return (
+        max(first, declared[0]) if low >= declared[0] else first,
+        min(last, declared[1]) if high <= declared[1] else last,
+    )
 
 
 def as_date(day: float) -> date:

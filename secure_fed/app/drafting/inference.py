@@ -1,0 +1,66 @@
+"""Draft a study of `statistics`, `glm` or `cox`, and take ranges from an earlier one."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from secure_fed.app.drafting.survey import Survey
+from secure_fed.app.drafting.tables import Tables, survey_tables
+from secure_fed.data import cells
+from secure_fed.errors import InputError
+from secure_fed.methods.inference.study import spelt
+from secure_fed.methods.statistics.ranges import FILE
+from secure_fed.methods.statistics.variables import MAX_GROUPS
+from secure_fed.plan.method import Method
+from secure_fed.schema.data_keys import Column
+from secure_fed.schema.draft import lookup
+from secure_fed.schema.spelling import listing
+from secure_fed.study.toml_file import read_toml
+
+_MOST_CLASSES = {"glm": 2, "statistics": MAX_GROUPS}
+
+
+def survey_for_inference(
+    tables: Tables, patient: str | None, method: Method, *, may_guess_task: bool
+) -> Survey:
+    """A label with more numbers than the method takes classes is a measurement."""
+    cells_of, remarks = tables.census.cells_by_file, []
+    values = {cells.number(text) for texts in cells_of(tables.label) for text in texts}
+    is_measured = None not in values and len(values) > _MOST_CLASSES.get(method.name, len(values))
+    if may_guess_task and tables.task == "classification" and is_measured:
+        tables.task = "regression"
+        remarks.append(f"{tables.label!r} has {len(values)} numbers, so the task is regression")
+    sites = len(tables.sites)
+    of_the_site = [name for name in tables.others if max(map(len, cells_of(name)[:sites])) < 2]
+    flags = [n for n in tables.others if {*map(cells.number, set().union(*cells_of(n)))} == {0, 1}]
+    survey = survey_tables(tables, patient)
+    survey.task_keys.pop("prevalence", None)  # only a network starts from it
+    for name in survey.columns.keys() & flags if method.name == "statistics" else ():
+        survey.columns[name] = Column(categories=["0", "1"])  # so that they are counted
+    for name in of_the_site if method.name == "cox" else ():  # each site has its own baseline
+        if survey.columns.pop(name, None):
+            remarks.append(f"{name!r} is left out: it is the same within each site")
+    survey.remarks += remarks
+    return survey
+
+
+def take_ranges(survey: Survey, run: Path) -> None:
+    """Put the ranges of a run of `statistics` in place of those that were read from the rows."""
+    path = run / FILE if run.is_dir() else run
+    if not path.is_file():
+        raise InputError(f"{path} does not exist; give --ranges the folder of a run of statistics")
+    try:
+        listed = lookup(read_toml(path, "study"), "data", "columns")
+        known = {name: Column.model_validate(keys) for name, keys in listed.items()}
+    except (AttributeError, ValidationError):
+        raise InputError(f"{path} has no sound [data.columns]; give a run's {FILE}") from None
+    lacking = []
+    for name, column in survey.columns.items():
+        key, other = "range" if column.range else "dates", known.get(spelt(name, known) or "")
+        if getattr(column, key) and getattr(other, key, None):
+            survey.columns[name] = column.model_copy(update={key: getattr(other, key)})
+        elif getattr(column, key):
+            lacking.append(name)
+    survey.has_summed_ranges = not lacking
+    if lacking:
+        survey.remarks.append(f"{path.name} has no range for {listing(lacking)}, so it is read")
