@@ -48,7 +48,7 @@ def main():
             study = Study.load(Path(name, "study.toml"), keys | private)
             runs = (simulate(study, Path(name, f"{noise}{n}"), progress=False) for n in range(RUNS))
             auc = statistics.mean(run.metrics["auc"] for run in runs)
-            print(f"| {noise.title()} noise, ε = {EPSILON} | {auc:.3f} | {auc / baseline:.3f}× |")
+            print(f"| {noise.title()} noise, ε = {EPSILON} | {auc:.3f} | {auc / baseline:.2f}× |")
 
 
 if __name__ == "__main__":
