@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from secure_fed.plan.plan import Plan, canonical
 from secure_fed.plan.schedule import PlannedSum
 from secure_fed.protocols.chain import ChainLog, Entry, Header
+from secure_fed.protocols.link import Recorder
 from secure_fed.protocols.messages import (
     COORDINATOR,
     Body,
@@ -27,7 +29,7 @@ from secure_fed.protocols.wire import Packet, Payload, RunContext
 TRANSCRIPT_FILE = "transcript.sqlite"
 
 
-class Transcript:
+class Transcript(Recorder):
     def __init__(
         self,
         folder: Path,
@@ -67,6 +69,9 @@ class Transcript:
         now, digest = datetime.now(UTC).isoformat(timespec="milliseconds"), model.digest().hex()
         at = (position.round, position.step, COORDINATOR, COORDINATOR)
         self.log.append(Entry(now, self._run, *at, "End", "[]", "public", len(model.data), digest))
+
+    def together(self) -> AbstractContextManager[None]:
+        return self.log.together()
 
     def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None:
         self.bytes_down += packet.size

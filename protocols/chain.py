@@ -104,6 +104,16 @@ class ChainLog:
         self._insert("entries", (number, *astuple(entry)), link)
         self.head = ChainHead(number, link)
 
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """What is appended within goes to disk at the end, for the price of one entry."""
+        self._db.execute("BEGIN")
+        try:
+            yield
+        finally:
+            with self._as_os_error():
+                self._db.commit()
+
     def _insert(self, table: str, values: tuple[object, ...], link: bytes) -> None:
         row = (*values, link.hex(), self._key.sign(_SIGNING_TAG + link).hex())
         statement = f"INSERT INTO {table} VALUES ({', '.join('?' * len(row))})"  # noqa: S608

@@ -1,7 +1,7 @@
 """The coordinator's end of a transport: it signs, verifies, and drives a sum through its phases."""
 
 from collections.abc import Iterable, Iterator, Mapping, Set
-from typing import Protocol
+from contextlib import AbstractContextManager, nullcontext
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -27,13 +27,18 @@ from secure_fed.protocols.transport import Transport
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext, Signer
 
 
-class Recorder(Protocol):
-    """Is told of each packet: before it is sent, and before an answer is used."""
+class Recorder:
+    """Is told of each packet: before it is sent, and before an answer is used. It keeps none."""
 
-    def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None: ...
+    def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None:
+        """Of a request."""
 
     def received(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
         """`body` is None if the packet failed verification."""
+
+    def together(self) -> AbstractContextManager[None]:
+        """Around a phase's requests, and around its answers. All must be kept by the end."""
+        return nullcontext()
 
 
 class Link:
@@ -48,7 +53,7 @@ class Link:
     ) -> None:
         self._context = context
         self._signer = Signer(context, COORDINATOR, key)
-        self._transport, self._recorder = transport, recorder
+        self._transport, self._recorder = transport, recorder or Recorder()
         # What the last sum's broadcast gave the sites: its parts, and this many links of history.
         self._held, self._known = frozenset[bytes](), 0
         self._previous: PhasedSum | None = None
@@ -65,39 +70,39 @@ class Link:
         payload_limit: int = 0,
     ) -> Iterator[tuple[str, Incoming | Code]]:
         """Each answering site's verified answer, or the code of its refusal or its fault."""
-        for site, answer in self._answers(position, requests, phase, payload_limit):
+        packets = self._signed(position, requests)
+        for site, answer in self._answers(position, packets, phase, payload_limit):
             if isinstance(answer, ViolationError):
                 yield site, answer.code
             else:
                 body = answer.message.body
                 yield site, body.code if isinstance(body, Refusal) else answer
 
+    def _signed(self, position: Position, requests: Mapping[str, Outgoing]) -> dict[str, Packet]:
+        packets = {site: self._signer.sign(position, site, out) for site, out in requests.items()}
+        with self._recorder.together():
+            for site, packet in packets.items():
+                self._recorder.sent(position, site, requests[site].body, packet)
+        return packets
+
     def _answers(
         self,
         position: Position,
-        requests: Mapping[str, Outgoing],
+        packets: Mapping[str, Packet],
         phase: Phase | None,
         payload_limit: int,
     ) -> Iterator[tuple[str, Incoming | ViolationError]]:
-        packets = {site: self._signer.sign(position, site, out) for site, out in requests.items()}
-        if self._recorder:
-            for site, packet in packets.items():
-                self._recorder.sent(position, site, requests[site].body, packet)
         for site, packet in self._transport.exchange(packets, phase, payload_limit):
             try:
                 incoming = self._context.open(packet, sender=site, recipient=COORDINATOR)
             except ViolationError as violation:
-                self._record(position, site, None, packet)
+                self._recorder.received(position, site, None, packet)
                 yield site, violation
                 continue
             message = incoming.message
-            self._record(message.position, site, message.body, packet)
+            self._recorder.received(message.position, site, message.body, packet)
             if message.position == position:  # else it is late, and is discarded
                 yield site, incoming
-
-    def _record(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
-        if self._recorder:
-            self._recorder.received(position, site, body, packet)
 
     def next_sum(
         self, spec: SumSpec, backend: Backend, standing: Standing, ahead: Position | None
@@ -135,19 +140,21 @@ class Link:
     def _collect(
         self, machine: PhasedSum, requests: Mapping[str, Outgoing], phase: Phase
     ) -> dict[str, Code]:
-        refused = {}
-        answers = self._answers(machine.spec.position, requests, phase, machine.payload_limit)
-        for site, answer in answers:
-            if isinstance(answer, ViolationError):  # no signature shows that the site meant it
-                machine.inquiry.bad_answer(site, machine.phase, answer, Evidence.WEAK)
-                refused[site] = answer.code
-            elif isinstance(body := answer.message.body, Refusal) and not body.dealers:
-                refused[site] = body.code
-            else:
-                try:
-                    machine.receive(answer)
-                except ViolationError as violation:
-                    refused[site] = violation.code
+        refused, position = {}, machine.spec.position
+        packets = self._signed(position, requests)
+        answers = self._answers(position, packets, phase, machine.payload_limit)
+        with self._recorder.together():
+            for site, answer in answers:
+                if isinstance(answer, ViolationError):  # no signature shows that it was meant
+                    machine.inquiry.bad_answer(site, machine.phase, answer, Evidence.WEAK)
+                    refused[site] = answer.code
+                elif isinstance(body := answer.message.body, Refusal) and not body.dealers:
+                    refused[site] = body.code
+                else:
+                    try:
+                        machine.receive(answer)
+                    except ViolationError as violation:
+                        refused[site] = violation.code
         for site, code in refused.items():
             machine.note_refusal(site, code)
         return refused

@@ -13,6 +13,8 @@ Masks are a function of the sum's id, so two uploads under one id would give awa
 The caller records each id on disk before the upload leaves, and keeps no secret past that record.
 """
 
+import os
+
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from msgspec import Struct
@@ -56,7 +58,7 @@ class OneTripSite(Struct):
     @classmethod
     def generate(cls, name: str, position: Position) -> "OneTripSite":
         """With a fresh key."""
-        return cls(name, position, X25519PrivateKey.generate().private_bytes_raw())
+        return cls(name, position, os.urandom(32))
 
     def offer(self) -> PairKey:
         """The public key, for the key list."""

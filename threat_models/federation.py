@@ -26,7 +26,7 @@ from secure_fed.privacy.account import account_for
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.fixed_point import WORD, Layout
 from secure_fed.protocols.history import History
-from secure_fed.protocols.link import Link
+from secure_fed.protocols.link import Link, Recorder
 from secure_fed.protocols.messages import COORDINATOR, Body, Position, Receipt, Refusal, Start
 from secure_fed.protocols.phases import PhasedSum
 from secure_fed.protocols.series import next_sum
@@ -54,7 +54,7 @@ def decoded(layout: Layout, words: "np.typing.NDArray[np.uint32]") -> Tensors:
     return {name: torch.from_numpy(value) for name, value in layout.decode(words).items()}
 
 
-class Federation:
+class Federation(Recorder):
     """`truth` holds what each site last computed. It is for the judge, never the attacker."""
 
     def __init__(self, plan: Plan, folder: Path, stack: ExitStack) -> None:
@@ -171,9 +171,6 @@ class Federation:
         coordinator = Coordinator(self._folder, self.plan, self.context, data, Monitor())
         coordinator.run(self.keys[COORDINATOR], MemoryTransport(self.handlers), durable=False)
         return load_checkpoint(self._folder / COORDINATOR / "checkpoint.safetensors")[1]
-
-    def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None:
-        pass  # the coordinator knows what it said
 
     def received(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
         if isinstance(body, Receipt):

@@ -159,3 +159,21 @@ SERVER = KEYS.pop("s")
 def test_bad_arguments_are_explained(mistake, text):
     with pytest.raises(InputError, match=text):
         mistake(Run())
+
+
+def test_a_roster_file_is_read_as_editors_save_it_or_is_explained(tmp_path):
+    roster, path = Run(("a b", "é", "c.d")).roster, tmp_path / "roster.toml"
+    roster.save(path)
+    text = path.read_text()
+    path.write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert Roster.load(path) == roster
+    for spoilt, cause in (
+        (text.replace("threshold", "treshold").encode(), "unknown field"),
+        (text.replace("threshold = 3", "threshold = 2").encode(), "the threshold is 2"),
+        (text.encode("utf-16"), "UTF-8"),
+    ):
+        path.write_bytes(spoilt)
+        with pytest.raises(InputError, match=rf"roster\.toml.*{cause}"):
+            Roster.load(path)
+    with pytest.raises(InputError, match="already exists"):
+        roster.save(path)
