@@ -19,7 +19,7 @@ _DIRECTIONS = 30  # among which the variance of unit-length features is taken to
 _TIGHTNESS = 0.3, 0.95  # the range of a class's mean length
 
 _LEAST_SIGNAL = 0.1  # a sum's squared length is taken to be this share of its noise's, or more
-_NOISE_TO_FILTER = 0.08  # in one value, over a sum's length: there the filtered sums count half
+_NOISE_TO_FILTER = 0.06  # in one value, over a sum's length: there the filtered sums count half
 
 
 class CentroidsCoordinator(CoordinatorMethod):
