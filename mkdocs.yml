@@ -21,6 +21,7 @@ nav:
   - Use:
       - usage.md
       - data.md
+      - tasks.md
       - study.md
       - models.md
       - methods.md

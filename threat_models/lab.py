@@ -31,6 +31,11 @@ class Lab:
                 f"this is {study.model.name} on {study.data.kind}, but the attacks are written for "
                 "mlp on tables and cnn on images; try the study's protections on one of those"
             )
+        if study.data.task != "classification":
+            raise InputError(
+                f"this study's task is {study.data.task}, but the attacks on a network are written "
+                "for classification; try the study's protections on a label with classes"
+            )
         self.study, self.generator = study, seeded(study.seed, "attacks")
         # The control is always plain, so a plain study is shown what masking would do for it.
         self.backend = study.aggregation.backend.replace("plain", "masked")

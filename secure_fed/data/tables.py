@@ -63,7 +63,9 @@ def read_records(path: Path, data: Data, labels: Labels) -> Iterator[Records]:
 
 def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
     """The same as features, with the columns in name order."""
-    inputs_of = features_of if data.scaled else values_of
     for piece in read_records(path, data, labels):
-        x = np.concatenate([inputs_of(piece.columns[name]) for name in sorted(data.columns)], 1)
+        columns = ((piece.columns[name], data.columns[name]) for name in sorted(data.columns))
+        x = np.concatenate(
+            [features_of(c, own) if data.scaled else values_of(c) for c, own in columns], 1
+        )
         yield Rows(torch.from_numpy(x), piece.y, tuple(piece.names), piece.patients, piece.tally())

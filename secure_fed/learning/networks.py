@@ -113,7 +113,9 @@ def _small_network(data: Data, model: Model) -> tuple[dict[str, nn.Module], int]
     shape, width = data.input_shape, model.width or 0
     if model.name == "mlp":
         flatten: dict[str, nn.Module] = {"flatten": nn.Flatten()} if len(shape) > 1 else {}
-        return flatten | _dense(math.prod(shape), width), width
+        dense = _dense(math.prod(shape), width)
+        dense["dense"].get_parameter("weight").detach().mul_(model.initial_scale or 1)
+        return flatten | dense, width
     layers = _convolutions(data, model)
     if model.name == "conv4":
         return layers | {"flatten": nn.Flatten()}, 64 * (data.image_size // 16) ** 2

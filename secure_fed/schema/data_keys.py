@@ -34,6 +34,8 @@ class Column(Section):
         | None
     ) = None
     missing: list[Label] = []
+    centre: float | None = added(None)
+    scale: Annotated[float, Field(gt=0)] | None = added(None)
 
 
 class Data(Section):
@@ -128,7 +130,19 @@ def data_conflicts(data: Data) -> Iterator[str]:
             yield f"{key}.range is {column.range}; give [low, high] with low below high"
         elif column.dates and column.dates[0] >= column.dates[1]:
             yield f"{key}.dates is not in order; give [first, last]"
+        if (column.centre, column.scale) != (None, None) and not _can_scale(column):
+            yield (
+                f"{key} needs a range, a centre within it, and a scale of at least a thousandth "
+                "of it; correct them, or remove centre and scale"
+            )
         yield from doubles(f"{key}.categories", map(normalise, column.categories or ()))
+
+
+def _can_scale(column: Column) -> bool:
+    if column.range is None or column.centre is None or column.scale is None:
+        return False
+    low, high = column.range
+    return low <= column.centre <= high and high - low <= 1000 * column.scale
 
 
 # Each task's keys that it must have, and those that it may.

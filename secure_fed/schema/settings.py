@@ -120,6 +120,7 @@ class Model(Section):
     ]
     norm: Literal["hbin", "group-hbin", "batch", "layer", "fixed"] | None = None
     width: Annotated[int, Field(ge=2, le=2**20)] | None = None
+    initial_scale: Annotated[float, Field(ge=0.01, le=10)] | None = added(None)
     freeze: Literal["none", "stem", "stage1", "stage2", "stage3", "all"] | None = None
     hbin_stages: list[Literal["stem", "stage1", "stage2", "stage3", "stage4"]] | None = None
     weights: LocalPath | None = None

@@ -18,7 +18,7 @@ from secure_fed.schema.backbones import (
     STAGES,
     frozen_stages,
 )
-from secure_fed.schema.draft import Document, Draft
+from secure_fed.schema.draft import Document, Draft, lookup
 from secure_fed.schema.settings import NETWORK_SECTIONS
 
 
@@ -84,6 +84,15 @@ def _general(draft: Draft, method: Method) -> Document:
         value = draft[f"training.{key}"]
         return default if value is None else value
 
+    target_rate, decay = plain_rate if private else given("learning_rate", plain_rate), 5e-4
+    if _has_scales(draft):  # a faint signal: `docs/tasks.md` gives the reasons
+        target_rate = 0.001
+        if model["name"] == "mlp" and not private and draft["data.task"] != "regression":
+            model["initial_scale"], decay = (
+                0.2,
+                min(0.01, max(decay, round(50 / _declared_rows(sites), 4))),
+            )
+
     return {
         "method": method.name,
         "rounds": 20 if table else 12,
@@ -96,14 +105,24 @@ def _general(draft: Draft, method: Method) -> Document:
             "learning_rate": learning_rate,
             # The coordinator trains without noise, so DP's larger steps are not for it.
             "target_batch_size": plain_batch if private else given("batch_size", plain_batch),
-            "target_learning_rate": plain_rate if private else given("learning_rate", plain_rate),
-            "weight_decay": 5e-4,
+            "target_learning_rate": target_rate,
+            "weight_decay": decay,
             "augment": False,
         },
         "aggregation": {
             "threshold": default_threshold(len(sites) if isinstance(sites, dict) else 0)
         },
     }
+
+
+def _has_scales(draft: Draft) -> bool:
+    columns = draft["data.columns"]
+    return isinstance(columns, dict) and any(lookup(columns, name, "scale") for name in columns)
+
+
+def _declared_rows(sites: Any) -> int:
+    rows = [lookup(sites, name, "rows") for name in sites] if isinstance(sites, dict) else []
+    return max(1, sum(count for count in rows if isinstance(count, int)))
 
 
 def _model_defaults(draft: Draft, norm: str) -> Document:

@@ -16,6 +16,7 @@ from secure_fed.schema.settings import Settings
 _OF_ANY = {"name", "start_from", "start"}
 _RESNET = {"norm", "freeze", "hbin_stages", "weights", "sha256"}
 _KEYS = dict.fromkeys(RESNETS, _RESNET) | {"custom": {"extractor", "freeze"}, "conv4": {"norm"}}
+_KEYS["mlp"] = {"norm", "width", "initial_scale"}
 _KEYS |= {name: {"freeze"} for name in FIXED} | {DINOV2: {"freeze", "weights", "sha256"}}
 
 

@@ -9,7 +9,9 @@ import pytest
 import torch
 from sklearn import metrics
 
+from benchmarks import rare_outcome, survival
 from secure_fed import InputError, Study, load_model
+from secure_fed.data.read import read as read_rows
 from tests import examples
 from tests.outcomes import INIT, write_hospitals
 
@@ -71,12 +73,17 @@ def test_from_init_to_export(command, tmp_path, task):
 
 
 @pytest.mark.parametrize(
-    ("task", "method"),
-    [("multilabel", "fedavg"), ("regression", "copa-dg"), ("survival", "fedavg")],
+    ("task", "method", "noise"),
+    [
+        pytest.param("multilabel", "fedavg", "own", marks=pytest.mark.slow),
+        pytest.param("regression", "copa-dg", "own", marks=pytest.mark.slow),
+        ("survival", "fedsgd", "shared"),
+    ],
 )
-def test_under_dp_a_task_is_learnt_and_scored_from_noised_sums(command, tmp_path, task, method):
+def test_under_dp_a_task_is_learnt_and_scored(command, tmp_path, task, method, noise):
     study = drafted(command, tmp_path, task, rows=700)
-    examples.run(study, tmp_path / "run", {"method": method, "rounds": 3, "privacy.epsilon": 20.0})
+    keys = {"method": method, "rounds": 4, "privacy.epsilon": 8.0, "privacy.noise": noise}
+    examples.run(study, tmp_path / "run", keys)
     name, good = GOOD[task]
     assert read(tmp_path / "run")["scored_on"] == "held-out rows"
     assert name not in read(tmp_path / "run")["intervals"]
@@ -212,3 +219,29 @@ def test_a_dataset_gives_a_time_and_an_event(tmp_path):
     assert read(tmp_path / "run")["concordance"] > 0.85
     with pytest.raises(InputError, match=r"item 0 .* a time that is not negative"):
         examples.run(study(-1), tmp_path / "bad")
+
+
+@pytest.mark.parametrize(("outcome", "is_rare"), [([1] + [0] * 14, True), ([1, 0, 0], False)])
+def test_init_scales_the_columns_of_a_rare_outcome(command, tmp_path, outcome, is_rare):
+    assert init_on(command, tmp_path, {"e": outcome}, "--label", "e")[0] == 0
+    study = Study.load(tmp_path / "study.toml")
+    age = read_rows(tmp_path / "a.csv", study._plan.data, "required").x[:, 0]
+    assert study["data.prevalence"] == (0.07 if is_rare else 0.3)
+    assert study["model.initial_scale"] == (0.2 if is_rare else None)
+    if is_rare:
+        assert (float(age.mean()), float(age.std())) == pytest.approx((0, 0.5), abs=0.1)
+        with pytest.raises(InputError, match="a centre within it"):
+            study.replace({"data.columns.age.centre": 1000.0})
+
+
+@pytest.mark.slow
+def test_a_rare_outcome_is_ranked_as_well_as_by_pooled_logistic_regression(tmp_path):
+    _, *found = rare_outcome.gaps(tmp_path, 4, ["method=copa", "method=gala"])
+    assert min(found) > -0.01
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not survival.TCGA.exists(), reason="needs ../shared/data/clinical")
+def test_concordance_on_tcga_is_that_of_the_pooled_rows(tmp_path):
+    study = survival.tcga_study(tmp_path)
+    assert survival.federated(study, tmp_path / "run") > max(0.8, survival.pooled(study) - 0.01)

@@ -17,6 +17,7 @@ from secure_fed.app.drafting.outcomes import (
 )
 from secure_fed.app.drafting.people import Who, who_is_in
 from secure_fed.app.drafting.profile import Census, Profile
+from secure_fed.app.drafting.scales import needs_scales, with_scale
 from secure_fed.app.drafting.survey import Survey, classes_of
 from secure_fed.data import cells, headings
 from secure_fed.data.table_file import TableFile
@@ -98,8 +99,9 @@ def survey_tables(tables: Tables, patient: str | None) -> Survey:
         if guess.column and any(gives_label_away(each, guess.column.missing) for each in pairs):
             why = "it gives the label away, as if it were recorded afterwards"
             guess = Guess.left_out(column.name, why)
-        if guess.column:
-            survey.columns[column.name] = guess.column
+        if found := guess.column:
+            scaled = with_scale(found, column.numbers) if needs_scales(survey) else found
+            survey.columns[column.name] = scaled
         survey.remarks += guess.remarks
     if not survey.columns:
         raise InputError(

@@ -1,0 +1,33 @@
+"""A column's centre and scale, for outcomes that are too faint to learn from its range alone."""
+
+import math
+from collections import Counter
+
+import numpy as np
+
+from secure_fed.app.drafting.survey import Survey
+from secure_fed.data import cells
+from secure_fed.schema.data_keys import Column
+
+_RARE = 0.2
+_LEAST_SCALE = 0.02  # of the range
+
+
+def needs_scales(survey: Survey) -> bool:
+    """Whether the outcome is a rare class, or no class at all."""
+    share = survey.task_keys.get("prevalence", 0.5)
+    return "task" in survey.task_keys or min(share, round(1 - share, 4)) <= _RARE
+
+
+def with_scale(column: Column, numbers: Counter[float]) -> Column:
+    """Its mean and twice its deviation, roughly, so that it varies as much as a flag does."""
+    gaps = {cells.number(text) for text in column.missing}
+    held = {value: count for value, count in numbers.items() if value not in gaps}
+    if column.range is None or len(held) < 2 or not 1e-100 < np.ptp(column.range) < 1e100:
+        return column
+    values, counts = np.array(list(held)), list(held.values())
+    mean, width = np.average(values, weights=counts), np.ptp(values)
+    deviation = math.sqrt(np.average((values - mean) ** 2, weights=counts))
+    scale = float(f"{width if len(held) == 2 else max(2 * deviation, _LEAST_SCALE * width):.1g}")
+    centre = round(float(mean), 1 - math.floor(math.log10(scale))) + 0.0
+    return column.model_copy(update={"centre": centre, "scale": scale})
