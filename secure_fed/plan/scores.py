@@ -19,7 +19,7 @@ TITLES = {
     "r2": "R²",
     "concordance": "concordance",
 }
-_SHARES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "ppv", "npv")
+SHARES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "ppv", "npv")
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Scores:
 
 def figure(name: str, value: float) -> str:
     """A score's value, as people read it."""
-    if name in _SHARES:
+    if name in SHARES:
         return f"{value:.1%}"
     if name in ("rmse", "mae"):
         return f"{value:,.0f}" if value >= 1000 else f"{value:#.4g}"

@@ -23,9 +23,10 @@ def rare_study(tmp_path):
         x = rng.normal(1.5 * ill[:, None] + 0.05 * shift, 1, (400, 4)).round(2)
         examples.write_csv(path, [[*"wxyz", "ill"], *np.column_stack([x, ill]).tolist()])
     draft_study(paths[:-1], paths[-1], "ill", tmp_path / "study.toml")
-    usual = {"model.initial_scale": 1.0, "training.weight_decay": 5e-4}
-    keys = usual | {"rounds": 6, "training.target_learning_rate": 0.03}  # so that the step tells
-    return Study.load(tmp_path / "study.toml", keys)
+    by_range = {
+        f"data.columns.{name}.{key}": None for name in "wxyz" for key in ("centre", "scale")
+    }
+    return Study.load(tmp_path / "study.toml", by_range | {"rounds": 6, "data.prevalence": None})
 
 
 def share_called_ill(run):
@@ -45,9 +46,7 @@ def test_the_balance_term_spares_a_rare_outcome_unless_it_pulls_toward_even(rare
     off, kept, auto, even = (metrics_of(tmp_path / name) for name in arms)
     assert kept["auc"] > off["auc"] - 0.01
     assert kept["accuracy"] > off["accuracy"] - 0.01
-    shares = {name: share_called_ill(tmp_path / name) for name in ("off", "kept")}
-    assert shares["kept"] == pytest.approx(shares["off"], abs=0.02)
-    assert shares["kept"] < 0.1
+    assert share_called_ill(tmp_path / "kept") == pytest.approx(0.05, abs=0.025)
     assert auto["confusion"] == kept["confusion"]
     assert even["calibration_error"] > 2 * kept["calibration_error"]
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from secure_fed.app.drafting.scales import without_scale
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data import cells
@@ -35,6 +36,7 @@ def survey_for_inference(
     flags = [n for n in tables.others if {*map(cells.number, set().union(*cells_of(n)))} == {0, 1}]
     survey = survey_tables(tables, patient)
     survey.task_keys.pop("prevalence", None)  # only a network starts from it
+    survey.columns = {name: without_scale(column) for name, column in survey.columns.items()}
     for name in survey.columns.keys() & flags if method.name == "statistics" else ():
         survey.columns[name] = Column(categories=["0", "1"])  # so that they are counted
     for name in of_the_site if method.name == "cox" else ():  # each site has its own baseline
@@ -58,7 +60,8 @@ def take_ranges(survey: Survey, run: Path) -> None:
     for name, column in survey.columns.items():
         key, other = "range" if column.range else "dates", known.get(spelt(name, known) or "")
         if getattr(column, key) and getattr(other, key, None):
-            survey.columns[name] = column.model_copy(update={key: getattr(other, key)})
+            summed = {key: getattr(other, key)}
+            survey.columns[name] = without_scale(column).model_copy(update=summed)
         elif getattr(column, key):
             lacking.append(name)
     survey.has_summed_ranges = not lacking

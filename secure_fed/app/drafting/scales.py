@@ -31,3 +31,8 @@ def with_scale(column: Column, numbers: Counter[float]) -> Column:
     scale = float(f"{width if len(held) == 2 else max(2 * deviation, _LEAST_SCALE * width):.1g}")
     centre = round(float(mean), 1 - math.floor(math.log10(scale))) + 0.0
     return column.model_copy(update={"centre": centre, "scale": scale})
+
+
+def without_scale(column: Column) -> Column:
+    """For a study with no network, or one that is to quote nothing from the rows."""
+    return column.model_copy(update={"centre": None, "scale": None})

@@ -14,23 +14,27 @@ import torch
 from scipy.special import expit, logit, stdtrit
 from torch import Tensor
 
+from secure_fed.plan.scores import SHARES
+
 _CLEAR_OF_NOISE = 3.0  # standard deviations
-_LEAST_UNITS = 3
+_LEAST_UNITS, _LEAST_FREEDOM = 3, 8
 
 
 @dataclass(frozen=True)
 class Sample:
     """The `totals` from which scores are computed, and how they would vary in another sample.
 
-    `variance` maps a score's gradient to its sampling variance, from so many independent `units`.
-    With none, there is no interval. `noise` is the standard deviation of DP's noise on each total.
+    `influences` maps a score's gradient to those of so many independent `units`, each of which
+    `repeats`. With no units, there is no interval.
+    `noise` is the standard deviation of DP's noise on each total.
     """
 
     totals: Tensor
-    variance: Callable[[Tensor], Tensor]
+    influences: Callable[[Tensor], Tensor]
     units: float
     noise: float = 0.0
     _: KW_ONLY
+    repeats: Tensor | float = 1.0
     is_counts: bool = False  # all that is known of how they vary is that they are counts
     is_binomial: bool = False  # each row is a unit, and there is no noise
 
@@ -42,24 +46,33 @@ class Sample:
         """Each row's weight, which is 1."""
         ones = torch.ones(rows, dtype=torch.float64)
         if patients is None:
-            return cls(ones, lambda g: g.square().sum(), rows, is_binomial=True)
+            return cls(ones, lambda g: g, rows, is_binomial=True)
         distinct, whose = torch.unique(patients, return_inverse=True)
-        return cls(ones, lambda g: torch.bincount(whose, g).square().sum(), len(distinct))
+        return cls(ones, lambda g: torch.bincount(whose, g), len(distinct))
 
     @classmethod
     def of_groups(cls, groups: Tensor) -> "Sample":
         """The sum over the first axis, whose entries are independent."""
         flat = groups.flatten(1)
         units = int(flat.any(1).sum())
-        return cls(groups.sum(0), lambda g: (flat @ g.flatten()).square().sum(), units)
+        return cls(groups.sum(0), lambda g: flat @ g.flatten(), units)
 
     @classmethod
     def of_counts(cls, counts: Tensor, noise: float, *, independent: bool = True) -> "Sample":
         """Each unit adds at most 1 to the counts in all. If it is split, the variance errs high."""
         likely = counts.clamp(min=0)
         units = (math.inf if noise else float(likely.sum())) if independent else 0
-        kind = {"is_counts": True, "is_binomial": independent and not noise}
-        return cls(counts.clone(), lambda g: (likely * g.square()).sum(), units, noise, **kind)
+        is_binomial = independent and not noise
+        totals = counts.clone()
+        return cls(
+            totals,
+            lambda g: g,
+            units,
+            noise,
+            repeats=likely,
+            is_counts=True,
+            is_binomial=is_binomial,
+        )
 
     def is_clear(self, total: Tensor) -> bool:
         """Whether a sum of some totals is above zero, by more than noise would put it."""
@@ -74,11 +87,18 @@ class Sample:
         if self.units < _LEAST_UNITS:
             return None
         gradient, value = self._gradient(score), float(score.detach())
-        variance = float(self.variance(gradient)) / (1 - 1 / self.units)
+        squares = self.influences(gradient).square()
+        variance = float((self.repeats * squares).sum()) / (1 - 1 / self.units)
         variance += self.noise**2 * float(gradient.square().sum())
         if not 1e-24 * value**2 < variance < math.inf:
             return None
-        reach = float(stdtrit(min(self.units - 1, 1e9), 0.975)) * math.sqrt(variance)
+        freedom = min(self.units - 1, 1e9)
+        if (
+            name not in SHARES
+        ):  # a few units, such as the rare positive ones, may carry the variance
+            unsure = float((self.repeats * (squares / variance).square()).sum())
+            freedom = min(freedom, max(_LEAST_FREEDOM, 3 / max(unsure, 1e-9)))
+        reach = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
         if self.noise:  # it is as large at 0 and 1 as anywhere, so the plain scale fits
             return [within_unit(value - reach), within_unit(value + reach)]
         if name in ("rmse", "mae"):
