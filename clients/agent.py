@@ -13,6 +13,7 @@ from secure_fed.clients.gate import Gate
 from secure_fed.clients.integrity import check_folder, tie_to_data
 from secure_fed.clients.policy import Policy, refuse_emptied
 from secure_fed.clients.site import Site
+from secure_fed.clients.withdrawal import Withdrawal, stop_if_withdrawn, watching_for_withdrawal
 from secure_fed.errors import CellError, InputError, Problems, SecureFedError
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.account import account_for
@@ -30,6 +31,7 @@ from secure_fed.storage import MODEL_FILE, locked, write_bytes
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
+from secure_fed.study.live import Live, published
 
 log = logging.getLogger("secure_fed")
 
@@ -76,6 +78,11 @@ class Agent:
             roster.check_current(self._identity.card, self.cards[COORDINATOR])
         with problems.gather():
             self._approval = find_approval(setup.out, self.name, plan)
+        if withdrawal := Withdrawal.find(setup.out):
+            problems.add(
+                f"this site withdrew from the run in {setup.out} at {withdrawal.time}, for good; "
+                "it can join a new run, with another --out"
+            )
         problems.raise_any()
         setup.policy.check_privacy(plan, self.name)
         check_ready(plan)
@@ -85,15 +92,17 @@ class Agent:
         self._budget.check(self._charge(self._approval))
         self._site: Site | None = None
         self._handler: Handler | None = None
+        self._is_answering = False
 
     def _charge(self, approval: Binding | None) -> Charge:
         nonce = approval.nonce if approval else ""
         return charge_for(self._plan, self.name, self._setup.dataset, self._setup.out, nonce)
 
-    def run(self, approve: Callable[[], None], *, is_watched: bool = False) -> None:
+    def run(self, approve: Callable[[], None], *, is_watched: bool = False) -> SiteData:
         """`approve` asks the operator, and raises unless they agree. It is asked once a run.
 
-        If a prompt `is_watched`, its operator first sees how the data was read.
+        If a prompt `is_watched`, its operator first sees how the data was read. Returns the rows.
+        Raises `Withdrawn` if the operator withdraws the site meanwhile.
         """
         plan, out = self._plan, self._setup.out
         data = self._read() if is_watched else None
@@ -112,7 +121,7 @@ class Agent:
             tie_to_data(out, plan, data, self._setup.data)
             self._budget.charge(self._charge(approval))
             self._serve(approval.study_digest, lambda welcome: self._join(welcome, data, stack))
-        log.info("the run is over; the model is %s", out / MODEL_FILE, extra={"event": "finished"})
+        return data
 
     def _read(self) -> SiteData:
         try:
@@ -132,15 +141,30 @@ class Agent:
             # With the model in hand, all that is left is to see our farewell recorded.
             return deadlines.reconnect if has_model() else deadlines.join
 
-        try:
-            dialer.serve(join, self._plan.largest_request, patience)
-        except RefusedError as refusal:
-            raise SecureFedError(str(refusal)) from None
-        except UnreachableError as error:
+        with published(setup.out, lambda: self._now(dialer)), watching_for_withdrawal(setup.out):
+            try:
+                dialer.serve(join, self._plan.largest_request, patience)
+            except RefusedError as refusal:
+                raise SecureFedError(str(refusal)) from None
+            except UnreachableError as error:
+                if not has_model():
+                    raise SecureFedError(f"{error}. Repeat the command to go on") from None
             if not has_model():
-                raise SecureFedError(f"{error}. Repeat the command to go on") from None
-        if not has_model():
-            raise SecureFedError("the coordinator ended the run with no model; ask its operator")
+                raise SecureFedError(
+                    "the coordinator ended the run with no model; ask its operator"
+                )
+
+    def _now(self, dialer: Dialer) -> Live:
+        (round_, step), route = self._site.at if self._site else (0, None), self._setup.route
+        return Live(
+            round=round_,
+            step=step,
+            connected=(COORDINATOR,) * dialer.is_linked,
+            awaited=(COORDINATOR,) * (not self._is_answering),
+            trouble=dialer.trouble,
+            coordinator=str(route.coordinator),
+            proxy=route.proxy_without_password,
+        )
 
     def _join(self, welcome: Welcome, data: SiteData, stack: ExitStack) -> Handler:
         plan, setup, name = self._plan, self._setup, self.name
@@ -174,8 +198,12 @@ class Agent:
             )
 
             def handle(packet: Packet) -> Packet:
+                stop_if_withdrawn(setup.out)
+                self._is_answering = True
                 answer = site.handle(packet)
+                self._is_answering = False
                 turn.advance(gate.head.digest)  # raises if a copy has answered meanwhile
+                stop_if_withdrawn(setup.out)
                 return answer
 
             self._handler = handle

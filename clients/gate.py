@@ -91,6 +91,11 @@ def sendable(plan: Plan) -> Iterator[tuple[type[Body], Content]]:
             yield from _EARLY.items()
 
 
+def is_withdrawal(entry: Entry) -> bool:
+    """Whether a ledger's entry is its site's notice that it leaves the run."""
+    return entry.kind == Refusal.kind() and Code.WITHDRAWN in entry.fields
+
+
 class Gate:
     """Signs what the plan and the policy allow, and records it first."""
 

@@ -81,6 +81,11 @@ class Site:
     def ended(self) -> bool:
         return self._state.ended
 
+    @property
+    def at(self) -> tuple[int, str | None]:
+        """The round of the last step begun, and its name if this process began it."""
+        return self._state.position.round, self._planned.step.name if self._planned else None
+
     def handle(self, packet: Packet) -> Packet:
         position = self._state.position
         try:

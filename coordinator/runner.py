@@ -5,6 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from msgspec.structs import replace
 
 from secure_fed.coordinator.checkpoint import load_checkpoint, save_checkpoint
 from secure_fed.coordinator.dataset import CoordinatorData
@@ -23,11 +24,12 @@ from secure_fed.coordinator.progress import (
 from secure_fed.coordinator.scoring import Scorer, formula_scores
 from secure_fed.coordinator.sums import StageRound
 from secure_fed.coordinator.transcript import Transcript
+from secure_fed.coordinator.withdrawals import Withdrawals
 from secure_fed.errors import SecureFedError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
 from secure_fed.plan.scores import Scores
-from secure_fed.protocols.errors import RunEndedError
+from secure_fed.protocols.errors import Code, RunEndedError
 from secure_fed.protocols.history import History
 from secure_fed.protocols.link import Link
 from secure_fed.protocols.messages import COORDINATOR
@@ -68,6 +70,8 @@ class Coordinator:
         own, key = self._checkpoint.parent, context.keys[COORDINATOR]
         check_folder(own, key, self._progress, self._history)
         tie_to_data(self._progress, plan, data)
+        self.withdrawals = Withdrawals(own, context)
+        self.at: tuple[int, str | None] = self._progress.round, None  # the round, and its stage
 
     @property
     def has_started(self) -> bool:
@@ -82,6 +86,7 @@ class Coordinator:
             link = Link(self._context, key, transport, transcript)
             script = self._script()
             while self._progress.round <= self._plan.rounds:
+                self.withdrawals.record(transcript)
                 if self._monitor.stop_requested:
                     raise KeyboardInterrupt
                 if self._progress.ended:
@@ -100,6 +105,7 @@ class Coordinator:
                     self._finish_round()
                 else:
                     self._save()
+            self.withdrawals.record(transcript)
             self._finish_run(link, transcript)
             return [site for site in self._context.sites if transcript.has_farewell(site)]
 
@@ -113,6 +119,7 @@ class Coordinator:
         if progress.stage == 0:
             progress.rounds.append(RoundRecord(progress.round))
         record = StepRecord(progress.round, getattr(stage, "__name__", "stage"))
+        self.at = progress.round, record.name
         self._monitor.stage_started(progress.round, record.name)
         round_ = StageRound(
             self._plan,
@@ -127,6 +134,10 @@ class Coordinator:
         stage(round_)
         self._history, progress.transcript_entries = round_.history, transcript.log.head.entries
         record.seconds = time.perf_counter() - started
+        record.dropouts = [
+            replace(each, reason=Code.WITHDRAWN.value) if each.site in self.withdrawals else each
+            for each in record.dropouts
+        ]
         progress.steps.append(record)
         self._monitor.stage_finished(record)
 

@@ -15,12 +15,13 @@ from secure_fed.plan.plan import Plan
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.rpc.frames import Welcome
 from secure_fed.protocols.rpc.route import Address
-from secure_fed.protocols.rpc.server import ListenError, Server, TooFewSitesError
+from secure_fed.protocols.rpc.server import ListenError, Server, TooFewSitesError, WithdrawnError
 from secure_fed.runtime.readiness import check_ready
 from secure_fed.storage import is_unused, locked
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
+from secure_fed.study.live import Live, published
 
 log = logging.getLogger("secure_fed")
 
@@ -94,8 +95,16 @@ class CoordinatorService:
                 setup.spool_bytes,
                 on_wait=monitor.waiting,
                 stopping=lambda: monitor.stop_requested,
+                leavers=coordinator.withdrawals,
             )
-            with closing(server):
+
+            def now() -> Live:
+                (round_, step), connected = coordinator.at, tuple(server.connected())
+                return Live(
+                    round=round_, step=step, connected=connected, awaited=tuple(server.awaited())
+                )
+
+            with closing(server), published(self._run_file.parent, now):
                 self._listen(server, binding)
                 self._conduct(coordinator, server)
 
@@ -129,8 +138,13 @@ class CoordinatorService:
                 f"deployment.join_seconds (absent: {error}); have them run `secure-fed doctor`, "
                 "then repeat the command with --resume"
             ) from None
+        except WithdrawnError as error:
+            raise SecureFedError(
+                f"the run cannot go on without {error}, who withdrew, since a sum needs "
+                f"{plan.aggregation.threshold} sites; start a new study with those that are left"
+            ) from None
         server.dismiss(served)
-        if unserved := sorted(plan.sites.keys() - set(served)):
+        if unserved := sorted(set(server.remaining()) - set(served)):
             log.warning(
                 "%s did not confirm the final model; run again with --resume to deliver it",
                 ", ".join(unserved),
@@ -138,8 +152,8 @@ class CoordinatorService:
 
     def _await_everyone(self, server: Server) -> None:
         try:
-            server.gather(len(self._plan.sites))
+            server.gather(self._plan.aggregation.threshold, everyone=True)
         except TooFewSitesError as error:
-            if len(self._plan.sites) - len(server.absent()) < self._plan.aggregation.threshold:
+            if len(server.connected()) < self._plan.aggregation.threshold:
                 raise
             log.warning("starting without %s, who may join later", error)

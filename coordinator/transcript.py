@@ -11,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from secure_fed.plan.plan import Plan, canonical
 from secure_fed.plan.schedule import PlannedSum
 from secure_fed.protocols.chain import ChainLog, Entry, Header
+from secure_fed.protocols.errors import Code
 from secure_fed.protocols.link import Recorder
 from secure_fed.protocols.messages import (
     COORDINATOR,
@@ -21,6 +22,7 @@ from secure_fed.protocols.messages import (
     Position,
     Proposal,
     Receipt,
+    Refusal,
     Shares,
     Start,
 )
@@ -94,7 +96,7 @@ class Transcript(Recorder):
                 protection = "discarded"
             case Shares():
                 protection = "sealed"
-            case ModelSignature() | LedgerHead():
+            case ModelSignature() | LedgerHead() | Refusal(code=Code.WITHDRAWN):
                 evidence = packet.envelope
             case Proposal() | Finish():
                 fields = json.dumps([{"name": "final model", "shape": []}])

@@ -32,6 +32,7 @@ class Code(StrEnum):
     BOTH_SHARES = "both-shares"
     BAD_SUM = "bad-sum"  # all that a CKKS opener says, whatever is wrong
     POLICY = "policy"
+    WITHDRAWN = "withdrawn"  # for good, by its operator
     # One code for every local cause: to say "out of bounds" would describe the data.
     SITTING_OUT = "sitting-out"
 

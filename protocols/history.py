@@ -24,6 +24,12 @@ from secure_fed.protocols.wire import RunContext
 INHERITED = bytes(32)
 
 
+def survivors_of(link: HistoryLink, sites: Sequence[str]) -> tuple[str, ...]:
+    """`sites` are all of the run's, in name order."""
+    bits = int.from_bytes(link.survivors, "little")
+    return tuple(site for number, site in enumerate(sites) if bits >> number & 1)
+
+
 class History:
     """It never changes: a longer history is a new object. `proof` is the newest link's."""
 
@@ -52,8 +58,7 @@ class History:
         return self.plus([link], opened.endorsements)
 
     def survivors(self, link: HistoryLink) -> tuple[str, ...]:
-        bits = int.from_bytes(link.survivors, "little")
-        return tuple(site for number, site in enumerate(self._context.sites) if bits >> number & 1)
+        return survivors_of(link, self._context.sites)
 
     def bind(self, broadcast: bytes, links: int | None = None) -> bytes:
         """What receipts and masks are tied to: a broadcast, after all links or the first few."""

@@ -4,8 +4,9 @@ import fcntl
 import json
 import os
 import secrets
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ NOTES_KEY = "secure-fed"
 
 _Notes = TypeVar("_Notes")
 _SCRATCH = ".secure-fed-*.tmp"
+_TRIES, _SECONDS_BETWEEN_TRIES = 10, 0.03
 
 
 @contextmanager
@@ -62,17 +64,30 @@ def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            raise InputError(
-                f"{folder} is in use by another process; stop that one first"
-            ) from None
+        for _ in range(_TRIES):  # `is_locked` holds it for a moment
+            with suppress(BlockingIOError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                break
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+        else:
+            raise InputError(f"{folder} is in use by another process; stop that one first")
         for scratch in folder.rglob(_SCRATCH):
             scratch.unlink()
         yield
     finally:
         os.close(descriptor)
+
+
+def is_locked(folder: Path) -> bool:
+    """Whether a process has the folder `locked`. It changes nothing."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
 
 
 def _flush(path: Path) -> None:

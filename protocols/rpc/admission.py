@@ -11,6 +11,7 @@ import grpc
 from cryptography import x509
 
 from secure_fed.protocols.identity import Card
+from secure_fed.protocols.rpc.handshakes import Handshakes
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -45,10 +46,12 @@ class Admission:
         self._cards = {card.certificate: card for card in cards.values()}
         self._allowance = {name: Allowance(CALLS_AT_ONCE, CALLS_A_SECOND) for name in cards}
         self.open_calls: Counter[str] = Counter()
+        self.handshakes = Handshakes()
         self._warned: dict[tuple[str, grpc.StatusCode], float] = {}
 
     async def admit(self, context: Context) -> str:
         """The caller's name. TLS has checked its key; this checks that the leaf is the pin."""
+        self.handshakes.called()
         leaves: Any = context.auth_context().get("x509_pem_cert", ())
         card = self._cards.get(x509.load_pem_x509_certificate(leaves[0])) if leaves else None
         if card is None or not card.is_current():

@@ -61,9 +61,11 @@ class Dialer:
         self._hello = Hello(WIRE_VERSION, study, secrets.token_hex(16))
         self._last: tuple[bytes, Packet] | None = None  # a request's digest, and our answer
         self._joined, self._rejections, self._ousted_at = False, 0, 0.0
+        self.is_linked = False
+        self.trouble: str | None = None  # why the last attempt failed, until one succeeds
 
     def channel(self) -> grpc.Channel:
-        proxy = self._route.proxy
+        proxy, headers = self._route.proxy, self._route.proxy_headers.items()
         credentials = grpc.ssl_channel_credentials(
             self._coordinator.pem, self._identity.tls_key, self._identity.card.pem
         )
@@ -71,16 +73,18 @@ class Dialer:
             *self._deadlines.grpc_options(),
             ("grpc.ssl_target_name_override", TLS_NAME),
             ("grpc.http_proxy", f"http://{proxy}") if proxy else ("grpc.enable_http_proxy", 0),
+            # Not in the proxy's address, which gRPC may log.
+            *(("grpc.http_connect_headers", f"{name}:{value}") for name, value in headers),
             ("grpc.service_config_disable_resolution", 1),
             ("grpc.use_local_subchannel_pool", 1),  # a new attempt owes nothing to the last
             ("grpc.min_reconnect_backoff_ms", round(1000 * self._deadlines.silence)),  # to connect
         ]
         return grpc.secure_channel(f"dns:///{self._route.coordinator}", credentials, options)
 
-    def probe(self) -> Welcome:
-        """Ask whether we would be let in, without joining."""
+    def probe(self, withdrawal: bytes = b"") -> Welcome:
+        """Ask whether we would be let in, without joining. It can carry a notice of withdrawal."""
         try:
-            with self._stream(probe=True) as (down, _):
+            with self._stream(probe=True, withdrawal=withdrawal) as (down, _):
                 return frames.parse(next(down, b""), Welcome)
         except grpc.RpcError as error:
             if error.code() is not StatusCode.UNAVAILABLE:
@@ -105,7 +109,8 @@ class Dialer:
                     log.info(
                         "connected to %s", self._route.coordinator, extra={"event": "connected"}
                     )
-                    welcomed = self._joined = True
+                    welcomed = self._joined = self.is_linked = True
+                    self.trouble = None
                     self._rejections, self._ousted_at = 0, 0.0
                     for header in down:
                         self._answer(_read_packet(header, down, request_limit), handler, up)
@@ -114,7 +119,8 @@ class Dialer:
             except ViolationError as violation:
                 raise RefusedError(f"the coordinator broke the protocol: {violation}") from None
             except grpc.RpcError as error:
-                cause = self._explain(error, welcomed=welcomed)
+                self.is_linked = False
+                cause = self.trouble = self._explain(error, welcomed=welcomed)
             if welcomed:
                 linked_at, told = time.monotonic(), ""
             if time.monotonic() - linked_at > patience():
@@ -164,9 +170,12 @@ class Dialer:
         return "the coordinator was not ready"
 
     @contextmanager
-    def _stream(self, *, probe: bool) -> Iterator[tuple[Iterator[bytes], Callable[[Packet], None]]]:
+    def _stream(
+        self, *, probe: bool, withdrawal: bytes = b""
+    ) -> Iterator[tuple[Iterator[bytes], Callable[[Packet], None]]]:
         outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
-        outbox.put([msgspec.msgpack.encode(msgspec.structs.replace(self._hello, probe=probe))])
+        hello = msgspec.structs.replace(self._hello, probe=probe, withdrawal=withdrawal)
+        outbox.put([msgspec.msgpack.encode(hello)])
         with self.channel() as channel:
             # gRPC takes the next frame only when the last has gone, which is the back-pressure.
             connect: grpc.StreamStreamMultiCallable[bytes, bytes]

@@ -44,6 +44,7 @@ class Hello(Struct, frozen=True):
     study: _Word = ""
     process: _Word = ""  # random: tells a site that reconnects from a second copy of it
     probe: bool = False  # only asks whether it would be let in
+    withdrawal: bytes = b""  # with `probe`: the envelope of its notice that it leaves the run
 
 
 class Welcome(Struct, frozen=True):
@@ -51,6 +52,7 @@ class Welcome(Struct, frozen=True):
 
     run: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
     release: _Word
+    withdrawn: bool = False  # the notice in the `Hello` is on record
 
 
 def parse(frame: bytes, kind: type[_T]) -> _T:

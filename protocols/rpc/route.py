@@ -1,13 +1,16 @@
 """A site's way to the coordinator, and what is wrong with it when gRPC only says UNAVAILABLE."""
 
+import base64
 import http.client
 import socket
 import ssl
 from contextlib import closing
-from dataclasses import dataclass
-from urllib.parse import urlsplit
+from dataclasses import dataclass, field
+from urllib.parse import quote, urlsplit
 
 from secure_fed.protocols.identity import TLS_NAME, Card, fingerprint
+
+PASSWORD_VARIABLE = "SECURE_FED_PROXY_PASSWORD"  # noqa: S105
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,21 @@ class Route:
 
     coordinator: Address
     proxy: Address | None = None  # an HTTP proxy; the environment's is never used
+    login: str | None = field(default=None, repr=False)  # for the proxy: USER:PASSWORD
+
+    @property
+    def proxy_headers(self) -> dict[str, str]:
+        """For the request that opens a tunnel."""
+        if self.login is None:
+            return {}
+        encoded = base64.b64encode(self.login.encode(errors="surrogateescape")).decode()
+        return {"Proxy-Authorization": f"Basic {encoded}"}
+
+    @property
+    def proxy_without_password(self) -> str | None:
+        """As `--proxy` takes it."""
+        user = f"{quote(self.login.partition(':')[0], safe='')}@" if self.login else ""
+        return f"{user}{self.proxy}" if self.proxy else None
 
     def check(self, pin: Card, seconds: float) -> None:
         """Go as far as the coordinator's certificate, sending none of our own."""
@@ -55,7 +73,7 @@ class Route:
             raise RouteError("name look-up", cause) from None
         with closing(http.client.HTTPConnection(first.host, first.port, timeout=seconds)) as link:
             if self.proxy:
-                link.set_tunnel(self.coordinator.host, self.coordinator.port)
+                link.set_tunnel(self.coordinator.host, self.coordinator.port, self.proxy_headers)
             try:
                 link.connect()
             except (OSError, http.client.HTTPException) as error:
@@ -64,6 +82,10 @@ class Route:
 
     def _unreachable(self, error: Exception) -> RouteError:
         cause = getattr(error, "strerror", None) or str(error)
+        if self.proxy and cause.startswith("Tunnel connection failed: 407"):
+            lack = "refuses this user and password" if self.login else "wants a password"
+            fix = f"give --proxy USER@HOST:PORT, with the password in ${PASSWORD_VARIABLE}"
+            return RouteError("proxy", f"the proxy {self.proxy} {lack}; {fix}", lasting=True)
         if self.proxy:
             return RouteError(
                 "proxy",

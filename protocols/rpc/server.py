@@ -16,7 +16,7 @@ from secure_fed.protocols.messages import COORDINATOR, Phase
 from secure_fed.protocols.rpc.admission import Admission
 from secure_fed.protocols.rpc.frames import METHOD, SERVICE, Deadlines, Welcome
 from secure_fed.protocols.rpc.health import health_handler
-from secure_fed.protocols.rpc.service import Arrival, Request, Seat, Service
+from secure_fed.protocols.rpc.service import Arrival, Leavers, Request, Seat, Service
 from secure_fed.protocols.rpc.spool import Spool
 from secure_fed.protocols.wire import MAX_ENVELOPE, Packet
 
@@ -31,6 +31,10 @@ class ListenError(Exception):
 
 class TooFewSitesError(Exception):
     """Too few sites joined in time. The text names those that are absent."""
+
+
+class WithdrawnError(Exception):
+    """Too few sites can ever join. The text names those that have withdrawn."""
 
 
 def _most_connections(sites: int) -> int:
@@ -55,16 +59,21 @@ class Server:
         spool_bytes: int,
         on_wait: Callable[[list[str], Phase | None, float], None] = lambda *_: None,
         stopping: Callable[[], bool] = lambda: False,
+        leavers: Leavers | None = None,
     ) -> None:
         self._identity, self._cards, self._deadlines = identity, cards, deadlines
         self._on_wait, self._stopping = on_wait, stopping
         self._seats = {name: Seat() for name in sorted(cards) if name != COORDINATOR}
         self.spool, self._admission = Spool(spool_folder, spool_bytes), Admission(cards)
-        self._service = Service(self._seats, self._admission, self.spool, study, welcome, deadlines)
+        self._service = Service(
+            self._seats, self._admission, self.spool, study, welcome, deadlines, leavers
+        )
         self._backlog: list[Arrival] = []
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._server: grpc.aio.Server | None = None
+        self._reporter: asyncio.Task[None] | None = None
+        self._is_gathering = False
 
     def listen(self, address: str) -> int:
         """Returns the port."""
@@ -89,10 +98,10 @@ class Server:
                 ("grpc.max_allowed_incoming_connections", _most_connections(len(self._seats))),
             ],
         )
-        credentials = grpc.ssl_server_credentials(
-            [(self._identity.tls_key, self._identity.card.pem)],
-            root_certificates=b"".join(card.pem for card in self._cards.values()),
-            require_client_auth=True,
+        handshakes = self._admission.handshakes
+        pinned = b"".join(card.pem for card in self._cards.values())
+        credentials = handshakes.credentials(
+            self._identity.tls_key, self._identity.card.pem, pinned
         )
         try:
             port = server.add_secure_port(address, credentials)
@@ -100,6 +109,7 @@ class Server:
             raise ListenError(address) from None
         await server.start()
         self._server = server
+        self._reporter = asyncio.create_task(handshakes.report(self._deadlines.silence))
         return port
 
     def close(self) -> None:
@@ -110,6 +120,8 @@ class Server:
         self._loop.close()
 
     async def _stop(self) -> None:
+        if self._reporter:
+            self._reporter.cancel()
         if self._server:
             # Dismissed sites get a moment to hear so; the rest will try to reconnect.
             await self._server.stop(2 if any(s.dismissed for s in self._seats.values()) else None)
@@ -117,16 +129,40 @@ class Server:
             await asyncio.wait(others, timeout=2)
 
     def absent(self) -> list[str]:
-        return [name for name, seat in self._seats.items() if seat.holder is None]
+        """Those that have not withdrawn, and are not connected."""
+        return [name for name in self.remaining() if self._seats[name].holder is None]
+
+    def remaining(self) -> list[str]:
+        """The sites that have not withdrawn."""
+        return [name for name in self._seats if not self._service.has_left(name)]
+
+    def connected(self) -> list[str]:
+        return [name for name in self.remaining() if self._seats[name].holder]
+
+    def awaited(self) -> list[str]:
+        """Those that the run is waiting for: to connect, or to answer."""
+        if self._is_gathering:
+            return self.absent()
+        return [n for n, seat in self._seats.items() if seat.request and self._may_answer(n)]
 
     def processes(self) -> dict[str, str | None]:
         holders = {name: seat.holder for name, seat in self._seats.items()}
         return {name: held and held[0] for name, held in holders.items() if self._may_answer(name)}
 
-    def gather(self, sites: int) -> None:
+    def gather(self, sites: int, *, everyone: bool = False) -> None:
+        """With `everyone`, it also waits for all others that have not withdrawn."""
+        self._is_gathering = True
+        try:
+            self._gather(sites, everyone)
+        finally:
+            self._is_gathering = False
+
+    def _gather(self, sites: int, everyone: bool) -> None:
         for waited, remind in self._ticks():
-            absent = self.absent()
-            if len(self._seats) - len(absent) >= sites:
+            absent, remaining = self.absent(), self.remaining()
+            if len(remaining) < sites:
+                raise WithdrawnError(", ".join(sorted(self._seats.keys() - set(remaining))))
+            if len(remaining) - len(absent) >= sites and not (everyone and absent):
                 return
             if self._stopping():
                 raise KeyboardInterrupt
@@ -186,6 +222,8 @@ class Server:
 
     def _may_answer(self, site: str) -> bool:
         seat = self._seats[site]
+        if self._service.has_left(site):
+            return False
         return bool(seat.holder) or time.monotonic() - seat.left_at < self._deadlines.reconnect
 
     def _next_arrival(self) -> Arrival | None:

@@ -6,6 +6,7 @@ import queue
 import time
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import msgspec
 from grpc import StatusCode
@@ -53,6 +54,15 @@ class Seat:
     left_at: float = field(default_factory=time.monotonic)
 
 
+class Leavers(Protocol):
+    """The sites that have withdrawn from the run."""
+
+    def __contains__(self, site: object) -> bool: ...
+
+    def accept(self, site: str, envelope: bytes) -> bool:
+        """Keep the notice, if it is valid."""
+
+
 class Service:
     """Serves each admitted site its seat's request, and puts the answer on `arrivals`."""
 
@@ -64,7 +74,9 @@ class Service:
         study: str,
         welcome: Welcome,
         deadlines: Deadlines,
+        leavers: Leavers | None = None,
     ) -> None:
+        self._leavers = leavers
         self._seats, self._admission, self._spool = seats, admission, spool
         self._study, self._welcome, self._deadlines = study, welcome, deadlines
         self._lines = {name: Allowance(_LINES_AT_ONCE, _LINES_A_SECOND) for name in seats}
@@ -85,7 +97,9 @@ class Service:
             await self._check(context, name, hello)
             stream = Stream(context, self._deadlines)
             if hello.probe:
-                await stream.write(msgspec.msgpack.encode(self._welcome))
+                left = bool(hello.withdrawal) and self._withdraw(name, hello.withdrawal)
+                welcome = msgspec.structs.replace(self._welcome, withdrawn=left)
+                await stream.write(msgspec.msgpack.encode(welcome))
             else:
                 await stream.run(self._hold_seat(stream, name, hello.process))
         except ViolationError as violation:
@@ -104,6 +118,18 @@ class Service:
             context.set_code(StatusCode.UNAVAILABLE)
         return None
 
+    def has_left(self, name: str) -> bool:
+        return self._leavers is not None and name in self._leavers
+
+    def _withdraw(self, name: str, notice: bytes) -> bool:
+        knew = self.has_left(name)
+        if self._leavers is None or name not in self._seats:
+            return False
+        if (accepted := self._leavers.accept(name, notice)) and not knew:
+            log.warning("%s has withdrawn", name, extra={"event": "withdrawn", "site": name})
+            self.arrivals.put(None)
+        return accepted
+
     async def _check(self, context: Context, name: str, hello: Hello) -> None:
         status, reason = StatusCode.FAILED_PRECONDITION, None
         if hello.version != WIRE_VERSION:
@@ -120,6 +146,8 @@ class Service:
             return
         elif name not in self._seats:
             status, reason = StatusCode.PERMISSION_DENIED, "it is not a site; use a site's identity"
+        elif self.has_left(name):
+            status, reason = StatusCode.PERMISSION_DENIED, "it has withdrawn from this run"
         elif (holder := self._seats[name].holder) and holder[0] != hello.process:
             status = StatusCode.ALREADY_EXISTS
             reason = "another process is connected with the same identity; stop one of them"

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
+from secure_fed.app.meter import duration
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.progress import RoundRecord, StepRecord
 from secure_fed.learning.trainer import TrainingJob
@@ -26,13 +27,6 @@ WHY_LEFT_OUT = {
 
 log = logging.getLogger("secure_fed")
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    if minutes >= 60:
-        return f"{minutes // 60} h {minutes % 60} min"
-    return f"{minutes} min {rest} s" if minutes else f"{rest} s"
 
 
 class Display(Monitor):

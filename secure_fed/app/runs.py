@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from secure_fed.app.progress import Display, pausing_on_interrupt
+from secure_fed.app.report.card import CARD_FILE, write_card
 from secure_fed.app.report.results import write_files
 from secure_fed.app.report.run import REPORT_FILE, write_report
 from secure_fed.coordinator import metrics
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.errors import InputError
+from secure_fed.plan.plan import Plan
 from secure_fed.simulation.simulation import Simulation, Tap
 from secure_fed.storage import read_json
 from secure_fed.study.study import Study
@@ -51,15 +53,17 @@ def run_simulation(
     monitor = display or Monitor()
     with pausing_on_interrupt(monitor), display.shown() if display else nullcontext():
         simulation.run(monitor, tap)
-        return reported(out)
+        return reported(study._plan, out)
 
 
-def reported(folder: Path) -> Run:
+def reported(plan: Plan, folder: Path) -> Run:
     """The finished run, with its files written. Raises `InputError` if it has no result."""
     run = Run(folder, read_json(folder / metrics.METRICS_FILE, metrics.FORMAT))
     write_files(run.metrics, folder)
     if not (folder / REPORT_FILE).exists():
         write_report(run.metrics, folder / REPORT_FILE)
+    if not (folder / CARD_FILE).exists():
+        write_card(plan, folder, run.metrics)
     if problems := run.metrics.get("problems"):
         raise InputError(*problems)
     return run

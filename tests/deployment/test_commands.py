@@ -103,7 +103,7 @@ def test_the_operator_sees_the_terms_and_approves_once(command, deployment, monk
     arguments = deployment.arguments("a")
     status, out, err = command(*arguments)
     assert (status, "--approve DIGEST" in err) == (2, True)
-    assert all(term in out for term in ("agreement", "update", "'age'", deployment.loaded.digest))
+    assert all(term in out for term in ("agreement", "update", "age ", deployment.loaded.digest))
     monkeypatch.setattr("sys.stdin", Terminal(f"yes\n{deployment.loaded.digest[:8]}\n"))
     assert "does not match" in command(*arguments)[2]
     assert "nothing answers at" in command(*arguments)[2]  # approved, so it dialled

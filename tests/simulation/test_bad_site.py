@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from secure_fed import SecureFedError
-from secure_fed.app.deployment.status import StatusLog
+from secure_fed.app.deployment.run_log import RunLog
 from secure_fed.app.progress import Display
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.protocols.messages import Endorsement, Keys, ModelSignature, PairKey, Reveal
@@ -73,7 +73,7 @@ def test_the_run_finishes_and_the_log_blames_that_site_alone(
     logger = logging.getLogger("secure_fed")
     logger.addHandler(caplog.handler)
     try:
-        run(table_study, out, keys, "b", habit, monitor=StatusLog(3))
+        run(table_study, out, keys, "b", habit, monitor=RunLog(3))
     finally:
         logger.removeHandler(caplog.handler)
     assert updates(out) == expected

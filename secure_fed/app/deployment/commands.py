@@ -1,8 +1,9 @@
 """`identity`, `enroll`, `doctor`, `coordinator`, `site` and `budget`."""
 
-import os
+import json
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -15,7 +16,6 @@ from secure_fed.errors import InputError
 if TYPE_CHECKING:
     from secure_fed.clients.policy import Policy
     from secure_fed.plan.plan import Plan
-    from secure_fed.protocols.rpc.route import Address, Route
 
 _LOOPBACK = "127.0.0.1:8443"
 
@@ -26,8 +26,19 @@ Listen = Annotated[
 ]
 Spool = Annotated[int, typer.Option(min=1, help="Disk for uploads that wait their turn, in MB.")]
 Proxy = Annotated[
-    str | None, typer.Option(metavar="HOST:PORT", help="An HTTP proxy to go through.")
+    str | None,
+    typer.Option(
+        metavar="[USER@]HOST:PORT",
+        help="An HTTP proxy. Its password is $SECURE_FED_PROXY_PASSWORD.",
+    ),
 ]
+Metrics = Annotated[
+    str | None,
+    typer.Option(
+        metavar="[HOST:]PORT", help="Serve the status to Prometheus, by default on loopback."
+    ),
+]
+PartyFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The party's --out.")]
 PolicyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="This site's own limits.")]
 Dataset = Annotated[str | None, typer.Option(metavar="NAME", help="The data set to charge.")]
 Log = Annotated[logs.LogFormat, typer.Option(help="The form of the log on stderr.")]
@@ -84,15 +95,17 @@ def doctor(
     overrides: Overrides = None,
 ) -> None:
     """Check, before a run, all that a site or the coordinator will need."""
+    from secure_fed.app.deployment.addresses import address_of, route_of
+
     if identity is None and (data is None or coordinator):
         raise InputError("give --identity or, to check only a file before any key exists, --data")
     if identity and site:
         raise InputError("an identity says which site this is; leave out --site")
-    route = _route(coordinator, proxy) if coordinator else None
+    route = route_of(coordinator, proxy) if coordinator else None
     plan = _plan(study, overrides, lambda: _policy_of(identity, policy))
     from secure_fed.app.deployment.doctor import Doctor, PartyOptions
 
-    address = _address(listen, "--listen")
+    address = address_of(listen, "--listen")
     examiner = Doctor(
         plan, PartyOptions(out, data, policy, dataset, route, address, spool_mb * 10**6)
     )
@@ -110,21 +123,24 @@ def coordinator(
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in DIR.")] = False,
     spool_mb: Spool = 4000,
     log: Log = logs.LogFormat.TEXT,
+    metrics: Metrics = None,
     overrides: Overrides = None,
 ) -> None:
     """Run a study's coordinator, which the sites connect to."""
     logs.configure(log)
-    plan, address = _plan(study, overrides), _address(listen, "--listen")
-    from secure_fed.app.deployment.status import StatusLog
+    from secure_fed.app.deployment.addresses import address_of
+
+    plan, address = _plan(study, overrides), address_of(listen, "--listen")
+    from secure_fed.app.deployment.run_log import RunLog
     from secure_fed.app.progress import pausing_on_interrupt
     from secure_fed.app.runs import reported
     from secure_fed.coordinator.service import CoordinatorService, CoordinatorSetup
 
     setup = CoordinatorSetup(identity, out, address, spool_mb * 10**6, resume)
-    service, monitor = CoordinatorService(plan, setup), StatusLog(plan.rounds)
-    with pausing_on_interrupt(monitor):
+    service, monitor = CoordinatorService(plan, setup), RunLog(plan.rounds)
+    with _metrics(metrics, out), pausing_on_interrupt(monitor):
         service.run(monitor)
-    reported(out)
+    reported(plan, out)
     logs.log.info(
         "the run is over; its results and report are in %s", out, extra={"event": "finished"}
     )
@@ -143,23 +159,77 @@ def site(
     dataset: Dataset = None,
     proxy: Proxy = None,
     log: Log = logs.LogFormat.TEXT,
+    metrics: Metrics = None,
     overrides: Overrides = None,
 ) -> None:
     """Take part in one run as a site. The same command resumes it."""
     logs.configure(log)
+    from secure_fed.app.deployment.addresses import route_of
     from secure_fed.clients.policy import load_policy
 
-    route, limits = _route(coordinator, proxy), load_policy(policy)
+    route, limits = route_of(coordinator, proxy), load_policy(policy)
     plan = _plan(study, overrides, lambda: limits)
     from secure_fed.app.deployment import consent
     from secure_fed.clients.agent import Agent, SiteSetup
+    from secure_fed.clients.withdrawal import Withdrawn
 
     agent = Agent(plan, SiteSetup(identity, data, out, route, limits, dataset, policy))
     as_log = log is logs.LogFormat.JSON
-    agent.run(
-        lambda: consent.approve(plan, agent.name, approve, as_log=as_log),
-        is_watched=approve is None and sys.stdin.isatty(),
-    )
+    try:
+        with _metrics(metrics, out):
+            rows = agent.run(
+                lambda: consent.approve(plan, agent.name, approve, as_log=as_log),
+                is_watched=approve is None and sys.stdin.isatty(),
+            )
+    except Withdrawn:
+        logs.log.warning("this site has withdrawn, and stops", extra={"event": "withdrawn"})
+        return
+    from secure_fed.app.report.site import write_site_pages
+
+    write_site_pages(plan, agent.name, out, rows)
+    text = "the run is over; its result and this site's own report are in %s"
+    logs.log.info(text, out, extra={"event": "finished"})
+
+
+def status(
+    folder: PartyFolder,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    prometheus: Annotated[
+        bool, typer.Option("--prometheus", help="Print Prometheus's format.")
+    ] = False,
+) -> None:
+    """Show where a party stands, running or stopped. It only reads the folder."""
+    import msgspec
+
+    from secure_fed.app.status.reading import read_status
+    from secure_fed.app.status.text import as_text
+
+    if as_json and prometheus:
+        raise InputError("--json and --prometheus are two forms; choose one")
+    found = read_status(folder)
+    if prometheus:
+        from secure_fed.app.status.prometheus import exposition
+
+        print(exposition(folder, found), end="")
+    else:
+        print(json.dumps(msgspec.to_builtins(found), indent=2) if as_json else as_text(found))
+
+
+def withdraw(
+    folder: PartyFolder,
+    identity: IdentityFolder,
+    reason: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="For this site's own record. It is not sent.")
+    ] = None,
+    coordinator: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="[default: the one last dialled]")
+    ] = None,
+    proxy: Proxy = None,
+) -> None:
+    """Take a site out of its run for good, whether it is running or stopped."""
+    from secure_fed.app.deployment.leaving import withdraw_site
+
+    print(*withdraw_site(folder, identity, reason, coordinator, proxy), sep="\n")
 
 
 def budget(
@@ -182,7 +252,7 @@ def budget(
     print(*show_budget(identity, dataset, epsilon, delta, force=force), sep="\n")
 
 
-COMMANDS = (identity, enroll, doctor, coordinator, site, budget)
+COMMANDS = (identity, enroll, doctor, coordinator, site, status, withdraw, budget)
 
 
 def _plan(
@@ -211,21 +281,12 @@ def _policy_of(identity: Path | None, path: Path | None) -> "Policy | None":
     return None if is_coordinator else load_policy(path)
 
 
-def _address(text: str, option: str) -> "Address":
-    from secure_fed.protocols.rpc.route import Address
+def _metrics(where: str | None, folder: Path) -> AbstractContextManager[None]:
+    if where is None:
+        return nullcontext()
+    from secure_fed.app.deployment.addresses import address_of
+    from secure_fed.app.status.prometheus import serving
 
-    try:
-        return Address.parse(text)
-    except ValueError:  # the text is not repeated: a proxy's may hold a password
-        raise InputError(f"{option} is not an address; write HOST:PORT, and nothing more") from None
-
-
-def _route(coordinator: str, proxy: str | None) -> "Route":
-    from secure_fed.protocols.rpc.route import Route
-
-    if proxy is None:
-        return Route(_address(coordinator, "--coordinator"))
-    for name in ("no_proxy", "no_grpc_proxy"):  # gRPC would let these overrule --proxy
-        os.environ.pop(name, None)
-    through = _address(proxy.removeprefix("http://").removesuffix("/"), "--proxy")
-    return Route(_address(coordinator, "--coordinator"), through)
+    return serving(
+        folder, address_of(f"127.0.0.1:{where}" if where.isdigit() else where, "--metrics")
+    )

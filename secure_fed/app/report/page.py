@@ -47,7 +47,7 @@ def embed(figure: "Figure") -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def write_page(template: str, path: Path, **values: object) -> None:
+def write_page(template: str, path: Path, mode: int = 0o666, **values: object) -> None:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("secure_fed.app.report"),
         autoescape=True,
@@ -57,4 +57,4 @@ def write_page(template: str, path: Path, **values: object) -> None:
     )
     environment.filters["percent"] = lambda value: f"{value:.1%}"
     environment.filters["thousands"] = lambda value: f"{value:,}"
-    write_bytes(path, environment.get_template(template).render(**values).encode())
+    write_bytes(path, environment.get_template(template).render(**values).encode(), mode)

@@ -14,7 +14,8 @@ from matplotlib.figure import Figure
 from PIL import Image
 from torch import Tensor
 
-from secure_fed.app.progress import console, duration
+from secure_fed.app.meter import duration
+from secure_fed.app.progress import console
 from secure_fed.app.report.page import embed, plotting, write_page
 from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.data.rows import as_input

@@ -14,7 +14,8 @@ from typing import Any
 
 import msgspec
 
-from secure_fed.app.progress import console, duration
+from secure_fed.app.meter import duration
+from secure_fed.app.progress import console
 from secure_fed.app.sweeps import results
 from secure_fed.app.sweeps.cells import NOISES, Cell, noises_of
 from secure_fed.app.sweeps.cluster import digests_on_cluster, run_cells

@@ -3,16 +3,18 @@
 import logging
 import time
 
-from secure_fed.app.progress import WHY_LEFT_OUT, duration
+from secure_fed.app.meter import duration
+from secure_fed.app.progress import WHY_LEFT_OUT
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.progress import RoundRecord, StepRecord
 from secure_fed.plan.scores import in_words
+from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import Phase
 
 log = logging.getLogger("secure_fed")
 
 
-class StatusLog(Monitor):
+class RunLog(Monitor):
     def __init__(self, rounds: int) -> None:
         self._rounds = rounds
         self._first: tuple[int, float] | None = None  # the first round here, and when it began
@@ -42,6 +44,8 @@ class StatusLog(Monitor):
             extra = {"event": "fault", "site": fault.site, "evidence": fault.evidence, **self._at}
             log.warning("%s: %s", self._heading, fault.what, extra=extra)
         for dropout in record.dropouts:
+            if dropout.reason == Code.WITHDRAWN:  # it was logged once, when it came
+                continue
             event, what = (
                 "dropout",
                 f"dropped out at the {dropout.phase.label} phase ({dropout.reason})",

@@ -1,0 +1,46 @@
+"""The model that a site would have had without the study: the same network, on its own rows.
+
+It is trained after the run is over, without noise. It is never saved, and nothing of it is sent.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from torch import Tensor
+
+from secure_fed.data.rows import Rows
+from secure_fed.learning.extractor import Extractor
+from secure_fed.learning.objective import Objective
+from secure_fed.learning.trainer import SgdTrainer, TrainingJob
+from secure_fed.plan import registry
+from secure_fed.plan.plan import Plan
+from secure_fed.schema.settings import Training
+from secure_fed.study.defaults import defaults_for
+
+
+def recipe_alone(plan: Plan) -> Plan:
+    """The study's training keys if they are for plain SGD, and else the defaults without DP.
+
+    It has no fewer rounds than those defaults, so that a short study does not flatter itself.
+    """
+    keys = {key: plan.agreed[key] for key in ("data", "model", "sites")}
+    usual = defaults_for(keys, registry.find_method(registry.BASELINE))
+    if not plan.private and any(each.epochs for step in plan.steps for each in step.releases):
+        return replace(plan, rounds=max(plan.rounds, usual["rounds"]))
+    return replace(plan, rounds=usual["rounds"], training=Training(**usual["training"]))
+
+
+def predictions_alone(
+    recipe: Plan, train: Rows, x: Tensor, advance: Callable[[int], None]
+) -> Tensor:
+    """For the inputs `x`. `advance` is told each batch's number of rows."""
+    extractor = Extractor(recipe)
+    trainer = SgdTrainer(recipe, "alone", recipe.seed, lambda _, rows: advance(rows))
+    head, rows = (
+        extractor.trainable(extractor.initial_head),
+        replace(train, x=extractor.prepare(train.x)),
+    )
+    objective = Objective(extractor, head, "mixed" if recipe.training.augment else "plain")
+    for round_ in range(1, recipe.rounds + 1):
+        trainer.fit(TrainingJob("train", round_, recipe.training.epochs), objective, rows)
+    return extractor.probabilities(extractor.prepare(x), head).double()

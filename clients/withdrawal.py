@@ -1,0 +1,153 @@
+"""A site leaves a run for good. From the moment that its record is written, nothing else leaves.
+
+The notice to the coordinator is a refusal with a fixed code. Like any message, it passes the gate.
+"""
+
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from secure_fed.clients.approval import Turn, bind_to_run
+from secure_fed.clients.gate import Gate
+from secure_fed.clients.progress import read_site_progress
+from secure_fed.errors import InputError, SecureFedError
+from secure_fed.plan.plan import Plan
+from secure_fed.protocols.errors import Code
+from secure_fed.protocols.identity import Identity
+from secure_fed.protocols.messages import COORDINATOR, Refusal
+from secure_fed.protocols.rpc.dialer import Dialer, RefusedError
+from secure_fed.protocols.rpc.route import Route, RouteError
+from secure_fed.protocols.wire import Outgoing
+from secure_fed.storage import locked, read_json, write_json
+from secure_fed.study import roster
+from secure_fed.study.binding import RUN_FILE, Binding
+
+FORMAT = 1
+WITHDRAWAL_FILE = "withdrawal.json"
+_SECONDS_BETWEEN_LOOKS = 0.25
+_NETWORK_SECONDS = 10
+
+
+class Withdrawal(Struct):
+    """`withdrawal.json`, in the site's folder."""
+
+    format: int
+    time: str
+    reason: str | None = None  # it stays at the site
+    notice: str | None = None  # the signed message, in hexadecimal
+    delivered: bool = False
+
+    @classmethod
+    def find(cls, folder: Path) -> "Withdrawal | None":
+        """None if the site has not withdrawn."""
+        if not (path := folder / WITHDRAWAL_FILE).exists():
+            return None
+        try:
+            return msgspec.convert(read_json(path, FORMAT), cls)
+        except msgspec.ValidationError:
+            raise InputError(f"{path} is damaged; delete it, and withdraw again") from None
+
+    def write(self, folder: Path) -> None:
+        """Atomically and durably."""
+        write_json(folder / WITHDRAWAL_FILE, msgspec.to_builtins(self))
+
+
+class Withdrawn(BaseException):
+    """Ends the site's work wherever it is, as Ctrl-C does."""
+
+
+def stop_if_withdrawn(folder: Path) -> None:
+    """Call it before anything leaves."""
+    if (folder / WITHDRAWAL_FILE).exists():
+        raise Withdrawn
+
+
+@contextmanager
+def watching_for_withdrawal(folder: Path) -> Iterator[None]:
+    """Raise `Withdrawn` in the main thread, which may be waiting or may train for an hour."""
+    over, main = threading.Event(), threading.get_ident()
+
+    def stop(*_: object) -> None:
+        if not over.is_set():
+            raise Withdrawn
+
+    def watch() -> None:
+        while not over.wait(_SECONDS_BETWEEN_LOOKS):
+            if (folder / WITHDRAWAL_FILE).exists():
+                signal.pthread_kill(main, signal.SIGUSR1)
+                return
+
+    before, thread = signal.signal(signal.SIGUSR1, stop), threading.Thread(target=watch)
+    try:
+        thread.start()
+        yield
+    finally:
+        over.set()
+        thread.join()
+        signal.signal(signal.SIGUSR1, before)
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """The site whose run is in `folder`, and whose identity is in `home`."""
+
+    folder: Path
+    home: Path
+    identity: Identity
+    plan: Plan
+
+    def withdraw(self, reason: str | None, route: Route | None) -> None:
+        """Stop the site, and tell the coordinator. If that fails, a later call goes on."""
+        if Withdrawal.find(self.folder) is None:
+            now = datetime.now(UTC).isoformat(timespec="seconds")
+            Withdrawal(FORMAT, now, reason).write(self.folder)
+        with locked(self.folder, wait=True):  # a running site sees the record, and stops
+            record = Withdrawal.find(self.folder)
+            assert record is not None
+            try:
+                if not record.delivered:
+                    self._deliver(record, route)
+            except (RouteError, RefusedError) as error:
+                raise SecureFedError(
+                    f"this site has withdrawn, and sends nothing more, but the coordinator has not "
+                    f"been told: {error}. Repeat the command to tell it"
+                ) from None
+
+    def _deliver(self, record: Withdrawal, route: Route | None) -> None:
+        binding = Binding.read(self.folder / RUN_FILE)
+        if binding.run:
+            self._sign(record, binding)
+        if route is None:
+            raise RefusedError("its address is not on record; give --coordinator")
+        card = roster.pinned_cards(self.plan.pins)[COORDINATOR]
+        deadlines = roster.deadlines(self.plan.deployment)
+        dialer = Dialer(self.identity, card, route, binding.study_digest, deadlines)
+        route.check(card, _NETWORK_SECONDS)
+        if binding.run is None:  # it never joined, so it must first learn which run it leaves
+            self._sign(record, bind_to_run(self.folder, self.home, dialer.probe().run))
+        if not dialer.probe(bytes.fromhex(record.notice or "")).withdrawn:
+            raise RefusedError("it runs another run, or a release that takes no withdrawal")
+        record.delivered = True
+        record.write(self.folder)
+
+    def _sign(self, record: Withdrawal, binding: Binding) -> None:
+        if record.notice:
+            return
+        assert binding.run is not None
+        folder, card, plan = self.folder, self.identity.card, self.plan
+        turn = Turn(folder, self.home, binding, card.signing_key)
+        cards = roster.pinned_cards(plan.pins)
+        context = roster.run_context(binding.study_digest, binding.run, cards)
+        key, position = self.identity.signing_key, read_site_progress(folder).position
+        with closing(Gate(folder, plan, context, card.name, key, durable=True)) as gate:
+            packet = gate.send(position, Outgoing(Refusal(Code.WITHDRAWN)))
+            turn.advance(gate.head.digest)  # so no earlier copy of the folder can go on
+        record.notice = packet.envelope.hex()
+        record.write(folder)

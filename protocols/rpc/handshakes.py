@@ -1,0 +1,55 @@
+"""Failed TLS handshakes, as far as gRPC shows them.
+
+It reports no failure, and no address. But it asks for our certificate as each handshake begins,
+so a connection that then makes no call has failed.
+"""
+
+import asyncio
+import logging
+import threading
+
+import grpc
+
+_LONGEST_WAIT = 10.0  # also the least time between two lines, at the default deadlines
+
+log = logging.getLogger("secure_fed")
+
+
+class Handshakes:
+    """Counts the connections that have begun and made no call: in this spell, and the last."""
+
+    def __init__(self) -> None:
+        self._lock, self._new, self._old = threading.Lock(), 0, 0
+
+    def credentials(self, key: bytes, certificate: bytes, pinned: bytes) -> grpc.ServerCredentials:
+        """For mutual TLS with the `pinned` certificates alone."""
+        own = grpc.ssl_server_certificate_configuration([(key, certificate)], pinned)
+        return grpc.dynamic_ssl_server_credentials(own, self._begun, True)
+
+    def _begun(self) -> None:
+        """None keeps the certificate as it is."""
+        with self._lock:
+            self._new += 1
+
+    def called(self) -> None:
+        """A call has come, so some connection got through."""
+        with self._lock:
+            if self._old:
+                self._old -= 1
+            elif self._new:
+                self._new -= 1
+
+    async def report(self, silence: float) -> None:
+        """Log those that have waited a whole spell, until cancelled."""
+        while True:
+            await asyncio.sleep(min(silence, _LONGEST_WAIT))
+            with self._lock:
+                failed, self._old, self._new = self._old, self._new, 0
+            if failed:
+                log.warning(
+                    "connections that ended in the TLS handshake, or made no call: %d. gRPC gives "
+                    "no address or cause; it may be a card that is not enrolled or has expired, a "
+                    "site's check of the route, or a scan. `secure-fed doctor` at a site says why",
+                    failed,
+                    extra={"event": "handshake failed", "connections": failed},
+                )

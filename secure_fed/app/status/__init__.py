@@ -1,0 +1,1 @@
+"""Where a party stands, read from its folder: as text, as JSON, and for Prometheus."""
