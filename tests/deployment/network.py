@@ -1,5 +1,6 @@
 """The real transport within one process, and a relay on loopback that can be slow or fail."""
 
+import base64
 import socket
 import threading
 import time
@@ -100,10 +101,13 @@ class Relay:
 
     Once, after `after` bytes `upward` from the site (or else down to it), it has a fault: "cut"
     closes the link, "silent" loses all bytes, and "blocked" takes none, so that buffers fill.
-    As a `proxy`, it first takes an HTTP CONNECT.
+    As a `proxy`, it first takes an HTTP CONNECT, with this `login` if one is given.
     """
 
-    def __init__(self, target, fault=None, after=0, *, upward=True, rate=None, proxy=False):
+    def __init__(
+        self, target, fault=None, after=0, *, upward=True, rate=None, proxy=False, login=None
+    ):
+        self._login = login and b"Proxy-Authorization: Basic " + base64.b64encode(login.encode())
         self._target, self._fault, self.after, self._proxy = target, fault, after, proxy
         self._upward, self._rate, self.passed = upward, rate, 0
         self._listener = socket.create_server(("127.0.0.1", 0))
@@ -119,6 +123,10 @@ class Relay:
                     request = b""
                     while not request.endswith(b"\r\n\r\n"):
                         request += near.recv(1)
+                    if self._login and self._login not in request.split(b"\r\n"):
+                        near.sendall(b"HTTP/1.1 407 Proxy Authentication Required\r\n\r\n")
+                        near.close()
+                        continue
                     near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
                 far, dead = (
                     socket.create_connection(("127.0.0.1", self._target.port)),

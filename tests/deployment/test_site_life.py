@@ -37,7 +37,7 @@ def stall_in_round_2(folder):
 
 def deploy(folder, **keys):
     examples.table_study(folder)
-    deployment = Deployment(folder / "study.toml", {"method": "fedavg", "rounds": 3} | keys)
+    deployment = Deployment(folder / "study.toml", {"rounds": 3, "evaluation.holdout": 0.3} | keys)
     deployment.hooks["b"] = partial(stall_in_round_2, folder)
     return deployment
 
@@ -135,7 +135,7 @@ def test_status_after_the_run_changes_no_file(story, command):
         audit(deployment.out("a"))["sites"]["a"]["epsilon"]
     )
     scrape = samples(command("status", deployment.out(COORDINATOR), "--prometheus")[1])
-    assert scrape["secure_fed_dropouts_total", "b", "withdrawn"] == 3
+    assert scrape["secure_fed_dropouts_total", "withdrawn", "b"] == 3
 
 
 def cut_ledger(folder):
@@ -223,7 +223,7 @@ def test_a_site_is_shown_what_the_signed_page_says(story, command, tmp_path):
 
 
 def test_a_stopped_site_withdraws_late_and_too_few_are_left(tmp_path, command):
-    deployment = deploy(tmp_path, **{"aggregation.threshold": 4})
+    deployment = deploy(tmp_path, method="fedavg", **{"aggregation.threshold": 4})
     leave = "withdraw", deployment.out("b"), "--identity", tmp_path / "b/identity"
     try:
         start_until_b_stalls(deployment)

@@ -6,7 +6,7 @@ from typing import Any
 
 from secure_fed.app.report.document import Bullets, Part, Table, counted, sentence
 from secure_fed.app.report.page import write_page
-from secure_fed.app.review.wording import data_part, privacy_part, title_of, work_of
+from secure_fed.app.review.wording import data_blocks, privacy_part, title_of, work_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import TITLES, figure, interval_in_words
 from secure_fed.plan.start import sha256_of
@@ -17,14 +17,16 @@ CARD_FILE = "model-card.html"
 
 def write_card(plan: Plan, folder: Path, metrics: Mapping[str, Any] | None) -> None:
     """A site has no `metrics`. Its card holds nothing from its rows, so it can be handed on."""
-    data = data_part("Data", plan.data)
     declared = ", ".join(f"{name} ({site.rows:,})" for name, site in plan.sites.items())
     purpose = [text] if (text := plan.agreed.get("purpose")) else []
     parts = [
         Part("Purpose", [*purpose, *work_of(plan)]),
         Part(
             "Data",
-            [f"The sites, and the {plan.unit}s that each declared: {declared}.", *data.blocks],
+            [
+                f"The sites, and the {plan.unit}s that each declared: {declared}.",
+                *data_blocks(plan.data),
+            ],
         ),
         Part("Method", [Table(("Setting", "Value"), list(_settings(plan, metrics)))]),
         privacy_part(plan),

@@ -56,13 +56,11 @@ def _scored(plan: Plan, folder: Path, data: SiteData) -> dict[str, Any]:
     if is_held_out:
         recipe = recipe_alone(plan)
         passes = recipe.rounds * recipe.training.epochs
-        with meter(
-            "Training alone, for the report", "rows", lambda: passes * len(data.train)
-        ) as on:
+        with meter("Training alone", "rows", lambda: passes * len(data.train)) as on:
             alone = predictions_alone(recipe, data.train, rows.x, on)
         how = (
-            f"The model trained alone is the same network, after {counted(passes, 'epoch')} on this "
-            f"site's other {len(data.train):,} rows, with no noise and no tuning. It was not kept."
+            f"The model trained alone is the same network, after {counted(passes, 'epoch')} on "
+            f"this site's other {len(data.train):,} rows, with no noise and no tuning. It was not kept."
         )
         gained = [comparison(plan, joint, alone, rows, how)]
     found = score_rows(plan.data, joint, rows.y, rows.patients, threshold)
@@ -87,7 +85,8 @@ def _account(plan: Plan, name: str, folder: Path) -> Iterator[Part]:
             str(upload["times"]),
             f"{upload['bytes']:,}",
             ", ".join(upload["protection"]),
-            f"{upload['smallest_cohort'] or '–'}{', in groups that can be two' * upload['in_groups']}",
+            str(upload["smallest_cohort"] or "–")
+            + ", in groups of two or more" * upload["in_groups"],
         )
         for upload in left["uploads"]
     ]
@@ -100,7 +99,8 @@ def _account(plan: Plan, name: str, folder: Path) -> Iterator[Part]:
     yield Part("What left this site", [whole, Table(columns, rows)])
     charged = []
     if plan.private:
-        text = f"This site's budget was charged ε = {plan.epsilon_of(name):g}, δ = {plan.privacy.delta:g}."
+        epsilon, delta = plan.epsilon_of(name), plan.privacy.delta
+        text = f"This site's budget was charged ε = {epsilon:g}, δ = {delta:g}."
         text += f" The noise in its ledger gives ε = {left['epsilon']:.3g}"
         if plan.shares_noise:
             text += f", or {left['epsilon_if_all_collude']:.3g} if all other sites collude"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from secure_fed.app.report.document import Bullets, Part, Table, counted, sentence
 from secure_fed.app.report.page import write_page
-from secure_fed.app.review.wording import data_part, privacy_part, work_of
+from secure_fed.app.review.wording import data_blocks, privacy_part, work_of
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.preflight import warnings_with_noise
 from secure_fed.protocols.messages import COORDINATOR
@@ -18,7 +18,7 @@ def summary_of(plan: Plan, site: str | None = None) -> list[Part]:
     return [
         Part("Purpose", [purpose, *work_of(plan)]),
         _parties(plan),
-        data_part("Data used at each site", plan.data),
+        Part("Data used at each site", [*data_blocks(plan.data), _held_out(plan)]),
         _leaving(plan, site),
         _staying(plan),
         _learning(plan),
@@ -50,6 +50,15 @@ def _parties(plan: Plan) -> Part:
         advice += " Enrolling a party changes the digest, so this is a draft: do not sign it yet."
     columns = "Party", f"Declared {plan.unit}s", "Fingerprint"
     return Part("Parties", [Table(columns, rows, code=2), advice])
+
+
+def _held_out(plan: Plan) -> str:
+    if share := plan.evaluation.holdout:
+        return (
+            f"About {share:.0%} of the {plan.unit}s are held out of training, to score the model."
+        )
+    text = "No row is held out, so a site's report cannot show what joining gained"
+    return f"{text}{'; ask for evaluation.holdout' * plan.declaration.network}."
 
 
 def _leaving(plan: Plan, site: str | None) -> Part:

@@ -61,7 +61,7 @@ def work_of(plan: Plan) -> Iterator[str]:
         yield f"The method {plan.method} is code from outside secure-fed, and reads the rows."
 
 
-def data_part(title: str, data: Data) -> Part:
+def data_blocks(data: Data) -> list[str | Table]:
     """Every column that is read, or the form of each image."""
     blocks: list[str | Table] = []
     if data.kind == "images":
@@ -80,7 +80,7 @@ def data_part(title: str, data: Data) -> Part:
         rows += [(name, use, "stay at the site")] if name else []
     if rows:
         blocks += [Table(("Column", "Use", "Values"), rows), "No other column is used."]
-    return Part(title, blocks)
+    return blocks
 
 
 def _values_of(column: Column) -> str:
