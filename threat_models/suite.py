@@ -8,9 +8,12 @@ from secure_fed.threat_models import (
     masking,
     membership,
     opener,
+    repeated_sums,
     reuse,
     shared_noise,
 )
+
+WITHOUT_A_NETWORK = (repeated_sums.staged_dropout,)
 
 EXPERIMENTS = (
     inversion.gradient_inversion,

@@ -5,9 +5,10 @@ import io
 import json
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from matplotlib.figure import Figure
@@ -24,7 +25,8 @@ from secure_fed.plan.plan import Plan
 from secure_fed.storage import is_unused, write_bytes
 from secure_fed.threat_models.finding import Finding
 from secure_fed.threat_models.lab import Lab
-from secure_fed.threat_models.suite import EXPERIMENTS
+from secure_fed.threat_models.repeated_sums import SumsLab
+from secure_fed.threat_models.suite import EXPERIMENTS, WITHOUT_A_NETWORK
 
 FORMAT = 1
 ATTACKS_FILE = "attacks.json"
@@ -62,13 +64,17 @@ def verdict(finding: Finding) -> str:
 def run_attacks(plan: Plan, out: Path) -> list[Finding]:
     if not is_unused(out):
         raise InputError(f"{out} already exists; choose another --out")
-    lab, findings, started = Lab(plan), [], time.monotonic()
+    lab = Lab(plan) if plan.declaration.network else SumsLab(plan)
+    findings, started = [], time.monotonic()
+    experiments: Sequence[Callable[[Any], Iterable[Finding]]] = (
+        EXPERIMENTS if isinstance(lab, Lab) else WITHOUT_A_NETWORK
+    )
     out.mkdir(0o700, parents=True, exist_ok=True)
     with _sites_hushed():
-        for number, experiment in enumerate(EXPERIMENTS, 1):
+        for number, experiment in enumerate(experiments, 1):
             for finding in experiment(lab):
                 findings.append(finding)
-                clock = f"{number}/{len(EXPERIMENTS)}, {duration(time.monotonic() - started)}"
+                clock = f"{number}/{len(experiments)}, {duration(time.monotonic() - started)}"
                 console.print(f"[{clock}] {finding.name}: {verdict(finding)}")
             listed = [{"format": FORMAT} | finding.as_json() for finding in findings]
             write_bytes(out / ATTACKS_FILE, json.dumps(listed, indent=2).encode() + b"\n")

@@ -97,7 +97,8 @@ def attack(
         sum(f.succeeded(f.trials[arm]) for f in findings) for arm in ("control", "defended")
     )
     print(f"Of {len(findings)} attacks, {worked} succeed on controls, and {through} when defended.")
-    print(f"Report: {out / 'report.html'}. It holds real rows: keep it as you keep the data.")
+    rows = ". It holds real rows: keep it as you keep the data." * compiled.declaration.network
+    print(f"Report: {out / 'report.html'}{rows}")
 
 
 COMMANDS = (plan, audit, attack)

@@ -15,7 +15,8 @@ import numpy as np
 from secure_fed.methods.inference.halves import NOISE, Arrays
 from secure_fed.methods.inference.limbs import Floats
 
-_CLEAR = 2.5  # deviations of the noise in one of the Hessian's values
+_CLEAR = 2.8  # deviations of noise by which an eigenvalue must pass 0
+_STRETCH = 1.4
 
 
 class _Equation(NamedTuple):
@@ -33,29 +34,32 @@ class _Equation(NamedTuple):
 class Equations:
     """All is in the newest sum's whitened terms, and for one row, so `hessian` is about I.
 
-    An eigenvalue below `floor` cannot be told from noise, and is raised to it by a penalty that
+    An eigenvalue below its `floor` cannot be told from noise, and is raised to it by a penalty that
     draws the solution toward `start` in that direction.
     """
 
     def __init__(self, sums: Sequence[Arrays], rows: float, penalty: Floats, start: Floats) -> None:
         self.whitening, self._rows = sums[-1]["whitening"], rows
-        precisions = np.array([1 / total["dispersion"] for total in sums])
-        self._each = list(map(self._equation, sums, precisions / precisions.sum()))
+        changes = [self.whitening @ np.linalg.inv(total["whitening"]) for total in sums]
+        # A sum from before a term was stretched says little of it, and would only add noise.
+        stretches = np.maximum([np.linalg.norm(change, 2) / _STRETCH for change in changes], 1)
+        precisions = np.array([1 / total["dispersion"] for total in sums]) / stretches**4
+        self._each = list(map(self._equation, sums, changes, precisions / precisions.sum()))
         self.last, size = self._each[-1].point, len(self.whitening)
         ridge = self.whitening * penalty @ self.whitening.T / rows
         self.hessian = ridge + sum(each.hessian for each in self._each)
-        entry = math.hypot(*(e.hessian_noise * np.sum(e.change**2) / size for e in self._each))
-        self.blur = entry * math.sqrt(2 * size)  # the noise's largest eigenvalue
-        self.floor = max(_CLEAR * entry, 0.6 * self.blur, 1e-12)
         self.eigenvalues, self.directions = np.linalg.eigh(self.hessian)
+        own = [e.hessian_noise * np.square(e.change.T @ self.directions).sum(0) for e in self._each]
+        noises = np.linalg.norm(own, axis=0)  # in each eigenvalue
+        self.blur = float(np.median(noises)) * math.sqrt(2 * size)  # the noise's own largest
+        self.floor = np.maximum(_CLEAR * noises, max(0.6 * self.blur, 1e-12))
         moved = sum(e.gradient + e.hessian @ (e.point - self.last) for e in self._each)
         pull = (self.power(1) - self.hessian) @ (
             np.linalg.solve(self.whitening.T, start) - self.last
         )
         self.step = self.power(-1) @ (moved - ridge @ self.last + pull)
 
-    def _equation(self, total: Arrays, share: float) -> _Equation:
-        change = self.whitening @ np.linalg.inv(total["whitening"])
+    def _equation(self, total: Arrays, change: Floats, share: float) -> _Equation:
         point = np.concatenate([total["intercepts"], total["coefficients"]])
         of_gradient, of_hessian = share / self._rows * total["limits"][:2]
         of_gradient *= math.sqrt(total["dispersion"])

@@ -25,9 +25,12 @@ from secure_fed.schema.spelling import listing
 _SEARCHING = 0.3  # the share of the rounds that the estimate does not use
 _HESSIAN_ROOM = 1.5  # a row may add this many times what a typical one does
 _LONGEST_STEP = 1.5  # in the linear predictor, as a root mean square over the rows
-_MOST_WEAK = 0.3  # of a term's variance, from directions in which the Hessian is mostly noise
+# The most of a term's variance that may come from directions in which the Hessian is mostly noise.
+# A number gets less, since its declared range may be far too wide, and its effect then far larger.
+_WEAK_IN_A_CATEGORY, _WEAK_IN_A_NUMBER = 0.3, 0.03
 _USUAL = 0.7  # an eigenvalue of the whitened Hessian, where noise hides it
-_CURVATURE = 0.25
+_CURVATURE = 0.25  # the second-order error, for a squared distance of 1 in the linear predictor
+_MARGIN = 1.2  # on the variance that DP adds, which is itself worked out from noisy sums
 
 log = logging.getLogger("secure_fed")
 
@@ -43,6 +46,7 @@ class NoisyFit:
         self._likelihood, self._terms, self._sums = likelihood, likelihood.terms, sums
         self._cohort, self._intercepts = cohort, max(1, len(likelihood.data.time_bins))
         self._centres, self._spreads = declared_scales(likelihood)
+        self._is_category = [all(f.category for f in term) for term in likelihood.formula.terms]
         self._size = self._intercepts + len(self._centres)
         self._rows, shares = float(sum(s.rows for s in self._terms.sites.values())), [0.5, 0.5]
         if cohort is not None:
@@ -107,13 +111,14 @@ class NoisyFit:
         solved = self._equations
         if len(self._sums) > 2 * self._searching:
             return solved.whitening
-        is_category = [all(f.category for f in term) for term in self._likelihood.formula.terms]
-        rarest = np.array([self._intercepts > 1] * self._intercepts + is_category, float)
+        first = self._intercepts  # a time bin can be rare too, but not all of them together
+        rarest = np.diag([*[1.0] * first, *self._is_category])
+        rarest[:first, :first] -= 1 / first
         rarest *= self._scale.variance / (2 * _HESSIAN_ROOM * self._size)
-        hessian = solved.hessian + solved.whitening * rarest @ solved.whitening.T
+        hessian = solved.hessian + solved.whitening @ rarest @ solved.whitening.T
         values, directions = np.linalg.eigh(hessian)
         trusted = _USUAL + (values - _USUAL) / (1 + solved.blur**2)
-        scales = np.maximum(trusted, min(solved.floor, 0.4)) ** -0.5
+        scales = np.maximum(trusted, min(solved.blur, 0.25) + 1e-12) ** -0.5
         return np.asarray(directions * scales @ directions.T @ solved.whitening)
 
     def broadcast(self) -> Arrays:
@@ -129,14 +134,19 @@ class NoisyFit:
             "dispersion": np.array(self._dispersion),
         }
 
-    def model(self) -> Arrays:
-        """Centred on the terms' weighted means, which the Hessian has beside the intercepts'."""
-        if not self._sums:
-            return {}
+    @cached_property
+    def _totals(self) -> Floats:
+        """From the Hessian: a row's mean weight, and then its mean weighted terms."""
         first, inverse = self._intercepts, np.linalg.inv(self._equations.whitening)
         totals = (inverse @ self._equations.power(1) @ inverse.T)[:first].sum(0)
-        shift = np.clip(totals[first:] / totals[:first].sum(), -self._spreads, self._spreads)
-        intercepts, coefficients = np.split(self._at, [first])
+        return np.concatenate([[totals[:first].sum()], totals[first:]])
+
+    def model(self) -> Arrays:
+        """Centred on the terms' weighted means."""
+        if not self._sums:
+            return {}
+        shift = np.clip(self._totals[1:] / self._totals[0], -2 * self._spreads, 2 * self._spreads)
+        intercepts, coefficients = np.split(self._at, [self._intercepts])
         intercepts, means = intercepts + shift @ coefficients, self._centres + shift
         return {"intercepts": intercepts, "coefficients": coefficients, "means": means}
 
@@ -145,9 +155,10 @@ class NoisyFit:
         solved = self._equations
         hessian, added = solved.power(1), solved.noise()
         if self._likelihood.formula.link != "identity":
-            added += (_CURVATURE * solved.wandering()) ** 2 / self._scale.variance * hessian
+            variance = min(self._scale.variance, self._totals[0])
+            added += (_CURVATURE * solved.wandering()) ** 2 / variance * hessian
         added += np.outer(*[hessian @ (solved.step - self._step)] * 2)
-        return sum(self._spread) * hessian / self._rows, added
+        return sum(self._spread) * hessian / self._rows, _MARGIN * added
 
     def estimates(self) -> Estimates:
         if not self._sums:
@@ -162,7 +173,9 @@ class NoisyFit:
             return np.asarray((through @ covariance * through).sum(1))
 
         whole = variances(loadings, own + added)
-        is_weak = variances(loadings @ weak @ weak.T, own + added) > _MOST_WEAK * whole
+        is_category = [False] * self._likelihood.has_intercept + self._is_category
+        most = np.where(is_category, _WEAK_IN_A_CATEGORY, _WEAK_IN_A_NUMBER)
+        is_weak = variances(loadings @ weak @ weak.T, own + added) > most * whole
         errors = np.where(is_weak, np.nan, np.sqrt(whole))
         summary = self._summary(float(np.median(variances(loadings, added) / whole)))
         notes = [summary, *self._withheld(errors)]

@@ -1,0 +1,138 @@
+"""The attack on a method with no network: repeat each of its own sums without one site."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from secure_fed.clients.dataset import load_site_data
+from secure_fed.data.rows import Rows
+from secure_fed.errors import InputError, Problems
+from secure_fed.learning.extractor import Tensors
+from secure_fed.plan import stored
+from secure_fed.plan.plan import Plan
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import SumFailedError
+from secure_fed.protocols.fixed_point import WORD, Layout, steps_per_site
+from secure_fed.protocols.messages import MIN_SITES
+from secure_fed.runtime.assembly import coordinator_half
+from secure_fed.runtime.broadcasts import compose_broadcast
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, Sum
+from secure_fed.study.checks import validate
+from secure_fed.threat_models.federation import Federation, View, decoded, federation
+from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.lab import MOST_SITES
+
+
+class SumsLab:
+    """The study's own method on its first few sites, with all their rows."""
+
+    def __init__(self, study: Plan) -> None:
+        self.study, self.sites = study, sorted(study.sites)[:MOST_SITES]
+        self.victim, self.rows, problems = self.sites[0], dict[str, Rows](), Problems()
+        for name in self.sites:
+            with problems.gather(f"site {name}: "):
+                if (source := study.sites[name].source) is None:
+                    raise InputError(f"the attacks need its data; set sites.{name}.path")
+                self.rows[name] = load_site_data(study, name, source).train
+        problems.raise_any()
+        self.backend = study.aggregation.backend.replace("plain", "masked")
+        absent = len(study.sites) - study.aggregation.threshold
+        self.threshold = max(MIN_SITES, len(self.sites) - min(absent, 1))
+        privacy = f"DP at ε = {study.privacy.epsilon:g}" if study.private else "no DP"
+        self.protections = f"{self.backend}, {self.threshold} of {len(self.sites)} sites, {privacy}"
+
+    def defended(self) -> Plan:
+        """With the study's own protections."""
+        return self._plan(self.backend, self.threshold, self.study.agreed["privacy"])
+
+    def control(self) -> Plan:
+        """With no DP, and opening without one site, as no study may. Three have no masks either."""
+        sites = len(self.sites)
+        plan = self._plan("masked" if sites > MIN_SITES else "plain", sites, {"epsilon": math.inf})
+        fewer = {"threshold": max(MIN_SITES, sites - 1)}
+        return replace(plan, aggregation=plan.aggregation.model_copy(update=fewer))
+
+    def _plan(self, backend: str, threshold: int, privacy: dict[str, Any]) -> Plan:
+        keys = {key: value for key, value in self.study.agreed.items() if key != stored.KEY}
+        keys["sites"] = {name: {"rows": self.study.sites[name].rows} for name in self.sites}
+        keys |= {"aggregation": {"backend": backend, "threshold": threshold}, "privacy": privacy}
+        del keys["rounds"]
+        return validate(keys, self.study.declaration).plan
+
+
+@dataclass
+class _FirstRound:
+    """An honest round, which notes each sum's broadcast, its total and the victim's part."""
+
+    made: Federation
+    coordinator: CoordinatorHalf
+    victim: str
+    seen: dict[str, tuple[Broadcast, View, Tensors]] = field(default_factory=dict)
+    number: int = 1
+
+    def report(self, name: str, value: Any) -> None:
+        pass
+
+    def secure_sum(self, step: str) -> Sum | None:
+        made, position = self.made, self.made.schedule.position(1, step)
+        if not (declared := made.plan.steps[position.step]).is_due(1):
+            return None
+        parts = self.coordinator.broadcast(declared)
+        broadcast = compose_broadcast(parts["model"], parts["notes"])
+        view = made.conduct(position, broadcast, made.handlers)
+        self.seen[step] = broadcast, view, made.truth[self.victim]
+        return Sum(view.total, tuple(made.sites))
+
+
+def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
+    """If the second sum stays closed, the attacker adds up what was uploaded all the same."""
+
+    def attempt(against: str, plan: Plan) -> Trial:
+        shares, opened = {}, 0
+        with federation(plan, lab.rows) as made:
+            first = _FirstRound(made, coordinator_half(plan, None), lab.victim)
+            for stage in first.coordinator.script():
+                stage(first)
+            handlers = made.handlers | {lab.victim: lambda request: None}
+            for step, (broadcast, view, truth) in first.seen.items():
+                if not plan.steps[(position := made.schedule.position(2, step)).step].is_due(2):
+                    continue  # the sites answer it only once
+                try:
+                    rest, opened = made.conduct(position, broadcast, handlers).total, opened + 1
+                except SumFailedError:
+                    uploads = made.uploads or view.uploads  # the sites may not have got that far
+                    rest = _added(view.layout, [u for s, u in uploads.items() if s != lab.victim])
+                shares[step] = _found(view, rest, truth, len(lab.sites))
+        more = {"sums_opened_without_the_site": opened, "by_step": shares}
+        return Trial(against, max(shares.values(), default=0.0), tuple(made.refusals), more)
+
+    control = lab.control()
+    weakened = f"{control.aggregation.backend}, {control.aggregation.threshold} of {len(lab.sites)}"
+    yield Finding(
+        "staged-dropout",
+        "malicious coordinator",
+        f"Repeat each sum of {lab.study.method} with one site shut out, and subtract",
+        "share of that site's values that are found exactly, in the step with the most",
+        0.99,
+        attempt(f"{weakened} sites, no DP", control),
+        attempt(lab.protections, lab.defended()),
+    )
+
+
+def _added(layout: Layout, uploads: list[bytes]) -> Tensors:
+    words = [np.frombuffer(upload, WORD, layout.size) for upload in uploads]
+    return decoded(layout, np.sum(words, 0, WORD))
+
+
+def _found(view: View, rest: Tensors, truth: Tensors, sites: int) -> float:
+    """Among the values that are not 0."""
+    hits = []
+    for segment in view.layout.segments:
+        own, grid = truth[segment.name], segment.bound / steps_per_site(sites)
+        error = (view.total[segment.name] - rest[segment.name] - own).abs()
+        hits.append(error[own != 0] < 0.75 * grid)
+    return float(torch.cat(hits).double().mean().nan_to_num())
