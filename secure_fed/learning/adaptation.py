@@ -7,6 +7,10 @@ regression writes the result back into a linear head.
 The target's classes may be far from even, so nothing here centres on the target or deals its rows
 out evenly. The first head keeps a vote, which decides wherever the target says little. And a
 class gains from its numbers only if the first head already found it clearly common.
+
+All this helps only where rows gather about their classes. Where classes blend into each other, as
+grades of a disease may, it would trade the head's boundary for that of some cluster, such as a
+scanner's. The head is then left as it is.
 """
 
 import math
@@ -15,7 +19,8 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from secure_fed.learning.heads import logits
+from secure_fed.learning.heads import logits, one_hot
+from secure_fed.learning.machine import seeded
 
 _FEWEST_ROWS, _FEWEST_A_CLASS = 20, 5
 MOST_ROWS = 4000  # time grows with the cube of the rows
@@ -26,6 +31,8 @@ _FIRST_VOTE = 0.2  # against the other rows' 1
 _SHARPNESS = 8.0
 _CLEARLY_COMMON = 0.05  # above an even share
 _PASSES = 12
+_LEAST_GATHERING = 0.08
+_GAUSSIAN_ROWS = 4000
 _ROWS_TO_HALVE = 10  # the part of a class's old head that is kept
 
 
@@ -39,21 +46,24 @@ def fewest_rows(classes: int) -> int:
     return max(_FEWEST_ROWS, _FEWEST_A_CLASS * classes)
 
 
-def adapted_head(features: Tensor, head: Tensor, guide: Tensor | None = None) -> Tensor | None:
-    """A head for rows like these, about as sure of itself as the given one.
+def adapted_head(features: Tensor, head: Tensor, guide: Tensor | None = None) -> Tensor | str:
+    """A head for rows like these, about as sure of itself as the given one; or why there is none.
 
     `guide` gives the first labels, if it is better than `head` on these very rows.
-    None if the head cannot tell any of the rows apart.
     """
     guide = head if guide is None else guide
     heads, guides = (margin(logits(features, each)) for each in (head, guide))
     if not (0 < heads < math.inf and 0 < guides < math.inf and features.diff(dim=0).any()):
-        return None
+        return "the model tells none of the target's rows apart"
+    if (before := _gathering(logits(features, guide))) < _LEAST_GATHERING:
+        return "the target's rows do not gather about the model's classes"
     head, guide = (head - head.mean(0)) / heads, _FIRST_VOTE * (guide - guide.mean(0)) / guides
     labels, votes = _relabel(_left_out_smoother(features), logits(features, guide))
     # A class that the target hardly shows is still known by its old head, on rows unlike these.
     kept = head / (1 + labels.sum(0)[:, None] / _ROWS_TO_HALVE)
     new = guide + kept + _regression(features, votes - logits(features, kept))
+    if _gathering(logits(features, new)) < before / 2:
+        return "it would have blurred the classes, or lost a rare one"
     return new * (heads / margin(logits(features, new)))
 
 
@@ -76,6 +86,27 @@ def denoised(sums: Tensor, rows: Tensor, noise: float) -> Tensor:
 def margin(scores: Tensor) -> float:
     """How far a row's best class stands above its mean class, on average."""
     return float((scores.max(1).values - scores.mean(1)).mean())
+
+
+def _gathering(scores: Tensor) -> float:
+    """How much more of the scores' variance the predicted classes explain than in a Gaussian cloud.
+
+    The cloud has the same mean and covariance. A boundary cuts it too, but finds no clusters.
+    """
+    scores = scores - scores.mean(1, keepdim=True)
+    _, spreads, axes = torch.linalg.svd(scores - scores.mean(0), full_matrices=False)
+    drawn = torch.randn(_GAUSSIAN_ROWS, len(spreads), generator=seeded(0))
+    cloud = scores.mean(0) + drawn * spreads / math.sqrt(len(scores)) @ axes
+    return _explained(scores) - _explained(cloud)
+
+
+def _explained(scores: Tensor) -> float:
+    members, centred = (
+        one_hot(scores.argmax(1), scores.shape[1]).to(scores),
+        scores - scores.mean(0),
+    )
+    between = (members.T @ centred).square().sum(1) / members.sum(0).clamp(min=1)
+    return float(between.sum() / centred.square().sum().clamp(min=1e-30))
 
 
 def _left_out_smoother(features: Tensor) -> Tensor:

@@ -136,8 +136,8 @@ class CoordinatorMethod(CoordinatorHalf):
             return "the target's features are not finite"
         before = ensemble_head(self.model, self.sites)
         head = adaptation.adapted_head(features, before, self.first_guess(features))
-        if head is None:
-            return "the model tells none of the target's rows apart"
+        if isinstance(head, str):
+            return head
         self.model.pop("target_head", None)
         self.model["head"] = head
         return None

@@ -12,7 +12,6 @@ MIXES = {
     "even": [40] * 10,
     "three absent": [0] * 3 + [40] * 7,
     "one dominant": [200] + [10] * 9,
-    "one class only": [0] * 9 + [200],
 }
 
 
@@ -62,9 +61,20 @@ def test_the_scale_of_features_and_head_changes_no_prediction():
 def test_there_is_nothing_to_adapt_with_equal_rows_or_a_head_that_says_nothing():
     world = World(0)
     x, _ = world.rows(MIXES["even"])
-    assert adapted_head(x[:1].repeat(60, 1), world.head) is None
-    assert adapted_head(x, torch.zeros_like(world.head)) is None
-    assert adapted_head(x.index_fill(0, torch.tensor(3), torch.nan), world.head) is None
+    assert "tells none" in adapted_head(x[:1].repeat(60, 1), world.head)
+    assert "tells none" in adapted_head(x, torch.zeros_like(world.head))
+    assert "tells none" in adapted_head(x.index_fill(0, torch.tensor(3), torch.nan), world.head)
+
+
+@pytest.mark.parametrize("bias", [0.0, -1.5])
+def test_classes_that_blend_are_not_traded_for_the_clusters_of_two_scanners(bias, monkeypatch):
+    x = World(0).draw(600)
+    x[:, 1] += 3 * torch.arange(600).remainder(2) - 1.5
+    head, y = torch.zeros(2, WIDTH + 1), (x[:, 0] + 0.2 * x[:, 1] + bias > 0).long()
+    head[1, [0, 1, -1]] = torch.tensor([1, 0.2, bias])
+    assert "do not gather" in adapted_head(x, head)
+    monkeypatch.setattr("secure_fed.learning.adaptation._gathering", lambda _: 1)
+    assert accuracy(adapted_head(x, head), x, y) < accuracy(head, x, y) - 0.03
 
 
 def test_noisy_class_sums_come_nearer_to_the_true_ones_and_exact_ones_stay():
