@@ -9,7 +9,7 @@ side also keeps the other's signed head, in `evidence`.
 import errno
 import json
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -136,8 +136,10 @@ class ChainLog:
         self._db.close()
 
 
-def read_chain(path: Path, key: Ed25519PublicKey) -> tuple[Header, list[Entry], ChainHead]:
-    """Read a log and verify all of it against its owner's key."""
+def read_chain(
+    path: Path, key: Ed25519PublicKey, advance: Callable[[int], None] = lambda _: None
+) -> tuple[Header, list[Entry], ChainHead]:
+    """Read a log and verify all of it against its owner's key. `advance` counts the entries."""
     try:
         with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", uri=True)) as db:
             ((*values, stored, signature),) = db.execute("SELECT * FROM header").fetchall()
@@ -152,6 +154,7 @@ def read_chain(path: Path, key: Ed25519PublicKey) -> tuple[Header, list[Entry], 
                 entries.append(Entry(*values))
                 link = _entry_hash(link, seq, entries[-1])
                 _check(key, link, stored, signature, f"{path}: entry {number}")
+                advance(1)
     except (sqlite3.Error, TypeError, ValueError) as error:
         raise BrokenChainError(f"{path} is damaged or is not a log: {error}") from error
     return header, entries, ChainHead(len(entries), link)

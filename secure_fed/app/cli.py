@@ -10,6 +10,7 @@ import typer
 
 from secure_fed.app import logs
 from secure_fed.app.deployment import commands as deployment
+from secure_fed.app.examples import add_examples
 from secure_fed.app.options import (
     DataFile,
     Encoding,
@@ -26,7 +27,7 @@ from secure_fed.protocols.chain import BrokenChainError
 
 STYLE: dict[str, Any] = {
     "no_args_is_help": True,
-    "add_completion": False,
+    "add_completion": True,
     "pretty_exceptions_enable": False,
     "rich_markup_mode": None,
 }
@@ -165,7 +166,7 @@ def _print_result(metrics: Mapping[str, Any], out: Path) -> None:
             print(f"Result: {out / result['file']}")
     if metrics.get("has_model", True):
         print(f"Model:  {out / 'model.safetensors'}")
-    print(f"Report: {out / 'report.html'}")
+    print(f"Card:   {out / 'model-card.html'}\nReport: {out / 'report.html'}")
 
 
 @app.command()
@@ -271,6 +272,7 @@ def export(
 
 for command in (*review.COMMANDS, *deployment.COMMANDS):
     app.command()(command)
+add_examples(app)
 
 
 def main(commands: typer.Typer = app) -> None:

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from secure_fed.app.meter import meter
 from secure_fed.app.predict import check_threshold, predicted
 from secure_fed.app.report import scores
 from secure_fed.app.report.page import plotting, write_page
 from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.coordinator.metrics import METRICS_FILE
+from secure_fed.data.counting import rows_in
 from secure_fed.data.read import stream
 from secure_fed.data.rows import Rows
 from secure_fed.data.tally import Tally
@@ -48,8 +50,9 @@ def evaluate(
     check_threshold(expected, threshold)
 
     def pieces() -> Iterator[Rows]:
-        for rows in stream(path, expected, "optional", "test"):
-            yield replace(rows, x=torch.cat(list(predicted(model, rows))))
+        with meter("Predicting", "rows", lambda: rows_in(path, expected)) as advance:
+            for rows in stream(path, expected, "optional", "test"):
+                yield replace(rows, x=torch.cat(list(predicted(model, rows, advance))))
 
     everyone = Rows.join(pieces())
     if not len(rows := everyone.labelled()):

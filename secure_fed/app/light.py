@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 
 from secure_fed.app import cli
+from secure_fed.app.examples import add_examples
 from secure_fed.app.review.commands import audit
 
 app = typer.Typer(**cli.STYLE)
 app.command()(audit)
+add_examples(app)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,9 +1,12 @@
 """How far long work has come, on stderr. It needs no library, so the light `audit` has it too."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+
+from secure_fed.app.logs import log
 
 Advance = Callable[[int], None]
 
@@ -25,7 +28,8 @@ def meter(title: str, things: str, total: Callable[[], int | None]) -> Iterator[
 
     `total` is asked once, and only if the work is long. It may be a guess, or None.
     """
-    is_terminal, started, done = sys.stderr.isatty(), time.monotonic(), 0
+    is_service = log.isEnabledFor(logging.INFO)
+    is_terminal, started, done = sys.stderr.isatty() and not is_service, time.monotonic(), 0
     due, totals = started + _QUIET_SECONDS, list[int | None]()
 
     def advance(count: int) -> None:
@@ -40,9 +44,11 @@ def meter(title: str, things: str, total: Callable[[], int | None]) -> Iterator[
         line = f"{title}: {done:,} {things}"
         if (whole := totals[0]) and whole >= done:
             line += f", {done / whole:.0%}; {duration(taken * (whole - done) / done)} left"
-        # The cursor goes back, so a warning that comes meanwhile takes the line's place.
-        sys.stderr.write(f"\x1b[K{line}\r" if is_terminal else f"{line}\n")
-        sys.stderr.flush()
+        if is_service:
+            log.info("%s", line, extra={"event": "progress"})
+        else:  # the cursor goes back, so a warning that comes meanwhile takes the line's place
+            sys.stderr.write(f"\x1b[K{line}\r" if is_terminal else f"{line}\n")
+            sys.stderr.flush()
         due = time.monotonic() + (_SECONDS_ON_A_TERMINAL if is_terminal else _SECONDS_IN_A_FILE)
 
     try:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from torch import Tensor
 
+from secure_fed.app.meter import Advance, meter
 from secure_fed.data import cells
+from secure_fed.data.counting import rows_in
 from secure_fed.data.read import stream
 from secure_fed.data.rows import Rows, pieces_of
 from secure_fed.data.tally import Tally
@@ -41,9 +43,11 @@ def check_threshold(data: Data, threshold: float | None) -> None:
         )
 
 
-def predicted(model: Model, rows: Rows) -> Iterator[Tensor]:
+def predicted(model: Model, rows: Rows, advance: Advance = lambda _: None) -> Iterator[Tensor]:
     """The model's predictions for the rows, in order, a few at a time."""
-    return map(model.predict, pieces_of(rows.x, _ROWS_AT_A_TIME))
+    for x in pieces_of(rows.x, _ROWS_AT_A_TIME):
+        yield model.predict(x)
+        advance(len(x))
 
 
 def write_predictions(
@@ -64,12 +68,13 @@ def write_predictions(
     with (
         replacing(out) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+        meter("Predicting", "rows", lambda: rows_in(data, expected)) as advance,
     ):
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(["id", *_header(expected)])
         for rows in stream(data, expected, "ignored", "test"):
             names, tally = iter(rows.names), tally + (rows.tally or Tally())
-            for p in predicted(model, rows):
+            for p in predicted(model, rows, advance):
                 for calls, row in zip(_calls(expected, p, threshold), p.tolist(), strict=True):
                     name = as_text(next(names, str(count)).strip())
                     writer.writerow([name, *calls, *(f"{value:.8g}" for value in row)])

@@ -11,6 +11,7 @@ import pytest
 import secure_fed
 from secure_fed.app.demo import demo, domains
 from tests import examples
+from tests.browser import check_page
 
 SITES = ["--site", "a.csv", "--site", "b.csv", "--site", "c.csv"]
 
@@ -165,3 +166,4 @@ def test_the_demo_at_a_small_size(command, monkeypatch, tmp_path):
         name in (tmp_path / "demo/report.html").read_text()
         for name in ("FedAvg", "GALA", "ε = 1", "masked input phase")
     )
+    check_page(tmp_path / "demo/report.html")

@@ -20,6 +20,7 @@ from secure_fed.app.sweeps import sweep as sweeps
 from secure_fed.app.sweeps.cells import run_cell
 from secure_fed.data.rows import Rows
 from tests import examples
+from tests.browser import check_page
 
 
 def table(folder):
@@ -72,6 +73,8 @@ def test_a_local_sweep_stays_on_loopback_resumes_and_outlives_a_failed_run(
     assert (status, "runs to do" in err) == (0, False)
     assert table(tmp_path / "s") == [row for row in rows if row["status"] == "ok"]
     assert "other settings" in command(*arguments, "--epsilon", "3", "--set", "rounds=3")[2]
+    (tmp_path / "with failures.html").write_text(page)
+    check_page(tmp_path / "with failures.html")
 
 
 @pytest.mark.parametrize(

@@ -202,3 +202,4 @@ def test_the_example_script(tmp_path):
         [script, tmp_path / "out"], env=os.environ | {"PATH": path}, check=True, timeout=300
     )
     assert len(list(tmp_path.glob("out/*/run/model.safetensors"))) == 5
+    assert len(list(tmp_path.glob("out/*/run/report.html"))) == 5

@@ -9,6 +9,7 @@ from secure_fed.privacy.randomness import SecureRandom
 from secure_fed.study.study import load_study
 from secure_fed.threat_models import masking, membership, reuse
 from secure_fed.threat_models.lab import Lab
+from tests.browser import check_page
 
 # What the design promises to stop, and the code with which a site does so, if it refuses.
 STOPPED = {
@@ -58,6 +59,7 @@ def test_the_whole_command_on_a_table(command, tmp_path):
     assert command("attack", "study.toml", "--out", "attacks")[0] == 0
     check(tmp_path / "attacks")
     assert command("attack", "study.toml", "--out", "attacks")[0] == 2
+    check_page(tmp_path / "attacks/report.html")
 
 
 @pytest.mark.parametrize("sites", [3, 4])

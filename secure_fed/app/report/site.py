@@ -60,7 +60,7 @@ def _scored(plan: Plan, folder: Path, data: SiteData) -> dict[str, Any]:
             alone = predictions_alone(recipe, data.train, rows.x, on)
         how = (
             f"The model trained alone is the same network, after {counted(passes, 'epoch')} on "
-            f"this site's other {len(data.train):,} rows, with no noise and no tuning. It was not kept."
+            f"the other {len(data.train):,} rows, with no noise and no tuning. It was not kept."
         )
         gained = [comparison(plan, joint, alone, rows, how)]
     found = score_rows(plan.data, joint, rows.y, rows.patients, threshold)

@@ -7,9 +7,10 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from secure_fed.app.meter import Advance, meter
 from secure_fed.app.review.conformance import check_ledger, check_transcript
 from secure_fed.app.review.findings import Findings, as_text, printable
-from secure_fed.app.review.logs import MALFORMED, Log
+from secure_fed.app.review.logs import MALFORMED, Log, entries_under
 from secure_fed.app.review.quorum import signers_in_ledger, signers_in_transcript
 from secure_fed.app.review.signers import identify
 from secure_fed.app.review.unfinished import (
@@ -42,7 +43,8 @@ def audit(
     if not any((folder / n).exists() for n in (COORDINATOR, "sites", LEDGER_FILE, RUN_FILE)):
         raise InputError(f"{folder} holds no log; give a run's folder, or one site's")
     try:
-        summary = _Audit(folder, study, plugins).run()
+        with meter("Verifying", "entries", lambda: entries_under(folder)) as advance:
+            summary = _Audit(folder, study, plugins, advance).run()
         return {"format": FORMAT, "ok": True, "problem": None} | summary
     except (BrokenChainError, InputError) as error:
         problem = str(error)
@@ -52,8 +54,10 @@ def audit(
 
 
 class _Audit:
-    def __init__(self, folder: Path, study: Study | None, plugins: Collection[str]) -> None:
-        self._folder, self._plugins = folder, plugins
+    def __init__(
+        self, folder: Path, study: Study | None, plugins: Collection[str], advance: Advance
+    ) -> None:
+        self._folder, self._plugins, self._advance = folder, plugins, advance
         joint = (folder / COORDINATOR).is_dir() or (folder / "sites").is_dir()
         if joint and (folder / LEDGER_FILE).exists():
             raise BrokenChainError(
@@ -61,7 +65,7 @@ class _Audit:
                 "sites/NAME"
             )
         path = folder / COORDINATOR / TRANSCRIPT_FILE if joint else folder / LEDGER_FILE
-        first = self._first = Log.read(path, plugins)
+        first = self._first = Log.read(path, plugins, advance)
         if (first.header.owner == COORDINATOR) != joint:
             raise _misplaced(first)
         self._transcript = first if joint else None
@@ -106,7 +110,7 @@ class _Audit:
             )
             return []
         for name in transcript.context.sites:
-            ledger = Log.read(sites / name / LEDGER_FILE, self._plugins)
+            ledger = Log.read(sites / name / LEDGER_FILE, self._plugins, self._advance)
             if ledger.header.owner != name or ledger.context != transcript.context:
                 raise _misplaced(ledger)
             self._check_binding(ledger)

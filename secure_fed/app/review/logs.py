@@ -3,14 +3,17 @@
 import hashlib
 import json
 import sqlite3
-from collections.abc import Collection
-from contextlib import closing
+from collections.abc import Collection, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+from secure_fed.app.meter import Advance
 from secure_fed.app.review.logged_plan import logged_plan
+from secure_fed.clients.gate import LEDGER_FILE
+from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.chain import BrokenChainError, Entry, Header, links_of, read_chain
 from secure_fed.protocols.errors import ViolationError
@@ -33,7 +36,9 @@ class Log:
     has_stand_in: bool  # the network is code that was not loaded, so its shapes are the log's word
 
     @classmethod
-    def read(cls, path: Path, plugins: Collection[str] = ()) -> "Log":
+    def read(
+        cls, path: Path, plugins: Collection[str] = (), advance: Advance = lambda _: None
+    ) -> "Log":
         """`plugins` are the entry points that the log's study may load."""
         if not path.is_file():
             raise BrokenChainError(f"{path} is missing")
@@ -43,7 +48,7 @@ class Log:
                 name: Ed25519PublicKey.from_public_bytes(bytes.fromhex(key))
                 for name, key in json.loads(listed).items()
             }
-            header, entries, _ = read_chain(path, keys[owner])
+            header, entries, _ = read_chain(path, keys[owner], advance)
             # Columns can be renamed, so that a query by name finds what no signature covers.
             if (header.owner, header.public_keys) != (owner, listed):
                 raise BrokenChainError(f"{path}: the header is not signed by the log's owner")
@@ -86,10 +91,31 @@ class Log:
             raise self.broken(head.entries, f"is not the head that {witness} was given")
 
 
-def _claimed_signer(path: Path) -> tuple[str, str]:
+def entries_under(folder: Path) -> int:
+    """In the logs of a run or a site, unverified: for an estimate of the time left."""
+    count = 0
+    for path in (
+        folder / LEDGER_FILE,
+        *folder.glob(f"sites/*/{LEDGER_FILE}"),
+        folder / COORDINATOR / TRANSCRIPT_FILE,
+    ):
+        with suppress(sqlite3.Error, *MALFORMED):
+            if path.is_file():
+                with _opened(path) as db:
+                    count += db.execute("SELECT count(*) FROM entries").fetchone()[0]
+    return count
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[sqlite3.Connection]:
     with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", uri=True)) as db:
         # A view is a stranger's program: it can answer each query differently, or never.
         if db.execute("SELECT 1 FROM sqlite_master WHERE lower(type) = 'view'").fetchone():
             raise ValueError("it has a view")
+        yield db
+
+
+def _claimed_signer(path: Path) -> tuple[str, str]:
+    with _opened(path) as db:
         ((owner, listed),) = db.execute("SELECT owner, public_keys FROM header").fetchall()
     return owner, listed

@@ -1,0 +1,37 @@
+"""The example that ends each command's `--help`."""
+
+import typer
+
+_SITE = (
+    "study.toml --identity identity --data patients.csv \\\n    --coordinator fed.example.org:8443"
+)
+
+EXAMPLES = {
+    "demo": ["--out demo"],
+    "init": ["--site a.csv --site b.csv --site c.csv --label disease"],
+    "simulate": ["study.toml --out run --set privacy.epsilon=3"],
+    "sweep": ["study.toml --epsilon 1,3,inf --seeds 3 --out sweep"],
+    "predict": ["run new.csv --out predictions.csv"],
+    "evaluate": ["run labelled.csv --out evaluation"],
+    "export": ["run --out model.pt2"],
+    "plan": ["study.toml", "study.toml --html plan.html"],
+    "audit": ["run --study study.toml --html audit.html"],
+    "attack": ["study.toml --out attacks"],
+    "identity": ["north --out identity"],
+    "enroll": ["study.toml coordinator.card north.card south.card east.card"],
+    "doctor": ["study.toml --data patients.csv", _SITE],
+    "coordinator": ["study.toml --identity identity --out run \\\n    --listen 0.0.0.0:8443"],
+    "site": [f"{_SITE} --out run"],
+    "status": ["run", "run --json"],
+    "withdraw": ['run --identity identity --reason "ethics approval ended"'],
+    "budget": ["heart --identity identity --epsilon 8"],
+}
+
+
+def add_examples(app: typer.Typer) -> None:
+    """To each command that it has. `\\b` keeps the lines from being wrapped."""
+    for command in app.registered_commands:
+        assert command.callback is not None
+        name = command.callback.__name__
+        lines = [f"  secure-fed {name} {arguments}" for arguments in EXAMPLES[name]]
+        command.epilog = "\n".join(["\b", f"Example{'s' * (len(lines) > 1)}:", *lines])

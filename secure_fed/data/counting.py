@@ -1,0 +1,28 @@
+"""About how many rows a file has, for an estimate of the time left."""
+
+from functools import partial
+from pathlib import Path
+
+from secure_fed.data.image_folder import ImageFolder
+from secure_fed.data.npz_file import ImageArchive
+from secure_fed.data.read import kind_of
+from secure_fed.data.table_file import TableFile
+from secure_fed.schema.data_keys import Data
+
+
+def rows_in(path: Path, data: Data) -> int | None:
+    """Those that would be predicted. None if counting would cost as much as reading them."""
+    if data.reader:
+        return None
+    if kind_of(path) == "images":
+        if path.is_dir():
+            return len(ImageFolder(path, "test", data.classes, labelled=False).names)
+        return ImageArchive(path, "test").shape[0]
+    table = TableFile(path, data.encoding)
+    if table.separator:
+        with path.open("rb") as file:
+            return sum(piece.count(b"\n") for piece in iter(partial(file.read, 2**20), b""))
+    if path.suffix.lower().startswith(".xls"):
+        return None
+    column = data.image or next(iter(data.columns))
+    return sum(len(chunk.lines) for chunk in table.chunks([column]))
