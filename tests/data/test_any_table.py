@@ -76,6 +76,7 @@ def test_a_table_that_was_written_with_no_quoting(tmp_path, separator):
     @given(ROWS, ORDERS)
     def check(rows, order):
         rows = [(age, ill, "".join(note.splitlines())) for age, ill, note in rows]
+        rows.insert(0, (50, False, "fine"))  # with a cell too many in every row, it would be R's
         columns = columns_of(rows, order)
         lines = [columns, *zip(*columns.values(), strict=True)]
         text = "".join(separator.join(map(str, line)) + "\n" for line in lines)

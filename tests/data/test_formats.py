@@ -104,6 +104,12 @@ def test_r_writes_a_name_before_each_row(tmp_path, text):
     assert next(stream(tmp_path / "site.csv", study(), "ignored", "test")).names == ("7", "9")
 
 
+def test_an_unquoted_comma_in_every_row_is_not_taken_for_rs_names(tmp_path):
+    (tmp_path / "a.csv").write_text("id,name,age\nP1,Zobak, Ana,50\nP2,Zodim, Jo,60\n")
+    with pytest.raises(InputError, match=r"line 2 has 4 cells"):
+        list(TableFile(tmp_path / "a.csv").chunks(["id"]))
+
+
 def test_a_header_that_lacks_its_last_name_is_not_taken_for_rs(tmp_path):
     with pytest.raises(InputError):
         ages(tmp_path, "id,age,y\n1,30,5,no\n2,30,5,no\n3,41,5,no\n")

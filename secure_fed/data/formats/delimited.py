@@ -152,7 +152,8 @@ def _has_row_names(sample: Sequence[list[str]], *, quoted: bool) -> bool:
     if not (repeats or (numeric and all(_is_numeric(column[0]) for column in numeric))):
         return False
     # Or the first cells are the identifiers that the header names, and a later name is absent.
-    return quoted or not headings.names_identifier(header[0]) or _are_distinct(columns[1])
+    are_numbered = all(map(str.isdigit, columns[0])) and _are_distinct(columns[1])
+    return quoted or not headings.names_identifier(header[0]) or are_numbered
 
 
 def _are_distinct(column: Sequence[str]) -> bool:
