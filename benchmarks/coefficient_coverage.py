@@ -1,6 +1,6 @@
 """How often the 95% intervals of `glm` and `cox` cover the truth, with DP and without.
 
-    python -m benchmarks.coefficient_coverage [--studies 400] [--epsilon inf,3,1] [FAMILY ...]
+    python -m benchmarks.coefficient_coverage [--studies 300] [--epsilon inf,3,1] [FAMILY ...]
 
 Each study has four sites that differ in age, a skewed laboratory value in the thousands, and two
 columns of categories. Survival times are Weibull, so no bin's hazard is constant.
@@ -76,8 +76,8 @@ def measure(family, rows, epsilon, studies, keys=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=list(OUTCOMES))
-    parser.add_argument("--studies", type=int, default=400)
-    parser.add_argument("--rows", type=int, default=4000)
+    parser.add_argument("--studies", type=int, default=300)
+    parser.add_argument("--rows", type=int, default=3000)
     parser.add_argument("--epsilon", default="inf,3,1")
     parser.add_argument("--noise", default="own", choices=["own", "shared"])
     given = parser.parse_args()

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from secure_fed.clients.dataset import load_site_data
 from secure_fed.data.rows import Rows
@@ -16,7 +15,7 @@ from secure_fed.plan import stored
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import SumFailedError
-from secure_fed.protocols.fixed_point import WORD, Layout, steps_per_site
+from secure_fed.protocols.fixed_point import WORD, Layout
 from secure_fed.protocols.messages import MIN_SITES
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.broadcasts import compose_broadcast
@@ -24,7 +23,7 @@ from secure_fed.runtime.coordinator_half import CoordinatorHalf, Sum
 from secure_fed.study.checks import validate
 from secure_fed.threat_models.federation import Federation, View, decoded, federation
 from secure_fed.threat_models.finding import Finding, Trial
-from secure_fed.threat_models.lab import MOST_SITES
+from secure_fed.threat_models.lab import MOST_SITES, flat
 
 
 class SumsLab:
@@ -106,7 +105,7 @@ def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
                 except SumFailedError:
                     uploads = made.uploads or view.uploads  # the sites may not have got that far
                     rest = _added(view.layout, [u for s, u in uploads.items() if s != lab.victim])
-                shares[step] = _found(view, rest, truth, len(lab.sites))
+                shares[step] = _found(view, rest, truth)
         more = {"sums_opened_without_the_site": opened, "by_step": shares}
         return Trial(against, max(shares.values(), default=0.0), tuple(made.refusals), more)
 
@@ -116,7 +115,7 @@ def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
         "staged-dropout",
         "malicious coordinator",
         f"Repeat each sum of {lab.study.method} with one site shut out, and subtract",
-        "share of that site's values that are found exactly, in the step with the most",
+        "1 − the relative error of the estimate of that site's part, in the best step",
         0.99,
         attempt(f"{weakened} sites, no DP", control),
         attempt(lab.protections, lab.defended()),
@@ -128,11 +127,6 @@ def _added(layout: Layout, uploads: list[bytes]) -> Tensors:
     return decoded(layout, np.sum(words, 0, WORD))
 
 
-def _found(view: View, rest: Tensors, truth: Tensors, sites: int) -> float:
-    """Among the values that are not 0."""
-    hits = []
-    for segment in view.layout.segments:
-        own, grid = truth[segment.name], segment.bound / steps_per_site(sites)
-        error = (view.total[segment.name] - rest[segment.name] - own).abs()
-        hits.append(error[own != 0] < 0.75 * grid)
-    return float(torch.cat(hits).double().mean().nan_to_num())
+def _found(view: View, rest: Tensors, truth: Tensors) -> float:
+    error = flat(view.total) - flat(rest) - flat(truth)
+    return max(0.0, 1 - float(error.norm() / flat(truth).norm().clamp(min=1e-30)))

@@ -92,7 +92,8 @@ def _forest(forest: Forest) -> str:
         if high / low < 4:
             axes.xaxis.set_major_locator(AutoLocator())
         else:
-            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 1e3 else (1,)))
+            subs = (1, 1.5, 2, 3, 5, 7) if high / low < 30 else (1, 3) if high / low < 1e4 else (1,)
+            axes.xaxis.set_major_locator(LogLocator(subs=subs))
         axes.xaxis.set_major_formatter("{x:g}")
         axes.xaxis.set_minor_formatter(NullFormatter())
     if len(lines) < len(forest.estimates):

@@ -10,6 +10,7 @@ from secure_fed.methods import Estimate, Forest, Result, Section, Table
 from secure_fed.methods.inference.fit import Estimates
 from secure_fed.methods.inference.likelihood import Likelihood
 from secure_fed.methods.inference.regression import references
+from secure_fed.methods.inference.study import spelt
 
 FILE = "coefficients.csv"
 COLUMNS = ("term", "estimate", "standard_error", "low", "high", "p")
@@ -51,7 +52,8 @@ def publish(likelihood: Likelihood, found: Estimates) -> list[Result]:
 
 
 def _order(likelihood: Likelihood) -> list[int]:
-    terms, columns = likelihood.formula.terms, list(likelihood.data.columns)
+    terms, known = likelihood.formula.terms, likelihood.data.columns
+    columns = [spelt(name, known) for name in likelihood.terms.options.columns or known]
     places = [columns.index(term[0].column) if len(term) == 1 else len(columns) for term in terms]
     return sorted(range(len(terms)), key=places.__getitem__)
 

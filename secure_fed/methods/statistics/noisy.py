@@ -86,6 +86,7 @@ class NoisyStatistics:
             self.intervals(),
             self._notes(outside[0]),
             half * error * np.hypot(1, mean),
+            float(self._noise[0, 0]),
         )
 
     def _notes(self, outside: Floats) -> list[Result]:

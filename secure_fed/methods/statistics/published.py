@@ -143,7 +143,8 @@ class Published:
                     yield [_INDENT + category, *map(_share, counts, figures["count"])]
             else:
                 yield from self._number_lines(name, figures)
-            if (figures["missing"] > 0).any():
+            parts = 1 + len(self._of.categories.get(name, [name]))  # each has its own noise
+            if (figures["missing"] > 2.5 * self._summary.noise * math.sqrt(parts)).any():
                 yield [f"{_INDENT}missing", *map(_count, figures["missing"])]
 
     def _number_lines(self, name: str, figures: dict[str, Floats]) -> Iterator[list[str]]:

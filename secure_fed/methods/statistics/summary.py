@@ -28,6 +28,7 @@ class Summary:
     ends: Floats  # (numbers, 2): between them lie nearly all rows
     notes: Sequence[Result]
     noise_in_means: Floats | None = None  # its standard deviation
+    noise: float = 0.0  # the same, in a count of all rows
 
 
 def with_overall(by_group: Floats) -> Floats:
