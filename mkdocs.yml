@@ -28,6 +28,8 @@ nav:
       - deployment.md
       - next-study.md
       - own-method.md
+      - aggregation.md
+      - flower.md
       - api.md
   - Privacy:
       - privacy.md

@@ -183,7 +183,7 @@ class Contribution:
         dither = self._dither[self._windows[low // _SPAN] + low % _SPAN :][: len(source)]
         if self._peaks[index] * scale >= 2**15 - 1:  # only in a modular segment
             whole, part = np.divmod(np.multiply(source, scale, dtype=np.float64), 1)
-            return whole + (part + dither / _FINE >= 1)  # type: ignore[no-any-return]
+            return whole + (part + dither / _FINE >= 1)
         fine: NDArray[Any] = (source * _just_below(scale * _FINE, source)).astype(np.int32)
         fine += dither
         fine >>= 16

@@ -18,6 +18,11 @@ OUT = HERE.parent / "out"
 FLOWER = "flwr==1.42.0"
 LARGE, MEDIUM, SMALL = 11_200_000, 1_120_000, 100_000
 ROSTERS = (4, 16, 64, 256)
+AGAINST_FLOWER = (
+    (10, LARGE, ("masked", "masked, 16 bits", "masked, 16 bits, all needed")),
+    (50, SMALL, ("masked", "masked, all needed", "masked, 16 bits, all needed")),
+    (100, SMALL, ("masked, later", "masked, all needed, later")),
+)
 PARTS = ("masked", "ckks", "sites", "digits")
 
 
@@ -60,15 +65,11 @@ def growth(backend, repeats):
 
 
 def masked_ratios():
-    for sites, values in ((10, LARGE), (50, SMALL)):
-        ours, flower = (
-            measure("masked", sites, values, 0, 3),
-            measure("flower", sites, values, 0, 2),
-        )
-        yield (
-            f"A masked sum, {sites} × {values / 1e6:g}M",
-            f"{flower['all'] / ours['all']:.1f}× faster than Flower",
-        )
+    for sites, values, kinds in AGAINST_FLOWER:
+        flower = measure("flower", sites, values)
+        for kind in kinds:
+            ratio = flower["all"] / measure(kind, sites, values, 0, 3)["all"]
+            yield f"{sites} × {values / 1e6:g}M, {kind}", f"{ratio:.1f}× faster than Flower"
     stages, floor = measure("masked", 10, LARGE, 0, 3)["stages"], measure("floor", 10, LARGE, 0, 3)
     yield (
         "A site's masking, with its bound check",

@@ -14,7 +14,7 @@ from secure_fed.errors import InputError
 from secure_fed.flower.records import ARRAY, METRIC, REPORTED
 from secure_fed.protocols.fixed_point import steps_per_site
 
-Arrays = dict[str, NDArray[Any]]
+Arrays = dict[str, NDArray[np.float64]]
 
 _COUNTER_BOUND = 2.0**16  # of the change to an array of integers, such as a count of batches
 _VARIANCES = ("running_var", "moving_variance")
@@ -26,7 +26,7 @@ log = logging.getLogger("flwr")
 class Summands:
     """`model` is what the clients are sent. It is empty in a round of evaluation."""
 
-    model: Arrays
+    model: Mapping[str, NDArray[Any]]
     bound: float | Mapping[str, float]
     bits: int
     metrics: Mapping[str, float]

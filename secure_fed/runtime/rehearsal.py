@@ -120,7 +120,7 @@ class _Round:
         return Sum(total, sites, groups.sizes(set(sites)) if groups else None)
 
     def _broadcast(self, step: Step) -> Mapping[str, Tensors]:
-        parts = read_parts(compose_broadcast(**self.coordinator.broadcast(step)))
+        parts = read_parts(compose_broadcast(**self.coordinator.broadcast(step), grid=b""))
         try:
             check_parts(parts, [each for each in step.fields if each.is_due(self.opened)])
         except ViolationError as error:
