@@ -40,7 +40,7 @@ def kill_site_at_each_phase(folder):
     """With the answer in the ledger and not yet on the wire. Round 1's sums have fresh keys."""
     send, phases = (
         Gate.send,
-        dict(zip([(1, 0), (1, 1), (3, 1), (4, 1), (5, 1)], Phase, strict=True)),
+        dict(zip([(1, 0), (1, 1), (3, 1), (4, 1), (5, 0)], Phase, strict=True)),
     )
 
     def fatal(self, position, outgoing, *more, **options):
