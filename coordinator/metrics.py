@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from secure_fed.coordinator.diagnosis import not_learnt
 from secure_fed.coordinator.progress import Progress
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
@@ -26,6 +27,7 @@ def summarise(plan: Plan, context: RunContext, progress: Progress, source: str) 
         "task": plan.data.task,
         "classes": plan.data.classes,
         **(progress.scores or Scores(0)).as_metrics(),
+        "not_learnt": not_learnt(plan, progress.scores),
         "seconds": sum(step.seconds for step in progress.steps),
         "rounds": msgspec.to_builtins(progress.rounds),
         "steps": msgspec.to_builtins(progress.steps),

@@ -66,4 +66,6 @@ def reported(plan: Plan, folder: Path) -> Run:
         write_card(plan, folder, run.metrics)
     if problems := run.metrics.get("problems"):
         raise InputError(*problems)
+    if sign := run.metrics.get("not_learnt"):
+        log.warning("%s", sign)
     return run

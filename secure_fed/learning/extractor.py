@@ -21,6 +21,7 @@ from secure_fed.learning.networks import build_network
 from secure_fed.learning.tasks import task_of
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plan.terms import Recipe
+from secure_fed.schema.backbones import RESNETS
 
 Tensors = dict[str, Tensor]
 
@@ -45,6 +46,7 @@ class Extractor:
         self.width, self.task = network.width, task_of(recipe.data)
         random = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
         self.initial_head = self.task.first_head(random)
+        self._relative = recipe.model.name in RESNETS and recipe.model.pretraining is not None
         self._features_once = recipe.model.freeze == "all"
         self.trains_users_module = bool(recipe.model.extractor) and not self._features_once
         # Quicker on a CPU, but a user's module may call `view`, which refuses it.
@@ -151,6 +153,16 @@ class Extractor:
     def delta(self, model: Mapping[str, Tensor], weight: float = 1.0) -> Tensors:
         """u·ΔG since `model`. Running statistics go unweighted, so that variances stay positive."""
         return {
-            name: (value.cpu() - model[name]).mul_(1.0 if name in self.statistics else weight)
+            name: (value.cpu() - model[name]).mul_(
+                1 / self.unit(name, model) if name in self.statistics else weight
+            )
             for name, value in self._live().items()
         }
+
+    def unit(self, name: str, model: Mapping[str, Tensor]) -> Tensor | float:
+        """That in which a running statistic's change since `model` is summed.
+
+        A pretrained variance can be in the thousands. Its change goes as a multiple of itself, so
+        that it neither passes the bound, nor needs a wider one that would coarsen the others.
+        """
+        return model[name].clamp(min=1) if self._relative and name.endswith("running_var") else 1.0

@@ -20,20 +20,21 @@ _FILE = "model.safetensors"
 def pretrained_weights(model: Model) -> dict[str, Tensor]:
     """Callers share the tensors, and must copy them."""
     assert model.sha256 is not None
-    return _read(model.weights or _from_hub(model.name), model.sha256)
+    home = repository(model.name, model.pretraining, model.freeze)
+    return _read(model.weights or _from_hub(home), model.sha256)
 
 
-def _from_hub(name: str) -> Path:
+def _from_hub(home: str) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    if isinstance(cached := try_to_load_from_cache(repository(name), _FILE), str):
+    if isinstance(cached := try_to_load_from_cache(home, _FILE), str):
         return Path(cached)  # the pin vouches for it, so the hub need not be asked
     try:
-        return Path(hf_hub_download(repository(name), _FILE))
+        return Path(hf_hub_download(home, _FILE))
     except Exception as error:  # the client's errors have no common base
         raise InputError(
-            f"the weights {repository(name)} cannot be fetched from the Hugging Face hub "
+            f"the weights {home} cannot be fetched from the Hugging Face hub "
             f"({type(error).__name__}); fetch its {_FILE} elsewhere, and set model.weights to it"
         ) from None
 

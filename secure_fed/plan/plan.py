@@ -14,6 +14,7 @@ from secure_fed.plan.steps import Field, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.protocols.backends import BACKENDS, BackendFacts
 from secure_fed.protocols.wire import MAX_ENVELOPE
+from secure_fed.schema.backbones import trains_slowly
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.settings import Deployment
 
@@ -123,6 +124,11 @@ class Plan(Terms):
         if self.aggregation.bits == 16 and not self.private:
             yield "At 16 bits a site clips its update to bounds that the coordinator chooses."
         yield from self.declaration.warnings(self)
+        if trains_slowly(self.model.sha256, self.model.freeze):
+            yield (
+                "timm's weights hardly train at the usual rates, and their statistics can pass "
+                'aggregation.statistics_bound. Set model.pretraining = "torchvision".'
+            )
         yield f"The survivor list holds against fewer than {2 * threshold - sites} colluding sites."
         if self.shared_target_rows:
             yield "target.share sends the target's rows to every site."

@@ -163,7 +163,8 @@ class CoordinatorMethod(CoordinatorHalf):
         for name, summed in total.values.items():
             if name.startswith(EXTRACTOR):
                 unweighted = name in self.extractor.statistics
-                self.add(name, summed / (contributors if unweighted else divisor))
+                unit = self.extractor.unit(name, self.model)
+                self.add(name, unit * summed / (contributors if unweighted else divisor))
                 if name.endswith("running_var"):  # rounding can take a tiny variance below zero
                     self.model[name].clamp_(min=0)
 

@@ -4,6 +4,7 @@ The guarantees do not rest on this: a site sends only what the plan declares, wh
 returns. But a fault is better found now than after every site has read its data and paid its ε.
 """
 
+import math
 import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,7 @@ from secure_fed.learning.tasks import task_of
 from secure_fed.plan.compiler import EVALUATION
 from secure_fed.plan.method import DeclarationError
 from secure_fed.plan.plan import Plan
-from secure_fed.plan.steps import Step
+from secure_fed.plan.steps import Step, Summand
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.accounting import PrivacyPlan
 from secure_fed.protocols.errors import ViolationError
@@ -37,32 +38,47 @@ from secure_fed.runtime.coordinator_half import (
 from secure_fed.runtime.site_half import SiteHalf, SiteMethod
 
 _ROWS = 8
+_BATCHES = 4
 
 
 def rehearse(plan: Plan) -> None:
     """One site stands for all, in the first round of each step. Raises `InputError`."""
     _check_classes(plan)
+    try:
+        _play(plan, min(plan.sites), _made_up(plan), {min(s.rounds or [1]) for s in plan.steps})
+    except InputError:
+        raise
+    except Exception as error:
+        problem = f"it fails on {_ROWS} made-up rows ({type(error).__name__}: {error}); fix it"
+        raise DeclarationError(plan.method, problem) from error
+
+
+def try_round(plan: Plan, name: str, rows: Rows) -> tuple[float, Summand]:
+    """Play round 1 on a few batches of a site's rows, and send nothing.
+
+    Returns the summand that came nearest to its bound, and what share of that bound it took.
+    """
+    few = torch.randperm(len(rows), generator=seeded(0))[: _BATCHES * plan.training.batch_size]
+    return max(_play(plan, name, rows.take(few), set()), key=lambda pair: pair[0])
+
+
+def _play(plan: Plan, name: str, rows: Rows, more_rounds: set[int]) -> list[tuple[float, Summand]]:
     # Only the coordinator has the file of a start model.
     plan = replace(plan, model=plan.model.model_copy(update={"start_from": None}))
-    rows, name = _made_up(plan), min(plan.sites)
-    target = rows.x[: plan.shared_target_rows or _ROWS] if plan.target else None
+    target, reached = rows.x[: plan.shared_target_rows or _ROWS] if plan.target else None, []
     with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
         brief = tuple(replace(mechanism, per_round=1) for mechanism in plan.mechanisms(name))
         account = Account(Path(folder), PrivacyPlan(0, 0, brief)) if plan.private else None
-        try:
-            site = site_half(plan, name, (rows, rows), account, plan.seed)
-            coordinator, memory = coordinator_half(plan, target), Tensors()
-            for number in sorted({1, *(min(step.rounds or [1]) for step in plan.steps)}):
-                round_ = _Round(plan, site, coordinator, memory, number)
-                for stage in coordinator.script():
-                    round_.asked = False
-                    stage(round_)
-                coordinator.carry = {}
-        except InputError:
-            raise
-        except Exception as error:
-            problem = f"it fails on {_ROWS} made-up rows ({type(error).__name__}: {error}); fix it"
-            raise DeclarationError(plan.method, problem) from error
+        site = site_half(plan, name, (rows, rows), account, plan.seed)
+        coordinator, memory = coordinator_half(plan, target), Tensors()
+        for number in sorted({1, *more_rounds}):
+            round_ = _Round(plan, site, coordinator, memory, number)
+            for stage in coordinator.script():
+                round_.asked = False
+                stage(round_)
+            coordinator.carry = {}
+            reached += round_.reached
+    return reached
 
 
 def _check_classes(plan: Plan) -> None:
@@ -95,6 +111,7 @@ class _Round:
     number: int
     asked: bool = False
     opened: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    reached: list[tuple[float, Summand]] = field(default_factory=list)  # shares of the bounds
 
     def report(self, name: str, value: Any) -> None:
         pass
@@ -113,6 +130,9 @@ class _Round:
         given = StepInput.of(parts, self.number, b"", self.opened, shares)
         values = self.site.contribute(step, given, self.memory)
         self._check_sent(values, declared, in_groups=bool(groups))
+        for each in declared.group_sums if groups else declared.sums:
+            sizes = values[each.name].detach().double().abs().nan_to_num(math.inf, math.inf)
+            self.reached.append((float(sizes.max()) / each.bound if each.size else 0, each))
         for name in declared.kept:
             self.memory[name] = self.memory.get(name, 0) + values[name]
         self.opened[step] = sites

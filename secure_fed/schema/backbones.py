@@ -4,11 +4,15 @@ from secure_fed.schema.draft import Draft
 
 STAGES = ("stem", "stage1", "stage2", "stage3", "stage4")
 
-# name -> the SHA-256 of the hub's weights, where one is pinned by default
+# name -> the SHA-256 of the hub's weights, where one is pinned: timm's own, then torchvision's
 RESNETS = {
     "resnet18": "80c49dee3da4822c009c5a7fe591e9223c5a2cfcf95a4067ca4dfb5a7b89c612",
     "resnet50": "773525d5821de224f8f30c33377b7a795d7863e08522698200d3217d3f2a41bb",
     "resnet101": None,
+}
+_TORCHVISION = {
+    "resnet18": "694f673df6520a3158624e8a89af086f59923ee4cd7436fe5bc3bc71d295ad81",
+    "resnet50": "5d061a3c593d795bfe682d9b152bafbcf550579873492def3515b46db1189888",
 }
 
 # Networks of which nothing is trained: a model on them is a linear head and no more.
@@ -28,8 +32,25 @@ def fixed_network(draft: Draft) -> str:
     return LINEAR if draft.is_table else HOG if is_small else DINOV2
 
 
-def repository(name: str) -> str:
-    return f"facebook/{name}" if name == DINOV2 else f"timm/{name}.a1_in1k"
+def _is_torchvision(pretraining: object, freeze: object) -> bool:
+    return pretraining == "torchvision" or (pretraining == "auto" and freeze != "all")
+
+
+def resnet_pin(name: str, pretraining: object, freeze: object) -> str | None:
+    """The default `model.sha256`."""
+    return _TORCHVISION.get(name) if _is_torchvision(pretraining, freeze) else RESNETS[name]
+
+
+def repository(name: str, pretraining: object, freeze: object) -> str:
+    """Where the hub has the weights."""
+    if name == DINOV2:
+        return f"facebook/{name}"
+    return f"timm/{name}.{'tv' if _is_torchvision(pretraining, freeze) else 'a1'}_in1k"
+
+
+def trains_slowly(pin: str | None, freeze: object) -> bool:
+    """Whether timm's own weights are fine-tuned. They are large, so SGD hardly moves them."""
+    return pin is not None and pin in RESNETS.values() and freeze != "all"
 
 
 def frozen_stages(freeze: object) -> tuple[str, ...]:

@@ -123,6 +123,7 @@ class Model(Section):
     initial_scale: Annotated[float, Field(ge=0.01, le=10)] | None = added(None)
     freeze: Literal["none", "stem", "stage1", "stage2", "stage3", "all"] | None = None
     hbin_stages: list[Literal["stem", "stage1", "stage2", "stage3", "stage4"]] | None = None
+    pretraining: Literal["auto", "timm", "torchvision"] | None = None
     weights: LocalPath | None = None
     sha256: Sha256 | None = None
     extractor: Plugin | None = None

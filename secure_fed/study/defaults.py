@@ -17,6 +17,7 @@ from secure_fed.schema.backbones import (
     RESNETS,
     STAGES,
     frozen_stages,
+    resnet_pin,
 )
 from secure_fed.schema.draft import Document, Draft, lookup
 from secure_fed.schema.settings import NETWORK_SECTIONS
@@ -140,7 +141,7 @@ def _model_defaults(draft: Draft, norm: str) -> Document:
         norm = given("norm") or ("fixed" if draft.private or freeze == "all" else norm)
         early = [stage for stage in STAGES[:2] if stage not in frozen_stages(freeze)]
         hybrid = early if norm == "hbin" else []
-        pin = RESNETS[name]
+        pin = resnet_pin(name, given("pretraining"), freeze)
         return {"name": name, "norm": norm, "freeze": freeze, "hbin_stages": hybrid, "sha256": pin}
     if draft.private:
         norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)

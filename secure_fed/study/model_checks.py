@@ -13,7 +13,7 @@ from secure_fed.schema.backbones import (
 )
 from secure_fed.schema.settings import Settings
 
-_OF_ANY = {"name", "start_from", "start"}
+_OF_ANY = {"name", "start_from", "start", "pretraining"}
 _RESNET = {"norm", "freeze", "hbin_stages", "weights", "sha256"}
 _KEYS = dict.fromkeys(RESNETS, _RESNET) | {"custom": {"extractor", "freeze"}, "conv4": {"norm"}}
 _KEYS["mlp"] = {"norm", "width", "initial_scale"}
@@ -78,7 +78,8 @@ def _resnet_conflicts(settings: Settings) -> Iterator[str]:
     if model.sha256 is None:
         yield (
             f"model.sha256 is missing, and {model.name} has no default; give the SHA-256 of "
-            f"model.weights, or of model.safetensors in the hub's {repository(model.name)}"
+            f"model.weights, or of model.safetensors in the hub's "
+            + repository(model.name, model.pretraining, model.freeze)
         )
     if settings.data.image_size < 32:
         yield f"data.image_size is {settings.data.image_size}; give a ResNet 32 or, better, 224"

@@ -1,0 +1,45 @@
+"""Tell that a run did not learn, from the scores that it has already, and name the likely cause."""
+
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.scores import Scores
+from secure_fed.schema.backbones import trains_slowly
+
+_MARGIN = 0.1  # of the way from chance to a perfect score
+
+
+def not_learnt(plan: Plan, scores: Scores | None) -> str | None:
+    """A sentence for the command and the report. None if the run learnt, or was not scored."""
+    sign = scores and plan.declaration.network and _sign(scores)
+    return f"The model did not learn: {sign}. {_likely_cause(plan)}" if sign else None
+
+
+def _sign(scores: Scores) -> str | None:
+    # With two classes a sound model may call every row negative, so only its ranking counts.
+    for name, value in (("AUC", scores.auc), ("concordance", scores.concordance)):
+        if value is not None:
+            is_near = value < 0.5 + _MARGIN / 2
+            return f"its {name} is {value:.2f}, and chance is 0.5" if is_near else None
+    if scores.r2 is not None and scores.r2 <= 0:
+        return "it does no better than the mean"
+    present = sum(map(any, scores.confusion or ()))
+    if present < 2 or (found := scores.balanced_accuracy) is None:
+        return None
+    if sum(map(any, zip(*scores.confusion or (), strict=True))) == 1:
+        return "it predicts one class for every row"
+    if found < 1 / present + _MARGIN * (1 - 1 / present):
+        return f"its balanced accuracy is {found:.0%}, and chance is {1 / present:.0%}"
+    return None
+
+
+def _likely_cause(plan: Plan) -> str:
+    if trains_slowly(plan.model.sha256, plan.model.freeze):
+        return 'These weights hardly train at such rates; set model.pretraining = "torchvision".'
+    if plan.private:
+        return (
+            "DP's noise may have swamped it, or its scores; raise privacy.epsilon, or use the "
+            "recipe that `init --epsilon` drafts."
+        )
+    return (
+        "It may need more rounds, or another training.learning_rate; also check that the sites' "
+        "labels mean the same, and that the inputs can predict them."
+    )

@@ -1,0 +1,92 @@
+"""A ResNet that trains: its weights, its statistics' bounds, and a run that did not learn."""
+
+import pytest
+import torch
+
+from secure_fed import Study
+from secure_fed.coordinator.diagnosis import not_learnt
+from secure_fed.data.rows import Rows
+from secure_fed.plan.scores import Scores
+from secure_fed.runtime.assembly import coordinator_half
+from secure_fed.runtime.coordinator_half import Sum
+from secure_fed.runtime.rehearsal import try_round
+from secure_fed.schema.backbones import RESNETS
+from tests import examples
+
+TRAINS = {
+    "method": "fedavg",
+    "model.name": "resnet18",
+    "model.freeze": "none",
+    "data.image_size": 32,
+}
+
+
+def test_a_draft_fine_tunes_from_torchvisions_weights_and_an_older_study_is_warned(image_study):
+    drafted = image_study.replace(TRAINS)
+    older = drafted.replace({"model.pretraining": None})
+    frozen = drafted.replace({"model.freeze": "all"})
+    assert older["model.sha256"] == frozen["model.sha256"] == RESNETS["resnet18"]
+    assert drafted["model.sha256"] != older["model.sha256"]
+    warned = [
+        any("hardly train" in w for w in s._plan.warnings()) for s in (drafted, older, frozen)
+    ]
+    assert warned == [False, True, False]
+
+
+def test_a_few_steps_from_pretrained_statistics_stay_far_within_their_bounds(image_study):
+    arrays = examples.bars(0, (32, 32), True, count=24)
+    rows = Rows(torch.from_numpy(arrays["x"]).permute(0, 3, 1, 2), torch.from_numpy(arrays["y"]))
+    share, _ = try_round(image_study.replace(TRAINS)._plan, "a", rows)
+    assert 0 < share < 0.05
+
+
+@pytest.mark.parametrize(("pretraining", "fits"), [("timm", True), (None, False)])
+def test_a_large_variance_moves_without_passing_the_bound(image_study, pretraining, fits):
+    half = coordinator_half(
+        image_study.replace(TRAINS | {"model.pretraining": pretraining})._plan, None
+    )
+    name = max((n for n in half.model if n.endswith("var")), key=lambda n: half.model[n].max())
+    trained = half.model | {name: half.model[name] / 100}
+    half.extractor.load(trained)
+    delta = half.extractor.delta(half.model)
+    assert (delta[name].abs().max() <= half.terms.aggregation.statistics_bound) == fits
+    half.add_to_extractor(Sum({name: 3 * delta[name].double()}, ("a", "b", "c")))
+    torch.testing.assert_close(half.model[name], trained[name], rtol=1e-4, atol=1e-6)
+
+
+def test_doctor_names_the_bound_that_a_step_would_pass(table_study, command):
+    status, out, _ = command(
+        "doctor", "study.toml", "--data", "a.csv", "--set", "data.reviewed=true"
+    )
+    assert (status, "ok    bounds" in out) == (0, True)
+    keys = ("--set", "data.reviewed=true", "--set", "aggregation.update_bound=1e-5")
+    status, out, _ = command("doctor", "study.toml", "--data", "a.csv", *keys)
+    assert (status, "raise aggregation.update_bound" in out) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("scores", "sign"),
+    [
+        (Scores(9, balanced_accuracy=1 / 3, confusion=[[3, 0, 0]] * 3), "one class for every row"),
+        (Scores(9, balanced_accuracy=0.36, confusion=[[1, 1, 1]] * 3), "36%, and chance is 33%"),
+        (Scores(9, balanced_accuracy=0.6, confusion=[[2, 1, 0]] * 3), None),
+        (Scores(9, balanced_accuracy=1.0, confusion=[[9, 0, 0], [0] * 3, [0] * 3]), None),
+        (Scores(99, auc=0.8, balanced_accuracy=0.5, confusion=[[95, 0], [4, 0]]), None),
+        (Scores(99, auc=0.51), "AUC is 0.51"),
+        (Scores(99, r2=-0.1), "no better than the mean"),
+        (None, None),
+    ],
+)
+def test_a_run_near_chance_is_told_from_one_with_a_rare_outcome(scores, sign):
+    data = {"kind": "images", "classes": ["a", "b", "c"]}
+    found = not_learnt(
+        Study({"data": data, "sites": {s: {"rows": 9} for s in "abc"}})._plan, scores
+    )
+    assert sign in found if sign else found is None
+
+
+def test_the_command_and_the_report_say_so(image_study, command, tmp_path):
+    keys = ("method=fedavg", "rounds=1", "training.learning_rate=1e-9")
+    _, _, error = command("simulate", "study.toml", "--out", "run", *(f"--set={k}" for k in keys))
+    assert "did not learn" in error
+    assert "another training.learning_rate" in (tmp_path / "run/report.html").read_text()
