@@ -26,6 +26,7 @@ nav:
       - models.md
       - methods.md
       - deployment.md
+      - site.md
       - next-study.md
       - own-method.md
       - aggregation.md

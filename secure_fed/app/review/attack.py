@@ -74,7 +74,8 @@ def run_attacks(plan: Plan, out: Path) -> list[Finding]:
         for number, experiment in enumerate(experiments, 1):
             for finding in experiment(lab):
                 findings.append(finding)
-                clock = f"{number}/{len(experiments)}, {duration(time.monotonic() - started)}"
+                left = (time.monotonic() - started) * (len(experiments) / number - 1)
+                clock = f"{number}/{len(experiments)}, about {duration(left)} left"
                 console.print(f"[{clock}] {finding.name}: {verdict(finding)}")
             listed = [{"format": FORMAT} | finding.as_json() for finding in findings]
             write_bytes(out / ATTACKS_FILE, json.dumps(listed, indent=2).encode() + b"\n")
