@@ -24,7 +24,7 @@ class Handshakes:
     def credentials(self, key: bytes, certificate: bytes, pinned: bytes) -> grpc.ServerCredentials:
         """For mutual TLS with the `pinned` certificates alone."""
         own = grpc.ssl_server_certificate_configuration([(key, certificate)], pinned)
-        return grpc.dynamic_ssl_server_credentials(own, self._begun, True)
+        return grpc.dynamic_ssl_server_credentials(own, self._begun, True)  # type: ignore[arg-type]
 
     def _begun(self) -> None:
         """None keeps the certificate as it is."""
