@@ -49,8 +49,9 @@ def methods(epsilon):
     return {f"`{name}`": Row(epsilon, {"method": name}, runs=1) for name in names}
 
 
-def mixes(epsilon):
-    return {mix: Row(epsilon, mix=mix) for mix in ("Three classes absent", "One class dominant")}
+def mixes(epsilon, runs):
+    names = "Three classes absent", "One class dominant"
+    return {mix: Row(epsilon, mix=mix, runs=runs) for mix in names}
 
 
 CENTROIDS = {"method": "centroids"}
@@ -62,10 +63,10 @@ TABLES = {
     "digits": (DIGITS, curve(thrice=(1, 3))),
     "office": (OFFICE, curve(thrice=(1,))),
     "office-16": (OFFICE, SIXTEEN),
-    "digits-methods": (DIGITS, methods(3)),
+    "digits-methods": (("mnistm", "usps"), methods(3)),
     "office-methods": (OFFICE, methods(1)),
-    "digits-uneven": (DIGITS, mixes(3)),
-    "office-uneven": (OFFICE, mixes(1)),
+    "digits-uneven": (DIGITS, mixes(3, runs=1)),
+    "office-uneven": (OFFICE, mixes(1, runs=3)),
     "other-digits": (OTHER_DIGITS, curve((), [1])),
     "pacs": (PACS, curve((), [1, NO_DP])),
     "heart": (HOSPITALS, curve(thrice=(0.3, 1, 3)) | {"`centroids`, ε = 1": Row(1, CENTROIDS)}),
