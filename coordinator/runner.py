@@ -209,7 +209,8 @@ class Coordinator:
             if self._plan.adapts:
                 self._adapt()
                 self._keep(self._scorer.on_own_rows() or self._progress.scores)
-            write_bytes(self._folder / MODEL_FILE, outcome_of(self._plan, self._method).model)
+                outcome = outcome_of(self._plan, self._method)
+            write_bytes(self._folder / MODEL_FILE, outcome.model)
         if outcome.has_model and self._plan.formula:
             self._keep(formula_scores(self._plan, self._method, self._data))
         metrics = summarise(self._plan, self._context, self._progress, self._data.source)

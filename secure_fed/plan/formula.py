@@ -65,6 +65,11 @@ def range_of(column: Column) -> tuple[float, float]:
     return low, high
 
 
+def is_indicator(term: Term, data: Data) -> bool:
+    """Whether it looks like a yes or no: a category, or a number that is declared from 0 to 1."""
+    return all(f.category is not None or data.columns[f.column].range == [0, 1] for f in term)
+
+
 def centre_and_spread(term: Term, data: Data) -> tuple[float, float]:
     """A guess at a term's mean and standard deviation, from the declared ranges alone."""
     centres, squares = [], []

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from secure_fed.errors import InputError
 from secure_fed.methods import Section
@@ -20,6 +21,7 @@ from secure_fed.methods.inference.halves import NOISE, Arrays
 from secure_fed.methods.inference.likelihood import Likelihood
 from secure_fed.methods.inference.limbs import Floats
 from secure_fed.methods.inference.noisy_site import HELD, LARGEST_SQUARE
+from secure_fed.plan.formula import is_indicator
 from secure_fed.schema.spelling import listing
 
 _SEARCHING = 0.3  # the share of the rounds that the estimate does not use
@@ -28,7 +30,7 @@ _LONGEST_STEP = 1.5  # in the linear predictor, as a root mean square over the r
 # The most of a term's variance that may come from directions in which the Hessian is mostly noise.
 # A number gets less, since its declared range may be far too wide, and its effect then far larger.
 _WEAK_IN_A_CATEGORY, _WEAK_IN_A_NUMBER = 0.3, 0.03
-_USUAL = 0.7  # an eigenvalue of the whitened Hessian, where noise hides it
+_USUAL = 0.75  # a typical row's weight, and so a typical eigenvalue of the whitened Hessian
 _CURVATURE = 0.25  # the second-order error, for a squared distance of 1 in the linear predictor
 _MARGIN = 1.2  # on the variance that DP adds, which is itself worked out from noisy sums
 
@@ -46,7 +48,9 @@ class NoisyFit:
         self._likelihood, self._terms, self._sums = likelihood, likelihood.terms, sums
         self._cohort, self._intercepts = cohort, max(1, len(likelihood.data.time_bins))
         self._centres, self._spreads = declared_scales(likelihood)
-        self._is_category = [all(f.category for f in term) for term in likelihood.formula.terms]
+        self._is_category = [
+            is_indicator(term, likelihood.data) for term in likelihood.formula.terms
+        ]
         self._size = self._intercepts + len(self._centres)
         self._rows, shares = float(sum(s.rows for s in self._terms.sites.values())), [0.5, 0.5]
         if cohort is not None:
@@ -111,20 +115,31 @@ class NoisyFit:
         solved = self._equations
         if len(self._sums) > 2 * self._searching:
             return solved.whitening
-        first = self._intercepts  # a time bin can be rare too, but not all of them together
-        rarest = np.diag([*[1.0] * first, *self._is_category])
-        rarest[:first, :first] -= 1 / first
-        rarest *= self._scale.variance / (2 * _HESSIAN_ROOM * self._size)
+        rarest = self._contrasts() * self._variance / (2 * _HESSIAN_ROOM * self._size)
         hessian = solved.hessian + solved.whitening @ rarest @ solved.whitening.T
         values, directions = np.linalg.eigh(hessian)
         trusted = _USUAL + (values - _USUAL) / (1 + solved.blur**2)
         scales = np.maximum(trusted, min(solved.blur, 0.25) + 1e-12) ** -0.5
         return np.asarray(directions * scales @ directions.T @ solved.whitening)
 
+    def _contrasts(self) -> Floats:
+        """The Hessian that one row in each category, and in each time bin, would give."""
+        first, terms = self._intercepts, self._likelihood.formula.terms
+        columns = np.array([":".join(factor.column for factor in term) for term in terms])
+        together = np.equal.outer(columns, columns)
+        own = (np.eye(len(terms)) - together / (1 + together.sum(0))) * self._is_category
+        return np.asarray(block_diag(np.eye(first) - 1 / first, own))
+
+    @property
+    def _variance(self) -> float:
+        """Of a typical row. Strong effects make it less than the mean outcome suggests."""
+        most = self._scale.variance
+        return float(np.clip(self._totals[0] / _USUAL, most / 3, most)) if self._sums else most
+
     def broadcast(self) -> Arrays:
         scale, (intercepts, coefficients) = self._scale, np.split(self._at, [self._intercepts])
-        square = self._size / scale.variance  # of a typical row's whitened terms
-        limits = math.sqrt(square) * scale.reach, _HESSIAN_ROOM * square * scale.most
+        length = math.sqrt(self._size / self._variance)  # of a typical row's whitened terms
+        limits = length * scale.reach, _HESSIAN_ROOM * self._size * scale.most / scale.variance
         return {
             "intercepts": intercepts,
             "coefficients": coefficients,
