@@ -41,9 +41,9 @@ def federated(study, out):
     return json.loads((out / "metrics.json").read_text())["concordance"]
 
 
-def pooled(study):
-    """The same network, loss, optimiser and epochs, on all the sites' rows together."""
-    plan = study._plan
+def pooled(study, sites=1):
+    """The same network, loss and epochs on all rows together, with batches of so many sites'."""
+    plan = study.replace({"training.batch_size": sites * study["training.batch_size"]})._plan
     rows = Rows.join(read(site.path, plan.data, "required") for site in plan.sites.values())
     extractor, trainer = Extractor(plan), SgdTrainer(plan, "pooled", plan.seed)
     head = extractor.trainable(extractor.initial_head)
@@ -58,19 +58,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("variants", nargs="*", default=["model.name=mlp", "model.name=linear"])
     parser.add_argument("--data", type=Path, default=TCGA)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     given = parser.parse_args()
-    print("| FedAvg with | Federated | Pooled | Widest gap at one seed |\n|---|---|---|---|")
+    print("| FedAvg with | Federated | Pooled, in as many steps | Pooled, in the same batches |")
     with tempfile.TemporaryDirectory() as name:
         study = tcga_study(Path(name), given.data)
         for number, variant in enumerate(given.variants):
             keys, found = parse_overrides(variant.split()), []
             for seed in range(given.seeds):
                 own = study.replace(keys | {"seed": seed})
-                found.append((federated(own, Path(name) / f"{number}-{seed}"), pooled(own)))
-            ours, theirs = np.array(found).T
-            widest = max(ours - theirs, key=abs)
-            print(f"| `{variant}` | {ours.mean():.3f} | {theirs.mean():.3f} | {widest:+.3f} |")
+                ours = federated(own, Path(name) / f"{number}-{seed}")
+                found.append((ours, pooled(own, len(own["sites"])), pooled(own)))
+            print(f"| `{variant}` |", *(f"{mean:.3f} |" for mean in np.mean(found, 0)), flush=True)
 
 
 if __name__ == "__main__":

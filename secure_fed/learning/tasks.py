@@ -81,7 +81,7 @@ class Multilabel(TaskFunctions):
         return outputs.sigmoid()
 
     def first_head(self, random: Tensor) -> Tensor:
-        return _constant_head(random, _log_odds(self._data.prevalence or 0.5))
+        return random + _constant_head(random, _log_odds(self._data.prevalence or 0.5))
 
     def made_up_labels(self, rows: int) -> Tensor:
         return ((torch.arange(rows)[:, None] + torch.arange(len(self._data.labels))) % 2).double()

@@ -14,6 +14,7 @@ from secure_fed.schema.backbones import (
     DINOV2_SHA256,
     DINOV2_SIZE,
     FIXED,
+    LINEAR,
     RESNETS,
     STAGES,
     frozen_stages,
@@ -88,11 +89,12 @@ def _general(draft: Draft, method: Method) -> Document:
     target_rate, decay = plain_rate if private else given("learning_rate", plain_rate), 5e-4
     if _has_scales(draft):  # a faint signal: `docs/tasks.md` gives the reasons
         target_rate = 0.001
-        if model["name"] == "mlp" and not private and draft["data.task"] != "regression":
-            model["initial_scale"], decay = (
-                0.2,
-                min(0.01, max(decay, round(50 / _declared_rows(sites), 4))),
-            )
+        if model["name"] in ("mlp", LINEAR) and not private and draft["data.task"] != "regression":
+            decay = min(0.01, max(decay, round(50 / _declared_rows(sites), 4)))
+            if model["name"] == LINEAR:
+                learning_rate = 0.2
+            else:
+                model["initial_scale"] = 0.2
 
     return {
         "method": method.name,

@@ -10,6 +10,7 @@ import torch
 from sklearn import metrics
 
 from benchmarks import rare_outcome, survival
+from benchmarks.parties import Deployment
 from secure_fed import InputError, Study, load_model
 from secure_fed.data.read import read as read_rows
 from tests import examples
@@ -244,4 +245,16 @@ def test_a_rare_outcome_is_ranked_as_well_as_by_pooled_logistic_regression(tmp_p
 @pytest.mark.skipif(not survival.TCGA.exists(), reason="needs ../shared/data/clinical")
 def test_concordance_on_tcga_is_that_of_the_pooled_rows(tmp_path):
     study = survival.tcga_study(tmp_path)
-    assert survival.federated(study, tmp_path / "run") > max(0.8, survival.pooled(study) - 0.01)
+    linear = study.replace({"model.name": "linear"})
+    found = survival.federated(linear, tmp_path / "linear")
+    assert found == pytest.approx(survival.pooled(linear, 6), abs=0.01)
+    assert survival.federated(study, tmp_path / "mlp") > max(0.83, survival.pooled(study) - 0.01)
+
+
+@pytest.mark.slow
+def test_survival_is_deployed_under_dp(command, tmp_path):
+    drafted(command, tmp_path, "survival", rows=700)
+    keys = {"method": "fedsgd", "rounds": 4, "privacy.epsilon": 8.0}
+    deployment = Deployment(tmp_path / "study.toml", keys)
+    assert set(deployment.run().values()) == {0}
+    assert deployment.metrics()["concordance"] > 0.7

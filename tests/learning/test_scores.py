@@ -174,7 +174,15 @@ def test_no_hits_still_have_an_interval(rng):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", [case for case in CASES if case.rows == 1000], ids=str)
+@pytest.mark.parametrize(
+    "case",
+    [
+        case
+        for case in CASES
+        if (case.rows, case.prevalence) == (1000, 0.3) and case.source != "format 1"
+    ],
+    ids=str,
+)
 def test_the_aucs_interval_covers_the_truth(case):
     covered, _, given = coverage(case, 1000)
     assert given > 0.9

@@ -1,14 +1,17 @@
 """The scores' part of a page: `templates/scores.html` shows what `shown` gives."""
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from secure_fed.app.report import plots
-from secure_fed.app.report.page import embed
+from secure_fed.app.report.page import COLOURS, embed
 from secure_fed.plan.scores import TITLES, figure, in_words, interval_in_words
 from secure_fed.plan.tasks import TASKS
+
+Points = Sequence[Sequence[float]]
 
 _MEANINGS = {
     "accuracy": "The share of rows whose likeliest class is right",
@@ -39,11 +42,14 @@ def shown(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]
         if sum(entry.get(name) is not None for entry in rounds) > 1:
             title = TITLES[name]
             figures[f"{title[0].upper()}{title[1:]} by round"] = plots.by_round({"": rounds}, name)
-    if metrics.get("roc"):
-        figures["ROC curve"] = _roc(metrics["roc"])
-    if metrics.get("calibration"):
-        caption = f"Calibration: off the diagonal by {metrics['calibration_error']:.3g} on average"
-        figures[caption] = _calibration(metrics["calibration"], task.name != "regression")
+    labels = dict(islice(metrics.get("by_label", {}).items(), len(COLOURS))) or {"": metrics}
+    which = f", of the first {len(labels)} labels" * (len(by_label) > len(labels))
+    if curves := {name: own["roc"] for name, own in labels.items() if own.get("roc")}:
+        figures[f"ROC curve{which}"] = _roc(curves)
+    if bins := {name: own["calibration"] for name, own in labels.items() if own.get("calibration")}:
+        gap = metrics.get("calibration_error")
+        caption = f": off the diagonal by {gap:.3g} on average" if gap else which
+        figures[f"Calibration{caption}"] = _calibration(bins, task.name != "regression")
     if metrics.get("risk_groups"):
         caption = "Kaplan–Meier curves: by thirds of predicted risk"
         figures[caption] = _risk_groups(metrics["risk_groups"], data.get("time", "Time"))
@@ -79,31 +85,36 @@ def _table(metrics: Mapping[str, Any]) -> dict[str, dict[str, str]]:
     }
 
 
-def _roc(points: Sequence[Sequence[float]]) -> str:
+def _roc(curves: Mapping[str, Points]) -> str:
     canvas, axes = plots.canvas(3.4, 3.1)
     axes.plot([0, 1], [0, 1], ":", color="black", linewidth=1)
-    axes.plot(*np.array(points).T)
+    lines = [axes.plot(*np.array(points).T)[0] for points in curves.values()]
     axes.set(xlabel="1 − specificity", ylabel="Sensitivity")
+    if any(curves):
+        axes.legend(lines, plots.short(list(curves)), loc="lower right")
     return embed(canvas)
 
 
-def _calibration(bins: Sequence[Sequence[float]], of_rates: bool) -> str:
+def _calibration(bins: Mapping[str, Points], of_rates: bool) -> str:
     canvas, axes = plots.canvas(3.4, 3.1)
-    predicted, observed, rows = np.array(bins).T
-    ends = [0 if of_rates else min(*predicted, *observed), max(*predicted, *observed)]
+    both = np.concatenate([np.array(own)[:, :2] for own in bins.values()])
+    ends = [0 if of_rates else both.min(), both.max()]
     axes.plot(ends, ends, ":", color="black", linewidth=1)
-    axes.scatter(predicted, observed, 10 + 200 * rows / rows.sum())
+    columns = (np.array(own).T for own in bins.values())
+    marks = [axes.scatter(x, y, 10 + 200 * rows / rows.sum()) for x, y, rows in columns]
     what = "rate" if of_rates else "mean"
     axes.set(xlabel=f"Predicted {what}", ylabel=f"Observed {what}")
+    if any(bins):
+        axes.legend(marks, plots.short(list(bins)))
     return embed(canvas)
 
 
-def _risk_groups(curves: Sequence[Sequence[Sequence[float]]], time: str) -> str:
+def _risk_groups(curves: Sequence[Points], time: str) -> str:
     canvas, axes = plots.canvas(4.6, 3.1)
     for name, curve in zip(("Low risk", "Middle", "High risk"), curves, strict=True):
         axes.step(*np.array(curve).T, where="post", label=name)
     axes.set(xlabel=plots.short([time])[0], ylabel="Free of the event", ylim=(0, 1.02))
-    axes.legend(loc="lower left")
+    canvas.legend(loc="outside upper center", ncols=len(curves))
     return embed(canvas)
 
 
