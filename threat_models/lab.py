@@ -1,7 +1,8 @@
 """The user's study and rows, cut down to the conditions that suit an attacker best."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -21,22 +22,49 @@ MOST_ROWS = 2000
 LEAST_ROWS = 30
 DEFAULT_EPSILON = 3.0
 
+_NETWORKS = {"table": "mlp", "images": "cnn"}  # those that the attacks are written for
+_STAND_IN_PIXELS = 32
+
+
+def _caveats(study: Plan) -> Iterator[str]:
+    """Where what is attacked is not what the study runs."""
+    if study.model.name != (name := _NETWORKS[study.data.kind]):
+        yield (
+            f"The attacks are written for {name}, which stands in for {study.model.name}. They "
+            "test this study's protections on its data, and not how much its own network leaks."
+        )
+    if study.shares_noise:
+        yield "Only canaries-under-shared-noise shares its noise. Elsewhere each site adds its own."
+
+
+def _with_stand_in(study: Plan) -> Plan:
+    if study.model.name == (name := _NETWORKS[study.data.kind]):
+        return study
+    size = {"image_size": _STAND_IN_PIXELS} if study.data.kind == "images" else {}
+    return replace(
+        study,
+        data=study.data.model_copy(update=size),
+        model=study.model.model_copy(update={"norm": "layer"}),
+        agreed={**study.agreed, "data": study.agreed["data"] | size, "model": {"name": name}},
+    )
+
 
 class Lab:
     """Each site's rows are dealt into three heaps: members, outsiders, and the attacker's."""
 
     def __init__(self, study: Plan) -> None:
-        if study.model.name not in ("mlp", "cnn") or study.data.kind == "tensors":
+        if study.data.kind not in _NETWORKS:
             raise InputError(
-                f"this is {study.model.name} on {study.data.kind}, but the attacks are written for "
-                "mlp on tables and cnn on images; try the study's protections on one of those"
+                f"this study's data is {study.data.kind}, but the attacks are written for tables "
+                "and images; try the study's protections on one of those"
             )
         if study.data.task != "classification":
             raise InputError(
                 f"this study's task is {study.data.task}, but the attacks on a network are written "
                 "for classification; try the study's protections on a label with classes"
             )
-        self.study, self.generator = study, seeded(study.seed, "attacks")
+        self.caveats = list(_caveats(study))
+        self.study, self.generator = _with_stand_in(study), seeded(study.seed, "attacks")
         # The control is always plain, so a plain study is shown what masking would do for it.
         self.backend = study.aggregation.backend.replace("plain", "masked")
         self.epsilon = study.privacy.epsilon or DEFAULT_EPSILON

@@ -7,7 +7,7 @@ from benchmarks.studies import DATA, digits_study, made_up_study
 from secure_fed.app.review.attack import run_attacks
 from secure_fed.privacy.randomness import SecureRandom
 from secure_fed.study.study import load_study
-from secure_fed.threat_models import masking, membership, reuse
+from secure_fed.threat_models import inversion, masking, membership, reuse
 from secure_fed.threat_models.lab import Lab
 from tests.browser import check_page
 
@@ -68,6 +68,17 @@ def test_the_lies_fail_in_one_round_trip_and_in_three(tmp_path, sites):
     for finding in (*masking.lies(lab), *reuse.secrets_used_twice(lab)):
         assert finding.succeeded(finding.control), finding.name
         assert not finding.succeeded(finding.defended), finding.name
+
+
+@pytest.mark.parametrize(("fixture", "name"), [("table_study", "linear"), ("image_study", "hog")])
+def test_a_small_network_stands_in_for_fixed_features(request, fixture, name):
+    keys = {"method": "fedsgd", "model.name": name, "privacy.epsilon": 1, "privacy.noise": "shared"}
+    lab = Lab(request.getfixturevalue(fixture).replace(keys)._plan)
+    assert f"stands in for {name}" in lab.caveats[0]
+    assert "each site adds its own" in lab.caveats[1]
+    (finding,) = inversion.trap_model(lab)
+    assert finding.succeeded(finding.control)
+    assert not finding.succeeded(finding.defended)
 
 
 def test_the_canary_bound_passes_the_claim_only_when_the_noise_is_off(image_study, monkeypatch):

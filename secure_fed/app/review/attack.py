@@ -69,6 +69,8 @@ def run_attacks(plan: Plan, out: Path) -> list[Finding]:
     experiments: Sequence[Callable[[Any], Iterable[Finding]]] = (
         EXPERIMENTS if isinstance(lab, Lab) else WITHOUT_A_NETWORK
     )
+    for caveat in lab.caveats if isinstance(lab, Lab) else ():
+        console.print(caveat)
     out.mkdir(0o700, parents=True, exist_ok=True)
     with _sites_hushed():
         for number, experiment in enumerate(experiments, 1):
