@@ -22,6 +22,7 @@ nav:
       - usage.md
       - data.md
       - tasks.md
+      - clinical.md
       - study.md
       - models.md
       - methods.md
