@@ -109,7 +109,8 @@ class Agent:
         if self._approval is None:
             approve()
         refuse_emptied(self._setup.policy_file)
-        data = data or self._read()
+        if self._approval is None:  # a file that cannot be read must leave no approved folder
+            data = data or self._read()
         with locked(out), ExitStack() as stack:
             approval = find_approval(out, self.name, plan)
             if approval is None:
@@ -118,6 +119,7 @@ class Agent:
             key, joined = self._identity.card.signing_key, approval.run is not None
             check_folder(out, plan, self.name, key, joined=joined)
             check_latest(out, self._setup.identity, approval, key)
+            data = data or self._read()
             tie_to_data(out, plan, data, self._setup.data)
             self._budget.charge(self._charge(approval))
             self._serve(approval.study_digest, lambda welcome: self._join(welcome, data, stack))

@@ -21,7 +21,7 @@ class Units:
         """A row's weight depends on its own unit's rows alone."""
         if rows.patients is None:
             return cls(len(rows), torch.arange(len(rows)), torch.ones(len(rows)).double())
-        _, of_row, sizes = rows.patients.unique(return_inverse=True, return_counts=True)
+        _, of_row, sizes = torch.unique(rows.patients, return_inverse=True, return_counts=True)
         return cls(len(sizes), of_row, 1 / sizes.double()[of_row])
 
     def rows_of(self, units: Tensor) -> Tensor:

@@ -148,7 +148,7 @@ def test_the_report_is_whole_and_flags_a_plain_run(table_study, tmp_path, backen
     assert re.findall(r'alt="([^"]+)"', page) == figures
     assert "b (masked input, silent)" in page
     assert not re.search(r'(src|href)="(?!data:)', page)
-    assert ("No protection" in page) == ("was masked" not in page) == (backend == "plain")
+    assert ("No protection" in page) == ("is masked" not in page) == (backend == "plain")
     assert secure_fed.load_model(run).classes == ("no", "yes")
 
 

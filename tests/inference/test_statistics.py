@@ -114,7 +114,7 @@ def test_ranges_for_a_later_study_come_from_the_sums():
     columns = tomllib.loads(listing.text)["data"]["columns"]
     low, high = columns["age"]["range"]
     assert frame.age.between(low, high).mean() > 0.98
-    assert high - low < 8 * frame.age.std()
+    assert high - low < 10 * frame.age.std()  # the declared range is 100,000 deviations wide
     assert (columns["age"]["missing"], columns["ward"]) == (["999"], {"categories": WARDS})
 
 

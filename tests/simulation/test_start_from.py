@@ -11,6 +11,7 @@ from secure_fed import InputError, Study, load_model
 from secure_fed.app.deployment.enrolment import enrol
 from secure_fed.app.review.audit import audit
 from tests import examples
+from tests.simulation.test_adaptation import clouds
 
 STILL = {"rounds": 1, "training.learning_rate": 1e-9}
 
@@ -92,9 +93,8 @@ def test_the_privacy_of_a_line_of_models_adds_up(first, tmp_path):
     assert after(bare)["model.start.privacy"] == "unknown"
 
 
-def test_a_model_adapted_to_a_private_target_is_not_sent_out_unasked(first, tmp_path):
-    study, _ = first
-    private = {"method": "fedavg", "target.private": True}
+def test_a_model_adapted_to_a_private_target_is_not_sent_out_unasked(tmp_path):
+    study, private = clouds({"method": "fedavg", "rounds": 2}), {"target.private": True}
     examples.run(study, tmp_path / "1", private | {"target.adapt": True})
     adapted, signed = tmp_path / "1/model.safetensors", tmp_path / "1/signed-model.safetensors"
     assert adapted.read_bytes() != signed.read_bytes()
