@@ -44,9 +44,9 @@ def curve(thrice, budgets=BUDGETS):
     return {name: Row(e, runs=3 if e in thrice else 1) for e, name in names.items()}
 
 
-def methods(epsilon):
+def methods(epsilon, runs):
     names = ("centroids", "fedsgd", "copa", "gala", "fedavg")
-    return {f"`{name}`": Row(epsilon, {"method": name}, runs=1) for name in names}
+    return {f"`{name}`": Row(epsilon, {"method": name}, runs=runs) for name in names}
 
 
 def mixes(epsilon, runs):
@@ -63,8 +63,8 @@ TABLES = {
     "digits": (DIGITS, curve(thrice=(1, 3))),
     "office": (OFFICE, curve(thrice=(1,))),
     "office-16": (OFFICE, SIXTEEN),
-    "digits-methods": (("mnistm", "usps"), methods(3)),
-    "office-methods": (OFFICE, methods(1)),
+    "digits-methods": (("mnistm", "usps"), methods(3, runs=1)),
+    "office-methods": (OFFICE, methods(1, runs=3)),
     "digits-uneven": (DIGITS, mixes(3, runs=1)),
     "office-uneven": (OFFICE, mixes(1, runs=3)),
     "other-digits": (OTHER_DIGITS, curve((), [1])),
