@@ -4,9 +4,10 @@ The head labels the target. Each row is then relabelled by what the *other* rows
 kernel ridge regression that leaves it out, so that no row confirms its own mistake. A last
 regression writes the result back into a linear head.
 
-The target's classes may be far from even, so nothing here centres on the target or deals its rows
-out evenly. The first head keeps a vote, which decides wherever the target says little. And a
-class gains from its numbers only if the first head already found it clearly common.
+The target's classes may be far from even, so nothing here deals its rows out evenly, or centres
+on it further than noise requires. The first head keeps a vote, which decides wherever the target
+says little. And a class gains from its numbers only if the first head already found it clearly
+common.
 
 All this helps only where rows gather about their classes. Where classes blend into each other, as
 grades of a disease may, it would trade the head's boundary for that of some cluster, such as a
@@ -34,6 +35,8 @@ _PASSES = 12
 _LEAST_GATHERING = 0.08
 _GAUSSIAN_ROWS = 4000
 _ROWS_TO_HALVE = 10  # the part of a class's old head that is kept
+_WIDTH_A_CLASS = 10
+_MOST_EVENED = 0.7  # of the gaps between the classes' mean scores
 
 
 def sample_of(rows: int, generator: Generator) -> Tensor:
@@ -81,6 +84,29 @@ def denoised(sums: Tensor, rows: Tensor, noise: float) -> Tensor:
     signal = of_signal / len(unit) * (unit.T @ unit)
     kept: Tensor = torch.linalg.solve(_with_ridge(signal, noise**2), signal @ sums.T)
     return kept.T
+
+
+def steadied(head: Tensor, features: Tensor) -> Tensor:
+    """A head that DP-SGD trained, with less of its noise on these rows.
+
+    The noise is measured in the directions in which the rows vary least. Along the rows' mean it
+    raises or lowers a whole class, so that adapting would merge two. So the classes' mean scores
+    are drawn together, as far as noise could explain their gaps.
+    """
+    if features.shape[1] < _WIDTH_A_CLASS * len(head):  # no direction is free of signal
+        return head
+    head, unit = head - head.mean(0), F.normalize(features, dim=1)
+    quiet = torch.linalg.eigh(unit.T @ unit)[1][:, : features.shape[1] // 2]
+    noise = float((head[:, :-1] @ quiet).square().mean().sqrt())
+    filtered = F.pad(F.normalize(denoised(head[:, :-1].double(), features, noise)), (0, 1)).float()
+    margins = [margin(logits(features, each)) for each in (head, filtered)]
+    if not min(margins) > 0:
+        return head
+    guide = head / margins[0] + filtered / margins[1]
+    of_noise = noise**2 * (features.mean(0).square().sum() + 1)
+    share = (2 * of_noise / logits(features, head).mean(0).square().mean()).nan_to_num()
+    guide[:, -1] -= share.clamp(max=_MOST_EVENED) * logits(features, guide).mean(0)
+    return guide
 
 
 def margin(scores: Tensor) -> float:

@@ -123,7 +123,10 @@ class CoordinatorMethod(CoordinatorHalf):
 
     def first_guess(self, features: Tensor) -> Tensor:
         """The head that first labels the target for `adapt_head`. A method may know a better."""
-        return ensemble_head(self.model, self.sites)
+        head, plan = ensemble_head(self.model, self.sites), self.terms
+        releases = plan.main_step.releases if isinstance(plan, Plan) and plan.private else ()
+        by_dp_sgd = any(release.epochs for release in releases)
+        return adaptation.steadied(head, features) if by_dp_sgd else head
 
     def adapt_head(self, target: Tensor) -> str | None:
         """Adapt the head to prepared rows, or say why not. The runtime calls it, at the end."""

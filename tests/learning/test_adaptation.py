@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from secure_fed.learning.adaptation import MOST_ROWS, adapted_head, denoised, sample_of
+from secure_fed.learning.adaptation import MOST_ROWS, adapted_head, denoised, sample_of, steadied
 from secure_fed.learning.heads import logits
 
 CLASSES, WIDTH = 10, 96
@@ -89,6 +89,22 @@ def test_noisy_class_sums_come_nearer_to_the_true_ones_and_exact_ones_stay():
     best_shrunk = min((k / 20 * noisy - world.centres).norm() for k in range(21))
     assert error < 0.9 * best_shrunk
     assert denoised(world.centres, x, 0.0).equal(world.centres)
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_a_steadied_guide_harms_no_mix_of_classes_and_helps_a_noisy_head(mix):
+    scores = []
+    for seed in range(8):
+        world = World(seed)
+        x, y = world.rows(MIXES[mix])
+        x, wide = F.pad(x, (0, 3 * WIDTH)), F.pad(world.centres, (0, 3 * WIDTH + 1))
+        noisy = wide + 3 * torch.randn(wide.shape, generator=world.generator)
+        heads = noisy, adapted_head(x, noisy), adapted_head(x, noisy, steadied(noisy, x))
+        scores.append([accuracy(noisy if isinstance(h, str) else h, x, y) for h in heads])
+    before, plain, guided = torch.tensor(scores).T
+    assert (guided >= before - 0.01).all()
+    assert mix == "one dominant" or guided.mean() > plain.mean() + 0.1
+    assert steadied(world.head, x[:, :WIDTH]) is world.head  # too narrow to measure the noise
 
 
 def test_a_large_target_is_sampled():

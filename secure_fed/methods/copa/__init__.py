@@ -77,7 +77,7 @@ def _initial_head(terms: Terms) -> Field:
 
 
 def _heads_with_target(terms: Terms) -> list[Field]:
-    meaning, shape = "trained on the target", terms.head_shape
+    meaning, shape = "a head trained on the target", terms.head_shape
     return [
         _initial_head(terms),
         Field("target_head", meaning, shape, optional=True, from_target=True),
