@@ -45,8 +45,9 @@ class HybridNorm(nn.Module):
     running_mean: Tensor
     running_var: Tensor
 
-    def __init__(self, channels: int) -> None:
+    def __init__(self, channels: int, *, keeps_statistics: bool = False) -> None:
         super().__init__()
+        self._keeps_statistics = keeps_statistics  # the running ones, in training too
         self.weight = nn.Parameter(torch.ones(channels))
         self.bias = nn.Parameter(torch.zeros(channels))
         self.mean_mix = nn.Parameter(torch.zeros(2))  # logits of (batch, instance)
@@ -57,7 +58,7 @@ class HybridNorm(nn.Module):
     def forward(self, h: Tensor) -> Tensor:
         h = h.to(self.weight.dtype)  # under mixed precision too: a variance needs the digits
         mean_in, var_in = _moments(h)
-        if self.training:
+        if self.training and not self._keeps_statistics:
             mean_bn = mean_in.mean(0)
             # mean(σ²_in + μ²_in) - μ²_bn, in a form that rounding cannot make negative.
             var_bn = (var_in + (mean_in - mean_bn).square()).mean(0)

@@ -2,8 +2,10 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
+from functools import partial
 
 import torch
+import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 
@@ -32,6 +34,13 @@ class FixedNorm(nn.Module):
         return torch.addcmul(self.shift.to(h.dtype), h, self.scale.to(h.dtype))
 
 
+class _KeptBatchNorm(nn.BatchNorm2d):
+    """Trains its scale and shift, but always normalises by the statistics that it was given."""
+
+    def forward(self, h: Tensor) -> Tensor:
+        return F.batch_norm(h, self.running_mean, self.running_var, self.weight, self.bias)
+
+
 def imagenet_scaling() -> FixedNorm:
     """From [-1, 1] to the scale that networks pretrained on ImageNet expect."""
     mean, spread = torch.tensor(_IMAGENET_MEAN), torch.tensor(_IMAGENET_SPREAD)
@@ -51,7 +60,9 @@ def build_resnet(model: Model, *, pretrained: bool) -> tuple[nn.Module, nn.Modul
         if name in frozen or model.norm == "fixed":
             _replace_norms(stage, _fixed)
         elif name in (model.hbin_stages or ()):
-            _replace_norms(stage, _hybrid)
+            _replace_norms(stage, partial(_hybrid, keeps=model.statistics == "pretrained"))
+        elif model.statistics == "pretrained":
+            _replace_norms(stage, _kept)
         (front if name in frozen else trained)[name] = stage
     (trained or front).update(pool=net.avgpool, flatten=nn.Flatten())
     return nn.Sequential(front), nn.Sequential(trained or OrderedDict(norm=nn.LayerNorm(width)))
@@ -86,9 +97,15 @@ def _fixed(norm: nn.BatchNorm2d) -> nn.Module:
     return FixedNorm(scale, norm.bias - norm.running_mean * scale)
 
 
-def _hybrid(norm: nn.BatchNorm2d) -> nn.Module:
-    hybrid = HybridNorm(norm.num_features)
+def _kept(norm: nn.BatchNorm2d) -> nn.Module:
+    kept = _KeptBatchNorm(norm.num_features)
+    kept.load_state_dict(norm.state_dict())
+    return kept
+
+
+def _hybrid(norm: nn.BatchNorm2d, *, keeps: bool) -> nn.Module:
+    hybrid = HybridNorm(norm.num_features, keeps_statistics=keeps)
     hybrid.load_state_dict(norm.state_dict(), strict=False)
     with torch.no_grad():
-        hybrid.mean_mix[0] = hybrid.var_mix[0] = _START_AS_BATCH_NORM
+        hybrid.mean_mix[0] = hybrid.var_mix[0] = 0 if keeps else _START_AS_BATCH_NORM
     return hybrid

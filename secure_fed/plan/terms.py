@@ -9,6 +9,7 @@ from secure_fed.plan.formula import Formula
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR, Release, Summand
 from secure_fed.plan.tasks import TASKS, Task
+from secure_fed.schema.backbones import FIXED, RESNETS
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.settings import (
     Aggregation,
@@ -106,6 +107,13 @@ class Terms(Recipe):
     def head_shape(self) -> tuple[int, int]:
         """A head is one matrix, with the bias in its last column."""
         return self.outputs, self.network.width + 1
+
+    @property
+    def has_fixed_features(self) -> bool:
+        """Whether there is no extractor to improve. A ResNet with no `pretraining` is as ever."""
+        model = self.model
+        is_frozen = model.name in RESNETS and model.freeze == "all"
+        return model.name in FIXED or (is_frozen and model.pretraining is not None)
 
     @property
     def extractor_changes(self) -> tuple[Summand, ...]:

@@ -76,7 +76,8 @@ def _general(draft: Draft, method: Method) -> Document:
     model = _model_defaults(draft, "layer" if table else method.image_norm)
     pretrained = model["name"] in RESNETS
     if pretrained and model["freeze"] != "all":
-        batch_size, learning_rate = plain_batch, plain_rate = 32, 0.002
+        rate = 0.001 if model["statistics"] == "pretrained" else 0.002
+        batch_size, learning_rate = plain_batch, plain_rate = 32, rate
     if private:
         batch_size, learning_rate = (64, 0.1) if table else (128, 0.1)
     size = 224 if pretrained else DINOV2_SIZE if model["name"] == DINOV2 else None
@@ -144,7 +145,10 @@ def _model_defaults(draft: Draft, norm: str) -> Document:
         early = [stage for stage in STAGES[:2] if stage not in frozen_stages(freeze)]
         hybrid = early if norm == "hbin" else []
         pin = resnet_pin(name, given("pretraining"), freeze)
-        return {"name": name, "norm": norm, "freeze": freeze, "hbin_stages": hybrid, "sha256": pin}
+        keys = {"name": name, "norm": norm, "freeze": freeze, "hbin_stages": hybrid, "sha256": pin}
+        # A study with no `pretraining` keeps the digest, and the training, that it always had.
+        keeps = given("pretraining") and norm != "fixed"
+        return keys | {"statistics": given("statistics") or ("pretrained" if keeps else None)}
     if draft.private:
         norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)
     width = {"mlp": 64, "digit5": 2048, "conv4": None}.get(name, 128)

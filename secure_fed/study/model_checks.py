@@ -14,7 +14,7 @@ from secure_fed.schema.backbones import (
 from secure_fed.schema.settings import Settings
 
 _OF_ANY = {"name", "start_from", "start", "pretraining"}
-_RESNET = {"norm", "freeze", "hbin_stages", "weights", "sha256"}
+_RESNET = {"norm", "freeze", "hbin_stages", "statistics", "weights", "sha256"}
 _KEYS = dict.fromkeys(RESNETS, _RESNET) | {"custom": {"extractor", "freeze"}, "conv4": {"norm"}}
 _KEYS["mlp"] = {"norm", "width", "initial_scale"}
 _KEYS |= {name: {"freeze"} for name in FIXED} | {DINOV2: {"freeze", "weights", "sha256"}}
@@ -73,6 +73,8 @@ def _resnet_conflicts(settings: Settings) -> Iterator[str]:
         yield f"model.norm {model.norm} would undo the pretraining; use hbin, batch or fixed"
     if model.hbin_stages and model.norm != "hbin":
         yield f"model.hbin_stages names stages, but model.norm is {model.norm}; remove the stages"
+    if model.statistics == "batch" and model.norm == "fixed":
+        yield "model.statistics is batch, but model.norm fixed keeps the pretrained ones; remove it"
     if both := sorted(set(model.hbin_stages or ()) & set(frozen_stages(model.freeze))):
         yield f"model.hbin_stages names {', '.join(both)}, which model.freeze freezes; choose one"
     if model.sha256 is None:

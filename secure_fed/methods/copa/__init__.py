@@ -112,6 +112,6 @@ COPA = replace(
     model_fields=_heads_with_target,
     tasks=("classification",),  # its weights and its target step rest on pseudo-labels
     needs_target=True,
-    adapts=lambda terms: terms.private or not terms.extractor_changes,
+    adapts=lambda terms: terms.private or terms.has_fixed_features,
     may_share_target=True,
 )

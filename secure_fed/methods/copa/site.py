@@ -78,6 +78,10 @@ class CopaSite(SiteMethod):
     def _train(self, given: StepInput, memory: Tensors) -> Tensor:
         extractor, model, n = self.extractor, given.model, self.sites
         extractor.load(model)
+        if self.terms.has_fixed_features:  # nothing would draw the sites' own heads together
+            own = extractor.trainable(model["head"])
+            self.rows.fit("train", Objective(extractor, own))
+            return own.detach().cpu() - model["head"]
         before = (model["initial_head"] + memory.get("head", 0)).float()
         own = extractor.trainable(before)
         # The frozen terms weigh `peer_weight` in all, shared evenly among the heads behind them.

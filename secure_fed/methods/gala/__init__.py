@@ -112,6 +112,6 @@ GALA = Method(
     defaults=_defaults,
     warnings=_warnings,
     needs_target=True,
-    adapts=lambda terms: terms.private or not terms.extractor_changes,
+    adapts=lambda terms: terms.private or terms.has_fixed_features,
     image_norm="hbin",
 )
