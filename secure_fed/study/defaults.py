@@ -76,8 +76,7 @@ def _general(draft: Draft, method: Method) -> Document:
     model = _model_defaults(draft, "layer" if table else method.image_norm)
     pretrained = model["name"] in RESNETS
     if pretrained and model["freeze"] != "all":
-        rate = 0.001 if model["statistics"] == "pretrained" else 0.002
-        batch_size, learning_rate = plain_batch, plain_rate = 32, rate
+        batch_size, learning_rate = plain_batch, plain_rate = 32, 0.002
     if private:
         batch_size, learning_rate = (64, 0.1) if table else (128, 0.1)
     size = 224 if pretrained else DINOV2_SIZE if model["name"] == DINOV2 else None
