@@ -16,7 +16,7 @@ from secure_fed.data import spill
 from secure_fed.data.rows import as_input, pieces_of
 from secure_fed.learning.augment import strong_views_for
 from secure_fed.learning.heads import logits
-from secure_fed.learning.machine import pick_device, seeded
+from secure_fed.learning.machine import mixes_precision, pick_device, seeded
 from secure_fed.learning.networks import build_network
 from secure_fed.learning.tasks import task_of
 from secure_fed.plan.steps import EXTRACTOR
@@ -35,7 +35,8 @@ class Extractor:
     """A working copy of the network. Its methods take rows that have been through `prepare`."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.device, self._mixed = pick_device(recipe.device), recipe.precision == "mixed"
+        self.device = pick_device(recipe.device)
+        self._mixed = mixes_precision(recipe.precision, self.device)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.set_state(seeded(recipe.seed, "initial model").get_state())
             network = build_network(recipe.data, recipe.model, pretrained=True)

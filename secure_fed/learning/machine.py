@@ -15,6 +15,13 @@ def pick_device(name: str) -> torch.device:
     return torch.device("cuda" if name != "cpu" and torch.cuda.is_available() else "cpu")
 
 
+def mixes_precision(precision: str, device: torch.device) -> bool:
+    """Whether networks run in bfloat16. `auto` does so on a GPU that has it in hardware."""
+    if precision == "auto":
+        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return precision == "mixed"
+
+
 def seeded(seed: int | None, *context: object) -> Generator:
     """A stream for one use, so that no use depends on what ran before it. None: unrepeatable."""
     number = secrets.randbits(63)

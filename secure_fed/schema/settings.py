@@ -198,7 +198,7 @@ class Settings(Section):
     rounds: Annotated[int, Field(ge=1, le=10_000)]
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["full", "mixed"] = "full"
+    precision: Literal["full", "mixed", "auto"] = "full"
     data: Data
     sites: dict[str, Site]
     target: Target | None = None

@@ -1,12 +1,13 @@
 import csv
+import shutil
 import tarfile
 
 import numpy as np
 import pytest
 
-from benchmarks.studies import DATA, HOSPITALS, digits_study, heart_study
+from benchmarks.studies import DATA, HOSPITALS, digits_study, heart_study, photographs
 from tests import examples
-from tests.app.test_examples import shell
+from tests.app.test_examples import papers_study, shell
 from tests.simulation.recording import metrics_of
 
 
@@ -48,3 +49,30 @@ def test_office_caltech_from_folders_to_predictions(tmp_path, epsilon, least):
     assert len(right) == 1123
     assert np.mean(right) == pytest.approx(metrics_of(tmp_path / "out/run")["accuracy"], abs=0.002)
     assert np.mean(right) >= least
+
+
+@needs("pacs.tar")
+@needs("office_caltech10.tar")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "domains"),
+    [
+        ("pacs", ("cartoon", "photo", "cartoon", "art_painting")),
+        ("office-caltech10", ("amazon", "dslr", "webcam", "caltech")),
+        ("office-home", ("amazon", "dslr", "webcam", "caltech")),
+    ],
+)
+def test_a_papers_study_learns_on_real_images(tmp_path, name, domains):
+    """Cartoons stand in for sketches, Office for Office-Home, and ResNet-18 for the unpinned 101."""
+    keys = {"rounds": 6, "data.image_size": 64, "model.name": "resnet18"}
+    study = papers_study(name, tmp_path, keys)
+    plan = study._plan
+    folders = [*(site.path for site in plan.sites.values()), (plan.target or plan.evaluation).path]
+    for number, (folder, domain) in enumerate(zip(folders, domains, strict=True)):
+        real = sorted(photographs(tmp_path / "real", domain)[1].iterdir())
+        for label, source in zip(plan.data.classes, real, strict=False):
+            (folder / label).mkdir(parents=True)
+            for image in sorted(source.iterdir())[:: -1 if number == 2 else 1][:20]:
+                shutil.copy(image, folder / label)
+    examples.run(study, tmp_path / "run", {f"sites.{site}.rows": 160 for site in plan.sites})
+    assert metrics_of(tmp_path / "run")["accuracy"] > 2 / len(real)

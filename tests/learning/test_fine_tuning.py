@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from secure_fed import Study
 from secure_fed.coordinator.diagnosis import not_learnt
 from secure_fed.data.rows import Rows
+from secure_fed.learning.extractor import Extractor
+from secure_fed.learning.machine import mixes_precision
 from secure_fed.plan.scores import Scores
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.coordinator_half import Sum
@@ -36,8 +39,40 @@ def test_a_draft_fine_tunes_from_torchvisions_weights_and_an_older_study_is_warn
 def test_a_few_steps_from_pretrained_statistics_stay_far_within_their_bounds(image_study):
     arrays = examples.bars(0, (32, 32), True, count=24)
     rows = Rows(torch.from_numpy(arrays["x"]).permute(0, 3, 1, 2), torch.from_numpy(arrays["y"]))
-    share, _ = try_round(image_study.replace(TRAINS)._plan, "a", rows)
+    study = image_study.replace(TRAINS | {"model.statistics": "batch"})
+    share, _ = try_round(study._plan, "a", rows)
     assert 0 < share < 0.05
+
+
+@pytest.mark.parametrize(
+    ("keys", "moves"),
+    [({}, False), ({"model.statistics": "batch"}, True), ({"model.pretraining": None}, True)],
+)
+def test_a_draft_keeps_its_pretrained_statistics_and_an_older_study_does_not(
+    image_study, keys, moves
+):
+    extractor = Extractor(image_study.replace(TRAINS | {"method": "copa-dg"} | keys)._plan)
+    before, x = extractor.state(), torch.rand(4, 3, 32, 32)
+    together = extractor(x)
+    moved = {name for name, value in extractor.state().items() if not value.equal(before[name])}
+    assert moved == {name for name in before if moves and "running" in name}
+    assert torch.allclose(extractor(x[:2]), together[:2], atol=1e-4) != moves
+
+
+def test_on_fixed_features_copa_without_a_target_is_fedavg(image_study, tmp_path):
+    models = []
+    for method in ("fedavg", "copa-dg"):
+        keys = {"method": method, "model.name": "hog", "rounds": 3}
+        examples.run(image_study, tmp_path / method, keys)
+        models.append(load_file(tmp_path / method / "model.safetensors")["head.weight"])
+    torch.testing.assert_close(*models, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("precision", "mixes"), [("full", False), ("mixed", True), ("auto", False)]
+)
+def test_auto_leaves_a_cpu_in_full_precision(precision, mixes):
+    assert mixes_precision(precision, torch.device("cpu")) == mixes
 
 
 @pytest.mark.parametrize(("pretraining", "fits"), [("timm", True), (None, False)])
