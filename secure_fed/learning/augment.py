@@ -14,7 +14,7 @@ from secure_fed.plan.terms import Recipe
 StrongView = Callable[[Tensor, Generator], Tensor]
 
 _PICKS = 2  # RandAugment's operations for each image
-_INVERTED = 0.3
+_INVERTED, _GREY = 0.3, 0.25
 _FEATURE_NOISE = 0.1
 _FEATURES_MASKED = 0.15
 
@@ -24,9 +24,10 @@ def strong_views_for(recipe: Recipe) -> StrongView:
         return _row_by_row(plugins.find(name, "training.strong_view"))
     if recipe.data.kind != "images" or recipe.model.freeze == "all":
         return noisy_view
+    view = photograph_view if recipe.model.statistics == "pretrained" else image_view
     if recipe.training.cutout:
-        return lambda x, generator: _cut_out(image_view(x, generator), generator)
-    return image_view
+        return lambda x, generator: _cut_out(view(x, generator), generator)
+    return view
 
 
 def noisy_view(x: Tensor, generator: Generator) -> Tensor:
@@ -39,6 +40,15 @@ def image_view(x: Tensor, generator: Generator) -> Tensor:
     """RandAugment, and a change of colours. `x` is in [-1, 1]."""
     images = _rand_augment((x + 1) / 2, generator) * 2 - 1
     return _recolour(images, generator)
+
+
+def photograph_view(x: Tensor, generator: Generator) -> Tensor:
+    """The same, with grey images in place of negatives, which a pretrained network never saw."""
+    images = _rand_augment((x + 1) / 2, generator) * 2 - 1
+    grey = torch.rand(len(x), 1, 1, 1, generator=generator) < _GREY
+    images = torch.where(grey.to(x.device), images.mean(1, keepdim=True), images)
+    gain, shift = _signed(generator, 2, *x.shape[:2], 1, 1).to(x.device)
+    return torch.addcmul(0.3 * shift, images, 1 + 0.45 * gain).clamp(-1, 1)
 
 
 def _row_by_row(change: Callable[[Tensor], Tensor]) -> StrongView:

@@ -141,13 +141,18 @@ def _model_defaults(draft: Draft, norm: str) -> Document:
     if name in RESNETS:
         freeze = given("freeze") or ("none" if given("hbin_stages") else "all")
         norm = given("norm") or ("fixed" if draft.private or freeze == "all" else norm)
-        early = [stage for stage in STAGES[:2] if stage not in frozen_stages(freeze)]
-        hybrid = early if norm == "hbin" else []
-        pin = resnet_pin(name, given("pretraining"), freeze)
-        keys = {"name": name, "norm": norm, "freeze": freeze, "hbin_stages": hybrid, "sha256": pin}
         # A study with no `pretraining` keeps the digest, and the training, that it always had.
         keeps = given("pretraining") and norm != "fixed"
-        return keys | {"statistics": given("statistics") or ("pretrained" if keeps else None)}
+        statistics = given("statistics") or ("pretrained" if keeps else None)
+        early = STAGES[: 3 if statistics == "pretrained" else 2] if norm == "hbin" else ()
+        return {
+            "name": name,
+            "norm": norm,
+            "freeze": freeze,
+            "hbin_stages": [stage for stage in early if stage not in frozen_stages(freeze)],
+            "statistics": statistics,
+            "sha256": resnet_pin(name, given("pretraining"), freeze),
+        }
     if draft.private:
         norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)
     width = {"mlp": 64, "digit5": 2048, "conv4": None}.get(name, 128)
