@@ -31,13 +31,19 @@ class PrivateExtractor(Extractor):
         return _apart(lanes, lambda rows: run(as_input(rows.to(self.device))), x, self.width)
 
     def classify(self, features: Tensor, head: Tensor) -> Tensor:
-        """Each class's probability, for each row of `features`."""
+        """The task's predictions, for each row of `features`."""
         classify, lanes = super().classify, Lanes(self._most)
-        return torch.cat(list(_apart(lanes, lambda f: classify(f, head), features, len(head))))
+        like = self.task.predictions(torch.zeros(1, len(head)))
+        pieces = _apart(lanes, lambda f: classify(f, head), features, like.shape[1], like.dtype)
+        return torch.cat(list(pieces))
 
 
 def _apart(
-    lanes: Lanes, run: Callable[[Tensor], Tensor], x: Tensor, width: int
+    lanes: Lanes,
+    run: Callable[[Tensor], Tensor],
+    x: Tensor,
+    width: int,
+    dtype: torch.dtype = torch.float32,
 ) -> Iterator[Tensor]:
     """`run` of each row, in order, a piece at a time."""
 
@@ -46,7 +52,7 @@ def _apart(
 
     rows = Rows(x, torch.zeros(len(x)))
     for piece in torch.split(torch.arange(len(x)), _ROWS_AT_A_TIME):
-        found = torch.full((len(piece), width), math.nan)
+        found = torch.full((len(piece), width), math.nan, dtype=dtype)
         for indices, values in lanes.run(compute, rows, piece):
             found[indices - piece[0]] = values
         yield found

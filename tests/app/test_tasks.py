@@ -92,6 +92,20 @@ def test_under_dp_a_task_is_learnt_and_scored(command, tmp_path, task, method, n
     assert read(tmp_path / "outside")[name] > good - 0.1
 
 
+@pytest.mark.parametrize("task", INIT)
+@pytest.mark.parametrize("patients", [False, True])
+def test_with_almost_no_noise_held_out_sums_give_the_score(command, tmp_path, task, patients):
+    more = ["--patient", "patient"] if patients else []
+    study = drafted(command, tmp_path, task, *more, patients=patients)
+    keys = {"method": "fedsgd", "rounds": 10, "privacy.epsilon": 100.0, "evaluation.holdout": 0.5}
+    examples.run(study, tmp_path / "run", keys | {"privacy.evaluation_share": 0.3})
+    assert command("evaluate", "run", "outside.csv", "--out", "outside")[0] == 0
+    name, run, outside = GOOD[task][0], read(tmp_path / "run"), read(tmp_path / "outside")
+    assert run["scored_rows"] > 50
+    if task != "regression":  # a good fit's errors are smaller than even this noise
+        assert run[name] == pytest.approx(outside[name], abs=0.15)
+
+
 def test_thresholds_and_patients(command, tmp_path):
     study = drafted(command, tmp_path, "classification", "--patient", "patient", patients=True)
     examples.run(study, tmp_path / "run", {"rounds": 3, "evaluation.threshold": 0.123})
