@@ -42,6 +42,7 @@ FINE_TUNED = {
     POOLED: TUNED | {"method": "fedavg"},
     "`copa-dg`": COPA_DG,
     "`copa`": TUNED | {"method": "copa"},
+    "`fedavg`, 12 rounds": TUNED | {"method": "fedavg", "rounds": 12},
     "`copa-dg`, no HBIN": COPA_DG | {"model.norm": "batch"},
     "`copa-dg`, no frozen heads": COPA_DG | {"copa.peer_weight": 0.0},
 }
