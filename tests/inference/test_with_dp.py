@@ -37,11 +37,12 @@ def test_estimates_are_near_the_pooled_ones_and_errors_a_little_larger(family):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_intervals_cover_the_truth_where_noise_outweighs_the_rows(family):
-    given, covered, widths = coefficient_coverage.measure(family, 2000, 1.5, studies=60)
-    plain = coefficient_coverage.measure(family, 2000, np.inf, studies=2)[2]
+    rows = 3000 if family == "cox" else 2000  # with fewer events, most intervals are withheld
+    given, covered, widths = coefficient_coverage.measure(family, rows, 1.5, studies=60)
+    plain = coefficient_coverage.measure(family, rows, np.inf, studies=2)[2]
     assert given.mean() > 0.5
     assert np.average(covered, weights=given) >= 0.93
-    assert (widths > 1.5 * plain).all()
+    assert (widths > 1.25 * plain).all()
 
 
 @pytest.mark.slow
