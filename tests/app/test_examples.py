@@ -37,6 +37,7 @@ def write_images(folder, classes, count):
         Image.fromarray(image).save(folder / classes[label] / f"{number}.jpg")
 
 
+@pytest.mark.slow
 def test_hospitals(tmp_path):
     # DP's noise cannot be seeded, so the sites have enough rows for it not to decide the AUC.
     sizes = {"a": 600, "b": 600, "c": 600, "target": 80}

@@ -217,7 +217,8 @@ def test_a_sweep_without_digests_opens_and_is_checked_from_then_on(tmp_path, swe
     data = shutil.copytree(stored / "format-1", tmp_path / "data")
     study, before = secure_fed.Study.load(data / "study.toml"), table(tmp_path / "s")
     sweep_here(study)
-    assert table(tmp_path / "s") == before
+    after = [list(row.items())[: len(before[0])] for row in table(tmp_path / "s")]
+    assert after == [list(row.items()) for row in before]  # newer columns follow these
     assert "does not say which data" in caplog.text
     flip_labels(data / "a.csv")
     with pytest.raises(InputError, match="site a has changed"):

@@ -78,8 +78,11 @@ def test_a_frozen_backbone_sees_each_image_once_and_is_in_no_sum(image_study, ke
     "more",
     [
         {"method": "gala", "model.freeze": "stage3", "model.hbin_stages": ["stage4"]},
-        {"method": "fedavg", "model.freeze": "stage3", "privacy.epsilon": 8}
-        | {"privacy.physical_batch_size": 4},
+        pytest.param(
+            {"method": "fedavg", "model.freeze": "stage3", "privacy.epsilon": 8}
+            | {"privacy.physical_batch_size": 4},
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_only_the_stages_past_the_frozen_ones_move(image_study, keys, original, tmp_path, more):
