@@ -16,9 +16,7 @@ from benchmarks import studies
 from benchmarks.feature_cache import cached_features
 from benchmarks.studies import DIGITS, HOSPITALS, OFFICE, PACS
 from secure_fed.coordinator.monitor import Monitor
-from secure_fed.data.read import read
 from secure_fed.schema.backbones import DINOV2_SIZE
-from secure_fed.schema.data_keys import Data
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import write_json
 
@@ -83,17 +81,10 @@ def kept(labels, mix, run):
 
 
 def arrays_of(name, data):
-    """A domain, as an `.npz` holds it. Photographs are decoded once, by the product's reader."""
+    """A domain, as an `.npz` holds it."""
     if name not in (*OFFICE, *PACS):
         return studies.digit_set(name, 2000)
-    if not (path := data / f"{name}.npz").exists():
-        folder = studies.photographs(data, name)[1]
-        classes = sorted(each.name for each in folder.iterdir())
-        keys = Data(kind="images", classes=classes, image_size=DINOV2_SIZE)
-        rows = read(folder, keys, "required")
-        np.savez(path, x=rows.x.permute(0, 2, 3, 1).numpy(), y=rows.y.numpy())
-    with np.load(path) as arrays:
-        return dict(arrays)
+    return studies.photograph_arrays(data, name, DINOV2_SIZE)
 
 
 def study_of(row, target, run, data, scratch):

@@ -28,7 +28,6 @@ from secure_fed.data.rows import as_input
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.learning.resnets import imagenet_scaling
-from secure_fed.schema.data_keys import Data
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import write_json
 
@@ -53,26 +52,15 @@ TABLES = {
 }
 
 
-def images_of(name, data):
-    """Decoded once, by the product's reader."""
-    if not (path := data / f"{name}.npz").exists():
-        folder = studies.photographs(data, name)[1]
-        classes = sorted(each.name for each in folder.iterdir())
-        rows = read(folder, Data(kind="images", classes=classes, image_size=PIXELS), "required")
-        np.savez(path, x=rows.x.permute(0, 2, 3, 1).numpy(), y=rows.y.numpy())
-    with np.load(path) as arrays:
-        return dict(arrays)
-
-
 def study_of(keys, domains, target, data, scratch):
     sources, paths = [name for name in domains if name != target], []
     for name in sources:
-        arrays = images_of(name, data)
+        arrays = studies.photograph_arrays(data, name, PIXELS)
         order = np.random.default_rng(0).permutation(len(arrays["y"]))
         for number, hand in enumerate(np.array_split(order, 1 if len(sources) > 2 else 2)):
             paths.append(scratch / f"{name}-{number}.npz")
             np.savez(paths[-1], **{key: value[hand] for key, value in arrays.items()})
-    np.savez(own := scratch / "target.npz", **images_of(target, data))
+    np.savez(own := scratch / "target.npz", **studies.photograph_arrays(data, target, PIXELS))
     study = studies.drafted(scratch, paths, own if keys["method"] in ("copa", "gala") else None)
     common = {"model.name": "resnet18", "data.image_size": PIXELS, "evaluation.holdout": 0.0}
     return study.replace(common | {"evaluation.path": own} | keys)

@@ -8,6 +8,8 @@ import numpy as np
 
 from secure_fed import Study
 from secure_fed.app.drafting.draft import draft_study
+from secure_fed.data.read import read
+from secure_fed.schema.data_keys import Data
 
 DATA = Path(os.environ.get("SECURE_FED_DATA", Path(__file__).parents[2] / "shared" / "data"))
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
@@ -49,6 +51,17 @@ def photographs(folder, target):
         with tarfile.open(DATA / file) as archive:
             archive.extractall(folder, filter="data")
     return [folder / name for name in domains if name != target], folder / target
+
+
+def photograph_arrays(folder, name, pixels):
+    """A domain, as an `.npz` holds it. The product's reader decodes it once, into `folder`."""
+    if not (path := folder / f"{name}.npz").exists():
+        own = photographs(folder, name)[1]
+        classes = sorted(each.name for each in own.iterdir())
+        rows = read(own, Data(kind="images", classes=classes, image_size=pixels), "required")
+        np.savez(path, x=rows.x.permute(0, 2, 3, 1).numpy(), y=rows.y.numpy())
+    with np.load(path) as arrays:
+        return dict(arrays)
 
 
 def office_study(folder, target):

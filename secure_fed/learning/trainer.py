@@ -96,9 +96,8 @@ class SgdTrainer:
         weights, generator = Units.of(rows).weights, seeded(self._seed, self._party, job.round)
         size = self._recipe.training.batch_size if rows.x.ndim > 2 else _FLAT_ROWS_AT_A_TIME
         with seeding_users_code(self._recipe, generator):
-            for weight in torch.unique(
-                weights
-            ):  # a batch has one loss, so its rows must weigh alike
+            # A batch has one loss, so its rows must weigh alike.
+            for weight in torch.unique(weights):
                 for indices in torch.split((weights == weight).nonzero()[:, 0], size):
                     taken = rows.take(indices)
                     x, y = as_input(taken.x.to(self._device)), taken.y.to(self._device)
