@@ -18,6 +18,10 @@ VARIANTS = {
     "copa": {"method": "copa"},
     "copa-shared": {"method": "copa", "target": {"share": True, "rows": 6}},
     "gala": {"method": "gala"},
+    "copa-linear": {"method": "copa", "model": {"name": "linear"}},
+    "gala-linear": {"method": "gala", "model": {"name": "linear"}},
+    "centroids": {"method": "centroids", "model": {"name": "linear"}},
+    "fedsgd": {"method": "fedsgd"},
 }
 
 
@@ -39,7 +43,7 @@ class Play:
             TARGET_ROWS: rows_of("t").x[:5],
             "pseudo_labels": torch.tensor([0, 1, -1, 1, 0]),
             "agreement_total": torch.tensor([2.0]),
-            "target_centroids": torch.eye(4)[:2],
+            "target_centroids": torch.eye(self.made.plan.network.width)[:2],
             "mean_score": torch.tensor(0.5),
         }
         return fill_fields([field for field in step.fields if field.is_due(opened)], values)
