@@ -54,11 +54,11 @@ def main(out):
     out.mkdir(parents=True)
     random, sites = np.random.default_rng(0), {}
     for shift, name in enumerate(["north", "east", "south"]):
-        ill = random.integers(2, size=300)
+        ill = random.integers(2, size=2000)
         table = np.column_stack([random.normal(45 + 20 * ill + 2 * shift, 8), ill])
         np.savetxt(out / f"{name}.csv", table, "%d", ",", header="age,ill", comments="")
-        sites[name] = {"path": out / f"{name}.csv", "rows": 300}
-    columns = {"age": {"range": [0, 110]}}
+        sites[name] = {"path": out / f"{name}.csv", "rows": 2000}
+    columns = {"age": {"range": [18, 90]}}
     data = {"kind": "table", "label": "ill", "classes": ["0", "1"], "columns": columns}
     methods.register_method(FEDPROX)
     study = Study({"method": "fedprox", "rounds": 5, "data": data, "sites": sites})

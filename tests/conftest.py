@@ -1,15 +1,34 @@
+import os
+import random
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import settings
 
 from secure_fed.app import cli, logs
+from secure_fed.learning import machine
+from secure_fed.privacy import randomness
 from tests import examples
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def _repeatable_noise(request):
+    """Stand in for the system's entropy where it decides a result, so that no test passes by luck.
+
+    Keys and masks keep the real one, and so does any other process.
+    """
+    entropy = random.Random(f"{os.environ.get('TEST_SEED', 0)} {request.node.nodeid}")  # noqa: S311
+    torch.manual_seed(entropy.getrandbits(32))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(randomness, "os", SimpleNamespace(urandom=entropy.randbytes))
+        patch.setattr(machine, "secrets", SimpleNamespace(randbits=entropy.getrandbits))
+        yield
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ def write_images(folder, classes, count):
 
 @pytest.mark.slow
 def test_hospitals(tmp_path):
-    # DP's noise cannot be seeded, so the sites have enough rows for it not to decide the AUC.
+    # Another process draws real noise, so the sites have enough rows for it not to decide the AUC.
     sizes = {"a": 600, "b": 600, "c": 600, "target": 80}
     tables = [
         examples.write_csv(tmp_path / f"{name}.csv", examples.table_rows(seed, rows))

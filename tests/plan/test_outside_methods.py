@@ -30,7 +30,7 @@ def _own_registry(monkeypatch):
 def test_the_example_learns_under_dp_and_passes_an_audit_that_lacks_its_code(tmp_path, capfd):
     assert len(EXAMPLE.read_text().splitlines()) < 80
     OWN["main"](tmp_path / "out")
-    assert metrics_of(tmp_path / "out/run")["auc"] > 0.8
+    assert metrics_of(tmp_path / "out/run")["accuracy"] > 0.8
     assert "Its ledger gives ε = 2.9" in capfd.readouterr().out
 
 
