@@ -31,7 +31,7 @@ from secure_fed.learning.resnets import imagenet_scaling
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import write_json
 
-PIXELS, ROUNDS = 96, 5
+PIXELS, ROUNDS = 96, 6
 POOLED = "Pooled rows, plain PyTorch"
 TUNED = {"model.freeze": "none", "rounds": ROUNDS, "precision": "mixed"}
 COPA_DG = TUNED | {"method": "copa-dg"}
@@ -41,7 +41,6 @@ FINE_TUNED = {
     POOLED: TUNED | {"method": "fedavg"},
     "`copa-dg`": COPA_DG,
     "`copa`": TUNED | {"method": "copa"},
-    "`fedavg`, 12 rounds": TUNED | {"method": "fedavg", "rounds": 12},
     "`copa-dg`, no HBIN": COPA_DG | {"model.norm": "batch"},
     "`copa-dg`, no frozen heads": COPA_DG | {"copa.peer_weight": 0.0},
 }
@@ -96,7 +95,7 @@ def federated(study, scratch):
 
 
 def pooled(study, scratch):
-    """The same weights, statistics, rates and epochs, on all sites' rows together."""
+    """The same start, statistics, rates and epochs, on all sites' rows together."""
     plan = study._plan
     parts = [read(site.source, plan.data, "required") for site in plan.sites.values()]
     x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
@@ -105,8 +104,16 @@ def pooled(study, scratch):
     net, scaling = torchvision.models.resnet18(), imagenet_scaling()
     net.load_state_dict(pretrained_weights(plan.model))
     net.fc = torch.nn.Linear(net.fc.in_features, plan.outputs)
+    *backbone, weight, bias = net.parameters()
+    head = {
+        "params": [torch.nn.init.zeros_(weight), torch.nn.init.zeros_(bias)],
+        "lr": training.learning_rate * training.head_rate_factor,
+    }
     optimiser = torch.optim.SGD(
-        net.parameters(), training.learning_rate, training.momentum, 0, training.weight_decay
+        [{"params": backbone}, head],
+        training.learning_rate,
+        training.momentum,
+        weight_decay=training.weight_decay,
     )
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, plan.rounds)
 

@@ -46,6 +46,8 @@ class Extractor:
         self.strong_view = strong_views_for(recipe)
         self.width, self.task = network.width, task_of(recipe.data)
         random = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
+        if recipe.model.statistics == "pretrained":
+            random.zero_()  # a random head's gradients would scramble the pretrained features
         self.initial_head = self.task.first_head(random)
         self._relative = recipe.model.name in RESNETS and recipe.model.pretraining is not None
         self._features_once = recipe.model.freeze == "all"

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Generator, Tensor
@@ -55,17 +55,17 @@ def decay_in(recipe: Recipe, round_: int) -> float:
     return (1 + math.cos(math.pi * (round_ - 1) / recipe.rounds)) / 2
 
 
-def new_optimiser(recipe: Recipe, job: TrainingJob, parameters: Iterable[Tensor]) -> SGD:
-    """SGD with momentum, at this round's rate."""
+def new_optimiser(
+    recipe: Recipe, job: TrainingJob, parameters: Iterable[Tensor], head: Tensor | None = None
+) -> SGD:
+    """SGD with momentum, at this round's rate. `head`, one of the parameters, has its own."""
     training = recipe.training
     rate = training.target_learning_rate if job.name == "target" else training.learning_rate
-    return SGD(
-        parameters,
-        rate * decay_in(recipe, job.round),
-        training.momentum,
-        weight_decay=training.weight_decay,
-        foreach=True,
-    )
+    rate *= decay_in(recipe, job.round)
+    groups: list[dict[str, Any]] = [{"params": [p for p in parameters if p is not head]}]
+    if head is not None:
+        groups.append({"params": [head], "lr": rate * training.head_rate_factor})
+    return SGD(groups, rate, training.momentum, weight_decay=training.weight_decay, foreach=True)
 
 
 class SgdTrainer:
@@ -88,7 +88,7 @@ class SgdTrainer:
             return of_rows + objective.penalty(parameters) if objective.penalty else of_rows
 
         task, parameters = task_of(self._recipe.data), objective.parameters()
-        self.descend(job, parameters, loss, rows)
+        self.descend(job, parameters, loss, rows, objective.head)
 
     def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
         loss, parameters = task_of(self._recipe.data).loss, objective.parameters()
@@ -114,11 +114,12 @@ class SgdTrainer:
         parameters: Iterable[Tensor],
         loss: Callable[[Tensor, Tensor, Generator], Tensor],
         rows: Rows,
+        head: Tensor | None = None,
     ) -> None:
         """Lower any `loss(x, y, generator)`, even one that ties a batch's rows together."""
         training = self._recipe.training
         size = training.target_batch_size if job.name == "target" else training.batch_size
-        optimiser = new_optimiser(self._recipe, job, parameters)
+        optimiser = new_optimiser(self._recipe, job, parameters, head)
         generator = seeded(self._seed, self._party, job.name, job.round)
         with seeding_users_code(self._recipe, generator):
             for _ in range(job.epochs):

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from secure_fed.plan.steps import Step, Summand
+from secure_fed.plan.steps import EXTRACTOR, Step, Summand
 from secure_fed.plan.terms import Terms
 from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
 from secure_fed.protocols.fixed_point import Floats, Layout, Segment, peak
@@ -62,9 +62,10 @@ def choose_grid(terms: Terms, step: Step, needed: Mapping[str, float]) -> bytes:
     """For the coordinator: the tightest bounds that are no less than `note_totals` asks for."""
 
     def halvings(update: Summand) -> int:
-        least = needed.get(
-            f"{step.name}/{update.name}", _FIRST_BOUND * terms.training.learning_rate
-        )
+        rate = terms.training.learning_rate
+        if not update.name.startswith(EXTRACTOR):
+            rate *= terms.training.head_rate_factor
+        least = needed.get(f"{step.name}/{update.name}", _FIRST_BOUND * rate)
         return min(max(math.floor(math.log2(update.bound / least)), 0), MOST_HALVINGS)
 
     return bytes(map(halvings, updates_of(step, terms.aggregation.bits)))

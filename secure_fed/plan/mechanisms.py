@@ -96,4 +96,5 @@ def update_allowance(terms: Terms, steps: Sequence[Step]) -> int:
                 widest = max(
                     widest, multiplier * each.sensitivity / rows * math.sqrt(each.per_round)
                 )
-    return math.ceil(8 * widest * terms.training.learning_rate / (1 - terms.training.momentum))
+    rate = terms.training.learning_rate * terms.training.head_rate_factor
+    return math.ceil(8 * widest * rate / (1 - terms.training.momentum))

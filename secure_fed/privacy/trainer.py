@@ -34,7 +34,8 @@ class PrivateTrainer:
         """The steps, the rate and the divisor follow from the study, never from `rows`."""
         release, random = self._account.spend(job.name, job.round), self._account.random
         parameters, lanes = objective.parameters(), self._lanes(objective, rows)
-        optimiser, units = new_optimiser(self._recipe, job, parameters), Units.of(rows)
+        optimiser = new_optimiser(self._recipe, job, parameters, objective.head)
+        units = Units.of(rows)
         totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in parameters]
         for _ in range(release.per_round):
             sample = units.rows_of(random.poisson_sample(units.count, release.sampling_rate))

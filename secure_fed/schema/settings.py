@@ -136,6 +136,7 @@ class Training(Section):
     epochs: Epochs
     batch_size: BatchSize
     learning_rate: Positive
+    head_rate_factor: Annotated[float, Field(ge=1, le=100)] = added(1.0)
     target_batch_size: BatchSize
     target_learning_rate: Positive
     momentum: Fraction = 0.9

@@ -106,6 +106,7 @@ def _general(draft: Draft, method: Method) -> Document:
             "epochs": 1,
             "batch_size": batch_size,
             "learning_rate": learning_rate,
+            "head_rate_factor": 5.0 if model.get("statistics") == "pretrained" else 1.0,
             # The coordinator trains without noise, so DP's larger steps are not for it.
             "target_batch_size": plain_batch if private else given("batch_size", plain_batch),
             "target_learning_rate": target_rate,

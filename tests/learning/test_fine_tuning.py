@@ -1,8 +1,10 @@
 """A ResNet that trains: its weights, its statistics' bounds, and a run that did not learn."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load, load_file
 
 from secure_fed import Study
 from secure_fed.coordinator.diagnosis import not_learnt
@@ -10,12 +12,14 @@ from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.machine import mixes_precision
 from secure_fed.plan.scores import Scores
-from secure_fed.runtime.assembly import coordinator_half
+from secure_fed.privacy import randomness
+from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.runtime.coordinator_half import Sum
 from secure_fed.runtime.rehearsal import try_round
 from secure_fed.schema.backbones import RESNETS
 from tests import examples
 
+DENSE = "extractor.dense.weight"
 TRAINS = {
     "method": "fedavg",
     "model.name": "resnet18",
@@ -57,6 +61,56 @@ def test_a_draft_keeps_its_pretrained_statistics_and_an_older_study_does_not(
     moved = {name for name, value in extractor.state().items() if not value.equal(before[name])}
     assert moved == {name for name in before if moves and "running" in name}
     assert torch.allclose(extractor(x[:2]), together[:2], atol=1e-4) != moves
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_new"),
+    [({}, True), ({"model.statistics": "batch"}, False), ({"model.pretraining": None}, False)],
+)
+def test_only_with_kept_statistics_does_the_head_start_at_zero_and_learn_faster(
+    image_study, keys, is_new
+):
+    plan = image_study.replace(TRAINS | keys)._plan
+    assert Extractor(plan).initial_head.any() != is_new
+    assert plan.agreed["training"].get("head_rate_factor") == (5 if is_new else None)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"method": "fedavg"},
+        {"method": "fedavg", "aggregation.bits": 16},
+        {"method": "fedavg", "privacy.epsilon": 8},
+        {"method": "fedsgd", "model.name": "mlp"},
+    ],
+)
+def test_the_factor_scales_the_heads_step_and_no_other(table_study, tmp_path, monkeypatch, keys):
+    monkeypatch.setattr(randomness.os, "urandom", bytes)  # the same noise in both runs
+    study = table_study.replace(keys | {"rounds": 1, "training.batch_size": 1000})
+    start, moved = examples.first_model(study._plan), []
+    for factor in (1, 100):
+        keys = {"training.head_rate_factor": factor}
+        model = load(examples.run(study, tmp_path / str(factor), keys))
+        moved.append((model["head.weight"] - start["head"][:, :-1], model[DENSE] - start[DENSE]))
+    (head, dense), (faster_head, same_dense) = moved
+    assert (faster_head - 100 * head).norm() < 0.02 * faster_head.norm()
+    assert (same_dense - dense).norm() < 0.05 * dense.norm()
+
+
+@pytest.mark.parametrize(
+    ("keys", "views"),
+    [({}, [1, 2]), ({"copa.peer_weight": 0}, [1, 1]), ({"model.statistics": "batch"}, [2, 2])],
+)
+def test_copa_makes_no_strong_view_that_would_change_nothing(image_study, keys, views):
+    plan = image_study.replace(TRAINS | {"method": "copa-dg"} | keys)._plan
+    rows = Rows(torch.rand(2, 3, 32, 32), torch.tensor([0, 1]))
+    site, first = site_half(plan, "a", (rows, rows), None, 0), examples.first_model(plan)
+    seen = []
+    site.extractor.module.register_forward_hook(lambda *_: seen.append(1))
+    for head, count in zip((first["head"], torch.rand(plan.head_shape)), views, strict=True):
+        seen.clear()
+        site._train(SimpleNamespace(model=first | {"head": head}), {})
+        assert len(seen) == count
 
 
 def test_on_fixed_features_copa_without_a_target_is_fedavg(image_study, tmp_path):

@@ -90,7 +90,12 @@ class CopaSite(SiteMethod):
             heads.append((1, model["target_head"]))
         each = self.options.peer_weight / sum(count for count, _ in heads)
         frozen = [(count * each, extractor.frozen(head)) for count, head in heads]
-        self.rows.fit("train", Objective(extractor, own, "both", frozen))
+        # Heads of zeros, as in round 1, give no gradient. A strong view then only moves statistics.
+        is_idle = not any(weight and head[:, :-1].any() for weight, head in frozen)
+        if is_idle and self.terms.model.statistics == "pretrained":
+            self.rows.fit("train", Objective(extractor, own))
+        else:
+            self.rows.fit("train", Objective(extractor, own, "both", frozen))
         return own.detach().cpu() - before
 
     def _confident_labels(self, model: Tensors, x: Tensor) -> Tensor:

@@ -25,6 +25,7 @@ class FedSgdCoordinator(CoordinatorMethod):
         mean = total.values[GRADIENT] / sum(map(self.terms.training_rows, total.survivors))
         direction = self._direction(mean + training.weight_decay * torch.cat(parameters))
         step = -training.learning_rate * decay_in(self.terms, round_.number) * direction
+        step[-len(parameters[-1]) :] *= training.head_rate_factor
         for name, part in zip(names, torch.split(step, [len(p) for p in parameters]), strict=True):
             self.add(name, part.view_as(self.model[name]))
 
