@@ -12,6 +12,9 @@ from secure_fed.study.checks import validate
 from secure_fed.threat_models.federation import federation
 from tests.examples import first_model
 
+TABLE = {"kind": "table", "columns": {name: {"range": [-4, 4]} for name in "xyz"}}
+OUTCOME = TABLE | {"label": "ill", "classes": ["no", "yes"]}
+SURVIVAL = OUTCOME | {"task": "survival", "time": "days", "time_bins": [1, 2, 4]}
 VARIANTS = {
     "fedavg": {"method": "fedavg"},
     "copa-dg": {"method": "copa-dg"},
@@ -22,23 +25,33 @@ VARIANTS = {
     "gala-linear": {"method": "gala", "model": {"name": "linear"}},
     "centroids": {"method": "centroids", "model": {"name": "linear"}},
     "fedsgd": {"method": "fedsgd"},
+    "statistics": {"method": "statistics", "data": OUTCOME},
+    "glm": {"method": "glm", "data": OUTCOME},
+    "cox": {"method": "cox", "data": SURVIVAL},
 }
 
 
-def rows_of(site):
+def rows_of(site, plan=None):
     generator = torch.Generator().manual_seed(ord(site))
     x = torch.randn(12, 3, generator=generator)
-    return Rows(x, (x[:, 0] > 0).long())
+    y = (x[:, 0] > 0).long()
+    if plan is None or plan.declaration.network:
+        return Rows(x, y)
+    if plan.data.task == "survival":
+        y = torch.stack([x[:, 1].abs().double(), y], dim=1)
+    return Rows(x.double(), y)
 
 
 class Play:
     def __init__(self, made):
         self.made, self.schedule, self.model = made, made.schedule, first_model(made.plan)
+        if not made.plan.declaration.network:  # it starts at zero, which no scale would change
+            self.model = {name: value + 0.1 for name, value in self.model.items()}
 
     def parts(self, position, history=None, scale=1.0):
         """What an honest coordinator could broadcast there, after that history."""
         opened = self.schedule.opened(position.round, history or self.made.history)
-        step = self.schedule.step(position)
+        step = self.schedule.steps[position.step]  # even in a round that lacks it
         values = {name: scale * value for name, value in self.model.items()} | {
             TARGET_ROWS: rows_of("t").x[:5],
             "pseudo_labels": torch.tensor([0, 1, -1, 1, 0]),
@@ -46,6 +59,9 @@ class Play:
             "target_centroids": torch.eye(self.made.plan.network.width)[:2],
             "mean_score": torch.tensor(0.5),
         }
+        for field in step.fields:
+            if field.name == "intervals":
+                values["intervals"] = scale * torch.tensor([-4, 4]).expand(field.shape).clone()
         return fill_fields([field for field in step.fields if field.is_due(opened)], values)
 
     def broadcast(self, position, history=None, scale=1.0):
@@ -71,7 +87,7 @@ class Play:
         return self.made.history
 
     def restart(self, site, **options):
-        self.made.seat(site, rows_of(site), resume=True, **options)
+        self.made.seat(site, rows_of(site, self.made.plan), resume=True, **options)
 
 
 def composed(parts):
@@ -95,5 +111,5 @@ def playing(variant, sites="abcd", threshold=None, **more):
         | VARIANTS[variant]
         | more
     )
-    with federation(resolved.plan, {site: rows_of(site) for site in sites}) as made:
+    with federation(resolved.plan, {site: rows_of(site, resolved.plan) for site in sites}) as made:
         yield Play(made)

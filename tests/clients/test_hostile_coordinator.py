@@ -20,6 +20,7 @@ from secure_fed.runtime.broadcasts import read_step
 from tests.clients.hostile import VARIANTS, composed, playing, rows_of
 
 SITES = "abcd"
+NEED_EVERY_SITE = ("statistics", "glm", "cox")
 SOME_SITES = st.sets(st.sampled_from(SITES), min_size=1)
 VIEWS = st.sampled_from(["honest", "other model", "malformed", "older history", "fork"])
 
@@ -32,6 +33,7 @@ class HostileCoordinator(RuleBasedStateMachine):
 
     @initialize(threshold=st.sampled_from([4, 3]))
     def seat_the_sites(self, threshold):
+        threshold = len(SITES) if self.variant in NEED_EVERY_SITE else threshold
         self.play = self.stack.enter_context(playing(self.variant, SITES, threshold))
         self.made, steps = self.play.made, range(len(self.play.schedule.steps))
         self.positions = [Position(*at) for at in product(range(1, 13), steps)]
@@ -55,7 +57,8 @@ class HostileCoordinator(RuleBasedStateMachine):
             history = self.histories[max(0, len(self.histories) - 2) if view == "fork" else 0]
         parts = self.play.parts(position, history, 0.5 if view == "other model" else 1)
         if view == "malformed":
-            parts["model"]["head"] = parts["model"]["head"][0].clone()
+            name, value = max(parts["model"].items(), default=("head", torch.ones(1)))
+            parts["model"][name] = value[None]
         return composed(parts).start(set(), history.since(0), keys)
 
     def cut(self, handler, phase):
@@ -100,7 +103,7 @@ class HostileCoordinator(RuleBasedStateMachine):
 
     def honest_step(self, site, planned, broadcast, memory):
         """By a new method that has seen only this history: the oracle uses no `Site`."""
-        rows, config, memory = rows_of(site), self.made.plan, dict(memory)
+        rows, config, memory = rows_of(site, self.made.plan), self.made.plan, dict(memory)
         method = site_half(config, site, (rows, rows), None, config.seed)
         self.values = method.contribute(
             planned.step.name, read_step(planned, broadcast, site), memory
@@ -178,4 +181,4 @@ def test_every_sum_that_opens_has_the_inputs_of_an_honest_run(variant):
         settings=settings(max_examples=10, stateful_step_count=12),
     )
     assert seen["opened after an attack"] >= 10 <= seen["failed"]
-    assert all(seen[trips] for trips in (1, 2, 3, 5))
+    assert all(seen[trips] for trips in ((1, 2) if variant in NEED_EVERY_SITE else (1, 2, 3, 5)))
