@@ -23,7 +23,7 @@ def _repeatable_noise(request):
 
     Keys and masks keep the real one, and so does any other process.
     """
-    entropy = random.Random(f"{os.environ.get('TEST_SEED', 0)} {request.node.nodeid}")  # noqa: S311
+    entropy = random.Random(f"{os.environ.get('TEST_SEED', 0)} {request.node.nodeid}")
     torch.manual_seed(entropy.getrandbits(32))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(randomness, "os", SimpleNamespace(urandom=entropy.randbytes))

@@ -53,6 +53,23 @@ def rehearse(plan: Plan) -> None:
         raise DeclarationError(plan.method, problem) from error
 
 
+def needs_trial(plan: Plan) -> bool:
+    """Whether real rows could pass a bound. Under DP the bounds allow for the noise."""
+    return bool(plan.network.parameters) and plan.model.freeze != "all" and not plan.private
+
+
+def check_bounds(plan: Plan, name: str, rows: Rows) -> str:
+    """How near `try_round` came to the bounds. Raises `InputError` if it passed one."""
+    share, summand = try_round(plan, name, rows)
+    if share > 1:
+        key = "statistics_bound" if summand.kind == "statistic" else "update_bound"
+        raise InputError(
+            f"in a trial on a few batches, {summand.name} passed its bound, so this site would "
+            f"sit out; lower training.learning_rate, or raise aggregation.{key}"
+        )
+    return f"a trial on a few batches took at most {share:.1%} of any bound"
+
+
 def try_round(plan: Plan, name: str, rows: Rows) -> tuple[float, Summand]:
     """Play round 1 on a few batches of a site's rows, and send nothing.
 

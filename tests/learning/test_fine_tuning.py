@@ -6,7 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load, load_file
 
-from secure_fed import Study
+from secure_fed import InputError, Study
+from secure_fed.app.review.trial import try_sites
 from secure_fed.coordinator.diagnosis import not_learnt
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor
@@ -151,6 +152,23 @@ def test_doctor_names_the_bound_that_a_step_would_pass(table_study, command):
     keys = ("--set", "data.reviewed=true", "--set", "aggregation.update_bound=1e-5")
     status, out, _ = command("doctor", "study.toml", "--data", "a.csv", *keys)
     assert (status, "raise aggregation.update_bound" in out) == (2, True)
+
+
+def test_plan_tries_every_site_that_has_a_path(table_study, command):
+    status, out, error = command("plan", "study.toml", "--trial", "--json")
+    assert (status, error.count("of any bound")) == (0, 4)
+    assert out == command("plan", "study.toml", "--json")[1]
+    status, _, error = command(
+        "plan", "study.toml", "--trial", "--set=aggregation.update_bound=1e-5"
+    )
+    assert (status, error.count("raise aggregation.update_bound")) == (2, 4)
+    assert "No trial" in command("plan", "study.toml", "--trial", "--set=privacy.epsilon=3")[2]
+
+
+def test_plan_says_that_a_trial_needs_rows(table_study):
+    sites = {name: {"rows": 80} for name in "abc"}
+    with pytest.raises(InputError, match="--trial needs a site's rows"):
+        try_sites(table_study.replace({"sites": sites})._plan)
 
 
 @pytest.mark.parametrize(

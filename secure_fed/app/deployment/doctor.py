@@ -17,7 +17,6 @@ from secure_fed.clients.gate import LEDGER_FILE
 from secure_fed.clients.integrity import check_folder
 from secure_fed.clients.policy import load_policy, refuse_emptied
 from secure_fed.coordinator.dataset import load_coordinator_data
-from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError, SecureFedError
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.preflight import privacy_plan
@@ -26,7 +25,7 @@ from secure_fed.protocols.messages import COORDINATOR, WIRE_VERSION
 from secure_fed.protocols.rpc.dialer import Dialer, RefusedError
 from secure_fed.protocols.rpc.route import Address, Route, RouteError
 from secure_fed.runtime.readiness import check_ready
-from secure_fed.runtime.rehearsal import try_round
+from secure_fed.runtime.rehearsal import check_bounds, needs_trial
 from secure_fed.schema.spelling import listing
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
@@ -202,26 +201,10 @@ class Doctor:
 
         data = load_site_data(self._plan, name, self._given.data, show)
         self._say("ok", "data", f"{len(data.train) + len(data.held_out):,} rows fit the study")
-        plan = self._plan
-        # Under DP the bounds allow for the noise. Nothing is loaded that a check has refused.
-        if (
-            plan.network.parameters
-            and plan.model.freeze != "all"
-            and not plan.private
-            and not self._failed
-        ):
-            self._check("bounds", lambda: self._bounds(name or min(plan.sites), data.train))
+        if needs_trial(self._plan) and not self._failed:  # nothing loads that a check has refused
+            site = name or min(self._plan.sites)
+            self._check("bounds", lambda: check_bounds(self._plan, site, data.train))
         return None
-
-    def _bounds(self, name: str, rows: Rows) -> str:
-        share, summand = try_round(self._plan, name, rows)
-        if share > 1:
-            key = "statistics_bound" if summand.kind == "statistic" else "update_bound"
-            raise InputError(
-                f"in a trial on a few batches, {summand.name} passed its bound, so this site would "
-                f"sit out; lower training.learning_rate, or raise aggregation.{key}"
-            )
-        return f"a trial on a few batches took at most {share:.1%} of any bound"
 
     def _coordinator_data(self) -> str:
         data = load_coordinator_data(self._plan)

@@ -26,12 +26,19 @@ def plan(
     ] = None,
     force: Force = False,
     overrides: Overrides = None,
+    trial: Annotated[
+        bool, typer.Option("--trial", help="First train on a few batches, to try the bounds.")
+    ] = False,
 ) -> None:
-    """Show what will leave each party, to whom, and at what ε. It reads no data."""
+    """Show what will leave each party, to whom, and at what ε. Only --trial reads data."""
     from secure_fed.study.study import load_study, parse_overrides
 
     _refuse_to_replace(html, force=force)
     compiled = load_study(study, parse_overrides(overrides or []))._plan
+    if trial:
+        from secure_fed.app.review.trial import try_sites
+
+        try_sites(compiled)
     if html:
         from secure_fed.app.review.summary import write_summary
 
