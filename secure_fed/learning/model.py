@@ -33,6 +33,15 @@ from secure_fed.storage import MODEL_FILE
 FORMAT = MODEL_FORMAT
 
 
+def _batch(x: Tensor | str | os.PathLike[str] | Dataset[Any]) -> Tensor:
+    if isinstance(x, str | os.PathLike | Dataset):
+        raise InputError(
+            f"a model takes a tensor, not {type(x).__name__}; "
+            "prepare a file or a Dataset with model.read(path)"
+        )
+    return x
+
+
 class Model(nn.Module):
     """Maps a batch from `read` to one logit for each of `classes`. Get one from `load_model`.
 
@@ -61,12 +70,12 @@ class Model(nn.Module):
         self.head = nn.Linear(network.width, TASKS[data.task].outputs(data))
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._task.link(self._outputs(x))
+        return self._task.link(self._outputs(_batch(x)))
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
         """The numbers that `secure-fed predict` writes for a batch: (rows, columns), in float64."""
-        return self._task.predictions(self._outputs(x).double())
+        return self._task.predictions(self._outputs(_batch(x)).double())
 
     def _outputs(self, x: Tensor) -> Tensor:
         outputs: Tensor = self.head(self.extractor(self.front(as_input(x))))
@@ -100,7 +109,7 @@ class RegressionModel(Model):
         self(torch.zeros(1, *data.input_shape))  # it raises if the formula is not of this data
 
     def forward(self, x: Tensor) -> Tensor:
-        predictor: Tensor = self.predictor(x)
+        predictor: Tensor = self.predictor(_batch(x))
         if self._link == "logit":
             return nn.functional.pad(predictor, (1, 0))
         if self._data.task == "survival":
@@ -118,7 +127,7 @@ class RegressionModel(Model):
     def _hazards(self, x: Tensor) -> Tensor:
         """Cumulative, within each time bin."""
         ends = torch.tensor([0, *self._data.time_bins], dtype=torch.float64)
-        rates: Tensor = self.predictor(x).exp()
+        rates: Tensor = self.predictor(_batch(x)).exp()
         return rates * ends.diff()
 
     def _cautions(self, tally: Tally) -> list[str]:

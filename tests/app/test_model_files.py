@@ -1,7 +1,10 @@
 """A model file may come from a stranger, so the code that it names runs only if it is allowed."""
 
+from pathlib import Path
+
 import pytest
 import torch
+from torch.utils.data import TensorDataset
 
 from secure_fed import InputError, Study, load_model, plugins
 from secure_fed.learning.tensor_files import pack
@@ -44,6 +47,14 @@ def test_an_extractor_is_imported_only_if_its_own_name_is_allowed(lab, model_fil
 def test_a_given_extractor_takes_the_named_ones_place(lab, model_file):
     assert load_model(model_file(), extractor=network).classes == ("no", "yes")
     assert not lab.imported
+
+
+@pytest.mark.parametrize("given", ["rows.csv", Path("rows.csv"), TensorDataset(torch.zeros(1, 5))])
+def test_a_file_or_a_dataset_given_as_a_batch_is_pointed_to_read(model_file, given):
+    model = load_model(model_file(), extractor=network)
+    for call in (model, model.predict):
+        with pytest.raises(InputError, match=rf"not {type(given).__name__}; .*model\.read"):
+            call(given)
 
 
 def test_a_reader_is_imported_only_if_it_is_allowed(lab, model_file):
