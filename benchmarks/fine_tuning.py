@@ -3,7 +3,8 @@
     python -m benchmarks.fine_tuning pacs pacs-frozen office-frozen [--runs 3]
 
 Each source domain is dealt to two sites if there would be fewer than three. Only `copa` and `gala`
-are given the target's images. Finished runs are kept, so it resumes.
+are given the target's images. Finished runs are kept, so it resumes. Fine-tuning is in mixed
+precision, except on a CPU that would be slowed by it.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from secure_fed.coordinator.monitor import Monitor
 from secure_fed.data.read import read
 from secure_fed.data.rows import as_input
 from secure_fed.learning.extractor import Extractor
+from secure_fed.learning.machine import emulates_bfloat16, pick_device
 from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.learning.resnets import imagenet_scaling
 from secure_fed.simulation.simulation import Simulation
@@ -33,7 +35,8 @@ from secure_fed.storage import write_json
 
 PIXELS, ROUNDS = 96, 6
 POOLED = "Pooled rows, plain PyTorch"
-TUNED = {"model.freeze": "none", "rounds": ROUNDS, "precision": "mixed"}
+PRECISION = "full" if emulates_bfloat16(pick_device("auto")) else "mixed"
+TUNED = {"model.freeze": "none", "rounds": ROUNDS, "precision": PRECISION}
 COPA_DG = TUNED | {"method": "copa-dg"}
 FROZEN = {f"`{name}`": {"method": name} for name in ("fedavg", "copa-dg", "copa", "gala")}
 FINE_TUNED = {

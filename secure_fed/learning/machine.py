@@ -1,12 +1,16 @@
 """The device that a party computes on, and its seeded random streams."""
 
+import logging
 import secrets
+from functools import cache
 
 import torch
 from torch import Generator
 
 from secure_fed.errors import InputError
 from secure_fed.protocols.derive import digest
+
+log = logging.getLogger("secure_fed")
 
 
 def pick_device(name: str) -> torch.device:
@@ -19,7 +23,22 @@ def mixes_precision(precision: str, device: torch.device) -> bool:
     """Whether networks run in bfloat16. `auto` does so on a GPU that has it in hardware."""
     if precision == "auto":
         return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "mixed" and emulates_bfloat16(device):
+        _warn_of_emulation()
     return precision == "mixed"
+
+
+def emulates_bfloat16(device: torch.device) -> bool:
+    """Whether this is a CPU with AVX2 alone, on which bfloat16 is many times slower."""
+    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+@cache
+def _warn_of_emulation() -> None:
+    log.warning(
+        "precision is mixed, but this CPU has no bfloat16, so training can take ten times as long; "
+        "set precision to auto"
+    )
 
 
 def seeded(seed: int | None, *context: object) -> Generator:

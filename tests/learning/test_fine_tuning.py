@@ -10,6 +10,7 @@ from secure_fed import InputError, Study
 from secure_fed.app.review.trial import try_sites
 from secure_fed.coordinator.diagnosis import not_learnt
 from secure_fed.data.rows import Rows
+from secure_fed.learning import machine
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.machine import mixes_precision
 from secure_fed.plan.scores import Scores
@@ -128,6 +129,20 @@ def test_on_fixed_features_copa_without_a_target_is_fedavg(image_study, tmp_path
 )
 def test_auto_leaves_a_cpu_in_full_precision(precision, mixes):
     assert mixes_precision(precision, torch.device("cpu")) == mixes
+
+
+@pytest.mark.parametrize(
+    ("precision", "cpu", "warnings"),
+    [("mixed", "AVX2", 1), ("mixed", "AVX512", 0), ("auto", "AVX2", 0)],
+)
+def test_a_cpu_that_mixed_precision_would_slow_is_warned_of_once(
+    image_study, monkeypatch, caplog, precision, cpu, warnings
+):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: cpu)
+    machine._warn_of_emulation.cache_clear()
+    for _ in range(2):
+        Extractor(image_study.replace({"precision": precision, "device": "cpu"})._plan)
+    assert caplog.text.count("no bfloat16") == warnings
 
 
 @pytest.mark.parametrize(("pretraining", "fits"), [("timm", True), (None, False)])
