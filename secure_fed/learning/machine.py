@@ -29,15 +29,16 @@ def mixes_precision(precision: str, device: torch.device) -> bool:
 
 
 def emulates_bfloat16(device: torch.device) -> bool:
-    """Whether this is a CPU with AVX2 alone, on which bfloat16 is many times slower."""
-    return device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    """Whether this is an x86 CPU with no bfloat16 instructions, which mixed precision slows."""
+    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and not torch.cpu._is_avx512_bf16_supported()  # Torch 2.6 has no public test.
 
 
 @cache
 def _warn_of_emulation() -> None:
     log.warning(
-        "precision is mixed, but this CPU has no bfloat16, so training can take ten times as long; "
-        "set precision to auto"
+        "precision is mixed, but this CPU has no bfloat16, so training can take two to ten times "
+        "as long; set precision to auto"
     )
 
 

@@ -132,13 +132,19 @@ def test_auto_leaves_a_cpu_in_full_precision(precision, mixes):
 
 
 @pytest.mark.parametrize(
-    ("precision", "cpu", "warnings"),
-    [("mixed", "AVX2", 1), ("mixed", "AVX512", 0), ("auto", "AVX2", 0)],
+    ("precision", "cpu", "has_bfloat16", "warnings"),
+    [
+        ("mixed", "AVX2", False, 1),
+        ("mixed", "AVX512", False, 1),
+        ("mixed", "AVX512", True, 0),
+        ("auto", "AVX2", False, 0),
+    ],
 )
 def test_a_cpu_that_mixed_precision_would_slow_is_warned_of_once(
-    image_study, monkeypatch, caplog, precision, cpu, warnings
+    image_study, monkeypatch, caplog, precision, cpu, has_bfloat16, warnings
 ):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: cpu)
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
     machine._warn_of_emulation.cache_clear()
     for _ in range(2):
         Extractor(image_study.replace({"precision": precision, "device": "cpu"})._plan)
