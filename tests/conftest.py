@@ -15,6 +15,7 @@ from tests import examples
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # Subprocesses too: the last bits of a model depend on it.
 
 
 @pytest.fixture(autouse=True)
