@@ -21,6 +21,7 @@ nav:
   - Use:
       - usage.md
       - data.md
+      - images.md
       - tasks.md
       - clinical.md
       - study.md

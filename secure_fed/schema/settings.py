@@ -170,6 +170,7 @@ class Privacy(Section):
     physical_batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
     noise: Literal["own", "shared"] = added("own")
     colluders: Annotated[int, Field(ge=0)] = added(1)
+    min_cell: Annotated[int, Field(ge=1, le=10**6)] = added(10)
 
 
 def _phase_called(name: object) -> object:
