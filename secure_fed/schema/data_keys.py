@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from secure_fed.schema.section import Plugin, Probability, Rows, Section, added
+from secure_fed.schema.section import Plugin, Probability, Rows, Section
 from secure_fed.schema.spelling import doubles, normalise
 
 MAX_CLASSES = 1000
@@ -34,31 +34,31 @@ class Column(Section):
         | None
     ) = None
     missing: list[Label] = []
-    centre: float | None = added(None)
-    scale: Annotated[float, Field(gt=0)] | None = added(None)
+    centre: float | None = None
+    scale: Annotated[float, Field(gt=0)] | None = None
 
 
 class Data(Section):
     kind: Literal["table", "images", "tensors"]
-    classes: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = added([])
-    task: TaskName = added("classification")
-    scaled: bool = added(True)
+    classes: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = []
+    task: TaskName = "classification"
+    scaled: bool = True
     reviewed: bool = False
     label: str | None = None
-    labels: Annotated[list[Label], Field(max_length=MAX_LABELS)] = added([])
-    positive: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = added([])
-    prevalence: Probability | None = added(None)
-    label_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = added(None)
-    time: str | None = added(None)
-    time_bins: Annotated[list[float], Field(max_length=MAX_TIME_BINS)] = added([])
+    labels: Annotated[list[Label], Field(max_length=MAX_LABELS)] = []
+    positive: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = []
+    prevalence: Probability | None = None
+    label_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    time: str | None = None
+    time_bins: Annotated[list[float], Field(max_length=MAX_TIME_BINS)] = []
     id: str | None = None
     patient: Annotated[Label, Field(min_length=1)] | None = None
     encoding: str = "utf-8"
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)] = {}
     image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] = 32
     channels: Literal[1, 3] = 3
-    window: Annotated[list[Grey], Field(min_length=2, max_length=2)] | None = added(None)
-    image: Annotated[str, Field(min_length=1)] | None = added(None)
+    window: Annotated[list[Grey], Field(min_length=2, max_length=2)] | None = None
+    image: Annotated[str, Field(min_length=1)] | None = None
     shape: Annotated[list[Rows], Field(min_length=1, max_length=5)] | None = None
     reader: Plugin | None = None
 
