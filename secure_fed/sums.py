@@ -1,13 +1,15 @@
 """`secure_sum`: the protocol on its own, for plain arrays."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
+from numbers import Integral, Real
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from secure_fed.errors import InputError, SecureFedError
-from secure_fed.protocols.backend import default_threshold, least_threshold
+from secure_fed.protocols.arrays import real_array
+from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.backends import NAMES
 from secure_fed.protocols.errors import OutOfBoundsError, SumFailedError
 from secure_fed.protocols.fixed_point import BITS, Contribution, Floats, Layout, Segment
@@ -31,22 +33,24 @@ def secure_sum(
     is within about n²·bound/2³² of the true sum, and is the same for every back end.
     With `bits=16` an upload is half the size. Values are then rounded at random, without bias, to
     steps of about n·bound/2¹⁵, so give a bound that is close to their real size.
-    Raises `SecureFedError` if fewer than `threshold` sites remain (default ⌊2n/3⌋+1).
+
+    By default the `threshold` is all the sites that are not in `drop`, but at least three and over
+    half of n. Raises `SecureFedError` if fewer remain, and `InputError` for a bad argument.
     """
-    sites, gone = len(vectors), set(drop)
+    vectors = _listed(vectors)
+    sites = len(vectors)
     if not MIN_SITES <= sites <= MAX_SITES:
         raise InputError(f"there are {sites} vectors; give {MIN_SITES} to {MAX_SITES}")
     if backend not in NAMES:
         raise InputError(f"there is no back end {backend!r}; use one of {', '.join(NAMES)}")
-    if not (bound > 0 and math.isfinite(bound) and math.isfinite(2**31 / bound)):
-        raise InputError(f"the bound is {bound}; give a positive, finite number")
+    if not (isinstance(bound, Real) and 0 < bound < math.inf and 2**31 / float(bound) < math.inf):
+        raise InputError(f"the bound is {bound!r}; give a positive, finite number")
     if bits not in BITS:
         raise InputError(f"bits is {bits}; give 16 or 32")
-    if not gone <= set(range(sites)):
-        raise InputError(f"drop holds {sorted(gone)}; number the sites from 0 to {sites - 1}")
-    threshold = default_threshold(sites) if threshold is None else threshold
-    if not least_threshold(sites) <= threshold <= sites:
-        raise InputError(f"the threshold is {threshold}; give {least_threshold(sites)} to {sites}")
+    gone, least = _dropped(drop, sites), least_threshold(sites)
+    threshold = max(least, sites - len(gone)) if threshold is None else threshold
+    if threshold not in range(least, sites + 1):
+        raise InputError(f"the threshold is {threshold!r}; give {least} to {sites}")
 
     arrays = [_as_floats(vector, index) for index, vector in enumerate(vectors)]
     layout = Layout([Segment("vector", arrays[0].shape, float(bound), int(bits))], sites)
@@ -55,17 +59,39 @@ def secure_sum(
     }
     leaves = {f"site {index}": Phase.MASKED_INPUT for index in gone}
     try:
-        total = LocalSum(contributions, backend, threshold, leaves).run()
+        total = LocalSum(contributions, backend, int(threshold), leaves).run()
     except SumFailedError as error:
         raise SecureFedError(f"the sum stays closed: {error}; drop fewer sites") from None
     return np.asarray(total.values["vector"], np.float64)
 
 
+def _listed(vectors: object) -> list[ArrayLike]:
+    """A dictionary would give its keys, a data frame its labels, and a set no order to drop by."""
+    if hasattr(vectors, "keys") or isinstance(vectors, Set | bytes) or not np.iterable(vectors):
+        raise InputError(
+            f"the vectors are a {type(vectors).__name__}; give a list with one array for each site"
+        )
+    return list(vectors)
+
+
+def _dropped(drop: Iterable[int], sites: int) -> set[int]:
+    if not np.iterable(drop):
+        raise InputError(f"drop is {drop!r}; give a list of the sites' numbers")
+    numbers = list(drop)
+    for number in numbers:
+        is_whole = isinstance(number, Integral) and not isinstance(number, bool)
+        if not (is_whole and 0 <= number < sites):
+            raise InputError(
+                f"drop holds {number!r}; give the sites' numbers, as integers from 0 to {sites - 1}"
+            )
+    return set(map(int, numbers))
+
+
 def _as_floats(vector: ArrayLike, index: int) -> Floats:
-    array = np.asarray(vector)
-    if array.dtype.kind not in "fiub":
-        raise InputError(f"vector {index} has dtype {array.dtype}; give real numbers")
-    return array if array.dtype.kind == "f" else array.astype(np.float64)
+    try:
+        return real_array(vector)
+    except ValueError as error:
+        raise InputError(f"vector {index} {error}") from None
 
 
 def _contribution(layout: Layout, array: Floats, index: int) -> Contribution:

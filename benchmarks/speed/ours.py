@@ -11,7 +11,6 @@ import tenseal
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from benchmarks.speed.meter import Meter, vectors
-from secure_fed.protocols.backend import default_threshold
 from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
 from secure_fed.protocols.local import LocalSum
 from secure_fed.protocols.messages import PHASE_OF, Phase
@@ -24,7 +23,7 @@ def whole_sum(kind, sites, values, dropouts):
     inputs = {f"site{n:03}": vector for n, vector in enumerate(vectors(sites, values))}
     leaves = dict.fromkeys(list(inputs)[:dropouts], Phase.MASKED_INPUT)
     bits, is_later = 16 if "16 bits" in options else 32, "later" in options
-    threshold = sites if "all needed" in options else default_threshold(sites)
+    threshold = sites if "all needed" in options else max(3, 2 * sites // 3 + 1)
     layout, meter = Layout([Segment("x", (values,), 1.0, bits)], sites), Meter()
     with meter.site("bounds"):
         contributions = {name: Contribution(layout, {"x": x}) for name, x in inputs.items()}

@@ -12,7 +12,7 @@ from secure_fed.aggregation import Roster, SigningKey
 out, count = Path(sys.argv[1]), int(sys.argv[2])
 server, clients = SigningKey.generate(), {f"client{n}": SigningKey.generate() for n in range(count)}
 public = {name: key.public for name, key in clients.items()}
-roster = Roster("example", server.public, public, threshold=count)
+roster = Roster("example", server.public, public)
 for name, key in {"server": server, **clients}.items():
     key.save(out / name / "key.pem")
     roster.save(out / name / "roster.toml")

@@ -12,7 +12,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from secure_fed.errors import InputError
-from secure_fed.protocols.backend import default_threshold, least_threshold
+from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.derive import digest
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.protocols.wire import RunContext, Signer
@@ -74,8 +74,9 @@ class Roster:
     """What all parties agree on beforehand, by some way that the server does not control.
 
     `run` names one series of sums, within which a sum's number is never used twice. `server` and
-    the values of `clients` are public keys. A sum opens only with `threshold` clients: over half
-    of them, and ⌊2n/3⌋+1 by default. With all n, a sum takes one round trip and bears no dropout.
+    the values of `clients` are public keys. A sum opens only with `threshold` clients. By default
+    that is all of them. A lower one, which must be over half, survives dropouts, but two sums with
+    and without a client then subtract to that client's values.
     """
 
     run: str
@@ -99,7 +100,7 @@ class Roster:
         if COORDINATOR in clients:
             raise InputError(f"a client is named {COORDINATOR!r}, which is reserved; rename it")
         least = least_threshold(count)
-        threshold = default_threshold(count) if threshold is None else threshold
+        threshold = count if threshold is None else threshold
         if threshold not in range(least, count + 1):
             raise InputError(f"the threshold is {threshold!r}; give {least} to {count}")
         keys = {name: _spelt(name, key) for name, key in sorted(clients.items())}

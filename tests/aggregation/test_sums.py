@@ -85,7 +85,7 @@ def test_the_weighted_mean_of_named_arrays_with_large_weights(bits):
 
 
 def test_a_function_is_called_once_with_the_broadcast_and_uploads_are_two_bytes_a_value():
-    run, calls, like = Run(), [], np.zeros(50_000)
+    run, calls, like = Run(threshold=3), [], np.zeros(50_000)
     run.values = dict.fromkeys(run.names, lambda call: calls.append(call) or like)
     sum_, requests = run.until_upload(like=like, bits=16, broadcast=b"model")
     assert not calls
