@@ -101,6 +101,9 @@ def init(
     ranges: Annotated[
         Path | None, typer.Option(metavar="RUN", help="Take the ranges from a run of statistics.")
     ] = None,
+    min_cell: Annotated[
+        int, typer.Option(metavar="N", help="The fewest patients in a category or a class.")
+    ] = 10,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study.")] = Path("study.toml"),
     encoding: Encoding = "utf-8",
     force: Force = False,
@@ -120,6 +123,7 @@ def init(
         time=time,
         method=method,
         ranges=ranges,
+        min_cell=min_cell,
         epsilon=epsilon,
         private_target=private_target,
     )
@@ -176,8 +180,7 @@ def sweep(
     epsilon: Annotated[str, typer.Option(metavar="LIST", help="inf is no DP.")] = "1,3,8,inf",
     seeds: Annotated[int, typer.Option(help="Runs for each method and ε.")] = 3,
     methods: Annotated[
-        str | None,
-        typer.Option("--methods", "--method", metavar="LIST", help="FedAvg is always added."),
+        str | None, typer.Option(metavar="LIST", help="FedAvg is always added.")
     ] = None,
     noise: Annotated[
         str | None, typer.Option(metavar="LIST", help="Such as own,shared. [default: the study's]")

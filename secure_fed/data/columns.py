@@ -19,7 +19,7 @@ from secure_fed.data.rows import UNLABELLED
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.data.tally import ColumnTally
 from secure_fed.schema.data_keys import Column
-from secure_fed.schema.spelling import listing, normalise
+from secure_fed.schema.spelling import host_of, is_catch_all, listing, normalise
 
 MISSING, UNKNOWN = -1, -2  # in `Levels.codes`
 _TYPESET = str.maketrans("‘’“”‐–—−", "''\"\"----")
@@ -60,13 +60,18 @@ class Amounts:
 
 @dataclass(frozen=True)
 class Levels:
-    """A column of categories: each cell's place among the study's `count`, MISSING or UNKNOWN."""
+    """A column of categories: each cell's place among the study's `count`, MISSING or UNKNOWN.
+
+    `merged` counts the cells that the study does not list, and that its catch-all took.
+    """
 
     codes: NDArray[np.int64]
     count: int
+    merged: int = 0
 
     def tally(self) -> ColumnTally:
-        return ColumnTally(int((self.codes == MISSING).sum()), int((self.codes == UNKNOWN).sum()))
+        missing, unknown = (int((self.codes == code).sum()) for code in (MISSING, UNKNOWN))
+        return ColumnTally(missing, unknown, merged=self.merged)
 
 
 class ColumnReader:
@@ -112,11 +117,16 @@ class ColumnReader:
         """The study may list a labelled column's words, or its codes."""
         texts, places = self._spellings(chunk, name)
         known = dict.fromkeys(self._missing(name, missing), MISSING)
-        listed = {normalise(category): code for code, category in enumerate(categories)}
+        listed = {normalise(host_of(category)): code for code, category in enumerate(categories)}
         spelt = _spelling_for(listed, self._file.value_labels(name))
         known = {_typed(key): code for key, code in (listed | known).items()}
         codes = [listed.get(spelt(t), known.get(_typed(normalise(t)), UNKNOWN)) for t in texts]
-        return Levels(np.array(codes, np.int64)[places], len(categories))
+        found = np.array(codes, np.int64)[places]
+        other = next((code for code, each in enumerate(categories) if is_catch_all(each)), None)
+        if other is None:
+            return Levels(found, len(categories))
+        is_unlisted = found == UNKNOWN
+        return Levels(np.where(is_unlisted, other, found), len(categories), int(is_unlisted.sum()))
 
     def labels(
         self, chunk: Chunk, name: str, classes: Sequence[str], *, required: bool

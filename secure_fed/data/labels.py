@@ -12,6 +12,7 @@ from secure_fed.data import cells
 from secure_fed.data.columns import ColumnReader
 from secure_fed.data.rows import UNLABELLED, Labels
 from secure_fed.data.table_file import Chunk, TableFile
+from secure_fed.data.tally import FEW_OUTSIDE
 from secure_fed.errors import InputError
 from secure_fed.schema.data_keys import Column, Data
 from secure_fed.schema.spelling import listing, normalise
@@ -116,7 +117,8 @@ def label_misfits(data: Data, y: Tensor) -> Iterator[str]:
     """A warning for each sign that a network cannot learn these labels as the study has them."""
     if data.label_range:
         low, high = data.label_range
-        if outside := int(((y < low) | (y > high)).sum()):
+        outside, width = int(((y < low) | (y > high)).sum()), high - low
+        if outside > FEW_OUTSIDE or ((y < low - width) | (y > high + width)).any():
             yield (
                 f"{outside} labels are outside data.label_range; check their units, and that "
                 "none is a code for missing"

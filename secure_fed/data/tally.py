@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 _OFTEN_MISSING = 0.25
 _OFTEN_MISFIT = 0.05
+FEW_OUTSIDE = 9  # a drafted range may leave out so many patients at each end
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class ColumnTally:
     out_of_range: int = 0
     censored: int = 0
     codes: frozenset[float] = frozenset()
+    merged: int = 0  # cells that the study does not list, and that count as its catch-all
 
     def __add__(self, other: "ColumnTally") -> "ColumnTally":
         return ColumnTally(
@@ -24,22 +26,28 @@ class ColumnTally:
             self.out_of_range + other.out_of_range,
             self.censored + other.censored,
             self.codes | other.codes,
+            self.merged + other.merged,
         )
 
 
 @dataclass(frozen=True)
 class Tally:
-    """Of some rows. `flat` counts the images of over 8 bits that were left with no contrast."""
+    """Of some rows. `flat` counts the images of over 8 bits that were left with no contrast.
+
+    `no_outcome` counts the rows that were left out for lack of a label. `rows` is without them.
+    """
 
     rows: int = 0
     columns: Mapping[str, ColumnTally] = field(default_factory=dict)
     flat: int = 0
+    no_outcome: int = 0
 
     def __add__(self, other: "Tally") -> "Tally":
         columns = dict(self.columns)
         for name, tally in other.columns.items():
             columns[name] = columns.get(name, ColumnTally()) + tally
-        return Tally(self.rows + other.rows, columns, self.flat + other.flat)
+        flat, no_outcome = self.flat + other.flat, self.no_outcome + other.no_outcome
+        return Tally(self.rows + other.rows, columns, flat, no_outcome)
 
     @property
     def is_flat(self) -> bool:
@@ -56,12 +64,17 @@ class Tally:
             yield f"{self.share(self.flat)} of the images have almost no contrast", self.is_flat
         for name, of in self.columns.items():
             censored = f", {self.share(of.censored)} censored" if of.censored else ""
+            merged = f", {self.share(of.merged)} counted as any other" if of.merged else ""
             line = (
                 f"{name!r}: {self.share(of.missing)} missing, {self.share(of.unknown)} unknown, "
-                f"{self.share(of.out_of_range)} out of range{censored}"
+                f"{self.share(of.out_of_range)} out of range{censored}{merged}"
             )
-            is_misfit = of.codes or max(of.unknown, of.out_of_range) > _OFTEN_MISFIT * self.rows
-            yield line, bool(is_misfit or of.missing > _OFTEN_MISSING * self.rows)
+            is_misfit = of.codes or of.unknown > _OFTEN_MISFIT * self.rows or self._is_outside(of)
+            yield line, bool(is_misfit or max(of.missing, of.merged) > _OFTEN_MISSING * self.rows)
+
+    def _is_outside(self, of: ColumnTally) -> bool:
+        """Whether more cells are out of range than the few that a drafted range leaves out."""
+        return of.out_of_range > max(_OFTEN_MISFIT * self.rows, min(FEW_OUTSIDE, self.rows / 3))
 
     def misfits(self, *, scaled: bool = True) -> Iterator[str]:
         """A warning for each sign that the file and the study do not mean the same."""
@@ -72,13 +85,18 @@ class Tally:
                     f"{of.unknown} rows have a category of {name!r} that the study does not list; "
                     "they count as missing"
                 )
+            if of.merged > _OFTEN_MISSING * self.rows:
+                yield (
+                    f"{self.share(of.merged)} of {name!r} is not listed, and counts as any other; "
+                    "check that this file spells the categories as the study does"
+                )
             if of.codes:
                 codes = ", ".join(f"{code:.12g}" for code in sorted(of.codes))
                 yield (
                     f"{name!r} holds {codes}, far out of its range, and {fate}; "
                     f"if that means missing, list it in data.columns.{name}.missing"
                 )
-            elif of.out_of_range > _OFTEN_MISFIT * self.rows:
+            elif self._is_outside(of):
                 yield (
                     f"{self.share(of.out_of_range)} of {name!r} is out of its range, and "
                     f"{fate}; check the column's units, or widen the range"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d{0,30})?|[.,]\d{1,30})", re.ASCII)
+_ANY_OTHER, _OR_ANY_OTHER = "(any other)", " (or any other)"
 
 
 def normalise(text: str) -> str:
@@ -15,6 +16,21 @@ def normalise(text: str) -> str:
     if _NUMBER.fullmatch(normalised):
         return format(Decimal(normalised.replace(",", ".")).normalize() + 0, "f")
     return normalised
+
+
+def catch_all(host: str | None = None) -> str:
+    """Name the category that takes every value that is not listed, and `host` if one is given."""
+    return _ANY_OTHER if host is None else host + _OR_ANY_OTHER
+
+
+def is_catch_all(category: str) -> bool:
+    """Whether this category takes every value that its column does not list."""
+    return category == _ANY_OTHER or category.endswith(_OR_ANY_OTHER)
+
+
+def host_of(category: str) -> str:
+    """The value that a category names: `3` for both `3` and `3 (or any other)`."""
+    return category.removesuffix(_OR_ANY_OTHER)
 
 
 def doubles(key: str, normalised: Iterable[str]) -> Iterator[str]:

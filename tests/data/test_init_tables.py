@@ -55,12 +55,12 @@ def test_a_code_is_told_from_a_value_that_looks_like_one(tmp_path, make, missing
 
 
 @pytest.mark.parametrize("censored", ["<50", "> 99", "99+"])
-@pytest.mark.parametrize("exact", [1, 30, 58])
+@pytest.mark.parametrize("exact", [6, 30, 58])
 def test_numbers_stay_numbers_however_many_are_censored(tmp_path, censored, exact):
     column, notes = drafted(
         tmp_path, lambda rng: [*weights(rng)[:exact], *[censored] * (N - exact)]
     )
-    assert 50 <= column["range"][0] < column["range"][1] <= 100
+    assert 30 <= column["range"][0] < column["range"][1] <= 110
     assert "is read as its limit" in notes
 
 
@@ -148,13 +148,14 @@ def test_a_measurement_is_not_taken_for_a_person(tmp_path, name, make):
 def test_a_text_of_one_patient_is_not_listed_however_often_it_occurs(tmp_path):
     def columns(rng, site, _):
         ward = [
-            "Zobak's flat" if site == 0 and n < 4 else "east" if n % 2 else "west" for n in range(N)
+            "Zobak's flat" if site == 0 and n < 4 else "east" if n < 36 else "west"
+            for n in range(N)
         ]
         return {"subject": [100 * site + n // 4 for n in range(N)], "ward": ward}
 
     study, text, notes = draft(tmp_path, columns)
-    assert study["data.columns.ward.categories"] == ["east", "west"]
-    assert ("Zobak" in text, "1 more texts" in notes) == (False, True)
+    assert study["data.columns.ward.categories"] == ["east", "west (or any other)"]
+    assert ("Zobak" in text, "fewer than 10 patients have are not listed" in notes) == (False, True)
 
 
 @pytest.mark.parametrize(

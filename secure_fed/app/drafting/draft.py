@@ -8,11 +8,13 @@ import tomllib
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import jinja2
 import tomlkit
 
+from secure_fed.app.drafting.disclosure import MIN_CELL
 from secure_fed.app.drafting.image_sets import path_columns
 from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.inference import survey_for_inference, take_ranges
@@ -46,14 +48,19 @@ def draft_study(
     private_target: bool = False,
     method: str | None = None,
     ranges: Path | None = None,
+    min_cell: int = MIN_CELL,
 ) -> list[str]:
     """Returns the guesses that the user should know of. A private target is not opened."""
     check_epsilon(epsilon)
+    if not 1 <= min_cell <= 10**6:
+        raise InputError(f"--min-cell is {min_cell}; give a number of patients from 1 to a million")
     if private_target and target is None:
         raise InputError("--private-target is given, but no target is; add --target, or remove it")
     chosen = find_method(method) if method else None
     task = task or (chosen.tasks[0] if chosen and len(chosen.tasks) == 1 and not time else None)
     choice = Choice.of(task, [label] if isinstance(label, str) else label or (), time)
+    is_analysis = bool(chosen and not chosen.network)
+    choice = replace(choice, method=method, is_analysis=is_analysis, min_cell=min_cell)
     kind = _check_arguments(sites, target, out, force=force)
     if kind == "table" and _lists_images(sites[0], encoding):
         kind = "images"
@@ -71,6 +78,7 @@ def draft_study(
     recipe = recipe_for(Draft(outline), epsilon) if epsilon and not chosen else None
     if chosen:
         outline |= {"method": chosen.name, "privacy": {"epsilon": epsilon}}
+    survey.min_cell = min_cell
     text = _render(survey, outline, recipe, sites, target, out.absolute().parent)
     Study(tomllib.loads(text))  # never leave a draft that would be refused
     write_bytes(out, text.encode())

@@ -1,13 +1,13 @@
 """Guess what kind of column this is: numbers, dates or categories."""
 
-import math
 import re
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import date
 
 from secure_fed.app.drafting import people
+from secure_fed.app.drafting.disclosure import round_range as round_range
+from secure_fed.app.drafting.holders import Holders
 from secure_fed.app.drafting.missing import (
     is_code_among_words,
     is_gap_word,
@@ -21,8 +21,6 @@ from secure_fed.app.drafting.survey import distinct
 from secure_fed.data import cells, dates
 from secure_fed.schema.data_keys import Column
 from secure_fed.schema.spelling import listing, normalise
-
-Holders = Callable[[Profile], Counter[str]]  # how many people have each normalised value
 
 _MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts
 _MOST_CATEGORIES = 100
@@ -84,7 +82,7 @@ def _order_is_open(texts: Counter[str]) -> bool:
 
 
 def guess_kind(column: Profile, holders: Holders) -> Guess:
-    """For a column that holds neither dates nor identifiers."""
+    """For a column that holds neither dates nor identifiers. It lists every value so far."""
     strays = column.words - _gap_words(column)
     count, share = len(column.numbers), strays.total() / column.present.total()
     # A stray word does not make a column of numbers into categories: reading it is an error.
@@ -131,12 +129,11 @@ def _numbers(column: Profile, strays: Counter[str]) -> Guess:
         remarks.append(f"in {name!r}, 0 is far below all else, so it is read as missing")
     if column.censored:
         remarks.append(
-            f"{name!r} has censored cells, such as {column.censored.most_common(1)[0][0].strip()!r}"
-            ", and each is read as its limit"
+            f"{name!r} has censored cells, as '<5' would be, and each is read as its limit"
         )
     if strays:
         remarks.append(
-            f"{name!r} is numbers, but {strays.total()} cells are words, and will be refused; "
+            f"{name!r} is numbers, but some cells are words, and will be refused; "
             "correct them, or list them as missing"
         )
     return Guess(
@@ -163,22 +160,18 @@ def _categories(column: Profile, holders: Holders) -> Guess:
     if column.is_coded:  # a file's own list of labels is no patient's
         how = "value labels" if column.by_labels else "codes, since not every file has its labels"
         return Guess(Column(categories=values), (f"{name!r} is read by its {how}",))
-    held = holders(column)
+    places = {normalise(value): place for place, value in enumerate(values)}
+    counts = holders.by_group(lambda text: places.get(normalise(text), -1), len(values))
+    held = +Counter(dict(zip(places, counts.sum(0).tolist(), strict=True)))
     codes = [value for value in values if is_code_among_words(value)]
     codes = codes if len(codes) == len(column.numbers) else []  # else it has numbers of its own
     rare = {v for v in held if held[v] < _LEAST_HOLDERS and not people.is_harmless(v)}
     is_thin = len(held) >= _MANY_CATEGORIES and held.total() < _USUAL_HOLDERS * len(held)
     is_thin &= not all(map(people.is_harmless, held))
-    private = {v for v in rare if column.files_with[v] == 1 or people.is_personal(v)}
-    kept = [value for value in values if normalise(value) not in private and value not in codes]
+    kept = [value for value in values if value not in codes]
     if is_thin or not kept or sum(held[value] for value in rare) > held.total() / 5:
         return Guess.left_out(name, "few people have each of its texts, so they may be names")
     remarks = _of_missing(name, codes)
-    if private:
-        remarks.append(
-            f"{name!r} has {len(private)} more texts, each of under {_LEAST_HOLDERS} people, which "
-            "are not listed and count as missing; add those that are nobody's own"
-        )
     if len(kept) > _MOST_CODES and all(text.istitle() and len(text) > 3 for text in kept):
         remarks.append(f"{name!r} lists proper names; remove it if they are people's")
     return Guess(Column(categories=kept, missing=codes), tuple(remarks))
@@ -189,15 +182,3 @@ def _are_comments(column: Profile) -> bool:
     return column.present.total() < column.rows / 2 and any(
         count == 1 and len(text.split()) >= _SENTENCE_WORDS for text, count in column.words.items()
     )
-
-
-def round_range(low: float, high: float) -> list[float]:
-    """Rounded outward, so that the study does not quote the most extreme row."""
-    if not 1e-300 < high - low < 1e300:
-        return [low, high] if low < high else [low - 1, low + 1]
-    digits = -math.floor(math.log10((high - low) / 2.5))
-    unit = 10.0**-digits
-    return [
-        round(math.floor(low / unit) * unit, digits),
-        round(math.ceil(high / unit) * unit, digits),
-    ]

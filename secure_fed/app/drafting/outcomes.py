@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secure_fed.app.drafting.kinds import round_range
+from secure_fed.app.drafting.disclosure import MIN_CELL, CellRule, round_range
+from secure_fed.app.drafting.holders import Floats
 from secure_fed.app.drafting.missing import missing_codes
 from secure_fed.app.drafting.survey import Survey, distinct
 from secure_fed.data import cells
@@ -26,6 +27,7 @@ from secure_fed.schema.spelling import listing, normalise
 
 _MOST_STATES = 10  # of an event's column
 _EVENTS_IN_A_BIN, _FEWEST_BINS, _MOST_BINS = 15, 3, 10
+_TIME_MARGIN = 3  # wide, since an event after the last bin counts as censored
 _SAMPLED_ROWS = 5000
 _YES = re.compile(
     r"(\d ?[:=] ?)?(y(es)?|t(rue)?|pos(itive)?|present|checked|event|dead|death|died|deceased"
@@ -41,6 +43,9 @@ class Choice:
     task: str = "classification"
     labels: Sequence[str] = ()
     time: str | None = None
+    method: str | None = None
+    is_analysis: bool = False  # whether the method has no network, as glm has none
+    min_cell: int = MIN_CELL
 
     @classmethod
     def of(cls, task: str | None, labels: Sequence[str], time: str | None) -> "Choice":
@@ -128,21 +133,34 @@ def labels_in(file: TableFile, data: Data) -> Tensor:
     return y[is_labelled(y)]
 
 
-def measure(survey: Survey, labels: Sequence[Tensor]) -> None:
-    """Add the keys that follow from the sites' labels, and remarks on them."""
-    keys, remarks = _measured(survey.outline, torch.cat(list(labels)))
+def measure(
+    survey: Survey,
+    labels: Sequence[Tensor],
+    rule: CellRule | None = None,
+    extremes: tuple[Floats, Floats] | None = None,
+) -> None:
+    """Add the keys that follow from the sites' labels, and remarks on them.
+
+    `extremes` has each patient's lowest and highest label or time. Without it, a row is a patient.
+    """
+    y = torch.cat(list(labels))
+    amounts = (y[:, 0] if y.ndim == 2 else y).numpy()
+    rule = rule or CellRule.for_study(MIN_CELL, len(y))
+    keys, remarks = _measured(survey.outline, y, rule, extremes or (amounts, amounts))
     survey.task_keys |= keys
     survey.remarks += remarks
 
 
-def _measured(data: Data, y: Tensor) -> tuple[dict[str, Any], list[str]]:
+def _measured(
+    data: Data, y: Tensor, rule: CellRule, extremes: tuple[Floats, Floats]
+) -> tuple[dict[str, Any], list[str]]:
     name = repr(data.label) if data.label else "the label"
     if data.task == "regression":
         if len(y) == 0 or y.min() == y.max():
             raise InputError(f"{name} has one value, or none; choose a label that varies")
         codes = missing_codes(Counter(y.tolist()))
         remark = "{} holds {:.12g}, which is used as it is; if it means missing, remove those rows"
-        span = round_range(float(y.min()), float(y.max()))
+        span = rule.rounded_span(*extremes)
         return {"label_range": span}, [remark.format(name, code) for code in codes]
     if data.task == "multilabel":
         for label, column in zip(data.labels, y.T, strict=True):
@@ -154,8 +172,9 @@ def _measured(data: Data, y: Tensor) -> tuple[dict[str, Any], list[str]]:
         raise InputError(f"{name} has no events: no row holds {event}; check the column")
     if not times.any():
         raise InputError(f"every time in {data.time or 'the label'!r} is 0; check the column")
+    longest = rule.span(*extremes, margin=_TIME_MARGIN)[1] or float(times.max())
     keys = {
-        "time_bins": _time_bins(times, y[:, 1] == 1),
+        "time_bins": _time_bins(times, y[:, 1] == 1, round_range(0.0, longest)[1]),
         "prevalence": rounded_share(float(y[:, 1].mean())),
     }
     remark = f"in {name}, {event} is the event and all else censoring; if not, set data.positive"
@@ -168,11 +187,10 @@ def rounded_share(share: float) -> float:
     return rarer if share <= 0.5 else round(1 - rarer, 4)
 
 
-def _time_bins(times: Tensor, has_event: Tensor) -> list[float]:
-    """Round times, with about as many events between each two. The last is past all rows."""
+def _time_bins(times: Tensor, has_event: Tensor, end: float) -> list[float]:
+    """Round times, with about as many events between each two. The last is `end`."""
     count = min(_MOST_BINS, max(_FEWEST_BINS, int(has_event.sum()) // _EVENTS_IN_A_BIN))
     inner = np.quantile(times[has_event].numpy(), np.arange(1, count) / count, method="higher")
-    end = round_range(0.0, float(times.max()))[1]
     return sorted({*(at for time in inner if 0 < (at := float(f"{time:.2g}")) < end), end})
 
 

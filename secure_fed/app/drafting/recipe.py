@@ -7,7 +7,6 @@ import math
 from dataclasses import dataclass
 
 from secure_fed.errors import InputError
-from secure_fed.protocols.backend import default_threshold
 from secure_fed.schema.backbones import DINOV2, DINOV2_SIZE, HOG, LINEAR, fixed_network
 from secure_fed.schema.draft import Document, Draft
 
@@ -60,7 +59,7 @@ def recipe_for(outline: Draft, epsilon: float) -> PrivateRecipe:
     rows = [site["rows"] for site in outline["sites"].values()]
     network = fixed_network(outline)
     method, why = _method(outline, sum(rows), _NOISE_AT_ONE / epsilon * math.sqrt(len(rows)))
-    less = math.sqrt(max(1, default_threshold(len(rows)) - 1))
+    less = math.sqrt(max(1, len(rows) - 1))
     on_noise = (
         'Each site adds all the noise that ε needs, and so trusts nobody. With "shared", the noise '
         f"in a sum is {less:.2g} times smaller, but ε holds only while at most `colluders` sites "

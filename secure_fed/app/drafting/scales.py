@@ -25,11 +25,14 @@ def with_scale(column: Column, numbers: Counter[float]) -> Column:
     held = {value: count for value, count in numbers.items() if value not in gaps}
     if column.range is None or len(held) < 2 or not 1e-100 < np.ptp(column.range) < 1e100:
         return column
-    values, counts = np.array(list(held)), list(held.values())
+    values, counts = np.clip(list(held), *column.range), list(held.values())
     mean, width = np.average(values, weights=counts), np.ptp(values)
+    if not width:
+        return column
     deviation = math.sqrt(np.average((values - mean) ** 2, weights=counts))
     scale = float(f"{width if len(held) == 2 else max(2 * deviation, _LEAST_SCALE * width):.1g}")
     centre = round(float(mean), 1 - math.floor(math.log10(scale))) + 0.0
+    centre = min(max(centre, column.range[0]), column.range[1])
     return column.model_copy(update={"centre": centre, "scale": scale})
 
 

@@ -30,6 +30,7 @@ class Survey:
     task_keys: dict[str, Any] = field(default_factory=dict)  # of `[data]`, beyond those above
     on_network: str | None = None  # a remark, if the default network is kept
     has_summed_ranges: bool = False  # from an earlier study's statistics
+    min_cell: int = 10
     remarks: list[str] = field(default_factory=list)
 
     @property

@@ -1,9 +1,12 @@
 """Survey tables: find the label, the patient and the columns that a model may use."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from secure_fed.app.drafting.disclosure import CellRule
+from secure_fed.app.drafting.holders import Holders, People
 from secure_fed.app.drafting.kinds import Guess, guess_dates, guess_kind
 from secure_fed.app.drafting.leaks import gives_label_away
 from secure_fed.app.drafting.missing import missing_codes
@@ -18,6 +21,7 @@ from secure_fed.app.drafting.outcomes import (
 from secure_fed.app.drafting.people import Who, who_is_in
 from secure_fed.app.drafting.profile import Census, Profile
 from secure_fed.app.drafting.scales import needs_scales, with_scale
+from secure_fed.app.drafting.screening import screen, screen_classes
 from secure_fed.app.drafting.survey import Survey, classes_of
 from secure_fed.data import cells, headings
 from secure_fed.data.table_file import TableFile
@@ -48,7 +52,7 @@ class Tables:
         self._names.pop(headings.ROW_NAME, None)
         names = choice.columns(self.sites[0], lambda: _guess_label(self.sites[0], self.target))
         self.labels = [self.spelling(n, "--time" if n == choice.time else "--label") for n in names]
-        self.task, self.label = choice.task, self.labels[0]
+        self.choice, self.task, self.label = choice, choice.task, self.labels[0]
         others = [name for name in self._names.values() if name not in self.labels]
         self.repeated = [n for n in others if any(file.repeats(n) for file in self.files)]
         self.others = [name for name in others if name not in self.repeated]
@@ -60,6 +64,7 @@ class Tables:
             with problems.gather():
                 self.rows.append(self.census.count(file, names, is_site=file is not self.target))
         problems.raise_any()
+        self.rule, self.people = CellRule(), People(self.files, len(sites), [], None)
 
     def spelling(self, name: str, option: str) -> str:
         """The sites' own spelling of a column that the user named."""
@@ -68,23 +73,10 @@ class Tables:
             raise InputError(f"the sites have no column {name!r}; give {option} one of {known}")
         return self._names[normalise(name)]
 
-    def holders(self, column: Profile, patient: str | None) -> Counter[str]:
-        """How many people have each value: patients if the rows name them, or else rows."""
-        held: Counter[str] = Counter()
-        for place, (file, values) in enumerate(
-            zip(self.files, column.values_by_file, strict=False)
-        ):
-            if patient is None or patient not in file:
-                held.update(values)
-                continue
-            pairs = set[tuple[str, str]]()
-            for chunk in file.chunks([column.name, patient]):
-                pairs.update(zip(chunk[column.name], chunk[patient], strict=True))
-            counts = Counter(text for text, _ in pairs)
-            for text, count in counts.items():
-                if (value := normalise(column.spelt(place, text))) in values:
-                    held[value] += count
-        return held
+    def count_people_by(self, patient: str | None, site_people: Sequence[int]) -> None:
+        """From here on, count patients where the rows name them, and otherwise rows."""
+        self.rule = CellRule.for_study(self.choice.min_cell, sum(site_people))
+        self.people = People(self.files, len(self.sites), [*self.labels, *self.others], patient)
 
 
 def survey_tables(tables: Tables, patient: str | None) -> Survey:
@@ -94,11 +86,13 @@ def survey_tables(tables: Tables, patient: str | None) -> Survey:
     if survey.task_keys.get("task"):
         pairs_of = label_pairs(tables.sites, survey.outline, [column.name for column in columns])
     for column in columns:
-        guess = _guess(column, tables, survey.patient)
+        holders = tables.people.of(column)
+        guess = _guess(column, holders)
         pairs = pairs_of(column.name) if pairs_of else [column.with_label(label)]
         if guess.column and any(gives_label_away(each, guess.column.missing) for each in pairs):
             why = "it gives the label away, as if it were recorded afterwards"
             guess = Guess.left_out(column.name, why)
+        guess = screen(guess, column, holders, tables.rule, counts_gaps=tables.choice.is_analysis)
         if found := guess.column:
             scaled = with_scale(found, column.numbers) if needs_scales(survey) else found
             survey.columns[column.name] = scaled
@@ -116,11 +110,6 @@ def survey_tables(tables: Tables, patient: str | None) -> Survey:
 
 def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, list[Profile]]:
     """All but the features. Also gives the label, and the columns that identify nobody."""
-    label = tables.census.profile(tables.label)
-    is_classes = tables.task == "classification"
-    survey = _survey_labels(tables, label) if is_classes else _survey_outcome(tables, label)
-    for name in tables.repeated:
-        survey.remarks.append(f"{name!r} is left out: several columns have that name")
     columns = [tables.census.profile(name) for name in tables.others]
     found = {c: who for c in columns if (who := who_is_in(c)) and not guess_dates(c)}
     if patient is None:
@@ -130,6 +119,19 @@ def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, l
         if name not in tables.others:
             raise InputError(f"{name!r} is the label, or several columns; give --patient another")
         chosen = columns[tables.others.index(name)]
+    sites = len(tables.sites)
+    people = list(map(len, chosen.values_by_file[:sites])) if chosen else tables.rows[:sites]
+    tables.count_people_by(chosen.name if chosen else None, people)
+    label = tables.census.profile(tables.label)
+    is_classes = tables.task == "classification"
+    survey = _survey_labels(tables, label) if is_classes else _survey_outcome(tables, label)
+    if tables.rule != CellRule(tables.choice.min_cell):
+        survey.remarks.append(
+            "the files have so few rows that they are taken as examples: the ranges and "
+            "categories may single out a patient or a site, so draft again from the real files"
+        )
+    for name in tables.repeated:
+        survey.remarks.append(f"{name!r} is left out: several columns have that name")
     if chosen:
         _take_patient(survey, tables, chosen, is_guess=patient is None)
     plain = [c for c, who in found.items() if who is Who.RECORD and _could_be_id(c)]
@@ -156,7 +158,11 @@ def _survey_labels(tables: Tables, label: Profile) -> Survey:
     at_sites = given[: len(tables.sites)]
     classes = classes_of((t for seen in at_sites for t in seen), f"the column {label.name!r}")
     rows = tables.rows[: len(tables.sites)]
-    survey = Survey(rows, classes, label=label.name, encoding=tables.encoding)
+    is_counted_only = tables.choice.method == "statistics"
+    classes, remarks = screen_classes(
+        classes, label.name, tables.people.of(label), tables.rule, is_counted_only=is_counted_only
+    )
+    survey = Survey(rows, classes, label=label.name, encoding=tables.encoding, remarks=remarks)
     for file, seen, count in zip(tables.sites, at_sites, rows, strict=True):
         if gaps := count - seen.total():
             survey.remarks.append(
@@ -192,10 +198,16 @@ def _survey_outcome(tables: Tables, label: Profile) -> Survey:
             survey.remarks.append(
                 f"{file.path.name!r} has no label in {gaps} of its rows; fill in or remove them"
             )
-    measure(survey, known[:sites])
+    amounts = tables.people.of(columns[-1]).extremes(_exact, sites_only=True)
+    measure(survey, known[:sites], tables.rule, amounts)
     if tables.target:
         survey.target_rows, survey.target_labelled = tables.rows[-1], len(known[-1]) > 0
     return survey
+
+
+def _exact(text: str) -> float:
+    value = cells.number(text)
+    return math.nan if value is None else value
 
 
 def _take_patient(survey: Survey, tables: Tables, column: Profile, *, is_guess: bool) -> None:
@@ -225,13 +237,13 @@ def _could_be_id(column: Profile) -> bool:
     return is_distinct and not any(" " in text.strip() for text in column.words)
 
 
-def _guess(column: Profile, tables: Tables, patient: str | None) -> Guess:
+def _guess(column: Profile, holders: Holders) -> Guess:
     for text, complaint in cells.UNREADABLE.items():
         if text in column.present:
             return Guess.left_out(column.name, f"a cell {complaint}")
     if len(column.numbers) < 2 and len(column.files_with) < 2:
         return Guess.left_out(column.name, "it has one value, or none")
-    return guess_dates(column) or guess_kind(column, lambda c: tables.holders(c, patient))
+    return guess_dates(column) or guess_kind(column, holders)
 
 
 def _guess_label(site: TableFile, target: TableFile | None) -> str:

@@ -1,0 +1,184 @@
+"""Apply the rule for small cells to each guessed column, and to the label's classes."""
+
+import math
+from collections.abc import Callable, Sequence
+from datetime import date
+from functools import cache
+
+import numpy as np
+
+from secure_fed.app.drafting import people
+from secure_fed.app.drafting.disclosure import (
+    OF_THE_SITE,
+    CellRule,
+    amount_follows_site,
+    follows_site,
+    merge_rare,
+)
+from secure_fed.app.drafting.holders import Counts, Holders
+from secure_fed.app.drafting.kinds import Guess
+from secure_fed.app.drafting.profile import Profile
+from secure_fed.data import cells, dates
+from secure_fed.errors import InputError
+from secure_fed.schema.data_keys import Column
+from secure_fed.schema.spelling import catch_all, is_catch_all, listing, normalise
+
+_HARDLY_ANY = 0.05  # a site with a value for so few of its people lacks the column
+
+
+class _UnsafeError(Exception):
+    """The column must be left out, for the reason that this gives."""
+
+
+def screen(
+    guess: Guess, column: Profile, holders: Holders, rule: CellRule, *, counts_gaps: bool
+) -> Guess:
+    """Narrow a column's range, merge its rare categories, or leave it out and say why.
+
+    `counts_gaps` says whether the method's sums set apart the rows that lack a number. They always
+    set apart those that lack a category, since such rows are what the categories leave over.
+    """
+    if (found := guess.column) is None:
+        return guess
+    try:
+        if found.categories is None:
+            value_of = cache(_value_reader(found))
+            held = holders.having(lambda text: not math.isnan(value_of(text)))
+            _check_presence(held, holders, rule)
+            found, remarks = _amounts(found, value_of, holders, rule), []
+        else:
+            place_of = _place_reader(found.categories)
+            held = holders.having(lambda text: place_of(text) >= 0)
+            _check_presence(held, holders, rule)
+            found, remarks = _categories(found, column.name, holders, rule)
+        if counts_gaps or found.categories:
+            _check_gaps(held, holders, rule)
+    except _UnsafeError as error:
+        return Guess.left_out(column.name, str(error))
+    return Guess(found, (*guess.remarks, *remarks))
+
+
+def _check_presence(held: Counts, holders: Holders, rule: CellRule) -> None:
+    if not held.any():
+        raise _UnsafeError("no site has a value in it")
+    if few := rule.objection(held, holders.everyone):
+        raise _UnsafeError(f"{few} have a value in it, so its sums would be theirs alone")
+
+
+def _check_gaps(held: Counts, holders: Holders, rule: CellRule) -> None:
+    everyone = holders.everyone
+    if (held <= _HARDLY_ANY * everyone).any() and rule.is_of_few_sites(everyone - held, everyone):
+        raise _UnsafeError("one or two sites lack it, so the rows with a gap would be theirs alone")
+
+
+def _value_reader(column: Column) -> Callable[[str], float]:
+    """A function from a cell to its number or its day, or to NaN."""
+    missing = set(map(normalise, column.missing))
+
+    def value_of(text: str) -> float:
+        if missing and normalise(text) in missing:
+            return math.nan
+        if column.dates:
+            return next(iter(dates.readings(text).values()), math.nan)
+        return (cells.amount(text) or (math.nan,))[0]
+
+    return value_of
+
+
+def _place_reader(values: Sequence[str]) -> Callable[[str], int]:
+    """A function from a cell to its place among these values, or to -1."""
+    places = {normalise(value): place for place, value in enumerate(values)}
+    return lambda text: places.get(normalise(text), -1)
+
+
+def _amounts(
+    column: Column, value_of: Callable[[str], float], holders: Holders, rule: CellRule
+) -> Column:
+    values, everyone = holders.values(value_of), holders.everyone
+    distinct, counts = np.unique(np.concatenate(values), return_counts=True)
+    usual = [np.unique(own, return_counts=True) for own in values if len(own)]
+    modes = np.unique([own[times.argmax()] for own, times in usual])
+    shares = np.mean([times.max() / times.sum() for _, times in usual])
+    by_mode = np.array([[(own == mode).sum() for mode in modes] for own in values])
+    extremes = holders.extremes(value_of)
+    low, high = rule.span(*extremes, margin=0)
+    if (shares > 0.75 and follows_site(by_mode) and by_mode.sum() > 0.95 * counts.sum()) or (
+        0 < high - low < math.inf and amount_follows_site(values, low, high)
+    ):
+        raise _UnsafeError(OF_THE_SITE)
+    for common in {0.0, distinct[counts.argmax()], *(distinct if len(distinct) == 2 else ())}:
+        others = holders.having(lambda text: abs(value_of(text) - common) > 0)  # noqa: B023
+        if few := rule.objection(others, everyone):
+            raise _UnsafeError(f"it has one value in all but {few}, so its sums would be theirs")
+    if column.range:
+        return column.model_copy(update={"range": rule.rounded_span(*extremes)})
+    first, last = date.fromordinal(int(low)), date.fromordinal(int(high))
+    return column.model_copy(update={"dates": [date(first.year, 1, 1), date(last.year, 12, 31)]})
+
+
+def _categories(
+    column: Column, name: str, holders: Holders, rule: CellRule
+) -> tuple[Column, list[str]]:
+    values, everyone = column.categories or [], holders.everyone
+    place_of = _place_reader(values)
+    held = holders.by_group(place_of, len(values))
+    if follows_site(held):
+        raise _UnsafeError(f"{OF_THE_SITE}; if they only spell it differently, make them agree")
+    values, held = (
+        [v for v, own in zip(values, held.T, strict=True) if own.any()],
+        held[:, held.any(0)],
+    )
+    place_of = _place_reader(values)
+    objections = [rule.objection(own, everyone) for own in held.T]
+    is_safe = [objection is None for objection in objections]
+    few = " or ".join(sorted(set(filter(None, objections))))
+    listed = [value for value, flag in zip(values, is_safe, strict=True) if flag]
+    if few and listed:
+        rest = holders.having(lambda text: (place := place_of(text)) >= 0 and not is_safe[place])
+        is_enough = rule.objection(rest, everyone) is None
+        listed = [*listed, catch_all()] if is_enough else merge_rare(values, held.sum(0), is_safe)
+    if len(listed) < 2:
+        raise _UnsafeError(
+            f"at most one of its values is left without those that {few} have; if the sites only "
+            "spell it differently, make them agree"
+            if few
+            else "it has one value, or none"
+        )
+    remarks = [
+        f"in {name!r}, the values that {few} have are not listed, and count as {other!r}"
+        for other in filter(is_catch_all, listed)
+    ]
+    return column.model_copy(update={"categories": listed}), remarks
+
+
+def screen_classes(
+    classes: Sequence[str], name: str, holders: Holders, rule: CellRule, *, is_counted_only: bool
+) -> tuple[list[str], list[str]]:
+    """Merge a label's rare classes into one, or refuse them by name. Also returns remarks.
+
+    A rare answer such as `yes` may stay if the classes are only counted, since the published
+    table then hides its small cells.
+    """
+    place_of = _place_reader(classes)
+    held = holders.by_group(place_of, len(classes))
+    if rule.sites > 1 and ((held > 0).sum(1) < 2).all():
+        raise InputError(
+            f"the label {name!r} is the same within each site, so each class's sums would be a "
+            "site's own; choose another label, or make the sites spell it alike"
+        )
+    rare = [each for each, own in zip(classes, held.T, strict=True) if own.sum() < rule.people]
+    if not rare or (is_counted_only and len(classes) == 2 and people.is_harmless(rare[0])):
+        return list(classes), []
+    places = set(map(place_of, rare))
+    kept = [each for each in classes if each not in rare]
+    if len(kept) < 2 or holders.having(lambda text: place_of(text) in places).sum() < rule.people:
+        raise InputError(
+            f"in the label {name!r}, fewer than {rule.people} patients have {listing(rare)}, and "
+            "the study and its sums would single them out; correct it or merge it with another "
+            "class in the files, add sites, or give a lower --min-cell"
+        )
+    remark = (
+        f"in {name!r}, the classes that fewer than {rule.people} patients have are not listed, "
+        f"and count as {catch_all()!r}"
+    )
+    return [*kept, catch_all()], [remark]
