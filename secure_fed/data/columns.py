@@ -87,8 +87,8 @@ class ColumnReader:
             return self.amounts(chunk, name, column)
         return self.levels(chunk, name, column.categories, column.missing)
 
-    def amounts(self, chunk: Chunk, name: str, column: Column) -> Amounts:
-        """For a column with `range` or `dates`."""
+    def amounts(self, chunk: Chunk, name: str, column: Column, key: str = "") -> Amounts:
+        """For a column with `range` or `dates`. `key` is where the study lists its markers."""
         texts, places = self._spellings(chunk, name)
         missing = self._missing(name, column.missing)
         values, censored = np.empty(len(texts)), np.zeros(len(texts), np.int8)
@@ -104,7 +104,7 @@ class ColumnReader:
         values[np.isin(values, [v for m in missing if (v := cells.number(m)) is not None])] = np.nan
         for place in others:
             if normalise(texts[place]) not in missing:
-                values[place], censored[place] = self._limit(chunk, name, texts[place])
+                values[place], censored[place] = self._limit(chunk, name, texts[place], key)
         self._check_marks(chunk, name, [texts[n] for n in np.flatnonzero(~np.isnan(values))])
         if self._file.is_single_precision(name):
             values = values.astype(np.float32).astype(np.float64)
@@ -129,17 +129,16 @@ class ColumnReader:
         return Levels(np.where(is_unlisted, other, found), len(categories), int(is_unlisted.sum()))
 
     def labels(
-        self, chunk: Chunk, name: str, classes: Sequence[str], *, required: bool
+        self, chunk: Chunk, name: str, classes: Sequence[str], missing: Sequence[str]
     ) -> NDArray[np.int64]:
-        """Each row's place in `classes`, or UNLABELLED if it has none and need not."""
-        codes = self.levels(chunk, name, classes).codes
-        complaints = {
-            UNKNOWN: f"is not one of the classes {listing(classes)}; correct or remove the row, "
-            "or extend data.classes",
-            MISSING: "is no label; fill in or remove each such row",
-        }
-        for row in np.flatnonzero(codes < 0 if required else codes == UNKNOWN).tolist():
-            raise self._file.error(chunk, name, chunk[name][row], complaints[int(codes[row])])
+        """Each row's place in `classes`, or UNLABELLED if it has none."""
+        codes = self.levels(chunk, name, classes, missing).codes
+        for row in np.flatnonzero(codes == UNKNOWN).tolist():
+            complaint = (
+                f"is not one of the classes {listing(classes)}; correct it, extend data.classes "
+                f"or, if it means that there is no outcome, list it in data.label_missing.{name}"
+            )
+            raise self._file.error(chunk, name, chunk[name][row], complaint)
         return np.where(codes == MISSING, UNLABELLED, codes)
 
     def patients(self, chunk: Chunk, name: str) -> Tensor:
@@ -169,10 +168,12 @@ class ColumnReader:
         labels = self._file.value_labels(name)
         return missing | {code for code, word in labels.items() if normalise(word) in missing}
 
-    def _limit(self, chunk: Chunk, name: str, text: str) -> tuple[float, cells.Censoring]:
+    def _limit(self, chunk: Chunk, name: str, text: str, key: str) -> tuple[float, cells.Censoring]:
         if found := cells.amount(text):
             return found
-        complaint = f"is not a number; correct it, or list it in data.columns.{name}.missing"
+        complaint = (
+            f"is not a number; correct it, or list it in {key or f'data.columns.{name}.missing'}"
+        )
         if cells.is_grouped(text):
             complaint = "has grouped digits; save numbers with no thousands separator"
         raise self._file.error(chunk, name, text, complaint)

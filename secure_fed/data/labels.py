@@ -8,9 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from secure_fed.data import cells
 from secure_fed.data.columns import ColumnReader
-from secure_fed.data.rows import UNLABELLED, Labels
+from secure_fed.data.rows import COMPETING, UNLABELLED, Labels
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.data.tally import FEW_OUTSIDE
 from secure_fed.errors import InputError
@@ -32,53 +31,54 @@ class LabelReader:
     """Reads `columns`, which are none if the labels are ignored, or optional and not there."""
 
     def __init__(self, file: TableFile, data: Data, labels: Labels) -> None:
-        self._file, self._data, self._required = file, data, labels == "required"
+        self._file, self._data = file, data
         numbers = [name for name, column in data.columns.items() if column.range]
         self._cells = ColumnReader(file, numbers)
         is_there = labels == "optional" and all(name in file for name in data.label_columns)
-        self.columns: Sequence[str] = data.label_columns if self._required or is_there else ()
+        self.columns: Sequence[str] = data.label_columns if labels == "required" or is_there else ()
 
     def read(self, chunk: Chunk) -> Tensor:
-        """Raises `InputError` about the first cell that is no label of the study's task."""
+        """A row with no outcome is unlabelled. A cell that is no label raises `InputError`."""
         data, names = self._data, self.columns
         if not names:
             return no_labels(data, len(chunk.lines))
         y: NDArray[np.int64 | np.float64]
         if data.task == "classification":
-            y = self._cells.labels(chunk, names[0], data.classes, required=self._required)
+            y = self._classes(chunk, names[0])
         elif data.task == "regression":
             y = self._numbers(chunk, names[0])
         elif data.task == "survival":
             y = self._follow_up(chunk, *names)
         else:
-            y = np.stack([self._flags(chunk, name, required=False) for name in names], 1)
-            blank = np.asarray(np.isnan(y).all(1) & self._required)
-            self._refuse(chunk, names[0], blank, "is no label, nor has the row another; remove it")
+            y = np.stack([self._flags(chunk, name) for name in names], 1)
         return torch.from_numpy(y)
+
+    def _classes(self, chunk: Chunk, name: str) -> NDArray[np.int64]:
+        data = self._data
+        return self._cells.labels(chunk, name, data.classes, data.missing_in_label(name))
 
     def _follow_up(self, chunk: Chunk, time: str, event: str) -> NDArray[np.float64]:
         times = self._numbers(chunk, time)
-        complaint = "is a negative time; correct it, or remove the row"
+        complaint = f"is a negative time; correct it, or list it in data.label_missing.{time}"
         self._refuse(chunk, time, times < 0, complaint)
-        y = np.stack([times, self._flags(chunk, event, required=self._required)], 1)
+        y = np.stack([times, self._flags(chunk, event)], 1)
         return np.where(np.isnan(y).any(1, keepdims=True), np.nan, y)
 
-    def _flags(self, chunk: Chunk, name: str, *, required: bool) -> NDArray[np.float64]:
-        classes, positive = self._data.classes, set(map(normalise, self._data.positive_classes))
-        values = np.array([normalise(each) in positive for each in classes], np.float64)
-        codes = self._cells.labels(chunk, name, classes, required=required)
+    def _flags(self, chunk: Chunk, name: str) -> NDArray[np.float64]:
+        data = self._data
+        meaning = dict.fromkeys(map(normalise, data.competing), 0.0 if data.scaled else COMPETING)
+        meaning |= dict.fromkeys(map(normalise, data.positive_classes), 1.0)
+        values = np.array([meaning.get(normalise(each), 0.0) for each in data.classes])
+        codes = self._classes(chunk, name)
         return np.where(codes == UNLABELLED, np.nan, values[codes])
 
     def _numbers(self, chunk: Chunk, name: str) -> NDArray[np.float64]:
-        for text in dict.fromkeys(self._cells.texts(chunk, name)):
-            if cells.number(text) is None and not cells.is_missing(text):
-                complaint = "is not an exact number; correct it, or remove the row"
-                raise self._file.error(chunk, name, text, complaint)
-        values = self._cells.amounts(chunk, name, Column()).values
-        complaint = "is no label; fill in or remove each such row"
-        self._refuse(chunk, name, np.isnan(values) & self._required, complaint)
-        self._refuse(chunk, name, abs(values) > _LARGEST, "is too large; correct it")
-        return values
+        column = Column(missing=self._data.missing_in_label(name))
+        found = self._cells.amounts(chunk, name, column, key=f"data.label_missing.{name}")
+        complaint = "is not an exact number; correct it, or remove the row"
+        self._refuse(chunk, name, found.censored != 0, complaint)
+        self._refuse(chunk, name, abs(found.values) > _LARGEST, "is too large; correct it")
+        return found.values
 
     def _refuse(self, chunk: Chunk, name: str, bad: NDArray[np.bool_], complaint: str) -> None:
         for row in np.flatnonzero(bad)[:1].tolist():
@@ -124,10 +124,10 @@ def label_misfits(data: Data, y: Tensor) -> Iterator[str]:
                 "none is a code for missing"
             )
     if data.task == "survival":
-        late = int(y[:, 1].sum()) - _events_in_bins(data, y)
+        late = int((y[:, 1] == 1).sum()) - _events_in_bins(data, y)
         if late:
             yield f"{late} events come after the last of data.time_bins, and count as censored"
-        if not y[:, 1].any():
+        if not (y[:, 1] == 1).any():
             yield f"no row has the event, {listing(data.positive_classes)}; check data.positive"
 
 
@@ -141,4 +141,4 @@ def require_events(data: Data, labels: Sequence[Tensor]) -> None:
 
 
 def _events_in_bins(data: Data, y: Tensor) -> int:
-    return int(y[y[:, 0] <= data.time_bins[-1], 1].sum())
+    return int((y[y[:, 0] <= data.time_bins[-1], 1] == 1).sum())

@@ -12,6 +12,7 @@ from secure_fed.data import spill
 from secure_fed.data.tally import Tally
 
 UNLABELLED = -1
+COMPETING = 2.0
 Labels = Literal["required", "optional", "ignored"]
 
 _BYTES_AT_A_TIME = 4 * 2**20
@@ -23,8 +24,8 @@ class Rows:
 
     `y` depends on the task. For classification it is int64 (N,): a class's number, or UNLABELLED.
     Otherwise it is float64, exactly as read, with NaN for what is unknown. For regression it is
-    (N,). For survival it is (N, 2): the time, then 1 for an event or 0 for censoring. For
-    multilabel it is (N, labels), of 0 and 1.
+    (N,). For survival it is (N, 2): the time, then 1 for an event or 0 for censoring; an analysis
+    gets COMPETING for another kind of event. For multilabel it is (N, labels), of 0 and 1.
 
     A large `x` lies on disk. `names` are the identifiers of a piece that was just read, if any.
     `patients` has an int64 for each of a site's rows, equal where the patient is the same. It is

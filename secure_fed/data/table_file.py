@@ -4,6 +4,7 @@ import difflib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 from secure_fed.data.formats.delimited import Delimited
@@ -21,6 +22,13 @@ class Chunk:
 
     def __getitem__(self, name: str) -> Sequence[str]:
         return self.columns[normalise(name)]
+
+    def where(self, kept: Sequence[bool]) -> "Chunk":
+        """The rows whose flag is true."""
+        if all(kept):
+            return self
+        columns = {name: list(compress(own, kept)) for name, own in self.columns.items()}
+        return Chunk(list(compress(self.lines, kept)), columns)
 
 
 class TableFile:

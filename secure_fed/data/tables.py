@@ -1,6 +1,6 @@
 """A table, as the study describes it: first what its cells mean, then as rows for a network."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,10 +12,13 @@ from secure_fed.data.columns import Amounts, ColumnReader, Levels
 from secure_fed.data.features import features_of, values_of
 from secure_fed.data.headings import ROW_NAME
 from secure_fed.data.labels import LabelReader
-from secure_fed.data.rows import Labels, Rows
+from secure_fed.data.rows import Labels, Rows, is_labelled
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.data.tally import Tally
+from secure_fed.errors import InputError
 from secure_fed.schema.data_keys import Data
+
+_MANY_BLANK = 0.2  # of the rows
 
 
 @dataclass(frozen=True)
@@ -26,32 +29,66 @@ class Records:
     y: Tensor
     names: Sequence[str]
     patients: Tensor | None
+    unlabelled: int = 0  # the rows that were left out since the last piece, for lack of an outcome
 
     def tally(self) -> Tally:
-        return Tally(len(self.y), {name: column.tally() for name, column in self.columns.items()})
+        columns = {name: column.tally() for name, column in self.columns.items()}
+        return Tally(len(self.y), columns, unlabelled=self.unlabelled)
 
 
 class RecordReader:
-    """The study's columns, label, identifier and patient, from one file."""
+    """The study's columns, label, identifier and patient, from one file.
+
+    Where labels are required, a row with no outcome is left out and counted.
+    """
 
     def __init__(self, path: Path, data: Data, labels: Labels) -> None:
         self.file, self._data = TableFile(path, data.encoding), data
         self.cells = ColumnReader(self.file, [n for n, c in data.columns.items() if c.range])
-        self._labels = LabelReader(self.file, data, labels)
+        self._labels, self._needs_labels = (
+            LabelReader(self.file, data, labels),
+            labels == "required",
+        )
         self._id = next(filter(self.file.__contains__, (data.id or "", ROW_NAME)), None)
+        self._unlabelled = 0
 
     def chunks(self, *more: str) -> Iterator[Chunk]:
         names = [*self._data.columns, *self._labels.columns, self._id, self._data.patient, *more]
-        return self.file.chunks([name for name in names if name is not None])
+        chunks = self.file.chunks([name for name in names if name is not None])
+        return self._with_outcomes(chunks) if self._needs_labels else chunks
+
+    def _with_outcomes(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Each chunk waits for the next, so that the last one's tally has every row left out."""
+        waiting, rows, blank, outcomes = None, 0, 0, set[float]()
+        for chunk in chunks:
+            y = self._labels.read(chunk)
+            kept = is_labelled(y)
+            self._unlabelled += int((~kept).sum())
+            rows, blank = rows + len(y), blank + int((~kept).sum())
+            outcomes.update(y[kept].reshape(-1, y[0].numel())[:, -1].unique()[:2].tolist())
+            if kept.any():
+                if waiting:
+                    yield waiting
+                waiting = chunk.where(kept.tolist())
+        where = f"{self.file.path}, column {self._labels.columns[-1]!r:.60}"
+        if waiting is None:
+            raise InputError(f"{where} has no outcome in any row; fill it in")
+        if len(outcomes) == 1 and blank > max(_MANY_BLANK * rows, 10) and self._data.label:
+            raise InputError(
+                f"{where} has one value, and is blank in {blank:,} rows, which would be left out; "
+                "if a blank means the other outcome, fill it in, and otherwise remove those rows"
+            )
+        yield waiting
 
     def records(self, chunk: Chunk) -> Records:
-        data = self._data
+        data, unlabelled, self._unlabelled = self._data, self._unlabelled, 0
         columns = {name: self.cells.column(chunk, name, c) for name, c in data.columns.items()}
         return Records(
             columns,
             self._labels.read(chunk),
             chunk[self._id] if self._id else (),
             self.cells.patients(chunk, data.patient) if data.patient else None,
+            unlabelled,
         )
 
 

@@ -34,20 +34,20 @@ class ColumnTally:
 class Tally:
     """Of some rows. `flat` counts the images of over 8 bits that were left with no contrast.
 
-    `no_outcome` counts the rows that were left out for lack of a label. `rows` is without them.
+    `unlabelled` counts the rows that were left out for lack of a label. `rows` is without them.
     """
 
     rows: int = 0
     columns: Mapping[str, ColumnTally] = field(default_factory=dict)
     flat: int = 0
-    no_outcome: int = 0
+    unlabelled: int = 0
 
     def __add__(self, other: "Tally") -> "Tally":
         columns = dict(self.columns)
         for name, tally in other.columns.items():
             columns[name] = columns.get(name, ColumnTally()) + tally
-        flat, no_outcome = self.flat + other.flat, self.no_outcome + other.no_outcome
-        return Tally(self.rows + other.rows, columns, flat, no_outcome)
+        flat, unlabelled = self.flat + other.flat, self.unlabelled + other.unlabelled
+        return Tally(self.rows + other.rows, columns, flat, unlabelled)
 
     @property
     def is_flat(self) -> bool:
@@ -60,6 +60,9 @@ class Tally:
 
     def lines(self) -> Iterator[tuple[str, bool]]:
         """One for each column, or for flat images, and whether any of its shares is high."""
+        if self.unlabelled:
+            is_high = self.unlabelled > _OFTEN_MISSING * (self.rows + self.unlabelled)
+            yield f"{self.unlabelled:,} more rows have no outcome, and are left out", is_high
         if self.flat:
             yield f"{self.share(self.flat)} of the images have almost no contrast", self.is_flat
         for name, of in self.columns.items():
@@ -79,6 +82,8 @@ class Tally:
     def misfits(self, *, scaled: bool = True) -> Iterator[str]:
         """A warning for each sign that the file and the study do not mean the same."""
         fate = "read as the range's end" if scaled else "used as it is"
+        if self.unlabelled:
+            yield f"{self.unlabelled:,} rows have no outcome, and are left out"
         for name, of in self.columns.items():
             if of.unknown:
                 yield (

@@ -47,6 +47,8 @@ class Data(Section):
     label: str | None = None
     labels: Annotated[list[Label], Field(max_length=MAX_LABELS)] = []
     positive: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = []
+    competing: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = []
+    label_missing: Annotated[dict[str, list[Label]], Field(max_length=MAX_LABELS)] = {}
     prevalence: Probability | None = None
     label_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     time: str | None = None
@@ -82,6 +84,11 @@ class Data(Section):
     def label_columns(self) -> tuple[str, ...]:
         """The columns of a table that hold what is predicted."""
         return tuple(name for name in (*self.labels, self.time, self.label) if name is not None)
+
+    def missing_in_label(self, name: str) -> list[str]:
+        """The further values that mean "no outcome" in this one of the label's columns."""
+        lists = self.label_missing.items()
+        return next((own for column, own in lists if normalise(column) == normalise(name)), [])
 
     @property
     def has_threshold(self) -> bool:
@@ -150,7 +157,10 @@ _TASK_KEYS = {
     "classification": (("classes",), ("label", "prevalence")),
     "multilabel": (("classes", "labels"), ("positive", "prevalence")),
     "regression": (("label_range",), ("label",)),
-    "survival": (("classes", "time_bins"), ("label", "time", "positive", "prevalence")),
+    "survival": (
+        ("classes", "time_bins"),
+        ("label", "time", "positive", "competing", "prevalence"),
+    ),
 }
 
 
@@ -170,6 +180,12 @@ def _task_conflicts(data: Data) -> Iterator[str]:
         yield f"data.prevalence is for two classes, not {len(classes)}; remove it"
     if positive and not set(positive) < set(classes):
         yield f"data.positive is {data.positive}; list some of data.classes, but not all"
+    events = set(map(normalise, data.positive_classes))
+    if not set(map(normalise, data.competing)) <= set(classes) - events:
+        yield f"data.competing is {data.competing}; list some of data.classes, but not the event"
+    for name in data.label_missing:
+        if normalise(name) not in map(normalise, data.label_columns):
+            yield f"data.label_missing names {name!r}, which is no label's column; remove it"
     if data.time and data.label and normalise(data.time) == normalise(data.label):
         yield f"data.time and data.label are both {data.time!r}; data.label is the event's column"
     if data.label_range and data.label_range[0] >= data.label_range[1]:

@@ -190,7 +190,7 @@ def test_init_keeps_a_few_comments_out_of_the_study_and_counts_missing_labels(co
     assert "'b.csv' has no label in 2 of its rows" in said
     assert "at home" not in (tmp_path / "study.toml").read_text()
     status, _, err = command("simulate", "study.toml", "--out", "run")
-    assert (status, "line 4, column 'outcome': 'NA' is no label" in err) == (2, True)
+    assert (status, "2 rows have no outcome, and are left out" in err) == (0, True)
 
 
 IMAGES = Data(kind="images", classes=["cat", "dog"], image_size=16)

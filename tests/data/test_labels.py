@@ -13,6 +13,7 @@ from secure_fed.schema.data_keys import Data, data_conflicts
 TABLE = {"kind": "table", "columns": {"age": {"range": [0, 100]}}}
 REGRESSION = {"task": "regression", "label": "a", "label_range": [0, 10]}
 SURVIVAL = {"task": "survival", "time": "a", "label": "b", "classes": [0, 1, 2], "time_bins": [5]}
+COMPETING = SURVIVAL | {"positive": [1], "competing": [2]}
 MULTILABEL = {"task": "multilabel", "labels": ["a", "b"], "classes": ["no", "yes"]}
 
 
@@ -30,6 +31,9 @@ def rows_of(tmp_path, keys, cells, labels="required"):
         (REGRESSION, ["123456789.125,", "-3,"], [123456789.125, -3]),
         (SURVIVAL, ["0,0", "7.1,1", "9000,2"], [[0, 0], [7.1, 0], [9000, 1]]),
         (SURVIVAL | {"positive": [1, 2]}, ["1,0", "2,1.0", "3,2"], [[1, 0], [2, 1], [3, 1]]),
+        (COMPETING, ["1,0", "2,1", "3,2"], [[1, 0], [2, 1], [3, 0]]),
+        (COMPETING | {"scaled": False}, ["1,0", "2,1", "3,2"], [[1, 0], [2, 1], [3, 2]]),
+        (SURVIVAL | {"label_missing": {"B": [9]}}, ["9,0", "1,9", "2,2"], [[9, 0], [2, 1]]),
         (MULTILABEL, ["Yes,no", "NA,yes"], [[1, 0], [math.nan, 1]]),
     ],
 )
@@ -44,11 +48,12 @@ def test_labels_are_read_exactly_and_never_held_to_a_range(tmp_path, keys, cells
     ("keys", "cells", "message"),
     [
         (SURVIVAL, ["1,0", "-2,1"], "line 3, column 'a'.*negative time"),
-        (SURVIVAL, ["1,0", ",1"], "line 3, column 'a'.*no label"),
+        (SURVIVAL, [",0", "1,"], "column 'b' has no outcome in any row"),
+        (SURVIVAL, ["1,2", "3,"] * 20, "column 'b' has one value, and is blank in 20 rows"),
+        (REGRESSION, ["high,"], "not a number.*data.label_missing.a"),
         (SURVIVAL, ["1,dead"], "column 'b'.*not one of the classes"),
         (REGRESSION, ["<5,"], "not an exact number"),
         (REGRESSION, ["1e200,"], "too large"),
-        (MULTILABEL, [",yes", ","], "line 3.*no label"),
     ],
 )
 def test_a_bad_label_is_named(tmp_path, keys, cells, message):
@@ -60,7 +65,10 @@ def test_a_bad_label_is_named(tmp_path, keys, cells, message):
     ("keys", "cells"),
     [(REGRESSION, ["-1,", ","]), (SURVIVAL, ["1,0", "3,"]), (MULTILABEL, ["no,", ","])],
 )
-def test_a_target_may_lack_some_labels(tmp_path, keys, cells):
+def test_a_row_with_no_outcome_is_counted_and_not_trained_on(tmp_path, keys, cells):
+    rows = rows_of(tmp_path, keys, cells)
+    assert (len(rows), rows.tally.rows, rows.tally.unlabelled) == (1, 1, 1)
+    assert ("1 more rows have no outcome, and are left out", True) in rows.account()
     assert len(rows_of(tmp_path, keys, cells, "optional").labelled()) == 1
     assert len(rows_of(tmp_path, keys, cells, "ignored").labelled()) == 0
 
@@ -75,8 +83,16 @@ def test_a_target_may_lack_some_labels(tmp_path, keys, cells):
         (SURVIVAL | {"time": "age"}, "data.columns holds the label 'age'"),
         (SURVIVAL | {"time_bins": [5, 5]}, "data.time_bins is not in order"),
         (SURVIVAL | {"positive": [3]}, "data.positive"),
+        (SURVIVAL | {"competing": [2]}, "data.competing"),
+        (SURVIVAL | {"label_missing": {"c": [9]}}, "data.label_missing names 'c'"),
     ],
 )
 def test_a_tasks_keys_must_fit_it(keys, message):
     (problem,) = data_conflicts(Data(**TABLE | keys))
     assert message in problem
+
+
+def test_rows_with_no_outcome_are_counted_whichever_piece_they_fill(tmp_path, monkeypatch):
+    monkeypatch.setattr("secure_fed.data.formats.grid.CELLS_AT_A_TIME", 6)
+    rows = rows_of(tmp_path, REGRESSION, [",", ",", "1,", ",", "2,", "3,", "NA,", ",", ","])
+    assert (rows.y.tolist(), rows.tally.unlabelled) == ([1, 2, 3], 6)

@@ -69,7 +69,6 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, text):
         (CLEAN + "inf,east,no\n", "'inf' is not a number"),
         (CLEAN + '"1,250",east,no\n', "decimal comma or a thousands"),
         (CLEAN + "1,east,maybe\n", "line 5, column 'outcome': 'maybe' is not one of"),
-        (CLEAN + "1,east,\n", "line 5, column 'outcome'"),
         (CLEAN.encode("utf-16"), "not UTF-8 text; name its encoding"),
     ],
 )

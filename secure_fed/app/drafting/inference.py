@@ -39,7 +39,9 @@ def survey_for_inference(
     survey.columns = {name: without_scale(column) for name, column in survey.columns.items()}
     for name in survey.columns.keys() & flags if method.name == "statistics" else ():
         survey.columns[name] = Column(categories=["0", "1"])  # so that they are counted
-    for name in of_the_site if method.name == "cox" else ():  # each site has its own baseline
+    for name in (
+        of_the_site if method.name in ("cox", "glm") else ()
+    ):  # each site has its own baseline
         if survey.columns.pop(name, None):
             remarks.append(f"{name!r} is left out: it is the same within each site")
     survey.remarks += remarks
