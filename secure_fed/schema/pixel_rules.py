@@ -1,0 +1,27 @@
+"""The rules for reading pixels that `data.window` leaves open."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from secure_fed.schema.section import Section
+
+Window = Annotated[
+    list[Annotated[float, Field(ge=-1e30, le=1e30)]], Field(min_length=2, max_length=2)
+]
+
+
+class PixelRules(Section):
+    """Every study reads by the defaults. Only a stored model can bring rules of its own.
+
+    Attributes:
+        array_windows: Where there is no `data.window`, an `.npz` array takes the first of these
+            that holds all of its pixels.
+        refuses_other_scales: Whether images that are plainly on another scale are refused.
+        rescale_is_unit: Whether every DICOM rescale counts as giving a physical unit, so that a
+            rescaled negative is windowed in its own values.
+    """
+
+    array_windows: Annotated[list[Window], Field(max_length=8)] = []
+    refuses_other_scales: bool = True
+    rescale_is_unit: bool = False
