@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
+from numbers import Integral
 from pathlib import Path
 
 import msgspec
 
-from secure_fed.aggregation.errors import SERVER, ShapeError, blaming
+from secure_fed.aggregation.errors import SERVER, ProtocolError, ShapeError, blaming
 from secure_fed.aggregation.record import Record
 from secure_fed.aggregation.roster import Roster, SigningKey, join
 from secure_fed.aggregation.terms import BROADCAST, TERMS, Call, Terms, Values, Weighted
+from secure_fed.aggregation.upload import contribution
 from secure_fed.errors import InputError
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.broadcast import Broadcast
@@ -22,18 +25,33 @@ from secure_fed.protocols.wire import Incoming, Outgoing, Packet
 
 Source = Values | Weighted | Callable[[Call], Values | Weighted] | None
 
+MAX_REFUSALS = 3
+
 
 class Client:
     """One party's side of a run of sums. It enforces the protocol whatever the server says.
 
-    `record` is a folder of the client's own, in which it notes each sum before it answers, so that
-    it answers none twice, even after a restart. Never restore that folder from a backup. With
-    None, the protection lasts only as long as this object does.
-
-    `state` is what `save` last returned. Any earlier one raises `StaleStateError`. Without one the
-    client holds no secrets, and can take part from the next sum that has fresh keys.
+    The server sees whether a client answers. So that it cannot search for the client's values that
+    way, the client keeps to the terms of its first sum, and stops after a few refusals. A sum's
+    terms are its arrays' names, shapes, bounds and bits, and its `max_weight`.
 
     It is not safe to share between threads.
+
+    Args:
+        roster: The run's parties and their keys.
+        name: This client's name in the roster.
+        key: Its own key.
+        record: A folder of the client's own, in which it notes each sum before it answers, and
+            its terms and refusals. Never restore that folder from a backup. With None, the
+            protections last only as long as this object does.
+        state: What `save` last returned. Any earlier one raises `StaleStateError`. Without one the
+            client holds no secrets, and can take part from the next sum that has fresh keys.
+        clip: In place of raising `BoundError`, scale an array or the weight down to its bound,
+            and withhold an array that is not finite. The `Result` counts both. Use it when the
+            values depend on something that the server sends, such as a model.
+        max_refusals: After this many failures to upload in one run, it uploads no more.
+        max_terms: How many different terms it accepts in one run, for a run with several kinds
+            of sum.
     """
 
     def __init__(
@@ -44,7 +62,14 @@ class Client:
         *,
         record: str | os.PathLike[str] | None,
         state: bytes = b"",
+        clip: bool = False,
+        max_refusals: int = MAX_REFUSALS,
+        max_terms: int = 1,
     ) -> None:
+        for argument, limit in {"max_refusals": max_refusals, "max_terms": max_terms}.items():
+            if not (isinstance(limit, Integral) and limit > 0):
+                raise InputError(f"{argument} is {limit!r}; give a whole number from 1")
+        self._clip, self._max_refusals, self._max_terms = clip, max_refusals, max_terms
         if name not in roster.clients:
             raise InputError(f"the roster has no client {name!r}; give one of its names")
         self.name, self._threshold = name, roster.threshold
@@ -62,8 +87,9 @@ class Client:
         array, named arrays, either of those `Weighted`, or a function that makes them from the
         `Call`. The function is called only then, and after all checks have passed.
 
-        Raises `ProtocolError`, `ShapeError`, `BoundError` or `StaleStateError`. There is then
-        nothing to send, and the client is a dropout unless it answers the request after all.
+        Raises `ProtocolError`, `ShapeError`, `BoundError`, `RefusalLimitError` or
+        `StaleStateError`. There is then nothing to send, and the client is a dropout unless it
+        answers the request after all. Do not pass the error on to the server.
         """
         self._record.check()
         with blaming(SERVER):
@@ -109,15 +135,28 @@ class Client:
         if not isinstance(start.keys, KeyList if self._series.is_one_trip else Delivery):
             raise ViolationError(Code.BAD_KEYS, "the keys do not suit the roster's threshold")
         terms = Terms.parse(broadcast.parts[TERMS])
-        layout = terms.layout(len(self._context.sites))
+        clients = len(self._context.sites)
 
         def contribute() -> Contribution:
-            call = terms.call(position.round, broadcast.parts[BROADCAST])
-            given = values(call) if callable(values) else values
-            if given is None:
+            if values is None:
                 raise ShapeError(self.name, "this request asks for its upload; give it values")
-            return terms.contribution(layout, self.name, given)
+            call = terms.call(position.round, broadcast.parts[BROADCAST])
+            with self._admit(terms, call):
+                given = values(call) if callable(values) else values
+                return contribution(terms, clients, self.name, given, clip=self._clip)
 
         self._series.select(position, MASKED, start.keys)
+        layout = terms.layout(clients)
         spec = SumSpec(self._context, position, layout, self._threshold, broadcast.digest)
         return self._series.begin(spec, MASKED, start.keys, contribute)
+
+    def _admit(self, terms: Terms, call: Call) -> AbstractContextManager[None]:
+        """Check the terms before any value is looked at. The result counts a failed upload."""
+        if not self._record.pin("sum", terms.digest, self._max_terms):
+            raise ProtocolError(
+                SERVER,
+                "it has changed the sum's names, shapes, bounds, bits or max_weight; to change "
+                "them, agree on a roster with a new `run`, or raise this client's `max_terms`",
+            )
+        fix = "mend the cause, and then raise `max_refusals` or agree on a roster with a new `run`"
+        return self._record.attempt(self._max_refusals, fix)

@@ -36,6 +36,10 @@ class BoundError(AggregationError, ValueError):
     """A client's value or weight is past its bound, or is not finite. Nothing was sent."""
 
 
+class RefusalLimitError(AggregationError):
+    """A client has failed to upload as often as it may in this run. Nothing was sent."""
+
+
 class StaleStateError(AggregationError):
     """A client's state is not the latest that its record knows. Nothing was sent."""
 

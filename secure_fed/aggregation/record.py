@@ -1,22 +1,27 @@
-"""A client's record on disk: the last sum that it began, and the key to its saved state.
+"""A client's record on disk, which holds all that a restart must not make it forget.
 
-The key changes with every answer, before the answer is handed out. So only the latest saved state
-can be opened: an older one is noticed, and its secrets are of no use to whoever finds it.
+That is the last sum that it began, the terms that it has accepted, how often it has refused to
+upload, and the key to its saved state. The key changes with every answer, before the answer is
+handed out. So only the latest saved state can be opened: an older one is noticed, and its secrets
+are of no use to whoever finds it.
 """
 
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import msgspec
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from msgspec.structs import replace
 
-from secure_fed.aggregation.errors import StaleStateError
+from secure_fed.aggregation.errors import RefusalLimitError, StaleStateError
 from secure_fed.errors import InputError
-from secure_fed.protocols.derive import digest
+from secure_fed.protocols.derive import derive_key, digest
 from secure_fed.storage import locked, read_json, write_json
 
-FORMAT = 1
+FORMAT = 2
 _NONCE = 12
 
 
@@ -24,6 +29,8 @@ class _Entry(msgspec.Struct, frozen=True):
     format: int = FORMAT
     spent: int = -1
     key: bytes = b""
+    terms: dict[str, tuple[bytes, ...]] = {}  # their digests, by the kind of sum
+    refusals: int = 0
 
 
 class Record:
@@ -53,17 +60,64 @@ class Record:
 
     def check(self) -> None:
         """Raises `StaleStateError` if another copy of the client has answered meanwhile."""
-        if self._path and self._read() != self._entry:
-            raise self._stale(f"{self._path} was changed by another copy of this client, or lost")
+        self._current()
 
-    def advance(self, spent: int) -> None:
-        """Durably, and only if no other copy has. Every state saved so far is then void."""
-        entry = _Entry(FORMAT, spent, os.urandom(32))
-        if self._path:
-            with locked(self._path.parent, wait=True):
-                self.check()
+    def _current(self) -> _Entry:
+        entry = self._read() if self._path else self._entry
+        if entry.key != self._entry.key:
+            raise self._stale(f"{self._path} was changed by another copy of this client, or lost")
+        return entry
+
+    def _update(self, change: Callable[[_Entry], _Entry]) -> None:
+        """Change the entry durably, unless another copy of the client has answered."""
+        with locked(self._path.parent, wait=True) if self._path else nullcontext():
+            entry = change(self._current())
+            entry = replace(entry, format=FORMAT, key=entry.key or os.urandom(32))
+            if self._path:
                 write_json(self._path, msgspec.to_builtins(entry), mode=0o600)
         self._entry = entry
+
+    def advance(self, spent: int) -> None:
+        """Note an answer that is about to be sent. Every state saved so far is then void."""
+        self._update(lambda entry: replace(entry, spent=spent, key=os.urandom(32)))
+
+    def pin(self, kind: str, terms: bytes, most: int) -> bool:
+        """Whether the digest `terms` is among the first `most` that were shown for this `kind`."""
+
+        def add(entry: _Entry) -> _Entry:
+            known = entry.terms.get(kind, ())
+            if terms in known or len(known) >= most:
+                return entry
+            return replace(entry, terms=entry.terms | {kind: (*known, terms)})
+
+        if terms not in self._entry.terms.get(kind, ()):
+            self._update(add)
+        return terms in self._entry.terms[kind]
+
+    @contextmanager
+    def attempt(self, max_refusals: int, fix: str) -> Iterator[None]:
+        """Count a refusal unless the block succeeds. Raises `RefusalLimitError` past the limit.
+
+        The refusal is written first and taken back afterwards, so that a crash counts too.
+        """
+
+        def count(entry: _Entry) -> _Entry:
+            if entry.refusals >= max_refusals:
+                text = (
+                    f"it uploads no more, having failed to {entry.refusals} times, since each "
+                    f"failure tells the server something about its data; {fix}"
+                )
+                raise RefusalLimitError(self._client, text)
+            return replace(entry, refusals=entry.refusals + 1)
+
+        self._update(count)
+        yield
+        self._update(lambda entry: replace(entry, refusals=entry.refusals - 1))
+
+    def secret(self, *context: object) -> bytes:
+        """32 secret bytes, which are the same for the same `context` until the next `advance`."""
+        assert self._entry.key
+        return derive_key(self._entry.key, "record secret", *context)
 
     def seal(self, state: bytes) -> bytes:
         """Before the first answer there is no secret to keep, and this is empty."""

@@ -1,8 +1,9 @@
 """The server: it gives each client's request as bytes, takes the answers, and opens the sum."""
 
+import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast, overload
 
 import msgspec
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from secure_fed.aggregation.errors import SERVER, ReplayError, SumFailedError, blaming
 from secure_fed.aggregation.roster import Roster, SigningKey, join
-from secure_fed.aggregation.terms import BROADCAST, TERMS, WEIGHT, Terms, Values
+from secure_fed.aggregation.terms import BROADCAST, CLIPPED, TERMS, WEIGHT, Terms, Values
 from secure_fed.errors import InputError
 from secure_fed.protocols import errors
 from secure_fed.protocols.backend import SumSpec
@@ -28,17 +29,25 @@ Array = NDArray[np.float64]
 _T = TypeVar("_T", Array, dict[str, Array])
 _LAST_NUMBER = 2**62 - 1
 
+log = logging.getLogger("secure_fed.aggregation")
+
 
 @dataclass(frozen=True)
 class Result(Generic[_T]):
     """An opened sum, of the values of `clients`, each times its weight. It is in float64.
 
     `weight` is the sum of their weights, or how many they are if the sum has no weights.
+
+    Only clients that were made with `clip=True` affect the last two fields. `clipped` is how many
+    of them scaled an array down to its bound, or their weight. `withheld` names each array that
+    was not finite at some of them, with how many those are. Its total is NaN.
     """
 
     total: _T
     weight: float
     clients: tuple[str, ...]
+    clipped: int = 0
+    withheld: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def mean(self) -> _T:
@@ -138,9 +147,12 @@ class Sum(Generic[_T]):
         opened = self._machine.open()
         totals = cast(dict[str, Array], self._terms.totals(opened.values))
         weight = float(opened.values.get(WEIGHT, len(opened.survivors)))
-        if self._terms.named:
-            return Result(totals, weight, opened.survivors)
-        return Result(next(iter(totals.values())), weight, opened.survivors)
+        clipped, withheld = int(opened.values[CLIPPED]), self._terms.withheld(opened.values)
+        if clipped:
+            text = "sum %d: %d of %d clients clipped their values or weight; their logs say which"
+            log.warning(text, self._machine.spec.position.round, clipped, len(opened.survivors))
+        total: Any = totals if self._terms.named else next(iter(totals.values()))
+        return Result(total, weight, opened.survivors, clipped, withheld)
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
@@ -209,6 +221,8 @@ class Server:
     ) -> Sum[Any]:
         """Begin a sum of arrays with the names and shapes of `like`, and give up any earlier one.
 
+        Clients keep to the names, shapes, `bound`, `bits` and `max_weight` of a run's first sum.
+
         Args:
             number: Higher than any before it in the run. Count up by one for the fewest trips.
             like: An array, or named arrays. Only the shapes are used.
@@ -225,6 +239,12 @@ class Server:
         if previous is not None and position <= previous.spec.position:
             last = previous.spec.position.round
             raise ReplayError(SERVER, f"sum {number} is spent; give a number above {last}")
+        if not isinstance(broadcast, bytes | bytearray | memoryview | np.ndarray):
+            raise InputError(f"the broadcast is of type {type(broadcast).__name__}; give bytes")
+        away = {absent} if isinstance(absent, str) else set(absent)
+        if unknown := away - set(sites):
+            name = min(unknown, key=str)
+            raise InputError(f"absent holds {name!r}; give names that the roster has")
         terms = Terms.of(like, bound, bits, max_weight)
         shown = Broadcast({TERMS: msgspec.msgpack.encode(terms), BROADCAST: bytes(broadcast)})
         layout = terms.layout(len(sites))
@@ -235,6 +255,6 @@ class Server:
             MASKED,
             self._standing,
             ahead=Position(position.round + 1, 0),
-            present=set(sites) - set(absent),
+            present=set(sites) - away,
         )
         return Sum(self._previous, self._signer, terms, shown)

@@ -6,6 +6,7 @@ The terms are a part of the broadcast, so a sum opens only among clients that sa
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -13,17 +14,18 @@ import numpy as np
 from msgspec import Meta
 from numpy.typing import ArrayLike
 
-from secure_fed.aggregation.errors import BoundError, ShapeError
 from secure_fed.errors import InputError
-from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
-from secure_fed.protocols.fixed_point import Contribution, Floats, Layout, Segment, steps_per_site
+from secure_fed.protocols.derive import digest
+from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.fixed_point import Floats, Layout, Segment, steps_per_site
 from secure_fed.protocols.messages import Count, Record
 
 Values = ArrayLike | Mapping[str, ArrayLike]
 
 MAX_ARRAYS = 65_536
 TERMS, BROADCAST = "terms", "broadcast"  # the parts of a sum's broadcast
-WEIGHT = "weight"  # the segment's name; the arrays' are their numbers
+# The segments that follow the arrays' own, which are named by their numbers.
+WEIGHT, CLIPPED, WITHHELD = "weight", "clipped", "withheld"
 _UNNAMED = "the array"
 _Bound = Annotated[float, Meta(ge=1e-100, le=1e100)]
 
@@ -74,7 +76,7 @@ class Terms(Record, frozen=True, array_like=True):
         max_weight: float | None,
     ) -> "Terms":
         """From the server's arguments. Raises `InputError`."""
-        arrays = _by_name(like)
+        arrays = by_name(like)
         if not 0 < len(arrays) <= MAX_ARRAYS:
             raise InputError(f"there are {len(arrays)} arrays; give 1 to {MAX_ARRAYS}")
         if max_weight is not None:
@@ -86,7 +88,11 @@ class Terms(Record, frozen=True, array_like=True):
             if (width := _own(bits, name)) not in (16, 32):
                 raise InputError(f"the bits of {name} are {width!r}; give 16 or 32")
             limit = _positive(f"the bound of {name}", _own(bound, name))
-            described.append(_Array(name, np.shape(array), limit, 16 if width == 16 else 32))
+            try:
+                shape = tuple(np.shape(array))
+            except ValueError:
+                raise InputError(f"{name} is ragged; give rows of equal length") from None
+            described.append(_Array(name, shape, limit, 16 if width == 16 else 32))
         return cls(tuple(described), isinstance(like, Mapping), max_weight)
 
     @classmethod
@@ -101,12 +107,16 @@ class Terms(Record, frozen=True, array_like=True):
         return terms
 
     def layout(self, clients: int) -> Layout:
-        """A weight always has 32 bits, on a grid that carries whole numbers exactly if it can."""
+        """The arrays, then the weight if there is one, then the two kinds of count.
+
+        A weight always has 32 bits, on a grid that carries whole numbers exactly if it can.
+        """
+        steps = steps_per_site(clients)
         segments = [Segment(str(n), a.shape, a.bound, a.bits) for n, a in enumerate(self.arrays)]
         if self.max_weight is not None:
-            steps = steps_per_site(clients)
             scale = math.ldexp(0.5, math.frexp(steps / self.max_weight)[1])
             segments.append(Segment(WEIGHT, (), max(steps / scale, self.max_weight)))
+        segments += [Segment(CLIPPED, (), steps), Segment(WITHHELD, (len(self.arrays),), steps)]
         return Layout(segments, clients)
 
     def call(self, number: int, broadcast: bytes) -> Call:
@@ -115,61 +125,33 @@ class Terms(Record, frozen=True, array_like=True):
         bounds = {array.name: array.bound for array in self.arrays}
         return Call(number, broadcast, shapes, bounds, self.max_weight)
 
-    def contribution(self, layout: Layout, client: str, given: Values | Weighted) -> Contribution:
-        """Raises `ShapeError` or `BoundError`. Their texts hold no value."""
-        values, weight = (given.values, given.weight) if isinstance(given, Weighted) else (given, 1)
-        if isinstance(given, Weighted) != (self.max_weight is not None):
-            fix = "give Weighted(values, weight)" if self.max_weight else "give the values alone"
-            raise ShapeError(
-                client, f"this sum has {'' if self.max_weight else 'no '}weights; {fix}"
-            )
-        most = self.max_weight or 1.0
-        if not 0 <= weight <= most:
-            raise BoundError(client, f"its weight is not from 0 to {most:g}; raise max_weight")
-        arrays = self._checked(client, values)
-        if self.max_weight is not None:
-            arrays[WEIGHT] = np.array(most)
-        try:
-            return Contribution(layout, arrays, weight=float(weight) / most)
-        except OutOfBoundsError as error:
-            name = self.arrays[int(error.segment)].name
-            what = str(error).removeprefix(error.segment)
-            raise BoundError(client, f"{name}{what}; give finite values within the bound") from None
+    @property
+    def digest(self) -> bytes:
+        """Equal for two sums exactly if their terms are, whatever the order of their arrays."""
+        arrays = sorted(self.arrays, key=lambda array: array.name)
+        return digest("terms", arrays, self.named, self.max_weight)
 
-    def _checked(self, client: str, values: Values) -> dict[str, Floats]:
-        given = _by_name(values)
-        if isinstance(values, Mapping) != self.named:
-            raise ShapeError(
-                client, f"this sum is of {'named arrays' if self.named else 'one array'}"
-            )
-        if odd := given.keys() ^ {array.name for array in self.arrays}:
-            name = min(odd, key=str)
-            raise ShapeError(
-                client, f"{'the sum' if name in given else 'it'} has no array {name!r}"
-            )
-        arrays = {}
-        for number, due in enumerate(self.arrays):
-            try:
-                array = np.asarray(given[due.name])
-            except ValueError:
-                raise ShapeError(client, f"{due.name} is ragged; give it {due.shape}") from None
-            if array.dtype.kind not in "fiub":
-                raise ShapeError(client, f"{due.name} has dtype {array.dtype}; give real numbers")
-            if array.shape != due.shape:
-                raise ShapeError(client, f"{due.name} has shape {array.shape}; give it {due.shape}")
-            arrays[str(number)] = array if array.dtype.kind == "f" else array.astype(np.float64)
-        return arrays
+    def withheld(self, opened: Mapping[str, Floats]) -> dict[str, int]:
+        """How many clients withheld each array, for the arrays that any did."""
+        counts = zip(self.arrays, opened[WITHHELD], strict=True)
+        return {array.name: int(count) for array, count in counts if count}
 
     def totals(self, opened: Mapping[str, Floats]) -> dict[str, Floats]:
-        """Each array's weighted sum, by its name. It scales `opened` in place."""
+        """Each array's weighted sum, by its name, or NaN if it was withheld.
+
+        It changes `opened` in place.
+        """
         totals = {array.name: np.asarray(opened[str(n)]) for n, array in enumerate(self.arrays)}
         if self.max_weight is not None:
             for total in totals.values():
                 total *= self.max_weight
+        for name in self.withheld(opened):
+            totals[name].fill(np.nan)
         return totals
 
 
-def _by_name(values: Values) -> Mapping[str, ArrayLike]:
+def by_name(values: Values) -> Mapping[str, ArrayLike]:
+    """Named arrays as they are, or a lone array under the name that messages give it."""
     return values if isinstance(values, Mapping) else {_UNNAMED: values}
 
 
@@ -178,6 +160,6 @@ def _own(setting: float | Mapping[str, float], name: str) -> float | None:
 
 
 def _positive(what: str, value: Any) -> float:
-    if not (isinstance(value, int | float | np.number) and 1e-100 <= float(value) <= 1e100):
+    if not (isinstance(value, Real) and 1e-100 <= float(value) <= 1e100):
         raise InputError(f"{what} is {value!r}; give a number from 1e-100 to 1e100")
     return float(value)

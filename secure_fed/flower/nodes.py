@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +11,9 @@ from flwr.serverapp import Grid
 
 from secure_fed.aggregation import ProtocolError, Roster, Sum
 from secure_fed.flower import records
-from secure_fed.flower.records import KEY, WHO
+from secure_fed.flower.records import KEY, REFUSED, WHO
+
+_DIGEST_BYTES = 32
 
 log = logging.getLogger("flwr")
 
@@ -24,6 +27,7 @@ class Nodes:
     def __init__(self, grid: Grid, roster: Roster, timeout: float) -> None:
         self._grid, self._roster, self._timeout = grid, roster, timeout
         self._names: dict[int, str] = {}
+        self._run_configs: Counter[bytes] = Counter()  # the digests that the nodes have reported
         self._chosen: dict[int, Message] = {}  # by node: what the strategy wants it to be sent
 
     def wait_for_threshold(self) -> None:
@@ -38,8 +42,9 @@ class Nodes:
         unknown = [_carrying(WHO, chosen[node]) for node in chosen.keys() - self._names.keys()]
         known = len(self._names)
         for node, answer in _answers(self.send(unknown), {}):
-            if (name := answer.decode(errors="replace")) in self._roster.clients:
+            if (name := answer[_DIGEST_BYTES:].decode(errors="replace")) in self._roster.clients:
                 self._names[node] = name
+                self._run_configs[answer[:_DIGEST_BYTES]] += 1
         self._chosen = {node: message for node, message in chosen.items() if node in self._names}
         return len(self._names) > known
 
@@ -47,6 +52,11 @@ class Nodes:
     def present(self) -> set[str]:
         """The clients among the chosen nodes."""
         return {self._names[node] for node in self._chosen}
+
+    @property
+    def run_config(self) -> bytes:
+        """The digest of the run's config, as most nodes have it. A strategy is not given it."""
+        return max(self._run_configs, key=self._run_configs.__getitem__, default=b"")
 
     def messages(self, requests: Mapping[str, bytes], *, with_content: bool) -> list[Message]:
         """The model and the config go only with the request for the upload."""
@@ -80,7 +90,9 @@ def _answers(replies: Iterable[Message], names: Mapping[int, str]) -> Iterator[t
     for reply in replies:
         node = reply.metadata.src_node_id
         who = names.get(node, f"node {node}")
-        if reply.has_error():
+        if reply.has_error() and reply.error.reason == REFUSED:
+            log.warning("secure-fed: %s refused; only its own log says why", who)
+        elif reply.has_error():
             log.warning("secure-fed: %s failed with %.200r; see its log", who, reply.error.reason)
         elif (answer := records.unwrapped(reply.content)) is None:
             log.warning("secure-fed: %s's answer is plain, and is not used; add the mod", who)

@@ -1,6 +1,7 @@
 """What the mod and the strategy agree on: the records that they add, and the names in a sum."""
 
 import hashlib
+from collections.abc import Mapping
 
 import msgspec
 from flwr.app import Array, ArrayRecord, RecordDict
@@ -9,15 +10,27 @@ from secure_fed.aggregation import Roster
 from secure_fed.protocols.derive import digest
 
 KEY = "secure-fed"  # of our record in a message and in a node's state, and in a node's config
-WHO = b"who"  # in place of a request: it asks for the client's name in the roster
-ARRAY, METRIC, REPORTED = "array ", "metric ", "reported "  # how the names in a sum begin
+WHO = b"who"  # in place of a request: it asks for the run config's digest, and the client's name
+REFUSED = "refused"  # all that a node says of any failure
+ARRAY, METRIC = "array ", "metric "  # how the names in a sum begin
+# Flower quotes an array's type in its error when another strategy tries to read the array.
+_MASKED = "masked by secure-fed; a strategy around SecureAggregation cannot read a client's update"
+
+
+def config_digest(config: Mapping[str, object]) -> bytes:
+    """The digest of a config or of metrics. NumPy's numbers count as Python's, as on the wire."""
+    items = msgspec.to_builtins(
+        sorted(config.items()), builtin_types=(bytes,), enc_hook=lambda number: number.item()
+    )
+    return digest("flower config", items)
 
 
 class Task(msgspec.Struct, frozen=True, array_like=True):
-    """A sum's broadcast. The sum opens only among clients that were given the same message."""
+    """A sum's broadcast. The sum opens only among clients that were given the same task."""
 
     message: bytes  # its digest
     weighted_by: str
+    run_config: bytes = config_digest({})
 
 
 def for_run(roster: Roster, run_id: int) -> Roster:
@@ -29,7 +42,7 @@ def for_run(roster: Roster, run_id: int) -> Roster:
 
 def wrapped(data: bytes) -> ArrayRecord:
     """Bytes as an array, which Flower carries in chunks."""
-    return ArrayRecord({KEY: Array("uint8", (len(data),), "bytes", data)})
+    return ArrayRecord({KEY: Array("uint8", (len(data),), _MASKED, data)})
 
 
 def unwrapped(records: RecordDict) -> bytes | None:
@@ -48,7 +61,7 @@ def message_digest(kind: str, content: RecordDict) -> bytes:
         for name, record in content.array_records.items()
     }
     others = (
-        sorted((name, sorted(record.items())) for name, record in records.items())
+        sorted((name, config_digest(record)) for name, record in records.items())
         for records in (content.config_records, content.metric_records)
     )
     return digest("flower message", kind, sorted(arrays.items()), *others)

@@ -2,18 +2,19 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
 import msgspec
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid, strategy
 
 from secure_fed.aggregation import Result, Roster, Server, SigningKey, Sum, SumFailedError
 from secure_fed.errors import InputError
 from secure_fed.flower import records
 from secure_fed.flower.nodes import Nodes
+from secure_fed.flower.records import ARRAY, METRIC
 from secure_fed.flower.summands import Arrays, Summands
 
 _NEED_EACH_UPDATE = (
@@ -25,6 +26,8 @@ _NEED_EACH_UPDATE = (
     strategy.MultiKrum,
     strategy.QFedAvg,
 )
+_CLIENT_SIDE_CLIPPING = strategy.DifferentialPrivacyClientSideFixedClipping
+CLIPPED_CLIENTS = "clipped-clients"
 
 log = logging.getLogger("flwr")
 
@@ -40,21 +43,24 @@ class _Round:
 
 
 class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
-    """Runs a strategy on sums, for clients that have `secure_aggregation_mod`.
+    """Runs a strategy on sums, for clients that are a `SecureClientApp`.
 
     Args:
         inner: `FedAvg`, or a subclass that needs only the weighted mean, such as `FedAdam`.
         roster: The file that pins every party's key, as each node has it.
         key: The file with the server's own key.
         bound: The most that a value of the model may change at a client in one round. It may be
-            given for each array. A client that exceeds it drops out of that round.
-        max_weight: The most examples that a client may report.
+            given for each array. A client scales an array down if it changed by more.
+        max_weight: The most examples that a client counts for.
         bits: 32, or 16 for half the upload. Both bounds must then be close to the real sizes.
-        metrics: The metrics to average, each with the most that it can be. No other leaves a
-            client, and without any there are no rounds of evaluation.
+        metrics: The metrics to average, each with the most that it can be, or a list such as
+            `[1] * 10` for a list of ten. No other leaves a client, and without any there are no
+            rounds of evaluation.
         timeout: Seconds to wait for nodes to connect, and for answers that need no training.
 
-    A round whose sum fails is logged, and changes nothing.
+    A node keeps to the arrays, bounds and metrics of the first run with its roster. A round in
+    which clients clipped is logged, and has their number as the metric `clipped-clients`. A round
+    whose sum fails, or in which a client's update is not finite, is logged and changes nothing.
     """
 
     def __init__(
@@ -66,9 +72,14 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
         bound: float | Mapping[str, float],
         max_weight: float,
         bits: int = 32,
-        metrics: Mapping[str, float] | None = None,
+        metrics: Mapping[str, float | Sequence[float]] | None = None,
         timeout: float = 600,
     ) -> None:
+        if isinstance(inner, _CLIENT_SIDE_CLIPPING):
+            raise InputError(
+                f"{type(inner).__name__} goes around SecureAggregation; give it "
+                "SecureAggregation(FedAvg(), ...) as its strategy"
+            )
         if not isinstance(inner, strategy.FedAvg) or isinstance(inner, _NEED_EACH_UPDATE):
             raise InputError(
                 f"{type(inner).__name__} needs each client's own answer, and a sum hides those; "
@@ -93,9 +104,13 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
     ) -> list[Message]:
         """Agree any keys that are lacking, and ask for masked updates."""
         self._join(grid)[1].wait_for_threshold()
-        messages = self._inner.configure_train(server_round, arrays, config, grid)
-        model = {name: array.numpy() for name, array in arrays.items()}
-        return self._begin(list(messages), replace(self._summands, model=model), grid)
+        messages = self._sample(self._inner.configure_train, server_round, arrays, config, grid)
+        if not messages:
+            return []
+        # The inner strategy may have changed the model, and the clients' changes are to that one.
+        sent: Mapping[str, Array] = next(iter(messages[0].content.array_records.values()), {})
+        model = {name: array.numpy() for name, array in sent.items()}
+        return self._begin(messages, replace(self._summands, model=model), grid)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -106,7 +121,7 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
             return None, None
         round_.summands.warn_if_rounded_away(result, len(self._roster.clients))
         arrays, metrics = self._inner.aggregate_train(server_round, [self._mean(round_, result)])
-        return arrays and round_.summands.in_own_types(arrays), metrics
+        return arrays and round_.summands.in_own_types(arrays), _with_clipped(metrics, result)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -114,8 +129,8 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
         """Ask for masked metrics."""
         if not self._summands.metrics:
             return []
-        messages = self._inner.configure_evaluate(server_round, arrays, config, grid)
-        return self._begin(list(messages), self._summands, grid)
+        messages = self._sample(self._inner.configure_evaluate, server_round, arrays, config, grid)
+        return self._begin(messages, self._summands, grid) if messages else []
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
@@ -124,7 +139,8 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
         round_, self._round = self._round, None
         if round_ is None or (result := _opened(round_, replies)) is None:
             return None
-        return self._inner.aggregate_evaluate(server_round, [self._mean(round_, result)])
+        metrics = self._inner.aggregate_evaluate(server_round, [self._mean(round_, result)])
+        return _with_clipped(metrics, result)
 
     def _join(self, grid: Grid) -> tuple[Server, Nodes]:
         if self._run is None:
@@ -132,10 +148,28 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
             self._run = Server(roster, self._key), Nodes(grid, roster, self._timeout)
         return self._run
 
+    def _sample(
+        self,
+        configure: Callable[..., Iterable[Message]],
+        server_round: int,
+        arrays: ArrayRecord,
+        config: ConfigRecord,
+        grid: Grid,
+    ) -> list[Message]:
+        """The inner strategy's messages. Raises `InputError` if no sum could come of them."""
+        connected, needed = len(list(grid.get_node_ids())), self._roster.threshold
+        messages = list(configure(server_round, arrays, config, grid))
+        if 0 < len(messages) < needed <= connected:
+            raise InputError(
+                f"the strategy samples {len(messages)} nodes, and a sum needs {needed}; set "
+                "fraction_train and fraction_evaluate to 1, or lower the roster's threshold"
+            )
+        if any(len(message.content.array_records) > 1 for message in messages):
+            raise InputError("the strategy sends several array records; put all arrays in one")
+        return messages
+
     def _begin(self, messages: list[Message], summands: Summands, grid: Grid) -> list[Message]:
         """Take a sum as far as its requests for the uploads."""
-        if not messages:
-            return []
         distinct = {id(message.content): message for message in messages}.values()
         shown = {records.message_digest(m.metadata.message_type, m.content) for m in distinct}
         if len(shown) > 1:
@@ -149,7 +183,7 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
             next(self._numbers),
             **summands.terms(),
             broadcast=msgspec.msgpack.encode(
-                records.Task(shown.pop(), self._inner.weighted_by_key)
+                records.Task(shown.pop(), self._inner.weighted_by_key, nodes.run_config)
             ),
             absent=self._roster.clients.keys() - nodes.present,
             fresh_keys=has_newcomer,
@@ -186,4 +220,27 @@ def _opened(round_: _Round, replies: Iterable[Message]) -> Result[Arrays] | None
         return None
     result = sum_.result()
     log.info("secure-fed: the sum is of %s", ", ".join(result.clients))
-    return result if result.weight > 0 else None
+    for name, nodes_without in result.withheld.items():
+        outcome = "the round changes nothing" if name.startswith(ARRAY) else "it has no mean"
+        # It is usual for a metric to belong to training alone, or to evaluation alone.
+        is_usual = name.startswith(METRIC) and nodes_without == len(result.clients)
+        text = "secure-fed: %d of %d nodes have no finite %s, so %s"
+        level = logging.INFO if is_usual else logging.WARNING
+        log.log(level, text, nodes_without, len(result.clients), name, outcome)
+    if result.weight <= 0:
+        log.warning("secure-fed: no node has any examples, so the round changes nothing")
+        return None
+    return None if any(name.startswith(ARRAY) for name in result.withheld) else result
+
+
+def _with_clipped(metrics: MetricRecord | None, result: Result[Arrays]) -> MetricRecord | None:
+    """Warn of the clients that clipped, and add their number to the round's metrics."""
+    if not result.clipped:
+        return metrics
+    log.warning(
+        "secure-fed: %d of %d nodes clipped, so this round's means are off; to raise bound, "
+        "max_weight or a metric's bound, give `run` a new name in every party's roster.toml",
+        result.clipped,
+        len(result.clients),
+    )
+    return MetricRecord({**(metrics or {}), CLIPPED_CLIENTS: result.clipped})

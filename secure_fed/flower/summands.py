@@ -1,7 +1,7 @@
 """For the server: a round's model and metrics as one sum, and the opened sum as one answer."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from secure_fed.aggregation import Result
 from secure_fed.errors import InputError
-from secure_fed.flower.records import ARRAY, METRIC, REPORTED
+from secure_fed.flower.records import ARRAY, METRIC
 from secure_fed.protocols.fixed_point import steps_per_site
 
 Arrays = dict[str, NDArray[np.float64]]
@@ -29,8 +29,16 @@ class Summands:
     model: Mapping[str, NDArray[Any]]
     bound: float | Mapping[str, float]
     bits: int
-    metrics: Mapping[str, float]
+    metrics: Mapping[str, float | Sequence[float]]
     max_weight: float
+
+    def __post_init__(self) -> None:
+        for name, most in self.metrics.items():
+            if not (np.ndim(most) == 0 or (np.ndim(most) == 1 and len(set(np.ravel(most))) == 1)):
+                raise InputError(
+                    f"the bound of the metric {name!r} is {most!r}; give a number, or for a list "
+                    "the same number once for each of its values"
+                )
 
     def terms(self) -> dict[str, Any]:
         """For `Server.start`. Counters and metrics always have 32 bits."""
@@ -38,8 +46,7 @@ class Summands:
         bound = {ARRAY + name: self._bound(name) for name in self.model}
         reals = [name for name, array in like.items() if array.dtype.kind == "f"]
         for name, most in self.metrics.items():
-            like |= dict.fromkeys((METRIC + name, REPORTED + name), np.zeros(()))
-            bound |= {METRIC + name: most, REPORTED + name: 1}
+            like[METRIC + name], bound[METRIC + name] = np.asarray(most), np.ravel(most)[0]
         bits = dict.fromkeys(like, 32) | dict.fromkeys(reals, self.bits)
         return {"like": like, "bound": bound, "bits": bits, "max_weight": self.max_weight}
 
@@ -63,15 +70,17 @@ class Summands:
         """Those of the model that was sent. A strategy's arithmetic makes floats of integers."""
         typed = {}
         for name, array in arrays.items():
-            values, kind = array.numpy(), self.model[name].dtype
+            values = array.numpy()
+            kind = self.model.get(name, values).dtype
             typed[name] = Array(np.asarray(values if kind.kind == "f" else values.round(), kind))
         return ArrayRecord(typed)
 
     def mean_metrics(self, result: Result[Arrays]) -> MetricRecord:
-        """Each over the clients that reported it."""
-        total = result.total
-        reported = (name for name in self.metrics if total[REPORTED + name] > 0)
-        return MetricRecord({n: float(total[METRIC + n] / total[REPORTED + n]) for n in reported})
+        """Those that every client reported. A mean over fewer could be one client's own."""
+        opened = (name for name in self.metrics if METRIC + name not in result.withheld)
+        return MetricRecord(
+            {n: (result.total[METRIC + n] / result.weight).tolist() for n in opened}
+        )
 
     def warn_if_rounded_away(self, result: Result[Arrays], clients: int) -> None:
         """If rounding makes up much of the largest change, the bounds are far too wide."""

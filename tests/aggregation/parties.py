@@ -10,8 +10,8 @@ LIKE = np.zeros(5)
 class Run:
     """With a `folder`, every client is made anew from its saved state for each message."""
 
-    def __init__(self, names="abcd", threshold=None, folder=None):
-        self.names, self.folder = names, folder
+    def __init__(self, names="abcd", threshold=None, folder=None, **options):
+        self.names, self.folder, self.options = names, folder, options
         self.keys = {name: SigningKey.generate() for name in (*names, "server")}
         public = {name: self.keys[name].public for name in names}
         self.roster = Roster("run", self.keys["server"].public, public, threshold)
@@ -22,7 +22,9 @@ class Run:
 
     def client(self, name, state=b""):
         record = self.folder and self.folder / name
-        return Client(self.roster, name, self.keys[name], record=record, state=state)
+        return Client(
+            self.roster, name, self.keys[name], record=record, state=state, **self.options
+        )
 
     def respond(self, name, request):
         if self.folder:

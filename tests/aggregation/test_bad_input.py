@@ -112,9 +112,12 @@ def test_a_copy_that_answers_while_this_one_computes_stops_the_second_upload(tmp
         (Weighted({"w": LIKE + np.nan}, 1), BoundError, "w holds NaN"),
         (Weighted({"w": LIKE}, 11), BoundError, "weight is not from 0 to 10"),
         (Weighted({"w": LIKE}, np.nan), BoundError, "weight is not"),
+        (Weighted({"w": LIKE}, "3"), ShapeError, "weight is not one real number"),
+        (Weighted({"w": LIKE}, [1, 2]), ShapeError, "weight is not one real number"),
+        (Weighted({"w": np.ma.array(LIKE, mask=[1, 0, 0, 0, 0])}, 1), ShapeError, "masked values"),
     ],
 )
-def test_bad_values_are_refused_and_cost_nothing(threshold, values, kind, text):
+def test_bad_values_are_refused_and_the_sum_can_go_on(threshold, values, kind, text):
     run = Run(threshold=threshold)
     run.values = dict.fromkeys(run.names, Weighted({"w": LIKE + 0.5}, 2))
     sum_, requests = run.until_upload(like={"w": LIKE}, max_weight=10)
@@ -150,6 +153,11 @@ SERVER = KEYS.pop("s")
         (lambda run: run.start(bits=8), "give 16 or 32"),
         (lambda run: run.start(max_weight=-1), "max_weight is -1"),
         (lambda run: run.start(like={}), "0 arrays"),
+        (lambda run: run.start(like=[[1], [1, 2]]), "the array is ragged"),
+        (lambda run: run.start(broadcast=5), "of type int; give bytes"),
+        (lambda run: run.start(absent=["north"]), "absent holds 'north'"),
+        (lambda run: Run(max_refusals=0), "max_refusals is 0"),
+        (lambda run: Run(max_terms=None), "max_terms is None"),
         (lambda run: run.server.start(1.5, LIKE, 1), "whole number"),
         (lambda run: run.start().result(), "not open yet"),
         (lambda run: SigningKey.load(__file__), "not an Ed25519"),

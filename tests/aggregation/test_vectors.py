@@ -151,6 +151,7 @@ def test_the_manuals_formulas_give_the_upload_in_one_round_trip():
     broadcast = digest("broadcast", [[p["name"], p["digest"]] for p in start["body"]["parts"]])
     tie = digest("one-trip mask", sum_id, broadcast, digest("keys", sorted(keys.items())))
     words = np.rint(np.array(vector["values"]) * ((2**31 - 1) // 4)).astype("<u4")
+    words = np.append(words, np.zeros(2, "<u4"))  # it has neither clipped nor withheld
     for peer in "bcd":
         shared = own.exchange(X25519PublicKey.from_public_bytes(keys[peer]))
         secret = expand(hmac.digest(bytes(32), shared, "sha256"), label("pair secret", ["a", peer]))

@@ -17,6 +17,6 @@ def test_the_example_and_the_plug_in(tmp_path):
     for command in (
         [ROOT / "examples/flower/run.sh", tmp_path],
         [python, "-m", "pip", "install", "--quiet", "pytest"],
-        [python, "-m", "pytest", "--noconftest", "tests/flower/test_plugin.py"],
+        [python, "-m", "pytest", "--noconftest", "tests/flower"],
     ):
         subprocess.run(command, check=True, cwd=ROOT, env=environment, timeout=900)

@@ -1,95 +1,19 @@
 """The mod and the strategy, with Flower's real classes and a grid in memory."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
 pytest.importorskip("flwr", reason="its pins conflict with ours; test_example.py runs these")
 
-from flwr.app import Array, ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.serverapp.strategy import FedAdam, FedAvg, FedMedian, Krum
-from flwr.supercore.task_identity import TaskIdentity
+from flwr.clientapp.mod import fixedclipping_mod
+from flwr.serverapp import strategy as strategies
+from flwr.serverapp.strategy import FedAdam, FedAvg, FedMedian, FedProx, Krum
 
 from secure_fed import InputError
-from secure_fed.aggregation import Roster, SigningKey
-from secure_fed.flower import SecureAggregation, secure_aggregation_mod
-
-ROWS = {1: 60_000, 2: 500, 3: 20_000, 4: 7_000}
-MODEL = {
-    "weight": np.linspace(-1, 1, 5000, dtype=np.float32).reshape(50, 100),
-    "norm.running_var": np.full(3, 1e-9, np.float32),
-    "norm.num_batches_tracked": np.array(0),
-}
-
-
-def arrays(model):
-    return ArrayRecord({name: Array(np.asarray(value)) for name, value in model.items()})
-
-
-def make_app(mods, change=lambda node, model: model):
-    app = ClientApp(mods=mods)
-
-    def reply(message, context, **records):
-        metrics = MetricRecord({"num-examples": ROWS[context.node_id], "loss": context.node_id})
-        return Message(RecordDict({"metrics": metrics, **records}), reply_to=message)
-
-    @app.train()
-    def train(message, context):
-        model = {name: array.numpy() for name, array in message.content["arrays"].items()}
-        model["weight"] = model["weight"] + np.sin(context.node_id * model["weight"]) / 10
-        model["norm.running_var"] = model["norm.running_var"] * 0
-        model["norm.num_batches_tracked"] = model["norm.num_batches_tracked"] + 500
-        return reply(message, context, arrays=arrays(change(context.node_id, model)))
-
-    app.evaluate()(reply)
-    app.query()(lambda message, context: reply(message, context, arrays=arrays(MODEL)))
-    return app
-
-
-class Grid:
-    def __init__(self, folder, app, threshold=4):
-        TaskIdentity.task_id = TaskIdentity.run_id = TaskIdentity.node_id = 7
-        self.folder, self.app, self.run = folder, app, SimpleNamespace(run_id=7)
-        keys = {name: SigningKey.generate() for name in ("server", *(f"c{n}" for n in ROWS))}
-        public = {name: key.public for name, key in keys.items()}
-        roster = Roster("test", public.pop("server"), public, threshold)
-        for name, key in keys.items():
-            key.save(folder / name / "key.pem")
-            roster.save(folder / name / "roster.toml")
-        self.contexts = {
-            node: Context(7, node, {"secure-fed": str(folder / f"c{node}")}, RecordDict(), {})
-            for node in ROWS
-        }
-        self.replies, self.trips, self.on_the_way = [], 0, lambda message: message
-
-    def get_node_ids(self):
-        return list(self.contexts)
-
-    def send_and_receive(self, messages, timeout):
-        replies = [
-            self.app(sent, self.contexts[message.metadata.dst_node_id])
-            for message in messages
-            if (sent := self.on_the_way(message))
-        ]
-        self.replies, self.trips = self.replies + replies, self.trips + bool(replies)
-        return replies
-
-    def secure(self, inner, **more):
-        files = self.folder / "server/roster.toml", self.folder / "server/key.pem"
-        return SecureAggregation(inner, *files, **{"bound": 0.2, "max_weight": 60_000} | more)
-
-    def train(self, strategy, rounds=3):
-        self.result = strategy.start(self, arrays(MODEL), rounds)
-        return {name: array.numpy() for name, array in self.result.arrays.items()}
-
-    def nothing_is_plain(self):
-        return all(r.has_error() or list(r.content) == ["secure-fed"] for r in self.replies)
-
-
-def secured(folder, threshold=4, **more):
-    return Grid(folder, make_app([secure_aggregation_mod], **more), threshold)
+from secure_fed.flower import SecureClientApp, secure_aggregation_mod
+from tests.flower.grid import MODEL, ROWS, Grid, arrays, make_app, secured
 
 
 @pytest.mark.parametrize(
@@ -99,7 +23,7 @@ def secured(folder, threshold=4, **more):
 def test_the_model_and_the_metrics_are_the_plain_ones(
     tmp_path, inner, threshold, bits, trips, error
 ):
-    plain, grid = Grid(tmp_path / "plain", make_app([])), secured(tmp_path, threshold)
+    plain, grid = Grid(tmp_path / "plain", make_app()), secured(tmp_path, threshold)
     expected = plain.train(inner())
     model = grid.train(grid.secure(inner(), bits=bits, metrics={"loss": 10, "absent": 1}))
     np.testing.assert_allclose(model["weight"], expected["weight"], atol=error)
@@ -133,26 +57,104 @@ def test_the_strategy_uses_no_plain_answer(tmp_path, caplog):
     assert "add the mod" in caplog.text
 
 
+@pytest.mark.parametrize("kind", [ClientApp, SecureClientApp])
+def test_the_mod_may_be_listed_among_an_apps_mods(tmp_path, kind):
+    grid = Grid(tmp_path, make_app(kind, mods=[secure_aggregation_mod]))
+    assert grid.train(grid.secure(FedAvg()))["norm.num_batches_tracked"] == 1500
+    assert grid.nothing_is_plain()
+
+
 def failing(node, model):
     raise KeyError("patient 4711")
 
 
 @pytest.mark.parametrize(
-    ("change", "told"),
+    "change",
     [
-        (lambda node, model: model | {"weight": model["weight"] + 1}, "BoundError"),
-        (lambda node, model: model | {"weight": model["weight"] * np.nan}, "BoundError"),
-        (lambda node, model: model | {"weight": model["weight"][0]}, "ShapeError"),
-        (failing, "KeyError"),
+        lambda node, model: model | {"weight": model["weight"][0]},
+        lambda node, model: {f"module.{name}": array for name, array in model.items()},
+        failing,
     ],
 )
-def test_a_client_that_fails_is_a_dropout_and_says_only_the_kind(tmp_path, change, told):
+def test_a_client_that_fails_is_a_dropout_and_does_not_say_why(tmp_path, change):
     grid = secured(tmp_path, 3, change=lambda n, model: change(n, model) if n == 1 else model)
-    plain = Grid(tmp_path / "plain", make_app([]))
+    plain = Grid(tmp_path / "plain", make_app())
     del plain.contexts[1]
     model, expected = grid.train(grid.secure(FedAvg())), plain.train(FedAvg())
     np.testing.assert_allclose(model["weight"], expected["weight"], atol=1e-6)
-    assert {reply.error.reason for reply in grid.replies if reply.has_error()} == {told}
+    assert set(grid.errors()) == {"refused"}
+
+
+def test_by_default_no_sum_opens_without_every_node(tmp_path):
+    grid = secured(tmp_path, change=lambda n, model: failing(n, model) if n == 1 else model)
+    assert grid.train(grid.secure(FedAvg()), 1) == {}
+    with pytest.raises(InputError, match="samples 3 nodes, and a sum needs 4"):
+        grid.train(grid.secure(FedAvg(fraction_train=0.75)))
+
+
+class Decaying(FedAvg):
+    def configure_train(self, server_round, model, config, grid):
+        halved = {name: array.numpy() for name, array in model.items()}
+        halved["weight"] = halved["weight"] / 2
+        return super().configure_train(server_round, arrays(halved), config, grid)
+
+
+MASK = np.array([0, -np.inf, np.nan], np.float32)
+
+
+@pytest.mark.parametrize(
+    ("inner", "options"),
+    [
+        (FedAvg, {"train_config": ConfigRecord({"rate": np.cos(0.3), "rates": [np.cos(1)]})}),
+        (lambda: FedProx(proximal_mu=np.float64(0.01)), {}),
+        (FedAvg, {"model": MODEL | {"mask": MASK, "flags": np.array([True, False])}}),
+        (Decaying, {}),
+    ],
+)
+def test_what_plain_flower_takes_gives_the_same_model(tmp_path, inner, options):
+    plain, grid = Grid(tmp_path / "plain", make_app()), secured(tmp_path)
+    expected, model = plain.train(inner(), **options), grid.train(grid.secure(inner()), **options)
+    assert model.keys() == expected.keys()
+    for name, array in expected.items():
+        np.testing.assert_allclose(model[name], array, rtol=1e-6, atol=1e-6)
+
+
+def test_an_array_that_the_replies_leave_out_is_unchanged(tmp_path):
+    grid = secured(tmp_path, change=lambda node, model: {"weight": model["weight"]})
+    expected = Grid(tmp_path / "plain", make_app()).train(FedAvg(), 1)
+    model = grid.train(grid.secure(FedAvg()), 1)
+    np.testing.assert_allclose(model["weight"], expected["weight"], atol=1e-6)
+    assert (model["norm.running_var"] == MODEL["norm.running_var"]).all()
+
+
+def test_a_list_is_averaged_and_a_metric_that_does_not_fit_costs_only_itself(tmp_path):
+    metrics = {"recalls": [0.25, 0.5], "auc": float("nan"), "other": [1, 2]}
+    grid = secured(tmp_path, report=lambda node: metrics)
+    bounds = {"recalls": [1, 1], "auc": 1, "other": 5}
+    assert grid.train(grid.secure(FedAvg(), metrics=bounds), 1)
+    means = dict(grid.result.train_metrics_clientapp[1])
+    assert means == {"recalls": pytest.approx([0.25, 0.5])}
+    with pytest.raises(InputError, match="the bound of the metric 'recalls'"):
+        grid.secure(FedAvg(), metrics={"recalls": [1, 2]})
+
+
+def test_flowers_client_side_clipping_works_around_it_and_other_uses_are_explained(tmp_path):
+    def private(inner, kind=strategies.DifferentialPrivacyClientSideFixedClipping):
+        return kind(inner, 0.0, 1.0, len(ROWS))
+
+    options = {"mods": [fixedclipping_mod]}
+    options["change"] = lambda node, model: model | {"norm.num_batches_tracked": np.zeros(1)}
+    start = MODEL | {"norm.num_batches_tracked": np.zeros(1)}
+    grid, plain = secured(tmp_path, **options), Grid(tmp_path / "plain", make_app(**options))
+    model = grid.train(private(grid.secure(FedAvg())), model=start)
+    expected = plain.train(private(FedAvg()), model=start)
+    np.testing.assert_allclose(model["weight"], expected["weight"], atol=1e-6)
+    with pytest.raises(InputError, match="goes around SecureAggregation"):
+        grid.secure(private(FedAvg()))
+    grid = secured(tmp_path / "server-side")
+    server_side = strategies.DifferentialPrivacyServerSideFixedClipping
+    with pytest.raises(TypeError, match="cannot read a client's update"):
+        grid.train(private(grid.secure(FedAvg()), server_side), model=start)
 
 
 def test_a_client_that_is_shown_another_model_does_not_train(tmp_path):

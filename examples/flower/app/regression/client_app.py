@@ -1,12 +1,11 @@
 """An ordinary ClientApp, but for the two marked lines."""
 
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
-from flwr.clientapp import ClientApp
 
 from regression import task
-from secure_fed.flower import secure_aggregation_mod  # added
+from secure_fed.flower import SecureClientApp  # in place of ClientApp
 
-app = ClientApp(mods=[secure_aggregation_mod])  # changed
+app = SecureClientApp()  # changed
 
 
 @app.train()
