@@ -14,6 +14,10 @@ from secure_fed.schema.spelling import normalise
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "dicomdir"}
 _TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+_UNREAD_IMAGES = (
+    *(".gif", ".heic", ".heif", ".avif", ".jp2", ".j2k", ".jxl", ".pgm", ".ppm", ".pbm"),
+    *(".nii", ".nii.gz", ".mha", ".mhd", ".nrrd", ".svs", ".ndpi", ".czi", ".nd2"),
+)
 _DEEPEST = 50  # folders within folders
 
 
@@ -26,8 +30,11 @@ class ImageFolder(ImageFiles):
     def __init__(
         self, path: Path, split: Split, classes: Collection[str] = (), *, labelled: bool
     ) -> None:
-        self.root, self.skipped = path, 0
+        self.root, self._others = path, list[str]()
         self.names = sorted(self._walk(path, ()))
+        self.skipped = len(self._others)
+        if labelled or not self.names:
+            self._refuse_unread_images()
         if not self.names:
             raise InputError(
                 f"{path} is empty of images; give a folder of JPEG, PNG, TIFF or DICOM files"
@@ -86,7 +93,17 @@ class ImageFolder(ImageFiles):
             elif is_image(Path(entry)):
                 yield Path(entry).relative_to(self.root).as_posix()
             else:
-                self.skipped += 1
+                self._others.append(Path(entry).relative_to(self.root).as_posix())
+
+    def _refuse_unread_images(self) -> None:
+        """Leaving them out would lose patients, and perhaps those of one scanner or class."""
+        for name in sorted(self._others):
+            if name.lower().endswith(_UNREAD_IMAGES):
+                raise CellError(
+                    f"{self.root}/\0 is an image in a format that cannot be read; convert it to "
+                    "PNG, TIFF or DICOM, or move it out of the folder",
+                    name,
+                )
 
     def error(self, row: int, complaint: str) -> CellError:
         return CellError(f"{self.root}/\0 {complaint}", self.names[row])
