@@ -4,6 +4,7 @@ Processes are forked from one that has already imported torch, so a restart take
 """
 
 import json
+import math
 import multiprocessing
 import os
 import socket
@@ -28,6 +29,7 @@ FORKS.set_forkserver_preload(
         "secure_fed.app.runs",
     ]
 )
+LENIENT = {"training_without_dp": True, "min_threshold": 3, "backends": ["masked", "ckks"]}
 
 
 def free_port():
@@ -53,18 +55,19 @@ def _party(arguments, log, hook):
 class Deployment:
     """`study` is a file whose sites have paths. `keys` are written into it, and cards enrolled.
 
-    `hooks[party]` runs in that party's process before its command does.
+    `hooks[party]` runs in that party's process before its command does. Every site has the
+    `policy` given, which by default allows no DP, any threshold and either back end.
     """
 
-    def __init__(self, study, keys=None):
+    def __init__(self, study, keys=None, policy=LENIENT):
         self._enrol(study, keys)
-        self._open(study)
+        self._open(study, policy)
 
     @classmethod
-    def existing(cls, study):
+    def existing(cls, study, policy=LENIENT):
         """One whose study is enrolled already, with each party's folder beside it."""
         deployment = cls.__new__(cls)
-        deployment._open(study)
+        deployment._open(study, policy)
         return deployment
 
     @staticmethod
@@ -76,12 +79,16 @@ class Deployment:
             for parent in parents:
                 section = section.setdefault(parent, tomlkit.table())
             section[last] = value
+        document.setdefault("privacy", tomlkit.table()).setdefault("epsilon", math.inf)
         study.write_text(tomlkit.dumps(document))
         parties = [COORDINATOR, *document["sites"]]
         cards = [create_identity(n, study.parent / n / "identity", 30)[1] for n in parties]
         enrol(study, cards, replace=False)
 
-    def _open(self, study):
+    def _open(self, study, policy):
+        self.policy = study.with_name("lenient.toml") if policy else None
+        if policy:
+            self.policy.write_text(tomlkit.dumps(policy))
         self.study, self.folder, self.loaded = study, study.parent, Study.load(study)
         self.sites = list(self.loaded["sites"])
         self.parties = [COORDINATOR, *self.sites]
@@ -98,6 +105,7 @@ class Deployment:
         if party == COORDINATOR:
             return ["coordinator", *common, "--listen", self.address, "--resume"]
         data = self.loaded["sites"][party]["path"]
+        common += ["--policy", self.policy] if self.policy else []
         return ["site", *common, "--data", data, "--coordinator", self.address]
 
     def start(self, party, *more):
@@ -161,7 +169,7 @@ class Deployment:
         """What is wrong with a finished run. Reading a log verifies its whole chain."""
         found, transcript = [], self.entries(COORDINATOR)
         model = (self.out(COORDINATOR) / "model.safetensors").read_bytes()
-        repeatable = ("Refusal", "ModelSignature", "Farewell")
+        repeatable = ("Refusal", "ModelSignature", "LedgerHead")
         for site in self.sites:
             ledger = self.entries(site)
             if {e.sha256 for e in transcript if e.sender == site} - {e.sha256 for e in ledger}:

@@ -140,7 +140,7 @@ class Agent:
 
         def patience() -> float:
             self._check_not_ended()
-            # With the model in hand, all that is left is to see our farewell recorded.
+            # With the model in hand, all that is left is to see our ledger head recorded.
             return deadlines.reconnect if has_model() else deadlines.join
 
         with published(setup.out, lambda: self._now(dialer)), watching_for_withdrawal(setup.out):

@@ -5,10 +5,9 @@ and spends ε again. The approval lies in the run's folder, which can be copied;
 spent on is kept with the identity.
 """
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
-import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from secure_fed.clients import joined
@@ -33,11 +32,7 @@ def find_approval(folder: Path, name: str, plan: Plan) -> Binding | None:
         raise InputError(f"{path} is missing; restore it from a backup, {_OR_ANEW}")
     if not path.is_file() or (binding := Binding.read(path)).party != name:
         raise InputError(f"{folder} already exists, and is not {name}'s run; choose another --out")
-    try:
-        changed = msgspec.convert(asdict(binding), Binding).changes(plan)
-    except (msgspec.ValidationError, InputError):
-        raise InputError(f"{path} is damaged; restore it from a backup, {_OR_ANEW}") from None
-    if changed:
+    if changed := binding.changes(plan, folder):
         raise InputError(
             f"the study has changed in {', '.join(changed)} since it was approved for {folder}; "
             "restore it, or approve the new one with another --out"
@@ -52,13 +47,7 @@ def check_latest(folder: Path, home: Path, binding: Binding, key: Ed25519PublicK
     if run is None:
         return ""
     record = _record(folder, home, run, binding)
-    if record.format == 1:  # it knows no head, so all that tells a copy is where it lies
-        original = Path(record.folder)
-        moved = not (original / RUN_FILE).exists() or original.samefile(folder)
-        is_latest = moved and binding.run is not None
-    else:
-        is_latest = not record.head or record.head in _heads(folder / LEDGER_FILE, key)
-    if not is_latest:
+    if record.head and record.head not in _heads(folder / LEDGER_FILE, key):
         raise _behind(folder, run, record)
     return record.head
 
@@ -75,7 +64,7 @@ def bind_to_run(folder: Path, home: Path, run: str) -> Binding:
             )
         path = record_of(home, run)
         if not (spent_on or run in runs or path.exists()):
-            Joined(joined.FORMAT, str(folder.resolve()), binding.nonce).write(path)
+            Joined(joined.FORMAT, str(folder.resolve()), binding.nonce, "").write(path)
         _record(folder, home, run, binding)
         for path in records_in(home):
             runs.setdefault(path.stem, Joined.read(path).approval)

@@ -19,6 +19,7 @@ import msgspec
 from secure_fed.clients.joined import exclusive, records_in
 from secure_fed.errors import InputError
 from secure_fed.storage import replacing
+from secure_fed.upgrade.identities import budget_has_checksum
 
 FORMAT = 2
 
@@ -189,7 +190,7 @@ def _books_in(db: sqlite3.Connection, path: Path) -> Books:
         "caps": {name: cap for name, *cap in rows("caps")},
         "charges": [dict(zip(names, row, strict=True)) for row in rows("charges")],
     }
-    if version == 1:
+    if not budget_has_checksum(version):
         return msgspec.convert(found, Books)
     ((checksum, previous),) = rows("checksums")
     runs = {row[0]: row[1] for row in rows("runs")}

@@ -162,7 +162,7 @@ class Gate:
         )
         return packet
 
-    def farewell(self, finish: bytes) -> Packet:
+    def send_ledger_head(self, finish: bytes) -> Packet:
         """Keep the coordinator's signed transcript head, and give it this ledger's."""
         outgoing = Outgoing(LedgerHead(self._ledger.head))
         return self.send(self._schedule.end, outgoing, evidence=finish.hex())

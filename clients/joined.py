@@ -16,6 +16,7 @@ import msgspec
 
 from secure_fed.errors import InputError
 from secure_fed.storage import read_json, write_json
+from secure_fed.upgrade.identities import upgraded_run_record
 
 FORMAT = 2
 
@@ -27,16 +28,13 @@ class Joined:
     format: int
     folder: str
     approval: str
-    head: str = ""  # the ledger's hash at the last answer; format 1 has none
+    head: str  # the ledger's hash at the last answer, or empty before the first
 
     @classmethod
     def read(cls, path: Path) -> "Joined":
         """Raises unless the record is whole."""
         try:
-            stored = read_json(path, FORMAT)
-            joined = msgspec.convert(stored, cls)
-            if joined.format == 1 or "head" in stored:
-                return joined
+            return msgspec.convert(upgraded_run_record(read_json(path, FORMAT)), cls)
         except (InputError, msgspec.ValidationError) as error:
             if "upgrade secure-fed" in str(error):
                 raise

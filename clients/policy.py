@@ -1,18 +1,22 @@
 """A site's own limits on what any study may take from it."""
 
+import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import AliasChoices, Field, ValidationError
+from pydantic import Field, ValidationError, field_validator
+from pydantic_core import PydanticCustomError
 
 from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import PlannedSum
-from secure_fed.protocols.backends import PROTECTED
+from secure_fed.protocols.backends import DEFAULT, PROTECTED
+from secure_fed.protocols.messages import MIN_SITES
 from secure_fed.schema.section import Section
 from secure_fed.study.checks import explain
 from secure_fed.study.toml_file import read_toml
+from secure_fed.upgrade.studies import upgrade_policy
 
 if TYPE_CHECKING:
     Protected = str
@@ -22,18 +26,19 @@ else:
 # An ε means little without its δ: noise for ε = 1 at δ = 0.9 can give ε = 12.9 at δ = 1e-5.
 _DELTA_OF_MAX_EPSILON = 1e-5
 _DELTA_OF_ANY_EPSILON = 1e-3
+MAX_TRAINING_EPSILON = 10.0  # above it, training counts as having no DP
 
 
 class Policy(Section):
     """The keys of a `--policy` file. A site without one has these defaults."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     methods: list[str] | None = None  # None: any that needs no entry point
-    backends: list[Protected] = Field(default=list(PROTECTED))
-    steps: list[str] | None = Field(
-        default=None, validation_alias=AliasChoices("steps", "releases")
-    )
-    min_threshold: Annotated[int, Field(ge=3)] = 3
+    backends: list[Protected] = Field(default=[DEFAULT])
+    steps: list[str] | None = None
+    min_threshold: int | Literal["all"] = "all"
+    training_without_dp: bool = False
+    min_cell: Annotated[int, Field(ge=1)] = 10
     max_weight_ratio: Annotated[float, Field(ge=1)] = 4.0
     max_epsilon: Annotated[float, Field(gt=0)] | None = None
     max_delta: Annotated[float, Field(gt=0, lt=1)] | None = None
@@ -41,6 +46,13 @@ class Policy(Section):
     min_colluders: Annotated[int, Field(ge=0)] = 1
     max_refusals: Annotated[int, Field(ge=0)] = 3
     plugins: list[str] = Field(default=[])
+
+    @field_validator("min_threshold", mode="before")
+    @classmethod
+    def _check_threshold(cls, given: object) -> object:
+        if given != "all" and not (type(given) is int and given >= MIN_SITES):
+            raise PydanticCustomError("threshold", 'it should be "all", or a number from 3 up')
+        return given
 
     @property
     def delta_limit(self) -> float:
@@ -75,10 +87,19 @@ class Policy(Section):
             raise InputError(*(f"{line}; change the study, or the --policy file" for line in found))
 
     def check_privacy(self, plan: Plan, site: str) -> None:
-        """Refuse an ε or a δ above this policy's."""
-        if self.max_epsilon and plan.epsilon_of(site) > self.max_epsilon:
+        """Refuse training with too little DP, and an ε or a δ above this policy's."""
+        epsilon, trains = plan.epsilon_of(site), plan.declaration.network
+        if trains and epsilon > MAX_TRAINING_EPSILON and not self.training_without_dp:
+            how = f"at ε = {epsilon:g}" if plan.private else "without differential privacy"
             raise InputError(
-                f"this site's policy does not allow ε = {plan.epsilon_of(site):g}; "
+                f"this site's policy does not allow training {how}, since a crafted model could "
+                f"then extract its rows; ask for privacy.epsilon of {MAX_TRAINING_EPSILON:g} or "
+                "less or, if you trust the coordinator, set training_without_dp = true in the "
+                "--policy file"
+            )
+        if self.max_epsilon and epsilon > self.max_epsilon:
+            raise InputError(
+                f"this site's policy does not allow ε = {epsilon:g}; "
                 f"ask for privacy.epsilon, or sites.{site}.epsilon, of {self.max_epsilon:g} or less"
             )
         if plan.private and plan.privacy.delta > self.delta_limit:
@@ -96,12 +117,22 @@ class Policy(Section):
         if self.methods is not None and plan.method not in self.methods:
             yield f"{refuses} the method {plan.method}"
         for backend in sorted(backends - set(self.backends)):
-            yield f"{refuses} the back end {backend}"
+            yield f"{refuses} the back end {backend}, which is not among its backends"
         for step in steps:
             if self.steps is not None and step not in self.steps:
                 yield f"{refuses} the step {step}"
-        if aggregation.threshold < self.min_threshold:
-            yield f"{refuses} a threshold of {aggregation.threshold}, below {self.min_threshold}"
+        least = len(plan.sites) if self.min_threshold == "all" else self.min_threshold
+        if aggregation.threshold < least:
+            yield (
+                f"{refuses} a threshold of {aggregation.threshold}, below {least} "
+                f"(min_threshold = {json.dumps(self.min_threshold)})"
+            )
+        is_exact = not (plan.private or plan.declaration.network)
+        if is_exact and plan.privacy.min_cell < self.min_cell:
+            yield (
+                f"{refuses} privacy.min_cell of {plan.privacy.min_cell}, below its min_cell of "
+                f"{self.min_cell}"
+            )
         if plan.shares_noise and not self.shared_noise:
             yield f"{refuses} shared noise, which trusts other sites, without shared_noise = true"
         if plan.shares_noise and plan.privacy.colluders < self.min_colluders:
@@ -117,7 +148,7 @@ class Policy(Section):
 
 
 def refuse_emptied(path: Path | None) -> None:
-    """An emptied policy file is valid TOML, and would read as one that sets no limit."""
+    """An emptied policy file is valid TOML, and would read as one with the defaults."""
     if path is not None and path.is_file() and not path.read_bytes().strip():
         raise InputError(
             f"{path} is empty; restore it from a backup, or leave out --policy for the defaults"
@@ -128,8 +159,9 @@ def load_policy(path: Path | None) -> Policy:
     """With no `path`, the defaults."""
     if path is None:
         return Policy()
+    upgrade_policy(document := read_toml(path, "policy"))
     try:
-        return Policy.model_validate(read_toml(path, "policy"))
+        return Policy.model_validate(document)
     except ValidationError as error:
         lines = (explain(details, Policy, "policy") for details in error.errors())
         raise InputError(*(f"{path}: {line}" for line in lines)) from None

@@ -5,9 +5,9 @@ from pathlib import Path
 from msgspec import Struct
 
 from secure_fed.data.fingerprint import Fingerprint
-from secure_fed.protocols.history import INHERITED
 from secure_fed.protocols.messages import HistoryLink, Position
 from secure_fed.storage import read_notes
+from secure_fed.upgrade.run_state import upgraded_site_state
 
 FORMAT = 2
 STATE_FILE = "state.safetensors"
@@ -20,7 +20,6 @@ class SiteProgress(Struct):
     position: Position
     ended: bool
     links: tuple[HistoryLink, ...] = ()
-    inherits: bool = False
     draft_broadcast: bytes | None = None
     refusals: int = 0
     signed_model: bytes | None = None
@@ -32,7 +31,4 @@ def read_site_progress(folder: Path) -> SiteProgress:
     """That of a site that has not begun, if the folder has no state."""
     if not (folder / STATE_FILE).exists():
         return SiteProgress(FORMAT, Position(0, 0), ended=False)
-    notes = read_notes(folder / STATE_FILE, FORMAT, SiteProgress)
-    if notes.format == 1:  # it had no history
-        notes.inherits, notes.draft_broadcast = True, INHERITED
-    return notes
+    return read_notes(folder / STATE_FILE, FORMAT, SiteProgress, upgraded_site_state)

@@ -29,7 +29,7 @@ from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
-from secure_fed.protocols.history import INHERITED, History, check_model_proof
+from secure_fed.protocols.history import History, check_model_proof
 from secure_fed.protocols.messages import (
     COORDINATOR,
     Finish,
@@ -148,7 +148,7 @@ class Site:
     def _start(self, position: Position, start: Start, payload: memoryview) -> Packet:
         state = self._state
         self._check_is_new(position)
-        history = self._history.extended(start.past, self._threshold, inherits=state.inherits)
+        history = self._history.extended(start.past, self._threshold)
         new_links = history.links[len(self._history.links) :]
         self._check_timing(new_links, position)
         memory = self._memory_after(new_links)
@@ -161,7 +161,7 @@ class Site:
         # The step is begun: a refusal up to here has changed nothing, and has read no row.
         self._history, self._broadcast, self._planned = history, broadcast, planned
         self._bad_requests = 0
-        state.position, state.links, state.inherits = position, history.links, False
+        state.position, state.links = position, history.links
         state.memory, state.draft, state.draft_broadcast = memory, {}, None
         at = {"event": "step", "round": position.round, "step": planned.step.name}
         log.info("round %d/%d: %s", position.round, self._plan.rounds, at["step"], extra=at)
@@ -190,11 +190,8 @@ class Site:
         for link in new_links:
             if link.position >= position:
                 raise ViolationError(Code.BAD_HISTORY, "the history has this sum, or a later one")
-            if link.position < self._state.position and not self._inherits(link):
+            if link.position < self._state.position:
                 raise ViolationError(Code.BAD_HISTORY, "a link comes after a later step was begun")
-
-    def _inherits(self, link: HistoryLink) -> bool:
-        return self._state.inherits and link.broadcast == INHERITED
 
     def _memory_after(self, new_links: tuple[HistoryLink, ...]) -> Tensors:
         """The draft, if history has its sum with this site in it. Else the memory as it was."""
@@ -204,7 +201,7 @@ class Site:
                 continue
             if (link.position, link.broadcast) == (state.position, state.draft_broadcast):
                 memory = state.draft
-            elif not self._inherits(link):
+            else:
                 raise ViolationError(
                     Code.BAD_HISTORY,
                     f"history has this site in a sum of round {link.position.round} that it does "
@@ -260,7 +257,7 @@ class Site:
         check_model_proof(self._context, model, finish.signatures, self._threshold)
         self._end(self._state.signed_model or model)
         self._keep_model(bytes(incoming.payload))
-        return self._gate.farewell(msgspec.msgpack.encode(incoming.signed))
+        return self._gate.send_ledger_head(msgspec.msgpack.encode(incoming.signed))
 
     def _check_ending(self, incoming: Incoming) -> None:
         if incoming.message.position != self._schedule.end:

@@ -1,14 +1,12 @@
 """What a site must not forget when it restarts. Secrets of a sum are never part of it."""
 
-import hashlib
 from pathlib import Path
 
 import msgspec
 
 from secure_fed.clients.progress import FORMAT, STATE_FILE, SiteProgress, read_site_progress
-from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.tensor_files import in_group, pack, read_tensors
-from secure_fed.storage import MODEL_FILE, write_bytes
+from secure_fed.storage import write_bytes
 
 
 class SiteState:
@@ -19,7 +17,6 @@ class SiteState:
         self.position = notes.position  # the last step begun; none up to it is ever begun again
         self.ended = notes.ended  # this site refused to open a total, and takes no further part
         self.links = notes.links  # the history that it has accepted
-        self.inherits = notes.inherits  # it began in format 1, and has seen no history since
         self.memory = in_group(tensors, "memory/")  # the method's own, as `links` leave it
         # The memory as the step at `position` left it, and the digest of that step's broadcast.
         self.draft, self.draft_broadcast = in_group(tensors, "draft/"), notes.draft_broadcast
@@ -27,15 +24,6 @@ class SiteState:
         self.signed_model = notes.signed_model  # the digest of the one final model that it signed
         self.data = notes.data
         self.ledger_entries = notes.ledger_entries  # at the least
-        if notes.format == 1:
-            self._upgrade(in_group(tensors, "pending/"), folder / MODEL_FILE)
-
-    def _upgrade(self, pending: Tensors, model: Path) -> None:
-        """Format 1 had no history. It kept `pending` to add to memory if the last sum opened."""
-        added = {name: self.memory.get(name, 0) + delta for name, delta in pending.items()}
-        self.draft = {name: value.clone() for name, value in self.memory.items()} | added
-        if model.exists():
-            self.signed_model = hashlib.sha256(model.read_bytes()).digest()
 
     def erase(self) -> None:
         """Forget all that came from the rows. No step follows."""

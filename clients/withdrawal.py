@@ -133,7 +133,7 @@ class Leaving:
         if binding.run is None:  # it never joined, so it must first learn which run it leaves
             self._sign(record, bind_to_run(self.folder, self.home, dialer.probe().run))
         if not dialer.probe(bytes.fromhex(record.notice or "")).withdrawn:
-            raise RefusedError("it runs another run, or a release that takes no withdrawal")
+            raise RefusedError("it is serving another run")
         record.delivered = True
         record.write(self.folder)
 

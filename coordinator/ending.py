@@ -27,7 +27,7 @@ class Ending:
 
     def deliver(self, model: Payload, progress: Progress, save: Callable[[], None]) -> None:
         transcript, signatures = self._transcript, progress.model_signatures
-        waiting = [site for site in self._sites if not transcript.has_farewell(site)]
+        waiting = [site for site in self._sites if not transcript.has_ledger_head(site)]
         if waiting and len(signatures) < self._threshold:
             self._gather_signatures(model, progress, save)
         quorum = tuple(signatures[site] for site in sorted(signatures))

@@ -10,7 +10,7 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from secure_fed.coordinator.dataset import CoordinatorData
-from secure_fed.coordinator.progress import CHECKPOINT_FILE, Progress
+from secure_fed.coordinator.progress import Progress
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.data.rows import UNLABELLED, Rows
@@ -18,6 +18,7 @@ from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.chain import BrokenChainError, read_chain
 from secure_fed.protocols.history import History
+from secure_fed.storage import CHECKPOINT_FILE
 
 _WAY_BACK = (
     "restore the folder as it was when the coordinator last stopped, or start a new run with "
@@ -42,11 +43,9 @@ def check_folder(folder: Path, key: Ed25519PublicKey, progress: Progress, histor
     starts = [entry for entry in entries if entry.kind == "Start"]
     if not starts:
         return
-    # Format 1 recorded no head of the history, and saved no checkpoint before its first sum.
-    head, first_only = starts[-1].evidence, len({(e.round, e.step) for e in starts}) == 1
-    if not checkpoint.exists() and (head or not first_only):
+    if not checkpoint.exists():
         raise _damaged(checkpoint, "is missing")
-    if starts[-1].round > progress.round or (head and bytes.fromhex(head) not in history.heads):
+    if starts[-1].round > progress.round or bytes.fromhex(starts[-1].evidence) not in history.heads:
         raise _damaged(checkpoint, f"is older than {transcript}")
 
 
@@ -67,7 +66,7 @@ def tie_to_data(progress: Progress, plan: Plan, data: CoordinatorData) -> None:
         ("evaluation", plan.evaluation.source, evaluation),
     ):
         fingerprint = Fingerprint.of(parts)
-        if not progress.steps or section not in progress.data:
+        if not progress.steps:
             progress.data[section] = fingerprint
         from_code = isinstance(source, str) or plan.data.reader is not None
         fingerprint.check(progress.data[section], source or section, from_code=from_code)

@@ -12,7 +12,7 @@ from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.privacy.preflight import warnings_with_noise
 from secure_fed.protocols.wire import RunContext
 
-FORMAT = 1
+FORMAT = 2
 METRICS_FILE = "metrics.json"
 
 
@@ -29,13 +29,17 @@ def summarise(plan: Plan, context: RunContext, progress: Progress, source: str) 
         **(progress.scores or Scores(0)).as_metrics(),
         "not_learnt": not_learnt(plan, progress.scores),
         "seconds": sum(step.seconds for step in progress.steps),
-        "rounds": msgspec.to_builtins(progress.rounds),
+        "rounds": [
+            {"round": each.round, "notes": each.notes}
+            | {name: each.scores.get(name) for name in plan.task.headline}
+            for each in progress.rounds
+        ],
         "steps": msgspec.to_builtins(progress.steps),
         "sums": [{"step": s.name, "meaning": s.meaning, "values": s.size} for s in plan.steps],
         "warnings": list(warnings_with_noise(plan)),
         **_privacy(plan),
         "study_digest": context.study.hex(),
-        "study": plan.agreed,
+        "study": plan.settings,
     }
 
 

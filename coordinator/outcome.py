@@ -7,8 +7,9 @@ from typing import Any
 import msgspec
 
 from secure_fed.errors import InputError
-from secure_fed.learning.model import model_notes, pack_model
+from secure_fed.learning.model import pack_model
 from secure_fed.learning.tensor_files import pack
+from secure_fed.plan.model_file import model_notes
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.results import Result
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
@@ -29,10 +30,10 @@ class Outcome:
         return {"has_model": self.has_model, "results": results, "problems": list(self.problems)}
 
 
-def outcome_of(plan: Plan, method: CoordinatorHalf) -> Outcome:
-    """After the last round."""
+def outcome_of(plan: Plan, method: CoordinatorHalf, *, is_withheld: bool = False) -> Outcome:
+    """After the last round. `is_withheld` says that the model was adapted to a private target."""
     if isinstance(method, CoordinatorMethod):
-        model = pack_model(plan, method.model, method.extractor.front)
+        model = pack_model(plan, method.model, method.extractor.front, is_withheld=is_withheld)
         return Outcome(model, True, method.results())
     try:
         results = method.results()

@@ -8,18 +8,15 @@ import msgspec
 from msgspec import Struct
 
 from secure_fed.data.fingerprint import Fingerprint
-from secure_fed.plan.schedule import Schedule
 from secure_fed.plan.scores import Scores
 from secure_fed.protocols.faults import Fault
-from secure_fed.protocols.history import INHERITED, History
 from secure_fed.protocols.inquiry import Dropout
-from secure_fed.protocols.messages import HistoryLink, Phase, Signed
+from secure_fed.protocols.messages import HistoryLink, Signed
 from secure_fed.protocols.standing import Standing
-from secure_fed.protocols.wire import RunContext
 from secure_fed.storage import read_notes
+from secure_fed.upgrade.run_state import upgraded_checkpoint
 
-FORMAT = 2
-CHECKPOINT_FILE = "checkpoint.safetensors"
+FORMAT = 3
 
 
 class StepRecord(Struct):
@@ -39,19 +36,17 @@ class StepRecord(Struct):
 
 class RoundRecord(Struct):
     round: int
-    accuracy: float | None = None
-    auc: float | None = None
     notes: dict[str, Any] = {}
     scores: dict[str, float] = {}  # the task's headline, of any task
 
     def note(self, scores: Scores, names: Iterable[str]) -> None:
         """Keep those of these scores that there are."""
-        self.accuracy, self.auc = scores.accuracy, scores.auc
         self.scores = {name: v for name in names if (v := getattr(scores, name)) is not None}
 
 
 class Progress(Struct):
     format: int = FORMAT
+    plan: dict[str, Any] = {}  # all that the study's digest covers
     round: int = 1
     stage: int = 0  # the next one to run
     failed_rounds: int = 0  # in a row
@@ -71,19 +66,4 @@ class Progress(Struct):
 
 def read_progress(checkpoint: Path) -> Progress:
     """As the last stage left it."""
-    return read_notes(checkpoint, FORMAT, Progress)
-
-
-def upgrade(progress: Progress, schedule: Schedule, context: RunContext) -> None:
-    """Format 1 kept no history, but its records say who was in each opened sum."""
-    if progress.format == FORMAT:
-        return
-    links, history = [], History(context)
-    for record in progress.steps:
-        if record.is_sum and not record.failure:
-            early = (Phase.ADVERTISE_KEYS, Phase.SHARE_KEYS, Phase.MASKED_INPUT)
-            lost = {dropout.site for dropout in record.dropouts if dropout.phase in early}
-            survivors = [site for site in context.sites if site not in lost]
-            position = schedule.position(record.round, record.name)
-            links.append(history.link(position, INHERITED, survivors))
-    progress.format, progress.links = FORMAT, tuple(links)
+    return read_notes(checkpoint, FORMAT, Progress, upgraded_checkpoint)

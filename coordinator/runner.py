@@ -14,18 +14,12 @@ from secure_fed.coordinator.integrity import check_folder, tie_to_data
 from secure_fed.coordinator.metrics import METRICS_FILE, summarise
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.outcome import outcome_of
-from secure_fed.coordinator.progress import (
-    CHECKPOINT_FILE,
-    Progress,
-    RoundRecord,
-    StepRecord,
-    upgrade,
-)
+from secure_fed.coordinator.progress import Progress, RoundRecord, StepRecord
 from secure_fed.coordinator.scoring import Scorer, formula_scores
 from secure_fed.coordinator.sums import StageRound
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.coordinator.withdrawals import Withdrawals
-from secure_fed.errors import SecureFedError
+from secure_fed.errors import InputError, SecureFedError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
 from secure_fed.plan.scores import Scores
@@ -37,7 +31,13 @@ from secure_fed.protocols.transport import Transport
 from secure_fed.protocols.wire import Payload, RunContext
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Stage
-from secure_fed.storage import MODEL_FILE, SIGNED_MODEL_FILE, write_bytes, write_json
+from secure_fed.storage import (
+    CHECKPOINT_FILE,
+    MODEL_FILE,
+    SIGNED_MODEL_FILE,
+    write_bytes,
+    write_json,
+)
 
 MAX_FAILED_ROUNDS = 3
 
@@ -60,12 +60,13 @@ class Coordinator:
         if isinstance(self._method, CoordinatorMethod):
             self._scorer = Scorer(plan, self._method, data)
         self._checkpoint = folder / COORDINATOR / CHECKPOINT_FILE
-        self._progress = Progress()
+        self._progress = Progress(plan=dict(plan.agreed))
         if self._checkpoint.exists():
             self._progress, self._method.model, self._method.carry = load_checkpoint(
                 self._checkpoint
             )
-        upgrade(self._progress, self._schedule, context)
+        if self._progress.plan != plan.agreed:
+            raise InputError(f"{self._checkpoint} is another study's; restore this run's own")
         self._history = History(context).plus(self._progress.links, self._progress.proof)
         own, key = self._checkpoint.parent, context.keys[COORDINATOR]
         check_folder(own, key, self._progress, self._history)
@@ -107,7 +108,7 @@ class Coordinator:
                     self._save()
             self.withdrawals.record(transcript)
             self._finish_run(link, transcript)
-            return [site for site in self._context.sites if transcript.has_farewell(site)]
+            return [site for site in self._context.sites if transcript.has_ledger_head(site)]
 
     def _script(self) -> list[Stage]:
         plan = self._plan
@@ -209,7 +210,7 @@ class Coordinator:
             if self._plan.adapts:
                 self._adapt()
                 self._keep(self._scorer.on_own_rows() or self._progress.scores)
-                outcome = outcome_of(self._plan, self._method)
+                outcome = outcome_of(self._plan, self._method, is_withheld=True)
             write_bytes(self._folder / MODEL_FILE, outcome.model)
         if outcome.has_model and self._plan.formula:
             self._keep(formula_scores(self._plan, self._method, self._data))

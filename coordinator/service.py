@@ -70,7 +70,7 @@ class CoordinatorService:
             raise InputError(
                 f"{out} already exists and holds a run; add --resume, or another --out"
             )
-        if changed := binding.changes(self._plan):
+        if changed := binding.changes(self._plan, out):
             raise InputError(
                 f"the study has changed in {', '.join(changed)} since {out} began; restore it, or "
                 "start a new run with another --out"

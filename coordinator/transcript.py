@@ -63,8 +63,9 @@ class Transcript(Recorder):
         last = self.log.last("Start", COORDINATOR)
         return last is not None and position <= Position(last.round, last.step)
 
-    def has_farewell(self, site: str) -> bool:
-        return self.log.last("Farewell", site) is not None
+    def has_ledger_head(self, site: str) -> bool:
+        """Whether the site has sent its last message, and so has the final model."""
+        return self.log.last(LedgerHead.kind(), site) is not None
 
     def end(self, position: Position, model: Payload) -> None:
         """A finished run's last entry, which names its model. Without it, the tail was cut off."""

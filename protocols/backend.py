@@ -10,10 +10,6 @@ from secure_fed.protocols.messages import MIN_SITES, Phase, Position
 from secure_fed.protocols.wire import Buffer, RunContext
 
 
-def default_threshold(sites: int) -> int:
-    return max(MIN_SITES, 2 * sites // 3 + 1)
-
-
 def least_threshold(sites: int) -> int:
     """Any lower, and two disjoint sets of sites could each open the same sum."""
     return max(MIN_SITES, sites // 2 + 1)

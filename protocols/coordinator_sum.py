@@ -212,7 +212,7 @@ class CoordinatorSum(PhasedSum):
 
     def open(self) -> Total:
         if self.phase is not Phase.UNMASKING:
-            raise RuntimeError(f"a sum cannot be opened in its {self.phase.label} phase")
+            raise RuntimeError(f"a sum cannot be opened in its {self.phase} phase")
         survivors = self._proof.survivors
         with self._judging_failure():
             self._close_phase(0 if self._openers else self.spec.threshold)

@@ -20,9 +20,6 @@ from secure_fed.protocols.messages import (
 from secure_fed.protocols.site_sum import check_quorum_proof
 from secure_fed.protocols.wire import RunContext
 
-# In place of a broadcast's digest, in the links of a run that began in format 1, which kept none.
-INHERITED = bytes(32)
-
 
 def survivors_of(link: HistoryLink, sites: Sequence[str]) -> tuple[str, ...]:
     """`sites` are all of the run's, in name order."""
@@ -71,11 +68,8 @@ class History:
         links = self.links[known:]
         return Past(known, links, self.proof if links else ())
 
-    def extended(self, past: Past, threshold: int, *, inherits: bool = False) -> "History":
-        """The history that a request shows, if it extends this one and a quorum has signed it.
-
-        With `inherits`, links from format 1 are taken without a proof, since none exists.
-        """
+    def extended(self, past: Past, threshold: int) -> "History":
+        """The history that a request shows, if it extends this one and a quorum has signed it."""
         if past.known > len(self.links):
             raise ViolationError(
                 Code.MISSING_BROADCAST, "earlier links of the history are not held"
@@ -86,8 +80,7 @@ class History:
         longer = self.plus(new, past.proof)
         for number in range(len(self.links), len(longer.links)):
             longer._check_link(number, threshold)
-        if not (inherits and all(link.broadcast == INHERITED for link in longer.links)):
-            longer._check_proof(threshold)
+        longer._check_proof(threshold)
         return longer
 
     def _beyond_own(self, past: Past) -> tuple[HistoryLink, ...]:

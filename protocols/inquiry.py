@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.errors import (
@@ -25,7 +25,7 @@ class Dropout(Struct, frozen=True):
     """`reason` is a fixed code, "silent", or one of the coordinator's own."""
 
     site: str
-    phase: Phase = field(name="leg")
+    phase: Phase
     reason: str
 
 
@@ -55,7 +55,7 @@ class Inquiry:
     ) -> None:
         """Of several from one site, the first is kept."""
         if all(fault.site != site for fault in self.faults):
-            what = f"{site}'s answer in the {phase.label} phase is bad: {violation}"
+            what = f"{site}'s answer in the {phase} phase is bad: {violation}"
             self.faults.append(Fault(site, what, sure))
 
     def opened(self, survivors: Collection[str], *, searching: bool) -> None:

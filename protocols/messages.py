@@ -22,8 +22,7 @@ from msgspec import Meta, Struct, field
 
 from secure_fed.protocols.errors import Code
 
-WIRE_VERSION = 2
-OLDEST_STORED_VERSION = 1  # logs keep signed messages, and those must still verify
+WIRE_VERSION = 3
 MIN_SITES = 3
 MAX_SITES = 256
 COORDINATOR = "coordinator"
@@ -37,18 +36,13 @@ Names = Annotated[tuple[Name, ...], _PER_SITE]
 
 
 class Phase(StrEnum):
-    """The phases of a sum, named as by Bonawitz et al. The values are what files store."""
+    """The phases of a sum, named as by Bonawitz et al."""
 
-    ADVERTISE_KEYS = "keys"
-    SHARE_KEYS = "shares"
-    MASKED_INPUT = "upload"
-    CONSISTENCY_CHECK = "survivors"
-    UNMASKING = "open"
-
-    @property
-    def label(self) -> str:
-        """Its name for people."""
-        return self.name.lower().replace("_", " ")
+    ADVERTISE_KEYS = "advertise keys"
+    SHARE_KEYS = "share keys"
+    MASKED_INPUT = "masked input"
+    CONSISTENCY_CHECK = "consistency check"
+    UNMASKING = "unmasking"
 
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True):
@@ -157,17 +151,17 @@ class KeyList(Tagged, frozen=True):
 class Shares(Tagged, frozen=True):
     """An encrypted share for each other site on the key list, in name order."""
 
-    shares: EncryptedShares = field(name="boxes")
+    shares: EncryptedShares
 
 
 class Delivery(Tagged, frozen=True):
     """The encrypted shares dealt to one site. Their dealers are the peers that it masks with."""
 
-    shares: EncryptedShares = field(name="boxes")
+    shares: EncryptedShares
     again: bool = False  # it follows a complaint, and is not to be answered by another
 
 
-class Start(Tagged, frozen=True, omit_defaults=True):
+class Start(Tagged, frozen=True):
     """Begins a sum. The attached parts of the broadcast are this message's payload.
 
     With `keys` it asks for the upload at once. They are the shares that were dealt early; or, for
@@ -186,7 +180,7 @@ class Receipt(Tagged, frozen=True):
     keys: Digest
 
 
-class SurvivorList(Tagged, frozen=True, omit_defaults=True):
+class SurvivorList(Tagged, frozen=True):
     """The signed `Receipt` of every site whose upload is in the total."""
 
     receipts: Relayed
@@ -200,7 +194,7 @@ class EarlyKeys(Record, frozen=True, array_like=True):
     public: Small
 
 
-class Endorsement(Tagged, frozen=True, omit_defaults=True):
+class Endorsement(Tagged, frozen=True):
     """A site's signature on one survivor list, whose receipts all equal its own."""
 
     survivors: Digest
@@ -216,13 +210,13 @@ class OpenRequest(Tagged, frozen=True):
     keys_of: Names
 
 
-class Reveal(Tagged, frozen=True, omit_defaults=True):
+class Reveal(Tagged, frozen=True):
     """A site's help in opening the sum is this message's payload."""
 
     early: EncryptedShares = ()  # for the sum that its endorsement had early keys for
 
 
-class Refusal(Tagged, frozen=True, omit_defaults=True):
+class Refusal(Tagged, frozen=True):
     """With `dealers` it is a complaint: those peers' shares do not open. The sum goes on."""
 
     code: Code
@@ -239,14 +233,14 @@ class ModelSignature(Tagged, frozen=True):
     model: Digest
 
 
-class Finish(Tagged, frozen=True, omit_defaults=True):
+class Finish(Tagged, frozen=True):
     """The run is over. The final model is this message's payload, and a quorum has signed it."""
 
     transcript: ChainHead
-    signatures: Relayed = ()  # none in version 1
+    signatures: Relayed
 
 
-class LedgerHead(Tagged, frozen=True, tag="Farewell"):
+class LedgerHead(Tagged, frozen=True):
     """A site's last message, which fixes the length of its ledger."""
 
     ledger: ChainHead

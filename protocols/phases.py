@@ -117,7 +117,7 @@ class PhasedSum(ABC):
                 f"{dropout.site}: {dropout.reason}" for dropout in self.inquiry.dropouts
             )
             raise SumFailedError(
-                f"{len(answers)} sites answered the {self.phase.label} phase, "
+                f"{len(answers)} sites answered the {self.phase} phase, "
                 f"below the threshold of {needed} ({lost})"
             )
         return answers

@@ -18,7 +18,6 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey,
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.messages import (
     COORDINATOR,
-    OLDEST_STORED_VERSION,
     WIRE_VERSION,
     Body,
     Message,
@@ -106,22 +105,23 @@ class Incoming:
 
 def decode(envelope: bytes) -> tuple[Signed, Message]:
     """Parse an envelope. Nothing in the result is to be trusted until it is verified."""
-    signed = _decode(_SIGNED, envelope)
+    signed = signed_in(envelope)
     return signed, content(signed)
+
+
+def signed_in(envelope: bytes) -> Signed:
+    """Parse an envelope, and leave the message inside it as bytes."""
+    return _decode(_SIGNED, envelope)
 
 
 def content(signed: Signed) -> Message:
     """What a signed message says, unverified."""
-    _check_version(signed, OLDEST_STORED_VERSION)
-    return _decode(_MESSAGE, signed.content)
-
-
-def _check_version(signed: Signed, oldest: int) -> None:
-    if not oldest <= signed.version <= WIRE_VERSION:
+    if signed.version != WIRE_VERSION:
         raise ViolationError(
             Code.WRONG_VERSION,
             f"the peer speaks wire version {signed.version}, and this party {WIRE_VERSION}",
         )
+    return _decode(_MESSAGE, signed.content)
 
 
 def _decode(decoder: "msgspec.msgpack.Decoder[_T]", data: bytes) -> _T:
@@ -152,8 +152,12 @@ class RunContext:
     def sum_id(self, position: Position) -> bytes:
         return hashlib.sha256(msgspec.msgpack.encode((self.study, self.run, position))).digest()
 
+    def read(self, signed: Signed) -> Message:
+        """What a signed message of this run says, unverified."""
+        return content(signed)
+
     def verify(self, signed: Signed) -> Message:
-        message = content(signed)
+        message = self.read(signed)
         try:
             self.keys[message.sender].verify(signed.signature, _SIGNING_TAG + signed.content)
         except (KeyError, InvalidSignature):
@@ -165,8 +169,7 @@ class RunContext:
         return message
 
     def open(self, packet: Packet, *, sender: str, recipient: str) -> Incoming:
-        signed = _decode(_SIGNED, packet.envelope)
-        _check_version(signed, WIRE_VERSION)
+        signed = signed_in(packet.envelope)
         message = self.verify(signed)
         if (message.sender, message.recipient) != (sender, recipient):
             raise ViolationError(Code.FORGED, f"a message is not from {sender} to {recipient}")

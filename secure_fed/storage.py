@@ -1,11 +1,12 @@
 """Files that are written whole or not at all, and that say which format they are in."""
 
 import fcntl
+import hashlib
 import json
 import os
 import secrets
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 
 from secure_fed.errors import InputError
 
+CHECKPOINT_FILE = "checkpoint.safetensors"
 MODEL_FILE = "model.safetensors"
 SIGNED_MODEL_FILE = "signed-model.safetensors"  # what the sites got, if the target is private
 # One key only: safetensors orders several at random, and equal models must be equal files.
@@ -98,6 +100,12 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def sha256_of(path: Path) -> str:
+    """A file's SHA-256, in hexadecimal."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def write_bytes(path: Path, data: bytes, mode: int = 0o666) -> None:
     with replacing(path, mode) as scratch:
         scratch.write_bytes(data)
@@ -121,12 +129,17 @@ def open_tensors(path: Path, newest: int, framework: str) -> Iterator[tuple[Any,
         raise InputError(f"{path} is damaged ({error}); restore it from a backup") from None
 
 
-def read_notes(path: Path, newest: int, kind: type[_Notes]) -> _Notes:
-    """A safetensors file's notes as a record. It reads no tensor, and needs no torch."""
+def read_notes(
+    path: Path, newest: int, kind: type[_Notes], upgrade: Callable[[dict[str, Any]], object]
+) -> _Notes:
+    """A safetensors file's notes as a record. It reads no tensor, and needs no torch.
+
+    `upgrade` puts the notes of any format into the newest.
+    """
     with open_tensors(path, newest, "np") as (_, notes):
         try:
-            return msgspec.convert(notes, kind)
-        except msgspec.ValidationError:
+            return msgspec.convert(upgrade(notes), kind)
+        except (msgspec.ValidationError, LookupError, TypeError, AttributeError):
             raise InputError(f"{path} is damaged; restore it from a backup") from None
 
 

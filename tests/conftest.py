@@ -19,17 +19,22 @@ os.environ["OMP_NUM_THREADS"] = "1"  # Subprocesses too: the last bits of a mode
 
 
 @pytest.fixture(autouse=True)
-def _repeatable_noise(request):
+def repeat_noise(request):
     """Stand in for the system's entropy where it decides a result, so that no test passes by luck.
 
-    Keys and masks keep the real one, and so does any other process.
+    Keys and masks keep the real one, and so does any other process. Call it to draw the same again.
     """
-    entropy = random.Random(f"{os.environ.get('TEST_SEED', 0)} {request.node.nodeid}")
-    torch.manual_seed(entropy.getrandbits(32))
+    entropy = random.Random()
+
+    def rewind():
+        entropy.seed(f"{os.environ.get('TEST_SEED', 0)} {request.node.nodeid}")
+        torch.manual_seed(entropy.getrandbits(32))
+
+    rewind()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(randomness, "os", SimpleNamespace(urandom=entropy.randbytes))
         patch.setattr(machine, "secrets", SimpleNamespace(randbits=entropy.getrandbits))
-        yield
+        yield rewind
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import csv
 
 import numpy as np
+from safetensors.numpy import load_file, save
 
 from secure_fed import Study
 from secure_fed.app.drafting.draft import draft_study
@@ -71,6 +72,6 @@ def first_model(plan):
 
 
 def run(study, out, keys=None, *, tap=None, monitor=None, resume=False):
-    """A run without its report. Returns the model file's bytes."""
+    """A run without its report. Returns the bytes of its model's tensors."""
     Simulation(study.replace(keys or {}), out, resume=resume).run(monitor or Monitor(), tap)
-    return (out / "model.safetensors").read_bytes()
+    return save(load_file(out / "model.safetensors"))

@@ -9,7 +9,6 @@ from torch import Tensor
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.plan import Plan
-from secure_fed.protocols.backend import default_threshold
 from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
 from secure_fed.protocols.local import LocalSum
@@ -34,7 +33,7 @@ def _group_sums(values: Mapping[str, Tensor], shares: list[Mapping[str, float]])
         )
         for site, own in values.items()
     }
-    total = LocalSum(contributions, "masked", default_threshold(len(values)), {}).run()
+    total = LocalSum(contributions, "masked", len(values), {}).run()
     return [torch.from_numpy(total.values[name]) for name in "12"]
 
 

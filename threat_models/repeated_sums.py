@@ -11,7 +11,6 @@ from secure_fed.clients.dataset import load_site_data
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Tensors
-from secure_fed.plan import stored
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import SumFailedError
@@ -56,7 +55,7 @@ class SumsLab:
         return replace(plan, aggregation=plan.aggregation.model_copy(update=fewer))
 
     def _plan(self, backend: str, threshold: int, privacy: dict[str, Any]) -> Plan:
-        keys = {key: value for key, value in self.study.agreed.items() if key != stored.KEY}
+        keys = self.study.settings
         keys["sites"] = {name: {"rows": self.study.sites[name].rows} for name in self.sites}
         keys |= {"aggregation": {"backend": backend, "threshold": threshold}, "privacy": privacy}
         del keys["rounds"]

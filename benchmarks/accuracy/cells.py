@@ -23,8 +23,6 @@ class Cell:
     @property
     def path(self):
         keys = self.study._plan.agreed | {"precision": self.study["precision"]}
-        for idle in {"copa", "gala"} - {keys["method"].removesuffix("-dg")}:
-            del keys[idle]
         digest = hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
         return self.folder / f"{self.reference or 'product'}-{digest[:16]}.json"
 

@@ -2,7 +2,7 @@
 
     site: Hello      coordinator: Welcome
     then, in strict turns:  a request packet down, an answer packet up
-    coordinator: end of stream, once it has recorded the site's farewell
+    coordinator: end of stream, once it has recorded the site's last message, its ledger head
 
 A packet is a frame with its size (8 bytes, big-endian), then its bytes in chunks.
 

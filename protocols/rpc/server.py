@@ -206,7 +206,7 @@ class Server:
             self._loop.call_soon_threadsafe(self._post, dict.fromkeys(due))
 
     def dismiss(self, sites: Collection[str]) -> None:
-        """End these sites' streams cleanly: their farewells are on record."""
+        """End these sites' streams cleanly: their ledger heads are on record."""
 
         def mark() -> None:
             for site in sites:

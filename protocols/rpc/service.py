@@ -109,7 +109,7 @@ class Service:
         except OverdueError:
             return StatusCode.DEADLINE_EXCEEDED, (
                 "a message was still on its way at its deadline; if its link is slow, raise "
-                "deployment.leg_seconds and deployment.training_seconds"
+                "deployment.phase_seconds and deployment.training_seconds"
             )
         except HungUpError:
             context.set_code(StatusCode.ABORTED)

@@ -1,6 +1,5 @@
 """`secure-fed evaluate`: a finished model's scores on labelled rows from elsewhere."""
 
-import hashlib
 import os
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -20,10 +19,11 @@ from secure_fed.data.read import stream
 from secure_fed.data.rows import Rows
 from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
-from secure_fed.learning.model import load_model, model_file
+from secure_fed.learning.model import load_model
 from secure_fed.learning.scores import score_rows
+from secure_fed.plan.model_file import model_file
 from secure_fed.schema.spelling import listing
-from secure_fed.storage import write_json
+from secure_fed.storage import sha256_of, write_json
 
 FORMAT = 1
 
@@ -70,7 +70,7 @@ def evaluate(
         **score_rows(expected, rows.x, rows.y, rows.patients, threshold).as_metrics(),
         "unlabelled_rows": len(everyone) - len(rows),
         "warnings": [*tally.misfits(scaled=expected.scaled), *model._cautions(tally)],
-        "model_sha256": hashlib.sha256(model_file(run).read_bytes()).hexdigest(),
+        "model_sha256": sha256_of(model_file(run)),
     }
     with plotting():
         shown = scores.shown(metrics, expected.model_dump(exclude_none=True))

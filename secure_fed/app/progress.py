@@ -78,7 +78,7 @@ class Display(Monitor):
             console.print(f"{heading}: the {record.name} sum failed: {record.failure}", style="red")
             return
         for dropout in record.dropouts:
-            what = f"dropped out of the {record.name} sum at its {dropout.phase.label} phase"
+            what = f"dropped out of the {record.name} sum at its {dropout.phase} phase"
             if why := WHY_LEFT_OUT.get(dropout.reason):
                 what = f"was left out of the {record.name} sum {why}"
             opened = f"the sum of {record.survivors} sites opened"

@@ -64,8 +64,8 @@ def reported(plan: Plan, folder: Path) -> Run:
         write_report(run.metrics, folder / REPORT_FILE)
     if not (folder / CARD_FILE).exists():
         write_card(plan, folder, run.metrics)
-    if problems := run.metrics.get("problems"):
+    if problems := run.metrics["problems"]:
         raise InputError(*problems)
-    if sign := run.metrics.get("not_learnt"):
+    if sign := run.metrics["not_learnt"]:
         log.warning("%s", sign)
     return run

@@ -49,7 +49,7 @@ class Extractor:
         if recipe.model.statistics == "pretrained":
             random.zero_()  # a random head's gradients would scramble the pretrained features
         self.initial_head = self.task.first_head(random)
-        self._relative = recipe.model.name in RESNETS and recipe.model.pretraining is not None
+        self._relative = recipe.model.name in RESNETS
         self._features_once = recipe.model.freeze == "all"
         self.trains_users_module = bool(recipe.model.extractor) and not self._features_once
         # Quicker on a CPU, but a user's module may call `view`, which refuses it.

@@ -4,9 +4,9 @@ import json
 
 from safetensors.torch import load
 
-from secure_fed.learning.model import model_notes
 from secure_fed.learning.networks import blueprint
 from secure_fed.learning.tensor_files import pack
+from secure_fed.plan.model_file import model_notes
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.errors import Code, ViolationError
@@ -21,7 +21,7 @@ def check_final_model(plan: Plan, model: bytes) -> None:
     except Exception:  # the library raises several kinds, whose text may quote the peer
         raise ViolationError(Code.BAD_MODEL, "the final model is no model file") from None
     if notes != _notes(described):
-        raise ViolationError(Code.BAD_MODEL, "the final model describes other data or code")
+        raise ViolationError(Code.BAD_MODEL, "the final model describes other data, code or plan")
     if not tensors and not plan.declaration.network:  # the run ends with no model
         return
     if {name: tuple(value.shape) for name, value in tensors.items()} != trained | front:

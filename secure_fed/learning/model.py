@@ -21,16 +21,15 @@ from secure_fed.learning.networks import build_network
 from secure_fed.learning.tasks import task_of
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.plan.formula import Formula
+from secure_fed.plan.model_file import FORMAT, model_file, model_notes, notes_of
 from secure_fed.plan.plan import Plan
-from secure_fed.plan.start import MODEL_FORMAT
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plan.tasks import TASKS
 from secure_fed.plugins import admit, name_of
 from secure_fed.schema import settings as keys
 from secure_fed.schema.data_keys import Data
-from secure_fed.storage import MODEL_FILE
-
-FORMAT = MODEL_FORMAT
+from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE
+from secure_fed.upgrade.last_model import last_model
 
 
 def _batch(x: Tensor | str | os.PathLike[str] | Dataset[Any]) -> Tensor:
@@ -65,7 +64,7 @@ class Model(nn.Module):
         if model.extractor:
             extractor = admit(model.extractor, "model.extractor", allowed, source)
             model = model.model_copy(update={"extractor": extractor})
-        network = build_network(data, model)
+        self._network, network = model, build_network(data, model)
         self.front, self.extractor = network.front, network.trained
         self.head = nn.Linear(network.width, TASKS[data.task].outputs(data))
 
@@ -136,27 +135,22 @@ class RegressionModel(Model):
         return [text.format(count, name) for name, count in gaps.items() if count]
 
 
-def pack_model(plan: Plan, model: Mapping[str, Tensor], front: nn.Module) -> bytes:
+def pack_model(
+    plan: Plan, model: Mapping[str, Tensor], front: nn.Module, *, is_withheld: bool = False
+) -> bytes:
+    """The file of a network. `is_withheld` says that it was adapted to a private target."""
     head = ensemble_head(model, len(plan.sites))
     tensors = {name: value for name, value in model.items() if name.startswith(EXTRACTOR)}
     tensors |= {"head.weight": head[:, :-1].clone(), "head.bias": head[:, -1].clone()}
     tensors |= {k: v.to("cpu", copy=True) for k, v in front.state_dict(prefix="front.").items()}
-    return pack(tensors, model_notes(plan))
+    return pack(tensors, model_notes(plan, is_withheld=is_withheld))
 
 
-def model_notes(plan: Plan) -> dict[str, Any]:
-    """What a model's file says of its inputs and its network."""
-    notes = {"format": FORMAT, "data": plan.agreed["data"]}
-    if formula := plan.formula:  # a file to predict for needs only the columns that it reads
-        columns = {name: notes["data"]["columns"][name] for name in formula.columns}
-        notes |= {"data": notes["data"] | {"columns": columns}}
-        return notes | {"formula": msgspec.to_builtins(formula)}
-    return notes | ({"model": plan.agreed["model"]} if plan.declaration.network else {})
-
-
-def model_file(run: str | os.PathLike[str]) -> Path:
-    """Given a run folder, or that file itself."""
-    return Path(run) / MODEL_FILE if Path(run).is_dir() else Path(run)
+def tensors_of(path: Path, data: Data, network: keys.Model) -> dict[str, Tensor]:
+    """Those of the file that `model_file` found, which holds this network."""
+    if path.name == CHECKPOINT_FILE:
+        return last_model(path, data, network)
+    return read_tensors(path, FORMAT)[0]
 
 
 def load_model(
@@ -176,8 +170,9 @@ def load_model(
             f"{path} does not exist; give the folder of a finished run "
             "(`simulate --resume` finishes one that was stopped)"
         )
-    tensors, notes = read_tensors(path, FORMAT)
-    if "data" in notes and not (tensors and notes.keys() & {"model", "formula"}):
+    notes = notes_of(path)
+    tensors = read_tensors(path, FORMAT)[0] if "formula" in notes else {}
+    if "data" in notes and not (tensors or "model" in notes):
         raise InputError(
             f"{path} holds no model that predicts, since its method fits none or its fit failed; "
             "give another run"
@@ -192,7 +187,7 @@ def load_model(
         with torch.random.fork_rng(devices=[]):
             model = Model(data, network, str(path), allowed)
         counters = {k: v for k, v in model.state_dict().items() if not v.is_floating_point()}
-        model.load_state_dict(counters | tensors)
+        model.load_state_dict(counters | tensors_of(path, data, model._network))
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, RuntimeError):

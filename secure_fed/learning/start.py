@@ -4,9 +4,10 @@ import torch
 
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Extractor, Tensors
-from secure_fed.learning.tensor_files import read_tensors
-from secure_fed.plan.start import MODEL_FORMAT, sha256_of, start_file
+from secure_fed.learning.model import tensors_of
+from secure_fed.plan.start import start_file
 from secure_fed.plan.terms import Recipe
+from secure_fed.storage import sha256_of
 
 
 def first_model(recipe: Recipe, extractor: Extractor) -> Tensors:
@@ -20,7 +21,7 @@ def first_model(recipe: Recipe, extractor: Extractor) -> Tensors:
             f"{path} has the SHA-256 {found}, but model.start pins {pin}; give the pinned model, "
             "or pin this one with `secure-fed enroll STUDY --replace`"
         )
-    stored = read_tensors(path, MODEL_FORMAT)[0]
+    stored = tensors_of(path, recipe.data, recipe.model)
     front = extractor.front.state_dict(prefix="front.")
     wanted = {name: tuple(value.shape) for name, value in (new | front).items() if name != "head"}
     wanted |= {"head.weight": (recipe.outputs, extractor.width), "head.bias": (recipe.outputs,)}

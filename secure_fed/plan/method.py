@@ -55,6 +55,8 @@ class Method:
     conflicts: Callable[[Draft], Iterable[str]] = _nothing
     # What it reveals beyond its sums' meanings, for `plan`, `audit` and the report.
     warnings: Callable[[Terms], Iterable[str]] = _nothing
+    # Dotted keys that it never reads in this study, which the digest then leaves out.
+    ignores: Callable[[Draft], Iterable[str]] = _nothing
     # Tensors that the shared model holds beside the extractor's and `head`.
     model_fields: Callable[[Terms], Sequence[Field]] = _nothing
     network: bool = True
@@ -76,6 +78,14 @@ class Method:
     def options_key(self) -> str:
         """The name of its section in a study."""
         return self.section or self.name
+
+    def adapts_in(self, terms: Terms) -> bool:
+        """Whether the coordinator adapts the head to the target after the last sum."""
+        if terms.target is None or terms.target.adapt is not None:
+            return bool(terms.target and terms.target.adapt)
+        # A table's classes overlap, so its rows do not show where one ends.
+        suits = terms.data.kind != "table" and terms.data.task == "classification"
+        return suits and terms.model.freeze == "all" and self.adapts(terms)
 
     def own_model(self, terms: Terms) -> list[Field]:
         """The shared model's tensors, apart from a network's."""

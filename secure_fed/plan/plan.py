@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from secure_fed.plan import stored
 from secure_fed.plan.mechanisms import Mechanism, main_step, mechanisms_of
 from secure_fed.plan.method import Method
 from secure_fed.plan.steps import Field, Step
@@ -33,12 +34,14 @@ def digest_of(agreed: Mapping[str, Any]) -> bytes:
 class Plan(Terms):
     """A compiled study: its terms, its parties, and each step of a round with every bound.
 
-    `agreed` is what all parties must share, and each log stores. A party's own paths and
-    hardware ride along in the sections, and are no part of it.
+    `agreed` is the contract: every setting that the run uses, every step, and the wire version.
+    Ledgers, checkpoints and models store it whole. A party's own paths and hardware, and keys that
+    the run never reads, ride along in the sections and are no part of it.
     """
 
     declaration: Method
     steps: tuple[Step, ...]
+    adapts: bool  # the coordinator adapts the head to the target after the last sum
     pins: Mapping[str, str | None]  # each party's card
     deployment: Deployment
     plugins: Mapping[str, str]  # the users' own code that a site would run: key -> name
@@ -50,18 +53,14 @@ class Plan(Terms):
         return digest_of(self.agreed)
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """The study's keys that the run uses: `agreed` without the steps."""
+        return {key: value for key, value in self.agreed.items() if key != stored.KEY}
+
+    @property
     def main_step(self) -> Step:
         """A round in which its sum fails has done nothing."""
         return main_step(self.steps)
-
-    @property
-    def adapts(self) -> bool:
-        """Whether the coordinator adapts the head to the target after the last sum."""
-        if self.target is None or self.target.adapt is not None:
-            return bool(self.target and self.target.adapt)
-        # A table's classes overlap, so its rows do not show where one ends.
-        suits = self.data.kind != "table" and self.data.task == "classification"
-        return suits and self.model.freeze == "all" and self.declaration.adapts(self)
 
     def mechanisms(self, site: str) -> tuple[Mechanism, ...]:
         """What the site's releases come to under DP."""
@@ -96,7 +95,8 @@ class Plan(Terms):
         """More bytes than any honest request has: a broadcast, a total or the final model."""
         broadcast = max(sum(declared.nbytes for declared in step.fields) for step in self.steps)
         total = math.ceil(self.backend().request_bytes * max(step.size for step in self.steps))
-        return max(broadcast, total) + self.network.front_bytes + 3 * MAX_ENVELOPE
+        notes = 4 * len(canonical(self.agreed))  # the final model holds the plan, as escaped text
+        return max(broadcast, total) + self.network.front_bytes + notes + 3 * MAX_ENVELOPE
 
     def warnings(self) -> Iterator[str]:
         """What this study, as it is set, does not protect; the gravest first."""
@@ -104,9 +104,9 @@ class Plan(Terms):
         yield from self.backend().caveats
         if not self.private and threshold < sites:
             yield (
-                f"There is no DP, and a sum opens with {threshold} of {sites} sites, so a "
-                "coordinator that stages a dropout learns that site's update. "
-                f"Set aggregation.threshold = {sites}, or privacy.epsilon."
+                f"There is no DP, and a sum opens with {threshold} of {sites} sites, so one "
+                "dropout, staged or not, shows the coordinator that site's update. "
+                "Remove aggregation.threshold, or set privacy.epsilon."
             )
         if not self.private:
             yield "There is no DP, so a crafted model can single out rows. Set privacy.epsilon."
@@ -129,7 +129,9 @@ class Plan(Terms):
                 "timm's weights hardly train at the usual rates, and their statistics can pass "
                 'aggregation.statistics_bound. Set model.pretraining = "torchvision".'
             )
-        yield f"The survivor list holds against fewer than {2 * threshold - sites} colluding sites."
+        if threshold < sites:
+            colluders = 2 * threshold - sites
+            yield f"The survivor list holds against fewer than {colluders} colluding sites."
         if self.shared_target_rows:
             yield "target.share sends the target's rows to every site."
         elif self.declaration.needs_target:

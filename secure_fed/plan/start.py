@@ -1,66 +1,52 @@
 """The earlier model that `model.start_from` names: its file, and whether it fits a study."""
 
-import hashlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from secure_fed.errors import InputError
-from secure_fed.storage import MODEL_FILE, SIGNED_MODEL_FILE, open_tensors
+from secure_fed.plan.model_file import model_file, notes_of
+from secure_fed.schema.data_keys import Data
+from secure_fed.schema.settings import Model
+from secure_fed.storage import MODEL_FILE
 
-MODEL_FORMAT = 1
 _MOST_DIFFERENCES = 12
 
 # Keys that change neither what a model's inputs and outputs mean, nor its network.
-_FREE_IN_DATA = {"reviewed", "id", "patient", "image", "reader", "prevalence", "columns"}
-_FREE_IN_MODEL = {"start", "initial_scale"}
-
-
-def sha256_of(path: Path) -> str:
-    """In hexadecimal."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+_FREE_IN_DATA = {
+    "reviewed",
+    "id",
+    "patient",
+    "image",
+    "reader",
+    "prevalence",
+    "columns",
+    "pixel_rules",
+}
+_FREE_IN_MODEL = {"start", "initial_scale", "pretraining"}
 
 
 def start_file(given: Path) -> Path:
     """The model in a run's folder, or that file itself."""
-    path = given / MODEL_FILE if given.is_dir() else given
-    if not path.is_file():
+    if not (path := model_file(given)).is_file():
         raise InputError(
             f"model.start_from needs {path}, which does not exist; give a finished run's folder, "
             "or have the coordinator pin that model with `secure-fed enroll STUDY`"
         )
-    if given.is_dir() and tells_of_private_target(path):
-        raise InputError(
-            f"{path} was adapted to a private target, and a start model goes to every site; set "
-            f"model.start_from to {given / SIGNED_MODEL_FILE}, which is from before that, or to "
-            "the adapted file itself if the target may now be revealed"
-        )
     return path
 
 
-def tells_of_private_target(path: Path) -> bool:
-    """Whether this is the model that a coordinator kept from the sites."""
-    signed = path.with_name(SIGNED_MODEL_FILE)
-    return signed.is_file() and sha256_of(signed) != sha256_of(path)
-
-
-def notes_of(path: Path) -> dict[str, Any]:
-    """What the file says of its data and its network."""
-    with open_tensors(path, MODEL_FORMAT, "np") as (_, notes):
-        if all(isinstance(notes.get(key), dict) for key in ("data", "model")):
-            columns = notes["data"].get("columns", {})
-            if isinstance(columns, dict) and all(isinstance(c, dict) for c in columns.values()):
-                return notes
-    raise InputError(
-        f"model.start_from is {path}, which holds no network; give the {MODEL_FILE} of a run "
-        "that trained one"
-    )
-
-
-def check_fit(path: Path, agreed: Mapping[str, Any]) -> None:
-    """Raises `InputError` with each way in which the model's data or network differs."""
-    found = list(_differences(notes_of(path), agreed))
+def check_fit(path: Path, data: Data, model: Model) -> None:
+    """Raises `InputError` with each way in which the file's data or network differs."""
+    notes = notes_of(path)
+    try:
+        theirs = _compared(Data(**notes["data"]), Model(**notes["model"]))
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f"model.start_from is {path}, which holds no network; give the {MODEL_FILE} of a run "
+            "that trained one"
+        ) from None
+    found = list(_differences(theirs, _compared(data, model)))
     if len(found) > _MOST_DIFFERENCES:
         found[_MOST_DIFFERENCES:] = [f"{len(found) - _MOST_DIFFERENCES} more keys differ"]
     if found:
@@ -68,16 +54,21 @@ def check_fit(path: Path, agreed: Mapping[str, Any]) -> None:
             f"model.start_from does not fit this study: {'; '.join(found)}. Give these keys the "
             "earlier study's values, or remove model.start_from"
         )
-    if agreed.get("target", {}).get("private") and tells_of_private_target(path):
-        raise InputError(
-            f"{path} was adapted to a private target, and target.private is still set; set "
-            f"model.start_from to {path.with_name(SIGNED_MODEL_FILE)}"
-        )
+
+
+def _compared(data: Data, model: Model) -> dict[str, Any]:
+    local = {"encoding", *(("image_size", "channels") if data.kind != "images" else ())}
+    return {
+        "data": data.model_dump(mode="json", exclude=local, exclude_none=True),
+        "model": model.model_dump(
+            mode="json", exclude={"weights", "start_from"}, exclude_none=True
+        ),
+    }
 
 
 def _differences(notes: Mapping[str, Any], agreed: Mapping[str, Any]) -> Iterator[str]:
     yield from _unequal("data", notes["data"], agreed["data"], _FREE_IN_DATA)
-    before, now = notes["data"].get("columns", {}), agreed["data"]["columns"]
+    before, now = notes["data"]["columns"], agreed["data"]["columns"]
     for name in sorted(before.keys() | now.keys()):
         if name in before and name in now:
             yield from _unequal(f"data.columns.{name}", before[name], now[name], {"missing"})

@@ -1,7 +1,8 @@
-"""A plan's steps as they are stored in its agreed study, and so covered by its digest.
+"""What a plan stores beside its study's keys: the wire version, every step, and what follows.
 
-Sentences are left out, and so is whatever has its default. So neither new wording nor a new
-attribute changes a digest, and an audit needs neither the method's code nor today's defaults.
+All of it is covered by the digest. Sentences are left out, so new wording changes no digest. Every
+other attribute is stored unless it is None or False, so an audit needs neither the method's code
+nor the defaults of its own release.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,34 +12,62 @@ from typing import Any
 import msgspec
 
 from secure_fed.errors import InputError
-from secure_fed.plan.steps import Step
+from secure_fed.plan.formula import Formula
+from secure_fed.plan.network import NetworkShapes
+from secure_fed.plan.steps import EXTRACTOR, Step
+from secure_fed.plan.terms import Terms
+from secure_fed.protocols.messages import WIRE_VERSION
 
-FORMAT = 1
 KEY = "plan"
 
 
-def store_steps(steps: Sequence[Step]) -> dict[str, Any]:
-    """For the key `plan`."""
-    return {"format": FORMAT, "steps": _plain(steps)}
+def store(terms: Terms, steps: Sequence[Step], *, adapts: bool) -> dict[str, Any]:
+    """The value of the key `plan`."""
+    left_out = {"meaning"} if terms.private else {"meaning", "share"}  # a share is of DP's budget
+    stored = {"wire": WIRE_VERSION, "steps": _plain(steps, left_out), "adapts": adapts}
+    if terms.formula:
+        stored["formula"] = msgspec.json.decode(msgspec.json.encode(terms.formula))
+    return stored
+
+
+def check_wire(stored: Mapping[str, Any]) -> None:
+    """Raise `InputError` unless this release speaks the plan's wire version."""
+    if stored["wire"] != WIRE_VERSION:
+        raise InputError(
+            f"its plan has wire version {stored['wire']!r:.20}, and this release {WIRE_VERSION}; "
+            "upgrade secure-fed"
+        )
 
 
 def read_steps(stored: Mapping[str, Any], meanings: Mapping[str, str]) -> tuple[Step, ...]:
     """A step that `meanings` lacks is described by its name."""
-    if stored["format"] > FORMAT:
-        raise InputError(f"its plan has format {stored['format']}; upgrade secure-fed")
     steps = msgspec.convert(stored["steps"], tuple[Step, ...])
     return tuple(replace(s, meaning=meanings.get(s.name, f"the step {s.name}")) for s in steps)
 
 
-def _plain(value: Any) -> Any:
+def read_formula(stored: Mapping[str, Any]) -> Formula | None:
+    """The regression that the plan fits, if it fits one."""
+    formula: Formula | None = msgspec.convert(stored.get("formula"), Formula | None)
+    return formula
+
+
+def network_of(steps: Sequence[Step]) -> NetworkShapes:
+    """The trained tensors, as the steps broadcast and sum them."""
+    shapes = {field.name: field.shape for field in steps[0].fields}
+    statistics = {each.name for step in steps for each in step.sums if each.kind == "statistic"}
+    tensors = [(k, v) for k, v in shapes.items() if k.startswith(EXTRACTOR)]
+    return NetworkShapes(
+        tuple((k.removeprefix(EXTRACTOR), v) for k, v in tensors if k not in statistics),
+        tuple((k.removeprefix(EXTRACTOR), v) for k, v in tensors if k in statistics),
+        (shapes.get("head") or (2,))[-1] - 1,
+    )
+
+
+def _plain(value: Any, left_out: set[str]) -> Any:
     if is_dataclass(value):
-        given = ((f.name, getattr(value, f.name), f.default) for f in fields(value))
-        return {
-            name: _plain(own)
-            for name, own, default in given
-            if name != "meaning" and _plain(own) != _plain(default)
-        }
+        given = ((f.name, getattr(value, f.name)) for f in fields(value) if f.name not in left_out)
+        return {k: _plain(v, left_out) for k, v in given if v is not None and v is not False}
     if isinstance(value, list | tuple | range):
-        return [_plain(each) for each in value]
+        return [_plain(each, left_out) for each in value]
     # The last digits of a logarithm differ between machines.
     return float(f"{value:.12g}") if isinstance(value, float) else value

@@ -55,15 +55,10 @@ def _counts(name: str, *shape: int) -> Summand:
 
 def _classification(terms: Terms) -> Tallies:
     data, meaning = terms.data, "counts of outcomes on held-out rows"
-    confusion = _counts("confusion", terms.outputs, terms.outputs)
     if terms.outputs > 2:
-        return Tallies(meaning, (confusion,), 1.0)
-    if data.prevalence or data.patient or terms.evaluation.threshold:
-        cuts = _risk_cuts(terms, 8, data.prevalence or 0.5, *_thresholds(terms))
-        return Tallies(meaning, (_counts("score_histogram", 2, len(cuts) + 1),), 1.0, cuts)
-    bins = 5 if terms.private else 100  # as format 1 has them
-    cuts = tuple(number / bins for number in range(1, bins))
-    return Tallies(meaning, (confusion, _counts("score_histogram", 2, bins)), math.sqrt(2), cuts)
+        return Tallies(meaning, (_counts("confusion", terms.outputs, terms.outputs),), 1.0)
+    cuts = _risk_cuts(terms, 8, data.prevalence or 0.5, *_thresholds(terms))
+    return Tallies(meaning, (_counts("score_histogram", 2, len(cuts) + 1),), 1.0, cuts)
 
 
 def _multilabel(terms: Terms) -> Tallies:

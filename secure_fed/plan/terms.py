@@ -110,10 +110,9 @@ class Terms(Recipe):
 
     @property
     def has_fixed_features(self) -> bool:
-        """Whether there is no extractor to improve. A ResNet with no `pretraining` is as ever."""
+        """Whether there is no extractor to improve."""
         model = self.model
-        is_frozen = model.name in RESNETS and model.freeze == "all"
-        return model.name in FIXED or (is_frozen and model.pretraining is not None)
+        return model.name in FIXED or (model.name in RESNETS and model.freeze == "all")
 
     @property
     def extractor_changes(self) -> tuple[Summand, ...]:

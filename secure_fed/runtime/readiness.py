@@ -30,7 +30,7 @@ def check_start(plan: Plan) -> None:
         return
     if plan.model.start_from is None:
         raise InputError("model.start pins a model; set model.start_from to its run's folder")
-    check_fit(start_file(plan.model.start_from), plan.agreed)
+    check_fit(start_file(plan.model.start_from), plan.data, plan.model)
     first_model(plan, Extractor(plan))
 
 

@@ -32,6 +32,13 @@ def fixed_network(draft: Draft) -> str:
     return LINEAR if draft.is_table else HOG if is_small else DINOV2
 
 
+def default_pretraining(pin: object) -> str:
+    """The default `model.pretraining`. A study that pins one of the hub's files gets that file."""
+    named = dict.fromkeys(filter(None, RESNETS.values()), "timm")
+    named |= dict.fromkeys(_TORCHVISION.values(), "torchvision")
+    return named.get(str(pin).lower(), "auto")
+
+
 def _is_torchvision(pretraining: object, freeze: object) -> bool:
     return pretraining == "torchvision" or (pretraining == "auto" and freeze != "all")
 

@@ -1,7 +1,7 @@
 """What the sections of a study or a policy are made of."""
 
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -18,28 +18,8 @@ Rows = Annotated[int, Field(ge=1, le=10**9)]
 Plugin = Annotated[str, Field(min_length=1, max_length=500)]
 LocalPath = Annotated[Path, Field(strict=False)]
 
-_Value = TypeVar("_Value")
-
-
-def added(default: _Value, **more: Any) -> _Value:
-    """The default of a key that studies of format 1 lack. At that default it is in no digest."""
-    field: _Value = Field(default=default, exclude_if=lambda value: value == default, **more)
-    return field
-
 
 class Section(BaseModel):
     """A table of a TOML file: frozen, strictly typed, and with no unknown key."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-    def as_keys(self) -> dict[str, Any]:
-        """Every key's value, nested as in the file. Unlike a dump, it leaves none out."""
-        return {name: _as_keys(value) for name, value in self}
-
-
-def _as_keys(value: object) -> object:
-    if isinstance(value, dict):
-        return {name: _as_keys(each) for name, each in value.items()}
-    if isinstance(value, list):
-        return [_as_keys(each) for each in value]
-    return value.as_keys() if isinstance(value, Section) else value

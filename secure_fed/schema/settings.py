@@ -1,15 +1,14 @@
 """A study's keys, with their types and ranges. `docs/study.md` explains them.
 
 A key with no default here either is required or gets its default from `study/defaults.py`.
-A method declares the keys of its own section. A new key's default is None, or is given by `added`,
-so that it changes no digest.
+A method declares the keys of its own section.
 """
 
 import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field
+from pydantic import AfterValidator, Field
 
 from secure_fed.protocols import backends
 from secure_fed.protocols.messages import COORDINATOR, Phase
@@ -28,10 +27,9 @@ from secure_fed.schema.section import (
     Section,
     Share,
     Weight,
-    added,
 )
 
-FORMAT = 1
+FORMAT = 2
 NETWORK_SECTIONS = ("model", "training")  # a method with no network ignores them
 
 if TYPE_CHECKING:
@@ -69,23 +67,22 @@ class Coordinator(Section):
 class Deployment(Section):
     join_seconds: Seconds = 86_400.0
     training_seconds: Seconds = 3600.0
-    leg_seconds: Seconds = Field(  # digests have it under this name
-        default=600.0, validation_alias=AliasChoices("phase_seconds", "leg_seconds")
-    )
+    phase_seconds: Seconds = 600.0
     reconnect_seconds: Seconds = 60.0
     keepalive_seconds: Annotated[float, Field(ge=1, le=3600)] = 20.0
 
 
 class Target(Holder):
     share: bool = False
-    private: bool = added(False)
+    private: bool = False
     adapt: bool | None = None
+    unseen: bool = False
     rows: Rows | None = None
 
 
 class Evaluation(Holder):
     holdout: Annotated[float, Field(ge=0, le=0.5)]
-    threshold: Probability | None = added(None)
+    threshold: Probability | None = None
 
 
 Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
@@ -100,8 +97,9 @@ class Start(Section):
     epsilon: Positive | None = None
     delta: Annotated[float, Field(gt=0)] | None = None
     unit: Literal["row", "patient"] | None = None
-    shared_noise: bool = added(False)
+    shared_noise: bool = False
     epsilon_if_all_collude: Positive | None = None
+    saw_target: bool = True  # it, or a model that it started from, may have learnt from a target
 
 
 class Model(Section):
@@ -120,11 +118,11 @@ class Model(Section):
     ]
     norm: Literal["hbin", "group-hbin", "batch", "layer", "fixed"] | None = None
     width: Annotated[int, Field(ge=2, le=2**20)] | None = None
-    initial_scale: Annotated[float, Field(ge=0.01, le=10)] | None = added(None)
+    initial_scale: Annotated[float, Field(ge=0.01, le=10)] | None = None
     freeze: Literal["none", "stem", "stage1", "stage2", "stage3", "all"] | None = None
     hbin_stages: list[Literal["stem", "stage1", "stage2", "stage3", "stage4"]] | None = None
     pretraining: Literal["auto", "timm", "torchvision"] | None = None
-    statistics: Literal["pretrained", "batch"] | None = added(None)
+    statistics: Literal["pretrained", "batch"] | None = None
     weights: LocalPath | None = None
     sha256: Sha256 | None = None
     extractor: Plugin | None = None
@@ -136,7 +134,7 @@ class Training(Section):
     epochs: Epochs
     batch_size: BatchSize
     learning_rate: Positive
-    head_rate_factor: Annotated[float, Field(ge=1, le=100)] = added(1.0)
+    head_rate_factor: Annotated[float, Field(ge=1, le=100)] = 1.0
     target_batch_size: BatchSize
     target_learning_rate: Positive
     momentum: Fraction = 0.9
@@ -151,7 +149,7 @@ class Aggregation(Section):
     backend: BackendName = backends.DEFAULT
     threshold: int
     max_weight_ratio: Annotated[float, Field(ge=1, le=100)] = 4.0
-    bits: Literal[16, 32] = added(32)
+    bits: Literal[16, 32] = 32
     update_bound: Positive = 32.0
     statistics_bound: Positive = 4096.0
 
@@ -168,22 +166,16 @@ class Privacy(Section):
     head_share: Share = 0.15
     evaluation_share: Share = 0.15
     physical_batch_size: Annotated[int, Field(ge=1, le=65_536)] = 64
-    noise: Literal["own", "shared"] = added("own")
-    colluders: Annotated[int, Field(ge=0)] = added(1)
-    min_cell: Annotated[int, Field(ge=1, le=10**6)] = added(10)
-
-
-def _phase_called(name: object) -> object:
-    return next((phase for phase in Phase if phase.label == name), name)
+    noise: Literal["own", "shared"] = "own"
+    colluders: Annotated[int, Field(ge=0)] = 1
+    min_cell: Annotated[int, Field(ge=1, le=10**6)] = 10
 
 
 class PlannedDropout(Section):
     site: str
     round: Annotated[int, Field(ge=1)]
     step: str | None = None
-    leg: Annotated[Phase, BeforeValidator(_phase_called)] = Field(
-        default=Phase.MASKED_INPUT, strict=False, validation_alias=AliasChoices("phase", "leg")
-    )
+    phase: Phase = Field(default=Phase.MASKED_INPUT, strict=False)
 
 
 class Simulation(Section):
@@ -194,7 +186,7 @@ class Simulation(Section):
 class Settings(Section):
     """A study's keys, checked. Only the study's own layer reads them; the rest reads its plan."""
 
-    format: Literal[1] = 1
+    format: Literal[2] = 2
     purpose: Annotated[str, Field(max_length=2000)] | None = None
     method: str
     rounds: Annotated[int, Field(ge=1, le=10_000)]
@@ -232,8 +224,8 @@ class Settings(Section):
         }
         return {key: name for key, name in named.items() if name}
 
-    def agreed(self) -> dict[str, Any]:
-        """All that the parties must share. Files, hardware and staged dropouts are local."""
+    def shared_keys(self) -> dict[str, Any]:
+        """The keys that are the same at every party: no file, hardware or staged dropout."""
         local: dict[str, Any] = {
             "device": True,
             "precision": True,
@@ -242,11 +234,7 @@ class Settings(Section):
             "sites": {"__all__": {"path", "dataset", "encoding"}},
             "data": {"encoding"},
             "model": {"weights", "start_from"},
-            "target": {
-                "path",
-                "dataset",
-                *(["rows"] if self.target and self.target.private else []),
-            },
+            "target": {"path", "dataset", "unseen"},
             "evaluation": {"path", "dataset"},
         }
         return self.model_dump(mode="json", exclude=local, exclude_none=True)

@@ -6,13 +6,12 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from secure_fed.coordinator.progress import CHECKPOINT_FILE
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.wire import RunContext
-from secure_fed.storage import is_unused, read_json, write_json
+from secure_fed.storage import CHECKPOINT_FILE, is_unused, read_json, write_json
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 
 FORMAT = 1
@@ -36,7 +35,7 @@ class RunFolder:
         if not resume:
             fix = "choose another --out" if self.finished else "add --resume, or another --out"
             raise InputError(f"{path} already exists and holds a run; {fix}")
-        if changed := binding.changes(self._plan):
+        if changed := binding.changes(self._plan, path):
             raise InputError(
                 f"{path} was started with other settings for {', '.join(changed)}; repeat the "
                 "same study and --set, or choose another --out"

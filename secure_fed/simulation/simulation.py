@@ -124,7 +124,7 @@ class Simulation:
     def _with_dropouts(self, name: str, handler: Handler) -> Handler:
         """Lose the requests that `simulation.dropouts` names. No step means all of the round's."""
         lost = {
-            (dropout.round, number, dropout.leg)
+            (dropout.round, number, dropout.phase)
             for dropout in self._staged.dropouts
             for number, step in enumerate(self._steps)
             if dropout.site == name

@@ -1,24 +1,21 @@
 """`run.json`: which run, of which study, a party's folder belongs to."""
 
 import secrets
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from secure_fed.errors import InputError
 from secure_fed.plan import stored
 from secure_fed.plan.plan import Plan
 from secure_fed.storage import read_json, write_json
-from secure_fed.study.checks import validate
+from secure_fed.upgrade.run_state import refuse_to_continue
 
 FORMAT = 1
 RUN_FILE = "run.json"
 SIMULATION = "(simulation)"
-
-
-def as_agreed_today(agreed: dict[str, Any]) -> dict[str, Any]:
-    """A stored study, with any key that has since been given a default. It loads no code."""
-    return agreed if stored.KEY in agreed else validate(agreed).agreed_keys
 
 
 @dataclass(frozen=True)
@@ -35,16 +32,17 @@ class Binding:
 
     @classmethod
     def read(cls, path: Path) -> "Binding":
-        found = read_json(path, FORMAT)
         try:
-            return cls(*(found[field.name] for field in fields(cls)))
-        except KeyError as error:
-            raise InputError(f"{path} lacks {error}; restore it from a backup") from None
+            return msgspec.convert(read_json(path, FORMAT), cls)
+        except msgspec.ValidationError as error:
+            raise InputError(f"{path} is damaged ({error}); restore it from a backup") from None
 
     def write(self, path: Path) -> None:
         write_json(path, {"format": FORMAT, **asdict(self)})
 
-    def changes(self, plan: Plan) -> list[str]:
-        """The sections that differ."""
-        before, now = as_agreed_today(self.study), plan.agreed
-        return sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key))
+    def changes(self, plan: Plan, folder: Path) -> list[str]:
+        """The sections in which `plan` differs. Raises `InputError` if no plan could go on here."""
+        refuse_to_continue(self.study, folder)
+        before, now = self.study, plan.agreed
+        changed = {key for key in before.keys() | now.keys() if before.get(key) != now.get(key)}
+        return sorted(changed - {stored.KEY}) or ["its steps"] * bool(changed)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any
 
-from pydantic import AliasChoices, BaseModel, ValidationError, create_model
+from pydantic import BaseModel, ValidationError, create_model
 from pydantic_core import ErrorDetails
 
 from secure_fed.errors import InputError
@@ -19,11 +19,11 @@ from secure_fed.protocols.backends import BACKENDS, DEFAULT
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.schema.data_keys import data_conflicts
 from secure_fed.schema.draft import Document, Draft, lookup
-from secure_fed.schema.settings import FORMAT, Settings
+from secure_fed.schema.settings import FORMAT, Model, Settings
 from secure_fed.schema.spelling import doubles
 from secure_fed.study.defaults import method_name, with_defaults
 from secure_fed.study.model_checks import model_conflicts
-from secure_fed.study.resolved import FORMAT_1_SECTIONS, Resolved
+from secure_fed.study.resolved import Resolved
 
 SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")  # it also names the site's folder
 
@@ -55,14 +55,29 @@ def validate(document: Document, method: Method | None = None) -> Resolved:
     return Resolved(settings, method)
 
 
+def as_stored(keys: Document, method: Method) -> Resolved:
+    """The settings of a stored plan. Only what the protocol itself needs of them is checked.
+
+    A key that the plan lacks was not used, so today's default can stand in for it.
+    """
+    kept = {k: v for k, v in keys.items() if k in Settings.model_fields}
+    if method.options is not Options:
+        kept[method.options_key] = keys.get(method.options_key, {})
+    settings = _Checker(kept, method).filled(kept)
+    if "model" in keys:  # here an absent key means None, whatever its default has become
+        settings = settings.model_copy(update={"model": Model(**keys["model"])})
+    if problems := [*_roster_problems(keys["sites"]), *_threshold_conflicts(settings)]:
+        raise InputError(*problems)
+    return Resolved(settings, method)
+
+
 class _Checker:
     """A study may keep the sections of other methods, so that `--set method=` is enough."""
 
     def __init__(self, document: Document, method: Method) -> None:
-        wanted = {*document, *FORMAT_1_SECTIONS}
         self._method, self._others = (
             method,
-            [other for other in registry.at_hand() if other.options_key in wanted],
+            [other for other in registry.at_hand() if other.options_key in document],
         )
         sections = {
             m.options_key: m.options for m in (*self._others, method) if m.options is not Options
@@ -128,8 +143,7 @@ def _keys_beside(location: tuple[int | str, ...], section: type[BaseModel]) -> l
         skip = typing.get_origin(kind) in (dict, list)
         options = (kind, *typing.get_args(kind))
         section = next(o for o in options if isinstance(o, type) and issubclass(o, BaseModel))
-    aliases = {name: field.validation_alias for name, field in section.model_fields.items()}
-    return [str(a.choices[0]) if isinstance(a, AliasChoices) else n for n, a in aliases.items()]
+    return list(section.model_fields)
 
 
 def _roster_problems(sites: object) -> Iterator[str]:
@@ -151,13 +165,17 @@ def _roster_problems(sites: object) -> Iterator[str]:
     yield from doubles("sites", [name.casefold() for name in sites])
 
 
-def _conflicts(settings: Settings, method: Method) -> Iterator[str]:
+def _threshold_conflicts(settings: Settings) -> Iterator[str]:
     sites, threshold = len(settings.sites), settings.aggregation.threshold
     if sites >= MIN_SITES and not least_threshold(sites) <= threshold <= sites:
         yield (
             f"aggregation.threshold is {threshold}; with {sites} sites it should be from "
             f"{least_threshold(sites)} to {sites}"
         )
+
+
+def _conflicts(settings: Settings, method: Method) -> Iterator[str]:
+    yield from _threshold_conflicts(settings)
     yield from _method_conflicts(settings, method)
     yield from _target_conflicts(settings, method)
     if method.network:
@@ -186,6 +204,17 @@ def _target_conflicts(settings: Settings, method: Method) -> Iterator[str]:
         yield (
             f"target.private is set, but method {method.name} broadcasts what it learns from the "
             f"target in each round; use one of {', '.join(able)}, with target.adapt"
+        )
+    if (
+        target.private
+        and not target.unseen
+        and (start := settings.model.start)
+        and start.saw_target
+    ):
+        yield (
+            "target.private is set, but the start model may have learnt from a target, and it goes "
+            "to every site; start from a model that saw none or, if no earlier model was trained "
+            "on these rows, set target.unseen = true"
         )
     if target.adapt and not (method.network and settings.data.task == "classification"):
         yield "target.adapt relabels the target for a network's head of classes; remove it"
@@ -229,4 +258,4 @@ def _method_conflicts(settings: Settings, method: Method) -> Iterator[str]:
         yield f"data.scaled follows from the method, and {name} needs the other value; remove it"
     if settings.private and not method.supports_dp:
         yield f"{name} does not support DP; use another method, or remove privacy.epsilon"
-    yield from method.conflicts(Draft(settings.as_keys()))
+    yield from method.conflicts(Draft(settings.model_dump()))

@@ -1,14 +1,10 @@
-"""Defaults that depend on other keys. They are filled in after any `--set`.
-
-A change to one changes the digest of every study that leaves that key out.
-"""
+"""Defaults that depend on other keys. They are filled in after any `--set`."""
 
 from collections.abc import Iterable
 from typing import Any
 
 from secure_fed.plan import registry
 from secure_fed.plan.method import Method
-from secure_fed.protocols.backend import default_threshold
 from secure_fed.schema.backbones import (
     DINOV2,
     DINOV2_SHA256,
@@ -17,6 +13,7 @@ from secure_fed.schema.backbones import (
     LINEAR,
     RESNETS,
     STAGES,
+    default_pretraining,
     frozen_stages,
     resnet_pin,
 )
@@ -113,9 +110,7 @@ def _general(draft: Draft, method: Method) -> Document:
             "weight_decay": decay,
             "augment": False,
         },
-        "aggregation": {
-            "threshold": default_threshold(len(sites) if isinstance(sites, dict) else 0)
-        },
+        "aggregation": {"threshold": len(sites) if isinstance(sites, dict) else 0},
     }
 
 
@@ -142,9 +137,8 @@ def _model_defaults(draft: Draft, norm: str) -> Document:
     if name in RESNETS:
         freeze = given("freeze") or ("none" if given("hbin_stages") else "all")
         norm = given("norm") or ("fixed" if draft.private or freeze == "all" else norm)
-        # A study with no `pretraining` keeps the digest, and the training, that it always had.
-        keeps = given("pretraining") and norm != "fixed"
-        statistics = given("statistics") or ("pretrained" if keeps else None)
+        pretraining = given("pretraining") or default_pretraining(given("sha256"))
+        statistics = given("statistics") or (None if norm == "fixed" else "pretrained")
         early = STAGES[: 3 if statistics == "pretrained" else 2] if norm == "hbin" else ()
         return {
             "name": name,
@@ -152,7 +146,8 @@ def _model_defaults(draft: Draft, norm: str) -> Document:
             "freeze": freeze,
             "hbin_stages": [stage for stage in early if stage not in frozen_stages(freeze)],
             "statistics": statistics,
-            "sha256": resnet_pin(name, given("pretraining"), freeze),
+            "pretraining": pretraining,
+            "sha256": resnet_pin(name, pretraining, freeze),
         }
     if draft.private:
         norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)

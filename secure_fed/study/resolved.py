@@ -1,6 +1,6 @@
 """A study with every default filled in, and the plan that it compiles to."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -12,12 +12,8 @@ from secure_fed.plan.network import NetworkShapes, shapes_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step
 from secure_fed.plan.terms import Terms
-from secure_fed.schema.settings import NETWORK_SECTIONS, Settings
-
-# The digests of these methods' studies are in approvals and logs, and must never change. They
-# cover both sections, used or not, and no steps: an audit derives those from the other keys.
-FORMAT_1_METHODS = ("copa", "copa-dg", "gala", "fedavg")
-FORMAT_1_SECTIONS = ("copa", "gala")
+from secure_fed.schema.settings import Settings
+from secure_fed.study.unused import unused_keys
 
 
 @dataclass(frozen=True)
@@ -27,23 +23,14 @@ class Resolved:
     settings: Settings
     method: Method
 
-    @property
-    def stores_steps(self) -> bool:
-        """Whether the agreed study holds the plan's steps."""
-        return self.method.name not in FORMAT_1_METHODS
-
     @cached_property
-    def agreed_keys(self) -> dict[str, Any]:
-        """The study's keys that the parties must share. Finding them loads no code."""
-        used = (self.method.options_key,) if self.stores_steps else FORMAT_1_SECTIONS
-        unused = () if self.method.network else (*NETWORK_SECTIONS, "evaluation")
-        keys = [(k, value) for k, value in self.settings.agreed().items() if k not in unused]
-        return {k: value for k, value in keys if k in Settings.model_fields or k in used}
-
-    @property
-    def agreed(self) -> Mapping[str, Any]:
-        """All that the digest covers."""
-        return self.plan.agreed if self.stores_steps else self.agreed_keys
+    def used_keys(self) -> dict[str, Any]:
+        """The settings that the digest covers. Finding them loads no code."""
+        keys = self.settings.shared_keys()
+        for unused in unused_keys(self.settings, self.method):
+            section, _, last = unused.rpartition(".")
+            (keys.get(section, {}) if section else keys).pop(last, None)
+        return keys
 
     @cached_property
     def plan(self) -> Plan:
@@ -55,15 +42,20 @@ class Resolved:
 
         return self.compiled(measure(data, model))
 
-    def compiled(
-        self,
-        network: NetworkShapes,
-        steps_of: Callable[[Method, Terms], tuple[Step, ...]] = compile_steps,
-    ) -> Plan:
-        """The plan for a network of these shapes. An audit gives the steps that a log stores."""
+    def compiled(self, network: NetworkShapes) -> Plan:
+        """The plan for a network of these shapes."""
+        method, terms = self.method, self.terms(network)
+        if method.formula:
+            terms = replace(terms, formula=method.formula(terms))
+        steps, adapts = compile_steps(method, terms), method.adapts_in(terms)
+        agreed = self.used_keys | {stored.KEY: stored.store(terms, steps, adapts=adapts)}
+        return self.assembled(terms, steps, agreed, adapts=adapts)
+
+    def terms(self, network: NetworkShapes) -> Terms:
+        """What the method may know of the study, but for its formula."""
         own, method = self.settings, self.method
         is_shared = method.may_share_target and own.target is not None and own.target.share
-        terms = Terms(
+        return Terms(
             data=own.data,
             model=own.model,
             training=own.training,
@@ -82,16 +74,19 @@ class Resolved:
             network=network,
             shared_target_rows=((own.target and own.target.rows) or 0) if is_shared else 0,
         )
-        if method.formula:
-            terms = replace(terms, formula=method.formula(terms))
-        steps = steps_of(method, terms)
-        more = {stored.KEY: stored.store_steps(steps)} if self.stores_steps else {}
+
+    def assembled(
+        self, terms: Terms, steps: tuple[Step, ...], agreed: Mapping[str, Any], *, adapts: bool
+    ) -> Plan:
+        """A plan from its parts, which were compiled just now or were read from a file."""
+        own = self.settings
         return Plan(
             **vars(terms),
-            declaration=method,
+            declaration=self.method,
             steps=steps,
+            adapts=adapts,
             pins=own.pins,
             deployment=own.deployment,
             plugins=own.plugins,
-            agreed=self.agreed_keys | more,
+            agreed=agreed,
         )

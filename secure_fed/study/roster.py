@@ -99,7 +99,7 @@ def deadlines(given: Deployment) -> Deadlines:
     return Deadlines(
         join=given.join_seconds,
         training=given.training_seconds,
-        phase=given.leg_seconds,
+        phase=given.phase_seconds,
         reconnect=given.reconnect_seconds,
         keepalive=given.keepalive_seconds,
     )

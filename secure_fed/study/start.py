@@ -1,19 +1,22 @@
-"""Pin the model that a study starts from: its digest, and the privacy that its run recorded."""
+"""Pin the model that a study starts from: its SHA-256, and the privacy that its own plan gave."""
 
+import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from secure_fed.errors import InputError
-from secure_fed.plan.start import check_fit, notes_of, sha256_of, start_file
-from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.plan.model_file import notes_of
+from secure_fed.plan.plan import digest_of
+from secure_fed.plan.start import check_fit, start_file
 from secure_fed.schema.draft import Document, lookup
-from secure_fed.storage import read_json
-from secure_fed.study.binding import RUN_FILE, Binding
+from secure_fed.schema.settings import Start
+from secure_fed.storage import SIGNED_MODEL_FILE, sha256_of
 from secure_fed.study.checks import validate
 from secure_fed.study.resolved import Resolved
-
-_METRICS = "metrics.json", 1
+from secure_fed.upgrade.models import with_origin
+from secure_fed.upgrade.plans import plan_of_any_format
 
 
 def resolve(document: Document) -> Resolved:
@@ -25,44 +28,79 @@ def resolve(document: Document) -> Resolved:
             f"method {resolved.method.name} works its model out afresh, so it cannot start from "
             "another; remove model.start_from and model.start, or use another method"
         )
-    if pin or not isinstance(given, str | os.PathLike):
-        return resolved
+    settings = resolved.settings
+    if not isinstance(given, str | os.PathLike) or (pin and not Path(given).exists()):
+        return resolved  # a site has the pin alone
     path = start_file(Path(given))
-    check_fit(path, resolved.agreed_keys)
+    if settings.model.start:
+        _check_pin(settings.model.start, path)
+        return resolved
+    check_fit(path, settings.data, settings.model)
     return validate(document | {"model": document["model"] | {"start": pin_of(path)}})
 
 
 def pin_of(path: Path) -> Document:
-    """The keys of `[model.start]`. A model's file does not say how it was made; its folder does."""
-    pin: Document = {"sha256": sha256_of(path), "privacy": "unknown"}
-    notes, folder = notes_of(path), path.parent
-    for record in (folder / COORDINATOR / RUN_FILE, folder / RUN_FILE):
-        if record.is_file():
-            binding = Binding.read(record)
-            if all(lookup(binding.study, key) == notes[key] for key in ("data", "model")):
-                return pin | {"study": binding.study_digest} | _privacy(binding.study, folder)
-    return pin
+    """The keys of `[model.start]`, from the plan that the file holds, wherever the file lies."""
+    notes = with_origin(path, notes_of(path))
+    if notes.get("target") == "private":
+        raise InputError(
+            f"{path} was adapted to a private target, and a start model goes to every site; set "
+            f"model.start_from to that run's {SIGNED_MODEL_FILE}, which is from before that"
+        )
+    pin: Document = {"sha256": sha256_of(path), "saw_target": notes.get("target") != "unseen"}
+    if (agreed := notes.get("plan")) is None:
+        return pin | {"privacy": "unknown"}
+    try:
+        return pin | {"study": digest_of(agreed).hex()} | _privacy(agreed)
+    except (LookupError, TypeError, AttributeError):
+        raise InputError(f"{path} is damaged: its plan is not whole; restore it") from None
 
 
-def _privacy(study: Document, folder: Path) -> Document:
+def _check_pin(pinned: Start, path: Path) -> None:
+    """A pin may say less for the model than its file does, but never more."""
+    if sha256_of(path) != pinned.sha256:
+        return  # the coordinator refuses that before it starts, and `enroll` can replace the pin
+    true = Start(**pin_of(path))
+    claims = pinned.privacy == "dp" and (
+        true.privacy != "dp"
+        or (pinned.unit, true.unit) == ("patient", "row")
+        or pinned.shared_noise < true.shared_noise
+        or any(
+            (getattr(pinned, key) or math.inf) < (getattr(true, key) or 0)
+            for key in ("epsilon", "delta", "epsilon_if_all_collude")
+        )
+    )
+    if claims or pinned.saw_target < true.saw_target:
+        raise InputError(
+            f"model.start claims more privacy than {path} had; pin it again with "
+            "`secure-fed enroll STUDY --replace`"
+        )
+
+
+def _privacy(agreed: Mapping[str, Any]) -> Document:
     """Of the earlier run and of all that it started from, which add up."""
-    own, earlier = study["privacy"], lookup(study, "model", "start") or {"privacy": "dp"}
+    own, earlier = agreed["privacy"], agreed["model"].get("start", {"privacy": "dp"})
     if "epsilon" not in own:
         return {"privacy": "none"}
     if earlier["privacy"] != "dp":
         return {"privacy": earlier["privacy"]}
-    is_by_patient = "patient" in study["data"] and earlier.get("unit", "patient") == "patient"
+    is_by_patient = "patient" in agreed["data"] and earlier.get("unit", "patient") == "patient"
     is_shared = own.get("noise") == "shared"
-    keys: dict[str, Any] = {"privacy": "dp", "unit": "patient" if is_by_patient else "row"}
+    keys: Document = {"privacy": "dp", "unit": "patient" if is_by_patient else "row"}
     keys |= {key: own[key] + earlier.get(key, 0) for key in ("epsilon", "delta")}
     if not (is_shared or earlier.get("shared_noise")):
         return keys
-    alone, metrics = None if is_shared else own["epsilon"], folder / _METRICS[0]
-    if is_shared and metrics.is_file():
-        alone = read_json(metrics, _METRICS[1]).get("epsilon_if_all_collude")
     before = earlier.get("epsilon", 0)
     if earlier.get("shared_noise"):
         before = earlier.get("epsilon_if_all_collude")
-    if alone is not None and before is not None:
-        keys["epsilon_if_all_collude"] = round(alone + before + 0.005, 2)  # upwards
+    if before is not None:
+        alone = _epsilon_if_all_collude(agreed) if is_shared else own["epsilon"]
+        keys["epsilon_if_all_collude"] = math.ceil(100 * (alone + before)) / 100
     return keys | {"shared_noise": True}
+
+
+def _epsilon_if_all_collude(agreed: Mapping[str, Any]) -> float:
+    from secure_fed.privacy.accounting import plan_privacy  # it loads SciPy
+
+    plan = plan_of_any_format(agreed)
+    return max(plan_privacy(plan, site).epsilon_alone for site in plan.sites)

@@ -10,11 +10,12 @@ from typing import Any
 from secure_fed.errors import InputError, Problems
 from secure_fed.plan import registry
 from secure_fed.plan.method import Method
-from secure_fed.plan.plan import Plan, digest_of
+from secure_fed.plan.plan import Plan
 from secure_fed.plugins import with_names
 from secure_fed.schema.draft import Document, lookup
 from secure_fed.study.start import resolve
 from secure_fed.study.toml_file import parse_toml, read_toml
+from secure_fed.upgrade.studies import rename_study_keys, upgrade_study
 
 
 class Study:
@@ -24,7 +25,8 @@ class Study:
         """From the same nested keys as a study file. Paths start at the working directory."""
         self._document = copy.deepcopy(with_names(document))
         _anchor_paths(self._document, Path.cwd())
-        self._resolved = resolve(self._document)
+        upgrade_study(document := copy.deepcopy(self._document))
+        self._resolved = resolve(document)
         self._settings = self._resolved.settings
 
     @classmethod
@@ -40,8 +42,11 @@ class Study:
 
     @property
     def digest(self) -> str:
-        """SHA-256 of all that the parties must agree on. Local paths are no part of it."""
-        return digest_of(self._resolved.agreed).hex()
+        """SHA-256 of the plan: every setting that the run uses, every step, and the wire version.
+
+        Local paths, hardware and keys that the method never reads are no part of it.
+        """
+        return self._plan.digest.hex()
 
     @property
     def _plan(self) -> Plan:
@@ -54,13 +59,11 @@ class Study:
         return _restored, (self._document, None if is_known else method)
 
     def __getitem__(self, key: str) -> Any:
-        keys = self._settings.as_keys()
-        keys["deployment"]["phase_seconds"] = keys["deployment"]["leg_seconds"]
-        return reduce(lambda part, name: part[name], _split(key), keys)
+        return reduce(lambda part, name: part[name], _split(key), self._settings.model_dump())
 
     def __repr__(self) -> str:
         settings = self._settings
-        return f"<Study: {settings.method}, {len(settings.sites)} sites, {self.digest[:12]}>"
+        return f"<Study: {settings.method}, {len(settings.sites)} sites>"
 
 
 def _restored(document: Document, method: Method | None) -> Study:
@@ -81,6 +84,7 @@ def load_study(
     `admit_method` is asked before an entry point's method is loaded, and raises to refuse it.
     """
     document = read_toml(path, "study")
+    rename_study_keys(document)
     _anchor_paths(document, path.absolute().parent)
     document = _overridden(document, overrides)
     if registry.needs_loading(document.get("method")):

@@ -11,14 +11,16 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from benchmarks.parties import Deployment
-from secure_fed import Study
+from secure_fed.app.review import logs
 from secure_fed.app.review.audit import as_text, audit
+from secure_fed.app.review.conformance import check_ledger
 from secure_fed.app.review.logs import Log
-from secure_fed.protocols.chain import Header
+from secure_fed.protocols.chain import BrokenChainError, Header
 from secure_fed.protocols.identity import Identity
 from secure_fed.protocols.messages import COORDINATOR, ChainHead, Finish, ModelSignature, Position
 from secure_fed.protocols.wire import Outgoing, Payload, RunContext, Signer, decode
 from secure_fed.study.identities import load_card, load_identity
+from secure_fed.upgrade.logs import Reading
 from tests import examples
 from tests.app.forgery import edit, write_log
 
@@ -80,7 +82,7 @@ def forge(deployed, tmp_path):
         context = RunContext(hashlib.sha256(text.encode()).digest(), run, public)
         finish = ending(context, keys, b"another model", signers).hex()
         entries = [
-            replace(entry, run=run, evidence=finish if entry.kind == "Farewell" else "")
+            replace(entry, run=run, evidence=finish if entry.kind == "LedgerHead" else "")
             for entry in real.entries
             if entry.round != 2
         ]
@@ -329,9 +331,58 @@ def test_a_site_cannot_hold_a_second_model_even_with_all_the_keys(deployed, run)
     assert "a second final model" in audit(run)["problem"]
 
 
-def test_a_deployment_from_before_the_quorum_verifies_and_says_so():
-    study = Study.load(EARLIER / "study.toml")
-    for folder, parties in (("run", 4), ("run/sites/a", 2)):
-        result = audit(EARLIER / folder, study=study)
-        assert (result["problem"], len(result["fingerprints"])) == (None, parties)
-        assert "Only the coordinator signed" in as_text(result)
+def stripped(run, deployed):
+    """The coordinator swaps the model, and drops all that a transcript of wire version 1 lacked."""
+    shutil.rmtree(run / "sites")
+    log, other = Log.read(run / TRANSCRIPT), hashlib.sha256(b"another model").hexdigest()
+    (run / MODEL).write_bytes(b"another model")
+    entries = [
+        replace(entry, evidence="", sha256=other if entry.kind == "End" else entry.sha256)
+        for entry in log.entries
+        if entry.kind not in ("Proposal", "ModelSignature", "LedgerHead")
+    ]
+    return log, entries
+
+
+def test_a_transcript_that_is_stripped_of_its_signatures_fails(deployed, run, monkeypatch):
+    log, entries = stripped(run, deployed)
+    write_log(log.path, log.header, entries, deployed.keys[COORDINATOR])
+    for study in (None, deployed.loaded):
+        assert "no quorum" in audit(run, study=study)["problem"]
+
+    def by_its_entries(agreed, entries, context):
+        needed = any(entry.kind == "ModelSignature" for entry in entries)
+        return Reading(entries, context, needs_quorum=needed)
+
+    # The control: where a log's own entries say which checks it gets, the forgery passes.
+    monkeypatch.setattr(logs, "read_log", by_its_entries)
+    assert audit(run, study=deployed.loaded)["verdict"][0] == "Verified"
+
+
+def test_a_transcript_that_poses_as_an_earlier_release_is_not_verified(deployed, run):
+    log, entries = stripped(run, deployed)
+    (run / COORDINATOR / "run.json").unlink()
+    study = log.plan.settings | {"format": 1}
+    text = json.dumps(study, sort_keys=True, separators=(",", ":"))
+    header = replace(log.header, study=text, study_digest=hashlib.sha256(text.encode()).hexdigest())
+    write_log(log.path, header, entries, deployed.keys[COORDINATOR])
+    result = audit(run)
+    assert (result["verdict"][0], result["signed_nothing"]) == ("Partly checked", list("abcd"))
+    assert "could have replaced it" in as_text(result)
+    assert "they differ in format" in audit(run, study=deployed.loaded)["problem"]
+
+
+def test_steps_that_the_parties_rewrote_fail_against_the_reviewers(deployed, forge):
+    forged = forge(
+        lambda study: study["plan"]["steps"][0]["sums"][0].update(bound=9), keys=deployed.keys
+    )
+    assert "they differ in plan.steps" in audit(forged, study=deployed.loaded)["problem"]
+
+
+@pytest.mark.parametrize("kind", ["Shares", "Reveal"])
+def test_a_ledger_holds_no_message_of_another_form_of_sum(table_study, tmp_path, kind):
+    examples.run(table_study, tmp_path / "run", {"rounds": 1, "method": "fedavg"})
+    log = Log.read(tmp_path / "run/sites/a" / LEDGER)
+    stray = replace(log.entries[1], kind=kind, fields="[]")
+    with pytest.raises(BrokenChainError, match="a kind of message that the plan does not have"):
+        check_ledger(replace(log, entries=[stray]))

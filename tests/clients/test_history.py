@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from secure_fed.clients.state import SiteState
 from secure_fed.protocols.errors import Code, SumFailedError
-from secure_fed.protocols.history import INHERITED, History
+from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import Past, Position
 from tests.clients.hostile import playing, rows_of
 
@@ -104,7 +104,7 @@ def test_new_links_need_a_quorums_signatures_on_the_whole_chain():
         old_proof = play.open(1, "update", absent="a").proof
         history = play.open(2, "update", absent="a")
         (first, second), proof = history.links, history.proof
-        inherited = tuple(replace(link, broadcast=INHERITED) for link in history.links)
+        blank = tuple(replace(link, broadcast=bytes(32)) for link in history.links)
         for links, signatures in [
             ((first, second), ()),
             ((first, second), proof[:2]),
@@ -113,20 +113,21 @@ def test_new_links_need_a_quorums_signatures_on_the_whole_chain():
             ((second,), proof),
             ((replace(first, broadcast=b"x" * 32), second), proof),
             ((first, replace(second, broadcast=b"x" * 32)), proof),
-            (inherited, ()),
+            (blank, ()),
         ]:
             assert play.begin("a", 3, "update", past=Past(0, links, signatures)) is not None
         assert play.begin("a", 3, "update") is None
 
 
-def test_links_from_format_1_must_still_be_in_order_and_list_a_quorum(play):
+def test_links_must_be_in_order_and_list_a_quorum(play):
     history = History(play.made.context)
-    first, second = (history.link(Position(n, 0), INHERITED, "abcd") for n in (1, 2))
-    assert len(history.extended(Past(0, (first, second)), 4, inherits=True).links) == 2
+    first, second = (history.link(Position(n, 0), bytes(32), "abcd") for n in (1, 2))
+    with pytest.raises(Exception, match="too-few"):  # sound links, which lack only their proof
+        history.extended(Past(0, (first, second)), 4)
     few, stranger = replace(first, survivors=b"\x07"), replace(first, survivors=b"\x1f")
     for links in [(second, first), (first, first), (few,), (stranger,)]:
         with pytest.raises(Exception, match="bad-history"):
-            history.extended(Past(0, links), 4, inherits=True)
+            history.extended(Past(0, links), 4)
 
 
 def test_a_site_that_is_listed_in_a_sum_that_it_does_not_remember_refuses(play, tmp_path, caplog):

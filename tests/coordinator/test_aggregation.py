@@ -35,7 +35,7 @@ def test_fedavg_is_the_mean_weighted_by_declared_rows(table_study, tmp_path):
 def test_the_mean_head_stays_the_mean_of_the_sites_heads_through_dropouts(
     table_study, tmp_path, step, phase
 ):
-    dropouts = [{"site": "b", "round": 1, "step": step, "leg": phase}]
+    dropouts = [{"site": "b", "round": 1, "step": step, "phase": phase}]
     tap = recorded(table_study, tmp_path / "run", {"simulation.dropouts": dropouts})
     for round_ in (2, 3):
         model = tap.inputs["a", round_, "agreement"].model
@@ -46,7 +46,7 @@ def test_the_mean_head_stays_the_mean_of_the_sites_heads_through_dropouts(
 
 
 def test_heads_roll_back_when_a_sum_is_signed_but_never_opens(table_study, tmp_path):
-    dropouts = [{"site": site, "round": 1, "step": "update", "leg": "open"} for site in "ab"]
+    dropouts = [{"site": site, "round": 1, "step": "update", "phase": "unmasking"} for site in "ab"]
     tap = recorded(table_study, tmp_path / "run", {"simulation.dropouts": dropouts})
     assert not any("head" in tap.memories[site, 2, "agreement"] for site in "abcd")
     first, second = (tap.inputs["a", round_, "agreement"].model_digest for round_ in (1, 2))

@@ -86,7 +86,7 @@ def test_a_site_killed_at_each_phase(tmp_path, backend):
     assert set(deployment.run().values()) == {0}
     assert (deployment.restarts, deployment.faults()) == ({"b": 6}, [])
     steps = [step for step in deployment.metrics()["steps"] if step["is_sum"]]
-    assert [dropout["leg"] for step in steps for dropout in step["dropouts"]] == list(Phase)
+    assert [dropout["phase"] for step in steps for dropout in step["dropouts"]] == list(Phase)
     assert [step["survivors"] for step in steps] == [3, 3, 4, 4, 4, 3] + [4] * 6
 
 

@@ -203,7 +203,7 @@ def test_a_site_has_its_own_report_and_a_card_without_its_scores(story):
     assert "AUC" not in card
     assert "&lt;script&gt;" in card
     assert "AUC" in (deployment.out(COORDINATOR) / "model-card.html").read_text()
-    assert deployment.entries("a")[-1].kind == "Farewell"
+    assert deployment.entries("a")[-1].kind == "LedgerHead"
 
 
 def test_a_site_is_shown_what_the_signed_page_says(story, command, tmp_path):

@@ -152,7 +152,7 @@ def test_a_link_too_slow_for_the_deadline_is_a_dropout_and_is_told_why(tmp_path,
         network.join({"a": echo}, {"a": Route(relay.address)})
         network.start_deadlines_when(lambda: relay.passed > 50_000)
         assert ask(network, b"1", payload=bytes(100 * CHUNK)) == []
-        wait_until(lambda: "raise deployment.leg_seconds" in caplog.text)
+        wait_until(lambda: "raise deployment.phase_seconds" in caplog.text)
 
 
 def chunks_of(packet, rate_at):

@@ -1,6 +1,5 @@
 """What the package's shape promises: one home for each name, no torch for review, one import."""
 
-import json
 import re
 import shutil
 import subprocess
@@ -9,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import tomlkit
 
 from secure_fed import Study
 from secure_fed.learning.networks import measure
@@ -18,7 +18,7 @@ from tests import examples
 
 ROOT = Path(__file__).parents[2]
 TOP = ("clients", "coordinator", "protocols", "threat_models")
-DIGESTS = json.loads((ROOT / "tests/stored/5b35fa4/digests.json").read_text())
+SOURCES = [p for top in ("secure_fed", *TOP) for p in (ROOT / top).rglob("*.py")]
 
 
 def python(code, folder, *path):
@@ -30,12 +30,15 @@ def python(code, folder, *path):
 
 @pytest.mark.parametrize("name", ["gala", "ckks"])
 def test_a_name_is_spelt_in_few_files(name):
-    files = [p for top in ("secure_fed", *TOP[:3]) for p in (ROOT / top).rglob("*.py")]
+    files = [p for p in SOURCES if p.parent.name not in ("upgrade", "threat_models")]
     assert 0 < sum(bool(re.search(f"[\"']{name}[\"']", p.read_text())) for p in files) <= 4
 
 
-def test_studies_of_format_1_keep_their_digests():
-    assert [Study(case["study"]).digest for case in DIGESTS] == [case["digest"] for case in DIGESTS]
+def test_only_the_upgrade_package_names_an_earlier_format():
+    earlier = re.compile(r"(?i)(format|version)[ _][12]\b|\bleg(_|\b)|farewell|inherit")
+    naming = [p for p in SOURCES if earlier.search(p.read_text())]
+    assert naming
+    assert [p for p in naming if p.parent.name != "upgrade"] == []
 
 
 @pytest.mark.parametrize(
@@ -64,6 +67,9 @@ def test_the_accountants_that_load_without_torch_are_opacus_own():
 
 def test_the_commands_for_review_and_enrolment_import_no_torch(table_study, tmp_path):
     examples.run(table_study, tmp_path / "run", {"privacy.epsilon": 3, "rounds": 1})
+    study = tomlkit.parse((tmp_path / "study.toml").read_text())
+    study["privacy"]["epsilon"] = 3
+    (tmp_path / "study.toml").write_text(tomlkit.dumps(study))
     commands = [
         "--help",
         "plan study.toml --set privacy.epsilon=3 --set method=gala",

@@ -81,17 +81,17 @@ def test_the_run_finishes_and_the_log_blames_that_site_alone(
     assert {record.site for record in events} == {"b"}
     assert (out / "coordinator/checkpoint.safetensors").stat().st_size < 100_000
     for site in "acd":
-        assert entries_of(out / "sites" / site / "ledger.sqlite", site)[-1].kind == "Farewell"
+        assert entries_of(out / "sites" / site / "ledger.sqlite", site)[-1].kind == "LedgerHead"
 
 
 def test_a_padded_signature_on_the_final_model_reaches_no_peer(table_study, tmp_path):
     run(table_study, tmp_path / "run", {"rounds": 1}, "a", bad.padded(ModelSignature))
     last = entries_of(tmp_path / "run/sites/b/ledger.sqlite", "b")[-1]
-    assert (last.kind, len(last.evidence) < 10_000) == ("Farewell", True)
+    assert (last.kind, len(last.evidence) < 10_000) == ("LedgerHead", True)
 
 
 def test_the_model_is_that_of_a_run_without_the_site(table_study, tmp_path):
-    away = [{"site": "b", "round": number, "leg": "keys"} for number in (1, 2, 3)]
+    away = [{"site": "b", "round": number, "phase": "advertise keys"} for number in (1, 2, 3)]
     keys = {"method": "gala", "aggregation.threshold": 3}
     run(table_study, tmp_path / "away", keys | {"simulation.dropouts": away}, "nobody")
     run(table_study, tmp_path / "bad", keys, "b", bad.junk_shares())

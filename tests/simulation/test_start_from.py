@@ -89,22 +89,50 @@ def test_the_privacy_of_a_line_of_models_adds_up(first, tmp_path):
     start = after(tmp_path / "2")._plan.model.start
     assert (start.privacy, start.epsilon, start.delta, start.unit) == ("dp", 10, 2e-5, "row")
     assert "The start model had no DP" in " ".join(after(run)._plan.warnings())
-    bare = shutil.copy(tmp_path / "2/model.safetensors", tmp_path)
-    assert after(bare)["model.start.privacy"] == "unknown"
 
 
-def test_a_model_adapted_to_a_private_target_is_not_sent_out_unasked(tmp_path):
+def test_a_model_is_labelled_by_its_own_plan_and_not_by_its_folder(first, tmp_path):
+    study, without_dp = first
+    keys = {"method": "fedsgd", "model.name": "mlp", "rounds": 1, "privacy.epsilon": 1.0}
+    examples.run(study, private := tmp_path / "private", keys)
+    bare = shutil.copy(private / "model.safetensors", tmp_path)
+    pin = study.replace({"model.start_from": str(bare)})["model.start"]
+    assert (pin["privacy"], pin["epsilon"], pin["study"]) == ("dp", 1, study.replace(keys).digest)
+    shutil.copy(without_dp / "model.safetensors", private)
+    planted = study.replace({"model.start_from": str(private)})
+    assert (planted["model.start.privacy"], planted["model.start.study"]) == ("none", study.digest)
+    for run, lie in (
+        (private, {"privacy": "dp", "epsilon": 1.0, "delta": 1e-5, "unit": "row"}),
+        (private, {"saw_target": False}),
+        (bare, {"epsilon": 0.5}),
+        (bare, {"unit": "patient"}),
+    ):
+        honest = study.replace({"model.start_from": str(run)})
+        with pytest.raises(InputError, match="claims more privacy"):
+            honest.replace({"model.start": honest["model.start"] | lie})
+
+
+def test_a_model_adapted_to_a_private_target_is_never_sent_out(tmp_path):
     study, private = clouds({"method": "fedavg", "rounds": 2}), {"target.private": True}
     examples.run(study, tmp_path / "1", private | {"target.adapt": True})
     adapted, signed = tmp_path / "1/model.safetensors", tmp_path / "1/signed-model.safetensors"
-    assert adapted.read_bytes() != signed.read_bytes()
-    for keys in (
-        {"model.start_from": str(adapted.parent)},
-        private | {"model.start_from": str(adapted)},
-    ):
-        with pytest.raises(InputError, match=r"signed-model\.safetensors"):
-            study.replace(keys)
+    for given in (adapted.parent, adapted, shutil.copy(adapted, tmp_path / "moved.safetensors")):
+        for keys in ({}, private):
+            with pytest.raises(InputError, match=r"signed-model\.safetensors"):
+                study.replace(keys | {"model.start_from": str(given)})
     assert study.replace(private | {"model.start_from": str(signed)})["model.start.study"]
+
+
+@pytest.mark.parametrize("keys", [{"method": "copa"}, {"method": "fedavg", "target.adapt": True}])
+def test_a_private_target_takes_no_model_that_has_learnt_from_a_target(tmp_path, keys):
+    study = clouds({"method": "fedavg", "rounds": 1})
+    examples.run(study, tmp_path / "1", keys)
+    examples.run(study, tmp_path / "2", {"model.start_from": str(tmp_path / "1")})
+    for run in "12":  # the second run never read the target, but its start model did
+        private = {"target.private": True, "model.start_from": str(tmp_path / run)}
+        with pytest.raises(InputError, match="may have learnt from a target"):
+            study.replace(private)
+        assert study.replace(private | {"target.unseen": True})["model.start.saw_target"]
 
 
 @pytest.mark.parametrize("spelling", ["[model]\nstart_from = 'run'", "model.start_from = 'run'"])
@@ -112,6 +140,7 @@ def test_once_enrolled_a_site_needs_no_copy_of_the_model(first, tmp_path, spelli
     _, run = first
     keys = tomlkit.parse((run.parent / "study.toml").read_text()).unwrap()
     keys.pop("model", None)
+    keys["privacy"]["epsilon"] = 8
     parts = [tomlkit.dumps(keys), spelling][:: 1 if "[" in spelling else -1]
     (path := tmp_path / "study.toml").write_text("\n".join(parts))
     shutil.copytree(run, tmp_path / "run")

@@ -18,7 +18,6 @@ from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.app.runs import Run, run_simulation
 from secure_fed.errors import InputError
 from secure_fed.plan.registry import BASELINE, BUILT_IN, WITH_TARGET, find_method, title_of
-from secure_fed.protocols.messages import Phase
 from secure_fed.storage import replacing
 from secure_fed.study.study import Study
 
@@ -104,7 +103,6 @@ def _report(domains: list[Domain], runs: list[Run], out: Path) -> None:
         out / REPORT_FILE,
         runs=[{"name": name, "metrics": metrics} for name, metrics in named.items()],
         curves=curves,
-        phases={phase.value: phase.label for phase in Phase},
         domains=[{"name": d.name, "origin": d.origin, "strip": _strip(d)} for d in domains],
         upload={
             "figure": figure,

@@ -12,19 +12,33 @@ from secure_fed.errors import InputError, Problems
 from secure_fed.plan.start import check_fit, start_file
 from secure_fed.protocols.identity import Card
 from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.schema.draft import lookup
 from secure_fed.schema.settings import Settings
 from secure_fed.storage import write_bytes
 from secure_fed.study import roster
 from secure_fed.study.identities import load_card
 from secure_fed.study.start import pin_of
 from secure_fed.study.study import Study
+from secure_fed.study.toml_file import read_toml
+from secure_fed.upgrade.studies import upgrade_study
 
 
 def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
     """Returns what to tell the user."""
-    settings, problems, lines = Study.load(study)._settings, Problems(), []
+    # A pin that is to be replaced must not stop the study from loading.
+    start = lookup(read_toml(study, "study"), "model", "start_from")
+    is_repinned = replace and isinstance(start, str) and (study.parent / start).exists()
+    loaded = Study.load(study, {"model.start": None} if is_repinned else {})
+    settings, problems, lines = loaded._settings, Problems(), []
     pins = settings.pins
     document: Any = tomlkit.parse(study.read_text(encoding="utf-8-sig"))
+    upgrade_study(document)
+    if loaded._resolved.method.network and "epsilon" not in document.get("privacy", {}):
+        problems.add(
+            f"{study} trains a model, and does not state privacy.epsilon; see what each ε costs "
+            f"with `secure-fed sweep {study} --out sweep`, and write your choice under [privacy]. "
+            "epsilon = inf means no differential privacy, which each site's policy must allow"
+        )
     given: set[str] = set()
     for path in cards:
         with problems.gather():
@@ -72,7 +86,7 @@ def _pin_start(settings: Settings, document: Any, *, replace: bool) -> list[str]
         if pin["sha256"] == pinned.sha256:
             return []
         raise InputError(f"model.start pins another model than {path}; add --replace to change it")
-    check_fit(path, settings.agreed())
+    check_fit(path, settings.data, settings.model)
     keys = tomlkit.inline_table()
     keys.update(pin)
     document["model"]["start"] = keys

@@ -10,6 +10,7 @@ from secure_fed.storage import MODEL_FILE
 from secure_fed.study import roster
 from secure_fed.study.identities import load_identity
 from secure_fed.study.live import read_live
+from secure_fed.upgrade.run_state import refuse_to_continue
 
 
 def withdraw_site(
@@ -22,6 +23,7 @@ def withdraw_site(
     if binding.party != identity.card.name:
         raise InputError(f"{folder} is {binding.party}'s run; give that site's --identity")
     roster.check_pinned(identity, roster.pinned_cards(plan.pins))
+    refuse_to_continue(binding.study, folder)
     if (folder / MODEL_FILE).exists():
         raise InputError(f"the run in {folder} is over, so there is nothing to withdraw from")
     last = read_live(folder)

@@ -36,7 +36,7 @@ class RunLog(Monitor):
                 ", ".join(sites),
                 f" ({phase} phase)" if phase else "",
             ),
-            extra={"event": "waiting", "sites": sites, "leg": phase, **self._at},
+            extra={"event": "waiting", "sites": sites, "phase": phase, **self._at},
         )
 
     def stage_finished(self, record: StepRecord) -> None:
@@ -48,11 +48,11 @@ class RunLog(Monitor):
                 continue
             event, what = (
                 "dropout",
-                f"dropped out at the {dropout.phase.label} phase ({dropout.reason})",
+                f"dropped out at the {dropout.phase} phase ({dropout.reason})",
             )
             if why := WHY_LEFT_OUT.get(dropout.reason):
                 event, what = "left out", f"was left out {why}"
-            extra = {"event": event, "site": dropout.site, "leg": dropout.phase, **self._at}
+            extra = {"event": event, "site": dropout.site, "phase": dropout.phase, **self._at}
             log.warning("%s: %s %s", self._heading, dropout.site, what, extra=extra)
         if record.failure:
             extra = {"event": "sum failed", **self._at}
@@ -69,6 +69,6 @@ class RunLog(Monitor):
         log.info(
             "round %d/%d is done%s; about %s left",
             *(record.round, self._rounds, scores, duration(pace * (self._rounds - record.round))),
-            extra={"event": "round", "round": record.round, "accuracy": None} | record.scores,
+            extra={"event": "round", "round": record.round} | record.scores,
         )
         self._heading, self._at = f"after round {record.round}", {}

@@ -143,7 +143,7 @@ def _outline(survey: Survey, kind: str, sites: Sequence[Path]) -> Document:
     """The keys that the defaults and the recipe depend on."""
     data: Document = {"kind": kind, "classes": survey.classes, "patient": survey.patient}
     data["image_size"] = survey.image_size or None
-    data["columns"] = {name: column.as_keys() for name, column in survey.columns.items()}
+    data["columns"] = {name: column.model_dump() for name, column in survey.columns.items()}
     declared = ({"rows": _rounded_up(rows)} for rows in survey.site_rows)
     return {
         "data": data | survey.task_keys,

@@ -9,8 +9,7 @@ from secure_fed.app.report.page import write_page
 from secure_fed.app.review.wording import data_blocks, privacy_part, title_of, work_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import TITLES, figure, interval_in_words
-from secure_fed.plan.start import sha256_of
-from secure_fed.storage import MODEL_FILE
+from secure_fed.storage import MODEL_FILE, sha256_of
 
 CARD_FILE = "model-card.html"
 
@@ -59,7 +58,8 @@ def _settings(plan: Plan, metrics: Mapping[str, Any] | None) -> Iterator[tuple[s
             yield title, ", ".join(f"{key} = {value}" for key, value in sorted(keys.items()))
     if plan.formula:
         yield "Terms", ", ".join(plan.formula.names)
-    yield "Seed", str(plan.seed)
+    if "seed" in plan.agreed:
+        yield "Seed", str(plan.seed)
 
 
 def _scores(plan: Plan, metrics: Mapping[str, Any] | None) -> Part:

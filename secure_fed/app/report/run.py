@@ -6,9 +6,7 @@ from typing import Any
 
 from secure_fed.app.report import plots, results, scores
 from secure_fed.app.report.page import plotting, write_page
-from secure_fed.plan.registry import title_of
 from secure_fed.protocols.backends import BACKENDS
-from secure_fed.protocols.messages import Phase
 
 REPORT_FILE = "report.html"
 
@@ -26,9 +24,8 @@ def write_report(metrics: Mapping[str, Any], path: Path) -> None:
         path,
         metrics=metrics,
         study=study,
-        method=metrics.get("title") or title_of(metrics["method"]),
+        method=metrics["title"],
         backend=BACKENDS[metrics["backend"]],
-        phases={phase.value: phase.label for phase in Phase},
         figures=figures,
         scores=scored,
         results=own,

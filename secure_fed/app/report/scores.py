@@ -33,12 +33,12 @@ _MEANINGS = {
 
 def shown(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
     """`data` is the study's section. Call it while `plotting`."""
-    task = TASKS[data.get("task", "classification")]
+    task = TASKS[data["task"]]
     table = _table(metrics)
     by_label = {name: _table(own) for name, own in metrics.get("by_label", {}).items()}
     figures = {}
+    rounds = metrics.get("rounds", ())
     for name in task.headline:
-        rounds = [entry | entry.get("scores", {}) for entry in metrics.get("rounds", ())]
         if sum(entry.get(name) is not None for entry in rounds) > 1:
             title = TITLES[name]
             figures[f"{title[0].upper()}{title[1:]} by round"] = plots.by_round({"": rounds}, name)

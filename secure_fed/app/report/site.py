@@ -19,8 +19,9 @@ from secure_fed.app.review.audit import audit
 from secure_fed.app.review.wording import privacy_part, title_of
 from secure_fed.clients.alone import predictions_alone, recipe_alone
 from secure_fed.clients.dataset import SiteData
-from secure_fed.learning.model import FORMAT, load_model
+from secure_fed.learning.model import load_model
 from secure_fed.learning.scores import score_rows
+from secure_fed.plan.model_file import FORMAT
 from secure_fed.plan.plan import Plan
 from secure_fed.storage import MODEL_FILE, open_tensors
 
@@ -85,8 +86,7 @@ def _account(plan: Plan, name: str, folder: Path) -> Iterator[Part]:
             str(upload["times"]),
             f"{upload['bytes']:,}",
             ", ".join(upload["protection"]),
-            str(upload["smallest_cohort"] or "–")
-            + ", in groups of two or more" * upload["in_groups"],
+            str(upload["smallest_cohort"] or "–") + ", split into two groups" * upload["in_groups"],
         )
         for upload in left["uploads"]
     ]

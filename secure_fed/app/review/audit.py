@@ -1,6 +1,5 @@
 """`secure-fed audit`: verify a run's logs, or one party's, and say what left. It needs no key."""
 
-import hashlib
 import json
 import os
 from collections.abc import Collection
@@ -24,7 +23,7 @@ from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.errors import InputError
 from secure_fed.protocols.chain import BrokenChainError
 from secure_fed.protocols.messages import COORDINATOR, Finish, LedgerHead
-from secure_fed.storage import MODEL_FILE, SIGNED_MODEL_FILE
+from secure_fed.storage import MODEL_FILE, SIGNED_MODEL_FILE, sha256_of
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.study import Study
 
@@ -128,8 +127,8 @@ class _Audit:
             if entry.kind == "End":
                 self._agree_on_model(transcript, number, bytes.fromhex(entry.sha256))
                 found.model_signers.update(signers_in_transcript(transcript, number))
-            elif entry.kind == "Farewell":
-                self._farewell(transcript, number)
+            elif entry.kind == LedgerHead.kind():
+                self._ledger_head(transcript, number)
         if entries and entries[-1].kind == "End":
             found.finished = True
             self._check_model_file(transcript, model, required=True)
@@ -145,19 +144,21 @@ class _Audit:
         else:
             check_coordinator_was_going(transcript)
 
-    def _farewell(self, transcript: Log, number: int) -> LedgerHead:
+    def _ledger_head(self, transcript: Log, number: int) -> LedgerHead:
         site = transcript.entries[number - 1].sender
-        farewell = transcript.evidence(number, site).body
-        if not isinstance(farewell, LedgerHead):
+        head = transcript.evidence(number, site).body
+        if not isinstance(head, LedgerHead):
             raise transcript.broken(number, "keeps no head of a ledger")
         self._found.verified.add(site)
-        return farewell
+        return head
 
     def _check_tail(self, ledger: Log) -> None:
         found, site = self._found, ledger.header.owner
         model = ledger.path.with_name(MODEL_FILE)
-        farewells = [n for n, entry in enumerate(ledger.entries, 1) if entry.kind == "Farewell"]
-        for number in farewells:
+        endings = [
+            n for n, entry in enumerate(ledger.entries, 1) if entry.kind == LedgerHead.kind()
+        ]
+        for number in endings:
             finish = ledger.evidence(number, COORDINATOR)
             if not isinstance(finish.body, Finish) or finish.recipient != site:
                 raise ledger.broken(number, "keeps no head of the transcript")
@@ -166,7 +167,7 @@ class _Audit:
             found.model_signers.update(signers_in_ledger(ledger, number))
             if self._transcript:
                 self._transcript.check_head(finish.body.transcript, site)
-        if farewells:
+        if endings:
             found.finished |= not self._transcript
             # A simulation's sites keep no copy, and a ledger can be handed over by itself.
             required = bool(self._transcript) and not found.signers.simulated
@@ -193,9 +194,8 @@ class _Audit:
             return
         if not path.is_file():
             raise BrokenChainError(f"{path} is missing, though {log.path} records that model")
-        with path.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").digest() != self._found.model:
-                raise BrokenChainError(f"{path} is not the model that {log.path} records")
+        if bytes.fromhex(sha256_of(path)) != self._found.model:
+            raise BrokenChainError(f"{path} is not the model that {log.path} records")
         self._found.model_files.append(str(path.relative_to(self._folder)))
 
     def _match(self, ledger: Log, transcript: Log) -> None:
@@ -214,8 +214,8 @@ class _Audit:
                 raise ledger.broken(len(heard), what)
             if (own.kind, own.round, own.step) != (entry.kind, entry.round, entry.step):
                 raise transcript.broken(number, f"is not the message that {ledger.path} records")
-            if entry.kind == "Farewell":
-                ledger.check_head(self._farewell(transcript, number).ledger, COORDINATOR)
+            if entry.kind == LedgerHead.kind():
+                ledger.check_head(self._ledger_head(transcript, number).ledger, COORDINATOR)
         for number, entry in enumerate(ledger.entries, 1):
             if entry.kind != "Refusal" and (entry.round, entry.step) not in asked:
                 what = f"is cut off: entry {number} of {ledger.path} answers a request not in it"

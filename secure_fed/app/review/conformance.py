@@ -6,28 +6,16 @@ from collections import Counter
 from collections.abc import Callable
 
 from secure_fed.app.review.logs import MALFORMED, Log
-from secure_fed.clients.gate import BEFORE_A_COHORT, contents, sendable
+from secure_fed.clients.gate import BEFORE_A_COHORT, sendable
 from secure_fed.plan.schedule import Schedule
 from secure_fed.privacy import accountants
 from secure_fed.privacy.accounting import compose
 from secure_fed.protocols.chain import Entry
 from secure_fed.protocols.errors import ViolationError
-from secure_fed.protocols.messages import COORDINATOR, PairKey, Position
+from secure_fed.protocols.messages import COORDINATOR, Position
 
-_OUTSIDE_SUMS = ("Refusal", "ModelSignature", "Farewell")
+_OUTSIDE_SUMS = ("Refusal", "ModelSignature", "LedgerHead")
 _BEFORE_A_COHORT = [kind.kind() for kind in BEFORE_A_COHORT]
-_BROADCAST_IN_VERSION_1 = ("contributors", "present")
-# Ledgers of that version name what a message holds in these words.
-_CONTENTS_IN_VERSION_1 = {
-    "public keys for one sum": "keys",
-    "secret shares, one box for each peer": "shares",
-    "the CKKS key, if this site deals it, sealed for its peers": "shared-key",
-    "signature on the survivor list": "survivors",
-    "one kind of share for each peer": "revealed-shares",
-    "the survivors' total, rounded and checked against their tags": "total",
-    "fixed code": "code",
-    "head of this ledger": "ledger-head",
-}
 
 
 class _StrayError(Exception):
@@ -51,11 +39,7 @@ class _Allowed:
 
     def __init__(self, log: Log) -> None:
         plan, self._schedule = log.plan, Schedule(log.plan, log.context)
-        # In wire version 1, every sum took all five phases.
-        older = (
-            pair for b in plan.backends for pair in contents(b).items() if pair[0] is not PairKey
-        )
-        self.contents = {(kind.kind(), content.id) for kind, content in (*sendable(plan), *older)}
+        self.contents = {(kind.kind(), content.id) for kind, content in sendable(plan)}
         self.kinds = {kind for kind, _ in self.contents}
         self._uploads = {
             step.name: [
@@ -92,7 +76,7 @@ def check_ledger(log: Log) -> None:
         if entry.kind not in plan.kinds:
             raise _StrayError("is a kind of message that the plan does not have")
         held = [field["name"].split(":")[0] for field in json.loads(entry.fields)]
-        names = {(entry.kind, _CONTENTS_IN_VERSION_1.get(name, name)) for name in held}
+        names = {(entry.kind, name) for name in held}
         if entry.kind != "Receipt" and not names <= plan.contents:
             raise _StrayError("holds a field that the plan does not have")
         if entry.kind in _OUTSIDE_SUMS:
@@ -115,7 +99,7 @@ def check_ledger(log: Log) -> None:
 
 def check_transcript(log: Log) -> None:
     """Every entry is between the coordinator and a site, with fields that the plan has."""
-    plan, planned = _Allowed(log), {*log.plan.fields, *_BROADCAST_IN_VERSION_1}
+    plan, planned = _Allowed(log), set(log.plan.fields)
 
     def check(entry: Entry) -> None:
         ends = {entry.sender, entry.recipient}

@@ -42,6 +42,7 @@ class Findings:
         return {
             "verdict": self._verdict(entries),
             "simulated": simulated,
+            "complete": not self.first.unproven,
             "finished": self.finished,
             "against_own_study": self.against_own_copy,
             # The log's author chose it, and it must not pose as a fingerprint or a verdict.
@@ -92,6 +93,11 @@ class Findings:
                 f"all {whole} The cards come from the log itself, and anyone can make cards: "
                 "compare the fingerprints with those confirmed at enrolment, or add --study.",
             ]
+        if unproven := dict.fromkeys(
+            s for log in (self.first, *self.ledgers) for s in log.unproven
+        ):
+            verdict[0] = verdict[0] if self.signers.simulated else "Partly checked"
+            verdict[1] = " ".join([verdict[1], *unproven])
         if not self.finished:
             verdict[0] += ", unfinished" if self.signers.simulated else " so far"
             verdict[1] += " The run has not finished here, so a cut-off tail might not show."
@@ -107,15 +113,10 @@ class Findings:
         notes = []
         if self.signers.simulated:
             notes.append("This was a simulation: one process held all keys and a throwaway budget.")
-        if self.model and not self.model_signers:
-            notes.append(
-                "Only the coordinator signed the final model, as in runs of wire version 1. A "
-                "site whose folder is not here may have been given another."
-            )
         if self.first.has_stand_in:
             notes.append(
                 "The study's network is its authors' own code, which was not loaded. Its tensors "
-                "are the same in each upload, but their shapes are the log's word. If it is an "
+                "are the same in each upload, but their shapes are the plan's word. If it is an "
                 "entry point that you have installed and trust, add --plugin NAME."
             )
         return notes
@@ -178,7 +179,7 @@ def as_text(result: dict[str, Any]) -> str:
         for upload in left["uploads"]:
             cohort = upload["smallest_cohort"]
             summed = f", in sums of {cohort} or more sites" if cohort else ""
-            summed += ", split into groups that can be two" if upload["in_groups"] else ""
+            summed += ", split into two groups" if upload["in_groups"] else ""
             protection = "/".join(upload["protection"])
             lines.append(f"  {upload['times']} × {upload['meaning']}: {protection}{summed}")
         if left["epsilon"] is not None:

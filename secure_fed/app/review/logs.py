@@ -10,15 +10,17 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
+from secure_fed import plugins as entry_points
 from secure_fed.app.meter import Advance
-from secure_fed.app.review.logged_plan import logged_plan
 from secure_fed.clients.gate import LEDGER_FILE
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.chain import BrokenChainError, Entry, Header, links_of, read_chain
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.messages import COORDINATOR, ChainHead, Message, Signed
-from secure_fed.protocols.wire import RunContext, decode
+from secure_fed.protocols.wire import RunContext, signed_in
+from secure_fed.upgrade.logs import read_log
+from secure_fed.upgrade.plans import plan_of_any_format
 
 # What a field of the wrong type, shape or depth raises, in a log that its owner has signed.
 MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
@@ -34,6 +36,9 @@ class Log:
     context: RunContext
     plan: Plan
     has_stand_in: bool  # the network is code that was not loaded, so its shapes are the log's word
+    needs_quorum: bool
+    unproven: tuple[str, ...]  # what a log can prove, and this one does not
+    stored_entries: list[Entry]  # as they were hashed
 
     @classmethod
     def read(
@@ -54,13 +59,25 @@ class Log:
                 raise BrokenChainError(f"{path}: the header is not signed by the log's owner")
             if hashlib.sha256(header.study.encode()).hexdigest() != header.study_digest:
                 raise BrokenChainError(f"{path}: the header's study does not match its digest")
-            plan, has_stand_in = logged_plan(json.loads(header.study), entries, plugins, str(path))
+            plan = plan_of_any_format(agreed := json.loads(header.study), entries)
+            has_stand_in = not _network_is_checked(plan, plugins, path)
+            context = RunContext(bytes.fromhex(header.study_digest), header.run, keys)
+            read = read_log(agreed, entries, context)
         except (sqlite3.Error, *MALFORMED) as error:
             raise BrokenChainError(f"{path} is damaged or is not a log: {error}") from None
         if keys.keys() != {COORDINATOR, *plan.sites}:
             raise BrokenChainError(f"{path}: the header's keys are not those in its study")
-        context = RunContext(bytes.fromhex(header.study_digest), header.run, keys)
-        return cls(path, header, entries, context, plan, has_stand_in)
+        return cls(
+            path,
+            header,
+            read.entries,
+            read.context,
+            plan,
+            has_stand_in,
+            read.needs_quorum,
+            read.unproven,
+            entries,
+        )
 
     def broken(self, number: int, what: str) -> BrokenChainError:
         return BrokenChainError(f"{self.path}: entry {number} {what}")
@@ -68,7 +85,7 @@ class Log:
     def envelope(self, number: int) -> Signed:
         """What an entry keeps of the other side's message, not yet verified."""
         try:
-            return decode(bytes.fromhex(self.entries[number - 1].evidence))[0]
+            return signed_in(bytes.fromhex(self.entries[number - 1].evidence))
         except (ViolationError, ValueError):
             raise self.broken(number, "keeps no signed message") from None
 
@@ -87,8 +104,25 @@ class Log:
             raise self.broken(
                 len(self.entries) + 1, f"is cut off: {witness} holds a later signed head"
             )
-        if links_of(self.header, self.entries[: head.entries])[-1] != head.digest:
+        if links_of(self.header, self.stored_entries[: head.entries])[-1] != head.digest:
             raise self.broken(head.entries, f"is not the head that {witness} was given")
+
+
+def _network_is_checked(plan: Plan, allowed: Collection[str], path: Path) -> bool:
+    """Build a user's network, if the reviewer allows its code, and compare it with the plan."""
+    key, name = "model.extractor", plan.model.extractor
+    if name is None or not entry_points.is_allowed(name, key, allowed):
+        return name is None
+    from secure_fed.learning.networks import measure
+
+    admitted = entry_points.admit(name, key, allowed, str(path))
+    built = measure(plan.data, plan.model.model_copy(update={"extractor": admitted}))
+    built_tensors, logged_tensors = (
+        dict(n.parameters + n.statistics) for n in (built, plan.network)
+    )
+    if (built_tensors, built.width) != (logged_tensors, plan.network.width):
+        raise BrokenChainError(f"{path}: its plan's tensors are not those of the network {name}")
+    return True
 
 
 def entries_under(folder: Path) -> int:

@@ -1,8 +1,4 @@
-"""Which sites signed a run's final model.
-
-Wire version 1 had no such signatures. Its logs still verify, and their audit says so; but a log
-with any trace of a later version cannot claim to be one of them.
-"""
+"""Which sites signed a run's final model."""
 
 from collections.abc import Sequence
 
@@ -13,7 +9,7 @@ from secure_fed.protocols.messages import COORDINATOR, Finish, ModelSignature, S
 
 
 def signers_in_ledger(ledger: Log, number: int) -> tuple[str, ...]:
-    """Of the model that the farewell at `number` answers."""
+    """Of the model that the ledger head at `number` answers."""
     finish = ledger.evidence(number, COORDINATOR)
     assert isinstance(finish.body, Finish)
     return _signers(ledger, number, finish.payload, finish.body.signatures)
@@ -32,18 +28,9 @@ def signers_in_transcript(transcript: Log, number: int) -> tuple[str, ...]:
 
 
 def _signers(log: Log, number: int, model: bytes, signatures: Sequence[Signed]) -> tuple[str, ...]:
-    if not signatures and _is_version_1(log, number):
+    if not signatures and not log.needs_quorum:
         return ()
     try:
         return check_model_proof(log.context, model, signatures, log.plan.aggregation.threshold)
     except ViolationError as error:
         raise log.broken(number, f"records a model that no quorum signed ({error})") from None
-
-
-def _is_version_1(log: Log, entries: int) -> bool:
-    return not any(
-        entry.kind in ("Proposal", "ModelSignature")
-        or (entry.kind == "Start" and entry.evidence)
-        or (entry.kind == "Farewell" and log.envelope(number).version > 1)
-        for number, entry in enumerate(log.entries[:entries], 1)
-    )

@@ -15,6 +15,7 @@ from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.study import Study
+from secure_fed.upgrade.logs import earlier_differences
 
 _SIMULATED = "simulated-"
 
@@ -56,16 +57,24 @@ def identify(log: Log, own_copy: Study | None) -> Signers:
 
 
 def _check_same_study(log: Log, own_copy: Study) -> None:
-    if log.header.study_digest == own_copy.digest:
-        return
-    # Both are completed with today's defaults, so a key that a later version adds is no difference.
-    ours, theirs = own_copy._resolved.agreed, log.plan.agreed
-    if keys := _differences(ours, theirs):
+    own, theirs = own_copy._resolved, log.plan.agreed
+    shared = own.settings.shared_keys()
+    keys = earlier_differences(theirs, own_copy._document, own.used_keys, shared)
+    if keys is None:
+        keys = _differences(own.used_keys, log.plan.settings) or _step_differences(log, own_copy)
+    if keys:
         shown = ", ".join(keys[:8]) + (f" and {len(keys) - 8} more" if len(keys) > 8 else "")
         raise BrokenChainError(
             f"{log.path}: the header's study is not the one given with --study; they differ in "
             f"{shown}"
         )
+
+
+def _step_differences(log: Log, own_copy: Study) -> list[str]:
+    """With equal settings. A user's network is not built here: `--plugin` checks its shapes."""
+    own = own_copy._resolved
+    plan = own.compiled(log.plan.network) if own.settings.model.extractor else own.plan
+    return _differences(plan.agreed, log.plan.agreed)
 
 
 def _differences(ours: object, theirs: object, key: str = "") -> list[str]:

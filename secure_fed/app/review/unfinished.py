@@ -5,8 +5,9 @@ Nobody signs those files, so this catches damage and a careless forger. It prove
 
 from secure_fed.app.review.logs import Log
 from secure_fed.clients.progress import STATE_FILE, read_site_progress
-from secure_fed.coordinator.progress import CHECKPOINT_FILE, read_progress
+from secure_fed.coordinator.progress import read_progress
 from secure_fed.protocols.messages import Position
+from secure_fed.storage import CHECKPOINT_FILE
 
 IF_STOPPED = "if the party was stopped as the run ended, let it finish, and audit again"
 
@@ -20,11 +21,10 @@ def check_site_was_going(ledger: Log, *, alone: bool) -> None:
     if not alone:
         return
     if not ledger.entries or not 0 < state.position.round <= ledger.plan.rounds:
-        raise ledger.broken(after, f"is cut off: there is no farewell; {IF_STOPPED}")
-    # A draft is saved just before its step's first entry. Format 1 saved before it trained.
+        raise ledger.broken(after, f"is cut off: it has no last entry; {IF_STOPPED}")
+    # A draft is saved just before its step's first entry.
     reached = max(Position(entry.round, entry.step) for entry in ledger.entries)
-    least = Position(state.position.round - 1, 0) if state.inherits else state.position
-    if state.draft_broadcast and reached < least:
+    if state.draft_broadcast and reached < state.position:
         raise ledger.broken(after, f"is cut off: {path} is further on")
 
 

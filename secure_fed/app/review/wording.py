@@ -132,6 +132,8 @@ def start_of(plan: Plan) -> Iterator[str]:
         return
     study = f", from the study {start.study}" if start.study else ""
     yield f"It starts from an earlier model, whose SHA-256 is {start.sha256}{study}."
+    if start.saw_target:
+        yield "That model may have learnt from an earlier target, and can leak it to the sites."
     if start.privacy == "none":
         yield "That model had no DP, so it and all that follows from it can leak its rows."
     elif start.privacy == "unknown":

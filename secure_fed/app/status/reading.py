@@ -11,7 +11,6 @@ from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 
-from secure_fed.app.review.logged_plan import logged_plan
 from secure_fed.app.review.logs import MALFORMED
 from secure_fed.app.status.log_tail import read_tail
 from secure_fed.app.status.record import Absence, State, Status
@@ -19,7 +18,7 @@ from secure_fed.clients.gate import LEDGER_FILE
 from secure_fed.clients.progress import STATE_FILE, SiteProgress, read_site_progress
 from secure_fed.clients.withdrawal import Withdrawal
 from secure_fed.coordinator.metrics import METRICS_FILE
-from secure_fed.coordinator.progress import CHECKPOINT_FILE, Progress, read_progress
+from secure_fed.coordinator.progress import Progress, read_progress
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.coordinator.withdrawals import read_notices
 from secure_fed.errors import InputError
@@ -27,10 +26,12 @@ from secure_fed.plan.plan import Plan, digest_of
 from secure_fed.privacy.accounting import Use, compose, plan_privacy, uses_of
 from secure_fed.protocols.chain import Entry
 from secure_fed.protocols.history import survivors_of
-from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.storage import is_locked
+from secure_fed.protocols.messages import COORDINATOR, LedgerHead
+from secure_fed.storage import CHECKPOINT_FILE, is_locked
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.live import Live, read_live
+from secure_fed.upgrade.logs import todays_entries
+from secure_fed.upgrade.plans import plan_of_any_format
 
 NO_ANSWER, NOT_TOLD = "silent", "unknown"
 
@@ -48,7 +49,7 @@ def read_run(folder: Path) -> tuple[Binding, Plan]:
     try:
         if digest_of(binding.study).hex() != binding.study_digest:
             raise ValueError
-        plan = logged_plan(binding.study, (), (), str(path))[0]
+        plan = plan_of_any_format(binding.study)
         if binding.party not in (COORDINATOR, SIMULATION, *plan.sites):
             raise ValueError
     except MALFORMED:
@@ -141,7 +142,7 @@ def _add_coordinator(status: Status, folder: Path, plan: Plan) -> None:
 
 def _add_site(status: Status, folder: Path, plan: Plan) -> None:
     state = read_site_progress(folder)
-    entries = read_tail(folder / LEDGER_FILE, state.ledger_entries)
+    entries = todays_entries(plan.agreed, read_tail(folder / LEDGER_FILE, state.ledger_entries))
     in_sums = [e for e in entries if e.kind != "Refusal" and e.round <= plan.rounds]
     if in_sums and not (folder / STATE_FILE).exists():
         raise InputError(f"{folder / STATE_FILE} is missing; restore it from a backup")
@@ -159,7 +160,7 @@ def _add_site(status: Status, folder: Path, plan: Plan) -> None:
         noised = [each for each in json.loads(last) if each["sensitivity"]]
         uses = [(each["noise_multiplier"], each["sampling_rate"], each["count"]) for each in noised]
         _add_epsilon(status, plan, status.party, uses)
-    if any(entry.kind == "Farewell" for entry in entries):
+    if any(entry.kind == LedgerHead.kind() for entry in entries):
         _end(status, "finished")
     elif withdrawal := Withdrawal.find(folder):
         untold = "the coordinator has not been told; repeat `secure-fed withdraw`"

@@ -23,11 +23,9 @@ Outcomes = Mapping[Cell, Mapping[str, Any] | str]  # a run's metrics, or why it 
 
 RESULTS_FILE = "results.csv"
 _SCORES = tuple(dict.fromkeys(name for task in TASKS.values() for name in task.headline))
-_LATER_SCORES = tuple(name for name in _SCORES if name not in ("accuracy", "auc"))
 COLUMNS = (
-    *("method", "epsilon", "seed", "status", "accuracy", "auc", "scored_on"),
-    *("epsilon_spent", "delta", "seconds", "folder", "error"),
-    *("noise", "epsilon_if_all_collude", *_LATER_SCORES),
+    *("method", "epsilon", "noise", "seed", "status", *_SCORES, "scored_on"),
+    *("epsilon_spent", "epsilon_if_all_collude", "delta", "seconds", "folder", "error"),
 )
 NOT_RUN = "not run yet"
 
@@ -42,13 +40,10 @@ def rows_of(outcomes: Outcomes) -> list[dict[str, Any]]:
             status = "pending" if outcome == NOT_RUN else "failed"
             row |= {"status": status, "error": " ".join(outcome.splitlines())}
         else:
-            row |= {
-                key: outcome[key] for key in ("accuracy", "auc", "scored_on", "delta", "seconds")
-            }
+            row |= {key: outcome[key] for key in (*_SCORES, "scored_on", "delta", "seconds")}
             spent = math.inf if outcome["epsilon"] is None else outcome["epsilon"]
             row |= {"status": "ok", "epsilon_spent": spent, "folder": f"runs/{cell.name}"}
-            row |= {key: outcome.get(key) for key in _LATER_SCORES}
-            row["epsilon_if_all_collude"] = outcome.get("epsilon_if_all_collude") or spent
+            row["epsilon_if_all_collude"] = outcome.get("epsilon_if_all_collude", spent)
         if cell.epsilon == math.inf:
             row["noise"] = None
         rows.append(row)

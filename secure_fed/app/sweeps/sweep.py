@@ -25,10 +25,10 @@ from secure_fed.errors import InputError, Problems
 from secure_fed.plan.registry import BASELINE, find_method
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import is_unused, locked, read_json, write_json
-from secure_fed.study.binding import as_agreed_today
 from secure_fed.study.study import Study
+from secure_fed.upgrade.sweeps import refuse_to_extend
 
-FORMAT = 1
+FORMAT = 2
 MAX_RUNS = 10_000
 SWEEP_FILE = "sweep.json"
 
@@ -95,6 +95,7 @@ def sweep(
 
 
 def _check(study: Study, cells: Sequence[Cell], folder: Path, *, local: bool) -> None:
+    refuse_to_extend(folder)
     problems = Problems()
     if (folder / SWEEP_FILE).is_file():
         _pinned(folder)
@@ -119,13 +120,11 @@ def _digests(study: Study, scheduler: str | None, *, will_run: bool) -> Digests:
     return digests_on_cluster(study, scheduler)
 
 
-def _pinned(folder: Path) -> Digests | None:
-    """The data that the folder's runs were made from, if it says."""
+def _pinned(folder: Path) -> Digests:
+    """The data that the folder's runs were made from."""
     path = folder / SWEEP_FILE
-    if not path.exists() or "data" not in (stored := read_json(path, FORMAT)):
-        return None
     try:
-        return msgspec.convert(stored["data"], Digests)
+        return msgspec.convert(read_json(path, FORMAT).get("data"), Digests)
     except msgspec.ValidationError:
         raise InputError(f"{path} is damaged; restore it, or choose another --out") from None
 
@@ -134,19 +133,12 @@ def _pin_data(folder: Path, digests: Digests) -> None:
     """Runs on other data must not be shown as this data's, nor be mixed with its runs."""
     unchecked = [key for key, digest in digests.items() if digest is None]
     if any(folder.glob("runs/[!.]*")):
-        if (pinned := _pinned(folder)) is None:
-            log.warning(
-                "%s does not say which data its runs were made from, so they are taken to be of "
-                "this data; if it has changed, choose another --out",
-                folder,
-            )
-        elif changed := differing(pinned, digests):
+        if changed := differing(pinned := _pinned(folder), digests):
             raise InputError(
                 f"the data of {', '.join(changed)} has changed since the runs in {folder} were "
                 "made; restore it, or choose another --out"
             )
-        else:
-            digests = {key: pinned[key] or digest for key, digest in digests.items()}
+        digests = {key: pinned[key] or digest for key, digest in digests.items()}
     if unchecked:
         log.warning(
             "the data of %s differs at each reading, so a change to it cannot be noticed",
@@ -164,13 +156,13 @@ def _stored(study: Study, cell: Cell, folder: Path) -> Mapping[str, Any] | None:
         raise InputError(f"{path} is missing; restore it, or {fix}")
     try:
         stored = read_json(path, metrics.FORMAT)
-        agreed = as_agreed_today(stored["study"])
+        settings = stored["study"]
         results.rows_of({cell: stored})
     except InputError as error:
         raise InputError(f"{error.problems[0]}, or {fix}") from None
     except (KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is damaged; restore it, or {fix}") from None
-    if agreed != cell.study(study)._resolved.agreed:
+    if settings != cell.study(study)._resolved.used_keys:
         raise InputError(f"{folder} already holds a sweep of other settings; choose another --out")
     return stored
 

@@ -35,13 +35,12 @@ def tally(
 
 
 def _line_and_columns(data: Data, tallies: Tallies, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    p, names = p.double(), [table.name for table in tallies.tables]
+    p = p.double()
     height, width = tallies.tables[-1].shape[-2:]
     only_line = torch.ones(len(y), 1, dtype=torch.bool)
     if data.task == "classification":
-        columns = [one_hot(p.argmax(1), height)] * ("confusion" in names)
-        columns += [_binned(p[:, 1], tallies)] * (height == 2)
-        return one_hot(y, height), torch.cat(columns, 1)
+        columns = _binned(p[:, 1], tallies) if height == 2 else one_hot(p.argmax(1), height)
+        return one_hot(y, height), columns
     if data.task == "multilabel":
         outcomes = torch.stack([y == 0, y == 1], 2)
         bins = _binned(p.flatten(), tallies).view(*p.shape, len(tallies.cuts) + 1)
@@ -83,17 +82,13 @@ def score_tallies(
 def _classes(
     data: Data, tallies: Tallies, sample: Sample, threshold: float
 ) -> tuple[Tensor, Findings]:
-    found, widths = Findings(sample), [table.shape[-1] for table in tallies.tables]
-    parts = zip(tallies.tables, torch.split(sample.totals, widths, 1), strict=True)
-    tables = {table.name: part for table, part in parts}
-    if "score_histogram" in tables:
-        ranking = Ranking.of_bins(tables["score_histogram"], tallies.cuts)
+    found, confusion = Findings(sample), sample.totals
+    if tallies.cuts:
+        ranking = Ranking.of_bins(sample.totals, tallies.cuts)
         classes.add_ranking(found, ranking, threshold)
-        tables.setdefault("confusion", ranking.confusion(0.5))
-        if not ranking.has_cut(threshold):
-            classes.add_calls(found, tables["confusion"], 0.5)
-    classes.add_confusion(found, tables["confusion"])
-    return tables["confusion"].sum(), found
+        confusion = ranking.confusion(0.5)
+    classes.add_confusion(found, confusion)
+    return confusion.sum(), found
 
 
 def _labels(

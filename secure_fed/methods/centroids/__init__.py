@@ -48,6 +48,12 @@ CENTROIDS = Method(
     title="Centroids",
     defaults=_defaults,
     conflicts=_conflicts,
+    ignores=lambda draft: [
+        "training",
+        "privacy.clip_norm",
+        "aggregation.max_weight_ratio",
+        "aggregation.bits",
+    ],
     can_continue=False,
     supports_shared_noise=True,
     adapts=lambda terms: True,

@@ -49,6 +49,7 @@ FEDSGD = Method(
     coordinator=f"{__name__}.coordinator:FedSgdCoordinator",
     title="FedSGD",
     defaults=_defaults,
+    ignores=lambda draft: ["training.epochs", "aggregation.max_weight_ratio", "aggregation.bits"],
     tasks=tuple(TASKS),
     supports_shared_noise=True,
     adapts=lambda terms: True,

@@ -1,0 +1,55 @@
+"""A model's file, without its tensors: where it is, and what its notes say. No torch is needed."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from secure_fed.errors import InputError
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.registry import BUILT_IN
+from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE, open_tensors
+from secure_fed.upgrade.models import checkpoint_notes, stopped_checkpoint, upgraded_notes
+
+FORMAT = 2
+
+
+def model_file(run: str | os.PathLike[str]) -> Path:
+    """The model in a run's folder, or the given file itself. It may not exist."""
+    if not (given := Path(run)).is_dir():
+        return given
+    path = given / MODEL_FILE
+    return path if path.exists() else stopped_checkpoint(given) or path
+
+
+def notes_of(path: Path) -> dict[str, Any]:
+    """What `model_notes` wrote in the file."""
+    try:
+        if path.name == CHECKPOINT_FILE:
+            return checkpoint_notes(path)
+        with open_tensors(path, FORMAT, "np") as (_, notes):
+            return upgraded_notes(notes)
+    except (LookupError, TypeError, AttributeError):
+        raise InputError(f"{path} does not hold a whole model; give a run's {MODEL_FILE}") from None
+
+
+def model_notes(plan: Plan, *, is_withheld: bool = False) -> dict[str, Any]:
+    """What a model's file says of itself: its inputs, its network, and the plan that made it.
+
+    `is_withheld` marks the model that was adapted to a private target, which no site gets.
+    """
+    agreed, target = plan.agreed, "private" if is_withheld else _exposure(plan)
+    notes = {"format": FORMAT, "data": agreed["data"], "plan": agreed, "target": target}
+    if formula := plan.formula:  # a file to predict for needs only the columns that it reads
+        columns = {name: agreed["data"]["columns"][name] for name in formula.columns}
+        notes |= {"data": agreed["data"] | {"columns": columns}}
+        return notes | {"formula": msgspec.to_builtins(formula)}
+    return notes | ({"model": agreed["model"]} if plan.declaration.network else {})
+
+
+def _exposure(plan: Plan) -> Literal["seen", "unseen"]:
+    """Whether the model that the sites get, or one that it started from, learnt from a target."""
+    may_read = plan.declaration.needs_target or plan.adapts or plan.method not in BUILT_IN
+    has_read = may_read and plan.target is not None and not plan.private_target
+    return "seen" if has_read or (plan.model.start and plan.model.start.saw_target) else "unseen"

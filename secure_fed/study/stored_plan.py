@@ -1,0 +1,46 @@
+"""Read the plan that a log, a run's folder or a model stores.
+
+The file may be a stranger's, so no code that it names is run.
+"""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from secure_fed.errors import InputError
+from secure_fed.plan import registry, stored
+from secure_fed.plan.compiler import EVALUATION, compile_steps
+from secure_fed.plan.method import Method
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.tasks import TASKS
+from secure_fed.schema.settings import FORMAT
+from secure_fed.study.checks import as_stored
+
+
+def read_plan(agreed: Mapping[str, Any]) -> Plan:
+    """`agreed` is all that the digest covers. Today's code adds only the steps' descriptions."""
+    if agreed["format"] != FORMAT:
+        raise InputError(f"its plan has format {agreed['format']!r:.20}; upgrade secure-fed")
+    stored.check_wire(own := agreed[stored.KEY])
+    method = registry.built_in(agreed["method"]) or stand_in(agreed)
+    resolved = as_stored(dict(agreed), method)
+    terms = resolved.terms(stored.network_of(stored.read_steps(own, {})))
+    terms = replace(terms, formula=stored.read_formula(own))
+    meanings = {EVALUATION: "counts and totals over held-out rows"}
+    with suppress(InputError):
+        meanings |= {step.name: step.meaning for step in compile_steps(method, terms)}
+    return resolved.assembled(terms, stored.read_steps(own, meanings), agreed, adapts=own["adapts"])
+
+
+def stand_in(agreed: Mapping[str, Any]) -> Method:
+    """A declaration with no code, for a method that is known only from a stored plan."""
+    return Method(
+        agreed["method"],
+        lambda terms: (),
+        site="",
+        coordinator="",
+        network="model" in agreed,
+        tasks=tuple(TASKS),
+        may_share_target=True,  # the plan has `target.share` only if the method honours it
+    )

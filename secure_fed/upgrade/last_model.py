@@ -1,0 +1,34 @@
+"""The tensors of the last model of a run that an earlier release left unfinished."""
+
+import json
+import logging
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from secure_fed.learning.heads import ensemble_head
+from secure_fed.learning.machine import seeded
+from secure_fed.learning.networks import build_network
+from secure_fed.learning.tensor_files import in_group, read_tensors
+from secure_fed.plan.steps import EXTRACTOR
+from secure_fed.schema.data_keys import Data
+from secure_fed.schema.settings import Model
+from secure_fed.upgrade.run_state import LAST_CHECKPOINT_FORMAT
+
+log = logging.getLogger("secure_fed")
+
+
+def last_model(checkpoint: Path, data: Data, network: Model) -> dict[str, Tensor]:
+    """Named as in a model's file. A checkpoint lacks the frozen part, which is built again."""
+    stored, progress = read_tensors(checkpoint, LAST_CHECKPOINT_FORMAT)
+    agreed = json.loads(checkpoint.with_name("run.json").read_bytes())["study"]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.set_state(seeded(agreed["seed"], "initial model").get_state())
+        front = build_network(data, network, pretrained=True).front.state_dict(prefix="front.")
+    model = in_group(stored, "model/")
+    head = ensemble_head(model, len(agreed["sites"]))
+    text = "this run stopped in round %d of %d, and its last model is used"
+    log.warning(text, min(progress["round"], agreed["rounds"]), agreed["rounds"])
+    trained = {name: value for name, value in model.items() if name.startswith(EXTRACTOR)}
+    return trained | front | {"head.weight": head[:, :-1], "head.bias": head[:, -1]}

@@ -1,0 +1,94 @@
+"""Plans of format 1, as the headers of logs and the folders of runs store them."""
+
+import copy
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from secure_fed.plan import stored
+from secure_fed.plan.network import NetworkShapes, shapes_of
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.steps import EXTRACTOR, TARGET_ROWS
+from secure_fed.protocols.backends import BackendFacts
+from secure_fed.protocols.chain import Entry
+from secure_fed.study.checks import as_stored
+from secure_fed.study.stored_plan import read_plan, stand_in
+from secure_fed.upgrade.data_keys import earlier_data
+from secure_fed.upgrade.models import earlier_model, was_adapted
+from secure_fed.upgrade.run_state import is_earlier
+from secure_fed.upgrade.steps import MEANINGS, earlier_steps
+from secure_fed.upgrade.studies import upgrade_study
+
+# Format 1 left these keys out while they had these values.
+_LEFT_OUT: dict[str, dict[str, Any]] = {
+    "target": {"private": False},
+    "training": {"head_rate_factor": 1.0},
+    "aggregation": {"bits": 32},
+    "privacy": {"noise": "own", "colluders": 1},
+}
+
+
+@dataclass(frozen=True)
+class EarlierPlan(Plan):
+    """It can be audited, but not run."""
+
+    @property
+    def backends(self) -> list[BackendFacts]:
+        """In wire version 1 every sum took all five phases, at any threshold."""
+        own = super().backends
+        return [*own, *(replace(each, has_short_forms=False) for each in own)]
+
+    def warnings(self) -> Iterator[str]:
+        """With the faults of its own release."""
+        if self.has_groups:
+            yield "In the release that made this run, a GALA group could be two sites."
+        if self.method == "copa" and not self.private:
+            yield "In the release that made this run, each site's agreement followed from the sum."
+        yield from super().warnings()
+
+
+def plan_of_any_format(agreed: Mapping[str, Any], entries: Sequence[Entry] = ()) -> Plan:
+    """A stored plan. A log's `entries` give the shapes of a user's network, if it lacks them."""
+    if not is_earlier(agreed):
+        return read_plan(agreed)
+    steps = stored.read_steps(agreed[stored.KEY], MEANINGS) if stored.KEY in agreed else ()
+    shares = any(field.name == TARGET_ROWS for step in steps for field in step.fields)
+    method = replace(
+        stand_in(agreed),
+        needs_target=agreed["method"] in ("copa", "gala"),
+        may_share_target=shares or agreed["method"] == "copa",
+    )
+    resolved = as_stored(todays_keys(agreed), method)
+    data, model = resolved.settings.data, resolved.settings.model
+    if steps:
+        terms = resolved.terms(stored.network_of(steps))
+    else:
+        terms = resolved.terms(_logged(entries) if model.extractor else shapes_of(data, model))
+    steps = steps or earlier_steps(terms, agreed)
+    plan = resolved.assembled(terms, steps, agreed, adapts=was_adapted(agreed))
+    return EarlierPlan(**vars(plan))
+
+
+def todays_keys(agreed: Mapping[str, Any]) -> dict[str, Any]:
+    """A plan's keys under today's names, with the defaults of its own release filled in."""
+    upgrade_study(keys := copy.deepcopy({k: v for k, v in agreed.items() if k != stored.KEY}))
+    keys |= {name: left_out | keys[name] for name, left_out in _LEFT_OUT.items() if name in keys}
+    keys["data"] = earlier_data(keys["data"])
+    return keys | ({"model": earlier_model(keys["model"])} if "model" in keys else {})
+
+
+def _logged(entries: Sequence[Entry]) -> NetworkShapes:
+    """As the first upload, or else the first broadcast, gives it."""
+    tensors, width = None, None
+    for entry in (e for kind in ("Receipt", "Start") for e in entries if e.kind == kind):
+        shapes = {field["name"]: tuple(field["shape"]) for field in json.loads(entry.fields)}
+        own = {k.removeprefix(EXTRACTOR): v for k, v in shapes.items() if k.startswith(EXTRACTOR)}
+        tensors = tensors or own
+        for name in sorted(shapes.keys() - {EXTRACTOR + k for k in own}):
+            if width is None and name.endswith(("head", "centroids")):
+                width = max(1, min(int(shapes[name][-1]) - name.endswith("head"), 2**24))
+        if tensors and width:
+            break
+    # With no entry yet, any tensor will do: all that matters is that the network has one.
+    return NetworkShapes(tuple((tensors or {"weight": ()}).items()), (), width or 1)
