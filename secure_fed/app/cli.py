@@ -104,6 +104,13 @@ def init(
     min_cell: Annotated[
         int, typer.Option(metavar="N", help="The fewest patients in a category or a class.")
     ] = 10,
+    window: Annotated[
+        tuple[float, float] | None,
+        typer.Option(
+            metavar="BLACK WHITE",
+            help="For images of over 8 bits, the values that are black and white.",
+        ),
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study.")] = Path("study.toml"),
     encoding: Encoding = "utf-8",
     force: Force = False,
@@ -124,6 +131,7 @@ def init(
         method=method,
         ranges=ranges,
         min_cell=min_cell,
+        window=window,
         epsilon=epsilon,
         private_target=private_target,
     )

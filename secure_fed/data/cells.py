@@ -3,10 +3,12 @@
 import math
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 from enum import IntEnum
 
 from secure_fed.schema.spelling import normalise
 
+# The usual markers. Among categories some may be real values, which `markers.py` tells apart.
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", ".", "missing"})
 
 # What stands in for a cell that has no value to give, and what is said if its column is used.
@@ -24,6 +26,9 @@ _AT_LEAST = re.compile(
     r"|(\S+?)(?: ?\+| (?:or|and) (?:more|over|older|above))"
 )
 _MISSING_CODE = re.compile(r"-[1-9]|-?(9+[6-8]?|8+|7{2,}|6{3,}|9{2,}\.9+|8{2,}\.8+)|-(32768|1000+)")
+_DURATION = re.compile(
+    r"(?:(\d{1,5}) days?,? )?(-?)(\d{1,7}):([0-5]\d):([0-5]\d(?:\.\d+)?)", re.ASCII
+)
 _LONGEST = 400  # characters in a number
 
 
@@ -44,13 +49,40 @@ def number(cell: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def amount(cell: str) -> tuple[float, Censoring] | None:
-    """A number, or the limit in a censored one such as `<5`, `>90` or `90+`; else None."""
+def is_percentage(cell: str) -> bool:
+    return cell.rstrip().endswith("%")
+
+
+def is_duration(cell: str) -> bool:
+    """As `36:00:00` is."""
+    return _DURATION.fullmatch(cell.strip()) is not None
+
+
+def exact(cell: str) -> float | None:
+    """A number, a percentage as it is shown (45 for `45%`), or a duration in hours; else None."""
     if (value := number(cell)) is not None:
+        return value
+    if is_percentage(cell):
+        return number(cell.rstrip()[:-1])
+    if match := _DURATION.fullmatch(cell.strip()):
+        days, sign, hours, minutes, seconds = match.groups("0")
+        length = int(hours) + int(minutes) / 60 + float(seconds) / 3600
+        return 24 * int(days) + (-length if sign else length)
+    return None
+
+
+def hundredth(value: float) -> float:
+    """0.07 for 7, to the last digit."""
+    return float(Decimal(repr(value)).scaleb(-2))
+
+
+def amount(cell: str) -> tuple[float, Censoring] | None:
+    """An `exact` value, or the limit in a censored one such as `<5` or `90+`; else None."""
+    if (value := exact(cell)) is not None:
         return value, Censoring.EXACT
     text = normalise(cell) if len(cell) <= _LONGEST else ""
     for pattern, side in ((_AT_MOST, Censoring.BELOW), (_AT_LEAST, Censoring.ABOVE)):
-        if (match := pattern.fullmatch(text)) and (v := number(match[1] or match[2])) is not None:
+        if (match := pattern.fullmatch(text)) and (v := exact(match[1] or match[2])) is not None:
             return v, side
     return None
 

@@ -4,25 +4,26 @@ Nothing is scaled or clipped here. `features.py` does that for a network.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from secure_fed.data import cells, dates
+from secure_fed.data import cells, dates, synonyms
+from secure_fed.data.categories import MISSING, UNKNOWN, Categories
+from secure_fed.data.decimal_marks import DecimalMarks
 from secure_fed.data.patients import NO_PATIENT, patient_numbers
 from secure_fed.data.rows import UNLABELLED
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.data.tally import ColumnTally
+from secure_fed.errors import InputError
 from secure_fed.schema.data_keys import Column
-from secure_fed.schema.spelling import host_of, is_catch_all, listing, normalise
+from secure_fed.schema.spelling import catch_all, listing, normalise
 
-MISSING, UNKNOWN = -1, -2  # in `Levels.codes`
-_TYPESET = str.maketrans("‘’“”‐–—−", "''\"\"----")
+_OFF_SCALE = 3  # times
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,10 @@ class Amounts:
     def tally(self) -> ColumnTally:
         outside, span = self.values[self.out_of_range], self.high - self.low
         far = outside[(outside < self.low - span / 10) | (outside > self.high + span / 10)]
+        is_large = (self.high > 0) & (outside > _OFF_SCALE * self.high)
+        is_small = (outside > 0) & (outside < self.low / _OFF_SCALE)
         return ColumnTally(
+            off_scale=int((is_large | is_small).sum()),
             missing=int(self.missing.sum()),
             out_of_range=len(outside),
             censored=int(np.count_nonzero(self.censored)),
@@ -75,17 +79,38 @@ class Levels:
 
 
 class ColumnReader:
-    """Interprets a file's chunks, each distinct spelling once. A bad cell is an `InputError`."""
+    """Interprets a file's chunks, each distinct spelling once. A bad cell is an `InputError`.
 
-    def __init__(self, file: TableFile, numbers: Collection[str] = ()) -> None:
-        """`numbers` names the columns of numbers, which together show the decimal mark."""
-        self._file, self._numbers = file, list(numbers)
+    Args:
+        file: The table.
+        numbers: The columns of numbers, which together show the decimal mark if none is stated.
+        refuses_unlisted: Whether a category that the study does not list is an error.
+    """
+
+    def __init__(
+        self, file: TableFile, numbers: Collection[str] = (), *, refuses_unlisted: bool = False
+    ) -> None:
+        self._file, self._marks = file, DecimalMarks(file, numbers)
+        self._refuses_unlisted, self._as_stored = refuses_unlisted, file.reading.as_stored
         self._date_orders: dict[str, set[str]] = {}
 
     def column(self, chunk: Chunk, name: str, column: Column) -> Amounts | Levels:
         if column.categories is None:
             return self.amounts(chunk, name, column)
-        return self.levels(chunk, name, column.categories, column.missing)
+        found = self.levels(chunk, name, column.categories, column.missing)
+        for row in np.flatnonzero(found.codes == UNKNOWN)[: self._refuses_unlisted].tolist():
+            complaint = (
+                f"is not one of the categories {listing(column.categories)}; correct it, or list "
+                f"it in data.columns.{name}.categories or, if it is no value, in its missing"
+            )
+            raise self._file.error(chunk, name, chunk[name][row], complaint)
+        is_many = found.merged >= max(10, len(found.codes) / 3)
+        if self._refuses_unlisted and is_many and catch_all() not in column.categories:
+            raise InputError(
+                f"{self._file.path}, column {name!r:.60}: over a third of its cells are none of "
+                f"{listing(column.categories)}; spell them as the study does, or list them"
+            )
+        return found
 
     def amounts(self, chunk: Chunk, name: str, column: Column, key: str = "") -> Amounts:
         """For a column with `range` or `dates`. `key` is where the study lists its markers."""
@@ -101,14 +126,18 @@ class ColumnReader:
             return Amounts(values[places], censored[places], low, high)
         values[:] = np.array(list(map(cells.number, texts)), np.float64)  # None becomes NaN
         others = np.flatnonzero(np.isnan(values)).tolist()
-        values[np.isin(values, [v for m in missing if (v := cells.number(m)) is not None])] = np.nan
+        codes = [value for marker in missing if (value := cells.number(marker)) is not None]
+        values[np.isin(values, codes)] = np.nan
         for place in others:
             if normalise(texts[place]) not in missing:
-                values[place], censored[place] = self._limit(chunk, name, texts[place], key)
-        self._check_marks(chunk, name, [texts[n] for n in np.flatnonzero(~np.isnan(values))])
+                found, side = self._worded(chunk, name, texts[place], column, key)
+                is_code = cells.is_percentage(texts[place]) and cells.exact(texts[place]) in codes
+                values[place], censored[place] = np.nan if is_code else found, side
+        low, high = column.range or (-np.inf, np.inf)
+        known = {texts[n]: float(values[n]) for n in np.flatnonzero(~np.isnan(values))}
+        self._marks.check(chunk, name, known, column.range)
         if self._file.is_single_precision(name):
             values = values.astype(np.float32).astype(np.float64)
-        low, high = column.range or (-np.inf, np.inf)
         return Amounts(values[places], censored[places], low, high)
 
     def levels(
@@ -116,17 +145,16 @@ class ColumnReader:
     ) -> Levels:
         """The study may list a labelled column's words, or its codes."""
         texts, places = self._spellings(chunk, name)
-        known = dict.fromkeys(self._missing(name, missing), MISSING)
-        listed = {normalise(host_of(category)): code for code, category in enumerate(categories)}
-        spelt = _spelling_for(listed, self._file.value_labels(name))
-        known = {_typed(key): code for key, code in (listed | known).items()}
-        codes = [listed.get(spelt(t), known.get(_typed(normalise(t)), UNKNOWN)) for t in texts]
-        found = np.array(codes, np.int64)[places]
-        other = next((code for code, each in enumerate(categories) if is_catch_all(each)), None)
-        if other is None:
+        labels = self._file.value_labels(name)
+        listed = Categories(name, categories, missing, labels, as_stored=self._as_stored)
+        if doubt := listed.doubt(texts):
+            raise self._file.error(chunk, name, *doubt)
+        found = np.array(list(map(listed.place, texts)), np.int64)[places]
+        if listed.catch_all is None:
             return Levels(found, len(categories))
         is_unlisted = found == UNKNOWN
-        return Levels(np.where(is_unlisted, other, found), len(categories), int(is_unlisted.sum()))
+        found[is_unlisted] = listed.catch_all
+        return Levels(found, len(categories), int(is_unlisted.sum()))
 
     def labels(
         self, chunk: Chunk, name: str, classes: Sequence[str], missing: Sequence[str]
@@ -168,12 +196,25 @@ class ColumnReader:
         labels = self._file.value_labels(name)
         return missing | {code for code, word in labels.items() if normalise(word) in missing}
 
-    def _limit(self, chunk: Chunk, name: str, text: str, key: str) -> tuple[float, cells.Censoring]:
+    def _worded(
+        self, chunk: Chunk, name: str, text: str, column: Column, key: str
+    ) -> tuple[float, cells.Censoring]:
+        """The value of a cell that is more than digits: `<5`, `45%`, `36:00:00` or `TRUE`."""
         if found := cells.amount(text):
+            if cells.is_percentage(text) and column.fraction:
+                return cells.hundredth(found[0]), found[1]
+            high = column.range[1] if column.range else np.inf
+            if cells.is_percentage(text) and high <= 2 and found[0] > 5 * abs(high):
+                complaint = (
+                    "is a percentage, but the study's range is that of a fraction; save the column "
+                    f"as plain fractions, or set data.columns.{name}.fraction to true"
+                )
+                raise self._file.error(chunk, name, text, complaint)
             return found
-        complaint = (
-            f"is not a number; correct it, or list it in {key or f'data.columns.{name}.missing'}"
-        )
+        if column.range == [0, 1] and (flag := synonyms.as_flag(text)) is not None:
+            return flag, cells.Censoring.EXACT
+        key = key or f"data.columns.{name}.missing"
+        complaint = f"is not a number; correct it, or list it in {key}"
         if cells.is_grouped(text):
             complaint = "has grouped digits; save numbers with no thousands separator"
         raise self._file.error(chunk, name, text, complaint)
@@ -191,48 +232,3 @@ class ColumnReader:
             complaint = "may have the day or the month first; write dates like 2020-12-25"
             raise self._file.error(chunk, name, text, complaint)
         return ways[next(iter(self._date_orders[name]))]
-
-    def _check_marks(self, chunk: Chunk, name: str, numbers: Sequence[str]) -> None:
-        """Refuse `1,250` unless the decimal mark is plainly a comma, and `1.250` if it is."""
-        for mark in ",." if self._file.separator else ",":
-            marked = [text for text in numbers if mark in text]
-            if not marked or cells.shows_decimal_mark(mark, marked):
-                continue
-            if (self._nearest_mark(chunk, name) or self._mark_elsewhere(mark)) != mark:
-                complaint = (
-                    f"may hold a decimal {'comma' if mark == ',' else 'point'} or a thousands "
-                    "separator; save numbers with a decimal point and no grouping"
-                )
-                raise self._file.error(chunk, name, marked[0], complaint)
-
-    def _nearest_mark(self, chunk: Chunk, name: str) -> str | None:
-        """The decimal mark that this column shows or, failing that, the other numbers."""
-        for names in ([name], self._numbers):
-            for mark in ".,":
-                if any(cells.shows_decimal_mark(mark, chunk[other]) for other in names):
-                    return mark
-        return None
-
-    def _mark_elsewhere(self, doubtful: str) -> str:
-        """Among commas as separators, a cell such as "1,2" is too little to doubt a point."""
-        if doubtful == "." and self._file.separator == ",":
-            return "."
-        return "," if self._has_decimal_commas else "."
-
-    @cached_property
-    def _has_decimal_commas(self) -> bool:
-        names = [name for name in self._file.header if name and not self._file.repeats(name)]
-        return cells.shows_decimal_mark(",", self._file.spellings(names))
-
-
-def _typed(text: str) -> str:
-    """Without the quotes and dashes that a word processor puts in."""
-    return text.translate(_TYPESET)
-
-
-def _spelling_for(listed: Collection[str], labels: Mapping[str, str]) -> Callable[[str], str]:
-    """How to spell a cell as the study does: by its value label, unless the codes fit better."""
-    words = {code: normalise(word) for code, word in labels.items()}
-    if sum(word in listed for word in words.values()) < sum(code in listed for code in words):
-        words = {}
-    return lambda text: words.get(key := normalise(text), key)

@@ -18,7 +18,7 @@ def rows_in(path: Path, data: Data) -> int | None:
         if path.is_dir():
             return len(ImageFolder(path, "test", data.classes, labelled=False).names)
         return ImageArchive(path, "test").shape[0]
-    table = TableFile(path, data.encoding)
+    table = TableFile.of(path, data)
     if table.separator:
         with path.open("rb") as file:
             return sum(piece.count(b"\n") for piece in iter(partial(file.read, 2**20), b""))

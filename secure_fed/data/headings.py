@@ -32,6 +32,18 @@ _PERSONAL = re.compile(
     r"|(.* )?(next of kin|emergency contact)|contact (name|no|number)"
 )
 _AMOUNT = re.compile(r"\b(age|year|costs?|charges?|price|income|amount|count|load|copies|total)\b")
+_PLACE = re.compile(r"\b(region|continent|country|nation|geo\w*|territory|market|area)\b")
+_CODE = re.compile(r"\b(codes?|icd\w*|dx\d*|diag\w*|drg|cpt|ops|procedure)\b")
+_NEVER_ZERO = re.compile(
+    r"\b((ldl|hdl|t|tot|total|serum)?chol\w*|ldl|hdl|triglycerides?|gluc\w*|glu|hba1c|bmi|weight|wt"
+    r"|height|ht|waist|[sd]?bp[sd]?|(t?rest|sys|dia)bps?|systolic|diastolic|blood ?pressure|pulse"
+    r"|heart ?rate|(max|resting)? ?hr|thalach|temp\w*|sodium|potassium|calcium|albumin|creat\w*"
+    r"|ha?emoglobin|hg?b|ha?ematocrit|platelets?|ph|s[ap]o2|skin ?thickness)\b"
+)
+_MAY_BE_ZERO = re.compile(
+    r"\b(dos\w+|loss|lost|gain|change|diff\w*|delta|drop|intake|infus\w+|given|supplement\w*"
+    r"|urin\w+|drug|med\w*|therapy|days|hours|per|score|count|minutes)\b"
+)
 
 
 def _words(name: str) -> str:
@@ -59,6 +71,21 @@ def names_identifier(name: str) -> bool:
 def names_personal_detail(name: str) -> bool:
     """A name, a telephone number or an address, of a patient or of staff."""
     return _PERSONAL.fullmatch(_words(name)) is not None
+
+
+def names_place(name: str) -> bool:
+    """As `region` and `country` do. `NA` is North America there, or Namibia."""
+    return _PLACE.search(_words(name)) is not None
+
+
+def names_code(name: str) -> bool:
+    """As `diagnosis` and `icd9` do."""
+    return _CODE.search(_words(name)) is not None
+
+
+def names_vital_measure(name: str) -> bool:
+    """One that is never 0 in a living person, such as a cholesterol or a blood pressure."""
+    return bool(_NEVER_ZERO.search(_words(name))) and not _MAY_BE_ZERO.search(_words(name))
 
 
 def names_amount(name: str) -> bool:

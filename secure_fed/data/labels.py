@@ -14,7 +14,7 @@ from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.data.tally import FEW_OUTSIDE
 from secure_fed.errors import InputError
 from secure_fed.schema.data_keys import Column, Data
-from secure_fed.schema.spelling import listing, normalise
+from secure_fed.schema.spelling import category_key, listing, normalise
 
 _LARGEST = 1e15  # whole numbers are exact up to here, and sums of squares stay finite
 
@@ -66,9 +66,11 @@ class LabelReader:
 
     def _flags(self, chunk: Chunk, name: str) -> NDArray[np.float64]:
         data = self._data
-        meaning = dict.fromkeys(map(normalise, data.competing), 0.0 if data.scaled else COMPETING)
-        meaning |= dict.fromkeys(map(normalise, data.positive_classes), 1.0)
-        values = np.array([meaning.get(normalise(each), 0.0) for each in data.classes])
+        meaning = dict.fromkeys(
+            map(category_key, data.competing), 0.0 if data.scaled else COMPETING
+        )
+        meaning |= dict.fromkeys(map(category_key, data.positive_classes), 1.0)
+        values = np.array([meaning.get(category_key(each), 0.0) for each in data.classes])
         codes = self._classes(chunk, name)
         return np.where(codes == UNLABELLED, np.nan, values[codes])
 

@@ -17,7 +17,7 @@ from secure_fed.errors import InputError
 from secure_fed.schema.data_keys import Data
 
 _R_FILES = (".rds", ".rda", ".rdata")
-_OTHER_FILES = (".xls", ".ods", ".npy", ".zip", ".tar", ".gz", ".jpg", ".png", ".dcm", ".json")
+_OTHER_FILES = (".xlsb", ".ods", ".npy", ".zip", ".tar", ".gz", ".jpg", ".png", ".dcm", ".json")
 
 log = logging.getLogger("secure_fed")
 
@@ -31,7 +31,7 @@ def kind_of(path: Path) -> Literal["table", "images"]:
         raise InputError(f"{path} is an R file; save its table from R with write.csv")
     if path.suffix.lower() in _OTHER_FILES:
         raise InputError(
-            f"{path} is not a kind of data that can be read; give a CSV, .xlsx, .parquet, SPSS, "
+            f"{path} is not a kind of data that can be read; give a CSV, Excel, .parquet, SPSS, "
             "Stata, SAS or .npz file, or a folder of images"
         )
     return "table"
@@ -51,6 +51,9 @@ def stream(
     for piece in _pieces(source, data, labels, split, private):
         tally += piece.tally or Tally()
         yield piece
+    if (labels, split) == ("required", "train"):
+        for problem in tally.other_units():
+            raise InputError(f"{source}: {problem}")
     for warning in tally.misfits(scaled=data.scaled):
         log.warning("%s: %s", source if isinstance(source, Path) else "the Dataset", warning)
 
@@ -79,7 +82,7 @@ def _names_patients(path: Path, data: Data, labels: Labels) -> bool:
     """Whether a file is a table that has labels to score, and their patients."""
     if labels == "ignored" or kind_of(path) != "table":
         return False
-    file = TableFile(path, data.encoding)
+    file = TableFile.of(path, data)
     return all(name in file for name in (data.patient or "", *data.label_columns))
 
 

@@ -82,6 +82,8 @@ class Rows:
             "" if self.patients is None else f" of {len(set(self.patients.tolist())):,} patients"
         )
         yield f"{len(self):,} rows{whose} were read", False
+        if self.tally and self.tally.layout:
+            yield self.tally.layout, False
         yield from self.tally.lines() if self.tally else ()
 
     def digest(self) -> str:

@@ -4,12 +4,17 @@ import difflib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from pathlib import Path
 
 from secure_fed.data.formats.delimited import Delimited
-from secure_fed.data.formats.source import Source
+from secure_fed.data.formats.grid import Grid
+from secure_fed.data.formats.source import Reading, Source
+from secure_fed.data.formats.workbook import Workbook
+from secure_fed.data.totals import refusing_totals
 from secure_fed.errors import CellError, InputError
+from secure_fed.schema.data_keys import Data, Layout
 from secure_fed.schema.spelling import listing, normalise
 
 
@@ -34,11 +39,29 @@ class Chunk:
 class TableFile:
     """Names are matched whatever their case and spacing. Only a name in use must be distinct."""
 
-    def __init__(self, path: Path, encoding: str = "utf-8") -> None:
-        self.path, self._source = path, _open(path, encoding)
+    def __init__(self, path: Path, reading: Reading | str = "utf-8") -> None:
+        """`reading` is the file's encoding, if no more is known of it."""
+        self.reading = Reading(reading) if isinstance(reading, str) else reading
+        self.path, self._source = path, _open(path, self.reading)
+        self.header_line = self._source.header_line
         self.header, self.separator = self._source.header, self._source.separator
         self._copies = Counter(normalise(name) for name in self.header if name)
         self._places = {normalise(name): place for place, name in enumerate(self.header) if name}
+
+    @classmethod
+    def of(cls, path: Path, data: Data) -> "TableFile":
+        """Open a file as this study says. Its header is the line that has the study's columns."""
+        names = [*data.columns, *filter(None, [data.image])]
+        if data.label and len(names) == 1:
+            names.append(data.label)
+        return cls(path, Reading(data.encoding, data.layout, names, data.cells == "stored"))
+
+    def describe(self) -> str:
+        """How the file is laid out, for its owner. Empty for a format that leaves no choice."""
+        if not isinstance(self._source, Grid):
+            return ""
+        cells = f", and {self.separator!r} separates the cells" if self.separator else ""
+        return f"the header is on line {self.header_line}{cells}"
 
     def __contains__(self, name: str) -> bool:
         return normalise(name) in self._places
@@ -66,6 +89,9 @@ class TableFile:
             spare = [name for name in self.header if normalise(name) not in wanted]
             close = difflib.get_close_matches(absent[0], spare, n=1)
             fix = f"if {close[0]!r} is meant, make the names agree" if close else None
+            if self.reading.layout != Layout() and len(absent) > len(names) / 2:
+                stated = self.reading.layout.model_dump(exclude_none=True)
+                fix = f"it was read with {stated}, so correct or remove sites.NAME.layout"
             raise CellError(  # a file with no header has a row in its place
                 f"{self.path} has no column {listing(absent)}; its header is \0",
                 f"{listing(self.header)}; {fix or 'add what is missing'}",
@@ -75,9 +101,14 @@ class TableFile:
         """These columns of every row that is not blank, in order."""
         self.require(names)
         keys, is_empty = list(dict.fromkeys(map(normalise, names))), True
-        for lines, columns in self._source.blocks([self._places[key] for key in keys]):
+        places = [self._places[key] for key in keys]
+        captions = [0] if isinstance(self._source, Grid) else []  # a row of totals is named there
+        read = partial(self._source.blocks, captions + places)
+        for lines, columns in (
+            read() if self.reading.as_stored else refusing_totals(self.path, read)
+        ):
             is_empty = False
-            yield Chunk(lines, dict(zip(keys, columns, strict=True)))
+            yield Chunk(lines, dict(zip(keys, columns[len(captions) :], strict=True)))
         if is_empty:
             raise InputError(f"{self.path} is empty below its header; give a file with rows")
 
@@ -92,13 +123,17 @@ class TableFile:
         return CellError(f"{where}: \0 {complaint}", f"{text!r:.60}")
 
 
-def _open(path: Path, encoding: str) -> Source:
+def _open(path: Path, reading: Reading) -> Source:
     """Each format's library takes a while to load, so only the one in use is."""
     match path.suffix.lower():
         case ".xlsx" | ".xlsm":
-            from secure_fed.data.formats.workbook import Workbook
+            from secure_fed.data.formats import xlsx
 
-            return Workbook(path)
+            return Workbook(path, xlsx.sheets_of(path, as_stored=reading.as_stored), reading)
+        case ".xls":
+            from secure_fed.data.formats import xls
+
+            return Workbook(path, xls.sheets_of(path), reading)
         case ".parquet" | ".pq":
             from secure_fed.data.formats.parquet import Parquet
 
@@ -106,6 +141,6 @@ def _open(path: Path, encoding: str) -> Source:
         case ".sav" | ".zsav" | ".por" | ".dta" | ".sas7bdat" | ".xpt":
             from secure_fed.data.formats.statistics import StatisticsFile
 
-            return StatisticsFile(path, encoding)
+            return StatisticsFile(path, reading)
         case _:
-            return Delimited(path, encoding)
+            return Delimited(path, reading)

@@ -30,10 +30,11 @@ class Records:
     names: Sequence[str]
     patients: Tensor | None
     unlabelled: int = 0  # the rows that were left out since the last piece, for lack of an outcome
+    layout: str = ""  # as `TableFile.describe` gives it
 
     def tally(self) -> Tally:
         columns = {name: column.tally() for name, column in self.columns.items()}
-        return Tally(len(self.y), columns, unlabelled=self.unlabelled)
+        return Tally(len(self.y), columns, unlabelled=self.unlabelled, layout=self.layout)
 
 
 class RecordReader:
@@ -43,8 +44,12 @@ class RecordReader:
     """
 
     def __init__(self, path: Path, data: Data, labels: Labels) -> None:
-        self.file, self._data = TableFile(path, data.encoding), data
-        self.cells = ColumnReader(self.file, [n for n, c in data.columns.items() if c.range])
+        self.file, self._data = TableFile.of(path, data), data
+        self.cells = ColumnReader(
+            self.file,
+            [name for name, column in data.columns.items() if column.range],
+            refuses_unlisted=labels == "required" and not data.scaled,
+        )
         self._labels, self._needs_labels = (
             LabelReader(self.file, data, labels),
             labels == "required",
@@ -89,6 +94,7 @@ class RecordReader:
             chunk[self._id] if self._id else (),
             self.cells.patients(chunk, data.patient) if data.patient else None,
             unlabelled,
+            self.file.describe(),
         )
 
 

@@ -18,6 +18,7 @@ class ColumnTally:
     censored: int = 0
     codes: frozenset[float] = frozenset()
     merged: int = 0  # cells that the study does not list, and that count as its catch-all
+    off_scale: int = 0  # numbers that are several times too large or too small for the range
 
     def __add__(self, other: "ColumnTally") -> "ColumnTally":
         return ColumnTally(
@@ -27,6 +28,7 @@ class ColumnTally:
             self.censored + other.censored,
             self.codes | other.codes,
             self.merged + other.merged,
+            self.off_scale + other.off_scale,
         )
 
 
@@ -41,13 +43,14 @@ class Tally:
     columns: Mapping[str, ColumnTally] = field(default_factory=dict)
     flat: int = 0
     unlabelled: int = 0
+    layout: str = ""  # where a table's header is, and what separates its cells
 
     def __add__(self, other: "Tally") -> "Tally":
         columns = dict(self.columns)
         for name, tally in other.columns.items():
             columns[name] = columns.get(name, ColumnTally()) + tally
         flat, unlabelled = self.flat + other.flat, self.unlabelled + other.unlabelled
-        return Tally(self.rows + other.rows, columns, flat, unlabelled)
+        return Tally(self.rows + other.rows, columns, flat, unlabelled, self.layout or other.layout)
 
     @property
     def is_flat(self) -> bool:
@@ -78,6 +81,15 @@ class Tally:
     def _is_outside(self, of: ColumnTally) -> bool:
         """Whether more cells are out of range than the few that a drafted range leaves out."""
         return of.out_of_range > max(_OFTEN_MISFIT * self.rows, min(FEW_OUTSIDE, self.rows / 3))
+
+    def other_units(self) -> Iterator[str]:
+        """A problem for each column whose numbers are nearly all far off the study's scale."""
+        for name, of in self.columns.items():
+            if of.off_scale > max(FEW_OUTSIDE, 0.9 * (self.rows - of.missing)):
+                yield (
+                    f"nearly all of {name!r} is far out of its range, as if it were in other "
+                    f"units; convert the column, or widen data.columns.{name}.range"
+                )
 
     def misfits(self, *, scaled: bool = True) -> Iterator[str]:
         """A warning for each sign that the file and the study do not mean the same."""

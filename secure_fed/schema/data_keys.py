@@ -6,10 +6,11 @@ from datetime import date
 from itertools import pairwise
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PrivateAttr
 
+from secure_fed.schema.pixel_rules import PixelRules
 from secure_fed.schema.section import Plugin, Probability, Rows, Section
-from secure_fed.schema.spelling import doubles, normalise
+from secure_fed.schema.spelling import category_key, doubles, normalise
 
 MAX_CLASSES = 1000
 MAX_COLUMNS = 10_000
@@ -34,8 +35,17 @@ class Column(Section):
         | None
     ) = None
     missing: list[Label] = []
+    fraction: bool = False  # whether a cell that shows 45% is 0.45, and not 45
     centre: float | None = None
     scale: Annotated[float, Field(gt=0)] | None = None
+
+
+class Layout(Section):
+    """How one site's file is written. Like the file's path, it is that site's own affair."""
+
+    separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
+    header_line: Annotated[int, Field(ge=1, le=10_000)] | None = None
+    decimal: Literal[".", ","] | None = None
 
 
 class Data(Section):
@@ -56,13 +66,28 @@ class Data(Section):
     id: str | None = None
     patient: Annotated[Label, Field(min_length=1)] | None = None
     encoding: str = "utf-8"
+    cells: Literal["shown", "stored"] = "shown"
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)] = {}
     image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] = 32
     channels: Literal[1, 3] = 3
     window: Annotated[list[Grey], Field(min_length=2, max_length=2)] | None = None
+    pixel_rules: PixelRules | None = None  # only a stored model has them
     image: Annotated[str, Field(min_length=1)] | None = None
     shape: Annotated[list[Rows], Field(min_length=1, max_length=5)] | None = None
     reader: Plugin | None = None
+
+    _layout: Layout = PrivateAttr(Layout())
+
+    @property
+    def layout(self) -> Layout:
+        """That of the file in hand. It is no key of this section, since each file has its own."""
+        return self._layout
+
+    def for_file(self, encoding: str | None, layout: Layout) -> "Data":
+        """These keys, for reading a file with this layout and, if one is given, this encoding."""
+        found = self.model_copy(update={"encoding": encoding or self.encoding})
+        found._layout = layout
+        return found
 
     @property
     def input_shape(self) -> tuple[int, ...]:
@@ -109,6 +134,8 @@ def data_conflicts(data: Data) -> Iterator[str]:
         yield f"data.shape is {data.shape}; give rows of at most {MAX_ROW_VALUES:,} values"
     if data.window and (data.kind != "images" or data.window[1] - data.window[0] < 1e-30):
         yield "data.window is for images, as [black, white] with black below white; fix it"
+    if data.pixel_rules:
+        yield "data.pixel_rules is not for a study, whose sites must read alike; set data.window"
     if data.kind != "table":
         return
     if data.image:
@@ -142,7 +169,7 @@ def data_conflicts(data: Data) -> Iterator[str]:
                 f"{key} needs a range, a centre within it, and a scale of at least a thousandth "
                 "of it; correct them, or remove centre and scale"
             )
-        yield from doubles(f"{key}.categories", map(normalise, column.categories or ()))
+        yield from doubles(f"{key}.categories", map(category_key, column.categories or ()))
 
 
 def _can_scale(column: Column) -> bool:
@@ -171,7 +198,7 @@ def _task_conflicts(data: Data) -> Iterator[str]:
             yield f"data.{key} is missing; add it (`secure-fed init` drafts a whole study)"
         elif key not in needed + allowed and getattr(data, key):
             yield f"data.{key} is not for the task {data.task}; remove it, or change data.task"
-    classes, positive = (list(map(normalise, names)) for names in (data.classes, data.positive))
+    classes, positive = (list(map(category_key, names)) for names in (data.classes, data.positive))
     yield from doubles("data.classes", classes)
     yield from doubles("data.labels", map(normalise, data.labels))
     if len(classes) == 1:
@@ -180,8 +207,8 @@ def _task_conflicts(data: Data) -> Iterator[str]:
         yield f"data.prevalence is for two classes, not {len(classes)}; remove it"
     if positive and not set(positive) < set(classes):
         yield f"data.positive is {data.positive}; list some of data.classes, but not all"
-    events = set(map(normalise, data.positive_classes))
-    if not set(map(normalise, data.competing)) <= set(classes) - events:
+    events = set(map(category_key, data.positive_classes))
+    if not set(map(category_key, data.competing)) <= set(classes) - events:
         yield f"data.competing is {data.competing}; list some of data.classes, but not the event"
     for name in data.label_missing:
         if normalise(name) not in map(normalise, data.label_columns):

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 
 _NUMBER = re.compile(r"[+-]?(\d{1,30}([.,]\d{0,30})?|[.,]\d{1,30})", re.ASCII)
+_PADDING = re.compile(r"0+(?=\d)", re.ASCII)
 _ANY_OTHER, _OR_ANY_OTHER = "(any other)", " (or any other)"
 
 
@@ -16,6 +17,12 @@ def normalise(text: str) -> str:
     if _NUMBER.fullmatch(normalised):
         return format(Decimal(normalised.replace(",", ".")).normalize() + 0, "f")
     return normalised
+
+
+def category_key(text: str) -> str:
+    """Like `normalise`, but a code keeps its leading zeros: `0389` and `389` are two categories."""
+    normalised, zeros = normalise(text), _PADDING.match(text.strip())
+    return zeros[0] + normalised if zeros and _NUMBER.fullmatch(normalised) else normalised
 
 
 def catch_all(host: str | None = None) -> str:

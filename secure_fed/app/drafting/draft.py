@@ -49,6 +49,7 @@ def draft_study(
     method: str | None = None,
     ranges: Path | None = None,
     min_cell: int = MIN_CELL,
+    window: tuple[float, float] | None = None,
 ) -> list[str]:
     """Returns the guesses that the user should know of. A private target is not opened."""
     check_epsilon(epsilon)
@@ -60,10 +61,14 @@ def draft_study(
     task = task or (chosen.tasks[0] if chosen and len(chosen.tasks) == 1 and not time else None)
     choice = Choice.of(task, [label] if isinstance(label, str) else label or (), time)
     is_analysis = bool(chosen and not chosen.network)
-    choice = replace(choice, method=method, is_analysis=is_analysis, min_cell=min_cell)
+    choice = replace(
+        choice, method=method, is_analysis=is_analysis, min_cell=min_cell, window=window
+    )
     kind = _check_arguments(sites, target, out, force=force)
     if kind == "table" and _lists_images(sites[0], encoding):
         kind = "images"
+    if window and kind == "table":
+        raise InputError("--window is for images, and the sites have tables; leave it out")
     seen = None if private_target else target
     if kind != "table":
         survey = survey_images(sites, seen, choice, patient, encoding)

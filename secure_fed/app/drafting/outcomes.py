@@ -46,6 +46,7 @@ class Choice:
     method: str | None = None
     is_analysis: bool = False  # whether the method has no network, as glm has none
     min_cell: int = MIN_CELL
+    window: tuple[float, float] | None = None  # for images of over 8 bits
 
     @classmethod
     def of(cls, task: str | None, labels: Sequence[str], time: str | None) -> "Choice":

@@ -4,11 +4,12 @@ import csv
 import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from secure_fed.data import cells, headings
-from secure_fed.data.formats.grid import LINES_TO_FIND_HEADER, Grid, Line, find_header
+from secure_fed.data.formats.grid import Grid, Line, find_header, is_comment, top_lines
+from secure_fed.data.formats.source import Reading
 from secure_fed.errors import InputError
 
 MAX_LINE = 4 * 2**20  # characters
@@ -19,21 +20,24 @@ _QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # as R's write.table begin
 class Delimited(Grid):
     separator: str
 
-    def __init__(self, path: Path, encoding: str) -> None:
-        self.path, self._encoding = path, encoding
+    def __init__(self, path: Path, reading: Reading) -> None:
+        self.path, self._encoding, stated = path, reading.encoding, reading.layout.separator
         with closing(self._text()) as text:
             top = list(islice(text, 2))
         spaces = [" "] if top and _QUOTED_NAMES.fullmatch(top[0]) else []
         quoted = len(top) == 2 and top[1].startswith('"')
-        guesses = {}
-        for separator in [*spaces, *_SEPARATORS]:
-            sample = self._sample(separator)
-            guesses[separator] = find_header(sample)
-            if _has_row_names([row for _, row in sample], quoted=quoted):
-                line, names = sample[0]
-                guesses[separator] = len(names), line, [headings.ROW_NAME, *map(str.strip, names)]
-        self.separator = max(guesses, key=lambda separator: guesses[separator][0])
-        _, line, header = guesses[self.separator]
+        found = {}
+        for separator in [stated] if stated else [*spaces, *_SEPARATORS]:
+            with closing(self._loose_lines(separator)) as lines:
+                sample = top_lines(lines, reading)
+            found[separator] = find_header(sample, reading)
+            table = list(dropwhile(lambda line: is_comment(line[1]), sample))
+            if _has_row_names([row for _, row in table], quoted=quoted):
+                (line, names), held = table[0], found[separator][0][0]
+                header = [headings.ROW_NAME, *map(str.strip, names)]
+                found[separator] = (held, len(names)), line, header
+        self.separator = max(found, key=lambda separator: found[separator][0])
+        _, line, header = found[self.separator]
         if not header and top:
             self.header, self.header_line = [], 0
             list(islice(self._lines(), 1))  # it names what cut the sample short, if anything did
@@ -61,17 +65,13 @@ class Delimited(Grid):
                 f"{self._encoding!r} is no text encoding; use a name such as cp1252"
             ) from None
 
-    def _sample(self, separator: str) -> list[Line]:
-        sample: list[Line] = []
+    def _loose_lines(self, separator: str) -> Generator[Line, None, None]:
         with closing(self._text()) as text, suppress(csv.Error):  # the separator may be wrong
             reader, end = csv.reader(text, delimiter=separator, skipinitialspace=True), 0
             for row in reader:
                 start, end = end + 1, reader.line_num
                 if any(map(str.strip, row)):
-                    sample.append((start, row))
-                if len(sample) == LINES_TO_FIND_HEADER:
-                    break
-        return sample
+                    yield start, row
 
     def _lines(self) -> Iterator[Line]:
         written: list[str] = []  # the lines of the file that make up the row in hand

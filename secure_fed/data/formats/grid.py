@@ -2,14 +2,17 @@
 
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from secure_fed.data.formats.source import CELLS_AT_A_TIME, Block, Source
+from secure_fed.data import cells
+from secure_fed.data.formats.source import CELLS_AT_A_TIME, Block, Reading, Source
 from secure_fed.errors import InputError
+from secure_fed.schema.spelling import normalise
 
 Line = tuple[int, list[str]]  # its number in the file, and its cells
 
-LINES_TO_FIND_HEADER = 50
+_LINES_TO_FIND_HEADER = 50
+_MOST_COMMENTS = 10_000
 
 
 class Grid(Source):
@@ -24,7 +27,7 @@ class Grid(Source):
     def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         width, size = len(self.header), max(1, CELLS_AT_A_TIME // len(self.header))
         numbers: list[int] = []
-        cells: list[str] = []  # in one list, since a list for each row keeps the collector busy
+        texts: list[str] = []  # in one list, since a list for each row keeps the collector busy
         for number, row in self._lines():
             if number <= self.header_line:
                 continue
@@ -36,28 +39,70 @@ class Grid(Source):
                     )
                 row = row[:width] + [""] * (width - len(row))
             numbers.append(number)
-            cells += row
+            texts += row
             if len(numbers) == size:
-                yield numbers, [cells[place::width] for place in places]
-                numbers, cells = [], []
+                yield numbers, [texts[place::width] for place in places]
+                numbers, texts = [], []
         if numbers:
-            yield numbers, [cells[place::width] for place in places]
+            yield numbers, [texts[place::width] for place in places]
 
 
-def find_header(sample: Sequence[Line]) -> tuple[int, int, list[str]]:
-    """How well these lines read as a table, the header's line, and its cells.
+def top_lines(lines: Iterable[Line], reading: Reading) -> list[Line]:
+    """The filled lines among which the header is. Comments do not count toward their number."""
+    found, comments = list[Line](), 0
+    for line in lines:
+        if line[0] >= (reading.layout.header_line or 0):
+            found.append(line)
+            comments += is_comment(line[1])
+        if len(found) - comments == _LINES_TO_FIND_HEADER or comments == _MOST_COMMENTS:
+            break
+    return found
 
-    The header is the first row that is about as full as the rest; a title is much emptier.
-    """
+
+def is_comment(row: Sequence[str]) -> bool:
+    return row[0].lstrip().startswith("#")
+
+
+def find_header(sample: Sequence[Line], reading: Reading) -> tuple[tuple[int, int], int, list[str]]:
+    """How well these lines read as a table, the header's line, and its cells."""
     rows = [(line, [cell.strip() for cell in row]) for line, row in sample]
     if not rows:
-        return 0, 0, []
-    widths = Counter(len(row) for _, row in rows)
+        return (0, 0), 0, []
+    names = set(map(normalise, reading.names))
+    held = {
+        line: len(names.intersection(map(normalise, row))) if names else 0 for line, row in rows
+    }
+    table = _without_comments(rows)
+    widths = Counter(len(row) for _, row in table)
     usual = max(widths, key=lambda width: (widths[width], width))
-    fullest = max(sum(map(bool, row)) for _, row in rows if len(row) == usual)
-    line, header = next((n, row) for n, row in rows if sum(map(bool, row)) > 2 * fullest / 3)
+    # With no names to go by, it is the first row that is about as full as the rest.
+    fullest = max(sum(map(bool, row)) for _, row in table if len(row) == usual)
+    line, header = next((n, row) for n, row in table if sum(map(bool, row)) > 2 * fullest / 3)
+    if reading.layout.header_line:
+        line, header = rows[0]
+    elif max(held.values()) > max(held[line], len(names) / 2):
+        line, header = max(rows, key=lambda row: (held[row[0]], not is_comment(row[1])))
     while not header[-1]:
         header.pop()
     # Decimal commas also split rows evenly, but then the fullest row is no row of names.
     named = sum(any(character.isalpha() for character in cell) for cell in header)
-    return (len(header) if 2 * named >= len(header) else min(named, 1) + (usual > 1)), line, header
+    fit = len(header) if 2 * named >= len(header) else min(named, 1) + (usual > 1)
+    return (held[line], fit), line, header
+
+
+def _without_comments(rows: Sequence[Line]) -> Sequence[Line]:
+    """Drop the lines above the header that begin with `#`. The header itself may begin so too."""
+    plain = next((n for n, (_, row) in enumerate(rows) if _is_first_plain(rows, n, row)), None)
+    if not plain:
+        return rows
+    first, others = rows[plain][1], [row for _, row in rows[plain + 1 :]]
+    numbers = sum(cells.amount(cell) is not None for cell in first)
+    repeats = any(a and a == b for row in others for a, b in zip(first, row, strict=False))
+    is_data = repeats or (numbers > 0 and (numbers > len(first) / 3 or len(first) < 4))
+    return rows[plain - is_data :]
+
+
+def _is_first_plain(rows: Sequence[Line], place: int, row: Sequence[str]) -> bool:
+    """Whether the row is no comment, nor a title that stands above comments."""
+    is_title = sum(map(bool, row)) == 1 and any(is_comment(r) for _, r in rows[place : place + 3])
+    return not is_comment(row) and not is_title

@@ -91,6 +91,12 @@ def _texts(array: Any) -> Sequence[str]:
         array = array.cast(pyarrow.string())
     elif types.is_timestamp(array.type):
         array = array.cast(pyarrow.timestamp("us", array.type.tz), safe=False)
+    elif types.is_duration(array.type):
+        array = array.cast(pyarrow.duration("us"), safe=False)
+    elif types.is_time64(array.type):
+        array = array.cast(pyarrow.time64("us"), safe=False)
+    elif types.is_decimal(array.type):  # 0.0000001, and not 1E-7
+        return ["" if value is None else f"{value:f}" for value in array.to_pylist()]
     return [_decoded(v) if isinstance(v, bytes) else text_of(v) for v in array.to_pylist()]
 
 

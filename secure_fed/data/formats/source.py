@@ -2,15 +2,31 @@
 
 import datetime
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
 
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import MAX_COLUMNS
+from secure_fed.schema.data_keys import MAX_COLUMNS, Layout
 
 Block = tuple[Sequence[int], list[Sequence[str]]]  # the rows' line numbers, and their columns
 
 CELLS_AT_A_TIME = 500_000
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What is known of a file before it is opened.
+
+    Where `layout` is silent, the header is the line that has the columns in `names`. Only `init`
+    knows no names, and guesses. `as_stored` is the study's `data.cells = "stored"`.
+    """
+
+    encoding: str = "utf-8"
+    layout: Layout = field(default_factory=Layout)
+    names: Collection[str] = ()
+    as_stored: bool = False
 
 
 class Source(ABC):
@@ -42,7 +58,16 @@ def text_of(value: object) -> str:
     """A stored value as a CSV file would spell it."""
     if isinstance(value, datetime.date):
         return value.isoformat()
+    if isinstance(value, datetime.timedelta):
+        minutes, milliseconds = divmod(round(abs(value.total_seconds()) * 1000), 60_000)
+        seconds = f"{milliseconds / 1000:06.3f}".removesuffix(".000")
+        return f"{'-' * (value.days < 0)}{minutes // 60:02}:{minutes % 60:02}:{seconds}"
     return "" if value is None else str(value)
+
+
+def percent_text(value: float) -> str:
+    """`45%` for 0.45."""
+    return f"{Decimal(repr(value)).scaleb(2):f}%"
 
 
 def refuse_expansion(path: Path, unpacked: int, harmless: int, most_times: int) -> None:

@@ -1,7 +1,8 @@
 """SPSS, Stata and SAS files, with their value labels. Declared missing values come out empty."""
 
+import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 import pyreadstat
 
 from secure_fed.data.formats.columnar import Columnar
-from secure_fed.data.formats.source import CELLS_AT_A_TIME, Block, text_of
+from secure_fed.data.formats.display_formats import shown_as
+from secure_fed.data.formats.source import CELLS_AT_A_TIME, Block, Reading, text_of
 from secure_fed.errors import InputError
 from secure_fed.schema.spelling import normalise
 
@@ -26,20 +28,26 @@ _DAMAGE = (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, Ove
 
 
 class StatisticsFile(Columnar):
-    def __init__(self, path: Path, encoding: str) -> None:
+    def __init__(self, path: Path, reading: Reading) -> None:
         self.path, suffix = path, path.suffix.lower()
         self._program, self._reader = _READERS[suffix]
-        # Each of these formats states its own encoding, but for SAS's transport files.
-        self._options = {"encoding": encoding} if suffix == ".xpt" else {}
+        self._options: dict[str, Any] = {"disable_datetime_conversion": not reading.as_stored}
+        is_old_stata = suffix == ".dta" and not reading.as_stored and _is_before_stata_14(path)
+        if suffix == ".xpt" or is_old_stata:  # the other formats state their own encoding
+            self._options["encoding"] = reading.encoding
         if suffix == ".xpt" and path.stat().st_size % _XPORT_RECORD:  # it does not count its rows
             raise InputError(f"{path} is cut short, or is no SAS transport file; copy it again")
         _, about = self._read(self._reader, path, metadataonly=True, **self._options)
         self._rows: int | None = about.number_rows
         self._types: dict[str, str] = about.readstat_variable_types
         self._labels: dict[str, dict[Any, Any]] = about.variable_value_labels
+        formats = {} if reading.as_stored else about.original_variable_types
+        self._shown: dict[str, Callable[[float], str] | None] = {
+            name: shown_as(self._program, format_ or "") for name, format_ in formats.items()
+        }
         if suffix == ".sas7bdat" and (catalog := _catalog_of(path)):
-            formats = self._read(pyreadstat.read_sas7bcat, catalog)[1].value_labels
-            self._labels = {name: formats.get(f, {}) for name, f in about.variable_to_label.items()}
+            words = self._read(pyreadstat.read_sas7bcat, catalog)[1].value_labels
+            self._labels = {name: words.get(f, {}) for name, f in about.variable_to_label.items()}
         super().__init__(path, [name or "" for name in about.column_names])
 
     def _read(self, reader: Any, path: Path, **options: Any) -> Any:
@@ -47,6 +55,15 @@ class StatisticsFile(Columnar):
             with warnings.catch_warnings(action="ignore"):
                 return reader(str(path), output_format="dict", **options)
         except (*_DAMAGE, LookupError, TypeError, MemoryError) as error:
+            is_text = isinstance(error, UnicodeError) or re.search(
+                "encod|charac|byte seq", str(error)
+            )
+            if is_text and "encoding" in options:
+                raise InputError(
+                    f"{path} does not say how its text is encoded, and it is not "
+                    f"{options['encoding']}; name the encoding, such as cp1252, in data.encoding "
+                    "or sites.NAME.encoding (for init and predict, --encoding)"
+                ) from None
             cause = error if isinstance(error, pyreadstat.ReadstatError) else type(error).__name__
             raise InputError(
                 f"{path} is no readable {self._program} file ({cause}); save it again, or as CSV"
@@ -75,10 +92,21 @@ class StatisticsFile(Columnar):
 
     def _texts(self, name: str, values: Sequence[Any]) -> Sequence[str]:
         single = self._types.get(name) == "float"  # Stata's usual type: 0.1 must stay 0.1
+        if shown := self._shown.get(name):
+            return [
+                "" if v != v else shown(v) if isinstance(v, int | float) else text_of(v)
+                for v in values
+            ]
         return [
             "" if v != v else str(np.float32(v)) if single and isinstance(v, float) else text_of(v)
             for v in values
         ]
+
+
+def _is_before_stata_14(path: Path) -> bool:
+    """Such a file holds text in its writer's code page. Its first bytes give its version."""
+    with path.open("rb") as file:
+        return re.match(rb"<stata_dta><header><release>1(1[89]|2)", file.read(40)) is None
 
 
 def _catalog_of(path: Path) -> Path | None:

@@ -1,140 +1,85 @@
-"""An Excel workbook with one visible table."""
+"""An Excel workbook with one visible table, whether it is stored as `.xlsx` or as `.xls`."""
 
 import re
-import warnings
-import zipfile
-import zlib
 from collections import defaultdict
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
-import openpyxl
-from openpyxl.utils.cell import column_index_from_string
-from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
-
-from secure_fed.data import cells
-from secure_fed.data.formats.grid import LINES_TO_FIND_HEADER, Grid, Line, find_header
-from secure_fed.data.formats.source import refuse_expansion, text_of
+from secure_fed.data.formats.grid import Grid, Line, find_header, top_lines
+from secure_fed.data.formats.source import Reading, percent_text, text_of
 from secure_fed.errors import InputError
 
-MAX_UNPACKED = 2 * 2**30
-_MOST_ROWS = 2**20  # Excel's own
-_MERGED = re.compile(rb"mergeCell ref=.([A-Z]{1,3})(\d{1,7}):[A-Z]{1,3}(\d{1,7})[\"']")
-_TO_BE_CALCULATED = re.compile(rb"fullCalcOnLoad=.(1|true)")
-# What openpyxl lets through from a damaged file.
-_DAMAGE = (zipfile.BadZipFile, zlib.error, EOFError, LookupError, ValueError, SyntaxError, OSError)
+_LITERAL = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]')  # the parts of a format that are no digits
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A visible sheet. `merged` has each merged cell's first line, last line and place."""
+
+    title: str
+    rows: Callable[[], Iterable[Line]]
+    merged: Sequence[tuple[int, int, int]]
+
+    def lines(self) -> Iterator[Line]:
+        """Each row that has anything in it, up to its last filled cell."""
+        for number, row in self.rows():
+            while row and not row[-1].strip():
+                row.pop()
+            if row:
+                yield number, row
 
 
 class Workbook(Grid):
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        with self._open() as book:
-            sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-            samples = {sheet.title: self._sample(book, sheet) for sheet in sheets}
-        tables = [title for title, sample in samples.items() if _is_table(sample)]
+    def __init__(self, path: Path, sheets: Iterable[Sheet], reading: Reading) -> None:
+        tables = [sheet for sheet in sheets if _is_table(sheet)]
         if len(tables) > 1:
-            titles = ", ".join(map(repr, tables))
+            titles = ", ".join(repr(sheet.title) for sheet in tables)
             raise InputError(f"{path} has tables on the sheets {titles}; hide all but one")
-        self._title = tables[0] if tables else None
-        _, line, header = find_header(samples.get(self._title, []))
+        self._sheet = tables[0] if tables else Sheet("", list, ())
+        _, line, header = find_header(top_lines(self._sheet.lines(), reading), reading)
         super().__init__(path, header, line)
-
-    @contextmanager
-    def _open(self) -> Iterator[Any]:
-        with self.path.open("rb") as file:
-            try:
-                with zipfile.ZipFile(file) as archive:
-                    unpacked = sum(member.file_size for member in archive.infolist())
-                if unpacked > MAX_UNPACKED:
-                    raise InputError(f"{self.path} unpacks to over 2 GiB; save it as CSV")
-                refuse_expansion(self.path, unpacked, 8 * 2**20, 100)
-                with warnings.catch_warnings(action="ignore"):  # of styles, which are not read
-                    book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-                with closing(book):
-                    yield book
-            except InputError:
-                raise
-            except (*_DAMAGE, TypeError, OverflowError, RuntimeError) as error:
-                raise InputError(
-                    f"{self.path} is no readable workbook ({type(error).__name__}); "
-                    "save it again as .xlsx, with no password"
-                ) from None
-
-    def _sample(self, book: Any, sheet: Any) -> list[Line]:
-        with closing(self._stored(book, sheet)) as lines:
-            return list(islice(lines, LINES_TO_FIND_HEADER))
 
     def _lines(self) -> Iterator[Line]:
         """A cell that is merged downward counts for each of its rows, as it looks."""
-        with self._open() as book:
-            sheet = book[self._title]
-            merged, last = _merged_downward(sheet), 0
-            held: dict[int, tuple[int, str]] = {}
-            for number, row in self._stored(book, sheet):
-                if number <= last:
-                    raise ValueError("the rows are out of order")
-                last = number
-                for place, (end, text) in held.items():
-                    if number <= end:
-                        row += [""] * (place + 1 - len(row))
-                        row[place] = row[place] or text
-                if number > self.header_line:
-                    spans = merged.get(number, ())
-                    held |= {place: (end, row[place]) for place, end in spans if place < len(row)}
-                yield number, row
-
-    def _stored(self, book: Any, sheet: Any) -> Generator[Line, None, None]:
-        """openpyxl's own rows hide which cells are formulas, and spell out every empty row."""
-        with sheet._get_source() as source:
-            for number, found in _Parser(source, book, sheet).parse():
-                if number > _MOST_ROWS:
-                    raise InputError(
-                        f"{self.path} has a row {number:,}, past the end of any sheet; "
-                        "save it again"
-                    )
-                texts = {cell["column"] - 1: text_of(cell["value"]) for cell in found}
-                if filled := [place for place, text in texts.items() if text.strip()]:
-                    row = [""] * (max(filled) + 1)
-                    for place in filled:
-                        row[place] = texts[place]
-                    yield number, row
+        merged, held = defaultdict(list), dict[int, tuple[int, str]]()
+        for first, last, place in self._sheet.merged:
+            merged[first].append((place, last))
+        for number, row in self._sheet.lines():
+            for place, (end, text) in held.items():
+                if number <= end:
+                    row += [""] * (place + 1 - len(row))
+                    row[place] = row[place] or text
+            if number > self.header_line:
+                spans = merged.get(number, ())
+                held |= {place: (end, row[place]) for place, end in spans if place < len(row)}
+            yield number, row
 
     def _misfit(self, row: list[str]) -> str | None:
         return "name the column, or clear the cell" if len(row) > len(self.header) else None
 
 
-class _Parser(WorkSheetParser):  # type: ignore[misc]
-    """Marks each formula whose value was never worked out."""
-
-    def __init__(self, source: Any, book: Any, sheet: Any) -> None:
-        dates = book.epoch, book._date_formats, book._timedelta_formats
-        super().__init__(source, sheet._shared_strings, True, *dates)
-        # A program that cannot calculate stores nothing, or stores 0 and asks Excel to do it.
-        parts = [name for name in book._archive.namelist() if name.endswith("workbook.xml")]
-        asks = any(_TO_BE_CALCULATED.search(book._archive.read(name)) for name in parts)
-        self._placeholders = (None, 0) if asks else (None,)
-
-    def parse_cell(self, element: Any) -> Any:
-        cell = super().parse_cell(element)
-        is_placeholder = cell["value"] in self._placeholders and cell["data_type"] == "n"
-        if is_placeholder and element.find(FORMULA_TAG) is not None:
-            cell["value"] = cells.UNCALCULATED
-        return cell
+def _is_table(sheet: Sheet) -> bool:
+    return any(sum(map(bool, row)) > 1 for _, row in islice(sheet.lines(), 200))
 
 
-def _is_table(sample: list[Line]) -> bool:
-    return any(sum(map(bool, row)) > 1 for _, row in sample)
+@cache
+def changes_meaning(format_: str) -> bool:
+    """Whether a number's format shows it as a percentage, or with leading zeros."""
+    return re.search(r"%|^0{2,}$", _LITERAL.sub("", format_).split(";")[0]) is not None
 
 
-def _merged_downward(sheet: Any) -> dict[int, set[tuple[int, int]]]:
-    """First row -> each merged cell's place and last row. A sheet lists them after its rows."""
-    merged, tail = defaultdict(set), b""
-    with sheet._get_source() as source:
-        while piece := source.read(2**20):
-            for letters, first, last in _MERGED.findall(tail + piece):
-                merged[int(first)].add((column_index_from_string(letters.decode()) - 1, int(last)))
-            tail = piece[-64:]
-    return merged
+def cell_text(value: object, format_: str = "") -> str:
+    """A cell as the sheet shows it, but with all of a number's digits."""
+    if not isinstance(value, float):
+        return text_of(value)
+    is_whole = value.is_integer() and abs(value) < 1e16
+    if format_ and changes_meaning(format_):
+        digits = _LITERAL.sub("", format_).split(";")[0]
+        if "%" in digits:
+            return percent_text(value)
+        if is_whole:
+            return f"{value:0{len(digits)}.0f}"
+    return str(int(value) if is_whole else value)

@@ -1,0 +1,75 @@
+"""Refuse a number such as `1,250` unless it is plain which mark is the decimal one.
+
+A mark is never read as grouping digits, so the other cells decide only whether a cell is refused.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from statistics import median
+
+from secure_fed.data import cells
+from secure_fed.data.table_file import Chunk, TableFile
+
+_NAMES = {",": "comma", ".": "point"}
+
+
+class DecimalMarks:
+    """Checks one file's numbers. `numbers` names the columns that hold them."""
+
+    def __init__(self, file: TableFile, numbers: Collection[str]) -> None:
+        self._file, self._numbers = file, list(numbers)
+        self._stated = file.reading.layout.decimal if file.separator else None
+
+    def check(
+        self, chunk: Chunk, name: str, values: Mapping[str, float], span: Sequence[float] | None
+    ) -> None:
+        """`values` has the column's distinct numbers by their text, and `span` is its range."""
+        for mark in ",." if self._file.separator else ",":
+            marked = [text for text in values if mark in text]
+            if not marked or mark == self._stated:
+                continue
+            if self._stated:
+                complaint = (
+                    f"has a {_NAMES[mark]}, but this file's decimal mark is the "
+                    f"{_NAMES[self._stated]}; save numbers with no thousands separator, or correct "
+                    "sites.NAME.layout.decimal"
+                )
+                raise self._file.error(chunk, name, marked[0], complaint)
+            if cells.shows_decimal_mark(mark, marked):
+                continue
+            usual = self._nearest_mark(chunk, name) or self._mark_elsewhere(mark)
+            is_checked = not self._file.reading.as_stored
+            if usual != mark or (is_checked and fit_as_thousands(mark, values, span)):
+                complaint = (
+                    f"may hold a decimal {_NAMES[mark]} or a thousands separator; save numbers "
+                    "with a decimal point and no grouping, or state sites.NAME.layout.decimal"
+                )
+                raise self._file.error(chunk, name, marked[0], complaint)
+
+    def _nearest_mark(self, chunk: Chunk, name: str) -> str | None:
+        """The decimal mark that this column shows or, failing that, the other numbers."""
+        for names in ([name], self._numbers):
+            for mark in ".,":
+                if any(cells.shows_decimal_mark(mark, chunk[other]) for other in names):
+                    return mark
+        return None
+
+    def _mark_elsewhere(self, doubtful: str) -> str:
+        """Among commas as separators, a cell such as "1,2" is too little to doubt a point."""
+        if doubtful == "." and self._file.separator == ",":
+            return "."
+        return "," if self._has_decimal_commas else "."
+
+    @cached_property
+    def _has_decimal_commas(self) -> bool:
+        names = [name for name in self._file.header if name and not self._file.repeats(name)]
+        return cells.shows_decimal_mark(",", self._file.spellings(names))
+
+
+def fit_as_thousands(mark: str, values: Mapping[str, float], span: Sequence[float] | None) -> bool:
+    """Whether the marked numbers fit the others, or the range, far better a thousand times over."""
+    marked = [abs(value) for text, value in values.items() if mark in text]
+    others = [abs(value) for text, value in values.items() if mark not in text and value]
+    usual = median(others) if others else max(map(abs, span or [0]))
+    return len(marked) > 0 and 100 * median(marked) < usual < math.inf
