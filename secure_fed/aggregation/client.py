@@ -20,8 +20,9 @@ from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.masked import MASKED
 from secure_fed.protocols.messages import COORDINATOR, Delivery, KeyList, Position, Prepare, Start
-from secure_fed.protocols.series import SavedSeries, SiteSeries
+from secure_fed.protocols.series import SiteSeries
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet
+from secure_fed.upgrade.library_states import saved_series
 
 Source = Values | Weighted | Callable[[Call], Values | Weighted] | None
 
@@ -75,9 +76,7 @@ class Client:
         self.name, self._threshold = name, roster.threshold
         self._context, self._signer = join(roster, name, key)
         self._record = Record(None if record is None else Path(record), roster.fingerprint, name)
-        saved = None
-        if state:
-            saved = msgspec.msgpack.decode(self._record.unseal(state), type=SavedSeries)
+        saved = saved_series(self._record.unseal(state)) if state else None
         self._series = SiteSeries(self._context, roster.threshold, name, saved)
 
     def respond(self, request: bytes, values: Source = None) -> bytes:

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 from flwr.app import Array, RecordDict
+from flwr.supercore.differential_privacy import KEY_NORM_BIT
 from numpy.typing import NDArray
 
 from secure_fed.aggregation import Call, ProtocolError, ShapeError
 from secure_fed.aggregation.errors import SERVER
+from secure_fed.errors import InputError
 from secure_fed.flower.records import ARRAY, METRIC
 
 Arrays = dict[str, NDArray[Any]]
@@ -75,6 +77,9 @@ def _difference(after: NDArray[Any], before: NDArray[Any]) -> NDArray[Any]:
 def metrics(reply: RecordDict, call: Call, weight: float, secret: Callable[..., bytes]) -> Arrays:
     """Each metric that the sum names. One that is missing is NaN, so that it is withheld."""
     reported, values = _reported(reply), {}
+    if KEY_NORM_BIT in reported and METRIC + KEY_NORM_BIT not in call.shapes:
+        # Flower's strategy would take the missing bit for a zero, and adapt its norm to that.
+        raise InputError("adaptive clipping reads each node's own answer; use fixed clipping")
     for name, shape in call.shapes.items():
         if not name.startswith(METRIC):
             continue

@@ -7,7 +7,7 @@ pytest.importorskip("flwr", reason="its pins conflict with ours; test_example.py
 
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
-from flwr.clientapp.mod import fixedclipping_mod
+from flwr.clientapp.mod import adaptiveclipping_mod, fixedclipping_mod
 from flwr.serverapp import strategy as strategies
 from flwr.serverapp.strategy import FedAdam, FedAvg, FedMedian, FedProx, Krum
 
@@ -155,6 +155,14 @@ def test_flowers_client_side_clipping_works_around_it_and_other_uses_are_explain
     server_side = strategies.DifferentialPrivacyServerSideFixedClipping
     with pytest.raises(TypeError, match="cannot read a client's update"):
         grid.train(private(grid.secure(FedAvg()), server_side), model=start)
+
+
+def test_adaptive_clipping_is_refused_and_does_not_adapt_to_nothing(tmp_path, caplog):
+    grid = secured(tmp_path, mods=[adaptiveclipping_mod])
+    adaptive = strategies.DifferentialPrivacyClientSideAdaptiveClipping
+    start = MODEL | {"norm.num_batches_tracked": np.zeros(1)}
+    assert grid.train(adaptive(grid.secure(FedAvg()), 0.0, len(ROWS)), 1, start) == {}
+    assert "use fixed clipping" in caplog.text
 
 
 def test_a_client_that_is_shown_another_model_does_not_train(tmp_path):
