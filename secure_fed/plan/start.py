@@ -15,6 +15,8 @@ _MOST_DIFFERENCES = 12
 # Keys that change neither what a model's inputs and outputs mean, nor its network.
 _FREE_IN_DATA = {
     "reviewed",
+    "cells",
+    "label_missing",
     "id",
     "patient",
     "image",

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field
 
 from secure_fed.protocols import backends
 from secure_fed.protocols.messages import COORDINATOR, Phase
-from secure_fed.schema.data_keys import Data
+from secure_fed.schema.data_keys import Data, Layout
 from secure_fed.schema.section import (
     BatchSize,
     Epochs,
@@ -52,12 +52,13 @@ class Holder(Section):
 class Site(Holder):
     rows: Rows
     encoding: str | None = None
+    layout: Layout = Layout()
     epsilon: Positive | None = None
     card: str | None = None
 
     def reading(self, data: Data) -> Data:
         """How to read this site's file."""
-        return data.model_copy(update={"encoding": self.encoding or data.encoding})
+        return data.for_file(self.encoding, self.layout)
 
 
 class Coordinator(Section):
@@ -231,7 +232,7 @@ class Settings(Section):
             "precision": True,
             "simulation": True,
             "privacy": {"physical_batch_size"},
-            "sites": {"__all__": {"path", "dataset", "encoding"}},
+            "sites": {"__all__": {"path", "dataset", "encoding", "layout"}},
             "data": {"encoding"},
             "model": {"weights", "start_from"},
             "target": {"path", "dataset", "unseen"},
