@@ -14,9 +14,10 @@ from secure_fed.data.class_order import ClassOrders
 from secure_fed.data.images import conform
 from secure_fed.data.labels import given_labels
 from secure_fed.data.patients import patient_numbers
-from secure_fed.data.pixels import BYTE, ImageError, Pixels, count_flat, pixels_of
+from secure_fed.data.pixels import ImageError, pixels_of
 from secure_fed.data.rows import UNLABELLED, Labels, Rows
 from secure_fed.data.samples import label_in, parts_of
+from secure_fed.data.shading import Shading
 from secure_fed.data.tally import Tally
 from secure_fed.errors import CellError, InputError
 from secure_fed.schema.data_keys import Data
@@ -55,12 +56,12 @@ def read_dataset(
         raise InputError(f"{where} is a {type(dataset).__name__}; give a Dataset, or a list")
     known = {normalise(name): number for number, name in enumerate(data.classes)}
     orders = ClassOrders(dataset, where, data.classes, required=labels == "required")
-    items = iter(items)
+    items, shading = iter(items), Shading(data, where)
     first = list(islice(items, 1))
     is_named = any(isinstance(item, Mapping) and data.patient in item for item in first)
     has_patients = data.patient is not None and labels != "ignored" and (is_site or is_named)
 
-    def rows() -> Iterator[tuple[Tensor, int, Tensor, Tensor | None]]:
+    def rows() -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
         for number, item in enumerate(chain(first, items)):
             at = f"{where}, item {number}"
             patient = _patient_of(item, at, data.patient or "") if has_patients else None
@@ -71,16 +72,19 @@ def read_dataset(
             elif labels != "ignored":
                 label = orders.named(number, label_in(label, len(known)))
                 y = torch.tensor([_class_of(label, at, data, known, labels)])
-            yield *_input(x, at, data), y, patient
+            yield _input(x, at, data, shading), y, patient
 
     remaining, is_empty = rows(), True
     while piece := list(islice(remaining, _ITEMS_AT_A_TIME)):
         is_empty = False
-        x, flat, y, ids = zip(*piece, strict=True)
-        patients, tally = torch.cat(ids) if has_patients else None, Tally(len(x), flat=sum(flat))
+        x, y, ids = zip(*piece, strict=True)
+        patients = torch.cat(ids) if has_patients else None
+        tally = Tally(len(x), flat=shading.take_flat())
         yield Rows(torch.stack(x), torch.cat(y), (), patients, tally)
     if is_empty:
         raise InputError(f"{where} is empty; give a Dataset with items")
+    if data.kind == "images":
+        shading.finish()
 
 
 def _patient_of(item: Any, at: str, key: str) -> Tensor:
@@ -89,18 +93,16 @@ def _patient_of(item: Any, at: str, key: str) -> Tensor:
     return patient_numbers(["" if given is None else str(given)], lambda _: refusal)
 
 
-def _input(given: Any, at: str, data: Data) -> tuple[Tensor, int]:
-    """The row, and 1 if it is an image that lost its contrast on the way to 8 bits."""
+def _input(given: Any, at: str, data: Data, shading: Shading) -> Tensor:
+    """One row, as the study's kind of data has it."""
     try:
         if not isinstance(given, Image.Image):
             x = _tensor(given, at)
-            return (_as_row(x, at, data), 0) if data.kind == "tensors" else _image(x, at, data)
-        pixels = pixels_of(given)
-        x = pixels.as_bytes(data.window)
+            return _as_row(x, at, data) if data.kind == "tensors" else _image(x, at, data, shading)
+        x = shading.picture(pixels_of(given))
     except ImageError as error:
         raise InputError(f"{at} {error}") from None
-    row = _as_row(x, at, data) if data.kind == "tensors" else conform(x[None], data)[0]
-    return row, pixels.scale != BYTE and count_flat(x[None])
+    return _as_row(x[0], at, data) if data.kind == "tensors" else conform(x, data)[0]
 
 
 def _tensor(given: Any, at: str) -> Tensor:
@@ -121,21 +123,25 @@ def _as_row(x: Tensor, at: str, data: Data) -> Tensor:
     return x.to(torch.float32, copy=True)
 
 
-def _image(x: Tensor, at: str, data: Data) -> tuple[Tensor, int]:
-    x, flat = x[None] if x.ndim == 2 else x, 0
+def _image(x: Tensor, at: str, data: Data, shading: Shading) -> Tensor:
+    x = x[None] if x.ndim == 2 else x
     if x.ndim == 3 and len(x) not in (1, 3):
         x = x.permute(2, 0, 1)
-    is_image = x.ndim == 3 and len(x) in (1, 3) and x.numel() > 0
-    if is_image and data.window and x.dtype != torch.uint8:
-        x = Pixels(x.float().numpy(), None).as_bytes(data.window)
-        flat = count_flat(x[None])
-    is_unit = is_image and x.is_floating_point() and x.min() >= 0 and x.max() <= 1
-    if not (is_unit or (is_image and x.dtype == torch.uint8)):
+    if x.ndim != 3 or len(x) not in (1, 3) or x.numel() == 0 or x.is_complex():
         raise InputError(
-            f"{at} is not an image; give a PIL image, or (channels, height, width) as uint8 or "
-            "from 0 to 1, or else set data.window, or set data.kind to tensors"
+            f"{at} is not an image; give a PIL image, or an array of (channels, height, width) "
+            "with 1 or 3 channels, or set data.kind to tensors"
         )
-    return conform((x * 255 if is_unit else x)[None], data)[0], flat
+    if not x.is_floating_point():
+        return conform(shading.arrays(x[None].numpy()), data)[0]
+    if data.window:
+        return conform(shading.arrays(x[None].float().numpy()), data)[0]
+    if x.min() < 0 or x.max() > 1:
+        raise InputError(
+            f"{at} is not an image from 0 to 1; leave out any normalisation, which the model "
+            "does itself, or else set data.window to the values that are black and white"
+        )
+    return conform(x[None] * 255, data)[0]  # rounded only after it is resized
 
 
 def _class_of(label: Any, at: str, data: Data, known: dict[str, int], labels: Labels) -> int:

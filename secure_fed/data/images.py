@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor
 from torchvision.transforms.v2 import functional as vision
@@ -16,8 +15,9 @@ from secure_fed.data.image_table import ImageTable
 from secure_fed.data.labels import given_labels, no_labels
 from secure_fed.data.npz_file import ImageArchive, Split
 from secure_fed.data.patients import patient_numbers
-from secure_fed.data.pixels import BYTE, PIXELS_AT_A_TIME, count_flat, windowed
+from secure_fed.data.pixels import PIXELS_AT_A_TIME, ImageError
 from secure_fed.data.rows import UNLABELLED, Labels, Rows
+from secure_fed.data.shading import Shading, is_deep
 from secure_fed.data.tables import RecordReader
 from secure_fed.data.tally import Tally
 from secure_fed.errors import CellError, InputError
@@ -40,7 +40,11 @@ def read_archive(
             "remove data.patient"
         )
     archive = ImageArchive(path, split)
-    ends, (count, _, height, width) = _scale_of(archive, data, private), archive.shape
+    if (rules := data.pixel_rules) and not data.window and is_deep(archive.dtype):
+        low, high = archive.extremes()
+        window = next((w for w in rules.array_windows if w[0] <= low and high <= w[1]), None)
+        data = data.model_copy(update={"window": window})
+    shading, (count, _, height, width) = Shading(data, archive.where), archive.shape
     y = no_labels(data, count)
     if labels == "required" or (labels == "optional" and archive.has_labels):
         if data.task == "classification":
@@ -51,29 +55,12 @@ def read_archive(
     if private:  # a kernel may round by an image's place in its batch
         size = 1
     for stored, own in zip(archive.pieces(size), torch.split(y, size), strict=True):
-        if stored.dtype.kind == "f" and np.isnan(stored).any():
-            raise InputError(f"{archive.where} has pixels that are not numbers; fill them in")
-        x = torch.from_numpy(np.array(windowed(stored, ends) if ends else stored, order="C"))
-        yield Rows(conform(x, data), own, tally=Tally(len(x), flat=count_flat(x) if ends else 0))
-
-
-def _scale_of(archive: ImageArchive, data: Data, private: bool) -> Sequence[float] | None:
-    """Black and white, or None for bytes."""
-    if archive.dtype == np.uint8:
-        return None
-    if data.window:
-        return data.window
-    if private:  # one row could change the guess, and so all the others
-        raise InputError(
-            f"{archive.where} is {archive.dtype}, whose scale would be fitted to the data, "
-            "which DP does not allow; set data.window, or save the pixels as uint8"
-        )
-    if (guessed := archive.guess_scale()) is None:
-        raise InputError(
-            f"{archive.where} is on no usual scale; set data.window to the values that should be "
-            "black and white, or scale pixels to 0..255 or 0..1"
-        )
-    return guessed
+        try:
+            x = shading.arrays(stored)
+        except ImageError as error:
+            raise InputError(f"{archive.where} {error}") from None
+        yield Rows(conform(x, data), own, tally=Tally(len(x), flat=shading.take_flat()))
+    shading.finish()
 
 
 def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
@@ -90,7 +77,9 @@ def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterato
         with suppress(InputError):
             patients = patient_numbers(folder.patients(data.patient), lambda _: InputError())
     y = _folder_labels(folder, data, labels)
-    return _read_files(folder, data, y, folder.names, patients)
+    shading = Shading(data, path)
+    yield from _read_files(folder, data, shading, y, folder.names, patients)
+    shading.finish()
 
 
 def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> Tensor:
@@ -122,24 +111,33 @@ def read_listed(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
             f"{path} does not match data.kind = 'images'; give an .npz file or a folder, or name "
             "the table's columns of paths and of labels in data.image and data.label"
         )
-    reader = RecordReader(path, data, labels)
+    reader, shading = RecordReader(path, data, labels), Shading(data, path)
     for chunk in reader.chunks(data.image):
         files, found = ImageTable(reader.file, chunk, data.image), reader.records(chunk)
-        yield from _read_files(files, data, found.y, found.names or files.names, found.patients)
+        names = found.names or files.names
+        yield from _read_files(
+            files, data, shading, found.y, names, found.patients, found.unlabelled
+        )
+    shading.finish()
 
 
 def _read_files(
-    files: ImageFiles, data: Data, y: Tensor, names: Sequence[str], patients: Tensor | None
+    files: ImageFiles,
+    data: Data,
+    shading: Shading,
+    y: Tensor,
+    names: Sequence[str],
+    patients: Tensor | None,
+    unlabelled: int = 0,
 ) -> Iterator[Rows]:
     for start in range(0, len(y), _FILES_AT_A_TIME):
-        part, images, flat = slice(start, start + _FILES_AT_A_TIME), [], 0
+        part, images = slice(start, start + _FILES_AT_A_TIME), []
         for row in range(len(y))[part]:
-            pixels = files.pixels(row)
+            pixels = files.pixels(row, rescale_is_unit=shading.rules.rescale_is_unit)
             with files.blaming(row):
-                x = pixels.as_bytes(data.window)[None]
-            flat += pixels.scale != BYTE and count_flat(x)
-            images.append(conform(x, data))
-        own, tally = None if patients is None else patients[part], Tally(len(images), flat=flat)
+                images.append(conform(shading.picture(pixels), data))
+        own = None if patients is None else patients[part]
+        tally = Tally(len(images), flat=shading.take_flat(), unlabelled=0 if start else unlabelled)
         yield Rows(torch.cat(images), y[part], tuple(names[part]), own, tally)
 
 

@@ -64,6 +64,7 @@ class ImageArchive:
         self.has_test_set = "{}" in x and {x.format("test"), y.format("test")} <= {*self._members}
         with self._array(self._x) as (header, _):
             self.dtype, self.shape = header.dtype, self._checked_shape(header)
+            self.has_alpha = math.prod(header.shape) > math.prod(self.shape)
 
     @contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
@@ -123,11 +124,12 @@ class ImageArchive:
                 else:  # each image is spread over the whole array
                     yield _channels_first(whole[start : start + size])
 
-    def guess_scale(self) -> tuple[int, int] | None:
-        """Black and white on the first usual scale that holds the whole array, if one does."""
+    def extremes(self) -> tuple[float, float]:
+        """The least and the greatest pixel of the whole array."""
         ends = np.array([(piece.min(), piece.max()) for piece in self.pieces()], np.float64)
-        scales = [(0, 1), (-1, 1), (0, 255)] + [(0, 65_535)] * (self.dtype == np.uint16)
-        return next((s for s in scales if s[0] <= ends.min() and ends.max() <= s[1]), None)
+        if np.isnan(ends).any():
+            raise InputError(f"{self.where} has pixels that are not numbers; fill them in")
+        return float(ends.min()), float(ends.max())
 
     def label_array(self) -> NDArray[Any]:
         """As it is stored."""

@@ -81,12 +81,6 @@ def windowed(values: NDArray[Any], ends: Sequence[float]) -> NDArray[np.uint8]:
     return np.asarray(np.rint(scaled.clip(0, 255, out=scaled), out=scaled), np.uint8)
 
 
-def count_flat(images: Tensor) -> int:
-    """How many of these uint8 images have almost no contrast."""
-    flat = images.flatten(1)
-    return int((flat.amax(1) - flat.amin(1) < 32).sum())
-
-
 def check_size(height: int, width: int) -> None:
     """Resizing a very thin image takes memory out of all proportion to its pixels."""
     if height * width > MAX_PIXELS or max(height, width) > MAX_SIDE:

@@ -128,7 +128,7 @@ def test_pixels_of_no_set_scale_need_a_window(tmp_path, name):
 
 def test_lost_contrast_is_warned_of(tmp_path, caplog):
     WAYS["deep.png"][1](tmp_path / "1.png")
-    for window, warns in [(CT, False), (None, True), (HOUNSFIELD, True)]:
+    for window, warns in [(CT, False), (HOUNSFIELD, True)]:
         caplog.clear()
         read(tmp_path, study_of(window=window), "ignored")
         assert ("almost no contrast" in caplog.text) == warns
@@ -218,7 +218,7 @@ def test_train_and_test_folders_are_parts_and_not_classes(tmp_path):
     study, rows, notes = drafted(tmp_path)
     assert (study["data.classes"], rows.y.tolist()) == (CLASSES, [0] * 6 + [1] * 6)
     assert (study["evaluation.path"], "and not test/" in notes) == (tmp_path / "t", True)
-    assert read(tmp_path / "t", study_of(), "required", "test").y.tolist() == [0, 0, 1, 1]
+    assert read(tmp_path / "t", study._settings.data, "required", "test").y.tolist() == [0, 0, 1, 1]
     slices(tmp_path / "a", "extra/{n}.png", count=1)
     with pytest.raises(InputError, match="other images beside them"):
         read(tmp_path / "a", study_of(), "required")
@@ -227,7 +227,7 @@ def test_train_and_test_folders_are_parts_and_not_classes(tmp_path):
 def test_a_class_may_be_called_train(tmp_path):
     for name in ("train", "bus"):
         slices(tmp_path, name + "/{n}.png", count=1)
-    data = Data(kind="images", classes=["train", "bus"])
+    data = Data(kind="images", classes=["train", "bus"], window=CT)
     assert read(tmp_path, data, "required").y.tolist() == [1, 0]
 
 

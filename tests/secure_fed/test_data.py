@@ -105,7 +105,6 @@ GREY = np.random.default_rng(0).integers(0, 256, (2, 9, 20), np.uint8)
         np.stack([GREY] * 3 + [np.full_like(GREY, 255)], -1),
         GREY.astype(np.int64),
         GREY / 255,
-        GREY / 127.5 - 1,
         GREY.astype(np.uint16) * 257,
     ],
 )
@@ -130,7 +129,7 @@ def test_a_two_part_file_gives_the_part_asked_for(tmp_path):
         ({"x": GREY, "y": [0]}, "one label for each"),
         ({"x": GREY, "y": [0, 7]}, r"y\[1\] is '7'"),
         ({"x": GREY[:, 0], "y": [0, 1]}, "reshape"),
-        ({"x": GREY * np.nan, "y": [0, 1]}, "scale pixels"),
+        ({"x": GREY * np.nan, "y": [0, 1]}, "not numbers"),
         ({"x": np.array([{}, {}]), "y": [0, 1]}, "cannot be read"),
     ],
 )

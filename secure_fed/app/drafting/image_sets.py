@@ -6,18 +6,17 @@ from itertools import islice
 from os.path import isfile
 from pathlib import Path
 
-import numpy as np
-
-from secure_fed.app.drafting.window import SAMPLE
 from secure_fed.data import cells
 from secure_fed.data.image_files import SUFFIXES, ImageFiles, is_image
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.image_table import ImageTable, path_in
 from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.pixels import Pixels
+from secure_fed.data.shading import is_deep, scale_of_type
 from secure_fed.data.table_file import TableFile
 
-_ALWAYS_BYTES = (".jpg", ".jpeg", ".webp", ".bmp")  # so not worth decoding for a window
+_ALWAYS_BYTES = (".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp")  # so no window applies
+_SAMPLE = 100  # images from each party, to draft a window from
 _PATHS_TRIED = 20
 _FEW_COLUMNS = 3  # a path, a label and a patient
 
@@ -26,7 +25,8 @@ _FEW_COLUMNS = 3  # a path, a label and a patient
 class ImageSet:
     """`shape` is (images, channels, height, width), each at its largest.
 
-    `sample` reads some of the images when it is asked to. `labels` is for an `.npz` file.
+    `sample` reads some of the images when it is asked to. `labels` is for an `.npz` file, and
+    so is `extremes`, its least and greatest pixel, if its type is one that a window applies to.
     """
 
     path: Path
@@ -36,6 +36,7 @@ class ImageSet:
     folder: ImageFolder | None = None
     has_test_set: bool = False
     remarks: list[str] = field(default_factory=list)
+    extremes: tuple[float, float] | None = None
 
 
 def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
@@ -44,6 +45,8 @@ def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
     if folder.other_parts:
         others = " and ".join(f"{part}/" for part in folder.other_parts)
         found.remarks.append(f"only {folder.part}/ is trained on, and not {others}")
+    if folder.skipped:
+        found.remarks.append(f"{path} has {folder.skipped} files that are not images, and not used")
     return found
 
 
@@ -51,7 +54,12 @@ def look_at_archive(path: Path, *, labelled: bool) -> ImageSet:
     archive = ImageArchive(path, "train")
     has_classes = archive.has_labels and archive.label_array().size == archive.shape[0]
     labels = archive.labels() if labelled or has_classes else []
-    return ImageSet(path, archive.shape, _stored(archive), labels, None, archive.has_test_set)
+    found = ImageSet(path, archive.shape, iter(()), labels, None, archive.has_test_set)
+    if is_deep(archive.dtype):
+        found.sample, found.extremes = _stored(archive), archive.extremes()
+    if archive.has_alpha:
+        found.remarks.append("the images' fourth channel is taken for alpha, and is not used")
+    return found
 
 
 def look_at_table(file: TableFile, column: str) -> ImageSet:
@@ -79,14 +87,11 @@ def _largest(parts: Sequence[ImageFiles]) -> tuple[int, ...]:
 
 def _sample(parts: Sequence[ImageFiles]) -> Iterator[Pixels]:
     places = [(files, row) for files in parts for row in range(len(files.names))]
-    for files, row in places[:: max(1, len(places) // SAMPLE)]:
+    for files, row in places[:: max(1, len(places) // _SAMPLE)]:
         if not files.names[row].lower().endswith(_ALWAYS_BYTES):
             yield files.pixels(row)
 
 
 def _stored(archive: ImageArchive) -> Iterator[Pixels]:
-    if archive.dtype == np.uint8:
-        return
-    scale = archive.guess_scale()
-    for piece in islice(archive.pieces(1), 0, None, max(1, archive.shape[0] // SAMPLE)):
-        yield Pixels(piece[0], scale)
+    for piece in islice(archive.pieces(1), 0, None, max(1, archive.shape[0] // _SAMPLE)):
+        yield Pixels(piece[0], scale_of_type(archive.dtype))

@@ -12,7 +12,7 @@ from secure_fed.app.drafting.image_sets import ImageSet, path_columns
 from secure_fed.app.drafting.outcomes import Choice, labels_in, measure
 from secure_fed.app.drafting.survey import Survey, classes_of
 from secure_fed.app.drafting.tables import Tables, survey_rows
-from secure_fed.app.drafting.window import guess_window
+from secure_fed.app.drafting.window import settle_window
 from secure_fed.data import cells, headings
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.labels import given_labels
@@ -70,7 +70,9 @@ def survey_images(
     survey.image = column or None
     if target:
         _survey_target(survey, found[-1], tables.get(target))
-    _survey_pixels(survey, found, at_sites)
+    _survey_pixels(survey, found)
+    survey.window, remarks = settle_window(at_sites, found[-1] if target else None, choice.window)
+    survey.remarks += remarks
     return survey
 
 
@@ -195,7 +197,7 @@ def _has_classes(path: Path, survey: Survey) -> bool:
     return {*map(normalise, set(labels))} <= {*map(normalise, survey.classes)}
 
 
-def _survey_pixels(survey: Survey, parties: Sequence[ImageSet], sites: Sequence[ImageSet]) -> None:
+def _survey_pixels(survey: Survey, parties: Sequence[ImageSet]) -> None:
     survey.remarks += dict.fromkeys(remark for party in parties for remark in party.remarks)
     longest = max(max(party.shape[2:]) for party in parties)
     if longest <= _SIZES[1]:
@@ -206,10 +208,3 @@ def _survey_pixels(survey: Survey, parties: Sequence[ImageSet], sites: Sequence[
             "for photographs, set model.name to resnet18, which is pretrained"
         )
     survey.channels = max(party.shape[1] for party in parties)
-    survey.window = guess_window(site.sample for site in sites)
-    if survey.window:
-        survey.remarks.append(
-            f"the images have over 8 bits, and are shown from black at {survey.window[0]:g} to "
-            f"white at {survey.window[1]:g}; set data.window to the window that a clinician "
-            "would use"
-        )
