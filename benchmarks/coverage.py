@@ -13,7 +13,7 @@ from tests.outcomes import plan_for, summed_scores
 
 @dataclass(frozen=True)
 class Case:
-    source: str  # "rows", "sums", or "format 1" for the sums of a study with no data.prevalence
+    source: str  # "rows", "sums", or "no prevalence" for the sums of a study that states none
     rows: int
     prevalence: float
     visits: int = 1  # of a patient, on average
@@ -23,10 +23,10 @@ class Case:
 
 CASES = [
     *(Case(source, *size) for source in ("rows", "sums") for size in [(100, 0.4), (300, 0.07)]),
-    *(Case(source, 1000, 0.07) for source in ("rows", "sums", "format 1")),
+    *(Case(source, 1000, 0.07) for source in ("rows", "sums", "no prevalence")),
     *(Case(source, 1000, 0.3, visits=5) for source in ("rows", "sums")),
     *(Case(source, 500, 0.3, auc=0.95) for source in ("rows", "sums")),
-    *(Case(source, 1000, 0.3, noise=7) for source in ("sums", "format 1")),
+    *(Case(source, 1000, 0.3, noise=7) for source in ("sums", "no prevalence")),
     *(Case("sums", rows, 0.07, noise=7) for rows in (2000, 20_000)),
     Case("sums", 300, 0.4, noise=7),
     Case("sums", 2500, 0.3, visits=5, noise=7),
@@ -35,7 +35,7 @@ CASES = [
 
 def coverage(case, trials):
     """The share of the intervals that cover, their mean width, and the share that were given."""
-    keys = {"data.prevalence": None if case.source == "format 1" else case.prevalence}
+    keys = {"data.prevalence": None if case.source == "no prevalence" else case.prevalence}
     keys |= {f"sites.{name}.rows": round(case.rows / case.visits / 0.6) for name in "abc"}
     keys |= {"data.patient": "who"} if case.visits > 1 else {}
     plan = plan_for("classification", keys | ({"privacy.epsilon": 3.0} if case.noise else {}))

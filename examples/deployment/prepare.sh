@@ -33,6 +33,7 @@ done
 
 # The study is written from public knowledge, with no data at hand.
 cat > coordinator/study.toml << 'STUDY'
+format = 2
 purpose = "Find the patients at risk, for a clinic that has no labelled records yet."
 method = "gala"
 rounds = 5
@@ -56,6 +57,9 @@ reviewed = true
 age = { range = [18, 100] }
 pressure = { range = [80, 200] }
 smoker = { categories = ["no", "yes"] }
+
+[privacy]
+epsilon = 8  # `secure-fed sweep` shows what each choice costs
 
 [deployment]
 join_seconds = 300

@@ -14,16 +14,8 @@ _MOST_DIFFERENCES = 12
 
 # Keys that change neither what a model's inputs and outputs mean, nor its network.
 _FREE_IN_DATA = {
-    "reviewed",
-    "cells",
-    "label_missing",
-    "id",
-    "patient",
-    "image",
-    "reader",
-    "prevalence",
-    "columns",
-    "pixel_rules",
+    *("reviewed", "id", "patient", "image", "reader", "prevalence", "columns"),
+    *("cells", "label_missing", "pixel_rules"),
 }
 _FREE_IN_MODEL = {"start", "initial_scale", "pretraining"}
 

@@ -33,6 +33,7 @@ def test_the_wire_is_the_ledgers_and_the_plan_predicts_every_field(
     keys = keys | {
         "aggregation.backend": backend,
         "evaluation.holdout": 0.2,
+        "aggregation.threshold": 3,
         "simulation.dropouts": lost,
     }
     study, out = table_study.replace(keys), tmp_path / "run"

@@ -135,6 +135,7 @@ def test_users_text_stays_text_in_the_study_the_report_and_predictions(command, 
 def test_the_report_is_whole_and_flags_a_plain_run(table_study, tmp_path, backend):
     lost = [{"site": "b", "round": 2, "step": "update"}]
     keys = {"method": "gala", "aggregation.backend": backend, "simulation.dropouts": lost}
+    keys["aggregation.threshold"] = 3
     run = secure_fed.simulate(table_study.replace(keys), out=tmp_path / "run")
     page = (run.path / "report.html").read_text()
     figures = [

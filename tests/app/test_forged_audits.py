@@ -201,10 +201,13 @@ def test_a_forgers_own_cards_show_and_fail_against_the_reviewers_study(command, 
 
 
 def test_settings_that_the_parties_rewrote_fail_against_the_reviewers(command, deployed, forge):
-    forged = forge(lambda study: study["training"].update(epochs=5), keys=deployed.keys)
+    forged = forge(lambda study: study["training"].update(momentum=0.5), keys=deployed.keys)
     status, _, err = command("audit", forged, "--study", deployed.study)
-    assert (status, "they differ in training.epochs" in err) == (1, True)
-    assert command("audit", forged, "--study", deployed.study, "--set", "training.epochs=5")[0] == 0
+    assert (status, "they differ in training.momentum" in err) == (1, True)
+    assert (
+        command("audit", forged, "--study", deployed.study, "--set", "training.momentum=0.5")[0]
+        == 0
+    )
     for wrong in (["--set", "rounds=1"], ["--study", "nowhere.toml"]):
         assert command("audit", forged, *wrong)[0] == 2
 

@@ -48,7 +48,9 @@ def pages(tmp_path_factory):
     keys["sites"]["W" * 64] = keys["sites"].pop("d")
     dropout = {"site": "W" * 64, "round": 2}
     more = {"method": "gala", "privacy.epsilon": 8, "evaluation.holdout": 0.3, "purpose": HOSTILE}
-    study = Study(keys).replace(more | {"simulation.dropouts": [dropout]})
+    study = Study(keys).replace(
+        more | {"simulation.dropouts": [dropout], "aggregation.threshold": 3}
+    )
     run, plan = simulate(study, folder / "run", progress=False).path, study._plan
     site = shutil.copytree(run / "sites/a", folder / "a")
     shutil.copy(run / "model.safetensors", site)

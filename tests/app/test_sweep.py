@@ -211,18 +211,13 @@ def test_a_damaged_sweep_names_the_file_and_the_way_back(table_study, tmp_path, 
     assert sweep_here(study)[0]["accuracy"] == row["accuracy"]
 
 
-def test_a_sweep_without_digests_opens_and_is_checked_from_then_on(tmp_path, sweep_here, caplog):
+def test_a_sweep_of_an_earlier_release_is_kept_and_takes_no_more_runs(tmp_path, sweep_here):
     stored = Path(__file__).parents[1] / "stored"
     shutil.copytree(stored / "sweep-1", tmp_path / "s")
-    data = shutil.copytree(stored / "format-1", tmp_path / "data")
-    study, before = secure_fed.Study.load(data / "study.toml"), table(tmp_path / "s")
-    sweep_here(study)
-    after = [list(row.items())[: len(before[0])] for row in table(tmp_path / "s")]
-    assert after == [list(row.items()) for row in before]  # newer columns follow these
-    assert "does not say which data" in caplog.text
-    flip_labels(data / "a.csv")
-    with pytest.raises(InputError, match="site a has changed"):
+    study, before = secure_fed.Study.load(stored / "format-1/study.toml"), table(tmp_path / "s")
+    with pytest.raises(InputError, match=r"sweep of an earlier release.*choose another --out"):
         sweep_here(study)
+    assert table(tmp_path / "s") == before
 
 
 def test_a_sweep_compares_both_kinds_of_noise(table_study, tmp_path, monkeypatch):

@@ -106,6 +106,7 @@ class AwayAtTheEnd(Tap):
 
 
 def test_signatures_are_gathered_over_several_tries(table_study, tmp_path):
+    table_study = table_study.replace({"aggregation.threshold": 3})
     with pytest.raises(SecureFedError, match=r"2 sites signed.*a: silent, b: silent.*--resume"):
         examples.run(table_study, tmp_path / "run", tap=AwayAtTheEnd("ab"))
     assert not (tmp_path / "run/metrics.json").exists()
@@ -119,19 +120,19 @@ def fail(step, given, memory):
 
 def test_refusals_are_capped_across_restarts(play):
     for round_ in (1, 2):
-        play.restart("a", instead=fail, policy=Policy(max_refusals=2))
+        play.restart("a", instead=fail, policy=Policy(min_threshold=3, max_refusals=2))
         assert play.begin("a", round_, "update") is Code.SITTING_OUT
-    play.restart("a", policy=Policy(max_refusals=2))
+    play.restart("a", policy=Policy(min_threshold=3, max_refusals=2))
     with pytest.raises(SecureFedError, match=r"sat out 2 .* max_refusals = 2"):
         play.begin("a", 3, "update")
-    play.restart("a", policy=Policy(max_refusals=3))
+    play.restart("a", policy=Policy(min_threshold=3, max_refusals=3))
     assert play.begin("a", 3, "update") is None
 
 
 def test_with_no_refusal_allowed_a_site_stops_in_place_of_its_first(play):
-    play.restart("a", policy=Policy(max_refusals=0))
+    play.restart("a", policy=Policy(min_threshold=3, max_refusals=0))
     assert play.begin("a", 1, "update") is None
-    play.restart("a", instead=fail, policy=Policy(max_refusals=0))
+    play.restart("a", instead=fail, policy=Policy(min_threshold=3, max_refusals=0))
     with pytest.raises(SecureFedError, match="max_refusals = 0"):
         play.begin("a", 2, "update")
     assert SiteState(play.made.folders["a"]).refusals == 1

@@ -51,7 +51,7 @@ class Bench:
 @pytest.fixture
 def bench(table_study, tmp_path):
     with ExitStack() as stack:
-        yield Bench(table_study._plan, tmp_path, stack)
+        yield Bench(table_study.replace({"aggregation.threshold": 3})._plan, tmp_path, stack)
 
 
 def test_a_forged_or_misdirected_request_is_refused_and_spends_nothing(bench):
@@ -111,7 +111,7 @@ def test_the_gate_refuses_what_the_study_does_not_describe(bench, table_study):
 
 
 def test_the_gate_holds_to_the_sites_policy(bench):
-    bench.gate._policy = Policy(steps=["update"])
+    bench.gate._policy = Policy(min_threshold=3, steps=["update"])
     assert bench.start(1) == Refusal(Code.POLICY)
     assert [entry.kind for entry in bench.ledger()] == ["Refusal"]
 

@@ -8,6 +8,7 @@ from tests import examples
 from tests.simulation.recording import Recording, metrics_of
 
 WEIGHT = "extractor.dense.weight"
+THREE = {"aggregation.threshold": 3}
 
 
 def close(first, second):
@@ -36,7 +37,7 @@ def test_the_mean_head_stays_the_mean_of_the_sites_heads_through_dropouts(
     table_study, tmp_path, step, phase
 ):
     dropouts = [{"site": "b", "round": 1, "step": step, "phase": phase}]
-    tap = recorded(table_study, tmp_path / "run", {"simulation.dropouts": dropouts})
+    tap = recorded(table_study, tmp_path / "run", {"simulation.dropouts": dropouts} | THREE)
     for round_ in (2, 3):
         model = tap.inputs["a", round_, "agreement"].model
         moved = [tap.memories[site, round_, "agreement"].get("head", 0) for site in "abcd"]
@@ -47,7 +48,7 @@ def test_the_mean_head_stays_the_mean_of_the_sites_heads_through_dropouts(
 
 def test_heads_roll_back_when_a_sum_is_signed_but_never_opens(table_study, tmp_path):
     dropouts = [{"site": site, "round": 1, "step": "update", "phase": "unmasking"} for site in "ab"]
-    tap = recorded(table_study, tmp_path / "run", {"simulation.dropouts": dropouts})
+    tap = recorded(table_study, tmp_path / "run", {"simulation.dropouts": dropouts} | THREE)
     assert not any("head" in tap.memories[site, 2, "agreement"] for site in "abcd")
     first, second = (tap.inputs["a", round_, "agreement"].model_digest for round_ in (1, 2))
     assert first == second

@@ -17,7 +17,8 @@ from tests import examples
 
 @pytest.fixture
 def deployment(table_study, tmp_path):
-    deployment = Deployment(tmp_path / "study.toml", {"deployment.join_seconds": 0.2})
+    keys = {"deployment.join_seconds": 0.2, "privacy.epsilon": 10}
+    deployment = Deployment(tmp_path / "study.toml", keys, policy=None)
     yield deployment
     deployment.stop()
 
@@ -36,6 +37,11 @@ def test_an_identity_is_private_and_is_never_replaced(command, tmp_path):
 def test_enrolment_pins_cards_and_keeps_comments(command, table_study, tmp_path):
     for name, folder in [("a", "id"), ("a", "new"), ("z", "z")]:
         command("identity", name, "--out", folder)
+    text = (tmp_path / "study.toml").read_text()
+    status, _, err = command("enroll", "study.toml", "id/a.card")
+    assert (status, "privacy.epsilon" in err, "secure-fed sweep" in err) == (2, True, True)
+    assert (tmp_path / "study.toml").read_text() == text
+    (tmp_path / "study.toml").write_text(text.replace("[privacy]", "[privacy]\nepsilon = inf"))
     before = Study.load("study.toml").digest
     assert "Still to enrol: coordinator, b, c, d" in command("enroll", "study.toml", "id/a.card")[1]
     assert "# Each site's rows are public" in (tmp_path / "study.toml").read_text()
@@ -69,9 +75,20 @@ EXPIRED = Identity.generate(COORDINATOR, 1, datetime.now(UTC) - timedelta(days=9
         ([], "backends = []", "the back end masked"),
         ([], 'backends = ["plain"]', "it should be 'masked' or 'ckks'"),
         ([], 'releases = ["update"]', "the step agreement"),
-        ([], "min_threshold = 4", "a threshold of 3"),
+        (["--set", "aggregation.threshold=3"], "", "a threshold of 3, below 4"),
+        (["--set", "aggregation.threshold=3"], "min_threshold = 4", "a threshold of 3"),
+        (["--set", "aggregation.backend=ckks"], "", "the back end ckks"),
+        (["--set", "privacy.epsilon=inf"], "", "training without differential privacy"),
+        (["--set", "privacy.epsilon=10.5"], "", "training at ε = 10.5"),
+        (["--set", "method=glm", "--set", "privacy={min_cell = 9}"], "", "min_cell of 9"),
+        ([], 'min_threshold = "most"', 'it should be "all", or a number'),
+        ([], "min_threshold = 2", 'it should be "all", or a number'),
         ([], "max_weight_ratio = 2", "a weight ratio of 4"),
-        ([], "max_epsilon = 3", "does not allow ε = inf"),
+        (
+            ["--set", "privacy.epsilon=inf"],
+            "max_epsilon = 3\ntraining_without_dp = true",
+            "does not allow ε = inf",
+        ),
         (
             ["--set", "privacy.epsilon=1", "--set", "privacy.delta=0.9"],
             "max_epsilon = 1",
@@ -86,7 +103,7 @@ EXPIRED = Identity.generate(COORDINATOR, 1, datetime.now(UTC) - timedelta(days=9
 def test_a_site_refuses_before_it_writes_or_dials(
     command, deployment, tmp_path, more, policy, message
 ):
-    (tmp_path / "policy.toml").write_text(policy)
+    (tmp_path / "policy.toml").write_text(policy or "# the defaults")
     given = ["--approve", deployment.loaded.digest, "--policy", "policy.toml", *more]
     status, _, err = command(*deployment.arguments("a"), *given)
     assert (status, len(err.splitlines())) == (2, 1)

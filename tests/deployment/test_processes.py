@@ -76,7 +76,10 @@ def kill_coordinator_at_each_step(folder):
 
 def deploy(folder, **keys):
     examples.table_study(folder)
-    return Deployment(folder / "study.toml", {"deployment.reconnect_seconds": 8} | keys)
+    return Deployment(
+        folder / "study.toml",
+        {"deployment.reconnect_seconds": 8, "aggregation.threshold": 3} | keys,
+    )
 
 
 @pytest.mark.parametrize("backend", ["masked", "ckks"])

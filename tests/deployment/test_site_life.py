@@ -37,7 +37,10 @@ def stall_in_round_2(folder):
 
 def deploy(folder, **keys):
     examples.table_study(folder)
-    deployment = Deployment(folder / "study.toml", {"rounds": 3, "evaluation.holdout": 0.3} | keys)
+    deployment = Deployment(
+        folder / "study.toml",
+        {"rounds": 3, "evaluation.holdout": 0.3, "aggregation.threshold": 3} | keys,
+    )
     deployment.hooks["b"] = partial(stall_in_round_2, folder)
     return deployment
 
@@ -69,7 +72,7 @@ def story(tmp_path_factory):
     folder, seen = tmp_path_factory.mktemp("story"), {}
     keys = {"method": "fedsgd", "privacy.epsilon": 8, "privacy.noise": "shared", "purpose": HOSTILE}
     deployment = deploy(folder, **keys)
-    (folder / "policy.toml").write_text("shared_noise = true")
+    (folder / "policy.toml").write_text("shared_noise = true\nmin_threshold = 3")
     arguments = deployment.arguments
     deployment.arguments = lambda p: (
         arguments(p) + ["--policy", folder / "policy.toml"] * (p != COORDINATOR)

@@ -30,14 +30,18 @@ TRAINS = {
 }
 
 
-def test_a_draft_fine_tunes_from_torchvisions_weights_and_an_older_study_is_warned(image_study):
-    drafted = image_study.replace(TRAINS)
-    older = drafted.replace({"model.pretraining": None})
-    frozen = drafted.replace({"model.freeze": "all"})
-    assert older["model.sha256"] == frozen["model.sha256"] == RESNETS["resnet18"]
-    assert drafted["model.sha256"] != older["model.sha256"]
+def test_a_resnet_that_trains_gets_torchvisions_weights_unless_the_study_chooses(image_study):
+    default = image_study.replace(TRAINS | {"model": {"name": "resnet18", "freeze": "none"}})
+    frozen = default.replace({"model.freeze": "all"})
+    chosen = default.replace({"model.pretraining": "timm"})
+    pinned = default.replace({"model.sha256": RESNETS["resnet18"]})
+    assert {s["model.sha256"] for s in (frozen, chosen, pinned)} == {RESNETS["resnet18"]}
+    assert (default["model.sha256"] != frozen["model.sha256"], pinned.digest) == (
+        True,
+        chosen.digest,
+    )
     warned = [
-        any("hardly train" in w for w in s._plan.warnings()) for s in (drafted, older, frozen)
+        any("hardly train" in w for w in s._plan.warnings()) for s in (default, chosen, frozen)
     ]
     assert warned == [False, True, False]
 
@@ -52,11 +56,9 @@ def test_a_few_steps_from_pretrained_statistics_stay_far_within_their_bounds(ima
 
 @pytest.mark.parametrize(
     ("keys", "moves"),
-    [({}, False), ({"model.statistics": "batch"}, True), ({"model.pretraining": None}, True)],
+    [({}, False), ({"model.statistics": "batch"}, True)],
 )
-def test_a_draft_keeps_its_pretrained_statistics_and_an_older_study_does_not(
-    image_study, keys, moves
-):
+def test_a_resnet_keeps_its_pretrained_statistics_by_default(image_study, keys, moves):
     extractor = Extractor(image_study.replace(TRAINS | {"method": "copa-dg"} | keys)._plan)
     before, x = extractor.state(), torch.rand(4, 3, 32, 32)
     together = extractor(x)
@@ -67,14 +69,14 @@ def test_a_draft_keeps_its_pretrained_statistics_and_an_older_study_does_not(
 
 @pytest.mark.parametrize(
     ("keys", "is_new"),
-    [({}, True), ({"model.statistics": "batch"}, False), ({"model.pretraining": None}, False)],
+    [({}, True), ({"model.statistics": "batch"}, False)],
 )
 def test_only_with_kept_statistics_does_the_head_start_at_zero_and_learn_faster(
     image_study, keys, is_new
 ):
     plan = image_study.replace(TRAINS | keys)._plan
     assert Extractor(plan).initial_head.any() != is_new
-    assert plan.agreed["training"].get("head_rate_factor") == (5 if is_new else None)
+    assert plan.agreed["training"]["head_rate_factor"] == (5 if is_new else 1)
 
 
 @pytest.mark.parametrize(
@@ -151,16 +153,14 @@ def test_a_cpu_that_mixed_precision_would_slow_is_warned_of_once(
     assert caplog.text.count("no bfloat16") == warnings
 
 
-@pytest.mark.parametrize(("pretraining", "fits"), [("timm", True), (None, False)])
-def test_a_large_variance_moves_without_passing_the_bound(image_study, pretraining, fits):
-    half = coordinator_half(
-        image_study.replace(TRAINS | {"model.pretraining": pretraining})._plan, None
-    )
+def test_a_large_variance_moves_without_passing_the_bound(image_study):
+    half = coordinator_half(image_study.replace(TRAINS | {"model.pretraining": "timm"})._plan, None)
     name = max((n for n in half.model if n.endswith("var")), key=lambda n: half.model[n].max())
     trained = half.model | {name: half.model[name] / 100}
     half.extractor.load(trained)
     delta = half.extractor.delta(half.model)
-    assert (delta[name].abs().max() <= half.terms.aggregation.statistics_bound) == fits
+    moved = (trained[name] - half.model[name]).abs().max()
+    assert delta[name].abs().max() <= half.terms.aggregation.statistics_bound < moved
     half.add_to_extractor(Sum({name: 3 * delta[name].double()}, ("a", "b", "c")))
     torch.testing.assert_close(half.model[name], trained[name], rtol=1e-4, atol=1e-6)
 

@@ -179,7 +179,7 @@ def test_a_site_runs_an_installed_entry_point_only_if_its_policy_allows(
     assert (status, "list it under plugins" in err) == (2, True)
     assert not (installed / "imported").exists()
 
-    (tmp_path / "policy.toml").write_text('plugins = ["lab-net"]')
+    (tmp_path / "policy.toml").write_text('plugins = ["lab-net"]\ntraining_without_dp = true')
     for site in deployment.sites:
         deployment.start(site, "--policy", tmp_path / "policy.toml")
     assert set(deployment.run().values()) == {0}

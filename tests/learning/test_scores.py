@@ -176,11 +176,7 @@ def test_no_hits_still_have_an_interval(rng):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
-    [
-        case
-        for case in CASES
-        if (case.rows, case.prevalence) == (1000, 0.3) and case.source != "format 1"
-    ],
+    [case for case in CASES if (case.rows, case.prevalence) == (1000, 0.3)],
     ids=str,
 )
 def test_the_aucs_interval_covers_the_truth(case):

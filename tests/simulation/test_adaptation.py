@@ -75,9 +75,6 @@ def test_adaptation_is_on_only_where_it_is_safe_or_asked_for(table_study, tmp_pa
     assert adapts(table_study, method="fedsgd", target_adapt=True)
     assert not adapts(image_study, method="copa", privacy_epsilon=1)
     assert adapts(image_study, method="copa", model_name="resnet18")
-    older = image_study.replace({"model.name": "resnet18", "model.pretraining": None})
-    assert not adapts(older, method="copa")  # it keeps its bits
-    assert adapts(older, method="copa", privacy_epsilon=1)
     assert any("can leak the target" in line for line in clouds()._plan.warnings())
     assert not any("leak" in line for line in clouds({"target.private": True})._plan.warnings())
 

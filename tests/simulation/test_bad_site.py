@@ -30,7 +30,7 @@ class BadSite(Tap):
 
 
 def run(study, out, keys, name, *habits, **more):
-    study = study.replace({"method": "fedavg"} | keys)
+    study = study.replace({"method": "fedavg", "aggregation.threshold": 3} | keys)
     return examples.run(study, out, tap=BadSite(study, out, name, *habits), **more)
 
 

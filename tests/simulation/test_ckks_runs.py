@@ -48,7 +48,10 @@ def test_at_a_threshold_of_n_a_refused_total_is_put_on_disk_and_ends_the_run_for
 def test_a_site_refuses_a_limited_number_of_totals_across_restarts(
     table_study, tmp_path, monkeypatch
 ):
-    out, keys = tmp_path / "run", CKKS | {"method": "fedavg", "rounds": 30}
+    out, keys = (
+        tmp_path / "run",
+        CKKS | {"method": "fedavg", "rounds": 30, "aggregation.threshold": 3},
+    )
     monkeypatch.setattr(opening, "MAX_BAD_TOTALS", 2)
     monkeypatch.setattr(CkksCoordinator, "to_open", lambda self: bytes(16))
     for resume in (False, True):

@@ -21,6 +21,7 @@ CASES = [
 EVERYTHING = {
     "evaluation.holdout": 0.3,
     "copa.confidence": 0.5,
+    "aggregation.threshold": 3,
     "simulation.dropouts": [{"site": "b", "round": 2, "step": "update"}],
 }
 
