@@ -26,7 +26,6 @@ from secure_fed.plan.grid import clipped
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import PlannedSum, Schedule
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.history import History, check_model_proof
@@ -228,9 +227,8 @@ class Site:
         try:
             values = self._contribute(planned.step.name, given, draft)
             arrays = {name: value.detach().cpu().numpy() for name, value in values.items()}
-            layout, position = planned.spec.layout, planned.spec.position
-            seed = int.from_bytes(digest("rounding", self._plan.seed, position, self._name))
-            return Contribution(layout, clipped(arrays, planned.step, layout), seed=seed)
+            layout = planned.spec.layout
+            return Contribution(layout, clipped(arrays, planned.step, layout))
         except OutOfBoundsError as error:
             cause = (
                 f"{error}; lower training.learning_rate, or raise aggregation.update_bound "

@@ -4,10 +4,15 @@ With n sites and b bits, each may use ⌊(2ᵇ⁻¹-1)/n⌋ steps either side of
 public bound B is scaled so that ±B lands exactly there. 32-bit values are rounded to the nearest
 step. A 16-bit step is too coarse for that, so those are rounded up or down at random, with no bias.
 
+So fine a grid can give a total away. If each site adds a fraction with its own denominator, only
+one choice of fractions fits the total. A segment with a `resolution` is therefore rounded to
+multiples of it, which all sites share, and its total tells only the sum of those whole numbers.
+
 A vector is an array of 32-bit words. The 16-bit segments come first, two values to a word.
 """
 
 import math
+import os
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,8 +20,10 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
+from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import OutOfBoundsError
 
 Floats = NDArray[np.floating[Any]]
@@ -42,6 +49,7 @@ class Segment:
 
     If it is `modular`, the bound only sets the grid: any finite value is taken, and is reduced
     exactly modulo 2^`bits`. The total is then right as long as it is within ±n·`bound` itself.
+    If it has a `resolution`, each value is rounded to the nearest multiple of that.
     """
 
     name: str
@@ -49,10 +57,20 @@ class Segment:
     bound: float
     bits: int = 32
     modular: bool = False
+    resolution: float | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    def stride(self, sites: int) -> int:
+        """The steps between two multiples of `resolution`; 0 if it has none, or too fine a one.
+
+        It is a whole number, or the remainders of a second rounding would tell of each value.
+        """
+        if not self.resolution:
+            return 0
+        return steps_per_site(sites, self.bits) // math.ceil(self.bound / self.resolution)
 
 
 class Layout:
@@ -64,7 +82,13 @@ class Layout:
 
     def __init__(self, segments: Sequence[Segment], sites: int) -> None:
         self.segments = tuple(segments)
-        self.scales = tuple(steps_per_site(sites, s.bits) / s.bound for s in segments)
+        self.strides = tuple(s.stride(sites) for s in segments)
+        self.scales = tuple(
+            stride / s.resolution
+            if stride and s.resolution
+            else steps_per_site(sites, s.bits) / s.bound
+            for s, stride in zip(segments, self.strides, strict=True)
+        )
         halves, wholes = ([s.size * (s.bits == bits) for s in segments] for bits in BITS)
         self.narrow = -(-sum(halves) // 8) * 4
         self.size = self.narrow + sum(wholes)
@@ -125,8 +149,9 @@ def peak(values: Floats) -> float:
 class Contribution:
     """One site's values, checked against a layout and quantised on demand, always alike.
 
-    Each value counts `weight` times, from 0 to 1. `seed` makes 16-bit rounding repeatable. That
-    protects nothing, so it may be public; but each site and sum needs its own.
+    Each value counts `weight` times, from 0 to 1. The dither that rounds 16-bit values is secret:
+    whoever knew each site's could tell from a few totals which site's values crossed a step. Its
+    key comes from the operating system, unless a test gives a `seed`.
     """
 
     def __init__(
@@ -151,11 +176,7 @@ class Contribution:
         filled = (index for index, flat in enumerate(self._flat) if len(flat))
         self._order = sorted(filled, key=layout.starts.__getitem__)
         self._ends = [layout.starts[index] + len(self._flat[index]) for index in self._order]
-        # Each block takes its dither from a random place in one table. So every value's is uniform,
-        # for the price of no more random numbers than two blocks have values.
-        random, span = np.random.default_rng(seed), min(_SPAN, 2 * layout.narrow)
-        self._dither = random.integers(_FINE, size=2 * span, dtype=np.uint16).astype(np.int32)
-        self._windows = random.integers(span + 1, size=-(-layout.narrow // BLOCK))
+        self._dither_key = os.urandom(32) if seed is None else digest("dither", str(seed))
 
     def quantise_into(self, block: Lanes, start: int) -> None:
         """Fill one of the layout's `blocks`, whose first value has the number `start`."""
@@ -176,11 +197,14 @@ class Contribution:
         """A segment's values from number `low` to `high`, in whole steps. They lie in one block."""
         first, scale = self.layout.starts[index], self._scales[index]
         source = self._flat[index][low - first : high - first]
+        if stride := self.layout.strides[index]:
+            multiples: NDArray[Any] = np.multiply(source, scale / stride, dtype=np.float64)
+            return np.rint(multiples, out=multiples) * stride  # type: ignore[no-any-return]
         if self.layout.segments[index].bits == 32:
             # float32 has 24 bits: in it, B times the scale could round past the limit.
             scaled: NDArray[Any] = np.multiply(source, scale, dtype=np.float64)
             return np.rint(scaled, out=scaled)  # type: ignore[no-any-return]
-        dither = self._dither[self._windows[low // _SPAN] + low % _SPAN :][: len(source)]
+        dither = dither_of(self._dither_key, low, high)
         if self._peaks[index] * scale >= 2**15 - 1:  # only in a modular segment
             whole, part = np.divmod(np.multiply(source, scale, dtype=np.float64), 1)
             return whole + (part + dither / _FINE >= 1)
@@ -206,6 +230,13 @@ class Contribution:
         parts = [self._rounded(index, *cut) for cut in pairwise(cuts) if size]
         rounded: Floats = np.concatenate([np.empty(0), *parts]) / layout.scales[index]
         return rounded.reshape(layout.segments[index].shape)
+
+
+def dither_of(key: bytes, low: int, high: int) -> NDArray[np.uint16]:
+    """The dither of the values from number `low` to `high`: their part of an AES-CTR keystream."""
+    block, skipped = divmod(low, 8)  # eight values to an AES block
+    stream = Cipher(algorithms.AES(key), modes.CTR(block.to_bytes(16, "big"))).encryptor()
+    return np.frombuffer(stream.update(bytes(2 * (skipped + high - low))), HALF_WORD)[skipped:]
 
 
 def _just_below(factor: float, values: Floats) -> np.floating[Any]:

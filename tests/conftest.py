@@ -10,6 +10,7 @@ from hypothesis import settings
 from secure_fed.app import cli, logs
 from secure_fed.learning import machine
 from secure_fed.privacy import randomness
+from secure_fed.protocols import fixed_point
 from tests import examples
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -33,6 +34,7 @@ def repeat_noise(request):
     rewind()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(randomness, "os", SimpleNamespace(urandom=entropy.randbytes))
+        patch.setattr(fixed_point, "os", SimpleNamespace(urandom=entropy.randbytes))
         patch.setattr(machine, "secrets", SimpleNamespace(randbits=entropy.getrandbits))
         yield rewind
 

@@ -28,7 +28,9 @@ def with_bounds(terms: Terms, steps: Sequence[Step]) -> tuple[Step, ...]:
         release = step.release_of(summand)
         sensitivity = sensitivity_of(terms, release) if release else 0
         if terms.shares_noise and sensitivity:
-            return replace(summand, bound=sensitivity * _shared_units(terms), modular=True)
+            # A share of the noise hides a site's part only on a grid that is much finer than it.
+            bound = sensitivity * _shared_units(terms)
+            return replace(summand, bound=bound, modular=True, resolution=None)
         own = sensitivity * _own_units(terms) if summand.kind == "total" else 0
         return replace(summand, bound=summand.bound or own or by_kind[summand.kind], modular=False)
 

@@ -26,6 +26,10 @@ class Summand:
     `statistic` a change to running statistics, and a `count` carries whole numbers exactly.
     A `total` is a sum over the rows, each within the sensitivity of the step's release (of the
     same name, if it has several). The compiler sets `modular`, under shared noise.
+
+    With a `resolution`, each site rounds its values to multiples of it. Give one to any rate or
+    mean: at full precision, a total of fractions whose denominators differ from site to site can
+    be solved for each site's own fraction. A plain sum over rows needs none.
     """
 
     name: str
@@ -33,6 +37,7 @@ class Summand:
     bound: float = 0.0
     kind: Literal["value", "update", "statistic", "count", "total"] = "value"
     modular: bool = False
+    resolution: float | None = None
 
     @property
     def size(self) -> int:
@@ -106,7 +111,8 @@ class Step:
     rounds: tuple[int, ...] | None = None  # None: every round
     # A step of the same round whose sum history must have. Its survivors form any groups.
     after: str | None = None
-    group_sums: Sequence[Summand] = ()  # take the place of `sums` in a round that has two groups
+    # These take the place of `sums` in a study with enough sites for two groups in every round.
+    group_sums: Sequence[Summand] = ()
     kept: Sequence[str] = ()  # summands of which a site's memory totals its own opened parts
 
     def is_due(self, round_: int) -> bool:
@@ -135,4 +141,7 @@ class Step:
 
 
 def _segments(sums: Sequence[Summand]) -> tuple[Segment, ...]:
-    return tuple(Segment(s.name, tuple(s.shape), s.bound, modular=s.modular) for s in sums)
+    return tuple(
+        Segment(s.name, tuple(s.shape), s.bound, modular=s.modular, resolution=s.resolution)
+        for s in sums
+    )

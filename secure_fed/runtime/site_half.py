@@ -1,9 +1,10 @@
 """The base of a method's half at a site."""
 
 import copy
+import hashlib
 
 import torch
-from torch import Tensor
+from torch import Generator, Tensor
 
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor, Tensors
@@ -75,7 +76,8 @@ class SiteMethod(SiteHalf):
     def evaluation(self, given: StepInput, memory: Tensors) -> Tensors:
         """The step that ends a round: the task's tallies over the held-out rows."""
         extractor, head = self.extractor, ensemble_head(given.model, self.sites)
-        tallies, draws = tallies_of(self.terms), seeded(self.terms.seed, self.name, EVALUATION)
+        tallies = tallies_of(self.terms)
+        draws = _secret_draws(self.rows.plain) if tallies.groups > 1 else Generator()
         extractor.load(given.model)
 
         def each_row(rows: Rows) -> Products:
@@ -90,3 +92,14 @@ class SiteMethod(SiteHalf):
             strict=True,
         )
         return {table.name: total.reshape(table.shape) for table, total in totals}
+
+
+def _secret_draws(rows: Rows) -> Generator:
+    """The random stream that deals a site's held-out rows into groups, which exist only without DP.
+
+    Whoever knew how many rows each site has in each group could solve the groups' totals for each
+    site's size and mean. So the seed is a hash of the site's training rows: it is as secret as they
+    are, and gives the same groups in every round and after a restart.
+    """
+    secret = hashlib.sha256(rows.y.cpu().numpy().tobytes() + rows.x[:64].cpu().numpy().tobytes())
+    return seeded(int.from_bytes(secret.digest()[:8]), EVALUATION)

@@ -103,3 +103,28 @@ def test_a_modular_total_is_right_though_each_site_wraps():
     np.testing.assert_allclose(layout.decode(sum(words))["x"], 0.75, atol=1e-8)
     with pytest.raises(OutOfBoundsError, match="NaN"):
         Contribution(layout, {"x": np.array([np.inf])})
+
+
+@pytest.mark.parametrize("sites", [3, 7, 256])
+@pytest.mark.parametrize(("bound", "resolution"), [(1.0, 2**-7), (1.0, 0.3), (50.0, 0.1)])
+def test_a_total_at_a_resolution_is_the_same_however_it_is_split(sites, bound, resolution):
+    layout = Layout([Segment("x", (1,), bound, resolution=resolution)], sites)
+
+    def total(*values):
+        words = np.zeros(layout.size, np.uint32)
+        for value in values:
+            layout.add(words, Contribution(layout, {"x": np.array([value])}).words())
+        return words
+
+    splits = [(3, 0, 0), (1, 1, 1), (0.9, 2.2, -0.4), (3, -1.3, 1.1)]
+    assert len({total(*resolution * np.array(split)).tobytes() for split in splits}) == 1
+    for sign in (1, -1):
+        most = layout.decode(total(*[sign * bound] * sites))["x"]
+        assert most == pytest.approx(sign * sites * resolution * round(bound / resolution))
+
+
+def test_the_dither_is_fresh_for_each_contribution_and_each_value():
+    layout = Layout([Segment("x", (6 * BLOCK,), 8191, bits=16)], 4)
+    one, other = (Contribution(layout, {"x": np.full(6 * BLOCK, 0.5)}) for _ in range(2))
+    blocks = [*one.as_summed("x").reshape(3, -1), *other.as_summed("x").reshape(3, -1)]
+    assert np.abs(np.corrcoef(blocks) - np.eye(6)).max() < 0.02

@@ -1,6 +1,7 @@
 """A study's sums in fewer round trips, and in fewer bits."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import load
 
 from secure_fed.app.review.audit import audit
 from secure_fed.plan.grid import GRID, MOST_HALVINGS, updates_of
+from secure_fed.protocols import fixed_point
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import Phase, Position
@@ -92,7 +94,10 @@ def test_the_bound_follows_updates_of_any_size(table_study, tmp_path, rate):
 
 
 @pytest.mark.parametrize("method", ["copa", "gala"])
-def test_at_sixteen_bits_back_ends_and_resumed_runs_agree(table_study, tmp_path, method):
+def test_at_sixteen_bits_back_ends_and_resumed_runs_agree_but_for_the_dither(
+    table_study, tmp_path, method, monkeypatch
+):
+    monkeypatch.setattr(fixed_point, "os", SimpleNamespace(urandom=bytes))
     study = table_study.replace(SHORT | {"method": method, "rounds": 2})
     model = None
     while model is None:
@@ -101,6 +106,13 @@ def test_at_sixteen_bits_back_ends_and_resumed_runs_agree(table_study, tmp_path,
         except KeyboardInterrupt:
             continue
     assert model == examples.run(study, tmp_path / "ckks", {"aggregation.backend": "ckks"})
+
+
+def test_the_dither_does_not_follow_from_the_study(table_study, tmp_path):
+    study = table_study.replace(FEDAVG | {"rounds": 1})
+    for keys, models in (({}, 1), (SHORT, 2)):
+        runs = (examples.run(study, tmp_path / f"{models}-{again}", keys) for again in range(2))
+        assert len(set(runs)) == models
 
 
 def test_a_site_refuses_a_grid_that_is_not_the_steps():

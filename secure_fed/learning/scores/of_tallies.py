@@ -22,14 +22,15 @@ def tally(
 ) -> tuple[Tensor, Tensor]:
     """Two vectors for each row, whose outer product it adds to the tables, side by side.
 
-    The groups lie one below the other. `draws` deals the rows to them, unless those have patients.
+    The groups lie one below the other. `draws` deals the rows, or whole patients, to them.
     """
     line, columns = _line_and_columns(data, tallies, p, rows.y)
     if tallies.groups == 1:
         return line, columns
     numbers = torch.randint(2**15, (len(rows),), generator=draws)
     if rows.patients is not None:
-        numbers = rows.patients >> 48  # the lower bits decide who is held out
+        # A keyed hash, since identifiers such as 1, 2, 3 can be guessed.
+        numbers = (rows.patients * (draws.initial_seed() | 1)) >> 48
     group = one_hot(numbers % tallies.groups, tallies.groups)
     return (group[:, :, None] & line[:, None]).flatten(1), columns
 

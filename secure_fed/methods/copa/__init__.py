@@ -1,5 +1,6 @@
 """COPA (Wu and Gong, 2021): each site trains one extractor against all sites' frozen heads."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -7,6 +8,8 @@ from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Sum
 from secure_fed.plan.steps import TARGET_ROWS
 from secure_fed.plan.tasks import TASKS
 from secure_fed.schema.section import Epochs, Fraction, Weight
+
+_FEWEST_LEVELS, _MOST_LEVELS = 16, 128  # of the grid of agreement rates, from 0 to 1
 
 
 class CopaOptions(Options):
@@ -28,11 +31,23 @@ def _update(terms: Terms, *fields: Field) -> Step:
     )
 
 
+def agreement_resolution(terms: Terms) -> float:
+    """The step to which every site rounds its rate of agreement.
+
+    On a fine grid, a total of rates with different denominators has only one solution. This grid
+    has at most half as many levels as the smallest site has rows, unless that is under 16. So a
+    site's rate can fall on any level, and every split of a total among the sites is possible.
+    """
+    rows = terms.shared_target_rows or min(map(terms.training_rows, terms.sites))
+    _, exponent = math.frexp(min(max(rows / 2, _FEWEST_LEVELS), _MOST_LEVELS))
+    return 2.0 ** (1 - exponent)
+
+
 def _steps_with_target(terms: Terms) -> list[Step]:
     agreement = Step(
         "agreement",
         "how often each site's new model agrees with confident predictions",
-        [Summand("agreement", (1,), 1.0)],
+        [Summand("agreement", (1,), 1.0, resolution=agreement_resolution(terms))],
         rounds=terms.weighting_rounds,
     )
     meaning, sites = "the sum of the sites' agreements", len(terms.sites)

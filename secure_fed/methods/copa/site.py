@@ -9,6 +9,7 @@ from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import confident_labels, ensemble_head, peer_head
 from secure_fed.learning.weights import agreement_weight
 from secure_fed.methods import Objective, SiteMethod, StepInput
+from secure_fed.methods.copa import agreement_resolution
 
 _TRAINED = "trained/"  # in memory: a round's training, which its several steps share
 
@@ -45,7 +46,9 @@ class CopaSite(SiteMethod):
         head_delta, fresh = self._trained_head_delta(given, memory), None
         if "agreement_total" in given.notes:
             total = float(given.notes["agreement_total"])
-            own = float(self.agreement(given, memory)["agreement"])
+            # Rounded as it was summed, so that the weight tells no more than the total did.
+            step = agreement_resolution(self.terms)
+            own = step * round(float(self.agreement(given, memory)["agreement"]) / step)
             fresh = agreement_weight(own, total, len(given.opened["agreement"]), self.max_ratio)
         u = self.keep_weight(memory, fresh)
         for name in [name for name in memory if name.startswith(_TRAINED)]:
