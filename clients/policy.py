@@ -13,6 +13,7 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import PlannedSum
 from secure_fed.protocols.backends import DEFAULT, PROTECTED
 from secure_fed.protocols.messages import MIN_SITES
+from secure_fed.protocols.pods import smallest_pod
 from secure_fed.schema.section import Section
 from secure_fed.study.checks import explain
 from secure_fed.study.toml_file import read_toml
@@ -125,6 +126,11 @@ class Policy(Section):
         if aggregation.threshold < least:
             yield (
                 f"{refuses} a threshold of {aggregation.threshold}, below {least} "
+                f"(min_threshold = {json.dumps(self.min_threshold)})"
+            )
+        if plan.has_groups and (pod := smallest_pod(list(plan.sites))) < least:
+            yield (
+                f"{refuses} sums over groups of as few as {pod} sites, below {least} "
                 f"(min_threshold = {json.dumps(self.min_threshold)})"
             )
         is_exact = not (plan.private or plan.declaration.network)

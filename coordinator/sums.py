@@ -78,8 +78,7 @@ class StageRound:
         record.survivors, sizes = len(total.survivors), None
         note_totals(declared, bits, total.values, record.survivors, sizes_seen)
         if groups := planned.groups:
-            survivors = set(total.survivors)
-            sizes = groups.sizes(survivors)
-            record.smallest_group = min(len(survivors & group.keys()) for group in groups.shares)
+            sizes = groups.sizes(set(total.survivors))
+            record.smallest_group = int(min(sizes))
         values = {name: torch.from_numpy(value) for name, value in total.values.items()}
         return Sum(values, total.survivors, sizes)

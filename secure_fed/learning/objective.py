@@ -20,6 +20,9 @@ class Objective:
     With no `extractor`, only the head is trained. `mixed` makes each row strong or plain by its
     own coin; `both` gives a plain view and a strong one. `penalty` maps `parameters()` to a
     further loss. It sees no row, so under DP it is neither clipped nor charged.
+
+    `half` trains on one of two disjoint halves of the rows, in as many steps as all rows would
+    take. Use it only without DP, since DP allows one training for each release and round.
     """
 
     extractor: Extractor | None
@@ -27,6 +30,7 @@ class Objective:
     views: Literal["plain", "mixed", "both"] = "plain"
     frozen: Sequence[tuple[float, Tensor]] = ()
     penalty: Callable[[list[Tensor]], Tensor] | None = None
+    half: int | None = None  # 0 or 1
 
     def parameters(self) -> list[Tensor]:
         """The extractor's, and then the head."""

@@ -88,7 +88,21 @@ class SgdTrainer:
             return of_rows + objective.penalty(parameters) if objective.penalty else of_rows
 
         task, parameters = task_of(self._recipe.data), objective.parameters()
-        self.descend(job, parameters, loss, rows, objective.head)
+        size = self._batch_size(job)
+        if objective.half is not None:
+            # The halves never change: sums over changing halves would be equations in the rows.
+            order = torch.randperm(len(rows), generator=seeded(self._recipe.seed, "halves"))
+            # A site's only row goes into both halves.
+            rows, size = rows.take(order.tensor_split(2)[objective.half % len(rows)]), size / 2
+        if not objective.head[:, :-1].any():
+            # Take at least two steps from a head that ignores the features. One step would be
+            # the classes' exact shares of the rows, for which a total of small sites can be solved.
+            size = min(size, len(rows) / 2)
+        self.descend(job, parameters, loss, rows, objective.head, size)
+
+    def _batch_size(self, job: TrainingJob) -> float:
+        training = self._recipe.training
+        return training.target_batch_size if job.name == "target" else training.batch_size
 
     def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
         loss, parameters = task_of(self._recipe.data).loss, objective.parameters()
@@ -115,10 +129,10 @@ class SgdTrainer:
         loss: Callable[[Tensor, Tensor, Generator], Tensor],
         rows: Rows,
         head: Tensor | None = None,
+        batch_size: float | None = None,
     ) -> None:
         """Lower any `loss(x, y, generator)`, even one that ties a batch's rows together."""
-        training = self._recipe.training
-        size = training.target_batch_size if job.name == "target" else training.batch_size
+        size = max(1, batch_size or self._batch_size(job))
         optimiser = new_optimiser(self._recipe, job, parameters, head)
         generator = seeded(self._seed, self._party, job.name, job.round)
         with seeding_users_code(self._recipe, generator):

@@ -11,6 +11,7 @@ from secure_fed.plan.method import DeclarationError, Method
 from secure_fed.plan.steps import Field, Release, Step
 from secure_fed.plan.tallies import tallies_of
 from secure_fed.plan.terms import Terms
+from secure_fed.protocols.pods import allows_groups
 
 EVALUATION = "evaluation"  # the last step of a round, and its release
 MAX_STEPS = 64
@@ -27,7 +28,17 @@ def compile_steps(method: Method, terms: Terms) -> tuple[Step, ...]:
     steps = [replace(s, fields=(*model, *s.fields)) for s in own]
     if problems := list(_problems(steps, terms)):
         raise InputError(*(f"method {method.name}: {problem}" for problem in problems))
-    return with_bounds(terms, steps)
+    return with_bounds(terms, [_in_one_form(terms, step) for step in steps])
+
+
+def _in_one_form(terms: Terms, step: Step) -> Step:
+    """Keep a step's group sums or its plain sums, but never both.
+
+    A sum over all sites, less a group's sum from another round, could leave one or two sites.
+    """
+    if step.group_sums and allows_groups(len(terms.sites), terms.aggregation.threshold):
+        return replace(step, sums=())
+    return replace(step, group_sums=())
 
 
 def _model_fields(terms: Terms) -> Iterator[Field]:
@@ -88,6 +99,8 @@ def _step_problems(step: Step, earlier: Sequence[str | None], rounds: int) -> It
         for each in sums:
             if not (0 < each.bound < math.inf or (each.kind != "value" and each.bound == 0)):
                 yield f"{each.name} has no bound; give the most that one site's values can be"
+            if each.resolution is not None and not 0 < each.resolution <= each.bound:
+                yield f"{each.name} has no usable resolution; give one above 0, up to its bound"
     yield from _twice("field", [declared.name for declared in step.fields])
     for after in {step.after, *(declared.after for declared in step.fields)} - set(earlier):
         yield f"after names {after!r}, which is no earlier step; correct it"

@@ -61,7 +61,7 @@ def test_plan_reads_no_data_and_warns_of_this_study(command, table_study, tmp_pa
         path.unlink()
     status, out, _ = command("plan", "study.toml", "--set", "method=gala")
     assert status == 0
-    assert all(text in out for text in ("group_1_head", "There is no DP", "can be two sites"))
+    assert all(text in out for text in ("group_1_head", "There is no DP"))
     plan = json.loads(command("plan", "study.toml", "--json", "--set", "privacy.epsilon=2")[1])
     shares = {field["step"]: field["epsilon_share"] for field in plan["site_fields"]}
     assert sum(shares.values()) == pytest.approx(1)

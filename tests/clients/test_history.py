@@ -153,9 +153,9 @@ def test_a_draft_is_kept_only_for_the_broadcast_that_made_it(play, tmp_path):
 
 
 def test_groups_follow_from_who_was_in_the_extractors_sum():
-    with playing("gala", "abcdefgh", threshold=7) as play:
+    with playing("gala", "abcdefghi", threshold=8, gala={"groups": "sites"}) as play:
         assert play.begin("a", 1, "heads") is Code.BAD_HISTORY
-        for round_, absent, grouped in [(1, "", "abcdefgh"), (2, "h", "abcdef")]:
+        for round_, absent, grouped in [(1, "", "abcdefghi"), (2, "h", "abcdef")]:
             play.open(round_, "update", absent=absent)
             play.open(round_, "heads")
             moved = [s for s, own in play.made.truth.items() if any(map(torch.any, own.values()))]

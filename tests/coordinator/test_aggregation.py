@@ -5,7 +5,7 @@ import torch
 
 from secure_fed.protocols.messages import Phase
 from tests import examples
-from tests.simulation.recording import Recording, metrics_of
+from tests.simulation.recording import Recording
 
 WEIGHT = "extractor.dense.weight"
 THREE = {"aggregation.threshold": 3}
@@ -60,13 +60,15 @@ def test_sites_weigh_their_own_updates_and_fall_back_to_even(table_study, tmp_pa
     lost = [{"site": site, "round": 1, "step": first} for site in "ab"]
     weighted = recorded(table_study, tmp_path / "weighted", keys)
     even = recorded(table_study, tmp_path / "even", keys | {"simulation.dropouts": lost})
-    values = [weighted.values[site, 1, first][first] for site in "abcd"]
+    values = torch.stack([weighted.values[site, 1, first][first] for site in "abcd"])
+    step = table_study.replace(keys)._plan.steps[0].sums[0].resolution
+    summed = step * (values / step).round()
     if method == "copa":
-        scores = torch.cat(values) / sum(values)
+        scores, mean = summed[:, 0] / summed.sum(), 1 / 4
     else:
         target = weighted.inputs["a", 1, "update"].notes["target_centroids"]
-        scores = 20 * torch.stack([(centroids * target).sum() for centroids in values])
-    u = (scores - scores.mean()).exp().clamp(0.5, 2)
+        scores, mean = 20 * (values * target).sum((1, 2)), 20 * (summed.mean(0) * target).sum()
+    u = (scores - mean).exp().clamp(0.5, 2)
     assert u.std() > 1e-3
     for site, weight in zip("abcd", u, strict=True):
         key = site, 1, "update"
@@ -82,34 +84,3 @@ def test_running_statistics_go_unweighted(image_study, tmp_path):
     close(heavy[WEIGHT], 2 * even[WEIGHT])
     close(heavy["extractor.norm1.running_var"], even["extractor.norm1.running_var"])
     assert not any("num_batches" in name for name in heavy)
-
-
-@pytest.mark.parametrize(
-    ("sites", "absent", "adding", "grouped"),
-    [
-        (3, None, "abc", True),
-        (4, None, "abcd", True),
-        (4, "b", "abcd", False),
-        (6, "b", "cdef", True),
-    ],
-)
-def test_galas_head_comes_from_its_groups(tmp_path, sites, absent, adding, grouped):
-    lost = [{"site": absent, "round": 1, "step": "update"}] if absent else []
-    keys = {"method": "gala", "gala.warmup": 0.0, "simulation.dropouts": lost}
-    tap = recorded(examples.table_study(tmp_path, sites), tmp_path / "run", keys)
-    sent = {site: values for (site, *at), values in tap.values.items() if at == [1, "heads"]}
-    assert {len(values) for values in sent.values()} == {2 if grouped else 1}
-    assert "".join(site for site in sorted(sent) if sum(sent[site].values()).any()) == adding
-    before, after = tap.inputs["a", 1, "heads"].model, tap.inputs["a", 2, "centroids"].model
-    total = sum(sum(values.values()) for values in sent.values())
-    close(after["head"], before["head"] + total / len(adding))
-    assert torch.equal(after[WEIGHT], before[WEIGHT]) != grouped  # IGD needs two groups
-
-
-def test_a_group_sum_that_would_split_a_pod_stays_closed(table_study, tmp_path):
-    lost = [{"site": "b", "round": 1, "step": "heads"}]
-    examples.run(table_study, tmp_path / "run", {"method": "gala", "simulation.dropouts": lost})
-    failures = [
-        step["failure"] for step in metrics_of(tmp_path / "run")["steps"] if step["failure"]
-    ]
-    assert failures == ["the dropouts split a pod or emptied a group"]

@@ -256,11 +256,11 @@ def test_at_a_threshold_of_n_the_error_names_the_site(habit):
 
 
 def test_a_site_that_keeps_splitting_its_pod_is_left_out():
-    admits = form_groups("abcde", set("abcde"), 0, 1).admits
-    sums = Sums({"a": [bad.silent(Receipt)]}, names="abcde")
+    admits = form_groups("abcdef", set("abcdef"), 0, 1).admits
+    sums = Sums({"a": [bad.silent(Receipt)]}, names="abcdef", threshold=4)
     assert [blamed(sums.next(admits=admits)) for _ in range(2)] == [{"a"}] * 2
     sums.habits = {}
-    assert sums.next().survivors == "bcde"
+    assert sums.next().survivors == "bcdef"
 
 
 # In round 1, b deals the CKKS key, and b and c are the first openers.

@@ -204,10 +204,11 @@ def test_a_demand_for_the_key_of_a_survivor_before_or_after_its_seed(parties):
         parties.ask("a", lie)
 
 
-def test_a_group_sum_that_splits_a_pod(parties):
-    groups = form_groups("abcde", set("abcde"), 0, 1)
+def test_a_group_sum_that_splits_a_pod():
+    parties = Parties("abcdef", threshold=4)
+    groups = form_groups("abcdef", set("abcdef"), 0, 1)
     receipts = parties.all_receipts(parties.all_keys(admits=groups.admits))
-    for members in ("abcd", "cde"):
+    for members in ("abcd", "bcdef"):
         with refused(Code.SPLIT_POD):
             parties.ask("c", listed(receipts, members))
 

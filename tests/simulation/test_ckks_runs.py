@@ -13,11 +13,13 @@ from tests.simulation.recording import entries_of
 CKKS = {"aggregation.backend": "ckks"}
 
 
-def test_group_sums_stay_masked(table_study, tmp_path):
-    examples.run(table_study, tmp_path / "run", CKKS | {"method": "gala"})
+@pytest.mark.parametrize(("groups", "protection"), [("rows", "ckks"), ("sites", "masked")])
+def test_sums_over_groups_of_sites_stay_masked(tmp_path, groups, protection):
+    keys = {"method": "gala", "gala.groups": groups, "aggregation.threshold": 6, "rounds": 1}
+    examples.run(examples.table_study(tmp_path, 6), tmp_path / "run", CKKS | keys)
     ledger = entries_of(tmp_path / "run/sites/a/ledger.sqlite", "a")
     used = {(entry.step, entry.protection) for entry in ledger if entry.kind == "Receipt"}
-    assert used == {(0, "ckks"), (1, "ckks"), (2, "masked")}
+    assert used == {(0, "ckks"), (1, "ckks"), (2, protection)}
 
 
 def kinds_of(out, site):

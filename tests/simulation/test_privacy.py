@@ -39,7 +39,7 @@ def exposed(study, recording):
     found = set()
     for (site, round_, name), values in recording.values.items():
         step, arrays = steps[name], {key: value.numpy() for key, value in values.items()}
-        segments = step.segments if step.segments[0].name in values else step.by_group
+        segments = step.by_group or step.segments
         words = Contribution(Layout(segments, 4), arrays).words()
         flat = np.concatenate([arrays[segment.name].ravel() for segment in segments])
         starts = np.flatnonzero(words)

@@ -12,6 +12,7 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step
 from secure_fed.privacy.preflight import privacy_plan, warnings_with_noise
 from secure_fed.protocols.messages import COORDINATOR, Receipt
+from secure_fed.protocols.pods import smallest_pod
 
 FORMAT = 1
 
@@ -58,27 +59,24 @@ def make_plan(plan: Plan) -> dict[str, Any]:
 
 
 def _fields(plan: Plan, step: Step, share: float | None) -> Iterator[dict[str, Any]]:
-    threshold, halved = plan.aggregation.threshold, updates_of(step, plan.aggregation.bits)
-    variants = [
-        (step.group_sums, plan.backend(in_groups=True), 2, "when there are two groups"),
-        (step.sums, plan.backend(), threshold, "when there are not" if step.group_sums else None),
-    ]
-    for segments, backend, cohort, when in variants:
-        for segment in segments:
-            is_halved = segment in halved and backend.adds_exactly  # a ciphertext does not shrink
-            yield {
-                "step": step.name,
-                "name": segment.name,
-                "shape": list(segment.shape),
-                "bytes": math.ceil(segment.size * backend.upload_bytes / (1 + is_halved)),
-                "bound": segment.bound,
-                "recipient": COORDINATOR,
-                "protection": backend.name,
-                "smallest_cohort": cohort if backend.protects else 1,
-                "epsilon_share": share,  # of the step as a whole
-                "times": plan.rounds if step.rounds is None else len(step.rounds),
-                "when": when,
-            }
+    halved, fewest = updates_of(step, plan.aggregation.bits), plan.aggregation.threshold
+    backend = plan.backend(in_groups=bool(step.group_sums))
+    if step.group_sums:
+        fewest = smallest_pod(list(plan.sites))
+    for segment in step.group_sums or step.sums:
+        is_halved = segment in halved and backend.adds_exactly  # a ciphertext does not shrink
+        yield {
+            "step": step.name,
+            "name": segment.name,
+            "shape": list(segment.shape),
+            "bytes": math.ceil(segment.size * backend.upload_bytes / (1 + is_halved)),
+            "bound": segment.bound,
+            "recipient": COORDINATOR,
+            "protection": backend.name,
+            "smallest_cohort": fewest if backend.protects else 1,
+            "epsilon_share": share,  # of the step as a whole
+            "times": plan.rounds if step.rounds is None else len(step.rounds),
+        }
 
 
 def _messages(plan: Plan) -> Iterator[dict[str, str]]:
@@ -132,7 +130,6 @@ def as_text(made: dict[str, Any]) -> str:
             f"  {f['step']:<11}{f['name']:<32}{shape(f):<12}{f['bytes']:>10,}  "
             f"{f['protection']:<12}"
             f"{f['smallest_cohort']:>3}+ {f['times']:>8}  {share}"
-            + (f"; {f['when']}" if f["when"] else "")
         )
     messages = [
         f"{m['name']} ({m['protection']}), to {m['recipient']}" for m in made["site_messages"]

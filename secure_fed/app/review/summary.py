@@ -90,8 +90,11 @@ def _leaving(plan: Plan, site: str | None) -> Part:
         )
     if plan.has_groups:
         pods = [", ".join(pod) for pod in form_pods(list(plan.sites)) if site in (None, *pod)]
-        few = "two of " if len(plan.sites) == 3 else ""
-        notes.insert(0, f"But a group's sum can cover as few as {few}these: {'; '.join(pods)}.")
+        notes.insert(
+            0,
+            "The heads are summed in two groups of sites, not over all sites. A total can rest on "
+            f"as few sites as one of these fixed sets: {'; '.join(pods)}.",
+        )
     return Part("What leaves each site", [how, Bullets(lines), *notes])
 
 

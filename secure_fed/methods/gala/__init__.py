@@ -1,4 +1,4 @@
-"""GALA: sites weighted by their likeness to the target, and two groups made to agree on it."""
+"""GALA: sites weighted by their likeness to the target, and two heads made to agree on it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,11 +7,15 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Summand, Terms
-from secure_fed.protocols.pods import form_pods
+from secure_fed.protocols.pods import allows_groups
 from secure_fed.schema.backbones import FIXED_WIDTHS
 from secure_fed.schema.section import Epochs, Fraction, Weight
 
 GROUP_HEADS = ("group_1_head", "group_2_head")
+
+# Over yes-or-no features, a centroid is a vector of counts over its own length. On a fine grid,
+# lattice reduction would find each site's counts in the total.
+_CENTROID_RESOLUTION = 2**-7
 
 
 class GalaOptions(Options):
@@ -19,6 +23,7 @@ class GalaOptions(Options):
 
     temperature: Weight = 1.0
     centroids: Literal["labelled", "predicted"]
+    groups: Literal["rows", "sites"] = "rows"
     head_epochs: Epochs = 1
     target_epochs: Epochs = 1
     warmup: Fraction = 0.3
@@ -67,7 +72,7 @@ def _steps(terms: Terms) -> list[Step]:
     centroids = Step(
         "centroids",
         "unit-length class centroids",
-        [Summand("centroids", shape, 1.0)],
+        [Summand("centroids", shape, 1.0, resolution=_CENTROID_RESOLUTION)],
         releases=[class_sums],
         rounds=terms.weighting_rounds,
     )
@@ -80,26 +85,38 @@ def _steps(terms: Terms) -> list[Step]:
     )
     if not terms.extractor_changes:  # no head needs fine-tuning, and IGD has nothing to train
         return [centroids, replace(update, meaning="changes to the head", sums=[head])]
-    return [
-        centroids,
-        update,
-        Step(
-            "heads",
-            "changes to the head, in two groups",
-            [head],
-            releases=[fine_tuning],
-            group_sums=[replace(head, name=name) for name in GROUP_HEADS],
-            after="update",
-        ),
-    ]
+    two = [replace(head, name=name) for name in GROUP_HEADS]
+    heads = Step("heads", "changes to the head", [head], releases=[fine_tuning], after="update")
+    if terms.options.groups == "sites":
+        heads = replace(heads, meaning="changes to the head, in two groups", group_sums=two)
+    elif not terms.private:
+        heads = replace(heads, meaning="changes to two heads, each from half of the rows", sums=two)
+    return [centroids, update, heads]
 
 
-def _warnings(terms: Terms) -> Iterator[str]:
-    if not terms.extractor_changes:
+def _conflicts(draft: Draft) -> Iterator[str]:
+    sites, threshold = len(draft["sites"]), draft["aggregation.threshold"]
+    if draft["gala.groups"] != "sites" or allows_groups(sites, threshold):
         return
-    pods = "; ".join(", ".join(pod) for pod in form_pods(list(terms.sites))[:8])
-    fixed = ", and the groups never change" if len(terms.sites) <= 5 else ""
-    yield f"A GALA group can be two sites{fixed}. The pods begin: {pods}."
+    if enough := [each for each in range(sites + 1) if allows_groups(sites, each)]:
+        yield (
+            "gala.groups is sites, but dropouts could leave fewer than two whole pods; raise "
+            f"aggregation.threshold to {enough[0]}, or remove gala.groups"
+        )
+    else:
+        yield (
+            "gala.groups is sites, but two groups of three need six sites, and the study has "
+            f"{sites}; remove gala.groups"
+        )
+
+
+def _ignores(draft: Draft) -> list[str]:
+    """On a wholly frozen network there is no `heads` step and no IGD."""
+    if draft["model.freeze"] != "all":
+        return []
+    own = GalaOptions.model_fields.keys() - {"temperature", "centroids"}
+    of_target = "training.target_batch_size", "training.target_learning_rate"
+    return [*(f"gala.{key}" for key in own), *of_target, "privacy.head_share"]
 
 
 GALA = Method(
@@ -110,7 +127,8 @@ GALA = Method(
     title="GALA",
     options=GalaOptions,
     defaults=_defaults,
-    warnings=_warnings,
+    conflicts=_conflicts,
+    ignores=_ignores,
     needs_target=True,
     adapts=lambda terms: terms.private or terms.has_fixed_features,
     image_norm="hbin",

@@ -36,19 +36,23 @@ class GalaCoordinator(CoordinatorMethod):
                 self.add("head", total.mean("head"))
 
     def heads(self, round_: Round) -> None:
+        """Update the shared head, and keep IGD's two predictors for `adapt`."""
         total = round_.secure_sum("heads")
         if total is None:
             return
-        if total.group_sizes is None:
+        before = self.model["head"]
+        if "head" in total.values:  # under DP: the new head, against the last round's
             self.add("head", total.mean("head"))
+            self.carry |= dict(zip(GROUP_HEADS, (self.model["head"].clone(), before), strict=True))
             return
-        for name, size in zip(GROUP_HEADS, total.group_sizes, strict=True):
-            self.carry[name] = self.model["head"] + total.values[name] / size
+        sizes = total.group_sizes or (len(total.survivors),) * 2
+        for name, size in zip(GROUP_HEADS, sizes, strict=True):
+            self.carry[name] = before + total.values[name] / size
         first, second = (total.values[name] for name in GROUP_HEADS)
-        self.add("head", (first + second) / sum(total.group_sizes))
+        self.add("head", (first + second) / sum(sizes))
 
     def adapt(self, round_: Round) -> None:
-        """IGD: train G alone, so that the two groups' predictors agree on the target."""
+        """IGD: train G alone, so that the two predictors agree on the target."""
         extractor = self.extractor
         gala: GalaOptions = self.options
         if GROUP_HEADS[0] not in self.carry or round_.number <= gala.warmup * self.terms.rounds:

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
@@ -43,16 +44,25 @@ class GalaSite(SiteMethod):
         return self.extractor.delta(given.model, u)
 
     def heads(self, given: StepInput, memory: Tensors) -> Tensors:
-        """Fine-tune the head on the frozen new extractor, and add it to this site's group."""
+        """Fine-tune the head on the frozen new extractor, and add to IGD's two predictors.
+
+        By default the site adds to both, with a head for each half of its rows. Under DP each half
+        would need its own noise, so the site fits one head. In groups of sites, it adds one head
+        to its own group, and zeros to the other.
+        """
         start, u = given.model["head"], 1.0
         if int(memory.get("round", 0)) == given.round:
             start, u = memory["own_head"], float(memory["weight"])
         self.extractor.load(given.model)
-        head = self.extractor.trainable(start)
-        self.rows.fit("head", Objective(None, head))
-        delta = u * (head.detach().cpu() - given.model["head"])
-        if given.group_shares is None:
-            return {"head": delta}
-        return {
-            name: share * delta for name, share in zip(GROUP_HEADS, given.group_shares, strict=True)
-        }
+
+        def change(half: int | None = None) -> Tensor:
+            head = self.extractor.trainable(start)
+            self.rows.fit("head", Objective(None, head, half=half))
+            return u * (head.detach().cpu() - given.model["head"])
+
+        if given.group_shares:
+            own, shares = change(), zip(GROUP_HEADS, given.group_shares, strict=True)
+            return {name: share * own for name, share in shares}
+        if self.terms.private:
+            return {"head": change()}
+        return {name: change(half) for half, name in enumerate(GROUP_HEADS)}
