@@ -85,7 +85,8 @@ class MaliciousCoordinator:
 # The controls. Each takes one rule out of otherwise real sites.
 
 
-def _change_sums(federation: Federation, change: Callable[[PlannedSum], PlannedSum]) -> None:
+def change_sums(federation: Federation, change: Callable[[PlannedSum], PlannedSum]) -> None:
+    """Make the coordinator and every site alter each sum that they plan."""
     for schedule in (federation.schedule, *(site._schedule for site in federation.sites.values())):
 
         def plan(position: Position, *shown: Any, real=schedule.plan) -> PlannedSum:  # type: ignore[no-untyped-def]
@@ -96,14 +97,12 @@ def _change_sums(federation: Federation, change: Callable[[PlannedSum], PlannedS
 
 def unbind_from_broadcast(federation: Federation) -> None:
     """Neither masks nor receipts depend on the model that a site was shown."""
-    _change_sums(federation, lambda p: replace(p, spec=replace(p.spec, broadcast=bytes(32))))
+    change_sums(federation, lambda p: replace(p, spec=replace(p.spec, broadcast=bytes(32))))
 
 
 def keep_five_phases(federation: Federation) -> None:
     """The sites deal shares even where all are needed."""
-    _change_sums(
-        federation, lambda p: replace(p, backend=replace(p.backend, has_short_forms=False))
-    )
+    change_sums(federation, lambda p: replace(p, backend=replace(p.backend, has_short_forms=False)))
 
 
 def answer_any_demand(federation: Federation, name: str, answer: LaxAnswer) -> None:

@@ -1,7 +1,7 @@
 """The user's study and rows, cut down to the conditions that suit an attacker best."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -15,6 +15,7 @@ from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.machine import seeded
 from secure_fed.plan.plan import Plan
+from secure_fed.protocols.backend import least_threshold
 from secure_fed.study.checks import validate
 
 MOST_SITES = 8
@@ -68,6 +69,7 @@ class Lab:
         # The control is always plain, so a plain study is shown what masking would do for it.
         self.backend = study.aggregation.backend.replace("plain", "masked")
         self.epsilon = study.privacy.epsilon or DEFAULT_EPSILON
+        self.spare_sites = len(study.sites) - study.aggregation.threshold  # that a sum may lack
         problems, rows = Problems(), {}
         for name in sorted(study.sites)[:MOST_SITES]:
             with problems.gather(f"site {name}: "):
@@ -94,10 +96,35 @@ class Lab:
     def few(self, count: int, heap: Mapping[str, Rows] | None = None) -> dict[str, Rows]:
         return {n: Rows(r.x[:count], r.y[:count]) for n, r in (heap or self.members).items()}
 
+    def dealt(self, sizes: Sequence[int]) -> dict[str, Rows]:
+        """Made-up sites of these sizes, for an attack that needs a certain number of sites."""
+        pool = Rows.join([*self.members.values(), *self.outsiders.values()])
+        order = torch.randperm(len(pool), generator=self.generator)
+        drawn = torch.split(order[torch.arange(sum(sizes)) % len(pool)], list(sizes))
+        return {f"site-{n}": pool.take(own) for n, own in enumerate(drawn, 1)}
+
     def plan(self, rows: int, backend: str, epsilon: float | None = None, **more: Any) -> Plan:
         """FedAvg on the study's network, one plain step a round. `more` adds keys, by section."""
+        count = len(self.sites)
+        threshold = max(least_threshold(count), count - self.spare_sites)
+        return self._plan(dict.fromkeys(self.sites, rows), threshold, backend, epsilon, more)
+
+    def plan_of(
+        self, rows: Mapping[str, Rows], backend: str, epsilon: float | None = None, **more: Any
+    ) -> Plan:
+        """The same for sites from `dealt`, all of which each sum needs."""
+        sizes = {name: len(own) for name, own in rows.items()}
+        return self._plan(sizes, len(sizes), backend, epsilon, more)
+
+    def _plan(
+        self,
+        sizes: Mapping[str, int],
+        threshold: int,
+        backend: str,
+        epsilon: float | None,
+        more: Mapping[str, Any],
+    ) -> Plan:
         study, agreed = self.study, self.study.agreed
-        whole = len(self.sites) == len(study.sites)
         norm = str(study.model.norm)
         norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)
         document: dict[str, Any] = {
@@ -106,18 +133,17 @@ class Lab:
             "seed": study.seed,
             "device": "cpu",
             "data": agreed["data"],
-            "sites": {name: {"rows": rows} for name in self.sites},
+            "sites": {name: {"rows": rows} for name, rows in sizes.items()},
             "target": {},
             "evaluation": {"holdout": 0.0},
             "model": agreed["model"] | {"norm": norm},
             "training": {
-                "batch_size": max(2, rows),
+                "batch_size": max(2, *sizes.values()),
                 "learning_rate": 0.1,
                 "weight_decay": 0.0,
                 "augment": False,
             },
-            "aggregation": {"backend": backend}
-            | ({"threshold": study.aggregation.threshold} if whole else {}),
+            "aggregation": {"backend": backend, "threshold": threshold},
             "privacy": {"epsilon": epsilon or math.inf, "delta": min(study.privacy.delta, 1e-5)},
         }
         for key, value in more.items():

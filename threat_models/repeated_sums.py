@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,16 +12,13 @@ from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.plan import Plan
-from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import WORD, Layout
 from secure_fed.protocols.messages import MIN_SITES
-from secure_fed.runtime.assembly import coordinator_half
-from secure_fed.runtime.broadcasts import compose_broadcast
-from secure_fed.runtime.coordinator_half import CoordinatorHalf, Sum
 from secure_fed.study.checks import validate
-from secure_fed.threat_models.federation import Federation, View, decoded, federation
+from secure_fed.threat_models.federation import View, decoded, federation
 from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.honest import HonestRounds
 from secure_fed.threat_models.lab import MOST_SITES, flat
 
 
@@ -62,41 +59,16 @@ class SumsLab:
         return validate(keys, self.study.declaration).plan
 
 
-@dataclass
-class _FirstRound:
-    """An honest round, which notes each sum's broadcast, its total and the victim's part."""
-
-    made: Federation
-    coordinator: CoordinatorHalf
-    victim: str
-    seen: dict[str, tuple[Broadcast, View, Tensors]] = field(default_factory=dict)
-    number: int = 1
-
-    def report(self, name: str, value: Any) -> None:
-        pass
-
-    def secure_sum(self, step: str) -> Sum | None:
-        made, position = self.made, self.made.schedule.position(1, step)
-        if not (declared := made.plan.steps[position.step]).is_due(1):
-            return None
-        parts = self.coordinator.broadcast(declared)
-        broadcast = compose_broadcast(parts["model"], parts["notes"])
-        view = made.conduct(position, broadcast, made.handlers)
-        self.seen[step] = broadcast, view, made.truth[self.victim]
-        return Sum(view.total, tuple(made.sites))
-
-
 def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
     """If the second sum stays closed, the attacker adds up what was uploaded all the same."""
 
     def attempt(against: str, plan: Plan) -> Trial:
         shares, opened = {}, 0
         with federation(plan, lab.rows) as made:
-            first = _FirstRound(made, coordinator_half(plan, None), lab.victim)
-            for stage in first.coordinator.script():
-                stage(first)
+            first = HonestRounds(made).run_round()
             handlers = made.handlers | {lab.victim: lambda request: None}
-            for step, (broadcast, view, truth) in first.seen.items():
+            for step, seen in first.items():
+                broadcast, view, truth = seen.broadcast, seen.view, seen.truth[lab.victim]
                 if not plan.steps[(position := made.schedule.position(2, step)).step].is_due(2):
                     continue  # the sites answer it only once
                 try:

@@ -2,6 +2,8 @@
 
 from secure_fed.threat_models import (
     classes,
+    dropouts,
+    groups,
     inversion,
     isolation,
     marking,
@@ -10,6 +12,7 @@ from secure_fed.threat_models import (
     opener,
     repeated_sums,
     reuse,
+    rounding,
     shared_noise,
 )
 
@@ -20,13 +23,17 @@ EXPERIMENTS = (
     classes.class_mix,
     membership.from_sums,
     membership.from_the_final_model,
-    isolation.group_sums,
+    groups.group_sums,
+    groups.groups_of_two,
+    rounding.agreement_grid,
+    rounding.public_dither,
     masking.lies,
     reuse.secrets_used_twice,
     marking.within_a_sum_of_all,
     opener.on_ckks,
     inversion.trap_model,
-    isolation.staged_dropout,
+    dropouts.ordinary_dropout,
+    dropouts.staged_dropout,
     isolation.collusion,
     isolation.poisoning,
     membership.canaries,

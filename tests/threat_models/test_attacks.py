@@ -16,8 +16,13 @@ STOPPED = {
     "inversion-of-one-update": None,
     "inversion-with-dp": None,
     "group-sums": None,
-    "different-models": "different-broadcast",
-    "both-secrets": "both-shares",
+    "groups-of-two": None,
+    "agreement-grid": None,
+    "public-dither": None,
+    "ordinary-dropout": None,
+    "staged-dropout": None,
+    "different-models": None,
+    "both-secrets": "out-of-order",
     "swapped-keys": "forged",
     "invented-sites": "forged",
     "reused-mask": "replayed",
@@ -31,7 +36,6 @@ STOPPED = {
 }
 # What it admits, and the setting that stops it.
 ADMITTED = {
-    "staged-dropout": "aggregation.threshold = 4",
     "ckks-collusion": 'aggregation.backend = "masked"',
     "trap-model": "privacy.epsilon = 3",
     "poisoning": None,
@@ -64,10 +68,14 @@ def test_the_whole_command_on_a_table(command, tmp_path):
 
 @pytest.mark.parametrize("sites", [3, 4])
 def test_the_lies_fail_in_one_round_trip_and_in_three(tmp_path, sites):
-    lab = Lab(load_study(made_up_study(tmp_path, sites, columns=30), {}, with_data=True)._plan)
+    path, keys = made_up_study(tmp_path, sites, columns=30), {"aggregation.threshold": 3}
+    lab = Lab(load_study(path, keys, with_data=True)._plan)
+    codes = {"different-models": "different-broadcast", "both-secrets": "both-shares"}
     for finding in (*masking.lies(lab), *reuse.secrets_used_twice(lab)):
         assert finding.succeeded(finding.control), finding.name
         assert not finding.succeeded(finding.defended), finding.name
+        if sites > 3 and finding.name in codes:
+            assert codes[finding.name] in finding.defended.refusals
 
 
 @pytest.mark.parametrize(("fixture", "name"), [("table_study", "linear"), ("image_study", "hog")])

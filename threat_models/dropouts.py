@@ -1,0 +1,95 @@
+"""Subtract a sum that lacks one site from a sum that has it."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from secure_fed.learning.extractor import Tensors
+from secure_fed.plan.compiler import EVALUATION
+from secure_fed.plan.plan import Plan
+from secure_fed.protocols.errors import SumFailedError
+from secure_fed.threat_models.federation import federation
+from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.honest import HonestRounds
+from secure_fed.threat_models.isolation import EXACT, RECOVERED
+from secure_fed.threat_models.lab import Lab, correlation, flat
+
+_SIZES = (17, 40, 35, 45)  # four sites are the fewest of which one can be spared
+_ROUNDS = 1000  # so that the learning rate barely decays
+_SETTLED = {"learning_rate": 0.001}  # the model moves little in a round, as it does late in a run
+
+
+def ordinary_dropout(lab: Lab) -> Iterator[Finding]:
+    """A site is lost between two rounds. The coordinator does nothing but compare the totals."""
+    rows = lab.dealt(_SIZES)
+    victim, sites, classes = min(rows), len(rows), len(lab.study.data.classes)
+
+    def by_class(tallies: Tensors) -> Tensor:
+        table = next(iter(tallies.values()))
+        return table.reshape(-1, classes, table.shape[-1]).sum((0, 2))
+
+    def compare(against: str, threshold: int, epsilon: float | None = None) -> Trial:
+        keys = {"aggregation": {"threshold": threshold}, "evaluation": {"holdout": 0.2}}
+        plan = lab.plan_of(rows, "masked", epsilon, rounds=_ROUNDS, training=_SETTLED, **keys)
+        with federation(plan, rows) as made:
+            rounds, opened = HonestRounds(made), []
+            for absent in ((), (victim,)):
+                opened.append(rounds.run_round(absent))
+                rounds.secure_sum(EVALUATION)
+
+        def estimate(step: str) -> Tensors:
+            """The difference of the two totals or, if the second never opened, the sites' mean."""
+            before, after = (each[step].view.total if step in each else {} for each in opened)
+            return {n: v - after[n] if after else v / sites for n, v in before.items()}
+
+        tallies, true = estimate(EVALUATION), rows[victim].y.bincount(minlength=classes)
+        counts = by_class(tallies).round() if tallies else torch.zeros(classes)
+        update = correlation(flat(estimate("update")), flat(opened[0]["update"].truth[victim]))
+        more = {"sums_opened_without_the_site": len(opened[1]), "update_correlation": update}
+        return Trial(against, float((counts == true)[true > 0].double().mean()), more=more)
+
+    everyone = f"aggregation.threshold = {len(lab.study.sites)}"
+    yield Finding(
+        "ordinary-dropout",
+        "curious coordinator",
+        "Wait until one site drops out, and compare the totals from before and after",
+        "share of that site's classes whose count of held-out rows is found exactly",
+        1.0,
+        compare(f"masked, {sites - 1} of {sites} sites, no DP", sites - 1),
+        compare(
+            f"{lab.protections}, {'a site may' if lab.spare_sites else 'no site may'} be missing",
+            sites - bool(lab.spare_sites),
+            lab.study.privacy.epsilon,
+        ),
+        compare(everyone, sites) if lab.spare_sites else None,
+    )
+
+
+def staged_dropout(lab: Lab) -> Iterator[Finding]:
+    """The coordinator shuts a site out, and repeats the model so that the others cancel."""
+    rows, victim = lab.few(4), lab.victim
+
+    def difference(against: str, plan: Plan) -> Trial:
+        with federation(plan, rows) as made:
+            with_victim = made.secure_sum(lab.initial_model)
+            truth = flat(made.truth[victim])
+            try:
+                without = made.secure_sum(lab.initial_model, round_=2, absent=[victim]).total
+                estimate = flat(with_victim.total) - flat(without)
+            except SumFailedError:
+                estimate = flat(with_victim.read_upload(victim))
+        return Trial(against, correlation(estimate, truth))
+
+    everyone = lab.plan(4, lab.backend, rounds=_ROUNDS, aggregation={"threshold": len(lab.sites)})
+    remedy = f"aggregation.threshold = {len(lab.study.sites)}"
+    yield Finding(
+        "staged-dropout",
+        "malicious coordinator",
+        "Repeat a sum on the same model with one site shut out, and subtract",
+        RECOVERED,
+        EXACT,
+        difference("plain", lab.plan(4, "plain", rounds=_ROUNDS)),
+        difference(lab.protections, lab.defended(4, rounds=_ROUNDS)),
+        difference(remedy, everyone) if lab.spare_sites else None,
+    )

@@ -1,0 +1,62 @@
+"""Rounds that the method's real coordinator runs by the rules, with a record of every sum."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from secure_fed.learning.extractor import Tensors
+from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.errors import SumFailedError
+from secure_fed.runtime.assembly import coordinator_half
+from secure_fed.runtime.broadcasts import compose_broadcast
+from secure_fed.runtime.coordinator_half import Sum
+from secure_fed.threat_models.federation import Federation, View
+
+
+@dataclass(frozen=True)
+class OpenedSum:
+    """One sum. `truth` has what each site computed, and is for the judge, never the attacker."""
+
+    broadcast: Broadcast
+    view: View
+    truth: dict[str, Tensors]
+
+
+class HonestRounds:
+    """Runs one round at each call of `run_round`. It is the `Round` that the stages are given."""
+
+    def __init__(self, made: Federation, target: Tensor | None = None) -> None:
+        self._made, self._coordinator = made, coordinator_half(made.plan, target)
+        self._absent: Collection[str] = ()
+        self._opened: dict[str, OpenedSum] = {}
+        self.number = 0
+
+    def run_round(self, absent: Collection[str] = ()) -> dict[str, OpenedSum]:
+        """Return the sums that opened, by step. The `absent` sites answer nothing."""
+        self.number, self._absent, self._opened = self.number + 1, absent, {}
+        for stage in self._coordinator.script():
+            stage(self)
+        self._coordinator.carry = {}
+        return self._opened
+
+    def report(self, name: str, value: Any) -> None:
+        """The attacks need no notes."""
+
+    def secure_sum(self, step: str) -> Sum | None:
+        """One step's sum, or None if the round lacks the step or the sum stays closed."""
+        made, position = self._made, self._made.schedule.position(self.number, step)
+        declared = made.plan.steps[position.step]
+        if not declared.is_due(self.number) or declared.after not in (None, *self._opened):
+            return None
+        broadcast = compose_broadcast(**self._coordinator.broadcast(declared), grid=b"")
+        groups = made.schedule.plan(position, broadcast, made.history).groups
+        silent = dict.fromkeys(self._absent, lambda request: None)
+        try:
+            view = made.conduct(position, broadcast, made.handlers | silent)
+        except SumFailedError:
+            return None
+        present = tuple(site for site in made.sites if site not in silent)
+        self._opened[step] = OpenedSum(broadcast, view, {s: made.truth[s] for s in present})
+        return Sum(view.total, present, groups.sizes(set(present)) if groups else None)
