@@ -1,6 +1,6 @@
 """A user's `torch.utils.data.Dataset`, read once, in order."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from secure_fed.data.class_order import ClassOrders
-from secure_fed.data.images import conform
+from secure_fed.data.images import class_finder, conform
 from secure_fed.data.labels import given_labels
 from secure_fed.data.patients import patient_numbers
 from secure_fed.data.pixels import ImageError, pixels_of
@@ -21,7 +21,7 @@ from secure_fed.data.shading import Shading
 from secure_fed.data.tally import Tally
 from secure_fed.errors import CellError, InputError
 from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import listing, normalise
+from secure_fed.schema.spelling import listing
 
 _ITEMS_AT_A_TIME = 64
 
@@ -54,7 +54,7 @@ def read_dataset(
         items = (dataset[number] for number in range(len(dataset)))
     elif not hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__"):
         raise InputError(f"{where} is a {type(dataset).__name__}; give a Dataset, or a list")
-    known = {normalise(name): number for number, name in enumerate(data.classes)}
+    place_of = class_finder(data.classes)
     orders = ClassOrders(dataset, where, data.classes, required=labels == "required")
     items, shading = iter(items), Shading(data, where)
     first = list(islice(items, 1))
@@ -70,8 +70,8 @@ def read_dataset(
             if data.task != "classification":
                 y = given_labels(label, 1, at, data, labels)
             elif labels != "ignored":
-                label = orders.named(number, label_in(label, len(known)))
-                y = torch.tensor([_class_of(label, at, data, known, labels)])
+                label = orders.named(number, label_in(label, len(data.classes)))
+                y = torch.tensor([_class_of(label, at, data, place_of, labels)])
             yield _input(x, at, data, shading), y, patient
 
     remaining, is_empty = rows(), True
@@ -144,12 +144,14 @@ def _image(x: Tensor, at: str, data: Data, shading: Shading) -> Tensor:
     return conform(x[None] * 255, data)[0]  # rounded only after it is resized
 
 
-def _class_of(label: Any, at: str, data: Data, known: dict[str, int], labels: Labels) -> int:
+def _class_of(
+    label: Any, at: str, data: Data, place_of: Callable[[str], int], labels: Labels
+) -> int:
     number = UNLABELLED if label is None else label
     if isinstance(label, str):
-        number = known.get(normalise(label))
+        number = None if place_of(label) == UNLABELLED else place_of(label)
     least = 0 if labels == "required" else UNLABELLED
-    if not isinstance(number, int) or not least <= number < len(known):
+    if not isinstance(number, int) or not least <= number < len(data.classes):
         raise CellError(
             f"{at} has the label \0; give one of the classes {listing(data.classes)}, or its "
             "place among them as an integer from 0",

@@ -27,6 +27,7 @@ _NO_PREAMBLE = re.compile(  # how a DICOM file then begins
 )
 _DEEP_JPEG = re.compile(rb"\xff[\xc1-\xc3]\0[\x0b\x11][\x09-\x10]")  # its frame's header
 _HEADER_BYTES = 2**12
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, OverflowError, KeyError)
 
 tiff.register_grey_samples()
 
@@ -98,7 +99,7 @@ def _open(path: Path) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise ImageError(f"has over {MAX_PIXELS:,} pixels; shrink it") from None
-    except (OSError, ValueError, SyntaxError, EOFError, TypeError, OverflowError, KeyError):
+    except (*_DAMAGE, MemoryError):  # a damaged length can ask for gigabytes
         raise ImageError(_why_unread(path)) from None
 
 

@@ -1,7 +1,7 @@
 """Images of any size, grey or colour, brought to the study's size and channels."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,7 +22,7 @@ from secure_fed.data.tables import RecordReader
 from secure_fed.data.tally import Tally
 from secure_fed.errors import CellError, InputError
 from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import listing, normalise
+from secure_fed.schema.spelling import category_key, listing, normalise
 
 _LARGE = 2**24  # pixels; as floats, such an image is taken in parts
 _FILES_AT_A_TIME = 64
@@ -90,15 +90,14 @@ def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> Tensor:
                 "of the images' paths and labels"
             )
         return no_labels(data, len(folder.names))
-    known = {normalise(label): n for n, label in enumerate(data.classes)}
     texts = folder.labels(data.patient)
-    y = torch.tensor([known.get(normalise(text), UNLABELLED) for text in texts])
+    y = torch.tensor(list(map(class_finder(data.classes), texts)))
     if labels == "ignored":
         y.fill_(UNLABELLED)
     # A target's folders may be anything, such as batches, unless some of them are classes.
     elif labels == "required" or y.max() > UNLABELLED:
-        for row, text in enumerate(texts):
-            if normalise(text) not in known and (text or labels == "required"):
+        for row in (y == UNLABELLED).nonzero()[:, 0].tolist():
+            if texts[row] or labels == "required":
                 complaint = f"is in no folder of the classes {listing(data.classes)}"
                 raise folder.error(row, f"{complaint}; move it, or extend data.classes")
     return y
@@ -153,19 +152,25 @@ def conform(images: Tensor, data: Data) -> Tensor:
     return resized.round().clamp(0, 255).byte().expand(-1, data.channels, -1, -1).contiguous()
 
 
+def class_finder(classes: Sequence[str]) -> Callable[[str], int]:
+    """Return a function that gives a name's place among the classes, or else `UNLABELLED`.
+
+    `01` and `1` are one class, unless the study lists both.
+    """
+    places = {key(name): n for key in (normalise, category_key) for n, name in enumerate(classes)}
+    return lambda text: places.get(category_key(text), places.get(normalise(text), UNLABELLED))
+
+
 def _number_labels(
     archive: ImageArchive, texts: list[str], classes: Sequence[str], labels: Labels
 ) -> Tensor:
-    known = {normalise(label): code for code, label in enumerate(classes)}
-    if labels == "optional":
-        known = {"-1": UNLABELLED, "nan": UNLABELLED, "": UNLABELLED} | known
-    codes = {}
-    for text in dict.fromkeys(texts):
-        if normalise(text) not in known:
+    place_of, blanks = class_finder(classes), ("-1", "nan", "") if labels == "optional" else ()
+    codes = {text: place_of(text) for text in dict.fromkeys(texts)}
+    for text, code in codes.items():
+        if code == UNLABELLED and normalise(text) not in blanks:
             raise CellError(
                 f"{archive.path}: {archive.label_name}[{texts.index(text)}] is \0, not "
                 f"one of the classes {listing(classes)}; correct it, or extend data.classes",
                 f"{text!r:.60}",
             )
-        codes[text] = known[normalise(text)]
     return torch.tensor([codes[text] for text in texts])

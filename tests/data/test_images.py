@@ -322,3 +322,13 @@ def test_a_large_image_that_is_taken_in_parts_reads_the_same(tmp_path, monkeypat
     monkeypatch.setattr(pixels, "PIXELS_AT_A_TIME", 5000)
     monkeypatch.setattr(images, "_LARGE", 5000)
     assert torch.equal(read(tmp_path, data, "ignored").x, whole)
+
+
+@pytest.mark.parametrize(("classes", "places"), [(["1", "01"], [1, 0]), (["0", "1"], [1, 1])])
+def test_classes_that_differ_in_leading_zeros(tmp_path, classes, places):
+    data, names = Data(kind="images", classes=classes, window=CT), ["01", "1"]
+    for name in names:
+        slices(tmp_path / "a", name + "/{n}.png", count=1)
+    np.savez(tmp_path / "a.npz", x=np.uint8([RAMP] * 2), y=names)
+    for name in ("a", "a.npz"):
+        assert read(tmp_path / name, data, "required").y.tolist() == places

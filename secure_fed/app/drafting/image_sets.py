@@ -46,7 +46,7 @@ def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
         others = " and ".join(f"{part}/" for part in folder.other_parts)
         found.remarks.append(f"only {folder.part}/ is trained on, and not {others}")
     if folder.skipped:
-        found.remarks.append(f"{path} has {folder.skipped} files that are not images, and not used")
+        found.remarks.append(f"files that are not images are left out: {folder.skipped} in {path}")
     return found
 
 
