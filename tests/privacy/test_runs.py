@@ -72,7 +72,7 @@ def test_the_report_shows_the_budget_and_a_large_delta_is_warned_of(table_study,
 
 def test_pixels_whose_scale_would_be_fitted_are_refused(image_study, tmp_path):
     arrays = examples.bars(0, (8, 8), False)
-    np.savez(tmp_path / "a.npz", x=arrays["x"] / 255, y=arrays["y"])
+    np.savez(tmp_path / "a.npz", x=arrays["x"] / 127.5 - 1, y=arrays["y"])
     with pytest.raises(InputError, match="save the pixels as uint8"):
         examples.run(image_study, tmp_path / "run", {"privacy.epsilon": 3})
 
