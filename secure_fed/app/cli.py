@@ -84,6 +84,17 @@ def init(
     time: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="For survival, the time followed.")
     ] = None,
+    event: Annotated[
+        list[str] | None,
+        typer.Option(metavar="VALUE", help="The label's value that is the event, or positive."),
+    ] = None,
+    censored: Annotated[
+        list[str] | None,
+        typer.Option(metavar="VALUE", help="For survival, a value that means censoring."),
+    ] = None,
+    leave_out: Annotated[
+        list[str] | None, typer.Option(metavar="COLUMN", help="A column not to use. Repeatable.")
+    ] = None,
     patient: Annotated[
         str | None,
         typer.Option(metavar="COLUMN", help="Whose row each is: a column, or a folder level."),
@@ -113,6 +124,15 @@ def init(
     ] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study.")] = Path("study.toml"),
     encoding: Encoding = "utf-8",
+    separator: Annotated[
+        str | None, typer.Option(metavar="CHARACTER", help="What is between a text file's cells.")
+    ] = None,
+    header_line: Annotated[
+        int | None, typer.Option(metavar="N", help="The line that has the columns' names.")
+    ] = None,
+    decimal: Annotated[
+        str | None, typer.Option(metavar="MARK", help="A text file's decimal mark: . or ,")
+    ] = None,
     force: Force = False,
 ) -> None:
     """Draft a commented study from the sites' data files."""
@@ -132,6 +152,12 @@ def init(
         ranges=ranges,
         min_cell=min_cell,
         window=window,
+        event=event or (),
+        censored=censored or (),
+        leave_out=leave_out or (),
+        separator=separator,
+        header_line=header_line,
+        decimal=decimal,
         epsilon=epsilon,
         private_target=private_target,
     )

@@ -48,9 +48,23 @@ class Amounts:
         slack = 1e-7 * max(abs(self.low), abs(self.high))  # 0.1 in float32 is above 0.1
         return (self.values < self.low - slack) | (self.values > self.high + slack)
 
+    def stray_code(self) -> float | None:
+        """A value such as -9999 that can only be a code for missing, so far is it from all else."""
+        span, values = self.high - self.low, np.unique(self.values[self.out_of_range])
+        is_code = np.array(list(map(cells.looks_like_missing_code, values)), bool)
+        for sign, end in ((1, self.high), (-1, self.low)):
+            beyond = sign * (values - end)
+            is_far = (beyond > 2 * span) | ((values <= -9) & (end >= 0) & (sign < 0))
+            is_alone = not (~is_code & ((beyond > span / 2) | ((values < 0) & (sign < 0)))).any()
+            if is_alone and (is_code & is_far).any():
+                return float(values[is_code & is_far][0])
+        return None
+
     def tally(self) -> ColumnTally:
         outside, span = self.values[self.out_of_range], self.high - self.low
-        far = outside[(outside < self.low - span / 10) | (outside > self.high + span / 10)]
+        distinct, counts = np.unique(outside, return_counts=True)
+        beyond = np.maximum(self.low - distinct, distinct - self.high)
+        far = distinct[beyond > span / np.where(counts > 2, 10, 3)]  # a drafted range is tight
         is_large = (self.high > 0) & (outside > _OFF_SCALE * self.high)
         is_small = (outside > 0) & (outside < self.low / _OFF_SCALE)
         return ColumnTally(
@@ -58,7 +72,7 @@ class Amounts:
             missing=int(self.missing.sum()),
             out_of_range=len(outside),
             censored=int(np.count_nonzero(self.censored)),
-            codes=frozenset(filter(cells.looks_like_missing_code, np.unique(far).tolist())),
+            codes=frozenset(filter(cells.looks_like_missing_code, far.tolist())),
         )
 
 
@@ -84,7 +98,8 @@ class ColumnReader:
     Args:
         file: The table.
         numbers: The columns of numbers, which together show the decimal mark if none is stated.
-        refuses_unlisted: Whether a category that the study does not list is an error.
+        refuses_unlisted: Whether a category, or a plain code for missing, that the study does not
+            list is an error. An analysis would otherwise drop the row, or use the code as a number.
     """
 
     def __init__(
@@ -96,7 +111,15 @@ class ColumnReader:
 
     def column(self, chunk: Chunk, name: str, column: Column) -> Amounts | Levels:
         if column.categories is None:
-            return self.amounts(chunk, name, column)
+            amounts = self.amounts(chunk, name, column)
+            if self._refuses_unlisted and column.range and (code := amounts.stray_code()):
+                complaint = (
+                    "is far out of the range, and looks like a code for missing; list it in "
+                    f"data.columns.{name}.missing or, if it is real, widen the range"
+                )
+                text = chunk[name][int((amounts.values == code).argmax())]
+                raise self._file.error(chunk, name, text, complaint)
+            return amounts
         found = self.levels(chunk, name, column.categories, column.missing)
         for row in np.flatnonzero(found.codes == UNKNOWN)[: self._refuses_unlisted].tolist():
             complaint = (

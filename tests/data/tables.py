@@ -8,6 +8,7 @@ import pandas
 import pyarrow
 import pyarrow.parquet
 import pyreadstat
+import xlwt
 
 from secure_fed import Study
 from secure_fed.app.drafting.draft import draft_study
@@ -17,7 +18,7 @@ STATISTICS = {
     "dta": pyreadstat.write_dta,
     "xpt": pyreadstat.write_xport,
 }
-FORMATS = ("csv", "tsv", "xlsx", "parquet", *STATISTICS)
+FORMATS = ("csv", "tsv", "xlsx", "xls", "parquet", *STATISTICS)
 
 
 def write(path, columns, **options):
@@ -31,6 +32,13 @@ def write(path, columns, **options):
         book = openpyxl.Workbook()
         for row in rows:
             book.active.append(row)
+        book.save(path)
+    elif suffix == "xls":
+        book = xlwt.Workbook()
+        sheet = book.add_sheet("patients")
+        for line, row in enumerate(rows):
+            for place, value in enumerate(row):
+                sheet.write(line, place, value)
         book.save(path)
     else:
         with path.open("w", newline="", encoding="utf-8") as file:

@@ -154,7 +154,7 @@ def test_a_text_of_one_patient_is_not_listed_however_often_it_occurs(tmp_path):
         return {"subject": [100 * site + n // 4 for n in range(N)], "ward": ward}
 
     study, text, notes = draft(tmp_path, columns)
-    assert study["data.columns.ward.categories"] == ["east", "west (or any other)"]
+    assert study["data.columns.ward.categories"] == ["east (or any other)", "west"]
     assert ("Zobak" in text, "fewer than 10 patients have are not listed" in notes) == (False, True)
 
 

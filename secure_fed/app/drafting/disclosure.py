@@ -103,7 +103,7 @@ def merge_rare(values: Sequence[str], held: Counts, is_safe: Sequence[bool]) -> 
     """List the safe values, with a catch-all that takes the rest together with one of them.
 
     This is for rare values that are still too few together. Among codes they join the nearest,
-    and among words the smallest. `held` counts each value's people.
+    and among words the largest, which they change least. `held` counts each value's people.
     """
     safe = [place for place, flag in enumerate(is_safe) if flag]
     rare = max((place for place, flag in enumerate(is_safe) if not flag), key=held.__getitem__)
@@ -111,7 +111,7 @@ def merge_rare(values: Sequence[str], held: Counts, is_safe: Sequence[bool]) -> 
 
     def distance(place: int) -> tuple[float, int]:
         own, other = numbers[place], numbers[rare]
-        return math.inf if own is None or other is None else abs(own - other), held[place]
+        return math.inf if own is None or other is None else abs(own - other), -held[place]
 
     host = min(safe, key=distance)
     return [catch_all(values[place]) if place == host else values[place] for place in safe]

@@ -9,16 +9,19 @@ import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 
 import jinja2
 import tomlkit
 
+from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.disclosure import MIN_CELL
+from secure_fed.app.drafting.events import event_last
 from secure_fed.app.drafting.image_sets import path_columns
 from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.inference import survey_for_inference, take_ranges
-from secure_fed.app.drafting.outcomes import Choice
+from secure_fed.app.drafting.layouts import given_layout
 from secure_fed.app.drafting.recipe import PrivateRecipe, check_epsilon, recipe_for
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
@@ -50,6 +53,12 @@ def draft_study(
     ranges: Path | None = None,
     min_cell: int = MIN_CELL,
     window: tuple[float, float] | None = None,
+    event: str | Sequence[str] = (),
+    censored: Sequence[str] = (),
+    leave_out: Sequence[str] = (),
+    separator: str | None = None,
+    header_line: int | None = None,
+    decimal: str | None = None,
 ) -> list[str]:
     """Returns the guesses that the user should know of. A private target is not opened."""
     check_epsilon(epsilon)
@@ -64,6 +73,13 @@ def draft_study(
     choice = replace(
         choice, method=method, is_analysis=is_analysis, min_cell=min_cell, window=window
     )
+    choice = replace(
+        choice,
+        event=[event] if isinstance(event, str) else event,
+        censored=censored,
+        left_out=leave_out,
+        layout=given_layout(separator, header_line, decimal),
+    )
     kind = _check_arguments(sites, target, out, force=force)
     if kind == "table" and _lists_images(sites[0], encoding):
         kind = "images"
@@ -72,6 +88,9 @@ def draft_study(
     seen = None if private_target else target
     if kind != "table":
         survey = survey_images(sites, seen, choice, patient, encoding)
+        if choice.task == "classification" and not survey.image:  # a table's are in order already
+            survey.classes, remarks = event_last(survey.classes, "the label", choice)
+            survey.remarks += remarks
     elif chosen and not chosen.network:
         tables = Tables(sites, seen, choice, encoding)
         survey = survey_for_inference(tables, patient, chosen, may_guess_task=task is None)
@@ -88,7 +107,7 @@ def draft_study(
     Study(tomllib.loads(text))  # never leave a draft that would be refused
     write_bytes(out, text.encode())
     on_network = recipe.remark if recipe else survey.on_network
-    return [*survey.remarks, *filter(None, [on_network])]
+    return [*survey.remarks, *survey.private_remarks, *filter(None, [on_network])]
 
 
 def _check_arguments(sites: Sequence[Path], target: Path | None, out: Path, *, force: bool) -> str:
@@ -156,6 +175,14 @@ def _outline(survey: Survey, kind: str, sites: Sequence[Path]) -> Document:
     }
 
 
+def _inline(keys: Document) -> str:
+    """A table of TOML on one line."""
+    pairs = (
+        f"{tomlkit.key(k).as_string()} = {tomlkit.item(v).as_string()}" for k, v in keys.items()
+    )
+    return f"{{ {', '.join(pairs)} }}"
+
+
 def _render(
     survey: Survey,
     outline: Document,
@@ -170,9 +197,11 @@ def _render(
         return str(path) if path.is_absolute() else os.path.relpath(path.absolute(), folder)
 
     outline = outline | (recipe.keys if recipe else {})
+    layouts = [layout.model_dump(exclude_none=True) for layout in survey.layouts]
     loader = jinja2.PackageLoader(__package__, "")
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, loader=loader)  # noqa: S701
     environment.filters["toml"] = lambda value: tomlkit.item(value).as_string()
+    environment.filters["inline"] = _inline
     environment.filters["key"] = lambda name: tomlkit.key(name).as_string()
     environment.filters["comment"] = lambda text: textwrap.indent(textwrap.fill(text, 98), "# ")
     return environment.get_template("study.toml.jinja").render(
@@ -184,8 +213,8 @@ def _render(
         survey=survey,
         defaults=defaults_for(outline),
         sites=[
-            {"name": name, "path": located(path)} | site
-            for (name, site), path in zip(outline["sites"].items(), sites, strict=True)
+            {"name": name, "path": located(path), "layout": layout} | site
+            for (name, site), path, layout in zip_longest(outline["sites"].items(), sites, layouts)
         ],
         target=located(target),
         target_rows=_rounded_up(survey.target_rows),

@@ -28,8 +28,9 @@ class _Part:
 class Holders:
     """The people behind one column: patients where the rows name them, and otherwise rows."""
 
-    def __init__(self, parts: Sequence[_Part], sites: int) -> None:
-        self._parts, self._sites = parts, parts[:sites]
+    def __init__(self, parts: Sequence[_Part], names: Sequence[str]) -> None:
+        """`names` are those of the sites' files. Any further part is the target's."""
+        self.names, self._parts, self._sites = names, parts, parts[: len(names)]
 
     def by_group(self, group_of: Callable[[str], int], groups: int) -> Counts:
         """Count each group's people at each site, as (sites, groups). Group -1 is not counted."""
@@ -80,7 +81,7 @@ class People:
     def __init__(
         self, files: Sequence[TableFile], sites: int, names: Sequence[str], patient: str | None
     ) -> None:
-        self._sites = sites
+        self._names = [file.path.name for file in files[:sites]]
         self._read = [
             _read(file, [name for name in names if name in file], patient)
             if patient and patient in file
@@ -98,7 +99,7 @@ class People:
             else:
                 places = np.repeat(np.arange(len(counts)), list(counts.values()))
                 parts.append(_Part(list(counts), places, np.arange(len(places))))
-        return Holders(parts, self._sites)
+        return Holders(parts, self._names)
 
 
 def _read(file: TableFile, names: Sequence[str], patient: str) -> dict[str, _Part]:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from secure_fed.app.drafting.outcomes import outcome_values
 from secure_fed.app.drafting.scales import without_scale
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
@@ -25,25 +26,24 @@ def survey_for_inference(
     tables: Tables, patient: str | None, method: Method, *, may_guess_task: bool
 ) -> Survey:
     """A label with more numbers than the method takes classes is a measurement."""
-    cells_of, remarks = tables.census.cells_by_file, []
-    values = {cells.number(text) for texts in cells_of(tables.label) for text in texts}
-    is_measured = None not in values and len(values) > _MOST_CLASSES.get(method.name, len(values))
-    if may_guess_task and tables.task == "classification" and is_measured:
+    values, _ = outcome_values(tables.outcomes[0], len(tables.sites), is_amount=False)
+    numbers, remarks = set(map(cells.exact, values)), []
+    is_measured = None not in numbers and len(numbers) > _MOST_CLASSES.get(
+        method.name, len(numbers)
+    )
+    if (
+        may_guess_task
+        and tables.task == "classification"
+        and is_measured
+        and not tables.choice.event
+    ):
         tables.task = "regression"
-        remarks.append(f"{tables.label!r} has {len(values)} numbers, so the task is regression")
-    sites = len(tables.sites)
-    of_the_site = [name for name in tables.others if max(map(len, cells_of(name)[:sites])) < 2]
-    flags = [n for n in tables.others if {*map(cells.number, set().union(*cells_of(n)))} == {0, 1}]
+        remarks.append(f"{tables.label!r} has {len(numbers)} numbers, so the task is regression")
     survey = survey_tables(tables, patient)
     survey.task_keys.pop("prevalence", None)  # only a network starts from it
     survey.columns = {name: without_scale(column) for name, column in survey.columns.items()}
-    for name in survey.columns.keys() & flags if method.name == "statistics" else ():
-        survey.columns[name] = Column(categories=["0", "1"])  # so that they are counted
-    for name in (
-        of_the_site if method.name in ("cox", "glm") else ()
-    ):  # each site has its own baseline
-        if survey.columns.pop(name, None):
-            remarks.append(f"{name!r} is left out: it is the same within each site")
+    for name in survey.flags if method.name == "statistics" else ():  # so that they are counted
+        survey.columns[name] = Column(categories=["0", "1"], missing=survey.columns[name].missing)
     survey.remarks += remarks
     return survey
 

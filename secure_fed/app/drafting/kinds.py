@@ -14,13 +14,17 @@ from secure_fed.app.drafting.missing import (
     is_no_date,
     missing_codes,
     missing_days,
-    zero_is_a_gap,
+    zero_stands_apart,
 )
+from secure_fed.app.drafting.percentages import percentages_are_fractions
 from secure_fed.app.drafting.profile import Profile
+from secure_fed.app.drafting.spellings import is_padded
 from secure_fed.app.drafting.survey import distinct
-from secure_fed.data import cells, dates
+from secure_fed.data import cells, dates, headings
+from secure_fed.data.categories import SHORT_CODE
+from secure_fed.errors import InputError
 from secure_fed.schema.data_keys import Column
-from secure_fed.schema.spelling import listing, normalise
+from secure_fed.schema.spelling import category_key, listing, normalise
 
 _MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts
 _MOST_CATEGORIES = 100
@@ -28,6 +32,7 @@ _LONGEST_CATEGORY = 200  # characters
 _LEAST_HOLDERS = 3  # a text that fewer people have may be someone's own
 _MANY_CATEGORIES, _USUAL_HOLDERS = 15, 8  # so many texts, with fewer people each, may be names
 _SENTENCE_WORDS = 4
+_FEW_PADDED = 20  # so few numbers with leading zeros are codes, and not amounts of a fixed width
 _DRESSED_NUMBER = re.compile(r"[$€£]? ?[+-]?\d[\d.,' ]*(%|[^\W\d][^\s\d]{0,7}|[$€£])?")
 
 
@@ -66,7 +71,9 @@ def guess_dates(column: Profile) -> Guess | None:
         return None
     gaps += [text for day in missing_days(days) for text in days.pop(day)]
     first, last = (date.fromordinal(day).year for day in (min(days), max(days)))
-    found = Column(dates=[date(first, 1, 1), date(last, 12, 31)], missing=distinct(gaps))
+    found = Column(
+        dates=[date(first, 1, 1), date(last, 12, 31)], missing=distinct([*gaps, *column.markers])
+    )
     remarks = [f"{column.name!r} is read as dates", *_of_missing(column.name, found.missing)]
     if any(_order_is_open(seen) for seen in column.by_file):
         remarks.append(
@@ -83,6 +90,9 @@ def _order_is_open(texts: Counter[str]) -> bool:
 
 def guess_kind(column: Profile, holders: Holders) -> Guess:
     """For a column that holds neither dates nor identifiers. It lists every value so far."""
+    if _has_padded_codes(column):
+        _require_zeros(column, holders)
+        return _categories(column, holders)
     strays = column.words - _gap_words(column)
     count, share = len(column.numbers), strays.total() / column.present.total()
     # A stray word does not make a column of numbers into categories: reading it is an error.
@@ -91,7 +101,7 @@ def guess_kind(column: Profile, holders: Holders) -> Guess:
         or (share <= 0.1 and count > _MOST_CODES)
         or (len(distinct(strays)) <= 2 and count > 2 * _MOST_CODES)
     )
-    if is_numeric and not column.is_coded:
+    if is_numeric and not column.is_coded and not column.real_markers:
         return _numbers(column, strays)
     dressed = sum(n for text, n in strays.items() if _DRESSED_NUMBER.fullmatch(text.strip()[:40]))
     if dressed > 0.9 * strays.total() and len(column.present) > 4 * _MOST_CODES:
@@ -100,33 +110,83 @@ def guess_kind(column: Profile, holders: Holders) -> Guess:
     return _categories(column, holders)
 
 
+def _has_padded_codes(column: Profile) -> bool:
+    """Whether leading zeros are part of its values, as in the diagnoses `0389` and `389`."""
+    padded = [text.strip() for text in column.present if is_padded(text)]
+    if not padded or headings.names_amount(column.name) or not column.is_whole:
+        return bool(padded) and headings.names_code(column.name)
+    longest = max(map(len, padded))
+    has_twins = any(
+        len({*map(category_key, own)}) > len({*map(normalise, own)}) for own in column.by_file
+    )
+    is_few = len(column.numbers) <= _FEW_PADDED
+    if headings.names_code(column.name) or (is_few and (has_twins or longest > SHORT_CODE)):
+        return True
+    return longest > 3 and not headings.names_vital_measure(column.name) and _are_far_apart(column)
+
+
+def _are_far_apart(column: Profile) -> bool:
+    """Codes leave most numbers unused, and yet each of them recurs."""
+    values = column.numbers
+    return max(values) - min(values) > 10 * len(values) and values.total() > 3 * len(values)
+
+
+def _require_zeros(column: Profile, holders: Holders) -> None:
+    """Refuse a file that has no leading zero, and has codes that other files write with one."""
+    padded = {normalise(text): text.strip() for text in column.present if is_padded(text)}
+    for name, own in zip(holders.names, column.by_file, strict=False):
+        bare = [key for key in map(normalise, own) if key in padded and len(key) > SHORT_CODE]
+        if bare and not any(map(is_padded, own)):
+            raise InputError(
+                f"{name}, column {column.name!r} has {bare[0]!r} where other files have "
+                f"{padded[bare[0]]!r}, as if a spreadsheet had dropped the leading zeros; save "
+                "the codes as text, or give --leave-out with the column's name"
+            )
+
+
 def _gap_words(column: Profile) -> Counter[str]:
     return Counter({text: n for text, n in column.words.items() if is_gap_word(text)})
 
 
 def _of_missing(name: str, markers: list[str]) -> list[str]:
+    """The usual markers are not named here, since one remark lists them for all columns."""
+    markers = [marker for marker in markers if not cells.is_missing(marker)]
     return [f"in {name!r}, {listing(markers)} is read as missing"] if markers else []
 
 
 def _numbers(column: Profile, strays: Counter[str]) -> Guess:
     name, numbers = column.name, column.numbers.copy()
+    if fraction := percentages_are_fractions(column):
+        numbers = Counter()
+        for text, count in column.present.items():
+            if found := cells.amount(text):
+                numbers[found[0] / 100 if cells.is_percentage(text) else found[0]] += count
     limits = {found[0] for text in column.censored if (found := cells.amount(text))}
     codes = [code for code in missing_codes(numbers) if code not in limits]
     for code in codes:
         del numbers[code]
-    missing = [f"{code:.12g}" for code in codes] + distinct(_gap_words(column))
+    missing = [f"{code:.12g}" for code in codes] + distinct([*_gap_words(column), *column.markers])
     remarks = _of_missing(name, missing)
-    if _are_codes(numbers, column):
+    if not fraction and _are_codes(numbers, column):
         texts = [
             t for t in column.present if t not in column.words and cells.number(t) not in codes
         ]
         return Guess(Column(categories=distinct(texts), missing=missing), tuple(remarks))
     if len(numbers) < 2:
         return Guess.left_out(name, "it has one value, or none")
-    if zero_is_a_gap(numbers):
+    if zero_stands_apart(numbers) and headings.names_vital_measure(name):
         del numbers[0]
         missing.insert(0, "0")
-        remarks.append(f"in {name!r}, 0 is far below all else, so it is read as missing")
+        remarks.append(f"in {name!r}, 0 cannot be a living person's, so it is read as missing")
+    elif zero_stands_apart(numbers):
+        remarks.append(
+            f"in {name!r}, 0 is far below all else, and is read as a value; if it means not "
+            "measured, list it in the column's missing"
+        )
+    if any(map(cells.is_percentage, column.present)):
+        remarks.append(f"in {name!r}, a cell that shows 45% is read as {0.45 if fraction else 45}")
+    if any(map(cells.is_duration, column.present)):
+        remarks.append(f"in {name!r}, a time such as 36:30:00 is read as hours, here 36.5")
     if column.censored:
         remarks.append(
             f"{name!r} has censored cells, as '<5' would be, and each is read as its limit"
@@ -136,13 +196,14 @@ def _numbers(column: Profile, strays: Counter[str]) -> Guess:
             f"{name!r} is numbers, but some cells are words, and will be refused; "
             "correct them, or list them as missing"
         )
-    return Guess(
-        Column(range=round_range(min(numbers), max(numbers)), missing=missing), (*remarks,)
-    )
+    span = round_range(min(numbers), max(numbers))
+    return Guess(Column(range=span, missing=missing, fraction=fraction), (*remarks,))
 
 
 def _are_codes(numbers: Counter[float], column: Profile) -> bool:
     """Such as a stage from 1 to 4, a grade of `1+` to `3+`, or `<65` and `>=65`."""
+    if any(map(cells.is_percentage, column.present)):  # another site may write 45 for 45%
+        return False
     if column.censored.total() == numbers.total():
         return len(distinct(column.censored)) > 1
     if len(numbers) > _MOST_CODES or not all(value.is_integer() for value in numbers):
@@ -153,15 +214,16 @@ def _are_codes(numbers: Counter[float], column: Profile) -> bool:
 
 
 def _categories(column: Profile, holders: Holders) -> Guess:
-    name, values = column.name, distinct(column.present)
+    name, values = column.name, distinct(column.present, category_key)
     is_free = len(values) > _MOST_CATEGORIES or max(map(len, values)) > _LONGEST_CATEGORY
     if is_free or _are_comments(column):
         return Guess.left_out(name, f"{len(values)} different texts, as in free text")
     if column.is_coded:  # a file's own list of labels is no patient's
         how = "value labels" if column.by_labels else "codes, since not every file has its labels"
-        return Guess(Column(categories=values), (f"{name!r} is read by its {how}",))
-    places = {normalise(value): place for place, value in enumerate(values)}
-    counts = holders.by_group(lambda text: places.get(normalise(text), -1), len(values))
+        found = Column(categories=values, missing=distinct(column.markers))
+        return Guess(found, (f"{name!r} is read by its {how}",))
+    places = {category_key(value): place for place, value in enumerate(values)}
+    counts = holders.by_group(lambda text: places.get(category_key(text), -1), len(values))
     held = +Counter(dict(zip(places, counts.sum(0).tolist(), strict=True)))
     codes = [value for value in values if is_code_among_words(value)]
     codes = codes if len(codes) == len(column.numbers) else []  # else it has numbers of its own
@@ -171,7 +233,13 @@ def _categories(column: Profile, holders: Holders) -> Guess:
     kept = [value for value in values if value not in codes]
     if is_thin or not kept or sum(held[value] for value in rare) > held.total() / 5:
         return Guess.left_out(name, "few people have each of its texts, so they may be names")
+    codes += distinct(column.markers)
     remarks = _of_missing(name, codes)
+    if real := distinct(column.real_markers):
+        remarks.append(
+            f"in {name!r}, {listing(real)} is read as a value; if it means missing, move it from "
+            "the column's categories to its missing"
+        )
     if len(kept) > _MOST_CODES and all(text.istitle() and len(text) > 3 for text in kept):
         remarks.append(f"{name!r} lists proper names; remove it if they are people's")
     return Guess(Column(categories=kept, missing=codes), tuple(remarks))

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 from functools import cache
 from itertools import groupby
 
+import numpy as np
+
 from secure_fed.app.drafting.missing import is_gap_word
 from secure_fed.data import cells
 from secure_fed.schema.spelling import normalise
@@ -19,11 +21,14 @@ _GAP = ""
 ByValue = dict[float | str, Counter[str]]
 
 
-def gives_label_away(pairs: Counter[tuple[str, str]], missing: Collection[str] = ()) -> bool:
+def gives_label_away(
+    pairs: Counter[tuple[str, str]], missing: Collection[str] = (), *, without_error: bool = False
+) -> bool:
     """`pairs` counts (cell, label), and `missing` lists the column's own markers.
 
     True if a few values or ranges settle the label, with or without the rows that have a gap, or
-    if only one class has the column filled in.
+    if only one class has the column filled in. With `without_error` they must settle it in every
+    row, so that a regression on the column would have no finite estimate.
     """
     gaps = {_value_of(marker) for marker in missing}
     by_value: ByValue = defaultdict(Counter)
@@ -32,10 +37,22 @@ def gives_label_away(pairs: Counter[tuple[str, str]], missing: Collection[str] =
         if class_of(label) not in cells.MISSING:
             value = value_of(cell)
             by_value[_GAP if value in gaps else value][class_of(label)] += count
-    if _settles(by_value):
+    errors_left = 0 if without_error else _ERRORS_LEFT
+    if _settles(by_value, errors_left):
         return True
     in_gaps = by_value.pop(_GAP, None)
-    return in_gaps is not None and (_settles(by_value) or _one_class_has_it(by_value, in_gaps))
+    return in_gaps is not None and (
+        _settles(by_value, errors_left) or _one_class_has_it(by_value, in_gaps)
+    )
+
+
+def copies_label(pairs: Counter[tuple[str, str]]) -> bool:
+    """Whether a column is the label's number again, in whichever units. `pairs` counts both."""
+    both = np.array([[cells.exact(cell), cells.exact(label)] for cell, label in pairs], np.float64)
+    both = both[~np.isnan(both).any(1)].clip(-1e100, 1e100)
+    if len(both) < _LEAST_BASELINE or not both.std(0).all():
+        return False
+    return bool(abs(np.corrcoef(both.T)[0, 1]) > 1 - 1e-6)
 
 
 def _value_of(cell: str) -> float | str:
@@ -51,13 +68,13 @@ def _total(parts: Iterable[Counter[str]]) -> Counter[str]:
     return classes
 
 
-def _settles(by_value: ByValue) -> bool:
+def _settles(by_value: ByValue, errors_left: float) -> bool:
     classes = _total(by_value.values())
     baseline = classes.total() - max(classes.values(), default=0)
     errors = sum(labels.total() - max(labels.values()) for labels in by_value.values())
     if classes.total() < _LEAST_ROWS or baseline < _LEAST_BASELINE:
         return False
-    if errors > _ERRORS_LEFT * baseline:
+    if errors > errors_left * baseline:
         return False
     # With a value for each row, any column would do. Neighbours that agree count as one rule.
     numbers = sorted(value for value in by_value if isinstance(value, float))

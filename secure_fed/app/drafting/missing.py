@@ -72,8 +72,10 @@ def _stands_apart(value: float, real: np.ndarray, numbers: Counter[float]) -> bo
     gap, span = max(low - value, value - high), high - low
     if gap <= 0:
         return False
-    if value < 0 <= low:  # unless it carries on a scale such as -1, 0, 1
-        return bool(gap > 1 or len(real) > 2 * _SMALL_SCALE)
+    if value < 0 <= low:  # unless it carries on a scale such as -1, 0, 1, or the tail of a spread
+        is_tail = numbers[value] <= numbers[low] + 1 < max(numbers.values()) / 2 and low == 0
+        goes_on = is_tail or value - 1 in numbers or len(real) <= 2 * _SMALL_SCALE
+        return bool(gap > 1 or not goes_on)
     if abs(value) < 10:
         is_scale = value > 0 and high <= _SMALL_SCALE and all(real % 1 == 0)
         return bool(is_scale and gap >= 3 and (numbers[value] >= 3 or span <= 2))
@@ -94,8 +96,8 @@ def _piles_up(value: float, real: np.ndarray, numbers: Counter[float]) -> bool:
     return bool(abs(value) > 100 and numbers[value] > 5 * usual + 2)
 
 
-def zero_is_a_gap(numbers: Counter[float]) -> bool:
-    """As a cholesterol of 0 is."""
+def zero_stands_apart(numbers: Counter[float]) -> bool:
+    """Whether 0 is far below all else. A cholesterol of 0 is missing, but a dose of 0 is real."""
     others = np.array([value for value in numbers if value != 0])
     if 0 not in numbers or len(others) < 10 or others.min() < 0:
         return False

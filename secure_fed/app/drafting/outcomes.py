@@ -1,129 +1,132 @@
 """Draft what a study predicts: its task's keys, from the user's choice and the sites' labels."""
 
 import math
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, compress, islice
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from secure_fed.app.drafting.choice import Choice as Choice
 from secure_fed.app.drafting.disclosure import MIN_CELL, CellRule, round_range
-from secure_fed.app.drafting.holders import Floats
-from secure_fed.app.drafting.missing import missing_codes
+from secure_fed.app.drafting.events import events_of, means_event, yes_of
+from secure_fed.app.drafting.holders import Floats, Holders
+from secure_fed.app.drafting.missing import is_code_among_words, is_gap_word, missing_codes
+from secure_fed.app.drafting.percentages import percentages_are_fractions
+from secure_fed.app.drafting.profile import Profile
 from secure_fed.app.drafting.survey import Survey, distinct
 from secure_fed.data import cells
 from secure_fed.data.labels import LabelReader, no_labels
 from secure_fed.data.rows import is_labelled
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError
-from secure_fed.plan.tasks import TASKS
-from secure_fed.schema.data_keys import MAX_LABELS, Data
-from secure_fed.schema.spelling import listing, normalise
+from secure_fed.schema.data_keys import Data
+from secure_fed.schema.spelling import catch_all, category_key, listing
 
 _MOST_STATES = 10  # of an event's column
 _EVENTS_IN_A_BIN, _FEWEST_BINS, _MOST_BINS = 15, 3, 10
 _TIME_MARGIN = 3  # wide, since an event after the last bin counts as censored
 _SAMPLED_ROWS = 5000
-_YES = re.compile(
-    r"(\d ?[:=] ?)?(y(es)?|t(rue)?|pos(itive)?|present|checked|event|dead|death|died|deceased"
-    r"|expired|fail(ed|ure)|relapsed?|recurr\w+|progress\w+|ja|oui|s[ií])"
-)
-_CENSORING = re.compile(r"cnsr|(is.?)?censor(ed|ing)?|(is.?)?alive")
+_SMALL_CODES = (9, -9)  # beside two other numbers, these mean that there is no outcome
 
 
-@dataclass(frozen=True)
-class Choice:
-    """What the user asked `init` to predict. With no labels, the label is guessed."""
-
-    task: str = "classification"
-    labels: Sequence[str] = ()
-    time: str | None = None
-    method: str | None = None
-    is_analysis: bool = False  # whether the method has no network, as glm has none
-    min_cell: int = MIN_CELL
-    window: tuple[float, float] | None = None  # for images of over 8 bits
-
-    @classmethod
-    def of(cls, task: str | None, labels: Sequence[str], time: str | None) -> "Choice":
-        """A time implies survival, and several labels multilabel."""
-        implied = "survival" if time else "multilabel" if len(labels) > 1 else "classification"
-        task = task or implied
-        if task not in TASKS:
-            raise InputError(f"--task is {task!r:.60}; give one of {', '.join(TASKS)}")
-        if time and task != "survival":
-            raise InputError(f"--time is for survival, not {task}; leave it out")
-        if len(labels) > (MAX_LABELS if task == "multilabel" else 1):
-            raise InputError(
-                f"--label is given {len(labels)} times; give it once, or up to {MAX_LABELS} times "
-                "with --task multilabel"
-            )
-        return cls(task, labels, time)
-
-    def columns(self, site: TableFile, guess: Callable[[], str]) -> list[str]:
-        """The labels, and then any time. A multilabel's may be one list with commas."""
-        labels = list(self.labels)
-        if self.task == "multilabel":
-            parts = ([text] if text in site else text.split(",") for text in labels)
-            labels = [name for names in parts for name in names]
-            if len(labels) < 2:
-                raise InputError("multilabel needs several columns; give --label for each")
-        if self.task == "survival" and not (self.time and labels):
-            raise InputError(
-                "survival needs two columns; give --time for the time that a row was followed, "
-                "and --label for whether that ended in the event"
-            )
-        names = [*(labels or [guess()]), *([self.time] if self.time else [])]
-        for name, count in Counter(map(normalise, names)).items():
-            if count > 1:
-                raise InputError(f"--label and --time name {name!r} twice; name each column once")
-        return names
+def outcome_values(column: Profile, sites: int, *, is_amount: bool) -> tuple[list[str], list[str]]:
+    """A label's cells at the sites that are outcomes, and its markers for "no outcome"."""
+    for text, complaint in cells.UNREADABLE.items():
+        if text in column.present:
+            raise InputError(f"the label {column.name!r} has a cell that {complaint}")
+    codes = missing_codes(column.numbers)
+    if not is_amount:  # a lone digit, such as the -1 of -1, 0 and 1, is as likely a class
+        is_pair = len(column.numbers) - len(codes) == 2
+        codes = [code for code in codes if abs(code) > 10 or (is_pair and code in _SMALL_CODES)]
+    gaps = [
+        t
+        for t in column.present
+        if cells.number(t) in codes
+        or (is_code_among_words(t) and column.words.total() > column.numbers.total())
+    ]
+    words = list(filter(is_gap_word, column.words))
+    others = len(distinct(text for text in column.present if text not in (*gaps, *words)))
+    if is_amount or 2 <= others <= _MOST_STATES:  # among many classes, `unknown` may be one
+        gaps += words
+    texts = (text for own in column.by_file[:sites] for text in own)
+    values = [text for text in dict.fromkeys(texts) if text in column.present and text not in gaps]
+    return values, distinct([*gaps, *column.markers])
 
 
-def label_keys(
-    task: str, names: Sequence[str], spellings: Sequence[Sequence[str]]
-) -> dict[str, Any]:
-    """The keys that say how to read these columns, given each one's cells at the sites."""
+def label_keys(task: str, columns: Sequence[Profile], sites: int, choice: Choice) -> dict[str, Any]:
+    """The keys that say how to read these columns, for any task but classification."""
+    amounts = columns if task == "regression" else columns[1:] if task == "survival" else ()
+    names = [column.name for column in columns]
+    found = [outcome_values(column, sites, is_amount=column in amounts) for column in columns]
+    for column in filter(percentages_are_fractions, amounts):
+        raise InputError(
+            f"the label {column.name!r} is written as 45% in some files and as 0.45 in others; "
+            "write it the same way in all"
+        )
+    missing = {name: markers for name, (_, markers) in zip(names, found, strict=True) if markers}
+    more = {"label_missing": missing} if missing else {}
     if task == "regression":
-        return {"label": names[0]}
+        return {"label": names[0]} | more
     if task == "survival":
-        classes, positive = _two_sides(names[0], spellings[0], can_invert=True)
-        return {"time": names[1], "label": names[0], "classes": classes, "positive": positive}
-    sides = [_two_sides(name, texts) for name, texts in zip(names, spellings, strict=True)]
-    positive = distinct(text for _, own in sides for text in own)
-    for name, (classes, own) in zip(names, sides, strict=True):
-        if len(classes) > 2 or len({*map(normalise, classes)} & {*map(normalise, positive)}) > 1:
+        classes = _states(columns[0], found[0][0], sites)
+        events = events_of(classes, names[0], choice)
+        keys = {
+            "time": names[1],
+            "label": names[0],
+            "classes": classes,
+            "positive": events.positive,
+        }
+        return keys | ({"competing": events.competing} if events.competing else {}) | more
+    states = [_states(c, values, sites) for c, (values, _) in zip(columns, found, strict=True)]
+    for name, own in zip(names, states, strict=True):
+        if len(own) > 2:
             raise InputError(
-                f"the label {name!r} holds {listing(classes)}; write every label's column with "
-                f"the same two values, such as 0 and 1, or no and {own[0]}"
+                f"the label {name!r} holds {listing(own)}; write every label's column with the "
+                "same two values, such as 0 and 1, or no and yes"
             )
-    classes = distinct(text for own, _ in sides for text in own)
-    return {"labels": list(names), "classes": classes, "positive": positive}
+    yes = [yes_of(own, name, choice) for name, own in zip(names, states, strict=True)]
+    positive = distinct(chain(*yes), category_key)
+    for name, own in zip(names, states, strict=True):
+        if {*map(category_key, own)} <= {*map(category_key, positive)}:
+            raise InputError(
+                f"the label {name!r} holds {listing(own)}, which both mean yes in other labels; "
+                "write every label's column with the same two values, such as 0 and 1"
+            )
+    classes = distinct(chain(*states), category_key)
+    return {"labels": names, "classes": classes, "positive": positive} | more
 
 
-def _two_sides(
-    name: str, texts: Sequence[str], *, can_invert: bool = False
-) -> tuple[list[str], list[str]]:
-    """A column's values, and those that mean yes. If it shows one side only, the other is added."""
-    values = distinct(texts)
+def _states(column: Profile, texts: Sequence[str], sites: int) -> list[str]:
+    """A column's few values. If it shows one side only, the other is added."""
+    values = distinct(texts, category_key)
     if not 0 < len(values) <= _MOST_STATES:
         raise InputError(
-            f"the column {name!r} has {len(values)} distinct values; give --label a column that "
-            "says yes or no, such as by 1 and 0"
+            f"the column {column.name!r} has {len(values)} distinct values; give --label a column "
+            "that says yes or no, such as by 1 and 0"
         )
-    yes = [value for value in values if _YES.fullmatch(normalise(value))]
-    if len(values) == 1:
-        is_yes = bool(yes) or (cells.number(values[0]) or 0) > 0
-        values, yes = (["0", *values], values) if is_yes else ([*values, "1"], ["1"])
-    yes = yes if 0 < len(yes) < len(values) else values[-1:]
-    if can_invert and _CENSORING.fullmatch(normalise(name)):
-        are_codes = cells.number(values[0]) is not None
-        yes = values[:1] if are_codes else [value for value in values if value not in yes]
-    return values, yes
+    if len(values) > 1:
+        return values
+    if any(not text.strip() for own in column.by_file[:sites] for text in own):
+        raise InputError(
+            f"the column {column.name!r} holds only {values[0]!r} and blanks, and a blank means "
+            "that the outcome is not known; fill in the other outcome, such as with 0"
+        )
+    return ["0", *values] if means_event(values[0]) else [*values, "1"]
+
+
+def hide_rare_events(keys: dict[str, Any], holders: Holders, rule: CellRule) -> None:
+    """Put one catch-all in place of the competing events that few patients have."""
+    places = {category_key(value): place for place, value in enumerate(keys.get("competing", ()))}
+    if not places:
+        return
+    held = holders.by_group(lambda text: places.get(category_key(text), -1), len(places)).sum(0)
+    rare = list(compress(keys["competing"], held < rule.people))
+    for key in ("classes", "competing") if rare else ():
+        keys[key] = [*(value for value in keys[key] if value not in rare), catch_all()]
 
 
 def labels_in(file: TableFile, data: Data) -> Tensor:
@@ -178,7 +181,9 @@ def _measured(
         "time_bins": _time_bins(times, y[:, 1] == 1, round_range(0.0, longest)[1]),
         "prevalence": rounded_share(float(y[:, 1].mean())),
     }
-    remark = f"in {name}, {event} is the event and all else censoring; if not, set data.positive"
+    rest = [each for each in data.classes if each not in (*data.positive_classes, *data.competing)]
+    competing = f", {listing(data.competing)} a competing event," if data.competing else ""
+    remark = f"in {name}, {event} is the event{competing} and {listing(rest)} censoring"
     return keys, [remark] * bool(data.time)
 
 
@@ -197,24 +202,20 @@ def _time_bins(times: Tensor, has_event: Tensor, end: float) -> list[float]:
 
 def label_pairs(
     sites: Sequence[TableFile], data: Data, columns: Sequence[str]
-) -> Callable[[str], Iterator[Counter[tuple[str, str]]]]:
-    """For a column, how often each of its cells stands beside each side of each label.
+) -> Callable[[str], Iterator[tuple[Counter[tuple[str, str]], bool]]]:
+    """For a column, how often each of its cells stands beside each cell of each label.
 
-    A number's sides are below and above its median. It reads the first rows of each site.
+    Each count comes with whether that label is a number. It reads the first rows of each site.
     """
     sample: dict[str, list[str]] = {name: [] for name in (*columns, *data.label_columns)}
     for file in sites:
         for chunk in islice(file.chunks(list(sample)), 1):
             for name, texts in sample.items():
                 texts += chunk[name][: math.ceil(_SAMPLED_ROWS / len(sites))]
-    sides = [
-        _halves(sample[name]) if data.task == "regression" or name == data.time else sample[name]
+    return lambda column: (
+        (
+            Counter(zip(sample[column], sample[name], strict=True)),
+            data.task == "regression" or name == data.time,
+        )
         for name in data.label_columns
-    ]
-    return lambda column: (Counter(zip(sample[column], own, strict=True)) for own in sides)
-
-
-def _halves(texts: Sequence[str]) -> list[str]:
-    values = np.array([cells.number(text) for text in texts], np.float64)
-    middle = np.median(np.unique(values[~np.isnan(values)])) if not np.isnan(values).all() else 0
-    return ["" if math.isnan(value) else str(value > middle) for value in values]
+    )

@@ -132,6 +132,9 @@ def _are_long(column: Profile) -> bool:
     if sum(value % 100 == 0 for value in column.numbers) > len(column.numbers) / 2:
         return False
     texts = [text.strip().removesuffix(".0") for text in column.present if text not in column.words]
+    is_shared = sum(files > 1 for files in column.files_with.values()) > len(column.files_with) / 2
+    if is_shared and (len(column.numbers) <= _MANY_VALUES or headings.names_code(column.name)):
+        return False  # such as the diagnosis 03811
     if any(re.fullmatch(r"0\d{4,}|\+\d{7,}", text) for text in texts):
         return True
     widths = Counter(map(len, texts))

@@ -4,14 +4,16 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import filterfalse
+from itertools import islice
 
 from secure_fed.app.drafting.missing import is_gap_word
-from secure_fed.data import cells
+from secure_fed.app.drafting.spellings import same_spellings
+from secure_fed.data import cells, markers
 from secure_fed.data.table_file import TableFile
 from secure_fed.schema.spelling import normalise
 
 _MOST_PAIRS = 100_000  # of a value and a label: enough to judge a column by
+_MOST_GRADES = 8  # among more numbers than this, a marker such as `-` is no value
 _MOST_UNLABELLED_CODES = 2  # with more, the labels only mark some points of a scale
 
 
@@ -29,6 +31,7 @@ class Census:
 
     def __init__(self, label: str) -> None:
         self._label, self._parts = label, defaultdict[str, list[Seen]](list)
+        self._writes_na = False
 
     def count(self, file: TableFile, names: Sequence[str], *, is_site: bool) -> int:
         """Returns the number of rows."""
@@ -43,28 +46,30 @@ class Census:
                 pairs = sum(len(part.with_label) for part in self._parts[name])
                 if is_site and pairs < _MOST_PAIRS:
                     seen.with_label.update(zip(chunk[name], chunk[self._label], strict=True))
+        self._writes_na |= any(map(_has_na_among_numbers, found.values()))
         return rows
-
-    def cells_by_file(self, name: str) -> list[set[str]]:
-        """The distinct cells that are not missing, until the column's `profile` is taken."""
-        return [set(filterfalse(cells.is_missing, part.cells)) for part in self._parts[name]]
 
     def profile(self, name: str) -> "Profile":
         """Once for each column, after which its counts are let go."""
-        return Profile(name, self._parts.pop(name))
+        return Profile(name, self._parts.pop(name), writes_na=self._writes_na)
 
 
 class Profile:
     """Cells are spelt as the study would spell them: by their value labels, where those serve."""
 
-    def __init__(self, name: str, parts: Sequence[Seen]) -> None:
+    def __init__(self, name: str, parts: Sequence[Seen], *, writes_na: bool = False) -> None:
+        """`writes_na` says whether the files have `NA` for a missing number, as R writes it."""
         self.name, self._parts = name, parts
+        self.same: dict[str, str] = {}  # a cell, and the spelling that stands for it
         self.is_coded = any(_is_coded(part) for part in parts if part.labels)
         # A site that has the bare codes could not match the words.
         self.by_labels = self.is_coded and not any(
             cells.number(text) is not None for p in parts if not p.labels for text in p.cells
         )
         self.by_file = [self._respelt(number) for number in range(len(parts))]
+        self.same = same_spellings(self.by_file)
+        if self.same:
+            self.by_file = [self._respelt(number) for number in range(len(parts))]
         self.present: Counter[str] = Counter()
         for counts in self.by_file:
             self.present.update(counts)
@@ -72,26 +77,46 @@ class Profile:
         self.numbers: Counter[float] = Counter()  # a censored one counts as its limit
         self.censored: Counter[str] = Counter()
         self.words: Counter[str] = Counter()
-        for text, count in list(self.present.items()):
+        usual = []
+        for text, count in self.present.items():
             if found := cells.amount(text):
                 self.numbers[found[0]] += count
                 if found[1]:
                     self.censored[text] = count
             elif cells.is_missing(text):
-                del self.present[text]
+                usual.append(text)
             else:
                 self.words[text] = count
+        self.real_markers = self._real_among(usual, writes_na)
+        self.markers = [text for text in usual if text.strip() and text not in self.real_markers]
+        for text in usual:
+            if text in self.real_markers:
+                self.words[text] = self.present[text]
+            else:
+                del self.present[text]
+
+    def _real_among(self, usual: Sequence[str], writes_na: bool) -> list[str]:
+        """Those of the usual markers for a missing value that are values of this column.
+
+        Where only the data's owner could tell, the marker is kept as a value, which loses no row.
+        """
+        if len(self.numbers) > _MOST_GRADES or not any(map(str.strip, usual)):
+            return []
+        others = [text for text in self.present if text not in usual and not is_gap_word(text)]
+        is_na_a_gap = writes_na and all(map(str.strip, usual))
+        is_value = markers.is_surely_a_value if is_na_a_gap else markers.may_be_a_value
+        return [text for text in usual if is_value(text, others[:1000], self.name)]
 
     def spelt(self, file: int, text: str) -> str:
         """How a cell of the file at that place is spelt here."""
         labels = self._parts[file].labels
         word = labels.get(normalise(text)) if labels else None
         if word and (self.by_labels or cells.is_missing(word) or is_gap_word(word)):
-            return word
-        return text
+            text = word
+        return self.same.get(text, text)
 
     def _respelt(self, file: int) -> Counter[str]:
-        if not self._parts[file].labels:
+        if not self._parts[file].labels and not self.same:
             return self._parts[file].cells
         counts: Counter[str] = Counter()
         for text, count in self._parts[file].cells.items():
@@ -103,8 +128,13 @@ class Profile:
         pairs: Counter[tuple[str, str]] = Counter()
         for file, part in enumerate(self._parts):
             for (text, other), count in part.with_label.items():
-                pairs[self.spelt(file, text), label.spelt(file, other)] += count
+                pairs[self._unmistaken(file, text), label._unmistaken(file, other)] += count
         return pairs
+
+    def _unmistaken(self, file: int, text: str) -> str:
+        """The cell, in brackets if it is a real value that looks like a missing one."""
+        spelt = self.spelt(file, text)
+        return f"[{spelt}]" if spelt in self.real_markers else spelt
 
     @cached_property
     def is_whole(self) -> bool:
@@ -124,6 +154,11 @@ class Profile:
     def files_with(self) -> Counter[str]:
         """In how many files each normalised value occurs."""
         return Counter(value for values in self.values_by_file for value in values)
+
+
+def _has_na_among_numbers(part: Seen) -> bool:
+    first = (cells.number(text) is not None for text in islice(part.cells, 20))
+    return "NA" in part.cells and sum(first) >= min(len(part.cells) - 1, 15) > 1
 
 
 def _is_coded(part: Seen) -> bool:

@@ -23,7 +23,12 @@ def with_scale(column: Column, numbers: Counter[float]) -> Column:
     """Its mean and twice its deviation, roughly, so that it varies as much as a flag does."""
     gaps = {cells.number(text) for text in column.missing}
     held = {value: count for value, count in numbers.items() if value not in gaps}
-    if column.range is None or len(held) < 2 or not 1e-100 < np.ptp(column.range) < 1e100:
+    if (
+        column.range is None
+        or column.fraction
+        or len(held) < 2
+        or not 1e-100 < np.ptp(column.range) < 1e100
+    ):
         return column
     values, counts = np.clip(list(held), *column.range), list(held.values())
     mean, width = np.average(values, weights=counts), np.ptp(values)

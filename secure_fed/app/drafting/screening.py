@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from datetime import date
 from functools import cache
+from itertools import compress
 
 import numpy as np
 
 from secure_fed.app.drafting import people
+from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.disclosure import (
     OF_THE_SITE,
     CellRule,
@@ -17,12 +19,14 @@ from secure_fed.app.drafting.disclosure import (
 )
 from secure_fed.app.drafting.holders import Counts, Holders
 from secure_fed.app.drafting.kinds import Guess
+from secure_fed.app.drafting.missing import is_gap_word
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.data import cells, dates
 from secure_fed.errors import InputError
 from secure_fed.schema.data_keys import Column
-from secure_fed.schema.spelling import catch_all, is_catch_all, listing, normalise
+from secure_fed.schema.spelling import catch_all, category_key, is_catch_all, listing, normalise
 
+_MUCH_OF_A_SITE = 0.25  # so many of its people are not counted under another value
 _HARDLY_ANY = 0.05  # a site with a value for so few of its people lacks the column
 
 
@@ -31,12 +35,12 @@ class _UnsafeError(Exception):
 
 
 def screen(
-    guess: Guess, column: Profile, holders: Holders, rule: CellRule, *, counts_gaps: bool
+    guess: Guess, column: Profile, holders: Holders, rule: CellRule, choice: Choice
 ) -> Guess:
     """Narrow a column's range, merge its rare categories, or leave it out and say why.
 
-    `counts_gaps` says whether the method's sums set apart the rows that lack a number. They always
-    set apart those that lack a category, since such rows are what the categories leave over.
+    An analysis's sums set apart the rows that lack a number. Every method's sums set apart those
+    that lack a category, since such rows are what the categories leave over.
     """
     if (found := guess.column) is None:
         return guess
@@ -51,10 +55,15 @@ def screen(
             held = holders.having(lambda text: place_of(text) >= 0)
             _check_presence(held, holders, rule)
             found, remarks = _categories(found, column.name, holders, rule)
-        if counts_gaps or found.categories:
+        if choice.is_analysis or found.categories:
             _check_gaps(held, holders, rule)
     except _UnsafeError as error:
         return Guess.left_out(column.name, str(error))
+    if choice.method in ("glm", "cox") and (lacking := _lacking(held, holders)):
+        remarks.append(
+            f"a site that lacks {column.name!r} gives the model no rows{lacking}; remove the "
+            "column from the study, or the site"
+        )
     return Guess(found, (*guess.remarks, *remarks))
 
 
@@ -62,13 +71,24 @@ def _check_presence(held: Counts, holders: Holders, rule: CellRule) -> None:
     if not held.any():
         raise _UnsafeError("no site has a value in it")
     if few := rule.objection(held, holders.everyone):
-        raise _UnsafeError(f"{few} have a value in it, so its sums would be theirs alone")
+        lacking = _lacking(held, holders) if held.sum() >= rule.people else ""
+        raise _UnsafeError(f"{few} have a value in it{lacking}, so its sums would be theirs alone")
+
+
+def _lacking(held: Counts, holders: Holders) -> str:
+    """Name the files that have next to no value in a column."""
+    pairs = zip(holders.names, held <= _HARDLY_ANY * holders.everyone, strict=True)
+    names = [name for name, is_empty in pairs if is_empty]
+    return f" (it is empty, or nearly so, in {listing(names)})" if names else ""
 
 
 def _check_gaps(held: Counts, holders: Holders, rule: CellRule) -> None:
     everyone = holders.everyone
     if (held <= _HARDLY_ANY * everyone).any() and rule.is_of_few_sites(everyone - held, everyone):
-        raise _UnsafeError("one or two sites lack it, so the rows with a gap would be theirs alone")
+        raise _UnsafeError(
+            f"one or two sites lack it{_lacking(held, holders)}, so the rows with a gap would be "
+            "theirs alone"
+        )
 
 
 def _value_reader(column: Column) -> Callable[[str], float]:
@@ -80,15 +100,16 @@ def _value_reader(column: Column) -> Callable[[str], float]:
             return math.nan
         if column.dates:
             return next(iter(dates.readings(text).values()), math.nan)
-        return (cells.amount(text) or (math.nan,))[0]
+        value = (cells.amount(text) or (math.nan,))[0]
+        return value / 100 if column.fraction and cells.is_percentage(text) else value
 
     return value_of
 
 
 def _place_reader(values: Sequence[str]) -> Callable[[str], int]:
     """A function from a cell to its place among these values, or to -1."""
-    places = {normalise(value): place for place, value in enumerate(values)}
-    return lambda text: places.get(normalise(text), -1)
+    places = {category_key(value): place for place, value in enumerate(values)}
+    return lambda text: places.get(category_key(text), -1)
 
 
 def _amounts(
@@ -124,10 +145,13 @@ def _categories(
     held = holders.by_group(place_of, len(values))
     if follows_site(held):
         raise _UnsafeError(f"{OF_THE_SITE}; if they only spell it differently, make them agree")
-    values, held = (
-        [v for v, own in zip(values, held.T, strict=True) if own.any()],
-        held[:, held.any(0)],
-    )
+    gaps = [
+        value
+        for value, own in zip(values, held.T, strict=True)
+        if is_gap_word(value) and rule.objection(own, everyone)
+    ]
+    is_kept = held.any(0) & [value not in gaps for value in values]
+    values, held = list(compress(values, is_kept)), held[:, is_kept]
     place_of = _place_reader(values)
     objections = [rule.objection(own, everyone) for own in held.T]
     is_safe = [objection is None for objection in objections]
@@ -136,6 +160,12 @@ def _categories(
     if few and listed:
         rest = holders.having(lambda text: (place := place_of(text)) >= 0 and not is_safe[place])
         is_enough = rule.objection(rest, everyone) is None
+        is_much = (rest >= rule.people) & (rest > _MUCH_OF_A_SITE * held.sum(1))
+        if is_much.any() and not is_enough:
+            raise _UnsafeError(
+                f"much of it in {listing(list(compress(holders.names, is_much)))} is values that "
+                "the other sites lack; if they only spell it differently, make them agree"
+            )
         listed = [*listed, catch_all()] if is_enough else merge_rare(values, held.sum(0), is_safe)
     if len(listed) < 2:
         raise _UnsafeError(
@@ -148,11 +178,19 @@ def _categories(
         f"in {name!r}, the values that {few} have are not listed, and count as {other!r}"
         for other in filter(is_catch_all, listed)
     ]
-    return column.model_copy(update={"categories": listed}), remarks
+    remarks += [f"in {name!r}, {listing(gaps)} is read as missing"] * bool(gaps)
+    keys = {"categories": listed, "missing": [*column.missing, *gaps]}
+    return column.model_copy(update=keys), remarks
 
 
 def screen_classes(
-    classes: Sequence[str], name: str, holders: Holders, rule: CellRule, *, is_counted_only: bool
+    classes: Sequence[str],
+    name: str,
+    holders: Holders,
+    rule: CellRule,
+    *,
+    is_counted_only: bool,
+    against_rest: str | None = None,
 ) -> tuple[list[str], list[str]]:
     """Merge a label's rare classes into one, or refuse them by name. Also returns remarks.
 
@@ -167,11 +205,20 @@ def screen_classes(
             "site's own; choose another label, or make the sites spell it alike"
         )
     rare = [each for each, own in zip(classes, held.T, strict=True) if own.sum() < rule.people]
+    if against_rest:  # the event is set against all the other classes together
+        rest = holders.having(
+            lambda text: place_of(text) >= 0 and classes[place_of(text)] != against_rest
+        )
+        rare = [each for each in rare if each == against_rest or rest.sum() < rule.people]
     if not rare or (is_counted_only and len(classes) == 2 and people.is_harmless(rare[0])):
         return list(classes), []
     places = set(map(place_of, rare))
     kept = [each for each in classes if each not in rare]
-    if len(kept) < 2 or holders.having(lambda text: place_of(text) in places).sum() < rule.people:
+    if (
+        against_rest
+        or len(kept) < 2
+        or holders.having(lambda text: place_of(text) in places).sum() < rule.people
+    ):
         raise InputError(
             f"in the label {name!r}, fewer than {rule.people} patients have {listing(rare)}, and "
             "the study and its sums would single them out; correct it or merge it with another "

@@ -1,13 +1,13 @@
 """What a look at the data files found."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from secure_fed.data import cells
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import MAX_CLASSES, Column, Data
+from secure_fed.schema.data_keys import MAX_CLASSES, Column, Data, Layout
 from secure_fed.schema.spelling import normalise
 
 
@@ -31,7 +31,10 @@ class Survey:
     on_network: str | None = None  # a remark, if the default network is kept
     has_summed_ranges: bool = False  # from an earlier study's statistics
     min_cell: int = 10
-    remarks: list[str] = field(default_factory=list)
+    layouts: list[Layout] = field(default_factory=list)  # of the sites' files
+    flags: set[str] = field(default_factory=set)  # the columns that hold only 0 and 1
+    remarks: list[str] = field(default_factory=list)  # printed, and written in the study
+    private_remarks: list[str] = field(default_factory=list)  # printed only: a site's own counts
 
     @property
     def outline(self) -> Data:
@@ -39,21 +42,23 @@ class Survey:
         return Data(kind="table", **self.task_keys)
 
 
-def distinct(texts: Iterable[str]) -> list[str]:
-    """One spelling of each value: numbers in their order, then words in theirs."""
+def distinct(texts: Iterable[str], key_of: Callable[[str], str] = normalise) -> list[str]:
+    """One spelling of each value: the grade `-`, numbers in their order, then words in theirs."""
     spellings: dict[str, str] = {}
     for text in texts:
-        normalised = normalise(text)
+        normalised = key_of(text)
         spellings.setdefault(
             normalised, text.strip() if cells.number(normalised) is None else normalised
         )
     numbers = {normalised: cells.number(normalised) for normalised in spellings}
-    order = sorted(spellings, key=lambda key: (numbers[key] is None, numbers[key] or 0, key))
+    order = sorted(spellings, key=lambda k: (k != "-", numbers[k] is None, numbers[k] or 0, k))
     return [spellings[normalised] for normalised in order]
 
 
-def classes_of(texts: Iterable[str], where: str) -> list[str]:
-    classes: Sequence[str] = distinct(texts)
+def classes_of(
+    texts: Iterable[str], where: str, key_of: Callable[[str], str] = normalise
+) -> list[str]:
+    classes: Sequence[str] = distinct(texts, key_of)
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"{where} has {len(classes)} distinct values across the sites; "

@@ -1,32 +1,37 @@
 """Survey tables: find the label, the patient and the columns that a model may use."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.disclosure import CellRule
+from secure_fed.app.drafting.events import event_last
 from secure_fed.app.drafting.holders import Holders, People
 from secure_fed.app.drafting.kinds import Guess, guess_dates, guess_kind
-from secure_fed.app.drafting.leaks import gives_label_away
-from secure_fed.app.drafting.missing import missing_codes
+from secure_fed.app.drafting.layouts import describe, settle_layouts
+from secure_fed.app.drafting.leaks import copies_label, gives_label_away
 from secure_fed.app.drafting.outcomes import (
-    Choice,
+    hide_rare_events,
     label_keys,
     label_pairs,
     labels_in,
     measure,
+    outcome_values,
     rounded_share,
 )
 from secure_fed.app.drafting.people import Who, who_is_in
 from secure_fed.app.drafting.profile import Census, Profile
 from secure_fed.app.drafting.scales import needs_scales, with_scale
 from secure_fed.app.drafting.screening import screen, screen_classes
-from secure_fed.app.drafting.survey import Survey, classes_of
-from secure_fed.data import cells, headings
+from secure_fed.app.drafting.survey import Survey, classes_of, distinct
+from secure_fed.data import cells, headings, synonyms
+from secure_fed.data.formats.source import Reading
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
-from secure_fed.schema.spelling import listing, normalise
+from secure_fed.schema.data_keys import Column
+from secure_fed.schema.spelling import category_key, listing, normalise
 
 _MANY_CLASSES = 12
 _WHY_LEFT_OUT = {
@@ -43,9 +48,10 @@ class Tables:
         self, sites: Sequence[Path], target: Path | None, choice: Choice, encoding: str
     ) -> None:
         problems, self.files, self.encoding = Problems(), list[TableFile](), encoding
+        reading = Reading(encoding, choice.layout, [*choice.labels, *filter(None, [choice.time])])
         for path in [*sites, *([target] if target else [])]:
             with problems.gather():
-                self.files.append(TableFile(path, encoding))
+                self.files.append(TableFile(path, reading))
         problems.raise_any()
         self.sites, self.target = self.files[: len(sites)], self.files[-1] if target else None
         self._names = {normalise(n): n for file in reversed(self.sites) for n in file.header if n}
@@ -53,7 +59,8 @@ class Tables:
         names = choice.columns(self.sites[0], lambda: _guess_label(self.sites[0], self.target))
         self.labels = [self.spelling(n, "--time" if n == choice.time else "--label") for n in names]
         self.choice, self.task, self.label = choice, choice.task, self.labels[0]
-        others = [name for name in self._names.values() if name not in self.labels]
+        unused = [*self.labels, *(self.spelling(name, "--leave-out") for name in choice.left_out)]
+        others = [name for name in self._names.values() if name not in unused]
         self.repeated = [n for n in others if any(file.repeats(n) for file in self.files)]
         self.others = [name for name in others if name not in self.repeated]
         self.census, self.rows = Census(self.label), list[int]()
@@ -64,6 +71,7 @@ class Tables:
             with problems.gather():
                 self.rows.append(self.census.count(file, names, is_site=file is not self.target))
         problems.raise_any()
+        self.outcomes = [self.census.profile(name) for name in self.labels]
         self.rule, self.people = CellRule(), People(self.files, len(sites), [], None)
 
     def spelling(self, name: str, option: str) -> str:
@@ -88,14 +96,17 @@ def survey_tables(tables: Tables, patient: str | None) -> Survey:
     for column in columns:
         holders = tables.people.of(column)
         guess = _guess(column, holders)
-        pairs = pairs_of(column.name) if pairs_of else [column.with_label(label)]
-        if guess.column and any(gives_label_away(each, guess.column.missing) for each in pairs):
+        pairs = pairs_of(column.name) if pairs_of else [(column.with_label(label), False)]
+        if guess.column and _gives_away(pairs, guess.column.missing, tables.choice):
             why = "it gives the label away, as if it were recorded afterwards"
             guess = Guess.left_out(column.name, why)
-        guess = screen(guess, column, holders, tables.rule, counts_gaps=tables.choice.is_analysis)
+        guess = screen(guess, column, holders, tables.rule, tables.choice)
         if found := guess.column:
             scaled = with_scale(found, column.numbers) if needs_scales(survey) else found
             survey.columns[column.name] = scaled
+            survey.remarks += _of_spellings(column)
+            if found.range == [0, 1] and {n for n in column.numbers if 0 <= n <= 1} == {0, 1}:
+                survey.flags.add(column.name)
         survey.remarks += guess.remarks
     if not survey.columns:
         raise InputError(
@@ -105,7 +116,47 @@ def survey_tables(tables: Tables, patient: str | None) -> Survey:
         )
     if tables.target:
         tables.target.require(list(survey.columns))
+    survey.remarks += _of_markers(survey.columns)
+    numbers = [c for c in columns if c.name in survey.columns and survey.columns[c.name].range]
+    numbers += [column for column in tables.outcomes if not column.is_whole]
+    survey.layouts = settle_layouts(tables.sites, numbers)
+    for file, layout in zip(tables.sites, survey.layouts, strict=True):
+        survey.remarks += describe(file, layout)
     return survey
+
+
+def _gives_away(
+    labels: Iterable[tuple[Counter[tuple[str, str]], bool]], missing: Sequence[str], choice: Choice
+) -> bool:
+    """Whether a column is a label in disguise. A predictor that is merely strong is not."""
+    return choice.method != "statistics" and any(
+        copies_label(pairs)
+        if is_number
+        else gives_label_away(pairs, missing, without_error=choice.is_analysis)
+        for pairs, is_number in labels
+    )
+
+
+def _of_markers(columns: Mapping[str, Column]) -> list[str]:
+    """A remark for each usual marker, with the columns in which it is read as missing."""
+    found = defaultdict[str, list[str]](list)
+    for name, column in columns.items():
+        for marker in filter(cells.is_missing, column.missing):
+            found[marker].append(name)
+    return [f"in {listing(names)}, {each!r} is read as missing" for each, names in found.items()]
+
+
+def _of_spellings(column: Profile) -> list[str]:
+    """A remark for each value that the files spell in several ways, such as TRUE and 1."""
+    answers = {t: same for t, same in column.same.items() if synonyms.is_answer(t)}
+    groups = (
+        (same, [t for t in answers if answers[t] == same]) for same in distinct(answers.values())
+    )
+    return [
+        f"in {column.name!r}, {listing(others)} is read as {same!r}"
+        for same, texts in groups
+        if (others := [t for t in distinct(texts) if normalise(t) != normalise(same)])
+    ]
 
 
 def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, list[Profile]]:
@@ -122,9 +173,11 @@ def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, l
     sites = len(tables.sites)
     people = list(map(len, chosen.values_by_file[:sites])) if chosen else tables.rows[:sites]
     tables.count_people_by(chosen.name if chosen else None, people)
-    label = tables.census.profile(tables.label)
+    label = tables.outcomes[0]
     is_classes = tables.task == "classification"
-    survey = _survey_labels(tables, label) if is_classes else _survey_outcome(tables, label)
+    survey = _survey_labels(tables, label) if is_classes else _survey_outcome(tables)
+    for name, markers in survey.task_keys.get("label_missing", {}).items():
+        survey.remarks.append(f"in {name!r}, {listing(markers)} means that there is no outcome")
     if tables.rule != CellRule(tables.choice.min_cell):
         survey.remarks.append(
             "the files have so few rows that they are taken as examples: the ranges and "
@@ -132,6 +185,8 @@ def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, l
         )
     for name in tables.repeated:
         survey.remarks.append(f"{name!r} is left out: several columns have that name")
+    for column in tables.outcomes:
+        survey.remarks += _of_spellings(column)
     if chosen:
         _take_patient(survey, tables, chosen, is_guess=patient is None)
     plain = [c for c, who in found.items() if who is Who.RECORD and _could_be_id(c)]
@@ -144,40 +199,34 @@ def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, l
 
 
 def _survey_labels(tables: Tables, label: Profile) -> Survey:
-    for text, complaint in cells.UNREADABLE.items():
-        if text in label.present:
-            raise InputError(f"the label {label.name!r} has a cell that {complaint}")
-    # A lone digit, such as the -1 of -1 and 1, is as likely a class.
-    codes = [code for code in missing_codes(label.numbers) if abs(code) > 10]
+    sites, name, choice = len(tables.sites), repr(label.name), tables.choice
+    values, missing = outcome_values(label, sites, is_amount=False)
+    classes = classes_of(values, f"the column {name}", category_key)
+    ordered, remarks = event_last(classes, name, choice)
+    is_one_against_rest = len(ordered) < len(classes)
+    kept, merged = screen_classes(
+        classes if is_one_against_rest else ordered,
+        label.name,
+        tables.people.of(label),
+        tables.rule,
+        is_counted_only=choice.method == "statistics",
+        against_rest=ordered[1] if is_one_against_rest else None,
+    )
+    classes = ordered if is_one_against_rest else kept
+    gaps = set(map(normalise, missing))
     given = [
-        Counter(
-            {t: n for t, n in seen.items() if t in label.present and cells.number(t) not in codes}
-        )
+        Counter({t: n for t, n in seen.items() if t in label.present and normalise(t) not in gaps})
         for seen in label.by_file
     ]
-    at_sites = given[: len(tables.sites)]
-    classes = classes_of((t for seen in at_sites for t in seen), f"the column {label.name!r}")
-    rows = tables.rows[: len(tables.sites)]
-    is_counted_only = tables.choice.method == "statistics"
-    classes, remarks = screen_classes(
-        classes, label.name, tables.people.of(label), tables.rule, is_counted_only=is_counted_only
-    )
-    survey = Survey(rows, classes, label=label.name, encoding=tables.encoding, remarks=remarks)
-    for file, seen, count in zip(tables.sites, at_sites, rows, strict=True):
-        if gaps := count - seen.total():
-            survey.remarks.append(
-                f"{file.path.name!r} has no label in {gaps} of its rows; fill in or remove them"
-            )
-    if tables.target:
-        survey.target_rows = tables.rows[-1]
-        survey.target_labelled = len(given) > len(at_sites) and bool(given[-1])
+    survey = Survey([], classes, label=label.name, encoding=tables.encoding)
+    survey.remarks += remarks + merged
+    _count_labelled(survey, tables, [own.total() for own in given])
+    if missing:
+        survey.task_keys["label_missing"] = {label.name: missing}
     if len(classes) == 2:
-        counts = [
-            n for seen in at_sites for t, n in seen.items() if normalise(t) == normalise(classes[1])
-        ]
-        survey.task_keys["prevalence"] = rounded_share(
-            sum(counts) / sum(seen.total() for seen in at_sites)
-        )
+        at_sites = sum(given[:sites], Counter[str]())
+        events = sum(n for t, n in at_sites.items() if category_key(t) == category_key(classes[1]))
+        survey.task_keys["prevalence"] = rounded_share(events / at_sites.total())
     elif len(classes) > _MANY_CLASSES and not label.words:
         survey.remarks.append(
             f"{label.name!r} is taken as {len(classes)} classes; if it is an amount, give "
@@ -186,28 +235,42 @@ def _survey_labels(tables: Tables, label: Profile) -> Survey:
     return survey
 
 
-def _survey_outcome(tables: Tables, label: Profile) -> Survey:
+def _survey_outcome(tables: Tables) -> Survey:
     """For any task but classification."""
-    sites, columns = len(tables.sites), [label, *map(tables.census.profile, tables.labels[1:])]
-    texts = [[t for seen in c.by_file[:sites] for t in seen if t in c.present] for c in columns]
-    survey = Survey(tables.rows[:sites], [], encoding=tables.encoding)
-    survey.task_keys = {"task": tables.task} | label_keys(tables.task, tables.labels, texts)
+    sites, columns = len(tables.sites), tables.outcomes
+    survey = Survey([], [], encoding=tables.encoding)
+    keys = label_keys(tables.task, columns, sites, tables.choice)
+    hide_rare_events(keys, tables.people.of(columns[0]), tables.rule)
+    survey.task_keys = {"task": tables.task} | keys
     known = [labels_in(file, survey.outline) for file in tables.files]
-    for file, y, count in zip(tables.sites, known, survey.site_rows, strict=False):
-        if gaps := count - len(y):
-            survey.remarks.append(
-                f"{file.path.name!r} has no label in {gaps} of its rows; fill in or remove them"
-            )
-    amounts = tables.people.of(columns[-1]).extremes(_exact, sites_only=True)
+    _count_labelled(survey, tables, list(map(len, known)))
+    gaps = set(map(normalise, survey.outline.missing_in_label(columns[-1].name)))
+    amounts = tables.people.of(columns[-1]).extremes(lambda t: _exact(t, gaps), sites_only=True)
     measure(survey, known[:sites], tables.rule, amounts)
-    if tables.target:
-        survey.target_rows, survey.target_labelled = tables.rows[-1], len(known[-1]) > 0
     return survey
 
 
-def _exact(text: str) -> float:
-    value = cells.number(text)
-    return math.nan if value is None else value
+def _count_labelled(survey: Survey, tables: Tables, labelled: Sequence[int]) -> None:
+    """`labelled` counts each file's rows that have an outcome. A site declares only those."""
+    survey.site_rows = list(labelled[: len(tables.sites)])
+    for file, rows, count in zip(tables.sites, tables.rows, labelled, strict=False):
+        if not count:
+            raise InputError(
+                f"{file.path}, column {tables.label!r} has no outcome in any row; fill it in, or "
+                "leave this site out"
+            )
+        if rows > count:
+            survey.private_remarks.append(
+                f"{file.path.name!r} has no label in {rows - count} of its rows, which are left out"
+            )
+    if tables.target:
+        survey.target_rows = tables.rows[-1]
+        survey.target_labelled = sum(labelled[len(tables.sites) :]) > 0
+
+
+def _exact(text: str, missing: Collection[str]) -> float:
+    value = cells.exact(text)
+    return math.nan if value is None or normalise(text) in missing else value
 
 
 def _take_patient(survey: Survey, tables: Tables, column: Profile, *, is_guess: bool) -> None:
@@ -219,8 +282,8 @@ def _take_patient(survey: Survey, tables: Tables, column: Profile, *, is_guess: 
         )
     for place, file in enumerate(tables.sites):
         values = column.values_by_file[place]
-        if gaps := survey.site_rows[place] - values.total():
-            survey.remarks.append(
+        if gaps := tables.rows[place] - values.total():
+            survey.private_remarks.append(
                 f"{file.path.name!r} has no patient in {gaps} of its rows; fill them in"
             )
         survey.site_rows[place] = max(1, len(values))
@@ -241,7 +304,7 @@ def _guess(column: Profile, holders: Holders) -> Guess:
     for text, complaint in cells.UNREADABLE.items():
         if text in column.present:
             return Guess.left_out(column.name, f"a cell {complaint}")
-    if len(column.numbers) < 2 and len(column.files_with) < 2:
+    if len(column.numbers) < 2 and len({*map(category_key, column.present)}) < 2:
         return Guess.left_out(column.name, "it has one value, or none")
     return guess_dates(column) or guess_kind(column, holders)
 
