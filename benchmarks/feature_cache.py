@@ -3,13 +3,16 @@
 import hashlib
 import sqlite3
 from contextlib import closing, contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
+from secure_fed.learning import networks
 from secure_fed.learning.dinov2 import Dinov2
 from secure_fed.learning.hog import Hog
+from secure_fed.learning.resnets import build_resnet
 
 
 @contextmanager
@@ -20,23 +23,35 @@ def cached_features(path):
         closing(sqlite3.connect(path, timeout=60)) as kept,
         _through(kept, Dinov2),
         _through(kept, Hog),
+        patch.object(networks, "build_resnet", partial(_resnet, kept)),
     ):
         yield
 
 
 def _through(kept, kind):
-    compute, table = kind.forward, kind.__name__
-    kept.execute(f"CREATE TABLE IF NOT EXISTS {table} (image PRIMARY KEY, value)")
+    compute = kind.forward
 
     def forward(network, x):
-        keys = [hashlib.sha1(row.contiguous().numpy(), usedforsecurity=False).digest() for row in x]
-        query = f"SELECT * FROM {table} WHERE image = ?"
-        found = dict(row for key in keys for row in kept.execute(query, [key]))
-        if new := {key: place for place, key in enumerate(keys) if key not in found}:
-            values = (row.numpy().tobytes() for row in compute(network, x[[*new.values()]]))
-            found |= zip(new, values, strict=True)
-            with kept:
-                kept.executemany(f"REPLACE INTO {table} VALUES (?, ?)", found.items())
-        return torch.from_numpy(np.stack([np.frombuffer(found[key], np.float32) for key in keys]))
+        return _features(kept, kind.__name__, partial(compute, network), x)
 
     return patch.object(kind, "forward", forward)
+
+
+def _resnet(kept, model, *, pretrained):
+    front, trained = build_resnet(model, pretrained=pretrained)
+    if pretrained and model.freeze == "all":
+        front.forward = partial(_features, kept, f"ResNet_{model.sha256[:16]}", front.forward)
+    return front, trained
+
+
+def _features(kept, table, compute, x):
+    kept.execute(f"CREATE TABLE IF NOT EXISTS {table} (image PRIMARY KEY, value)")
+    keys = [hashlib.sha1(row.contiguous().numpy(), usedforsecurity=False).digest() for row in x]
+    query = f"SELECT * FROM {table} WHERE image = ?"
+    found = dict(row for key in keys for row in kept.execute(query, [key]))
+    if new := {key: place for place, key in enumerate(keys) if key not in found}:
+        values = (row.float().numpy().tobytes() for row in compute(x[[*new.values()]]))
+        found |= zip(new, values, strict=True)
+        with kept:
+            kept.executemany(f"REPLACE INTO {table} VALUES (?, ?)", found.items())
+    return torch.from_numpy(np.stack([np.frombuffer(found[key], np.float32) for key in keys]))

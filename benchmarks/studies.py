@@ -16,6 +16,8 @@ HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")
 DIGITS = ("mnist", "mnistm", "svhn", "usps", "chars74k_fonts")
 OFFICE = ("amazon", "caltech", "dslr", "webcam")
 PACS = ("art_painting", "cartoon", "photo")
+BLOOD = ("bccd", "cellavision", "jtsc")
+ARCHIVES = {"office_caltech10.tar": OFFICE, "pacs.tar": PACS, "blood_cells.tar": BLOOD}
 
 
 def drafted(folder, sites, target, label=None, epsilon=None):
@@ -46,7 +48,7 @@ def digits_study(folder, target, rows=2000):
 
 def photographs(folder, target):
     """The folders of the other domains of the target's data set, and its own."""
-    file, domains = ("pacs.tar", PACS) if target in PACS else ("office_caltech10.tar", OFFICE)
+    file, domains = next(each for each in ARCHIVES.items() if target in each[1])
     if not (folder / target).exists():
         with tarfile.open(DATA / file) as archive:
             archive.extractall(folder, filter="data")
