@@ -22,10 +22,11 @@ from secure_fed.data.tables import RecordReader
 from secure_fed.data.tally import Tally
 from secure_fed.errors import CellError, InputError
 from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import category_key, listing, normalise
+from secure_fed.schema.spelling import category_key, host_of, is_catch_all, listing, normalise
 
 _LARGE = 2**24  # pixels; as floats, such an image is taken in parts
 _FILES_AT_A_TIME = 64
+_NO_LABEL = ("-1", "nan", "")
 
 log = logging.getLogger("secure_fed")
 
@@ -91,15 +92,15 @@ def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> Tensor:
             )
         return no_labels(data, len(folder.names))
     texts = folder.labels(data.patient)
-    y = torch.tensor(list(map(class_finder(data.classes), texts)))
-    if labels == "ignored":
-        y.fill_(UNLABELLED)
     # A target's folders may be anything, such as batches, unless some of them are classes.
-    elif labels == "required" or y.max() > UNLABELLED:
-        for row in (y == UNLABELLED).nonzero()[:, 0].tolist():
-            if texts[row] or labels == "required":
-                complaint = f"is in no folder of the classes {listing(data.classes)}"
-                raise folder.error(row, f"{complaint}; move it, or extend data.classes")
+    has_classes = max(map(class_finder(data.classes, by_name=True), set(texts))) > UNLABELLED
+    if labels == "ignored" or (labels == "optional" and not has_classes):
+        return no_labels(data, len(texts))
+    y = torch.tensor(list(map(class_finder(data.classes), texts)))
+    for row in (y == UNLABELLED).nonzero()[:, 0].tolist():
+        if texts[row] or labels == "required":
+            complaint = f"is in no folder of the classes {listing(data.classes)}"
+            raise folder.error(row, f"{complaint}; move it, or extend data.classes")
     return y
 
 
@@ -152,19 +153,24 @@ def conform(images: Tensor, data: Data) -> Tensor:
     return resized.round().clamp(0, 255).byte().expand(-1, data.channels, -1, -1).contiguous()
 
 
-def class_finder(classes: Sequence[str]) -> Callable[[str], int]:
+def class_finder(classes: Sequence[str], *, by_name: bool = False) -> Callable[[str], int]:
     """Return a function that gives a name's place among the classes, or else `UNLABELLED`.
 
-    `01` and `1` are one class, unless the study lists both.
+    `01` and `1` are one class, unless the study lists both. A class that stands for all others
+    takes any name that is not listed, unless `by_name` is set.
     """
-    places = {key(name): n for key in (normalise, category_key) for n, name in enumerate(classes)}
-    return lambda text: places.get(category_key(text), places.get(normalise(text), UNLABELLED))
+    names = list(map(host_of, classes))
+    places = dict.fromkeys(_NO_LABEL, UNLABELLED)
+    places |= {key(name): n for key in (normalise, category_key) for n, name in enumerate(names)}
+    rest = (n for n, name in enumerate(classes) if is_catch_all(name) and not by_name)
+    other = next(rest, UNLABELLED)
+    return lambda text: places.get(category_key(text), places.get(normalise(text), other))
 
 
 def _number_labels(
     archive: ImageArchive, texts: list[str], classes: Sequence[str], labels: Labels
 ) -> Tensor:
-    place_of, blanks = class_finder(classes), ("-1", "nan", "") if labels == "optional" else ()
+    place_of, blanks = class_finder(classes), _NO_LABEL if labels == "optional" else ()
     codes = {text: place_of(text) for text in dict.fromkeys(texts)}
     for text, code in codes.items():
         if code == UNLABELLED and normalise(text) not in blanks:

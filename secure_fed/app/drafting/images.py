@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from secure_fed.app.drafting import image_sets
+from secure_fed.app.drafting.events import event_last
 from secure_fed.app.drafting.image_sets import ImageSet, path_columns
 from secure_fed.app.drafting.outcomes import Choice, labels_in, measure
 from secure_fed.app.drafting.survey import Survey, classes_of
@@ -70,6 +71,9 @@ def survey_images(
     survey.image = column or None
     if target:
         _survey_target(survey, found[-1], tables.get(target))
+    if has_classes and not listed:  # a table's classes are in order already
+        survey.classes, remarks = event_last(survey.classes, "the label", choice)
+        survey.remarks += remarks
     _survey_pixels(survey, found)
     survey.window, remarks = settle_window(at_sites, found[-1] if target else None, choice.window)
     survey.remarks += remarks
