@@ -28,13 +28,14 @@ class _Round:
     def __init__(self, plan, sites, coordinator):
         self._plan, self._sites, self._coordinator = plan, sites, coordinator
         self.number = self.sums = 0
+        self._memories = {name: {} for name in sites}
 
     def secure_sum(self, name):
         step = next(step for step in self._plan.steps if step.name == name)
         if not step.is_due(self.number):
             return None
         given = StepInput.of(self._coordinator.broadcast(step), self.number, b"", {}, None)
-        parts = [site.contribute(name, given, {}) for site in self._sites.values()]
+        parts = [s.contribute(name, given, self._memories[s.name]) for s in self._sites.values()]
         self.sums += 1
         total = {each.name: sum(part[each.name] for part in parts) for each in step.sums}
         return Sum(total, tuple(self._sites))
@@ -53,8 +54,8 @@ def rows_of(columns, y, patients=None):
     return Rows(torch.tensor(x), torch.tensor(y), patients=patients)
 
 
-def run(plan, rows):
-    """The method's results, and the number of sums that it took. `rows` has each site's."""
+def coordinated(plan, rows):
+    """The coordinator's half after the run, and the number of sums. `rows` has each site's."""
     sites = {}
     for name, own in zip(plan.sites, rows, strict=True):
         account = _UnsavedAccount(Path(name), plan_privacy(plan, name)) if plan.private else None
@@ -65,7 +66,13 @@ def run(plan, rows):
         round_.number += 1
         for stage in coordinator.script():
             stage(round_)
-    return coordinator.results(), round_.sums
+    return coordinator, round_.sums
+
+
+def run(plan, rows):
+    """The method's results, and the number of sums that it took."""
+    coordinator, sums = coordinated(plan, rows)
+    return coordinator.results(), sums
 
 
 def file_in(results, name):

@@ -30,6 +30,12 @@ class Design:
             offset = offset + x[:, self.places[formula.exposure]].log()
         return offset
 
+    def gaps(self, x: Tensor) -> Tensor:
+        """(rows, the formula's columns): whether a value is missing, or is no usable exposure."""
+        values = x[:, [self.places[name] for name in self.formula.columns]]
+        is_exposure = torch.tensor([name == self.formula.exposure for name in self.formula.columns])
+        return ~values.isfinite() | (is_exposure & (values <= 0))
+
     def usual_offset(self) -> float:
         """With the offset and the exposure in the middle of their ranges."""
         columns = [self.data.columns[name] for name in self.places]

@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING
 
 from secure_fed.plan.method import Method, Options
 from secure_fed.plan.registry import register_method
-from secure_fed.plan.results import Curve, Curves, Estimate, Forest, Listing, Result, Section, Table
+from secure_fed.plan.results import (
+    Curve,
+    Curves,
+    Estimate,
+    Forest,
+    Headline,
+    Listing,
+    Result,
+    Section,
+    Table,
+)
 from secure_fed.plan.steps import Field, Release, Step, Summand
 from secure_fed.plan.terms import Terms
 from secure_fed.schema.draft import Draft
@@ -29,6 +39,7 @@ __all__ = [
     "Estimate",
     "Field",
     "Forest",
+    "Headline",
     "Listing",
     "Method",
     "Objective",

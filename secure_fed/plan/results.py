@@ -49,7 +49,7 @@ class Forest(Struct, tag=True, frozen=True):
 
 
 class Curve(Struct, frozen=True):
-    """A share that steps to each value at its time. `low` and `high` may be empty."""
+    """A share at each of some times. `low` and `high` may be empty."""
 
     name: str
     times: Sequence[float]
@@ -59,12 +59,27 @@ class Curve(Struct, frozen=True):
 
 
 class Curves(Struct, tag=True, frozen=True):
-    """Several curves in one plot."""
+    """Several curves in one plot. Each steps to its values or, if `joined`, runs straight to them.
+
+    `ticks` are the times to mark on the axis, if the usual ones will not do.
+    """
 
     time: str
     measure: str
     curves: Sequence[Curve]
     caption: str = ""
+    joined: bool = False
+    ticks: Sequence[float] = ()
 
 
-Result = Section | Table | Listing | Forest | Curves
+class Headline(Struct, tag=True, frozen=True):
+    """The figures at the top of a report, each with its label, such as ("148", "events").
+
+    `sites` is the number of sites whose rows the results rest on, or None if that is not known.
+    """
+
+    figures: Sequence[tuple[str, str]]
+    sites: int | None = None
+
+
+Result = Section | Table | Listing | Forest | Curves | Headline

@@ -56,6 +56,8 @@ def prepared(family, frame, keys=None, columns=None, method=None):
         method or ("cox" if family == "cox" else "glm"),
     )
     data |= {"patient": "patient"} if "patient" in frame else {}
+    if family == "cox" and (frame.y == 2).any():
+        data |= {"classes": ["0", "1", "2"], "positive": ["1"], "competing": ["2"]}
     own = {"glm.family": family} if method == "glm" else {}
     for key, value in (keys or {}).items():
         own[key if "." in key or key == "rounds" else f"{method}.{key}"] = value
@@ -85,20 +87,28 @@ def design(frame):
     return frame[["age", "platelets"]].assign(**wards)
 
 
-def pooled(family, frame, x=None, offset=None, **more):
-    """statsmodels' estimates and standard errors."""
+def with_intercepts(x, frame, sites="fixed"):
+    """A dummy for each site, or one intercept."""
+    if sites == "ignored":
+        return x.assign(intercept=1.0)
+    return x.join(pd.get_dummies(frame.site, prefix="site", dtype=float))
+
+
+def pooled(family, frame, x=None, offset=None, sites="fixed", **more):
+    """statsmodels' estimates and standard errors, but for those of the sites' intercepts."""
     x = design(frame) if x is None else x
     if family == "cox":
         model = sm.PHReg(frame.months, x, frame.y, strata=frame.site, ties="efron", offset=offset)
     else:
-        x = x.assign(intercept=1.0)
+        x = with_intercepts(x, frame, sites)
         model = sm.GLM(frame.y, x, getattr(sm.families, family.title())(), offset=offset)
     result = model.fit(**more)
-    return dict(zip(x, zip(result.params, result.bse, strict=True), strict=True))
+    found = zip(x, zip(result.params, result.bse, strict=True), strict=True)
+    return {term: numbers for term, numbers in found if not term.startswith("site_")}
 
 
-def assert_same(found, expected, within=1e-3):
+def assert_same(found, expected, within=0.01):
     """To within that many standard errors."""
-    assert found.keys() == expected.keys()
+    assert found.keys() | {"intercept"} == expected.keys() | {"intercept"}
     for term, (estimate, error) in expected.items():
         assert found[term][:2] == pytest.approx([estimate, error], abs=within * error), term

@@ -1,5 +1,7 @@
 """What cannot be fitted gets its cause and its column, and no numbers."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from secure_fed import InputError
 from tests.inference.cohorts import FAMILIES, WARDS, cohort, fit, prepared
 
 NUMBER = {"extra": {"range": [0, 100]}}
+ANY_CELL = {"privacy.min_cell": 1}
 WITH_EVENTS = ("binomial", "poisson", "cox")
 
 
@@ -45,10 +48,11 @@ def test_a_constant_column(family):
     assert "'extra' is 0.1 in every row" in text
 
 
-def test_cox_cannot_estimate_what_differs_only_between_sites():
-    frame = cohort("cox")
-    text = refusal("cox", frame.assign(extra=frame.site * 0.7), {}, NUMBER)
-    assert text.startswith("'extra' does not differ among those at risk within any one site")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_what_differs_only_between_sites_cannot_be_estimated(family):
+    frame = cohort(family)
+    text = refusal(family, frame.assign(extra=frame.site * 0.7), {}, NUMBER)
+    assert re.match("'extra' does not differ among .* within any one site", text)
 
 
 @pytest.mark.parametrize("family", WITH_EVENTS)
@@ -75,7 +79,7 @@ def test_a_number_that_separates_all_rows(family, rows):
     frame = cohort(family, rows)
     frame["extra"] = np.random.default_rng(0).uniform(0, 100, rows)
     frame["y"], frame["months"] = (frame.extra > 50) * 1, 100 - frame.extra
-    text = refusal(family, frame, {}, NUMBER)
+    text = refusal(family, frame, ANY_CELL, NUMBER)
     assert text.startswith("'extra' predicts 'y' perfectly")
 
 
@@ -84,7 +88,7 @@ def test_a_number_that_separates_all_rows(family, rows):
 def test_a_number_that_separates_a_few_rows(family, count):
     frame = cohort(family).assign(extra=0.0)
     frame.loc[frame.index[frame.y == 0][:count], "extra"] = 1.0
-    assert refusal(family, frame, {}, NUMBER).startswith("'extra' predicts 'y' perfectly")
+    assert refusal(family, frame, ANY_CELL, NUMBER).startswith("'extra' predicts 'y' perfectly")
 
 
 def test_an_outcome_that_follows_exactly():
@@ -102,13 +106,15 @@ def test_a_fit_that_does_not_converge():
 def test_negative_counts():
     frame = cohort("poisson")
     frame.loc[:1, "y"] = -1
-    assert "'y' is negative in 2 rows" in refusal("poisson", frame)
+    assert "'y' is negative in fewer than 10 rows" in refusal("poisson", frame)
 
 
 def test_too_few_complete_rows():
     frame = cohort("binomial")
     frame.loc[3:, "platelets"] = np.nan
-    assert "3 of 600 rows have every value" in refusal("binomial", frame)
+    assert "fewer than 10 have every value, and 'platelets' has the most gaps" in refusal(
+        "binomial", frame
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -1,40 +1,121 @@
+"""Survival curves and cumulative incidence, against statsmodels on the pooled rows."""
+
 import numpy as np
+import pandas as pd
 import pytest
-from statsmodels.duration.survfunc import SurvfuncRight
+from statsmodels.duration.survfunc import CumIncidenceRight, SurvfuncRight
 
 from benchmarks import unmasked
-from tests.inference.cohorts import WARDS, cohort, prepared
+from secure_fed.methods import Curves, Headline, Table
+from tests.inference.cohorts import WARDS, assert_same, cohort, fit, pooled, prepared
+
+OFF = {"privacy.min_cell": 1}
+Z = 1.959964
 
 
-def curves(frame, keys):
-    found = {}
+def published(frame, keys=None):
     results = unmasked.run(*prepared("cox", frame, keys))[0]
-    for group, *numbers in unmasked.file_in(results, "survival.csv"):
-        found.setdefault(group, []).append(numbers)
-    return {group: np.array(rows, float) for group, rows in found.items()}
+    table = next(part for part in results if getattr(part, "file", "") == "survival.csv")
+    return pd.DataFrame(table.rows, columns=table.columns), results
 
 
-def test_with_times_at_the_bins_ends_the_curves_are_kaplan_and_meiers():
+def followed_for(months, rows=1500, competing=0.0):
+    """Exact times, with follow-up that ends evenly up to `months`."""
+    rng, frame = np.random.default_rng(0), cohort("cox", rows)
+    event, end = rng.exponential(25, rows), rng.uniform(0, months, rows)
+    other = rng.exponential(1 / max(competing, 1e-9), rows)
+    first = np.argmin([end, event, other], 0)
+    return frame.assign(months=np.min([end, event, other], 0), y=first)
+
+
+def at(times, values, when):
+    return np.insert(values, 0, np.nan)[np.searchsorted(times, when, "right")]
+
+
+def test_with_whole_months_the_curves_are_kaplan_and_meiers():
     frame = cohort("cox")
-    found = curves(frame, {"curves": ["Ward"], "data.time_bins": list(range(1, 7))})
+    found = published(frame, OFF | {"curves": ["Ward"]})[0].query("time % 1 == 0")
     groups = {"all": frame} | {f"ward={ward}": frame[frame.ward == ward] for ward in WARDS}
-    assert found.keys() == groups.keys()
-    for name, part in groups.items():
-        expected = SurvfuncRight(part.months, part.y)
-        survival, error = expected.surv_prob[:6], expected.surv_prob_se[:6]
-        power = np.exp(1.959964 * error / survival / -np.log(survival))
-        columns = [range(1, 7), expected.n_risk[:6], survival, survival**power]
-        assert found[name][:, :4] == pytest.approx(np.transpose(columns))
+    assert set(found.group) == groups.keys()
+    for name, own in found.groupby("group"):
+        part, expected = groups[name], SurvfuncRight(groups[name].months, groups[name].y)
+        survival = at(expected.surv_times, expected.surv_prob, own.time)
+        error = at(expected.surv_times, expected.surv_prob_se, own.time)
+        power = np.exp(Z * error / survival / -np.log(survival))
+        assert own.time.tolist() == list(range(1, 25))
+        assert own.at_risk.tolist() == [(part.months >= time).sum() for time in own.time]
+        assert own[["survival", "low"]].T.to_numpy() == pytest.approx(
+            np.array([survival, survival**power])
+        )
 
 
-def test_censoring_within_wide_bins_leaves_little_bias():
-    rng, frame = np.random.default_rng(0), cohort("cox", rows=20_000)
-    event, end = rng.exponential(20, len(frame)), rng.uniform(0, 40, len(frame))
-    found = curves(frame.assign(months=np.minimum(event, end), y=(event < end) * 1), {})["all"]
-    assert found[:, 2] == pytest.approx(np.exp(-found[:, 0] / 20), abs=0.012)
+def test_a_curve_is_right_at_its_own_times_and_ends_with_follow_up():
+    frame = followed_for(42)
+    found, results = published(frame, {"data.time_bins": [2, 5, 10, 50]})
+    expected = SurvfuncRight(frame.months, frame.y)
+    survival = at(expected.surv_times, expected.surv_prob, found.time)
+    assert found.survival.tolist() == pytest.approx(survival, abs=0.002)
+    assert found.at_risk.tolist() == [(frame.months >= time).sum() for time in found.time]
+    assert found.at_risk.min() >= 10
+    plot = next(part for part in results if isinstance(part, Curves))
+    (curve,), between = plot.curves, np.arange(0.5, 30, 0.7)
+    assert plot.joined
+    assert 30 < curve.times[-1] < 42
+    truth = at(expected.surv_times, expected.surv_prob, between)
+    assert np.interp(between, curve.times, curve.values) == pytest.approx(truth, abs=0.012)
+    table = next(p for p in results if isinstance(p, Table) and p.columns[0].startswith("At risk"))
+    assert table.columns[1:4] + table.columns[-1:] == ["0", "12", "24", "48"]
+    counts = [f"{(frame.months >= float(time)).sum():,}" for time in table.columns[1:]]
+    assert table.rows == [["all", *counts]]
 
 
-def test_a_curve_ends_when_few_are_at_risk():
-    frame = cohort("cox")
-    found = curves(frame, {"min_cell": 30, "data.time_bins": list(range(1, 40))})["all"]
-    assert found[-1, 1] >= 30 > (frame.months > found[-1, 0]).sum()
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:statsmodels")
+def test_with_a_competing_event_the_risk_is_aalen_and_johansens():
+    frame = followed_for(80, competing=0.08).assign(months=lambda f: np.ceil(f.months))
+    found = published(frame, OFF)[0].query("time % 1 == 0")
+    expected = CumIncidenceRight(frame.months, frame.y)
+    event, other = (at(expected.times, each, found.time) for each in expected.cinc)
+    assert found.cumulative_incidence.tolist() == pytest.approx(event)
+    assert found.competing_incidence.tolist() == pytest.approx(other)
+    assert found.survival.tolist() == pytest.approx(1 - event)
+    errors = (found.high - found.low) / (2 * Z)
+    assert errors.tolist() == pytest.approx(
+        at(expected.times, expected.cinc_se[0], found.time), rel=0.02
+    )
+    naive = SurvfuncRight(frame.months, frame.y == 1)
+    assert 1 - at(naive.surv_times, naive.surv_prob, 24) > 1.5 * event[-1]
+    assert_same(fit("cox", frame), pooled("cox", frame.assign(y=(frame.y == 1) * 1)))
+
+
+@pytest.mark.parametrize("each_visit_has_its_time", [False, True])
+def test_a_death_counts_once_however_many_visits(each_visit_has_its_time):
+    once = cohort("cox").rename_axis("patient").reset_index()
+    later = once.loc[once.index.repeat(1 + once.index % 4)].assign(age=lambda f: f.age + 9)
+    first = once.assign(months=0.0, y=0) if each_visit_has_its_time else once
+    visits = pd.concat([later, first] if each_visit_has_its_time else [first, later])
+    found, results = published(visits)
+    assert found.equals(published(once)[0])
+    figures = next(part for part in results if isinstance(part, Headline)).figures
+    assert figures == [("600", "patients"), (str(once.y.sum()), "events")]
+    assert_same(fit("cox", visits), pooled("cox", once))
+
+
+@pytest.mark.parametrize(("repeats", "shift"), [("first-event", 0), ("last-row", 2)])
+def test_the_study_chooses_between_a_patients_events(repeats, shift):
+    once = cohort("cox").rename_axis("patient").reset_index()
+    again = once[once.y == 1].assign(months=lambda f: f.months + 2)
+    expected = pooled("cox", once.assign(months=once.months + shift * once.y))
+    assert_same(fit("cox", pd.concat([once, again]), {"repeats": repeats}), expected)
+
+
+@pytest.mark.parametrize("whole_months", [False, True])
+def test_under_dp_a_curve_is_near_the_pooled_one(whole_months):
+    frame = followed_for(42, rows=6000)
+    frame["months"] = np.ceil(frame.months) if whole_months else frame.months
+    found = published(frame, {"privacy.epsilon": 8, "data.time_bins": [2, 5, 10, 50]})[0]
+    expected = SurvfuncRight(frame.months, frame.y)
+    survival = at(expected.surv_times, expected.surv_prob, found.time)
+    assert 30 < found.time.max() < 42
+    assert found.survival.tolist() == pytest.approx(survival, abs=0.05)
+    counts = [(frame.months >= time).sum() for time in found.time]
+    assert found.at_risk.tolist() == pytest.approx(counts, abs=200)

@@ -6,13 +6,30 @@ import pytest
 import statsmodels.api as sm
 
 from benchmarks import unmasked
-from tests.inference.cohorts import FAMILIES, assert_same, cohort, design, fit, pooled, prepared
+from tests.inference.cohorts import (
+    FAMILIES,
+    assert_same,
+    cohort,
+    design,
+    fit,
+    pooled,
+    prepared,
+    with_intercepts,
+)
+
+ONE = {"sites": "ignored"}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_estimates_and_errors_are_the_pooled_ones(family):
     frame = cohort(family)
     assert_same(fit(family, frame), pooled(family, frame))
+
+
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_with_sites_ignored_they_are_those_of_one_intercept(family):
+    frame = cohort(family)
+    assert_same(fit(family, frame, ONE), pooled(family, frame, sites="ignored"), within=1e-3)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -37,8 +54,6 @@ def test_units_and_declared_ranges_do_not_matter(family, scale, shift):
     expected = pooled(family, frame)
     expected["age"] = [value / scale for value in expected["age"]]
     found = fit(family, frame.assign(age=frame.age * scale + shift))
-    if shift and family != "cox":
-        del found["intercept"], expected["intercept"]
     assert_same(found, expected)
 
 
@@ -51,11 +66,15 @@ def test_rows_with_gaps_are_left_out_and_counted(family, caplog):
     assert f"{600 - len(complete)} of 600 rows were left out" in caplog.text
 
 
-def test_a_linear_model_has_students_intervals_and_p():
+@pytest.mark.parametrize("sites", ["fixed", "ignored"])
+def test_a_linear_model_has_students_intervals_and_p(sites):
     frame = cohort("gaussian", rows=30)
-    expected = sm.OLS(frame.y, design(frame).assign(intercept=1.0)).fit()
-    for term, (_, _, *rest) in fit("gaussian", frame).items():
-        assert rest == pytest.approx([*expected.conf_int().loc[term], expected.pvalues[term]])
+    expected = sm.OLS(frame.y, with_intercepts(design(frame), frame, sites)).fit()
+    found = fit("gaussian", frame, {"sites": sites, "privacy.min_cell": 1})
+    for term in design(frame):
+        _, error, *interval, p = found[term]
+        assert interval == pytest.approx([*expected.conf_int().loc[term]], abs=0.01 * error)
+        assert p == pytest.approx(expected.pvalues[term], abs=0.003)
 
 
 @pytest.mark.parametrize("family", FAMILIES[:3])
@@ -64,7 +83,7 @@ def test_errors_are_clustered_by_patient(family):
     frame = pd.concat([once, once[:300]]).rename_axis("patient").reset_index()
     more = {"groups": frame.patient, "use_correction": False}
     expected = pooled(family, frame, cov_type="cluster", cov_kwds=more)
-    assert_same(fit(family, frame), expected, within=2e-3)
+    assert_same(fit(family, frame), expected)
 
 
 def test_coxs_clustered_errors_are_the_jackknifes():
@@ -72,7 +91,7 @@ def test_coxs_clustered_errors_are_the_jackknifes():
         patient=lambda f: f.index // 2, site=lambda f: f.patient % 3
     )
     x = design(frame)[["age"]]
-    plan, rows = prepared("cox", frame, {"columns": ["age"]})
+    plan, rows = prepared("cox", frame, {"columns": ["age"], "repeats": "separate"})
     found = unmasked.coefficients(plan, rows)[0]["age"]
     model = sm.PHReg(frame.months, x, frame.y, strata=frame.site, ties="efron").fit()
     scores = []
@@ -88,7 +107,7 @@ def test_the_ridge_is_on_a_quarter_of_each_declared_range():
     x = design(frame).assign(intercept=1.0)
     penalty = 200 * np.diag([70 / 4, 8000 / 4, 0.5, 0.5, 0]) ** 2
     expected = np.linalg.solve(x.T @ x + penalty, x.T @ frame.y)
-    found = fit("gaussian", frame, {"ridge": 200})
+    found = fit("gaussian", frame, ONE | {"ridge": 200})
     assert [found[term][0] for term in x] == pytest.approx(expected)
 
 
@@ -105,7 +124,7 @@ def test_a_rare_category_with_a_strong_effect_takes_at_most_12_sums(family, rati
         frame["y"] = (
             rng.poisson(rate) if family == "poisson" else rng.binomial(1, rate / (1 + rate))
         )
-    found = fit(family, frame)
+    found = fit(family, frame, {"privacy.min_cell": 1})
     more = {"start_params": [found[term][0] for term in design(frame)]} if family == "cox" else {}
     assert_same(found, pooled(family, frame, **more))
 

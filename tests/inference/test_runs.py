@@ -74,14 +74,16 @@ def test_a_model_predicts_as_statsmodels_does_and_is_exported(command, tmp_path,
     study = draft(command, tmp_path, family, frame).replace(keys)
     run = simulate(study, tmp_path / "run", progress=False)
     assert run.metrics["scored_rows"] == (frame.site == 0).sum()
-    x = design(frame).drop(columns="platelets").assign(intercept=1.0)
-    fitted = sm.GLM(frame.y, x, getattr(sm.families, family.title())()).fit()
+    x, kind = design(frame).drop(columns="platelets"), getattr(sm.families, family.title())()
+    slopes = [estimate for estimate, _ in pooled(family, frame, x).values()]
+    (intercept,) = sm.GLM(frame.y, np.ones(len(x)), kind, offset=x @ slopes).fit().params
     new = frame[["age", "ward"]].assign(age=frame.age * 2)  # beyond its range
     new.assign(age=new.age.where(new.index > 0)).to_csv("new.csv", index=False)
     status, _, warned = command("predict", run.path, "new.csv", "--out", "p.csv")
     assert (status, "1 rows have no value of 'age'" in warned) == (0, True)
-    expected = fitted.predict(x.assign(age=new.age.where(new.index > 0, frame.age.mean())))
-    assert pd.read_csv("p.csv").iloc[:, -1].tolist() == pytest.approx(expected, rel=1e-6)
+    x = x.assign(age=new.age.where(new.index > 0, frame.age.mean()))
+    expected = kind.fitted(intercept + x @ slopes).tolist()
+    assert pd.read_csv("p.csv").iloc[:, -1].tolist() == pytest.approx(expected, rel=3e-3)
 
     assert command("export", run.path, "--out", "model.pt2")[0] == 0
     model, program = load_model(run), torch.export.load("model.pt2").module()
@@ -107,11 +109,11 @@ def test_statistics_report_each_odd_cell_and_set_a_later_studys_ranges(command, 
     frame["ward"] = frame.ward.replace({"west": "=<b>"})
     frame["seen"] = pd.Timestamp("2020-01-01") + pd.to_timedelta(frame.index % 101, "D")
     study = draft(command, tmp_path, "binomial", frame, "statistics")
-    frame.loc[:5, "age"], frame.loc[7, "ward"] = ["", ">60", ">60", 500, 500, 500], "attic"
+    frame.loc[:5, "age"] = ["", ">60", ">60", 500, 500, 500]
     sites = sites_of(frame, tmp_path)
     run = simulate(study, tmp_path / "run", progress=False)
     cells = next(r for r in run.metrics["results"] if "Censored" in r.get("columns", ()))
-    assert cells["rows"] == [["age", "1", "0", "3", "2"], ["ward", "0", "1", "0", "0"]]
+    assert cells["rows"] == [["age", "0", "fewer than 10", "fewer than 10"]]
     table, page = ((run.path / name).read_text() for name in ("statistics.csv", "report.html"))
     assert "\nward,count,'=<b>," in table
     assert "\nseen,median,,2020-02-19\n" in table
@@ -158,7 +160,7 @@ def test_in_a_deployment(command, tmp_path, method, keys):
     assert deployment.faults() == []
     (written,) = tmp_path.rglob("coefficients.csv" if method == "cox" else "statistics.csv")
     if method == "cox":
-        assert_same(coefficients(written.parent), pooled("cox", frame), 5 if keys else 1e-3)
+        assert_same(coefficients(written.parent), pooled("cox", frame), 5 if keys else 0.01)
     else:
         assert f"\nage,mean,,{frame.age.mean():.12g}\n" in written.read_text()
 

@@ -1,18 +1,13 @@
 """Table 1 from sums: the pooled figures, with small cells kept out of what is published."""
 
-import itertools
 import tomllib
 
 import numpy as np
+import pandas as pd
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 
 from benchmarks import unmasked
-from secure_fed.methods import Listing
-from secure_fed.methods.statistics.summary import with_overall
-from secure_fed.methods.statistics.suppression import hidden_cells
+from secure_fed.methods import Listing, Table
 from tests.inference.cohorts import WARDS, cohort, prepared
 
 
@@ -66,7 +61,7 @@ def test_figures_are_the_pooled_ones_overall_and_by_outcome(family):
 def test_values_need_not_be_near_their_declared_range(change):
     frame = cohort("binomial")
     frame["age"] = change(frame.age)
-    assert_describes(statistics("binomial", frame), "age", "", frame.age)
+    assert_describes(statistics("binomial", frame, {"privacy.min_cell": 1}), "age", "", frame.age)
 
 
 def test_a_column_with_no_values_and_a_study_with_no_numbers():
@@ -77,35 +72,23 @@ def test_a_column_with_no_values_and_a_study_with_no_numbers():
     assert found["ward", "count", "east"] == (frame.ward == "east").sum()
 
 
-def test_a_small_cell_is_suppressed_and_cannot_be_had_by_subtraction():
-    frame = cohort("binomial")
-    frame.loc[frame.index[frame.y == 1][:2], "ward"] = "attic"
-    columns = {"ward": {"categories": [*WARDS, "attic"]}}
-    found = statistics("binomial", frame, {}, columns)
-    for ending in ("", " | y=1"):
-        counts = [found["ward", "count", ward + ending] for ward in ("attic", *WARDS)]
-        assert counts[0] is None
-        assert counts.count(None) == 2
-    assert statistics("binomial", frame, {"min_cell": 1}, columns)["ward", "count", "attic"] == 2
-
-
-def test_a_small_group_hides_its_figures_and_another_groups():
-    frame = cohort("binomial").assign(y=lambda f: (f.index < 3) * 1)
+def test_a_column_of_0_and_1_is_shown_as_a_count():
+    frame = cohort("binomial").assign(age=lambda f: (f.age > 60) * 1.0)
+    table = next(part for part in results("binomial", frame) if isinstance(part, Table))
+    assert table.rows[1][:2] == [
+        "age = 1, n (%)",
+        f"{frame.age.sum():.0f} ({frame.age.mean():.1%})",
+    ]
     found = statistics("binomial", frame)
-    assert {value for (_, _, level), value in found.items() if "y=" in level} == {None}
-    assert found["y", "count", "0"] is found["y", "count", "1"] is None
-    assert_describes(found, "age", "", frame.age)
+    assert found["age", "count", "1 | y=1"] == frame.age[frame.y == 1].sum()
+    assert found["age", "mean", ""] == pytest.approx(frame.age.mean())
 
 
-@given(
-    arrays(np.float64, st.tuples(st.integers(2, 3), st.integers(2, 4)), elements=st.integers(0, 12))
-)
-def test_no_published_total_gives_a_small_cell(by_group):
-    table = with_overall(by_group)
-    hidden = hidden_cells(table, 5)
-    assert hidden[(table > 0) & (table < 5)].all()
-    for line in itertools.chain(hidden, hidden.T):
-        assert line.sum() != 1
+@pytest.mark.parametrize("family", ["binomial", "cox"])
+def test_a_patient_counts_once_however_many_visits(family):
+    once = cohort(family).rename_axis("patient").reset_index()
+    later = once[once.y == 1].assign(age=lambda f: f.age + 5)
+    assert statistics(family, pd.concat([once, later, later])) == statistics(family, once)
 
 
 def test_ranges_for_a_later_study_come_from_the_sums():
@@ -116,9 +99,3 @@ def test_ranges_for_a_later_study_come_from_the_sums():
     assert frame.age.between(low, high).mean() > 0.98
     assert high - low < 10 * frame.age.std()  # the declared range is 100,000 deviations wide
     assert (columns["age"]["missing"], columns["ward"]) == (["999"], {"categories": WARDS})
-
-
-def test_the_mean_of_a_rare_flag_is_a_small_cell_too():
-    frame = cohort("binomial").assign(age=lambda f: (f.index < 3) * 1.0)
-    found = statistics("binomial", frame)
-    assert (found["age", "mean", ""], found["age", "count", ""]) == (None, 600)

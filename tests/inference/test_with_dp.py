@@ -57,7 +57,7 @@ def test_what_cannot_be_told_from_noise_gets_no_interval(caplog):
     frame["twin"] = frame.age
     columns = {"twin": {"range": [20, 90]}, "ward": {"categories": [*WARDS, "attic"]}}
     found = fit("binomial", frame, DP, columns)
-    withheld = {term for term, numbers in found.items() if numbers[1:] == [None] * 4}
+    withheld = {term for term, numbers in found.items() if numbers == [None] * 5}
     assert {"age", "twin", "ward=attic"} <= withheld
     assert "ward=west" not in withheld
     assert "No interval is given for 'age'" in caplog.text
@@ -108,6 +108,4 @@ def test_a_fit_survives_noise_that_drowns_it():
     for family in FAMILIES:
         plan, rows = prepared(family, cohort(family, rows=60), {"privacy.epsilon": 0.2})
         found = unmasked.coefficients(plan, rows)[0]
-        assert all(
-            np.isfinite(estimate) and error is None for estimate, error, *_ in found.values()
-        )
+        assert all(error is None for _, error, *_ in found.values())

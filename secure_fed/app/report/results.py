@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import numpy as np
@@ -13,7 +13,7 @@ from matplotlib.ticker import AutoLocator, LogLocator, NullFormatter, PercentFor
 
 from secure_fed.app.predict import as_text
 from secure_fed.app.report.page import COLOURS, embed
-from secure_fed.plan.results import Curves, Forest, Listing, Result, Table
+from secure_fed.plan.results import Curves, Forest, Headline, Listing, Result, Table
 from secure_fed.storage import write_bytes
 
 _MOST_LINES = 80  # of a forest plot
@@ -24,6 +24,11 @@ _WIDEST_RATIO = 1e4
 def results_of(metrics: Mapping[str, Any]) -> Sequence[Result]:
     """As `metrics.json` has them."""
     return msgspec.convert(metrics.get("results", []), list[Result])
+
+
+def headline_of(metrics: Mapping[str, Any]) -> Headline | None:
+    """The figures that a method wants at the top of its report."""
+    return next((part for part in results_of(metrics) if isinstance(part, Headline)), None)
 
 
 def files_of(metrics: Mapping[str, Any]) -> dict[str, str]:
@@ -61,7 +66,7 @@ def shown(metrics: Mapping[str, Any]) -> list[dict[str, Any]]:
             image = _forest(result)
         elif isinstance(result, Curves):
             image = _curves(result)
-        if not (isinstance(result, Table) and result.file):
+        if not (isinstance(result, Headline) or (isinstance(result, Table) and result.file)):
             parts.append({"kind": type(result).__name__, "it": result, "image": image})
     return parts
 
@@ -106,12 +111,14 @@ def _curves(plot: Curves) -> str:
     axes, handles = figure.subplots(), []
     for number, curve in enumerate(plot.curves):
         style = ("-", "--", ":", "-.")[number // len(COLOURS) % 4]
-        handles += axes.step(curve.times, curve.values, style, where="post")
+        steps = "default" if plot.joined else "steps-post"
+        handles += axes.plot(curve.times, curve.values, style, drawstyle=steps)
         if curve.low:
-            colour = handles[-1].get_color()
-            axes.fill_between(
-                curve.times, curve.low, curve.high, step="post", color=colour, alpha=0.12, lw=0
-            )
+            band = curve.times, curve.low, curve.high
+            step: Literal["post"] | None = None if plot.joined else "post"
+            axes.fill_between(*band, step=step, color=handles[-1].get_color(), alpha=0.12, lw=0)
+    if plot.ticks:
+        axes.set_xticks(plot.ticks)
     axes.set(xlabel=_label(plot.time), ylabel=plot.measure, ylim=(0, 1.02))
     axes.set_xlim(left=0)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))

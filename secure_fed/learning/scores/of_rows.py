@@ -31,7 +31,7 @@ def score_rows(
         regression.add_moments(found, weights @ moments, 1.0)
         found.update({"calibration": regression.calibration(p[:, 0], y)})
     else:
-        survival.add_survival(found, p[:, 0], y[:, 0], y[:, 1], weights)
+        survival.add_survival(found, p[:, 0], y[:, 0], (y[:, 1] == 1).to(y.dtype), weights)
     return Scores(len(y), None if patients is None else int(sample.units), **found.keys)
 
 

@@ -1,16 +1,17 @@
 """Cox regression, stratified by site, with Kaplan–Meier curves.
 
 The partial likelihood ties each row to the others at its site, which DP cannot cover. So under DP
-the model has one baseline for all sites, with a hazard for each of `data.time_bins`.
+the model has a hazard for each of `data.time_bins`, whose level and trend are each site's own.
 """
 
 import math
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import pydantic
 
-from secure_fed.methods import Draft, Method, Release, Step, Terms
+from secure_fed.methods import Draft, Method, Release, Step, Summand, Terms
+from secure_fed.methods.cox.times import table_shape
 from secure_fed.methods.inference import regression, study
 from secure_fed.methods.inference.limbs import exact_summand
 from secure_fed.plan.formula import Factor, Formula
@@ -23,7 +24,7 @@ class CoxOptions(regression.RegressionOptions):
     """The study's `[cox]` section."""
 
     curves: Annotated[list[Label], pydantic.Field(max_length=10)] = []
-    min_cell: study.MinCell = 5
+    repeats: Literal["visits", "first-event", "last-row", "separate"] = "visits"
 
 
 def curve_groups(terms: Terms) -> list[list[Factor]]:
@@ -31,6 +32,11 @@ def curve_groups(terms: Terms) -> list[list[Factor]]:
     names = dict.fromkeys(study.spelt(name, terms.data.columns) for name in terms.options.curves)
     listed = {name: terms.data.columns[name].categories for name in names if name}
     return [[Factor(name, category) for category in own or ()] for name, own in listed.items()]
+
+
+def _defaults(draft: Draft) -> dict[str, Any]:
+    has_repeats = bool(draft["data.patient"]) and draft["cox.repeats"] == "separate"
+    return regression.defaults(draft, "cox", has_repeats=has_repeats)
 
 
 def _conflicts(draft: Draft) -> Iterator[str]:
@@ -51,26 +57,26 @@ def _formula(terms: Terms) -> Formula:
 
 def _steps(terms: Terms) -> list[Step]:
     sites, bins, groups = len(terms.sites), len(terms.data.time_bins), curve_groups(terms)
-    shape = (1 + sum(map(len, groups)), 3 * bins + 1)
-    meaning = "the events and the censored rows in each time bin, for each survival curve"
+    shape = (1 + sum(map(len, groups)), math.prod(table_shape(terms)))
+    meaning = "the events and the censored patients in each span of time, for each survival curve"
     once = study.first_rounds(terms)
-    curves = Step("curves", meaning, [exact_summand("curves", shape, sites)], rounds=once)
+    curves = Step("curves", meaning, [Summand("curves", shape, kind="count")], rounds=once)
     if terms.private:
-        sensitivity = math.sqrt(2 * (1 + len(groups)))
-        release = Release("curves", "counts by time bin", sensitivity=sensitivity, share=0.06)
+        sensitivity = math.sqrt(1 + len(groups))
+        release = Release("curves", "counts by span of time", sensitivity=sensitivity, share=0.06)
         curves = study.noisy_step("curves", meaning, (release, shape), rounds=once)
     checks, also = (
         exact_summand("baseline", (2, bins), sites),
         "each time bin's events and exposure",
     )
-    fit = regression.steps(terms, intercept=False, checks=checks, also=also)
+    fit = regression.steps(terms, intercept=False, site_baselines=True, checks=checks, also=also)
     return [curves, *fit]
 
 
 def _warnings(terms: Terms) -> Iterator[str]:
     yield from regression.warnings(terms)
     if not terms.private:
-        yield "The coordinator sees each curve's events in each time bin, however few they are."
+        yield "The coordinator sees each curve's events in each span of time, however few."
 
 
 COX = Method(
@@ -80,7 +86,7 @@ COX = Method(
     coordinator=f"{__name__}.halves:CoxCoordinator",
     title="Cox regression",
     options=CoxOptions,
-    defaults=lambda draft: regression.defaults(draft, "cox"),
+    defaults=_defaults,
     conflicts=_conflicts,
     warnings=_warnings,
     network=False,

@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 
+from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.methods import Result, Round, StepInput
 from secure_fed.methods.cox import curves
 from secure_fed.methods.cox.hazards import ProportionalHazards
 from secure_fed.methods.inference.coordinator import RegressionCoordinator
-from secure_fed.methods.inference.halves import tensors
 from secure_fed.methods.inference.likelihood import Likelihood
-from secure_fed.methods.inference.limbs import split
+from secure_fed.methods.inference.patients import as_their_patients, by_patient
 from secure_fed.methods.inference.site import RegressionSite
+from secure_fed.privacy.bounding import Products
 from secure_fed.runtime.coordinator_half import Stage
 
 
@@ -19,10 +20,16 @@ class CoxSite(RegressionSite):
         return ProportionalHazards(self.terms)
 
     def curves(self, given: StepInput, memory: Tensors) -> Tensors:
-        if self.terms.private:
-            return {"curves": self.rows.total("curves", lambda r: curves.tally(self.terms, r))}
-        total = curves.tally(self.terms, self.rows.plain).total()
-        return tensors({"curves": split(total.numpy(), self.sites)})
+        """Each patient counts once, whatever `cox.repeats` is."""
+        terms, last_row = self.terms, self.options.repeats == "last-row"
+        if not terms.private:
+            patients = by_patient(self.rows.plain, terms.data, last_row=last_row)
+            return {"curves": curves.exact_counts(terms, patients)}
+
+        def each_row(rows: Rows) -> Products:
+            return curves.tally(terms, as_their_patients(rows, terms.data, last_row=last_row))
+
+        return {"curves": self.rows.total("curves", each_row)}
 
 
 class CoxCoordinator(RegressionCoordinator):
@@ -37,7 +44,5 @@ class CoxCoordinator(RegressionCoordinator):
             self.ask(round_, "curves")
 
     def results(self) -> Sequence[Result]:
-        drawn = [
-            part for total in self.opened("curves") for part in curves.publish(self.terms, total)
-        ]
-        return [*super().results(), *drawn]
+        drawn = [curves.PublishedCurves(self.terms, total) for total in self.opened("curves")]
+        return [*super().results(), *(part for each in drawn for part in each.results())]

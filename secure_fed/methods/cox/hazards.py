@@ -5,8 +5,17 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fed.methods.inference.likelihood import Derivatives, Episodes, Likelihood, Sample, Scale
+from secure_fed.data.rows import Rows
+from secure_fed.methods.inference.likelihood import (
+    Derivatives,
+    Episodes,
+    Likelihood,
+    Mask,
+    Sample,
+    Scale,
+)
 from secure_fed.methods.inference.limbs import Floats
+from secure_fed.methods.inference.patients import as_their_patients, by_patient
 
 _FAINTEST = 300  # a hazard is never under e⁻³⁰⁰ of the site's highest, so no risk set is empty
 
@@ -29,6 +38,23 @@ class ProportionalHazards(Likelihood):
         "were followed only until the model expected them to have had the event, which bounds a "
         "row's part and biases nothing. Follow-up also ends with the last time bin"
     )
+
+    def rows_to_fit(self, rows: Rows) -> Rows:
+        repeats = self.terms.options.repeats
+        if repeats == "separate":
+            return rows
+        return by_patient(rows, self.data, last_row=repeats == "last-row")
+
+    def rows_to_bound(self, rows: Rows) -> Rows:
+        repeats = self.terms.options.repeats
+        if repeats == "separate":
+            return rows
+        return as_their_patients(rows, self.data, last_row=repeats == "last-row")
+
+    def sample(self, rows: Rows) -> tuple[Sample, Mask]:
+        """A competing event ends follow-up, so the hazard is the cause-specific one."""
+        sample, complete = super().sample(rows)
+        return sample._replace(y=np.column_stack([sample.y[:, 0], sample.y[:, 1] == 1])), complete
 
     def outcome(self, sample: Sample) -> Floats:
         return sample.y[:, 1]
@@ -93,20 +119,39 @@ class ProportionalHazards(Likelihood):
         return Episodes(events * ~held[:, None] - expected, expected, reach, largest, held)
 
     def intercepts(self, fitted: float, checks: Floats) -> Floats:
-        """One baseline for all sites, with which the model predicts for a new one."""
-        events, exposure = checks
-        overall = max(events.sum(), 0.5) / max(exposure.sum(), 1e-100)
-        hazards = np.divide(events, exposure, out=np.full_like(events, overall), where=exposure > 0)
-        return np.asarray(np.log(np.maximum(hazards, 1e-3 * overall)))
+        """One baseline for all sites, with which the model predicts for a new one.
 
-    def describe(self, outcomes: float | None) -> str:
-        event = f"{self.data.label} = {' or '.join(self.data.positive_classes)}"
-        if outcomes is None:
-            return (
-                f"A proportional-hazards model of the time ({self.data.time}) to {event}, with one "
-                f"baseline for all sites: a hazard in each of {len(self.data.time_bins)} time bins."
-            )
-        return (
-            f"Cox regression of the time ({self.data.time}) to {event}, with {outcomes:,.0f} "
-            "events. It is stratified by site, and handles ties by Efron's method."
+        Neighbouring bins share a hazard until it rests on `privacy.min_cell` events.
+        """
+        (events, exposure), least = checks, self.terms.privacy.min_cell
+        spans, span, held, left = np.zeros(len(events), int), 0, 0, round(events.sum())
+        for place, count in enumerate(events.round()):
+            spans[place], held, left = span, held + count, left - count
+            if min(held, left) >= least:
+                span, held = span + 1, 0
+        hazards = np.bincount(spans, events).clip(min=0.5) / np.bincount(spans, exposure).clip(
+            1e-99
         )
+        return np.asarray(np.log(hazards)[spans])
+
+    def describe(self) -> str:
+        data = self.data
+        what = f"the time ({data.time}) to {data.label} = {' or '.join(data.positive_classes)}"
+        text = (
+            f"Cox regression of {what}. Each site has its own baseline hazard, and ties are "
+            "handled by Efron's method."
+        )
+        if self.terms.private:
+            text = (
+                f"A proportional-hazards model of {what}, with a hazard in each of "
+                f"{len(data.time_bins)} time bins. Each site's baseline has its own level, and its "
+                "own trend in time."
+            )
+        if data.competing:
+            text += (
+                f" Follow-up ends at {data.label} = {' or '.join(data.competing)}, so the ratios "
+                "are of cause-specific hazards."
+            )
+        if data.patient and self.terms.options.repeats != "separate":
+            text += " Each patient counts once, with the values of their first visit."
+        return text

@@ -24,11 +24,14 @@ class GlmOptions(regression.RegressionOptions):
         Literal["binomial", "gaussian", "poisson"],
         pydantic.BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
     ]
+    sites: Literal["fixed", "ignored"] = "fixed"
 
 
 def _defaults(draft: Draft) -> dict[str, Any]:
     family = "gaussian" if draft["data.task"] == "regression" else "binomial"
-    return regression.defaults(draft, "glm") | {"glm.family": family}
+    return regression.defaults(draft, "glm", has_repeats=bool(draft["data.patient"])) | {
+        "glm.family": family
+    }
 
 
 def _conflicts(draft: Draft) -> Iterator[str]:
@@ -54,7 +57,8 @@ def _formula(terms: Terms) -> Formula:
 def _steps(terms: Terms) -> list[Step]:
     checks = exact_summand("squared_residuals", (1,), len(terms.sites))
     also = "the squared residuals"
-    return regression.steps(terms, intercept=True, checks=checks, also=also)
+    own = terms.options.sites == "fixed"
+    return regression.steps(terms, intercept=True, site_baselines=own, checks=checks, also=also)
 
 
 GLM = Method(

@@ -3,9 +3,11 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
-from scipy.special import expit, logit
+from scipy.optimize import brentq
+from scipy.special import expit, logit, logsumexp
 
 from secure_fed.methods import Terms
 from secure_fed.methods.inference.likelihood import (
@@ -20,6 +22,7 @@ from secure_fed.methods.inference.limbs import Floats
 
 _REACH = 3.5  # of a residual under DP, in standard deviations
 _OVERDISPERSED = 1.5
+_LARGEST_EFFECT = 1e12  # in log odds. Past it, rounding leaves no intercept to find
 
 
 class Family(Likelihood):
@@ -39,12 +42,49 @@ class Family(Likelihood):
     def reach(self, mean: Floats) -> Floats:
         """The largest residual that is taken whole under DP, in units of √dispersion."""
 
+    @abstractmethod
+    def own_intercept(self, effect: Floats, y: Floats) -> float:
+        """The intercept at which the rows' means add up to their outcomes."""
+
+    @property
+    def has_site_baselines(self) -> bool:
+        return bool(self.terms.options.sites == "fixed")
+
     def derivatives(self, sample: Sample, intercept: float, coefficients: Floats) -> Derivatives:
-        predictor = intercept + sample.x @ coefficients + sample.offset
-        x, (mean, variance) = np.insert(sample.x, 0, 1, axis=1), self.moments(predictor)
-        value, residuals = self.log_likelihoods(predictor, sample.y).sum(), sample.y - mean
+        """With its own intercept, a site gives the derivatives of its profile likelihood.
+
+        Those are the usual ones, of terms that are centred on the site's weighted means.
+        """
+        effect, x = sample.x @ coefficients + sample.offset, np.insert(sample.x, 0, 1, axis=1)
+        if not self.has_site_baselines:
+            return self._at(intercept + effect, x, sample.y)
+        mean, variance = self.moments(intercept + effect)
+        pooled = np.array([np.sum(sample.y - mean), *variance @ x])
+        if self.is_informative(sample):
+            predictor = self.own_intercept(effect, sample.y) + effect
+            variance = self.moments(predictor)[1]
+            x[:, 1:] -= x[0, 1:]  # so that a term that is constant at this site is exactly 0
+            x[:, 1:] -= variance @ x[:, 1:] / variance.sum()
+            found = self._at(predictor, x, sample.y)
+        else:  # the intercept is infinite, and then fits every row
+            found = Derivatives(0.0, 0 * x, np.zeros((x.shape[1],) * 2), np.zeros(1))
+        return replace(found, hessian=found.hessian[1:, 1:], pooled=pooled)
+
+    def _at(self, predictor: Floats, x: Floats, y: Floats) -> Derivatives:
+        mean, variance = self.moments(predictor)
+        value, residuals = self.log_likelihoods(predictor, y).sum(), y - mean
         pearson = np.sum(residuals**2 / variance, where=variance > 0)
         return Derivatives(value, x * residuals[:, None], x.T * variance @ x, np.array([pearson]))
+
+    def describe(self) -> str:
+        baselines = "Each site has its own intercept, so patients are compared within their site."
+        if not self.has_site_baselines:
+            baselines = "All sites share one intercept, so differences between them can bias it."
+        return f"{self.title()} {baselines}"
+
+    @abstractmethod
+    def title(self) -> str:
+        """A sentence that names the kind of regression, and its outcome."""
 
     def episodes(
         self, sample: Sample, intercepts: Floats, effect: Floats, dispersion: float, most: float
@@ -76,6 +116,13 @@ class Binomial(Family):
     def reach(self, mean: Floats) -> Floats:
         return np.maximum(mean, 1 - mean)
 
+    def own_intercept(self, effect: Floats, y: Floats) -> float:
+        middle, events = logit(y.mean()), y.sum()
+        ends = middle - effect.max() - 1, middle - effect.min() + 1
+        if not np.abs(ends).max() < _LARGEST_EFFECT:
+            return math.nan
+        return float(brentq(lambda intercept: expit(intercept + effect).sum() - events, *ends))
+
     def scale(self, outcome: float, exposure: float) -> Scale:
         return self._scale(logit(outcome) - exposure, logit(outcome))
 
@@ -83,16 +130,15 @@ class Binomial(Family):
         event = self.data.classes[1]
         return {0: f"no events ({event!r})", rows: f"only events ({event!r})"}.get(outcomes)
 
-    def describe(self, outcomes: float | None) -> str:
+    def title(self) -> str:
         other, event = self.data.classes
-        count = "" if outcomes is None else f", with {outcomes:,.0f} events"
-        return f"Logistic regression of {self.data.label} = {event} against {other}{count}."
+        return f"Logistic regression of {self.data.label} = {event} against {other}."
 
 
 class Gaussian(Family):
     """Linear regression."""
 
-    measure, ratios, least_dispersion = "Mean difference", False, 0.0
+    measure, ratios, has_events, least_dispersion = "Mean difference", False, False, 0.0
     held = f"had a residual of over {_REACH} standard deviations, which was cut to that"
 
     def moments(self, predictor: Floats) -> tuple[Floats, Floats]:
@@ -113,7 +159,10 @@ class Gaussian(Family):
     def dispersion(self, checks: Floats, freedom: float) -> float | None:
         return float(checks[0] / freedom)
 
-    def describe(self, outcomes: float | None) -> str:
+    def own_intercept(self, effect: Floats, y: Floats) -> float:
+        return float(np.mean(y - effect))
+
+    def title(self) -> str:
         return f"Linear regression of {self.data.label}."
 
 
@@ -152,7 +201,10 @@ class Poisson(Family):
     def one_sided(self, rows: float, outcomes: float) -> str | None:
         return None if outcomes else "no events"
 
-    def describe(self, outcomes: float | None) -> str:
+    def own_intercept(self, effect: Floats, y: Floats) -> float:
+        return float(np.log(y.sum()) - logsumexp(effect))
+
+    def title(self) -> str:
         return f"Poisson regression of {self.data.label}."
 
     def cautions(self, checks: Floats, freedom: float) -> list[str]:

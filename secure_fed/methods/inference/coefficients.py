@@ -1,14 +1,15 @@
 """A fit's estimates as `coefficients.csv`, and as a table and a forest plot for the report."""
 
 import math
-from typing import Any
 
 import numpy as np
 from scipy import special
 
 from secure_fed.methods import Estimate, Forest, Result, Section, Table
 from secure_fed.methods.inference.fit import Estimates
+from secure_fed.methods.inference.interactions import effects_of
 from secure_fed.methods.inference.likelihood import Likelihood
+from secure_fed.methods.inference.limbs import Floats
 from secure_fed.methods.inference.regression import references
 from secure_fed.methods.inference.study import spelt
 
@@ -21,34 +22,46 @@ _LARGEST_EXPONENT = 700
 
 def publish(likelihood: Likelihood, found: Estimates) -> list[Result]:
     """Intervals are Wald's, at 95%. The terms come in the order of the coordinator's study."""
-    values, errors, formula = found.values, found.errors, likelihood.formula
-    with np.errstate(divide="ignore", invalid="ignore"):
-        z = -np.abs(values / errors)
-    if found.freedom is None:
-        reach, p = special.ndtri(0.975), 2 * special.ndtr(z)
-    else:
-        reach, p = special.stdtrit(found.freedom, 0.975), 2 * special.stdtr(found.freedom, z)
-    numbers = np.stack([values, errors, values - reach * errors, values + reach * errors, p], 1)
-    cells = [[None if math.isnan(value) else value for value in row] for row in numbers.tolist()]
-    first, names, order = len(values) - len(formula.terms), formula.names, _order(likelihood)
-    rows: list[tuple[Any, ...]] = [(names[place], *cells[first + place]) for place in order]
+    formula, order = likelihood.formula, _order(likelihood)
+    first, each = len(found.values) - len(formula.terms), np.eye(len(found.values))
+    rows = [(INTERCEPT, *_numbers(found, weights)) for weights in each[:first]]
+    rows += [(formula.names[place], *_numbers(found, each[first + place])) for place in order]
 
     def shown(value: float | None) -> float | None:
-        is_ratio = likelihood.ratios and value is not None
-        return math.exp(min(value or 0, _LARGEST_EXPONENT)) if is_ratio else value
+        if value is None or not likelihood.ratios:
+            return value
+        return math.exp(min(value, _LARGEST_EXPONENT))
 
-    lines = [Estimate(r[0], shown(r[1]) or 0.0, shown(r[3]), shown(r[4])) for r in rows]
-    table = [
-        [line.name, *_written(line), _p(row[5])] for line, row in zip(lines, rows, strict=True)
-    ]
+    chosen, table, lines = references(likelihood.terms.options, likelihood.data), [], []
+    for place in order:
+        for effect in effects_of(formula, place, likelihood.data, chosen, found.means):
+            value, _, low, high, p = _numbers(found, np.pad(effect.weights, (first, 0)))
+            line = Estimate(effect.name, shown(value) or 0.0, shown(low), shown(high))
+            table.append([line.name, *_written(line), _p(p)])
+            lines += [line] * (effect.is_plotted and value is not None)
     measure = likelihood.measure
     return [
         Section(f"{measure}s", [*found.summary, *_penalty(likelihood)]),
         Table(["Term", measure, "95% interval", "p"], table, _caption(likelihood)),
-        Forest(measure, lines, likelihood.ratios, f"{measure}s, with any 95% intervals"),
-        Table(COLUMNS, [*((INTERCEPT, *row) for row in cells[:first]), *rows], file=FILE),
+        Forest(measure, lines, likelihood.ratios, f"{measure}s, with their 95% intervals"),
+        Table(COLUMNS, rows, file=FILE),
         *found.treatment,
     ]
+
+
+def _numbers(found: Estimates, weights: Floats) -> list[float | None]:
+    """The estimate, standard error, interval and p of a weighted sum of the coefficients."""
+    if not found.is_known(weights):
+        return [None] * 5
+    value, error = weights @ found.values, np.sqrt(weights @ found.covariance @ weights)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        z = -np.abs(value / error)
+    if found.freedom is None:
+        reach, p = special.ndtri(0.975), 2 * special.ndtr(z)
+    else:
+        reach, p = special.stdtrit(found.freedom, 0.975), 2 * special.stdtr(found.freedom, z)
+    numbers = value, error, value - reach * error, value + reach * error, p
+    return [None if math.isnan(number) else float(number) for number in numbers]
 
 
 def _order(likelihood: Likelihood) -> list[int]:
@@ -61,7 +74,7 @@ def _order(likelihood: Likelihood) -> list[int]:
 def _written(line: Estimate) -> tuple[str, str]:
     """With as many decimals as it takes to tell the interval's ends apart."""
     if line.low is None or line.high is None:
-        return f"{line.value:.3g}", "not given"
+        return "not given", ""
     finest = min(line.high - line.low, line.low if line.low > 0 else math.inf)
     decimals = max(1 - math.floor(math.log10(finest)), 2 * (abs(line.value) < 10)) if finest else 2
     form = f",.{decimals}f" if decimals <= 8 and abs(line.high) < 1e9 else ".3g"
@@ -82,8 +95,18 @@ def _caption(likelihood: Likelihood) -> str:
     if chosen:
         listed = ", ".join(f"{name}={category}" for name, category in chosen.items())
         parts.append(f"A category is compared with its column's reference: {listed}.")
+    if any(len(term) > 1 for term in formula.terms):
+        how = "multiplies" if likelihood.ratios else "adds to"
+        parts.append(
+            "A term that is part of an interaction holds only where its row says. The "
+            f"interaction's row {how} that effect for each step away from there."
+        )
     if formula.offset:
         parts.append(f"{formula.offset} is an offset.")
+    if likelihood.has_intercept and likelihood.has_site_baselines:
+        parts.append(
+            "The model's one intercept, for predicting elsewhere, is over all sites' rows."
+        )
     if formula.exposure:
         parts.append(f"The logarithm of {formula.exposure} is an offset.")
     return " ".join([*parts, f"{FILE} has the coefficients{' (logarithms)' * likelihood.ratios}."])

@@ -1,110 +1,123 @@
-"""The rows of a regression without DP, as its first sum shows them; and what cannot be fitted."""
+"""The patients of a regression without DP, as its first sum shows them."""
 
-import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from secure_fed.methods import Result, Section
+from secure_fed.methods import Headline, Result, Section, Table
+from secure_fed.methods.inference.cells import Cell, cells_of
 from secure_fed.methods.inference.halves import Arrays, cells_table
 from secure_fed.methods.inference.likelihood import Likelihood
 from secure_fed.methods.inference.limbs import join, mean_and_deviation
+from secure_fed.methods.inference.small_cells import banded, is_small
+from secure_fed.protocols.messages import MIN_SITES
+
+_MOST_COLUMNS = 10  # in the table of the costliest
+
+
+class Flow(NamedTuple):
+    """The summand `flow`."""
+
+    no_outcome: int  # rows that were left out when the files were read
+    read: int  # the other rows
+    rows: int  # what is left of them once any visits are joined
+    patients: int  # of the rows that have every value
+    with_event: int  # of those patients
+    impossible: int  # rows whose outcome the likelihood does not allow
+    sites: int  # that have a row with every value
+    informative_sites: int  # of those, the ones whose outcomes tell something of the terms
+
+
+class CellCounts(NamedTuple):
+    """Among the rows that are used. `rows` and `events` are 0 unless the cell is a yes or no."""
+
+    patients: int
+    rows: int
+    events: int
+    emptied_by: str | None  # the column whose gaps took most of the cell's rows at some site
 
 
 class Cohort:
     """`means` and `deviations` are the terms', over the rows that are `used`."""
 
     def __init__(self, likelihood: Likelihood, total: Arrays) -> None:
-        self._likelihood, sites = likelihood, len(likelihood.terms.sites)
-        self.rows, self.units, self._impossible = map(int, total["rows"])
-        self._cells = dict(zip(likelihood.formula.columns, total["cells"].astype(int), strict=True))
-        moments = join(total["moments"], sites)
+        self.likelihood, columns = likelihood, likelihood.formula.columns
+        self.flow, self.least = Flow(*map(int, total["flow"])), likelihood.terms.privacy.min_cell
+        self._misfits = dict(zip(columns, total["misfits"], strict=True))
+        gaps = zip(columns, total["gaps"].T.astype(int).tolist(), strict=True)
+        # For each column that has gaps, the rows that lack it and that lack only it; most first.
+        self.gaps = dict(sorted((pair for pair in gaps if pair[1][0]), key=lambda p: -p[1][0]))
+        self.cells: dict[Cell, CellCounts] = {}
+        cells = cells_of(likelihood.formula, likelihood.data)
+        for cell, counts, losses in zip(cells, total["cells"], total["losses"], strict=True):
+            culprit = columns[losses.argmax()] if losses.any() else None
+            self.cells[cell] = CellCounts(int(counts[0]), int(counts[1]), int(counts[2]), culprit)
+        moments = join(total["moments"], len(likelihood.terms.sites))
         self.used, self.outcomes = int(moments[0, 0]), float(moments[-2, 1])
         means, deviations = np.array([mean_and_deviation(*each) for each in moments]).T
         self.means, self.deviations = means[:-2], deviations[:-2]
         self.outcome, self.exposure = float(means[-2]), float(means[-1])
         self.outcome_deviation = float(deviations[-2])
-        with np.errstate(all="ignore"):  # how far the rows that vary most lie from the mean
-            fourth = join(total["fourth_moments"], sites).astype(np.float64) / self.used
-            self.reaches = np.fmax(np.sqrt(fourth) / self.deviations, self.deviations)
-        self._categories = (
-            join(total["categories"], sites).astype(float) if "categories" in total else ()
-        )
 
-    def problems(self) -> list[str]:
-        """Those of the whole cohort or, failing any, those of its columns."""
-        return list(self._whole_problems()) or list(self._category_problems()) or list(self._flat())
+    def headline(self) -> Headline:
+        """The patients, their rows if those are more, and the events."""
+        flow, likelihood = self.flow, self.likelihood
+        figures = [(f"{flow.patients:,}", "patients")]
+        if self.used > flow.patients:
+            figures.append((f"{self.used:,}", "rows"))
+        if likelihood.has_events:
+            events = f"{flow.with_event:,}"
+            # Curves count the events of all patients, so the difference would be of those few.
+            if likelihood.data.time and is_small(flow.rows - self.used, self.least):
+                events = banded(flow.with_event, self.least)
+            figures.append((events, "with the event" if self.used > flow.patients else "events"))
+        return Headline(figures, flow.sites)
 
-    def _whole_problems(self) -> Iterator[str]:
-        likelihood, section = self._likelihood, self._likelihood.terms.method
-        label, names = likelihood.data.label, likelihood.formula.names
-        if self.used <= (1 if likelihood.terms.options.ridge else len(names) + 1):
-            gaps = {name: cells[0] + cells[1] for name, cells in self._cells.items()}
-            worst = max(gaps, key=gaps.__getitem__)
-            cause = f", and {worst!r} has none in {gaps[worst]:,}" if gaps[worst] else ""
+    def cautions(self) -> Iterator[str]:
+        """Sentences on the rows and the sites that the result does not rest on."""
+        flow, sites = self.flow, len(self.likelihood.terms.sites)
+        if self.gaps:
+            exposure = " or has no exposure above 0" if self.likelihood.formula.exposure else ""
+            worst, (count, _) = next(iter(self.gaps.items()))
             yield (
-                f"{self.used:,} of {self.rows:,} rows have every value{cause}, which is too few "
-                f"for {len(names)} terms; choose fewer with {section}.columns"
+                f"{flow.rows - self.used:,} of {flow.rows:,} rows were left out, because each "
+                f"lacks a value{exposure} (a complete-case analysis). {worst!r} cost the most: "
+                f"{count:,} lack it."
             )
-        elif self._impossible:
+        if flow.sites < sites:
+            too_few = f" With fewer than {MIN_SITES}, each of them can work out the other's totals."
             yield (
-                f"{label!r} is negative in {self._impossible:,} rows, which a count cannot be; "
-                f"correct them, or change {section}.family"
+                f"Only {flow.sites} of the {sites} sites have rows with every value, so the result "
+                "is of those sites alone." + too_few * (flow.sites == MIN_SITES - 1)
             )
-        elif lacks := likelihood.one_sided(self.used, self.outcomes):
+        if flow.informative_sites < flow.sites:
             yield (
-                f"the {self.used:,} rows that have every value have {lacks} in {label!r}, so "
-                "nothing can be estimated; check data.label and data.classes"
+                f"At {flow.sites - flow.informative_sites} of the sites every outcome is the same. "
+                "Such a site's own baseline explains it, so its rows add nothing to the estimates."
             )
-        elif self.outcome_deviation == 0 and likelihood.least_dispersion == 0:
-            yield f"{label!r} is {self.outcome:g} in every row; check data.label"
-        else:
-            offset = likelihood.formula.offset or likelihood.formula.exposure
-            spreads = zip([*names, offset], [*self.deviations, self.exposure], strict=True)
-            for name in (name for name, spread in spreads if math.isnan(spread)):
-                yield f"{name!r} has a value too large to compute with; correct it, or rescale it"
 
-    def _category_problems(self) -> Iterator[str]:
-        likelihood, totals = self._likelihood, iter(self._categories)
-        section, label = likelihood.terms.method, likelihood.data.label
-        for name in likelihood.formula.columns:
-            for category in likelihood.data.columns[name].categories or ():
-                rows, outcomes = next(totals)
-                which = f"the category {category!r} of {name!r}"
-                if rows == 0:
-                    some = "" if self.used == self.rows else " among those that have every value"
-                    yield f"{which} has no rows{some}; remove it from the column's categories"
-                elif not likelihood.terms.options.ridge and (
-                    lacks := likelihood.one_sided(rows, outcomes)
-                ):
-                    yield (
-                        f"{which} has {lacks} in {label!r}, so its estimate is infinite (perfect "
-                        f"separation); merge it with another, leave the column out with "
-                        f"{section}.columns, or set {section}.ridge"
-                    )
-
-    def _flat(self) -> Iterator[str]:
-        formula, section = self._likelihood.formula, self._likelihood.terms.method
-        for number in np.flatnonzero(self.deviations == 0):
-            name, value = formula.names[number], self.means[number]
-            if len(formula.terms[number]) > 1 and value == 0:
-                yield f"no row has {name!r}; merge categories, or change {section}.interactions"
-            else:
-                yield (
-                    f"{name!r} is {value:g} in every row that is used, so its effect cannot be "
-                    f"estimated; leave it out with {section}.columns"
-                )
-
-    def left_out(self) -> str:
-        """A sentence on the rows that were not used."""
-        exposure = " or has no exposure above 0" if self._likelihood.formula.exposure else ""
-        return (
-            f"{self.rows - self.used:,} of {self.rows:,} rows were left out, because each lacks a "
-            f"value{exposure} (a complete-case analysis)."
-        )
-
-    def treatment(self) -> list[Result]:
-        """For the report."""
-        used = self.left_out() if self.used < self.rows else f"All {self.rows:,} rows were used."
-        paragraphs = [f"{used} Nothing was imputed, held to its range, or held out."]
-        return [Section("What was done to the rows", paragraphs), *cells_table(self._cells)]
+    def flow_of_patients(self) -> list[Result]:
+        """For the report: what became of the rows, and the columns that cost the most."""
+        flow = self.flow
+        steps = {
+            "Rows in the sites' files": flow.no_outcome + flow.read,
+            "Left out, for lack of an outcome": flow.no_outcome,
+            "Joined to the same patient's first visit": flow.read - flow.rows,
+            "Left out, for lack of a value that the model needs": flow.rows - self.used,
+            "Rows in the analysis": self.used,
+            "Patients in the analysis": flow.patients,
+            "Sites that they come from": flow.sites,
+        }
+        shown = [[step, f"{n:,}"] for step, n in steps.items() if n or step.startswith("Left")]
+        text = "Nothing was imputed, held to its range, or held out."
+        parts: list[Result] = [Section("Flow of patients", [text]), Table(["", "Number"], shown)]
+        if self.gaps:
+            rows = [[name, *(f"{n:,}" for n in of)] for name, of in self.gaps.items()]
+            caption = (
+                "The columns that cost the most rows. A model without a column would regain the "
+                "rows that lack only that one."
+            )
+            columns = ["Column", "Rows that lack it", "Rows that lack only it"]
+            parts.append(Table(columns, rows[:_MOST_COLUMNS], caption))
+        return [*parts, *cells_table(self._misfits, self.least)]

@@ -1,4 +1,8 @@
-"""Newton's method on exact sums: the same maximum, and the same errors, as on the pooled rows."""
+"""Newton's method on exact sums: the same maximum, and the same errors, as on the pooled rows.
+
+Where each site has its own baseline, the sums are those of the profile likelihood, and carry the
+slight noise of `blur.py`.
+"""
 
 import logging
 import math
@@ -7,18 +11,22 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import block_diag, cho_factor, cho_solve
 
 from secure_fed.errors import InputError
+from secure_fed.methods.inference.blur import COARSE, FINE, NO_BLUR, Blur
 from secure_fed.methods.inference.cohort import Cohort
 from secure_fed.methods.inference.fit import Estimates, ridge_penalty, uncentring
 from secure_fed.methods.inference.halves import Arrays
 from secure_fed.methods.inference.likelihood import Likelihood
 from secure_fed.methods.inference.limbs import Floats, join
+from secure_fed.methods.inference.pooled import PooledIntercept
+from secure_fed.methods.inference.refusals import refusals
 from secure_fed.schema.spelling import listing
 
 _CONVERGED = 1e-6  # the squared length of a step, in standard errors
 _STILL = 1e-3  # the most that a last step changes the linear predictor, by one term
+_NEAR = 4.0  # the squared length of a step, after which the sums are blurred only finely
 _FADED = 0.02  # of the information along a step, since the first
 _SAFE_MOVE = 2.0  # of some rows' linear predictor, in one step
 _COLLINEAR = 1e-10  # the share of a term's variance that the others leave
@@ -37,6 +45,8 @@ class _Point:
     hessian: Floats
     score_products: Floats | None
     checks: Floats
+    pooled: PooledIntercept | None
+    blur: Blur
 
     @cached_property
     def inverse(self) -> Floats | None:
@@ -64,20 +74,37 @@ class ExactFit:
 
     def __init__(self, likelihood: Likelihood, cohort: Arrays, sums: Sequence[Arrays]) -> None:
         self._likelihood, self._cohort = likelihood, Cohort(likelihood, cohort)
-        self._terms, self._first = likelihood.terms, int(likelihood.has_intercept)
+        self._terms, self._sums = likelihood.terms, sums
+        self._first = int(likelihood.has_intercept and not likelihood.has_site_baselines)
         self._points, self._path = [self._point(total) for total in sums], list[_Point]()
         for point in self._points:
-            least = self._path[-1].value if self._path else -math.inf
-            if point.value >= least - 1e-11 * abs(least) and point.inverse is not None:
+            if point.inverse is not None and self._is_no_worse(point):
                 self._path.append(point)
+
+    def _is_no_worse(self, point: _Point) -> bool:
+        """Than the best so far, but for noise. In a linear model no step can overshoot."""
+        if not self._path or self._likelihood.formula.link == "identity":
+            return math.isfinite(point.value)
+        best, sites = self._path[-1], len(self._terms.sites)
+        noise = math.hypot(best.blur.log_likelihood, point.blur.log_likelihood) * math.sqrt(sites)
+        return point.value >= best.value - 1e-11 * abs(best.value) - 6 * noise
+
+    @cached_property
+    def _reaches(self) -> Floats:
+        """For each term, how far from its mean the rows that vary most lie."""
+        cohort, sites = self._cohort, len(self._terms.sites)
+        fourth = join(self._sums[0]["fourth_moments"], sites).astype(np.float64) / cohort.used
+        with np.errstate(all="ignore"):
+            return np.asarray(np.fmax(np.sqrt(fourth) / cohort.deviations, cohort.deviations))
 
     def _point(self, total: Arrays) -> _Point:
         def value(name: str) -> Floats:
             return join(total[name], len(self._terms.sites)).astype(np.float64)
 
         def matrix(name: str) -> Floats:
-            upper = np.zeros((len(at), len(at)))
-            upper[np.triu_indices(len(at))] = value(name)
+            size = math.isqrt(2 * total[name].shape[1])
+            upper = np.zeros((size, size))
+            upper[np.triu_indices(size)] = value(name)
             return upper + np.triu(upper, 1).T
 
         at = np.concatenate([total["intercepts"][: self._first], total["coefficients"]])
@@ -89,6 +116,10 @@ class ExactFit:
             matrix("hessian") + np.diag(penalty),
             matrix("score_products") if "score_products" in total else None,
             value(self._likelihood.checks),
+            PooledIntercept.of(total["intercepts"][0], value("pooled"))
+            if "pooled" in total
+            else None,
+            (COARSE if total["coarse"] else FINE) if "coarse" in total else NO_BLUR,
         )
 
     @property
@@ -96,16 +127,27 @@ class ExactFit:
         return bool(self._problems) or self._has_converged
 
     def broadcast(self) -> Arrays:
-        cohort, data = self._cohort, self._terms.data
-        at = np.zeros(self._first + len(cohort.means))
-        if not self._points and self._first:
-            at[0] = self._likelihood.scale(cohort.outcome, cohort.exposure).intercept
-        elif self._points:
+        cohort, likelihood = self._cohort, self._likelihood
+        if self._points:
             best, last = self._path[-1], self._points[-1]
             step = best.step if last is best else last.at - best.at
-            at = best.at + step * (self._damping(step) if last is best else _shorter(best, last))
-        intercepts = np.full(max(1, len(data.time_bins)), at[0] * self._first)
-        return {"intercepts": intercepts, "coefficients": at[self._first :], "means": cohort.means}
+            step = step * (self._damping(step) if last is best else _shorter(best, last))
+            fields = self._fields(best, step)
+            is_far = best.gain > (_NEAR + len(step) / 50) * (self._dispersion(best) or 1)
+        else:
+            start = likelihood.scale(cohort.outcome, cohort.exposure).intercept
+            intercepts = np.full(max(1, len(likelihood.data.time_bins)), start)
+            fields = {"intercepts": intercepts, "coefficients": 0 * cohort.means}
+            is_far = True
+        coarse = {"coarse": np.array(float(is_far))} if likelihood.has_site_baselines else {}
+        return fields | {"means": cohort.means} | coarse
+
+    def _fields(self, point: _Point, step: Floats) -> Arrays:
+        """The intercepts and the coefficients after a step from that point."""
+        at, link = point.at + step, self._likelihood.formula.link
+        intercept = point.pooled.after(step, link) if point.pooled else at[0] * self._first
+        intercepts = np.full(max(1, len(self._terms.data.time_bins)), intercept)
+        return {"intercepts": intercepts, "coefficients": at[self._first :]}
 
     def _damping(self, step: Floats) -> float:
         """The share of a step to take, so that the rows of a rare category are not overshot.
@@ -120,7 +162,7 @@ class ExactFit:
         references = np.equal.outer(sorted(set(columns) - {""}), columns) if any(columns) else []
         ways = np.array([*np.eye(len(columns)), *references])
         met = ways @ self._points[0].hessian[own, own]
-        reaches = [*self._cohort.reaches, *[1] * len(references)]
+        reaches = [*self._reaches, *[1] * len(references)]
         move = float(np.max(np.abs(met @ step[own] / (met * ways).sum(1)) * reaches))
         return 1.0 if move <= _SAFE_MOVE else max(_SAFE_MOVE, math.log1p(move)) / move
 
@@ -128,33 +170,43 @@ class ExactFit:
         if not self._has_converged:
             return {}
         best = self._path[-1]
-        at = best.at + best.step
-        intercepts = self._likelihood.intercepts(at[0], best.checks)
-        return self.broadcast() | {"intercepts": intercepts, "coefficients": at[self._first :]}
+        fields = self._fields(best, best.step) | {"means": self._cohort.means}
+        intercepts = self._likelihood.intercepts(fields["intercepts"][0], best.checks)
+        return fields | {"intercepts": intercepts}
 
     @property
     def _freedom(self) -> int:
-        return max(1, self._cohort.used - len(self._points[0].at))
+        baselines = self._cohort.flow.sites if self._likelihood.has_site_baselines else 0
+        return max(1, self._cohort.used - len(self._points[0].at) - baselines)
 
     def _dispersion(self, point: _Point) -> float | None:
         return self._likelihood.dispersion(point.checks, self._freedom)
 
     def _moves(self, point: _Point) -> Floats:
         """How far each term's part of the step takes the linear predictor of its outlying rows."""
-        return np.asarray(np.abs(point.step[self._first :]) * self._cohort.reaches)
+        return np.asarray(np.abs(point.step[self._first :]) * self._reaches)
 
     @property
     def _has_converged(self) -> bool:
         if not self._path or self._problems:
             return False
-        best = self._path[-1]
-        if (dispersion := self._dispersion(best)) is not None:
-            return best.gain <= _CONVERGED * dispersion
-        return best.gain <= _CONVERGED and self._moves(best).max() <= _STILL
+        best, dispersion = self._path[-1], self._dispersion(self._path[-1])
+        assert best.inverse is not None
+        # Two sums' noise lies between a step's start and its end. This allows five deviations.
+        noise = 5 * math.sqrt(2) * best.blur.gradient
+        longest = _CONVERGED + noise**2 * (1 + len(best.at) / 5)
+        if best.blur is COARSE or best.gain > longest * (1 if dispersion is None else dispersion):
+            return False
+        if dispersion is not None:
+            return True
+        errors = np.sqrt(np.diag(best.inverse))[self._first :] * self._reaches
+        intercept = self._fields(best, best.step)["intercepts"][0]
+        is_still = not best.pooled or abs(intercept - best.pooled.at) <= 10 * _STILL
+        return is_still and bool(np.all(self._moves(best) <= _STILL + noise * errors.clip(max=2)))
 
     @cached_property
     def _problems(self) -> list[str]:
-        if (found := self._cohort.problems()) or not self._points:
+        if (found := refusals(self._cohort)) or not self._points:
             return found
         label, first = self._terms.data.label, self._points[0]
         if not np.isfinite(first.hessian).all() or not math.isfinite(first.value):
@@ -169,10 +221,11 @@ class ExactFit:
             return [problem] if is_exact else []
         gains = [point.gain for point in self._path[-3:]]
         is_flat = len(gains) == 3 and gains[0] < _FLAT and gains[2] > gains[1] / 5 > gains[0] / 25
+        is_flat = is_flat and self._moves(best).max() > 100 * _STILL
         return [self._separation()] if is_flat and not self._terms.options.ridge else []
 
     def _largest(self, vector: Floats) -> str:
-        sizes, names = np.abs(vector[self._first :]) * self._cohort.reaches, self._names
+        sizes, names = np.abs(vector[self._first :]) * self._reaches, self._names
         return listing([names[n] for n in np.argsort(-sizes) if sizes[n] >= sizes.max() / 4])
 
     @property
@@ -196,15 +249,18 @@ class ExactFit:
         for place in range(len(left)):
             name = self._names[place - self._first]
             if whole[place] <= _COLLINEAR * max(whole.max(), _COLLINEAR):
+                whom = "those at risk" if self._terms.data.time else "the patients"
                 yield (
-                    f"{name!r} does not differ among those at risk within any one site, and each "
-                    f"site has a baseline of its own; leave it out with {section}.columns"
+                    f"{name!r} does not differ among {whom} within any one site, and each site has "
+                    f"a baseline of its own; leave it out with {section}.columns"
+                    + ', or set glm.sites = "ignored"'
+                    * self._likelihood.has_intercept
                 )
             elif left[place, place] <= _COLLINEAR * whole[place]:
                 parts = np.abs(made_of[place, self._first : place]) > 1e-4
                 others = listing([self._names[n] for n in np.flatnonzero(parts)])
                 yield (
-                    f"{name!r} is collinear with {others or 'the intercept'}, so their effects "
+                    f"{name!r} is collinear with {others or 'the baseline'}, so their effects "
                     f"cannot be told apart; leave one out with {section}.columns, or set "
                     f"{section}.ridge"
                 )
@@ -231,30 +287,36 @@ class ExactFit:
             raise InputError(*self._problems or [self._unfinished()])
         cohort, best, dispersion = self._cohort, self._path[-1], self._dispersion(self._path[-1])
         assert best.inverse is not None
-        values, covariance = best.at + best.step, best.inverse * (dispersion or 1)
-        freedom = None if dispersion is None else self._freedom
+        values, influence, variance = best.at + best.step, best.inverse, best.hessian
+        if best.pooled:
+            values = np.insert(values, 0, self._fields(best, best.step)["intercepts"][0])
+            influence = best.pooled.influence(best.inverse)
+            variance = block_diag(best.pooled.variances, variance)
+        variance, freedom = variance * (dispersion or 1), dispersion and self._freedom
         if best.score_products is not None:
-            covariance = best.inverse @ best.score_products @ best.inverse
-            covariance *= cohort.units / max(1, cohort.units - 1)
-            freedom = freedom and max(1, min(freedom, cohort.units - 1))
-        if self._first:
+            patients = cohort.flow.patients
+            variance = best.score_products * patients / max(1, patients - 1)
+            freedom = freedom and max(1, min(freedom, patients - 1))
+        if self._likelihood.has_intercept:
             shift = uncentring(cohort.means)
-            values, covariance = shift @ values, shift @ covariance @ shift.T
-        cautions = self._likelihood.cautions(best.checks, self._freedom)
-        for line in [cohort.left_out()] * (cohort.used < cohort.rows) + cautions:
+            values, influence = shift @ values, shift @ influence
+        covariance = influence @ variance @ influence.T
+        cautions = [*cohort.cautions(), *self._likelihood.cautions(best.checks, self._freedom)]
+        for line in cautions:
             log.warning("%s", line)
         summary = [self._summary(best), *cautions]
-        return Estimates(values, np.sqrt(np.diag(covariance)), freedom, summary, cohort.treatment())
+        treatment = [cohort.headline(), *cohort.flow_of_patients()]
+        return Estimates(values, covariance, cohort.means, freedom, summary, treatment)
 
     def _summary(self, best: _Point) -> str:
-        cohort, has_patients = self._cohort, bool(self._terms.data.patient)
-        whose = f" of {cohort.units:,} patients" if has_patients else ""
-        errors = "from the model, and take the rows as independent"
+        errors = "from the model"
         if best.score_products is not None:
-            errors = f"robust (sandwich){', and clustered by patient' if has_patients else ''}"
+            errors = (
+                f"robust (sandwich){', and clustered by patient' * bool(self._terms.data.patient)}"
+            )
         return (
-            f"{self._likelihood.describe(cohort.outcomes)} It was fitted to {cohort.used:,} rows"
-            f"{whose} in {len(self._points)} Newton steps. Standard errors are {errors}."
+            f"{self._likelihood.describe()} The fit took {len(self._points)} Newton steps. "
+            f"Standard errors are {errors}."
         )
 
 

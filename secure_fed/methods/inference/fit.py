@@ -1,6 +1,6 @@
 """What a fit gives the coordinator, with DP or without."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -18,10 +18,13 @@ class Estimates:
     """Of the intercept, if there is one to publish, and then the terms, in their own units."""
 
     values: Floats
-    errors: Floats  # NaN where none can be given
+    covariance: Floats
+    means: Floats  # of the terms
     freedom: float | None  # for Student's t; None for the normal distribution
     summary: Sequence[str]  # paragraphs on the fit
-    treatment: Sequence[Result]  # what was done to the rows
+    treatment: Sequence[Result]  # the headline, and what was done to the rows
+    # Whether the sums say enough of the sum of `values` with these weights to publish it.
+    is_known: Callable[[Floats], bool] = lambda weights: True
 
 
 class Fit(Protocol):

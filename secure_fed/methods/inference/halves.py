@@ -11,6 +11,7 @@ from secure_fed.data.rows import Rows
 from secure_fed.data.tally import ColumnTally
 from secure_fed.methods import CoordinatorHalf, Round, Section, Table
 from secure_fed.methods.inference.limbs import Floats
+from secure_fed.methods.inference.small_cells import banded
 from secure_fed.methods.inference.study import CELL_KINDS
 
 Arrays = dict[str, Floats]
@@ -31,17 +32,23 @@ def arrays(given: Mapping[str, Tensor]) -> Arrays:
 def unusable_cells(rows: Rows, columns: list[str]) -> list[list[int]]:
     """For each column, the counts that `CELL_KINDS` names."""
     tallies = (rows.tally.columns[name] if rows.tally else ColumnTally() for name in columns)
-    return [[of.missing, of.unknown, of.out_of_range, of.censored] for of in tallies]
+    return [[of.unknown, of.out_of_range, of.censored] for of in tallies]
 
 
-def cells_table(cells: Mapping[str, Floats]) -> list[Table]:
+def cells_table(cells: Mapping[str, Floats], least: int) -> list[Table]:
     """For the report, from the sums of `unusable_cells`, unless they are all 0."""
-    listed = [[name, *(f"{n:,.0f}" for n in of)] for name, of in cells.items() if of.any()]
+    listed = [[name, *(banded(n, least) for n in of)] for name, of in cells.items() if of.any()]
     caption = (
-        "Cells, among all rows. An unlisted category counts as missing. A value outside its "
-        "declared range was used as it is, and a censored one, such as <5, at its limit."
+        "Cells that did not fit the study, among all rows. An unlisted category counts as missing. "
+        "A value outside its declared range was used as it is, and a censored one, such as <5, at "
+        "its limit."
     )
     return [Table(["Column", *CELL_KINDS], listed, caption)] if listed else []
+
+
+def without_outcome(rows: Rows) -> int:
+    """The number of rows that were left out when the file was read, for lack of an outcome."""
+    return rows.tally.unlabelled if rows.tally else 0
 
 
 class RecordingHalf(CoordinatorHalf):

@@ -31,13 +31,16 @@ class Sample(NamedTuple):
 class Derivatives:
     """A site's log-likelihood at one point, and minus its Hessian.
 
-    `scores` has a row's part of the gradient in each of its own. `checks` are the likelihood's.
+    `scores` has each row's part of the gradient. `checks` are the likelihood's own totals. Where
+    the site has its own intercept, the Hessian is of the terms alone, the scores still begin with
+    the intercept's, and `pooled` has the totals from which `pooled.py` finds one for all sites.
     """
 
     value: float
     scores: Floats
     hessian: Floats
     checks: Floats
+    pooled: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,8 @@ class Likelihood(ABC):
     measure: str
     checks: str  # the name of the summand for `Derivatives.checks`
     ratios = True  # effects are shown as exp(coefficient)
-    has_intercept = True  # without DP
+    has_intercept = True  # in `coefficients.csv`
+    has_events = True  # whether the outcome is an event, or a count of them
     least_dispersion: float | None = None  # None: the dispersion is 1
     held = ""  # completes "About 5 rows …", for `Episodes.held`
 
@@ -78,6 +82,30 @@ class Likelihood(ABC):
         assert terms.formula is not None
         self.terms, self.data, self.formula = terms, terms.data, terms.formula
         self.design = Design(terms.formula, terms.data)
+
+    @property
+    def has_site_baselines(self) -> bool:
+        """Whether each site has an intercept, or a baseline hazard, that stays with it."""
+        return True
+
+    def rows_to_fit(self, rows: Rows) -> Rows:
+        """The rows that the fit takes, before any is left out for a missing value."""
+        return rows
+
+    def rows_to_bound(self, rows: Rows) -> Rows:
+        """The same under DP, which needs one row in the place of each that was read."""
+        return rows
+
+    def has_event(self, sample: Sample) -> Mask:
+        """For each row. It is False throughout if the outcome is a measurement."""
+        return (self.outcome(sample) > 0) & self.has_events
+
+    def is_informative(self, sample: Sample) -> bool:
+        """Whether a site's rows tell anything of the terms, beside its own baseline."""
+        if not len(sample.y):
+            return False
+        one_sided = self.one_sided(len(sample.y), self.has_event(sample).sum())
+        return not (self.has_site_baselines and one_sided)
 
     def sample(self, rows: Rows) -> tuple[Sample, Mask]:
         """All the rows, and which of them have every value that the fit needs."""
@@ -117,7 +145,7 @@ class Likelihood(ABC):
 
     @abstractmethod
     def derivatives(self, sample: Sample, intercept: float, coefficients: Floats) -> Derivatives:
-        """For a site's complete rows, whose terms are centred. The intercept comes first."""
+        """For a site's complete rows, whose terms are centred. Any intercept comes first."""
 
     @abstractmethod
     def episodes(
@@ -134,8 +162,8 @@ class Likelihood(ABC):
         return None
 
     @abstractmethod
-    def describe(self, outcomes: float | None) -> str:
-        """What is modelled, for the report. `outcomes` is the exact sum of `outcome`."""
+    def describe(self) -> str:
+        """What is modelled, for the report."""
 
     def cautions(self, checks: Floats, freedom: float) -> list[str]:
         """What the report should say of the fit without DP."""

@@ -1,11 +1,18 @@
-"""Real numbers through sums of 32-bit integers, with no bound to choose and no loss to speak of.
+"""Carry real numbers through sums of 32-bit integers, with no bound to choose.
 
 A value is rounded to a multiple of 2⁻¹¹² and cut into limbs, like the digits of a long number.
 Each limb is summed as a count, and is small enough that its sum over all sites cannot wrap.
-Limbs run from minus to plus half their base, so that their sums do not count the sites' signs.
+
+So fine a grid could show how a total is divided among the sites. Two measures prevent that:
+
+- The last bits of a float are its site's own rounding error, so `split` overwrites them with
+  secret noise. A `Fraction` is exact, and is sent as it is.
+- The sums of plain digits would show the carries between them, such as how many sites are above
+  half of a limb's base. So each site moves a secret random amount from each limb to the next.
 """
 
 import math
+import secrets
 from fractions import Fraction
 from typing import Any
 
@@ -17,31 +24,45 @@ from secure_fed.methods import Summand
 Floats = NDArray[np.float64]
 Exact = NDArray[Any]  # of `Fraction`, and NaN for what was too large
 
-_POINT = 112  # bits after it
+_POINT = 112  # bits after the binary point
 _LARGEST = 2**115
 _TOO_LARGE = 2 ** (127 + _POINT)  # what a site sends in such a value's place: no others reach it
+_FLOAT_BITS = 44  # of a float's 53, these are kept
+_CARRY_BITS = 7  # of each limb, these are room for the random carries
 
 
 def _layout(sites: int) -> tuple[int, int]:
     """The bits of a limb, and the number of limbs."""
-    bits = 30 - (sites - 1).bit_length()
+    bits = 30 - _CARRY_BITS - (sites - 1).bit_length()
     return bits, math.ceil(_TOO_LARGE.bit_length() / bits)
+
+
+class Limbs(Summand):
+    """A summand that `split` fills, and whose total `join` reads."""
 
 
 def exact_summand(name: str, shape: tuple[int, ...], sites: int) -> Summand:
     """The summand that `split` fills for values of this shape. Its first axis is the limbs."""
-    return Summand(name, (_layout(sites)[1], *shape), kind="count")
+    return Limbs(name, (_layout(sites)[1], *shape), kind="count")
+
+
+def _on_grid(value: Fraction | float) -> int:
+    if not abs(value) < _LARGEST:
+        return _TOO_LARGE
+    whole = round(value * 2**_POINT)
+    spare = whole.bit_length() - _FLOAT_BITS
+    if isinstance(value, float) and spare > 0:
+        whole += secrets.randbits(spare) - 2 ** (spare - 1)
+    return whole
 
 
 def split(values: ArrayLike, sites: int) -> Floats:
     """A site's floats or fractions as limbs. One that is not finite, or over 4e34, sums to NaN."""
     given, (bits, count) = np.asarray(values), _layout(sites)
-    whole = [
-        round(v * 2**_POINT) if abs(v) < _LARGEST else _TOO_LARGE for v in given.ravel().tolist()
-    ]
-    rest, limbs = np.array(whole, object), []
+    rest, limbs = np.array(list(map(_on_grid, given.ravel().tolist())), object), []
     for _ in range(count - 1):
-        above = (rest + 2 ** (bits - 1)) >> bits
+        carries = np.frombuffer(secrets.token_bytes(given.size), np.int8) >> 8 - _CARRY_BITS
+        above = ((rest + 2 ** (bits - 1)) >> bits) + carries.astype(object)
         limbs.append(rest - (above << bits))
         rest = above
     return np.array([*limbs, rest], np.float64).reshape(count, *given.shape)
@@ -57,17 +78,30 @@ def join(limbs: Floats, sites: int) -> Exact:
     return np.array(values, object).reshape(limbs.shape[1:])
 
 
+def exact_sum(values: Floats) -> Fraction | float:
+    """The sum of the values, each rounded to the grid, with no further rounding; or NaN.
+
+    A total of such sums is the same however the rows are divided among the sites.
+    """
+    if not np.all(np.abs(values) < float(_LARGEST)):
+        return math.nan
+    total, rest = Fraction(0), np.ldexp(np.rint(np.ldexp(values, _POINT)), -_POINT)
+    while largest := float(np.abs(rest).max(initial=0)):
+        # Adding a large power of two keeps just the leading bits, whose sum cannot be rounded.
+        large = math.ldexp(1, math.frexp(largest)[1] + len(rest).bit_length() + 1)
+        leading = (rest + large) - large
+        total, rest = total + Fraction(float(leading.sum())), rest - leading
+    return total
+
+
 def moments(values: Floats) -> list[Fraction | float]:
-    """The count, sum and sum of squares, with no digit of the spread lost to a large mean."""
-    if len(values) == 0:
-        return [0, 0, 0]
+    """The exact count, sum and sum of squares, so no digit of the spread is lost to the mean."""
     with np.errstate(over="ignore", invalid="ignore"):
-        centre = float(values.mean())
-        first, second = (float(np.sum((values - centre) ** power)) for power in (1, 2))
-    if not math.isfinite(second):
-        return [len(values), math.nan, math.nan]
-    count, shift, rest = len(values), Fraction(centre), Fraction(first)
-    return [count, count * shift + rest, Fraction(second) + shift * (2 * rest + count * shift)]
+        high = values * (2**27 + 1)
+        high -= high - values  # the first 26 bits, so that each product below is exact
+        low = values - high
+        squares = exact_sum(np.concatenate([high * high, 2 * high * low, low * low]))
+    return [len(values), exact_sum(values), squares]
 
 
 def mean_and_deviation(count: Fraction, total: Fraction, squares: Fraction) -> tuple[float, float]:

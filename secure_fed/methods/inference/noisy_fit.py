@@ -194,11 +194,19 @@ class NoisyFit:
         errors = np.where(is_weak, np.nan, np.sqrt(whole))
         summary = self._summary(float(np.median(variances(loadings, added) / whole)))
         notes = [summary, *self._withheld(errors)]
-        return Estimates(shown @ self._at, errors, None, notes, [self._treatment()])
+        return Estimates(
+            shown @ self._at,
+            loadings @ (own + added) @ loadings.T,
+            self._centres,
+            None,
+            notes,
+            [self._treatment()],
+            lambda w: not is_weak[w != 0].any(),
+        )
 
     def _summary(self, from_noise: float) -> str:
         return (
-            f"{self._likelihood.describe(None)} It was fitted under DP, in {len(self._sums)} noisy "
+            f"{self._likelihood.describe()} It was fitted under DP, in {len(self._sums)} noisy "
             f"Newton steps. The intervals include the noise, which is about {from_noise:.0%} of a "
             "typical term's variance. They assume that the model is right."
         )

@@ -40,7 +40,7 @@ class NoisySite:
         self._likelihood, self._rows = likelihood, rows
 
     def _usable(self, rows: Rows) -> tuple[Sample, Mask]:
-        sample, complete = self._likelihood.sample(rows)
+        sample, complete = self._likelihood.sample(self._likelihood.rows_to_bound(rows))
         usable = complete & ~self._likelihood.impossible(sample)
         x, offset = np.where(usable[:, None], sample.x, 0), np.where(usable, sample.offset, 0)
         return Sample(x, offset, sample.y), usable

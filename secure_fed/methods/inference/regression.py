@@ -9,6 +9,7 @@ import pydantic
 
 from secure_fed.methods import Draft, Field, Options, Release, Step, Summand, Terms
 from secure_fed.methods.inference import study
+from secure_fed.methods.inference.cells import cells_of
 from secure_fed.methods.inference.limbs import exact_summand
 from secure_fed.methods.inference.study import noisy_step, spelt
 from secure_fed.plan.formula import Factor, Formula
@@ -16,6 +17,7 @@ from secure_fed.schema.data_keys import Data, Label
 from secure_fed.schema.spelling import doubles, listing, normalise
 
 MAX_TERMS = 300
+FLOW_COUNTS = 8  # the fields of `cohort.Flow`
 MOST_SUMS = 12  # that a fit is planned to take
 
 Interaction = Annotated[list[Label], pydantic.Field(min_length=2, max_length=3)]
@@ -33,11 +35,11 @@ class RegressionOptions(Options):
     errors: Literal["model", "robust"]
 
 
-def defaults(draft: Draft, section: str) -> dict[str, Any]:
-    """One patient's rows are not independent, so with `data.patient` errors are robust."""
+def defaults(draft: Draft, section: str, *, has_repeats: bool) -> dict[str, Any]:
+    """One patient's rows are not independent, so errors are robust if the fit `has_repeats`."""
     return study.every_site(draft) | {
         "rounds": MOST_SUMS - 2 if draft.private else MOST_SUMS - 1 + study.SPARE_ROUNDS,
-        f"{section}.errors": "robust" if draft["data.patient"] and not draft.private else "model",
+        f"{section}.errors": "robust" if has_repeats and not draft.private else "model",
     }
 
 
@@ -128,47 +130,53 @@ def formula(terms: Terms, link: Literal["identity", "logit", "log"]) -> Formula:
     return Formula(tuple(itertools.chain.from_iterable(products)), link, offset, exposure)
 
 
-def steps(terms: Terms, *, intercept: bool, checks: Summand, also: str) -> list[Step]:
+def steps(
+    terms: Terms, *, intercept: bool, site_baselines: bool, checks: Summand, also: str
+) -> list[Step]:
     """`cohort` and `newton`. Without DP the second also sums `checks`, which `also` describes."""
     own = terms.formula
     assert own is not None
     if terms.private:
-        return _noisy_steps(terms, own)
-    sites, size = len(terms.sites), len(own.terms) + intercept
-    categories = sum(len(terms.data.columns[name].categories or ()) for name in own.columns)
+        return _noisy_steps(terms, own, site_baselines=site_baselines)
+    sites, count, columns = len(terms.sites), len(own.terms), len(own.columns)
+    cells, size = len(cells_of(own, terms.data)), count + (intercept and not site_baselines)
     cohort = [
-        Summand("rows", (3,), kind="count"),
-        Summand("cells", (len(own.columns), len(study.CELL_KINDS)), kind="count"),
-        exact_summand("moments", (len(own.terms) + 2, 3), sites),
-        exact_summand("fourth_moments", (len(own.terms),), sites),
-        *([exact_summand("categories", (categories, 2), sites)] if categories else []),
+        Summand("flow", (FLOW_COUNTS,), kind="count"),
+        Summand("gaps", (2, columns), kind="count"),
+        Summand("misfits", (columns, len(study.CELL_KINDS)), kind="count"),
+        Summand("cells", (cells, 3), kind="count"),
+        Summand("losses", (cells, columns), kind="count"),
+        exact_summand("moments", (count + 2, 3), sites),
     ]
-    is_robust, triangle = terms.options.errors == "robust", (size * (size + 1) // 2,)
     newton = [
         exact_summand("log_likelihood", (1,), sites),
         exact_summand("gradient", (size,), sites),
-        exact_summand("hessian", triangle, sites),
-        *([exact_summand("score_products", triangle, sites)] if is_robust else []),
+        exact_summand("hessian", (math.comb(size + 1, 2),), sites),
+        exact_summand("fourth_moments", (count,), sites),
         checks,
     ]
-    products = "the products of each patient's or row's gradient, " if is_robust else ""
+    meaning = "the log-likelihood, its gradient and its Hessian, the terms' fourth moments, "
+    if terms.options.errors == "robust":
+        products = math.comb(count + intercept + 1, 2)
+        newton.append(exact_summand("score_products", (products,), sites))
+        meaning += "the products of each patient's or row's gradient, "
+    if intercept and site_baselines:
+        newton.append(exact_summand("pooled", (count + 2,), sites))
+        meaning += "the residuals under one intercept for all sites, "
+    coarse = Field("coarse", "whether to blur this sum more than usual", (), "uint8", high=1)
     return [
         Step(
             "cohort",
-            "counts of rows and of unusable cells, the terms' and the outcome's moments, "
-            "and each category's rows and outcomes",
+            "counts of patients, of sites with rows and of missing values, the terms' and the "
+            "outcome's moments, and each category's patients and events",
             cohort,
             rounds=study.first_rounds(terms),
         ),
-        Step(
-            "newton",
-            f"the log-likelihood, its gradient and its Hessian, {products}and {also}",
-            newton,
-        ),
+        Step("newton", f"{meaning}and {also}", newton, fields=[coarse] * site_baselines),
     ]
 
 
-def _noisy_steps(terms: Terms, own: Formula) -> list[Step]:
+def _noisy_steps(terms: Terms, own: Formula, *, site_baselines: bool) -> list[Step]:
     size = len(own.terms) + max(1, len(terms.data.time_bins))
     cohort = Release("cohort", "counts of rows, and the mean outcome", sensitivity=2.0, share=0.04)
     gradient = Release("gradient", "the weighted gradient", sensitivity=1.0)
@@ -201,6 +209,6 @@ def warnings(terms: Terms) -> Iterator[str]:
     """For `plan`, `audit` and the report."""
     if not terms.private:
         yield (
-            "The sums hold the pooled cross-products of all terms and the outcome, so they give "
-            "away the values of a row that is alone in its category."
+            "The sums hold the pooled cross-products of all terms and the outcome. So a "
+            "coordinator that goes on past a small category learns its patients' values."
         )

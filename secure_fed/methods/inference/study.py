@@ -1,17 +1,14 @@
 """The rules of a study that the methods without a network have in common."""
 
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any
-
-import pydantic
+from typing import Any
 
 from secure_fed.methods import Draft, Release, Step, Summand, Terms
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.spelling import normalise
 
 SPARE_ROUNDS = 4  # without DP, for sums that are spent when a site drops out
-CELL_KINDS = ("Missing", "Unlisted category", "Outside its range", "Censored")
-MinCell = Annotated[int, pydantic.Field(ge=1, le=1000)]
+CELL_KINDS = ("Unlisted category", "Outside its range", "Censored")
 
 
 def every_site(draft: Draft) -> dict[str, Any]:
@@ -52,10 +49,3 @@ def noisy_step(
     """A step under DP that sends the totals of these releases, with these shapes, as they are."""
     sums = [Summand(release.name, shape, kind="total") for release, shape in totals]
     return Step(name, meaning, sums, releases=[release for release, _ in totals], **more)
-
-
-def small_cells(terms: Terms) -> str:
-    """What suppression does not hide."""
-    if terms.private:
-        return "The coordinator saw small cells only with DP's noise."
-    return "The coordinator still saw every cell, however small. Only DP would hide them from it."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Summand, Terms
+from secure_fed.methods import Draft, Field, Method, Release, Step, Summand, Terms
 from secure_fed.methods.inference import study
 from secure_fed.methods.inference.limbs import exact_summand
 from secure_fed.methods.statistics.variables import Variables
@@ -16,12 +16,6 @@ HISTOGRAMS, BINS = 3, 128
 RANKS = 8  # the values on either side of each quartile, and one near each end
 NOISY_BINS = 24
 NOISY_PARTS = 4  # of a number: whether it is there, it, its square, whether it is out of range
-
-
-class StatisticsOptions(Options):
-    """The study's `[statistics]` section."""
-
-    min_cell: study.MinCell = 5
 
 
 def _defaults(draft: Draft) -> dict[str, Any]:
@@ -48,6 +42,7 @@ def _exact_steps(of: Variables, sites: int) -> list[Step]:
     groups, numbers = len(of.groups), len(of.numbers)
     summary = [
         Summand("counts", (groups, 1 + of.levels), kind="count"),
+        Summand("no_outcome", (1,), kind="count"),
         Summand("cells", (len(of.data.columns), len(study.CELL_KINDS)), kind="count"),
         *([exact_summand("moments", (groups, numbers, 3), sites)] if numbers else []),
     ]
@@ -55,7 +50,7 @@ def _exact_steps(of: Variables, sites: int) -> list[Step]:
     return [
         Step(
             "summary",
-            "counts of rows, of each category and of unusable cells, and each number's count, "
+            "counts of patients, of each category and of unusable cells, and each number's count, "
             "total and total of squares, by outcome",
             summary,
         ),
@@ -103,7 +98,6 @@ STATISTICS = Method(
     site=f"{__name__}.site:StatisticsSite",
     coordinator=f"{__name__}.coordinator:StatisticsCoordinator",
     title="Statistics",
-    options=StatisticsOptions,
     defaults=_defaults,
     conflicts=_conflicts,
     warnings=_warnings,

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from secure_fed.errors import InputError
 from secure_fed.methods import Section, Terms
 from secure_fed.methods.inference.halves import Arrays, cells_table
 from secure_fed.methods.inference.limbs import Floats, join, mean_and_deviation
+from secure_fed.methods.inference.small_cells import is_small
 from secure_fed.methods.statistics import BINS, HISTOGRAMS
 from secure_fed.methods.statistics.summary import (
     QUARTILES,
@@ -17,7 +19,6 @@ from secure_fed.methods.statistics.summary import (
     edges_of,
     with_overall,
 )
-from secure_fed.methods.statistics.suppression import hidden_counts
 from secure_fed.methods.statistics.variables import Variables
 
 _TAIL = 0.01  # the share of the rows beyond each end
@@ -28,11 +29,13 @@ class ExactStatistics:
 
     def __init__(self, terms: Terms, total: Arrays, histograms: Sequence[Arrays]) -> None:
         self._of, self._total, self._histograms = Variables(terms.data), total, histograms
-        self._least, self._counted = terms.options.min_cell, with_overall(total["counts"])
+        self._least, self._counted = terms.privacy.min_cell, with_overall(total["counts"])
         moments = np.zeros((len(self._counted), 0, 3))
         if self._of.numbers:
             moments = with_overall(join(total["moments"], len(terms.sites)))
         self._counts = moments[..., 0].astype(np.float64)
+        is_flag = (moments[0, :, 1] == moments[0, :, 2]) & (self._counts[0] > 0)
+        self._ones = np.where(is_flag, moments[..., 1].astype(np.float64), np.nan)
         found = [mean_and_deviation(*each) for each in moments.reshape(-1, 3)]
         self._means, self._deviations = np.array(found).T.reshape(2, *self._counts.shape)
 
@@ -52,7 +55,7 @@ class ExactStatistics:
     def intervals(self) -> Floats:
         """Where the value of each rank lies: above the first end, and not above the second.
 
-        The sites are told none for a group that is suppressed.
+        The sites are told none for a group that is too small to publish.
         """
         ranks = self._ranks()
         if self._histograms:
@@ -67,8 +70,26 @@ class ExactStatistics:
         ends = (
             mean + deviation * reach + (deviation / 64 + 1e-12 * np.abs(mean)) * np.array([-1, 1])
         )
-        is_shown = ~hidden_counts(self._counted[:, 0], self._counts, self._least)
+        is_shown = self._counts >= self._least
         return np.asarray(np.nan_to_num(ends * is_shown[..., None, None]))
+
+    def _is_thin(self) -> NDArray[np.bool_]:
+        """Whether most values are one or two numbers, and only a few patients have another.
+
+        The mean and the deviation would then be equations in those few patients' values.
+        """
+        ranks = self._ranks()
+        bounds = np.stack([np.zeros_like(ranks), self._counts[..., None] + 0 * ranks], -1)
+        for total in self._histograms:  # the numbers of values below and up to each interval
+            passed = (total["histogram"] < ranks[..., None]).sum(-1, keepdims=True)
+            edges = np.concatenate([bounds[..., :1], total["histogram"], bounds[..., 1:]], -1)
+            bounds = np.take_along_axis(edges, passed + np.arange(2), -1)
+        is_thin = np.zeros(self._counts.shape, bool)
+        for place, count in np.ndenumerate(self._counts):
+            ties = np.sort(np.diff(np.unique(bounds[place], axis=0)).ravel())
+            shared = ties[::-1][:2].cumsum()
+            is_thin[place] = np.any((shared > count / 2) & is_small(count - shared, self._least))
+        return is_thin
 
     def summary(self) -> Summary:
         """Quartiles are those of R and NumPy, which interpolate between two ranks."""
@@ -83,16 +104,22 @@ class ExactStatistics:
         values = values.reshape(intervals.shape[:-1])
         values = np.where(counts[..., None] > 1, values, self._means[..., None])
         between = (counts[..., None] - 1) * QUARTILES % 1
+        # The fraction would show the count, which is hidden if only a few values are missing.
+        between *= ~is_small(self._counted[:, :1] - counts, self._least).any(0)[:, None]
         quartiles = values[..., :3] + between * (values[..., 3:6] - values[..., :3])
         cells = dict(zip(sorted(of.data.columns), self._total["cells"], strict=True))
-        text = "Every row was used. Nothing was imputed, held to its range, or held out."
+        text = "Nothing was imputed, held to its range, or held out."
+        if left_out := int(self._total["no_outcome"][0]):
+            text = f"{left_out:,} rows have no outcome, and were left out. {text}"
         if of.data.patient:
-            text += " The statistics are of rows, so a patient with several counts several times."
+            text += " Each patient counts once, with the values of their first visit."
         return Summary(
             self._counted[:, 0],
             by_column(of, self._counted[:, 1:]),
             *(counts, self._means, self._deviations, quartiles, values[0, :, 6:]),
-            notes=[Section("What was done to the rows", [text]), *cells_table(cells)],
+            notes=[Section("What was done to the rows", [text]), *cells_table(cells, self._least)],
+            ones=self._ones,
+            is_thin=self._is_thin(),
         )
 
 

@@ -75,6 +75,9 @@ class NoisyStatistics:
         mean, half, error = (first / divisor).clip(-1, 1), (high - low) / 2, self._noise / divisor
         variance = (second / divisor + 1) / 2 - mean**2
         deviation = np.sqrt(np.where(variance > error * np.hypot(0.7, 2 * mean), variance, np.nan))
+        # Only if every value is at an end of the range is each row's scaled square 1.
+        is_flag = (low == 0) & (high == 1) & (counts[0] - second[0] < 5 * self._noise[0])
+        is_flag &= counts[0] > 20 * self._noise[0]
         counted = self._counted.round().clip(min=0)
         return Summary(
             counted[:, 0],
@@ -85,8 +88,9 @@ class NoisyStatistics:
             self._quartiles(),
             self.intervals(),
             self._notes(outside[0]),
-            half * error * np.hypot(1, mean),
-            float(self._noise[0, 0]),
+            np.where(is_flag, ((counts + first) / 2).round().clip(0, counts.clip(min=0)), np.nan),
+            noise_in_means=half * error * np.hypot(1, mean),
+            noise=float(self._noise[0, 0]),
         )
 
     def _notes(self, outside: Floats) -> list[Result]:
@@ -99,7 +103,7 @@ class NoisyStatistics:
             + ". A figure that is lost in the noise is left out. Means and deviations are of "
             "values held to their declared ranges, and quartiles come from histograms of "
             f"{NOISY_BINS} bins."
-            + " Each patient's rows share one count."
+            + " Each patient counts once, with the values of their first visit."
             * (self._unit == "patient")
         )
         pairs = zip(self._of.numbers, outside.clip(min=0), strict=True)

@@ -1,13 +1,13 @@
 """What is published of a summary: `statistics.csv` and Table 1, with the same cells suppressed."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from secure_fed.methods import Result, Section, Table, Terms
+from secure_fed.methods import Headline, Result, Section, Table, Terms
 from secure_fed.methods.inference.limbs import Floats
-from secure_fed.methods.inference.study import small_cells
+from secure_fed.methods.inference.small_cells import is_small, seen_by_coordinator
 from secure_fed.methods.statistics import suppression
 from secure_fed.methods.statistics.ranges import as_date, rounded_range
 from secure_fed.methods.statistics.summary import Summary
@@ -20,6 +20,8 @@ WITHHELD = "–"
 
 _COUNTS = ("count", "missing")
 _SPREADS = ("sd", "mean_noise")  # of dates too, these are in days
+_TAILS = {"q1": 0.25, "median": 0.5, "q3": 0.25}  # the share of the values on the shorter side
+_FLAG = ("0", "1")
 _INDENT = "    "
 
 
@@ -28,54 +30,66 @@ class Published:
 
     def __init__(self, terms: Terms, summary: Summary) -> None:
         self._terms, self._of, self._summary = terms, Variables(terms.data), summary
-        self._least, self._unit = terms.options.min_cell, terms.unit if terms.private else "row"
-        self._rows = np.where(self._hidden(summary.rows), np.nan, summary.rows)
+        self._least = terms.privacy.min_cell
+        self._hidden_groups = is_small(summary.rows, self._least)
+        if not terms.private:
+            self._hidden_groups = suppression.hidden_groups(summary.rows, self._least)
+        self._rows = np.where(self._hidden_groups, np.nan, summary.rows)
         self._figures: dict[str, dict[str, Floats]] = {}
-        self._levels: dict[str, Floats] = {}
+        self._levels: dict[str, dict[str, Floats]] = {}
         self.ranges: dict[str, tuple[float, float]] = {}
         for place, name in enumerate(self._of.numbers):
             self._add_number(place, name)
         for name, table in summary.categories.items():
-            self._add_categories(name, table)
+            self._add_counts(name, self._of.categories[name], table)
 
-    def _hidden(self, counts: Floats) -> suppression.Mask:
-        """Noised counts do not add up, so under DP no cell is hidden to cover another."""
-        if self._terms.private:
-            return suppression.is_small(counts, self._least)
-        return suppression.hidden_counts(self._summary.rows, counts[:, None], self._least)[:, 0]
-
-    def _add(self, name: str, counts: Floats, **more: Floats) -> suppression.Mask:
-        hidden, missing = self._hidden(counts), (self._summary.rows - counts).clip(min=0)
-        figures = {"count": counts, "missing": missing} | more
-        self._figures[name] = {key: np.where(hidden, np.nan, v) for key, v in figures.items()}
-        return hidden
+    def _add_counts(self, name: str, categories: Sequence[str], table: Floats) -> Floats:
+        """Missing values are protected as one more category. Returns the table as it is shown."""
+        counts = table.sum(1)
+        table = np.column_stack([table, (self._summary.rows - counts).clip(min=0)])
+        if self._terms.private:  # noised counts do not add up, so no cell has to cover another
+            hidden = is_small(table, self._least) | is_small(counts, self._least)[:, None]
+            is_count_hidden = is_small(counts, self._least)
+        else:
+            hidden = suppression.hidden_cells(table, self._least)
+            is_count_hidden = hidden[:, -1] | is_small(counts, self._least)
+            hidden[:, -1] = is_count_hidden
+        shown = np.where(hidden, np.nan, table)
+        counts = np.where(is_count_hidden, np.nan, counts)
+        self._figures[name] = {"count": counts, "missing": shown[:, -1]}
+        if categories:
+            self._levels[name] = dict(zip(categories, shown[:, :-1].T, strict=True))
+        return shown
 
     def _add_number(self, place: int, name: str) -> None:
         found, noise = self._summary, self._summary.noise_in_means
+        counts, ones, (low, high) = found.counts[:, place], found.ones[:, place], found.ends[place]
+        if np.isnan(ones[0]):
+            self._add_counts(name, (), counts[:, None])
+            hidden = self._hidden_moments(place)
+        else:
+            table = np.column_stack([counts - ones, ones])
+            hidden = np.isnan(self._add_counts(name, _FLAG, table)[:, :-1]).any(1)
+            hidden |= np.isnan(self._figures[name]["count"])
         more = {"mean": found.means[:, place], "sd": found.deviations[:, place]}
-        more |= dict(zip(("q1", "median", "q3"), found.quartiles[:, place].T, strict=True))
+        for (key, share), values in zip(_TAILS.items(), found.quartiles[:, place].T, strict=True):
+            has_tail = (share * counts >= self._least) | (self._least == 1) | self._terms.private
+            more[key] = np.where(has_tail, values, np.nan)
         more |= {} if noise is None else {"mean_noise": noise[:, place]}
-        counts, (low, high) = found.counts[:, place], found.ends[place]
-        tells = self._is_small_flag(counts, more["mean"], more["sd"])
-        hidden = self._add(name, counts, **{k: np.where(tells, np.nan, v) for k, v in more.items()})
+        figures = {key: np.where(hidden, np.nan, values) for key, values in more.items()}
+        if not self._terms.private and np.isnan(self._figures[name]["count"][~hidden]).any():
+            figures |= _rounded(figures, counts, self._least)
+        self._figures[name] |= figures
         if low < high and not hidden[0]:
             self.ranges[name] = rounded_range(low, high, self._of.numbers[name])
 
-    def _is_small_flag(self, counts: Floats, means: Floats, deviations: Floats) -> suppression.Mask:
-        """The mean of a column of 0s and 1s is a count, and may be a small one."""
-        ones = np.nan_to_num(counts * means)
-        squares = (counts[0] - 1) * deviations[0] ** 2 + ones[0] * means[0]
-        if self._terms.private or not math.isclose(squares, ones[0], rel_tol=1e-9):
-            return np.zeros(len(counts), bool)
-        table = np.stack([counts - ones, ones], 1).round()
-        return np.asarray(suppression.hidden_cells(table, self._least).any(1))
-
-    def _add_categories(self, name: str, table: Floats) -> None:
-        whole_lines = self._add(name, table.sum(1))[:, None]
-        hidden = suppression.is_small(table, self._least)
-        if not self._terms.private:
-            hidden = suppression.hidden_cells(table, self._least, whole_lines)
-        self._levels[name] = np.where(hidden, np.nan, table)
+    def _hidden_moments(self, place: int) -> suppression.Mask:
+        found = self._summary
+        counts, varies = found.counts[:, place], found.deviations[:, place] > 0
+        if found.is_thin is None:
+            return is_small(counts, self._least)
+        is_thin = found.is_thin[:, place]
+        return suppression.hidden_moments(counts, is_thin, varies, self._hidden_groups, self._least)
 
     @property
     def _names(self) -> list[str]:
@@ -88,20 +102,30 @@ class Published:
     def results(self) -> list[Result]:
         """For the report, and the file."""
         headings = [heading or "All" for heading in self._of.headings]
-        covered = "" if self._terms.private else ", with enough others that no total gives it away"
+        covered = (
+            ", with enough others that no total gives it away. A median or a quartile needs that "
+            "many on each side"
+        ) * (not self._terms.private)
         text = (
-            f"A figure that rests on fewer than {self._least} {self._unit}s is suppressed "
-            f"({WITHHELD}){covered}. Counts of none, and of missing values, are shown. "
-            f"{small_cells(self._terms)}"
+            f"A figure that rests on fewer than {self._least} patients is suppressed "
+            f"({WITHHELD}){covered}. {seen_by_coordinator(self._terms)}"
         )
         caption = (
             "SD is the standard deviation. Percentages are of the values that are not missing."
         )
         return [
+            self._headline(),
             Section("Table 1", [text]),
             Table(["", *headings], list(self._table()), caption),
             Table(COLUMNS, list(self._file()), file=FILE),
         ]
+
+    def _headline(self) -> Headline:
+        about, data = "about " * self._terms.private, self._of.data
+        labels = ["patients", *(f"with {heading}" for heading in self._of.headings[1:])]
+        shown = [0, 2] if data.time or len(self._of.groups) == 2 else [0]  # the event's group
+        figures = [(about + _count(self._rows[place]), labels[place]) for place in shown]
+        return Headline(figures, None if self._terms.private else len(self._terms.sites))
 
     def _file(self) -> Iterator[list[Cell]]:
         of, label = self._of, self._of.data.label
@@ -114,10 +138,9 @@ class Published:
             for name in self._names:
                 for key, values in self._figures[name].items():
                     yield [name, key, heading, self._cell(name, key, values[place])]
-                for number, category in enumerate(of.categories.get(name, ())):
+                for category, counts in self._levels.get(name, {}).items():
                     level = f"{category} | {heading}" if heading else category
-                    count = self._levels[name][place, number]
-                    yield [name, "count", level, self._cell(name, "count", count)]
+                    yield [name, "count", level, self._cell(name, "count", counts[place])]
         for name, ends in self.ranges.items():
             for key, end in zip(("range_low", "range_high"), ends, strict=True):
                 yield [name, key, "", self._cell(name, key, end)]
@@ -132,19 +155,20 @@ class Published:
         return float(f"{value:.12g}")
 
     def _table(self) -> Iterator[list[str]]:
-        yield [f"{self._unit.capitalize()}s", *map(_count, self._rows)]
+        yield ["Patients", *map(_count, self._rows)]
         for name in self._names:
-            figures = self._figures[name]
-            if name in self._levels:
+            figures, levels = self._figures[name], self._levels.get(name, {})
+            if tuple(levels) == _FLAG:
+                yield [f"{name} = 1, n (%)", *map(_share, levels["1"], figures["count"])]
+            elif levels:
                 yield [f"{name}, n (%)", *[""] * len(self._rows)]
-                for category, counts in zip(
-                    self._of.categories[name], self._levels[name].T, strict=True
-                ):
+                for category, counts in levels.items():
                     yield [_INDENT + category, *map(_share, counts, figures["count"])]
             else:
                 yield from self._number_lines(name, figures)
             parts = 1 + len(self._of.categories.get(name, [name]))  # each has its own noise
-            if (figures["missing"] > 2.5 * self._summary.noise * math.sqrt(parts)).any():
+            has_gaps = figures["missing"] > 2.5 * self._summary.noise * math.sqrt(parts)
+            if has_gaps.any() or (np.isnan(figures["missing"][0]) and not self._terms.private):
                 yield [f"{_INDENT}missing", *map(_count, figures["missing"])]
 
     def _number_lines(self, name: str, figures: dict[str, Floats]) -> Iterator[list[str]]:
@@ -161,6 +185,17 @@ class Published:
 
         yield [f"{name}, mean (SD)", *lines("{} ({})", "mean", "sd")]
         yield [f"{_INDENT}median [quartiles]", *lines("{} [{} to {}]", "median", "q1", "q3")]
+
+
+def _rounded(figures: dict[str, Floats], counts: Floats, least: int) -> dict[str, Floats]:
+    """Round means and deviations whose count is hidden, since all their digits would give it."""
+    spreads = np.fmax(figures["sd"], np.abs(figures["mean"] - figures["mean"][0]))
+    wanted = np.nan_to_num(spreads * np.minimum(least / counts.clip(min=1), 0.3))
+    units = 10 ** np.log10(np.where(wanted > 0, wanted, 1)).round()
+    return {
+        key: np.where(wanted > 0, (figures[key] / units).round() * units, figures[key])
+        for key in ("mean", "sd")
+    }
 
 
 def _count(count: float) -> str:

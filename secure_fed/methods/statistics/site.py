@@ -8,8 +8,9 @@ import torch
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.methods import SiteHalf, StepInput
-from secure_fed.methods.inference.halves import tensors, unusable_cells
+from secure_fed.methods.inference.halves import tensors, unusable_cells, without_outcome
 from secure_fed.methods.inference.limbs import Floats, moments, split
+from secure_fed.methods.inference.patients import as_their_patients, by_patient
 from secure_fed.methods.statistics import BINS, NOISY_BINS
 from secure_fed.methods.statistics.summary import edges_of
 from secure_fed.methods.statistics.variables import Variables
@@ -39,12 +40,20 @@ class StatisticsSite(SiteHalf):
     def _of(self) -> Variables:
         return Variables(self.terms.data)
 
+    @cached_property
+    def _cells(self) -> Cells:
+        return Cells(self._of, by_patient(self.rows.plain, self.terms.data))
+
+    def _private_cells(self, rows: Rows) -> Cells:
+        return Cells(self._of, as_their_patients(rows, self.terms.data))
+
     def summary(self, given: StepInput, memory: Tensors) -> Tensors:
         if self.terms.private:
             return {"summary": self.rows.total("summary", self._bounded_summary)}
-        cells = Cells(self._of, self.rows.plain)
+        cells = self._cells
         found = {
             "counts": np.array([cells.counted[members].sum(0) for members in cells.groups.T]),
+            "no_outcome": np.array([without_outcome(self.rows.plain)]),
             "cells": np.array(unusable_cells(self.rows.plain, sorted(self.terms.data.columns))),
         }
         if self._of.numbers:
@@ -55,7 +64,7 @@ class StatisticsSite(SiteHalf):
 
     def _bounded_summary(self, rows: Rows) -> Products:
         """A number is held to its range, which is scaled to ±1, and so is its square."""
-        cells = Cells(self._of, rows)
+        cells = self._private_cells(rows)
         low, high = np.array(list(self._of.numbers.values())).reshape(-1, 2).T
         scaled = (2 * cells.numbers - low - high) / (high - low)
         held = scaled.clip(-1, 1)
@@ -68,7 +77,7 @@ class StatisticsSite(SiteHalf):
         if self.terms.private:
             total = self.rows.total("histogram", lambda rows: self._binned(rows, intervals))
             return {"histogram": total}
-        cells, edges = Cells(self._of, self.rows.plain), edges_of(intervals, BINS)[..., 1:-1]
+        cells, edges = self._cells, edges_of(intervals, BINS)[..., 1:-1]
         counts, members = np.zeros(edges.shape), [cells.groups.any(1), *cells.groups.T]
         for group, column in np.ndindex(edges.shape[:2]):
             values = cells.numbers[members[group], column]
@@ -78,7 +87,7 @@ class StatisticsSite(SiteHalf):
 
     def _binned(self, rows: Rows, intervals: Floats) -> Products:
         """A value beyond its interval counts in the nearest bin."""
-        cells, (low, high) = Cells(self._of, rows), intervals.T
+        cells, (low, high) = self._private_cells(rows), intervals.T
         with np.errstate(all="ignore"):
             place = np.floor(NOISY_BINS * (cells.numbers - low) / (high - low))
         return cells.by_group(place.clip(0, NOISY_BINS - 1)[..., None] == np.arange(NOISY_BINS))

@@ -1,54 +1,63 @@
-"""Which counts to leave unpublished: the small ones, and enough others to hide them."""
+"""Choose the counts to leave unpublished: the small ones, and enough others to hide them."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from secure_fed.methods.inference.limbs import Floats
+from secure_fed.methods.inference.small_cells import is_small
 
 Mask = NDArray[np.bool_]
 
 
-def is_small(counts: Floats, least: int) -> Mask:
-    """A count of none is not small."""
-    return (counts > 0) & (counts < least)
+def hidden_groups(rows: Floats, least: int) -> Mask:
+    """For each heading, whether to hide its size, and so all its figures.
 
-
-def hidden_cells(table: Floats, least: int, already: Mask | None = None) -> Mask:
-    """For counts of (headings, categories), whose first line is the sum of any others.
-
-    No line's or column's published total then gives a hidden cell, or a sum of some below `least`.
+    `rows` has the size of the cohort and then, if there are several groups, the size of each.
     """
-    hidden, before = is_small(table, least) | (False if already is None else already), -1
-    while hidden.sum() > before:
-        before = hidden.sum()
-        for counts, line in zip(table, hidden, strict=True):
-            _cover(counts, line, least, np.asarray(hidden.any(0)))
-        for counts, column in zip(table.T, hidden.T, strict=True):
-            _cover_groups(counts, column, least)
+    if is_small(rows[0], least):
+        return np.ones(len(rows), bool)
+    groups = rows[None, 1:]
+    return np.insert(_covered(groups, is_small(rows[1:], least), least), 0, False)
+
+
+def hidden_cells(table: Floats, least: int) -> Mask:
+    """For counts of (headings, categories), in which each line adds up to its heading's size.
+
+    A category that has a small cell is hidden in every group, with enough other categories that
+    no group's hidden total is small. The hidden cells are then a block whose margins are each 0
+    or at least `least`, so the margins leave each cell a range of that width.
+    """
+    groups = hidden_groups(table.sum(1), least)
+    # Subtraction gives the hidden groups' combined line, so that is protected like a shown one.
+    lines = np.vstack([table[~groups], table[1:][groups[1:]].sum(0)])
+    overall = _covered(table[:1], is_small(table[0], least), least)
+    in_groups = _covered(lines, overall | is_small(lines, least).any(0), least)
+    return np.asarray(np.vstack([overall, *[in_groups] * len(table[1:])]) | groups[:, None])
+
+
+def _covered(lines: Floats, hidden: Mask, least: int) -> Mask:
+    """Hide further columns, the smallest first, until no line's hidden total is small."""
+    hidden = hidden.copy()
+    while (short := is_small(lines[:, hidden].sum(1), least)).any():
+        helpful = np.flatnonzero(~hidden & (lines[short] > 0).any(0))
+        if not len(helpful):
+            return np.ones_like(hidden)
+        hidden[helpful[lines[:, helpful].sum(0).argmin()]] = True
     return hidden
 
 
-def hidden_counts(rows: Floats, counts: Floats, least: int) -> Mask:
-    """For (headings, columns) counts of the values that are there, among each heading's `rows`."""
-    small_groups = is_small(rows, least)
-    _cover_groups(rows, small_groups, least)
-    hidden = is_small(counts, least) | small_groups[:, None]
-    for own, column in zip(counts.T, hidden.T, strict=True):
-        _cover_groups(own, column, least)
-    return hidden
+def hidden_moments(counts: Floats, is_thin: Mask, varies: Mask, groups: Mask, least: int) -> Mask:
+    """For each heading, whether to hide a number's mean, deviation and quartiles.
 
-
-def _cover_groups(counts: Floats, hidden: Mask, least: int) -> None:
-    if len(counts) > 1 and hidden[0]:  # the total is hidden only if some part of it is
-        hidden[1 + counts[1:].argmax()] |= not (hidden[1:] & (counts[1:] > 0)).any()
-    elif len(counts) > 1:
-        _cover(counts[1:], hidden[1:], least)
-
-
-def _cover(counts: Floats, hidden: Mask, least: int, first: Mask | None = None) -> None:
-    """Hide further cells of a line, a zero last: any that are `first`, and then the smallest."""
-    later = np.zeros_like(hidden) if first is None else ~first
-    for place in np.lexsort((counts, later, counts == 0)):
-        if not hidden.any() or (hidden.sum() > 1 and not is_small(counts[hidden].sum(), least)):
-            return
-        hidden[place] = True
+    `is_thin` marks the headings in which nearly all patients share a value or two, and `groups`
+    those that are hidden altogether. The overall figures give those of the hidden groups
+    together. So a large group whose values vary is hidden with them, or else the overall ones are.
+    """
+    is_exposed = (is_thin | is_small(counts, least)) & (counts > 0)
+    hidden, covers = is_exposed | groups, (counts >= least) & varies & ~is_thin
+    covers[0] = False
+    if hidden[0]:
+        return np.ones_like(hidden)
+    if is_exposed.any() and not (covers & hidden).any():
+        hidden[np.where(covers, counts, np.inf).argmin()] = True
+    return np.asarray(hidden)

@@ -22,11 +22,10 @@ class Variables:
             self.numbers[label] = data.label_range[0], data.label_range[1]
         elif data.time:
             self.numbers[data.time] = 0.0, data.time_bins[-1]
-            events = set(map(normalise, data.positive_classes))
-            self.groups = [
-                " or ".join(name for name in data.classes if (normalise(name) in events) == side)
-                for side in (False, True)
-            ]
+            ended = {normalise(name) for name in (*data.positive_classes, *data.competing)}
+            censored = [name for name in data.classes if normalise(name) not in ended]
+            kinds = [censored or ["censored"], data.positive_classes, data.competing]
+            self.groups = [" or ".join(names) for names in kinds if names]  # as `Rows.y` has them
         elif len(data.classes) <= MAX_GROUPS:
             self.groups = list(data.classes)
         else:
