@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from secure_fed.clients.dataset import load_site_data
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Tensors
+from secure_fed.methods.inference.limbs import Limbs, join
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import WORD, Layout
@@ -76,7 +78,10 @@ def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
                 except SumFailedError:
                     uploads = made.uploads or view.uploads  # the sites may not have got that far
                     rest = _added(view.layout, [u for s, u in uploads.items() if s != lab.victim])
-                shares[step] = _found(view, rest, truth)
+                own = next(each for each in plan.declaration.steps(plan) if each.name == step)
+                limbs = {each.name for each in own.sums if isinstance(each, Limbs)}
+                parts = (_values(each, limbs, len(lab.sites)) for each in (view.total, rest, truth))
+                shares[step] = round(_found(*parts), 6)
         more = {"sums_opened_without_the_site": opened, "by_step": shares}
         return Trial(against, max(shares.values(), default=0.0), tuple(made.refusals), more)
 
@@ -98,6 +103,12 @@ def _added(layout: Layout, uploads: list[bytes]) -> Tensors:
     return decoded(layout, np.sum(words, 0, WORD))
 
 
-def _found(view: View, rest: Tensors, truth: Tensors) -> float:
-    error = flat(view.total) - flat(rest) - flat(truth)
-    return max(0.0, 1 - float(error.norm() / flat(truth).norm().clamp(min=1e-30)))
+def _values(sums: Tensors, limbs: set[str], sites: int) -> torch.Tensor:
+    """All summands in one vector. Limbs hold random carries, so they are joined first."""
+    joined = {name: join(sums[name].numpy(), sites).astype(float) for name in limbs}
+    return flat(sums | {name: torch.from_numpy(each) for name, each in joined.items()})
+
+
+def _found(total: torch.Tensor, rest: torch.Tensor, truth: torch.Tensor) -> float:
+    error = (total - rest - truth).nan_to_num(math.inf)
+    return max(0.0, 1 - float(error.norm() / truth.norm().clamp(min=1e-30)))

@@ -58,6 +58,7 @@ class Play:
             "agreement_total": torch.tensor([2.0]),
             "target_centroids": torch.eye(self.made.plan.network.width)[:2],
             "mean_score": torch.tensor(0.5),
+            "coarse": torch.tensor(0),
         }
         for field in step.fields:
             if field.name == "intervals":

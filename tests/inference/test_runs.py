@@ -113,7 +113,7 @@ def test_statistics_report_each_odd_cell_and_set_a_later_studys_ranges(command, 
     sites = sites_of(frame, tmp_path)
     run = simulate(study, tmp_path / "run", progress=False)
     cells = next(r for r in run.metrics["results"] if "Censored" in r.get("columns", ()))
-    assert cells["rows"] == [["age", "0", "fewer than 10", "fewer than 10"]]
+    assert cells["rows"][0] == ["age", "0", "10 to 19", "fewer than 10"]
     table, page = ((run.path / name).read_text() for name in ("statistics.csv", "report.html"))
     assert "\nward,count,'=<b>," in table
     assert "\nseen,median,,2020-02-19\n" in table

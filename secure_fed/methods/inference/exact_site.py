@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from secure_fed.learning.extractor import Tensors
 from secure_fed.methods.inference import blur
@@ -41,7 +42,7 @@ class ExactSite:
             "sites": len(outcome) > 0,
             "informative_sites": likelihood.is_informative(sample),
         }
-        counts = {
+        counts: dict[str, ArrayLike] = {
             "flow": list(flow.values()),
             "gaps": [gaps.sum(0), gaps[gaps.sum(1) == 1].sum(0)],
             "misfits": unusable_cells(self._read, likelihood.formula.columns),

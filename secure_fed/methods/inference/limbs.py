@@ -47,9 +47,9 @@ def exact_summand(name: str, shape: tuple[int, ...], sites: int) -> Summand:
 
 
 def _on_grid(value: Fraction | float) -> int:
-    if not abs(value) < _LARGEST:
+    if not -_LARGEST < value < _LARGEST:
         return _TOO_LARGE
-    whole = round(value * 2**_POINT)
+    whole: int = round(value * 2**_POINT)
     spare = whole.bit_length() - _FLOAT_BITS
     if isinstance(value, float) and spare > 0:
         whole += secrets.randbits(spare) - 2 ** (spare - 1)

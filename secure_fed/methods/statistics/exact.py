@@ -105,7 +105,7 @@ class ExactStatistics:
         values = np.where(counts[..., None] > 1, values, self._means[..., None])
         between = (counts[..., None] - 1) * QUARTILES % 1
         # The fraction would show the count, which is hidden if only a few values are missing.
-        between *= ~is_small(self._counted[:, :1] - counts, self._least).any(0)[:, None]
+        between *= is_small(self._counted[:, :1] - counts, self._least).sum(0)[:, None] == 0
         quartiles = values[..., :3] + between * (values[..., 3:6] - values[..., :3])
         cells = dict(zip(sorted(of.data.columns), self._total["cells"], strict=True))
         text = "Nothing was imputed, held to its range, or held out."

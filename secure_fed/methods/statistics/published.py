@@ -69,7 +69,7 @@ class Published:
             hidden = self._hidden_moments(place)
         else:
             table = np.column_stack([counts - ones, ones])
-            hidden = np.isnan(self._add_counts(name, _FLAG, table)[:, :-1]).any(1)
+            hidden = np.isnan(self._add_counts(name, _FLAG, table)[:, :-1].sum(1))
             hidden |= np.isnan(self._figures[name]["count"])
         more = {"mean": found.means[:, place], "sd": found.deviations[:, place]}
         for (key, share), values in zip(_TAILS.items(), found.quartiles[:, place].T, strict=True):
