@@ -18,7 +18,7 @@ from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import WORD, Layout
 from secure_fed.protocols.messages import MIN_SITES
 from secure_fed.study.checks import validate
-from secure_fed.threat_models.federation import View, decoded, federation
+from secure_fed.threat_models.federation import decoded, federation
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.honest import HonestRounds
 from secure_fed.threat_models.lab import MOST_SITES, flat

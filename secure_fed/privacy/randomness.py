@@ -16,9 +16,13 @@ class SecureRandom:
     def __init__(self) -> None:
         self._stream = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
 
+    def random_bytes(self, count: int) -> bytes:
+        """The stream's next bytes."""
+        return self._stream.update(bytes(count))
+
     def uniform(self, count: int) -> Tensor:
         """float64 in (0, 1], on a grid of 2⁻⁵³."""
-        bits = np.frombuffer(self._stream.update(bytes(8 * count)), np.uint64) >> np.uint64(11)
+        bits = np.frombuffer(self.random_bytes(8 * count), np.uint64) >> np.uint64(11)
         return torch.from_numpy(bits.view(np.int64)).add_(1).double().mul_(2.0**-53)
 
     def poisson_sample(self, rows: int, rate: float) -> Tensor:

@@ -40,6 +40,8 @@ def rename_study_keys(study: Keys) -> None:
     if cells and isinstance(study.setdefault("privacy", {}), MutableMapping):
         stricter = max(cells.values(), key=lambda cell: cell if isinstance(cell, int) else 0)
         study["privacy"].setdefault("min_cell", cells.get(str(study.get("method")), stricter))
+    if study.get("statistics") == {}:  # min_cell was that section's only key
+        del study["statistics"]
 
 
 def upgrade_study(study: Keys) -> None:

@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
-from secure_fed.methods.inference import blur, limbs
+from secure_fed.privacy import randomness
 from secure_fed.protocols.errors import SumFailedError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.messages import Delivery, EncryptedShare, KeyList, Phase, Position
@@ -30,8 +30,7 @@ VIEWS = st.sampled_from(["honest", "other model", "malformed", "older history", 
 @pytest.fixture(autouse=True)
 def _fixed_blur(monkeypatch):
     """The oracle computes each step again, so an analysis must draw the same secret noise."""
-    monkeypatch.setattr(limbs, "secrets", SimpleNamespace(token_bytes=bytes, randbits=lambda _: 0))
-    monkeypatch.setattr(blur, "normal", lambda *shape: torch.ones(shape).double().numpy())
+    monkeypatch.setattr(randomness, "os", SimpleNamespace(urandom=bytes))
 
 
 class HostileCoordinator(RuleBasedStateMachine):

@@ -1,5 +1,4 @@
 from fractions import Fraction
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +7,7 @@ from hypothesis import strategies as st
 
 from secure_fed.methods.inference import limbs
 from secure_fed.methods.inference.limbs import exact_summand, join, moments, split
+from secure_fed.privacy.randomness import SecureRandom
 from secure_fed.protocols.fixed_point import steps_per_site
 
 
@@ -55,7 +55,7 @@ def test_the_carries_do_not_tell_how_a_total_is_divided(monkeypatch):
         return (upper[1] > 0).mean() - (upper[0] > 0).mean()
 
     assert abs(advantage()) < 0.08
-    monkeypatch.setattr(limbs, "secrets", SimpleNamespace(token_bytes=bytes))
+    monkeypatch.setattr(SecureRandom, "random_bytes", lambda self, count: bytes(count))
     assert advantage() == 1
 
 

@@ -12,7 +12,7 @@ So fine a grid could show how a total is divided among the sites. Two measures p
 """
 
 import math
-import secrets
+from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
@@ -46,22 +46,24 @@ def exact_summand(name: str, shape: tuple[int, ...], sites: int) -> Summand:
     return Limbs(name, (_layout(sites)[1], *shape), kind="count")
 
 
-def _on_grid(value: Fraction | float) -> int:
+def _on_grid(value: Fraction | float, draw: Callable[[int], bytes]) -> int:
     if not -_LARGEST < value < _LARGEST:
         return _TOO_LARGE
     whole: int = round(value * 2**_POINT)
     spare = whole.bit_length() - _FLOAT_BITS
     if isinstance(value, float) and spare > 0:
-        whole += secrets.randbits(spare) - 2 ** (spare - 1)
+        whole += int.from_bytes(draw(spare // 8 + 1)) % 2**spare - 2 ** (spare - 1)
     return whole
 
 
 def split(values: ArrayLike, sites: int) -> Floats:
     """A site's floats or fractions as limbs. One that is not finite, or over 4e34, sums to NaN."""
-    given, (bits, count) = np.asarray(values), _layout(sites)
-    rest, limbs = np.array(list(map(_on_grid, given.ravel().tolist())), object), []
+    from secure_fed.privacy.randomness import SecureRandom  # it loads torch, which `plan` avoids
+
+    given, (bits, count), draw = np.asarray(values), _layout(sites), SecureRandom().random_bytes
+    rest, limbs = np.array([_on_grid(value, draw) for value in given.ravel().tolist()], object), []
     for _ in range(count - 1):
-        carries = np.frombuffer(secrets.token_bytes(given.size), np.int8) >> 8 - _CARRY_BITS
+        carries = np.frombuffer(draw(given.size), np.int8) >> 8 - _CARRY_BITS
         above = ((rest + 2 ** (bits - 1)) >> bits) + carries.astype(object)
         limbs.append(rest - (above << bits))
         rest = above
