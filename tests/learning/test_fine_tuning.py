@@ -110,11 +110,11 @@ def test_copa_makes_no_strong_view_that_would_change_nothing(image_study, keys, 
     rows = Rows(torch.rand(2, 3, 32, 32), torch.tensor([0, 1]))
     site, first = site_half(plan, "a", (rows, rows), None, 0), examples.first_model(plan)
     seen = []
-    site.extractor.module.register_forward_hook(lambda *_: seen.append(1))
+    site.extractor.module.register_forward_hook(lambda *call: seen.append(len(call[-1])))
     for head, count in zip((first["head"], torch.rand(plan.head_shape)), views, strict=True):
         seen.clear()
         site._train(SimpleNamespace(model=first | {"head": head}), {})
-        assert len(seen) == count
+        assert sum(seen) == count * len(rows)
 
 
 def test_on_fixed_features_copa_without_a_target_is_fedavg(image_study, tmp_path):
