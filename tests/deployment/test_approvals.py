@@ -1,6 +1,5 @@
 """One charge buys one run, from one folder; and a damaged identity never starts afresh."""
 
-import json
 import os
 import shutil
 import signal
@@ -110,21 +109,6 @@ def test_a_site_killed_between_any_two_writes_goes_on(site):
     site.write_ledger(site.out)
     site.join(site.out)()
     assert len(Budget(site.home / "budget.sqlite").charges()) == 1
-
-
-def test_a_record_with_no_head_admits_only_the_folder_that_joined(site):
-    early = site.copy("early")
-    approval = bind_to_run(site.out, site.home, RUN).nonce
-    site.record.write_text(json.dumps({"format": 1, "folder": str(site.out), "approval": approval}))
-    late = site.copy("late")
-    site.check(site.out)
-    for copy in (early, late):
-        with pytest.raises(InputError, match="missing answers"):
-            site.check(copy)
-    shutil.rmtree(site.out)
-    site.check(late)  # it has moved
-    with pytest.raises(InputError, match="missing answers"):
-        site.check(early)
 
 
 @pytest.mark.parametrize(

@@ -77,6 +77,14 @@ def pin_of(certificate):
     return base64.b64encode(certificate.public_bytes(Encoding.DER)).decode()
 
 
+@pytest.fixture
+def table_study(table_study, tmp_path):
+    """With an ε, without which it cannot be enrolled."""
+    path = tmp_path / "study.toml"
+    path.write_text(path.read_text().replace("[privacy]", "[privacy]\nepsilon = 3"))
+    return table_study
+
+
 def write_cards(a):
     pins = {name: identity.card.pin for name, identity in HONEST.items()} | {"a": a}
     for name, pin in pins.items():

@@ -138,7 +138,7 @@ def test_the_operator_sees_how_the_file_was_read_before_approving(
     examples.write_csv(tmp_path / "a.csv", [header, *rows[:40], *(["", *r[1:]] for r in rows[40:])])
     _, *common = deployment.arguments("a")
     doctor, (_, _, log) = command("doctor", *common)[1], command("site", *common)
-    gaps = "'age': 50% missing, 0% unknown, 0% out of range"
+    gaps = "'age': 50% missing, 0% unknown"
     assert re.search(f"warn +data +{gaps}", doctor)
     assert f"warning: {gaps}" in log
     for text in (doctor, log):

@@ -253,6 +253,7 @@ def test_a_file_is_checked_before_any_key_exists(table_study, command, tmp_path)
     before = set(tmp_path.iterdir())
     status, out, _ = command("doctor", "study.toml", "--data", "a.csv")
     assert (status, "80 rows fit the study" in out) == (0, True)
+    assert "this draft has no privacy.epsilon" in out
     assert set(tmp_path.iterdir()) == before
     examples.write_csv(tmp_path / "ours.csv", [row[1:] for row in examples.table_rows(0)])
     status, out, _ = command("doctor", "study.toml", "--data", "ours.csv")

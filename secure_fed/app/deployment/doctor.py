@@ -90,7 +90,13 @@ class Doctor:
             for line in error.problems:
                 self._say("warn", "study", line)
         self._study_at_a_site()
-        if site:
+        is_undecided = not (
+            self._plan.private or self._given.policy or all(self._plan.pins.values())
+        )
+        if is_undecided and self._plan.declaration.network:
+            text = "this draft has no privacy.epsilon, and by default a site trains only with one"
+            self._say("warn", "privacy", text)
+        elif site:
             self._check("privacy", lambda: self._privacy(site, None))
         self._check("data", lambda: self._site_data(site))
         if site is None:
@@ -183,7 +189,7 @@ class Doctor:
         load_policy(given.policy).check_privacy(plan, name)
         own = privacy_plan(plan, name)
         if home is None:
-            return f"the policy allows ε = {own.epsilon:.3g}" if own else "the policy needs no DP"
+            return f"the policy allows ε = {own.epsilon:.3g}" if own else "the policy allows no DP"
         approval = self._approval.nonce if self._approval else ""
         charge = charge_for(plan, name, given.dataset, given.out, approval)
         Budget(home / BUDGET_FILE).check(charge)
