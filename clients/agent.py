@@ -27,6 +27,7 @@ from secure_fed.protocols.transport import Handler
 from secure_fed.protocols.wire import Packet
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.readiness import check_ready
+from secure_fed.runtime.rehearsal import check_memory
 from secure_fed.storage import MODEL_FILE, locked, write_bytes
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
@@ -87,6 +88,7 @@ class Agent:
         setup.policy.check_privacy(plan, self.name)
         check_ready(plan)
         privacy_plan(plan, self.name)
+        check_memory(plan, self.name)
         check_records(setup.identity)
         self._budget = Budget(setup.identity / BUDGET_FILE)
         self._budget.check(self._charge(self._approval))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-from secure_fed.learning.model import load_model
+from secure_fed.errors import InputError
+from secure_fed.learning.model import Model, load_model
 from secure_fed.storage import refuse_to_replace, replacing
 
 FORMAT = 1
@@ -19,10 +20,7 @@ def export_model(run: Path, out: Path, *, force: bool, plugins: Collection[str] 
     data = model._data
     shape = data.input_shape
     example = torch.zeros(2, *shape, dtype=torch.float32 if data.scaled else torch.float64)
-    batch = {"x": {0: torch.export.Dim("rows")}}
-    program = torch.export.export(model, (example,), dynamic_shapes=batch)
-    for node in program.graph.nodes:  # these would name files of the machine that exported it
-        node.meta.pop("stack_trace", None)
+    program = _traced(model, example)
     described = data.model_dump(mode="json", exclude_none=True)
     notes = {
         "format": FORMAT,
@@ -35,3 +33,21 @@ def export_model(run: Path, out: Path, *, force: bool, plugins: Collection[str] 
     }
     with replacing(out) as scratch, scratch.open("wb") as file:
         torch.export.save(program, file, extra_files={NOTES: json.dumps(notes)})
+
+
+def _traced(model: Model, example: torch.Tensor) -> torch.export.ExportedProgram:
+    """The model as a program for any number of rows, which names no file of this machine."""
+    batch = {"x": {0: torch.export.Dim("rows")}}
+    try:
+        program = torch.export.export(model, (example,), dynamic_shapes=batch)
+    except Exception as error:  # torch raises many kinds, and a user's network may raise any
+        raise InputError(
+            f"torch.export cannot trace this model ({type(error).__name__}); remove any step of "
+            "model.extractor that depends on a tensor's values or on the number of rows, or use "
+            "the model through secure_fed.load_model"
+        ) from error
+    for module in program.graph_module.modules():  # `autocast` and `no_grad` make nested graphs
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)
+    return program

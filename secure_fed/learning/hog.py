@@ -63,13 +63,19 @@ def _histograms(x: Tensor) -> Tensor:
 def _votes(x: Tensor) -> Tensor:
     """Each pixel's edge strength, spread over the orientations. Angles are doubled, so that
     opposite gradients, in one channel or across channels, add up and do not cancel."""
-    down, across = torch.gradient(x, dim=(2, 3))
+    down, across = _slopes(x.mT).mT, _slopes(x)
     cos = (across.square() - down.square()).sum(1, keepdim=True)
     sin = (2 * across * down).sum(1, keepdim=True)
     energy = torch.hypot(cos, sin).clamp(min=1e-20)
     angles = torch.arange(_ORIENTATIONS).to(x)[:, None, None] * (2 * torch.pi / _ORIENTATIONS)
     nearness = (cos / energy) * angles.cos() + (sin / energy) * angles.sin()
     return energy.sqrt() * (_SHARPNESS * (nearness - 1)).exp()
+
+
+def _slopes(x: Tensor) -> Tensor:
+    """`torch.gradient` along the last axis. That function would fix an export's number of rows."""
+    inner = (x[..., 2:] - x[..., :-2]) / 2
+    return torch.cat([x[..., 1:2] - x[..., :1], inner, x[..., -1:] - x[..., -2:-1]], dim=-1)
 
 
 def _centres(count: int, like: Tensor) -> Tensor:

@@ -7,6 +7,10 @@ its own place, its *lane*. A batch takes the next row of each lane, and idle lan
 
 A user's code might mix rows, or remember them. It gets one row at a time, with randomness of its
 own, and its modules are put back as they were after each.
+
+A row that fails counts as zero, since stopping would tell of that row. A machine that fails must
+stop, or it would send nothing but noise. A batch of blank rows tells the two apart: it runs before
+any real row, and again whenever memory runs out.
 """
 
 import logging
@@ -19,6 +23,7 @@ import torch
 from torch import Generator, Tensor
 
 from secure_fed.data.rows import Rows
+from secure_fed.privacy.memory import is_out_of_memory, stopping_without_memory
 from secure_fed.privacy.randomness import SecureRandom
 from secure_fed.privacy.snapshot import Snapshot
 
@@ -42,7 +47,7 @@ class Lanes:
 
     def __init__(self, count: int, users_code: Sequence[object] = ()) -> None:
         self._count, self._users_code = 1 if users_code else count, users_code
-        self._random, self._warned = SecureRandom(), False
+        self._random, self._warned, self._has_run = SecureRandom(), False, False
 
     def run(
         self, compute: Callable[[Rows, Tensor, Generator], Result], rows: Rows, chosen: Tensor
@@ -51,33 +56,57 @@ class Lanes:
 
         `compute` gets a padded batch, the lanes that are in use, and a generator. A row on which
         it raises is left out, and changes nothing for the others.
+
+        Raises:
+            InputError: If the machine has no memory for a batch of blank rows. Any other error
+                on that batch is raised as it is.
         """
         snapshot = Snapshot(self._users_code)
+
+        def attempt(batch: Rows, lanes: Tensor, state: Tensor) -> Result:
+            generator = Generator()
+            generator.set_state(state)
+            if self._users_code:
+                self._random.reseed_torch()
+            try:
+                return compute(batch, lanes, generator)
+            finally:
+                snapshot.restore()
+
         with ExitStack() as stack:
             if self._users_code:
                 stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count())))
-            waiting = [(*batch, self._random.generator_state()) for batch in self._deal(chosen)]
+            if not self._has_run:
+                self._try_blank_rows(attempt, rows)
+            waiting = [(*b, self._random.generator_state(), False) for b in self._deal(chosen)]
             while waiting:
-                indices, lanes, state = waiting.pop()
+                indices, lanes, state, is_retry = waiting.pop()
                 # The padding is a row of the batch, so that it cannot fail where they do not.
-                padded = indices[:1].repeat(self._count).index_copy_(0, lanes, indices)
-                taken, generator = rows.take(padded), Generator()
-                generator.set_state(state)
-                if self._users_code:
-                    self._random.reseed_torch()
+                taken = rows.take(indices[:1].repeat(self._count).index_copy_(0, lanes, indices))
                 try:
-                    try:
-                        result = compute(taken, lanes, generator)
-                    finally:
-                        snapshot.restore()
+                    result = attempt(taken, lanes, state)
                 except (Exception, SystemExit) as error:
-                    if len(indices) == 1:
-                        self.warn(f"raised {type(error).__name__}")
-                    else:  # each again in its own lane, with the same draws
-                        singly = zip(indices[:, None], lanes[:, None], strict=True)
-                        waiting += [(*one, state) for one in singly]
+                    failure, lacks_memory = type(error).__name__, is_out_of_memory(error)
+                else:
+                    yield indices, result
                     continue
-                yield indices, result
+                if lacks_memory:  # only here has the error let go of the failed batch's tensors
+                    self._try_blank_rows(attempt, rows)
+                if len(indices) > 1 or (lacks_memory and not is_retry):
+                    # Each row goes again in its own lane, with the same draws.
+                    singly = zip(indices[:, None], lanes[:, None], strict=True)
+                    waiting += [(*one, state, len(indices) == 1) for one in singly]
+                else:
+                    self.warn(f"raised {failure}")
+
+    def _try_blank_rows(
+        self, attempt: Callable[[Rows, Tensor, Tensor], object], like: Rows
+    ) -> None:
+        """Compute on a full batch of zeros, whose failure cannot be any real row's fault."""
+        blank = Rows(*(v.new_zeros(self._count, *v.shape[1:]) for v in (like.x, like.y)))
+        with stopping_without_memory(self._count):
+            attempt(blank, torch.arange(self._count), Generator().get_state())
+        self._has_run = True
 
     def _deal(self, chosen: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
         if len(chosen) == 0:

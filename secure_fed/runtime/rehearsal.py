@@ -53,6 +53,16 @@ def rehearse(plan: Plan) -> None:
         raise DeclarationError(plan.method, problem) from error
 
 
+def check_memory(plan: Plan, name: str) -> None:
+    """Under DP, play round 1 on made-up rows before the site's budget is charged.
+
+    Raises:
+        InputError: If this machine has too little memory for a batch.
+    """
+    if plan.private and plan.declaration.network:
+        _play(plan, name, _made_up(plan), set())
+
+
 def needs_trial(plan: Plan) -> bool:
     """Whether real rows could pass a bound. Under DP the bounds allow for the noise."""
     return bool(plan.network.parameters) and plan.model.freeze != "all" and not plan.private

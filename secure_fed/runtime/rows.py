@@ -24,6 +24,7 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.steps import Release
 from secure_fed.privacy.bounding import Contributions, Values, bounded_total
+from secure_fed.privacy.memory import is_out_of_memory, stopping_without_memory
 from secure_fed.runtime.withheld import Withheld
 
 if TYPE_CHECKING:
@@ -171,7 +172,10 @@ class SiteRows:
         for index in torch.arange(len(self._train))[:, None]:
             try:
                 own = self._checked(each_row(self._train.take(index)), 1).total()
-            except Exception:  # noqa: S112
+            except Exception as error:
+                if is_out_of_memory(error):  # if a blank row fails too, the machine is at fault
+                    with stopping_without_memory(1):
+                        each_row(blank)
                 continue
             if own.shape == shape:
                 yield Values(own[None]), weights[index]

@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_fed.data.rows import Rows
+from secure_fed.errors import InputError
 from secure_fed.privacy.lanes import Lanes
 from secure_fed.privacy.randomness import SecureRandom
 from tests.privacy.sites import pinned_draws
@@ -59,3 +60,53 @@ def test_augmentation_draws_from_a_whole_state_and_not_from_a_32_bit_seed():
     state.view(torch.int64)[600] ^= 2**20
     assert not torch.equal(draws(), first)
     assert (SecureRandom().generator_state() != state).sum() > 2000
+
+
+SHORTAGES = [
+    torch.OutOfMemoryError("CUDA out of memory"),
+    MemoryError(),
+    RuntimeError("DefaultCPUAllocator: can't allocate memory"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
+]
+
+
+def kept(values, fails, error=SHORTAGES[0], lanes=4):
+    """The values that come back if `fails(batch, number of the call)` says when to raise."""
+    calls = []
+
+    def compute(batch, wanted, generator):
+        calls.append(len(batch))
+        if fails(batch.x, len(calls)):
+            raise error
+        return batch.x[wanted].tolist()
+
+    rows = Rows(torch.tensor(values).float(), torch.zeros(len(values)))
+    batches = Lanes(lanes).run(compute, rows, torch.arange(len(values)))
+    return sorted(value for _, found in batches for value in found)
+
+
+@pytest.mark.parametrize("error", SHORTAGES, ids=repr)
+@pytest.mark.parametrize("values", [[], [1], [1, 2, 3, 4, 5]], ids=str)
+def test_a_machine_without_memory_stops_whatever_the_rows_are(error, values):
+    with pytest.raises(InputError, match=r"no memory .* privacy\.physical_batch_size below 4"):
+        kept(values, lambda x, call: True, error)
+
+
+def test_memory_that_is_lost_half_way_stops_the_site_too():
+    with pytest.raises(InputError, match="no memory"):
+        kept(range(1, 30), lambda x, call: call > 3)
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_a_moments_shortage_loses_no_row(lanes):
+    assert kept([1, 2, 3], lambda x, call: call == 2, lanes=lanes) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("lanes", [1, 4])
+def test_a_row_that_alone_exhausts_the_memory_cannot_stop_the_site(lanes):
+    assert kept([1, 99, 2, 3], lambda x, call: 99 in x, lanes=lanes) == [1, 2, 3]
+
+
+def test_a_device_that_fails_on_every_row_is_not_taken_for_bad_rows():
+    with pytest.raises(RuntimeError, match="launch failure"):
+        kept([1, 2], lambda x, call: True, RuntimeError("CUDA error: launch failure"))

@@ -83,6 +83,8 @@ def draft_study(
     kind = _check_arguments(sites, target, out, force=force)
     if kind == "table" and _lists_images(sites[0], encoding):
         kind = "images"
+    if is_analysis and kind != "table":
+        raise InputError(f"{method} works on tables, and the sites have images; use another method")
     if window and kind == "table":
         raise InputError("--window is for images, and the sites have tables; leave it out")
     seen = None if private_target else target
