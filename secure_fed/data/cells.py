@@ -29,6 +29,11 @@ _MISSING_CODE = re.compile(r"-[1-9]|-?(9+[6-8]?|8+|7{2,}|6{3,}|9{2,}\.9+|8{2,}\.
 _DURATION = re.compile(
     r"(?:(\d{1,5}) days?,? )?(-?)(\d{1,7}):([0-5]\d):([0-5]\d(?:\.\d+)?)", re.ASCII
 )
+_GAP_WORD = re.compile(
+    r"unk(nown)?|n[./]?[dakr]\.?|refused|declined|pending|(do not|don['’]?t) know|no (answer|data)"
+    r"|not (done|known|available|applicable|measured|recorded|tested|assessed|asked|reported)"
+    r"|#(null!|div/0!|value!|num!|ref!)|\.[a-z_]|-{2,}|[–—]|\\n"
+)
 _LONGEST = 400  # characters in a number
 
 
@@ -104,6 +109,11 @@ def shows_decimal_mark(mark: str, cells: Iterable[str]) -> bool:
 
 def is_missing(cell: str) -> bool:
     return normalise(cell) in MISSING
+
+
+def is_gap_word(cell: str) -> bool:
+    """Such as `not done`, or Stata's `.a`. Among numbers, it means that there is none."""
+    return _GAP_WORD.fullmatch(normalise(cell)) is not None
 
 
 def looks_like_missing_code(value: float) -> bool:

@@ -3,6 +3,7 @@
 Nothing is scaled or clipped here. `features.py` does that for a network.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -184,6 +185,10 @@ class ColumnReader:
     ) -> NDArray[np.int64]:
         """Each row's place in `classes`, or UNLABELLED if it has none."""
         codes = self.levels(chunk, name, classes, missing).codes
+        if catch_all() in classes:  # it takes other outcomes, but no slip of the pen and no gap
+            rows = np.flatnonzero(codes == classes.index(catch_all())).tolist()
+            slips = {t for t in {chunk[name][row] for row in rows} if _is_slip(t, classes)}
+            codes[[row for row in rows if chunk[name][row] in slips]] = UNKNOWN
         for row in np.flatnonzero(codes == UNKNOWN).tolist():
             complaint = (
                 f"is not one of the classes {listing(classes)}; correct it, extend data.classes "
@@ -255,3 +260,13 @@ class ColumnReader:
             complaint = "may have the day or the month first; write dates like 2020-12-25"
             raise self._file.error(chunk, name, text, complaint)
         return ways[next(iter(self._date_orders[name]))]
+
+
+def _is_slip(text: str, classes: Sequence[str]) -> bool:
+    """Whether an unlisted label is a listed one with stray marks, or says that there is none."""
+    value, letters = cells.number(text), re.sub(r"[\W_]", "", normalise(text))
+    if value is not None:
+        return abs(value) > 98 and cells.looks_like_missing_code(value)
+    return cells.is_gap_word(text) or letters in (
+        re.sub(r"[\W_]", "", normalise(c)) for c in classes
+    )

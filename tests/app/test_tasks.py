@@ -163,7 +163,6 @@ def init_on(command, folder, columns, *arguments):
     ("column", "values", "event"),
     [
         ("e", [0.0, 1.0], "1"),
-        ("e", [1, 2], "2"),
         ("e", [1], "1"),
         ("e", ["Dead", "Living"], "Dead"),
         ("e", ["0:LIVING", "1:DECEASED"], "1:DECEASED"),
@@ -191,9 +190,10 @@ def test_init_finds_the_event_and_leaves_out_a_copy_of_the_time(
         ({"e": [0, 1]}, "--time dais --label e", "no column 'dais'; give --time"),
         ({"e": [0, 1]}, "--time e --label E", "twice"),
         ({"e": [7]}, "--task regression --label e", "'e' has one value"),
-        ({"e": ["1", "high"]}, "--task regression --label e", "'high' is not an exact number"),
+        ({"e": ["1", "high"]}, "--task regression --label e", "'high' is not a number"),
         ({"e": [0, 1], "f": [0]}, "--label e --label f", "'f' is the same in all rows"),
-        ({"e": [0, 1], "f": [1, 2]}, "--task multilabel --label e,f", "the same two values"),
+        ({"e": [0, 1], "f": [1, 2, 3]}, "--task multilabel --label e,f", "the same two values"),
+        ({"e": [1, 2]}, "--time days --label e", "give --event"),
         ({"e": [0, 1]}, "--task ranking --label e", "give one of classification"),
     ],
 )

@@ -91,6 +91,8 @@ def test_one_class_may_be_set_against_the_rest(tmp_path):
     with pytest.raises(InputError, match="give --event"):
         drafted(tmp_path, values, method="glm")
     assert drafted(tmp_path, values, method="glm", event="died")[2].y[:3].tolist() == [0, 1, 0]
+    with pytest.raises(InputError, match=r"'died\.' is not one of the classes"):
+        drafted(tmp_path, ["died.", *values * 20], method="glm", event="died")
 
 
 def test_several_kinds_of_event_are_asked_about_and_then_compete(tmp_path):

@@ -208,3 +208,33 @@ def test_a_logistic_regression_loses_only_a_column_with_no_finite_estimate(tmp_p
 
     assert predictors(tmp_path, make, method="glm") == ["pulse", "test"]
     assert predictors(tmp_path, make, method="statistics") == ["pulse", "test", "drug"]
+
+
+COSTS = np.linspace(900, 9000, 30).round(1)
+DAYS = np.arange(43_900, 43_930)
+
+
+@pytest.mark.parametrize("method", ["glm", "fedavg"])
+@pytest.mark.parametrize(
+    ("odd", "plain"),
+    [
+        ([f"{cost:,}" for cost in COSTS], COSTS),
+        ([f"${cost}" for cost in COSTS], COSTS),
+        (DAYS, (np.datetime64("1899-12-30") + DAYS).astype(str)),
+    ],
+)
+def test_one_files_own_form_is_refused_and_costs_no_column(tmp_path, odd, plain, method):
+    with pytest.raises(InputError, match=r"a\.csv, column 'x' has cells such as.*--leave-out"):
+        Drafted(tmp_path, odd, plain, plain, method=method)
+
+
+def test_an_analysis_does_not_go_on_without_a_column_that_has_units(tmp_path):
+    with pytest.raises(InputError, match=r"'x', its numbers have units.*--leave-out"):
+        Drafted(tmp_path, [f"{cost} mg" for cost in COSTS])
+
+
+def test_a_column_that_one_file_adds_is_left_out(tmp_path):
+    study = Drafted(tmp_path, ["left", "right"])
+    table = {"pulse": range(50, 110), "x": ["left", "right"] * 30, "y": [0, 0, 1] * 20}
+    sites = [write(study.sites[0], table | {"remarks": ["seen", ""] * 30}), *study.sites[1:]]
+    assert "'remarks' is left out" in " ".join(draft_study(sites, None, "y", tmp_path / "t.toml"))

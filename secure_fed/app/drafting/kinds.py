@@ -10,7 +10,6 @@ from secure_fed.app.drafting.disclosure import round_range as round_range
 from secure_fed.app.drafting.holders import Holders
 from secure_fed.app.drafting.missing import (
     is_code_among_words,
-    is_gap_word,
     is_no_date,
     missing_codes,
     missing_days,
@@ -42,10 +41,16 @@ class Guess:
 
     column: Column | None
     remarks: tuple[str, ...] = ()
+    fault: str = ""  # what keeps a column that is plainly a predictor from being read
 
     @classmethod
     def left_out(cls, name: str, why: str) -> "Guess":
         return cls(None, (f"{name!r} is left out: {why}",))
+
+    @classmethod
+    def unreadable(cls, name: str, why: str) -> "Guess":
+        """Left out of a network's inputs. An analysis would change without it, so it asks."""
+        return cls(None, (f"{name!r} is left out: {why}",), why)
 
 
 def guess_dates(column: Profile) -> Guess | None:
@@ -106,7 +111,7 @@ def guess_kind(column: Profile, holders: Holders) -> Guess:
     dressed = sum(n for text, n in strays.items() if _DRESSED_NUMBER.fullmatch(text.strip()[:40]))
     if dressed > 0.9 * strays.total() and len(column.present) > 4 * _MOST_CODES:
         why = "its numbers have units or grouped digits; save them as plain numbers"
-        return Guess.left_out(column.name, why)
+        return Guess.unreadable(column.name, why)
     return _categories(column, holders)
 
 
@@ -145,7 +150,7 @@ def _require_zeros(column: Profile, holders: Holders) -> None:
 
 
 def _gap_words(column: Profile) -> Counter[str]:
-    return Counter({text: n for text, n in column.words.items() if is_gap_word(text)})
+    return Counter({text: n for text, n in column.words.items() if cells.is_gap_word(text)})
 
 
 def _of_missing(name: str, markers: list[str]) -> list[str]:

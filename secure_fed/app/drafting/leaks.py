@@ -8,7 +8,6 @@ from itertools import groupby
 
 import numpy as np
 
-from secure_fed.app.drafting.missing import is_gap_word
 from secure_fed.data import cells
 from secure_fed.schema.spelling import normalise
 
@@ -58,7 +57,7 @@ def copies_label(pairs: Counter[tuple[str, str]]) -> bool:
 def _value_of(cell: str) -> float | str:
     if found := cells.amount(cell):
         return found[0]
-    return _GAP if cells.is_missing(cell) or is_gap_word(cell) else normalise(cell)
+    return _GAP if cells.is_missing(cell) or cells.is_gap_word(cell) else normalise(cell)
 
 
 def _total(parts: Iterable[Counter[str]]) -> Counter[str]:

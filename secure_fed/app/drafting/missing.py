@@ -8,24 +8,13 @@ from datetime import date
 import numpy as np
 
 from secure_fed.data.cells import looks_like_missing_code, number
-from secure_fed.schema.spelling import normalise
 
-_GAP_WORD = re.compile(
-    r"unk(nown)?|n[./]?[dakr]\.?|refused|declined|pending|(do not|don['’]?t) know|no (answer|data)"
-    r"|not (done|known|available|applicable|measured|recorded|tested|assessed|asked|reported)"
-    r"|#(null!|div/0!|value!|num!|ref!)|\.[a-z_]|-{2,}|[–—]|\\n"
-)
 _NO_DATE = re.compile(r"[0./-]{8,10}|[9./-]{8,10}|[8./-]{8,10}")
 # Where the calendars of Excel, SQL Server, SPSS, SAS, Stata and Unix begin.
 _FIRST_DAYS = ("1899-12-30", "1899-12-31", "1900-01-01", "1753-01-01", "1960-01-01", "1970-01-01")
 _YEARS = 1850, 2099  # of a record's dates
 _NEIGHBOURS = 5
 _SMALL_SCALE = 5  # 9 is a code only beside answers that go no higher
-
-
-def is_gap_word(cell: str) -> bool:
-    """Such as `not done`, or Stata's `.a`. Among numbers, it means that there is none."""
-    return _GAP_WORD.fullmatch(normalise(cell)) is not None
 
 
 def is_code_among_words(cell: str) -> bool:

@@ -14,7 +14,7 @@ from secure_fed.app.drafting.choice import Choice as Choice
 from secure_fed.app.drafting.disclosure import MIN_CELL, CellRule, round_range
 from secure_fed.app.drafting.events import events_of, means_event, yes_of
 from secure_fed.app.drafting.holders import Floats, Holders
-from secure_fed.app.drafting.missing import is_code_among_words, is_gap_word, missing_codes
+from secure_fed.app.drafting.missing import is_code_among_words, missing_codes
 from secure_fed.app.drafting.percentages import percentages_are_fractions
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.app.drafting.survey import Survey, distinct
@@ -48,7 +48,7 @@ def outcome_values(column: Profile, sites: int, *, is_amount: bool) -> tuple[lis
         if cells.number(t) in codes
         or (is_code_among_words(t) and column.words.total() > column.numbers.total())
     ]
-    words = list(filter(is_gap_word, column.words))
+    words = list(filter(cells.is_gap_word, column.words))
     others = len(distinct(text for text in column.present if text not in (*gaps, *words)))
     if is_amount or 2 <= others <= _MOST_STATES:  # among many classes, `unknown` may be one
         gaps += words

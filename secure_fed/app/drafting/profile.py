@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
 
-from secure_fed.app.drafting.missing import is_gap_word
 from secure_fed.app.drafting.spellings import same_spellings
 from secure_fed.data import cells, markers
 from secure_fed.data.table_file import TableFile
@@ -102,7 +101,9 @@ class Profile:
         """
         if len(self.numbers) > _MOST_GRADES or not any(map(str.strip, usual)):
             return []
-        others = [text for text in self.present if text not in usual and not is_gap_word(text)]
+        others = [
+            text for text in self.present if text not in usual and not cells.is_gap_word(text)
+        ]
         is_na_a_gap = writes_na and all(map(str.strip, usual))
         is_value = markers.is_surely_a_value if is_na_a_gap else markers.may_be_a_value
         return [text for text in usual if is_value(text, others[:1000], self.name)]
@@ -111,7 +112,7 @@ class Profile:
         """How a cell of the file at that place is spelt here."""
         labels = self._parts[file].labels
         word = labels.get(normalise(text)) if labels else None
-        if word and (self.by_labels or cells.is_missing(word) or is_gap_word(word)):
+        if word and (self.by_labels or cells.is_missing(word) or cells.is_gap_word(word)):
             text = word
         return self.same.get(text, text)
 
@@ -164,6 +165,8 @@ def _has_na_among_numbers(part: Seen) -> bool:
 def _is_coded(part: Seen) -> bool:
     """Whether the value labels name the column's categories, and not just a few special codes."""
     codes = {normalise(text) for text in part.cells} - cells.MISSING
-    named = {code for code in codes & part.labels.keys() if not is_gap_word(part.labels[code])}
+    named = {
+        code for code in codes & part.labels.keys() if not cells.is_gap_word(part.labels[code])
+    }
     unnamed = codes - part.labels.keys()
     return len(unnamed) <= _MOST_UNLABELLED_CODES and len(named) > len(unnamed)

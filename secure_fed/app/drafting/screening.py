@@ -19,7 +19,6 @@ from secure_fed.app.drafting.disclosure import (
 )
 from secure_fed.app.drafting.holders import Counts, Holders
 from secure_fed.app.drafting.kinds import Guess
-from secure_fed.app.drafting.missing import is_gap_word
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.data import cells, dates
 from secure_fed.errors import InputError
@@ -148,7 +147,7 @@ def _categories(
     gaps = [
         value
         for value, own in zip(values, held.T, strict=True)
-        if is_gap_word(value) and rule.objection(own, everyone)
+        if cells.is_gap_word(value) and rule.objection(own, everyone)
     ]
     is_kept = held.any(0) & [value not in gaps for value in values]
     values, held = list(compress(values, is_kept)), held[:, is_kept]

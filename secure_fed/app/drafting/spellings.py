@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from secure_fed.app.drafting.missing import is_gap_word
 from secure_fed.data import cells, synonyms
 from secure_fed.data.categories import SHORT_CODE, typed
 from secure_fed.schema.spelling import category_key, normalise
@@ -50,7 +49,11 @@ def _answers(texts: Counter[str]) -> dict[str, str]:
 
     def is_gap(text: str) -> bool:
         is_code = cells.looks_like_missing_code(cells.number(text) or 0)
-        return cells.is_missing(text) or is_gap_word(text) or (is_code and normalise(text) != "-1")
+        return (
+            cells.is_missing(text)
+            or cells.is_gap_word(text)
+            or (is_code and normalise(text) != "-1")
+        )
 
     keys = {text: normalise(text) for text, _ in texts.most_common() if not is_gap(text)}
     pair = synonyms.pair_of(keys.values())

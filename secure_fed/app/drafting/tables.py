@@ -12,6 +12,7 @@ from secure_fed.app.drafting.holders import Holders, People
 from secure_fed.app.drafting.kinds import Guess, guess_dates, guess_kind
 from secure_fed.app.drafting.layouts import describe, settle_layouts
 from secure_fed.app.drafting.leaks import copies_label, gives_label_away
+from secure_fed.app.drafting.mismatches import OR_LEAVE_OUT, refuse_mismatch
 from secure_fed.app.drafting.outcomes import (
     hide_rare_events,
     label_keys,
@@ -61,6 +62,8 @@ class Tables:
         self.choice, self.task, self.label = choice, choice.task, self.labels[0]
         unused = [*self.labels, *(self.spelling(name, "--leave-out") for name in choice.left_out)]
         others = [name for name in self._names.values() if name not in unused]
+        self.local = [n for n in others if 2 * sum(n in file for file in self.sites) <= len(sites)]
+        others = [name for name in others if name not in self.local]
         self.repeated = [n for n in others if any(file.repeats(n) for file in self.files)]
         self.others = [name for name in others if name not in self.repeated]
         self.census, self.rows = Census(self.label), list[int]()
@@ -95,7 +98,10 @@ def survey_tables(tables: Tables, patient: str | None) -> Survey:
         pairs_of = label_pairs(tables.sites, survey.outline, [column.name for column in columns])
     for column in columns:
         holders = tables.people.of(column)
+        refuse_mismatch(column, holders.names)
         guess = _guess(column, holders)
+        if guess.fault and tables.choice.is_analysis:
+            raise InputError(f"in the column {column.name!r}, {guess.fault}, {OR_LEAVE_OUT}")
         pairs = pairs_of(column.name) if pairs_of else [(column.with_label(label), False)]
         if guess.column and _gives_away(pairs, guess.column.missing, tables.choice):
             why = "it gives the label away, as if it were recorded afterwards"
@@ -168,7 +174,9 @@ def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, l
     else:
         name = tables.spelling(patient, "--patient")
         if name not in tables.others:
-            raise InputError(f"{name!r} is the label, or several columns; give --patient another")
+            raise InputError(
+                f"{name!r} is the label, or not one column at every site; give --patient another"
+            )
         chosen = columns[tables.others.index(name)]
     sites = len(tables.sites)
     people = list(map(len, chosen.values_by_file[:sites])) if chosen else tables.rows[:sites]
@@ -183,6 +191,8 @@ def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, l
             "the files have so few rows that they are taken as examples: the ranges and "
             "categories may single out a patient or a site, so draft again from the real files"
         )
+    for name in tables.local:
+        survey.remarks.append(f"{name!r} is left out: at most half of the sites have that column")
     for name in tables.repeated:
         survey.remarks.append(f"{name!r} is left out: several columns have that name")
     for column in tables.outcomes:
@@ -303,7 +313,8 @@ def _could_be_id(column: Profile) -> bool:
 def _guess(column: Profile, holders: Holders) -> Guess:
     for text, complaint in cells.UNREADABLE.items():
         if text in column.present:
-            return Guess.left_out(column.name, f"a cell {complaint}")
+            verdict = Guess.left_out if text == cells.NESTED else Guess.unreadable
+            return verdict(column.name, f"a cell {complaint}")
     if len(column.numbers) < 2 and len({*map(category_key, column.present)}) < 2:
         return Guess.left_out(column.name, "it has one value, or none")
     return guess_dates(column) or guess_kind(column, holders)
