@@ -94,7 +94,7 @@ class TableFile:
                 fix = f"it was read with {stated}, so correct or remove sites.NAME.layout"
             raise CellError(  # a file with no header has a row in its place
                 f"{self.path} has no column {listing(absent)}; its header is \0",
-                f"{listing(self.header)}; {fix or 'add what is missing, or leave it out of the study'}",
+                f"{listing(self.header)}; {fix or 'add what is missing'}",
             )
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:

@@ -70,7 +70,9 @@ class RecordReader:
             kept = is_labelled(y)
             self._unlabelled += int((~kept).sum())
             rows, blank = rows + len(y), blank + int((~kept).sum())
-            outcomes.update(y[kept].reshape(-1, y[0].numel())[:, -1].unique()[:2].tolist())
+            outcomes.update(
+                y[kept].reshape(-1, y[0].numel())[:, -1].tolist() if len(outcomes) < 2 else ()
+            )
             if kept.any():
                 if waiting:
                     yield waiting

@@ -17,7 +17,6 @@ import tomlkit
 
 from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.disclosure import MIN_CELL
-from secure_fed.app.drafting.events import event_last
 from secure_fed.app.drafting.image_sets import path_columns
 from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.inference import survey_for_inference, take_ranges
@@ -90,9 +89,6 @@ def draft_study(
     seen = None if private_target else target
     if kind != "table":
         survey = survey_images(sites, seen, choice, patient, encoding)
-        if choice.task == "classification" and not survey.image:  # a table's are in order already
-            survey.classes, remarks = event_last(survey.classes, "the label", choice)
-            survey.remarks += remarks
     elif chosen and not chosen.network:
         tables = Tables(sites, seen, choice, encoding)
         survey = survey_for_inference(tables, patient, chosen, may_guess_task=task is None)

@@ -1,6 +1,7 @@
 """Settle how each site's file is written: its separator, its header's line and its decimal mark."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from pydantic import ValidationError
 
@@ -39,7 +40,9 @@ def settle_layouts(sites: Sequence[TableFile], numbers: Sequence[Profile]) -> li
     ]
 
 
-def _decimal_mark(file: TableFile, place: int, numbers: Sequence[Profile]) -> str | None:
+def _decimal_mark(
+    file: TableFile, place: int, numbers: Sequence[Profile]
+) -> Literal[".", ","] | None:
     if file.reading.layout.decimal:
         return file.reading.layout.decimal
     shown = {

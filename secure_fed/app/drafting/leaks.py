@@ -51,7 +51,7 @@ def copies_label(pairs: Counter[tuple[str, str]]) -> bool:
     both = both[~np.isnan(both).any(1)].clip(-1e100, 1e100)
     if len(both) < _LEAST_BASELINE or not both.std(0).all():
         return False
-    return bool(abs(np.corrcoef(both.T)[0, 1]) > 1 - 1e-6)
+    return bool(abs(np.asarray(np.corrcoef(both.T))[0, 1]) > 1 - 1e-6)
 
 
 def _value_of(cell: str) -> float | str:

@@ -13,14 +13,14 @@ _MANY = 12  # with so many different values, a file's column is no list of codes
 OR_LEAVE_OUT = "or give --leave-out with the column's name"
 
 
-def refuse_mismatch(column: Profile, names: Sequence[str]) -> None:
+def refuse_mismatch(column: Profile, names: Sequence[str], *, only_dates: bool = False) -> None:
     """`names` are those of the sites' files. Leaving the column out would hide a file's fault."""
     samples = [_sample(column, own) for own in column.by_file[: len(names)]]
     kinds: dict[str, tuple[Callable[[str], object], str]] = {
         "dates": (dates.readings, "write them like 2020-12-25"),
         "numbers": (cells.amount, "save them with no unit and no thousands separator"),
     }
-    for kind, (is_one, fix) in kinds.items():
+    for kind, (is_one, fix) in islice(kinds.items(), 1 if only_dates else None):
         shares = [sum(bool(is_one(text)) for text in own) / max(1, len(own)) for own in samples]
         if sum(s == 1 and len(own) >= _MANY for s, own in zip(shares, samples, strict=True)) < 2:
             continue

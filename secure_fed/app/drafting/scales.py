@@ -30,7 +30,10 @@ def with_scale(column: Column, numbers: Counter[float]) -> Column:
         or not 1e-100 < np.ptp(column.range) < 1e100
     ):
         return column
-    values, counts = np.clip(list(held), *column.range), list(held.values())
+    values, counts = (
+        np.array(list(held)).clip(column.range[0], column.range[1]),
+        list(held.values()),
+    )
     mean, width = np.average(values, weights=counts), np.ptp(values)
     if not width:
         return column

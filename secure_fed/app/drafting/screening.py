@@ -48,7 +48,7 @@ def screen(
             value_of = cache(_value_reader(found))
             held = holders.having(lambda text: not math.isnan(value_of(text)))
             _check_presence(held, holders, rule)
-            found, remarks = _amounts(found, value_of, holders, rule), []
+            found, remarks = _amounts(found, value_of, holders, rule), list[str]()
         else:
             place_of = _place_reader(found.categories)
             held = holders.having(lambda text: place_of(text) >= 0)
@@ -149,7 +149,7 @@ def _categories(
         for value, own in zip(values, held.T, strict=True)
         if cells.is_gap_word(value) and rule.objection(own, everyone)
     ]
-    is_kept = held.any(0) & [value not in gaps for value in values]
+    is_kept = (held.sum(0) > 0) & np.array([value not in gaps for value in values])
     values, held = list(compress(values, is_kept)), held[:, is_kept]
     place_of = _place_reader(values)
     objections = [rule.objection(own, everyone) for own in held.T]

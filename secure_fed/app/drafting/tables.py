@@ -169,6 +169,8 @@ def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, l
     """All but the features. Also gives the label, and the columns that identify nobody."""
     columns = [tables.census.profile(name) for name in tables.others]
     found = {c: who for c in columns if (who := who_is_in(c)) and not guess_dates(c)}
+    for column in found:  # a spreadsheet's serial numbers for dates look like identifiers
+        refuse_mismatch(column, [file.path.name for file in tables.sites], only_dates=True)
     if patient is None:
         chosen = _best([column for column, who in found.items() if who is Who.PATIENT])
     else:

@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Callable
+from functools import partial
 
 from secure_fed.data.formats.source import percent_text, text_of
 
@@ -43,7 +44,7 @@ def shown_as(program: str, format_: str) -> Callable[[float], str] | None:
             origin = _ORIGINS[program] if is_moment else datetime.timedelta()
             return _guarded(lambda v: origin + datetime.timedelta(seconds=v * seconds))  # noqa: B023
     if program == "Stata" and (match := re.match(r"%-?t([mqhw])", format_)):
-        return _guarded(lambda value: _period(match[1], int(value)))
+        return _guarded(partial(_period, match[1]))
     if program == "SAS" and format_.startswith("PERCENT"):
         return percent_text
     if program == "SPSS" and format_.startswith("PCT"):  # SPSS stores 45 for 45%
@@ -54,8 +55,9 @@ def shown_as(program: str, format_: str) -> Callable[[float], str] | None:
     return None
 
 
-def _period(unit: str, number: int) -> datetime.date:
+def _period(unit: str, value: float) -> datetime.date:
     """The first day of one of Stata's weeks, months, quarters or half years."""
+    number = int(value)
     if unit == "w":
         return datetime.date(1960 + number // 52, 1, 1) + datetime.timedelta(weeks=number % 52)
     years, month = divmod(number * _MONTHS_IN[unit], 12)
