@@ -118,6 +118,8 @@ def _total_problems(step: Step, terms: Terms) -> Iterator[str]:
         yield "training, groups and kept parts rule out shared noise; set privacy.noise to own"
     for each in (*step.sums, *step.group_sums):
         release = step.release_of(each)
+        if release and release.local:
+            yield f"{each.name} is the total of a local release, which is not sent; remove one"
         if (is_shared or each.kind == "total") and (not release or release.sensitivity == 0):
             yield f"{each.name} is the total of no release; give it that release's name"
 

@@ -58,7 +58,7 @@ def mechanisms_of(terms: Terms, steps: Sequence[Step], site: str) -> tuple[Mecha
             rest / main if _takes_the_rest(release) else release.share or 0.0,
             release.epochs * max(1, round(1 / rate)) if release.epochs else 1,
             rate if release.epochs else 1.0,
-            shares=terms.noise_shares,
+            shares=1 if release.local else terms.noise_shares,
         )
         for step, release in made
     )

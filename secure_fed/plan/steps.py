@@ -84,6 +84,9 @@ class Release:
     Under DP, each row's part is clipped to an L2 norm of `sensitivity` (by default
     `privacy.clip_norm`), and noise is added for `share` of the budget. Releases with no share
     split what the others leave. A sensitivity of 0 declares a value that reads no row.
+
+    A `local` release is not sent. The site keeps it to steer its later work, so it gets all of its
+    noise from the site, even where noise is shared.
     """
 
     name: str
@@ -92,6 +95,7 @@ class Release:
     epochs: int | None = None
     sensitivity: float | None = None
     share: float | None = None
+    local: bool = False
 
 
 @dataclass(frozen=True)

@@ -127,9 +127,17 @@ class SiteRows:
 
         return self._once(release, exact)
 
+    def noise_in(self, release: str) -> float:
+        """The deviation of the noise that this site adds to each value of that release."""
+        if self._account is None:
+            return 0.0
+        mechanism = self._account.plan[release]
+        return mechanism.own_multiplier * mechanism.sensitivity
+
     def _once(self, release: str, exact: Callable[[], Tensor]) -> Tensor:
         memory, account = self._memory, self._account
-        if account and self._plan.shares_noise:
+        is_local = self._declared(release, training=False).local
+        if account and self._plan.shares_noise and not is_local:
             if release not in self._withheld:
                 self._withheld.keep(release, account.noised(release, self._round, exact))
             return self._withheld.stand_in(release)

@@ -34,7 +34,7 @@ class Withheld:
     def fill(self, step: Step, values: Tensors) -> Tensors:
         """The step's summands. Each value of each total must be in them exactly once."""
         totals, self._totals, filled = self._totals, {}, dict(values)
-        for release in (each for each in step.releases if each.sensitivity != 0):
+        for release in (each for each in step.releases if each.sensitivity != 0 and not each.local):
             names = [each.name for each in step.sums if step.release_of(each) is release]
             total = totals.get(release.name, torch.zeros(0)).flatten()
             numbers = torch.cat([torch.zeros(0), *(values[name].flatten() for name in names)])

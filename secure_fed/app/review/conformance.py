@@ -150,8 +150,8 @@ def recompute_epsilon(log: Log) -> tuple[float, float] | tuple[None, None]:
     _check_each(log, check)
     if not accountants.are_installed():  # the verdict says so
         return None, None
-    shares, delta = math.sqrt(plan.noise_shares), plan.privacy.delta
-    epsilon = compose([(shares * noise, q, count) for noise, q, count in uses.values()], delta)
+    delta, roots = plan.privacy.delta, {name: math.sqrt(planned[name].shares) for name in uses}
+    epsilon = compose([(roots[name] * z, q, count) for name, (z, q, count) in uses.items()], delta)
     if not epsilon <= plan.epsilon_of(log.header.owner) * (1 + 1e-6):
         last = max(n for n, entry in enumerate(log.entries, 1) if entry.kind == "Receipt")
         raise log.broken(last, f"brings ε to {epsilon:.3g}, above the study's")

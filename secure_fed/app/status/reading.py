@@ -4,7 +4,7 @@ import json
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
@@ -131,7 +131,8 @@ def _add_coordinator(status: Status, folder: Path, plan: Plan) -> None:
             for each in plan_privacy(plan, site).releases
         ]
         own_noise = (replace(each, noise_multiplier=each.own_multiplier) for each in begun)
-        _add_epsilon(status, plan, site, uses_of(own_noise))
+        uses = {each.name: use for each in own_noise for use in uses_of([each])}
+        _add_epsilon(status, plan, site, uses)
     if (folder / METRICS_FILE).exists():
         _end(status, "finished")
     elif progress.ended:
@@ -158,7 +159,9 @@ def _add_site(status: Status, folder: Path, plan: Plan) -> None:
     if plan.private:
         last = next((e.dp_mechanism for e in reversed(entries) if e.dp_mechanism != "none"), "[]")
         noised = [each for each in json.loads(last) if each["sensitivity"]]
-        uses = [(each["noise_multiplier"], each["sampling_rate"], each["count"]) for each in noised]
+        uses = {
+            e["release"]: (e["noise_multiplier"], e["sampling_rate"], e["count"]) for e in noised
+        }
         _add_epsilon(status, plan, status.party, uses)
     if any(entry.kind == LedgerHead.kind() for entry in entries):
         _end(status, "finished")
@@ -187,13 +190,15 @@ def _absences(
             yield Absence(at.round, plan.steps[at.step].name, site, cause)
 
 
-def _add_epsilon(status: Status, plan: Plan, site: str, own_uses: Sequence[Use]) -> None:
-    """`own_uses` have the noise that this site adds, which may be only a share."""
-    delta, shares = plan.privacy.delta, math.sqrt(plan.noise_shares)
+def _add_epsilon(status: Status, plan: Plan, site: str, own_uses: Mapping[str, Use]) -> None:
+    """`own_uses` has, by release, the noise that this site adds, which may be only a share."""
+    delta, shares = plan.privacy.delta, {each.name: each.shares for each in plan.mechanisms(site)}
     status.epsilon, status.delta = plan.epsilon_of(site), delta
-    status.epsilon_spent = _composed(tuple((shares * z, q, n) for z, q, n in own_uses), delta)
+    status.epsilon_spent = _composed(
+        tuple((math.sqrt(shares[k]) * z, q, n) for k, (z, q, n) in own_uses.items()), delta
+    )
     if plan.shares_noise:
-        status.epsilon_if_all_collude = _composed(tuple(own_uses), delta)
+        status.epsilon_if_all_collude = _composed(tuple(own_uses.values()), delta)
 
 
 @lru_cache(maxsize=2)  # Prometheus asks again and again

@@ -17,6 +17,7 @@ from secure_fed.methods.inference.likelihood import (
 from secure_fed.methods.inference.limbs import Floats
 from secure_fed.methods.inference.patients import as_their_patients, by_patient
 
+_MOST_HAZARD = 1.5  # cumulative, under DP: 78% of those who are followed that far have the event
 _FAINTEST = 300  # a hazard is never under e⁻³⁰⁰ of the site's highest, so no risk set is empty
 
 
@@ -35,7 +36,7 @@ class ProportionalHazards(Likelihood):
 
     measure, checks, has_intercept = "Hazard ratio", "baseline", False
     held = (
-        "were followed only until the model expected them to have had the event, which bounds a "
+        "were followed only until the model thought their event overdue, which bounds a "
         "row's part and biases nothing. Follow-up also ends with the last time bin"
     )
 
@@ -68,8 +69,8 @@ class ProportionalHazards(Likelihood):
         return 0.0, self.data.time_bins[-1] * usual
 
     def scale(self, outcome: float, exposure: float) -> Scale:
-        most = min(1.0, 3 * outcome)
-        variance = min(outcome, 0.6)  # of those who have an event, some are not followed that far
+        most = min(_MOST_HAZARD, 3 * outcome)
+        variance = min(outcome, 0.75)  # of those who have an event, some are not followed that far
         return Scale(math.log(outcome / exposure), variance, math.hypot(1, most), most)
 
     def one_sided(self, rows: float, outcomes: float) -> str | None:
@@ -109,14 +110,18 @@ class ProportionalHazards(Likelihood):
         return Derivatives(value, scores, x.T * expected @ x - means.T @ means, checks)
 
     def episodes(
-        self, sample: Sample, intercepts: Floats, effect: Floats, dispersion: float, most: float
+        self, sample: Sample, intercepts: Floats, effect: Floats, dispersion: float
     ) -> Episodes:
-        """A row is censored when its cumulative hazard reaches `most`, which its terms decide."""
+        """A row is censored when its cumulative hazard reaches a limit, which its terms decide."""
         events, times = by_bin(sample.y, self.data.time_bins)
-        cumulative = np.cumsum(times * np.exp(np.minimum(intercepts + effect[:, None], 100)), 1)
-        expected, held = np.diff(np.minimum(cumulative, most), prepend=0), cumulative[:, -1] > most
-        reach, largest = np.full_like(times, math.hypot(1, most)), np.full_like(times, most)
-        return Episodes(events * ~held[:, None] - expected, expected, reach, largest, held)
+        hazards = np.exp(np.minimum(intercepts + effect[:, None], 100))
+        cumulative = np.cumsum(times * hazards, 1)
+        expected = np.diff(np.minimum(cumulative, _MOST_HAZARD), prepend=0)
+        held = cumulative[:, -1] > _MOST_HAZARD
+        to_the_end = hazards @ np.diff(self.data.time_bins, prepend=0)
+        most = np.minimum(to_the_end, _MOST_HAZARD)[:, None] + 0 * times
+        residuals = events * ~held[:, None] - expected
+        return Episodes(residuals, expected, expected, np.hypot(1, most), most, held)
 
     def intercepts(self, fitted: float, checks: Floats) -> Floats:
         """One baseline for all sites, with which the model predicts for a new one.

@@ -87,13 +87,13 @@ class Family(Likelihood):
         """A sentence that names the kind of regression, and its outcome."""
 
     def episodes(
-        self, sample: Sample, intercepts: Floats, effect: Floats, dispersion: float, most: float
+        self, sample: Sample, intercepts: Floats, effect: Floats, dispersion: float
     ) -> Episodes:
         mean, variance = self.moments(intercepts + effect[:, None])
         residuals, reach = (sample.y[:, None] - mean) / math.sqrt(dispersion), self.reach(mean)
         held = np.abs(residuals) > reach
         return Episodes(
-            residuals.clip(-reach, reach), variance * ~held, reach, variance, held[:, 0]
+            residuals.clip(-reach, reach), variance, variance * ~held, reach, variance, held[:, 0]
         )
 
     def _scale(self, intercept: float, predictor: float) -> Scale:

@@ -12,7 +12,7 @@ from secure_fed.methods.inference.exact_fit import ExactFit
 from secure_fed.methods.inference.fit import Fit
 from secure_fed.methods.inference.halves import RecordingHalf, tensors
 from secure_fed.methods.inference.likelihood import Likelihood
-from secure_fed.methods.inference.noisy_fit import NoisyFit
+from secure_fed.methods.inference.noisy_estimates import NoisyEstimates
 from secure_fed.runtime.coordinator_half import Stage
 
 
@@ -40,13 +40,15 @@ class RegressionCoordinator(RecordingHalf):
     def newton(self, round_: Round) -> None:
         """One step of the fit."""
         if (fit := self._fit()) and not fit.is_over:
-            self.ask(round_, "newton", fit.broadcast())
-            self.model |= tensors((self._fit() or fit).model())
+            local = ["baseline"] * self._likelihood.has_site_baselines
+            self.ask(round_, "newton", fit.broadcast(), local)
+            if (fit := self._fit()) and (fit.is_over or round_.number == self.terms.rounds):
+                self.model |= tensors(fit.model())
 
     def _fit(self) -> Fit | None:
         cohort, sums = next(iter(self.opened("cohort")), None), self.opened("newton")
         if self.terms.private:
-            return NoisyFit(self._likelihood, cohort, sums)
+            return NoisyEstimates(self._likelihood, cohort, sums)
         return None if cohort is None else ExactFit(self._likelihood, cohort, sums)
 
     @property

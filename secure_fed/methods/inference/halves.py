@@ -1,6 +1,6 @@
 """What the halves of these methods have in common. They compute in NumPy."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -54,11 +54,20 @@ def without_outcome(rows: Rows) -> int:
 class RecordingHalf(CoordinatorHalf):
     """A coordinator whose whole state is the sums that have opened, so it resumes from them."""
 
-    def ask(self, round_: Round, step: str, fields: Mapping[str, ArrayLike] | None = None) -> None:
-        """Broadcast the fields and, if the sum opens, record it with them."""
+    def ask(
+        self,
+        round_: Round,
+        step: str,
+        fields: Mapping[str, ArrayLike] | None = None,
+        local: Sequence[str] = (),
+    ) -> None:
+        """Broadcast the fields and, if the sum opens, record it with them.
+
+        `local` names the releases that stay at the sites, whose noise is recorded too.
+        """
         self.carry = tensors(fields or {})
         if total := round_.secure_sum(step):
-            noised = total.values if self.terms.private else ()  # each is named for its release
+            noised = [*total.values, *local] if self.terms.private else []  # named for releases
             more = {name + NOISE: self.noise_in(total, name) for name in noised}
             found = self.carry | total.values | tensors(more | {"sites": len(total.survivors)})
             number = len(self.opened(step))

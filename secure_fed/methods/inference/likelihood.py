@@ -53,6 +53,7 @@ class Episodes:
 
     residuals: Floats
     variances: Floats
+    slopes: Floats  # the variances, but 0 where the residual was cut
     reach: Floats
     most: Floats
     held: Mask  # (rows,): whether something was cut to keep within those
@@ -149,7 +150,7 @@ class Likelihood(ABC):
 
     @abstractmethod
     def episodes(
-        self, sample: Sample, intercepts: Floats, effect: Floats, dispersion: float, most: float
+        self, sample: Sample, intercepts: Floats, effect: Floats, dispersion: float
     ) -> Episodes:
         """Under DP. `effect` is each row's linear predictor without the intercept."""
 

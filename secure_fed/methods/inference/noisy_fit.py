@@ -1,247 +1,226 @@
-"""Newton's method on noisy sums, and intervals that include the noise.
+"""Newton's method on noisy sums: where to go next, and how much each row may weigh there.
 
-The estimate solves the mean of the later sums' equations, so their noise averages out. The earlier
-sums only find the place, and the terms' scales. The rows' weights are at most 1, so the variance of
-their gradient is at most the dispersion times their Hessian.
+The earlier sums only find the place, and the terms' scales. `noisy_estimates.py` then solves the
+mean of the later sums' equations, so that their noise averages out.
 """
 
-import logging
 import math
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import block_diag
 
-from secure_fed.errors import InputError
-from secure_fed.methods import Section
-from secure_fed.methods.inference.equations import Equations
-from secure_fed.methods.inference.fit import Estimates, declared_scales, ridge_penalty, uncentring
+from secure_fed.methods.inference.baseline import (
+    Baseline,
+    Limits,
+    TimeBases,
+    Totals,
+    centring_error,
+    for_pooled,
+)
+from secure_fed.methods.inference.equations import BaselineNoise, Equations
+from secure_fed.methods.inference.fit import ridge_penalty
 from secure_fed.methods.inference.halves import NOISE, Arrays
 from secure_fed.methods.inference.likelihood import Likelihood
 from secure_fed.methods.inference.limbs import Floats
-from secure_fed.methods.inference.noisy_site import HELD, LARGEST_SQUARE
-from secure_fed.plan.formula import is_indicator
-from secure_fed.schema.spelling import listing
+from secure_fed.methods.inference.noisy_site import LARGEST_SQUARE, LARGEST_VARIANCE
+from secure_fed.methods.inference.regression import SPREAD_UNITS
+from secure_fed.methods.inference.scales import Scales
 
-_SEARCHING = 0.3  # the share of the rounds that the estimate does not use
-_HESSIAN_ROOM = 1.5  # a row may add this many times what a typical one does
-_LONGEST_STEP = 1.5  # in the linear predictor, as a root mean square over the rows
-# The most of a term's variance that may come from directions in which the Hessian is mostly noise.
-# A number gets less, since its declared range may be far too wide, and its effect then far larger.
-_WEAK_IN_A_CATEGORY, _WEAK_IN_A_NUMBER = 0.3, 0.03
-_USUAL = 0.75  # a typical row's weight, and so a typical eigenvalue of the whitened Hessian
-_CURVATURE = 0.25  # the second-order error, for a squared distance of 1 in the linear predictor
-_MARGIN = 1.2  # on the variance that DP adds, which is itself worked out from noisy sums
+_SEARCHING = 0.3  # the share of the rounds that the estimate never uses
+_ROOM = 1.5  # with the most noise, a row may add this many times what a typical one does
+_LONGEST_STEP = 1.5  # in the linear predictor: of any category, and as a root mean square
+_USUAL = 0.75  # a typical row's weight, until it has been measured
 
-log = logging.getLogger("secure_fed")
+
+def _spread(total: Arrays) -> Floats:
+    return total["spread"] / SPREAD_UNITS
 
 
 class NoisyFit:
-    """A `Fit` that uses every round."""
-
-    is_over = False
+    """All that follows from the sums so far, but for the estimates."""
 
     def __init__(
         self, likelihood: Likelihood, cohort: Arrays | None, sums: Sequence[Arrays]
     ) -> None:
-        self._likelihood, self._terms, self._sums = likelihood, likelihood.terms, sums
-        self._cohort, self._intercepts = cohort, max(1, len(likelihood.data.time_bins))
-        self._centres, self._spreads = declared_scales(likelihood)
-        self._is_category = [
-            is_indicator(term, likelihood.data) for term in likelihood.formula.terms
-        ]
-        self._size = self._intercepts + len(self._centres)
-        self._rows, shares = float(sum(s.rows for s in self._terms.sites.values())), [0.5, 0.5]
+        self.likelihood, self.cohort, self.sums = likelihood, cohort, sums
+        terms, self.bases, self._scales = (
+            likelihood.terms,
+            TimeBases.of(likelihood.data),
+            Scales(likelihood),
+        )
+        self.first, self.is_linear = (
+            self.bases.shared.shape[1],
+            likelihood.formula.link == "identity",
+        )
+        self.rows, shares = float(sum(site.rows for site in terms.sites.values())), [0.5, 0.5]
         if cohort is not None:
             noise = float(cohort["cohort" + NOISE])
-            self._rows = max(cohort["cohort"][0], noise, 2)
-            least = min(0.5, max(noise, 1) / self._rows)
-            shares = np.clip(cohort["cohort"][3:] / self._rows, least, 1 - least).tolist()
+            self.rows = max(cohort["cohort"][0], noise, 2)
+            least = min(0.5, max(noise, 1) / self.rows)
+            shares = np.clip(cohort["cohort"][3:5] / self.rows, least, 1 - least).tolist()
         ranges = likelihood.outcome_range(), likelihood.exposure_range()
         means = (low + s * (high - low) for s, (low, high) in zip(shares, ranges, strict=True))
-        self._scale, self._searching = likelihood.scale(*means), _SEARCHING * self._terms.rounds
+        self._scale, self._searching = likelihood.scale(*means), _SEARCHING * terms.rounds
+        self.earliest = min(len(sums) // 2, round(self._searching))  # of the sums that are used
 
-    @cached_property
-    def _used(self) -> Sequence[Arrays]:
-        return self._sums[min(len(self._sums) // 2, round(self._searching)) :]
-
-    @cached_property
-    def _spread(self) -> tuple[float, float]:
-        """The dispersion, and the deviation of its noise. A noisy sum changes it only a little."""
-        least, (low, high) = self._likelihood.least_dispersion, self._likelihood.outcome_range()
-        if least is None or not self._sums:
-            return 1.0 if least is None else least or ((high - low) / 4) ** 2, 0.0
-        each = [(s["dispersion"], s["residuals"][0], s["residuals" + NOISE]) for s in self._used]
-        given, squares, noises = np.array(each).T
-        weights = given**-1 / np.sum(given**-2) * LARGEST_SQUARE / self._rows
+    def spread(self, start: int) -> tuple[float, float]:
+        """The dispersion by the sums from `start` on, and the deviation of its noise."""
+        least, (low, high) = self.likelihood.least_dispersion, self.likelihood.outcome_range()
+        if least is None:
+            return 1.0, 0.0
+        if not self.sums:
+            guess = self._scale.variance if least else ((high - low) / 4) ** 2  # counts, or not
+            return max(least, guess), 0.0
+        each = [(s["dispersion"], *_spread(s)[:2], s["spread" + NOISE]) for s in self.sums[start:]]
+        given, counts, squares, noises = np.array(each).T
+        count = max(counts.mean(), self.rows / 10)
+        weights = given**-1 / np.sum(given**-2) * LARGEST_SQUARE / count
         noise, before = math.hypot(*weights * noises), float(np.sum(1 / given) / np.sum(given**-2))
         found = before + (weights @ squares - before) / (1 + (2 * noise / before) ** 2)
         return max(least, found, min(noise, before / 2)), noise
 
-    @property
-    def _dispersion(self) -> float:
-        return self._spread[0]
+    @cached_property
+    def _typical(self) -> tuple[float, float]:
+        """The mean variance of a row, and the mean weight. Noise draws both toward a guess."""
+        guess, used = self._scale.variance, self.sums[self.earliest :]
+        if not used:
+            return guess, _USUAL
+        units = (
+            np.array([LARGEST_VARIANCE * Limits(*s["limits"]).variance for s in used]) / self.rows
+        )
+        variance, weighted = units @ np.array([_spread(s)[2:4] for s in used]) / len(used)
+        noise = (
+            math.hypot(*units * [s["spread" + NOISE] for s in used]) / len(used) / SPREAD_UNITS[2]
+        )
+        trust = 1 / (1 + (4 * noise / guess) ** 2)
+        variance = max(guess + trust * (variance - guess), guess / 5)
+        weighted = _USUAL * guess + trust * (weighted - _USUAL * guess)
+        return float(variance), float(np.clip(weighted / variance, 0.25, 1))
 
     @property
-    def _start(self) -> Floats:
-        return np.pad([self._scale.intercept] * self._intercepts, (0, len(self._centres)))
+    def variance(self) -> float:
+        """Of a typical row."""
+        return self._typical[0]
 
     @cached_property
-    def _equations(self) -> Equations:
-        penalty = ridge_penalty(self._likelihood, self._intercepts)
-        return Equations(self._used, self._rows, penalty, self._start)
+    def _baseline_noise(self) -> BaselineNoise:
+        """From the declared rows. A site may tell less than those suggest, so this takes half."""
+        last, sites = self.sums[-1], self.likelihood.terms.sites.values()
+        shares, noise = np.ones(1), float(last["pooled" + NOISE])
+        if self.likelihood.has_site_baselines:
+            shares = np.array([site.rows for site in sites]) / sum(site.rows for site in sites)
+            noise = float(last["baseline" + NOISE] / np.sqrt(last["sites"]))
+        limits, size = Limits(*last["limits"]), self.bases.own.shape[1]
+        steps = (self.earliest + 1 + len(self.sums)) / 2
+        informations = shares * self.rows * self.variance * self._typical[1]
+        centres = np.array([centring_error(each, limits, noise, steps)[0] for each in informations])
+        products = [
+            math.prod(centring_error(each / 2, limits, noise, steps)) for each in informations
+        ]
+        return BaselineNoise(
+            math.sqrt(size * sum(products) / self.variance) / self.rows,
+            float(size * self._typical[1] * shares @ centres),
+        )
+
+    def equations(self, start: int) -> Equations:
+        """Those of the sums from `start` on."""
+        penalty = ridge_penalty(self.likelihood, self.first)
+        return Equations(self.sums[start:], self.rows, penalty, self._baseline_noise)
 
     @cached_property
-    def _step(self) -> Floats:
+    def _solved(self) -> Equations:
+        return self.equations(self.earliest)
+
+    @cached_property
+    def _pooled(self) -> Baseline:
+        """The baseline of all rows, for the next sum."""
+        if not self.sums:
+            size = self.bases.own.shape[1]
+            centres = np.pad(self._scales.means[None], ((0, size - 1), (self.first, 0)))
+            return Baseline(np.pad([self._scale.intercept], (0, size - 1)), centres)
+        last = for_pooled(self.likelihood, self.sums[-1])
+        totals = Totals.of(last["pooled"], float(last["pooled" + NOISE]), last)
+        return Baseline(last["levels"], last["centres"]).moved(
+            totals, last, len(self.sums) - 1, is_linear=self.is_linear
+        )
+
+    @cached_property
+    def categories(self) -> Floats:
+        """`Scales.categories`, in the last sum's whitened terms."""
+        whitening = self.sums[-1]["whitening"]
+        covariance = np.linalg.inv(whitening.T @ whitening) / self.variance
+        means = self._pooled.centres[0, self.first :]
+        return np.asarray(self._scales.categories(means, covariance) @ whitening.T)
+
+    def _parameters(self) -> Floats:
         """Toward the equations' solution, but never so far that noise could wreck the fit."""
-        solved, is_linear = self._equations, self._likelihood.formula.link == "identity"
-        length = math.sqrt(solved.step @ solved.power(1) @ solved.step / self._scale.variance)
-        longest = _LONGEST_STEP * (2 * math.sqrt(self._dispersion) if is_linear else 1)
-        return solved.step * longest / max(length, longest)
+        if not self.sums:
+            return np.zeros(self._pooled.centres.shape[1])
+        solved, ways, longest = self._solved, self.categories, _LONGEST_STEP
+        if self.is_linear:
+            longest *= 2 * math.sqrt(self.spread(self.earliest)[0])
+        step, damping = solved.step, 0.1 * self.variance / self.rows
+        while np.abs(ways @ step).max(initial=0) > longest:  # this slows the rarest ones first
+            damping *= 2
+            step = np.linalg.solve(solved.power(1) + damping * ways.T @ ways, solved.gradient)
+        length = math.sqrt(step @ solved.power(1) @ step / math.prod(self._typical))
+        return np.asarray(
+            solved.whitening.T @ (solved.last + step * longest / max(length, longest))
+        )
 
-    @property
-    def _at(self) -> Floats:
-        """The intercepts and the coefficients."""
-        if not self._sums:
-            return self._start
-        return self._equations.whitening.T @ (self._equations.last + self._step)
+    def _limits(self) -> Limits:
+        """They widen as the noise falls, so that rare categories keep their whole weight."""
+        scale, variance, own = self._scale, self.variance, self.bases.own.shape[1]
+        size = self._pooled.centres.shape[1]
+        gradient = scale.reach * math.sqrt(size / variance)
+        hessian, wider = _ROOM * size * scale.most / scale.variance, np.ones(2)
+        if self.sums:
+            last, rounds = self.sums[-1], self.likelihood.terms.rounds - self._searching
+            of_rows = self.rows * rounds / (gradient * last["gradient" + NOISE]) ** 2
+            steady = min(0.09, 0.25 / math.sqrt(size)) * self.rows / last["hessian" + NOISE]
+            wider = np.maximum([(of_rows / 2.5) ** 0.35, (steady / hessian) ** 0.93], 1)
+        typical = scale.most / scale.variance * math.sqrt(own * (own + size) * variance)
+        return Limits(
+            gradient * wider[0],
+            hessian * wider[1],
+            1.2 * math.sqrt(own) * scale.reach * min(math.sqrt(wider[0]), 2),
+            _ROOM * typical * wider[1] ** 0.75,
+            variance,
+        )
 
-    def _whitening(self) -> Floats:
-        """It makes the Hessian of a typical row the identity, but does not blow up rare terms."""
-        if not self._sums:
-            scales = [*[math.sqrt(self._intercepts)] * self._intercepts, *(1 / self._spreads)]
-            return np.diag(scales) / math.sqrt(self._scale.variance)
-        solved = self._equations
-        if len(self._sums) > 2 * self._searching:
+    def _whitening(self, limits: Limits) -> Floats:
+        """It makes the Hessian of an unweighted row about I, but does not blow up rare terms."""
+        if not self.sums:
+            root = np.linalg.cholesky(self._scales.covariance() * self.variance)
+            return np.linalg.inv(root)
+        solved = self._solved
+        if len(self.sums) > 2 * self._searching:
             return solved.whitening
-        rarest = self._contrasts() * self._variance / (2 * _HESSIAN_ROOM * self._size)
-        hessian = solved.hessian + solved.whitening @ rarest @ solved.whitening.T
-        values, directions = np.linalg.eigh(hessian)
-        trusted = _USUAL + (values - _USUAL) / (1 + solved.blur**2)
-        scales = np.maximum(trusted, min(solved.blur, 0.25) + 1e-12) ** -0.5
+        rarest = self._scale.most / limits.hessian * self.categories.T @ self.categories
+        values, directions = np.linalg.eigh(solved.hessian / self._typical[1] + rarest)
+        trusted = 1 + (values - 1) / (1 + solved.blur**2)
+        scales = np.maximum(trusted, min(solved.blur, 0.25) + 1e-4) ** -0.5
         return np.asarray(directions * scales @ directions.T @ solved.whitening)
 
-    def _contrasts(self) -> Floats:
-        """The Hessian that one row in each category, and in each time bin, would give."""
-        first, terms = self._intercepts, self._likelihood.formula.terms
-        columns = np.array([":".join(factor.column for factor in term) for term in terms])
-        together = np.equal.outer(columns, columns)
-        own = (np.eye(len(terms)) - together / (1 + together.sum(0))) * self._is_category
-        return np.asarray(block_diag(np.eye(first) - 1 / first, own))
-
-    @property
-    def _variance(self) -> float:
-        """Of a typical row. Strong effects make it less than the mean outcome suggests."""
-        most = self._scale.variance
-        return float(np.clip(self._totals[0] / _USUAL, most / 3, most)) if self._sums else most
-
-    def broadcast(self) -> Arrays:
-        scale, (intercepts, coefficients) = self._scale, np.split(self._at, [self._intercepts])
-        length = math.sqrt(self._size / self._variance)  # of a typical row's whitened terms
-        limits = length * scale.reach, _HESSIAN_ROOM * self._size * scale.most / scale.variance
-        return {
-            "intercepts": intercepts,
-            "coefficients": coefficients,
-            "means": self._centres,
-            "whitening": self._whitening(),
-            "limits": np.array([*limits, scale.most]),
-            "dispersion": np.array(self._dispersion),
-        }
-
-    @cached_property
-    def _totals(self) -> Floats:
-        """From the Hessian: a row's mean weight, and then its mean weighted terms."""
-        first, inverse = self._intercepts, np.linalg.inv(self._equations.whitening)
-        totals = (inverse @ self._equations.power(1) @ inverse.T)[:first].sum(0)
-        return np.concatenate([[totals[:first].sum()], totals[first:]])
-
-    def model(self) -> Arrays:
-        """Centred on the terms' weighted means."""
-        if not self._sums:
-            return {}
-        shift = np.clip(self._totals[1:] / self._totals[0], -2 * self._spreads, 2 * self._spreads)
-        intercepts, coefficients = np.split(self._at, [self._intercepts])
-        intercepts, means = intercepts + shift @ coefficients, self._centres + shift
+    def model_of(self, baseline: Baseline, parameters: Floats) -> Arrays:
+        """The formula's tensors."""
+        (own, shared), first = self.bases, self.first
+        means, coefficients = baseline.centres[0, first:], parameters[first:]
+        intercepts = own @ (baseline.levels - baseline.centres @ parameters)
+        intercepts += shared @ parameters[:first] + means @ coefficients
         return {"intercepts": intercepts, "coefficients": coefficients, "means": means}
 
-    def _covariances(self) -> tuple[Floats, Floats]:
-        """Of the equations' error: the part that is the rows' own, and the part that DP adds."""
-        solved = self._equations
-        hessian, added = solved.power(1), solved.noise()
-        if self._likelihood.formula.link != "identity":
-            variance = min(self._scale.variance, self._totals[0])
-            added += (_CURVATURE * solved.wandering()) ** 2 / variance * hessian
-        added += np.outer(*[hessian @ (solved.step - self._step)] * 2)
-        return sum(self._spread) * hessian / self._rows, _MARGIN * added
-
-    def estimates(self) -> Estimates:
-        if not self._sums:
-            raise InputError("no sum of gradients opened; see that the sites take part")
-        solved, (own, added) = self._equations, self._covariances()
-        shown = np.eye(self._size)[self._intercepts :]
-        shown = uncentring(self._centres) if self._likelihood.has_intercept else shown
-        loadings = shown @ solved.whitening.T @ solved.power(-1)
-        weak = solved.directions[:, solved.eigenvalues < solved.floor]
-
-        def variances(through: Floats, covariance: Floats) -> Floats:
-            return np.asarray((through @ covariance * through).sum(1))
-
-        whole = variances(loadings, own + added)
-        is_category = [False] * self._likelihood.has_intercept + self._is_category
-        most = np.where(is_category, _WEAK_IN_A_CATEGORY, _WEAK_IN_A_NUMBER)
-        is_weak = variances(loadings @ weak @ weak.T, own + added) > most * whole
-        errors = np.where(is_weak, np.nan, np.sqrt(whole))
-        summary = self._summary(float(np.median(variances(loadings, added) / whole)))
-        notes = [summary, *self._withheld(errors)]
-        return Estimates(
-            shown @ self._at,
-            loadings @ (own + added) @ loadings.T,
-            self._centres,
-            None,
-            notes,
-            [self._treatment()],
-            lambda w: not is_weak[w != 0].any(),
-        )
-
-    def _summary(self, from_noise: float) -> str:
+    def broadcast(self) -> Arrays:
+        """The fields of the next `newton` step."""
+        parameters, limits = self._parameters(), self._limits()
         return (
-            f"{self._likelihood.describe()} It was fitted under DP, in {len(self._sums)} noisy "
-            f"Newton steps. The intervals include the noise, which is about {from_noise:.0%} of a "
-            "typical term's variance. They assume that the model is right."
+            self.model_of(self._pooled, parameters)
+            | self._pooled._asdict()
+            | {
+                "parameters": parameters,
+                "whitening": self._whitening(limits),
+                "limits": np.array(limits),
+                "dispersion": np.array(self.spread(self.earliest)[0]),
+            }
         )
-
-    def _withheld(self, errors: Floats) -> list[str]:
-        names = self._likelihood.formula.names
-        weak = [n for n, error in zip(names, errors[-len(names) :], strict=True) if np.isnan(error)]
-        if not weak:
-            return []
-        text = (
-            f"No interval is given for {listing(weak)}, and those estimates should not be quoted: "
-            "the sums say too little of them to tell it from the noise. The cause may be few rows "
-            "or events, a rare or empty category, collinear columns, or perfect separation. Use "
-            "fewer terms, ranges that fit the data, shared noise, or a larger privacy.epsilon."
-        )
-        log.warning("%s", text)
-        return [text]
-
-    def _treatment(self) -> Section:
-        units, likelihood = f"{self._terms.unit}s", self._likelihood
-        paragraphs = [
-            "A row that lacks a value was left out. Nothing was imputed, held to its range, or "
-            "held out. Rows with unusual terms were given less weight, whatever their outcome."
-            + " Each patient's rows share one weight."
-            * bool(self._terms.data.patient)
-        ]
-        if self._cohort is not None:
-            used, left_out, outside = np.maximum(self._cohort["cohort"][:3], 0)
-            paragraphs.append(
-                f"About {used:,.0f} {units} were used, {outside:,.0f} of them with a value outside "
-                f"its range, and {left_out:,.0f} were left out. These counts have noise, with a "
-                f"standard deviation of {float(self._cohort['cohort' + NOISE]):,.0f}."
-            )
-        if likelihood.held:
-            held = max(0, np.mean([total["residuals"][1] for total in self._used])) / HELD
-            noise = float(self._used[-1]["residuals" + NOISE]) / math.sqrt(len(self._used)) / HELD
-            paragraphs.append(f"About {held:,.0f} ± {noise:,.0f} {units} {likelihood.held}.")
-        return Section("What was done to the rows", paragraphs)

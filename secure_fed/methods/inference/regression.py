@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -18,6 +19,7 @@ from secure_fed.schema.spelling import doubles, listing, normalise
 
 MAX_TERMS = 300
 FLOW_COUNTS = 8  # the fields of `cohort.Flow`
+SPREAD_UNITS = (0.4, 1.0, 0.5, 0.5, 0.25)  # the most that a row adds to each total of `spread`
 MOST_SUMS = 12  # that a fit is planned to take
 
 Interaction = Annotated[list[Label], pydantic.Field(min_length=2, max_length=3)]
@@ -176,32 +178,55 @@ def steps(
     ]
 
 
+def baseline_size(data: Data) -> int:
+    """Under DP, a site's own parameters: a level and, with several time bins, a trend."""
+    return 2 if len(data.time_bins) > 1 else 1
+
+
 def _noisy_steps(terms: Terms, own: Formula, *, site_baselines: bool) -> list[Step]:
-    size = len(own.terms) + max(1, len(terms.data.time_bins))
-    cohort = Release("cohort", "counts of rows, and the mean outcome", sensitivity=2.0, share=0.04)
+    levels = baseline_size(terms.data)
+    size = len(own.terms) + max(1, len(terms.data.time_bins)) - levels
+    cohort = Release("cohort", "counts of rows, and the mean outcome", sensitivity=2.0, share=0.03)
     gradient = Release("gradient", "the weighted gradient", sensitivity=1.0)
-    hessian = Release("hessian", "the weighted Hessian", sensitivity=1.0, share=0.33)
-    residuals = Release("residuals", "the residuals' spread", sensitivity=1.05, share=0.05)
+    hessian = Release("hessian", "the weighted Hessian", sensitivity=1.0, share=0.25)
+    spread = Release(
+        "spread", "the residuals' spread", sensitivity=math.hypot(*SPREAD_UNITS), share=0.06
+    )
+    share = 0.03 if site_baselines else 0.1
+    pooled = Release("pooled", "one baseline for all sites", sensitivity=2**0.5, share=share)
+    baseline = Release(
+        "baseline",
+        "the site's own baseline and means, which stay with it",
+        sensitivity=2**0.5,
+        share=0.17,
+        local=True,
+    )
     fields = [
+        Field("parameters", "the coefficients, as the fit holds them", (size,), "float64"),
+        Field("levels", "one baseline for all sites", (levels,), "float64"),
+        Field("centres", "the terms' means about that baseline", (levels, size), "float64"),
         Field("whitening", "a matrix that decorrelates the terms", (size, size), "float64"),
-        Field("limits", "how much one row may weigh", (3,), "float64", low=1e-50, high=1e50),
+        Field("limits", "how much one row may weigh", (5,), "float64", low=1e-50, high=1e50),
         Field("dispersion", "the residuals' variance", (), "float64", low=1e-100, high=1e100),
     ]
+    newton = noisy_step(
+        "newton",
+        "the gradient and the Hessian of the log-likelihood, the residuals' spread, and the "
+        "residuals under one baseline for all sites",
+        (gradient, (size,)),
+        (hessian, (size, size)),
+        (spread, (5,)),
+        (pooled, (levels, 1 + levels + size)),
+        fields=fields,
+    )
     return [
         noisy_step(
             "cohort",
             "counts of rows that are used, left out and out of range, their outcomes and exposures",
-            (cohort, (5,)),
+            (cohort, (5 + len(own.columns),)),
             rounds=study.first_rounds(terms),
         ),
-        noisy_step(
-            "newton",
-            "the gradient and the Hessian of the log-likelihood, and the residuals' spread",
-            (gradient, (size,)),
-            (hessian, (size, size)),
-            (residuals, (2,)),
-            fields=fields,
-        ),
+        replace(newton, releases=[*newton.releases, *[baseline] * site_baselines]),
     ]
 
 

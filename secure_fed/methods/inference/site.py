@@ -11,7 +11,7 @@ from secure_fed.methods.inference.noisy_site import NoisySite
 
 
 class RegressionSite(SiteHalf):
-    """Subclass it, and give `likelihood`. It remembers nothing from one step to the next."""
+    """Subclass it, and give `likelihood`. Under DP it remembers its own baseline."""
 
     def likelihood(self) -> Likelihood:
         """Of this study."""
@@ -27,4 +27,7 @@ class RegressionSite(SiteHalf):
 
     def newton(self, given: StepInput, memory: Tensors) -> Tensors:
         """The derivatives at the broadcast coefficients."""
-        return self._sums.newton(arrays(given.model | given.notes))
+        fields = arrays(given.model | given.notes)
+        if isinstance(self._sums, NoisySite):
+            return self._sums.newton(fields, memory)
+        return self._sums.newton(fields)
