@@ -119,8 +119,8 @@ def main():
             overall, ratios = np.nansum(covered * shown) / shown.sum(), widths / plain.widths
             print(
                 f"| {family} | {epsilon:g} | {shown.mean():.0%} | {overall:.1%} | "
-                f"{np.nanmin(covered):.1%} to {np.nanmax(covered):.1%} | {ratios[treatment]:.2f}× | "
-                f"{np.nanmax(ratios):.2f}× |",
+                f"{np.nanmin(covered):.1%} to {np.nanmax(covered):.1%} | "
+                f"{ratios[treatment]:.2f}× | {np.nanmax(ratios):.2f}× |",
                 flush=True,
             )
 

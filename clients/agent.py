@@ -26,7 +26,7 @@ from secure_fed.protocols.rpc.route import Route
 from secure_fed.protocols.transport import Handler
 from secure_fed.protocols.wire import Packet
 from secure_fed.runtime.assembly import site_half
-from secure_fed.runtime.readiness import check_ready
+from secure_fed.runtime.readiness import check_ready, is_reviewed
 from secure_fed.runtime.rehearsal import check_memory
 from secure_fed.storage import MODEL_FILE, locked, write_bytes
 from secure_fed.study import roster
@@ -103,11 +103,12 @@ class Agent:
     def run(self, approve: Callable[[], None], *, is_watched: bool = False) -> SiteData:
         """`approve` asks the operator, and raises unless they agree. It is asked once a run.
 
-        If a prompt `is_watched`, its operator first sees how the data was read. Returns the rows.
+        If a prompt `is_watched`, or the study is a regression, the operator first sees how the data
+        was read. Returns the rows.
         Raises `Withdrawn` if the operator withdraws the site meanwhile.
         """
         plan, out = self._plan, self._setup.out
-        data = self._read() if is_watched else None
+        data = self._read() if is_watched or is_reviewed(plan) else None
         if self._approval is None:
             approve()
         refuse_emptied(self._setup.policy_file)

@@ -16,6 +16,7 @@ from secure_fed.data.rows import Rows, pieces_of
 from secure_fed.data.units import Units
 from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
+from secure_fed.runtime.readiness import is_reviewed, review_rows
 
 MIN_ROWS = 10
 
@@ -52,10 +53,25 @@ def load_site_data(
         log.warning(text, path, found, plan.unit, name, declared)
     for warning in label_misfits(plan.data, rows.y) if plan.declaration.network else ():
         log.warning("%s: %s", path, warning)
+    if is_reviewed(plan):
+        _review(plan, rows, path, show)
     held = _held_out(rows, plan.evaluation.holdout)
     if held.all():
         raise InputError(f"{path} has no row left to train on; lower evaluation.holdout")
     return SiteData(rows.take(~held), rows.take(held))
+
+
+def _review(
+    plan: Plan, rows: Rows, path: Path | str, show: Callable[[str, bool], None] | None
+) -> None:
+    try:
+        line, is_few = review_rows(plan, rows)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if show:
+        show(line, is_few)
+    elif is_few:
+        log.warning("%s: %s", path, line)
 
 
 def _held_out(rows: Rows, share: float) -> Tensor:

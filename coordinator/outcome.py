@@ -1,5 +1,6 @@
 """What a run leaves: the model that the sites sign, and the method's results or why it has none."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -9,8 +10,10 @@ import msgspec
 from secure_fed.errors import InputError
 from secure_fed.learning.model import pack_model
 from secure_fed.learning.tensor_files import pack
+from secure_fed.plan import published
 from secure_fed.plan.model_file import model_notes
 from secure_fed.plan.plan import Plan
+from secure_fed.plan.published import Published
 from secure_fed.plan.results import Result
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
 
@@ -38,6 +41,17 @@ def outcome_of(plan: Plan, method: CoordinatorHalf, *, is_withheld: bool = False
     try:
         results = method.results()
     except InputError as error:
-        return Outcome(pack({}, model_notes(plan)), False, problems=error.problems)
+        return Outcome(
+            pack({}, _notes(plan, Published(problems=error.problems))),
+            False,
+            problems=error.problems,
+        )
     tensors = {f.name: method.model[f.name] for f in plan.declaration.own_model(plan)}
-    return Outcome(pack(tensors, model_notes(plan)), bool(tensors), results)
+    return Outcome(pack(tensors, _notes(plan, Published(results))), bool(tensors), results)
+
+
+def _notes(plan: Plan, found: Published) -> dict[str, Any]:
+    """The model's notes, with the results for the sites unless they are too large to send."""
+    shown = msgspec.to_builtins(found)
+    fits = len(json.dumps(json.dumps(shown))) <= plan.largest_results
+    return model_notes(plan) | ({published.KEY: shown} if fits else {})

@@ -1,15 +1,18 @@
 """The check that a site makes of a final model before it signs or keeps it."""
 
 import json
+from typing import Any
 
 from safetensors.torch import load
 
 from secure_fed.learning.networks import blueprint
 from secure_fed.learning.tensor_files import pack
+from secure_fed.plan import published
 from secure_fed.plan.model_file import model_notes
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.storage import NOTES_KEY
 
 
 def check_final_model(plan: Plan, model: bytes) -> None:
@@ -18,6 +21,9 @@ def check_final_model(plan: Plan, model: bytes) -> None:
     described = pack({}, model_notes(plan))
     try:
         tensors, notes = load(model), _notes(model)
+        if not plan.declaration.network:  # an analysis sends its results with the model
+            published.Published.in_notes(notes)
+            notes.pop(published.KEY, None)
     except Exception:  # the library raises several kinds, whose text may quote the peer
         raise ViolationError(Code.BAD_MODEL, "the final model is no model file") from None
     if notes != _notes(described):
@@ -45,6 +51,9 @@ def _shapes(plan: Plan) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int
     return trained, front
 
 
-def _notes(file: bytes) -> object:
+def _notes(file: bytes) -> dict[str, Any]:
     """safetensors gives a file's notes only from a path. They are in its header, which is JSON."""
-    return json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])["__metadata__"]
+    metadata = json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])["__metadata__"]
+    if metadata.keys() != {NOTES_KEY}:
+        raise ValueError("the file has other notes")
+    return {**json.loads(metadata[NOTES_KEY])}

@@ -55,6 +55,10 @@ class Method:
     conflicts: Callable[[Draft], Iterable[str]] = _nothing
     # What it reveals beyond its sums' meanings, for `plan`, `audit` and the report.
     warnings: Callable[[Terms], Iterable[str]] = _nothing
+    # What it will compute, in sentences for the page that a site signs.
+    description: Callable[[Terms], Iterable[str]] = _nothing
+    # With a `formula`: the further columns that it reads, and what each is for.
+    other_columns: Callable[[Terms], Mapping[str, str]] = lambda terms: {}
     # Dotted keys that it never reads in this study, which the digest then leaves out.
     ignores: Callable[[Draft], Iterable[str]] = _nothing
     # Tensors that the shared model holds beside the extractor's and `head`.

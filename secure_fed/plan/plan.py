@@ -91,11 +91,19 @@ class Plan(Terms):
         return {declared.name: declared for step in self.steps for declared in step.fields}
 
     @property
+    def largest_results(self) -> int:
+        """The most bytes of result tables in the final model. Table 1 grows with the columns."""
+        if self.declaration.network:
+            return 0
+        return min(2**22 + 512 * len(canonical(self.agreed)), 2**26)
+
+    @property
     def largest_request(self) -> int:
         """More bytes than any honest request has: a broadcast, a total or the final model."""
         broadcast = max(sum(declared.nbytes for declared in step.fields) for step in self.steps)
         total = math.ceil(self.backend().request_bytes * max(step.size for step in self.steps))
         notes = 4 * len(canonical(self.agreed))  # the final model holds the plan, as escaped text
+        notes += self.largest_results
         return max(broadcast, total) + self.network.front_bytes + notes + 3 * MAX_ENVELOPE
 
     def warnings(self) -> Iterator[str]:

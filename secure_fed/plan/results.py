@@ -57,6 +57,11 @@ class Curve(Struct, frozen=True):
     low: Sequence[float] = ()
     high: Sequence[float] = ()
 
+    def __post_init__(self) -> None:
+        band = len(self.times) if self.low else 0
+        if (len(self.values), len(self.low), len(self.high)) != (len(self.times), band, band):
+            raise ValueError("a curve needs one value, and both ends of any band, at each time")
+
 
 class Curves(Struct, tag=True, frozen=True):
     """Several curves in one plot. Each steps to its values or, if `joined`, runs straight to them.

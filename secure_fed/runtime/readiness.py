@@ -3,6 +3,7 @@
 import torch
 
 from secure_fed import plugins
+from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.machine import pick_device, seeded
@@ -22,6 +23,17 @@ def check_ready(plan: Plan) -> None:
         _check_network(plan)
     if plan.method not in BUILT_IN:
         rehearse(plan)
+
+
+def is_reviewed(plan: Plan) -> bool:
+    """Whether `review_rows` has something to say. No code from outside is handed all rows."""
+    return plan.formula is not None and plan.method in BUILT_IN
+
+
+def review_rows(plan: Plan, rows: Rows) -> tuple[str, bool]:
+    """A sentence on how many of a site's rows a regression would use, and whether they are few."""
+    found: tuple[str, bool] = plan.declaration.half("site").review(plan, rows)
+    return found
 
 
 def check_start(plan: Plan) -> None:

@@ -14,6 +14,7 @@ COLUMNS = {
     "platelets": {"range": [1000, 9000]},
     "ward": {"categories": WARDS},
 }
+TREATED = {"platelets": None, "ward": None, "treated": {"range": [0, 1]}}  # for `confounded`
 OUTCOMES = {
     "binomial": {"label": "y", "classes": ["0", "1"]},
     "gaussian": {"label": "y", "task": "regression", "label_range": [-10, 10]},
@@ -40,6 +41,23 @@ def cohort(family, rows=600, seed=0, sites=3):
     if family == "cox":
         event, end = rng.exponential(15 * np.exp(-effect)), rng.uniform(0, 30, rows)
         return frame.assign(months=np.ceil(np.minimum(event, end)), y=(event < end) * 1)
+    draws = {
+        "binomial": (rng.logistic(effect) > 0) * 1,
+        "gaussian": rng.normal(effect),
+        "poisson": rng.poisson(np.exp(effect)),
+    }
+    return frame.assign(y=draws[family])
+
+
+def confounded(family, rows=1800):
+    """The treatment helps, but the sites with the sickest patients use it most."""
+    rng, frame = np.random.default_rng(2), cohort(family, rows)[["site", "age"]]
+    frame["treated"] = (rng.random(rows) < 0.15 + 0.35 * frame.site) * 1.0
+    effect = 0.02 * (frame.age - 54) - 0.6 * frame.treated + 1.2 * (frame.site - 1)
+    if family == "cox":
+        shapes = 1.5 - 0.4 * frame.site
+        event, end = 10 * rng.exponential(np.exp(-effect)) ** (1 / shapes), rng.uniform(0, 30, rows)
+        return frame.assign(months=np.minimum(event, end), y=(event < end) * 1)
     draws = {
         "binomial": (rng.logistic(effect) > 0) * 1,
         "gaussian": rng.normal(effect),

@@ -158,7 +158,11 @@ def test_in_a_deployment(command, tmp_path, method, keys):
     deployment = Deployment(tmp_path / "study.toml", keys)
     assert set(deployment.run().values()) == {0}
     assert deployment.faults() == []
-    (written,) = tmp_path.rglob("coefficients.csv" if method == "cox" else "statistics.csv")
+    written, *others = tmp_path.rglob("coefficients.csv" if method == "cox" else "statistics.csv")
+    assert [path.read_text() for path in others] == [written.read_text()] * 3  # one for each site
+    for path in others:
+        title = "Hazard ratios" if method == "cox" else "Table 1"
+        assert title in path.with_name("report.html").read_text()
     if method == "cox":
         assert_same(coefficients(written.parent), pooled("cox", frame), 5 if keys else 0.01)
     else:

@@ -7,12 +7,23 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks import coefficient_coverage, unmasked
+from benchmarks import coefficient_coverage
+from secure_fed import InputError
 from secure_fed.privacy import randomness
 from secure_fed.privacy.account import account_for
+from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput, fill_fields
-from tests.inference.cohorts import FAMILIES, WARDS, cohort, fit, pooled, prepared
+from tests.inference.cohorts import (
+    FAMILIES,
+    TREATED,
+    WARDS,
+    cohort,
+    confounded,
+    fit,
+    pooled,
+    prepared,
+)
 from tests.inference.test_statistics import statistics
 
 DP = {"privacy.epsilon": 3}
@@ -36,31 +47,78 @@ def test_estimates_are_near_the_pooled_ones_and_errors_a_little_larger(family):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_intervals_cover_the_truth_where_noise_outweighs_the_rows(family):
-    rows = 3000 if family == "cox" else 2000  # with fewer events, most intervals are withheld
-    given, covered, widths = coefficient_coverage.measure(family, rows, 1.5, studies=60)
-    plain = coefficient_coverage.measure(family, rows, np.inf, studies=2)[2]
-    assert given.mean() > 0.5
-    assert np.average(covered, weights=given) >= 0.93
-    assert (widths > 1.25 * plain).all()
+@pytest.mark.parametrize("epsilon", [np.inf, 3])
+def test_intervals_cover_the_truth_where_the_site_confounds_the_treatment(family, epsilon):
+    """So few studies catch only a gross fault. `benchmarks.coefficient_coverage` runs more."""
+    given, covered, _ = coefficient_coverage.measure(family, 4000, epsilon, studies=25)
+    assert given.mean() > 0.7
+    assert np.nansum(covered * given) / given.sum() >= 0.88
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
-def test_intervals_cover_the_truth_without_dp(family):
-    covered = coefficient_coverage.measure(family, 1200, np.inf, studies=150)[1]
-    assert 0.93 <= covered.mean() <= 0.97
+@pytest.mark.parametrize("noise", ["own", "shared"])
+def test_each_site_keeps_its_baseline(family, noise):
+    frame = confounded(family, rows=3000)
+    estimate, error = pooled(family, frame, frame[["age", "treated"]])["treated"]
+    found = fit(family, frame, {"privacy.epsilon": 8, "privacy.noise": noise}, TREATED)["treated"]
+    assert found[2] < estimate < found[3] < 0
+    assert found[1] < 1.6 * error
 
 
-def test_what_cannot_be_told_from_noise_gets_no_interval(caplog):
+def test_a_site_with_no_events_does_not_stop_the_fit():
+    frame = confounded("binomial", rows=4500).assign(y=lambda f: f.y * (f.site > 0))
+    rest = frame[frame.site > 0]
+    estimate, error = pooled("binomial", rest, rest[["age", "treated"]])["treated"]
+    found = fit("binomial", frame, DP, TREATED)["treated"]
+    assert found[:2] == pytest.approx([estimate, error], abs=2 * error)
+
+
+def test_a_sites_baseline_is_charged_at_its_own_noise_and_is_not_sent():
+    keys = DP | {"privacy.noise": "shared"}
+    plan, _ = prepared("cox", cohort("cox", sites=5), keys)
+    releases = {each.name: each for each in plan_privacy(plan, "site0").releases}
+    assert (releases["baseline"].shares, releases["gradient"].shares) == (1, 4)
+    assert releases["baseline"].count == plan.rounds
+    assert "baseline" not in {each.name for step in plan.steps for each in step.sums}
+
+
+def test_with_an_interaction_and_rare_categories_intervals_narrow_as_epsilon_grows():
+    rng, frame = np.random.default_rng(0), cohort("binomial", rows=39_000)
+    frame["ward"] = rng.choice(WARDS, len(frame), p=[0.96, 0.03, 0.01])
+    effect = 0.05 * (frame.age - 54) + frame.ward.map({"east": 0, "north": 1.2, "west": 2.5})
+    frame["y"] = (rng.logistic(effect - 2.8) > 0) * 1
+    keys = {"interactions": [["age", "ward"]]}
+    exact = np.array(list(fit("binomial", frame, keys).values()))[1:, :2]
+    fits = [fit("binomial", frame, keys | {"privacy.epsilon": each}) for each in (1, 8, 50)]
+    estimates, errors = np.array([list(each.values()) for each in fits])[:, 1:, :2].T
+    assert (np.abs(estimates - exact[:, :1]) < 3 * errors).all()
+    assert (np.diff(errors) < 0).all()
+    assert (errors[:, 1] < 1.5 * exact[:, 1]).all()
+    assert errors[:, 2] == pytest.approx(exact[:, 1], rel=0.1)
+
+
+def test_a_fit_that_has_not_converged_gives_no_table():
+    frame = cohort("binomial", rows=6000)
+    frame["y"] = (np.random.default_rng(0).logistic(0.4 * (frame.age - 54)) > 0) * 1
+    with pytest.raises(InputError, match="did not converge in 3 noisy Newton steps"):
+        fit("binomial", frame, DP | {"rounds": 3})
+    assert fit("binomial", frame, DP)["age"][0] == pytest.approx(0.4, abs=0.05)
+
+
+def test_what_cannot_be_told_from_noise_gets_no_estimate(caplog):
     frame = cohort("binomial", rows=6000)
     frame["twin"] = frame.age
     columns = {"twin": {"range": [20, 90]}, "ward": {"categories": [*WARDS, "attic"]}}
     found = fit("binomial", frame, DP, columns)
     withheld = {term for term, numbers in found.items() if numbers == [None] * 5}
-    assert {"age", "twin", "ward=attic"} <= withheld
-    assert "ward=west" not in withheld
-    assert "No interval is given for 'age'" in caplog.text
+    assert withheld - {"intercept"} == {"age", "twin", "ward=attic"}
+    assert "No estimate is given for 'age'" in caplog.text
+
+
+def test_what_differs_only_between_sites_gets_no_estimate():
+    frame = cohort("binomial", rows=6000).assign(beds=lambda f: 200.0 + 300 * f.site)
+    found = fit("binomial", frame, DP, {"beds": {"range": [100, 900]}})
+    assert (found["beds"][0], found["age"][0] is None) == (None, False)
 
 
 def test_copies_of_a_patients_row_add_no_precision():
@@ -96,16 +154,16 @@ def test_no_broadcast_and_no_row_makes_a_site_fail_or_pass_its_bound(family, met
     frame.loc[::7, "age"], frame.loc[::5, "platelets"] = 1e300, np.nan
     plan, (rows, *_) = prepared(family, frame, DP | {"rounds": 4}, method=method)
     site = site_half(plan, "site0", (rows, rows), account_for(tmp_path, plan, "site0"), None)
+    memory = {}
     for number, value in enumerate([0, 1e300, -1e300, 1e-300], 1):
         for step in (step for step in plan.steps if step.is_due(number)):
             values = {f.name: torch.full(f.shape, value, dtype=torch.float64) for f in step.fields}
             given = StepInput.of(fill_fields(step.fields, values), number, b"", {}, None)
-            sent = site.contribute(step.name, given, {})
+            sent = site.contribute(step.name, given, memory)
             assert all(sent[each.name].abs().max() <= each.bound for each in step.sums)
 
 
-def test_a_fit_survives_noise_that_drowns_it():
-    for family in FAMILIES:
-        plan, rows = prepared(family, cohort(family, rows=60), {"privacy.epsilon": 0.2})
-        found = unmasked.coefficients(plan, rows)[0]
-        assert all(error is None for _, error, *_ in found.values())
+@pytest.mark.parametrize("family", FAMILIES)
+def test_noise_that_drowns_a_fit_leaves_no_table(family):
+    with pytest.raises(InputError, match=r"larger privacy\.epsilon"):
+        fit(family, cohort(family, rows=60), {"privacy.epsilon": 0.2})

@@ -24,7 +24,7 @@ def write_card(plan: Plan, folder: Path, metrics: Mapping[str, Any] | None) -> N
             "Data",
             [
                 f"The sites, and the {plan.unit}s that each declared: {declared}.",
-                *data_blocks(plan.data),
+                *data_blocks(plan),
             ],
         ),
         Part("Method", [Table(("Setting", "Value"), list(_settings(plan, metrics)))]),

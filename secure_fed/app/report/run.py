@@ -29,6 +29,7 @@ def write_report(metrics: Mapping[str, Any], path: Path) -> None:
         figures=figures,
         scores=scored,
         results=own,
+        problems=metrics.get("problems", ()),
         headline=results.headline_of(metrics),
         costs=step_costs(metrics),
         troubled=[step for step in metrics["steps"] if step["dropouts"] or step["failure"]],

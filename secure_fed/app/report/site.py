@@ -5,11 +5,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 
 from secure_fed.app.meter import meter
 from secure_fed.app.predict import predicted
-from secure_fed.app.report import scores
+from secure_fed.app.report import results, scores
 from secure_fed.app.report.card import write_card
 from secure_fed.app.report.comparison import comparison
 from secure_fed.app.report.document import Bullets, Part, Table, counted, sentence
@@ -23,16 +24,21 @@ from secure_fed.learning.model import load_model
 from secure_fed.learning.scores import score_rows
 from secure_fed.plan.model_file import FORMAT
 from secure_fed.plan.plan import Plan
+from secure_fed.plan.published import Published
 from secure_fed.storage import MODEL_FILE, open_tensors
 
 
 def write_site_pages(plan: Plan, name: str, folder: Path, data: SiteData) -> None:
-    """The model's card and the report, unless the folder has that already."""
+    """The model's card, any result tables and the report, unless the folder has that already."""
     if (folder / REPORT_FILE).exists():
         return
     write_card(plan, folder, None)
-    with open_tensors(folder / MODEL_FILE, FORMAT, "np") as (file, _):
+    with open_tensors(folder / MODEL_FILE, FORMAT, "np") as (file, notes):
         predicts = bool(file.keys() and (plan.declaration.network or plan.formula))
+    found = msgspec.to_builtins(Published.in_notes(notes))
+    results.write_files(found, folder)
+    with plotting():
+        shown = results.shown(found)
     scored = _scored(plan, folder, data) if predicts else {"metrics": None}
     write_page(
         "site.html",
@@ -42,6 +48,9 @@ def write_site_pages(plan: Plan, name: str, folder: Path, data: SiteData) -> Non
         method=title_of(plan),
         digest=plan.digest.hex(),
         parts=list(_account(plan, name, folder)),
+        results=shown,
+        problems=found["problems"],
+        headline=results.headline_of(found),
         **scored,
     )
 

@@ -27,7 +27,11 @@ def plan(
     force: Force = False,
     overrides: Overrides = None,
     trial: Annotated[
-        bool, typer.Option("--trial", help="First train on a few batches, to try the bounds.")
+        bool,
+        typer.Option(
+            "--trial",
+            help="First try the sites' rows: a network's bounds, or how many a regression uses.",
+        ),
     ] = False,
 ) -> None:
     """Show what will leave each party, to whom, and at what ε. Only --trial reads data."""

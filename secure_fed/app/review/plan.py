@@ -5,7 +5,7 @@ import textwrap
 from collections.abc import Iterator
 from typing import Any
 
-from secure_fed.app.review.wording import start_of
+from secure_fed.app.review.wording import columns_used, start_of
 from secure_fed.clients.gate import sendable
 from secure_fed.plan.grid import updates_of
 from secure_fed.plan.plan import Plan
@@ -40,6 +40,9 @@ def make_plan(plan: Plan) -> dict[str, Any]:
         "study_digest": plan.digest.hex(),
         "method": plan.method,
         "rounds": plan.rounds,
+        "description": list(plan.declaration.description(plan)),
+        "terms": plan.formula and plan.formula.names,
+        "columns": list(columns_used(plan)),
         "unit": plan.unit,
         "noise": plan.privacy.noise if plan.private else None,
         "sites": {site: own and own.summary() for site, own in plans.items()},
@@ -118,6 +121,7 @@ def as_text(made: dict[str, Any]) -> str:
 
     lines = [
         f"{made['method']}, {made['rounds']} rounds, study {made['study_digest']}",
+        *(section("What it computes", made["description"]) if made["description"] else ()),
         *section("Warnings for this study", made["warnings"]),
         "",
         f"What leaves each site ({', '.join(made['sites'])}) for the coordinator",

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from secure_fed.app.report.document import Bullets, Part, Table, counted, sentence
 from secure_fed.app.report.page import write_page
-from secure_fed.app.review.wording import data_blocks, privacy_part, work_of
+from secure_fed.app.review.wording import analysis_parts, data_blocks, privacy_part, work_of
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.preflight import warnings_with_noise
 from secure_fed.protocols.messages import COORDINATOR
@@ -17,8 +17,9 @@ def summary_of(plan: Plan, site: str | None = None) -> list[Part]:
     purpose = plan.agreed.get("purpose") or "The study states no purpose; ask for one."
     return [
         Part("Purpose", [purpose, *work_of(plan)]),
+        *analysis_parts(plan),
         _parties(plan),
-        Part("Data used at each site", [*data_blocks(plan.data), _held_out(plan)]),
+        Part("Data used at each site", [*data_blocks(plan), _held_out(plan)]),
         _leaving(plan, site),
         _staying(plan),
         _learning(plan),
@@ -114,7 +115,7 @@ def _learning(plan: Plan) -> Part:
     told = dict.fromkeys(field.meaning or field.name for field in plan.fields.values())
     lines = [
         f"The coordinator: {sums.lower()}, the result, and who takes part when.",
-        f"Each site: {'; '.join([*told, 'who is in each sum'])}; and any final model.",
+        f"Each site: {'; '.join([*told, 'who is in each sum'])}; and any model or results.",
         "Anyone who is given the study: its columns, their ranges and categories, and each site's "
         f"name and declared {plan.unit}s.",
         "Anyone on the network: when the parties talk, and how much. All else is encrypted.",

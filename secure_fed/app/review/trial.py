@@ -5,13 +5,13 @@ import sys
 from secure_fed.clients.dataset import load_site_data
 from secure_fed.errors import InputError, Problems
 from secure_fed.plan.plan import Plan
-from secure_fed.runtime.readiness import check_ready
+from secure_fed.runtime.readiness import check_ready, is_reviewed, review_rows
 from secure_fed.runtime.rehearsal import check_bounds, needs_trial
 
 
 def try_sites(plan: Plan) -> None:
     """It writes to stderr, to leave `--json` whole. Raises `InputError` if a site would sit out."""
-    if not needs_trial(plan):
+    if not (needs_trial(plan) or is_reviewed(plan)):
         print("No trial is needed: the study has DP, or trains no extractor.", file=sys.stderr)
         return
     sources = {name: site.source for name, site in plan.sites.items() if site.source is not None}
@@ -25,5 +25,6 @@ def try_sites(plan: Plan) -> None:
     for name, source in sources.items():
         with problems.gather(f"site {name}: "):
             rows = load_site_data(plan, name, source).train
-            print(f"site {name}: {check_bounds(plan, name, rows)}", file=sys.stderr)
+            found = review_rows(plan, rows)[0] if plan.formula else check_bounds(plan, name, rows)
+            print(f"site {name}: {found}", file=sys.stderr)
     problems.raise_any()

@@ -61,16 +61,35 @@ def work_of(plan: Plan) -> Iterator[str]:
         yield f"The method {plan.method} is code from outside secure-fed, and reads the rows."
 
 
-def data_blocks(data: Data) -> list[str | Table]:
-    """Every column that is read, or the form of each image."""
-    blocks: list[str | Table] = []
+def analysis_parts(plan: Plan) -> list[Part]:
+    """What the method says that it computes, such as a regression's terms; or nothing."""
+    lines = list(plan.declaration.description(plan))
+    return (
+        [Part("The model" if plan.formula else "The analysis", [Bullets(lines)])] if lines else []
+    )
+
+
+def columns_used(plan: Plan) -> dict[str, str]:
+    """The use of each column of `data.columns` that the run reads."""
+    uses = dict.fromkeys(plan.data.columns, "input")
+    if plan.formula and plan.method in BUILT_IN:  # code from outside may read any column
+        uses = {
+            **plan.declaration.other_columns(plan),
+            **dict.fromkeys(plan.formula.columns, "input"),
+        }
+    return {name: uses[name] for name in plan.data.columns if name in uses}
+
+
+def data_blocks(plan: Plan) -> list[str | Table]:
+    """Every column that is used, or the form of each image."""
+    data, blocks = plan.data, list[str | Table]()
     if data.kind == "images":
         colour = "colour" if data.channels == 3 else "grey"
         size = f"{data.image_size} × {data.image_size}"
         blocks.append(f"Images and their labels. Each is taken in {colour}, at {size} pixels.")
     elif data.kind == "tensors":
         blocks.append(f"Arrays of shape {' × '.join(map(str, data.input_shape))}, with labels.")
-    rows = [(name, "input", _values_of(column)) for name, column in data.columns.items()]
+    rows = [(name, use, _values_of(data.columns[name])) for name, use in columns_used(plan).items()]
     rows += [(name, "outcome", _outcomes_in(data, name)) for name in data.label_columns]
     for name, use in (
         (data.image, "finds each image"),

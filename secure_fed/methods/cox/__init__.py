@@ -55,6 +55,24 @@ def _formula(terms: Terms) -> Formula:
     return regression.formula(terms, "log")
 
 
+def _curve_columns(terms: Terms) -> dict[str, str]:
+    return {column[0].column: "splits the curves" for column in curve_groups(terms)}
+
+
+def _description(terms: Terms) -> Iterator[str]:
+    data, by = terms.data, ", and by ".join(["for all patients", *_curve_columns(terms)])
+    yield (
+        f"It is a Cox regression of the time ({data.time}) to {data.label} = "
+        f"{' or '.join(data.positive_classes)}. Each site has its own baseline hazard, which stays "
+        "with it."
+    )
+    yield from regression.description(terms)
+    if data.competing:
+        yield f"{data.label} = {' or '.join(data.competing)} competes with the event."
+    measure = "cumulative incidence" if data.competing else "survival"
+    yield f"It also gives curves of {measure} {by}."
+
+
 def _steps(terms: Terms) -> list[Step]:
     sites, bins, groups = len(terms.sites), len(terms.data.time_bins), curve_groups(terms)
     shape = (1 + sum(map(len, groups)), math.prod(table_shape(terms)))
@@ -89,6 +107,8 @@ COX = Method(
     defaults=_defaults,
     conflicts=_conflicts,
     warnings=_warnings,
+    description=_description,
+    other_columns=_curve_columns,
     network=False,
     formula=_formula,
     tasks=("survival",),

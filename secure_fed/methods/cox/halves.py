@@ -3,21 +3,39 @@
 from collections.abc import Sequence
 
 from secure_fed.data.rows import Rows
+from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
-from secure_fed.methods import Result, Round, StepInput
+from secure_fed.methods import Result, Round, StepInput, Terms
 from secure_fed.methods.cox import curves
 from secure_fed.methods.cox.hazards import ProportionalHazards
 from secure_fed.methods.inference.coordinator import RegressionCoordinator
 from secure_fed.methods.inference.likelihood import Likelihood
-from secure_fed.methods.inference.patients import as_their_patients, by_patient
+from secure_fed.methods.inference.patients import (
+    as_their_patients,
+    by_patient,
+    followed_past_an_event,
+)
 from secure_fed.methods.inference.site import RegressionSite
 from secure_fed.privacy.bounding import Products
 from secure_fed.runtime.coordinator_half import Stage
 
 
 class CoxSite(RegressionSite):
-    def likelihood(self) -> Likelihood:
-        return ProportionalHazards(self.terms)
+    @staticmethod
+    def likelihood(terms: Terms) -> Likelihood:
+        return ProportionalHazards(terms)
+
+    @classmethod
+    def review(cls, terms: Terms, rows: Rows) -> tuple[str, bool]:
+        """Raises `InputError` if a patient's rows cannot be the visits of one follow-up."""
+        count = followed_past_an_event(rows, terms.data)
+        if count and terms.options.repeats == "visits":
+            raise InputError(
+                f"{count:,} patients have a row with a later {terms.data.time!r} than their event; "
+                'set cox.repeats to "first-event", to "last-row" if every row repeats the final '
+                'status, or to "separate" if each row is a follow-up of its own'
+            )
+        return super().review(terms, rows)
 
     def curves(self, given: StepInput, memory: Tensors) -> Tensors:
         """Each patient counts once, whatever `cox.repeats` is."""

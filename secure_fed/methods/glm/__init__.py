@@ -15,6 +15,7 @@ _LINKS: dict[str, Literal["identity", "logit", "log"]] = {
     "gaussian": "identity",
     "poisson": "log",
 }
+_KINDS = {"binomial": "logistic", "gaussian": "linear", "poisson": "Poisson"}
 
 
 class GlmOptions(regression.RegressionOptions):
@@ -54,6 +55,16 @@ def _formula(terms: Terms) -> Formula:
     return regression.formula(terms, _LINKS[terms.options.family])
 
 
+def _description(terms: Terms) -> Iterator[str]:
+    data, family = terms.data, terms.options.family
+    outcome = f"{data.label} = {data.classes[1]}" if family == "binomial" else data.label
+    intercepts = "Each site has its own intercept, which stays with it."
+    if terms.options.sites == "ignored":
+        intercepts = "All sites share one intercept."
+    yield f"It is a {_KINDS[family]} regression of {outcome}. {intercepts}"
+    yield from regression.description(terms)
+
+
 def _steps(terms: Terms) -> list[Step]:
     checks = exact_summand("squared_residuals", (1,), len(terms.sites))
     also = "the squared residuals"
@@ -71,6 +82,7 @@ GLM = Method(
     defaults=_defaults,
     conflicts=_conflicts,
     warnings=regression.warnings,
+    description=_description,
     network=False,
     formula=_formula,
     tasks=("classification", "regression"),

@@ -1,5 +1,6 @@
 """A generalised linear model at a site and at the coordinator."""
 
+from secure_fed.methods import Terms
 from secure_fed.methods.glm.families import FAMILIES
 from secure_fed.methods.inference.coordinator import RegressionCoordinator
 from secure_fed.methods.inference.likelihood import Likelihood
@@ -7,8 +8,9 @@ from secure_fed.methods.inference.site import RegressionSite
 
 
 class GlmSite(RegressionSite):
-    def likelihood(self) -> Likelihood:
-        return FAMILIES[self.options.family](self.terms)
+    @staticmethod
+    def likelihood(terms: Terms) -> Likelihood:
+        return FAMILIES[terms.options.family](terms)
 
 
 class GlmCoordinator(RegressionCoordinator):

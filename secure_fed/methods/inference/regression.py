@@ -230,6 +230,27 @@ def _noisy_steps(terms: Terms, own: Formula, *, site_baselines: bool) -> list[St
     ]
 
 
+def description(terms: Terms) -> Iterator[str]:
+    """The model's terms, and what else all regressions state on the page that a site signs."""
+    own, options = terms.formula, terms.options
+    assert own is not None
+    yield f"The model's terms are: {', '.join(own.names)}."
+    if chosen := references(options, terms.data):
+        listed = ", ".join(Factor(*each).name for each in chosen.items())
+        yield f"The reference categories are: {listed}."
+    if own.offset:
+        yield f"{own.offset!r} is an offset."
+    if own.exposure:
+        yield f"The logarithm of {own.exposure!r} is an offset."
+    if options.ridge:
+        yield f"The coefficients have a ridge penalty of {options.ridge:g}."
+    if options.errors == "robust":
+        yield "The standard errors are robust."
+    yield "A row that lacks the outcome, or any of the model's values, is left out."
+    if not terms.private:
+        yield f"A term that rests on fewer than {terms.privacy.min_cell} patients is refused."
+
+
 def warnings(terms: Terms) -> Iterator[str]:
     """For `plan`, `audit` and the report."""
     if not terms.private:

@@ -84,6 +84,12 @@ def _noisy_steps(of: Variables) -> list[Step]:
     ]
 
 
+def _description(terms: Terms) -> Iterator[str]:
+    groups = f", overall and by {terms.data.label!r}" * (len(Variables(terms.data).groups) > 1)
+    yield f"It gives each column's counts, or its mean, deviation and quartiles{groups}."
+    yield f"No figure that rests on fewer than {terms.privacy.min_cell} patients is published."
+
+
 def _warnings(terms: Terms) -> Iterator[str]:
     if not terms.private:
         yield (
@@ -101,6 +107,7 @@ STATISTICS = Method(
     defaults=_defaults,
     conflicts=_conflicts,
     warnings=_warnings,
+    description=_description,
     network=False,
     tasks=("classification", "regression", "survival"),
     supports_shared_noise=True,
