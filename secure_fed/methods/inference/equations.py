@@ -76,7 +76,7 @@ class Equations:
         noise = math.hypot(of_gradient * total["gradient" + NOISE], self._of_baselines.gradient)
         return _Equation(
             share,
-            np.linalg.solve(self.whitening.T, total["parameters"]),
+            np.asarray(np.linalg.solve(self.whitening.T, total["parameters"])),
             share * deviation * of_gradient * change @ total["gradient"],
             share * change @ hessian @ change.T,
             change,

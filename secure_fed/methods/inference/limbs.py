@@ -26,7 +26,9 @@ Exact = NDArray[Any]  # of `Fraction`, and NaN for what was too large
 
 _POINT = 112  # bits after the binary point
 _LARGEST = 2**115
-_TOO_LARGE = 2 ** (127 + _POINT)  # what a site sends in such a value's place: no others reach it
+_TOO_LARGE: int = 2 ** (
+    127 + _POINT
+)  # what a site sends in such a value's place: no others reach it
 _FLOAT_BITS = 44  # of a float's 53, these are kept
 _CARRY_BITS = 7  # of each limb, these are room for the random carries
 

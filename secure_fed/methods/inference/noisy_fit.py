@@ -163,7 +163,8 @@ class NoisyFit:
         step, damping = solved.step, 0.1 * self.variance / self.rows
         while np.abs(ways @ step).max(initial=0) > longest:  # this slows the rarest ones first
             damping *= 2
-            step = np.linalg.solve(solved.power(1) + damping * ways.T @ ways, solved.gradient)
+            hessian = solved.power(1) + damping * ways.T @ ways
+            step = np.asarray(np.linalg.solve(hessian, solved.gradient))
         length = math.sqrt(step @ solved.power(1) @ step / math.prod(self._typical))
         return np.asarray(
             solved.whitening.T @ (solved.last + step * longest / max(length, longest))

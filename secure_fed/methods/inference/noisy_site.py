@@ -61,7 +61,7 @@ class _Weighted:
 
     def spread(self, trust: float) -> Tensor:
         """The count, the squared residual, the variance with and without weight, and the cut."""
-        of, used = self.episodes, self.weights.any(1)
+        of, used = self.episodes, np.asarray(self.weights.any(1))
         squares = of.residuals.sum(1) ** 2 / of.most[:, 0].clip(min=1e-12)
         variance = of.variances.sum(1).clip(min=1e-300)
         held = np.minimum(variance / (LARGEST_VARIANCE * self.limits.variance), 1)
