@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from secure_fed.plan.steps import Release, Step
 from secure_fed.plan.terms import Terms
 
-MIN_NOISE = 0.25  # below this multiplier the accountants fail, and the guarantee is empty anyway
+MIN_NOISE = 0.25  # below this multiplier the guarantee is empty
 MAX_NOISE = 10_000.0  # past it, no signal is left
 
 

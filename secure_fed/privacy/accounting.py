@@ -1,7 +1,6 @@
-"""One ε for all of a site's releases, from Opacus's accountants; and the noise that meets it."""
+"""One ε for all of a site's releases, from dp-accounting; and the noise that meets it."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -11,38 +10,45 @@ from typing import Any
 from secure_fed.errors import InputError
 from secure_fed.plan.mechanisms import MAX_NOISE, MIN_NOISE, Mechanism
 from secure_fed.plan.plan import Plan
-from secure_fed.privacy.accountants import prv_accountant, rdp_accountant
 
 Use = tuple[float, float, int]  # noise multiplier, sampling rate, count
 
-_PRV_ERROR = 0.004  # of ε. Relative, so that a large ε needs no huge grid
-_PRV_RANGE = (0.02, 300.0)
-_HIGH_ORDERS = [2**power for power in range(6, 11)]  # for a small ε
+_ORDERS = [*range(2, 33), *(2**power for power in range(6, 13))]  # of Rényi DP
+_GRIDS = (0.1, 0.01)  # relative to ε: a coarse one finds its size, and a fine one its value
+_MOST_TIGHT_EPSILON = 1000.0  # past it the distribution is too wide to hold, and ε means nothing
+_LEAST_TIGHT_DELTA = 1e-10  # below it, the rounding errors of a Fourier transform would count
 _CLOSE_ENOUGH = 0.99
 
 
 def compose(uses: Iterable[Use], delta: float) -> float:
-    """An upper bound on ε: the lower of two accountants' answers, each of which is valid."""
-    history = _merged(uses)
-    if not history:
+    """An upper bound on ε for all these uses of the Gaussian mechanism on Poisson samples.
+
+    It is the lower of two valid bounds: that of Rényi DP, and the tighter one from the privacy loss
+    distribution, which is rounded against us.
+    """
+    if not (history := _merged(uses)):
         return 0.0
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of log(0) at rate 1, and of orders at the range's end
-        rdp, prv = rdp_accountant(), prv_accountant()
-        rdp.history = prv.history = history
-        bound = float(rdp.get_epsilon(delta, alphas=[*rdp.DEFAULT_ALPHAS, *_HIGH_ORDERS]))
-        if _PRV_RANGE[0] < bound < _PRV_RANGE[1]:
-            try:
-                tight = float(prv.get_epsilon(delta, eps_error=_PRV_ERROR * bound))
-            except (RuntimeError, ValueError, OverflowError):
-                return bound
-            if 0 < tight < bound:
-                return tight
+    import dp_accounting as dp  # it loads much of SciPy, which a study without DP does not need
+
+    def event_of(multiplier: float, rate: float, count: int) -> Any:
+        noise = dp.GaussianDpEvent(multiplier)
+        sampled = noise if rate == 1 else dp.PoissonSampledDpEvent(rate, noise)
+        return dp.SelfComposedDpEvent(sampled, count)
+
+    event = dp.ComposedDpEvent([event_of(*use) for use in history])
+    bound = float(dp.rdp.RdpAccountant(_ORDERS).compose(event).get_epsilon(delta))
+    if 0 < bound < _MOST_TIGHT_EPSILON and delta >= _LEAST_TIGHT_DELTA:
+        # The rounding errors of the uses add up as their square root does.
+        spread, least = min(math.sqrt(sum(count for *_, count in history)), 1000), bound / 100
+        for grid in _GRIDS:
+            interval = grid * max(bound, least) / spread
+            losses = dp.pld.PLDAccountant(value_discretization_interval=interval).compose(event)
+            bound = min(bound, float(losses.get_epsilon(delta)))
     return bound
 
 
 def _merged(uses: Iterable[Use]) -> list[Use]:
-    """PRV's time grows with the entries. Gaussians on all rows compose exactly into one."""
+    """Each entry takes time to compose. Gaussians on all rows compose exactly into one."""
     counts: Counter[tuple[float, float]] = Counter()
     precision = 0.0
     for multiplier, rate, count in uses:

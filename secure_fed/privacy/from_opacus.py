@@ -1,4 +1,4 @@
-"""Opacus's per-sample gradients. Its accountants are loaded apart, in `accountants.py`."""
+"""Opacus's per-sample gradients."""
 
 import logging
 

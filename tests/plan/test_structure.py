@@ -13,7 +13,6 @@ import tomlkit
 from secure_fed import Study
 from secure_fed.learning.networks import measure
 from secure_fed.plan.network import shapes_of
-from secure_fed.privacy.accountants import prv_accountant, rdp_accountant
 from tests import examples
 
 ROOT = Path(__file__).parents[2]
@@ -55,14 +54,6 @@ def test_the_shapes_in_a_plan_are_those_of_the_network(model):
     data = {"kind": "images", "classes": ["a", "b"], "image_size": 36}
     plan = Study({"data": data, "sites": {s: {"rows": 9} for s in "abc"}, "model": model})._plan
     assert shapes_of(plan.data, plan.model) == measure(plan.data, plan.model)
-
-
-def test_the_accountants_that_load_without_torch_are_opacus_own():
-    from opacus.accountants import PRVAccountant, RDPAccountant
-
-    for ours, theirs in ((prv_accountant(), PRVAccountant()), (rdp_accountant(), RDPAccountant())):
-        ours.history = theirs.history = [(1.5, 0.1, 30)]
-        assert ours.get_epsilon(1e-5) == theirs.get_epsilon(1e-5)
 
 
 def test_the_commands_for_review_and_enrolment_import_no_torch(table_study, tmp_path):

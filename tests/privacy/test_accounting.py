@@ -1,22 +1,21 @@
 import math
+import warnings
 
-import dp_accounting
 import pytest
 from opacus.accountants import PRVAccountant
+from scipy.stats import norm
 
 from secure_fed import InputError
 from secure_fed.privacy.accounting import compose, plan_privacy
 from tests import examples
 
 
-def googles_epsilon(uses, delta):
-    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=2e-4)
-    for multiplier, rate, count in uses:
-        event = dp_accounting.GaussianDpEvent(multiplier)
-        accountant.compose(
-            event if rate == 1 else dp_accounting.PoissonSampledDpEvent(rate, event), count
-        )
-    return accountant.get_epsilon(delta)
+def opacus_epsilon(uses, delta, error):
+    """An upper bound, by another method, that is at most twice `error` above the truth."""
+    accountant = PRVAccountant()
+    accountant.history = uses
+    with warnings.catch_warnings(action="ignore"):  # of log(0) at a sampling rate of 1
+        return accountant.get_epsilon(delta, eps_error=error)
 
 
 def test_published_figures():
@@ -24,14 +23,22 @@ def test_published_figures():
     assert compose([(1, 0.02, 10)] * 100 + [(5, 1, 1)], 1e-5) == pytest.approx(4.00, rel=0.01)
 
 
-def test_there_is_a_bound_even_when_prv_gives_none(monkeypatch):
+@pytest.mark.parametrize(("multiplier", "delta"), [(0.5, 1e-5), (4, 1e-5), (200, 1e-6), (4, 1e-14)])
+def test_one_gaussian_release_never_costs_more_than_is_reported(multiplier, delta):
+    """Its exact δ at any ε is known (Balle and Wang, 2018)."""
+
+    def exact_delta(epsilon):
+        half, shift = 1 / (2 * multiplier), epsilon * multiplier
+        return norm.cdf(half - shift) - math.exp(epsilon) * norm.cdf(-half - shift)
+
+    epsilon = compose([(multiplier, 1, 1)], delta)
+    assert exact_delta(epsilon) <= delta * (1 + 1e-6) < exact_delta(0.9 * epsilon)
+
+
+def test_a_huge_or_a_tiny_noise_has_a_bound():
     assert 40 < compose([(0.8, 0.125, 1000)], 1e-5) < 80
-
-    def fail(*_, **__):
-        raise RuntimeError
-
-    monkeypatch.setattr(PRVAccountant, "get_epsilon", fail)
-    assert 3.90 < compose([(1, 0.02, 1000)], 1e-5) < 4.5
+    assert compose([(1e-3, 0.5, 10**9)], 1e-5) > 10**9
+    assert compose([(1e4, 1e-3, 10)], 1e-5) < 1e-3
 
 
 @pytest.mark.parametrize(
@@ -44,16 +51,14 @@ def test_there_is_a_bound_even_when_prv_gives_none(monkeypatch):
         ("copa-dg", 50, 300),
     ],
 )
-def test_the_plan_meets_its_epsilon_and_agrees_with_googles_accountant(
-    table_study, method, epsilon, rows
-):
+def test_the_plan_meets_its_epsilon_and_agrees_with_opacus(table_study, method, epsilon, rows):
     keys = {"method": method, "privacy.epsilon": epsilon, "sites.a.rows": rows}
     plan = plan_privacy(
         table_study.replace(keys | {"rounds": 20, "evaluation.holdout": 0.2})._plan, "a"
     )
     assert 0.98 * epsilon <= plan.epsilon <= epsilon
     uses = [(r.noise_multiplier, r.sampling_rate, r.count) for r in plan.releases]
-    assert 0.999 <= plan.epsilon / googles_epsilon(uses, 1e-5) <= 1.02
+    assert 0.985 <= plan.epsilon / opacus_epsilon(uses, 1e-5, 0.006 * epsilon) <= 1
     assert math.fsum(release.share for release in plan.releases) == pytest.approx(1)
 
 

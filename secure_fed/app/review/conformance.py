@@ -8,7 +8,6 @@ from collections.abc import Callable
 from secure_fed.app.review.logs import MALFORMED, Log
 from secure_fed.clients.gate import BEFORE_A_COHORT, sendable
 from secure_fed.plan.schedule import Schedule
-from secure_fed.privacy import accountants
 from secure_fed.privacy.accounting import compose
 from secure_fed.protocols.chain import Entry
 from secure_fed.protocols.errors import ViolationError
@@ -148,8 +147,6 @@ def recompute_epsilon(log: Log) -> tuple[float, float] | tuple[None, None]:
             uses[release.name] = min(least, noise), max(highest, rate), max(count, record["count"])
 
     _check_each(log, check)
-    if not accountants.are_installed():  # the verdict says so
-        return None, None
     delta, roots = plan.privacy.delta, {name: math.sqrt(planned[name].shares) for name in uses}
     epsilon = compose([(roots[name] * z, q, count) for name, (z, q, count) in uses.items()], delta)
     if not epsilon <= plan.epsilon_of(log.header.owner) * (1 + 1e-6):

@@ -8,7 +8,6 @@ from typing import Any
 from secure_fed.app.review.conformance import recompute_epsilon
 from secure_fed.app.review.logs import Log
 from secure_fed.app.review.signers import Signers
-from secure_fed.privacy import accountants
 from secure_fed.protocols.messages import COORDINATOR
 
 
@@ -101,12 +100,6 @@ class Findings:
         if not self.finished:
             verdict[0] += ", unfinished" if self.signers.simulated else " so far"
             verdict[1] += " The run has not finished here, so a cut-off tail might not show."
-        if self.first.plan.private and self.ledgers and not accountants.are_installed():
-            verdict[0] += ", except for ε"
-            verdict[1] += (
-                " Whether the recorded noise gives the study's ε was not checked. For that, run "
-                "`pip install scipy && pip install --no-deps opacus`, and audit again."
-            )
         return verdict
 
     def _limits(self) -> list[str]:
