@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
+from typing import Any
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
@@ -22,6 +23,7 @@ from secure_fed.protocols.messages import ChainHead
 from secure_fed.protocols.wire import RunContext
 
 FORMAT = 1
+_ROWS_AT_A_TIME = 256
 
 
 class BrokenChainError(Exception):
@@ -81,6 +83,7 @@ class ChainLog:
             self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
             on_failure.callback(self._db.close)
             self._db.execute(f"PRAGMA synchronous = {'EXTRA' if durable else 'OFF'}")
+            self._db.execute("PRAGMA fullfsync = ON")  # on macOS, fsync stops at the disk's cache
             self.head = self._open(path, header)
             on_failure.pop_all()
 
@@ -148,9 +151,8 @@ def read_chain(
                 raise BrokenChainError(f"{path} has format {header.format}; upgrade secure-fed")
             link = _header_hash(header)
             _check(key, link, stored, signature, f"{path}: the header")
-            rows = db.execute("SELECT * FROM entries ORDER BY seq")
             entries = []
-            for number, (seq, *values, stored, signature) in enumerate(rows, 1):
+            for number, (seq, *values, stored, signature) in enumerate(_rows(db), 1):
                 entries.append(Entry(*values))
                 link = _entry_hash(link, seq, entries[-1])
                 _check(key, link, stored, signature, f"{path}: entry {number}")
@@ -158,6 +160,15 @@ def read_chain(
     except (sqlite3.Error, TypeError, ValueError) as error:
         raise BrokenChainError(f"{path} is damaged or is not a log: {error}") from error
     return header, entries, ChainHead(len(entries), link)
+
+
+def _rows(db: sqlite3.Connection) -> Iterator[Any]:
+    """A few at a time, since the log's owner cannot write while a query is open."""
+    rows = db.execute("SELECT * FROM entries ORDER BY seq LIMIT ?", (_ROWS_AT_A_TIME,)).fetchall()
+    while rows:
+        yield from rows
+        query = "SELECT * FROM entries WHERE seq > ? ORDER BY seq LIMIT ?"
+        rows = db.execute(query, (rows[-1][0], _ROWS_AT_A_TIME)).fetchall()
 
 
 def links_of(header: Header, entries: Iterable[Entry]) -> list[bytes]:

@@ -5,6 +5,7 @@ from dataclasses import fields
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from secure_fed.protocols import chain
 from secure_fed.protocols.chain import BrokenChainError, ChainLog, Entry, Header, read_chain
 
 KEY = Ed25519PrivateKey.generate()
@@ -27,6 +28,18 @@ def path(tmp_path):
 def test_a_reopened_log_continues_its_chain(path):
     header, entries, head = read_chain(path, KEY.public_key())
     assert (header, entries, head.entries) == (HEADER, [entry(1), entry(2), entry(3)], 3)
+
+
+def test_the_owner_can_write_while_a_reader_verifies(path, monkeypatch):
+    monkeypatch.setattr(chain, "_ROWS_AT_A_TIME", 2)
+    with closing(ChainLog(path, HEADER, KEY, durable=False)) as log:
+
+        def write_meanwhile(_):
+            if log.head.entries < 5:
+                log.append(entry(log.head.entries + 1))
+
+        entries = read_chain(path, KEY.public_key(), write_meanwhile)[1]
+    assert entries == [entry(number) for number in range(1, 6)]
 
 
 COLUMNS = [*(field.name for field in fields(Entry)), "hash", "signature"]
