@@ -22,6 +22,9 @@ docs: .venv/installed
 	$(BIN)/mkdocs build
 
 .venv/installed: pyproject.toml
+	for folder in clients coordinator protocols threat_models; do \
+		test -d secure_fed/$$folder || ln -sf ../$$folder secure_fed/$$folder; \
+	done # a ZIP loses these links
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[dev]'
 	touch $@

@@ -19,8 +19,8 @@ from functools import cache
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
-import pyarrow
 import tenseal
+import zstandard
 from numpy.typing import NDArray
 from tenseal import sealapi
 
@@ -71,7 +71,7 @@ def _scratch() -> Iterator[tuple[BinaryIO, str]]:
 def _unpacked(saved: bytes) -> bytes:
     """An object that this process saved, as SEAL would have saved it without compression."""
     packed = saved[_HEADER : int.from_bytes(saved[8:_HEADER], "little")]
-    body: bytes = pyarrow.input_stream(pyarrow.py_buffer(packed), compression="zstd").read()
+    body = zstandard.ZstdDecompressor().decompressobj().decompress(packed)
     return saved[:5] + bytes(3) + (_HEADER + len(body)).to_bytes(8, "little") + body
 
 

@@ -312,10 +312,10 @@ for command in (*review.COMMANDS, *deployment.COMMANDS):
 add_examples(app)
 
 
-def main(commands: typer.Typer = app) -> None:
+def main(commands: typer.Typer = app, program: str = "secure-fed") -> None:
     logs.configure()
     try:
-        commands(prog_name="secure-fed")
+        commands(prog_name=program)
     except (SecureFedError, BrokenChainError) as error:
         _fail(*error.args)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The `secure-fed` command of the light distribution, which has only `audit`."""
+"""`secure-fed-light`, the command of the light distribution, which has only `audit`."""
 
 from importlib.metadata import version
 from typing import Annotated
@@ -11,7 +11,7 @@ from secure_fed.app.review.commands import audit
 
 app = typer.Typer(**cli.STYLE)
 app.command()(audit)
-add_examples(app)
+add_examples(app, "secure-fed-light")
 
 
 def _show_version(asked: bool) -> None:
@@ -26,9 +26,9 @@ def _root(
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
     ] = False,
 ) -> None:
-    """Audit a run. The other commands need the full secure-fed, in place of secure-fed-light."""
+    """Audit a run. The other commands are those of secure-fed, the full distribution."""
 
 
 def main() -> None:
     """The console script."""
-    cli.main(app)
+    cli.main(app, "secure-fed-light")
