@@ -22,6 +22,7 @@ import openpyxl
 import pandas
 import pydicom
 import pyreadstat
+import xlwt
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from PIL import Image
 
@@ -128,6 +129,15 @@ def write_workbook(path):
     book.save(path)
 
 
+def write_old_workbook(path):
+    book = xlwt.Workbook()
+    sheet = book.add_sheet("patients")
+    for place, (name, values) in enumerate(TABLE.items()):
+        for line, value in enumerate([name, *values]):
+            sheet.write(line, place, value)
+    book.save(path)
+
+
 def write_dicom(path):
     file = pydicom.Dataset()
     file.SOPClassUID, file.RescaleIntercept = pydicom.uid.CTImageStorage, -5
@@ -139,6 +149,7 @@ TABLES = {
     "csv": lambda path: pandas.DataFrame(TABLE).to_csv(path, index=False),
     "parquet": lambda path: pandas.DataFrame(TABLE).to_parquet(path),
     "xlsx": write_workbook,
+    "xls": write_old_workbook,
     "sav": lambda path: pyreadstat.write_sav(pandas.DataFrame(TABLE), str(path)),
     "dta": lambda path: pyreadstat.write_dta(pandas.DataFrame(TABLE), str(path)),
     "xpt": lambda path: pyreadstat.write_xport(pandas.DataFrame(TABLE), str(path)),

@@ -42,7 +42,8 @@ _NEVER_ZERO = re.compile(
 )
 _MAY_BE_ZERO = re.compile(
     r"\b(dos\w+|loss|lost|gain|change|diff\w*|delta|drop|intake|infus\w+|given|supplement\w*"
-    r"|urin\w+|drug|med\w*|therapy|days|hours|per|score|count|minutes)\b"
+    r"|urin\w+|drug|med\w*|therapy|days|hours|per|score|minutes"
+    r"|transfus\w+|tumou?r|lesion|specimen|lifted)\b"
 )
 
 

@@ -52,7 +52,7 @@ def stream(
         tally += piece.tally or Tally()
         yield piece
     if (labels, split) == ("required", "train"):
-        for problem in tally.other_units():
+        for problem in tally.refusals():
             raise InputError(f"{source}: {problem}")
     for warning in tally.misfits(scaled=data.scaled):
         log.warning("%s: %s", source if isinstance(source, Path) else "the Dataset", warning)

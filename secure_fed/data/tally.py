@@ -82,9 +82,14 @@ class Tally:
         """Whether more cells are out of range than the few that a drafted range leaves out."""
         return of.out_of_range > max(_OFTEN_MISFIT * self.rows, min(FEW_OUTSIDE, self.rows / 3))
 
-    def other_units(self) -> Iterator[str]:
-        """A problem for each column whose numbers are nearly all far off the study's scale."""
+    def refusals(self) -> Iterator[str]:
+        """A problem for each column that this file plainly writes in another way than the study."""
         for name, of in self.columns.items():
+            if of.unknown > max(FEW_OUTSIDE, self.rows / 2):
+                yield (
+                    f"most of {name!r} is none of the study's categories; spell them as "
+                    f"data.columns.{name}.categories does, or list them there"
+                )
             if of.off_scale > max(FEW_OUTSIDE, 0.9 * (self.rows - of.missing)):
                 yield (
                     f"nearly all of {name!r} is far out of its range, as if it were in other "

@@ -115,6 +115,9 @@ def test_a_rare_kind_of_event_is_not_listed(tmp_path):
     study, _, rows = drafted(tmp_path, values, method="cox", time="days", event="relapse")
     assert "murdered" not in (tmp_path / "study.toml").read_text()
     assert (study["data.competing"], rows.y[0, 1]) == (["(any other)"], 2)
+    values = ["emigrated", *["alive", "dead"] * 30]
+    study, _, rows = drafted(tmp_path, values, method="cox", time="days")
+    assert (study["data.classes"], rows.y[0, 1]) == (["alive", "dead", "(any other)"], 0)
 
 
 def test_a_column_that_marks_censoring_is_inverted_or_asked_about(tmp_path):

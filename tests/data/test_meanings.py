@@ -238,3 +238,9 @@ def test_a_column_that_one_file_adds_is_left_out(tmp_path):
     table = {"pulse": range(50, 110), "x": ["left", "right"] * 30, "y": [0, 0, 1] * 20}
     sites = [write(study.sites[0], table | {"remarks": ["seen", ""] * 30}), *study.sites[1:]]
     assert "'remarks' is left out" in " ".join(draft_study(sites, None, "y", tmp_path / "t.toml"))
+
+
+def test_a_network_does_not_train_on_a_column_that_a_site_codes_otherwise(tmp_path):
+    study = Drafted(tmp_path, ["left", "right"], method="fedavg")
+    with pytest.raises(InputError, match=r"new\.csv: most of 'x' is none of the study's"):
+        read(study.site("new.csv", ["L", "R"]), study.data, "required")

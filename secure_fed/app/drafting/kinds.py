@@ -13,6 +13,7 @@ from secure_fed.app.drafting.missing import (
     is_no_date,
     missing_codes,
     missing_days,
+    zero_is_detached,
     zero_stands_apart,
 )
 from secure_fed.app.drafting.percentages import percentages_are_fractions
@@ -179,7 +180,7 @@ def _numbers(column: Profile, strays: Counter[str]) -> Guess:
         return Guess(Column(categories=distinct(texts), missing=missing), tuple(remarks))
     if len(numbers) < 2:
         return Guess.left_out(name, "it has one value, or none")
-    if zero_stands_apart(numbers) and headings.names_vital_measure(name):
+    if zero_is_detached(numbers) and headings.names_vital_measure(name):
         del numbers[0]
         missing.insert(0, "0")
         remarks.append(f"in {name!r}, 0 cannot be a living person's, so it is read as missing")

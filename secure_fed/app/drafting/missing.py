@@ -85,6 +85,12 @@ def _piles_up(value: float, real: np.ndarray, numbers: Counter[float]) -> bool:
     return bool(abs(value) > 100 and numbers[value] > 5 * usual + 2)
 
 
+def zero_is_detached(numbers: Counter[float]) -> bool:
+    """Whether there is a 0, and no other value comes near it."""
+    others = sorted(value for value in numbers if value != 0)
+    return 0 in numbers and len(others) >= 10 and others[0] > others[len(others) // 2] / 4 > 0
+
+
 def zero_stands_apart(numbers: Counter[float]) -> bool:
     """Whether 0 is far below all else. A cholesterol of 0 is missing, but a dose of 0 is real."""
     others = np.array([value for value in numbers if value != 0])

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, compress, islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -119,13 +119,17 @@ def _states(column: Profile, texts: Sequence[str], sites: int) -> list[str]:
 
 
 def hide_rare_events(keys: dict[str, Any], holders: Holders, rule: CellRule) -> None:
-    """Put one catch-all in place of the competing events that few patients have."""
-    places = {category_key(value): place for place, value in enumerate(keys.get("competing", ()))}
-    if not places:
-        return
-    held = holders.by_group(lambda text: places.get(category_key(text), -1), len(places)).sum(0)
-    rare = list(compress(keys["competing"], held < rule.people))
-    for key in ("classes", "competing") if rare else ():
+    """Put one catch-all in place of the other outcomes of survival that few patients have.
+
+    It is a competing event if any of them is one. The commonest kind of censoring stays listed.
+    """
+    others = [value for value in keys["classes"] if value not in keys["positive"]]
+    places = {category_key(value): place for place, value in enumerate(others)}
+    counts = holders.by_group(lambda text: places.get(category_key(text), -1), len(places))
+    held, competing = dict(zip(others, counts.sum(0), strict=True)), keys.get("competing", [])
+    usual = max((value for value in others if value not in competing), key=held.__getitem__)
+    rare = {value for value in others if held[value] < rule.people and value != usual}
+    for key in ["classes"] * bool(rare) + ["competing"] * bool(rare.intersection(competing)):
         keys[key] = [*(value for value in keys[key] if value not in rare), catch_all()]
 
 

@@ -252,7 +252,8 @@ def _survey_outcome(tables: Tables) -> Survey:
     sites, columns = len(tables.sites), tables.outcomes
     survey = Survey([], [], encoding=tables.encoding)
     keys = label_keys(tables.task, columns, sites, tables.choice)
-    hide_rare_events(keys, tables.people.of(columns[0]), tables.rule)
+    if tables.task == "survival":
+        hide_rare_events(keys, tables.people.of(columns[0]), tables.rule)
     survey.task_keys = {"task": tables.task} | keys
     known = [labels_in(file, survey.outline) for file in tables.files]
     _count_labelled(survey, tables, list(map(len, known)))
