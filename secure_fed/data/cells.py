@@ -58,11 +58,6 @@ def is_percentage(cell: str) -> bool:
     return cell.rstrip().endswith("%")
 
 
-def is_duration(cell: str) -> bool:
-    """As `36:00:00` is."""
-    return _DURATION.fullmatch(cell.strip()) is not None
-
-
 def exact(cell: str) -> float | None:
     """A number, a percentage as it is shown (45 for `45%`), or a duration in hours; else None."""
     if (value := number(cell)) is not None:

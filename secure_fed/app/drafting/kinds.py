@@ -189,9 +189,9 @@ def _numbers(column: Profile, strays: Counter[str]) -> Guess:
             f"in {name!r}, 0 is far below all else, and is read as a value; if it means not "
             "measured, list it in the column's missing"
         )
-    if any(map(cells.is_percentage, column.present)):
+    if column.percentages:
         remarks.append(f"in {name!r}, a cell that shows 45% is read as {0.45 if fraction else 45}")
-    if any(map(cells.is_duration, column.present)):
+    if any(":" in text for text in column.amounts):
         remarks.append(f"in {name!r}, a time such as 36:30:00 is read as hours, here 36.5")
     if column.censored:
         remarks.append(
@@ -208,7 +208,7 @@ def _numbers(column: Profile, strays: Counter[str]) -> Guess:
 
 def _are_codes(numbers: Counter[float], column: Profile) -> bool:
     """Such as a stage from 1 to 4, a grade of `1+` to `3+`, or `<65` and `>=65`."""
-    if any(map(cells.is_percentage, column.present)):  # another site may write 45 for 45%
+    if column.percentages:  # another site may write 45 for 45%
         return False
     if column.censored.total() == numbers.total():
         return len(distinct(column.censored)) > 1

@@ -10,7 +10,7 @@ from secure_fed.data import cells
 
 def percentages_are_fractions(column: Profile) -> bool:
     """Whether the plain numbers in this column write 45% as 0.45, and not as 45."""
-    shown = _typical(filter(cells.is_percentage, column.present))
+    shown = _typical(column.percentages)
     plain = shown and _typical(text for text in column.present if not cells.is_percentage(text))
     return bool(shown and plain and math.log10(shown / plain) > 1)
 

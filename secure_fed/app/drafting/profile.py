@@ -76,9 +76,11 @@ class Profile:
         self.numbers: Counter[float] = Counter()  # a censored one counts as its limit
         self.censored: Counter[str] = Counter()
         self.words: Counter[str] = Counter()
+        self.amounts: dict[str, float] = {}  # of each cell that has one
         usual = []
         for text, count in self.present.items():
             if found := cells.amount(text):
+                self.amounts[text] = found[0]
                 self.numbers[found[0]] += count
                 if found[1]:
                     self.censored[text] = count
@@ -136,6 +138,11 @@ class Profile:
         """The cell, in brackets if it is a real value that looks like a missing one."""
         spelt = self.spelt(file, text)
         return f"[{spelt}]" if spelt in self.real_markers else spelt
+
+    @cached_property
+    def percentages(self) -> list[str]:
+        """The cells that show a percent sign."""
+        return [text for text in self.amounts if "%" in text]
 
     @cached_property
     def is_whole(self) -> bool:

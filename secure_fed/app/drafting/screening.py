@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from datetime import date
-from functools import cache
 from itertools import compress
 
 import numpy as np
@@ -45,7 +44,7 @@ def screen(
         return guess
     try:
         if found.categories is None:
-            value_of = cache(_value_reader(found))
+            value_of = _value_reader(found, column)
             held = holders.having(lambda text: not math.isnan(value_of(text)))
             _check_presence(held, holders, rule)
             found, remarks = _amounts(found, value_of, holders, rule), list[str]()
@@ -90,19 +89,18 @@ def _check_gaps(held: Counts, holders: Holders, rule: CellRule) -> None:
         )
 
 
-def _value_reader(column: Column) -> Callable[[str], float]:
+def _value_reader(column: Column, profile: Profile) -> Callable[[str], float]:
     """A function from a cell to its number or its day, or to NaN."""
     missing = set(map(normalise, column.missing))
-
-    def value_of(text: str) -> float:
-        if missing and normalise(text) in missing:
-            return math.nan
-        if column.dates:
-            return next(iter(dates.readings(text).values()), math.nan)
-        value = (cells.amount(text) or (math.nan,))[0]
-        return value / 100 if column.fraction and cells.is_percentage(text) else value
-
-    return value_of
+    if column.dates:
+        texts = (text for text in profile.present if normalise(text) not in missing)
+        values = {t: float(next(iter(dates.readings(t).values()), math.nan)) for t in texts}
+    else:
+        codes = set(map(cells.number, missing))
+        values = {text: value for text, value in profile.amounts.items() if value not in codes}
+        for text in profile.percentages if column.fraction else ():
+            values[text] = values.get(text, math.nan) / 100
+    return lambda text: values.get(text, math.nan)
 
 
 def _place_reader(values: Sequence[str]) -> Callable[[str], int]:
