@@ -1,5 +1,7 @@
 """`glm`, `cox` and `statistics` through the real sums, against statsmodels on the pooled rows.
 
+The pooled fit has a dummy, or for `cox` a stratum, for each site.
+
 python -m benchmarks.inference [CASE ...]
 """
 
@@ -47,31 +49,36 @@ def terms_of(frame, names):
     values = {}
     for name in names:
         column, is_category, category = name.partition("=")
-        own = frame[column] if name != "intercept" else pd.Series(1.0, frame.index)
-        values[name] = own == float(category) if is_category else own
+        values[name] = frame[column] == float(category) if is_category else frame[column]
     return pd.DataFrame(values).astype(float)
 
 
 def compared(study, folder, pooled):
     """`pooled` fits the terms of those names. Gaps are the largest, in standard errors."""
     run = simulate(study, folder / "run", progress=False)
-    found = pd.read_csv(run.path / "coefficients.csv", index_col="term")
+    found = pd.read_csv(run.path / "coefficients.csv", index_col="term").drop(
+        "intercept", errors="ignore"
+    )
     expected = pooled(found.index)
+    values, errors = (np.asarray(each)[: len(found)] for each in (expected.params, expected.bse))
     gaps = {
-        "estimate": abs(found.estimate.to_numpy() - expected.params) / expected.bse,
-        "error": abs(found.standard_error.to_numpy() - expected.bse) / expected.bse,
+        "estimate": abs(found.estimate.to_numpy() - values) / errors,
+        "error": abs(found.standard_error.to_numpy() - errors) / errors,
     }
     sums = sum(step["is_sum"] for step in run.metrics["steps"])
     figures = {"sites": len(study["sites"]), "terms": len(found), "sums": sums}
     return figures | {name: float(gap.max()) for name, gap in gaps.items()}, run, expected
 
 
-def glm(folder, frame, label, family, complete=None):
+def glm(folder, frame, label, family):
     study = drafted(folder, frame, "glm", label).replace({"glm.family": family})
-    rows, kind = frame if complete is None else complete, getattr(sm.families, family.title())()
-    return compared(
-        study, folder, lambda names: sm.GLM(rows[label], terms_of(rows, names), kind).fit()
-    )[0]
+    rows = frame.dropna(subset=list(study["data"]["columns"]))
+    kind, sites = getattr(sm.families, family.title())(), pd.get_dummies(rows.site, dtype=float)
+
+    def pooled(names):
+        return sm.GLM(rows[label], terms_of(rows, names).join(sites), kind).fit()
+
+    return compared(study, folder, pooled)[0]
 
 
 def heart_rows():
@@ -82,8 +89,7 @@ def heart_rows():
 
 
 def heart(folder):
-    frame = heart_rows()
-    return glm(folder, frame, "disease", "binomial", frame.dropna())
+    return glm(folder, heart_rows(), "disease", "binomial")
 
 
 def azpro(folder, family):
@@ -94,7 +100,9 @@ def azpro(folder, family):
 def million(folder):
     """Made-up rows at 8 sites, with a column in the thousands."""
     rng = np.random.default_rng(0)
-    parts = [coefficient_coverage.site_rows("binomial", 125_000, site, rng) for site in range(8)]
+    parts = [
+        coefficient_coverage.site_rows("binomial", 125_000, site % 4, rng) for site in range(8)
+    ]
     frame = pd.DataFrame(torch.cat([p.x for p in parts]), columns=[*coefficient_coverage.COLUMNS])
     frame = frame.round().assign(y=torch.cat([p.y for p in parts]), site=frame.index // 125_000)
     return glm(folder, frame, "y", "binomial")

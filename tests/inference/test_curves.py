@@ -64,7 +64,7 @@ def test_a_curve_is_right_at_its_own_times_and_ends_with_follow_up():
     truth = at(expected.surv_times, expected.surv_prob, between)
     assert np.interp(between, curve.times, curve.values) == pytest.approx(truth, abs=0.012)
     table = next(p for p in results if isinstance(p, Table) and p.columns[0].startswith("At risk"))
-    assert table.columns[1:4] + table.columns[-1:] == ["0", "12", "24", "48"]
+    assert table.columns[1:4] + table.columns[5:] == ["0", "12", "24", "48"]
     counts = [f"{(frame.months >= float(time)).sum():,}" for time in table.columns[1:]]
     assert table.rows == [["all", *counts]]
 

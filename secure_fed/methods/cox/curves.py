@@ -1,5 +1,6 @@
 """Survival curves: what a site counts, and the plots, tables and `survival.csv` made from it."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -77,6 +78,7 @@ class PublishedCurves:
                 measure = "Cumulative incidence of the event" if competes else "Free of the event"
                 curves = list(map(self._curve, shown))
                 time, marks = self._terms.data.time or "", [0.0, *ticks(self._terms)]
+                marks = marks[: 1 + bisect_left(marks, max(curve.times[-1] for curve in curves))]
                 yield Curves(time, measure, curves, title, joined=True, ticks=marks)
                 yield self._at_risk(shown)
             else:
@@ -87,7 +89,7 @@ class PublishedCurves:
     def _plots(self) -> Iterator[tuple[str, list[_Line]]]:
         tables, preferred = iter(self._tables), curve_times(self._terms)
         everyone, places = next(tables), list(map(self._grid.index, preferred))
-        times = Times(places, places)
+        times = Times(places, places, places[: len(ticks(self._terms))])
         if not self._terms.private:
             times = choose_times([everyone], times, self._least)
         yield "All patients", [self._line(EVERYONE, everyone, times)]
@@ -141,21 +143,26 @@ class PublishedCurves:
 
     def _at_risk(self, lines: Sequence[_Line]) -> Table:
         """At round times or, where one of those is not published, at the nearest that is."""
-        marks, shared = ticks(self._terms), set.intersection(*({*e.times.exact} for e in lines))
+        marks = ticks(self._terms)
+        known = [{*self._followed(e, [*e.times.exact, *e.times.counted])} for e in lines]
 
         def column(mark: float) -> int:
-            near = [t for t in sorted(shared) if abs(self._grid[t] - mark) < marks[0] / 2]
+            near = [t for t in set.intersection(*known) if abs(self._grid[t] - mark) < marks[0] / 2]
             return min(near or [self._grid.index(mark)], key=lambda t: abs(self._grid[t] - mark))
 
-        def cell(line: _Line, time: int) -> str:
-            is_shown = time in self._followed(line, line.times.exact)
+        def cell(line: _Line, shown: set[int], time: int) -> str:
             count = line.values.at_risk[time]
-            return f"{count:,.0f}" if is_shown or count == 0 else "–"
+            return f"{count:,.0f}" if time in shown or count == 0 else "–"
 
         places = list(map(column, marks))
+        with_anyone = sum(any(line.values.at_risk[t] for line in lines) for t in places)
+        places = places[: with_anyone + 1]
         return Table(
             [f"At risk at {self._terms.data.time}", "0", *(f"{self._grid[t]:g}" for t in places)],
-            [[e.name, f"{e.patients:,.0f}", *(cell(e, t) for t in places)] for e in lines],
+            [
+                [line.name, f"{line.patients:,.0f}", *(cell(line, shown, t) for t in places)]
+                for line, shown in zip(lines, known, strict=True)
+            ],
             "The patients who were followed to that time, or longer. A dash hides a number that "
             + (
                 "is lost in the noise." if self._terms.private else "would give a small count away."

@@ -9,7 +9,6 @@ which both it and all that is left pass.
 from bisect import bisect
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
@@ -27,41 +26,50 @@ class Times:
 
     At an `exact` time, the estimate and the number at risk are published. The plot also has the
     `drawn` times, between which enough patients had events but maybe only a few were censored.
-    It shows rounded values there, from which those few cannot be worked out.
+    It shows rounded values there, from which those few cannot be worked out. At a `counted` time,
+    which may lie past the curve's end, the number at risk is published.
     """
 
     exact: Sequence[int]
     drawn: Sequence[int]
+    counted: Sequence[int]
 
 
-def passes(counts: Floats, cuts: Sequence[int | None], least: int, *, exact: bool) -> bool:
-    """Whether no count between successive cuts is small. None is the start, or the end."""
-    for start, end in pairwise(cuts):
-        first, last = -1 if start is None else 2 * start + 1, None if end is None else 2 * end + 1
-        events = counts[1:, first + 1 : last and last + 1].sum(1)  # a curve includes its time
-        leaving = counts[:, max(first, 0) : last]  # the number at risk does not
-        at_risk = counts[:, max(first, 0) :].sum()
-        found = [*events, at_risk, *([leaving[0].sum(), leaving.sum()] if exact else [])]
-        if is_small(found, least).any():
-            return False
-    return True
+def _derivable(counts: Floats, start: int | None, end: int | None) -> dict[str, list[float]]:
+    """What each kind of time gives away of the span between two. None is the start, or the end."""
+    first, last = -1 if start is None else 2 * start + 1, None if end is None else 2 * end + 1
+    events = counts[1:, first + 1 : last and last + 1].sum(1)  # a curve includes its own time
+    leaving = counts[:, max(first, 0) : last]  # the number at risk does not
+    at_risk = counts[:, max(first, 0) :].sum()
+    return {
+        "exact": [at_risk, *events, leaving.sum(), leaving[0].sum()],
+        "drawn": [at_risk, *events],
+        "counted": [at_risk, leaving.sum()],
+    }
 
 
 def choose_times(tables: Sequence[Floats], among: Times, least: int) -> Times:
     """As many of the times as all these tables of counts allow."""
 
-    def add(chosen: list[int], candidates: Sequence[int], *, exact: bool) -> list[int]:
-        for time in candidates:
+    def added(kind: str, start: Sequence[int], candidates: Sequence[int]) -> list[int]:
+        chosen = sorted(start)
+        for time in (each for each in candidates if each not in start):
             place = bisect(chosen, time)
-            before, after = [None, *chosen][place], [*chosen, None][place]
-            cuts = before, time, after
-            if before != time and all(passes(each, cuts, least, exact=exact) for each in tables):
+            spans = ([None, *chosen][place], time), (time, [*chosen, None][place])
+            found = [_derivable(counts, *span)[kind] for counts in tables for span in spans]
+            if not is_small(found, least).any():
                 chosen.insert(place, time)
-        return chosen
+        return [time for time in dict.fromkeys([*candidates, *start]) if time in chosen]
 
-    exact = add([], among.exact, exact=True)
-    drawn = add(list(exact), among.drawn, exact=False)
-    return Times([t for t in among.exact if t in exact], [t for t in among.drawn if t in drawn])
+    exact = added("exact", [], among.exact)
+    drawn = added("drawn", exact, among.drawn)
+    last_point = max((time for time in drawn if _any_left(tables, time)), default=-1)
+    later = [time for time in among.counted if time > last_point]
+    return Times(exact, drawn, added("counted", exact, later))
+
+
+def _any_left(tables: Sequence[Floats], time: int) -> bool:
+    return any(counts[:, 2 * time + 1 :].any() for counts in tables)
 
 
 def split_groups(
