@@ -13,6 +13,7 @@ from secure_fed.app.drafting.draft import draft_study
 from secure_fed.clients.dataset import _held_out
 from secure_fed.data.rows import Rows
 from secure_fed.data.units import Units
+from secure_fed.methods.fedsgd import CENTRE, SCALE
 from secure_fed.privacy.randomness import SecureRandom
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput
@@ -38,7 +39,8 @@ def before_noise(plan, step, rows):
     method = site_half(plan, "a", (rows, rows), account, 0)
     head = 20 * method.extractor.initial_head
     model = method.extractor.state() | {"head": head, "initial_head": head}
-    method.contribute(step, StepInput(2, model, b""), {})
+    notes = {CENTRE: torch.ones(5), SCALE: torch.full((5,), 1e-4)}  # as FedSGD may be sent
+    method.contribute(step, StepInput(2, model, b"", notes), {})
     return {name: torch.cat(parts) for name, parts in account.sums.items()}, account.plan
 
 
@@ -47,6 +49,7 @@ def before_noise(plan, step, rows):
     [
         ("fedavg", "update"),
         ("fedavg", "evaluation"),
+        ("fedsgd", "moments"),
         ("fedsgd", "gradient"),
         ("centroids", "class_sums"),
         ("copa", "agreement"),

@@ -4,14 +4,23 @@ A site takes no step of its own, so under DP the sites can share the noise.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from secure_fed.errors import InputError
-from secure_fed.methods import Draft, Method, Release, Step, Summand, Terms
+from secure_fed.methods import Draft, Field, Method, Release, Step, Summand, Terms
 from secure_fed.plan.tasks import TASKS
-from secure_fed.schema.backbones import FIXED, FIXED_WIDTHS, fixed_network
+from secure_fed.schema.backbones import FIXED, FIXED_WIDTHS, LINEAR, fixed_network
 
-GRADIENT = "gradient"
+GRADIENT, MOMENTS = "gradient", "moments"
+CENTRE, SCALE = "feature_centre", "feature_scale"
+
+_MOMENTS_SHARE = 0.05  # of the privacy budget
+
+
+def standardises(terms: Terms) -> bool:
+    """Whether gradients are taken on standardised features, as `columns.py` explains."""
+    return terms.private and terms.data.kind == "table" and terms.model.name == LINEAR
 
 
 def _steps(terms: Terms) -> list[Step]:
@@ -23,7 +32,24 @@ def _steps(terms: Terms) -> list[Step]:
     shapes = [*(shape for _, shape in terms.network.parameters), terms.head_shape]
     total = Summand(GRADIENT, (sum(map(math.prod, shapes)),), kind="total")
     release = Release(GRADIENT, "the sum of the clipped gradients")
-    return [Step(GRADIENT, "the gradients of the rows' losses", [total], releases=[release])]
+    step = Step(GRADIENT, "the gradients of the rows' losses", [total], releases=[release])
+    if not standardises(terms):
+        return [step]
+    width = (terms.network.width,)
+    centre = Field(CENTRE, "the mean of each feature", width, low=-1, high=1)
+    scale = Field(SCALE, "the unit of each feature", width, low=1e-4, high=1e4)
+    return [_moments(terms), replace(step, fields=[centre, scale])]
+
+
+def _moments(terms: Terms) -> Step:
+    """A row adds at most 1 for each column, 1 for each number's square, and 1 to the count."""
+    columns = terms.data.columns.values()
+    numbers = sum(not column.categories for column in columns)
+    meaning, bound = "each column's mean and spread", math.sqrt(len(columns) + numbers + 1)
+    total = Summand(MOMENTS, (terms.network.width + numbers + 1,), kind="total")
+    release = Release(MOMENTS, meaning, sensitivity=bound, share=_MOMENTS_SHARE)
+    meaning = "the columns' values and squares"
+    return Step(MOMENTS, meaning, [total], releases=[release], rounds=(1,))
 
 
 def _defaults(draft: Draft) -> dict[str, Any]:
@@ -39,6 +65,8 @@ def _defaults(draft: Draft) -> dict[str, Any]:
         "training.target_learning_rate": 0.03,
         # At 1, most of a table's gradients are clipped, and the probabilities are too extreme.
         "privacy.clip_norm": 2.0 if draft.is_table else 1.0,
+        # A linear model of a table needs little memory, and small batches would cost it time.
+        "privacy.physical_batch_size": 512 if is_linear and draft.is_table else 64,
     }
 
 
