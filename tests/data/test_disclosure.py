@@ -176,3 +176,14 @@ def test_a_draft_for_a_method_mentions_epsilon_and_does_not_state_it(tmp_path, m
     study, text, _ = draft(tmp_path, lambda *_: {}, method=method)
     assert study["method"] == method
     assert ("A deployment needs epsilon" in text, "\nepsilon" in text) == (True, False)
+
+
+def test_a_networks_range_widens_for_a_tail_and_not_for_one_patient(tmp_path):
+    def high_with(tail):
+        tables = [labelled([0, 1] * 30, site) for site in range(3)]
+        for table in tables:
+            table["crp"] = np.linspace(50, 99, N).round(1)
+        tables[0]["crp"][:tail] = 108.5
+        return drafted_from(tmp_path, tables)[0]["data.columns.crp.range"][1]
+
+    assert high_with(0) == high_with(1) < 108.5 < high_with(4)

@@ -20,6 +20,7 @@ OF_THE_SITE = "it is the same, or nearly so, within each site, so it would split
 _EXAMPLE_CELLS = 4  # files with fewer people than fill so many cells can only be examples
 _ONE_SITE, _TWO_SITES = 0.95, 0.99  # with more of a cell than this, its sum is theirs
 _MOSTLY, _NEARLY_ALL = 0.8, 0.95
+_A_TAIL = 3  # people
 _WITHIN_SITES = 0.05  # of a number's variance
 
 
@@ -58,6 +59,19 @@ class CellRule:
         slack = _unit(high - low) / 2 if 1e-300 < high - low < 1e300 else 0
         return round_range(min(low + slack, inner[0]), max(high - slack, inner[1]), high - low)
 
+    def whole_span(self, lowest: Floats, highest: Floats) -> list[float]:
+        """A range that is likely to hold every value, and that still no one person sets.
+
+        It is for a network's inputs, which are held within their range. It is the `rounded_span`,
+        widened at each end that three people or more lie beyond.
+        """
+        low, high = self.rounded_span(lowest, highest)
+        lower, higher = round_range(*self.span(lowest, highest, margin=2))
+        return [
+            min(low, lower) if (lowest < low).sum() >= _A_TAIL else low,
+            max(high, higher) if (highest > high).sum() >= _A_TAIL else high,
+        ]
+
     def span(self, lowest: Floats, highest: Floats, margin: float = 1) -> list[float]:
         """A range that no one person's extreme value sets, before it is rounded.
 
@@ -74,7 +88,8 @@ class CellRule:
 
     def _end(self, values: Floats, margin: float) -> float:
         ranked, place = np.sort(values)[::-1], self._place(len(values))
-        if (ranked == ranked[place]).sum() > place:  # enough people share it, as at a scale's end
+        is_shared = (ranked == ranked[place]).sum() > place
+        if is_shared and (ranked > ranked[place]).sum() <= place // 3:  # as at a scale's end
             return float(ranked[place])
         inner = ranked[min(3 * place, 2 * (len(ranked) - 1) // 3)]
         return float(ranked[place]) + margin * (float(ranked[place]) - float(inner))

@@ -47,7 +47,7 @@ def screen(
             value_of = _value_reader(found, column)
             held = holders.having(lambda text: not math.isnan(value_of(text)))
             _check_presence(held, holders, rule)
-            found, remarks = _amounts(found, value_of, holders, rule), list[str]()
+            found, remarks = _amounts(found, value_of, holders, rule, choice), list[str]()
         else:
             place_of = _place_reader(found.categories)
             held = holders.having(lambda text: place_of(text) >= 0)
@@ -110,7 +110,11 @@ def _place_reader(values: Sequence[str]) -> Callable[[str], int]:
 
 
 def _amounts(
-    column: Column, value_of: Callable[[str], float], holders: Holders, rule: CellRule
+    column: Column,
+    value_of: Callable[[str], float],
+    holders: Holders,
+    rule: CellRule,
+    choice: Choice,
 ) -> Column:
     values, everyone = holders.values(value_of), holders.everyone
     distinct, counts = np.unique(np.concatenate(values), return_counts=True)
@@ -129,7 +133,9 @@ def _amounts(
         if few := rule.objection(others, everyone):
             raise _UnsafeError(f"it has one value in all but {few}, so its sums would be theirs")
     if column.range:
-        return column.model_copy(update={"range": rule.rounded_span(*extremes)})
+        # An analysis clips nothing without DP, and its noise under DP grows with the range.
+        span = rule.rounded_span if choice.is_analysis else rule.whole_span
+        return column.model_copy(update={"range": span(*extremes)})
     first, last = date.fromordinal(int(low)), date.fromordinal(int(high))
     return column.model_copy(update={"dates": [date(first.year, 1, 1), date(last.year, 12, 31)]})
 
