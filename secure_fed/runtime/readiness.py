@@ -48,7 +48,7 @@ def check_start(plan: Plan) -> None:
 
 def _check_network(plan: Plan) -> None:
     extractor = Extractor(plan)
-    if plan.model.extractor and next(extractor.parameters(), None) is None:
+    if extractor.trains_users_module and next(extractor.parameters(), None) is None:
         raise InputError("model.extractor has nothing to train; set model.freeze to all")
     if own_view := plan.training.strong_view:
         x, shape = torch.zeros(2, *plan.data.input_shape), plan.data.input_shape

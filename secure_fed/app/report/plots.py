@@ -35,12 +35,12 @@ def by_round(series: Mapping[str, Rounds], key: str, width: float = 4.6) -> str:
         values = [np.nan if entry.get(key) is None else entry[key] for entry in rounds]
         axes.plot([entry["round"] for entry in rounds], values, "o-", markersize=3, label=name)
     axes.set(xlabel="Round", ylabel=TITLES[key][0].upper() + TITLES[key][1:])
-    if key in ("accuracy", "auc", "concordance"):
+    if key in ("accuracy", "balanced_accuracy", "auc", "concordance"):
         low, high = axes.get_ylim()
         axes.set_ylim(max(0, low - 0.03), min(1.005, high + 0.03))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
-    if key == "accuracy":
+    if key.endswith("accuracy"):
         axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     axes.grid(axis="y", alpha=0.3)
     if len(series) > 1:

@@ -11,7 +11,6 @@ from secure_fed.methods.inference.halves import Arrays, cells_table
 from secure_fed.methods.inference.likelihood import Likelihood
 from secure_fed.methods.inference.limbs import join, mean_and_deviation
 from secure_fed.methods.inference.small_cells import banded, is_small
-from secure_fed.protocols.messages import MIN_SITES
 
 _MOST_COLUMNS = 10  # in the table of the costliest
 
@@ -86,10 +85,10 @@ class Cohort:
                 f"{count:,} lack it."
             )
         if flow.sites < sites:
-            too_few = f" With fewer than {MIN_SITES}, each of them can work out the other's totals."
+            too_few = " Each of the two can work out the other's totals."
             yield (
                 f"Only {flow.sites} of the {sites} sites have rows with every value, so the result "
-                "is of those sites alone." + too_few * (flow.sites == MIN_SITES - 1)
+                "is of those sites alone." + too_few * (flow.sites == 2)
             )
         if flow.informative_sites < flow.sites:
             yield (
