@@ -4,29 +4,43 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
 from secure_fed.schema.backbones import trains_slowly
 
-_MARGIN = 0.1  # of the way from chance to a perfect score
+# Both are shares of the way from chance to a perfect score.
+_MARGIN = 0.1  # a score below this is near chance
+_GOOD = 0.5  # a score whose interval reaches this may be a good model's
 
 
-def not_learnt(plan: Plan, scores: Scores | None) -> str | None:
-    """A sentence for the command and the report. None if the run learnt, or was not scored."""
-    sign = scores and plan.declaration.network and _sign(scores)
+def not_learnt(plan: Plan, scores: Scores | None, *, noised: bool = False) -> str | None:
+    """A sentence for the command and the report. None if the run learnt, or may have.
+
+    `noised` says that the scores come from a sum with DP's noise in it.
+    """
+    sign = scores and plan.declaration.network and _sign(scores, noised)
     return f"The model did not learn: {sign}. {_likely_cause(plan)}" if sign else None
 
 
-def _sign(scores: Scores) -> str | None:
+def _sign(scores: Scores, noised: bool) -> str | None:
+    def may_be_good(name: str, chance: float) -> bool:
+        if name not in scores.intervals:
+            return noised  # the noise was too large for an interval
+        return scores.intervals[name][1] >= chance + _GOOD * (1 - chance)
+
     # With two classes a sound model may call every row negative, so only its ranking counts.
     for name, value in (("AUC", scores.auc), ("concordance", scores.concordance)):
         if value is not None:
-            is_near = value < 0.5 + _MARGIN / 2
+            is_near = value < 0.5 + _MARGIN / 2 and not may_be_good(name.lower(), 0.5)
             return f"its {name} is {value:.2f}, and chance is 0.5" if is_near else None
     if scores.r2 is not None and scores.r2 <= 0:
-        return "it does no better than the mean"
+        return None if may_be_good("r2", 0) else "it does no better than the mean"
     present = sum(map(any, scores.confusion or ()))
     if present < 2 or (found := scores.balanced_accuracy) is None:
         return None
+    # A noised balanced accuracy has no interval, so the plain accuracy's stands in for it.
+    if noised and (len(scores.confusion or ()) == 2 or may_be_good("accuracy", 1 / present)):
+        return None
     if sum(map(any, zip(*scores.confusion or (), strict=True))) == 1:
         return "it predicts one class for every row"
-    if found < 1 / present + _MARGIN * (1 - 1 / present):
+    is_near = found < 1 / present + _MARGIN * (1 - 1 / present)
+    if is_near and (noised or not may_be_good("balanced_accuracy", 1 / present)):
         return f"its balanced accuracy is {found:.0%}, and chance is {1 / present:.0%}"
     return None
 
@@ -36,7 +50,7 @@ def _likely_cause(plan: Plan) -> str:
         return 'These weights hardly train at such rates; set model.pretraining = "torchvision".'
     if plan.private:
         return (
-            "DP's noise may have swamped it, or its scores; raise privacy.epsilon, or use the "
+            "DP's noise may have swamped it; raise privacy.epsilon, or use the "
             "recipe that `init --epsilon` drafts."
         )
     return (

@@ -27,11 +27,12 @@ def summarise(plan: Plan, context: RunContext, progress: Progress, source: str) 
         "task": plan.data.task,
         "classes": plan.data.classes,
         **(progress.scores or Scores(0)).as_metrics(),
-        "not_learnt": not_learnt(plan, progress.scores),
+        "not_learnt": _not_learnt(plan, progress, source),
         "seconds": sum(step.seconds for step in progress.steps),
         "rounds": [
             {"round": each.round, "notes": each.notes}
-            | {name: each.scores.get(name) for name in plan.task.headline}
+            | dict.fromkeys(plan.task.headline)
+            | each.scores
             for each in progress.rounds
         ],
         "steps": msgspec.to_builtins(progress.steps),
@@ -41,6 +42,15 @@ def summarise(plan: Plan, context: RunContext, progress: Progress, source: str) 
         "study_digest": context.study.hex(),
         "study": plan.settings,
     }
+
+
+def _not_learnt(plan: Plan, progress: Progress, source: str) -> str | None:
+    if source != "held-out rows":
+        return not_learnt(plan, progress.scores)
+    is_adapted = any(each.notes.get("adapted") for each in progress.rounds)
+    if is_adapted and not plan.private_target:
+        return None  # a head that suits the target may do badly on the sites' own rows
+    return not_learnt(plan, progress.scores, noised=plan.private)
 
 
 def _privacy(plan: Plan) -> dict[str, Any]:

@@ -22,7 +22,7 @@ from secure_fed.coordinator.withdrawals import Withdrawals
 from secure_fed.errors import InputError, SecureFedError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
-from secure_fed.plan.scores import Scores
+from secure_fed.plan.scores import Scores, leading
 from secure_fed.protocols.errors import Code, RunEndedError
 from secure_fed.protocols.history import History
 from secure_fed.protocols.link import Link
@@ -157,15 +157,19 @@ class Coordinator:
             notes["not_adapted_since"] = reason
         elif before:
             notes["accuracy_before_adaptation"] = before.accuracy
+            notes["balanced_accuracy_before_adaptation"] = before.balanced_accuracy
 
     def evaluation(self, round_: Round) -> None:
         """Score the model. Nothing here feeds back: the last round's model is the result."""
         self._keep(self._scorer.scores(round_))
+        if not self._plan.private_target:  # sites could time any work on a private one
+            self._progress.rounds[-1].notes |= self._scorer.without_labels()
 
     def _keep(self, scores: Scores | None) -> None:
         self._progress.scores = scores
         if scores:
-            self._progress.rounds[-1].note(scores, self._plan.task.headline)
+            names = leading(self._plan.task.headline, scores.confusion)
+            self._progress.rounds[-1].note(scores, names)
 
     def _finish_round(self) -> None:
         progress = self._progress
@@ -212,6 +216,8 @@ class Coordinator:
                 self._keep(self._scorer.on_own_rows() or self._progress.scores)
                 outcome = outcome_of(self._plan, self._method, is_withheld=True)
             write_bytes(self._folder / MODEL_FILE, outcome.model)
+            if self._plan.declaration.network:
+                self._progress.rounds[-1].notes |= self._scorer.without_labels()
         if outcome.has_model and self._plan.formula:
             self._keep(formula_scores(self._plan, self._method, self._data))
         metrics = summarise(self._plan, self._context, self._progress, self._data.source)

@@ -3,10 +3,12 @@
 import math
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
 from secure_fed.coordinator.dataset import CoordinatorData
+from secure_fed.coordinator.target_watch import TargetWatch
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.model import RegressionModel
 from secure_fed.learning.scores import score_rows, score_tallies
@@ -55,7 +57,19 @@ class Scorer:
             scores = score_tallies(plan.data, tallies_of(plan), total.values, noise, threshold)
             name = plan.task.headline[0]
             round_.report(f"held_out_{name}", getattr(scores, name, None))
+            if scores and scores.confusion and any(counts := list(map(sum, scores.confusion))):
+                round_.report("sites_mix", [count / sum(counts) for count in counts])
         return scores if self._rows is None else self.on_own_rows()
+
+    @cached_property
+    def _watch(self) -> TargetWatch | None:
+        if self._plan.data.task != "classification" or self.target is None:
+            return None
+        return TargetWatch(self._method, self.target)
+
+    def without_labels(self) -> dict[str, Any]:
+        """A round's notes on how a classifier does on the target. Empty if there is none."""
+        return self._watch.notes() if self._watch else {}
 
     def on_own_rows(self) -> Scores | None:
         """None if the coordinator has no labelled rows."""

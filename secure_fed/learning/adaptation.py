@@ -1,17 +1,17 @@
 """Adapt a head to the target's unlabelled rows. It reads no site's data, so it costs no ε.
 
-The head labels the target. Each row is then relabelled by what the *other* rows say of it, by
-kernel ridge regression that leaves it out, so that no row confirms its own mistake. A last
-regression writes the result back into a linear head.
+First the head's biases are corrected for any shift of all features (`shift.py`), and the head
+labels the target. Each row is then relabelled by what the *other* rows say of it, by kernel ridge
+regression that leaves it out, so that no row confirms its own mistake. A last regression writes
+the result back into a linear head.
 
-The target's classes may be far from even, so nothing here deals its rows out evenly, or centres
-on it further than noise requires. The first head keeps a vote, which decides wherever the target
-says little. And a class gains from its numbers only if the first head already found it clearly
-common.
+The target's classes may be far from even, so nothing here deals its rows out evenly. The first
+head keeps a vote, which decides wherever the target says little. And a class gains from its numbers
+only if the corrected head already found it clearly common.
 
-All this helps only where rows gather about their classes. Where classes blend into each other, as
-grades of a disease may, it would trade the head's boundary for that of some cluster, such as a
-scanner's. The head is then left as it is.
+Relabelling helps only where rows gather about their classes. Where classes blend into each other,
+as grades of a disease may, it would trade the head's boundary for that of some cluster, such as a
+scanner's. Then only the biases are corrected, and only for a shift that has been measured.
 """
 
 import math
@@ -20,8 +20,10 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from secure_fed.learning.heads import logits, one_hot
+from secure_fed.learning.criteria import looks_worse, nearest
+from secure_fed.learning.heads import SHARPNESS, logits, margin, one_hot
 from secure_fed.learning.machine import seeded
+from secure_fed.learning.shift import centred, shift_of
 
 _FEWEST_ROWS, _FEWEST_A_CLASS = 20, 5
 MOST_ROWS = 4000  # time grows with the cube of the rows
@@ -29,10 +31,11 @@ MOST_ROWS = 4000  # time grows with the cube of the rows
 _NARROWNESS = 3.0  # of the Gaussian kernel, against the mean squared distance between rows
 _KERNEL_RIDGE, _HEAD_RIDGE = 2.0, 1.0
 _FIRST_VOTE = 0.2  # against the other rows' 1
-_SHARPNESS = 8.0
 _CLEARLY_COMMON = 0.05  # above an even share
 _PASSES = 12
 _LEAST_GATHERING = 0.08
+_LEAST_SHIFT = 0.05  # of the target's variance
+_PASSES_OF_CENTRING_ALONE = 6
 _GAUSSIAN_ROWS = 4000
 _ROWS_TO_HALVE = 10  # the part of a class's old head that is kept
 _WIDTH_A_CLASS = 10
@@ -49,25 +52,51 @@ def fewest_rows(classes: int) -> int:
     return max(_FEWEST_ROWS, _FEWEST_A_CLASS * classes)
 
 
-def adapted_head(features: Tensor, head: Tensor, guide: Tensor | None = None) -> Tensor | str:
+def adapted_head(
+    features: Tensor, head: Tensor, guide: Tensor | None = None, sites_mean: Tensor | None = None
+) -> Tensor | str:
     """A head for rows like these, about as sure of itself as the given one; or why there is none.
 
     `guide` gives the first labels, if it is better than `head` on these very rows.
+    `sites_mean` is the mean of the sites' features, if a sum has given it.
     """
     guide = head if guide is None else guide
     heads, guides = (margin(logits(features, each)) for each in (head, guide))
     if not (0 < heads < math.inf and 0 < guides < math.inf and features.diff(dim=0).any()):
         return "the model tells none of the target's rows apart"
+    shift = None if sites_mean is None else shift_of(features, head, sites_mean)
+    new = _self_trained(features, head, guide, shift)
+    if isinstance(new, str):
+        if shift is None or shift < _LEAST_SHIFT:
+            return new
+        new = centred(features, head, shift, _PASSES_OF_CENTRING_ALONE)
+    new = heads * _unit(features, new)
+    before, after = (logits(features, each).softmax(1) for each in (head, new))
+    if looks_worse(before, after, nearest(features)):
+        return "the unadapted model looks better on the target"
+    return new
+
+
+def _self_trained(
+    features: Tensor, head: Tensor, guide: Tensor, shift: float | None
+) -> Tensor | str:
+    """A head that is fitted to the target's relabelled rows, or why that is not safe."""
     if (before := _gathering(logits(features, guide))) < _LEAST_GATHERING:
         return "the target's rows do not gather about the model's classes"
-    head, guide = (head - head.mean(0)) / heads, _FIRST_VOTE * (guide - guide.mean(0)) / guides
+    head, guide = (_unit(features, centred(features, each, shift)) for each in (head, guide))
+    guide = _FIRST_VOTE * guide
     labels, votes = _relabel(_left_out_smoother(features), logits(features, guide))
     # A class that the target hardly shows is still known by its old head, on rows unlike these.
     kept = head / (1 + labels.sum(0)[:, None] / _ROWS_TO_HALVE)
     new = guide + kept + _regression(features, votes - logits(features, kept))
     if _gathering(logits(features, new)) < before / 2:
         return "it would have blurred the classes, or lost a rare one"
-    return new * (heads / margin(logits(features, new)))
+    return new
+
+
+def _unit(features: Tensor, head: Tensor) -> Tensor:
+    """The same predictions, from scores whose mean is 0 and whose margin is 1."""
+    return (head - head.mean(0)) / margin(logits(features, head))
 
 
 def denoised(sums: Tensor, rows: Tensor, noise: float) -> Tensor:
@@ -109,11 +138,6 @@ def steadied(head: Tensor, features: Tensor) -> Tensor:
     return guide
 
 
-def margin(scores: Tensor) -> float:
-    """How far a row's best class stands above its mean class, on average."""
-    return float((scores.max(1).values - scores.mean(1)).mean())
-
-
 def _gathering(scores: Tensor) -> float:
     """How much more of the scores' variance the predicted classes explain than in a Gaussian cloud.
 
@@ -127,18 +151,18 @@ def _gathering(scores: Tensor) -> float:
 
 
 def _explained(scores: Tensor) -> float:
-    members, centred = (
+    members, spread = (
         one_hot(scores.argmax(1), scores.shape[1]).to(scores),
         scores - scores.mean(0),
     )
-    between = (members.T @ centred).square().sum(1) / members.sum(0).clamp(min=1)
-    return float(between.sum() / centred.square().sum().clamp(min=1e-30))
+    between = (members.T @ spread).square().sum(1) / members.sum(0).clamp(min=1)
+    return float(between.sum() / spread.square().sum().clamp(min=1e-30))
 
 
 def _left_out_smoother(features: Tensor) -> Tensor:
     """The matrix that predicts each row's value from the values of all other rows."""
-    centred = features - features.mean(0)
-    apart = torch.cdist(centred, centred).square_()
+    spread = features - features.mean(0)
+    apart = torch.cdist(spread, spread).square_()
     kernel = apart.mul_(-_NARROWNESS / apart.mean()).clamp_(min=-30).exp_()
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(_with_ridge(kernel, _KERNEL_RIDGE)))
     return (inverse / -inverse.diagonal()[:, None]).fill_diagonal_(0)
@@ -146,11 +170,11 @@ def _left_out_smoother(features: Tensor) -> Tensor:
 
 def _relabel(smoother: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's soft label, and its vote: that less each class's share, but for what it earned."""
-    labels, classes = (_SHARPNESS / _FIRST_VOTE * first).softmax(1), first.shape[1]
+    labels, classes = (SHARPNESS / _FIRST_VOTE * first).softmax(1), first.shape[1]
     earned = (labels.mean(0) - 1 / classes - _CLEARLY_COMMON).relu() * classes / (classes - 1)
     for _ in range(_PASSES):
         others = smoother @ (labels - labels.mean(0) + earned)
-        labels = (_SHARPNESS * (first + others)).softmax(1)
+        labels = (SHARPNESS * (first + others)).softmax(1)
     return labels, labels - labels.mean(0) + earned
 
 

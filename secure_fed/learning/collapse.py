@@ -1,32 +1,33 @@
-"""Tell, with no labels, that a step on the target has ruined a model."""
+"""Tell, with no labels, that training on the target is ruining a model, at once or by degrees."""
 
 import torch
 from torch import Tensor
 
+from secure_fed.learning.criteria import diversity, information
+
 _LEAST_KEPT = 0.6  # of either measure, in one step
+_LEAST_OF_BEST = 0.75, 0.6  # of the run's best diversity, and of its best information
 _SLACK = 0.01  # nats: a model that knows nothing yet has nothing to lose
 
 
-def sign_of_collapse(before: Tensor, after: Tensor) -> str | None:
-    """Compare two models' probabilities for the same rows. None if the later ones look sound."""
+def measures_of(probabilities: Tensor) -> Tensor:
+    """The diversity and the information of a model's predictions."""
+    return torch.tensor([diversity(probabilities), information(probabilities)])
+
+
+def sign_of_collapse(before: Tensor, after: Tensor, best: Tensor | None = None) -> str | None:
+    """Compare two models' probabilities for the same rows. None if the later ones look sound.
+
+    `best` holds the highest `measures_of` that the run has had, from the unadapted model on.
+    A step may not lower a measure that is far below its best, however small the step is.
+    """
     if not after.isfinite().all():
         return "its predictions were not finite"
-    if _spread(after) < _LEAST_KEPT * _spread(before) - _SLACK:
+    was, now = measures_of(before), measures_of(after)
+    floor = _LEAST_KEPT * was
+    if best is not None:
+        floor = floor.maximum(was.minimum(torch.tensor(_LEAST_OF_BEST) * best))
+    is_crowded, is_vague = (now < floor - _SLACK).tolist()
+    if is_crowded:
         return "its predictions crowded into few classes"
-    if _information(after) < _LEAST_KEPT * _information(before) - _SLACK:
-        return "its predictions came to depend little on the row"
-    return None
-
-
-def _entropy(p: Tensor) -> float:
-    return float(torch.special.entr(p).sum(-1).mean())
-
-
-def _spread(p: Tensor) -> float:
-    """The entropy of the predicted classes' shares."""
-    return _entropy(torch.bincount(p.argmax(1)) / len(p))
-
-
-def _information(p: Tensor) -> float:
-    """The mutual information between a row and its predicted class."""
-    return _entropy(p.mean(0)) - _entropy(p)
+    return "its predictions came to depend little on the row" if is_vague else None

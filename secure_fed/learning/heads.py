@@ -4,17 +4,39 @@ A head is linear, so the mean of several heads' logits is the logits of their me
 an ensemble needs only the heads' sum.
 """
 
+import math
 from collections.abc import Mapping
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from secure_fed.data.rows import UNLABELLED
+from secure_fed.schema.backbones import FIXED_LENGTH
+
+SHARPNESS = 8.0  # of soft labels: the logit by which a typical row's class leads the mean class
+
+
+class Standardised(nn.Module):
+    """Centre each row's features and give them one length, so that one rate suits every head."""
+
+    def forward(self, features: Tensor) -> Tensor:
+        width = features.shape[-1]
+        return FIXED_LENGTH / math.sqrt(width) * F.layer_norm(features, (width,))
 
 
 def logits(features: Tensor, head: Tensor) -> Tensor:
     return F.linear(features, head[:, :-1], head[:, -1])
+
+
+def margin(scores: Tensor) -> float:
+    """How far a row's best class stands above its mean class, on average."""
+    return float((scores.max(1).values - scores.mean(1)).mean())
+
+
+def soft_labels(scores: Tensor) -> Tensor:
+    """Nearly one-hot labels, which do not depend on the scores' scale."""
+    return (SHARPNESS / margin(scores) * scores).softmax(1)
 
 
 def one_hot(labels: Tensor, classes: int) -> Tensor:

@@ -5,7 +5,19 @@ import math
 import torch
 from torch import Tensor
 
+from secure_fed.learning.objective import RowLoss
+
 _NEARLY_EVEN = 0.9  # of the greatest entropy; with two classes, 32% against 68%
+
+
+def balanced(loss: RowLoss, counts: Tensor) -> RowLoss:
+    """The logit-adjusted loss (Menon et al., 2021), for rows whose classes have these counts.
+
+    The classes' shares are added to the logits while training, so the model need not learn them.
+    Sites with different shares then train toward the same model, which favours no class.
+    """
+    offsets = (counts + 1).log()
+    return lambda outputs, y: loss(outputs + offsets.to(outputs), y)
 
 
 def group_discrepancy(first: Tensor, second: Tensor) -> Tensor:

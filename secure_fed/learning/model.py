@@ -29,6 +29,7 @@ from secure_fed.plugins import admit, name_of
 from secure_fed.schema import settings as keys
 from secure_fed.schema.data_keys import Data
 from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE
+from secure_fed.upgrade.frozen import with_norm_in_head
 from secure_fed.upgrade.last_model import last_model
 
 
@@ -149,8 +150,8 @@ def pack_model(
 def tensors_of(path: Path, data: Data, network: keys.Model) -> dict[str, Tensor]:
     """Those of the file that `model_file` found, which holds this network."""
     if path.name == CHECKPOINT_FILE:
-        return last_model(path, data, network)
-    return read_tensors(path, FORMAT)[0]
+        return with_norm_in_head(last_model(path, data, network), network)
+    return with_norm_in_head(read_tensors(path, FORMAT)[0], network)
 
 
 def load_model(

@@ -15,6 +15,7 @@ from secure_fed.errors import InputError
 from secure_fed.learning.dinov2 import Dinov2
 from secure_fed.learning.embeddings import take_float_indices
 from secure_fed.learning.hbin import GroupHybridNorm, HybridNorm
+from secure_fed.learning.heads import Standardised
 from secure_fed.learning.hog import Hog
 from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.learning.resnets import build_resnet
@@ -66,7 +67,7 @@ def build_network(data: Data, model: Model, *, pretrained: bool = False) -> Netw
     elif model.extractor:
         trained, width = _users_module(model.extractor, data)
         if model.freeze == "all":
-            front, trained = trained, nn.Sequential(OrderedDict(norm=nn.LayerNorm(width)))
+            front, trained = trained, nn.Sequential(OrderedDict(norm=Standardised()))
     else:
         layers, width = _small_network(data, model)
         trained = nn.Sequential(OrderedDict(layers))

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from secure_fed.errors import InputError
 from secure_fed.learning.hbin import HybridNorm
+from secure_fed.learning.heads import Standardised
 from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.schema.backbones import STAGES, frozen_stages
 from secure_fed.schema.settings import Model
@@ -49,7 +50,7 @@ def imagenet_scaling() -> FixedNorm:
 
 def build_resnet(model: Model, *, pretrained: bool) -> tuple[nn.Module, nn.Module]:
     net = torchvision.models.get_model(model.name)
-    width, net.fc = net.fc.in_features, nn.Identity()
+    net.fc = nn.Identity()
     if pretrained:
         _load(net, model)
     stem = OrderedDict(conv1=net.conv1, bn1=net.bn1, relu=net.relu, maxpool=net.maxpool)
@@ -65,7 +66,7 @@ def build_resnet(model: Model, *, pretrained: bool) -> tuple[nn.Module, nn.Modul
             _replace_norms(stage, _kept)
         (front if name in frozen else trained)[name] = stage
     (trained or front).update(pool=net.avgpool, flatten=nn.Flatten())
-    return nn.Sequential(front), nn.Sequential(trained or OrderedDict(norm=nn.LayerNorm(width)))
+    return nn.Sequential(front), nn.Sequential(trained or OrderedDict(norm=Standardised()))
 
 
 def _load(net: nn.Module, model: Model) -> None:

@@ -12,12 +12,14 @@ from torch.optim import SGD
 
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.data.units import Units
+from secure_fed.learning.losses import balanced
 from secure_fed.learning.machine import pick_device, seeded
-from secure_fed.learning.objective import Objective
+from secure_fed.learning.objective import Objective, RowLoss
 from secure_fed.learning.tasks import task_of
 from secure_fed.plan.terms import Recipe
 
 _FLAT_ROWS_AT_A_TIME = 4096
+_VERY_UNEVEN = 5  # the largest class over the smallest
 
 
 @contextmanager
@@ -84,10 +86,10 @@ class SgdTrainer:
 
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         def loss(x: Tensor, y: Tensor, generator: Generator) -> Tensor:
-            of_rows = objective.on_batch(task.loss, x, y, generator)
+            of_rows = objective.on_batch(of_task, x, y, generator)
             return of_rows + objective.penalty(parameters) if objective.penalty else of_rows
 
-        task, parameters = task_of(self._recipe.data), objective.parameters()
+        of_task, parameters = self._loss(job, rows), objective.parameters()
         size = self._batch_size(job)
         if objective.half is not None:
             # The halves never change: sums over changing halves would be equations in the rows.
@@ -99,6 +101,17 @@ class SgdTrainer:
             # the classes' exact shares of the rows, for which a total of small sites can be solved.
             size = min(size, len(rows) / 2)
         self.descend(job, parameters, loss, rows, objective.head, size)
+
+    def _loss(self, job: TrainingJob, rows: Rows) -> RowLoss:
+        """The task's loss, adjusted for a site's own class counts, which stay at the site."""
+        recipe, plain = self._recipe, task_of(self._recipe.data).loss
+        is_wanted = recipe.training.balance_classes and recipe.data.task == "classification"
+        if not is_wanted or job.name == "target":
+            return plain
+        counts = torch.bincount(rows.y, minlength=recipe.outputs)
+        # A head on frozen features converges, and so would learn even a slight imbalance.
+        matters = recipe.model.freeze == "all" or counts.max() > _VERY_UNEVEN * counts.min()
+        return balanced(plain, counts) if matters else plain
 
     def _batch_size(self, job: TrainingJob) -> float:
         training = self._recipe.training

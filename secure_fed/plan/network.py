@@ -129,8 +129,7 @@ def _resnet(model: Model) -> tuple[list[_Tensor], list[_Tensor], int]:
             tensors = front if stage in frozen else trained
             tensors.append(_Tensor(f"{stage}.{convolution}.weight", shape))
             tensors += _norm(f"{stage}.{after}", norm, shape[0])
-    width = 512 if model.name == "resnet18" else 2048
-    return front, trained or [*_norm("norm", "layer", width)], width
+    return front, trained, 512 if model.name == "resnet18" else 2048
 
 
 def _convolutions(name: str, stage: str) -> Iterator[tuple[str, str, tuple[int, ...]]]:

@@ -1,6 +1,6 @@
 """How well a model does, as a record and in words. `learning/scores/` computes it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ TITLES = {
     "concordance": "concordance",
 }
 SHARES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "ppv", "npv")
+_UNEVEN = 3  # the largest class over the smallest, above which plain accuracy misleads
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,13 @@ class Scores:
         keys = asdict(self) | {"calibration_error": self.calibration_error}
         keys["by_label"] = {name: own.as_metrics() for name, own in self.by_label.items()}
         return {"scored_rows": keys.pop("rows")} | keys
+
+
+def leading(headline: Sequence[str], confusion: Sequence[Sequence[int]] | None) -> tuple[str, ...]:
+    """A task's chief scores, led by the balanced accuracy if the scored classes are uneven."""
+    present = [count for count in map(sum, confusion or ()) if count]
+    is_uneven = max(present, default=0) > _UNEVEN * min(present, default=0)
+    return ("balanced_accuracy", *headline) if is_uneven else tuple(headline)
 
 
 def figure(name: str, value: float) -> str:

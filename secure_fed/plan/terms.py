@@ -9,7 +9,6 @@ from secure_fed.plan.formula import Formula
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR, Release, Summand
 from secure_fed.plan.tasks import TASKS, Task
-from secure_fed.schema.backbones import FIXED, RESNETS
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.settings import (
     Aggregation,
@@ -111,8 +110,7 @@ class Terms(Recipe):
     @property
     def has_fixed_features(self) -> bool:
         """Whether there is no extractor to improve."""
-        model = self.model
-        return model.name in FIXED or (model.name in RESNETS and model.freeze == "all")
+        return self.model.freeze == "all"
 
     @property
     def extractor_changes(self) -> tuple[Summand, ...]:

@@ -9,12 +9,13 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from secure_fed.learning import adaptation
-from secure_fed.learning.collapse import sign_of_collapse
+from secure_fed.learning.collapse import measures_of, sign_of_collapse
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.machine import seeded
 from secure_fed.learning.start import first_model
 from secure_fed.learning.trainer import SgdTrainer
+from secure_fed.plan.feature_mean import FEATURE_MEAN
 from secure_fed.plan.method import DeclarationError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.results import Result
@@ -22,6 +23,8 @@ from secure_fed.plan.steps import EXTRACTOR, TARGET_ROWS, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.runtime.broadcasts import fill_fields
+
+_BEST = "best_measures"  # in the model, so that it is saved; it is never broadcast
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,11 @@ class CoordinatorMethod(CoordinatorHalf):
         self.extractor.load(model)
         return self.extractor.probabilities(self.target, ensemble_head(model, self.sites))
 
+    def feature_mean(self, round_: Round) -> None:
+        """A stage that keeps the sites' mean features for `adapt_head`."""
+        if total := round_.secure_sum(FEATURE_MEAN):
+            self.model[FEATURE_MEAN] = total.mean(FEATURE_MEAN).float()
+
     def first_guess(self, features: Tensor) -> Tensor:
         """The head that first labels the target for `adapt_head`. A method may know a better."""
         head, plan = ensemble_head(self.model, self.sites), self.terms
@@ -138,7 +146,8 @@ class CoordinatorMethod(CoordinatorHalf):
         if not features.isfinite().all():
             return "the target's features are not finite"
         before = ensemble_head(self.model, self.sites)
-        head = adaptation.adapted_head(features, before, self.first_guess(features))
+        guide, sites_mean = self.first_guess(features), self.model.get(FEATURE_MEAN)
+        head = adaptation.adapted_head(features, before, guide, sites_mean)
         if isinstance(head, str):
             return head
         self.model.pop("target_head", None)
@@ -146,7 +155,12 @@ class CoordinatorMethod(CoordinatorHalf):
         return None
 
     def keep_target_step(self, round_: Round, before: Tensor, changes: Tensors) -> None:
-        """Take the changes into the model, unless its predictions collapse from `before`."""
+        """Take the changes into the model, unless its predictions collapse.
+
+        They are compared with `before`, and with the best that the whole run has had.
+        """
+        measures = measures_of(before).nan_to_num()
+        self.model[_BEST] = measures.maximum(self.model.get(_BEST, measures))
         if sign := self._sign_of_ruin(before, changes):
             round_.report("target_step_undone", sign)
         else:
@@ -157,7 +171,7 @@ class CoordinatorMethod(CoordinatorHalf):
             moved = changes[name] - self.model.get(name, self.model["head"])
             if (moved.abs() > self.terms.aggregation.update_bound).any():
                 return "a parameter moved further than aggregation.update_bound"
-        return sign_of_collapse(before, self.on_target(self.model | changes))
+        return sign_of_collapse(before, self.on_target(self.model | changes), self.model[_BEST])
 
     def add_to_extractor(self, total: Sum, total_weight: float | None = None) -> None:
         """G += Σ u·ΔG / contributors, or over `total_weight` where the weights are public."""

@@ -13,6 +13,7 @@ from secure_fed.learning.machine import seeded
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.scores import tally
 from secure_fed.plan.compiler import EVALUATION
+from secure_fed.plan.feature_mean import FEATURE_MEAN
 from secure_fed.plan.tallies import tallies_of
 from secure_fed.plan.terms import Terms
 from secure_fed.privacy.bounding import Products
@@ -72,6 +73,10 @@ class SiteMethod(SiteHalf):
         augment = self.terms.training.augment
         self.rows.fit("train", Objective(self.extractor, head, "mixed" if augment else "plain"))
         return head.detach().cpu()
+
+    def feature_mean(self, given: StepInput, memory: Tensors) -> Tensors:
+        """The step of `plan/feature_mean.py`. Frozen features use nothing of the broadcast."""
+        return {FEATURE_MEAN: self.extractor.features(self.rows.plain.x).double().mean(0)}
 
     def evaluation(self, given: StepInput, memory: Tensors) -> Tensors:
         """The step that ends a round: the task's tallies over the held-out rows."""

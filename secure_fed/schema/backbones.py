@@ -18,7 +18,7 @@ _TORCHVISION = {
 # Networks of which nothing is trained: a model on them is a linear head and no more.
 DINOV2, HOG, LINEAR = FIXED = "dinov2-small", "hog", "linear"
 FIXED_WIDTHS = {DINOV2: 384, HOG: 1536}  # `linear` has as many features as a row has values
-FIXED_LENGTH = 4.0  # of their features: beside it, a head's bias takes little of DP's clip norm
+FIXED_LENGTH = 4.0  # of frozen features: beside it, a head's bias takes little of DP's clip norm
 SMALL_IMAGE = 64  # pixels: the most for which a network that is not pretrained is the default
 DINOV2_SHA256 = "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1"
 DINOV2_SIZE = 140  # pixels; the default
@@ -30,6 +30,18 @@ def fixed_network(draft: Draft) -> str:
     size = draft["data.image_size"]
     is_small = isinstance(size, int) and size <= SMALL_IMAGE
     return LINEAR if draft.is_table else HOG if is_small else DINOV2
+
+
+def is_frozen(draft: Draft) -> bool:
+    """Whether the study's network will be wholly frozen, once its defaults are filled in."""
+    name, freeze = draft["model.name"], draft["model.freeze"]
+    by_default = isinstance(name, str) and name in RESNETS and not draft["model.hbin_stages"]
+    return name in FIXED or (freeze == "all" if freeze else by_default)
+
+
+def has_fixed_length(draft: Draft) -> bool:
+    """Whether the network is frozen and gives features of `FIXED_LENGTH`."""
+    return is_frozen(draft) and draft["model.name"] != LINEAR
 
 
 def default_pretraining(pin: object) -> str:

@@ -142,6 +142,7 @@ class Training(Section):
     weight_decay: Weight
     decay_every: Annotated[int, Field(ge=1)] | None = None
     augment: bool
+    balance_classes: bool = False
     cutout: bool | None = None
     strong_view: Plugin | None = None
 

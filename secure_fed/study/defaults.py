@@ -1,5 +1,6 @@
 """Defaults that depend on other keys. They are filled in after any `--set`."""
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,10 +16,16 @@ from secure_fed.schema.backbones import (
     STAGES,
     default_pretraining,
     frozen_stages,
+    has_fixed_length,
     resnet_pin,
 )
 from secure_fed.schema.draft import Document, Draft, lookup
 from secure_fed.schema.settings import NETWORK_SECTIONS
+
+# Momentum SGD is stable while the rate, times the loss's curvature, times the features' squared
+# length of 16, stays under 3.8. The curvature is at most 1/2 for classes, and about 1 otherwise.
+_HEAD_RATE_OF_CLASSES, _HEAD_RATE = 0.3, 0.1
+_ROWS_A_ROUND, _MOST_EPOCHS = 1000, 20  # enough steps for a small site's head to converge
 
 
 def method_name(document: Document) -> Any:
@@ -74,6 +81,11 @@ def _general(draft: Draft, method: Method) -> Document:
     pretrained = model["name"] in RESNETS
     if pretrained and model["freeze"] != "all":
         batch_size, learning_rate = plain_batch, plain_rate = 32, 0.002
+    epochs, has_classes = 1, draft["data.task"] in (None, "classification")
+    if has_fixed_length(draft) and not private:
+        learning_rate = _HEAD_RATE_OF_CLASSES if has_classes else _HEAD_RATE
+        mean_rows = _declared_rows(sites) / max(1, len(sites) if isinstance(sites, dict) else 1)
+        epochs = min(_MOST_EPOCHS, math.ceil(_ROWS_A_ROUND / mean_rows))
     if private:
         batch_size, learning_rate = (64, 0.1) if table else (128, 0.1)
     size = 224 if pretrained else DINOV2_SIZE if model["name"] == DINOV2 else None
@@ -100,7 +112,7 @@ def _general(draft: Draft, method: Method) -> Document:
         "evaluation": {"holdout": 0.0 if scored else 0.2},
         "model": model,
         "training": {
-            "epochs": 1,
+            "epochs": epochs,
             "batch_size": batch_size,
             "learning_rate": learning_rate,
             "head_rate_factor": 5.0 if model.get("statistics") == "pretrained" else 1.0,
@@ -109,9 +121,17 @@ def _general(draft: Draft, method: Method) -> Document:
             "target_learning_rate": target_rate,
             "weight_decay": decay,
             "augment": False,
+            "balance_classes": has_classes and not private and not _predicts_a_risk(draft),
         },
         "aggregation": {"threshold": len(sites) if isinstance(sites, dict) else 0},
     }
+
+
+def _predicts_a_risk(draft: Draft) -> bool:
+    """Whether the second of two classes is an outcome, whose probability must stay calibrated."""
+    classes = draft["data.classes"]
+    is_pair = isinstance(classes, list | tuple) and len(classes) == 2
+    return is_pair and (draft.is_table or draft["data.prevalence"] is not None)
 
 
 def _has_scales(draft: Draft) -> bool:

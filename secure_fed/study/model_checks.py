@@ -47,6 +47,8 @@ def model_conflicts(settings: Settings) -> Iterator[str]:
     if settings.private and model.norm in ("batch", "hbin"):
         instead = "fixed" if model.name in RESNETS else "group-hbin"
         yield f"model.norm {model.norm} has batch statistics, which DP cannot cover; use {instead}"
+    if settings.private and training.balance_classes:
+        yield "training.balance_classes counts a site's classes, which DP does not cover; remove it"
     if training.cutout and (kind != "images" or training.strong_view):
         yield "training.cutout is part of the built-in strong view of images; remove it"
     if model.freeze == "all" and (training.cutout or training.strong_view):

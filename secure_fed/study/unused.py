@@ -45,6 +45,8 @@ def _of_training(settings: Settings, method: Method) -> Iterator[str]:
     model = settings.model
     if settings.evaluation.holdout == 0:
         yield "privacy.evaluation_share"
+    if settings.private or settings.data.task != "classification":
+        yield "training.balance_classes"
     if model.name not in RESNETS:
         yield "model.pretraining"
     if not (model.extractor or model.norm in ("batch", "hbin", "fixed")) or model.freeze == "all":

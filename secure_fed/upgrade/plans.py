@@ -15,6 +15,7 @@ from secure_fed.protocols.chain import Entry
 from secure_fed.study.checks import as_stored
 from secure_fed.study.stored_plan import read_plan, stand_in
 from secure_fed.upgrade.data_keys import earlier_data
+from secure_fed.upgrade.frozen import with_trained_norm
 from secure_fed.upgrade.models import earlier_model, was_adapted
 from secure_fed.upgrade.run_state import is_earlier
 from secure_fed.upgrade.steps import MEANINGS, earlier_steps
@@ -63,8 +64,10 @@ def plan_of_any_format(agreed: Mapping[str, Any], entries: Sequence[Entry] = ())
     data, model = resolved.settings.data, resolved.settings.model
     if steps:
         terms = resolved.terms(stored.network_of(steps))
+    elif model.extractor:
+        terms = resolved.terms(_logged(entries))
     else:
-        terms = resolved.terms(_logged(entries) if model.extractor else shapes_of(data, model))
+        terms = resolved.terms(with_trained_norm(shapes_of(data, model), model))
     steps = steps or earlier_steps(terms, agreed)
     plan = resolved.assembled(terms, steps, agreed, adapts=was_adapted(agreed))
     return EarlierPlan(**vars(plan))

@@ -78,6 +78,7 @@ def test_classes_that_blend_are_not_traded_for_the_clusters_of_two_scanners(bias
     head[1, [0, 1, -1]] = torch.tensor([1, 0.2, bias])
     assert "do not gather" in adapted_head(x, head)
     monkeypatch.setattr("secure_fed.learning.adaptation._gathering", lambda _: 1)
+    monkeypatch.setattr("secure_fed.learning.adaptation.looks_worse", lambda *_: False)
     assert accuracy(adapted_head(x, head), x, y) < accuracy(head, x, y) - 0.03
 
 

@@ -32,6 +32,7 @@ OTHER_VALUES = {
     "training.head_rate_factor": 3.0,
     "training.target_batch_size": 7,
     "training.target_learning_rate": 0.011,
+    "training.balance_classes": True,
     "training.momentum": 0.3,
     "training.weight_decay": 0.2,
     "aggregation.threshold": 3,

@@ -91,10 +91,16 @@ def answer(method, rows, step, model):
     return sent, {name: torch.cat(parts) for name, parts in method.rows._account.sums.items()}
 
 
+def steps_of(site):
+    """On a frozen network, GALA has no `heads` step."""
+    planned = {step.name for step in site.terms.steps} | {"evaluation"}
+    return {step: names for step, names in STEPS[site.terms.method].items() if step in planned}
+
+
 def check_neighbours(method, without, with_, model):
     """Returns how far the row moved each release's sum, in sensitivities."""
     moved = {}
-    for step, releases in STEPS[method.terms.method].items():
+    for step, releases in steps_of(method).items():
         (sent, sums), (sent_with, sums_with) = (
             answer(method, r, step, model) for r in (without, with_)
         )
@@ -138,7 +144,7 @@ def check_model(model, method_name, broadcasts, count=4):
 
     check()
     # The comparison is not of zeros.
-    assert reached == {name for names in STEPS[method_name].values() for name in names}
+    assert reached == {name for names in steps_of(method).values() for name in names}
 
 
 @pytest.mark.parametrize("method", STEPS)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from secure_fed.app.report import plots, results, scores
+from secure_fed.app.report import plots, results, scores, target
 from secure_fed.app.report.page import plotting, write_page
 from secure_fed.protocols.backends import BACKENDS
 
@@ -18,7 +18,7 @@ def write_report(metrics: Mapping[str, Any], path: Path) -> None:
         scored = scores.shown(metrics, study["data"])
         if measured := [entry for entry in rounds if "domain_gap" in entry["notes"]]:
             figures["gap"] = plots.domain_gap(measured, classes)
-        own = results.shown(metrics)
+        own, on_target = results.shown(metrics), target.shown(metrics)
     write_page(
         "run.html",
         path,
@@ -30,6 +30,7 @@ def write_report(metrics: Mapping[str, Any], path: Path) -> None:
         scores=scored,
         results=own,
         problems=metrics.get("problems", ()),
+        target=on_target,
         headline=results.headline_of(metrics),
         costs=step_costs(metrics),
         troubled=[step for step in metrics["steps"] if step["dropouts"] or step["failure"]],

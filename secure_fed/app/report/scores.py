@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from secure_fed.app.report import plots
+from secure_fed.app.report import plots, target
 from secure_fed.app.report.page import COLOURS, embed
-from secure_fed.plan.scores import TITLES, figure, in_words, interval_in_words
+from secure_fed.plan.scores import TITLES, figure, in_words, interval_in_words, leading
 from secure_fed.plan.tasks import TASKS
 
 Points = Sequence[Sequence[float]]
 
 _MEANINGS = {
     "accuracy": "The share of rows whose likeliest class is right",
-    "balanced_accuracy": "The same, with every class counting equally",
+    "balanced_accuracy": "The mean over the classes of the share of their rows that are right",
     "auc": "Area under the ROC curve: how often a positive row outranks a negative one",
     "auprc": "Area under the precision-recall curve; chance is the share of positive rows",
     "sensitivity": "The share of positive rows that are called positive",
@@ -38,7 +38,8 @@ def shown(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]
     by_label = {name: _table(own) for name, own in metrics.get("by_label", {}).items()}
     figures = {}
     rounds = metrics.get("rounds", ())
-    for name in task.headline:
+    chief = leading(task.headline, metrics.get("confusion"))
+    for name in chief:
         if sum(entry.get(name) is not None for entry in rounds) > 1:
             title = TITLES[name]
             figures[f"{title[0].upper()}{title[1:]} by round"] = plots.by_round({"": rounds}, name)
@@ -60,7 +61,7 @@ def shown(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]
         "task": task.name,
         "data": data,
         "table": table,
-        "tiles": [table[name] for name in task.headline if name in table],
+        "tiles": [table[name] for name in chief if name in table],
         "missing": [TITLES[name] for name in _expected(task.name, data) if name not in table],
         "by_label": by_label,
         "figures": figures,
@@ -120,12 +121,17 @@ def _risk_groups(curves: Sequence[Points], time: str) -> str:
 
 def summary(metrics: Mapping[str, Any], where: str) -> list[str]:
     """The chief scores, as lines for a terminal."""
+    return [*_with_labels(metrics, where), *target.summary(metrics)]
+
+
+def _with_labels(metrics: Mapping[str, Any], where: str) -> list[str]:
     task = TASKS[metrics.get("task", "classification")]
-    names = [name for name in task.headline if metrics.get(name) is not None]
+    chief = leading(task.headline, metrics.get("confusion"))
+    names = [name for name in chief if metrics.get(name) is not None]
     if not names:
         return [f"No score can be given on {where}; see the report."] * bool(metrics["scored_rows"])
     words = in_words({name: metrics[name] for name in names})
-    if balanced := metrics.get("balanced_accuracy"):
+    if "balanced_accuracy" not in names and (balanced := metrics.get("balanced_accuracy")):
         words[0] += f" (balanced {balanced:.1%})"
     line = f"{', '.join(words)}, on {where} ({metrics['scored_rows']:,} rows)."
     ends = [f"{TITLES[n]} {text}" for n in names if (text := interval_in_words(metrics, n))]

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from secure_fed.learning.adaptation import denoised, margin
-from secure_fed.learning.heads import logits
+from secure_fed.learning.adaptation import denoised
+from secure_fed.learning.heads import logits, margin
 from secure_fed.methods import CoordinatorMethod, Round
 from secure_fed.methods.centroids import CLASS_SUMS, is_plain_table, weights_in_row
 from secure_fed.runtime.coordinator_half import Stage
-from secure_fed.schema.backbones import FIXED_LENGTH, FIXED_WIDTHS, LINEAR
+from secure_fed.schema.backbones import FIXED_LENGTH, LINEAR
 
 # The sums say nothing of how a class is spread, so these set how sure of itself the head is.
 _VARIANCE_IN_TABLE = 0.25  # of one column within a class, where its range is from -1 to 1
@@ -72,7 +72,7 @@ class CentroidsCoordinator(CoordinatorMethod):
         lengths = _lengths(sums, noise)
         tightness = float((lengths.sum() / self._counts().sum()).clamp(*_TIGHTNESS))
         sureness = _DIRECTIONS * tightness / (1 - tightness**2)
-        of_row = FIXED_LENGTH if model.name in FIXED_WIDTHS else math.sqrt(sums.shape[1])
+        of_row = math.sqrt(sums.shape[1]) if model.name == LINEAR else FIXED_LENGTH
         # Plain tensors may be of any scale, against which no bias can be set.
         bias = (lengths / lengths.sum()).log() * (model.name != LINEAR)
         return torch.cat([sureness / of_row * sums / lengths[:, None], bias[:, None]], dim=1)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Summand, Terms
+from secure_fed.plan.feature_mean import feature_mean_steps
 from secure_fed.plan.steps import TARGET_ROWS
 from secure_fed.plan.tasks import TASKS
 from secure_fed.schema.section import Epochs, Fraction, Weight
@@ -92,11 +93,19 @@ def _initial_head(terms: Terms) -> Field:
 
 
 def _heads_with_target(terms: Terms) -> list[Field]:
+    if terms.has_fixed_features:
+        return [_initial_head(terms)]
     meaning, shape = "a head trained on the target", terms.head_shape
     return [
         _initial_head(terms),
         Field("target_head", meaning, shape, optional=True, from_target=True),
     ]
+
+
+def _of_target_step(draft: Draft) -> list[str]:
+    """Its keys, if the network is wholly frozen, since there is then no such step."""
+    keys = ["copa.target_epochs", "training.target_batch_size", "training.target_learning_rate"]
+    return keys if draft["model.freeze"] == "all" else []
 
 
 def _conflicts(draft: Draft) -> Iterator[str]:
@@ -122,13 +131,13 @@ COPA_DG = Method(
 COPA = replace(
     COPA_DG,
     name="copa",
-    steps=_steps_with_target,
+    steps=lambda terms: [*feature_mean_steps(terms), *_steps_with_target(terms)],
     coordinator=f"{__name__}.coordinator:CopaCoordinator",
     title="COPA",
-    ignores=lambda draft: ["privacy.head_share"],
+    ignores=lambda draft: ["privacy.head_share", *_of_target_step(draft)],
     model_fields=_heads_with_target,
     tasks=("classification",),  # its weights and its target step rest on pseudo-labels
     needs_target=True,
-    adapts=lambda terms: terms.private or terms.has_fixed_features,
+    adapts=lambda terms: True,
     may_share_target=True,
 )

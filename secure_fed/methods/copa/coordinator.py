@@ -8,6 +8,7 @@ from secure_fed.learning.heads import pseudo_labels
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
 from secure_fed.methods import CoordinatorMethod, Round, Terms
+from secure_fed.plan.feature_mean import feature_mean_steps
 from secure_fed.runtime.coordinator_half import Stage
 
 _MIN_PSEUDO_LABELS = 8
@@ -31,8 +32,11 @@ class CopaDgCoordinator(CoordinatorMethod):
 
 class CopaCoordinator(CopaDgCoordinator):
     def script(self) -> list[Stage]:
-        first = [self.scores] if self.terms.shared_target_rows else []
-        return [*first, self.agreement, self.update, self.adapt]
+        mean = [self.feature_mean] if feature_mean_steps(self.terms) else []
+        scores = [self.scores] if self.terms.shared_target_rows else []
+        # A head alone would only learn its own mistakes from its pseudo-labels.
+        adapt = [] if self.terms.has_fixed_features else [self.adapt]
+        return [*mean, *scores, self.agreement, self.update, *adapt]
 
     def scores(self, round_: Round) -> None:
         if total := round_.secure_sum("scores"):

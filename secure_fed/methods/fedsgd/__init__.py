@@ -10,7 +10,7 @@ from typing import Any
 from secure_fed.errors import InputError
 from secure_fed.methods import Draft, Field, Method, Release, Step, Summand, Terms
 from secure_fed.plan.tasks import TASKS
-from secure_fed.schema.backbones import FIXED, FIXED_WIDTHS, LINEAR, fixed_network
+from secure_fed.schema.backbones import FIXED, FIXED_WIDTHS, LINEAR, fixed_network, has_fixed_length
 
 GRADIENT, MOMENTS = "gradient", "moments"
 CENTRE, SCALE = "feature_centre", "feature_scale"
@@ -56,7 +56,8 @@ def _defaults(draft: Draft) -> dict[str, Any]:
     name = draft["model.name"] or fixed_network(draft)
     is_linear = name in FIXED and not draft["model.extractor"]
     # A head on many features that is fitted closely to the sites does worse on a target.
-    rounds, rate = (20, 0.08) if name in FIXED_WIDTHS else (40, 0.25 if is_linear else 0.02)
+    is_wide = name in FIXED_WIDTHS or has_fixed_length(draft)
+    rounds, rate = (20, 0.08) if is_wide else (40, 0.25 if is_linear else 0.02)
     return ({} if draft["model.extractor"] else {"model.name": name}) | {
         "rounds": rounds,
         "training.learning_rate": rate,
@@ -77,7 +78,12 @@ FEDSGD = Method(
     coordinator=f"{__name__}.coordinator:FedSgdCoordinator",
     title="FedSGD",
     defaults=_defaults,
-    ignores=lambda draft: ["training.epochs", "aggregation.max_weight_ratio", "aggregation.bits"],
+    ignores=lambda draft: [
+        "training.epochs",
+        "training.balance_classes",
+        "aggregation.max_weight_ratio",
+        "aggregation.bits",
+    ],
     tasks=tuple(TASKS),
     supports_shared_noise=True,
     adapts=lambda terms: True,

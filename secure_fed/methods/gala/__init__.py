@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Summand, Terms
+from secure_fed.plan.feature_mean import feature_mean_steps
 from secure_fed.protocols.pods import allows_groups
-from secure_fed.schema.backbones import FIXED_WIDTHS
+from secure_fed.schema.backbones import has_fixed_length
 from secure_fed.schema.section import Epochs, Fraction, Weight
 
 GROUP_HEADS = ("group_1_head", "group_2_head")
@@ -39,7 +40,7 @@ def _defaults(draft: Draft) -> dict[str, Any]:
     # An image model that is trained from scratch under DP is so unsure that IGD collapses it.
     too_weak = draft.private and not table
     return {
-        "training.augment": draft["model.name"] not in FIXED_WIDTHS,
+        "training.augment": not has_fixed_length(draft),
         "gala.centroids": "predicted" if table or draft.private else "labelled",
         "gala.igd_weight": 0.0 if too_weak else 0.1 if gentle else 1.0,
         "gala.sharpen": 1.0 if gentle else 2.0,
@@ -84,7 +85,8 @@ def _steps(terms: Terms) -> list[Step]:
         fields=notes,
     )
     if not terms.extractor_changes:  # no head needs fine-tuning, and IGD has nothing to train
-        return [centroids, replace(update, meaning="changes to the head", sums=[head])]
+        update = replace(update, meaning="changes to the head", sums=[head])
+        return [*feature_mean_steps(terms), centroids, update]
     two = [replace(head, name=name) for name in GROUP_HEADS]
     heads = Step("heads", "changes to the head", [head], releases=[fine_tuning], after="update")
     if terms.options.groups == "sites":
@@ -130,6 +132,6 @@ GALA = Method(
     conflicts=_conflicts,
     ignores=_ignores,
     needs_target=True,
-    adapts=lambda terms: terms.private or terms.has_fixed_features,
+    adapts=lambda terms: True,
     image_norm="hbin",
 )

@@ -10,13 +10,15 @@ from secure_fed.learning.trainer import TrainingJob
 from secure_fed.learning.weights import class_sums, similarity, unit_length
 from secure_fed.methods import CoordinatorMethod, Round
 from secure_fed.methods.gala import GROUP_HEADS, GalaOptions
+from secure_fed.plan.feature_mean import feature_mean_steps
 from secure_fed.runtime.coordinator_half import Stage
 
 
 class GalaCoordinator(CoordinatorMethod):
     def script(self) -> list[Stage]:
         rest = [self.heads, self.adapt] if self.terms.extractor_changes else []
-        return [self.centroids, self.update, *rest]
+        mean = [self.feature_mean] if feature_mean_steps(self.terms) else []
+        return [*mean, self.centroids, self.update, *rest]
 
     def centroids(self, round_: Round) -> None:
         """MDMGB+: the sites' mean score, from which each works out its own weight."""
