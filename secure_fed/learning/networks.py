@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from secure_fed import plugins
 from secure_fed.errors import InputError
+from secure_fed.learning.colours import ColourAndGrey, MeanOfViews
 from secure_fed.learning.dinov2 import Dinov2
 from secure_fed.learning.embeddings import take_float_indices
 from secure_fed.learning.hbin import GroupHybridNorm, HybridNorm
@@ -107,7 +108,10 @@ def _fixed_front(data: Data, model: Model, *, pretrained: bool) -> nn.Module:
         return nn.Flatten()
     weights = pretrained_weights(model) if pretrained and model.sha256 else None
     features = Dinov2(data.image_size, weights) if model.name == DINOV2 else Hog()
-    return nn.Sequential(OrderedDict(features=features, length=_FixedLength()))
+    layers: dict[str, nn.Module] = {"features": features}
+    if model.name == DINOV2 and model.colour == "muted":
+        layers = {"views": ColourAndGrey(), **layers, "mean": MeanOfViews()}
+    return nn.Sequential(OrderedDict(layers, length=_FixedLength()))
 
 
 def _small_network(data: Data, model: Model) -> tuple[dict[str, nn.Module], int]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from secure_fed.errors import InputError
 from secure_fed.plan.model_file import model_file, notes_of
+from secure_fed.schema.backbones import DINOV2
 from secure_fed.schema.data_keys import Data
 from secure_fed.schema.settings import Model
 from secure_fed.storage import MODEL_FILE
@@ -52,11 +53,11 @@ def check_fit(path: Path, data: Data, model: Model) -> None:
 
 def _compared(data: Data, model: Model) -> dict[str, Any]:
     local = {"encoding", *(("image_size", "channels") if data.kind != "images" else ())}
+    is_muted = model.name == DINOV2 and model.colour == "muted"
+    unread = {"weights", "start_from", *(() if is_muted else ("colour",))}
     return {
         "data": data.model_dump(mode="json", exclude=local, exclude_none=True),
-        "model": model.model_dump(
-            mode="json", exclude={"weights", "start_from"}, exclude_none=True
-        ),
+        "model": model.model_dump(mode="json", exclude=unread, exclude_none=True),
     }
 
 

@@ -124,6 +124,7 @@ class Model(Section):
     hbin_stages: list[Literal["stem", "stage1", "stage2", "stage3", "stage4"]] | None = None
     pretraining: Literal["auto", "timm", "torchvision"] | None = None
     statistics: Literal["pretrained", "batch"] | None = None
+    colour: Literal["kept", "muted"] | None = None
     weights: LocalPath | None = None
     sha256: Sha256 | None = None
     extractor: Plugin | None = None

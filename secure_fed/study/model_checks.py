@@ -13,7 +13,7 @@ from secure_fed.schema.backbones import (
 )
 from secure_fed.schema.settings import Settings
 
-_OF_ANY = {"name", "start_from", "start", "pretraining"}
+_OF_ANY = {"name", "start_from", "start", "pretraining", "colour"}
 _RESNET = {"norm", "freeze", "hbin_stages", "statistics", "weights", "sha256"}
 _KEYS = dict.fromkeys(RESNETS, _RESNET) | {"custom": {"extractor", "freeze"}, "conv4": {"norm"}}
 _KEYS["mlp"] = {"norm", "width", "initial_scale"}

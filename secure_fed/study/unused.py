@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from secure_fed.plan.method import Method
 from secure_fed.plan.registry import BUILT_IN
-from secure_fed.schema.backbones import RESNETS
+from secure_fed.schema.backbones import DINOV2, RESNETS
 from secure_fed.schema.draft import Draft
 from secure_fed.schema.settings import NETWORK_SECTIONS, Settings
 
@@ -49,6 +49,8 @@ def _of_training(settings: Settings, method: Method) -> Iterator[str]:
         yield "training.balance_classes"
     if model.name not in RESNETS:
         yield "model.pretraining"
+    if model.name != DINOV2:
+        yield "model.colour"
     if not (model.extractor or model.norm in ("batch", "hbin", "fixed")) or model.freeze == "all":
         yield "aggregation.statistics_bound"
     if method.name in BUILT_IN:  # another's code may read any key

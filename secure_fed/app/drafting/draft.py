@@ -21,7 +21,7 @@ from secure_fed.app.drafting.image_sets import path_columns
 from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.inference import survey_for_inference, take_ranges
 from secure_fed.app.drafting.layouts import given_layout
-from secure_fed.app.drafting.recipe import PrivateRecipe, check_epsilon, recipe_for
+from secure_fed.app.drafting.recipe import DraftedRecipe, check_epsilon, recipe_for
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data.read import kind_of
@@ -97,15 +97,15 @@ def draft_study(
     if ranges:
         take_ranges(survey, ranges)
     outline = _outline(survey, kind, sites) | ({"target": {"private": not seen}} if target else {})
-    recipe = recipe_for(Draft(outline), epsilon) if epsilon and not chosen else None
+    recipe = recipe_for(Draft(outline), survey, epsilon, chosen)
+    outline |= {"privacy": {"epsilon": epsilon and float(epsilon)}} | recipe.keys
     if chosen:
-        outline |= {"method": chosen.name, "privacy": {"epsilon": epsilon}}
+        outline["method"] = chosen.name
     survey.min_cell = min_cell
     text = _render(survey, outline, recipe, sites, target, out.absolute().parent)
     Study(tomllib.loads(text))  # never leave a draft that would be refused
     write_bytes(out, text.encode())
-    on_network = recipe.remark if recipe else survey.on_network
-    return [*survey.remarks, *survey.private_remarks, *filter(None, [on_network])]
+    return [*survey.remarks, *survey.private_remarks, *recipe.remarks]
 
 
 def _check_arguments(sites: Sequence[Path], target: Path | None, out: Path, *, force: bool) -> str:
@@ -184,7 +184,7 @@ def _inline(keys: Document) -> str:
 def _render(
     survey: Survey,
     outline: Document,
-    recipe: PrivateRecipe | None,
+    recipe: DraftedRecipe,
     sites: Sequence[Path],
     target: Path | None,
     folder: Path,
@@ -194,7 +194,6 @@ def _render(
             return None
         return str(path) if path.is_absolute() else os.path.relpath(path.absolute(), folder)
 
-    outline = outline | (recipe.keys if recipe else {})
     layouts = [layout.model_dump(exclude_none=True) for layout in survey.layouts]
     loader = jinja2.PackageLoader(__package__, "")
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, loader=loader)  # noqa: S701

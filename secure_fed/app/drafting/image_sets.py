@@ -1,6 +1,6 @@
 """A look at one party's images, however they are stored."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from os.path import isfile
@@ -17,6 +17,7 @@ from secure_fed.data.table_file import TableFile
 
 _ALWAYS_BYTES = (".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp")  # so no window applies
 _SAMPLE = 100  # images from each party, to draft a window from
+_PREVIEW = 30  # and to judge their colours by
 _PATHS_TRIED = 20
 _FEW_COLUMNS = 3  # a path, a label and a patient
 
@@ -25,8 +26,9 @@ _FEW_COLUMNS = 3  # a path, a label and a patient
 class ImageSet:
     """`shape` is (images, channels, height, width), each at its largest.
 
-    `sample` reads some of the images when it is asked to. `labels` is for an `.npz` file, and
-    so is `extremes`, its least and greatest pixel, if its type is one that a window applies to.
+    `sample` reads some of the images that may need a window when it is asked to, and `preview` a
+    few of any type. `labels` is for an `.npz` file, and so is `extremes`, its least and greatest
+    pixel, if its type is one that a window applies to.
     """
 
     path: Path
@@ -37,11 +39,13 @@ class ImageSet:
     has_test_set: bool = False
     remarks: list[str] = field(default_factory=list)
     extremes: tuple[float, float] | None = None
+    preview: Iterable[Pixels] = ()
 
 
 def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
     folder = ImageFolder(path, "train", labelled=labelled)
     found = ImageSet(path, _largest([folder]), _sample([folder]), (), folder, folder.has_test_set)
+    found.preview = _preview([folder])
     if folder.other_parts:
         others = " and ".join(f"{part}/" for part in folder.other_parts)
         found.remarks.append(f"only {folder.part}/ is trained on, and not {others}")
@@ -55,6 +59,7 @@ def look_at_archive(path: Path, *, labelled: bool) -> ImageSet:
     has_classes = archive.has_labels and archive.label_array().size == archive.shape[0]
     labels = archive.labels() if labelled or has_classes else []
     found = ImageSet(path, archive.shape, iter(()), labels, None, archive.has_test_set)
+    found.preview = _stored(archive, _PREVIEW)
     if is_deep(archive.dtype):
         found.sample, found.extremes = _stored(archive), archive.extremes()
     if archive.has_alpha:
@@ -64,7 +69,7 @@ def look_at_archive(path: Path, *, labelled: bool) -> ImageSet:
 
 def look_at_table(file: TableFile, column: str) -> ImageSet:
     parts = [ImageTable(file, chunk, column) for chunk in file.chunks([column])]
-    return ImageSet(file.path, _largest(parts), _sample(parts))
+    return ImageSet(file.path, _largest(parts), _sample(parts), preview=_preview(parts))
 
 
 def path_columns(file: TableFile) -> list[str]:
@@ -92,6 +97,12 @@ def _sample(parts: Sequence[ImageFiles]) -> Iterator[Pixels]:
             yield files.pixels(row)
 
 
-def _stored(archive: ImageArchive) -> Iterator[Pixels]:
-    for piece in islice(archive.pieces(1), 0, None, max(1, archive.shape[0] // _SAMPLE)):
+def _preview(parts: Sequence[ImageFiles]) -> Iterator[Pixels]:
+    places = [(files, row) for files in parts for row in range(len(files.names))]
+    for files, row in places[:: max(1, len(places) // _PREVIEW)]:
+        yield files.pixels(row)
+
+
+def _stored(archive: ImageArchive, count: int = _SAMPLE) -> Iterator[Pixels]:
+    for piece in islice(archive.pieces(1), 0, None, max(1, archive.shape[0] // count)):
         yield Pixels(piece[0], scale_of_type(archive.dtype))

@@ -11,7 +11,8 @@ from secure_fed.app.drafting import image_sets
 from secure_fed.app.drafting.events import event_last
 from secure_fed.app.drafting.image_sets import ImageSet, path_columns
 from secure_fed.app.drafting.outcomes import Choice, labels_in, measure
-from secure_fed.app.drafting.survey import Survey, classes_of
+from secure_fed.app.drafting.stains import differ_in_stain
+from secure_fed.app.drafting.survey import Survey, classes_of, rarest
 from secure_fed.app.drafting.tables import Tables, survey_rows
 from secure_fed.app.drafting.window import settle_window
 from secure_fed.data import cells, headings
@@ -62,6 +63,8 @@ def survey_images(
         survey.id = None if survey.id == survey.patient else survey.id  # the path says more
         survey.remarks.append(f"{column!r} lists images, so the study is of those alone")
         if has_classes:
+            if prevalence := survey.task_keys.get("prevalence"):
+                survey.rarest_share = min(prevalence, 1 - prevalence)
             survey.task_keys.clear()
     elif not has_classes:
         survey = _survey_arrays(at_sites, choice.task)
@@ -117,7 +120,8 @@ def _survey_labels(sites: Sequence[ImageSet], patient: str | None) -> Survey:
             "and not classes; give each site a folder for each class"
         )
     classes = classes_of((text for own in labels for text in dict.fromkeys(own)), "the label")
-    return Survey(rows, classes, patient=patient, remarks=remarks)
+    counts = sum(map(Counter, labels), Counter[str]())
+    return Survey(rows, classes, patient=patient, remarks=remarks, rarest_share=rarest(counts))
 
 
 def _survey_arrays(sites: Sequence[ImageSet], task: str) -> Survey:
@@ -212,3 +216,4 @@ def _survey_pixels(survey: Survey, parties: Sequence[ImageSet]) -> None:
             "for photographs, set model.name to resnet18, which is pretrained"
         )
     survey.channels = max(party.shape[1] for party in parties)
+    survey.stains_differ = longest > _SIZES[1] and survey.channels > 1 and differ_in_stain(parties)

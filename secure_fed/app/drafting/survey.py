@@ -1,5 +1,6 @@
 """What a look at the data files found."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -29,6 +30,8 @@ class Survey:
     image: str | None = None  # the column of paths
     task_keys: dict[str, Any] = field(default_factory=dict)  # of `[data]`, beyond those above
     on_network: str | None = None  # a remark, if the default network is kept
+    stains_differ: bool = False  # whether each party's large images have a tint of their own
+    rarest_share: float | None = None  # of the sites' rows, for the rarest class; never written
     has_summed_ranges: bool = False  # from an earlier study's statistics
     min_cell: int = 10
     layouts: list[Layout] = field(default_factory=list)  # of the sites' files
@@ -65,3 +68,11 @@ def classes_of(
             f"choose a label with 2 to {MAX_CLASSES} classes, or give --task regression"
         )
     return list(classes)
+
+
+def rarest(counts: Counter[str]) -> float:
+    """The rarest class's share of the rows, given the count of each spelling of the label."""
+    merged = Counter[str]()
+    for text, count in counts.items():
+        merged[normalise(text)] += count
+    return min(merged.values()) / merged.total()

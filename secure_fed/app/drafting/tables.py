@@ -26,7 +26,7 @@ from secure_fed.app.drafting.people import Who, who_is_in
 from secure_fed.app.drafting.profile import Census, Profile
 from secure_fed.app.drafting.scales import needs_scales, with_scale
 from secure_fed.app.drafting.screening import screen, screen_classes
-from secure_fed.app.drafting.survey import Survey, classes_of, distinct
+from secure_fed.app.drafting.survey import Survey, classes_of, distinct, rarest
 from secure_fed.data import cells, headings, synonyms
 from secure_fed.data.formats.source import Reading
 from secure_fed.data.table_file import TableFile
@@ -235,8 +235,9 @@ def _survey_labels(tables: Tables, label: Profile) -> Survey:
     _count_labelled(survey, tables, [own.total() for own in given])
     if missing:
         survey.task_keys["label_missing"] = {label.name: missing}
+    at_sites = sum(given[:sites], Counter[str]())
+    survey.rarest_share = rarest(at_sites) if len(classes) > 2 else None
     if len(classes) == 2:
-        at_sites = sum(given[:sites], Counter[str]())
         events = sum(n for t, n in at_sites.items() if category_key(t) == category_key(classes[1]))
         survey.task_keys["prevalence"] = rounded_share(events / at_sites.total())
     elif len(classes) > _MANY_CLASSES and not label.words:
