@@ -66,7 +66,7 @@ TABLES = {
     "digits-uneven": (DIGITS, mixes(3, runs=1)),
     "office-uneven": (OFFICE, mixes(1, runs=3)),
     "other-digits": (OTHER_DIGITS, curve((), [1])),
-    "pacs": (PACS, curve((), [1, NO_DP])),
+    "pacs": (PACS, curve((1,), [1, NO_DP])),
     "heart": (HOSPITALS, curve(thrice=(0.3, 1, 3)) | {"`centroids`, ε = 1": Row(1, CENTROIDS)}),
 }
 
