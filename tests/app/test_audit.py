@@ -97,7 +97,7 @@ EDITS = [
     (SWAP + "UPDATE entries SET seq = 4 WHERE seq = 0", "entry 3"),
     (COPY + "INSERT INTO entries SELECT * FROM t", "does not match its hash"),
     ("DELETE FROM entries WHERE seq = (SELECT max(seq) FROM entries)", "cut off"),
-    ("DELETE FROM entries WHERE seq > 5", "cut off"),
+    ("DELETE FROM entries WHERE seq > 2", "cut off"),
     ("DELETE FROM entries", "cut off"),
     ("DROP TABLE header", "damaged"),
 ]

@@ -121,7 +121,8 @@ def test_users_text_stays_text_in_the_study_the_report_and_predictions(command, 
         rows = [[*row[:-1], labels[row[-1]]] for row in examples.table_rows(seed)]
         rows[0][0] = 'age\n"[years]"'
         examples.write_csv(tmp_path / f"{name}.csv", rows)
-    assert command("init", *SITES, "--site", "<b>d.csv", "--label", "outcome")[0] == 0
+    options = "--site", "<b>d.csv", "--label", "outcome", "--event", labels["yes"]
+    assert command("init", *SITES, *options)[0] == 0
     assert command("simulate", "study.toml", "--out", "run", "--set", "rounds=3")[0] == 0
     page = (tmp_path / "run/report.html").read_text()
     pictures = b"".join(map(base64.b64decode, re.findall(r'base64,([^"]+)', page))).decode()
@@ -160,11 +161,11 @@ def test_the_demo_at_a_small_size(command, monkeypatch, tmp_path):
         monkeypatch.setattr(module, "TARGET_ROWS", 100)
     status, out, err = command("demo")
     assert status == 0
-    assert err.count("scanned dropped out") == 4
+    assert "failed" not in err
     assert out.count("derived") == 3
     assert abs(float(re.search(r"values: (\S+)", out)[1])) < 0.02
     assert all(
         name in (tmp_path / "demo/report.html").read_text()
-        for name in ("FedAvg", "GALA", "ε = 1", "masked input phase")
+        for name in ("FedAvg", "GALA", "ε = 1", "stays closed")
     )
     check_page(tmp_path / "demo/report.html")

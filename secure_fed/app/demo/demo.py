@@ -24,7 +24,6 @@ from secure_fed.study.study import Study
 ROUNDS = 8
 EPSILON = 1.0
 _STUDIES = {"study.toml": None, "study-dp.toml": EPSILON}
-_DROPOUT = {"site": "scanned", "round": 2, "phase": "masked input"}
 _WATCHED = "mnist"
 
 
@@ -80,7 +79,6 @@ def _write_studies(domains: list[Domain], out: Path) -> None:
 
 def _run(study: Study, out: Path) -> Run:
     plan = study._plan
-    study = study.replace({"simulation.dropouts": [_DROPOUT | {"step": plan.main_step.name}]})
     tap = UploadTap(_WATCHED, plan.main_step) if plan.method == WITH_TARGET else None
     try:
         return run_simulation(study, out / plan.method, resume=True, progress=True, tap=tap)
