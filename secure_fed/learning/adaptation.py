@@ -33,7 +33,7 @@ _KERNEL_RIDGE, _HEAD_RIDGE = 2.0, 1.0
 _FIRST_VOTE = 0.2  # against the other rows' 1
 _CLEARLY_COMMON = 0.05  # above an even share
 _PASSES = 12
-_LEAST_GATHERING = 0.08
+_LEAST_GATHERING, _CLEAR_GATHERING = 0.08, 0.25
 _LEAST_SHIFT = 0.05  # of the target's variance
 _PASSES_OF_CENTRING_ALONE = 6
 _GAUSSIAN_ROWS = 4000
@@ -83,8 +83,10 @@ def _self_trained(
     """A head that is fitted to the target's relabelled rows, or why that is not safe."""
     if (before := _gathering(logits(features, guide))) < _LEAST_GATHERING:
         return "the target's rows do not gather about the model's classes"
-    head, guide = (_unit(features, centred(features, each, shift)) for each in (head, guide))
-    guide = _FIRST_VOTE * guide
+    # With no measured shift, the centre rests on the classes alone, and loose ones blur it.
+    slack = 2 * max(0.0, _CLEAR_GATHERING - before) if shift is None else 0.0
+    head, guide = (centred(features, each, shift, slack=slack) for each in (head, guide))
+    head, guide = _unit(features, head), _FIRST_VOTE * _unit(features, guide)
     labels, votes = _relabel(_left_out_smoother(features), logits(features, guide))
     # A class that the target hardly shows is still known by its old head, on rows unlike these.
     kept = head / (1 + labels.sum(0)[:, None] / _ROWS_TO_HALVE)

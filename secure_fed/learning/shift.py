@@ -5,6 +5,7 @@ A class that is more common on the target raises its own mean score too, and tha
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from secure_fed.learning.heads import logits, margin, soft_labels
@@ -25,14 +26,16 @@ def shift_of(features: Tensor, head: Tensor, sites_mean: Tensor) -> float:
     return max(0.0, found - 1 / len(features))  # a sample's mean is that far off by chance
 
 
-def centred(features: Tensor, head: Tensor, shift: float | None, passes: int = 2) -> Tensor:
+def centred(
+    features: Tensor, head: Tensor, shift: float | None, passes: int = 2, slack: float = 0.0
+) -> Tensor:
     """The head, with its biases moved so that no class is favoured at the target's centre.
 
     The centre is the mean of the predicted classes' means, so a common class does not pull it.
     Where the head calls most rows one class, the other classes' rows may be that class's strays,
     and the centre is then unreliable. So the biases move only as far as `shift`, from `shift_of`,
     outweighs the squared excess of that class's share. Each of the `passes` predicts the classes
-    anew.
+    anew. A move of up to `slack` margins is taken for the centre's own error, and left out.
     """
     scores = logits(features, head)
     shift = _USUAL_SHIFT if shift is None else shift
@@ -45,4 +48,5 @@ def centred(features: Tensor, head: Tensor, shift: float | None, passes: int = 2
         labels = soft_labels(scores - offset)
         weights = labels @ (1 / (labels.sum(0) + _STRAY_ROWS * len(labels) / len(head)))
         offset = strength * weights @ scores / weights.sum()
+    offset = F.softshrink(offset - offset.mean(), slack * margin(scores))
     return torch.cat([head[:, :-1], (head[:, -1] - offset)[:, None]], dim=1)

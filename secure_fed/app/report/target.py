@@ -11,7 +11,7 @@ from secure_fed.app.report import plots
 from secure_fed.app.report.page import COLOURS, embed
 
 # The estimate's errors, as `python -m benchmarks.shifts criteria` measured them.
-MEAN_ERROR, NINE_IN_TEN_WITHIN = 0.12, 0.3
+MEAN_ERROR, NINE_IN_TEN_WITHIN = 0.09, 0.18
 
 _MOST_COLOURED = 10  # classes; the rest share one colour
 _CROWDED = 0.3  # how far a class's predicted share may exceed the sites' before the page says so
