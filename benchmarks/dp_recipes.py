@@ -94,6 +94,12 @@ def study_of(row, target, run, data, scratch):
     domains = OFFICE if target in OFFICE else PACS if target in PACS else DIGITS
     sites = {name: arrays_of(name, data) for name in domains if name != target}
     own = arrays_of(target, data)
+    if target in PACS:  # a study needs three sites, so each of the two styles is cut in two
+        sites = {
+            f"{name}-{half}": {key: value[half::2] for key, value in arrays.items()}
+            for name, arrays in sites.items()
+            for half in (0, 1)
+        }
     if row.sites:
         pool = {key: np.concatenate([site[key] for site in sites.values()]) for key in "xy"}
         order = np.random.default_rng(run).permutation(len(pool["y"]))

@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from benchmarks import studies
 from secure_fed import Study
 from secure_fed.app.drafting.draft import draft_study
 from secure_fed.app.drafting.enough_rows import deviation_at
+from secure_fed.app.drafting.image_sets import look_at_folder
+from secure_fed.app.drafting.stains import differ_in_stain
 from secure_fed.privacy.accounting import compose
 from tests import examples
 
@@ -175,3 +178,11 @@ def test_gala_is_drafted_under_dp_only_for_even_classes_and_a_target_that_it_may
     for number, path in enumerate(paths):
         np.savez(path, **examples.bars(number, (70, 70), False, classes, count=200))
     assert drafted(paths, epsilon=3, **options)[0]["method"] == method
+
+
+@pytest.mark.skipif(not (studies.DATA / "blood_cells.tar").exists(), reason="needs real images")
+@pytest.mark.parametrize(("target", "differ"), [("jtsc", True), ("cartoon", False)])
+def test_real_stains_are_told_from_styles_of_photographs(tmp_path, target, differ):
+    others, own = studies.photographs(tmp_path, target)
+    parties = [look_at_folder(path, labelled=True) for path in (*others, own)]
+    assert differ_in_stain(parties) == differ

@@ -19,7 +19,7 @@ def differ_in_stain(parties: Sequence[ImageSet]) -> bool:
     """
     samples = [np.array([_tint(image) for image in party.preview]) for party in parties]
     between = np.var([sample.mean(0) for sample in samples], axis=0).sum()
-    within = np.mean([sample.var(0).sum() for sample in samples])
+    within = np.median([sample.var(0).sum() for sample in samples])
     return bool(between > max(within, _LEAST_CAST**2))
 
 
