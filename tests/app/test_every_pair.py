@@ -19,11 +19,16 @@ from tests import examples
 PARTIES = "a", "b", "c", "target"
 
 
-def table(name, seed):
-    header, *rows = examples.table_rows(seed, 120)
+def table(name, seed, count=120):
+    header, *rows = examples.table_rows(seed, count)
     months = np.random.default_rng(seed).integers(1, 40, len(rows))
     timed = ([*row, time] for row, time in zip(rows, months, strict=True))
     return examples.write_csv(Path(f"{name}.csv"), [[*header, "months"], *timed])
+
+
+def large_table(name, seed):
+    """Under DP, a regression refuses rows that are too few for its noise."""
+    return table(name, seed, 2000)
 
 
 def archive(name, seed):
@@ -58,7 +63,8 @@ PAIRS = [
     pytest.param(*pair, marks=() if pair in QUICK else pytest.mark.slow)
     for pair in (
         *itertools.product(NETWORKS, KINDS, (None, 3)),
-        *itertools.product(ANALYSES, [table], (None, 3)),
+        *itertools.product(ANALYSES, [table], [None]),
+        *itertools.product(ANALYSES, [large_table], [8]),
     )
 ]
 
