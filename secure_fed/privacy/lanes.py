@@ -103,9 +103,9 @@ class Lanes:
         self, attempt: Callable[[Rows, Tensor, Tensor], object], like: Rows
     ) -> None:
         """Compute on a full batch of zeros, whose failure cannot be any real row's fault."""
-        blank = Rows(*(v.new_zeros(self._count, *v.shape[1:]) for v in (like.x, like.y)))
+        x, y = (v.new_zeros(self._count, *v.shape[1:]) for v in (like.x, like.y))
         with stopping_without_memory(self._count):
-            attempt(blank, torch.arange(self._count), Generator().get_state())
+            attempt(Rows(x, y), torch.arange(self._count), Generator().get_state())
         self._has_run = True
 
     def _deal(self, chosen: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

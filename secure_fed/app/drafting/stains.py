@@ -28,4 +28,4 @@ def _tint(image: Pixels) -> NDArray[np.float64]:
     step = max(1, max(image.values.shape[1:]) // _MOST_SIDE)
     values = np.nan_to_num(image.values[:, ::step, ::step].astype(np.float64), posinf=0, neginf=0)
     light = np.broadcast_to(np.abs(values).mean((1, 2)), 3) + 1e-12
-    return light / light.sum()
+    return np.asarray(light / light.sum())
