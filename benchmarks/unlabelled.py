@@ -35,7 +35,7 @@ def figures_of(features, p, y):
 
 
 def _density(p):
-    """The entropy of each row's likeness to the others (Saito et al., 2021), over its most."""
+    """The entropy of each row's likeness to the others (arXiv 2108.10860), over its most."""
     likeness = (F.normalize(p) @ F.normalize(p).T / 0.05).fill_diagonal_(-torch.inf)
     return float(torch.special.entr(likeness.softmax(1)).sum(1).mean() / np.log(len(p)))
 

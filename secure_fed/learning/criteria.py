@@ -12,7 +12,7 @@ NEIGHBOURS = 5
 
 
 def information(probabilities: Tensor) -> float:
-    """The mutual information between a row and its predicted class (Shi and Sha, 2012)."""
+    """The mutual information between a row and its predicted class."""
     return _entropy(probabilities.mean(0)) - _entropy(probabilities)
 
 
@@ -47,7 +47,7 @@ def consistency(probabilities: Tensor, neighbours: Tensor) -> float:
 def estimated_accuracy(probabilities: Tensor, neighbours: Tensor) -> float:
     """The mean probability that a row's neighbours give to the class predicted for that row.
 
-    This is average confidence (Hendrycks and Gimpel, 2017), but no row vouches for itself.
+    This is average confidence, but no row vouches for itself.
     """
     return float((probabilities[neighbours].mean(1) * _calls(probabilities)).sum(1).mean())
 

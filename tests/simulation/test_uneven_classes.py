@@ -47,7 +47,7 @@ def test_rare_classes_are_found_whatever_the_scale_of_the_features(tmp_path):
         examples.run(study, tmp_path / name)
     default, large, plain = (metrics_of(tmp_path / name) for name in studies)
     assert default["confusion"] == large["confusion"]
-    assert default["balanced_accuracy"] > 0.75 > plain["balanced_accuracy"] + 0.1
+    assert default["balanced_accuracy"] > max(0.85, plain["balanced_accuracy"] + 0.08)
     assert summary(default, "the target")[0].startswith("Balanced accuracy")
 
 

@@ -76,7 +76,7 @@ def _mix_by_round(
         names = [*(names[number] for number in named), "All others"]
     bottoms = shares.cumsum(1) - shares
     bars = [
-        axes.bar(places, shares[:, n], width, bottoms[:, n], color=colormaps["tab10"](n))
+        axes.bar(places, shares[:, n], width, bottoms[:, n], color=colormaps["tab10"](n))[0]
         for n in range(len(names))
     ]
     axes.set_xticks(ticks, labels)
