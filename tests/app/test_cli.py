@@ -145,6 +145,8 @@ def test_the_report_is_whole_and_flags_a_plain_run(table_study, tmp_path, backen
         "ROC curve",
         "Calibration",
         "Confusion matrix",
+        "Predicted class mix by round",
+        "Estimated accuracy by round",
         "Domain gap by class",
     ]
     assert re.findall(r'alt="([^"]+)"', page) == figures
