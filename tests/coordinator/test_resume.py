@@ -46,9 +46,12 @@ def test_a_run_stopped_after_every_stage_gives_the_same_model(table_study, tmp_p
     assert model == examples.run(study, tmp_path / "straight")
 
 
-@pytest.mark.parametrize("answers", range(22, 34, 4))  # within each phase of round 1's update
-def test_a_sum_that_was_cut_off_is_spent_and_the_run_goes_on(table_study, tmp_path, answers):
-    out = tmp_path / "run"
+# Within each phase of round 1's update, which takes three round trips or one.
+@pytest.mark.parametrize(("threshold", "answers"), [(3, 22), (3, 26), (3, 30), (4, 10)])
+def test_a_sum_that_was_cut_off_is_spent_and_the_run_goes_on(
+    table_study, tmp_path, threshold, answers
+):
+    table_study, out = table_study.replace({"aggregation.threshold": threshold}), tmp_path / "run"
     with pytest.raises(KeyboardInterrupt):
         examples.run(table_study, out, tap=Crash(answers))
     examples.run(table_study, out, resume=True)
