@@ -110,9 +110,8 @@ def test_ctrl_c_leaves_a_run_that_resumes_to_the_same_model(command, table_study
     assert (process.returncode, "--resume" in err, "Traceback" in err) == (130, True, False)
     assert command(*arguments, "--resume")[0] == 0
     study = secure_fed.Study.load("study.toml", {"rounds": 25})
-    assert (tmp_path / "run/model.safetensors").read_bytes() == examples.run(
-        study, tmp_path / "whole"
-    )
+    examples.run(study, tmp_path / "whole")
+    assert len({(tmp_path / n / "model.safetensors").read_bytes() for n in ("run", "whole")}) == 1
 
 
 def test_users_text_stays_text_in_the_study_the_report_and_predictions(command, tmp_path):

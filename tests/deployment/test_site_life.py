@@ -97,7 +97,7 @@ def test_status_shows_who_is_connected_and_awaited(story):
     _, seen = story
     coordinator, waiting, working = seen[COORDINATOR], seen["a"], seen["b"]
     assert {(s.state, s.round, s.step) for s in (coordinator, waiting, working)} == {
-        ("running", 2, "gradient")
+        ("running", 2, "standardised_gradient")
     }
     assert (coordinator.connected, coordinator.awaited) == (list("abcd"), ["b"])
     assert (working.connected, working.awaited) == ([COORDINATOR], [])

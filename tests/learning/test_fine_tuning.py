@@ -14,7 +14,6 @@ from secure_fed.learning import machine
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.machine import mixes_precision
 from secure_fed.plan.scores import Scores
-from secure_fed.privacy import randomness
 from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.runtime.coordinator_half import Sum
 from secure_fed.runtime.rehearsal import try_round
@@ -88,11 +87,11 @@ def test_only_with_kept_statistics_does_the_head_start_at_zero_and_learn_faster(
         {"method": "fedsgd", "model.name": "mlp"},
     ],
 )
-def test_the_factor_scales_the_heads_step_and_no_other(table_study, tmp_path, monkeypatch, keys):
-    monkeypatch.setattr(randomness.os, "urandom", bytes)  # the same noise in both runs
+def test_the_factor_scales_the_heads_step_and_no_other(table_study, tmp_path, repeat_noise, keys):
     study = table_study.replace(keys | {"rounds": 1, "training.batch_size": 1000})
     start, moved = examples.first_model(study._plan), []
     for factor in (1, 100):
+        repeat_noise()  # the same noise and the same dither in both runs
         keys = {"training.head_rate_factor": factor}
         model = load(examples.run(study, tmp_path / str(factor), keys))
         moved.append((model["head.weight"] - start["head"][:, :-1], model[DENSE] - start[DENSE]))
