@@ -59,7 +59,7 @@ SIXTEEN = {
 }
 TABLES = {
     "digits": (DIGITS, curve(thrice=(1, 3))),
-    "office": (OFFICE, curve(thrice=(1,))),
+    "office": (OFFICE, curve(thrice=(0.3, 1))),
     "office-16": (OFFICE, SIXTEEN),
     "digits-methods": (("mnistm", "usps"), methods(3, runs=1)),
     "office-methods": (OFFICE, methods(1, runs=3)),
