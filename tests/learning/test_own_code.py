@@ -11,6 +11,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 from benchmarks.parties import Deployment
 from secure_fed import InputError, Study, load_model, plugins
 from secure_fed.data.read import read
+from secure_fed.learning.networks import _blueprint as blueprints
 from tests import examples
 from tests.simulation.recording import metrics_of
 
@@ -172,8 +173,12 @@ def test_a_site_runs_an_installed_entry_point_only_if_its_policy_allows(
     (installed / "lab_networks.py").write_text(LAB)
     monkeypatch.syspath_prepend(installed)
     deployment = Deployment(tmp_path / "study.toml", {"model.extractor": "lab-net", "rounds": 1})
+    digest = deployment.loaded.digest  # the study's author builds the network, to list its tensors
+    del sys.modules["lab_networks"]
+    (installed / "imported").unlink()
+    blueprints.cache_clear()
 
-    status, _, err = command(*deployment.arguments("a"), "--approve", deployment.loaded.digest)
+    status, _, err = command(*deployment.arguments("a"), "--approve", digest)
     assert (status, "does not allow model.extractor 'lab-net'" in err) == (2, True)
     status, _, err = command("doctor", "study.toml", "--identity", "a/identity", "--data", "a.csv")
     assert (status, "list it under plugins" in err) == (2, True)

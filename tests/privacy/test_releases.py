@@ -143,9 +143,8 @@ def test_empty_batches_still_take_steps_of_the_stated_noise(study, tmp_path, nam
     config = study.replace(keys)._plan
     head = torch.zeros(2, 100_000, requires_grad=True)
     trainer = PrivateTrainer(config, config.training_rows("a"), account_with(tmp_path, config, 3))
-    trainer.fit(
-        TrainingJob(name, 1, 1), Objective(None, head), Rows(torch.zeros(0, 1), torch.zeros(0))
-    )
+    no_rows = Rows(torch.zeros(0, head.shape[1] - 1), torch.zeros(0, dtype=torch.int64))
+    trainer.fit(TrainingJob(name, 1, 1), Objective(None, head), no_rows)
     steps = 4  # 64 declared training rows, 16 at a time
     assert head.detach().std() == pytest.approx(0.5 * 3 * 2 / 16 * steps**0.5, rel=0.015)
 

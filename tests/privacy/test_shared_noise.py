@@ -2,6 +2,7 @@
 
 import json
 import math
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -105,13 +106,14 @@ def test_what_would_void_it_is_refused(keys, message):
 
 
 def test_a_policy_must_allow_it_and_may_ask_for_more_colluders():
+    lenient = partial(Policy, min_threshold=3)
     with pytest.raises(InputError, match="shared_noise = true"):
-        Policy().check(study()._plan)
+        lenient().check(study()._plan)
     for policy, keys in (({"min_colluders": 2}, {}), ({}, {"privacy.colluders": 0})):
         with pytest.raises(InputError, match="min_colluders"):
-            Policy(shared_noise=True, **policy).check(study(keys)._plan)
-    Policy(shared_noise=True, min_colluders=2).check(study({"privacy.colluders": 2})._plan)
-    Policy().check(study({"privacy.noise": "own"})._plan)
+            lenient(shared_noise=True, **policy).check(study(keys)._plan)
+    lenient(shared_noise=True, min_colluders=2).check(study({"privacy.colluders": 2})._plan)
+    lenient().check(study({"privacy.noise": "own"})._plan)
 
 
 def test_all_sites_use_the_smallest_epsilon_that_any_asks_for():

@@ -9,7 +9,7 @@ from secure_fed.study.study import parse_overrides
     [
         ({"runds": 3}, "runds is not a key of a study; did you mean rounds"),
         ({"sites.a.row": 3}, "sites.a.row is not a key of a study; did you mean rows"),
-        ({"target.zzz": 3}, "use one of path, dataset, share, private, adapt, rows"),
+        ({"target.zzz": 3}, "use one of path, dataset, share, private, adapt, unseen, rows"),
         ({"rounds": "many"}, "rounds is 'many'; it should be a valid integer"),
         ({"rounds": True}, "valid integer"),
         ({"training": 3}, "it should be a section"),
@@ -31,7 +31,7 @@ from secure_fed.study.study import parse_overrides
         ({"privacy.delta": 1}, "less than 1"),
         ({"privacy.epsilon": 1, "sites.a.epsilon": 2}, "may only lower"),
         ({"sites.a.epsilon": 2}, "set privacy.epsilon"),
-        ({"format": 2}, "upgrade secure-fed"),
+        ({"format": 3}, "upgrade secure-fed"),
     ],
 )
 def test_a_mistake_gets_one_line_with_its_fix(table_study, keys, message):
@@ -53,7 +53,7 @@ def test_defaults_follow_the_keys_set_later(image_study):
 
 
 def test_igd_is_off_for_images_under_dp(image_study):
-    gala = image_study.replace({"privacy.epsilon": 3})["gala"]
+    gala = image_study.replace({"method": "gala", "privacy.epsilon": 3})["gala"]
     assert gala["igd_weight"] == gala["balance_weight"] == 0
 
 

@@ -63,7 +63,7 @@ def test_a_dropout_in_any_phase_has_the_effect_that_it_has_in_five(
 
 
 def test_the_ledger_names_what_rides_on_a_sum_for_the_next(table_study, tmp_path):
-    trips(table_study, tmp_path / "run", {})
+    trips(table_study, tmp_path / "run", {"aggregation.threshold": 3})
     ledger = entries_of(tmp_path / "run/sites/a/ledger.sqlite", "a")
     early = [(entry.round, entry.kind) for entry in ledger if "early-" in entry.fields]
     assert early == [(round_, kind) for round_ in (1, 2, 3) for kind in ("Endorsement", "Reveal")]
