@@ -29,7 +29,7 @@ _SIZES = (47, 53, 61)
 _AGREEMENT_ROUNDS = 6
 _DITHER_ROUNDS = 40
 _VALUES = 192  # of the head, which the attack on the dither tries to split
-_TYPICAL_STEPS = 0.3  # the size of a total on the grid that the attacker asks for
+_TYPICAL_STEPS = 0.15  # the size of a site's update on the grid that the attacker asks for
 
 
 def _at_full_precision(planned: PlannedSum) -> PlannedSum:
@@ -135,7 +135,10 @@ def _split(totals: Reals, dithers: Reals) -> Reals:
 
 def public_dither(lab: Lab) -> Iterator[Finding]:
     """The coordinator repeats one model at 16 bits, on a grid that is coarser than the updates."""
-    rows = lab.dealt([2] * 3)
+    rows = {  # sites of unlike classes, so that there is a difference between them to be found
+        name: replace(own, y=torch.full_like(own.y, number % lab.study.outputs))
+        for number, (name, own) in enumerate(lab.dealt([2] * 3).items())
+    }
     keys = {"aggregation": {"bits": 16}, "training": {"learning_rate": 0.001}}
     plan = lab.plan_of(rows, "masked", None, rounds=1000, **keys)  # so that the rate barely decays
 
@@ -143,8 +146,8 @@ def public_dither(lab: Lab) -> Iterator[Finding]:
         with federation(plan, {}) as made:
             for name, own in rows.items():
                 made.seat(name, own, kind=kind)
-            fine = MOST_HALVINGS // 3
-            size = _head_in_steps(made, lab.initial_model, 1, fine)[0].std()
+            fine = MOST_HALVINGS // 3  # the attacker is told the typical size of an update
+            size = _head_in_steps(made, lab.initial_model, 1, fine)[2].std()
             coarse = max(0, fine - round(math.log2(max(size, 1) / _TYPICAL_STEPS)))
             later = range(2, 2 + _DITHER_ROUNDS)
             seen = [_head_in_steps(made, lab.initial_model, each, coarse) for each in later]
