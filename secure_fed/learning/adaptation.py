@@ -20,8 +20,8 @@ import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
 
-from secure_fed.learning.criteria import looks_worse, nearest
-from secure_fed.learning.heads import SHARPNESS, logits, margin, one_hot
+from secure_fed.learning.criteria import information, looks_worse, nearest
+from secure_fed.learning.heads import SHARPNESS, logits, margin, one_hot, soft_labels
 from secure_fed.learning.machine import seeded
 from secure_fed.learning.shift import centred, shift_of
 
@@ -85,15 +85,25 @@ def _self_trained(
         return "the target's rows do not gather about the model's classes"
     # With no measured shift, the centre rests on the classes alone, and loose ones blur it.
     slack = 2 * max(0.0, _CLEAR_GATHERING - before) if shift is None else 0.0
-    head, guide = (centred(features, each, shift, slack=slack) for each in (head, guide))
-    head, guide = _unit(features, head), _FIRST_VOTE * _unit(features, guide)
-    labels, votes = _relabel(_left_out_smoother(features), logits(features, guide))
-    # A class that the target hardly shows is still known by its old head, on rows unlike these.
-    kept = head / (1 + labels.sum(0)[:, None] / _ROWS_TO_HALVE)
-    new = guide + kept + _regression(features, votes - logits(features, kept))
+    moved = [centred(features, each, shift, slack=slack) for each in (head, guide)]
+    # Nor is it then known that there is a shift, so the head as it came is tried as well.
+    starts = [moved] if shift is not None else [moved, [head, guide]]
+    smoother = _left_out_smoother(features)
+    new = max(
+        (_refitted(features, smoother, *start) for start in starts),
+        key=lambda each: information(soft_labels(logits(features, each))),
+    )
     if _gathering(logits(features, new)) < before / 2:
         return "it would have blurred the classes, or lost a rare one"
     return new
+
+
+def _refitted(features: Tensor, smoother: Tensor, head: Tensor, guide: Tensor) -> Tensor:
+    head, guide = _unit(features, head), _FIRST_VOTE * _unit(features, guide)
+    labels, votes = _relabel(smoother, logits(features, guide))
+    # A class that the target hardly shows is still known by its old head, on rows unlike these.
+    kept = head / (1 + labels.sum(0)[:, None] / _ROWS_TO_HALVE)
+    return guide + kept + _regression(features, votes - logits(features, kept))
 
 
 def _unit(features: Tensor, head: Tensor) -> Tensor:

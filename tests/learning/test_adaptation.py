@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from secure_fed.learning import adaptation
 from secure_fed.learning.adaptation import MOST_ROWS, adapted_head, denoised, sample_of, steadied
 from secure_fed.learning.heads import logits
 
@@ -46,6 +47,17 @@ def test_it_helps_on_new_rows_whatever_the_mix_of_classes(mix, seed):
         assert "do not gather" in head
     else:
         assert 1 - accuracy(head, *later) <= 0.7 * before
+
+
+def test_with_no_measured_shift_a_centring_that_loses_a_class_is_not_kept(monkeypatch):
+    def loses_a_class(features, head, *_, **__):
+        return head - F.pad(100 * torch.eye(CLASSES, 1), (WIDTH, 0))
+
+    world = World(0)
+    (x, _), later = world.rows(MIXES["even"]), world.rows([100] + [0] * 9)
+    monkeypatch.setattr(adaptation, "centred", loses_a_class)
+    monkeypatch.setattr(adaptation, "looks_worse", lambda *_: False)
+    assert accuracy(adapted_head(x, world.head), *later) > 0.7
 
 
 def test_a_class_that_the_target_lacks_is_not_forgotten():
