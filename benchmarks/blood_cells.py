@@ -14,9 +14,9 @@ import torch
 from benchmarks import studies
 from benchmarks.feature_cache import cached_features
 from secure_fed.coordinator.monitor import Monitor
-from secure_fed.schema.backbones import DINOV2_SIZE
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import write_json
+from secure_fed.study.keys.backbones import DINOV2_SIZE
 
 KEPT = {"model.colour": "kept"}
 # name -> the ε that `init` is given, and the keys that are then changed

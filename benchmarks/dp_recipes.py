@@ -16,9 +16,9 @@ from benchmarks import studies
 from benchmarks.feature_cache import cached_features
 from benchmarks.studies import DIGITS, HOSPITALS, OFFICE, PACS
 from secure_fed.coordinator.monitor import Monitor
-from secure_fed.schema.backbones import DINOV2_SIZE
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import write_json
+from secure_fed.study.keys.backbones import DINOV2_SIZE
 
 NO_DP = math.inf
 OTHER_DIGITS = ("optdigits", "semeion", "mfeat")

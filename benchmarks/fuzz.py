@@ -33,8 +33,8 @@ from secure_fed.data.read import read
 from secure_fed.protocols import wire
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.messages import COORDINATOR, Position, Receipt
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.spelling import normalise
 
 CELLS = ["-12.5", "1,250", "1e308", "<5", "90+", "≥ 7", "-9999", "NA", "2020-12-25T09:30", "east"]
 CELLS += ["27feb2020", "21JAN2020:09:30:00", "03/02/2020", "31.12.9999", "1 Jan 0001", "20200227"]

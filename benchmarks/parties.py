@@ -16,7 +16,7 @@ import tomlkit
 
 from secure_fed import Study
 from secure_fed.app.deployment.enrolment import enrol
-from secure_fed.protocols.chain import read_chain
+from secure_fed.ledger.chain import read_chain
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.study.identities import create_identity, load_card
 

@@ -13,8 +13,8 @@ import numpy as np
 from benchmarks.parties import Deployment
 from benchmarks.studies import made_up_study
 from secure_fed.clients.site import Site
-from secure_fed.protocols.link import Link
 from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.transport.link import Link
 
 
 def witness(folder):
@@ -31,8 +31,9 @@ def witness(folder):
         save(planned.spec.position, self._name, words=contribution.words())
         return contribution
 
-    def witnessed_conduct(self, machine, *shown):
-        total, layout = conduct(self, machine, *shown), machine.spec.layout
+    def witnessed_conduct(self, running):
+        total, machine = conduct(self, running), running.machine
+        layout = machine.spec.layout
         parts = zip(total.values.values(), layout.scales, strict=True)
         words = np.concatenate([np.rint(value * scale).ravel() for value, scale in parts])
         save(machine.spec.position, COORDINATOR, words=words, survivors=total.survivors)

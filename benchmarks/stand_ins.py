@@ -13,7 +13,7 @@ import torch
 from benchmarks import studies
 from secure_fed import Study
 from secure_fed.learning import extractor, networks
-from secure_fed.schema.backbones import DINOV2
+from secure_fed.study.keys.backbones import DINOV2
 
 PIXELS = {"resnet18": 32, DINOV2: 28}
 _DIGITS = np.array([1, 256, 256**2])

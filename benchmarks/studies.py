@@ -9,7 +9,7 @@ import numpy as np
 from secure_fed import Study
 from secure_fed.app.drafting.draft import draft_study
 from secure_fed.data.read import read
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 DATA = Path(os.environ.get("SECURE_FED_DATA", Path(__file__).parents[2] / "shared" / "data"))
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")

@@ -20,10 +20,6 @@ from secure_fed.privacy.account import account_for
 from secure_fed.privacy.preflight import privacy_plan
 from secure_fed.protocols.identity import Card, Identity
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.protocols.rpc.dialer import Dialer, RefusedError, UnreachableError
-from secure_fed.protocols.rpc.frames import Welcome
-from secure_fed.protocols.rpc.route import Route
-from secure_fed.protocols.transport import Handler
 from secure_fed.protocols.wire import Packet
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.readiness import check_ready, is_reviewed
@@ -33,6 +29,10 @@ from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
 from secure_fed.study.live import Live, published
+from secure_fed.transport.base import Handler
+from secure_fed.transport.rpc.dialer import Dialer, RefusedError, UnreachableError
+from secure_fed.transport.rpc.frames import Welcome
+from secure_fed.transport.rpc.route import Route
 
 log = logging.getLogger("secure_fed")
 

@@ -14,8 +14,8 @@ from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
 from secure_fed.plan import registry
 from secure_fed.plan.plan import Plan
-from secure_fed.schema.settings import Training
 from secure_fed.study.defaults import defaults_for
+from secure_fed.study.keys.settings import Training
 
 
 def recipe_alone(plan: Plan) -> Plan:

@@ -15,8 +15,8 @@ from secure_fed.clients.budget import BUDGET_FILE, Budget
 from secure_fed.clients.gate import LEDGER_FILE
 from secure_fed.clients.joined import Joined, exclusive, record_of, records_in
 from secure_fed.errors import InputError
+from secure_fed.ledger.chain import BrokenChainError, links_of, read_chain
 from secure_fed.plan.plan import Plan
-from secure_fed.protocols.chain import BrokenChainError, links_of, read_chain
 from secure_fed.storage import is_unused
 from secure_fed.study.binding import RUN_FILE, Binding
 

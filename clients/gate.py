@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secure_fed.clients.policy import Policy
+from secure_fed.ledger.chain import ChainLog, Entry, Header
 from secure_fed.plan.plan import Plan, canonical
 from secure_fed.plan.schedule import PlannedSum, Schedule
 from secure_fed.protocols.backends import BACKENDS, BackendFacts
-from secure_fed.protocols.chain import ChainLog, Entry, Header
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.messages import (
     COORDINATOR,
@@ -35,6 +35,7 @@ from secure_fed.protocols.messages import (
     Reveal,
     Shares,
 )
+from secure_fed.protocols.transitions import PHASE_OF, TRANSITIONS, Form
 from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ class Content(NamedTuple):
     id: str
     protection: str
     words: str
+    has_payload: bool = False
 
 
 # Only an upload is this site's data.
@@ -56,16 +58,23 @@ _CONTENTS: dict[type[Body], Content] = {
     Keys: Content("keys", "public", "public keys for one sum"),
     PairKey: Content("pair-key", "public", "public key for sums in one round trip"),
     Shares: Content("shares", "sealed", "an encrypted share for each peer"),
-    Receipt: Content("upload", "the study's back end", "the step's tensors"),
+    Receipt: Content("upload", "the study's back end", "the step's tensors", True),
     Endorsement: Content("survivors", "public", "signature on the survivor list"),
-    Reveal: Content("revealed-shares", "share", "one kind of share for each peer"),
+    Reveal: Content("revealed-shares", "share", "one kind of share for each peer", True),
     Refusal: Content("code", "public", "fixed code"),
     ModelSignature: Content("model-signature", "public", "signature on the final model"),
     LedgerHead: Content("ledger-head", "public", "head of this ledger"),
 }
-_WITH_A_SHARED_KEY: dict[type[Body], Content] = {
-    Shares: Content("shared-key", "sealed", "the shared key, if this site deals it, for its peers"),
-    Reveal: Content("total", "sum", "the survivors' total, rounded and checked against their tags"),
+# Where a back end puts something else in a message.
+_BY_BACKEND: dict[str, dict[type[Body], Content]] = {
+    "ckks": {
+        Shares: Content(
+            "shared-key", "sealed", "the shared key, if this site deals it, for its peers", True
+        ),
+        Reveal: Content(
+            "total", "sum", "the survivors' total, rounded and checked against their tags", True
+        ),
+    }
 }
 # What rides on these messages when the next sum is to take three round trips.
 _EARLY: dict[type[Body], Content] = {
@@ -73,21 +82,20 @@ _EARLY: dict[type[Body], Content] = {
     Reveal: Content("early-shares", "sealed", "an encrypted share for each peer, for the next sum"),
 }
 BEFORE_A_COHORT = (Keys, PairKey)
-_ONLY_IN_FIVE_PHASES = (Keys, Shares, Endorsement, Reveal)
 
 
 def contents(backend: BackendFacts | None) -> dict[type[Body], Content]:
     """Every kind of message that can leave a site in a sum of this back end, or outside sums."""
-    return _CONTENTS | (_WITH_A_SHARED_KEY if backend and backend.shares_a_key else {})
+    return _CONTENTS | _BY_BACKEND.get(backend.name if backend else "", {})
 
 
 def sendable(plan: Plan) -> Iterator[tuple[type[Body], Content]]:
     """All that can leave a site in a run of this plan. Some of it may come twice."""
-    needs_all = plan.aggregation.threshold == len(plan.sites)
     for backend in plan.backends:
-        unused = _ONLY_IN_FIVE_PHASES if backend.has_short_forms and needs_all else (PairKey,)
+        form = backend.form(plan.aggregation.threshold, len(plan.sites))
+        unused = PHASE_OF.keys() - {exchange.answer for exchange in TRANSITIONS[form].values()}
         yield from (pair for pair in contents(backend).items() if pair[0] not in unused)
-        if backend.has_short_forms and not needs_all:
+        if form is Form.THREE_TRIPS:
             yield from _EARLY.items()
 
 
@@ -177,8 +185,7 @@ class Gate:
         kind = type(outgoing.body)
         if kind not in _CONTENTS:
             raise ViolationError(Code.POLICY, f"a site does not send {kind.kind()}")
-        dealing = kind is Shares and planned is not None and _facts(planned).shares_a_key
-        if outgoing.payload.data and kind not in (Receipt, Reveal) and not dealing:
+        if outgoing.payload.data and not _contents_in(planned)[kind].has_payload:
             raise ViolationError(Code.POLICY, f"{kind.kind()} carries no payload")
         if kind in (Refusal, ModelSignature, LedgerHead):
             return
@@ -203,8 +210,8 @@ class Gate:
         self._ledger.close()
 
 
-def _facts(planned: PlannedSum) -> BackendFacts:
-    return BACKENDS[planned.backend.name]
+def _contents_in(planned: PlannedSum | None) -> dict[type[Body], Content]:
+    return contents(BACKENDS[planned.backend.name] if planned else None)
 
 
 def _describe(
@@ -214,7 +221,7 @@ def _describe(
     if isinstance(body, Receipt) and planned:
         segments = planned.spec.layout.segments
         return [{"name": s.name, "shape": s.shape} for s in segments], planned.backend.name
-    name, protection, _ = contents(_facts(planned) if planned else None)[type(body)]
+    name, protection, *_ = _contents_in(planned)[type(body)]
     if isinstance(body, Refusal):
         name = f"{name}: {body.code}"
     shapes = {name: [len(body.shares)] if isinstance(body, Shares) else []}

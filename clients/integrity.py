@@ -15,9 +15,9 @@ from secure_fed.clients.progress import STATE_FILE
 from secure_fed.clients.state import SiteState
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.errors import InputError
+from secure_fed.ledger.chain import BrokenChainError, Entry, read_chain
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.account import Account, account_for
-from secure_fed.protocols.chain import BrokenChainError, Entry, read_chain
 from secure_fed.protocols.messages import Position
 
 _WAY_BACK = (

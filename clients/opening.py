@@ -10,10 +10,8 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from secure_fed.protocols.chain import read_chain
+from secure_fed.ledger.chain import read_chain
 from secure_fed.protocols.errors import Code, ViolationError
-
-MAX_BAD_TOTALS = 8
 
 
 class BadTotals:
@@ -28,9 +26,9 @@ class BadTotals:
         entries = read_chain(self._ledger, self._key)[1]
         return sum(entry.kind == "Refusal" and Code.BAD_SUM in entry.fields for entry in entries)
 
-    def check(self) -> None:
+    def check(self, limit: float) -> None:
         """Refuse, before anything is decrypted, if the limit is reached."""
-        if self.count >= MAX_BAD_TOTALS:
+        if self.count >= limit:
             raise ViolationError(
                 Code.POLICY, f"this site has refused {self.count} totals, and opens no more"
             )

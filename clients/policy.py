@@ -14,8 +14,8 @@ from secure_fed.plan.schedule import PlannedSum
 from secure_fed.protocols.backends import DEFAULT, PROTECTED
 from secure_fed.protocols.messages import MIN_SITES
 from secure_fed.protocols.pods import smallest_pod
-from secure_fed.schema.section import Section
 from secure_fed.study.checks import explain
+from secure_fed.study.keys.section import Section
 from secure_fed.study.toml_file import read_toml
 from secure_fed.upgrade.studies import upgrade_policy
 

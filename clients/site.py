@@ -11,6 +11,7 @@ and the earlier sums that the broadcast proves. Nothing else that a coordinator 
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -25,6 +26,7 @@ from secure_fed.learning.final_model import check_final_model
 from secure_fed.plan.grid import clipped
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import PlannedSum, Schedule
+from secure_fed.protocols.backends import BACKENDS
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
@@ -40,7 +42,8 @@ from secure_fed.protocols.messages import (
     Refusal,
     Start,
 )
-from secure_fed.protocols.series import SiteSeries
+from secure_fed.protocols.site_driver import Assignment, SiteDriver
+from secure_fed.protocols.transitions import BroadcastAt
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext
 from secure_fed.runtime.broadcasts import StepInput, read_step
 
@@ -69,9 +72,11 @@ class Site:
         self._threshold = plan.aggregation.threshold
         self._state = SiteState(folder)
         self._history = History(context).plus(self._state.links)
-        self._broadcast = Broadcast({})
         self._planned: PlannedSum | None = None  # the last sum begun
-        self._series = SiteSeries(context, self._threshold, name)  # in memory only
+        # Its secrets are in memory only, so a site that restarts needs fresh keys.
+        self._driver = SiteDriver(
+            context, self._threshold, name, BroadcastAt.START, self._state.position
+        )
         self._keep_model = keep_model
         self._bad_requests = self._endings = 0
         self._bad_totals = BadTotals(folder / LEDGER_FILE, context.keys[name])
@@ -108,24 +113,18 @@ class Site:
         message = incoming.message
         if self.ended:
             raise ViolationError(Code.BAD_SUM, "the run ended when this site refused a total")
-        if isinstance(message.body, Start):
-            return self._start(message.position, message.body, incoming.payload)
         if isinstance(message.body, Proposal):
             return self._sign_model(incoming)
         if isinstance(message.body, Finish):
             return self._finish(incoming, message.body)
-        return self._continue_sum(incoming)
-
-    def _continue_sum(self, incoming: Incoming) -> Packet:
-        message, planned = incoming.message, self._planned
-        if planned is None:
-            raise ViolationError(Code.OUT_OF_ORDER, "this site is not in a sum")
-        if isinstance(message.body, OpenRequest) and planned.backend.has_openers:
-            self._bad_totals.check()
-        return self._send(planned, self._series.receive(message, incoming.payload))
+        if isinstance(message.body, OpenRequest) and self._planned:
+            self._bad_totals.check(BACKENDS[self._planned.backend.name].max_bad_totals)
+        answer = self._driver.answer(incoming, self._assign)
+        assert self._planned is not None
+        return self._send(self._planned, answer)
 
     def _send(self, planned: PlannedSum, answer: Outgoing) -> Packet:
-        position, named = planned.spec.position, self._series.cohort
+        position, named = planned.spec.position, self._driver.cohort
         if isinstance(answer.body, Refusal):
             named, text = answer.body.dealers, "%s, round %d: the shares from %s do not open"
             log.warning(text, self._name, position.round, ", ".join(named))
@@ -133,7 +132,7 @@ class Site:
 
     def _note_bad_total(self) -> None:
         """Any peer can cause one. Only if the run cannot do without that peer is it over."""
-        self._series.erase()
+        self._driver.erase()
         self._bad_totals.count += 1
         if self._threshold == len(self._context.sites):
             self._state.ended = True
@@ -144,22 +143,28 @@ class Site:
         self._state.ledger_entries = self._gate.head.entries
         self._state.save()
 
-    def _start(self, position: Position, start: Start, payload: memoryview) -> Packet:
-        state = self._state
-        self._check_is_new(position)
+    def _assign(self, position: Position, start: Start, broadcast: Broadcast) -> Assignment:
+        """Check a step's history and broadcast. This changes nothing, and reads no row."""
         history = self._history.extended(start.past, self._threshold)
         new_links = history.links[len(self._history.links) :]
         self._check_timing(new_links, position)
         memory = self._memory_after(new_links)
-        broadcast = self._broadcast.followed_by(start, payload)
         planned = self._schedule.plan(position, broadcast, history)
         given = self._read(planned, broadcast)
         self._stop_if_refusals_reach(max(1, self._gate.max_refusals))
-        self._series.select(position, planned.backend, start.keys)
+        begin = partial(self._begin_step, planned, history, memory, given, broadcast.digest)
+        return Assignment(planned.spec, planned.backend, begin)
 
-        # The step is begun: a refusal up to here has changed nothing, and has read no row.
-        self._history, self._broadcast, self._planned = history, broadcast, planned
-        self._bad_requests = 0
+    def _begin_step(
+        self,
+        planned: PlannedSum,
+        history: History,
+        memory: Tensors,
+        given: StepInput,
+        broadcast: bytes,
+    ) -> Contribution:
+        state, position = self._state, planned.spec.position
+        self._history, self._planned, self._bad_requests = history, planned, 0
         state.position, state.links = position, history.links
         state.memory, state.draft, state.draft_broadcast = memory, {}, None
         at = {"event": "step", "round": position.round, "step": planned.step.name}
@@ -168,21 +173,15 @@ class Site:
         try:
             contribution = self._compute(planned, given, draft)
         except ViolationError:
-            self._series.erase()
             state.refusals += 1
             self._save()
             self._stop_if_refusals_reach(self._gate.max_refusals + 1)
             raise
         for name in planned.step.kept:
             draft[name] = draft.get(name, 0) + torch.from_numpy(contribution.as_summed(name))
-        state.draft, state.draft_broadcast = draft, broadcast.digest
+        state.draft, state.draft_broadcast = draft, broadcast
         self._save()  # with the position, so that no mask of this sum is ever made again
-        answer = self._series.begin(planned.spec, planned.backend, start.keys, lambda: contribution)
-        return self._send(planned, answer)
-
-    def _check_is_new(self, position: Position) -> None:
-        if position <= self._state.position:
-            raise ViolationError(Code.REPLAYED, "this sum, or a later one, was begun before")
+        return contribution
 
     def _check_timing(self, new_links: tuple[HistoryLink, ...], position: Position) -> None:
         """A link that is shown late would mark the sites that were told of it in time."""
@@ -267,6 +266,7 @@ class Site:
 
     def _end(self, signed_model: bytes) -> None:
         self._state.position, self._state.signed_model = self._schedule.end, signed_model
-        self._series.erase()
+        self._driver.spent = self._schedule.end
+        self._driver.erase()
         self._state.erase()
         self._save()

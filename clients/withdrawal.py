@@ -22,12 +22,12 @@ from secure_fed.plan.plan import Plan
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.identity import Identity
 from secure_fed.protocols.messages import COORDINATOR, Refusal
-from secure_fed.protocols.rpc.dialer import Dialer, RefusedError
-from secure_fed.protocols.rpc.route import Route, RouteError
 from secure_fed.protocols.wire import Outgoing
 from secure_fed.storage import locked, read_json, write_json
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
+from secure_fed.transport.rpc.dialer import Dialer, RefusedError
+from secure_fed.transport.rpc.route import Route, RouteError
 
 FORMAT = 1
 WITHDRAWAL_FILE = "withdrawal.json"

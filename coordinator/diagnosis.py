@@ -2,7 +2,7 @@
 
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
-from secure_fed.schema.backbones import trains_slowly
+from secure_fed.study.keys.backbones import trains_slowly
 
 # Both are shares of the way from chance to a perfect score.
 _MARGIN = 0.1  # a score below this is near chance

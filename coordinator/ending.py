@@ -6,9 +6,9 @@ from secure_fed.coordinator.progress import Progress
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.errors import SecureFedError
 from secure_fed.protocols.errors import Code
-from secure_fed.protocols.link import Link
 from secure_fed.protocols.messages import Finish, ModelSignature, Position, Proposal
 from secure_fed.protocols.wire import Outgoing, Payload, RunContext
+from secure_fed.transport.link import Link
 
 
 class Ending:

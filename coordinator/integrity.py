@@ -15,8 +15,8 @@ from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.errors import InputError
+from secure_fed.ledger.chain import BrokenChainError, read_chain
 from secure_fed.plan.plan import Plan
-from secure_fed.protocols.chain import BrokenChainError, read_chain
 from secure_fed.protocols.history import History
 from secure_fed.storage import CHECKPOINT_FILE
 

@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.plan.scores import Scores
+from secure_fed.protocols.blame import Dropout
+from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Fault
-from secure_fed.protocols.inquiry import Dropout
 from secure_fed.protocols.messages import HistoryLink, Signed
-from secure_fed.protocols.standing import Standing
 from secure_fed.storage import read_notes
 from secure_fed.upgrade.run_state import upgraded_checkpoint
 
@@ -61,7 +61,7 @@ class Progress(Struct):
     data: dict[str, Fingerprint] = {}  # by the study's section
     transcript_entries: int = 0  # at the least
     update_sizes: dict[str, float] = {}  # from which the bounds of 16-bit updates follow
-    standing: Standing = msgspec.field(default_factory=Standing)
+    exclusions: Exclusions = msgspec.field(default_factory=Exclusions, name="standing")
 
 
 def read_progress(checkpoint: Path) -> Progress:

@@ -25,9 +25,7 @@ from secure_fed.plan.schedule import Schedule
 from secure_fed.plan.scores import Scores, leading
 from secure_fed.protocols.errors import Code, RunEndedError
 from secure_fed.protocols.history import History
-from secure_fed.protocols.link import Link
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.protocols.transport import Transport
 from secure_fed.protocols.wire import Payload, RunContext
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Stage
@@ -38,6 +36,8 @@ from secure_fed.storage import (
     write_bytes,
     write_json,
 )
+from secure_fed.transport.base import Transport
+from secure_fed.transport.link import Link
 
 MAX_FAILED_ROUNDS = 3
 

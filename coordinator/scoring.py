@@ -12,11 +12,11 @@ from secure_fed.coordinator.target_watch import TargetWatch
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.model import RegressionModel
 from secure_fed.learning.scores import score_rows, score_tallies
-from secure_fed.plan.compiler import EVALUATION
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
 from secure_fed.plan.tallies import tallies_of
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, Round, Sum
+from secure_fed.study.compiler import EVALUATION
 
 _ROUNDING = 1 / 12  # the variance that rounding a noised count adds
 

@@ -13,15 +13,15 @@ from secure_fed.coordinator.runner import Coordinator
 from secure_fed.errors import InputError, Problems, SecureFedError
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.protocols.rpc.frames import Welcome
-from secure_fed.protocols.rpc.route import Address
-from secure_fed.protocols.rpc.server import ListenError, Server, TooFewSitesError, WithdrawnError
 from secure_fed.runtime.readiness import check_ready
 from secure_fed.storage import is_unused, locked
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
 from secure_fed.study.live import Live, published
+from secure_fed.transport.rpc.frames import Welcome
+from secure_fed.transport.rpc.route import Address
+from secure_fed.transport.rpc.server import ListenError, Server, TooFewSitesError, WithdrawnError
 
 log = logging.getLogger("secure_fed")
 

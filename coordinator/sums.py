@@ -12,9 +12,9 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
 from secure_fed.protocols.errors import RunEndedError, SumFailedError
 from secure_fed.protocols.history import History
-from secure_fed.protocols.link import Link
 from secure_fed.runtime.broadcasts import compose_broadcast
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, Sum, declared_step
+from secure_fed.transport.link import Link
 
 
 @dataclass
@@ -58,18 +58,21 @@ class StageRound:
         # A masked group sum of another back end is followed by a sum that can use no early keys.
         is_plans_own = planned.backend.name == self.plan.backend().name
         ahead = self.schedule.following(position) if is_plans_own else None
-        machine = self.link.next_sum(planned.spec, planned.backend, self.progress.standing, ahead)
+        running = self.link.start(
+            planned.spec, planned.backend, broadcast, self.progress.exclusions, ahead, self.history
+        )
+        blame = running.machine.blame
         up, down = transcript.bytes_up, transcript.bytes_down
         try:
-            total = self.link.conduct(machine, broadcast, self.history)
+            total = self.link.conduct(running)
         except RunEndedError:
             raise
         except SumFailedError as error:
             record.failure = str(error)
             return None
         finally:
-            record.dropouts, record.faults = machine.inquiry.dropouts, machine.inquiry.faults
-            record.narrowed = machine.inquiry.narrowed
+            record.dropouts, record.faults = blame.dropouts, blame.faults
+            record.narrowed = blame.narrowed
             record.bytes_up, record.bytes_down = (
                 transcript.bytes_up - up,
                 transcript.bytes_down - down,

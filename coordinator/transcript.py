@@ -8,11 +8,10 @@ from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
+from secure_fed.ledger.chain import ChainLog, Entry, Header
 from secure_fed.plan.plan import Plan, canonical
 from secure_fed.plan.schedule import PlannedSum
-from secure_fed.protocols.chain import ChainLog, Entry, Header
 from secure_fed.protocols.errors import Code
-from secure_fed.protocols.link import Recorder
 from secure_fed.protocols.messages import (
     COORDINATOR,
     Body,
@@ -27,6 +26,7 @@ from secure_fed.protocols.messages import (
     Start,
 )
 from secure_fed.protocols.wire import Packet, Payload, RunContext
+from secure_fed.transport.link import Recorder
 
 TRANSCRIPT_FILE = "transcript.sqlite"
 

@@ -3,11 +3,16 @@
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
+from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.fixed_point import Contribution, Layout, Words
 from secure_fed.protocols.messages import MIN_SITES, Phase, Position
+from secure_fed.protocols.transitions import Form
 from secure_fed.protocols.wire import Buffer, RunContext
+
+if TYPE_CHECKING:
+    from secure_fed.protocols.phases import PhasedSum
 
 
 def least_threshold(sites: int) -> int:
@@ -39,13 +44,8 @@ class SumSpec:
     def id(self) -> bytes:
         return self.context.sum_id(self.position)
 
-    @property
-    def turn(self) -> int:
-        """Moves on from sum to sum, so that no site keeps a role."""
-        return self.position.round + self.position.step
 
-
-class SiteHalf(Protocol):
+class Protector(Protocol):
     """A site's secrets for one sum. `SiteSum` calls the methods in this order."""
 
     def public_keys(self) -> bytes: ...
@@ -57,14 +57,18 @@ class SiteHalf(Protocol):
         """The peers whose shares are of no use. A wrong length is the coordinator's fault."""
 
     def protect(
-        self, encrypted: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
+        self,
+        spec: SumSpec,
+        encrypted: Mapping[str, bytes],
+        relayed: Buffer,
+        contribution: Contribution,
     ) -> Buffer:
         """The upload, given the encrypted share of each peer that is still there."""
 
     def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer: ...
 
 
-class CoordinatorHalf(Protocol):
+class Accumulator(Protocol):
     """The running total of one sum. A method that raises `ViolationError` has changed nothing."""
 
     def payload_limit(self, phase: Phase) -> int:
@@ -108,8 +112,10 @@ class CoordinatorHalf(Protocol):
 
 @dataclass(frozen=True)
 class Backend:
+    """The code of a back end. `five_trips` makes the coordinator's machine for one sum."""
+
     name: str
-    site: Callable[[SumSpec, str], SiteHalf]
-    coordinator: Callable[[SumSpec], CoordinatorHalf]
-    has_openers: bool = False  # single sites open a total, in place of `threshold` together
-    has_short_forms: bool = False  # of one and three round trips, as `series.py` says
+    site: Callable[[SumSpec, str], Protector]
+    coordinator: Callable[[SumSpec], Accumulator]
+    five_trips: Callable[[SumSpec, "Backend", Exclusions], "PhasedSum"]
+    forms: tuple[Form, ...] = (Form.FIVE_TRIPS,)

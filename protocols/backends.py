@@ -3,10 +3,12 @@
 No other file asks which back end it has. It asks for one of these facts.
 """
 
+import math
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
 from secure_fed.protocols.backend import Backend
+from secure_fed.protocols.transitions import Form, form_of
 
 
 @dataclass(frozen=True)
@@ -20,14 +22,23 @@ class BackendFacts:
     caveats: tuple[str, ...] = ()
     upload_bytes: float = 4  # for each value
     request_bytes: float = 0  # for each value, at most, when a site is asked to open a total
-    shares_a_key: bool = False  # one site deals it, and single sites open the total
-    adds_exactly: bool = True  # modulo the word, so that no party ever holds a total to check
-    has_short_forms: bool = False  # one round trip if all sites are needed, and else three
+    forms: tuple[Form, ...] = (Form.FIVE_TRIPS,)
+    # Whether the total is taken modulo the word, so that a value of 16 bits takes half the bytes
+    # and noise may wrap round.
+    is_modular: bool = True
+    # A site stops helping to open totals once it has found this many bad in a run. Whether a
+    # crafted total passes can depend on one upload, so each refusal may tell a hostile coordinator
+    # about a bit of it. Yet any peer can cause refusals, and the search for it needs a few.
+    max_bad_totals: float = math.inf
 
     @property
     def protects(self) -> bool:
         """Whether one site's upload is hidden from the coordinator."""
         return bool(self.how)
+
+    def form(self, threshold: int, sites: int) -> Form:
+        """The form that its sums take at this threshold."""
+        return form_of(self.forms, threshold, sites)
 
     def load(self) -> Backend:
         """Its code."""
@@ -38,22 +49,22 @@ class BackendFacts:
 _ALL = (
     BackendFacts(
         "masked",
-        "secure_fed.protocols.masked:MASKED",
+        "secure_fed.protocols.masked.double_masking:MASKED",
         for_groups="masked",
         how="each upload is masked, and the masks come off only in the sum",
-        has_short_forms=True,
+        forms=tuple(Form),
     ),
     BackendFacts(
         "ckks",
-        "secure_fed.protocols.ckks:CKKS",
+        "secure_fed.protocols.ckks.backend:CKKS",
         for_groups="masked",  # an opener could subtract itself from a group of two
         how="each upload is encrypted under a key that only the sites hold, and they open nothing "
         "but the sum",
         caveats=("With ckks the sites share one key: one that colludes can read every upload.",),
         upload_bytes=8.06,
         request_bytes=17,
-        shares_a_key=True,
-        adds_exactly=False,
+        is_modular=False,
+        max_bad_totals=8,
     ),
     BackendFacts(
         "plain",

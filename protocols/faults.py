@@ -7,7 +7,7 @@ from enum import StrEnum
 
 
 class Evidence(StrEnum):
-    """How sure a fault is. `standing.py` says what follows from each."""
+    """How sure a fault is. `exclusions.py` says what follows from each."""
 
     PROVEN = "proven"  # the site signed something that no honest site would
     STRONG = "strong"  # the word of its peers, or a search, points at this site

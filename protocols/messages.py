@@ -1,15 +1,6 @@
 """Every message of the wire format, as frozen records that are checked when decoded.
 
-A sum has five phases. In each, the coordinator asks and a site answers:
-
-    Start -> Keys;  KeyList -> Shares;  Delivery -> Receipt (with the upload);
-    SurvivorList -> Endorsement;  OpenRequest -> Reveal
-
-If the keys are in place beforehand, the first two phases fall away, and Start -> Receipt is the
-third. They are put there by the previous sum (`three_trips.py`), or by
-
-    Prepare -> Keys;  KeyList -> Shares        or, at a threshold of n,        Prepare -> PairKey
-
+`transitions.py` says which request and which answer is due in each phase of a sum.
 Any request may be answered by a Refusal. A run ends with
 
     Proposal -> ModelSignature;  Finish -> LedgerHead
@@ -251,21 +242,6 @@ Answer = (
     Keys | PairKey | Shares | Receipt | Endorsement | Reveal | Refusal | ModelSignature | LedgerHead
 )
 Body = Request | Answer
-
-PHASE_OF: dict[type[Body], Phase] = {
-    Prepare: Phase.ADVERTISE_KEYS,
-    PairKey: Phase.ADVERTISE_KEYS,
-    Start: Phase.ADVERTISE_KEYS,
-    Keys: Phase.ADVERTISE_KEYS,
-    KeyList: Phase.SHARE_KEYS,
-    Shares: Phase.SHARE_KEYS,
-    Delivery: Phase.MASKED_INPUT,
-    Receipt: Phase.MASKED_INPUT,
-    SurvivorList: Phase.CONSISTENCY_CHECK,
-    Endorsement: Phase.CONSISTENCY_CHECK,
-    OpenRequest: Phase.UNMASKING,
-    Reveal: Phase.UNMASKING,
-}
 
 
 class Message(Record, frozen=True):

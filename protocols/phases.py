@@ -6,12 +6,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from secure_fed.protocols.backend import SumSpec
+from secure_fed.protocols.blame import Blame, Dropout
 from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
+from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Evidence
-from secure_fed.protocols.fixed_point import Floats
-from secure_fed.protocols.inquiry import Dropout, Inquiry
-from secure_fed.protocols.messages import PHASE_OF, Body, Phase, QuorumProof, Refusal, Signed
-from secure_fed.protocols.standing import Standing
+from secure_fed.protocols.fixed_point import Floats, Words
+from secure_fed.protocols.messages import Body, Phase, QuorumProof, Refusal, Signed
+from secure_fed.protocols.transitions import TRANSITIONS, Form
 from secure_fed.protocols.wire import Incoming, Outgoing
 
 # A slow site's answer is late, and of two equal keys either may be the copy.
@@ -33,14 +34,16 @@ class Total:
 class PhasedSum(ABC):
     """Send the `first` requests, `receive` the answers, and `advance` until it can `open`.
 
-    Whoever has not given a valid answer when a phase closes is a dropout from then on. `standing`
+    Whoever has not given a valid answer when a phase closes is a dropout from then on. `exclusions`
     says whom to leave out, and takes this sum's faults when the sum ends.
     """
 
-    def __init__(self, spec: SumSpec, standing: Standing | None) -> None:
-        self.spec = spec
+    form: Form
+
+    def __init__(self, spec: SumSpec, exclusions: Exclusions) -> None:
+        self.spec, self._exclusions = spec, exclusions
         self.phase = Phase.ADVERTISE_KEYS
-        self.inquiry = Inquiry(spec, standing or Standing())
+        self.blame = Blame(spec, exclusions)
         self.has_opened = False
         self._asked = spec.context.sites
         self._answers: dict[str, Signed] = {}
@@ -77,7 +80,7 @@ class PhasedSum(ABC):
             self._take(site, incoming.message.body, incoming.payload)
         except ViolationError as violation:
             if evidence := _EVIDENCE.get(violation.code, Evidence.PROVEN):
-                self.inquiry.bad_answer(site, self.phase, violation, evidence)
+                self.blame.bad_answer(site, self.phase, violation, evidence)
             raise
         self._answers[site] = incoming.signed
 
@@ -91,31 +94,40 @@ class PhasedSum(ABC):
         site, body = message.sender, message.body
         if message.position != self.spec.position or site in self._answers:
             raise ViolationError(Code.REPLAYED, f"{site}'s answer is old or doubled")
-        phase = Phase.MASKED_INPUT if isinstance(body, Refusal) else PHASE_OF.get(type(body))
-        if site not in self._asked or phase is not self.phase:
+        is_complaint = isinstance(body, Refusal) and self.phase is Phase.MASKED_INPUT
+        is_due = is_complaint or type(body) is TRANSITIONS[self.form][self.phase].answer
+        if site not in self._asked or not is_due:
             raise ViolationError(Code.OUT_OF_ORDER, f"{site}'s answer is not due")
         if len(incoming.payload) > (0 if isinstance(body, Refusal) else self.payload_limit):
             raise ViolationError(Code.MALFORMED, "its payload is too long")
+
+    def _enter_next_phase(self) -> None:
+        following = TRANSITIONS[self.form][self.phase].then
+        assert following is not None
+        self.phase = following
+
+    def _opened(self, words: Words) -> Total:
+        self.blame.conclude()
+        self.has_opened = True
+        return Total(self.spec.layout.decode(words), self._proof)
 
     @contextmanager
     def _judging_failure(self) -> Iterator[None]:
         try:
             yield
         except SumFailedError as error:
-            raise self.inquiry.failed(error, self._proof.survivors, self._reveals) from None
+            raise self.blame.failed(error, self._proof.survivors, self._reveals) from None
 
     def _close_phase(self, needed: int) -> dict[str, Signed]:
         answers = dict(sorted(self._answers.items()))
-        self.inquiry.dropouts += [
+        self.blame.dropouts += [
             Dropout(site, self.phase, self._reasons.get(site, "silent"))
             for site in self._asked
             if site not in answers
         ]
         self._asked, self._answers, self._reasons = tuple(answers), {}, {}
         if len(answers) < needed:
-            lost = ", ".join(
-                f"{dropout.site}: {dropout.reason}" for dropout in self.inquiry.dropouts
-            )
+            lost = ", ".join(f"{dropout.site}: {dropout.reason}" for dropout in self.blame.dropouts)
             raise SumFailedError(
                 f"{len(answers)} sites answered the {self.phase} phase, "
                 f"below the threshold of {needed} ({lost})"

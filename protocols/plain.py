@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.fixed_point import WORD, Contribution, Words
 from secure_fed.protocols.messages import Phase
@@ -13,7 +14,7 @@ from secure_fed.protocols.wire import Buffer
 
 
 class PlainSite:
-    """The `SiteHalf` that uploads its integers as they are."""
+    """The `Protector` that uploads its integers as they are."""
 
     def __init__(self, spec: SumSpec, name: str) -> None:
         self._name = name
@@ -32,7 +33,11 @@ class PlainSite:
         return []
 
     def protect(
-        self, encrypted: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
+        self,
+        spec: SumSpec,
+        encrypted: Mapping[str, bytes],
+        relayed: Buffer,
+        contribution: Contribution,
     ) -> Buffer:
         return contribution.words().view(np.uint8).data
 
@@ -41,7 +46,7 @@ class PlainSite:
 
 
 class PlainCoordinator:
-    """The `CoordinatorHalf` that adds uploads as they are, and requires all else to be empty."""
+    """The `Accumulator` that adds uploads as they are, and requires all else to be empty."""
 
     def __init__(self, spec: SumSpec) -> None:
         self._spec = spec
@@ -91,4 +96,4 @@ class PlainCoordinator:
         return self._total
 
 
-PLAIN = Backend("plain", PlainSite, PlainCoordinator)
+PLAIN = Backend("plain", PlainSite, PlainCoordinator, CoordinatorSum)

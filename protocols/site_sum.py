@@ -14,15 +14,17 @@ Asked again, the site goes on without that share. Neither touches the three rule
 uploads once, masks against every member, and reveals at most what it would have.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from typing import TypeVar
+
+from msgspec import Struct
 
 from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.messages import (
-    PHASE_OF,
     Body,
     Delivery,
     EncryptedShare,
@@ -41,15 +43,11 @@ from secure_fed.protocols.messages import (
     Signed,
     SurvivorList,
 )
+from secure_fed.protocols.transitions import TRANSITIONS, Form
 from secure_fed.protocols.wire import Buffer, Outgoing, Payload, RunContext, content
 
 _B = TypeVar("_B", bound=Body)
-_NEXT = {
-    Phase.SHARE_KEYS: Phase.MASKED_INPUT,
-    Phase.MASKED_INPUT: Phase.CONSISTENCY_CHECK,
-    Phase.CONSISTENCY_CHECK: Phase.UNMASKING,
-    Phase.UNMASKING: None,
-}
+Contribute = Callable[[], Contribution]
 
 
 def keys_digest(keys: Iterable[tuple[str, bytes]]) -> bytes:
@@ -60,33 +58,43 @@ def survivors_digest(survivors: Iterable[str]) -> bytes:
     return digest("survivors", sorted(survivors))
 
 
-class SiteSum:
-    """Call `advertise`, and then `receive` with each request. It uploads `contribution` once."""
+class SumState(Struct, kw_only=True):
+    """What a site has seen and said in one sum, other than its back end's secrets."""
 
-    def __init__(
-        self, spec: SumSpec, backend: Backend, name: str, contribution: Contribution | None
-    ) -> None:
+    expected: Phase | None  # the phase of the next request
+    keys: dict[str, bytes] = {}
+    masked_with: tuple[str, ...] = ()
+    cohort: tuple[str, ...] = ()  # the sites in the sum, as last verified
+    complained: bool = False
+    receipt: Receipt | None = None
+
+
+class SiteMachine(ABC):
+    """One site in one sum, of any form. It answers a request only if the table has it as due."""
+
+    form: Form
+
+    def __init__(self, spec: SumSpec, state: SumState | None = None) -> None:
         self.spec = spec
-        self.cohort: tuple[str, ...] = ()  # the sites in the sum, as last verified
-        self._name = name
-        self._half = backend.site(spec, name)
-        self._contribute: Callable[[], Contribution] | None = (
-            None if contribution is None else lambda: contribution
-        )
-        self._expected: Phase | None = Phase.SHARE_KEYS
-        self._keys = {name: self._half.public_keys()}
-        self._masked_with: tuple[str, ...] = ()
-        self._complained = False
-        self._receipt: Receipt | None = None
+        self._state = state or SumState(expected=TRANSITIONS[self.form][Phase.ADVERTISE_KEYS].then)
+
+    @property
+    def cohort(self) -> tuple[str, ...]:
+        """The sites in the sum, as last verified."""
+        return self._state.cohort
 
     @property
     def has_ended(self) -> bool:
-        """Whether it has given its last answer."""
-        return self._expected is None
+        """Whether the site has given its last answer."""
+        return self._state.expected is None
 
+    @abstractmethod
     def advertise(self) -> Outgoing:
-        """Its first answer."""
-        return Outgoing(Keys(self._keys[self._name]))
+        """Return the site's public keys, which are its first answer."""
+
+    @abstractmethod
+    def _respond(self, request: Body, payload: Buffer) -> Outgoing:
+        """Answer a request that is due, or raise `ViolationError` and change nothing."""
 
     def receive(self, message: Message, payload: Buffer = b"") -> Outgoing:
         """Answer a verified request of the coordinator."""
@@ -94,25 +102,53 @@ class SiteSum:
             raise ViolationError(Code.REPLAYED, "a request belongs to another sum")
         return self.answer(message.body, payload)
 
-    def answer(self, body: Body, payload: Buffer = b"") -> Outgoing:
+    def answer(self, request: Body, payload: Buffer = b"") -> Outgoing:
         """Answer a request that is known to be for this sum."""
-        phase = PHASE_OF.get(type(body))
-        if phase is None or phase is not self._expected:
-            raise ViolationError(Code.OUT_OF_ORDER, f"{body.kind()} is not due")
-        match body:
-            case KeyList():
-                answer = self._share(body)
-            case Delivery():
-                answer = self._upload(body, payload)
-            case SurvivorList():
-                answer = self._endorse(body)
-            case OpenRequest():
-                answer = self._reveal(body, payload)
-            case _:
-                raise ViolationError(Code.OUT_OF_ORDER, "an answer came in place of a request")
-        if not isinstance(answer.body, Refusal):
-            self._expected = _NEXT[phase]
+        due = self._state.expected and TRANSITIONS[self.form][self._state.expected]
+        if not due or type(request) is not due.request:
+            raise ViolationError(Code.OUT_OF_ORDER, f"{request.kind()} is not due")
+        answer = self._respond(request, payload)
+        if isinstance(answer.body, due.answer):  # after a complaint, the same request is due again
+            self._state.expected = due.then
         return answer
+
+
+class SiteSum(SiteMachine):
+    """A site in a sum of five trips. It calls `contribute` once, when the shares have passed."""
+
+    form = Form.FIVE_TRIPS
+
+    def __init__(
+        self,
+        spec: SumSpec,
+        backend: Backend,
+        name: str,
+        contribute: Contribute | None,
+        state: SumState | None = None,
+    ) -> None:
+        super().__init__(spec, state)
+        self._name, self._contribute = name, contribute
+        self._half = backend.site(spec, name)
+        self._state.keys = self._state.keys or {name: self._half.public_keys()}
+
+    @property
+    def public_keys(self) -> bytes:
+        """The site's fresh public keys for this sum."""
+        return self._state.keys[self._name]
+
+    def advertise(self) -> Outgoing:
+        return Outgoing(Keys(self.public_keys))
+
+    def _respond(self, request: Body, payload: Buffer) -> Outgoing:
+        match request:
+            case KeyList():
+                return self._share(request)
+            case Delivery():
+                return self._upload(request, payload)
+            case SurvivorList():
+                return self._endorse(request)
+        assert isinstance(request, OpenRequest)
+        return self._reveal(request, payload)
 
     def _share(self, request: KeyList) -> Outgoing:
         advertised = from_sites(self.spec.context, self.spec.position, request.keys, Keys)
@@ -120,11 +156,11 @@ class SiteSum:
         return Outgoing(shares, Payload(for_all))
 
     def _deal(self, keys: dict[str, bytes]) -> tuple[Shares, bytes]:
-        if keys.get(self._name) != self._keys[self._name]:
+        if keys.get(self._name) != self.public_keys:
             raise ViolationError(Code.BAD_KEYS, "the key list lacks this site's own keys")
         _require_threshold(keys, self.spec.threshold, "advertised keys")
         encrypted, for_all = self._half.share(keys)
-        self._keys, self.cohort = keys, tuple(sorted(keys))
+        self._state.keys, self._state.cohort = keys, tuple(sorted(keys))
         dealt = (EncryptedShare(peer, share) for peer, share in sorted(encrypted.items()))
         return Shares(tuple(dealt)), for_all
 
@@ -132,40 +168,39 @@ class SiteSum:
         if self._contribute is None:
             raise ViolationError(Code.OUT_OF_ORDER, "this sum has had no broadcast")
         encrypted = {share.peer: share.sealed for share in request.shares}
-        if len(encrypted) != len(request.shares) or not encrypted.keys() <= self._keys.keys() - {
-            self._name
-        }:
+        peers = self._state.keys.keys() - {self._name}
+        if len(encrypted) != len(request.shares) or not encrypted.keys() <= peers:
             raise ViolationError(Code.BAD_SHARES, "a share is doubled, or not from a listed peer")
         members = tuple(sorted([*encrypted, self._name]))
         _require_threshold(members, self.spec.threshold, "sent shares")
         unopened = self._half.unopened(encrypted, relayed)
         if unopened and not request.again:
-            if self._complained:
+            if self._state.complained:
                 raise ViolationError(Code.REPLAYED, "this site has made its complaint")
-            self._complained = True
+            self._state.complained = True
             return Outgoing(Refusal(Code.BAD_SHARES, tuple(sorted(unopened))))
-        upload = self._half.protect(encrypted, relayed, self._contribute())
+        upload = self._half.protect(self.spec, encrypted, relayed, self._contribute())
         self._contribute = None
-        self._masked_with = self.cohort = members
-        used = keys_digest((site, self._keys[site]) for site in members)
-        self._receipt = Receipt(self.spec.broadcast, used)
-        return Outgoing(self._receipt, Payload(upload))
+        self._state.masked_with = self._state.cohort = members
+        used = keys_digest((site, self._state.keys[site]) for site in members)
+        self._state.receipt = Receipt(self.spec.broadcast, used)
+        return Outgoing(self._state.receipt, Payload(upload))
 
     def _endorse(self, request: SurvivorList) -> Outgoing:
-        assert self._receipt is not None
+        assert self._state.receipt is not None
         receipts = from_sites(self.spec.context, self.spec.position, request.receipts, Receipt)
         if self._name not in receipts:
             raise ViolationError(Code.NOT_A_SURVIVOR, "this site is not on the survivor list")
         _require_threshold(receipts, self.spec.threshold, "are on the survivor list")
         for site, receipt in receipts.items():
-            if receipt.broadcast != self._receipt.broadcast:
+            if receipt.broadcast != self._state.receipt.broadcast:
                 raise ViolationError(Code.DIFFERENT_BROADCAST, f"{site} saw another broadcast")
-            if receipt.keys != self._receipt.keys or site not in self._masked_with:
+            if receipt.keys != self._state.receipt.keys or site not in self._state.masked_with:
                 raise ViolationError(Code.DIFFERENT_KEYS, f"{site} masked against other keys")
         if not self.spec.admits(receipts.keys()):
             raise ViolationError(Code.SPLIT_POD, "the survivors split a pod or empty a group")
-        self.cohort = tuple(sorted(receipts))
-        return Outgoing(Endorsement(survivors_digest(self.cohort), self._receipt))
+        self._state.cohort = tuple(sorted(receipts))
+        return Outgoing(Endorsement(survivors_digest(self.cohort), self._state.receipt))
 
     def _reveal(self, request: OpenRequest, total: Buffer) -> Outgoing:
         self._check_demand(request)
@@ -178,12 +213,12 @@ class SiteSum:
             raise ViolationError(Code.DIFFERENT_SURVIVORS, "the demand is for another list")
         proof = QuorumProof(self.spec.position, self.cohort, request.endorsements)
         endorsements = _endorsers(self.spec.context, proof, self.spec.threshold)
-        if next(iter(endorsements.values())).receipt != self._receipt:
+        if next(iter(endorsements.values())).receipt != self._state.receipt:
             raise ViolationError(Code.DIFFERENT_SURVIVORS, "the endorsers saw other receipts")
         return endorsements
 
     def _dropped(self) -> tuple[str, ...]:
-        return tuple(site for site in self._masked_with if site not in self.cohort)
+        return tuple(site for site in self._state.masked_with if site not in self.cohort)
 
     def _unmask(self, total: Buffer) -> Payload:
         return Payload(self._half.reveal(self.cohort, self._dropped(), total))

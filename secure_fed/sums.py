@@ -13,8 +13,8 @@ from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.backends import NAMES
 from secure_fed.protocols.errors import OutOfBoundsError, SumFailedError
 from secure_fed.protocols.fixed_point import BITS, Contribution, Floats, Layout, Segment
-from secure_fed.protocols.local import LocalSum
 from secure_fed.protocols.messages import MAX_SITES, MIN_SITES, Phase
+from secure_fed.transport.local import LocalSum
 
 
 def secure_sum(

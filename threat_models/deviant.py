@@ -20,6 +20,8 @@ from secure_fed.protocols.messages import (
     Signed,
     SurvivorList,
 )
+from secure_fed.protocols.site_sum import SiteSum
+from secure_fed.protocols.transitions import Form
 from secure_fed.protocols.wire import Buffer, Incoming, Outgoing, Packet, Payload, Signer, decode
 from secure_fed.threat_models.federation import Federation
 
@@ -102,7 +104,9 @@ def unbind_from_broadcast(federation: Federation) -> None:
 
 def keep_five_phases(federation: Federation) -> None:
     """The sites deal shares even where all are needed."""
-    change_sums(federation, lambda p: replace(p, backend=replace(p.backend, has_short_forms=False)))
+    change_sums(
+        federation, lambda p: replace(p, backend=replace(p.backend, forms=(Form.FIVE_TRIPS,)))
+    )
 
 
 def answer_any_demand(federation: Federation, name: str, answer: LaxAnswer) -> None:
@@ -111,9 +115,9 @@ def answer_any_demand(federation: Federation, name: str, answer: LaxAnswer) -> N
 
     def handle(packet: Packet) -> Packet:
         body = decode(packet.envelope)[1].body
-        if not isinstance(body, OpenRequest) or site._series.sum is None:
+        if not (isinstance(body, OpenRequest) and isinstance(site._driver.sum, SiteSum)):
             return site.handle(packet)
-        given = answer(site._series.sum._half, body, packet.payload.data)
+        given = answer(site._driver.sum._half, body, packet.payload.data)
         return signer.sign(_FIRST, COORDINATOR, Outgoing(Reveal(), Payload(given)))
 
     federation.handlers[name] = handle

@@ -24,17 +24,16 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
 from secure_fed.privacy.account import account_for
 from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.fixed_point import WORD, Layout
 from secure_fed.protocols.history import History
-from secure_fed.protocols.link import Link, Recorder
 from secure_fed.protocols.messages import COORDINATOR, Body, Position, Receipt, Refusal, Start
 from secure_fed.protocols.phases import PhasedSum
-from secure_fed.protocols.series import next_sum
-from secure_fed.protocols.standing import Standing
-from secure_fed.protocols.transport import Handler, MemoryTransport
 from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer, decode
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput, compose_broadcast
+from secure_fed.transport.base import Handler, MemoryTransport
+from secure_fed.transport.link import Link, Recorder
 
 
 @dataclass(frozen=True)
@@ -132,10 +131,18 @@ class Federation(Recorder):
         planned, self.uploads = self.schedule.plan(position, broadcast, self.history), {}
         link = Link(self.context, self.keys[COORDINATOR], MemoryTransport(handlers), self)
         ahead = self.schedule.following(position)
-        self.machine = next_sum(
-            self.machine, planned.spec, planned.backend, Standing(), ahead, self.context.sites
+        link.driver.previous = self.machine
+        running = link.driver.start(
+            planned.spec,
+            planned.backend,
+            broadcast,
+            Exclusions(),
+            ahead=ahead,
+            present=self.context.sites,
+            history=self.history,
         )
-        total = link.conduct(self.machine, broadcast, self.history)
+        self.machine = running.machine
+        total = link.conduct(running)
         self.history = self.history.after(broadcast.digest, total.proof)
         values = {name: torch.from_numpy(value) for name, value in total.values.items()}
         return View(values, self.uploads, planned.spec.layout)

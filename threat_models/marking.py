@@ -17,13 +17,13 @@ from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import WORD
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import Position
-from secure_fed.protocols.transport import Handler
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput, compose_broadcast, read_parts, step_input
 from secure_fed.threat_models.federation import Federation, decoded, federation
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.isolation import EXACT, RECOVERED
 from secure_fed.threat_models.lab import Lab, correlation, flat
+from secure_fed.transport.base import Handler
 
 _ROWS = 4
 _WEIGHT_DECAY = 0.05  # on a model of zeros it is all that moves a head, in proportion to that head

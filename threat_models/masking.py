@@ -13,8 +13,13 @@ from secure_fed.plan.schedule import Schedule
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.fixed_point import WORD, Words
-from secure_fed.protocols.keystream import apply_masks
-from secure_fed.protocols.masked import MaskedCoordinator, MaskedSite, pair_mask, self_mask
+from secure_fed.protocols.masked.double_masking import (
+    MaskedCoordinator,
+    MaskedSite,
+    pair_mask,
+    self_mask,
+)
+from secure_fed.protocols.masked.keystream import apply_masks
 from secure_fed.protocols.messages import COORDINATOR, OpenRequest
 from secure_fed.protocols.wire import Buffer, RunContext
 from secure_fed.runtime.broadcasts import StepInput, compose_broadcast

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from tenseal import sealapi
 
-from secure_fed.protocols import ciphertexts
-from secure_fed.protocols.ciphertexts import SLOTS, Ciphertext, SecretKey
-from secure_fed.protocols.ckks import CkksCoordinator, CkksSite
+from secure_fed.protocols.ckks import ciphertexts
+from secure_fed.protocols.ckks.backend import CkksCoordinator, CkksSite
+from secure_fed.protocols.ckks.ciphertexts import SLOTS, Ciphertext, SecretKey
 from secure_fed.protocols.fixed_point import WORD, Words
 from secure_fed.protocols.messages import OpenRequest
 from secure_fed.protocols.tags import TAG_BYTES
@@ -26,7 +26,7 @@ def _terms(deviant: MaliciousCoordinator, payload: memoryview) -> list[Ciphertex
 
 
 def _key_of(made: Federation, site: str) -> SecretKey:
-    taking_part: Any = made.sites[site]._series.sum
+    taking_part: Any = made.sites[site]._driver.sum
     key: SecretKey = taking_part._half._agreed[0]
     return key
 

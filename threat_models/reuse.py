@@ -12,10 +12,10 @@ from msgspec.structs import astuple
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import WORD
-from secure_fed.protocols.keystream import Mask
-from secure_fed.protocols.masked import MaskedCoordinator
+from secure_fed.protocols.masked.double_masking import MaskedCoordinator
+from secure_fed.protocols.masked.keystream import Mask
+from secure_fed.protocols.masked.one_trip import PairSecrets
 from secure_fed.protocols.messages import KeyList, Position
-from secure_fed.protocols.one_trip import OneTripSite
 from secure_fed.runtime.broadcasts import compose_broadcast
 from secure_fed.threat_models.federation import Federation, decoded, federation
 from secure_fed.threat_models.finding import Finding, Trial
@@ -26,7 +26,7 @@ from secure_fed.threat_models.masking import dead_model, extractor_found, unmask
 _ROUNDS = 1000  # so the rate barely decays
 
 
-class _OneMaskForAll(OneTripSite):
+class _OneMaskForAll(PairSecrets):
     def masks(self, spec: SumSpec) -> list[Mask]:
         return [Mask(secret, peer < self.name) for peer, secret in self.secrets.items()]
 
@@ -35,9 +35,9 @@ def _reused_mask(lab: Lab, against: str, *, control: bool) -> Trial:
     """On a dead model the victim uploads its bare mask. Ask in the same sum, then in the next."""
     plan = lab.plan(1, "masked", rounds=_ROUNDS, aggregation={"threshold": len(lab.sites)})
     with federation(plan, lab.few(1)) as made:
-        layout, series = made.secure_sum(lab.initial_model).layout, made.sites[lab.victim]._series
-        if control and series.pairs:
-            series.pairs = _OneMaskForAll(*astuple(series.pairs))
+        layout, driver = made.secure_sum(lab.initial_model).layout, made.sites[lab.victim]._driver
+        if control and driver.pairs:
+            driver.pairs = _OneMaskForAll(*astuple(driver.pairs))
         uploads, truths = [], []
         for round_, model in ((2, lab.initial_model), (2, dead_model(lab)), (3, dead_model(lab))):
             start = compose_broadcast(model, {}).start(set(), made.history.since(0), KeyList(()))
@@ -51,7 +51,7 @@ def _reused_mask(lab: Lab, against: str, *, control: bool) -> Trial:
 def _moved_to(position: Position, keyed: Any) -> Any:
     """A site's early keys and shares, as if they had been made for another sum."""
     again = copy(keyed)
-    again._half = copy(keyed._half)
+    again._state, again._half = copy(keyed._state), copy(keyed._half)
     again._half._held = dict(keyed._half._held)
     again.spec = replace(keyed.spec, position=position)
     return again
@@ -70,11 +70,11 @@ def _reused_keys(lab: Lab, against: str, *, control: bool) -> Trial:
         made.secure_sum(model)
         first: Any = made.machine
         history, third = made.history, made.schedule.position(3, "update")
-        kept = {name: _moved_to(third, site._series.sum) for name, site in made.sites.items()}
+        kept = {name: _moved_to(third, site._driver.sum) for name, site in made.sites.items()}
         made.secure_sum(model, round_=2, absent=[lab.victim])
         key = _rebuilt(made, len(others))
         for name, site in made.sites.items() if control else ():
-            site._series.sum = kept[name]
+            site._driver.sum = kept[name]
         made.history, made.machine, first.early.position = history, first, third
         with suppress(SumFailedError):
             made.secure_sum(model, round_=3)

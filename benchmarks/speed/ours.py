@@ -12,9 +12,10 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from benchmarks.speed.meter import Meter, vectors
 from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
-from secure_fed.protocols.local import LocalSum
-from secure_fed.protocols.messages import PHASE_OF, Phase
+from secure_fed.protocols.messages import Phase
+from secure_fed.protocols.transitions import PHASE_OF
 from secure_fed.protocols.wire import decode
+from secure_fed.transport.local import LocalSum
 
 
 def whole_sum(kind, sites, values, dropouts):

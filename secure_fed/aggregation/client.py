@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 
@@ -18,11 +19,12 @@ from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
-from secure_fed.protocols.masked import MASKED
-from secure_fed.protocols.messages import COORDINATOR, Delivery, KeyList, Position, Prepare, Start
-from secure_fed.protocols.series import SiteSeries
-from secure_fed.protocols.wire import Incoming, Outgoing, Packet
-from secure_fed.upgrade.library_states import saved_series
+from secure_fed.protocols.masked.double_masking import MASKED
+from secure_fed.protocols.messages import COORDINATOR, Position, Start
+from secure_fed.protocols.site_driver import Assignment, SiteDriver
+from secure_fed.protocols.transitions import BroadcastAt
+from secure_fed.protocols.wire import Packet
+from secure_fed.upgrade.library_states import saved_secrets
 
 Source = Values | Weighted | Callable[[Call], Values | Weighted] | None
 
@@ -76,8 +78,11 @@ class Client:
         self.name, self._threshold = name, roster.threshold
         self._context, self._signer = join(roster, name, key)
         self._record = Record(None if record is None else Path(record), roster.fingerprint, name)
-        saved = saved_series(self._record.unseal(state)) if state else None
-        self._series = SiteSeries(self._context, roster.threshold, name, saved)
+        saved = saved_secrets(self._record.unseal(state)) if state else None
+        spent = Position(self._record.spent, 0)
+        self._driver = SiteDriver(
+            self._context, roster.threshold, name, BroadcastAt.UPLOAD, spent, saved
+        )
 
     def respond(self, request: bytes, values: Source = None) -> bytes:
         """The answer to one of the server's requests.
@@ -94,45 +99,25 @@ class Client:
         with blaming(SERVER):
             packet = Packet.parse(request)
             incoming = self._context.open(packet, sender=COORDINATOR, recipient=self.name)
-            answer, spent = self._answer(incoming, values)
-        self._record.advance(spent)
-        return bytes(self._signer.sign(incoming.message.position, COORDINATOR, answer))
+            message = incoming.message
+            if message.position.step or (incoming.payload and not isinstance(message.body, Start)):
+                raise ViolationError(Code.MALFORMED, "it has a step or a payload that is not due")
+            answer = self._driver.answer(incoming, partial(self._assign, values))
+        self._record.advance(self._driver.spent.round)
+        return bytes(self._signer.sign(message.position, COORDINATOR, answer))
 
     def save(self) -> bytes:
         """Its secrets, for a `Client` in another process. They hold none of its values.
 
         They are encrypted under a key in the record, which the next answer replaces.
         """
-        return self._record.seal(msgspec.msgpack.encode(self._series.save()))
+        return self._record.seal(msgspec.msgpack.encode(self._driver.save()))
 
-    def _answer(self, incoming: Incoming, values: Source) -> tuple[Outgoing, int]:
-        """With the number of the last sum that is spent once the answer is sent."""
-        message, series, spent = incoming.message, self._series, self._record.spent
-        position, body = message.position, message.body
-        if position.step or (incoming.payload and not isinstance(body, Start)):
-            raise ViolationError(Code.MALFORMED, "it has a step or a payload that is not due")
-        if isinstance(body, Delivery):
-            raise ViolationError(Code.OUT_OF_ORDER, "shares came without the broadcast")
-        if not isinstance(body, Prepare | Start):
-            return series.receive(message, b""), spent
-        if position.round <= spent:
-            raise ViolationError(Code.REPLAYED, f"sum {position.round}, or a later one, is spent")
-        if isinstance(body, Start):
-            answer = self._upload(position, body, incoming.payload, values)
-            # A complaint is no upload, and the server may ask again.
-            return answer, position.round if answer.is_upload else spent
-        if series.prepared is not None and position <= series.prepared:
-            raise ViolationError(Code.REPLAYED, f"keys for sum {position.round} were given before")
-        return series.prepare(position), position.round - 1
-
-    def _upload(
-        self, position: Position, start: Start, payload: memoryview, values: Source
-    ) -> Outgoing:
-        broadcast = Broadcast({}).followed_by(start, payload)
+    def _assign(
+        self, values: Source, position: Position, start: Start, broadcast: Broadcast
+    ) -> Assignment:
         if broadcast.parts.keys() != {TERMS, BROADCAST}:
             raise ViolationError(Code.BAD_BROADCAST, "the broadcast has other parts than are due")
-        if not isinstance(start.keys, KeyList if self._series.is_one_trip else Delivery):
-            raise ViolationError(Code.BAD_KEYS, "the keys do not suit the roster's threshold")
         terms = Terms.parse(broadcast.parts[TERMS])
         clients = len(self._context.sites)
 
@@ -144,10 +129,9 @@ class Client:
                 given = values(call) if callable(values) else values
                 return contribution(terms, clients, self.name, given, clip=self._clip)
 
-        self._series.select(position, MASKED, start.keys)
         layout = terms.layout(clients)
         spec = SumSpec(self._context, position, layout, self._threshold, broadcast.digest)
-        return self._series.begin(spec, MASKED, start.keys, contribute)
+        return Assignment(spec, MASKED, contribute)
 
     def _admit(self, terms: Terms, call: Call) -> AbstractContextManager[None]:
         """Check the terms before any value is looked at. The result counts a failed upload."""

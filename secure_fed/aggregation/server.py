@@ -17,12 +17,12 @@ from secure_fed.errors import InputError
 from secure_fed.protocols import errors
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.coordinator_driver import CoordinatorDriver, RunningSum
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.protocols.masked import MASKED
-from secure_fed.protocols.messages import COORDINATOR, Delivery, KeyList, Phase, Position
-from secure_fed.protocols.phases import PhasedSum
-from secure_fed.protocols.series import next_sum
-from secure_fed.protocols.standing import Standing
+from secure_fed.protocols.exclusions import Exclusions
+from secure_fed.protocols.masked.double_masking import MASKED
+from secure_fed.protocols.messages import COORDINATOR, Position
+from secure_fed.protocols.transitions import BroadcastAt
 from secure_fed.protocols.wire import MAX_ENVELOPE, Outgoing, Packet, Signer
 
 Array = NDArray[np.float64]
@@ -81,19 +81,17 @@ class Sum(Generic[_T]):
     time. Then take the `result`.
     """
 
-    def __init__(
-        self, machine: PhasedSum, signer: Signer, terms: Terms, broadcast: Broadcast
-    ) -> None:
-        self._machine, self._signer = machine, signer
-        self._terms, self._broadcast = terms, broadcast
-        self._asked: Mapping[str, Outgoing] | None = None
+    def __init__(self, running: RunningSum, signer: Signer, terms: Terms) -> None:
+        self._running, self._machine = running, running.machine
+        self._signer, self._terms = signer, terms
+        self._asked: Mapping[str, Outgoing] = {}
         self._failure: SumFailedError | None = None
         self._result: Result[_T] | None = None
 
     @property
     def wants_values(self) -> bool:
         """Whether the latest requests ask for the uploads, and so wait for the clients' work."""
-        return bool(self._asked) and self._machine.phase is Phase.MASKED_INPUT
+        return bool(self._asked) and self._running.is_broadcasting
 
     @property
     def answer_limit(self) -> int:
@@ -105,19 +103,13 @@ class Sum(Generic[_T]):
 
         A client that has not answered is a dropout. Raises `SumFailedError` if too few are left.
         """
-        machine = self._machine
         with self._failing():
             if self._result is None:
-                self._asked = machine.first() if self._asked is None else machine.advance()
+                self._asked = self._running.requests()
                 if not self._asked:
                     self._result = self._open()
-        return _Requests({name: self._sign(name, out) for name, out in (self._asked or {}).items()})
-
-    def _sign(self, client: str, request: Outgoing) -> Packet:
-        if self.wants_values:
-            assert isinstance(request.body, Delivery | KeyList)
-            request = self._broadcast.start(set(), keys=request.body)
-        return self._signer.sign(self._machine.spec.position, client, request)
+        position, sign = self._machine.spec.position, self._signer.sign
+        return _Requests({name: sign(position, name, own) for name, own in self._asked.items()})
 
     def receive(self, client: str, answer: bytes) -> None:
         """Take a client's answer. On a `ProtocolError` it is not used, and the sum can go on."""
@@ -131,7 +123,7 @@ class Sum(Generic[_T]):
                 if len(answer) > self.answer_limit:
                     raise ViolationError(Code.MALFORMED, f"it is over {self.answer_limit} bytes")
                 packet = Packet.parse(answer)
-                self._machine.receive(context.open(packet, sender=client, recipient=COORDINATOR))
+                self._running.receive(context.open(packet, sender=client, recipient=COORDINATOR))
             except ViolationError as violation:
                 self._machine.note_refusal(client, violation.code)
                 raise
@@ -144,7 +136,7 @@ class Sum(Generic[_T]):
             return self._result
 
     def _open(self) -> Result[Any]:
-        opened = self._machine.open()
+        opened = self._running.open()
         totals = cast(dict[str, Array], self._terms.totals(opened.values))
         weight = float(opened.values.get(WEIGHT, len(opened.survivors)))
         clipped, withheld = int(opened.values[CLIPPED]), self._terms.withheld(opened.values)
@@ -161,7 +153,7 @@ class Sum(Generic[_T]):
         try:
             yield
         except errors.SumFailedError as error:
-            dropouts = {gone.site: str(gone.reason) for gone in self._machine.inquiry.dropouts}
+            dropouts = {gone.site: str(gone.reason) for gone in self._machine.blame.dropouts}
             text = f"sum {self._machine.spec.position.round} stays closed: {error}"
             self._asked, self._failure = {}, SumFailedError(SERVER, text, dropouts)
             raise self._failure from None
@@ -176,8 +168,8 @@ class Server:
 
     def __init__(self, roster: Roster, key: SigningKey) -> None:
         self._context, self._signer = join(roster, COORDINATOR, key)
-        self._threshold, self._standing = roster.threshold, Standing()
-        self._previous: PhasedSum | None = None
+        self._threshold, self._exclusions = roster.threshold, Exclusions()
+        self._driver = CoordinatorDriver(BroadcastAt.UPLOAD)
 
     @overload
     def start(
@@ -235,7 +227,11 @@ class Server:
         """
         if not (isinstance(number, int | np.integer) and 0 <= number <= _LAST_NUMBER):
             raise InputError(f"the sum's number is {number!r}; give a whole number from 0")
-        position, sites, previous = Position(int(number), 0), self._context.sites, self._previous
+        position, sites, previous = (
+            Position(int(number), 0),
+            self._context.sites,
+            self._driver.previous,
+        )
         if previous is not None and position <= previous.spec.position:
             last = previous.spec.position.round
             raise ReplayError(SERVER, f"sum {number} is spent; give a number above {last}")
@@ -249,12 +245,10 @@ class Server:
         shown = Broadcast({TERMS: msgspec.msgpack.encode(terms), BROADCAST: bytes(broadcast)})
         layout = terms.layout(len(sites))
         spec = SumSpec(self._context, position, layout, self._threshold, shown.digest)
-        self._previous = next_sum(
-            None if fresh_keys else previous,
-            spec,
-            MASKED,
-            self._standing,
-            ahead=Position(position.round + 1, 0),
-            present=set(sites) - away,
+        if fresh_keys:
+            self._driver.previous = None
+        ahead, present = Position(position.round + 1, 0), set(sites) - away
+        running = self._driver.start(
+            spec, MASKED, shown, self._exclusions, ahead=ahead, present=present
         )
-        return Sum(self._previous, self._signer, terms, shown)
+        return Sum(running, self._signer, terms)

@@ -23,7 +23,7 @@ from secure_fed.app.options import (
 )
 from secure_fed.app.review import commands as review
 from secure_fed.errors import InputError, SecureFedError
-from secure_fed.protocols.chain import BrokenChainError
+from secure_fed.ledger.chain import BrokenChainError
 
 STYLE: dict[str, Any] = {
     "no_args_is_help": True,

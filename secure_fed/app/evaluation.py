@@ -22,8 +22,8 @@ from secure_fed.errors import InputError
 from secure_fed.learning.model import load_model
 from secure_fed.learning.scores import score_rows
 from secure_fed.plan.model_file import model_file
-from secure_fed.schema.spelling import listing
 from secure_fed.storage import sha256_of, write_json
+from secure_fed.study.keys.spelling import listing
 
 FORMAT = 1
 

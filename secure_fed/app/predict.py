@@ -15,8 +15,8 @@ from secure_fed.data.rows import Rows, pieces_of
 from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
 from secure_fed.learning.model import Model, load_model
-from secure_fed.schema.data_keys import Data
 from secure_fed.storage import refuse_to_replace, replacing
+from secure_fed.study.keys.data_keys import Data
 
 _ROWS_AT_A_TIME = 256
 

@@ -16,7 +16,7 @@ from secure_fed.coordinator.progress import RoundRecord, StepRecord
 from secure_fed.learning.trainer import TrainingJob
 from secure_fed.plan.scores import in_words
 from secure_fed.plan.terms import Terms
-from secure_fed.protocols.inquiry import LEFT_OUT, ON_TRIAL, SET_ASIDE
+from secure_fed.protocols.blame import LEFT_OUT, ON_TRIAL, SET_ASIDE
 
 _TRAINING_SHARE = 0.8  # of a round's time, until a whole round has been timed
 WHY_LEFT_OUT = {

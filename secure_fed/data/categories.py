@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from secure_fed.data import cells, markers, synonyms
-from secure_fed.schema.spelling import category_key, host_of, is_catch_all, normalise
+from secure_fed.study.keys.spelling import category_key, host_of, is_catch_all, normalise
 
 MISSING, UNKNOWN = -1, -2
 SHORT_CODE = 2  # with so few digits, `01` and `1` are one code unless the study lists both

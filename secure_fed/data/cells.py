@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from decimal import Decimal
 from enum import IntEnum
 
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.spelling import normalise
 
 # The usual markers. Among categories some may be real values, which `markers.py` tells apart.
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", ".", "missing"})

@@ -10,7 +10,7 @@ from torchvision.datasets import DatasetFolder
 
 from secure_fed.data.samples import label_in
 from secure_fed.errors import InputError
-from secure_fed.schema.spelling import listing, normalise
+from secure_fed.study.keys.spelling import listing, normalise
 
 Names = Mapping[int, str | None]  # by the Dataset's own number; None for no label
 

@@ -21,8 +21,8 @@ from secure_fed.data.rows import UNLABELLED
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.data.tally import ColumnTally
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import Column
-from secure_fed.schema.spelling import catch_all, listing, normalise
+from secure_fed.study.keys.data_keys import Column
+from secure_fed.study.keys.spelling import catch_all, listing, normalise
 
 _OFF_SCALE = 3  # times
 

@@ -7,7 +7,7 @@ from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.read import kind_of
 from secure_fed.data.table_file import TableFile
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 
 def rows_in(path: Path, data: Data) -> int | None:

@@ -20,8 +20,8 @@ from secure_fed.data.samples import label_in, parts_of
 from secure_fed.data.shading import Shading
 from secure_fed.data.tally import Tally
 from secure_fed.errors import CellError, InputError
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import listing
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.spelling import listing
 
 _ITEMS_AT_A_TIME = 64
 

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_fed.data.columns import Amounts, Levels
-from secure_fed.schema.data_keys import Column
+from secure_fed.study.keys.data_keys import Column
 
 
 def features_of(column: Amounts | Levels, declared: Column) -> NDArray[np.float32]:

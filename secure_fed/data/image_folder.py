@@ -10,7 +10,7 @@ from pathlib import Path
 from secure_fed.data.image_files import ImageFiles, is_image
 from secure_fed.data.npz_file import Split
 from secure_fed.errors import CellError, InputError
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.spelling import normalise
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "dicomdir"}
 _TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")

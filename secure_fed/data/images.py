@@ -21,8 +21,8 @@ from secure_fed.data.shading import Shading, is_deep
 from secure_fed.data.tables import RecordReader
 from secure_fed.data.tally import Tally
 from secure_fed.errors import CellError, InputError
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import category_key, host_of, is_catch_all, listing, normalise
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.spelling import category_key, host_of, is_catch_all, listing, normalise
 
 _LARGE = 2**24  # pixels; as floats, such an image is taken in parts
 _FILES_AT_A_TIME = 64

@@ -13,8 +13,8 @@ from secure_fed.data.rows import COMPETING, UNLABELLED, Labels
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.data.tally import FEW_OUTSIDE
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import Column, Data
-from secure_fed.schema.spelling import category_key, listing, normalise
+from secure_fed.study.keys.data_keys import Column, Data
+from secure_fed.study.keys.spelling import category_key, listing, normalise
 
 _LARGEST = 1e15  # whole numbers are exact up to here, and sums of squares stay finite
 

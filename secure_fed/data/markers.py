@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from secure_fed.data import headings, synonyms
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.spelling import normalise
 
 _SIGN = re.compile(r"\(?([+±]+|\+ ?/? ?[-–−]|[-–−] ?/ ?\+|\d ?\+|\+{1,4} ?\w+)\)?|trace|spur")
 _REGION = re.compile(

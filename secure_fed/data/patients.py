@@ -8,7 +8,7 @@ from torch import Tensor
 
 from secure_fed.data import cells
 from secure_fed.errors import InputError
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.spelling import normalise
 
 NO_PATIENT = "names no patient; fill it in, or give the row an identifier of its own"
 

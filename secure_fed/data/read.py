@@ -14,7 +14,7 @@ from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import read_table
 from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 _R_FILES = (".rds", ".rda", ".rdata")
 _OTHER_FILES = (".xlsb", ".ods", ".npy", ".zip", ".tar", ".gz", ".jpg", ".png", ".dcm", ".json")

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, SupportsIndex
 
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import listing
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.spelling import listing
 
 _INPUTS = ("x", "image", "img", "input", "inputs", "data", "features", "pixel_values", "input_ids")
 _LABELS = ("y", "label", "labels", "target", "targets", "class")

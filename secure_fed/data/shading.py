@@ -14,8 +14,8 @@ from torch import Tensor
 
 from secure_fed.data.pixels import BYTE, ImageError, Pixels, windowed
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.pixel_rules import PixelRules
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.pixel_rules import PixelRules
 
 LEAST_CONTRAST = 32  # grey levels; 12 bits that are read as 16 have at most half as many
 UNIT, SIGNED_UNIT, WORD = (0, 1), (-1, 1), (0, 65_535)

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.spelling import normalise
 
 Pair = tuple[frozenset[str], frozenset[str]]
 

@@ -14,8 +14,8 @@ from secure_fed.data.formats.source import Reading, Source
 from secure_fed.data.formats.workbook import Workbook
 from secure_fed.data.totals import refusing_totals
 from secure_fed.errors import CellError, InputError
-from secure_fed.schema.data_keys import Data, Layout
-from secure_fed.schema.spelling import listing, normalise
+from secure_fed.study.keys.data_keys import Data, Layout
+from secure_fed.study.keys.spelling import listing, normalise
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from secure_fed.data.rows import Labels, Rows, is_labelled
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 _MANY_BLANK = 0.2  # of the rows
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from secure_fed.errors import InputError
 from secure_fed.learning.resnets import imagenet_scaling
-from secure_fed.schema.backbones import PATCH
+from secure_fed.study.keys.backbones import PATCH
 
 # The hub's file has the names of the transformers library. timm's name -> the file's
 _OUTSIDE_BLOCKS = {

@@ -21,7 +21,7 @@ from secure_fed.learning.networks import build_network
 from secure_fed.learning.tasks import task_of
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plan.terms import Recipe
-from secure_fed.schema.backbones import RESNETS
+from secure_fed.study.keys.backbones import RESNETS
 
 Tensors = dict[str, Tensor]
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from secure_fed.plan.formula import Factor, Formula, range_of
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 
 class Design:

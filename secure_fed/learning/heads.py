@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from secure_fed.data.rows import UNLABELLED
-from secure_fed.schema.backbones import FIXED_LENGTH
+from secure_fed.study.keys.backbones import FIXED_LENGTH
 
 SHARPNESS = 8.0  # of soft labels: the logit by which a typical row's class leads the mean class
 

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from secure_fed.schema.backbones import FIXED_WIDTHS, HOG
+from secure_fed.study.keys.backbones import FIXED_WIDTHS, HOG
 
 _SIDE, _CELLS, _ORIENTATIONS = 32, 8, 8
 _BINS = _ORIENTATIONS * _CELLS**2

@@ -26,9 +26,9 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plan.tasks import TASKS
 from secure_fed.plugins import admit, name_of
-from secure_fed.schema import settings as keys
-from secure_fed.schema.data_keys import Data
 from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE
+from secure_fed.study.keys import settings as keys
+from secure_fed.study.keys.data_keys import Data
 from secure_fed.upgrade.frozen import with_norm_in_head
 from secure_fed.upgrade.last_model import last_model
 

@@ -21,9 +21,16 @@ from secure_fed.learning.hog import Hog
 from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.learning.resnets import build_resnet
 from secure_fed.plan.network import CONVOLUTIONS, NetworkShapes, Shapes
-from secure_fed.schema.backbones import DINOV2, FIXED, FIXED_LENGTH, FIXED_WIDTHS, LINEAR, RESNETS
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.settings import Model
+from secure_fed.study.keys.backbones import (
+    DINOV2,
+    FIXED,
+    FIXED_LENGTH,
+    FIXED_WIDTHS,
+    LINEAR,
+    RESNETS,
+)
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.settings import Model
 
 _NORMS: dict[str | None, Callable[[int], nn.Module]] = {
     "hbin": HybridNorm,

@@ -10,8 +10,8 @@ from safetensors.torch import load
 from torch import Tensor
 
 from secure_fed.errors import InputError
-from secure_fed.schema.backbones import repository
-from secure_fed.schema.settings import Model
+from secure_fed.study.keys.backbones import repository
+from secure_fed.study.keys.settings import Model
 
 MAX_WEIGHTS_BYTES = 2**30
 _FILE = "model.safetensors"

@@ -13,8 +13,8 @@ from secure_fed.errors import InputError
 from secure_fed.learning.hbin import HybridNorm
 from secure_fed.learning.heads import Standardised
 from secure_fed.learning.pretrained import pretrained_weights
-from secure_fed.schema.backbones import STAGES, frozen_stages
-from secure_fed.schema.settings import Model
+from secure_fed.study.keys.backbones import STAGES, frozen_stages
+from secure_fed.study.keys.settings import Model
 
 _IMAGENET_MEAN, _IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _START_AS_BATCH_NORM = 3.0  # the logit of 95%: the weights were trained with batch statistics

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 
 class TaskFunctions(ABC):

@@ -22,7 +22,7 @@ from secure_fed.plan.results import (
 )
 from secure_fed.plan.steps import Field, Release, Step, Summand
 from secure_fed.plan.terms import Terms
-from secure_fed.schema.draft import Draft
+from secure_fed.study.keys.draft import Draft
 
 if TYPE_CHECKING:
     from secure_fed.learning.objective import Objective

@@ -6,7 +6,7 @@ features from a change of class shares.
 
 from secure_fed.plan.steps import Step, Summand
 from secure_fed.plan.terms import Terms
-from secure_fed.schema.backbones import FIXED_LENGTH, LINEAR
+from secure_fed.study.keys.backbones import FIXED_LENGTH, LINEAR
 
 FEATURE_MEAN = "feature_mean"
 

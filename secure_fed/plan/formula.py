@@ -9,7 +9,7 @@ from typing import Literal
 from msgspec import Struct
 
 from secure_fed.plan.steps import Field
-from secure_fed.schema.data_keys import Column, Data
+from secure_fed.study.keys.data_keys import Column, Data
 
 
 class Factor(Struct, frozen=True):

@@ -9,8 +9,8 @@ from secure_fed.errors import InputError
 from secure_fed.plan.formula import Formula
 from secure_fed.plan.steps import Field, Step
 from secure_fed.plan.terms import Terms
-from secure_fed.schema.draft import Draft
-from secure_fed.schema.section import Section
+from secure_fed.study.keys.draft import Draft
+from secure_fed.study.keys.section import Section
 
 
 class Options(Section):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from secure_fed.schema.backbones import (
+from secure_fed.study.keys.backbones import (
     DINOV2,
     FIXED,
     FIXED_WIDTHS,
@@ -17,8 +17,8 @@ from secure_fed.schema.backbones import (
     STAGES,
     frozen_stages,
 )
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.settings import Model
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.settings import Model
 
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]
 

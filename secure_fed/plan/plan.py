@@ -15,9 +15,9 @@ from secure_fed.plan.steps import Field, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.protocols.backends import BACKENDS, BackendFacts
 from secure_fed.protocols.wire import MAX_ENVELOPE
-from secure_fed.schema.backbones import trains_slowly
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.settings import Deployment
+from secure_fed.study.keys.backbones import trains_slowly
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.settings import Deployment
 
 
 def canonical(agreed: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 
 from secure_fed.errors import InputError
 from secure_fed.plan.method import DeclarationError, Method, Options
-from secure_fed.schema.settings import Settings
+from secure_fed.study.keys.settings import Settings
 
 GROUP = "secure_fed.methods"
 

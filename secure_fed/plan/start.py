@@ -6,10 +6,10 @@ from typing import Any
 
 from secure_fed.errors import InputError
 from secure_fed.plan.model_file import model_file, notes_of
-from secure_fed.schema.backbones import DINOV2
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.settings import Model
 from secure_fed.storage import MODEL_FILE
+from secure_fed.study.keys.backbones import DINOV2
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.settings import Model
 
 _MOST_DIFFERENCES = 12
 

@@ -9,8 +9,8 @@ from secure_fed.plan.formula import Formula
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR, Release, Summand
 from secure_fed.plan.tasks import TASKS, Task
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.settings import (
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.settings import (
     Aggregation,
     Evaluation,
     Model,

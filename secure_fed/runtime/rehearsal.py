@@ -19,7 +19,6 @@ from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.machine import seeded
 from secure_fed.learning.tasks import task_of
-from secure_fed.plan.compiler import EVALUATION
 from secure_fed.plan.method import DeclarationError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step, Summand
@@ -36,6 +35,7 @@ from secure_fed.runtime.coordinator_half import (
     declared_step,
 )
 from secure_fed.runtime.site_half import SiteHalf, SiteMethod
+from secure_fed.study.compiler import EVALUATION
 
 _ROWS = 8
 _BATCHES = 4

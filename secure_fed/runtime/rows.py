@@ -18,7 +18,6 @@ from secure_fed.data.units import Units
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import Trainer, TrainingJob
-from secure_fed.plan.compiler import EVALUATION
 from secure_fed.plan.method import DeclarationError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
@@ -26,6 +25,7 @@ from secure_fed.plan.steps import Release
 from secure_fed.privacy.bounding import Contributions, Values, bounded_total
 from secure_fed.privacy.memory import is_out_of_memory, stopping_without_memory
 from secure_fed.runtime.withheld import Withheld
+from secure_fed.study.compiler import EVALUATION
 
 if TYPE_CHECKING:
     from secure_fed.privacy.account import Account

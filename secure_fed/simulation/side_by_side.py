@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import torch
 
 from secure_fed.protocols.messages import Phase
-from secure_fed.protocols.transport import Handler, MemoryTransport, carried
 from secure_fed.protocols.wire import Packet
+from secure_fed.transport.base import Handler, MemoryTransport, carried
 
 
 class _SideBySide(MemoryTransport):

@@ -18,16 +18,16 @@ from secure_fed.plan.registry import BUILT_IN
 from secure_fed.privacy.account import account_for
 from secure_fed.privacy.preflight import privacy_plan
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.protocols.series import phases_of
-from secure_fed.protocols.transport import Handler, MemoryTransport
+from secure_fed.protocols.transitions import phases_of
 from secure_fed.protocols.wire import Packet, RunContext, decode
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.readiness import check_ready
-from secure_fed.schema.backbones import FIXED
 from secure_fed.simulation.folder import RunFolder
 from secure_fed.simulation.side_by_side import side_by_side
 from secure_fed.storage import locked
+from secure_fed.study.keys.backbones import FIXED
 from secure_fed.study.study import Study
+from secure_fed.transport.base import Handler, MemoryTransport
 
 
 class Tap:

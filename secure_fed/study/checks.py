@@ -17,11 +17,11 @@ from secure_fed.plan.method import Method, Options
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.backends import BACKENDS, DEFAULT
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
-from secure_fed.schema.data_keys import data_conflicts
-from secure_fed.schema.draft import Document, Draft, lookup
-from secure_fed.schema.settings import FORMAT, Model, Settings
-from secure_fed.schema.spelling import doubles
 from secure_fed.study.defaults import method_name, with_defaults
+from secure_fed.study.keys.data_keys import data_conflicts
+from secure_fed.study.keys.draft import Document, Draft, lookup
+from secure_fed.study.keys.settings import FORMAT, Model, Settings
+from secure_fed.study.keys.spelling import doubles
 from secure_fed.study.model_checks import model_conflicts
 from secure_fed.study.resolved import Resolved
 
@@ -232,7 +232,7 @@ def _noise_conflicts(settings: Settings, method: Method) -> Iterator[str]:
             f"use one of {', '.join(able)}"
         )
     backend = BACKENDS[aggregation.backend]
-    if not (backend.protects and backend.adds_exactly):
+    if not (backend.protects and backend.is_modular):
         yield (
             f"privacy.noise is shared, but with {backend.name} a party could see an upload, which "
             f"has only a share of the noise; set aggregation.backend to {DEFAULT}"

@@ -6,7 +6,7 @@ from typing import Any
 
 from secure_fed.plan import registry
 from secure_fed.plan.method import Method
-from secure_fed.schema.backbones import (
+from secure_fed.study.keys.backbones import (
     DINOV2,
     DINOV2_SHA256,
     DINOV2_SIZE,
@@ -19,8 +19,8 @@ from secure_fed.schema.backbones import (
     has_fixed_length,
     resnet_pin,
 )
-from secure_fed.schema.draft import Document, Draft, lookup
-from secure_fed.schema.settings import NETWORK_SECTIONS
+from secure_fed.study.keys.draft import Document, Draft, lookup
+from secure_fed.study.keys.settings import NETWORK_SECTIONS
 
 # Momentum SGD is stable while the rate, times the loss's curvature, times the features' squared
 # length of 16, stays under 3.8. The curvature is at most 1/2 for classes, and about 1 otherwise.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from secure_fed.schema.backbones import (
+from secure_fed.study.keys.backbones import (
     DINOV2,
     FIXED,
     LINEAR,
@@ -11,7 +11,7 @@ from secure_fed.schema.backbones import (
     frozen_stages,
     repository,
 )
-from secure_fed.schema.settings import Settings
+from secure_fed.study.keys.settings import Settings
 
 _OF_ANY = {"name", "start_from", "start", "pretraining", "colour"}
 _RESNET = {"norm", "freeze", "hbin_stages", "statistics", "weights", "sha256"}

@@ -6,13 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from secure_fed.plan import stored
-from secure_fed.plan.compiler import compile_steps
 from secure_fed.plan.method import Method, Options
 from secure_fed.plan.network import NetworkShapes, shapes_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step
 from secure_fed.plan.terms import Terms
-from secure_fed.schema.settings import Settings
+from secure_fed.study.compiler import compile_steps
+from secure_fed.study.keys.settings import Settings
 from secure_fed.study.unused import unused_keys
 
 

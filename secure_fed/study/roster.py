@@ -7,9 +7,9 @@ from secure_fed.errors import InputError, Problems
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.backends import DEFAULT
 from secure_fed.protocols.identity import Card, Identity
-from secure_fed.protocols.rpc.frames import Deadlines
 from secure_fed.protocols.wire import RunContext
-from secure_fed.schema.settings import Deployment
+from secure_fed.study.keys.settings import Deployment
+from secure_fed.transport.rpc.frames import Deadlines
 
 
 def pinned_cards(pins: Mapping[str, str | None]) -> dict[str, Card]:

@@ -10,10 +10,10 @@ from secure_fed.errors import InputError
 from secure_fed.plan.model_file import notes_of
 from secure_fed.plan.plan import digest_of
 from secure_fed.plan.start import check_fit, start_file
-from secure_fed.schema.draft import Document, lookup
-from secure_fed.schema.settings import Start
 from secure_fed.storage import SIGNED_MODEL_FILE, sha256_of
 from secure_fed.study.checks import validate
+from secure_fed.study.keys.draft import Document, lookup
+from secure_fed.study.keys.settings import Start
 from secure_fed.study.resolved import Resolved
 from secure_fed.upgrade.models import with_origin
 from secure_fed.upgrade.plans import plan_of_any_format

@@ -10,12 +10,12 @@ from typing import Any
 
 from secure_fed.errors import InputError
 from secure_fed.plan import registry, stored
-from secure_fed.plan.compiler import EVALUATION, compile_steps
 from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.tasks import TASKS
-from secure_fed.schema.settings import FORMAT
 from secure_fed.study.checks import as_stored
+from secure_fed.study.compiler import EVALUATION, compile_steps
+from secure_fed.study.keys.settings import FORMAT
 
 
 def read_plan(agreed: Mapping[str, Any]) -> Plan:

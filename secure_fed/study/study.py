@@ -12,7 +12,7 @@ from secure_fed.plan import registry
 from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
 from secure_fed.plugins import with_names
-from secure_fed.schema.draft import Document, lookup
+from secure_fed.study.keys.draft import Document, lookup
 from secure_fed.study.start import resolve
 from secure_fed.study.toml_file import parse_toml, read_toml
 from secure_fed.upgrade.studies import rename_study_keys, upgrade_study

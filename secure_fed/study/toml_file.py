@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from secure_fed.errors import InputError
-from secure_fed.schema.draft import Document
+from secure_fed.study.keys.draft import Document
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 32

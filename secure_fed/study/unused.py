@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 from secure_fed.plan.method import Method
 from secure_fed.plan.registry import BUILT_IN
-from secure_fed.schema.backbones import DINOV2, RESNETS
-from secure_fed.schema.draft import Draft
-from secure_fed.schema.settings import NETWORK_SECTIONS, Settings
+from secure_fed.study.keys.backbones import DINOV2, RESNETS
+from secure_fed.study.keys.draft import Draft
+from secure_fed.study.keys.settings import NETWORK_SECTIONS, Settings
 
 _SHARES_OF_A_NETWORK = ("refreshes", "weights_share", "head_share", "evaluation_share")
 _OF_DP = ("delta", "clip_norm", "noise", "colluders", *_SHARES_OF_A_NETWORK)

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR
-from secure_fed.schema.backbones import FIXED_LENGTH, RESNETS
-from secure_fed.schema.settings import Model
+from secure_fed.study.keys.backbones import FIXED_LENGTH, RESNETS
+from secure_fed.study.keys.settings import Model
 
 if TYPE_CHECKING:
     from torch import Tensor

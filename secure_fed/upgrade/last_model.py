@@ -12,8 +12,8 @@ from secure_fed.learning.machine import seeded
 from secure_fed.learning.networks import build_network
 from secure_fed.learning.tensor_files import in_group, read_tensors
 from secure_fed.plan.steps import EXTRACTOR
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.settings import Model
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.settings import Model
 from secure_fed.upgrade.run_state import LAST_CHECKPOINT_FORMAT
 
 log = logging.getLogger("secure_fed")

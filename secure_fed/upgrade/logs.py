@@ -12,8 +12,8 @@ from typing import Any
 
 import msgspec
 
+from secure_fed.ledger.chain import Entry
 from secure_fed.plan import stored
-from secure_fed.protocols.chain import Entry
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.messages import LedgerHead, Message, Signed
 from secure_fed.protocols.wire import RunContext, signed_in

@@ -12,8 +12,8 @@ import msgspec
 
 from secure_fed.errors import InputError
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.schema.backbones import FIXED, RESNETS
 from secure_fed.storage import CHECKPOINT_FILE, SIGNED_MODEL_FILE, open_tensors, sha256_of
+from secure_fed.study.keys.backbones import FIXED, RESNETS
 from secure_fed.upgrade.data_keys import earlier_data
 from secure_fed.upgrade.run_state import LAST_CHECKPOINT_FORMAT, is_earlier
 

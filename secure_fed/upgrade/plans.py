@@ -6,12 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from secure_fed.ledger.chain import Entry
 from secure_fed.plan import stored
 from secure_fed.plan.network import NetworkShapes, shapes_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EXTRACTOR, TARGET_ROWS
 from secure_fed.protocols.backends import BackendFacts
-from secure_fed.protocols.chain import Entry
+from secure_fed.protocols.transitions import Form
 from secure_fed.study.checks import as_stored
 from secure_fed.study.stored_plan import read_plan, stand_in
 from secure_fed.upgrade.data_keys import earlier_data
@@ -38,7 +39,7 @@ class EarlierPlan(Plan):
     def backends(self) -> list[BackendFacts]:
         """In wire version 1 every sum took all five phases, at any threshold."""
         own = super().backends
-        return [*own, *(replace(each, has_short_forms=False) for each in own)]
+        return [*own, *(replace(each, forms=(Form.FIVE_TRIPS,)) for each in own)]
 
     def warnings(self) -> Iterator[str]:
         """With the faults of its own release."""

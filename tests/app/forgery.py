@@ -3,7 +3,7 @@
 import sqlite3
 from contextlib import closing
 
-from secure_fed.protocols.chain import ChainLog
+from secure_fed.ledger.chain import ChainLog
 
 
 def edit(path, script):

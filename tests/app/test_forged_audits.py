@@ -15,7 +15,7 @@ from secure_fed.app.review import logs
 from secure_fed.app.review.audit import as_text, audit
 from secure_fed.app.review.conformance import check_ledger
 from secure_fed.app.review.logs import Log
-from secure_fed.protocols.chain import BrokenChainError, Header
+from secure_fed.ledger.chain import BrokenChainError, Header
 from secure_fed.protocols.identity import Identity
 from secure_fed.protocols.messages import COORDINATOR, ChainHead, Finish, ModelSignature, Position
 from secure_fed.protocols.wire import Outgoing, Payload, RunContext, Signer, decode

@@ -19,7 +19,7 @@ from secure_fed.app.drafting.draft import draft_study
 from secure_fed.app.predict import write_predictions
 from secure_fed.data import spill
 from secure_fed.data.read import read
-from secure_fed.schema.data_keys import Column, Data
+from secure_fed.study.keys.data_keys import Column, Data
 from tests import examples
 
 

@@ -15,7 +15,7 @@ from secure_fed.privacy import randomness
 from secure_fed.protocols.errors import SumFailedError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.messages import Delivery, EncryptedShare, KeyList, Phase, Position
-from secure_fed.protocols.series import phases_of
+from secure_fed.protocols.transitions import phases_of
 from secure_fed.protocols.wire import decode
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import read_step

@@ -9,8 +9,8 @@ from secure_fed import SecureFedError
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.policy import Policy
 from secure_fed.clients.site import Site
+from secure_fed.ledger.chain import ChainLog, read_chain
 from secure_fed.plan.schedule import Schedule
-from secure_fed.protocols.chain import ChainLog, read_chain
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.messages import COORDINATOR, Keys, Position, Receipt, Refusal, Start
 from secure_fed.protocols.wire import Outgoing, Payload, Signer, decode

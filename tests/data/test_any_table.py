@@ -8,7 +8,7 @@ from benchmarks import fuzz
 from secure_fed import InputError
 from secure_fed.data.read import stream
 from secure_fed.data.table_file import TableFile
-from secure_fed.schema.data_keys import Column, Data
+from secure_fed.study.keys.data_keys import Column, Data
 from tests.data.tables import FORMATS, write
 
 DATA = Data(

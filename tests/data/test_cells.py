@@ -9,7 +9,7 @@ from secure_fed import InputError
 from secure_fed.data import cells, dates
 from secure_fed.data.read import read
 from secure_fed.data.tables import read_records
-from secure_fed.schema.data_keys import Column, Data
+from secure_fed.study.keys.data_keys import Column, Data
 from tests.data.tables import write
 
 LAB = Data(

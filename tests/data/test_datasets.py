@@ -12,7 +12,7 @@ from torchvision.datasets import ImageFolder
 from secure_fed import InputError, SecureFedError, Study, load_model, simulate
 from secure_fed.data.datasets import read_dataset
 from secure_fed.data.rows import Rows
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 SHADES = {"covid": 10, "flu": 20, "normal": 30, "unlabelled": 40}
 X = torch.ones(2)

@@ -6,7 +6,7 @@ import pytest
 from secure_fed import InputError, Study
 from secure_fed.app.drafting.draft import draft_study
 from secure_fed.data.read import read
-from secure_fed.schema.data_keys import Column
+from secure_fed.study.keys.data_keys import Column
 from tests.data.tables import draft, write
 
 N = 60

@@ -12,7 +12,7 @@ import xlwt
 from secure_fed import InputError
 from secure_fed.data.read import read
 from secure_fed.data.table_file import TableFile
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 from secure_fed.upgrade.data_keys import earlier_data
 from tests.data.tables import write
 

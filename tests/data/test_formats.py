@@ -17,7 +17,7 @@ from secure_fed.data.formats import statistics
 from secure_fed.data.read import read, stream
 from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import read_records
-from secure_fed.schema.data_keys import Column, Data
+from secure_fed.study.keys.data_keys import Column, Data
 from secure_fed.study.study import Study
 from tests.data.tables import FORMATS, write
 

@@ -16,7 +16,7 @@ from secure_fed import InputError, Study
 from secure_fed.app.drafting.draft import draft_study
 from secure_fed.data import dicom, images, pixels
 from secure_fed.data.read import read, stream
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 RAMP = np.arange(256).reshape(16, 16)
 CLASSES = ["healthy", "ill"]

@@ -8,7 +8,7 @@ import torch
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.data.read import read
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import Data, data_conflicts
+from secure_fed.study.keys.data_keys import Data, data_conflicts
 
 TABLE = {"kind": "table", "columns": {"age": {"range": [0, 100]}}}
 REGRESSION = {"task": "regression", "label": "a", "label_range": [0, 10]}

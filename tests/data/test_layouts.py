@@ -7,7 +7,7 @@ from secure_fed import InputError, Study
 from secure_fed.app.drafting.draft import draft_study
 from secure_fed.data.read import read
 from secure_fed.data.table_file import TableFile
-from secure_fed.schema.data_keys import Column, Data
+from secure_fed.study.keys.data_keys import Column, Data
 from tests.data.tables import FORMATS, write
 
 

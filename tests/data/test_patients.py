@@ -9,7 +9,7 @@ from secure_fed.data import rows as rows_module
 from secure_fed.data.datasets import read_dataset
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows
-from secure_fed.schema.data_keys import Column, Data
+from secure_fed.study.keys.data_keys import Column, Data
 
 VISITS = Data(
     kind="table", label="y", classes=["0", "1"], patient="who", columns={"x": Column(range=[0, 9])}

@@ -10,7 +10,7 @@ from PIL import Image
 from secure_fed import InputError
 from secure_fed.data.datasets import read_dataset
 from secure_fed.data.read import read
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 from tests.data.pictures import ALPHA, COLOUR, GREY, assert_shows, shown, twelve_bit_jpeg
 
 UPRIGHT = {  # TIFF 6.0, section 8: where the stored first row and first column belong

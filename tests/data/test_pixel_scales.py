@@ -10,7 +10,7 @@ from secure_fed import InputError, Study
 from secure_fed.app.drafting.draft import draft_study
 from secure_fed.data.datasets import read_dataset
 from secure_fed.data.read import read
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 LEVELS = np.stack([np.roll(np.arange(256), n).reshape(16, 16) for n in range(24)])
 LABELS = np.arange(24) % 2

@@ -10,13 +10,13 @@ import numpy as np
 
 from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
 from secure_fed.protocols.identity import Identity
-from secure_fed.protocols.local import LocalSum
 from secure_fed.protocols.messages import COORDINATOR, Phase
-from secure_fed.protocols.rpc.dialer import Dialer, UnreachableError
-from secure_fed.protocols.rpc.frames import Deadlines, Welcome
-from secure_fed.protocols.rpc.route import Address, Route
-from secure_fed.protocols.rpc.server import Server
 from secure_fed.protocols.wire import Packet, Payload
+from secure_fed.transport.local import LocalSum
+from secure_fed.transport.rpc.dialer import Dialer, UnreachableError
+from secure_fed.transport.rpc.frames import Deadlines, Welcome
+from secure_fed.transport.rpc.route import Address, Route
+from secure_fed.transport.rpc.server import Server
 
 STUDY = "ab" * 32
 DEADLINES = Deadlines(join=30, training=60, phase=60, reconnect=20, keepalive=1)

@@ -12,12 +12,12 @@ from secure_fed import InputError
 from secure_fed.clients.agent import charge_for
 from secure_fed.clients.approval import Turn, bind_to_run, check_latest, find_approval
 from secure_fed.clients.budget import Budget
-from secure_fed.protocols.chain import ChainLog, Entry, Header
-from secure_fed.protocols.rpc.dialer import Dialer
-from secure_fed.protocols.rpc.frames import Welcome
+from secure_fed.ledger.chain import ChainLog, Entry, Header
 from secure_fed.protocols.wire import Packet, Payload
 from secure_fed.study.binding import Binding
 from secure_fed.study.identities import load_identity
+from secure_fed.transport.rpc.dialer import Dialer
+from secure_fed.transport.rpc.frames import Welcome
 
 RUN, OTHER = "1" * 32, "2" * 32
 

@@ -23,9 +23,9 @@ from secure_fed import Study
 from secure_fed.errors import InputError
 from secure_fed.protocols.identity import Card, Identity
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.protocols.rpc.dialer import RefusedError
 from secure_fed.study import roster
 from secure_fed.study.identities import load_card
+from secure_fed.transport.rpc.dialer import RefusedError
 from tests.deployment.network import Network
 
 HONEST = {name: Identity.generate(name, 2) for name in (COORDINATOR, *"abcd")}

@@ -191,7 +191,7 @@ def test_doctor_names_each_cause(command, table_study, tmp_path, monkeypatch):
         assert failures("--data", "study.toml") == ["data"]
         assert failures("--set", f"coordinator.card={EXPIRED}") == ["expiry", "TLS"]
         assert failures("--set", f"sites.a.card={Identity.generate('a', 1).card.pin}") == ["pins"]
-        monkeypatch.setattr("secure_fed.protocols.rpc.dialer.WIRE_VERSION", 99)
+        monkeypatch.setattr("secure_fed.transport.rpc.dialer.WIRE_VERSION", 99)
         monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 10}))
         assert failures() == ["versions", "disk space"]
     finally:

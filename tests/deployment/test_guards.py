@@ -20,12 +20,12 @@ from hypothesis import strategies as st
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.identity import TLS_NAME, Identity
 from secure_fed.protocols.messages import COORDINATOR, WIRE_VERSION, Keys
-from secure_fed.protocols.rpc import frames
-from secure_fed.protocols.rpc.admission import CALLS_AT_ONCE, OPEN_CALLS
-from secure_fed.protocols.rpc.dialer import Dialer, RefusedError
-from secure_fed.protocols.rpc.frames import CHUNK, METHOD, SERVICE, Hello
-from secure_fed.protocols.rpc.route import Route
 from secure_fed.protocols.wire import Outgoing, Signer, decode
+from secure_fed.transport.rpc import frames
+from secure_fed.transport.rpc.admission import CALLS_AT_ONCE, OPEN_CALLS
+from secure_fed.transport.rpc.dialer import Dialer, RefusedError
+from secure_fed.transport.rpc.frames import CHUNK, METHOD, SERVICE, Hello
+from secure_fed.transport.rpc.route import Route
 from tests.deployment.network import DEADLINES, STUDY, Network, local_sum, wait_until
 
 HELLO = msgspec.msgpack.encode(Hello(WIRE_VERSION, STUDY, "raw"))
@@ -149,7 +149,7 @@ def test_a_bad_answer(busy, answer, reason):
 
 def test_a_flood_of_requests(busy, caplog, monkeypatch):
     monkeypatch.setattr(
-        "secure_fed.protocols.rpc.admission.time", SimpleNamespace(monotonic=lambda: 1e12)
+        "secure_fed.transport.rpc.admission.time", SimpleNamespace(monotonic=lambda: 1e12)
     )
     codes = []
     with busy.dialer("d").channel() as channel:
@@ -204,8 +204,8 @@ def test_connections_leave_the_coordinator_some_descriptors(tmp_path, monkeypatc
 
 
 def test_a_site_that_comes_and_goes_does_not_fill_the_log(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr("secure_fed.protocols.rpc.service._LINES_AT_ONCE", 4)
-    monkeypatch.setattr("secure_fed.protocols.rpc.service._LINES_A_SECOND", 0)
+    monkeypatch.setattr("secure_fed.transport.rpc.service._LINES_AT_ONCE", 4)
+    monkeypatch.setattr("secure_fed.transport.rpc.service._LINES_A_SECOND", 0)
     caplog.set_level("INFO", "secure_fed")
     over = threading.Event()
     with closing(Network(tmp_path, "a")) as network, network.dialer("a").channel() as channel:

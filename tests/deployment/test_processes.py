@@ -16,16 +16,16 @@ from benchmarks.studies import DATA, heart_study
 from secure_fed.clients.gate import Gate
 from secure_fed.coordinator.runner import Coordinator
 from secure_fed.coordinator.transcript import Transcript
-from secure_fed.protocols.chain import ChainLog
-from secure_fed.protocols.link import Link
+from secure_fed.ledger.chain import ChainLog
 from secure_fed.protocols.messages import (
     COORDINATOR,
-    PHASE_OF,
     LedgerHead,
     Phase,
     Position,
     Receipt,
 )
+from secure_fed.protocols.transitions import PHASE_OF
+from secure_fed.transport.link import Link
 from tests import examples
 from tests.simulation.recording import metrics_of
 
@@ -95,7 +95,7 @@ def test_a_site_killed_at_each_phase(tmp_path, backend):
 
 def restart_between_sums(folder):
     """The coordinator's hook: before round 2 it has site b killed, and waits until it is back."""
-    next_sum = Link.next_sum
+    start = Link.start
 
     def delayed(self, spec, *more):
         before = self._transport.processes()["b"]
@@ -103,9 +103,9 @@ def restart_between_sums(folder):
             (folder / "kill").touch()
             while self._transport.processes().get("b") in (None, before):
                 time.sleep(0.05)
-        return next_sum(self, spec, *more)
+        return start(self, spec, *more)
 
-    Link.next_sum = delayed
+    Link.start = delayed
 
 
 @pytest.mark.parametrize("threshold", [3, 4])

@@ -9,8 +9,8 @@ from secure_fed.app.deployment.addresses import route_of
 from secure_fed.errors import InputError
 from secure_fed.protocols.identity import Identity
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.protocols.rpc.dialer import RefusedError
-from secure_fed.protocols.rpc.route import PASSWORD_VARIABLE, RouteError
+from secure_fed.transport.rpc.dialer import RefusedError
+from secure_fed.transport.rpc.route import PASSWORD_VARIABLE, RouteError
 from tests.deployment.network import DEADLINES, Network, Relay, ask, echo, wait_until
 
 PASSWORD = "p@ss:w/rd é\n"  # noqa: S105

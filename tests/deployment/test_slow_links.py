@@ -16,8 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_fed.protocols.messages import WIRE_VERSION, Phase
-from secure_fed.protocols.rpc import frames
-from secure_fed.protocols.rpc.frames import (
+from secure_fed.protocols.wire import Packet, Payload
+from secure_fed.transport.rpc import frames
+from secure_fed.transport.rpc.frames import (
     CHUNK,
     METHOD,
     PULSE,
@@ -26,8 +27,7 @@ from secure_fed.protocols.rpc.frames import (
     Deadlines,
     Hello,
 )
-from secure_fed.protocols.rpc.route import Route
-from secure_fed.protocols.wire import Packet, Payload
+from secure_fed.transport.rpc.route import Route
 from tests.deployment.network import DEADLINES, STUDY, Network, Relay, ask, echo, wait_until
 
 DEFAULTS = Deadlines(join=86_400, training=3600, phase=600, reconnect=60, keepalive=20)

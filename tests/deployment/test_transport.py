@@ -11,8 +11,8 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from secure_fed.protocols.messages import COORDINATOR, Phase
-from secure_fed.protocols.rpc.frames import CHUNK
-from secure_fed.protocols.rpc.route import Route
+from secure_fed.transport.rpc.frames import CHUNK
+from secure_fed.transport.rpc.route import Route
 from tests.deployment.network import DEADLINES, Network, Relay, ask, echo, local_sum
 
 

@@ -17,7 +17,7 @@ from secure_fed.plan.scores import Scores
 from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.runtime.coordinator_half import Sum
 from secure_fed.runtime.rehearsal import try_round
-from secure_fed.schema.backbones import RESNETS
+from secure_fed.study.keys.backbones import RESNETS
 from tests import examples
 
 DENSE = "extractor.dense.weight"

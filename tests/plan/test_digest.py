@@ -9,9 +9,10 @@ from safetensors import safe_open
 from secure_fed import InputError, Study
 from secure_fed.app.review.logs import Log
 from secure_fed.coordinator.progress import read_progress
-from secure_fed.plan import compiler, registry, stored
+from secure_fed.plan import registry, stored
 from secure_fed.plan.plan import digest_of
 from secure_fed.plan.steps import Field
+from secure_fed.study import compiler
 from secure_fed.study.stored_plan import read_plan
 from tests import examples
 

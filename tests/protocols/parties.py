@@ -5,7 +5,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
-from secure_fed.protocols.masked import MASKED
+from secure_fed.protocols.masked.double_masking import MASKED
 from secure_fed.protocols.messages import (
     COORDINATOR,
     Delivery,
@@ -42,7 +42,7 @@ class Parties:
 
     def start(self, name, **spec):
         contribution = Contribution(self.layout, {"x": np.full(4, 0.5)})
-        self.sites[name] = SiteSum(self.spec(**spec), MASKED, name, contribution)
+        self.sites[name] = SiteSum(self.spec(**spec), MASKED, name, lambda: contribution)
         return self._record(name, self.sites[name].advertise())
 
     def ask(self, name, body, position=HERE):

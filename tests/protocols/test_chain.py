@@ -5,8 +5,8 @@ from dataclasses import fields
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from secure_fed.protocols import chain
-from secure_fed.protocols.chain import BrokenChainError, ChainLog, Entry, Header, read_chain
+from secure_fed.ledger import chain
+from secure_fed.ledger.chain import BrokenChainError, ChainLog, Entry, Header, read_chain
 
 KEY = Ed25519PrivateKey.generate()
 HEADER = Header("a", "run", "digest", "{}", "{}")

@@ -6,8 +6,8 @@ import tenseal
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_fed.protocols import ciphertexts
-from secure_fed.protocols.ciphertexts import (
+from secure_fed.protocols.ckks import ciphertexts
+from secure_fed.protocols.ckks.ciphertexts import (
     FRESH_BYTES,
     KEY_BYTES,
     SLOTS,

@@ -3,15 +3,16 @@ import pytest
 from tenseal import sealapi
 
 from secure_fed import secure_sum
-from secure_fed.protocols import ciphertexts, ckks_workers
-from secure_fed.protocols.ciphertexts import SLOTS, SecretKey
-from secure_fed.protocols.ckks import CkksCoordinator
+from secure_fed.protocols.ckks import ciphertexts
+from secure_fed.protocols.ckks import workers as ckks_workers
+from secure_fed.protocols.ckks.backend import CkksCoordinator
+from secure_fed.protocols.ckks.ciphertexts import SLOTS, SecretKey
 from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
-from secure_fed.protocols.local import LocalSum
 from secure_fed.protocols.messages import COORDINATOR, OpenRequest, Phase, Receipt
 from secure_fed.protocols.tags import TAG_BYTES, tags_of
 from secure_fed.protocols.wire import Outgoing, Payload, Signer, decode
+from secure_fed.transport.local import LocalSum
 
 SIZE = SLOTS + 5
 

@@ -3,20 +3,20 @@
 import os
 import re
 from collections import namedtuple
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from secure_fed.protocols import shamir
 from secure_fed.protocols.backends import backend_for
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.errors import Code, RunEndedError, SumFailedError, ViolationError
+from secure_fed.protocols.exclusions import FIRST_TERM, Exclusions
 from secure_fed.protocols.faults import Evidence
 from secure_fed.protocols.fixed_point import Contribution
-from secure_fed.protocols.link import Link
+from secure_fed.protocols.masked import shamir
 from secure_fed.protocols.messages import (
     COORDINATOR,
     Endorsement,
@@ -31,14 +31,14 @@ from secure_fed.protocols.messages import (
 )
 from secure_fed.protocols.pods import form_groups
 from secure_fed.protocols.site_sum import SiteSum
-from secure_fed.protocols.standing import FIRST_TERM, Standing
-from secure_fed.protocols.transport import MemoryTransport
 from secure_fed.protocols.wire import Outgoing, Packet, Payload
+from secure_fed.transport.base import MemoryTransport
+from secure_fed.transport.link import Link
 from tests.protocols import faulty as bad
 from tests.protocols.parties import Parties
 
 # `survivors` is None if the sum failed.
-Outcome = namedtuple("Outcome", "survivors error inquiry")
+Outcome = namedtuple("Outcome", "survivors error blame")
 
 
 class Sums:
@@ -46,13 +46,13 @@ class Sums:
 
     def __init__(self, habits, backend="masked", names="abcd", threshold=3):
         self.parties, self.backend = Parties(names, threshold), backend_for(backend)
-        self.habits, self.standing, self.round = habits, Standing(), 0
+        self.habits, self.exclusions, self.round = habits, Exclusions(), 0
         self.refusals, self.largest_request = [], 0
 
     def _site(self, name, spec):
         parties = self.parties
         values = {"x": np.full(4, 2.0 ** -parties.names.index(name))}
-        machine = SiteSum(spec, self.backend, name, Contribution(parties.layout, values))
+        machine = SiteSum(spec, self.backend, name, lambda: Contribution(parties.layout, values))
 
         def handle(packet):
             self.largest_request = max(self.largest_request, len(packet.envelope))
@@ -76,21 +76,22 @@ class Sums:
         spec = parties.spec(Position(self.round, step), broadcast.digest, **more)
         transport = MemoryTransport({name: self._site(name, spec) for name in parties.names})
         link = Link(parties.context, parties.keys[COORDINATOR], transport)
-        machine = CoordinatorSum(spec, self.backend, self.standing)
+        running = link.start(spec, replace(self.backend, forms=()), broadcast, self.exclusions)
+        machine = running.machine
         try:
-            total = link.conduct(machine, broadcast)
+            total = link.conduct(running)
         except SumFailedError as error:
-            return Outcome(None, error, machine.inquiry)
+            return Outcome(None, error, machine.blame)
         true = sum(2.0 ** -parties.names.index(name) for name in total.survivors)
         np.testing.assert_allclose(total.values["x"], true, atol=1e-7)
-        return Outcome("".join(total.survivors), None, machine.inquiry)
+        return Outcome("".join(total.survivors), None, machine.blame)
 
     def survivors(self, count):
         return [self.next().survivors for _ in range(count)]
 
 
 def blamed(outcome):
-    return {fault.site for fault in outcome.inquiry.faults}
+    return {fault.site for fault in outcome.blame.faults}
 
 
 def noise(body, data):
@@ -137,7 +138,7 @@ def test_a_bad_answer_is_named_and_reaches_no_peer(backend, fault):
     sums = Sums({"b": [(CAUGHT_BEFORE_THE_UPLOAD | CAUGHT_AFTER_IT)[fault]]}, backend)
     outcome = sums.next()
     assert outcome.survivors == ("abcd" if fault in CAUGHT_AFTER_IT else "acd")
-    assert blamed(outcome) == {dropout.site for dropout in outcome.inquiry.dropouts} == {"b"}
+    assert blamed(outcome) == {dropout.site for dropout in outcome.blame.dropouts} == {"b"}
     assert not sums.refusals
     assert sums.largest_request < 2000
 
@@ -184,7 +185,7 @@ def test_a_copied_key_drops_the_later_site():
 
 def test_junk_to_a_few_is_tolerated_and_puts_nobody_out():
     sums = Sums({"a": [bad.junk_shares("b")]})
-    (fault,) = sums.next().inquiry.faults
+    (fault,) = sums.next().blame.faults
     assert (fault.site, fault.evidence) == ("a", Evidence.DISPUTED)
     assert sums.survivors(2) == ["abcd"] * 2
 
@@ -193,7 +194,7 @@ def test_junk_to_a_few_is_tolerated_and_puts_nobody_out():
 def test_junk_to_a_few_from_a_dealer_that_then_leaves(leaves):
     sums = Sums({"a": [bad.junk_shares("b"), bad.silent(leaves)]})
     outcome = sums.next()
-    assert (outcome.survivors, blamed(outcome), outcome.inquiry.narrowed) == (None, {"a"}, True)
+    assert (outcome.survivors, blamed(outcome), outcome.blame.narrowed) == (None, {"a"}, True)
     assert sums.next().survivors == "bcd"
 
 
@@ -213,7 +214,7 @@ def test_shares_of_another_secret_are_their_dealers_fault(monkeypatch, habits):
     sums = Sums({"c": habits})
     outcome = sums.next()
     assert "c dealt shares that do not give the secret" in str(outcome.error)
-    assert (blamed(outcome), sums.standing.proven) == ({"c"}, ["c"])
+    assert (blamed(outcome), sums.exclusions.proven) == ({"c"}, ["c"])
     assert sums.next().survivors == "abd"
 
 
@@ -251,7 +252,7 @@ def test_a_site_is_not_left_out_of_a_sum_that_needs_it():
 )
 def test_at_a_threshold_of_n_the_error_names_the_site(habit):
     outcome = Sums({"c": [habit]}, threshold=4).next()
-    assert (blamed(outcome), outcome.inquiry.narrowed) == ({"c"}, False)
+    assert (blamed(outcome), outcome.blame.narrowed) == ({"c"}, False)
     assert set(re.findall(r"\b([a-d])(?::|'s)", str(outcome.error))) == {"c"}
 
 
@@ -292,7 +293,7 @@ def test_bad_sum_from_a_site_that_opened_nothing_is_a_dropout(kind):
 def settled(sums, most):
     """The outcomes up to the one that names a site with strong evidence."""
     outcomes = []
-    while not sums.standing.back_in:
+    while not sums.exclusions.back_in:
         assert len(outcomes) < most
         outcomes.append(sums.next())
     return outcomes
@@ -307,7 +308,7 @@ def test_a_search_finds_the_site_whose_tags_are_wrong(names, threshold, spoiler)
     outcomes = settled(sums, 7)
     failed = [outcome for outcome in outcomes if outcome.error]
     assert len(failed) <= 4
-    assert all(outcome.inquiry.narrowed for outcome in failed)
+    assert all(outcome.blame.narrowed for outcome in failed)
     assert set().union(*map(blamed, outcomes)) == {spoiler}
     assert sums.next().survivors == names.replace(spoiler, "")
 
@@ -324,7 +325,7 @@ def test_a_total_of_another_step_clears_no_suspect():
     sums.survivors(2)
     sums.habits = {}
     assert not blamed(sums.next(step=1))
-    assert "c" in sums.standing.suspects
+    assert "c" in sums.exclusions.suspects
 
 
 @pytest.mark.parametrize(
@@ -362,4 +363,4 @@ def test_no_mix_of_habits_spoils_two_sums_or_bars_an_honest_site(habits, backend
     site, threshold = data.draw(st.sampled_from("bce")), data.draw(st.integers(3, 4))
     sums = Sums({site: habits}, backend, "abcde", threshold)
     assert sums.survivors(3).count(None) <= 1
-    assert set(sums.standing.barred(Position(4, 0))) <= {site}
+    assert set(sums.exclusions.barred(Position(4, 0))) <= {site}

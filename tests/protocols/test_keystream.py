@@ -3,7 +3,7 @@ import pytest
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from secure_fed.protocols.fixed_point import BLOCK
-from secure_fed.protocols.keystream import Mask, apply_masks
+from secure_fed.protocols.masked.keystream import Mask, apply_masks
 
 
 @pytest.mark.parametrize("cores", [1, 2, 3, 64])

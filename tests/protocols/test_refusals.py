@@ -8,7 +8,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.protocols.masked import ABSENT
+from secure_fed.protocols.masked.double_masking import ABSENT
 from secure_fed.protocols.messages import (
     COORDINATOR,
     Delivery,

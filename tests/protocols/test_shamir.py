@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_fed.protocols import shamir
+from secure_fed.protocols.masked import shamir
 
 
 @given(st.binary(min_size=32, max_size=32), st.integers(3, 64), st.randoms())

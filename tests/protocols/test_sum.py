@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import BITS, BLOCK, Contribution, Layout, Segment
-from secure_fed.protocols.local import LocalSum
 from secure_fed.protocols.messages import Phase
+from secure_fed.transport.local import LocalSum
 
 BEFORE_FOLDING = (Phase.ADVERTISE_KEYS, Phase.SHARE_KEYS, Phase.MASKED_INPUT)
 

@@ -15,9 +15,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from secure_fed.protocols import messages as m
 from secure_fed.protocols.derive import derive_key
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.protocols.keystream import Mask, apply_masks
-from secure_fed.protocols.rpc.frames import Hello, Welcome, frames_of
+from secure_fed.protocols.masked.keystream import Mask, apply_masks
 from secure_fed.protocols.wire import Outgoing, Packet, Payload, RunContext, Signer, decode
+from secure_fed.transport.rpc.frames import Hello, Welcome, frames_of
 from tests.protocols.faulty import padded_packet
 
 FILE = Path(__file__).with_name("vectors.json")

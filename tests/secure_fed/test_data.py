@@ -4,7 +4,7 @@ import torch
 
 from secure_fed import InputError
 from secure_fed.data.read import read
-from secure_fed.schema.data_keys import Column, Data
+from secure_fed.study.keys.data_keys import Column, Data
 
 TABLE = Data(
     kind="table",

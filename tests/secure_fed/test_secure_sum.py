@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from secure_fed import InputError, SecureFedError, secure_sum
-from secure_fed.protocols.local import LocalSum
+from secure_fed.transport.local import LocalSum
 
 
 def test_the_sum_leaves_out_dropped_sites_and_keeps_the_shape():

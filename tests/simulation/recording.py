@@ -6,7 +6,7 @@ from contextlib import closing
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from secure_fed.protocols.chain import read_chain
+from secure_fed.ledger.chain import read_chain
 from secure_fed.simulation.simulation import Tap
 
 

@@ -6,7 +6,7 @@ from secure_fed import SecureFedError
 from secure_fed.clients import opening
 from secure_fed.clients.state import SiteState
 from secure_fed.coordinator.checkpoint import load_checkpoint, save_checkpoint
-from secure_fed.protocols.ckks import CkksCoordinator
+from secure_fed.protocols.ckks.backend import CkksCoordinator
 from tests import examples
 from tests.simulation.recording import entries_of
 

@@ -9,10 +9,10 @@ from secure_fed.clients.site import Contribute
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.steps import Step
 from secure_fed.protocols.messages import Receipt
-from secure_fed.protocols.transport import Handler
 from secure_fed.protocols.wire import Packet, decode
 from secure_fed.runtime.broadcasts import StepInput
 from secure_fed.simulation.simulation import Tap
+from secure_fed.transport.base import Handler
 
 _FIRST_LAYER = (24, 27)  # filters, and the weights of each
 

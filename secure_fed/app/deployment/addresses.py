@@ -4,7 +4,7 @@ import os
 from urllib.parse import unquote
 
 from secure_fed.errors import InputError
-from secure_fed.protocols.rpc.route import PASSWORD_VARIABLE, Address, Route
+from secure_fed.transport.rpc.route import PASSWORD_VARIABLE, Address, Route
 
 
 def address_of(text: str, option: str) -> Address:

@@ -22,14 +22,14 @@ from secure_fed.plan.plan import Plan
 from secure_fed.privacy.preflight import privacy_plan
 from secure_fed.protocols.identity import Card, Identity
 from secure_fed.protocols.messages import COORDINATOR, WIRE_VERSION
-from secure_fed.protocols.rpc.dialer import Dialer, RefusedError
-from secure_fed.protocols.rpc.route import Address, Route, RouteError
 from secure_fed.runtime.readiness import check_ready
 from secure_fed.runtime.rehearsal import check_bounds, needs_trial
-from secure_fed.schema.spelling import listing
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
+from secure_fed.study.keys.spelling import listing
+from secure_fed.transport.rpc.dialer import Dialer, RefusedError
+from secure_fed.transport.rpc.route import Address, Route, RouteError
 
 _SOON = timedelta(days=30)
 _NETWORK_SECONDS = 10

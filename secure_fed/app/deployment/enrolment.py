@@ -12,11 +12,11 @@ from secure_fed.errors import InputError, Problems
 from secure_fed.plan.start import check_fit, start_file
 from secure_fed.protocols.identity import Card
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.schema.draft import lookup
-from secure_fed.schema.settings import Settings
 from secure_fed.storage import write_bytes
 from secure_fed.study import roster
 from secure_fed.study.identities import load_card
+from secure_fed.study.keys.draft import lookup
+from secure_fed.study.keys.settings import Settings
 from secure_fed.study.start import pin_of
 from secure_fed.study.study import Study
 from secure_fed.study.toml_file import read_toml

@@ -8,8 +8,8 @@ from secure_fed.app.drafting.disclosure import MIN_CELL
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError
 from secure_fed.plan.tasks import TASKS
-from secure_fed.schema.data_keys import MAX_LABELS, Layout
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.data_keys import MAX_LABELS, Layout
+from secure_fed.study.keys.spelling import normalise
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from secure_fed.app.drafting.holders import Counts, Floats
 from secure_fed.data import cells
 from secure_fed.protocols.messages import MIN_SITES
-from secure_fed.schema.spelling import catch_all
+from secure_fed.study.keys.spelling import catch_all
 
 MIN_CELL = 10
 OF_THE_SITE = "it is the same, or nearly so, within each site, so it would split every sum by site"

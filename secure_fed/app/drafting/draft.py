@@ -29,9 +29,9 @@ from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
 from secure_fed.plan.registry import find_method
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
-from secure_fed.schema.draft import Document, Draft
 from secure_fed.storage import refuse_to_replace, write_bytes
 from secure_fed.study.defaults import defaults_for, method_name
+from secure_fed.study.keys.draft import Document, Draft
 from secure_fed.study.study import Study
 
 

@@ -4,8 +4,8 @@ import math
 
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.plan.mechanisms import MIN_NOISE
-from secure_fed.schema.backbones import FIXED_WIDTHS, fixed_network
-from secure_fed.schema.draft import Draft
+from secure_fed.study.keys.backbones import FIXED_WIDTHS, fixed_network
+from secure_fed.study.keys.draft import Draft
 
 _DELTA = 1e-5  # as `init` drafts it
 _LARGEST_EPSILON = 10  # sites take a larger one for no DP at all

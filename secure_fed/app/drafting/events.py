@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from secure_fed.app.drafting.choice import Choice
 from secure_fed.data import cells, synonyms
 from secure_fed.errors import InputError
-from secure_fed.schema.spelling import catch_all, category_key, listing, normalise
+from secure_fed.study.keys.spelling import catch_all, category_key, listing, normalise
 
 _EVENT = re.compile(
     r"yes|true|pos(itive)?|present|checked|event|cases?|dead|deaths?|died|deceased|expired|fatal"

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.data.table_file import TableFile
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.spelling import normalise
 
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]

@@ -22,9 +22,9 @@ from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.read import kind_of
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
-from secure_fed.schema.backbones import SMALL_IMAGE
-from secure_fed.schema.data_keys import MAX_LABELS
-from secure_fed.schema.spelling import listing, normalise
+from secure_fed.study.keys.backbones import SMALL_IMAGE
+from secure_fed.study.keys.data_keys import MAX_LABELS
+from secure_fed.study.keys.spelling import listing, normalise
 
 _SIZES = (16, SMALL_IMAGE)  # the small CNN needs the first, and gains little beyond the second
 _MANY_FOLDERS = 8  # so many, none of them at two sites, are people and not classes

@@ -14,9 +14,9 @@ from secure_fed.methods.inference.study import spelt
 from secure_fed.methods.statistics.ranges import FILE
 from secure_fed.methods.statistics.variables import MAX_GROUPS
 from secure_fed.plan.method import Method
-from secure_fed.schema.data_keys import Column
-from secure_fed.schema.draft import lookup
-from secure_fed.schema.spelling import listing
+from secure_fed.study.keys.data_keys import Column
+from secure_fed.study.keys.draft import lookup
+from secure_fed.study.keys.spelling import listing
 from secure_fed.study.toml_file import read_toml
 
 _MOST_CLASSES = {"glm": 2, "statistics": MAX_GROUPS}

@@ -23,8 +23,8 @@ from secure_fed.app.drafting.survey import distinct
 from secure_fed.data import cells, dates, headings
 from secure_fed.data.categories import SHORT_CODE
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import Column
-from secure_fed.schema.spelling import category_key, listing, normalise
+from secure_fed.study.keys.data_keys import Column
+from secure_fed.study.keys.spelling import category_key, listing, normalise
 
 _MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts
 _MOST_CATEGORIES = 100

@@ -9,7 +9,7 @@ from secure_fed.app.drafting.profile import Profile
 from secure_fed.data import cells
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import Layout
+from secure_fed.study.keys.data_keys import Layout
 
 _ADVICE = {
     "separator": "one character, such as ; or the word tab",

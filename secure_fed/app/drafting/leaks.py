@@ -9,7 +9,7 @@ from itertools import groupby
 import numpy as np
 
 from secure_fed.data import cells
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.spelling import normalise
 
 _LEAST_ROWS = 30
 _LEAST_BASELINE = 8  # rows outside the commonest class; fewer could be sorted out by chance

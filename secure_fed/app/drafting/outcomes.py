@@ -23,8 +23,8 @@ from secure_fed.data.labels import LabelReader, no_labels
 from secure_fed.data.rows import is_labelled
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import catch_all, category_key, listing
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.spelling import catch_all, category_key, listing
 
 _MOST_STATES = 10  # of an event's column
 _EVENTS_IN_A_BIN, _FEWEST_BINS, _MOST_BINS = 15, 3, 10

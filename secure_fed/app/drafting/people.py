@@ -7,7 +7,7 @@ from statistics import median
 
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.data import cells, headings
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.spelling import normalise
 
 _FEW_VALUES = 5  # so few are answers or codes, whatever the column is called
 _MANY_VALUES = 20  # below this, values that all differ may be chance

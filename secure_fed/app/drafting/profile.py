@@ -9,7 +9,7 @@ from itertools import islice
 from secure_fed.app.drafting.spellings import same_spellings
 from secure_fed.data import cells, markers
 from secure_fed.data.table_file import TableFile
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.spelling import normalise
 
 _MOST_PAIRS = 100_000  # of a value and a label: enough to judge a column by
 _MOST_GRADES = 8  # among more numbers than this, a marker such as `-` is no value

@@ -10,8 +10,8 @@ from secure_fed.app.drafting.enough_rows import deviation_at, shortage
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.errors import InputError
 from secure_fed.plan.method import Method
-from secure_fed.schema.backbones import DINOV2, DINOV2_SIZE, HOG, LINEAR, fixed_network
-from secure_fed.schema.draft import Document, Draft
+from secure_fed.study.keys.backbones import DINOV2, DINOV2_SIZE, HOG, LINEAR, fixed_network
+from secure_fed.study.keys.draft import Document, Draft
 
 # With fewer rows in a class for each deviation of noise, one sum beats many. Pretrained features
 # gather each class about its centroid, so they gain less from many.

@@ -7,7 +7,7 @@ import numpy as np
 
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.data import cells
-from secure_fed.schema.data_keys import Column
+from secure_fed.study.keys.data_keys import Column
 
 _RARE = 0.2
 _LEAST_SCALE = 0.02  # of the range

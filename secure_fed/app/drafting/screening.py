@@ -21,8 +21,8 @@ from secure_fed.app.drafting.kinds import Guess
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.data import cells, dates
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import Column
-from secure_fed.schema.spelling import catch_all, category_key, is_catch_all, listing, normalise
+from secure_fed.study.keys.data_keys import Column
+from secure_fed.study.keys.spelling import catch_all, category_key, is_catch_all, listing, normalise
 
 _MUCH_OF_A_SITE = 0.25  # so many of its people are not counted under another value
 _HARDLY_ANY = 0.05  # a site with a value for so few of its people lacks the column

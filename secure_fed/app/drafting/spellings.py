@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from secure_fed.data import cells, synonyms
 from secure_fed.data.categories import SHORT_CODE, typed
-from secure_fed.schema.spelling import category_key, normalise
+from secure_fed.study.keys.spelling import category_key, normalise
 
 _MOST_SPELLINGS = 500  # a column with more is no column of categories
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from secure_fed.data import cells
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import MAX_CLASSES, Column, Data, Layout
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.data_keys import MAX_CLASSES, Column, Data, Layout
+from secure_fed.study.keys.spelling import normalise
 
 
 @dataclass

@@ -31,8 +31,8 @@ from secure_fed.data import cells, headings, synonyms
 from secure_fed.data.formats.source import Reading
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
-from secure_fed.schema.data_keys import Column
-from secure_fed.schema.spelling import category_key, listing, normalise
+from secure_fed.study.keys.data_keys import Column
+from secure_fed.study.keys.spelling import category_key, listing, normalise
 
 _MANY_CLASSES = 12
 _WHY_LEFT_OUT = {

@@ -21,7 +21,7 @@ from secure_fed.clients.gate import LEDGER_FILE, is_withdrawal
 from secure_fed.coordinator.metrics import METRICS_FILE
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.errors import InputError
-from secure_fed.protocols.chain import BrokenChainError
+from secure_fed.ledger.chain import BrokenChainError
 from secure_fed.protocols.messages import COORDINATOR, Finish, LedgerHead
 from secure_fed.storage import MODEL_FILE, SIGNED_MODEL_FILE, sha256_of
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding

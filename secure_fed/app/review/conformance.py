@@ -7,9 +7,9 @@ from collections.abc import Callable
 
 from secure_fed.app.review.logs import MALFORMED, Log
 from secure_fed.clients.gate import BEFORE_A_COHORT, sendable
+from secure_fed.ledger.chain import Entry
 from secure_fed.plan.schedule import Schedule
 from secure_fed.privacy.accounting import compose
-from secure_fed.protocols.chain import Entry
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.messages import COORDINATOR, Position
 

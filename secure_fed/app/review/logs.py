@@ -14,8 +14,8 @@ from secure_fed import plugins as entry_points
 from secure_fed.app.meter import Advance
 from secure_fed.clients.gate import LEDGER_FILE
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
+from secure_fed.ledger.chain import BrokenChainError, Entry, Header, links_of, read_chain
 from secure_fed.plan.plan import Plan
-from secure_fed.protocols.chain import BrokenChainError, Entry, Header, links_of, read_chain
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.messages import COORDINATOR, ChainHead, Message, Signed
 from secure_fed.protocols.wire import RunContext, signed_in

@@ -67,7 +67,7 @@ def _fields(plan: Plan, step: Step, share: float | None) -> Iterator[dict[str, A
     if step.group_sums:
         fewest = smallest_pod(list(plan.sites))
     for segment in step.group_sums or step.sums:
-        is_halved = segment in halved and backend.adds_exactly  # a ciphertext does not shrink
+        is_halved = segment in halved and backend.is_modular  # a ciphertext does not shrink
         yield {
             "step": step.name,
             "name": segment.name,

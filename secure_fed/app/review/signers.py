@@ -9,7 +9,7 @@ from pathlib import Path
 
 from secure_fed.app.review.logs import Log
 from secure_fed.errors import InputError
-from secure_fed.protocols.chain import BrokenChainError
+from secure_fed.ledger.chain import BrokenChainError
 from secure_fed.protocols.identity import fingerprint
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.study import roster

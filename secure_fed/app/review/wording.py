@@ -6,7 +6,7 @@ from secure_fed.app.report.document import Bullets, Part, Table, counted
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.privacy.accounting import plan_privacy
-from secure_fed.schema.data_keys import Column, Data
+from secure_fed.study.keys.data_keys import Column, Data
 
 _NO_DP = (
     "There is no differential privacy (DP). Nothing limits what the sums and the result can tell "

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from secure_fed.errors import InputError
-from secure_fed.protocols.chain import Entry
+from secure_fed.ledger.chain import Entry
 
 _COLUMNS = ", ".join(field.name for field in fields(Entry))
 _MOST_ENTRIES = 5000

@@ -13,7 +13,7 @@ from secure_fed.app.logs import log
 from secure_fed.app.status.reading import dropout_counts, read_status
 from secure_fed.app.status.record import State, Status
 from secure_fed.errors import InputError
-from secure_fed.protocols.rpc.route import Address
+from secure_fed.transport.rpc.route import Address
 
 _GAUGES = {
     "round": "The round that is under way, or was the last",

@@ -22,9 +22,9 @@ from secure_fed.coordinator.progress import Progress, read_progress
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.coordinator.withdrawals import read_notices
 from secure_fed.errors import InputError
+from secure_fed.ledger.chain import Entry
 from secure_fed.plan.plan import Plan, digest_of
 from secure_fed.privacy.accounting import Use, compose, plan_privacy, uses_of
-from secure_fed.protocols.chain import Entry
 from secure_fed.protocols.history import survivors_of
 from secure_fed.protocols.messages import COORDINATOR, LedgerHead
 from secure_fed.storage import CHECKPOINT_FILE, is_locked

@@ -7,8 +7,8 @@ from secure_fed.app.report.document import counted
 from secure_fed.app.review.findings import printable
 from secure_fed.app.status.reading import NO_ANSWER, NOT_TOLD, dropout_counts
 from secure_fed.app.status.record import Status
+from secure_fed.protocols.blame import LEFT_OUT, ON_TRIAL, SET_ASIDE
 from secure_fed.protocols.errors import Code
-from secure_fed.protocols.inquiry import LEFT_OUT, ON_TRIAL, SET_ASIDE
 
 _CAUSES = {
     NO_ANSWER: "no answer in time: it was stopped, slow or cut off",

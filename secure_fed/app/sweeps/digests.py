@@ -6,7 +6,7 @@ from secure_fed.data.npz_file import Split
 from secure_fed.data.read import read
 from secure_fed.data.rows import Labels
 from secure_fed.errors import Problems
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.study import Study
 
 # "site NAME", "the target" or "the evaluation set" -> its digest; None if no two readings agree

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from secure_fed.data import cells
 from secure_fed.data.formats.source import CELLS_AT_A_TIME, Block, Reading, Source
 from secure_fed.errors import InputError
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.spelling import normalise
 
 Line = tuple[int, list[str]]  # its number in the file, and its cells
 

@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from secure_fed.errors import InputError
-from secure_fed.schema.data_keys import MAX_COLUMNS, Layout
+from secure_fed.study.keys.data_keys import MAX_COLUMNS, Layout
 
 Block = tuple[Sequence[int], list[Sequence[str]]]  # the rows' line numbers, and their columns
 

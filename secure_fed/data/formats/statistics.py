@@ -13,7 +13,7 @@ from secure_fed.data.formats.columnar import Columnar
 from secure_fed.data.formats.display_formats import shown_as
 from secure_fed.data.formats.source import CELLS_AT_A_TIME, Block, Reading, text_of
 from secure_fed.errors import InputError
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.spelling import normalise
 
 _READERS: dict[str, tuple[str, Any]] = {
     ".sav": ("SPSS", pyreadstat.read_sav),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from secure_fed.data.rows import Rows
 from secure_fed.learning.scores.of_rows import score_rows
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 _GROUPS, _FEWEST_GROUPS = 20, 10
 

@@ -8,7 +8,7 @@ from secure_fed.learning.scores import classes, regression, survival
 from secure_fed.learning.scores.classes import Ranking
 from secure_fed.learning.scores.sample import Findings, Sample
 from secure_fed.plan.scores import Scores
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 
 @torch.enable_grad()

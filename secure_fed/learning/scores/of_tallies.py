@@ -14,7 +14,7 @@ from secure_fed.learning.scores.sample import Findings, Sample
 from secure_fed.learning.tasks import label_scale
 from secure_fed.plan.scores import Scores
 from secure_fed.plan.tallies import Tallies
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 
 def tally(

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from secure_fed.methods import Draft, Method, Release, Step, Summand, Terms
-from secure_fed.schema.backbones import LINEAR, fixed_network
+from secure_fed.study.keys.backbones import LINEAR, fixed_network
 
 CLASS_SUMS = "class_sums"
 

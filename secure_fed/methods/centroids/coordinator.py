@@ -11,7 +11,7 @@ from secure_fed.learning.heads import logits, margin
 from secure_fed.methods import CoordinatorMethod, Round
 from secure_fed.methods.centroids import CLASS_SUMS, is_plain_table, weights_in_row
 from secure_fed.runtime.coordinator_half import Stage
-from secure_fed.schema.backbones import FIXED_LENGTH, LINEAR
+from secure_fed.study.keys.backbones import FIXED_LENGTH, LINEAR
 
 # The sums say nothing of how a class is spread, so these set how sure of itself the head is.
 _VARIANCE_IN_TABLE = 0.25  # of one column within a class, where its range is from -1 to 1

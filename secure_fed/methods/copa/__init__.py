@@ -8,7 +8,7 @@ from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Sum
 from secure_fed.plan.feature_mean import feature_mean_steps
 from secure_fed.plan.steps import TARGET_ROWS
 from secure_fed.plan.tasks import TASKS
-from secure_fed.schema.section import Epochs, Fraction, Weight
+from secure_fed.study.keys.section import Epochs, Fraction, Weight
 
 _FEWEST_LEVELS, _MOST_LEVELS = 16, 128  # of the grid of agreement rates, from 0 to 1
 

@@ -15,7 +15,7 @@ from secure_fed.methods.cox.times import table_shape
 from secure_fed.methods.inference import regression, study
 from secure_fed.methods.inference.limbs import exact_summand
 from secure_fed.plan.formula import Factor, Formula
-from secure_fed.schema.data_keys import Label
+from secure_fed.study.keys.data_keys import Label
 
 MAX_CURVES = 20  # for one column
 

@@ -10,7 +10,13 @@ from typing import Any
 from secure_fed.errors import InputError
 from secure_fed.methods import Draft, Field, Method, Release, Step, Summand, Terms
 from secure_fed.plan.tasks import TASKS
-from secure_fed.schema.backbones import FIXED, FIXED_WIDTHS, LINEAR, fixed_network, has_fixed_length
+from secure_fed.study.keys.backbones import (
+    FIXED,
+    FIXED_WIDTHS,
+    LINEAR,
+    fixed_network,
+    has_fixed_length,
+)
 
 GRADIENT, MOMENTS = "gradient", "moments"
 CENTRE, SCALE = "feature_centre", "feature_scale"

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 # The head's bias is the weight of a constant 1, which uses up the clip norm too. So the features
 # are made long beside it, and the loss and the step are scaled down again by `SHRINKAGE`.

@@ -9,8 +9,8 @@ import pydantic
 from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Summand, Terms
 from secure_fed.plan.feature_mean import feature_mean_steps
 from secure_fed.protocols.pods import allows_groups
-from secure_fed.schema.backbones import has_fixed_length
-from secure_fed.schema.section import Epochs, Fraction, Weight
+from secure_fed.study.keys.backbones import has_fixed_length
+from secure_fed.study.keys.section import Epochs, Fraction, Weight
 
 GROUP_HEADS = ("group_1_head", "group_2_head")
 

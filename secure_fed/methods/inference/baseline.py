@@ -15,7 +15,7 @@ from secure_fed.methods.inference.halves import Arrays
 from secure_fed.methods.inference.likelihood import Likelihood
 from secure_fed.methods.inference.limbs import Floats
 from secure_fed.methods.inference.regression import baseline_size
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 _LONGEST_STEP = 1.5  # in log odds or log rate; in a linear model, in standard deviations
 _HALF_GAIN_CENTRE, _HALF_GAIN_LEVEL = 0.25, 0.5  # the noise at which a step is halved

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from secure_fed.methods.inference.limbs import Floats
 from secure_fed.plan.formula import Factor, Formula, is_indicator, range_of
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 
 @dataclass(frozen=True)

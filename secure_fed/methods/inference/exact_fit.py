@@ -22,7 +22,7 @@ from secure_fed.methods.inference.likelihood import Likelihood
 from secure_fed.methods.inference.limbs import Floats, join
 from secure_fed.methods.inference.pooled import PooledIntercept
 from secure_fed.methods.inference.refusals import refusals
-from secure_fed.schema.spelling import listing
+from secure_fed.study.keys.spelling import listing
 
 _CONVERGED = 1e-6  # the squared length of a step, in standard errors
 _STILL = 1e-3  # the most that a last step changes the linear predictor, by one term

@@ -12,7 +12,7 @@ import numpy as np
 
 from secure_fed.methods.inference.limbs import Floats
 from secure_fed.plan.formula import Factor, Formula, Term, is_indicator
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 
 @dataclass(frozen=True)

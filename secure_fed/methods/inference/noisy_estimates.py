@@ -21,7 +21,7 @@ from secure_fed.methods.inference.limbs import Floats
 from secure_fed.methods.inference.noisy_fit import NoisyFit
 from secure_fed.methods.inference.regression import SPREAD_UNITS
 from secure_fed.plan.formula import is_indicator
-from secure_fed.schema.spelling import listing
+from secure_fed.study.keys.spelling import listing
 
 # The most of a term's variance that may come from directions in which the Hessian is mostly noise.
 # A number gets less, since its declared range may be far too wide, and its effect then far larger.

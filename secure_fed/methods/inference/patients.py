@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 
 from secure_fed.data.rows import Rows
 from secure_fed.methods.inference.limbs import Floats
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 Places = NDArray[np.intp]
 

@@ -14,8 +14,8 @@ from secure_fed.methods.inference.cells import cells_of
 from secure_fed.methods.inference.limbs import exact_summand
 from secure_fed.methods.inference.study import noisy_step, spelt
 from secure_fed.plan.formula import Factor, Formula
-from secure_fed.schema.data_keys import Data, Label
-from secure_fed.schema.spelling import doubles, listing, normalise
+from secure_fed.study.keys.data_keys import Data, Label
+from secure_fed.study.keys.spelling import doubles, listing, normalise
 
 MAX_TERMS = 300
 FLOW_COUNTS = 8  # the fields of `cohort.Flow`

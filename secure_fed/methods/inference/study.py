@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from secure_fed.methods import Draft, Release, Step, Summand, Terms
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.spelling import normalise
 
 SPARE_ROUNDS = 4  # without DP, for sums that are spent when a site drops out
 CELL_KINDS = ("Unlisted category", "Outside its range", "Censored")

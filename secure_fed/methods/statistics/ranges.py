@@ -6,7 +6,7 @@ from datetime import date
 import tomlkit
 
 from secure_fed.methods import Listing, Result, Section
-from secure_fed.schema.data_keys import Data
+from secure_fed.study.keys.data_keys import Data
 
 FILE = "columns.toml"
 

@@ -1,8 +1,8 @@
 """What a study's statistics describe, and by which groups of rows."""
 
 from secure_fed.plan.formula import range_of
-from secure_fed.schema.data_keys import Data
-from secure_fed.schema.spelling import normalise
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.spelling import normalise
 
 MAX_GROUPS = 10
 

@@ -6,9 +6,9 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health, health_pb2
 
-from secure_fed.protocols.rpc.admission import Admission, Context
-from secure_fed.protocols.rpc.frames import SERVICE
-from secure_fed.protocols.rpc.stream import HungUpError, read_frame
+from secure_fed.transport.rpc.admission import Admission, Context
+from secure_fed.transport.rpc.frames import SERVICE
+from secure_fed.transport.rpc.stream import HungUpError, read_frame
 
 
 async def health_handler(admission: Admission, seconds: float) -> grpc.GenericRpcHandler:

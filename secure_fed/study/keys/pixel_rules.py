@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from secure_fed.schema.section import Section
+from secure_fed.study.keys.section import Section
 
 Window = Annotated[
     list[Annotated[float, Field(ge=-1e30, le=1e30)]], Field(min_length=2, max_length=2)

@@ -11,7 +11,7 @@ import grpc
 from cryptography import x509
 
 from secure_fed.protocols.identity import Card
-from secure_fed.protocols.rpc.handshakes import Handshakes
+from secure_fed.transport.rpc.handshakes import Handshakes
 
 Context = grpc.aio.ServicerContext[Any, Any]
 

@@ -13,12 +13,12 @@ import grpc
 
 from secure_fed.protocols.identity import Card, Identity
 from secure_fed.protocols.messages import COORDINATOR, Phase
-from secure_fed.protocols.rpc.admission import Admission
-from secure_fed.protocols.rpc.frames import METHOD, SERVICE, Deadlines, Welcome
-from secure_fed.protocols.rpc.health import health_handler
-from secure_fed.protocols.rpc.service import Arrival, Leavers, Request, Seat, Service
-from secure_fed.protocols.rpc.spool import Spool
 from secure_fed.protocols.wire import MAX_ENVELOPE, Packet
+from secure_fed.transport.rpc.admission import Admission
+from secure_fed.transport.rpc.frames import METHOD, SERVICE, Deadlines, Welcome
+from secure_fed.transport.rpc.health import health_handler
+from secure_fed.transport.rpc.service import Arrival, Leavers, Request, Seat, Service
+from secure_fed.transport.rpc.spool import Spool
 
 _POLL = 0.1
 _OWN_FILES = 64

@@ -7,8 +7,8 @@ from itertools import count
 
 import grpc
 
-from secure_fed.protocols.rpc.admission import Context
-from secure_fed.protocols.rpc.frames import PULSE, SILENT_BEATS, Deadlines
+from secure_fed.transport.rpc.admission import Context
+from secure_fed.transport.rpc.frames import PULSE, SILENT_BEATS, Deadlines
 
 _PULSES_BETWEEN_PAUSES = 4 * SILENT_BEATS
 _OVERDUE_BEATS = 2  # so at least one whole beat, in which a short late answer gets through

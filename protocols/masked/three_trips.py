@@ -11,16 +11,25 @@ Early keys serve the one position that they are signed for. Once a sum may have 
 coordinator may hold a site's seed or its mask key; in a second sum it could ask for the other.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import Self
 
-from msgspec import Struct
 from msgspec.structs import replace as changed
 
 from secure_fed.protocols.backend import SumSpec
+from secure_fed.protocols.blame import Dropout
+from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.protocols.fixed_point import Contribution, Layout
-from secure_fed.protocols.masked import MASKED, MaskedCoordinator, MaskedSecrets, MaskedSite
+from secure_fed.protocols.exclusions import Exclusions
+from secure_fed.protocols.fixed_point import Layout
+from secure_fed.protocols.masked.double_masking import (
+    MASKED,
+    MaskedCoordinator,
+    MaskedSecrets,
+    MaskedSite,
+)
 from secure_fed.protocols.messages import (
     EarlyKeys,
     EncryptedShare,
@@ -28,12 +37,12 @@ from secure_fed.protocols.messages import (
     OpenRequest,
     Phase,
     Position,
-    Receipt,
     Reveal,
-    Shares,
+    Signed,
     SurvivorList,
 )
-from secure_fed.protocols.site_sum import SiteSum
+from secure_fed.protocols.site_sum import Contribute, SiteSum, SumState
+from secure_fed.protocols.transitions import TRANSITIONS, Form
 from secure_fed.protocols.wire import Buffer, Outgoing, RunContext
 
 
@@ -42,46 +51,56 @@ def unannounced(context: RunContext, position: Position, threshold: int) -> SumS
     return SumSpec(context, position, Layout((), len(context.sites)), threshold, b"")
 
 
-class SavedSum(Struct):
+class SavedSum(SumState, kw_only=True):
     """All that a `ThreeTripSite` needs to go on in another process. It holds no contribution."""
 
     position: Position
-    expected: Phase | None
     secrets: MaskedSecrets
-    keys: dict[str, bytes]
-    masked_with: tuple[str, ...]
-    cohort: tuple[str, ...]
-    complained: bool
-    receipt: Receipt | None
     next: "SavedSum | None"
 
 
 class ThreeTripSite(SiteSum):
     """A masked `SiteSum` that may be keyed before its broadcast, and that keys the `next` sum."""
 
+    form = Form.THREE_TRIPS
     _half: MaskedSite
 
     def __init__(
         self,
         spec: SumSpec,
         name: str,
-        contribution: Contribution | None = None,
-        secrets: MaskedSecrets | None = None,
+        contribute: Contribute | None = None,
+        saved: SavedSum | None = None,
     ) -> None:
-        backend = replace(MASKED, site=lambda spec, name: MaskedSite(spec, name, secrets))
-        super().__init__(spec, backend, name, contribution)
+        backend = replace(MASKED, site=partial(MaskedSite, saved=saved.secrets if saved else None))
+        super().__init__(spec, backend, name, contribute, saved)
         self.next: ThreeTripSite | None = None
+        if saved and saved.next:
+            self.next = self.restore(spec.context, spec.threshold, name, saved.next)
+
+    @classmethod
+    def restore(
+        cls, context: RunContext, threshold: int, name: str, saved: SavedSum
+    ) -> "ThreeTripSite":
+        """Make a site from what `save` returned."""
+        return cls(unannounced(context, saved.position, threshold), name, saved=saved)
 
     def is_keyed_for(self, position: Position) -> bool:
         """Whether it has dealt its shares for this sum, and has not uploaded."""
-        return self.spec.position == position and self._expected is Phase.MASKED_INPUT
+        return self.spec.position == position and self._state.expected is Phase.MASKED_INPUT
 
-    def announce(self, spec: SumSpec, contribute: Callable[[], Contribution]) -> None:
+    def announced(self, spec: SumSpec, contribute: Contribute) -> Self:
         """Give a keyed sum its broadcast. `contribute` is called when the shares have passed."""
         if spec.id != self.spec.id or not self.is_keyed_for(spec.position):
             raise ViolationError(Code.MISSING_KEYS, "this site holds no keys for this sum")
-        self.spec = self._half.spec = spec
-        self._contribute = contribute
+        self.spec, self._contribute = spec, contribute
+        return self
+
+    def deal_early(self, keys: dict[str, bytes]) -> tuple[EncryptedShare, ...]:
+        """Run the phase that shares keys, on a key list that came with the sum before."""
+        shares, _ = self._deal(keys)
+        self._state.expected = TRANSITIONS[self.form][Phase.SHARE_KEYS].then
+        return shares.shares
 
     def _endorse(self, request: SurvivorList) -> Outgoing:
         spec, ahead = self.spec, request.ahead
@@ -92,46 +111,29 @@ class ThreeTripSite(SiteSum):
             return answer
         self.next = ThreeTripSite(unannounced(spec.context, ahead, spec.threshold), self._name)
         assert isinstance(answer.body, Endorsement)
-        early = EarlyKeys(ahead, self.next._keys[self._name])
+        early = EarlyKeys(ahead, self.next.public_keys)
         return Outgoing(changed(answer.body, early=early))
 
     def _reveal(self, request: OpenRequest, total: Buffer) -> Outgoing:
-        endorsements, shares = self._check_demand(request), Shares(())
+        endorsements = self._check_demand(request)
+        shares: tuple[EncryptedShare, ...] = ()
         if self.next is not None:
             keys = {
                 site: early.public
                 for site, endorsement in endorsements.items()
                 if (early := endorsement.early) and early.position == self.next.spec.position
             }
-            shares, _ = self.next._deal(keys)
-            self.next._expected = Phase.MASKED_INPUT
-        return Outgoing(Reveal(shares.shares), self._unmask(total))
+            shares = self.next.deal_early(keys)
+        return Outgoing(Reveal(shares), self._unmask(total))
 
     def save(self) -> SavedSum:
-        """The caller must see to it that no state is restored after the site has gone on."""
+        """Copy the state out. The caller must never restore it after a later answer."""
         return SavedSum(
-            self.spec.position,
-            self._expected,
-            self._half.secrets(),
-            self._keys,
-            self._masked_with,
-            self.cohort,
-            self._complained,
-            self._receipt,
-            self.next.save() if self.next else None,
+            **{name: getattr(self._state, name) for name in SumState.__struct_fields__},
+            position=self.spec.position,
+            secrets=self._half.secrets(),
+            next=self.next.save() if self.next else None,
         )
-
-    @classmethod
-    def restore(
-        cls, context: RunContext, threshold: int, name: str, saved: SavedSum
-    ) -> "ThreeTripSite":
-        """The inverse of `save`."""
-        site = cls(unannounced(context, saved.position, threshold), name, secrets=saved.secrets)
-        site._expected, site._keys, site._receipt = saved.expected, saved.keys, saved.receipt
-        site._masked_with, site.cohort = saved.masked_with, saved.cohort
-        site._complained = saved.complained
-        site.next = cls.restore(context, threshold, name, saved.next) if saved.next else None
-        return site
 
 
 class EarlyDealing:
@@ -145,6 +147,12 @@ class EarlyDealing:
         self.keys: dict[str, bytes] = {}
         self.encrypted: dict[str, dict[str, bytes]] = {}  # dealer -> holder -> share
         self._checks = MaskedCoordinator(unannounced(spec.context, spec.position, spec.threshold))
+
+    def serves(self, position: Position, present: Collection[str], exclusions: Exclusions) -> bool:
+        """Whether it is for this sum, has every site that is present, and none to be excluded."""
+        dealers = self.encrypted.keys()
+        barred = exclusions.barred(position)
+        return self.position == position and dealers >= set(present) and dealers.isdisjoint(barred)
 
     def take_keys(self, site: str, early: EarlyKeys | None) -> None:
         """From an endorsement, which must have them exactly if they were asked for."""
@@ -162,3 +170,44 @@ class EarlyDealing:
         self._checks.take_shares(site, encrypted, memoryview(b""))
         if encrypted:
             self.encrypted[site] = encrypted
+
+
+class ThreeTripSum(CoordinatorSum):
+    """The coordinator's side. It begins with what was `dealt` early, and keys the sum `ahead`."""
+
+    form = Form.THREE_TRIPS
+
+    def __init__(
+        self,
+        spec: SumSpec,
+        exclusions: Exclusions,
+        dealt: EarlyDealing | None,
+        ahead: Position | None,
+    ) -> None:
+        super().__init__(spec, MASKED, exclusions)
+        self.early, self._dealt = EarlyDealing(spec, ahead), dealt
+
+    def first(self) -> dict[str, Outgoing]:
+        if self._dealt is None:
+            return super().first()
+        self._keys, self._encrypted = self._dealt.keys, self._dealt.encrypted
+        for site, encrypted in self._encrypted.items():
+            self._half.take_shares(site, encrypted, memoryview(b""))
+        absent = (site for site in self._asked if site not in self._encrypted)
+        self.blame.dropouts += [Dropout(site, self.phase, "silent") for site in absent]
+        self.phase, self._asked = Phase.MASKED_INPUT, tuple(sorted(self._encrypted))
+        return self._begin_uploads(self._asked)
+
+    def _survivor_list(self, receipts: tuple[Signed, ...]) -> SurvivorList:
+        return SurvivorList(receipts, self.early.position)
+
+    def _take_early(self, site: str, body: Endorsement | Reveal) -> None:
+        if isinstance(body, Endorsement):
+            self.early.take_keys(site, body.early)
+        else:
+            self.early.take_shares(site, body.early)
+
+    def _begin_unmasking(self, endorsements: Mapping[str, Signed]) -> dict[str, Outgoing]:
+        """All the endorsements are relayed, since they are also the next sum's key list."""
+        key_list = tuple(endorsements.values()) if self.early.position else ()
+        return self._ask_to_open(endorsements, key_list)

@@ -78,7 +78,7 @@ class Route:
                 link.connect()
             except (OSError, http.client.HTTPException) as error:
                 raise self._unreachable(error) from None
-            self._check_quorum_proof(link.sock, pin)
+            self._check_certificate(link.sock, pin)
 
     def _unreachable(self, error: Exception) -> RouteError:
         cause = getattr(error, "strerror", None) or str(error)
@@ -98,7 +98,7 @@ class Route:
             "its --listen address, and the firewalls, or give --proxy",
         )
 
-    def _check_quorum_proof(self, link: socket.socket, pin: Card) -> None:
+    def _check_certificate(self, link: socket.socket, pin: Card) -> None:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         # Unverified only so that a wrong certificate can be named. It is compared just below.
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE

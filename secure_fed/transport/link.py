@@ -1,30 +1,28 @@
-"""The coordinator's end of a transport: it signs, verifies, and drives a sum through its phases."""
+"""The coordinator's end of a transport: it signs, records, carries and verifies packets."""
 
-from collections.abc import Iterable, Iterator, Mapping, Set
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.coordinator_driver import CoordinatorDriver, RunningSum
 from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Evidence
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import (
     COORDINATOR,
     Body,
-    Delivery,
-    KeyList,
-    Past,
     Phase,
     Position,
     Refusal,
 )
-from secure_fed.protocols.phases import PhasedSum, Total
-from secure_fed.protocols.series import next_sum
-from secure_fed.protocols.standing import Standing
-from secure_fed.protocols.transport import Transport
+from secure_fed.protocols.phases import Total
+from secure_fed.protocols.transitions import BroadcastAt
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext, Signer
+from secure_fed.transport.base import Transport
 
 
 class Recorder:
@@ -42,7 +40,7 @@ class Recorder:
 
 
 class Link:
-    """Talks to the sites of one run, and remembers what they hold so as not to send it again."""
+    """Connects a `CoordinatorDriver` to the sites of one run, over a transport."""
 
     def __init__(
         self,
@@ -54,9 +52,7 @@ class Link:
         self._context = context
         self._signer = Signer(context, COORDINATOR, key)
         self._transport, self._recorder = transport, recorder or Recorder()
-        # What the last sum's broadcast gave the sites: its parts, and this many links of history.
-        self._held, self._known = frozenset[bytes](), 0
-        self._previous: PhasedSum | None = None
+        self.driver = CoordinatorDriver(BroadcastAt.START)
         self._processes: Mapping[str, str | None] = {}  # as the last sum began
 
     def gather(self, sites: int) -> None:
@@ -104,57 +100,41 @@ class Link:
             if message.position == position:  # else it is late, and is discarded
                 yield site, incoming
 
-    def next_sum(
-        self, spec: SumSpec, backend: Backend, standing: Standing, ahead: Position | None
-    ) -> PhasedSum:
-        """In the shortest form that the last sum allows. A restart has cost a site its secrets."""
+    def start(
+        self,
+        spec: SumSpec,
+        backend: Backend,
+        broadcast: Broadcast,
+        exclusions: Exclusions,
+        ahead: Position | None = None,
+        history: History | None = None,
+    ) -> RunningSum:
+        """Begin a sum, with fresh keys if a site has restarted. It sends nothing yet."""
         before, self._processes = self._processes, self._transport.processes()
-        kept = all(now and now == before.get(site) for site, now in self._processes.items())
-        previous = self._previous if kept else None
-        self._previous = next_sum(previous, spec, backend, standing, ahead, self._processes)
-        return self._previous
+        if not all(now and now == before.get(site) for site, now in self._processes.items()):
+            self.driver.previous = None
+        return self.driver.start(
+            spec,
+            backend,
+            broadcast,
+            exclusions,
+            ahead=ahead,
+            present=self._processes,
+            history=history,
+        )
 
-    def conduct(
-        self, machine: PhasedSum, broadcast: Broadcast, history: History | None = None
-    ) -> Total:
-        """Run one sum to its end, or raise `SumFailedError`."""
-        history = history or History(self._context)
-        keys = {
-            site: first.body if isinstance(first.body, Delivery | KeyList) else None
-            for site, first in machine.first().items()
-        }
-
-        def start(sites: Iterable[str], held: Set[bytes], past: Past) -> dict[str, Code]:
-            requests = {site: broadcast.start(held, past, keys[site]) for site in sites}
-            return self._collect(machine, requests, Phase.ADVERTISE_KEYS)
-
-        refused = start(keys, self._held, history.since(self._known))
-        # A site that restarted has lost the parts that it held, and one that was away lacks links.
-        if forgetful := [site for site, code in refused.items() if code is Code.MISSING_BROADCAST]:
-            start(forgetful, set(), history.since(0))
-        self._held, self._known = frozenset(broadcast.digests.values()), len(history.links)
-        while requests := machine.advance():
-            self._collect(machine, requests, machine.phase)
-        return machine.open()
-
-    def _collect(
-        self, machine: PhasedSum, requests: Mapping[str, Outgoing], phase: Phase
-    ) -> dict[str, Code]:
-        refused, position = {}, machine.spec.position
-        packets = self._signed(position, requests)
-        answers = self._answers(position, packets, phase, machine.payload_limit)
-        with self._recorder.together():
-            for site, answer in answers:
-                if isinstance(answer, ViolationError):  # no signature shows that it was meant
-                    machine.inquiry.bad_answer(site, machine.phase, answer, Evidence.WEAK)
-                    refused[site] = answer.code
-                elif isinstance(body := answer.message.body, Refusal) and not body.dealers:
-                    refused[site] = body.code
-                else:
-                    try:
-                        machine.receive(answer)
-                    except ViolationError as violation:
-                        refused[site] = violation.code
-        for site, code in refused.items():
-            machine.note_refusal(site, code)
-        return refused
+    def conduct(self, running: RunningSum) -> Total:
+        """Carry a sum's requests and answers until it opens, or raise `SumFailedError`."""
+        machine, position = running.machine, running.machine.spec.position
+        while requests := running.requests():
+            phase = Phase.ADVERTISE_KEYS if running.is_broadcasting else machine.phase
+            packets = self._signed(position, requests)
+            with self._recorder.together():
+                for site, answer in self._answers(position, packets, phase, machine.payload_limit):
+                    if isinstance(answer, ViolationError):  # no signature shows that it was meant
+                        machine.blame.bad_answer(site, machine.phase, answer, Evidence.WEAK)
+                        machine.note_refusal(site, answer.code)
+                    else:
+                        with suppress(ViolationError):  # the sum has noted it
+                            running.receive(answer)
+        return running.open()

@@ -8,9 +8,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 
-from secure_fed.schema.pixel_rules import PixelRules
-from secure_fed.schema.section import Plugin, Probability, Rows, Section
-from secure_fed.schema.spelling import category_key, doubles, normalise
+from secure_fed.study.keys.pixel_rules import PixelRules
+from secure_fed.study.keys.section import Plugin, Probability, Rows, Section
+from secure_fed.study.keys.spelling import category_key, doubles, normalise
 
 MAX_CLASSES = 1000
 MAX_COLUMNS = 10_000

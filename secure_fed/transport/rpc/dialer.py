@@ -16,8 +16,10 @@ from grpc import StatusCode
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.identity import TLS_NAME, Card, Identity
 from secure_fed.protocols.messages import WIRE_VERSION
-from secure_fed.protocols.rpc import frames
-from secure_fed.protocols.rpc.frames import (
+from secure_fed.protocols.wire import Packet
+from secure_fed.transport.base import Handler
+from secure_fed.transport.rpc import frames
+from secure_fed.transport.rpc.frames import (
     METHOD,
     PULSE,
     SERVICE,
@@ -26,9 +28,7 @@ from secure_fed.protocols.rpc.frames import (
     Hello,
     Welcome,
 )
-from secure_fed.protocols.rpc.route import Route, RouteError
-from secure_fed.protocols.transport import Handler
-from secure_fed.protocols.wire import Packet
+from secure_fed.transport.rpc.route import Route, RouteError
 
 _FIRST_PAUSE = 0.1
 _LONGEST_PAUSE = 10.0

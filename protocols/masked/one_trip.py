@@ -22,8 +22,9 @@ from msgspec import Struct
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.derive import derive_key, digest, expand_key
 from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.fixed_point import WORD, Contribution
-from secure_fed.protocols.keystream import Mask, apply_masks
+from secure_fed.protocols.masked.keystream import Mask, apply_masks
 from secure_fed.protocols.messages import (
     Body,
     KeyList,
@@ -37,12 +38,12 @@ from secure_fed.protocols.messages import (
 from secure_fed.protocols.phases import PhasedSum, Total
 from secure_fed.protocols.plain import PlainCoordinator
 from secure_fed.protocols.sealing import agree, check_keys
-from secure_fed.protocols.site_sum import from_sites, keys_digest
-from secure_fed.protocols.standing import Standing
-from secure_fed.protocols.wire import Outgoing, Payload, RunContext
+from secure_fed.protocols.site_sum import Contribute, SiteMachine, from_sites, keys_digest
+from secure_fed.protocols.transitions import Form
+from secure_fed.protocols.wire import Buffer, Outgoing, Payload, RunContext
 
 
-class OneTripSite(Struct):
+class PairSecrets(Struct):
     """A site's pairwise secrets. Call `offer`, then `agree`, and then `upload` for each sum."""
 
     name: str
@@ -53,10 +54,10 @@ class OneTripSite(Struct):
     used: Position | None = None  # the last sum that they masked
 
     def __repr__(self) -> str:
-        return f"OneTripSite({self.name!r})"
+        return f"PairSecrets({self.name!r})"
 
     @classmethod
-    def generate(cls, name: str, position: Position) -> "OneTripSite":
+    def generate(cls, name: str, position: Position) -> "PairSecrets":
         """With a fresh key."""
         return cls(name, position, os.urandom(32))
 
@@ -115,13 +116,33 @@ class OneTripSite(Struct):
         return Outgoing(Receipt(spec.broadcast, self.key_list), Payload(words.view(np.uint8).data))
 
 
+class OneTripSite(SiteMachine):
+    """A site in a sum of one trip. It calls `contribute` once, when the key list has passed."""
+
+    form = Form.ONE_TRIP
+
+    def __init__(self, spec: SumSpec, pairs: PairSecrets, contribute: Contribute) -> None:
+        super().__init__(spec)
+        self._pairs, self._contribute = pairs, contribute
+
+    def advertise(self) -> Outgoing:
+        return Outgoing(self._pairs.offer())
+
+    def _respond(self, request: Body, payload: Buffer) -> Outgoing:
+        assert isinstance(request, KeyList)
+        self._pairs.agree(self.spec.context, request)
+        upload = self._pairs.upload(self.spec, self._contribute())
+        self._state.cohort = self.spec.context.sites
+        return upload
+
+
 class OneTripSum(PhasedSum):
     """The coordinator's side. Without the digest of a `key_list`, it has one agreed first."""
 
-    def __init__(
-        self, spec: SumSpec, standing: Standing | None = None, key_list: bytes | None = None
-    ) -> None:
-        super().__init__(spec, standing)
+    form = Form.ONE_TRIP
+
+    def __init__(self, spec: SumSpec, exclusions: Exclusions, key_list: bytes | None) -> None:
+        super().__init__(spec, exclusions)
         self.key_list = key_list
         self._half = PlainCoordinator(spec)
         self._keys: dict[str, bytes] = {}
@@ -133,7 +154,7 @@ class OneTripSum(PhasedSum):
     def first(self) -> dict[str, Outgoing]:
         if self.key_list is None:
             return dict.fromkeys(self._asked, Outgoing(Prepare()))
-        self.phase = Phase.MASKED_INPUT
+        self._enter_next_phase()
         return dict.fromkeys(self._asked, Outgoing(KeyList(())))
 
     def _take(self, site: str, body: Body, payload: memoryview) -> None:
@@ -156,13 +177,11 @@ class OneTripSum(PhasedSum):
             self._proof = QuorumProof(self.spec.position, sites, signed)
             self._asked = ()
             return {}
-        self.phase, self.key_list = Phase.MASKED_INPUT, keys_digest(self._keys.items())
+        self._enter_next_phase()
+        self.key_list = keys_digest(self._keys.items())
         return dict.fromkeys(sites, Outgoing(KeyList(signed)))
 
     def open(self) -> Total:
         if not self._proof.survivors:
             raise RuntimeError("a sum cannot be opened before all its uploads are in")
-        self.inquiry.opened(self._proof.survivors, searching=False)
-        self.has_opened = True
-        words = self._half.open(self._keys, self._proof.survivors, (), {})
-        return Total(self.spec.layout.decode(words), self._proof)
+        return self._opened(self._half.open(self._keys, self._proof.survivors, (), {}))

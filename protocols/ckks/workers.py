@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fed.protocols import ciphertexts
-from secure_fed.protocols.ciphertexts import KEY_BYTES, SLOTS, BadCiphertextError, SecretKey
+from secure_fed.protocols.ckks import ciphertexts
+from secure_fed.protocols.ckks.ciphertexts import KEY_BYTES, SLOTS, BadCiphertextError, SecretKey
 from secure_fed.protocols.wire import Buffer
 
 _CIPHERTEXTS_A_WORKER = 1024  # with fewer, starting a process costs much of what it saves

@@ -6,8 +6,8 @@ import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 
-from secure_fed.protocols.rpc.frames import CHUNK
 from secure_fed.protocols.wire import Buffer
+from secure_fed.transport.rpc.frames import CHUNK
 
 _LEAST_UPLOADS = 2
 

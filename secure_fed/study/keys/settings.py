@@ -12,8 +12,8 @@ from pydantic import AfterValidator, Field
 
 from secure_fed.protocols import backends
 from secure_fed.protocols.messages import COORDINATOR, Phase
-from secure_fed.schema.data_keys import Data, Layout
-from secure_fed.schema.section import (
+from secure_fed.study.keys.data_keys import Data, Layout
+from secure_fed.study.keys.section import (
     BatchSize,
     Epochs,
     Epsilon,

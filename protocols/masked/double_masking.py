@@ -23,16 +23,18 @@ from typing import NamedTuple
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from secure_fed.protocols import shamir
 from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.derive import derive_key, digest
 from secure_fed.protocols.errors import BadDealingError, Code, ViolationError
 from secure_fed.protocols.faults import Evidence, Fault
 from secure_fed.protocols.fixed_point import WORD, Contribution, Words
-from secure_fed.protocols.keystream import Mask, apply_masks
+from secure_fed.protocols.masked import shamir
+from secure_fed.protocols.masked.keystream import Mask, apply_masks
 from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.plain import PlainCoordinator
 from secure_fed.protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
+from secure_fed.protocols.transitions import Form
 from secure_fed.protocols.wire import Buffer
 
 _SECRET = 32  # bytes in a seed or a private key
@@ -86,13 +88,13 @@ class MaskedSecrets(NamedTuple):
 
 
 class MaskedSite:
-    """A site's `SiteHalf`: fresh keys and a seed, which mask one upload and are then of no use."""
+    """A site's `Protector`: fresh keys and a seed, which mask one upload and are then of no use."""
 
     def __init__(self, spec: SumSpec, name: str, saved: MaskedSecrets | None = None) -> None:
         saved = saved or MaskedSecrets(
             os.urandom(_SECRET), os.urandom(_SECRET), os.urandom(_SECRET), {}, {}
         )
-        self.spec, self._name = spec, name
+        self._spec, self._name = spec, name
         self._channel_key = X25519PrivateKey.from_private_bytes(saved.channel_key)
         self._mask_key = X25519PrivateKey.from_private_bytes(saved.mask_key)
         self._seed, self._keys = saved.seed, saved.keys
@@ -105,7 +107,7 @@ class MaskedSite:
         return MaskedSecrets(*private, self._seed, self._keys, self._held)
 
     def _channel(self, peer: str, public: bytes) -> Channel:
-        return Channel(agree(self._channel_key, public[:KEY]), self.spec.id, self._name, peer)
+        return Channel(agree(self._channel_key, public[:KEY]), self._spec.id, self._name, peer)
 
     def public_keys(self) -> bytes:
         return b"".join(
@@ -120,12 +122,12 @@ class MaskedSite:
         publics = {site: _Public.parse(public) for site, public in keys.items()}
         if len({key for public in publics.values() for key in public[:2]}) != 2 * len(keys):
             raise ViolationError(Code.BAD_KEYS, "two sites advertise the same key")
-        sites = self.spec.context.sites
+        sites = self._spec.context.sites
         self._channels = {
             peer: self._channel(peer, public) for peer, public in keys.items() if peer != self._name
         }
         secrets = self._seed + self._mask_key.private_bytes_raw()
-        rows = shamir.split(secrets, self.spec.threshold, len(sites))
+        rows = shamir.split(secrets, self._spec.threshold, len(sites))
         shares = {site: row.tobytes() for site, row in zip(sites, rows, strict=True)}
         self._keys, self._held = dict(keys), {self._name: shares[self._name]}
         encrypted = {
@@ -146,17 +148,21 @@ class MaskedSite:
         return [peer for peer, share in encrypted.items() if self._pair(peer, share) is None]
 
     def protect(
-        self, encrypted: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
+        self,
+        spec: SumSpec,
+        encrypted: Mapping[str, bytes],
+        relayed: Buffer,
+        contribution: Contribution,
     ) -> Buffer:
         # A pair mask needs only the peer's signed key, so a bad share removes none.
         held = {peer: self._pair(peer, share) or 2 * ABSENT for peer, share in encrypted.items()}
-        masks = [self_mask(self.spec, self._seed)] + [
-            pair_mask(self.spec, self._mask_key, self._name, peer, self._keys[peer])
+        masks = [self_mask(spec, self._seed)] + [
+            pair_mask(spec, self._mask_key, self._name, peer, self._keys[peer])
             for peer in encrypted
         ]
         self._held |= held
-        upload = np.empty(self.spec.layout.size, WORD)
-        apply_masks(upload, masks, contribution.quantise_into, self.spec.layout.narrow)
+        upload = np.empty(spec.layout.size, WORD)
+        apply_masks(upload, masks, contribution.quantise_into, spec.layout.narrow)
         return upload.view(np.uint8).data
 
     def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer:
@@ -265,4 +271,4 @@ def _is_advertised(secret: bytes, public: _Public, *, is_seed: bool) -> bool:
     return key.public_key().public_bytes_raw() == public.mask_key
 
 
-MASKED = Backend("masked", MaskedSite, MaskedCoordinator, has_short_forms=True)
+MASKED = Backend("masked", MaskedSite, MaskedCoordinator, CoordinatorSum, tuple(Form))

@@ -1,6 +1,6 @@
 """What a study must know of the pretrained and the fixed networks, without loading torch."""
 
-from secure_fed.schema.draft import Draft
+from secure_fed.study.keys.draft import Draft
 
 STAGES = ("stem", "stage1", "stage2", "stage3", "stage4")
 

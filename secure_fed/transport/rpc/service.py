@@ -13,12 +13,12 @@ from grpc import StatusCode
 
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.messages import WIRE_VERSION
-from secure_fed.protocols.rpc import frames
-from secure_fed.protocols.rpc.admission import Admission, Allowance, Context
-from secure_fed.protocols.rpc.frames import Deadlines, Hello, Welcome
-from secure_fed.protocols.rpc.spool import Spool
-from secure_fed.protocols.rpc.stream import HungUpError, OverdueError, Stream, read_frame
 from secure_fed.protocols.wire import Packet
+from secure_fed.transport.rpc import frames
+from secure_fed.transport.rpc.admission import Admission, Allowance, Context
+from secure_fed.transport.rpc.frames import Deadlines, Hello, Welcome
+from secure_fed.transport.rpc.spool import Spool
+from secure_fed.transport.rpc.stream import HungUpError, OverdueError, Stream, read_frame
 
 _LINES_AT_ONCE = 60
 _LINES_A_SECOND = 0.1

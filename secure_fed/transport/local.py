@@ -9,14 +9,15 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.backends import backend_for
 from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.fixed_point import Contribution
-from secure_fed.protocols.link import Link
-from secure_fed.protocols.messages import COORDINATOR, Phase, Position, Start
+from secure_fed.protocols.messages import COORDINATOR, Phase, Position
 from secure_fed.protocols.phases import Total
-from secure_fed.protocols.series import SiteSeries, phases_of
-from secure_fed.protocols.standing import Standing
-from secure_fed.protocols.transport import Handler, MemoryTransport, Transport
+from secure_fed.protocols.site_driver import Assignment, SiteDriver
+from secure_fed.protocols.transitions import BroadcastAt, phases_of
 from secure_fed.protocols.wire import Packet, RunContext, Signer
+from secure_fed.transport.base import Handler, MemoryTransport, Transport
+from secure_fed.transport.link import Link
 
 
 class LocalSum:
@@ -49,25 +50,26 @@ class LocalSum:
         self._link = self._link or Link(
             self._context, self._keys[COORDINATOR], transport or MemoryTransport(self.handlers)
         )
-        machine = self._link.next_sum(spec, self._backend, Standing(), None if last else following)
-        total = self._link.conduct(machine, self._broadcast)
+        ahead = None if last else following
+        running = self._link.start(spec, self._backend, self._broadcast, Exclusions(), ahead)
+        total = self._link.conduct(running)
         self._spec = replace(spec, position=following)
         return total
 
     def _site(self, name: str, contribution: Contribution, leaves: Phase | None) -> Handler:
-        series = SiteSeries(self._context, self._spec.threshold, name)
-        signer = Signer(self._context, name, self._keys[name])
+        context, threshold = self._context, self._spec.threshold
+        driver = SiteDriver(context, threshold, name, BroadcastAt.START, spent=Position(0, 0))
+        signer = Signer(context, name, self._keys[name])
+
+        def assign(*_: object) -> Assignment:
+            return Assignment(self._spec, self._backend, lambda: contribution)
 
         def handle(packet: Packet) -> Packet | None:
-            incoming = self._context.open(packet, sender=COORDINATOR, recipient=name)
-            message, body = incoming.message, incoming.message.body
-            if leaves in phases_of(body):
+            request = context.open(packet, sender=COORDINATOR, recipient=name)
+            if leaves in phases_of(request.message.body):
                 return None
-            if isinstance(body, Start):
-                series.select(message.position, self._backend, body.keys)
-                answer = series.begin(self._spec, self._backend, body.keys, lambda: contribution)
-            else:
-                answer = series.receive(message, incoming.payload)
-            return signer.sign(message.position, COORDINATOR, answer)
+            return signer.sign(
+                request.message.position, COORDINATOR, driver.answer(request, assign)
+            )
 
         return handle

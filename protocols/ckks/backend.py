@@ -19,9 +19,10 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from secure_fed.protocols import ciphertexts, ckks_workers
 from secure_fed.protocols.backend import Backend, SumSpec
-from secure_fed.protocols.ciphertexts import BadCiphertextError, Ciphertext, SecretKey
+from secure_fed.protocols.ckks import ciphertexts, workers
+from secure_fed.protocols.ckks.ciphertexts import BadCiphertextError, Ciphertext, SecretKey
+from secure_fed.protocols.ckks.openers import SumWithOpeners, in_turn
 from secure_fed.protocols.derive import derive_key, digest
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.fixed_point import Contribution, Words
@@ -37,19 +38,13 @@ _ENCRYPTED = _SECRET + OVERHEAD
 _WRAPPED = ciphertexts.KEY_BYTES + OVERHEAD
 
 
-def _in_turn(spec: SumSpec, sites: Collection[str]) -> list[str]:
-    roster = spec.context.sites
-    first = spec.turn % len(roster)
-    return [site for site in roster[first:] + roster[:first] if site in sites]
-
-
 def _dealers(spec: SumSpec, listed: Collection[str]) -> list[str]:
     """Any `threshold` of the sites include one of these, and the first of them is one."""
-    return _in_turn(spec, listed)[: len(listed) - spec.threshold + 1]
+    return in_turn(spec, listed)[: len(listed) - spec.threshold + 1]
 
 
 class CkksSite:
-    """A site's `SiteHalf`: it deals or takes the key, encrypts, and opens one total at most."""
+    """A site's `Protector`: it deals or takes the key, encrypts, and opens one total at most."""
 
     def __init__(self, spec: SumSpec, name: str) -> None:
         self._spec, self._name = spec, name
@@ -90,7 +85,7 @@ class CkksSite:
                 share, _ENCRYPTED * (peer in dealers), Code.BAD_SHARES, f"the share from {peer}"
             )
         require_length(relayed, _WRAPPED, Code.BAD_SHARES, "the dealt key")
-        dealer = _in_turn(self._spec, {self._name, *encrypted})[0]
+        dealer = in_turn(self._spec, {self._name, *encrypted})[0]
         if dealer == self._name:
             assert self._own_key is not None
             return dealer, (self._own_key, self._own_secret)
@@ -106,17 +101,21 @@ class CkksSite:
         return [] if dealt else [dealer]
 
     def protect(
-        self, encrypted: Mapping[str, bytes], relayed: Buffer, contribution: Contribution
+        self,
+        spec: SumSpec,
+        encrypted: Mapping[str, bytes],
+        relayed: Buffer,
+        contribution: Contribution,
     ) -> Buffer:
         dealer, dealt = self._dealt(encrypted, relayed)
         if dealt is None:
             raise ViolationError(Code.BAD_SHARES, f"{dealer}'s key does not open")
         key, secret = dealt
-        tag_secret = derive_key(secret, "ckks tags", self._spec.id, self._spec.broadcast)
-        integers = self._spec.layout.integers(contribution.words())
+        tag_secret = derive_key(secret, "ckks tags", spec.id, spec.broadcast)
+        integers = spec.layout.integers(contribution.words())
         tags = tags_of(tag_secret, integers, [self._name]).tobytes()
         self._agreed = key, tag_secret
-        return b"".join([tags, *ckks_workers.encrypt(key, integers)])
+        return b"".join([tags, *workers.encrypt(key, integers)])
 
     def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer:
         agreed, self._agreed = self._agreed, None  # one try
@@ -129,7 +128,7 @@ class CkksSite:
         self, key: SecretKey, secret: bytes, survivors: Sequence[str], total: memoryview
     ) -> Buffer | None:
         size = self._spec.layout.count
-        slots, sound = ckks_workers.decrypt(key, total[TAG_BYTES:], ciphertexts.count_for(size))
+        slots, sound = workers.decrypt(key, total[TAG_BYTES:], ciphertexts.count_for(size))
         integers = slots[:size]  # the tags cover no more, so no more is released
         expected = tags_of(secret, integers, survivors).tobytes()
         if hmac.compare_digest(expected, total[:TAG_BYTES]) and sound:
@@ -138,7 +137,7 @@ class CkksSite:
 
 
 class CkksCoordinator:
-    """The `CoordinatorHalf` that adds ciphertexts and tags. It never holds the key."""
+    """The `Accumulator` that adds ciphertexts and tags. It never holds the key."""
 
     def __init__(self, spec: SumSpec) -> None:
         self._spec, self._count = spec, ciphertexts.count_for(spec.layout.count)
@@ -172,7 +171,7 @@ class CkksCoordinator:
 
     def begin_uploads(self, members: Sequence[str]) -> Buffer:
         self._tags, self._total = np.zeros(2, TAG), None
-        return self._wrapped[_in_turn(self._spec, members)[0]]
+        return self._wrapped[in_turn(self._spec, members)[0]]
 
     def accumulate(self, upload: memoryview) -> None:
         # Only seeded ciphertexts have this length, and no seed can be chosen to cancel a total.
@@ -217,4 +216,4 @@ class CkksCoordinator:
         return self._spec.layout.words(np.frombuffer(total, "<i4"))
 
 
-CKKS = Backend("ckks", CkksSite, CkksCoordinator, has_openers=True)
+CKKS = Backend("ckks", CkksSite, CkksCoordinator, SumWithOpeners)

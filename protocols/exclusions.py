@@ -23,7 +23,7 @@ FIRST_TERM = 16  # rounds
 _WARNING = 4  # rounds
 
 
-class Standing(Struct):
+class Exclusions(Struct):
     """It is plain data, and is kept in the checkpoint."""
 
     proven: list[str] = []

@@ -1,0 +1,1 @@
+"""The `ckks` back end: sites encrypt under a shared key, and two of them decrypt the total."""

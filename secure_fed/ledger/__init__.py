@@ -1,0 +1,1 @@
+"""The signed, hash-chained log in which each party records its messages."""

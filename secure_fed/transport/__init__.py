@@ -1,0 +1,1 @@
+"""How packets travel between the coordinator and the sites: in memory, or over gRPC."""
