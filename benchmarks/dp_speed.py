@@ -1,10 +1,8 @@
 """A DP epoch against stock Opacus on the same model and loss; and memory at 30M parameters."""
 
 import copy
-import tempfile
 import time
 import warnings
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -51,15 +49,11 @@ def setting(rows, **model):
 def ours(settings, extractor, rows, peer):
     head = extractor.trainable(extractor.initial_head)
     objective = Objective(extractor, head, *(() if peer is None else ("both", [(1.0, peer)])))
-    with tempfile.TemporaryDirectory() as folder:
-        trainer = PrivateTrainer(
-            settings,
-            settings.training_rows("a"),
-            Account(Path(folder), plan_privacy(settings, "a")),
-        )
-        started = time.perf_counter()
-        trainer.fit(TrainingJob("train", 1, 1), objective, rows)
-        return time.perf_counter() - started
+    account = Account(plan_privacy(settings, "a"))
+    trainer = PrivateTrainer(settings, settings.training_rows("a"), account)
+    started = time.perf_counter()
+    trainer.fit(TrainingJob("train", 1, 1), objective, rows)
+    return time.perf_counter() - started
 
 
 def stock(settings, extractor, rows, peer, ghost):

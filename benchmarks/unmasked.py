@@ -4,8 +4,6 @@ The rows, the clipping and the noise are the real ones. Only the protocol is lef
 changes no value but for rounding.
 """
 
-from pathlib import Path
-
 import numpy as np
 import torch
 
@@ -19,7 +17,7 @@ from secure_fed.runtime.broadcasts import StepInput
 from secure_fed.runtime.coordinator_half import Sum
 
 
-class _UnsavedAccount(Account):
+class _UnlimitedAccount(Account):
     def spend(self, name, round_):
         return self.plan[name]
 
@@ -58,7 +56,7 @@ def coordinated(plan, rows):
     """The coordinator's half after the run, and the number of sums. `rows` has each site's."""
     sites = {}
     for name, own in zip(plan.sites, rows, strict=True):
-        account = _UnsavedAccount(Path(name), plan_privacy(plan, name)) if plan.private else None
+        account = _UnlimitedAccount(plan_privacy(plan, name)) if plan.private else None
         sites[name] = site_half(plan, name, (own, own), account, None)
     coordinator = coordinator_half(plan, None)
     round_ = _Round(plan, sites, coordinator)

@@ -4,16 +4,19 @@ import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from secure_fed.clients.approval import Turn, bind_to_run, check_latest, find_approval
-from secure_fed.clients.budget import BUDGET_FILE, UNNAMED, Budget, Charge, check_records
+from secure_fed.clients.approval import Approval, find_approval
+from secure_fed.clients.budget import UNNAMED, Budget
 from secure_fed.clients.dataset import SiteData, load_site_data
 from secure_fed.clients.gate import Gate
-from secure_fed.clients.integrity import check_folder, tie_to_data
+from secure_fed.clients.identity_store import BUDGET_FILE, Charge
 from secure_fed.clients.policy import Policy, refuse_emptied
+from secure_fed.clients.run_store import RunStore, check_rows
 from secure_fed.clients.site import Site
 from secure_fed.clients.withdrawal import Withdrawal, stop_if_withdrawn, watching_for_withdrawal
+from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.errors import CellError, InputError, Problems, SecureFedError
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.account import account_for
@@ -39,7 +42,7 @@ log = logging.getLogger("secure_fed")
 
 @dataclass(frozen=True)
 class SiteSetup:
-    """The site's own plan. The study has no say in any of them."""
+    """Local settings that the study cannot override."""
 
     identity: Path
     data: Path
@@ -89,7 +92,6 @@ class Agent:
         check_ready(plan)
         privacy_plan(plan, self.name)
         check_memory(plan, self.name)
-        check_records(setup.identity)
         self._budget = Budget(setup.identity / BUDGET_FILE)
         self._budget.check(self._charge(self._approval))
         self._site: Site | None = None
@@ -115,17 +117,15 @@ class Agent:
         if self._approval is None:  # a file that cannot be read must leave no approved folder
             data = data or self._read()
         with locked(out), ExitStack() as stack:
-            approval = find_approval(out, self.name, plan)
-            if approval is None:
-                approval = Binding.new(self.name, None, plan)
-                approval.write(out / RUN_FILE)
-            key, joined = self._identity.card.signing_key, approval.run is not None
-            check_folder(out, plan, self.name, key, joined=joined)
-            check_latest(out, self._setup.identity, approval, key)
+            if find_approval(out, self.name, plan) is None:
+                Binding.new(self.name, None, plan).write(out / RUN_FILE)
+            key = self._identity.signing_key
+            approval = Approval(out, self._setup.identity, key)
             data = data or self._read()
-            tie_to_data(out, plan, data, self._setup.data)
-            self._budget.charge(self._charge(approval))
-            self._serve(approval.study_digest, lambda welcome: self._join(welcome, data, stack))
+            rows = check_rows(out, key, plan, Fingerprint.of(data), self._setup.data)
+            self._budget.charge(self._charge(approval.binding))
+            join = partial(self._join, approval, data, rows, stack)
+            self._serve(approval.binding.study_digest, join)
         return data
 
     def _read(self) -> SiteData:
@@ -171,43 +171,33 @@ class Agent:
             proxy=route.proxy_without_password,
         )
 
-    def _join(self, welcome: Welcome, data: SiteData, stack: ExitStack) -> Handler:
-        plan, setup, name = self._plan, self._setup, self.name
-        binding = bind_to_run(setup.out, setup.identity, welcome.run)
+    def _join(
+        self,
+        approval: Approval,
+        data: SiteData,
+        rows: Fingerprint | None,
+        stack: ExitStack,
+        welcome: Welcome,
+    ) -> Handler:
+        plan, setup, name, key = self._plan, self._setup, self.name, self._identity.signing_key
+        approval.spend_on(welcome.run)
         if self._handler is None:
-            turn = Turn(setup.out, setup.identity, binding, self._identity.card.signing_key)
-            context = roster.run_context(binding.study_digest, welcome.run, self.cards)
-            key = self._identity.signing_key
-            account = account_for(setup.out, plan, name)
+            context = roster.run_context(approval.binding.study_digest, welcome.run, self.cards)
+            store = RunStore(setup.out, plan, context, name, key, durable=True, data=rows)
+            stack.enter_context(closing(store))
+            account = account_for(plan, name, store.progress.spent)
             # No seed: the coordinator knows the study's, and must not know our batches.
             method = site_half(plan, name, data, account, seed=None)
-            gate = Gate(
-                setup.out,
-                plan,
-                context,
-                name,
-                key,
-                durable=True,
-                policy=setup.policy,
-                account=account,
-            )
-            stack.enter_context(closing(gate))
-            self._site = site = Site(
-                setup.out,
-                plan,
-                context,
-                name,
-                gate,
-                method.contribute,
-                keep_model=lambda model: write_bytes(setup.out / MODEL_FILE, model),
-            )
+            gate = Gate(store, key, policy=setup.policy, account=account)
+            keep_model = partial(write_bytes, setup.out / MODEL_FILE)
+            self._site = site = Site(store, gate, method.contribute, keep_model)
 
             def handle(packet: Packet) -> Packet:
                 stop_if_withdrawn(setup.out)
                 self._is_answering = True
                 answer = site.handle(packet)
                 self._is_answering = False
-                turn.advance(gate.head.digest)  # raises if a copy has answered meanwhile
+                approval.note_answer(store.ledger.head)  # raises if a copy has answered meanwhile
                 stop_if_withdrawn(setup.out)
                 return answer
 

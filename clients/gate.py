@@ -1,29 +1,27 @@
 """The egress gate: the only way out of a site.
 
-The gate alone holds the site's signing key, and nothing unsigned is a packet. Each
-message is checked against the study and the site's policy, then written to the ledger,
-and only then returned for the wire. `_CONTENTS` lists every kind of message that can leave.
+Only the gate signs messages, and nothing unsigned is a packet. Each message is checked against
+the study and the site's policy, then written to the ledger together with the site's state, and
+only then returned for the wire. `_CONTENTS` lists every kind of message that can leave.
 """
 
 import json
 import math
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secure_fed.clients.policy import Policy
-from secure_fed.ledger.chain import ChainLog, Entry, Header
-from secure_fed.plan.plan import Plan, canonical
+from secure_fed.clients.run_store import RunStore
+from secure_fed.ledger.entries import Entry, fields_column, noise_column, now
+from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import PlannedSum, Schedule
 from secure_fed.protocols.backends import BACKENDS, BackendFacts
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.messages import (
     COORDINATOR,
     Body,
-    ChainHead,
     Endorsement,
     Keys,
     LedgerHead,
@@ -36,12 +34,10 @@ from secure_fed.protocols.messages import (
     Shares,
 )
 from secure_fed.protocols.transitions import PHASE_OF, TRANSITIONS, Form
-from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer
+from secure_fed.protocols.wire import Outgoing, Packet, Signer
 
 if TYPE_CHECKING:
     from secure_fed.privacy.account import Account
-
-LEDGER_FILE = "ledger.sqlite"
 
 
 class Content(NamedTuple):
@@ -99,37 +95,22 @@ def sendable(plan: Plan) -> Iterator[tuple[type[Body], Content]]:
             yield from _EARLY.items()
 
 
-def is_withdrawal(entry: Entry) -> bool:
-    """Whether a ledger's entry is its site's notice that it leaves the run."""
-    return entry.kind == Refusal.kind() and Code.WITHDRAWN in entry.fields
-
-
 class Gate:
     """Signs what the plan and the policy allow, and records it first."""
 
     def __init__(
         self,
-        folder: Path,
-        plan: Plan,
-        context: RunContext,
-        name: str,
+        store: RunStore,
         key: Ed25519PrivateKey,
         *,
-        durable: bool,
         policy: Policy | None = None,
         account: "Account | None" = None,
     ) -> None:
         """A simulated site has no `policy`, and is bound by the study alone."""
         self._policy, self._account = policy, account
-        self._plan, self._context, self._name = plan, context, name
-        self._schedule = Schedule(plan, context)
-        self._signer = Signer(context, name, key)
-        header = Header.of(name, context, canonical(plan.agreed))
-        self._ledger = ChainLog(folder / LEDGER_FILE, header, key, durable=durable)
-
-    @property
-    def head(self) -> ChainHead:
-        return self._ledger.head
+        self._store, self._plan = store, store.plan
+        self._schedule = Schedule(store.plan, store.context)
+        self._signer = Signer(store.context, store.name, key)
 
     @property
     def max_refusals(self) -> float:
@@ -150,21 +131,21 @@ class Gate:
         packet = self._signer.sign(position, COORDINATOR, outgoing)
         fields, protection = _describe(outgoing, planned)
         account = self._account if isinstance(outgoing.body, Receipt) else None
-        self._ledger.append(
+        self._store.save(
             Entry(
-                time=datetime.now(UTC).isoformat(timespec="milliseconds"),
-                run=self._context.run,
+                time=now(),
+                run=self._store.context.run,
                 round=position.round,
                 step=position.step,
-                sender=self._name,
+                sender=self._store.name,
                 recipient=COORDINATOR,
                 kind=outgoing.body.kind(),
-                fields=json.dumps(fields),
+                fields=fields_column(fields),
                 protection=protection,
                 size=packet.size,
                 sha256=packet.digest().hex(),
                 cohort=json.dumps(list(cohort)),
-                dp_mechanism=json.dumps(account.so_far()) if account else "none",
+                dp_mechanism=noise_column(account.so_far() if account else None),
                 evidence=evidence,
             )
         )
@@ -172,7 +153,7 @@ class Gate:
 
     def send_ledger_head(self, finish: bytes) -> Packet:
         """Keep the coordinator's signed transcript head, and give it this ledger's."""
-        outgoing = Outgoing(LedgerHead(self._ledger.head))
+        outgoing = Outgoing(LedgerHead(self._store.ledger.head))
         return self.send(self._schedule.end, outgoing, evidence=finish.hex())
 
     def _check(
@@ -206,9 +187,6 @@ class Gate:
         if kind not in BEFORE_A_COHORT and len(cohort) < aggregation.threshold:
             raise ViolationError(Code.POLICY, "the cohort is below the study's threshold")
 
-    def close(self) -> None:
-        self._ledger.close()
-
 
 def _contents_in(planned: PlannedSum | None) -> dict[type[Body], Content]:
     return contents(BACKENDS[planned.backend.name] if planned else None)
@@ -216,15 +194,15 @@ def _contents_in(planned: PlannedSum | None) -> dict[type[Body], Content]:
 
 def _describe(
     outgoing: Outgoing, planned: PlannedSum | None
-) -> tuple[list[dict[str, object]], str]:
+) -> tuple[list[tuple[str, Sequence[int]]], str]:
     body = outgoing.body
     if isinstance(body, Receipt) and planned:
         segments = planned.spec.layout.segments
-        return [{"name": s.name, "shape": s.shape} for s in segments], planned.backend.name
+        return [(s.name, s.shape) for s in segments], planned.backend.name
     name, protection, *_ = _contents_in(planned)[type(body)]
     if isinstance(body, Refusal):
         name = f"{name}: {body.code}"
     shapes = {name: [len(body.shares)] if isinstance(body, Shares) else []}
     if isinstance(body, Endorsement | Reveal) and body.early:
         shapes[_EARLY[type(body)].id] = [len(body.early)] if isinstance(body, Reveal) else []
-    return [{"name": name, "shape": shape} for name, shape in shapes.items()], protection
+    return list(shapes.items()), protection

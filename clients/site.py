@@ -12,19 +12,18 @@ and the earlier sums that the broadcast proves. Nothing else that a coordinator 
 import logging
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 
 import msgspec
 import torch
+from safetensors.torch import load
 
-from secure_fed.clients.gate import LEDGER_FILE, Gate
-from secure_fed.clients.opening import BadTotals
-from secure_fed.clients.state import SiteState
+from secure_fed.clients.gate import Gate
+from secure_fed.clients.run_store import RunStore
 from secure_fed.errors import SecureFedError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.final_model import check_final_model
+from secure_fed.learning.tensor_files import in_group, pack
 from secure_fed.plan.grid import clipped
-from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import PlannedSum, Schedule
 from secure_fed.protocols.backends import BACKENDS
 from secure_fed.protocols.broadcast import Broadcast
@@ -44,7 +43,7 @@ from secure_fed.protocols.messages import (
 )
 from secure_fed.protocols.site_driver import Assignment, SiteDriver
 from secure_fed.protocols.transitions import BroadcastAt
-from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext
+from secure_fed.protocols.wire import Incoming, Outgoing, Packet
 from secure_fed.runtime.broadcasts import StepInput, read_step
 
 # (step, given, a copy of the method's memory) -> the tensors to be summed
@@ -56,21 +55,24 @@ log = logging.getLogger("secure_fed")
 
 
 class Site:
+    """Answers the coordinator. `contribute` computes a step, and `keep_model` stores the result."""
+
     def __init__(
         self,
-        folder: Path,
-        plan: Plan,
-        context: RunContext,
-        name: str,
+        store: RunStore,
         gate: Gate,
         contribute: Contribute,
         keep_model: Callable[[bytes], None] = lambda model: None,
     ) -> None:
+        plan, context, name = store.plan, store.context, store.name
         self._plan, self._context, self._name = plan, context, name
         self._gate, self._contribute = gate, contribute
         self._schedule = Schedule(plan, context)
         self._threshold = plan.aggregation.threshold
-        self._state = SiteState(folder)
+        self._store, self._state = store, store.progress  # the gate saves it with each answer
+        tensors = load(saved) if (saved := store.memory()) else {}
+        self._memory = in_group(tensors, "memory/")  # the method's own, as the history leaves it
+        self._draft = in_group(tensors, "draft/")  # the memory as the last step left it
         self._history = History(context).plus(self._state.links)
         self._planned: PlannedSum | None = None  # the last sum begun
         # Its secrets are in memory only, so a site that restarts needs fresh keys.
@@ -79,7 +81,6 @@ class Site:
         )
         self._keep_model = keep_model
         self._bad_requests = self._endings = 0
-        self._bad_totals = BadTotals(folder / LEDGER_FILE, context.keys[name])
 
     @property
     def ended(self) -> bool:
@@ -101,6 +102,7 @@ class Site:
                 self._note_bad_total()
             self._bad_requests += 1
             if self._bad_requests > MAX_BAD_REQUESTS:
+                self._store.save()
                 raise SecureFedError(
                     f"the coordinator has sent over {MAX_BAD_REQUESTS} bad requests within one "
                     f"sum, the last: {violation}; ask its operator why before you start again"
@@ -118,7 +120,10 @@ class Site:
         if isinstance(message.body, Finish):
             return self._finish(incoming, message.body)
         if isinstance(message.body, OpenRequest) and self._planned:
-            self._bad_totals.check(BACKENDS[self._planned.backend.name].max_bad_totals)
+            found = self._state.bad_totals
+            if found >= BACKENDS[self._planned.backend.name].max_bad_totals:
+                text = f"this site has refused {found} totals, and opens no more"
+                raise ViolationError(Code.POLICY, text)
         answer = self._driver.answer(incoming, self._assign)
         assert self._planned is not None
         return self._send(self._planned, answer)
@@ -133,15 +138,20 @@ class Site:
     def _note_bad_total(self) -> None:
         """Any peer can cause one. Only if the run cannot do without that peer is it over."""
         self._driver.erase()
-        self._bad_totals.count += 1
+        self._state.bad_totals += 1
         if self._threshold == len(self._context.sites):
             self._state.ended = True
-            self._state.erase()
-            self._save()
+            self._forget_rows()
 
-    def _save(self) -> None:
-        self._state.ledger_entries = self._gate.head.entries
-        self._state.save()
+    def _remember(self, memory: Tensors, draft: Tensors, broadcast: bytes | None) -> None:
+        self._memory, self._draft, self._state.draft_broadcast = memory, draft, broadcast
+        tensors = {f"memory/{name}": value for name, value in memory.items()}
+        tensors |= {f"draft/{name}": value for name, value in draft.items()}
+        self._store.keep_memory(pack(tensors) if tensors else b"")
+
+    def _forget_rows(self) -> None:
+        self._remember({}, {}, None)
+        self._state.data = None
 
     def _assign(self, position: Position, start: Start, broadcast: Broadcast) -> Assignment:
         """Check a step's history and broadcast. This changes nothing, and reads no row."""
@@ -166,7 +176,6 @@ class Site:
         state, position = self._state, planned.spec.position
         self._history, self._planned, self._bad_requests = history, planned, 0
         state.position, state.links = position, history.links
-        state.memory, state.draft, state.draft_broadcast = memory, {}, None
         at = {"event": "step", "round": position.round, "step": planned.step.name}
         log.info("round %d/%d: %s", position.round, self._plan.rounds, at["step"], extra=at)
         draft = self._copy(memory)
@@ -174,13 +183,13 @@ class Site:
             contribution = self._compute(planned, given, draft)
         except ViolationError:
             state.refusals += 1
-            self._save()
+            self._remember(memory, {}, None)
+            self._store.save()
             self._stop_if_refusals_reach(self._gate.max_refusals + 1)
             raise
         for name in planned.step.kept:
             draft[name] = draft.get(name, 0) + torch.from_numpy(contribution.as_summed(name))
-        state.draft, state.draft_broadcast = draft, broadcast
-        self._save()  # with the position, so that no mask of this sum is ever made again
+        self._remember(memory, draft, broadcast)
         return contribution
 
     def _check_timing(self, new_links: tuple[HistoryLink, ...], position: Position) -> None:
@@ -193,12 +202,12 @@ class Site:
 
     def _memory_after(self, new_links: tuple[HistoryLink, ...]) -> Tensors:
         """The draft, if history has its sum with this site in it. Else the memory as it was."""
-        state, memory = self._state, self._state.memory
+        state, memory = self._state, self._memory
         for link in new_links:
             if self._name not in self._history.survivors(link):
                 continue
             if (link.position, link.broadcast) == (state.position, state.draft_broadcast):
-                memory = state.draft
+                memory = self._draft
             else:
                 raise ViolationError(
                     Code.BAD_HISTORY,
@@ -253,6 +262,7 @@ class Site:
         model = incoming.message.payload
         check_model_proof(self._context, model, finish.signatures, self._threshold)
         self._end(self._state.signed_model or model)
+        self._store.save()
         self._keep_model(bytes(incoming.payload))
         return self._gate.send_ledger_head(msgspec.msgpack.encode(incoming.signed))
 
@@ -268,5 +278,4 @@ class Site:
         self._state.position, self._state.signed_model = self._schedule.end, signed_model
         self._driver.spent = self._schedule.end
         self._driver.erase()
-        self._state.erase()
-        self._save()
+        self._forget_rows()

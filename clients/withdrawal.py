@@ -14,9 +14,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from secure_fed.clients.approval import Turn, bind_to_run
+from secure_fed.clients.approval import Approval
 from secure_fed.clients.gate import Gate
-from secure_fed.clients.progress import read_site_progress
+from secure_fed.clients.run_store import RunStore
 from secure_fed.errors import InputError, SecureFedError
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.errors import Code
@@ -25,7 +25,6 @@ from secure_fed.protocols.messages import COORDINATOR, Refusal
 from secure_fed.protocols.wire import Outgoing
 from secure_fed.storage import locked, read_json, write_json
 from secure_fed.study import roster
-from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.transport.rpc.dialer import Dialer, RefusedError
 from secure_fed.transport.rpc.route import Route, RouteError
 
@@ -121,9 +120,10 @@ class Leaving:
                 ) from None
 
     def _deliver(self, record: Withdrawal, route: Route | None) -> None:
-        binding = Binding.read(self.folder / RUN_FILE)
+        approval = Approval(self.folder, self.home, self.identity.signing_key)
+        binding = approval.binding
         if binding.run:
-            self._sign(record, binding)
+            self._sign(record, approval)
         if route is None:
             raise RefusedError("its address is not on record; give --coordinator")
         card = roster.pinned_cards(self.plan.pins)[COORDINATOR]
@@ -131,23 +131,23 @@ class Leaving:
         dialer = Dialer(self.identity, card, route, binding.study_digest, deadlines)
         route.check(card, _NETWORK_SECONDS)
         if binding.run is None:  # it never joined, so it must first learn which run it leaves
-            self._sign(record, bind_to_run(self.folder, self.home, dialer.probe().run))
+            approval.spend_on(dialer.probe().run)
+            self._sign(record, approval)
         if not dialer.probe(bytes.fromhex(record.notice or "")).withdrawn:
             raise RefusedError("it is serving another run")
         record.delivered = True
         record.write(self.folder)
 
-    def _sign(self, record: Withdrawal, binding: Binding) -> None:
+    def _sign(self, record: Withdrawal, approval: Approval) -> None:
         if record.notice:
             return
+        folder, binding, key = self.folder, approval.binding, self.identity.signing_key
         assert binding.run is not None
-        folder, card, plan = self.folder, self.identity.card, self.plan
-        turn = Turn(folder, self.home, binding, card.signing_key)
-        cards = roster.pinned_cards(plan.pins)
+        cards, name = roster.pinned_cards(self.plan.pins), self.identity.card.name
         context = roster.run_context(binding.study_digest, binding.run, cards)
-        key, position = self.identity.signing_key, read_site_progress(folder).position
-        with closing(Gate(folder, plan, context, card.name, key, durable=True)) as gate:
-            packet = gate.send(position, Outgoing(Refusal(Code.WITHDRAWN)))
-            turn.advance(gate.head.digest)  # so no earlier copy of the folder can go on
+        with closing(RunStore(folder, self.plan, context, name, key, durable=True)) as store:
+            notice = Outgoing(Refusal(Code.WITHDRAWN))
+            packet = Gate(store, key).send(store.progress.position, notice)
+            approval.note_answer(store.ledger.head)  # so no earlier copy of the folder can go on
         record.notice = packet.envelope.hex()
         record.write(folder)

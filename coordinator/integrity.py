@@ -1,7 +1,7 @@
 """Before a coordinator goes on with a run: are its files whole, and is its data the same?
 
 One that took a lost file for a fresh start would begin sums that the sites have answered.
-The checkpoint and the transcript bear witness to each other.
+The checkpoint and the transcript are compared, to detect truncation or a stale backup.
 """
 
 from pathlib import Path
@@ -16,8 +16,10 @@ from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.errors import InputError
 from secure_fed.ledger.chain import BrokenChainError, read_chain
+from secure_fed.ledger.database import has_content
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.history import History
+from secure_fed.protocols.messages import Start
 from secure_fed.storage import CHECKPOINT_FILE
 
 _WAY_BACK = (
@@ -29,18 +31,18 @@ _WAY_BACK = (
 def check_folder(folder: Path, key: Ed25519PublicKey, progress: Progress, history: History) -> None:
     """`progress` and `history` are the checkpoint's, or empty if there is none."""
     checkpoint, transcript = folder / CHECKPOINT_FILE, folder / TRANSCRIPT_FILE
-    if not transcript.exists() or transcript.stat().st_size == 0:
+    if not has_content(transcript):
         if any(step.is_sum for step in progress.steps):
             raise _damaged(transcript, "is missing or empty")
         return
     try:
-        entries = read_chain(transcript, key)[1]
+        entries = read_chain(transcript, key).entries
     except BrokenChainError as error:
         raise InputError(f"{error}; {_WAY_BACK}") from None
     if len(entries) < progress.transcript_entries:
         had = progress.transcript_entries
         raise _damaged(transcript, f"is cut short: it had {had} entries or more")
-    starts = [entry for entry in entries if entry.kind == "Start"]
+    starts = [entry for entry in entries if entry.is_a(Start)]
     if not starts:
         return
     if not checkpoint.exists():

@@ -72,7 +72,13 @@ class Coordinator:
         check_folder(own, key, self._progress, self._history)
         tie_to_data(self._progress, plan, data)
         self.withdrawals = Withdrawals(own, context)
-        self.at: tuple[int, str | None] = self._progress.round, None  # the round, and its stage
+        self._record: StepRecord | None = None  # of the latest stage
+
+    @property
+    def at(self) -> tuple[int, str | None]:
+        """The round, and the name of the stage or of the step that it sums."""
+        record = self._record
+        return (record.round, record.name) if record else (self._progress.round, None)
 
     @property
     def has_started(self) -> bool:
@@ -120,7 +126,7 @@ class Coordinator:
         if progress.stage == 0:
             progress.rounds.append(RoundRecord(progress.round))
         record = StepRecord(progress.round, getattr(stage, "__name__", "stage"))
-        self.at = progress.round, record.name
+        self._record = record
         self._monitor.stage_started(progress.round, record.name)
         round_ = StageRound(
             self._plan,

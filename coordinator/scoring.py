@@ -14,9 +14,9 @@ from secure_fed.learning.model import RegressionModel
 from secure_fed.learning.scores import score_rows, score_tallies
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
+from secure_fed.plan.steps import EVALUATION
 from secure_fed.plan.tallies import tallies_of
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, Round, Sum
-from secure_fed.study.compiler import EVALUATION
 
 _ROUNDING = 1 / 12  # the variance that rounding a noised count adds
 

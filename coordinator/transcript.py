@@ -1,14 +1,13 @@
 """The coordinator's log of every packet, to match against the sites' ledgers."""
 
-import json
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from datetime import UTC, datetime
 from pathlib import Path
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from secure_fed.ledger.chain import ChainLog, Entry, Header
+from secure_fed.ledger.chain import ChainLog
+from secure_fed.ledger.entries import Entry, Header, fields_column, now
 from secure_fed.plan.plan import Plan, canonical
 from secure_fed.plan.schedule import PlannedSum
 from secure_fed.protocols.errors import Code
@@ -54,27 +53,29 @@ class Transcript(Recorder):
     ) -> None:
         """Name what the coming sum broadcasts, the target's share in it included, and uploads."""
         segments, self._history = planned.spec.layout.segments, history
-        self._broadcast = json.dumps([{"name": k, "shape": v} for k, v in broadcast.items()])
-        self._upload = json.dumps([{"name": s.name, "shape": s.shape} for s in segments])
+        self._broadcast = fields_column(broadcast.items())
+        self._upload = fields_column((s.name, s.shape) for s in segments)
         self._backend, self._position = planned.backend.name, planned.spec.position
 
     def has_begun(self, position: Position) -> bool:
         """Entries are written before the wire, so every sum that was ever begun is here."""
-        last = self.log.last("Start", COORDINATOR)
-        return last is not None and position <= Position(last.round, last.step)
+        last = self.log.last(Start, COORDINATOR)
+        return last is not None and position <= last.position
 
     def has_ledger_head(self, site: str) -> bool:
         """Whether the site has sent its last message, and so has the final model."""
-        return self.log.last(LedgerHead.kind(), site) is not None
+        return self.log.last(LedgerHead, site) is not None
 
     def end(self, position: Position, model: Payload) -> None:
         """A finished run's last entry, which names its model. Without it, the tail was cut off."""
-        now, digest = datetime.now(UTC).isoformat(timespec="milliseconds"), model.digest().hex()
+        digest = model.digest().hex()
         at = (position.round, position.step, COORDINATOR, COORDINATOR)
-        self.log.append(Entry(now, self._run, *at, "End", "[]", "public", len(model.data), digest))
+        self.log.append(
+            Entry(now(), self._run, *at, "End", "[]", "public", len(model.data), digest)
+        )
 
     def together(self) -> AbstractContextManager[None]:
-        return self.log.together()
+        return self.log.database.transaction(keep_on_error=True)
 
     def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None:
         self.bytes_down += packet.size
@@ -100,10 +101,10 @@ class Transcript(Recorder):
             case ModelSignature() | LedgerHead() | Refusal(code=Code.WITHDRAWN):
                 evidence = packet.envelope
             case Proposal() | Finish():
-                fields = json.dumps([{"name": "final model", "shape": []}])
+                fields = fields_column([("final model", ())])
         self.log.append(
             Entry(
-                time=datetime.now(UTC).isoformat(timespec="milliseconds"),
+                time=now(),
                 run=self._run,
                 round=position.round,
                 step=position.step,

@@ -65,7 +65,7 @@ class Withdrawals:
         """Add to the transcript the notices that it lacks."""
         for site in sorted(self._notices.keys() - self._recorded):
             packet = Packet(Payload(), self._notices[site].envelope)
-            last, message = transcript.log.last("Refusal", site), decode(packet.envelope)[1]
+            last, message = transcript.log.last(Refusal, site), decode(packet.envelope)[1]
             if last is None or last.sha256 != packet.digest().hex():
                 transcript.received(message.position, site, message.body, packet)
             self._recorded.add(site)

@@ -94,8 +94,11 @@ class PhasedSum(ABC):
         site, body = message.sender, message.body
         if message.position != self.spec.position or site in self._answers:
             raise ViolationError(Code.REPLAYED, f"{site}'s answer is old or doubled")
+        exchanges = TRANSITIONS[self.form]
+        if type(body) not in (Refusal, *(exchange.answer for exchange in exchanges.values())):
+            raise ViolationError(Code.MALFORMED, "it is no answer in this form of sum")
         is_complaint = isinstance(body, Refusal) and self.phase is Phase.MASKED_INPUT
-        is_due = is_complaint or type(body) is TRANSITIONS[self.form][self.phase].answer
+        is_due = is_complaint or type(body) is exchanges[self.phase].answer
         if site not in self._asked or not is_due:
             raise ViolationError(Code.OUT_OF_ORDER, f"{site}'s answer is not due")
         if len(incoming.payload) > (0 if isinstance(body, Refusal) else self.payload_limit):

@@ -102,7 +102,9 @@ class SiteDriver:
 
     def _require_unspent(self, position: Position) -> None:
         if position <= self.spent:
-            raise ViolationError(Code.REPLAYED, "this sum, or a later one, was begun before")
+            is_numbered = self._broadcast_at is BroadcastAt.UPLOAD  # a study's log gives the round
+            which = f"sum {position.round}" if is_numbered else "this sum"
+            raise ViolationError(Code.REPLAYED, f"{which}, or a later one, is spent")
 
     def _prepare(self, position: Position) -> Outgoing:
         """Give fresh keys for a masked sum whose broadcast is still to come."""

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.plan import Plan
+from secure_fed.plan.steps import EVALUATION
 from secure_fed.protocols.errors import SumFailedError
-from secure_fed.study.compiler import EVALUATION
 from secure_fed.threat_models.federation import federation
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.honest import HonestRounds

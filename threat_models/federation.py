@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.policy import Policy
+from secure_fed.clients.run_store import RunStore
 from secure_fed.clients.site import Contribute, Site
 from secure_fed.coordinator.checkpoint import load_checkpoint
 from secure_fed.coordinator.dataset import CoordinatorData
@@ -66,6 +67,7 @@ class Federation(Recorder):
         self.sites: dict[str, Site] = {}
         self.handlers: dict[str, Handler] = {}
         self.folders: dict[str, Path] = {}
+        self.stores: dict[str, RunStore] = {}
         self.truth: dict[str, Tensors] = {}
         self.uploads: dict[str, bytes] = {}  # of the latest sum, opened or not
         self.refusals: dict[str, None] = {}  # the codes with which sites have answered
@@ -91,29 +93,25 @@ class Federation(Recorder):
         plan, context = self.plan, context or self.context
         if not resume:
             self.folders[name] = Path(tempfile.mkdtemp(dir=self._folder))
-        folder, self.machine = self.folders[name], None  # a new process holds no secrets
-        account = account_for(folder, plan, name)
+        self.machine, key = None, key or self.keys[name]  # a new process holds no secrets
+        if name in self.stores:
+            self.stores[name].close()
+        store = self.stores[name] = RunStore(
+            self.folders[name], plan, context, name, key, durable=False
+        )
+        self._stack.enter_context(closing(store))
+        account = account_for(plan, name, store.progress.spent)
         method = site_half(plan, name, (rows, rows), account, plan.seed)
         if account and noise != 1:
             normal = account.random.normal
             account.random.normal = lambda count: noise * normal(count)  # type: ignore[method-assign]
-        gate = Gate(
-            folder,
-            plan,
-            context,
-            name,
-            key or self.keys[name],
-            durable=False,
-            policy=policy,
-            account=account,
-        )
-        self._stack.enter_context(closing(gate))
+        gate = Gate(store, key, policy=policy, account=account)
 
         def contribute(step: str, given: StepInput, memory: Tensors) -> Tensors:
             self.truth[name] = (instead or method.contribute)(step, given, memory)
             return self.truth[name]
 
-        self.sites[name] = kind(folder, plan, context, name, gate, contribute)
+        self.sites[name] = kind(store, gate, contribute)
         self.handlers[name] = self.sites[name].handle
 
     def secure_sum(

@@ -50,7 +50,7 @@ class _TrainsInPlace(CopaSite):
 
 class _KeepsEveryStep(Site):
     def _memory_after(self, new_links: object) -> Tensors:
-        return self._state.draft or self._state.memory
+        return self._draft or self._memory
 
 
 class _NotInReceipts(History):

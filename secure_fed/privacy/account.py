@@ -1,21 +1,15 @@
 """A site's account for one run: it holds the site to its plan, across restarts."""
 
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor
 
-from secure_fed.errors import InputError
+from secure_fed.ledger.entries import NoiseRecord
 from secure_fed.plan.mechanisms import Mechanism
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.accounting import PrivacyPlan, plan_privacy
 from secure_fed.privacy.randomness import SecureRandom
-from secure_fed.storage import read_json, write_json
-
-FORMAT = 1
 
 
 class BudgetSpentError(Exception):
@@ -23,16 +17,13 @@ class BudgetSpentError(Exception):
 
 
 class Account:
-    def __init__(self, folder: Path, plan: PrivacyPlan) -> None:
+    """`spent` has the rounds in which each release was computed. It is changed in place, and the
+    caller must store it before anything that was computed leaves the site.
+    """
+
+    def __init__(self, plan: PrivacyPlan, spent: dict[str, list[int]] | None = None) -> None:
         self.plan, self.random = plan, SecureRandom()
-        self.path = folder / "privacy-account.json"
-        self._spent: dict[str, list[int]] = {}  # release -> the rounds in which it was computed
-        if self.path.exists():
-            stored = read_json(self.path, FORMAT).get("spent")
-            try:
-                self._spent = msgspec.convert(stored, dict[str, list[int]])
-            except msgspec.ValidationError:
-                raise InputError(f"{self.path} is damaged; restore it from a backup") from None
+        self._spent = {} if spent is None else spent
 
     def spend(self, name: str, round_: int) -> Mechanism:
         """Call before computing. A round's share is spent once, whether or not it is sent."""
@@ -40,7 +31,6 @@ class Account:
         if round_ not in release.rounds or round_ in spent:
             raise BudgetSpentError(f"the plan has no further {name} release in round {round_}")
         spent.append(round_)
-        write_json(self.path, {"format": FORMAT, "spent": self._spent}, mode=0o600)
         return release
 
     def noised(self, name: str, round_: int, exact: Callable[[], Tensor]) -> Tensor:
@@ -52,20 +42,20 @@ class Account:
             return total.add_(self.random.normal(total.numel()).view_as(total), alpha=deviation)
         return self.random.add_noise(total, deviation)
 
-    def so_far(self) -> list[dict[str, Any]]:
+    def so_far(self) -> list[NoiseRecord]:
         """For the ledger: the noise that this site has added, from which ε can be recomputed."""
         return [
-            {
-                "release": release.name,
-                "sensitivity": release.sensitivity,
-                "noise_multiplier": release.own_multiplier,
-                "sampling_rate": release.sampling_rate,
-                "count": release.per_round * len(self._spent.get(release.name, ())),
-            }
+            NoiseRecord(
+                release.name,
+                release.sensitivity,
+                release.own_multiplier,
+                release.sampling_rate,
+                count=release.per_round * len(self._spent.get(release.name, ())),
+            )
             for release in self.plan.releases
         ]
 
 
-def account_for(folder: Path, plan: Plan, site: str) -> Account | None:
-    """The account that the site keeps in `folder`; None without DP."""
-    return Account(folder, plan_privacy(plan, site)) if plan.private else None
+def account_for(plan: Plan, site: str, spent: dict[str, list[int]] | None = None) -> Account | None:
+    """Return the site's account, or None if the plan has no DP."""
+    return Account(plan_privacy(plan, site), spent) if plan.private else None

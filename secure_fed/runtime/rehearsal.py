@@ -5,10 +5,8 @@ returns. But a fault is better found now than after every site has read its data
 """
 
 import math
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,7 +19,7 @@ from secure_fed.learning.machine import seeded
 from secure_fed.learning.tasks import task_of
 from secure_fed.plan.method import DeclarationError
 from secure_fed.plan.plan import Plan
-from secure_fed.plan.steps import Step, Summand
+from secure_fed.plan.steps import EVALUATION, Step, Summand
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.accounting import PrivacyPlan
 from secure_fed.protocols.errors import ViolationError
@@ -35,7 +33,6 @@ from secure_fed.runtime.coordinator_half import (
     declared_step,
 )
 from secure_fed.runtime.site_half import SiteHalf, SiteMethod
-from secure_fed.study.compiler import EVALUATION
 
 _ROWS = 8
 _BATCHES = 4
@@ -93,9 +90,9 @@ def _play(plan: Plan, name: str, rows: Rows, more_rounds: set[int]) -> list[tupl
     # Only the coordinator has the file of a start model.
     plan = replace(plan, model=plan.model.model_copy(update={"start_from": None}))
     target, reached = rows.x[: plan.shared_target_rows or _ROWS] if plan.target else None, []
-    with tempfile.TemporaryDirectory() as folder, torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]):
         brief = tuple(replace(mechanism, per_round=1) for mechanism in plan.mechanisms(name))
-        account = Account(Path(folder), PrivacyPlan(0, 0, brief)) if plan.private else None
+        account = Account(PrivacyPlan(0, 0, brief)) if plan.private else None
         site = site_half(plan, name, (rows, rows), account, plan.seed)
         coordinator, memory = coordinator_half(plan, target), Tensors()
         for number in sorted({1, *more_rounds}):

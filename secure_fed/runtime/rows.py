@@ -21,11 +21,10 @@ from secure_fed.learning.trainer import Trainer, TrainingJob
 from secure_fed.plan.method import DeclarationError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
-from secure_fed.plan.steps import Release
+from secure_fed.plan.steps import EVALUATION, Release
 from secure_fed.privacy.bounding import Contributions, Values, bounded_total
 from secure_fed.privacy.memory import is_out_of_memory, stopping_without_memory
 from secure_fed.runtime.withheld import Withheld
-from secure_fed.study.compiler import EVALUATION
 
 if TYPE_CHECKING:
     from secure_fed.privacy.account import Account

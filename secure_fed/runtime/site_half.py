@@ -13,12 +13,12 @@ from secure_fed.learning.machine import seeded
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.scores import tally
 from secure_fed.plan.feature_mean import FEATURE_MEAN
+from secure_fed.plan.steps import EVALUATION
 from secure_fed.plan.tallies import tallies_of
 from secure_fed.plan.terms import Terms
 from secure_fed.privacy.bounding import Products
 from secure_fed.runtime.broadcasts import StepInput
 from secure_fed.runtime.rows import SiteRows
-from secure_fed.study.compiler import EVALUATION
 
 
 class SiteHalf:

@@ -4,22 +4,27 @@ import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
 from secure_fed.clients.dataset import SiteData, load_site_data
 from secure_fed.clients.gate import Gate
-from secure_fed.clients.integrity import check_folder, tie_to_data
+from secure_fed.clients.run_store import LEDGER_FILE, RunStore, check_rows, check_store
 from secure_fed.clients.site import Contribute, Site
 from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.runner import Coordinator
+from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
+from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.data.labels import require_events
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.trainer import TrainingJob
+from secure_fed.ledger.chain import read_tail
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.privacy.account import account_for
 from secure_fed.privacy.preflight import privacy_plan
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.transitions import phases_of
-from secure_fed.protocols.wire import Packet, RunContext, decode
+from secure_fed.protocols.wire import Packet, decode
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.readiness import check_ready
 from secure_fed.simulation.folder import RunFolder
@@ -95,17 +100,17 @@ class Simulation:
             if folder.finished:
                 return
             context, keys = folder.open()
-            self._check_sites(context)
+            rows = {name: self._check_site(name, keys[name]) for name in self._site_data}
             coordinator = Coordinator(folder.path, plan, context, self._coordinator_data, monitor)
             handlers = {}
             for name, data in self._site_data.items():
-                own = folder.site(name)
-                account = account_for(own, plan, name)
+                own, key = folder.site(name), keys[name]
+                store = RunStore(own, plan, context, name, key, durable=False, data=rows[name])
+                stack.enter_context(closing(store))
+                account = account_for(plan, name, store.progress.spent)
                 method = site_half(plan, name, data, account, plan.seed, trained)
-                gate = Gate(own, plan, context, name, keys[name], durable=False, account=account)
-                stack.enter_context(closing(gate))
                 contribute = tap.method(name, method.contribute)
-                site = Site(own, plan, context, name, gate, contribute)
+                site = Site(store, Gate(store, key, account=account), contribute)
                 handlers[name] = tap.wire(name, self._with_dropouts(name, site.handle))
             transport = MemoryTransport(handlers)
             if not in_turn:
@@ -114,12 +119,18 @@ class Simulation:
             coordinator.run(keys[COORDINATOR], transport, durable=False)
             folder.finish()
 
-    def _check_sites(self, context: RunContext) -> None:
-        plan, joined = self._plan, self._folder.has_begun
-        for name, data in self._site_data.items():
-            own = self._folder.site(name)
-            check_folder(own, plan, name, context.keys[name], joined=joined)
-            tie_to_data(own, plan, data, plan.sites[name].source or name)
+    def _check_site(self, name: str, key: Ed25519PrivateKey) -> Fingerprint | None:
+        """Refuse a store that is damaged or behind the transcript, and rows that have changed."""
+        own = self._folder.site(name)
+        check_store(own, key, joined=self._folder.has_begun)
+        transcript = read_tail(self._folder.path / COORDINATOR / TRANSCRIPT_FILE)
+        heard = [entry.sha256 for entry in transcript if entry.sender == name][-1:]
+        if not {entry.sha256 for entry in read_tail(own / LEDGER_FILE)}.issuperset(heard):
+            raise InputError(
+                f"{own / LEDGER_FILE} is older than the transcript; restore the latest"
+            )
+        source = self._plan.sites[name].source or name
+        return check_rows(own, key, self._plan, Fingerprint.of(self._site_data[name]), source)
 
     def _with_dropouts(self, name: str, handler: Handler) -> Handler:
         """Lose the requests that `simulation.dropouts` names. No step means all of the round's."""

@@ -8,12 +8,11 @@ from dataclasses import replace
 from secure_fed.errors import InputError
 from secure_fed.plan.bounds import with_bounds
 from secure_fed.plan.method import DeclarationError, Method
-from secure_fed.plan.steps import Field, Release, Step
+from secure_fed.plan.steps import EVALUATION, Field, Release, Step
 from secure_fed.plan.tallies import tallies_of
 from secure_fed.plan.terms import Terms
 from secure_fed.protocols.pods import allows_groups
 
-EVALUATION = "evaluation"  # the last step of a round, and its release
 MAX_STEPS = 64
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from secure_fed.ledger.chain import Entry
+from secure_fed.ledger.entries import Entry
 from secure_fed.plan import stored
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.messages import LedgerHead, Message, Signed

@@ -1,12 +1,11 @@
 """Plans of format 1, as the headers of logs and the folders of runs store them."""
 
 import copy
-import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from secure_fed.ledger.chain import Entry
+from secure_fed.ledger.entries import Entry
 from secure_fed.plan import stored
 from secure_fed.plan.network import NetworkShapes, shapes_of
 from secure_fed.plan.plan import Plan
@@ -86,7 +85,7 @@ def _logged(entries: Sequence[Entry]) -> NetworkShapes:
     """As the first upload, or else the first broadcast, gives it."""
     tensors, width = None, None
     for entry in (e for kind in ("Receipt", "Start") for e in entries if e.kind == kind):
-        shapes = {field["name"]: tuple(field["shape"]) for field in json.loads(entry.fields)}
+        shapes = dict(entry.shapes)
         own = {k.removeprefix(EXTRACTOR): v for k, v in shapes.items() if k.startswith(EXTRACTOR)}
         tensors = tensors or own
         for name in sorted(shapes.keys() - {EXTRACTOR + k for k in own}):

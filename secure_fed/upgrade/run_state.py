@@ -6,10 +6,13 @@ code would send, and the history of the oldest ones cannot be proven.
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from secure_fed.errors import InputError
+from secure_fed.storage import read_notes
 from secure_fed.upgrade.studies import PHASES
+
+_Progress = TypeVar("_Progress")
 
 LAST_CHECKPOINT_FORMAT = 2  # the newest that holds no plan
 
@@ -40,6 +43,12 @@ def upgraded_checkpoint(notes: dict[str, Any]) -> dict[str, Any]:
     return notes
 
 
-def upgraded_site_state(notes: dict[str, Any]) -> dict[str, Any]:
-    """A state that was carried over from format 1 has a placeholder for its draft's broadcast."""
-    return notes | {"draft_broadcast": None} if notes.get("inherits") else notes
+def earlier_site_state(folder: Path, kind: type[_Progress]) -> _Progress | None:
+    """Read a site's progress from `state.safetensors`, where formats 1 and 2 kept it."""
+
+    def upgraded(notes: dict[str, Any]) -> dict[str, Any]:
+        # A state that was carried over from format 1 has a placeholder for its draft's broadcast.
+        return notes | {"draft_broadcast": None} if notes.get("inherits") else notes
+
+    path = folder / "state.safetensors"
+    return read_notes(path, 2, kind, upgraded) if path.exists() else None

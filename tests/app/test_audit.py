@@ -14,7 +14,7 @@ from secure_fed.app.review.audit import as_text, audit
 from secure_fed.app.review.logs import Log
 from secure_fed.app.review.plan import make_plan
 from secure_fed.coordinator.monitor import Monitor
-from secure_fed.ledger.chain import Entry, Header
+from secure_fed.ledger.entries import Entry, Header
 from secure_fed.simulation.folder import RunFolder
 from tests import examples
 from tests.app.forgery import edit, write_log

@@ -15,7 +15,8 @@ from secure_fed.app.review import logs
 from secure_fed.app.review.audit import as_text, audit
 from secure_fed.app.review.conformance import check_ledger
 from secure_fed.app.review.logs import Log
-from secure_fed.ledger.chain import BrokenChainError, Header
+from secure_fed.ledger.chain import BrokenChainError
+from secure_fed.ledger.entries import Header
 from secure_fed.protocols.identity import Identity
 from secure_fed.protocols.messages import COORDINATOR, ChainHead, Finish, ModelSignature, Position
 from secure_fed.protocols.wire import Outgoing, Payload, RunContext, Signer, decode
@@ -295,9 +296,10 @@ def test_a_finished_run_cannot_be_cut_back_to_an_unfinished_one(run, round_):
         (run / name).rename(run.parent / Path(name).name)
     assert "cut off" in audit(run)["problem"]
     cut((site := run.parent / "sites/a") / LEDGER, round_)
-    for name in (MODEL, "state.safetensors"):
-        assert "cut off" in audit(site)["problem"], name
-        (site / name).unlink()
+    assert "cut off" in audit(site)["problem"]
+    (site / MODEL).unlink()
+    assert "cut off" in audit(site)["problem"]
+    edit(site / LEDGER, "DELETE FROM state")
     assert "cut off" in audit(site)["problem"]
 
 

@@ -202,7 +202,7 @@ def test_a_damaged_sweep_names_the_file_and_the_way_back(table_study, tmp_path, 
     run = tmp_path / "s" / row["folder"]
     for path in (tmp_path / "s/sweep.json", run / "metrics.json"):
         whole = path.read_bytes()
-        for damaged in (None, b"", whole[: len(whole) // 2], b'{"format": 1, "data": 1}'):
+        for damaged in (None, b"", whole[: len(whole) // 2], b'{"format": 2, "data": 1}'):
             path.unlink() if damaged is None else path.write_bytes(damaged)
             with pytest.raises(InputError, match=f"{path.name} is .*restore it"):
                 sweep_here(study)

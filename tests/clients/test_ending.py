@@ -10,9 +10,10 @@ from torch import nn
 
 from secure_fed import SecureFedError
 from secure_fed.clients.policy import Policy
-from secure_fed.clients.state import SiteState
+from secure_fed.clients.run_store import read_site_progress
 from secure_fed.learning.model import pack_model
 from secure_fed.learning.tensor_files import pack
+from secure_fed.ledger.database import snapshot
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import (
     ChainHead,
@@ -79,9 +80,9 @@ def test_a_final_model_must_be_the_studys(play):
         model_file(play, **{"extractor.extra": torch.zeros(1)}),
     ]:
         assert propose(play, "a", bad) == Refusal(Code.BAD_MODEL)
-    assert SiteState(play.made.folders["a"]).signed_model is None
+    assert read_site_progress(play.made.folders["a"]).signed_model is None
     propose(play, "a", good)
-    assert SiteState(play.made.folders["a"]).signed_model == hashlib.sha256(good).digest()
+    assert read_site_progress(play.made.folders["a"]).signed_model == hashlib.sha256(good).digest()
     assert play.begin("a", 1, "update") is Code.REPLAYED
 
 
@@ -89,8 +90,9 @@ def test_a_final_model_must_be_the_studys(play):
 def test_a_finished_run_leaves_nothing_of_the_rows_in_a_sites_state(table_study, tmp_path, method):
     examples.run(table_study, tmp_path / "run", {"method": method, "evaluation.holdout": 0.2})
     for site in "abcd":
-        assert load((tmp_path / f"run/sites/{site}/state.safetensors").read_bytes()) == {}
-        assert SiteState(tmp_path / f"run/sites/{site}").data is None
+        path = tmp_path / f"run/sites/{site}/ledger.sqlite"
+        assert snapshot(path, lambda db: db.execute("SELECT * FROM memory").fetchall()) == []
+        assert read_site_progress(tmp_path / f"run/sites/{site}").data is None
 
 
 class AwayAtTheEnd(Tap):
@@ -135,4 +137,4 @@ def test_with_no_refusal_allowed_a_site_stops_in_place_of_its_first(play):
     play.restart("a", instead=fail, policy=Policy(min_threshold=3, max_refusals=0))
     with pytest.raises(SecureFedError, match="max_refusals = 0"):
         play.begin("a", 2, "update")
-    assert SiteState(play.made.folders["a"]).refusals == 1
+    assert read_site_progress(play.made.folders["a"]).refusals == 1

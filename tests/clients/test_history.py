@@ -5,8 +5,10 @@ import shutil
 import pytest
 import torch
 from msgspec.structs import replace
+from safetensors.torch import load
 
-from secure_fed.clients.state import SiteState
+from secure_fed.clients.run_store import read_site_progress
+from secure_fed.learning.tensor_files import in_group
 from secure_fed.protocols.errors import Code, SumFailedError
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import Past, Position
@@ -21,8 +23,13 @@ def play():
         yield play
 
 
+def kept(play, site):
+    stored = play.made.stores[site].memory()
+    return in_group(load(stored), "memory/") if stored else {}
+
+
 def kept_head(play, site):
-    return SiteState(play.made.folders[site]).memory.get("head")
+    return kept(play, site).get("head")
 
 
 def test_a_step_is_kept_only_once_history_shows_it_even_across_a_restart(play):
@@ -51,7 +58,7 @@ def test_a_step_that_fails_leaves_no_mark(play):
     before = kept_head(play, "a")
     play.restart("a", instead=spoil)
     assert play.begin("a", 2, "update") is Code.SITTING_OUT
-    assert SiteState(play.made.folders["a"]).memory.keys() == {"head", "weight"}
+    assert kept(play, "a").keys() == {"head", "weight"}
     assert kept_head(play, "a").equal(before)
 
 
@@ -133,9 +140,10 @@ def test_links_must_be_in_order_and_list_a_quorum(play):
 def test_a_site_that_is_listed_in_a_sum_that_it_does_not_remember_refuses(play, tmp_path, caplog):
     folder = play.made.folders["a"]
     play.open(1, "update")
-    shutil.copy(folder / "state.safetensors", tmp_path / "backup")
+    shutil.copy(folder / "ledger.sqlite", tmp_path / "backup")
     play.open(2, "update")
-    shutil.copy(tmp_path / "backup", folder / "state.safetensors")
+    play.made.stores["a"].close()
+    shutil.copy(tmp_path / "backup", folder / "ledger.sqlite")
     play.restart("a")
     assert play.begin("a", 3, "update") is Code.BAD_HISTORY
     assert "does not remember" in caplog.text
@@ -166,11 +174,11 @@ def test_a_spent_counter_makes_a_site_refuse_and_never_compute_again():
     with playing("copa", threshold=3, **DP) as play:
         round_ = play.schedule.steps[0].rounds[0]
         assert play.begin("a", round_, "agreement") is None
-        account = play.made.folders["a"] / "privacy-account.json"
-        spent = account.read_text()
+        spent = read_site_progress(play.made.folders["a"]).spent
+        assert spent["train"] == [round_]
         play.restart("a")
         assert play.begin("a", round_, "update") is Code.SITTING_OUT
-        assert account.read_text() == spent
+        assert read_site_progress(play.made.folders["a"]).spent == spent
         assert play.begin("a", round_ + 1, "update") is None
 
 

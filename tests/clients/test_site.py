@@ -8,6 +8,7 @@ import torch
 from secure_fed import SecureFedError
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.policy import Policy
+from secure_fed.clients.run_store import RunStore
 from secure_fed.clients.site import Site
 from secure_fed.ledger.chain import ChainLog, read_chain
 from secure_fed.plan.schedule import Schedule
@@ -28,10 +29,11 @@ class Bench:
 
     def restart(self):
         self.stack.close()
-        arguments = (self.folder, self.settings, self.parties.context, "a")
-        gate = Gate(*arguments, self.parties.keys["a"], durable=True)
-        self.gate = self.stack.enter_context(closing(gate))
-        self.site = Site(*arguments, self.gate, self.contribute)
+        key = self.parties.keys["a"]
+        store = RunStore(self.folder, self.settings, self.parties.context, "a", key, durable=True)
+        self.stack.enter_context(closing(store))
+        self.gate = Gate(store, key)
+        self.site = Site(store, self.gate, self.contribute)
 
     def contribute(self, *_):
         return {"agreement": torch.tensor([self.agreement])}

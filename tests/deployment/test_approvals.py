@@ -10,10 +10,11 @@ import pytest
 from benchmarks.parties import Deployment
 from secure_fed import InputError
 from secure_fed.clients.agent import charge_for
-from secure_fed.clients.approval import Turn, bind_to_run, check_latest, find_approval
+from secure_fed.clients.approval import Approval
 from secure_fed.clients.budget import Budget
-from secure_fed.ledger.chain import ChainLog, Entry, Header
-from secure_fed.protocols.wire import Packet, Payload
+from secure_fed.clients.run_store import RunStore
+from secure_fed.ledger.entries import Entry
+from secure_fed.protocols.wire import Packet, Payload, RunContext
 from secure_fed.study.binding import Binding
 from secure_fed.study.identities import load_identity
 from secure_fed.transport.rpc.dialer import Dialer
@@ -31,7 +32,6 @@ class Approved:
         self.settings = self.deployment.loaded._plan
         self.home, self.out = folder / "a/identity", self.deployment.out("a")
         self.key = load_identity(self.home).signing_key
-        self.record = self.home / f"runs/{RUN}.json"
         budget = Budget(self.home / "budget.sqlite")
         budget.set_cap("heart", 4, 1e-4, may_raise=False)
         approval = Binding.new("a", None, self.settings)
@@ -42,20 +42,20 @@ class Approved:
         return shutil.copytree(self.out, self.out.with_name(name))
 
     def check(self, folder):
-        approval = find_approval(folder, "a", self.settings)
-        check_latest(folder, self.home, approval, self.key.public_key())
+        return Approval(folder, self.home, self.key)
 
     def join(self, folder):
         """Returns a function that answers once, as a site in `folder` would."""
-        turn = Turn(folder, self.home, bind_to_run(folder, self.home, RUN), self.key.public_key())
-        return lambda: turn.advance(self.write_ledger(folder))
+        approval = self.check(folder)
+        approval.spend_on(RUN)
+        return lambda: approval.note_answer(self.write_ledger(folder))
 
     def write_ledger(self, folder):
-        header = Header("a", RUN, "", "{}", "{}")
-        ledger = ChainLog(folder / "ledger.sqlite", header, self.key, durable=False)
-        ledger.append(Entry("", RUN, 1, 0, "a", "", "Refusal", "[]", "", 0, os.urandom(8).hex()))
-        ledger.close()
-        return ledger.head.digest
+        context = RunContext(self.settings.digest, RUN, {"a": self.key.public_key()})
+        store = RunStore(folder, self.settings, context, "a", self.key, durable=False)
+        store.save(Entry("", RUN, 1, 0, "a", "", "Refusal", "[]", "", 0, os.urandom(8).hex()))
+        store.close()
+        return store.ledger.head
 
 
 @pytest.fixture
@@ -63,17 +63,15 @@ def site(table_study, tmp_path):
     return Approved(tmp_path)
 
 
-@pytest.mark.parametrize("lost", [None, "runs", "budget's list"])
+@pytest.mark.parametrize("lost", [None, "budget.sqlite", "budget-spare.sqlite"])
 def test_a_copy_made_before_the_run_buys_no_second_run(site, lost):
-    copy, budgets = site.copy(), {p: p.read_bytes() for p in site.home.glob("budget*")}
-    bind_to_run(site.out, site.home, RUN)
-    if lost == "runs":
-        shutil.rmtree(site.home / "runs")
-    elif lost:
-        for path, before in budgets.items():
-            path.write_bytes(before)
+    copy = site.copy()
+    site.join(site.out)
+    if lost:
+        (site.home / lost).unlink()
+        Budget(site.home / "budget.sqlite").repair()
     with pytest.raises(InputError, match=f"was spent on run {RUN}"):
-        bind_to_run(copy, site.home, OTHER)
+        site.check(copy).spend_on(OTHER)
 
 
 @pytest.mark.parametrize("answers", [0, 2])
@@ -103,7 +101,7 @@ def test_of_two_equal_copies_only_the_first_to_answer_goes_on(site):
 
 def test_a_site_killed_between_any_two_writes_goes_on(site):
     unbound = (site.out / "run.json").read_bytes()
-    bind_to_run(site.out, site.home, RUN)
+    site.join(site.out)
     (site.out / "run.json").write_bytes(unbound)
     site.join(site.out)()
     site.write_ledger(site.out)
@@ -116,7 +114,6 @@ def test_a_site_killed_between_any_two_writes_goes_on(site):
     [
         "a/identity/budget.sqlite",
         "a/identity/private-key.json",
-        f"a/identity/runs/{RUN}.json",
         "a/run/run.json",
         "policy.toml",
     ],
@@ -133,7 +130,7 @@ def test_each_command_names_a_damaged_file_and_the_way_back(command, site, tmp_p
         said = [(status, err.splitlines())]
         status, out, _ = command("doctor", *options)
         said.append((status, [line for line in out.splitlines() if path.name in line][:1]))
-        if "identity" in file and (content is not None or path != site.record):
+        if "identity" in file:
             status, _, err = command("budget", "--identity", site.home)
             said.append((status, err.splitlines()))
         for status, (line,) in said:
@@ -145,14 +142,15 @@ def test_each_command_names_a_damaged_file_and_the_way_back(command, site, tmp_p
     assert "nothing answers at" in command("site", *options)[2]  # so it dialled
 
 
-def test_a_budget_lost_with_its_spare_is_missed_by_the_records_of_runs(command, site, tmp_path):
+def test_a_budget_lost_with_its_spare_is_missed(command, site, tmp_path):
     site.join(site.out)()
     for path in site.home.glob("budget*"):
         path.unlink()
     assert "budget.sqlite is missing" in command("budget", "--identity", site.home)[2]
     Budget(tmp_path / "budget.sqlite").set_cap("heart", 4, 1e-4, may_raise=False)
     shutil.copy(tmp_path / "budget.sqlite", site.home)  # a backup from before the charge
-    assert "lacks the charge" in command("budget", "--identity", site.home)[2]
+    with pytest.raises(InputError, match=f"has no record of run {RUN}"):
+        site.check(site.out)
 
 
 def test_a_running_site_sends_nothing_once_its_copy_has_answered(command, site, monkeypatch):
@@ -170,7 +168,7 @@ def test_a_running_site_sends_nothing_once_its_copy_has_answered(command, site, 
 
 
 def copy_in_mid_run_and_die(out):
-    advance = Turn.advance
+    advance = Approval.note_answer
 
     def copying(self, head):
         advance(self, head)
@@ -178,7 +176,7 @@ def copy_in_mid_run_and_die(out):
             shutil.copytree(out, out.with_name("copy"))
             os.kill(os.getpid(), signal.SIGKILL)
 
-    Turn.advance = copying
+    Approval.note_answer = copying
 
 
 def test_a_real_site_goes_on_after_a_kill_and_its_copy_does_not(command, table_study, tmp_path):

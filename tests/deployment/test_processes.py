@@ -14,9 +14,9 @@ import pytest
 from benchmarks.parties import Deployment
 from benchmarks.studies import DATA, heart_study
 from secure_fed.clients.gate import Gate
+from secure_fed.clients.run_store import RunStore
 from secure_fed.coordinator.runner import Coordinator
 from secure_fed.coordinator.transcript import Transcript
-from secure_fed.ledger.chain import ChainLog
 from secure_fed.protocols.messages import (
     COORDINATOR,
     LedgerHead,
@@ -140,16 +140,17 @@ def test_the_coordinator_killed_at_each_step(tmp_path, method, kills):
 
 def fill_disk():
     """For the ledger alone, which the system then refuses to grow."""
-    append, limits = ChainLog.append, resource.getrlimit(resource.RLIMIT_FSIZE)
+    save, limits = RunStore.save, resource.getrlimit(resource.RLIMIT_FSIZE)
 
-    def cramped(self, entry):
-        resource.setrlimit(resource.RLIMIT_FSIZE, (24_000, limits[1]))
+    def cramped(self, entry=None):
+        room = 1000 if self.ledger.head.entries >= 4 else limits[0]
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
         try:
-            append(self, entry)
+            save(self, entry)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
-    ChainLog.append = cramped
+    RunStore.save = cramped
 
 
 def test_a_full_disk_stops_a_site_before_it_sends_anything_unrecorded(tmp_path):

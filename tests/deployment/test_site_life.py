@@ -18,6 +18,7 @@ from secure_fed.app.status.reading import read_status
 from secure_fed.clients.site import Site
 from secure_fed.protocols.messages import COORDINATOR
 from tests import examples
+from tests.app.forgery import edit
 from tests.deployment.network import wait_until
 
 HOSTILE = '<script>alert("x")</script>\x1b[2J'
@@ -151,10 +152,10 @@ def cut_ledger(folder):
     [
         ("a", lambda f: (f / "run.json").unlink(), "holds no run"),
         ("a", lambda f: (f / "run.json").write_text("[]"), "run.json is damaged"),
-        ("a", lambda f: (f / "ledger.sqlite").write_text("x" * 999), "ledger.sqlite is missing or"),
+        ("a", lambda f: (f / "ledger.sqlite").write_text("x" * 999), "ledger.sqlite is damaged"),
         ("a", lambda f: (f / "ledger.sqlite").unlink(), "ledger.sqlite is missing or"),
         ("a", cut_ledger, "is cut short"),
-        ("a", lambda f: (f / "state.safetensors").write_text(""), "state.safetensors is damaged"),
+        ("a", lambda f: edit(f / "ledger.sqlite", "DELETE FROM state"), "lost the site's state"),
         (
             "a",
             lambda f: (f / "status.json").write_text('{"format": 1, "round": ""}'),
@@ -246,7 +247,7 @@ def test_a_stopped_site_withdraws_late_and_too_few_are_left(tmp_path, command):
     assert coordinator.exitcode == 2
     assert "cannot go on without b" in deployment.log(COORDINATOR)[-1]["message"]
     assert read_status(deployment.out(COORDINATOR)).state == "failed"
-    assert sum("withdrawn" in entry.fields for entry in deployment.entries("b")) == 1
+    assert sum(entry.is_withdrawal for entry in deployment.entries("b")) == 1
 
 
 def test_a_file_is_checked_before_any_key_exists(table_study, command, tmp_path):

@@ -153,7 +153,7 @@ def test_no_broadcast_and_no_row_makes_a_site_fail_or_pass_its_bound(family, met
     frame = cohort(family, rows=90)
     frame.loc[::7, "age"], frame.loc[::5, "platelets"] = 1e300, np.nan
     plan, (rows, *_) = prepared(family, frame, DP | {"rounds": 4}, method=method)
-    site = site_half(plan, "site0", (rows, rows), account_for(tmp_path, plan, "site0"), None)
+    site = site_half(plan, "site0", (rows, rows), account_for(plan, "site0"), None)
     memory = {}
     for number, value in enumerate([0, 1e300, -1e300, 1e-300], 1):
         for step in (step for step in plan.steps if step.is_due(number)):

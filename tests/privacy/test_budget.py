@@ -1,4 +1,3 @@
-import json
 import math
 import os
 import shutil
@@ -100,7 +99,7 @@ def test_a_damaged_budget_stops_and_is_rebuilt_with_nothing_forgotten(spent, nam
     for content in damaged(path.read_bytes()):
         path.write_bytes(content)
         for _ in range(2):  # the refusal itself resets nothing
-            with pytest.raises(InputError, match=f"{name} .*--repair"):
+            with pytest.raises(InputError, match=f"{name}.*--repair"):
                 Budget(spent).charge(charge(2, math.inf, "ward"))
         assert content in [kept.read_bytes() for kept in Budget(spent).repair()]
         assert_as_spent(spent)
@@ -188,7 +187,7 @@ def die_after_spending(folder):
     Account.spend = fatal
 
 
-def test_a_killed_site_never_spends_less_and_its_cap_holds_across_runs(
+def test_a_killed_site_accounts_for_all_it_sent_and_its_cap_holds_across_runs(
     command, table_study, tmp_path
 ):
     deployment = Deployment(tmp_path / "study.toml", {"rounds": 4, "privacy.epsilon": 3.0})
@@ -200,8 +199,8 @@ def test_a_killed_site_never_spends_less_and_its_cap_holds_across_runs(
     assert (deployment.restarts, deployment.faults()) == ({"a": 1}, [])
 
     uploads = [entry for entry in deployment.entries("a") if entry.kind == "Receipt"]
-    steps = {entry.round: json.loads(entry.dp_mechanism)[0]["count"] for entry in uploads}
-    assert steps == {1: 1, 3: 3, 4: 4}  # round 2 was paid for, never sent, and never redone
+    steps = {entry.round: entry.noise[0].count for entry in uploads}
+    assert steps == {1: 1, 3: 2, 4: 3}  # round 2 released nothing, so it cost nothing
     assert "heart: spent ε = 3, δ = 1e-05; the cap is ε = 5" in command(*budget)[1]
     (tmp_path / "a.csv").unlink()  # the refusal comes before the data is read
     status, _, err = command(*deployment.arguments("a"), "--out", "again")

@@ -120,9 +120,9 @@ def test_one_row_moves_no_other_across_the_holdout(values, extra):
     assert (split([extra, *values]) - split(values)).abs().sum() == 1
 
 
-def account_with(folder, config, multiplier):
+def account_with(config, multiplier):
     releases = tuple(replace(r, noise_multiplier=multiplier) for r in config.mechanisms("a"))
-    return Account(folder, PrivacyPlan(1, 1e-5, releases))
+    return Account(PrivacyPlan(1, 1e-5, releases))
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def account_with(folder, config, multiplier):
     [("copa", "agreement", 1), ("gala", "centroids", 1), ("copa", "evaluation", 1)],
 )
 def test_a_statistics_noise_has_its_stated_variance(study, tmp_path, method, name, sensitivity):
-    account = account_with(tmp_path, study.replace({"method": method})._plan, 3)
+    account = account_with(study.replace({"method": method})._plan, 3)
     noised = account.noised(name, 3, lambda: torch.full((200_000,), 7.0))
     assert noised.std() == pytest.approx(3 * sensitivity, rel=0.015)
     assert noised.mean() == pytest.approx(7, abs=0.1)
@@ -142,7 +142,7 @@ def test_empty_batches_still_take_steps_of_the_stated_noise(study, tmp_path, nam
     keys |= {"training.batch_size": 16, "training.learning_rate": 0.5, "privacy.clip_norm": 2}
     config = study.replace(keys)._plan
     head = torch.zeros(2, 100_000, requires_grad=True)
-    trainer = PrivateTrainer(config, config.training_rows("a"), account_with(tmp_path, config, 3))
+    trainer = PrivateTrainer(config, config.training_rows("a"), account_with(config, 3))
     no_rows = Rows(torch.zeros(0, head.shape[1] - 1), torch.zeros(0, dtype=torch.int64))
     trainer.fit(TrainingJob(name, 1, 1), Objective(None, head), no_rows)
     steps = 4  # 64 declared training rows, 16 at a time
@@ -165,8 +165,8 @@ def test_the_generator_is_normal_and_samples_each_row_by_itself():
 
 def test_the_counter_moves_before_computing_and_survives_a_restart(study, tmp_path):
     with pytest.raises(ZeroDivisionError):
-        account_with(tmp_path, study._plan, 1).noised("agreement", 2, lambda: 1 / 0)
-    restarted = account_with(tmp_path, study._plan, 1)
+        account_with(study._plan, 1).noised("agreement", 2, lambda: 1 / 0)
+    restarted = account_with(study._plan, 1)
     for round_ in (2, 1):  # spent; and not in the plan
         with pytest.raises(BudgetSpentError):
             restarted.spend("agreement", round_)

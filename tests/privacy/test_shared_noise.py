@@ -14,7 +14,6 @@ from secure_fed import InputError, Study, simulate
 from secure_fed.app.review.audit import audit
 from secure_fed.app.review.plan import as_text, make_plan
 from secure_fed.clients.policy import Policy
-from secure_fed.clients.state import SiteState
 from secure_fed.data.rows import Rows
 from secure_fed.plan.method import DeclarationError
 from secure_fed.privacy.accounting import plan_privacy
@@ -48,9 +47,7 @@ def test_every_sum_that_opens_has_its_variance_without_the_colluders_shares():
             view = made.secure_sum(model, "gradient", round_, absent=SITES[survivors:])
             left = view.total["gradient"] - sum(made.truth[site]["gradient"] for site in "ab")
             assert left.var() / needed == pytest.approx((survivors - 2) / 3, rel=0.08)
-        state = SiteState(made.folders["c"])
-        assert not state.memory
-        assert not state.draft
+        assert made.stores["c"].memory() == b""
     with federation(plan, dict.fromkeys(SITES, blank)) as made, pytest.raises(SumFailedError):
         made.secure_sum(model, "gradient", absent=SITES[4:])
 

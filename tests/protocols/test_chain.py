@@ -1,3 +1,4 @@
+import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import fields
@@ -5,8 +6,8 @@ from dataclasses import fields
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from secure_fed.ledger import chain
-from secure_fed.ledger.chain import BrokenChainError, ChainLog, Entry, Header, read_chain
+from secure_fed.ledger.chain import BrokenChainError, ChainLog, read_chain
+from secure_fed.ledger.entries import Entry, Header
 
 KEY = Ed25519PrivateKey.generate()
 HEADER = Header("a", "run", "digest", "{}", "{}")
@@ -26,20 +27,36 @@ def path(tmp_path):
 
 
 def test_a_reopened_log_continues_its_chain(path):
-    header, entries, head = read_chain(path, KEY.public_key())
-    assert (header, entries, head.entries) == (HEADER, [entry(1), entry(2), entry(3)], 3)
+    found = read_chain(path, KEY.public_key())
+    assert (found.header, found.entries, found.head.entries) == (
+        HEADER,
+        [entry(1), entry(2), entry(3)],
+        3,
+    )
 
 
-def test_the_owner_can_write_while_a_reader_verifies(path, monkeypatch):
-    monkeypatch.setattr(chain, "_ROWS_AT_A_TIME", 2)
-    with closing(ChainLog(path, HEADER, KEY, durable=False)) as log:
+@pytest.mark.parametrize("reader_is_first", [False, True])
+def test_a_reader_that_never_finishes_does_not_block_the_owner(path, reader_is_first):
+    with closing(sqlite3.connect(path)) as reader:
+        if reader_is_first:
+            reader.execute("BEGIN").execute("SELECT * FROM entries").fetchone()
+        with closing(ChainLog(path, HEADER, KEY, durable=True)) as log:
+            if not reader_is_first:
+                reader.execute("BEGIN").execute("SELECT * FROM entries").fetchone()
+            log.append(entry(4))
+            assert read_chain(path, KEY.public_key()).head == log.head
 
-        def write_meanwhile(_):
-            if log.head.entries < 5:
-                log.append(entry(log.head.entries + 1))
 
-        entries = read_chain(path, KEY.public_key(), write_meanwhile)[1]
-    assert entries == [entry(number) for number in range(1, 6)]
+def test_a_copy_of_the_file_alone_is_whole_while_its_owner_runs(path, tmp_path):
+    with closing(ChainLog(path, HEADER, KEY, durable=True)) as log:
+        log.append(entry(4))
+        copy = shutil.copy(path, tmp_path / "copy")
+    assert read_chain(copy, KEY.public_key()).head == log.head
+
+
+def test_reading_leaves_no_file_behind(path):
+    read_chain(path, KEY.public_key())
+    assert list(path.parent.iterdir()) == [path]
 
 
 COLUMNS = [*(field.name for field in fields(Entry)), "hash", "signature"]

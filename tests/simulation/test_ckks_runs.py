@@ -1,11 +1,12 @@
 import json
+from dataclasses import replace
 
 import pytest
 
 from secure_fed import SecureFedError
-from secure_fed.clients import opening
-from secure_fed.clients.state import SiteState
+from secure_fed.clients.run_store import read_site_progress
 from secure_fed.coordinator.checkpoint import load_checkpoint, save_checkpoint
+from secure_fed.protocols.backends import BACKENDS
 from secure_fed.protocols.ckks.backend import CkksCoordinator
 from tests import examples
 from tests.simulation.recording import entries_of
@@ -35,7 +36,7 @@ def test_at_a_threshold_of_n_a_refused_total_is_put_on_disk_and_ends_the_run_for
         patch.setattr(CkksCoordinator, "to_open", lambda self: bytes(16))
         with pytest.raises(SecureFedError, match="ended for good, since two openers found"):
             examples.run(table_study, out, keys)
-    assert SiteState(out / "sites/b").ended
+    assert read_site_progress(out / "sites/b").ended
     with pytest.raises(SecureFedError, match="ended for good"):
         examples.run(table_study, out, keys, resume=True)
     # The site holds to it even if the coordinator forgets.
@@ -54,7 +55,7 @@ def test_a_site_refuses_a_limited_number_of_totals_across_restarts(
         tmp_path / "run",
         CKKS | {"method": "fedavg", "rounds": 30, "aggregation.threshold": 3},
     )
-    monkeypatch.setattr(opening, "MAX_BAD_TOTALS", 2)
+    monkeypatch.setitem(BACKENDS, "ckks", replace(BACKENDS["ckks"], max_bad_totals=2))
     monkeypatch.setattr(CkksCoordinator, "to_open", lambda self: bytes(16))
     for resume in (False, True):
         with pytest.raises(SecureFedError, match="rounds in a row failed"):

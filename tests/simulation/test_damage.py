@@ -11,12 +11,11 @@ from torch.utils.data import TensorDataset
 from secure_fed import InputError, Study
 from secure_fed.coordinator.monitor import Monitor
 from tests import examples
+from tests.app.forgery import edit
 
 KEYS = {"privacy.epsilon": 3, "rounds": 4}
 FILES = [
     "sites/b/ledger.sqlite",
-    "sites/b/state.safetensors",
-    "sites/b/privacy-account.json",
     "coordinator/checkpoint.safetensors",
     "coordinator/transcript.sqlite",
 ]
@@ -87,10 +86,19 @@ def test_one_file_from_an_older_backup_is_noticed(folder, original, file):
     assert resume(folder)
 
 
-def test_a_site_that_lost_all_its_files_does_not_begin_again(folder):
-    for file in FILES[:3]:
-        (folder / "run" / file).unlink()
-    check_stops(folder, "ledger.sqlite", "missing")
+@pytest.mark.parametrize(
+    "script",
+    [
+        "DELETE FROM state",
+        "DELETE FROM memory",
+        "DELETE FROM entries WHERE seq = (SELECT max(seq) FROM entries)",
+        "UPDATE memory SET sealed = zeroblob(length(sealed))",
+        "UPDATE state SET progress = CAST(replace(progress, '[1,2,3]', '[1,2]') AS BLOB)",
+    ],
+)
+def test_a_site_does_not_go_on_with_a_part_of_its_store(folder, script):
+    edit(folder / "run" / FILES[0], script)
+    check_stops(folder, FILES[0], "restore")
 
 
 @pytest.mark.parametrize("file", ["b.csv", "target.csv"])

@@ -20,7 +20,7 @@ from secure_fed.app.deployment.enrolment import enrol
 from secure_fed.app.review.audit import as_text, audit
 from secure_fed.app.status.reading import read_status
 from secure_fed.clients.budget import Budget
-from secure_fed.clients.joined import Joined, records_in
+from secure_fed.clients.identity_store import IdentityStore
 from secure_fed.clients.policy import load_policy
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.plan import stored as stored_plan
@@ -180,7 +180,23 @@ def test_an_identity_and_its_budget_open_whole(stored, folder, caps, charges):
     assert load_identity(home).card.der == load_card(home / "a.card").der
     budget = Budget(home / "budget.sqlite")
     assert (budget.caps(), [charge.epsilon for charge in budget.charges()]) == (caps, charges)
-    assert all(Joined.read(path).approval for path in records_in(home))
+    before = IdentityStore(home / "budget.sqlite").read()
+    budget.set_cap("another", 1, 1e-5, may_raise=False)  # which writes today's format
+    after = IdentityStore(home / "budget.sqlite").read()
+    assert (after.charges, after.runs) == (before.charges, before.runs)
+    assert after.caps == caps | {"another": (1, 1e-5)}
+
+
+def test_an_earlier_record_of_a_run_still_shows_that_its_budget_is_lost(stored, tmp_path):
+    home = stored / "07914b3/deployed/identity"
+    for path in home.glob("budget*"):
+        path.unlink()
+    with pytest.raises(InputError, match=r"budget\.sqlite is missing"):
+        Budget(home / "budget.sqlite").caps()
+    Budget(tmp_path / "other.sqlite").set_cap("heart", 4, 1e-4, may_raise=False)
+    shutil.copy(tmp_path / "other.sqlite", home / "budget.sqlite")
+    with pytest.raises(InputError, match="lacks the charge"):
+        Budget(home / "budget.sqlite").caps()
 
 
 @pytest.mark.parametrize(("folder", "step"), [("format-1", "agreement"), ("07914b3", "centroids")])

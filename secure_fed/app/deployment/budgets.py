@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from secure_fed.clients.budget import BUDGET_FILE, Budget, check_records, total
+from secure_fed.clients.budget import Budget, total
+from secure_fed.clients.identity_store import BUDGET_FILE
 from secure_fed.errors import InputError
 from secure_fed.study.identities import load_identity
 
@@ -21,7 +22,6 @@ def show_budget(
 ) -> list[str]:
     """Set a cap, if one is given. Returns the lines to print."""
     load_identity(identity)
-    check_records(identity)
     budget = Budget(identity / BUDGET_FILE)
     if epsilon is not None or delta is not None:
         old_epsilon, old_delta = budget.caps().get(dataset or "", (None, _DEFAULT_DELTA))

@@ -10,12 +10,12 @@ from importlib.metadata import version
 from pathlib import Path
 
 from secure_fed.clients.agent import charge_for
-from secure_fed.clients.approval import check_latest, find_approval
-from secure_fed.clients.budget import BUDGET_FILE, Budget, check_records
+from secure_fed.clients.approval import Approval, find_approval
+from secure_fed.clients.budget import Budget
 from secure_fed.clients.dataset import load_site_data
-from secure_fed.clients.gate import LEDGER_FILE
-from secure_fed.clients.integrity import check_folder
+from secure_fed.clients.identity_store import BUDGET_FILE
 from secure_fed.clients.policy import load_policy, refuse_emptied
+from secure_fed.clients.run_store import LEDGER_FILE
 from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.errors import InputError, SecureFedError
 from secure_fed.plan.plan import Plan
@@ -173,15 +173,13 @@ class Doctor:
 
     def _budget(self, identity: Identity, home: Path) -> str:
         out = self._given.out
-        check_records(home)
+        Budget(home / BUDGET_FILE).charges()
         # --out defaults to the working directory, which is seldom a run's folder.
         if (out / RUN_FILE).exists() or (out / LEDGER_FILE).exists():
             self._approval = find_approval(out, identity.card.name, self._plan)
         if self._approval is None:
             return "the budget and the records of runs are sound"
-        name, key = identity.card.name, identity.card.signing_key
-        check_folder(out, self._plan, name, key, joined=self._approval.run is not None)
-        check_latest(out, home, self._approval, key)
+        Approval(out, home, identity.signing_key)
         return f"the budget is sound, and the approval in {out} can go on"
 
     def _privacy(self, name: str, home: Path | None) -> str:

@@ -17,7 +17,7 @@ from secure_fed.app.review.unfinished import (
     check_coordinator_was_going,
     check_site_was_going,
 )
-from secure_fed.clients.gate import LEDGER_FILE, is_withdrawal
+from secure_fed.clients.run_store import LEDGER_FILE
 from secure_fed.coordinator.metrics import METRICS_FILE
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.errors import InputError
@@ -174,7 +174,7 @@ class _Audit:
             self._check_model_file(ledger, model, required=required)
         elif os.path.lexists(model):
             raise _cut_before_the_model(ledger, model)
-        elif ledger.entries and is_withdrawal(last := ledger.entries[-1]):
+        elif ledger.entries and (last := ledger.entries[-1]).is_withdrawal:
             found.notes.append(f"{site} withdrew at {last.time}, in round {last.round}.")
         else:
             check_site_was_going(ledger, alone=not self._transcript)

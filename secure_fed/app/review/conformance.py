@@ -1,20 +1,23 @@
 """Whether a log's entries are what its study allows, and what they cost in ε."""
 
-import json
 import math
 from collections import Counter
 from collections.abc import Callable
 
 from secure_fed.app.review.logs import MALFORMED, Log
 from secure_fed.clients.gate import BEFORE_A_COHORT, sendable
-from secure_fed.ledger.chain import Entry
+from secure_fed.ledger.entries import Entry
 from secure_fed.plan.schedule import Schedule
 from secure_fed.privacy.accounting import compose
 from secure_fed.protocols.errors import ViolationError
-from secure_fed.protocols.messages import COORDINATOR, Position
-
-_OUTSIDE_SUMS = ("Refusal", "ModelSignature", "LedgerHead")
-_BEFORE_A_COHORT = [kind.kind() for kind in BEFORE_A_COHORT]
+from secure_fed.protocols.messages import (
+    COORDINATOR,
+    LedgerHead,
+    ModelSignature,
+    Receipt,
+    Refusal,
+    Start,
+)
 
 
 class _StrayError(Exception):
@@ -42,7 +45,7 @@ class _Allowed:
         self.kinds = {kind for kind, _ in self.contents}
         self._uploads = {
             step.name: [
-                ([{"name": s.name, "shape": list(s.shape)} for s in sums], backend.name)
+                ([(s.name, tuple(s.shape)) for s in sums], backend.name)
                 for sums, backend in (
                     (step.sums, plan.backend()),
                     (step.group_sums, plan.backend(in_groups=True)),
@@ -55,13 +58,13 @@ class _Allowed:
     def step(self, entry: Entry) -> str:
         try:
             if entry.step >= 0:
-                return self._schedule.step(Position(entry.round, entry.step)).name
+                return self._schedule.step(entry.position).name
         except ViolationError:
             pass
         raise _StrayError("is for a sum that the plan does not have")
 
     def check_upload(self, entry: Entry) -> None:
-        if (json.loads(entry.fields), entry.protection) not in self._uploads[self.step(entry)]:
+        if (entry.shapes, entry.protection) not in self._uploads[self.step(entry)]:
             raise _StrayError("uploads fields, or with a protection, that the plan does not have")
 
 
@@ -74,23 +77,23 @@ def check_ledger(log: Log) -> None:
             raise _StrayError("is not from this site to the coordinator")
         if entry.kind not in plan.kinds:
             raise _StrayError("is a kind of message that the plan does not have")
-        held = [field["name"].split(":")[0] for field in json.loads(entry.fields)]
+        held = [name.split(":")[0] for name, _ in entry.shapes]
         names = {(entry.kind, name) for name in held}
-        if entry.kind != "Receipt" and not names <= plan.contents:
+        if not entry.is_a(Receipt) and not names <= plan.contents:
             raise _StrayError("holds a field that the plan does not have")
-        if entry.kind in _OUTSIDE_SUMS:
+        if entry.is_a(Refusal, ModelSignature, LedgerHead):
             return
         plan.step(entry)
         if (entry.round, entry.step, entry.kind) in answered:
             raise _StrayError("answers a sum a second time")
         answered.add((entry.round, entry.step, entry.kind))
-        cohort = json.loads(entry.cohort)
+        cohort = entry.members
         if len(set(cohort) & set(log.context.sites)) != len(cohort):
             raise _StrayError("has a cohort with a stranger, or with one site twice")
         threshold = log.plan.aggregation.threshold
-        if entry.kind not in _BEFORE_A_COHORT and len(cohort) < threshold:
+        if not entry.is_a(*BEFORE_A_COHORT) and len(cohort) < threshold:
             raise _StrayError("has a cohort below the threshold")
-        if entry.kind == "Receipt":
+        if entry.is_a(Receipt):
             plan.check_upload(entry)
 
     _check_each(log, check)
@@ -104,11 +107,11 @@ def check_transcript(log: Log) -> None:
         ends = {entry.sender, entry.recipient}
         if COORDINATOR not in ends or not ends <= log.context.keys.keys():
             raise _StrayError("is not between the coordinator and a site")
-        is_start = entry.kind == "Start" and entry.sender == COORDINATOR
-        if is_start and {field["name"] for field in json.loads(entry.fields)} - planned:
+        is_start = entry.is_a(Start) and entry.sender == COORDINATOR
+        if is_start and {name for name, _ in entry.shapes} - planned:
             raise _StrayError("broadcasts a field that the plan does not have")
         was_unasked = entry.fields == "[]" and entry.protection in ("discarded", "none")
-        if entry.kind == "Receipt" and not was_unasked:
+        if entry.is_a(Receipt) and not was_unasked:
             plan.check_upload(entry)
 
     _check_each(log, check)
@@ -128,28 +131,28 @@ def recompute_epsilon(log: Log) -> tuple[float, float] | tuple[None, None]:
     uses: dict[str, tuple[float, float, int]] = {}
 
     def check(entry: Entry) -> None:
-        if entry.kind != "Receipt":
+        if not entry.is_a(Receipt):
             return
         uploads[names[entry.step]] += 1
-        account = [] if entry.dp_mechanism == "none" else json.loads(entry.dp_mechanism)
-        if sorted(record["release"] for record in account) != sorted(planned):
+        account = entry.noise
+        if sorted(record.release for record in account) != sorted(planned):
             raise _StrayError("does not account for every release")
         for record in account:
-            release = planned[record["release"]]
+            release = planned[record.release]
             if not release.sensitivity:
                 continue
-            noise, rate = record["noise_multiplier"], record["sampling_rate"]
+            noise, rate = record.noise_multiplier, record.sampling_rate
             # The least noise, the highest rate and the highest count of any entry all count.
             least, highest, count = uses.get(release.name, (noise, rate, 0))
-            paid = record["count"] >= release.per_round * uploads[release.step]
+            paid = record.count >= release.per_round * uploads[release.step]
             if not (paid and 0 < noise < math.inf and release.sampling_rate <= rate <= 1):
                 raise _StrayError(f"sends more of {release.name} than it accounts for")
-            uses[release.name] = min(least, noise), max(highest, rate), max(count, record["count"])
+            uses[release.name] = min(least, noise), max(highest, rate), max(count, record.count)
 
     _check_each(log, check)
     delta, roots = plan.privacy.delta, {name: math.sqrt(planned[name].shares) for name in uses}
     epsilon = compose([(roots[name] * z, q, count) for name, (z, q, count) in uses.items()], delta)
     if not epsilon <= plan.epsilon_of(log.header.owner) * (1 + 1e-6):
-        last = max(n for n, entry in enumerate(log.entries, 1) if entry.kind == "Receipt")
+        last = max(n for n, entry in enumerate(log.entries, 1) if entry.is_a(Receipt))
         raise log.broken(last, f"brings ε to {epsilon:.3g}, above the study's")
     return epsilon, compose(uses.values(), delta) if plan.shares_noise else epsilon

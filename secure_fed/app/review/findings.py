@@ -122,7 +122,7 @@ def _left(site: str, log: Log) -> dict[str, Any]:
     kind = "Receipt" if log.plan.aggregation.threshold == len(log.plan.sites) else "Endorsement"
     for number, step in enumerate(log.plan.steps):
         sent = [e for e in entries if e.step == number and e.kind == "Receipt"]
-        cohorts = [len(json.loads(e.cohort)) for e in entries if (e.step, e.kind) == (number, kind)]
+        cohorts = [len(e.members) for e in entries if (e.step, e.kind) == (number, kind)]
         grouped = any(s.name in e.fields for e in sent for s in step.group_sums)
         if sent:
             uploads.append(

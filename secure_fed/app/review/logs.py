@@ -3,8 +3,8 @@
 import hashlib
 import json
 import sqlite3
-from collections.abc import Collection, Iterator
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,9 +12,11 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from secure_fed import plugins as entry_points
 from secure_fed.app.meter import Advance
-from secure_fed.clients.gate import LEDGER_FILE
+from secure_fed.clients.run_store import LEDGER_FILE
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
-from secure_fed.ledger.chain import BrokenChainError, Entry, Header, links_of, read_chain
+from secure_fed.ledger.chain import BrokenChainError, read_chain
+from secure_fed.ledger.database import snapshot
+from secure_fed.ledger.entries import Entry, Header
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.messages import COORDINATOR, ChainHead, Message, Signed
@@ -38,7 +40,7 @@ class Log:
     has_stand_in: bool  # the network is code that was not loaded, so its shapes are the log's word
     needs_quorum: bool
     unproven: tuple[str, ...]  # what a log can prove, and this one does not
-    stored_entries: list[Entry]  # as they were hashed
+    hashes: list[bytes]  # the chain's hash at each length
 
     @classmethod
     def read(
@@ -53,7 +55,7 @@ class Log:
                 name: Ed25519PublicKey.from_public_bytes(bytes.fromhex(key))
                 for name, key in json.loads(listed).items()
             }
-            header, entries, _ = read_chain(path, keys[owner], advance)
+            header, entries, hashes = read_chain(path, keys[owner], advance)
             # Columns can be renamed, so that a query by name finds what no signature covers.
             if (header.owner, header.public_keys) != (owner, listed):
                 raise BrokenChainError(f"{path}: the header is not signed by the log's owner")
@@ -76,7 +78,7 @@ class Log:
             has_stand_in,
             read.needs_quorum,
             read.unproven,
-            entries,
+            hashes,
         )
 
     def broken(self, number: int, what: str) -> BrokenChainError:
@@ -104,7 +106,7 @@ class Log:
             raise self.broken(
                 len(self.entries) + 1, f"is cut off: {witness} holds a later signed head"
             )
-        if links_of(self.header, self.stored_entries[: head.entries])[-1] != head.digest:
+        if self.hashes[head.entries] != head.digest:
             raise self.broken(head.entries, f"is not the head that {witness} was given")
 
 
@@ -127,29 +129,18 @@ def _network_is_checked(plan: Plan, allowed: Collection[str], path: Path) -> boo
 
 def entries_under(folder: Path) -> int:
     """In the logs of a run or a site, unverified: for an estimate of the time left."""
-    count = 0
+    count, query = 0, "SELECT count(*) FROM entries"
     for path in (
         folder / LEDGER_FILE,
         *folder.glob(f"sites/*/{LEDGER_FILE}"),
         folder / COORDINATOR / TRANSCRIPT_FILE,
     ):
         with suppress(sqlite3.Error, *MALFORMED):
-            if path.is_file():
-                with _opened(path) as db:
-                    count += db.execute("SELECT count(*) FROM entries").fetchone()[0]
+            count += snapshot(path, lambda db: db.execute(query).fetchone()[0])
     return count
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[sqlite3.Connection]:
-    with closing(sqlite3.connect(f"{path.resolve().as_uri()}?mode=rw", uri=True)) as db:
-        # A view is a stranger's program: it can answer each query differently, or never.
-        if db.execute("SELECT 1 FROM sqlite_master WHERE lower(type) = 'view'").fetchone():
-            raise ValueError("it has a view")
-        yield db
-
-
 def _claimed_signer(path: Path) -> tuple[str, str]:
-    with _opened(path) as db:
-        ((owner, listed),) = db.execute("SELECT owner, public_keys FROM header").fetchall()
+    query = "SELECT owner, public_keys FROM header"
+    ((owner, listed),) = snapshot(path, lambda db: db.execute(query).fetchall())
     return owner, listed

@@ -83,7 +83,7 @@ def _fields(plan: Plan, step: Step, share: float | None) -> Iterator[dict[str, A
 
 
 def _messages(plan: Plan) -> Iterator[dict[str, str]]:
-    for kind, (identifier, protection, words) in dict.fromkeys(sendable(plan)):
+    for kind, (identifier, protection, words, _) in dict.fromkeys(sendable(plan)):
         if kind is not Receipt:
             recipient = (
                 "peers, by way of the coordinator" if protection == "sealed" else COORDINATOR

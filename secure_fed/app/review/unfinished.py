@@ -4,9 +4,8 @@ Nobody signs those files, so this catches damage and a careless forger. It prove
 """
 
 from secure_fed.app.review.logs import Log
-from secure_fed.clients.progress import STATE_FILE, read_site_progress
+from secure_fed.clients.run_store import read_site_progress
 from secure_fed.coordinator.progress import read_progress
-from secure_fed.protocols.messages import Position
 from secure_fed.storage import CHECKPOINT_FILE
 
 IF_STOPPED = "if the party was stopped as the run ended, let it finish, and audit again"
@@ -14,18 +13,17 @@ IF_STOPPED = "if the party was stopped as the run ended, let it finish, and audi
 
 def check_site_was_going(ledger: Log, *, alone: bool) -> None:
     """Unless the ledger is `alone`, the transcript has vouched for it, and no state is needed."""
-    path = ledger.path.with_name(STATE_FILE)
-    state, after = read_site_progress(path.parent), len(ledger.entries) + 1
+    state, after = read_site_progress(ledger.path.parent), len(ledger.entries) + 1
     if len(ledger.entries) < state.ledger_entries:
-        raise ledger.broken(after, f"is cut off: {path} counts more")
+        raise ledger.broken(after, "is cut off: the site's state counts more")
     if not alone:
         return
     if not ledger.entries or not 0 < state.position.round <= ledger.plan.rounds:
         raise ledger.broken(after, f"is cut off: it has no last entry; {IF_STOPPED}")
-    # A draft is saved just before its step's first entry.
-    reached = max(Position(entry.round, entry.step) for entry in ledger.entries)
+    # A draft is saved with its step's first entry.
+    reached = max(entry.position for entry in ledger.entries)
     if state.draft_broadcast and reached < state.position:
-        raise ledger.broken(after, f"is cut off: {path} is further on")
+        raise ledger.broken(after, "is cut off: the site's state is further on")
 
 
 def check_coordinator_was_going(transcript: Log) -> None:

@@ -1,6 +1,5 @@
 """Work a party's status out from its folder. It writes nothing, and needs no key and no torch."""
 
-import json
 import math
 import statistics
 from collections import Counter, defaultdict
@@ -12,22 +11,21 @@ from itertools import pairwise
 from pathlib import Path
 
 from secure_fed.app.review.logs import MALFORMED
-from secure_fed.app.status.log_tail import read_tail
 from secure_fed.app.status.record import Absence, State, Status
-from secure_fed.clients.gate import LEDGER_FILE
-from secure_fed.clients.progress import STATE_FILE, SiteProgress, read_site_progress
+from secure_fed.clients.run_store import LEDGER_FILE, SiteProgress, read_site_progress
 from secure_fed.clients.withdrawal import Withdrawal
 from secure_fed.coordinator.metrics import METRICS_FILE
 from secure_fed.coordinator.progress import Progress, read_progress
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.coordinator.withdrawals import read_notices
 from secure_fed.errors import InputError
-from secure_fed.ledger.chain import Entry
+from secure_fed.ledger.chain import read_tail
+from secure_fed.ledger.entries import Entry
 from secure_fed.plan.plan import Plan, digest_of
 from secure_fed.privacy.accounting import Use, compose, plan_privacy, uses_of
 from secure_fed.protocols.history import survivors_of
-from secure_fed.protocols.messages import COORDINATOR, LedgerHead
-from secure_fed.storage import CHECKPOINT_FILE, is_locked
+from secure_fed.protocols.messages import COORDINATOR, LedgerHead, Refusal
+from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE, is_locked
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.live import Live, read_live
 from secure_fed.upgrade.logs import todays_entries
@@ -142,11 +140,13 @@ def _add_coordinator(status: Status, folder: Path, plan: Plan) -> None:
 
 
 def _add_site(status: Status, folder: Path, plan: Plan) -> None:
-    state = read_site_progress(folder)
-    entries = todays_entries(plan.agreed, read_tail(folder / LEDGER_FILE, state.ledger_entries))
-    in_sums = [e for e in entries if e.kind != "Refusal" and e.round <= plan.rounds]
-    if in_sums and not (folder / STATE_FILE).exists():
-        raise InputError(f"{folder / STATE_FILE} is missing; restore it from a backup")
+    state, has_model = read_site_progress(folder), (folder / MODEL_FILE).exists()
+    entries = todays_entries(
+        plan.agreed, read_tail(folder / LEDGER_FILE, max(state.ledger_entries, has_model))
+    )
+    in_sums = [e for e in entries if not e.is_a(Refusal) and e.round <= plan.rounds]
+    if in_sums and not state.position.round:
+        raise InputError(f"{folder} has lost the site's state; restore it from a backup")
     if in_sums:
         status.round, status.step = in_sums[-1].round, plan.steps[in_sums[-1].step].name
     status.sums_opened = len(state.links)
@@ -157,13 +157,12 @@ def _add_site(status: Status, folder: Path, plan: Plan) -> None:
             plan.rounds - status.round + 0.5
         )
     if plan.private:
-        last = next((e.dp_mechanism for e in reversed(entries) if e.dp_mechanism != "none"), "[]")
-        noised = [each for each in json.loads(last) if each["sensitivity"]]
+        last = next((e.noise for e in reversed(entries) if e.noise), [])
         uses = {
-            e["release"]: (e["noise_multiplier"], e["sampling_rate"], e["count"]) for e in noised
+            e.release: (e.noise_multiplier, e.sampling_rate, e.count) for e in last if e.sensitivity
         }
         _add_epsilon(status, plan, status.party, uses)
-    if any(entry.kind == LedgerHead.kind() for entry in entries):
+    if any(entry.is_a(LedgerHead) for entry in entries):
         _end(status, "finished")
     elif withdrawal := Withdrawal.find(folder):
         untold = "the coordinator has not been told; repeat `secure-fed withdraw`"
@@ -177,16 +176,12 @@ def _absences(
     plan: Plan, name: str, state: SiteProgress, entries: Sequence[Entry]
 ) -> Iterator[Absence]:
     """History shows who was missing from each opened sum. A site knows only its own causes."""
-    codes = {
-        (entry.round, entry.step): json.loads(entry.fields)[0]["name"].partition(": ")[2]
-        for entry in entries
-        if entry.kind == "Refusal"
-    }
+    codes = {entry.position: entry.refusal for entry in entries if entry.refusal}
     sites = sorted(plan.sites)
     for link in state.links:
         at = link.position
         for site in sorted(set(sites) - set(survivors_of(link, sites))):
-            cause = codes.get((at.round, at.step), NO_ANSWER) if site == name else NOT_TOLD
+            cause = codes.get(at, NO_ANSWER) if site == name else NOT_TOLD
             yield Absence(at.round, plan.steps[at.step].name, site, cause)
 
 
