@@ -41,9 +41,9 @@ FORMS = {"one round trip": 4, "three round trips": 3}
 @contextmanager
 def drawing(urandom):
     with ExitStack() as stack:
-        for module in ("masked", "shamir", "one_trip"):
+        for module in ("double_masking", "shamir", "one_trip"):
             source = SimpleNamespace(urandom=urandom)
-            stack.enter_context(patch(f"secure_fed.protocols.{module}.os", source))
+            stack.enter_context(patch(f"secure_fed.protocols.masked.{module}.os", source))
         yield
 
 

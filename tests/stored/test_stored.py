@@ -175,8 +175,8 @@ def test_enrolling_brings_a_study_to_todays_format(stored, tmp_path):
     ("folder", "caps", "charges"),
     [("format-1/identity", {"ward": (8, 1e-4)}, [3]), ("07914b3/deployed/identity", {}, [8])],
 )
-def test_an_identity_and_its_budget_open_whole(stored, folder, caps, charges):
-    home = stored / folder
+def test_an_identity_and_its_budget_open_whole(stored, tmp_path, folder, caps, charges):
+    home = shutil.copytree(stored / folder, tmp_path / "identity")
     assert load_identity(home).card.der == load_card(home / "a.card").der
     budget = Budget(home / "budget.sqlite")
     assert (budget.caps(), [charge.epsilon for charge in budget.charges()]) == (caps, charges)
@@ -188,7 +188,7 @@ def test_an_identity_and_its_budget_open_whole(stored, folder, caps, charges):
 
 
 def test_an_earlier_record_of_a_run_still_shows_that_its_budget_is_lost(stored, tmp_path):
-    home = stored / "07914b3/deployed/identity"
+    home = shutil.copytree(stored / "07914b3/deployed/identity", tmp_path / "identity")
     for path in home.glob("budget*"):
         path.unlink()
     with pytest.raises(InputError, match=r"budget\.sqlite is missing"):
