@@ -27,7 +27,7 @@ from secure_fed.protocols.wire import Packet
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.readiness import check_ready, is_reviewed
 from secure_fed.runtime.rehearsal import check_memory
-from secure_fed.storage import MODEL_FILE, locked, write_bytes
+from secure_fed.storage import MODEL_FILE, locked, require_room, write_bytes
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
@@ -117,6 +117,10 @@ class Agent:
         if self._approval is None:  # a file that cannot be read must leave no approved folder
             data = data or self._read()
         with locked(out), ExitStack() as stack:
+            # A site that joined and could not record its answer would cost the run an attempt.
+            # A vector of 4 bytes a value is written twice: to SQLite's log, and to its main file.
+            require_room(out, 2 * 4 * max(step.size for step in plan.steps))
+            require_room(self._budget.folder, 1)
             if find_approval(out, self.name, plan) is None:
                 Binding.new(self.name, None, plan).write(out / RUN_FILE)
             key = self._identity.signing_key

@@ -26,6 +26,7 @@ class Budget:
 
     def __init__(self, path: Path) -> None:
         self._store = IdentityStore(path)
+        self.folder = self._store.path.parent
 
     def caps(self) -> dict[str, tuple[float, float]]:
         """Each data set's cap on ε and δ."""

@@ -147,6 +147,7 @@ class Gate:
                 cohort=json.dumps(list(cohort)),
                 dp_mechanism=noise_column(account.so_far() if account else None),
                 evidence=evidence,
+                attempt=position.attempt,
             )
         )
         return packet

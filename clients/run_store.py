@@ -4,7 +4,7 @@ Each message is written to the ledger in one transaction with the state that it 
 only then sent. So the two can never disagree, whenever the process is killed. A site that lost its
 state could answer a sum twice, or spend its ε again.
 
-The file is handed to auditors. So the method's memory, which comes from the site's rows, is
+The file is handed to auditors. So the site's memory, which holds all that comes from its rows, is
 encrypted under a key that only the site has, and is erased when the run ends. The secrets that
 mask a sum are never stored.
 """
@@ -12,6 +12,7 @@ mask a sum are never stored.
 import hmac
 import os
 import sqlite3
+from collections.abc import Callable
 from pathlib import Path
 
 import msgspec
@@ -27,7 +28,7 @@ from secure_fed.ledger.database import has_content, snapshot
 from secure_fed.ledger.entries import Entry, Header
 from secure_fed.plan.plan import Plan, canonical
 from secure_fed.protocols.derive import derive_key
-from secure_fed.protocols.messages import HistoryLink, Position
+from secure_fed.protocols.messages import EarlyEnd, HistoryLink, Position
 from secure_fed.protocols.wire import RunContext
 from secure_fed.storage import parse_json
 from secure_fed.upgrade.run_state import earlier_site_state
@@ -50,7 +51,7 @@ class SiteProgress(Struct):
     """Where a site stands in its run. It tells nothing of the rows, and can be read with no key."""
 
     format: int = FORMAT
-    position: Position = Position(0, 0)  # the last step begun; none up to it is ever begun again
+    position: Position = Position(0, 0)  # the last attempt begun; none up to it is ever begun again
     ended: bool = False  # the site refused to open a total, and takes no further part
     links: tuple[HistoryLink, ...] = ()  # the history that it has accepted
     draft_broadcast: bytes | None = None  # the digest of the broadcast of the step at `position`
@@ -58,6 +59,8 @@ class SiteProgress(Struct):
     bad_totals: int = 0  # totals that it was asked to open, and found bad
     spent: dict[str, list[int]] = {}  # under DP, the rounds in which each release was computed
     signed_model: bytes | None = None  # the digest of the one final model that it signed
+    early_end: EarlyEnd | None = None  # why the run ended before its last step
+    signers: tuple[str, ...] = ()  # the sites that signed the final model that it was given
     data: Fingerprint | None = None  # keyed, so that nobody else can test a guess of the rows
     ledger_entries: int = 0
     memory_salt: bytes = b""  # the memory's key is derived from it, and so is used only once
@@ -93,14 +96,14 @@ class RunStore:
         self.progress = _checked_progress(folder, key)
         self.progress.data = data or self.progress.data
         self.ledger = ChainLog(folder / LEDGER_FILE, header, key, durable=durable, tables=_TABLES)
-        self._unsaved_memory: bytes | None = None
+        self._unsaved_memory: Callable[[], bytes] | None = None
 
     def memory(self) -> bytes:
-        """Return the method's memory, as it was last saved."""
+        """Return the site's memory, as it was last saved."""
         return _read_memory(self.ledger.database.path, self._key, self.progress)
 
-    def keep_memory(self, memory: bytes) -> None:
-        """Replace the method's memory with the next `save`."""
+    def keep_memory(self, memory: Callable[[], bytes]) -> None:
+        """Have the next `save` replace the site's memory with what `memory` then returns."""
         self._unsaved_memory = memory
 
     def save(self, entry: Entry | None = None) -> None:
@@ -110,7 +113,7 @@ class RunStore:
             if entry:
                 self.ledger.append(entry)
             if self._unsaved_memory is not None:
-                self._write_memory(memoryview(self._unsaved_memory))
+                self._write_memory(memoryview(self._unsaved_memory()))
             progress.ledger_entries = self.ledger.head.entries
             encoded = msgspec.json.encode(progress)
             database.execute("DELETE FROM state")

@@ -7,6 +7,7 @@ and the earlier sums that the broadcast proves. Nothing else that a coordinator 
 2. A step works on a copy of the site's memory. That draft is on disk before the upload, and takes
    the memory's place only when a later history lists this site in that sum, with that broadcast.
 3. Receipts cover the history, so a sum opens only among sites that kept the same steps.
+4. A step is computed once. Any further attempt at its sum masks the stored integers again.
 """
 
 import logging
@@ -15,16 +16,16 @@ from functools import partial
 
 import msgspec
 import torch
-from safetensors.torch import load
 
 from secure_fed.clients.gate import Gate
+from secure_fed.clients.memory import SiteMemory
 from secure_fed.clients.run_store import RunStore
 from secure_fed.errors import SecureFedError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.final_model import check_final_model
-from secure_fed.learning.tensor_files import in_group, pack
 from secure_fed.plan.grid import clipped
 from secure_fed.plan.schedule import PlannedSum, Schedule
+from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.backends import BACKENDS
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
@@ -32,6 +33,7 @@ from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.history import History, check_model_proof
 from secure_fed.protocols.messages import (
     COORDINATOR,
+    EarlyEnd,
     Finish,
     HistoryLink,
     ModelSignature,
@@ -70,14 +72,13 @@ class Site:
         self._schedule = Schedule(plan, context)
         self._threshold = plan.aggregation.threshold
         self._store, self._state = store, store.progress  # the gate saves it with each answer
-        tensors = load(saved) if (saved := store.memory()) else {}
-        self._memory = in_group(tensors, "memory/")  # the method's own, as the history leaves it
-        self._draft = in_group(tensors, "draft/")  # the memory as the last step left it
+        self._memory = SiteMemory(store)
         self._history = History(context).plus(self._state.links)
-        self._planned: PlannedSum | None = None  # the last sum begun
+        self._planned: PlannedSum | None = None  # the last attempt begun
+        self._offered: PlannedSum | None = None  # the last that passed this site's own checks
         # Its secrets are in memory only, so a site that restarts needs fresh keys.
         self._driver = SiteDriver(
-            context, self._threshold, name, BroadcastAt.START, self._state.position
+            context, self._threshold, name, BroadcastAt.START, self._state.position, self._memory
         )
         self._keep_model = keep_model
         self._bad_requests = self._endings = 0
@@ -116,7 +117,7 @@ class Site:
         if self.ended:
             raise ViolationError(Code.BAD_SUM, "the run ended when this site refused a total")
         if isinstance(message.body, Proposal):
-            return self._sign_model(incoming)
+            return self._sign_model(incoming, message.body)
         if isinstance(message.body, Finish):
             return self._finish(incoming, message.body)
         if isinstance(message.body, OpenRequest) and self._planned:
@@ -125,6 +126,9 @@ class Site:
                 text = f"this site has refused {found} totals, and opens no more"
                 raise ViolationError(Code.POLICY, text)
         answer = self._driver.answer(incoming, self._assign)
+        if isinstance(message.body, Start):  # it may repeat a sum, and then no step was begun
+            self._planned, self._state.position = self._offered, message.position
+            self._bad_requests = 0
         assert self._planned is not None
         return self._send(self._planned, answer)
 
@@ -144,10 +148,8 @@ class Site:
             self._forget_rows()
 
     def _remember(self, memory: Tensors, draft: Tensors, broadcast: bytes | None) -> None:
-        self._memory, self._draft, self._state.draft_broadcast = memory, draft, broadcast
-        tensors = {f"memory/{name}": value for name, value in memory.items()}
-        tensors |= {f"draft/{name}": value for name, value in draft.items()}
-        self._store.keep_memory(pack(tensors) if tensors else b"")
+        self._memory.replace(memory, draft)
+        self._state.draft_broadcast = broadcast
 
     def _forget_rows(self) -> None:
         self._remember({}, {}, None)
@@ -157,11 +159,12 @@ class Site:
         """Check a step's history and broadcast. This changes nothing, and reads no row."""
         history = self._history.extended(start.past, self._threshold)
         new_links = history.links[len(self._history.links) :]
-        self._check_timing(new_links, position)
+        self._check_timing(new_links, position.first)
         memory = self._memory_after(new_links)
         planned = self._schedule.plan(position, broadcast, history)
         given = self._read(planned, broadcast)
         self._stop_if_refusals_reach(max(1, self._gate.max_refusals))
+        self._offered = planned
         begin = partial(self._begin_step, planned, history, memory, given, broadcast.digest)
         return Assignment(planned.spec, planned.backend, begin)
 
@@ -197,17 +200,17 @@ class Site:
         for link in new_links:
             if link.position >= position:
                 raise ViolationError(Code.BAD_HISTORY, "the history has this sum, or a later one")
-            if link.position < self._state.position:
+            if link.position < self._state.position.first:
                 raise ViolationError(Code.BAD_HISTORY, "a link comes after a later step was begun")
 
     def _memory_after(self, new_links: tuple[HistoryLink, ...]) -> Tensors:
         """The draft, if history has its sum with this site in it. Else the memory as it was."""
-        state, memory = self._state, self._memory
+        state, memory = self._state, self._memory.kept
         for link in new_links:
             if self._name not in self._history.survivors(link):
                 continue
-            if (link.position, link.broadcast) == (state.position, state.draft_broadcast):
-                memory = self._draft
+            if (link.position, link.broadcast) == (state.position.first, state.draft_broadcast):
+                memory = self._memory.draft
             else:
                 raise ViolationError(
                     Code.BAD_HISTORY,
@@ -249,8 +252,8 @@ class Site:
             cause = f"{type(error).__name__}: {error}"
         raise ViolationError(Code.SITTING_OUT, f"not in the {planned.step.name} sum: {cause}")
 
-    def _sign_model(self, incoming: Incoming) -> Packet:
-        self._check_ending(incoming)
+    def _sign_model(self, incoming: Incoming, proposal: Proposal) -> Packet:
+        self._check_ending(incoming, proposal.early)
         model = incoming.message.payload
         if self._state.signed_model not in (None, model):
             raise ViolationError(Code.BAD_MODEL, "this site has signed another final model")
@@ -258,20 +261,29 @@ class Site:
         return self._gate.send(self._schedule.end, Outgoing(ModelSignature(model)))
 
     def _finish(self, incoming: Incoming, finish: Finish) -> Packet:
-        self._check_ending(incoming)
-        model = incoming.message.payload
-        check_model_proof(self._context, model, finish.signatures, self._threshold)
-        self._end(self._state.signed_model or model)
+        self._check_ending(incoming, finish.early)
+        model, signed = incoming.message.payload, self._state.signed_model
+        # A run that ends early may have no quorum left. Its model is then marked as unsigned.
+        needed = 0 if finish.early else self._threshold
+        signers = check_model_proof(self._context, model, finish.signatures, needed)
+        if signed not in (None, model) and len(signers) < least_threshold(len(self._context.sites)):
+            raise ViolationError(Code.BAD_MODEL, "this site has signed another final model")
+        self._state.early_end, self._state.signers = finish.early, signers
+        self._end(signed or model)
         self._store.save()
         self._keep_model(bytes(incoming.payload))
         return self._gate.send_ledger_head(msgspec.msgpack.encode(incoming.signed))
 
-    def _check_ending(self, incoming: Incoming) -> None:
+    def _check_ending(self, incoming: Incoming, early: EarlyEnd | None) -> None:
         if incoming.message.position != self._schedule.end:
             raise ViolationError(Code.OUT_OF_ORDER, "the run is finished at the wrong position")
         if self._endings >= MAX_BAD_REQUESTS:  # a few are due, if the coordinator restarts
             raise ViolationError(Code.REPLAYED, "the run was finished before")
         self._endings += 1
+        if early:
+            self._schedule.step(early.position)
+            if not set(early.sites) <= set(self._context.sites):
+                raise ViolationError(Code.MALFORMED, "the run is said to end for a stranger's sake")
         check_final_model(self._plan, bytes(incoming.payload))
 
     def _end(self, signed_model: bytes) -> None:

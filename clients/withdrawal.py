@@ -3,6 +3,7 @@
 The notice to the coordinator is a refusal with a fixed code. Like any message, it passes the gate.
 """
 
+import logging
 import signal
 import threading
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ from secure_fed.protocols.errors import Code
 from secure_fed.protocols.identity import Identity
 from secure_fed.protocols.messages import COORDINATOR, Refusal
 from secure_fed.protocols.wire import Outgoing
-from secure_fed.storage import locked, read_json, write_json
+from secure_fed.storage import is_locked, locked, read_json, write_json
 from secure_fed.study import roster
 from secure_fed.transport.rpc.dialer import Dialer, RefusedError
 from secure_fed.transport.rpc.route import Route, RouteError
@@ -32,6 +33,8 @@ FORMAT = 1
 WITHDRAWAL_FILE = "withdrawal.json"
 _SECONDS_BETWEEN_LOOKS = 0.25
 _NETWORK_SECONDS = 10
+
+log = logging.getLogger("secure_fed")
 
 
 class Withdrawal(Struct):
@@ -107,6 +110,13 @@ class Leaving:
         if Withdrawal.find(self.folder) is None:
             now = datetime.now(UTC).isoformat(timespec="seconds")
             Withdrawal(FORMAT, now, reason).write(self.folder)
+        if is_locked(self.folder):
+            log.warning(
+                "the withdrawal is on record, so this site sends nothing more; waiting for the "
+                "process that runs it in %s to stop. If that is suspended, resume it or kill it",
+                self.folder,
+                extra={"event": "waiting"},
+            )
         with locked(self.folder, wait=True):  # a running site sees the record, and stops
             record = Withdrawal.find(self.folder)
             assert record is not None

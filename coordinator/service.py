@@ -19,9 +19,10 @@ from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
 from secure_fed.study.live import Live, published
+from secure_fed.transport.base import SitesGoneError
 from secure_fed.transport.rpc.frames import Welcome
 from secure_fed.transport.rpc.route import Address
-from secure_fed.transport.rpc.server import ListenError, Server, TooFewSitesError, WithdrawnError
+from secure_fed.transport.rpc.server import GrpcServer, ListenError, TooFewSitesError
 
 log = logging.getLogger("secure_fed")
 
@@ -85,7 +86,7 @@ class CoordinatorService:
             context = roster.run_context(binding.study_digest, binding.run, self._cards)
             coordinator = Coordinator(setup.out, plan, context, self._data, monitor)
             binding.write(self._run_file)  # before any site can spend its approval on this run
-            server = Server(
+            server = GrpcServer(
                 self._identity,
                 self._cards,
                 binding.study_digest,
@@ -108,7 +109,7 @@ class CoordinatorService:
                 self._listen(server, binding)
                 self._conduct(coordinator, server)
 
-    def _listen(self, server: Server, binding: Binding) -> None:
+    def _listen(self, server: GrpcServer, binding: Binding) -> None:
         address = self._setup.listen
         try:
             port = server.listen(str(address))
@@ -126,7 +127,7 @@ class CoordinatorService:
             if not card.is_current():
                 log.warning("%s's card has expired, so it cannot connect", card.name)
 
-    def _conduct(self, coordinator: Coordinator, server: Server) -> None:
+    def _conduct(self, coordinator: Coordinator, server: GrpcServer) -> None:
         plan = self._plan
         try:
             if not coordinator.has_started:
@@ -138,11 +139,6 @@ class CoordinatorService:
                 f"deployment.join_seconds (absent: {error}); have them run `secure-fed doctor`, "
                 "then repeat the command with --resume"
             ) from None
-        except WithdrawnError as error:
-            raise SecureFedError(
-                f"the run cannot go on without {error}, who withdrew, since a sum needs "
-                f"{plan.aggregation.threshold} sites; start a new study with those that are left"
-            ) from None
         server.dismiss(served)
         if unserved := sorted(set(server.remaining()) - set(served)):
             log.warning(
@@ -150,9 +146,11 @@ class CoordinatorService:
                 ", ".join(unserved),
             )
 
-    def _await_everyone(self, server: Server) -> None:
+    def _await_everyone(self, server: GrpcServer) -> None:
         try:
             server.gather(self._plan.aggregation.threshold, everyone=True)
+        except SitesGoneError:  # the run ends at its first sum, where the others are told
+            pass
         except TooFewSitesError as error:
             if len(server.connected()) < self._plan.aggregation.threshold:
                 raise

@@ -1,19 +1,30 @@
-"""A stage's secure sum: from named tensors to the protocol, and back."""
+"""A stage's secure sum: from named tensors to the protocol, and back.
+
+At a threshold of all sites, a sum that was interrupted is tried again until it opens.
+"""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from secure_fed.coordinator.pending import restore_pending, save_pending
 from secure_fed.coordinator.progress import Progress, StepRecord
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.plan.grid import choose_grid, note_totals
 from secure_fed.plan.plan import Plan
-from secure_fed.plan.schedule import Schedule
+from secure_fed.plan.schedule import PlannedSum, Schedule
+from secure_fed.plan.steps import Step
+from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import RunEndedError, SumFailedError
 from secure_fed.protocols.history import History
+from secure_fed.protocols.messages import MAX_ATTEMPTS
+from secure_fed.protocols.phases import Total
+from secure_fed.protocols.repeats import was_interrupted
 from secure_fed.runtime.broadcasts import compose_broadcast
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, Sum, declared_step
+from secure_fed.transport.base import SitesGoneError
 from secure_fed.transport.link import Link
 
 
@@ -29,57 +40,82 @@ class StageRound:
     progress: Progress
     record: StepRecord
     history: History
+    pending: Path  # where a step's broadcast is saved
 
     @property
     def number(self) -> int:
+        """The round's number, from 1."""
         return self.progress.round
 
     def report(self, name: str, value: Any) -> None:
+        """Keep a note on this round, for `metrics.json`."""
         self.progress.rounds[-1].notes[name] = value
 
     def secure_sum(self, step: str) -> Sum | None:
-        record, transcript, method = self.record, self.transcript, self.method
+        """Run the step's sum. Raises `SitesGoneError` if the run cannot go on without some site."""
+        record, plan = self.record, self.plan
         opened = self.schedule.opened(self.number, self.history)
-        declared = declared_step(self.plan, step, opened, again=record.is_sum)
+        declared = declared_step(plan, step, opened, again=record.is_sum)
         position, record.name = self.schedule.position(self.number, step), step
         if not declared.is_due(self.number) or declared.after not in (None, *opened):
             return None
-        record.is_sum = True
-        if transcript.has_begun(position):
+        record.is_sum, last = True, self.transcript.last_begun()
+        repeats, is_new = plan.aggregation.threshold == len(plan.sites), position > last
+        if not (is_new or (repeats and position == last.first)):
             record.failure = "the coordinator stopped during this sum"
             return None
-        parts = method.broadcast(declared)
-        bits, sizes_seen = self.plan.aggregation.bits, self.progress.update_sizes
-        broadcast = compose_broadcast(**parts, grid=choose_grid(self.plan, declared, sizes_seen))
-        planned = self.schedule.plan(position, broadcast, self.history)
+        broadcast = self._compose(declared)
+        if repeats and is_new:
+            save_pending(self.pending, position, broadcast, self.method)
+        elif repeats:
+            broadcast, position = restore_pending(self.pending, position, self.method), last.again
+        while position.attempt < MAX_ATTEMPTS:
+            planned = self.schedule.plan(position, broadcast, self.history)
+            before = len(record.dropouts)
+            try:
+                return self._opened(planned, broadcast, self._attempt(planned, broadcast))
+            except RunEndedError:
+                raise
+            except SumFailedError as error:
+                if not (repeats and was_interrupted(record.dropouts[before:])):
+                    record.failure = str(error)
+                    return None
+            position = position.again
+        sites = {each.site for each in record.dropouts[-len(plan.sites) :]}
+        raise SitesGoneError("interrupted", sorted(sites))
+
+    def _compose(self, step: Step) -> Broadcast:
+        parts = self.method.broadcast(step)
         shapes = {name: tuple(v.shape) for part in parts.values() for name, v in part.items()}
-        transcript.describe(planned, shapes, self.history.heads[-1])
-        self.link.gather(planned.spec.threshold)
+        self.transcript.describe_broadcast(shapes, self.history.heads[-1])
+        grid = choose_grid(self.plan, step, self.progress.update_sizes)
+        return compose_broadcast(**parts, grid=grid)
+
+    def _attempt(self, planned: PlannedSum, broadcast: Broadcast) -> Total:
+        record, transcript, spec = self.record, self.transcript, planned.spec
+        self.link.gather(spec.threshold)
+        transcript.describe_upload(planned)
+        record.attempts_repeated = spec.position.attempt
         # A masked group sum of another back end is followed by a sum that can use no early keys.
         is_plans_own = planned.backend.name == self.plan.backend().name
-        ahead = self.schedule.following(position) if is_plans_own else None
-        running = self.link.start(
-            planned.spec, planned.backend, broadcast, self.progress.exclusions, ahead, self.history
-        )
-        blame = running.machine.blame
-        up, down = transcript.bytes_up, transcript.bytes_down
+        ahead = self.schedule.following(spec.position) if is_plans_own else None
+        exclusions, up, down = self.progress.exclusions, transcript.bytes_up, transcript.bytes_down
+        running = self.link.start(spec, planned.backend, broadcast, exclusions, ahead, self.history)
         try:
-            total = self.link.conduct(running)
-        except RunEndedError:
-            raise
-        except SumFailedError as error:
-            record.failure = str(error)
-            return None
+            return self.link.conduct(running)
         finally:
-            record.dropouts, record.faults = blame.dropouts, blame.faults
+            blame = running.machine.blame
+            record.dropouts += blame.dropouts
+            record.faults += blame.faults
             record.narrowed = blame.narrowed
-            record.bytes_up, record.bytes_down = (
-                transcript.bytes_up - up,
-                transcript.bytes_down - down,
-            )
+            record.bytes_up += transcript.bytes_up - up
+            record.bytes_down += transcript.bytes_down - down
+
+    def _opened(self, planned: PlannedSum, broadcast: Broadcast, total: Total) -> Sum:
+        record, bits, sizes = self.record, self.plan.aggregation.bits, None
         self.history = self.history.after(broadcast.digest, total.proof)
-        record.survivors, sizes = len(total.survivors), None
-        note_totals(declared, bits, total.values, record.survivors, sizes_seen)
+        record.survivors = len(total.survivors)
+        note_totals(planned.step, bits, total.values, record.survivors, self.progress.update_sizes)
         if groups := planned.groups:
             sizes = groups.sizes(set(total.survivors))
             record.smallest_group = int(min(sizes))

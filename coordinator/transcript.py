@@ -48,19 +48,19 @@ class Transcript(Recorder):
         self._backend, self._position = "none", Position(0, 0)
         self.bytes_up = self.bytes_down = 0
 
-    def describe(
-        self, planned: PlannedSum, broadcast: Mapping[str, tuple[int, ...]], history: bytes
-    ) -> None:
-        """Name what the coming sum broadcasts, the target's share in it included, and uploads."""
-        segments, self._history = planned.spec.layout.segments, history
-        self._broadcast = fields_column(broadcast.items())
-        self._upload = fields_column((s.name, s.shape) for s in segments)
+    def describe_broadcast(self, shapes: Mapping[str, tuple[int, ...]], history: bytes) -> None:
+        """Name what the coming sum broadcasts, the target's share in it included."""
+        self._broadcast, self._history = fields_column(shapes.items()), history
+
+    def describe_upload(self, planned: PlannedSum) -> None:
+        """Name what the sites upload in the coming attempt."""
+        self._upload = fields_column((s.name, s.shape) for s in planned.spec.layout.segments)
         self._backend, self._position = planned.backend.name, planned.spec.position
 
-    def has_begun(self, position: Position) -> bool:
-        """Entries are written before the wire, so every sum that was ever begun is here."""
+    def last_begun(self) -> Position:
+        """Return the latest attempt at any sum. Each is recorded before it is sent."""
         last = self.log.last(Start, COORDINATOR)
-        return last is not None and position <= last.position
+        return last.position if last else Position(0, 0)
 
     def has_ledger_head(self, site: str) -> bool:
         """Whether the site has sent its last message, and so has the final model."""
@@ -116,5 +116,6 @@ class Transcript(Recorder):
                 size=packet.size,
                 sha256=packet.digest().hex(),
                 evidence=evidence.hex(),
+                attempt=position.attempt,
             )
         )

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
 
 from secure_fed.protocols.exclusions import Exclusions
-from secure_fed.protocols.fixed_point import Contribution, Layout, Words
+from secure_fed.protocols.fixed_point import Layout, Vector, Words
 from secure_fed.protocols.messages import MIN_SITES, Phase, Position
 from secure_fed.protocols.transitions import Form
 from secure_fed.protocols.wire import Buffer, RunContext
@@ -61,7 +61,7 @@ class Protector(Protocol):
         spec: SumSpec,
         encrypted: Mapping[str, bytes],
         relayed: Buffer,
-        contribution: Contribution,
+        contribution: Vector,
     ) -> Buffer:
         """The upload, given the encrypted share of each peer that is still there."""
 

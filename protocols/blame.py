@@ -19,10 +19,11 @@ from secure_fed.protocols.messages import Phase
 # The coordinator's own reasons for a dropout: for an earlier fault; in a search for who spoils
 # totals; and because the site uploaded before a dealer was dropped.
 LEFT_OUT, ON_TRIAL, SET_ASIDE = "left-out", "on-trial", "set-aside"
+SILENT = "silent"  # no valid answer came in time
 
 
 class Dropout(Struct, frozen=True):
-    """`reason` is a fixed code, "silent", or one of the coordinator's own."""
+    """`reason` is a fixed code, `SILENT`, or one of the coordinator's own."""
 
     site: str
     phase: Phase

@@ -4,7 +4,7 @@ Studies, the library's `Server` and `secure_sum` all run their sums through this
 signs the requests, carries them, and verifies the answers.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.broadcast import Broadcast
@@ -13,7 +13,7 @@ from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.history import History
 from secure_fed.protocols.masked.one_trip import OneTripSum
 from secure_fed.protocols.masked.three_trips import ThreeTripSum
-from secure_fed.protocols.messages import Delivery, KeyList, Past, Phase, Position, Refusal
+from secure_fed.protocols.messages import Delivery, KeyList, Phase, Position, Refusal
 from secure_fed.protocols.phases import PhasedSum, Total
 from secure_fed.protocols.transitions import BroadcastAt, Form, form_of
 from secure_fed.protocols.wire import Incoming, Outgoing
@@ -24,9 +24,16 @@ class CoordinatorDriver:
 
     def __init__(self, broadcast_at: BroadcastAt) -> None:
         self._broadcast_at = broadcast_at
-        self.previous: PhasedSum | None = None  # set it to None if a site has lost its secrets
+        self.previous: PhasedSum | None = None  # the last sum, whose keys the next may use
         self._held = frozenset[bytes]()  # the digests of the parts of the last broadcast
         self._known = 0  # how many links of history went with it
+        self._restarted: frozenset[str] = frozenset()
+
+    def note_restarts(self, sites: Collection[str]) -> None:
+        """Have the next sum agree fresh keys, and send these sites the whole broadcast."""
+        self._restarted = frozenset(sites)
+        if sites:
+            self.previous = None
 
     def start(
         self,
@@ -63,9 +70,15 @@ class CoordinatorDriver:
         else:
             self.previous = backend.five_trips(spec, backend, exclusions)
         history = history or History(spec.context)
-        running = RunningSum(
-            self.previous, self._broadcast_at, broadcast, history, self._held, self._known
-        )
+        held, known, restarted = self._held, self._known, self._restarted
+
+        def start(site: str, request: Outgoing, is_forgetful: bool) -> Outgoing:
+            keys = request.body if isinstance(request.body, Delivery | KeyList) else None
+            if is_forgetful or site in restarted:
+                return broadcast.start(frozenset(), history.since(0), keys)
+            return broadcast.start(held, history.since(known), keys)
+
+        running = RunningSum(self.previous, self._broadcast_at, start)
         if self._broadcast_at is BroadcastAt.START:
             self._held, self._known = frozenset(broadcast.digests.values()), len(history.links)
         return running
@@ -82,13 +95,10 @@ class RunningSum:
         self,
         machine: PhasedSum,
         broadcast_at: BroadcastAt,
-        broadcast: Broadcast,
-        history: History,
-        held: frozenset[bytes],
-        known: int,
+        start: Callable[[str, Outgoing, bool], Outgoing],
     ) -> None:
         self.machine, self._broadcast_at = machine, broadcast_at
-        self._broadcast, self._history, self._held, self._known = broadcast, history, held, known
+        self._start = start  # adds the broadcast to a site's request, all of it if told to
         self._asked: Mapping[str, Outgoing] | None = None  # as the machine gave the requests
         self._is_first_trip = False
         self._forgetful: list[str] = []  # sites that restarted or were away, and need everything
@@ -97,11 +107,8 @@ class RunningSum:
     def requests(self) -> Mapping[str, Outgoing]:
         """Close the current phase, and return each site's next request. None remain at the end."""
         if self._asked and self._is_first_trip and self._forgetful:
-            self._is_first_trip, everything = False, self._history.since(0)
-            return {
-                site: self._start(self._asked[site], frozenset(), everything)
-                for site in self._forgetful
-            }
+            self._is_first_trip = False
+            return {site: self._start(site, self._asked[site], True) for site in self._forgetful}
         machine, is_first = self.machine, self._asked is None
         self._asked = machine.first() if is_first else machine.advance()
         if self._broadcast_at is BroadcastAt.START:
@@ -110,8 +117,7 @@ class RunningSum:
             self.is_broadcasting = bool(self._asked) and machine.phase is Phase.MASKED_INPUT
         if not self.is_broadcasting:
             return self._asked
-        past = self._history.since(self._known)
-        return {site: self._start(own, self._held, past) for site, own in self._asked.items()}
+        return {site: self._start(site, own, False) for site, own in self._asked.items()}
 
     def receive(self, answer: Incoming) -> None:
         """Take a verified answer. Raises `ViolationError` if it is a refusal, or is of no use."""
@@ -129,7 +135,3 @@ class RunningSum:
     def open(self) -> Total:
         """Return the total, once `requests` has given none."""
         return self.machine.open()
-
-    def _start(self, request: Outgoing, held: frozenset[bytes], past: Past) -> Outgoing:
-        keys = request.body if isinstance(request.body, Delivery | KeyList) else None
-        return self._broadcast.start(held, past, keys)

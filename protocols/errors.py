@@ -56,7 +56,7 @@ class OutOfBoundsError(Exception):
 
 
 class SumFailedError(Exception):
-    """The sum cannot be opened. It is spent: nobody will answer it again."""
+    """This attempt at the sum cannot be opened, and nobody will answer it again."""
 
 
 class BadDealingError(SumFailedError):

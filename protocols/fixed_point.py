@@ -17,7 +17,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
@@ -28,7 +28,7 @@ from secure_fed.protocols.errors import OutOfBoundsError
 
 Floats = NDArray[np.floating[Any]]
 Words = NDArray[np.uint32]
-Lanes = NDArray[np.unsignedinteger[Any]]  # a view of words, with one value to an element
+Unsigned = NDArray[np.unsignedinteger[Any]]  # a view of words, with one value to an element
 
 BITS = (16, 32)
 WORD, HALF_WORD = np.dtype("<u4"), np.dtype("<u2")
@@ -133,7 +133,7 @@ def blocks(size: int, narrow: int) -> list[tuple[int, int]]:
     return list(zip(starts, [*starts[1:], size], strict=False))
 
 
-def lanes(words: Words, narrow: int, start: int, stop: int) -> tuple[Lanes, int]:
+def block_values(words: Words, narrow: int, start: int, stop: int) -> tuple[Unsigned, int]:
     """A block as values, and the number of its first value."""
     block = words[start:stop]
     return (block.view(HALF_WORD), 2 * start) if start < narrow else (block, start + narrow)
@@ -144,6 +144,37 @@ def peak(values: Floats) -> float:
     flat = values.reshape(-1)
     parts = (flat[start : start + 4 * BLOCK] for start in range(0, len(flat), 4 * BLOCK))
     return float(np.max([(part.max(), -part.min()) for part in parts], initial=0))
+
+
+class Vector(Protocol):
+    """The integers that a site adds to a sum."""
+
+    def quantise_into(self, block: Unsigned, start: int) -> None:
+        """Fill one of the layout's `blocks`, whose first value has the number `start`."""
+
+    def words(self) -> Words:
+        """Return the whole vector."""
+
+
+class Rounded:
+    """A `Vector` that has been rounded already."""
+
+    def __init__(self, layout: Layout, words: Words) -> None:
+        self._narrow, self._words = layout.narrow, words
+
+    def quantise_into(self, block: Unsigned, start: int) -> None:
+        """Fill one of the layout's `blocks`, whose first value has the number `start`."""
+        is_narrow = start < 2 * self._narrow
+        rest = (
+            self._words.view(HALF_WORD)[start:]
+            if is_narrow
+            else self._words[start - self._narrow :]
+        )
+        block[:] = rest[: len(block)]
+
+    def words(self) -> Words:
+        """Return the whole vector."""
+        return self._words
 
 
 class Contribution:
@@ -178,7 +209,7 @@ class Contribution:
         self._ends = [layout.starts[index] + len(self._flat[index]) for index in self._order]
         self._dither_key = os.urandom(32) if seed is None else digest("dither", str(seed))
 
-    def quantise_into(self, block: Lanes, start: int) -> None:
+    def quantise_into(self, block: Unsigned, start: int) -> None:
         """Fill one of the layout's `blocks`, whose first value has the number `start`."""
         stop, filled = start + len(block), start
         for index in self._order[bisect_right(self._ends, start) :]:
@@ -218,7 +249,7 @@ class Contribution:
         layout = self.layout
         words = np.empty(layout.size, WORD)
         for start, stop in blocks(layout.size, layout.narrow):
-            self.quantise_into(*lanes(words, layout.narrow, start, stop))
+            self.quantise_into(*block_values(words, layout.narrow, start, stop))
         return words
 
     def as_summed(self, name: str) -> Floats:

@@ -18,7 +18,7 @@ from secure_fed.protocols.messages import (
     Signed,
 )
 from secure_fed.protocols.site_sum import check_quorum_proof
-from secure_fed.protocols.wire import RunContext
+from secure_fed.protocols.wire import RunContext, content
 
 
 def survivors_of(link: HistoryLink, sites: Sequence[str]) -> tuple[str, ...]:
@@ -47,7 +47,9 @@ class History:
     def link(self, position: Position, broadcast: bytes, survivors: Sequence[str]) -> HistoryLink:
         sites, members = self._context.sites, set(survivors)
         bits = sum(1 << number for number, site in enumerate(sites) if site in members)
-        return HistoryLink(position, broadcast, bits.to_bytes((len(sites) + 7) // 8, "little"))
+        return HistoryLink(
+            position.first, broadcast, bits.to_bytes((len(sites) + 7) // 8, "little")
+        )
 
     def after(self, broadcast: bytes, opened: QuorumProof) -> "History":
         """With the sum that the coordinator has just opened."""
@@ -100,7 +102,10 @@ class History:
 
     def _check_proof(self, threshold: int) -> None:
         newest = self.links[-1]
-        signed = QuorumProof(newest.position, self.survivors(newest), self.proof)
+        position = content(self.proof[0]).position if self.proof else newest.position
+        if position.first != newest.position:  # any attempt will do, since all have one total
+            raise ViolationError(Code.REPLAYED, "the history's proof is of another sum")
+        signed = QuorumProof(position, self.survivors(newest), self.proof)
         receipt = check_quorum_proof(self._context, signed, threshold)
         if receipt.broadcast != self.bind(newest.broadcast, len(self.links) - 1):
             raise ViolationError(Code.BAD_HISTORY, "the quorum signed another history")

@@ -7,7 +7,7 @@ Any request may be answered by a Refusal. A run ends with
 """
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
@@ -16,6 +16,7 @@ from secure_fed.protocols.errors import Code
 WIRE_VERSION = 3
 MIN_SITES = 3
 MAX_SITES = 256
+MAX_ATTEMPTS = 100  # at one sum
 COORDINATOR = "coordinator"
 
 Digest = Annotated[bytes, Meta(min_length=32, max_length=32)]
@@ -24,6 +25,7 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 Small = Annotated[bytes, Meta(max_length=4096)]
 _PER_SITE = Meta(max_length=MAX_SITES)
 Names = Annotated[tuple[Name, ...], _PER_SITE]
+Cause = Literal["withdrawn", "lost", "interrupted"]  # why a run ends early
 
 
 class Phase(StrEnum):
@@ -41,10 +43,21 @@ class Record(Struct, frozen=True, forbid_unknown_fields=True):
 
 
 class Position(Record, frozen=True, order=True, array_like=True):
-    """Which sum of the run. Rounds count from 1, and the steps of a round from 0."""
+    """Which sum of the run, and which attempt at it. Rounds count from 1, and the rest from 0."""
 
     round: Count
     step: Count
+    attempt: Annotated[int, Meta(ge=0, lt=MAX_ATTEMPTS)] = 0
+
+    @property
+    def first(self) -> "Position":
+        """The first attempt at this sum, by which the history knows it."""
+        return Position(self.round, self.step)
+
+    @property
+    def again(self) -> "Position":
+        """The next attempt at this sum."""
+        return Position(self.round, self.step, self.attempt + 1)
 
 
 class Signed(Record, frozen=True, array_like=True):
@@ -214,8 +227,18 @@ class Refusal(Tagged, frozen=True):
     dealers: Names = ()
 
 
+class EarlyEnd(Record, frozen=True):
+    """Why a run ends before its last step, in the coordinator's word."""
+
+    position: Position  # of the first sum that is missing from the model
+    cause: Cause
+    sites: Names  # those that withdrew, did not come back, or kept dropping out
+
+
 class Proposal(Tagged, frozen=True):
     """No sum follows. The final model is this message's payload."""
+
+    early: EarlyEnd | None = None
 
 
 class ModelSignature(Tagged, frozen=True):
@@ -225,10 +248,14 @@ class ModelSignature(Tagged, frozen=True):
 
 
 class Finish(Tagged, frozen=True):
-    """The run is over. The final model is this message's payload, and a quorum has signed it."""
+    """The run is over, and the final model is this message's payload.
+
+    A quorum has signed it, unless the run ends `early` with too few sites left for one.
+    """
 
     transcript: ChainHead
     signatures: Relayed
+    early: EarlyEnd | None = None
 
 
 class LedgerHead(Tagged, frozen=True):

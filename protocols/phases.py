@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from secure_fed.protocols.backend import SumSpec
-from secure_fed.protocols.blame import Blame, Dropout
+from secure_fed.protocols.blame import SILENT, Blame, Dropout
 from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Evidence
@@ -124,7 +124,7 @@ class PhasedSum(ABC):
     def _close_phase(self, needed: int) -> dict[str, Signed]:
         answers = dict(sorted(self._answers.items()))
         self.blame.dropouts += [
-            Dropout(site, self.phase, self._reasons.get(site, "silent"))
+            Dropout(site, self.phase, self._reasons.get(site, SILENT))
             for site in self._asked
             if site not in answers
         ]

@@ -7,7 +7,7 @@ import numpy as np
 from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.errors import Code
-from secure_fed.protocols.fixed_point import WORD, Contribution, Words
+from secure_fed.protocols.fixed_point import WORD, Vector, Words
 from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.sealing import require_length
 from secure_fed.protocols.wire import Buffer
@@ -37,7 +37,7 @@ class PlainSite:
         spec: SumSpec,
         encrypted: Mapping[str, bytes],
         relayed: Buffer,
-        contribution: Contribution,
+        contribution: Vector,
     ) -> Buffer:
         return contribution.words().view(np.uint8).data
 

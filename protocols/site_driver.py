@@ -7,14 +7,17 @@ differ only in the function that turns a broadcast into an `Assignment`.
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 from msgspec import Struct
 
 from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.fixed_point import WORD, Rounded
 from secure_fed.protocols.masked.one_trip import OneTripSite, PairSecrets
 from secure_fed.protocols.masked.three_trips import SavedSum, ThreeTripSite, unannounced
 from secure_fed.protocols.messages import Delivery, KeyList, Phase, Position, Prepare, Start
+from secure_fed.protocols.repeats import KeptVector, VectorStore
 from secure_fed.protocols.site_sum import Contribute, SiteMachine, SiteSum
 from secure_fed.protocols.transitions import TRANSITIONS, BroadcastAt, Form, form_of
 from secure_fed.protocols.wire import Incoming, Outgoing, RunContext
@@ -52,6 +55,8 @@ class SiteDriver:
         broadcast_at: Which request of a sum carries the broadcast.
         spent: The last position that the site has used up. The caller must store the attribute
             of this name durably before each answer leaves, and give it back after a restart.
+        vectors: Where it keeps a sum's vector, so that the sum can be repeated. Without one, or
+            below a threshold of all sites, it refuses every attempt but the first.
         saved: What `save` last returned, if the site is to keep its secrets.
     """
 
@@ -62,10 +67,13 @@ class SiteDriver:
         name: str,
         broadcast_at: BroadcastAt,
         spent: Position,
+        vectors: VectorStore | None = None,
         saved: SavedSecrets | None = None,
     ) -> None:
         self._context, self._threshold, self._name = context, threshold, name
         self._broadcast_at, self.spent = broadcast_at, spent
+        self._needs_all = threshold == len(context.sites)
+        self._vectors = vectors if self._needs_all else None
         self._broadcast = Broadcast({})  # of the last sum, whose parts need not be sent again
         self._prepared = saved.prepared if saved else None  # the sum of the last `Prepare`
         self.pairs = saved.pairs if saved else None
@@ -79,6 +87,9 @@ class SiteDriver:
         position, body = request.message.position, request.message.body
         if isinstance(body, Start):
             self._require_unspent(position)
+            needs_pairs = isinstance(body.keys, KeyList) and self._needs_all
+            if needs_pairs and self.pairs is None:  # said first, to save the coordinator a trip
+                raise ViolationError(Code.MISSING_KEYS, "this site holds no pairwise secrets")
             broadcast = self._broadcast.followed_by(body, request.payload)
             return self._start(body, broadcast, assign(position, body, broadcast))
         if self._broadcast_at is BroadcastAt.UPLOAD:
@@ -101,6 +112,8 @@ class SiteDriver:
         return SavedSecrets(self._prepared, self.pairs, in_progress)
 
     def _require_unspent(self, position: Position) -> None:
+        if position.attempt and self._vectors is None:
+            raise ViolationError(Code.POLICY, "only a sum that needs every site may be repeated")
         if position <= self.spent:
             is_numbered = self._broadcast_at is BroadcastAt.UPLOAD  # a study's log gives the round
             which = f"sum {position.round}" if is_numbered else "this sum"
@@ -112,15 +125,15 @@ class SiteDriver:
         if self._prepared is not None and position <= self._prepared:
             raise ViolationError(Code.REPLAYED, f"keys for sum {position.round} were given before")
         self.erase()
-        self._prepared, self.spent = position, Position(position.round - 1, position.step)
-        if self._threshold == len(self._context.sites):
+        self._prepared, self.spent = position, max(self.spent, Position(position.round - 1, 0))
+        if self._needs_all:
             self.pairs = PairSecrets.generate(self._name, position)
             return Outgoing(self.pairs.offer())
         self.sum = ThreeTripSite(unannounced(self._context, position, self._threshold), self._name)
         return self.sum.advertise()
 
     def _start(self, start: Start, broadcast: Broadcast, assignment: Assignment) -> Outgoing:
-        spec, contribute, keys = assignment.spec, assignment.contribute, start.keys
+        spec, contribute, keys = assignment.spec, self._vector_for(assignment), start.keys
         form = form_of(assignment.backend.forms, self._threshold, len(self._context.sites))
         self._select_secrets(spec.position, form, keys)
         if self._broadcast_at is BroadcastAt.START:
@@ -141,6 +154,28 @@ class SiteDriver:
         self.sum = machine
         return self._answered(answer)
 
+    def _vector_for(self, assignment: Assignment) -> Contribute:
+        """Compute a sum's vector and keep it or, if the sum was begun before, take the kept one."""
+        spec, vectors = assignment.spec, self._vectors
+        if vectors is None:
+            return assignment.contribute
+
+        def compute() -> Rounded:
+            words = assignment.contribute().words()
+            vectors.keep_vector(
+                KeptVector(spec.position.first, spec.broadcast, words.data.cast("B"))
+            )
+            return Rounded(spec.layout, words)
+
+        if spec.position.first > self.spent:
+            return compute
+        kept = vectors.kept_vector()
+        if kept is None or kept.position != spec.position.first:
+            raise ViolationError(Code.REPLAYED, "this site has no vector for this sum to repeat")
+        if kept.broadcast != spec.broadcast:
+            raise ViolationError(Code.DIFFERENT_BROADCAST, "a sum is repeated on another broadcast")
+        return lambda: Rounded(spec.layout, np.frombuffer(kept.words, WORD))
+
     def _select_secrets(
         self, position: Position, form: Form, keys: Delivery | KeyList | None
     ) -> None:
@@ -150,10 +185,9 @@ class SiteDriver:
         elif form is Form.FIVE_TRIPS:
             raise ViolationError(Code.POLICY, "a sum of this back end takes all five phases")
         elif type(keys) is not TRANSITIONS[form][Phase.MASKED_INPUT].request:
-            raise ViolationError(Code.MISSING_KEYS, "the keys do not suit the run's threshold")
+            raise ViolationError(Code.BAD_KEYS, "the keys do not suit the run's threshold")
         elif isinstance(keys, KeyList):
-            if self.pairs is None:
-                raise ViolationError(Code.MISSING_KEYS, "this site holds no pairwise secrets")
+            assert self.pairs is not None
             self.pairs.check_is_new(position)
             self.pairs.agree(self._context, keys)
             self.sum = None

@@ -23,7 +23,7 @@ from msgspec import Struct
 from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.protocols.fixed_point import Contribution
+from secure_fed.protocols.fixed_point import Vector
 from secure_fed.protocols.messages import (
     Body,
     Delivery,
@@ -47,7 +47,7 @@ from secure_fed.protocols.transitions import TRANSITIONS, Form
 from secure_fed.protocols.wire import Buffer, Outgoing, Payload, RunContext, content
 
 _B = TypeVar("_B", bound=Body)
-Contribute = Callable[[], Contribution]
+Contribute = Callable[[], Vector]
 
 
 def keys_digest(keys: Iterable[tuple[str, bytes]]) -> bytes:

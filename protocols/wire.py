@@ -150,7 +150,9 @@ class RunContext:
         return tuple(sorted(name for name in self.keys if name != COORDINATOR))
 
     def sum_id(self, position: Position) -> bytes:
-        return hashlib.sha256(msgspec.msgpack.encode((self.study, self.run, position))).digest()
+        """Return the digest that ties keys and masks to one attempt at one sum of this run."""
+        numbers = [position.round, position.step, *[position.attempt] * bool(position.attempt)]
+        return hashlib.sha256(msgspec.msgpack.encode((self.study, self.run, numbers))).digest()
 
     def read(self, signed: Signed) -> Message:
         """What a signed message of this run says, unverified."""

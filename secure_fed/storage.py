@@ -6,6 +6,7 @@ import json
 import os
 import secrets
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -25,6 +26,7 @@ NOTES_KEY = "secure-fed"
 
 _Notes = TypeVar("_Notes")
 _SCRATCH = ".secure-fed-*.tmp"
+_PROBE_BYTES = 2**18
 _TRIES, _SECONDS_BETWEEN_TRIES = 10, 0.03
 
 
@@ -52,6 +54,16 @@ def refuse_to_replace(out: Path, *, force: bool) -> None:
         raise InputError(
             f"{out} already exists; choose another --out, or add --force to replace it"
         )
+
+
+def require_room(folder: Path, size: int) -> None:
+    """Raise `OSError` unless a file of this many bytes can be written in the folder."""
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for _ in range(-(-size // _PROBE_BYTES)):
+                file.write(bytes(_PROBE_BYTES))
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder)) from None
 
 
 def is_unused(folder: Path) -> bool:

@@ -50,7 +50,7 @@ class _TrainsInPlace(CopaSite):
 
 class _KeepsEveryStep(Site):
     def _memory_after(self, new_links: object) -> Tensors:
-        return self._draft or self._memory
+        return self._memory.draft or self._memory.kept
 
 
 class _NotInReceipts(History):

@@ -25,7 +25,7 @@ from secure_fed.protocols.ckks.ciphertexts import BadCiphertextError, Ciphertext
 from secure_fed.protocols.ckks.openers import SumWithOpeners, in_turn
 from secure_fed.protocols.derive import derive_key, digest
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.protocols.fixed_point import Contribution, Words
+from secure_fed.protocols.fixed_point import Vector, Words
 from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
 from secure_fed.protocols.tags import TAG, TAG_BYTES, tags_of
@@ -105,7 +105,7 @@ class CkksSite:
         spec: SumSpec,
         encrypted: Mapping[str, bytes],
         relayed: Buffer,
-        contribution: Contribution,
+        contribution: Vector,
     ) -> Buffer:
         dealer, dealt = self._dealt(encrypted, relayed)
         if dealt is None:

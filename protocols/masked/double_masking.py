@@ -28,7 +28,7 @@ from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.derive import derive_key, digest
 from secure_fed.protocols.errors import BadDealingError, Code, ViolationError
 from secure_fed.protocols.faults import Evidence, Fault
-from secure_fed.protocols.fixed_point import WORD, Contribution, Words
+from secure_fed.protocols.fixed_point import WORD, Vector, Words
 from secure_fed.protocols.masked import shamir
 from secure_fed.protocols.masked.keystream import Mask, apply_masks
 from secure_fed.protocols.messages import Phase
@@ -152,7 +152,7 @@ class MaskedSite:
         spec: SumSpec,
         encrypted: Mapping[str, bytes],
         relayed: Buffer,
-        contribution: Contribution,
+        contribution: Vector,
     ) -> Buffer:
         # A pair mask needs only the peer's signed key, so a bad share removes none.
         held = {peer: self._pair(peer, share) or 2 * ABSENT for peer, share in encrypted.items()}

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from secure_fed.protocols.fixed_point import BLOCK, Lanes, Words, blocks, lanes
+from secure_fed.protocols.fixed_point import BLOCK, Unsigned, Words, block_values, blocks
 
 _ZEROS = memoryview(bytes(4 * BLOCK))
 _BLOCKS_A_THREAD = 16  # with fewer, starting a thread costs more than it saves
 _MOST_THREADS = 4  # with more, they mostly wait for the interpreter's lock
 
-Fill = Callable[[Lanes, int], None]
+Fill = Callable[[Unsigned, int], None]
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _apply(
     ]
     scratch = bytearray(4 * BLOCK + 16)  # `update_into` wants room for one more AES block
     for cut in cuts:
-        block, start = lanes(words, narrow, *cut)
+        block, start = block_values(words, narrow, *cut)
         if fill is not None:
             fill(block, start)
         zeros, keystream = _ZEROS[: block.nbytes], np.frombuffer(scratch, block.dtype, len(block))

@@ -7,7 +7,7 @@ Every two sites agree a secret once, from signed ephemeral keys. Site i then upl
 where k_ij is derived from their secret, the sum's id, the broadcast's digest and the key list's.
 There is no self mask, and there are no shares: nothing ever takes a mask off but the peer's own
 upload. So the masks cancel only in the sum of all n, and only if all saw one broadcast and one key
-list. If a site is missing, the sum is spent. The n equal receipts are its quorum proof.
+list. If a site is missing, nothing opens. The n equal receipts are its quorum proof.
 
 Masks are a function of the sum's id, so two uploads under one id would give away their difference.
 The caller records each id on disk before the upload leaves, and keeps no secret past that record.
@@ -23,7 +23,7 @@ from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.derive import derive_key, digest, expand_key
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
-from secure_fed.protocols.fixed_point import WORD, Contribution
+from secure_fed.protocols.fixed_point import WORD, Vector
 from secure_fed.protocols.masked.keystream import Mask, apply_masks
 from secure_fed.protocols.messages import (
     Body,
@@ -105,7 +105,7 @@ class PairSecrets(Struct):
             for peer, secret in self.secrets.items()
         ]
 
-    def upload(self, spec: SumSpec, contribution: Contribution) -> Outgoing:
+    def upload(self, spec: SumSpec, contribution: Vector) -> Outgoing:
         """The masked vector, with its receipt."""
         if not len(self.secrets) + 1 == spec.threshold == len(spec.context.sites):
             raise ViolationError(Code.POLICY, "one round trip needs a threshold of all the sites")

@@ -19,7 +19,7 @@ from typing import Self
 from msgspec.structs import replace as changed
 
 from secure_fed.protocols.backend import SumSpec
-from secure_fed.protocols.blame import Dropout
+from secure_fed.protocols.blame import SILENT, Dropout
 from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
@@ -194,7 +194,7 @@ class ThreeTripSum(CoordinatorSum):
         for site, encrypted in self._encrypted.items():
             self._half.take_shares(site, encrypted, memoryview(b""))
         absent = (site for site in self._asked if site not in self._encrypted)
-        self.blame.dropouts += [Dropout(site, self.phase, "silent") for site in absent]
+        self.blame.dropouts += [Dropout(site, self.phase, SILENT) for site in absent]
         self.phase, self._asked = Phase.MASKED_INPUT, tuple(sorted(self._encrypted))
         return self._begin_uploads(self._asked)
 

@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 
 from secure_fed.aggregation.errors import SERVER, ProtocolError, ShapeError, blaming
-from secure_fed.aggregation.record import Record
+from secure_fed.aggregation.record import ClientRecord
 from secure_fed.aggregation.roster import Roster, SigningKey, join
-from secure_fed.aggregation.terms import BROADCAST, TERMS, Call, Terms, Values, Weighted
+from secure_fed.aggregation.terms import BROADCAST, TERMS, Call, SumTerms, Values, Weighted
 from secure_fed.aggregation.upload import contribution
 from secure_fed.errors import InputError
 from secure_fed.protocols.backend import SumSpec
@@ -45,8 +45,9 @@ class Client:
         name: This client's name in the roster.
         key: Its own key.
         record: A folder of the client's own, in which it notes each sum before it answers, and
-            its terms and refusals. Never restore that folder from a backup. With None, the
-            protections last only as long as this object does.
+            its terms and refusals. If the roster needs every client, it also keeps the rounded
+            values of the latest sum there, so that the sum can be repeated. Never restore that
+            folder from a backup. With None, the protections last only as long as this object does.
         state: What `save` last returned. Any earlier one raises `StaleStateError`. Without one the
             client holds no secrets, and can take part from the next sum that has fresh keys.
         clip: In place of raising `BoundError`, scale an array or the weight down to its bound,
@@ -77,11 +78,18 @@ class Client:
             raise InputError(f"the roster has no client {name!r}; give one of its names")
         self.name, self._threshold = name, roster.threshold
         self._context, self._signer = join(roster, name, key)
-        self._record = Record(None if record is None else Path(record), roster.fingerprint, name)
+        self._record = ClientRecord(
+            None if record is None else Path(record), roster.fingerprint, name
+        )
         saved = saved_secrets(self._record.unseal(state)) if state else None
-        spent = Position(self._record.spent, 0)
         self._driver = SiteDriver(
-            self._context, roster.threshold, name, BroadcastAt.UPLOAD, spent, saved
+            self._context,
+            roster.threshold,
+            name,
+            BroadcastAt.UPLOAD,
+            self._record.spent,
+            self._record,
+            saved,
         )
 
     def respond(self, request: bytes, values: Source = None) -> bytes:
@@ -89,7 +97,8 @@ class Client:
 
         `values` are used by one request of each sum, the one that asks for the upload. They are an
         array, named arrays, either of those `Weighted`, or a function that makes them from the
-        `Call`. The function is called only then, and after all checks have passed.
+        `Call`. The function is called only then, and after all checks have passed. When a sum is
+        repeated, the client sends its earlier values again, and ignores these.
 
         Raises `ProtocolError`, `ShapeError`, `BoundError`, `RefusalLimitError` or
         `StaleStateError`. There is then nothing to send, and the client is a dropout unless it
@@ -103,7 +112,7 @@ class Client:
             if message.position.step or (incoming.payload and not isinstance(message.body, Start)):
                 raise ViolationError(Code.MALFORMED, "it has a step or a payload that is not due")
             answer = self._driver.answer(incoming, partial(self._assign, values))
-        self._record.advance(self._driver.spent.round)
+        self._record.advance(self._driver.spent)
         return bytes(self._signer.sign(message.position, COORDINATOR, answer))
 
     def save(self) -> bytes:
@@ -118,7 +127,7 @@ class Client:
     ) -> Assignment:
         if broadcast.parts.keys() != {TERMS, BROADCAST}:
             raise ViolationError(Code.BAD_BROADCAST, "the broadcast has other parts than are due")
-        terms = Terms.parse(broadcast.parts[TERMS])
+        terms = SumTerms.parse(broadcast.parts[TERMS])
         clients = len(self._context.sites)
 
         def contribute() -> Contribution:
@@ -133,7 +142,7 @@ class Client:
         spec = SumSpec(self._context, position, layout, self._threshold, broadcast.digest)
         return Assignment(spec, MASKED, contribute)
 
-    def _admit(self, terms: Terms, call: Call) -> AbstractContextManager[None]:
+    def _admit(self, terms: SumTerms, call: Call) -> AbstractContextManager[None]:
         """Check the terms before any value is looked at. The result counts a failed upload."""
         if not self._record.pin("sum", terms.digest, self._max_terms):
             raise ProtocolError(

@@ -24,6 +24,10 @@ class ProtocolError(AggregationError):
     """A message from `party` is cut, too long, forged, or against the protocol. It was not used."""
 
 
+class MissingKeysError(ProtocolError):
+    """The client holds no keys for this sum, as after a restart. Nothing was sent."""
+
+
 class ReplayError(ProtocolError):
     """A message is repeated or out of order, or a sum's number is used again."""
 
@@ -45,11 +49,21 @@ class StaleStateError(AggregationError):
 
 
 class SumFailedError(AggregationError):
-    """The sum cannot be opened, and its number is spent. `dropouts` has each client's cause."""
+    """The sum cannot be opened. `dropouts` has each client's cause.
+
+    If the roster needs every client, `Server.start` can repeat the sum. Otherwise it is spent.
+    """
 
     def __init__(self, party: str, text: str, dropouts: Mapping[str, str] | None = None) -> None:
         super().__init__(party, text)
         self.dropouts = dict(dropouts or {})
+
+
+_ERRORS = {
+    Code.REPLAYED: ReplayError,
+    Code.OUT_OF_ORDER: ReplayError,
+    Code.MISSING_KEYS: MissingKeysError,
+}
 
 
 @contextmanager
@@ -58,7 +72,5 @@ def blaming(party: str) -> Iterator[None]:
     try:
         yield
     except ViolationError as violation:
-        kind = (
-            ReplayError if violation.code in (Code.REPLAYED, Code.OUT_OF_ORDER) else ProtocolError
-        )
+        kind = _ERRORS.get(violation.code, ProtocolError)
         raise kind(party, f"its message is refused: {violation}") from None

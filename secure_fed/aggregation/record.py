@@ -1,14 +1,15 @@
 """A client's record on disk, which holds all that a restart must not make it forget.
 
-That is the last sum that it began, the terms that it has accepted, how often it has refused to
-upload, and the key to its saved state. The key changes with every answer, before the answer is
-handed out. So only the latest saved state can be opened: an older one is noticed, and its secrets
-are of no use to whoever finds it.
+That is the last sum that it began, with its vector, the terms that it has accepted, how often it
+has refused to upload, and the key to its saved state. The key changes with every answer, before the
+answer is handed out. So only the latest saved state can be opened: an older one is noticed, and its
+secrets are of no use to whoever finds it.
 """
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from hashlib import sha256
 from pathlib import Path
 
 import msgspec
@@ -19,7 +20,9 @@ from msgspec.structs import replace
 from secure_fed.aggregation.errors import RefusalLimitError, StaleStateError
 from secure_fed.errors import InputError
 from secure_fed.protocols.derive import derive_key, digest
-from secure_fed.storage import locked, read_json, write_json
+from secure_fed.protocols.messages import Position
+from secure_fed.protocols.repeats import KeptVector
+from secure_fed.storage import locked, read_json, write_bytes, write_json
 
 FORMAT = 2
 _NONCE = 12
@@ -31,20 +34,43 @@ class _Entry(msgspec.Struct, frozen=True):
     key: bytes = b""
     terms: dict[str, tuple[bytes, ...]] = {}  # their digests, by the kind of sum
     refusals: int = 0
+    attempt: int = 0  # at the sum `spent`
+    vector: bytes = b""  # the digest of the kept vector, so that no other can be sent in its place
 
 
-class Record:
+class ClientRecord:
     """One client's, in one run. With no `folder` it is kept in memory, and can seal nothing."""
 
     def __init__(self, folder: Path | None, roster: str, client: str) -> None:
         self._client = client
         self._path = folder and folder / f"{digest('record', roster, client)[:16].hex()}.json"
         self._entry = self._read() if self._path else _Entry()
+        self._vector: KeptVector | None = None  # only if there is no folder
+        self._vector_digest = self._entry.vector
 
     @property
-    def spent(self) -> int:
-        """No sum with this number, or a lower one, may be begun."""
-        return self._entry.spent
+    def spent(self) -> Position:
+        """No attempt up to this one may be begun."""
+        return Position(self._entry.spent, 0, self._entry.attempt)
+
+    def keep_vector(self, vector: KeptVector) -> None:
+        """Keep the vector of a sum that may be repeated, in place of the one before."""
+        if self._path is None:
+            self._vector = vector
+            return
+        with locked(self._path.parent, wait=True):
+            self._current()
+            encoded = msgspec.msgpack.encode(vector)
+            write_bytes(self._path.with_suffix(".vector"), encoded, 0o600)
+        self._vector_digest = sha256(encoded).digest()
+
+    def kept_vector(self) -> KeptVector | None:
+        """Return the vector that was last kept, unless it is lost or damaged."""
+        if self._path is None or not (path := self._path.with_suffix(".vector")).exists():
+            return self._vector
+        encoded = path.read_bytes()
+        is_whole = sha256(encoded).digest() == self._entry.vector
+        return msgspec.msgpack.decode(encoded, type=KeptVector) if is_whole else None
 
     def _read(self) -> _Entry:
         if not (self._path and self._path.exists()):
@@ -77,9 +103,17 @@ class Record:
                 write_json(self._path, msgspec.to_builtins(entry), mode=0o600)
         self._entry = entry
 
-    def advance(self, spent: int) -> None:
+    def advance(self, spent: Position) -> None:
         """Note an answer that is about to be sent. Every state saved so far is then void."""
-        self._update(lambda entry: replace(entry, spent=spent, key=os.urandom(32)))
+        self._update(
+            lambda entry: replace(
+                entry,
+                spent=spent.round,
+                attempt=spent.attempt,
+                vector=self._vector_digest,
+                key=os.urandom(32),
+            )
+        )
 
     def pin(self, kind: str, terms: bytes, most: int) -> bool:
         """Whether the digest `terms` is among the first `most` that were shown for this `kind`."""

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from secure_fed.aggregation.errors import SERVER, ReplayError, SumFailedError, blaming
 from secure_fed.aggregation.roster import Roster, SigningKey, join
-from secure_fed.aggregation.terms import BROADCAST, CLIPPED, TERMS, WEIGHT, Terms, Values
+from secure_fed.aggregation.terms import BROADCAST, CLIPPED, TERMS, WEIGHT, SumTerms, Values
 from secure_fed.errors import InputError
 from secure_fed.protocols import errors
 from secure_fed.protocols.backend import SumSpec
@@ -21,7 +21,7 @@ from secure_fed.protocols.coordinator_driver import CoordinatorDriver, RunningSu
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.masked.double_masking import MASKED
-from secure_fed.protocols.messages import COORDINATOR, Position
+from secure_fed.protocols.messages import COORDINATOR, MAX_ATTEMPTS, Position
 from secure_fed.protocols.transitions import BroadcastAt
 from secure_fed.protocols.wire import MAX_ENVELOPE, Outgoing, Packet, Signer
 
@@ -81,7 +81,7 @@ class Sum(Generic[_T]):
     time. Then take the `result`.
     """
 
-    def __init__(self, running: RunningSum, signer: Signer, terms: Terms) -> None:
+    def __init__(self, running: RunningSum, signer: Signer, terms: SumTerms) -> None:
         self._running, self._machine = running, running.machine
         self._signer, self._terms = signer, terms
         self._asked: Mapping[str, Outgoing] = {}
@@ -183,6 +183,7 @@ class Server:
         broadcast: bytes = b"",
         absent: Collection[str] = (),
         fresh_keys: bool = False,
+        attempt: int | None = None,
     ) -> Sum[dict[str, Array]]: ...
 
     @overload
@@ -197,6 +198,7 @@ class Server:
         broadcast: bytes = b"",
         absent: Collection[str] = (),
         fresh_keys: bool = False,
+        attempt: int | None = None,
     ) -> Sum[Array]: ...
 
     def start(
@@ -210,6 +212,7 @@ class Server:
         broadcast: bytes = b"",
         absent: Collection[str] = (),
         fresh_keys: bool = False,
+        attempt: int | None = None,
     ) -> Sum[Any]:
         """Begin a sum of arrays with the names and shapes of `like`, and give up any earlier one.
 
@@ -217,6 +220,8 @@ class Server:
 
         Args:
             number: Higher than any before it in the run. Count up by one for the fewest trips.
+                If the roster needs every client, give the number of a sum that did not open, with
+                the same arguments, to repeat it. Each client then sends the same values again.
             like: An array, or named arrays. Only the shapes are used.
             bound: No value may exceed it in size. It may be given for each name.
             bits: 32, or 16 for half the upload. With n clients, a step is n·bound/2^(bits-1).
@@ -224,24 +229,23 @@ class Server:
             broadcast: Bytes for every client, such as a model or its digest.
             absent: Clients that are known to be away, so that the rest need no fresh keys.
             fresh_keys: Agree keys anew, as when a client is known to have lost its state.
+            attempt: How many attempts at this sum have gone before, at the least. Only a server
+                that was made anew needs to be told.
+
+        Raises:
+            InputError: An argument is wrong.
+            ReplayError: The number is spent.
         """
         if not (isinstance(number, int | np.integer) and 0 <= number <= _LAST_NUMBER):
             raise InputError(f"the sum's number is {number!r}; give a whole number from 0")
-        position, sites, previous = (
-            Position(int(number), 0),
-            self._context.sites,
-            self._driver.previous,
-        )
-        if previous is not None and position <= previous.spec.position:
-            last = previous.spec.position.round
-            raise ReplayError(SERVER, f"sum {number} is spent; give a number above {last}")
+        position, sites = self._position(int(number), attempt), self._context.sites
         if not isinstance(broadcast, bytes | bytearray | memoryview | np.ndarray):
             raise InputError(f"the broadcast is of type {type(broadcast).__name__}; give bytes")
         away = {absent} if isinstance(absent, str) else set(absent)
         if unknown := away - set(sites):
             name = min(unknown, key=str)
             raise InputError(f"absent holds {name!r}; give names that the roster has")
-        terms = Terms.of(like, bound, bits, max_weight)
+        terms = SumTerms.of(like, bound, bits, max_weight)
         shown = Broadcast({TERMS: msgspec.msgpack.encode(terms), BROADCAST: bytes(broadcast)})
         layout = terms.layout(len(sites))
         spec = SumSpec(self._context, position, layout, self._threshold, shown.digest)
@@ -252,3 +256,17 @@ class Server:
             spec, MASKED, shown, self._exclusions, ahead=ahead, present=present
         )
         return Sum(running, self._signer, terms)
+
+    def _position(self, number: int, attempt: int | None) -> Position:
+        if attempt is not None and attempt not in range(MAX_ATTEMPTS):
+            raise InputError(f"attempt is {attempt!r}; give a whole number below {MAX_ATTEMPTS}")
+        position, previous = Position(number, 0, int(attempt or 0)), self._driver.previous
+        needs_all = self._threshold == len(self._context.sites)
+        if position.attempt and not needs_all:
+            raise ReplayError(SERVER, "only a sum that needs every client may be repeated")
+        if previous is None or position > (last := previous.spec.position):
+            return position
+        may_repeat = needs_all and not previous.has_opened and last.again.attempt < MAX_ATTEMPTS
+        if may_repeat and number == last.round:
+            return last.again
+        raise ReplayError(SERVER, f"sum {number} is spent; give a number above {last.round}")

@@ -60,7 +60,7 @@ class _Array(Record, frozen=True, array_like=True):
     bits: Literal[16, 32]
 
 
-class Terms(Record, frozen=True, array_like=True):
+class SumTerms(Record, frozen=True, array_like=True):
     """Unless they are `named`, there is one array."""
 
     arrays: Annotated[tuple[_Array, ...], Meta(min_length=1, max_length=MAX_ARRAYS)]
@@ -74,7 +74,7 @@ class Terms(Record, frozen=True, array_like=True):
         bound: float | Mapping[str, float],
         bits: int | Mapping[str, int],
         max_weight: float | None,
-    ) -> "Terms":
+    ) -> "SumTerms":
         """From the server's arguments. Raises `InputError`."""
         arrays = by_name(like)
         if not 0 < len(arrays) <= MAX_ARRAYS:
@@ -96,7 +96,7 @@ class Terms(Record, frozen=True, array_like=True):
         return cls(tuple(described), isinstance(like, Mapping), max_weight)
 
     @classmethod
-    def parse(cls, data: bytes) -> "Terms":
+    def parse(cls, data: bytes) -> "SumTerms":
         """Raises `ViolationError`."""
         try:
             terms = msgspec.msgpack.decode(data, type=cls)

@@ -9,7 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from secure_fed.aggregation.errors import BoundError, ShapeError
-from secure_fed.aggregation.terms import CLIPPED, WEIGHT, WITHHELD, Terms, Values, Weighted, by_name
+from secure_fed.aggregation.terms import (
+    CLIPPED,
+    WEIGHT,
+    WITHHELD,
+    SumTerms,
+    Values,
+    Weighted,
+    by_name,
+)
 from secure_fed.protocols.arrays import real_array
 from secure_fed.protocols.fixed_point import BLOCK, Contribution, Floats, Layout, peak
 
@@ -19,7 +27,7 @@ log = logging.getLogger("secure_fed.aggregation")
 
 
 def contribution(
-    terms: Terms, clients: int, client: str, given: Values | Weighted, *, clip: bool
+    terms: SumTerms, clients: int, client: str, given: Values | Weighted, *, clip: bool
 ) -> Contribution:
     """Build what `client` adds to a sum among `clients` clients.
 
@@ -62,7 +70,7 @@ def contribution(
     return Contribution(Layout(segments, clients), values)
 
 
-def _weight(terms: Terms, client: str, given: Values | Weighted) -> float:
+def _weight(terms: SumTerms, client: str, given: Values | Weighted) -> float:
     if not isinstance(given, Weighted):
         if terms.max_weight is not None:
             raise ShapeError(client, "this sum has weights; give Weighted(values, weight)")
@@ -75,7 +83,7 @@ def _weight(terms: Terms, client: str, given: Values | Weighted) -> float:
         raise ShapeError(client, "its weight is not one real number") from None
 
 
-def _arrays(terms: Terms, client: str, values: Values) -> list[Floats]:
+def _arrays(terms: SumTerms, client: str, values: Values) -> list[Floats]:
     """The client's arrays as floats, in the order of the sum."""
     given = by_name(values)
     if isinstance(values, Mapping) != terms.named:

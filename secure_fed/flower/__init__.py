@@ -1,7 +1,6 @@
 """Secure aggregation for Flower's Message API: a client app, and a wrapper for the strategy.
 
-docs/flower.md is the manual. Flower's pins conflict with the full package's, so install
-`secure-fed-light` beside it.
+It needs no torch, so `secure-fed-light[flower]` is enough. The manual has a guide to it.
 """
 
 from secure_fed.flower.mod import SecureClientApp, secure_aggregation_mod

@@ -9,11 +9,11 @@ from flwr.app import Context, Message
 from secure_fed.aggregation import Call, Client, ProtocolError, Roster, SigningKey, StaleStateError
 from secure_fed.aggregation.client import MAX_REFUSALS
 from secure_fed.aggregation.errors import SERVER
-from secure_fed.aggregation.record import Record
-from secure_fed.aggregation.terms import Terms
+from secure_fed.aggregation.record import ClientRecord
+from secure_fed.aggregation.terms import SumTerms
 from secure_fed.errors import InputError
 from secure_fed.flower import records
-from secure_fed.flower.records import KEY, Task
+from secure_fed.flower.records import KEY, FlowerTask
 from secure_fed.protocols.derive import digest
 
 REFUSALS_KEY = f"{KEY}-refusals"  # in a node's config
@@ -38,11 +38,11 @@ class NodeClient(Client):
         except StaleStateError:  # as after a crash. With no secrets, it waits for fresh keys.
             super().__init__(run, name, key, record=record, clip=True)
         # The server can start Flower runs at will, so a run's own record would limit nothing.
-        self.roster_record = Record(record, roster.fingerprint, name)
+        self.roster_record = ClientRecord(record, roster.fingerprint, name)
         self._message, self._run_config, self._max_refusals = message, context.run_config, limit
 
-    def _admit(self, terms: Terms, call: Call) -> AbstractContextManager[None]:
-        task = msgspec.msgpack.decode(call.broadcast, type=Task)
+    def _admit(self, terms: SumTerms, call: Call) -> AbstractContextManager[None]:
+        task = msgspec.msgpack.decode(call.broadcast, type=FlowerTask)
         kind, content = self._message.metadata.message_type, self._message.content
         if task.message != records.message_digest(kind, content):
             raise ProtocolError(SERVER, "the model or the config is not the one that it signed")

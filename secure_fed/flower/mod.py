@@ -1,7 +1,8 @@
-"""All that leaves a Flower node: its name, a sum's messages, or one fixed word of refusal."""
+"""All that leaves a Flower node: its name, a sum's messages, or one of two fixed words."""
 
 import logging
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import msgspec
 from flwr.app import Context, Error, Message, MessageType, RecordDict
@@ -9,11 +10,11 @@ from flwr.clientapp import ClientApp
 from flwr.common.constant import ErrorCode
 
 from secure_fed.aggregation import Call, ProtocolError, Weighted
-from secure_fed.aggregation.errors import SERVER
+from secure_fed.aggregation.errors import SERVER, MissingKeysError
 from secure_fed.errors import SecureFedError
 from secure_fed.flower import records, reply
 from secure_fed.flower.client import NodeClient
-from secure_fed.flower.records import KEY, REFUSED, WHO, Task
+from secure_fed.flower.records import KEY, REFUSED, RESTARTED, WHO, FlowerTask
 
 Next = Callable[[Message, Context], Message]
 Mod = Callable[[Message, Context, Next], Message]
@@ -21,7 +22,7 @@ Mod = Callable[[Message, Context, Next], Message]
 log = logging.getLogger("flwr")
 
 
-class SecureClientApp(ClientApp):  # type: ignore[misc]
+class SecureClientApp(ClientApp):
     """A `ClientApp` whose results leave only inside a sum. It takes the same arguments.
 
     It runs `secure_aggregation_mod` around the whole app: its `mods`, its functions and its
@@ -30,7 +31,7 @@ class SecureClientApp(ClientApp):  # type: ignore[misc]
 
     def __init__(
         self,
-        client_fn: Callable[[Context], object] | None = None,
+        client_fn: Callable[[Context], Any] | None = None,
         mods: Sequence[Mod] | None = None,
     ) -> None:
         others = [mod for mod in mods or () if mod is not secure_aggregation_mod]
@@ -49,14 +50,15 @@ def secure_aggregation_mod(message: Message, context: Context, call_next: Next) 
 
     The node's config must have `secure-fed`: a folder with the node's `key.pem` and the
     `roster.toml`. The record of its sums is kept there too. A failure is logged at the node, and
-    the server is told only "refused".
+    the server is told only "refused", or "restarted" if the node has lost its keys.
     """
     try:
         content = RecordDict({KEY: records.wrapped(_answer(message, context, call_next))})
         return Message(content, reply_to=message)
     except Exception as error:  # Flower would send its class and text, which depend on the data
         log.error("secure-fed: %s", error, exc_info=not isinstance(error, SecureFedError))
-        return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, REFUSED), reply_to=message)
+        word = RESTARTED if isinstance(error, MissingKeysError) else REFUSED
+        return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, word), reply_to=message)
 
 
 def _answer(message: Message, context: Context, call_next: Next) -> bytes:
@@ -75,10 +77,13 @@ def _answer(message: Message, context: Context, call_next: Next) -> bytes:
 
     def values(call: Call) -> Weighted:
         model = reply.model_of(message.content, call)
-        answer = call_next(message, context)
+        try:
+            answer = call_next(message, context)
+        except MissingKeysError as error:  # from the app, it must not choose the node's word
+            raise SecureFedError(str(error)) from error
         if answer.has_error():
             raise SecureFedError(f"the app answered with an error: {answer.error.reason}")
-        weighted_by = msgspec.msgpack.decode(call.broadcast, type=Task).weighted_by
+        weighted_by = msgspec.msgpack.decode(call.broadcast, type=FlowerTask).weighted_by
         weight = reply.weight_of(answer.content, weighted_by, client.name)
         changes = reply.changes(model, answer.content, client.name)
         metrics = reply.metrics(answer.content, call, weight, client.roster_record.secret)

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 
 from secure_fed.aggregation import ProtocolError, Roster, Sum
 from secure_fed.flower import records
-from secure_fed.flower.records import KEY, REFUSED, WHO
+from secure_fed.flower.records import KEY, REFUSED, RESTARTED, WHO
 
 _DIGEST_BYTES = 32
 
@@ -28,6 +28,7 @@ class Nodes:
         self._grid, self._roster, self._timeout = grid, roster, timeout
         self._names: dict[int, str] = {}
         self._run_configs: Counter[bytes] = Counter()  # the digests that the nodes have reported
+        self.has_refusal = False  # whether a node has refused since the last `choose`
         self._chosen: dict[int, Message] = {}  # by node: what the strategy wants it to be sent
 
     def wait_for_threshold(self) -> None:
@@ -40,13 +41,19 @@ class Nodes:
         """Take the recipients of the next sum. Returns whether one is new, and so has no keys."""
         chosen = {message.metadata.dst_node_id: message for message in messages}
         unknown = [_carrying(WHO, chosen[node]) for node in chosen.keys() - self._names.keys()]
-        known = len(self._names)
-        for node, answer in _answers(self.send(unknown), {}):
+        known, self.has_refusal = len(self._names), False
+        for node, answer in self._answers(self.send(unknown)):
             if (name := answer[_DIGEST_BYTES:].decode(errors="replace")) in self._roster.clients:
                 self._names[node] = name
                 self._run_configs[answer[:_DIGEST_BYTES]] += 1
         self._chosen = {node: message for node, message in chosen.items() if node in self._names}
         return len(self._names) > known
+
+    def choose_again(self, message: Message) -> None:
+        """Wait for the nodes, and address `message` to all of them. One may have a new id."""
+        self.wait_for_threshold()
+        kind = message.metadata.message_type
+        self.choose([Message(message.content, node, kind) for node in self._grid.get_node_ids()])
 
     @property
     def present(self) -> set[str]:
@@ -72,11 +79,31 @@ class Nodes:
 
     def deliver(self, replies: Iterable[Message], sum_: Sum[Any]) -> None:
         """A client with no valid answer is a dropout."""
-        for node, answer in _answers(replies, self._names):
+        for node, answer in self._answers(replies):
             try:
                 sum_.receive(self._names.get(node, f"node {node}"), answer)
             except ProtocolError as error:
                 log.warning("secure-fed: %s", error)
+
+    def _answers(self, replies: Iterable[Message]) -> Iterator[tuple[int, bytes]]:
+        for reply in replies:
+            node = reply.metadata.src_node_id
+            who = self._names.get(node, f"node {node}")
+            if not reply.has_error():
+                if (answer := records.unwrapped(reply.content)) is not None:
+                    yield node, answer
+                    continue
+                self.has_refusal = True
+                log.warning("secure-fed: %s's answer is plain, and is not used; add the mod", who)
+            elif reply.error.reason == REFUSED:
+                self.has_refusal = True
+                log.warning("secure-fed: %s refused; only its own log says why", who)
+            elif reply.error.reason == RESTARTED:
+                log.warning("secure-fed: %s has restarted, and needs fresh keys", who)
+            else:
+                log.warning(
+                    "secure-fed: %s failed with %.200r; see its log", who, reply.error.reason
+                )
 
 
 def _carrying(request: bytes, message: Message, *, with_content: bool = False) -> Message:
@@ -84,17 +111,3 @@ def _carrying(request: bytes, message: Message, *, with_content: bool = False) -
         {**(message.content if with_content else {}), KEY: records.wrapped(request)}
     )
     return Message(content, message.metadata.dst_node_id, message.metadata.message_type)
-
-
-def _answers(replies: Iterable[Message], names: Mapping[int, str]) -> Iterator[tuple[int, bytes]]:
-    for reply in replies:
-        node = reply.metadata.src_node_id
-        who = names.get(node, f"node {node}")
-        if reply.has_error() and reply.error.reason == REFUSED:
-            log.warning("secure-fed: %s refused; only its own log says why", who)
-        elif reply.has_error():
-            log.warning("secure-fed: %s failed with %.200r; see its log", who, reply.error.reason)
-        elif (answer := records.unwrapped(reply.content)) is None:
-            log.warning("secure-fed: %s's answer is plain, and is not used; add the mod", who)
-        else:
-            yield node, answer

@@ -11,7 +11,8 @@ from secure_fed.protocols.derive import digest
 
 KEY = "secure-fed"  # of our record in a message and in a node's state, and in a node's config
 WHO = b"who"  # in place of a request: it asks for the run config's digest, and the client's name
-REFUSED = "refused"  # all that a node says of any failure
+REFUSED = "refused"  # all that a node says of any failure that could depend on its data
+RESTARTED = "restarted"  # it has lost its keys, so the sum can be repeated with fresh ones
 ARRAY, METRIC = "array ", "metric "  # how the names in a sum begin
 # Flower quotes an array's type in its error when another strategy tries to read the array.
 _MASKED = "masked by secure-fed; a strategy around SecureAggregation cannot read a client's update"
@@ -25,7 +26,7 @@ def config_digest(config: Mapping[str, object]) -> bytes:
     return digest("flower config", items)
 
 
-class Task(msgspec.Struct, frozen=True, array_like=True):
+class FlowerTask(msgspec.Struct, frozen=True, array_like=True):
     """A sum's broadcast. The sum opens only among clients that were given the same task."""
 
     message: bytes  # its digest
@@ -47,7 +48,7 @@ def wrapped(data: bytes) -> ArrayRecord:
 
 def unwrapped(records: RecordDict) -> bytes | None:
     """What `wrapped` was given, if that is among the records."""
-    array = records.array_records.get(KEY, {}).get(KEY)
+    array = records.array_records.get(KEY, ArrayRecord()).get(KEY)
     return None if array is None else bytes(array.data)
 
 

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import count
 
 import msgspec
@@ -16,6 +17,7 @@ from secure_fed.flower import records
 from secure_fed.flower.nodes import Nodes
 from secure_fed.flower.records import ARRAY, METRIC
 from secure_fed.flower.summands import Arrays, Summands
+from secure_fed.protocols.messages import MAX_ATTEMPTS
 
 _NEED_EACH_UPDATE = (
     strategy.Bulyan,
@@ -32,17 +34,19 @@ CLIPPED_CLIENTS = "clipped-clients"
 log = logging.getLogger("flwr")
 
 
-@dataclass(frozen=True)
-class _Round:
+@dataclass
+class _OpenRound:
     """A sum that waits for the uploads."""
 
     sum: Sum[Arrays]
     summands: Summands
     nodes: Nodes
     asked: Message
+    repeat: Callable[[], Sum[Arrays]]  # starts another attempt at the same sum
+    repeats: int  # how many more are allowed
 
 
-class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
+class SecureAggregation(strategy.Strategy):
     """Runs a strategy on sums, for clients that are a `SecureClientApp`.
 
     Args:
@@ -56,7 +60,10 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
         metrics: The metrics to average, each with the most that it can be, or a list such as
             `[1] * 10` for a list of ten. No other leaves a client, and without any there are no
             rounds of evaluation.
-        timeout: Seconds to wait for nodes to connect, and for answers that need no training.
+        timeout: Seconds to wait for nodes to connect, and for answers that need no training. In a
+            repeated sum it is also the time to train, for a node that has not yet done so.
+        repeats: If the roster needs every client, how often a sum is repeated after a node has
+            crashed, restarted or lost its link. A node that had uploaded does not train again.
 
     A node keeps to the arrays, bounds and metrics of the first run with its roster. A round in
     which clients clipped is logged, and has their number as the metric `clipped-clients`. A round
@@ -74,6 +81,7 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
         bits: int = 32,
         metrics: Mapping[str, float | Sequence[float]] | None = None,
         timeout: float = 600,
+        repeats: int = 3,
     ) -> None:
         if isinstance(inner, _CLIENT_SIDE_CLIPPING):
             raise InputError(
@@ -87,9 +95,12 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
             )
         self._inner, self._timeout, self._numbers = inner, timeout, count(1)
         self._roster, self._key = Roster.load(roster), SigningKey.load(key)
+        if repeats not in range(MAX_ATTEMPTS):
+            raise InputError(f"repeats is {repeats!r}; give a whole number below {MAX_ATTEMPTS}")
+        self._repeats = repeats if self._roster.threshold == len(self._roster.clients) else 0
         self._summands = Summands({}, bound, bits, dict(metrics or {}), max_weight)
         self._run: tuple[Server, Nodes] | None = None
-        self._round: _Round | None = None
+        self._round: _OpenRound | None = None
 
     def summary(self) -> None:
         """Log the roster, and then the inner strategy's settings."""
@@ -179,25 +190,23 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
             )
         server, nodes = self._join(grid)
         has_newcomer = nodes.choose(messages)
-        sum_ = server.start(
+        task = records.FlowerTask(shown.pop(), self._inner.weighted_by_key, nodes.run_config)
+        start = partial(
+            server.start,
             next(self._numbers),
             **summands.terms(),
-            broadcast=msgspec.msgpack.encode(
-                records.Task(shown.pop(), self._inner.weighted_by_key, nodes.run_config)
-            ),
+            broadcast=msgspec.msgpack.encode(task),
             absent=self._roster.clients.keys() - nodes.present,
-            fresh_keys=has_newcomer,
         )
-        try:
-            while (requests := sum_.requests()) and not sum_.wants_values:
-                nodes.deliver(nodes.send(nodes.messages(requests, with_content=False)), sum_)
-        except SumFailedError as error:
-            log.warning("secure-fed: %s", error)
+        round_ = _OpenRound(
+            start(fresh_keys=has_newcomer), summands, nodes, messages[0], start, self._repeats
+        )
+        if (requests := _advance(round_, until_uploads=True)) is None:
             return []
-        self._round = _Round(sum_, summands, nodes, messages[0])
+        self._round = round_
         return nodes.messages(requests, with_content=True)
 
-    def _mean(self, round_: _Round, result: Result[Arrays]) -> Message:
+    def _mean(self, round_: _OpenRound, result: Result[Arrays]) -> Message:
         """As if one client held all the examples."""
         metrics = round_.summands.mean_metrics(result)
         metrics[self._inner.weighted_by_key] = result.weight
@@ -207,18 +216,30 @@ class SecureAggregation(strategy.Strategy):  # type: ignore[misc]
         return Message(content, reply_to=round_.asked)
 
 
-def _opened(round_: _Round, replies: Iterable[Message]) -> Result[Arrays] | None:
-    sum_, nodes = round_.sum, round_.nodes
-    try:
-        nodes.deliver(replies, sum_)
-        while requests := sum_.requests():
-            nodes.deliver(
-                nodes.send(nodes.messages(requests, with_content=sum_.wants_values)), sum_
-            )
-    except SumFailedError as error:
-        log.warning("secure-fed: %s", error)
+def _advance(round_: _OpenRound, *, until_uploads: bool) -> Mapping[str, bytes] | None:
+    """Carry the sum on until it opens or wants the uploads. Returns None if it has failed."""
+    nodes = round_.nodes
+    while True:
+        sum_ = round_.sum
+        try:
+            while (requests := sum_.requests()) and not (until_uploads and sum_.wants_values):
+                messages = nodes.messages(requests, with_content=sum_.wants_values)
+                nodes.deliver(nodes.send(messages), sum_)
+            return requests
+        except SumFailedError as error:
+            log.warning("secure-fed: %s", error)
+        if nodes.has_refusal or not round_.repeats:  # it would refuse again, and count a failure
+            return None
+        log.info("secure-fed: repeating the sum")
+        nodes.choose_again(round_.asked)
+        round_.sum, round_.repeats = round_.repeat(), round_.repeats - 1
+
+
+def _opened(round_: _OpenRound, replies: Iterable[Message]) -> Result[Arrays] | None:
+    round_.nodes.deliver(replies, round_.sum)
+    if _advance(round_, until_uploads=False) is None:
         return None
-    result = sum_.result()
+    result = round_.sum.result()
     log.info("secure-fed: the sum is of %s", ", ".join(result.clients))
     for name, nodes_without in result.withheld.items():
         outcome = "the round changes nothing" if name.startswith(ARRAY) else "it has no mean"

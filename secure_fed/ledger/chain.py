@@ -82,7 +82,7 @@ class ChainLog:
     def append(self, entry: Entry) -> None:
         """Sign and write an entry. Raises `OSError` if the disk does not take it."""
         number = self.head.entries + 1
-        link = _entry_hash(self.head.digest, number, entry)
+        link = _entry_hash(self.head.digest, number, astuple(entry))
         statement, row = self._insertion("entries", (number, *astuple(entry)), link)
         self.database.execute(statement, *row)
         self.head = ChainHead(number, link)
@@ -116,13 +116,13 @@ def read_chain(
     try:
         ((*values, stored, signature),), rows = snapshot(path, read)
         header = Header(*values)
-        if header.format != FORMAT:
+        if header.format not in range(1, FORMAT + 1):
             raise BrokenChainError(f"{path} has format {header.format}; upgrade secure-fed")
         entries, hashes = [], [_header_hash(header)]
         _check(key, hashes[0], stored, signature, f"{path}: the header")
         for number, (seq, *values, stored, signature) in enumerate(rows, 1):
             entries.append(Entry(*values))
-            hashes.append(_entry_hash(hashes[-1], seq, entries[-1]))
+            hashes.append(_entry_hash(hashes[-1], seq, values))
             _check(key, hashes[-1], stored, signature, f"{path}: entry {number}")
             advance(1)
     except (sqlite3.Error, TypeError, ValueError) as error:
@@ -152,8 +152,8 @@ def _header_hash(header: Header) -> bytes:
     return digest("log header", *astuple(header))
 
 
-def _entry_hash(previous: bytes, number: object, entry: Entry) -> bytes:
-    return digest("log entry", previous, number, *astuple(entry))
+def _entry_hash(previous: bytes, number: object, columns: Iterable[object]) -> bytes:
+    return digest("log entry", previous, number, *columns)
 
 
 def _check(key: Ed25519PublicKey, link: bytes, stored: object, signature: str, where: str) -> None:

@@ -14,6 +14,16 @@ from typing import TypeVar
 from secure_fed.storage import replacing
 
 _T = TypeVar("_T")
+# These say that the disk is full, failing, busy or closed to us, and nothing about the file itself.
+_NO_DAMAGE = (
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_NOMEM,
+    sqlite3.SQLITE_READONLY,
+)
 
 
 class Database:
@@ -91,7 +101,7 @@ def snapshot(path: Path, read: Callable[[sqlite3.Connection], _T]) -> _T:
     """Return what `read` finds in one consistent view of the file, which may be in use.
 
     The file may be a stranger's, or on a read-only disk. Raises `sqlite3.Error` if it is missing or
-    damaged.
+    damaged, and `OSError` if the trouble is the disk's.
     """
     if not path.is_file():
         raise sqlite3.OperationalError("there is no such file")
@@ -112,11 +122,16 @@ def snapshot(path: Path, read: Callable[[sqlite3.Connection], _T]) -> _T:
 
 
 def _read(path: Path, mode: str, read: Callable[[sqlite3.Connection], _T]) -> _T:
-    with closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)) as db:
-        db.execute("BEGIN")
-        # A view is a stranger's program: it can answer each query differently, or never.
-        if db.execute("SELECT 1 FROM sqlite_master WHERE lower(type) = 'view'").fetchone():
-            raise sqlite3.DatabaseError("it has a view")
-        if path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0]:
-            raise sqlite3.DatabaseError("its last page is cut short")
-        return read(db)
+    try:
+        with closing(sqlite3.connect(f"{path.as_uri()}?{mode}", uri=True)) as db:
+            db.execute("BEGIN")
+            # A view is a stranger's program: it can answer each query differently, or never.
+            if db.execute("SELECT 1 FROM sqlite_master WHERE lower(type) = 'view'").fetchone():
+                raise sqlite3.DatabaseError("it has a view")
+            if path.stat().st_size % db.execute("PRAGMA page_size").fetchone()[0]:
+                raise sqlite3.DatabaseError("its last page is cut short")
+            return read(db)
+    except sqlite3.OperationalError as error:
+        if getattr(error, "sqlite_errorcode", 0) & 0xFF in _NO_DAMAGE:
+            raise OSError(errno.EIO, str(error), str(path)) from error
+        raise

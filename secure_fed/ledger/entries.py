@@ -12,7 +12,7 @@ from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import Body, Position, Refusal
 from secure_fed.protocols.wire import RunContext
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -69,11 +69,12 @@ class Entry:
     cohort: str = "[]"  # see `members`
     dp_mechanism: str = "none"  # see `noise`
     evidence: str = ""  # in hex: a signed message of the other side, or the head of the history
+    attempt: int = 0
 
     @property
     def position(self) -> Position:
-        """The sum that the message belongs to."""
-        return Position(self.round, self.step)
+        """The sum, and the attempt at it, that the message belongs to."""
+        return Position(self.round, self.step, self.attempt)
 
     def is_a(self, *kinds: type[Body]) -> bool:
         """Whether the message is of one of these kinds."""

@@ -1,19 +1,27 @@
 """The seam between the parties and whatever carries their bytes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Protocol
 
-from secure_fed.protocols.messages import Phase
+from secure_fed.protocols.messages import Cause, Phase
 from secure_fed.protocols.wire import Packet, Payload
 
 Handler = Callable[[Packet], Packet | None]
 
 
+class SitesGoneError(Exception):
+    """The run cannot go on without `sites`, which will not come back."""
+
+    def __init__(self, cause: Cause, sites: Iterable[str]) -> None:
+        self.cause, self.sites = cause, tuple(sites)
+        super().__init__(", ".join(self.sites))
+
+
 class Transport(Protocol):
     """Carries requests from the coordinator and answers back. It verifies nothing."""
 
-    def gather(self, sites: int) -> None:
-        """Wait until this many sites can be reached, so that no sum is spent in vain."""
+    def gather(self, sites: int, among: Collection[str] | None = None) -> None:
+        """Wait until this many sites can be reached, or raise `SitesGoneError`."""
 
     def processes(self) -> Mapping[str, str | None]:
         """Each site that may answer, with a name for its process; None while it is reconnecting."""
@@ -34,7 +42,7 @@ class MemoryTransport:
     def __init__(self, handlers: Mapping[str, Handler]) -> None:
         self._handlers = handlers
 
-    def gather(self, sites: int) -> None:
+    def gather(self, sites: int, among: Collection[str] | None = None) -> None:
         pass  # they are all here
 
     def processes(self) -> Mapping[str, str | None]:

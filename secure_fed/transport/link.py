@@ -1,6 +1,6 @@
 """The coordinator's end of a transport: it signs, records, carries and verifies packets."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
@@ -55,8 +55,9 @@ class Link:
         self.driver = CoordinatorDriver(BroadcastAt.START)
         self._processes: Mapping[str, str | None] = {}  # as the last sum began
 
-    def gather(self, sites: int) -> None:
-        self._transport.gather(sites)
+    def gather(self, sites: int, among: Collection[str] | None = None) -> None:
+        """Wait until this many sites can be reached, or raise `SitesGoneError`."""
+        self._transport.gather(sites, among)
 
     def exchange(
         self,
@@ -111,8 +112,10 @@ class Link:
     ) -> RunningSum:
         """Begin a sum, with fresh keys if a site has restarted. It sends nothing yet."""
         before, self._processes = self._processes, self._transport.processes()
-        if not all(now and now == before.get(site) for site, now in self._processes.items()):
-            self.driver.previous = None
+        restarted = [
+            site for site, now in self._processes.items() if not now or now != before.get(site)
+        ]
+        self.driver.note_restarts(restarted)
         return self.driver.start(
             spec,
             backend,

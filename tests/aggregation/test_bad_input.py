@@ -80,7 +80,7 @@ def test_a_restored_state_or_a_second_copy_is_noticed(threshold, tmp_path):
     latest = run.clients["a"].save()
     refused(StaleStateError, "a", run.client, "a", latest[:-1])
     refused(StaleStateError, "b", run.client, "b", latest)
-    (record,) = (tmp_path / "a").iterdir()
+    (record,) = (tmp_path / "a").glob("*.json")
     record.write_text('{"format": 1}')
     with pytest.raises(InputError, match="is damaged"):
         run.client("a", latest)

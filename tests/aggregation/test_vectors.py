@@ -147,7 +147,7 @@ def test_the_manuals_formulas_give_the_upload_in_one_round_trip():
     offers = [unpack(signed[1]) for signed in parsed(first["request"])[1]["body"]["keys"]["keys"]]
     keys = {offer["sender"]: offer["body"]["public"] for offer in offers}
     start = parsed(second["request"])[1]
-    sum_id = hashlib.sha256(pack([start["study"], start["run"], start["position"]])).digest()
+    sum_id = hashlib.sha256(pack([start["study"], start["run"], start["position"][:2]])).digest()
     broadcast = digest("broadcast", [[p["name"], p["digest"]] for p in start["body"]["parts"]])
     tie = digest("one-trip mask", sum_id, broadcast, digest("keys", sorted(keys.items())))
     words = np.rint(np.array(vector["values"]) * ((2**31 - 1) // 4)).astype("<u4")

@@ -9,7 +9,7 @@ from tests.clients.hostile import playing
 def test_the_ledger_can_be_handed_over_in_mid_run():
     with playing("copa-dg") as play:
         play.open(1, "update")
-        head = play.made.sites["a"]._draft["head"].numpy().tobytes()
+        head = play.made.sites["a"]._memory.draft["head"].numpy().tobytes()
         assert head in play.made.stores["a"].memory()
         assert all(head not in path.read_bytes() for path in play.made.folders["a"].iterdir())
 
@@ -32,6 +32,6 @@ def test_a_memory_of_several_parts_comes_back_whole(monkeypatch):
     monkeypatch.setattr("secure_fed.clients.run_store._PART_BYTES", 7)
     with playing("fedavg") as play:
         store = play.made.stores["a"]
-        store.keep_memory(bytes(range(30)))
+        store.keep_memory(lambda: bytes(range(30)))
         store.save()
         assert (store.memory(), store.progress.memory_parts) == (bytes(range(30)), 5)

@@ -16,7 +16,7 @@ from secure_fed.transport.local import LocalSum
 from secure_fed.transport.rpc.dialer import Dialer, UnreachableError
 from secure_fed.transport.rpc.frames import Deadlines, Welcome
 from secure_fed.transport.rpc.route import Address, Route
-from secure_fed.transport.rpc.server import Server
+from secure_fed.transport.rpc.server import GrpcServer
 
 STUDY = "ab" * 32
 DEADLINES = Deadlines(join=30, training=60, phase=60, reconnect=20, keepalive=1)
@@ -51,7 +51,7 @@ class Network:
         made = {name: Identity.generate(name, 1) for name in (COORDINATOR, *names)}
         self.identities, self.names, self.deadlines = made | (identities or {}), names, deadlines
         self.cards = {name: identity.card for name, identity in self.identities.items()}
-        self.server = Server(
+        self.server = GrpcServer(
             self.identities[COORDINATOR],
             self.cards,
             STUDY,
@@ -84,7 +84,7 @@ class Network:
 
         def ticks():
             wait_until(condition)
-            yield from Server._ticks()
+            yield from GrpcServer._ticks()
 
         self.server._ticks = ticks
 

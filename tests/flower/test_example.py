@@ -1,4 +1,4 @@
-"""Flower's pins conflict with ours, so all that needs it runs in the example's own venv."""
+"""The Flower example, with a real SuperLink and SuperNodes, in a light install of its own."""
 
 import os
 import subprocess
@@ -11,12 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.slow
-def test_the_example_and_the_plug_in(tmp_path):
+def test_the_example(tmp_path):
     environment = os.environ | {"PYTHON": sys.executable, "FLWR_TELEMETRY_ENABLED": "0"}
-    python = tmp_path / "venv/bin/python"
-    for command in (
-        [ROOT / "examples/flower/run.sh", tmp_path],
-        [python, "-m", "pip", "install", "--quiet", "pytest"],
-        [python, "-m", "pytest", "--noconftest", "tests/flower"],
-    ):
-        subprocess.run(command, check=True, cwd=ROOT, env=environment, timeout=900)
+    command = [ROOT / "examples/flower/run.sh", tmp_path]
+    subprocess.run(command, check=True, cwd=ROOT, env=environment, timeout=900)

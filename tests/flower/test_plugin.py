@@ -2,9 +2,6 @@
 
 import numpy as np
 import pytest
-
-pytest.importorskip("flwr", reason="its pins conflict with ours; test_example.py runs these")
-
 from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import adaptiveclipping_mod, fixedclipping_mod
@@ -179,8 +176,9 @@ def test_a_client_that_is_shown_another_model_does_not_train(tmp_path):
     assert sorted(trained) == [1, 3, 4]
 
 
-def test_a_node_whose_state_is_put_back_costs_one_round(tmp_path):
-    grid, states = secured(tmp_path), []
+def test_a_node_whose_state_is_put_back_costs_no_round(tmp_path):
+    trained, states = [], []
+    grid = secured(tmp_path, change=lambda node, model: trained.append(node) or model)
 
     def put_back(message):
         if message.metadata.dst_node_id == 1 and "arrays" in message.content:
@@ -190,7 +188,22 @@ def test_a_node_whose_state_is_put_back_costs_one_round(tmp_path):
         return message
 
     grid.on_the_way = put_back
-    assert grid.train(grid.secure(FedAvg()))["norm.num_batches_tracked"] == 1000
+    assert grid.train(grid.secure(FedAvg()))["norm.num_batches_tracked"] == 1500
+    assert (grid.errors(), sorted(trained)) == (["restarted"], sorted([*ROWS] * 3))
+
+
+@pytest.mark.parametrize(("repeats", "batches"), [(3, 1500), (1, 1000)])
+def test_a_sum_is_repeated_while_a_nodes_link_fails(tmp_path, repeats, batches):
+    trained, lost = [], []
+    grid = secured(tmp_path, change=lambda node, model: trained.append(node) or model)
+
+    def lose_two(message):
+        is_upload = message.metadata.dst_node_id == 2 and "arrays" in message.content
+        return lost.append(message) if is_upload and len(lost) < 2 else message
+
+    grid.on_the_way = lose_two
+    model = grid.train(grid.secure(FedAvg(), repeats=repeats))
+    assert (model["norm.num_batches_tracked"], trained.count(1)) == (batches, 3)
 
 
 def test_bounds_that_round_the_updates_away_draw_a_warning(tmp_path, caplog):

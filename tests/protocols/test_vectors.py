@@ -58,6 +58,8 @@ def build():
         m.Finish(head, relayed),
         m.LedgerHead(head),
     ]
+    early = m.EarlyEnd(HERE, "withdrawn", ("b",))
+    repeated = Signer(CONTEXT, "a", KEYS["a"]).sign(HERE.again, "b", Outgoing(receipt))
     future = msgspec.msgpack.encode(msgspec.structs.replace(relayed[0], version=m.WIRE_VERSION + 1))
     bad = {
         Code.FORGED: signed(m.Reveal(), key="b"),
@@ -72,6 +74,11 @@ def build():
     return {
         "good": {body.kind(): bytes(signed(body, b"data")).hex() for body in bodies},
         "bad": {name: bytes(packet).hex() for name, packet in bad.items()},
+        "second_attempt": {
+            "receipt": bytes(repeated).hex(),
+            "sum_id": CONTEXT.sum_id(HERE.again).hex(),
+        },
+        "early_end": bytes(signed(m.Finish(head, (), early), b"data")).hex(),
         "hello": msgspec.msgpack.encode(Hello(m.WIRE_VERSION, DIGEST.hex(), "process")).hex(),
         "welcome": msgspec.msgpack.encode(Welcome("0" * 32, "0.1.0")).hex(),
         "frames": [frame.hex() for frame in frames_of(keys)],

@@ -52,7 +52,7 @@ RESPELLINGS = {
     "fields in another order": lambda c: b"\x87\xa3run\xa3run" + c[1:].replace(b"\xa3run" * 2, b""),
     "a longer count": lambda c: b"\xde\x00\x07" + c[1:],
     "a longer string": lambda c: c.replace(b"sender\xa1a", b"sender\xd9\x01a"),
-    "a longer number": lambda c: c.replace(b"position\x92\x02", b"position\x92\xcc\x02"),
+    "a longer number": lambda c: c.replace(b"position\x93\x02", b"position\x93\xcc\x02"),
     "bytes after the end": lambda c: c + b"\xc0",
 }
 

@@ -14,6 +14,7 @@ import grpc
 from secure_fed.protocols.identity import Card, Identity
 from secure_fed.protocols.messages import COORDINATOR, Phase
 from secure_fed.protocols.wire import MAX_ENVELOPE, Packet
+from secure_fed.transport.base import SitesGoneError
 from secure_fed.transport.rpc.admission import Admission
 from secure_fed.transport.rpc.frames import METHOD, SERVICE, Deadlines, Welcome
 from secure_fed.transport.rpc.health import health_handler
@@ -30,11 +31,7 @@ class ListenError(Exception):
 
 
 class TooFewSitesError(Exception):
-    """Too few sites joined in time. The text names those that are absent."""
-
-
-class WithdrawnError(Exception):
-    """Too few sites can ever join. The text names those that have withdrawn."""
+    """Too few sites joined in time, but they may yet. The text names those that are absent."""
 
 
 def _most_connections(sites: int) -> int:
@@ -45,7 +42,7 @@ def _most_connections(sites: int) -> int:
     return min(max(files - _OWN_FILES - 2 * sites, files // 2), 2**20)
 
 
-class Server:
+class GrpcServer:
     """`on_wait(sites, phase, seconds)` reports a long wait, which `stopping()` may end."""
 
     def __init__(
@@ -71,7 +68,7 @@ class Server:
         self._backlog: list[Arrival] = []
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._server: grpc.aio.Server | None = None
+        self._server: grpc.aio.GrpcServer | None = None
         self._reporter: asyncio.Task[None] | None = None
         self._is_gathering = False
 
@@ -149,24 +146,34 @@ class Server:
         holders = {name: seat.holder for name, seat in self._seats.items()}
         return {name: held and held[0] for name, held in holders.items() if self._may_answer(name)}
 
-    def gather(self, sites: int, *, everyone: bool = False) -> None:
-        """With `everyone`, it also waits for all others that have not withdrawn."""
+    def gather(
+        self, sites: int, among: Collection[str] | None = None, *, everyone: bool = False
+    ) -> None:
+        """Wait until this many sites are connected. `everyone` also waits for all the others.
+
+        Raises `SitesGoneError` if too many have withdrawn, or if a minority stays away from a run
+        that has begun. If most stay away, the fault may be the coordinator's own network, and it
+        raises `TooFewSitesError`.
+        """
         self._is_gathering = True
         try:
-            self._gather(sites, everyone)
+            self._gather(sites, sorted(self._seats if among is None else among), everyone)
         finally:
             self._is_gathering = False
 
-    def _gather(self, sites: int, everyone: bool) -> None:
+    def _gather(self, sites: int, among: list[str], everyone: bool) -> None:
         for waited, remind in self._ticks():
-            absent, remaining = self.absent(), self.remaining()
-            if len(remaining) < sites:
-                raise WithdrawnError(", ".join(sorted(self._seats.keys() - set(remaining))))
-            if len(remaining) - len(absent) >= sites and not (everyone and absent):
+            left = [name for name in among if self._service.has_left(name)]
+            absent = [name for name in self.absent() if name in among]
+            if len(among) - len(left) < sites:
+                raise SitesGoneError("withdrawn", left)
+            if len(among) - len(left) - len(absent) >= sites and not (everyone and absent):
                 return
             if self._stopping():
                 raise KeyboardInterrupt
             if waited > self._deadlines.join:
+                if not everyone and 2 * len(self.connected()) > len(self._seats):
+                    raise SitesGoneError("lost", absent)
                 raise TooFewSitesError(", ".join(absent))
             if remind:
                 self._on_wait(absent, None, waited)

@@ -1,0 +1,59 @@
+"""What a site remembers of its rows between messages. It is stored encrypted, with each answer."""
+
+import msgspec
+from msgspec import Struct
+from safetensors.torch import load
+
+from secure_fed.clients.run_store import RunStore
+from secure_fed.learning.extractor import Tensors
+from secure_fed.learning.tensor_files import pack
+from secure_fed.protocols.repeats import KeptVector
+
+
+class _StoredMemory(Struct, array_like=True):
+    kept: bytes
+    draft: bytes
+    vector: KeptVector | None
+
+
+class SiteMemory:
+    """The method's tensors, and the vector of the latest sum.
+
+    Attributes:
+        kept: The method's memory, as the history leaves it.
+        draft: The memory as the last step left it. It is kept only once the history has that step.
+    """
+
+    def __init__(self, store: RunStore) -> None:
+        self._store = store
+        self.kept: Tensors = {}
+        self.draft: Tensors = {}
+        self._vector: KeptVector | None = None
+        if saved := store.memory():
+            stored = msgspec.msgpack.decode(saved, type=_StoredMemory)
+            self.kept, self.draft, self._vector = (
+                load(stored.kept),
+                load(stored.draft),
+                stored.vector,
+            )
+
+    def replace(self, kept: Tensors, draft: Tensors) -> None:
+        """Take a new step's tensors, and erase the vector of the step before."""
+        self.kept, self.draft, self._vector = kept, draft, None
+        self._store.keep_memory(self._encoded)
+
+    def keep_vector(self, vector: KeptVector) -> None:
+        """Keep this step's vector, so that its sum can be repeated."""
+        self._vector = vector
+        self._store.keep_memory(self._encoded)
+
+    def kept_vector(self) -> KeptVector | None:
+        """Return the latest step's vector, unless the site sat that step out."""
+        return self._vector
+
+    def _encoded(self) -> bytes:
+        if not (self.kept or self.draft or self._vector):
+            return b""
+        return msgspec.msgpack.encode(
+            _StoredMemory(pack(self.kept), pack(self.draft), self._vector)
+        )
