@@ -16,8 +16,8 @@ import numpy as np
 from scipy.special import xlogy
 
 from benchmarks import coefficient_coverage, unmasked
-from secure_fed.methods.inference import blur
-from secure_fed.methods.inference.limbs import join
+from secure_fed.analyses.inference import blur
+from secure_fed.analyses.inference.limbs import join
 
 SIZES = np.array([173, 211, 247])
 

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from secure_fed.data.labels import label_misfits
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows, pieces_of
 from secure_fed.data.units import Units
@@ -51,7 +50,7 @@ def load_site_data(
     if not declared / 2 <= found <= declared * 2:
         text = "%s has %d %ss, but sites.%s.rows declares %d"
         log.warning(text, path, found, plan.unit, name, declared)
-    for warning in label_misfits(plan.data, rows.y) if plan.declaration.network else ():
+    for warning in plan.task.label_warnings(rows.y) if plan.data.scaled else ():  # as for a network
         log.warning("%s: %s", path, warning)
     if is_reviewed(plan):
         _review(plan, rows, path, show)

@@ -15,7 +15,7 @@ from secure_fed.protocols.backends import DEFAULT, PROTECTED
 from secure_fed.protocols.messages import MIN_SITES
 from secure_fed.protocols.pods import smallest_pod
 from secure_fed.study.checks import explain
-from secure_fed.study.keys.section import Section
+from secure_fed.study.keys.section import KeySection
 from secure_fed.study.toml_file import read_toml
 from secure_fed.upgrade.studies import upgrade_policy
 
@@ -30,7 +30,7 @@ _DELTA_OF_ANY_EPSILON = 1e-3
 MAX_TRAINING_EPSILON = 10.0  # above it, training counts as having no DP
 
 
-class Policy(Section):
+class Policy(KeySection):
     """The keys of a `--policy` file. A site without one has these defaults."""
 
     format: Literal[2] = 2
@@ -89,7 +89,8 @@ class Policy(Section):
 
     def check_privacy(self, plan: Plan, site: str) -> None:
         """Refuse training with too little DP, and an ε or a δ above this policy's."""
-        epsilon, trains = plan.epsilon_of(site), plan.declaration.network
+        epsilon = plan.epsilon_of(site)
+        trains = plan.declaration.policy_key == "training_without_dp"
         if trains and epsilon > MAX_TRAINING_EPSILON and not self.training_without_dp:
             how = f"at ε = {epsilon:g}" if plan.private else "without differential privacy"
             raise InputError(
@@ -133,7 +134,7 @@ class Policy(Section):
                 f"{refuses} sums over groups of as few as {pod} sites, below {least} "
                 f"(min_threshold = {json.dumps(self.min_threshold)})"
             )
-        is_exact = not (plan.private or plan.declaration.network)
+        is_exact = not plan.private and plan.declaration.policy_key == "min_cell"
         if is_exact and plan.privacy.min_cell < self.min_cell:
             yield (
                 f"{refuses} privacy.min_cell of {plan.privacy.min_cell}, below its min_cell of "

@@ -14,7 +14,7 @@ def not_learnt(plan: Plan, scores: Scores | None, *, noised: bool = False) -> st
 
     `noised` says that the scores come from a sum with DP's noise in it.
     """
-    sign = scores and plan.declaration.network and _sign(scores, noised)
+    sign = scores and not plan.formula and _sign(scores, noised)
     return f"The model did not learn: {sign}. {_likely_cause(plan)}" if sign else None
 
 

@@ -57,8 +57,9 @@ class Coordinator:
         self._data, self._monitor = data, monitor
         self._schedule = Schedule(plan, context)
         self._method = coordinator_half(plan, data.target, monitor.trained)
+        self._scoring: list[Stage] = []  # only a network is scored after each round
         if isinstance(self._method, CoordinatorMethod):
-            self._scorer = Scorer(plan, self._method, data)
+            self._scorer, self._scoring = Scorer(plan, self._method, data), [self.evaluation]
         self._checkpoint = folder / COORDINATOR / CHECKPOINT_FILE
         self._progress = Progress(plan=dict(plan.agreed))
         if self._checkpoint.exists():
@@ -119,7 +120,7 @@ class Coordinator:
     def _script(self) -> list[Stage]:
         plan = self._plan
         adaptation = [self.adaptation] if plan.adapts and not plan.private_target else []
-        return [*self._method.script(), *adaptation, *[self.evaluation] * plan.declaration.network]
+        return [*self._method.script(), *adaptation, *self._scoring]
 
     def _run_stage(self, stage: Stage, link: Link, transcript: Transcript) -> None:
         progress, started = self._progress, time.perf_counter()
@@ -195,10 +196,9 @@ class Coordinator:
 
     def _main_steps(self) -> list[StepRecord]:
         """The records of the sums that do the rounds' work, after one that stands for none."""
-        name = self._plan.main_step.name
-        if not self._plan.declaration.network:  # each of its sums is as needed as another
-            return [StepRecord(0, name), *(step for step in self._progress.steps if step.is_sum)]
-        return [StepRecord(0, name), *(step for step in self._progress.steps if step.name == name)]
+        main, does_the_work = self._plan.main_step.name, self._plan.declaration.does_the_work
+        steps = (s for s in self._progress.steps if does_the_work(s.name, main, is_sum=s.is_sum))
+        return [StepRecord(0, main), *steps]
 
     def _save(self) -> None:
         self._progress.links, self._progress.proof = self._history.links, self._history.proof
@@ -222,7 +222,7 @@ class Coordinator:
                 self._keep(self._scorer.on_own_rows() or self._progress.scores)
                 outcome = outcome_of(self._plan, self._method, is_withheld=True)
             write_bytes(self._folder / MODEL_FILE, outcome.model)
-            if self._plan.declaration.network:
+            if self._scoring:
                 self._progress.rounds[-1].notes |= self._scorer.without_labels()
         if outcome.has_model and self._plan.formula:
             self._keep(formula_scores(self._plan, self._method, self._data))

@@ -11,11 +11,11 @@ from secure_fed.coordinator.dataset import CoordinatorData
 from secure_fed.coordinator.target_watch import TargetWatch
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.model import RegressionModel
-from secure_fed.learning.scores import score_rows, score_tallies
+from secure_fed.learning.scores import score_rows, score_totals
+from secure_fed.plan.evaluation import score_table_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
 from secure_fed.plan.steps import EVALUATION
-from secure_fed.plan.tallies import tallies_of
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, Round, Sum
 
 _ROUNDING = 1 / 12  # the variance that rounding a noised count adds
@@ -53,8 +53,8 @@ class Scorer:
         """It asks for the evaluation's sum, if the study has one."""
         plan, threshold, scores = self._plan, self._plan.evaluation.threshold, None
         if plan.evaluation.holdout > 0 and (total := round_.secure_sum(EVALUATION)):
-            noise = self._noise(total)
-            scores = score_tallies(plan.data, tallies_of(plan), total.values, noise, threshold)
+            table, noise = score_table_of(plan), self._noise(total)
+            scores = score_totals(plan.data, table, total.values[table.name], noise, threshold)
             name = plan.task.headline[0]
             round_.report(f"held_out_{name}", getattr(scores, name, None))
             if scores and scores.confusion and any(counts := list(map(sum, scores.confusion))):
@@ -63,7 +63,7 @@ class Scorer:
 
     @cached_property
     def _watch(self) -> TargetWatch | None:
-        if self._plan.data.task != "classification" or self.target is None:
+        if not self._plan.task.has_classes or self.target is None:
             return None
         return TargetWatch(self._method, self.target)
 

@@ -5,8 +5,8 @@ import torch
 
 from secure_fed import Study
 from secure_fed.data.rows import Rows
-from secure_fed.learning.scores import score_tallies, tally
-from secure_fed.plan.tallies import tallies_of
+from secure_fed.learning.scores import score_totals, table_entries
+from secure_fed.plan.evaluation import score_table_of, summand_of
 from tests.examples import write_csv
 
 INIT = {
@@ -55,15 +55,14 @@ def plan_for(task, keys=None):
 
 def summed_scores(plan, p, y, patients=None, noise=0.0, rng=None):
     """Under DP each patient's rows weigh 1 in all, and each total gets that much noise."""
-    tallies = tallies_of(plan)
+    table = score_table_of(plan)
     draws = torch.Generator().manual_seed(int(rng.integers(2**31)) if rng else 0)
-    left, right = tally(plan.data, tallies, p, Rows(p, y, patients=patients), draws)
+    left, right = table_entries(plan.data, table, p, Rows(p, y, patients=patients), draws)
     if noise and patients is not None:
         _, whose, counts = patients.unique(return_inverse=True, return_counts=True)
         left = left / counts[whose, None]
     total = left.double().T @ right.double()
     if noise:
         total += noise * torch.from_numpy(rng.normal(size=total.shape))
-    parts = total.split([table.shape[-1] for table in tallies.tables], 1)
-    totals = {t.name: part.reshape(t.shape) for t, part in zip(tallies.tables, parts, strict=True)}
-    return score_tallies(plan.data, tallies, totals, noise, plan.evaluation.threshold)
+    totals = total.reshape(summand_of(table).shape)
+    return score_totals(plan.data, table, totals, noise, plan.evaluation.threshold)

@@ -59,7 +59,7 @@ class Lab:
                 f"this study's data is {study.data.kind}, but the attacks are written for tables "
                 "and images; try the study's protections on one of those"
             )
-        if study.data.task != "classification":
+        if not study.task.has_classes:
             raise InputError(
                 f"this study's task is {study.data.task}, but the attacks on a network are written "
                 "for classification; try the study's protections on a label with classes"

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from secure_fed.analyses.inference.limbs import Limbs, join
 from secure_fed.clients.dataset import load_site_data
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Tensors
-from secure_fed.methods.inference.limbs import Limbs, join
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.errors import SumFailedError
 from secure_fed.protocols.fixed_point import WORD, Layout

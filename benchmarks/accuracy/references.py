@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from benchmarks.accuracy.kd3a import GATES, consensus_focus, knowledge_vote
 from secure_fed.clients.dataset import load_site_data
 from secure_fed.coordinator.dataset import load_coordinator_data
-from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.heads import confident_labels, logits
 from secure_fed.learning.losses import group_discrepancy, imbalance, wanted_mix
@@ -19,6 +19,7 @@ from secure_fed.learning.machine import seeded
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
 from secure_fed.learning.weights import class_sums, memberships, similarity, unit_length
+from secure_fed.tasks.base import UNLABELLED
 
 
 def mean_of(states, weights):

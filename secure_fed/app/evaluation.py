@@ -16,8 +16,8 @@ from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.coordinator.metrics import METRICS_FILE
 from secure_fed.data.counting import rows_in
 from secure_fed.data.read import stream
+from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Rows
-from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
 from secure_fed.learning.model import load_model
 from secure_fed.learning.scores import score_rows
@@ -60,7 +60,7 @@ def evaluate(
             f"the column {listing(expected.label_columns)}" if expected.label_columns else "some"
         )
         raise InputError(f"{path} has no labels to score the model by; add {where}")
-    tally = everyone.tally or Tally()
+    tally = everyone.tally or ReadCounts()
     metrics = {
         "format": FORMAT,
         "task": expected.task,

@@ -11,12 +11,13 @@ from secure_fed.app.meter import Advance, meter
 from secure_fed.data import cells
 from secure_fed.data.counting import rows_in
 from secure_fed.data.read import stream
+from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Rows, pieces_of
-from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
 from secure_fed.learning.model import Model, load_model
 from secure_fed.storage import refuse_to_replace, replacing
 from secure_fed.study.keys.data_keys import Data
+from secure_fed.tasks import task_of
 
 _ROWS_AT_A_TIME = 256
 
@@ -35,10 +36,9 @@ def check_threshold(data: Data, threshold: float | None) -> None:
         return
     if not 0 < threshold < 1:
         raise InputError(f"--threshold is {threshold}; give a probability between 0 and 1")
-    if not data.has_threshold:
-        kind = f"{len(data.classes)} classes" if data.task == "classification" else data.task
+    if not (task := task_of(data)).has_threshold:
         raise InputError(
-            f"--threshold is for two classes or multilabel, and this model is for {kind}; "
+            f"--threshold is for two classes or multilabel, and this model is for {task.title}; "
             "leave it out"
         )
 
@@ -62,42 +62,24 @@ def write_predictions(
 ) -> int:
     """Returns the number of rows. `id` is the input's own or, failing that, the row's place."""
     refuse_to_replace(out, force=force)
-    model, count, tally = load_model(run, plugins=plugins), 0, Tally()
+    model, count, tally = load_model(run, plugins=plugins), 0, ReadCounts()
     expected = model._data_for_files().model_copy(update={"encoding": encoding})
     check_threshold(expected, threshold)
+    task = task_of(expected)
     with (
         replacing(out) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         meter("Predicting", "rows", lambda: rows_in(data, expected)) as advance,
     ):
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(["id", *_header(expected)])
+        writer.writerow(["id", *task.columns])
         for rows in stream(data, expected, "ignored", "test"):
-            names, tally = iter(rows.names), tally + (rows.tally or Tally())
+            names, tally = iter(rows.names), tally + (rows.tally or ReadCounts())
             for p in predicted(model, rows, advance):
-                for calls, row in zip(_calls(expected, p, threshold), p.tolist(), strict=True):
+                for calls, row in zip(task.calls(p, threshold), p.tolist(), strict=True):
                     name = as_text(next(names, str(count)).strip())
-                    writer.writerow([name, *calls, *(f"{value:.8g}" for value in row)])
+                    writer.writerow([name, *map(as_text, calls), *(f"{v:.8g}" for v in row)])
                     count += 1
     for caution in model._cautions(tally):
         log.warning("%s: %s", data, caution)
     return count
-
-
-def _header(data: Data) -> list[str]:
-    if data.task == "classification":
-        return ["prediction", *(f"p_{name}" for name in data.classes)]
-    if data.task == "multilabel":
-        return [f"{kind}_{name}" for kind in ("prediction", "p") for name in data.labels]
-    return ["risk" if data.task == "survival" else "prediction"]
-
-
-def _calls(data: Data, p: Tensor, threshold: float | None) -> list[list[str]]:
-    """For each row, the cells that come before its numbers."""
-    if data.task == "classification":
-        names = [as_text(name) for name in data.classes]
-        chosen = p.argmax(1) if threshold is None else (p[:, 1] >= threshold).long()
-        return [[names[number]] for number in chosen.tolist()]
-    if data.task == "multilabel":
-        return [list(map(str, row)) for row in (p >= (threshold or 0.5)).long().tolist()]
-    return [[] for _ in p]

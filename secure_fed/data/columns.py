@@ -17,12 +17,12 @@ from secure_fed.data import cells, dates, synonyms
 from secure_fed.data.categories import MISSING, UNKNOWN, Categories
 from secure_fed.data.decimal_marks import DecimalMarks
 from secure_fed.data.patients import NO_PATIENT, patient_numbers
-from secure_fed.data.rows import UNLABELLED
+from secure_fed.data.read_counts import ColumnCounts
 from secure_fed.data.table_file import Chunk, TableFile
-from secure_fed.data.tally import ColumnTally
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Column
 from secure_fed.study.keys.spelling import catch_all, listing, normalise
+from secure_fed.tasks.base import UNLABELLED
 
 _OFF_SCALE = 3  # times
 
@@ -61,14 +61,14 @@ class Amounts:
                 return float(values[is_code & is_far][0])
         return None
 
-    def tally(self) -> ColumnTally:
+    def tally(self) -> ColumnCounts:
         outside, span = self.values[self.out_of_range], self.high - self.low
         distinct, counts = np.unique(outside, return_counts=True)
         beyond = np.maximum(self.low - distinct, distinct - self.high)
         far = distinct[beyond > span / np.where(counts > 2, 10, 3)]  # a drafted range is tight
         is_large = (self.high > 0) & (outside > _OFF_SCALE * self.high)
         is_small = (outside > 0) & (outside < self.low / _OFF_SCALE)
-        return ColumnTally(
+        return ColumnCounts(
             off_scale=int((is_large | is_small).sum()),
             missing=int(self.missing.sum()),
             out_of_range=len(outside),
@@ -88,9 +88,9 @@ class Levels:
     count: int
     merged: int = 0
 
-    def tally(self) -> ColumnTally:
+    def tally(self) -> ColumnCounts:
         missing, unknown = (int((self.codes == code).sum()) for code in (MISSING, UNKNOWN))
-        return ColumnTally(missing, unknown, merged=self.merged)
+        return ColumnCounts(missing, unknown, merged=self.merged)
 
 
 class ColumnReader:

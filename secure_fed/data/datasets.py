@@ -15,13 +15,15 @@ from secure_fed.data.images import class_finder, conform
 from secure_fed.data.labels import given_labels
 from secure_fed.data.patients import patient_numbers
 from secure_fed.data.pixels import ImageError, pixels_of
-from secure_fed.data.rows import UNLABELLED, Labels, Rows
+from secure_fed.data.read_counts import ReadCounts
+from secure_fed.data.rows import Labels, Rows
 from secure_fed.data.samples import label_in, parts_of
 from secure_fed.data.shading import Shading
-from secure_fed.data.tally import Tally
 from secure_fed.errors import CellError, InputError
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.spelling import listing
+from secure_fed.tasks import task_of
+from secure_fed.tasks.base import UNLABELLED
 
 _ITEMS_AT_A_TIME = 64
 
@@ -67,7 +69,7 @@ def read_dataset(
             patient = _patient_of(item, at, data.patient or "") if has_patients else None
             x, label = parts_of(item, at, data)
             y = torch.tensor([UNLABELLED])
-            if data.task != "classification":
+            if not task_of(data).has_classes:
                 y = given_labels(label, 1, at, data, labels)
             elif labels != "ignored":
                 label = orders.named(number, label_in(label, len(data.classes)))
@@ -79,7 +81,7 @@ def read_dataset(
         is_empty = False
         x, y, ids = zip(*piece, strict=True)
         patients = torch.cat(ids) if has_patients else None
-        tally = Tally(len(x), flat=shading.take_flat())
+        tally = ReadCounts(len(x), flat=shading.take_flat())
         yield Rows(torch.stack(x), torch.cat(y), (), patients, tally)
     if is_empty:
         raise InputError(f"{where} is empty; give a Dataset with items")

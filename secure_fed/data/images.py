@@ -12,17 +12,19 @@ from torchvision.transforms.v2 import functional as vision
 from secure_fed.data.image_files import ImageFiles
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.image_table import ImageTable
-from secure_fed.data.labels import given_labels, no_labels
+from secure_fed.data.labels import given_labels
 from secure_fed.data.npz_file import ImageArchive, Split
 from secure_fed.data.patients import patient_numbers
 from secure_fed.data.pixels import PIXELS_AT_A_TIME, ImageError
-from secure_fed.data.rows import UNLABELLED, Labels, Rows
+from secure_fed.data.read_counts import ReadCounts
+from secure_fed.data.rows import Labels, Rows
 from secure_fed.data.shading import Shading, is_deep
 from secure_fed.data.tables import RecordReader
-from secure_fed.data.tally import Tally
 from secure_fed.errors import CellError, InputError
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.spelling import category_key, host_of, is_catch_all, listing, normalise
+from secure_fed.tasks import task_of
+from secure_fed.tasks.base import UNLABELLED
 
 _LARGE = 2**24  # pixels; as floats, such an image is taken in parts
 _FILES_AT_A_TIME = 64
@@ -46,9 +48,9 @@ def read_archive(
         window = next((w for w in rules.array_windows if w[0] <= low and high <= w[1]), None)
         data = data.model_copy(update={"window": window})
     shading, (count, _, height, width) = Shading(data, archive.where), archive.shape
-    y = no_labels(data, count)
+    y = task_of(data).no_labels(count)
     if labels == "required" or (labels == "optional" and archive.has_labels):
-        if data.task == "classification":
+        if task_of(data).has_classes:
             y = _number_labels(archive, archive.labels(), data.classes, labels)
         else:
             y = given_labels(archive.label_array(), count, str(path), data, labels)
@@ -60,7 +62,7 @@ def read_archive(
             x = shading.arrays(stored)
         except ImageError as error:
             raise InputError(f"{archive.where} {error}") from None
-        yield Rows(conform(x, data), own, tally=Tally(len(x), flat=shading.take_flat()))
+        yield Rows(conform(x, data), own, tally=ReadCounts(len(x), flat=shading.take_flat()))
     shading.finish()
 
 
@@ -84,18 +86,18 @@ def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterato
 
 
 def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> Tensor:
-    if data.task != "classification":
+    if not task_of(data).has_classes:
         if labels == "required":
             raise InputError(
                 f"{folder.root} is a folder, which has no labels for {data.task}; give a table "
                 "of the images' paths and labels"
             )
-        return no_labels(data, len(folder.names))
+        return task_of(data).no_labels(len(folder.names))
     texts = folder.labels(data.patient)
     # A target's folders may be anything, such as batches, unless some of them are classes.
     has_classes = max(map(class_finder(data.classes, by_name=True), set(texts))) > UNLABELLED
     if labels == "ignored" or (labels == "optional" and not has_classes):
-        return no_labels(data, len(texts))
+        return task_of(data).no_labels(len(texts))
     y = torch.tensor(list(map(class_finder(data.classes), texts)))
     for row in (y == UNLABELLED).nonzero()[:, 0].tolist():
         if texts[row] or labels == "required":
@@ -137,7 +139,9 @@ def _read_files(
             with files.blaming(row):
                 images.append(conform(shading.picture(pixels), data))
         own = None if patients is None else patients[part]
-        tally = Tally(len(images), flat=shading.take_flat(), unlabelled=0 if start else unlabelled)
+        tally = ReadCounts(
+            len(images), flat=shading.take_flat(), unlabelled=0 if start else unlabelled
+        )
         yield Rows(torch.cat(images), y[part], tuple(names[part]), own, tally)
 
 

@@ -9,10 +9,10 @@ from secure_fed import plugins
 from secure_fed.data.datasets import Benchmark, read_dataset
 from secure_fed.data.images import read_archive, read_folder, read_listed
 from secure_fed.data.npz_file import Split
+from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Labels, Rows
 from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import read_table
-from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Data
 
@@ -47,9 +47,9 @@ def stream(
     labels required and the split `train`, need their patients. Other labelled rows get them if
     they name them. Signs of a misread are logged as warnings, after the last piece.
     """
-    tally = Tally()
+    tally = ReadCounts()
     for piece in _pieces(source, data, labels, split, private):
-        tally += piece.tally or Tally()
+        tally += piece.tally or ReadCounts()
         yield piece
     if (labels, split) == ("required", "train"):
         for problem in tally.refusals():

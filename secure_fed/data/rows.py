@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from secure_fed.data import spill
-from secure_fed.data.tally import Tally
+from secure_fed.data.read_counts import ReadCounts
+from secure_fed.tasks.base import UNLABELLED
 
-UNLABELLED = -1
-COMPETING = 2.0
 Labels = Literal["required", "optional", "ignored"]
 
 _BYTES_AT_A_TIME = 4 * 2**20
@@ -22,10 +21,8 @@ _BYTES_AT_A_TIME = 4 * 2**20
 class Rows:
     """`x` is uint8 images (N, C, H, W) or float32 features (N, F).
 
-    `y` depends on the task. For classification it is int64 (N,): a class's number, or UNLABELLED.
-    Otherwise it is float64, exactly as read, with NaN for what is unknown. For regression it is
-    (N,). For survival it is (N, 2): the time, then 1 for an event or 0 for censoring; an analysis
-    gets COMPETING for another kind of event. For multilabel it is (N, labels), of 0 and 1.
+    `y` is laid out as the study's task says. It is the int64 number of a class, or UNLABELLED, or
+    else float64 values exactly as they were read, with NaN for what is unknown.
 
     A large `x` lies on disk. `names` are the identifiers of a piece that was just read, if any.
     `patients` has an int64 for each of a site's rows, equal where the patient is the same. It is
@@ -36,7 +33,7 @@ class Rows:
     y: Tensor
     names: tuple[str, ...] = ()
     patients: Tensor | None = None
-    tally: Tally | None = None
+    tally: ReadCounts | None = None
 
     @classmethod
     def join(cls, pieces: Iterable["Rows"]) -> "Rows":
@@ -54,7 +51,7 @@ class Rows:
         x = spill.concatenate(inputs())
         if 0 < len(patients) < len(labels):
             raise ValueError("rows with patients cannot be joined to rows without")
-        tally = sum(tallies, Tally()) if tallies else None
+        tally = sum(tallies, ReadCounts()) if tallies else None
         return cls(x, torch.cat(labels), (), torch.cat(patients) if patients else None, tally)
 
     def __len__(self) -> int:

@@ -14,7 +14,7 @@ from secure_fed.data.formats.source import Reading, Source
 from secure_fed.data.formats.workbook import Workbook
 from secure_fed.data.totals import refusing_totals
 from secure_fed.errors import CellError, InputError
-from secure_fed.study.keys.data_keys import Data, Layout
+from secure_fed.study.keys.data_keys import Data, FileLayout
 from secure_fed.study.keys.spelling import listing, normalise
 
 
@@ -89,7 +89,7 @@ class TableFile:
             spare = [name for name in self.header if normalise(name) not in wanted]
             close = difflib.get_close_matches(absent[0], spare, n=1)
             fix = f"if {close[0]!r} is meant, make the names agree" if close else None
-            if self.reading.layout != Layout() and len(absent) > len(names) / 2:
+            if self.reading.layout != FileLayout() and len(absent) > len(names) / 2:
                 stated = self.reading.layout.model_dump(exclude_none=True)
                 fix = f"it was read with {stated}, so correct or remove sites.NAME.layout"
             raise CellError(  # a file with no header has a row in its place

@@ -12,9 +12,9 @@ from secure_fed.data.columns import Amounts, ColumnReader, Levels
 from secure_fed.data.features import features_of, values_of
 from secure_fed.data.headings import ROW_NAME
 from secure_fed.data.labels import LabelReader
+from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Labels, Rows, is_labelled
 from secure_fed.data.table_file import Chunk, TableFile
-from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Data
 
@@ -32,9 +32,9 @@ class Records:
     unlabelled: int = 0  # the rows that were left out since the last piece, for lack of an outcome
     layout: str = ""  # as `TableFile.describe` gives it
 
-    def tally(self) -> Tally:
+    def tally(self) -> ReadCounts:
         columns = {name: column.tally() for name, column in self.columns.items()}
-        return Tally(len(self.y), columns, unlabelled=self.unlabelled, layout=self.layout)
+        return ReadCounts(len(self.y), columns, unlabelled=self.unlabelled, layout=self.layout)
 
 
 class RecordReader:

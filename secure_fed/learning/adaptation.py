@@ -21,9 +21,10 @@ import torch.nn.functional as F
 from torch import Generator, Tensor
 
 from secure_fed.learning.criteria import information, looks_worse, nearest
-from secure_fed.learning.heads import SHARPNESS, logits, margin, one_hot, soft_labels
+from secure_fed.learning.heads import SHARPNESS, logits, margin, soft_labels
 from secure_fed.learning.machine import seeded
 from secure_fed.learning.shift import centred, shift_of
+from secure_fed.scores.classes import one_hot
 
 _FEWEST_ROWS, _FEWEST_A_CLASS = 20, 5
 MOST_ROWS = 4000  # time grows with the cube of the rows

@@ -6,7 +6,7 @@
 import torch
 from torch import Tensor
 
-from secure_fed.learning.heads import one_hot
+from secure_fed.scores.classes import one_hot
 
 NEIGHBOURS = 5
 

@@ -15,10 +15,8 @@ from torch import Tensor, nn
 from secure_fed.data import spill
 from secure_fed.data.rows import as_input, pieces_of
 from secure_fed.learning.augment import strong_views_for
-from secure_fed.learning.heads import logits
 from secure_fed.learning.machine import mixes_precision, pick_device, seeded
 from secure_fed.learning.networks import build_network
-from secure_fed.learning.tasks import task_of
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plan.terms import Recipe
 from secure_fed.study.keys.backbones import RESNETS
@@ -37,15 +35,16 @@ class Extractor:
     def __init__(self, recipe: Recipe) -> None:
         self.device = pick_device(recipe.device)
         self._mixed = mixes_precision(recipe.precision, self.device)
+        self.task = recipe.task
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.set_state(seeded(recipe.seed, "initial model").get_state())
             network = build_network(recipe.data, recipe.model, pretrained=True)
-            head = nn.Linear(network.width, recipe.outputs)
+            head = self.task.head.module(network.width)
         self.front, self.module = network.front.to(self.device), network.trained.to(self.device)
         self.statistics = {EXTRACTOR + name for name, _ in self.module.named_buffers()}
         self.strong_view = strong_views_for(recipe)
-        self.width, self.task = network.width, task_of(recipe.data)
-        random = torch.cat([head.weight, head.bias[:, None]], dim=1).detach()
+        self.width = network.width
+        random = self.task.head.join(head.state_dict())
         if recipe.model.statistics == "pretrained":
             random.zero_()  # a random head's gradients would scramble the pretrained features
         self.initial_head = self.task.first_head(random)
@@ -151,7 +150,7 @@ class Extractor:
 
     def classify(self, features: Tensor, head: Tensor) -> Tensor:
         """The task's predictions, such as each class's probability, for each row of `features`."""
-        return self.task.predictions(logits(features, head.detach().float().cpu()))
+        return self.task.predictions(self.task.head.apply(features, head.detach().float().cpu()))
 
     def delta(self, model: Mapping[str, Tensor], weight: float = 1.0) -> Tensors:
         """u·ΔG since `model`. Running statistics go unweighted, so that variances stay positive."""

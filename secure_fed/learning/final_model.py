@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+import torch
 from safetensors.torch import load
 
 from secure_fed.learning.networks import blueprint
@@ -17,36 +18,40 @@ from secure_fed.storage import NOTES_KEY
 
 def check_final_model(plan: Plan, model: bytes) -> None:
     """Require the study's own description of data and network, and that network's tensors."""
-    trained, front = _shapes(plan)
-    described = pack({}, model_notes(plan))
+    described = _notes(pack({}, model_notes(plan)))
+    has_network = "model" in described
+    trained, front = _network_shapes(plan) if has_network else (_fitted_shapes(plan), {})
     try:
         tensors, notes = load(model), _notes(model)
-        if not plan.declaration.network:  # an analysis sends its results with the model
+        if plan.largest_results:  # an analysis sends its results with the model
             published.Published.in_notes(notes)
             notes.pop(published.KEY, None)
     except Exception:  # the library raises several kinds, whose text may quote the peer
         raise ViolationError(Code.BAD_MODEL, "the final model is no model file") from None
-    if notes != _notes(described):
+    if notes != described:
         raise ViolationError(Code.BAD_MODEL, "the final model describes other data, code or plan")
-    if not tensors and not plan.declaration.network:  # the run ends with no model
+    if not tensors and not has_network:  # the run ends with no model
         return
     if {name: tuple(value.shape) for name, value in tensors.items()} != trained | front:
         raise ViolationError(Code.BAD_MODEL, "the final model is not the study's network")
     for name in trained:
         value = tensors[name]
-        is_real = value.is_floating_point() or not plan.declaration.network
+        is_real = value.is_floating_point() or not has_network
         if not (is_real and value.float().isfinite().all()):
             raise ViolationError(Code.BAD_MODEL, f"the final model's {name} is not finite numbers")
 
 
-def _shapes(plan: Plan) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
+def _fitted_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
+    return {field.name: tuple(field.shape) for field in plan.declaration.own_model(plan)}
+
+
+def _network_shapes(plan: Plan) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
     """Of the tensors that the run made, and of a network's frozen front."""
-    if not plan.declaration.network:
-        return {f.name: tuple(f.shape) for f in plan.declaration.own_model(plan)}, {}
-    network, classes = blueprint(plan.data, plan.model), plan.outputs
+    network = blueprint(plan.data, plan.model)
     stored = network.trained.state_dict(prefix=EXTRACTOR)
     trained = {name: tuple(v.shape) for name, v in stored.items() if v.is_floating_point()}
-    trained |= {"head.weight": (classes, network.width), "head.bias": (classes,)}
+    head = plan.task.head.stored(torch.empty(plan.task.head.shape(network.width), device="meta"))
+    trained |= {name: tuple(v.shape) for name, v in head.items()}
     front = {name: tuple(v.shape) for name, v in network.front.state_dict(prefix="front.").items()}
     return trained, front
 

@@ -7,12 +7,11 @@ an ensemble needs only the heads' sum.
 import math
 from collections.abc import Mapping
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from secure_fed.data.rows import UNLABELLED
 from secure_fed.study.keys.backbones import FIXED_LENGTH
+from secure_fed.tasks.base import UNLABELLED
 
 SHARPNESS = 8.0  # of soft labels: the logit by which a typical row's class leads the mean class
 
@@ -37,11 +36,6 @@ def margin(scores: Tensor) -> float:
 def soft_labels(scores: Tensor) -> Tensor:
     """Nearly one-hot labels, which do not depend on the scores' scale."""
     return (SHARPNESS / margin(scores) * scores).softmax(1)
-
-
-def one_hot(labels: Tensor, classes: int) -> Tensor:
-    """Unlike torch's, it raises on no label, so no row can make a site refuse."""
-    return labels[:, None] == torch.arange(classes, device=labels.device)
 
 
 def peer_head(mean_head: Tensor, own: Tensor, sites: int) -> Tensor:

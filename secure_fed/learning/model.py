@@ -12,23 +12,22 @@ from torch.utils.data import Dataset
 
 from secure_fed.data.datasets import read_dataset
 from secure_fed.data.read import read
+from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Rows, as_input
-from secure_fed.data.tally import Tally
 from secure_fed.errors import InputError
 from secure_fed.learning.formula import LinearPredictor
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.networks import build_network
-from secure_fed.learning.tasks import task_of
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.plan.formula import Formula
 from secure_fed.plan.model_file import FORMAT, model_file, model_notes, notes_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EXTRACTOR
-from secure_fed.plan.tasks import TASKS
 from secure_fed.plugins import admit, name_of
 from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE
-from secure_fed.study.keys import settings as keys
 from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.settings import ModelKeys
+from secure_fed.tasks import task_of
 from secure_fed.upgrade.frozen import with_norm_in_head
 from secure_fed.upgrade.last_model import last_model
 
@@ -52,14 +51,14 @@ class Model(nn.Module):
     def __init__(
         self,
         data: Data,
-        model: keys.Model | None,
+        model: ModelKeys | None,
         source: str = MODEL_FILE,
         allowed: Collection[str] = (),
     ) -> None:
         super().__init__()
         self._data, self._source, self._allowed = data, source, allowed
-        self.classes = tuple(data.classes if data.task == "classification" else data.labels)
         self._task = task_of(data)
+        self.classes = tuple(self._task.output_names)
         if model is None:  # a subclass has no network
             return
         if model.extractor:
@@ -67,7 +66,7 @@ class Model(nn.Module):
             model = model.model_copy(update={"extractor": extractor})
         self._network, network = model, build_network(data, model)
         self.front, self.extractor = network.front, network.trained
-        self.head = nn.Linear(network.width, TASKS[data.task].outputs(data))
+        self.head = self._task.head.module(network.width)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._task.link(self._outputs(_batch(x)))
@@ -94,7 +93,7 @@ class Model(nn.Module):
         reader = admit(self._data.reader, "data.reader", self._allowed, self._source)
         return self._data.model_copy(update={"reader": reader})
 
-    def _cautions(self, tally: Tally) -> list[str]:
+    def _cautions(self, tally: ReadCounts) -> list[str]:
         """What its user should know about the rows that were read."""
         return []
 
@@ -112,14 +111,14 @@ class RegressionModel(Model):
         predictor: Tensor = self.predictor(_batch(x))
         if self._link == "logit":
             return nn.functional.pad(predictor, (1, 0))
-        if self._data.task == "survival":
+        if self._data.time_bins:
             hazards = self._hazards(x)
             return hazards + (-(-hazards).expm1()).log()
         return predictor.exp() if self._link == "log" else predictor
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
-        if self._data.task == "survival":
+        if self._data.time_bins:
             return -(-self._hazards(x).cumsum(1)).expm1().mean(1, keepdim=True)
         outputs = self.forward(x)
         return outputs.softmax(1) if self._link == "logit" else outputs
@@ -130,7 +129,7 @@ class RegressionModel(Model):
         rates: Tensor = self.predictor(_batch(x)).exp()
         return rates * ends.diff()
 
-    def _cautions(self, tally: Tally) -> list[str]:
+    def _cautions(self, tally: ReadCounts) -> list[str]:
         gaps = {name: of.missing + of.unknown for name, of in tally.columns.items()}
         text = "{:,} rows have no value of {!r}, and are predicted as if they had a typical one"
         return [text.format(count, name) for name, count in gaps.items() if count]
@@ -142,12 +141,12 @@ def pack_model(
     """The file of a network. `is_withheld` says that it was adapted to a private target."""
     head = ensemble_head(model, len(plan.sites))
     tensors = {name: value for name, value in model.items() if name.startswith(EXTRACTOR)}
-    tensors |= {"head.weight": head[:, :-1].clone(), "head.bias": head[:, -1].clone()}
+    tensors |= plan.task.head.stored(head)
     tensors |= {k: v.to("cpu", copy=True) for k, v in front.state_dict(prefix="front.").items()}
     return pack(tensors, model_notes(plan, is_withheld=is_withheld))
 
 
-def tensors_of(path: Path, data: Data, network: keys.Model) -> dict[str, Tensor]:
+def tensors_of(path: Path, data: Data, network: ModelKeys) -> dict[str, Tensor]:
     """Those of the file that `model_file` found, which holds this network."""
     if path.name == CHECKPOINT_FILE:
         return with_norm_in_head(last_model(path, data, network), network)
@@ -184,7 +183,7 @@ def load_model(
         data = Data(**notes["data"])
         if "formula" in notes:
             return RegressionModel(data, msgspec.convert(notes["formula"], Formula), tensors).eval()
-        network = keys.Model(**notes["model"] | given)
+        network = ModelKeys(**notes["model"] | given)
         with torch.random.fork_rng(devices=[]):
             model = Model(data, network, str(path), allowed)
         counters = {k: v for k, v in model.state_dict().items() if not v.is_floating_point()}

@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.heads import logits
+from secure_fed.tasks.head import Head
 
 RowLoss = Callable[[Tensor, Tensor], Tensor]
 
@@ -17,6 +18,7 @@ RowLoss = Callable[[Tensor, Tensor], Tensor]
 class Objective:
     """The task's loss of `head` on the first view, and of each weighted `frozen` head on the last.
 
+    The `frozen` heads must be linear.
     With no `extractor`, only the head is trained. `mixed` makes each row strong or plain by its
     own coin; `both` gives a plain view and a strong one. `penalty` maps `parameters()` to a
     further loss. It sees no row, so under DP it is neither clipped nor charged.
@@ -47,12 +49,14 @@ class Objective:
             x = x.index_copy(0, heads, self.extractor.strong_view(x[heads], generator))
         return [x]
 
-    def on_batch(self, of_task: RowLoss, x: Tensor, y: Tensor, generator: Generator) -> Tensor:
-        """`loss`, from a batch's inputs."""
+    def on_batch(
+        self, form: Head, of_task: RowLoss, x: Tensor, y: Tensor, generator: Generator
+    ) -> Tensor:
+        """Return `loss` from a batch's inputs, for a head of the given form."""
         features = self.views_of(x, generator)
         if self.extractor:
             features = [self.extractor(view) for view in features]
-        return self.loss(of_task, logits(features[0], self.head), features[-1], y)
+        return self.loss(of_task, form.apply(features[0], self.head), features[-1], y)
 
     def loss(
         self, of_task: RowLoss, own_logits: Tensor, last_features: Tensor, y: Tensor

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from secure_fed.errors import InputError
 from secure_fed.study.keys.backbones import repository
-from secure_fed.study.keys.settings import Model
+from secure_fed.study.keys.settings import ModelKeys
 
 MAX_WEIGHTS_BYTES = 2**30
 _FILE = "model.safetensors"
 
 
-def pretrained_weights(model: Model) -> dict[str, Tensor]:
+def pretrained_weights(model: ModelKeys) -> dict[str, Tensor]:
     """Callers share the tensors, and must copy them."""
     assert model.sha256 is not None
     home = repository(model.name, model.pretraining, model.freeze)

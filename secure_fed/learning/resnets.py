@@ -14,7 +14,7 @@ from secure_fed.learning.hbin import HybridNorm
 from secure_fed.learning.heads import Standardised
 from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.study.keys.backbones import STAGES, frozen_stages
-from secure_fed.study.keys.settings import Model
+from secure_fed.study.keys.settings import ModelKeys
 
 _IMAGENET_MEAN, _IMAGENET_SPREAD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _START_AS_BATCH_NORM = 3.0  # the logit of 95%: the weights were trained with batch statistics
@@ -48,7 +48,7 @@ def imagenet_scaling() -> FixedNorm:
     return FixedNorm(0.5 / spread, (0.5 - mean) / spread)
 
 
-def build_resnet(model: Model, *, pretrained: bool) -> tuple[nn.Module, nn.Module]:
+def build_resnet(model: ModelKeys, *, pretrained: bool) -> tuple[nn.Module, nn.Module]:
     net = torchvision.models.get_model(model.name)
     net.fc = nn.Identity()
     if pretrained:
@@ -69,7 +69,7 @@ def build_resnet(model: Model, *, pretrained: bool) -> tuple[nn.Module, nn.Modul
     return nn.Sequential(front), nn.Sequential(trained or OrderedDict(norm=Standardised()))
 
 
-def _load(net: nn.Module, model: Model) -> None:
+def _load(net: nn.Module, model: ModelKeys) -> None:
     weights, wanted = pretrained_weights(model), net.state_dict()
     shapes = {name: value.shape for name, value in weights.items() if not name.startswith("fc.")}
     for name in sorted(wanted.keys() | shapes.keys()):

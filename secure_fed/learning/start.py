@@ -1,7 +1,5 @@
 """A run's first model: a new one, or the earlier one that the study pins."""
 
-import torch
-
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.model import tensors_of
@@ -23,8 +21,8 @@ def first_model(recipe: Recipe, extractor: Extractor) -> Tensors:
         )
     stored = tensors_of(path, recipe.data, recipe.model)
     front = extractor.front.state_dict(prefix="front.")
-    wanted = {name: tuple(value.shape) for name, value in (new | front).items() if name != "head"}
-    wanted |= {"head.weight": (recipe.outputs, extractor.width), "head.bias": (recipe.outputs,)}
+    expected = extractor.state() | front | recipe.task.head.stored(new["head"])
+    wanted = {name: tuple(value.shape) for name, value in expected.items()}
     for name in sorted(wanted.keys() | stored.keys()):
         shape = tuple(stored[name].shape) if name in stored else "absent"
         if shape != wanted.get(name):
@@ -39,5 +37,5 @@ def first_model(recipe: Recipe, extractor: Extractor) -> Tensors:
             )
         if name not in front and not stored[name].float().isfinite().all():
             raise InputError(f"{path} is damaged: {name} is not finite; restore it from a backup")
-    stored["head"] = torch.cat([stored["head.weight"], stored["head.bias"][:, None]], dim=1)
+    stored["head"] = recipe.task.head.restored(stored)
     return {name: stored[name].to(value.dtype) for name, value in new.items()}

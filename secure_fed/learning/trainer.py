@@ -15,7 +15,6 @@ from secure_fed.data.units import Units
 from secure_fed.learning.losses import balanced
 from secure_fed.learning.machine import pick_device, seeded
 from secure_fed.learning.objective import Objective, RowLoss
-from secure_fed.learning.tasks import task_of
 from secure_fed.plan.terms import Recipe
 
 _FLAT_ROWS_AT_A_TIME = 4096
@@ -86,7 +85,7 @@ class SgdTrainer:
 
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         def loss(x: Tensor, y: Tensor, generator: Generator) -> Tensor:
-            of_rows = objective.on_batch(of_task, x, y, generator)
+            of_rows = objective.on_batch(self._recipe.task.head, of_task, x, y, generator)
             return of_rows + objective.penalty(parameters) if objective.penalty else of_rows
 
         of_task, parameters = self._loss(job, rows), objective.parameters()
@@ -96,7 +95,7 @@ class SgdTrainer:
             order = torch.randperm(len(rows), generator=seeded(self._recipe.seed, "halves"))
             # A site's only row goes into both halves.
             rows, size = rows.take(order.tensor_split(2)[objective.half % len(rows)]), size / 2
-        if not objective.head[:, :-1].any():
+        if self._recipe.task.head.ignores_features(objective.head):
             # Take at least two steps from a head that ignores the features. One step would be
             # the classes' exact shares of the rows, for which a total of small sites can be solved.
             size = min(size, len(rows) / 2)
@@ -104,8 +103,8 @@ class SgdTrainer:
 
     def _loss(self, job: TrainingJob, rows: Rows) -> RowLoss:
         """The task's loss, adjusted for a site's own class counts, which stay at the site."""
-        recipe, plain = self._recipe, task_of(self._recipe.data).loss
-        is_wanted = recipe.training.balance_classes and recipe.data.task == "classification"
+        recipe, plain = self._recipe, self._recipe.task.loss
+        is_wanted = recipe.training.balance_classes and recipe.task.has_classes
         if not is_wanted or job.name == "target":
             return plain
         counts = torch.bincount(rows.y, minlength=recipe.outputs)
@@ -118,7 +117,7 @@ class SgdTrainer:
         return training.target_batch_size if job.name == "target" else training.batch_size
 
     def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
-        loss, parameters = task_of(self._recipe.data).loss, objective.parameters()
+        loss, parameters = self._recipe.task.loss, objective.parameters()
         total = torch.zeros(sum(p.numel() for p in parameters), dtype=torch.float64)
         weights, generator = Units.of(rows).weights, seeded(self._seed, self._party, job.round)
         size = self._recipe.training.batch_size if rows.x.ndim > 2 else _FLAT_ROWS_AT_A_TIME
@@ -128,7 +127,7 @@ class SgdTrainer:
                 for indices in torch.split((weights == weight).nonzero()[:, 0], size):
                     taken = rows.take(indices)
                     x, y = as_input(taken.x.to(self._device)), taken.y.to(self._device)
-                    mean = objective.on_batch(loss, x, y, generator)
+                    mean = objective.on_batch(self._recipe.task.head, loss, x, y, generator)
                     found = torch.autograd.grad(mean, parameters, materialize_grads=True)
                     flat = torch.cat([each.to_dense().flatten() for each in found]).cpu()
                     total += weight * len(indices) * flat.double()

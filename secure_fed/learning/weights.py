@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch.nn.functional as F
 from torch import Tensor
 
-from secure_fed.learning.heads import one_hot
+from secure_fed.scores.classes import one_hot
 
 # Mean agreement rate below which COPA's counts are too few to rank the sites.
 AGREEMENT_FLOOR = 0.05

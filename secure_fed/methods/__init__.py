@@ -7,7 +7,8 @@ The names that need torch load on first use, so a declaration by itself costs no
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from secure_fed.plan.method import Method, Options
+from secure_fed.plan.declaration import Options
+from secure_fed.plan.method import Method
 from secure_fed.plan.registry import register_method
 from secure_fed.plan.results import (
     Curve,

@@ -45,7 +45,7 @@ def model_notes(plan: Plan, *, is_withheld: bool = False) -> dict[str, Any]:
         columns = {name: agreed["data"]["columns"][name] for name in formula.columns}
         notes |= {"data": agreed["data"] | {"columns": columns}}
         return notes | {"formula": msgspec.to_builtins(formula)}
-    return notes | ({"model": agreed["model"]} if plan.declaration.network else {})
+    return notes | ({"model": agreed["model"]} if "model" in agreed else {})
 
 
 def _exposure(plan: Plan) -> Literal["seen", "unseen"]:

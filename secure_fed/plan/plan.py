@@ -9,8 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from secure_fed.plan import stored
+from secure_fed.plan.declaration import Declaration
 from secure_fed.plan.mechanisms import Mechanism, main_step, mechanisms_of
-from secure_fed.plan.method import Method
 from secure_fed.plan.steps import Field, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.protocols.backends import BACKENDS, BackendFacts
@@ -39,7 +39,7 @@ class Plan(Terms):
     the run never reads, ride along in the sections and are no part of it.
     """
 
-    declaration: Method
+    declaration: Declaration
     steps: tuple[Step, ...]
     adapts: bool  # the coordinator adapts the head to the target after the last sum
     pins: Mapping[str, str | None]  # each party's card
@@ -92,10 +92,8 @@ class Plan(Terms):
 
     @property
     def largest_results(self) -> int:
-        """The most bytes of result tables in the final model. Table 1 grows with the columns."""
-        if self.declaration.network:
-            return 0
-        return min(2**22 + 512 * len(canonical(self.agreed)), 2**26)
+        """The most bytes of result tables in the final model."""
+        return self.declaration.largest_results(len(canonical(self.agreed)))
 
     @property
     def largest_request(self) -> int:

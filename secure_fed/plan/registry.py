@@ -3,11 +3,14 @@
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import fields
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
 
 from secure_fed.errors import InputError
-from secure_fed.plan.method import DeclarationError, Method, Options
+from secure_fed.plan.analysis import Analysis
+from secure_fed.plan.declaration import Declaration, DeclarationError, Options
+from secure_fed.plan.method import Method
 from secure_fed.study.keys.settings import Settings
 
 GROUP = "secure_fed.methods"
@@ -19,36 +22,36 @@ BUILT_IN = {
     "fedavg": "secure_fed.methods.fedavg:FEDAVG",
     "centroids": "secure_fed.methods.centroids:CENTROIDS",
     "fedsgd": "secure_fed.methods.fedsgd:FEDSGD",
-    "statistics": "secure_fed.methods.statistics:STATISTICS",
-    "glm": "secure_fed.methods.glm:GLM",
-    "cox": "secure_fed.methods.cox:COX",
+    "statistics": "secure_fed.analyses.statistics:STATISTICS",
+    "glm": "secure_fed.analyses.glm:GLM",
+    "cox": "secure_fed.analyses.cox:COX",
 }
 BASELINE = "fedavg"  # sweeps and the demo compare the others with it
 WITH_TARGET, WITHOUT_TARGET = "copa", "copa-dg"  # for a study that names no method
 
 _NAME = re.compile(r"[a-z][a-z0-9_-]{0,39}")
 
-_registered: dict[str, Method] = {}
+_registered: dict[str, Declaration] = {}
 
 
-def register_method(method: Method) -> None:
+def register_method(method: Declaration) -> None:
     """Let studies in this process name `method`. Registering the same one again does nothing.
 
     Raises `InputError` if its name, or its section's, is another's.
     """
-    if _registered.get(method.name) is not method:
+    if _registered.get(method.name) != (method := _of_its_kind(method)):
         if method.name in BUILT_IN or method.name in _registered:
             raise DeclarationError(method.name, "another method has that name; choose a new one")
         _check_names(method)
         _registered[method.name] = method
 
 
-def built_in(name: str) -> Method | None:
+def built_in(name: str) -> Declaration | None:
     """It loads no code but this package's."""
     return resolve_name(BUILT_IN[name]) if name in BUILT_IN else None
 
 
-def at_hand() -> list[Method]:
+def at_hand() -> list[Declaration]:
     """The built-in methods, and those that were registered from Python."""
     return [*filter(None, map(built_in, BUILT_IN)), *_registered.values()]
 
@@ -63,7 +66,7 @@ def needs_loading(name: object) -> bool:
     return isinstance(name, str) and name not in (*BUILT_IN, *_registered) and name in installed()
 
 
-def find_method(name: object) -> Method:
+def find_method(name: object) -> Declaration:
     """The method that the user's own study names. It may import an entry point's module."""
     known = {method.name: method for method in at_hand()}
     if not isinstance(name, str) or name not in (*known, *installed()):
@@ -81,10 +84,17 @@ def find_method(name: object) -> Method:
         method = points[name].load()
     except (ImportError, AttributeError) as error:
         raise DeclarationError(name, f"it cannot be loaded ({error}); reinstall it") from None
-    if not isinstance(method, Method) or method.name != name:
+    if not isinstance(method, Declaration) or method.name != name:
         raise DeclarationError(name, f"{points[name].value} is no Method of that name; make it one")
     _check_names(method)
-    return method
+    return _of_its_kind(method)
+
+
+def _of_its_kind(declared: Declaration) -> Declaration:
+    """Return the analysis that a user's `Method(..., network=False)` stands for."""
+    if isinstance(declared, Method) and not declared.network:
+        return Analysis(**{each.name: getattr(declared, each.name) for each in fields(Declaration)})
+    return declared
 
 
 def title_of(name: str) -> str:
@@ -94,7 +104,7 @@ def title_of(name: str) -> str:
     return name
 
 
-def _check_names(method: Method) -> None:
+def _check_names(method: Declaration) -> None:
     key = method.options_key
     if not (_NAME.fullmatch(method.name) and _NAME.fullmatch(key)):
         problem = "a name has up to 40 small letters, digits and hyphens; choose such a one"

@@ -1,4 +1,4 @@
-"""How well a model does, as a record and in words. `learning/scores/` computes it."""
+"""How well a model does, as a record and in words. `learning/scores.py` computes it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field

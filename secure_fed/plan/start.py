@@ -9,7 +9,7 @@ from secure_fed.plan.model_file import model_file, notes_of
 from secure_fed.storage import MODEL_FILE
 from secure_fed.study.keys.backbones import DINOV2
 from secure_fed.study.keys.data_keys import Data
-from secure_fed.study.keys.settings import Model
+from secure_fed.study.keys.settings import ModelKeys
 
 _MOST_DIFFERENCES = 12
 
@@ -31,11 +31,11 @@ def start_file(given: Path) -> Path:
     return path
 
 
-def check_fit(path: Path, data: Data, model: Model) -> None:
+def check_fit(path: Path, data: Data, model: ModelKeys) -> None:
     """Raises `InputError` with each way in which the file's data or network differs."""
     notes = notes_of(path)
     try:
-        theirs = _compared(Data(**notes["data"]), Model(**notes["model"]))
+        theirs = _compared(Data(**notes["data"]), ModelKeys(**notes["model"]))
     except (KeyError, TypeError, ValueError):
         raise InputError(
             f"model.start_from is {path}, which holds no network; give the {MODEL_FILE} of a run "
@@ -51,7 +51,7 @@ def check_fit(path: Path, data: Data, model: Model) -> None:
         )
 
 
-def _compared(data: Data, model: Model) -> dict[str, Any]:
+def _compared(data: Data, model: ModelKeys) -> dict[str, Any]:
     local = {"encoding", *(("image_size", "channels") if data.kind != "images" else ())}
     is_muted = model.name == DINOV2 and model.colour == "muted"
     unread = {"weights", "start_from", *(() if is_muted else ("colour",))}

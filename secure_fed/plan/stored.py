@@ -17,6 +17,8 @@ from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.protocols.messages import WIRE_VERSION
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.tasks import task_of
 
 KEY = "plan"
 
@@ -51,7 +53,7 @@ def read_formula(stored: Mapping[str, Any]) -> Formula | None:
     return formula
 
 
-def network_of(steps: Sequence[Step]) -> NetworkShapes:
+def network_of(steps: Sequence[Step], data: Data) -> NetworkShapes:
     """The trained tensors, as the steps broadcast and sum them."""
     shapes = {field.name: field.shape for field in steps[0].fields}
     statistics = {each.name for step in steps for each in step.sums if each.kind == "statistic"}
@@ -59,7 +61,7 @@ def network_of(steps: Sequence[Step]) -> NetworkShapes:
     return NetworkShapes(
         tuple((k.removeprefix(EXTRACTOR), v) for k, v in tensors if k not in statistics),
         tuple((k.removeprefix(EXTRACTOR), v) for k, v in tensors if k in statistics),
-        (shapes.get("head") or (2,))[-1] - 1,
+        task_of(data).head.width(tuple(shapes["head"])) if shapes.get("head") else 1,
     )
 
 

@@ -8,17 +8,18 @@ from typing import Any
 from secure_fed.plan.formula import Formula
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR, Release, Summand
-from secure_fed.plan.tasks import TASKS, Task
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.settings import (
     Aggregation,
     Evaluation,
-    Model,
+    ModelKeys,
     Privacy,
-    Site,
+    SiteKeys,
     Target,
     Training,
 )
+from secure_fed.tasks import task_of
+from secure_fed.tasks.base import Task
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Recipe:
     """All that building and training a network takes. The last three are this machine's own."""
 
     data: Data
-    model: Model
+    model: ModelKeys
     training: Training
     rounds: int
     seed: int
@@ -37,12 +38,12 @@ class Recipe:
     @property
     def task(self) -> Task:
         """What the model predicts."""
-        return TASKS[self.data.task]
+        return task_of(self.data)
 
     @property
     def outputs(self) -> int:
-        """The head's rows: for classification, one for each class."""
-        return self.task.outputs(self.data)
+        """The number of values that the head gives for a row, such as one for each class."""
+        return self.task.outputs
 
     @property
     def trains_users_code(self) -> bool:
@@ -59,7 +60,7 @@ class Terms(Recipe):
 
     method: str
     options: Any
-    sites: Mapping[str, Site]
+    sites: Mapping[str, SiteKeys]
     target: Target | None
     evaluation: Evaluation
     aggregation: Aggregation
@@ -103,9 +104,9 @@ class Terms(Recipe):
         return self.sites[site].rows * (1 - self.evaluation.holdout)
 
     @property
-    def head_shape(self) -> tuple[int, int]:
-        """A head is one matrix, with the bias in its last column."""
-        return self.outputs, self.network.width + 1
+    def head_shape(self) -> tuple[int, ...]:
+        """The shape of the head, which is one tensor. The task decides it."""
+        return self.task.head.shape(self.network.width)
 
     @property
     def has_fixed_features(self) -> bool:

@@ -9,7 +9,7 @@ from torch import Generator, Tensor, nn
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.extractor import Extractor
 from secure_fed.plan.terms import Recipe
-from secure_fed.privacy.lanes import Lanes, lanes_for
+from secure_fed.privacy.fixed_batches import FixedBatches, batch_size_for
 
 _ROWS_AT_A_TIME = 2048
 
@@ -27,19 +27,19 @@ class PrivateExtractor(Extractor):
     ) -> Iterator[Tensor]:
         is_users = self._is_custom and (self.trains_users_module or module is self.front)
         users_code = [module] if is_users else []
-        lanes = Lanes(lanes_for(x.shape[1:], self.device, self._most), users_code)
-        return _apart(lanes, lambda rows: run(as_input(rows.to(self.device))), x, self.width)
+        batches = FixedBatches(batch_size_for(x.shape[1:], self.device, self._most), users_code)
+        return _apart(batches, lambda rows: run(as_input(rows.to(self.device))), x, self.width)
 
     def classify(self, features: Tensor, head: Tensor) -> Tensor:
         """The task's predictions, for each row of `features`."""
-        classify, lanes = super().classify, Lanes(self._most)
-        like = self.task.predictions(torch.zeros(1, len(head)))
-        pieces = _apart(lanes, lambda f: classify(f, head), features, like.shape[1], like.dtype)
+        classify, batches = super().classify, FixedBatches(self._most)
+        like = self.task.predictions(torch.zeros(1, self.task.outputs))
+        pieces = _apart(batches, lambda f: classify(f, head), features, like.shape[1], like.dtype)
         return torch.cat(list(pieces))
 
 
 def _apart(
-    lanes: Lanes,
+    batches: FixedBatches,
     run: Callable[[Tensor], Tensor],
     x: Tensor,
     width: int,
@@ -53,6 +53,6 @@ def _apart(
     rows = Rows(x, torch.zeros(len(x)))
     for piece in torch.split(torch.arange(len(x)), _ROWS_AT_A_TIME):
         found = torch.full((len(piece), width), math.nan, dtype=dtype)
-        for indices, values in lanes.run(compute, rows, piece):
+        for indices, values in batches.run(compute, rows, piece):
             found[indices - piece[0]] = values
         yield found

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from secure_fed.learning.hbin import PerRow
-from secure_fed.learning.heads import logits
-from secure_fed.learning.objective import Objective, RowLoss
+from secure_fed.learning.objective import Objective
 from secure_fed.privacy.bounding import Contributions, Products, Values
 from secure_fed.privacy.from_opacus import GradSampleModule
+from secure_fed.tasks.base import Task
+from secure_fed.tasks.head import Head, LinearHead
 
 _SAMPLERS: dict[type[nn.Module], Any] = GradSampleModule.GRAD_SAMPLERS | {
     PerRow: lambda layer, inputs, backprops: {layer.values: backprops}
@@ -27,41 +28,40 @@ _SAMPLERS: dict[type[nn.Module], Any] = GradSampleModule.GRAD_SAMPLERS | {
 
 
 def gradient_of_one(
-    objective: Objective, of_task: RowLoss, views: list[Tensor], y: Tensor
+    objective: Objective, task: Task, views: list[Tensor], y: Tensor
 ) -> list[Contributions]:
     """Of a batch of one row, in the order of `objective.parameters()`."""
     parameters = objective.parameters()
-    _, _, loss = _forward(objective, of_task, views, y)
+    _, _, loss = _forward(objective, task, views, y)
     found = torch.autograd.grad(loss, parameters, materialize_grads=True)
     return [Values(gradient.to_dense().reshape(1, -1)) for gradient in found]
 
 
 def gradients_of_batch(
-    objective: Objective, of_task: RowLoss, views: list[Tensor], y: Tensor, wanted: Tensor
+    objective: Objective, task: Task, views: list[Tensor], y: Tensor, wanted: Tensor
 ) -> list[Contributions]:
     """Of the `wanted` rows, in the order of `objective.parameters()`. For our own networks."""
     with _recording(objective.extractor.module if objective.extractor else None) as calls:
-        features, own, loss = _forward(objective, of_task, views, y)
+        features, own, loss = _forward(objective, task, views, y)
     *backprops, from_head = torch.autograd.grad(loss, [*(call[2] for call in calls), own])
+    of_head = _of_head(task.head, objective.head, features.detach(), from_head, wanted)
     with torch.no_grad():
-        head_inputs = nn.functional.pad(features, (0, 1), value=1)
-        found: dict[Tensor, Contributions] = {}
-        found[objective.head] = Products(from_head, head_inputs).take(wanted)
+        found = {objective.head: of_head}
         for (layer, inputs, _), backprop in zip(calls, backprops, strict=True):
             found |= _of_layer(layer, inputs, backprop, len(views), wanted)
     return [found[parameter] for parameter in objective.parameters()]
 
 
 def _forward(
-    objective: Objective, of_task: RowLoss, views: list[Tensor], y: Tensor
+    objective: Objective, task: Task, views: list[Tensor], y: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The first view's features and logits, and the sum of the rows' losses."""
     x = torch.cat(views)
     if objective.extractor:
         x = objective.extractor.in_full_precision(x)
     features = torch.split(x, len(y))
-    own = logits(features[0], objective.head)
-    return features[0], own, len(y) * objective.loss(of_task, own, features[-1], y)
+    own = task.head.apply(features[0], objective.head)
+    return features[0], own, len(y) * objective.loss(task.loss, own, features[-1], y)
 
 
 @contextmanager
@@ -83,6 +83,18 @@ def _recording(module: nn.Module | None) -> Iterator[list[tuple[nn.Module, Tenso
 
 def _has_weights(layer: nn.Module) -> bool:
     return next(layer.parameters(recurse=False), None) is not None
+
+
+def _of_head(
+    form: Head, head: Tensor, features: Tensor, backprops: Tensor, wanted: Tensor
+) -> Contributions:
+    """A linear head's gradients are kept as their factors. Any other's are found row by row."""
+    if type(form) is LinearHead:
+        return Products(backprops, nn.functional.pad(features, (0, 1), value=1)).take(wanted)
+    outputs = (form.apply(row[None], head) for row in features[wanted])
+    pairs = zip(outputs, backprops[wanted], strict=True)
+    found = [torch.autograd.grad(output, head, back[None])[0].flatten() for output, back in pairs]
+    return Values(torch.stack(found))
 
 
 def _of_layer(

@@ -10,13 +10,12 @@ from secure_fed.data.rows import Rows, as_input
 from secure_fed.data.units import Units
 from secure_fed.learning.machine import pick_device
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.tasks import task_of
 from secure_fed.learning.trainer import TrainingJob, new_optimiser
 from secure_fed.plan.terms import Recipe
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.bounding import Contributions, add_bounded
+from secure_fed.privacy.fixed_batches import FixedBatches, batch_size_for
 from secure_fed.privacy.gradients import gradient_of_one, gradients_of_batch
-from secure_fed.privacy.lanes import Lanes, lanes_for
 
 
 class PrivateTrainer:
@@ -33,14 +32,14 @@ class PrivateTrainer:
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         """The steps, the rate and the divisor follow from the study, never from `rows`."""
         release, random = self._account.spend(job.name, job.round), self._account.random
-        parameters, lanes = objective.parameters(), self._lanes(objective, rows)
+        parameters, fixed = objective.parameters(), self._fixed_batches(objective, rows)
         optimiser = new_optimiser(self._recipe, job, parameters, objective.head)
         units = Units.of(rows)
         totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in parameters]
         for _ in range(release.per_round):
             sample = units.rows_of(random.poisson_sample(units.count, release.sampling_rate))
-            batches = lanes.run(self._gradients(objective), rows, sample)
-            _add_clipped(totals, batches, units, release.sensitivity, lanes)
+            batches = fixed.run(self._gradients(objective), rows, sample)
+            _add_clipped(totals, batches, units, release.sensitivity, fixed)
             # An empty sample takes its step of noise too.
             for parameter, total in zip(parameters, totals, strict=True):
                 random.add_noise(total, release.noise_multiplier * release.sensitivity)
@@ -56,13 +55,16 @@ class PrivateTrainer:
     def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
         """The sum of all units' clipped gradients, flat. The caller must add the noise."""
         totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in objective.parameters()]
-        lanes, bound = self._lanes(objective, rows), self._account.plan[job.name].sensitivity
-        batches = lanes.run(self._gradients(objective), rows, torch.arange(len(rows)))
-        _add_clipped(totals, batches, Units.of(rows), bound, lanes)
+        fixed, bound = (
+            self._fixed_batches(objective, rows),
+            self._account.plan[job.name].sensitivity,
+        )
+        batches = fixed.run(self._gradients(objective), rows, torch.arange(len(rows)))
+        _add_clipped(totals, batches, Units.of(rows), bound, fixed)
         self._on_batch(job, len(rows))
         return torch.cat([total.flatten() for total in totals]).cpu()
 
-    def _lanes(self, objective: Objective, rows: Rows) -> Lanes:
+    def _fixed_batches(self, objective: Objective, rows: Rows) -> FixedBatches:
         recipe, extractor = self._recipe, objective.extractor
         users_code: list[object] = []
         if extractor and extractor.trains_users_module:
@@ -70,19 +72,19 @@ class PrivateTrainer:
         if extractor and recipe.training.strong_view and objective.views != "plain":
             users_code.append(plugins.find(recipe.training.strong_view, "training.strong_view"))
         most = recipe.physical_batch_size
-        return Lanes(lanes_for(rows.x.shape[1:], self._device, most), users_code)
+        return FixedBatches(batch_size_for(rows.x.shape[1:], self._device, most), users_code)
 
     def _gradients(
         self, objective: Objective
     ) -> Callable[[Rows, Tensor, Generator], list[Contributions]]:
-        loss = task_of(self._recipe.data).loss
+        task = self._recipe.task
 
         def compute(batch: Rows, wanted: Tensor, generator: Generator) -> list[Contributions]:
             views = objective.views_of(as_input(batch.x.to(self._device)), generator)
             y = batch.y.to(self._device)
             if objective.extractor and objective.extractor.trains_users_module:
-                return gradient_of_one(objective, loss, views, y)
-            return gradients_of_batch(objective, loss, views, y, wanted)
+                return gradient_of_one(objective, task, views, y)
+            return gradients_of_batch(objective, task, views, y, wanted)
 
         return compute
 
@@ -92,8 +94,8 @@ def _add_clipped(
     batches: Iterable[tuple[Tensor, list[Contributions]]],
     units: Units,
     bound: float,
-    lanes: Lanes,
+    fixed: FixedBatches,
 ) -> None:
     for indices, parts in batches:
         if add_bounded(totals, parts, bound, units.weights[indices]):
-            lanes.warn("gave a gradient that is not finite")
+            fixed.warn("gave a gradient that is not finite")

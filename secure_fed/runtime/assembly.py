@@ -1,7 +1,6 @@
 """Put a method's halves together: the same way in a simulation, a deployment and a rehearsal."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
@@ -12,11 +11,9 @@ from secure_fed.plan.plan import Plan
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.extractor import PrivateExtractor
 from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
 from secure_fed.runtime.rows import SiteRows
-
-if TYPE_CHECKING:
-    from secure_fed.runtime.coordinator_half import CoordinatorHalf
-    from secure_fed.runtime.site_half import SiteHalf
+from secure_fed.runtime.site_half import SiteHalf, SiteMethod
 
 OnBatch = Callable[[TrainingJob, int], None]
 
@@ -32,12 +29,12 @@ def site_half(
     account: Account | None,
     seed: int | None,
     on_batch: OnBatch = _unheard,
-) -> "SiteHalf":
+) -> SiteHalf:
     """`parts` are the rows to train on and those held out. Under DP nothing takes the `seed`."""
     if plan.private != (account is not None):
         raise ValueError("a site keeps an account exactly when its plan has DP")
-    kind: Callable[..., SiteHalf] = plan.declaration.half("site")
-    if not plan.declaration.network:
+    kind: type[SiteHalf] = plan.declaration.half("site")
+    if not issubclass(kind, SiteMethod):
         return kind(plan, name, SiteRows(plan, name, parts, None, None, account))
     trainer: Trainer = SgdTrainer(plan, name, seed, on_batch)
     if account:
@@ -50,10 +47,10 @@ def site_half(
 
 def coordinator_half(
     plan: Plan, target: Tensor | None, on_batch: OnBatch = _unheard
-) -> "CoordinatorHalf":
+) -> CoordinatorHalf:
     """`target` is the target's inputs alone: no method ever holds its labels."""
-    kind: Callable[..., CoordinatorHalf] = plan.declaration.half("coordinator")
+    kind: type[CoordinatorHalf] = plan.declaration.half("coordinator")
     target = None if plan.private_target else target  # what it does not hold, it cannot broadcast
-    if not plan.declaration.network:
+    if not issubclass(kind, CoordinatorMethod):
         return kind(plan, target)
     return kind(plan, target, SgdTrainer(plan, COORDINATOR, plan.seed, on_batch))

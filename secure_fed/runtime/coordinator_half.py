@@ -15,8 +15,8 @@ from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.machine import seeded
 from secure_fed.learning.start import first_model
 from secure_fed.learning.trainer import SgdTrainer
+from secure_fed.plan.declaration import DeclarationError
 from secure_fed.plan.feature_mean import FEATURE_MEAN
-from secure_fed.plan.method import DeclarationError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.results import Result
 from secure_fed.plan.steps import EXTRACTOR, TARGET_ROWS, Step

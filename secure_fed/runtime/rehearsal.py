@@ -7,6 +7,7 @@ returns. But a fault is better found now than after every site has read its data
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -16,8 +17,7 @@ from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.machine import seeded
-from secure_fed.learning.tasks import task_of
-from secure_fed.plan.method import DeclarationError
+from secure_fed.plan.declaration import DeclarationError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EVALUATION, Step, Summand
 from secure_fed.privacy.account import Account
@@ -28,7 +28,6 @@ from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.runtime.broadcasts import StepInput, check_parts, compose_broadcast, read_parts
 from secure_fed.runtime.coordinator_half import (
     CoordinatorHalf,
-    CoordinatorMethod,
     Sum,
     declared_step,
 )
@@ -56,7 +55,7 @@ def check_memory(plan: Plan, name: str) -> None:
     Raises:
         InputError: If this machine has too little memory for a batch.
     """
-    if plan.private and plan.declaration.network:
+    if plan.private and issubclass(plan.declaration.half("site"), SiteMethod):
         _play(plan, name, _made_up(plan), set())
 
 
@@ -96,7 +95,7 @@ def _play(plan: Plan, name: str, rows: Rows, more_rounds: set[int]) -> list[tupl
         site = site_half(plan, name, (rows, rows), account, plan.seed)
         coordinator, memory = coordinator_half(plan, target), Tensors()
         for number in sorted({1, *more_rounds}):
-            round_ = _Round(plan, site, coordinator, memory, number)
+            round_ = _RehearsedRound(plan, site, coordinator, memory, number)
             for stage in coordinator.script():
                 round_.asked = False
                 stage(round_)
@@ -107,8 +106,7 @@ def _play(plan: Plan, name: str, rows: Rows, more_rounds: set[int]) -> list[tupl
 
 def _check_classes(plan: Plan) -> None:
     site, coordinator = plan.declaration.half("site"), plan.declaration.half("coordinator")
-    network = plan.declaration.network
-    bases = (SiteMethod, CoordinatorMethod) if network else (SiteHalf, CoordinatorHalf)
+    bases = list(map(resolve_name, plan.declaration.bases))
     for half, base in zip((site, coordinator), bases, strict=True):
         if not (isinstance(half, type) and issubclass(half, base)):
             raise DeclarationError(plan.method, f"{half!r} is no {base.__name__}; subclass that")
@@ -123,11 +121,11 @@ def _made_up(plan: Plan) -> Rows:
     x = (255 * x).to(torch.uint8) if plan.data.kind == "images" else x
     if not plan.data.scaled:  # a category's place is a whole number
         x = torch.zeros_like(x, dtype=torch.float64)
-    return Rows(x, task_of(plan.data).made_up_labels(_ROWS))
+    return Rows(x, plan.task.made_up_labels(_ROWS))
 
 
 @dataclass
-class _Round:
+class _RehearsedRound:
     plan: Plan
     site: SiteHalf
     coordinator: CoordinatorHalf

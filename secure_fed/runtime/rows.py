@@ -18,7 +18,7 @@ from secure_fed.data.units import Units
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import Trainer, TrainingJob
-from secure_fed.plan.method import DeclarationError
+from secure_fed.plan.declaration import DeclarationError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.steps import EVALUATION, Release

@@ -11,10 +11,10 @@ from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.machine import seeded
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.scores import tally
+from secure_fed.learning.scores import table_entries
+from secure_fed.plan.evaluation import score_table_of, summand_of
 from secure_fed.plan.feature_mean import FEATURE_MEAN
 from secure_fed.plan.steps import EVALUATION
-from secure_fed.plan.tallies import tallies_of
 from secure_fed.plan.terms import Terms
 from secure_fed.privacy.bounding import Products
 from secure_fed.runtime.broadcasts import StepInput
@@ -79,24 +79,18 @@ class SiteMethod(SiteHalf):
         return {FEATURE_MEAN: self.extractor.features(self.rows.plain.x).double().mean(0)}
 
     def evaluation(self, given: StepInput, memory: Tensors) -> Tensors:
-        """The step that ends a round: the task's tallies over the held-out rows."""
+        """The step that ends a round: the task's score table, over the held-out rows."""
         extractor, head = self.extractor, ensemble_head(given.model, self.sites)
-        tallies = tallies_of(self.terms)
-        draws = _secret_draws(self.rows.plain) if tallies.groups > 1 else Generator()
+        table = score_table_of(self.terms)
+        draws = _secret_draws(self.rows.plain) if table.groups > 1 else Generator()
         extractor.load(given.model)
 
         def each_row(rows: Rows) -> Products:
             p = extractor.probabilities(rows.x, head)
-            left, right = tally(self.terms.data, tallies, p, rows, draws)
+            left, right = table_entries(self.terms.data, table, p, rows, draws)
             return Products(left * self.counted(p)[:, None], right)
 
-        widths = [table.shape[-1] for table in tallies.tables]
-        totals = zip(
-            tallies.tables,
-            torch.split(self.rows.total(EVALUATION, each_row), widths, 1),
-            strict=True,
-        )
-        return {table.name: total.reshape(table.shape) for table, total in totals}
+        return {table.name: self.rows.total(EVALUATION, each_row).reshape(summand_of(table).shape)}
 
 
 def _secret_draws(rows: Rows) -> Generator:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from secure_fed.learning.extractor import Tensors
-from secure_fed.plan.method import DeclarationError
+from secure_fed.plan.declaration import DeclarationError
 from secure_fed.plan.steps import Step
 
 

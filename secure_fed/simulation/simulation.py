@@ -15,7 +15,6 @@ from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.runner import Coordinator
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.data.fingerprint import Fingerprint
-from secure_fed.data.labels import require_events
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.trainer import TrainingJob
 from secure_fed.ledger.chain import read_tail
@@ -79,8 +78,8 @@ class Simulation:
         with problems.gather():
             self._coordinator_data = load_coordinator_data(plan)
         problems.raise_any()
-        if plan.data.task == "survival" and plan.declaration.network:
-            require_events(plan.data, [data.train.y for data in self._site_data.values()])
+        if plan.data.scaled:  # an analysis takes the labels as they are
+            plan.task.check_learnable([data.train.y for data in self._site_data.values()])
         self.training_rows = sum(len(data.train) for data in self._site_data.values())
 
     def run(self, monitor: Monitor, tap: Tap | None = None) -> None:

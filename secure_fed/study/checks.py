@@ -13,22 +13,23 @@ from pydantic_core import ErrorDetails
 
 from secure_fed.errors import InputError
 from secure_fed.plan import registry
-from secure_fed.plan.method import Method, Options
+from secure_fed.plan.declaration import Declaration, Options
+from secure_fed.plan.method import Method
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.backends import BACKENDS, DEFAULT
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.study.defaults import method_name, with_defaults
 from secure_fed.study.keys.data_keys import data_conflicts
 from secure_fed.study.keys.draft import Document, Draft, lookup
-from secure_fed.study.keys.settings import FORMAT, Model, Settings
+from secure_fed.study.keys.settings import FORMAT, ModelKeys, Settings
 from secure_fed.study.keys.spelling import doubles
-from secure_fed.study.model_checks import model_conflicts
 from secure_fed.study.resolved import Resolved
+from secure_fed.tasks import task_of
 
 SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")  # it also names the site's folder
 
 
-def validate(document: Document, method: Method | None = None) -> Resolved:
+def validate(document: Document, method: Declaration | None = None) -> Resolved:
     """Raises `InputError` with all that is wrong. `method` stands in for the one that is named."""
     if isinstance(document.get("format"), int) and document["format"] > FORMAT:
         raise InputError(f"format is {document['format']}, newer than {FORMAT}; upgrade secure-fed")
@@ -55,7 +56,7 @@ def validate(document: Document, method: Method | None = None) -> Resolved:
     return Resolved(settings, method)
 
 
-def as_stored(keys: Document, method: Method) -> Resolved:
+def as_stored(keys: Document, method: Declaration) -> Resolved:
     """The settings of a stored plan. Only what the protocol itself needs of them is checked.
 
     A key that the plan lacks was not used, so today's default can stand in for it.
@@ -65,7 +66,7 @@ def as_stored(keys: Document, method: Method) -> Resolved:
         kept[method.options_key] = keys.get(method.options_key, {})
     settings = _Checker(kept, method).filled(kept)
     if "model" in keys:  # here an absent key means None, whatever its default has become
-        settings = settings.model_copy(update={"model": Model(**keys["model"])})
+        settings = settings.model_copy(update={"model": ModelKeys(**keys["model"])})
     if problems := [*_roster_problems(keys["sites"]), *_threshold_conflicts(settings)]:
         raise InputError(*problems)
     return Resolved(settings, method)
@@ -74,7 +75,7 @@ def as_stored(keys: Document, method: Method) -> Resolved:
 class _Checker:
     """A study may keep the sections of other methods, so that `--set method=` is enough."""
 
-    def __init__(self, document: Document, method: Method) -> None:
+    def __init__(self, document: Document, method: Declaration) -> None:
         self._method, self._others = (
             method,
             [other for other in registry.at_hand() if other.options_key in document],
@@ -174,25 +175,24 @@ def _threshold_conflicts(settings: Settings) -> Iterator[str]:
         )
 
 
-def _conflicts(settings: Settings, method: Method) -> Iterator[str]:
+def _conflicts(settings: Settings, method: Declaration) -> Iterator[str]:
     yield from _threshold_conflicts(settings)
     yield from _method_conflicts(settings, method)
     yield from _target_conflicts(settings, method)
-    if method.network:
-        yield from model_conflicts(settings)
+    yield from method.study_conflicts(settings)
     yield from _noise_conflicts(settings, method)
     for dropout in settings.simulation.dropouts:
         if dropout.site not in settings.sites:
             yield f"simulation.dropouts names {dropout.site!r}, which is not a site; correct it"
     yield from data_conflicts(settings.data)
-    if settings.evaluation.threshold and not settings.data.has_threshold:
+    if settings.evaluation.threshold and not task_of(settings.data).has_threshold:
         yield "evaluation.threshold is for two classes or multilabel; remove it"
     for name, site in settings.sites.items():
         if site.epsilon and site.epsilon > (settings.privacy.epsilon or 0):
             yield f"sites.{name}.epsilon may only lower the study's; set privacy.epsilon to no less"
 
 
-def _target_conflicts(settings: Settings, method: Method) -> Iterator[str]:
+def _target_conflicts(settings: Settings, method: Declaration) -> Iterator[str]:
     if (target := settings.target) is None:
         return
     if target.share and target.private:
@@ -200,7 +200,7 @@ def _target_conflicts(settings: Settings, method: Method) -> Iterator[str]:
     elif target.share and target.rows is None:
         yield "target.share needs target.rows, which sizes the sum of scores; set it"
     if target.private and method.needs_target:
-        able = [m.name for m in registry.at_hand() if m.network and not m.needs_target]
+        able = [m.name for m in registry.at_hand() if isinstance(m, Method) and not m.needs_target]
         yield (
             f"target.private is set, but method {method.name} broadcasts what it learns from the "
             f"target in each round; use one of {', '.join(able)}, with target.adapt"
@@ -216,11 +216,9 @@ def _target_conflicts(settings: Settings, method: Method) -> Iterator[str]:
             "to every site; start from a model that saw none or, if no earlier model was trained "
             "on these rows, set target.unseen = true"
         )
-    if target.adapt and not (method.network and settings.data.task == "classification"):
-        yield "target.adapt relabels the target for a network's head of classes; remove it"
 
 
-def _noise_conflicts(settings: Settings, method: Method) -> Iterator[str]:
+def _noise_conflicts(settings: Settings, method: Declaration) -> Iterator[str]:
     privacy, aggregation = settings.privacy, settings.aggregation
     if privacy.noise != "shared" or not settings.private:
         return
@@ -245,16 +243,14 @@ def _noise_conflicts(settings: Settings, method: Method) -> Iterator[str]:
         )
 
 
-def _method_conflicts(settings: Settings, method: Method) -> Iterator[str]:
+def _method_conflicts(settings: Settings, method: Declaration) -> Iterator[str]:
     name, task = f"method {method.name}", settings.data.task
     if method.needs_target and settings.target is None:
         yield f"{name} adapts to a target; set target.path, or use {registry.WITHOUT_TARGET}"
     if task not in method.tasks:
         able = [other.name for other in registry.at_hand() if task in other.tasks]
         yield f"{name} does not support the task {task}; use one of {', '.join(able)}"
-    if not method.network and settings.data.kind != "table":
-        yield f"{name} works on tables, and data.kind is {settings.data.kind}; use another method"
-    if settings.data.scaled != method.network:
+    if settings.data.scaled != method.scales_values:
         yield f"data.scaled follows from the method, and {name} needs the other value; remove it"
     if settings.private and not method.supports_dp:
         yield f"{name} does not support DP; use another method, or remove privacy.epsilon"

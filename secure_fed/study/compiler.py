@@ -7,24 +7,20 @@ from dataclasses import replace
 
 from secure_fed.errors import InputError
 from secure_fed.plan.bounds import with_bounds
-from secure_fed.plan.method import DeclarationError, Method
-from secure_fed.plan.steps import EVALUATION, Field, Release, Step
-from secure_fed.plan.tallies import tallies_of
+from secure_fed.plan.declaration import Declaration, DeclarationError
+from secure_fed.plan.steps import EVALUATION, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.protocols.pods import allows_groups
 
 MAX_STEPS = 64
 
 
-def compile_steps(method: Method, terms: Terms) -> tuple[Step, ...]:
+def compile_steps(method: Declaration, terms: Terms) -> tuple[Step, ...]:
     """Raises `InputError`, with the method's name, if the declaration is not sound."""
     own = list(method.steps(terms))
     if not 0 < len(own) <= MAX_STEPS:
         raise DeclarationError(method.name, f"it has {len(own)} steps; give 1 to {MAX_STEPS}")
-    model = method.own_model(terms)
-    if method.network:
-        model, own = [*_model_fields(terms), *model], [*own, *_evaluation(terms)]
-    steps = [replace(s, fields=(*model, *s.fields)) for s in own]
+    steps = method.all_steps(terms, own)
     if problems := list(_problems(steps, terms)):
         raise InputError(*(f"method {method.name}: {problem}" for problem in problems))
     return with_bounds(terms, [_in_one_form(terms, step) for step in steps])
@@ -38,24 +34,6 @@ def _in_one_form(terms: Terms, step: Step) -> Step:
     if step.group_sums and allows_groups(len(terms.sites), terms.aggregation.threshold):
         return replace(step, sums=())
     return replace(step, group_sums=())
-
-
-def _model_fields(terms: Terms) -> Iterator[Field]:
-    for each in terms.model_changes:
-        low = 0 if "running_var" in each.name else None
-        declared = Field(each.name, "the shared model", each.shape, low=low, part="model")
-        # The coordinator adds updates to its own 32-bit copy, so this rounding never accumulates.
-        is_halved = terms.aggregation.bits == 16 and each.kind == "update" and each.name != "head"
-        yield replace(declared, dtype="float16") if is_halved else declared
-
-
-def _evaluation(terms: Terms) -> Iterator[Step]:
-    if terms.evaluation.holdout == 0:
-        return
-    tallies = tallies_of(terms)
-    share, rounds = terms.privacy.evaluation_share, (terms.rounds,) if terms.private else None
-    release = Release(EVALUATION, tallies.meaning, sensitivity=tallies.sensitivity, share=share)
-    yield Step(EVALUATION, tallies.meaning, tallies.tables, releases=[release], rounds=rounds)
 
 
 def _problems(steps: Sequence[Step], terms: Terms) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from secure_fed.plan import registry
-from secure_fed.plan.method import Method
+from secure_fed.plan.declaration import Declaration
 from secure_fed.study.keys.backbones import (
     DINOV2,
     DINOV2_SHA256,
@@ -21,10 +21,8 @@ from secure_fed.study.keys.backbones import (
 )
 from secure_fed.study.keys.draft import Document, Draft, lookup
 from secure_fed.study.keys.settings import NETWORK_SECTIONS
+from secure_fed.tasks import task_named
 
-# Momentum SGD is stable while the rate, times the loss's curvature, times the features' squared
-# length of 16, stays under 3.8. The curvature is at most 1/2 for classes, and about 1 otherwise.
-_HEAD_RATE_OF_CLASSES, _HEAD_RATE = 0.3, 0.1
 _ROWS_A_ROUND, _MOST_EPOCHS = 1000, 20  # enough steps for a small site's head to converge
 
 
@@ -32,13 +30,13 @@ def method_name(document: Document) -> Any:
     """As the study gives it, or else by its task and by whether it has a target."""
     is_usable = "target" in document and not Draft(document)["target.private"]
     default = registry.WITH_TARGET if is_usable else registry.WITHOUT_TARGET
-    if Draft(document)["data.task"] not in (None, "classification"):
+    if not task_named(Draft(document)["data.task"]).has_classes:
         default = registry.BASELINE
     return document.get("method", default)
 
 
 def defaults_for(
-    document: Document, method: Method | None = None, others: Iterable[Method] = ()
+    document: Document, method: Declaration | None = None, others: Iterable[Declaration] = ()
 ) -> Document:
     """Under `method`, which is by default the study's. Of `others`, only their sections'."""
     method, draft = method or registry.find_method(method_name(document)), Draft(document)
@@ -46,7 +44,7 @@ def defaults_for(
     for other in others:
         section = f"{other.options_key}."
         own = {k: v for k, v in other.defaults(draft).items() if k.startswith(section)} | own
-    if not method.network:
+    if not method.scales_values:
         own = {"data.scaled": False} | own
     suggested: Document = {}
     for key, value in own.items():
@@ -55,10 +53,13 @@ def defaults_for(
     return _beneath(suggested, _general(Draft(_beneath(document, suggested)), method))
 
 
-def with_defaults(document: Document, method: Method, others: Iterable[Method] = ()) -> Document:
+def with_defaults(
+    document: Document, method: Declaration, others: Iterable[Declaration] = ()
+) -> Document:
     """The document, with a value for each key that it leaves out."""
-    if not method.network:  # a study may keep these, so that `--set method=` is enough
-        document = {key: value for key, value in document.items() if key not in NETWORK_SECTIONS}
+    # A study may keep the sections that this kind never reads, so that `--set method=` is enough.
+    unread = set(NETWORK_SECTIONS) - set(method.sections)
+    document = {key: value for key, value in document.items() if key not in unread}
     defaults = defaults_for(document, method, others)
     if "data" not in document:
         del defaults["data"]  # it is reported as missing
@@ -74,16 +75,16 @@ def _beneath(given: Document, defaults: Document) -> Document:
     return filled
 
 
-def _general(draft: Draft, method: Method) -> Document:
+def _general(draft: Draft, method: Declaration) -> Document:
     table, private, sites = draft.is_table, draft.private, draft["sites"]
     batch_size, learning_rate = plain_batch, plain_rate = (32 if table else 64), 0.03
     model = _model_defaults(draft, "layer" if table else method.image_norm)
     pretrained = model["name"] in RESNETS
     if pretrained and model["freeze"] != "all":
         batch_size, learning_rate = plain_batch, plain_rate = 32, 0.002
-    epochs, has_classes = 1, draft["data.task"] in (None, "classification")
+    epochs, task = 1, task_named(draft["data.task"])
     if has_fixed_length(draft) and not private:
-        learning_rate = _HEAD_RATE_OF_CLASSES if has_classes else _HEAD_RATE
+        learning_rate = task.head_rate
         mean_rows = _declared_rows(sites) / max(1, len(sites) if isinstance(sites, dict) else 1)
         epochs = min(_MOST_EPOCHS, math.ceil(_ROWS_A_ROUND / mean_rows))
     if private:
@@ -98,7 +99,7 @@ def _general(draft: Draft, method: Method) -> Document:
     target_rate, decay = plain_rate if private else given("learning_rate", plain_rate), 5e-4
     if _has_scales(draft):  # a faint signal: `docs/tasks.md` gives the reasons
         target_rate = 0.001
-        if model["name"] in ("mlp", LINEAR) and not private and draft["data.task"] != "regression":
+        if model["name"] in ("mlp", LINEAR) and not private and task.predicts_probabilities:
             decay = min(0.01, max(decay, round(50 / _declared_rows(sites), 4)))
             if model["name"] == LINEAR:
                 learning_rate = 0.2
@@ -121,7 +122,7 @@ def _general(draft: Draft, method: Method) -> Document:
             "target_learning_rate": target_rate,
             "weight_decay": decay,
             "augment": False,
-            "balance_classes": has_classes and not private and not _predicts_a_risk(draft),
+            "balance_classes": task.has_classes and not private and not _predicts_a_risk(draft),
         },
         "aggregation": {"threshold": len(sites) if isinstance(sites, dict) else 0},
     }

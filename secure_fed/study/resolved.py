@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from secure_fed.plan import stored
-from secure_fed.plan.method import Method, Options
+from secure_fed.plan.declaration import Declaration, Options
 from secure_fed.plan.network import NetworkShapes, shapes_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step
@@ -21,7 +21,7 @@ class Resolved:
     """`settings` has a further attribute for each method's section that the study has."""
 
     settings: Settings
-    method: Method
+    method: Declaration
 
     @cached_property
     def used_keys(self) -> dict[str, Any]:
@@ -68,7 +68,7 @@ class Resolved:
             options=Options() if method.options is Options else getattr(own, method.options_key),
             sites=own.sites,
             target=own.target,
-            evaluation=own.evaluation.model_copy(update={} if method.network else {"holdout": 0.0}),
+            evaluation=method.evaluation(own.evaluation),
             aggregation=own.aggregation,
             privacy=own.privacy,
             network=network,

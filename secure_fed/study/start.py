@@ -13,7 +13,7 @@ from secure_fed.plan.start import check_fit, start_file
 from secure_fed.storage import SIGNED_MODEL_FILE, sha256_of
 from secure_fed.study.checks import validate
 from secure_fed.study.keys.draft import Document, lookup
-from secure_fed.study.keys.settings import Start
+from secure_fed.study.keys.settings import StartKeys
 from secure_fed.study.resolved import Resolved
 from secure_fed.upgrade.models import with_origin
 from secure_fed.upgrade.plans import plan_of_any_format
@@ -23,7 +23,7 @@ def resolve(document: Document) -> Resolved:
     """`validate`. A study that names a start model, and does not pin it, gets that file's pin."""
     given, pin = (lookup(document, "model", key) for key in ("start_from", "start"))
     resolved = validate(document)
-    if (given or pin) and not (resolved.method.network and resolved.method.can_continue):
+    if (given or pin) and not resolved.method.can_start_from_a_model():
         raise InputError(
             f"method {resolved.method.name} works its model out afresh, so it cannot start from "
             "another; remove model.start_from and model.start, or use another method"
@@ -56,11 +56,11 @@ def pin_of(path: Path) -> Document:
         raise InputError(f"{path} is damaged: its plan is not whole; restore it") from None
 
 
-def _check_pin(pinned: Start, path: Path) -> None:
+def _check_pin(pinned: StartKeys, path: Path) -> None:
     """A pin may say less for the model than its file does, but never more."""
     if sha256_of(path) != pinned.sha256:
         return  # the coordinator refuses that before it starts, and `enroll` can replace the pin
-    true = Start(**pin_of(path))
+    true = StartKeys(**pin_of(path))
     claims = pinned.privacy == "dp" and (
         true.privacy != "dp"
         or (pinned.unit, true.unit) == ("patient", "row")

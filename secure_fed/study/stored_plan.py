@@ -10,12 +10,15 @@ from typing import Any
 
 from secure_fed.errors import InputError
 from secure_fed.plan import registry, stored
+from secure_fed.plan.analysis import Analysis
+from secure_fed.plan.declaration import Declaration
 from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
-from secure_fed.plan.tasks import TASKS
+from secure_fed.plan.steps import EVALUATION
 from secure_fed.study.checks import as_stored
-from secure_fed.study.compiler import EVALUATION, compile_steps
+from secure_fed.study.compiler import compile_steps
 from secure_fed.study.keys.settings import FORMAT
+from secure_fed.tasks import TASKS
 
 
 def read_plan(agreed: Mapping[str, Any]) -> Plan:
@@ -25,7 +28,7 @@ def read_plan(agreed: Mapping[str, Any]) -> Plan:
     stored.check_wire(own := agreed[stored.KEY])
     method = registry.built_in(agreed["method"]) or stand_in(agreed)
     resolved = as_stored(dict(agreed), method)
-    terms = resolved.terms(stored.network_of(stored.read_steps(own, {})))
+    terms = resolved.terms(stored.network_of(stored.read_steps(own, {}), resolved.settings.data))
     terms = replace(terms, formula=stored.read_formula(own))
     meanings = {EVALUATION: "counts and totals over held-out rows"}
     with suppress(InputError):
@@ -33,14 +36,13 @@ def read_plan(agreed: Mapping[str, Any]) -> Plan:
     return resolved.assembled(terms, stored.read_steps(own, meanings), agreed, adapts=own["adapts"])
 
 
-def stand_in(agreed: Mapping[str, Any]) -> Method:
+def stand_in(agreed: Mapping[str, Any]) -> Declaration:
     """A declaration with no code, for a method that is known only from a stored plan."""
-    return Method(
+    return (Method if "model" in agreed else Analysis)(
         agreed["method"],
         lambda terms: (),
         site="",
         coordinator="",
-        network="model" in agreed,
-        tasks=tuple(TASKS),
+        tasks=TASKS,
         may_share_target=True,  # the plan has `target.share` only if the method honours it
     )

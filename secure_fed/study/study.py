@@ -9,7 +9,7 @@ from typing import Any
 
 from secure_fed.errors import InputError, Problems
 from secure_fed.plan import registry
-from secure_fed.plan.method import Method
+from secure_fed.plan.declaration import Declaration
 from secure_fed.plan.plan import Plan
 from secure_fed.plugins import with_names
 from secure_fed.study.keys.draft import Document, lookup
@@ -66,7 +66,7 @@ class Study:
         return f"<Study: {settings.method}, {len(settings.sites)} sites>"
 
 
-def _restored(document: Document, method: Method | None) -> Study:
+def _restored(document: Document, method: Declaration | None) -> Study:
     if method and method.name not in (known.name for known in registry.at_hand()):
         registry.register_method(method)
     return Study(document)

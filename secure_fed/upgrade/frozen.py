@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.study.keys.backbones import FIXED_LENGTH, RESNETS
-from secure_fed.study.keys.settings import Model
+from secure_fed.study.keys.settings import ModelKeys
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -15,14 +15,14 @@ if TYPE_CHECKING:
 _NORM = "norm.weight", "norm.bias"
 
 
-def with_trained_norm(shapes: NetworkShapes, model: Model) -> NetworkShapes:
+def with_trained_norm(shapes: NetworkShapes, model: ModelKeys) -> NetworkShapes:
     """Today's shapes of a built-in network, as they were then."""
     if model.name not in RESNETS or model.freeze != "all":
         return shapes
     return replace(shapes, parameters=tuple((name, (shapes.width,)) for name in _NORM))
 
 
-def with_norm_in_head(tensors: dict[str, "Tensor"], model: Model) -> dict[str, "Tensor"]:
+def with_norm_in_head(tensors: dict[str, "Tensor"], model: ModelKeys) -> dict[str, "Tensor"]:
     """A model's tensors, with any such layer's scale and shift folded into the head."""
     names = [EXTRACTOR + name for name in _NORM]
     if model.freeze != "all" or not {*names, "head.weight", "head.bias"} <= tensors.keys():

@@ -13,13 +13,13 @@ from secure_fed.learning.networks import build_network
 from secure_fed.learning.tensor_files import in_group, read_tensors
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.study.keys.data_keys import Data
-from secure_fed.study.keys.settings import Model
+from secure_fed.study.keys.settings import ModelKeys
 from secure_fed.upgrade.run_state import LAST_CHECKPOINT_FORMAT
 
 log = logging.getLogger("secure_fed")
 
 
-def last_model(checkpoint: Path, data: Data, network: Model) -> dict[str, Tensor]:
+def last_model(checkpoint: Path, data: Data, network: ModelKeys) -> dict[str, Tensor]:
     """Named as in a model's file. A checkpoint lacks the frozen part, which is built again."""
     stored, progress = read_tensors(checkpoint, LAST_CHECKPOINT_FORMAT)
     agreed = json.loads(checkpoint.with_name("run.json").read_bytes())["study"]

@@ -36,7 +36,7 @@ _CONTENTS = {
 
 
 @dataclass(frozen=True)
-class Reading:
+class LogReading:
     """A log in today's terms."""
 
     entries: list[Entry]
@@ -59,10 +59,12 @@ class _EarlierContext(RunContext):
             raise ViolationError(Code.MALFORMED, "the message cannot be parsed") from None
 
 
-def read_log(agreed: Mapping[str, Any], entries: Sequence[Entry], context: RunContext) -> Reading:
+def read_log(
+    agreed: Mapping[str, Any], entries: Sequence[Entry], context: RunContext
+) -> LogReading:
     """Of any format. The entries have been verified as they were stored."""
     if not is_earlier(agreed):
-        return Reading(list(entries), context)
+        return LogReading(list(entries), context)
     has_steps = stored.KEY in agreed  # only releases of wire version 2 stored any
     needs_quorum = has_steps or any(map(_is_of_wire_2, entries))
     unproven = ["An earlier release wrote this log, and its digest does not fix the wire version."]
@@ -74,7 +76,7 @@ def read_log(agreed: Mapping[str, Any], entries: Sequence[Entry], context: RunCo
             "replaced it, or have given each site another."
         )
     earlier = _EarlierContext(context.study, context.run, context.keys)
-    return Reading(todays_entries(agreed, entries), earlier, needs_quorum, tuple(unproven))
+    return LogReading(todays_entries(agreed, entries), earlier, needs_quorum, tuple(unproven))
 
 
 def todays_entries(agreed: Mapping[str, Any], entries: Sequence[Entry]) -> list[Entry]:

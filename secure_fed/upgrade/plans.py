@@ -63,7 +63,7 @@ def plan_of_any_format(agreed: Mapping[str, Any], entries: Sequence[Entry] = ())
     resolved = as_stored(todays_keys(agreed), method)
     data, model = resolved.settings.data, resolved.settings.model
     if steps:
-        terms = resolved.terms(stored.network_of(steps))
+        terms = resolved.terms(stored.network_of(steps, data))
     elif model.extractor:
         terms = resolved.terms(_logged(entries))
     else:

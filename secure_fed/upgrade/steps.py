@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from secure_fed.plan.evaluation import score_table_of, summand_of
 from secure_fed.plan.steps import TARGET_ROWS, Field, Release, Step, Summand
-from secure_fed.plan.tallies import tallies_of
 from secure_fed.plan.terms import Terms
 
 # What the steps of the other built-in methods summed. Their plans stored no descriptions.
@@ -98,15 +98,15 @@ def _gala(terms: Terms, agreed: Mapping[str, Any]) -> list[Step]:
 def _evaluation(terms: Terms) -> list[Step]:
     if terms.evaluation.holdout == 0:
         return []
-    data, tallies = terms.data, tallies_of(terms)
-    tables, sensitivity = tallies.tables, tallies.sensitivity
+    data, table = terms.data, score_table_of(terms)
+    tables, sensitivity = [summand_of(table)], table.sensitivity
     has_cuts = data.prevalence or data.patient or terms.evaluation.threshold
     if (data.task, terms.outputs) == ("classification", 2) and not has_cuts:
         histogram = Summand("score_histogram", (2, 5 if terms.private else 100))
-        tables, sensitivity = (Summand("confusion", (2, 2)), histogram), math.sqrt(2)
+        tables, sensitivity = [Summand("confusion", (2, 2)), histogram], math.sqrt(2)
     release = Release("evaluation", sensitivity=sensitivity, share=terms.privacy.evaluation_share)
     rounds = (terms.rounds,) if terms.private else None
-    return [Step("evaluation", tallies.meaning, tables, releases=[release], rounds=rounds)]
+    return [Step("evaluation", table.meaning, tables, releases=[release], rounds=rounds)]
 
 
 # Each method's steps, and the heads that it broadcast beside the sites' mean.

@@ -13,6 +13,7 @@ from PIL import Image
 
 from secure_fed import load_model
 from secure_fed.learning.tensor_files import pack
+from secure_fed.methods import Method
 from secure_fed.plan.registry import BUILT_IN, find_method
 from tests import examples
 
@@ -50,7 +51,7 @@ def list_of_images(name, seed):
 
 
 KINDS = table, archive, folder, list_of_images
-NETWORKS = [name for name in BUILT_IN if find_method(name).network]
+NETWORKS = [name for name in BUILT_IN if isinstance(find_method(name), Method)]
 ANALYSES = [name for name in BUILT_IN if name not in NETWORKS]
 QUICK = {
     ("fedsgd", table, None),

@@ -21,7 +21,7 @@ from secure_fed.protocols.identity import Identity
 from secure_fed.protocols.messages import COORDINATOR, ChainHead, Finish, ModelSignature, Position
 from secure_fed.protocols.wire import Outgoing, Payload, RunContext, Signer, decode
 from secure_fed.study.identities import load_card, load_identity
-from secure_fed.upgrade.logs import Reading
+from secure_fed.upgrade.logs import LogReading
 from tests import examples
 from tests.app.forgery import edit, write_log
 
@@ -357,7 +357,7 @@ def test_a_transcript_that_is_stripped_of_its_signatures_fails(deployed, run, mo
 
     def by_its_entries(agreed, entries, context):
         needed = any(entry.kind == "ModelSignature" for entry in entries)
-        return Reading(entries, context, needs_quorum=needed)
+        return LogReading(entries, context, needs_quorum=needed)
 
     # The control: where a log's own entries say which checks it gets, the forgery passes.
     monkeypatch.setattr(logs, "read_log", by_its_entries)

@@ -35,7 +35,7 @@ def rows_of(site, plan=None):
     generator = torch.Generator().manual_seed(ord(site))
     x = torch.randn(12, 3, generator=generator)
     y = (x[:, 0] > 0).long()
-    if plan is None or plan.declaration.network:
+    if plan is None or "model" in plan.agreed:
         return Rows(x, y)
     if plan.data.task == "survival":
         y = torch.stack([x[:, 1].abs().double(), y], dim=1)
@@ -45,7 +45,7 @@ def rows_of(site, plan=None):
 class Play:
     def __init__(self, made):
         self.made, self.schedule, self.model = made, made.schedule, first_model(made.plan)
-        if not made.plan.declaration.network:  # it starts at zero, which no scale would change
+        if "model" not in made.plan.agreed:  # it starts at zero, which no scale would change
             self.model = {name: value + 0.1 for name, value in self.model.items()}
 
     def parts(self, position, history=None, scale=1.0):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secure_fed.methods.inference import limbs
-from secure_fed.methods.inference.limbs import exact_summand, join, moments, split
+from secure_fed.analyses.inference import limbs
+from secure_fed.analyses.inference.limbs import exact_summand, join, moments, split
 from secure_fed.privacy.randomness import SecureRandom
 from secure_fed.protocols.fixed_point import steps_per_site
 

@@ -16,10 +16,10 @@ from scipy.optimize import linprog
 
 from benchmarks import unmasked
 from secure_fed import InputError
-from secure_fed.data.tally import ColumnTally, Tally
+from secure_fed.analyses.statistics.summary import with_overall
+from secure_fed.analyses.statistics.suppression import hidden_cells
+from secure_fed.data.read_counts import ColumnCounts, ReadCounts
 from secure_fed.methods import Curves, Headline, Table
-from secure_fed.methods.statistics.summary import with_overall
-from secure_fed.methods.statistics.suppression import hidden_cells
 from tests.inference.cohorts import WARDS, cohort, fit, prepared
 from tests.inference.test_statistics import assert_describes, statistics
 
@@ -105,7 +105,7 @@ def test_a_few_missing_values_cannot_be_counted_from_the_means_digits():
 def test_cells_that_misfit_are_counted_in_bands():
     frame = cohort("binomial")
     plan, rows = prepared("binomial", frame, method="statistics")
-    tally = Tally(len(rows[0]), dict.fromkeys(plan.data.columns, ColumnTally(0, 0, 3, 24)))
+    tally = ReadCounts(len(rows[0]), dict.fromkeys(plan.data.columns, ColumnCounts(0, 0, 3, 24)))
     found = unmasked.run(plan, [replace(rows[0], tally=tally), *rows[1:]])[0]
     table = next(part for part in found if isinstance(part, Table) and "Censored" in part.columns)
     assert table.rows[0] == ["age", "0", "fewer than 10", "20 to 29"]

@@ -6,7 +6,7 @@ import statsmodels.api as sm
 
 from benchmarks import site_counts, unmasked
 from secure_fed import InputError
-from secure_fed.methods.inference import blur
+from secure_fed.analyses.inference import blur
 from tests.inference.cohorts import (
     FAMILIES,
     TREATED,

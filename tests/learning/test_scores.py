@@ -8,8 +8,8 @@ from sklearn import metrics
 
 from benchmarks.coverage import CASES, coverage
 from secure_fed.data.rows import Rows
-from secure_fed.learning.scores import score_rows, tally
-from secure_fed.plan.tallies import tallies_of
+from secure_fed.learning.scores import score_rows, table_entries
+from secure_fed.plan.evaluation import score_table_of
 from tests.outcomes import KEYS, plan_for, summed_scores
 
 T = torch.from_numpy
@@ -142,9 +142,11 @@ def test_copies_of_a_patients_row_do_not_narrow_an_interval(rng, task):
 def test_no_row_passes_the_sensitivity_so_dp_clips_none(rng, task):
     plan, (p, y) = plan_for(task, DP), made_up(task, rng, 500)
     wild = 100 if task == "regression" else 1
-    left, right = tally(plan.data, tallies_of(plan), -p if wild > 1 else p, Rows(p, y * wild), None)
+    left, right = table_entries(
+        plan.data, score_table_of(plan), -p if wild > 1 else p, Rows(p, y * wild), None
+    )
     norms = left.double().norm(dim=1) * right.double().norm(dim=1)
-    assert float(norms.max()) == pytest.approx(tallies_of(plan).sensitivity)
+    assert float(norms.max()) == pytest.approx(score_table_of(plan).sensitivity)
 
 
 @pytest.mark.parametrize("task", KEYS)

@@ -1,5 +1,6 @@
 """What the package's shape promises: one home for each name, no torch for review, one import."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -12,8 +13,9 @@ import tomlkit
 
 from secure_fed import Study
 from secure_fed.learning.networks import measure
-from secure_fed.plan.network import shapes_of
+from secure_fed.plan.network import MEASURED_SHAPES, shapes_of
 from tests import examples
+from tests.plan.measured_shapes import measured
 
 ROOT = Path(__file__).parents[2]
 TOP = ("clients", "coordinator", "protocols", "threat_models")
@@ -54,6 +56,19 @@ def test_the_shapes_in_a_plan_are_those_of_the_network(model):
     data = {"kind": "images", "classes": ["a", "b"], "image_size": 36}
     plan = Study({"data": data, "sites": {s: {"rows": 9} for s in "abc"}, "model": model})._plan
     assert shapes_of(plan.data, plan.model) == measure(plan.data, plan.model)
+
+
+def test_the_table_of_shapes_is_what_the_real_modules_measure():
+    assert json.loads(MEASURED_SHAPES.read_text()) == measured()
+
+
+def test_only_tasks_declarations_and_init_name_a_task():
+    name = re.compile(r'"(classification|multilabel|regression|survival)"')
+    files = [p for p in SOURCES if p.parent.name not in ("tasks", "upgrade", "drafting")]
+    lines = [line for p in files for line in p.read_text().splitlines() if name.search(line)]
+    declaring = re.compile(r"tasks=|_TASKS = |COLUMNS = |measure = ")  # the last two head a curve
+    assert lines
+    assert [line for line in lines if not declaring.search(line)] == []
 
 
 def test_the_commands_for_review_and_enrolment_import_no_torch(table_study, tmp_path):

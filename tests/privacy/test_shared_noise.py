@@ -15,7 +15,7 @@ from secure_fed.app.review.audit import audit
 from secure_fed.app.review.plan import as_text, make_plan
 from secure_fed.clients.policy import Policy
 from secure_fed.data.rows import Rows
-from secure_fed.plan.method import DeclarationError
+from secure_fed.plan.declaration import DeclarationError
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.protocols.errors import SumFailedError
 from secure_fed.runtime.withheld import Withheld

@@ -93,7 +93,7 @@ class Doctor:
         is_undecided = not (
             self._plan.private or self._given.policy or all(self._plan.pins.values())
         )
-        if is_undecided and self._plan.declaration.network:
+        if is_undecided and self._plan.declaration.policy_key == "training_without_dp":
             text = "this draft has no privacy.epsilon, and by default a site trains only with one"
             self._say("warn", "privacy", text)
         elif site:
@@ -162,9 +162,8 @@ class Doctor:
 
     def _model(self) -> str:
         check_ready(self._plan)
-        if not self._plan.declaration.network:
-            return f"{self._plan.method} can be run here"
-        return f"{self._plan.model.name} can be trained here"
+        declared = self._plan.declaration
+        return f"{declared.subject(self._plan)} can be {declared.verb} here"
 
     def _policy(self) -> str:
         refuse_emptied(self._given.policy)

@@ -33,7 +33,8 @@ def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
     pins = settings.pins
     document: Any = tomlkit.parse(study.read_text(encoding="utf-8-sig"))
     upgrade_study(document)
-    if loaded._resolved.method.network and "epsilon" not in document.get("privacy", {}):
+    trains = loaded._resolved.method.policy_key == "training_without_dp"
+    if trains and "epsilon" not in document.get("privacy", {}):
         problems.add(
             f"{study} trains a model, and does not state privacy.epsilon; see what each ε costs "
             f"with `secure-fed sweep {study} --out sweep`, and write your choice under [privacy]. "

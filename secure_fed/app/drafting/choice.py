@@ -7,22 +7,22 @@ from dataclasses import dataclass, field
 from secure_fed.app.drafting.disclosure import MIN_CELL
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError
-from secure_fed.plan.tasks import TASKS
-from secure_fed.study.keys.data_keys import MAX_LABELS, Layout
+from secure_fed.study.keys.data_keys import MAX_LABELS, FileLayout
 from secure_fed.study.keys.spelling import normalise
+from secure_fed.tasks import BUILT_IN_TASKS, DEFAULT_TASK
 
 
 @dataclass(frozen=True)
 class Choice:
     """What the user asked `init` to predict. With no labels, the label is guessed."""
 
-    task: str = "classification"
+    task: str = DEFAULT_TASK
     labels: Sequence[str] = ()
     time: str | None = None
     event: Sequence[str] = ()
     censored: Sequence[str] = ()
     left_out: Sequence[str] = ()  # columns
-    layout: Layout = field(default_factory=Layout)
+    layout: FileLayout = field(default_factory=FileLayout)
     method: str | None = None
     is_analysis: bool = False  # whether the method has no network, as glm has none
     min_cell: int = MIN_CELL
@@ -33,8 +33,8 @@ class Choice:
         """A time implies survival, and several labels multilabel."""
         implied = "survival" if time else "multilabel" if len(labels) > 1 else "classification"
         task = task or implied
-        if task not in TASKS:
-            raise InputError(f"--task is {task!r:.60}; give one of {', '.join(TASKS)}")
+        if task not in BUILT_IN_TASKS:
+            raise InputError(f"--task is {task!r:.60}; give one of {', '.join(BUILT_IN_TASKS)}")
         if time and task != "survival":
             raise InputError(f"--time is for survival, not {task}; leave it out")
         if len(labels) > (MAX_LABELS if task == "multilabel" else 1):

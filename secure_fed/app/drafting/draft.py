@@ -27,6 +27,7 @@ from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data.read import kind_of
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
+from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.registry import find_method
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.storage import refuse_to_replace, write_bytes
@@ -66,9 +67,9 @@ def draft_study(
     if private_target and target is None:
         raise InputError("--private-target is given, but no target is; add --target, or remove it")
     chosen = find_method(method) if method else None
-    task = task or (chosen.tasks[0] if chosen and len(chosen.tasks) == 1 and not time else None)
+    task = task or (min(chosen.tasks) if chosen and len(chosen.tasks) == 1 and not time else None)
     choice = Choice.of(task, [label] if isinstance(label, str) else label or (), time)
-    is_analysis = bool(chosen and not chosen.network)
+    is_analysis = isinstance(chosen, Analysis)
     choice = replace(
         choice, method=method, is_analysis=is_analysis, min_cell=min_cell, window=window
     )
@@ -89,7 +90,7 @@ def draft_study(
     seen = None if private_target else target
     if kind != "table":
         survey = survey_images(sites, seen, choice, patient, encoding)
-    elif chosen and not chosen.network:
+    elif isinstance(chosen, Analysis):
         tables = Tables(sites, seen, choice, encoding)
         survey = survey_for_inference(tables, patient, chosen, may_guess_task=task is None)
     else:

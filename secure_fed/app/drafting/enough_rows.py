@@ -67,7 +67,7 @@ def shortage(outline: Draft, survey: Survey, epsilon: float) -> str | None:
 def _rarest_share(outline: Draft) -> float:
     even = 1 / max(2, len(outline["data.classes"] or ()))
     prevalence: float = outline["data.prevalence"] or even
-    return prevalence if outline["data.task"] == "survival" else min(prevalence, 1 - prevalence)
+    return prevalence if outline["data.time_bins"] else min(prevalence, 1 - prevalence)
 
 
 def _rows_for_each_deviation(outline: Draft, survey: Survey) -> float:

@@ -25,6 +25,7 @@ from secure_fed.errors import InputError, Problems
 from secure_fed.study.keys.backbones import SMALL_IMAGE
 from secure_fed.study.keys.data_keys import MAX_LABELS
 from secure_fed.study.keys.spelling import listing, normalise
+from secure_fed.tasks import TASKS
 
 _SIZES = (16, SMALL_IMAGE)  # the small CNN needs the first, and gains little beyond the second
 _MANY_FOLDERS = 8  # so many, none of them at two sites, are people and not classes
@@ -38,7 +39,7 @@ def survey_images(
     encoding: str = "utf-8",
 ) -> Survey:
     """`patient` is the user's choice, if any."""
-    label, has_classes = next(iter(choice.labels), None), choice.task == "classification"
+    label, has_classes = next(iter(choice.labels), None), TASKS[choice.task].has_classes
     problems, found, paths = Problems(), list[ImageSet](), [*sites, *([target] if target else [])]
     tables = {path: TableFile(path, encoding) for path in paths if kind_of(path) == "table"}
     column = _path_column(next(iter(tables.values())), paths) if tables else ""
@@ -133,9 +134,9 @@ def _survey_arrays(sites: Sequence[ImageSet], task: str) -> Survey:
         )
     arrays = [ImageArchive(site.path, "train").label_array() for site in sites]
     survey = Survey([site.shape[0] for site in sites], [], task_keys={"task": task})
-    if task != "regression":
+    if "classes" in TASKS[task].needed_keys:
         survey.task_keys["classes"] = ["0", "1"]
-    if task == "multilabel":
+    if "labels" in TASKS[task].needed_keys:
         count = min(MAX_LABELS, math.prod(arrays[0].shape[1:]))
         survey.task_keys["labels"] = list(map(str, range(count)))
     given = zip(arrays, sites, strict=True)

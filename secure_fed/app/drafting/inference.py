@@ -4,16 +4,16 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from secure_fed.analyses.inference.study import spelt
+from secure_fed.analyses.statistics.ranges import FILE
+from secure_fed.analyses.statistics.variables import MAX_GROUPS
 from secure_fed.app.drafting.outcomes import outcome_values
 from secure_fed.app.drafting.scales import without_scale
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data import cells
 from secure_fed.errors import InputError
-from secure_fed.methods.inference.study import spelt
-from secure_fed.methods.statistics.ranges import FILE
-from secure_fed.methods.statistics.variables import MAX_GROUPS
-from secure_fed.plan.method import Method
+from secure_fed.plan.declaration import Declaration
 from secure_fed.study.keys.data_keys import Column
 from secure_fed.study.keys.draft import lookup
 from secure_fed.study.keys.spelling import listing
@@ -23,7 +23,7 @@ _MOST_CLASSES = {"glm": 2, "statistics": MAX_GROUPS}
 
 
 def survey_for_inference(
-    tables: Tables, patient: str | None, method: Method, *, may_guess_task: bool
+    tables: Tables, patient: str | None, method: Declaration, *, may_guess_task: bool
 ) -> Survey:
     """A label with more numbers than the method takes classes is a measurement."""
     values, _ = outcome_values(tables.outcomes[0], len(tables.sites), is_amount=False)

@@ -9,7 +9,7 @@ from secure_fed.app.drafting.profile import Profile
 from secure_fed.data import cells
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError
-from secure_fed.study.keys.data_keys import Layout
+from secure_fed.study.keys.data_keys import FileLayout
 
 _ADVICE = {
     "separator": "one character, such as ; or the word tab",
@@ -18,20 +18,20 @@ _ADVICE = {
 }
 
 
-def given_layout(separator: str | None, header_line: int | None, decimal: str | None) -> Layout:
+def given_layout(separator: str | None, header_line: int | None, decimal: str | None) -> FileLayout:
     """The layout that the user stated for all of the files."""
     keys = {"separator": "\t" if separator in ("tab", "\\t") else separator}
     try:
-        return Layout.model_validate(keys | {"header_line": header_line, "decimal": decimal})
+        return FileLayout.model_validate(keys | {"header_line": header_line, "decimal": decimal})
     except ValidationError as error:
         key = str(error.errors()[0]["loc"][0])
         raise InputError(f"--{key.replace('_', '-')} is not valid; give {_ADVICE[key]}") from None
 
 
-def settle_layouts(sites: Sequence[TableFile], numbers: Sequence[Profile]) -> list[Layout]:
+def settle_layouts(sites: Sequence[TableFile], numbers: Sequence[Profile]) -> list[FileLayout]:
     """For each file, what differs from a plain CSV file. `numbers` are the numeric columns."""
     return [
-        Layout(
+        FileLayout(
             separator=None if file.separator == "," else file.separator,
             header_line=file.header_line if file.header_line > 1 else None,
             decimal=_decimal_mark(file, place, numbers) if file.separator else None,
@@ -62,7 +62,7 @@ def _decimal_mark(
     return "," if shown == {","} else None
 
 
-def describe(file: TableFile, layout: Layout) -> list[str]:
+def describe(file: TableFile, layout: FileLayout) -> list[str]:
     """A remark on a layout that is not the plain one."""
     parts = [
         f"{layout.separator!r} between its cells" * bool(layout.separator),

@@ -19,12 +19,13 @@ from secure_fed.app.drafting.percentages import percentages_are_fractions
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.app.drafting.survey import Survey, distinct
 from secure_fed.data import cells
-from secure_fed.data.labels import LabelReader, no_labels
+from secure_fed.data.labels import LabelReader
 from secure_fed.data.rows import is_labelled
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.spelling import catch_all, category_key, listing
+from secure_fed.tasks import task_of
 
 _MOST_STATES = 10  # of an event's column
 _EVENTS_IN_A_BIN, _FEWEST_BINS, _MOST_BINS = 15, 3, 10
@@ -137,7 +138,7 @@ def labels_in(file: TableFile, data: Data) -> Tensor:
     """`Rows.y` of those of a table's rows that have a label."""
     reader = LabelReader(file, data, "optional")
     chunks = file.chunks(reader.columns) if reader.columns else ()
-    y = torch.cat([no_labels(data, 0), *map(reader.read, chunks)])
+    y = torch.cat([task_of(data).no_labels(0), *map(reader.read, chunks)])
     return y[is_labelled(y)]
 
 

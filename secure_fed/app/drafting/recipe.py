@@ -9,9 +9,11 @@ from dataclasses import dataclass
 from secure_fed.app.drafting.enough_rows import deviation_at, shortage
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.errors import InputError
-from secure_fed.plan.method import Method
+from secure_fed.plan.analysis import Analysis
+from secure_fed.plan.declaration import Declaration
 from secure_fed.study.keys.backbones import DINOV2, DINOV2_SIZE, HOG, LINEAR, fixed_network
 from secure_fed.study.keys.draft import Document, Draft
+from secure_fed.tasks import task_named
 
 # With fewer rows in a class for each deviation of noise, one sum beats many. Pretrained features
 # gather each class about its centroid, so they gain less from many.
@@ -62,7 +64,7 @@ def check_epsilon(epsilon: float | None) -> None:
 
 
 def recipe_for(
-    outline: Draft, survey: Survey, epsilon: float | None, chosen: Method | None
+    outline: Draft, survey: Survey, epsilon: float | None, chosen: Declaration | None
 ) -> DraftedRecipe:
     """Choose what the user has left open.
 
@@ -72,7 +74,7 @@ def recipe_for(
         epsilon: The user's, if there is to be DP.
         chosen: The method that the user named, if any.
     """
-    if chosen and not chosen.network:
+    if isinstance(chosen, Analysis):
         return DraftedRecipe()
     name, remarks = fixed_network(outline), []
     method = _private_method(outline, survey, epsilon) if epsilon and not chosen else None
@@ -98,7 +100,7 @@ def recipe_for(
 
 
 def _has_classes(outline: Draft) -> bool:
-    return outline["data.task"] in (None, "classification")
+    return task_named(outline["data.task"]).has_classes
 
 
 def _on_noise(outline: Draft, method: Reasoned | None) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from secure_fed.data import cells
 from secure_fed.errors import InputError
-from secure_fed.study.keys.data_keys import MAX_CLASSES, Column, Data, Layout
+from secure_fed.study.keys.data_keys import MAX_CLASSES, Column, Data, FileLayout
 from secure_fed.study.keys.spelling import normalise
 
 
@@ -34,7 +34,7 @@ class Survey:
     rarest_share: float | None = None  # of the sites' rows, for the rarest class; never written
     has_summed_ranges: bool = False  # from an earlier study's statistics
     min_cell: int = 10
-    layouts: list[Layout] = field(default_factory=list)  # of the sites' files
+    layouts: list[FileLayout] = field(default_factory=list)  # of the sites' files
     flags: set[str] = field(default_factory=set)  # the columns that hold only 0 and 1
     remarks: list[str] = field(default_factory=list)  # printed, and written in the study
     private_remarks: list[str] = field(default_factory=list)  # printed only: a site's own counts

@@ -33,6 +33,7 @@ from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
 from secure_fed.study.keys.data_keys import Column
 from secure_fed.study.keys.spelling import category_key, listing, normalise
+from secure_fed.tasks import TASKS
 
 _MANY_CLASSES = 12
 _WHY_LEFT_OUT = {
@@ -184,7 +185,7 @@ def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, l
     people = list(map(len, chosen.values_by_file[:sites])) if chosen else tables.rows[:sites]
     tables.count_people_by(chosen.name if chosen else None, people)
     label = tables.outcomes[0]
-    is_classes = tables.task == "classification"
+    is_classes = TASKS[tables.task].has_classes
     survey = _survey_labels(tables, label) if is_classes else _survey_outcome(tables)
     for name, markers in survey.task_keys.get("label_missing", {}).items():
         survey.remarks.append(f"in {name!r}, {listing(markers)} means that there is no outcome")
@@ -253,7 +254,7 @@ def _survey_outcome(tables: Tables) -> Survey:
     sites, columns = len(tables.sites), tables.outcomes
     survey = Survey([], [], encoding=tables.encoding)
     keys = label_keys(tables.task, columns, sites, tables.choice)
-    if tables.task == "survival":
+    if "time" in keys:
         hide_rare_events(keys, tables.people.of(columns[0]), tables.rule)
     survey.task_keys = {"task": tables.task} | keys
     known = [labels_in(file, survey.outline) for file in tables.files]

@@ -4,8 +4,7 @@ from torch import Tensor
 
 from secure_fed.app.report.document import Part, Table, sentence
 from secure_fed.data.rows import Rows
-from secure_fed.learning.scores import score_rows
-from secure_fed.learning.scores.difference import margins_of_difference
+from secure_fed.learning.scores import margins_of_difference, score_rows
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import TITLES, figure
 

@@ -9,7 +9,8 @@ import numpy as np
 from secure_fed.app.report import plots, target
 from secure_fed.app.report.page import COLOURS, embed
 from secure_fed.plan.scores import TITLES, figure, in_words, interval_in_words, leading
-from secure_fed.plan.tasks import TASKS
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.tasks import task_named, task_of
 
 Points = Sequence[Sequence[float]]
 
@@ -33,7 +34,7 @@ _MEANINGS = {
 
 def shown(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]:
     """`data` is the study's section. Call it while `plotting`."""
-    task = TASKS[data["task"]]
+    task = task_of(Data.model_construct(**data))
     table = _table(metrics)
     by_label = {name: _table(own) for name, own in metrics.get("by_label", {}).items()}
     figures = {}
@@ -50,7 +51,7 @@ def shown(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]
     if bins := {name: own["calibration"] for name, own in labels.items() if own.get("calibration")}:
         gap = metrics.get("calibration_error")
         caption = f": off the diagonal by {gap:.3g} on average" if gap else which
-        figures[f"Calibration{caption}"] = _calibration(bins, task.name != "regression")
+        figures[f"Calibration{caption}"] = _calibration(bins, task.predicts_probabilities)
     if metrics.get("risk_groups"):
         caption = "Kaplan–Meier curves: by thirds of predicted risk"
         figures[caption] = _risk_groups(metrics["risk_groups"], data.get("time", "Time"))
@@ -58,19 +59,13 @@ def shown(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]
         caption = "Confusion matrix: by the likeliest class"
         figures[caption] = plots.confusion(metrics["confusion"], data["classes"])
     return {
-        "task": task.name,
-        "data": data,
+        "task": task,
         "table": table,
         "tiles": [table[name] for name in chief if name in table],
-        "missing": [TITLES[name] for name in _expected(task.name, data) if name not in table],
+        "missing": [TITLES[name] for name in task.expected_scores if name not in table],
         "by_label": by_label,
         "figures": figures,
     }
-
-
-def _expected(task: str, data: Mapping[str, Any]) -> tuple[str, ...]:
-    has_many_classes = task == "classification" and len(data["classes"]) > 2
-    return ("accuracy",) if has_many_classes else TASKS[task].headline
 
 
 def _table(metrics: Mapping[str, Any]) -> dict[str, dict[str, str]]:
@@ -125,7 +120,7 @@ def summary(metrics: Mapping[str, Any], where: str) -> list[str]:
 
 
 def _with_labels(metrics: Mapping[str, Any], where: str) -> list[str]:
-    task = TASKS[metrics.get("task", "classification")]
+    task = task_named(metrics.get("task"))
     chief = leading(task.headline, metrics.get("confusion"))
     names = [name for name in chief if metrics.get(name) is not None]
     if not names:

@@ -34,7 +34,7 @@ def write_site_pages(plan: Plan, name: str, folder: Path, data: SiteData) -> Non
         return
     write_card(plan, folder, None)
     with open_tensors(folder / MODEL_FILE, FORMAT, "np") as (file, notes):
-        predicts = bool(file.keys() and (plan.declaration.network or plan.formula))
+        predicts = bool(file.keys() and notes.keys() & {"model", "formula"})
     found = msgspec.to_builtins(Published.in_notes(notes))
     results.write_files(found, folder)
     with plotting():

@@ -21,6 +21,7 @@ from secure_fed.app.report.page import embed, plotting, write_page
 from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.data.rows import as_input
 from secure_fed.errors import InputError
+from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.plan import Plan
 from secure_fed.storage import is_unused, write_bytes
 from secure_fed.threat_models.finding import Finding
@@ -64,7 +65,7 @@ def verdict(finding: Finding) -> str:
 def run_attacks(plan: Plan, out: Path) -> list[Finding]:
     if not is_unused(out):
         raise InputError(f"{out} already exists; choose another --out")
-    lab = Lab(plan) if plan.declaration.network else SumsLab(plan)
+    lab = SumsLab(plan) if isinstance(plan.declaration, Analysis) else Lab(plan)
     findings, started = [], time.monotonic()
     experiments: Sequence[Callable[[Any], Iterable[Finding]]] = (
         EXPERIMENTS if isinstance(lab, Lab) else WITHOUT_A_NETWORK

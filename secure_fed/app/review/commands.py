@@ -9,6 +9,7 @@ import typer
 from secure_fed.app import logs
 from secure_fed.app.options import Force, Overrides, Plugins, StudyFile
 from secure_fed.errors import InputError
+from secure_fed.plan.analysis import Analysis
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -108,7 +109,8 @@ def attack(
         sum(f.succeeded(f.trials[arm]) for f in findings) for arm in ("control", "defended")
     )
     print(f"Of {len(findings)} attacks, {worked} succeed on controls, and {through} when defended.")
-    rows = ". It holds real rows: keep it as you keep the data." * compiled.declaration.network
+    rows = ". It holds real rows: keep it as you keep the data."
+    rows *= not isinstance(compiled.declaration, Analysis)
     print(f"Report: {out / 'report.html'}{rows}")
 
 

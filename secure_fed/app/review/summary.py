@@ -59,7 +59,7 @@ def _held_out(plan: Plan) -> str:
             f"About {share:.0%} of the {plan.unit}s are held out of training, to score the model."
         )
     text = "No row is held out, so a site's report cannot show what joining gained"
-    return f"{text}{'; ask for evaluation.holdout' * plan.declaration.network}."
+    return f"{text}; ask for evaluation.holdout." if "model" in plan.agreed else f"{text}."
 
 
 def _leaving(plan: Plan, site: str | None) -> Part:
@@ -82,7 +82,7 @@ def _leaving(plan: Plan, site: str | None) -> Part:
         "With them go keys, signatures and fixed error codes, which hold no data. The site's "
         "ledger records each message before it leaves."
     ]
-    if plan.declaration.network:
+    if "model" in plan.agreed:
         ratio = plan.aggregation.max_weight_ratio
         notes.insert(
             0,

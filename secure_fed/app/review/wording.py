@@ -28,31 +28,10 @@ def _quoted(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names))
 
 
-def outcome_of(data: Data) -> str:
-    """What is predicted."""
-    if data.task == "survival":
-        return f"the risk of {data.label or 'the event'!r} over {data.time or 'time'!r}"
-    if data.task == "multilabel":
-        return f"which of {_quoted(data.labels)} apply"
-    if data.task == "regression":
-        return f"the value of {data.label or 'the label'!r}"
-    return f"{repr(data.label) if data.label else 'a class'}, one of {_quoted(data.classes)}"
-
-
 def work_of(plan: Plan) -> Iterator[str]:
     """What the parties compute together, and with whose code."""
-    sites, method = counted(len(plan.sites), "site"), f"the method {plan.method}"
-    if plan.declaration.network:
-        yield (
-            f"Together, {sites} train one model ({plan.model.name}) that predicts "
-            f"{outcome_of(plan.data)}. They use {method}, for {counted(plan.rounds, 'round')}."
-        )
-    else:
-        what = f"fit a regression for {outcome_of(plan.data)}"
-        yield (
-            f"Together, {sites} {what if plan.formula else 'analyse their tables'}. They use "
-            f"{method}, for at most {counted(plan.rounds, 'round')}."
-        )
+    sites, rounds = counted(len(plan.sites), "site"), counted(plan.rounds, "round")
+    yield plan.declaration.work(plan, sites, rounds)
     if plan.declaration.needs_target or plan.adapts:
         yield "The model is adapted to the target: data that the coordinator holds."
     for key, own in plan.plugins.items():

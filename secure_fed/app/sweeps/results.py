@@ -15,9 +15,9 @@ from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.app.sweeps.cells import OWN, SHARED, Cell
 from secure_fed.plan.registry import BASELINE, BUILT_IN, title_of
 from secure_fed.plan.scores import TITLES
-from secure_fed.plan.tasks import TASKS
 from secure_fed.protocols.backends import PROTECTED
 from secure_fed.storage import replacing
+from secure_fed.tasks import TASKS
 
 Outcomes = Mapping[Cell, Mapping[str, Any] | str]  # a run's metrics, or why it has none
 

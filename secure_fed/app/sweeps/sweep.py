@@ -22,6 +22,7 @@ from secure_fed.app.sweeps.cluster import digests_on_cluster, run_cells
 from secure_fed.app.sweeps.digests import Digests, differing, digests_of
 from secure_fed.coordinator import metrics
 from secure_fed.errors import InputError, Problems
+from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.registry import BASELINE, find_method
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import is_unused, locked, read_json, write_json
@@ -58,7 +59,7 @@ def sweep(
     """
     folder, budgets = Path(out), sorted(set(map(float, epsilon)))
     names = dict.fromkeys([*(methods or [study["method"]]), BASELINE])
-    for name in (name for name in names if not find_method(name).network):
+    for name in (name for name in names if isinstance(find_method(name), Analysis)):
         raise InputError(
             f"a sweep compares networks by their scores, and {name} has none; "
             "run `secure-fed simulate` with --set privacy.epsilon=E for each ε"

@@ -8,7 +8,7 @@ from decimal import Decimal
 from pathlib import Path
 
 from secure_fed.errors import InputError
-from secure_fed.study.keys.data_keys import MAX_COLUMNS, Layout
+from secure_fed.study.keys.data_keys import MAX_COLUMNS, FileLayout
 
 Block = tuple[Sequence[int], list[Sequence[str]]]  # the rows' line numbers, and their columns
 
@@ -24,7 +24,7 @@ class Reading:
     """
 
     encoding: str = "utf-8"
-    layout: Layout = field(default_factory=Layout)
+    layout: FileLayout = field(default_factory=FileLayout)
     names: Collection[str] = ()
     as_stored: bool = False
 

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
-from secure_fed.learning.heads import one_hot
 from secure_fed.methods import SiteMethod, StepInput
 from secure_fed.methods.centroids import CLASS_SUMS, is_plain_table, weights_in_row
 from secure_fed.privacy.bounding import Products
+from secure_fed.scores.classes import one_hot
 
 
 class CentroidsSite(SiteMethod):

@@ -7,8 +7,8 @@ from dataclasses import replace
 from secure_fed.methods import Draft, Field, Method, Options, Release, Step, Summand, Terms
 from secure_fed.plan.feature_mean import feature_mean_steps
 from secure_fed.plan.steps import TARGET_ROWS
-from secure_fed.plan.tasks import TASKS
 from secure_fed.study.keys.section import Epochs, Fraction, Weight
+from secure_fed.tasks import BUILT_IN_TASKS
 
 _FEWEST_LEVELS, _MOST_LEVELS = 16, 128  # of the grid of agreement rates, from 0 to 1
 
@@ -125,7 +125,7 @@ COPA_DG = Method(
     conflicts=_conflicts,
     ignores=lambda draft: ["copa.confidence", "copa.target_epochs"],
     model_fields=lambda terms: [_initial_head(terms)],
-    tasks=tuple(TASKS),
+    tasks=BUILT_IN_TASKS,
     image_norm="hbin",
 )
 COPA = replace(

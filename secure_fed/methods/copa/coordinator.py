@@ -3,13 +3,14 @@
 import torch
 from torch import Tensor
 
-from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.data.rows import Rows
 from secure_fed.learning.heads import pseudo_labels
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
 from secure_fed.methods import CoordinatorMethod, Round, Terms
 from secure_fed.plan.feature_mean import feature_mean_steps
 from secure_fed.runtime.coordinator_half import Stage
+from secure_fed.tasks.base import UNLABELLED
 
 _MIN_PSEUDO_LABELS = 8
 

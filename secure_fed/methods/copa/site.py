@@ -4,12 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import confident_labels, ensemble_head, peer_head
 from secure_fed.learning.weights import agreement_weight
 from secure_fed.methods import Objective, SiteMethod, StepInput
 from secure_fed.methods.copa import agreement_resolution
+from secure_fed.tasks.base import UNLABELLED
 
 _TRAINED = "trained/"  # in memory: a round's training, which its several steps share
 

@@ -1,7 +1,7 @@
 """FedAvg (McMahan et al., 2017): the mean of the sites' models, weighted by their declared rows."""
 
 from secure_fed.methods import Method, Step, Terms
-from secure_fed.plan.tasks import TASKS
+from secure_fed.tasks import TASKS
 
 
 def _steps(terms: Terms) -> list[Step]:
@@ -15,5 +15,5 @@ FEDAVG = Method(
     site=f"{__name__}.site:FedAvgSite",
     coordinator=f"{__name__}.coordinator:FedAvgCoordinator",
     title="FedAvg",
-    tasks=tuple(TASKS),
+    tasks=TASKS,  # with any that is registered later
 )

@@ -9,7 +9,6 @@ from typing import Any
 
 from secure_fed.errors import InputError
 from secure_fed.methods import Draft, Field, Method, Release, Step, Summand, Terms
-from secure_fed.plan.tasks import TASKS
 from secure_fed.study.keys.backbones import (
     FIXED,
     FIXED_WIDTHS,
@@ -17,6 +16,7 @@ from secure_fed.study.keys.backbones import (
     fixed_network,
     has_fixed_length,
 )
+from secure_fed.tasks import BUILT_IN_TASKS
 
 GRADIENT, MOMENTS = "gradient", "moments"
 CENTRE, SCALE = "feature_centre", "feature_scale"
@@ -90,7 +90,7 @@ FEDSGD = Method(
         "aggregation.max_weight_ratio",
         "aggregation.bits",
     ],
-    tasks=tuple(TASKS),
+    tasks=BUILT_IN_TASKS,
     supports_shared_noise=True,
     adapts=lambda terms: True,
     image_norm="layer",

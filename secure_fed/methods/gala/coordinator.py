@@ -3,7 +3,7 @@
 import torch
 from torch import Generator, Tensor
 
-from secure_fed.data.rows import UNLABELLED, Rows
+from secure_fed.data.rows import Rows
 from secure_fed.learning.heads import logits
 from secure_fed.learning.losses import group_discrepancy, imbalance, wanted_mix
 from secure_fed.learning.trainer import TrainingJob
@@ -12,6 +12,7 @@ from secure_fed.methods import CoordinatorMethod, Round
 from secure_fed.methods.gala import GROUP_HEADS, GalaOptions
 from secure_fed.plan.feature_mean import feature_mean_steps
 from secure_fed.runtime.coordinator_half import Stage
+from secure_fed.tasks.base import UNLABELLED
 
 
 class GalaCoordinator(CoordinatorMethod):

@@ -3,14 +3,15 @@
 import math
 from collections.abc import Iterator
 from datetime import date
-from itertools import pairwise
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr
+from pydantic_core import PydanticCustomError
 
 from secure_fed.study.keys.pixel_rules import PixelRules
-from secure_fed.study.keys.section import Plugin, Probability, Rows, Section
+from secure_fed.study.keys.section import KeySection, Plugin, Probability, Rows
 from secure_fed.study.keys.spelling import category_key, doubles, normalise
+from secure_fed.tasks import DEFAULT_TASK, TASKS, task_of
 
 MAX_CLASSES = 1000
 MAX_COLUMNS = 10_000
@@ -20,14 +21,21 @@ MAX_ROW_VALUES = 2**24
 MAX_LABELS = 100
 MAX_TIME_BINS = 200
 
-TaskName = Literal["classification", "multilabel", "regression", "survival"]
+
+def _known_task(name: object) -> object:
+    if not (isinstance(name, str) and name in TASKS):
+        *others, last = map(repr, TASKS)
+        names = {"names": f"{', '.join(others)} or {last}"}
+        raise PydanticCustomError("unknown_task", "Input should be {names}", names)
+    return name
+
 
 # People write `categories = [1, 2, 3]` as readily as `["1", "2", "3"]`.
 Label = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]
 Grey = Annotated[float, Field(ge=-1e30, le=1e30)]
 
 
-class Column(Section):
+class Column(KeySection):
     range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
     categories: Annotated[list[Label], Field(min_length=1, max_length=MAX_CATEGORIES)] | None = None
     dates: (
@@ -40,7 +48,7 @@ class Column(Section):
     scale: Annotated[float, Field(gt=0)] | None = None
 
 
-class Layout(Section):
+class FileLayout(KeySection):
     """How one site's file is written. Like the file's path, it is that site's own affair."""
 
     separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
@@ -48,10 +56,10 @@ class Layout(Section):
     decimal: Literal[".", ","] | None = None
 
 
-class Data(Section):
+class Data(KeySection):
     kind: Literal["table", "images", "tensors"]
     classes: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = []
-    task: TaskName = "classification"
+    task: Annotated[str, BeforeValidator(_known_task)] = DEFAULT_TASK
     scaled: bool = True
     reviewed: bool = False
     label: str | None = None
@@ -76,14 +84,14 @@ class Data(Section):
     shape: Annotated[list[Rows], Field(min_length=1, max_length=5)] | None = None
     reader: Plugin | None = None
 
-    _layout: Layout = PrivateAttr(Layout())
+    _layout: FileLayout = PrivateAttr(FileLayout())
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> FileLayout:
         """That of the file in hand. It is no key of this section, since each file has its own."""
         return self._layout
 
-    def for_file(self, encoding: str | None, layout: Layout) -> "Data":
+    def for_file(self, encoding: str | None, layout: FileLayout) -> "Data":
         """These keys, for reading a file with this layout and, if one is given, this encoding."""
         found = self.model_copy(update={"encoding": encoding or self.encoding})
         found._layout = layout
@@ -116,11 +124,6 @@ class Data(Section):
         return next((own for column, own in lists if normalise(column) == normalise(name)), [])
 
     @property
-    def has_threshold(self) -> bool:
-        """Whether a row is called positive by its predicted risk."""
-        return self.task == "multilabel" or (self.task, len(self.classes)) == ("classification", 2)
-
-    @property
     def positive_classes(self) -> list[str]:
         """Those of `classes` that mean an event, or that a label applies. By default, the last."""
         return self.positive or self.classes[-1:]
@@ -142,10 +145,6 @@ def data_conflicts(data: Data) -> Iterator[str]:
         yield "data.image names a column of images' paths; set data.kind to images, or remove it"
     if data.reader:
         yield "data.reader gives tensors or images, not a table; change data.kind"
-    if data.label is None and data.task != "multilabel":
-        yield "data.label is missing; name the table's label column"
-    if data.time is None and data.task == "survival":
-        yield "data.time is missing; name the column of times to the event or to censoring"
     for name in data.label_columns:
         if normalise(name) in map(normalise, data.columns):
             yield f"data.columns holds the label {name!r}; remove it from there"
@@ -179,21 +178,12 @@ def _can_scale(column: Column) -> bool:
     return low <= column.centre <= high and high - low <= 1000 * column.scale
 
 
-# Each task's keys that it must have, and those that it may.
-_TASK_KEYS = {
-    "classification": (("classes",), ("label", "prevalence")),
-    "multilabel": (("classes", "labels"), ("positive", "prevalence")),
-    "regression": (("label_range",), ("label",)),
-    "survival": (
-        ("classes", "time_bins"),
-        ("label", "time", "positive", "competing", "prevalence"),
-    ),
-}
-
-
 def _task_conflicts(data: Data) -> Iterator[str]:
-    needed, allowed = _TASK_KEYS[data.task]
-    for key in sorted({key for keys in _TASK_KEYS.values() for key in (*keys[0], *keys[1])}):
+    task = task_of(data)
+    needed, allowed = task.needed_keys, task.optional_keys
+    for key in sorted(
+        {k for each in TASKS.values() for k in each.needed_keys + each.optional_keys}
+    ):
         if key in needed and not getattr(data, key):
             yield f"data.{key} is missing; add it (`secure-fed init` drafts a whole study)"
         elif key not in needed + allowed and getattr(data, key):
@@ -203,19 +193,9 @@ def _task_conflicts(data: Data) -> Iterator[str]:
     yield from doubles("data.labels", map(normalise, data.labels))
     if len(classes) == 1:
         yield f"data.classes is {data.classes}; it should have at least 2 items"
-    if data.prevalence and data.task == "classification" and len(classes) > 2:
-        yield f"data.prevalence is for two classes, not {len(classes)}; remove it"
     if positive and not set(positive) < set(classes):
         yield f"data.positive is {data.positive}; list some of data.classes, but not all"
-    events = set(map(category_key, data.positive_classes))
-    if not set(map(category_key, data.competing)) <= set(classes) - events:
-        yield f"data.competing is {data.competing}; list some of data.classes, but not the event"
     for name in data.label_missing:
         if normalise(name) not in map(normalise, data.label_columns):
             yield f"data.label_missing names {name!r}, which is no label's column; remove it"
-    if data.time and data.label and normalise(data.time) == normalise(data.label):
-        yield f"data.time and data.label are both {data.time!r}; data.label is the event's column"
-    if data.label_range and data.label_range[0] >= data.label_range[1]:
-        yield f"data.label_range is {data.label_range}; give [low, high] with low below high"
-    if any(start >= end for start, end in pairwise([0, *data.time_bins])):
-        yield "data.time_bins is not in order; give each bin's end, rising from above 0"
+    yield from task.conflicts()

@@ -4,14 +4,14 @@ from typing import Annotated
 
 from pydantic import Field
 
-from secure_fed.study.keys.section import Section
+from secure_fed.study.keys.section import KeySection
 
 Window = Annotated[
     list[Annotated[float, Field(ge=-1e30, le=1e30)]], Field(min_length=2, max_length=2)
 ]
 
 
-class PixelRules(Section):
+class PixelRules(KeySection):
     """Every study reads by the defaults. Only a stored model can bring rules of its own.
 
     Attributes:

@@ -19,7 +19,7 @@ Plugin = Annotated[str, Field(min_length=1, max_length=500)]
 LocalPath = Annotated[Path, Field(strict=False)]
 
 
-class Section(BaseModel):
+class KeySection(BaseModel):
     """A table of a TOML file: frozen, strictly typed, and with no unknown key."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)

@@ -12,25 +12,25 @@ from pydantic import AfterValidator, Field
 
 from secure_fed.protocols import backends
 from secure_fed.protocols.messages import COORDINATOR, Phase
-from secure_fed.study.keys.data_keys import Data, Layout
+from secure_fed.study.keys.data_keys import Data, FileLayout
 from secure_fed.study.keys.section import (
     BatchSize,
     Epochs,
     Epsilon,
     Fraction,
+    KeySection,
     LocalPath,
     Plugin,
     Positive,
     Probability,
     Rows,
     Seconds,
-    Section,
     Share,
     Weight,
 )
 
 FORMAT = 2
-NETWORK_SECTIONS = ("model", "training")  # a method with no network ignores them
+NETWORK_SECTIONS = ("model", "training")  # an analysis ignores them
 
 if TYPE_CHECKING:
     BackendName = str
@@ -38,7 +38,7 @@ else:
     BackendName = Literal[backends.NAMES]
 
 
-class Holder(Section):
+class Holder(KeySection):
     """A party with data: at a path, or in a Dataset that was given from Python."""
 
     path: LocalPath | None = None
@@ -49,10 +49,10 @@ class Holder(Section):
         return self.dataset or self.path
 
 
-class Site(Holder):
+class SiteKeys(Holder):
     rows: Rows
     encoding: str | None = None
-    layout: Layout = Layout()
+    layout: FileLayout = FileLayout()
     epsilon: Positive | None = None
     card: str | None = None
 
@@ -61,11 +61,11 @@ class Site(Holder):
         return data.for_file(self.encoding, self.layout)
 
 
-class Coordinator(Section):
+class CoordinatorKeys(KeySection):
     card: str | None = None
 
 
-class Deployment(Section):
+class Deployment(KeySection):
     join_seconds: Seconds = 86_400.0
     training_seconds: Seconds = 3600.0
     phase_seconds: Seconds = 600.0
@@ -89,7 +89,7 @@ class Evaluation(Holder):
 Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 
 
-class Start(Section):
+class StartKeys(KeySection):
     """The pin of the model that a study starts from, and the privacy that it had."""
 
     sha256: Sha256
@@ -103,7 +103,7 @@ class Start(Section):
     saw_target: bool = True  # it, or a model that it started from, may have learnt from a target
 
 
-class Model(Section):
+class ModelKeys(KeySection):
     name: Literal[
         "cnn",
         "mlp",
@@ -129,10 +129,10 @@ class Model(Section):
     sha256: Sha256 | None = None
     extractor: Plugin | None = None
     start_from: LocalPath | None = None
-    start: Start | None = None
+    start: StartKeys | None = None
 
 
-class Training(Section):
+class Training(KeySection):
     epochs: Epochs
     batch_size: BatchSize
     learning_rate: Positive
@@ -148,7 +148,7 @@ class Training(Section):
     strong_view: Plugin | None = None
 
 
-class Aggregation(Section):
+class Aggregation(KeySection):
     backend: BackendName = backends.DEFAULT
     threshold: int
     max_weight_ratio: Annotated[float, Field(ge=1, le=100)] = 4.0
@@ -157,7 +157,7 @@ class Aggregation(Section):
     statistics_bound: Positive = 4096.0
 
 
-class Privacy(Section):
+class Privacy(KeySection):
     # Infinity is stored as no value, since JSON has no word for it.
     epsilon: Annotated[Epsilon | None, AfterValidator(lambda e: None if e == math.inf else e)] = (
         None
@@ -174,19 +174,19 @@ class Privacy(Section):
     min_cell: Annotated[int, Field(ge=1, le=10**6)] = 10
 
 
-class PlannedDropout(Section):
+class PlannedDropout(KeySection):
     site: str
     round: Annotated[int, Field(ge=1)]
     step: str | None = None
     phase: Phase = Field(default=Phase.MASKED_INPUT, strict=False)
 
 
-class Simulation(Section):
+class SimulationKeys(KeySection):
     dropouts: list[PlannedDropout] = []
     workers: Annotated[int, Field(ge=1, le=1024)] | None = None
 
 
-class Settings(Section):
+class Settings(KeySection):
     """A study's keys, checked. Only the study's own layer reads them; the rest reads its plan."""
 
     format: Literal[2] = 2
@@ -197,16 +197,16 @@ class Settings(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     precision: Literal["full", "mixed", "auto"] = "full"
     data: Data
-    sites: dict[str, Site]
+    sites: dict[str, SiteKeys]
     target: Target | None = None
     evaluation: Evaluation
-    model: Model
+    model: ModelKeys
     training: Training
     aggregation: Aggregation
     privacy: Privacy = Privacy()
-    coordinator: Coordinator = Coordinator()
+    coordinator: CoordinatorKeys = CoordinatorKeys()
     deployment: Deployment = Deployment()
-    simulation: Simulation = Simulation()
+    simulation: SimulationKeys = SimulationKeys()
 
     @property
     def private(self) -> bool:

@@ -1,0 +1,117 @@
+"""Cox regression, stratified by site, with Kaplan–Meier curves.
+
+The partial likelihood ties each row to the others at its site, which DP cannot cover. So under DP
+the model has a hazard for each of `data.time_bins`, whose level and trend are each site's own.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from secure_fed.analyses.cox.times import table_shape
+from secure_fed.analyses.inference import regression, study
+from secure_fed.analyses.inference.limbs import exact_summand
+from secure_fed.methods import Draft, Release, Step, Summand, Terms
+from secure_fed.methods import Method as Method
+from secure_fed.plan.analysis import Analysis
+from secure_fed.plan.formula import Factor, Formula
+from secure_fed.study.keys.data_keys import Label
+
+MAX_CURVES = 20  # for one column
+
+
+class CoxOptions(regression.RegressionOptions):
+    """The study's `[cox]` section."""
+
+    curves: Annotated[list[Label], pydantic.Field(max_length=10)] = []
+    repeats: Literal["visits", "first-event", "last-row", "separate"] = "visits"
+
+
+def curve_groups(terms: Terms) -> list[list[Factor]]:
+    """For each column of `cox.curves`, its categories. All rows together have a curve too."""
+    names = dict.fromkeys(study.spelt(name, terms.data.columns) for name in terms.options.curves)
+    listed = {name: terms.data.columns[name].categories for name in names if name}
+    return [[Factor(name, category) for category in own or ()] for name, own in listed.items()]
+
+
+def _defaults(draft: Draft) -> dict[str, Any]:
+    has_repeats = bool(draft["data.patient"]) and draft["cox.repeats"] == "separate"
+    return regression.defaults(draft, "cox", has_repeats=has_repeats)
+
+
+def _conflicts(draft: Draft) -> Iterator[str]:
+    options, columns = CoxOptions.model_validate(draft["cox"]), study.data_of(draft).columns
+    for name in options.curves:
+        column = columns.get(study.spelt(name, columns) or "")
+        if column is None or not 0 < len(column.categories or ()) <= MAX_CURVES:
+            yield (
+                f"cox.curves names {name!r:.60}; use one of data.columns that has categories, "
+                f"and {MAX_CURVES} at most"
+            )
+    yield from regression.conflicts(draft, "cox", options)
+
+
+def _formula(terms: Terms) -> Formula:
+    return regression.formula(terms, "log")
+
+
+def _curve_columns(terms: Terms) -> dict[str, str]:
+    return {column[0].column: "splits the curves" for column in curve_groups(terms)}
+
+
+def _description(terms: Terms) -> Iterator[str]:
+    data, by = terms.data, ", and by ".join(["for all patients", *_curve_columns(terms)])
+    yield (
+        f"It is a Cox regression of the time ({data.time}) to {data.label} = "
+        f"{' or '.join(data.positive_classes)}. Each site has its own baseline hazard, which stays "
+        "with it."
+    )
+    yield from regression.description(terms)
+    if data.competing:
+        yield f"{data.label} = {' or '.join(data.competing)} competes with the event."
+    measure = "cumulative incidence" if data.competing else "survival"
+    yield f"It also gives curves of {measure} {by}."
+
+
+def _steps(terms: Terms) -> list[Step]:
+    sites, bins, groups = len(terms.sites), len(terms.data.time_bins), curve_groups(terms)
+    shape = (1 + sum(map(len, groups)), math.prod(table_shape(terms)))
+    meaning = "the events and the censored patients in each span of time, for each survival curve"
+    once = study.first_rounds(terms)
+    curves = Step("curves", meaning, [Summand("curves", shape, kind="count")], rounds=once)
+    if terms.private:
+        sensitivity = math.sqrt(1 + len(groups))
+        release = Release("curves", "counts by span of time", sensitivity=sensitivity, share=0.06)
+        curves = study.noisy_step("curves", meaning, (release, shape), rounds=once)
+    checks, also = (
+        exact_summand("baseline", (2, bins), sites),
+        "each time bin's events and exposure",
+    )
+    fit = regression.steps(terms, intercept=False, site_baselines=True, checks=checks, also=also)
+    return [curves, *fit]
+
+
+def _warnings(terms: Terms) -> Iterator[str]:
+    yield from regression.warnings(terms)
+    if not terms.private:
+        yield "The coordinator sees each curve's events in each span of time, however few."
+
+
+COX = Analysis(
+    "cox",
+    _steps,
+    site=f"{__name__}.halves:CoxSite",
+    solver=f"{__name__}.halves:CoxSolver",
+    title="Cox regression",
+    options=CoxOptions,
+    defaults=_defaults,
+    conflicts=_conflicts,
+    warnings=_warnings,
+    description=_description,
+    other_columns=_curve_columns,
+    formula=_formula,
+    tasks=("survival",),
+    supports_shared_noise=True,
+)

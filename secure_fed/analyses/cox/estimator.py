@@ -1,0 +1,46 @@
+"""The Kaplan–Meier and Aalen–Johansen estimators, from counts by slot of time.
+
+A patient who is censored between two times of the grid is at risk for half of the events between
+them. Where all times lie on the grid, the estimates are exactly those of the pooled rows.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri
+
+from secure_fed.analyses.inference.limbs import Floats
+
+
+@dataclass(frozen=True)
+class CurveEstimate:
+    """One value of each for every time of the grid."""
+
+    at_risk: Floats  # those who were followed to that time, or longer
+    survival: Floats  # 1 − the cumulative incidence of the event
+    low: Floats
+    high: Floats
+    competing: Floats  # the cumulative incidence of the competing events
+
+
+def estimate(counts: Floats) -> CurveEstimate:
+    """`counts` is laid out as `times.table_shape` says. It may hold noise."""
+    censored, events, competing = counts[0], counts[1], counts[2:].sum(0)
+    entering = counts.sum(0)[::-1].cumsum()[::-1]
+    is_between = np.arange(len(events)) % 2 == 0
+    at_risk, ended = (entering - is_between * censored / 2).clip(min=1), events + competing
+    free_before = np.cumprod(np.insert(1 - ended / at_risk, 0, 1))[:-1]
+    incidence, other = (np.cumsum(free_before * each / at_risk) for each in (events, competing))
+
+    # The delta method's variance. With no competing events it is Greenwood's.
+    with np.errstate(divide="ignore", invalid="ignore"):
+        weights = np.nan_to_num(ended / at_risk / (at_risk - ended), posinf=0)
+        since = np.tril(incidence[:, None] - incidence)
+        steps = free_before * events / at_risk**2
+        variance = since**2 @ weights - 2 * since @ steps
+        variance += np.cumsum(free_before * steps * (1 - events / at_risk))
+        survival = (1 - incidence).clip(0, 1)
+        spread = np.sqrt(variance) / survival / -np.log(survival)  # on the log-log scale
+    power = np.exp(ndtri(0.975) * np.nan_to_num(spread, posinf=0, neginf=0).clip(0, 100))
+    lines = entering, survival, survival**power, survival ** (1 / power), other
+    return CurveEstimate(*(line[1::2] for line in lines))

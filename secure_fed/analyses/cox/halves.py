@@ -1,0 +1,60 @@
+"""Cox regression at a site and at the coordinator: the shared fit, and the curves."""
+
+from collections.abc import Sequence
+
+from secure_fed.analyses.cox import curves
+from secure_fed.analyses.cox.hazards import ProportionalHazards
+from secure_fed.analyses.inference.likelihood import Likelihood
+from secure_fed.analyses.inference.patients import (
+    as_their_patients,
+    by_patient,
+    followed_past_an_event,
+)
+from secure_fed.analyses.inference.site import RegressionSite
+from secure_fed.analyses.inference.solver import RegressionSolver
+from secure_fed.data.rows import Rows
+from secure_fed.errors import InputError
+from secure_fed.learning.extractor import Tensors
+from secure_fed.methods import Result, StepInput, Terms
+from secure_fed.privacy.bounding import Products
+
+
+class CoxSite(RegressionSite):
+    @staticmethod
+    def likelihood(terms: Terms) -> Likelihood:
+        return ProportionalHazards(terms)
+
+    @classmethod
+    def review(cls, terms: Terms, rows: Rows) -> tuple[str, bool]:
+        """Raises `InputError` if a patient's rows cannot be the visits of one follow-up."""
+        count = followed_past_an_event(rows, terms.data)
+        if count and terms.options.repeats == "visits":
+            raise InputError(
+                f"{count:,} patients have a row with a later {terms.data.time!r} than their event; "
+                'set cox.repeats to "first-event", to "last-row" if every row repeats the final '
+                'status, or to "separate" if each row is a follow-up of its own'
+            )
+        return super().review(terms, rows)
+
+    def curves(self, given: StepInput, memory: Tensors) -> Tensors:
+        """Each patient counts once, whatever `cox.repeats` is."""
+        terms, last_row = self.terms, self.options.repeats == "last-row"
+        if not terms.private:
+            patients = by_patient(self.rows.plain, terms.data, last_row=last_row)
+            return {"curves": curves.exact_counts(terms, patients)}
+
+        def each_row(rows: Rows) -> Products:
+            return curves.tally(terms, as_their_patients(rows, terms.data, last_row=last_row))
+
+        return {"curves": self.rows.total("curves", each_row)}
+
+
+class CoxSolver(RegressionSolver):
+    steps = ("curves", *RegressionSolver.steps)
+
+    def likelihood(self) -> Likelihood:
+        return ProportionalHazards(self.terms)
+
+    def results(self) -> Sequence[Result]:
+        drawn = [curves.PublishedCurves(self.terms, total) for total in self.opened("curves")]
+        return [*super().results(), *(part for each in drawn for part in each.results())]

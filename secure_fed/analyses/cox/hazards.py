@@ -1,0 +1,162 @@
+"""Proportional hazards: Cox's partial likelihood or, under DP, a hazard for each time bin."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fed.analyses.inference.likelihood import (
+    Derivatives,
+    Episodes,
+    Likelihood,
+    Mask,
+    ModelRows,
+    Scale,
+)
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.patients import as_their_patients, by_patient
+from secure_fed.data.rows import Rows
+
+_MOST_HAZARD = 1.5  # cumulative, under DP: 78% of those who are followed that far have the event
+_FAINTEST = 300  # a hazard is never under e⁻³⁰⁰ of the site's highest, so no risk set is empty
+
+
+def by_bin(y: Floats, ends: list[float]) -> tuple[Floats, Floats]:
+    """Each row's event and its time at risk, in each bin: two of (rows, bins).
+
+    A bin includes its end. What comes after the last bin is in neither.
+    """
+    times, events, starts = y[:, :1], y[:, 1:], np.array([0, *ends[:-1]])
+    is_last = np.searchsorted(ends, times) == np.arange(len(ends))
+    return events * is_last, np.clip(times - starts, 0, ends - starts)
+
+
+class ProportionalHazards(Likelihood):
+    """Labels are a time, and then 1 for an event or 0 for censoring."""
+
+    measure, checks, has_intercept = "Hazard ratio", "baseline", False
+    held = (
+        "were followed only until the model thought their event overdue, which bounds a "
+        "row's part and biases nothing. Follow-up also ends with the last time bin"
+    )
+
+    def rows_to_fit(self, rows: Rows) -> Rows:
+        repeats = self.terms.options.repeats
+        if repeats == "separate":
+            return rows
+        return by_patient(rows, self.data, last_row=repeats == "last-row")
+
+    def rows_to_bound(self, rows: Rows) -> Rows:
+        repeats = self.terms.options.repeats
+        if repeats == "separate":
+            return rows
+        return as_their_patients(rows, self.data, last_row=repeats == "last-row")
+
+    def sample(self, rows: Rows) -> tuple[ModelRows, Mask]:
+        """A competing event ends follow-up, so the hazard is the cause-specific one."""
+        sample, complete = super().sample(rows)
+        return sample._replace(y=np.column_stack([sample.y[:, 0], sample.y[:, 1] == 1])), complete
+
+    def outcome(self, sample: ModelRows) -> Floats:
+        return sample.y[:, 1]
+
+    def exposure(self, sample: ModelRows) -> Floats:
+        with np.errstate(over="ignore"):
+            return sample.y[:, 0] * np.exp(sample.offset if self.terms.private else 0)
+
+    def exposure_range(self) -> tuple[float, float]:
+        usual = math.exp(np.clip(self.design.usual_offset(), -100, 100))
+        return 0.0, self.data.time_bins[-1] * usual
+
+    def scale(self, outcome: float, exposure: float) -> Scale:
+        most = min(_MOST_HAZARD, 3 * outcome)
+        variance = min(outcome, 0.75)  # of those who have an event, some are not followed that far
+        return Scale(math.log(outcome / exposure), variance, math.hypot(1, most), most)
+
+    def one_sided(self, rows: float, outcomes: float) -> str | None:
+        return None if outcomes else "no events"
+
+    def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
+        """With Efron's handling of ties. Each event has a risk set, less its share of the tied."""
+        predictor = sample.x @ coefficients + sample.offset
+        events_by_bin, times_by_bin = by_bin(sample.y, self.data.time_bins)
+        checks = np.stack([events_by_bin.sum(0), np.exp(predictor.clip(max=50)) @ times_by_bin])
+        is_event = sample.y[:, 1] == 1
+        if not is_event.any():
+            return Derivatives(
+                0.0, np.zeros_like(sample.x), np.zeros((len(coefficients),) * 2), checks
+            )
+        predictor = np.maximum(predictor - predictor.max(), -_FAINTEST)
+        x, hazards = sample.x - sample.x.mean(0), np.exp(predictor)
+        times, place = np.unique(sample.y[:, 0], return_inverse=True)
+        own = np.sort(place[is_event])  # each event's place among the times
+        ties = np.bincount(own, minlength=len(times))
+        gone = ((np.arange(len(own)) - np.searchsorted(own, own)) / ties[own])[:, None]
+
+        def by_time(places: NDArray[np.intp], values: Floats) -> Floats:
+            return np.stack([np.bincount(places, each, len(times)) for each in values.T], 1)
+
+        weighted = hazards[:, None] * np.insert(x, 0, 1, axis=1)
+        at_risk = by_time(place, weighted)[::-1].cumsum(0)[::-1]
+        sets = at_risk[own] - gone * by_time(place[is_event], weighted[is_event])[own]
+        means, jumps = sets[:, 1:] / sets[:, :1], sets / sets[:, :1] / sets[:, :1]
+        # For each row, over the risk sets that it is in: Σ 1/size, and Σ mean/size.
+        met = by_time(own, jumps).cumsum(0)[place]
+        met -= is_event[:, None] * by_time(own, gone * jumps)[place]
+        expected, typical = hazards * met[:, 0], by_time(own, means) / ties.clip(min=1)[:, None]
+        scores = is_event[:, None] * (x - typical[place])
+        scores -= expected[:, None] * x - hazards[:, None] * met[:, 1:]
+        value = predictor[is_event].sum() - np.log(sets[:, 0]).sum()
+        return Derivatives(value, scores, x.T * expected @ x - means.T @ means, checks)
+
+    def episodes(
+        self, sample: ModelRows, intercepts: Floats, effect: Floats, dispersion: float
+    ) -> Episodes:
+        """A row is censored when its cumulative hazard reaches a limit, which its terms decide."""
+        events, times = by_bin(sample.y, self.data.time_bins)
+        hazards = np.exp(np.minimum(intercepts + effect[:, None], 100))
+        cumulative = np.cumsum(times * hazards, 1)
+        expected = np.diff(np.minimum(cumulative, _MOST_HAZARD), prepend=0)
+        held = cumulative[:, -1] > _MOST_HAZARD
+        to_the_end = hazards @ np.diff(self.data.time_bins, prepend=0)
+        most = np.minimum(to_the_end, _MOST_HAZARD)[:, None] + 0 * times
+        residuals = events * ~held[:, None] - expected
+        return Episodes(residuals, expected, expected, np.hypot(1, most), most, held)
+
+    def intercepts(self, fitted: float, checks: Floats) -> Floats:
+        """One baseline for all sites, with which the model predicts for a new one.
+
+        Neighbouring bins share a hazard until it rests on `privacy.min_cell` events.
+        """
+        (events, exposure), least = checks, self.terms.privacy.min_cell
+        spans, span, held, left = np.zeros(len(events), int), 0, 0, round(events.sum())
+        for place, count in enumerate(events.round()):
+            spans[place], held, left = span, held + count, left - count
+            if min(held, left) >= least:
+                span, held = span + 1, 0
+        hazards = np.bincount(spans, events).clip(min=0.5) / np.bincount(spans, exposure).clip(
+            1e-99
+        )
+        return np.asarray(np.log(hazards)[spans])
+
+    def describe(self) -> str:
+        data = self.data
+        what = f"the time ({data.time}) to {data.label} = {' or '.join(data.positive_classes)}"
+        text = (
+            f"Cox regression of {what}. Each site has its own baseline hazard, and ties are "
+            "handled by Efron's method."
+        )
+        if self.terms.private:
+            text = (
+                f"A proportional-hazards model of {what}, with a hazard in each of "
+                f"{len(data.time_bins)} time bins. Each site's baseline has its own level, and its "
+                "own trend in time."
+            )
+        if data.competing:
+            text += (
+                f" Follow-up ends at {data.label} = {' or '.join(data.competing)}, so the ratios "
+                "are of cause-specific hazards."
+            )
+        if data.patient and self.terms.options.repeats != "separate":
+            text += " Each patient counts once, with the values of their first visit."
+        return text

@@ -1,0 +1,223 @@
+"""The three families, each with its canonical link."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy.optimize import brentq
+from scipy.special import expit, logit, logsumexp
+
+from secure_fed.analyses.inference.likelihood import (
+    Derivatives,
+    Episodes,
+    Likelihood,
+    Mask,
+    ModelRows,
+    Scale,
+)
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.methods import Terms
+
+_REACH = 3.5  # of a residual under DP, in standard deviations
+_OVERDISPERSED = 1.5
+_LARGEST_EFFECT = 1e12  # in log odds. Past it, rounding leaves no intercept to find
+
+
+class Family(Likelihood):
+    """With a canonical link, a row's gradient is its terms times y − mean."""
+
+    checks = "squared_residuals"
+
+    @abstractmethod
+    def moments(self, predictor: Floats) -> tuple[Floats, Floats]:
+        """Each row's mean, and its variance at a dispersion of 1."""
+
+    @abstractmethod
+    def log_likelihoods(self, predictor: Floats, y: Floats) -> Floats:
+        """Each row's, but for a constant."""
+
+    @abstractmethod
+    def reach(self, mean: Floats) -> Floats:
+        """The largest residual that is taken whole under DP, in units of √dispersion."""
+
+    @abstractmethod
+    def own_intercept(self, effect: Floats, y: Floats) -> float:
+        """The intercept at which the rows' means add up to their outcomes."""
+
+    @property
+    def has_site_baselines(self) -> bool:
+        return bool(self.terms.options.sites == "fixed")
+
+    def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
+        """With its own intercept, a site gives the derivatives of its profile likelihood.
+
+        Those are the usual ones, of terms that are centred on the site's weighted means.
+        """
+        effect, x = sample.x @ coefficients + sample.offset, np.insert(sample.x, 0, 1, axis=1)
+        if not self.has_site_baselines:
+            return self._at(intercept + effect, x, sample.y)
+        mean, variance = self.moments(intercept + effect)
+        pooled = np.array([np.sum(sample.y - mean), *variance @ x])
+        if self.is_informative(sample):
+            predictor = self.own_intercept(effect, sample.y) + effect
+            variance = self.moments(predictor)[1]
+            x[:, 1:] -= x[0, 1:]  # so that a term that is constant at this site is exactly 0
+            x[:, 1:] -= variance @ x[:, 1:] / variance.sum()
+            found = self._at(predictor, x, sample.y)
+        else:  # the intercept is infinite, and then fits every row
+            found = Derivatives(0.0, 0 * x, np.zeros((x.shape[1],) * 2), np.zeros(1))
+        return replace(found, hessian=found.hessian[1:, 1:], pooled=pooled)
+
+    def _at(self, predictor: Floats, x: Floats, y: Floats) -> Derivatives:
+        mean, variance = self.moments(predictor)
+        value, residuals = self.log_likelihoods(predictor, y).sum(), y - mean
+        pearson = np.sum(residuals**2 / variance, where=variance > 0)
+        return Derivatives(value, x * residuals[:, None], x.T * variance @ x, np.array([pearson]))
+
+    def describe(self) -> str:
+        baselines = "Each site has its own intercept, so patients are compared within their site."
+        if not self.has_site_baselines:
+            baselines = "All sites share one intercept, so differences between them can bias it."
+        return f"{self.title()} {baselines}"
+
+    @abstractmethod
+    def title(self) -> str:
+        """A sentence that names the kind of regression, and its outcome."""
+
+    def episodes(
+        self, sample: ModelRows, intercepts: Floats, effect: Floats, dispersion: float
+    ) -> Episodes:
+        mean, variance = self.moments(intercepts + effect[:, None])
+        residuals, reach = (sample.y[:, None] - mean) / math.sqrt(dispersion), self.reach(mean)
+        held = np.abs(residuals) > reach
+        return Episodes(
+            residuals.clip(-reach, reach), variance, variance * ~held, reach, variance, held[:, 0]
+        )
+
+    def _scale(self, intercept: float, predictor: float) -> Scale:
+        mean, variance = self.moments(np.array(predictor))
+        return Scale(intercept, float(variance), float(self.reach(mean)), float(variance))
+
+
+class Binomial(Family):
+    """Logistic regression. The event is the second of `data.classes`."""
+
+    measure = "Odds ratio"
+
+    def moments(self, predictor: Floats) -> tuple[Floats, Floats]:
+        mean = expit(predictor)
+        return mean, mean * expit(-predictor)
+
+    def log_likelihoods(self, predictor: Floats, y: Floats) -> Floats:
+        return -np.logaddexp(0, (1 - 2 * y) * predictor)
+
+    def reach(self, mean: Floats) -> Floats:
+        return np.maximum(mean, 1 - mean)
+
+    def own_intercept(self, effect: Floats, y: Floats) -> float:
+        middle, events = logit(y.mean()), y.sum()
+        ends = middle - effect.max() - 1, middle - effect.min() + 1
+        if not np.abs(ends).max() < _LARGEST_EFFECT:
+            return math.nan
+        return float(brentq(lambda intercept: expit(intercept + effect).sum() - events, *ends))
+
+    def scale(self, outcome: float, exposure: float) -> Scale:
+        return self._scale(logit(outcome) - exposure, logit(outcome))
+
+    def one_sided(self, rows: float, outcomes: float) -> str | None:
+        event = self.data.classes[1]
+        return {0: f"no events ({event!r})", rows: f"only events ({event!r})"}.get(outcomes)
+
+    def title(self) -> str:
+        other, event = self.data.classes
+        return f"Logistic regression of {self.data.label} = {event} against {other}."
+
+
+class Gaussian(Family):
+    """Linear regression."""
+
+    measure, ratios, has_events, least_dispersion = "Mean difference", False, False, 0.0
+    held = f"had a residual of over {_REACH} standard deviations, which was cut to that"
+
+    def moments(self, predictor: Floats) -> tuple[Floats, Floats]:
+        return predictor, np.ones_like(predictor)
+
+    def log_likelihoods(self, predictor: Floats, y: Floats) -> Floats:
+        return -np.square(y - predictor) / 2
+
+    def reach(self, mean: Floats) -> Floats:
+        return np.full_like(mean, _REACH)
+
+    def scale(self, outcome: float, exposure: float) -> Scale:
+        return self._scale(outcome - exposure, outcome)
+
+    def one_sided(self, rows: float, outcomes: float) -> str | None:
+        return None
+
+    def dispersion(self, checks: Floats, freedom: float) -> float | None:
+        return float(checks[0] / freedom)
+
+    def own_intercept(self, effect: Floats, y: Floats) -> float:
+        return float(np.mean(y - effect))
+
+    def title(self) -> str:
+        return f"Linear regression of {self.data.label}."
+
+
+class Poisson(Family):
+    """Poisson regression. Under DP its errors allow for overdispersion."""
+
+    measure, least_dispersion = "Rate ratio", 1.0
+    held = Gaussian.held
+
+    def moments(self, predictor: Floats) -> tuple[Floats, Floats]:
+        mean = np.exp(predictor)
+        return mean, mean
+
+    def log_likelihoods(self, predictor: Floats, y: Floats) -> Floats:
+        return y * predictor - np.exp(predictor)
+
+    def reach(self, mean: Floats) -> Floats:
+        return 1 + _REACH * np.sqrt(mean)  # a small mean has a long tail
+
+    def exposure(self, sample: ModelRows) -> Floats:
+        with np.errstate(over="ignore"):
+            return np.exp(sample.offset)
+
+    def exposure_range(self) -> tuple[float, float]:
+        return 0.0, 2 * math.exp(np.clip(self.design.usual_offset(), -100, 100))
+
+    def outcome_range(self) -> tuple[float, float]:
+        return 0.0, max(1.0, super().outcome_range()[1])
+
+    def impossible(self, sample: ModelRows) -> Mask:
+        return sample.y < 0
+
+    def scale(self, outcome: float, exposure: float) -> Scale:
+        return self._scale(math.log(outcome / max(exposure, 1e-30)), math.log(outcome))
+
+    def one_sided(self, rows: float, outcomes: float) -> str | None:
+        return None if outcomes else "no events"
+
+    def own_intercept(self, effect: Floats, y: Floats) -> float:
+        return float(np.log(y.sum()) - logsumexp(effect))
+
+    def title(self) -> str:
+        return f"Poisson regression of {self.data.label}."
+
+    def cautions(self, checks: Floats, freedom: float) -> list[str]:
+        ratio = checks[0] / freedom
+        text = (
+            f"The counts vary {ratio:.1f} times as much as a Poisson model expects, so its "
+            'intervals are too narrow. Set glm.errors = "robust".'
+        )
+        return [text] if ratio > _OVERDISPERSED and self.terms.options.errors == "model" else []
+
+
+FAMILIES: dict[str, Callable[[Terms], Family]] = {
+    "binomial": Binomial,
+    "gaussian": Gaussian,
+    "poisson": Poisson,
+}

@@ -1,0 +1,69 @@
+"""The groups of patients that a regression's terms single out.
+
+An estimate that rests on a few patients gives their outcomes away, and the term's mean in the
+model gives their number. So a fit without DP counts each such cell, and refuses a small one.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.plan.formula import Factor, Formula, is_indicator, range_of
+from secure_fed.study.keys.data_keys import Data
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A column has this category or, with no category, any other number than `value`."""
+
+    column: str
+    value: float  # the category's place, or the number
+    category: str | None = None
+
+    def holds(self, values: Floats) -> NDArray[np.bool_]:
+        """For each of the column's values. It does not hold for one that is missing."""
+        if self.category is not None:
+            return np.asarray(values == self.value)
+        return np.asarray((values != self.value) & ~np.isnan(values))
+
+    def __str__(self) -> str:
+        if self.category is not None:
+            return f"the category {self.category!r} of {self.column!r}"
+        return f"a value of {self.column!r} other than {self.value:g}"
+
+
+Cell = tuple[Condition, ...]  # the patients for whom all of them hold
+
+
+def _conditions(name: str, data: Data) -> list[Condition]:
+    column = data.columns[name]
+    if column.categories:
+        return [Condition(name, place, each) for place, each in enumerate(column.categories)]
+    return [Condition(name, value) for value in dict.fromkeys([0.0, *range_of(column)])]
+
+
+def cells_of(formula: Formula, data: Data) -> list[Cell]:
+    """Each category, the rows in which a number varies, and their crossings in interactions."""
+    crossed = dict.fromkeys(tuple(factor.column for factor in term) for term in formula.terms)
+    return [
+        cell
+        for names in crossed
+        for cell in itertools.product(*(_conditions(name, data) for name in names))
+    ]
+
+
+def is_yes_or_no(cell: Cell, data: Data) -> bool:
+    """Whether all of the cell's columns are categories, or numbers from 0 to 1."""
+    return is_indicator(tuple(Factor(each.column, each.category) for each in cell), data)
+
+
+def is_saturated(formula: Formula, data: Data) -> bool:
+    """Whether there is a coefficient for each cell, so that the fit gives each cell's events."""
+    columns = {factor.column for term in formula.terms for factor in term}
+    cells = math.prod(len(_conditions(name, data)) for name in columns)
+    is_table = all(is_indicator(term, data) for term in formula.terms)
+    return is_table and cells == len(formula.terms) + 1

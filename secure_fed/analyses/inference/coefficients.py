@@ -1,0 +1,121 @@
+"""A fit's estimates as `coefficients.csv`, and as a table and a forest plot for the report."""
+
+import math
+
+import numpy as np
+from scipy import special
+
+from secure_fed.analyses.inference.fit import Estimates
+from secure_fed.analyses.inference.interactions import effects_of
+from secure_fed.analyses.inference.likelihood import Likelihood
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.regression import references
+from secure_fed.analyses.inference.study import spelt
+from secure_fed.methods import Estimate, Forest, Result, Section, Table
+
+FILE = "coefficients.csv"
+COLUMNS = ("term", "estimate", "standard_error", "low", "high", "p")
+INTERCEPT = "intercept"
+
+_LARGEST_EXPONENT = 700
+
+
+def publish(likelihood: Likelihood, found: Estimates) -> list[Result]:
+    """Intervals are Wald's, at 95%. The terms come in the order of the coordinator's study."""
+    formula, order = likelihood.formula, _order(likelihood)
+    first, each = len(found.values) - len(formula.terms), np.eye(len(found.values))
+    rows = [(INTERCEPT, *_numbers(found, weights)) for weights in each[:first]]
+    rows += [(formula.names[place], *_numbers(found, each[first + place])) for place in order]
+
+    def shown(value: float | None) -> float | None:
+        if value is None or not likelihood.ratios:
+            return value
+        return math.exp(min(value, _LARGEST_EXPONENT))
+
+    chosen, table, lines = references(likelihood.terms.options, likelihood.data), [], []
+    for place in order:
+        for effect in effects_of(formula, place, likelihood.data, chosen, found.means):
+            value, _, low, high, p = _numbers(found, np.pad(effect.weights, (first, 0)))
+            line = Estimate(effect.name, shown(value) or 0.0, shown(low), shown(high))
+            table.append([line.name, *_written(line), _p(p)])
+            lines += [line] * (effect.is_plotted and value is not None)
+    measure = likelihood.measure
+    return [
+        Section(f"{measure}s", [*found.summary, *_penalty(likelihood)]),
+        Table(["Term", measure, "95% interval", "p"], table, _caption(likelihood)),
+        Forest(measure, lines, likelihood.ratios, f"{measure}s, with their 95% intervals"),
+        Table(COLUMNS, rows, file=FILE),
+        *found.treatment,
+    ]
+
+
+def _numbers(found: Estimates, weights: Floats) -> list[float | None]:
+    """The estimate, standard error, interval and p of a weighted sum of the coefficients."""
+    if not found.is_known(weights):
+        return [None] * 5
+    value, error = weights @ found.values, np.sqrt(weights @ found.covariance @ weights)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        z = -np.abs(value / error)
+    if found.freedom is None:
+        reach, p = special.ndtri(0.975), 2 * special.ndtr(z)
+    else:
+        reach, p = special.stdtrit(found.freedom, 0.975), 2 * special.stdtr(found.freedom, z)
+    numbers = value, error, value - reach * error, value + reach * error, p
+    return [None if math.isnan(number) else float(number) for number in numbers]
+
+
+def _order(likelihood: Likelihood) -> list[int]:
+    terms, known = likelihood.formula.terms, likelihood.data.columns
+    columns = [spelt(name, known) for name in likelihood.terms.options.columns or known]
+    places = [columns.index(term[0].column) if len(term) == 1 else len(columns) for term in terms]
+    return sorted(range(len(terms)), key=places.__getitem__)
+
+
+def _written(line: Estimate) -> tuple[str, str]:
+    """With as many decimals as it takes to tell the interval's ends apart."""
+    if line.low is None or line.high is None:
+        return "not given", ""
+    finest = min(line.high - line.low, line.low if line.low > 0 else math.inf)
+    decimals = max(1 - math.floor(math.log10(finest)), 2 * (abs(line.value) < 10)) if finest else 2
+    form = f",.{decimals}f" if decimals <= 8 and abs(line.high) < 1e9 else ".3g"
+    return f"{line.value:{form}}", f"{line.low:{form}} to {line.high:{form}}"
+
+
+def _p(value: float | None) -> str:
+    if value is None:
+        return ""
+    return "<0.001" if value < 0.001 else f"{value:.3f}" if value < 0.1 else f"{value:.2f}"
+
+
+def _caption(likelihood: Likelihood) -> str:
+    formula, chosen = likelihood.formula, references(likelihood.terms.options, likelihood.data)
+    parts = ["Each effect is adjusted for the others. A number's is for one more of its own unit."]
+    if any(likelihood.data.columns[name].dates for name in formula.columns):
+        parts.append("A date's unit is a day.")
+    if chosen:
+        listed = ", ".join(f"{name}={category}" for name, category in chosen.items())
+        parts.append(f"A category is compared with its column's reference: {listed}.")
+    if any(len(term) > 1 for term in formula.terms):
+        how = "multiplies" if likelihood.ratios else "adds to"
+        parts.append(
+            "A term that is part of an interaction holds only where its row says. The "
+            f"interaction's row {how} that effect for each step away from there."
+        )
+    if formula.offset:
+        parts.append(f"{formula.offset} is an offset.")
+    if likelihood.has_intercept and likelihood.has_site_baselines:
+        parts.append(
+            "The model's one intercept, for predicting elsewhere, is over all sites' rows."
+        )
+    if formula.exposure:
+        parts.append(f"The logarithm of {formula.exposure} is an offset.")
+    return " ".join([*parts, f"{FILE} has the coefficients{' (logarithms)' * likelihood.ratios}."])
+
+
+def _penalty(likelihood: Likelihood) -> list[str]:
+    ridge = likelihood.terms.options.ridge
+    text = (
+        f"A ridge penalty of {ridge:g} shrinks the estimates toward no effect. The intervals do "
+        "not allow for that bias, so they may cover the truth less often than 95%."
+    )
+    return [text] if ridge else []

@@ -1,0 +1,171 @@
+"""What a regression tells the shared fit: each row's part in its likelihood."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.data.rows import Rows
+from secure_fed.learning.formula import Design
+from secure_fed.methods import Terms
+
+Mask = NDArray[np.bool_]
+
+
+class ModelRows(NamedTuple):
+    """Rows as a fit takes them: the terms, the offset and the labels."""
+
+    x: Floats
+    offset: Floats
+    y: Floats
+
+    def take(self, which: Mask) -> "ModelRows":
+        """Some of the rows."""
+        return self if which.all() else ModelRows(*(each[which] for each in self))
+
+
+@dataclass(frozen=True)
+class Derivatives:
+    """A site's log-likelihood at one point, and minus its Hessian.
+
+    `scores` has each row's part of the gradient. `checks` are the likelihood's own totals. Where
+    the site has its own intercept, the Hessian is of the terms alone, the scores still begin with
+    the intercept's, and `pooled` has the totals from which `pooled.py` finds one for all sites.
+    """
+
+    value: float
+    scores: Floats
+    hessian: Floats
+    checks: Floats
+    pooled: Floats | None = None
+
+
+@dataclass(frozen=True)
+class Episodes:
+    """A row's part under DP, for each intercept: all are (rows, intercepts).
+
+    Residuals are in units of √dispersion. `reach` bounds a row's residuals and `most` its
+    variances, and neither may depend on its outcome, so that weights from them bias nothing.
+    """
+
+    residuals: Floats
+    variances: Floats
+    slopes: Floats  # the variances, but 0 where the residual was cut
+    reach: Floats
+    most: Floats
+    held: Mask  # (rows,): whether something was cut to keep within those
+
+
+class Scale(NamedTuple):
+    """For a typical row: the intercept, and the `variances`, `reach` and `most` of `Episodes`."""
+
+    intercept: float
+    variance: float
+    reach: float
+    most: float
+
+
+class Likelihood(ABC):
+    """One for each kind of regression. `measure` names its effects."""
+
+    measure: str
+    checks: str  # the name of the summand for `Derivatives.checks`
+    ratios = True  # effects are shown as exp(coefficient)
+    has_intercept = True  # in `coefficients.csv`
+    has_events = True  # whether the outcome is an event, or a count of them
+    least_dispersion: float | None = None  # None: the dispersion is 1
+    held = ""  # completes "About 5 rows …", for `Episodes.held`
+
+    def __init__(self, terms: Terms) -> None:
+        assert terms.formula is not None
+        self.terms, self.data, self.formula = terms, terms.data, terms.formula
+        self.design = Design(terms.formula, terms.data)
+
+    @property
+    def has_site_baselines(self) -> bool:
+        """Whether each site has an intercept, or a baseline hazard, that stays with it."""
+        return True
+
+    def rows_to_fit(self, rows: Rows) -> Rows:
+        """The rows that the fit takes, before any is left out for a missing value."""
+        return rows
+
+    def rows_to_bound(self, rows: Rows) -> Rows:
+        """The same under DP, which needs one row in the place of each that was read."""
+        return rows
+
+    def has_event(self, sample: ModelRows) -> Mask:
+        """For each row. It is False throughout if the outcome is a measurement."""
+        return (self.outcome(sample) > 0) & self.has_events
+
+    def is_informative(self, sample: ModelRows) -> bool:
+        """Whether a site's rows tell anything of the terms, beside its own baseline."""
+        if not len(sample.y):
+            return False
+        one_sided = self.one_sided(len(sample.y), self.has_event(sample).sum())
+        return not (self.has_site_baselines and one_sided)
+
+    def sample(self, rows: Rows) -> tuple[ModelRows, Mask]:
+        """All the rows, and which of them have every value that the fit needs."""
+        x, offset = self.design.terms(rows.x).numpy(), self.design.offset(rows.x).numpy()
+        complete = np.isfinite(x).all(1) & np.isfinite(offset)
+        return ModelRows(x, offset, rows.y.double().numpy()), complete
+
+    def outcome(self, sample: ModelRows) -> Floats:
+        """What the model explains, for each row."""
+        return sample.y
+
+    def exposure(self, sample: ModelRows) -> Floats:
+        """For each row, the number whose mean `scale` takes."""
+        return sample.offset
+
+    def exposure_range(self) -> tuple[float, float]:
+        """Where `exposure` usually lies, from declared numbers."""
+        usual = self.design.usual_offset()
+        return usual - abs(usual), usual + abs(usual)
+
+    def outcome_range(self) -> tuple[float, float]:
+        """Where `outcome` lies, from declared numbers."""
+        low, high = self.data.label_range or (0.0, 1.0)
+        return low, high
+
+    def impossible(self, sample: ModelRows) -> Mask:
+        """The rows whose outcome the likelihood does not allow."""
+        return np.zeros(len(sample.y), bool)
+
+    @abstractmethod
+    def one_sided(self, rows: float, outcomes: float) -> str | None:
+        """Completes "The category has …" if such rows would send their estimate to infinity."""
+
+    @abstractmethod
+    def scale(self, outcome: float, exposure: float) -> Scale:
+        """From the means of `outcome` and `exposure`."""
+
+    @abstractmethod
+    def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
+        """For a site's complete rows, whose terms are centred. Any intercept comes first."""
+
+    @abstractmethod
+    def episodes(
+        self, sample: ModelRows, intercepts: Floats, effect: Floats, dispersion: float
+    ) -> Episodes:
+        """Under DP. `effect` is each row's linear predictor without the intercept."""
+
+    def intercepts(self, fitted: float, checks: Floats) -> Floats:
+        """For the final model, from the fit without DP."""
+        return np.array([fitted])
+
+    def dispersion(self, checks: Floats, freedom: float) -> float | None:
+        """Without DP: the variance of a residual, if the likelihood leaves it to be estimated."""
+        return None
+
+    @abstractmethod
+    def describe(self) -> str:
+        """What is modelled, for the report."""
+
+    def cautions(self, checks: Floats, freedom: float) -> list[str]:
+        """What the report should say of the fit without DP."""
+        return []

@@ -1,0 +1,260 @@
+"""The declaration of a regression: its keys, its formula and its sums. It needs no torch."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from secure_fed.analyses.inference import study
+from secure_fed.analyses.inference.cells import cells_of
+from secure_fed.analyses.inference.limbs import exact_summand
+from secure_fed.analyses.inference.study import noisy_step, spelt
+from secure_fed.methods import Draft, Field, Options, Release, Step, Summand, Terms
+from secure_fed.plan.formula import Factor, Formula
+from secure_fed.study.keys.data_keys import Data, Label
+from secure_fed.study.keys.spelling import doubles, listing, normalise
+
+MAX_TERMS = 300
+FLOW_COUNTS = 8  # the fields of `cohort.Flow`
+SPREAD_UNITS = (0.4, 1.0, 0.5, 0.5, 0.25)  # the most that a row adds to each total of `spread`
+MOST_SUMS = 12  # that a fit is planned to take
+
+Interaction = Annotated[list[Label], pydantic.Field(min_length=2, max_length=3)]
+
+
+class RegressionOptions(Options):
+    """The keys that every regression's section has."""
+
+    columns: Annotated[list[Label], pydantic.Field(min_length=1)] | None = None
+    interactions: Annotated[list[Interaction], pydantic.Field(max_length=MAX_TERMS)] = []
+    reference: dict[str, Label] = {}
+    offset: Label | None = None
+    exposure: Label | None = None
+    ridge: Annotated[float, pydantic.Field(ge=0, le=1e9)] = 0.0
+    errors: Literal["model", "robust"]
+
+
+def defaults(draft: Draft, section: str, *, has_repeats: bool) -> dict[str, Any]:
+    """One patient's rows are not independent, so errors are robust if the fit `has_repeats`."""
+    return study.every_site(draft) | {
+        "rounds": MOST_SUMS - 2 if draft.private else MOST_SUMS - 1 + study.SPARE_ROUNDS,
+        f"{section}.errors": "robust" if has_repeats and not draft.private else "model",
+    }
+
+
+def conflicts(draft: Draft, section: str, options: RegressionOptions) -> Iterator[str]:
+    """What is wrong with the section, given the study's columns."""
+    yield from study.threshold_conflicts(draft)
+    data = study.data_of(draft)
+    found = [f"{section}.{problem}" for problem in _key_problems(options, data)]
+    yield from found
+    if draft.private and options.errors == "robust":
+        yield f"{section}.errors is robust, which is not offered under DP; remove it"
+    if not found:
+        sizes = {name: len(each) for name, each in _factors(options, data).items()}
+        count = sum(math.prod(sizes[n] for n in names) for names in _products(options, data))
+        if not 0 < count <= MAX_TERMS:
+            yield f"the model has {count} terms; choose 1 to {MAX_TERMS} with {section}.columns"
+
+
+def _key_problems(options: RegressionOptions, data: Data) -> Iterator[str]:
+    offsets = {"offset": options.offset, "exposure": options.exposure}
+    named = {
+        "columns": options.columns or [],
+        "interactions": [name for names in options.interactions for name in names],
+        "reference": list(options.reference),
+    } | {key: [name] for key, name in offsets.items() if name}
+    unknown = [
+        (key, n) for key, names in named.items() for n in names if not spelt(n, data.columns)
+    ]
+    for key, name in unknown:
+        yield f"{key} names {name!r:.60}; use one of data.columns: {listing(list(data.columns))}"
+    if unknown:
+        return
+    yield from doubles("columns", map(normalise, named["columns"]))
+    yield from doubles(
+        "interactions", (":".join(sorted(map(normalise, pair))) for pair in options.interactions)
+    )
+    for name in dict.fromkeys(named["interactions"]):
+        if not spelt(name, _covariates(options, data)):
+            yield f"interactions names {name!r}, which is not in the model itself; add it there"
+    for key, offset in offsets.items():
+        if offset and not data.columns[spelt(offset, data.columns) or ""].range:
+            yield f"{key} is {offset!r}, which is no column of numbers; give one with a range"
+    for name, category in options.reference.items():
+        listed = data.columns[spelt(name, data.columns) or ""].categories
+        if listed is None:
+            yield f"reference names {name!r}, which has no categories; remove it"
+        elif not spelt(category, listed):
+            yield f"reference gives {name!r} the category {category!r}; use {listing(listed)}"
+
+
+def _covariates(options: RegressionOptions, data: Data) -> list[str]:
+    """In name order, since parties whose studies agree may list the columns in any."""
+    if options.columns:
+        return sorted(spelt(name, data.columns) or name for name in options.columns)
+    offsets = [name for name in (options.offset, options.exposure) if name]
+    return sorted(name for name in data.columns if not spelt(name, offsets))
+
+
+def references(options: RegressionOptions, data: Data) -> dict[str, str]:
+    """For each column of categories in the model, the one that the others are compared with."""
+    chosen = {spelt(name, data.columns): category for name, category in options.reference.items()}
+    return {
+        name: spelt(chosen.get(name, listed[0]), listed) or listed[0]
+        for name in _covariates(options, data)
+        if (listed := data.columns[name].categories)
+    }
+
+
+def _factors(options: RegressionOptions, data: Data) -> dict[str, list[Factor]]:
+    factors = {name: [Factor(name)] for name in _covariates(options, data)}
+    for name, reference in references(options, data).items():
+        listed = data.columns[name].categories or ()
+        factors[name] = [Factor(name, category) for category in listed if category != reference]
+    return factors
+
+
+def _products(options: RegressionOptions, data: Data) -> list[list[str]]:
+    both = [[spelt(name, data.columns) or name for name in each] for each in options.interactions]
+    return [*([name] for name in _covariates(options, data)), *both]
+
+
+def formula(terms: Terms, link: Literal["identity", "logit", "log"]) -> Formula:
+    """Each column's own terms, and then the interactions'."""
+    options, data = terms.options, terms.data
+    factors = _factors(options, data)
+    products = (itertools.product(*map(factors.__getitem__, n)) for n in _products(options, data))
+    offset, exposure = (n and spelt(n, data.columns) for n in (options.offset, options.exposure))
+    return Formula(tuple(itertools.chain.from_iterable(products)), link, offset, exposure)
+
+
+def steps(
+    terms: Terms, *, intercept: bool, site_baselines: bool, checks: Summand, also: str
+) -> list[Step]:
+    """`cohort` and `newton`. Without DP the second also sums `checks`, which `also` describes."""
+    own = terms.formula
+    assert own is not None
+    if terms.private:
+        return _noisy_steps(terms, own, site_baselines=site_baselines)
+    sites, count, columns = len(terms.sites), len(own.terms), len(own.columns)
+    cells, size = len(cells_of(own, terms.data)), count + (intercept and not site_baselines)
+    cohort = [
+        Summand("flow", (FLOW_COUNTS,), kind="count"),
+        Summand("gaps", (2, columns), kind="count"),
+        Summand("misfits", (columns, len(study.CELL_KINDS)), kind="count"),
+        Summand("cells", (cells, 3), kind="count"),
+        Summand("losses", (cells, columns), kind="count"),
+        exact_summand("moments", (count + 2, 3), sites),
+    ]
+    newton = [
+        exact_summand("log_likelihood", (1,), sites),
+        exact_summand("gradient", (size,), sites),
+        exact_summand("hessian", (math.comb(size + 1, 2),), sites),
+        exact_summand("fourth_moments", (count,), sites),
+        checks,
+    ]
+    meaning = "the log-likelihood, its gradient and its Hessian, the terms' fourth moments, "
+    if terms.options.errors == "robust":
+        products = math.comb(count + intercept + 1, 2)
+        newton.append(exact_summand("score_products", (products,), sites))
+        meaning += "the products of each patient's or row's gradient, "
+    if intercept and site_baselines:
+        newton.append(exact_summand("pooled", (count + 2,), sites))
+        meaning += "the residuals under one intercept for all sites, "
+    coarse = Field("coarse", "whether to blur this sum more than usual", (), "uint8", high=1)
+    return [
+        Step(
+            "cohort",
+            "counts of patients, of sites with rows and of missing values, the terms' and the "
+            "outcome's moments, and each category's patients and events",
+            cohort,
+            rounds=study.first_rounds(terms),
+        ),
+        Step("newton", f"{meaning}and {also}", newton, fields=[coarse] * site_baselines),
+    ]
+
+
+def baseline_size(data: Data) -> int:
+    """Under DP, a site's own parameters: a level and, with several time bins, a trend."""
+    return 2 if len(data.time_bins) > 1 else 1
+
+
+def _noisy_steps(terms: Terms, own: Formula, *, site_baselines: bool) -> list[Step]:
+    levels = baseline_size(terms.data)
+    size = len(own.terms) + max(1, len(terms.data.time_bins)) - levels
+    cohort = Release("cohort", "counts of rows, and the mean outcome", sensitivity=2.0, share=0.03)
+    gradient = Release("gradient", "the weighted gradient", sensitivity=1.0)
+    hessian = Release("hessian", "the weighted Hessian", sensitivity=1.0, share=0.25)
+    spread = Release(
+        "spread", "the residuals' spread", sensitivity=math.hypot(*SPREAD_UNITS), share=0.06
+    )
+    share = 0.03 if site_baselines else 0.1
+    pooled = Release("pooled", "one baseline for all sites", sensitivity=2**0.5, share=share)
+    baseline = Release(
+        "baseline",
+        "the site's own baseline and means, which stay with it",
+        sensitivity=2**0.5,
+        share=0.17,
+        local=True,
+    )
+    fields = [
+        Field("parameters", "the coefficients, as the fit holds them", (size,), "float64"),
+        Field("levels", "one baseline for all sites", (levels,), "float64"),
+        Field("centres", "the terms' means about that baseline", (levels, size), "float64"),
+        Field("whitening", "a matrix that decorrelates the terms", (size, size), "float64"),
+        Field("limits", "how much one row may weigh", (5,), "float64", low=1e-50, high=1e50),
+        Field("dispersion", "the residuals' variance", (), "float64", low=1e-100, high=1e100),
+    ]
+    newton = noisy_step(
+        "newton",
+        "the gradient and the Hessian of the log-likelihood, the residuals' spread, and the "
+        "residuals under one baseline for all sites",
+        (gradient, (size,)),
+        (hessian, (size, size)),
+        (spread, (5,)),
+        (pooled, (levels, 1 + levels + size)),
+        fields=fields,
+    )
+    return [
+        noisy_step(
+            "cohort",
+            "counts of rows that are used, left out and out of range, their outcomes and exposures",
+            (cohort, (5 + len(own.columns),)),
+            rounds=study.first_rounds(terms),
+        ),
+        replace(newton, releases=[*newton.releases, *[baseline] * site_baselines]),
+    ]
+
+
+def description(terms: Terms) -> Iterator[str]:
+    """The model's terms, and what else all regressions state on the page that a site signs."""
+    own, options = terms.formula, terms.options
+    assert own is not None
+    yield f"The model's terms are: {', '.join(own.names)}."
+    if chosen := references(options, terms.data):
+        listed = ", ".join(Factor(*each).name for each in chosen.items())
+        yield f"The reference categories are: {listed}."
+    if own.offset:
+        yield f"{own.offset!r} is an offset."
+    if own.exposure:
+        yield f"The logarithm of {own.exposure!r} is an offset."
+    if options.ridge:
+        yield f"The coefficients have a ridge penalty of {options.ridge:g}."
+    if options.errors == "robust":
+        yield "The standard errors are robust."
+    yield "A row that lacks the outcome, or any of the model's values, is left out."
+    if not terms.private:
+        yield f"A term that rests on fewer than {terms.privacy.min_cell} patients is refused."
+
+
+def warnings(terms: Terms) -> Iterator[str]:
+    """For `plan`, `audit` and the report."""
+    if not terms.private:
+        yield (
+            "The sums hold the pooled cross-products of all terms and the outcome. So a "
+            "coordinator that goes on past a small category learns its patients' values."
+        )

@@ -1,0 +1,81 @@
+"""What the study alone says of the terms' scales, from which a fit under DP starts.
+
+An interaction such as age × stage is nearly collinear with stage, since ages are far from 0. So
+the scales here are those of products of centred columns, which are nearly uncorrelated.
+"""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+from scipy.linalg import block_diag
+
+from secure_fed.analyses.inference.baseline import TimeBases
+from secure_fed.analyses.inference.interactions import at_values
+from secure_fed.analyses.inference.likelihood import Likelihood
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.plan.formula import Factor, is_indicator, range_of
+
+_OF_A_CATEGORY = 0.45  # the usual standard deviation of a yes or no
+
+
+class Scales:
+    """Matrices are over the shared shape of the hazard, if there is one, and then the terms."""
+
+    def __init__(self, likelihood: Likelihood) -> None:
+        self._formula, data = likelihood.formula, likelihood.data
+        self._shared = TimeBases.of(data).shared
+        names = {factor.column for term in self._formula.terms for factor in term}
+        columns = {name: data.columns[name] for name in names}
+        self._numbers = {
+            name: self._formula.terms.index((Factor(name),))
+            for name, column in columns.items()
+            if not column.categories and not is_indicator((Factor(name),), data)
+        }
+        self._centres = {
+            name: 1 / len(column.categories) if column.categories else sum(range_of(column)) / 2
+            for name, column in columns.items()
+        }
+        self._spreads = dict.fromkeys(names, _OF_A_CATEGORY) | {
+            name: float(np.ptp(range_of(columns[name]))) / 4 for name in self._numbers
+        }
+
+    @property
+    def means(self) -> Floats:
+        """A guess at each term's mean."""
+        terms = self._formula.terms
+        return np.array([math.prod(self._centres[f.column] for f in term) for term in terms])
+
+    def covariance(self) -> Floats:
+        """A guess at the covariance of the terms."""
+        steps = self._steps(self._centres, self._spreads)
+        return np.asarray(block_diag(np.eye(self._shared.shape[1]), steps.T @ steps))
+
+    def categories(self, means: Floats, covariance: Floats) -> Floats:
+        """Rows that each say how the terms differ in one category, or in one time bin.
+
+        Where the category has an interaction with a number, another row says how they differ at
+        one standard deviation of that number. `means` and `covariance` are the latest estimates.
+        """
+        terms, first = self._formula.terms, self._shared.shape[1]
+        deviations = np.sqrt(np.diag(covariance))[first:]
+        centres = {name: means[place] for name, place in self._numbers.items()}
+        spreads = {name: deviations[place] for name, place in self._numbers.items()}
+        steps = self._steps(centres, dict.fromkeys(self._spreads, 1.0) | spreads)
+        crossed = [tuple(factor.column for factor in term) for term in terms]
+        rows = []
+        for names in dict.fromkeys(each for each in crossed if set(each) - self._numbers.keys()):
+            own = steps[[each == names for each in crossed]]
+            own = np.vstack([own, np.zeros(len(terms))])  # the last is the reference category
+            rows += list(own - own.mean(0))
+        bins = self._shared if first else np.zeros((0, 0))
+        return np.asarray(block_diag(bins, np.reshape(rows, (-1, len(terms)))))
+
+    def _steps(self, centres: Mapping[str, float], spreads: Mapping[str, float]) -> Floats:
+        """For each term, how all terms change as its product of centred columns does."""
+        return np.array(
+            [
+                at_values(self._formula, term, centres) * math.prod(spreads[f.column] for f in term)
+                for term in self._formula.terms
+            ]
+        )

@@ -1,0 +1,51 @@
+"""The rules of a study that all analyses have in common."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from secure_fed.methods import Draft, Release, Step, Summand, Terms
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.spelling import normalise
+
+SPARE_ROUNDS = 4  # without DP, for sums that are spent when a site drops out
+CELL_KINDS = ("Unlisted category", "Outside its range", "Censored")
+
+
+def every_site(draft: Draft) -> dict[str, Any]:
+    """The default that puts all sites in every sum."""
+    sites = draft["sites"]
+    return {"aggregation.threshold": len(sites) if isinstance(sites, dict) else 0}
+
+
+def threshold_conflicts(draft: Draft) -> Iterator[str]:
+    """Nearly the same sum is repeated, so one without a site would give that site's part away."""
+    sites, threshold = len(draft["sites"]), draft["aggregation.threshold"]
+    if threshold < sites and not draft.private:
+        yield (
+            f"aggregation.threshold is {threshold}, but without DP {draft['method']} needs all "
+            f"{sites} sites in every sum, or a staged dropout would show one site's totals; "
+            "remove it, or set privacy.epsilon"
+        )
+
+
+def first_rounds(terms: Terms) -> tuple[int, ...]:
+    """For a sum that is needed once. Under DP a spare would cost its share of ε."""
+    return tuple(range(1, 1 + min(terms.rounds, 1 if terms.private else 1 + SPARE_ROUNDS)))
+
+
+def data_of(draft: Draft) -> Data:
+    """The `[data]` of a study whose keys have been checked."""
+    return Data.model_validate(draft["data"])
+
+
+def spelt(name: str, known: Iterable[str]) -> str | None:
+    """The one among `known` that is `name`, ignoring case and spacing."""
+    return next((each for each in known if normalise(each) == normalise(name)), None)
+
+
+def noisy_step(
+    name: str, meaning: str, *totals: tuple[Release, tuple[int, ...]], **more: Any
+) -> Step:
+    """A step under DP that sends the totals of these releases, with these shapes, as they are."""
+    sums = [Summand(release.name, shape, kind="total") for release, shape in totals]
+    return Step(name, meaning, sums, releases=[release for release, _ in totals], **more)

@@ -1,0 +1,52 @@
+"""The cohort's statistics, before any are suppressed."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.statistics.variables import Variables
+from secure_fed.methods import Result
+
+QUARTILES = np.array([0.25, 0.5, 0.75])
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The first axis is `Variables.headings`, and the second a number or a column's categories.
+
+    What is unknown is NaN.
+    """
+
+    rows: Floats
+    categories: Mapping[str, Floats]
+    counts: Floats
+    means: Floats
+    deviations: Floats
+    quartiles: Floats
+    ends: Floats  # (numbers, 2): between them lie nearly all rows
+    notes: Sequence[Result]
+    ones: Floats  # for a number that is always 0 or 1, how often it is 1
+    is_thin: NDArray[np.bool_] | None = None  # all but a few patients share one or two values
+    noise_in_means: Floats | None = None  # its standard deviation
+    noise: float = 0.0  # the same, in a count of all rows
+
+
+def with_overall(by_group: Floats) -> Floats:
+    """From a first axis of groups to one of headings."""
+    return np.concatenate([by_group.sum(0)[None], by_group]) if len(by_group) > 1 else by_group
+
+
+def by_column(of: Variables, levels: Floats) -> dict[str, Floats]:
+    """Part the second axis, which has every column's categories."""
+    ends = np.cumsum([len(listed) for listed in of.categories.values()], dtype=int)
+    return dict(zip(of.categories, np.split(levels, ends, 1), strict=False))
+
+
+def edges_of(intervals: Floats, bins: int) -> Floats:
+    """Cut each interval, a pair on the last axis, into equal bins."""
+    low, high = intervals[..., :1], intervals[..., 1:]
+    with np.errstate(all="ignore"):
+        return low + (high - low) * (np.arange(bins + 1) / bins)

@@ -1,0 +1,64 @@
+"""The declaration of an analysis: a computation on tables that trains no network."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from secure_fed.plan.declaration import Declaration
+from secure_fed.plan.steps import Step
+from secure_fed.plan.terms import Terms
+from secure_fed.study.keys.settings import NETWORK_SECTIONS, Evaluation, Settings
+
+
+@dataclass(frozen=True)
+class Analysis(Declaration):
+    """An analysis says what a site's rows add to each sum, and has a solver for the totals.
+
+    `steps` declares the sums. `site` is a subclass of `SiteHalf`, which gets a table's values in
+    their own units, with no row held out. `solver` names a subclass of `analyses.solver.Solver`.
+    An analysis from outside has no solver, and gives a `coordinator` of its own.
+    """
+
+    sections, scales_values, verb = (), False, "run"
+    policy_key = "min_cell"
+    bases = (
+        "secure_fed.runtime.site_half:SiteHalf",
+        "secure_fed.runtime.coordinator_half:CoordinatorHalf",
+    )
+
+    coordinator: type | str = "secure_fed.analyses.solver:SolvingCoordinator"
+    solver: str = field(default="", kw_only=True)  # as "module:Class"
+
+    def study_conflicts(self, settings: Settings) -> Iterator[str]:
+        if (kind := settings.data.kind) != "table":
+            yield f"method {self.name} works on tables, and data.kind is {kind}; use another method"
+        if settings.target and settings.target.adapt:
+            yield "target.adapt relabels the target for a network's head of classes; remove it"
+
+    def unused_keys(self, settings: Settings, *, is_built_in: bool) -> Iterator[str]:
+        yield from (*NETWORK_SECTIONS, "evaluation.holdout", "privacy.evaluation_share")
+        if is_built_in:  # another's code may read any key
+            yield from ("privacy.refreshes", "privacy.weights_share", "privacy.head_share")
+            yield from ("aggregation.max_weight_ratio", "aggregation.statistics_bound")
+            yield from ("seed", "aggregation.bits")
+
+    def evaluation(self, asked: Evaluation) -> Evaluation:
+        return asked.model_copy(update={"holdout": 0.0})
+
+    def all_steps(self, terms: Terms, own: Sequence[Step]) -> list[Step]:
+        return [replace(step, fields=(*self.own_model(terms), *step.fields)) for step in own]
+
+    def does_the_work(self, step: str, main_step: str, *, is_sum: bool) -> bool:
+        return is_sum  # each of its sums is as needed as another
+
+    def largest_results(self, plan_bytes: int) -> int:
+        return min(2**22 + 512 * plan_bytes, 2**26)  # Table 1 grows with the columns
+
+    def subject(self, terms: Terms) -> str:
+        return self.name
+
+    def work(self, terms: Terms, sites: str, rounds: str) -> str:
+        fit = f"fit a regression for {terms.task.outcome}"
+        return (
+            f"Together, {sites} {fit if terms.formula else 'analyse their tables'}. They use "
+            f"the method {self.name}, for at most {rounds}."
+        )

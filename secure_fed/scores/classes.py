@@ -1,0 +1,164 @@
+"""Scores of classes: from rows with their probabilities, or from counts of rows in bins."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from secure_fed.plan.scores import Scores
+from secure_fed.scores import ROUND_RISKS
+from secure_fed.scores.sample import Sample, ScoreSheet, within_unit
+
+_POINTS_OF_A_CURVE = 100
+_CALIBRATION_BINS = 10
+
+
+def one_hot(labels: Tensor, classes: int) -> Tensor:
+    """Unlike torch's, it raises on no label, so no row can make a site refuse."""
+    return labels[:, None] == torch.arange(classes, device=labels.device)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """How many rows with and without the outcome have each predicted `risk`, which rises.
+
+    With `cuts`, the risks are the middles of the bins between those.
+    """
+
+    risk: Tensor
+    negative: Tensor
+    positive: Tensor
+    cuts: Sequence[float] | None = None
+
+    @classmethod
+    def of_rows(cls, risk: Tensor, y: Tensor, weights: Tensor) -> "Ranking":
+        """`y` is 0, 1, or NaN for a row that is to be left out."""
+        distinct, places = torch.unique(risk.double(), return_inverse=True)
+        zeros = torch.zeros_like(distinct)
+        negative, positive = (zeros.index_add(0, places, weights * (y == c)) for c in (0, 1))
+        return cls(distinct, negative, positive)
+
+    @classmethod
+    def of_bins(cls, histogram: Tensor, cuts: Sequence[float]) -> "Ranking":
+        """`histogram` is (2, bins). An outer bin is wide, and its rows lie near its inner end."""
+        edges = torch.tensor([0, *cuts, 1], dtype=torch.float64)
+        middles = (edges[:-1] + edges[1:]) / 2
+        middles[0] = middles[0].clamp(min=cuts[0] / (2 - cuts[0]))
+        middles[-1] = middles[-1].clamp(max=2 * cuts[-1] / (1 + cuts[-1]))
+        return cls(middles, histogram[0], histogram[1], cuts)
+
+    def auc(self) -> Tensor:
+        """The chance that a positive row outranks a negative one; a tie counts a half."""
+        below = self.negative.cumsum(0) - self.negative / 2
+        return self.positive @ below / (self.positive.sum() * self.negative.sum())
+
+    def auprc(self) -> Tensor:
+        """Average precision. A bin's rows take the precision at its middle."""
+        positive, both = self.positive.flip(0), (self.positive + self.negative).flip(0)
+        found, called = positive.cumsum(0), both.cumsum(0)
+        if self.cuts is not None:
+            found, called = found - (positive - 1) / 2, called - (both - 1) / 2
+        return positive @ (found / called.clamp(min=0.5)).clamp(0, 1) / positive.sum()
+
+    def brier(self) -> Tensor:
+        """The mean squared gap between the risk and the outcome."""
+        gaps = self.negative @ self.risk.square() + self.positive @ (1 - self.risk).square()
+        return gaps / (self.positive + self.negative).sum()
+
+    def confusion(self, threshold: float) -> Tensor:
+        """[true][called], where a risk of `threshold` or more is called positive."""
+        called = (self.risk >= threshold).double()
+        return torch.stack([self.negative, self.positive]) @ torch.stack([1 - called, called], 1)
+
+    def has_cut(self, threshold: float) -> bool:
+        """Whether it is known which rows reach this risk."""
+        return self.cuts is None or threshold in self.cuts
+
+
+def add_ranking(found: ScoreSheet, ranking: Ranking, threshold: float) -> None:
+    """All that two classes have beyond accuracy."""
+    sample, (negatives, positives) = found.sample, (ranking.negative.sum(), ranking.positive.sum())
+    found.update({"events": max(0, round(float(positives.detach())))})
+    if ranking.has_cut(threshold):
+        add_calls(found, ranking.confusion(threshold), threshold)
+    if sample.is_clear(negatives + positives):  # DP's wide bins bias it, so it has no interval
+        found.add("brier", ranking.brier(), interval=not sample.noise)
+    found.update({"calibration": calibration(sample, ranking)})
+    if negatives <= 0 or positives <= 0:
+        return
+    is_clear = sample.is_clear(negatives) and sample.is_clear(positives)
+    found.add("auc", ranking.auc(), interval=is_clear)
+    if sample.noise and "auc" in found.intervals:  # the pairs in one bin may all be in order
+        tied = ranking.positive.clamp(min=0) @ ranking.negative.clamp(min=0)
+        gain = float((tied / (2 * positives * negatives)).detach())
+        found.intervals["auc"][1] = within_unit(found.intervals["auc"][1] + gain)
+    if is_clear:
+        found.add("auprc", ranking.auprc(), interval=not sample.noise)
+        found.update({"roc": _roc(ranking), "thresholds": _by_threshold(ranking)})
+
+
+def add_calls(found: ScoreSheet, confusion: Tensor, threshold: float) -> None:
+    """The shares of right calls, given the confusion matrix at that threshold."""
+    found.update({"threshold": threshold})
+    for name, label in (("specificity", 0), ("sensitivity", 1)):
+        found.add_share(name, confusion[label, label], confusion[label].sum())
+    for name, label in (("npv", 0), ("ppv", 1)):
+        found.add_share(name, confusion[label, label], confusion[:, label].sum())
+
+
+def add_confusion(found: ScoreSheet, confusion: Tensor) -> None:
+    """Noised counts may be negative. They are summed as they are, so that the noise cancels."""
+    rows, totals = confusion.sum(), confusion.sum(1)
+    found.add("accuracy", confusion.trace() / rows, interval=False)
+    found.add_share("accuracy", confusion.trace(), rows)
+    recalls = (confusion.diag()[totals > 0] / totals[totals > 0]).clamp(0, 1)
+    found.add("balanced_accuracy", recalls.mean(), interval=not found.sample.noise)
+    found.update({"confusion": confusion.detach().round().long().clamp(min=0).tolist()})
+
+
+def add_labels(found: ScoreSheet, rankings: dict[str, Ranking], threshold: float) -> None:
+    """Add each label's own scores, and their means over the labels that have them."""
+    sample, by_label = found.sample, {}
+    for name, ranking in rankings.items():
+        add_ranking(own := ScoreSheet(sample), ranking, threshold)
+        rows = max(0, round(float((ranking.negative + ranking.positive).detach().sum())))
+        by_label[name] = Scores(rows, **own.keys)
+    for name in ("auc", "auprc", "brier"):
+        known = [label for label, scores in by_label.items() if getattr(scores, name) is not None]
+        if known:
+            each = torch.stack([getattr(rankings[label], name)().clamp(0, 1) for label in known])
+            # Counts that are not in groups do not show which labels one row has.
+            found.add(name, each.mean(), interval=not sample.is_counts)
+    found.update({"by_label": by_label})
+
+
+def calibration(sample: Sample, ranking: Ranking) -> list[list[float]]:
+    """By tenths of the rows; under DP, by those bins that stand clear of the noise."""
+    positive, both = ranking.positive.detach(), (ranking.positive + ranking.negative).detach()
+    places = torch.arange(len(both))
+    if not sample.noise:
+        middles = (both.cumsum(0) - both / 2) / both.sum().clamp(min=1)
+        places = (middles * _CALIBRATION_BINS).long().clamp(0, _CALIBRATION_BINS - 1)
+    sums = torch.stack([torch.bincount(places, v) for v in (ranking.risk * both, positive, both)])
+    least = 5 * sample.noise
+    return [[p / n, within_unit(hits / n), n] for p, hits, n in sums.T.tolist() if n > least]
+
+
+def _roc(ranking: Ranking) -> list[list[float]]:
+    counts = torch.stack([ranking.negative, ranking.positive], 1).detach().flip(0).cumsum(0)
+    rates = (counts / counts[-1]).clamp(0, 1).cummax(0).values
+    wanted = torch.linspace(0, 2, _POINTS_OF_A_CURVE, dtype=torch.float64)
+    places = torch.searchsorted(rates.sum(1), wanted).clamp(max=len(rates) - 1)
+    return [[0.0, 0.0], *rates[places.unique()].round(decimals=4).tolist()]  # type: ignore[no-untyped-call]
+
+
+def _by_threshold(ranking: Ranking) -> list[list[float]]:
+    """At the round risks that divide the rows."""
+    found = []
+    for threshold in filter(ranking.has_cut, ROUND_RISKS):
+        confusion = ranking.confusion(threshold).detach()
+        specificity, sensitivity = (confusion.diag() / confusion.sum(1)).clamp(0, 1).tolist()
+        if min(sensitivity, specificity) > 0.05:
+            found.append([threshold, sensitivity, specificity])
+    return found

@@ -1,0 +1,152 @@
+"""Scores with 95% intervals, by the infinitesimal jackknife.
+
+Every score is a smooth function of some totals that does not change when they are all scaled. Its
+gradient gives each independent unit's influence, and the influences' squares add up to its
+variance. For an AUC that is DeLong's estimate and, with patients as the units, Obuchowski's.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from scipy.special import expit, logit, stdtrit
+from torch import Tensor
+
+from secure_fed.plan.scores import SHARES
+
+_CLEAR_OF_NOISE = 3.0  # standard deviations
+_LEAST_UNITS, _LEAST_FREEDOM = 3, 8
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The `totals` from which scores are computed, and how they would vary in another sample.
+
+    `influences` maps a score's gradient to those of so many independent `units`, each of which
+    `repeats`. With no units, there is no interval.
+    `noise` is the standard deviation of DP's noise on each total.
+    """
+
+    totals: Tensor
+    influences: Callable[[Tensor], Tensor]
+    units: float
+    noise: float = 0.0
+    _: KW_ONLY
+    repeats: Tensor | float = 1.0
+    is_counts: bool = False  # all that is known of how they vary is that they are counts
+    is_binomial: bool = False  # each row is a unit, and there is no noise
+
+    def __post_init__(self) -> None:
+        self.totals.requires_grad_()
+
+    @classmethod
+    def of_rows(cls, rows: int, patients: Tensor | None) -> "Sample":
+        """Each row's weight, which is 1."""
+        ones = torch.ones(rows, dtype=torch.float64)
+        if patients is None:
+            return cls(ones, lambda g: g, rows, is_binomial=True)
+        distinct, whose = torch.unique(patients, return_inverse=True)
+        return cls(ones, lambda g: torch.bincount(whose, g), len(distinct))
+
+    @classmethod
+    def of_groups(cls, groups: Tensor) -> "Sample":
+        """The sum over the first axis, whose entries are independent."""
+        flat = groups.flatten(1)
+        units = int(flat.any(1).sum())
+        return cls(groups.sum(0), lambda g: flat @ g.flatten(), units)
+
+    @classmethod
+    def of_counts(cls, counts: Tensor, noise: float, *, independent: bool = True) -> "Sample":
+        """Each unit adds at most 1 to the counts in all. If it is split, the variance errs high."""
+        likely = counts.clamp(min=0)
+        units = (math.inf if noise else float(likely.sum())) if independent else 0
+        is_binomial = independent and not noise
+        totals = counts.clone()
+        return cls(
+            totals,
+            lambda g: g,
+            units,
+            noise,
+            repeats=likely,
+            is_counts=True,
+            is_binomial=is_binomial,
+        )
+
+    def is_clear(self, total: Tensor) -> bool:
+        """Whether a sum of some totals is above zero, by more than noise would put it."""
+        return float(total.detach()) > _CLEAR_OF_NOISE * self.noise_of(total)
+
+    def noise_of(self, score: Tensor) -> float:
+        """The standard deviation that DP's noise gives a function of the totals."""
+        return self.noise and self.noise * float(self._gradient(score).norm())
+
+    def interval(self, name: str, score: Tensor) -> list[float] | None:
+        """On a scale that respects the score's limits. None if the sample cannot give one."""
+        if self.units < _LEAST_UNITS:
+            return None
+        gradient, value = self._gradient(score), float(score.detach())
+        squares = self.influences(gradient).square()
+        variance = float((self.repeats * squares).sum()) / (1 - 1 / self.units)
+        variance += self.noise**2 * float(gradient.square().sum())
+        if not 1e-24 * value**2 < variance < math.inf:
+            return None
+        freedom = min(self.units - 1, 1e9)
+        if (
+            name not in SHARES
+        ):  # a few units, such as the rare positive ones, may carry the variance
+            unsure = float((self.repeats * (squares / variance).square()).sum())
+            freedom = min(freedom, max(_LEAST_FREEDOM, 3 / max(unsure, 1e-9)))
+        reach = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+        if self.noise:  # it is as large at 0 and 1 as anywhere, so the plain scale fits
+            return [within_unit(value - reach), within_unit(value + reach)]
+        if name in ("rmse", "mae"):
+            return _about(value, reach)
+        if name == "r2":
+            return [1 - end for end in reversed(_about(1 - value, reach))]
+        if not 1e-9 < value < 1 - 1e-9:
+            return None
+        reach /= value * (1 - value)
+        return [float(expit(logit(value) + sign * reach)) for sign in (-1, 1)]
+
+    def _gradient(self, score: Tensor) -> Tensor:
+        return torch.autograd.grad(score, self.totals, retain_graph=True)[0]
+
+
+class ScoreSheet:
+    """Collects keys of `Scores`."""
+
+    def __init__(self, sample: Sample) -> None:
+        self.sample, self.intervals = sample, dict[str, list[float]]()
+        self.keys: dict[str, Any] = {"intervals": self.intervals}
+
+    def add(self, name: str, score: Tensor, *, interval: bool = True) -> None:
+        """A score that is not finite is left out."""
+        if math.isfinite(value := float(score.detach())):
+            self.keys[name] = value if name in ("rmse", "mae", "r2") else within_unit(value)
+            if interval and (ends := self.sample.interval(name, score)):
+                self.intervals[name] = ends
+
+    def add_share(self, name: str, hits: Tensor, trials: Tensor) -> None:
+        """Where all or none are hits, it has Clopper and Pearson's interval."""
+        if not self.sample.is_clear(trials):
+            return
+        self.add(name, hits / trials)
+        if self.sample.is_binomial and self.keys[name] in (0, 1):
+            end = 0.025 ** (1 / float(trials.detach()))
+            self.intervals[name] = [end, 1.0] if self.keys[name] else [0.0, 1 - end]
+
+    def update(self, keys: Mapping[str, Any]) -> None:
+        """Plain values."""
+        self.keys |= keys
+
+
+def within_unit(value: float) -> float:
+    """Noise can take a share below 0 or above 1."""
+    return min(1.0, max(0.0, value))
+
+
+def _about(value: float, reach: float) -> list[float]:
+    factor = math.exp(min(reach / value, 50))
+    return [value / factor, value * factor]

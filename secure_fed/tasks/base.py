@@ -1,0 +1,197 @@
+"""What every task must say: about its keys, labels, head, loss, scores and words."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from secure_fed.tasks.deferred import torch
+from secure_fed.tasks.head import Head, LinearHead
+from secure_fed.tasks.score_table import ScoreTable
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from secure_fed.data.labels import LabelCells
+    from secure_fed.plan.terms import Terms
+    from secure_fed.scores.sample import ScoreSheet
+    from secure_fed.study.keys.data_keys import Data
+
+UNLABELLED = -1  # in the place of a class's number
+FEW_OUTSIDE = 9  # a drafted range may leave out so many patients at each end
+
+
+class Task(ABC):
+    """What a study predicts. An instance belongs to one study's `[data]` section.
+
+    In its methods, `y` is a batch of labels as they were read, `outputs` is what the head gives
+    for a batch, and `p` is what `predictions` gives.
+    """
+
+    name: ClassVar[str]
+    needed_keys: ClassVar[tuple[str, ...]] = ()  # of `[data]`
+    optional_keys: ClassVar[tuple[str, ...]] = ()
+    # The fields of `Scores` by which the rounds are followed, with the chief one first.
+    headline: ClassVar[tuple[str, ...]]
+    # Whether a label is the number of one class. Class folders, pseudo-labels, balanced classes
+    # and adaptation to a target all need that.
+    has_classes: ClassVar[bool] = False
+    predicts_probabilities: ClassVar[bool] = True
+    # The default rate for a head on frozen features. Momentum SGD is stable while the rate, times
+    # the loss's curvature, times the features' squared length of 16, stays under 3.8.
+    head_rate: ClassVar[float] = 0.1
+    counts_each_row_once: ClassVar[bool] = False  # a row adds 1 to one cell of the score table
+    table_has_counts: ClassVar[bool] = True
+    unscorable: ClassVar[str] = "these rows' labels do not vary"  # why a chief score is missing
+
+    def __init__(self, data: Data) -> None:
+        self.data = data
+
+    def conflicts(self) -> Iterator[str]:
+        """Yield what is wrong with the task's own keys, each as a cause, a semicolon and a fix."""
+        if self.data.kind == "table" and "label" in self.optional_keys and self.data.label is None:
+            yield "data.label is missing; name the table's label column"
+
+    # Labels
+
+    @property
+    def label_shape(self) -> tuple[int, ...]:
+        """The shape of one row's label."""
+        return ()
+
+    @property
+    def label_form(self) -> str:
+        """What a Dataset or an array must give as one row's label, for an error's message."""
+        return "one finite number"
+
+    def no_labels(self, rows: int) -> Tensor:
+        """Return the labels of rows that have none."""
+        return torch.full((rows, *self.label_shape), torch.nan, dtype=torch.float64)
+
+    @abstractmethod
+    def read_labels(self, cells: LabelCells) -> NDArray[Any]:
+        """Return the labels of some rows of a table."""
+
+    def lacks_label(self, y: Tensor) -> Tensor:
+        """Return which rows count as unlabelled, given their labels as (rows, values)."""
+        return y.isnan().any(1)
+
+    def accepts(self, y: Tensor) -> bool:
+        """Return whether labels from a Dataset or an array, as (rows, values), are all possible."""
+        return True
+
+    def label_warnings(self, y: Tensor) -> Iterator[str]:
+        """Yield each sign that a network cannot learn a site's labels as the study has them."""
+        yield from ()
+
+    def check_learnable(self, labels: Sequence[Tensor]) -> None:  # noqa: B027
+        """Raise `InputError` if a network can learn nothing from all the sites' labels."""
+
+    @abstractmethod
+    def made_up_labels(self, rows: int) -> Tensor:
+        """Return labels on which a method can be tried without data."""
+
+    # The head and its loss
+
+    @property
+    @abstractmethod
+    def outputs(self) -> int:
+        """The number of values that the head gives for one row."""
+
+    @property
+    def head(self) -> Head:
+        """The form of the head."""
+        return LinearHead(self.outputs)
+
+    def first_head(self, random: Tensor) -> Tensor:
+        """Return the head from which training starts, given a random one."""
+        return random
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """Return the mean of the rows' losses, each of which depends on its own row alone."""
+
+    def link(self, outputs: Tensor) -> Tensor:
+        """Return what a finished model gives when it is called: by default, the logits."""
+        return outputs
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor) -> Tensor:
+        """Return the numbers that `predict` writes and that are scored, as (rows, columns)."""
+
+    # Scores
+
+    @property
+    def expected_scores(self) -> tuple[str, ...]:
+        """The scores whose absence a report points out."""
+        return self.headline
+
+    @abstractmethod
+    def score_rows(self, sheet: ScoreSheet, p: Tensor, y: Tensor, threshold: float) -> None:
+        """Add to the sheet the exact scores of rows that are at hand."""
+
+    @abstractmethod
+    def score_table(self, terms: Terms) -> ScoreTable:
+        """Return the table that the sites sum over held-out rows, from public values alone."""
+
+    @abstractmethod
+    def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Return for each row a one-hot line of the table, and the values that it adds there."""
+
+    @abstractmethod
+    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
+        """Add to the sheet the scores that its summed table shows. Return the number of rows."""
+
+    # Predictions as text, and words for plans and reports
+
+    @property
+    def output_names(self) -> Sequence[str]:
+        """The classes or labels that the outputs stand for, if they have names."""
+        return ()
+
+    @property
+    def has_threshold(self) -> bool:
+        """Whether a row is called positive by its predicted risk."""
+        return False
+
+    @property
+    def columns(self) -> list[str]:
+        """The header of `predict`'s file: the columns of `calls`, then those of `predictions`."""
+        return ["prediction"]
+
+    def calls(self, p: Tensor, threshold: float | None) -> list[list[str]]:
+        """Return for each row the cells that `predict` writes before its numbers."""
+        return [[] for _ in p]
+
+    @property
+    def title(self) -> str:
+        """What a model is for, as in "this model is for 3 classes"."""
+        return self.name
+
+    @property
+    def outcome(self) -> str:
+        """What is predicted, as in "a model that predicts the value of 'dose'"."""
+        return f"the value of {self.data.label or 'the label'!r}"
+
+    @property
+    def events_are(self) -> str:
+        """Which rows `Scores.events` counts, as in "12 of them with the event"."""
+        return "with the event"
+
+
+def log_odds(rate: float) -> float:
+    """Return the logit of a probability."""
+    return math.log(rate / (1 - rate))
+
+
+def is_flag(values: Tensor) -> bool:
+    """Return whether every value is 0, 1 or NaN."""
+    return bool(((values == 0) | (values == 1) | values.isnan()).all())
+
+
+def quoted(names: Sequence[str]) -> str:
+    """Return the names in quotes, with commas between them."""
+    return ", ".join(map(repr, names))

@@ -1,0 +1,124 @@
+"""Classification: each row has one of `data.classes`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from secure_fed.tasks.base import UNLABELLED, Task, log_odds, quoted
+from secure_fed.tasks.deferred import F, classes, torch
+from secure_fed.tasks.head import constant_head
+from secure_fed.tasks.score_table import ScoreTable, risk_cuts
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from secure_fed.data.labels import LabelCells
+    from secure_fed.plan.terms import Terms
+    from secure_fed.scores.sample import ScoreSheet
+
+
+class Classification(Task):
+    """A label is an int64: the number of its class, or `UNLABELLED`."""
+
+    name = "classification"
+    needed_keys, optional_keys = ("classes",), ("label", "prevalence")
+    headline = ("accuracy", "auc")
+    has_classes = counts_each_row_once = True
+    head_rate = 0.3  # the curvature of this loss is at most 1/2, and that of others about 1
+
+    def conflicts(self) -> Iterator[str]:
+        if self.data.prevalence and self.outputs > 2:
+            yield f"data.prevalence is for two classes, not {self.outputs}; remove it"
+        yield from super().conflicts()
+
+    def no_labels(self, rows: int) -> Tensor:
+        return torch.full((rows,), UNLABELLED)
+
+    def read_labels(self, cells: LabelCells) -> NDArray[Any]:
+        return cells.classes(cells.columns[0])
+
+    def made_up_labels(self, rows: int) -> Tensor:
+        return torch.arange(rows) % self.outputs
+
+    @property
+    def outputs(self) -> int:
+        return len(self.data.classes)
+
+    def first_head(self, random: Tensor) -> Tensor:
+        if self.data.prevalence is None:
+            return random
+        prior = torch.tensor([-0.5, 0.5]) * log_odds(self.data.prevalence)
+        return random + constant_head(random, prior)
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        return F.cross_entropy(outputs, y)
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return outputs.softmax(1)
+
+    @property
+    def expected_scores(self) -> tuple[str, ...]:
+        return ("accuracy",) if self.outputs > 2 else self.headline
+
+    def score_rows(self, sheet: ScoreSheet, p: Tensor, y: Tensor, threshold: float) -> None:
+        weights, count, predicted = sheet.sample.totals, p.shape[1], p.argmax(1)
+        cells = weights.new_zeros(count * count).index_add(0, y * count + predicted, weights)
+        classes.add_confusion(sheet, cells.view(count, count))
+        if count == 2:
+            classes.add_ranking(sheet, classes.Ranking.of_rows(p[:, 1], y, weights), threshold)
+            return
+        gaps = (p - classes.one_hot(y, count).double()).square().sum(1) / 2  # as with two classes
+        sheet.add("brier", weights @ gaps / weights.sum())
+        confidence = classes.Ranking.of_rows(p.amax(1), predicted == y, weights)
+        sheet.update({"calibration": classes.calibration(sheet.sample, confidence)})
+
+    def score_table(self, terms: Terms) -> ScoreTable:
+        meaning = "counts of outcomes on held-out rows"
+        if self.outputs > 2:
+            return ScoreTable("confusion", meaning, (self.outputs, self.outputs))
+        cuts = risk_cuts(terms, 8, self.data.prevalence or 0.5)
+        return ScoreTable("score_histogram", meaning, (2, len(cuts) + 1), cuts=cuts)
+
+    def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        called = table.binned(p[:, 1]) if table.cuts else classes.one_hot(p.argmax(1), self.outputs)
+        return classes.one_hot(y, self.outputs), called
+
+    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
+        confusion = sheet.sample.totals
+        if table.cuts:
+            ranking = classes.Ranking.of_bins(sheet.sample.totals, table.cuts)
+            classes.add_ranking(sheet, ranking, threshold)
+            confusion = ranking.confusion(0.5)
+        classes.add_confusion(sheet, confusion)
+        return confusion.sum()
+
+    @property
+    def output_names(self) -> Sequence[str]:
+        return self.data.classes
+
+    @property
+    def has_threshold(self) -> bool:
+        return self.outputs == 2
+
+    @property
+    def columns(self) -> list[str]:
+        return ["prediction", *(f"p_{name}" for name in self.data.classes)]
+
+    def calls(self, p: Tensor, threshold: float | None) -> list[list[str]]:
+        chosen = p.argmax(1) if threshold is None else (p[:, 1] >= threshold).long()
+        return [[self.data.classes[number]] for number in chosen.tolist()]
+
+    @property
+    def title(self) -> str:
+        return f"{self.outputs} classes"
+
+    @property
+    def outcome(self) -> str:
+        label = repr(self.data.label) if self.data.label else "a class"
+        return f"{label}, one of {quoted(self.data.classes)}"
+
+    @property
+    def events_are(self) -> str:
+        return f"positive ({self.data.classes[1]})"

@@ -1,0 +1,109 @@
+"""Multilabel classification: any of `data.labels` may apply to a row."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from secure_fed.tasks.base import Task, is_flag, log_odds, quoted
+from secure_fed.tasks.deferred import F, classes, torch
+from secure_fed.tasks.head import constant_head
+from secure_fed.tasks.score_table import ScoreTable, risk_cuts
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from secure_fed.data.labels import LabelCells
+    from secure_fed.plan.terms import Terms
+    from secure_fed.scores.sample import ScoreSheet
+
+
+class Multilabel(Task):
+    """A row's label is a float64 for each of `data.labels`: 0, 1, or NaN if it is unknown."""
+
+    name = "multilabel"
+    needed_keys, optional_keys = ("classes", "labels"), ("positive", "prevalence")
+    headline = ("auc",)
+
+    @property
+    def label_shape(self) -> tuple[int, ...]:
+        return (self.outputs,)
+
+    @property
+    def label_form(self) -> str:
+        return f"{self.outputs} values, each 0, 1 or NaN"
+
+    def read_labels(self, cells: LabelCells) -> NDArray[Any]:
+        return np.stack([cells.flags(name) for name in cells.columns], 1)
+
+    def lacks_label(self, y: Tensor) -> Tensor:
+        return y.isnan().all(1)
+
+    def accepts(self, y: Tensor) -> bool:
+        return is_flag(y)
+
+    def made_up_labels(self, rows: int) -> Tensor:
+        return ((torch.arange(rows)[:, None] + torch.arange(self.outputs)) % 2).double()
+
+    @property
+    def outputs(self) -> int:
+        return len(self.data.labels)
+
+    def first_head(self, random: Tensor) -> Tensor:
+        return random + constant_head(random, log_odds(self.data.prevalence or 0.5))
+
+    def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
+        """A label that a row lacks adds nothing to its loss."""
+        known, wanted = (~y.isnan()).to(outputs), y.nan_to_num().to(outputs)
+        total = F.binary_cross_entropy_with_logits(outputs, wanted, known, reduction="sum")
+        return total / (len(y) * math.sqrt(y.shape[1]))  # so a step's size does not grow with them
+
+    def predictions(self, outputs: Tensor) -> Tensor:
+        return outputs.sigmoid()
+
+    def score_rows(self, sheet: ScoreSheet, p: Tensor, y: Tensor, threshold: float) -> None:
+        pairs = zip(p.T, y.T, strict=True)
+        rankings = [classes.Ranking.of_rows(*pair, sheet.sample.totals) for pair in pairs]
+        classes.add_labels(sheet, dict(zip(self.data.labels, rankings, strict=True)), threshold)
+
+    def score_table(self, terms: Terms) -> ScoreTable:
+        cuts = risk_cuts(terms, 3, self.data.prevalence or 0.2)
+        meaning = "counts of each label's outcomes on held-out rows"
+        shape = 1, self.outputs * 2 * (len(cuts) + 1)
+        return ScoreTable("score_histograms", meaning, shape, math.sqrt(self.outputs), cuts)
+
+    def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        outcomes = torch.stack([y == 0, y == 1], 2)
+        bins = table.binned(p.flatten()).view(*p.shape, len(table.cuts) + 1)
+        only_line = torch.ones(len(y), 1, dtype=torch.bool)
+        return only_line, (outcomes[..., None] & bins[:, :, None]).flatten(1)
+
+    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
+        histograms = sheet.sample.totals.view(self.outputs, 2, -1)
+        rankings = [classes.Ranking.of_bins(histogram, table.cuts) for histogram in histograms]
+        classes.add_labels(sheet, dict(zip(self.data.labels, rankings, strict=True)), threshold)
+        counts = histograms.sum((1, 2))
+        return counts.median() if sheet.sample.noise else counts.max()
+
+    @property
+    def output_names(self) -> Sequence[str]:
+        return self.data.labels
+
+    @property
+    def has_threshold(self) -> bool:
+        return True
+
+    @property
+    def columns(self) -> list[str]:
+        return [f"{kind}_{name}" for kind in ("prediction", "p") for name in self.data.labels]
+
+    def calls(self, p: Tensor, threshold: float | None) -> list[list[str]]:
+        return [list(map(str, row)) for row in (p >= (threshold or 0.5)).long().tolist()]
+
+    @property
+    def outcome(self) -> str:
+        return f"which of {quoted(self.data.labels)} apply"

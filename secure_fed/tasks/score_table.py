@@ -1,0 +1,61 @@
+"""The table that the sites sum over their held-out rows, from which every score follows."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from secure_fed.scores import ROUND_RISKS
+from secure_fed.tasks.deferred import classes, torch
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from secure_fed.plan.terms import Terms
+
+_ROUND_RISKS_UNDER_DP = 7  # each bin brings its own noise
+
+
+@dataclass(frozen=True)
+class ScoreTable:
+    """Each held-out row adds to one line of this table.
+
+    Where rows or cells depend on each other, each row, or each patient, is dealt at random to one
+    of several `groups`, which each have a table. Their spread gives the intervals.
+    """
+
+    name: str
+    meaning: str
+    shape: tuple[int, int]
+    sensitivity: float = 1.0  # under DP, the most in L2 that one row adds
+    cuts: tuple[float, ...] = ()  # between the bins of predicted risk
+    times: tuple[float, ...] = ()  # the ends of the slots of follow-up time
+    bound: float | None = None  # the most in one site's cell, if the cells are not counts
+    groups: int = 1
+
+    def binned(self, risk: Tensor) -> Tensor:
+        """Return a one-hot row for each risk, which marks its bin."""
+        cuts = torch.tensor(self.cuts, dtype=torch.float64)
+        bins = torch.bucketize(risk.nan_to_num().contiguous(), cuts, right=True)
+        return classes.one_hot(bins, len(cuts) + 1)
+
+
+def risk_cuts(terms: Terms, parts: int, typical: float) -> tuple[float, ...]:
+    """Return the cuts between the bins of predicted risk, with any threshold of calls among them.
+
+    Each gap between round risks is cut into `parts`. Under DP only the round risks around the
+    `typical` one are used.
+    """
+    wanted = (0.5, terms.evaluation.threshold or 0.5) if terms.task.has_threshold else ()
+    if terms.private:
+        by_distance = sorted(ROUND_RISKS, key=lambda risk: _odds_ratio(risk, typical))
+        return tuple(sorted({*by_distance[:_ROUND_RISKS_UNDER_DP], *wanted}))
+    fine = (a + (b - a) * n / parts for a, b in pairwise(ROUND_RISKS) for n in range(parts))
+    return tuple(sorted({*(round(risk, 6) for risk in fine), *wanted}))
+
+
+def _odds_ratio(one: float, other: float) -> float:
+    """The larger over the smaller. It needs no logarithm, so every machine finds the same."""
+    odds = sorted(risk / (1 - risk) for risk in (one, other))
+    return odds[1] / odds[0]
