@@ -25,8 +25,8 @@ def ordinary_dropout(lab: Lab) -> Iterator[Finding]:
     rows = lab.dealt(_SIZES)
     victim, sites, classes = min(rows), len(rows), len(lab.study.data.classes)
 
-    def by_class(tallies: Tensors) -> Tensor:
-        table = next(iter(tallies.values()))
+    def by_class(tables: Tensors) -> Tensor:
+        table = next(iter(tables.values()))
         return table.reshape(-1, classes, table.shape[-1]).sum((0, 2))
 
     def compare(against: str, threshold: int, epsilon: float | None = None) -> Trial:
@@ -43,8 +43,8 @@ def ordinary_dropout(lab: Lab) -> Iterator[Finding]:
             before, after = (each[step].view.total if step in each else {} for each in opened)
             return {n: v - after[n] if after else v / sites for n, v in before.items()}
 
-        tallies, true = estimate(EVALUATION), rows[victim].y.bincount(minlength=classes)
-        counts = by_class(tallies).round() if tallies else torch.zeros(classes)
+        tables, true = estimate(EVALUATION), rows[victim].y.bincount(minlength=classes)
+        counts = by_class(tables).round() if tables else torch.zeros(classes)
         update = correlation(flat(estimate("update")), flat(opened[0]["update"].truth[victim]))
         more = {"sums_opened_without_the_site": len(opened[1]), "update_correlation": update}
         return Trial(against, float((counts == true)[true > 0].double().mean()), more=more)

@@ -1,4 +1,4 @@
-"""The attack on a method with no network: repeat each of its own sums without one site."""
+"""The attack on an analysis: repeat each of its own sums without one site."""
 
 import math
 from collections.abc import Iterator

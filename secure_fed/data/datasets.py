@@ -56,7 +56,7 @@ def read_dataset(
         items = (dataset[number] for number in range(len(dataset)))
     elif not hasattr(dataset, "__iter__") and not hasattr(dataset, "__getitem__"):
         raise InputError(f"{where} is a {type(dataset).__name__}; give a Dataset, or a list")
-    place_of = class_finder(data.classes)
+    place_of, has_classes = class_finder(data.classes), task_of(data).has_classes
     orders = ClassOrders(dataset, where, data.classes, required=labels == "required")
     items, shading = iter(items), Shading(data, where)
     first = list(islice(items, 1))
@@ -69,7 +69,7 @@ def read_dataset(
             patient = _patient_of(item, at, data.patient or "") if has_patients else None
             x, label = parts_of(item, at, data)
             y = torch.tensor([UNLABELLED])
-            if not task_of(data).has_classes:
+            if not has_classes:
                 y = given_labels(label, 1, at, data, labels)
             elif labels != "ignored":
                 label = orders.named(number, label_in(label, len(data.classes)))

@@ -37,7 +37,7 @@ class Rows:
 
     @classmethod
     def join(cls, pieces: Iterable["Rows"]) -> "Rows":
-        labels, patients, tallies = [], [], []
+        labels, patients, counts = [], [], []
 
         def inputs() -> Iterator[Tensor]:
             for piece in pieces:
@@ -45,13 +45,13 @@ class Rows:
                 if piece.patients is not None:
                     patients.append(piece.patients)
                 if piece.tally:
-                    tallies.append(piece.tally)
+                    counts.append(piece.tally)
                 yield piece.x
 
         x = spill.concatenate(inputs())
         if 0 < len(patients) < len(labels):
             raise ValueError("rows with patients cannot be joined to rows without")
-        tally = sum(tallies, ReadCounts()) if tallies else None
+        tally = sum(counts, ReadCounts()) if counts else None
         return cls(x, torch.cat(labels), (), torch.cat(patients) if patients else None, tally)
 
     def __len__(self) -> int:

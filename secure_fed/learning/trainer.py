@@ -85,17 +85,17 @@ class SgdTrainer:
 
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         def loss(x: Tensor, y: Tensor, generator: Generator) -> Tensor:
-            of_rows = objective.on_batch(self._recipe.task.head, of_task, x, y, generator)
+            of_rows = objective.on_batch(form, of_task, x, y, generator)
             return of_rows + objective.penalty(parameters) if objective.penalty else of_rows
 
         of_task, parameters = self._loss(job, rows), objective.parameters()
-        size = self._batch_size(job)
+        size, form = self._batch_size(job), self._recipe.task.head
         if objective.half is not None:
             # The halves never change: sums over changing halves would be equations in the rows.
             order = torch.randperm(len(rows), generator=seeded(self._recipe.seed, "halves"))
             # A site's only row goes into both halves.
             rows, size = rows.take(order.tensor_split(2)[objective.half % len(rows)]), size / 2
-        if self._recipe.task.head.ignores_features(objective.head):
+        if form.ignores_features(objective.head):
             # Take at least two steps from a head that ignores the features. One step would be
             # the classes' exact shares of the rows, for which a total of small sites can be solved.
             size = min(size, len(rows) / 2)
@@ -117,7 +117,7 @@ class SgdTrainer:
         return training.target_batch_size if job.name == "target" else training.batch_size
 
     def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
-        loss, parameters = self._recipe.task.loss, objective.parameters()
+        task, parameters = self._recipe.task, objective.parameters()
         total = torch.zeros(sum(p.numel() for p in parameters), dtype=torch.float64)
         weights, generator = Units.of(rows).weights, seeded(self._seed, self._party, job.round)
         size = self._recipe.training.batch_size if rows.x.ndim > 2 else _FLAT_ROWS_AT_A_TIME
@@ -127,7 +127,7 @@ class SgdTrainer:
                 for indices in torch.split((weights == weight).nonzero()[:, 0], size):
                     taken = rows.take(indices)
                     x, y = as_input(taken.x.to(self._device)), taken.y.to(self._device)
-                    mean = objective.on_batch(self._recipe.task.head, loss, x, y, generator)
+                    mean = objective.on_batch(task.head, task.loss, x, y, generator)
                     found = torch.autograd.grad(mean, parameters, materialize_grads=True)
                     flat = torch.cat([each.to_dense().flatten() for each in found]).cpu()
                     total += weight * len(indices) * flat.double()

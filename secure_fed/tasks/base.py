@@ -48,7 +48,18 @@ class Task(ABC):
     unscorable: ClassVar[str] = "these rows' labels do not vary"  # why a chief score is missing
 
     def __init__(self, data: Data) -> None:
+        """Set the values that suit a label of one number. A subclass then sets its own."""
         self.data = data
+        self.outputs = 1  # the number of values that the head gives for one row
+        self.output_names: Sequence[str] = ()  # the classes or labels that they stand for, if any
+        self.label_shape: tuple[int, ...] = ()  # of one row
+        self.has_threshold = False  # whether a row is called positive by its predicted risk
+        self.expected_scores = self.headline  # a report points out any of these that is missing
+        self.columns = ["prediction"]  # of `predict`'s file: for `calls`, then for `predictions`
+        self.label_form = "one finite number"  # as in "give each row one finite number"
+        self.title = self.name  # as in "this model is for 3 classes"
+        self.outcome = f"the value of {data.label or 'the label'!r}"  # what the model predicts
+        self.events_are = "with the event"  # as in "90 rows, 12 of them with the event"
 
     def conflicts(self) -> Iterator[str]:
         """Yield what is wrong with the task's own keys, each as a cause, a semicolon and a fix."""
@@ -56,16 +67,6 @@ class Task(ABC):
             yield "data.label is missing; name the table's label column"
 
     # Labels
-
-    @property
-    def label_shape(self) -> tuple[int, ...]:
-        """The shape of one row's label."""
-        return ()
-
-    @property
-    def label_form(self) -> str:
-        """What a Dataset or an array must give as one row's label, for an error's message."""
-        return "one finite number"
 
     def no_labels(self, rows: int) -> Tensor:
         """Return the labels of rows that have none."""
@@ -97,11 +98,6 @@ class Task(ABC):
     # The head and its loss
 
     @property
-    @abstractmethod
-    def outputs(self) -> int:
-        """The number of values that the head gives for one row."""
-
-    @property
     def head(self) -> Head:
         """The form of the head."""
         return LinearHead(self.outputs)
@@ -122,12 +118,11 @@ class Task(ABC):
     def predictions(self, outputs: Tensor) -> Tensor:
         """Return the numbers that `predict` writes and that are scored, as (rows, columns)."""
 
-    # Scores
+    def calls(self, p: Tensor, threshold: float | None) -> list[list[str]]:
+        """Return for each row the cells that `predict` writes before its numbers."""
+        return [[] for _ in p]
 
-    @property
-    def expected_scores(self) -> tuple[str, ...]:
-        """The scores whose absence a report points out."""
-        return self.headline
+    # Scores
 
     @abstractmethod
     def score_rows(self, sheet: ScoreSheet, p: Tensor, y: Tensor, threshold: float) -> None:
@@ -144,42 +139,6 @@ class Task(ABC):
     @abstractmethod
     def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
         """Add to the sheet the scores that its summed table shows. Return the number of rows."""
-
-    # Predictions as text, and words for plans and reports
-
-    @property
-    def output_names(self) -> Sequence[str]:
-        """The classes or labels that the outputs stand for, if they have names."""
-        return ()
-
-    @property
-    def has_threshold(self) -> bool:
-        """Whether a row is called positive by its predicted risk."""
-        return False
-
-    @property
-    def columns(self) -> list[str]:
-        """The header of `predict`'s file: the columns of `calls`, then those of `predictions`."""
-        return ["prediction"]
-
-    def calls(self, p: Tensor, threshold: float | None) -> list[list[str]]:
-        """Return for each row the cells that `predict` writes before its numbers."""
-        return [[] for _ in p]
-
-    @property
-    def title(self) -> str:
-        """What a model is for, as in "this model is for 3 classes"."""
-        return self.name
-
-    @property
-    def outcome(self) -> str:
-        """What is predicted, as in "a model that predicts the value of 'dose'"."""
-        return f"the value of {self.data.label or 'the label'!r}"
-
-    @property
-    def events_are(self) -> str:
-        """Which rows `Scores.events` counts, as in "12 of them with the event"."""
-        return "with the event"
 
 
 def log_odds(rate: float) -> float:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from secure_fed.tasks.base import UNLABELLED, Task, log_odds, quoted
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from secure_fed.data.labels import LabelCells
     from secure_fed.plan.terms import Terms
     from secure_fed.scores.sample import ScoreSheet
+    from secure_fed.study.keys.data_keys import Data
 
 
 class Classification(Task):
@@ -27,6 +28,15 @@ class Classification(Task):
     headline = ("accuracy", "auc")
     has_classes = counts_each_row_once = True
     head_rate = 0.3  # the curvature of this loss is at most 1/2, and that of others about 1
+
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        names, label = data.classes, repr(data.label) if data.label else "a class"
+        self.outputs, self.output_names, self.has_threshold = len(names), names, len(names) == 2
+        self.expected_scores = ("accuracy",) if len(names) > 2 else self.headline
+        self.columns = ["prediction", *(f"p_{name}" for name in names)]
+        self.title, self.outcome = f"{len(names)} classes", f"{label}, one of {quoted(names)}"
+        self.events_are = f"positive ({''.join(names[1:2])})"
 
     def conflicts(self) -> Iterator[str]:
         if self.data.prevalence and self.outputs > 2:
@@ -42,10 +52,6 @@ class Classification(Task):
     def made_up_labels(self, rows: int) -> Tensor:
         return torch.arange(rows) % self.outputs
 
-    @property
-    def outputs(self) -> int:
-        return len(self.data.classes)
-
     def first_head(self, random: Tensor) -> Tensor:
         if self.data.prevalence is None:
             return random
@@ -57,10 +63,6 @@ class Classification(Task):
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(1)
-
-    @property
-    def expected_scores(self) -> tuple[str, ...]:
-        return ("accuracy",) if self.outputs > 2 else self.headline
 
     def score_rows(self, sheet: ScoreSheet, p: Tensor, y: Tensor, threshold: float) -> None:
         weights, count, predicted = sheet.sample.totals, p.shape[1], p.argmax(1)
@@ -94,31 +96,6 @@ class Classification(Task):
         classes.add_confusion(sheet, confusion)
         return confusion.sum()
 
-    @property
-    def output_names(self) -> Sequence[str]:
-        return self.data.classes
-
-    @property
-    def has_threshold(self) -> bool:
-        return self.outputs == 2
-
-    @property
-    def columns(self) -> list[str]:
-        return ["prediction", *(f"p_{name}" for name in self.data.classes)]
-
     def calls(self, p: Tensor, threshold: float | None) -> list[list[str]]:
         chosen = p.argmax(1) if threshold is None else (p[:, 1] >= threshold).long()
         return [[self.data.classes[number]] for number in chosen.tolist()]
-
-    @property
-    def title(self) -> str:
-        return f"{self.outputs} classes"
-
-    @property
-    def outcome(self) -> str:
-        label = repr(self.data.label) if self.data.label else "a class"
-        return f"{label}, one of {quoted(self.data.classes)}"
-
-    @property
-    def events_are(self) -> str:
-        return f"positive ({self.data.classes[1]})"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,6 +19,7 @@ if TYPE_CHECKING:
     from secure_fed.data.labels import LabelCells
     from secure_fed.plan.terms import Terms
     from secure_fed.scores.sample import ScoreSheet
+    from secure_fed.study.keys.data_keys import Data
 
 
 class Multilabel(Task):
@@ -29,13 +29,13 @@ class Multilabel(Task):
     needed_keys, optional_keys = ("classes", "labels"), ("positive", "prevalence")
     headline = ("auc",)
 
-    @property
-    def label_shape(self) -> tuple[int, ...]:
-        return (self.outputs,)
-
-    @property
-    def label_form(self) -> str:
-        return f"{self.outputs} values, each 0, 1 or NaN"
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self.outputs, self.output_names, self.has_threshold = len(data.labels), data.labels, True
+        self.label_shape = (self.outputs,)
+        self.columns = [f"{kind}_{name}" for kind in ("prediction", "p") for name in data.labels]
+        self.label_form = f"{self.outputs} values, each 0, 1 or NaN"
+        self.outcome = f"which of {quoted(data.labels)} apply"
 
     def read_labels(self, cells: LabelCells) -> NDArray[Any]:
         return np.stack([cells.flags(name) for name in cells.columns], 1)
@@ -48,10 +48,6 @@ class Multilabel(Task):
 
     def made_up_labels(self, rows: int) -> Tensor:
         return ((torch.arange(rows)[:, None] + torch.arange(self.outputs)) % 2).double()
-
-    @property
-    def outputs(self) -> int:
-        return len(self.data.labels)
 
     def first_head(self, random: Tensor) -> Tensor:
         return random + constant_head(random, log_odds(self.data.prevalence or 0.5))
@@ -89,21 +85,5 @@ class Multilabel(Task):
         counts = histograms.sum((1, 2))
         return counts.median() if sheet.sample.noise else counts.max()
 
-    @property
-    def output_names(self) -> Sequence[str]:
-        return self.data.labels
-
-    @property
-    def has_threshold(self) -> bool:
-        return True
-
-    @property
-    def columns(self) -> list[str]:
-        return [f"{kind}_{name}" for kind in ("prediction", "p") for name in self.data.labels]
-
     def calls(self, p: Tensor, threshold: float | None) -> list[list[str]]:
         return [list(map(str, row)) for row in (p >= (threshold or 0.5)).long().tolist()]
-
-    @property
-    def outcome(self) -> str:
-        return f"which of {quoted(self.data.labels)} apply"

@@ -59,10 +59,6 @@ class Regression(Task):
     def made_up_labels(self, rows: int) -> Tensor:
         return self.link(torch.linspace(-1, 1, rows, dtype=torch.float64))
 
-    @property
-    def outputs(self) -> int:
-        return 1
-
     def first_head(self, random: Tensor) -> Tensor:
         return constant_head(random, 0.0)
 

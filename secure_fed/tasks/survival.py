@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from secure_fed.data.labels import LabelCells
     from secure_fed.plan.terms import Terms
     from secure_fed.scores.sample import ScoreSheet
+    from secure_fed.study.keys.data_keys import Data
 
 COMPETING = 2.0  # what an analysis gets in the place of 1, for another kind of event
 _TIME_SLOTS, _TIME_SLOTS_UNDER_DP = 16, 3
@@ -41,6 +42,12 @@ class Survival(Task):
     counts_each_row_once = True
     unscorable = "these rows have no event that another row outlives"
 
+    def __init__(self, data: Data) -> None:
+        super().__init__(data)
+        self.outputs, self.label_shape, self.columns = len(data.time_bins), (2,), ["risk"]
+        self.label_form = "a time that is not negative, and then 1 for the event or 0 for censoring"
+        self.outcome = f"the risk of {data.label or 'the event'!r} over {data.time or 'time'!r}"
+
     def conflicts(self) -> Iterator[str]:
         data = self.data
         others = set(map(category_key, data.classes)) - {*map(category_key, data.positive_classes)}
@@ -55,14 +62,6 @@ class Survival(Task):
         yield from super().conflicts()
         if data.kind == "table" and data.time is None:
             yield "data.time is missing; name the column of times to the event or to censoring"
-
-    @property
-    def label_shape(self) -> tuple[int, ...]:
-        return (2,)
-
-    @property
-    def label_form(self) -> str:
-        return "a time that is not negative, and then 1 for the event or 0 for censoring"
 
     def read_labels(self, cells: LabelCells) -> NDArray[Any]:
         time, event = cells.columns
@@ -97,10 +96,6 @@ class Survival(Task):
     def made_up_labels(self, rows: int) -> Tensor:
         times = torch.linspace(0, self.data.time_bins[-1], rows, dtype=torch.float64)
         return torch.stack([times, torch.arange(rows) % 2], 1)
-
-    @property
-    def outputs(self) -> int:
-        return len(self.data.time_bins)
 
     def first_head(self, random: Tensor) -> Tensor:
         hazard = 1 - (1 - (self.data.prevalence or 0.3)) ** (1 / self.outputs)
@@ -159,11 +154,3 @@ class Survival(Task):
         time, event, risk = (axis.flatten() for axis in cells)
         concordance.add_survival(sheet, risk, time, event, sheet.sample.totals.flatten())
         return sheet.sample.totals.sum()
-
-    @property
-    def columns(self) -> list[str]:
-        return ["risk"]
-
-    @property
-    def outcome(self) -> str:
-        return f"the risk of {self.data.label or 'the event'!r} over {self.data.time or 'time'!r}"

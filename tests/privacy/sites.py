@@ -53,7 +53,7 @@ class UnlimitedAccount(Account):
 
 @contextmanager
 def pinned_draws():
-    """A row keeps its lane and its augmentation when another is put in front of it."""
+    """A row keeps its slot and its augmentation when another is put in front of it."""
     draws = torch.randint(2**40, (4096,), generator=torch.Generator().manual_seed(0))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SecureRandom, "integers", lambda _, n, limit: draws[:n].flip(0) % limit)

@@ -14,6 +14,8 @@ from secure_fed.learning.objective import Objective
 from secure_fed.privacy.bounding import Products, Values, add_bounded, bounded_total
 from secure_fed.privacy.gradients import gradients_of_batch
 from secure_fed.privacy.independence import check_private
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.tasks import task_of
 from tests.privacy.sites import RESNET, model_settings
 
 ROWS = 6
@@ -48,9 +50,8 @@ def one_row(objective, views, y):
 
 def clipped_sum(objective, views, y, norm):
     totals = [torch.zeros(parameter.shape).double() for parameter in objective.parameters()]
-    add_bounded(
-        totals, gradients_of_batch(objective, F.cross_entropy, views, y, torch.arange(len(y))), norm
-    )
+    task = task_of(Data(kind="table", classes=list(map(str, range(len(objective.head))))))
+    add_bounded(totals, gradients_of_batch(objective, task, views, y, torch.arange(len(y))), norm)
     return torch.cat([total.flatten() for total in totals]).float()
 
 

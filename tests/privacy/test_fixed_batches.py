@@ -20,9 +20,9 @@ def rounds_by_batch(batch, wanted, generator):
     return torch.stack([batch.x, torch.arange(size), torch.full((size,), size), draws], 1)[wanted]
 
 
-def results(values, lanes=4):
+def results(values, slots=4):
     rows = Rows(torch.tensor(values).float(), torch.zeros(len(values)))
-    batches = FixedBatches(lanes).run(rounds_by_batch, rows, torch.arange(len(values)))
+    batches = FixedBatches(slots).run(rounds_by_batch, rows, torch.arange(len(values)))
     pairs = [pair for i, found in batches for pair in zip(i.tolist(), found.tolist(), strict=True)]
     return [found for _, found in sorted(pairs)]
 
@@ -36,8 +36,8 @@ def test_one_more_row_changes_nothing_for_the_others_even_if_it_raises(values, e
 
 
 def test_a_rows_lane_says_nothing_of_another_rows():
-    lanes = torch.tensor([[int(found[1]) for found in results([1, 2], 2)] for _ in range(400)])
-    assert (2 * lanes[:, 0] + lanes[:, 1]).bincount().tolist() == pytest.approx([100] * 4, abs=55)
+    slots = torch.tensor([[int(found[1]) for found in results([1, 2], 2)] for _ in range(400)])
+    assert (2 * slots[:, 0] + slots[:, 1]).bincount().tolist() == pytest.approx([100] * 4, abs=55)
 
 
 def test_a_failure_is_logged_once_and_without_the_rows_values(caplog):
@@ -70,7 +70,7 @@ SHORTAGES = [
 ]
 
 
-def kept(values, fails, error=SHORTAGES[0], lanes=4):
+def kept(values, fails, error=SHORTAGES[0], slots=4):
     """The values that come back if `fails(batch, number of the call)` says when to raise."""
     calls = []
 
@@ -81,7 +81,7 @@ def kept(values, fails, error=SHORTAGES[0], lanes=4):
         return batch.x[wanted].tolist()
 
     rows = Rows(torch.tensor(values).float(), torch.zeros(len(values)))
-    batches = FixedBatches(lanes).run(compute, rows, torch.arange(len(values)))
+    batches = FixedBatches(slots).run(compute, rows, torch.arange(len(values)))
     return sorted(value for _, found in batches for value in found)
 
 
@@ -97,14 +97,14 @@ def test_memory_that_is_lost_half_way_stops_the_site_too():
         kept(range(1, 30), lambda x, call: call > 3)
 
 
-@pytest.mark.parametrize("lanes", [1, 4])
-def test_a_moments_shortage_loses_no_row(lanes):
-    assert kept([1, 2, 3], lambda x, call: call == 2, lanes=lanes) == [1, 2, 3]
+@pytest.mark.parametrize("slots", [1, 4])
+def test_a_moments_shortage_loses_no_row(slots):
+    assert kept([1, 2, 3], lambda x, call: call == 2, slots=slots) == [1, 2, 3]
 
 
-@pytest.mark.parametrize("lanes", [1, 4])
-def test_a_row_that_alone_exhausts_the_memory_cannot_stop_the_site(lanes):
-    assert kept([1, 99, 2, 3], lambda x, call: 99 in x, lanes=lanes) == [1, 2, 3]
+@pytest.mark.parametrize("slots", [1, 4])
+def test_a_row_that_alone_exhausts_the_memory_cannot_stop_the_site(slots):
+    assert kept([1, 99, 2, 3], lambda x, call: 99 in x, slots=slots) == [1, 2, 3]
 
 
 def test_a_device_that_fails_on_every_row_is_not_taken_for_bad_rows():

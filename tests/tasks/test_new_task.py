@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import nn
 
 from secure_fed import InputError, Study, evaluate, load_model, simulate
+from secure_fed.learning.objective import Objective
+from secure_fed.privacy.gradients import gradients_of_batch
 from secure_fed.scores.classes import add_confusion, one_hot
 from secure_fed.tasks import TASKS, register_task
 from secure_fed.tasks.base import Task
@@ -63,17 +65,14 @@ class Ordinal(Task):
     needed_keys, optional_keys = ("classes",), ("label",)
     counts_each_row_once = True
 
-    @property
-    def outputs(self):
-        return len(self.data.classes) - 1
+    def __init__(self, data):
+        super().__init__(data)
+        self.outputs = len(data.classes) - 1
+        self.columns = ["grade", *(f"p_over_{name}" for name in data.classes[:-1])]
 
     @property
     def head(self):
         return CumulativeHead(self.outputs)
-
-    @property
-    def columns(self):
-        return ["grade", *(f"p_over_{name}" for name in self.data.classes[:-1])]
 
     def read_labels(self, cells):
         places = cells.classes(cells.columns[0])
@@ -144,6 +143,15 @@ def test_it_runs_through_simulate_predict_evaluate_and_audit(study, keys, tmp_pa
     scores = json.loads((tmp_path / "scores/metrics.json").read_text())
     assert scores["accuracy"] == pytest.approx(right)
     assert command("audit", "run")[0] == 0
+
+
+def test_under_dp_each_row_has_its_own_gradient_of_such_a_head(study):
+    task, head = study._plan.task, torch.randn(6, requires_grad=True)
+    x, y, wanted = torch.randn(5, 4), task.made_up_labels(5), torch.tensor([1, 4])
+    (found,) = gradients_of_batch(Objective(None, head), task, [x], y, wanted)
+    losses = (task.loss(task.head.apply(x[[row]], head), y[[row]]) for row in wanted.tolist())
+    alone = torch.stack([torch.autograd.grad(loss, head)[0] for loss in losses])
+    torch.testing.assert_close(found.values, alone)
 
 
 def test_a_method_that_needs_a_linear_head_refuses_it(study):

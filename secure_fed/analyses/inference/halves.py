@@ -31,8 +31,8 @@ def arrays(given: Mapping[str, Tensor]) -> Arrays:
 
 def unusable_cells(rows: Rows, columns: list[str]) -> list[list[int]]:
     """For each column, the counts that `CELL_KINDS` names."""
-    tallies = (rows.tally.columns[name] if rows.tally else ColumnCounts() for name in columns)
-    return [[of.unknown, of.out_of_range, of.censored] for of in tallies]
+    counts = (rows.tally.columns[name] if rows.tally else ColumnCounts() for name in columns)
+    return [[of.unknown, of.out_of_range, of.censored] for of in counts]
 
 
 def cells_table(cells: Mapping[str, Floats], least: int) -> list[Table]:

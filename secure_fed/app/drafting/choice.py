@@ -24,7 +24,7 @@ class Choice:
     left_out: Sequence[str] = ()  # columns
     layout: FileLayout = field(default_factory=FileLayout)
     method: str | None = None
-    is_analysis: bool = False  # whether the method has no network, as glm has none
+    is_analysis: bool = False  # whether the method is an analysis, such as glm
     min_cell: int = MIN_CELL
     window: tuple[float, float] | None = None  # for images of over 8 bits
 

@@ -45,5 +45,5 @@ def with_scale(column: Column, numbers: Counter[float]) -> Column:
 
 
 def without_scale(column: Column) -> Column:
-    """For a study with no network, or one that is to quote nothing from the rows."""
+    """For an analysis, or one that is to quote nothing from the rows."""
     return column.model_copy(update={"centre": None, "scale": None})

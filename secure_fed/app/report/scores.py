@@ -60,6 +60,7 @@ def shown(metrics: Mapping[str, Any], data: Mapping[str, Any]) -> dict[str, Any]
         figures[caption] = plots.confusion(metrics["confusion"], data["classes"])
     return {
         "task": task,
+        "data": data,
         "table": table,
         "tiles": [table[name] for name in chief if name in table],
         "missing": [TITLES[name] for name in task.expected_scores if name not in table],

@@ -1,6 +1,6 @@
 """A plan's data, method and privacy in plain words, for its summary and for its model's card."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from secure_fed.app.report.document import Bullets, Part, Table, counted
 from secure_fed.plan.plan import Plan
@@ -22,10 +22,6 @@ _WHAT_EPSILON_IS = (
 def title_of(plan: Plan) -> str:
     """Of its method."""
     return plan.declaration.title or plan.method
-
-
-def _quoted(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names))
 
 
 def work_of(plan: Plan) -> Iterator[str]:
