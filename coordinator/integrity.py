@@ -13,7 +13,7 @@ from secure_fed.coordinator.dataset import CoordinatorData
 from secure_fed.coordinator.progress import Progress
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.data.fingerprint import Fingerprint
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import UNLABELLED, Rows
 from secure_fed.errors import InputError
 from secure_fed.ledger.chain import BrokenChainError, read_chain
 from secure_fed.ledger.database import has_content
@@ -21,7 +21,6 @@ from secure_fed.plan.plan import Plan
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import Start
 from secure_fed.storage import CHECKPOINT_FILE
-from secure_fed.tasks.base import UNLABELLED
 
 _WAY_BACK = (
     "restore the folder as it was when the coordinator last stopped, or start a new run with "

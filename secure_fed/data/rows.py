@@ -10,7 +10,7 @@ from torch import Tensor
 
 from secure_fed.data import spill
 from secure_fed.data.read_counts import ReadCounts
-from secure_fed.tasks.base import UNLABELLED
+from secure_fed.tasks.base import UNLABELLED as UNLABELLED
 
 Labels = Literal["required", "optional", "ignored"]
 
