@@ -174,7 +174,7 @@ class Deployment:
             ledger = self.entries(site)
             if {e.sha256 for e in transcript if e.sender == site} - {e.sha256 for e in ledger}:
                 found.append(f"{site} sent something that is not in its ledger")
-            answers = [(e.round, e.step, e.kind) for e in ledger if e.kind not in repeatable]
+            answers = [(e.position, e.kind) for e in ledger if e.kind not in repeatable]
             if len(answers) != len(set(answers)):
                 found.append(f"{site} answered a sum twice")
             if (self.out(site) / "model.safetensors").read_bytes() != model:

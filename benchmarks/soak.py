@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks.parties import Deployment
 from benchmarks.studies import made_up_study
+from secure_fed.app.status.reading import read_status
 from secure_fed.clients.site import Site
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.transport.link import Link
@@ -53,7 +54,7 @@ def check_sums(folder):
     return len(totals), wrong
 
 
-def soak(folder, method, backend, threshold, epsilon, kills, rng):
+def soak(folder, method, backend, threshold, epsilon, kills, gap, rng):
     keys = {"method": method, "rounds": 25, "aggregation.backend": backend}
     keys |= {"aggregation.threshold": threshold}
     keys |= {"evaluation.holdout": 0.2, "deployment.reconnect_seconds": 5}
@@ -71,16 +72,19 @@ def soak(folder, method, backend, threshold, epsilon, kills, rng):
         victim = deployment.processes[rng.choice(deployment.parties)]
         if done < kills and time.monotonic() > due and victim.is_alive():
             victim.kill()
-            done, due = done + 1, time.monotonic() + rng.expovariate(1 / 0.8)
+            done, due = done + 1, time.monotonic() + rng.expovariate(1 / gap)
 
     statuses = deployment.run(600, tick)
     opened, wrong = check_sums(folder / "seen")
     faults = deployment.faults() + [f"{p} ended with {s}" for p, s in statuses.items() if s]
+    status = read_status(deployment.out(COORDINATOR))
+    if threshold == len(deployment.sites) and status.sums_failed:
+        faults.append(f"{status.sums_failed} sums never opened")
     entries = sum(len(deployment.entries(site)) for site in deployment.sites)
     print(
         f"{method}, {backend}: {done} kills "
         f"({deployment.restarts[COORDINATOR]} of the coordinator), "
-        f"{opened} sums opened, {wrong} wrong, "
+        f"{opened} sums opened, {wrong} wrong, {status.attempts_repeated} attempts repeated, "
         f"{entries} ledger entries, faults: {faults or 'none'}",
         flush=True,
     )
@@ -89,10 +93,13 @@ def soak(folder, method, backend, threshold, epsilon, kills, rng):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=300)
     parser.add_argument("--backend", default="masked")
-    parser.add_argument("--threshold", type=int, default=4, help="of 5; 5 takes one round trip")
+    parser.add_argument(
+        "--threshold", type=int, default=5, help="of 5; below 5, no sum is repeated"
+    )
     parser.add_argument("--epsilon", type=float, help="run under DP")
+    parser.add_argument("--gap", type=float, default=0.8, help="mean seconds between kills")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     rng, left, failures, runs = random.Random(arguments.seed), arguments.kills, 0, 0
@@ -106,6 +113,7 @@ def main():
                 arguments.threshold,
                 arguments.epsilon,
                 left,
+                arguments.gap,
                 rng,
             )
         left, failures, runs = left - done, failures + failed, runs + 1

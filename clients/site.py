@@ -280,11 +280,11 @@ class Site:
         if self._endings >= MAX_BAD_REQUESTS:  # a few are due, if the coordinator restarts
             raise ViolationError(Code.REPLAYED, "the run was finished before")
         self._endings += 1
-        if early:
+        if early and early.position != self._schedule.end:
             self._schedule.step(early.position)
-            if not set(early.sites) <= set(self._context.sites):
-                raise ViolationError(Code.MALFORMED, "the run is said to end for a stranger's sake")
-        check_final_model(self._plan, bytes(incoming.payload))
+        if early and not set(early.sites) <= set(self._context.sites):
+            raise ViolationError(Code.MALFORMED, "the run's early end names a stranger")
+        check_final_model(self._plan, bytes(incoming.payload), ended_early=bool(early))
 
     def _end(self, signed_model: bytes) -> None:
         self._state.position, self._state.signed_model = self._schedule.end, signed_model

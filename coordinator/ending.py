@@ -47,7 +47,7 @@ class Ending:
         finish = Outgoing(Finish(transcript.log.head, quorum, early), model)
         for _ in self._link.exchange(self._position, dict.fromkeys(waiting, finish)):
             pass  # the transcript keeps each site's signed ledger head
-        transcript.end(self._position, model)
+        transcript.end(self._position, model, is_early=bool(early))
 
     def _gather_signatures(
         self, model: Payload, progress: Progress, save: Callable[[], None]

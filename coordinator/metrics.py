@@ -6,6 +6,7 @@ import msgspec
 
 from secure_fed.coordinator.diagnosis import not_learnt
 from secure_fed.coordinator.progress import Progress
+from secure_fed.plan.early_end import is_signed
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
 from secure_fed.privacy.accounting import plan_privacy
@@ -28,6 +29,8 @@ def summarise(plan: Plan, context: RunContext, progress: Progress, source: str) 
         "classes": plan.data.classes,
         **(progress.scores or Scores(0)).as_metrics(),
         "not_learnt": _not_learnt(plan, progress, source),
+        "ended_early": progress.early_end is not None,
+        "signed": is_signed(plan, progress.model_signatures),
         "seconds": sum(step.seconds for step in progress.steps),
         "rounds": [
             {"round": each.round, "notes": each.notes}

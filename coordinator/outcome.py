@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from secure_fed.coordinator.progress import Progress, StepRecord
 from secure_fed.errors import InputError
 from secure_fed.learning.model import pack_model
 from secure_fed.learning.tensor_files import pack
@@ -15,6 +16,7 @@ from secure_fed.plan.model_file import model_notes
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.published import Published
 from secure_fed.plan.results import Result
+from secure_fed.plan.steps import EVALUATION
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
 
 
@@ -33,21 +35,40 @@ class Outcome:
         return {"has_model": self.has_model, "results": results, "problems": list(self.problems)}
 
 
-def outcome_of(plan: Plan, method: CoordinatorHalf, *, is_withheld: bool = False) -> Outcome:
-    """After the last round. `is_withheld` says that the model was adapted to a private target."""
+def outcome_of(
+    plan: Plan, method: CoordinatorHalf, progress: Progress, *, is_withheld: bool = False
+) -> Outcome:
+    """Gather what the run leaves. `is_withheld` says that the model is a private target's."""
+    sums, early = [step for step in progress.steps if step.is_sum], progress.early_end
     if isinstance(method, CoordinatorMethod):
+        if early and all(step.failure for step in sums if step.name == plan.main_step.name):
+            return Outcome(pack({}, model_notes(plan)), False, problems=_lost(sums))
         model = pack_model(plan, method.model, method.extractor.front, is_withheld=is_withheld)
-        return Outcome(model, True, method.results())
+        unscored = not (early or progress.scores) and sums and sums[-1].name == EVALUATION
+        return Outcome(model, True, method.results(), _lost(sums[-1:]) if unscored else ())
+    problems = _lost(sums)
     try:
+        if early and early.position.round <= plan.rounds:
+            raise InputError("the analysis did not get all its sums, so it has no result")
         results = method.results()
     except InputError as error:
-        return Outcome(
-            pack({}, _notes(plan, Published(problems=error.problems))),
-            False,
-            problems=error.problems,
-        )
+        # Advice about the data would mislead if the cause is a sum that is missing.
+        problems = _lost(sums, every=True) or list(error.problems)
+        return Outcome(pack({}, _notes(plan, Published(problems=problems))), False, (), problems)
     tensors = {f.name: method.model[f.name] for f in plan.declaration.own_model(plan)}
-    return Outcome(pack(tensors, _notes(plan, Published(results))), bool(tensors), results)
+    model = pack(tensors, _notes(plan, Published(results, problems)))
+    return Outcome(model, bool(tensors), results, problems)
+
+
+def _lost(sums: Sequence[StepRecord], *, every: bool = False) -> list[str]:
+    """Name each step that never opened or, with `every`, each that failed at all."""
+    opened = {step.name for step in sums if not (step.failure or every)}
+    failed = {step.name: step for step in sums if step.failure and step.name not in opened}
+    return [
+        f"the {step.name} sum of round {step.round} did not open, so what it gives is missing: "
+        f"{step.failure}; look for the cause in those sites' logs, and start a new run"
+        for step in failed.values()
+    ]
 
 
 def _notes(plan: Plan, found: Published) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from secure_fed.plan.scores import Scores
 from secure_fed.protocols.blame import Dropout
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Fault
-from secure_fed.protocols.messages import HistoryLink, Signed
+from secure_fed.protocols.messages import EarlyEnd, HistoryLink, Signed
 from secure_fed.storage import read_notes
 from secure_fed.upgrade.run_state import upgraded_checkpoint
 
@@ -32,6 +32,7 @@ class StepRecord(Struct):
     smallest_group: int | None = None
     faults: list[Fault] = []
     narrowed: bool = False  # it failed, but it showed which site to leave out next
+    attempts_repeated: int = 0
 
 
 class RoundRecord(Struct):
@@ -51,6 +52,7 @@ class Progress(Struct):
     stage: int = 0  # the next one to run
     failed_rounds: int = 0  # in a row
     ended: str | None = None  # why the run may not go on
+    early_end: EarlyEnd | None = None  # why it ends at the last model, before its last step
     steps: list[StepRecord] = []
     rounds: list[RoundRecord] = []
     scores: Scores | None = None  # the latest

@@ -14,18 +14,20 @@ from secure_fed.coordinator.integrity import check_folder, tie_to_data
 from secure_fed.coordinator.metrics import METRICS_FILE, summarise
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.outcome import outcome_of
+from secure_fed.coordinator.pending import PENDING_FILE
 from secure_fed.coordinator.progress import Progress, RoundRecord, StepRecord
 from secure_fed.coordinator.scoring import Scorer, formula_scores
 from secure_fed.coordinator.sums import StageRound
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.coordinator.withdrawals import Withdrawals
 from secure_fed.errors import InputError, SecureFedError
+from secure_fed.plan.early_end import early_end_in_words
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
 from secure_fed.plan.scores import Scores, leading
 from secure_fed.protocols.errors import Code, RunEndedError
 from secure_fed.protocols.history import History
-from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.protocols.messages import COORDINATOR, Cause, EarlyEnd
 from secure_fed.protocols.wire import Payload, RunContext
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Stage
@@ -36,7 +38,7 @@ from secure_fed.storage import (
     write_bytes,
     write_json,
 )
-from secure_fed.transport.base import Transport
+from secure_fed.transport.base import SitesGoneError, Transport
 from secure_fed.transport.link import Link
 
 MAX_FAILED_ROUNDS = 3
@@ -108,6 +110,9 @@ class Coordinator:
                     self._progress.ended = str(error)
                     self._save()
                     continue
+                except SitesGoneError as gone:
+                    self._end_early(gone.cause, gone.sites)
+                    break
                 self._progress.stage += 1
                 if self._progress.stage == len(script):
                     self._finish_round()
@@ -138,16 +143,42 @@ class Coordinator:
             progress,
             record,
             self._history,
+            self._checkpoint.with_name(PENDING_FILE),
         )
-        stage(round_)
+        try:
+            stage(round_)
+        except SitesGoneError as gone:
+            if record.bytes_down:  # its sum was begun
+                record.failure = f"the run cannot go on without {gone}"
+                self._note_stage(record, started)
+            raise
         self._history, progress.transcript_entries = round_.history, transcript.log.head.entries
+        self._note_stage(record, started)
+
+    def _note_stage(self, record: StepRecord, started: float) -> None:
         record.seconds = time.perf_counter() - started
         record.dropouts = [
             replace(each, reason=Code.WITHDRAWN.value) if each.site in self.withdrawals else each
             for each in record.dropouts
         ]
-        progress.steps.append(record)
+        self._progress.steps.append(record)
         self._monitor.stage_finished(record)
+
+    def _end_early(self, cause: Cause, sites: tuple[str, ...]) -> None:
+        """End the run at the model that the last whole stage left."""
+        progress, (round_, step) = self._progress, self.at
+        assert step is not None
+        progress.early_end = EarlyEnd(self._schedule.position(round_, step), cause, sites)
+        _, self._method.model, self._method.carry = load_checkpoint(self._checkpoint)
+        updates = [each for each in self._main_steps() if each.is_sum and not each.failure]
+        if self._scoring and updates:
+            is_adapted = any("adapted" in each.notes for each in progress.rounds)
+            if self._plan.adapts and not (self._plan.private_target or is_adapted):
+                self._adapt()
+            if updates[-1].round == round_ or self._plan.adapts:  # since it was last scored
+                self._keep(self._scorer.on_own_rows())
+        progress.round, progress.stage = self._plan.rounds + 1, 0
+        self._save()
 
     def adaptation(self, round_: Round) -> None:
         """After the method's last sum. The sites then score, sign and get the adapted model."""
@@ -181,7 +212,8 @@ class Coordinator:
     def _finish_round(self) -> None:
         progress = self._progress
         update = self._main_steps()[-1]
-        failed = progress.failed_rounds + (not update.narrowed) if update.failure else 0
+        has_failed = update.failure and update.round == progress.round
+        failed = progress.failed_rounds + (not update.narrowed) if has_failed else 0
         progress.failed_rounds = failed % MAX_FAILED_ROUNDS  # a resumed run gets three more tries
         progress.round, progress.stage, self._method.carry = progress.round + 1, 0, {}
         if self._method.finished:
@@ -205,26 +237,36 @@ class Coordinator:
         save_checkpoint(self._checkpoint, self._progress, self._method.model, self._method.carry)
 
     def _finish_run(self, link: Link, transcript: Transcript) -> None:
+        plan, progress, end = self._plan, self._progress, self._schedule.end
+        self._checkpoint.with_name(PENDING_FILE).unlink(missing_ok=True)
         updates = [step for step in self._main_steps() if step.is_sum]
-        if updates and all(step.failure for step in updates):
-            raise SecureFedError(
-                f"no round updated the model, the last because {updates[-1].failure}; "
-                "fix the cause, and start a new run"
-            )
-        outcome, is_private = outcome_of(self._plan, self._method), self._plan.private_target
+        if updates and all(step.failure for step in updates) and not progress.early_end:
+            first = self._schedule.position(updates[0].round, updates[0].name)
+            progress.early_end = EarlyEnd(first, "failed", ())
+            self._save()
+        outcome, is_private = outcome_of(plan, self._method, progress), plan.private_target
         write_bytes(self._folder / (SIGNED_MODEL_FILE if is_private else MODEL_FILE), outcome.model)
-        threshold = self._plan.aggregation.threshold
-        ending = Ending(self._context, self._schedule.end, threshold, link, transcript)
-        ending.deliver(Payload(outcome.model), self._progress, self._save)
+        ending = Ending(self._context, end, plan.aggregation.threshold, link, transcript)
+        try:
+            ending.deliver(Payload(outcome.model), progress, self._save)
+        except SitesGoneError as gone:
+            progress.early_end = EarlyEnd(end, gone.cause, gone.sites)
+            self.withdrawals.record(transcript)
+            ending.deliver(Payload(outcome.model), progress, self._save)
         if is_private:  # the sites have heard the last of this run, and no checkpoint follows
-            if self._plan.adapts:
+            if self._plan.adapts and outcome.has_model:
                 self._adapt()
                 self._keep(self._scorer.on_own_rows() or self._progress.scores)
-                outcome = outcome_of(self._plan, self._method, is_withheld=True)
+                outcome = outcome_of(plan, self._method, progress, is_withheld=True)
             write_bytes(self._folder / MODEL_FILE, outcome.model)
             if self._scoring:
                 self._progress.rounds[-1].notes |= self._scorer.without_labels()
         if outcome.has_model and self._plan.formula:
             self._keep(formula_scores(self._plan, self._method, self._data))
         metrics = summarise(self._plan, self._context, self._progress, self._data.source)
-        write_json(self._folder / METRICS_FILE, metrics | outcome.as_metrics())
+        metrics |= outcome.as_metrics()
+        if early := progress.early_end:
+            metrics["problems"].insert(
+                0, early_end_in_words(plan, early, progress.model_signatures)
+            )
+        write_json(self._folder / METRICS_FILE, metrics)

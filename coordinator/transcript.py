@@ -28,6 +28,7 @@ from secure_fed.protocols.wire import Packet, Payload, RunContext
 from secure_fed.transport.link import Recorder
 
 TRANSCRIPT_FILE = "transcript.sqlite"
+EARLY_END = "early end"  # the one field of the last entry of such a run
 
 
 class Transcript(Recorder):
@@ -66,12 +67,13 @@ class Transcript(Recorder):
         """Whether the site has sent its last message, and so has the final model."""
         return self.log.last(LedgerHead, site) is not None
 
-    def end(self, position: Position, model: Payload) -> None:
+    def end(self, position: Position, model: Payload, *, is_early: bool) -> None:
         """A finished run's last entry, which names its model. Without it, the tail was cut off."""
         digest = model.digest().hex()
+        fields = fields_column([(EARLY_END, ())] * is_early)
         at = (position.round, position.step, COORDINATOR, COORDINATOR)
         self.log.append(
-            Entry(now(), self._run, *at, "End", "[]", "public", len(model.data), digest)
+            Entry(now(), self._run, *at, "End", fields, "public", len(model.data), digest)
         )
 
     def together(self) -> AbstractContextManager[None]:

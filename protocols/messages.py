@@ -25,7 +25,7 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 Small = Annotated[bytes, Meta(max_length=4096)]
 _PER_SITE = Meta(max_length=MAX_SITES)
 Names = Annotated[tuple[Name, ...], _PER_SITE]
-Cause = Literal["withdrawn", "lost", "interrupted"]  # why a run ends early
+Cause = Literal["withdrawn", "lost", "interrupted", "failed"]  # why a run ends early
 
 
 class Phase(StrEnum):

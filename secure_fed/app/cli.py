@@ -1,9 +1,11 @@
 """The `secure-fed` command. Each command imports what it needs, so `--help` is quick."""
 
+import signal
 import sys
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
+from types import FrameType
 from typing import Annotated, Any
 
 import typer
@@ -314,6 +316,7 @@ add_examples(app)
 
 def main(commands: typer.Typer = app, program: str = "secure-fed") -> None:
     logs.configure()
+    on_sigterm = signal.signal(signal.SIGTERM, _as_ctrl_c)
     try:
         commands(prog_name=program)
     except (SecureFedError, BrokenChainError) as error:
@@ -321,6 +324,14 @@ def main(commands: typer.Typer = app, program: str = "secure-fed") -> None:
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         _fail(f"{where}{error.strerror or error}; check the path, its permissions and free space")
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
+
+
+def _as_ctrl_c(number: int, frame: FrameType | None) -> None:
+    """Do what Ctrl-C does at this moment, since a service manager stops a party by SIGTERM."""
+    handler = signal.getsignal(signal.SIGINT)
+    (handler if callable(handler) else signal.default_int_handler)(number, frame)
 
 
 def _fail(*problems: str) -> None:

@@ -108,7 +108,7 @@ class Display(Monitor):
 
 @contextmanager
 def pausing_on_interrupt(monitor: Monitor) -> Iterator[None]:
-    """The first Ctrl-C waits for the step to end, since an interrupted sum is spent."""
+    """The first Ctrl-C waits for the step to end, so that no sum is interrupted."""
     main = threading.current_thread() is threading.main_thread()
     if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
@@ -117,7 +117,7 @@ def pausing_on_interrupt(monitor: Monitor) -> Iterator[None]:
     def request_stop(*_: object) -> None:
         monitor.stop_requested = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        notice = "stopping after this step; press Ctrl-C again to stop now and lose the step"
+        notice = "stopping after this step; press Ctrl-C again to stop now"
         # From a thread: the interrupted code may be in the middle of a write to the terminal.
         threading.Thread(target=log.warning, args=(notice,)).start()
 

@@ -63,7 +63,7 @@ def reported(plan: Plan, folder: Path) -> Run:
     if not (folder / REPORT_FILE).exists():
         write_report(run.metrics, folder / REPORT_FILE)
     if not (folder / CARD_FILE).exists():
-        write_card(plan, folder, run.metrics)
+        write_card(plan, folder, run.metrics, run.metrics["problems"])
     if problems := run.metrics["problems"]:
         raise InputError(*problems)
     if sign := run.metrics["not_learnt"]:

@@ -16,7 +16,7 @@ from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.storage import NOTES_KEY
 
 
-def check_final_model(plan: Plan, model: bytes) -> None:
+def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) -> None:
     """Require the study's own description of data and network, and that network's tensors."""
     described = _notes(pack({}, model_notes(plan)))
     has_network = "model" in described
@@ -30,7 +30,7 @@ def check_final_model(plan: Plan, model: bytes) -> None:
         raise ViolationError(Code.BAD_MODEL, "the final model is no model file") from None
     if notes != described:
         raise ViolationError(Code.BAD_MODEL, "the final model describes other data, code or plan")
-    if not tensors and not has_network:  # the run ends with no model
+    if not tensors and (ended_early or not has_network):  # the run ends with no model
         return
     if {name: tuple(value.shape) for name, value in tensors.items()} != trained | front:
         raise ViolationError(Code.BAD_MODEL, "the final model is not the study's network")

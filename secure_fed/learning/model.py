@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import torch
+from safetensors import safe_open
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
@@ -172,9 +173,11 @@ def load_model(
         )
     notes = notes_of(path)
     tensors = read_tensors(path, FORMAT)[0] if "formula" in notes else {}
-    if "data" in notes and not (tensors or "model" in notes):
+    with safe_open(path, "np") as file:
+        has_tensors = bool(file.keys())
+    if "data" in notes and not (tensors or ("model" in notes and has_tensors)):
         raise InputError(
-            f"{path} holds no model that predicts, since its method fits none or its fit failed; "
+            f"{path} holds no model that predicts, since its method fits none or its run failed; "
             "give another run"
         )
     given = {} if extractor is None else {"extractor": name_of(extractor)}

@@ -132,7 +132,10 @@ class Simulation:
         return check_rows(own, key, self._plan, Fingerprint.of(self._site_data[name]), source)
 
     def _with_dropouts(self, name: str, handler: Handler) -> Handler:
-        """Lose the requests that `simulation.dropouts` names. No step means all of the round's."""
+        """Lose the requests that `simulation.dropouts` names. No step means all of the round's.
+
+        A site is back for the second attempt at a sum, if there is one.
+        """
         lost = {
             (dropout.round, number, dropout.phase)
             for dropout in self._staged.dropouts
@@ -145,6 +148,7 @@ class Simulation:
         def handle(packet: Packet) -> Packet | None:
             _, message = decode(packet.envelope)
             at, phases = message.position, phases_of(message.body)
-            return None if any((at.round, at.step, p) in lost for p in phases) else handler(packet)
+            is_lost = not at.attempt and any((at.round, at.step, p) in lost for p in phases)
+            return None if is_lost else handler(packet)
 
         return handle if lost else handler

@@ -31,10 +31,11 @@ VARIANTS = {
 }
 
 
-def rows_of(site, plan=None):
+def rows_of(site, plan=None, count=12):
     generator = torch.Generator().manual_seed(ord(site))
-    x = torch.randn(12, 3, generator=generator)
+    x = torch.randn(count, 3, generator=generator)
     y = (x[:, 0] > 0).long()
+    y[12::3] = 1 - y[12::3]  # so that a regression on more rows converges
     if plan is None or "model" in plan.agreed:
         return Rows(x, y)
     if plan.data.task == "survival":
@@ -95,9 +96,8 @@ def composed(parts):
     return compose_broadcast(**parts)
 
 
-@contextmanager
-def playing(variant, sites="abcd", threshold=None, **more):
-    resolved = validate(
+def plan_of(variant, sites="abcd", threshold=None, **more):
+    return validate(
         {
             "rounds": 12,
             "data": {"kind": "tensors", "shape": [3], "classes": ["no", "yes"]},
@@ -111,6 +111,11 @@ def playing(variant, sites="abcd", threshold=None, **more):
         | ({"copa": {"confidence": 0.5}} if VARIANTS[variant]["method"] == "copa" else {})
         | VARIANTS[variant]
         | more
-    )
-    with federation(resolved.plan, {site: rows_of(site, resolved.plan) for site in sites}) as made:
+    ).plan
+
+
+@contextmanager
+def playing(variant, sites="abcd", threshold=None, **more):
+    plan = plan_of(variant, sites, threshold, **more)
+    with federation(plan, {site: rows_of(site, plan) for site in sites}) as made:
         yield Play(made)

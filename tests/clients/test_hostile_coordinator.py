@@ -4,6 +4,7 @@ from collections import Counter
 from contextlib import ExitStack
 from itertools import product
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from secure_fed.privacy import randomness
 from secure_fed.protocols.errors import SumFailedError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
+from secure_fed.protocols.masked.one_trip import PairSecrets
 from secure_fed.protocols.messages import Delivery, EncryptedShare, KeyList, Phase, Position
 from secure_fed.protocols.transitions import phases_of
 from secure_fed.protocols.wire import decode
@@ -48,7 +50,22 @@ class HostileCoordinator(RuleBasedStateMachine):
         self.next = 0  # no site has been sent this position, or a later one
         self.histories = [self.made.history]  # every one that a quorum has signed, forks included
         self.memories = {(site, self.made.history.heads[-1]): {} for site in SITES}
-        self.opened, self.machines = set(), []
+        self.opened, self.machines, self.attempts = set(), [], Counter()
+        self.stack.enter_context(patch.object(PairSecrets, "upload", self.watching_uploads()))
+
+    def watching_uploads(self):
+        """No site may upload two vectors for one step, or two uploads under one mask."""
+        upload, vectors, masks = PairSecrets.upload, {}, set()
+
+        def watched(pairs, spec, vector):
+            answer, words = upload(pairs, spec, vector), vector.words().tobytes()
+            assert vectors.setdefault((pairs.name, spec.position.first), words) == words
+            own = {(pairs.name, mask.key) for mask in pairs.masks(spec)}
+            assert masks.isdisjoint(own)
+            masks.update(own)
+            return answer
+
+        return watched
 
     def teardown(self):
         self.stack.close()
@@ -105,6 +122,7 @@ class HostileCoordinator(RuleBasedStateMachine):
         torch.testing.assert_close(total, expected, rtol=0, atol=1e-9)
         self.seen["opened after an attack" if self.was_hostile else "opened"] += 1
         self.seen[self.trips] += 1
+        self.seen["repeated"] += position.attempt > 0
         self.histories.append(after)
         self.machines.append(self.made.machine)
         self.made.history = after if record else before
@@ -158,8 +176,11 @@ class HostileCoordinator(RuleBasedStateMachine):
 
     @rule(sites=SOME_SITES, phase=st.sampled_from(Phase))
     def cut_some_off(self, sites, phase):
-        self.was_hostile = True
-        self.conduct(self.position(0), {s: self.cut(self.made.handlers[s], phase) for s in sites})
+        self.was_hostile, position = True, self.position(0)
+        self.conduct(position, {s: self.cut(self.made.handlers[s], phase) for s in sites})
+        if position not in self.opened:
+            self.attempts[position] += 1
+            self.conduct(position.again, {})
 
     @rule()
     def open_a_sum_and_deny_it(self):
@@ -172,6 +193,30 @@ class HostileCoordinator(RuleBasedStateMachine):
         self.made.history = self.histories[max(0, len(self.histories) - back)]
         count = len(self.histories)
         self.conduct(self.position(0), {})
+        if len(self.histories) == count:
+            self.made.history = kept
+
+    @rule(
+        sites=st.sets(st.sampled_from(SITES)),
+        view=VIEWS,
+        back=st.integers(1, 2),
+        step=st.integers(0, 2),
+        restart=st.booleans(),
+    )
+    def repeat_a_sum(self, sites, view, back, step, restart):
+        """Some sites see another view in this attempt, whose number may have been used before."""
+        first = self.positions[max(0, self.next - back)]
+        self.was_hostile, self.next = True, max(self.next, 1)
+        self.attempts[first] += step
+        position = Position(first.round, first.step, self.attempts[first])
+        if restart:
+            self.restart(sites or SITES)
+        kept, count = self.made.history, len(self.histories)
+        earlier = (
+            h for h in reversed(self.histories) if all(each.position < first for each in h.links)
+        )
+        self.made.history = next(earlier)
+        self.conduct(position, {s: self.made.showing(s, self.start(position, view)) for s in sites})
         if len(self.histories) == count:
             self.made.history = kept
 
@@ -189,4 +234,5 @@ def test_every_sum_that_opens_has_the_inputs_of_an_honest_run(variant):
         settings=settings(max_examples=10, stateful_step_count=12),
     )
     assert seen["opened after an attack"] >= 10 <= seen["failed"]
+    assert seen["repeated"]
     assert all(seen[trips] for trips in ((1, 2) if variant in NEED_EVERY_SITE else (1, 2, 3, 5)))

@@ -79,7 +79,7 @@ def _steps(terms: Terms) -> list[Step]:
     sites, bins, groups = len(terms.sites), len(terms.data.time_bins), curve_groups(terms)
     shape = (1 + sum(map(len, groups)), math.prod(table_shape(terms)))
     meaning = "the events and the censored patients in each span of time, for each survival curve"
-    once = study.first_rounds(terms)
+    once = (1,)  # in the first round
     curves = Step("curves", meaning, [Summand("curves", shape, kind="count")], rounds=once)
     if terms.private:
         sensitivity = math.sqrt(1 + len(groups))

@@ -40,7 +40,7 @@ class RegressionOptions(Options):
 def defaults(draft: Draft, section: str, *, has_repeats: bool) -> dict[str, Any]:
     """One patient's rows are not independent, so errors are robust if the fit `has_repeats`."""
     return study.every_site(draft) | {
-        "rounds": MOST_SUMS - 2 if draft.private else MOST_SUMS - 1 + study.SPARE_ROUNDS,
+        "rounds": MOST_SUMS - 2 if draft.private else MOST_SUMS - 1,
         f"{section}.errors": "robust" if has_repeats and not draft.private else "model",
     }
 
@@ -172,7 +172,7 @@ def steps(
             "counts of patients, of sites with rows and of missing values, the terms' and the "
             "outcome's moments, and each category's patients and events",
             cohort,
-            rounds=study.first_rounds(terms),
+            rounds=(1,),
         ),
         Step("newton", f"{meaning}and {also}", newton, fields=[coarse] * site_baselines),
     ]
@@ -224,7 +224,7 @@ def _noisy_steps(terms: Terms, own: Formula, *, site_baselines: bool) -> list[St
             "cohort",
             "counts of rows that are used, left out and out of range, their outcomes and exposures",
             (cohort, (5 + len(own.columns),)),
-            rounds=study.first_rounds(terms),
+            rounds=(1,),
         ),
         replace(newton, releases=[*newton.releases, *[baseline] * site_baselines]),
     ]

@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from secure_fed.methods import Draft, Release, Step, Summand, Terms
+from secure_fed.methods import Draft, Release, Step, Summand
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.spelling import normalise
 
-SPARE_ROUNDS = 4  # without DP, for sums that are spent when a site drops out
 CELL_KINDS = ("Unlisted category", "Outside its range", "Censored")
 
 
@@ -26,11 +25,6 @@ def threshold_conflicts(draft: Draft) -> Iterator[str]:
             f"{sites} sites in every sum, or a staged dropout would show one site's totals; "
             "remove it, or set privacy.epsilon"
         )
-
-
-def first_rounds(terms: Terms) -> tuple[int, ...]:
-    """For a sum that is needed once. Under DP a spare would cost its share of ε."""
-    return tuple(range(1, 1 + min(terms.rounds, 1 if terms.private else 1 + SPARE_ROUNDS)))
 
 
 def data_of(draft: Draft) -> Data:

@@ -21,7 +21,7 @@ NOISY_PARTS = 4  # of a number: whether it is there, it, its square, whether it 
 
 
 def _defaults(draft: Draft) -> dict[str, Any]:
-    rounds = 2 if draft.private else HISTOGRAMS + study.SPARE_ROUNDS
+    rounds = 2 if draft.private else HISTOGRAMS
     return study.every_site(draft) | {"rounds": rounds}
 
 
@@ -36,7 +36,7 @@ def _conflicts(draft: Draft) -> Iterator[str]:
 def _steps(terms: Terms) -> list[Step]:
     of = Variables(terms.data)
     steps = _noisy_steps(of) if terms.private else _exact_steps(of, len(terms.sites))
-    summary = replace(steps[0], rounds=study.first_rounds(terms))
+    summary = replace(steps[0], rounds=(1,))
     return [summary, steps[1]] if of.numbers else [summary]
 
 

@@ -185,8 +185,11 @@ def site(
         logs.log.warning("this site has withdrawn, and stops", extra={"event": "withdrawn"})
         return
     from secure_fed.app.report.site import write_site_pages
+    from secure_fed.clients.ending import read_ending
 
     write_site_pages(plan, agent.name, out, rows)
+    if problems := read_ending(out, plan).problems:
+        raise InputError(*problems, f"this site's report says what it was left with: see {out}")
     text = "the run is over; its result and this site's own report are in %s"
     logs.log.info(text, out, extra={"event": "finished"})
 

@@ -1,6 +1,6 @@
 """A run's model card: its data, method, privacy, scores and limits, to go with the model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,9 @@ from secure_fed.storage import MODEL_FILE, sha256_of
 CARD_FILE = "model-card.html"
 
 
-def write_card(plan: Plan, folder: Path, metrics: Mapping[str, Any] | None) -> None:
+def write_card(
+    plan: Plan, folder: Path, metrics: Mapping[str, Any] | None, problems: Sequence[str]
+) -> None:
     """A site has no `metrics`. Its card holds nothing from its rows, so it can be handed on."""
     declared = ", ".join(f"{name} ({site.rows:,})" for name, site in plan.sites.items())
     purpose = [text] if (text := plan.agreed.get("purpose")) else []
@@ -39,7 +41,7 @@ def write_card(plan: Plan, folder: Path, metrics: Mapping[str, Any] | None) -> N
         parts=parts,
         digest=plan.digest.hex(),
         model=sha256_of(folder / MODEL_FILE),
-        problems=(metrics or {}).get("problems", ()),
+        problems=problems,
     )
 
 

@@ -20,6 +20,7 @@ from secure_fed.app.review.audit import audit
 from secure_fed.app.review.wording import privacy_part, title_of
 from secure_fed.clients.alone import predictions_alone, recipe_alone
 from secure_fed.clients.dataset import SiteData
+from secure_fed.clients.ending import read_ending
 from secure_fed.learning.model import load_model
 from secure_fed.learning.scores import score_rows
 from secure_fed.plan.model_file import FORMAT
@@ -32,7 +33,8 @@ def write_site_pages(plan: Plan, name: str, folder: Path, data: SiteData) -> Non
     """The model's card, any result tables and the report, unless the folder has that already."""
     if (folder / REPORT_FILE).exists():
         return
-    write_card(plan, folder, None)
+    problems = read_ending(folder, plan).problems
+    write_card(plan, folder, None, problems)
     with open_tensors(folder / MODEL_FILE, FORMAT, "np") as (file, notes):
         predicts = bool(file.keys() and notes.keys() & {"model", "formula"})
     found = msgspec.to_builtins(Published.in_notes(notes))
@@ -49,7 +51,7 @@ def write_site_pages(plan: Plan, name: str, folder: Path, data: SiteData) -> Non
         digest=plan.digest.hex(),
         parts=list(_account(plan, name, folder)),
         results=shown,
-        problems=found["problems"],
+        problems=problems,
         headline=results.headline_of(found),
         **scored,
     )

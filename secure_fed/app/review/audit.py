@@ -19,7 +19,7 @@ from secure_fed.app.review.unfinished import (
 )
 from secure_fed.clients.run_store import LEDGER_FILE
 from secure_fed.coordinator.metrics import METRICS_FILE
-from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
+from secure_fed.coordinator.transcript import EARLY_END, TRANSCRIPT_FILE
 from secure_fed.errors import InputError
 from secure_fed.ledger.chain import BrokenChainError
 from secure_fed.protocols.messages import COORDINATOR, Finish, LedgerHead
@@ -127,6 +127,7 @@ class _Audit:
             if entry.kind == "End":
                 self._agree_on_model(transcript, number, bytes.fromhex(entry.sha256))
                 found.model_signers.update(signers_in_transcript(transcript, number))
+                found.ended_early |= (EARLY_END, ()) in entry.shapes
             elif entry.kind == LedgerHead.kind():
                 self._ledger_head(transcript, number)
         if entries and entries[-1].kind == "End":
@@ -165,6 +166,7 @@ class _Audit:
             found.verified.add(COORDINATOR)
             self._agree_on_model(ledger, number, finish.payload)
             found.model_signers.update(signers_in_ledger(ledger, number))
+            found.ended_early |= finish.body.early is not None
             if self._transcript:
                 self._transcript.check_head(finish.body.transcript, site)
         if endings:
@@ -205,19 +207,19 @@ class _Audit:
         heard, asked = set(), set()
         for number, entry in enumerate(transcript.entries, 1):
             if entry.recipient == site:
-                asked.add((entry.round, entry.step))
+                asked.add(entry.position)
             if entry.sender != site or entry.kind == "Invalid":
                 continue
             heard.add((entry.sha256, entry.size))
             if not (own := recorded.get((entry.sha256, entry.size))):
                 what = f"is missing or cut off: the transcript's entry {number} came from {site}"
                 raise ledger.broken(len(heard), what)
-            if (own.kind, own.round, own.step) != (entry.kind, entry.round, entry.step):
+            if (own.kind, own.position) != (entry.kind, entry.position):
                 raise transcript.broken(number, f"is not the message that {ledger.path} records")
             if entry.kind == LedgerHead.kind():
                 ledger.check_head(self._ledger_head(transcript, number).ledger, COORDINATOR)
         for number, entry in enumerate(ledger.entries, 1):
-            if entry.kind != "Refusal" and (entry.round, entry.step) not in asked:
+            if entry.kind != "Refusal" and entry.position not in asked:
                 what = f"is cut off: entry {number} of {ledger.path} answers a request not in it"
                 raise transcript.broken(len(transcript.entries) + 1, what)
         if lost := len(recorded.keys() - heard):

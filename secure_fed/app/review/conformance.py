@@ -1,7 +1,7 @@
 """Whether a log's entries are what its study allows, and what they cost in ε."""
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable
 
 from secure_fed.app.review.logs import MALFORMED, Log
@@ -14,6 +14,7 @@ from secure_fed.protocols.messages import (
     COORDINATOR,
     LedgerHead,
     ModelSignature,
+    Position,
     Receipt,
     Refusal,
     Start,
@@ -70,7 +71,7 @@ class _Allowed:
 
 def check_ledger(log: Log) -> None:
     """Every entry is something that the study lets a site send."""
-    plan, answered = _Allowed(log), set[tuple[int, int, str]]()
+    plan, answered = _Allowed(log), set[tuple[Position, str]]()
 
     def check(entry: Entry) -> None:
         if (entry.sender, entry.recipient) != (log.header.owner, COORDINATOR):
@@ -84,13 +85,15 @@ def check_ledger(log: Log) -> None:
         if entry.is_a(Refusal, ModelSignature, LedgerHead):
             return
         plan.step(entry)
-        if (entry.round, entry.step, entry.kind) in answered:
+        if (entry.position, entry.kind) in answered:
             raise _StrayError("answers a sum a second time")
-        answered.add((entry.round, entry.step, entry.kind))
+        answered.add((entry.position, entry.kind))
         cohort = entry.members
         if len(set(cohort) & set(log.context.sites)) != len(cohort):
             raise _StrayError("has a cohort with a stranger, or with one site twice")
         threshold = log.plan.aggregation.threshold
+        if entry.attempt and threshold < len(log.plan.sites):
+            raise _StrayError("repeats a sum that does not need every site")
         if not entry.is_a(*BEFORE_A_COHORT) and len(cohort) < threshold:
             raise _StrayError("has a cohort below the threshold")
         if entry.is_a(Receipt):
@@ -127,13 +130,13 @@ def recompute_epsilon(log: Log) -> tuple[float, float] | tuple[None, None]:
         return None, None
     planned = {release.name: release for release in plan.mechanisms(log.header.owner)}
     names = [step.name for step in plan.steps]
-    uploads: Counter[str] = Counter()
+    uploads = defaultdict[str, set[int]](set)  # each step's rounds; a repeated sum costs nothing
     uses: dict[str, tuple[float, float, int]] = {}
 
     def check(entry: Entry) -> None:
         if not entry.is_a(Receipt):
             return
-        uploads[names[entry.step]] += 1
+        uploads[names[entry.step]].add(entry.round)
         account = entry.noise
         if sorted(record.release for record in account) != sorted(planned):
             raise _StrayError("does not account for every release")
@@ -144,7 +147,7 @@ def recompute_epsilon(log: Log) -> tuple[float, float] | tuple[None, None]:
             noise, rate = record.noise_multiplier, record.sampling_rate
             # The least noise, the highest rate and the highest count of any entry all count.
             least, highest, count = uses.get(release.name, (noise, rate, 0))
-            paid = record.count >= release.per_round * uploads[release.step]
+            paid = record.count >= release.per_round * len(uploads[release.step])
             if not (paid and 0 < noise < math.inf and release.sampling_rate <= rate <= 1):
                 raise _StrayError(f"sends more of {release.name} than it accounts for")
             uses[release.name] = min(least, noise), max(highest, rate), max(count, record.count)

@@ -8,6 +8,7 @@ from typing import Any
 from secure_fed.app.review.conformance import recompute_epsilon
 from secure_fed.app.review.logs import Log
 from secure_fed.app.review.signers import Signers
+from secure_fed.plan.early_end import is_signed
 from secure_fed.protocols.messages import COORDINATOR
 
 
@@ -21,6 +22,7 @@ class Findings:
     ledgers: list[Log] = field(default_factory=list)
     verified: set[str] = field(default_factory=set)  # the parties of whom a signature was checked
     finished: bool = False
+    ended_early: bool = False
     model: bytes | None = None  # the final model's SHA-256
     model_signers: set[str] = field(default_factory=set)
     model_files: list[str] = field(default_factory=list)  # those that were found to have it
@@ -41,8 +43,9 @@ class Findings:
         return {
             "verdict": self._verdict(entries),
             "simulated": simulated,
-            "complete": not self.first.unproven,
+            "complete": not (self.first.unproven or self._is_unsigned),
             "finished": self.finished,
+            "ended_early": self.ended_early,
             "against_own_study": self.against_own_copy,
             # The log's author chose it, and it must not pose as a fingerprint or a verdict.
             "run": re.sub(r"[^a-z0-9-]", "?", first.header.run[:64]),
@@ -68,6 +71,10 @@ class Findings:
             "notes": self.notes + self._limits(),
             "warnings": list(plan.warnings()),
         }
+
+    @property
+    def _is_unsigned(self) -> bool:
+        return self.ended_early and not is_signed(self.first.plan, self.model_signers)
 
     def _model(self) -> dict[str, Any] | None:
         if self.model is None:
@@ -97,6 +104,13 @@ class Findings:
         ):
             verdict[0] = verdict[0] if self.signers.simulated else "Partly checked"
             verdict[1] = " ".join([verdict[1], *unproven])
+        if self._is_unsigned:
+            verdict[0] = verdict[0] if self.signers.simulated else "Partly checked"
+            verdict[1] += (
+                " The last model is unsigned, so other parties may have been given another."
+            )
+        if self.ended_early:
+            verdict[0] += ", ended early"
         if not self.finished:
             verdict[0] += ", unfinished" if self.signers.simulated else " so far"
             verdict[1] += " The run has not finished here, so a cut-off tail might not show."
@@ -123,13 +137,13 @@ def _left(site: str, log: Log) -> dict[str, Any]:
     for number, step in enumerate(log.plan.steps):
         sent = [e for e in entries if e.step == number and e.kind == "Receipt"]
         cohorts = [len(e.members) for e in entries if (e.step, e.kind) == (number, kind)]
-        grouped = any(s.name in e.fields for e in sent for s in step.group_sums)
+        grouped = any(s.name in dict(e.shapes) for e in sent for s in step.group_sums)
         if sent:
             uploads.append(
                 {
                     "step": step.name,
                     "meaning": step.meaning,
-                    "times": len(sent),
+                    "times": len({entry.position.first for entry in sent}),
                     "bytes": sum(entry.size for entry in sent),
                     "protection": sorted({entry.protection for entry in sent}),
                     "smallest_cohort": min(cohorts, default=None) if own else None,

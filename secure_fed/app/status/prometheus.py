@@ -23,7 +23,11 @@ _GAUGES = {
     "epsilon": "The privacy loss that the whole run may have",
     "seconds_left": "An estimate, from the rounds so far",
 }
-_COUNTERS = {"sums_opened": "Sums that opened", "sums_failed": "Sums that did not open"}
+_COUNTERS = {
+    "sums_opened": "Sums that opened",
+    "sums_failed": "Sums that never opened",
+    "attempts_repeated": "Attempts at a sum after its first",
+}
 _PARTIES = {
     "connected": "1 for each party that is connected",
     "awaited": "1 for each party that this one is waiting for",

@@ -12,8 +12,10 @@ from pathlib import Path
 
 from secure_fed.app.review.logs import MALFORMED
 from secure_fed.app.status.record import Absence, State, Status
+from secure_fed.clients.ending import read_ending
 from secure_fed.clients.run_store import LEDGER_FILE, SiteProgress, read_site_progress
 from secure_fed.clients.withdrawal import Withdrawal
+from secure_fed.coordinator.metrics import FORMAT as METRICS_FORMAT
 from secure_fed.coordinator.metrics import METRICS_FILE
 from secure_fed.coordinator.progress import Progress, read_progress
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
@@ -25,7 +27,7 @@ from secure_fed.plan.plan import Plan, digest_of
 from secure_fed.privacy.accounting import Use, compose, plan_privacy, uses_of
 from secure_fed.protocols.history import survivors_of
 from secure_fed.protocols.messages import COORDINATOR, LedgerHead, Refusal
-from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE, is_locked
+from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE, is_locked, read_json
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.live import Live, read_live
 from secure_fed.upgrade.logs import todays_entries
@@ -85,7 +87,7 @@ def read_status(folder: Path) -> Status:
 
 def _add_live(status: Status, live: Live) -> None:
     if status.state in ("running", "stopped"):
-        status.trouble = live.trouble
+        status.trouble = status.trouble or live.trouble
     if status.state == "running":
         status.connected, status.awaited = list(live.connected), list(live.awaited)
         if live.step and status.round <= live.round <= status.rounds:
@@ -95,6 +97,11 @@ def _add_live(status: Status, live: Live) -> None:
 def _end(status: Status, state: State, trouble: str | None = None) -> None:
     status.state, status.trouble = state, trouble
     status.seconds_left = 0.0 if state == "finished" else None
+
+
+def _conclude(status: Status, problems: Sequence[str], has_early_result: bool) -> None:
+    state: State = "ended early" if has_early_result else "failed" if problems else "finished"
+    _end(status, state, " ".join(problems) or None)
 
 
 def _add_coordinator(status: Status, folder: Path, plan: Plan) -> None:
@@ -109,6 +116,7 @@ def _add_coordinator(status: Status, folder: Path, plan: Plan) -> None:
         status.round, status.step = progress.steps[-1].round, progress.steps[-1].name
     status.sums_failed = sum(step.failure is not None for step in sums)
     status.sums_opened = len(sums) - status.sums_failed
+    status.attempts_repeated = sum(step.attempts_repeated for step in sums)
     status.dropouts = [
         Absence(step.round, step.name, each.site, each.reason)
         for step in sums
@@ -132,11 +140,15 @@ def _add_coordinator(status: Status, folder: Path, plan: Plan) -> None:
         uses = {each.name: use for each in own_noise for use in uses_of([each])}
         _add_epsilon(status, plan, site, uses)
     if (folder / METRICS_FILE).exists():
-        _end(status, "finished")
+        metrics = read_json(folder / METRICS_FILE, METRICS_FORMAT)
+        has_result = bool(metrics.get("has_model") or metrics.get("results"))
+        _conclude(status, metrics.get("problems", ()), bool(progress.early_end) and has_result)
     elif progress.ended:
         _end(status, "failed", progress.ended)
     elif len(plan.sites) - len(status.withdrawn) < plan.aggregation.threshold:
-        _end(status, "failed", "too few sites are left for a sum")
+        status.trouble = (
+            "too few sites are left for a sum; the coordinator must run once more, to end the run"
+        )
 
 
 def _add_site(status: Status, folder: Path, plan: Plan) -> None:
@@ -150,6 +162,7 @@ def _add_site(status: Status, folder: Path, plan: Plan) -> None:
     if in_sums:
         status.round, status.step = in_sums[-1].round, plan.steps[in_sums[-1].step].name
     status.sums_opened = len(state.links)
+    status.attempts_repeated = sum({e.position.first: e.attempt for e in in_sums}.values())
     status.dropouts = list(_absences(plan, status.party, state, entries))
     began = {e.round: datetime.fromisoformat(e.time).timestamp() for e in reversed(in_sums)}
     if paces := [(began[a] - began[b]) / (a - b) for a, b in pairwise(began)]:
@@ -163,7 +176,8 @@ def _add_site(status: Status, folder: Path, plan: Plan) -> None:
         }
         _add_epsilon(status, plan, status.party, uses)
     if any(entry.is_a(LedgerHead) for entry in entries):
-        _end(status, "finished")
+        ending = read_ending(folder, plan)
+        _conclude(status, ending.problems, bool(state.early_end) and ending.has_result)
     elif withdrawal := Withdrawal.find(folder):
         untold = "the coordinator has not been told; repeat `secure-fed withdraw`"
         status.withdrawn = {status.party: withdrawal.time}
@@ -176,7 +190,7 @@ def _absences(
     plan: Plan, name: str, state: SiteProgress, entries: Sequence[Entry]
 ) -> Iterator[Absence]:
     """History shows who was missing from each opened sum. A site knows only its own causes."""
-    codes = {entry.position: entry.refusal for entry in entries if entry.refusal}
+    codes = {entry.position.first: entry.refusal for entry in entries if entry.refusal}
     sites = sorted(plan.sites)
     for link in state.links:
         at = link.position

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 FORMAT = 1
-State = Literal["running", "stopped", "finished", "withdrawn", "failed"]
+State = Literal["running", "stopped", "finished", "ended early", "withdrawn", "failed"]
 
 
 class Absence(Struct, frozen=True):
@@ -35,7 +35,8 @@ class Status(Struct, kw_only=True):
     awaited: list[str] = []
     withdrawn: dict[str, str] = {}  # site -> when
     sums_opened: int = 0
-    sums_failed: int | None = None  # a site is not told
+    sums_failed: int | None = None  # those that never opened; a site is not told
+    attempts_repeated: int = 0
     dropouts: list[Absence] = []
     epsilon_spent: float | None = None
     epsilon_if_all_collude: float | None = None

@@ -42,6 +42,8 @@ def _lines(status: Status) -> Iterator[tuple[str, str]]:
         yield "Withdrawn", f"{site}, at {time}"
     failed = "that this site was told of" if status.sums_failed is None else None
     yield "Sums", f"{status.sums_opened} opened, {failed or f'{status.sums_failed} failed'}"
+    if status.attempts_repeated:
+        yield "Repeated", f"{counted(status.attempts_repeated, 'attempt')}, after interruptions"
     yield from _dropouts(status)
     yield "Privacy", _privacy(status)
     if status.state in ("running", "stopped"):

@@ -68,7 +68,7 @@ class GrpcServer:
         self._backlog: list[Arrival] = []
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._server: grpc.aio.GrpcServer | None = None
+        self._server: grpc.aio.Server | None = None
         self._reporter: asyncio.Task[None] | None = None
         self._is_gathering = False
 
