@@ -13,37 +13,7 @@ plugins:
       handlers:
         python:
           options: {show_source: false, show_root_heading: true, members_order: source, filters: ["!^_"]}
-nav:
-  - Start:
-      - index.md
-      - tutorial.md
-      - glossary.md
-  - Use:
-      - usage.md
-      - data.md
-      - images.md
-      - tasks.md
-      - clinical.md
-      - study.md
-      - models.md
-      - methods.md
-      - deployment.md
-      - site.md
-      - next-study.md
-      - own-method.md
-      - aggregation.md
-      - flower.md
-      - api.md
-  - Privacy:
-      - privacy.md
-      - shared-noise.md
-      - audit.md
-      - threat-model.md
-  - Figures:
-      - accuracy.md
-      - performance.md
-  - Inside:
-      - architecture.md
-      - protocol.md
-      - history.md
-      - formats.md
+hooks: [docs/navigation.py]  # takes the navigation from the table of contents in index.md
+exclude_docs: |
+  *.py
+  __pycache__/

@@ -1,5 +1,6 @@
-"""Whole conversations of one client, frozen, in both forms. docs/protocol.md describes the file.
+"""Whole conversations of one client, frozen, in both forms.
 
+docs/reference/wire-format.md describes the file.
 `python -m tests.aggregation.test_vectors` writes it, for a new wire version.
 """
 
