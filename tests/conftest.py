@@ -12,6 +12,7 @@ from secure_fed.learning import machine
 from secure_fed.privacy import randomness
 from secure_fed.protocols import fixed_point
 from tests import examples
+from tests.plugins import lab  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

@@ -1,7 +1,7 @@
 """Secure aggregation on its own: a `Client` and a `Server` that take bytes and give bytes.
 
 The server learns the sum of the clients' arrays, and nothing about any one of them. Nothing here
-opens a socket or imports torch. docs/aggregation.md is the manual.
+opens a socket or imports torch. docs/guides/aggregation.md is the manual.
 """
 
 from secure_fed.aggregation.client import Client

@@ -1,7 +1,7 @@
 """What a plan's releases come to at one site under DP: plain data, which the accountant prices.
 
 The trainer, the accountant, the ledger and the report all read these.
-`docs/privacy.md` proves each sensitivity.
+`docs/security/differential-privacy.md` proves each sensitivity.
 """
 
 import math

@@ -55,7 +55,7 @@ class Recipe:
 class Terms(Recipe):
     """What a method may know of its study. It is the same at every party, and holds no data.
 
-    Its sections have the keys of `docs/study.md`. `options` is the method's own section.
+    Its sections have the keys of `docs/reference/study.md`. `options` is the method's own section.
     """
 
     method: str

@@ -97,7 +97,7 @@ def _general(draft: Draft, method: Declaration) -> Document:
         return default if value is None else value
 
     target_rate, decay = plain_rate if private else given("learning_rate", plain_rate), 5e-4
-    if _has_scales(draft):  # a faint signal: `docs/tasks.md` gives the reasons
+    if _has_scales(draft):  # a faint signal: `docs/guides/tasks.md` gives the reasons
         target_rate = 0.001
         if model["name"] in ("mlp", LINEAR) and not private and task.predicts_probabilities:
             decay = min(0.01, max(decay, round(50 / _declared_rows(sites), 4)))

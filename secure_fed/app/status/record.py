@@ -18,7 +18,7 @@ class Absence(Struct, frozen=True):
 
 
 class Status(Struct, kw_only=True):
-    """`docs/site.md` explains each."""
+    """`docs/reference/status.md` explains each."""
 
     format: int = FORMAT
     party: str

@@ -1,4 +1,4 @@
-"""A study's keys, with their types and ranges. `docs/study.md` explains them.
+"""A study's keys, with their types and ranges. `docs/reference/study.md` explains them.
 
 A key with no default here either is required or gets its default from `study/defaults.py`.
 A method declares the keys of its own section.

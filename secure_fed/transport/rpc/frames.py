@@ -102,7 +102,7 @@ def checked_chunk(frame: bytes, left: int) -> bytes:
 
 @dataclass(frozen=True)
 class Deadlines:
-    """In seconds. `docs/study.md` explains each."""
+    """In seconds. `docs/reference/study.md` explains each."""
 
     join: float
     training: float

@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.inference import CASES
-from tests.app.test_real_data import needs
+from tests.e2e.test_real_data import needs
 
 pytestmark = [needs("clinical"), needs("heart"), pytest.mark.slow]
 

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import unmasked
 from secure_fed.methods import Listing, Table
-from tests.inference.cohorts import WARDS, cohort, prepared
+from tests.analyses.cohorts import WARDS, cohort, prepared
 
 
 def results(family, frame, keys=None, columns=None):

@@ -7,7 +7,7 @@ from statsmodels.duration.survfunc import CumIncidenceRight, SurvfuncRight
 
 from benchmarks import unmasked
 from secure_fed.methods import Curves, Headline, Table
-from tests.inference.cohorts import WARDS, assert_same, cohort, fit, pooled, prepared
+from tests.analyses.cohorts import WARDS, assert_same, cohort, fit, pooled, prepared
 
 OFF = {"privacy.min_cell": 1}
 Z = 1.959964

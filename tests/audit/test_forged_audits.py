@@ -23,7 +23,7 @@ from secure_fed.protocols.wire import Outgoing, Payload, RunContext, Signer, dec
 from secure_fed.study.identities import load_card, load_identity
 from secure_fed.upgrade.logs import LogReading
 from tests import examples
-from tests.app.forgery import edit, write_log
+from tests.audit.forgery import edit, write_log
 
 EARLIER = Path(__file__).parents[1] / "stored/5b35fa4/finished-deployment"
 LEDGER, TRANSCRIPT, MODEL = "ledger.sqlite", "coordinator/transcript.sqlite", "model.safetensors"

@@ -26,6 +26,7 @@ STOPPED = {
     "swapped-keys": "forged",
     "invented-sites": "forged",
     "reused-mask": "replayed",
+    "recomputed-retry": None,
     "reused-early-keys": "missing-keys",
     "failed-step": "bad-broadcast",
     "unopened-step": None,

@@ -13,8 +13,8 @@ from benchmarks.parties import Deployment
 from secure_fed import Study, load_model, simulate
 from secure_fed.coordinator.monitor import Monitor
 from tests import examples
-from tests.app.test_examples import shell
-from tests.inference.cohorts import assert_same, cohort, design, pooled
+from tests.analyses.cohorts import assert_same, cohort, design, pooled
+from tests.e2e.test_examples import shell
 
 NAMES = {"binomial": [], "poisson": [], "cox": ["--time", "months"]}
 

@@ -28,7 +28,7 @@ from secure_fed.transport.rpc.frames import (
     Hello,
 )
 from secure_fed.transport.rpc.route import Route
-from tests.deployment.network import DEADLINES, STUDY, Network, Relay, ask, echo, wait_until
+from tests.transport.network import DEADLINES, STUDY, Network, Relay, ask, echo, wait_until
 
 DEFAULTS = Deadlines(join=86_400, training=3600, phase=600, reconnect=60, keepalive=20)
 PATIENT = replace(DEADLINES, training=120, phase=120, reconnect=120)

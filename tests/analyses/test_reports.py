@@ -19,7 +19,7 @@ from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.methods import Table
 from secure_fed.plan.model_file import FORMAT
 from secure_fed.protocols.errors import ViolationError
-from tests.inference.cohorts import (
+from tests.analyses.cohorts import (
     COLUMNS,
     OUTCOMES,
     cohort,

@@ -11,7 +11,7 @@ from secure_fed.protocols.identity import Identity
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.transport.rpc.dialer import RefusedError
 from secure_fed.transport.rpc.route import PASSWORD_VARIABLE, RouteError
-from tests.deployment.network import DEADLINES, Network, Relay, ask, echo, wait_until
+from tests.transport.network import DEADLINES, Network, Relay, ask, echo, wait_until
 
 PASSWORD = "p@ss:w/rd é\n"  # noqa: S105
 

@@ -26,7 +26,7 @@ from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.study import roster
 from secure_fed.study.identities import load_card
 from secure_fed.transport.rpc.dialer import RefusedError
-from tests.deployment.network import Network
+from tests.transport.network import Network
 
 HONEST = {name: Identity.generate(name, 2) for name in (COORDINATOR, *"abcd")}
 IRREGULAR = "a's card was not made by `secure-fed identity`"

@@ -14,7 +14,7 @@ from secure_fed.privacy.account import account_for
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput, fill_fields
-from tests.inference.cohorts import (
+from tests.analyses.cohorts import (
     FAMILIES,
     TREATED,
     WARDS,
@@ -24,7 +24,7 @@ from tests.inference.cohorts import (
     pooled,
     prepared,
 )
-from tests.inference.test_statistics import statistics
+from tests.analyses.test_statistics import statistics
 
 DP = {"privacy.epsilon": 3}
 

@@ -6,7 +6,7 @@ import pytest
 import statsmodels.api as sm
 
 from benchmarks import unmasked
-from tests.inference.cohorts import (
+from tests.analyses.cohorts import (
     FAMILIES,
     assert_same,
     cohort,

@@ -17,7 +17,7 @@ from secure_fed.coordinator.monitor import Monitor
 from secure_fed.ledger.entries import Entry, Header
 from secure_fed.simulation.folder import RunFolder
 from tests import examples
-from tests.app.forgery import edit, write_log
+from tests.audit.forgery import edit, write_log
 from tests.simulation.recording import Recording, entries_of, metrics_of
 
 LEDGER, TRANSCRIPT = "sites/b/ledger.sqlite", "coordinator/transcript.sqlite"

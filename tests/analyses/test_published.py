@@ -20,8 +20,8 @@ from secure_fed.analyses.statistics.summary import with_overall
 from secure_fed.analyses.statistics.suppression import hidden_cells
 from secure_fed.data.read_counts import ColumnCounts, ReadCounts
 from secure_fed.methods import Curves, Headline, Table
-from tests.inference.cohorts import WARDS, cohort, fit, prepared
-from tests.inference.test_statistics import assert_describes, statistics
+from tests.analyses.cohorts import WARDS, cohort, fit, prepared
+from tests.analyses.test_statistics import assert_describes, statistics
 
 OFF = {"privacy.min_cell": 1}
 ATTIC = {"ward": {"categories": [*WARDS, "attic"]}}

@@ -26,7 +26,7 @@ from secure_fed.transport.rpc.admission import CALLS_AT_ONCE, OPEN_CALLS
 from secure_fed.transport.rpc.dialer import Dialer, RefusedError
 from secure_fed.transport.rpc.frames import CHUNK, METHOD, SERVICE, Hello
 from secure_fed.transport.rpc.route import Route
-from tests.deployment.network import DEADLINES, STUDY, Network, local_sum, wait_until
+from tests.transport.network import DEADLINES, STUDY, Network, local_sum, wait_until
 
 HELLO = msgspec.msgpack.encode(Hello(WIRE_VERSION, STUDY, "raw"))
 PATH = f"/{SERVICE}/{METHOD}"

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.studies import DATA, HOSPITALS, digits_study, heart_study, photographs
 from tests import examples
-from tests.app.test_examples import papers_study, shell
+from tests.e2e.test_examples import papers_study, shell
 from tests.simulation.recording import metrics_of
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from secure_fed import InputError
-from tests.inference.cohorts import FAMILIES, WARDS, cohort, fit, prepared
+from tests.analyses.cohorts import FAMILIES, WARDS, cohort, fit, prepared
 
 NUMBER = {"extra": {"range": [0, 100]}}
 ANY_CELL = {"privacy.min_cell": 1}

@@ -18,8 +18,8 @@ from secure_fed.app.status.reading import read_status
 from secure_fed.clients.site import Site
 from secure_fed.protocols.messages import COORDINATOR
 from tests import examples
-from tests.app.forgery import edit
-from tests.deployment.network import wait_until
+from tests.audit.forgery import edit
+from tests.transport.network import wait_until
 
 HOSTILE = '<script>alert("x")</script>\x1b[2J'
 

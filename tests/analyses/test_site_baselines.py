@@ -7,7 +7,7 @@ import statsmodels.api as sm
 from benchmarks import site_counts, unmasked
 from secure_fed import InputError
 from secure_fed.analyses.inference import blur
-from tests.inference.cohorts import (
+from tests.analyses.cohorts import (
     FAMILIES,
     TREATED,
     assert_same,

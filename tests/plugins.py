@@ -1,3 +1,5 @@
+"""A package of a user's own code, as if it were installed."""
+
 import sys
 
 import pytest

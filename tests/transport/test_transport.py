@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from secure_fed.protocols.messages import COORDINATOR, Phase
 from secure_fed.transport.rpc.frames import CHUNK
 from secure_fed.transport.rpc.route import Route
-from tests.deployment.network import DEADLINES, Network, Relay, ask, echo, local_sum
+from tests.transport.network import DEADLINES, Network, Relay, ask, echo, local_sum
 
 
 @pytest.mark.parametrize("size", [1, CHUNK // 4 - 60, CHUNK // 4, 700_000])

@@ -7,8 +7,8 @@ import pytest
 
 from secure_fed.protocols.messages import Keys
 from secure_fed.protocols.wire import MAX_ENVELOPE
-from tests.deployment.network import Network, local_sum
 from tests.protocols import faulty as bad
+from tests.transport.network import Network, local_sum
 
 # It fits in an envelope by itself, and would overflow the one that relays it.
 _FILLING = partial(bad.padded_packet, repeats=(MAX_ENVELOPE - 500) // 40)
