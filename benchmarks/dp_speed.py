@@ -41,7 +41,7 @@ def setting(rows, **model):
             "privacy": {"epsilon": 3},
             "model": model,
         }
-    )._plan
+    ).compiled.plan
     x = torch.randint(256, (rows, 3, 32, 32), dtype=torch.uint8)
     return settings, Extractor(settings), Rows(x, torch.randint(10, (rows,)))
 

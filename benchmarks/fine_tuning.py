@@ -99,7 +99,7 @@ def federated(study, scratch):
 
 def pooled(study, scratch):
     """The same start, statistics, rates and epochs, on all sites' rows together."""
-    plan = study._plan
+    plan = study.compiled.plan
     parts = [read(site.source, plan.data, "required") for site in plan.sites.values()]
     x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
     test, training = read(scratch / "target.npz", plan.data, "required"), plan.training

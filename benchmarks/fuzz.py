@@ -101,7 +101,7 @@ def init(rng, folder):
         columns = {"age": range(0, 7 * 30, 7), "x": rng.choices(texts, k=30), "y": [0, 1] * 15}
         pandas.DataFrame(columns).assign(age=lambda t: t.age % 11).to_csv(path, index=False)
     draft_study(sites, None, "y", folder / "study.toml", force=True)
-    rows = read(sites[0], Study.load(folder / "study.toml")._settings.data, "required")
+    rows = read(sites[0], Study.load(folder / "study.toml").compiled.settings.data, "required")
     assert len(rows) == 30
     assert rows.x.isfinite().all()
 

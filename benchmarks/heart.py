@@ -17,7 +17,7 @@ from secure_fed.study.study import parse_overrides
 
 
 def pooled_auc(study):
-    settings = study._plan
+    settings = study.compiled.plan
     pooled = Rows.join(read(s.path, settings.data, "required") for s in settings.sites.values())
     target = read(settings.target.path, settings.data, "required")
     model = LogisticRegression(max_iter=1000).fit(pooled.x.numpy(), pooled.y.numpy())

@@ -125,7 +125,9 @@ def tcga(folder, *, folds=False):
         risk = terms_of(test, expected.model.exog_names).to_numpy() @ expected.params[:, None]
         labels = torch.tensor(test[["T", "E"]].to_numpy())
         figures["concordance"] = run.metrics["concordance"]
-        figures["pooled"] = score_rows(study._plan.data, torch.tensor(risk), labels).concordance
+        figures["pooled"] = score_rows(
+            study.compiled.plan.data, torch.tensor(risk), labels
+        ).concordance
     return figures
 
 

@@ -60,7 +60,7 @@ def profile(study):
     It runs the plaintext form, since the profiler does not follow the threads of simulated sites.
     """
     reference, spent = (
-        Reference(study.replace({"method": "copa", "rounds": 1})._plan),
+        Reference(study.replace({"method": "copa", "rounds": 1}).compiled.plan),
         Counter(),
     )
     with torch.profiler.profile() as profiler:
@@ -93,7 +93,7 @@ def main():
             show(f"`{method}`, 16 sources against 4", *times)
         study = digits_study(folder / "digits", "mnistm")
         fedavg = study.replace(QUIET | {"method": "fedavg", "target": {}})
-        settings = fedavg._plan
+        settings = fedavg.compiled.plan
         sites = [load_site_data(settings, n, site.path).train for n, site in settings.sites.items()]
         show("`fedavg`, against a bare loop", round_seconds(fedavg), bare_seconds(sites))
         copa = study.replace(QUIET | {"method": "copa"})

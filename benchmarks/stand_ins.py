@@ -23,7 +23,7 @@ class StandIns:
     def __init__(self, network, pixels, folder):
         data = {"kind": "images", "classes": ["a", "b"], "image_size": pixels}
         sites = {name: {"rows": 100} for name in "abc"}
-        plan = Study({"data": data, "sites": sites, "model": {"name": network}})._plan
+        plan = Study({"data": data, "sites": sites, "model": {"name": network}}).compiled.plan
         self._real, self._pixels, self._folder = extractor.Extractor(plan), pixels, folder
         self._side, self._table, self._domains = PIXELS[network], torch.zeros(0), {}
 

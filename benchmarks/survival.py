@@ -43,7 +43,9 @@ def federated(study, out):
 
 def pooled(study, sites=1):
     """The same network, loss and epochs on all rows together, with batches of so many sites'."""
-    plan = study.replace({"training.batch_size": sites * study["training.batch_size"]})._plan
+    plan = study.replace(
+        {"training.batch_size": sites * study["training.batch_size"]}
+    ).compiled.plan
     rows = Rows.join(read(site.path, plan.data, "required") for site in plan.sites.values())
     extractor, trainer = Extractor(plan), SgdTrainer(plan, "pooled", plan.seed)
     head = extractor.trainable(extractor.initial_head)

@@ -14,7 +14,7 @@ from secure_fed.privacy.account import Account
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.runtime.broadcasts import StepInput
-from secure_fed.runtime.coordinator_half import Sum
+from secure_fed.runtime.coordinator_half import OpenedSum
 
 
 class _UnlimitedAccount(Account):
@@ -36,14 +36,14 @@ class _Round:
         parts = [s.contribute(name, given, self._memories[s.name]) for s in self._sites.values()]
         self.sums += 1
         total = {each.name: sum(part[each.name] for part in parts) for each in step.sums}
-        return Sum(total, tuple(self._sites))
+        return OpenedSum(total, tuple(self._sites))
 
 
 def plan_for(method, data, rows, keys=None):
     """`data` is the study's `[data]`, and `rows` each site's number of them."""
     sites = {f"site{number}": {"rows": count} for number, count in enumerate(rows)}
     study = Study({"method": method, "sites": sites, "data": {"kind": "table"} | data})
-    return study.replace(keys or {})._plan
+    return study.replace(keys or {}).compiled.plan
 
 
 def rows_of(columns, y, patients=None):

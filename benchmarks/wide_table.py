@@ -90,7 +90,7 @@ def aucs(folder, seed, epsilon, rows=ROWS, sites=SITES):
     model, x = load_model(folder / "run"), standardised(columns)
     scores = (
         LogisticRegression(max_iter=1000).fit(x[train], y[train]).decision_function(x[test]),
-        x[test] @ plain_gradients(x[train], y[train], study._plan),
+        x[test] @ plain_gradients(x[train], y[train], study.compiled.plan),
         model.predict(model.read(write_part(folder / "test.csv", columns, y, test)))[:, 1],
     )
     return [roc_auc_score(y[test], each) for each in scores]

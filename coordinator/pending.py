@@ -22,7 +22,7 @@ FORMAT = 1
 PENDING_FILE = "pending.safetensors"
 
 
-class _Notes(Struct):
+class _PendingNotes(Struct):
     format: int
     position: Position
 
@@ -35,13 +35,13 @@ def save_pending(
     tensors |= {f"carry/{name}": value.clone() for name, value in method.carry.items()}
     for name, part in broadcast.parts.items():
         tensors[f"part/{name}"] = torch.from_numpy(np.frombuffer(part, np.uint8).copy())
-    write_bytes(path, pack(tensors, msgspec.to_builtins(_Notes(FORMAT, position))))
+    write_bytes(path, pack(tensors, msgspec.to_builtins(_PendingNotes(FORMAT, position))))
 
 
 def restore_pending(path: Path, position: Position, method: CoordinatorHalf) -> Broadcast:
     """Put the saved tensors back into the method, and return the saved broadcast."""
     tensors, notes = read_tensors(path, FORMAT) if path.exists() else ({}, None)
-    if notes != msgspec.to_builtins(_Notes(FORMAT, position)):
+    if notes != msgspec.to_builtins(_PendingNotes(FORMAT, position)):
         raise InputError(
             f"{path} is missing, or is another step's; restore the folder as it was when the "
             "coordinator last stopped, or start a new run with another --out"

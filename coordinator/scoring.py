@@ -16,7 +16,7 @@ from secure_fed.plan.evaluation import score_table_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
 from secure_fed.plan.steps import EVALUATION
-from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, Round, Sum
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, OpenedSum, Round
 
 _ROUNDING = 1 / 12  # the variance that rounding a noised count adds
 
@@ -80,7 +80,7 @@ class Scorer:
         p = method.extractor.probabilities(rows.x, ensemble_head(method.model, method.sites))
         return score_rows(plan.data, p, rows.y, rows.patients, plan.evaluation.threshold)
 
-    def _noise(self, total: Sum) -> float:
+    def _noise(self, total: OpenedSum) -> float:
         """The standard deviation of DP's noise on each total of these sites."""
         if not self._plan.private:
             return 0.0

@@ -17,13 +17,13 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import PlannedSum, Schedule
 from secure_fed.plan.steps import Step
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.errors import RunEndedError, SumFailedError
+from secure_fed.protocols.errors import AttemptFailedError, RunEndedError
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import MAX_ATTEMPTS
 from secure_fed.protocols.phases import Total
 from secure_fed.protocols.repeats import was_interrupted
 from secure_fed.runtime.broadcasts import compose_broadcast
-from secure_fed.runtime.coordinator_half import CoordinatorHalf, Sum, declared_step
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, OpenedSum, declared_step
 from secure_fed.transport.base import SitesGoneError
 from secure_fed.transport.link import Link
 
@@ -51,7 +51,7 @@ class StageRound:
         """Keep a note on this round, for `metrics.json`."""
         self.progress.rounds[-1].notes[name] = value
 
-    def secure_sum(self, step: str) -> Sum | None:
+    def secure_sum(self, step: str) -> OpenedSum | None:
         """Run the step's sum. Raises `SitesGoneError` if the run cannot go on without some site."""
         record, plan = self.record, self.plan
         opened = self.schedule.opened(self.number, self.history)
@@ -76,7 +76,7 @@ class StageRound:
                 return self._opened(planned, broadcast, self._attempt(planned, broadcast))
             except RunEndedError:
                 raise
-            except SumFailedError as error:
+            except AttemptFailedError as error:
                 if not (repeats and was_interrupted(record.dropouts[before:])):
                     record.failure = str(error)
                     return None
@@ -111,7 +111,7 @@ class StageRound:
             record.bytes_up += transcript.bytes_up - up
             record.bytes_down += transcript.bytes_down - down
 
-    def _opened(self, planned: PlannedSum, broadcast: Broadcast, total: Total) -> Sum:
+    def _opened(self, planned: PlannedSum, broadcast: Broadcast, total: Total) -> OpenedSum:
         record, bits, sizes = self.record, self.plan.aggregation.bits, None
         self.history = self.history.after(broadcast.digest, total.proof)
         record.survivors = len(total.survivors)
@@ -120,4 +120,4 @@ class StageRound:
             sizes = groups.sizes(set(total.survivors))
             record.smallest_group = int(min(sizes))
         values = {name: torch.from_numpy(value) for name, value in total.values.items()}
-        return Sum(values, total.survivors, sizes)
+        return OpenedSum(values, total.survivors, sizes)

@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.errors import (
+    AttemptFailedError,
     BadDealingError,
     BadTotalError,
     RunEndedError,
-    SumFailedError,
     ViolationError,
 )
 from secure_fed.protocols.exclusions import Exclusions
@@ -51,8 +51,8 @@ class Blame:
             self.faults.append(Fault(site, what, sure))
 
     def failed(
-        self, error: SumFailedError, survivors: Sequence[str], revealed: Collection[str]
-    ) -> SumFailedError:
+        self, error: AttemptFailedError, survivors: Sequence[str], revealed: Collection[str]
+    ) -> AttemptFailedError:
         """The error to raise, which names every site that is known to be at fault."""
         findings = self._exclusions.findings
         if not isinstance(error, BadTotalError):
@@ -64,9 +64,9 @@ class Blame:
         self.conclude()
         self.narrowed = self._tolerated > 0 and self._exclusions.findings > findings
         named = [fault.what for fault in self.faults if fault.evidence is not Evidence.WEAK]
-        return SumFailedError("; ".join([str(error), *named]))
+        return AttemptFailedError("; ".join([str(error), *named]))
 
-    def _blame_dropouts(self, error: SumFailedError, revealed: Collection[str]) -> None:
+    def _blame_dropouts(self, error: AttemptFailedError, revealed: Collection[str]) -> None:
         left = {
             d.site
             for d in self.dropouts

@@ -88,7 +88,7 @@ class RunningSum:
     """One sum in progress.
 
     While `requests` gives any, send each to its site, and `receive` the answers that come in time.
-    Then call `open`. Both `requests` and `open` raise `SumFailedError` if too few sites are left.
+    Then call `open`. Both `requests` and `open` raise `AttemptFailedError` if too few sites are left.
     """
 
     def __init__(

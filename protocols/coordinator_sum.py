@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.blame import LEFT_OUT, SET_ASIDE
-from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
+from secure_fed.protocols.errors import AttemptFailedError, Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Evidence, Fault
 from secure_fed.protocols.messages import (
@@ -166,7 +166,7 @@ class CoordinatorSum(PhasedSum):
         members = tuple(sorted(complaints.by.keys() - {*lost, *overruled}))
         if len(members) < self.spec.threshold:
             self._close_phase(0)
-            raise SumFailedError("too few sites could open the shares sent to them")
+            raise AttemptFailedError("too few sites could open the shares sent to them")
         # No site uploads twice, so the uploads that were masked with that dealer are dropped.
         for site in stayed - set(members):
             del self._answers[site]
@@ -180,7 +180,7 @@ class CoordinatorSum(PhasedSum):
         for site in self.spec.context.sites:
             if site not in survivors and self.spec.admits(survivors | {site}):
                 self.blame.faults.append(Fault(site, f"{site} left its pod", Evidence.WEAK))
-        raise SumFailedError("the dropouts split a pod or emptied a group")
+        raise AttemptFailedError("the dropouts split a pod or emptied a group")
 
     def _begin_unmasking(self, endorsements: Mapping[str, Signed]) -> dict[str, Outgoing]:
         return self._ask_to_open(endorsements)
@@ -189,7 +189,7 @@ class CoordinatorSum(PhasedSum):
         return {}
 
     def _end_unmasking(self) -> Mapping[str, bytes]:
-        """Return the reveals that open the total, or raise `SumFailedError`."""
+        """Return the reveals that open the total, or raise `AttemptFailedError`."""
         self._close_phase(self.spec.threshold)
         return self._reveals
 

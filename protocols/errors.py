@@ -55,11 +55,11 @@ class OutOfBoundsError(Exception):
         self.segment = segment
 
 
-class SumFailedError(Exception):
+class AttemptFailedError(Exception):
     """This attempt at the sum cannot be opened, and nobody will answer it again."""
 
 
-class BadDealingError(SumFailedError):
+class BadDealingError(AttemptFailedError):
     """Some site's secret cannot be rebuilt. `lacking` has those with too few shares."""
 
     def __init__(self, faults: Sequence[Fault], lacking: Sequence[str]) -> None:
@@ -67,9 +67,9 @@ class BadDealingError(SumFailedError):
         self.faults, self.lacking = faults, lacking
 
 
-class BadTotalError(SumFailedError):
+class BadTotalError(AttemptFailedError):
     """The openers refused the total: some survivor's upload does not match its tags."""
 
 
-class RunEndedError(SumFailedError):
+class RunEndedError(AttemptFailedError):
     """Openers refused a total at a threshold of n. They have left, so the run is over."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.blame import SILENT, Blame, Dropout
-from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
+from secure_fed.protocols.errors import AttemptFailedError, Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Evidence
 from secure_fed.protocols.fixed_point import Floats, Words
@@ -66,7 +66,7 @@ class PhasedSum(ABC):
 
     @abstractmethod
     def open(self) -> Total:
-        """The total, or `SumFailedError`."""
+        """The total, or `AttemptFailedError`."""
 
     @abstractmethod
     def _take(self, site: str, body: Body, payload: memoryview) -> None:
@@ -118,7 +118,7 @@ class PhasedSum(ABC):
     def _judging_failure(self) -> Iterator[None]:
         try:
             yield
-        except SumFailedError as error:
+        except AttemptFailedError as error:
             raise self.blame.failed(error, self._proof.survivors, self._reveals) from None
 
     def _close_phase(self, needed: int) -> dict[str, Signed]:
@@ -131,7 +131,7 @@ class PhasedSum(ABC):
         self._asked, self._answers, self._reasons = tuple(answers), {}, {}
         if len(answers) < needed:
             lost = ", ".join(f"{dropout.site}: {dropout.reason}" for dropout in self.blame.dropouts)
-            raise SumFailedError(
+            raise AttemptFailedError(
                 f"{len(answers)} sites answered the {self.phase} phase, "
                 f"below the threshold of {needed} ({lost})"
             )

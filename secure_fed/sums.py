@@ -11,7 +11,7 @@ from secure_fed.errors import InputError, SecureFedError
 from secure_fed.protocols.arrays import real_array
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.backends import NAMES
-from secure_fed.protocols.errors import OutOfBoundsError, SumFailedError
+from secure_fed.protocols.errors import AttemptFailedError, OutOfBoundsError
 from secure_fed.protocols.fixed_point import BITS, Contribution, Floats, Layout, Segment
 from secure_fed.protocols.messages import MAX_SITES, MIN_SITES, Phase
 from secure_fed.transport.local import LocalSum
@@ -60,7 +60,7 @@ def secure_sum(
     leaves = {f"site {index}": Phase.MASKED_INPUT for index in gone}
     try:
         total = LocalSum(contributions, backend, int(threshold), leaves).run()
-    except SumFailedError as error:
+    except AttemptFailedError as error:
         raise SecureFedError(f"the sum stays closed: {error}; drop fewer sites") from None
     return np.asarray(total.values["vector"], np.float64)
 

@@ -50,7 +50,9 @@ def write_hospitals(folder, task, rows=150, patients=False):
 def plan_for(task, keys=None):
     data = {"kind": "table", "task": task, "columns": {"x": {"range": [0, 1]}}} | KEYS[task]
     sites = {name: {"rows": 1000} for name in "abc"}
-    return Study({"method": "fedavg", "data": data, "sites": sites}).replace(keys or {})._plan
+    return (
+        Study({"method": "fedavg", "data": data, "sites": sites}).replace(keys or {}).compiled.plan
+    )
 
 
 def summed_scores(plan, p, y, patients=None, noise=0.0, rng=None):

@@ -8,7 +8,7 @@ from torch import Tensor
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EVALUATION
-from secure_fed.protocols.errors import SumFailedError
+from secure_fed.protocols.errors import AttemptFailedError
 from secure_fed.threat_models.federation import federation
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.honest import HonestRounds
@@ -77,7 +77,7 @@ def staged_dropout(lab: Lab) -> Iterator[Finding]:
             try:
                 without = made.secure_sum(lab.initial_model, round_=2, absent=[victim]).total
                 estimate = flat(with_victim.total) - flat(without)
-            except SumFailedError:
+            except AttemptFailedError:
                 estimate = flat(with_victim.read_upload(victim))
         return Trial(against, correlation(estimate, truth))
 

@@ -13,7 +13,7 @@ from secure_fed.methods.copa.site import CopaSite
 from secure_fed.plan.schedule import PlannedSum
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.errors import SumFailedError
+from secure_fed.protocols.errors import AttemptFailedError
 from secure_fed.protocols.fixed_point import WORD
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import Position
@@ -70,7 +70,7 @@ def _sum_of_all(
     layout = made.schedule.plan(position, broadcast, made.history).spec.layout
     try:
         return made.conduct(position, broadcast, links).total
-    except SumFailedError:
+    except AttemptFailedError:
         words = np.zeros(layout.size, WORD)
         for upload in made.uploads.values():
             words += np.frombuffer(upload, WORD, layout.size)

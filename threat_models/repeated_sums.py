@@ -14,7 +14,7 @@ from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.plan import Plan
-from secure_fed.protocols.errors import SumFailedError
+from secure_fed.protocols.errors import AttemptFailedError
 from secure_fed.protocols.fixed_point import WORD, Layout
 from secure_fed.protocols.messages import MIN_SITES
 from secure_fed.study.checks import validate
@@ -75,7 +75,7 @@ def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
                     continue  # the sites answer it only once
                 try:
                     rest, opened = made.conduct(position, broadcast, handlers).total, opened + 1
-                except SumFailedError:
+                except AttemptFailedError:
                     uploads = made.uploads or view.uploads  # the sites may not have got that far
                     rest = _added(view.layout, [u for s, u in uploads.items() if s != lab.victim])
                 own = next(each for each in plan.declaration.steps(plan) if each.name == step)

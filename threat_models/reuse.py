@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import astuple
 
 from secure_fed.protocols.backend import SumSpec
-from secure_fed.protocols.errors import SumFailedError
+from secure_fed.protocols.errors import AttemptFailedError
 from secure_fed.protocols.fixed_point import WORD
 from secure_fed.protocols.masked.double_masking import MaskedCoordinator
 from secure_fed.protocols.masked.keystream import Mask
@@ -76,7 +76,7 @@ def _reused_keys(lab: Lab, against: str, *, control: bool) -> Trial:
         for name, site in made.sites.items() if control else ():
             site._driver.sum = kept[name]
         made.history, made.machine, first.early.position = history, first, third
-        with suppress(SumFailedError):
+        with suppress(AttemptFailedError):
             made.secure_sum(model, round_=3)
         if made.history is history:  # the sites would not, so all that is left is fresh keys
             made.secure_sum(model, round_=4)

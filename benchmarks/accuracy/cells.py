@@ -22,7 +22,7 @@ class Cell:
 
     @property
     def path(self):
-        keys = self.study._plan.agreed | {"precision": self.study["precision"]}
+        keys = self.study.compiled.plan.agreed | {"precision": self.study["precision"]}
         digest = hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
         return self.folder / f"{self.reference or 'product'}-{digest[:16]}.json"
 
@@ -35,7 +35,7 @@ class Cell:
         torch.set_num_threads(1)
         started, undone = time.perf_counter(), 0
         if self.reference:
-            accuracy = Reference(self.study._plan).accuracy(self.reference)
+            accuracy = Reference(self.study.compiled.plan).accuracy(self.reference)
         else:
             with tempfile.TemporaryDirectory() as scratch:
                 metrics = simulate(self.study, scratch, progress=False).metrics

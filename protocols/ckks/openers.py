@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.blame import LEFT_OUT, ON_TRIAL
 from secure_fed.protocols.coordinator_sum import CoordinatorSum
-from secure_fed.protocols.errors import BadTotalError, Code, SumFailedError
+from secure_fed.protocols.errors import AttemptFailedError, BadTotalError, Code
 from secure_fed.protocols.faults import Evidence, Fault
 from secure_fed.protocols.messages import Signed
 from secure_fed.protocols.wire import Outgoing
@@ -64,7 +64,7 @@ class Openers:
             if answer is not None and votes[answer] >= _AGREEING:
                 return {site: answer}
         answered = ", ".join(self.answers) or "none"
-        raise SumFailedError(
+        raise AttemptFailedError(
             f"no two sites agree on the total in the unmasking phase ({answered} answered)"
         )
 

@@ -152,7 +152,7 @@ class Sum(Generic[_T]):
             raise self._failure
         try:
             yield
-        except errors.SumFailedError as error:
+        except errors.AttemptFailedError as error:
             dropouts = {gone.site: str(gone.reason) for gone in self._machine.blame.dropouts}
             text = f"sum {self._machine.spec.position.round} stays closed: {error}"
             self._asked, self._failure = {}, SumFailedError(SERVER, text, dropouts)

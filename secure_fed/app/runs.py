@@ -47,13 +47,13 @@ def run_simulation(
     study: Study, out: Path, *, resume: bool, progress: bool, tap: Tap | None = None
 ) -> Run:
     simulation = Simulation(study, out, resume=resume)
-    if not (backend := study._plan.backend()).protects:
+    if not (backend := study.compiled.plan.backend()).protects:
         log.warning("the back end is %s: the coordinator sees every site's update", backend.name)
-    display = Display(study._plan, simulation.training_rows) if progress else None
+    display = Display(study.compiled.plan, simulation.training_rows) if progress else None
     monitor = display or Monitor()
     with pausing_on_interrupt(monitor), display.shown() if display else nullcontext():
         simulation.run(monitor, tap)
-        return reported(study._plan, out)
+        return reported(study.compiled.plan, out)
 
 
 def reported(plan: Plan, folder: Path) -> Run:

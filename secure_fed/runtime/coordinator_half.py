@@ -28,7 +28,7 @@ _BEST = "best_measures"  # in the model, so that it is saved; it is never broadc
 
 
 @dataclass(frozen=True)
-class Sum:
+class OpenedSum:
     """An opened sum: each summand's total in float64, and the sites that are in it."""
 
     values: Tensors
@@ -40,6 +40,9 @@ class Sum:
         return self.values[name] / len(self.survivors)
 
 
+Sum = OpenedSum  # its name in `secure_fed.methods`, where there is no other kind of sum
+
+
 class Round(Protocol):
     """What a stage can do with the sites."""
 
@@ -47,7 +50,7 @@ class Round(Protocol):
     def number(self) -> int:
         """From 1."""
 
-    def secure_sum(self, step: str) -> Sum | None:
+    def secure_sum(self, step: str) -> OpenedSum | None:
         """Broadcast what the step declares, from the method's `model`, `carry` and target, and sum.
 
         None if the sum fails, or if the study or the round's history leaves the step out.
@@ -91,7 +94,7 @@ class CoordinatorHalf:
         """
         return ()
 
-    def noise_in(self, total: Sum, release: str) -> float:
+    def noise_in(self, total: OpenedSum, release: str) -> float:
         """The deviation of DP's noise in each value of a sum of that release's plain totals."""
         plan = self.terms
         if not (isinstance(plan, Plan) and plan.private):
@@ -173,7 +176,7 @@ class CoordinatorMethod(CoordinatorHalf):
                 return "a parameter moved further than aggregation.update_bound"
         return sign_of_collapse(before, self.on_target(self.model | changes), self.model[_BEST])
 
-    def add_to_extractor(self, total: Sum, total_weight: float | None = None) -> None:
+    def add_to_extractor(self, total: OpenedSum, total_weight: float | None = None) -> None:
         """G += Σ u·ΔG / contributors, or over `total_weight` where the weights are public."""
         contributors = len(total.survivors)
         divisor = total_weight or contributors

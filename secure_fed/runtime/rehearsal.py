@@ -28,7 +28,7 @@ from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.runtime.broadcasts import StepInput, check_parts, compose_broadcast, read_parts
 from secure_fed.runtime.coordinator_half import (
     CoordinatorHalf,
-    Sum,
+    OpenedSum,
     declared_step,
 )
 from secure_fed.runtime.site_half import SiteHalf, SiteMethod
@@ -138,7 +138,7 @@ class _RehearsedRound:
     def report(self, name: str, value: Any) -> None:
         pass
 
-    def secure_sum(self, step: str) -> Sum | None:
+    def secure_sum(self, step: str) -> OpenedSum | None:
         plan, sites = self.plan, tuple(sorted(self.plan.sites))
         declared = declared_step(plan, step, self.opened, again=self.asked)
         self.asked = True
@@ -159,7 +159,7 @@ class _RehearsedRound:
             self.memory[name] = self.memory.get(name, 0) + values[name]
         self.opened[step] = sites
         total = {name: len(sites) * value.detach().cpu().double() for name, value in values.items()}
-        return Sum(total, sites, groups.sizes(set(sites)) if groups else None)
+        return OpenedSum(total, sites, groups.sizes(set(sites)) if groups else None)
 
     def _broadcast(self, step: Step) -> Mapping[str, Tensors]:
         parts = read_parts(compose_broadcast(**self.coordinator.broadcast(step), grid=b""))

@@ -50,8 +50,8 @@ class Simulation:
     """Making one reads and checks all input. Nothing is written until `run`."""
 
     def __init__(self, study: Study, out: Path, *, resume: bool = False) -> None:
-        self._plan = plan = study._plan
-        self._staged, self._resume = study._settings.simulation, resume
+        self._plan = plan = study.compiled.plan
+        self._staged, self._resume = study.compiled.settings.simulation, resume
         self._folder = RunFolder(out, plan)
         self._steps = [step.name for step in plan.steps]
         self._site_data: dict[str, SiteData] = {}

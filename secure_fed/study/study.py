@@ -10,9 +10,9 @@ from typing import Any
 from secure_fed.errors import InputError, Problems
 from secure_fed.plan import registry
 from secure_fed.plan.declaration import Declaration
-from secure_fed.plan.plan import Plan
 from secure_fed.plugins import with_names
 from secure_fed.study.keys.draft import Document, lookup
+from secure_fed.study.resolved import Resolved
 from secure_fed.study.start import resolve
 from secure_fed.study.toml_file import parse_toml, read_toml
 from secure_fed.upgrade.studies import rename_study_keys, upgrade_study
@@ -27,7 +27,16 @@ class Study:
         _anchor_paths(self._document, Path.cwd())
         upgrade_study(document := copy.deepcopy(self._document))
         self._resolved = resolve(document)
-        self._settings = self._resolved.settings
+
+    @property
+    def compiled(self) -> Resolved:
+        """The settings with their defaults, and their plan. It is for secure-fed's own modules."""
+        return self._resolved
+
+    @property
+    def as_written(self) -> Document:
+        """A copy of the keys that the study states itself, without any default."""
+        return copy.deepcopy(self._document)
 
     @classmethod
     def load(
@@ -46,11 +55,7 @@ class Study:
 
         Local paths, hardware and keys that the method never reads are no part of it.
         """
-        return self._plan.digest.hex()
-
-    @property
-    def _plan(self) -> Plan:
-        return self._resolved.plan
+        return self._resolved.plan.digest.hex()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A sweep's workers get the keys, and the method if it was registered from Python."""
@@ -59,10 +64,12 @@ class Study:
         return _restored, (self._document, None if is_known else method)
 
     def __getitem__(self, key: str) -> Any:
-        return reduce(lambda part, name: part[name], _split(key), self._settings.model_dump())
+        return reduce(
+            lambda part, name: part[name], _split(key), self._resolved.settings.model_dump()
+        )
 
     def __repr__(self) -> str:
-        settings = self._settings
+        settings = self._resolved.settings
         return f"<Study: {settings.method}, {len(settings.sites)} sites>"
 
 

@@ -127,7 +127,7 @@ class Link:
         )
 
     def conduct(self, running: RunningSum) -> Total:
-        """Carry a sum's requests and answers until it opens, or raise `SumFailedError`."""
+        """Carry a sum's requests and answers until it opens, or raise `AttemptFailedError`."""
         machine, position = running.machine, running.machine.spec.position
         while requests := running.requests():
             phase = Phase.ADVERTISE_KEYS if running.is_broadcasting else machine.phase

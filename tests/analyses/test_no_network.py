@@ -79,7 +79,7 @@ def test_a_run_with_no_result_ends_for_all_and_says_why(study, tmp_path, command
 
 def test_settings_of_a_network_change_no_digest(study):
     assert study.replace({"training.epochs": 7, "evaluation.holdout": 0.1}).digest == study.digest
-    assert not study._plan.fields
+    assert not study.compiled.plan.fields
 
 
 def test_scaling_follows_from_the_method(table_study):

@@ -102,10 +102,10 @@ def test_the_error_names_the_column_whose_gaps_emptied_a_category(left, how_many
 def test_rows_after_a_patients_event_are_refused_until_the_study_says_what_they_are(tmp_path):
     once = cohort("cox").rename_axis("patient").reset_index()
     frame = pd.concat([once, once.assign(months=once.months + 1)])
-    plan = written(tmp_path, "cox", frame)._plan
+    plan = written(tmp_path, "cox", frame).compiled.plan
     with pytest.raises(InputError, match=r"s0\.csv: \d+ patients have a row .* set cox\.repeats"):
         load_site_data(plan, "s0", tmp_path / "s0.csv")
-    plan = written(tmp_path, "cox", frame, cox={"repeats": "last-row"})._plan
+    plan = written(tmp_path, "cox", frame, cox={"repeats": "last-row"}).compiled.plan
     assert len(load_site_data(plan, "s0", tmp_path / "s0.csv").train) == (frame.site == 0).sum()
 
 
@@ -126,7 +126,7 @@ def test_a_main_effect_beside_an_interaction_says_where_it_holds():
 
 def test_a_site_gets_the_tables_with_the_model_and_writes_no_other_file(tmp_path):
     study = written(tmp_path, "cox", cohort("cox"))
-    run, plan = simulate(study, tmp_path / "run", progress=False), study._plan
+    run, plan = simulate(study, tmp_path / "run", progress=False), study.compiled.plan
     tensors, notes = read_tensors(run.path / "model.safetensors", FORMAT)
     strays = [
         {"type": "Listing", "text": "x", "file": name} for name in ("policy.toml", "../a.csv")

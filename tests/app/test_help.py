@@ -47,6 +47,6 @@ def test_long_work_shows_its_share_and_the_time_left(table_study, command, tmp_p
 
 
 def test_images_are_counted_without_being_read(image_study, tmp_path):
-    assert rows_in(tmp_path / "a.npz", image_study._plan.data) == len(
+    assert rows_in(tmp_path / "a.npz", image_study.compiled.plan.data) == len(
         np.load(tmp_path / "a.npz")["y"]
     )

@@ -41,19 +41,21 @@ def test_the_recipe_follows_the_images_and_the_budget(
     study = Study.load(tmp_path / "study.toml")
     found = study["method"], study["model.name"], study["privacy.epsilon"], study["privacy.noise"]
     assert found == (method, network, epsilon, "own")
-    assert study._plan.adapts
+    assert study.compiled.plan.adapts
     assert (
         remarks[0] == f"at ε = {epsilon} the study uses {method} on {network}; its comments say why"
     )
     assert f"about {rows:,} rows a class" in (tmp_path / "study.toml").read_text()
     for other in ("copa", "gala", "fedavg", "centroids", "fedsgd"):
-        assert study.replace({"method": other})._plan.model.name == network
+        assert study.replace({"method": other}).compiled.plan.model.name == network
 
 
 def test_a_table_gets_a_linear_model_that_can_share_its_noise(command, tmp_path):
     status, out, _ = command("init", *tables(tmp_path), "--epsilon", 2)
     assert (status, "fedsgd on linear" in out) == (0, True)
-    assert Study.load(tmp_path / "study.toml", {"privacy.noise": "shared"})._plan.shares_noise
+    assert Study.load(
+        tmp_path / "study.toml", {"privacy.noise": "shared"}
+    ).compiled.plan.shares_noise
 
 
 @pytest.mark.parametrize("epsilon", ["0", "-1", "nan", "inf"])
@@ -72,7 +74,7 @@ def test_a_draft_holds_nothing_of_a_private_target(command, tmp_path, more):
             assert command(*arguments, *flag)[0] == 0
             drafts.append((tmp_path / "study.toml").read_text())
     assert (drafts[0] == drafts[2], drafts[1] == drafts[3]) == (False, True)
-    assert Study.load(tmp_path / "study.toml")._plan.private_target
+    assert Study.load(tmp_path / "study.toml").compiled.plan.private_target
 
 
 def photographs(folder, tints, rows=30, side=70):
@@ -111,7 +113,7 @@ def test_the_network_suits_the_images_whoever_chose_the_method(
     study, _ = drafted(photographs(tmp_path, stained, side=side), **options)
     assert (study["method"], study["model.name"]) == (method, network)
     assert study["privacy.epsilon"] == options.get("epsilon")
-    assert study.replace({"model.name": "resnet18"})._plan.model.name == "resnet18"
+    assert study.replace({"model.name": "resnet18"}).compiled.plan.model.name == "resnet18"
 
 
 @pytest.mark.parametrize(
@@ -125,7 +127,7 @@ def test_the_network_suits_the_images_whoever_chose_the_method(
 )
 def test_colours_are_muted_only_where_the_parties_stains_differ(tmp_path, tints, colour):
     study, remarks = drafted(photographs(tmp_path, tints))
-    assert (study._plan.model.colour, "differ in tint" in remarks) == (colour, bool(colour))
+    assert (study.compiled.plan.model.colour, "differ in tint" in remarks) == (colour, bool(colour))
 
 
 def test_stains_are_seen_in_folders_of_jpeg_files(tmp_path):

@@ -38,7 +38,7 @@ def test_the_wire_is_the_ledgers_and_the_plan_predicts_every_field(
     }
     study, out = table_study.replace(keys), tmp_path / "run"
     examples.run(study, out, tap=(tap := Recording()))
-    plan, ledger = make_plan(study._plan), entries_of(out / "sites/a/ledger.sqlite", "a")
+    plan, ledger = make_plan(study.compiled.plan), entries_of(out / "sites/a/ledger.sqlite", "a")
     wire = [packet.digest().hex() for site, packet in tap.received if site == "a"]
     assert [entry.sha256 for entry in ledger] == wire
     uploaded = {

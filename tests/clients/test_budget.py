@@ -53,7 +53,7 @@ def test_runs_add_up_to_the_cap_and_no_further(tmp_path):
 def test_a_policy_limits_delta_whether_or_not_it_says_so(table_study, policy, limit):
     def check(delta):
         study = table_study.replace({"privacy.epsilon": 1, "privacy.delta": delta})
-        Policy(**policy).check_privacy(study._plan, "a")
+        Policy(**policy).check_privacy(study.compiled.plan, "a")
 
     check(limit)
     for delta in (limit * 1.01, 0.9):

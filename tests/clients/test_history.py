@@ -9,7 +9,7 @@ from safetensors.torch import load
 
 from secure_fed.clients.run_store import read_site_progress
 from secure_fed.learning.tensor_files import in_group
-from secure_fed.protocols.errors import Code, SumFailedError
+from secure_fed.protocols.errors import AttemptFailedError, Code
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import Past, Position
 from tests.clients.hostile import playing, rows_of
@@ -75,7 +75,7 @@ def test_a_link_shown_to_one_site_alone_opens_no_sum(play):
     play.open(1, "update")
     position = Position(2, 0)
     others = {s: play.made.showing(s, play.start(position, empty)) for s in "bcd"}
-    with pytest.raises(SumFailedError):
+    with pytest.raises(AttemptFailedError):
         play.made.conduct(position, play.broadcast(position), play.made.handlers | others)
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from secure_fed.privacy import randomness
-from secure_fed.protocols.errors import SumFailedError, ViolationError
+from secure_fed.protocols.errors import AttemptFailedError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.masked.one_trip import PairSecrets
 from secure_fed.protocols.messages import Delivery, EncryptedShare, KeyList, Phase, Position
@@ -104,7 +104,7 @@ class HostileCoordinator(RuleBasedStateMachine):
             planned = self.play.schedule.plan(position, broadcast, before)
             links, self.trips = self.made.handlers | links, 0
             total = self.made.conduct(position, broadcast, links | {"a": self.counted(links)}).total
-        except (SumFailedError, ViolationError):
+        except (AttemptFailedError, ViolationError):
             self.seen["failed"] += 1
             return
         after = self.made.history

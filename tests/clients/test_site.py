@@ -53,7 +53,9 @@ class Bench:
 @pytest.fixture
 def bench(table_study, tmp_path):
     with ExitStack() as stack:
-        yield Bench(table_study.replace({"aggregation.threshold": 3})._plan, tmp_path, stack)
+        yield Bench(
+            table_study.replace({"aggregation.threshold": 3}).compiled.plan, tmp_path, stack
+        )
 
 
 def test_a_forged_or_misdirected_request_is_refused_and_spends_nothing(bench):
@@ -99,7 +101,7 @@ def test_the_gate_refuses_what_the_study_does_not_describe(bench, table_study):
         return Schedule(settings, bench.parties.context).plan(Position(1, step), bench.broadcast)
 
     upload = Outgoing(Receipt(bytes(32), bytes(32)), Payload(bytes(4)))
-    plain = table_study.replace({"aggregation.backend": "plain"})._plan
+    plain = table_study.replace({"aggregation.backend": "plain"}).compiled.plan
     for outgoing, planned, cohort, cause in [
         (Outgoing(Start(())), plan(bench.settings, 0), "abc", "does not send"),
         (Outgoing(Keys(b""), Payload(b"rows")), plan(bench.settings, 0), "", "no payload"),

@@ -61,7 +61,7 @@ def test_sites_weigh_their_own_updates_and_fall_back_to_even(table_study, tmp_pa
     weighted = recorded(table_study, tmp_path / "weighted", keys)
     even = recorded(table_study, tmp_path / "even", keys | {"simulation.dropouts": lost})
     values = torch.stack([weighted.values[site, 1, first][first] for site in "abcd"])
-    step = table_study.replace(keys)._plan.steps[0].sums[0].resolution
+    step = table_study.replace(keys).compiled.plan.steps[0].sums[0].resolution
     summed = step * (values / step).round()
     if method == "copa":
         scores, mean = summed[:, 0] / summed.sum(), 1 / 4

@@ -62,7 +62,7 @@ def test_a_group_sum_that_would_split_a_pod_stays_closed(tmp_path):
     lost = [{"site": "b", "round": 1, "step": "heads"}]
     keys = GALA | SITES | {"aggregation.threshold": 8, "simulation.dropouts": lost, "rounds": 1}
     study = examples.table_study(tmp_path, 9).replace(keys)
-    assert not study._plan.steps[2].sums  # no plain sum can take its place
+    assert not study.compiled.plan.steps[2].sums  # no plain sum can take its place
     examples.run(study, tmp_path / "run")
     failures = [s["failure"] for s in metrics_of(tmp_path / "run")["steps"] if s["failure"]]
     assert failures == ["the dropouts split a pod or emptied a group"]
@@ -71,8 +71,8 @@ def test_a_group_sum_that_would_split_a_pod_stays_closed(tmp_path):
 
 def test_a_site_is_told_of_groups_and_its_policy_must_allow_the_smallest_pod(command, tmp_path):
     study = examples.table_study(tmp_path, 8).replace(GALA)
-    Policy().check(study._plan)
-    grouped = study.replace(SITES)._plan
+    Policy().check(study.compiled.plan)
+    grouped = study.replace(SITES).compiled.plan
     Policy(min_threshold=4).check(grouped)
     for policy in (Policy(), Policy(min_threshold=5)):
         with pytest.raises(InputError, match="groups of as few as 4 sites"):

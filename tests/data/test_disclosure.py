@@ -19,7 +19,7 @@ def with_strays(rng, usual, values, share):
 
 def inputs_of_few_sites(study, **columns):
     """The model's inputs that under three sites add to, so that their sums are those sites'."""
-    data = study._settings.data
+    data = study.compiled.settings.data
     data = data.model_copy(update={"columns": data.columns | columns})
     used = [(read(study[f"sites.{s}.path"], data, "required").x != 0).any(0) for s in "abc"]
     return int((sum(own.long() for own in used) < 3).sum())
@@ -78,7 +78,7 @@ def test_one_patients_code_is_merged_and_its_row_is_still_read(tmp_path):
     study, _, notes = draft(tmp_path, columns)
     assert study["data.columns.transplants.categories"] == ["0", "1 (or any other)"]
     assert "fewer than 10 patients" in notes
-    rows = read(study["sites.b.path"], study._settings.data, "required")
+    rows = read(study["sites.b.path"], study.compiled.settings.data, "required")
     assert rows.x[:, 1:].sum(0).tolist() == [30, 30]
     assert rows.tally.columns["transplants"].merged == 1
 
@@ -92,7 +92,7 @@ def test_rare_categories_and_a_sites_own_share_one_catch_all(tmp_path):
     assert study["data.columns.cause.categories"] == ["ischaemic", "valvular", "(any other)"]
     assert not any(word in text for word in ("Fabry", "Pompe", "local code"))
     assert inputs_of_few_sites(study) == 0
-    assert read(study["sites.a.path"], study._settings.data, "required").x[:, 2].sum() == 20
+    assert read(study["sites.a.path"], study.compiled.settings.data, "required").x[:, 2].sum() == 20
 
 
 def drafted_from(folder, tables, **options):
@@ -125,7 +125,9 @@ def test_a_rare_class_is_refused_by_name_or_merged(tmp_path):
     tables = [labelled([*common, "rabies", "rabies", "mumps", "mumps"], site) for site in range(3)]
     study, _ = drafted_from(tmp_path, tables)
     assert study["data.classes"] == ["cold", "flu", "(any other)"]
-    assert (read(study["sites.site0.path"], study._settings.data, "required").y == 2).sum() == 4
+    assert (
+        read(study["sites.site0.path"], study.compiled.settings.data, "required").y == 2
+    ).sum() == 4
 
 
 def test_a_label_that_is_the_site_is_refused(tmp_path):
@@ -145,7 +147,7 @@ def test_no_range_follows_one_patients_extreme_value(tmp_path, visits):
             seen = (np.datetime64("2020-01-01") + day.astype(int)).astype(str)
             who = [f"P{site}{max(n, visits - 1):03}" for n in range(count)]
             tables.append({"patient": who, "crp": crp, "seen": seen, "y": stay})
-        data = drafted_from(tmp_path, tables, task="regression")[0]._settings.data
+        data = drafted_from(tmp_path, tables, task="regression")[0].compiled.settings.data
         assert data.columns["crp"].range[1] < 150
         return data.columns, data.label_range
 

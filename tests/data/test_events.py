@@ -21,7 +21,7 @@ def drafted(folder, *values, column="outcome", **options):
         sites.append(write(folder / f"{'abc'[site]}.csv", table))
     notes = draft_study(sites, None, column, folder / "study.toml", force=True, **options)
     study = Study.load(folder / "study.toml")
-    return study, "\n".join(notes), read(sites[0], study._plan.data, "required")
+    return study, "\n".join(notes), read(sites[0], study.compiled.plan.data, "required")
 
 
 PLAIN = [

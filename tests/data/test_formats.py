@@ -215,7 +215,7 @@ def test_init_uses_value_labels_where_every_file_has_them(tmp_path, third, sexes
     labels = {"variable_value_labels": LABELS} if third == "c.sav" else {}
     sites.append(survey(tmp_path / third, **labels))
     draft_study(sites, None, "y", tmp_path / "study.toml")
-    data = Study.load(tmp_path / "study.toml")._settings.data
+    data = Study.load(tmp_path / "study.toml").compiled.settings.data
     assert (data.columns["sex"].categories, data.columns["age"].missing) == (sexes, ["Refused"])
     first, _, last = (read(site, data, "required") for site in sites)
     assert (first.y.tolist(), first.x[:, 1:].tolist()) == (last.y.tolist(), last.x[:, 1:].tolist())

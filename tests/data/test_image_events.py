@@ -38,7 +38,7 @@ def init(request, tmp_path, command):
 
 def positive_shades():
     study = Study.load("study.toml")
-    rows = read(study["sites.a.path"], study._settings.data, "required")
+    rows = read(study["sites.a.path"], study.compiled.settings.data, "required")
     assert len(rows.y) == 60
     return set(rows.x[rows.y == 1].unique().tolist())
 
@@ -65,5 +65,5 @@ def test_a_targets_batches_are_not_the_other_class(init, tmp_path):
     init(("adeno", "small", "squamous"), "--event", "adeno")
     (tmp_path / "new/batch").mkdir(parents=True)
     Image.new("L", (4, 4)).save(tmp_path / "new/batch/1.png")
-    data = Study.load("study.toml")._settings.data
+    data = Study.load("study.toml").compiled.settings.data
     assert read(tmp_path / "new", data, "optional").y.tolist() == [-1]

@@ -193,7 +193,7 @@ def drafted(folder, name="{}", target="t", label=None, **options):
     sites, out = [folder / name.format(site) for site in "abc"], folder / "study.toml"
     notes = draft_study(sites, target and folder / target, label, out, force=True, **options)
     study = Study.load(out)
-    return study, read(sites[0], study._settings.data, "required"), "\n".join(notes)
+    return study, read(sites[0], study.compiled.settings.data, "required"), "\n".join(notes)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +207,7 @@ def test_init_drafts_a_window_in_which_the_lesion_survives(tmp_path, suffix, wri
     centres = rows.x[:, 0, 4:12, 4:12].float().mean((1, 2))
     assert centres[rows.y == 1].min() > centres[rows.y == 0].max() + 100
     assert "data.window" in notes
-    assert any("unreviewed" in warning for warning in study._plan.warnings())
+    assert any("unreviewed" in warning for warning in study.compiled.plan.warnings())
     assert "Zobak" not in (tmp_path / "study.toml").read_text()
 
 
@@ -218,7 +218,12 @@ def test_train_and_test_folders_are_parts_and_not_classes(tmp_path):
     study, rows, notes = drafted(tmp_path)
     assert (study["data.classes"], rows.y.tolist()) == (CLASSES, [0] * 6 + [1] * 6)
     assert (study["evaluation.path"], "and not test/" in notes) == (tmp_path / "t", True)
-    assert read(tmp_path / "t", study._settings.data, "required", "test").y.tolist() == [0, 0, 1, 1]
+    assert read(tmp_path / "t", study.compiled.settings.data, "required", "test").y.tolist() == [
+        0,
+        0,
+        1,
+        1,
+    ]
     slices(tmp_path / "a", "extra/{n}.png", count=1)
     with pytest.raises(InputError, match="other images beside them"):
         read(tmp_path / "a", study_of(), "required")
@@ -273,7 +278,7 @@ def test_a_table_of_paths_gives_labels_and_patients(tmp_path, target):
     ]
     assert (rows.y.tolist(), len(rows.patients.unique())) == ([0, 1] * 6, 4)
     assert rows.x[1::2, 0, 8, 8].min() > rows.x[::2, 0, 8, 8].max()
-    data, table = study._settings.data, tmp_path / "a/list.csv"
+    data, table = study.compiled.settings.data, tmp_path / "a/list.csv"
     assert next(stream(table, data, "ignored", "test")).names[1] == "scans/1.png"
     (tmp_path / "a/scans/2.png").unlink()
     with pytest.raises(InputError, match=r"line 4, column 'file': .*2\.png' is no file"):
@@ -288,7 +293,7 @@ def test_medmnists_names_and_a_window_for_arrays(tmp_path):
     study, rows, _ = drafted(tmp_path, "{}.npz", "t.npz")
     assert (study["data.window"], rows.y.tolist()) == ([-100, 200], [0, 1] * 6)
     assert study["evaluation.path"] == tmp_path / "t.npz"
-    data = study._settings.data.model_copy(update={"window": HOUNSFIELD})
+    data = study.compiled.settings.data.model_copy(update={"window": HOUNSFIELD})
     for split, count in (("train", 12), ("test", 2)):
         found = read(tmp_path / "a.npz", data, "required", split, private=True).x
         assert torch.equal(found[:, 0], torch.from_numpy(np.uint8(x[:count])))

@@ -16,7 +16,7 @@ def every(step, code, values):
 
 def drafted(tmp_path, make, name="x"):
     study, _, notes = draft(tmp_path, lambda rng, site, ill: {name: make(rng)})
-    read(study["sites.a.path"], study._settings.data, "required")
+    read(study["sites.a.path"], study.compiled.settings.data, "required")
     return study["data.columns"].get(name), notes
 
 

@@ -29,7 +29,7 @@ def drafted(folder, first, others=None, **options):
 
 
 def rows_of(study):
-    return read(study["sites.a.path"], study._plan.data_of("a"), "required")
+    return read(study["sites.a.path"], study.compiled.plan.data_of("a"), "required")
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def test_init_writes_down_a_layout_and_no_digest_has_it(tmp_path, form, layout):
     clean = drafted(tmp_path, text(0))[0]
     wanted = rows_of(clean).digest()
     study, notes = drafted(tmp_path, text(0, **form))
-    assert study._plan.data_of("a").layout.model_dump(exclude_none=True) == layout
+    assert study.compiled.plan.data_of("a").layout.model_dump(exclude_none=True) == layout
     assert "'a.csv' is read with" in notes
     assert (rows_of(study).digest(), study.digest) == (wanted, clean.digest)
     assert rows_of(clean).digest() == wanted  # as at a site whose file init never saw

@@ -22,7 +22,7 @@ class Drafted:
         self.sites = [self.site(f"{'abc'[n]}.csv", values[n % len(values)], n) for n in range(3)]
         options = {"method": "glm", "force": True} | options
         self.notes = "\n".join(draft_study(self.sites, None, "y", folder / "s.toml", **options))
-        self.data = Study.load(folder / "s.toml")._plan.data
+        self.data = Study.load(folder / "s.toml").compiled.plan.data
         self.column = self.data.columns.get(name)
 
     def site(self, file, values, seed=9):

@@ -53,7 +53,7 @@ def drafted(sites, target=None, **options):
     """The study's `[data]`, and the notes that `init` prints."""
     out = sites[0].parent / "study.toml"
     notes = draft_study(sites, target, None, out, force=True, **options)
-    return Study.load(out)._settings.data, "\n".join(notes)
+    return Study.load(out).compiled.settings.data, "\n".join(notes)
 
 
 def archives(folder, *arrays):

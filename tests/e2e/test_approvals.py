@@ -29,7 +29,7 @@ class Approved:
     def __init__(self, folder):
         keys = {"privacy.epsilon": 3.0, "rounds": 3, "deployment.join_seconds": 0.2}
         self.deployment = Deployment(folder / "study.toml", keys)
-        self.settings = self.deployment.loaded._plan
+        self.settings = self.deployment.loaded.compiled.plan
         self.home, self.out = folder / "a/identity", self.deployment.out("a")
         self.key = load_identity(self.home).signing_key
         budget = Budget(self.home / "budget.sqlite")

@@ -70,7 +70,7 @@ def test_the_whole_command_on_a_table(command, tmp_path):
 @pytest.mark.parametrize("sites", [3, 4])
 def test_the_lies_fail_in_one_round_trip_and_in_three(tmp_path, sites):
     path, keys = made_up_study(tmp_path, sites, columns=30), {"aggregation.threshold": 3}
-    lab = Lab(load_study(path, keys, with_data=True)._plan)
+    lab = Lab(load_study(path, keys, with_data=True).compiled.plan)
     codes = {"different-models": "different-broadcast", "both-secrets": "both-shares"}
     for finding in (*masking.lies(lab), *reuse.secrets_used_twice(lab)):
         assert finding.succeeded(finding.control), finding.name
@@ -82,7 +82,7 @@ def test_the_lies_fail_in_one_round_trip_and_in_three(tmp_path, sites):
 @pytest.mark.parametrize(("fixture", "name"), [("table_study", "linear"), ("image_study", "hog")])
 def test_a_small_network_stands_in_for_fixed_features(request, fixture, name):
     keys = {"method": "fedsgd", "model.name": name, "privacy.epsilon": 1, "privacy.noise": "shared"}
-    lab = Lab(request.getfixturevalue(fixture).replace(keys)._plan)
+    lab = Lab(request.getfixturevalue(fixture).replace(keys).compiled.plan)
     assert f"stands in for {name}" in lab.caveats[0]
     assert "each site adds its own" in lab.caveats[1]
     (finding,) = inversion.trap_model(lab)
@@ -91,7 +91,7 @@ def test_a_small_network_stands_in_for_fixed_features(request, fixture, name):
 
 
 def test_the_canary_bound_passes_the_claim_only_when_the_noise_is_off(image_study, monkeypatch):
-    lab = Lab(image_study.replace({"privacy.epsilon": 1})._plan)
+    lab = Lab(image_study.replace({"privacy.epsilon": 1}).compiled.plan)
     (honest,) = membership.canaries(lab)
     monkeypatch.setattr(SecureRandom, "add_noise", lambda self, values, deviation: values)
     (broken,) = membership.canaries(lab)
@@ -107,5 +107,5 @@ def test_the_lower_bound_matches_its_closed_form():
 @pytest.mark.slow
 @pytest.mark.skipif(not (DATA / "digits").is_dir(), reason=f"no digits in {DATA}")
 def test_on_the_digits(tmp_path):
-    run_attacks(digits_study(tmp_path, "mnistm")._plan, tmp_path / "attacks")
+    run_attacks(digits_study(tmp_path, "mnistm").compiled.plan, tmp_path / "attacks")
     assert sum(attack["control_succeeded"] for attack in check(tmp_path / "attacks").values()) >= 15

@@ -81,7 +81,7 @@ def papers_study(name, folder, keys=None):
 )
 def test_a_papers_study_reads_its_folders(tmp_path, name, classes, features):
     keys = {"model.sha256": "0" * 64} if name == "office-caltech10" else {}
-    settings = papers_study(name, tmp_path, keys)._plan
+    settings = papers_study(name, tmp_path, keys).compiled.plan
     assert len(settings.data.classes) == classes
     assert blueprint(settings.data, settings.model).width == features
     for site in settings.sites.values():
@@ -90,13 +90,13 @@ def test_a_papers_study_reads_its_folders(tmp_path, name, classes, features):
 
 
 def test_the_papers_step_schedule_and_cutout(tmp_path):
-    settings = papers_study("digits-dg", tmp_path)._plan
+    settings = papers_study("digits-dg", tmp_path).compiled.plan
     rates = [
         new_optimiser(settings, TrainingJob("train", number, 1), [torch.zeros(1)]).defaults["lr"]
         for number in (1, 20, 21, 50)
     ]
     assert rates == pytest.approx([0.05, 0.05, 0.005, 0.0005])
-    view = strong_views_for(papers_study("pacs", tmp_path)._plan)
+    view = strong_views_for(papers_study("pacs", tmp_path).compiled.plan)
     grey = (view(torch.rand(20, 3, 32, 32), torch.Generator()) == 0).all(1).sum((1, 2))
     assert 64 <= grey.min() <= grey.max() <= 256
 
@@ -120,7 +120,7 @@ def test_digit_five_from_its_mat_files(tmp_path):
     study = papers_study("digit-five", tmp_path, {"rounds": 1, "model.width": 16})
     for name, arrays in files.items():
         savemat(folder / f"{name}.mat", arrays)
-        rows = read(folder / f"{name}.mat", study._plan.data, "required")
+        rows = read(folder / f"{name}.mat", study.compiled.plan.data, "required")
         assert rows.y.tolist() == y.tolist()
         assert torch.equal(rows.x, torch.from_numpy(colour).permute(0, 3, 1, 2))
     examples.run(study, tmp_path / "run")

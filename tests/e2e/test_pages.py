@@ -39,7 +39,7 @@ def test_the_check_finds_each_kind_of_fault(browser, tmp_path):
 def pages(tmp_path_factory):
     """Of a study under DP whose names are long, or are markup."""
     folder = tmp_path_factory.mktemp("pages")
-    keys = examples.table_study(folder)._document
+    keys = examples.table_study(folder).as_written
     for name in ("a", "b", "c", "d", "target"):
         path = folder / f"{name}.csv"
         path.write_text(path.read_text().replace("ward", HOSTILE).replace("yes", f"yes{HOSTILE}"))
@@ -51,7 +51,7 @@ def pages(tmp_path_factory):
     study = Study(keys).replace(
         more | {"simulation.dropouts": [dropout], "aggregation.threshold": 3}
     )
-    run, plan = simulate(study, folder / "run", progress=False).path, study._plan
+    run, plan = simulate(study, folder / "run", progress=False).path, study.compiled.plan
     site = shutil.copytree(run / "sites/a", folder / "a")
     shutil.copy(run / "model.safetensors", site)
     write_site_pages(plan, "a", site, load_site_data(plan, "a", folder / "a.csv"))
@@ -81,7 +81,7 @@ def test_the_pages_of_a_regression(browser, pages, tmp_path):
     study = pages[0].replace(
         {"method": "glm", "privacy": {}, "simulation": {}, "aggregation": {}, "rounds": 20}
     )
-    run, plan = simulate(study, tmp_path / "run", progress=False).path, study._plan
+    run, plan = simulate(study, tmp_path / "run", progress=False).path, study.compiled.plan
     site = shutil.copytree(run / "sites/a", tmp_path / "a")
     shutil.copy(run / "model.safetensors", site)
     write_site_pages(plan, "a", site, load_site_data(plan, "a", pages[1] / "a.csv"))
@@ -93,7 +93,7 @@ def test_the_pages_of_a_regression(browser, pages, tmp_path):
 def test_a_plan_prints_on_one_sheet(browser, table_study, tmp_path):
     cards = {f"sites.{n}.card": Identity.generate(n, 1).card.pin for n in "abcd"}
     study = table_study.replace(cards | {"method": "gala", "privacy.epsilon": 8})
-    write_summary(study._plan, path := tmp_path / "plan.html")
+    write_summary(study.compiled.plan, path := tmp_path / "plan.html")
     page = browser.new_page()
     page.goto(path.as_uri())
     for paper in ("A4", "Letter"):

@@ -66,7 +66,7 @@ def test_a_papers_study_learns_on_real_images(tmp_path, name, domains):
     """Cartoons stand in for sketches, Office for Office-Home, and ResNet-18 for ResNet-101."""
     keys = {"rounds": 4, "data.image_size": 96, "model.name": "resnet18"}
     study = papers_study(name, tmp_path, keys)
-    plan = study._plan
+    plan = study.compiled.plan
     folders = [*(site.path for site in plan.sites.values()), (plan.target or plan.evaluation).path]
     for number, (folder, domain) in enumerate(zip(folders, domains, strict=True)):
         real = sorted(photographs(tmp_path / "real", domain)[1].iterdir())

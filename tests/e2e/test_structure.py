@@ -54,7 +54,9 @@ def test_only_the_upgrade_package_names_an_earlier_format():
 )
 def test_the_shapes_in_a_plan_are_those_of_the_network(model):
     data = {"kind": "images", "classes": ["a", "b"], "image_size": 36}
-    plan = Study({"data": data, "sites": {s: {"rows": 9} for s in "abc"}, "model": model})._plan
+    plan = Study(
+        {"data": data, "sites": {s: {"rows": 9} for s in "abc"}, "model": model}
+    ).compiled.plan
     assert shapes_of(plan.data, plan.model) == measure(plan.data, plan.model)
 
 

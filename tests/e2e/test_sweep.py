@@ -184,7 +184,7 @@ def test_data_that_no_two_readings_agree_on_is_still_swept(
     study = table_study.replace({"rounds": 1})
     rows = sweep_here(study)
     sources = digests._sources
-    noisy = ("a Dataset", study._plan.data, "required", "train")
+    noisy = ("a Dataset", study.compiled.plan.data, "required", "train")
     monkeypatch.setattr(digests, "_sources", lambda s: sources(s) | {"site a": noisy})
     read, draws = digests.read, iter(range(9))
     monkeypatch.setattr(

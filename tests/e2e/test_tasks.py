@@ -240,7 +240,7 @@ def test_a_dataset_gives_a_time_and_an_event(tmp_path):
 def test_init_scales_the_columns_of_a_rare_outcome(command, tmp_path, outcome, is_rare):
     assert init_on(command, tmp_path, {"e": outcome}, "--label", "e")[0] == 0
     study = Study.load(tmp_path / "study.toml")
-    age = read_rows(tmp_path / "a.csv", study._plan.data, "required").x[:, 0]
+    age = read_rows(tmp_path / "a.csv", study.compiled.plan.data, "required").x[:, 0]
     assert study["data.prevalence"] == (0.07 if is_rare else 0.3)
     assert study["model.initial_scale"] == (0.2 if is_rare else None)
     if is_rare:

@@ -38,7 +38,7 @@ def keys(original, tmp_path_factory):
     "more", [{}, {"model.freeze": "stage2"}, {"model.freeze": "none", "model.norm": "fixed"}]
 )
 def test_it_starts_as_the_pretrained_network(image_study, keys, original, more):
-    extractor = Extractor(image_study.replace(keys | more)._plan)
+    extractor = Extractor(image_study.replace(keys | more).compiled.plan)
     x = torch.randint(256, (4, 3, 32, 32), dtype=torch.uint8)
     standard = torchvision.transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
     expected = torch.nn.Sequential(*list(original.children())[:-1])(standard(x / 255)).flatten(1)
@@ -48,7 +48,7 @@ def test_it_starts_as_the_pretrained_network(image_study, keys, original, more):
 
 def test_hbin_is_in_the_named_stages_and_starts_from_batch_norm(image_study, keys, original):
     study = image_study.replace(keys | {"model.hbin_stages": ["stem", "stage3"]})
-    layers = dict(Extractor(study._plan).module.named_modules())
+    layers = dict(Extractor(study.compiled.plan).module.named_modules())
     hybrid = {name.split(".")[0] for name, layer in layers.items() if type(layer) is HybridNorm}
     assert hybrid == {"stem", "stage3"}
     assert torch.equal(layers["stem.bn1"].running_var, original.bn1.running_var)
@@ -65,8 +65,8 @@ def test_a_frozen_backbone_sees_each_image_once_and_is_in_no_sum(image_study, ke
     with torch.nn.modules.module.register_module_forward_pre_hook(count):
         model_file = examples.run(study, tmp_path / "run")
     assert sum(seen) == 5 * 36
-    assert sum(s.size for step in study._plan.steps for s in step.segments) < 3000
-    assert len(model_file) < study._plan.largest_request
+    assert sum(s.size for step in study.compiled.plan.steps for s in step.segments) < 3000
+    assert len(model_file) < study.compiled.plan.largest_request
     accuracy = metrics_of(tmp_path / "run")["accuracy"]
     assert accuracy > 0.6
     model = load_model(tmp_path / "run")

@@ -15,7 +15,7 @@ from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.machine import mixes_precision
 from secure_fed.plan.scores import Scores
 from secure_fed.runtime.assembly import coordinator_half, site_half
-from secure_fed.runtime.coordinator_half import Sum
+from secure_fed.runtime.coordinator_half import OpenedSum
 from secure_fed.runtime.rehearsal import try_round
 from secure_fed.study.keys.backbones import RESNETS
 from tests import examples
@@ -40,7 +40,8 @@ def test_a_resnet_that_trains_gets_torchvisions_weights_unless_the_study_chooses
         chosen.digest,
     )
     warned = [
-        any("hardly train" in w for w in s._plan.warnings()) for s in (default, chosen, frozen)
+        any("hardly train" in w for w in s.compiled.plan.warnings())
+        for s in (default, chosen, frozen)
     ]
     assert warned == [False, True, False]
 
@@ -49,7 +50,7 @@ def test_a_few_steps_from_pretrained_statistics_stay_far_within_their_bounds(ima
     arrays = examples.bars(0, (32, 32), True, count=24)
     rows = Rows(torch.from_numpy(arrays["x"]).permute(0, 3, 1, 2), torch.from_numpy(arrays["y"]))
     study = image_study.replace(TRAINS | {"model.statistics": "batch"})
-    share, _ = try_round(study._plan, "a", rows)
+    share, _ = try_round(study.compiled.plan, "a", rows)
     assert 0 < share < 0.05
 
 
@@ -58,7 +59,7 @@ def test_a_few_steps_from_pretrained_statistics_stay_far_within_their_bounds(ima
     [({}, False), ({"model.statistics": "batch"}, True)],
 )
 def test_a_resnet_keeps_its_pretrained_statistics_by_default(image_study, keys, moves):
-    extractor = Extractor(image_study.replace(TRAINS | {"method": "copa-dg"} | keys)._plan)
+    extractor = Extractor(image_study.replace(TRAINS | {"method": "copa-dg"} | keys).compiled.plan)
     before, x = extractor.state(), torch.rand(4, 3, 32, 32)
     together = extractor(x)
     moved = {name for name, value in extractor.state().items() if not value.equal(before[name])}
@@ -73,7 +74,7 @@ def test_a_resnet_keeps_its_pretrained_statistics_by_default(image_study, keys, 
 def test_only_with_kept_statistics_does_the_head_start_at_zero_and_learn_faster(
     image_study, keys, is_new
 ):
-    plan = image_study.replace(TRAINS | keys)._plan
+    plan = image_study.replace(TRAINS | keys).compiled.plan
     assert Extractor(plan).initial_head.any() != is_new
     assert plan.agreed["training"]["head_rate_factor"] == (5 if is_new else 1)
 
@@ -89,7 +90,7 @@ def test_only_with_kept_statistics_does_the_head_start_at_zero_and_learn_faster(
 )
 def test_the_factor_scales_the_heads_step_and_no_other(table_study, tmp_path, repeat_noise, keys):
     study = table_study.replace(keys | {"rounds": 1, "training.batch_size": 1000})
-    start, moved = examples.first_model(study._plan), []
+    start, moved = examples.first_model(study.compiled.plan), []
     for factor in (1, 100):
         repeat_noise()  # the same noise and the same dither in both runs
         keys = {"training.head_rate_factor": factor}
@@ -105,7 +106,7 @@ def test_the_factor_scales_the_heads_step_and_no_other(table_study, tmp_path, re
     [({}, [1, 2]), ({"copa.peer_weight": 0}, [1, 1]), ({"model.statistics": "batch"}, [2, 2])],
 )
 def test_copa_makes_no_strong_view_that_would_change_nothing(image_study, keys, views):
-    plan = image_study.replace(TRAINS | {"method": "copa-dg"} | keys)._plan
+    plan = image_study.replace(TRAINS | {"method": "copa-dg"} | keys).compiled.plan
     rows = Rows(torch.rand(2, 3, 32, 32), torch.tensor([0, 1]))
     site, first = site_half(plan, "a", (rows, rows), None, 0), examples.first_model(plan)
     seen = []
@@ -148,19 +149,21 @@ def test_a_cpu_that_mixed_precision_would_slow_is_warned_of_once(
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
     machine._warn_of_emulation.cache_clear()
     for _ in range(2):
-        Extractor(image_study.replace({"precision": precision, "device": "cpu"})._plan)
+        Extractor(image_study.replace({"precision": precision, "device": "cpu"}).compiled.plan)
     assert caplog.text.count("no bfloat16") == warnings
 
 
 def test_a_large_variance_moves_without_passing_the_bound(image_study):
-    half = coordinator_half(image_study.replace(TRAINS | {"model.pretraining": "timm"})._plan, None)
+    half = coordinator_half(
+        image_study.replace(TRAINS | {"model.pretraining": "timm"}).compiled.plan, None
+    )
     name = max((n for n in half.model if n.endswith("var")), key=lambda n: half.model[n].max())
     trained = half.model | {name: half.model[name] / 100}
     half.extractor.load(trained)
     delta = half.extractor.delta(half.model)
     moved = (trained[name] - half.model[name]).abs().max()
     assert delta[name].abs().max() <= half.terms.aggregation.statistics_bound < moved
-    half.add_to_extractor(Sum({name: 3 * delta[name].double()}, ("a", "b", "c")))
+    half.add_to_extractor(OpenedSum({name: 3 * delta[name].double()}, ("a", "b", "c")))
     torch.testing.assert_close(half.model[name], trained[name], rtol=1e-4, atol=1e-6)
 
 
@@ -188,7 +191,7 @@ def test_plan_tries_every_site_that_has_a_path(table_study, command):
 def test_plan_says_that_a_trial_needs_rows(table_study):
     sites = {name: {"rows": 80} for name in "abc"}
     with pytest.raises(InputError, match="--trial needs a site's rows"):
-        try_sites(table_study.replace({"sites": sites})._plan)
+        try_sites(table_study.replace({"sites": sites}).compiled.plan)
 
 
 @pytest.mark.parametrize(
@@ -207,7 +210,7 @@ def test_plan_says_that_a_trial_needs_rows(table_study):
 def test_a_run_near_chance_is_told_from_one_with_a_rare_outcome(scores, sign):
     data = {"kind": "images", "classes": ["a", "b", "c"]}
     found = not_learnt(
-        Study({"data": data, "sites": {s: {"rows": 9} for s in "abc"}})._plan, scores
+        Study({"data": data, "sites": {s: {"rows": 9} for s in "abc"}}).compiled.plan, scores
     )
     assert sign in found if sign else found is None
 

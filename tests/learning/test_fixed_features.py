@@ -35,7 +35,7 @@ def test_linear_is_a_head_and_no_more(table_study, tmp_path, method, epsilon):
     ],
 )
 def test_the_plan_knows_their_shapes(image_study, keys):
-    plan = image_study.replace(keys)._plan
+    plan = image_study.replace(keys).compiled.plan
     assert plan.network == measure(plan.data, plan.model)
 
 
@@ -55,7 +55,7 @@ def test_what_does_not_fit_is_named(image_study, keys, message):
 
 def test_muted_colours_add_a_view_that_no_stain_moves_and_keep_rows_apart(image_study):
     keys = {"model": {"name": "dinov2-small", "colour": "muted"}, "data.image_size": 28}
-    plan = image_study.replace(keys)._plan
+    plan = image_study.replace(keys).compiled.plan
     front = build_network(plan.data, plan.model).front
     front.features = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(3 * 28 * 28, 384))
     x = torch.rand(3, 3, 28, 28) - 0.5
@@ -68,7 +68,7 @@ def test_muted_colours_add_a_view_that_no_stain_moves_and_keep_rows_apart(image_
 
 def test_a_model_on_muted_colours_exports(image_study):
     keys = {"model": {"name": "dinov2-small", "colour": "muted"}, "data.image_size": 28}
-    plan = image_study.replace(keys)._plan
+    plan = image_study.replace(keys).compiled.plan
     model, x = Model(plan.data, plan.model).eval(), torch.rand(3, 3, 28, 28)
     del model.front.features.transformer.blocks[1:]  # to trace all twelve takes long
     for value in model.parameters():

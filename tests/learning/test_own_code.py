@@ -138,7 +138,7 @@ def test_what_is_wrong_is_named_before_anything_is_written(study, tmp_path, keys
 
 
 def test_a_datasets_images_read_as_a_files_do(image_study, tmp_path):
-    arrays, data = examples.bars(4, (14, 14), True), image_study._plan.data
+    arrays, data = examples.bars(4, (14, 14), True), image_study.compiled.plan.data
     tensors = torch.from_numpy(arrays["x"]).permute(0, 3, 1, 2)
 
     class Stream(IterableDataset):

@@ -70,12 +70,12 @@ def test_a_stored_key_changes_the_digest_and_no_other_key_changes_the_run(
     if method in TRAINING:
         keys["rounds"] = 1 if method == "centroids" else 2
     else:
-        table_study = Study({k: v for k, v in table_study._document.items() if k != "rounds"})
+        table_study = Study({k: v for k, v in table_study.as_written.items() if k != "rounds"})
     study, unused = table_study.replace(keys), {}
     for key, value in OTHER_VALUES.items():
         try:
             changed = study.replace({key: value})
-            is_used = is_stored(changed._plan, key)
+            is_used = is_stored(changed.compiled.plan, key)
         except InputError:
             continue
         if changed.digest == study.digest:
@@ -118,7 +118,7 @@ CHANGES = {
 @pytest.mark.parametrize("method", TRAINING)
 def test_a_change_to_any_step_changes_the_digest(table_study, monkeypatch, method):
     keys, with_bounds = {"method": method, "evaluation.holdout": 0.2}, compiler.with_bounds
-    plan = table_study.replace(keys)._plan
+    plan = table_study.replace(keys).compiled.plan
 
     def digest_with(change, number):
         def changed(terms, steps):
@@ -128,7 +128,7 @@ def test_a_change_to_any_step_changes_the_digest(table_study, monkeypatch, metho
             )
 
         monkeypatch.setattr(compiler, "with_bounds", changed)
-        return table_study.replace(keys)._plan.digest
+        return table_study.replace(keys).compiled.plan.digest
 
     for number in range(len(plan.steps)):
         assert digest_with(lambda step: replace(step, meaning="reworded"), number) == plan.digest
@@ -136,7 +136,7 @@ def test_a_change_to_any_step_changes_the_digest(table_study, monkeypatch, metho
 
 
 def test_the_wire_version_is_in_the_digest(table_study, monkeypatch):
-    agreed = table_study._plan.agreed
+    agreed = table_study.compiled.plan.agreed
     monkeypatch.setattr(stored, "WIRE_VERSION", 99)
     assert table_study.replace({}).digest != digest_of(agreed).hex()
     with pytest.raises(InputError, match="wire version 3, and this release 99"):
@@ -144,7 +144,7 @@ def test_the_wire_version_is_in_the_digest(table_study, monkeypatch):
 
 
 def test_a_stored_plan_means_the_same_after_a_default_has_changed(table_study, monkeypatch):
-    plan = table_study.replace({"method": "gala", "privacy.epsilon": 3})._plan
+    plan = table_study.replace({"method": "gala", "privacy.epsilon": 3}).compiled.plan
     other = replace(
         plan.declaration,
         steps=registry.built_in("fedavg").steps,

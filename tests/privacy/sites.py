@@ -29,7 +29,7 @@ def model_settings(model, keys=None):
         "model": model,
         "privacy": {"epsilon": 1, "clip_norm": 0.5, "physical_batch_size": 3},
     }
-    return Study(study).replace(keys or {})._plan
+    return Study(study).replace(keys or {}).compiled.plan
 
 
 class UnlimitedAccount(Account):

@@ -54,7 +54,7 @@ def test_a_huge_or_a_tiny_noise_has_a_bound():
 def test_the_plan_meets_its_epsilon_and_agrees_with_opacus(table_study, method, epsilon, rows):
     keys = {"method": method, "privacy.epsilon": epsilon, "sites.a.rows": rows}
     plan = plan_privacy(
-        table_study.replace(keys | {"rounds": 20, "evaluation.holdout": 0.2})._plan, "a"
+        table_study.replace(keys | {"rounds": 20, "evaluation.holdout": 0.2}).compiled.plan, "a"
     )
     assert 0.98 * epsilon <= plan.epsilon <= epsilon
     uses = [(r.noise_multiplier, r.sampling_rate, r.count) for r in plan.releases]
@@ -63,7 +63,7 @@ def test_the_plan_meets_its_epsilon_and_agrees_with_opacus(table_study, method, 
 
 
 def test_a_site_may_ask_for_less(table_study):
-    settings = table_study.replace({"privacy.epsilon": 3, "sites.a.epsilon": 1})._plan
+    settings = table_study.replace({"privacy.epsilon": 3, "sites.a.epsilon": 1}).compiled.plan
     assert plan_privacy(settings, "a").epsilon <= 1 < plan_privacy(settings, "b").epsilon
 
 

@@ -24,7 +24,7 @@ ROWS = 6
 def setting(study, keys, loss):
     """The objective, its views and its labels."""
     torch.manual_seed(0)
-    settings = study.replace({"privacy.epsilon": 1} | keys)._plan
+    settings = study.replace({"privacy.epsilon": 1} | keys).compiled.plan
     extractor = Extractor(settings)
     for parameter in extractor.parameters():  # away from the symmetric start
         parameter.data += 0.1 * torch.randn_like(parameter)

@@ -62,7 +62,10 @@ def before_noise(plan, step, rows):
 def test_one_patient_moves_a_release_by_at_most_its_sensitivity(
     study, method, step, visits, copies
 ):
-    plan, generator = study.replace({"method": method})._plan, torch.Generator().manual_seed(0)
+    plan, generator = (
+        study.replace({"method": method}).compiled.plan,
+        torch.Generator().manual_seed(0),
+    )
     x, y = torch.randn(20, 5, generator=generator), torch.randint(2, (20,), generator=generator)
     rows = Rows(x, y, patients=torch.arange(20) % 8)
     x, y = (torch.tensor(column * copies) for column in zip(*visits, strict=True))
@@ -76,7 +79,7 @@ def test_one_patient_moves_a_release_by_at_most_its_sensitivity(
 
 
 def test_without_patients_the_same_rows_move_it_many_times_as_far(study):
-    plan, visit = study.replace({"method": "fedsgd"})._plan, torch.ones(1, 5)
+    plan, visit = study.replace({"method": "fedsgd"}).compiled.plan, torch.ones(1, 5)
     moved = [
         before_noise(plan, "gradient", Rows(visit.repeat(k, 1), torch.ones(k).long(), (), ids))[0]
         for k, ids in ((1, None), (30, None), (30, torch.zeros(30).long()))

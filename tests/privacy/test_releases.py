@@ -84,7 +84,7 @@ def contribution(config, step, rows):
 )
 @given(extra=EXTRA_ROW)
 def test_one_row_moves_a_statistic_by_at_most_its_sensitivity(study, name, keys, extra):
-    config = study.replace(keys)._plan
+    config = study.replace(keys).compiled.plan
     release = next(r for r in config.mechanisms("a") if r.name == name)
     without, with_ = (contribution(config, name, rows) for rows in neighbours(extra))
     assert (with_ - without).norm() <= release.sensitivity * (1 + 1e-5)
@@ -93,7 +93,9 @@ def test_one_row_moves_a_statistic_by_at_most_its_sensitivity(study, name, keys,
 @pytest.mark.parametrize("name", ["train", "head"])
 @given(extra=EXTRA_ROW)
 def test_one_row_moves_a_step_by_at_most_the_clip_norm(study, name, extra):
-    config = study.replace({"method": "gala", "privacy.clip_norm": 0.3, "model.width": 5})._plan
+    config = study.replace(
+        {"method": "gala", "privacy.clip_norm": 0.3, "model.width": 5}
+    ).compiled.plan
     release, extractor = (
         next(r for r in config.mechanisms("a") if r.name == name),
         Extractor(config),
@@ -130,7 +132,7 @@ def account_with(config, multiplier):
     [("copa", "agreement", 1), ("gala", "centroids", 1), ("copa", "evaluation", 1)],
 )
 def test_a_statistics_noise_has_its_stated_variance(study, tmp_path, method, name, sensitivity):
-    account = account_with(study.replace({"method": method})._plan, 3)
+    account = account_with(study.replace({"method": method}).compiled.plan, 3)
     noised = account.noised(name, 3, lambda: torch.full((200_000,), 7.0))
     assert noised.std() == pytest.approx(3 * sensitivity, rel=0.015)
     assert noised.mean() == pytest.approx(7, abs=0.1)
@@ -140,7 +142,7 @@ def test_a_statistics_noise_has_its_stated_variance(study, tmp_path, method, nam
 def test_empty_batches_still_take_steps_of_the_stated_noise(study, tmp_path, name):
     keys = {"method": "gala", "training.momentum": 0, "training.weight_decay": 0}
     keys |= {"training.batch_size": 16, "training.learning_rate": 0.5, "privacy.clip_norm": 2}
-    config = study.replace(keys)._plan
+    config = study.replace(keys).compiled.plan
     head = torch.zeros(2, 100_000, requires_grad=True)
     trainer = PrivateTrainer(config, config.training_rows("a"), account_with(config, 3))
     no_rows = Rows(torch.zeros(0, head.shape[1] - 1), torch.zeros(0, dtype=torch.int64))
@@ -165,8 +167,8 @@ def test_the_generator_is_normal_and_samples_each_row_by_itself():
 
 def test_the_counter_moves_before_computing_and_survives_a_restart(study, tmp_path):
     with pytest.raises(ZeroDivisionError):
-        account_with(study._plan, 1).noised("agreement", 2, lambda: 1 / 0)
-    restarted = account_with(study._plan, 1)
+        account_with(study.compiled.plan, 1).noised("agreement", 2, lambda: 1 / 0)
+    restarted = account_with(study.compiled.plan, 1)
     for round_ in (2, 1):  # spent; and not in the plan
         with pytest.raises(BudgetSpentError):
             restarted.spend("agreement", round_)

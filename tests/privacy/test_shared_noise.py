@@ -17,7 +17,7 @@ from secure_fed.clients.policy import Policy
 from secure_fed.data.rows import Rows
 from secure_fed.plan.declaration import DeclarationError
 from secure_fed.privacy.accounting import plan_privacy
-from secure_fed.protocols.errors import SumFailedError
+from secure_fed.protocols.errors import AttemptFailedError
 from secure_fed.runtime.withheld import Withheld
 from secure_fed.threat_models.federation import federation
 from secure_fed.threat_models.shared_noise import canaries_under_shared_noise
@@ -38,7 +38,7 @@ def study(keys=None, rows=100):
 
 
 def test_every_sum_that_opens_has_its_variance_without_the_colluders_shares():
-    plan = study({"privacy.colluders": 2})._plan
+    plan = study({"privacy.colluders": 2}).compiled.plan
     release, model = plan_privacy(plan, "a")["gradient"], {"head": torch.zeros(2, WIDTH + 1)}
     needed = (release.noise_multiplier * release.sensitivity) ** 2
     blank = Rows(torch.zeros(2, WIDTH), torch.tensor([0, 1]))  # their gradients cancel
@@ -48,12 +48,12 @@ def test_every_sum_that_opens_has_its_variance_without_the_colluders_shares():
             left = view.total["gradient"] - sum(made.truth[site]["gradient"] for site in "ab")
             assert left.var() / needed == pytest.approx((survivors - 2) / 3, rel=0.08)
         assert made.stores["c"].memory() == b""
-    with federation(plan, dict.fromkeys(SITES, blank)) as made, pytest.raises(SumFailedError):
+    with federation(plan, dict.fromkeys(SITES, blank)) as made, pytest.raises(AttemptFailedError):
         made.secure_sum(model, "gradient", absent=SITES[4:])
 
 
 def test_a_site_far_past_the_bound_still_answers_and_only_the_total_matters():
-    plan = study(rows=1)._plan
+    plan = study(rows=1).compiled.plan
     (summand,) = plan.main_step.sums
     far = 1000.25 * len(SITES) * summand.bound
     with federation(plan, {}) as made:
@@ -80,7 +80,7 @@ def test_rounding_hides_how_a_total_is_split_once_the_noise_spans_four_steps(ste
 
 
 def test_the_canary_audit_breaks_only_sites_that_add_too_little():
-    lab = SimpleNamespace(study=study()._plan, generator=torch.Generator().manual_seed(0))
+    lab = SimpleNamespace(study=study().compiled.plan, generator=torch.Generator().manual_seed(0))
     (finding,) = canaries_under_shared_noise(lab)
     assert finding.control.score > finding.needed
     assert finding.defended.more["right_guesses"] < 150  # 110 ± 7, and ε = 1 allows 146
@@ -105,16 +105,16 @@ def test_what_would_void_it_is_refused(keys, message):
 def test_a_policy_must_allow_it_and_may_ask_for_more_colluders():
     lenient = partial(Policy, min_threshold=3)
     with pytest.raises(InputError, match="shared_noise = true"):
-        lenient().check(study()._plan)
+        lenient().check(study().compiled.plan)
     for policy, keys in (({"min_colluders": 2}, {}), ({}, {"privacy.colluders": 0})):
         with pytest.raises(InputError, match="min_colluders"):
-            lenient(shared_noise=True, **policy).check(study(keys)._plan)
-    lenient(shared_noise=True, min_colluders=2).check(study({"privacy.colluders": 2})._plan)
-    lenient().check(study({"privacy.noise": "own"})._plan)
+            lenient(shared_noise=True, **policy).check(study(keys).compiled.plan)
+    lenient(shared_noise=True, min_colluders=2).check(study({"privacy.colluders": 2}).compiled.plan)
+    lenient().check(study({"privacy.noise": "own"}).compiled.plan)
 
 
 def test_all_sites_use_the_smallest_epsilon_that_any_asks_for():
-    plan = study({"sites.c.epsilon": 0.5, "sites.d.rows": 900})._plan
+    plan = study({"sites.c.epsilon": 0.5, "sites.d.rows": 900}).compiled.plan
     assert len({plan_privacy(plan, site) for site in SITES}) == 1
     assert plan_privacy(plan, "a").epsilon == pytest.approx(0.5, rel=0.02)
 
@@ -124,7 +124,7 @@ def test_all_sites_use_the_smallest_epsilon_that_any_asks_for():
     [lambda t: 2 * t, lambda t: t + 0.5, lambda t: t.clamp(max=2), torch.zeros_like],
 )
 def test_a_method_that_works_on_its_share_is_stopped(send):
-    step = study()._plan.main_step
+    step = study().compiled.plan.main_step
     withheld, total = Withheld("mine"), torch.tensor([[7.5, -1], [3, 9]], dtype=torch.float64)
     withheld.keep("gradient", total)
     assert withheld.fill(step, {"gradient": withheld.stand_in("gradient").T})["gradient"].equal(
@@ -137,7 +137,7 @@ def test_a_method_that_works_on_its_share_is_stopped(send):
 
 def test_plan_audit_and_the_report_give_both_epsilons(table_study, tmp_path):
     shared = table_study.replace(SHARED | {"aggregation.threshold": 4, "evaluation.holdout": 0.2})
-    made = make_plan(shared._plan)
+    made = make_plan(shared.compiled.plan)
     claimed, alone = (made["sites"]["a"][key] for key in ("epsilon", "epsilon_if_all_collude"))
     assert claimed == pytest.approx(1, rel=0.02)
     # Three shares make the noise, so one alone is that of a Gaussian mechanism √3 times weaker.
@@ -159,7 +159,7 @@ def test_plan_audit_and_the_report_give_both_epsilons(table_study, tmp_path):
 
 def test_plan_warns_only_when_the_noise_swamps_the_rows():
     def is_swamped(keys, rows):
-        return "swamp" in make_plan(study(keys, rows)._plan)["warnings"][0]
+        return "swamp" in make_plan(study(keys, rows).compiled.plan)["warnings"][0]
 
     assert is_swamped({"privacy.noise": "own"}, 100)
     assert not is_swamped({}, 100)

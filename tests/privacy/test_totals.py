@@ -16,7 +16,7 @@ from tests.outcomes import plan_for
 @pytest.mark.parametrize(("rows", "levels"), [(10, 16), (80, 32), (127, 32), (60_000, 128)])
 def test_the_grid_of_agreements_follows_the_smallest_site(table_study, rows, levels):
     keys = {f"sites.{name}.rows": 60_000 for name in "abc"} | {"sites.d.rows": rows}
-    (agreement,) = table_study.replace(keys)._plan.steps[0].sums
+    (agreement,) = table_study.replace(keys).compiled.plan.steps[0].sums
     assert agreement.resolution == 1 / levels
 
 
@@ -33,7 +33,7 @@ def test_rates_and_directions_are_summed_as_whole_multiples_of_one_step(variant,
 
 
 def test_a_small_sites_first_update_is_not_its_share_of_each_class(table_study):
-    plan = table_study.replace({"training.weight_decay": 0.0})._plan
+    plan = table_study.replace({"training.weight_decay": 0.0}).compiled.plan
     rows = Rows(torch.randn(11, 3), (torch.arange(11) < 4).long())
 
     def implied_count(slope):
@@ -50,7 +50,7 @@ def test_the_two_halves_are_disjoint_and_never_change(table_study):
 
     def used(half, round_):
         head = torch.ones(2, 10, requires_grad=True)
-        trainer = SgdTrainer(table_study._plan, "a", seed=None)  # as at a deployed site
+        trainer = SgdTrainer(table_study.compiled.plan, "a", seed=None)  # as at a deployed site
         trainer.fit(TrainingJob("head", round_, 1), Objective(None, head, half=half), rows)
         return (head[1] > head[0])[:-1].tolist()
 

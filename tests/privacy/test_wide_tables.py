@@ -22,7 +22,7 @@ def plan_of(keys=None):
     data = {"kind": "table", "label": "y", "classes": [0, 1], "columns": COLUMNS}
     sites = {name: {"rows": 1000} for name in "abc"}
     study = Study({"method": "fedsgd", "data": data, "sites": sites, "privacy": {"epsilon": 1}})
-    return study.replace(keys or {})._plan
+    return study.replace(keys or {}).compiled.plan
 
 
 def features(rows=4000):

@@ -7,7 +7,7 @@ from secure_fed.protocols.ckks import ciphertexts
 from secure_fed.protocols.ckks import workers as ckks_workers
 from secure_fed.protocols.ckks.backend import CkksCoordinator
 from secure_fed.protocols.ckks.ciphertexts import SLOTS, SecretKey
-from secure_fed.protocols.errors import Code, SumFailedError, ViolationError
+from secure_fed.protocols.errors import AttemptFailedError, Code, ViolationError
 from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
 from secure_fed.protocols.messages import COORDINATOR, OpenRequest, Phase, Receipt
 from secure_fed.protocols.tags import TAG_BYTES, tags_of
@@ -135,7 +135,7 @@ def test_openers_are_asked_until_two_agree():
     opening = Opening(leaves=dict.fromkeys("bd", Phase.UNMASKING))
     assert opening.local.run().survivors == tuple("abcd")
     assert opening.openers == list("bcda")
-    with pytest.raises(SumFailedError, match="unmasking phase"):
+    with pytest.raises(AttemptFailedError, match="unmasking phase"):
         Opening(leaves=dict.fromkeys("abd", Phase.UNMASKING)).local.run()
 
 

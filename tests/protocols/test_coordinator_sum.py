@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from secure_fed.protocols.backends import backend_for
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.errors import Code, RunEndedError, SumFailedError, ViolationError
+from secure_fed.protocols.errors import AttemptFailedError, Code, RunEndedError, ViolationError
 from secure_fed.protocols.exclusions import FIRST_TERM, Exclusions
 from secure_fed.protocols.faults import Evidence
 from secure_fed.protocols.fixed_point import Contribution
@@ -80,7 +80,7 @@ class Sums:
         machine = running.machine
         try:
             total = link.conduct(running)
-        except SumFailedError as error:
+        except AttemptFailedError as error:
             return Outcome(None, error, machine.blame)
         true = sum(2.0 ** -parties.names.index(name) for name in total.survivors)
         np.testing.assert_allclose(total.values["x"], true, atol=1e-7)

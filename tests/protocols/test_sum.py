@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_fed.protocols.backend import least_threshold
-from secure_fed.protocols.errors import SumFailedError
+from secure_fed.protocols.errors import AttemptFailedError
 from secure_fed.protocols.fixed_point import BITS, BLOCK, Contribution, Layout, Segment
 from secure_fed.protocols.messages import Phase
 from secure_fed.transport.local import LocalSum
@@ -63,5 +63,5 @@ def test_each_back_end_equals_plain_and_is_the_survivors_sum(backend, case):
 
 @given(sums(enough=False), st.sampled_from(["masked", "plain"]))
 def test_a_sum_stays_closed_below_the_threshold(case, backend):
-    with pytest.raises(SumFailedError, match="below the threshold"):
+    with pytest.raises(AttemptFailedError, match="below the threshold"):
         total(backend, *case)

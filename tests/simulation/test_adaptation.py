@@ -67,7 +67,9 @@ def test_adaptation_is_on_only_where_it_is_safe_or_asked_for(table_study, tmp_pa
     image_study = image_study.replace({"data.image_size": 32})
 
     def adapts(study, **keys):
-        return study.replace({key.replace("_", "."): v for key, v in keys.items()})._plan.adapts
+        return study.replace(
+            {key.replace("_", "."): v for key, v in keys.items()}
+        ).compiled.plan.adapts
 
     assert not adapts(clouds(), target_adapt=False)
     assert not adapts(clouds(), method="fedavg", privacy_epsilon=1)  # it would leak the target
@@ -75,8 +77,10 @@ def test_adaptation_is_on_only_where_it_is_safe_or_asked_for(table_study, tmp_pa
     assert adapts(table_study, method="fedsgd", target_adapt=True)
     assert not adapts(image_study, method="copa", privacy_epsilon=1)
     assert adapts(image_study, method="copa", model_name="resnet18")
-    assert any("can leak the target" in line for line in clouds()._plan.warnings())
-    assert not any("leak" in line for line in clouds({"target.private": True})._plan.warnings())
+    assert any("can leak the target" in line for line in clouds().compiled.plan.warnings())
+    assert not any(
+        "leak" in line for line in clouds({"target.private": True}).compiled.plan.warnings()
+    )
 
 
 def test_a_tiny_target_is_left_alone_and_the_run_says_so(tmp_path):
@@ -93,7 +97,7 @@ def test_centroids_are_the_class_sums_of_unit_rows(tmp_path):
 
 
 def test_centroids_learn_a_table_with_no_target(table_study, tmp_path):
-    document = {key: value for key, value in table_study._document.items() if key != "target"}
+    document = {key: value for key, value in table_study.as_written.items() if key != "target"}
     keys = {"rounds": 1, "evaluation.holdout": 0.3}
     examples.run(Study(document | {"method": "centroids"}), tmp_path / "run", keys)
     assert metrics_of(tmp_path / "run")["auc"] > 0.85

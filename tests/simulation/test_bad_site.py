@@ -21,7 +21,7 @@ from tests.simulation.recording import entries_of, metrics_of
 
 class BadSite(Tap):
     def __init__(self, study, out, name, *habits):
-        self._folder, self._name, self._habits = RunFolder(out, study._plan), name, habits
+        self._folder, self._name, self._habits = RunFolder(out, study.compiled.plan), name, habits
 
     def wire(self, site, handler):
         context, keys = self._folder.open()
@@ -120,7 +120,9 @@ def test_a_restarted_coordinator_still_leaves_the_site_out(table_study, tmp_path
     out, keys = tmp_path / "run", {"rounds": 2}
     with pytest.raises(KeyboardInterrupt):
         run(table_study, out, keys, "b", bad.junk_reveal, monitor=Pausing())
-    run(table_study, out, keys, "nobody", resume=True, monitor=Display(table_study._plan, 1))
+    run(
+        table_study, out, keys, "nobody", resume=True, monitor=Display(table_study.compiled.plan, 1)
+    )
     assert updates(out) == [4, 3]
     assert "b was left out of the update sum for an earlier fault" in capsys.readouterr().err
 

@@ -76,7 +76,7 @@ def test_sixteen_bits_halve_both_directions_and_keep_the_update(table_study, tmp
         for bits in (32, 16)
     )
     name = "extractor.dense.weight"
-    moved = wide[name] - examples.first_model(study._plan)[name]
+    moved = wide[name] - examples.first_model(study.compiled.plan)[name]
     assert (short[name] - wide[name]).norm() < 0.05 * moved.norm()
     before, after = (metrics_of(tmp_path / bits)["steps"][0] for bits in ("32", "16"))
     assert after["bytes_up"] < 0.52 * before["bytes_up"]

@@ -37,7 +37,7 @@ def test_mixed_precision_learns_and_is_local(image_study, tmp_path):
 
 
 def test_features_are_reused_only_for_the_same_rows_and_model(image_study):
-    extractor = Extractor(image_study._plan)
+    extractor = Extractor(image_study.compiled.plan)
     x, other = torch.randint(256, (2, 5, 3, 16, 16), dtype=torch.uint8)
     first = extractor.features(x)
     assert not extractor.features(other).equal(first)

@@ -86,9 +86,9 @@ def test_the_privacy_of_a_line_of_models_adds_up(first, tmp_path):
     keys = {"method": "fedsgd", "model.name": "mlp", "rounds": 1}
     examples.run(study, tmp_path / "1", keys | {"privacy.epsilon": 8.0})
     examples.run(after(tmp_path / "1"), tmp_path / "2", keys)
-    start = after(tmp_path / "2")._plan.model.start
+    start = after(tmp_path / "2").compiled.plan.model.start
     assert (start.privacy, start.epsilon, start.delta, start.unit) == ("dp", 10, 2e-5, "row")
-    assert "The start model had no DP" in " ".join(after(run)._plan.warnings())
+    assert "The start model had no DP" in " ".join(after(run).compiled.plan.warnings())
 
 
 def test_a_model_is_labelled_by_its_own_plan_and_not_by_its_folder(first, tmp_path):

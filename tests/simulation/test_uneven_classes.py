@@ -68,7 +68,7 @@ def test_a_shifted_target_gains_and_the_mean_is_summed_only_without_dp(tmp_path,
     assert metrics["balanced_accuracy"] > 0.7 > before + 0.2
     assert [step["name"] for step in metrics["steps"] if step["is_sum"]].count("feature_mean") == 1
     for keys in ({"privacy.epsilon": 3}, {"target.adapt": False}):
-        assert "feature_mean" not in [step.name for step in study.replace(keys)._plan.steps]
+        assert "feature_mean" not in [step.name for step in study.replace(keys).compiled.plan.steps]
 
 
 def test_the_report_shows_a_target_that_has_no_labels(tmp_path):
@@ -108,11 +108,11 @@ def test_the_report_shows_a_target_that_has_no_labels(tmp_path):
     ],
 )
 def test_noised_scores_must_rule_out_a_good_model(scores, is_said):
-    assert bool(not_learnt(study_of({})._plan, scores, noised=True)) == is_said
+    assert bool(not_learnt(study_of({}).compiled.plan, scores, noised=True)) == is_said
 
 
 def test_a_stored_model_with_a_trained_layer_norm_keeps_its_predictions(tmp_path):
-    plan, norm, head = study_of({})._plan, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3)
+    plan, norm, head = study_of({}).compiled.plan, nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3)
     for parameter in norm.parameters():
         nn.init.normal_(parameter)
     tensors = norm.state_dict(prefix="extractor.norm.") | head.state_dict(prefix="head.")

@@ -78,7 +78,9 @@ def test_a_resnet_that_named_no_pretraining_keeps_its_batch_statistics(tmp_path)
     data = {"kind": "images", "classes": ["a", "b"], "image_size": 32, "channels": 3}
     network = {"name": "resnet18", "norm": "hbin", "freeze": "stage3", "hbin_stages": ["stage4"]}
     sites = {name: {"rows": 9} for name in "abc"}
-    plan = Study({"data": data, "sites": sites, "model": network | {"statistics": "batch"}})._plan
+    plan = Study(
+        {"data": data, "sites": sites, "model": network | {"statistics": "batch"}}
+    ).compiled.plan
     built = secure_fed.learning.model.Model(plan.data, plan.model).eval()
     tensors = {name: value for name, value in built.state_dict().items() if value.ndim}
     notes = {"format": 1, "data": data, "model": network | {"sha256": "0" * 64}}
@@ -114,7 +116,7 @@ def test_a_deployment_is_checked_against_the_reviewers_study(stored, name):
     run, study = stored / name / "run", Study.load(stored / name / "study.toml")
     result = audit(run, study=study)
     assert (result["problem"], result["verdict"][0]) == (None, "Partly checked")
-    sites = study._document["sites"]
+    sites = study.as_written["sites"]
     for keys, key in (
         ({"rounds": 7}, "rounds"),
         ({"privacy.epsilon": 0.5}, "privacy.epsilon"),

@@ -146,7 +146,7 @@ def test_it_runs_through_simulate_predict_evaluate_and_audit(study, keys, tmp_pa
 
 
 def test_under_dp_each_row_has_its_own_gradient_of_such_a_head(study):
-    task, head = study._plan.task, torch.randn(6, requires_grad=True)
+    task, head = study.compiled.plan.task, torch.randn(6, requires_grad=True)
     x, y, wanted = torch.randn(5, 4), task.made_up_labels(5), torch.tensor([1, 4])
     (found,) = gradients_of_batch(Objective(None, head), task, [x], y, wanted)
     losses = (task.loss(task.head.apply(x[[row]], head), y[[row]]) for row in wanted.tolist())

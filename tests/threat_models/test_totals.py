@@ -17,7 +17,7 @@ from tests import examples
     ],
 )
 def test_it_succeeds_only_on_the_control(tmp_path, experiment):
-    (finding,) = experiment(Lab(examples.table_study(tmp_path, 3)._plan))
+    (finding,) = experiment(Lab(examples.table_study(tmp_path, 3).compiled.plan))
     assert finding.control.score > 0.8
     assert finding.succeeded(finding.control)
     assert finding.defended.score < finding.needed / 2
@@ -25,6 +25,6 @@ def test_it_succeeds_only_on_the_control(tmp_path, experiment):
 
 @pytest.mark.parametrize("experiment", [dropouts.ordinary_dropout, dropouts.staged_dropout])
 def test_a_study_that_can_spare_a_site_is_told_to_raise_its_threshold(table_study, experiment):
-    (finding,) = experiment(Lab(table_study.replace({"aggregation.threshold": 3})._plan))
+    (finding,) = experiment(Lab(table_study.replace({"aggregation.threshold": 3}).compiled.plan))
     found = finding.as_json()
     assert (found["defended_succeeded"], found["stopped_by"]) == (True, "aggregation.threshold = 4")

@@ -128,13 +128,13 @@ def test_enrolment_and_a_study_refuse_the_card_by_name(command, table_study, cha
     status, _, err = command("enroll", "study.toml", "a.card")
     assert (status, message in err, len(err.splitlines())) == (2, True, 1)
     with pytest.raises(InputError, match=message):
-        roster.pinned_cards(Study.load("study.toml", {"sites.a.card": pin})._plan.pins)
+        roster.pinned_cards(Study.load("study.toml", {"sites.a.card": pin}).compiled.plan.pins)
 
 
 def test_a_card_with_none_of_those_changes_is_taken(command, table_study):
     others = write_cards(pin_of(altered()[0]))
     assert command("enroll", "study.toml", "a.card", *others)[0] == 0
-    assert roster.pinned_cards(Study.load("study.toml")._plan.pins).keys() == HONEST.keys()
+    assert roster.pinned_cards(Study.load("study.toml").compiled.plan.pins).keys() == HONEST.keys()
 
 
 def test_a_stored_card_is_standard():
@@ -147,7 +147,7 @@ def test_a_study_that_pins_a_copy_is_fixed_by_replacing_it(command, table_study)
     study.write_text(study.read_text().replace(good, pin_of(altered(subject=subject_of(B))[0])))
     assert command("enroll", study, "c.card")[0] == 0
     assert command("enroll", study, "a.card", "--replace")[0] == 0
-    assert roster.pinned_cards(Study.load(study)._plan.pins)["a"].pin == good
+    assert roster.pinned_cards(Study.load(study).compiled.plan.pins)["a"].pin == good
 
 
 def admitted(network, identity):

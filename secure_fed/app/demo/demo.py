@@ -78,7 +78,7 @@ def _write_studies(domains: list[Domain], out: Path) -> None:
 
 
 def _run(study: Study, out: Path) -> Run:
-    plan = study._plan
+    plan = study.compiled.plan
     tap = UploadTap(_WATCHED, plan.main_step) if plan.method == WITH_TARGET else None
     try:
         return run_simulation(study, out / plan.method, resume=True, progress=True, tap=tap)

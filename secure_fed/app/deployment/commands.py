@@ -269,9 +269,9 @@ def _plan(
             limits.admit_method(name)
 
     study = load_study(path, parse_overrides(overrides or []), admit_method=admit_method)
-    if (plugins := study._settings.plugins) and (limits := policy()):
+    if (plugins := study.compiled.settings.plugins) and (limits := policy()):
         limits.check_plugins(plugins)
-    return study._plan
+    return study.compiled.plan
 
 
 def _policy_of(identity: Path | None, path: Path | None) -> "Policy | None":

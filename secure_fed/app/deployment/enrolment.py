@@ -29,11 +29,11 @@ def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
     start = lookup(read_toml(study, "study"), "model", "start_from")
     is_repinned = replace and isinstance(start, str) and (study.parent / start).exists()
     loaded = Study.load(study, {"model.start": None} if is_repinned else {})
-    settings, problems, lines = loaded._settings, Problems(), []
+    settings, problems, lines = loaded.compiled.settings, Problems(), []
     pins = settings.pins
     document: Any = tomlkit.parse(study.read_text(encoding="utf-8-sig"))
     upgrade_study(document)
-    trains = loaded._resolved.method.policy_key == "training_without_dp"
+    trains = loaded.compiled.method.policy_key == "training_without_dp"
     if trains and "epsilon" not in document.get("privacy", {}):
         problems.add(
             f"{study} trains a model, and does not state privacy.epsilon; see what each ε costs "

@@ -39,7 +39,7 @@ def plan(
     from secure_fed.study.study import load_study, parse_overrides
 
     _refuse_to_replace(html, force=force)
-    compiled = load_study(study, parse_overrides(overrides or []))._plan
+    compiled = load_study(study, parse_overrides(overrides or [])).compiled.plan
     if trial:
         from secure_fed.app.review.trial import try_sites
 
@@ -101,7 +101,7 @@ def attack(
     """Attack the study in simulation, with and without its protections."""
     from secure_fed.study.study import load_study, parse_overrides
 
-    compiled = load_study(study, parse_overrides(overrides or []), with_data=True)._plan
+    compiled = load_study(study, parse_overrides(overrides or []), with_data=True).compiled.plan
     from secure_fed.app.review.attack import run_attacks
 
     findings = run_attacks(compiled, out)

@@ -57,9 +57,9 @@ def identify(log: Log, own_copy: Study | None) -> Signers:
 
 
 def _check_same_study(log: Log, own_copy: Study) -> None:
-    own, theirs = own_copy._resolved, log.plan.agreed
+    own, theirs = own_copy.compiled, log.plan.agreed
     shared = own.settings.shared_keys()
-    keys = earlier_differences(theirs, own_copy._document, own.used_keys, shared)
+    keys = earlier_differences(theirs, own_copy.as_written, own.used_keys, shared)
     if keys is None:
         keys = _differences(own.used_keys, log.plan.settings) or _step_differences(log, own_copy)
     if keys:
@@ -72,7 +72,7 @@ def _check_same_study(log: Log, own_copy: Study) -> None:
 
 def _step_differences(log: Log, own_copy: Study) -> list[str]:
     """With equal settings. A user's network is not built here: `--plugin` checks its shapes."""
-    own = own_copy._resolved
+    own = own_copy.compiled
     plan = own.compiled(log.plan.network) if own.settings.model.extractor else own.plan
     return _differences(plan.agreed, log.plan.agreed)
 

@@ -33,7 +33,7 @@ class Cell:
     def study(self, base: Study) -> Study:
         keys = {"method": self.method, "privacy.epsilon": self.epsilon, "seed": self.seed}
         # A site's own ε still caps it; a run without DP has none.
-        sites = {name: dict(site) for name, site in base._document["sites"].items()}
+        sites = {name: dict(site) for name, site in base.as_written["sites"].items()}
         for site in sites.values():
             if self.epsilon == math.inf or site.get("epsilon", 0) > self.epsilon:
                 site.pop("epsilon", None)

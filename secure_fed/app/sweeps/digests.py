@@ -46,7 +46,7 @@ def changed_since(before: Digests, study: Study) -> list[str]:
 
 
 def _sources(study: Study) -> dict[str, _Source]:
-    settings = study._settings  # not its plan, for which this machine may lack the code
+    settings = study.compiled.settings  # not its plan, for which this machine may lack the code
     sources: dict[str, _Source] = {
         f"site {name}": (site.source, site.reading(settings.data), "required", "train")
         for name, site in settings.sites.items()

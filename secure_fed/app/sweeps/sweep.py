@@ -163,7 +163,7 @@ def _stored(study: Study, cell: Cell, folder: Path) -> Mapping[str, Any] | None:
         raise InputError(f"{error.problems[0]}, or {fix}") from None
     except (KeyError, TypeError, AttributeError):
         raise InputError(f"{path} is damaged; restore it, or {fix}") from None
-    if settings != cell.study(study)._resolved.used_keys:
+    if settings != cell.study(study).compiled.used_keys:
         raise InputError(f"{folder} already holds a sweep of other settings; choose another --out")
     return stored
 
