@@ -156,6 +156,7 @@ class Leaving:
         cards, name = roster.pinned_cards(self.plan.pins), self.identity.card.name
         context = roster.run_context(binding.study_digest, binding.run, cards)
         with closing(RunStore(folder, self.plan, context, name, key, durable=True)) as store:
+            store.keep_memory(bytes)  # no step follows, so nothing of the rows is kept
             notice = Outgoing(Refusal(Code.WITHDRAWN))
             packet = Gate(store, key).send(store.progress.position, notice)
             approval.note_answer(store.ledger.head)  # so no earlier copy of the folder can go on

@@ -25,7 +25,7 @@ class CoordinatorDriver:
     def __init__(self, broadcast_at: BroadcastAt) -> None:
         self._broadcast_at = broadcast_at
         self.previous: PhasedSum | None = None  # the last sum, whose keys the next may use
-        self._held = frozenset[bytes]()  # the digests of the parts of the last broadcast
+        self._held = frozenset[bytes]()  # the digests of the last broadcast's parts
         self._known = 0  # how many links of history went with it
         self._restarted: frozenset[str] = frozenset()
 

@@ -11,12 +11,12 @@ from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import AttemptFailedError
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.broadcasts import compose_broadcast
-from secure_fed.runtime.coordinator_half import OpenedSum
+from secure_fed.runtime.coordinator_half import Sum
 from secure_fed.threat_models.federation import Federation, View
 
 
 @dataclass(frozen=True)
-class OpenedSum:
+class ObservedSum:
     """One sum. `truth` has what each site computed, and is for the judge, never the attacker."""
 
     broadcast: Broadcast
@@ -30,10 +30,10 @@ class HonestRounds:
     def __init__(self, made: Federation, target: Tensor | None = None) -> None:
         self._made, self._coordinator = made, coordinator_half(made.plan, target)
         self._absent: Collection[str] = ()
-        self._opened: dict[str, OpenedSum] = {}
+        self._opened: dict[str, ObservedSum] = {}
         self.number = 0
 
-    def run_round(self, absent: Collection[str] = ()) -> dict[str, OpenedSum]:
+    def run_round(self, absent: Collection[str] = ()) -> dict[str, ObservedSum]:
         """Return the sums that opened, by step. The `absent` sites answer nothing."""
         self.number, self._absent, self._opened = self.number + 1, absent, {}
         for stage in self._coordinator.script():
@@ -44,7 +44,7 @@ class HonestRounds:
     def report(self, name: str, value: Any) -> None:
         """The attacks need no notes."""
 
-    def secure_sum(self, step: str) -> OpenedSum | None:
+    def secure_sum(self, step: str) -> Sum | None:
         """One step's sum, or None if the round lacks the step or the sum stays closed."""
         made, position = self._made, self._made.schedule.position(self.number, step)
         declared = made.plan.steps[position.step]
@@ -58,5 +58,5 @@ class HonestRounds:
         except AttemptFailedError:
             return None
         present = tuple(site for site in made.sites if site not in silent)
-        self._opened[step] = OpenedSum(broadcast, view, {s: made.truth[s] for s in present})
-        return OpenedSum(view.total, present, groups.sizes(set(present)) if groups else None)
+        self._opened[step] = ObservedSum(broadcast, view, {s: made.truth[s] for s in present})
+        return Sum(view.total, present, groups.sizes(set(present)) if groups else None)
