@@ -98,10 +98,10 @@ class RunningSum:
         start: Callable[[str, Outgoing, bool], Outgoing],
     ) -> None:
         self.machine, self._broadcast_at = machine, broadcast_at
-        self._start = start  # adds the broadcast to a site's request, all of it if told to
+        self._start = start  # adds the broadcast to a request
         self._asked: Mapping[str, Outgoing] | None = None  # as the machine gave the requests
         self._is_first_trip = False
-        self._forgetful: list[str] = []  # sites that restarted or were away, and need everything
+        self._forgetful: list[str] = []  # the sites that need the whole broadcast
         self.is_broadcasting = False  # whether the latest requests wait for the sites' work
 
     def requests(self) -> Mapping[str, Outgoing]:
