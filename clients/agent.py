@@ -54,6 +54,7 @@ class SiteSetup:
 
 
 def charge_for(plan: Plan, name: str, dataset: str | None, out: Path, approval: str) -> Charge:
+    """Return what a run of this plan costs the site's budget."""
     delta, study = plan.privacy.delta if plan.private else 0.0, plan.digest.hex()
     epsilon = plan.epsilon_of(name)
     return Charge(approval, dataset or UNNAMED, epsilon, delta, study, str(out.resolve()))
@@ -64,7 +65,7 @@ def _log_reading(line: str, is_high: bool) -> None:
 
 
 class Agent:
-    """Making one runs every check that needs neither the data nor the network."""
+    """A deployed site. Making one runs every check that needs neither data nor network."""
 
     def __init__(self, plan: Plan, setup: SiteSetup) -> None:
         self._plan, self._setup = plan, setup
@@ -103,11 +104,11 @@ class Agent:
         return charge_for(self._plan, self.name, self._setup.dataset, self._setup.out, nonce)
 
     def run(self, approve: Callable[[], None], *, is_watched: bool = False) -> SiteData:
-        """`approve` asks the operator, and raises unless they agree. It is asked once a run.
+        """Take part in the run until it ends, and return the site's rows.
 
-        If a prompt `is_watched`, or the study is a regression, the operator first sees how the data
-        was read. Returns the rows.
-        Raises `Withdrawn` if the operator withdraws the site meanwhile.
+        `approve` asks the operator, and raises unless they agree. It is called once for a run. If a
+        prompt `is_watched`, or the study is a regression, the operator first sees how the data was
+        read. Raises `Withdrawn` if the operator withdraws the site meanwhile.
         """
         plan, out = self._plan, self._setup.out
         data = self._read() if is_watched or is_reviewed(plan) else None

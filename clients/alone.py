@@ -19,9 +19,10 @@ from secure_fed.study.keys.settings import Training
 
 
 def recipe_alone(plan: Plan) -> Plan:
-    """The study's training keys if they are for plain SGD, and else the defaults without DP.
+    """Return the plan by which a site trains alone, for comparison.
 
-    It has no fewer rounds than those defaults, so that a short study does not flatter itself.
+    It keeps the study's training keys if they are for plain SGD, and otherwise takes the defaults
+    without DP. It has no fewer rounds than those, so that a short study does not flatter itself.
     """
     keys = {key: plan.agreed[key] for key in ("data", "model", "sites")}
     usual = defaults_for(keys, registry.find_method(registry.BASELINE))
@@ -33,7 +34,7 @@ def recipe_alone(plan: Plan) -> Plan:
 def predictions_alone(
     recipe: Plan, train: Rows, x: Tensor, advance: Callable[[int], None]
 ) -> Tensor:
-    """For the inputs `x`. `advance` is told each batch's number of rows."""
+    """Train on `train` alone, and predict `x`. `advance` is told each batch's number of rows."""
     extractor = Extractor(recipe)
     trainer = SgdTrainer(recipe, "alone", recipe.seed, lambda _, rows: advance(rows))
     head, rows = (

@@ -17,23 +17,23 @@ UNNAMED = "(unnamed)"
 
 
 def total(values: list[float]) -> float:
-    """In decimal, so that three runs at 0.1 fit a cap of 0.3."""
+    """Add in decimal, so that three runs at 0.1 fit a cap of 0.3."""
     return float(sum(Decimal(repr(value)) for value in values))
 
 
 class Budget:
-    """Every method raises if the budget is damaged, or was once there and is gone."""
+    """A site's caps and charges. Every method raises `InputError` if its store is damaged."""
 
     def __init__(self, path: Path) -> None:
         self._store = IdentityStore(path)
         self.folder = self._store.path.parent
 
     def caps(self) -> dict[str, tuple[float, float]]:
-        """Each data set's cap on ε and δ."""
+        """Return each data set's cap on ε and δ."""
         return self._store.read().caps
 
     def charges(self) -> list[Charge]:
-        """Oldest first."""
+        """Return what each run has cost, oldest first."""
         return self._store.read().charges
 
     def repair(self) -> list[Path]:
@@ -60,7 +60,7 @@ class Budget:
         _fits(self._store.read(), charge)
 
     def charge(self, charge: Charge) -> None:
-        """Charging one approval again, as a restarted site does, changes nothing."""
+        """Charge a run. Charging one approval again, as a restarted site does, changes nothing."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
         epsilon, delta = float(charge.epsilon), float(charge.delta)  # as they will be read back
         with self._store.transaction() as records:

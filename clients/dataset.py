@@ -32,9 +32,10 @@ class SiteData(NamedTuple):
 def load_site_data(
     plan: Plan, name: str | None, path: Path | str, show: Callable[[str, bool], None] | None = None
 ) -> SiteData:
-    """`show` gets each line of `Rows.account`, which is for the site's operator alone.
+    """Read a site's file, check it against the plan, and set the held-out rows aside.
 
-    With no `name`, the file is read as any site's would be.
+    `show` gets each line of `Rows.account`, which is for the site's operator alone. With no `name`,
+    the file is read as any site's would be.
     """
     rows = read(path, plan.data_of(name) if name else plan.data, "required", private=plan.private)
     if show:
@@ -74,9 +75,9 @@ def _review(
 
 
 def _held_out(rows: Rows, share: float) -> Tensor:
-    """By each row's own hash, and its number among identical rows; or by its patient's hash alone.
+    """Choose the held-out rows by a hash of each row, or of its patient.
 
-    So the split is the same after a restart, and adding a row moves no other, as DP requires.
+    The split is then the same after a restart, and adding a row moves no other, as DP requires.
     """
     if rows.patients is not None:
         return (rows.patients % 2**48).double() < share * 2**48

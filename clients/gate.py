@@ -81,12 +81,12 @@ BEFORE_A_COHORT = (Keys, PairKey)
 
 
 def contents(backend: BackendFacts | None) -> dict[type[Body], Content]:
-    """Every kind of message that can leave a site in a sum of this back end, or outside sums."""
+    """Return what each kind of message holds, in a sum of this back end or outside any sum."""
     return _CONTENTS | _BY_BACKEND.get(backend.name if backend else "", {})
 
 
 def sendable(plan: Plan) -> Iterator[tuple[type[Body], Content]]:
-    """All that can leave a site in a run of this plan. Some of it may come twice."""
+    """Yield each kind of message that can leave a site under this plan, some of them twice."""
     for backend in plan.backends:
         form = backend.form(plan.aggregation.threshold, len(plan.sites))
         unused = PHASE_OF.keys() - {exchange.answer for exchange in TRANSITIONS[form].values()}
@@ -114,7 +114,7 @@ class Gate:
 
     @property
     def max_refusals(self) -> float:
-        """Under DP a refusal says nothing about the rows, so there is no cap."""
+        """How many steps the site may decline. Under DP a refusal tells nothing, so any number."""
         if self._policy is None or self._plan.private:
             return math.inf
         return self._policy.max_refusals
@@ -127,6 +127,10 @@ class Gate:
         cohort: Sequence[str] = (),
         evidence: str = "",
     ) -> Packet:
+        """Check a message, record it in the ledger with the site's state, and return it signed.
+
+        `cohort` names the sites in its sum. Raises `ViolationError` if the message may not leave.
+        """
         self._check(position, outgoing, planned, cohort)
         packet = self._signer.sign(position, COORDINATOR, outgoing)
         fields, protection = _describe(outgoing, planned)

@@ -57,12 +57,12 @@ class Policy(KeySection):
 
     @property
     def delta_limit(self) -> float:
-        """`max_delta`, or its default, which is stricter if `max_epsilon` is to mean something."""
+        """The highest δ allowed. Its default is stricter if the policy also limits ε."""
         default = _DELTA_OF_MAX_EPSILON if self.max_epsilon else _DELTA_OF_ANY_EPSILON
         return self.max_delta or default
 
     def admit_method(self, name: str) -> None:
-        """This must pass before an entry point's method is loaded."""
+        """Refuse another package's method unless it is listed. Call it before loading the code."""
         if name not in (*(self.methods or ()), *self.plugins):
             raise InputError(
                 f"this site's policy does not allow the method {name}, which is code from another "
@@ -70,7 +70,7 @@ class Policy(KeySection):
             )
 
     def check_plugins(self, plugins: Mapping[str, str]) -> None:
-        """This must pass before anything loads them, as compiling the study's plan does."""
+        """Refuse plug-ins that are not listed. Call it before compiling a plan loads them."""
         refused = [
             f"this site's policy does not allow {key} {name!r}, which is code; if you have "
             "installed it and trust it, list it under plugins in the --policy file"
@@ -112,6 +112,7 @@ class Policy(KeySection):
             )
 
     def objection_to(self, plan: Plan, planned: PlannedSum) -> str | None:
+        """Return the policy's first objection to this sum, or None if it allows the sum."""
         return next(self._objections(plan, {planned.backend.name}, [planned.step.name]), None)
 
     def _objections(self, plan: Plan, backends: set[str], steps: list[str]) -> Iterator[str]:
@@ -155,7 +156,7 @@ class Policy(KeySection):
 
 
 def refuse_emptied(path: Path | None) -> None:
-    """An emptied policy file is valid TOML, and would read as one with the defaults."""
+    """Refuse an empty policy file, which is valid TOML and would give the defaults unasked."""
     if path is not None and path.is_file() and not path.read_bytes().strip():
         raise InputError(
             f"{path} is empty; restore it from a backup, or leave out --policy for the defaults"
@@ -163,7 +164,7 @@ def refuse_emptied(path: Path | None) -> None:
 
 
 def load_policy(path: Path | None) -> Policy:
-    """With no `path`, the defaults."""
+    """Read a policy file, or return the default policy if there is no `path`."""
     if path is None:
         return Policy()
     upgrade_policy(document := read_toml(path, "policy"))

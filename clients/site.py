@@ -85,6 +85,7 @@ class Site:
 
     @property
     def ended(self) -> bool:
+        """Whether the site has refused to open a total, and so takes no further part."""
         return self._state.ended
 
     @property
@@ -93,6 +94,7 @@ class Site:
         return self._state.position.round, self._planned.step.name if self._planned else None
 
     def handle(self, packet: Packet) -> Packet:
+        """Return the signed answer to a request, or a refusal with a fixed code."""
         position = self._state.position
         try:
             incoming = self._context.open(packet, sender=COORDINATOR, recipient=self._name)
@@ -140,7 +142,7 @@ class Site:
         return self._gate.send(position, answer, planned, named)
 
     def _note_bad_total(self) -> None:
-        """Any peer can cause one. Only if the run cannot do without that peer is it over."""
+        """Count a bad total. Any peer can cause one, so it ends only a run that needs all sites."""
         self._driver.erase()
         self._state.bad_totals += 1
         if self._threshold == len(self._context.sites):
@@ -196,7 +198,7 @@ class Site:
         return contribution
 
     def _check_timing(self, new_links: tuple[HistoryLink, ...], position: Position) -> None:
-        """A link that is shown late would mark the sites that were told of it in time."""
+        """Refuse a link that is shown late, since it would mark the sites that saw it in time."""
         for link in new_links:
             if link.position >= position:
                 raise ViolationError(Code.BAD_HISTORY, "the history has this sum, or a later one")
@@ -204,7 +206,7 @@ class Site:
                 raise ViolationError(Code.BAD_HISTORY, "a link comes after a later step was begun")
 
     def _memory_after(self, new_links: tuple[HistoryLink, ...]) -> Tensors:
-        """The draft, if history has its sum with this site in it. Else the memory as it was."""
+        """Return the draft if the history has its sum with this site in it, else the old memory."""
         state, memory = self._state, self._memory.kept
         for link in new_links:
             if self._name not in self._history.survivors(link):

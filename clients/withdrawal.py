@@ -48,7 +48,7 @@ class Withdrawal(Struct):
 
     @classmethod
     def find(cls, folder: Path) -> "Withdrawal | None":
-        """None if the site has not withdrawn."""
+        """Read the folder's record, or return None if the site has not withdrawn."""
         if not (path := folder / WITHDRAWAL_FILE).exists():
             return None
         try:
@@ -57,7 +57,7 @@ class Withdrawal(Struct):
             raise InputError(f"{path} is damaged; delete it, and withdraw again") from None
 
     def write(self, folder: Path) -> None:
-        """Atomically and durably."""
+        """Write the record to the folder, atomically and durably."""
         write_json(folder / WITHDRAWAL_FILE, msgspec.to_builtins(self))
 
 
@@ -66,7 +66,7 @@ class Withdrawn(BaseException):
 
 
 def stop_if_withdrawn(folder: Path) -> None:
-    """Call it before anything leaves."""
+    """Raise `Withdrawn` if the site has withdrawn. Call it before anything leaves."""
     if (folder / WITHDRAWAL_FILE).exists():
         raise Withdrawn
 
@@ -98,7 +98,7 @@ def watching_for_withdrawal(folder: Path) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Leaving:
-    """The site whose run is in `folder`, and whose identity is in `home`."""
+    """Withdraws the site whose run is in `folder`, and whose identity is in `home`."""
 
     folder: Path
     home: Path

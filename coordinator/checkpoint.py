@@ -17,5 +17,6 @@ def save_checkpoint(path: Path, progress: Progress, model: Tensors, carry: Tenso
 
 
 def load_checkpoint(path: Path) -> tuple[Progress, Tensors, Tensors]:
+    """Return the saved progress, the model and what the round's stages carry."""
     tensors = read_tensors(path, FORMAT)[0]
     return read_progress(path), in_group(tensors, "model/"), in_group(tensors, "carry/")

@@ -29,7 +29,10 @@ _WAY_BACK = (
 
 
 def check_folder(folder: Path, key: Ed25519PublicKey, progress: Progress, history: History) -> None:
-    """`progress` and `history` are the checkpoint's, or empty if there is none."""
+    """Refuse a transcript and a checkpoint that are damaged, or are of different moments.
+
+    `progress` and `history` are the checkpoint's, or are empty if there is none.
+    """
     checkpoint, transcript = folder / CHECKPOINT_FILE, folder / TRANSCRIPT_FILE
     if not has_content(transcript):
         if any(step.is_sum for step in progress.steps):

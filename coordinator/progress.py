@@ -20,6 +20,8 @@ FORMAT = 3
 
 
 class StepRecord(Struct):
+    """What happened in one stage of one round, and in its sum if it has one."""
+
     round: int
     name: str
     seconds: float = 0.0
@@ -41,11 +43,13 @@ class RoundRecord(Struct):
     scores: dict[str, float] = {}  # the task's headline, of any task
 
     def note(self, scores: Scores, names: Iterable[str]) -> None:
-        """Keep those of these scores that there are."""
+        """Keep the named scores, leaving out those that were not measured."""
         self.scores = {name: v for name in names if (v := getattr(scores, name)) is not None}
 
 
 class Progress(Struct):
+    """All that the coordinator needs to resume a run, other than its tensors."""
+
     format: int = FORMAT
     plan: dict[str, Any] = {}  # all that the study's digest covers
     round: int = 1
@@ -67,5 +71,5 @@ class Progress(Struct):
 
 
 def read_progress(checkpoint: Path) -> Progress:
-    """As the last stage left it."""
+    """Read the progress from a checkpoint of any format, without its tensors."""
     return read_notes(checkpoint, FORMAT, Progress, upgraded_checkpoint)

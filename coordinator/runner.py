@@ -45,7 +45,7 @@ MAX_FAILED_ROUNDS = 3
 
 
 class Coordinator:
-    """`folder` is the run folder. The coordinator's own files go in a folder inside it."""
+    """Runs a study's rounds. Its own files go in a folder inside the run's `folder`."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class Coordinator:
         return bool(self._progress.steps)
 
     def run(self, key: Ed25519PrivateKey, transport: Transport, *, durable: bool) -> list[str]:
-        """Returns the sites that are known to have the final model."""
+        """Run to the end, and return the sites that are known to have the final model."""
         own = self._checkpoint.parent
         self._save()  # so that a transcript never lacks a checkpoint
         transcript = Transcript(own, self._plan, self._context, key, durable=durable)
@@ -181,7 +181,7 @@ class Coordinator:
         self._save()
 
     def adaptation(self, round_: Round) -> None:
-        """After the method's last sum. The sites then score, sign and get the adapted model."""
+        """Adapt the head after the method's last sum, so that the sites score and get it."""
         if round_.number == self._plan.rounds or self._method.finished:
             self._adapt()
 
@@ -227,7 +227,7 @@ class Coordinator:
             )
 
     def _main_steps(self) -> list[StepRecord]:
-        """The records of the sums that do the rounds' work, after one that stands for none."""
+        """Return the records of the sums that do the rounds' work, after one placeholder."""
         main, does_the_work = self._plan.main_step.name, self._plan.declaration.does_the_work
         steps = (s for s in self._progress.steps if does_the_work(s.name, main, is_sum=s.is_sum))
         return [StepRecord(0, main), *steps]

@@ -22,7 +22,7 @@ _ROUNDING = 1 / 12  # the variance that rounding a noised count adds
 
 
 def formula_scores(plan: Plan, method: CoordinatorHalf, data: CoordinatorData) -> Scores | None:
-    """Of a fitted formula, if the coordinator has labelled rows."""
+    """Score a fitted formula on the coordinator's labelled rows, if it has any."""
     if plan.formula is None or (rows := data.scored) is None:
         return None
     tensors = {each.name: method.model[each.name] for each in plan.formula.fields(plan.data)}
@@ -31,7 +31,7 @@ def formula_scores(plan: Plan, method: CoordinatorHalf, data: CoordinatorData) -
 
 
 class Scorer:
-    """On the coordinator's labelled rows or, if it has none, on the sites' held-out ones."""
+    """Scores on the coordinator's labelled rows or, if it has none, on the sites' held-out rows."""
 
     def __init__(self, plan: Plan, method: CoordinatorMethod, data: CoordinatorData) -> None:
         self._plan, self._method, self._rows = plan, method, data.scored
@@ -44,13 +44,13 @@ class Scorer:
 
     @cached_property
     def target(self) -> Tensor | None:
-        """As the extractor takes it, prepared once. The method does not hold a private one."""
+        """The target's rows, prepared once for the extractor. A method never gets a private one."""
         if self._method.raw_target is not None:
             return self._method.target
         return None if self._target is None else self._method.extractor.prepare(self._target)
 
     def scores(self, round_: Round) -> Scores | None:
-        """It asks for the evaluation's sum, if the study has one."""
+        """Score the model, asking for the evaluation's sum if the study has one."""
         plan, threshold, scores = self._plan, self._plan.evaluation.threshold, None
         if plan.evaluation.holdout > 0 and (total := round_.secure_sum(EVALUATION)):
             table, noise = score_table_of(plan), self._noise(total)
@@ -68,11 +68,11 @@ class Scorer:
         return TargetWatch(self._method, self.target)
 
     def without_labels(self) -> dict[str, Any]:
-        """A round's notes on how a classifier does on the target. Empty if there is none."""
+        """Return a round's notes on how a classifier does on the target, if there is one."""
         return self._watch.notes() if self._watch else {}
 
     def on_own_rows(self) -> Scores | None:
-        """None if the coordinator has no labelled rows."""
+        """Score the model on the coordinator's labelled rows, or return None if it has none."""
         plan, method, rows = self._plan, self._method, self._rows
         if rows is None:
             return None

@@ -29,6 +29,8 @@ log = logging.getLogger("secure_fed")
 
 @dataclass(frozen=True)
 class CoordinatorSetup:
+    """The coordinator's local settings, which are no part of the study."""
+
     identity: Path
     out: Path
     listen: Address
@@ -37,7 +39,7 @@ class CoordinatorSetup:
 
 
 class CoordinatorService:
-    """Making one reads and checks all input. Nothing is written until `run`."""
+    """A deployed coordinator. Making one checks all input, and nothing is written until `run`."""
 
     def __init__(self, plan: Plan, setup: CoordinatorSetup) -> None:
         self._plan, self._setup = plan, setup

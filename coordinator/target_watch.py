@@ -15,7 +15,7 @@ FEWEST_ROWS = 20
 
 
 class TargetWatch:
-    """It only reports. Nothing here feeds back into training, or reaches a site."""
+    """Watches the model on the target. Nothing here feeds back into training, or reaches a site."""
 
     def __init__(self, method: CoordinatorMethod, target: Tensor) -> None:
         """`target` holds the target's rows, as the extractor takes them."""

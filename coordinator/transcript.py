@@ -32,6 +32,8 @@ EARLY_END = "early end"  # the one field of the last entry of such a run
 
 
 class Transcript(Recorder):
+    """Records each request before it is sent, and each answer before it is used."""
+
     def __init__(
         self,
         folder: Path,
@@ -68,7 +70,7 @@ class Transcript(Recorder):
         return self.log.last(LedgerHead, site) is not None
 
     def end(self, position: Position, model: Payload, *, is_early: bool) -> None:
-        """A finished run's last entry, which names its model. Without it, the tail was cut off."""
+        """Append a finished run's last entry, which names its model and shows the log is whole."""
         digest = model.digest().hex()
         fields = fields_column([(EARLY_END, ())] * is_early)
         at = (position.round, position.step, COORDINATOR, COORDINATOR)

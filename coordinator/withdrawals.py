@@ -18,14 +18,14 @@ WITHDRAWALS_FILE = "withdrawals.json"
 
 
 class Notice(Struct, frozen=True):
-    """When it came, and its envelope."""
+    """A site's signed notice of withdrawal, and the time at which it came."""
 
     time: str
     envelope: bytes
 
 
 def read_notices(folder: Path) -> dict[str, Notice]:
-    """By site."""
+    """Return the notice of each site that has withdrawn."""
     if not (path := folder / WITHDRAWALS_FILE).exists():
         return {}
     try:
@@ -35,7 +35,7 @@ def read_notices(folder: Path) -> dict[str, Notice]:
 
 
 class Withdrawals:
-    """A notice is on disk as soon as it comes, and in the transcript after the step."""
+    """Stores a notice as soon as it comes, and adds it to the transcript after the step."""
 
     def __init__(self, folder: Path, context: RunContext) -> None:
         self._folder, self._context = folder, context
@@ -45,7 +45,7 @@ class Withdrawals:
         return site in self._notices
 
     def accept(self, site: str, envelope: bytes) -> bool:
-        """Whether this is that site's notice for this run. The transport's thread calls it."""
+        """Store the notice if it is that site's, for this run. The transport's thread calls it."""
         try:
             packet = Packet(Payload(), envelope)
             body = self._context.open(packet, sender=site, recipient=COORDINATOR).message.body

@@ -50,6 +50,7 @@ class RunFolder:
         return any(self._run.with_name(n).exists() for n in (CHECKPOINT_FILE, TRANSCRIPT_FILE))
 
     def open(self) -> tuple[RunContext, dict[str, Ed25519PrivateKey]]:
+        """Make or reopen the folder, and return the run's context and every party's key."""
         plan = self._plan
         if not self._run.exists():
             Binding.new(SIMULATION, f"simulated-{secrets.token_hex(16)}", plan).write(self._run)
@@ -73,5 +74,5 @@ class RunFolder:
         return RunContext(bytes.fromhex(binding.study_digest), binding.run or "", public), keys
 
     def finish(self) -> None:
-        """Without the keys, nobody can sign a rewritten ledger."""
+        """Delete the keys, so that nobody can sign a rewritten ledger."""
         self._keys.unlink()

@@ -33,9 +33,10 @@ class _SideBySide(MemoryTransport):
 def side_by_side(
     handlers: Mapping[str, Handler], workers: int | None, abandon: threading.Event
 ) -> Iterator[MemoryTransport]:
-    """Sets `abandon` on the way out, so that training which heeds it ends at once.
+    """Yield a transport on which the sites compute in up to `workers` threads.
 
-    A site's share of the cores does not depend on `workers`, and so neither does its result.
+    It sets `abandon` on the way out, so that training ends at once. A site's share of the cores
+    does not depend on `workers`, and so neither does its result.
     """
     cores = torch.get_num_threads()
     share = max(1, cores // len(handlers))

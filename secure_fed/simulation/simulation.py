@@ -47,7 +47,7 @@ class Tap:
 
 
 class Simulation:
-    """Making one reads and checks all input. Nothing is written until `run`."""
+    """A study's parties in one process. Making one checks all input, and `run` writes."""
 
     def __init__(self, study: Study, out: Path, *, resume: bool = False) -> None:
         self._plan = plan = study.compiled.plan
