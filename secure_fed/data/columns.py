@@ -20,11 +20,11 @@ from secure_fed.data.patients import NO_PATIENT, patient_numbers
 from secure_fed.data.read_counts import ColumnCounts
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.errors import InputError
-from secure_fed.study.keys.data_keys import Column
+from secure_fed.study.keys.data_keys import Column, Data
 from secure_fed.study.keys.spelling import catch_all, listing, normalise
 from secure_fed.tasks.base import UNLABELLED
 
-_OFF_SCALE = 3  # times
+_OFF_SCALE = 3  # a value this many times too large or too small is probably in other units
 
 
 @dataclass(frozen=True)
@@ -98,14 +98,13 @@ class ColumnReader:
 
     Args:
         file: The table.
-        numbers: The columns of numbers, which together show the decimal mark if none is stated.
+        data: The study's `[data]` section.
         refuses_unlisted: Whether a category, or a plain code for missing, that the study does not
             list is an error. An analysis would otherwise drop the row, or use the code as a number.
     """
 
-    def __init__(
-        self, file: TableFile, numbers: Collection[str] = (), *, refuses_unlisted: bool = False
-    ) -> None:
+    def __init__(self, file: TableFile, data: Data, *, refuses_unlisted: bool = False) -> None:
+        numbers = [name for name, column in data.columns.items() if column.range]
         self._file, self._marks = file, DecimalMarks(file, numbers)
         self._refuses_unlisted, self._as_stored = refuses_unlisted, file.reading.as_stored
         self._date_orders: dict[str, set[str]] = {}
@@ -165,7 +164,7 @@ class ColumnReader:
         return Amounts(values[places], censored[places], low, high)
 
     def levels(
-        self, chunk: Chunk, name: str, categories: Sequence[str], missing: Sequence[str] = ()
+        self, chunk: Chunk, name: str, categories: Sequence[str], missing: Sequence[str]
     ) -> Levels:
         """The study may list a labelled column's words, or its codes."""
         texts, places = self._spellings(chunk, name)
@@ -185,7 +184,7 @@ class ColumnReader:
     ) -> NDArray[np.int64]:
         """Each row's place in `classes`, or UNLABELLED if it has none."""
         codes = self.levels(chunk, name, classes, missing).codes
-        if catch_all() in classes:  # it takes other outcomes, but no slip of the pen and no gap
+        if catch_all() in classes:  # it takes other outcomes, but not typos or missing values
             rows = np.flatnonzero(codes == classes.index(catch_all())).tolist()
             slips = {t for t in {chunk[name][row] for row in rows} if _is_slip(t, classes)}
             codes[[row for row in rows if chunk[name][row] in slips]] = UNKNOWN
@@ -198,13 +197,8 @@ class ColumnReader:
         return np.where(codes == MISSING, UNLABELLED, codes)
 
     def patients(self, chunk: Chunk, name: str) -> Tensor:
-        ids = self.texts(chunk, name)
+        self._refuse_unreadable(chunk, name, ids := chunk[name])
         return patient_numbers(ids, lambda row: self._file.error(chunk, name, ids[row], NO_PATIENT))
-
-    def texts(self, chunk: Chunk, name: str) -> Sequence[str]:
-        """The cells as they are written."""
-        self._refuse_unreadable(chunk, name, chunk[name])
-        return chunk[name]
 
     def _spellings(self, chunk: Chunk, name: str) -> tuple[list[str], NDArray[np.intp]]:
         """The distinct cells, and each row's place among them."""
@@ -264,9 +258,7 @@ class ColumnReader:
 
 def _is_slip(text: str, classes: Sequence[str]) -> bool:
     """Whether an unlisted label is a listed one with stray marks, or says that there is none."""
-    value, letters = cells.number(text), re.sub(r"[\W_]", "", normalise(text))
-    if value is not None:
+    if (value := cells.number(text)) is not None:
         return abs(value) > 98 and cells.looks_like_missing_code(value)
-    return cells.is_gap_word(text) or letters in (
-        re.sub(r"[\W_]", "", normalise(c)) for c in classes
-    )
+    letters, *listed = (re.sub(r"[\W_]", "", normalise(each)) for each in (text, *classes))
+    return cells.is_gap_word(text) or letters in listed

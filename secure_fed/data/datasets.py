@@ -134,10 +134,9 @@ def _image(x: Tensor, at: str, data: Data, shading: Shading) -> Tensor:
             f"{at} is not an image; give a PIL image, or an array of (channels, height, width) "
             "with 1 or 3 channels, or set data.kind to tensors"
         )
-    if not x.is_floating_point():
-        return conform(shading.arrays(x[None].numpy()), data)[0]
-    if data.window:
-        return conform(shading.arrays(x[None].float().numpy()), data)[0]
+    if data.window or not x.is_floating_point():
+        values = x.float() if x.is_floating_point() else x
+        return conform(shading.arrays(values[None].numpy()), data)[0]
     if x.min() < 0 or x.max() > 1:
         raise InputError(
             f"{at} is not an image from 0 to 1; leave out any normalisation, which the model "

@@ -32,15 +32,12 @@ _SYNTAXES: dict[tuple[bool | None, bool | None], uid.UID] = {  # by implicit VR 
     (False, False): uid.ExplicitVRBigEndian,
 }
 _GDCM = ("gdcm", "python-gdcm")  # pydicom's name for a decoder, and the packages that hold it
+_OPENJPEG = ("pylibjpeg", "pylibjpeg pylibjpeg-openjpeg")
 _DECODERS = (  # for the kinds of compression that Pillow cannot decode
     ("12-bit JPEG", [uid.JPEGExtended12Bit], ("pylibjpeg", "pylibjpeg pylibjpeg-libjpeg")),
     ("lossless JPEG", [uid.JPEGLossless, uid.JPEGLosslessSV1], _GDCM),
     ("JPEG-LS", uid.JPEGLSTransferSyntaxes, _GDCM),
-    (
-        "a kind of JPEG 2000",
-        uid.JPEG2000TransferSyntaxes,
-        ("pylibjpeg", "pylibjpeg pylibjpeg-openjpeg"),
-    ),
+    ("a kind of JPEG 2000", uid.JPEG2000TransferSyntaxes, _OPENJPEG),
 )
 
 

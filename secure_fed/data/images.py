@@ -19,7 +19,7 @@ from secure_fed.data.pixels import PIXELS_AT_A_TIME, ImageError
 from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Labels, Rows
 from secure_fed.data.shading import Shading, is_deep
-from secure_fed.data.tables import RecordReader
+from secure_fed.data.tables import RecordReader, Records
 from secure_fed.errors import CellError, InputError
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.spelling import category_key, host_of, is_catch_all, listing, normalise
@@ -81,7 +81,7 @@ def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterato
             patients = patient_numbers(folder.patients(data.patient), lambda _: InputError())
     y = _folder_labels(folder, data, labels)
     shading = Shading(data, path)
-    yield from _read_files(folder, data, shading, y, folder.names, patients)
+    yield from _read_files(folder, data, shading, Records({}, y, (), patients))
     shading.finish()
 
 
@@ -115,33 +115,22 @@ def read_listed(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
         )
     reader, shading = RecordReader(path, data, labels), Shading(data, path)
     for chunk in reader.chunks(data.image):
-        files, found = ImageTable(reader.file, chunk, data.image), reader.records(chunk)
-        names = found.names or files.names
-        yield from _read_files(
-            files, data, shading, found.y, names, found.patients, found.unlabelled
-        )
+        files = ImageTable(reader.file, chunk, data.image)
+        yield from _read_files(files, data, shading, reader.records(chunk))
     shading.finish()
 
 
-def _read_files(
-    files: ImageFiles,
-    data: Data,
-    shading: Shading,
-    y: Tensor,
-    names: Sequence[str],
-    patients: Tensor | None,
-    unlabelled: int = 0,
-) -> Iterator[Rows]:
+def _read_files(files: ImageFiles, data: Data, shading: Shading, found: Records) -> Iterator[Rows]:
+    y, names = found.y, found.names or files.names
     for start in range(0, len(y), _FILES_AT_A_TIME):
         part, images = slice(start, start + _FILES_AT_A_TIME), []
         for row in range(len(y))[part]:
             pixels = files.pixels(row, rescale_is_unit=shading.rules.rescale_is_unit)
             with files.blaming(row):
                 images.append(conform(shading.picture(pixels), data))
-        own = None if patients is None else patients[part]
-        tally = ReadCounts(
-            len(images), flat=shading.take_flat(), unlabelled=0 if start else unlabelled
-        )
+        own = None if found.patients is None else found.patients[part]
+        unlabelled = 0 if start else found.unlabelled
+        tally = ReadCounts(len(images), flat=shading.take_flat(), unlabelled=unlabelled)
         yield Rows(torch.cat(images), y[part], tuple(names[part]), own, tally)
 
 

@@ -25,9 +25,7 @@ class LabelReader:
     """Reads `columns`, which are none if the labels are ignored, or optional and not there."""
 
     def __init__(self, file: TableFile, data: Data, labels: Labels) -> None:
-        self._file, self._data = file, data
-        numbers = [name for name, column in data.columns.items() if column.range]
-        self._cells = ColumnReader(file, numbers)
+        self._file, self._data, self._cells = file, data, ColumnReader(file, data)
         is_there = labels == "optional" and all(name in file for name in data.label_columns)
         self.columns: Sequence[str] = data.label_columns if labels == "required" or is_there else ()
 

@@ -31,12 +31,9 @@ def is_surely_a_value(marker: str, others: Collection[str], column: str) -> bool
 
 def may_be_a_value(marker: str, others: Collection[str], column: str) -> bool:
     """The same, but also where only the data's owner can tell, as for `NA` among short codes."""
+    short = filter(_CODE.fullmatch, others)
     codes = [
-        text
-        for text in others
-        if _CODE.fullmatch(text)
-        and not _NOT_A_CODE.fullmatch(text)
-        and not synonyms.is_answer(text)
+        text for text in short if not (_NOT_A_CODE.fullmatch(text) or synonyms.is_answer(text))
     ]
     is_among_codes = normalise(marker) == "na" and len(codes) > len(others) / 2
     return is_among_codes or is_surely_a_value(marker, others, column)

@@ -82,10 +82,9 @@ class ImageArchive:
     def _array(self, name: str) -> Iterator[tuple[_Header, IO[bytes]]]:
         """Its header, and the stream of its data."""
         with self._open() as archive, archive.open(self._members[name]) as file:
-            is_first = npy.read_magic(file) == (1, 0)
-            header = _Header(
-                *(npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
-            )
+            is_v1 = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_v1 else npy.read_array_header_2_0
+            header = _Header(*read_header(file))
             if header.dtype.hasobject:
                 raise ValueError(f"{name} holds Python objects")
             size = math.prod(header.shape) * header.dtype.itemsize

@@ -65,17 +65,16 @@ def _pieces(
     if isinstance(source, str):
         if data.kind == "table":
             raise InputError("a Dataset gives tensors or images, not a table; change data.kind")
-        return read_dataset(
-            plugins.find(source, "dataset"), "the Dataset", data, labels, is_site=is_site
-        )
-    if data.reader:
+        where, dataset = "the Dataset", plugins.find(source, "dataset")
+    elif data.reader:
         if not source.exists():
             raise InputError(f"{source} does not exist; check the path")
-        dataset = plugins.find(data.reader, "data.reader")(source, split)
+        where, dataset = str(source), plugins.find(data.reader, "data.reader")(source, split)
         if isinstance(dataset, Benchmark) and not private:
             dataset = dataset.usual_subset()
-        return read_dataset(dataset, str(source), data, labels, is_site=is_site)
-    return _stream_file(source, data, labels, split, private)
+    else:
+        return _stream_file(source, data, labels, split, private)
+    return read_dataset(dataset, where, data, labels, is_site=is_site)
 
 
 def _names_patients(path: Path, data: Data, labels: Labels) -> bool:

@@ -75,10 +75,8 @@ class Rows:
 
     def account(self) -> Iterator[tuple[str, bool]]:
         """How the rows were read, line by line, and whether each line needs a look."""
-        whose = (
-            "" if self.patients is None else f" of {len(set(self.patients.tolist())):,} patients"
-        )
-        yield f"{len(self):,} rows{whose} were read", False
+        patients = "" if self.patients is None else f" of {len(torch.unique(self.patients)):,} patients"
+        yield f"{len(self):,} rows{patients} were read", False
         if self.tally and self.tally.layout:
             yield self.tally.layout, False
         yield from self.tally.lines() if self.tally else ()

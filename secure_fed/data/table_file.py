@@ -104,9 +104,8 @@ class TableFile:
         places = [self._places[key] for key in keys]
         captions = [0] if isinstance(self._source, Grid) else []  # a row of totals is named there
         read = partial(self._source.blocks, captions + places)
-        for lines, columns in (
-            read() if self.reading.as_stored else refusing_totals(self.path, read)
-        ):
+        blocks = read() if self.reading.as_stored else refusing_totals(self.path, read)
+        for lines, columns in blocks:
             is_empty = False
             yield Chunk(lines, dict(zip(keys, columns[len(captions) :], strict=True)))
         if is_empty:

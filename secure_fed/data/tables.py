@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from secure_fed.data.columns import Amounts, ColumnReader, Levels
-from secure_fed.data.features import features_of, values_of
+from secure_fed.data.features import features_of
 from secure_fed.data.headings import ROW_NAME
 from secure_fed.data.labels import LabelReader
 from secure_fed.data.read_counts import ReadCounts
@@ -45,15 +45,12 @@ class RecordReader:
 
     def __init__(self, path: Path, data: Data, labels: Labels) -> None:
         self.file, self._data = TableFile.of(path, data), data
-        self.cells = ColumnReader(
-            self.file,
-            [name for name, column in data.columns.items() if column.range],
-            refuses_unlisted=labels == "required" and not data.scaled,
-        )
         self._labels, self._needs_labels = (
             LabelReader(self.file, data, labels),
             labels == "required",
         )
+        is_strict = self._needs_labels and not data.scaled
+        self.cells = ColumnReader(self.file, data, refuses_unlisted=is_strict)
         self._id = next(filter(self.file.__contains__, (data.id or "", ROW_NAME)), None)
         self._unlabelled = 0
 
@@ -70,9 +67,8 @@ class RecordReader:
             kept = is_labelled(y)
             self._unlabelled += int((~kept).sum())
             rows, blank = rows + len(y), blank + int((~kept).sum())
-            outcomes.update(
-                y[kept].reshape(-1, y[0].numel())[:, -1].tolist() if len(outcomes) < 2 else ()
-            )
+            if len(outcomes) < 2:
+                outcomes.update(y[kept].reshape(-1, y[0].numel())[:, -1].tolist())
             if kept.any():
                 if waiting:
                     yield waiting
@@ -109,8 +105,6 @@ def read_records(path: Path, data: Data, labels: Labels) -> Iterator[Records]:
 def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
     """The same as features, with the columns in name order."""
     for piece in read_records(path, data, labels):
-        columns = ((piece.columns[name], data.columns[name]) for name in sorted(data.columns))
-        x = np.concatenate(
-            [features_of(c, own) if data.scaled else values_of(c) for c, own in columns], 1
-        )
+        parts = [features_of(piece.columns[name], name, data) for name in sorted(data.columns)]
+        x = np.concatenate(parts, 1)
         yield Rows(torch.from_numpy(x), piece.y, tuple(piece.names), piece.patients, piece.tally())

@@ -16,12 +16,11 @@ from secure_fed.protocols.messages import MIN_SITES
 from secure_fed.study.keys.spelling import catch_all
 
 MIN_CELL = 10
-OF_THE_SITE = "it is the same, or nearly so, within each site, so it would split every sum by site"
-_EXAMPLE_CELLS = 4  # files with fewer people than fill so many cells can only be examples
-_ONE_SITE, _TWO_SITES = 0.95, 0.99  # with more of a cell than this, its sum is theirs
+_EXAMPLE_CELLS = 4  # files with too few people to fill this many cells are taken as examples
+_ONE_SITE, _TWO_SITES = 0.95, 0.99  # with a larger share of a cell, its sum reveals those sites
 _MOSTLY, _NEARLY_ALL = 0.8, 0.95
-_A_TAIL = 3  # people
-_WITHIN_SITES = 0.05  # of a number's variance
+_A_TAIL = 3  # this many people beyond one end of a range widen it
+_WITHIN_SITES = 0.05  # a number with less of its variance within sites identifies the site
 
 
 @dataclass(frozen=True)

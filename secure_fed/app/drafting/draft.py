@@ -8,20 +8,19 @@ import tomllib
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 
 import jinja2
 import tomlkit
 
-from secure_fed.app.drafting.choice import Choice
+from secure_fed.app.drafting.choice import Choice, implied_task
 from secure_fed.app.drafting.disclosure import MIN_CELL
 from secure_fed.app.drafting.image_sets import path_columns
 from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.inference import survey_for_inference, take_ranges
 from secure_fed.app.drafting.layouts import given_layout
-from secure_fed.app.drafting.recipe import DraftedRecipe, check_epsilon, recipe_for
+from secure_fed.app.drafting.recipe import DraftedRecipe, recipe_for
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data.read import kind_of
@@ -60,45 +59,58 @@ def draft_study(
     header_line: int | None = None,
     decimal: str | None = None,
 ) -> list[str]:
-    """Returns the guesses that the user should know of. A private target is not opened."""
-    check_epsilon(epsilon)
+    """Survey the data files, and write a commented study for them to `out`.
+
+    The arguments are the options of `secure-fed init`. A private target's file is not opened.
+
+    Returns:
+        Remarks on the guesses that were made, for the user to check.
+
+    Raises:
+        InputError: If an option or a file is at fault, or if `out` exists and `force` is false.
+    """
+    if epsilon is not None and not 0 < epsilon < math.inf:
+        raise InputError(f"--epsilon is {epsilon:g}; give a number above 0, or leave it out")
     if not 1 <= min_cell <= 10**6:
         raise InputError(f"--min-cell is {min_cell}; give a number of patients from 1 to a million")
     if private_target and target is None:
         raise InputError("--private-target is given, but no target is; add --target, or remove it")
     chosen = find_method(method) if method else None
     task = task or (min(chosen.tasks) if chosen and len(chosen.tasks) == 1 and not time else None)
-    choice = Choice.of(task, [label] if isinstance(label, str) else label or (), time)
-    is_analysis = isinstance(chosen, Analysis)
-    choice = replace(
-        choice, method=method, is_analysis=is_analysis, min_cell=min_cell, window=window
-    )
-    choice = replace(
-        choice,
+    labels = [label] if isinstance(label, str) else label or ()
+    choice = Choice(
+        task=task or implied_task(labels, time),
+        labels=labels,
+        time=time,
         event=[event] if isinstance(event, str) else event,
         censored=censored,
+        patient=patient,
         left_out=leave_out,
+        encoding=encoding,
         layout=given_layout(separator, header_line, decimal),
+        method=method,
+        is_analysis=isinstance(chosen, Analysis),
+        min_cell=min_cell,
+        window=window,
     )
     kind = _check_arguments(sites, target, out, force=force)
     if kind == "table" and _lists_images(sites[0], encoding):
         kind = "images"
-    if is_analysis and kind != "table":
+    if choice.is_analysis and kind != "table":
         raise InputError(f"{method} works on tables, and the sites have images; use another method")
     if window and kind == "table":
         raise InputError("--window is for images, and the sites have tables; leave it out")
     seen = None if private_target else target
     if kind != "table":
-        survey = survey_images(sites, seen, choice, patient, encoding)
-    elif isinstance(chosen, Analysis):
-        tables = Tables(sites, seen, choice, encoding)
-        survey = survey_for_inference(tables, patient, chosen, may_guess_task=task is None)
+        survey = survey_images(sites, seen, choice)
+    elif choice.is_analysis:
+        survey = survey_for_inference(Tables(sites, seen, choice), may_guess_task=task is None)
     else:
-        survey = survey_tables(Tables(sites, seen, choice, encoding), patient)
+        survey = survey_tables(Tables(sites, seen, choice))
     if ranges:
         take_ranges(survey, ranges)
     outline = _outline(survey, kind, sites) | ({"target": {"private": not seen}} if target else {})
-    recipe = recipe_for(Draft(outline), survey, epsilon, chosen)
+    recipe = recipe_for(Draft(outline), survey, epsilon, choice)
     outline |= {"privacy": {"epsilon": epsilon and float(epsilon)}} | recipe.keys
     if chosen:
         outline["method"] = chosen.name

@@ -18,18 +18,9 @@ _MARGIN = 2  # the ε that is suggested has this many times less noise than just
 
 def deviation_at(epsilon: float) -> float:
     """The least noise that makes one sum of sensitivity 1 private (Balle and Wang, 2018)."""
-    low, high = 1e-3, 1e6
-    for _ in range(40):
-        middle = math.sqrt(low * high)
-        low, high = (low, middle) if _is_private(epsilon, middle) else (middle, high)
-    return high
+    from dp_accounting import get_sigma_gaussian  # slow to import, and needed only under DP
 
-
-def _is_private(epsilon: float, deviation: float) -> bool:
-    epsilon = min(epsilon, 500)  # its exponential must not overflow
-    gap, loss = 1 / (2 * deviation), epsilon * deviation
-    near, far = (math.erfc((loss + sign * gap) / math.sqrt(2)) / 2 for sign in (-1, 1))
-    return near - math.exp(epsilon) * far <= _DELTA
+    return float(get_sigma_gaussian(min(epsilon, 500), _DELTA))  # exp(ε) must not overflow
 
 
 def shortage(outline: Draft, survey: Survey, epsilon: float) -> str | None:
@@ -82,10 +73,10 @@ def _epsilon_for(deviation: float, least: float) -> float:
     """A round ε of `least` or more that needs no more noise; infinity if there is none."""
     if deviation < MIN_NOISE:
         return math.inf
-    if _is_private(least, deviation):
+    if deviation_at(least) <= deviation:
         return least
     rounds = (digit * 10.0**power for power in range(-3, 2) for digit in (1, 1.5, *range(2, 10)))
-    return next((each for each in rounds if _is_private(each, deviation)), math.inf)
+    return next((each for each in rounds if deviation_at(each) <= deviation), math.inf)
 
 
 def _rounded_up(factor: float) -> float:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.data.table_file import TableFile
-from secure_fed.study.keys.spelling import normalise
+from secure_fed.study.keys.spelling import category_key, normalise
 
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -29,11 +29,13 @@ class Holders:
     """The people behind one column: patients where the rows name them, and otherwise rows."""
 
     def __init__(self, parts: Sequence[_Part], names: Sequence[str]) -> None:
-        """`names` are those of the sites' files. Any further part is the target's."""
         self.names, self._parts, self._sites = names, parts, parts[: len(names)]
 
-    def by_group(self, group_of: Callable[[str], int], groups: int) -> Counts:
-        """Count each group's people at each site, as (sites, groups). Group -1 is not counted."""
+    def by_category(self, values: Sequence[str]) -> Counts:
+        """Count the people who have each of these values, as an array of (sites, values)."""
+        return self._by_group(place_finder(values), len(values))
+
+    def _by_group(self, group_of: Callable[[str], int], groups: int) -> Counts:
         found = np.zeros((len(self._sites), groups), np.int64)
         for site, part in enumerate(self._sites):
             of_row = np.array(list(map(group_of, part.texts)), np.int64)[part.places]
@@ -43,7 +45,7 @@ class Holders:
 
     def having(self, test: Callable[[str], bool]) -> Counts:
         """Count, at each site, the people with a cell that passes the test."""
-        return self.by_group(lambda text: 0 if test(text) else -1, 1)[:, 0]
+        return self._by_group(lambda text: 0 if test(text) else -1, 1)[:, 0]
 
     @property
     def everyone(self) -> Counts:
@@ -65,6 +67,12 @@ class Holders:
             lowest.append(values[order][first])
             highest.append(values[order][first + rows - 1])
         return np.concatenate(lowest), np.concatenate(highest)
+
+
+def place_finder(values: Sequence[str]) -> Callable[[str], int]:
+    """Return a function that gives a cell's index among these values, or -1."""
+    places = {category_key(value): place for place, value in enumerate(values)}
+    return lambda text: places.get(category_key(text), -1)
 
 
 def _known(

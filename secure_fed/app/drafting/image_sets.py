@@ -44,8 +44,8 @@ class ImageSet:
 
 def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
     folder = ImageFolder(path, "train", labelled=labelled)
-    found = ImageSet(path, _largest([folder]), _sample([folder]), (), folder, folder.has_test_set)
-    found.preview = _preview([folder])
+    found = _look_at_files(path, [folder])
+    found.folder, found.has_test_set = folder, folder.has_test_set
     if folder.other_parts:
         others = " and ".join(f"{part}/" for part in folder.other_parts)
         found.remarks.append(f"only {folder.part}/ is trained on, and not {others}")
@@ -61,7 +61,7 @@ def look_at_archive(path: Path, *, labelled: bool) -> ImageSet:
     found = ImageSet(path, archive.shape, iter(()), labels, None, archive.has_test_set)
     found.preview = _stored(archive, _PREVIEW)
     if is_deep(archive.dtype):
-        found.sample, found.extremes = _stored(archive), archive.extremes()
+        found.sample, found.extremes = _stored(archive, _SAMPLE), archive.extremes()
     if archive.has_alpha:
         found.remarks.append("the images' fourth channel is taken for alpha, and is not used")
     return found
@@ -69,7 +69,7 @@ def look_at_archive(path: Path, *, labelled: bool) -> ImageSet:
 
 def look_at_table(file: TableFile, column: str) -> ImageSet:
     parts = [ImageTable(file, chunk, column) for chunk in file.chunks([column])]
-    return ImageSet(file.path, _largest(parts), _sample(parts), preview=_preview(parts))
+    return _look_at_files(file.path, parts)
 
 
 def path_columns(file: TableFile) -> list[str]:
@@ -85,24 +85,19 @@ def path_columns(file: TableFile) -> list[str]:
     return found
 
 
-def _largest(parts: Sequence[ImageFiles]) -> tuple[int, ...]:
-    shapes = [files.shape(row) for files in parts for row in range(len(files.names))]
-    return len(shapes), *map(max, zip(*shapes, strict=True))
-
-
-def _sample(parts: Sequence[ImageFiles]) -> Iterator[Pixels]:
+def _look_at_files(path: Path, parts: Sequence[ImageFiles]) -> ImageSet:
     places = [(files, row) for files in parts for row in range(len(files.names))]
-    for files, row in places[:: max(1, len(places) // _SAMPLE)]:
-        if not files.names[row].lower().endswith(_ALWAYS_BYTES):
-            yield files.pixels(row)
+
+    def spread(count: int, skipped: tuple[str, ...] = ()) -> Iterator[Pixels]:
+        for files, row in places[:: max(1, len(places) // count)]:
+            if not files.names[row].lower().endswith(skipped):
+                yield files.pixels(row)
+
+    largest = map(max, zip(*(files.shape(row) for files, row in places), strict=True))
+    shape = len(places), *largest
+    return ImageSet(path, shape, spread(_SAMPLE, _ALWAYS_BYTES), preview=spread(_PREVIEW))
 
 
-def _preview(parts: Sequence[ImageFiles]) -> Iterator[Pixels]:
-    places = [(files, row) for files in parts for row in range(len(files.names))]
-    for files, row in places[:: max(1, len(places) // _PREVIEW)]:
-        yield files.pixels(row)
-
-
-def _stored(archive: ImageArchive, count: int = _SAMPLE) -> Iterator[Pixels]:
+def _stored(archive: ImageArchive, count: int) -> Iterator[Pixels]:
     for piece in islice(archive.pieces(1), 0, None, max(1, archive.shape[0] // count)):
         yield Pixels(piece[0], scale_of_type(archive.dtype))

@@ -8,9 +8,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from secure_fed.app.drafting import image_sets
+from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.events import event_last
 from secure_fed.app.drafting.image_sets import ImageSet, path_columns
-from secure_fed.app.drafting.outcomes import Choice, labels_in, measure
+from secure_fed.app.drafting.outcomes import labels_in, measure
 from secure_fed.app.drafting.stains import differ_in_stain
 from secure_fed.app.drafting.survey import Survey, classes_of, rarest
 from secure_fed.app.drafting.tables import Tables, survey_rows
@@ -31,17 +32,11 @@ _SIZES = (16, SMALL_IMAGE)  # the small CNN needs the first, and gains little be
 _MANY_FOLDERS = 8  # so many, none of them at two sites, are people and not classes
 
 
-def survey_images(
-    sites: Sequence[Path],
-    target: Path | None,
-    choice: Choice,
-    patient: str | None = None,
-    encoding: str = "utf-8",
-) -> Survey:
-    """`patient` is the user's choice, if any."""
+def survey_images(sites: Sequence[Path], target: Path | None, choice: Choice) -> Survey:
+    """Find the classes, patients, image size and window of a study of images."""
     label, has_classes = next(iter(choice.labels), None), TASKS[choice.task].has_classes
     problems, found, paths = Problems(), list[ImageSet](), [*sites, *([target] if target else [])]
-    tables = {path: TableFile(path, encoding) for path in paths if kind_of(path) == "table"}
+    tables = {path: TableFile(path, choice.encoding) for path in paths if kind_of(path) == "table"}
     column = _path_column(next(iter(tables.values())), paths) if tables else ""
     for path in paths:
         with problems.gather():
@@ -58,20 +53,20 @@ def survey_images(
     if listed:
         if label is None and (other := _other_column(tables[sites[0]], column)):
             choice = replace(choice, labels=[other])
-        lists = Tables(sites, None, choice, encoding)
+        lists = Tables(sites, None, choice)
         lists.others = [name for name in lists.others if normalise(name) != normalise(column)]
-        survey = survey_rows(lists, patient)[0]
-        survey.id = None if survey.id == survey.patient else survey.id  # the path says more
+        survey = survey_rows(lists)[0]
+        survey.id = None if survey.id == survey.patient else survey.id  # the path identifies a row
         survey.remarks.append(f"{column!r} lists images, so the study is of those alone")
         if has_classes:
             if prevalence := survey.task_keys.get("prevalence"):
                 survey.rarest_share = min(prevalence, 1 - prevalence)
             survey.task_keys.clear()
     elif not has_classes:
-        survey = _survey_arrays(at_sites, choice.task)
+        survey = _survey_arrays(at_sites, choice)
     else:
-        survey = _survey_labels(at_sites, patient)
-        survey.label, survey.encoding = label if tables else None, encoding
+        survey = _survey_labels(at_sites, choice.patient)
+        survey.label, survey.encoding = label if tables else None, choice.encoding
     survey.image = column or None
     if target:
         _survey_target(survey, found[-1], tables.get(target))
@@ -125,25 +120,25 @@ def _survey_labels(sites: Sequence[ImageSet], patient: str | None) -> Survey:
     return Survey(rows, classes, patient=patient, remarks=remarks, rarest_share=rarest(counts))
 
 
-def _survey_arrays(sites: Sequence[ImageSet], task: str) -> Survey:
+def _survey_arrays(sites: Sequence[ImageSet], choice: Choice) -> Survey:
     """For any task but classification. A multilabel's labels are named by their places."""
     for site in (site for site in sites if site.folder):
         raise InputError(
-            f"{site.path} is a folder, which has no labels for {task}; give a table of the "
-            "images' paths and labels, or an .npz file"
+            f"{site.path} is a folder, which has no labels for {choice.task}; give a table of "
+            "the images' paths and labels, or an .npz file"
         )
     arrays = [ImageArchive(site.path, "train").label_array() for site in sites]
-    survey = Survey([site.shape[0] for site in sites], [], task_keys={"task": task})
-    if "classes" in TASKS[task].needed_keys:
+    survey = Survey([site.shape[0] for site in sites], [], task_keys={"task": choice.task})
+    if choice.takes("classes"):
         survey.task_keys["classes"] = ["0", "1"]
-    if "labels" in TASKS[task].needed_keys:
+    if choice.takes("labels"):
         count = min(MAX_LABELS, math.prod(arrays[0].shape[1:]))
         survey.task_keys["labels"] = list(map(str, range(count)))
-    given = zip(arrays, sites, strict=True)
-    measure(
-        survey,
-        [given_labels(y, s.shape[0], str(s.path), survey.outline, "required") for y, s in given],
-    )
+    labels = [
+        given_labels(y, site.shape[0], str(site.path), survey.outline, "required")
+        for y, site in zip(arrays, sites, strict=True)
+    ]
+    measure(survey, labels)
     return survey
 
 
@@ -188,14 +183,15 @@ def _survey_target(survey: Survey, target: ImageSet, table: TableFile | None) ->
     if table and survey.label and survey.label in table:
         labels = list(table.spellings([survey.label]))
     survey.target_rows = target.shape[0]
-    survey.target_labelled = not {*map(normalise, survey.classes)}.isdisjoint(
-        map(normalise, set(labels))
-    )
+    known = set(map(normalise, survey.classes))
+    survey.target_labelled = not known.isdisjoint(map(normalise, set(labels)))
     if survey.task_keys.get("task"):
-        is_archive = not (table or target.folder)
-        survey.target_labelled = bool(table and len(labels_in(table, survey.outline))) or (
-            is_archive and ImageArchive(target.path, "train").has_labels
-        )
+        if table:
+            survey.target_labelled = len(labels_in(table, survey.outline)) > 0
+        else:
+            survey.target_labelled = (
+                not target.folder and ImageArchive(target.path, "train").has_labels
+            )
     if target.has_test_set and (not target.folder or _has_classes(target.path, survey)):
         survey.evaluation = target.path
 

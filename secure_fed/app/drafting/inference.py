@@ -1,5 +1,6 @@
 """Draft a study of `statistics`, `glm` or `cox`, and take ranges from an earlier one."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -13,36 +14,28 @@ from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data import cells
 from secure_fed.errors import InputError
-from secure_fed.plan.declaration import Declaration
 from secure_fed.study.keys.data_keys import Column
 from secure_fed.study.keys.draft import lookup
 from secure_fed.study.keys.spelling import listing
 from secure_fed.study.toml_file import read_toml
+from secure_fed.tasks import DEFAULT_TASK
 
 _MOST_CLASSES = {"glm": 2, "statistics": MAX_GROUPS}
 
 
-def survey_for_inference(
-    tables: Tables, patient: str | None, method: Declaration, *, may_guess_task: bool
-) -> Survey:
-    """A label with more numbers than the method takes classes is a measurement."""
+def survey_for_inference(tables: Tables, *, may_guess_task: bool) -> Survey:
+    """Survey tables for an analysis. A label with too many numbers for classes is an amount."""
     values, _ = outcome_values(tables.outcomes[0], len(tables.sites), is_amount=False)
-    numbers, remarks = set(map(cells.exact, values)), []
-    is_measured = None not in numbers and len(numbers) > _MOST_CLASSES.get(
-        method.name, len(numbers)
-    )
-    if (
-        may_guess_task
-        and tables.task == "classification"
-        and is_measured
-        and not tables.choice.event
-    ):
-        tables.task = "regression"
+    choice, numbers, remarks = tables.choice, set(map(cells.exact, values)), []
+    most = _MOST_CLASSES.get(choice.method or "", len(numbers))
+    is_amount = None not in numbers and len(numbers) > most
+    if may_guess_task and is_amount and choice.task == DEFAULT_TASK and not choice.event:
+        tables.choice = replace(choice, task="regression")
         remarks.append(f"{tables.label!r} has {len(numbers)} numbers, so the task is regression")
-    survey = survey_tables(tables, patient)
-    survey.task_keys.pop("prevalence", None)  # only a network starts from it
+    survey = survey_tables(tables)
+    survey.task_keys.pop("prevalence", None)  # only a network's head is initialised from it
     survey.columns = {name: without_scale(column) for name, column in survey.columns.items()}
-    for name in survey.flags if method.name == "statistics" else ():  # so that they are counted
+    for name in survey.flags if choice.method == "statistics" else ():  # so that they are counted
         survey.columns[name] = Column(categories=["0", "1"], missing=survey.columns[name].missing)
     survey.remarks += remarks
     return survey

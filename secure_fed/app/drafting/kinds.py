@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 
 from secure_fed.app.drafting import people
-from secure_fed.app.drafting.disclosure import round_range as round_range
+from secure_fed.app.drafting.disclosure import round_range
 from secure_fed.app.drafting.holders import Holders
 from secure_fed.app.drafting.missing import (
     is_code_among_words,
@@ -16,7 +16,6 @@ from secure_fed.app.drafting.missing import (
     zero_is_detached,
     zero_stands_apart,
 )
-from secure_fed.app.drafting.percentages import percentages_are_fractions
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.app.drafting.spellings import is_padded
 from secure_fed.app.drafting.survey import distinct
@@ -42,16 +41,12 @@ class Guess:
 
     column: Column | None
     remarks: tuple[str, ...] = ()
-    fault: str = ""  # what keeps a column that is plainly a predictor from being read
+    fault: str = ""  # why a likely predictor cannot be read; an analysis refuses such a column
 
     @classmethod
-    def left_out(cls, name: str, why: str) -> "Guess":
-        return cls(None, (f"{name!r} is left out: {why}",))
-
-    @classmethod
-    def unreadable(cls, name: str, why: str) -> "Guess":
-        """Left out of a network's inputs. An analysis would change without it, so it asks."""
-        return cls(None, (f"{name!r} is left out: {why}",), why)
+    def left_out(cls, name: str, why: str, *, is_fault: bool = False) -> "Guess":
+        """Return the decision to leave a column out, with a remark that says why."""
+        return cls(None, (f"{name!r} is left out: {why}",), why if is_fault else "")
 
 
 def guess_dates(column: Profile) -> Guess | None:
@@ -112,7 +107,7 @@ def guess_kind(column: Profile, holders: Holders) -> Guess:
     dressed = sum(n for text, n in strays.items() if _DRESSED_NUMBER.fullmatch(text.strip()[:40]))
     if dressed > 0.9 * strays.total() and len(column.present) > 4 * _MOST_CODES:
         why = "its numbers have units or grouped digits; save them as plain numbers"
-        return Guess.unreadable(column.name, why)
+        return Guess.left_out(column.name, why, is_fault=True)
     return _categories(column, holders)
 
 
@@ -162,7 +157,7 @@ def _of_missing(name: str, markers: list[str]) -> list[str]:
 
 def _numbers(column: Profile, strays: Counter[str]) -> Guess:
     name, numbers = column.name, column.numbers.copy()
-    if fraction := percentages_are_fractions(column):
+    if fraction := column.has_fractions:
         numbers = Counter()
         for text, count in column.present.items():
             if found := cells.amount(text):
@@ -224,13 +219,12 @@ def _categories(column: Profile, holders: Holders) -> Guess:
     is_free = len(values) > _MOST_CATEGORIES or max(map(len, values)) > _LONGEST_CATEGORY
     if is_free or _are_comments(column):
         return Guess.left_out(name, f"{len(values)} different texts, as in free text")
-    if column.is_coded:  # a file's own list of labels is no patient's
+    if column.is_coded:  # value labels come from the file's codebook, not from a patient
         how = "value labels" if column.by_labels else "codes, since not every file has its labels"
         found = Column(categories=values, missing=distinct(column.markers))
         return Guess(found, (f"{name!r} is read by its {how}",))
-    places = {category_key(value): place for place, value in enumerate(values)}
-    counts = holders.by_group(lambda text: places.get(category_key(text), -1), len(values))
-    held = +Counter(dict(zip(places, counts.sum(0).tolist(), strict=True)))
+    counts = holders.by_category(values).sum(0).tolist()
+    held = +Counter(dict(zip(map(category_key, values), counts, strict=True)))
     codes = [value for value in values if is_code_among_words(value)]
     codes = codes if len(codes) == len(column.numbers) else []  # else it has numbers of its own
     rare = {v for v in held if held[v] < _LEAST_HOLDERS and not people.is_harmless(v)}

@@ -10,12 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secure_fed.app.drafting.choice import Choice as Choice
+from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.disclosure import MIN_CELL, CellRule, round_range
 from secure_fed.app.drafting.events import events_of, means_event, yes_of
 from secure_fed.app.drafting.holders import Floats, Holders
 from secure_fed.app.drafting.missing import is_code_among_words, missing_codes
-from secure_fed.app.drafting.percentages import percentages_are_fractions
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.app.drafting.survey import Survey, distinct
 from secure_fed.data import cells
@@ -58,29 +57,26 @@ def outcome_values(column: Profile, sites: int, *, is_amount: bool) -> tuple[lis
     return values, distinct([*gaps, *column.markers])
 
 
-def label_keys(task: str, columns: Sequence[Profile], sites: int, choice: Choice) -> dict[str, Any]:
-    """The keys that say how to read these columns, for any task but classification."""
-    amounts = columns if task == "regression" else columns[1:] if task == "survival" else ()
+def label_keys(columns: Sequence[Profile], sites: int, choice: Choice) -> dict[str, Any]:
+    """Return the `[data]` keys that say how to read the outcome, for all but classification."""
+    has_states, has_time = choice.takes("classes"), choice.takes("time")
+    amounts = columns[1:] if has_time else () if has_states else columns
     names = [column.name for column in columns]
     found = [outcome_values(column, sites, is_amount=column in amounts) for column in columns]
-    for column in filter(percentages_are_fractions, amounts):
+    for column in (column for column in amounts if column.has_fractions):
         raise InputError(
             f"the label {column.name!r} is written as 45% in some files and as 0.45 in others; "
             "write it the same way in all"
         )
     missing = {name: markers for name, (_, markers) in zip(names, found, strict=True) if markers}
     more = {"label_missing": missing} if missing else {}
-    if task == "regression":
+    if not has_states:
         return {"label": names[0]} | more
-    if task == "survival":
+    if has_time:
+        label, time = names
         classes = _states(columns[0], found[0][0], sites)
-        events = events_of(classes, names[0], choice)
-        keys = {
-            "time": names[1],
-            "label": names[0],
-            "classes": classes,
-            "positive": events.positive,
-        }
+        events = events_of(classes, label, choice)
+        keys = {"time": time, "label": label, "classes": classes, "positive": events.positive}
         return keys | ({"competing": events.competing} if events.competing else {}) | more
     states = [_states(c, values, sites) for c, (values, _) in zip(columns, found, strict=True)]
     for name, own in zip(names, states, strict=True):
@@ -125,8 +121,7 @@ def hide_rare_events(keys: dict[str, Any], holders: Holders, rule: CellRule) -> 
     It is a competing event if any of them is one. The commonest kind of censoring stays listed.
     """
     others = [value for value in keys["classes"] if value not in keys["positive"]]
-    places = {category_key(value): place for place, value in enumerate(others)}
-    counts = holders.by_group(lambda text: places.get(category_key(text), -1), len(places))
+    counts = holders.by_category(others)
     held, competing = dict(zip(others, counts.sum(0), strict=True)), keys.get("competing", [])
     usual = max((value for value in others if value not in competing), key=held.__getitem__)
     rare = {value for value in others if held[value] < rule.people and value != usual}
@@ -155,41 +150,42 @@ def measure(
     y = torch.cat(list(labels))
     amounts = (y[:, 0] if y.ndim == 2 else y).numpy()
     rule = rule or CellRule.for_study(MIN_CELL, len(y))
-    keys, remarks = _measured(survey.outline, y, rule, extremes or (amounts, amounts))
-    survey.task_keys |= keys
-    survey.remarks += remarks
-
-
-def _measured(
-    data: Data, y: Tensor, rule: CellRule, extremes: tuple[Floats, Floats]
-) -> tuple[dict[str, Any], list[str]]:
+    data, extremes = survey.outline, extremes or (amounts, amounts)
     name = repr(data.label) if data.label else "the label"
-    if data.task == "regression":
+    if "label_range" in task_of(data).needed_keys:
         if len(y) == 0 or y.min() == y.max():
             raise InputError(f"{name} has one value, or none; choose a label that varies")
         codes = missing_codes(Counter(y.tolist()))
         remark = "{} holds {:.12g}, which is used as it is; if it means missing, remove those rows"
-        span = rule.rounded_span(*extremes)
-        return {"label_range": span}, [remark.format(name, code) for code in codes]
-    if data.task == "multilabel":
+        survey.task_keys["label_range"] = rule.rounded_span(*extremes)
+        survey.remarks += [remark.format(name, code) for code in codes]
+    elif "labels" in task_of(data).needed_keys:
         for label, column in zip(data.labels, y.T, strict=True):
             if not ((column == 0).any() and (column == 1).any()):
                 raise InputError(f"the label {label!r} is the same in all rows; leave it out")
-        return {"prevalence": rounded_share(float(y.nanmean()))}, []
+        survey.task_keys["prevalence"] = rounded_share(float(y.nanmean()))
+    else:
+        _measure_times(survey, name, y, rule, extremes)
+
+
+def _measure_times(
+    survey: Survey, name: str, y: Tensor, rule: CellRule, extremes: tuple[Floats, Floats]
+) -> None:
+    data = survey.outline
     times, event = y[:, 0], listing(data.positive_classes)
     if not y[:, 1].any():
         raise InputError(f"{name} has no events: no row holds {event}; check the column")
     if not times.any():
         raise InputError(f"every time in {data.time or 'the label'!r} is 0; check the column")
     longest = rule.span(*extremes, margin=_TIME_MARGIN)[1] or float(times.max())
-    keys = {
-        "time_bins": _time_bins(times, y[:, 1] == 1, round_range(0.0, longest)[1]),
-        "prevalence": rounded_share(float(y[:, 1].mean())),
-    }
+    survey.task_keys["time_bins"] = _time_bins(times, y[:, 1] == 1, round_range(0.0, longest)[1])
+    survey.task_keys["prevalence"] = rounded_share(float(y[:, 1].mean()))
     rest = [each for each in data.classes if each not in (*data.positive_classes, *data.competing)]
     competing = f", {listing(data.competing)} a competing event," if data.competing else ""
-    remark = f"in {name}, {event} is the event{competing} and {listing(rest)} censoring"
-    return keys, [remark] * bool(data.time)
+    if data.time:
+        survey.remarks.append(
+            f"in {name}, {event} is the event{competing} and {listing(rest)} censoring"
+        )
 
 
 def rounded_share(share: float) -> float:
@@ -217,10 +213,8 @@ def label_pairs(
         for chunk in islice(file.chunks(list(sample)), 1):
             for name, texts in sample.items():
                 texts += chunk[name][: math.ceil(_SAMPLED_ROWS / len(sites))]
+    is_amount = {name: not data.classes or name == data.time for name in data.label_columns}
     return lambda column: (
-        (
-            Counter(zip(sample[column], sample[name], strict=True)),
-            data.task == "regression" or name == data.time,
-        )
-        for name in data.label_columns
+        (Counter(zip(sample[column], sample[name], strict=True)), is_amount[name])
+        for name in is_amount
     )

@@ -77,11 +77,8 @@ def is_harmless(text: str) -> bool:
     """As a category, however few rows have it."""
     plain = normalise(text)
     is_short = len(plain) <= 3 and not _NAME.search(plain)
-    return (
-        is_short
-        or bool(_ANSWER.fullmatch(plain))
-        or (len(plain) <= 6 and cells.amount(plain) is not None)
-    )
+    is_number = len(plain) <= 6 and cells.amount(plain) is not None
+    return is_short or is_number or bool(_ANSWER.fullmatch(plain))
 
 
 def _mostly(words: Counter[str], rows: int) -> bool:

@@ -1,10 +1,12 @@
 """What one column holds, across all the files."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from statistics import median
 
 from secure_fed.app.drafting.spellings import same_spellings
 from secure_fed.data import cells, markers
@@ -73,10 +75,10 @@ class Profile:
         for counts in self.by_file:
             self.present.update(counts)
         self.rows = self.present.total()
-        self.numbers: Counter[float] = Counter()  # a censored one counts as its limit
+        self.numbers: Counter[float] = Counter()  # a censored value counts as its limit
         self.censored: Counter[str] = Counter()
         self.words: Counter[str] = Counter()
-        self.amounts: dict[str, float] = {}  # of each cell that has one
+        self.amounts: dict[str, float] = {}  # the number in each cell that has one
         usual = []
         for text, count in self.present.items():
             if found := cells.amount(text):
@@ -145,6 +147,13 @@ class Profile:
         return [text for text in self.amounts if "%" in text]
 
     @cached_property
+    def has_fractions(self) -> bool:
+        """Whether the plain numbers beside this column's percentages write 45% as 0.45."""
+        shown = _typical(self.percentages)
+        plain = shown and _typical(text for text in self.present if not cells.is_percentage(text))
+        return bool(shown and plain and math.log10(shown / plain) > 1)
+
+    @cached_property
     def is_whole(self) -> bool:
         return all(value.is_integer() for value in self.numbers)
 
@@ -162,6 +171,12 @@ class Profile:
     def files_with(self) -> Counter[str]:
         """In how many files each normalised value occurs."""
         return Counter(value for values in self.values_by_file for value in values)
+
+
+def _typical(texts: Iterable[str]) -> float | None:
+    values = [abs(value) for text in texts if (value := cells.exact(text))]
+    real = [value for value in values if not cells.looks_like_missing_code(value)]
+    return median(real) if real else None
 
 
 def _has_na_among_numbers(part: Seen) -> bool:

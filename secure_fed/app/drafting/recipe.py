@@ -6,11 +6,9 @@ Under DP they are those that lose least to the noise. Without DP, only large ima
 import math
 from dataclasses import dataclass
 
+from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.enough_rows import deviation_at, shortage
 from secure_fed.app.drafting.survey import Survey
-from secure_fed.errors import InputError
-from secure_fed.plan.analysis import Analysis
-from secure_fed.plan.declaration import Declaration
 from secure_fed.study.keys.backbones import DINOV2, DINOV2_SIZE, HOG, LINEAR, fixed_network
 from secure_fed.study.keys.draft import Document, Draft
 from secure_fed.tasks import task_named
@@ -57,27 +55,17 @@ class DraftedRecipe:
         return keys | ({"model": {"name": self.network.value}} if self.network else {})
 
 
-def check_epsilon(epsilon: float | None) -> None:
-    """Before any file is read."""
-    if epsilon is not None and not 0 < epsilon < math.inf:
-        raise InputError(f"--epsilon is {epsilon:g}; give a number above 0, or leave it out")
-
-
 def recipe_for(
-    outline: Draft, survey: Survey, epsilon: float | None, chosen: Declaration | None
+    outline: Draft, survey: Survey, epsilon: float | None, choice: Choice
 ) -> DraftedRecipe:
-    """Choose what the user has left open.
+    """Choose the method, the network and the handling of colour, where the user has not.
 
-    Args:
-        outline: The study's `data` and `target`, and each site's declared rows.
-        survey: What the files showed.
-        epsilon: The user's, if there is to be DP.
-        chosen: The method that the user named, if any.
+    `outline` holds the study's `data` and `target` sections, and each site's declared rows.
     """
-    if isinstance(chosen, Analysis):
+    if choice.is_analysis:
         return DraftedRecipe()
     name, remarks = fixed_network(outline), []
-    method = _private_method(outline, survey, epsilon) if epsilon and not chosen else None
+    method = _private_method(outline, survey, epsilon) if epsilon and not choice.method else None
     network = colour = None
     if method or (epsilon and not outline.is_table) or (name == DINOV2 and _has_classes(outline)):
         network = Reasoned(name, f"{name} {_NETWORKS[name]}")

@@ -23,25 +23,19 @@ def with_scale(column: Column, numbers: Counter[float]) -> Column:
     """Its mean and twice its deviation, roughly, so that it varies as much as a flag does."""
     gaps = {cells.number(text) for text in column.missing}
     held = {value: count for value, count in numbers.items() if value not in gaps}
-    if (
-        column.range is None
-        or column.fraction
-        or len(held) < 2
-        or not 1e-100 < np.ptp(column.range) < 1e100
-    ):
+    if column.range is None or column.fraction or len(held) < 2:
         return column
-    values, counts = (
-        np.array(list(held)).clip(column.range[0], column.range[1]),
-        list(held.values()),
-    )
+    low, high = column.range
+    if not 1e-100 < high - low < 1e100:
+        return column
+    values, counts = np.array(list(held)).clip(low, high), list(held.values())
     mean, width = np.average(values, weights=counts), np.ptp(values)
     if not width:
         return column
     deviation = math.sqrt(np.average((values - mean) ** 2, weights=counts))
     scale = float(f"{width if len(held) == 2 else max(2 * deviation, _LEAST_SCALE * width):.1g}")
     centre = round(float(mean), 1 - math.floor(math.log10(scale))) + 0.0
-    centre = min(max(centre, column.range[0]), column.range[1])
-    return column.model_copy(update={"centre": centre, "scale": scale})
+    return column.model_copy(update={"centre": min(max(centre, low), high), "scale": scale})
 
 
 def without_scale(column: Column) -> Column:

@@ -7,24 +7,19 @@ from itertools import compress
 
 import numpy as np
 
-from secure_fed.app.drafting import people
+from secure_fed.app.drafting import disclosure, people
 from secure_fed.app.drafting.choice import Choice
-from secure_fed.app.drafting.disclosure import (
-    OF_THE_SITE,
-    CellRule,
-    amount_follows_site,
-    follows_site,
-    merge_rare,
-)
-from secure_fed.app.drafting.holders import Counts, Holders
+from secure_fed.app.drafting.disclosure import CellRule, follows_site
+from secure_fed.app.drafting.holders import Counts, Holders, place_finder
 from secure_fed.app.drafting.kinds import Guess
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.data import cells, dates
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Column
-from secure_fed.study.keys.spelling import catch_all, category_key, is_catch_all, listing, normalise
+from secure_fed.study.keys.spelling import catch_all, is_catch_all, listing, normalise
 
-_MUCH_OF_A_SITE = 0.25  # so many of its people are not counted under another value
+_OF_THE_SITE = "it is the same, or nearly so, within each site, so it would split every sum by site"
+_MUCH_OF_A_SITE = 0.25  # over this share of a site's people is never merged into another value
 _HARDLY_ANY = 0.05  # a site with a value for so few of its people lacks the column
 
 
@@ -49,7 +44,7 @@ def screen(
             _check_presence(held, holders, rule)
             found, remarks = _amounts(found, value_of, holders, rule, choice), list[str]()
         else:
-            place_of = _place_reader(found.categories)
+            place_of = place_finder(found.categories)
             held = holders.having(lambda text: place_of(text) >= 0)
             _check_presence(held, holders, rule)
             found, remarks = _categories(found, column.name, holders, rule)
@@ -103,12 +98,6 @@ def _value_reader(column: Column, profile: Profile) -> Callable[[str], float]:
     return lambda text: values.get(text, math.nan)
 
 
-def _place_reader(values: Sequence[str]) -> Callable[[str], int]:
-    """A function from a cell to its place among these values, or to -1."""
-    places = {category_key(value): place for place, value in enumerate(values)}
-    return lambda text: places.get(category_key(text), -1)
-
-
 def _amounts(
     column: Column,
     value_of: Callable[[str], float],
@@ -124,10 +113,11 @@ def _amounts(
     by_mode = np.array([[(own == mode).sum() for mode in modes] for own in values])
     extremes = holders.extremes(value_of)
     low, high = rule.span(*extremes, margin=0)
-    if (shares > 0.75 and follows_site(by_mode) and by_mode.sum() > 0.95 * counts.sum()) or (
-        0 < high - low < math.inf and amount_follows_site(values, low, high)
+    is_constant = shares > 0.75 and follows_site(by_mode) and by_mode.sum() > 0.95 * counts.sum()
+    if is_constant or (
+        0 < high - low < math.inf and disclosure.amount_follows_site(values, low, high)
     ):
-        raise _UnsafeError(OF_THE_SITE)
+        raise _UnsafeError(_OF_THE_SITE)
     for common in {0.0, distinct[counts.argmax()], *(distinct if len(distinct) == 2 else ())}:
         others = holders.having(lambda text: abs(value_of(text) - common) > 0)  # noqa: B023
         if few := rule.objection(others, everyone):
@@ -144,10 +134,9 @@ def _categories(
     column: Column, name: str, holders: Holders, rule: CellRule
 ) -> tuple[Column, list[str]]:
     values, everyone = column.categories or [], holders.everyone
-    place_of = _place_reader(values)
-    held = holders.by_group(place_of, len(values))
+    held = holders.by_category(values)
     if follows_site(held):
-        raise _UnsafeError(f"{OF_THE_SITE}; if they only spell it differently, make them agree")
+        raise _UnsafeError(f"{_OF_THE_SITE}; if they only spell it differently, make them agree")
     gaps = [
         value
         for value, own in zip(values, held.T, strict=True)
@@ -155,7 +144,7 @@ def _categories(
     ]
     is_kept = (held.sum(0) > 0) & np.array([value not in gaps for value in values])
     values, held = list(compress(values, is_kept)), held[:, is_kept]
-    place_of = _place_reader(values)
+    place_of = place_finder(values)
     objections = [rule.objection(own, everyone) for own in held.T]
     is_safe = [objection is None for objection in objections]
     few = " or ".join(sorted(set(filter(None, objections))))
@@ -169,7 +158,10 @@ def _categories(
                 f"much of it in {listing(list(compress(holders.names, is_much)))} is values that "
                 "the other sites lack; if they only spell it differently, make them agree"
             )
-        listed = [*listed, catch_all()] if is_enough else merge_rare(values, held.sum(0), is_safe)
+        if is_enough:
+            listed.append(catch_all())
+        else:
+            listed = disclosure.merge_rare(values, held.sum(0), is_safe)
     if len(listed) < 2:
         raise _UnsafeError(
             f"at most one of its values is left without those that {few} have; if the sites only "
@@ -200,8 +192,7 @@ def screen_classes(
     A rare answer such as `yes` may stay if the classes are only counted, since the published
     table then hides its small cells.
     """
-    place_of = _place_reader(classes)
-    held = holders.by_group(place_of, len(classes))
+    place_of, held = place_finder(classes), holders.by_category(classes)
     if rule.sites > 1 and ((held > 0).sum(1) < 2).all():
         raise InputError(
             f"the label {name!r} is the same within each site, so each class's sums would be a "

@@ -44,18 +44,15 @@ def _short_codes(by_file: Sequence[Counter[str]]) -> dict[str, str]:
     return {text: plain for plain, own in mixed for text in own if is_padded(text)}
 
 
+def _is_gap(text: str) -> bool:
+    is_code = cells.looks_like_missing_code(cells.number(text) or 0) and normalise(text) != "-1"
+    return is_code or cells.is_missing(text) or cells.is_gap_word(text)
+
+
 def _answers(texts: Counter[str]) -> dict[str, str]:
     """`TRUE`, `yes` and `1` are one answer, where the column has nothing but two answers."""
 
-    def is_gap(text: str) -> bool:
-        is_code = cells.looks_like_missing_code(cells.number(text) or 0)
-        return (
-            cells.is_missing(text)
-            or cells.is_gap_word(text)
-            or (is_code and normalise(text) != "-1")
-        )
-
-    keys = {text: normalise(text) for text, _ in texts.most_common() if not is_gap(text)}
+    keys = {text: normalise(text) for text, _ in texts.most_common() if not _is_gap(text)}
     pair = synonyms.pair_of(keys.values())
     if pair is None or len(set(keys.values())) == 2:
         return {}

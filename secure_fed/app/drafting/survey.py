@@ -1,7 +1,7 @@
 """What a look at the data files found."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,25 +49,23 @@ def distinct(texts: Iterable[str], key_of: Callable[[str], str] = normalise) -> 
     """One spelling of each value: the grade `-`, numbers in their order, then words in theirs."""
     spellings: dict[str, str] = {}
     for text in texts:
-        normalised = key_of(text)
-        spellings.setdefault(
-            normalised, text.strip() if cells.number(normalised) is None else normalised
-        )
-    numbers = {normalised: cells.number(normalised) for normalised in spellings}
+        key = key_of(text)
+        spellings.setdefault(key, text.strip() if cells.number(key) is None else key)
+    numbers = {key: cells.number(key) for key in spellings}
     order = sorted(spellings, key=lambda k: (k != "-", numbers[k] is None, numbers[k] or 0, k))
-    return [spellings[normalised] for normalised in order]
+    return [spellings[key] for key in order]
 
 
 def classes_of(
     texts: Iterable[str], where: str, key_of: Callable[[str], str] = normalise
 ) -> list[str]:
-    classes: Sequence[str] = distinct(texts, key_of)
+    classes = distinct(texts, key_of)
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
             f"{where} has {len(classes)} distinct values across the sites; "
             f"choose a label with 2 to {MAX_CLASSES} classes, or give --task regression"
         )
-    return list(classes)
+    return classes
 
 
 def rarest(counts: Counter[str]) -> float:

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
+from secure_fed.app.drafting import outcomes
 from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.disclosure import CellRule
 from secure_fed.app.drafting.events import event_last
@@ -13,15 +14,6 @@ from secure_fed.app.drafting.kinds import Guess, guess_dates, guess_kind
 from secure_fed.app.drafting.layouts import describe, settle_layouts
 from secure_fed.app.drafting.leaks import copies_label, gives_label_away
 from secure_fed.app.drafting.mismatches import OR_LEAVE_OUT, refuse_mismatch
-from secure_fed.app.drafting.outcomes import (
-    hide_rare_events,
-    label_keys,
-    label_pairs,
-    labels_in,
-    measure,
-    outcome_values,
-    rounded_share,
-)
 from secure_fed.app.drafting.people import Who, who_is_in
 from secure_fed.app.drafting.profile import Census, Profile
 from secure_fed.app.drafting.scales import needs_scales, with_scale
@@ -46,11 +38,10 @@ _WHY_LEFT_OUT = {
 class Tables:
     """The sites' files and then the target's, if it has one, with their cells counted."""
 
-    def __init__(
-        self, sites: Sequence[Path], target: Path | None, choice: Choice, encoding: str
-    ) -> None:
-        problems, self.files, self.encoding = Problems(), list[TableFile](), encoding
-        reading = Reading(encoding, choice.layout, [*choice.labels, *filter(None, [choice.time])])
+    def __init__(self, sites: Sequence[Path], target: Path | None, choice: Choice) -> None:
+        problems, self.files = Problems(), list[TableFile]()
+        names = [*choice.labels, *filter(None, [choice.time])]
+        reading = Reading(choice.encoding, choice.layout, names)
         for path in [*sites, *([target] if target else [])]:
             with problems.gather():
                 self.files.append(TableFile(path, reading))
@@ -60,7 +51,7 @@ class Tables:
         self._names.pop(headings.ROW_NAME, None)
         names = choice.columns(self.sites[0], lambda: _guess_label(self.sites[0], self.target))
         self.labels = [self.spelling(n, "--time" if n == choice.time else "--label") for n in names]
-        self.choice, self.task, self.label = choice, choice.task, self.labels[0]
+        self.choice, self.label = choice, self.labels[0]
         unused = [*self.labels, *(self.spelling(name, "--leave-out") for name in choice.left_out)]
         others = [name for name in self._names.values() if name not in unused]
         self.local = [n for n in others if 2 * sum(n in file for file in self.sites) <= len(sites)]
@@ -85,18 +76,14 @@ class Tables:
             raise InputError(f"the sites have no column {name!r}; give {option} one of {known}")
         return self._names[normalise(name)]
 
-    def count_people_by(self, patient: str | None, site_people: Sequence[int]) -> None:
-        """From here on, count patients where the rows name them, and otherwise rows."""
-        self.rule = CellRule.for_study(self.choice.min_cell, sum(site_people))
-        self.people = People(self.files, len(self.sites), [*self.labels, *self.others], patient)
 
-
-def survey_tables(tables: Tables, patient: str | None) -> Survey:
-    """`patient` is the user's choice, if any."""
-    survey, label, columns = survey_rows(tables, patient)
+def survey_tables(tables: Tables) -> Survey:
+    """Survey the outcome and every column, and keep the columns that a study may safely list."""
+    survey, columns = survey_rows(tables)
+    label = tables.outcomes[0]
     pairs_of = None
     if survey.task_keys.get("task"):
-        pairs_of = label_pairs(tables.sites, survey.outline, [column.name for column in columns])
+        pairs_of = outcomes.label_pairs(tables.sites, survey.outline, [c.name for c in columns])
     for column in columns:
         holders = tables.people.of(column)
         refuse_mismatch(column, holders.names)
@@ -156,18 +143,17 @@ def _of_markers(columns: Mapping[str, Column]) -> list[str]:
 def _of_spellings(column: Profile) -> list[str]:
     """A remark for each value that the files spell in several ways, such as TRUE and 1."""
     answers = {t: same for t, same in column.same.items() if synonyms.is_answer(t)}
-    groups = (
-        (same, [t for t in answers if answers[t] == same]) for same in distinct(answers.values())
-    )
-    return [
-        f"in {column.name!r}, {listing(others)} is read as {same!r}"
-        for same, texts in groups
-        if (others := [t for t in distinct(texts) if normalise(t) != normalise(same)])
-    ]
+    remarks = []
+    for same in distinct(answers.values()):
+        texts = distinct(text for text in answers if answers[text] == same)
+        if others := [text for text in texts if normalise(text) != normalise(same)]:
+            remarks.append(f"in {column.name!r}, {listing(others)} is read as {same!r}")
+    return remarks
 
 
-def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, list[Profile]]:
-    """All but the features. Also gives the label, and the columns that identify nobody."""
+def survey_rows(tables: Tables) -> tuple[Survey, list[Profile]]:
+    """Survey the outcome, patients and identifiers. Also return the other columns' profiles."""
+    patient = tables.choice.patient
     columns = [tables.census.profile(name) for name in tables.others]
     found = {c: who for c in columns if (who := who_is_in(c)) and not guess_dates(c)}
     for column in found:  # a spreadsheet's serial numbers for dates look like identifiers
@@ -183,10 +169,12 @@ def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, l
         chosen = columns[tables.others.index(name)]
     sites = len(tables.sites)
     people = list(map(len, chosen.values_by_file[:sites])) if chosen else tables.rows[:sites]
-    tables.count_people_by(chosen.name if chosen else None, people)
-    label = tables.outcomes[0]
-    is_classes = TASKS[tables.task].has_classes
-    survey = _survey_labels(tables, label) if is_classes else _survey_outcome(tables)
+    tables.rule = CellRule.for_study(tables.choice.min_cell, sum(people))
+    if chosen:
+        tables.people = People(tables.files, sites, [*tables.labels, *tables.others], chosen.name)
+    has_classes = TASKS[tables.choice.task].has_classes
+    survey = _survey_labels(tables) if has_classes else _survey_outcome(tables)
+    survey.encoding = tables.choice.encoding
     for name, markers in survey.task_keys.get("label_missing", {}).items():
         survey.remarks.append(f"in {name!r}, {listing(markers)} means that there is no outcome")
     if tables.rule != CellRule(tables.choice.min_cell):
@@ -208,12 +196,13 @@ def survey_rows(tables: Tables, patient: str | None) -> tuple[Survey, Profile, l
     for column, who in found.items():
         if column is not chosen:
             survey.remarks.append(f"{column.name!r} is left out: {_WHY_LEFT_OUT[who]}")
-    return survey, label, [c for c in columns if c not in found and c is not chosen]
+    return survey, [c for c in columns if c not in found and c is not chosen]
 
 
-def _survey_labels(tables: Tables, label: Profile) -> Survey:
-    sites, name, choice = len(tables.sites), repr(label.name), tables.choice
-    values, missing = outcome_values(label, sites, is_amount=False)
+def _survey_labels(tables: Tables) -> Survey:
+    label, sites, choice = tables.outcomes[0], len(tables.sites), tables.choice
+    name = repr(label.name)
+    values, missing = outcomes.outcome_values(label, sites, is_amount=False)
     classes = classes_of(values, f"the column {name}", category_key)
     ordered, remarks = event_last(classes, name, choice)
     is_one_against_rest = len(ordered) < len(classes)
@@ -231,8 +220,7 @@ def _survey_labels(tables: Tables, label: Profile) -> Survey:
         Counter({t: n for t, n in seen.items() if t in label.present and normalise(t) not in gaps})
         for seen in label.by_file
     ]
-    survey = Survey([], classes, label=label.name, encoding=tables.encoding)
-    survey.remarks += remarks + merged
+    survey = Survey([], classes, label=label.name, remarks=remarks + merged)
     _count_labelled(survey, tables, [own.total() for own in given])
     if missing:
         survey.task_keys["label_missing"] = {label.name: missing}
@@ -240,7 +228,7 @@ def _survey_labels(tables: Tables, label: Profile) -> Survey:
     survey.rarest_share = rarest(at_sites) if len(classes) > 2 else None
     if len(classes) == 2:
         events = sum(n for t, n in at_sites.items() if category_key(t) == category_key(classes[1]))
-        survey.task_keys["prevalence"] = rounded_share(events / at_sites.total())
+        survey.task_keys["prevalence"] = outcomes.rounded_share(events / at_sites.total())
     elif len(classes) > _MANY_CLASSES and not label.words:
         survey.remarks.append(
             f"{label.name!r} is taken as {len(classes)} classes; if it is an amount, give "
@@ -252,16 +240,15 @@ def _survey_labels(tables: Tables, label: Profile) -> Survey:
 def _survey_outcome(tables: Tables) -> Survey:
     """For any task but classification."""
     sites, columns = len(tables.sites), tables.outcomes
-    survey = Survey([], [], encoding=tables.encoding)
-    keys = label_keys(tables.task, columns, sites, tables.choice)
+    keys = outcomes.label_keys(columns, sites, tables.choice)
     if "time" in keys:
-        hide_rare_events(keys, tables.people.of(columns[0]), tables.rule)
-    survey.task_keys = {"task": tables.task} | keys
-    known = [labels_in(file, survey.outline) for file in tables.files]
+        outcomes.hide_rare_events(keys, tables.people.of(columns[0]), tables.rule)
+    survey = Survey([], [], task_keys={"task": tables.choice.task} | keys)
+    known = [outcomes.labels_in(file, survey.outline) for file in tables.files]
     _count_labelled(survey, tables, list(map(len, known)))
     gaps = set(map(normalise, survey.outline.missing_in_label(columns[-1].name)))
     amounts = tables.people.of(columns[-1]).extremes(lambda t: _exact(t, gaps), sites_only=True)
-    measure(survey, known[:sites], tables.rule, amounts)
+    outcomes.measure(survey, known[:sites], tables.rule, amounts)
     return survey
 
 
@@ -318,8 +305,7 @@ def _could_be_id(column: Profile) -> bool:
 def _guess(column: Profile, holders: Holders) -> Guess:
     for text, complaint in cells.UNREADABLE.items():
         if text in column.present:
-            verdict = Guess.left_out if text == cells.NESTED else Guess.unreadable
-            return verdict(column.name, f"a cell {complaint}")
+            return Guess.left_out(column.name, f"a cell {complaint}", is_fault=text != cells.NESTED)
     if len(column.numbers) < 2 and len({*map(category_key, column.present)}) < 2:
         return Guess.left_out(column.name, "it has one value, or none")
     return guess_dates(column) or guess_kind(column, holders)

@@ -69,9 +69,7 @@ def find_header(sample: Sequence[Line], reading: Reading) -> tuple[tuple[int, in
     if not rows:
         return (0, 0), 0, []
     names = set(map(normalise, reading.names))
-    held = {
-        line: len(names.intersection(map(normalise, row))) if names else 0 for line, row in rows
-    }
+    held = {n: len(names.intersection(map(normalise, row))) if names else 0 for n, row in rows}
     table = _without_comments(rows)
     widths = Counter(len(row) for _, row in table)
     usual = max(widths, key=lambda width: (widths[width], width))
@@ -92,7 +90,7 @@ def find_header(sample: Sequence[Line], reading: Reading) -> tuple[tuple[int, in
 
 def _without_comments(rows: Sequence[Line]) -> Sequence[Line]:
     """Drop the lines above the header that begin with `#`. The header itself may begin so too."""
-    plain = next((n for n, (_, row) in enumerate(rows) if _is_first_plain(rows, n, row)), None)
+    plain = next((place for place in range(len(rows)) if _is_plain(rows, place)), None)
     if not plain:
         return rows
     first, others = rows[plain][1], [row for _, row in rows[plain + 1 :]]
@@ -102,7 +100,8 @@ def _without_comments(rows: Sequence[Line]) -> Sequence[Line]:
     return rows[plain - is_data :]
 
 
-def _is_first_plain(rows: Sequence[Line], place: int, row: Sequence[str]) -> bool:
-    """Whether the row is no comment, nor a title that stands above comments."""
+def _is_plain(rows: Sequence[Line], place: int) -> bool:
+    """Return whether a row is neither a comment nor a title that stands above comments."""
+    row = rows[place][1]
     is_title = sum(map(bool, row)) == 1 and any(is_comment(r) for _, r in rows[place : place + 3])
     return not is_comment(row) and not is_title

@@ -17,7 +17,8 @@ from secure_fed.errors import InputError
 
 _HARMLESS = 2**28  # bytes, unpacked
 _BYTES_OF_A_CELL = 8  # at the least, once it is read
-_DELTA_ROWS = 64  # each of them may be as long as a whole page
+_DICTIONARIES = {"PLAIN_DICTIONARY", "RLE_DICTIONARY"}
+_DELTA_ROWS = 64  # rows in a batch of delta-encoded text, each of which may be a whole page long
 
 
 class Parquet(Columnar):
@@ -72,9 +73,7 @@ class Parquet(Columnar):
             encodings = {encoding for part in parts for encoding in part.encodings}
             if "DELTA_BYTE_ARRAY" in encodings:
                 size = min(size, _DELTA_ROWS)
-            elif column.physical_type == "BYTE_ARRAY" and "RLE_DICTIONARY" in {
-                encoding.replace("PLAIN_", "RLE_") for encoding in encodings
-            }:
+            elif column.physical_type == "BYTE_ARRAY" and encodings & _DICTIONARIES:
                 coded.append(name)
         refuse_expansion(self.path, max(unpacked, rows), _HARMLESS, 500)
         return coded, size
@@ -97,9 +96,8 @@ def _texts(array: Any) -> Sequence[str]:
         array = array.cast(pyarrow.time64("us"), safe=False)
     elif types.is_decimal(array.type):  # 0.0000001, and not 1E-7
         return ["" if value is None else f"{value:f}" for value in array.to_pylist()]
-    return [_decoded(v) if isinstance(v, bytes) else text_of(v) for v in array.to_pylist()]
-
-
-def _decoded(value: bytes) -> str:
-    """Impala and older Spark store text as bytes. Other bytes, as of a hash, stay distinct."""
-    return value.decode(errors="backslashreplace")
+    # Impala and older Spark store text as bytes. Other bytes, such as hashes, stay distinct.
+    values = array.to_pylist()
+    return [
+        v.decode(errors="backslashreplace") if isinstance(v, bytes) else text_of(v) for v in values
+    ]

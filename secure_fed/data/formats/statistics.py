@@ -35,7 +35,7 @@ class StatisticsFile(Columnar):
         is_old_stata = suffix == ".dta" and not reading.as_stored and _is_before_stata_14(path)
         if suffix == ".xpt" or is_old_stata:  # the other formats state their own encoding
             self._options["encoding"] = reading.encoding
-        if suffix == ".xpt" and path.stat().st_size % _XPORT_RECORD:  # it does not count its rows
+        if suffix == ".xpt" and path.stat().st_size % _XPORT_RECORD:  # it stores no row count
             raise InputError(f"{path} is cut short, or is no SAS transport file; copy it again")
         _, about = self._read(self._reader, path, metadataonly=True, **self._options)
         self._rows: int | None = about.number_rows
@@ -55,10 +55,8 @@ class StatisticsFile(Columnar):
             with warnings.catch_warnings(action="ignore"):
                 return reader(str(path), output_format="dict", **options)
         except (*_DAMAGE, LookupError, TypeError, MemoryError) as error:
-            is_text = isinstance(error, UnicodeError) or re.search(
-                "encod|charac|byte seq", str(error)
-            )
-            if is_text and "encoding" in options:
+            is_text = re.search("encod|charac|byte seq", str(error))
+            if (is_text or isinstance(error, UnicodeError)) and "encoding" in options:
                 raise InputError(
                     f"{path} does not say how its text is encoded, and it is not "
                     f"{options['encoding']}; name the encoding, such as cp1252, in data.encoding "
@@ -92,15 +90,14 @@ class StatisticsFile(Columnar):
 
     def _texts(self, name: str, values: Sequence[Any]) -> Sequence[str]:
         single = self._types.get(name) == "float"  # Stata's usual type: 0.1 must stay 0.1
-        if shown := self._shown.get(name):
-            return [
-                "" if v != v else shown(v) if isinstance(v, int | float) else text_of(v)
-                for v in values
-            ]
-        return [
-            "" if v != v else str(np.float32(v)) if single and isinstance(v, float) else text_of(v)
-            for v in values
-        ]
+        shown = self._shown.get(name)
+
+        def text(value: Any) -> str:
+            if shown and isinstance(value, int | float):
+                return shown(value)
+            return str(np.float32(value)) if single and isinstance(value, float) else text_of(value)
+
+        return ["" if value != value else text(value) for value in values]
 
 
 def _is_before_stata_14(path: Path) -> bool:
