@@ -1,1 +1,1 @@
-"""Readers: from a file on one party's disk to the tensors that the study describes."""
+"""Readers that turn a file on one party's disk into the tensors that the study describes."""

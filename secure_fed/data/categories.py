@@ -7,17 +7,17 @@ from secure_fed.data import cells, markers, synonyms
 from secure_fed.study.keys.spelling import category_key, host_of, is_catch_all, normalise
 
 MISSING, UNKNOWN = -1, -2
-SHORT_CODE = 2  # with so few digits, `01` and `1` are one code unless the study lists both
+SHORT_CODE = 2  # up to this many digits, `01` and `1` are one code unless the study lists both
 _TYPESET = str.maketrans("‘’“”‐–—−", "''\"\"----")
 
 
 def typed(text: str) -> str:
-    """Without the quotes and dashes that a word processor puts in."""
+    """Return the text with plain quotes and dashes in place of a word processor's."""
     return text.translate(_TYPESET)
 
 
 class Categories:
-    """One column's categories. A cell's place among them follows from that cell alone.
+    """Matches cells with one column's categories. The match depends on that cell alone.
 
     Args:
         column: The column's name.
@@ -66,7 +66,7 @@ class Categories:
         return {normalise(k): n for k, n in self._places.items() if copies[normalise(k)] == 1}
 
     def place(self, text: str) -> int:
-        """The cell's place among the categories, or MISSING, or UNKNOWN."""
+        """Return the cell's index among the categories, or `MISSING` or `UNKNOWN`."""
         key, plain = self._key(text), normalise(text)
         if (found := self._as_listed(key, plain)) is not None:
             return found
@@ -80,7 +80,7 @@ class Categories:
         return self._places.get(self._words.get(plain, key), self._typed.get(typed(key)))
 
     def doubt(self, texts: Collection[str]) -> tuple[str, str] | None:
-        """A cell that these cells together show to be misread, and what is wrong with it."""
+        """Return a cell that the others show to be misread, with the complaint, or None."""
         keys = {self._key(text): text for text in texts}
         unlisted = {k: t for k, t in keys.items() if self._as_listed(k, normalise(t)) is None}
         for key, text in unlisted.items():

@@ -1,4 +1,4 @@
-"""What the text in one cell of a table means."""
+"""Parse the text of one cell: numbers, percentages, limits and markers for a missing value."""
 
 import math
 import re
@@ -8,10 +8,10 @@ from enum import IntEnum
 
 from secure_fed.study.keys.spelling import normalise
 
-# The usual markers. Among categories some may be real values, which `markers.py` tells apart.
+# The usual markers for a missing value. `markers.py` decides when one is a real category.
 MISSING = frozenset({"", "?", "na", "n/a", "#n/a", "<na>", "nan", "null", "-", ".", "missing"})
 
-# What stands in for a cell that has no value to give, and what is said if its column is used.
+# Placeholders for cells that cannot be read, and the complaint if such a cell's column is used.
 UNCALCULATED, NESTED = "=(formula)", "[(list)]"
 UNREADABLE = {
     UNCALCULATED: "has no stored value; open the workbook in Excel or LibreOffice, and save it",
@@ -38,7 +38,7 @@ _LONGEST = 400  # characters in a number
 
 
 class Censoring(IntEnum):
-    """Where the true value lies, from the one that is written."""
+    """Whether the true value lies below, at or above the one that is written."""
 
     BELOW = -1
     EXACT = 0
@@ -46,7 +46,7 @@ class Censoring(IntEnum):
 
 
 def number(cell: str) -> float | None:
-    """The cell's value, with a point or a comma as its decimal mark; None if it is no number."""
+    """Return the cell's number, with a point or a comma as its decimal mark, or None."""
     text = cell.strip() if cell.isascii() else normalise(cell).replace("−", "-")
     if len(text) > _LONGEST or not _NUMBER.fullmatch(text):
         return None
@@ -59,7 +59,7 @@ def is_percentage(cell: str) -> bool:
 
 
 def exact(cell: str) -> float | None:
-    """A number, a percentage as it is shown (45 for `45%`), or a duration in hours; else None."""
+    """Return a cell's number, its percentage (45 for `45%`) or its duration in hours, or None."""
     if (value := number(cell)) is not None:
         return value
     if is_percentage(cell):
@@ -72,12 +72,12 @@ def exact(cell: str) -> float | None:
 
 
 def hundredth(value: float) -> float:
-    """0.07 for 7, to the last digit."""
+    """Divide by 100 in decimal, so that 7 gives exactly the float 0.07."""
     return float(Decimal(repr(value)).scaleb(-2))
 
 
 def amount(cell: str) -> tuple[float, Censoring] | None:
-    """An `exact` value, or the limit in a censored one such as `<5` or `90+`; else None."""
+    """Return an `exact` value, or the limit of one such as `<5` or `90+`, with its censoring."""
     if (value := exact(cell)) is not None:
         return value, Censoring.EXACT
     text = normalise(cell) if len(cell) <= _LONGEST else ""
@@ -88,29 +88,30 @@ def amount(cell: str) -> tuple[float, Censoring] | None:
 
 
 def is_ambiguous(cell: str) -> bool:
-    """`1,234` and `1.234` are about one, or over a thousand. Only other cells can tell."""
+    """Return whether a mark may be a decimal mark or a thousands separator, as in `1,234`."""
     return _GROUPED.search(cell) is not None
 
 
 def is_grouped(cell: str) -> bool:
-    """As `6,942.6`, `6.942,6` and `1 250 000` are."""
+    """Return whether the digits are grouped, as in `6,942.6`, `6.942,6` and `1 250 000`."""
     return re.fullmatch(r"[+-]?\d{1,3}([.,\s'’]\d{3})+([.,]\d*)?", cell.strip()) is not None
 
 
 def shows_decimal_mark(mark: str, cells: Iterable[str]) -> bool:
-    """Whether some number has this mark, a point or a comma, where it cannot group thousands."""
+    """Return whether some number has this mark where it cannot be a thousands separator."""
     return any(mark in c and not is_ambiguous(c) and amount(c) is not None for c in cells)
 
 
 def is_missing(cell: str) -> bool:
+    """Return whether the cell is blank, or is one of the usual markers such as `NA`."""
     return normalise(cell) in MISSING
 
 
 def is_gap_word(cell: str) -> bool:
-    """Such as `not done`, or Stata's `.a`. Among numbers, it means that there is none."""
+    """Return whether the cell says that there is no value, as `not done` and Stata's `.a` do."""
     return _GAP_WORD.fullmatch(normalise(cell)) is not None
 
 
 def looks_like_missing_code(value: float) -> bool:
-    """Such as -9, 99, 998, -9999 and 8888. Whether it is one depends on its column."""
+    """Return whether a number is a customary missing code, such as -9, 99, 998 or 8888."""
     return _MISSING_CODE.fullmatch(f"{value:.12g}") is not None

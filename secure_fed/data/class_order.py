@@ -1,4 +1,4 @@
-"""A Dataset that numbers its own classes, as `ImageFolder` does by the alphabet."""
+"""Match a Dataset's own class numbers, such as `ImageFolder`'s, with the study's classes."""
 
 import logging
 from bisect import bisect_right
@@ -18,7 +18,7 @@ log = logging.getLogger("secure_fed")
 
 
 class ClassOrders:
-    """Those of a Dataset, and of each one within a `Subset` or a `ConcatDataset`."""
+    """The class names of a Dataset, and of each Dataset within a `Subset` or `ConcatDataset`."""
 
     def __init__(self, dataset: Any, where: str, classes: Sequence[str], *, required: bool) -> None:
         self._dataset, self._where, self._required = dataset, where, required
@@ -26,7 +26,7 @@ class ClassOrders:
         self._found: dict[int, Names] = {}
 
     def named(self, item: int, label: Any) -> Any:
-        """The name that this item's Dataset has for its label, or else the label as it is."""
+        """Return the name that this item's Dataset has for its label, or else the label itself."""
         if not isinstance(label, int):
             return label
         owner = _owner(self._dataset, item)
@@ -35,7 +35,7 @@ class ClassOrders:
         return self._found[id(owner)].get(label, label)
 
     def _names(self, dataset: Any) -> Names:
-        """Empty where the numbers are places in the study's classes."""
+        """Return the names by number, or none if the numbers already index the study's classes."""
         own = _own_names(dataset)
         if not own:
             self._warn_of_wrapped(dataset)
@@ -60,12 +60,12 @@ class ClassOrders:
         return all(self._keys[n : n + 1] == [normalise(name)] for n, name in own.items())
 
     def _fits(self, own: Mapping[int, str]) -> bool:
-        """Whether it has as many classes, and each name that the study has is in its place."""
+        """Return whether the Dataset has as many classes, and each shared name at its own index."""
         shared = {n: name for n, name in own.items() if normalise(name) in self._keys}
         return len(own) == len(self._keys) and self._agrees(shared)
 
     def _warn_of_wrapped(self, dataset: Any) -> None:
-        """A user's wrapper may pass the numbers on, or may have changed them."""
+        """Warn if a user's wrapper holds a Dataset whose classes are in another order."""
         for inner in getattr(dataset, "__dict__", {}).values():
             if not isinstance(inner, Dataset):
                 continue
@@ -102,7 +102,7 @@ def _own_names(dataset: Any) -> dict[int, str]:
 
 
 def _renumbers(dataset: Any) -> bool:
-    """Whether a `target_transform` or a subclass already changes a folder's number."""
+    """Return whether a `target_transform` or a subclass already changes a folder's number."""
     if not isinstance(dataset, DatasetFolder):
         return False
     one_of_each = {number: place for place, number in enumerate(dataset.targets)}

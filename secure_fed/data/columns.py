@@ -1,4 +1,4 @@
-"""What a table's columns hold, in their own units, by the study's account of each.
+"""Read a table's columns in their own units, as the study declares them.
 
 Nothing is scaled or clipped here. `features.py` does that for a network.
 """
@@ -50,7 +50,7 @@ class Amounts:
         return (self.values < self.low - slack) | (self.values > self.high + slack)
 
     def stray_code(self) -> float | None:
-        """A value such as -9999 that can only be a code for missing, so far is it from all else."""
+        """Return a value, such as -9999, so far from all others that it must mean missing."""
         span, values = self.high - self.low, np.unique(self.values[self.out_of_range])
         is_code = np.array(list(map(cells.looks_like_missing_code, values)), bool)
         for sign, end in ((1, self.high), (-1, self.low)):
@@ -62,6 +62,7 @@ class Amounts:
         return None
 
     def tally(self) -> ColumnCounts:
+        """Count the cells that are missing, censored or out of range."""
         outside, span = self.values[self.out_of_range], self.high - self.low
         distinct, counts = np.unique(outside, return_counts=True)
         beyond = np.maximum(self.low - distinct, distinct - self.high)
@@ -79,7 +80,7 @@ class Amounts:
 
 @dataclass(frozen=True)
 class Levels:
-    """A column of categories: each cell's place among the study's `count`, MISSING or UNKNOWN.
+    """A column of categories. Each of its `codes` is an index below `count`, MISSING or UNKNOWN.
 
     `merged` counts the cells that the study does not list, and that its catch-all took.
     """
@@ -89,12 +90,13 @@ class Levels:
     merged: int = 0
 
     def tally(self) -> ColumnCounts:
+        """Count the cells that are missing, unknown or merged into the catch-all."""
         missing, unknown = (int((self.codes == code).sum()) for code in (MISSING, UNKNOWN))
         return ColumnCounts(missing, unknown, merged=self.merged)
 
 
 class ColumnReader:
-    """Interprets a file's chunks, each distinct spelling once. A bad cell is an `InputError`.
+    """Parses a file's columns, each distinct spelling once. A bad cell raises `InputError`.
 
     Args:
         file: The table.
@@ -110,6 +112,7 @@ class ColumnReader:
         self._date_orders: dict[str, set[str]] = {}
 
     def column(self, chunk: Chunk, name: str, column: Column) -> Amounts | Levels:
+        """Read a column as numbers, dates or categories, as the study declares it."""
         if column.categories is None:
             amounts = self.amounts(chunk, name, column)
             if self._refuses_unlisted and column.range and (code := amounts.stray_code()):
@@ -136,7 +139,7 @@ class ColumnReader:
         return found
 
     def amounts(self, chunk: Chunk, name: str, column: Column, key: str = "") -> Amounts:
-        """For a column with `range` or `dates`. `key` is where the study lists its markers."""
+        """Read numbers or dates. `key` names the list of missing markers, for error messages."""
         texts, places = self._spellings(chunk, name)
         missing = self._missing(name, column.missing)
         values, censored = np.empty(len(texts)), np.zeros(len(texts), np.int8)
@@ -166,7 +169,7 @@ class ColumnReader:
     def levels(
         self, chunk: Chunk, name: str, categories: Sequence[str], missing: Sequence[str]
     ) -> Levels:
-        """The study may list a labelled column's words, or its codes."""
+        """Read categories. The study may list a labelled column's words, or its codes."""
         texts, places = self._spellings(chunk, name)
         labels = self._file.value_labels(name)
         listed = Categories(name, categories, missing, labels, as_stored=self._as_stored)
@@ -182,7 +185,7 @@ class ColumnReader:
     def labels(
         self, chunk: Chunk, name: str, classes: Sequence[str], missing: Sequence[str]
     ) -> NDArray[np.int64]:
-        """Each row's place in `classes`, or UNLABELLED if it has none."""
+        """Return each row's index in `classes`, or `UNLABELLED` if its label is missing."""
         codes = self.levels(chunk, name, classes, missing).codes
         if catch_all() in classes:  # it takes other outcomes, but not typos or missing values
             rows = np.flatnonzero(codes == classes.index(catch_all())).tolist()
@@ -197,11 +200,12 @@ class ColumnReader:
         return np.where(codes == MISSING, UNLABELLED, codes)
 
     def patients(self, chunk: Chunk, name: str) -> Tensor:
+        """Return a number for each row's patient. A row without a patient is an error."""
         self._refuse_unreadable(chunk, name, ids := chunk[name])
         return patient_numbers(ids, lambda row: self._file.error(chunk, name, ids[row], NO_PATIENT))
 
     def _spellings(self, chunk: Chunk, name: str) -> tuple[list[str], NDArray[np.intp]]:
-        """The distinct cells, and each row's place among them."""
+        """Return the distinct cells, and each row's index among them."""
         column, places = chunk[name], defaultdict[str, int](count().__next__)
         found = np.fromiter(map(places.__getitem__, column), np.intp, len(column))
         self._refuse_unreadable(chunk, name, places)
@@ -213,7 +217,7 @@ class ColumnReader:
                 raise self._file.error(chunk, name, text, complaint)
 
     def _missing(self, name: str, markers: Iterable[str]) -> frozenset[str]:
-        """Normalised. A code is missing too if its value label is."""
+        """Return the normalised missing markers, and the codes whose value labels are such."""
         missing = cells.MISSING | set(map(normalise, markers))
         labels = self._file.value_labels(name)
         return missing | {code for code, word in labels.items() if normalise(word) in missing}
@@ -221,7 +225,7 @@ class ColumnReader:
     def _worded(
         self, chunk: Chunk, name: str, text: str, column: Column, key: str
     ) -> tuple[float, cells.Censoring]:
-        """The value of a cell that is more than digits: `<5`, `45%`, `36:00:00` or `TRUE`."""
+        """Return the value of a cell that is not just digits: `<5`, `45%`, `36:00:00`, `TRUE`."""
         if found := cells.amount(text):
             if cells.is_percentage(text) and column.fraction:
                 return cells.hundredth(found[0]), found[1]
@@ -257,7 +261,7 @@ class ColumnReader:
 
 
 def _is_slip(text: str, classes: Sequence[str]) -> bool:
-    """Whether an unlisted label is a listed one with stray marks, or says that there is none."""
+    """Return whether an unlisted label is a class with stray punctuation, or a missing marker."""
     if (value := cells.number(text)) is not None:
         return abs(value) > 98 and cells.looks_like_missing_code(value)
     letters, *listed = (re.sub(r"[\W_]", "", normalise(each)) for each in (text, *classes))

@@ -1,4 +1,4 @@
-"""About how many rows a file has, for an estimate of the time left."""
+"""Estimate a file's number of rows, for the progress display."""
 
 from functools import partial
 from pathlib import Path
@@ -11,7 +11,7 @@ from secure_fed.study.keys.data_keys import Data
 
 
 def rows_in(path: Path, data: Data) -> int | None:
-    """Those that would be predicted. None if counting would cost as much as reading them."""
+    """Return about how many rows `predict` will read, or None if counting them is too slow."""
     if data.reader:
         return None
     if kind_of(path) == "images":

@@ -1,4 +1,4 @@
-"""A user's `torch.utils.data.Dataset`, read once, in order."""
+"""Read a user's `torch.utils.data.Dataset` once, in order."""
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import chain, islice
@@ -29,14 +29,14 @@ _ITEMS_AT_A_TIME = 64
 
 
 class Benchmark(TensorDataset):
-    """All the rows of a published file, of which papers use at most `most`."""
+    """All the rows of a published benchmark's file, of which papers use at most `most`."""
 
     def __init__(self, x: Tensor, y: Tensor, most: int) -> None:
         super().__init__(x, y)
         self._most = most
 
     def usual_subset(self) -> TensorDataset:
-        """Not for DP: one more row in the file would change which others are chosen."""
+        """Return a fixed random subset. Never use it under DP: one more row changes the choice."""
         kept = np.sort(np.random.default_rng(0).permutation(len(self))[: self._most])
         return TensorDataset(*(values[kept] for values in self.tensors))
 
@@ -44,10 +44,10 @@ class Benchmark(TensorDataset):
 def read_dataset(
     dataset: Any, where: str, data: Data, labels: Labels, *, is_site: bool = True
 ) -> Iterator[Rows]:
-    """An item is `x`, `(x, label)` or a dictionary of them.
+    """Yield a Dataset's items as rows. An item is `x`, `(x, label)` or a dictionary of them.
 
-    A label is a class's name or its place: in the Dataset's own `classes` if it has the study's
-    there, and otherwise in `data.classes`. For other tasks it is numbers, as `Rows.y` has them.
+    A label is a class's name or number. A number indexes the Dataset's own `classes` if those are
+    the study's, and otherwise `data.classes`. Other tasks' labels are laid out as in `Rows.y`.
     """
     if isinstance(dataset, DataLoader):
         raise InputError(f"{where} is a DataLoader, but sites batch their rows; give its dataset")
@@ -96,7 +96,7 @@ def _patient_of(item: Any, at: str, key: str) -> Tensor:
 
 
 def _input(given: Any, at: str, data: Data, shading: Shading) -> Tensor:
-    """One row, as the study's kind of data has it."""
+    """Return one item's input as the tensor or the image that the study describes."""
     try:
         if not isinstance(given, Image.Image):
             x = _tensor(given, at)

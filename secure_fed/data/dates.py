@@ -1,4 +1,4 @@
-"""Dates in their usual spellings, as day numbers. The time of day is ignored."""
+"""Parse dates in their usual spellings into day numbers. The time of day is ignored."""
 
 import re
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ _FORMATS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 
 
 def readings(cell: str) -> dict[str, int]:
-    """Each way to read the cell, under `day first`, `month first` or, if no order applies, ``."""
+    """Return each day that the cell may mean, keyed by `day first`, `month first` or ""."""
     text, found = _TIME.sub("", cell.strip()[:60]), {}
     if match := _NUMERIC.fullmatch(text):
         first, second, year = (int(match[group]) for group in (1, 3, 4))
@@ -33,10 +33,10 @@ def readings(cell: str) -> dict[str, int]:
 
 
 def orders_shown(cells: Iterable[str]) -> set[str]:
-    """The orders that some cell proves: 25/12/2020 can only be day first."""
+    """Return the orders that some cell proves: 25/12/2020 can only be day first."""
     return {order for cell in cells if len(ways := readings(cell)) == 1 for order in ways} - {""}
 
 
 def has_short_year(cell: str) -> bool:
-    """`2/25/20` leaves the century open, and often the order too."""
+    """Return whether the cell is a date with a two-digit year, such as `2/25/20`."""
     return _SHORT_YEAR.fullmatch(_TIME.sub("", cell.strip()[:60])) is not None

@@ -15,7 +15,7 @@ _NAMES = {",": "comma", ".": "point"}
 
 
 class DecimalMarks:
-    """Checks one file's numbers. `numbers` names the columns that hold them."""
+    """Checks the decimal marks in one file. `numbers` names its numeric columns."""
 
     def __init__(self, file: TableFile, numbers: Collection[str]) -> None:
         self._file, self._numbers = file, list(numbers)
@@ -24,7 +24,7 @@ class DecimalMarks:
     def check(
         self, chunk: Chunk, name: str, values: Mapping[str, float], span: Sequence[float] | None
     ) -> None:
-        """`values` has the column's distinct numbers by their text, and `span` is its range."""
+        """Raise if a mark is ambiguous. `values` maps cells to numbers; `span` is their range."""
         for mark in ",." if self._file.separator else ",":
             marked = [text for text in values if mark in text]
             if not marked or mark == self._stated:
@@ -48,7 +48,7 @@ class DecimalMarks:
                 raise self._file.error(chunk, name, marked[0], complaint)
 
     def _nearest_mark(self, chunk: Chunk, name: str) -> str | None:
-        """The decimal mark that this column shows or, failing that, the other numbers."""
+        """Return the decimal mark that this column shows or, failing that, another numeric one."""
         for names in ([name], self._numbers):
             for mark in ".,":
                 if any(cells.shows_decimal_mark(mark, chunk[other]) for other in names):
@@ -56,7 +56,7 @@ class DecimalMarks:
         return None
 
     def _mark_elsewhere(self, doubtful: str) -> str:
-        """Among commas as separators, a cell such as "1,2" is too little to doubt a point."""
+        """Return the file's decimal mark. In a comma-separated file, a point is never doubted."""
         if doubtful == "." and self._file.separator == ",":
             return "."
         return "," if self._has_decimal_commas else "."
@@ -68,7 +68,7 @@ class DecimalMarks:
 
 
 def fit_as_thousands(mark: str, values: Mapping[str, float], span: Sequence[float] | None) -> bool:
-    """Whether the marked numbers fit the others, or the range, far better a thousand times over."""
+    """Return whether the marked numbers fit the others, or the range, far better as thousands."""
     marked = [abs(value) for text, value in values.items() if mark in text]
     others = [abs(value) for text, value in values.items() if mark not in text and value]
     usual = median(others) if others else max(map(abs, span or [0]))

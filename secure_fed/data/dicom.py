@@ -1,4 +1,4 @@
-"""Read a DICOM file's one frame. Only pixels come out: no tag does, even in an error."""
+"""Read a DICOM file's one frame. No tag's value is returned, or quoted in an error."""
 
 import warnings
 import zlib
@@ -42,13 +42,13 @@ _DECODERS = (  # for the kinds of compression that Pillow cannot decode
 
 
 def shape_of(path: Path) -> tuple[int, int, int]:
-    """Channels, height and width, from the header alone."""
+    """Return the channels, height and width, from the header alone."""
     with _open(path, header_only=True) as file:
         return 1 if file.PhotometricInterpretation in _GREY else 3, file.Rows, file.Columns
 
 
 def read_dicom(path: Path, *, rescale_is_unit: bool = False) -> Pixels:
-    """Raises `ImageError` if the file is not one frame that can be decoded."""
+    """Return a DICOM file's pixels. Raise `ImageError` unless it is one decodable frame."""
     with _open(path, header_only=False) as file:
         return displayed(_decoded(file), file, rescale_is_unit=rescale_is_unit)
 
@@ -74,7 +74,7 @@ def _open(path: Path, *, header_only: bool) -> Iterator[pydicom.Dataset]:
 
 
 def _stream(path: Path) -> BinaryIO:
-    """pydicom reads a file that lacks both its preamble and its mark, but not the first alone."""
+    """Open the file, adding the preamble that pydicom needs if the file begins with `DICM`."""
     with path.open("rb") as file:
         start = file.read(132)
     if start.startswith(b"DICM\2\0") and not start.endswith(b"DICM"):
@@ -83,7 +83,7 @@ def _stream(path: Path) -> BinaryIO:
 
 
 def _refuse_expansion(stream: BinaryIO) -> None:
-    """pydicom would inflate a deflated file whole."""
+    """Refuse a deflated file that is too large, before pydicom inflates all of it in memory."""
     read_preamble(stream, force=True)
     meta = read_dataset(stream, False, True, stop_when=lambda tag, *_: tag >> 16 != 2)
     if meta.get("TransferSyntaxUID") != uid.DeflatedExplicitVRLittleEndian:
@@ -105,7 +105,7 @@ def _complete(file: pydicom.Dataset) -> None:
 
 
 def _decoded(file: pydicom.Dataset) -> NDArray[Any]:
-    """The stored values as (1 or 3, height, width), with colour as RGB.
+    """Return the stored values as (1 or 3, height, width), with colour as RGB.
 
     The bits that an uncompressed file does not use for its values are still in place.
     """
@@ -129,7 +129,7 @@ def _decoded(file: pydicom.Dataset) -> NDArray[Any]:
 
 
 def _has_adobe_marker(file: pydicom.Dataset) -> bool:
-    """Pillow turns such a JPEG's colours into RGB, and pydicom would then convert them again."""
+    """Return whether this is a JPEG that Pillow converts to RGB, which pydicom must not repeat."""
     is_jpeg = file.file_meta.TransferSyntaxUID in (uid.JPEGBaseline8Bit, uid.JPEGExtended12Bit)
     if not is_jpeg or (file.SamplesPerPixel, file.BitsStored) != (3, 8):
         return False

@@ -1,4 +1,4 @@
-"""Turn a DICOM file's stored values into those that it means (DICOM PS3.3, C.7.6.3 and C.11).
+"""Turn a DICOM file's stored values into real ones (DICOM PS3.3, C.7.6.3 and C.11).
 
 The file's own window or VOI table is not applied, since the study's window serves all sites.
 """
@@ -100,7 +100,7 @@ def _padding(raw: NDArray[Any], values: NDArray[Any], file: Dataset) -> NDArray[
 
 
 def _holder_of_rescale(file: Dataset) -> Dataset:
-    """An enhanced image keeps its rescale in a functional group."""
+    """Return the dataset that holds the rescale: a functional group, in an enhanced image."""
     for groups in ("PerFrameFunctionalGroupsSequence", "SharedFunctionalGroupsSequence"):
         for group in file.get(groups) or ():
             for found in group.get("PixelValueTransformationSequence") or ():
@@ -111,7 +111,7 @@ def _holder_of_rescale(file: Dataset) -> Dataset:
 
 
 def _has_unit(file: Dataset, rescale: Dataset) -> bool:
-    """A CT's rescale gives Hounsfield units, unless it says otherwise."""
+    """Return whether the rescale gives a physical unit. A CT's gives Hounsfield's by default."""
     if unit := rescale.get("RescaleType"):
         return _is_unit(unit)
     is_ct = file.get("Modality") == "CT" or "CT Image" in UID(file.get("SOPClassUID") or "").name
@@ -119,7 +119,7 @@ def _has_unit(file: Dataset, rescale: Dataset) -> bool:
 
 
 def _is_unit(name: str | None) -> bool:
-    """Whether this is one of the standard's physical units, and not `US`, for unspecified."""
+    """Return whether this is one of the standard's physical units, and not `US` (unspecified)."""
     return name in ("HU", "HU_MOD", "OD", "MGML", "Z_EFF", "ED", "EDW", "PCT")
 
 

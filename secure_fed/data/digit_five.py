@@ -14,7 +14,7 @@ _MOST = {"train": 25_000, "test": 9000}  # the benchmark's sizes; USPS has fewer
 
 
 def read_mat(path: Path, split: str) -> Benchmark:
-    """SVHN has a file for each split, and the others hold both."""
+    """Read one split of a Digit-Five file. SVHN has a file for each split; the others hold both."""
     try:
         file = loadmat(path)
         if "dataset" in file:  # USPS

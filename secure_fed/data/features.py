@@ -1,4 +1,4 @@
-"""A column as a model's inputs, by the study's ranges and categories and by nothing else."""
+"""Turn a column into a model's inputs, using only the study's ranges and categories."""
 
 import numpy as np
 from numpy.typing import NDArray

@@ -25,6 +25,7 @@ class Fingerprint(Struct, frozen=True):
 
     @classmethod
     def of(cls, parts: Sequence["Rows"]) -> "Fingerprint":
+        """Return the fingerprint of all of a party's rows."""
         labels = (label for part in parts for label in part.y.tolist())
         counts = Counter(label if isinstance(label, int) else repr(label) for label in labels)
         in_order = sorted(counts.items(), key=lambda item: (isinstance(item[0], str), item))
@@ -32,7 +33,11 @@ class Fingerprint(Struct, frozen=True):
         return cls(*(hashlib.sha256(text.encode()).hexdigest() for text in texts))
 
     def check(self, before: "Fingerprint | None", source: Path | str, *, from_code: bool) -> None:
-        """Rows `from_code` may be transformed at random, so only their classes must be the same."""
+        """Raise `InputError` if the data differs from what it was `before`.
+
+        Rows that come `from_code` may be augmented at random, so they only cause a warning as long
+        as the class counts are the same.
+        """
         if before in (None, self):
             return
         if from_code and before and before.classes == self.classes:

@@ -1,4 +1,4 @@
-"""What a column's name says of its cells."""
+"""Guess what a column holds from its name."""
 
 import re
 import unicodedata
@@ -48,47 +48,47 @@ _MAY_BE_ZERO = re.compile(
 
 
 def _words(name: str) -> str:
-    """`PatientNo.` and `patient_no` are both `patient no`."""
+    """Split a name into lower-case words: `PatientNo.` and `patient_no` give `patient no`."""
     plain = unicodedata.normalize("NFKD", name[:100].replace("#", " no ").replace("%", " share "))
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"[\u0300-\u036f]", "", plain))
     return " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
 
 
 def names_patient(name: str) -> bool:
-    """As `patient`, `subject_id` and `MRN` do."""
+    """Return whether the name suggests a patient's identifier: `patient`, `subject_id`, `MRN`."""
     return _PATIENT.fullmatch(_words(name)) is not None
 
 
 def names_record(name: str) -> bool:
-    """As `id`, `Record ID` and `case_no` do."""
+    """Return whether the name suggests a record's identifier: `id`, `Record ID`, `case_no`."""
     return _RECORD_NUMBER.fullmatch(_words(name)) is not None
 
 
 def names_identifier(name: str) -> bool:
-    """Of a patient, a record or anything else."""
+    """Return whether the name suggests an identifier of any kind."""
     return names_patient(name) or names_record(name) or _words(name).endswith(" id")
 
 
 def names_personal_detail(name: str) -> bool:
-    """A name, a telephone number or an address, of a patient or of staff."""
+    """Return whether the name suggests the names or contact details of patients or staff."""
     return _PERSONAL.fullmatch(_words(name)) is not None
 
 
 def names_place(name: str) -> bool:
-    """As `region` and `country` do. `NA` is North America there, or Namibia."""
+    """Return whether the name suggests places, among which `NA` is North America or Namibia."""
     return _PLACE.search(_words(name)) is not None
 
 
 def names_code(name: str) -> bool:
-    """As `diagnosis` and `icd9` do."""
+    """Return whether the name suggests clinical codes, as `diagnosis` and `icd9` do."""
     return _CODE.search(_words(name)) is not None
 
 
 def names_vital_measure(name: str) -> bool:
-    """One that is never 0 in a living person, such as a cholesterol or a blood pressure."""
+    """Return whether the name suggests a measure that is never 0 in life, such as cholesterol."""
     return bool(_NEVER_ZERO.search(_words(name))) and not _MAY_BE_ZERO.search(_words(name))
 
 
 def names_amount(name: str) -> bool:
-    """One that may count up, or have seven digits, as a record number does."""
+    """Return whether the name suggests an amount, even if its values look like record numbers."""
     return _AMOUNT.search(_words(name)) is not None

@@ -1,4 +1,4 @@
-"""A party's image files, however they are listed: by folders, or by a table."""
+"""Open and decode a party's image files, whether a folder or a table lists them."""
 
 import re
 import warnings
@@ -18,7 +18,7 @@ _DICOM = (".dcm", ".dicom", ".ima")
 SUFFIXES = _PICTURES + _DICOM
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP")
-_NO_PREAMBLE = re.compile(  # how a DICOM file then begins
+_NO_PREAMBLE = re.compile(  # how a DICOM file without its preamble begins
     rb"DICM\x02\0"  # its mark
     rb"|[\x02\x08]\0.\0([A-Z]{2}|.\0\0\0)"  # an early element of group 2 or 8
     rb"|\0\x08\0.[A-Z]{2}"  # the same, big-endian
@@ -33,25 +33,25 @@ tiff.register_grey_samples()
 
 
 class ImageFiles(ABC):
-    """`names` are the images' paths from `root`. An image is known by its place among them."""
+    """A list of image files. `names` are their paths from `root`, and a `row` indexes `names`."""
 
     root: Path
     names: list[str]
 
     @abstractmethod
     def error(self, row: int, complaint: str) -> CellError:
-        """About one image. Its name may be a patient's, so it counts as data."""
+        """Return an error about one image. Its name may be a patient's, so it counts as data."""
 
     @contextmanager
     def blaming(self, row: int) -> Iterator[Path]:
-        """Gives the image's path, and its name to an `ImageError`."""
+        """Give the image's path, and turn an `ImageError` into an error that names the file."""
         try:
             yield self.root / self.names[row]
         except ImageError as error:
             raise self.error(row, str(error)) from None
 
     def shape(self, row: int) -> tuple[int, int, int]:
-        """Channels, height and width, from the file's header alone."""
+        """Return the channels, height and width, from the file's header alone."""
         with self.blaming(row) as path:
             if _is_dicom(path):
                 from secure_fed.data.dicom import shape_of  # pydicom takes a while to load
@@ -72,7 +72,7 @@ class ImageFiles(ABC):
 
 
 def is_image(path: Path) -> bool:
-    """By its suffix or, since scanners often give none, by how a DICOM file begins."""
+    """Return whether a file has an image's suffix, or begins as a DICOM file does."""
     return path.suffix.lower() in _PICTURES or _is_dicom(path)
 
 

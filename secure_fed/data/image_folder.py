@@ -1,4 +1,4 @@
-"""A folder of images: a folder for each class, or flat if there are no labels.
+"""List a folder of images, which has a folder for each class or, without labels, is flat.
 
 Either may lie within `train/` and `test/`.
 """
@@ -22,9 +22,11 @@ _DEEPEST = 50  # folders within folders
 
 
 class ImageFolder(ImageFiles):
-    """`folders` has, for each image, those that it lies in, below any `train/` or `test/`.
+    """The images in a folder, or in the part of it that holds one split.
 
-    `part` is the one of those that was taken, and `other_parts` are not read.
+    Attributes:
+        folders: For each image, the folders that it lies in, below any `train/` or `test/`.
+        part: The top folder that is read, such as `train`. The `other_parts` are not read.
     """
 
     def __init__(
@@ -52,7 +54,7 @@ class ImageFolder(ImageFiles):
             self.folders = [name.split("/")[1:-1] for name in self.names]
 
     def _parts(self, classes: Collection[str]) -> dict[str, str]:
-        """The top folders by their normalised names, if they are parts and not classes."""
+        """Return the top folders by normalised name, if they are splits and not classes."""
         tops = dict.fromkeys(above[0] if above else "" for above in self.folders)
         names = {normalise(top): top for top in tops}
         parts = names.keys() & {*_TRAIN, *_TEST} - set(map(normalise, classes))
@@ -66,12 +68,12 @@ class ImageFolder(ImageFiles):
         return {}
 
     def labels(self, patient: str | None) -> list[str]:
-        """Each image's first folder that is not its patient's, or else an empty text."""
+        """Return each image's first folder that is not its patient's, or "" if it has none."""
         first = int(patient == "1")
         return [above[first] if len(above) > first else "" for above in self.folders]
 
     def patients(self, level: str) -> list[str]:
-        """Each image's folder at that level, from 1, or else an empty text."""
+        """Return each image's folder at this level, counted from 1, or "" if it has none."""
         if level not in map(str, range(1, _DEEPEST)):
             raise InputError(
                 f"the patient is {level!r}, and {self.root} is a folder; give the level of the "
@@ -96,7 +98,7 @@ class ImageFolder(ImageFiles):
                 self._others.append(Path(entry).relative_to(self.root).as_posix())
 
     def _refuse_unread_images(self) -> None:
-        """Leaving them out would lose patients, and perhaps those of one scanner or class."""
+        """Refuse images in unsupported formats, since skipping them could bias the data."""
         for name in sorted(self._others):
             if name.lower().endswith(_UNREAD_IMAGES):
                 raise CellError(

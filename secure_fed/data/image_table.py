@@ -1,4 +1,4 @@
-"""A table with a row for each image: its path, and perhaps its label and its patient."""
+"""List the images in a table that has a row for each: its path, and perhaps label and patient."""
 
 from os.path import isfile
 
@@ -23,5 +23,5 @@ class ImageTable(ImageFiles):
 
 
 def path_in(cell: str) -> str:
-    """As this system spells it."""
+    """Return the path in a cell, with forward slashes."""
     return cell.strip().replace("\\", "/")

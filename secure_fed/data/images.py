@@ -1,4 +1,4 @@
-"""Images of any size, grey or colour, brought to the study's size and channels."""
+"""Read images of any size, grey or colour, and bring them to the study's size and channels."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +36,7 @@ log = logging.getLogger("secure_fed")
 def read_archive(
     path: Path, data: Data, labels: Labels, split: Split, *, private: bool = False
 ) -> Iterator[Rows]:
-    """An `.npz` file."""
+    """Yield the images of an `.npz` file. With `private`, each is resized by itself."""
     if data.patient:
         raise InputError(
             f"{path} has no patients; give a folder of images or a table of their paths, or "
@@ -67,7 +67,7 @@ def read_archive(
 
 
 def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
-    """Only a site's images must have patients. Others get them if all have one."""
+    """Yield a folder's images. Patients are required for training, and otherwise optional."""
     folder = ImageFolder(path, split, data.classes, labelled=labels == "required")
     if folder.skipped:
         log.warning("%s: %d files are not images, and are left out", path, folder.skipped)
@@ -107,7 +107,7 @@ def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> Tensor:
 
 
 def read_listed(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
-    """The images that a table lists, with its labels, identifiers and patients."""
+    """Yield the images that a table lists, with its labels, identifiers and patients."""
     if data.image is None or (not data.label_columns and labels == "required"):
         raise InputError(
             f"{path} does not match data.kind = 'images'; give an .npz file or a folder, or name "
@@ -135,7 +135,7 @@ def _read_files(files: ImageFiles, data: Data, shading: Shading, found: Records)
 
 
 def conform(images: Tensor, data: Data) -> Tensor:
-    """(N, C, H, W) from 0 to 255, as uint8 of the study's size and channels."""
+    """Convert (N, C, H, W) images from 0 to 255 into uint8 of the study's size and channels."""
     is_large = images[0, 0].numel() > _LARGE
     if images.shape[1] > data.channels:
         strips = images.chunk(16 if is_large else 1, 2)
@@ -147,7 +147,7 @@ def conform(images: Tensor, data: Data) -> Tensor:
 
 
 def class_finder(classes: Sequence[str], *, by_name: bool = False) -> Callable[[str], int]:
-    """Return a function that gives a name's place among the classes, or else `UNLABELLED`.
+    """Return a function that gives a name's index among the classes, or else `UNLABELLED`.
 
     `01` and `1` are one class, unless the study lists both. A class that stands for all others
     takes any name that is not listed, unless `by_name` is set.

@@ -22,7 +22,7 @@ _LARGEST = 1e15  # whole numbers are exact up to here, and sums of squares stay 
 
 
 class LabelReader:
-    """Reads `columns`, which are none if the labels are ignored, or optional and not there."""
+    """Reads a table's labels. `columns` is empty if they are ignored, or optional and absent."""
 
     def __init__(self, file: TableFile, data: Data, labels: Labels) -> None:
         self._file, self._data, self._cells = file, data, ColumnReader(file, data)
@@ -30,7 +30,7 @@ class LabelReader:
         self.columns: Sequence[str] = data.label_columns if labels == "required" or is_there else ()
 
     def read(self, chunk: Chunk) -> Tensor:
-        """A row with no outcome is unlabelled. A cell that is no label raises `InputError`."""
+        """Return the rows' labels, as in `Rows.y`. An invalid cell raises `InputError`."""
         task = task_of(self._data)
         if not self.columns:
             return task.no_labels(len(chunk.lines))

@@ -17,7 +17,7 @@ _NOT_A_CODE = re.compile(r"[IVX]+[ABC]?|[ACGT]{2}|AB")  # stages, genotypes and 
 
 
 def is_surely_a_value(marker: str, others: Collection[str], column: str) -> bool:
-    """Whether the column's other values, or its name, show that this usual marker is real."""
+    """Return whether the column's name or other values show that this marker is a real value."""
     key, keys = normalise(marker), set(map(normalise, others))
     if key == "-" and any(map(_SIGN.fullmatch, keys)):
         return True
@@ -30,7 +30,7 @@ def is_surely_a_value(marker: str, others: Collection[str], column: str) -> bool
 
 
 def may_be_a_value(marker: str, others: Collection[str], column: str) -> bool:
-    """The same, but also where only the data's owner can tell, as for `NA` among short codes."""
+    """Return whether the marker is a real value or might be one, as `NA` might among codes."""
     short = filter(_CODE.fullmatch, others)
     codes = [
         text for text in short if not (_NOT_A_CODE.fullmatch(text) or synonyms.is_answer(text))

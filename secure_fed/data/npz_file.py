@@ -1,4 +1,4 @@
-"""Images and labels in an `.npz` file, as one set or as a train and a test part.
+"""Read images and labels from an `.npz` file, which has one set or a train and a test part.
 
 Images are unpacked a few at a time, and an array's header is checked before its data is read.
 """
@@ -24,7 +24,7 @@ Split = Literal["train", "test"]
 
 MAX_UNPACKED = 16 * 2**30
 _HARMLESS = 2**29  # bytes, unpacked
-_FEW_IMAGES, _BYTES_OF_AN_IMAGE = 2**16, 4  # past so many, each must take so much of the file
+_FEW_IMAGES, _BYTES_OF_AN_IMAGE = 2**16, 4  # more images must take this many bytes each
 _VALUES_AT_A_TIME = 2**22
 _NAMES = (  # of the images and of their labels
     ("x", "y"),
@@ -43,7 +43,7 @@ class _Header(NamedTuple):
 
 
 class ImageArchive:
-    """One part of the file. `shape` is (images, 1 or 3 channels, height, width)."""
+    """One split of an `.npz` file. `shape` is (images, 1 or 3 channels, height, width)."""
 
     def __init__(self, path: Path, split: Split) -> None:
         self.path = path
@@ -80,7 +80,7 @@ class ImageArchive:
 
     @contextmanager
     def _array(self, name: str) -> Iterator[tuple[_Header, IO[bytes]]]:
-        """Its header, and the stream of its data."""
+        """Open an array, and give its checked header and the stream of its data."""
         with self._open() as archive, archive.open(self._members[name]) as file:
             is_v1 = npy.read_magic(file) == (1, 0)
             read_header = npy.read_array_header_1_0 if is_v1 else npy.read_array_header_2_0
@@ -112,7 +112,7 @@ class ImageArchive:
         return tuple(x.shape)
 
     def pieces(self, size: int | None = None) -> Iterator[NDArray[Any]]:
-        """The stored values as (N, C, H, W), so many images at a time."""
+        """Yield the stored values as (N, C, H, W), `size` images at a time."""
         size = size or max(1, _VALUES_AT_A_TIME // math.prod(self.shape[1:]))
         with self._array(self._x) as (header, file):
             count, *each = header.shape
@@ -124,20 +124,21 @@ class ImageArchive:
                     yield _channels_first(whole[start : start + size])
 
     def extremes(self) -> tuple[float, float]:
-        """The least and the greatest pixel of the whole array."""
+        """Return the least and the greatest pixel of the whole array."""
         ends = np.array([(piece.min(), piece.max()) for piece in self.pieces()], np.float64)
         if np.isnan(ends).any():
             raise InputError(f"{self.where} has pixels that are not numbers; fill them in")
         return float(ends.min()), float(ends.max())
 
     def label_array(self) -> NDArray[Any]:
-        """As it is stored."""
+        """Return the labels as they are stored."""
         if not self.has_labels:
             raise InputError(f"{self.path} has no labels; save them as {self.label_name}")
         with self._array(self.label_name) as (header, file):
             return _read(file, header, header.shape)
 
     def labels(self) -> list[str]:
+        """Return each image's one label as text."""
         y, images = self.label_array(), self.shape[0]
         if y.shape not in ((images,), (images, 1)) or y.dtype.kind not in "buifSU":
             raise InputError(
@@ -155,7 +156,7 @@ def _read(file: IO[bytes], header: _Header, shape: Sequence[int]) -> NDArray[Any
 
 
 def _channels_first(x: NDArray[Any]) -> NDArray[Any]:
-    """Alpha is dropped."""
+    """Return the images as (N, C, H, W), without any alpha channel."""
     if x.ndim == 3:
         return x[:, None]
     if x.ndim == 4 and x.shape[3] in (1, 3, 4):

@@ -1,4 +1,4 @@
-"""Whose row is whose, for a study that takes the patient as its unit."""
+"""Number the patients, for a study that takes the patient as its unit."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -14,9 +14,9 @@ NO_PATIENT = "names no patient; fill it in, or give the row an identifier of its
 
 
 def patient_numbers(ids: Sequence[str], refusal: Callable[[int], InputError]) -> Tensor:
-    """An int64 for each identifier, which depends on nothing but that identifier, normalised.
+    """Return an int64 hash of each normalised identifier.
 
-    `refusal` makes the error for the row, by its place in `ids`, that has none.
+    If an identifier is missing, this raises the error that `refusal` makes from its index.
     """
     numbers = {}
     for text in dict.fromkeys(ids):

@@ -1,4 +1,4 @@
-"""An image's stored values, and how they become 8 bits. No image's scale depends on another."""
+"""Decode an image's values, and convert them to 8 bits. No image's scale depends on another."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ _FAR_FROM_ZERO = 2**12  # widths of a window; beyond it, float32 would merge gre
 
 
 class ImageError(Exception):
-    """The message completes a sentence that begins with the image's name."""
+    """An image cannot be read. The message completes a sentence that begins with its name."""
 
 
 @dataclass(frozen=True)
@@ -44,15 +44,15 @@ class Pixels:
 
     @property
     def is_deep(self) -> bool:
-        """Whether a window applies. It does to all but unsigned images of up to 8 bits."""
+        """Whether a window applies, as it does to all but unsigned images of up to 8 bits."""
         return self.scale is None or self.scale[1] > BYTE[1]
 
     def unpadded(self) -> NDArray[Any]:
-        """The values that are part of the image, in one row."""
+        """Return the values that are not padding, as a flat array."""
         return self.values.reshape(-1) if self.padding is None else self.values[~self.padding]
 
     def as_bytes(self, window: Sequence[float] | None) -> Tensor:
-        """Raises `ImageError` if the image needs a window and there is none."""
+        """Return the image as uint8. Raise `ImageError` if it needs a window and has none."""
         ends = window if window and self.is_deep else self.scale
         if ends is None:
             raise ImageError(
@@ -82,13 +82,13 @@ def windowed(values: NDArray[Any], ends: Sequence[float]) -> NDArray[np.uint8]:
 
 
 def check_size(height: int, width: int) -> None:
-    """Resizing a very thin image takes memory out of all proportion to its pixels."""
+    """Raise `ImageError` if an image is too large, or so long that resizing it exhausts memory."""
     if height * width > MAX_PIXELS or max(height, width) > MAX_SIDE:
         raise ImageError(f"has over {MAX_PIXELS:,} pixels, or a side over {MAX_SIDE:,}; shrink it")
 
 
 def mirrored(values: NDArray[Any], bits: int) -> NDArray[Any]:
-    """Reverse whole numbers of so many bits, so that the least possible becomes the greatest."""
+    """Invert integers of this many bits, so that the least possible becomes the greatest."""
     return np.asarray(~values if values.dtype.kind == "i" else ~values & (2**bits - 1))
 
 
@@ -115,7 +115,7 @@ def _scale_of(values: NDArray[Any], bits: int) -> tuple[int, int] | None:
 
 
 def _upright(stored: Image.Image, *, is_16_bit: bool) -> NDArray[Any]:
-    """The values as (1 or 3, height, width). Of 16-bit colour, Pillow keeps the upper 8 bits."""
+    """Return the values as (1 or 3, height, width). Of 16-bit colour, Pillow keeps 8 bits."""
     stored.load()
     is_upright = stored.getexif().get(ExifTags.Base.Orientation, 1) == 1
     image = stored if is_upright else ImageOps.exif_transpose(stored)
@@ -131,7 +131,7 @@ def _upright(stored: Image.Image, *, is_16_bit: bool) -> NDArray[Any]:
 
 
 def _shown(image: Image.Image) -> NDArray[np.uint8]:
-    """Each conversion is a copy, so a large image comes here in strips."""
+    """Return a strip of an image as grey or RGB, with white behind any transparency."""
     if image.has_transparency_data:
         straight = image.convert("LA") if image.mode == "La" else image
         paper = Image.new("RGBA", image.size, "white")

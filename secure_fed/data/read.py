@@ -1,4 +1,4 @@
-"""Read a data file of whichever kind."""
+"""Read a party's data from any kind of file, folder or Dataset."""
 
 import logging
 from collections.abc import Iterator
@@ -23,6 +23,7 @@ log = logging.getLogger("secure_fed")
 
 
 def kind_of(path: Path) -> Literal["table", "images"]:
+    """Return a path's kind of data. Raise `InputError` if it is absent or of an unread format."""
     if not path.exists():
         raise InputError(f"{path} does not exist; check the path")
     if path.suffix.lower() == ".npz" or path.is_dir():
@@ -40,12 +41,18 @@ def kind_of(path: Path) -> Literal["table", "images"]:
 def stream(
     source: Path | str, data: Data, labels: Labels, split: Split, *, private: bool = False
 ) -> Iterator[Rows]:
-    """Rows in order, a piece at a time, from a path or from the Dataset of that name.
+    """Yield the rows in order, a piece at a time, and then log any signs of a misreading.
 
-    `split` picks the part of a file that has two. With `private`, as DP requires, neither a row's
-    values nor whether it is taken depend on another row. Only rows that a site trains on, with
-    labels required and the split `train`, need their patients. Other labelled rows get them if
-    they name them. Signs of a misread are logged as warnings, after the last piece.
+    Args:
+        source: A file or folder, or the name of a Dataset.
+        data: The study's `[data]` section.
+        labels: Whether labels are required, optional or ignored.
+        split: The part to read, if the file has two. Training rows with required labels must name
+            their patients, if the study has patients. Other labelled rows may name them.
+        private: Whether, as DP requires, no row's values or inclusion may depend on another row.
+
+    Raises:
+        InputError: If the data cannot be read, or does not match the study.
     """
     tally = ReadCounts()
     for piece in _pieces(source, data, labels, split, private):
@@ -78,7 +85,7 @@ def _pieces(
 
 
 def _names_patients(path: Path, data: Data, labels: Labels) -> bool:
-    """Whether a file is a table that has labels to score, and their patients."""
+    """Return whether a file is a table that has both labels to score and their patients."""
     if labels == "ignored" or kind_of(path) != "table":
         return False
     file = TableFile.of(path, data)
@@ -112,4 +119,5 @@ def _stream_file(
 def read(
     source: Path | str, data: Data, labels: Labels, split: Split = "train", *, private: bool = False
 ) -> Rows:
+    """Return all the rows at once. The arguments and errors are those of `stream`."""
     return Rows.join(stream(source, data, labels, split, private=private))

@@ -1,4 +1,4 @@
-"""How a file was read, for its owner's eyes. None of it leaves the party."""
+"""Counts of how a file was read, which are shown to its owner and never leave the party."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ _OFTEN_MISFIT = 0.05
 
 @dataclass(frozen=True)
 class ColumnCounts:
-    """Numbers of cells. `codes` are values far out of range that look like missing codes."""
+    """Counts of one column's odd cells. `codes` are outliers that look like missing codes."""
 
     missing: int = 0
     unknown: int = 0
@@ -35,15 +35,12 @@ class ColumnCounts:
 
 @dataclass(frozen=True)
 class ReadCounts:
-    """Of some rows. `flat` counts the images of over 8 bits that were left with no contrast.
+    """Counts of what was read from a file, or from a piece of it."""
 
-    `unlabelled` counts the rows that were left out for lack of a label. `rows` is without them.
-    """
-
-    rows: int = 0
+    rows: int = 0  # without the unlabelled ones
     columns: Mapping[str, ColumnCounts] = field(default_factory=dict)
-    flat: int = 0
-    unlabelled: int = 0
+    flat: int = 0  # images of over 8 bits that were left with no contrast
+    unlabelled: int = 0  # rows that were left out for lack of a label
     layout: str = ""  # where a table's header is, and what separates its cells
 
     def __add__(self, other: "ReadCounts") -> "ReadCounts":
@@ -61,11 +58,11 @@ class ReadCounts:
         return self.flat > self.rows / 2
 
     def share(self, count: int) -> str:
-        """Of the rows, as a percentage that is 0% only for none."""
+        """Return a count as a percentage of the rows, which is `0%` only for a count of 0."""
         return "<1%" if 0 < count < self.rows / 100 else f"{count / max(1, self.rows):.0%}"
 
     def lines(self) -> Iterator[tuple[str, bool]]:
-        """One for each column, or for flat images, and whether any of its shares is high."""
+        """Yield a line of summary for each column or problem, and whether it needs attention."""
         if self.unlabelled:
             is_high = self.unlabelled > _OFTEN_MISSING * (self.rows + self.unlabelled)
             yield f"{self.unlabelled:,} more rows have no outcome, and are left out", is_high
@@ -82,11 +79,11 @@ class ReadCounts:
             yield line, bool(is_misfit or max(of.missing, of.merged) > _OFTEN_MISSING * self.rows)
 
     def _is_outside(self, of: ColumnCounts) -> bool:
-        """Whether more cells are out of range than the few that a drafted range leaves out."""
+        """Return whether more cells are out of range than the few that `init` leaves out."""
         return of.out_of_range > max(_OFTEN_MISFIT * self.rows, min(FEW_OUTSIDE, self.rows / 3))
 
     def refusals(self) -> Iterator[str]:
-        """A problem for each column that this file plainly writes in another way than the study."""
+        """Yield a problem for each column whose categories or units are clearly not the study's."""
         for name, of in self.columns.items():
             if of.unknown > max(FEW_OUTSIDE, self.rows / 2):
                 yield (
@@ -100,7 +97,7 @@ class ReadCounts:
                 )
 
     def misfits(self, *, scaled: bool = True) -> Iterator[str]:
-        """A warning for each sign that the file and the study do not mean the same."""
+        """Yield a warning for each sign that the file does not mean what the study assumes."""
         fate = "read as the range's end" if scaled else "used as it is"
         if self.unlabelled:
             yield f"{self.unlabelled:,} rows have no outcome, and are left out"

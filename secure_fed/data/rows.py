@@ -1,4 +1,4 @@
-"""A party's data."""
+"""A party's rows as tensors, and ways to go through them without holding all in memory."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
@@ -19,14 +19,14 @@ _BYTES_AT_A_TIME = 4 * 2**20
 
 @dataclass(frozen=True)
 class Rows:
-    """`x` is uint8 images (N, C, H, W) or float32 features (N, F).
+    """Some or all of a party's rows.
 
-    `y` is laid out as the study's task says. It is the int64 number of a class, or UNLABELLED, or
-    else float64 values exactly as they were read, with NaN for what is unknown.
-
-    A large `x` lies on disk. `names` are the identifiers of a piece that was just read, if any.
-    `patients` has an int64 for each of a site's rows, equal where the patient is the same. It is
-    None without `data.patient`. `tally` says how the rows were read; `take` does not keep it.
+    Attributes:
+        x: uint8 images (N, C, H, W) or float32 features (N, F). A large one is mapped from disk.
+        y: Labels, as the task lays them out: int64 classes or `UNLABELLED`, or float64 with NaN.
+        names: The rows' identifiers, if any. `join` and `take` drop them.
+        patients: An int64 for each row, equal for the same patient; None without `data.patient`.
+        tally: Counts of how the rows were read. `take` drops them.
     """
 
     x: Tensor
@@ -37,6 +37,7 @@ class Rows:
 
     @classmethod
     def join(cls, pieces: Iterable["Rows"]) -> "Rows":
+        """Concatenate pieces, holding only a few of them in memory at a time."""
         labels, patients, counts = [], [], []
 
         def inputs() -> Iterator[Tensor]:
@@ -58,7 +59,7 @@ class Rows:
         return len(self.x)
 
     def take(self, which: Tensor) -> "Rows":
-        """By indices, or by a mask."""
+        """Return the rows that these indices, or this boolean mask, select."""
         if which.dtype == torch.bool:
             if which.all():
                 return self
@@ -71,18 +72,21 @@ class Rows:
         return Rows.join(self.take(part) for part in torch.split(which, size))
 
     def labelled(self) -> "Rows":
+        """Return the rows that have a label."""
         return self.take(is_labelled(self.y))
 
     def account(self) -> Iterator[tuple[str, bool]]:
-        """How the rows were read, line by line, and whether each line needs a look."""
-        patients = "" if self.patients is None else f" of {len(torch.unique(self.patients)):,} patients"
+        """Yield lines that say how the rows were read, and whether each needs attention."""
+        patients = (
+            "" if self.patients is None else f" of {len(torch.unique(self.patients)):,} patients"
+        )
         yield f"{len(self):,} rows{patients} were read", False
         if self.tally and self.tally.layout:
             yield self.tally.layout, False
         yield from self.tally.lines() if self.tally else ()
 
     def digest(self) -> str:
-        """SHA-256 of the rows as they were read, so a file that is only saved anew keeps it."""
+        """Return the SHA-256 of the rows as read, which saving the file again does not change."""
         found = hashlib.sha256(repr((tuple(self.x.shape), self.y.tolist())).encode())
         for piece in pieces_of(self.x, max(1, len(self))):
             found.update(piece.contiguous().numpy().tobytes())
@@ -92,23 +96,24 @@ class Rows:
 
 
 def is_labelled(y: Tensor) -> Tensor:
-    """For each row of `Rows.y`, whether it has any label."""
+    """Return for each row of `Rows.y` whether it has any label."""
     if not y.is_floating_point():
         return y != UNLABELLED
     return ~(y.isnan().all(1) if y.ndim == 2 else y.isnan())
 
 
 def rows_at_a_time(x: Tensor) -> int:
+    """Return how many rows of `x` make a piece of about 4 MiB."""
     return max(1, _BYTES_AT_A_TIME // max(1, x[:1].nbytes))
 
 
 def pieces_of(x: Tensor, most: int) -> Iterator[Tensor]:
-    """In order, holding no more of a large `x` in memory than one piece."""
+    """Yield `x` in order, at most `most` rows at a time, with only one piece in memory."""
     for piece in torch.split(x, min(most, rows_at_a_time(x))):
         spill.let_go()
         yield piece
 
 
 def as_input(x: Tensor) -> Tensor:
-    """What a network takes: images in [-1, 1], features as they are."""
+    """Return a network's input: images scaled to [-1, 1], or features as they are."""
     return x.float().div_(127.5).sub_(1) if x.dtype == torch.uint8 else x

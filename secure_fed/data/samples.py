@@ -1,4 +1,4 @@
-"""The input and the label within one item of a Dataset, as PyTorch's users write them."""
+"""Find the input and the label in one item of a Dataset, in the forms usual in PyTorch."""
 
 import math
 import operator
@@ -14,7 +14,7 @@ _LABELS = ("y", "label", "labels", "target", "targets", "class")
 
 
 def parts_of(item: Any, at: str, data: Data) -> tuple[Any, Any]:
-    """The input, and the label or None. `data.image` and `data.label` name a dictionary's keys."""
+    """Return an item's input and label (or None). `data.image` and `data.label` name their keys."""
     if not isinstance(item, Mapping):
         x, label, *_ = (*item, None, None) if isinstance(item, tuple | list) else (item, None)
         return x, label
@@ -35,9 +35,9 @@ def _among(keys: Sequence[str], usual: Sequence[str]) -> list[str]:
 
 
 def label_in(given: Any, classes: int) -> Any:
-    """A name or an int, from a whole float, an array of one value or a one-hot vector.
+    """Return a label as a name or an int, from a whole float, a one-value array or a one-hot one.
 
-    NaN is None, and anything else comes back as plain Python values.
+    NaN becomes None, and anything else comes back as plain Python values.
     """
     label = given.tolist() if hasattr(given, "tolist") else given
     while isinstance(label, list | tuple) and len(label) == 1:

@@ -28,14 +28,14 @@ _SET_WINDOW = (
 
 
 def scale_of_type(dtype: np.dtype[Any]) -> tuple[int, int]:
-    """Black and white for an array of this type, where the study has no window."""
+    """Return the values of black and white for an array of this type, if there is no window."""
     if dtype.kind in "bf":
         return UNIT
     return WORD if (dtype.kind, dtype.itemsize) == ("u", 2) else BYTE
 
 
 def is_deep(dtype: np.dtype[Any]) -> bool:
-    """Whether a window applies to an array of this type."""
+    """Return whether a window applies to an array of this type."""
     return dtype not in (np.uint8, np.bool_)
 
 
@@ -50,7 +50,7 @@ class Shading:
         self._judged = self._outside = 0  # pixels
 
     def picture(self, pixels: Pixels) -> Tensor:
-        """One image of a file or of Pillow's, as uint8 of shape (1, channels, height, width)."""
+        """Return one decoded image as uint8 of shape (1, channels, height, width)."""
         x = pixels.as_bytes(self._window)[None]
         self._images += 1
         if pixels.is_deep and (values := pixels.unpadded()).size:
@@ -59,7 +59,7 @@ class Shading:
         return x
 
     def arrays(self, values: NDArray[Any]) -> Tensor:
-        """Images of shape (N, channels, height, width), as uint8.
+        """Return images of shape (N, channels, height, width) as uint8.
 
         Raises:
             ImageError: The study has no window, and a value is outside the scale of its type.
@@ -79,12 +79,12 @@ class Shading:
         return x
 
     def take_flat(self) -> int:
-        """How many images of over 8 bits lost their contrast since the last call."""
+        """Return how many images of over 8 bits lost their contrast since the last call."""
         flat, self._flat = self._flat, 0
         return flat
 
     def finish(self) -> None:
-        """Raises `InputError` if the images as a whole are plainly on another scale."""
+        """Raise `InputError` if the images as a whole are clearly on another scale."""
         if not self.rules.refuses_other_scales:
             return
         if not self._window and self._flat_integers > self._images / 2:
@@ -100,7 +100,7 @@ class Shading:
             )
 
     def _other_scale(self, black: float, white: float) -> str | None:
-        """Say what shows that the pixels are not in the window's units, if anything does."""
+        """Return the evidence that the pixels are not in the window's units, if there is any."""
         if -1 <= self._low < self._high <= 1 and white - black > _WIDE:
             return "all the pixels lie from -1 to 1"
         if self._low == 0 < self._high <= 1 and (black, white) == SIGNED_UNIT:

@@ -1,4 +1,4 @@
-"""Large tensors kept in nameless temporary files, so that memory does not grow with the data."""
+"""Keep large tensors in unnamed temporary files, so that memory does not grow with the data."""
 
 import mmap
 import tempfile
@@ -17,7 +17,7 @@ _LOCK = threading.Lock()
 
 
 def concatenate(pieces: Iterable[Tensor]) -> Tensor:
-    """Like `torch.cat`, but it holds only a few pieces at a time."""
+    """Concatenate as `torch.cat` does, but into a memory-mapped file if the result is large."""
     rest, held, size = iter(pieces), [], 0
     for piece in rest:
         held.append(piece)
@@ -38,7 +38,7 @@ def concatenate(pieces: Iterable[Tensor]) -> Tensor:
 
 
 def let_go() -> None:
-    """Give back the pages that were read. They come from the file again when next needed."""
+    """Release the mapped pages from memory. They are read from the file again when needed."""
     with _LOCK:
         maps = list(_MAPS)
     for mapped in maps:

@@ -1,4 +1,4 @@
-"""Two-valued answers that programs spell in several ways, such as `TRUE`, `yes` and `1`."""
+"""Recognise two-valued answers that programs spell in several ways: `TRUE`, `yes` and `1`."""
 
 from collections.abc import Collection
 
@@ -25,17 +25,17 @@ RIVALS = {"1": "2", "0": "2", "f": "m"}
 
 
 def is_answer(text: str) -> bool:
-    """Whether the text is one side of any pair."""
+    """Return whether the text is a spelling of yes or no, of a sex, or of a test's result."""
     return any(normalise(text) in side for pair in _PAIRS for side in pair)
 
 
 def pair_of(keys: Collection[str]) -> Pair | None:
-    """The pair that has all of these normalised values, with some on each of its sides."""
+    """Return the pair that holds all these normalised values, with some on each side, or None."""
     found = set(keys)
     fitting = (p for p in _PAIRS if found <= p[0] | p[1] and found & p[0] and found & p[1])
     return next(fitting, None)
 
 
 def as_flag(text: str) -> float | None:
-    """1 for a word that means yes, 0 for one that means no, and otherwise None."""
+    """Return 1 for a word that means yes, 0 for one that means no, and otherwise None."""
     return next((float(n) for n, side in enumerate(NO_YES) if normalise(text) in side), None)

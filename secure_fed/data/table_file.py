@@ -1,4 +1,4 @@
-"""The header and rows of a table in any format. Every cell comes out as text."""
+"""Read the header and rows of a table in any format. Every cell comes out as text."""
 
 import difflib
 from collections import Counter
@@ -29,7 +29,7 @@ class Chunk:
         return self.columns[normalise(name)]
 
     def where(self, kept: Sequence[bool]) -> "Chunk":
-        """The rows whose flag is true."""
+        """Return the rows whose flag is true."""
         if all(kept):
             return self
         columns = {name: list(compress(own, kept)) for name, own in self.columns.items()}
@@ -37,10 +37,10 @@ class Chunk:
 
 
 class TableFile:
-    """Names are matched whatever their case and spacing. Only a name in use must be distinct."""
+    """A table in any format. Column names are matched whatever their case and spacing."""
 
     def __init__(self, path: Path, reading: Reading | str = "utf-8") -> None:
-        """`reading` is the file's encoding, if no more is known of it."""
+        """Open the file and find its header. `reading` may be just the name of an encoding."""
         self.reading = Reading(reading) if isinstance(reading, str) else reading
         self.path, self._source = path, _open(path, self.reading)
         self.header_line = self._source.header_line
@@ -57,7 +57,7 @@ class TableFile:
         return cls(path, Reading(data.encoding, data.layout, names, data.cells == "stored"))
 
     def describe(self) -> str:
-        """How the file is laid out, for its owner. Empty for a format that leaves no choice."""
+        """Return a phrase on the file's layout, or "" for a format that has only one layout."""
         if not isinstance(self._source, Grid):
             return ""
         cells = f", and {self.separator!r} separates the cells" if self.separator else ""
@@ -67,11 +67,11 @@ class TableFile:
         return normalise(name) in self._places
 
     def repeats(self, name: str) -> bool:
-        """Whether several columns have this name, as REDCap's `Complete?` does."""
+        """Return whether several columns have this name, as REDCap's `Complete?` does."""
         return self._copies[normalise(name)] > 1
 
     def value_labels(self, name: str) -> Mapping[str, str]:
-        """The words that the file gives for this column's codes, by normalised code."""
+        """Return the words that the file gives for this column's codes, by normalised code."""
         return self._source.value_labels(self._places[normalise(name)])
 
     def is_single_precision(self, name: str) -> bool:
@@ -98,7 +98,7 @@ class TableFile:
             )
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
-        """These columns of every row that is not blank, in order."""
+        """Yield these columns of every row that is not blank, in order."""
         self.require(names)
         keys, is_empty = list(dict.fromkeys(map(normalise, names))), True
         places = [self._places[key] for key in keys]
@@ -112,18 +112,18 @@ class TableFile:
             raise InputError(f"{self.path} is empty below its header; give a file with rows")
 
     def spellings(self, names: Sequence[str]) -> Iterable[str]:
-        """The cells of these columns, from the whole file, with few repeats."""
+        """Return the cells of these columns from the whole file, with few repeats."""
         columns = (column for chunk in self.chunks(names) for column in chunk.columns.values())
         return (cell for column in columns for cell in dict.fromkeys(column))
 
     def error(self, chunk: Chunk, name: str, text: str, complaint: str) -> CellError:
-        """About the first cell of this column, in this chunk, that holds `text`."""
+        """Return an error that locates the first cell of this column that holds `text`."""
         where = f"{self.path}, line {chunk.lines[chunk[name].index(text)]}, column {name!r:.60}"
         return CellError(f"{where}: \0 {complaint}", f"{text!r:.60}")
 
 
 def _open(path: Path, reading: Reading) -> Source:
-    """Each format's library takes a while to load, so only the one in use is."""
+    """Return the reader for a file's format, importing only that format's slow library."""
     match path.suffix.lower():
         case ".xlsx" | ".xlsm":
             from secure_fed.data.formats import xlsx

@@ -1,4 +1,4 @@
-"""A table, as the study describes it: first what its cells mean, then as rows for a network."""
+"""Read a table as the study describes it: first as parsed records, then as rows of features."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Records:
 
 
 class RecordReader:
-    """The study's columns, label, identifier and patient, from one file.
+    """Reads the study's columns, label, identifier and patient from one file.
 
     Where labels are required, a row with no outcome is left out and counted.
     """
@@ -55,12 +55,13 @@ class RecordReader:
         self._unlabelled = 0
 
     def chunks(self, *more: str) -> Iterator[Chunk]:
+        """Yield the study's columns, and `more`, as text."""
         names = [*self._data.columns, *self._labels.columns, self._id, self._data.patient, *more]
         chunks = self.file.chunks([name for name in names if name is not None])
         return self._with_outcomes(chunks) if self._needs_labels else chunks
 
     def _with_outcomes(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        """Each chunk waits for the next, so that the last one's tally has every row left out."""
+        """Yield the labelled rows, one chunk late, so that the last tally has all dropped rows."""
         waiting, rows, blank, outcomes = None, 0, 0, set[float]()
         for chunk in chunks:
             y = self._labels.read(chunk)
@@ -84,6 +85,7 @@ class RecordReader:
         yield waiting
 
     def records(self, chunk: Chunk) -> Records:
+        """Parse one of the `chunks`."""
         data, unlabelled, self._unlabelled = self._data, self._unlabelled, 0
         columns = {name: self.cells.column(chunk, name, c) for name, c in data.columns.items()}
         return Records(
@@ -97,13 +99,13 @@ class RecordReader:
 
 
 def read_records(path: Path, data: Data, labels: Labels) -> Iterator[Records]:
-    """Every row, in order, a piece at a time."""
+    """Yield a table's parsed rows in order, a piece at a time."""
     reader = RecordReader(path, data, labels)
     return map(reader.records, reader.chunks())
 
 
 def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
-    """The same as features, with the columns in name order."""
+    """Yield a table's rows as features, with the columns in the order of their names."""
     for piece in read_records(path, data, labels):
         parts = [features_of(piece.columns[name], name, data) for name in sorted(data.columns)]
         x = np.concatenate(parts, 1)

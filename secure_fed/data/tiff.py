@@ -1,4 +1,4 @@
-"""What Pillow needs to be told, and what it leaves undone, when it reads a TIFF file."""
+"""Work around the TIFF layouts that Pillow refuses or misreads."""
 
 from typing import Any
 
@@ -37,7 +37,7 @@ def register_grey_samples() -> None:
 
 
 def seek_only_page(image: TiffImageFile) -> bool:
-    """Go to the largest page. Returns whether all the others are marked as reduced copies of it."""
+    """Go to the largest page, and return whether all others are marked as reduced copies of it."""
     pages = list[tuple[int, bool]]()
     try:
         while len(pages) <= _MOST_PAGES:
@@ -53,7 +53,7 @@ def seek_only_page(image: TiffImageFile) -> bool:
 
 
 def load(image: TiffImageFile) -> None:
-    """Decode the pixels, in the layouts that Pillow by itself would scramble too."""
+    """Decode the pixels, including those in layouts that Pillow by itself would scramble."""
     if not image.tile:  # they are decoded already
         return
     image.tile = [
@@ -72,7 +72,7 @@ def load(image: TiffImageFile) -> None:
 
 
 def has_grey_planes(image: TiffImageFile) -> bool:
-    """Whether it has several planes that are not colours. Pillow would lose all but the first."""
+    """Return whether the image has several grey planes, of which Pillow would keep only one."""
     found = image.tag_v2
     is_planar = found.get(Base.PlanarConfiguration) == _SEPARATE_PLANES
     is_grey = image.mode not in ("RGB", "RGBA", "CMYK", "YCbCr", "LAB")
@@ -80,7 +80,7 @@ def has_grey_planes(image: TiffImageFile) -> bool:
 
 
 def _raw_mode(image: TiffImageFile, codec: str, proposed: str) -> str:
-    """Pillow's name for how a tile's bytes are laid out."""
+    """Return Pillow's name for how a tile's bytes are laid out."""
     found = image.tag_v2
     if codec == "libtiff":
         return _NATIVE.get(proposed, proposed)
@@ -97,12 +97,12 @@ def _raw_mode(image: TiffImageFile, codec: str, proposed: str) -> str:
 
 
 def bits_of(image: TiffImageFile) -> int:
-    """The number of bits in one sample."""
+    """Return the number of bits in one sample."""
     return int(image.tag_v2.get(Base.BitsPerSample, (1,))[0])
 
 
 def with_own_sign(image: TiffImageFile, values: NDArray[Any]) -> NDArray[Any]:
-    """Pillow takes signed 8-bit samples as unsigned, and unsigned 32-bit samples as signed."""
+    """Correct the sign: Pillow reads signed 8-bit as unsigned, and unsigned 32-bit as signed."""
     form = image.tag_v2.get(Base.SampleFormat, _UNSIGNED)[:1]
     if (image.mode, form) == ("L", _SIGNED):
         return values.view("i1")
@@ -110,6 +110,6 @@ def with_own_sign(image: TiffImageFile, values: NDArray[Any]) -> NDArray[Any]:
 
 
 def is_negative(image: TiffImageFile) -> bool:
-    """Whether white is zero in what Pillow decoded. It inverts only samples of up to 8 bits."""
+    """Return whether white is zero in the decoded values. Pillow inverts only up to 8 bits."""
     photometric = image.tag_v2.get(Base.PhotometricInterpretation)
     return photometric == _WHITE_IS_ZERO and bits_of(image) > 8

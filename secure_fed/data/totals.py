@@ -1,4 +1,4 @@
-"""Notice a row of totals or averages, which is no patient.
+"""Detect a row of totals or averages, which would be mistaken for a patient.
 
 Such a row is refused and never dropped. Whether a row is a total depends on the other rows, and
 under differential privacy no row may decide whether another one is used.
@@ -24,7 +24,7 @@ _CAPTION = re.compile(
     r"|min(imum)?|max(imum)?)( *[:(=].*| of .*)? *$|^.{1,40} (sub)?total *$",
     re.IGNORECASE | re.MULTILINE,
 )
-_FOOT = 5  # so many rows at the end may be totals with no caption
+_FOOT = 5  # this many rows at the end may be totals with no caption
 _NEARBY = 20  # rows
 _MOST_CAPTIONS = 1000
 
@@ -45,7 +45,7 @@ def refusing_totals(path: Path, read: Callable[[], Iterator[Block]]) -> Iterator
         if not is_cleared and (_CAPTION.search(texts) or _towers(foot)):
             if line := _line_of_totals(read()):
                 raise InputError(
-                    f"{path}, line {line} is a row of totals or averages, and no patient; "
+                    f"{path}, line {line} is a row of totals or averages, not a patient;"
                     "delete that row"
                 )
             is_cleared = True
@@ -53,14 +53,14 @@ def refusing_totals(path: Path, read: Callable[[], Iterator[Block]]) -> Iterator
 
 
 def _numbers(columns: Sequence[Sequence[str]]) -> Floats:
-    """As (rows, columns), with NaN for a cell that is no number."""
+    """Return the cells as numbers of shape (rows, columns), with NaN for any other text."""
     known = ({text: cells.exact(text) for text in set(column)} for column in columns)
     values = [list(map(own.get, column)) for own, column in zip(known, columns, strict=True)]
     return np.array(values, np.float64).T.clip(-1e300, 1e300)
 
 
 def _towers(rows: Sequence[Sequence[str]]) -> bool:
-    """Whether one of the last rows has a number as large as those before it are together."""
+    """Return whether one of the last rows has a number as large as the sum of those above it."""
     values = np.nan_to_num(_numbers(list(zip(*rows, strict=True))))
     before, filled = values.cumsum(0) - values, (values != 0).cumsum(0)
     return bool(((abs(values) >= 0.99 * abs(before)) & (values != 0) & (filled > 3))[-_FOOT:].any())
@@ -77,7 +77,7 @@ class _Suspect:
     is_among_digits: bool = False  # whether its caption stands among numbers or identifiers
 
     def sums_up(self, others: Floats) -> bool:
-        """Whether its numbers are the sums, means or counts of the rows that `others` sums up."""
+        """Return whether this row holds the sums, means or counts of the rows in `others`."""
         (total, count, filled), known = others, ~np.isnan(self.values)
         sums = np.isclose(self.values, total, rtol=1e-3, atol=0) & (filled >= 3)
         means = np.isclose(self.values, total / count.clip(min=1), rtol=0.01, atol=0.005)

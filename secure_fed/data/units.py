@@ -1,4 +1,4 @@
-"""The units among a site's rows: its patients or, without `data.patient`, the rows themselves."""
+"""Group a site's rows into units of privacy: patients or, without `data.patient`, single rows."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from secure_fed.data.rows import Rows
 
 @dataclass(frozen=True)
 class Units:
-    """`of_row` numbers each row's unit from 0, and `weights` add up to 1 within each unit."""
+    """Each row's unit, numbered from 0 in `of_row`, with `weights` that sum to 1 within a unit."""
 
     count: int
     of_row: Tensor
@@ -18,13 +18,13 @@ class Units:
 
     @classmethod
     def of(cls, rows: Rows) -> "Units":
-        """A row's weight depends on its own unit's rows alone."""
+        """Group the rows. A row's weight depends only on the rows of its own unit."""
         if rows.patients is None:
             return cls(len(rows), torch.arange(len(rows)), torch.ones(len(rows)).double())
         _, of_row, sizes = torch.unique(rows.patients, return_inverse=True, return_counts=True)
         return cls(len(sizes), of_row, 1 / sizes.double()[of_row])
 
     def rows_of(self, units: Tensor) -> Tensor:
-        """The indices of all rows of these units, in order."""
+        """Return the indices of all rows of these units, in order."""
         chosen = torch.zeros(self.count, dtype=torch.bool).index_fill_(0, units, True)
         return chosen[self.of_row].nonzero()[:, 0]

@@ -1,4 +1,4 @@
-"""What the user told `init`."""
+"""The options that the user gave to `init`."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence

@@ -25,26 +25,26 @@ _WITHIN_SITES = 0.05  # a number with less of its variance within sites identifi
 
 @dataclass(frozen=True)
 class CellRule:
-    """The fewest people, and the fewest sites, that may stand behind anything in the study."""
+    """The fewest people, and the fewest sites, on which any value in a study may be based."""
 
     people: int = MIN_CELL
     sites: int = MIN_SITES
 
     @classmethod
     def for_study(cls, min_cell: int, people: int) -> "CellRule":
-        """Files of a few dozen rows would have no column left, so they get a weaker rule."""
+        """Return the rule for a study of this many people. Tiny example files get a weaker one."""
         if people < _EXAMPLE_CELLS * min(min_cell, MIN_CELL):
             return cls(min(min_cell, max(1, people // 8)), 1)
         return cls(min_cell)
 
     def objection(self, held: Counts, everyone: Counts) -> str | None:
-        """Say who has a cell, if they are too few. Both arguments count people by site."""
+        """Return why a cell is too small, or None. Both arguments count people by site."""
         if held.sum() < self.people:
             return f"fewer than {self.people} patients"
         return "fewer than three sites" if self.is_of_few_sites(held, everyone) else None
 
     def is_of_few_sites(self, held: Counts, everyone: Counts) -> bool:
-        """Whether one or two sites have nearly all of a cell, and not merely by being large."""
+        """Return whether one or two sites hold nearly all of a cell, by count and by rate."""
         if self.sites < MIN_SITES:
             return False
         counts, rates = (np.sort(each)[::-1] for each in (held, held / everyone.clip(min=1)))
@@ -53,16 +53,16 @@ class CellRule:
         return bool(is_one or two > _TWO_SITES)
 
     def rounded_span(self, lowest: Floats, highest: Floats) -> list[float]:
-        """The `span`, to the nearest round numbers that still hold all but its margins."""
+        """Return the `span`, rounded. Rounding may cut into its margins, but no further."""
         (low, high), inner = self.span(lowest, highest), self.span(lowest, highest, margin=0)
         slack = _unit(high - low) / 2 if 1e-300 < high - low < 1e300 else 0
         return round_range(min(low + slack, inner[0]), max(high - slack, inner[1]), high - low)
 
     def whole_span(self, lowest: Floats, highest: Floats) -> list[float]:
-        """A range that is likely to hold every value, and that still no one person sets.
+        """Return a range that probably holds every value, yet reveals no one person's extreme.
 
-        It is for a network's inputs, which are held within their range. It is the `rounded_span`,
-        widened at each end that three people or more lie beyond.
+        A network's inputs are clipped to their range, so this widens the `rounded_span` at each end
+        that three or more people lie beyond.
         """
         low, high = self.rounded_span(lowest, highest)
         lower, higher = round_range(*self.span(lowest, highest, margin=2))
@@ -72,10 +72,11 @@ class CellRule:
         ]
 
     def span(self, lowest: Floats, highest: Floats, margin: float = 1) -> list[float]:
-        """A range that no one person's extreme value sets, before it is rounded.
+        """Return an unrounded range that does not depend on any one person's extreme value.
 
-        Each end starts from the person who is `people` places from it, and goes on outward by
-        `margin` times the distance from the person three times as far in.
+        `lowest` and `highest` hold each person's extremes. Each end starts at the person who ranks
+        `people` from it, and moves outward by `margin` times the distance to the person who ranks
+        three times as far in.
         """
         low, high = -self._end(-lowest, margin), self._end(highest, margin)
         if np.sort(lowest)[self._place(len(lowest))] >= 0:
@@ -95,7 +96,7 @@ class CellRule:
 
 
 def follows_site(held: Counts) -> bool:
-    """Whether a value nearly tells the site. `held` counts people as (sites, values)."""
+    """Return whether a value nearly identifies the site, given counts as (sites, values)."""
     held = held[held.any(1)]
     usual = set(held.argmax(1).tolist())
     if len(usual) < 2:
@@ -107,17 +108,17 @@ def follows_site(held: Counts) -> bool:
 
 
 def amount_follows_site(values: Sequence[Floats], low: float, high: float) -> bool:
-    """Whether a number varies between the sites, and hardly within them."""
+    """Return whether a number varies between the sites, but hardly within them."""
     scaled = [(own.clip(low, high) - low) / (high - low) for own in values if len(own)]
     within = np.mean([own.var() for own in scaled])
     return bool(within < _WITHIN_SITES * (within + np.var([own.mean() for own in scaled])))
 
 
 def merge_rare(values: Sequence[str], held: Counts, is_safe: Sequence[bool]) -> list[str]:
-    """List the safe values, with a catch-all that takes the rest together with one of them.
+    """Return the safe values, one of which becomes a catch-all that also takes the rare ones.
 
-    This is for rare values that are still too few together. Among codes they join the nearest,
-    and among words the largest, which they change least. `held` counts each value's people.
+    This is for rare values that are too few even together. Codes join the nearest code, and words
+    join the commonest word, which they change least. `held` counts each value's people.
     """
     safe = [place for place, flag in enumerate(is_safe) if flag]
     rare = max((place for place, flag in enumerate(is_safe) if not flag), key=held.__getitem__)
@@ -132,7 +133,7 @@ def merge_rare(values: Sequence[str], held: Counts, is_safe: Sequence[bool]) -> 
 
 
 def round_range(low: float, high: float, width: float | None = None) -> list[float]:
-    """Round a range outward, to about one figure of its width, or of the one that is given."""
+    """Round a range outward, to about one significant figure of `width` (by default, its own)."""
     if not 1e-300 < high - low < 1e300:
         return [low, high] if low < high else [low - 1, low + 1]
     unit = _unit(width or high - low)

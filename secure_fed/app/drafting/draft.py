@@ -1,4 +1,4 @@
-"""Write the commented study file."""
+"""Draft a study: check the options, survey the files, and write the commented study file."""
 
 import math
 import os
@@ -122,6 +122,7 @@ def draft_study(
 
 
 def _check_arguments(sites: Sequence[Path], target: Path | None, out: Path, *, force: bool) -> str:
+    """Check the paths, and return their kind of data: `table` or `images`."""
     problems, kinds = Problems(), set()
     with problems.gather():
         refuse_to_replace(out, force=force)
@@ -150,14 +151,14 @@ def _lists_images(path: Path, encoding: str) -> bool:
 
 
 def site_names(paths: Sequence[Path]) -> list[str]:
-    """After each file or, where files share a name, after its folder too."""
+    """Return a distinct name for each site, from its file's name and, if needed, its folder's."""
     paths = [Path(os.path.normpath(path.absolute())) for path in paths]
     stems = [path.stem.casefold() for path in paths]
     names: list[str] = []
     for path in paths:
         shared = stems.count(path.stem.casefold()) > 1
         wanted = f"{path.resolve().parent.name}-{path.stem}" if shared else path.stem
-        wanted = unicodedata.normalize("NFC", wanted)  # a Mac's file names are not
+        wanted = unicodedata.normalize("NFC", wanted)  # macOS gives file names decomposed
         name = base = re.sub(r"[^\w .-]+", "_", wanted)[:56].strip(" .-") or "site"
         taken = {COORDINATOR, *(other.casefold() for other in names)}
         number = 1
@@ -169,13 +170,13 @@ def site_names(paths: Sequence[Path]) -> list[str]:
 
 
 def _rounded_up(rows: int) -> int:
-    """To two significant figures, and at least to tens."""
+    """Round up to two significant figures, and at least to a multiple of ten."""
     unit: int = 10 ** max(1, len(str(rows)) - 2)
     return math.ceil(rows / unit) * unit
 
 
 def _outline(survey: Survey, kind: str, sites: Sequence[Path]) -> Document:
-    """The keys that the defaults and the recipe depend on."""
+    """Return the study's keys on which the defaults and the recipe depend."""
     data: Document = {"kind": kind, "classes": survey.classes, "patient": survey.patient}
     data["image_size"] = survey.image_size or None
     data["columns"] = {name: column.model_dump() for name, column in survey.columns.items()}
@@ -187,7 +188,7 @@ def _outline(survey: Survey, kind: str, sites: Sequence[Path]) -> Document:
 
 
 def _inline(keys: Document) -> str:
-    """A table of TOML on one line."""
+    """Return the keys as an inline TOML table."""
     pairs = (
         f"{tomlkit.key(k).as_string()} = {tomlkit.item(v).as_string()}" for k, v in keys.items()
     )

@@ -1,4 +1,4 @@
-"""Whether the declared rows can outweigh the noise of an ε, and which ε they could."""
+"""Estimate whether the declared rows can outweigh the noise of an ε, and suggest one that fits."""
 
 import math
 
@@ -8,23 +8,23 @@ from secure_fed.study.keys.backbones import FIXED_WIDTHS, fixed_network
 from secure_fed.study.keys.draft import Draft
 
 _DELTA = 1e-5  # as `init` drafts it
-_LARGEST_EPSILON = 10  # sites take a larger one for no DP at all
+_LARGEST_EPSILON = 10  # sites treat a larger ε as no DP at all
 
 # The rarest class's rows must be this many times the length of the noise in one sum of features.
 # Stained specimens look more alike than photographs do, and a table's classes overlap most of all.
 _ROWS_TO_NOISE_IN_IMAGES, _ROWS_TO_NOISE_IN_SPECIMENS, _ROWS_TO_NOISE_IN_TABLES = 1, 2, 8
-_MARGIN = 2  # the ε that is suggested has this many times less noise than just enough
+_MARGIN = 2  # the suggested ε has this many times less noise than the rows could just bear
 
 
 def deviation_at(epsilon: float) -> float:
-    """The least noise that makes one sum of sensitivity 1 private (Balle and Wang, 2018)."""
+    """Return the least standard deviation of noise that makes one sum of sensitivity 1 private."""
     from dp_accounting import get_sigma_gaussian  # slow to import, and needed only under DP
 
     return float(get_sigma_gaussian(min(epsilon, 500), _DELTA))  # exp(ε) must not overflow
 
 
 def shortage(outline: Draft, survey: Survey, epsilon: float) -> str | None:
-    """A remark that names the ε which would do, or None if the rows are enough.
+    """Return a remark that suggests a larger ε or more rows, or None if the rows are enough.
 
     Args:
         outline: The study's `data`, and each site's declared rows.
@@ -70,7 +70,7 @@ def _rows_for_each_deviation(outline: Draft, survey: Survey) -> float:
 
 
 def _epsilon_for(deviation: float, least: float) -> float:
-    """A round ε of `least` or more that needs no more noise; infinity if there is none."""
+    """Return a round ε of at least `least` that needs no more noise than this, or infinity."""
     if deviation < MIN_NOISE:
         return math.inf
     if deviation_at(least) <= deviation:
@@ -80,6 +80,6 @@ def _epsilon_for(deviation: float, least: float) -> float:
 
 
 def _rounded_up(factor: float) -> float:
-    """To one significant figure."""
+    """Round up to one significant figure."""
     unit = 10.0 ** math.floor(math.log10(factor))
     return math.ceil(factor / unit) * unit

@@ -34,17 +34,17 @@ _SYMBOLS = {"+": 1, "-": -1, "x": 1}
 
 @dataclass(frozen=True)
 class Events:
-    """The values that mean the event, and those that mean another kind of event."""
+    """A survival outcome's values that mean the event, and those that mean a competing event."""
 
     positive: list[str]
     competing: list[str]
 
 
 def event_last(classes: Sequence[str], name: str, choice: Choice) -> tuple[list[str], list[str]]:
-    """Order a classification's classes so that the positive one is second, and say which it is.
+    """Return the classes with the positive one second, and a remark that says which it is.
 
-    `name` is how a message calls the label. Of more than two classes, none is positive unless
-    `--event` sets one against all the others.
+    With more than two classes, none is positive unless `--event` sets one against all the others.
+    `name` is what messages call the label.
     """
     if len(classes) > 2 and not choice.event and choice.method != "glm":
         return list(classes), []
@@ -64,7 +64,7 @@ def event_last(classes: Sequence[str], name: str, choice: Choice) -> tuple[list[
 
 
 def yes_of(values: Sequence[str], column: str, choice: Choice) -> list[str]:
-    """The value that means yes in one of several labels' columns."""
+    """Return the values that mean yes in one column of a multilabel study."""
     given = set(map(category_key, choice.event))
     found = [value for value in values if category_key(value) in given] or _plain(values)
     if not found:
@@ -106,12 +106,12 @@ def events_of(values: Sequence[str], column: str, choice: Choice) -> Events:
 
 
 def means_event(value: str) -> bool:
-    """Whether this value, even with no other beside it, says that the event came."""
+    """Return whether this value, taken alone, says that the event happened."""
     return _side(value) > 0
 
 
 def _named(given: Sequence[str], values: Sequence[str], name: str, option: str) -> list[str]:
-    """The values that the user named, as the files spell them."""
+    """Return the values that the user named, as the files spell them."""
     found = []
     for text in given:
         flag = synonyms.as_flag(text)
@@ -127,7 +127,7 @@ def _named(given: Sequence[str], values: Sequence[str], name: str, option: str) 
 
 
 def _plain(values: Sequence[str]) -> list[str]:
-    """Of two values, the one that is plainly the event; otherwise nothing."""
+    """Return the one of two values that clearly means the event, in a list; else an empty list."""
     if len(values) != 2:
         return []
     numbers = list(map(cells.number, values))
@@ -139,14 +139,14 @@ def _plain(values: Sequence[str]) -> list[str]:
     if any(_EITHER.search(_words(value)) for value in values):
         return []
     first, second = map(_side, values)
-    for value in values if not (first and second) else ():  # `stable disease` alone is no event
+    for value in values if not (first and second) else ():  # `stable disease` is not an event
         if _side(value) and not _negates(value) and not _side((_words(value) or value).split()[0]):
             return []
     return [] if first == second else [values[second > first]]
 
 
 def _only_event(values: Sequence[str]) -> list[str]:
-    """Among words, the one event, if all the others plainly mean censoring."""
+    """Return the one word that means the event, if all the other values clearly mean censoring."""
     events = [value for value in values if not _is_censoring(value)]
     is_plain = len(events) == 1 and means_event(events[0]) and cells.number(events[0]) is None
     return events if is_plain else []
@@ -161,13 +161,13 @@ def _words(text: str) -> str:
 
 
 def _negates(value: str) -> str | None:
-    """What the value denies: `tumour` for `no tumour`, `non-tumour` and `tumour-free`."""
+    """Return what the value negates: `tumour` for `no tumour`, `non-tumour` and `tumour-free`."""
     match = _NEGATED.fullmatch(_words(value))
     return next(filter(None, match.groups())) if match else None
 
 
 def _side(value: str) -> int:
-    """1 for a value that says that the event came, -1 for one that says it did not, else 0."""
+    """Return 1 if the value says that the event happened, -1 if it says it did not, and else 0."""
     if normalise(value) in _SYMBOLS:
         return _SYMBOLS[normalise(value)]
     if (number := cells.number(value)) is not None:
@@ -176,7 +176,7 @@ def _side(value: str) -> int:
     if words != "f" and (flag := synonyms.as_flag(words)) is not None:
         return 1 if flag else -1
     if not (_EVENT.fullmatch(words) or _NO_EVENT.fullmatch(words)) and (denied := _negates(value)):
-        is_joined = " " not in words  # `nodule` denies nothing
+        is_joined = " " not in words  # `nodule` is not the negation of `dule`
         side = _side(denied)
         return -side if side else 0 if is_joined or _EITHER.search(denied) else -1
     signs = ((_EVENT.fullmatch(word), _NO_EVENT.fullmatch(word)) for word in words.split())

@@ -18,7 +18,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class _Part:
-    """One file's distinct cells and, for each row, its cell's place and its person's number."""
+    """One file's distinct cells, with each row's index among them and its person's number."""
 
     texts: Sequence[str]
     places: Counts
@@ -26,7 +26,10 @@ class _Part:
 
 
 class Holders:
-    """The people behind one column: patients where the rows name them, and otherwise rows."""
+    """Counts the people in one column: patients if the rows name them, and otherwise rows.
+
+    There is one part for each of the sites' files in `names`, and then perhaps the target's.
+    """
 
     def __init__(self, parts: Sequence[_Part], names: Sequence[str]) -> None:
         self.names, self._parts, self._sites = names, parts, parts[: len(names)]
@@ -36,6 +39,7 @@ class Holders:
         return self._by_group(place_finder(values), len(values))
 
     def _by_group(self, group_of: Callable[[str], int], groups: int) -> Counts:
+        """Count each group's people as (sites, groups). Group -1 is not counted."""
         found = np.zeros((len(self._sites), groups), np.int64)
         for site, part in enumerate(self._sites):
             of_row = np.array(list(map(group_of, part.texts)), np.int64)[part.places]
@@ -53,13 +57,13 @@ class Holders:
         return self.having(lambda _: True)
 
     def values(self, value_of: Callable[[str], float]) -> list[Floats]:
-        """Each site's values, one for each row. `value_of` gives NaN for a cell that has none."""
+        """Return each site's values, one a row, without the cells for which `value_of` is NaN."""
         return [values for values, _ in _known(self._sites, value_of)]
 
     def extremes(
         self, value_of: Callable[[str], float], *, sites_only: bool = False
     ) -> tuple[Floats, Floats]:
-        """Each person's lowest value, and each person's highest."""
+        """Return each person's lowest value, and each person's highest."""
         lowest, highest = [], []
         for values, people in _known(self._sites if sites_only else self._parts, value_of):
             order = np.lexsort((values, people))
@@ -84,7 +88,7 @@ def _known(
 
 
 class People:
-    """Says whose each row is. It reads the files once more only if they name their patients."""
+    """Maps rows to people. It reads the files a second time only if they name their patients."""
 
     def __init__(
         self, files: Sequence[TableFile], sites: int, names: Sequence[str], patient: str | None
@@ -98,7 +102,7 @@ class People:
         ]
 
     def of(self, column: Profile) -> Holders:
-        """The holders of a column's cells, which are spelt as the profile spells them."""
+        """Return the holders of a column's cells, spelt as the profile spells them."""
         parts = []
         for place, counts in enumerate(column.by_file):
             if part := self._read[place].get(column.name):

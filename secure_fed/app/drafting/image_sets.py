@@ -1,4 +1,4 @@
-"""A look at one party's images, however they are stored."""
+"""Inspect one party's images, whether they are in a folder, an `.npz` file or a table's paths."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,20 +15,23 @@ from secure_fed.data.pixels import Pixels
 from secure_fed.data.shading import is_deep, scale_of_type
 from secure_fed.data.table_file import TableFile
 
-_ALWAYS_BYTES = (".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp")  # so no window applies
+_ALWAYS_BYTES = (".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp")  # always 8 bits
 _SAMPLE = 100  # images from each party, to draft a window from
-_PREVIEW = 30  # and to judge their colours by
+_PREVIEW = 30  # images from each party, to judge their colours by
 _PATHS_TRIED = 20
 _FEW_COLUMNS = 3  # a path, a label and a patient
 
 
 @dataclass
 class ImageSet:
-    """`shape` is (images, channels, height, width), each at its largest.
+    """What `init` knows of one party's images.
 
-    `sample` reads some of the images that may need a window when it is asked to, and `preview` a
-    few of any type. `labels` is for an `.npz` file, and so is `extremes`, its least and greatest
-    pixel, if its type is one that a window applies to.
+    Attributes:
+        shape: The number of images, and the largest channels, height and width.
+        sample: Some of the images that may need a window, read lazily.
+        labels: Each image's label, for an `.npz` file.
+        extremes: The least and greatest pixel of an `.npz` file that may need a window.
+        preview: A few images of any type, read lazily.
     """
 
     path: Path
@@ -43,6 +46,7 @@ class ImageSet:
 
 
 def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
+    """Inspect a folder of images, or only its training part if it has parts."""
     folder = ImageFolder(path, "train", labelled=labelled)
     found = _look_at_files(path, [folder])
     found.folder, found.has_test_set = folder, folder.has_test_set
@@ -55,6 +59,7 @@ def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
 
 
 def look_at_archive(path: Path, *, labelled: bool) -> ImageSet:
+    """Inspect the training images in an `.npz` file."""
     archive = ImageArchive(path, "train")
     has_classes = archive.has_labels and archive.label_array().size == archive.shape[0]
     labels = archive.labels() if labelled or has_classes else []
@@ -68,12 +73,13 @@ def look_at_archive(path: Path, *, labelled: bool) -> ImageSet:
 
 
 def look_at_table(file: TableFile, column: str) -> ImageSet:
+    """Inspect the images whose paths are in this column of a table."""
     parts = [ImageTable(file, chunk, column) for chunk in file.chunks([column])]
     return _look_at_files(file.path, parts)
 
 
 def path_columns(file: TableFile) -> list[str]:
-    """The columns that list image files. In a table of measurements, the files must be there."""
+    """Return the columns that list image files. In a wide table, some of the files must exist."""
     names = [name for name in file.header if name and not file.repeats(name)]
     chunk, found = next(file.chunks(names)), []
     for name in names:

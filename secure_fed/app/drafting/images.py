@@ -29,7 +29,7 @@ from secure_fed.study.keys.spelling import listing, normalise
 from secure_fed.tasks import TASKS
 
 _SIZES = (16, SMALL_IMAGE)  # the small CNN needs the first, and gains little beyond the second
-_MANY_FOLDERS = 8  # so many, none of them at two sites, are people and not classes
+_MANY_FOLDERS = 8  # this many folders, none shared between sites, are patients and not classes
 
 
 def survey_images(sites: Sequence[Path], target: Path | None, choice: Choice) -> Survey:
@@ -90,7 +90,7 @@ def _path_column(file: TableFile, paths: Sequence[Path]) -> str:
 
 
 def _other_column(file: TableFile, column: str) -> str | None:
-    """The label, if no other column could be."""
+    """Return the only column that is neither the path nor an identifier, if there is just one."""
     names = [n for n in file.header if n not in ("", column, headings.ROW_NAME)]
     names = [name for name in names if not headings.names_identifier(name)]
     return names[0] if len(names) == 1 else None
@@ -121,7 +121,7 @@ def _survey_labels(sites: Sequence[ImageSet], patient: str | None) -> Survey:
 
 
 def _survey_arrays(sites: Sequence[ImageSet], choice: Choice) -> Survey:
-    """For any task but classification. A multilabel's labels are named by their places."""
+    """Survey `.npz` labels that are not classes. Multilabel columns are named by their index."""
     for site in (site for site in sites if site.folder):
         raise InputError(
             f"{site.path} is a folder, which has no labels for {choice.task}; give a table of "
@@ -153,7 +153,7 @@ def _patients(site: ImageSet, level: str) -> list[str]:
 
 
 def _patient_level(folders: Sequence[ImageFolder]) -> str | None:
-    """Of the first two levels, the one with many numbered names, or many of one site's own."""
+    """Return the folder level, `1` or `2`, whose names look like those of patients, if any."""
     if any(len(above) < 2 for folder in folders for above in folder.folders):
         return None
     levels = {level: [folder.patients(level) for folder in folders] for level in "12"}
@@ -168,12 +168,13 @@ def _patient_level(folders: Sequence[ImageFolder]) -> str | None:
 
 
 def _are_numbered(names: Sequence[Sequence[str]]) -> bool:
-    """As `P001` is. Bare digits are as often classes."""
+    """Return whether all names look like `P001`. Short bare numbers are as likely to be classes."""
     pattern = re.compile(r".*\d{3}|\D+\d")
     return all(pattern.match(name) for own in names for name in set(own))
 
 
 def _are_own(names: Sequence[Sequence[str]]) -> bool:
+    """Return whether there are many names, and no two sites share one."""
     sites_with = Counter(name for own in names for name in set(map(normalise, set(own))))
     return len(sites_with) >= _MANY_FOLDERS and max(sites_with.values()) == 1
 
@@ -197,7 +198,7 @@ def _survey_target(survey: Survey, target: ImageSet, table: TableFile | None) ->
 
 
 def _has_classes(path: Path, survey: Survey) -> bool:
-    """Whether the folder's test part is labelled."""
+    """Return whether every image in the folder's test part has one of the study's classes."""
     labels = ImageFolder(path, "test", labelled=True).labels(survey.patient)
     return {*map(normalise, set(labels))} <= {*map(normalise, survey.classes)}
 

@@ -50,7 +50,7 @@ def take_ranges(survey: Survey, run: Path) -> None:
         listed = lookup(read_toml(path, "study"), "data", "columns")
         known = {name: Column.model_validate(keys) for name, keys in listed.items()}
     except (AttributeError, ValidationError):
-        raise InputError(f"{path} has no sound [data.columns]; give a run's {FILE}") from None
+        raise InputError(f"{path} has no valid [data.columns]; give a run's {FILE}") from None
     lacking = []
     for name, column in survey.columns.items():
         key, other = "range" if column.range else "dates", known.get(spelt(name, known) or "")

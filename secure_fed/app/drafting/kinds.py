@@ -1,4 +1,4 @@
-"""Guess what kind of column this is: numbers, dates or categories."""
+"""Guess whether a column holds numbers, dates or categories."""
 
 import re
 from collections import Counter
@@ -28,10 +28,10 @@ from secure_fed.study.keys.spelling import category_key, listing, normalise
 _MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts
 _MOST_CATEGORIES = 100
 _LONGEST_CATEGORY = 200  # characters
-_LEAST_HOLDERS = 3  # a text that fewer people have may be someone's own
-_MANY_CATEGORIES, _USUAL_HOLDERS = 15, 8  # so many texts, with fewer people each, may be names
+_LEAST_HOLDERS = 3  # a text that fewer people have may identify one of them
+_MANY_CATEGORIES, _USUAL_HOLDERS = 15, 8  # this many texts, with fewer people each, may be names
 _SENTENCE_WORDS = 4
-_FEW_PADDED = 20  # so few numbers with leading zeros are codes, and not amounts of a fixed width
+_FEW_PADDED = 20  # up to this many zero-padded numbers are codes, not fixed-width amounts
 _DRESSED_NUMBER = re.compile(r"[$€£]? ?[+-]?\d[\d.,' ]*(%|[^\W\d][^\s\d]{0,7}|[$€£])?")
 
 
@@ -50,7 +50,7 @@ class Guess:
 
 
 def guess_dates(column: Profile) -> Guess | None:
-    """None unless nearly all of the cells are dates."""
+    """Return a column of dates if nearly all of the cells are dates, and otherwise None."""
     small = [value for value in column.numbers if value < 19_000_000]
     if len(small) > _MOST_CODES and column.numbers.total() > column.words.total():
         return None
@@ -90,7 +90,7 @@ def _order_is_open(texts: Counter[str]) -> bool:
 
 
 def guess_kind(column: Profile, holders: Holders) -> Guess:
-    """For a column that holds neither dates nor identifiers. It lists every value so far."""
+    """Return a column of numbers or categories. Rare categories are screened out later."""
     if _has_padded_codes(column):
         _require_zeros(column, holders)
         return _categories(column, holders)
@@ -112,7 +112,7 @@ def guess_kind(column: Profile, holders: Holders) -> Guess:
 
 
 def _has_padded_codes(column: Profile) -> bool:
-    """Whether leading zeros are part of its values, as in the diagnoses `0389` and `389`."""
+    """Return whether leading zeros are part of the values, as in the diagnoses `0389` and `389`."""
     padded = [text.strip() for text in column.present if is_padded(text)]
     if not padded or headings.names_amount(column.name) or not column.is_whole:
         return bool(padded) and headings.names_code(column.name)
@@ -127,7 +127,7 @@ def _has_padded_codes(column: Profile) -> bool:
 
 
 def _are_far_apart(column: Profile) -> bool:
-    """Codes leave most numbers unused, and yet each of them recurs."""
+    """Return whether the numbers are sparse in their range and yet recur, as codes do."""
     values = column.numbers
     return max(values) - min(values) > 10 * len(values) and values.total() > 3 * len(values)
 
@@ -150,7 +150,7 @@ def _gap_words(column: Profile) -> Counter[str]:
 
 
 def _of_missing(name: str, markers: list[str]) -> list[str]:
-    """The usual markers are not named here, since one remark lists them for all columns."""
+    """Return a remark on a column's unusual missing markers. The usual ones share one remark."""
     markers = [marker for marker in markers if not cells.is_missing(marker)]
     return [f"in {name!r}, {listing(markers)} is read as missing"] if markers else []
 
@@ -202,7 +202,7 @@ def _numbers(column: Profile, strays: Counter[str]) -> Guess:
 
 
 def _are_codes(numbers: Counter[float], column: Profile) -> bool:
-    """Such as a stage from 1 to 4, a grade of `1+` to `3+`, or `<65` and `>=65`."""
+    """Return whether the numbers are categories: stages 1 to 4, `1+` to `3+`, or `<65`, `>=65`."""
     if column.percentages:  # another site may write 45 for 45%
         return False
     if column.censored.total() == numbers.total():
@@ -246,7 +246,7 @@ def _categories(column: Profile, holders: Holders) -> Guess:
 
 
 def _are_comments(column: Profile) -> bool:
-    """Mostly empty, with a sentence that only one row has. As a category, it would be published."""
+    """Return whether the column is mostly empty, and has a sentence that only one row has."""
     return column.present.total() < column.rows / 2 and any(
         count == 1 and len(text.split()) >= _SENTENCE_WORDS for text, count in column.words.items()
     )

@@ -19,7 +19,7 @@ _ADVICE = {
 
 
 def given_layout(separator: str | None, header_line: int | None, decimal: str | None) -> FileLayout:
-    """The layout that the user stated for all of the files."""
+    """Return the layout that the user's options state for all of the files."""
     keys = {"separator": "\t" if separator in ("tab", "\\t") else separator}
     try:
         return FileLayout.model_validate(keys | {"header_line": header_line, "decimal": decimal})
@@ -29,7 +29,7 @@ def given_layout(separator: str | None, header_line: int | None, decimal: str | 
 
 
 def settle_layouts(sites: Sequence[TableFile], numbers: Sequence[Profile]) -> list[FileLayout]:
-    """For each file, what differs from a plain CSV file. `numbers` are the numeric columns."""
+    """Return how each file differs from a plain CSV file. `numbers` are the numeric columns."""
     return [
         FileLayout(
             separator=None if file.separator == "," else file.separator,
@@ -63,7 +63,7 @@ def _decimal_mark(
 
 
 def describe(file: TableFile, layout: FileLayout) -> list[str]:
-    """A remark on a layout that is not the plain one."""
+    """Return a remark on the file's layout, or none if it is a plain CSV file."""
     parts = [
         f"{layout.separator!r} between its cells" * bool(layout.separator),
         f"its header on line {layout.header_line}" * bool(layout.header_line),

@@ -1,4 +1,4 @@
-"""Columns that give the label away, such as a treatment that follows the diagnosis."""
+"""Detect label leakage: columns that give the label away, such as a treatment given afterwards."""
 
 import math
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from secure_fed.study.keys.spelling import normalise
 
 _LEAST_ROWS = 30
 _LEAST_BASELINE = 8  # rows outside the commonest class; fewer could be sorted out by chance
-_ERRORS_LEFT = 0.02  # of those that guessing the commonest class makes
+_ERRORS_LEFT = 0.02  # as a share of the errors made by always guessing the commonest class
 _BY_CHANCE = 1e-9
 _GAP = ""
 
@@ -23,11 +23,12 @@ ByValue = dict[float | str, Counter[str]]
 def gives_label_away(
     pairs: Counter[tuple[str, str]], missing: Collection[str] = (), *, without_error: bool = False
 ) -> bool:
-    """`pairs` counts (cell, label), and `missing` lists the column's own markers.
+    """Return whether a few values or ranges determine the label, or only one class has a value.
 
-    True if a few values or ranges settle the label, with or without the rows that have a gap, or
-    if only one class has the column filled in. With `without_error` they must settle it in every
-    row, so that a regression on the column would have no finite estimate.
+    Args:
+        pairs: The count of each (cell, label).
+        missing: The column's own markers for a missing value.
+        without_error: Whether the label must be determined in every row (complete separation).
     """
     gaps = {_value_of(marker) for marker in missing}
     by_value: ByValue = defaultdict(Counter)
@@ -46,7 +47,7 @@ def gives_label_away(
 
 
 def copies_label(pairs: Counter[tuple[str, str]]) -> bool:
-    """Whether a column is the label's number again, in whichever units. `pairs` counts both."""
+    """Return whether a column is the numeric label again, in any units."""
     both = np.array([[cells.exact(cell), cells.exact(label)] for cell, label in pairs], np.float64)
     both = both[~np.isnan(both).any(1)].clip(-1e100, 1e100)
     if len(both) < _LEAST_BASELINE or not both.std(0).all():
@@ -68,6 +69,7 @@ def _total(parts: Iterable[Counter[str]]) -> Counter[str]:
 
 
 def _settles(by_value: ByValue, errors_left: float) -> bool:
+    """Return whether a few rules on the value predict the label with hardly any errors."""
     classes = _total(by_value.values())
     baseline = classes.total() - max(classes.values(), default=0)
     errors = sum(labels.total() - max(labels.values()) for labels in by_value.values())
@@ -82,7 +84,7 @@ def _settles(by_value: ByValue, errors_left: float) -> bool:
 
 
 def _one_class_has_it(by_value: ByValue, in_gaps: Counter[str]) -> bool:
-    """As a date of death is filled in for some of the dead, and for nobody else."""
+    """Return whether only one class has the column filled in, as with a date of death."""
     filled = _total(by_value.values())
     if not filled:
         return False

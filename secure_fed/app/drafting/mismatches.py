@@ -9,12 +9,15 @@ from secure_fed.data import cells, dates
 from secure_fed.errors import InputError
 
 _SAMPLE = 200  # distinct cells of a file
-_MANY = 12  # with so many different values, a file's column is no list of codes
+_MANY = 12  # a column with this many different values is not a list of codes
 OR_LEAVE_OUT = "or give --leave-out with the column's name"
 
 
 def refuse_mismatch(column: Profile, names: Sequence[str], *, only_dates: bool = False) -> None:
-    """`names` are those of the sites' files. Leaving the column out would hide a file's fault."""
+    """Raise `InputError` if two files hold plain dates or numbers here, and one does not.
+
+    Leaving the column out would hide that file's fault. `names` are those of the sites' files.
+    """
     samples = [_sample(column, own) for own in column.by_file[: len(names)]]
     kinds: dict[str, tuple[Callable[[str], object], str]] = {
         "dates": (dates.readings, "write them like 2020-12-25"),

@@ -1,4 +1,4 @@
-"""Numbers and words that stand for no value in one column, such as 999 among weights."""
+"""Find the codes that stand for a missing value in one column, such as 999 among weights."""
 
 import re
 from collections import Counter
@@ -18,18 +18,18 @@ _SMALL_SCALE = 5  # 9 is a code only beside answers that go no higher
 
 
 def is_code_among_words(cell: str) -> bool:
-    """Such as -99 in a column of dates or of words. A lone digit is as likely an answer."""
+    """Return whether a cell among words or dates is a missing code, such as -99. A digit is not."""
     value = number(cell)
     return value is not None and not 0 <= value < 10 and looks_like_missing_code(value)
 
 
 def is_no_date(cell: str) -> bool:
-    """Such as `0000-00-00`, `99/99/9999` or -9999."""
+    """Return whether a cell is a placeholder for a date: `0000-00-00`, `99/99/9999` or -9999."""
     return _NO_DATE.fullmatch(cell.strip()) is not None or is_code_among_words(cell)
 
 
 def missing_days(days: Collection[int]) -> set[int]:
-    """Those in years such as 9999, and a calendar's first day if it stands apart."""
+    """Return the days that are placeholders: in years such as 9999, or an outlying epoch."""
     found = {day for day in days if not _YEARS[0] < date.fromordinal(day).year < _YEARS[1]}
     firsts = {date.fromisoformat(day).toordinal() for day in _FIRST_DAYS}.intersection(days)
     if not (real := {*days} - found - firsts):
@@ -39,7 +39,7 @@ def missing_days(days: Collection[int]) -> set[int]:
 
 
 def missing_codes(numbers: Counter[float]) -> list[float]:
-    """The usual codes that stand apart from the column's other values, or pile up among them."""
+    """Return the usual missing codes that lie far from the other values, or pile up among them."""
     values = np.array(sorted(numbers))
     rounded = values[np.abs(values * 1000 - np.round(values * 1000)) < 1e-3] if len(values) else []
     suspects = [float(value) for value in rounded if looks_like_missing_code(value)]
@@ -47,7 +47,7 @@ def missing_codes(numbers: Counter[float]) -> list[float]:
     if len(real) < 2:
         return []
     codes = []
-    # From the nearest outward: 88 and 99 carry on a column of pulses, and 999 does not.
+    # From the nearest outward: 88 and 99 continue a column of pulse rates, and 999 does not.
     for value in sorted(suspects, key=lambda v: max(real[0] - v, v - real[-1])):
         if _stands_apart(value, real, numbers) or _piles_up(value, real, numbers):
             codes.append(value)
@@ -61,7 +61,7 @@ def _stands_apart(value: float, real: np.ndarray, numbers: Counter[float]) -> bo
     gap, span = max(low - value, value - high), high - low
     if gap <= 0:
         return False
-    if value < 0 <= low:  # unless it carries on a scale such as -1, 0, 1, or the tail of a spread
+    if value < 0 <= low:  # unless it continues a scale such as -1, 0, 1, or the tail of a spread
         is_tail = numbers[value] <= numbers[low] + 1 < max(numbers.values()) / 2 and low == 0
         goes_on = is_tail or value - 1 in numbers or len(real) <= 2 * _SMALL_SCALE
         return bool(gap > 1 or not goes_on)
@@ -74,7 +74,7 @@ def _stands_apart(value: float, real: np.ndarray, numbers: Counter[float]) -> bo
 
 
 def _piles_up(value: float, real: np.ndarray, numbers: Counter[float]) -> bool:
-    """Far commoner than the values next to it. Two digits must also lie clear of them."""
+    """Return whether a value is far commoner than its neighbours (and, if small, lies apart)."""
     if abs(value) < 10 or numbers[value] < _NEIGHBOURS or len(real) < 2 * _NEIGHBOURS:
         return False
     nearest = real[np.argsort(np.abs(real - value))[:_NEIGHBOURS]]
@@ -86,13 +86,13 @@ def _piles_up(value: float, real: np.ndarray, numbers: Counter[float]) -> bool:
 
 
 def zero_is_detached(numbers: Counter[float]) -> bool:
-    """Whether there is a 0, and no other value comes near it."""
+    """Return whether the column has a 0, and no other value comes near it."""
     others = sorted(value for value in numbers if value != 0)
     return 0 in numbers and len(others) >= 10 and others[0] > others[len(others) // 2] / 4 > 0
 
 
 def zero_stands_apart(numbers: Counter[float]) -> bool:
-    """Whether 0 is far below all else. A cholesterol of 0 is missing, but a dose of 0 is real."""
+    """Return whether 0 is far below all other values, so that it might mean "not measured"."""
     others = np.array([value for value in numbers if value != 0])
     if 0 not in numbers or len(others) < 10 or others.min() < 0:
         return False

@@ -34,7 +34,7 @@ _SMALL_CODES = (9, -9)  # beside two other numbers, these mean that there is no 
 
 
 def outcome_values(column: Profile, sites: int, *, is_amount: bool) -> tuple[list[str], list[str]]:
-    """A label's cells at the sites that are outcomes, and its markers for "no outcome"."""
+    """Return the outcomes in a label's column at the sites, and its markers for "no outcome"."""
     for text, complaint in cells.UNREADABLE.items():
         if text in column.present:
             raise InputError(f"the label {column.name!r} has a cell that {complaint}")
@@ -98,7 +98,7 @@ def label_keys(columns: Sequence[Profile], sites: int, choice: Choice) -> dict[s
 
 
 def _states(column: Profile, texts: Sequence[str], sites: int) -> list[str]:
-    """A column's few values. If it shows one side only, the other is added."""
+    """Return a yes-or-no column's values. If only one answer occurs, the other is added."""
     values = distinct(texts, category_key)
     if not 0 < len(values) <= _MOST_STATES:
         raise InputError(
@@ -116,9 +116,9 @@ def _states(column: Profile, texts: Sequence[str], sites: int) -> list[str]:
 
 
 def hide_rare_events(keys: dict[str, Any], holders: Holders, rule: CellRule) -> None:
-    """Put one catch-all in place of the other outcomes of survival that few patients have.
+    """Replace the rare outcomes of survival, other than the event, by one catch-all in `keys`.
 
-    It is a competing event if any of them is one. The commonest kind of censoring stays listed.
+    The catch-all is a competing event if any of them is. The commonest censoring value stays.
     """
     others = [value for value in keys["classes"] if value not in keys["positive"]]
     counts = holders.by_category(others)
@@ -130,7 +130,7 @@ def hide_rare_events(keys: dict[str, Any], holders: Holders, rule: CellRule) -> 
 
 
 def labels_in(file: TableFile, data: Data) -> Tensor:
-    """`Rows.y` of those of a table's rows that have a label."""
+    """Return the labels, laid out as `Rows.y`, of those of a table's rows that have one."""
     reader = LabelReader(file, data, "optional")
     chunks = file.chunks(reader.columns) if reader.columns else ()
     y = torch.cat([task_of(data).no_labels(0), *map(reader.read, chunks)])
@@ -143,7 +143,7 @@ def measure(
     rule: CellRule | None = None,
     extremes: tuple[Floats, Floats] | None = None,
 ) -> None:
-    """Add the keys that follow from the sites' labels, and remarks on them.
+    """Add to the survey the label's range, prevalence or time bins, and remarks on them.
 
     `extremes` has each patient's lowest and highest label or time. Without it, a row is a patient.
     """
@@ -189,13 +189,13 @@ def _measure_times(
 
 
 def rounded_share(share: float) -> float:
-    """To one significant figure of it or of the rest, so that the study quotes no count."""
+    """Round a share, or its complement if smaller, to one figure, so that it reveals no count."""
     rarer = float(f"{max(1e-4, min(share, 1 - share)):.1g}")
     return rarer if share <= 0.5 else round(1 - rarer, 4)
 
 
 def _time_bins(times: Tensor, has_event: Tensor, end: float) -> list[float]:
-    """Round times, with about as many events between each two. The last is `end`."""
+    """Return rounded bin edges up to `end`, with about equally many events in each bin."""
     count = min(_MOST_BINS, max(_FEWEST_BINS, int(has_event.sum()) // _EVENTS_IN_A_BIN))
     inner = np.quantile(times[has_event].numpy(), np.arange(1, count) / count, method="higher")
     return sorted({*(at for time in inner if 0 < (at := float(f"{time:.2g}")) < end), end})
@@ -204,9 +204,9 @@ def _time_bins(times: Tensor, has_event: Tensor, end: float) -> list[float]:
 def label_pairs(
     sites: Sequence[TableFile], data: Data, columns: Sequence[str]
 ) -> Callable[[str], Iterator[tuple[Counter[tuple[str, str]], bool]]]:
-    """For a column, how often each of its cells stands beside each cell of each label.
+    """Return a function that counts a column's (cell, label) pairs in each site's first rows.
 
-    Each count comes with whether that label is a number. It reads the first rows of each site.
+    The function yields one count for each label column, with whether that label is a number.
     """
     sample: dict[str, list[str]] = {name: [] for name in (*columns, *data.label_columns)}
     for file in sites:

@@ -1,4 +1,4 @@
-"""Columns that say who a row is about. A study goes to every party, so it must hold none."""
+"""Detect columns that identify a person. A study goes to every party, so it must list none."""
 
 import re
 from collections import Counter
@@ -9,9 +9,9 @@ from secure_fed.app.drafting.profile import Profile
 from secure_fed.data import cells, headings
 from secure_fed.study.keys.spelling import normalise
 
-_FEW_VALUES = 5  # so few are answers or codes, whatever the column is called
+_FEW_VALUES = 5  # up to this many values are answers or codes, whatever the column is called
 _MANY_VALUES = 20  # below this, values that all differ may be chance
-_OWN_VALUES = 10  # so many, with next to none shared between the sites, are no common categories
+_OWN_VALUES = 10  # this many values, hardly any shared between sites, are not categories
 _MOST_VISITS = 100  # on average, of one patient
 _ANSWER = re.compile(
     "yes|no|y|n|true|false|none|other|unknown|(fe)?male|m|f|(un)?checked|case|control|ja|nein|oui"
@@ -32,13 +32,15 @@ _NAME = re.compile(
 
 
 class Who(Enum):
+    """The kind of identifying data that a column holds."""
+
     PATIENT = auto()  # an identifier that repeats, and that is likely a patient's
     RECORD = auto()  # any other identifier
     PERSONAL = auto()  # a name, a telephone number or an address
 
 
 def who_is_in(column: Profile) -> Who | None:
-    """By the column's name, or else by its cells. None if it identifies nobody."""
+    """Return what a column identifies, judged by its name and its cells, or None if nobody."""
     if len(column.present) < 2 or (column.numbers and not column.is_whole and not column.words):
         return None
     values = column.files_with
@@ -68,13 +70,13 @@ def who_is_in(column: Profile) -> Who | None:
 
 
 def is_personal(text: str) -> bool:
-    """An e-mail address, a telephone number, a name with a title or initial, or a common name."""
+    """Return whether the text looks like an e-mail address, a telephone number or a name."""
     plain = normalise(text[:100])
     return bool(_CONTACT.fullmatch(plain) or _NAME.search(plain))
 
 
 def is_harmless(text: str) -> bool:
-    """As a category, however few rows have it."""
+    """Return whether the text is safe to list as a category, however few rows have it."""
     plain = normalise(text)
     is_short = len(plain) <= 3 and not _NAME.search(plain)
     is_number = len(plain) <= 6 and cells.amount(plain) is not None
@@ -82,7 +84,7 @@ def is_harmless(text: str) -> bool:
 
 
 def _mostly(words: Counter[str], rows: int) -> bool:
-    """Whether a good part of the different words are personal."""
+    """Return whether most cells are words, and a good part of the different words are personal."""
     sample = list(words)[:1000]
     return words.total() > rows / 2 and sum(map(is_personal, sample)) >= max(2, len(sample) / 4)
 
@@ -92,7 +94,7 @@ def _repeats(column: Profile) -> bool:
 
 
 def _are_own(column: Profile) -> bool:
-    """Whether each file has several values, and next to none that another has."""
+    """Return whether each file has several values, and shares hardly any with another file."""
     shared = sum(files > 1 for files in column.files_with.values())
     several = median(map(len, column.values_by_file)) >= 3
     return several and len(column.files_with) >= _OWN_VALUES + 10 * shared
@@ -108,13 +110,13 @@ def _looks_like_identifier(column: Profile) -> bool:
 
 
 def _are_serial(column: Profile) -> bool:
-    """Many codes that differ only in a number of three digits or more, such as P001."""
+    """Return whether the values are many codes that differ only in a number, such as `P001`."""
     shapes = {re.sub(r"\d{3,}", "0", value) for value in column.files_with}
     return len(shapes) == 1 and len(column.files_with) >= _OWN_VALUES
 
 
 def _counts_up(column: Profile) -> bool:
-    """So close together that chance would have repeated one: a counter, not an amount."""
+    """Return whether the numbers are packed more densely than chance allows, as a counter's are."""
     files = [[cells.number(value) or 0.0 for value in values] for values in column.values_by_file]
     spans = [(max(found) - min(found), len(found)) for found in files if found]
     if _repeats(column):
@@ -123,7 +125,7 @@ def _counts_up(column: Profile) -> bool:
 
 
 def _are_long(column: Profile) -> bool:
-    """Many digits, always as many, and not rounded: a record's number, or a telephone's."""
+    """Return whether the numbers are long, unrounded and of one width, as record numbers are."""
     if len(column.numbers) <= _FEW_VALUES:
         return False
     if sum(value % 100 == 0 for value in column.numbers) > len(column.numbers) / 2:

@@ -1,4 +1,4 @@
-"""What one column holds, across all the files."""
+"""Count what each column holds, across all the files."""
 
 import math
 from collections import Counter, defaultdict
@@ -14,13 +14,13 @@ from secure_fed.data.table_file import TableFile
 from secure_fed.study.keys.spelling import normalise
 
 _MOST_PAIRS = 100_000  # of a value and a label: enough to judge a column by
-_MOST_GRADES = 8  # among more numbers than this, a marker such as `-` is no value
+_MOST_GRADES = 8  # among more numbers than this, a marker such as `-` means missing
 _MOST_UNLABELLED_CODES = 2  # with more, the labels only mark some points of a scale
 
 
 @dataclass
 class Seen:
-    """One file's part of a column: its cells, the same beside the label's, and value labels."""
+    """One file's part of a column: its value labels, and its counts of cells and (cell, label)."""
 
     labels: Mapping[str, str]
     cells: Counter[str] = field(default_factory=Counter)
@@ -35,7 +35,7 @@ class Census:
         self._writes_na = False
 
     def count(self, file: TableFile, names: Sequence[str], *, is_site: bool) -> int:
-        """Returns the number of rows."""
+        """Count the cells of these columns in one file, and return its number of rows."""
         file.require(names)
         found, rows = {name: Seen(file.value_labels(name)) for name in names}, 0
         for name, seen in found.items():
@@ -51,15 +51,18 @@ class Census:
         return rows
 
     def profile(self, name: str) -> "Profile":
-        """Once for each column, after which its counts are let go."""
+        """Return a column's profile and free its counts, so call this once for each column."""
         return Profile(name, self._parts.pop(name), writes_na=self._writes_na)
 
 
 class Profile:
-    """Cells are spelt as the study would spell them: by their value labels, where those serve."""
+    """One column's cells across all files, sorted into numbers, words and missing markers.
+
+    Cells are spelt as the study will spell them, which may be by their value labels. `writes_na`
+    says whether the files have `NA` for a missing number, as R writes it.
+    """
 
     def __init__(self, name: str, parts: Sequence[Seen], *, writes_na: bool = False) -> None:
-        """`writes_na` says whether the files have `NA` for a missing number, as R writes it."""
         self.name, self._parts = name, parts
         self.same: dict[str, str] = {}  # a cell, and the spelling that stands for it
         self.is_coded = any(_is_coded(part) for part in parts if part.labels)
@@ -99,7 +102,7 @@ class Profile:
                 del self.present[text]
 
     def _real_among(self, usual: Sequence[str], writes_na: bool) -> list[str]:
-        """Those of the usual markers for a missing value that are values of this column.
+        """Return those of the usual missing markers that are real values in this column.
 
         Where only the data's owner could tell, the marker is kept as a value, which loses no row.
         """
@@ -113,7 +116,7 @@ class Profile:
         return [text for text in usual if is_value(text, others[:1000], self.name)]
 
     def spelt(self, file: int, text: str) -> str:
-        """How a cell of the file at that place is spelt here."""
+        """Return the study's spelling of a cell from the file with this index."""
         labels = self._parts[file].labels
         word = labels.get(normalise(text)) if labels else None
         if word and (self.by_labels or cells.is_missing(word) or cells.is_gap_word(word)):
@@ -129,7 +132,7 @@ class Profile:
         return counts
 
     def with_label(self, label: "Profile") -> Counter[tuple[str, str]]:
-        """How often each cell stands beside each label, in a sample of the sites' rows."""
+        """Count each (cell, label) pair in a sample of the sites' rows."""
         pairs: Counter[tuple[str, str]] = Counter()
         for file, part in enumerate(self._parts):
             for (text, other), count in part.with_label.items():
@@ -137,7 +140,7 @@ class Profile:
         return pairs
 
     def _unmistaken(self, file: int, text: str) -> str:
-        """The cell, in brackets if it is a real value that looks like a missing one."""
+        """Return the cell's spelling, in brackets if it is a real value that looks missing."""
         spelt = self.spelt(file, text)
         return f"[{spelt}]" if spelt in self.real_markers else spelt
 
@@ -185,7 +188,7 @@ def _has_na_among_numbers(part: Seen) -> bool:
 
 
 def _is_coded(part: Seen) -> bool:
-    """Whether the value labels name the column's categories, and not just a few special codes."""
+    """Return whether the value labels name the categories, and not just a few special codes."""
     codes = {normalise(text) for text in part.cells} - cells.MISSING
     named = {
         code for code in codes & part.labels.keys() if not cells.is_gap_word(part.labels[code])

@@ -1,4 +1,4 @@
-"""The method and the network that `init` drafts, and why.
+"""Choose the method and the network that `init` drafts, and give the reasons.
 
 Under DP they are those that lose least to the noise. Without DP, only large images need a choice.
 """
@@ -50,7 +50,7 @@ class DraftedRecipe:
 
     @property
     def keys(self) -> Document:
-        """Those of the study that other keys' defaults depend on."""
+        """The chosen keys on which the defaults of other keys depend."""
         keys: Document = {"method": self.method.value} if self.method else {}
         return keys | ({"model": {"name": self.network.value}} if self.network else {})
 

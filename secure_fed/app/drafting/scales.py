@@ -1,4 +1,4 @@
-"""A column's centre and scale, for outcomes that are too faint to learn from its range alone."""
+"""Draft a column's centre and scale, for outcomes that are hard to learn from ranges alone."""
 
 import math
 from collections import Counter
@@ -14,13 +14,16 @@ _LEAST_SCALE = 0.02  # of the range
 
 
 def needs_scales(survey: Survey) -> bool:
-    """Whether the outcome is a rare class, or no class at all."""
+    """Return whether the outcome is a rare class, or the task is not classification."""
     share = survey.task_keys.get("prevalence", 0.5)
     return "task" in survey.task_keys or min(share, round(1 - share, 4)) <= _RARE
 
 
 def with_scale(column: Column, numbers: Counter[float]) -> Column:
-    """Its mean and twice its deviation, roughly, so that it varies as much as a flag does."""
+    """Return the column with a rounded mean as its centre, and two deviations as its scale.
+
+    A number that is scaled in this way varies about as much as a column of 0 and 1 does.
+    """
     gaps = {cells.number(text) for text in column.missing}
     held = {value: count for value, count in numbers.items() if value not in gaps}
     if column.range is None or column.fraction or len(held) < 2:
@@ -39,5 +42,5 @@ def with_scale(column: Column, numbers: Counter[float]) -> Column:
 
 
 def without_scale(column: Column) -> Column:
-    """For an analysis, or one that is to quote nothing from the rows."""
+    """Return the column without its centre and scale."""
     return column.model_copy(update={"centre": None, "scale": None})

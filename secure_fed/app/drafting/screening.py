@@ -20,11 +20,11 @@ from secure_fed.study.keys.spelling import catch_all, is_catch_all, listing, nor
 
 _OF_THE_SITE = "it is the same, or nearly so, within each site, so it would split every sum by site"
 _MUCH_OF_A_SITE = 0.25  # over this share of a site's people is never merged into another value
-_HARDLY_ANY = 0.05  # a site with a value for so few of its people lacks the column
+_HARDLY_ANY = 0.05  # a site with a value for at most this share of its people lacks the column
 
 
 class _UnsafeError(Exception):
-    """The column must be left out, for the reason that this gives."""
+    """The column must be left out. The message gives the reason."""
 
 
 def screen(
@@ -69,7 +69,7 @@ def _check_presence(held: Counts, holders: Holders, rule: CellRule) -> None:
 
 
 def _lacking(held: Counts, holders: Holders) -> str:
-    """Name the files that have next to no value in a column."""
+    """Return a parenthesis that names the files with hardly any value in a column, if any."""
     pairs = zip(holders.names, held <= _HARDLY_ANY * holders.everyone, strict=True)
     names = [name for name, is_empty in pairs if is_empty]
     return f" (it is empty, or nearly so, in {listing(names)})" if names else ""
@@ -85,7 +85,7 @@ def _check_gaps(held: Counts, holders: Holders, rule: CellRule) -> None:
 
 
 def _value_reader(column: Column, profile: Profile) -> Callable[[str], float]:
-    """A function from a cell to its number or its day, or to NaN."""
+    """Return a function that gives a cell's number, its day number, or NaN."""
     missing = set(map(normalise, column.missing))
     if column.dates:
         texts = (text for text in profile.present if normalise(text) not in missing)
@@ -187,10 +187,12 @@ def screen_classes(
     is_counted_only: bool,
     against_rest: str | None = None,
 ) -> tuple[list[str], list[str]]:
-    """Merge a label's rare classes into one, or refuse them by name. Also returns remarks.
+    """Return the classes with the rare ones merged, and remarks. Raise if merging is not enough.
 
-    A rare answer such as `yes` may stay if the classes are only counted, since the published
-    table then hides its small cells.
+    Args:
+        is_counted_only: Whether the classes are only counted. A rare answer such as `yes` may then
+            stay, since the published table hides its small cells.
+        against_rest: The class that is set against all the others together, if any.
     """
     place_of, held = place_finder(classes), holders.by_category(classes)
     if rule.sites > 1 and ((held > 0).sum(1) < 2).all():
@@ -199,7 +201,7 @@ def screen_classes(
             "site's own; choose another label, or make the sites spell it alike"
         )
     rare = [each for each, own in zip(classes, held.T, strict=True) if own.sum() < rule.people]
-    if against_rest:  # the event is set against all the other classes together
+    if against_rest:
         rest = holders.having(
             lambda text: place_of(text) >= 0 and classes[place_of(text)] != against_rest
         )

@@ -7,11 +7,11 @@ from secure_fed.data import cells, synonyms
 from secure_fed.data.categories import SHORT_CODE, typed
 from secure_fed.study.keys.spelling import category_key, normalise
 
-_MOST_SPELLINGS = 500  # a column with more is no column of categories
+_MOST_SPELLINGS = 500  # a column with more is not categorical
 
 
 def is_padded(text: str) -> bool:
-    """Whether it is a number with a leading zero, as `0389` is and `0.5` is not."""
+    """Return whether the text is a number with a leading zero, as `0389` is and `0.5` is not."""
     return text.lstrip().startswith("0") and category_key(text) != normalise(text)
 
 
@@ -24,7 +24,7 @@ def same_spellings(by_file: Sequence[Counter[str]]) -> dict[str, str]:
 
 
 def _typeset(texts: Counter[str]) -> dict[str, str]:
-    """`40–60` is `40-60`, and a long dash is `-` beside a `+`."""
+    """Map typographic spellings to plain ones: `40–60` to `40-60`, and `–` to `-` beside a `+`."""
     keys = set(map(normalise, texts))
     has_sign = any("+" in key for key in keys)
     plain = {text: typed(text) for text in texts if typed(text) != text}
@@ -32,7 +32,7 @@ def _typeset(texts: Counter[str]) -> dict[str, str]:
 
 
 def _short_codes(by_file: Sequence[Counter[str]]) -> dict[str, str]:
-    """`01` in one file is `1` in another, unless some file has both."""
+    """Map `01` in one file to the `1` of another, unless some file has both."""
     spellings = defaultdict[str, dict[str, str]](dict)
     for own in by_file:
         short = [text for text in own if len(normalise(text)) <= SHORT_CODE]
@@ -50,7 +50,7 @@ def _is_gap(text: str) -> bool:
 
 
 def _answers(texts: Counter[str]) -> dict[str, str]:
-    """`TRUE`, `yes` and `1` are one answer, where the column has nothing but two answers."""
+    """Map `TRUE`, `yes` and `1` to one spelling, if the column holds only two answers."""
 
     keys = {text: normalise(text) for text, _ in texts.most_common() if not _is_gap(text)}
     pair = synonyms.pair_of(keys.values())

@@ -1,4 +1,4 @@
-"""Whether each party's images have a colour cast of their own, as from a stain or a scanner."""
+"""Detect a colour cast that differs between the parties, as from a stain or a scanner."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ _MOST_SIDE = 64  # pixels that are looked at along each side
 
 
 def differ_in_stain(parties: Sequence[ImageSet]) -> bool:
-    """Whether an image's overall colour varies more between the parties than within them.
+    """Return whether an image's overall colour varies more between the parties than within them.
 
     Ordinary photographs vary far more within a party, and their colours help to tell the classes.
     """
@@ -24,7 +24,7 @@ def differ_in_stain(parties: Sequence[ImageSet]) -> bool:
 
 
 def _tint(image: Pixels) -> NDArray[np.float64]:
-    """The shares of red, green and blue in the image's light. Brightness does not change them."""
+    """Return the shares of red, green and blue in an image, which brightness does not change."""
     step = max(1, max(image.values.shape[1:]) // _MOST_SIDE)
     values = np.nan_to_num(image.values[:, ::step, ::step].astype(np.float64), posinf=0, neginf=0)
     light = np.broadcast_to(np.abs(values).mean((1, 2)), 3) + 1e-12

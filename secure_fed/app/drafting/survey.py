@@ -1,4 +1,4 @@
-"""What a look at the data files found."""
+"""The record of what `init` found in the data files."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -14,6 +14,8 @@ from secure_fed.study.keys.spelling import normalise
 
 @dataclass
 class Survey:
+    """What the files showed. It is filled in step by step, and then rendered as the study."""
+
     site_rows: list[int]  # patients, if `patient` is set
     classes: list[str]
     target_rows: int = 0
@@ -41,12 +43,12 @@ class Survey:
 
     @property
     def outline(self) -> Data:
-        """Enough of the study's `[data]` to read its labels by."""
+        """The part of the study's `[data]` section that is needed to read its labels."""
         return Data(kind="table", **self.task_keys)
 
 
 def distinct(texts: Iterable[str], key_of: Callable[[str], str] = normalise) -> list[str]:
-    """One spelling of each value: the grade `-`, numbers in their order, then words in theirs."""
+    """Return one spelling of each value, sorted: the grade `-`, then numbers, then words."""
     spellings: dict[str, str] = {}
     for text in texts:
         key = key_of(text)
@@ -59,6 +61,7 @@ def distinct(texts: Iterable[str], key_of: Callable[[str], str] = normalise) -> 
 def classes_of(
     texts: Iterable[str], where: str, key_of: Callable[[str], str] = normalise
 ) -> list[str]:
+    """Return a label's distinct values. Raise `InputError` if they are too few or too many."""
     classes = distinct(texts, key_of)
     if not 2 <= len(classes) <= MAX_CLASSES:
         raise InputError(
@@ -69,7 +72,7 @@ def classes_of(
 
 
 def rarest(counts: Counter[str]) -> float:
-    """The rarest class's share of the rows, given the count of each spelling of the label."""
+    """Return the rarest class's share of the rows, given a count of each spelling of the label."""
     merged = Counter[str]()
     for text, count in counts.items():
         merged[normalise(text)] += count

@@ -70,7 +70,7 @@ class Tables:
         self.rule, self.people = CellRule(), People(self.files, len(sites), [], None)
 
     def spelling(self, name: str, option: str) -> str:
-        """The sites' own spelling of a column that the user named."""
+        """Return the sites' own spelling of a column that the user named with this option."""
         if normalise(name) not in self._names:
             known = listing([*self._names.values()])
             raise InputError(f"the sites have no column {name!r}; give {option} one of {known}")
@@ -122,7 +122,7 @@ def survey_tables(tables: Tables) -> Survey:
 def _gives_away(
     labels: Iterable[tuple[Counter[tuple[str, str]], bool]], missing: Sequence[str], choice: Choice
 ) -> bool:
-    """Whether a column is a label in disguise. A predictor that is merely strong is not."""
+    """Return whether a column leaks the label. A predictor that is merely strong does not."""
     return choice.method != "statistics" and any(
         copies_label(pairs)
         if is_number
@@ -132,7 +132,7 @@ def _gives_away(
 
 
 def _of_markers(columns: Mapping[str, Column]) -> list[str]:
-    """A remark for each usual marker, with the columns in which it is read as missing."""
+    """Return a remark for each usual marker, naming the columns where it is read as missing."""
     found = defaultdict[str, list[str]](list)
     for name, column in columns.items():
         for marker in filter(cells.is_missing, column.missing):
@@ -141,7 +141,7 @@ def _of_markers(columns: Mapping[str, Column]) -> list[str]:
 
 
 def _of_spellings(column: Profile) -> list[str]:
-    """A remark for each value that the files spell in several ways, such as TRUE and 1."""
+    """Return a remark for each value that the files spell in several ways, such as TRUE and 1."""
     answers = {t: same for t, same in column.same.items() if synonyms.is_answer(t)}
     remarks = []
     for same in distinct(answers.values()):
@@ -238,7 +238,7 @@ def _survey_labels(tables: Tables) -> Survey:
 
 
 def _survey_outcome(tables: Tables) -> Survey:
-    """For any task but classification."""
+    """Survey the outcome of any task but classification."""
     sites, columns = len(tables.sites), tables.outcomes
     keys = outcomes.label_keys(columns, sites, tables.choice)
     if "time" in keys:
@@ -253,7 +253,7 @@ def _survey_outcome(tables: Tables) -> Survey:
 
 
 def _count_labelled(survey: Survey, tables: Tables, labelled: Sequence[int]) -> None:
-    """`labelled` counts each file's rows that have an outcome. A site declares only those."""
+    """Set the survey's row counts. `labelled` counts each file's rows that have an outcome."""
     survey.site_rows = list(labelled[: len(tables.sites)])
     for file, rows, count in zip(tables.sites, tables.rows, labelled, strict=False):
         if not count:
@@ -292,7 +292,7 @@ def _take_patient(survey: Survey, tables: Tables, column: Profile, *, is_guess: 
 
 
 def _best(identifiers: Sequence[Profile]) -> Profile | None:
-    """The first that is named as a patient's, else as any identifier, else the first."""
+    """Return the first column named like a patient's ID, else like any ID, else the first."""
     named = (headings.names_patient, headings.names_identifier)
     return max(identifiers, key=lambda c: [is_so(c.name) for is_so in named], default=None)
 

@@ -13,9 +13,9 @@ from secure_fed.data.pixels import BYTE, Pixels
 from secure_fed.data.shading import LEAST_CONTRAST, SIGNED_UNIT, UNIT, WORD
 from secure_fed.errors import InputError
 
-_USUAL_SCALES = (UNIT, SIGNED_UNIT, BYTE, WORD)  # on which people save arrays
+_USUAL_SCALES = (UNIT, SIGNED_UNIT, BYTE, WORD)  # the scales on which arrays are usually saved
 _STRAY_PIXELS, _STRAY_IMAGES = 0.001, 0.02  # the shares that may lie outside, at each end
-_LEAST_IMAGES = 10  # so many reach each end of a window, which then quotes no one image
+_LEAST_IMAGES = 10  # this many images reach each end of a window, so that it reveals no one image
 _MOST_PIXELS = 2**16  # of one image, to judge it by
 _FLAT = LEAST_CONTRAST / 255  # an image that spans less of its scale has lost its contrast
 
@@ -24,7 +24,7 @@ Span = tuple[float, float]
 
 @dataclass(frozen=True)
 class _Party:
-    """What a sample of one party's images of over 8 bits shows."""
+    """The pixel ranges in a sample of one party's images of over 8 bits."""
 
     path: Path
     spans: list[Span]  # one for each image
@@ -33,7 +33,7 @@ class _Party:
 
     @property
     def span(self) -> Span:
-        """What its images usually reach, whatever a few odd ones do."""
+        """The range that the images usually reach, ignoring a few outlying images."""
         return _common(self.spans, _LEAST_IMAGES)
 
     @property
@@ -53,7 +53,7 @@ class _Party:
         return min(shares)
 
     def share_of(self, window: Sequence[float]) -> float:
-        """How much of the window the images fill."""
+        """Return the share of the window that the images fill."""
         low, high = np.clip(self.span, window[0], window[1])
         return float(high - low) / (window[1] - window[0])
 
@@ -103,7 +103,7 @@ def _look_at(images: ImageSet) -> _Party | None:
 
 
 def _usual_scale(parties: Sequence[_Party]) -> Span | None:
-    """The first of the scales on which arrays are saved that holds them all, if they use it."""
+    """Return the first customary scale, such as 0 to 1, that all the arrays fit and make use of."""
     extremes = [party.extremes for party in parties if party.extremes]
     if len(extremes) < len(parties):
         return None
@@ -117,7 +117,7 @@ def _usual_scale(parties: Sequence[_Party]) -> Span | None:
 
 
 def _types_serve(parties: Sequence[_Party]) -> bool:
-    """Whether each image can be shown over its own type's range, with no window."""
+    """Return whether each image can be shown over its own type's range, with no window."""
     least = min(party.share_of_type for party in parties)
     # One window would darken a 12-bit scanner's images beside a 14-bit scanner's.
     differ = len({scale for party in parties for scale in party.scales}) > 1
@@ -157,7 +157,7 @@ def _holds(scale: Sequence[float], span: Span) -> bool:
 
 
 def _common(spans: Sequence[Span], least: int) -> Span:
-    """The ends that so many images reach, or half of them where there are few."""
+    """Return the range whose ends at least `least` images reach, or half if they are few."""
     rank = min(max(least, math.ceil(_STRAY_IMAGES * len(spans))), (len(spans) + 1) // 2)
     lows, highs = map(sorted, zip(*spans, strict=True))
     return lows[rank - 1], highs[-rank]

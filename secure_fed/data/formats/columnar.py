@@ -1,4 +1,4 @@
-"""Formats in which a column can be read without the others."""
+"""The base of the formats in which a column can be read without the others."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -10,9 +10,11 @@ from secure_fed.data.formats.source import Block, Source
 
 
 class Columnar(Source):
+    """A table that is stored by column. It drops the rows that are blank in every column."""
+
     @abstractmethod
     def _all_rows(self, places: Sequence[int]) -> Iterator[Block]:
-        """These columns of every row, blank or not. Rows are numbered from 1."""
+        """Yield these columns of every row, blank or not. Rows are numbered from 1."""
 
     def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         for lines, columns in self._all_rows(places):

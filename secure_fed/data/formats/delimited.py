@@ -1,4 +1,4 @@
-"""CSV and its kin, with whichever separator."""
+"""Read CSV and other delimited text files."""
 
 import csv
 import re
@@ -18,6 +18,8 @@ _QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # as R's write.table begin
 
 
 class Delimited(Grid):
+    """A text table. Its separator and header are detected, unless the layout states them."""
+
     separator: str
 
     def __init__(self, path: Path, reading: Reading) -> None:
@@ -40,7 +42,7 @@ class Delimited(Grid):
         _, line, header = found[self.separator]
         if not header and top:
             self.header, self.header_line = [], 0
-            list(islice(self._lines(), 1))  # it names what cut the sample short, if anything did
+            list(islice(self._lines(), 1))  # raises the error that cut the sample short, if any
         super().__init__(path, header, line)
 
     def _text(self) -> Generator[str, None, None]:
@@ -62,7 +64,7 @@ class Delimited(Grid):
             ) from None
         except LookupError:
             raise InputError(
-                f"{self._encoding!r} is no text encoding; use a name such as cp1252"
+                f"{self._encoding!r} is not a text encoding; use a name such as cp1252"
             ) from None
 
     def _loose_lines(self, separator: str) -> Generator[Line, None, None]:
@@ -100,7 +102,7 @@ class Delimited(Grid):
             ) from None
 
     def _swallows_rows(self, written: list[str], row: list[str]) -> bool:
-        """Whether a row of several lines comes from a stray quote, and not from a long note."""
+        """Return whether a row of several lines comes from a stray quote, not from a long note."""
         if not any(map(str.strip, written[1:])):
             return False
         padding = re.compile(f'" +(?={re.escape(self.separator)}|[\r\n]|$)')
@@ -113,7 +115,7 @@ class Delimited(Grid):
         return self._stands_alone(first, row) and any(self._stands_alone(o, row) for o in others)
 
     def _stands_alone(self, line: str, row: list[str]) -> bool:
-        """Whether the line, with an open quote taken as text, has numbers where `row` has them."""
+        """Return whether the line, read by itself, has numbers in the columns where `row` does."""
         ended = line.rstrip("\r\n") + "\n"
         own = next(csv.reader([ended], delimiter=self.separator, skipinitialspace=True))
         if own and own[-1].endswith("\n"):
@@ -137,7 +139,7 @@ def _is_numeric(cell: str) -> bool:
 
 
 def _has_row_names(sample: Sequence[list[str]], *, quoted: bool) -> bool:
-    """R writes a name before each row, and nothing above it in the header."""
+    """Return whether each row starts with a name that has no heading, as R writes it."""
     if len(sample) < 3 or len(sample[0]) < 2 or not all(map(str.strip, sample[0])):
         return False
     header, *rows = sample

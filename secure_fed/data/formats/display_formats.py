@@ -1,4 +1,4 @@
-"""Dates, durations and percentages in SPSS, Stata and SAS, which a number's format marks."""
+"""Apply the SPSS, Stata and SAS formats that mark a number as a date, duration or percentage."""
 
 import datetime
 import re
@@ -38,7 +38,7 @@ _MONTHS_IN = {"m": 1, "q": 3, "h": 6}  # Stata also counts months, quarters and 
 
 
 def shown_as(program: str, format_: str) -> Callable[[float], str] | None:
-    """How to write a number of this format as text, or None if the format does not matter."""
+    """Return a function that writes a number in this format, or None if the format is plain."""
     for pattern, is_moment, seconds in _FORMATS[program]:
         if re.fullmatch(pattern, format_):
             origin = _ORIGINS[program] if is_moment else datetime.timedelta()
@@ -56,7 +56,7 @@ def shown_as(program: str, format_: str) -> Callable[[float], str] | None:
 
 
 def _period(unit: str, value: float) -> datetime.date:
-    """The first day of one of Stata's weeks, months, quarters or half years."""
+    """Return the first day of one of Stata's weeks, months, quarters or half years."""
     number = int(value)
     if unit == "w":
         return datetime.date(1960 + number // 52, 1, 1) + datetime.timedelta(weeks=number % 52)
@@ -68,7 +68,7 @@ def _guarded(convert: Callable[[float], object]) -> Callable[[float], str]:
     def text(value: float) -> str:
         try:
             return text_of(convert(value))
-        except (OverflowError, ValueError):  # no calendar has it, so it stays a number
+        except (OverflowError, ValueError):  # it is outside the calendar, so it stays a number
             return str(value)
 
     return text

@@ -1,4 +1,4 @@
-"""A table within lines of cells, as text files and workbooks have them."""
+"""Find and read a table within lines of cells, as text files and workbooks have them."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -16,18 +16,20 @@ _MOST_COMMENTS = 10_000
 
 
 class Grid(Source):
+    """A table that is stored line by line, perhaps below a title or comments."""
+
     @abstractmethod
     def _lines(self) -> Iterator[Line]:
-        """From the top of the file, each line that has anything in it."""
+        """Yield each line that is not blank, from the top of the file."""
 
     @abstractmethod
     def _misfit(self, row: list[str]) -> str | None:
-        """For a row that is not as wide as the header: the fix, or None if it can be read."""
+        """Return advice for a row that is not as wide as the header, or None if it is readable."""
 
     def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         width, size = len(self.header), max(1, CELLS_AT_A_TIME // len(self.header))
         numbers: list[int] = []
-        texts: list[str] = []  # in one list, since a list for each row keeps the collector busy
+        texts: list[str] = []  # in one list, since a list for each row slows the garbage collector
         for number, row in self._lines():
             if number <= self.header_line:
                 continue
@@ -48,7 +50,7 @@ class Grid(Source):
 
 
 def top_lines(lines: Iterable[Line], reading: Reading) -> list[Line]:
-    """The filled lines among which the header is. Comments do not count toward their number."""
+    """Return the first lines, in which to look for the header. Comments do not count as lines."""
     found, comments = list[Line](), 0
     for line in lines:
         if line[0] >= (reading.layout.header_line or 0):
@@ -64,7 +66,7 @@ def is_comment(row: Sequence[str]) -> bool:
 
 
 def find_header(sample: Sequence[Line], reading: Reading) -> tuple[tuple[int, int], int, list[str]]:
-    """How well these lines read as a table, the header's line, and its cells."""
+    """Return a score for how well these lines read as a table, the header's line, and its cells."""
     rows = [(line, [cell.strip() for cell in row]) for line, row in sample]
     if not rows:
         return (0, 0), 0, []
@@ -82,7 +84,7 @@ def find_header(sample: Sequence[Line], reading: Reading) -> tuple[tuple[int, in
         line, header = max(rows, key=lambda row: (held[row[0]], not is_comment(row[1])))
     while not header[-1]:
         header.pop()
-    # Decimal commas also split rows evenly, but then the fullest row is no row of names.
+    # Decimal commas also split rows evenly, but then the fullest row does not hold names.
     named = sum(any(character.isalpha() for character in cell) for cell in header)
     fit = len(header) if 2 * named >= len(header) else min(named, 1) + (usual > 1)
     return (held[line], fit), line, header

@@ -1,4 +1,4 @@
-"""A Parquet file. Only the columns that are asked for are unpacked."""
+"""Read Parquet files."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +22,8 @@ _DELTA_ROWS = 64  # rows in a batch of delta-encoded text, each of which may be 
 
 
 class Parquet(Columnar):
+    """A Parquet file. Only the columns that are asked for are unpacked."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         with self._open() as file:
@@ -61,7 +63,7 @@ class Parquet(Columnar):
                 start += len(batch)
 
     def _how_to_read(self, names: Sequence[str]) -> tuple[list[str], int]:
-        """The columns to keep as dictionaries, and the rows in a batch, so that nothing expands."""
+        """Return the columns to keep as dictionaries, and a batch size, that bound the memory."""
         groups = [self._metadata.row_group(n) for n in range(self._metadata.num_row_groups)]
         rows, unpacked = sum(group.num_rows for group in groups), 0
         coded, size = [], max(1, CELLS_AT_A_TIME // max(1, len(names)))

@@ -1,4 +1,4 @@
-"""What every format of table offers."""
+"""The interface that the reader of every table format implements."""
 
 import datetime
 from abc import ABC, abstractmethod
@@ -30,7 +30,7 @@ class Reading:
 
 
 class Source(ABC):
-    """A table in one format. Columns are known by their place in `header`."""
+    """A table in one format. Columns are known by their index in `header`."""
 
     separator: str | None = None  # of a text file
 
@@ -43,19 +43,19 @@ class Source(ABC):
 
     @abstractmethod
     def blocks(self, places: Sequence[int]) -> Iterator[Block]:
-        """These columns, in this order, of every row that has anything in any column."""
+        """Yield these columns, in this order, of every row that is not entirely blank."""
 
     def value_labels(self, place: int) -> Mapping[str, str]:
-        """The words that the file gives for a column's codes, by normalised code."""
+        """Return the words that the file gives for a column's codes, by normalised code."""
         return {}
 
     def is_single_precision(self, place: int) -> bool:
-        """Whether the column holds float32 numbers, whose text is the shortest that fits."""
+        """Return whether the column holds float32 numbers, written with the fewest digits."""
         return False
 
 
 def text_of(value: object) -> str:
-    """A stored value as a CSV file would spell it."""
+    """Return a stored value as a CSV file would spell it."""
     if isinstance(value, datetime.date):
         return value.isoformat()
     if isinstance(value, datetime.timedelta):
@@ -66,7 +66,7 @@ def text_of(value: object) -> str:
 
 
 def percent_text(value: float) -> str:
-    """`45%` for 0.45."""
+    """Return a fraction as a percentage: `45%` for 0.45."""
     return f"{Decimal(repr(value)).scaleb(2):f}%"
 
 

@@ -1,4 +1,4 @@
-"""SPSS, Stata and SAS files, with their value labels. Declared missing values come out empty."""
+"""Read SPSS, Stata and SAS files."""
 
 import re
 import warnings
@@ -28,6 +28,8 @@ _DAMAGE = (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, Ove
 
 
 class StatisticsFile(Columnar):
+    """An SPSS, Stata or SAS file with its value labels. Declared missing values come out empty."""
+
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path, suffix = path, path.suffix.lower()
         self._program, self._reader = _READERS[suffix]
@@ -36,7 +38,7 @@ class StatisticsFile(Columnar):
         if suffix == ".xpt" or is_old_stata:  # the other formats state their own encoding
             self._options["encoding"] = reading.encoding
         if suffix == ".xpt" and path.stat().st_size % _XPORT_RECORD:  # it stores no row count
-            raise InputError(f"{path} is cut short, or is no SAS transport file; copy it again")
+            raise InputError(f"{path} is cut short, or is not a SAS transport file; copy it again")
         _, about = self._read(self._reader, path, metadataonly=True, **self._options)
         self._rows: int | None = about.number_rows
         self._types: dict[str, str] = about.readstat_variable_types
@@ -101,12 +103,12 @@ class StatisticsFile(Columnar):
 
 
 def _is_before_stata_14(path: Path) -> bool:
-    """Such a file holds text in its writer's code page. Its first bytes give its version."""
+    """Return whether the file predates Stata 14, and so holds text in its writer's code page."""
     with path.open("rb") as file:
         return re.match(rb"<stata_dta><header><release>1(1[89]|2)", file.read(40)) is None
 
 
 def _catalog_of(path: Path) -> Path | None:
-    """SAS keeps value labels in a file of their own."""
+    """Return the catalog file in which SAS keeps this table's value labels, if there is one."""
     beside = path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat")
     return next(filter(Path.is_file, beside), None)

@@ -1,4 +1,4 @@
-"""An Excel workbook with one visible table, whether it is stored as `.xlsx` or as `.xls`."""
+"""Read an Excel workbook's table, whether it is stored as `.xlsx` or as `.xls`."""
 
 import re
 from collections import defaultdict
@@ -12,19 +12,19 @@ from secure_fed.data.formats.grid import Grid, Line, find_header, top_lines
 from secure_fed.data.formats.source import Reading, percent_text, text_of
 from secure_fed.errors import InputError
 
-_LITERAL = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]')  # the parts of a format that are no digits
+_LITERAL = re.compile(r'"[^"]*"|[\\_*].|\[[^\]]*\]')  # the parts of a format that are not digits
 
 
 @dataclass(frozen=True)
 class Sheet:
-    """A visible sheet. `merged` has each merged cell's first line, last line and place."""
+    """A visible sheet. `merged` has each merged cell's first line, last line and column."""
 
     title: str
     rows: Callable[[], Iterable[Line]]
     merged: Sequence[tuple[int, int, int]]
 
     def lines(self) -> Iterator[Line]:
-        """Each row that has anything in it, up to its last filled cell."""
+        """Yield each row that is not blank, up to its last filled cell."""
         for number, row in self.rows():
             while row and not row[-1].strip():
                 row.pop()
@@ -33,6 +33,8 @@ class Sheet:
 
 
 class Workbook(Grid):
+    """A workbook that has a table on only one of its visible sheets."""
+
     def __init__(self, path: Path, sheets: Iterable[Sheet], reading: Reading) -> None:
         tables = [sheet for sheet in sheets if _is_table(sheet)]
         if len(tables) > 1:
@@ -43,7 +45,7 @@ class Workbook(Grid):
         super().__init__(path, header, line)
 
     def _lines(self) -> Iterator[Line]:
-        """A cell that is merged downward counts for each of its rows, as it looks."""
+        """Yield the rows, repeating a vertically merged cell in each row that it covers."""
         merged, held = defaultdict(list), dict[int, tuple[int, str]]()
         for first, last, place in self._sheet.merged:
             merged[first].append((place, last))
@@ -67,12 +69,12 @@ def _is_table(sheet: Sheet) -> bool:
 
 @cache
 def changes_meaning(format_: str) -> bool:
-    """Whether a number's format shows it as a percentage, or with leading zeros."""
+    """Return whether a number's format shows it as a percentage, or with leading zeros."""
     return re.search(r"%|^0{2,}$", _LITERAL.sub("", format_).split(";")[0]) is not None
 
 
 def cell_text(value: object, format_: str = "") -> str:
-    """A cell as the sheet shows it, but with all of a number's digits."""
+    """Return a cell as the sheet shows it, but with all of a number's digits."""
     if not isinstance(value, float):
         return text_of(value)
     is_whole = value.is_integer() and abs(value) < 1e16

@@ -1,4 +1,4 @@
-"""The sheets of an `.xls` file, as Excel 97 to 2003 wrote them. xlrd gives their formats too."""
+"""Read the sheets of an `.xls` file (Excel 97 to 2003) with xlrd, which gives their formats too."""
 
 import datetime
 import io
@@ -18,7 +18,7 @@ _ELAPSED = re.compile(r"\[(h+|m+|s+)\]", re.IGNORECASE)  # as in [h]:mm
 
 
 def sheets_of(path: Path) -> list[Sheet]:
-    """The visible sheets."""
+    """Return the visible sheets."""
     stored = path.read_bytes()
     try:
         book = xlrd.open_workbook(

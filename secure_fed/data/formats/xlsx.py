@@ -1,4 +1,4 @@
-"""The sheets of an `.xlsx` file, in either dialect of Office Open XML.
+"""Read the sheets of an `.xlsx` file, in either dialect of Office Open XML.
 
 python-calamine reads the values. It does not give number formats, errors or formulas, so one
 pass over each sheet's XML notes those, and checks the sheet's size before it is loaded.
@@ -24,7 +24,7 @@ from secure_fed.errors import InputError
 
 MAX_UNPACKED = 2 * 2**30
 MAX_CELLS = 50_000_000  # in the rectangle around a sheet's values, which is held in memory
-_MOST_ROWS = 2**20  # Excel's own
+_MOST_ROWS = 2**20  # Excel's own limit
 _BUILT_IN_FORMATS = {"9": "0%", "10": "0.00%"}
 _ADDRESS = re.compile(r"([A-Z]{1,3})(\d+)")
 _DAMAGE = (
@@ -36,7 +36,7 @@ Attributes = dict[str, str]
 
 
 def sheets_of(path: Path, *, as_stored: bool) -> list[Sheet]:
-    """The visible sheets. With `as_stored`, number formats and escapes are not applied."""
+    """Return the visible sheets. With `as_stored`, number formats and escapes are not applied."""
     with path.open("rb") as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -91,7 +91,7 @@ def _parse(
 
 
 def _elements(archive: zipfile.ZipFile, part: str) -> list[tuple[str, Attributes]]:
-    """A small part's tags and attributes, without their namespaces."""
+    """Return a small XML part's tags and attributes, without their namespaces."""
     found: list[tuple[str, Attributes]] = []
 
     def start(tag: str, attributes: Attributes) -> None:
@@ -107,7 +107,7 @@ def _local(name: str) -> str:
 
 
 def _links(archive: zipfile.ZipFile, part: str) -> dict[str, str]:
-    """The parts that this one refers to, by the link's identifier and by its type."""
+    """Return the parts that this one refers to, by the link's identifier and by its type."""
     folder, name = posixpath.split(part)
     found = {}
     for tag, link in _elements(archive, posixpath.join(folder, "_rels", f"{name}.rels")):
@@ -118,7 +118,7 @@ def _links(archive: zipfile.ZipFile, part: str) -> dict[str, str]:
 
 
 def _formats(styles: list[tuple[str, Attributes]]) -> dict[str, str]:
-    """By the number of its style, each format that changes what a number means."""
+    """Return each format that changes what a number means, by the number of its style."""
     codes, used, section = dict(_BUILT_IN_FORMATS), [], ""
     for tag, attributes in styles:
         if tag in ("numFmts", "cellStyleXfs", "cellXfs", "dxfs"):
@@ -148,7 +148,7 @@ def _notes_on_sheets(
 
 
 class _Notes:
-    """What a sheet's XML says beyond its values. Lines count from 1, and places from 0."""
+    """Collects a sheet's formats, errors and merged cells. Lines count from 1, columns from 0."""
 
     def __init__(self, path: Path, styles: dict[str, str], placeholder: str) -> None:
         self._path, self._styles, self._placeholder = path, styles, placeholder
@@ -163,6 +163,7 @@ class _Notes:
         return self._width > 0
 
     def start(self, tag: str, attributes: Attributes) -> None:
+        """Handle an opening tag, for the XML parser."""
         self._tag = tag = _local(tag)
         if tag == "c":
             line, self._place = _cell(attributes.get("r")) or (self._line, self._place + 1)
@@ -198,6 +199,7 @@ class _Notes:
         self._line, self._place = line, -1
 
     def text(self, text: str) -> None:
+        """Handle the text within a tag, for the XML parser."""
         if self._tag != "v" or not text.strip():
             return
         if self._type == "e":
@@ -206,7 +208,7 @@ class _Notes:
             self.texts[self._line].pop(self._place, None)
 
     def overwrite(self, line: int, row: list[str]) -> list[str]:
-        """Put this line's errors and formulas with no value in their places."""
+        """Return the row with its errors and its uncalculated formulas filled in."""
         for place, text in self.texts.get(line, {}).items():
             row += [""] * (place + 1 - len(row))
             row[place] = text
@@ -214,7 +216,7 @@ class _Notes:
 
 
 def _cell(address: str | None) -> tuple[int, int] | None:
-    """The line and the place of an address such as `B7`."""
+    """Return the line and the column index of an address such as `B7`."""
     if not address:
         return None
     if (match := _ADDRESS.fullmatch(address)) is None:
