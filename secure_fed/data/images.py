@@ -1,4 +1,4 @@
-"""Images of any size, grey or colour, brought to the study's size and channels."""
+"""Read images of any size, grey or colour, and bring them to the study's size and channels."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +19,7 @@ from secure_fed.data.pixels import PIXELS_AT_A_TIME, ImageError
 from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Labels, Rows
 from secure_fed.data.shading import Shading, is_deep
-from secure_fed.data.tables import RecordReader
+from secure_fed.data.tables import RecordReader, Records
 from secure_fed.errors import CellError, InputError
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.spelling import category_key, host_of, is_catch_all, listing, normalise
@@ -36,7 +36,7 @@ log = logging.getLogger("secure_fed")
 def read_archive(
     path: Path, data: Data, labels: Labels, split: Split, *, private: bool = False
 ) -> Iterator[Rows]:
-    """An `.npz` file."""
+    """Yield the images of an `.npz` file. With `private`, each is resized by itself."""
     if data.patient:
         raise InputError(
             f"{path} has no patients; give a folder of images or a table of their paths, or "
@@ -67,7 +67,7 @@ def read_archive(
 
 
 def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
-    """Only a site's images must have patients. Others get them if all have one."""
+    """Yield a folder's images. Patients are required for training, and otherwise optional."""
     folder = ImageFolder(path, split, data.classes, labelled=labels == "required")
     if folder.skipped:
         log.warning("%s: %d files are not images, and are left out", path, folder.skipped)
@@ -81,7 +81,7 @@ def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterato
             patients = patient_numbers(folder.patients(data.patient), lambda _: InputError())
     y = _folder_labels(folder, data, labels)
     shading = Shading(data, path)
-    yield from _read_files(folder, data, shading, y, folder.names, patients)
+    yield from _read_files(folder, data, shading, Records({}, y, (), patients))
     shading.finish()
 
 
@@ -107,7 +107,7 @@ def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> Tensor:
 
 
 def read_listed(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
-    """The images that a table lists, with its labels, identifiers and patients."""
+    """Yield the images that a table lists, with its labels, identifiers and patients."""
     if data.image is None or (not data.label_columns and labels == "required"):
         raise InputError(
             f"{path} does not match data.kind = 'images'; give an .npz file or a folder, or name "
@@ -115,38 +115,27 @@ def read_listed(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
         )
     reader, shading = RecordReader(path, data, labels), Shading(data, path)
     for chunk in reader.chunks(data.image):
-        files, found = ImageTable(reader.file, chunk, data.image), reader.records(chunk)
-        names = found.names or files.names
-        yield from _read_files(
-            files, data, shading, found.y, names, found.patients, found.unlabelled
-        )
+        files = ImageTable(reader.file, chunk, data.image)
+        yield from _read_files(files, data, shading, reader.records(chunk))
     shading.finish()
 
 
-def _read_files(
-    files: ImageFiles,
-    data: Data,
-    shading: Shading,
-    y: Tensor,
-    names: Sequence[str],
-    patients: Tensor | None,
-    unlabelled: int = 0,
-) -> Iterator[Rows]:
+def _read_files(files: ImageFiles, data: Data, shading: Shading, found: Records) -> Iterator[Rows]:
+    y, names = found.y, found.names or files.names
     for start in range(0, len(y), _FILES_AT_A_TIME):
         part, images = slice(start, start + _FILES_AT_A_TIME), []
         for row in range(len(y))[part]:
             pixels = files.pixels(row, rescale_is_unit=shading.rules.rescale_is_unit)
             with files.blaming(row):
                 images.append(conform(shading.picture(pixels), data))
-        own = None if patients is None else patients[part]
-        tally = ReadCounts(
-            len(images), flat=shading.take_flat(), unlabelled=0 if start else unlabelled
-        )
+        own = None if found.patients is None else found.patients[part]
+        unlabelled = 0 if start else found.unlabelled
+        tally = ReadCounts(len(images), flat=shading.take_flat(), unlabelled=unlabelled)
         yield Rows(torch.cat(images), y[part], tuple(names[part]), own, tally)
 
 
 def conform(images: Tensor, data: Data) -> Tensor:
-    """(N, C, H, W) from 0 to 255, as uint8 of the study's size and channels."""
+    """Convert (N, C, H, W) images from 0 to 255 into uint8 of the study's size and channels."""
     is_large = images[0, 0].numel() > _LARGE
     if images.shape[1] > data.channels:
         strips = images.chunk(16 if is_large else 1, 2)
@@ -158,7 +147,7 @@ def conform(images: Tensor, data: Data) -> Tensor:
 
 
 def class_finder(classes: Sequence[str], *, by_name: bool = False) -> Callable[[str], int]:
-    """Return a function that gives a name's place among the classes, or else `UNLABELLED`.
+    """Return a function that gives a name's index among the classes, or else `UNLABELLED`.
 
     `01` and `1` are one class, unless the study lists both. A class that stands for all others
     takes any name that is not listed, unless `by_name` is set.

@@ -1,4 +1,4 @@
-"""A table, as the study describes it: first what its cells mean, then as rows for a network."""
+"""Read a table as the study describes it: first as parsed records, then as rows of features."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from secure_fed.data.columns import Amounts, ColumnReader, Levels
-from secure_fed.data.features import features_of, values_of
+from secure_fed.data.features import features_of
 from secure_fed.data.headings import ROW_NAME
 from secure_fed.data.labels import LabelReader
 from secure_fed.data.read_counts import ReadCounts
@@ -38,41 +38,38 @@ class Records:
 
 
 class RecordReader:
-    """The study's columns, label, identifier and patient, from one file.
+    """Reads the study's columns, label, identifier and patient from one file.
 
     Where labels are required, a row with no outcome is left out and counted.
     """
 
     def __init__(self, path: Path, data: Data, labels: Labels) -> None:
         self.file, self._data = TableFile.of(path, data), data
-        self.cells = ColumnReader(
-            self.file,
-            [name for name, column in data.columns.items() if column.range],
-            refuses_unlisted=labels == "required" and not data.scaled,
-        )
         self._labels, self._needs_labels = (
             LabelReader(self.file, data, labels),
             labels == "required",
         )
+        is_strict = self._needs_labels and not data.scaled
+        self.cells = ColumnReader(self.file, data, refuses_unlisted=is_strict)
         self._id = next(filter(self.file.__contains__, (data.id or "", ROW_NAME)), None)
         self._unlabelled = 0
 
     def chunks(self, *more: str) -> Iterator[Chunk]:
+        """Yield the study's columns, and `more`, as text."""
         names = [*self._data.columns, *self._labels.columns, self._id, self._data.patient, *more]
         chunks = self.file.chunks([name for name in names if name is not None])
         return self._with_outcomes(chunks) if self._needs_labels else chunks
 
     def _with_outcomes(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
-        """Each chunk waits for the next, so that the last one's tally has every row left out."""
+        """Yield the labelled rows, one chunk late, so that the last tally has all dropped rows."""
         waiting, rows, blank, outcomes = None, 0, 0, set[float]()
         for chunk in chunks:
             y = self._labels.read(chunk)
             kept = is_labelled(y)
             self._unlabelled += int((~kept).sum())
             rows, blank = rows + len(y), blank + int((~kept).sum())
-            outcomes.update(
-                y[kept].reshape(-1, y[0].numel())[:, -1].tolist() if len(outcomes) < 2 else ()
-            )
+            if len(outcomes) < 2:
+                outcomes.update(y[kept].reshape(-1, y[0].numel())[:, -1].tolist())
             if kept.any():
                 if waiting:
                     yield waiting
@@ -88,6 +85,7 @@ class RecordReader:
         yield waiting
 
     def records(self, chunk: Chunk) -> Records:
+        """Parse one of the `chunks`."""
         data, unlabelled, self._unlabelled = self._data, self._unlabelled, 0
         columns = {name: self.cells.column(chunk, name, c) for name, c in data.columns.items()}
         return Records(
@@ -101,16 +99,14 @@ class RecordReader:
 
 
 def read_records(path: Path, data: Data, labels: Labels) -> Iterator[Records]:
-    """Every row, in order, a piece at a time."""
+    """Yield a table's parsed rows in order, a piece at a time."""
     reader = RecordReader(path, data, labels)
     return map(reader.records, reader.chunks())
 
 
 def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
-    """The same as features, with the columns in name order."""
+    """Yield a table's rows as features, with the columns in the order of their names."""
     for piece in read_records(path, data, labels):
-        columns = ((piece.columns[name], data.columns[name]) for name in sorted(data.columns))
-        x = np.concatenate(
-            [features_of(c, own) if data.scaled else values_of(c) for c, own in columns], 1
-        )
+        parts = [features_of(piece.columns[name], name, data) for name in sorted(data.columns)]
+        x = np.concatenate(parts, 1)
         yield Rows(torch.from_numpy(x), piece.y, tuple(piece.names), piece.patients, piece.tally())

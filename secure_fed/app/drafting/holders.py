@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.data.table_file import TableFile
-from secure_fed.study.keys.spelling import normalise
+from secure_fed.study.keys.spelling import category_key, normalise
 
 Counts = NDArray[np.int64]
 Floats = NDArray[np.float64]
@@ -18,7 +18,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class _Part:
-    """One file's distinct cells and, for each row, its cell's place and its person's number."""
+    """One file's distinct cells, with each row's index among them and its person's number."""
 
     texts: Sequence[str]
     places: Counts
@@ -26,14 +26,20 @@ class _Part:
 
 
 class Holders:
-    """The people behind one column: patients where the rows name them, and otherwise rows."""
+    """Counts the people in one column: patients if the rows name them, and otherwise rows.
+
+    There is one part for each of the sites' files in `names`, and then perhaps the target's.
+    """
 
     def __init__(self, parts: Sequence[_Part], names: Sequence[str]) -> None:
-        """`names` are those of the sites' files. Any further part is the target's."""
         self.names, self._parts, self._sites = names, parts, parts[: len(names)]
 
-    def by_group(self, group_of: Callable[[str], int], groups: int) -> Counts:
-        """Count each group's people at each site, as (sites, groups). Group -1 is not counted."""
+    def by_category(self, values: Sequence[str]) -> Counts:
+        """Count the people who have each of these values, as an array of (sites, values)."""
+        return self._by_group(place_finder(values), len(values))
+
+    def _by_group(self, group_of: Callable[[str], int], groups: int) -> Counts:
+        """Count each group's people as (sites, groups). Group -1 is not counted."""
         found = np.zeros((len(self._sites), groups), np.int64)
         for site, part in enumerate(self._sites):
             of_row = np.array(list(map(group_of, part.texts)), np.int64)[part.places]
@@ -43,7 +49,7 @@ class Holders:
 
     def having(self, test: Callable[[str], bool]) -> Counts:
         """Count, at each site, the people with a cell that passes the test."""
-        return self.by_group(lambda text: 0 if test(text) else -1, 1)[:, 0]
+        return self._by_group(lambda text: 0 if test(text) else -1, 1)[:, 0]
 
     @property
     def everyone(self) -> Counts:
@@ -51,13 +57,13 @@ class Holders:
         return self.having(lambda _: True)
 
     def values(self, value_of: Callable[[str], float]) -> list[Floats]:
-        """Each site's values, one for each row. `value_of` gives NaN for a cell that has none."""
+        """Return each site's values, one a row, without the cells for which `value_of` is NaN."""
         return [values for values, _ in _known(self._sites, value_of)]
 
     def extremes(
         self, value_of: Callable[[str], float], *, sites_only: bool = False
     ) -> tuple[Floats, Floats]:
-        """Each person's lowest value, and each person's highest."""
+        """Return each person's lowest value, and each person's highest."""
         lowest, highest = [], []
         for values, people in _known(self._sites if sites_only else self._parts, value_of):
             order = np.lexsort((values, people))
@@ -65,6 +71,12 @@ class Holders:
             lowest.append(values[order][first])
             highest.append(values[order][first + rows - 1])
         return np.concatenate(lowest), np.concatenate(highest)
+
+
+def place_finder(values: Sequence[str]) -> Callable[[str], int]:
+    """Return a function that gives a cell's index among these values, or -1."""
+    places = {category_key(value): place for place, value in enumerate(values)}
+    return lambda text: places.get(category_key(text), -1)
 
 
 def _known(
@@ -76,7 +88,7 @@ def _known(
 
 
 class People:
-    """Says whose each row is. It reads the files once more only if they name their patients."""
+    """Maps rows to people. It reads the files a second time only if they name their patients."""
 
     def __init__(
         self, files: Sequence[TableFile], sites: int, names: Sequence[str], patient: str | None
@@ -90,7 +102,7 @@ class People:
         ]
 
     def of(self, column: Profile) -> Holders:
-        """The holders of a column's cells, which are spelt as the profile spells them."""
+        """Return the holders of a column's cells, spelt as the profile spells them."""
         parts = []
         for place, counts in enumerate(column.by_file):
             if part := self._read[place].get(column.name):

@@ -1,4 +1,4 @@
-"""A look at one party's images, however they are stored."""
+"""Inspect one party's images, whether they are in a folder, an `.npz` file or a table's paths."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -15,20 +15,23 @@ from secure_fed.data.pixels import Pixels
 from secure_fed.data.shading import is_deep, scale_of_type
 from secure_fed.data.table_file import TableFile
 
-_ALWAYS_BYTES = (".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp")  # so no window applies
+_ALWAYS_BYTES = (".jpg", ".jpeg", ".jfif", ".jpe", ".webp", ".bmp")  # always 8 bits
 _SAMPLE = 100  # images from each party, to draft a window from
-_PREVIEW = 30  # and to judge their colours by
+_PREVIEW = 30  # images from each party, to judge their colours by
 _PATHS_TRIED = 20
 _FEW_COLUMNS = 3  # a path, a label and a patient
 
 
 @dataclass
 class ImageSet:
-    """`shape` is (images, channels, height, width), each at its largest.
+    """What `init` knows of one party's images.
 
-    `sample` reads some of the images that may need a window when it is asked to, and `preview` a
-    few of any type. `labels` is for an `.npz` file, and so is `extremes`, its least and greatest
-    pixel, if its type is one that a window applies to.
+    Attributes:
+        shape: The number of images, and the largest channels, height and width.
+        sample: Some of the images that may need a window, read lazily.
+        labels: Each image's label, for an `.npz` file.
+        extremes: The least and greatest pixel of an `.npz` file that may need a window.
+        preview: A few images of any type, read lazily.
     """
 
     path: Path
@@ -43,9 +46,10 @@ class ImageSet:
 
 
 def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
+    """Inspect a folder of images, or only its training part if it has parts."""
     folder = ImageFolder(path, "train", labelled=labelled)
-    found = ImageSet(path, _largest([folder]), _sample([folder]), (), folder, folder.has_test_set)
-    found.preview = _preview([folder])
+    found = _look_at_files(path, [folder])
+    found.folder, found.has_test_set = folder, folder.has_test_set
     if folder.other_parts:
         others = " and ".join(f"{part}/" for part in folder.other_parts)
         found.remarks.append(f"only {folder.part}/ is trained on, and not {others}")
@@ -55,25 +59,27 @@ def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
 
 
 def look_at_archive(path: Path, *, labelled: bool) -> ImageSet:
+    """Inspect the training images in an `.npz` file."""
     archive = ImageArchive(path, "train")
     has_classes = archive.has_labels and archive.label_array().size == archive.shape[0]
     labels = archive.labels() if labelled or has_classes else []
     found = ImageSet(path, archive.shape, iter(()), labels, None, archive.has_test_set)
     found.preview = _stored(archive, _PREVIEW)
     if is_deep(archive.dtype):
-        found.sample, found.extremes = _stored(archive), archive.extremes()
+        found.sample, found.extremes = _stored(archive, _SAMPLE), archive.extremes()
     if archive.has_alpha:
         found.remarks.append("the images' fourth channel is taken for alpha, and is not used")
     return found
 
 
 def look_at_table(file: TableFile, column: str) -> ImageSet:
+    """Inspect the images whose paths are in this column of a table."""
     parts = [ImageTable(file, chunk, column) for chunk in file.chunks([column])]
-    return ImageSet(file.path, _largest(parts), _sample(parts), preview=_preview(parts))
+    return _look_at_files(file.path, parts)
 
 
 def path_columns(file: TableFile) -> list[str]:
-    """The columns that list image files. In a table of measurements, the files must be there."""
+    """Return the columns that list image files. In a wide table, some of the files must exist."""
     names = [name for name in file.header if name and not file.repeats(name)]
     chunk, found = next(file.chunks(names)), []
     for name in names:
@@ -85,24 +91,19 @@ def path_columns(file: TableFile) -> list[str]:
     return found
 
 
-def _largest(parts: Sequence[ImageFiles]) -> tuple[int, ...]:
-    shapes = [files.shape(row) for files in parts for row in range(len(files.names))]
-    return len(shapes), *map(max, zip(*shapes, strict=True))
-
-
-def _sample(parts: Sequence[ImageFiles]) -> Iterator[Pixels]:
+def _look_at_files(path: Path, parts: Sequence[ImageFiles]) -> ImageSet:
     places = [(files, row) for files in parts for row in range(len(files.names))]
-    for files, row in places[:: max(1, len(places) // _SAMPLE)]:
-        if not files.names[row].lower().endswith(_ALWAYS_BYTES):
-            yield files.pixels(row)
+
+    def spread(count: int, skipped: tuple[str, ...] = ()) -> Iterator[Pixels]:
+        for files, row in places[:: max(1, len(places) // count)]:
+            if not files.names[row].lower().endswith(skipped):
+                yield files.pixels(row)
+
+    largest = map(max, zip(*(files.shape(row) for files, row in places), strict=True))
+    shape = len(places), *largest
+    return ImageSet(path, shape, spread(_SAMPLE, _ALWAYS_BYTES), preview=spread(_PREVIEW))
 
 
-def _preview(parts: Sequence[ImageFiles]) -> Iterator[Pixels]:
-    places = [(files, row) for files in parts for row in range(len(files.names))]
-    for files, row in places[:: max(1, len(places) // _PREVIEW)]:
-        yield files.pixels(row)
-
-
-def _stored(archive: ImageArchive, count: int = _SAMPLE) -> Iterator[Pixels]:
+def _stored(archive: ImageArchive, count: int) -> Iterator[Pixels]:
     for piece in islice(archive.pieces(1), 0, None, max(1, archive.shape[0] // count)):
         yield Pixels(piece[0], scale_of_type(archive.dtype))

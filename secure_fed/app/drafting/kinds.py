@@ -1,4 +1,4 @@
-"""Guess what kind of column this is: numbers, dates or categories."""
+"""Guess whether a column holds numbers, dates or categories."""
 
 import re
 from collections import Counter
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 
 from secure_fed.app.drafting import people
-from secure_fed.app.drafting.disclosure import round_range as round_range
+from secure_fed.app.drafting.disclosure import round_range
 from secure_fed.app.drafting.holders import Holders
 from secure_fed.app.drafting.missing import (
     is_code_among_words,
@@ -16,7 +16,6 @@ from secure_fed.app.drafting.missing import (
     zero_is_detached,
     zero_stands_apart,
 )
-from secure_fed.app.drafting.percentages import percentages_are_fractions
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.app.drafting.spellings import is_padded
 from secure_fed.app.drafting.survey import distinct
@@ -29,10 +28,10 @@ from secure_fed.study.keys.spelling import category_key, listing, normalise
 _MOST_CODES = 5  # whole numbers with this few values are taken for codes, not amounts
 _MOST_CATEGORIES = 100
 _LONGEST_CATEGORY = 200  # characters
-_LEAST_HOLDERS = 3  # a text that fewer people have may be someone's own
-_MANY_CATEGORIES, _USUAL_HOLDERS = 15, 8  # so many texts, with fewer people each, may be names
+_LEAST_HOLDERS = 3  # a text that fewer people have may identify one of them
+_MANY_CATEGORIES, _USUAL_HOLDERS = 15, 8  # this many texts, with fewer people each, may be names
 _SENTENCE_WORDS = 4
-_FEW_PADDED = 20  # so few numbers with leading zeros are codes, and not amounts of a fixed width
+_FEW_PADDED = 20  # up to this many zero-padded numbers are codes, not fixed-width amounts
 _DRESSED_NUMBER = re.compile(r"[$€£]? ?[+-]?\d[\d.,' ]*(%|[^\W\d][^\s\d]{0,7}|[$€£])?")
 
 
@@ -42,20 +41,16 @@ class Guess:
 
     column: Column | None
     remarks: tuple[str, ...] = ()
-    fault: str = ""  # what keeps a column that is plainly a predictor from being read
+    fault: str = ""  # why a likely predictor cannot be read; an analysis refuses such a column
 
     @classmethod
-    def left_out(cls, name: str, why: str) -> "Guess":
-        return cls(None, (f"{name!r} is left out: {why}",))
-
-    @classmethod
-    def unreadable(cls, name: str, why: str) -> "Guess":
-        """Left out of a network's inputs. An analysis would change without it, so it asks."""
-        return cls(None, (f"{name!r} is left out: {why}",), why)
+    def left_out(cls, name: str, why: str, *, is_fault: bool = False) -> "Guess":
+        """Return the decision to leave a column out, with a remark that says why."""
+        return cls(None, (f"{name!r} is left out: {why}",), why if is_fault else "")
 
 
 def guess_dates(column: Profile) -> Guess | None:
-    """None unless nearly all of the cells are dates."""
+    """Return a column of dates if nearly all of the cells are dates, and otherwise None."""
     small = [value for value in column.numbers if value < 19_000_000]
     if len(small) > _MOST_CODES and column.numbers.total() > column.words.total():
         return None
@@ -95,7 +90,7 @@ def _order_is_open(texts: Counter[str]) -> bool:
 
 
 def guess_kind(column: Profile, holders: Holders) -> Guess:
-    """For a column that holds neither dates nor identifiers. It lists every value so far."""
+    """Return a column of numbers or categories. Rare categories are screened out later."""
     if _has_padded_codes(column):
         _require_zeros(column, holders)
         return _categories(column, holders)
@@ -112,12 +107,12 @@ def guess_kind(column: Profile, holders: Holders) -> Guess:
     dressed = sum(n for text, n in strays.items() if _DRESSED_NUMBER.fullmatch(text.strip()[:40]))
     if dressed > 0.9 * strays.total() and len(column.present) > 4 * _MOST_CODES:
         why = "its numbers have units or grouped digits; save them as plain numbers"
-        return Guess.unreadable(column.name, why)
+        return Guess.left_out(column.name, why, is_fault=True)
     return _categories(column, holders)
 
 
 def _has_padded_codes(column: Profile) -> bool:
-    """Whether leading zeros are part of its values, as in the diagnoses `0389` and `389`."""
+    """Return whether leading zeros are part of the values, as in the diagnoses `0389` and `389`."""
     padded = [text.strip() for text in column.present if is_padded(text)]
     if not padded or headings.names_amount(column.name) or not column.is_whole:
         return bool(padded) and headings.names_code(column.name)
@@ -132,7 +127,7 @@ def _has_padded_codes(column: Profile) -> bool:
 
 
 def _are_far_apart(column: Profile) -> bool:
-    """Codes leave most numbers unused, and yet each of them recurs."""
+    """Return whether the numbers are sparse in their range and yet recur, as codes do."""
     values = column.numbers
     return max(values) - min(values) > 10 * len(values) and values.total() > 3 * len(values)
 
@@ -155,14 +150,14 @@ def _gap_words(column: Profile) -> Counter[str]:
 
 
 def _of_missing(name: str, markers: list[str]) -> list[str]:
-    """The usual markers are not named here, since one remark lists them for all columns."""
+    """Return a remark on a column's unusual missing markers. The usual ones share one remark."""
     markers = [marker for marker in markers if not cells.is_missing(marker)]
     return [f"in {name!r}, {listing(markers)} is read as missing"] if markers else []
 
 
 def _numbers(column: Profile, strays: Counter[str]) -> Guess:
     name, numbers = column.name, column.numbers.copy()
-    if fraction := percentages_are_fractions(column):
+    if fraction := column.has_fractions:
         numbers = Counter()
         for text, count in column.present.items():
             if found := cells.amount(text):
@@ -207,7 +202,7 @@ def _numbers(column: Profile, strays: Counter[str]) -> Guess:
 
 
 def _are_codes(numbers: Counter[float], column: Profile) -> bool:
-    """Such as a stage from 1 to 4, a grade of `1+` to `3+`, or `<65` and `>=65`."""
+    """Return whether the numbers are categories: stages 1 to 4, `1+` to `3+`, or `<65`, `>=65`."""
     if column.percentages:  # another site may write 45 for 45%
         return False
     if column.censored.total() == numbers.total():
@@ -224,13 +219,12 @@ def _categories(column: Profile, holders: Holders) -> Guess:
     is_free = len(values) > _MOST_CATEGORIES or max(map(len, values)) > _LONGEST_CATEGORY
     if is_free or _are_comments(column):
         return Guess.left_out(name, f"{len(values)} different texts, as in free text")
-    if column.is_coded:  # a file's own list of labels is no patient's
+    if column.is_coded:  # value labels come from the file's codebook, not from a patient
         how = "value labels" if column.by_labels else "codes, since not every file has its labels"
         found = Column(categories=values, missing=distinct(column.markers))
         return Guess(found, (f"{name!r} is read by its {how}",))
-    places = {category_key(value): place for place, value in enumerate(values)}
-    counts = holders.by_group(lambda text: places.get(category_key(text), -1), len(values))
-    held = +Counter(dict(zip(places, counts.sum(0).tolist(), strict=True)))
+    counts = holders.by_category(values).sum(0).tolist()
+    held = +Counter(dict(zip(map(category_key, values), counts, strict=True)))
     codes = [value for value in values if is_code_among_words(value)]
     codes = codes if len(codes) == len(column.numbers) else []  # else it has numbers of its own
     rare = {v for v in held if held[v] < _LEAST_HOLDERS and not people.is_harmless(v)}
@@ -252,7 +246,7 @@ def _categories(column: Profile, holders: Holders) -> Guess:
 
 
 def _are_comments(column: Profile) -> bool:
-    """Mostly empty, with a sentence that only one row has. As a category, it would be published."""
+    """Return whether the column is mostly empty, and has a sentence that only one row has."""
     return column.present.total() < column.rows / 2 and any(
         count == 1 and len(text.split()) >= _SENTENCE_WORDS for text, count in column.words.items()
     )

@@ -1,10 +1,12 @@
-"""What one column holds, across all the files."""
+"""Count what each column holds, across all the files."""
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import islice
+from statistics import median
 
 from secure_fed.app.drafting.spellings import same_spellings
 from secure_fed.data import cells, markers
@@ -12,13 +14,13 @@ from secure_fed.data.table_file import TableFile
 from secure_fed.study.keys.spelling import normalise
 
 _MOST_PAIRS = 100_000  # of a value and a label: enough to judge a column by
-_MOST_GRADES = 8  # among more numbers than this, a marker such as `-` is no value
+_MOST_GRADES = 8  # among more numbers than this, a marker such as `-` means missing
 _MOST_UNLABELLED_CODES = 2  # with more, the labels only mark some points of a scale
 
 
 @dataclass
 class Seen:
-    """One file's part of a column: its cells, the same beside the label's, and value labels."""
+    """One file's part of a column: its value labels, and its counts of cells and (cell, label)."""
 
     labels: Mapping[str, str]
     cells: Counter[str] = field(default_factory=Counter)
@@ -33,7 +35,7 @@ class Census:
         self._writes_na = False
 
     def count(self, file: TableFile, names: Sequence[str], *, is_site: bool) -> int:
-        """Returns the number of rows."""
+        """Count the cells of these columns in one file, and return its number of rows."""
         file.require(names)
         found, rows = {name: Seen(file.value_labels(name)) for name in names}, 0
         for name, seen in found.items():
@@ -49,15 +51,18 @@ class Census:
         return rows
 
     def profile(self, name: str) -> "Profile":
-        """Once for each column, after which its counts are let go."""
+        """Return a column's profile and free its counts, so call this once for each column."""
         return Profile(name, self._parts.pop(name), writes_na=self._writes_na)
 
 
 class Profile:
-    """Cells are spelt as the study would spell them: by their value labels, where those serve."""
+    """One column's cells across all files, sorted into numbers, words and missing markers.
+
+    Cells are spelt as the study will spell them, which may be by their value labels. `writes_na`
+    says whether the files have `NA` for a missing number, as R writes it.
+    """
 
     def __init__(self, name: str, parts: Sequence[Seen], *, writes_na: bool = False) -> None:
-        """`writes_na` says whether the files have `NA` for a missing number, as R writes it."""
         self.name, self._parts = name, parts
         self.same: dict[str, str] = {}  # a cell, and the spelling that stands for it
         self.is_coded = any(_is_coded(part) for part in parts if part.labels)
@@ -73,10 +78,10 @@ class Profile:
         for counts in self.by_file:
             self.present.update(counts)
         self.rows = self.present.total()
-        self.numbers: Counter[float] = Counter()  # a censored one counts as its limit
+        self.numbers: Counter[float] = Counter()  # a censored value counts as its limit
         self.censored: Counter[str] = Counter()
         self.words: Counter[str] = Counter()
-        self.amounts: dict[str, float] = {}  # of each cell that has one
+        self.amounts: dict[str, float] = {}  # the number in each cell that has one
         usual = []
         for text, count in self.present.items():
             if found := cells.amount(text):
@@ -97,7 +102,7 @@ class Profile:
                 del self.present[text]
 
     def _real_among(self, usual: Sequence[str], writes_na: bool) -> list[str]:
-        """Those of the usual markers for a missing value that are values of this column.
+        """Return those of the usual missing markers that are real values in this column.
 
         Where only the data's owner could tell, the marker is kept as a value, which loses no row.
         """
@@ -111,7 +116,7 @@ class Profile:
         return [text for text in usual if is_value(text, others[:1000], self.name)]
 
     def spelt(self, file: int, text: str) -> str:
-        """How a cell of the file at that place is spelt here."""
+        """Return the study's spelling of a cell from the file with this index."""
         labels = self._parts[file].labels
         word = labels.get(normalise(text)) if labels else None
         if word and (self.by_labels or cells.is_missing(word) or cells.is_gap_word(word)):
@@ -127,7 +132,7 @@ class Profile:
         return counts
 
     def with_label(self, label: "Profile") -> Counter[tuple[str, str]]:
-        """How often each cell stands beside each label, in a sample of the sites' rows."""
+        """Count each (cell, label) pair in a sample of the sites' rows."""
         pairs: Counter[tuple[str, str]] = Counter()
         for file, part in enumerate(self._parts):
             for (text, other), count in part.with_label.items():
@@ -135,7 +140,7 @@ class Profile:
         return pairs
 
     def _unmistaken(self, file: int, text: str) -> str:
-        """The cell, in brackets if it is a real value that looks like a missing one."""
+        """Return the cell's spelling, in brackets if it is a real value that looks missing."""
         spelt = self.spelt(file, text)
         return f"[{spelt}]" if spelt in self.real_markers else spelt
 
@@ -143,6 +148,13 @@ class Profile:
     def percentages(self) -> list[str]:
         """The cells that show a percent sign."""
         return [text for text in self.amounts if "%" in text]
+
+    @cached_property
+    def has_fractions(self) -> bool:
+        """Whether the plain numbers beside this column's percentages write 45% as 0.45."""
+        shown = _typical(self.percentages)
+        plain = shown and _typical(text for text in self.present if not cells.is_percentage(text))
+        return bool(shown and plain and math.log10(shown / plain) > 1)
 
     @cached_property
     def is_whole(self) -> bool:
@@ -164,13 +176,19 @@ class Profile:
         return Counter(value for values in self.values_by_file for value in values)
 
 
+def _typical(texts: Iterable[str]) -> float | None:
+    values = [abs(value) for text in texts if (value := cells.exact(text))]
+    real = [value for value in values if not cells.looks_like_missing_code(value)]
+    return median(real) if real else None
+
+
 def _has_na_among_numbers(part: Seen) -> bool:
     first = (cells.number(text) is not None for text in islice(part.cells, 20))
     return "NA" in part.cells and sum(first) >= min(len(part.cells) - 1, 15) > 1
 
 
 def _is_coded(part: Seen) -> bool:
-    """Whether the value labels name the column's categories, and not just a few special codes."""
+    """Return whether the value labels name the categories, and not just a few special codes."""
     codes = {normalise(text) for text in part.cells} - cells.MISSING
     named = {
         code for code in codes & part.labels.keys() if not cells.is_gap_word(part.labels[code])

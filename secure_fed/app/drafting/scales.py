@@ -1,4 +1,4 @@
-"""A column's centre and scale, for outcomes that are too faint to learn from its range alone."""
+"""Draft a column's centre and scale, for outcomes that are hard to learn from ranges alone."""
 
 import math
 from collections import Counter
@@ -14,36 +14,33 @@ _LEAST_SCALE = 0.02  # of the range
 
 
 def needs_scales(survey: Survey) -> bool:
-    """Whether the outcome is a rare class, or no class at all."""
+    """Return whether the outcome is a rare class, or the task is not classification."""
     share = survey.task_keys.get("prevalence", 0.5)
     return "task" in survey.task_keys or min(share, round(1 - share, 4)) <= _RARE
 
 
 def with_scale(column: Column, numbers: Counter[float]) -> Column:
-    """Its mean and twice its deviation, roughly, so that it varies as much as a flag does."""
+    """Return the column with a rounded mean as its centre, and two deviations as its scale.
+
+    A number that is scaled in this way varies about as much as a column of 0 and 1 does.
+    """
     gaps = {cells.number(text) for text in column.missing}
     held = {value: count for value, count in numbers.items() if value not in gaps}
-    if (
-        column.range is None
-        or column.fraction
-        or len(held) < 2
-        or not 1e-100 < np.ptp(column.range) < 1e100
-    ):
+    if column.range is None or column.fraction or len(held) < 2:
         return column
-    values, counts = (
-        np.array(list(held)).clip(column.range[0], column.range[1]),
-        list(held.values()),
-    )
+    low, high = column.range
+    if not 1e-100 < high - low < 1e100:
+        return column
+    values, counts = np.array(list(held)).clip(low, high), list(held.values())
     mean, width = np.average(values, weights=counts), np.ptp(values)
     if not width:
         return column
     deviation = math.sqrt(np.average((values - mean) ** 2, weights=counts))
     scale = float(f"{width if len(held) == 2 else max(2 * deviation, _LEAST_SCALE * width):.1g}")
     centre = round(float(mean), 1 - math.floor(math.log10(scale))) + 0.0
-    centre = min(max(centre, column.range[0]), column.range[1])
-    return column.model_copy(update={"centre": centre, "scale": scale})
+    return column.model_copy(update={"centre": min(max(centre, low), high), "scale": scale})
 
 
 def without_scale(column: Column) -> Column:
-    """For an analysis, or one that is to quote nothing from the rows."""
+    """Return the column without its centre and scale."""
     return column.model_copy(update={"centre": None, "scale": None})

@@ -1,4 +1,4 @@
-"""A table within lines of cells, as text files and workbooks have them."""
+"""Find and read a table within lines of cells, as text files and workbooks have them."""
 
 from abc import abstractmethod
 from collections import Counter
@@ -16,18 +16,20 @@ _MOST_COMMENTS = 10_000
 
 
 class Grid(Source):
+    """A table that is stored line by line, perhaps below a title or comments."""
+
     @abstractmethod
     def _lines(self) -> Iterator[Line]:
-        """From the top of the file, each line that has anything in it."""
+        """Yield each line that is not blank, from the top of the file."""
 
     @abstractmethod
     def _misfit(self, row: list[str]) -> str | None:
-        """For a row that is not as wide as the header: the fix, or None if it can be read."""
+        """Return advice for a row that is not as wide as the header, or None if it is readable."""
 
     def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         width, size = len(self.header), max(1, CELLS_AT_A_TIME // len(self.header))
         numbers: list[int] = []
-        texts: list[str] = []  # in one list, since a list for each row keeps the collector busy
+        texts: list[str] = []  # in one list, since a list for each row slows the garbage collector
         for number, row in self._lines():
             if number <= self.header_line:
                 continue
@@ -48,7 +50,7 @@ class Grid(Source):
 
 
 def top_lines(lines: Iterable[Line], reading: Reading) -> list[Line]:
-    """The filled lines among which the header is. Comments do not count toward their number."""
+    """Return the first lines, in which to look for the header. Comments do not count as lines."""
     found, comments = list[Line](), 0
     for line in lines:
         if line[0] >= (reading.layout.header_line or 0):
@@ -64,14 +66,12 @@ def is_comment(row: Sequence[str]) -> bool:
 
 
 def find_header(sample: Sequence[Line], reading: Reading) -> tuple[tuple[int, int], int, list[str]]:
-    """How well these lines read as a table, the header's line, and its cells."""
+    """Return a score for how well these lines read as a table, the header's line, and its cells."""
     rows = [(line, [cell.strip() for cell in row]) for line, row in sample]
     if not rows:
         return (0, 0), 0, []
     names = set(map(normalise, reading.names))
-    held = {
-        line: len(names.intersection(map(normalise, row))) if names else 0 for line, row in rows
-    }
+    held = {n: len(names.intersection(map(normalise, row))) if names else 0 for n, row in rows}
     table = _without_comments(rows)
     widths = Counter(len(row) for _, row in table)
     usual = max(widths, key=lambda width: (widths[width], width))
@@ -84,7 +84,7 @@ def find_header(sample: Sequence[Line], reading: Reading) -> tuple[tuple[int, in
         line, header = max(rows, key=lambda row: (held[row[0]], not is_comment(row[1])))
     while not header[-1]:
         header.pop()
-    # Decimal commas also split rows evenly, but then the fullest row is no row of names.
+    # Decimal commas also split rows evenly, but then the fullest row does not hold names.
     named = sum(any(character.isalpha() for character in cell) for cell in header)
     fit = len(header) if 2 * named >= len(header) else min(named, 1) + (usual > 1)
     return (held[line], fit), line, header
@@ -92,7 +92,7 @@ def find_header(sample: Sequence[Line], reading: Reading) -> tuple[tuple[int, in
 
 def _without_comments(rows: Sequence[Line]) -> Sequence[Line]:
     """Drop the lines above the header that begin with `#`. The header itself may begin so too."""
-    plain = next((n for n, (_, row) in enumerate(rows) if _is_first_plain(rows, n, row)), None)
+    plain = next((place for place in range(len(rows)) if _is_plain(rows, place)), None)
     if not plain:
         return rows
     first, others = rows[plain][1], [row for _, row in rows[plain + 1 :]]
@@ -102,7 +102,8 @@ def _without_comments(rows: Sequence[Line]) -> Sequence[Line]:
     return rows[plain - is_data :]
 
 
-def _is_first_plain(rows: Sequence[Line], place: int, row: Sequence[str]) -> bool:
-    """Whether the row is no comment, nor a title that stands above comments."""
+def _is_plain(rows: Sequence[Line], place: int) -> bool:
+    """Return whether a row is neither a comment nor a title that stands above comments."""
+    row = rows[place][1]
     is_title = sum(map(bool, row)) == 1 and any(is_comment(r) for _, r in rows[place : place + 3])
     return not is_comment(row) and not is_title

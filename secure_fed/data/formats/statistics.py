@@ -1,4 +1,4 @@
-"""SPSS, Stata and SAS files, with their value labels. Declared missing values come out empty."""
+"""Read SPSS, Stata and SAS files."""
 
 import re
 import warnings
@@ -28,6 +28,8 @@ _DAMAGE = (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, ValueError, Ove
 
 
 class StatisticsFile(Columnar):
+    """An SPSS, Stata or SAS file with its value labels. Declared missing values come out empty."""
+
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path, suffix = path, path.suffix.lower()
         self._program, self._reader = _READERS[suffix]
@@ -35,8 +37,8 @@ class StatisticsFile(Columnar):
         is_old_stata = suffix == ".dta" and not reading.as_stored and _is_before_stata_14(path)
         if suffix == ".xpt" or is_old_stata:  # the other formats state their own encoding
             self._options["encoding"] = reading.encoding
-        if suffix == ".xpt" and path.stat().st_size % _XPORT_RECORD:  # it does not count its rows
-            raise InputError(f"{path} is cut short, or is no SAS transport file; copy it again")
+        if suffix == ".xpt" and path.stat().st_size % _XPORT_RECORD:  # it stores no row count
+            raise InputError(f"{path} is cut short, or is not a SAS transport file; copy it again")
         _, about = self._read(self._reader, path, metadataonly=True, **self._options)
         self._rows: int | None = about.number_rows
         self._types: dict[str, str] = about.readstat_variable_types
@@ -55,10 +57,8 @@ class StatisticsFile(Columnar):
             with warnings.catch_warnings(action="ignore"):
                 return reader(str(path), output_format="dict", **options)
         except (*_DAMAGE, LookupError, TypeError, MemoryError) as error:
-            is_text = isinstance(error, UnicodeError) or re.search(
-                "encod|charac|byte seq", str(error)
-            )
-            if is_text and "encoding" in options:
+            is_text = re.search("encod|charac|byte seq", str(error))
+            if (is_text or isinstance(error, UnicodeError)) and "encoding" in options:
                 raise InputError(
                     f"{path} does not say how its text is encoded, and it is not "
                     f"{options['encoding']}; name the encoding, such as cp1252, in data.encoding "
@@ -92,24 +92,23 @@ class StatisticsFile(Columnar):
 
     def _texts(self, name: str, values: Sequence[Any]) -> Sequence[str]:
         single = self._types.get(name) == "float"  # Stata's usual type: 0.1 must stay 0.1
-        if shown := self._shown.get(name):
-            return [
-                "" if v != v else shown(v) if isinstance(v, int | float) else text_of(v)
-                for v in values
-            ]
-        return [
-            "" if v != v else str(np.float32(v)) if single and isinstance(v, float) else text_of(v)
-            for v in values
-        ]
+        shown = self._shown.get(name)
+
+        def text(value: Any) -> str:
+            if shown and isinstance(value, int | float):
+                return shown(value)
+            return str(np.float32(value)) if single and isinstance(value, float) else text_of(value)
+
+        return ["" if value != value else text(value) for value in values]
 
 
 def _is_before_stata_14(path: Path) -> bool:
-    """Such a file holds text in its writer's code page. Its first bytes give its version."""
+    """Return whether the file predates Stata 14, and so holds text in its writer's code page."""
     with path.open("rb") as file:
         return re.match(rb"<stata_dta><header><release>1(1[89]|2)", file.read(40)) is None
 
 
 def _catalog_of(path: Path) -> Path | None:
-    """SAS keeps value labels in a file of their own."""
+    """Return the catalog file in which SAS keeps this table's value labels, if there is one."""
     beside = path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat")
     return next(filter(Path.is_file, beside), None)
