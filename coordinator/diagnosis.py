@@ -1,16 +1,16 @@
-"""Tell that a run did not learn, from the scores that it has already, and name the likely cause."""
+"""Detect from its scores that a run did not learn, and name the likely cause."""
 
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
 from secure_fed.study.keys.backbones import trains_slowly
 
 # Both are shares of the way from chance to a perfect score.
-_MARGIN = 0.1  # a score below this is near chance
-_GOOD = 0.5  # a score whose interval reaches this may be a good model's
+_MARGIN = 0.1  # A score below this is near chance.
+_GOOD = 0.5  # A score whose interval reaches this may be that of a good model.
 
 
 def not_learnt(plan: Plan, scores: Scores | None, *, noised: bool = False) -> str | None:
-    """A sentence for the command and the report. None if the run learnt, or may have.
+    """Return a warning that the model did not learn, or None if it did or may have.
 
     `noised` says that the scores come from a sum with DP's noise in it.
     """
@@ -21,7 +21,7 @@ def not_learnt(plan: Plan, scores: Scores | None, *, noised: bool = False) -> st
 def _sign(scores: Scores, noised: bool) -> str | None:
     def may_be_good(name: str, chance: float) -> bool:
         if name not in scores.intervals:
-            return noised  # the noise was too large for an interval
+            return noised  # Under DP, a missing interval means that the noise was too large.
         return scores.intervals[name][1] >= chance + _GOOD * (1 - chance)
 
     # With two classes a sound model may call every row negative, so only its ranking counts.

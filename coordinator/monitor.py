@@ -1,4 +1,4 @@
-"""How a run tells its operator what it is doing, and learns that it should pause."""
+"""The interface through which a run reports its progress, and learns that it should pause."""
 
 from secure_fed.coordinator.progress import RoundRecord, StepRecord
 from secure_fed.learning.trainer import TrainingJob
@@ -6,18 +6,18 @@ from secure_fed.protocols.messages import Phase
 
 
 class Monitor:
-    """Ignores everything. Override what is of interest."""
+    """Receives the events of a run, and ignores them. A subclass overrides those that it needs."""
 
-    stop_requested = False  # honoured between stages, so that no sum is spent
+    stop_requested = False  # The run checks this between stages, so no sum is interrupted.
 
     def stage_started(self, round_: int, name: str) -> None:
         pass
 
     def trained(self, job: TrainingJob, rows: int) -> None:
-        """A party in this process has taken a training step."""
+        """Called when a party in this process has taken a training step."""
 
     def waiting(self, sites: list[str], phase: Phase | None, seconds: float) -> None:
-        """A deployment has waited long for these sites: in a phase of a sum, or to connect."""
+        """Called after a long wait for sites to answer in a phase or, with None, to connect."""
 
     def stage_finished(self, record: StepRecord) -> None:
         pass

@@ -1,4 +1,4 @@
-"""What a run leaves: the model that the sites sign, and the method's results or why it has none."""
+"""Gather what a run leaves: the model that the sites sign, and its results or its problems."""
 
 import json
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMeth
 
 @dataclass(frozen=True)
 class Outcome:
-    """A run with no model still has a file of one, with no tensors, which ends it for the sites."""
+    """What a run leaves. Without a model, `model` is a file of no tensors, which the sites sign."""
 
     model: bytes
     has_model: bool
@@ -30,7 +30,7 @@ class Outcome:
     problems: Sequence[str] = ()
 
     def as_metrics(self) -> dict[str, Any]:
-        """Further keys of `metrics.json`."""
+        """Return the keys that the outcome sets in `metrics.json`."""
         results = msgspec.to_builtins(self.results)
         return {"has_model": self.has_model, "results": results, "problems": list(self.problems)}
 
@@ -72,7 +72,7 @@ def _lost(sums: Sequence[StepRecord], *, every: bool = False) -> list[str]:
 
 
 def _notes(plan: Plan, found: Published) -> dict[str, Any]:
-    """The model's notes, with the results for the sites unless they are too large to send."""
+    """Return the model's notes, with the results for the sites unless they are too large."""
     shown = msgspec.to_builtins(found)
     fits = len(json.dumps(json.dumps(shown))) <= plan.largest_results
     return model_notes(plan) | ({published.KEY: shown} if fits else {})

@@ -1,6 +1,7 @@
 """Train one model across sites, with a coordinator that sees only sums.
 
-The names here are the whole Python API. They load on first use, so `secure_sum` costs no torch.
+The names here are the whole Python API. Each is imported on first use, so a program that needs only
+`secure_sum` does not load torch.
 """
 
 from importlib import import_module

@@ -1,1 +1,1 @@
-"""What users touch: the command line, study drafts, reports and the demo."""
+"""The command line and the functions behind it: drafts, runs, sweeps, deployments and the demo."""

@@ -2,11 +2,10 @@
 
 import signal
 import sys
-from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 from types import FrameType
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -22,33 +21,35 @@ from secure_fed.app.options import (
     RunFolder,
     StudyFile,
     Threshold,
+    study_from,
 )
 from secure_fed.app.review import commands as review
 from secure_fed.errors import InputError, SecureFedError
 from secure_fed.ledger.chain import BrokenChainError
 
-STYLE: dict[str, Any] = {
-    "no_args_is_help": True,
-    "add_completion": True,
-    "pretty_exceptions_enable": False,
-    "rich_markup_mode": None,
-}
-app = typer.Typer(**STYLE)
+
+def make_app(program: str, purpose: str) -> typer.Typer:
+    """Return a command line that has only `--version`. `program` is also its distribution."""
+    made = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+    def show_version(asked: bool) -> None:
+        if asked:
+            print(f"{program} {version(program)}")
+            raise typer.Exit
+
+    @made.callback(help=purpose)
+    def root(
+        _: Annotated[
+            bool, typer.Option("--version", callback=show_version, help="Print the version.")
+        ] = False,
+    ) -> None: ...
+
+    return made
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"secure-fed {version('secure-fed')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
-    ] = False,
-) -> None:
-    """Train one model across sites, with a coordinator that sees only sums."""
+app = make_app(
+    "secure-fed", "Train one model across sites, with a coordinator that sees only sums."
+)
 
 
 @app.command()
@@ -99,7 +100,7 @@ def init(
     ] = None,
     patient: Annotated[
         str | None,
-        typer.Option(metavar="COLUMN", help="Whose row each is: a column, or a folder level."),
+        typer.Option(metavar="COLUMN", help="The column or folder level that names patients."),
     ] = None,
     epsilon: Annotated[
         float | None,
@@ -127,7 +128,7 @@ def init(
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study.")] = Path("study.toml"),
     encoding: Encoding = "utf-8",
     separator: Annotated[
-        str | None, typer.Option(metavar="CHARACTER", help="What is between a text file's cells.")
+        str | None, typer.Option(metavar="CHARACTER", help="The separator of a text file's cells.")
     ] = None,
     header_line: Annotated[
         int | None, typer.Option(metavar="N", help="The line that has the columns' names.")
@@ -176,35 +177,23 @@ def simulate(
     resume: Annotated[bool, typer.Option("--resume", help="Continue a stopped run.")] = False,
 ) -> None:
     """Run all parties of a study on this machine."""
-    from secure_fed.study.study import load_study, parse_overrides
-
-    loaded = load_study(study, parse_overrides(overrides or []), with_data=True)
-    from secure_fed.app.runs import run_simulation
+    loaded = study_from(study, overrides, with_data=True)
+    from secure_fed.app import runs
+    from secure_fed.coordinator.metrics import METRICS_FILE, RunMetrics
+    from secure_fed.reports.run import summary
 
     try:
-        run = run_simulation(loaded, out, resume=resume, progress=True)
+        runs.simulate(loaded, out, resume=resume)
     except KeyboardInterrupt:
         print("Stopped. To continue, repeat the command with --resume.", file=sys.stderr)
         raise
-    _print_result(run.metrics, out)
-
-
-def _print_scores(metrics: Mapping[str, Any], where: str) -> None:
-    from secure_fed.app.report.scores import summary
-
-    for line in summary(metrics, where):
+    metrics = RunMetrics.read(out / METRICS_FILE)
+    for line in summary(metrics):
         print(line)
-
-
-def _print_result(metrics: Mapping[str, Any], out: Path) -> None:
-    _print_scores(metrics, f"the {metrics['scored_on']}")
-    if metrics["epsilon"] is not None:
-        spent = f"ε = {metrics['epsilon']:.3g}, δ = {metrics['delta']:g}"
-        print(f"Each site spent at most {spent}, from a throwaway budget.")
-    for result in metrics.get("results", ()):
-        if result.get("file"):
-            print(f"Result: {out / result['file']}")
-    if metrics.get("has_model", True):
+    for result in metrics.results:
+        if file := getattr(result, "file", None):
+            print(f"Result: {out / file}")
+    if metrics.has_model:
         print(f"Model:  {out / 'model.safetensors'}")
     print(f"Card:   {out / 'model-card.html'}\nReport: {out / 'report.html'}")
 
@@ -213,10 +202,13 @@ def _print_result(metrics: Mapping[str, Any], out: Path) -> None:
 def sweep(
     study: StudyFile,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder, or a sweep to resume.")],
-    epsilon: Annotated[str, typer.Option(metavar="LIST", help="inf is no DP.")] = "1,3,8,inf",
+    epsilon: Annotated[
+        str, typer.Option(metavar="LIST", help="Values of ε; inf means no DP.")
+    ] = "1,3,8,inf",
     seeds: Annotated[int, typer.Option(help="Runs for each method and ε.")] = 3,
     methods: Annotated[
-        str | None, typer.Option(metavar="LIST", help="FedAvg is always added.")
+        str | None,
+        typer.Option(metavar="LIST", help="The methods to compare. FedAvg is always added."),
     ] = None,
     noise: Annotated[
         str | None, typer.Option(metavar="LIST", help="Such as own,shared. [default: the study's]")
@@ -228,22 +220,19 @@ def sweep(
     overrides: Overrides = None,
 ) -> None:
     """Measure accuracy against the privacy budget."""
-    from secure_fed.study.study import load_study, parse_overrides
-
     try:
         budgets = [float(word) for word in epsilon.split(",")]
     except ValueError:
         raise InputError(f"--epsilon is {epsilon!r}; write numbers like 1,3,8,inf") from None
-    loaded = load_study(study, parse_overrides(overrides or []), with_data=scheduler is None)
+    loaded = study_from(study, overrides, with_data=scheduler is None)
     from secure_fed.app.sweeps.sweep import sweep as run_sweep
 
-    names = [word.strip() for word in methods.split(",")] if methods else None
     rows = run_sweep(
         loaded,
         out,
         epsilon=budgets,
         seeds=seeds,
-        methods=names,
+        methods=[word.strip() for word in methods.split(",")] if methods else None,
         noise=[word.strip() for word in noise.split(",")] if noise else None,
         scheduler=scheduler,
         workers=workers,
@@ -287,11 +276,14 @@ def evaluate(
 ) -> None:
     """Score a model on labelled rows, with 95% intervals and a calibration plot."""
     from secure_fed.app import evaluation
+    from secure_fed.coordinator.metrics import scores_in
+    from secure_fed.reports.scores import summary
 
     metrics = evaluation.evaluate(
         run, data, out, threshold=threshold, encoding=encoding, plugins=plugins or ()
     )
-    _print_scores(metrics, str(data))
+    for line in summary(metrics["task"], scores_in(metrics), str(data)):
+        print(line)
     print(f"Scores: {out / 'metrics.json'}\nReport: {out / 'report.html'}")
 
 
@@ -315,6 +307,7 @@ add_examples(app)
 
 
 def main(commands: typer.Typer = app, program: str = "secure-fed") -> None:
+    """Run the command line. An error that is meant for the user exits with 2, and no traceback."""
     logs.configure()
     on_sigterm = signal.signal(signal.SIGTERM, _as_ctrl_c)
     try:

@@ -1,4 +1,4 @@
-"""`secure-fed evaluate`: a finished model's scores on labelled rows from elsewhere."""
+"""`secure-fed evaluate` scores a finished model on labelled rows from elsewhere."""
 
 import os
 from collections.abc import Collection, Iterator
@@ -8,11 +8,7 @@ from typing import Any
 
 import torch
 
-from secure_fed.app.meter import meter
 from secure_fed.app.predict import check_threshold, predicted
-from secure_fed.app.report import scores
-from secure_fed.app.report.page import plotting, write_page
-from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.coordinator.metrics import METRICS_FILE
 from secure_fed.data.counting import rows_in
 from secure_fed.data.read import stream
@@ -21,7 +17,10 @@ from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError
 from secure_fed.learning.model import load_model
 from secure_fed.learning.scores import score_rows
+from secure_fed.meter import meter
 from secure_fed.plan.model_file import model_file
+from secure_fed.reports import scores
+from secure_fed.reports.page import REPORT_FILE, write_page
 from secure_fed.storage import sha256_of, write_json
 from secure_fed.study.keys.spelling import listing
 
@@ -37,10 +36,25 @@ def evaluate(
     encoding: str = "utf-8",
     plugins: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Score a run's model on a labelled data file. Returns what it writes to `metrics.json`.
+    """Score a run's model on a labelled data file, with 95% intervals.
 
-    The folder `out` must be new or empty, and also gets `report.html`. Sensitivity and specificity
-    are at `threshold`, by default 0.5. Rows with no label are left out, and counted.
+    Rows with no label are left out, and counted.
+
+    Args:
+        run: A run's folder, or its model file.
+        data: A table, an `.npz` file or a folder of images, of the kind that the model takes.
+        out: A new or empty folder, which gets `metrics.json` and `report.html`.
+        threshold: The least risk that is called positive, for sensitivity and specificity. It
+            is 0.5 by default, and applies only to two classes or to multilabel models.
+        encoding: The encoding of a text file.
+        plugins: The installed entry points that the model may load.
+
+    Returns:
+        The contents of the `metrics.json` that it writes.
+
+    Raises:
+        InputError: `out` is not empty, the model cannot be loaded, the data does not fit the
+            model or has no labels, or `threshold` does not apply.
     """
     out, path = Path(out), Path(data)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -61,19 +75,19 @@ def evaluate(
         )
         raise InputError(f"{path} has no labels to score the model by; add {where}")
     tally = everyone.tally or ReadCounts()
+    found = score_rows(expected, rows.x, rows.y, rows.patients, threshold)
     metrics = {
         "format": FORMAT,
         "task": expected.task,
         "data": path.name,
         "scored_on": "evaluation set",
         "classes": expected.classes,
-        **score_rows(expected, rows.x, rows.y, rows.patients, threshold).as_metrics(),
+        **found.as_metrics(),
         "unlabelled_rows": len(everyone) - len(rows),
         "warnings": [*tally.misfits(scaled=expected.scaled), *model._cautions(tally)],
         "model_sha256": sha256_of(model_file(run)),
     }
-    with plotting():
-        shown = scores.shown(metrics, expected.model_dump(exclude_none=True))
+    shown = scores.shown(found, expected.model_dump(exclude_none=True))
     out.mkdir(parents=True, exist_ok=True)
     write_json(out / METRICS_FILE, metrics)
     write_page("evaluation.html", out / REPORT_FILE, metrics=metrics, scores=shown)

@@ -1,4 +1,4 @@
-"""The example that ends each command's `--help`."""
+"""Each command's `--help` ends with one of these examples."""
 
 import typer
 
@@ -29,7 +29,7 @@ EXAMPLES = {
 
 
 def add_examples(app: typer.Typer, program: str = "secure-fed") -> None:
-    """To each command that it has. `\\b` keeps the lines from being wrapped."""
+    """Give each of the app's commands its example. `\\b` stops the lines from being wrapped."""
     for command in app.registered_commands:
         assert command.callback is not None
         name = command.callback.__name__

@@ -1,4 +1,4 @@
-"""`secure-fed export`: the model as a `torch.export` program, which needs only torch to run."""
+"""`secure-fed export` saves a model as a `torch.export` program, which needs only torch to run."""
 
 import json
 from collections.abc import Collection
@@ -15,6 +15,7 @@ NOTES = "secure-fed.json"
 
 
 def export_model(run: Path, out: Path, *, force: bool, plugins: Collection[str] = ()) -> None:
+    """Save a run's model to `out`, with notes on its inputs and its classes."""
     refuse_to_replace(out, force=force)
     model = load_model(run, plugins=plugins)
     data = model._data
@@ -36,7 +37,7 @@ def export_model(run: Path, out: Path, *, force: bool, plugins: Collection[str] 
 
 
 def _traced(model: Model, example: torch.Tensor) -> torch.export.ExportedProgram:
-    """The model as a program for any number of rows, which names no file of this machine."""
+    """Trace the model for any number of rows, and remove this machine's paths from the result."""
     batch = {"x": {0: torch.export.Dim("rows")}}
     try:
         program = torch.export.export(model, (example,), dynamic_shapes=batch)

@@ -1,10 +1,11 @@
-"""The command line's log on stderr: plain lines or, for a service, stamped lines or JSON."""
+"""Write the command line's log to stderr. A service's log has times, and may be in JSON."""
 
 import json
 import logging
-import sys
 from datetime import UTC, datetime
 from enum import StrEnum
+
+from secure_fed.meter import say
 
 log = logging.getLogger("secure_fed")
 
@@ -26,14 +27,11 @@ class _Stderr(logging.Handler):
             extra = {key: value for key, value in vars(record).items() if key not in _STANDARD}
             line = json.dumps({"time": time, "level": level, "message": message, **extra})
         else:
-            line = "".join(c if c.isprintable() else " " for c in message)
-            line = line if level == "info" else f"{level}: {line}"
+            line = message if level == "info" else f"{level}: {message}"
             line = f"{time} {line}" if self.service and level != "error" else line
-        # Looked up each time: a progress bar redirects stderr while it is shown.
         try:
-            sys.stderr.write(line + "\n")
-            sys.stderr.flush()
-        except OSError:  # a log that cannot be written must not hide why the party stops
+            say(line)
+        except OSError:  # A log that cannot be written must not hide why the party stops.
             self.handleError(record)
 
 
@@ -41,6 +39,7 @@ _HANDLER = _Stderr()
 
 
 def configure(service: LogFormat | None = None) -> None:
+    """Send the log to stderr. A service also logs its progress; other commands only warn."""
     _HANDLER.service = service
     log.addHandler(_HANDLER)
     log.setLevel(logging.INFO if service else logging.WARNING)

@@ -1,24 +1,44 @@
-"""Arguments that several commands take."""
+"""Declare the arguments that several commands take, and act on them."""
 
+import json
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from msgspec.structs import asdict
+
+if TYPE_CHECKING:
+    from secure_fed.study.study import Study
 
 StudyFile = Annotated[Path, typer.Argument(metavar="STUDY", help="The study's TOML file.")]
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key of the study. Repeatable."),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 Plugins = Annotated[
     list[str] | None,
     typer.Option("--plugin", metavar="NAME", help="Allow this installed entry point. Repeatable."),
 ]
-Encoding = Annotated[str, typer.Option(metavar="NAME", help="Of text files, such as cp1252.")]
+Encoding = Annotated[
+    str, typer.Option(metavar="NAME", help="Text files' encoding, such as cp1252.")
+]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its model file.")]
 DataFile = Annotated[Path, typer.Argument(metavar="DATA", help="A table, .npz file or folder.")]
 Threshold = Annotated[
     float | None,
     typer.Option(metavar="P", help="The least risk that is called positive. [default: 0.5]"),
 ]
+
+
+def study_from(path: Path, overrides: Overrides, **options: Any) -> "Study":
+    """Load the STUDY argument with its `--set` options. `options` go to `load_study`."""
+    from secure_fed.study.study import load_study, parse_overrides
+
+    return load_study(path, parse_overrides(overrides or []), **options)
+
+
+def print_json(record: object) -> None:
+    """Print a record, and the records inside it, as `--json` does."""
+    print(json.dumps(record, indent=2, default=asdict))

@@ -1,4 +1,4 @@
-"""`secure-fed predict`: a model's predictions for a data file, as CSV."""
+"""`secure-fed predict` writes a model's predictions for a data file as CSV."""
 
 import csv
 import logging
@@ -7,14 +7,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from secure_fed.app.meter import Advance, meter
-from secure_fed.data import cells
 from secure_fed.data.counting import rows_in
 from secure_fed.data.read import stream
 from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Rows, pieces_of
 from secure_fed.errors import InputError
 from secure_fed.learning.model import Model, load_model
+from secure_fed.meter import Advance, meter
+from secure_fed.reports.spreadsheets import csv_safe
 from secure_fed.storage import refuse_to_replace, replacing
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.tasks import task_of
@@ -24,14 +24,8 @@ _ROWS_AT_A_TIME = 256
 log = logging.getLogger("secure_fed")
 
 
-def as_text(cell: str) -> str:
-    """Keep a spreadsheet from running a cell as a formula."""
-    risky = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
-    return f"'{cell}" if risky and cells.number(cell) is None else cell
-
-
 def check_threshold(data: Data, threshold: float | None) -> None:
-    """Raises `InputError` unless it is None, or a risk at which this model could call a row."""
+    """Raise `InputError` unless the threshold is None, or is a probability this task can use."""
     if threshold is None:
         return
     if not 0 < threshold < 1:
@@ -44,7 +38,7 @@ def check_threshold(data: Data, threshold: float | None) -> None:
 
 
 def predicted(model: Model, rows: Rows, advance: Advance = lambda _: None) -> Iterator[Tensor]:
-    """The model's predictions for the rows, in order, a few at a time."""
+    """Yield the model's predictions for the rows, in order and in small batches."""
     for x in pieces_of(rows.x, _ROWS_AT_A_TIME):
         yield model.predict(x)
         advance(len(x))
@@ -60,7 +54,10 @@ def write_predictions(
     plugins: Collection[str] = (),
     threshold: float | None = None,
 ) -> int:
-    """Returns the number of rows. `id` is the input's own or, failing that, the row's place."""
+    """Write a prediction for each row of `data`, and return the number of rows.
+
+    The column `id` holds the input's own identifier or, if it has none, the row's position.
+    """
     refuse_to_replace(out, force=force)
     model, count, tally = load_model(run, plugins=plugins), 0, ReadCounts()
     expected = model._data_for_files().model_copy(update={"encoding": encoding})
@@ -77,8 +74,8 @@ def write_predictions(
             names, tally = iter(rows.names), tally + (rows.tally or ReadCounts())
             for p in predicted(model, rows, advance):
                 for calls, row in zip(task.calls(p, threshold), p.tolist(), strict=True):
-                    name = as_text(next(names, str(count)).strip())
-                    writer.writerow([name, *map(as_text, calls), *(f"{v:.8g}" for v in row)])
+                    name = csv_safe(next(names, str(count)).strip())
+                    writer.writerow([name, *map(csv_safe, calls), *(f"{v:.8g}" for v in row)])
                     count += 1
     for caution in model._cautions(tally):
         log.warning("%s: %s", data, caution)

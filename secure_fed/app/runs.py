@@ -1,20 +1,21 @@
-"""`simulate`: run a study on this machine, and report on it."""
+"""`simulate` runs a study on this machine, and writes its reports."""
 
 import logging
 import os
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from secure_fed.app.progress import Display, pausing_on_interrupt
-from secure_fed.app.report.card import CARD_FILE, write_card
-from secure_fed.app.report.results import write_files
-from secure_fed.app.report.run import REPORT_FILE, write_report
-from secure_fed.coordinator import metrics
+from secure_fed.coordinator.metrics import FORMAT, METRICS_FILE, RunMetrics
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.errors import InputError
+from secure_fed.meter import show_status
 from secure_fed.plan.plan import Plan
+from secure_fed.reports.card import CARD_FILE, write_card
+from secure_fed.reports.page import REPORT_FILE
+from secure_fed.reports.results import write_files
+from secure_fed.reports.run import write_report
 from secure_fed.simulation.simulation import Simulation, Tap
 from secure_fed.storage import read_json
 from secure_fed.study.study import Study
@@ -24,7 +25,14 @@ log = logging.getLogger("secure_fed")
 
 @dataclass(frozen=True)
 class Run:
-    """A finished run: its folder, and the contents of its `metrics.json`. It works as a path."""
+    """A finished run, as `simulate` returns it.
+
+    It can be passed wherever a run's folder is expected, such as to `load_model` or `evaluate`.
+
+    Args:
+        path: The run's folder, which holds its model, its report and its logs.
+        metrics: The contents of the run's `metrics.json`.
+    """
 
     path: Path
     metrics: dict[str, Any] = field(repr=False)
@@ -36,9 +44,35 @@ class Run:
 def simulate(
     study: Study, out: str | os.PathLike[str], *, resume: bool = False, progress: bool = True
 ) -> Run:
-    """Run all parties of a study in this process, and leave the results in the folder `out`.
+    """Run all the parties of a study in this process, through the real protocol.
 
-    The folder must be new or empty, unless `resume` continues the run that was stopped in it.
+    Args:
+        study: The study to run. Each of its sites must name its data.
+        out: The folder for the model, the report and the logs. It must be new or empty.
+        resume: Whether to continue the run that was stopped in `out`.
+        progress: Whether to show the run's progress on stderr.
+
+    Returns:
+        The finished run.
+
+    Raises:
+        InputError: The study's data or `out` cannot be used, or the run ended early or lacks a
+            result. In the last two cases, its report and any model are still written.
+        SecureFedError: The run cannot go on, for example because three rounds in a row failed.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> from secure_fed import Study, simulate
+        >>> columns = {"age": {"range": [0, 100]}}
+        >>> data = {"kind": "table", "label": "ill", "classes": ["no", "yes"], "columns": columns}
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     table = pathlib.Path(folder, "patients.csv")
+        ...     _ = table.write_text("age,ill\\n" + "30,no\\n70,yes\\n" * 20)
+        ...     sites = {name: {"path": str(table), "rows": 40} for name in ("a", "b", "c")}
+        ...     study = Study({"method": "fedavg", "rounds": 2, "data": data, "sites": sites})
+        ...     run = simulate(study, f"{folder}/run", progress=False)
+        >>> run.metrics["method"], len(run.metrics["rounds"])
+        ('fedavg', 2)
     """
     return run_simulation(study, Path(out), resume=resume, progress=progress)
 
@@ -46,26 +80,30 @@ def simulate(
 def run_simulation(
     study: Study, out: Path, *, resume: bool, progress: bool, tap: Tap | None = None
 ) -> Run:
-    simulation = Simulation(study, out, resume=resume)
-    if not (backend := study.compiled.plan.backend()).protects:
+    """Do what `simulate` does, and let `tap` watch the sites' updates and messages."""
+    simulation, plan = Simulation(study, out, resume=resume), study.compiled.plan
+    if not (backend := plan.backend()).protects:
         log.warning("the back end is %s: the coordinator sees every site's update", backend.name)
-    display = Display(study.compiled.plan, simulation.training_rows) if progress else None
-    monitor = display or Monitor()
-    with pausing_on_interrupt(monitor), display.shown() if display else nullcontext():
-        simulation.run(monitor, tap)
-        return reported(study.compiled.plan, out)
+    monitor = Display(plan, simulation.training_rows) if progress else Monitor()
+    with pausing_on_interrupt(monitor):
+        try:
+            simulation.run(monitor, tap)
+        finally:
+            if progress:
+                show_status("")
+        return reported(plan, out)
 
 
 def reported(plan: Plan, folder: Path) -> Run:
-    """The finished run, with its files written. Raises `InputError` if it has no result."""
-    run = Run(folder, read_json(folder / metrics.METRICS_FILE, metrics.FORMAT))
-    write_files(run.metrics, folder)
+    """Write a finished run's tables and pages. Raises `InputError` if the run is incomplete."""
+    metrics = RunMetrics.read(folder / METRICS_FILE)
+    write_files(metrics.results, folder)
     if not (folder / REPORT_FILE).exists():
-        write_report(run.metrics, folder / REPORT_FILE)
+        write_report(plan, metrics, folder / REPORT_FILE)
     if not (folder / CARD_FILE).exists():
-        write_card(plan, folder, run.metrics, run.metrics["problems"])
-    if problems := run.metrics["problems"]:
-        raise InputError(*problems)
-    if sign := run.metrics["not_learnt"]:
-        log.warning("%s", sign)
-    return run
+        write_card(plan, folder, metrics, metrics.problems)
+    if metrics.problems:
+        raise InputError(*metrics.problems)
+    if metrics.not_learnt:
+        log.warning("%s", metrics.not_learnt)
+    return Run(folder, read_json(folder / METRICS_FILE, FORMAT))

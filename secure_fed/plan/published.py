@@ -25,7 +25,10 @@ class Published(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @classmethod
     def in_notes(cls, notes: Mapping[str, Any]) -> "Published":
-        """Raises `msgspec.ValidationError` if the notes hold anything else under `KEY`."""
+        """Read the results in a model's notes, leaving out any with a file name that is unsafe.
+
+        Raises `msgspec.ValidationError` if the notes hold anything else under `KEY`.
+        """
         found = msgspec.convert(notes.get(KEY, {}), cls)
         return cls([part for part in found.results if _may_be_written(part)], found.problems)
 

@@ -1,4 +1,4 @@
-"""What a method may publish beside its model: plain data, for `metrics.json` and the report."""
+"""The records in which a method publishes results, for `metrics.json` and the reports."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ class Section(Struct, tag=True, frozen=True):
 
 
 class Table(Struct, tag=True, frozen=True):
-    """Shown in the report or, with `file`, written to the run's folder as CSV under that name."""
+    """A table that the report shows. With `file`, it is instead written as CSV under that name."""
 
     columns: Sequence[str]
     rows: Sequence[Sequence[Cell]]
@@ -40,7 +40,7 @@ class Estimate(Struct, frozen=True):
 
 
 class Forest(Struct, tag=True, frozen=True):
-    """A forest plot. `ratios` have a logarithmic axis, on which no effect is 1."""
+    """A forest plot. With `ratios`, the axis is logarithmic, and 1 means no effect."""
 
     measure: str
     estimates: Sequence[Estimate]
@@ -49,7 +49,7 @@ class Forest(Struct, tag=True, frozen=True):
 
 
 class Curve(Struct, frozen=True):
-    """A share at each of some times. `low` and `high` may be empty."""
+    """A share between 0 and 1 at each of `times`. `low` and `high` give an optional band."""
 
     name: str
     times: Sequence[float]
@@ -64,9 +64,9 @@ class Curve(Struct, frozen=True):
 
 
 class Curves(Struct, tag=True, frozen=True):
-    """Several curves in one plot. Each steps to its values or, if `joined`, runs straight to them.
+    """Several curves in one plot, drawn as steps or, if `joined`, as straight lines.
 
-    `ticks` are the times to mark on the axis, if the usual ones will not do.
+    `ticks` are the times to mark on the axis, in place of the automatic ones.
     """
 
     time: str

@@ -1,4 +1,4 @@
-"""Ledgers and transcripts whose plan has format 1.
+"""Read ledgers and transcripts whose plan has format 1.
 
 A log's format is in its digest, which every party signed, so its owner cannot choose it. Format 1
 does not say whether the run spoke wire version 1 or 2, and only version 2 had the sites sign the
@@ -15,14 +15,22 @@ import msgspec
 from secure_fed.ledger.entries import Entry
 from secure_fed.plan import stored
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.protocols.messages import LedgerHead, Message, Signed
+from secure_fed.protocols.messages import (
+    LedgerHead,
+    Message,
+    ModelSignature,
+    Proposal,
+    Receipt,
+    Signed,
+    Start,
+)
 from secure_fed.protocols.wire import RunContext, signed_in
 from secure_fed.upgrade.plans import todays_keys
 from secure_fed.upgrade.run_state import is_earlier
 from secure_fed.upgrade.studies import is_earlier_file, upgrade_study
 
 _KINDS = {"Farewell": LedgerHead.kind()}
-_ONLY_IN_WIRE_1 = ("contributors", "present")  # broadcasts that history has replaced
+_ONLY_IN_WIRE_1 = ("contributors", "present")  # The signed history has replaced these.
 _CONTENTS = {
     "public keys for one sum": "keys",
     "secret shares, one box for each peer": "shares",
@@ -37,17 +45,17 @@ _CONTENTS = {
 
 @dataclass(frozen=True)
 class LogReading:
-    """A log in today's terms."""
+    """A log's entries under their current names, and what its format lets it prove."""
 
     entries: list[Entry]
     context: RunContext
-    needs_quorum: bool = True  # a final model must have the sites' signatures
-    unproven: tuple[str, ...] = ()  # what today's logs prove, and this one cannot
+    needs_quorum: bool = True  # Whether a final model must have the sites' signatures.
+    unproven: tuple[str, ...] = ()  # What a current log proves, and this one cannot.
 
 
 class _EarlierContext(RunContext):
     def read(self, signed: Signed) -> Message:
-        """Logs keep only messages that end a run, or a site's part in it."""
+        """Parse a message that ends a run or a site's part in it, as logs keep no other."""
         try:
             message = msgspec.msgpack.decode(signed.content)
             body = message["body"]
@@ -62,10 +70,10 @@ class _EarlierContext(RunContext):
 def read_log(
     agreed: Mapping[str, Any], entries: Sequence[Entry], context: RunContext
 ) -> LogReading:
-    """Of any format. The entries have been verified as they were stored."""
+    """Translate a log of any format, whose entries have been verified as they were stored."""
     if not is_earlier(agreed):
         return LogReading(list(entries), context)
-    has_steps = stored.KEY in agreed  # only releases of wire version 2 stored any
+    has_steps = stored.KEY in agreed  # Only releases of wire version 2 stored the steps.
     needs_quorum = has_steps or any(map(_is_of_wire_2, entries))
     unproven = ["An earlier release wrote this log, and its digest does not fix the wire version."]
     if not has_steps:
@@ -80,15 +88,15 @@ def read_log(
 
 
 def todays_entries(agreed: Mapping[str, Any], entries: Sequence[Entry]) -> list[Entry]:
-    """The entries of a log with this plan, under today's names."""
+    """Return the entries of a log with this plan, under their current names."""
     return list(map(_renamed, entries) if is_earlier(agreed) else entries)
 
 
 def _renamed(entry: Entry) -> Entry:
     fields = json.loads(entry.fields)
-    if entry.kind == "Start":
+    if entry.is_a(Start):
         fields = [field for field in fields if field["name"] not in _ONLY_IN_WIRE_1]
-    elif entry.kind != "Receipt":
+    elif not entry.is_a(Receipt):
         for field in fields:
             name, colon, code = field["name"].partition(":")
             field["name"] = _CONTENTS.get(name, name) + colon + code
@@ -101,8 +109,8 @@ def _is_of_wire_2(entry: Entry) -> bool:
             return signed_in(bytes.fromhex(entry.evidence)).version > 1
         except ViolationError:
             return True
-    is_linked = entry.kind == "Start" and bool(entry.evidence)
-    return is_linked or entry.kind in ("Proposal", "ModelSignature")
+    is_linked = entry.is_a(Start) and bool(entry.evidence)
+    return is_linked or entry.is_a(Proposal, ModelSignature)
 
 
 def earlier_differences(
@@ -111,11 +119,12 @@ def earlier_differences(
     used: Mapping[str, Any],
     shared: Mapping[str, Any],
 ) -> list[str] | None:
-    """The keys in which an earlier log differs from a reviewer's study; None for today's logs.
+    """Return the keys in which an earlier log differs from a reviewer's study.
 
-    `stated` are the keys of the reviewer's file, `shared` has its defaults too, and `used` is what
-    today's digest covers of that. Defaults have changed, so a key that has one is compared only if
-    the file states it. A file of today's format was not the study of an earlier run.
+    Returns None for a log of the current format. `stated` holds the keys of the reviewer's file,
+    `shared` adds their defaults, and `used` is the part of that which the digest now covers.
+    Defaults have changed, so a key that has one is compared only if the file states it. A study
+    file of the current format never matches an earlier log.
     """
     if not is_earlier(agreed):
         return None

@@ -1,4 +1,4 @@
-"""Sweeps of format 1. Their tables, reports and runs open as they are, but take no further runs."""
+"""Recognise sweeps of format 1. Their files still open, but no run can be added to them."""
 
 import json
 from contextlib import suppress

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 import typer
 
-from secure_fed.app import cli, meter
+from secure_fed import meter
+from secure_fed.app import cli
 from secure_fed.data.counting import rows_in
 from tests import examples
 

@@ -10,11 +10,12 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from torch import nn
 
-from secure_fed.app.review.audit import as_text, audit
-from secure_fed.app.review.logs import Log
-from secure_fed.app.review.plan import make_plan
+from secure_fed.audit.logs import Log
+from secure_fed.audit.verify import audit
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.ledger.entries import Entry, Header
+from secure_fed.reports.audit import as_text
+from secure_fed.reports.plan_summary import make_plan
 from secure_fed.simulation.folder import RunFolder
 from tests import examples
 from tests.audit.forgery import edit, write_log
@@ -47,13 +48,11 @@ def test_the_wire_is_the_ledgers_and_the_plan_predicts_every_field(
         if entry.kind == "Receipt"
         for field in json.loads(entry.fields)
     }
-    assert uploaded == {
-        (f["name"], tuple(f["shape"]), f["protection"]) for f in plan["site_fields"]
-    }
-    shapes = {field["name"]: field["shape"] for field in plan["coordinator_fields"]}
+    assert uploaded == {(f.name, tuple(f.shape), f.protection) for f in plan.site_fields}
+    shapes = {field.name: field.shape for field in plan.coordinator_fields}
     for given in tap.inputs.values():
         assert all(shapes[k] == v.shape for k, v in (given.model | given.notes).items())
-    assert audit(out)["problem"] is audit(out / "sites/b")["problem"] is None
+    assert audit(out).problem is audit(out / "sites/b").problem is None
 
 
 def test_plan_reads_no_data_and_warns_of_this_study(command, table_study, tmp_path):
@@ -109,7 +108,7 @@ def test_every_kind_of_edit_is_caught(run, runs, log):
         shutil.copy(runs / "run" / log, run / log)
         edit(run / log, script)
         for folder in (run, run / "sites/b") if log == LEDGER else (run,):
-            problem = audit(folder)["problem"]
+            problem = audit(folder).problem
             assert problem, script
             assert log in problem
             assert message in problem
@@ -134,13 +133,13 @@ def test_another_runs_ledger_another_sites_a_missing_site_and_another_model(run,
     for source in (runs / "other" / LEDGER, run / "sites/a/ledger.sqlite"):
         shutil.copy(source, run / LEDGER)
         for folder in (run, run / "sites/b"):
-            assert "another party's or another run's" in audit(folder)["problem"]
+            assert "another party's or another run's" in audit(folder).problem
     shutil.copy(runs / "run" / LEDGER, run / LEDGER)
     (run / "model.safetensors").write_bytes(b"another")
-    assert "is not the model" in audit(run)["problem"]
+    assert "is not the model" in audit(run).problem
     for gone in ("sites/b", "sites"):
         shutil.rmtree(run / gone)
-        assert "is missing" in audit(run)["problem"]
+        assert "is missing" in audit(run).problem
 
 
 def simulated_key(run, party):
@@ -169,7 +168,7 @@ def private_site(private_run, tmp_path):
             for e in log.entries
         ]
         write_log(tmp_path / "ledger.sqlite", log.header, entries, key)
-        return audit(tmp_path)["problem"]
+        return audit(tmp_path).problem
 
     assert audited(lambda entry: {}) is None
     return audited
@@ -217,7 +216,7 @@ def test_a_later_entry_does_not_hide_an_earlier_ones_account(private_site, chang
 def test_epsilon_is_recomputed_and_explained_as_text_and_as_a_page(command, table_study, tmp_path):
     examples.run(table_study, tmp_path / "run", {"method": "gala", "privacy.epsilon": 3})
     epsilon = metrics_of(tmp_path / "run")["privacy"]["a"]["epsilon"]
-    assert audit(tmp_path / "run/sites/a")["sites"]["a"]["epsilon"] == pytest.approx(epsilon)
+    assert audit(tmp_path / "run/sites/a").sites["a"].epsilon == pytest.approx(epsilon)
     status, out, _ = command("audit", "run", "--html", "audit.html")
     assert (status, f"ε = {epsilon:.3g}" in out, "target_centroids" in out) == (0, True, True)
     assert "<svg" in (tmp_path / "audit.html").read_text()
@@ -243,14 +242,14 @@ def test_a_network_that_is_not_loaded_still_has_one_shape(lab, table_study, tmp_
     keys = {"model.extractor": nn.Linear(5, 3), "method": "fedavg", "rounds": 2}
     examples.run(table_study, run := tmp_path / "run", keys)
     lab.forget()
-    assert audit(run)["problem"] is None
+    assert audit(run).problem is None
     log = Log.read(run / LEDGER)
     wider = [
         replace(e, fields=e.fields.replace("[3, 5]", "[80, 5]")) if e.round == 2 else e
         for e in log.entries
     ]
     write_log(log.path, log.header, wider, simulated_key(run, "b"))
-    assert "that the plan does not have" in audit(run / "sites/b")["problem"]
+    assert "that the plan does not have" in audit(run / "sites/b").problem
 
 
 class StopAfterTwoRounds(Monitor):
@@ -264,7 +263,7 @@ def test_an_unfinished_run_says_so_and_its_logs_cannot_be_cut_unseen(table_study
         examples.run(table_study, whole, {"method": "fedavg"}, monitor=StopAfterTwoRounds())
     for folder in (whole, whole / "sites/b", whole / "sites/a"):
         result = audit(folder)
-        assert (result["problem"], result["finished"], result["model"]) == (None, False, None)
+        assert (result.problem, result.finished, result.model) == (None, False, None)
         assert as_text(result).startswith("Simulation, unfinished: ")
     last = "seq = (SELECT max(seq) FROM entries)"
     for log, rows, folder in [
@@ -274,15 +273,15 @@ def test_an_unfinished_run_says_so_and_its_logs_cannot_be_cut_unseen(table_study
     ]:
         shutil.copytree(whole, run, dirs_exist_ok=True)
         edit(run / log, f"DELETE FROM entries WHERE {rows}")
-        problem = audit(run / folder)["problem"]
+        problem = audit(run / folder).problem
         assert re.search(f"{log}: entry .* cut off", problem or ""), (log, rows, folder)
 
 
 def test_an_unfinished_run_of_the_first_format_passes_unless_it_is_cut(tmp_path):
     stored = Path(examples.__file__).with_name("stored") / "format-1/stopped"
     run = shutil.copytree(stored, tmp_path / "run")
-    assert audit(run)["problem"] is audit(run / "sites/b")["problem"] is None
+    assert audit(run).problem is audit(run / "sites/b").problem is None
     shutil.copytree(run / "sites/b", site := tmp_path / "b")
     for log, folder in ((site / "ledger.sqlite", site), (run / TRANSCRIPT, run)):
         edit(log, "DELETE FROM entries")
-        assert "cut off" in audit(folder)["problem"]
+        assert "cut off" in audit(folder).problem

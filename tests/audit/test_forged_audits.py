@@ -11,15 +11,16 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from benchmarks.parties import Deployment
-from secure_fed.app.review import logs
-from secure_fed.app.review.audit import as_text, audit
-from secure_fed.app.review.conformance import check_ledger
-from secure_fed.app.review.logs import Log
+from secure_fed.audit import logs
+from secure_fed.audit.conformance import check_ledger
+from secure_fed.audit.logs import Log
+from secure_fed.audit.verify import audit
 from secure_fed.ledger.chain import BrokenChainError
 from secure_fed.ledger.entries import Header
 from secure_fed.protocols.identity import Identity
 from secure_fed.protocols.messages import COORDINATOR, ChainHead, Finish, ModelSignature, Position
 from secure_fed.protocols.wire import Outgoing, Payload, RunContext, Signer, decode
+from secure_fed.reports.audit import as_text
 from secure_fed.study.identities import load_card, load_identity
 from secure_fed.upgrade.logs import LogReading
 from tests import examples
@@ -106,21 +107,21 @@ def test_a_real_run_verifies_together_and_party_by_party(command, deployed, run,
     for text in (out, (tmp_path / "page.html").read_text()):
         assert FINGERPRINT.findall(text) == list(deployed.prints.values())
     result = audit(run)
-    assert result["sites"]["a"]["uploads"][0]["smallest_cohort"] == 4
-    assert result["model"]["files"] == [MODEL, *(f"sites/{site}/{MODEL}" for site in "abcd")]
-    assert result["model"]["signed_by"] == list("abcd")
+    assert result.sites["a"].uploads[0].smallest_cohort == 4
+    assert result.model.files == [MODEL, *(f"sites/{site}/{MODEL}" for site in "abcd")]
+    assert result.model.signed_by == list("abcd")
     for party in deployed.parties:
         alone = audit(deployed.out(party), study=deployed.loaded)
-        assert (alone["problem"], alone["simulated"], alone["finished"]) == (None, False, True)
-        assert len(alone["model"]["signed_by"]) >= 3
-        signed = {COORDINATOR, party, *alone["model"]["signed_by"]}
-        assert alone["fingerprints"] == {name: deployed.prints[name] for name in signed}
+        assert (alone.problem, alone.simulated, alone.finished) == (None, False, True)
+        assert len(alone.model.signed_by) >= 3
+        signed = {COORDINATOR, party, *alone.model.signed_by}
+        assert alone.fingerprints == {name: deployed.prints[name] for name in signed}
 
 
 def test_only_the_keys_that_signed_something_are_shown(deployed, forge):
     """It is also the control: with the real keys, the forger's tools make a ledger that passes."""
     result = audit(forge(keys=deployed.keys, signers="abc"), study=deployed.loaded)
-    assert (result["problem"], result["signed_nothing"]) == (None, ["d"])
+    assert (result.problem, result.signed_nothing) == (None, ["d"])
     assert deployed.prints["d"] not in as_text(result)
 
 
@@ -147,12 +148,12 @@ def test_nothing_in_a_log_switches_off_the_check_of_keys(command, forge, tmp_pat
 @pytest.mark.parametrize("party", [COORDINATOR, "a", "d"])
 def test_one_wrong_key_is_enough(deployed, forge, party):
     keys = {name: key for name, key in deployed.keys.items() if name != party}
-    assert "keys are not those" in audit(forge(keys=keys))["problem"]
+    assert "keys are not those" in audit(forge(keys=keys)).problem
 
 
 def test_a_damaged_card_is_no_card(deployed, forge):
     forged = forge(lambda study: study["sites"]["d"].update(card="x"), "simulated-1")
-    assert "card for d is damaged" in audit(forged)["problem"]
+    assert "card for d is damaged" in audit(forged).problem
 
 
 def test_a_forged_simulation_passes_only_as_a_simulation(command, deployed, forge, tmp_path):
@@ -165,25 +166,25 @@ def test_a_forged_simulation_passes_only_as_a_simulation(command, deployed, forg
         assert "Verified" not in text
         assert not set(FINGERPRINT.findall(text)) & set(deployed.prints.values())
     result = audit(forged)
-    assert (result["simulated"], result["fingerprints"]) == (True, {})
-    assert "coordinator.card" in audit(forged, study=deployed.loaded)["problem"]
+    assert (result.simulated, result.fingerprints) == (True, {})
+    assert "coordinator.card" in audit(forged, study=deployed.loaded).problem
 
 
 def test_a_simulation_of_an_enrolled_study_is_no_deployment(deployed, run, tmp_path):
     examples.run(deployed.loaded, simulated := tmp_path / "simulated")
     for folder in (simulated, simulated / "sites/a"):
         result = audit(folder)
-        assert (result["ok"], result["simulated"], result["fingerprints"]) == (True, True, {})
-        assert not set(result["throwaway_keys"].values()) & set(deployed.prints.values())
-        assert "calls itself a simulation" in audit(folder, study=deployed.loaded)["problem"]
+        assert (result.ok, result.simulated, result.fingerprints) == (True, True, {})
+        assert not set(result.throwaway_keys.values()) & set(deployed.prints.values())
+        assert "calls itself a simulation" in audit(folder, study=deployed.loaded).problem
     shutil.copytree(simulated / "sites/a", run / "sites/a", dirs_exist_ok=True)
-    assert "another run's" in audit(run)["problem"]
-    assert "keys are not those" in audit(run / "sites/a")["problem"]
+    assert "another run's" in audit(run).problem
+    assert "keys are not those" in audit(run / "sites/a").problem
 
 
 def test_a_real_run_cannot_be_disowned_by_its_name(deployed, forge):
     result = audit(forge(run="simulated-1", keys=deployed.keys))
-    assert (result["simulated"], result["fingerprints"]) == (False, deployed.prints)
+    assert (result.simulated, result.fingerprints) == (False, deployed.prints)
 
 
 def test_a_forgers_own_cards_show_and_fail_against_the_reviewers_study(command, deployed, forge):
@@ -218,13 +219,13 @@ def test_one_site_cannot_sign_for_another_by_renaming_columns(deployed, run):
     # The run's name is the forger's to choose, so the column that is called owner can say b.
     write_log(path, replace(log.header, run="b"), [], deployed.keys["b"])
     edit(path, "ALTER TABLE header RENAME owner TO x; ALTER TABLE header RENAME run TO owner")
-    assert "not signed by the log's owner" in audit(path.parent)["problem"]
+    assert "not signed by the log's owner" in audit(path.parent).problem
 
 
 def test_a_view_is_not_run(run):
     renamed = "ALTER TABLE entries RENAME TO kept; CREATE VIEW entries AS SELECT * FROM kept"
     edit(run / TRANSCRIPT, renamed)
-    assert "it has a view" in audit(run)["problem"]
+    assert "it has a view" in audit(run).problem
 
 
 @pytest.mark.parametrize("folder", [".", "sites/a", "sites/d"])
@@ -240,7 +241,7 @@ def test_a_view_is_not_run(run):
 )
 def test_a_joint_audit_checks_every_model_file(run, folder, harm, message):
     harm(run / folder / MODEL)
-    assert f"{run / folder / MODEL} {message}" in audit(run)["problem"]
+    assert f"{run / folder / MODEL} {message}" in audit(run).problem
 
 
 def swap(run):
@@ -280,7 +281,7 @@ def test_folders_that_are_swapped_doubled_mixed_or_lost(command, run, harm, mess
 
 def test_a_transcript_is_no_ledger(run, tmp_path):
     shutil.copy(run / TRANSCRIPT, tmp_path / LEDGER)
-    assert "another party's" in audit(tmp_path)["problem"]
+    assert "another party's" in audit(tmp_path).problem
 
 
 def cut(path, round_):
@@ -292,27 +293,27 @@ def test_a_finished_run_cannot_be_cut_back_to_an_unfinished_one(run, round_):
     """The forger takes away, one by one, all else that shows how far the run went."""
     cut(run / TRANSCRIPT, round_)
     for name in ("metrics.json", MODEL, "sites", "coordinator/checkpoint.safetensors"):
-        assert "cut off" in audit(run)["problem"], name
+        assert "cut off" in audit(run).problem, name
         (run / name).rename(run.parent / Path(name).name)
-    assert "cut off" in audit(run)["problem"]
+    assert "cut off" in audit(run).problem
     cut((site := run.parent / "sites/a") / LEDGER, round_)
-    assert "cut off" in audit(site)["problem"]
+    assert "cut off" in audit(site).problem
     (site / MODEL).unlink()
-    assert "cut off" in audit(site)["problem"]
+    assert "cut off" in audit(site).problem
     edit(site / LEDGER, "DELETE FROM state")
-    assert "cut off" in audit(site)["problem"]
+    assert "cut off" in audit(site).problem
 
 
 def test_a_site_cannot_rewrite_its_own_ledger_unseen(deployed, run):
     log = Log.read(run / "sites/a" / LEDGER)
     write_log(log.path, log.header, [e for e in log.entries if e.round != 2], deployed.keys["a"])
-    assert audit(log.path.parent)["ok"]
-    assert "is missing or cut off" in audit(run)["problem"]
+    assert audit(log.path.parent).ok
+    assert "is missing or cut off" in audit(run).problem
 
 
 @pytest.mark.parametrize("signers", ["", "a", "ab", "aab", ["a", "b", COORDINATOR]], ids=str)
 def test_a_ledgers_model_needs_a_quorum(deployed, forge, signers):
-    assert "no quorum" in audit(forge(keys=deployed.keys, signers=signers))["problem"]
+    assert "no quorum" in audit(forge(keys=deployed.keys, signers=signers)).problem
 
 
 def test_a_transcripts_model_needs_a_quorum(deployed, run):
@@ -324,7 +325,7 @@ def test_a_transcripts_model_needs_a_quorum(deployed, run):
     older = [e for e in entries if e.kind not in ("Proposal", "ModelSignature")]
     for forged in (entries, older):
         write_log(log.path, log.header, forged, key)
-        assert "no quorum" in audit(run)["problem"]
+        assert "no quorum" in audit(run).problem
 
 
 def test_a_site_cannot_hold_a_second_model_even_with_all_the_keys(deployed, run):
@@ -333,7 +334,7 @@ def test_a_site_cannot_hold_a_second_model_even_with_all_the_keys(deployed, run)
     entries = [*log.entries[:-1], replace(log.entries[-1], evidence=finish.hex())]
     write_log(log.path, log.header, entries, deployed.keys["a"])
     (log.path.parent / MODEL).write_bytes(b"another model")
-    assert "a second final model" in audit(run)["problem"]
+    assert "a second final model" in audit(run).problem
 
 
 def stripped(run, deployed):
@@ -353,7 +354,7 @@ def test_a_transcript_that_is_stripped_of_its_signatures_fails(deployed, run, mo
     log, entries = stripped(run, deployed)
     write_log(log.path, log.header, entries, deployed.keys[COORDINATOR])
     for study in (None, deployed.loaded):
-        assert "no quorum" in audit(run, study=study)["problem"]
+        assert "no quorum" in audit(run, study=study).problem
 
     def by_its_entries(agreed, entries, context):
         needed = any(entry.kind == "ModelSignature" for entry in entries)
@@ -361,7 +362,7 @@ def test_a_transcript_that_is_stripped_of_its_signatures_fails(deployed, run, mo
 
     # The control: where a log's own entries say which checks it gets, the forgery passes.
     monkeypatch.setattr(logs, "read_log", by_its_entries)
-    assert audit(run, study=deployed.loaded)["verdict"][0] == "Verified"
+    assert audit(run, study=deployed.loaded).verdict[0] == "Verified"
 
 
 def test_a_transcript_that_poses_as_an_earlier_release_is_not_verified(deployed, run):
@@ -372,16 +373,16 @@ def test_a_transcript_that_poses_as_an_earlier_release_is_not_verified(deployed,
     header = replace(log.header, study=text, study_digest=hashlib.sha256(text.encode()).hexdigest())
     write_log(log.path, header, entries, deployed.keys[COORDINATOR])
     result = audit(run)
-    assert (result["verdict"][0], result["signed_nothing"]) == ("Partly checked", list("abcd"))
+    assert (result.verdict[0], result.signed_nothing) == ("Partly checked", list("abcd"))
     assert "could have replaced it" in as_text(result)
-    assert "they differ in format" in audit(run, study=deployed.loaded)["problem"]
+    assert "they differ in format" in audit(run, study=deployed.loaded).problem
 
 
 def test_steps_that_the_parties_rewrote_fail_against_the_reviewers(deployed, forge):
     forged = forge(
         lambda study: study["plan"]["steps"][0]["sums"][0].update(bound=9), keys=deployed.keys
     )
-    assert "they differ in plan.steps" in audit(forged, study=deployed.loaded)["problem"]
+    assert "they differ in plan.steps" in audit(forged, study=deployed.loaded).problem
 
 
 @pytest.mark.parametrize("kind", ["Shares", "Reveal"])

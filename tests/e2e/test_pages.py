@@ -7,12 +7,12 @@ import pytest
 
 from secure_fed import Study, simulate
 from secure_fed.app.evaluation import evaluate
-from secure_fed.app.report.page import write_page
-from secure_fed.app.report.site import write_site_pages
-from secure_fed.app.review.audit import audit
-from secure_fed.app.review.summary import write_summary
+from secure_fed.audit.verify import audit
 from secure_fed.clients.dataset import load_site_data
 from secure_fed.protocols.identity import Identity
+from secure_fed.reports.approval import write_summary
+from secure_fed.reports.audit import write_audit_page
+from secure_fed.reports.site import write_site_pages
 from tests import examples
 from tests.browser import faults_of, launched
 
@@ -56,7 +56,7 @@ def pages(tmp_path_factory):
     shutil.copy(run / "model.safetensors", site)
     write_site_pages(plan, "a", site, load_site_data(plan, "a", folder / "a.csv"))
     write_summary(plan, folder / "plan.html")
-    write_page("audit.html", folder / "audit.html", audit=audit(run))
+    write_audit_page(audit(run), folder / "audit.html")
     evaluate(run, folder / "target.csv", folder / "evaluation")
     return study, folder
 

@@ -1,1 +1,1 @@
-"""`secure-fed demo`: three methods on digits that ship inside packages."""
+"""`secure-fed demo` compares methods on digits that come with installed packages."""

@@ -1,23 +1,21 @@
 """Run the demo, through the same `init` and `simulate` that a user's study takes."""
 
-import base64
-import io
 import itertools
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from secure_fed.app.demo.domains import TARGET_ROWS, Domain, make_domains
 from secure_fed.app.demo.upload import UploadTap, draw_upload
 from secure_fed.app.drafting.draft import draft_study
-from secure_fed.app.progress import console
-from secure_fed.app.report import plots
-from secure_fed.app.report.page import plotting, write_page
-from secure_fed.app.report.run import REPORT_FILE
-from secure_fed.app.runs import Run, run_simulation
+from secure_fed.app.runs import run_simulation
+from secure_fed.coordinator.metrics import METRICS_FILE, RunMetrics
 from secure_fed.errors import InputError
+from secure_fed.meter import say
 from secure_fed.plan.registry import BASELINE, BUILT_IN, WITH_TARGET, find_method, title_of
+from secure_fed.reports import plots
+from secure_fed.reports.page import REPORT_FILE, write_page
+from secure_fed.reports.plots import plotting
 from secure_fed.storage import replacing
 from secure_fed.study.study import Study
 
@@ -42,7 +40,7 @@ def run_demo(out: Path | None, *, resume: bool = False) -> None:
             runs.append(_run(study.replace({"method": method}), out))
         runs.append(_run(private, out))
     except KeyboardInterrupt:
-        console.print(f"Stopped. To continue: secure-fed demo --out {out} --resume")
+        say(f"Stopped. To continue: secure-fed demo --out {out} --resume")
         raise
     _report(domains, runs, out)
 
@@ -61,13 +59,13 @@ def _choose_folder(out: Path | None, *, resume: bool) -> Path:
 
 
 def _write_studies(domains: list[Domain], out: Path) -> None:
-    """Whatever a stopped demo has not written yet."""
+    """Write the demo's data and studies, except those that a stopped demo has already written."""
     paths = [out / "data" / f"{domain.name}.npz" for domain in domains]
     for domain, path in zip(domains, paths, strict=True):
         if path.exists():
             continue
         with replacing(path) as scratch, scratch.open("wb") as file:
-            if domain is domains[-1]:  # the rows to adapt on are saved without their labels
+            if domain is domains[-1]:  # The rows to adapt on are saved without their labels.
                 train, test = np.split(domain.x, [TARGET_ROWS])
                 np.savez(file, x_train=train, x_test=test, y_test=domain.y[TARGET_ROWS:])
             else:
@@ -77,24 +75,25 @@ def _write_studies(domains: list[Domain], out: Path) -> None:
             draft_study(paths[:-1], paths[-1], None, out / name, epsilon=epsilon)
 
 
-def _run(study: Study, out: Path) -> Run:
+def _run(study: Study, out: Path) -> RunMetrics:
     plan = study.compiled.plan
     tap = UploadTap(_WATCHED, plan.main_step) if plan.method == WITH_TARGET else None
     try:
-        return run_simulation(study, out / plan.method, resume=True, progress=True, tap=tap)
+        run = run_simulation(study, out / plan.method, resume=True, progress=True, tap=tap)
+        return RunMetrics.read(run.path / METRICS_FILE)
     finally:
         if tap and tap.update is not None and tap.upload is not None:
             with replacing(out / "upload.npz") as scratch, scratch.open("wb") as file:
                 np.savez(file, update=tap.update, upload=tap.upload, round=tap.round)
 
 
-def _report(domains: list[Domain], runs: list[Run], out: Path) -> None:
+def _report(domains: list[Domain], runs: list[RunMetrics], out: Path) -> None:
     with np.load(out / "upload.npz") as caught:
         update, upload, round_ = caught["update"], caught["upload"], int(caught["round"])
     correlation = float(np.corrcoef(update, upload)[0, 1])
-    named = {_name(run): run.metrics for run in runs}
+    named = {_name(run): run for run in runs}
     with plotting():
-        curves = plots.by_round({k: v["rounds"] for k, v in named.items()}, "accuracy", width=8)
+        curves = plots.by_round({k: v.rounds for k, v in named.items()}, "accuracy", width=8)
         figure = draw_upload(update, upload)
     write_page(
         "demo.html",
@@ -117,19 +116,16 @@ def _report(domains: list[Domain], runs: list[Run], out: Path) -> None:
     print(f"  Correlation over all {len(upload):,} values: {correlation:.4f}")
     print("\nAccuracy on the target:")
     for name, metrics in named.items():
-        print(f"  {name:<16} {metrics['accuracy']:.1%}")
+        print(f"  {name:<16} {metrics.scores.accuracy:.1%}")
     print(f"\nReport: {out / REPORT_FILE}")
 
 
-def _name(run: Run) -> str:
-    title = title_of(run.metrics["method"])
-    return f"{title}, ε = {EPSILON:g}" if run.metrics["privacy"] else title
+def _name(run: RunMetrics) -> str:
+    title = title_of(run.method)
+    return f"{title}, ε = {EPSILON:g}" if run.privacy else title
 
 
 def _strip(domain: Domain) -> str:
-    """One example of each digit, side by side, as the `src` of an image."""
+    """Return an image of one example of each digit, side by side, as a data URL."""
     examples = [domain.x[domain.y == digit][0] for digit in range(10)]
-    buffer = io.BytesIO()
-    strip = Image.fromarray(np.concatenate(examples, axis=1))
-    strip.resize((640, 64), Image.Resampling.NEAREST).save(buffer, "PNG")
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return plots.embed_pixels(np.concatenate(examples, axis=1), 64)

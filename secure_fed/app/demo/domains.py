@@ -1,4 +1,4 @@
-"""The demo's domains. Two are real sets; three are derived from other MNIST digits."""
+"""Make the demo's domains. Two are real data sets, and three are derived from MNIST digits."""
 
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ class Domain:
 
 
 def make_domains() -> list[Domain]:
-    """Four sites, then the target."""
+    """Return the domains of the four sites, followed by that of the target."""
     rng = np.random.default_rng(0)
     pixels, labels = mnist_data()
     order = rng.permutation(len(labels))
@@ -54,7 +54,7 @@ def _scanned(x: Images, rng: np.random.Generator) -> Images:
 
 
 def _on_photos(x: Images, rng: np.random.Generator) -> Images:
-    """The recipe of MNIST-M (Ganin and Lempitsky, 2015): |photograph - digit|."""
+    """Blend digits into photographs by the recipe of MNIST-M (Ganin and Lempitsky, 2015)."""
     photos = load_sample_images().images
     patches = []
     for _ in x:

@@ -4,21 +4,21 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from secure_fed.app.report.page import COLOURS, embed
 from secure_fed.clients.site import Contribute
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.steps import Step
 from secure_fed.protocols.messages import Receipt
 from secure_fed.protocols.wire import Packet, decode
+from secure_fed.reports.plots import COLOURS, embed
 from secure_fed.runtime.broadcasts import StepInput
 from secure_fed.simulation.simulation import Tap
 from secure_fed.transport.base import Handler
 
-_FIRST_LAYER = (24, 27)  # filters, and the weights of each
+_FIRST_LAYER = (24, 27)  # It has 24 filters of 27 weights each.
 
 
 class UploadTap(Tap):
-    """Keeps the site's first upload for `step`."""
+    """Keeps a site's first upload for `step`, and the update that the upload hides."""
 
     def __init__(self, site: str, step: Step) -> None:
         self.site, self._step = site, step

@@ -1,4 +1,4 @@
-"""Addresses as they are typed. No message repeats one, since a proxy's may hold a password."""
+"""Parse the addresses that a user types. No error quotes one, since it may hold a password."""
 
 import os
 from urllib.parse import unquote
@@ -8,7 +8,7 @@ from secure_fed.transport.rpc.route import PASSWORD_VARIABLE, Address, Route
 
 
 def address_of(text: str, option: str) -> Address:
-    """From HOST:PORT."""
+    """Parse HOST:PORT. Raises `InputError`, which names `option`, if the text is anything else."""
     try:
         return Address.parse(text)
     except ValueError:
@@ -16,7 +16,11 @@ def address_of(text: str, option: str) -> Address:
 
 
 def route_of(coordinator: str, proxy: str | None) -> Route:
-    """`proxy` is [USER[:PASSWORD]@]HOST:PORT. A password that it lacks is the environment's."""
+    """Return the route to the coordinator, through a proxy if one is given.
+
+    `proxy` has the form [USER[:PASSWORD]@]HOST:PORT. If it names a user but no password, the
+    password is taken from the environment.
+    """
     address = address_of(coordinator, "--coordinator")
     if proxy is None:
         return Route(address)

@@ -1,4 +1,4 @@
-"""`secure-fed budget`."""
+"""`secure-fed budget` shows, caps and repairs a site's privacy budget."""
 
 from pathlib import Path
 
@@ -7,11 +7,11 @@ from secure_fed.clients.identity_store import BUDGET_FILE
 from secure_fed.errors import InputError
 from secure_fed.study.identities import load_identity
 
-_DEFAULT_DELTA = 1e-4  # ten runs at a study's default δ
+_DEFAULT_DELTA = 1e-4  # This allows ten runs at a study's default δ.
 
 
 def repair_budget(identity: Path) -> list[str]:
-    """Rebuild the budget from its spare, or the spare from it. Returns the lines to print."""
+    """Rebuild the budget or its spare copy from the other, and return the lines to print."""
     load_identity(identity)
     kept = Budget(identity / BUDGET_FILE).repair()
     return [f"The file as it was is kept as {path}" for path in kept]
@@ -20,14 +20,16 @@ def repair_budget(identity: Path) -> list[str]:
 def show_budget(
     identity: Path, dataset: str | None, epsilon: float | None, delta: float | None, *, force: bool
 ) -> list[str]:
-    """Set a cap, if one is given. Returns the lines to print."""
+    """Set a cap if one is given, and return lines that say what each data set has spent."""
     load_identity(identity)
     budget = Budget(identity / BUDGET_FILE)
     if epsilon is not None or delta is not None:
         old_epsilon, old_delta = budget.caps().get(dataset or "", (None, _DEFAULT_DELTA))
         epsilon = old_epsilon if epsilon is None else epsilon
         if not dataset or epsilon is None:
-            raise InputError("a cap needs a name and an ε; write: budget NAME --epsilon 8")
+            raise InputError(
+                "a cap needs a data set's name and an ε; write: budget NAME --epsilon 8"
+            )
         budget.set_cap(dataset, epsilon, old_delta if delta is None else delta, may_raise=force)
     caps, charges, lines = budget.caps(), budget.charges(), []
     for name in dict.fromkeys([*caps, *(charge.dataset for charge in charges)]):

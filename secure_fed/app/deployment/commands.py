@@ -1,6 +1,5 @@
-"""`identity`, `enroll`, `doctor`, `coordinator`, `site` and `budget`."""
+"""Declare the commands of a deployment, from making an identity to withdrawing from a run."""
 
-import json
 import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from secure_fed.app import logs
-from secure_fed.app.options import Overrides, StudyFile
+from secure_fed.app.options import AsJson, Overrides, StudyFile, print_json, study_from
 from secure_fed.errors import InputError
 
 if TYPE_CHECKING:
@@ -82,7 +81,8 @@ def doctor(
         typer.Option(metavar="DIR", help="This party's identity. Without it, --data is checked."),
     ] = None,
     site: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Without --identity: whose data it is.")
+        str | None,
+        typer.Option(metavar="NAME", help="Whose data it is, if there is no --identity."),
     ] = None,
     out: Out = Path(),
     data: Annotated[Path | None, _DATA] = None,
@@ -131,13 +131,12 @@ def coordinator(
     from secure_fed.app.deployment.addresses import address_of
 
     plan, address = _plan(study, overrides), address_of(listen, "--listen")
-    from secure_fed.app.deployment.run_log import RunLog
-    from secure_fed.app.progress import pausing_on_interrupt
+    from secure_fed.app.progress import Display, pausing_on_interrupt
     from secure_fed.app.runs import reported
     from secure_fed.coordinator.service import CoordinatorService, CoordinatorSetup
 
     setup = CoordinatorSetup(identity, out, address, spool_mb * 10**6, resume)
-    service, monitor = CoordinatorService(plan, setup), RunLog(plan.rounds)
+    service, monitor = CoordinatorService(plan, setup), Display(plan, as_log=True)
     with _metrics(metrics, out), pausing_on_interrupt(monitor):
         service.run(monitor)
     reported(plan, out)
@@ -184,8 +183,8 @@ def site(
     except Withdrawn:
         logs.log.warning("this site has withdrawn, and stops", extra={"event": "withdrawn"})
         return
-    from secure_fed.app.report.site import write_site_pages
     from secure_fed.clients.ending import read_ending
+    from secure_fed.reports.site import write_site_pages
 
     write_site_pages(plan, agent.name, out, rows)
     if problems := read_ending(out, plan).problems:
@@ -196,26 +195,26 @@ def site(
 
 def status(
     folder: PartyFolder,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
     prometheus: Annotated[
         bool, typer.Option("--prometheus", help="Print Prometheus's format.")
     ] = False,
 ) -> None:
     """Show where a party stands, running or stopped. It only reads the folder."""
-    import msgspec
-
     from secure_fed.app.status.reading import read_status
     from secure_fed.app.status.text import as_text
 
     if as_json and prometheus:
-        raise InputError("--json and --prometheus are two forms; choose one")
+        raise InputError("--json and --prometheus are two forms of output; choose one")
     found = read_status(folder)
     if prometheus:
         from secure_fed.app.status.prometheus import exposition
 
         print(exposition(folder, found), end="")
+    elif as_json:
+        print_json(found)
     else:
-        print(json.dumps(msgspec.to_builtins(found), indent=2) if as_json else as_text(found))
+        print(as_text(found))
 
 
 def withdraw(
@@ -261,21 +260,20 @@ COMMANDS = (identity, enroll, doctor, coordinator, site, status, withdraw, budge
 def _plan(
     path: Path, overrides: list[str] | None, policy: "Callable[[], Policy | None]" = lambda: None
 ) -> "Plan":
-    """Compiling a study loads the code that it names, so a site's policy comes first."""
-    from secure_fed.study.study import load_study, parse_overrides
+    """Compile a study. That loads the code which it names, so a site's policy is asked first."""
 
     def admit_method(name: str) -> None:
         if limits := policy():
             limits.admit_method(name)
 
-    study = load_study(path, parse_overrides(overrides or []), admit_method=admit_method)
+    study = study_from(path, overrides, admit_method=admit_method)
     if (plugins := study.compiled.settings.plugins) and (limits := policy()):
         limits.check_plugins(plugins)
     return study.compiled.plan
 
 
 def _policy_of(identity: Path | None, path: Path | None) -> "Policy | None":
-    """The coordinator has none."""
+    """Load a site's policy. Returns None for the coordinator, which has no policy."""
     from secure_fed.clients.policy import load_policy
     from secure_fed.protocols.messages import COORDINATOR
     from secure_fed.study.identities import load_identity

@@ -3,19 +3,19 @@
 import logging
 import sys
 
-from secure_fed.app.report.document import as_lines
-from secure_fed.app.review.summary import summary_of
 from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
+from secure_fed.reports.approval import summary_of
+from secure_fed.reports.document import as_lines
 
-_SHORTEST_TYPED = 8  # at the prompt, where the study is on the screen
-_SHORTEST_FLAG = 32  # in a script, where the digest alone vouches for it
+_SHORTEST_TYPED = 8  # At the prompt, the operator has the study on the screen.
+_SHORTEST_FLAG = 32  # In a script, only the digest identifies the study.
 
 log = logging.getLogger("secure_fed")
 
 
 def approve(plan: Plan, name: str, given: str | None, *, as_log: bool) -> None:
-    """Raises `InputError` unless the digest is `given`, or is typed at the prompt."""
+    """Show the study, and raise `InputError` unless its digest is `given` or is typed in."""
     digest = plan.digest.hex()
     lines = [*as_lines(summary_of(plan, name)), "", f"Study digest: {digest}"]
     if as_log:

@@ -1,4 +1,4 @@
-"""`secure-fed doctor`: try everything that a run will need, and name what is wrong."""
+"""`secure-fed doctor` tries everything that a run will need, and names what is wrong."""
 
 import os
 import shutil
@@ -57,7 +57,7 @@ class Doctor:
         self._approval: Binding | None = None
 
     def examine(self, home: Path) -> None:
-        """As the party whose identity is in `home`. Raises `SecureFedError` if a check fails."""
+        """Check the party whose identity is in `home`. Raises `SecureFedError` on a failure."""
         self._check("study", self._study)
         self._check("identity", lambda: self._load_identity(home))
         if identity := self._identity:
@@ -78,7 +78,7 @@ class Doctor:
         self._conclude()
 
     def examine_without_keys(self, site: str | None) -> None:
-        """A file against a study that may be a draft. It writes nothing, and dials nobody."""
+        """Check a data file against a study or a draft. Nothing is written or sent."""
         sites, data = self._plan.sites, self._given.data
         if site is not None and site not in sites:
             raise InputError(f"the study has no site {site!r}; give one of {listing(list(sites))}")
@@ -100,7 +100,9 @@ class Doctor:
             self._check("privacy", lambda: self._privacy(site, None))
         self._check("data", lambda: self._site_data(site))
         if site is None:
-            self._say("skip", "site", "give --site, for its declared rows, its encoding and its ε")
+            self._say(
+                "skip", "site", "give --site, to check its declared rows, its encoding and its ε"
+            )
         self._say("skip", "keys", "give --identity, once the study pins this site's card")
         self._conclude()
 
@@ -113,7 +115,7 @@ class Doctor:
     def _conclude(self) -> None:
         if self._failed:
             raise SecureFedError(
-                f"these checks failed: {', '.join(self._failed)}; fix them as told"
+                f"these checks failed: {', '.join(self._failed)}; see their FAIL lines for the fix"
             )
 
     def _say(self, verdict: str, name: str, text: str) -> None:
@@ -122,7 +124,7 @@ class Doctor:
             self._failed.append(name)
 
     def _check(self, name: str, check: Callable[[], str | None]) -> bool:
-        """A check returns what it found, or None if it has spoken for itself."""
+        """Run a check, which returns what it found, or None if it has printed that itself."""
         try:
             if found := check():
                 self._say("ok", name, found)
@@ -140,7 +142,9 @@ class Doctor:
         self._identity = load_identity(home)
         card = self._identity.card
         if card.name != COORDINATOR and not os.access(home, os.W_OK):
-            raise InputError(f"{home} must be writable, to list the runs joined")
+            raise InputError(
+                f"{home} must be writable, since it records the runs that this site joins"
+            )
         return f"{card.name}, {card.fingerprint}"
 
     def _pins(self, identity: Identity) -> str:
@@ -191,7 +195,9 @@ class Doctor:
         charge = charge_for(plan, name, given.dataset, given.out, approval)
         Budget(home / BUDGET_FILE).check(charge)
         return (
-            f"ε = {own.epsilon:.3g} fits the budget" if own else "no DP, and no cap that needs it"
+            f"ε = {own.epsilon:.3g} fits the budget"
+            if own
+            else "the study has no DP, and no cap needs it"
         )
 
     def _site_data(self, name: str | None) -> str | None:
@@ -204,7 +210,7 @@ class Doctor:
 
         data = load_site_data(self._plan, name, self._given.data, show)
         self._say("ok", "data", f"{len(data.train) + len(data.held_out):,} rows fit the study")
-        if needs_trial(self._plan) and not self._failed:  # nothing loads that a check has refused
+        if needs_trial(self._plan) and not self._failed:  # Load no code that a check has refused.
             site = name or min(self._plan.sites)
             self._check("bounds", lambda: check_bounds(self._plan, site, data.train))
         return None

@@ -1,4 +1,4 @@
-"""`secure-fed enroll`: pin cards and any start model in a study file, keeping its comments."""
+"""`secure-fed enroll` pins cards and any start model in a study file, and keeps its comments."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -24,7 +24,7 @@ from secure_fed.upgrade.studies import upgrade_study
 
 
 def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
-    """Returns what to tell the user."""
+    """Pin the cards in the study file, and return the lines to print."""
     # A pin that is to be replaced must not stop the study from loading.
     start = lookup(read_toml(study, "study"), "model", "start_from")
     is_repinned = replace and isinstance(start, str) and (study.parent / start).exists()
@@ -67,7 +67,9 @@ def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
     for problem in roster.card_problems(_readable(pins), given):
         problems.add(problem)
     if given:
-        lines.append("Confirm each fingerprint with its owner, by another way than the card came.")
+        lines.append(
+            "Confirm each fingerprint with its owner, over a channel other than the card's."
+        )
     with problems.gather():
         lines += _pin_start(settings, document, replace=replace)
     problems.raise_any()
@@ -78,7 +80,7 @@ def enrol(study: Path, cards: Sequence[Path], *, replace: bool) -> list[str]:
 
 
 def _pin_start(settings: Settings, document: Any, *, replace: bool) -> list[str]:
-    """So that a site needs no copy of the start model to arrive at the study's digest."""
+    """Pin the start model, so that a site can compute the study's digest without a copy of it."""
     given, pinned = settings.model.start_from, settings.model.start
     if given is None or pinned is None or not given.exists():
         return []

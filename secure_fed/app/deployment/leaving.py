@@ -1,4 +1,4 @@
-"""`secure-fed withdraw`."""
+"""`secure-fed withdraw` takes a site out of its run for good."""
 
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from secure_fed.upgrade.run_state import refuse_to_continue
 def withdraw_site(
     folder: Path, home: Path, reason: str | None, coordinator: str | None, proxy: str | None
 ) -> list[str]:
-    """The addresses default to those that the site last used. Returns the lines to print."""
+    """Withdraw the site, and return the lines to print. It dials its last address by default."""
     (binding, plan), identity = read_run(folder), load_identity(home)
     if binding.party not in plan.sites:
         raise InputError(f"{folder} is not a site's run; give the --out of `secure-fed site`")

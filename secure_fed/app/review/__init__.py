@@ -1,1 +1,1 @@
-"""For a reviewer: what will leave (`plan`), what did (`audit`), and what it tells (`attack`)."""
+"""The commands with which a reviewer checks a study before it runs, and its logs afterwards."""

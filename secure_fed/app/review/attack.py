@@ -1,7 +1,5 @@
-"""`secure-fed attack`: run the experiments, and write them up."""
+"""`secure-fed attack` runs the attacks on a study, and writes a report on them."""
 
-import base64
-import io
 import json
 import logging
 import time
@@ -10,20 +8,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
-from matplotlib.figure import Figure
-from PIL import Image
 from torch import Tensor
 
-from secure_fed.app.meter import duration
-from secure_fed.app.progress import console
-from secure_fed.app.report.page import embed, plotting, write_page
-from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.data.rows import as_input
 from secure_fed.errors import InputError
+from secure_fed.meter import say
 from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.plan import Plan
+from secure_fed.reports.page import REPORT_FILE, write_page
+from secure_fed.reports.plots import canvas, embed, embed_pixels, plotting
 from secure_fed.storage import is_unused, write_bytes
+from secure_fed.text import duration
 from secure_fed.threat_models.finding import Finding
 from secure_fed.threat_models.lab import Lab
 from secure_fed.threat_models.repeated_sums import SumsLab
@@ -36,7 +33,7 @@ _SHOWN = 12
 
 @contextmanager
 def _sites_hushed() -> Iterator[None]:
-    """The sites warn of each attack that they refuse; the findings say it better."""
+    """Silence the sites' warnings about attacks that they refuse, since the findings list them."""
     logger = logging.getLogger("secure_fed")
     level = logger.level
     logger.setLevel(logging.ERROR)
@@ -47,13 +44,11 @@ def _sites_hushed() -> Iterator[None]:
 
 
 def verdict(finding: Finding) -> str:
+    """Say in a few words whether the attack worked against the study's protections."""
     found = finding.as_json()
     if found["defended_succeeded"]:
-        return "SUCCEEDS; " + (
-            f"stopped by {found['stopped_by']}"
-            if found["stopped_by"]
-            else "no setting tried stops it"
-        )
+        defence = found["stopped_by"]
+        return f"SUCCEEDS; {f'stopped by {defence}' if defence else 'no setting tried stops it'}"
     if not found["control_succeeded"]:
         return "proves nothing: its control failed too"
     chance, score = 0.5 if finding.measure == "AUC" else 0, finding.defended.score
@@ -63,6 +58,7 @@ def verdict(finding: Finding) -> str:
 
 
 def run_attacks(plan: Plan, out: Path) -> list[Finding]:
+    """Run every attack that applies to the plan, and write the findings and a report to `out`."""
     if not is_unused(out):
         raise InputError(f"{out} already exists; choose another --out")
     lab = SumsLab(plan) if isinstance(plan.declaration, Analysis) else Lab(plan)
@@ -71,7 +67,7 @@ def run_attacks(plan: Plan, out: Path) -> list[Finding]:
         EXPERIMENTS if isinstance(lab, Lab) else WITHOUT_A_NETWORK
     )
     for caveat in lab.caveats if isinstance(lab, Lab) else ():
-        console.print(caveat)
+        say(caveat)
     out.mkdir(0o700, parents=True, exist_ok=True)
     with _sites_hushed():
         for number, experiment in enumerate(experiments, 1):
@@ -79,7 +75,7 @@ def run_attacks(plan: Plan, out: Path) -> list[Finding]:
                 findings.append(finding)
                 left = (time.monotonic() - started) * (len(experiments) / number - 1)
                 clock = f"{number}/{len(experiments)}, about {duration(left)} left"
-                console.print(f"[{clock}] {finding.name}: {verdict(finding)}")
+                say(f"[{clock}] {finding.name}: {verdict(finding)}")
             listed = [{"format": FORMAT} | finding.as_json() for finding in findings]
             write_bytes(out / ATTACKS_FILE, json.dumps(listed, indent=2).encode() + b"\n")
     with plotting():
@@ -87,13 +83,12 @@ def run_attacks(plan: Plan, out: Path) -> list[Finding]:
             {"finding": f, "verdict": verdict(f), "rows": _rows(f), "roc": _roc(f)}
             for f in findings
         ]
-    write_page("attacks.html", out / REPORT_FILE, lab=lab, shown=shown)
-    (out / REPORT_FILE).chmod(0o600)
+    write_page("attacks.html", out / REPORT_FILE, mode=0o600, lab=lab, shown=shown)
     return findings
 
 
 def _rows(finding: Finding) -> dict[str, str | list[list[str]]]:
-    """Pictures of images, or a few rows of a table's scaled features."""
+    """Return the real and the reconstructed rows: as pictures, or as a table's scaled features."""
     if finding.originals is None:
         return {}
     sets = {"The real rows": as_input(finding.originals)}
@@ -108,24 +103,16 @@ def _rows(finding: Finding) -> dict[str, str | list[list[str]]]:
 def _strip(images: Tensor) -> str:
     framed = torch.nn.functional.pad(images.expand(-1, 3, -1, -1), (0, 2), value=1)
     pixels = ((torch.cat(list(framed), dim=2) + 1) * 127.5).clamp(0, 255).byte().permute(1, 2, 0)
-    buffer, size = io.BytesIO(), (round(56 * pixels.shape[1] / pixels.shape[0]), 56)
-    Image.fromarray(pixels.numpy()).resize(size, Image.Resampling.NEAREST).save(buffer, "PNG")
-    return "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
+    return embed_pixels(pixels.numpy(), 56)
 
 
 def _roc(finding: Finding) -> str | None:
     curves = {trial.against: trial.roc for trial in finding.trials.values() if trial.roc}
     if not curves:
         return None
-    figure = Figure((6.6, 3.2), layout="constrained")
-    axes, floor = figure.subplots(), 5e-3
+    (figure, axes), floor = canvas(6.6, 3.2), 5e-3
     for width, (name, (false, true)) in zip((4, 2, 2), curves.items(), strict=False):
-        axes.loglog(
-            [max(floor, r) for r in false],
-            [max(floor, r) for r in true],
-            label=name,
-            linewidth=width,
-        )
+        axes.loglog(*np.maximum(floor, [false, true]), label=name, linewidth=width)
     axes.loglog([floor, 1], [floor, 1], ":", color="black", linewidth=1, label="chance")
     axes.set(xlabel="False positive rate", ylabel="True positive rate")
     for axis in (axes.xaxis, axes.yaxis):

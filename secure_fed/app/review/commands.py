@@ -1,17 +1,22 @@
-"""`plan`, `audit` and `attack`."""
+"""Declare the commands `plan`, `audit` and `attack`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from secure_fed.app import logs
-from secure_fed.app.options import Force, Overrides, Plugins, StudyFile
+from secure_fed.app.options import (
+    AsJson,
+    Force,
+    Overrides,
+    Plugins,
+    StudyFile,
+    print_json,
+    study_from,
+)
 from secure_fed.errors import InputError
 from secure_fed.plan.analysis import Analysis
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def _refuse_to_replace(html: Path | None, *, force: bool) -> None:
@@ -31,30 +36,31 @@ def plan(
         bool,
         typer.Option(
             "--trial",
-            help="First try the sites' rows: a network's bounds, or how many a regression uses.",
+            help="Read the sites' rows, to check a network's bounds or count a regression's rows.",
         ),
     ] = False,
 ) -> None:
     """Show what will leave each party, to whom, and at what ε. Only --trial reads data."""
-    from secure_fed.study.study import load_study, parse_overrides
-
     _refuse_to_replace(html, force=force)
-    compiled = load_study(study, parse_overrides(overrides or [])).compiled.plan
+    compiled = study_from(study, overrides).compiled.plan
     if trial:
         from secure_fed.app.review.trial import try_sites
 
         try_sites(compiled)
     if html:
-        from secure_fed.app.review.summary import write_summary
+        from secure_fed.reports.approval import write_summary
 
         write_summary(compiled, html)
         if not as_json:
             print(f"Wrote {html}, for study {compiled.digest.hex()}")
             return
-    from secure_fed.app.review.plan import as_text, make_plan
+    from secure_fed.reports.plan_summary import as_text, make_plan
 
     made = make_plan(compiled)
-    print(json.dumps(made, indent=2) if as_json else as_text(made))
+    if as_json:
+        print_json(made)
+    else:
+        print(as_text(made))
 
 
 def audit(
@@ -71,25 +77,24 @@ def audit(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a page.")] = None,
     force: Force = False,
 ) -> None:
-    """Verify and explain what left. Exits with 1 if a log is broken."""
-    from secure_fed.app.review import audit as auditor
-    from secure_fed.study.study import load_study, parse_overrides
+    """Verify a run's logs, and show what each site sent. Exits with 1 if a log is broken."""
+    from secure_fed.audit import verify
+    from secure_fed.audit.result import PassedAudit
+    from secure_fed.reports.audit import as_text, write_audit_page
 
     _refuse_to_replace(html, force=force)
     if overrides and study is None:
         raise InputError("--set changes your own copy of the study; give that with --study")
-    own_copy = load_study(study, parse_overrides(overrides or [])) if study else None
-    result = auditor.audit(folder, study=own_copy, plugins=plugins or ())
+    own_copy = study_from(study, overrides) if study else None
+    result = verify.audit(folder, study=own_copy, plugins=plugins or ())
     if html:
-        from secure_fed.app.report.page import write_page
-
-        write_page("audit.html", html, audit=result)
+        write_audit_page(result, html)
     if as_json:
-        print(json.dumps(result, indent=2))
-    elif result["ok"]:
-        print(auditor.as_text(result))
-    if not result["ok"]:
-        logs.log.error("the audit failed: %s", result["problem"])
+        print_json(result)
+    elif isinstance(result, PassedAudit):
+        print(as_text(result))
+    if not result.ok:
+        logs.log.error("the audit failed: %s", result.problem)
         raise typer.Exit(1)
 
 
@@ -99,9 +104,7 @@ def attack(
     overrides: Overrides = None,
 ) -> None:
     """Attack the study in simulation, with and without its protections."""
-    from secure_fed.study.study import load_study, parse_overrides
-
-    compiled = load_study(study, parse_overrides(overrides or []), with_data=True).compiled.plan
+    compiled = study_from(study, overrides, with_data=True).compiled.plan
     from secure_fed.app.review.attack import run_attacks
 
     findings = run_attacks(compiled, out)

@@ -1,4 +1,4 @@
-"""`secure-fed plan --trial`: one real step for each site whose rows are at hand."""
+"""`secure-fed plan --trial` runs one real step for each site whose rows are on this machine."""
 
 import sys
 
@@ -10,7 +10,10 @@ from secure_fed.runtime.rehearsal import check_bounds, needs_trial
 
 
 def try_sites(plan: Plan) -> None:
-    """It writes to stderr, to leave `--json` whole. Raises `InputError` if a site would sit out."""
+    """Try each site's rows, and raise `InputError` if a site would have to sit the run out.
+
+    The findings go to stderr, so that the output of `--json` stays valid.
+    """
     if not (needs_trial(plan) or is_reviewed(plan)):
         print("No trial is needed: the study has DP, or trains no extractor.", file=sys.stderr)
         return

@@ -1,1 +1,1 @@
-"""Where a party stands, read from its folder: as text, as JSON, and for Prometheus."""
+"""Read a party's status from its folder, and show it as text, as JSON or to Prometheus."""

@@ -1,4 +1,4 @@
-"""A status in Prometheus's format. Each scrape reads the folder anew."""
+"""Serve a party's status in Prometheus's format. Each scrape reads the folder again."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,7 +65,7 @@ class _Folder(Collector):
     def collect(self) -> Iterator[Metric]:
         try:
             status = self._status or read_status(self._folder)
-        except (InputError, OSError):  # as before a site has its approval
+        except (InputError, OSError):  # A site has no run until it has approved the study.
             status = None
         meaning = "1 if the folder holds a run that can be read"
         yield GaugeMetricFamily("secure_fed_readable", meaning, status is not None)
@@ -79,7 +79,7 @@ def _registry(collector: Collector) -> CollectorRegistry:
 
 
 def exposition(folder: Path, status: Status) -> str:
-    """What a scrape would get."""
+    """Return the text that a scrape would get for this status."""
     return generate_latest(_registry(_Folder(folder, status))).decode()
 
 

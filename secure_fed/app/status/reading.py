@@ -1,4 +1,4 @@
-"""Work a party's status out from its folder. It writes nothing, and needs no key and no torch."""
+"""Work out a party's status from its folder. This writes nothing, and needs no key or torch."""
 
 import math
 import statistics
@@ -10,13 +10,12 @@ from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
 
-from secure_fed.app.review.logs import MALFORMED
 from secure_fed.app.status.record import Absence, State, Status
+from secure_fed.audit.logs import MALFORMED
 from secure_fed.clients.ending import read_ending
 from secure_fed.clients.run_store import LEDGER_FILE, SiteProgress, read_site_progress
 from secure_fed.clients.withdrawal import Withdrawal
-from secure_fed.coordinator.metrics import FORMAT as METRICS_FORMAT
-from secure_fed.coordinator.metrics import METRICS_FILE
+from secure_fed.coordinator.metrics import METRICS_FILE, RunMetrics
 from secure_fed.coordinator.progress import Progress, read_progress
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.coordinator.withdrawals import read_notices
@@ -27,7 +26,7 @@ from secure_fed.plan.plan import Plan, digest_of
 from secure_fed.privacy.accounting import Use, compose, plan_privacy, uses_of
 from secure_fed.protocols.history import survivors_of
 from secure_fed.protocols.messages import COORDINATOR, LedgerHead, Refusal
-from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE, is_locked, read_json
+from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE, is_locked
 from secure_fed.study.binding import RUN_FILE, SIMULATION, Binding
 from secure_fed.study.live import Live, read_live
 from secure_fed.upgrade.logs import todays_entries
@@ -37,7 +36,7 @@ NO_ANSWER, NOT_TOLD = "silent", "unknown"
 
 
 def read_run(folder: Path) -> tuple[Binding, Plan]:
-    """Whose run the folder holds, and its plan. It loads none of the study's code."""
+    """Return whose run the folder holds, and its plan, without loading any of the study's code."""
     paths = folder / RUN_FILE, folder / COORDINATOR / RUN_FILE
     if (path := next(filter(Path.is_file, paths), None)) is None:
         lack = f"has no {RUN_FILE}" if folder.is_dir() else "is no folder"
@@ -60,7 +59,10 @@ def read_run(folder: Path) -> tuple[Binding, Plan]:
 
 
 def read_status(folder: Path) -> Status:
-    """Of the party whose `--out` this is. Raises `InputError` if it is none, or is damaged."""
+    """Return the status of the party whose `--out` is `folder`.
+
+    Raises `InputError` if the folder holds no run, or is damaged.
+    """
     (binding, plan), is_running = read_run(folder), is_locked(folder)
     party = binding.party
     is_site = party in plan.sites
@@ -140,9 +142,9 @@ def _add_coordinator(status: Status, folder: Path, plan: Plan) -> None:
         uses = {each.name: use for each in own_noise for use in uses_of([each])}
         _add_epsilon(status, plan, site, uses)
     if (folder / METRICS_FILE).exists():
-        metrics = read_json(folder / METRICS_FILE, METRICS_FORMAT)
-        has_result = bool(metrics.get("has_model") or metrics.get("results"))
-        _conclude(status, metrics.get("problems", ()), bool(progress.early_end) and has_result)
+        metrics = RunMetrics.read(folder / METRICS_FILE)
+        has_result = metrics.has_model or bool(metrics.results)
+        _conclude(status, metrics.problems, bool(progress.early_end) and has_result)
     elif progress.ended:
         _end(status, "failed", progress.ended)
     elif len(plan.sites) - len(status.withdrawn) < plan.aggregation.threshold:
@@ -189,7 +191,7 @@ def _add_site(status: Status, folder: Path, plan: Plan) -> None:
 def _absences(
     plan: Plan, name: str, state: SiteProgress, entries: Sequence[Entry]
 ) -> Iterator[Absence]:
-    """History shows who was missing from each opened sum. A site knows only its own causes."""
+    """Yield each site that missed an opened sum. A site knows the causes only of its own."""
     codes = {entry.position.first: entry.refusal for entry in entries if entry.refusal}
     sites = sorted(plan.sites)
     for link in state.links:
@@ -200,7 +202,7 @@ def _absences(
 
 
 def _add_epsilon(status: Status, plan: Plan, site: str, own_uses: Mapping[str, Use]) -> None:
-    """`own_uses` has, by release, the noise that this site adds, which may be only a share."""
+    """Add the privacy loss so far. `own_uses` is this site's share of each release's noise."""
     delta, shares = plan.privacy.delta, {each.name: each.shares for each in plan.mechanisms(site)}
     status.epsilon, status.delta = plan.epsilon_of(site), delta
     status.epsilon_spent = _composed(
@@ -210,11 +212,11 @@ def _add_epsilon(status: Status, plan: Plan, site: str, own_uses: Mapping[str, U
         status.epsilon_if_all_collude = _composed(tuple(own_uses.values()), delta)
 
 
-@lru_cache(maxsize=2)  # Prometheus asks again and again
+@lru_cache(maxsize=2)  # Prometheus asks for the same value at every scrape.
 def _composed(uses: tuple[Use, ...], delta: float) -> float:
     return compose(uses, delta)
 
 
 def dropout_counts(status: Status) -> Counter[tuple[str, str]]:
-    """By site and cause."""
+    """Count the missed sums by site and cause."""
     return Counter((each.site, each.cause) for each in status.dropouts)

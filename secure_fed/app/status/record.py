@@ -1,4 +1,4 @@
-"""A party's status. Its attributes are the keys of `status --json`."""
+"""The records that `status --json` prints. Their attributes are its keys."""
 
 from typing import Literal
 
@@ -18,7 +18,7 @@ class Absence(Struct, frozen=True):
 
 
 class Status(Struct, kw_only=True):
-    """`docs/reference/status.md` explains each."""
+    """A party's status. `docs/reference/status.md` explains each attribute."""
 
     format: int = FORMAT
     party: str
@@ -33,9 +33,9 @@ class Status(Struct, kw_only=True):
     step: str | None = None
     connected: list[str] = []
     awaited: list[str] = []
-    withdrawn: dict[str, str] = {}  # site -> when
+    withdrawn: dict[str, str] = {}  # The time at which each of these sites withdrew.
     sums_opened: int = 0
-    sums_failed: int | None = None  # those that never opened; a site is not told
+    sums_failed: int | None = None  # A site is not told of sums that never opened.
     attempts_repeated: int = 0
     dropouts: list[Absence] = []
     epsilon_spent: float | None = None

@@ -1,14 +1,12 @@
-"""A status for a terminal."""
+"""Show a party's status on a terminal."""
 
 from collections.abc import Iterator
 
-from secure_fed.app.meter import duration
-from secure_fed.app.report.document import counted
-from secure_fed.app.review.findings import printable
 from secure_fed.app.status.reading import NO_ANSWER, NOT_TOLD, dropout_counts
 from secure_fed.app.status.record import Status
 from secure_fed.protocols.blame import LEFT_OUT, ON_TRIAL, SET_ASIDE
 from secure_fed.protocols.errors import Code
+from secure_fed.text import counted, duration, printable
 
 _CAUSES = {
     NO_ANSWER: "no answer in time: it was stopped, slow or cut off",
@@ -22,7 +20,7 @@ _CAUSES = {
 
 
 def as_text(status: Status) -> str:
-    """No text from the folder can begin a line, or erase one."""
+    """Return the status as text. No text from the folder can start a line or erase one."""
     return "\n".join(printable(f"{name:<11}{text}") for name, text in _lines(status))
 
 

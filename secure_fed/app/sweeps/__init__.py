@@ -1,1 +1,1 @@
-"""`secure-fed sweep`: accuracy against the privacy budget."""
+"""`secure-fed sweep` measures accuracy against the privacy budget."""

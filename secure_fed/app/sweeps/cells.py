@@ -1,4 +1,4 @@
-"""One run of a sweep. A worker needs the study's data files, but not the sweep's folder."""
+"""Do one run of a sweep. A worker needs the study's data files, but not the sweep's folder."""
 
 import io
 import logging
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from secure_fed.app.runs import run_simulation
+from secure_fed.app.runs import simulate
 from secure_fed.app.sweeps.digests import Digests, changed_since
 from secure_fed.errors import SecureFedError
 from secure_fed.plan.registry import find_method
@@ -20,6 +20,8 @@ OWN, SHARED = NOISES = "own", "shared"
 
 @dataclass(frozen=True)
 class Cell:
+    """The settings of one run in a sweep's grid."""
+
     method: str
     epsilon: float
     seed: int
@@ -32,7 +34,7 @@ class Cell:
 
     def study(self, base: Study) -> Study:
         keys = {"method": self.method, "privacy.epsilon": self.epsilon, "seed": self.seed}
-        # A site's own ε still caps it; a run without DP has none.
+        # A site keeps its own ε only if that is the stricter one, and the run has DP.
         sites = {name: dict(site) for name, site in base.as_written["sites"].items()}
         for site in sites.values():
             if self.epsilon == math.inf or site.get("epsilon", 0) > self.epsilon:
@@ -41,7 +43,7 @@ class Cell:
 
 
 def noises_of(method: str, epsilon: float, wanted: Sequence[str]) -> Sequence[str]:
-    """A method that cannot share its noise keeps its own, and a run with no DP is made once."""
+    """Return the kinds of noise to try. Only a method that can share noise, under DP, has two."""
     can_share = (
         epsilon < math.inf and SHARED in wanted and find_method(method).supports_shared_noise
     )
@@ -49,12 +51,12 @@ def noises_of(method: str, epsilon: float, wanted: Sequence[str]) -> Sequence[st
 
 
 def run_cell(base: Study, cell: Cell, digests: Digests) -> bytes | str:
-    """The run's folder as a zip file, or why it failed. A second try starts afresh."""
+    """Run a cell from the start, and return its folder as a ZIP file, or the reason it failed."""
     try:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             study = cell.study(base)
-            run_simulation(study, folder, resume=False, progress=False)
+            simulate(study, folder, progress=False)
             if changed := changed_since(digests, study):
                 return (
                     f"its worker read other data for {', '.join(changed)} than the sweep began "
@@ -67,6 +69,6 @@ def run_cell(base: Study, cell: Cell, digests: Digests) -> bytes | str:
             return packed.getvalue()
     except SecureFedError as error:
         return str(error)
-    except Exception as error:  # one run must not take the others with it
+    except Exception as error:  # One run's failure must not stop the others.
         logging.getLogger("secure_fed").debug("%s failed", cell.name, exc_info=True)
         return f"{type(error).__name__}: {error}"

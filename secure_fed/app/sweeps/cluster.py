@@ -58,7 +58,7 @@ def _client(scheduler: str | None, workers: int) -> Iterator[Any]:
 
 
 def digests_on_cluster(study: Study, scheduler: str) -> Digests:
-    """Of the data as a worker reads it, since this machine need not have the files."""
+    """Return the digests of the data as a worker reads it. This machine may lack the files."""
     with _client(scheduler, 1) as client:
         future = client.submit(digests_of, study, key=f"digests-{secrets.token_hex(4)}")
         try:
@@ -76,7 +76,7 @@ def digests_on_cluster(study: Study, scheduler: str) -> Digests:
 def run_cells(
     base: Study, cells: Sequence[Cell], digests: Digests, scheduler: str | None, workers: int | None
 ) -> Generator[tuple[Cell, bytes | str], None, None]:
-    """Each cell's outcome, as it comes. Dask gives a lost worker's cell to another."""
+    """Yield each cell's outcome as it arrives. Dask gives a lost worker's cell to another."""
     with _client(scheduler, min(workers or os.cpu_count() or 1, len(cells))) as client:
         batch = secrets.token_hex(4)
         waiting = {

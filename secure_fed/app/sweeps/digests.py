@@ -1,4 +1,4 @@
-"""Digests of a sweep's data, by which it notices a change between one run and the next."""
+"""Compute digests of a sweep's data, so that a change between two of its runs is noticed."""
 
 from pathlib import Path
 
@@ -9,13 +9,13 @@ from secure_fed.errors import Problems
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.study import Study
 
-# "site NAME", "the target" or "the evaluation set" -> its digest; None if no two readings agree
+# The keys are "site NAME", "the target" and "the evaluation set". None marks data that is random.
 Digests = dict[str, str | None]
 _Source = tuple[Path | str, Data, Labels, Split]
 
 
 def digests_of(study: Study) -> Digests:
-    """Reads all of the study's data, as a simulation would."""
+    """Read all of the study's data, as a simulation would, and return its digests."""
     problems, digests = Problems(), Digests()
     for key, source in _sources(study).items():
         with problems.gather(f"{key}: "):
@@ -29,7 +29,7 @@ def digests_of(study: Study) -> Digests:
 
 
 def differing(before: Digests, now: Digests) -> list[str]:
-    """Whose data has changed, come or gone."""
+    """Return the keys whose data has changed, been added or been removed."""
     return [
         key
         for key in before | now
@@ -40,13 +40,13 @@ def differing(before: Digests, now: Digests) -> list[str]:
 
 
 def changed_since(before: Digests, study: Study) -> list[str]:
-    """Whose data, read again, does not have its digest."""
+    """Read the study's data again, and return the keys whose digest is no longer the same."""
     sources = _sources(study).items()
     return [key for key, at in sources if before.get(key) and read(*at).digest() != before[key]]
 
 
 def _sources(study: Study) -> dict[str, _Source]:
-    settings = study.compiled.settings  # not its plan, for which this machine may lack the code
+    settings = study.compiled.settings  # Its plan may need code that this machine lacks.
     sources: dict[str, _Source] = {
         f"site {name}": (site.source, site.reading(settings.data), "required", "train")
         for name, site in settings.sites.items()
@@ -55,10 +55,6 @@ def _sources(study: Study) -> dict[str, _Source]:
     if settings.target and settings.target.source:
         sources["the target"] = settings.target.source, settings.data, "optional", "train"
     if settings.evaluation.source:
-        sources["the evaluation set"] = (
-            settings.evaluation.source,
-            settings.data,
-            "required",
-            "test",
-        )
+        source = settings.evaluation.source
+        sources["the evaluation set"] = source, settings.data, "required", "test"
     return sources

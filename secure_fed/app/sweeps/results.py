@@ -1,4 +1,4 @@
-"""A sweep's `results.csv` and `report.html`."""
+"""Write a sweep's `results.csv` and `report.html`."""
 
 import csv
 import math
@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from matplotlib.figure import Figure
 
-from secure_fed.app.predict import as_text
-from secure_fed.app.report.page import embed, plotting, write_page
-from secure_fed.app.report.run import REPORT_FILE
 from secure_fed.app.sweeps.cells import OWN, SHARED, Cell
+from secure_fed.coordinator.metrics import RunMetrics
 from secure_fed.plan.registry import BASELINE, BUILT_IN, title_of
 from secure_fed.plan.scores import TITLES
 from secure_fed.protocols.backends import PROTECTED
+from secure_fed.reports.page import REPORT_FILE, write_page
+from secure_fed.reports.plots import canvas, embed, plotting
+from secure_fed.reports.spreadsheets import csv_safe
 from secure_fed.storage import replacing
 from secure_fed.tasks import TASKS
+from secure_fed.text import sentence
 
-Outcomes = Mapping[Cell, Mapping[str, Any] | str]  # a run's metrics, or why it has none
+Outcomes = Mapping[Cell, RunMetrics | str]  # A string says why a run has no metrics.
 
 RESULTS_FILE = "results.csv"
 _SCORES = tuple(dict.fromkeys(name for task in TASKS.values() for name in task.headline))
@@ -40,10 +42,11 @@ def rows_of(outcomes: Outcomes) -> list[dict[str, Any]]:
             status = "pending" if outcome == NOT_RUN else "failed"
             row |= {"status": status, "error": " ".join(outcome.splitlines())}
         else:
-            row |= {key: outcome[key] for key in (*_SCORES, "scored_on", "delta", "seconds")}
-            spent = math.inf if outcome["epsilon"] is None else outcome["epsilon"]
+            row |= {key: getattr(outcome.scores, key) for key in _SCORES}
+            row |= {key: getattr(outcome, key) for key in ("scored_on", "delta", "seconds")}
+            spent = math.inf if outcome.epsilon is None else outcome.epsilon
             row |= {"status": "ok", "epsilon_spent": spent, "folder": f"runs/{cell.name}"}
-            row["epsilon_if_all_collude"] = outcome.get("epsilon_if_all_collude", spent)
+            row["epsilon_if_all_collude"] = outcome.epsilon_if_all_collude or spent
         if cell.epsilon == math.inf:
             row["noise"] = None
         rows.append(row)
@@ -58,23 +61,23 @@ def write_table(outcomes: Outcomes, folder: Path) -> None:
         writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
         writer.writeheader()
         for row in rows_of(outcomes):
-            writer.writerow(row | {"error": as_text(row["error"] or "")})
+            writer.writerow(row | {"error": csv_safe(row["error"] or "")})
 
 
 class Series(NamedTuple):
-    """One line of the plots."""
+    """A method with one kind of noise, which is one line in the sweep's plots."""
 
     method: str
     noise: str = OWN
 
     @property
     def label(self) -> str:
-        """For people."""
+        """The name of the series in a legend or a table."""
         return title_of(self.method) + (", shared noise" if self.noise == SHARED else "")
 
 
 def summarise(rows: list[dict[str, Any]], key: str) -> dict[Series, dict[float, list[float]]]:
-    """Each series' scores, by ε and then by seed. A run with no DP ends all of its method's."""
+    """Group one score by series and by ε. A run without DP joins every series of its method."""
     scores: dict[Series, dict[float, list[float]]] = {}
     for row in (row for row in rows if row[key] is not None):
         ended = [] if row["noise"] else [each for each in scores if each.method == row["method"]]
@@ -84,8 +87,8 @@ def summarise(rows: list[dict[str, Any]], key: str) -> dict[Series, dict[float, 
 
 
 def curve(scores: Mapping[Series, Mapping[float, list[float]]], label: str) -> Figure:
-    figure = Figure((4.7, 3.4), layout="constrained")
-    axes, budgets = figure.subplots(), sorted({e for by_e in scores.values() for e in by_e})
+    figure, axes = canvas(4.7, 3.4)
+    budgets = sorted({e for by_e in scores.values() for e in by_e})
     for number, (series, by_budget) in enumerate(scores.items()):
         method = series.method
         shift = 0.05 * (number - (len(scores) - 1) / 2)
@@ -104,7 +107,7 @@ def curve(scores: Mapping[Series, Mapping[float, list[float]]], label: str) -> F
 
 
 def _colour(method: str) -> str:
-    """A built-in method has the same in every sweep."""
+    """Return a method's colour. A built-in method has the same colour in every sweep."""
     others = [name for name in dict.fromkeys([*BUILT_IN, method]) if name != BASELINE]
     return _GREY if method == BASELINE else _COLOURS[others.index(method) % len(_COLOURS)]
 
@@ -115,7 +118,7 @@ def budget_name(epsilon: float) -> str:
 
 def write_report(outcomes: Outcomes, folder: Path) -> None:
     rows = rows_of(outcomes)
-    labelled = {TITLES[k][0].upper() + TITLES[k][1:]: summarise(rows, k) for k in _SCORES}
+    labelled = {sentence(TITLES[k]): summarise(rows, k) for k in _SCORES}
     measures = {label: scores for label, scores in labelled.items() if scores}
     with plotting():
         figures = {label: embed(curve(scores, label)) for label, scores in measures.items()}
@@ -129,9 +132,9 @@ def write_report(outcomes: Outcomes, folder: Path) -> None:
         budgets=sorted({cell.epsilon for cell in outcomes}),
         # The seeds of one method and ε share a plan.
         plans={
-            (Series(cell.method, cell.noise), cell.epsilon): run["privacy"]
+            (Series(cell.method, cell.noise), cell.epsilon): run.privacy
             for cell, run in finished.items()
-            if run["privacy"]
+            if run.privacy
         },
         sample=next(iter(finished.values()), None),
         series=Series,

@@ -7,26 +7,26 @@ import os
 import shutil
 import time
 import zipfile
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from secure_fed.app.meter import duration
-from secure_fed.app.progress import console
 from secure_fed.app.sweeps import results
 from secure_fed.app.sweeps.cells import NOISES, Cell, noises_of
 from secure_fed.app.sweeps.cluster import digests_on_cluster, run_cells
 from secure_fed.app.sweeps.digests import Digests, differing, digests_of
 from secure_fed.coordinator import metrics
 from secure_fed.errors import InputError, Problems
+from secure_fed.meter import say
 from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.registry import BASELINE, find_method
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import is_unused, locked, read_json, write_json
 from secure_fed.study.study import Study
+from secure_fed.text import duration
 from secure_fed.upgrade.sweeps import refuse_to_extend
 
 FORMAT = 2
@@ -48,14 +48,31 @@ def sweep(
     workers: int | None = None,
     progress: bool = True,
 ) -> list[dict[str, Any]]:
-    """Simulate the study at each ε and seed, for its method or `methods`, and for FedAvg.
+    """Simulate a study at each ε and seed, to measure what privacy costs in accuracy.
 
-    `noise` is "own", "shared" or both, and by default the study's. A method that cannot share
-    its noise runs with its own.
+    Runs that `out` already holds are kept, so a second call resumes the sweep. Without a
+    `scheduler` it starts local processes, so a script must call it under
+    `if __name__ == "__main__":`.
 
-    Returns the rows of `results.csv`. Runs that `out` already holds are kept, so calling it
-    again resumes, unless the data has changed since. Without a Dask `scheduler` it starts local
-    processes, so a script must call it under `if __name__ == "__main__":`.
+    Args:
+        study: The study to vary. Its method must train a network.
+        out: A new folder, or that of a sweep to resume. It gets `results.csv` and `report.html`.
+        epsilon: The values of ε to try. `math.inf` means no differential privacy.
+        seeds: The number of runs for each method and ε.
+        methods: The methods to compare, by default the study's. FedAvg is always added.
+        noise: "own", "shared" or both, by default the study's. A method that cannot share its
+            noise runs with its own.
+        scheduler: The address of a Dask scheduler to send the runs to.
+        workers: The number of local processes, by default one for each core.
+        progress: Whether to print a line on stderr as each run ends.
+
+    Returns:
+        The rows of `results.csv`. A run that failed raises nothing: its row has the `status`
+        "failed", and its `error` says why.
+
+    Raises:
+        InputError: An argument is wrong, or `out` holds a sweep of other settings or other data.
+        SecureFedError: The Dask scheduler was lost, or a worker could not read the data.
     """
     folder, budgets = Path(out), sorted(set(map(float, epsilon)))
     names = dict.fromkeys([*(methods or [study["method"]]), BASELINE])
@@ -108,21 +125,21 @@ def _check(study: Study, cells: Sequence[Cell], folder: Path, *, local: bool) ->
         with problems.gather():
             cell.study(study)
     problems.raise_any()
-    if local:  # a file that every run would fail on; a cluster's files may not be here
+    if local:  # Find a bad data file before every run fails on it. A cluster has its own files.
         Simulation(Cell(cells[0].method, math.inf, 0).study(study), folder / "(none)")
 
 
 def _digests(study: Study, scheduler: str | None, *, will_run: bool) -> Digests:
     if scheduler is None:
         return digests_of(study)
-    if not will_run:  # a finished sweep opens without its cluster, if the files are here
+    if not will_run:  # A finished sweep opens without its cluster, if the files are here.
         with suppress(InputError):
             return digests_of(study)
     return digests_on_cluster(study, scheduler)
 
 
 def _pinned(folder: Path) -> Digests:
-    """The data that the folder's runs were made from."""
+    """Return the digests of the data that the folder's runs were made from."""
     path = folder / SWEEP_FILE
     try:
         return msgspec.convert(read_json(path, FORMAT).get("data"), Digests)
@@ -131,7 +148,7 @@ def _pinned(folder: Path) -> Digests:
 
 
 def _pin_data(folder: Path, digests: Digests) -> None:
-    """Runs on other data must not be shown as this data's, nor be mixed with its runs."""
+    """Record the data's digests, and refuse to mix runs on this data with runs on other data."""
     unchecked = [key for key, digest in digests.items() if digest is None]
     if any(folder.glob("runs/[!.]*")):
         if changed := differing(pinned := _pinned(folder), digests):
@@ -148,7 +165,7 @@ def _pin_data(folder: Path, digests: Digests) -> None:
     write_json(folder / SWEEP_FILE, {"format": FORMAT, "data": digests})
 
 
-def _stored(study: Study, cell: Cell, folder: Path) -> Mapping[str, Any] | None:
+def _stored(study: Study, cell: Cell, folder: Path) -> metrics.RunMetrics | None:
     path = folder / "runs" / cell.name / metrics.METRICS_FILE
     if is_unused(path.parent):
         return None
@@ -156,14 +173,10 @@ def _stored(study: Study, cell: Cell, folder: Path) -> Mapping[str, Any] | None:
     if not path.is_file():
         raise InputError(f"{path} is missing; restore it, or {fix}")
     try:
-        stored = read_json(path, metrics.FORMAT)
-        settings = stored["study"]
-        results.rows_of({cell: stored})
+        stored = metrics.RunMetrics.read(path)
     except InputError as error:
         raise InputError(f"{error.problems[0]}, or {fix}") from None
-    except (KeyError, TypeError, AttributeError):
-        raise InputError(f"{path} is damaged; restore it, or {fix}") from None
-    if settings != cell.study(study).compiled.used_keys:
+    if stored.study != cell.study(study).compiled.used_keys:
         raise InputError(f"{folder} already holds a sweep of other settings; choose another --out")
     return stored
 
@@ -171,7 +184,7 @@ def _stored(study: Study, cell: Cell, folder: Path) -> Mapping[str, Any] | None:
 def _collect(
     study: Study,
     finished: Generator[tuple[Cell, bytes | str], None, None],
-    outcomes: dict[Cell, Mapping[str, Any] | str],
+    outcomes: dict[Cell, metrics.RunMetrics | str],
     folder: Path,
     *,
     progress: bool,
@@ -179,7 +192,7 @@ def _collect(
     started = time.monotonic()
     cells = [cell for cell, outcome in outcomes.items() if outcome == results.NOT_RUN]
     if progress:
-        console.print(f"{len(cells)} runs to do; {len(outcomes) - len(cells)} are done already")
+        say(f"{len(cells)} runs to do; {len(outcomes) - len(cells)} are done already")
     with closing(finished):
         for count, (cell, outcome) in enumerate(finished, 1):
             if isinstance(outcome, bytes):
@@ -189,11 +202,11 @@ def _collect(
             if progress:
                 left = duration((time.monotonic() - started) / count * (len(cells) - count))
                 state = "done" if isinstance(outcome, bytes) else f"failed: {outcome}"
-                console.print(f"{count}/{len(cells)}  {cell.name} {state}  {left} left")
+                say(f"{count}/{len(cells)}  {cell.name} {state}  {left} left")
 
 
 def _unpack(packed: bytes, run: Path) -> None:
-    """A run's folder is there whole, or not at all."""
+    """Unpack a run's folder atomically, so that it is either whole or absent."""
     partial = run.with_name(f".{run.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     with zipfile.ZipFile(io.BytesIO(packed)) as archive:

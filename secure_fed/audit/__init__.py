@@ -1,0 +1,1 @@
+"""Verify the signed logs of a run, and establish what left each site."""

@@ -1,0 +1,26 @@
+"""Render a template as one HTML file, which loads no other file and runs no script."""
+
+from pathlib import Path
+
+import jinja2
+
+from secure_fed.storage import write_bytes
+from secure_fed.text import sentence
+
+REPORT_FILE = "report.html"
+
+
+def write_page(template: str, path: Path, mode: int = 0o666, **values: object) -> None:
+    """Render a template with these values, and write it to `path` with the permissions `mode`."""
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("secure_fed.reports"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["percent"] = lambda value: f"{value:.1%}"
+    environment.filters["thousands"] = lambda value: f"{value:,}"
+    environment.filters["sentence"] = sentence
+    environment.tests["a"] = lambda block, kind: type(block).__name__ == kind
+    write_bytes(path, environment.get_template(template).render(**values).encode(), mode)

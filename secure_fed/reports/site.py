@@ -1,0 +1,117 @@
+"""Write a site's own report. It is made after the connection has closed, and is never sent."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from secure_fed.audit.result import PassedAudit
+from secure_fed.audit.verify import audit
+from secure_fed.clients.alone import predictions_alone, recipe_alone
+from secure_fed.clients.dataset import SiteData
+from secure_fed.clients.ending import read_ending
+from secure_fed.data.rows import pieces_of
+from secure_fed.learning.model import load_model
+from secure_fed.learning.scores import score_rows
+from secure_fed.meter import meter
+from secure_fed.plan.model_file import FORMAT
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.published import Published
+from secure_fed.plan.results import Section, Table
+from secure_fed.reports import results, scores
+from secure_fed.reports.card import write_card
+from secure_fed.reports.comparison import comparison
+from secure_fed.reports.document import Block, Bullets
+from secure_fed.reports.page import REPORT_FILE, write_page
+from secure_fed.reports.risks import Page, risks_for
+from secure_fed.reports.wording import privacy_section, title_of
+from secure_fed.storage import MODEL_FILE, open_tensors
+from secure_fed.text import counted, sentence
+
+_ROWS_AT_A_TIME = 256
+
+
+def write_site_pages(plan: Plan, name: str, folder: Path, data: SiteData) -> None:
+    """Write the model card, any result tables and the report, unless the report already exists."""
+    if (folder / REPORT_FILE).exists():
+        return
+    problems = read_ending(folder, plan).problems
+    write_card(plan, folder, None, problems)
+    with open_tensors(folder / MODEL_FILE, FORMAT, "np") as (file, notes):
+        predicts = bool(file.keys() and notes.keys() & {"model", "formula"})
+    published = Published.in_notes(notes).results
+    results.write_files(published, folder)
+    write_page(
+        "site.html",
+        folder / REPORT_FILE,
+        mode=0o600,
+        site=name,
+        method=title_of(plan),
+        digest=plan.digest.hex(),
+        document=list(_account(plan, name, folder)),
+        results=results.as_document(published),
+        problems=problems,
+        headline=results.headline_of(published),
+        **(_scored(plan, folder, data) if predicts else {"scores": None}),
+    )
+
+
+def _scored(plan: Plan, folder: Path, data: SiteData) -> dict[str, Any]:
+    is_held_out, model = len(data.held_out) > 0, load_model(folder, plugins=plan.plugins.values())
+    rows, threshold = data.held_out if is_held_out else data.train, plan.evaluation.threshold
+    inputs = rows.x
+    if plan.formula:  # A regression's model takes only the columns of its formula.
+        places = [sorted(plan.data.columns).index(name) for name in plan.formula.columns]
+        inputs = rows.x[:, places]
+    joint = torch.cat([model.predict(x) for x in pieces_of(inputs, _ROWS_AT_A_TIME)])
+    gained: list[Block] = []
+    if is_held_out:
+        recipe = recipe_alone(plan)
+        passes = recipe.rounds * recipe.training.epochs
+        with meter("Training alone", "rows", lambda: passes * len(data.train)) as on:
+            alone = predictions_alone(recipe, data.train, rows.x, on)
+        how = (
+            f"The model trained alone is the same network, after {counted(passes, 'epoch')} on "
+            f"the other {len(data.train):,} rows, with no noise and no tuning. It was not kept."
+        )
+        gained = comparison(plan, joint, alone, rows, how)
+    found = score_rows(plan.data, joint, rows.y, rows.patients, threshold)
+    shown = scores.shown(found, plan.agreed["data"])
+    return {"scores": shown, "gained": gained, "is_held_out": is_held_out}
+
+
+def _account(plan: Plan, name: str, folder: Path) -> Iterator[Block]:
+    """Yield the sections on what left the site and what it cost, from an audit of its ledger."""
+    found = audit(folder, plugins=plan.plugins.values())
+    heading, *privacy = privacy_section(plan, name)
+    yield Section("What left this site")
+    if not isinstance(found, PassedAudit):
+        yield from (f"The ledger fails its audit: {found.problem}.", heading, *privacy)
+        return
+    left = found.sites[name]
+    rows = [
+        (
+            sentence(upload.meaning),
+            str(upload.times),
+            f"{upload.bytes:,}",
+            ", ".join(upload.protection),
+            str(upload.smallest_cohort or "–") + ", split into two groups" * upload.in_groups,
+        )
+        for upload in left.uploads
+    ]
+    whole = (
+        f"{counted(left.messages, 'message')} left, of {left.bytes:,} bytes in all, with "
+        f"{counted(left.refusals, 'refusal')} among them. Each is in the ledger, which "
+        "verifies. Only these uploads depend on this site's rows:"
+    )
+    columns = "Upload", "Times", "Bytes", "Protection", "Fewest sites in the sum"
+    yield from (whole, Table(columns, rows), heading)
+    if plan.private:
+        epsilon, delta = plan.epsilon_of(name), plan.privacy.delta
+        text = f"This site's budget was charged ε = {epsilon:g}, δ = {delta:g}."
+        text += f" The noise in its ledger gives ε = {left.epsilon:.3g}"
+        if plan.shares_noise:
+            text += f", or {left.epsilon_if_all_collude:.3g} if all other sites collude"
+        yield f"{text}."
+    yield from (*privacy, Section("Risks that remain"), Bullets(risks_for(Page.SITE_REPORT, plan)))
