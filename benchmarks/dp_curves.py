@@ -9,8 +9,8 @@ import numpy as np
 
 from benchmarks.studies import HOSPITALS, digits_study, heart_study
 from secure_fed import sweep
-from secure_fed.app.report.page import plotting
 from secure_fed.app.sweeps.results import Series, budget_name, curve, summarise
+from secure_fed.reports.plots import plotting
 
 OUT = Path(__file__).parent / "out"
 BUDGETS = (1, 3, 8, math.inf)

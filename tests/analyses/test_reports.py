@@ -12,13 +12,13 @@ import tomlkit
 
 from benchmarks import unmasked
 from secure_fed import InputError, Study, simulate
-from secure_fed.app.report.site import write_site_pages
 from secure_fed.clients.dataset import load_site_data
 from secure_fed.learning.final_model import check_final_model
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.methods import Table
 from secure_fed.plan.model_file import FORMAT
 from secure_fed.protocols.errors import ViolationError
+from secure_fed.reports.site import write_site_pages
 from tests.analyses.cohorts import (
     COLUMNS,
     OUTCOMES,

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from secure_fed import InputError
-from secure_fed.app.review.audit import audit
+from secure_fed.audit.verify import audit
 from secure_fed.clients.policy import Policy
 from tests import examples
 from tests.coordinator.test_aggregation import WEIGHT, close, recorded

@@ -10,8 +10,8 @@ import pytest
 from benchmarks.parties import Deployment
 from secure_fed import load_model
 from secure_fed.app.deployment.leaving import withdraw_site
-from secure_fed.app.review.audit import audit
 from secure_fed.app.status.reading import read_status
+from secure_fed.audit.verify import audit
 from secure_fed.clients.site import Site
 from secure_fed.protocols.messages import COORDINATOR
 from tests import examples

@@ -11,9 +11,9 @@ import torch
 
 from benchmarks.parties import Deployment
 from secure_fed import InputError, Study, methods
-from secure_fed.app.review.audit import audit
-from secure_fed.app.review.plan import make_plan
+from secure_fed.audit.verify import audit
 from secure_fed.plan import registry
+from secure_fed.reports.plan_summary import make_plan
 from tests import examples
 from tests.simulation.recording import metrics_of
 

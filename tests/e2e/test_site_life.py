@@ -13,8 +13,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.parties import Deployment
-from secure_fed.app.review.audit import audit
 from secure_fed.app.status.reading import read_status
+from secure_fed.audit.verify import audit
 from secure_fed.clients.site import Site
 from secure_fed.protocols.messages import COORDINATOR
 from tests import examples

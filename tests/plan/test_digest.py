@@ -7,7 +7,7 @@ import pytest
 from safetensors import safe_open
 
 from secure_fed import InputError, Study
-from secure_fed.app.review.logs import Log
+from secure_fed.audit.logs import Log
 from secure_fed.coordinator.progress import read_progress
 from secure_fed.plan import registry, stored
 from secure_fed.plan.plan import digest_of

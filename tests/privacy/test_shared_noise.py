@@ -11,13 +11,13 @@ import torch
 from scipy import stats
 
 from secure_fed import InputError, Study, simulate
-from secure_fed.app.review.audit import audit
-from secure_fed.app.review.plan import as_text, make_plan
+from secure_fed.audit.verify import audit
 from secure_fed.clients.policy import Policy
 from secure_fed.data.rows import Rows
 from secure_fed.plan.declaration import DeclarationError
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.protocols.errors import AttemptFailedError
+from secure_fed.reports.plan_summary import as_text, make_plan
 from secure_fed.runtime.withheld import Withheld
 from secure_fed.threat_models.federation import federation
 from secure_fed.threat_models.shared_noise import canaries_under_shared_noise

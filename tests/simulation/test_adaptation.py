@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from secure_fed import InputError, Study, load_model
-from secure_fed.app.review.audit import audit
+from secure_fed.audit.verify import audit
 from secure_fed.coordinator.monitor import Monitor
 from tests import examples
 from tests.simulation.recording import Recording, metrics_of

@@ -5,9 +5,9 @@ import logging
 import pytest
 import torch
 from safetensors.torch import load_file
+from secure_fed.app.deployment.run_log import RunLog
 
 from secure_fed import SecureFedError
-from secure_fed.app.deployment.run_log import RunLog
 from secure_fed.app.progress import Display
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.protocols.messages import Endorsement, Keys, ModelSignature, PairKey, Reveal

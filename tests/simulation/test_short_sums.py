@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load
 
-from secure_fed.app.review.audit import audit
+from secure_fed.audit.verify import audit
 from secure_fed.plan.grid import GRID, MOST_HALVINGS, updates_of
 from secure_fed.protocols import fixed_point
 from secure_fed.protocols.broadcast import Broadcast

@@ -9,7 +9,7 @@ import torch
 
 from secure_fed import InputError, Study, load_model
 from secure_fed.app.deployment.enrolment import enrol
-from secure_fed.app.review.audit import audit
+from secure_fed.audit.verify import audit
 from tests import examples
 from tests.simulation.test_adaptation import clouds
 

@@ -6,10 +6,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from secure_fed import InputError, Study, load_model, simulate
-from secure_fed.app.report.scores import summary
 from secure_fed.coordinator.diagnosis import not_learnt
 from secure_fed.learning.tensor_files import pack
 from secure_fed.plan.scores import Scores
+from secure_fed.reports.scores import summary
 from tests import examples
 from tests.simulation.recording import metrics_of
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 import secure_fed
 from benchmarks.parties import Deployment
 from secure_fed import InputError, Study
-from secure_fed.app.review.audit import audit
 from secure_fed.app.status.reading import read_status
+from secure_fed.audit.verify import audit
 from secure_fed.clients.budget import Budget
 from tests import examples
 

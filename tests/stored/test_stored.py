@@ -17,14 +17,15 @@ import torch
 import secure_fed
 from secure_fed import InputError, Study
 from secure_fed.app.deployment.enrolment import enrol
-from secure_fed.app.review.audit import as_text, audit
 from secure_fed.app.status.reading import read_status
+from secure_fed.audit.verify import audit
 from secure_fed.clients.budget import Budget
 from secure_fed.clients.identity_store import IdentityStore
 from secure_fed.clients.policy import load_policy
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.plan import stored as stored_plan
 from secure_fed.plan.steps import Step
+from secure_fed.reports.audit import as_text
 from secure_fed.study.identities import load_card, load_identity
 from secure_fed.upgrade.plans import plan_of_any_format
 from tests import examples
