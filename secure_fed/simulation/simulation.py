@@ -8,7 +8,13 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secure_fed.clients.dataset import SiteData, load_site_data
 from secure_fed.clients.gate import Gate
-from secure_fed.clients.run_store import LEDGER_FILE, RunStore, check_rows, check_store
+from secure_fed.clients.run_store import (
+    LEDGER_FILE,
+    RunStore,
+    check_rows,
+    check_store,
+    read_site_progress,
+)
 from secure_fed.clients.site import Contribute, Site
 from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.coordinator.monitor import Monitor
@@ -21,7 +27,7 @@ from secure_fed.ledger.chain import read_tail
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.privacy.account import account_for
 from secure_fed.privacy.preflight import privacy_plan
-from secure_fed.protocols.messages import COORDINATOR
+from secure_fed.protocols.messages import COORDINATOR, Receipt
 from secure_fed.protocols.transitions import phases_of
 from secure_fed.protocols.wire import Packet, decode
 from secure_fed.runtime.assembly import site_half
@@ -123,8 +129,8 @@ class Simulation:
         own = self._folder.site(name)
         check_store(own, key, joined=self._folder.has_begun)
         transcript = read_tail(self._folder.path / COORDINATOR / TRANSCRIPT_FILE)
-        heard = [entry.sha256 for entry in transcript if entry.sender == name][-1:]
-        if not {entry.sha256 for entry in read_tail(own / LEDGER_FILE)}.issuperset(heard):
+        heard = [e.position for e in transcript if e.sender == name and e.is_a(Receipt)]
+        if heard and heard[-1] > read_site_progress(own).position:
             raise InputError(
                 f"{own / LEDGER_FILE} is older than the transcript; restore the latest"
             )

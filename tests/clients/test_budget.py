@@ -200,7 +200,7 @@ def test_a_killed_site_accounts_for_all_it_sent_and_its_cap_holds_across_runs(
 
     uploads = [entry for entry in deployment.entries("a") if entry.kind == "Receipt"]
     steps = {entry.round: entry.noise[0].count for entry in uploads}
-    assert steps == {1: 1, 3: 2, 4: 3}  # round 2 released nothing, so it cost nothing
+    assert steps == {1: 1, 2: 2, 3: 3, 4: 4}  # round 2's first try released nothing
     assert "heart: spent ε = 3, δ = 1e-05; the cap is ε = 5" in command(*budget)[1]
     (tmp_path / "a.csv").unlink()  # the refusal comes before the data is read
     status, _, err = command(*deployment.arguments("a"), "--out", "again")

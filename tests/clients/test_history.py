@@ -5,10 +5,9 @@ import shutil
 import pytest
 import torch
 from msgspec.structs import replace
-from safetensors.torch import load
 
+from secure_fed.clients.memory import SiteMemory
 from secure_fed.clients.run_store import read_site_progress
-from secure_fed.learning.tensor_files import in_group
 from secure_fed.protocols.errors import AttemptFailedError, Code
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import Past, Position
@@ -24,8 +23,7 @@ def play():
 
 
 def kept(play, site):
-    stored = play.made.stores[site].memory()
-    return in_group(load(stored), "memory/") if stored else {}
+    return SiteMemory(play.made.stores[site]).kept
 
 
 def kept_head(play, site):

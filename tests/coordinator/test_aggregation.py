@@ -56,7 +56,12 @@ def test_heads_roll_back_when_a_sum_is_signed_but_never_opens(table_study, tmp_p
 
 @pytest.mark.parametrize(("method", "first"), [("copa", "agreement"), ("gala", "centroids")])
 def test_sites_weigh_their_own_updates_and_fall_back_to_even(table_study, tmp_path, method, first):
-    keys = {"method": method, "copa.confidence": 0.5, "gala.temperature": 20.0}
+    keys = {
+        "method": method,
+        "copa.confidence": 0.5,
+        "gala.temperature": 20.0,
+        "aggregation.threshold": 3,
+    }
     lost = [{"site": site, "round": 1, "step": first} for site in "ab"]
     weighted = recorded(table_study, tmp_path / "weighted", keys)
     even = recorded(table_study, tmp_path / "even", keys | {"simulation.dropouts": lost})

@@ -66,7 +66,7 @@ def test_a_group_sum_that_would_split_a_pod_stays_closed(tmp_path):
     examples.run(study, tmp_path / "run")
     failures = [s["failure"] for s in metrics_of(tmp_path / "run")["steps"] if s["failure"]]
     assert failures == ["the dropouts split a pod or emptied a group"]
-    assert audit(tmp_path / "run")["ok"]
+    assert audit(tmp_path / "run").ok
 
 
 def test_a_site_is_told_of_groups_and_its_policy_must_allow_the_smallest_pod(command, tmp_path):
@@ -87,4 +87,4 @@ def test_on_fixed_features_the_keys_of_igd_are_no_part_of_the_plan(table_study, 
     changed = study.replace({"gala.head_epochs": 3, "gala.igd_weight": 0.7, "gala.warmup": 0.0})
     assert study.digest == changed.digest
     assert examples.run(study, tmp_path / "one") == examples.run(changed, tmp_path / "other")
-    assert audit(tmp_path / "one")["ok"]
+    assert audit(tmp_path / "one").ok

@@ -66,7 +66,7 @@ def test_after_a_withdrawal_the_others_get_the_last_model(tmp_path, sites, verdi
         assert (status.state, "unsigned" in status.trouble) == ("ended early", sites == 3)
         for text in (status.trouble, *(path.read_text() for path in out.glob("*.html"))):
             assert said in text
-        assert audit(out)["verdict"][0] == f"{verdict}, ended early"
+        assert audit(out).verdict[0] == f"{verdict}, ended early"
     assert len({(deployment.out(p) / "model.safetensors").read_bytes() for p in statuses}) == 1
     assert deployment.metrics()["signed"] == (sites == 4)
     assert deployment.metrics()["auc"] > 0.7
@@ -123,4 +123,4 @@ def test_sigterm_stops_a_site_and_one_that_cannot_write_stays_away(tmp_path):
         deployment.stop()
     status = read_status(deployment.out(COORDINATOR))
     assert (status.sums_failed, status.attempts_repeated, deployment.faults()) == (0, 1, [])
-    assert audit(deployment.out("a"))["verdict"][0] == "Verified"
+    assert audit(deployment.out("a")).verdict[0] == "Verified"

@@ -41,7 +41,7 @@ def test_its_options_reach_it_and_its_digest_and_no_other(table_study, tmp_path)
     keys = {"method": "fedprox", "rounds": 1, "training.epochs": 5}
     loose, tight = (table_study.replace(keys | {"fedprox.mu": mu}) for mu in (0, 10))
     assert loose.digest != tight.digest
-    assert {field["name"] for field in make_plan(loose.compiled.plan)["site_fields"]} > {"head"}
+    assert {field.name for field in make_plan(loose.compiled.plan).site_fields} > {"head"}
     assert examples.run(loose, tmp_path / "loose") != examples.run(tight, tmp_path / "tight")
     with pytest.raises(InputError, match=r"fedprox\.nu is not a key.*use one of mu"):
         loose.replace({"fedprox.nu": 1})
@@ -139,4 +139,4 @@ def test_an_entry_point_is_deployed_only_where_the_policy_allows_it(tmp_path, mo
     assert set(deployment.run().values()) == {0}
     assert deployment.faults() == []
     found = audit(deployment.out("a"), study=Study.load(tmp_path / "study.toml"))
-    assert found["sites"]["a"]["epsilon"] == pytest.approx(3, rel=0.02)
+    assert found.sites["a"].epsilon == pytest.approx(3, rel=0.02)

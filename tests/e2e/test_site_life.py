@@ -98,7 +98,7 @@ def test_status_shows_who_is_connected_and_awaited(story):
     _, seen = story
     coordinator, waiting, working = seen[COORDINATOR], seen["a"], seen["b"]
     assert {(s.state, s.round, s.step) for s in (coordinator, waiting, working)} == {
-        ("running", 2, "standardised_gradient")
+        ("running", 2, "gradient")
     }
     assert (coordinator.connected, coordinator.awaited) == (list("abcd"), ["b"])
     assert (working.connected, working.awaited) == ([COORDINATOR], [])
@@ -136,7 +136,7 @@ def test_status_after_the_run_changes_no_file(story, command):
     assert {(d["site"], d["cause"]) for d in found[COORDINATOR]["dropouts"]} == {("b", "withdrawn")}
     assert {(d["site"], d["cause"]) for d in found["a"]["dropouts"]} == {("b", "unknown")}
     assert found["a"]["epsilon_spent"] == pytest.approx(
-        audit(deployment.out("a"))["sites"]["a"]["epsilon"]
+        audit(deployment.out("a")).sites["a"].epsilon
     )
     scrape = samples(command("status", deployment.out(COORDINATOR), "--prometheus")[1])
     assert scrape["secure_fed_dropouts_total", "withdrawn", "b"] == 3
@@ -184,7 +184,7 @@ def test_a_withdrawal_is_on_both_records_and_is_final(story, command, tmp_path):
     for site in deployment.sites:
         shutil.copytree(deployment.out(site), joint / "sites" / site)
     for folder in (joint, deployment.out("b")):
-        assert any(note.startswith("b withdrew at") for note in audit(folder)["notes"])
+        assert any(note.startswith("b withdrew at") for note in audit(folder).notes)
     assert "withdrew from the run" in command(*deployment.arguments("b"))[2]
     copy = "--out", deployment.folder / "copy of b"
     assert "is missing answers" in command(*deployment.arguments("b"), *copy)[2]
@@ -227,7 +227,9 @@ def test_a_site_is_shown_what_the_signed_page_says(story, command, tmp_path):
 
 
 def test_a_stopped_site_withdraws_late_and_too_few_are_left(tmp_path, command):
-    deployment = deploy(tmp_path, method="fedavg", **{"aggregation.threshold": 4})
+    deployment = deploy(
+        tmp_path, method="fedavg", **{"aggregation.threshold": 4, "deployment.reconnect_seconds": 1}
+    )
     leave = "withdraw", deployment.out("b"), "--identity", tmp_path / "b/identity"
     try:
         start_until_b_stalls(deployment)
@@ -245,8 +247,8 @@ def test_a_stopped_site_withdraws_late_and_too_few_are_left(tmp_path, command):
     finally:
         deployment.stop()
     assert coordinator.exitcode == 2
-    assert "cannot go on without b" in deployment.log(COORDINATOR)[-1]["message"]
-    assert read_status(deployment.out(COORDINATOR)).state == "failed"
+    assert "since b withdrew" in deployment.log(COORDINATOR)[-1]["message"]
+    assert read_status(deployment.out(COORDINATOR)).state == "ended early"
     assert sum(entry.is_withdrawal for entry in deployment.entries("b")) == 1
 
 

@@ -138,10 +138,10 @@ def test_a_method_that_works_on_its_share_is_stopped(send):
 def test_plan_audit_and_the_report_give_both_epsilons(table_study, tmp_path):
     shared = table_study.replace(SHARED | {"aggregation.threshold": 4, "evaluation.holdout": 0.2})
     made = make_plan(shared.compiled.plan)
-    claimed, alone = (made["sites"]["a"][key] for key in ("epsilon", "epsilon_if_all_collude"))
+    claimed, alone = made.sites["a"].epsilon, made.sites["a"].epsilon_if_all_collude
     assert claimed == pytest.approx(1, rel=0.02)
     # Three shares make the noise, so one alone is that of a Gaussian mechanism √3 times weaker.
-    releases = made["sites"]["a"]["releases"]
+    releases = made.sites["a"].releases
     mu = math.sqrt(3 * sum(r["count"] / r["noise_multiplier"] ** 2 for r in releases))
     delta = stats.norm.cdf(mu / 2 - alone / mu) - math.exp(alone) * stats.norm.cdf(
         -mu / 2 - alone / mu
@@ -149,17 +149,15 @@ def test_plan_audit_and_the_report_give_both_epsilons(table_study, tmp_path):
     assert 0.7e-5 < delta <= 1e-5
     assert f"ε = {alone:.3g} if all other sites collude" in as_text(made)
     simulate(shared, tmp_path / "run")
-    left = audit(tmp_path / "run")["sites"]["b"]
-    assert (left["epsilon"], left["epsilon_if_all_collude"]) == pytest.approx(
-        (claimed, alone), 1e-3
-    )
+    left = audit(tmp_path / "run").sites["b"]
+    assert (left.epsilon, left.epsilon_if_all_collude) == pytest.approx((claimed, alone), 1e-3)
     assert json.loads((tmp_path / "run/metrics.json").read_text())["noise"] == "shared"
     assert f"collude, <b>ε = {alone:.3g}" in (tmp_path / "run/report.html").read_text()
 
 
 def test_plan_warns_only_when_the_noise_swamps_the_rows():
     def is_swamped(keys, rows):
-        return "swamp" in make_plan(study(keys, rows).compiled.plan)["warnings"][0]
+        return "swamp" in make_plan(study(keys, rows).compiled.plan).warnings[0]
 
     assert is_swamped({"privacy.noise": "own"}, 100)
     assert not is_swamped({}, 100)

@@ -133,8 +133,8 @@ def what_the_sites_get(study, folder):
     assert told
     assert all(given.target is None for given in tap.inputs.values())
     found = audit(folder)
-    assert found["about_the_target"] == ([] if study["target.private"] else ["the adapted head"])
-    return told, found["model"]["sha256"]
+    assert found.about_the_target == ([] if study["target.private"] else ["the adapted head"])
+    return told, found.model.sha256
 
 
 @pytest.mark.parametrize("method", ["centroids", "fedsgd", "copa-dg"])

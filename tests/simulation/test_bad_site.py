@@ -5,7 +5,6 @@ import logging
 import pytest
 import torch
 from safetensors.torch import load_file
-from secure_fed.app.deployment.run_log import RunLog
 
 from secure_fed import SecureFedError
 from secure_fed.app.progress import Display
@@ -73,7 +72,8 @@ def test_the_run_finishes_and_the_log_blames_that_site_alone(
     logger = logging.getLogger("secure_fed")
     logger.addHandler(caplog.handler)
     try:
-        run(table_study, out, keys, "b", habit, monitor=RunLog(3))
+        display = Display(table_study.compiled.plan, as_log=True)
+        run(table_study, out, keys, "b", habit, monitor=display)
     finally:
         logger.removeHandler(caplog.handler)
     assert updates(out) == expected

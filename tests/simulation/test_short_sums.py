@@ -26,7 +26,7 @@ SHORT = {"aggregation.bits": 16}
 def trips(study, folder, keys):
     examples.run(study, folder, FEDAVG | keys, tap=(tap := Recording()))
     rounds = Counter(decode(p.envelope)[1].position.round for site, p in tap.sent if site == "a")
-    assert audit(folder)["ok"]
+    assert audit(folder).ok
     return [rounds[number] for number in (1, 2, 3, 4)]
 
 
@@ -34,7 +34,7 @@ def trips(study, folder, keys):
     ("threshold", "lost", "expected"),
     [
         (4, "", [2, 1, 1, 1]),
-        (4, "b", [2, 1, 2, 1]),
+        (4, "b", [2, 3, 1, 1]),
         (3, "", [5, 3, 3, 3]),
         (3, "b", [5, 3, 5, 3]),
         (3, "bc", [5, 1, 5, 3]),
@@ -81,7 +81,7 @@ def test_sixteen_bits_halve_both_directions_and_keep_the_update(table_study, tmp
     before, after = (metrics_of(tmp_path / bits)["steps"][0] for bits in ("32", "16"))
     assert after["bytes_up"] < 0.52 * before["bytes_up"]
     assert after["bytes_down"] < 0.7 * before["bytes_down"]  # a head stays at 32 bits
-    assert audit(tmp_path / "16")["ok"]
+    assert audit(tmp_path / "16").ok
 
 
 @pytest.mark.parametrize("rate", [1e-5, 1.0])

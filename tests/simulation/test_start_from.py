@@ -37,7 +37,7 @@ def test_one_round_at_a_rate_near_zero_gives_the_earlier_predictions(first, tmp_
     before, after = (predictions(r, run.parent / "target.csv") for r in (run, tmp_path / "next"))
     assert before[:, 1].std() > 0.1  # an untrained model would not pass
     torch.testing.assert_close(after, before, atol=1e-4, rtol=0)
-    assert audit(tmp_path / "next")["ok"]
+    assert audit(tmp_path / "next").ok
 
 
 def test_the_digest_pins_the_file_and_not_its_path(first, tmp_path):

@@ -7,9 +7,10 @@ from torch.utils.data import TensorDataset
 
 from secure_fed import InputError, Study, load_model, simulate
 from secure_fed.coordinator.diagnosis import not_learnt
+from secure_fed.coordinator.metrics import RunMetrics
 from secure_fed.learning.tensor_files import pack
 from secure_fed.plan.scores import Scores
-from secure_fed.reports.scores import summary
+from secure_fed.reports.run import summary
 from tests import examples
 from tests.simulation.recording import metrics_of
 
@@ -48,7 +49,9 @@ def test_rare_classes_are_found_whatever_the_scale_of_the_features(tmp_path):
     default, large, plain = (metrics_of(tmp_path / name) for name in studies)
     assert default["confusion"] == large["confusion"]
     assert default["balanced_accuracy"] > max(0.85, plain["balanced_accuracy"] + 0.08)
-    assert summary(default, "the target")[0].startswith("Balanced accuracy")
+    assert summary(RunMetrics.read(tmp_path / "default/metrics.json"))[0].startswith(
+        "Balanced accuracy"
+    )
 
 
 def test_the_loss_is_balanced_by_default_only_where_no_risk_is_predicted(table_study):
@@ -81,7 +84,8 @@ def test_the_report_shows_a_target_that_has_no_labels(tmp_path):
     )
     assert notes[-1]["sites_mix"] == pytest.approx([0.8, 0.125, 0.075], abs=0.08)
     assert all(0 < each["estimated_accuracy"] <= 1 for each in notes)
-    assert "Estimated accuracy on the target" in summary(run.metrics, "held-out rows")[-1]
+    lines = summary(RunMetrics.read(tmp_path / "metrics.json"))
+    assert "Estimated accuracy on the target" in lines[-1]
     page = (tmp_path / "report.html").read_text()
     assert "of the target's rows <b>&lt;b&gt;rare&lt;/b&gt;</b>" in page
     assert page.index("balanced accuracy</div>") < page.index("</b>accuracy</div>")

@@ -37,7 +37,7 @@ def test_it_opens_for_status_and_audit_and_does_not_resume(stopped):
     run, study = stopped
     for folder in (run, run / "sites/a"):
         result = audit(folder)
-        assert (result["problem"], result["finished"]) == (None, False)
+        assert (result.problem, result.finished) == (None, False)
         assert (read_status(folder).state, read_status(folder).round > 0) == ("stopped", True)
     with pytest.raises(InputError, match="earlier release, which cannot go on; start a new run"):
         secure_fed.simulate(study, run, resume=True, progress=False)
@@ -72,7 +72,7 @@ def test_no_party_of_a_deployment_goes_on_and_no_charge_is_lost(tmp_path, comman
         status, _, error = command(*arguments)
         assert (status, len(error.splitlines()), "earlier release" in error) == (2, 1, True)
     for party in deployment.parties:
-        assert audit(deployment.out(party))["verdict"][0] == "Partly checked so far"
+        assert audit(deployment.out(party)).verdict[0] == "Partly checked so far"
         assert read_status(deployment.out(party)).state == "stopped"
     assert [charge.epsilon for charge in Budget(folder / "a/identity/budget.sqlite").charges()] == [
         8

@@ -96,10 +96,10 @@ def test_logs_pass_their_own_checks_and_are_never_called_verified(stored, run):
     site = next((stored / run / "sites").iterdir())
     for folder in (stored / run, site):
         result = audit(folder)
-        assert (result["problem"], result["finished"], result["complete"]) == (None, True, False)
+        assert (result.problem, result.finished, result.complete) == (None, True, False)
         assert "Verified" not in as_text(result)
         assert "An earlier release wrote this log" in as_text(result)
-        assert bool(result["model"]["signed_by"]) == run.startswith("07914b3")
+        assert bool(result.model.signed_by) == run.startswith("07914b3")
     if (site / "state.safetensors").exists():
         assert {read_status(folder).state for folder in (stored / run, site)} == {"finished"}
 
@@ -109,14 +109,14 @@ def test_logs_pass_their_own_checks_and_are_never_called_verified(stored, run):
     [("format-1/finished", 3), ("07914b3/deployed/run", 8), ("07914b3/fedsgd", 4)],
 )
 def test_a_ledger_gives_the_epsilon_that_it_spent(stored, run, epsilon):
-    assert audit(stored / run)["sites"]["a"]["epsilon"] == pytest.approx(epsilon, rel=0.02)
+    assert audit(stored / run).sites["a"].epsilon == pytest.approx(epsilon, rel=0.02)
 
 
 @pytest.mark.parametrize("name", ["5b35fa4/finished-deployment", "07914b3/deployed"])
 def test_a_deployment_is_checked_against_the_reviewers_study(stored, name):
     run, study = stored / name / "run", Study.load(stored / name / "study.toml")
     result = audit(run, study=study)
-    assert (result["problem"], result["verdict"][0]) == (None, "Partly checked")
+    assert (result.problem, result.verdict[0]) == (None, "Partly checked")
     sites = study.as_written["sites"]
     for keys, key in (
         ({"rounds": 7}, "rounds"),
@@ -126,7 +126,7 @@ def test_a_deployment_is_checked_against_the_reviewers_study(stored, name):
         ({"coordinator": {}}, "coordinator.card"),
         ({"format": 2}, "format"),
     ):
-        assert key in audit(run, study=study.replace(keys))["problem"].partition("differ in")[2]
+        assert key in audit(run, study=study.replace(keys)).problem.partition("differ in")[2]
 
 
 def what_an_audit_reads(step):
