@@ -1,8 +1,7 @@
 """An analysis at the coordinator: a solver, and the one half that runs every solver."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from pkgutil import resolve_name
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -10,15 +9,14 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from secure_fed.analyses.inference.halves import NOISE, Arrays, tensors
-from secure_fed.methods import CoordinatorHalf, Result, Round, Section, Terms
-from secure_fed.plan.analysis import Analysis
+from secure_fed.methods import CoordinatorHalf, Round, Section
 from secure_fed.plan.plan import Plan
 from secure_fed.runtime.coordinator_half import Stage
 
 Request = Mapping[str, ArrayLike] | None  # a step's fields, or None if its sum is not needed
 
 
-class Solver(ABC):
+class Solver(CoordinatorHalf, ABC):
     """Works out, from the sums that have opened, what to ask for next and what to publish.
 
     It keeps no state of its own, so a run resumes from its sums. `opened(step)` gives a step's
@@ -27,16 +25,14 @@ class Solver(ABC):
 
     steps: ClassVar[tuple[str, ...]]  # a round's, in order
 
-    def __init__(self, terms: Terms, opened: Callable[[str], list[Arrays]]) -> None:
-        self.terms, self.opened = terms, opened
+    def __init__(self, plan: Plan, target: Tensor | None) -> None:
+        super().__init__(plan, target)
+        fields = plan.declaration.own_model(plan)
+        self.model = tensors({field.name: np.zeros(field.shape) for field in fields})
 
     @abstractmethod
     def request(self, step: str) -> Request:
         """Return the fields to broadcast for this step's next sum, or None to leave it out."""
-
-    def once(self, step: str) -> Request:
-        """Return the request for a sum that has no fields, and is needed only once."""
-        return None if self.opened(step) else {}
 
     def local_releases(self, step: str) -> Sequence[str]:
         """Return the step's releases that stay at the sites. Their noise is recorded too."""
@@ -45,15 +41,6 @@ class Solver(ABC):
     def model_after(self, step: str, *, is_last_round: bool) -> Arrays:
         """Return the formula's tensors, if they are settled once this step has been asked for."""
         return {}
-
-    @property
-    @abstractmethod
-    def is_over(self) -> bool:
-        """Whether another sum would be of no use."""
-
-    @abstractmethod
-    def results(self) -> Sequence[Result]:
-        """Return what the run publishes. Raise `InputError`, with the cause, if there is none."""
 
     def absences(self) -> list[Section]:
         """Return a section for the report if a sum lacked a site, as one may under DP."""
@@ -65,32 +52,21 @@ class Solver(ABC):
         )
         return [Section("Absent sites", [text])] if fewest < sites else []
 
-
-class SolvingCoordinator(CoordinatorHalf):
-    """Asks for the sums that the analysis's solver wants, and keeps them in `model`."""
-
-    def __init__(self, plan: Plan, target: Tensor | None) -> None:
-        super().__init__(plan, target)
-        assert isinstance(plan.declaration, Analysis)
-        self._solver: Solver = resolve_name(plan.declaration.solver)(plan, self.opened)
-        fields = plan.declaration.own_model(plan)
-        self.model = tensors({field.name: np.zeros(field.shape) for field in fields})
-
     def script(self) -> list[Stage]:
-        return [self._stage(step) for step in self._solver.steps]
+        return [self._stage(step) for step in self.steps]
 
     def _stage(self, step: str) -> Stage:
         def stage(round_: Round) -> None:
-            if (fields := self._solver.request(step)) is not None:
+            if (fields := self.request(step)) is not None:
                 self._ask(round_, step, fields)
                 is_last = round_.number == self.terms.rounds
-                self.model |= tensors(self._solver.model_after(step, is_last_round=is_last))
+                self.model |= tensors(self.model_after(step, is_last_round=is_last))
 
         stage.__name__ = step  # the metrics and the progress display show it
         return stage
 
     def _ask(self, round_: Round, step: str, fields: Mapping[str, ArrayLike]) -> None:
-        self.carry, local = tensors(fields), self._solver.local_releases(step)
+        self.carry, local = tensors(fields), self.local_releases(step)
         if total := round_.secure_sum(step):
             noised = [*total.values, *local] if self.terms.private else []  # named for releases
             more = {name + NOISE: self.noise_in(total, name) for name in noised}
@@ -106,10 +82,3 @@ class SolvingCoordinator(CoordinatorHalf):
                 _, number, name = key.split("/")
                 found.setdefault(int(number), {})[name] = value.numpy()
         return [found[number] for number in sorted(found)]
-
-    @property
-    def finished(self) -> bool:
-        return self._solver.is_over
-
-    def results(self) -> Sequence[Result]:
-        return self._solver.results()

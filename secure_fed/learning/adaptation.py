@@ -164,10 +164,8 @@ def _gathering(scores: Tensor) -> float:
 
 
 def _explained(scores: Tensor) -> float:
-    members, spread = (
-        one_hot(scores.argmax(1), scores.shape[1]).to(scores),
-        scores - scores.mean(0),
-    )
+    members = one_hot(scores.argmax(1), scores.shape[1]).to(scores)
+    spread = scores - scores.mean(0)
     between = (members.T @ spread).square().sum(1) / members.sum(0).clamp(min=1)
     return float(between.sum() / spread.square().sum().clamp(min=1e-30))
 

@@ -20,7 +20,8 @@ def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) ->
     """Require the study's own description of data and network, and that network's tensors."""
     described = _notes(pack({}, model_notes(plan)))
     has_network = "model" in described
-    trained, front = _network_shapes(plan) if has_network else (_fitted_shapes(plan), {})
+    fitted = {field.name: tuple(field.shape) for field in plan.declaration.own_model(plan)}
+    trained, front = _network_shapes(plan) if has_network else (fitted, {})
     try:
         tensors, notes = load(model), _notes(model)
         if plan.largest_results:  # an analysis sends its results with the model
@@ -39,10 +40,6 @@ def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) ->
         is_real = value.is_floating_point() or not has_network
         if not (is_real and value.float().isfinite().all()):
             raise ViolationError(Code.BAD_MODEL, f"the final model's {name} is not finite numbers")
-
-
-def _fitted_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
-    return {field.name: tuple(field.shape) for field in plan.declaration.own_model(plan)}
 
 
 def _network_shapes(plan: Plan) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:

@@ -26,11 +26,6 @@ class _Moments(torch.autograd.Function):
         return _affine(h, 2 * to_var / pixels, (to_mean - 2 * to_var * mean) / pixels)
 
 
-def _moments(h: Tensor) -> tuple[Tensor, Tensor]:
-    moments: tuple[Tensor, Tensor] = _Moments.apply(h)
-    return moments
-
-
 def _affine(h: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     return (h * scale[..., None, None]).add_(shift[..., None, None])
 
@@ -57,7 +52,7 @@ class HybridNorm(nn.Module):
 
     def forward(self, h: Tensor) -> Tensor:
         h = h.to(self.weight.dtype)  # under mixed precision too: a variance needs the digits
-        mean_in, var_in = _moments(h)
+        mean_in, var_in = _Moments.apply(h)
         if self.training and not self._keeps_statistics:
             mean_bn = mean_in.mean(0)
             # mean(σ²_in + μ²_in) - μ²_bn, in a form that rounding cannot make negative.
@@ -96,7 +91,7 @@ class GroupHybridNorm(nn.Module):
     def forward(self, h: Tensor) -> Tensor:
         weight, bias, mean_mix, var_mix = torch.split(self.learned(h), self._sizes, dim=1)
         h = h.to(weight.dtype)
-        mean_in, var_in = _moments(h)
+        mean_in, var_in = _Moments.apply(h)
         mean_gn = mean_in.mean(1, keepdim=True)
         var_gn = (var_in + (mean_in - mean_gn).square()).mean(1, keepdim=True)
         mean = torch.lerp(mean_gn, mean_in, mean_mix.softmax(1)[:, 1:])

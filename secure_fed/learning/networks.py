@@ -20,13 +20,7 @@ from secure_fed.learning.hog import Hog
 from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.learning.resnets import build_resnet
 from secure_fed.plan.network import NetworkShapes, Shapes, shapes_of, small_network
-from secure_fed.study.keys.backbones import (
-    DINOV2,
-    FIXED,
-    FIXED_LENGTH,
-    LINEAR,
-    RESNETS,
-)
+from secure_fed.study.keys.backbones import DINOV2, FIXED, FIXED_LENGTH, LINEAR, RESNETS
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.settings import ModelKeys
 

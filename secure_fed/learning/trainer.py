@@ -41,6 +41,13 @@ class TrainingJob:
     epochs: int
 
 
+OnBatch = Callable[[TrainingJob, int], None]  # is told the number of rows after each batch
+
+
+def ignore_batch(job: TrainingJob, rows: int) -> None:
+    pass
+
+
 class Trainer(Protocol):
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         """Lower the objective on `rows`, by changing its parameters in place."""
@@ -73,11 +80,7 @@ class SgdTrainer:
     """Shuffled batches, and no privacy."""
 
     def __init__(
-        self,
-        recipe: Recipe,
-        party: str,
-        seed: int | None,
-        on_batch: Callable[[TrainingJob, int], None] = lambda job, rows: None,
+        self, recipe: Recipe, party: str, seed: int | None, on_batch: OnBatch = ignore_batch
     ) -> None:
         self._recipe, self._party, self._seed = recipe, party, seed
         self._device = pick_device(recipe.device)
@@ -112,6 +115,9 @@ class SgdTrainer:
         matters = recipe.model.freeze == "all" or counts.max() > _VERY_UNEVEN * counts.min()
         return balanced(plain, counts) if matters else plain
 
+    def _batch(self, rows: Rows) -> tuple[Tensor, Tensor]:
+        return as_input(rows.x.to(self._device)), rows.y.to(self._device)
+
     def _batch_size(self, job: TrainingJob) -> float:
         training = self._recipe.training
         return training.target_batch_size if job.name == "target" else training.batch_size
@@ -125,8 +131,7 @@ class SgdTrainer:
             # A batch has one loss, so its rows must weigh alike.
             for weight in torch.unique(weights):
                 for indices in torch.split((weights == weight).nonzero()[:, 0], size):
-                    taken = rows.take(indices)
-                    x, y = as_input(taken.x.to(self._device)), taken.y.to(self._device)
+                    x, y = self._batch(rows.take(indices))
                     mean = objective.on_batch(task.head, task.loss, x, y, generator)
                     found = torch.autograd.grad(mean, parameters, materialize_grads=True)
                     flat = torch.cat([each.to_dense().flatten() for each in found]).cpu()
@@ -152,8 +157,7 @@ class SgdTrainer:
                 order = torch.randperm(len(rows), generator=generator)
                 # Even batches: a last one of a row or two would give a wild step.
                 for indices in order.tensor_split(math.ceil(len(rows) / size)):
-                    taken = rows.take(indices)
-                    x, y = as_input(taken.x.to(self._device)), taken.y.to(self._device)
+                    x, y = self._batch(rows.take(indices))
                     torch.autograd.backward(loss(x, y, generator))
                     optimiser.step()
                     optimiser.zero_grad()

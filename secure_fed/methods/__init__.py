@@ -61,18 +61,15 @@ __all__ = [
 ]
 
 _HOMES = {
-    "CoordinatorHalf": "runtime.coordinator_half",
-    "CoordinatorMethod": "runtime.coordinator_half",
-    "Objective": "learning.objective",
-    "Round": "runtime.coordinator_half",
-    "SiteHalf": "runtime.site_half",
-    "SiteMethod": "runtime.site_half",
-    "StepInput": "runtime.broadcasts",
-    "Sum": "runtime.coordinator_half",
+    "learning.objective": ("Objective",),
+    "runtime.broadcasts": ("StepInput",),
+    "runtime.coordinator_half": ("CoordinatorHalf", "CoordinatorMethod", "Round", "Sum"),
+    "runtime.site_half": ("SiteHalf", "SiteMethod"),
 }
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return resolve_name(f"secure_fed.{_HOMES[name]}:{name}")
+    for home, names in _HOMES.items():
+        if name in names:
+            return resolve_name(f"secure_fed.{home}:{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

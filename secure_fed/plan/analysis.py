@@ -1,12 +1,12 @@
 """The declaration of an analysis: a computation on tables that trains no network."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from secure_fed.plan.declaration import Declaration
 from secure_fed.plan.steps import Step
 from secure_fed.plan.terms import Terms
-from secure_fed.study.keys.settings import NETWORK_SECTIONS, Evaluation, Settings
+from secure_fed.study.keys.settings import NETWORK_SECTIONS, Settings
 
 
 @dataclass(frozen=True)
@@ -18,15 +18,8 @@ class Analysis(Declaration):
     An analysis from outside has no solver, and gives a `coordinator` of its own.
     """
 
-    sections, scales_values, verb = (), False, "run"
-    policy_key = "min_cell"
-    bases = (
-        "secure_fed.runtime.site_half:SiteHalf",
-        "secure_fed.runtime.coordinator_half:CoordinatorHalf",
-    )
-
-    coordinator: type | str = "secure_fed.analyses.solver:SolvingCoordinator"
-    solver: str = field(default="", kw_only=True)  # as "module:Class"
+    sections, policy_key, verb = (), "min_cell", "run"
+    scales_values, holds_out_rows, sends_results = False, False, True
 
     def study_conflicts(self, settings: Settings) -> Iterator[str]:
         if (kind := settings.data.kind) != "table":
@@ -41,17 +34,11 @@ class Analysis(Declaration):
             yield from ("aggregation.max_weight_ratio", "aggregation.statistics_bound")
             yield from ("seed", "aggregation.bits")
 
-    def evaluation(self, asked: Evaluation) -> Evaluation:
-        return asked.model_copy(update={"holdout": 0.0})
-
     def all_steps(self, terms: Terms, own: Sequence[Step]) -> list[Step]:
         return [replace(step, fields=(*self.own_model(terms), *step.fields)) for step in own]
 
     def does_the_work(self, step: str, main_step: str, *, is_sum: bool) -> bool:
         return is_sum  # each of its sums is as needed as another
-
-    def largest_results(self, plan_bytes: int) -> int:
-        return min(2**22 + 512 * plan_bytes, 2**26)  # Table 1 grows with the columns
 
     def subject(self, terms: Terms) -> str:
         return self.name

@@ -16,7 +16,7 @@ from secure_fed.plan.steps import Field, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.study.keys.draft import Draft
 from secure_fed.study.keys.section import KeySection
-from secure_fed.study.keys.settings import Evaluation, Settings
+from secure_fed.study.keys.settings import Settings
 from secure_fed.tasks import DEFAULT_TASK
 
 
@@ -39,47 +39,37 @@ def _nothing(_: object) -> tuple[()]:
 class Declaration(ABC):
     """A study's `method`: a round's steps, a half for each role, and its rules for a study."""
 
-    # The sections of a study that only this kind reads.
-    sections: ClassVar[tuple[str, ...]]
-    # The value of `data.scaled`: whether a table's values are scaled, or come in their own units.
-    scales_values: ClassVar[bool]
-    # The key of a site's policy that decides whether the study may run without DP.
+    sections: ClassVar[tuple[str, ...]]  # the sections of a study that only this kind reads
+    scales_values: ClassVar[bool]  # False if a table's values are read in their own units
+    holds_out_rows: ClassVar[bool]  # False if `evaluation.holdout` does not apply
+    sends_results: ClassVar[bool]  # True if result tables go to the sites with the final model
+    # This key of a site's policy decides whether the study may run without DP.
     policy_key: ClassVar[Literal["training_without_dp", "min_cell"]]
-    # The classes that its halves must subclass, as "module:Class".
-    bases: ClassVar[tuple[str, str]]
     verb: ClassVar[str]  # as in "it can be trained here"
+    can_continue = False  # `Method` makes this an argument
 
     name: str
     steps: Callable[[Terms], Sequence[Step]]
     site: type | str
     coordinator: type | str
     _: KW_ONLY
-    title: str = ""  # for reports, if not the name
+    title: str = ""
     options: type[Options] = Options
-    section: str = ""  # the study's section for `options`, if not the name
-    # Dotted keys of the study, and the defaults that they have under this method.
+    section: str = ""
     defaults: Callable[[Draft], Mapping[str, Any]] = lambda draft: {}
-    # What is wrong with a study for this method: each a cause, a semicolon and the fix.
     conflicts: Callable[[Draft], Iterable[str]] = _nothing
-    # What it reveals beyond its sums' meanings, for `plan`, `audit` and the report.
     warnings: Callable[[Terms], Iterable[str]] = _nothing
-    # What it will compute, in sentences for the page that a site signs.
     description: Callable[[Terms], Iterable[str]] = _nothing
-    # With a `formula`: the further columns that it reads, and what each is for.
     other_columns: Callable[[Terms], Mapping[str, str]] = lambda terms: {}
-    # Dotted keys that it never reads in this study, which the digest then leaves out.
     ignores: Callable[[Draft], Iterable[str]] = _nothing
-    # Tensors that the shared model holds beside the extractor's and `head`.
     model_fields: Callable[[Terms], Sequence[Field]] = _nothing
-    # For an analysis: the regression that it fits, whose tensors are then the shared model.
     formula: Callable[[Terms], Formula] | None = None
     tasks: Collection[str] = (DEFAULT_TASK,)
     supports_dp: bool = True
-    # Each step sends just what `rows.total` or `rows.gradient` gave, at most cut up or reshaped.
     supports_shared_noise: bool = False
     needs_target: bool = False
-    may_share_target: bool = False  # it honours `target.share`
-    image_norm: Literal["hbin", "batch", "layer"] = "batch"  # the default `model.norm` for images
+    may_share_target: bool = False
+    image_norm: Literal["hbin", "batch", "layer"] = "batch"
 
     @property
     def options_key(self) -> str:
@@ -95,20 +85,12 @@ class Declaration(ABC):
         """Yield the dotted keys, and the sections, that this kind never reads in this study."""
 
     @abstractmethod
-    def evaluation(self, asked: Evaluation) -> Evaluation:
-        """Return the `[evaluation]` section that applies, given the study's own."""
-
-    @abstractmethod
     def all_steps(self, terms: Terms, own: Sequence[Step]) -> list[Step]:
         """Return a round's steps, given those that `steps` declares."""
 
     @abstractmethod
     def does_the_work(self, step: str, main_step: str, *, is_sum: bool) -> bool:
         """Return whether a round counts as failed if this stage, which may be a sum, fails."""
-
-    @abstractmethod
-    def largest_results(self, plan_bytes: int) -> int:
-        """Return the most bytes of result tables that the final model may carry."""
 
     @abstractmethod
     def subject(self, terms: Terms) -> str:
@@ -120,10 +102,6 @@ class Declaration(ABC):
 
     def adapts_in(self, terms: Terms) -> bool:
         """Return whether the coordinator adapts the head to the target after the last sum."""
-        return False
-
-    def can_start_from_a_model(self) -> bool:
-        """Return whether `model.start_from` can give its first model."""
         return False
 
     def own_model(self, terms: Terms) -> list[Field]:

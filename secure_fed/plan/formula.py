@@ -70,7 +70,7 @@ def is_indicator(term: Term, data: Data) -> bool:
     return all(f.category is not None or data.columns[f.column].range == [0, 1] for f in term)
 
 
-def centre_and_spread(term: Term, data: Data) -> tuple[float, float]:
+def declared_spread(term: Term, data: Data) -> float:
     """A guess at a term's mean and standard deviation, from the declared ranges alone."""
     centres, squares = [], []
     for factor in term:
@@ -78,5 +78,4 @@ def centre_and_spread(term: Term, data: Data) -> tuple[float, float]:
         low, high = (0, 2) if column.categories else range_of(column)
         centres.append(0.5 if column.categories else (low + high) / 2)
         squares.append(centres[-1] ** 2 + ((high - low) / 4) ** 2)
-    centre = math.prod(centres)
-    return centre, math.sqrt(math.prod(squares) - centre**2) or 1.0
+    return math.sqrt(math.prod(squares) - math.prod(centres) ** 2) or 1.0

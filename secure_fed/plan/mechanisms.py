@@ -36,6 +36,11 @@ class Mechanism:
         return self.noise_multiplier / math.sqrt(self.shares)
 
     @property
+    def own_deviation(self) -> float:
+        """The standard deviation of the noise that this site adds."""
+        return self.own_multiplier * self.sensitivity
+
+    @property
     def count(self) -> int:
         """Its uses in the whole run."""
         return self.per_round * len(self.rounds)

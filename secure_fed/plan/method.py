@@ -9,7 +9,7 @@ from secure_fed.plan.model_checks import model_conflicts
 from secure_fed.plan.steps import Field, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.study.keys.backbones import DINOV2, RESNETS
-from secure_fed.study.keys.settings import NETWORK_SECTIONS, Evaluation, Settings
+from secure_fed.study.keys.settings import NETWORK_SECTIONS, Settings
 from secure_fed.tasks import task_of
 
 
@@ -26,17 +26,11 @@ class Method(Declaration):
     out, and the shared model is its `formula`'s tensors and its `model_fields`, if it has any.
     """
 
-    sections, scales_values, verb = NETWORK_SECTIONS, True, "trained"
-    policy_key = "training_without_dp"
-    bases = (
-        "secure_fed.runtime.site_half:SiteMethod",
-        "secure_fed.runtime.coordinator_half:CoordinatorMethod",
-    )
+    sections, policy_key, verb = NETWORK_SECTIONS, "training_without_dp", "trained"
+    scales_values, holds_out_rows, sends_results = True, True, False
 
-    network: bool = True  # only the registry reads it
-    can_continue: bool = True  # it builds on its first model, so `model.start_from` can give that
-    # Whether the head is adapted to a target after the last sum, where `target.adapt` does not
-    # say. It is asked only about classes, on the frozen features of images or tensors.
+    network: bool = True
+    can_continue: bool = True
     adapts: Callable[[Terms], bool] = lambda terms: False
 
     def study_conflicts(self, settings: Settings) -> Iterator[str]:
@@ -63,18 +57,12 @@ class Method(Declaration):
                 yield from ("training.target_batch_size", "training.target_learning_rate")
                 yield from ("privacy.refreshes", "privacy.weights_share", "privacy.head_share")
 
-    def evaluation(self, asked: Evaluation) -> Evaluation:
-        return asked
-
     def all_steps(self, terms: Terms, own: Sequence[Step]) -> list[Step]:
         model = [*_network_fields(terms), *self.own_model(terms)]
         return [replace(s, fields=(*model, *s.fields)) for s in (*own, *evaluation_steps(terms))]
 
     def does_the_work(self, step: str, main_step: str, *, is_sum: bool) -> bool:
         return step == main_step
-
-    def largest_results(self, plan_bytes: int) -> int:
-        return 0
 
     def subject(self, terms: Terms) -> str:
         return terms.model.name
@@ -91,9 +79,6 @@ class Method(Declaration):
         # A table's classes overlap, so its rows do not show where one ends.
         suits = terms.data.kind != "table" and terms.task.has_classes
         return suits and terms.model.freeze == "all" and self.adapts(terms)
-
-    def can_start_from_a_model(self) -> bool:
-        return self.can_continue
 
 
 def _network_fields(terms: Terms) -> Iterator[Field]:

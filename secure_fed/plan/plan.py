@@ -93,7 +93,8 @@ class Plan(Terms):
     @property
     def largest_results(self) -> int:
         """The most bytes of result tables in the final model."""
-        return self.declaration.largest_results(len(canonical(self.agreed)))
+        most = min(2**22 + 512 * len(canonical(self.agreed)), 2**26)  # Table 1 grows with the plan
+        return most if self.declaration.sends_results else 0
 
     @property
     def largest_request(self) -> int:

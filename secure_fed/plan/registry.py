@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import fields
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
@@ -99,9 +98,7 @@ def _of_its_kind(declared: Declaration) -> Declaration:
 
 def title_of(name: str) -> str:
     """For reports, which may be drawn where the method is not at hand."""
-    with suppress(StopIteration):
-        return next(method.title for method in at_hand() if method.name == name) or name
-    return name
+    return next((method.title for method in at_hand() if method.name == name), "") or name
 
 
 def _check_names(method: Declaration) -> None:

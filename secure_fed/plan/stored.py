@@ -11,8 +11,6 @@ from typing import Any
 
 import msgspec
 
-from secure_fed.errors import InputError
-from secure_fed.plan.formula import Formula
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR, Step
 from secure_fed.plan.terms import Terms
@@ -32,25 +30,10 @@ def store(terms: Terms, steps: Sequence[Step], *, adapts: bool) -> dict[str, Any
     return stored
 
 
-def check_wire(stored: Mapping[str, Any]) -> None:
-    """Raise `InputError` unless this release speaks the plan's wire version."""
-    if stored["wire"] != WIRE_VERSION:
-        raise InputError(
-            f"its plan has wire version {stored['wire']!r:.20}, and this release {WIRE_VERSION}; "
-            "upgrade secure-fed"
-        )
-
-
 def read_steps(stored: Mapping[str, Any], meanings: Mapping[str, str]) -> tuple[Step, ...]:
     """A step that `meanings` lacks is described by its name."""
     steps = msgspec.convert(stored["steps"], tuple[Step, ...])
     return tuple(replace(s, meaning=meanings.get(s.name, f"the step {s.name}")) for s in steps)
-
-
-def read_formula(stored: Mapping[str, Any]) -> Formula | None:
-    """The regression that the plan fits, if it fits one."""
-    formula: Formula | None = msgspec.convert(stored.get("formula"), Formula | None)
-    return formula
 
 
 def network_of(steps: Sequence[Step], data: Data) -> NetworkShapes:

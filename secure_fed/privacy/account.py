@@ -36,7 +36,7 @@ class Account:
     def noised(self, name: str, round_: int, exact: Callable[[], Tensor]) -> Tensor:
         """Spend the release, and add this site's noise to what `exact` gives."""
         release = self.spend(name, round_)
-        deviation = release.own_multiplier * release.sensitivity
+        deviation = release.own_deviation
         total = exact().to("cpu", torch.float64, copy=True).contiguous()
         if release.shares > 1:  # it is to be rounded once, onto the sum's grid
             return total.add_(self.random.normal(total.numel()).view_as(total), alpha=deviation)

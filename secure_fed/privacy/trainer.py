@@ -1,6 +1,6 @@
 """DP-SGD: Poisson samples of rows or of whole patients, clipped gradients, Gaussian noise."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Generator, Tensor
@@ -10,7 +10,7 @@ from secure_fed.data.rows import Rows, as_input
 from secure_fed.data.units import Units
 from secure_fed.learning.machine import pick_device
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.trainer import TrainingJob, new_optimiser
+from secure_fed.learning.trainer import OnBatch, TrainingJob, ignore_batch, new_optimiser
 from secure_fed.plan.terms import Recipe
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.bounding import Contributions, add_bounded
@@ -24,7 +24,7 @@ class PrivateTrainer:
         recipe: Recipe,
         declared_rows: float,
         account: Account,
-        on_batch: Callable[[TrainingJob, int], None] = lambda job, rows: None,
+        on_batch: OnBatch = ignore_batch,
     ) -> None:
         self._recipe, self._account, self._on_batch = recipe, account, on_batch
         self._rows, self._device = declared_rows, pick_device(recipe.device)
@@ -32,14 +32,13 @@ class PrivateTrainer:
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         """The steps, the rate and the divisor follow from the study, never from `rows`."""
         release, random = self._account.spend(job.name, job.round), self._account.random
-        parameters, fixed = objective.parameters(), self._fixed_batches(objective, rows)
+        parameters, units = objective.parameters(), Units.of(rows)
+        add_clipped = self._clipper(objective, rows, units, release.sensitivity)
         optimiser = new_optimiser(self._recipe, job, parameters, objective.head)
-        units = Units.of(rows)
         totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in parameters]
         for _ in range(release.per_round):
             sample = units.rows_of(random.poisson_sample(units.count, release.sampling_rate))
-            batches = fixed.run(self._gradients(objective), rows, sample)
-            _add_clipped(totals, batches, units, release.sensitivity, fixed)
+            add_clipped(totals, sample)
             # An empty sample takes its step of noise too.
             for parameter, total in zip(parameters, totals, strict=True):
                 random.add_noise(total, release.noise_multiplier * release.sensitivity)
@@ -55,47 +54,34 @@ class PrivateTrainer:
     def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
         """The sum of all units' clipped gradients, flat. The caller must add the noise."""
         totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in objective.parameters()]
-        fixed, bound = (
-            self._fixed_batches(objective, rows),
-            self._account.plan[job.name].sensitivity,
-        )
-        batches = fixed.run(self._gradients(objective), rows, torch.arange(len(rows)))
-        _add_clipped(totals, batches, Units.of(rows), bound, fixed)
+        bound = self._account.plan[job.name].sensitivity
+        self._clipper(objective, rows, Units.of(rows), bound)(totals, torch.arange(len(rows)))
         self._on_batch(job, len(rows))
         return torch.cat([total.flatten() for total in totals]).cpu()
 
-    def _fixed_batches(self, objective: Objective, rows: Rows) -> FixedBatches:
-        recipe, extractor = self._recipe, objective.extractor
+    def _clipper(
+        self, objective: Objective, rows: Rows, units: Units, bound: float
+    ) -> Callable[[list[Tensor], Tensor], None]:
+        """Return a function that adds the clipped gradients of the chosen rows to the totals."""
+        recipe, task, extractor = self._recipe, self._recipe.task, objective.extractor
         users_code: list[object] = []
         if extractor and extractor.trains_users_module:
             users_code.append(extractor.module)
         if extractor and recipe.training.strong_view and objective.views != "plain":
             users_code.append(plugins.find(recipe.training.strong_view, "training.strong_view"))
         most = recipe.physical_batch_size
-        return FixedBatches(batch_size_for(rows.x.shape[1:], self._device, most), users_code)
-
-    def _gradients(
-        self, objective: Objective
-    ) -> Callable[[Rows, Tensor, Generator], list[Contributions]]:
-        task = self._recipe.task
+        fixed = FixedBatches(batch_size_for(rows.x.shape[1:], self._device, most), users_code)
 
         def compute(batch: Rows, wanted: Tensor, generator: Generator) -> list[Contributions]:
             views = objective.views_of(as_input(batch.x.to(self._device)), generator)
             y = batch.y.to(self._device)
-            if objective.extractor and objective.extractor.trains_users_module:
+            if extractor and extractor.trains_users_module:
                 return gradient_of_one(objective, task, views, y)
             return gradients_of_batch(objective, task, views, y, wanted)
 
-        return compute
+        def add_clipped(totals: list[Tensor], chosen: Tensor) -> None:
+            for indices, parts in fixed.run(compute, rows, chosen):
+                if add_bounded(totals, parts, bound, units.weights[indices]):
+                    fixed.warn("gave a gradient that is not finite")
 
-
-def _add_clipped(
-    totals: list[Tensor],
-    batches: Iterable[tuple[Tensor, list[Contributions]]],
-    units: Units,
-    bound: float,
-    fixed: FixedBatches,
-) -> None:
-    for indices, parts in batches:
-        if add_bounded(totals, parts, bound, units.weights[indices]):
-            fixed.warn("gave a gradient that is not finite")
+        return add_clipped

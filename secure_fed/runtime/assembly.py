@@ -1,12 +1,10 @@
 """Put a method's halves together: the same way in a simulation, a deployment and a rehearsal."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor
-from secure_fed.learning.trainer import SgdTrainer, Trainer, TrainingJob
+from secure_fed.learning.trainer import OnBatch, SgdTrainer, Trainer, ignore_batch
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.extractor import PrivateExtractor
@@ -15,12 +13,6 @@ from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMeth
 from secure_fed.runtime.rows import SiteRows
 from secure_fed.runtime.site_half import SiteHalf, SiteMethod
 
-OnBatch = Callable[[TrainingJob, int], None]
-
-
-def _unheard(job: TrainingJob, rows: int) -> None:
-    pass
-
 
 def site_half(
     plan: Plan,
@@ -28,7 +20,7 @@ def site_half(
     parts: tuple[Rows, Rows],
     account: Account | None,
     seed: int | None,
-    on_batch: OnBatch = _unheard,
+    on_batch: OnBatch = ignore_batch,
 ) -> SiteHalf:
     """`parts` are the rows to train on and those held out. Under DP nothing takes the `seed`."""
     if plan.private != (account is not None):
@@ -46,7 +38,7 @@ def site_half(
 
 
 def coordinator_half(
-    plan: Plan, target: Tensor | None, on_batch: OnBatch = _unheard
+    plan: Plan, target: Tensor | None, on_batch: OnBatch = ignore_batch
 ) -> CoordinatorHalf:
     """`target` is the target's inputs alone: no method ever holds its labels."""
     kind: type[CoordinatorHalf] = plan.declaration.half("coordinator")

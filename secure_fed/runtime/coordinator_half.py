@@ -100,7 +100,7 @@ class CoordinatorHalf:
         if not (isinstance(plan, Plan) and plan.private):
             return 0.0
         added = (plan_privacy(plan, site)[release] for site in total.survivors)
-        return math.hypot(*(each.own_multiplier * each.sensitivity for each in added))
+        return math.hypot(*(each.own_deviation for each in added))
 
     def broadcast(self, step: Step) -> dict[str, Tensors]:
         """The step's fields, by part. The runtime calls it."""

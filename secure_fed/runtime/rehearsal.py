@@ -7,7 +7,6 @@ returns. But a fault is better found now than after every site has read its data
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.machine import seeded
 from secure_fed.plan.declaration import DeclarationError
+from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EVALUATION, Step, Summand
 from secure_fed.privacy.account import Account
@@ -28,6 +28,7 @@ from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.runtime.broadcasts import StepInput, check_parts, compose_broadcast, read_parts
 from secure_fed.runtime.coordinator_half import (
     CoordinatorHalf,
+    CoordinatorMethod,
     OpenedSum,
     declared_step,
 )
@@ -106,7 +107,8 @@ def _play(plan: Plan, name: str, rows: Rows, more_rounds: set[int]) -> list[tupl
 
 def _check_classes(plan: Plan) -> None:
     site, coordinator = plan.declaration.half("site"), plan.declaration.half("coordinator")
-    bases = list(map(resolve_name, plan.declaration.bases))
+    trains = isinstance(plan.declaration, Method)
+    bases = (SiteMethod, CoordinatorMethod) if trains else (SiteHalf, CoordinatorHalf)
     for half, base in zip((site, coordinator), bases, strict=True):
         if not (isinstance(half, type) and issubclass(half, base)):
             raise DeclarationError(plan.method, f"{half!r} is no {base.__name__}; subclass that")

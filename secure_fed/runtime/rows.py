@@ -8,7 +8,6 @@ With `data.patient`, a patient's part is the mean of their rows' clipped parts.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import reduce
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -22,14 +21,13 @@ from secure_fed.plan.declaration import DeclarationError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.steps import EVALUATION, Release
+from secure_fed.privacy.account import Account
 from secure_fed.privacy.bounding import Contributions, Values, bounded_total
 from secure_fed.privacy.memory import is_out_of_memory, stopping_without_memory
 from secure_fed.runtime.withheld import Withheld
 
-if TYPE_CHECKING:
-    from secure_fed.privacy.account import Account
-
 EachRow = Callable[[Rows], Tensor | Contributions]
+_Work = Callable[[], Tensors]
 _Weighted = tuple[Contributions, Tensor]
 
 _HELD_OUT_AT_A_TIME = 4096
@@ -45,7 +43,7 @@ class SiteRows:
         parts: tuple[Rows, Rows],
         extractor: Extractor | None,
         trainer: Trainer | None,
-        account: "Account | None",
+        account: Account | None,
     ) -> None:
         """`parts` are the rows to train on and those held out, as they were read."""
         self._plan, self._site, self._extractor = plan, site, extractor
@@ -55,13 +53,10 @@ class SiteRows:
         )
         self._round, self._memory, self._withheld = 0, Tensors(), Withheld(plan.method)
 
-    def begin_step(self, round_: int, memory: Tensors) -> None:
-        """The runtime calls this before each step."""
+    def run_step(self, name: str, round_: int, memory: Tensors, work: _Work) -> Tensors:
+        """Run the method's `work` for a step, and return what to send. The runtime calls this."""
         self._round, self._memory, self._withheld = round_, memory, Withheld(self._plan.method)
-
-    def end_step(self, name: str, values: Tensors) -> Tensors:
-        """The runtime calls this with what the method returned, and sends the result."""
-        step = next(step for step in self._plan.steps if step.name == name)
+        values, step = work(), next(step for step in self._plan.steps if step.name == name)
         return self._withheld.fill(step, values) if self._plan.shares_noise else values
 
     @property
@@ -128,10 +123,7 @@ class SiteRows:
 
     def noise_in(self, release: str) -> float:
         """The deviation of the noise that this site adds to each value of that release."""
-        if self._account is None:
-            return 0.0
-        mechanism = self._account.plan[release]
-        return mechanism.own_multiplier * mechanism.sensitivity
+        return self._account.plan[release].own_deviation if self._account else 0.0
 
     def _once(self, release: str, exact: Callable[[], Tensor]) -> Tensor:
         memory, account = self._memory, self._account

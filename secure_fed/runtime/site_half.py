@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+from functools import partial
 
 import torch
 from torch import Generator, Tensor
@@ -37,8 +38,8 @@ class SiteHalf:
 
     def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
         """This site's tensors for a step. The runtime calls it."""
-        self.rows.begin_step(given.round, memory)
-        return self.rows.end_step(step, getattr(self, step)(given, memory))
+        work = partial(getattr(self, step), given, memory)
+        return self.rows.run_step(step, given.round, memory, work)
 
 
 class SiteMethod(SiteHalf):

@@ -76,50 +76,50 @@ class Ranking:
         return self.cuts is None or threshold in self.cuts
 
 
-def add_ranking(found: ScoreSheet, ranking: Ranking, threshold: float) -> None:
+def add_ranking(sheet: ScoreSheet, ranking: Ranking, threshold: float) -> None:
     """All that two classes have beyond accuracy."""
-    sample, (negatives, positives) = found.sample, (ranking.negative.sum(), ranking.positive.sum())
-    found.update({"events": max(0, round(float(positives.detach())))})
+    sample, (negatives, positives) = sheet.sample, (ranking.negative.sum(), ranking.positive.sum())
+    sheet.keys["events"] = max(0, round(float(positives.detach())))
     if ranking.has_cut(threshold):
-        add_calls(found, ranking.confusion(threshold), threshold)
+        add_calls(sheet, ranking.confusion(threshold), threshold)
     if sample.is_clear(negatives + positives):  # DP's wide bins bias it, so it has no interval
-        found.add("brier", ranking.brier(), interval=not sample.noise)
-    found.update({"calibration": calibration(sample, ranking)})
+        sheet.add("brier", ranking.brier(), interval=not sample.noise)
+    sheet.keys["calibration"] = calibration(sample, ranking)
     if negatives <= 0 or positives <= 0:
         return
     is_clear = sample.is_clear(negatives) and sample.is_clear(positives)
-    found.add("auc", ranking.auc(), interval=is_clear)
-    if sample.noise and "auc" in found.intervals:  # the pairs in one bin may all be in order
+    sheet.add("auc", ranking.auc(), interval=is_clear)
+    if sample.noise and "auc" in sheet.intervals:  # the pairs in one bin may all be in order
         tied = ranking.positive.clamp(min=0) @ ranking.negative.clamp(min=0)
         gain = float((tied / (2 * positives * negatives)).detach())
-        found.intervals["auc"][1] = within_unit(found.intervals["auc"][1] + gain)
+        sheet.intervals["auc"][1] = within_unit(sheet.intervals["auc"][1] + gain)
     if is_clear:
-        found.add("auprc", ranking.auprc(), interval=not sample.noise)
-        found.update({"roc": _roc(ranking), "thresholds": _by_threshold(ranking)})
+        sheet.add("auprc", ranking.auprc(), interval=not sample.noise)
+        sheet.keys |= {"roc": _roc(ranking), "thresholds": _by_threshold(ranking)}
 
 
-def add_calls(found: ScoreSheet, confusion: Tensor, threshold: float) -> None:
+def add_calls(sheet: ScoreSheet, confusion: Tensor, threshold: float) -> None:
     """The shares of right calls, given the confusion matrix at that threshold."""
-    found.update({"threshold": threshold})
+    sheet.keys["threshold"] = threshold
     for name, label in (("specificity", 0), ("sensitivity", 1)):
-        found.add_share(name, confusion[label, label], confusion[label].sum())
+        sheet.add_share(name, confusion[label, label], confusion[label].sum())
     for name, label in (("npv", 0), ("ppv", 1)):
-        found.add_share(name, confusion[label, label], confusion[:, label].sum())
+        sheet.add_share(name, confusion[label, label], confusion[:, label].sum())
 
 
-def add_confusion(found: ScoreSheet, confusion: Tensor) -> None:
+def add_confusion(sheet: ScoreSheet, confusion: Tensor) -> None:
     """Noised counts may be negative. They are summed as they are, so that the noise cancels."""
     rows, totals = confusion.sum(), confusion.sum(1)
-    found.add("accuracy", confusion.trace() / rows, interval=False)
-    found.add_share("accuracy", confusion.trace(), rows)
+    sheet.add("accuracy", confusion.trace() / rows, interval=False)
+    sheet.add_share("accuracy", confusion.trace(), rows)
     recalls = (confusion.diag()[totals > 0] / totals[totals > 0]).clamp(0, 1)
-    found.add("balanced_accuracy", recalls.mean(), interval=not found.sample.noise)
-    found.update({"confusion": confusion.detach().round().long().clamp(min=0).tolist()})
+    sheet.add("balanced_accuracy", recalls.mean(), interval=not sheet.sample.noise)
+    sheet.keys["confusion"] = confusion.detach().round().long().clamp(min=0).tolist()
 
 
-def add_labels(found: ScoreSheet, rankings: dict[str, Ranking], threshold: float) -> None:
+def add_labels(sheet: ScoreSheet, rankings: dict[str, Ranking], threshold: float) -> None:
     """Add each label's own scores, and their means over the labels that have them."""
-    sample, by_label = found.sample, {}
+    sample, by_label = sheet.sample, {}
     for name, ranking in rankings.items():
         add_ranking(own := ScoreSheet(sample), ranking, threshold)
         rows = max(0, round(float((ranking.negative + ranking.positive).detach().sum())))
@@ -129,8 +129,8 @@ def add_labels(found: ScoreSheet, rankings: dict[str, Ranking], threshold: float
         if known:
             each = torch.stack([getattr(rankings[label], name)().clamp(0, 1) for label in known])
             # Counts that are not in groups do not show which labels one row has.
-            found.add(name, each.mean(), interval=not sample.is_counts)
-    found.update({"by_label": by_label})
+            sheet.add(name, each.mean(), interval=not sample.is_counts)
+    sheet.keys["by_label"] = by_label
 
 
 def calibration(sample: Sample, ranking: Ranking) -> list[list[float]]:

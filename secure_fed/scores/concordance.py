@@ -15,11 +15,11 @@ Floats = NDArray[np.float64]
 
 
 def add_survival(
-    found: ScoreSheet, risk: Tensor, time: Tensor, event: Tensor, weights: Tensor
+    sheet: ScoreSheet, risk: Tensor, time: Tensor, event: Tensor, weights: Tensor
 ) -> None:
     """Two rows can be compared if one has its event while the other is still followed."""
-    sample, events = found.sample, weights @ event
-    found.update({"events": max(0, round(float(events.detach())))})
+    sample, events = sheet.sample, weights @ event
+    sheet.keys["events"] = max(0, round(float(events.detach())))
     # One who is censored at the time of another's event has outlived them.
     order = 2 * _ranks(time) + (event == 0).numpy()
     ranks, all_rows = _ranks(risk), weights.detach().numpy()
@@ -37,9 +37,9 @@ def add_survival(
         return
     concordance = over_pairs(right_later, right_earlier) / pairs
     if sample.noise_of(concordance) <= _MOST_NOISE:
-        found.add("concordance", concordance, interval=not sample.noise)
+        sheet.add("concordance", concordance, interval=not sample.noise)
     if not sample.noise:
-        found.update({"risk_groups": _by_risk(ranks, time.numpy(), with_event, all_rows)})
+        sheet.keys["risk_groups"] = _by_risk(ranks, time.numpy(), with_event, all_rows)
 
 
 def _ranks(values: Tensor) -> Ranks:

@@ -6,8 +6,8 @@ variance. For an AUC that is DeLong's estimate and, with patients as the units, 
 """
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
@@ -62,17 +62,8 @@ class Sample:
         """Each unit adds at most 1 to the counts in all. If it is split, the variance errs high."""
         likely = counts.clamp(min=0)
         units = (math.inf if noise else float(likely.sum())) if independent else 0
-        is_binomial = independent and not noise
-        totals = counts.clone()
-        return cls(
-            totals,
-            lambda g: g,
-            units,
-            noise,
-            repeats=likely,
-            is_counts=True,
-            is_binomial=is_binomial,
-        )
+        sample = cls(counts.clone(), lambda g: g, units, noise, repeats=likely, is_counts=True)
+        return replace(sample, is_binomial=independent and not noise)
 
     def is_clear(self, total: Tensor) -> bool:
         """Whether a sum of some totals is above zero, by more than noise would put it."""
@@ -93,9 +84,7 @@ class Sample:
         if not 1e-24 * value**2 < variance < math.inf:
             return None
         freedom = min(self.units - 1, 1e9)
-        if (
-            name not in SHARES
-        ):  # a few units, such as the rare positive ones, may carry the variance
+        if name not in SHARES:  # a few units, such as rare positive ones, may carry the variance
             unsure = float((self.repeats * (squares / variance).square()).sum())
             freedom = min(freedom, max(_LEAST_FREEDOM, 3 / max(unsure, 1e-9)))
         reach = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
@@ -136,10 +125,6 @@ class ScoreSheet:
         if self.sample.is_binomial and self.keys[name] in (0, 1):
             end = 0.025 ** (1 / float(trials.detach()))
             self.intervals[name] = [end, 1.0] if self.keys[name] else [0.0, 1 - end]
-
-    def update(self, keys: Mapping[str, Any]) -> None:
-        """Plain values."""
-        self.keys |= keys
 
 
 def within_unit(value: float) -> float:

@@ -76,10 +76,8 @@ class _Checker:
     """A study may keep the sections of other methods, so that `--set method=` is enough."""
 
     def __init__(self, document: Document, method: Declaration) -> None:
-        self._method, self._others = (
-            method,
-            [other for other in registry.at_hand() if other.options_key in document],
-        )
+        self._method = method
+        self._others = [other for other in registry.at_hand() if other.options_key in document]
         sections = {
             m.options_key: m.options for m in (*self._others, method) if m.options is not Options
         }
@@ -205,12 +203,8 @@ def _target_conflicts(settings: Settings, method: Declaration) -> Iterator[str]:
             f"target.private is set, but method {method.name} broadcasts what it learns from the "
             f"target in each round; use one of {', '.join(able)}, with target.adapt"
         )
-    if (
-        target.private
-        and not target.unseen
-        and (start := settings.model.start)
-        and start.saw_target
-    ):
+    start = settings.model.start
+    if target.private and not target.unseen and start and start.saw_target:
         yield (
             "target.private is set, but the start model may have learnt from a target, and it goes "
             "to every site; start from a model that saw none or, if no earlier model was trained "

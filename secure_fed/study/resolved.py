@@ -55,6 +55,7 @@ class Resolved:
         """What the method may know of the study, but for its formula."""
         own, method = self.settings, self.method
         is_shared = method.may_share_target and own.target is not None and own.target.share
+        no_holdout = {} if method.holds_out_rows else {"holdout": 0.0}
         return Terms(
             data=own.data,
             model=own.model,
@@ -68,7 +69,7 @@ class Resolved:
             options=Options() if method.options is Options else getattr(own, method.options_key),
             sites=own.sites,
             target=own.target,
-            evaluation=method.evaluation(own.evaluation),
+            evaluation=own.evaluation.model_copy(update=no_holdout),
             aggregation=own.aggregation,
             privacy=own.privacy,
             network=network,

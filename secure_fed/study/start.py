@@ -23,7 +23,7 @@ def resolve(document: Document) -> Resolved:
     """`validate`. A study that names a start model, and does not pin it, gets that file's pin."""
     given, pin = (lookup(document, "model", key) for key in ("start_from", "start"))
     resolved = validate(document)
-    if (given or pin) and not resolved.method.can_start_from_a_model():
+    if (given or pin) and not resolved.method.can_continue:
         raise InputError(
             f"method {resolved.method.name} works its model out afresh, so it cannot start from "
             "another; remove model.start_from and model.start, or use another method"

@@ -8,13 +8,17 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from secure_fed.errors import InputError
 from secure_fed.plan import registry, stored
 from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.declaration import Declaration
+from secure_fed.plan.formula import Formula
 from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EVALUATION
+from secure_fed.protocols.messages import WIRE_VERSION
 from secure_fed.study.checks import as_stored
 from secure_fed.study.compiler import compile_steps
 from secure_fed.study.keys.settings import FORMAT
@@ -25,11 +29,15 @@ def read_plan(agreed: Mapping[str, Any]) -> Plan:
     """`agreed` is all that the digest covers. Today's code adds only the steps' descriptions."""
     if agreed["format"] != FORMAT:
         raise InputError(f"its plan has format {agreed['format']!r:.20}; upgrade secure-fed")
-    stored.check_wire(own := agreed[stored.KEY])
+    if (own := agreed[stored.KEY])["wire"] != WIRE_VERSION:
+        raise InputError(
+            f"its plan has wire version {own['wire']!r:.20}, and this release {WIRE_VERSION}; "
+            "upgrade secure-fed"
+        )
     method = registry.built_in(agreed["method"]) or stand_in(agreed)
     resolved = as_stored(dict(agreed), method)
     terms = resolved.terms(stored.network_of(stored.read_steps(own, {}), resolved.settings.data))
-    terms = replace(terms, formula=stored.read_formula(own))
+    terms = replace(terms, formula=msgspec.convert(own.get("formula"), Formula | None))
     meanings = {EVALUATION: "counts and totals over held-out rows"}
     with suppress(InputError):
         meanings |= {step.name: step.meaning for step in compile_steps(method, terms)}

@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -64,9 +65,7 @@ class Study:
         return _restored, (self._document, None if is_known else method)
 
     def __getitem__(self, key: str) -> Any:
-        return reduce(
-            lambda part, name: part[name], _split(key), self._resolved.settings.model_dump()
-        )
+        return reduce(getitem, _split(key), self._resolved.settings.model_dump())
 
     def __repr__(self) -> str:
         settings = self._resolved.settings

@@ -4,37 +4,28 @@ The digest leaves them out, so that a default can improve without changing the d
 that does not use it. A key counts as used unless a rule here, or the method's `ignores`, names it.
 """
 
-from collections.abc import Iterator
-
 from secure_fed.plan.declaration import Declaration
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.study.keys.draft import Draft
 from secure_fed.study.keys.settings import Settings
 
-_SHARES_OF_A_NETWORK = ("refreshes", "weights_share", "head_share", "evaluation_share")
-_OF_DP = ("delta", "clip_norm", "noise", "colluders", *_SHARES_OF_A_NETWORK)
+_SHARES = ("weights_share", "head_share", "evaluation_share")
+_OF_DP = ("delta", "clip_norm", "noise", "colluders", "refreshes", *_SHARES)
 
 
 def unused_keys(settings: Settings, method: Declaration) -> set[str]:
     """Dotted keys, and whole sections."""
     others = set(type(settings).model_fields) - {*Settings.model_fields, method.options_key}
-    unused = {*others, *_of_data(settings), *_of_target(settings, method)}
-    unused |= set(method.ignores(Draft(settings.model_dump())))
+    unused = {*others, *method.ignores(Draft(settings.model_dump()))}
+    unused.add("target.adapt")  # the plan stores the decision that follows from it
+    if settings.data.kind != "images":
+        unused |= {"data.image_size", "data.channels"}
+    if not method.may_share_target:
+        unused.add("target.share")
+    if not (method.may_share_target and settings.target and settings.target.share):
+        unused.add("target.rows")
     if not settings.private:
         unused |= {f"privacy.{key}" for key in _OF_DP}
     elif settings.privacy.noise != "shared":
         unused.add("privacy.colluders")
     return unused | set(method.unused_keys(settings, is_built_in=method.name in BUILT_IN))
-
-
-def _of_data(settings: Settings) -> Iterator[str]:
-    if settings.data.kind != "images":
-        yield from ("data.image_size", "data.channels")
-
-
-def _of_target(settings: Settings, method: Declaration) -> Iterator[str]:
-    if not method.may_share_target:
-        yield "target.share"
-    if not (method.may_share_target and settings.target and settings.target.share):
-        yield "target.rows"
-    yield "target.adapt"  # the plan stores what comes of it

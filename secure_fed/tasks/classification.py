@@ -74,7 +74,7 @@ class Classification(Task):
         gaps = (p - classes.one_hot(y, count).double()).square().sum(1) / 2  # as with two classes
         sheet.add("brier", weights @ gaps / weights.sum())
         confidence = classes.Ranking.of_rows(p.amax(1), predicted == y, weights)
-        sheet.update({"calibration": classes.calibration(sheet.sample, confidence)})
+        sheet.keys["calibration"] = classes.calibration(sheet.sample, confidence)
 
     def score_table(self, terms: Terms) -> ScoreTable:
         meaning = "counts of outcomes on held-out rows"

@@ -78,7 +78,7 @@ class Regression(Task):
         _add_moments(sheet, sheet.sample.totals @ _moments(y - y.mean(), predicted - y), 1.0)
         tenths = predicted.argsort().tensor_split(min(_CALIBRATION_BINS, len(y)))
         means = [[float(predicted[own].mean()), float(y[own].mean()), len(own)] for own in tenths]
-        sheet.update({"calibration": means})
+        sheet.keys["calibration"] = means
 
     def score_table(self, terms: Terms) -> ScoreTable:
         """The table holds the totals of `_moments`. Under DP it lacks the last."""

@@ -14,9 +14,8 @@ from secure_fed.analyses.cox.times import table_shape
 from secure_fed.analyses.inference import regression, study
 from secure_fed.analyses.inference.limbs import exact_summand
 from secure_fed.methods import Draft, Release, Step, Summand, Terms
-from secure_fed.methods import Method as Method
 from secure_fed.plan.analysis import Analysis
-from secure_fed.plan.formula import Factor, Formula
+from secure_fed.plan.formula import Factor
 from secure_fed.study.keys.data_keys import Label
 
 MAX_CURVES = 20  # for one column
@@ -53,10 +52,6 @@ def _conflicts(draft: Draft) -> Iterator[str]:
     yield from regression.conflicts(draft, "cox", options)
 
 
-def _formula(terms: Terms) -> Formula:
-    return regression.formula(terms, "log")
-
-
 def _curve_columns(terms: Terms) -> dict[str, str]:
     return {column[0].column: "splits the curves" for column in curve_groups(terms)}
 
@@ -85,10 +80,8 @@ def _steps(terms: Terms) -> list[Step]:
         sensitivity = math.sqrt(1 + len(groups))
         release = Release("curves", "counts by span of time", sensitivity=sensitivity, share=0.06)
         curves = study.noisy_step("curves", meaning, (release, shape), rounds=once)
-    checks, also = (
-        exact_summand("baseline", (2, bins), sites),
-        "each time bin's events and exposure",
-    )
+    checks = exact_summand("baseline", (2, bins), sites)
+    also = "each time bin's events and exposure"
     fit = regression.steps(terms, intercept=False, site_baselines=True, checks=checks, also=also)
     return [curves, *fit]
 
@@ -103,7 +96,7 @@ COX = Analysis(
     "cox",
     _steps,
     site=f"{__name__}.halves:CoxSite",
-    solver=f"{__name__}.halves:CoxSolver",
+    coordinator=f"{__name__}.halves:CoxSolver",
     title="Cox regression",
     options=CoxOptions,
     defaults=_defaults,
@@ -111,7 +104,7 @@ COX = Analysis(
     warnings=_warnings,
     description=_description,
     other_columns=_curve_columns,
-    formula=_formula,
+    formula=lambda terms: regression.formula(terms, "log"),
     tasks=("survival",),
     supports_shared_noise=True,
 )

@@ -4,12 +4,7 @@ from collections.abc import Sequence
 
 from secure_fed.analyses.cox import curves
 from secure_fed.analyses.cox.hazards import ProportionalHazards
-from secure_fed.analyses.inference.likelihood import Likelihood
-from secure_fed.analyses.inference.patients import (
-    as_their_patients,
-    by_patient,
-    followed_past_an_event,
-)
+from secure_fed.analyses.inference.patients import as_their_patients, by_patient
 from secure_fed.analyses.inference.site import RegressionSite
 from secure_fed.analyses.inference.solver import RegressionSolver
 from secure_fed.data.rows import Rows
@@ -20,21 +15,20 @@ from secure_fed.privacy.bounding import Products
 
 
 class CoxSite(RegressionSite):
-    @staticmethod
-    def likelihood(terms: Terms) -> Likelihood:
-        return ProportionalHazards(terms)
+    likelihood = ProportionalHazards
 
     @classmethod
-    def review(cls, terms: Terms, rows: Rows) -> tuple[str, bool]:
+    def review(cls, terms: Terms, read: Rows) -> tuple[str, bool]:
         """Raises `InputError` if a patient's rows cannot be the visits of one follow-up."""
-        count = followed_past_an_event(rows, terms.data)
+        first, last = (by_patient(read, terms.data, last_row=r).y[:, 0] for r in (False, True))
+        count = int((last > first).sum())
         if count and terms.options.repeats == "visits":
             raise InputError(
                 f"{count:,} patients have a row with a later {terms.data.time!r} than their event; "
                 'set cox.repeats to "first-event", to "last-row" if every row repeats the final '
                 'status, or to "separate" if each row is a follow-up of its own'
             )
-        return super().review(terms, rows)
+        return super().review(terms, read)
 
     def curves(self, given: StepInput, memory: Tensors) -> Tensors:
         """Each patient counts once, whatever `cox.repeats` is."""
@@ -51,9 +45,7 @@ class CoxSite(RegressionSite):
 
 class CoxSolver(RegressionSolver):
     steps = ("curves", *RegressionSolver.steps)
-
-    def likelihood(self) -> Likelihood:
-        return ProportionalHazards(self.terms)
+    likelihood = ProportionalHazards
 
     def results(self) -> Sequence[Result]:
         drawn = [curves.PublishedCurves(self.terms, total) for total in self.opened("curves")]

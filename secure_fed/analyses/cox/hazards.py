@@ -9,11 +9,10 @@ from secure_fed.analyses.inference.likelihood import (
     Derivatives,
     Episodes,
     Likelihood,
-    Mask,
     ModelRows,
     Scale,
 )
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.patients import as_their_patients, by_patient
 from secure_fed.data.rows import Rows
 

@@ -8,9 +8,7 @@ import pydantic
 from secure_fed.analyses.inference import regression
 from secure_fed.analyses.inference.limbs import exact_summand
 from secure_fed.methods import Draft, Step, Terms
-from secure_fed.methods import Method as Method
 from secure_fed.plan.analysis import Analysis
-from secure_fed.plan.formula import Formula
 
 _LINKS: dict[str, Literal["identity", "logit", "log"]] = {
     "binomial": "logit",
@@ -33,9 +31,8 @@ class GlmOptions(regression.RegressionOptions):
 
 def _defaults(draft: Draft) -> dict[str, Any]:
     family = "gaussian" if draft["data.task"] == _TASKS["gaussian"] else "binomial"
-    return regression.defaults(draft, "glm", has_repeats=bool(draft["data.patient"])) | {
-        "glm.family": family
-    }
+    shared = regression.defaults(draft, "glm", has_repeats=bool(draft["data.patient"]))
+    return shared | {"glm.family": family}
 
 
 def _conflicts(draft: Draft) -> Iterator[str]:
@@ -52,10 +49,6 @@ def _conflicts(draft: Draft) -> Iterator[str]:
             "give a label with two, or set data.task = 'regression' for a count or a measurement"
         )
     yield from regression.conflicts(draft, "glm", options)
-
-
-def _formula(terms: Terms) -> Formula:
-    return regression.formula(terms, _LINKS[terms.options.family])
 
 
 def _description(terms: Terms) -> Iterator[str]:
@@ -79,14 +72,14 @@ GLM = Analysis(
     "glm",
     _steps,
     site=f"{__name__}.halves:GlmSite",
-    solver=f"{__name__}.halves:GlmSolver",
+    coordinator=f"{__name__}.halves:GlmSolver",
     title="Regression",
     options=GlmOptions,
     defaults=_defaults,
     conflicts=_conflicts,
     warnings=regression.warnings,
     description=_description,
-    formula=_formula,
+    formula=lambda terms: regression.formula(terms, _LINKS[terms.options.family]),
     tasks=frozenset(_TASKS.values()),
     supports_shared_noise=True,
 )

@@ -13,11 +13,10 @@ from secure_fed.analyses.inference.likelihood import (
     Derivatives,
     Episodes,
     Likelihood,
-    Mask,
     ModelRows,
     Scale,
 )
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.methods import Terms
 
 _REACH = 3.5  # of a residual under DP, in standard deviations
@@ -216,8 +215,8 @@ class Poisson(Family):
         return [text] if ratio > _OVERDISPERSED and self.terms.options.errors == "model" else []
 
 
-FAMILIES: dict[str, Callable[[Terms], Family]] = {
-    "binomial": Binomial,
-    "gaussian": Gaussian,
-    "poisson": Poisson,
-}
+def family_of(terms: Terms) -> Family:
+    """Return the likelihood that the study's `glm.family` names."""
+    families: dict[str, Callable[[Terms], Family]]
+    families = {"binomial": Binomial, "gaussian": Gaussian, "poisson": Poisson}
+    return families[terms.options.family](terms)

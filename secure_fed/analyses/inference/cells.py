@@ -9,9 +9,8 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.plan.formula import Factor, Formula, is_indicator, range_of
 from secure_fed.study.keys.data_keys import Data
 
@@ -24,7 +23,7 @@ class Condition:
     value: float  # the category's place, or the number
     category: str | None = None
 
-    def holds(self, values: Floats) -> NDArray[np.bool_]:
+    def holds(self, values: Floats) -> Mask:
         """For each of the column's values. It does not hold for one that is missing."""
         if self.category is not None:
             return np.asarray(values == self.value)

@@ -95,10 +95,8 @@ class Equations:
         return np.asarray(self.directions * values @ self.directions.T)
 
     def _noise_in(self, each: _Equation) -> Floats:
-        identity, away = (
-            np.eye(len(self.last)),
-            each.change.T @ (each.point - self.last - self.step),
-        )
+        identity = np.eye(len(self.last))
+        away = each.change.T @ (each.point - self.last - self.step)
         of_hessian = each.hessian_noise**2 * (away @ away * identity + np.outer(away, away)) / 2
         of_hessian += (each.share * self._of_baselines.hessian) ** 2 * np.outer(away, away)
         return each.change @ (each.gradient_noise**2 * identity + of_hessian) @ each.change.T

@@ -15,7 +15,7 @@ from scipy.linalg import block_diag, cho_factor, cho_solve
 
 from secure_fed.analyses.inference.blur import COARSE, FINE, NO_BLUR, Blur
 from secure_fed.analyses.inference.cohort import Cohort
-from secure_fed.analyses.inference.fit import Estimates, ridge_penalty, uncentring
+from secure_fed.analyses.inference.fit import Estimates, ridge_penalty
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Floats, join
@@ -83,7 +83,7 @@ class ExactFit:
 
     def _is_no_worse(self, point: _Point) -> bool:
         """Than the best so far, but for noise. In a linear model no step can overshoot."""
-        if not self._path or self._likelihood.formula.link == "identity":
+        if not self._path or self._likelihood.is_linear:
             return math.isfinite(point.value)
         best, sites = self._path[-1], len(self._terms.sites)
         noise = math.hypot(best.blur.log_likelihood, point.blur.log_likelihood) * math.sqrt(sites)
@@ -298,7 +298,8 @@ class ExactFit:
             variance = best.score_products * patients / max(1, patients - 1)
             freedom = freedom and max(1, min(freedom, patients - 1))
         if self._likelihood.has_intercept:
-            shift = uncentring(cohort.means)
+            shift = np.eye(len(values))  # moves the intercept from the terms' means to zero
+            shift[0, 1:] = -cohort.means
             values, influence = shift @ values, shift @ influence
         covariance = influence @ variance @ influence.T
         cautions = [*cohort.cautions(), *self._likelihood.cautions(best.checks, self._freedom)]

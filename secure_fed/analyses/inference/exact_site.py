@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 from secure_fed.analyses.inference import blur
 from secure_fed.analyses.inference.cells import cells_of, is_yes_or_no
 from secure_fed.analyses.inference.halves import Arrays, tensors, unusable_cells, without_outcome
-from secure_fed.analyses.inference.likelihood import Derivatives, Likelihood, Mask
-from secure_fed.analyses.inference.limbs import Floats, moments, split
+from secure_fed.analyses.inference.likelihood import Derivatives, Likelihood
+from secure_fed.analyses.inference.limbs import Floats, Mask, moments, split
 from secure_fed.analyses.inference.patients import patient_of_each_row
 from secure_fed.learning.extractor import Tensors
 from secure_fed.runtime.rows import SiteRows

@@ -5,14 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.data.rows import Rows
 from secure_fed.learning.formula import Design
 from secure_fed.methods import Terms
-
-Mask = NDArray[np.bool_]
 
 
 class ModelRows(NamedTuple):
@@ -83,6 +80,7 @@ class Likelihood(ABC):
         assert terms.formula is not None
         self.terms, self.data, self.formula = terms, terms.data, terms.formula
         self.design = Design(terms.formula, terms.data)
+        self.is_linear = terms.formula.link == "identity"
 
     @property
     def has_site_baselines(self) -> bool:

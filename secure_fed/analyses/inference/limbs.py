@@ -22,13 +22,12 @@ from numpy.typing import ArrayLike, NDArray
 from secure_fed.methods import Summand
 
 Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 Exact = NDArray[Any]  # of `Fraction`, and NaN for what was too large
 
 _POINT = 112  # bits after the binary point
 _LARGEST = 2**115
-_TOO_LARGE: int = 2 ** (
-    127 + _POINT
-)  # what a site sends in such a value's place: no others reach it
+_TOO_LARGE: int = 2 ** (127 + _POINT)  # sent for a larger value; no sum of others reaches it
 _FLOAT_BITS = 44  # of a float's 53, these are kept
 _CARRY_BITS = 7  # of each limb, these are room for the random carries
 

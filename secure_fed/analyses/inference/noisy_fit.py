@@ -44,15 +44,9 @@ class NoisyFit:
         self, likelihood: Likelihood, cohort: Arrays | None, sums: Sequence[Arrays]
     ) -> None:
         self.likelihood, self.cohort, self.sums = likelihood, cohort, sums
-        terms, self.bases, self._scales = (
-            likelihood.terms,
-            TimeBases.of(likelihood.data),
-            Scales(likelihood),
-        )
-        self.first, self.is_linear = (
-            self.bases.shared.shape[1],
-            likelihood.formula.link == "identity",
-        )
+        terms, self.is_linear = likelihood.terms, likelihood.is_linear
+        self.bases, self._scales = TimeBases.of(likelihood.data), Scales(likelihood)
+        self.first = self.bases.shared.shape[1]
         self.rows, shares = float(sum(site.rows for site in terms.sites.values())), [0.5, 0.5]
         if cohort is not None:
             noise = float(cohort["cohort" + NOISE])
@@ -215,13 +209,10 @@ class NoisyFit:
     def broadcast(self) -> Arrays:
         """The fields of the next `newton` step."""
         parameters, limits = self._parameters(), self._limits()
-        return (
-            self.model_of(self._pooled, parameters)
-            | self._pooled._asdict()
-            | {
-                "parameters": parameters,
-                "whitening": self._whitening(limits),
-                "limits": np.array(limits),
-                "dispersion": np.array(self.spread(self.earliest)[0]),
-            }
-        )
+        fields = {
+            "parameters": parameters,
+            "whitening": self._whitening(limits),
+            "limits": np.array(limits),
+            "dispersion": np.array(self.spread(self.earliest)[0]),
+        }
+        return self.model_of(self._pooled, parameters) | self._pooled._asdict() | fields

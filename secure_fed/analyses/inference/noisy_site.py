@@ -17,8 +17,8 @@ from torch import Tensor
 
 from secure_fed.analyses.inference.baseline import Baseline, Limits, TimeBases, Totals, for_pooled
 from secure_fed.analyses.inference.halves import Arrays, tensors
-from secure_fed.analyses.inference.likelihood import Episodes, Likelihood, Mask, ModelRows
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.likelihood import Episodes, Likelihood, ModelRows
+from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.regression import SPREAD_UNITS
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
@@ -146,8 +146,7 @@ class NoisySite:
         """It reads no row. After a broadcast that makes no sense, the rows count for nothing."""
         try:
             totals = Totals.of(noised, self._rows.noise_in("baseline"), given)
-            is_linear = self._likelihood.formula.link == "identity"
-            moved = baseline.moved(totals, given, steps, is_linear=is_linear)
+            moved = baseline.moved(totals, given, steps, is_linear=self._likelihood.is_linear)
         except np.linalg.LinAlgError:
             return baseline, 0.0
         is_finite = all(np.isfinite(each).all() for each in moved)

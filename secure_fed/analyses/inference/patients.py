@@ -53,9 +53,3 @@ def as_their_patients(rows: Rows, data: Data, *, last_row: bool = False) -> Rows
         return rows
     own, places = by_patient(rows, data, last_row=last_row), patient_of_each_row(rows)
     return Rows(own.x[torch.from_numpy(places)], own.y[places], patients=rows.patients)
-
-
-def followed_past_an_event(rows: Rows, data: Data) -> int:
-    """The number of patients of a survival study who have a row after their first event."""
-    first, last = (by_patient(rows, data, last_row=each).y[:, 0] for each in (False, True))
-    return int((last > first).sum())

@@ -39,7 +39,7 @@ class RegressionOptions(Options):
 
 def defaults(draft: Draft, section: str, *, has_repeats: bool) -> dict[str, Any]:
     """One patient's rows are not independent, so errors are robust if the fit `has_repeats`."""
-    return study.every_site(draft) | {
+    return {
         "rounds": MOST_SUMS - 2 if draft.private else MOST_SUMS - 1,
         f"{section}.errors": "robust" if has_repeats and not draft.private else "model",
     }

@@ -1,35 +1,54 @@
 """A regression at a site."""
 
+from collections.abc import Callable
 from functools import cached_property
+
+import numpy as np
 
 from secure_fed.analyses.inference.exact_site import ExactSite
 from secure_fed.analyses.inference.halves import arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.noisy_site import NoisySite
-from secure_fed.analyses.inference.review import review
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.methods import SiteHalf, StepInput, Terms
+
+_FEW = 0.5  # a model that uses less than this share of a site's rows needs a look
 
 
 class RegressionSite(SiteHalf):
     """Subclass it, and give `likelihood`. Under DP it remembers its own baseline."""
 
-    @staticmethod
-    def likelihood(terms: Terms) -> Likelihood:
-        """Of this study."""
-        raise NotImplementedError
+    likelihood: Callable[[Terms], Likelihood]
 
     @classmethod
-    def review(cls, terms: Terms, rows: Rows) -> tuple[str, bool]:
+    def review(cls, terms: Terms, read: Rows) -> tuple[str, bool]:
         """For the site's operator, before approval: how many rows the model would use."""
-        return review(cls.likelihood(terms), rows)
+        likelihood = cls.likelihood(terms)
+        rows, section = likelihood.rows_to_fit(read), terms.method
+        sample, complete = likelihood.sample(rows)
+        used, unit = int(complete.sum()), "rows" if len(rows) == len(read) else "patients"
+        text = f"the model would use {used:,} of this site's {len(rows):,} {unit}"
+        if not used:
+            text = f"this site would give no rows: the model would use none of its {len(rows):,}"
+        is_few = used < max(terms.privacy.min_cell, _FEW * len(rows))
+        if used < len(rows):
+            gaps = likelihood.design.gaps(rows.x).numpy().sum(0)
+            worst = [place for place in np.argsort(-gaps, kind="stable")[:3] if gaps[place]]
+            columns = likelihood.formula.columns
+            text += ", since " + " and ".join(f"{gaps[n]:,} lack {columns[n]!r}" for n in worst)
+            text += f"; fill that in, or have it left out of {section}.columns" * is_few
+        if used and not likelihood.is_informative(sample.take(complete)):
+            return (
+                f"{text}. They all have the same outcome, so they add nothing to the estimates",
+                True,
+            )
+        return text, is_few
 
     @cached_property
     def _sums(self) -> ExactSite | NoisySite:
-        return (NoisySite if self.terms.private else ExactSite)(
-            self.likelihood(self.terms), self.rows
-        )
+        kind = NoisySite if self.terms.private else ExactSite
+        return kind(self.likelihood(self.terms), self.rows)
 
     def cohort(self, given: StepInput, memory: Tensors) -> Tensors:
         """What the rows are like, which depends on no broadcast."""

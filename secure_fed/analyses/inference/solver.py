@@ -1,37 +1,32 @@
 """The solver of a regression: Newton's method, on exact or on noised sums."""
 
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import ClassVar
 
 from secure_fed.analyses.inference.coefficients import publish
 from secure_fed.analyses.inference.exact_fit import ExactFit
-from secure_fed.analyses.inference.fit import Fit
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.noisy_estimates import NoisyEstimates
 from secure_fed.analyses.solver import Request, Solver
 from secure_fed.errors import InputError
-from secure_fed.methods import Result
+from secure_fed.methods import Result, Terms
 
 
 class RegressionSolver(Solver):
     """Subclass it, and give `likelihood`."""
 
     steps: ClassVar[tuple[str, ...]] = ("cohort", "newton")
-
-    @abstractmethod
-    def likelihood(self) -> Likelihood:
-        """Return the likelihood of this study."""
+    likelihood: Callable[[Terms], Likelihood]
 
     @cached_property
     def _likelihood(self) -> Likelihood:
-        return self.likelihood()
+        return self.likelihood(self.terms)
 
     def request(self, step: str) -> Request:
         if step != "newton":
-            return self.once(step)
+            return None if self.opened(step) else {}
         return fit.broadcast() if (fit := self._fit()) and not fit.is_over else None
 
     def local_releases(self, step: str) -> Sequence[str]:
@@ -41,14 +36,14 @@ class RegressionSolver(Solver):
         fit = self._fit() if step == "newton" else None
         return fit.model() if fit and (fit.is_over or is_last_round) else {}
 
-    def _fit(self) -> Fit | None:
+    def _fit(self) -> ExactFit | NoisyEstimates | None:
         cohort, sums = next(iter(self.opened("cohort")), None), self.opened("newton")
         if self.terms.private:
             return NoisyEstimates(self._likelihood, cohort, sums)
         return None if cohort is None else ExactFit(self._likelihood, cohort, sums)
 
     @property
-    def is_over(self) -> bool:
+    def finished(self) -> bool:
         return (fit := self._fit()) is not None and fit.is_over
 
     def results(self) -> Sequence[Result]:

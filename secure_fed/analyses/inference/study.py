@@ -10,12 +10,6 @@ from secure_fed.study.keys.spelling import normalise
 CELL_KINDS = ("Unlisted category", "Outside its range", "Censored")
 
 
-def every_site(draft: Draft) -> dict[str, Any]:
-    """The default that puts all sites in every sum."""
-    sites = draft["sites"]
-    return {"aggregation.threshold": len(sites) if isinstance(sites, dict) else 0}
-
-
 def threshold_conflicts(draft: Draft) -> Iterator[str]:
     """Nearly the same sum is repeated, so one without a site would give that site's part away."""
     sites, threshold = len(draft["sites"]), draft["aggregation.threshold"]

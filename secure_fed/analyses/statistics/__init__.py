@@ -3,13 +3,11 @@
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from secure_fed.analyses.inference import study
 from secure_fed.analyses.inference.limbs import exact_summand
 from secure_fed.analyses.statistics.variables import Variables
 from secure_fed.methods import Draft, Field, Release, Step, Summand, Terms
-from secure_fed.methods import Method as Method
 from secure_fed.plan.analysis import Analysis
 
 MAX_COLUMNS = 500
@@ -18,11 +16,6 @@ HISTOGRAMS, BINS = 3, 128
 RANKS = 8  # the values on either side of each quartile, and one near each end
 NOISY_BINS = 24
 NOISY_PARTS = 4  # of a number: whether it is there, it, its square, whether it is out of range
-
-
-def _defaults(draft: Draft) -> dict[str, Any]:
-    rounds = 2 if draft.private else HISTOGRAMS
-    return study.every_site(draft) | {"rounds": rounds}
 
 
 def _conflicts(draft: Draft) -> Iterator[str]:
@@ -104,9 +97,9 @@ STATISTICS = Analysis(
     "statistics",
     _steps,
     site=f"{__name__}.site:StatisticsSite",
-    solver=f"{__name__}.solver:StatisticsSolver",
+    coordinator=f"{__name__}.solver:StatisticsSolver",
     title="Statistics",
-    defaults=_defaults,
+    defaults=lambda draft: {"rounds": 2 if draft.private else HISTOGRAMS},
     conflicts=_conflicts,
     warnings=_warnings,
     description=_description,

@@ -4,10 +4,9 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from secure_fed.analyses.inference.halves import Arrays, cells_table
-from secure_fed.analyses.inference.limbs import Floats, join, mean_and_deviation
+from secure_fed.analyses.inference.limbs import Floats, Mask, join, mean_and_deviation
 from secure_fed.analyses.inference.small_cells import is_small
 from secure_fed.analyses.statistics import BINS, HISTOGRAMS
 from secure_fed.analyses.statistics.summary import (
@@ -73,7 +72,7 @@ class ExactStatistics:
         is_shown = self._counts >= self._least
         return np.asarray(np.nan_to_num(ends * is_shown[..., None, None]))
 
-    def _is_thin(self) -> NDArray[np.bool_]:
+    def _is_thin(self) -> Mask:
         """Whether most values are one or two numbers, and only a few patients have another.
 
         The mean and the deviation would then be equations in those few patients' values.

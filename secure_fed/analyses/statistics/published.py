@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.small_cells import is_small, seen_by_coordinator
 from secure_fed.analyses.statistics import suppression
 from secure_fed.analyses.statistics.ranges import as_date, rounded_range
@@ -83,7 +83,7 @@ class PublishedStatistics:
         if low < high and not hidden[0]:
             self.ranges[name] = rounded_range(low, high, self._of.numbers[name])
 
-    def _hidden_moments(self, place: int) -> suppression.Mask:
+    def _hidden_moments(self, place: int) -> Mask:
         found = self._summary
         counts, varies = found.counts[:, place], found.deviations[:, place] > 0
         if found.is_thin is None:

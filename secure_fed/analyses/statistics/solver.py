@@ -18,7 +18,7 @@ class StatisticsSolver(Solver):
 
     def request(self, step: str) -> Request:
         if step == "summary":
-            return self.once(step)
+            return None if self.opened(step) else {}
         known = self._known()
         return {"intervals": known.intervals()} if known and not known.is_over else None
 
@@ -28,7 +28,7 @@ class StatisticsSolver(Solver):
         return next(found, None)
 
     @property
-    def is_over(self) -> bool:
+    def finished(self) -> bool:
         return (known := self._known()) is not None and known.is_over
 
     def results(self) -> Sequence[Result]:

@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.statistics.variables import Variables
 from secure_fed.methods import Result
 
@@ -29,7 +28,7 @@ class Summary:
     ends: Floats  # (numbers, 2): between them lie nearly all rows
     notes: Sequence[Result]
     ones: Floats  # for a number that is always 0 or 1, how often it is 1
-    is_thin: NDArray[np.bool_] | None = None  # all but a few patients share one or two values
+    is_thin: Mask | None = None  # all but a few patients share one or two values
     noise_in_means: Floats | None = None  # its standard deviation
     noise: float = 0.0  # the same, in a count of all rows
 

@@ -1,12 +1,9 @@
 """Choose the counts to leave unpublished: the small ones, and enough others to hide them."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.small_cells import is_small
-
-Mask = NDArray[np.bool_]
 
 
 def hidden_groups(rows: Floats, least: int) -> Mask:

@@ -93,13 +93,9 @@ def _initial_head(terms: Terms) -> Field:
 
 
 def _heads_with_target(terms: Terms) -> list[Field]:
-    if terms.has_fixed_features:
-        return [_initial_head(terms)]
     meaning, shape = "a head trained on the target", terms.head_shape
-    return [
-        _initial_head(terms),
-        Field("target_head", meaning, shape, optional=True, from_target=True),
-    ]
+    of_target = Field("target_head", meaning, shape, optional=True, from_target=True)
+    return [_initial_head(terms), *([] if terms.has_fixed_features else [of_target])]
 
 
 def _of_target_step(draft: Draft) -> list[str]:

@@ -7,6 +7,7 @@ from torch import Tensor
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import confident_labels, ensemble_head, peer_head
+from secure_fed.learning.tensor_files import in_group
 from secure_fed.learning.weights import agreement_weight
 from secure_fed.methods import Objective, SiteMethod, StepInput
 from secure_fed.methods.copa import agreement_resolution
@@ -31,9 +32,8 @@ class CopaSite(SiteMethod):
         def agrees(x: Tensor, labels: Tensor) -> Tensor:
             sure = labels != UNLABELLED  # no other row can agree
             p = self.extractor.probabilities(Rows(x, labels).take(sure).x, ensemble)
-            return sure.masked_scatter(sure, (p.argmax(1) == labels[sure]) & self.counted(p))[
-                :, None
-            ]
+            is_same = (p.argmax(1) == labels[sure]) & self.counted(p)
+            return sure.masked_scatter(sure, is_same)[:, None]
 
         if self.terms.shared_target_rows:
             found = agrees(self._target(given), given.notes["pseudo_labels"])
@@ -70,7 +70,7 @@ class CopaSite(SiteMethod):
     def _trained_head_delta(self, given: StepInput, memory: Tensors) -> Tensor:
         """Train once a round, in this site's first sum of it. The extractor is left holding G_i."""
         start = torch.tensor([given.round, *given.model_digest])
-        kept = {k.removeprefix(_TRAINED): v for k, v in memory.items() if k.startswith(_TRAINED)}
+        kept = in_group(memory, _TRAINED)
         if kept and kept["start"].equal(start):
             self.extractor.load(kept)
             return kept["head"]

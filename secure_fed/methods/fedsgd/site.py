@@ -36,11 +36,8 @@ class FedSgdSite(SiteMethod):
         """DP clips it last, so its bound holds whatever centre and scale are broadcast."""
         extractor, head = self.extractor, given.model["head"]
         extractor.load(given.model)
-        objective = Objective(
-            extractor,
-            extractor.trainable(head),
-            "mixed" if self.terms.training.augment else "plain",
-        )
+        augment = self.terms.training.augment
+        objective = Objective(extractor, extractor.trainable(head), "mixed" if augment else "plain")
         if standardises(self.terms):
             standard = Standardisation(given.notes[CENTRE], given.notes[SCALE])
             head = extractor.trainable(standard.standard_head(head))

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, PrivateAttr
 from pydantic_core import PydanticCustomError
 
-from secure_fed.study.keys.pixel_rules import PixelRules
+from secure_fed.study.keys.pixel_rules import PixelRules, Window
 from secure_fed.study.keys.section import KeySection, Plugin, Probability, Rows
 from secure_fed.study.keys.spelling import category_key, doubles, normalise
 from secure_fed.tasks import DEFAULT_TASK, TASKS, task_of
@@ -32,16 +32,14 @@ def _known_task(name: object) -> object:
 
 # People write `categories = [1, 2, 3]` as readily as `["1", "2", "3"]`.
 Label = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]
-Grey = Annotated[float, Field(ge=-1e30, le=1e30)]
+_Date = Annotated[date, Field(strict=False)]
+_PAIR = Field(min_length=2, max_length=2)
 
 
 class Column(KeySection):
-    range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    range: Annotated[list[float], _PAIR] | None = None
     categories: Annotated[list[Label], Field(min_length=1, max_length=MAX_CATEGORIES)] | None = None
-    dates: (
-        Annotated[list[Annotated[date, Field(strict=False)]], Field(min_length=2, max_length=2)]
-        | None
-    ) = None
+    dates: Annotated[list[_Date], _PAIR] | None = None
     missing: list[Label] = []
     fraction: bool = False  # whether a cell that shows 45% is 0.45, and not 45
     centre: float | None = None
@@ -68,7 +66,7 @@ class Data(KeySection):
     competing: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = []
     label_missing: Annotated[dict[str, list[Label]], Field(max_length=MAX_LABELS)] = {}
     prevalence: Probability | None = None
-    label_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    label_range: Annotated[list[float], _PAIR] | None = None
     time: str | None = None
     time_bins: Annotated[list[float], Field(max_length=MAX_TIME_BINS)] = []
     id: str | None = None
@@ -78,7 +76,7 @@ class Data(KeySection):
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)] = {}
     image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] = 32
     channels: Literal[1, 3] = 3
-    window: Annotated[list[Grey], Field(min_length=2, max_length=2)] | None = None
+    window: Window | None = None
     pixel_rules: PixelRules | None = None  # only a stored model has them
     image: Annotated[str, Field(min_length=1)] | None = None
     shape: Annotated[list[Rows], Field(min_length=1, max_length=5)] | None = None
@@ -181,9 +179,8 @@ def _can_scale(column: Column) -> bool:
 def _task_conflicts(data: Data) -> Iterator[str]:
     task = task_of(data)
     needed, allowed = task.needed_keys, task.optional_keys
-    for key in sorted(
-        {k for each in TASKS.values() for k in each.needed_keys + each.optional_keys}
-    ):
+    of_any_task = {k for each in TASKS.values() for k in each.needed_keys + each.optional_keys}
+    for key in sorted(of_any_task):
         if key in needed and not getattr(data, key):
             yield f"data.{key} is missing; add it (`secure-fed init` drafts a whole study)"
         elif key not in needed + allowed and getattr(data, key):

@@ -86,6 +86,8 @@ class Evaluation(Holder):
     threshold: Probability | None = None
 
 
+# An infinite ε is stored as None, since JSON cannot write infinity.
+_FINITE = AfterValidator(lambda epsilon: None if epsilon == math.inf else epsilon)
 Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 
 
@@ -158,10 +160,7 @@ class Aggregation(KeySection):
 
 
 class Privacy(KeySection):
-    # Infinity is stored as no value, since JSON has no word for it.
-    epsilon: Annotated[Epsilon | None, AfterValidator(lambda e: None if e == math.inf else e)] = (
-        None
-    )
+    epsilon: Annotated[Epsilon | None, _FINITE] = None
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     clip_norm: Positive = 1.0
     refreshes: Annotated[int, Field(ge=0, le=10_000)] = 2
