@@ -1,15 +1,25 @@
-"""Errors that are meant for users: each line gives a cause and its fix."""
+"""The errors that are meant for users. Each line of a message gives a cause and its fix."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
 class SecureFedError(Exception):
-    """The work cannot go on, for a reason that the message explains."""
+    """The base class of the errors that secure-fed raises when it cannot go on.
+
+    Its one argument is a message for the user, which gives the cause and how to fix it.
+    """
 
 
 class InputError(SecureFedError, ValueError):
-    """A study, a file or an argument is wrong. The message has one line for each problem."""
+    """A study, a file or an argument is wrong. This is also a `ValueError`.
+
+    Args:
+        *problems: One sentence for each problem. The message has one on each line.
+
+    Attributes:
+        problems: Those sentences, as a tuple.
+    """
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -20,10 +30,10 @@ class InputError(SecureFedError, ValueError):
 
 
 class CellError(InputError):
-    """Quotes a file's contents. `discreet` says the same without them, for a service's log."""
+    """An error that quotes a data file. `discreet` omits the quotation, for a service's log."""
 
     def __init__(self, template: str, quoted: str) -> None:
-        """`template` has a NUL where the quotation goes."""
+        """Build the message from `template`, which has a NUL where the quotation goes."""
         super().__init__(template.replace("\0", quoted))
         self.discreet = template.replace("\0", "(withheld; `secure-fed doctor` shows it)")
 

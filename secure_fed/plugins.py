@@ -1,4 +1,4 @@
-"""Users' own code, by name: an installed entry point, or an object given to this process.
+"""Find a user's code by name: an installed entry point, or an object given to this process.
 
 A name is never a module's path, so a study can reach only what was installed for this purpose.
 A name from the user's own study goes to `find`. One from a model file or a log, which a stranger
@@ -21,7 +21,7 @@ _found: set[tuple[str, str]] = set()  # (name, key) of the entry points that stu
 
 
 def name_of(thing: Any) -> str:
-    """A name under which `find` returns this very object, for as long as the process lives."""
+    """Return a name under which `find` gives this very object while the process lives."""
     base = name = _GIVEN + getattr(thing, "__qualname__", type(thing).__qualname__)
     number = 1
     while _given.setdefault(name, thing) is not thing:
@@ -31,7 +31,7 @@ def name_of(thing: Any) -> str:
 
 
 def with_names(document: Mapping[str, Any]) -> dict[str, Any]:
-    """A study's keys, nested or dotted, with each Python object's name in its place."""
+    """Return a study's keys, nested or dotted, with each Python object replaced by a name."""
 
     def named(key: str, value: Any) -> Any:
         if isinstance(value, dict):
@@ -44,7 +44,7 @@ def with_names(document: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def find(name: str, key: str) -> Any:
-    """The object that the user's own study gives for `key`. It may import a module."""
+    """Return the object that the user's own study names for `key`. This may import a module."""
     if name in _given:
         return _given[name]
     thing = _load(name, key)
@@ -53,7 +53,7 @@ def find(name: str, key: str) -> Any:
 
 
 def is_allowed(name: str, key: str, allowed: Collection[str]) -> bool:
-    """Whether the code is this package's own, or the user has asked for it in this process."""
+    """Return whether the code is this package's own, or the user has asked for it here."""
     if name.startswith(_GIVEN):
         return name in _given
     if name in allowed or (name, key) in _found:
@@ -63,7 +63,7 @@ def is_allowed(name: str, key: str, allowed: Collection[str]) -> bool:
 
 
 def admit(name: str, key: str, allowed: Collection[str], source: str) -> str:
-    """Load the code that the file `source` names, if allowed. Returns a name for `find`."""
+    """Load the code that the file `source` names, if it is allowed. Return a name for `find`."""
     if name in _given:
         return name
     if not name.startswith(_GIVEN) and not is_allowed(name, key, allowed):

@@ -1,4 +1,4 @@
-"""An analysis at the coordinator: a solver, and the one half that runs every solver."""
+"""The base class of a built-in analysis at the coordinator."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -19,8 +19,8 @@ Request = Mapping[str, ArrayLike] | None  # a step's fields, or None if its sum 
 class Solver(CoordinatorHalf, ABC):
     """Works out, from the sums that have opened, what to ask for next and what to publish.
 
-    It keeps no state of its own, so a run resumes from its sums. `opened(step)` gives a step's
-    sums in order. Exact and noised sums come the same way, and the latter with their noise.
+    A subclass keeps no state of its own, so a run resumes from the sums that are saved in `model`.
+    It defines `request`, `finished` and `results`.
     """
 
     steps: ClassVar[tuple[str, ...]]  # a round's, in order
@@ -75,7 +75,7 @@ class Solver(CoordinatorHalf, ABC):
             self.model |= {f"{step}/{number}/{name}": v.clone() for name, v in found.items()}
 
     def opened(self, step: str) -> list[Arrays]:
-        """The step's sums in order, each with its fields, its noise and its number of `sites`."""
+        """Return a step's sums in order, each with its fields, noise and number of `sites`."""
         found: dict[int, Arrays] = {}
         for key, value in self.model.items():
             if key.startswith(f"{step}/"):

@@ -44,19 +44,19 @@ _MOST_EVENED = 0.7  # of the gaps between the classes' mean scores
 
 
 def sample_of(rows: int, generator: Generator) -> Tensor:
-    """The places of the rows to adapt on: all of them, or `MOST_ROWS` at random."""
+    """Return the indices of the rows to adapt on: all of them, or `MOST_ROWS` at random."""
     return torch.randperm(rows, generator=generator)[:MOST_ROWS].sort().values
 
 
 def fewest_rows(classes: int) -> int:
-    """The size from which a target says more than it misleads."""
+    """Return the fewest target rows with which adapting helps more than it misleads."""
     return max(_FEWEST_ROWS, _FEWEST_A_CLASS * classes)
 
 
 def adapted_head(
     features: Tensor, head: Tensor, guide: Tensor | None = None, sites_mean: Tensor | None = None
 ) -> Tensor | str:
-    """A head for rows like these, about as sure of itself as the given one; or why there is none.
+    """Return a head adapted to these rows, as confident as the given one, or why there is none.
 
     `guide` gives the first labels, if it is better than `head` on these very rows.
     `sites_mean` is the mean of the sites' features, if a sum has given it.
@@ -81,7 +81,7 @@ def adapted_head(
 def _self_trained(
     features: Tensor, head: Tensor, guide: Tensor, shift: float | None
 ) -> Tensor | str:
-    """A head that is fitted to the target's relabelled rows, or why that is not safe."""
+    """Return a head fitted to the target's relabelled rows, or why that is not safe."""
     if (before := _gathering(logits(features, guide))) < _LEAST_GATHERING:
         return "the target's rows do not gather about the model's classes"
     # With no measured shift, the centre rests on the classes alone, and loose ones blur it.
@@ -108,12 +108,12 @@ def _refitted(features: Tensor, smoother: Tensor, head: Tensor, guide: Tensor) -
 
 
 def _unit(features: Tensor, head: Tensor) -> Tensor:
-    """The same predictions, from scores whose mean is 0 and whose margin is 1."""
+    """Rescale a head so that its scores have a mean of 0 and a margin of 1."""
     return (head - head.mean(0)) / margin(logits(features, head))
 
 
 def denoised(sums: Tensor, rows: Tensor, noise: float) -> Tensor:
-    """Class sums with less of their Gaussian noise, whose deviation is `noise` (Wiener's filter).
+    """Apply a Wiener filter to class sums whose Gaussian noise has the deviation `noise`.
 
     Noise lies evenly in all directions, and a class's sum mostly where `rows` lie. So each
     direction is kept as far as its signal outweighs the noise. With no noise, nothing changes.
@@ -129,7 +129,7 @@ def denoised(sums: Tensor, rows: Tensor, noise: float) -> Tensor:
 
 
 def steadied(head: Tensor, features: Tensor) -> Tensor:
-    """A head that DP-SGD trained, with less of its noise on these rows.
+    """Return a head that DP-SGD trained, with less of its noise on these rows.
 
     The noise is measured in the directions in which the rows vary least. Along the rows' mean it
     raises or lowers a whole class, so that adapting would merge two. So the classes' mean scores
@@ -152,9 +152,9 @@ def steadied(head: Tensor, features: Tensor) -> Tensor:
 
 
 def _gathering(scores: Tensor) -> float:
-    """How much more of the scores' variance the predicted classes explain than in a Gaussian cloud.
+    """Measure clustering: the variance that predicted classes explain, beyond a Gaussian's.
 
-    The cloud has the same mean and covariance. A boundary cuts it too, but finds no clusters.
+    The Gaussian has the scores' mean and covariance. A boundary cuts it too, but finds no clusters.
     """
     scores = scores - scores.mean(1, keepdim=True)
     _, spreads, axes = torch.linalg.svd(scores - scores.mean(0), full_matrices=False)
@@ -171,7 +171,7 @@ def _explained(scores: Tensor) -> float:
 
 
 def _left_out_smoother(features: Tensor) -> Tensor:
-    """The matrix that predicts each row's value from the values of all other rows."""
+    """Return the matrix that predicts each row's value from the values of all other rows."""
     spread = features - features.mean(0)
     apart = torch.cdist(spread, spread).square_()
     kernel = apart.mul_(-_NARROWNESS / apart.mean()).clamp_(min=-30).exp_()
@@ -180,7 +180,10 @@ def _left_out_smoother(features: Tensor) -> Tensor:
 
 
 def _relabel(smoother: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's soft label, and its vote: that less each class's share, but for what it earned."""
+    """Return each row's soft label, and that label centred so that class size does not vote.
+
+    A class that the first labels found clearly common keeps part of its advantage.
+    """
     labels, classes = (SHARPNESS / _FIRST_VOTE * first).softmax(1), first.shape[1]
     earned = (labels.mean(0) - 1 / classes - _CLEARLY_COMMON).relu() * classes / (classes - 1)
     for _ in range(_PASSES):
@@ -190,7 +193,7 @@ def _relabel(smoother: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _regression(features: Tensor, values: Tensor) -> Tensor:
-    """A head with no bias, by ridge regression: it says nothing of rows unlike these."""
+    """Fit a head by ridge regression. It has no bias, so it says nothing of unlike rows."""
     products = features @ features.T
     ridge = _HEAD_RIDGE * float(products.diagonal().mean())
     weights = torch.cholesky_solve(values, torch.linalg.cholesky(_with_ridge(products, ridge)))

@@ -1,4 +1,4 @@
-"""Strong views of a batch, with every row changed in its own way."""
+"""Strong augmentations ("strong views") of a batch, drawn independently for each row."""
 
 import math
 from collections.abc import Callable
@@ -37,13 +37,13 @@ def noisy_view(x: Tensor, generator: Generator) -> Tensor:
 
 
 def image_view(x: Tensor, generator: Generator) -> Tensor:
-    """RandAugment, and a change of colours. `x` is in [-1, 1]."""
+    """Apply RandAugment and a change of colours to images in [-1, 1]."""
     images = _rand_augment((x + 1) / 2, generator) * 2 - 1
     return _recolour(images, generator)
 
 
 def photograph_view(x: Tensor, generator: Generator) -> Tensor:
-    """The same, with grey images in place of negatives, which a pretrained network never saw."""
+    """Augment as `image_view` does, but make no negatives: a pretrained network saw none."""
     images = _rand_augment((x + 1) / 2, generator) * 2 - 1
     grey = torch.rand(len(x), 1, 1, 1, generator=generator) < _GREY
     images = torch.where(grey.to(x.device), images.mean(1, keepdim=True), images)
@@ -52,7 +52,7 @@ def photograph_view(x: Tensor, generator: Generator) -> Tensor:
 
 
 def _row_by_row(change: Callable[[Tensor], Tensor]) -> StrongView:
-    """A user's function sees one row at a time, so it cannot mix rows, which DP forbids."""
+    """Apply a user's function to one row at a time, since DP forbids mixing rows."""
     return lambda x, generator: torch.stack([change(row) for row in x.clone()])
 
 
@@ -90,7 +90,7 @@ _COLOUR_OPERATIONS: tuple[Callable[[Tensor, Tensor], Tensor], ...] = (
 
 
 def _rand_augment(images: Tensor, generator: Generator) -> Tensor:
-    """Random colour operations, then all the geometric ones at once, in a single warp."""
+    """Apply random colour operations, and then all the geometric ones in a single warp."""
     count = len(images)
     for _ in range(_PICKS):
         picks = torch.randint(2 * len(_COLOUR_OPERATIONS), (count,), generator=generator)
@@ -108,7 +108,7 @@ def _rand_augment(images: Tensor, generator: Generator) -> Tensor:
 
 
 def _recolour(x: Tensor, generator: Generator) -> Tensor:
-    """A gain and a shift for each channel, and the negative of some images."""
+    """Give each channel a random gain and shift, and invert some of the images."""
     count, channels = x.shape[:2]
     gain, shift = _signed(generator, 2, count, channels, 1, 1)
     sign = torch.where(torch.rand(count, 1, 1, 1, generator=generator) < _INVERTED, -1.0, 1.0)

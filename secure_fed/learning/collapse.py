@@ -1,4 +1,4 @@
-"""Tell, with no labels, that training on the target is ruining a model, at once or by degrees."""
+"""Detect, without labels, that training on the target is making a model collapse."""
 
 import torch
 from torch import Tensor
@@ -11,12 +11,12 @@ _SLACK = 0.01  # nats: a model that knows nothing yet has nothing to lose
 
 
 def measures_of(probabilities: Tensor) -> Tensor:
-    """The diversity and the information of a model's predictions."""
+    """Return the diversity and the information of a model's predictions."""
     return torch.tensor([diversity(probabilities), information(probabilities)])
 
 
 def sign_of_collapse(before: Tensor, after: Tensor, best: Tensor | None = None) -> str | None:
-    """Compare two models' probabilities for the same rows. None if the later ones look sound.
+    """Return the sign of collapse between two models' probabilities, or None if there is none.
 
     `best` holds the highest `measures_of` that the run has had, from the unadapted model on.
     A step may not lower a measure that is far below its best, however small the step is.

@@ -12,29 +12,29 @@ NEIGHBOURS = 5
 
 
 def information(probabilities: Tensor) -> float:
-    """The mutual information between a row and its predicted class."""
+    """Return the mutual information between a row and its predicted class."""
     return _entropy(probabilities.mean(0)) - _entropy(probabilities)
 
 
 def diversity(probabilities: Tensor) -> float:
-    """The entropy of the predicted classes' shares."""
+    """Return the entropy of the predicted classes' shares."""
     return _entropy(class_mix(probabilities))
 
 
 def class_mix(probabilities: Tensor) -> Tensor:
-    """The share of the rows for which each class is the likeliest."""
+    """Return the share of the rows for which each class is the likeliest."""
     return _calls(probabilities).mean(0)
 
 
 def nearest(features: Tensor) -> Tensor:
-    """The indices of each row's nearest other rows. It needs more than `NEIGHBOURS` rows."""
+    """Return the indices of each row's nearest other rows. It needs over `NEIGHBOURS` rows."""
     centred = features - features.mean(0)
     distances = torch.cdist(centred, centred).fill_diagonal_(torch.inf)
     return distances.topk(NEIGHBOURS, largest=False).indices
 
 
 def consistency(probabilities: Tensor, neighbours: Tensor) -> float:
-    """How much a row's predicted class tells of its neighbours', from 0 to 1.
+    """Return how much a row's predicted class tells of its neighbours', from 0 to 1.
 
     It is their normalised mutual information, so calling every row one class scores 0.
     """
@@ -45,7 +45,7 @@ def consistency(probabilities: Tensor, neighbours: Tensor) -> float:
 
 
 def estimated_accuracy(probabilities: Tensor, neighbours: Tensor) -> float:
-    """The mean probability that a row's neighbours give to the class predicted for that row.
+    """Return the mean probability that a row's neighbours give to its predicted class.
 
     This is average confidence, but no row vouches for itself.
     """
@@ -53,7 +53,7 @@ def estimated_accuracy(probabilities: Tensor, neighbours: Tensor) -> float:
 
 
 def looks_worse(before: Tensor, after: Tensor, neighbours: Tensor) -> bool:
-    """Whether both `information` and `consistency` prefer the earlier probabilities.
+    """Return whether both `information` and `consistency` prefer the earlier probabilities.
 
     Neither is enough alone: information falls whenever one class rightly gains most of the rows.
     """

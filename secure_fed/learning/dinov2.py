@@ -70,7 +70,7 @@ def _load(net: nn.Module, weights: Mapping[str, Tensor], patches: int) -> None:
 
 
 def _names_in_file(name: str) -> list[str]:
-    """timm keeps a block's query, key and value in one tensor."""
+    """Return a timm tensor's names in the hub's file, which splits query, key and value."""
     if name in _OUTSIDE_BLOCKS:
         return [_OUTSIDE_BLOCKS[name]]
     for ours, theirs in _INSIDE_BLOCKS.items():

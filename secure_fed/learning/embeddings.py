@@ -1,4 +1,4 @@
-"""A row's values are float32, and an `Embedding` in a user's network takes them as indices."""
+"""Let an `Embedding` in a user's network take a row's float32 values as its indices."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def take_float_indices(network: nn.Module) -> None:
 
 
 def _as_indices(layer: nn.Embedding | nn.EmbeddingBag, inputs: tuple[Any, ...]) -> Any:
-    """A strong view's noise is rounded away, and never carries a code out of range."""
+    """Round the inputs to indices, so that augmentation's noise cannot take one out of range."""
     if not inputs or not inputs[0].is_floating_point():
         return None
     x: Tensor = inputs[0]

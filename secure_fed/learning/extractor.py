@@ -57,7 +57,7 @@ class Extractor:
 
     @torch.no_grad()
     def prepare(self, x: Tensor) -> Tensor:
-        """Once for all rounds: through a wholly frozen backbone, and onto a GPU that has room."""
+        """Run the rows once through any wholly frozen backbone, and move them to a free GPU."""
         if self._features_once:
             x = spill.concatenate(self._in_pieces(x, self.front, partial(self._run, self.front)))
         if self.device.type == "cuda":
@@ -67,15 +67,15 @@ class Extractor:
         return x
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Features in training mode."""
+        """Return the rows' features in training mode."""
         return self._run(self.module, self.past_front(x))
 
     def past_front(self, x: Tensor) -> Tensor:
-        """What the trained part takes."""
+        """Pass rows through the frozen front, unless `prepare` has done so already."""
         return x if self._features_once else self._run(self.front, x)
 
     def in_full_precision(self, x: Tensor) -> Tensor:
-        """Features in training mode, with the trained part in float32 whatever the study says."""
+        """Return features in training mode, with the trained part always in float32."""
         return self._run(self.module, self.past_front(x), may_mix=False)
 
     def _run(self, module: nn.Module, x: Tensor, *, may_mix: bool = True) -> Tensor:
@@ -88,7 +88,7 @@ class Extractor:
     def _in_pieces(
         self, x: Tensor, module: nn.Module, run: Callable[[Tensor], Tensor]
     ) -> Iterator[Tensor]:
-        """Features, in order, from `run`, which calls `module`."""
+        """Yield the rows' features a piece at a time, from `run`, which calls `module`."""
         if len(x) == 0:  # a user's `x.view(len(x), -1)` would fail
             yield torch.zeros(0, self.width)
             return
@@ -97,7 +97,7 @@ class Extractor:
             yield run(as_input(piece.to(self.device))).cpu()
 
     def parameters(self) -> Iterator[Tensor]:
-        """Those that are trained."""
+        """Yield the parameters that are trained."""
         return (parameter for parameter in self.module.parameters() if parameter.requires_grad)
 
     def _live(self) -> Tensors:
@@ -105,11 +105,11 @@ class Extractor:
         return {name: value for name, value in state.items() if value.is_floating_point()}
 
     def state(self) -> Tensors:
-        """A copy of the trained part, named as in the shared model."""
+        """Return a copy of the trained part, named as in the shared model."""
         return {name: value.to("cpu", copy=True) for name, value in self._live().items()}
 
     def load(self, model: Mapping[str, Tensor]) -> None:
-        """Take the trained part from a shared model."""
+        """Load the trained part from a shared model."""
         for name, value in self._live().items():
             value.copy_(model[name].view_as(value))
 
@@ -119,16 +119,16 @@ class Extractor:
         self._recent.clear()
 
     def trainable(self, head: Tensor) -> Tensor:
-        """A copy of a head, for an `Objective` to train."""
+        """Return a copy of a head, for an `Objective` to train."""
         return head.to(self.device, torch.float32, copy=True).requires_grad_()
 
     def frozen(self, head: Tensor) -> Tensor:
-        """A head, for an `Objective` to train against."""
+        """Return a head without gradients, for an `Objective` to train against."""
         return head.detach().to(self.device, torch.float32)
 
     @torch.no_grad()
     def features(self, x: Tensor) -> Tensor:
-        """Features of all rows in evaluation mode, on the CPU. The last are kept for reuse."""
+        """Return the rows' features in evaluation mode, on the CPU. Recent ones are cached."""
         state = hashlib.sha256()
         for value in self._live().values():
             state.update(value.cpu().contiguous().numpy().data)
@@ -145,15 +145,18 @@ class Extractor:
         return found
 
     def probabilities(self, x: Tensor, head: Tensor) -> Tensor:
-        """`classify` of the rows' `features`."""
+        """Return the task's predictions for these rows, with this head."""
         return self.classify(self.features(x), head)
 
     def classify(self, features: Tensor, head: Tensor) -> Tensor:
-        """The task's predictions, such as each class's probability, for each row of `features`."""
+        """Return the task's predictions, such as class probabilities, from these features."""
         return self.task.predictions(self.task.head.apply(features, head.detach().float().cpu()))
 
     def delta(self, model: Mapping[str, Tensor], weight: float = 1.0) -> Tensors:
-        """u·ΔG since `model`. Running statistics go unweighted, so that variances stay positive."""
+        """Return the extractor's change since `model`, times `weight`.
+
+        Running statistics are not weighted, so that variances stay positive.
+        """
         return {
             name: (value.cpu() - model[name]).mul_(
                 1 / self.unit(name, model) if name in self.statistics else weight
@@ -162,7 +165,7 @@ class Extractor:
         }
 
     def unit(self, name: str, model: Mapping[str, Tensor]) -> Tensor | float:
-        """That in which a running statistic's change since `model` is summed.
+        """Return the unit in which a running statistic's change since `model` is summed.
 
         A pretrained variance can be in the thousands. Its change goes as a multiple of itself, so
         that it neither passes the bound, nor needs a wider one that would coarsen the others.

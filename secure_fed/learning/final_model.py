@@ -17,7 +17,7 @@ from secure_fed.storage import NOTES_KEY
 
 
 def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) -> None:
-    """Require the study's own description of data and network, and that network's tensors."""
+    """Raise `ViolationError` unless the file has the study's own notes and tensors."""
     described = _notes(pack({}, model_notes(plan)))
     has_network = "model" in described
     fitted = {field.name: tuple(field.shape) for field in plan.declaration.own_model(plan)}
@@ -43,7 +43,7 @@ def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) ->
 
 
 def _network_shapes(plan: Plan) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
-    """Of the tensors that the run made, and of a network's frozen front."""
+    """Return the shapes of the tensors that the run trained, and those of the frozen front."""
     network = blueprint(plan.data, plan.model)
     stored = network.trained.state_dict(prefix=EXTRACTOR)
     trained = {name: tuple(v.shape) for name, v in stored.items() if v.is_floating_point()}
@@ -54,7 +54,7 @@ def _network_shapes(plan: Plan) -> tuple[dict[str, tuple[int, ...]], dict[str, t
 
 
 def _notes(file: bytes) -> dict[str, Any]:
-    """safetensors gives a file's notes only from a path. They are in its header, which is JSON."""
+    """Read the notes from a file's JSON header, since safetensors reads them only from a path."""
     metadata = json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])["__metadata__"]
     if metadata.keys() != {NOTES_KEY}:
         raise ValueError("the file has other notes")

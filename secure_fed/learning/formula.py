@@ -17,12 +17,12 @@ class Design:
         self.places = {name: place for place, name in enumerate(sorted(data.columns))}
 
     def terms(self, x: Tensor) -> Tensor:
-        """(rows, terms)."""
+        """Return the value of each term, with the shape (rows, terms)."""
         products = [[self._factor(x, factor) for factor in term] for term in self.formula.terms]
         return torch.stack([math.prod(rest, start=first) for first, *rest in products], 1)
 
     def offset(self, x: Tensor) -> Tensor:
-        """(rows,). It is not finite where the exposure is not above 0."""
+        """Return each row's offset. It is not finite where the exposure is not above 0."""
         formula, offset = self.formula, torch.zeros_like(x[:, 0])
         if formula.offset:
             offset = offset + x[:, self.places[formula.offset]]
@@ -31,13 +31,13 @@ class Design:
         return offset
 
     def gaps(self, x: Tensor) -> Tensor:
-        """(rows, the formula's columns): whether a value is missing, or is no usable exposure."""
+        """Mark each missing value or unusable exposure, as (rows, the formula's columns)."""
         values = x[:, [self.places[name] for name in self.formula.columns]]
         is_exposure = torch.tensor([name == self.formula.exposure for name in self.formula.columns])
         return ~values.isfinite() | (is_exposure & (values <= 0))
 
     def usual_offset(self) -> float:
-        """With the offset and the exposure in the middle of their ranges."""
+        """Return the offset of a row whose values are in the middle of their ranges."""
         columns = [self.data.columns[name] for name in self.places]
         middles = [0.0 if column.categories else sum(range_of(column)) / 2 for column in columns]
         return float(self.offset(torch.tensor([middles], dtype=torch.float64)).nan_to_num())
@@ -65,7 +65,7 @@ class LinearPredictor(nn.Module):
             self.register_buffer(field.name, torch.zeros(field.shape, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
-        """(rows, intercepts)."""
+        """Return the linear predictor, with the shape (rows, intercepts)."""
         terms, offset = self._design.terms(x.double()), self._design.offset(x.double())
         effect = (terms - self.means).nan_to_num() @ self.coefficients
         return self.intercepts + (effect + offset.nan_to_num(self._usual_offset))[:, None]

@@ -81,7 +81,7 @@ class PerRow(nn.Module):
 
 
 class GroupHybridNorm(nn.Module):
-    """HBIN for DP: each image's statistics over all its channels take the batch's place."""
+    """HBIN for DP, which uses each image's statistics over all channels in place of a batch's."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()

@@ -29,35 +29,35 @@ def logits(features: Tensor, head: Tensor) -> Tensor:
 
 
 def margin(scores: Tensor) -> float:
-    """How far a row's best class stands above its mean class, on average."""
+    """Return how far a row's best class stands above its mean class, on average."""
     return float((scores.max(1).values - scores.mean(1)).mean())
 
 
 def soft_labels(scores: Tensor) -> Tensor:
-    """Nearly one-hot labels, which do not depend on the scores' scale."""
+    """Return nearly one-hot labels, which do not depend on the scores' scale."""
     return (SHARPNESS / margin(scores) * scores).softmax(1)
 
 
 def peer_head(mean_head: Tensor, own: Tensor, sites: int) -> Tensor:
-    """The mean of the other sites' heads."""
+    """Return the mean of the other sites' heads."""
     return (sites * mean_head - own) / (sites - 1)
 
 
 def ensemble_head(model: Mapping[str, Tensor], sites: int) -> Tensor:
-    """The mean of all heads: each site's, and the target's if there is one."""
+    """Return the mean of all heads: each site's, and the target's if there is one."""
     if "target_head" not in model:
         return model["head"]
     return (sites * model["head"] + model["target_head"]) / (sites + 1)
 
 
 def confident_labels(probabilities: Tensor, confidence: float) -> Tensor:
-    """Each row's likeliest class where its probability exceeds `confidence`."""
+    """Return each row's likeliest class where its probability exceeds `confidence`."""
     highest, labels = probabilities.max(1)
     return labels.masked_fill(highest <= confidence, UNLABELLED)
 
 
 def pseudo_labels(probabilities: Tensor, confidence: float) -> Tensor:
-    """The confident labels, topped up so that a rare class does not vanish from them."""
+    """Return the confident labels, topped up so that a rare class does not vanish from them."""
     labels = confident_labels(probabilities, confidence)
     fair = probabilities.nan_to_num().mean(0) * (labels != UNLABELLED).sum()
     for label, share in enumerate(fair.tolist()):

@@ -61,8 +61,10 @@ def _histograms(x: Tensor) -> Tensor:
 
 
 def _votes(x: Tensor) -> Tensor:
-    """Each pixel's edge strength, spread over the orientations. Angles are doubled, so that
-    opposite gradients, in one channel or across channels, add up and do not cancel."""
+    """Spread each pixel's edge strength over the orientations.
+
+    Angles are doubled, so that opposite gradients add up and do not cancel.
+    """
     down, across = _slopes(x.mT).mT, _slopes(x)
     cos = (across.square() - down.square()).sum(1, keepdim=True)
     sin = (2 * across * down).sum(1, keepdim=True)
@@ -73,7 +75,7 @@ def _votes(x: Tensor) -> Tensor:
 
 
 def _slopes(x: Tensor) -> Tensor:
-    """`torch.gradient` along the last axis. That function would fix an export's number of rows."""
+    """Differentiate along the last axis. `torch.gradient` would fix an export's batch size."""
     inner = (x[..., 2:] - x[..., :-2]) / 2
     return torch.cat([x[..., 1:2] - x[..., :1], inner, x[..., -1:] - x[..., -2:-1]], dim=-1)
 

@@ -11,7 +11,7 @@ _NEARLY_EVEN = 0.9  # of the greatest entropy; with two classes, 32% against 68%
 
 
 def balanced(loss: RowLoss, counts: Tensor) -> RowLoss:
-    """The logit-adjusted loss (Menon et al., 2021), for rows whose classes have these counts.
+    """Return the logit-adjusted loss (Menon et al., 2021) for classes with these counts.
 
     The classes' shares are added to the logits while training, so the model need not learn them.
     Sites with different shares then train toward the same model, which favours no class.
@@ -21,12 +21,12 @@ def balanced(loss: RowLoss, counts: Tensor) -> RowLoss:
 
 
 def group_discrepancy(first: Tensor, second: Tensor) -> Tensor:
-    """GALA's IGD: the mean L1 distance between two groups' probabilities."""
+    """Return GALA's IGD, which is the mean L1 distance between two groups' probabilities."""
     return (first - second).abs().sum(1).mean()
 
 
 def wanted_mix(probabilities: Tensor, balance: str) -> Tensor:
-    """The classes' shares that the balance term pulls toward, given the present predictions."""
+    """Return the class shares that the balance term pulls toward, given these predictions."""
     mix = probabilities.mean(0)
     nearly_even = torch.special.entr(mix).sum() >= _NEARLY_EVEN * math.log(len(mix))
     if balance == "even" or (balance == "auto" and nearly_even):
@@ -35,6 +35,6 @@ def wanted_mix(probabilities: Tensor, balance: str) -> Tensor:
 
 
 def imbalance(probabilities: Tensor, mix: Tensor) -> Tensor:
-    """How far the batch's mean prediction is from the classes' shares in `mix`, as a divergence."""
+    """Return the KL divergence of the batch's mean prediction from the class shares `mix`."""
     mean = probabilities.mean(0)
     return (mean * torch.log((mean + 1e-8) / (mix + 1e-8))).sum()

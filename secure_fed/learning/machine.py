@@ -20,7 +20,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def mixes_precision(precision: str, device: torch.device) -> bool:
-    """Whether networks run in bfloat16. `auto` does so on a GPU that has it in hardware."""
+    """Return whether to run in bfloat16. `auto` does so on a GPU that has it in hardware."""
     if precision == "auto":
         return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "mixed" and emulates_bfloat16(device):
@@ -29,7 +29,7 @@ def mixes_precision(precision: str, device: torch.device) -> bool:
 
 
 def emulates_bfloat16(device: torch.device) -> bool:
-    """Whether this is an x86 CPU with no bfloat16 instructions, which mixed precision slows."""
+    """Return whether this is an x86 CPU without bfloat16, which mixed precision slows."""
     is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return is_x86 and not torch.cpu._is_avx512_bf16_supported()  # Torch 2.6 has no public test.
 
@@ -43,7 +43,7 @@ def _warn_of_emulation() -> None:
 
 
 def seeded(seed: int | None, *context: object) -> Generator:
-    """A stream for one use, so that no use depends on what ran before it. None: unrepeatable."""
+    """Return an independent generator for one use. With a seed of None it is not repeatable."""
     number = secrets.randbits(63)
     if seed is not None:
         number = int.from_bytes(digest("learning", seed, *context)[:7], "big")

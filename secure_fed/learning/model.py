@@ -43,10 +43,13 @@ def _batch(x: Tensor | str | os.PathLike[str] | Dataset[Any]) -> Tensor:
 
 
 class Model(nn.Module):
-    """Maps a batch from `read` to one logit for each of `classes`. Get one from `load_model`.
+    """A trained model, as a `torch.nn.Module`. Get one from `load_model`.
 
-    For multilabel, `classes` are the labels. For regression it gives the label's value, and for
-    survival the log odds of the hazard in each time bin.
+    Calling it on a batch from `read` gives one logit for each of `classes`. For regression it gives
+    the label's value, and for survival the log odds of the hazard in each time bin.
+
+    Attributes:
+        classes: The names of the classes or, for multilabel, of the labels. Otherwise it is empty.
     """
 
     def __init__(
@@ -74,7 +77,14 @@ class Model(nn.Module):
 
     @torch.no_grad()
     def predict(self, x: Tensor) -> Tensor:
-        """The numbers that `secure-fed predict` writes for a batch: (rows, columns), in float64."""
+        """Return the numbers that `secure-fed predict` writes, as (rows, columns) in float64.
+
+        Args:
+            x: A batch from `read`.
+
+        Raises:
+            InputError: If `x` is a path or a Dataset, which must go through `read` first.
+        """
         return self._task.predictions(self._outputs(_batch(x)).double())
 
     def _outputs(self, x: Tensor) -> Tensor:
@@ -82,20 +92,27 @@ class Model(nn.Module):
         return outputs
 
     def read(self, path: str | os.PathLike[str] | Dataset[Any]) -> Tensor:
-        """A data file or a Dataset as this model's input, prepared exactly as in training."""
+        """Return a data file or a Dataset as this model's input, prepared as in training.
+
+        Args:
+            path: A file or folder of the kind that the sites had, or a Dataset. Labels are ignored.
+
+        Raises:
+            InputError: If the data does not fit the model, or its reader is not allowed to load.
+        """
         if not isinstance(path, str | os.PathLike):
             return as_input(Rows.join(read_dataset(path, "the Dataset", self._data, "ignored")).x)
         return as_input(read(Path(path), self._data_for_files(), "ignored", "test").x)
 
     def _data_for_files(self) -> Data:
-        """How to read a file. Only this needs the reader, so only this asks if it is allowed."""
+        """Return the keys for reading a file, and load their reader if it is allowed."""
         if self._data.reader is None:
             return self._data
         reader = admit(self._data.reader, "data.reader", self._allowed, self._source)
         return self._data.model_copy(update={"reader": reader})
 
     def _cautions(self, tally: ReadCounts) -> list[str]:
-        """What its user should know about the rows that were read."""
+        """Return warnings for the user about the rows that were read."""
         return []
 
 
@@ -125,7 +142,7 @@ class RegressionModel(Model):
         return outputs.softmax(1) if self._link == "logit" else outputs
 
     def _hazards(self, x: Tensor) -> Tensor:
-        """Cumulative, within each time bin."""
+        """Return the cumulative hazard within each time bin."""
         ends = torch.tensor([0, *self._data.time_bins], dtype=torch.float64)
         rates: Tensor = self.predictor(_batch(x)).exp()
         return rates * ends.diff()
@@ -139,7 +156,7 @@ class RegressionModel(Model):
 def pack_model(
     plan: Plan, model: Mapping[str, Tensor], front: nn.Module, *, is_withheld: bool = False
 ) -> bytes:
-    """The file of a network. `is_withheld` says that it was adapted to a private target."""
+    """Return a network's model file. `is_withheld` marks one adapted to a private target."""
     head = ensemble_head(model, len(plan.sites))
     tensors = {name: value for name, value in model.items() if name.startswith(EXTRACTOR)}
     tensors |= plan.task.head.stored(head)
@@ -148,7 +165,7 @@ def pack_model(
 
 
 def tensors_of(path: Path, data: Data, network: ModelKeys) -> dict[str, Tensor]:
-    """Those of the file that `model_file` found, which holds this network."""
+    """Return the tensors of this network from the file that `model_file` found."""
     if path.name == CHECKPOINT_FILE:
         return with_norm_in_head(last_model(path, data, network), network)
     return with_norm_in_head(read_tensors(path, FORMAT)[0], network)
@@ -160,10 +177,29 @@ def load_model(
     extractor: nn.Module | Callable[[], nn.Module] | None = None,
     plugins: Collection[str] = (),
 ) -> Model:
-    """The model in a run folder, or in a `model.safetensors` file: on the CPU, in eval mode.
+    """Load the model that a run trained.
 
-    `extractor` is the study's `model.extractor`, if that was an object in another process.
-    `plugins` names the entry points that the file may load, as its extractor or its reader.
+    Args:
+        run: A run's folder, or a `model.safetensors` file.
+        extractor: The study's `model.extractor`, if that was an object in another process.
+        plugins: The entry points that the file may load, as its extractor or its reader.
+
+    Returns:
+        The model, on the CPU and in eval mode.
+
+    Raises:
+        InputError: If there is no whole model there, or it names code that is not allowed.
+
+    Examples:
+        >>> import tempfile, secure_fed
+        >>> rows = torch.utils.data.TensorDataset(torch.randn(40, 4), torch.arange(40) % 2)
+        >>> data = {"kind": "tensors", "shape": [4], "classes": ["no", "yes"]}
+        >>> sites = {name: {"rows": 40, "dataset": rows} for name in "abc"}
+        >>> study = secure_fed.Study({"rounds": 1, "data": data, "sites": sites})
+        >>> with tempfile.TemporaryDirectory() as out:
+        ...     model = load_model(secure_fed.simulate(study, out, progress=False).path)
+        >>> model.classes, model.predict(model.read(rows)).shape
+        (('no', 'yes'), torch.Size([40, 2]))
     """
     path = model_file(run)
     if not path.is_file():

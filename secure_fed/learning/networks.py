@@ -27,7 +27,7 @@ from secure_fed.study.keys.settings import ModelKeys
 
 @dataclass(frozen=True)
 class Network:
-    """Rows pass `front`, which never changes and is in no sum, and then `trained`."""
+    """A feature extractor: a frozen `front`, which is in no sum, and then a `trained` part."""
 
     front: nn.Module
     trained: nn.Module
@@ -35,7 +35,7 @@ class Network:
 
 
 class _MaxPool(nn.Module):
-    """2×2. With no gradient to route, it spares a CPU the search for each maximum's place."""
+    """2×2 max pooling, which is quicker on a CPU when no gradient is needed."""
 
     def forward(self, h: Tensor) -> Tensor:
         if torch.is_grad_enabled() or h.shape[2] % 2 or h.shape[3] % 2:
@@ -86,12 +86,12 @@ def build_network(data: Data, model: ModelKeys, *, pretrained: bool = False) -> 
 
 
 def blueprint(data: Data, model: ModelKeys) -> Network:
-    """A shared copy, good for its names and shapes alone."""
+    """Return a cached copy of the network, to be used only for its names and shapes."""
     return _blueprint(data.model_dump_json(), model.model_dump_json())
 
 
 def measure(data: Data, model: ModelKeys) -> NetworkShapes:
-    """The shapes of any network, a user's included, found by building it."""
+    """Return the shapes of any network, including a user's, by building it."""
     network = blueprint(data, model)
     module, stored = network.trained, network.trained.state_dict()
 
@@ -125,7 +125,7 @@ def _fixed_front(data: Data, model: ModelKeys, *, pretrained: bool) -> nn.Module
 
 
 def _users_module(name: str, data: Data) -> tuple[nn.Module, int]:
-    """A fresh copy, and the number of features that it gives."""
+    """Return a fresh copy of the user's network, and the number of features that it gives."""
     given, x = plugins.find(name, "model.extractor"), torch.zeros(2, *data.input_shape)
     try:
         module = copy.deepcopy(given) if isinstance(given, nn.Module) else given()

@@ -1,4 +1,4 @@
-"""What a site trains on, said in a form that any trainer can carry out row by row."""
+"""A site's training loss, in a form that any trainer can compute row by row."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,15 +16,18 @@ RowLoss = Callable[[Tensor, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Objective:
-    """The task's loss of `head` on the first view, and of each weighted `frozen` head on the last.
+    """What `rows.fit` minimises: the task's loss of a head on the extractor's features.
 
-    The `frozen` heads must be linear.
-    With no `extractor`, only the head is trained. `mixed` makes each row strong or plain by its
-    own coin; `both` gives a plain view and a strong one. `penalty` maps `parameters()` to a
-    further loss. It sees no row, so under DP it is neither clipped nor charged.
-
-    `half` trains on one of two disjoint halves of the rows, in as many steps as all rows would
-    take. Use it only without DP, since DP allows one training for each release and round.
+    Attributes:
+        extractor: The network to train, or None to train only the head.
+        head: The head to train, from `extractor.trainable`. Its loss is taken on the first view.
+        views: `plain` does not augment, `mixed` augments each row with probability ½, and `both`
+            gives a plain view and an augmented one.
+        frozen: Pairs of a weight and a fixed linear head, whose losses on the last view are added.
+        penalty: A function from `parameters()` to a further loss. It sees no row, so DP neither
+            clips it nor charges for it.
+        half: 0 or 1, to train on that half of the rows in as many steps as all would take. Use it
+            only without DP, which allows one training for each release and round.
     """
 
     extractor: Extractor | None
@@ -32,14 +35,14 @@ class Objective:
     views: Literal["plain", "mixed", "both"] = "plain"
     frozen: Sequence[tuple[float, Tensor]] = ()
     penalty: Callable[[list[Tensor]], Tensor] | None = None
-    half: int | None = None  # 0 or 1
+    half: int | None = None
 
     def parameters(self) -> list[Tensor]:
-        """The extractor's, and then the head."""
+        """Return the extractor's trained parameters, followed by the head."""
         return [*(self.extractor.parameters() if self.extractor else ()), self.head]
 
     def views_of(self, x: Tensor, generator: Generator) -> list[Tensor]:
-        """A batch as the extractor is to see it."""
+        """Return the plain or augmented views of a batch, as `views` asks."""
         if self.views == "plain" or self.extractor is None:
             return [x]
         if self.views == "both":
@@ -61,7 +64,7 @@ class Objective:
     def loss(
         self, of_task: RowLoss, own_logits: Tensor, last_features: Tensor, y: Tensor
     ) -> Tensor:
-        """The mean over a batch's rows, without the penalty."""
+        """Return the mean loss over a batch's rows, without the penalty."""
         loss = of_task(own_logits, y)
         for weight, head in self.frozen:
             loss = loss + weight * of_task(logits(last_features, head), y)

@@ -18,7 +18,7 @@ _FILE = "model.safetensors"
 
 
 def pretrained_weights(model: ModelKeys) -> dict[str, Tensor]:
-    """Callers share the tensors, and must copy them."""
+    """Return a backbone's checked weights. They are cached, so copy them before any change."""
     assert model.sha256 is not None
     home = repository(model.name, model.pretraining, model.freeze)
     return _read(model.weights or _from_hub(home), model.sha256)

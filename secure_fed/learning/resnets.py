@@ -43,7 +43,7 @@ class _KeptBatchNorm(nn.BatchNorm2d):
 
 
 def imagenet_scaling() -> FixedNorm:
-    """From [-1, 1] to the scale that networks pretrained on ImageNet expect."""
+    """Return a layer that maps [-1, 1] to the scale that ImageNet networks expect."""
     mean, spread = torch.tensor(_IMAGENET_MEAN), torch.tensor(_IMAGENET_SPREAD)
     return FixedNorm(0.5 / spread, (0.5 - mean) / spread)
 

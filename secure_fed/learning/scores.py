@@ -73,7 +73,7 @@ def score_totals(
 def margins_of_difference(
     data: Data, first: Tensor, second: Tensor, rows: Rows, names: Iterable[str]
 ) -> dict[str, float]:
-    """Half the interval's width, for each of these scores that has one.
+    """Return the half-width of the 95% interval of two models' difference in each score.
 
     It is the jackknife that leaves out one group of rows, or of whole patients, from both at once.
     """

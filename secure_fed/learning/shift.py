@@ -15,7 +15,7 @@ _STRAY_ROWS = 0.1  # of an even share: a class with fewer rows counts less towar
 
 
 def shift_of(features: Tensor, head: Tensor, sites_mean: Tensor) -> float:
-    """The squared distance between the target's mean and the sites', over the target's variance.
+    """Return the squared distance of the target's mean from the sites', over its variance.
 
     The directions that the head reads are left out, because class shares move the mean along them.
     """
@@ -29,7 +29,7 @@ def shift_of(features: Tensor, head: Tensor, sites_mean: Tensor) -> float:
 def centred(
     features: Tensor, head: Tensor, shift: float | None, passes: int = 2, slack: float = 0.0
 ) -> Tensor:
-    """The head, with its biases moved so that no class is favoured at the target's centre.
+    """Return the head with biases that favour no class at the target's centre.
 
     The centre is the mean of the predicted classes' means, so a common class does not pull it.
     Where the head calls most rows one class, the other classes' rows may be that class's strays,

@@ -9,7 +9,7 @@ from secure_fed.storage import sha256_of
 
 
 def first_model(recipe: Recipe, extractor: Extractor) -> Tensors:
-    """`extractor.*` and `head`. `extractor` is as it was built."""
+    """Return the first `extractor.*` and `head`, given an extractor that is newly built."""
     new, given = extractor.state() | {"head": extractor.initial_head}, recipe.model.start_from
     if given is None or recipe.model.start is None:
         return new

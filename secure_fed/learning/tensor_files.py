@@ -1,4 +1,4 @@
-"""Tensors at rest: safetensors, with one JSON document of notes that carries the format."""
+"""Read and write safetensors files, with one JSON document of notes that gives the format."""
 
 import json
 from collections.abc import Mapping
@@ -22,5 +22,5 @@ def read_tensors(path: Path, newest: int) -> tuple[dict[str, Tensor], dict[str, 
 
 
 def in_group(tensors: Mapping[str, Tensor], prefix: str) -> dict[str, Tensor]:
-    """The tensors whose names begin with `prefix`, without it."""
+    """Return the tensors whose names begin with `prefix`, with that prefix removed."""
     return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}

@@ -1,4 +1,4 @@
-"""The seam between a method, which says what to minimise, and how a party descends."""
+"""The interface of a trainer, which minimises a method's objective, and the one without DP."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -23,7 +23,7 @@ _VERY_UNEVEN = 5  # the largest class over the smallest
 
 @contextmanager
 def seeding_users_code(recipe: Recipe, generator: Generator) -> Iterator[None]:
-    """A user's dropout and augmentation draw from torch's global stream, so seed that too."""
+    """Seed torch's global generator, from which a user's dropout and augmentation draw."""
     if not recipe.trains_users_code:
         yield
         return
@@ -34,7 +34,7 @@ def seeding_users_code(recipe: Recipe, generator: Generator) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """One spell of training within a round. `target` is the coordinator's."""
+    """One call to train within a round. The coordinator's is named `target`."""
 
     name: str
     round: int
@@ -50,14 +50,14 @@ def ignore_batch(job: TrainingJob, rows: int) -> None:
 
 class Trainer(Protocol):
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
-        """Lower the objective on `rows`, by changing its parameters in place."""
+        """Minimise the objective on `rows`, changing its parameters in place."""
 
     def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
-        """The gradient of the sum of the units' losses, flat and in float64, without a penalty."""
+        """Return the summed gradient of the losses, flat and in float64, without a penalty."""
 
 
 def decay_in(recipe: Recipe, round_: int) -> float:
-    """The share of the learning rate that is left. It follows a cosine, or falls by tenths."""
+    """Return the learning rate's factor in this round, on a cosine or a step schedule."""
     if every := recipe.training.decay_every:
         return 0.1 ** ((round_ - 1) // every)
     return (1 + math.cos(math.pi * (round_ - 1) / recipe.rounds)) / 2
@@ -66,7 +66,7 @@ def decay_in(recipe: Recipe, round_: int) -> float:
 def new_optimiser(
     recipe: Recipe, job: TrainingJob, parameters: Iterable[Tensor], head: Tensor | None = None
 ) -> SGD:
-    """SGD with momentum, at this round's rate. `head`, one of the parameters, has its own."""
+    """Return SGD with momentum at this round's rate. The `head` gets a rate of its own."""
     training = recipe.training
     rate = training.target_learning_rate if job.name == "target" else training.learning_rate
     rate *= decay_in(recipe, job.round)
@@ -77,7 +77,7 @@ def new_optimiser(
 
 
 class SgdTrainer:
-    """Shuffled batches, and no privacy."""
+    """Trains by SGD on shuffled batches, without DP."""
 
     def __init__(
         self, recipe: Recipe, party: str, seed: int | None, on_batch: OnBatch = ignore_batch
@@ -105,7 +105,7 @@ class SgdTrainer:
         self.descend(job, parameters, loss, rows, objective.head, size)
 
     def _loss(self, job: TrainingJob, rows: Rows) -> RowLoss:
-        """The task's loss, adjusted for a site's own class counts, which stay at the site."""
+        """Return the task's loss, adjusted for the site's class counts, which stay local."""
         recipe, plain = self._recipe, self._recipe.task.loss
         is_wanted = recipe.training.balance_classes and recipe.task.has_classes
         if not is_wanted or job.name == "target":
@@ -148,7 +148,7 @@ class SgdTrainer:
         head: Tensor | None = None,
         batch_size: float | None = None,
     ) -> None:
-        """Lower any `loss(x, y, generator)`, even one that ties a batch's rows together."""
+        """Minimise any `loss(x, y, generator)`, even one that ties a batch's rows together."""
         size = max(1, batch_size or self._batch_size(job))
         optimiser = new_optimiser(self._recipe, job, parameters, head)
         generator = seeded(self._seed, self._party, job.name, job.round)

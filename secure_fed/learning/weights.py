@@ -13,20 +13,20 @@ AGREEMENT_FLOOR = 0.05
 
 
 def private_weight(score: float, mean_score: float, max_ratio: float) -> float:
-    """u = exp(clip(score - mean, ±½ ln ratio)): any two differ by at most the ratio."""
+    """Return exp(score - mean), clipped so that no two weights differ by over `max_ratio`."""
     limit = math.log(max_ratio) / 2
     return math.exp(min(max(score - mean_score, -limit), limit))
 
 
 def agreement_weight(own: float, total: float, contributors: int, max_ratio: float) -> float:
-    """COPA: the score is Z_i / ΣZ, whose mean is 1 / contributors."""
+    """Return COPA's weight, from the score Z_i / ΣZ, whose mean is 1 / contributors."""
     if contributors == 0 or total < AGREEMENT_FLOOR * contributors:
         return 1.0
     return private_weight(own / total, 1 / contributors, max_ratio)
 
 
 def row_weights(rows: Mapping[str, int], max_ratio: float) -> dict[str, float]:
-    """FedAvg: in proportion to the declared rows, within the ratio. These are public."""
+    """Return FedAvg's public weights, which follow the declared rows within `max_ratio`."""
     logs = {site: math.log(count) for site, count in sorted(rows.items())}
     # The clip is centred between the extremes, so it is idle whenever the rows fit the ratio.
     centre = (min(logs.values()) + max(logs.values())) / 2
@@ -34,12 +34,12 @@ def row_weights(rows: Mapping[str, int], max_ratio: float) -> dict[str, float]:
 
 
 def memberships(probabilities: Tensor, y: Tensor) -> Tensor:
-    """Each row's own label, with a trace of its prediction to stand in for an absent class."""
+    """Return one-hot labels, with a trace of the predictions to stand in for absent classes."""
     return probabilities.lerp(one_hot(y, probabilities.shape[1]).to(probabilities), 0.99)
 
 
 def class_sums(features: Tensor, probabilities: Tensor, *, clip: bool = False) -> Tensor:
-    """GALA: each class's Σ p_c(x)·G(x). With `clip`, of unit features, as the sites' under DP."""
+    """Return GALA's Σ p_c(x)·G(x) for each class. `clip` uses unit features, as DP does."""
     features, probabilities = features.double(), probabilities.double()
     if clip:
         finite = features.isfinite().all(1) & probabilities.isfinite().all(1)
@@ -49,10 +49,10 @@ def class_sums(features: Tensor, probabilities: Tensor, *, clip: bool = False) -
 
 
 def unit_length(sums: Tensor) -> Tensor:
-    """Soft centroids. Only their direction is used, which makes the divisor Σ p_c(x) moot."""
+    """Normalise class sums to unit centroids, which makes dividing by Σ p_c(x) needless."""
     return F.normalize(sums, dim=1).clamp(-1, 1)
 
 
 def similarity(centroids: Tensor, target_centroids: Tensor) -> Tensor:
-    """Each class's cosine, for unit centroids. It is linear, so it also works on their mean."""
+    """Return each class's cosine of unit centroids. It is linear, so it suits their mean too."""
     return (centroids * target_centroids).sum(1)

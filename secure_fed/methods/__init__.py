@@ -1,4 +1,4 @@
-"""All that a method is written with. `docs/guides/own-method.md` works through one.
+"""Everything that you need to write a method. `docs/guides/own-method.md` works through one.
 
 The built-in methods lie in the folders beside this file: a declaration, and a half for each role.
 The names that need torch load on first use, so a declaration by itself costs none.

@@ -1,1 +1,1 @@
-"""The plan that a study compiles to, and what it is declared with. Nothing here loads torch."""
+"""The plan that a study compiles to, and the declarations behind it. Nothing here loads torch."""

@@ -13,9 +13,8 @@ from secure_fed.study.keys.settings import NETWORK_SECTIONS, Settings
 class Analysis(Declaration):
     """An analysis says what a site's rows add to each sum, and has a solver for the totals.
 
-    `steps` declares the sums. `site` is a subclass of `SiteHalf`, which gets a table's values in
-    their own units, with no row held out. `solver` names a subclass of `analyses.solver.Solver`.
-    An analysis from outside has no solver, and gives a `coordinator` of its own.
+    `site` is a subclass of `SiteHalf`, which gets a table's values in their own units, with no row
+    held out. The `coordinator` of a built-in analysis is a subclass of `analyses.solver.Solver`.
     """
 
     sections, policy_key, verb = (), "min_cell", "run"
@@ -29,7 +28,7 @@ class Analysis(Declaration):
 
     def unused_keys(self, settings: Settings, *, is_built_in: bool) -> Iterator[str]:
         yield from (*NETWORK_SECTIONS, "evaluation.holdout", "privacy.evaluation_share")
-        if is_built_in:  # another's code may read any key
+        if is_built_in:  # a user's method may read any key
             yield from ("privacy.refreshes", "privacy.weights_share", "privacy.head_share")
             yield from ("aggregation.max_weight_ratio", "aggregation.statistics_bound")
             yield from ("seed", "aggregation.bits")
@@ -38,7 +37,7 @@ class Analysis(Declaration):
         return [replace(step, fields=(*self.own_model(terms), *step.fields)) for step in own]
 
     def does_the_work(self, step: str, main_step: str, *, is_sum: bool) -> bool:
-        return is_sum  # each of its sums is as needed as another
+        return is_sum  # an analysis needs every one of its sums
 
     def subject(self, terms: Terms) -> str:
         return self.name

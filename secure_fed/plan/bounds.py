@@ -1,4 +1,4 @@
-"""Each summand's bound, which sets its fixed-point grid. It follows from declared numbers alone."""
+"""Work out each summand's bound, and so its fixed-point grid, from declared numbers alone."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _LEAST_STEPS_OF_NOISE = 4  # below it, rounding could tell how a total is split 
 
 
 def with_bounds(terms: Terms, steps: Sequence[Step]) -> tuple[Step, ...]:
-    """The steps, with a bound on every summand."""
+    """Return the steps with a bound on every summand."""
     moves = terms.aggregation.update_bound + update_allowance(terms, steps)
     by_kind = {
         "update": moves * math.sqrt(terms.aggregation.max_weight_ratio),
@@ -45,7 +45,7 @@ def with_bounds(terms: Terms, steps: Sequence[Step]) -> tuple[Step, ...]:
 
 
 def _own_units(terms: Terms) -> float:
-    """The most that one site's total can be, in sensitivities."""
+    """Return the largest that one site's total can be, as a multiple of the sensitivity."""
     rows = _SPARE_ROWS * max(site.rows for site in terms.sites.values())
     # Without DP nothing is clipped, so a row is given the room that an update has.
     return (
@@ -54,7 +54,7 @@ def _own_units(terms: Terms) -> float:
 
 
 def _shared_units(terms: Terms) -> float:
-    """A site's part of the most that a whole sum can be. Only the sum needs to fit."""
+    """Return one site's part of the largest possible sum, since only the sum has to fit."""
     sites, rows = len(terms.sites), sum(site.rows for site in terms.sites.values())
     noise = _DEVIATIONS * MAX_NOISE * math.ceil(math.sqrt(sites / terms.noise_shares))
     units = (_SPARE_ROWS * rows + noise) / sites

@@ -1,4 +1,4 @@
-"""What training methods and analyses both declare: all that is known of one without running it.
+"""The base class of training methods and analyses: what is known of one without running it.
 
 `plan/method.py` and `plan/analysis.py` hold the two kinds. Wherever they differ, other code asks
 the declaration.
@@ -21,11 +21,15 @@ from secure_fed.tasks import DEFAULT_TASK
 
 
 class Options(KeySection):
-    """Subclass it for a method's own section of a study, with a typed attribute for each key."""
+    """The base class of a method's own section of a study.
+
+    Give the subclass a typed attribute for each key, with any default. It is a frozen pydantic
+    model, so a study is refused if it has an unknown key there, or a value of the wrong type.
+    """
 
 
 class DeclarationError(InputError):
-    """A method disagrees with its own declaration, or that declaration with itself."""
+    """A method's code disagrees with its declaration, or the declaration is inconsistent."""
 
     def __init__(self, method: str, problem: str = "") -> None:
         super().__init__(f"method {method}: {problem}" if problem else method)
@@ -37,7 +41,7 @@ def _nothing(_: object) -> tuple[()]:
 
 @dataclass(frozen=True)
 class Declaration(ABC):
-    """A study's `method`: a round's steps, a half for each role, and its rules for a study."""
+    """What a study's `method` key names. The docstring of `Method` explains each field."""
 
     sections: ClassVar[tuple[str, ...]]  # the sections of a study that only this kind reads
     scales_values: ClassVar[bool]  # False if a table's values are read in their own units
@@ -105,12 +109,12 @@ class Declaration(ABC):
         return False
 
     def own_model(self, terms: Terms) -> list[Field]:
-        """The shared model's tensors, apart from a network's."""
+        """Return the shared model's tensors, apart from those of a network."""
         fitted = terms.formula.fields(terms.data) if terms.formula else ()
         return [replace(each, part="model") for each in (*fitted, *self.model_fields(terms))]
 
     def half(self, role: Literal["site", "coordinator"]) -> Any:
-        """The class for one role."""
+        """Return the class that plays this role, and import it if it was given by name."""
         half = getattr(self, role)
         try:
             return resolve_name(half) if isinstance(half, str) else half

@@ -1,4 +1,4 @@
-"""A first step of COPA and GALA on frozen features: where the sites' rows lie, on average.
+"""A first step of COPA and GALA on frozen features, which sums each site's mean features.
 
 The adaptation after the last sum compares this with the target's mean, to tell a shift of all
 features from a change of class shares.
@@ -15,7 +15,7 @@ _RESOLUTION = 2**-8
 
 
 def feature_mean_steps(terms: Terms) -> list[Step]:
-    """The step, if the head will be adapted. Under DP its noise would exceed the shift."""
+    """Return the step if the head will be adapted. Under DP, noise would drown the shift."""
     is_adapted = terms.target is not None and (
         terms.data.kind != "table" if terms.target.adapt is None else terms.target.adapt
     )

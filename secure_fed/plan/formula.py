@@ -13,22 +13,22 @@ from secure_fed.study.keys.data_keys import Column, Data
 
 
 class Factor(Struct, frozen=True):
-    """A column's value or, with `category`, whether the column has that one."""
+    """One factor of a term: a column's value or, with `category`, that category's indicator."""
 
     column: str
     category: str | None = None
 
     @property
     def name(self) -> str:
-        """As `coefficients.csv` has it."""
+        """The factor's name in `coefficients.csv`."""
         return self.column if self.category is None else f"{self.column}={self.category}"
 
 
-Term = tuple[Factor, ...]  # their product
+Term = tuple[Factor, ...]  # a term is the product of its factors
 
 
 class Formula(Struct, frozen=True):
-    """η = intercept + Σ coefficient·(term − its mean) + offset + log(exposure).
+    """A linear predictor: intercept + Σ coefficient·(term − mean) + offset + log(exposure).
 
     For survival there is an intercept for each time bin: the logarithm of its hazard.
     """
@@ -40,17 +40,17 @@ class Formula(Struct, frozen=True):
 
     @property
     def names(self) -> list[str]:
-        """Of the terms."""
+        """The name of each term."""
         return [":".join(factor.name for factor in term) for term in self.terms]
 
     @property
     def columns(self) -> list[str]:
-        """All that it reads, in name order."""
+        """The columns that the formula reads, in name order."""
         named = {factor.column for term in self.terms for factor in term}
         return sorted(named | set(filter(None, (self.offset, self.exposure))))
 
     def fields(self, data: Data) -> tuple[Field, ...]:
-        """The tensors of its model."""
+        """Return the tensors that make up the fitted model."""
         count, intercepts = len(self.terms), max(1, len(data.time_bins))
         return (
             Field("intercepts", "the model's intercept, or baseline", (intercepts,), "float64"),
@@ -60,18 +60,18 @@ class Formula(Struct, frozen=True):
 
 
 def range_of(column: Column) -> tuple[float, float]:
-    """The declared range of a column of numbers, or of dates as day numbers."""
+    """Return the declared range of a column of numbers, or of dates as day numbers."""
     low, high = column.range or [float(day.toordinal()) for day in column.dates or ()]
     return low, high
 
 
 def is_indicator(term: Term, data: Data) -> bool:
-    """Whether it looks like a yes or no: a category, or a number that is declared from 0 to 1."""
+    """Return whether each factor is a category, or a number that is declared from 0 to 1."""
     return all(f.category is not None or data.columns[f.column].range == [0, 1] for f in term)
 
 
 def declared_spread(term: Term, data: Data) -> float:
-    """A guess at a term's mean and standard deviation, from the declared ranges alone."""
+    """Guess a term's standard deviation from the declared ranges alone."""
     centres, squares = [], []
     for factor in term:
         column = data.columns[factor.column]

@@ -18,7 +18,7 @@ from secure_fed.plan.terms import Terms
 from secure_fed.protocols.errors import Code, OutOfBoundsError, ViolationError
 from secure_fed.protocols.fixed_point import Floats, Layout, Segment, peak
 
-GRID = "grid"  # the part's name
+GRID = "grid"  # the name of that part of the broadcast
 MOST_HALVINGS = 32
 _FIRST_BOUND = 32  # learning rates, until a total has been opened
 
@@ -26,14 +26,14 @@ log = logging.getLogger("secure_fed")
 
 
 def updates_of(step: Step, bits: int) -> list[Summand]:
-    """The summands that travel in 16 bits. All other kinds keep 32."""
+    """Return the summands that travel in 16 bits. All other kinds keep 32."""
     return [s for s in (*step.sums, *step.group_sums) if bits == 16 and s.kind == "update"]
 
 
 def on_grid(
     segments: tuple[Segment, ...], updates: list[Summand], grid: bytes | None
 ) -> list[Segment]:
-    """The segments of one sum. Raises `ViolationError` if the broadcast's `grid` is unsound."""
+    """Return one sum's segments. Raise `ViolationError` if the broadcast's grid is invalid."""
     if grid is None:
         grid = bytes(len(updates))
     elif not updates or len(grid) != len(updates) or max(grid) > MOST_HALVINGS:
@@ -46,7 +46,7 @@ def on_grid(
 
 
 def clipped(values: Mapping[str, Floats], step: Step, layout: Layout) -> dict[str, Floats]:
-    """A site's values, held to this sum's bounds. Past the plan's, it raises `OutOfBoundsError`."""
+    """Clip a site's values to this sum's bounds. Raise `OutOfBoundsError` past the plan's."""
     fitted, bounds = dict(values), {update.name: update.bound for update in updates_of(step, 16)}
     for segment in layout.segments:
         name = segment.name
@@ -59,7 +59,7 @@ def clipped(values: Mapping[str, Floats], step: Step, layout: Layout) -> dict[st
 
 
 def choose_grid(terms: Terms, step: Step, needed: Mapping[str, float]) -> bytes:
-    """For the coordinator: the tightest bounds that are no less than `note_totals` asks for."""
+    """Return the grid with the tightest bounds that leave the room which `needed` records."""
 
     def halvings(update: Summand) -> int:
         rate = terms.training.learning_rate

@@ -1,4 +1,4 @@
-"""What a plan's releases come to at one site under DP: plain data, which the accountant prices.
+"""The Gaussian mechanisms behind a site's releases, as plain data for the privacy accountant.
 
 The trainer, the accountant, the ledger and the report all read these.
 `docs/security/differential-privacy.md` proves each sensitivity.
@@ -17,7 +17,7 @@ MAX_NOISE = 10_000.0  # past it, no signal is left
 
 @dataclass(frozen=True)
 class Mechanism:
-    """`per_round` uses of the Gaussian mechanism in each of `rounds`, each on a Poisson sample."""
+    """A Gaussian mechanism, run `per_round` times in each of `rounds` on a Poisson sample."""
 
     name: str
     meaning: str
@@ -32,7 +32,7 @@ class Mechanism:
 
     @property
     def own_multiplier(self) -> float:
-        """That of the noise which this site adds."""
+        """The noise multiplier of this site's share of the noise."""
         return self.noise_multiplier / math.sqrt(self.shares)
 
     @property
@@ -42,12 +42,12 @@ class Mechanism:
 
     @property
     def count(self) -> int:
-        """Its uses in the whole run."""
+        """The number of times that the mechanism runs in the whole run."""
         return self.per_round * len(self.rounds)
 
 
 def mechanisms_of(terms: Terms, steps: Sequence[Step], site: str) -> tuple[Mechanism, ...]:
-    """A site's mechanisms for the whole run, the main ones first, with no noise chosen yet."""
+    """Return a site's mechanisms for the whole run, main ones first, with no noise set yet."""
     rate = min(1.0, terms.training.batch_size / terms.training_rows(site))
     made = [(step, release) for step in steps if step.rounds != () for release in step.releases]
     made.sort(key=lambda pair: not _takes_the_rest(pair[1]))
@@ -70,7 +70,7 @@ def mechanisms_of(terms: Terms, steps: Sequence[Step], site: str) -> tuple[Mecha
 
 
 def sensitivity_of(terms: Terms, release: Release) -> float:
-    """The L2 norm to which DP clips one unit's part in the release."""
+    """Return the L2 norm to which DP clips one unit's part in the release."""
     return terms.privacy.clip_norm if release.sensitivity is None else release.sensitivity
 
 
@@ -79,12 +79,12 @@ def _takes_the_rest(release: Release) -> bool:
 
 
 def main_step(steps: Sequence[Step]) -> Step:
-    """The step that does a round's work: that of its main release, or else the first."""
+    """Return the step that holds a round's main release, or else the first step."""
     return next((step for step in steps if any(map(_takes_the_rest, step.releases))), steps[0])
 
 
 def update_allowance(terms: Terms, steps: Sequence[Step]) -> int:
-    """How far noise alone might move a parameter in a round: 8 deviations, generously.
+    """Return a generous bound (8 deviations) on how far noise moves a parameter in a round.
 
     It needs no accountant and is a whole number, so every party derives the same bound.
     """

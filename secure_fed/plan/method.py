@@ -15,15 +15,42 @@ from secure_fed.tasks import task_of
 
 @dataclass(frozen=True, kw_only=True)
 class Method(Declaration):
-    """A method is this declaration and two halves. `register_method` makes it a study's to name.
+    """The declaration of a method. Pass it to `register_method`, and a study can then name it.
 
-    `steps` gives a round's sums, in order, from the study's terms alone. `site` is a subclass of
-    `SiteMethod`, and `coordinator` of `CoordinatorMethod`. Give them as "module:Class" if `plan`
-    is to run without loading them, and torch with them.
+    Attributes:
+        name: The value of a study's `method` key.
+        steps: A function of the study's `Terms` that returns one round's `Step`s, in order.
+        site: A subclass of `SiteMethod`. Give it as "module:Class" to keep torch out of `plan`.
+        coordinator: A subclass of `CoordinatorMethod`, which may be given in the same way.
+        title: What reports call the method. The default is `name`.
+        options: A subclass of `Options`, for the method's own section of a study.
+        section: The name of that section. The default is `name`.
+        defaults: A function of the `Draft` that returns the method's defaults, by dotted key.
+        conflicts: A function of the `Draft` that yields each problem, as "cause; fix".
+        ignores: A function of the `Draft` that yields unread keys, which the digest leaves out.
+        warnings: A function of the `Terms` that yields what is revealed beyond the declared sums.
+        description: A function of the `Terms` that yields sentences for the page that sites sign.
+        model_fields: A function of the `Terms` that returns further tensors of the shared model.
+        formula: A function of the `Terms` that returns the regression that an analysis fits.
+        other_columns: A function of the `Terms` that maps columns outside `formula` to their use.
+        adapts: A function of the `Terms` that says whether to adapt the head to a target if
+            `target.adapt` is unset. It applies to classes, on frozen images or tensors only.
+        tasks: The values of `data.task` that the method supports.
+        supports_dp: Set it to False if the method reads `rows.plain`.
+        supports_shared_noise: Set it if each step sends exactly what `rows.total` or
+            `rows.gradient` returned, at most cut up or reshaped.
+        needs_target: Set it if the coordinator's code uses the target's rows.
+        may_share_target: Set it if the method honours `target.share`.
+        can_continue: Set it to False if `model.start_from` cannot supply the first model.
+        image_norm: The default `model.norm` for images.
+        network: Set it to False for an analysis, whose classes derive from `SiteHalf` and
+            `CoordinatorHalf`. It gets a table's values in their own units, with no row held out.
 
-    With `network=False` they subclass `SiteHalf` and `CoordinatorHalf` instead, and it is
-    registered as an analysis. It then gets a table's values in their own units, no row is held
-    out, and the shared model is its `formula`'s tensors and its `model_fields`, if it has any.
+    Examples:
+        >>> def steps(terms):
+        ...     return [Step("update", sums=terms.model_changes, releases=[terms.local_training])]
+        >>> Method("mine", steps, "my_package:Site", "my_package:Coordinator").tasks
+        ('classification',)
     """
 
     sections, policy_key, verb = NETWORK_SECTIONS, "training_without_dp", "trained"
@@ -51,7 +78,7 @@ class Method(Declaration):
         has_statistics = model.extractor or model.norm in ("batch", "hbin", "fixed")
         if not has_statistics or model.freeze == "all":
             yield "aggregation.statistics_bound"
-        if is_built_in:  # another's code may read any key
+        if is_built_in:  # a user's method may read any key
             yield "privacy.min_cell"
             if not self.needs_target:
                 yield from ("training.target_batch_size", "training.target_learning_rate")

@@ -1,4 +1,4 @@
-"""Which keys of a model go together, and with which data."""
+"""Check that the keys of `[model]` suit each other, the data and the training."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""A model's file, without its tensors: where it is, and what its notes say. No torch is needed."""
+"""Find a model's file, and read or compose the notes in its header. No torch is needed."""
 
 import os
 from pathlib import Path
@@ -16,7 +16,7 @@ FORMAT = 2
 
 
 def model_file(run: str | os.PathLike[str]) -> Path:
-    """The model in a run's folder, or the given file itself. It may not exist."""
+    """Return the path of the model in a run's folder, or the given file. It may not exist."""
     if not (given := Path(run)).is_dir():
         return given
     path = given / MODEL_FILE
@@ -24,7 +24,7 @@ def model_file(run: str | os.PathLike[str]) -> Path:
 
 
 def notes_of(path: Path) -> dict[str, Any]:
-    """What `model_notes` wrote in the file."""
+    """Return the notes that `model_notes` composed for this file."""
     try:
         if path.name == CHECKPOINT_FILE:
             return checkpoint_notes(path)
@@ -35,7 +35,7 @@ def notes_of(path: Path) -> dict[str, Any]:
 
 
 def model_notes(plan: Plan, *, is_withheld: bool = False) -> dict[str, Any]:
-    """What a model's file says of itself: its inputs, its network, and the plan that made it.
+    """Return the notes for a model's file, which describe its inputs, network and plan.
 
     `is_withheld` marks the model that was adapted to a private target, which no site gets.
     """
@@ -49,7 +49,7 @@ def model_notes(plan: Plan, *, is_withheld: bool = False) -> dict[str, Any]:
 
 
 def _exposure(plan: Plan) -> Literal["seen", "unseen"]:
-    """Whether the model that the sites get, or one that it started from, learnt from a target."""
+    """Return whether the sites' model, or one that it started from, learnt from a target."""
     may_read = plan.declaration.needs_target or plan.adapts or plan.method not in BUILT_IN
     has_read = may_read and plan.target is not None and not plan.private_target
     return "seen" if has_read or (plan.model.start and plan.model.start.saw_target) else "unseen"

@@ -48,7 +48,7 @@ class NetworkShapes:
 
 
 class Layer(NamedTuple):
-    """One layer of a network. `sizes` is the shape of its weight, or else its channels or side."""
+    """One layer of a network. `sizes` is its weight's shape, or else its channels or side."""
 
     name: str
     kind: str  # conv, dense, dense-norm, pool, shrink, flatten, relu, or a value of `model.norm`

@@ -21,12 +21,12 @@ from secure_fed.study.keys.settings import Deployment
 
 
 def canonical(agreed: Mapping[str, Any]) -> str:
-    """The one spelling of an agreed study, whose SHA-256 is its digest."""
+    """Return the canonical JSON of an agreed study, whose SHA-256 is its digest."""
     return json.dumps(agreed, sort_keys=True, separators=(",", ":"))
 
 
 def digest_of(agreed: Mapping[str, Any]) -> bytes:
-    """What a site's operator approves, and every signature of a run covers."""
+    """Return the digest that a site's operator approves, and that every signature covers."""
     return hashlib.sha256(canonical(agreed).encode()).digest()
 
 
@@ -36,7 +36,7 @@ class Plan(Terms):
 
     `agreed` is the contract: every setting that the run uses, every step, and the wire version.
     Ledgers, checkpoints and models store it whole. A party's own paths and hardware, and keys that
-    the run never reads, ride along in the sections and are no part of it.
+    the run never reads, are in the plan's sections but not in `agreed`.
     """
 
     declaration: Declaration
@@ -49,7 +49,7 @@ class Plan(Terms):
 
     @cached_property
     def digest(self) -> bytes:
-        """Of `agreed`."""
+        """The SHA-256 of `agreed`."""
         return digest_of(self.agreed)
 
     @property
@@ -59,19 +59,19 @@ class Plan(Terms):
 
     @property
     def main_step(self) -> Step:
-        """A round in which its sum fails has done nothing."""
+        """The step that does a round's work. If its sum fails, the round has failed."""
         return main_step(self.steps)
 
     def mechanisms(self, site: str) -> tuple[Mechanism, ...]:
-        """What the site's releases come to under DP."""
+        """Return the Gaussian mechanisms that this site runs under DP."""
         return mechanisms_of(self, self.steps, site)
 
     def data_of(self, site: str) -> Data:
-        """How to read that site's file."""
+        """Return the `[data]` section, with the encoding and layout of this site's file."""
         return self.sites[site].reading(self.data)
 
     def backend(self, *, in_groups: bool = False) -> BackendFacts:
-        """What protects a sum of all sites, or one that is split into groups."""
+        """Return the backend that protects a sum of all sites, or one that is split in groups."""
         own = BACKENDS[self.aggregation.backend]
         return BACKENDS[own.for_groups] if in_groups else own
 
@@ -82,12 +82,12 @@ class Plan(Terms):
 
     @property
     def backends(self) -> list[BackendFacts]:
-        """Each one that the run may use."""
+        """Every backend that the run may use."""
         return list(dict.fromkeys([self.backend(), self.backend(in_groups=self.has_groups)]))
 
     @property
     def fields(self) -> dict[str, Field]:
-        """All that the coordinator may broadcast, by name."""
+        """Every tensor that the coordinator may broadcast, by name."""
         return {declared.name: declared for step in self.steps for declared in step.fields}
 
     @property
@@ -98,7 +98,7 @@ class Plan(Terms):
 
     @property
     def largest_request(self) -> int:
-        """More bytes than any honest request has: a broadcast, a total or the final model."""
+        """An upper bound on the bytes of an honest broadcast, total or final model."""
         broadcast = max(sum(declared.nbytes for declared in step.fields) for step in self.steps)
         total = math.ceil(self.backend().request_bytes * max(step.size for step in self.steps))
         notes = 4 * len(canonical(self.agreed))  # the final model holds the plan, as escaped text
@@ -106,7 +106,7 @@ class Plan(Terms):
         return max(broadcast, total) + self.network.front_bytes + notes + 3 * MAX_ENVELOPE
 
     def warnings(self) -> Iterator[str]:
-        """What this study, as it is set, does not protect; the gravest first."""
+        """Yield what the study's settings leave unprotected, the most serious first."""
         sites, threshold = len(self.sites), self.aggregation.threshold
         yield from self.backend().caveats
         if not self.private and threshold < sites:

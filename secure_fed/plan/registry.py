@@ -34,9 +34,13 @@ _registered: dict[str, Declaration] = {}
 
 
 def register_method(method: Declaration) -> None:
-    """Let studies in this process name `method`. Registering the same one again does nothing.
+    """Let studies in this process name a method. Registering the same one again does nothing.
 
-    Raises `InputError` if its name, or its section's, is another's.
+    Args:
+        method: The method's declaration.
+
+    Raises:
+        InputError: If its name, or the name of its section, is invalid or is already taken.
     """
     if _registered.get(method.name) != (method := _of_its_kind(method)):
         if method.name in BUILT_IN or method.name in _registered:
@@ -46,27 +50,27 @@ def register_method(method: Declaration) -> None:
 
 
 def built_in(name: str) -> Declaration | None:
-    """It loads no code but this package's."""
+    """Return the built-in method of this name, or None. No outside code is loaded."""
     return resolve_name(BUILT_IN[name]) if name in BUILT_IN else None
 
 
 def at_hand() -> list[Declaration]:
-    """The built-in methods, and those that were registered from Python."""
+    """Return the built-in methods, and those that were registered from Python."""
     return [*filter(None, map(built_in, BUILT_IN)), *_registered.values()]
 
 
 def installed() -> set[str]:
-    """The names of the entry points, none of which is loaded."""
+    """Return the names of the installed entry points, without loading any."""
     return {point.name for point in entry_points(group=GROUP)}
 
 
 def needs_loading(name: object) -> bool:
-    """Whether `find_method` would import an installed package's code."""
+    """Return whether `find_method` would import an installed package's code."""
     return isinstance(name, str) and name not in (*BUILT_IN, *_registered) and name in installed()
 
 
 def find_method(name: object) -> Declaration:
-    """The method that the user's own study names. It may import an entry point's module."""
+    """Return the method that the user's own study names. This may import an entry point."""
     known = {method.name: method for method in at_hand()}
     if not isinstance(name, str) or name not in (*known, *installed()):
         raise InputError(
@@ -97,7 +101,7 @@ def _of_its_kind(declared: Declaration) -> Declaration:
 
 
 def title_of(name: str) -> str:
-    """For reports, which may be drawn where the method is not at hand."""
+    """Return a method's title for a report, or its name if the method is not available."""
     return next((method.title for method in at_hand() if method.name == name), "") or name
 
 

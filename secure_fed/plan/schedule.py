@@ -1,4 +1,4 @@
-"""Which sum comes at each position of a run. Both sides lay it out from the plan and history."""
+"""Lay out the sum at each position of a run. Both sides derive it from the plan and history."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ from secure_fed.protocols.wire import RunContext
 
 @dataclass(frozen=True)
 class PlannedSum:
-    """One step in one round, after one history."""
+    """The sum of one step in one round, given the sums that have opened before it."""
 
     step: Step
     spec: SumSpec
@@ -28,7 +28,7 @@ class PlannedSum:
 
     @property
     def fields(self) -> list[Field]:
-        """What its broadcast holds."""
+        """The tensors that the broadcast for this sum holds."""
         return [declared for declared in self.step.fields if declared.is_due(self.opened)]
 
 
@@ -40,11 +40,11 @@ class Schedule:
         self.end = Position(plan.rounds + 1, 0)
 
     def position(self, round_: int, step: str) -> Position:
-        """Of the step with this name."""
+        """Return the position of the named step in this round."""
         return Position(round_, [known.name for known in self.steps].index(step))
 
     def step(self, position: Position) -> Step:
-        """Raises `ViolationError` unless the plan has a sum there."""
+        """Return the step at a position. Raise `ViolationError` if the plan has none there."""
         if not (1 <= position.round <= self._plan.rounds and position.step < len(self.steps)):
             raise ViolationError(Code.POLICY, "the study has no such round or step")
         if not self.steps[position.step].is_due(position.round):
@@ -52,7 +52,7 @@ class Schedule:
         return self.steps[position.step]
 
     def following(self, position: Position) -> Position | None:
-        """The next sum that the plan has. A method may leave it out."""
+        """Return the position of the plan's next sum, if any. A method may skip that sum."""
         later = (
             Position(round_, number)
             for round_ in range(position.round, self._plan.rounds + 1)
@@ -62,7 +62,7 @@ class Schedule:
         return next((each for each in later if each > position), None)
 
     def opened(self, round_: int, history: History) -> dict[str, tuple[str, ...]]:
-        """The survivors of each of a round's steps that history has."""
+        """Return the survivors of each of this round's steps whose sum has opened."""
         return {
             self.step(link.position).name: history.survivors(link)
             for link in history.links[-len(self.steps) :]
@@ -72,7 +72,7 @@ class Schedule:
     def plan(
         self, position: Position, broadcast: Broadcast, history: History | None = None
     ) -> PlannedSum:
-        """Raises `ViolationError` unless that sum may follow `history`."""
+        """Lay out the sum at a position. Raise `ViolationError` if history does not allow it."""
         plan, history = self._plan, history or History(self._context)
         step, sites = self.step(position), self._context.sites
         opened, groups = self.opened(position.round, history), None

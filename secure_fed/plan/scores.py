@@ -1,4 +1,4 @@
-"""How well a model does, as a record and in words. `learning/scores.py` computes it."""
+"""The record of a model's scores, and their wording. `learning/scores.py` computes them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -25,7 +25,7 @@ _UNEVEN = 3  # the largest class over the smallest, above which plain accuracy m
 
 @dataclass(frozen=True)
 class Scores:
-    """On some labelled rows. A score is None if the task lacks it, or these rows cannot give it."""
+    """A model's scores on labelled rows. One is None if the task or the rows cannot give it."""
 
     rows: int
     patients: int | None = None
@@ -59,21 +59,21 @@ class Scores:
         return sum(gaps) / sum(rows for *_, rows in self.calibration) if gaps else None
 
     def as_metrics(self) -> dict[str, Any]:
-        """As `metrics.json` has them."""
+        """Return the scores in the form that `metrics.json` has."""
         keys = asdict(self) | {"calibration_error": self.calibration_error}
         keys["by_label"] = {name: own.as_metrics() for name, own in self.by_label.items()}
         return {"scored_rows": keys.pop("rows")} | keys
 
 
 def leading(headline: Sequence[str], confusion: Sequence[Sequence[int]] | None) -> tuple[str, ...]:
-    """A task's chief scores, led by the balanced accuracy if the scored classes are uneven."""
+    """Return a task's chief scores, led by balanced accuracy if the classes are uneven."""
     present = [count for count in map(sum, confusion or ()) if count]
     is_uneven = max(present, default=0) > _UNEVEN * min(present, default=0)
     return ("balanced_accuracy", *headline) if is_uneven else tuple(headline)
 
 
 def figure(name: str, value: float) -> str:
-    """A score's value, as people read it."""
+    """Format a score's value for people to read."""
     if name in SHARES:
         return f"{value:.1%}"
     if name in ("rmse", "mae"):
@@ -82,10 +82,10 @@ def figure(name: str, value: float) -> str:
 
 
 def in_words(scores: Mapping[str, float]) -> list[str]:
-    """Such as `AUC 0.812`, for each."""
+    """Return a phrase such as `AUC 0.812` for each score."""
     return [f"{TITLES[name]} {figure(name, value)}" for name, value in scores.items()]
 
 
 def interval_in_words(metrics: Mapping[str, Any], name: str) -> str:
-    """Such as `0.770 to 0.848`. It is empty if `metrics` has none for that score."""
+    """Return a phrase such as `0.770 to 0.848`, or "" if the score has no interval."""
     return " to ".join(figure(name, end) for end in metrics.get("intervals", {}).get(name, ()))

@@ -22,7 +22,7 @@ _FREE_IN_MODEL = {"start", "initial_scale", "pretraining"}
 
 
 def start_file(given: Path) -> Path:
-    """The model in a run's folder, or that file itself."""
+    """Return the model file that `model.start_from` names. Raise `InputError` if it is gone."""
     if not (path := model_file(given)).is_file():
         raise InputError(
             f"model.start_from needs {path}, which does not exist; give a finished run's folder, "
@@ -32,7 +32,7 @@ def start_file(given: Path) -> Path:
 
 
 def check_fit(path: Path, data: Data, model: ModelKeys) -> None:
-    """Raises `InputError` with each way in which the file's data or network differs."""
+    """Raise `InputError` if the file's data or network differs from the study's."""
     notes = notes_of(path)
     try:
         theirs = _compared(Data(**notes["data"]), ModelKeys(**notes["model"]))
@@ -69,7 +69,7 @@ def _differences(notes: Mapping[str, Any], agreed: Mapping[str, Any]) -> Iterato
             yield from _unequal(f"data.columns.{name}", before[name], now[name], {"missing"})
         else:
             yield f"only {'this study' if name in now else 'the model'} has the column {name!r}"
-    # An object's name holds only in its own process, so there the tensors alone must tell.
+    # A Python object's name is valid only in its own process, so only its tensors are compared.
     is_object = any(
         str(each["model"].get("extractor")).startswith("python:") for each in (notes, agreed)
     )

@@ -22,15 +22,17 @@ _ITEM_BYTES = {"uint8": 1, "float16": 2, "float32": 4, "float64": 8, "int64": 8}
 class Summand:
     """One tensor that each site adds to a step's sum.
 
-    A site's values must lie within ±`bound`, which also sets their precision. A `value` needs
-    one. The other kinds take theirs from the study: an `update` is a change to parameters, a
-    `statistic` a change to running statistics, and a `count` carries whole numbers exactly.
-    A `total` is a sum over the rows, each within the sensitivity of the step's release (of the
-    same name, if it has several). The compiler sets `modular`, under shared noise.
-
-    With a `resolution`, each site rounds its values to multiples of it. Give one to any rate or
-    mean: at full precision, a total of fractions whose denominators differ from site to site can
-    be solved for each site's own fraction. A plain sum over rows needs none.
+    Attributes:
+        name: The key under which the site's code returns it.
+        shape: The tensor's shape.
+        bound: A site's values must lie within ±`bound`, which also sets their precision.
+        kind: A `value` needs a `bound`, and the other kinds take theirs from the study. An
+            `update` is a change to parameters, a `statistic` is a change to running statistics,
+            and a `count` carries whole numbers exactly. A `total` is the sum over the rows of the
+            step's release (the one of the same name, if the step has several).
+        modular: Whether only the sum has to fit. The compiler sets it, under shared noise.
+        resolution: Each site rounds its values to multiples of this. Give one to any rate or
+            mean, or the total could be solved for each site's own fraction.
     """
 
     name: str
@@ -50,7 +52,19 @@ class Summand:
 class Field:
     """One tensor that the coordinator broadcasts. A site refuses any that differs from this.
 
-    Its values are finite, and from `low` to `high` where those are given.
+    Attributes:
+        name: Its key in the coordinator's `model` or `carry`, and in the site's `StepInput`.
+        meaning: What it holds, in words for `plan` and `audit`.
+        shape: The tensor's shape.
+        dtype: The tensor's type. Its values must be finite.
+        low: The least value allowed, if there is one.
+        high: The greatest value allowed, if there is one.
+        after: If this names a step, the field is sent only once that sum has opened in the round.
+        optional: Whether the coordinator may leave it out.
+        unit_rows: Whether each row must have an L2 norm of at most 1.
+        from_target: Whether it reveals something of the target's data.
+        by_target_row: Whether its first axis is the target's rows. `shape` then gives the most.
+        part: The part of the broadcast that carries it.
     """
 
     name: str
@@ -60,20 +74,20 @@ class Field:
     _: KW_ONLY
     low: float | None = None
     high: float | None = None
-    after: str | None = None  # sent exactly when history has this step's sum in the same round
+    after: str | None = None
     optional: bool = False
-    unit_rows: bool = False  # no row is longer than 1
-    from_target: bool = False  # it tells of the target's data
-    by_target_row: bool = False  # the first axis is the target's rows, and `shape` has the most
+    unit_rows: bool = False
+    from_target: bool = False
+    by_target_row: bool = False
     part: Literal["model", "notes", "target"] = "notes"
 
     @property
     def nbytes(self) -> int:
-        """Its largest size on the wire."""
+        """The tensor's largest size on the wire."""
         return _ITEM_BYTES[self.dtype] * math.prod(self.shape)
 
     def is_due(self, opened: Collection[str]) -> bool:
-        """Whether it is sent, given the steps of this round whose sums have opened."""
+        """Return whether it is sent, given the steps of this round whose sums have opened."""
         return self.after is None or self.after in opened
 
 
@@ -81,13 +95,14 @@ class Field:
 class Release:
     """One use of a site's rows, made at most once in each round of its step.
 
-    With `epochs` it is training, which is DP-SGD under DP. Without, it is a sum over the rows.
-    Under DP, each row's part is clipped to an L2 norm of `sensitivity` (by default
-    `privacy.clip_norm`), and noise is added for `share` of the budget. Releases with no share
-    split what the others leave. A sensitivity of 0 declares a value that reads no row.
-
-    A `local` release is not sent. The site keeps it to steer its later work, so it gets all of its
-    noise from the site, even where noise is shared.
+    Attributes:
+        name: The name that the site's code passes to `rows.fit`, `rows.total` or `rows.gradient`.
+        meaning: What it computes, in words for `plan` and `audit`.
+        epochs: If given, the release is training (DP-SGD under DP). Otherwise it is a sum of rows.
+        sensitivity: The L2 norm to which DP clips each row's part. The default is
+            `privacy.clip_norm`, and 0 declares a value that reads no row.
+        share: Its share of the privacy budget. Releases with none split what the others leave.
+        local: Whether the result stays at the site, which then adds all of its noise by itself.
     """
 
     name: str
@@ -101,10 +116,24 @@ class Release:
 
 @dataclass(frozen=True)
 class Step:
-    """One secure sum of a round. The site's half answers it with its method of the same `name`.
+    """One secure sum of a round.
 
-    `meaning` completes "The sum of …" for people. The shared model is always broadcast, so
-    `fields` lists only what goes with it.
+    Attributes:
+        name: The name of the function of the site's class that answers this step.
+        meaning: Words that complete "The sum of …", for `plan` and `audit`.
+        sums: The tensors that each site adds.
+        releases: The uses that the step makes of a site's rows.
+        fields: The tensors that the coordinator broadcasts beside the shared model.
+        rounds: The rounds that have this step, counted from 1. The default is every round.
+        after: An earlier step of the round, whose sum must have opened first.
+        group_sums: These replace `sums` if the survivors of `after` can always form two groups.
+        kept: Summands for which a site's `memory` keeps the total of its own opened parts.
+
+    Examples:
+        >>> totals = Summand("ages", (2,), kind="total")
+        >>> step = Step("ages", "counts and ages", [totals], releases=[Release("ages")])
+        >>> step.size, step.release_of(totals).name
+        (2, 'ages')
     """
 
     name: str
@@ -113,30 +142,28 @@ class Step:
     _: KW_ONLY
     releases: Sequence[Release] = ()
     fields: Sequence[Field] = ()
-    rounds: tuple[int, ...] | None = None  # None: every round
-    # A step of the same round whose sum history must have. Its survivors form any groups.
+    rounds: tuple[int, ...] | None = None
     after: str | None = None
-    # These take the place of `sums` in a study with enough sites for two groups in every round.
     group_sums: Sequence[Summand] = ()
-    kept: Sequence[str] = ()  # summands of which a site's memory totals its own opened parts
+    kept: Sequence[str] = ()
 
     def is_due(self, round_: int) -> bool:
-        """Whether this round has the step."""
+        """Return whether this round has the step."""
         return self.rounds is None or round_ in self.rounds
 
     def release_of(self, summand: Summand) -> Release | None:
-        """The release of that summand's name, or else the step's only one."""
+        """Return the release that has this summand's name, or else the step's only release."""
         named = [each for each in self.releases if each.name == summand.name] or self.releases
         return named[0] if len(named) == 1 else None
 
     @property
     def segments(self) -> tuple[Segment, ...]:
-        """`sums`, as the protocol takes them."""
+        """The `sums`, in the form that the aggregation protocol takes."""
         return _segments(self.sums)
 
     @property
     def by_group(self) -> tuple[Segment, ...]:
-        """`group_sums`, as the protocol takes them."""
+        """The `group_sums`, in the form that the aggregation protocol takes."""
         return _segments(self.group_sums)
 
     @property

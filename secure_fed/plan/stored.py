@@ -1,4 +1,4 @@
-"""What a plan stores beside its study's keys: the wire version, every step, and what follows.
+"""The part of a plan that is stored beside the study's keys: the wire version and the steps.
 
 All of it is covered by the digest. Sentences are left out, so new wording changes no digest. Every
 other attribute is stored unless it is None or False, so an audit needs neither the method's code
@@ -22,7 +22,7 @@ KEY = "plan"
 
 
 def store(terms: Terms, steps: Sequence[Step], *, adapts: bool) -> dict[str, Any]:
-    """The value of the key `plan`."""
+    """Return what a stored plan holds under the key `plan`."""
     left_out = {"meaning"} if terms.private else {"meaning", "share"}  # a share is of DP's budget
     stored = {"wire": WIRE_VERSION, "steps": _plain(steps, left_out), "adapts": adapts}
     if terms.formula:
@@ -31,13 +31,13 @@ def store(terms: Terms, steps: Sequence[Step], *, adapts: bool) -> dict[str, Any
 
 
 def read_steps(stored: Mapping[str, Any], meanings: Mapping[str, str]) -> tuple[Step, ...]:
-    """A step that `meanings` lacks is described by its name."""
+    """Return the stored steps. One that `meanings` lacks is described by its name."""
     steps = msgspec.convert(stored["steps"], tuple[Step, ...])
     return tuple(replace(s, meaning=meanings.get(s.name, f"the step {s.name}")) for s in steps)
 
 
 def network_of(steps: Sequence[Step], data: Data) -> NetworkShapes:
-    """The trained tensors, as the steps broadcast and sum them."""
+    """Return the shapes of the trained tensors, as the steps broadcast and sum them."""
     shapes = {field.name: field.shape for field in steps[0].fields}
     statistics = {each.name for step in steps for each in step.sums if each.kind == "statistic"}
     tensors = [(k, v) for k, v in shapes.items() if k.startswith(EXTRACTOR)]

@@ -1,4 +1,4 @@
-"""The values of a study, in two widths: those that training needs, and those that a method does."""
+"""A study's public values: `Recipe` has those that training needs, and `Terms` a method's."""
 
 import math
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from secure_fed.tasks.base import Task
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that building and training a network takes. The last three are this machine's own."""
+    """The settings for building and training a network. The last three are local to a party."""
 
     data: Data
     model: ModelKeys
@@ -53,9 +53,16 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Terms(Recipe):
-    """What a method may know of its study. It is the same at every party, and holds no data.
+    """The study's public values, as a method sees them. They hold no data.
 
-    Its sections have the keys of `docs/reference/study.md`. `options` is the method's own section.
+    The study's sections `data`, `model`, `training`, `sites`, `target`, `evaluation`, `aggregation`
+    and `privacy` are attributes, and so are its keys `method`, `rounds` and `seed`.
+
+    Attributes:
+        options: The method's own section, as an instance of its `Options` class.
+        network: The names and shapes of the extractor's tensors, and its number of features.
+        shared_target_rows: The most target rows that go to the sites; 0 unless they are shared.
+        formula: The regression that the method fits, if it fits one.
     """
 
     method: str
@@ -66,8 +73,8 @@ class Terms(Recipe):
     aggregation: Aggregation
     privacy: Privacy
     network: NetworkShapes
-    shared_target_rows: int  # the most that go to the sites: 0, unless they are declared public
-    formula: Formula | None = field(default=None, kw_only=True)  # the method's, if it has one
+    shared_target_rows: int
+    formula: Formula | None = field(default=None, kw_only=True)
 
     @property
     def private(self) -> bool:
@@ -81,7 +88,7 @@ class Terms(Recipe):
 
     @property
     def unit(self) -> str:
-        """What DP protects, and what the sites' declared `rows` count."""
+        """The unit that DP protects, and that the sites' declared `rows` count."""
         return "patient" if self.data.patient else "row"
 
     @property
@@ -95,12 +102,12 @@ class Terms(Recipe):
         return self.aggregation.threshold - self.privacy.colluders if self.shares_noise else 1
 
     def epsilon_of(self, site: str) -> float:
-        """What the whole run may cost this site; infinity without DP."""
+        """Return the ε that the whole run may cost this site, or infinity without DP."""
         asking = self.sites.values() if self.shares_noise else [self.sites[site]]
         return min(each.epsilon or self.privacy.epsilon or math.inf for each in asking)
 
     def training_rows(self, site: str) -> float:
-        """Public: from the declared rows, never the true ones."""
+        """Return a site's public number of training rows, from its declared `rows`."""
         return self.sites[site].rows * (1 - self.evaluation.holdout)
 
     @property
@@ -110,7 +117,7 @@ class Terms(Recipe):
 
     @property
     def has_fixed_features(self) -> bool:
-        """Whether there is no extractor to improve."""
+        """Whether the extractor is wholly frozen, so that only the head is trained."""
         return self.model.freeze == "all"
 
     @property
@@ -124,7 +131,7 @@ class Terms(Recipe):
 
     @property
     def model_changes(self) -> tuple[Summand, ...]:
-        """`extractor_changes`, and the change to `head`."""
+        """The summands for the changes to the extractor and to `head`."""
         return *self.extractor_changes, Summand("head", self.head_shape, kind="update")
 
     @property
@@ -134,7 +141,7 @@ class Terms(Recipe):
 
     @property
     def weighting_rounds(self) -> tuple[int, ...]:
-        """When the sites' weights are worked out afresh. In between, each keeps its last."""
+        """The rounds in which the sites' weights are computed. In others, they are kept."""
         every = range(1, self.rounds + 1)
         if not self.private or self.shared_target_rows:
             return tuple(every)

@@ -17,7 +17,9 @@ class BudgetSpentError(Exception):
 
 
 class Account:
-    """`spent` has the rounds in which each release was computed. It is changed in place, and the
+    """Charges each release to the site's privacy plan, and refuses one that is not due.
+
+    `spent` lists the rounds in which each release was computed. It is changed in place, and the
     caller must store it before anything that was computed leaves the site.
     """
 
@@ -26,7 +28,7 @@ class Account:
         self._spent = {} if spent is None else spent
 
     def spend(self, name: str, round_: int) -> Mechanism:
-        """Call before computing. A round's share is spent once, whether or not it is sent."""
+        """Charge a release before it is computed. It counts whether or not it is then sent."""
         release, spent = self.plan[name], self._spent.setdefault(name, [])
         if round_ not in release.rounds or round_ in spent:
             raise BudgetSpentError(f"the plan has no further {name} release in round {round_}")
@@ -43,7 +45,7 @@ class Account:
         return self.random.add_noise(total, deviation)
 
     def so_far(self) -> list[NoiseRecord]:
-        """For the ledger: the noise that this site has added, from which ε can be recomputed."""
+        """Return the noise added so far, from which a ledger's reader can recompute ε."""
         return [
             NoiseRecord(
                 release.name,

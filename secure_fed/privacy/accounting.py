@@ -1,4 +1,4 @@
-"""One ε for all of a site's releases, from dp-accounting; and the noise that meets it."""
+"""Compose a site's releases into one ε with dp-accounting, and calibrate the noise to meet it."""
 
 import math
 from collections import Counter
@@ -21,7 +21,7 @@ _CLOSE_ENOUGH = 0.99
 
 
 def compose(uses: Iterable[Use], delta: float) -> float:
-    """An upper bound on ε for all these uses of the Gaussian mechanism on Poisson samples.
+    """Return an upper bound on ε for these uses of the Poisson-sampled Gaussian mechanism.
 
     It is the lower of two valid bounds: that of Rényi DP, and the tighter one from the privacy loss
     distribution, which is rounded against us.
@@ -48,7 +48,7 @@ def compose(uses: Iterable[Use], delta: float) -> float:
 
 
 def _merged(uses: Iterable[Use]) -> list[Use]:
-    """Each entry takes time to compose. Gaussians on all rows compose exactly into one."""
+    """Merge like uses, to save time. Gaussians without sampling compose exactly into one."""
     counts: Counter[tuple[float, float]] = Counter()
     precision = 0.0
     for multiplier, rate, count in uses:
@@ -77,14 +77,14 @@ class PrivacyPlan:
 
     @cached_property
     def epsilon_alone(self) -> float:
-        """What this site's own noise gives: the ε that is left if all other sites collude."""
+        """The ε from this site's own noise, which still holds if all other sites collude."""
         if all(release.shares == 1 for release in self.releases):
             return self.epsilon
         own = (replace(r, noise_multiplier=r.own_multiplier) for r in self.releases)
         return compose(uses_of(own), self.delta)
 
     def summary(self) -> dict[str, Any]:
-        """For `plan --json` and `metrics.json`."""
+        """Return the plan in the form that `plan --json` and `metrics.json` give."""
         releases = [vars(r) | {"rounds": len(r.rounds), "count": r.count} for r in self.releases]
         return {
             "epsilon": self.epsilon,
@@ -95,7 +95,7 @@ class PrivacyPlan:
 
 
 def plan_privacy(plan: Plan, site: str) -> PrivacyPlan:
-    """From the study alone: it reads no data."""
+    """Calibrate a site's noise from the study alone. Raise `InputError` if none meets ε."""
     epsilon, delta = plan.epsilon_of(site), plan.privacy.delta
     found = _calibrate(plan.mechanisms(site), epsilon, delta)
     if found is None:
@@ -107,7 +107,7 @@ def plan_privacy(plan: Plan, site: str) -> PrivacyPlan:
 
 
 def _with_noise(releases: tuple[Mechanism, ...], mu: float) -> tuple[Mechanism, ...]:
-    """Split μ² by the shares, as Gaussian DP would. It only splits: `compose` does the proving."""
+    """Set the noise by splitting Gaussian DP's μ² by the shares. `compose` proves the ε."""
 
     def multiplier(release: Mechanism) -> float:
         each = release.share * mu**2 / release.count
@@ -122,7 +122,7 @@ def _with_noise(releases: tuple[Mechanism, ...], mu: float) -> tuple[Mechanism, 
 
 @lru_cache(maxsize=1024)
 def _calibrate(releases: tuple[Mechanism, ...], epsilon: float, delta: float) -> PrivacyPlan | None:
-    """The least noise found whose ε is at most the one asked for."""
+    """Search for the least noise whose ε is at most the one asked for."""
     spread = 2 * math.log(1 / delta)
     mu = 1.2 * (math.sqrt(spread + 2 * epsilon) - math.sqrt(spread))
     best, low, high = None, 0.0, math.inf

@@ -24,7 +24,7 @@ _CANCELLING = 1e-6
 
 @dataclass(frozen=True)
 class Values:
-    """Each row's contribution, written out: (rows, ...)."""
+    """Each row's contribution as a tensor, whose first axis is the rows."""
 
     values: Tensor
 
@@ -32,26 +32,23 @@ class Values:
         return len(self.values)
 
     def take(self, rows: Tensor) -> "Values":
-        """Some rows' contributions."""
         return Values(self.values[rows])
 
     def double(self) -> "Values":
-        """In float64."""
         return Values(self.values.double())
 
     def _flat(self) -> Tensor:
         return self.values.unsqueeze(-1).flatten(1)  # a row may give a single number
 
     def squared_norms(self) -> Tensor:
-        """One for each row."""
         return torch.square(torch.linalg.vector_norm(self._flat(), dim=1))
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
-        """Add each row, times its factor."""
+        """Add each row's contribution, times its factor, to `total` in place."""
         total.view(-1).addmv_(self._flat().T, factors)
 
     def total(self) -> Tensor:
-        """The plain sum, for a run without DP."""
+        """Return the plain sum, for a run without DP."""
         return self.values.double().sum(0)
 
 
@@ -69,15 +66,13 @@ class Products:
         return len(self.left)
 
     def take(self, rows: Tensor) -> "Products":
-        """Some rows' contributions."""
         return Products(self.left[rows], self.right[rows])
 
     def double(self) -> "Products":
-        """In float64."""
         return Products(self.left.double(), self.right.double())
 
     def squared_norms(self) -> Tensor:
-        """For each row, an upper bound that rounding cannot break (ghost clipping)."""
+        """Return an upper bound for each row that rounding cannot break (ghost clipping)."""
         if self.left.ndim == 2:
             return self.left.square().sum(1) * self.right.square().sum(1)
         pairs = (self.left @ self.left.mT) * (self.right @ self.right.mT)
@@ -85,12 +80,10 @@ class Products:
         return pairs.sum((1, 2)).abs() + _CANCELLING * uncancelled
 
     def add_to(self, total: Tensor, factors: Tensor) -> None:
-        """Add each row, times its factor."""
         left = self.left * factors.view(-1, *[1] * (self.left.ndim - 1))
         total.addmm_(left.flatten(0, -2).T, self.right.flatten(0, -2))
 
     def total(self) -> Tensor:
-        """The plain sum, for a run without DP."""
         return self.left.double().flatten(0, -2).T @ self.right.double().flatten(0, -2)
 
 
@@ -123,7 +116,7 @@ def add_bounded(
 
 
 def bounded_total(pieces: Iterable[tuple[Contributions, Tensor]], bound: float) -> Tensor:
-    """The sum over one or more pieces, each with its rows' weights, as `add_bounded` takes it."""
+    """Return the clipped sum of one or more pieces, each paired with its rows' weights."""
     total = None
     for piece, weights in pieces:
         total = piece.take(torch.arange(0)).total() if total is None else total

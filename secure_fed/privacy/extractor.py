@@ -15,7 +15,7 @@ _ROWS_AT_A_TIME = 2048
 
 
 class PrivateExtractor(Extractor):
-    """A row on which the network fails gets NaN, which every release counts as zero."""
+    """An extractor that gives NaN for a row on which it fails. Releases count that as zero."""
 
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
@@ -31,7 +31,6 @@ class PrivateExtractor(Extractor):
         return _apart(batches, lambda rows: run(as_input(rows.to(self.device))), x, self.width)
 
     def classify(self, features: Tensor, head: Tensor) -> Tensor:
-        """The task's predictions, for each row of `features`."""
         classify, batches = super().classify, FixedBatches(self._most)
         like = self.task.predictions(torch.zeros(1, self.task.outputs))
         pieces = _apart(batches, lambda f: classify(f, head), features, like.shape[1], like.dtype)
@@ -45,7 +44,7 @@ def _apart(
     width: int,
     dtype: torch.dtype = torch.float32,
 ) -> Iterator[Tensor]:
-    """`run` of each row, in order, a piece at a time."""
+    """Yield `run` of the rows a piece at a time, with no row's result depending on another."""
 
     def compute(batch: Rows, wanted: Tensor, generator: Generator) -> Tensor:
         return run(batch.x).cpu()[wanted].view(len(wanted), width)

@@ -36,14 +36,14 @@ log = logging.getLogger("secure_fed")
 
 
 def batch_size_for(shape: Sequence[int], device: torch.device, most: int) -> int:
-    """For rows of this shape. It must not depend on how many there are."""
+    """Return the batch size for rows of this shape. It must not depend on how many there are."""
     if device.type != "cpu" or len(shape) < 3:
         return most
     return max(1, min(most, _BATCH_SIZE_FOR_IMAGES, _VALUES_AT_A_TIME // math.prod(shape)))
 
 
 class FixedBatches:
-    """`users_code` is what to put back after each row, if the code is not our own."""
+    """Runs a function on batches of one size. Any `users_code` is restored after each row."""
 
     def __init__(self, count: int, users_code: Sequence[object] = ()) -> None:
         self._count, self._users_code = 1 if users_code else count, users_code
@@ -52,7 +52,7 @@ class FixedBatches:
     def run(
         self, compute: Callable[[Rows, Tensor, Generator], Result], rows: Rows, chosen: Tensor
     ) -> Iterator[tuple[Tensor, Result]]:
-        """For each batch of the `chosen` rows: their indices, and what `compute` gave for them.
+        """Yield the indices of each batch of the `chosen` rows, with what `compute` gave.
 
         `compute` gets a padded batch, the slots that are in use, and a generator. A row on which
         it raises is left out, and changes nothing for the others.
@@ -117,7 +117,7 @@ class FixedBatches:
             yield chosen[order[batch]], slots[batch]
 
     def warn(self, what: str) -> None:
-        """Once, in the site's own log. An error's text is left out, as it may quote the row."""
+        """Log one warning at the site. It omits the error's text, which may quote the row."""
         if not self._warned:
             log.warning("the model %s on a row; under DP, such a row counts as zero", what)
         self._warned = True

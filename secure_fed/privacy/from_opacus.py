@@ -1,4 +1,4 @@
-"""Opacus's per-sample gradients."""
+"""Import Opacus's per-sample gradients without letting it configure logging."""
 
 import logging
 

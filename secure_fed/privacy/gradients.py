@@ -30,7 +30,7 @@ _SAMPLERS: dict[type[nn.Module], Any] = GradSampleModule.GRAD_SAMPLERS | {
 def gradient_of_one(
     objective: Objective, task: Task, views: list[Tensor], y: Tensor
 ) -> list[Contributions]:
-    """Of a batch of one row, in the order of `objective.parameters()`."""
+    """Return the gradients for a batch of one row, in the order of `objective.parameters()`."""
     parameters = objective.parameters()
     _, _, loss = _forward(objective, task, views, y)
     found = torch.autograd.grad(loss, parameters, materialize_grads=True)
@@ -40,7 +40,7 @@ def gradient_of_one(
 def gradients_of_batch(
     objective: Objective, task: Task, views: list[Tensor], y: Tensor, wanted: Tensor
 ) -> list[Contributions]:
-    """Of the `wanted` rows, in the order of `objective.parameters()`. For our own networks."""
+    """Return the `wanted` rows' gradients in a built-in network, for each of its parameters."""
     with _recording(objective.extractor.module if objective.extractor else None) as calls:
         features, own, loss = _forward(objective, task, views, y)
     *backprops, from_head = torch.autograd.grad(loss, [*(call[2] for call in calls), own])
@@ -55,7 +55,7 @@ def gradients_of_batch(
 def _forward(
     objective: Objective, task: Task, views: list[Tensor], y: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The first view's features and logits, and the sum of the rows' losses."""
+    """Return the first view's features and logits, and the sum of the rows' losses."""
     x = torch.cat(views)
     if objective.extractor:
         x = objective.extractor.in_full_precision(x)
@@ -88,7 +88,7 @@ def _has_weights(layer: nn.Module) -> bool:
 def _of_head(
     form: Head, head: Tensor, features: Tensor, backprops: Tensor, wanted: Tensor
 ) -> Contributions:
-    """A linear head's gradients are kept as their factors. Any other's are found row by row."""
+    """Return each row's gradient for the head. A linear head's are kept as their factors."""
     if type(form) is LinearHead:
         return Products(backprops, nn.functional.pad(features, (0, 1), value=1)).take(wanted)
     outputs = (form.apply(row[None], head) for row in features[wanted])

@@ -54,14 +54,14 @@ def check_independent(recipe: Recipe) -> None:
 
 
 class _Trial:
-    """A user's network in one mode. Every call leaves it as it was."""
+    """Runs a user's network in training or evaluation mode, and restores it after each call."""
 
     def __init__(self, module: nn.Module, snapshot: Snapshot, name: str, training: bool) -> None:
         self._module, self._snapshot, self._name = module, snapshot, name
         self._training = training
 
     def _run(self, x: Tensor) -> tuple[Tensor, list[str]]:
-        """Its features, and the names of the weights and buffers that it changed."""
+        """Return the features, and the names of the weights and buffers that were changed."""
         module, before = self._module, self._tensors()
         try:
             module.train(self._training)
@@ -83,7 +83,7 @@ class _Trial:
         return {name: value.detach().to_dense().clone() for name, value in named}
 
     def usable(self, rows: Tensor, width: int, *, stateless: bool) -> Iterator[Tensor]:
-        """The rows that it takes alone. It may refuse some, since they are made up."""
+        """Yield the rows that the network accepts singly. It may refuse some made-up ones."""
         failures = []
         for row in rows:
             try:
@@ -106,7 +106,7 @@ class _Trial:
             ) from failures[0]
 
     def check_apart(self, rows: Tensor) -> None:
-        """Refuse it if a row's features in a batch are not those that it has alone."""
+        """Refuse the network if a row's features in a batch differ from those it has alone."""
         alone, again = (torch.cat([self._run(row[None])[0] for row in rows]) for _ in range(2))
         if not _same(alone, again):
             return  # it is random, so this mode cannot tell

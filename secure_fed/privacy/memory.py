@@ -12,7 +12,7 @@ _WORDS = ("out of memory", "allocate memory", "not enough memory", "bad_alloc", 
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed, in Python or in torch, on a CPU or a GPU."""
+    """Return whether an allocation failed, in Python or in torch, on a CPU or a GPU."""
     if isinstance(error, MemoryError | torch.OutOfMemoryError):
         return True
     return isinstance(error, RuntimeError) and any(word in str(error).lower() for word in _WORDS)

@@ -1,4 +1,4 @@
-"""All that can be checked about a site's DP before any of its data is read."""
+"""Check a site's DP as far as is possible before any of its data is read."""
 
 import logging
 import math
@@ -11,7 +11,7 @@ log = logging.getLogger("secure_fed")
 
 
 def privacy_plan(plan: Plan, site: str) -> PrivacyPlan | None:
-    """None without DP. It refuses what DP cannot cover. Only a user's network needs torch."""
+    """Return the site's privacy plan, or None without DP. Refuse what DP cannot cover."""
     if not plan.private:
         return None
     if plan.model.extractor:
@@ -29,7 +29,7 @@ def privacy_plan(plan: Plan, site: str) -> PrivacyPlan | None:
 
 
 def warnings_with_noise(plan: Plan) -> Iterator[str]:
-    """The plan's warnings, and before them one if its noise will swamp the declared rows."""
+    """Yield the plan's warnings, led by one if the noise will swamp the declared rows."""
     if plan.private and (ratio := _noise_over_signal(plan)) > 1:
         can_share = plan.declaration.supports_shared_noise and not plan.shares_noise
         yield (
@@ -42,7 +42,7 @@ def warnings_with_noise(plan: Plan) -> Iterator[str]:
 
 
 def _noise_over_signal(plan: Plan) -> float:
-    """In L2, in the main step: if all its uses were averaged, and all rows pulled one way."""
+    """Return the main step's noise over its largest possible signal, in L2, over the run."""
     step, variance = plan.main_step, 0.0
     for site in plan.sites:
         main = next((r for r in plan_privacy(plan, site).releases if r.step == step.name), None)

@@ -17,24 +17,23 @@ class SecureRandom:
         self._stream = Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))).encryptor()
 
     def random_bytes(self, count: int) -> bytes:
-        """The stream's next bytes."""
         return self._stream.update(bytes(count))
 
     def uniform(self, count: int) -> Tensor:
-        """float64 in (0, 1], on a grid of 2⁻⁵³."""
+        """Return uniform float64 values in (0, 1], on a grid of 2⁻⁵³."""
         bits = np.frombuffer(self.random_bytes(8 * count), np.uint64) >> np.uint64(11)
         return torch.from_numpy(bits.view(np.int64)).add_(1).double().mul_(2.0**-53)
 
     def poisson_sample(self, rows: int, rate: float) -> Tensor:
-        """The indices of a sample in which each row is, by itself, with probability `rate`."""
+        """Return the indices of a sample that takes each row independently at this rate."""
         return (self.uniform(rows) <= rate).nonzero()[:, 0]
 
     def integers(self, count: int, limit: int) -> Tensor:
-        """From 0 to `limit` - 1."""
+        """Return uniform integers from 0 to `limit` - 1."""
         return self.uniform(count).mul_(limit).ceil_().long().sub_(1)
 
     def generator_state(self) -> Tensor:
-        """For a torch generator, which would keep only 32 bits of a seed."""
+        """Return a whole state for a torch generator, which keeps only 32 bits of a seed."""
         state = torch.Generator().get_state()
         state.view(torch.int64)[_TWISTER] = self.integers(624, 2**32)
         return state
@@ -52,7 +51,7 @@ class SecureRandom:
         return torch.cat([radius * angle.cos(), radius * angle.sin()])[:count]
 
     def add_noise(self, values: Tensor, deviation: float) -> Tensor:
-        """In place. Adding in float64, then rounding to float32, hides the noise's low bits."""
+        """Add Gaussian noise in place. Rounding the sum to float32 hides the noise's low bits."""
         for part in torch.split(values.view(-1), _AT_A_TIME):
             part.copy_(self.normal(len(part)).mul_(deviation).to(part.device).add_(part).float())
         return values

@@ -13,7 +13,7 @@ from torch import Tensor
 
 
 class Snapshot:
-    """All that can be reached through attributes and containers, as it is now.
+    """A copy of all state that can be reached from some objects by attributes and containers.
 
     It trusts no version counter, since a write through `.data` advances none. Global variables,
     closures and classes are out of its reach.
@@ -31,7 +31,7 @@ class Snapshot:
                 waiting += self._note(thing)
 
     def _note(self, thing: object) -> Iterable[object]:
-        """Returns what it holds."""
+        """Save an object's own state, and return the objects that it holds."""
         if isinstance(thing, Tensor):
             self._tensors.append((thing, thing.data, thing.data.clone(), thing.requires_grad))
         elif isinstance(thing, np.ndarray):
@@ -50,7 +50,7 @@ class Snapshot:
         return ()
 
     def restore(self) -> None:
-        """Put it all back, in the same objects."""
+        """Write the saved state back into the same objects."""
         for container, items in self._containers:
             if container or items:
                 container.clear()
@@ -67,7 +67,7 @@ class Snapshot:
 
 
 def _is_own_object(thing: object) -> bool:
-    """Not a class, a function or the like of a logger, which the whole process shares."""
+    """Return False for what the whole process shares, such as a class, function or logger."""
     if isinstance(thing, type | FunctionType | ModuleType) or not hasattr(thing, "__dict__"):
         return False
     package = type(thing).__module__.partition(".")[0]

@@ -30,7 +30,7 @@ class PrivateTrainer:
         self._rows, self._device = declared_rows, pick_device(recipe.device)
 
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
-        """The steps, the rate and the divisor follow from the study, never from `rows`."""
+        """Run DP-SGD. The steps, rate and divisor follow from the study, never from `rows`."""
         release, random = self._account.spend(job.name, job.round), self._account.random
         parameters, units = objective.parameters(), Units.of(rows)
         add_clipped = self._clipper(objective, rows, units, release.sensitivity)
@@ -52,7 +52,7 @@ class PrivateTrainer:
             self._on_batch(job, len(sample))
 
     def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
-        """The sum of all units' clipped gradients, flat. The caller must add the noise."""
+        """Return the flat sum of all clipped gradients. The caller must add the noise."""
         totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in objective.parameters()]
         bound = self._account.plan[job.name].sensitivity
         self._clipper(objective, rows, Units.of(rows), bound)(totals, torch.arange(len(rows)))

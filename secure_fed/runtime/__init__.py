@@ -1,1 +1,1 @@
-"""What a method runs on: its two base classes, a site's guarded rows, and checked broadcasts."""
+"""The base classes of a method, its guarded access to a site's rows, and checked broadcasts."""

@@ -22,7 +22,10 @@ def site_half(
     seed: int | None,
     on_batch: OnBatch = ignore_batch,
 ) -> SiteHalf:
-    """`parts` are the rows to train on and those held out. Under DP nothing takes the `seed`."""
+    """Build a method's half at a site.
+
+    `parts` holds the training rows and the held-out rows. Under DP, `seed` is not used.
+    """
     if plan.private != (account is not None):
         raise ValueError("a site keeps an account exactly when its plan has DP")
     kind: type[SiteHalf] = plan.declaration.half("site")
@@ -40,9 +43,9 @@ def site_half(
 def coordinator_half(
     plan: Plan, target: Tensor | None, on_batch: OnBatch = ignore_batch
 ) -> CoordinatorHalf:
-    """`target` is the target's inputs alone: no method ever holds its labels."""
+    """Build a method's half at the coordinator. It gets the target's inputs, never labels."""
     kind: type[CoordinatorHalf] = plan.declaration.half("coordinator")
-    target = None if plan.private_target else target  # what it does not hold, it cannot broadcast
+    target = None if plan.private_target else target  # so the method cannot broadcast it
     if not issubclass(kind, CoordinatorMethod):
         return kind(plan, target)
     return kind(plan, target, SgdTrainer(plan, COORDINATOR, plan.seed, on_batch))

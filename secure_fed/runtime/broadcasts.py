@@ -1,4 +1,4 @@
-"""A broadcast as tensors: how the coordinator composes one, and how a site checks it."""
+"""Compose a broadcast of tensors at the coordinator, and check it at a site."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -21,15 +21,25 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True)
 class StepInput:
-    """What a site's half of a method is given for a step: the checked broadcast, and history."""
+    """What a site's code is given for a step: the checked broadcast, and the round so far.
+
+    Attributes:
+        round: The round's number, from 1.
+        model: The shared model's tensors, by name.
+        model_digest: The digest of the shared model, as it was broadcast.
+        notes: The step's own `fields`, by name.
+        target: The target's rows, if the study shares them.
+        group_shares: This site's part in each of two groups, if the sum is split in groups.
+        opened: The surviving sites of each step whose sum has opened in this round.
+    """
 
     round: int
     model: Tensors
     model_digest: bytes
-    notes: Tensors = field(default_factory=dict)  # the step's own fields
-    target: Tensor | None = None  # the target's rows, if the study shares them
-    group_shares: tuple[float, float] | None = None  # this site's part in each of two groups
-    opened: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # step -> its survivors
+    notes: Tensors = field(default_factory=dict)
+    target: Tensor | None = None
+    group_shares: tuple[float, float] | None = None
+    opened: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -40,7 +50,7 @@ class StepInput:
         opened: Mapping[str, tuple[str, ...]],
         group_shares: tuple[float, float] | None,
     ) -> "StepInput":
-        """From a broadcast's parts."""
+        """Build the input from a broadcast's parts."""
         target = parts.get("target", {}).get(TARGET_ROWS)
         model = {k: v.float() if v.dtype == torch.half else v for k, v in parts["model"].items()}
         return cls(round_, model, model_digest, parts["notes"], target, group_shares, opened)
@@ -53,14 +63,14 @@ def compose_broadcast(
     *,
     grid: bytes = b"",
 ) -> Broadcast:
-    """Each part has its own digest, so one that a site holds already is not sent again."""
+    """Pack the tensors in parts, so that a part which a site holds is not sent again."""
     parts = {"model": pack(model), "notes": pack(notes), GRID: grid}
     parts["target"] = pack(target) if target else b""
     return Broadcast({name: data for name, data in parts.items() if data})
 
 
 def fill_fields(fields: Iterable[Field], values: Mapping[str, Tensor]) -> dict[str, Tensors]:
-    """The declared tensors among `values`, by part."""
+    """Return the declared tensors among `values`, grouped by the part that carries them."""
     parts: dict[str, Tensors] = {"model": {}, "notes": {}, "target": {}}
     for declared in fields:
         if declared.name in values:
@@ -69,14 +79,14 @@ def fill_fields(fields: Iterable[Field], values: Mapping[str, Tensor]) -> dict[s
 
 
 def _fitted(declared: Field, value: Tensor) -> Tensor:
-    """In the declared type and range, so that a sum that one site spoilt stops no other."""
+    """Cast and clamp a value as declared, so that one site's bad sum stops no other site."""
     value = value.to(getattr(torch, declared.dtype))
     is_bounded = value.is_floating_point() and (declared.low, declared.high) != (None, None)
     return value.clamp(declared.low, declared.high) if is_bounded else value
 
 
 def read_step(planned: PlannedSum, broadcast: Broadcast, site: str) -> StepInput:
-    """Raises `ViolationError` unless the broadcast is exactly what the step declares."""
+    """Return a step's input. Raise `ViolationError` unless the broadcast is as declared."""
     parts = read_parts(broadcast)
     check_parts(parts, planned.fields)
     return step_input(planned, broadcast, parts, site)
@@ -85,14 +95,14 @@ def read_step(planned: PlannedSum, broadcast: Broadcast, site: str) -> StepInput
 def step_input(
     planned: PlannedSum, broadcast: Broadcast, parts: Mapping[str, Tensors], site: str
 ) -> StepInput:
-    """It checks nothing."""
+    """Return a step's input from a broadcast's parts, without checking them."""
     shares = planned.groups.share(site) if planned.groups else None
     round_ = planned.spec.position.round
     return StepInput.of(parts, round_, broadcast.digests["model"], planned.opened, shares)
 
 
 def read_parts(broadcast: Broadcast) -> dict[str, Tensors]:
-    """Raises `ViolationError` unless each part is tensors. The schedule checks the grid."""
+    """Decode each part but the grid. Raise `ViolationError` if one does not hold tensors."""
     try:
         return {name: load(data) for name, data in broadcast.parts.items() if name != GRID}
     except Exception:  # the library raises several kinds, whose text may quote the peer
@@ -100,7 +110,7 @@ def read_parts(broadcast: Broadcast) -> dict[str, Tensors]:
 
 
 def check_parts(parts: Mapping[str, Tensors], fields: Collection[Field]) -> None:
-    """Require exactly the declared names, shapes, types and ranges."""
+    """Raise `ViolationError` unless the names, shapes, types and ranges are as declared."""
     if parts.keys() != {"model", "notes", *(declared.part for declared in fields)}:
         raise ViolationError(Code.BAD_BROADCAST, "the broadcast's parts are not the step's")
     found = {(part, name) for part, tensors in parts.items() for name in tensors}

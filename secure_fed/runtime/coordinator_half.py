@@ -1,4 +1,4 @@
-"""The base of a method's half at the coordinator."""
+"""The base classes of a method's code at the coordinator."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -29,14 +29,20 @@ _BEST = "best_measures"  # in the model, so that it is saved; it is never broadc
 
 @dataclass(frozen=True)
 class OpenedSum:
-    """An opened sum: each summand's total in float64, and the sites that are in it."""
+    """The result of a secure sum.
+
+    Attributes:
+        values: Each summand's total, by name, in float64.
+        survivors: The names of the sites that are in the sum.
+        group_sizes: The size of each of the two groups, if the sum was split in groups.
+    """
 
     values: Tensors
     survivors: tuple[str, ...]
     group_sizes: tuple[float, float] | None = None
 
     def mean(self, name: str) -> Tensor:
-        """A summand's total over the number of survivors."""
+        """Return the named summand's total, divided by the number of survivors."""
         return self.values[name] / len(self.survivors)
 
 
@@ -44,32 +50,45 @@ Sum = OpenedSum  # its name in `secure_fed.methods`, where there is no other kin
 
 
 class Round(Protocol):
-    """What a stage can do with the sites."""
+    """The round in progress, through which a stage asks the sites for a sum."""
 
     @property
     def number(self) -> int:
-        """From 1."""
+        """The round's number, from 1."""
 
     def secure_sum(self, step: str) -> OpenedSum | None:
-        """Broadcast what the step declares, from the method's `model`, `carry` and target, and sum.
+        """Broadcast a step's fields from the method's `model`, `carry` and target, and sum.
 
-        None if the sum fails, or if the study or the round's history leaves the step out.
+        Args:
+            step: The name of a declared `Step`.
+
+        Returns:
+            The sum, or None if it fails or if the step is not due in this round.
+
+        Raises:
+            InputError: If the step is not declared, or is asked for out of the declared order.
         """
 
     def report(self, name: str, value: Any) -> None:
-        """Keep a note on this round, in a form that JSON has, for `metrics.json`."""
+        """Record `value` under `name` in this round's metrics. It must be valid as JSON."""
 
 
 Stage = Callable[[Round], None]
 
 
 class CoordinatorHalf:
-    """Subclass it, and give `script`: a round's stages, each a method that takes the `Round`.
+    """The base class of a method's code at the coordinator. A subclass defines `script`.
 
-    A stage asks for at most one secure sum, and the stages ask in the declared order. All that
-    one leaves for the next is in `model` and `carry`, dictionaries of tensors that are saved
-    after it. `carry` is emptied at the end of each round. A step's fields are broadcast from
-    both, by name. Those of `model` that `model_fields` declares end as the run's model.
+    A stage asks for at most one secure sum, and the stages ask in the declared order. They keep
+    their state in `model` and `carry`, from which a step's fields are broadcast by name.
+
+    Attributes:
+        terms: The study's public values.
+        options: The method's own section of the study.
+        sites: The number of sites.
+        model: Tensors that last for the whole run. They are saved after each stage, and those
+            that `model_fields` declares become the run's model.
+        carry: Tensors that are saved in the same way, but are dropped at the end of each round.
     """
 
     def __init__(self, terms: Terms, target: Tensor | None) -> None:
@@ -79,23 +98,24 @@ class CoordinatorHalf:
         self.carry: Tensors = {}
 
     def script(self) -> list[Stage]:
-        """The same stages for every round."""
+        """Return the stages of every round. Each is a function that takes the `Round`."""
         raise NotImplementedError("the coordinator's half needs a method script")
 
     @property
     def finished(self) -> bool:
-        """Whether the rounds that are left are spare. It is asked after each round."""
+        """Whether the remaining rounds can be skipped. The runtime asks after each round."""
         return False
 
     def results(self) -> Sequence[Result]:
-        """What the run publishes beside its model, from `model` alone. It is asked at the end.
+        """Return what the run publishes beside its model. Compute it from `model` alone.
 
-        An `InputError` says why there is no result. The run then ends with no model.
+        Raises:
+            InputError: To say why there is no result. The run then ends with no model.
         """
         return ()
 
     def noise_in(self, total: OpenedSum, release: str) -> float:
-        """The deviation of DP's noise in each value of a sum of that release's plain totals."""
+        """Return the standard deviation of DP's noise in each value of a release's sum."""
         plan = self.terms
         if not (isinstance(plan, Plan) and plan.private):
             return 0.0
@@ -103,13 +123,18 @@ class CoordinatorHalf:
         return math.hypot(*(each.own_deviation for each in added))
 
     def broadcast(self, step: Step) -> dict[str, Tensors]:
-        """The step's fields, by part. The runtime calls it."""
+        """Return the step's fields, grouped by part. The runtime calls this."""
         target = {} if self.raw_target is None else {TARGET_ROWS: self.raw_target}
         return fill_fields(step.fields, self.model | self.carry | target)
 
 
 class CoordinatorMethod(CoordinatorHalf):
-    """The `CoordinatorHalf` of a method with a network. `model` has `extractor.*` and `head`."""
+    """The `CoordinatorHalf` of a method with a network. `model` has `extractor.*` and `head`.
+
+    Attributes:
+        extractor: A working copy of the network.
+        trainer: A trainer without DP, for training on the target.
+    """
 
     def __init__(self, terms: Terms, target: Tensor | None, trainer: SgdTrainer) -> None:
         super().__init__(terms, target)
@@ -123,24 +148,24 @@ class CoordinatorMethod(CoordinatorHalf):
         return self.extractor.prepare(self.raw_target)
 
     def on_target(self, model: Tensors) -> Tensor:
-        """A model's probabilities for the target's rows. It is left loaded."""
+        """Load a model into the extractor, and return its probabilities for the target."""
         self.extractor.load(model)
         return self.extractor.probabilities(self.target, ensemble_head(model, self.sites))
 
     def feature_mean(self, round_: Round) -> None:
-        """A stage that keeps the sites' mean features for `adapt_head`."""
+        """Sum the sites' mean features, and keep the result for `adapt_head`."""
         if total := round_.secure_sum(FEATURE_MEAN):
             self.model[FEATURE_MEAN] = total.mean(FEATURE_MEAN).float()
 
     def first_guess(self, features: Tensor) -> Tensor:
-        """The head that first labels the target for `adapt_head`. A method may know a better."""
+        """Return the head that first labels the target in `adapt_head`. It may be overridden."""
         head, plan = ensemble_head(self.model, self.sites), self.terms
         releases = plan.main_step.releases if isinstance(plan, Plan) and plan.private else ()
         by_dp_sgd = any(release.epochs for release in releases)
         return adaptation.steadied(head, features) if by_dp_sgd else head
 
     def adapt_head(self, target: Tensor) -> str | None:
-        """Adapt the head to prepared rows, or say why not. The runtime calls it, at the end."""
+        """Adapt the head to the target after the last sum. Return None, or why it was not."""
         if len(target) < (fewest := adaptation.fewest_rows(self.terms.outputs)):
             return f"the target has under {fewest} rows"
         self.extractor.load(self.model)
@@ -177,7 +202,7 @@ class CoordinatorMethod(CoordinatorHalf):
         return sign_of_collapse(before, self.on_target(self.model | changes), self.model[_BEST])
 
     def add_to_extractor(self, total: OpenedSum, total_weight: float | None = None) -> None:
-        """G += Σ u·ΔG / contributors, or over `total_weight` where the weights are public."""
+        """Add the summed changes to the extractor, divided by `total_weight` or the survivors."""
         contributors = len(total.survivors)
         divisor = total_weight or contributors
         for name, summed in total.values.items():
@@ -189,12 +214,12 @@ class CoordinatorMethod(CoordinatorHalf):
                     self.model[name].clamp_(min=0)
 
     def add(self, name: str, delta: Tensor) -> None:
-        """Move one of the model's tensors."""
+        """Add `delta` to the model's tensor of this name."""
         self.model[name] = (self.model[name] + delta).float()
 
 
 def declared_step(plan: Plan, name: str, opened: Collection[str], *, again: bool) -> Step:
-    """The step that a stage asks for, if it may. `again`: this stage has asked before."""
+    """Return the step that a stage asks for. `again` says that the stage has asked before."""
     names = [step.name for step in plan.steps]
     if name not in names:
         problem = f"its coordinator asks for the sum {name!r}; declare a Step of that name"

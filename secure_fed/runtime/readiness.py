@@ -1,4 +1,4 @@
-"""See that this machine has all that a study trains with, before anything is written or spent."""
+"""Check that this machine can run a study, before anything is written or any budget is spent."""
 
 import torch
 
@@ -26,18 +26,18 @@ def check_ready(plan: Plan) -> None:
 
 
 def is_reviewed(plan: Plan) -> bool:
-    """Whether `review_rows` has something to say. No code from outside is handed all rows."""
+    """Return whether `review_rows` applies. A user's method is never given all the rows."""
     return plan.formula is not None and plan.method in BUILT_IN
 
 
 def review_rows(plan: Plan, rows: Rows) -> tuple[str, bool]:
-    """A sentence on how many of a site's rows a regression would use, and whether they are few."""
+    """Return a sentence on how many rows a regression would use, and whether they are few."""
     found: tuple[str, bool] = plan.declaration.half("site").review(plan, rows)
     return found
 
 
 def check_start(plan: Plan) -> None:
-    """The coordinator alone needs the model that a study starts from."""
+    """Check the model that the study starts from. Only the coordinator has that file."""
     if plan.model.start is None:
         return
     if plan.model.start_from is None:

@@ -1,4 +1,4 @@
-"""Play an outside method on made-up rows, and refuse it if it disagrees with its declaration.
+"""Run a user's method on made-up rows, and refuse it if it disagrees with its declaration.
 
 The guarantees do not rest on this: a site sends only what the plan declares, whatever a method
 returns. But a fault is better found now than after every site has read its data and paid its ε.
@@ -39,7 +39,7 @@ _BATCHES = 4
 
 
 def rehearse(plan: Plan) -> None:
-    """One site stands for all, in the first round of each step. Raises `InputError`."""
+    """Run each step once, with one site standing in for all. Raise `InputError` on a fault."""
     _check_classes(plan)
     try:
         _play(plan, min(plan.sites), _made_up(plan), {min(s.rounds or [1]) for s in plan.steps})
@@ -61,12 +61,12 @@ def check_memory(plan: Plan, name: str) -> None:
 
 
 def needs_trial(plan: Plan) -> bool:
-    """Whether real rows could pass a bound. Under DP the bounds allow for the noise."""
+    """Return whether real rows could exceed a bound. Under DP the bounds allow for noise."""
     return bool(plan.network.parameters) and plan.model.freeze != "all" and not plan.private
 
 
 def check_bounds(plan: Plan, name: str, rows: Rows) -> str:
-    """How near `try_round` came to the bounds. Raises `InputError` if it passed one."""
+    """Say how near a trial came to the bounds. Raise `InputError` if it exceeded one."""
     share, summand = try_round(plan, name, rows)
     if share > 1:
         key = "statistics_bound" if summand.kind == "statistic" else "update_bound"

@@ -1,4 +1,4 @@
-"""A site's rows, as a method gets them: only through the releases that its plan declares.
+"""A method's access to a site's rows, which is only through the releases that it declares.
 
 Under DP this is where a row's part is clipped and the noise is added. A method never holds the
 rows, so all that it can return is computed from noised values and from the broadcast.
@@ -34,7 +34,10 @@ _HELD_OUT_AT_A_TIME = 4096
 
 
 class SiteRows:
-    """`SiteMethod.rows`. Without DP the same calls train and add plainly."""
+    """A site's rows, as its method sees them in `self.rows`.
+
+    Under DP, `fit`, `gradient` and `total` clip and add noise. Without DP they work exactly.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,6 @@ class SiteRows:
         trainer: Trainer | None,
         account: Account | None,
     ) -> None:
-        """`parts` are the rows to train on and those held out, as they were read."""
         self._plan, self._site, self._extractor = plan, site, extractor
         self._trainer, self._account = trainer, account
         self._train, self._held_out = (
@@ -66,7 +68,11 @@ class SiteRows:
 
     @property
     def plain(self) -> Rows:
-        """The training rows themselves: `x` for the extractor, and `y`. Refused under DP."""
+        """The training rows themselves, with the extractor's inputs as `x` and the labels as `y`.
+
+        Raises:
+            InputError: If the study uses DP.
+        """
         if self._plan.private:
             raise DeclarationError(
                 self._plan.method,
@@ -76,17 +82,30 @@ class SiteRows:
         return self._train
 
     def fit(self, release: str, objective: Objective) -> None:
-        """Lower the objective by the release's epochs, changing its parameters in place.
+        """Train the objective's parameters in place, with SGD or, under DP, with DP-SGD.
 
-        An objective with no extractor trains its head on the extractor's present features.
+        Args:
+            release: The name of a declared `Release` with `epochs`.
+            objective: What to minimise. If it has no extractor, only its head is trained.
+
+        Raises:
+            InputError: If no such release is declared, or if the method has no network.
         """
         job = TrainingJob(release, self._round, self._declared(release, training=True).epochs or 0)
         self._network()[1].fit(job, objective, self._inputs_of(objective))
 
     def gradient(self, release: str, objective: Objective) -> Tensor:
-        """A `total` of the gradients of the rows' losses: flat, in the order of the parameters.
+        """Sum the gradients of the rows' losses. A patient counts once, even without DP.
 
-        A patient counts once, even without DP. The objective's penalty is left out.
+        Args:
+            release: The name of a declared `Release` without `epochs`.
+            objective: The loss to differentiate. Its `penalty` is left out.
+
+        Returns:
+            A flat tensor in the order of `objective.parameters()`. DP treats it as a `total`.
+
+        Raises:
+            InputError: If no such release is declared, or if the method has no network.
         """
         self._declared(release, training=False)
         job, trainer = TrainingJob(release, self._round, 1), self._network()[1]
@@ -104,12 +123,21 @@ class SiteRows:
         return rows if objective.extractor else replace(rows, x=extractor.features(rows.x))
 
     def total(self, release: str, each_row: EachRow) -> Tensor:
-        """The sum of what the rows contribute, in float64. It is computed once a round.
+        """Sum what the rows contribute. Each release is computed once in a round.
 
-        `each_row` takes some rows, and gives a tensor with one entry on its first axis for each.
-        It must keep nothing. Under DP each entry is clipped to the release's sensitivity, one
-        that is not finite counts as zero, and the sum is noised. Under shared noise the method
-        gets a stand-in, which it must send as it is.
+        Under DP, each row's part is clipped to the release's sensitivity, a part that is not finite
+        counts as zero, and the sum is noised.
+
+        Args:
+            release: The name of a declared `Release` without `epochs`.
+            each_row: A function that maps some rows to a tensor with one entry for each on its
+                first axis. It must keep no state.
+
+        Returns:
+            The sum, in float64. Under shared noise it is a stand-in, to be sent unchanged.
+
+        Raises:
+            InputError: If no such release is declared, or `each_row` gives another number of rows.
         """
         self._declared(release, training=False)
 
@@ -122,7 +150,7 @@ class SiteRows:
         return self._once(release, exact)
 
     def noise_in(self, release: str) -> float:
-        """The deviation of the noise that this site adds to each value of that release."""
+        """Return the standard deviation of the noise that this site adds to a release."""
         return self._account.plan[release].own_deviation if self._account else 0.0
 
     def _once(self, release: str, exact: Callable[[], Tensor]) -> Tensor:
@@ -160,7 +188,7 @@ class SiteRows:
             yield self._checked(each_row(rows), len(rows)), Units.of(rows).weights
 
     def _one_by_one(self, each_row: EachRow) -> Iterator[_Weighted]:
-        """A user's function gets one row at a time, so it cannot make one depend on another.
+        """Call a user's function on one row at a time, so that no row depends on another.
 
         A row on which it fails counts as zero, since refusing the step would tell of that row.
         """

@@ -1,4 +1,4 @@
-"""The base of a method's half at a site."""
+"""The base classes of a method's code at a site."""
 
 import copy
 import hashlib
@@ -23,13 +23,18 @@ from secure_fed.runtime.rows import SiteRows
 
 
 class SiteHalf:
-    """Subclass it, with a method `name(self, given, memory)` for each declared step.
+    """The base class of a method's code at a site.
 
-    Each takes a `StepInput` and returns exactly the step's summands, by name. It reads the rows
-    through `self.rows`, and leaves nothing behind but in `memory`, a dictionary of tensors. A
-    change to that lasts, across restarts too, only if this site was in the sum that opened.
+    A subclass has a function `name(self, given, memory)` for each declared step, which takes a
+    `StepInput` and returns exactly the step's summands, by name. It keeps any state in `memory`, a
+    dictionary of tensors. A change to that lasts only if this site was in the sum that opened.
 
-    `terms` is the study, `options` the method's own section of it, and `name` this site's.
+    Attributes:
+        terms: The study's public values.
+        options: The method's own section of the study.
+        name: This site's name.
+        rows: The `SiteRows`, which is the only way to this site's data.
+        sites: The number of sites.
     """
 
     def __init__(self, terms: Terms, name: str, rows: SiteRows) -> None:
@@ -37,13 +42,18 @@ class SiteHalf:
         self.rows, self.sites = rows, len(terms.sites)
 
     def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
-        """This site's tensors for a step. The runtime calls it."""
+        """Return this site's summands for a step. The runtime calls this."""
         work = partial(getattr(self, step), given, memory)
         return self.rows.run_step(step, given.round, memory, work)
 
 
 class SiteMethod(SiteHalf):
-    """The `SiteHalf` of a method with a network, of which `extractor` is a working copy."""
+    """The `SiteHalf` of a method that trains a network.
+
+    Attributes:
+        extractor: A working copy of the network.
+        max_ratio: The study's `aggregation.max_weight_ratio`.
+    """
 
     def __init__(self, terms: Terms, name: str, extractor: Extractor, rows: SiteRows) -> None:
         super().__init__(terms, name, rows)
@@ -52,23 +62,22 @@ class SiteMethod(SiteHalf):
         self._unused = copy.deepcopy(extractor.module) if terms.model.extractor else None
 
     def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
-        """This site's tensors for a step. The runtime calls it."""
         if self._unused is not None:
             self.extractor.replace(copy.deepcopy(self._unused))
         return super().contribute(step, given, memory)
 
     def counted(self, predictions: Tensor) -> Tensor:
-        """Which rows a count takes in: under DP, none on which the model failed."""
+        """Return a mask of the rows to count. Under DP, it omits those with no finite output."""
         return predictions.isfinite().all(1) | (not self.terms.private)
 
     def keep_weight(self, memory: Tensors, fresh: float | None) -> float:
-        """The fresh weight if there is one. Else 1 or, under DP, where they are rare, the last."""
+        """Store and return the site's weight: `fresh`, else its last under DP, else 1."""
         if fresh is not None or not self.terms.private or "weight" not in memory:
             memory["weight"] = torch.tensor(1.0 if fresh is None else fresh, dtype=torch.float64)
         return float(memory["weight"])
 
     def train_supervised(self, given: StepInput) -> Tensor:
-        """Train the broadcast extractor and head, as the release `train`. Returns the new head."""
+        """Train the broadcast model as the release `train`, and return the new head."""
         self.extractor.load(given.model)
         head = self.extractor.trainable(given.model["head"])
         augment = self.terms.training.augment
@@ -76,11 +85,11 @@ class SiteMethod(SiteHalf):
         return head.detach().cpu()
 
     def feature_mean(self, given: StepInput, memory: Tensors) -> Tensors:
-        """The step of `plan/feature_mean.py`. Frozen features use nothing of the broadcast."""
+        """Return this site's mean features. They are frozen, so the broadcast is not used."""
         return {FEATURE_MEAN: self.extractor.features(self.rows.plain.x).double().mean(0)}
 
     def evaluation(self, given: StepInput, memory: Tensors) -> Tensors:
-        """The step that ends a round: the task's score table, over the held-out rows."""
+        """Return the task's score table over the held-out rows. This step ends a round."""
         extractor, head = self.extractor, ensemble_head(given.model, self.sites)
         table = score_table_of(self.terms)
         draws = _secret_draws(self.rows.plain) if table.groups > 1 else Generator()
@@ -95,7 +104,7 @@ class SiteMethod(SiteHalf):
 
 
 def _secret_draws(rows: Rows) -> Generator:
-    """The random stream that deals a site's held-out rows into groups, which exist only without DP.
+    """Return the generator that deals held-out rows into groups, which only runs without DP have.
 
     Whoever knew how many rows each site has in each group could solve the groups' totals for each
     site's size and mean. So the seed is a hash of the site's training rows: it is as secret as they

@@ -1,4 +1,4 @@
-"""Under shared noise, a site's totals go straight into the sum, and past the method.
+"""Under shared noise, keep a site's totals from its method, and send them straight to the sum.
 
 Such a total has only a share of its noise. If a method scaled it, kept it or sent it again, ε would
 not hold. So the method gets a stand-in of the same shape, which numbers the total's values. It may
@@ -14,7 +14,7 @@ from secure_fed.plan.steps import Step
 
 
 class Withheld:
-    """One step's totals."""
+    """Holds one step's totals while the method works with stand-ins for them."""
 
     def __init__(self, method: str) -> None:
         self._method, self._totals = method, Tensors()
@@ -23,16 +23,16 @@ class Withheld:
         return release in self._totals
 
     def keep(self, release: str, total: Tensor) -> None:
-        """Until `fill`."""
+        """Hold a release's total until `fill` is called."""
         self._totals[release] = total
 
     def stand_in(self, release: str) -> Tensor:
-        """What the method gets for that release's total."""
+        """Return what the method gets in place of a total: the index of each of its values."""
         total = self._totals[release]
         return torch.arange(total.numel(), dtype=torch.float64).view(total.shape)
 
     def fill(self, step: Step, values: Tensors) -> Tensors:
-        """The step's summands. Each value of each total must be in them exactly once."""
+        """Replace the stand-ins by the totals. Each value must be sent exactly once."""
         totals, self._totals, filled = self._totals, {}, dict(values)
         for release in (each for each in step.releases if each.sensitivity != 0 and not each.local):
             names = [each.name for each in step.sums if step.release_of(each) is release]

@@ -15,13 +15,13 @@ _CALIBRATION_BINS = 10
 
 
 def one_hot(labels: Tensor, classes: int) -> Tensor:
-    """Unlike torch's, it raises on no label, so no row can make a site refuse."""
+    """Return one-hot rows. Unlike torch's, it never raises, so no label can stop a site."""
     return labels[:, None] == torch.arange(classes, device=labels.device)
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """How many rows with and without the outcome have each predicted `risk`, which rises.
+    """The counts of rows with and without the outcome at each predicted `risk`, in order.
 
     With `cuts`, the risks are the middles of the bins between those.
     """
@@ -33,7 +33,7 @@ class Ranking:
 
     @classmethod
     def of_rows(cls, risk: Tensor, y: Tensor, weights: Tensor) -> "Ranking":
-        """`y` is 0, 1, or NaN for a row that is to be left out."""
+        """Rank rows whose `y` is 0 or 1. A row whose `y` is NaN is left out."""
         distinct, places = torch.unique(risk.double(), return_inverse=True)
         zeros = torch.zeros_like(distinct)
         negative, positive = (zeros.index_add(0, places, weights * (y == c)) for c in (0, 1))
@@ -41,7 +41,7 @@ class Ranking:
 
     @classmethod
     def of_bins(cls, histogram: Tensor, cuts: Sequence[float]) -> "Ranking":
-        """`histogram` is (2, bins). An outer bin is wide, and its rows lie near its inner end."""
+        """Rank a histogram of shape (2, bins). An outer bin's risk is set near its inner end."""
         edges = torch.tensor([0, *cuts, 1], dtype=torch.float64)
         middles = (edges[:-1] + edges[1:]) / 2
         middles[0] = middles[0].clamp(min=cuts[0] / (2 - cuts[0]))
@@ -49,12 +49,12 @@ class Ranking:
         return cls(middles, histogram[0], histogram[1], cuts)
 
     def auc(self) -> Tensor:
-        """The chance that a positive row outranks a negative one; a tie counts a half."""
+        """Return the chance that a positive row outranks a negative one. A tie counts half."""
         below = self.negative.cumsum(0) - self.negative / 2
         return self.positive @ below / (self.positive.sum() * self.negative.sum())
 
     def auprc(self) -> Tensor:
-        """Average precision. A bin's rows take the precision at its middle."""
+        """Return the average precision. A bin's rows take the precision at its middle."""
         positive, both = self.positive.flip(0), (self.positive + self.negative).flip(0)
         found, called = positive.cumsum(0), both.cumsum(0)
         if self.cuts is not None:
@@ -62,22 +62,22 @@ class Ranking:
         return positive @ (found / called.clamp(min=0.5)).clamp(0, 1) / positive.sum()
 
     def brier(self) -> Tensor:
-        """The mean squared gap between the risk and the outcome."""
+        """Return the mean squared gap between the risk and the outcome."""
         gaps = self.negative @ self.risk.square() + self.positive @ (1 - self.risk).square()
         return gaps / (self.positive + self.negative).sum()
 
     def confusion(self, threshold: float) -> Tensor:
-        """[true][called], where a risk of `threshold` or more is called positive."""
+        """Return counts as [true][called], where a risk from `threshold` up is positive."""
         called = (self.risk >= threshold).double()
         return torch.stack([self.negative, self.positive]) @ torch.stack([1 - called, called], 1)
 
     def has_cut(self, threshold: float) -> bool:
-        """Whether it is known which rows reach this risk."""
+        """Return whether it is known which rows reach this risk."""
         return self.cuts is None or threshold in self.cuts
 
 
 def add_ranking(sheet: ScoreSheet, ranking: Ranking, threshold: float) -> None:
-    """All that two classes have beyond accuracy."""
+    """Add the scores of two classes other than accuracy, such as the AUC and the Brier score."""
     sample, (negatives, positives) = sheet.sample, (ranking.negative.sum(), ranking.positive.sum())
     sheet.keys["events"] = max(0, round(float(positives.detach())))
     if ranking.has_cut(threshold):
@@ -99,7 +99,7 @@ def add_ranking(sheet: ScoreSheet, ranking: Ranking, threshold: float) -> None:
 
 
 def add_calls(sheet: ScoreSheet, confusion: Tensor, threshold: float) -> None:
-    """The shares of right calls, given the confusion matrix at that threshold."""
+    """Add sensitivity, specificity, PPV and NPV, from the confusion matrix at a threshold."""
     sheet.keys["threshold"] = threshold
     for name, label in (("specificity", 0), ("sensitivity", 1)):
         sheet.add_share(name, confusion[label, label], confusion[label].sum())
@@ -108,7 +108,7 @@ def add_calls(sheet: ScoreSheet, confusion: Tensor, threshold: float) -> None:
 
 
 def add_confusion(sheet: ScoreSheet, confusion: Tensor) -> None:
-    """Noised counts may be negative. They are summed as they are, so that the noise cancels."""
+    """Add the accuracies. Negative noised counts are kept, so that the noise cancels."""
     rows, totals = confusion.sum(), confusion.sum(1)
     sheet.add("accuracy", confusion.trace() / rows, interval=False)
     sheet.add_share("accuracy", confusion.trace(), rows)
@@ -134,7 +134,7 @@ def add_labels(sheet: ScoreSheet, rankings: dict[str, Ranking], threshold: float
 
 
 def calibration(sample: Sample, ranking: Ranking) -> list[list[float]]:
-    """By tenths of the rows; under DP, by those bins that stand clear of the noise."""
+    """Return the calibration curve by deciles or, under DP, by bins that exceed the noise."""
     positive, both = ranking.positive.detach(), (ranking.positive + ranking.negative).detach()
     places = torch.arange(len(both))
     if not sample.noise:
@@ -154,7 +154,7 @@ def _roc(ranking: Ranking) -> list[list[float]]:
 
 
 def _by_threshold(ranking: Ranking) -> list[list[float]]:
-    """At the round risks that divide the rows."""
+    """Return the sensitivity and specificity at each round risk that divides the rows."""
     found = []
     for threshold in filter(ranking.has_cut, ROUND_RISKS):
         confusion = ranking.confusion(threshold).detach()

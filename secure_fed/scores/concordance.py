@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 def add_survival(
     sheet: ScoreSheet, risk: Tensor, time: Tensor, event: Tensor, weights: Tensor
 ) -> None:
-    """Two rows can be compared if one has its event while the other is still followed."""
+    """Add the concordance, over pairs where one row has its event while the other is followed."""
     sample, events = sheet.sample, weights @ event
     sheet.keys["events"] = max(0, round(float(events.detach())))
     # One who is censored at the time of another's event has outlived them.
@@ -28,7 +28,7 @@ def add_survival(
     earlier, right_earlier = _pairs(order, top - ranks, with_event)
 
     def over_pairs(as_first: Floats, as_second: Floats) -> Tensor:
-        """A sum over pairs, with its gradient: each row's pairs, in either place."""
+        """Return a sum over pairs, whose gradient counts each row in either place."""
         twice = weights @ torch.from_numpy(event.numpy() * as_first + as_second)
         return twice - twice.detach() / 2
 
@@ -47,7 +47,7 @@ def _ranks(values: Tensor) -> Ranks:
 
 
 def _pairs(order: Ranks, ranks: Ranks, weights: Floats) -> tuple[Floats, Floats]:
-    """For each row, the weight of the rows before it in `order`, and of those that rank lower.
+    """Return the weight of the rows before each row in `order`, and of those ranked lower.
 
     One that ranks the same counts a half. It takes n log² n: the rows that rank lower are found
     bit by bit, as those that share the higher bits and have a 0 for this row's 1.
@@ -69,7 +69,7 @@ def _pairs(order: Ranks, ranks: Ranks, weights: Floats) -> tuple[Floats, Floats]
 
 
 def _by_risk(ranks: Ranks, time: Floats, events: Floats, rows: Floats) -> list[list[list[float]]]:
-    """The curves of the thirds of the rows, from the lowest risk. None if a third is empty."""
+    """Return a Kaplan–Meier curve for each third of the risks, or none if a third is empty."""
     at_rank = np.bincount(ranks, rows)
     thirds = ((at_rank.cumsum() - at_rank / 2) / rows.sum() * _RISK_GROUPS).astype(int)[ranks]
     groups = [(thirds == number) & (rows > 0) for number in range(_RISK_GROUPS)]

@@ -43,7 +43,7 @@ class Sample:
 
     @classmethod
     def of_rows(cls, rows: int, patients: Tensor | None) -> "Sample":
-        """Each row's weight, which is 1."""
+        """Return a sample whose totals are the rows' weights, which are all 1."""
         ones = torch.ones(rows, dtype=torch.float64)
         if patients is None:
             return cls(ones, lambda g: g, rows, is_binomial=True)
@@ -52,29 +52,32 @@ class Sample:
 
     @classmethod
     def of_groups(cls, groups: Tensor) -> "Sample":
-        """The sum over the first axis, whose entries are independent."""
+        """Return a sample of the sum over the first axis, whose entries are independent."""
         flat = groups.flatten(1)
         units = int(flat.any(1).sum())
         return cls(groups.sum(0), lambda g: flat @ g.flatten(), units)
 
     @classmethod
     def of_counts(cls, counts: Tensor, noise: float, *, independent: bool = True) -> "Sample":
-        """Each unit adds at most 1 to the counts in all. If it is split, the variance errs high."""
+        """Return a sample of counts, to which each unit adds at most 1 in all.
+
+        If a unit is split among several counts, the variance is overestimated.
+        """
         likely = counts.clamp(min=0)
         units = (math.inf if noise else float(likely.sum())) if independent else 0
         sample = cls(counts.clone(), lambda g: g, units, noise, repeats=likely, is_counts=True)
         return replace(sample, is_binomial=independent and not noise)
 
     def is_clear(self, total: Tensor) -> bool:
-        """Whether a sum of some totals is above zero, by more than noise would put it."""
+        """Return whether a sum of totals is above zero by more than noise could explain."""
         return float(total.detach()) > _CLEAR_OF_NOISE * self.noise_of(total)
 
     def noise_of(self, score: Tensor) -> float:
-        """The standard deviation that DP's noise gives a function of the totals."""
+        """Return the standard deviation that DP's noise gives a function of the totals."""
         return self.noise and self.noise * float(self._gradient(score).norm())
 
     def interval(self, name: str, score: Tensor) -> list[float] | None:
-        """On a scale that respects the score's limits. None if the sample cannot give one."""
+        """Return a score's 95% interval within its limits, or None if the sample gives none."""
         if self.units < _LEAST_UNITS:
             return None
         gradient, value = self._gradient(score), float(score.detach())
@@ -104,21 +107,21 @@ class Sample:
 
 
 class ScoreSheet:
-    """Collects keys of `Scores`."""
+    """Collects the fields of a `Scores` record in `keys`."""
 
     def __init__(self, sample: Sample) -> None:
         self.sample, self.intervals = sample, dict[str, list[float]]()
         self.keys: dict[str, Any] = {"intervals": self.intervals}
 
     def add(self, name: str, score: Tensor, *, interval: bool = True) -> None:
-        """A score that is not finite is left out."""
+        """Add a score with its interval. A score that is not finite is left out."""
         if math.isfinite(value := float(score.detach())):
             self.keys[name] = value if name in ("rmse", "mae", "r2") else within_unit(value)
             if interval and (ends := self.sample.interval(name, score)):
                 self.intervals[name] = ends
 
     def add_share(self, name: str, hits: Tensor, trials: Tensor) -> None:
-        """Where all or none are hits, it has Clopper and Pearson's interval."""
+        """Add a proportion. If it is 0 or 1, it gets the Clopper–Pearson interval."""
         if not self.sample.is_clear(trials):
             return
         self.add(name, hits / trials)
@@ -128,7 +131,7 @@ class ScoreSheet:
 
 
 def within_unit(value: float) -> float:
-    """Noise can take a share below 0 or above 1."""
+    """Clip a share to [0, 1], which noise can take it out of."""
     return min(1.0, max(0.0, value))
 
 

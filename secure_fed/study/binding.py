@@ -1,4 +1,4 @@
-"""`run.json`: which run, of which study, a party's folder belongs to."""
+"""`run.json`, which records the run and the study that a party's folder belongs to."""
 
 import secrets
 from dataclasses import asdict, dataclass
@@ -41,7 +41,7 @@ class Binding:
         write_json(path, {"format": FORMAT, **asdict(self)})
 
     def changes(self, plan: Plan, folder: Path) -> list[str]:
-        """The sections in which `plan` differs. Raises `InputError` if no plan could go on here."""
+        """Return the sections in which `plan` differs. Refuse a run of an earlier release."""
         refuse_to_continue(self.study, folder)
         before, now = self.study, plan.agreed
         changed = {key for key in before.keys() | now.keys() if before.get(key) != now.get(key)}

@@ -30,7 +30,7 @@ SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")  # it also names the site's fold
 
 
 def validate(document: Document, method: Declaration | None = None) -> Resolved:
-    """Raises `InputError` with all that is wrong. `method` stands in for the one that is named."""
+    """Check a study, under `method` if one is given. Raise `InputError` with every problem."""
     if isinstance(document.get("format"), int) and document["format"] > FORMAT:
         raise InputError(f"format is {document['format']}, newer than {FORMAT}; upgrade secure-fed")
     problems = list(_roster_problems(document.get("sites")))
@@ -57,7 +57,7 @@ def validate(document: Document, method: Declaration | None = None) -> Resolved:
 
 
 def as_stored(keys: Document, method: Declaration) -> Resolved:
-    """The settings of a stored plan. Only what the protocol itself needs of them is checked.
+    """Return the settings of a stored plan, checking only what the protocol needs of them.
 
     A key that the plan lacks was not used, so today's default can stand in for it.
     """
@@ -73,7 +73,7 @@ def as_stored(keys: Document, method: Declaration) -> Resolved:
 
 
 class _Checker:
-    """A study may keep the sections of other methods, so that `--set method=` is enough."""
+    """Validates a study, which may keep other methods' sections so that `--set method=` works."""
 
     def __init__(self, document: Document, method: Declaration) -> None:
         self._method = method
@@ -91,7 +91,7 @@ class _Checker:
         return self.schema.model_validate(with_defaults(read, self._method, self._others))
 
     def other_problems(self, document: Document, error: ValidationError) -> list[str]:
-        """Conflicts among the keys that are valid, if those make a study by themselves."""
+        """Return the conflicts among the valid keys, if those make a study by themselves."""
         rest = copy.deepcopy(document)
         for details in error.errors():
             *parents, key = map(str, details["loc"])
@@ -110,12 +110,13 @@ def _schema(sections: tuple[tuple[str, type[Options]], ...]) -> type[Settings]:
 
 
 def _is_copied_default(document: Document, details: ErrorDetails) -> bool:
-    """A default that follows a wrong key is the same mistake again."""
+    """Return whether the error is in a default that was copied from another wrong key."""
     location = tuple(map(str, details["loc"]))
     return location[-1].startswith("target_") and lookup(document, *location) is None
 
 
 def explain(details: ErrorDetails, schema: type[BaseModel], what: str) -> str:
+    """Turn one of pydantic's errors into a line that gives the key, the fault and the fix."""
     key = ".".join(map(str, details["loc"]))
     match details["type"]:
         case "extra_forbidden":

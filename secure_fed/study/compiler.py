@@ -1,4 +1,4 @@
-"""From a method's declared steps to a plan's: checked, with the model, evaluation and bounds."""
+"""Compile a method's steps for a plan: check them, and add the model, evaluation and bounds."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ MAX_STEPS = 64
 
 
 def compile_steps(method: Declaration, terms: Terms) -> tuple[Step, ...]:
-    """Raises `InputError`, with the method's name, if the declaration is not sound."""
+    """Return a plan's steps. Raise `InputError` if the method's declaration is unsound."""
     own = list(method.steps(terms))
     if not 0 < len(own) <= MAX_STEPS:
         raise DeclarationError(method.name, f"it has {len(own)} steps; give 1 to {MAX_STEPS}")

@@ -27,7 +27,7 @@ _ROWS_A_ROUND, _MOST_EPOCHS = 1000, 20  # enough steps for a small site's head t
 
 
 def method_name(document: Document) -> Any:
-    """As the study gives it, or else by its task and by whether it has a target."""
+    """Return the study's `method`, or else the default for its task and its target."""
     is_usable = "target" in document and not Draft(document)["target.private"]
     default = registry.WITH_TARGET if is_usable else registry.WITHOUT_TARGET
     if not task_named(Draft(document)["data.task"]).has_classes:
@@ -38,7 +38,7 @@ def method_name(document: Document) -> Any:
 def defaults_for(
     document: Document, method: Declaration | None = None, others: Iterable[Declaration] = ()
 ) -> Document:
-    """Under `method`, which is by default the study's. Of `others`, only their sections'."""
+    """Return the defaults under `method` (the study's, if None) and for the `others`' sections."""
     method, draft = method or registry.find_method(method_name(document)), Draft(document)
     own = dict(method.defaults(draft))
     for other in others:
@@ -56,7 +56,7 @@ def defaults_for(
 def with_defaults(
     document: Document, method: Declaration, others: Iterable[Declaration] = ()
 ) -> Document:
-    """The document, with a value for each key that it leaves out."""
+    """Return the document with a default for each key that it leaves out."""
     # A study may keep the sections that this kind never reads, so that `--set method=` is enough.
     unread = set(NETWORK_SECTIONS) - set(method.sections)
     document = {key: value for key, value in document.items() if key not in unread}
@@ -129,7 +129,7 @@ def _general(draft: Draft, method: Declaration) -> Document:
 
 
 def _predicts_a_risk(draft: Draft) -> bool:
-    """Whether the second of two classes is an outcome, whose probability must stay calibrated."""
+    """Return whether the second of two classes is an outcome whose risk must be calibrated."""
     classes = draft["data.classes"]
     is_pair = isinstance(classes, list | tuple) and len(classes) == 2
     return is_pair and (draft.is_table or draft["data.prevalence"] is not None)

@@ -14,7 +14,7 @@ _MAX_CARD_BYTES = 2**16
 
 
 def create_identity(name: str, folder: Path, days: int) -> tuple[Card, Path]:
-    """Returns the card, and where it was written."""
+    """Make a new identity in an empty folder. Return its card and the card's path."""
     refusal = InputError(
         f"{folder} is not empty, and a key is never replaced; choose another --out"
     )

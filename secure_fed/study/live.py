@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_LOOKS = 0.25
 
 
 class Live(Struct, frozen=True):
-    """All that a party's other files do not say."""
+    """The state of a running party, as far as its other files do not record it."""
 
     format: int = FORMAT
     round: int = 0
@@ -30,7 +30,7 @@ class Live(Struct, frozen=True):
 
 
 def read_live(folder: Path) -> Live:
-    """An empty record if there is none, as in a simulation."""
+    """Return a party's status, or an empty record if it has none, as in a simulation."""
     if not (path := folder / LIVE_FILE).exists():
         return Live()
     try:
@@ -45,7 +45,7 @@ def published(folder: Path, now: Callable[[], Live]) -> Iterator[None]:
     over, trouble = threading.Event(), None
 
     def write(live: Live) -> None:
-        with suppress(OSError):  # a full disk is the run's own files' to report
+        with suppress(OSError):  # a full disk is reported when the run's own files are written
             write_json(folder / LIVE_FILE, msgspec.to_builtins(live))
 
     def follow(written: Live) -> None:

@@ -18,7 +18,7 @@ from secure_fed.study.unused import unused_keys
 
 @dataclass(frozen=True)
 class Resolved:
-    """`settings` has a further attribute for each method's section that the study has."""
+    """A study's checked settings and its method. `settings` includes the methods' sections."""
 
     settings: Settings
     method: Declaration
@@ -34,7 +34,7 @@ class Resolved:
 
     @cached_property
     def plan(self) -> Plan:
-        """It loads the user's network, if the study has one, so a site's policy comes first."""
+        """The compiled plan. It loads any network of the user's, so check the policy first."""
         data, model = self.settings.data, self.settings.model
         if not model.extractor:
             return self.compiled(shapes_of(data, model))
@@ -43,7 +43,7 @@ class Resolved:
         return self.compiled(measure(data, model))
 
     def compiled(self, network: NetworkShapes) -> Plan:
-        """The plan for a network of these shapes."""
+        """Return the plan for a network of these shapes."""
         method, terms = self.method, self.terms(network)
         if method.formula:
             terms = replace(terms, formula=method.formula(terms))
@@ -52,7 +52,7 @@ class Resolved:
         return self.assembled(terms, steps, agreed, adapts=adapts)
 
     def terms(self, network: NetworkShapes) -> Terms:
-        """What the method may know of the study, but for its formula."""
+        """Return the study's public values, without the method's formula."""
         own, method = self.settings, self.method
         is_shared = method.may_share_target and own.target is not None and own.target.share
         no_holdout = {} if method.holds_out_rows else {"holdout": 0.0}
@@ -79,7 +79,7 @@ class Resolved:
     def assembled(
         self, terms: Terms, steps: tuple[Step, ...], agreed: Mapping[str, Any], *, adapts: bool
     ) -> Plan:
-        """A plan from its parts, which were compiled just now or were read from a file."""
+        """Build a plan from its parts, which were just compiled or were read from a file."""
         own = self.settings
         return Plan(
             **vars(terms),

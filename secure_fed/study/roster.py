@@ -1,4 +1,4 @@
-"""What a deployment needs of a study: a pinned card for each party, and real protection."""
+"""Check that a study can be deployed: each party has a pinned card, and the sums are protected."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -32,7 +32,7 @@ def pinned_cards(pins: Mapping[str, str | None]) -> dict[str, Card]:
 
 
 def card_problems(cards: Mapping[str, Card], among: Collection[str]) -> Iterator[str]:
-    """How a card could lock another party out, or pass for it. Only faults that touch `among`."""
+    """Yield each way in which a card of `among` could lock out or impersonate another party."""
     owners: dict[tuple[str, bytes], list[str]] = defaultdict(list)
     for name, card in cards.items():
         if card.is_standard():

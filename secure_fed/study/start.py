@@ -20,7 +20,7 @@ from secure_fed.upgrade.plans import plan_of_any_format
 
 
 def resolve(document: Document) -> Resolved:
-    """`validate`. A study that names a start model, and does not pin it, gets that file's pin."""
+    """Validate a study. If it names a start model without pinning it, add that file's pin."""
     given, pin = (lookup(document, "model", key) for key in ("start_from", "start"))
     resolved = validate(document)
     if (given or pin) and not resolved.method.can_continue:
@@ -40,7 +40,7 @@ def resolve(document: Document) -> Resolved:
 
 
 def pin_of(path: Path) -> Document:
-    """The keys of `[model.start]`, from the plan that the file holds, wherever the file lies."""
+    """Return the keys of `[model.start]` for a model, from the plan that its file holds."""
     notes = with_origin(path, notes_of(path))
     if notes.get("target") == "private":
         raise InputError(
@@ -57,7 +57,7 @@ def pin_of(path: Path) -> Document:
 
 
 def _check_pin(pinned: StartKeys, path: Path) -> None:
-    """A pin may say less for the model than its file does, but never more."""
+    """Raise `InputError` if the pin claims more privacy than the model's file records."""
     if sha256_of(path) != pinned.sha256:
         return  # the coordinator refuses that before it starts, and `enroll` can replace the pin
     true = StartKeys(**pin_of(path))
@@ -78,7 +78,7 @@ def _check_pin(pinned: StartKeys, path: Path) -> None:
 
 
 def _privacy(agreed: Mapping[str, Any]) -> Document:
-    """Of the earlier run and of all that it started from, which add up."""
+    """Return the composed privacy of the earlier run and of all runs that it started from."""
     own, earlier = agreed["privacy"], agreed["model"].get("start", {"privacy": "dp"})
     if "epsilon" not in own:
         return {"privacy": "none"}

@@ -26,7 +26,7 @@ from secure_fed.tasks import TASKS
 
 
 def read_plan(agreed: Mapping[str, Any]) -> Plan:
-    """`agreed` is all that the digest covers. Today's code adds only the steps' descriptions."""
+    """Rebuild a plan from all that its digest covers. Only the steps' descriptions are added."""
     if agreed["format"] != FORMAT:
         raise InputError(f"its plan has format {agreed['format']!r:.20}; upgrade secure-fed")
     if (own := agreed[stored.KEY])["wire"] != WIRE_VERSION:
@@ -45,7 +45,7 @@ def read_plan(agreed: Mapping[str, Any]) -> Plan:
 
 
 def stand_in(agreed: Mapping[str, Any]) -> Declaration:
-    """A declaration with no code, for a method that is known only from a stored plan."""
+    """Return a declaration with no code, for a method that is known only from a stored plan."""
     return (Method if "model" in agreed else Analysis)(
         agreed["method"],
         lambda terms: (),

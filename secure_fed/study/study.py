@@ -20,10 +20,26 @@ from secure_fed.upgrade.studies import rename_study_keys, upgrade_study
 
 
 class Study:
-    """A checked study. `study["training.batch_size"]` is a key's value, default or not."""
+    """A validated study: the settings that all parties agree on before a run.
+
+    `study["training.batch_size"]` gives a key's value, whether it is stated or a default. It raises
+    `KeyError` for a key that does not exist. `docs/reference/study.md` lists the keys.
+
+    Args:
+        document: The same nested keys as a study file has. Relative paths start at the working
+            directory.
+
+    Raises:
+        InputError: If the study is invalid. The message has a line for each problem.
+
+    Examples:
+        >>> data = {"kind": "tensors", "shape": [4], "classes": ["no", "yes"]}
+        >>> study = Study({"data": data, "sites": {name: {"rows": 100} for name in "abc"}})
+        >>> study["method"], study["aggregation.threshold"]
+        ('copa-dg', 3)
+    """
 
     def __init__(self, document: Mapping[str, Any]) -> None:
-        """From the same nested keys as a study file. Paths start at the working directory."""
         self._document = copy.deepcopy(with_names(document))
         _anchor_paths(self._document, Path.cwd())
         upgrade_study(document := copy.deepcopy(self._document))
@@ -43,23 +59,45 @@ class Study:
     def load(
         cls, path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
     ) -> "Study":
-        """Read a study file. `overrides` maps dotted keys to values, as `--set` does."""
+        """Read a study from a TOML file.
+
+        Args:
+            path: The file. Relative paths in it start at its folder.
+            overrides: Values for dotted keys, which replace the file's as `--set` does.
+
+        Raises:
+            InputError: If the file cannot be read, or the study is invalid.
+        """
         return load_study(Path(path), overrides or {})
 
     def replace(self, overrides: Mapping[str, Any]) -> "Study":
-        """A copy with some dotted keys changed. Defaults that depend on them follow."""
+        """Return a copy with some keys changed. Defaults that depend on those keys change too.
+
+        Args:
+            overrides: The new values, by dotted key.
+
+        Raises:
+            InputError: If the changed study is invalid.
+
+        Examples:
+            >>> data = {"kind": "tensors", "shape": [4], "classes": ["no", "yes"]}
+            >>> study = Study({"data": data, "sites": {name: {"rows": 100} for name in "abc"}})
+            >>> private = study.replace({"privacy.epsilon": 3.0})
+            >>> study["training.batch_size"], private["training.batch_size"]
+            (32, 64)
+        """
         return Study(_overridden(self._document, overrides))
 
     @property
     def digest(self) -> str:
-        """SHA-256 of the plan: every setting that the run uses, every step, and the wire version.
+        """The plan's SHA-256 in hex, which covers the settings, steps and wire version.
 
         Local paths, hardware and keys that the method never reads are no part of it.
         """
         return self._resolved.plan.digest.hex()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A sweep's workers get the keys, and the method if it was registered from Python."""
+        """Pickle the keys for a sweep's workers, with any method that was registered here."""
         method = self._resolved.method
         is_known = method.name in (*registry.BUILT_IN, *registry.installed())
         return _restored, (self._document, None if is_known else method)
@@ -85,7 +123,7 @@ def load_study(
     with_data: bool = False,
     admit_method: Callable[[str], None] = lambda name: None,
 ) -> Study:
-    """`with_data` also reports the data files that are missing, along with all else.
+    """Read a study file. With `with_data`, missing data files are reported as problems too.
 
     `admit_method` is asked before an entry point's method is loaded, and raises to refuse it.
     """
@@ -106,7 +144,7 @@ def load_study(
 
 
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
-    """`KEY=VALUE` as typed after `--set`. A value that is not TOML is taken as text."""
+    """Parse each `KEY=VALUE` of `--set`. A value that is not TOML is taken as text."""
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -148,7 +186,7 @@ def _overridden(document: Document, overrides: Mapping[str, Any]) -> Document:
 
 
 def _paths(document: Document) -> Iterator[tuple[str, Document, str]]:
-    """Each path's dotted key, its section, and its key in there."""
+    """Yield, for each path in a study, its dotted key, its section and its key in that."""
     sites = document.get("sites")
     names: list[tuple[str, ...]]
     names = [("sites", name, "path") for name in sites] if isinstance(sites, dict) else []

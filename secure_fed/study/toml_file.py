@@ -1,4 +1,4 @@
-"""TOML from users: within limits that its parser lacks, and in one Unicode form."""
+"""Read users' TOML, with limits on size and depth that the parser lacks, in one Unicode form."""
 
 import re
 import tomllib
@@ -19,7 +19,7 @@ _TOO_DEEP = f"it nests over {MAX_DEPTH} deep"
 
 
 def read_toml(path: Path, what: str) -> Document:
-    """`what` is the kind of file, for a message."""
+    """Read a TOML file, or raise `InputError`. `what` names the kind of file in messages."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise InputError(f"{path} is over 16 MiB, too large for a {what}; check the path")
@@ -33,7 +33,7 @@ def read_toml(path: Path, what: str) -> Document:
 
 
 def parse_toml(text: str) -> Document:
-    """Raises `ValueError`. Keys and texts come out composed (NFC), but for the names of files."""
+    """Parse TOML, or raise `ValueError`. All text but file names is normalised to NFC."""
     if _DEEP_KEY.search(text):
         raise ValueError(_TOO_DEEP)
     try:

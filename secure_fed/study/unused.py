@@ -1,4 +1,4 @@
-"""Which of a study's keys its run never reads.
+"""Find the keys of a study that its run never reads.
 
 The digest leaves them out, so that a default can improve without changing the digest of a study
 that does not use it. A key counts as used unless a rule here, or the method's `ignores`, names it.
@@ -14,7 +14,7 @@ _OF_DP = ("delta", "clip_norm", "noise", "colluders", "refreshes", *_SHARES)
 
 
 def unused_keys(settings: Settings, method: Declaration) -> set[str]:
-    """Dotted keys, and whole sections."""
+    """Return the dotted keys, and the whole sections, that the run never reads."""
     others = set(type(settings).model_fields) - {*Settings.model_fields, method.options_key}
     unused = {*others, *method.ignores(Draft(settings.model_dump()))}
     unused.add("target.adapt")  # the plan stores the decision that follows from it

@@ -1,4 +1,4 @@
-"""What every task must say: about its keys, labels, head, loss, scores and words."""
+"""The interface of a task: its keys, labels, head, loss, scores and wording."""
 
 from __future__ import annotations
 

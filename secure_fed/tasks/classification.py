@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Classification(Task):
-    """A label is an int64: the number of its class, or `UNLABELLED`."""
+    """Predict one class. A label is the class's number as an int64, or `UNLABELLED`."""
 
     name = "classification"
     needed_keys, optional_keys = ("classes",), ("label", "prevalence")

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class Multilabel(Task):
-    """A row's label is a float64 for each of `data.labels`: 0, 1, or NaN if it is unknown."""
+    """Predict which of `data.labels` apply. Each is a float64: 0, 1, or NaN if unknown."""
 
     name = "multilabel"
     needed_keys, optional_keys = ("classes", "labels"), ("positive", "prevalence")
@@ -53,10 +53,10 @@ class Multilabel(Task):
         return random + constant_head(random, log_odds(self.data.prevalence or 0.5))
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """A label that a row lacks adds nothing to its loss."""
+        """Return the binary cross-entropy. A label that a row lacks adds nothing to it."""
         known, wanted = (~y.isnan()).to(outputs), y.nan_to_num().to(outputs)
         total = F.binary_cross_entropy_with_logits(outputs, wanted, known, reduction="sum")
-        return total / (len(y) * math.sqrt(y.shape[1]))  # so a step's size does not grow with them
+        return total / (len(y) * math.sqrt(y.shape[1]))  # more labels do not lengthen a step
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()

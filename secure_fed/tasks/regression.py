@@ -26,7 +26,10 @@ _REACH, _REACH_UNDER_DP = 4.0, 1.0
 
 
 class Regression(Task):
-    """A label is a float64, or NaN. The head gives it on a scale on which its range is -1 to 1."""
+    """Predict a number. The head gives it on a scale on which its range is -1 to 1.
+
+    A label is a float64, or NaN.
+    """
 
     name = "regression"
     needed_keys, optional_keys = ("label_range",), ("label",)
@@ -63,7 +66,7 @@ class Regression(Task):
         return constant_head(random, 0.0)
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """It is half the squared error, and grows only linearly past the width of the range."""
+        """Return the Huber loss, which grows only linearly past the width of the range."""
         return F.huber_loss(outputs[:, 0], ((y - self._middle) / self._unit).to(outputs), delta=2.0)
 
     def link(self, outputs: Tensor) -> Tensor:
@@ -81,7 +84,7 @@ class Regression(Task):
         sheet.keys["calibration"] = means
 
     def score_table(self, terms: Terms) -> ScoreTable:
-        """The table holds the totals of `_moments`. Under DP it lacks the last."""
+        """Return a table for the totals of `_moments`. Under DP it lacks the last one."""
         meaning = "the labels and errors of held-out rows, and their squares"
         if terms.private:
             return ScoreTable("moments", meaning, (1, 4), 2.0)

@@ -19,7 +19,7 @@ _ROUND_RISKS_UNDER_DP = 7  # each bin brings its own noise
 
 @dataclass(frozen=True)
 class ScoreTable:
-    """Each held-out row adds to one line of this table.
+    """A table of totals over held-out rows, in which each row adds to one line.
 
     Where rows or cells depend on each other, each row, or each patient, is dealt at random to one
     of several `groups`, which each have a table. Their spread gives the intervals.
@@ -56,6 +56,6 @@ def risk_cuts(terms: Terms, parts: int, typical: float) -> tuple[float, ...]:
 
 
 def _odds_ratio(one: float, other: float) -> float:
-    """The larger over the smaller. It needs no logarithm, so every machine finds the same."""
+    """Return the larger odds over the smaller. With no logarithm, all machines agree on it."""
     odds = sorted(risk / (1 - risk) for risk in (one, other))
     return odds[1] / odds[0]

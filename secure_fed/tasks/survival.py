@@ -30,7 +30,7 @@ _TIME_SLOTS, _TIME_SLOTS_UNDER_DP = 16, 3
 
 
 class Survival(Task):
-    """Discrete-time hazards: each time bin's chance of the event, given none before it.
+    """Predict discrete-time hazards: each time bin's chance of the event, if none came before.
 
     A label is two float64 values, or two NaN: the time, then 1 for an event or 0 for censoring.
     """
@@ -102,7 +102,7 @@ class Survival(Task):
         return constant_head(random, log_odds(hazard) / math.sqrt(self.outputs))
 
     def loss(self, outputs: Tensor, y: Tensor) -> Tensor:
-        """A bin counts for the share of it that a censored row was followed through."""
+        """Return the negative log-likelihood. A censored row counts for part of its last bin."""
         ends = y.new_tensor(self.data.time_bins)
         starts, time, event = F.pad(ends[:-1], (1, 0)), y[:, :1], y[:, 1:] == 1
         has_event = event & (time <= ends) & ((time > starts) | (starts == 0))
@@ -148,7 +148,7 @@ class Survival(Task):
         return classes.one_hot(2 * slots + y[:, 1].long(), table.shape[0]), table.binned(p[:, 0])
 
     def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
-        """Each cell stands for its rows, which tie in time and in risk."""
+        """Score the table as weighted rows, where the rows of a cell tie in time and risk."""
         axes = [*table.times, math.inf], [0, 1], range(len(table.cuts) + 1)
         cells = torch.meshgrid(*(torch.tensor(a, dtype=torch.float64) for a in axes), indexing="ij")
         time, event, risk = (axis.flatten() for axis in cells)

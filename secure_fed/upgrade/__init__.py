@@ -1,1 +1,1 @@
-"""The only code that knows an earlier format. It reads stored files, and hands on today's types."""
+"""Read the files of earlier releases into today's types. No other code knows those formats."""

@@ -15,7 +15,7 @@ _PIXEL_RULES = {
 
 
 def earlier_data(keys: dict[str, Any]) -> dict[str, Any]:
-    """Today's keys for that section, with the defaults of its own release filled in.
+    """Return that section in today's keys, with the defaults of its own release filled in.
 
     Format 1 took a table's cells as they were stored, and not as they are shown.
     """

@@ -16,14 +16,14 @@ _NORM = "norm.weight", "norm.bias"
 
 
 def with_trained_norm(shapes: NetworkShapes, model: ModelKeys) -> NetworkShapes:
-    """Today's shapes of a built-in network, as they were then."""
+    """Return the shapes that a built-in network had in format 1, given today's."""
     if model.name not in RESNETS or model.freeze != "all":
         return shapes
     return replace(shapes, parameters=tuple((name, (shapes.width,)) for name in _NORM))
 
 
 def with_norm_in_head(tensors: dict[str, "Tensor"], model: ModelKeys) -> dict[str, "Tensor"]:
-    """A model's tensors, with any such layer's scale and shift folded into the head."""
+    """Return a model's tensors, with any such layer's scale and shift folded into the head."""
     names = [EXTRACTOR + name for name in _NORM]
     if model.freeze != "all" or not {*names, "head.weight", "head.bias"} <= tensors.keys():
         return tensors

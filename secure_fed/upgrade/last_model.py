@@ -20,7 +20,7 @@ log = logging.getLogger("secure_fed")
 
 
 def last_model(checkpoint: Path, data: Data, network: ModelKeys) -> dict[str, Tensor]:
-    """Named as in a model's file. A checkpoint lacks the frozen part, which is built again."""
+    """Return a checkpoint's tensors as a model's file names them, rebuilding the frozen part."""
     stored, progress = read_tensors(checkpoint, LAST_CHECKPOINT_FORMAT)
     agreed = json.loads(checkpoint.with_name("run.json").read_bytes())["study"]
     with torch.random.fork_rng(devices=[]):

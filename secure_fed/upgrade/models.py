@@ -1,4 +1,4 @@
-"""Models of format 1, which hold no plan, and the checkpoints that stand in for stopped runs'."""
+"""Read models of format 1, which hold no plan, and the checkpoints of unfinished runs."""
 
 import hashlib
 import json
@@ -21,7 +21,7 @@ _NEVER_SAW_A_TARGET = ("fedavg", "copa-dg", "fedsgd", "centroids")  # unless the
 
 
 def earlier_model(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """A `[model]` section, with the defaults of its own release filled in."""
+    """Return a `[model]` section, with the defaults of its own release filled in."""
     if keys["name"] not in RESNETS:
         return {name: value for name, value in keys.items() if name != "pretraining"}
     statistics = {} if keys["norm"] == "fixed" else {"statistics": "batch"}
@@ -29,7 +29,7 @@ def earlier_model(keys: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_notes(notes: dict[str, Any]) -> dict[str, Any]:
-    """What a model's file of any format says of its data and its network."""
+    """Return the notes of a model's file of any format, with today's keys."""
     if notes["format"] != 1 or "data" not in notes:
         return notes
     network = {"model": earlier_model(notes["model"])} if "model" in notes else {}
@@ -37,13 +37,13 @@ def upgraded_notes(notes: dict[str, Any]) -> dict[str, Any]:
 
 
 def stopped_checkpoint(run: Path) -> Path | None:
-    """The checkpoint of a run that an earlier release left unfinished, and that cannot resume."""
+    """Return the checkpoint of a run that an earlier release left unfinished, if there is one."""
     path = run / COORDINATOR / CHECKPOINT_FILE
     return path if path.is_file() and _stopped_plan(path) else None
 
 
 def checkpoint_notes(path: Path) -> dict[str, Any]:
-    """The notes that the last model of a stopped run would have had."""
+    """Return the notes that the last model of a stopped run would have had."""
     if not (agreed := _stopped_plan(path)):
         raise InputError(f"{path} is a checkpoint, and no model; finish its run with --resume")
     with open_tensors(path, LAST_CHECKPOINT_FORMAT, "np") as (_, progress):
@@ -64,7 +64,7 @@ def _stopped_plan(checkpoint: Path) -> dict[str, Any] | None:
 
 
 def with_origin(path: Path, notes: dict[str, Any]) -> dict[str, Any]:
-    """A model's notes with `plan` and `target`, as today's have them.
+    """Return a model's notes with the keys `plan` and `target`, which today's models have.
 
     An earlier model's plan is believed only if a log beside it records that very file. Otherwise
     it is None, and the model may have seen any target.
@@ -97,7 +97,7 @@ def _plan_that_made(path: Path, sha256: str) -> dict[str, Any] | None:
 
 
 def _model_in(kind: str, sha256: str, evidence: str) -> str:
-    """A transcript's end names the final model, and a ledger keeps the message that carried it."""
+    """Return the final model's SHA-256, from a transcript's end or a ledger's last message."""
     if kind == "End":
         return sha256
     _, content, _ = msgspec.msgpack.decode(bytes.fromhex(evidence))
@@ -105,7 +105,7 @@ def _model_in(kind: str, sha256: str, evidence: str) -> str:
 
 
 def was_adapted(agreed: Mapping[str, Any]) -> bool:
-    """Whether an earlier release adapted this plan's head to the target after the last sum."""
+    """Return whether an earlier release adapted this plan's head to the target at the end."""
     target, model, data = agreed.get("target"), agreed.get("model"), agreed["data"]
     if target is None or model is None or "adapt" in target:
         return bool(target and target.get("adapt"))

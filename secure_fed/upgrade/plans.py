@@ -32,16 +32,16 @@ _LEFT_OUT: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class EarlierPlan(Plan):
-    """It can be audited, but not run."""
+    """A plan of format 1, which can be audited but not run."""
 
     @property
     def backends(self) -> list[BackendFacts]:
-        """In wire version 1 every sum took all five phases, at any threshold."""
+        """The backends, also in the five-phase form that every sum took in wire version 1."""
         own = super().backends
         return [*own, *(replace(each, forms=(Form.FIVE_TRIPS,)) for each in own)]
 
     def warnings(self) -> Iterator[str]:
-        """With the faults of its own release."""
+        """Yield the known faults of the release that made the run, and then today's warnings."""
         if self.has_groups:
             yield "In the release that made this run, a GALA group could be two sites."
         if self.method == "copa" and not self.private:
@@ -50,7 +50,7 @@ class EarlierPlan(Plan):
 
 
 def plan_of_any_format(agreed: Mapping[str, Any], entries: Sequence[Entry] = ()) -> Plan:
-    """A stored plan. A log's `entries` give the shapes of a user's network, if it lacks them."""
+    """Read a stored plan. If it lacks the shapes of a user's network, `entries` give them."""
     if not is_earlier(agreed):
         return read_plan(agreed)
     steps = stored.read_steps(agreed[stored.KEY], MEANINGS) if stored.KEY in agreed else ()
@@ -74,7 +74,7 @@ def plan_of_any_format(agreed: Mapping[str, Any], entries: Sequence[Entry] = ())
 
 
 def todays_keys(agreed: Mapping[str, Any]) -> dict[str, Any]:
-    """A plan's keys under today's names, with the defaults of its own release filled in."""
+    """Return a plan's keys under today's names, with its own release's defaults filled in."""
     upgrade_study(keys := copy.deepcopy({k: v for k, v in agreed.items() if k != stored.KEY}))
     keys |= {name: left_out | keys[name] for name, left_out in _LEFT_OUT.items() if name in keys}
     keys["data"] = earlier_data(keys["data"])
@@ -82,7 +82,7 @@ def todays_keys(agreed: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _logged(entries: Sequence[Entry]) -> NetworkShapes:
-    """As the first upload, or else the first broadcast, gives it."""
+    """Return the network's shapes from a log's first upload, or else its first broadcast."""
     tensors, width = None, None
     for entry in (e for kind in ("Receipt", "Start") for e in entries if e.kind == kind):
         shapes = dict(entry.shapes)

@@ -18,7 +18,7 @@ LAST_CHECKPOINT_FORMAT = 2  # the newest that holds no plan
 
 
 def is_earlier(agreed: Mapping[str, Any]) -> bool:
-    """Whether an earlier release made this plan. The digest covers the answer."""
+    """Return whether an earlier release made this plan. The digest covers the answer."""
     return bool(agreed.get("format") == 1)
 
 
@@ -33,7 +33,7 @@ def refuse_to_continue(agreed: Mapping[str, Any], folder: Path) -> None:
 
 
 def upgraded_checkpoint(notes: dict[str, Any]) -> dict[str, Any]:
-    """Formats 1 and 2 called a phase a leg, and gave a round's scores keys of their own."""
+    """Upgrade the notes of formats 1 and 2, which called a phase a leg and had no `scores`."""
     if notes["format"] <= LAST_CHECKPOINT_FORMAT:
         for dropout in (each for step in notes["steps"] for each in step["dropouts"]):
             dropout["phase"] = PHASES[dropout.pop("leg")]

@@ -27,7 +27,7 @@ MEANINGS = {
 
 
 def earlier_steps(terms: Terms, agreed: Mapping[str, Any]) -> tuple[Step, ...]:
-    """Raises `KeyError` for a method whose plans stored their steps."""
+    """Return a method's steps of format 1. Raise `KeyError` if its plans stored their own."""
     own, heads = _METHODS[terms.method]
     model = [Field(each.name, shape=each.shape) for each in terms.model_changes]
     model += [Field(name, from_target=name == "target_head") for name in heads]

@@ -16,11 +16,11 @@ PHASES = {
     "survivors": "consistency check",
     "open": "unmasking",
 }
-_FORMAT = 2  # that to which they are brought
+_FORMAT = 2  # the format that these functions upgrade to
 
 
 def is_earlier_file(document: Keys) -> bool:
-    """Whether a study or a policy may have the earlier names."""
+    """Return whether a study or a policy may have the earlier names."""
     return bool(document.get("format", 1) == 1)
 
 
@@ -64,6 +64,6 @@ def _section(document: Keys, name: str) -> Keys:
 
 
 def _rename(section: object, old: str, new: str) -> None:
-    """A section that has both names keeps both, and is refused for the old one."""
+    """Rename a key. A section that has both names keeps both, and is later refused."""
     if isinstance(section, MutableMapping) and old in section and new not in section:
         section[new] = section.pop(old)

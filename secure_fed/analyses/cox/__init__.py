@@ -29,7 +29,7 @@ class CoxOptions(regression.RegressionOptions):
 
 
 def curve_groups(terms: Terms) -> list[list[Factor]]:
-    """For each column of `cox.curves`, its categories. All rows together have a curve too."""
+    """Return the categories of each column of `cox.curves`. Each gets a survival curve."""
     names = dict.fromkeys(study.spelt(name, terms.data.columns) for name in terms.options.curves)
     listed = {name: terms.data.columns[name].categories for name in names if name}
     return [[Factor(name, category) for category in own or ()] for name, own in listed.items()]

@@ -30,7 +30,7 @@ _CLEAR_OF_NOISE = 3  # standard deviations
 
 
 def tally(terms: Terms, rows: Rows) -> Products:
-    """For each row, the curves that it is in, times the way and the slot in which it ends."""
+    """Return each row's counts: its curves, times how and when its follow-up ends."""
     grid, (time, way) = sorted(curve_times(terms)), rows.y.numpy().T
     ways, slots = table_shape(terms)
     slot = np.searchsorted(grid, time, "left") + np.searchsorted(grid, time, "right")
@@ -43,7 +43,7 @@ def tally(terms: Terms, rows: Rows) -> Products:
 
 
 def exact_counts(terms: Terms, rows: Rows) -> torch.Tensor:
-    """The total of `tally`, a piece at a time, since a row's one ending is written out in full."""
+    """Return the total of `tally`, computed a piece at a time to save memory."""
     pieces = torch.split(torch.arange(len(rows)), 20_000)
     return torch.stack([tally(terms, rows.take(piece)).total() for piece in pieces]).sum(0)
 
@@ -57,7 +57,7 @@ class _Line:
 
 
 class PublishedCurves:
-    """From the opened sum `curves`."""
+    """The survival curves that are published from the opened sum `curves`."""
 
     def __init__(self, terms: Terms, total: Arrays) -> None:
         self._terms, self._least = terms, terms.privacy.min_cell
@@ -69,7 +69,7 @@ class PublishedCurves:
             self._tables[..., 1::2] = 0  # the times are not rounded, so these slots are all noise
 
     def results(self) -> Iterator[Result]:
-        """A plot and a table of all patients, those of each of `cox.curves`, and the file."""
+        """Yield a plot and a table for all patients and for each column, and then the file."""
         rows, competes = list[list[Cell]](), bool(self._terms.data.competing)
         yield Section("Cumulative incidence" if competes else "Survival", self._explanation())
         for title, lines in self._plots():
@@ -114,7 +114,7 @@ class PublishedCurves:
         return _Line(name, values, counts.sum(), times)
 
     def _followed(self, line: _Line, times: Sequence[int]) -> list[int]:
-        """In order, those of the times at which enough patients are at risk."""
+        """Return, in order, those of the times at which enough patients are at risk."""
         slots_left = (self._tables[0] != 0).sum(0)[::-1].cumsum()[::-1][1::2]
         fewest = np.maximum(self._least, _CLEAR_OF_NOISE * self._noise * np.sqrt(slots_left))
         is_enough = np.cumprod(line.values.at_risk >= fewest)
@@ -142,7 +142,7 @@ class PublishedCurves:
         return Curve(line.name, [0.0, *(self._grid[t] for t in times)], *values.tolist())
 
     def _at_risk(self, lines: Sequence[_Line]) -> Table:
-        """At round times or, where one of those is not published, at the nearest that is."""
+        """Return the numbers at risk at round times, or at the nearest published times."""
         marks = ticks(self._terms)
         known = [{*self._followed(e, [*e.times.exact, *e.times.counted])} for e in lines]
 

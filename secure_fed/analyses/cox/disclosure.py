@@ -22,7 +22,7 @@ _FEWEST_POINTS = 3  # with fewer, a group is better shown together with the smal
 
 @dataclass(frozen=True)
 class Times:
-    """Places in the grid, in the order of preference.
+    """The times at which a curve is published, as indices of the grid in order of preference.
 
     At an `exact` time, the estimate and the number at risk are published. The plot also has the
     `drawn` times, between which enough patients had events but maybe only a few were censored.
@@ -36,7 +36,7 @@ class Times:
 
 
 def _derivable(counts: Floats, start: int | None, end: int | None) -> dict[str, list[float]]:
-    """What each kind of time gives away of the span between two. None is the start, or the end."""
+    """Return the counts that each kind of time reveals of a span. None leaves an end open."""
     first, last = -1 if start is None else 2 * start + 1, None if end is None else 2 * end + 1
     events = counts[1:, first + 1 : last and last + 1].sum(1)  # a curve includes its own time
     leaving = counts[:, max(first, 0) : last]  # the number at risk does not
@@ -49,7 +49,7 @@ def _derivable(counts: Floats, start: int | None, end: int | None) -> dict[str, 
 
 
 def choose_times(tables: Sequence[Floats], among: Times, least: int) -> Times:
-    """As many of the times as all these tables of counts allow."""
+    """Return as many of the times as can be published without revealing a small count."""
 
     def added(kind: str, start: Sequence[int], candidates: Sequence[int]) -> list[int]:
         chosen = sorted(start)

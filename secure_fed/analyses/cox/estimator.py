@@ -14,7 +14,7 @@ from secure_fed.analyses.inference.limbs import Floats
 
 @dataclass(frozen=True)
 class CurveEstimate:
-    """One value of each for every time of the grid."""
+    """A survival curve. Each array has one value for every time of the grid."""
 
     at_risk: Floats  # those who were followed to that time, or longer
     survival: Floats  # 1 − the cumulative incidence of the event
@@ -24,7 +24,7 @@ class CurveEstimate:
 
 
 def estimate(counts: Floats) -> CurveEstimate:
-    """`counts` is laid out as `times.table_shape` says. It may hold noise."""
+    """Estimate a curve from counts, which may be noised, in the shape of `table_shape`."""
     censored, events, competing = counts[0], counts[1], counts[2:].sum(0)
     entering = counts.sum(0)[::-1].cumsum()[::-1]
     is_between = np.arange(len(events)) % 2 == 0

@@ -19,7 +19,7 @@ class CoxSite(RegressionSite):
 
     @classmethod
     def review(cls, terms: Terms, read: Rows) -> tuple[str, bool]:
-        """Raises `InputError` if a patient's rows cannot be the visits of one follow-up."""
+        """Review the rows, and raise `InputError` if a patient has a visit after their event."""
         first, last = (by_patient(read, terms.data, last_row=r).y[:, 0] for r in (False, True))
         count = int((last > first).sum())
         if count and terms.options.repeats == "visits":
@@ -31,7 +31,7 @@ class CoxSite(RegressionSite):
         return super().review(terms, read)
 
     def curves(self, given: StepInput, memory: Tensors) -> Tensors:
-        """Each patient counts once, whatever `cox.repeats` is."""
+        """Count the patients for each curve. Each counts once, whatever `cox.repeats` is."""
         terms, last_row = self.terms, self.options.repeats == "last-row"
         if not terms.private:
             patients = by_patient(self.rows.plain, terms.data, last_row=last_row)

@@ -21,7 +21,7 @@ _FAINTEST = 300  # a hazard is never under e⁻³⁰⁰ of the site's highest, s
 
 
 def by_bin(y: Floats, ends: list[float]) -> tuple[Floats, Floats]:
-    """Each row's event and its time at risk, in each bin: two of (rows, bins).
+    """Return each row's event and its time at risk in each bin, both as (rows, bins).
 
     A bin includes its end. What comes after the last bin is in neither.
     """
@@ -31,7 +31,7 @@ def by_bin(y: Floats, ends: list[float]) -> tuple[Floats, Floats]:
 
 
 class ProportionalHazards(Likelihood):
-    """Labels are a time, and then 1 for an event or 0 for censoring."""
+    """The likelihood of Cox regression. A label is a time, and whether it ended in the event."""
 
     measure, checks, has_intercept = "Hazard ratio", "baseline", False
     held = (
@@ -52,7 +52,7 @@ class ProportionalHazards(Likelihood):
         return as_their_patients(rows, self.data, last_row=repeats == "last-row")
 
     def sample(self, rows: Rows) -> tuple[ModelRows, Mask]:
-        """A competing event ends follow-up, so the hazard is the cause-specific one."""
+        """Treat a competing event as censoring, so that the hazard is cause-specific."""
         sample, complete = super().sample(rows)
         return sample._replace(y=np.column_stack([sample.y[:, 0], sample.y[:, 1] == 1])), complete
 
@@ -76,7 +76,7 @@ class ProportionalHazards(Likelihood):
         return None if outcomes else "no events"
 
     def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
-        """With Efron's handling of ties. Each event has a risk set, less its share of the tied."""
+        """Differentiate the partial likelihood, with Efron's handling of ties."""
         predictor = sample.x @ coefficients + sample.offset
         events_by_bin, times_by_bin = by_bin(sample.y, self.data.time_bins)
         checks = np.stack([events_by_bin.sum(0), np.exp(predictor.clip(max=50)) @ times_by_bin])
@@ -111,7 +111,7 @@ class ProportionalHazards(Likelihood):
     def episodes(
         self, sample: ModelRows, intercepts: Floats, effect: Floats, dispersion: float
     ) -> Episodes:
-        """A row is censored when its cumulative hazard reaches a limit, which its terms decide."""
+        """Censor each row when its cumulative hazard reaches a limit, to bound its part."""
         events, times = by_bin(sample.y, self.data.time_bins)
         hazards = np.exp(np.minimum(intercepts + effect[:, None], 100))
         cumulative = np.cumsum(times * hazards, 1)
@@ -123,7 +123,7 @@ class ProportionalHazards(Likelihood):
         return Episodes(residuals, expected, expected, np.hypot(1, most), most, held)
 
     def intercepts(self, fitted: float, checks: Floats) -> Floats:
-        """One baseline for all sites, with which the model predicts for a new one.
+        """Return one log hazard for each bin, with which the model predicts at a new site.
 
         Neighbouring bins share a hazard until it rests on `privacy.min_cell` events.
         """

@@ -11,7 +11,7 @@ _MONTHS = (1, 2, 3, 6, 12, 24, 60)
 
 
 def _round_times(terms: Terms, end: float, most: float) -> list[float]:
-    """At most `most` multiples of a round step, up to `end`. Months are counted in years."""
+    """Return at most `most` multiples of a round step, up to `end`. Months step toward years."""
     power = 10.0 ** math.floor(math.log10(end / most))
     steps: tuple[float, ...] = (power, 2 * power, 5 * power, 10 * power)
     if "month" in (terms.data.time or "").lower() and 1 <= end / most <= _MONTHS[-1]:
@@ -22,12 +22,12 @@ def _round_times(terms: Terms, end: float, most: float) -> list[float]:
 
 
 def ticks(terms: Terms) -> list[float]:
-    """A few round times, for the table of numbers at risk."""
+    """Return a few round times, for the table of numbers at risk."""
     return _round_times(terms, terms.data.time_bins[-1], _MOST_TICKS)
 
 
 def curve_times(terms: Terms) -> list[float]:
-    """All times of the grid, in the order in which they are preferred for publication."""
+    """Return all times of the grid, in the order in which they are preferred for publication."""
     ends = terms.data.time_bins
     if terms.private:
         worth = sum(site.rows for site in terms.sites.values()) * (terms.privacy.epsilon or 0)
@@ -40,7 +40,7 @@ def curve_times(terms: Terms) -> list[float]:
 
 
 def table_shape(terms: Terms) -> tuple[int, int]:
-    """The shape of one curve's counts: the ways in which follow-up ends, by the slots of time.
+    """Return the shape of one curve's counts: (ways that follow-up ends, slots of time).
 
     The ways are censoring, the event and any competing event. Slot 2j holds the times between
     grid times j - 1 and j, slot 2j + 1 grid time j itself, and the last slot all later times.

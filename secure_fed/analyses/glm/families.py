@@ -25,32 +25,32 @@ _LARGEST_EFFECT = 1e12  # in log odds. Past it, rounding leaves no intercept to 
 
 
 class Family(Likelihood):
-    """With a canonical link, a row's gradient is its terms times y − mean."""
+    """A GLM family with its canonical link, so a row's gradient is its terms times y − mean."""
 
     checks = "squared_residuals"
 
     @abstractmethod
     def moments(self, predictor: Floats) -> tuple[Floats, Floats]:
-        """Each row's mean, and its variance at a dispersion of 1."""
+        """Return each row's mean, and its variance at a dispersion of 1."""
 
     @abstractmethod
     def log_likelihoods(self, predictor: Floats, y: Floats) -> Floats:
-        """Each row's, but for a constant."""
+        """Return each row's log-likelihood, up to a constant."""
 
     @abstractmethod
     def reach(self, mean: Floats) -> Floats:
-        """The largest residual that is taken whole under DP, in units of √dispersion."""
+        """Return the largest residual that DP leaves unclipped, in units of √dispersion."""
 
     @abstractmethod
     def own_intercept(self, effect: Floats, y: Floats) -> float:
-        """The intercept at which the rows' means add up to their outcomes."""
+        """Return the intercept at which the rows' means add up to their outcomes."""
 
     @property
     def has_site_baselines(self) -> bool:
         return bool(self.terms.options.sites == "fixed")
 
     def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
-        """With its own intercept, a site gives the derivatives of its profile likelihood.
+        """Differentiate the likelihood or, if the site has its own intercept, its profile.
 
         Those are the usual ones, of terms that are centred on the site's weighted means.
         """
@@ -83,7 +83,7 @@ class Family(Likelihood):
 
     @abstractmethod
     def title(self) -> str:
-        """A sentence that names the kind of regression, and its outcome."""
+        """Return a sentence that names the kind of regression, and its outcome."""
 
     def episodes(
         self, sample: ModelRows, intercepts: Floats, effect: Floats, dispersion: float

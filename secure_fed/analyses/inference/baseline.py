@@ -33,14 +33,14 @@ class Limits(NamedTuple):
 
 
 class TimeBases(NamedTuple):
-    """Functions of the time bins, each with a mean square of 1. A GLM has one bin."""
+    """Basis functions over the time bins, each with a mean square of 1. A GLM has one bin."""
 
     own: Floats  # (bins, 1 or 2): a site's own level, and its trend in log time
     shared: Floats  # (bins, the rest): the further shape of the hazard, which all sites share
 
     @classmethod
     def of(cls, data: Data) -> "TimeBases":
-        """From the declared time bins."""
+        """Build the bases from the declared time bins."""
         if baseline_size(data) == 1:
             return cls(np.ones((1, 1)), np.zeros((1, 0)))
         ends = np.array(data.time_bins)
@@ -60,7 +60,7 @@ class Totals(NamedTuple):
 
     @classmethod
     def of(cls, noised: Floats, noise: float, given: Arrays) -> "Totals":
-        """From a release `baseline` or `pooled`, and the broadcast that it answered."""
+        """Read the release `baseline` or `pooled`, given the broadcast that it answered."""
         limits, size = Limits(*given["limits"]), len(noised)
         residual = limits.residual * np.sqrt(given["dispersion"])
         moment = limits.moment * np.sqrt(limits.variance)
@@ -74,7 +74,7 @@ class Totals(NamedTuple):
         )
 
     def inverse(self, noise: float) -> Floats:
-        """Of the information, shrunk toward 0 in any direction where that is near `noise`."""
+        """Invert the information, shrinking toward 0 each direction that is near `noise`."""
         values, directions = np.linalg.eigh(self.information)
         values = values.clip(min=0)
         return np.asarray(directions * values / (values**2 + noise**2 + 1e-300) @ directions.T)
@@ -87,8 +87,9 @@ class Totals(NamedTuple):
 
 
 class Baseline(NamedTuple):
-    """A row's linear predictor in bin k is own[k]·levels + (its terms − own[k]·centres)·θ.
+    """A baseline's levels, and the centres of the terms about it.
 
+    A row's linear predictor in bin k is own[k]·levels + (its terms − own[k]·centres)·θ.
     Its terms are `shared[k]` and then the formula's, and θ has a coefficient for each.
     """
 
@@ -96,7 +97,7 @@ class Baseline(NamedTuple):
     centres: Floats
 
     def moved(self, totals: Totals, given: Arrays, before: int, *, is_linear: bool) -> "Baseline":
-        """After a Newton step for the levels, with the centres nearer the weighted means.
+        """Take a Newton step for the levels, and move the centres toward the weighted means.
 
         Noise shortens the step, which averages it over the rounds. But after `before` steps it is
         never much shorter than that of a running mean, or the first guess would linger as a bias.
@@ -114,7 +115,7 @@ class Baseline(NamedTuple):
 
 
 def for_pooled(likelihood: Likelihood, given: Arrays) -> Arrays:
-    """The broadcast for the baseline of all rows, whose residuals are larger than a site's."""
+    """Return the broadcast with a dispersion that suits the larger residuals of all rows."""
     if not likelihood.has_site_baselines or likelihood.least_dispersion is None:
         return given
     widest = (np.ptp(likelihood.outcome_range()) / 6) ** 2 / Limits(*given["limits"]).variance
@@ -124,7 +125,7 @@ def for_pooled(likelihood: Likelihood, given: Arrays) -> Arrays:
 def centring_error(
     information: float, limits: Limits, noise: float, steps: float
 ) -> tuple[float, float]:
-    """What noise does to a site's baseline in that many steps, for its release's deviation.
+    """Estimate the error in a site's baseline after some steps with noise of this deviation.
 
     Returns the variance of its centres, in units of the terms' own, and that of its residuals.
     """

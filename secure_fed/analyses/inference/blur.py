@@ -30,12 +30,12 @@ NO_BLUR = Blur(0, 0, 0)
 
 
 def normal(*shape: int) -> Floats:
-    """Standard normal draws, keyed by the operating system."""
+    """Return standard normal draws, keyed by the operating system."""
     return np.asarray(SecureRandom().normal(math.prod(shape)).numpy().reshape(shape))
 
 
 def square_root(matrix: Floats) -> Floats:
-    """L, with L·Lᵀ equal to a positive semidefinite matrix; or NaN if that is not finite."""
+    """Return L such that L·Lᵀ is this positive semidefinite matrix, or NaN if it is not finite."""
     if not np.isfinite(matrix).all():
         return np.full_like(matrix, np.nan)
     scales = np.sqrt(np.diag(matrix).clip(min=0))
@@ -45,7 +45,7 @@ def square_root(matrix: Floats) -> Floats:
 
 
 def blurred(matrix: Floats, share: float) -> Floats:
-    """A positive semidefinite matrix with relative noise. It stays so, however large it is."""
+    """Add relative noise to a positive semidefinite matrix, in a way that keeps it so."""
     root, draws = square_root(matrix), normal(*matrix.shape)
     share = min(share, 0.1 / math.sqrt(len(matrix)))
     return np.asarray(matrix + share * root @ (draws + draws.T) / 2 @ root.T)

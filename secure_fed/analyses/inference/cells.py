@@ -17,14 +17,14 @@ from secure_fed.study.keys.data_keys import Data
 
 @dataclass(frozen=True)
 class Condition:
-    """A column has this category or, with no category, any other number than `value`."""
+    """The condition that a column has a category or, without one, any number but `value`."""
 
     column: str
     value: float  # the category's place, or the number
     category: str | None = None
 
     def holds(self, values: Floats) -> Mask:
-        """For each of the column's values. It does not hold for one that is missing."""
+        """Return whether the condition holds for each value. It is False for a missing one."""
         if self.category is not None:
             return np.asarray(values == self.value)
         return np.asarray((values != self.value) & ~np.isnan(values))
@@ -35,7 +35,7 @@ class Condition:
         return f"a value of {self.column!r} other than {self.value:g}"
 
 
-Cell = tuple[Condition, ...]  # the patients for whom all of them hold
+Cell = tuple[Condition, ...]  # a cell is the patients who meet all of its conditions
 
 
 def _conditions(name: str, data: Data) -> list[Condition]:
@@ -46,7 +46,7 @@ def _conditions(name: str, data: Data) -> list[Condition]:
 
 
 def cells_of(formula: Formula, data: Data) -> list[Cell]:
-    """Each category, the rows in which a number varies, and their crossings in interactions."""
+    """Return a cell for each category, for each number's other values, and for their crossings."""
     crossed = dict.fromkeys(tuple(factor.column for factor in term) for term in formula.terms)
     return [
         cell
@@ -56,12 +56,12 @@ def cells_of(formula: Formula, data: Data) -> list[Cell]:
 
 
 def is_yes_or_no(cell: Cell, data: Data) -> bool:
-    """Whether all of the cell's columns are categories, or numbers from 0 to 1."""
+    """Return whether all of the cell's columns are categories, or numbers from 0 to 1."""
     return is_indicator(tuple(Factor(each.column, each.category) for each in cell), data)
 
 
 def is_saturated(formula: Formula, data: Data) -> bool:
-    """Whether there is a coefficient for each cell, so that the fit gives each cell's events."""
+    """Return whether each cell has a coefficient, so that the fit reveals each cell's events."""
     columns = {factor.column for term in formula.terms for factor in term}
     cells = math.prod(len(_conditions(name, data)) for name in columns)
     is_table = all(is_indicator(term, data) for term in formula.terms)

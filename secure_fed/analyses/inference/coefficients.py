@@ -21,7 +21,7 @@ _LARGEST_EXPONENT = 700
 
 
 def publish(likelihood: Likelihood, found: Estimates) -> list[Result]:
-    """Intervals are Wald's, at 95%. The terms come in the order of the coordinator's study."""
+    """Return the estimates with 95% Wald intervals, in the order of the coordinator's study."""
     formula, order = likelihood.formula, _order(likelihood)
     first, each = len(found.values) - len(formula.terms), np.eye(len(found.values))
     rows = [(INTERCEPT, *_numbers(found, weights)) for weights in each[:first]]
@@ -50,7 +50,7 @@ def publish(likelihood: Likelihood, found: Estimates) -> list[Result]:
 
 
 def _numbers(found: Estimates, weights: Floats) -> list[float | None]:
-    """The estimate, standard error, interval and p of a weighted sum of the coefficients."""
+    """Return the estimate, error, interval and p-value of a weighted sum of coefficients."""
     if not found.is_known(weights):
         return [None] * 5
     value, error = weights @ found.values, np.sqrt(weights @ found.covariance @ weights)
@@ -72,7 +72,7 @@ def _order(likelihood: Likelihood) -> list[int]:
 
 
 def _written(line: Estimate) -> tuple[str, str]:
-    """With as many decimals as it takes to tell the interval's ends apart."""
+    """Format an estimate and its interval, with enough decimals to tell the ends apart."""
     if line.low is None or line.high is None:
         return "not given", ""
     finest = min(line.high - line.low, line.low if line.low > 0 else math.inf)

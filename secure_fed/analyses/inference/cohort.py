@@ -16,7 +16,7 @@ _MOST_COLUMNS = 10  # in the table of the costliest
 
 
 class Flow(NamedTuple):
-    """The summand `flow`."""
+    """The counts in the summand `flow`, which follow the rows from the files to the analysis."""
 
     no_outcome: int  # rows that were left out when the files were read
     read: int  # the other rows
@@ -29,7 +29,7 @@ class Flow(NamedTuple):
 
 
 class CellCounts(NamedTuple):
-    """Among the rows that are used. `rows` and `events` are 0 unless the cell is a yes or no."""
+    """A cell's counts among the rows used. Only a yes-or-no cell has `rows` and `events`."""
 
     patients: int
     rows: int
@@ -38,7 +38,7 @@ class CellCounts(NamedTuple):
 
 
 class Cohort:
-    """`means` and `deviations` are the terms', over the rows that are `used`."""
+    """The opened sum `cohort`. `means` and `deviations` are those of the terms in rows used."""
 
     def __init__(self, likelihood: Likelihood, total: Arrays) -> None:
         self.likelihood, columns = likelihood, likelihood.formula.columns
@@ -60,7 +60,7 @@ class Cohort:
         self.outcome_deviation = float(deviations[-2])
 
     def headline(self) -> Headline:
-        """The patients, their rows if those are more, and the events."""
+        """Return the numbers of patients, of rows if those are more, and of events."""
         flow, likelihood = self.flow, self.likelihood
         figures = [(f"{flow.patients:,}", "patients")]
         if self.used > flow.patients:
@@ -74,7 +74,7 @@ class Cohort:
         return Headline(figures, flow.sites)
 
     def cautions(self) -> Iterator[str]:
-        """Sentences on the rows and the sites that the result does not rest on."""
+        """Yield sentences on the rows and the sites that the result does not rest on."""
         flow, sites = self.flow, len(self.likelihood.terms.sites)
         if self.gaps:
             exposure = " or has no exposure above 0" if self.likelihood.formula.exposure else ""
@@ -97,7 +97,7 @@ class Cohort:
             )
 
     def flow_of_patients(self) -> list[Result]:
-        """For the report: what became of the rows, and the columns that cost the most."""
+        """Return the report's tables of rows that were left out, and of the columns at fault."""
         flow = self.flow
         steps = {
             "Rows in the sites' files": flow.no_outcome + flow.read,

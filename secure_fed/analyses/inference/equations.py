@@ -28,7 +28,7 @@ class BaselineNoise(NamedTuple):
 
 
 class _Equation(NamedTuple):
-    """One sum, times its weight."""
+    """The linear equation from one sum, multiplied by that sum's weight."""
 
     share: float  # of all the weights
     point: Floats
@@ -40,7 +40,7 @@ class _Equation(NamedTuple):
 
 
 class Equations:
-    """All is in the newest sum's whitened terms, and for one row, so `hessian` is about I.
+    """The mean of the equations, per row and in the newest whitening, so `hessian` is near I.
 
     An eigenvalue below its `floor` cannot be told from noise, and is raised to it by a penalty that
     draws the solution toward no effect in that direction.
@@ -90,7 +90,7 @@ class Equations:
         return self.directions[:, self.eigenvalues < self.floor]
 
     def power(self, exponent: float) -> Floats:
-        """Of the Hessian, with its eigenvalues raised to the floor."""
+        """Return a power of the Hessian, after raising its eigenvalues to the floor."""
         values = np.maximum(self.eigenvalues, self.floor) ** exponent
         return np.asarray(self.directions * values @ self.directions.T)
 
@@ -102,16 +102,16 @@ class Equations:
         return each.change @ (each.gradient_noise**2 * identity + of_hessian) @ each.change.T
 
     def noise(self) -> Floats:
-        """The covariance of the second, third and fourth parts."""
+        """Return the covariance of the noise in the gradients, baselines and Hessians."""
         return np.asarray(np.sum(list(map(self._noise_in, self._each)), 0))
 
     def wandering(self) -> Floats:
-        """The mean outer product of the distances of the sums' points from the solution."""
+        """Return the mean outer product of the sums' distances from the solution."""
         aways = np.array([each.point - self.last - self.step for each in self._each])
         return np.asarray(aways.T * [each.share for each in self._each] @ aways)
 
     def disagreement(self, own: Floats) -> float:
-        """The equations' mean squared error at the solution, over that of their noise and `own`.
+        """Return the equations' mean squared error, relative to what noise and `own` explain.
 
         It is about 1 or less if the fit has converged. `own` is the rows' covariance.
         """

@@ -37,7 +37,7 @@ log = logging.getLogger("secure_fed")
 
 @dataclass(frozen=True)
 class _Point:
-    """One sum, with the penalty. `step` is Newton's, and None if the sum allows none."""
+    """The penalised log-likelihood and its derivatives at one point, from one sum."""
 
     at: Floats
     value: float
@@ -70,7 +70,7 @@ class _Point:
 
 
 class ExactFit:
-    """A `Fit`. A step that lowers the likelihood is taken again, shorter."""
+    """The state of the fit after some sums. A step that lowers the likelihood is shortened."""
 
     def __init__(self, likelihood: Likelihood, cohort: Arrays, sums: Sequence[Arrays]) -> None:
         self._likelihood, self._cohort = likelihood, Cohort(likelihood, cohort)
@@ -82,7 +82,7 @@ class ExactFit:
                 self._path.append(point)
 
     def _is_no_worse(self, point: _Point) -> bool:
-        """Than the best so far, but for noise. In a linear model no step can overshoot."""
+        """Return whether a point is as good as the best so far, allowing for the noise."""
         if not self._path or self._likelihood.is_linear:
             return math.isfinite(point.value)
         best, sites = self._path[-1], len(self._terms.sites)
@@ -124,9 +124,11 @@ class ExactFit:
 
     @property
     def is_over(self) -> bool:
+        """Whether the fit has converged or has failed, so that another sum would be of no use."""
         return bool(self._problems) or self._has_converged
 
     def broadcast(self) -> Arrays:
+        """Return the fields of the next `newton` step."""
         cohort, likelihood = self._cohort, self._likelihood
         if self._points:
             best, last = self._path[-1], self._points[-1]
@@ -143,14 +145,14 @@ class ExactFit:
         return fields | {"means": cohort.means} | coarse
 
     def _fields(self, point: _Point, step: Floats) -> Arrays:
-        """The intercepts and the coefficients after a step from that point."""
+        """Return the intercepts and the coefficients after a step from that point."""
         at, link = point.at + step, self._likelihood.formula.link
         intercept = point.pooled.after(step, link) if point.pooled else at[0] * self._first
         intercepts = np.full(max(1, len(self._terms.data.time_bins)), intercept)
         return {"intercepts": intercepts, "coefficients": at[self._first :]}
 
     def _damping(self, step: Floats) -> float:
-        """The share of a step to take, so that the rows of a rare category are not overshot.
+        """Return the share of a step to take, so as not to overshoot for a rare category.
 
         If Newton would move their linear predictor by R, a log link wants log(1 + R).
         """
@@ -167,6 +169,7 @@ class ExactFit:
         return 1.0 if move <= _SAFE_MOVE else max(_SAFE_MOVE, math.log1p(move)) / move
 
     def model(self) -> Arrays:
+        """Return the formula's tensors, or none if the fit has not converged."""
         if not self._has_converged:
             return {}
         best = self._path[-1]
@@ -183,7 +186,7 @@ class ExactFit:
         return self._likelihood.dispersion(point.checks, self._freedom)
 
     def _moves(self, point: _Point) -> Floats:
-        """How far each term's part of the step takes the linear predictor of its outlying rows."""
+        """Return how far each term's step moves the linear predictor of its outlying rows."""
         return np.asarray(np.abs(point.step[self._first :]) * self._reaches)
 
     @property
@@ -241,7 +244,7 @@ class ExactFit:
         )
 
     def _collinear(self, hessian: Floats) -> Iterator[str]:
-        """Each term that the ones before it give, by Gaussian elimination in their order."""
+        """Yield a problem for each term that earlier ones determine, by Gaussian elimination."""
         section, spreads = self._terms.method, self._cohort.deviations
         scale = np.concatenate([np.ones(self._first), spreads])
         left = hessian / np.outer(scale, scale)
@@ -283,6 +286,7 @@ class ExactFit:
         )
 
     def estimates(self) -> Estimates:
+        """Return the estimates. Raise `InputError`, with the cause, if there are none to trust."""
         if not self._has_converged:
             raise InputError(*self._problems or [self._unfinished()])
         cohort, best, dispersion = self._cohort, self._path[-1], self._dispersion(self._path[-1])
@@ -322,6 +326,6 @@ class ExactFit:
 
 
 def _shorter(best: _Point, tried: _Point) -> float:
-    """The share of a failed step to try next: where a parabola through its two ends peaks."""
+    """Return the share of a failed step to try next, from the peak of a fitted parabola."""
     slope, fall = best.gradient @ (tried.at - best.at), best.value - tried.value
     return float(np.clip(slope / (2 * (slope + fall)), 0.15, 0.5)) if fall > 0 else 0.15

@@ -17,7 +17,7 @@ from secure_fed.runtime.rows import SiteRows
 
 
 class ExactSite:
-    """A row that lacks a value is left out. Nothing is imputed, and nothing is clipped."""
+    """Computes a site's exact sums. Incomplete rows are left out, and nothing is clipped."""
 
     def __init__(self, likelihood: Likelihood, rows: SiteRows) -> None:
         self._likelihood, self._read = likelihood, rows.plain
@@ -27,7 +27,7 @@ class ExactSite:
         self._patients = patient_of_each_row(self._rows)[self._complete]
 
     def cohort(self) -> Tensors:
-        """The step of that name. `regression.steps` says what each summand holds."""
+        """Return the summands of the step `cohort`, which `regression.steps` declares."""
         likelihood, sample, rows = self._likelihood, self._sample, self._rows
         outcome, gaps = likelihood.outcome(sample), likelihood.design.gaps(rows.x).numpy()
         has_event = likelihood.has_event(sample)
@@ -57,7 +57,7 @@ class ExactSite:
         return int(np.count_nonzero(np.bincount(self._patients[chosen])))
 
     def _by_cell(self, gaps: Mask, has_event: Mask) -> Iterator[tuple[list[int], Mask]]:
-        """Each cell's patients, rows and events; and the column whose gaps took most of its rows.
+        """Yield each cell's counts, and a flag on the column whose gaps took most of its rows.
 
         That column is only flagged. A count could be all of one site's patients in the cell.
         """
@@ -73,7 +73,7 @@ class ExactSite:
             yield [self._patients_among(used), *outcomes], culprit
 
     def newton(self, given: Arrays, memory: Tensors) -> Tensors:
-        """The step of that name. What overflows is sent as too large, and is never refused."""
+        """Return the derivatives. A value that overflows is sent as too large, never refused."""
         likelihood, (intercept, *_) = self._likelihood, given["intercepts"]
         with np.errstate(all="ignore"):
             centred = self._sample._replace(x=self._sample.x - given["means"])
@@ -97,7 +97,7 @@ class ExactSite:
         return self._in_limbs(sums)
 
     def _blurred(self, sums: Arrays, found: Derivatives, by: blur.Blur) -> Arrays:
-        """The sums that depend on which site a row is at."""
+        """Return noised copies of the sums that depend on which site a row is at."""
         dispersion = self._likelihood.dispersion(found.checks, max(1, len(found.scores)))
         dispersion = 1.0 if dispersion is None else dispersion
         draws: Floats = blur.square_root(found.hessian) @ blur.normal(len(found.hessian))

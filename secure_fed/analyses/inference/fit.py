@@ -1,4 +1,4 @@
-"""What a fit gives the coordinator, with DP or without."""
+"""The estimates and the ridge penalty of a regression, with DP or without."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from secure_fed.plan.formula import declared_spread
 
 @dataclass(frozen=True)
 class Estimates:
-    """Of the intercept, if there is one to publish, and then the terms, in their own units."""
+    """The estimates of any published intercept and then of the terms, in their own units."""
 
     values: Floats
     covariance: Floats
@@ -26,7 +26,7 @@ class Estimates:
 
 
 def ridge_penalty(likelihood: Likelihood, intercepts: int) -> Floats:
-    """What the penalty adds to the diagonal of minus the Hessian."""
+    """Return what the penalty adds to the diagonal of minus the Hessian."""
     spreads = np.array([declared_spread(t, likelihood.data) for t in likelihood.formula.terms])
     own = likelihood.terms.options.ridge * spreads**2
     return np.concatenate([np.zeros(intercepts), own])

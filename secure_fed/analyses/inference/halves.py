@@ -20,23 +20,23 @@ NOISE = " noise"  # ends the name of a summand's deviation of noise, in an opene
 
 
 def tensors(arrays: Mapping[str, ArrayLike]) -> dict[str, Tensor]:
-    """Copies, in float64."""
+    """Copy arrays to float64 tensors."""
     return {name: torch.from_numpy(np.array(value, np.float64)) for name, value in arrays.items()}
 
 
 def arrays(given: Mapping[str, Tensor]) -> Arrays:
-    """Views."""
+    """Return NumPy views of tensors."""
     return {name: value.numpy() for name, value in given.items()}
 
 
 def unusable_cells(rows: Rows, columns: list[str]) -> list[list[int]]:
-    """For each column, the counts that `CELL_KINDS` names."""
+    """Return, for each column, the counts that `CELL_KINDS` names."""
     counts = (rows.tally.columns[name] if rows.tally else ColumnCounts() for name in columns)
     return [[of.unknown, of.out_of_range, of.censored] for of in counts]
 
 
 def cells_table(cells: Mapping[str, Floats], least: int) -> list[Table]:
-    """For the report, from the sums of `unusable_cells`, unless they are all 0."""
+    """Return the report's table of the summed `unusable_cells`, or none if they are all 0."""
     listed = [[name, *(banded(n, least) for n in of)] for name, of in cells.items() if of.any()]
     caption = (
         "Cells that did not fit the study, among all rows. An unlisted category counts as missing. "
@@ -47,5 +47,5 @@ def cells_table(cells: Mapping[str, Floats], least: int) -> list[Table]:
 
 
 def without_outcome(rows: Rows) -> int:
-    """The number of rows that were left out when the file was read, for lack of an outcome."""
+    """Return how many rows were left out for lack of an outcome when the file was read."""
     return rows.tally.unlabelled if rows.tally else 0

@@ -25,7 +25,7 @@ class Effect:
 
 
 def at_values(formula: Formula, term: Term, values: Mapping[str, float]) -> Floats:
-    """The weights of the term's effect where other numbers have these values, or else are 0."""
+    """Return the weights that give a term's effect at these values of other numbers (else 0)."""
     weights = np.zeros(len(formula.terms))
     for place, other in enumerate(formula.terms):
         if set(term) <= set(other):
@@ -37,7 +37,7 @@ def at_values(formula: Formula, term: Term, values: Mapping[str, float]) -> Floa
 def effects_of(
     formula: Formula, place: int, data: Data, references: Mapping[str, str], means: Floats
 ) -> list[Effect]:
-    """A term's coefficient and, if it holds where some number is 0, its effect at the mean."""
+    """Return a term's coefficient and, if it interacts with a number, its effect at the mean."""
     term, name = formula.terms[place], formula.names[place]
     wider = (other for other in formula.terms if set(term) < set(other))
     partners = sorted({f.column for other in wider for f in other} - {f.column for f in term})

@@ -1,4 +1,4 @@
-"""What a regression tells the shared fit: each row's part in its likelihood."""
+"""The interface through which the shared fit gets each row's part in a regression's likelihood."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -20,7 +20,6 @@ class ModelRows(NamedTuple):
     y: Floats
 
     def take(self, which: Mask) -> "ModelRows":
-        """Some of the rows."""
         return self if which.all() else ModelRows(*(each[which] for each in self))
 
 
@@ -42,7 +41,7 @@ class Derivatives:
 
 @dataclass(frozen=True)
 class Episodes:
-    """A row's part under DP, for each intercept: all are (rows, intercepts).
+    """Each row's bounded part under DP. The arrays have the shape (rows, intercepts).
 
     Residuals are in units of √dispersion. `reach` bounds a row's residuals and `most` its
     variances, and neither may depend on its outcome, so that weights from them bias nothing.
@@ -57,7 +56,7 @@ class Episodes:
 
 
 class Scale(NamedTuple):
-    """For a typical row: the intercept, and the `variances`, `reach` and `most` of `Episodes`."""
+    """A typical row's intercept, and its `variances`, `reach` and `most` as in `Episodes`."""
 
     intercept: float
     variance: float
@@ -66,7 +65,7 @@ class Scale(NamedTuple):
 
 
 class Likelihood(ABC):
-    """One for each kind of regression. `measure` names its effects."""
+    """The base class of each kind of regression. `measure` names its effects in the report."""
 
     measure: str
     checks: str  # the name of the summand for `Derivatives.checks`
@@ -88,82 +87,82 @@ class Likelihood(ABC):
         return True
 
     def rows_to_fit(self, rows: Rows) -> Rows:
-        """The rows that the fit takes, before any is left out for a missing value."""
+        """Return the rows that the fit takes, before any is left out for a missing value."""
         return rows
 
     def rows_to_bound(self, rows: Rows) -> Rows:
-        """The same under DP, which needs one row in the place of each that was read."""
+        """Return the rows to fit under DP, which needs one in the place of each row read."""
         return rows
 
     def has_event(self, sample: ModelRows) -> Mask:
-        """For each row. It is False throughout if the outcome is a measurement."""
+        """Return whether each row has the event. None has if the outcome is a measurement."""
         return (self.outcome(sample) > 0) & self.has_events
 
     def is_informative(self, sample: ModelRows) -> bool:
-        """Whether a site's rows tell anything of the terms, beside its own baseline."""
+        """Return whether a site's rows say anything of the terms, beyond its own baseline."""
         if not len(sample.y):
             return False
         one_sided = self.one_sided(len(sample.y), self.has_event(sample).sum())
         return not (self.has_site_baselines and one_sided)
 
     def sample(self, rows: Rows) -> tuple[ModelRows, Mask]:
-        """All the rows, and which of them have every value that the fit needs."""
+        """Return all the rows, and a mask of those that have every value that the fit needs."""
         x, offset = self.design.terms(rows.x).numpy(), self.design.offset(rows.x).numpy()
         complete = np.isfinite(x).all(1) & np.isfinite(offset)
         return ModelRows(x, offset, rows.y.double().numpy()), complete
 
     def outcome(self, sample: ModelRows) -> Floats:
-        """What the model explains, for each row."""
+        """Return each row's outcome, which is what the model explains."""
         return sample.y
 
     def exposure(self, sample: ModelRows) -> Floats:
-        """For each row, the number whose mean `scale` takes."""
+        """Return each row's exposure or offset, whose mean `scale` takes."""
         return sample.offset
 
     def exposure_range(self) -> tuple[float, float]:
-        """Where `exposure` usually lies, from declared numbers."""
+        """Return the usual range of `exposure`, from declared numbers."""
         usual = self.design.usual_offset()
         return usual - abs(usual), usual + abs(usual)
 
     def outcome_range(self) -> tuple[float, float]:
-        """Where `outcome` lies, from declared numbers."""
+        """Return the range of `outcome`, from declared numbers."""
         low, high = self.data.label_range or (0.0, 1.0)
         return low, high
 
     def impossible(self, sample: ModelRows) -> Mask:
-        """The rows whose outcome the likelihood does not allow."""
+        """Return a mask of the rows whose outcome the likelihood does not allow."""
         return np.zeros(len(sample.y), bool)
 
     @abstractmethod
     def one_sided(self, rows: float, outcomes: float) -> str | None:
-        """Completes "The category has …" if such rows would send their estimate to infinity."""
+        """Return words such as "no events" if such rows have an infinite estimate, or None."""
 
     @abstractmethod
     def scale(self, outcome: float, exposure: float) -> Scale:
-        """From the means of `outcome` and `exposure`."""
+        """Return a typical row's scale, from the means of `outcome` and `exposure`."""
 
     @abstractmethod
     def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
-        """For a site's complete rows, whose terms are centred. Any intercept comes first."""
+        """Differentiate at a site's complete, centred rows. Any intercept comes first."""
 
     @abstractmethod
     def episodes(
         self, sample: ModelRows, intercepts: Floats, effect: Floats, dispersion: float
     ) -> Episodes:
-        """Under DP. `effect` is each row's linear predictor without the intercept."""
+        """Return the rows' parts under DP. `effect` is the predictor without the intercept."""
 
     def intercepts(self, fitted: float, checks: Floats) -> Floats:
-        """For the final model, from the fit without DP."""
+        """Return the final model's intercepts, from the fit without DP."""
         return np.array([fitted])
 
     def dispersion(self, checks: Floats, freedom: float) -> float | None:
-        """Without DP: the variance of a residual, if the likelihood leaves it to be estimated."""
+        """Estimate the residual variance without DP, or return None if the family fixes it."""
         return None
 
     @abstractmethod
     def describe(self) -> str:
-        """What is modelled, for the report."""
+        """Return sentences for the report on what is modelled."""
 
     def cautions(self, checks: Floats, freedom: float) -> list[str]:
-        """What the report should say of the fit without DP."""
+        """Return the report's warnings about the fit without DP."""
         return []

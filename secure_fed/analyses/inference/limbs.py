@@ -33,7 +33,7 @@ _CARRY_BITS = 7  # of each limb, these are room for the random carries
 
 
 def _layout(sites: int) -> tuple[int, int]:
-    """The bits of a limb, and the number of limbs."""
+    """Return the bits in a limb, and the number of limbs."""
     bits = 30 - _CARRY_BITS - (sites - 1).bit_length()
     return bits, math.ceil(_TOO_LARGE.bit_length() / bits)
 
@@ -43,7 +43,7 @@ class Limbs(Summand):
 
 
 def exact_summand(name: str, shape: tuple[int, ...], sites: int) -> Summand:
-    """The summand that `split` fills for values of this shape. Its first axis is the limbs."""
+    """Declare the summand that `split` fills for this shape. Its first axis is the limbs."""
     return Limbs(name, (_layout(sites)[1], *shape), kind="count")
 
 
@@ -58,7 +58,7 @@ def _on_grid(value: Fraction | float, draw: Callable[[int], bytes]) -> int:
 
 
 def split(values: ArrayLike, sites: int) -> Floats:
-    """A site's floats or fractions as limbs. One that is not finite, or over 4e34, sums to NaN."""
+    """Cut floats or fractions into limbs. One that is not finite, or over 4e34, sums to NaN."""
     from secure_fed.privacy.randomness import SecureRandom  # it loads torch, which `plan` avoids
 
     given, (bits, count), draw = np.asarray(values), _layout(sites), SecureRandom().random_bytes
@@ -72,7 +72,7 @@ def split(values: ArrayLike, sites: int) -> Floats:
 
 
 def join(limbs: Floats, sites: int) -> Exact:
-    """The sum of the sites' values, from the sums of their limbs."""
+    """Return the sum of the sites' values, from the sums of their limbs."""
     bits, digits = _layout(sites)[0], limbs.reshape(len(limbs), -1).astype(np.int64).astype(object)
     whole = np.zeros(digits.shape[1], object)
     for digit in digits[::-1]:
@@ -82,7 +82,7 @@ def join(limbs: Floats, sites: int) -> Exact:
 
 
 def exact_sum(values: Floats) -> Fraction | float:
-    """The sum of the values, each rounded to the grid, with no further rounding; or NaN.
+    """Round each value to the grid and return their exact sum, or NaN if one is too large.
 
     A total of such sums is the same however the rows are divided among the sites.
     """
@@ -98,7 +98,7 @@ def exact_sum(values: Floats) -> Fraction | float:
 
 
 def moments(values: Floats) -> list[Fraction | float]:
-    """The exact count, sum and sum of squares, so no digit of the spread is lost to the mean."""
+    """Return the exact count, sum and sum of squares, so that the variance loses no digits."""
     with np.errstate(over="ignore", invalid="ignore"):
         high = values * (2**27 + 1)
         high -= high - values  # the first 26 bits, so that each product below is exact
@@ -108,7 +108,7 @@ def moments(values: Floats) -> list[Fraction | float]:
 
 
 def mean_and_deviation(count: Fraction, total: Fraction, squares: Fraction) -> tuple[float, float]:
-    """From summed `moments`. The deviation is the sample's, and either is NaN with too few."""
+    """Return the mean and sample deviation from summed `moments`, or NaN with too few rows."""
     if count < 2:
         return float(total) if count else math.nan, math.nan
     mean, variance = float(total / count), float((squares - total**2 / count) / (count - 1))

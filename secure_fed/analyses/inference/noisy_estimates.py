@@ -39,7 +39,7 @@ log = logging.getLogger("secure_fed")
 
 
 class _Solution:
-    """Of the equations of the sums from `start` on. Covariances are of the parameters."""
+    """The solution of the equations from the sum `start` on, with its covariances."""
 
     def __init__(self, fit: NoisyFit, start: int) -> None:
         self.start, solved, spread = start, fit.equations(start), fit.spread(start)
@@ -64,7 +64,7 @@ class _Solution:
 
 
 class NoisyEstimates:
-    """A `Fit` that uses every round."""
+    """The fit under DP, with the same interface as `ExactFit`. It uses every round."""
 
     is_over = False
 
@@ -80,7 +80,7 @@ class NoisyEstimates:
         return self._fit.broadcast()
 
     def _is_known(self, solution: _Solution, weights: Floats) -> bool:
-        """Whether the sums tell this combination of the terms from noise."""
+        """Return whether the sums tell this combination of the terms from noise."""
         most = _WEAK_IN_A_CATEGORY if self._is_category[weights != 0].all() else _WEAK_IN_A_NUMBER
         weights = np.pad(weights, (self._fit.first, 0))
         weak, whole = (weights @ m @ weights for m in (solution.from_weak, solution.covariance))
@@ -93,7 +93,7 @@ class NoisyEstimates:
 
     @cached_property
     def _best(self) -> _Solution | None:
-        """More sums have less noise, but earlier ones lie further off. None if none converged."""
+        """The most precise converged solution, if any. Early sums cut noise but lie further off."""
         fit = self._fit
         solutions = (_Solution(fit, start) for start in range(fit.earliest, len(fit.sums) - 1))
 
@@ -104,7 +104,7 @@ class NoisyEstimates:
         return min((each for each in solutions if each.has_converged), key=doubt, default=None)
 
     def _pooled(self, solution: _Solution) -> tuple[Baseline, float]:
-        """The baseline of all rows at the solution, and the variance of its level."""
+        """Return the baseline of all rows at the solution, and the variance of its level."""
         sums = [for_pooled(self._likelihood, total) for total in self._fit.sums[solution.start :]]
         at = solution.parameters
         each = [Totals.of(total["pooled"], float(total["pooled" + NOISE]), total) for total in sums]

@@ -38,7 +38,7 @@ def _spread(total: Arrays) -> Floats:
 
 
 class NoisyFit:
-    """All that follows from the sums so far, but for the estimates."""
+    """The state of the fit after some noised sums, from which the next broadcast follows."""
 
     def __init__(
         self, likelihood: Likelihood, cohort: Arrays | None, sums: Sequence[Arrays]
@@ -59,7 +59,7 @@ class NoisyFit:
         self.earliest = min(len(sums) // 2, round(self._searching))  # of the sums that are used
 
     def spread(self, start: int) -> tuple[float, float]:
-        """The dispersion by the sums from `start` on, and the deviation of its noise."""
+        """Return the dispersion from the sums from `start` on, and its noise's deviation."""
         least, (low, high) = self.likelihood.least_dispersion, self.likelihood.outcome_range()
         if least is None:
             return 1.0, 0.0
@@ -94,12 +94,12 @@ class NoisyFit:
 
     @property
     def variance(self) -> float:
-        """Of a typical row."""
+        """The variance of a typical row."""
         return self._typical[0]
 
     @cached_property
     def _baseline_noise(self) -> BaselineNoise:
-        """From the declared rows. A site may tell less than those suggest, so this takes half."""
+        """The noise from the sites' baselines, taking each site at half its declared rows."""
         last, sites = self.sums[-1], self.likelihood.terms.sites.values()
         shares, noise = np.ones(1), float(last["pooled" + NOISE])
         if self.likelihood.has_site_baselines:
@@ -118,7 +118,7 @@ class NoisyFit:
         )
 
     def equations(self, start: int) -> Equations:
-        """Those of the sums from `start` on."""
+        """Return the equations of the sums from `start` on."""
         penalty = ridge_penalty(self.likelihood, self.first)
         return Equations(self.sums[start:], self.rows, penalty, self._baseline_noise)
 
@@ -148,7 +148,7 @@ class NoisyFit:
         return np.asarray(self._scales.categories(means, covariance) @ whitening.T)
 
     def _parameters(self) -> Floats:
-        """Toward the equations' solution, but never so far that noise could wreck the fit."""
+        """Step toward the equations' solution, but never so far that noise could ruin the fit."""
         if not self.sums:
             return np.zeros(self._pooled.centres.shape[1])
         solved, ways, longest = self._solved, self.categories, _LONGEST_STEP
@@ -165,7 +165,7 @@ class NoisyFit:
         )
 
     def _limits(self) -> Limits:
-        """They widen as the noise falls, so that rare categories keep their whole weight."""
+        """Return the limits on a row's part. They widen as noise falls, for rare categories."""
         scale, variance, own = self._scale, self.variance, self.bases.own.shape[1]
         size = self._pooled.centres.shape[1]
         gradient = scale.reach * math.sqrt(size / variance)
@@ -185,7 +185,7 @@ class NoisyFit:
         )
 
     def _whitening(self, limits: Limits) -> Floats:
-        """It makes the Hessian of an unweighted row about I, but does not blow up rare terms."""
+        """Return a matrix that brings a row's Hessian near I without blowing up rare terms."""
         if not self.sums:
             root = np.linalg.cholesky(self._scales.covariance() * self.variance)
             return np.linalg.inv(root)
@@ -199,7 +199,7 @@ class NoisyFit:
         return np.asarray(directions * scales @ directions.T @ solved.whitening)
 
     def model_of(self, baseline: Baseline, parameters: Floats) -> Arrays:
-        """The formula's tensors."""
+        """Return the formula's tensors for this baseline and these parameters."""
         (own, shared), first = self.bases, self.first
         means, coefficients = baseline.centres[0, first:], parameters[first:]
         intercepts = own @ (baseline.levels - baseline.centres @ parameters)
@@ -207,7 +207,7 @@ class NoisyFit:
         return {"intercepts": intercepts, "coefficients": coefficients, "means": means}
 
     def broadcast(self) -> Arrays:
-        """The fields of the next `newton` step."""
+        """Return the fields of the next `newton` step."""
         parameters, limits = self._parameters(), self._limits()
         fields = {
             "parameters": parameters,

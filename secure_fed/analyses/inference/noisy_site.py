@@ -34,7 +34,7 @@ LARGEST_VARIANCE = 4.0  # of a row, in those of a typical row, as it enters thei
 
 @dataclass(frozen=True)
 class _Weighted:
-    """Rows about one baseline. Each array's first two axes are the rows and the time bins."""
+    """Weighted rows about one baseline. Each array's first axes are the rows and time bins."""
 
     own: Floats  # (bins, the baseline's size)
     z: Floats  # the centred and whitened terms
@@ -52,7 +52,7 @@ class _Weighted:
         return Products(left.squeeze(1), right.squeeze(1))
 
     def baseline(self) -> Tensor:
-        """What `Totals.of` reads: the residuals, the information and the terms, side by side."""
+        """Return each row's residuals, information and terms, as `Totals.of` reads them."""
         limits, own = self.limits, self.own
         residuals = self.weights * self.episodes.residuals @ own / limits.residual
         weighted = (self.weights * self.episodes.variances / limits.moment)[:, None] * own.T
@@ -60,7 +60,7 @@ class _Weighted:
         return torch.from_numpy(np.concatenate(parts, 2))
 
     def spread(self, trust: float) -> Tensor:
-        """The count, the squared residual, the variance with and without weight, and the cut."""
+        """Return each row's count, squared residual, plain and weighted variance, and clip flag."""
         of, used = self.episodes, np.asarray(self.weights.any(1))
         squares = of.residuals.sum(1) ** 2 / of.most[:, 0].clip(min=1e-12)
         variance = of.variances.sum(1).clip(min=1e-300)
@@ -83,7 +83,7 @@ def _remembering(work: Callable[[Rows], T]) -> Callable[[Rows], T]:
 
 
 class NoisySite:
-    """Each row's part is a function of that row, the broadcast and earlier noised totals."""
+    """Computes a site's noised sums. No row's part depends on another row's exact values."""
 
     def __init__(self, likelihood: Likelihood, rows: SiteRows) -> None:
         self._likelihood, self._rows = likelihood, rows
@@ -97,7 +97,7 @@ class NoisySite:
         return ModelRows(x, offset, sample.y), usable
 
     def cohort(self) -> Tensors:
-        """Whether a row is used, left out, or out of range; its outcome; its exposure; its gaps."""
+        """Sum the rows used, left out and out of range, and their outcomes, exposures and gaps."""
         likelihood = self._likelihood
 
         def each_row(rows: Rows) -> Tensor:
@@ -120,7 +120,7 @@ class NoisySite:
         return {"cohort": self._rows.total("cohort", each_row)}
 
     def newton(self, given: Arrays, memory: Tensors) -> Tensors:
-        """The step of that name. `memory` keeps the site's own baseline for the next round."""
+        """Return the noised derivatives. `memory` keeps the site's baseline for the next round."""
         baseline, trust, total = Baseline(given["levels"], given["centres"]), 1.0, self._rows.total
         with np.errstate(all="ignore"):
             about = self._about(baseline, for_pooled(self._likelihood, given))
@@ -143,7 +143,7 @@ class NoisySite:
     def _moved(
         self, baseline: Baseline, noised: Floats, given: Arrays, steps: int
     ) -> tuple[Baseline, float]:
-        """It reads no row. After a broadcast that makes no sense, the rows count for nothing."""
+        """Return the moved baseline and the rows' weight, which is 0 after an absurd broadcast."""
         try:
             totals = Totals.of(noised, self._rows.noise_in("baseline"), given)
             moved = baseline.moved(totals, given, steps, is_linear=self._likelihood.is_linear)

@@ -19,13 +19,13 @@ def patient_of_each_row(rows: Rows) -> Places:
 
 
 def _least(patients: Places, *keys: Floats) -> Places:
-    """Each patient's row with the least keys. Among equals, it is the first in the file."""
+    """Return the index of each patient's row with the least keys. Ties go to the earliest."""
     order = np.lexsort((*keys[::-1], patients))
     return order[np.unique(patients[order], return_index=True)[1]]
 
 
 def by_patient(rows: Rows, data: Data, *, last_row: bool = False) -> Rows:
-    """One row for each patient, with the columns of their first visit.
+    """Return one row for each patient, with the columns of their first visit.
 
     The first visit is the row with the earliest time, and else the first in the file. In a
     survival study, follow-up ends at the patient's first event or, if there is none or with
@@ -45,7 +45,7 @@ def by_patient(rows: Rows, data: Data, *, last_row: bool = False) -> Rows:
 
 
 def as_their_patients(rows: Rows, data: Data, *, last_row: bool = False) -> Rows:
-    """`by_patient`, with each patient's row repeated in the place of each of their visits.
+    """Return `by_patient`, with each patient's row repeated once for each of their visits.
 
     DP takes the mean of a patient's rows, which is then that one row.
     """

@@ -24,7 +24,7 @@ class PooledIntercept(NamedTuple):
 
     @classmethod
     def of(cls, at: float, totals: Floats) -> "PooledIntercept":
-        """From the summand `pooled`."""
+        """Read the totals from the summand `pooled`."""
         return cls(float(at), float(totals[0]), max(float(totals[1]), 1e-300), totals[2:])
 
     @property
@@ -33,7 +33,7 @@ class PooledIntercept(NamedTuple):
         return self.weighted_terms / self.variances
 
     def after(self, step: Floats, link: str) -> float:
-        """Newton's next intercept, if the coefficients move by `step`."""
+        """Return Newton's next intercept, if the coefficients move by `step`."""
         own = self.residuals / self.variances
         if link == "log":
             own = math.log1p(max(own, -1 + 1e-12))
@@ -42,7 +42,7 @@ class PooledIntercept(NamedTuple):
         return self.at + own - float(self.centre @ step)
 
     def influence(self, inverse_hessian: Floats) -> Floats:
-        """How the intercept and the coefficients move with the residuals and the gradient."""
+        """Return how the intercept and coefficients move with the residuals and the gradient."""
         matrix = np.pad(inverse_hessian, (1, 0))
         matrix[0] = [1 / self.variances, *-self.centre @ inverse_hessian]
         return matrix

@@ -1,4 +1,4 @@
-"""What a regression's first sum shows cannot be fitted, or may not be published.
+"""Find, from a regression's first sum, what cannot be fitted or may not be published.
 
 These messages are published too, so none of them holds a small count.
 """
@@ -14,7 +14,7 @@ from secure_fed.analyses.inference.small_cells import banded, is_small
 
 
 def refusals(cohort: Cohort) -> list[str]:
-    """Each is a cause, a semicolon and the fix. Only the first kind that applies is given."""
+    """Return the problems of the first kind that applies, each as a cause and its fix."""
     kinds = _of_the_cohort, _of_cells, _of_constant_terms, _of_few_events
     return next((found for kind in kinds if (found := list(dict.fromkeys(kind(cohort))))), [])
 
@@ -62,7 +62,7 @@ def _of_the_cohort(cohort: Cohort) -> Iterator[str]:
 
 
 def _of_cells(cohort: Cohort) -> Iterator[str]:
-    """Of single columns or, if those all pass, of interactions."""
+    """Yield the problems with single columns or, if there are none, with interactions."""
     for is_crossed in (False, True):
         cells = (pair for pair in cohort.cells.items() if (len(pair[0]) > 1) == is_crossed)
         if found := [text for cell, counts in cells if (text := _of_cell(cohort, cell, counts))]:
@@ -112,7 +112,7 @@ def _of_constant_terms(cohort: Cohort) -> Iterator[str]:
 
 
 def _of_few_events(cohort: Cohort) -> Iterator[str]:
-    """A logistic model with a coefficient for each cell is that cell's table of counts."""
+    """Yield the small counts of events that a saturated logistic model would reveal."""
     likelihood = cohort.likelihood
     if likelihood.formula.link != "logit" or not is_saturated(likelihood.formula, likelihood.data):
         return

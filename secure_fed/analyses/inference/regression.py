@@ -38,7 +38,7 @@ class RegressionOptions(Options):
 
 
 def defaults(draft: Draft, section: str, *, has_repeats: bool) -> dict[str, Any]:
-    """One patient's rows are not independent, so errors are robust if the fit `has_repeats`."""
+    """Return a regression's defaults. Errors are robust if a patient may have several rows."""
     return {
         "rounds": MOST_SUMS - 2 if draft.private else MOST_SUMS - 1,
         f"{section}.errors": "robust" if has_repeats and not draft.private else "model",
@@ -46,7 +46,7 @@ def defaults(draft: Draft, section: str, *, has_repeats: bool) -> dict[str, Any]
 
 
 def conflicts(draft: Draft, section: str, options: RegressionOptions) -> Iterator[str]:
-    """What is wrong with the section, given the study's columns."""
+    """Yield what is wrong with the regression's section, given the study's columns."""
     yield from study.threshold_conflicts(draft)
     data = study.data_of(draft)
     found = [f"{section}.{problem}" for problem in _key_problems(options, data)]
@@ -93,7 +93,7 @@ def _key_problems(options: RegressionOptions, data: Data) -> Iterator[str]:
 
 
 def _covariates(options: RegressionOptions, data: Data) -> list[str]:
-    """In name order, since parties whose studies agree may list the columns in any."""
+    """Return the model's columns in name order, since parties may list them in any order."""
     if options.columns:
         return sorted(spelt(name, data.columns) or name for name in options.columns)
     offsets = [name for name in (options.offset, options.exposure) if name]
@@ -101,7 +101,7 @@ def _covariates(options: RegressionOptions, data: Data) -> list[str]:
 
 
 def references(options: RegressionOptions, data: Data) -> dict[str, str]:
-    """For each column of categories in the model, the one that the others are compared with."""
+    """Return the reference category of each categorical column in the model."""
     chosen = {spelt(name, data.columns): category for name, category in options.reference.items()}
     return {
         name: spelt(chosen.get(name, listed[0]), listed) or listed[0]
@@ -124,7 +124,7 @@ def _products(options: RegressionOptions, data: Data) -> list[list[str]]:
 
 
 def formula(terms: Terms, link: Literal["identity", "logit", "log"]) -> Formula:
-    """Each column's own terms, and then the interactions'."""
+    """Return the study's formula, with each column's own terms and then the interactions."""
     options, data = terms.options, terms.data
     factors = _factors(options, data)
     products = (itertools.product(*map(factors.__getitem__, n)) for n in _products(options, data))
@@ -135,7 +135,7 @@ def formula(terms: Terms, link: Literal["identity", "logit", "log"]) -> Formula:
 def steps(
     terms: Terms, *, intercept: bool, site_baselines: bool, checks: Summand, also: str
 ) -> list[Step]:
-    """`cohort` and `newton`. Without DP the second also sums `checks`, which `also` describes."""
+    """Declare `cohort` and `newton`. Without DP, `newton` sums `checks`, described by `also`."""
     own = terms.formula
     assert own is not None
     if terms.private:
@@ -179,7 +179,7 @@ def steps(
 
 
 def baseline_size(data: Data) -> int:
-    """Under DP, a site's own parameters: a level and, with several time bins, a trend."""
+    """Return the size of a site's baseline under DP: a level, and a trend if there are bins."""
     return 2 if len(data.time_bins) > 1 else 1
 
 
@@ -231,7 +231,7 @@ def _noisy_steps(terms: Terms, own: Formula, *, site_baselines: bool) -> list[St
 
 
 def description(terms: Terms) -> Iterator[str]:
-    """The model's terms, and what else all regressions state on the page that a site signs."""
+    """Yield the sentences that every regression puts on the page that a site signs."""
     own, options = terms.formula, terms.options
     assert own is not None
     yield f"The model's terms are: {', '.join(own.names)}."
@@ -252,7 +252,7 @@ def description(terms: Terms) -> Iterator[str]:
 
 
 def warnings(terms: Terms) -> Iterator[str]:
-    """For `plan`, `audit` and the report."""
+    """Yield what a regression reveals, for `plan`, `audit` and the report."""
     if not terms.private:
         yield (
             "The sums hold the pooled cross-products of all terms and the outcome. So a "

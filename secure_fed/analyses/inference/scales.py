@@ -1,4 +1,4 @@
-"""What the study alone says of the terms' scales, from which a fit under DP starts.
+"""Guess the terms' scales from the study alone, as the start of a fit under DP.
 
 An interaction such as age × stage is nearly collinear with stage, since ages are far from 0. So
 the scales here are those of products of centred columns, which are nearly uncorrelated.
@@ -20,7 +20,7 @@ _OF_A_CATEGORY = 0.45  # the usual standard deviation of a yes or no
 
 
 class Scales:
-    """Matrices are over the shared shape of the hazard, if there is one, and then the terms."""
+    """The guessed scales. Matrices cover any shared shape of the hazard, and then the terms."""
 
     def __init__(self, likelihood: Likelihood) -> None:
         self._formula, data = likelihood.formula, likelihood.data
@@ -47,12 +47,12 @@ class Scales:
         return np.array([math.prod(self._centres[f.column] for f in term) for term in terms])
 
     def covariance(self) -> Floats:
-        """A guess at the covariance of the terms."""
+        """Return a guess at the covariance of the terms."""
         steps = self._steps(self._centres, self._spreads)
         return np.asarray(block_diag(np.eye(self._shared.shape[1]), steps.T @ steps))
 
     def categories(self, means: Floats, covariance: Floats) -> Floats:
-        """Rows that each say how the terms differ in one category, or in one time bin.
+        """Return a row for each category and time bin, which says how the terms differ there.
 
         Where the category has an interaction with a number, another row says how they differ at
         one standard deviation of that number. `means` and `covariance` are the latest estimates.
@@ -72,7 +72,7 @@ class Scales:
         return np.asarray(block_diag(bins, np.reshape(rows, (-1, len(terms)))))
 
     def _steps(self, centres: Mapping[str, float], spreads: Mapping[str, float]) -> Floats:
-        """For each term, how all terms change as its product of centred columns does."""
+        """Return how all terms change as each term's product of centred columns does."""
         return np.array(
             [
                 at_values(self._formula, term, centres) * math.prod(spreads[f.column] for f in term)

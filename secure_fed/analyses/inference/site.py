@@ -17,13 +17,16 @@ _FEW = 0.5  # a model that uses less than this share of a site's rows needs a lo
 
 
 class RegressionSite(SiteHalf):
-    """Subclass it, and give `likelihood`. Under DP it remembers its own baseline."""
+    """The base class of a regression at a site. A subclass sets `likelihood`."""
 
     likelihood: Callable[[Terms], Likelihood]
 
     @classmethod
     def review(cls, terms: Terms, read: Rows) -> tuple[str, bool]:
-        """For the site's operator, before approval: how many rows the model would use."""
+        """Return a sentence on the rows that the model would use, and whether to look into it.
+
+        It is for the site's operator, before approval. Nothing that the site sends depends on it.
+        """
         likelihood = cls.likelihood(terms)
         rows, section = likelihood.rows_to_fit(read), terms.method
         sample, complete = likelihood.sample(rows)
@@ -51,9 +54,9 @@ class RegressionSite(SiteHalf):
         return kind(self.likelihood(self.terms), self.rows)
 
     def cohort(self, given: StepInput, memory: Tensors) -> Tensors:
-        """What the rows are like, which depends on no broadcast."""
+        """Return the counts and moments that describe the rows. The broadcast is not used."""
         return self._sums.cohort()
 
     def newton(self, given: StepInput, memory: Tensors) -> Tensors:
-        """The derivatives at the broadcast coefficients."""
+        """Return the derivatives at the broadcast coefficients."""
         return self._sums.newton(arrays(given.model | given.notes), memory)

@@ -7,12 +7,12 @@ from secure_fed.methods import Terms
 
 
 def is_small(counts: ArrayLike, least: int) -> NDArray[np.bool_]:
-    """Whether each count is from 1 to `least` - 1. A count of none is not small."""
+    """Return whether each count is from 1 to `least` - 1. A count of 0 is not small."""
     return np.asarray(np.greater(counts, 0) & np.less(counts, least))
 
 
 def banded(count: float, least: int) -> str:
-    """A count as a range of width `least`, which cannot be subtracted from an exact figure."""
+    """Write a count as a range of width `least`, so that subtraction reveals no small count."""
     if count == 0 or least == 1:
         return f"{count:,.0f}"
     low = count // least * least
@@ -20,7 +20,7 @@ def banded(count: float, least: int) -> str:
 
 
 def seen_by_coordinator(terms: Terms) -> str:
-    """A sentence on what suppression does not hide."""
+    """Return a sentence on what suppression does not hide."""
     if terms.private:
         return "The coordinator saw small cells only with DP's noise."
     return "The coordinator still saw every cell, however small. Only DP would hide them from it."

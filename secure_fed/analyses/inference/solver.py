@@ -15,7 +15,7 @@ from secure_fed.methods import Result, Terms
 
 
 class RegressionSolver(Solver):
-    """Subclass it, and give `likelihood`."""
+    """The base class of a regression at the coordinator. A subclass sets `likelihood`."""
 
     steps: ClassVar[tuple[str, ...]] = ("cohort", "newton")
     likelihood: Callable[[Terms], Likelihood]

@@ -11,7 +11,7 @@ CELL_KINDS = ("Unlisted category", "Outside its range", "Censored")
 
 
 def threshold_conflicts(draft: Draft) -> Iterator[str]:
-    """Nearly the same sum is repeated, so one without a site would give that site's part away."""
+    """Require all sites without DP, or repeated sums would reveal an absent site's part."""
     sites, threshold = len(draft["sites"]), draft["aggregation.threshold"]
     if threshold < sites and not draft.private:
         yield (
@@ -22,18 +22,18 @@ def threshold_conflicts(draft: Draft) -> Iterator[str]:
 
 
 def data_of(draft: Draft) -> Data:
-    """The `[data]` of a study whose keys have been checked."""
+    """Return the `[data]` of a study whose keys have been checked."""
     return Data.model_validate(draft["data"])
 
 
 def spelt(name: str, known: Iterable[str]) -> str | None:
-    """The one among `known` that is `name`, ignoring case and spacing."""
+    """Return the entry of `known` that matches `name`, ignoring case and spacing, or None."""
     return next((each for each in known if normalise(each) == normalise(name)), None)
 
 
 def noisy_step(
     name: str, meaning: str, *totals: tuple[Release, tuple[int, ...]], **more: Any
 ) -> Step:
-    """A step under DP that sends the totals of these releases, with these shapes, as they are."""
+    """Declare a step under DP that sends these releases' totals, of these shapes, unchanged."""
     sums = [Summand(release.name, shape, kind="total") for release, shape in totals]
     return Step(name, meaning, sums, releases=[release for release, _ in totals], **more)

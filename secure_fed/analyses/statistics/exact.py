@@ -24,7 +24,7 @@ _TAIL = 0.01  # the share of the rows beyond each end
 
 
 class ExactStatistics:
-    """From the `summary` sum, and the histograms that have opened."""
+    """The statistics that follow from the exact `summary` sum and the histograms so far."""
 
     def __init__(self, terms: Terms, total: Arrays, histograms: Sequence[Arrays]) -> None:
         self._of, self._total, self._histograms = Variables(terms.data), total, histograms
@@ -44,7 +44,7 @@ class ExactStatistics:
         return len(self._histograms) >= HISTOGRAMS or not self._of.numbers
 
     def _ranks(self) -> Floats:
-        """From 1: (headings, numbers, RANKS)."""
+        """Return the wanted ranks, counted from 1, with the shape (headings, numbers, RANKS)."""
         count = self._counts[..., None]
         below = np.floor((count - 1) * QUARTILES) + 1
         tail = np.minimum(np.maximum(self._least, np.ceil(_TAIL * count)), np.ceil(count / 2))
@@ -52,7 +52,7 @@ class ExactStatistics:
         return np.asarray(ranks.clip(1, count.clip(min=1)))
 
     def intervals(self) -> Floats:
-        """Where the value of each rank lies: above the first end, and not above the second.
+        """Return the interval (low, high] in which the value of each rank lies.
 
         The sites are told none for a group that is too small to publish.
         """
@@ -73,7 +73,7 @@ class ExactStatistics:
         return np.asarray(np.nan_to_num(ends * is_shown[..., None, None]))
 
     def _is_thin(self) -> Mask:
-        """Whether most values are one or two numbers, and only a few patients have another.
+        """Return whether most values are one or two numbers, and only a few patients differ.
 
         The mean and the deviation would then be equations in those few patients' values.
         """
@@ -91,7 +91,7 @@ class ExactStatistics:
         return is_thin
 
     def summary(self) -> Summary:
-        """Quartiles are those of R and NumPy, which interpolate between two ranks."""
+        """Return the statistics. Quartiles interpolate between two ranks, as in R and NumPy."""
         of, counts = self._of, self._counts
         for name, count, deviation in zip(of.numbers, counts[0], self._deviations[0], strict=True):
             if count > 1 and math.isnan(deviation):
@@ -123,7 +123,7 @@ class ExactStatistics:
 
 
 def _plainest(low: float, high: float) -> float:
-    """The number with the fewest digits in an interval, so that a median of 54 comes out as 54."""
+    """Return the number with the fewest digits in an interval, so that 54 comes out as 54."""
     if low <= 0 <= high:
         return 0.0
     rounded = (float(f"{(low + high) / 2:.{digits}e}") for digits in range(17))

@@ -22,7 +22,7 @@ _MOST_ROWS = 0.7  # the share that the clear bins must hold before the next hist
 
 
 class NoisyStatistics:
-    """From the `summary` sum, and the histograms that have opened. It uses every round."""
+    """The statistics that follow from the noised `summary` sum and the histograms so far."""
 
     def __init__(self, terms: Terms, total: Arrays, histograms: Sequence[Arrays]) -> None:
         self._of, self._histograms, self._unit = Variables(terms.data), histograms, terms.unit
@@ -33,19 +33,19 @@ class NoisyStatistics:
         self.is_over = not self._of.numbers
 
     def _opened(self, total: Arrays, name: str) -> tuple[Floats, Floats]:
-        """By heading: the sums, and a column of their deviations of noise."""
+        """Return the sums for each heading, and a column of their noise's standard deviations."""
         variances = np.full((len(total[name]), 1), float(total[name + NOISE]) ** 2)
         return with_overall(total[name]), np.sqrt(with_overall(variances))
 
     def _latest(self) -> tuple[Floats, Floats, Floats]:
-        """The last histograms' counts, their noise, and their edges."""
+        """Return the last histograms' counts, their noise, and their edges."""
         last = self._histograms[-1]
         counts, noise = self._opened(last, "histogram")
         counts = counts.reshape(len(counts), -1, NOISY_BINS)
         return counts, noise, edges_of(last["intervals"], NOISY_BINS)
 
     def intervals(self) -> Floats:
-        """The declared ranges, narrowed to the bins that stand clear of the noise, and one more."""
+        """Return the ranges, narrowed to the bins that exceed the noise and one more each side."""
         if not self._histograms:
             return self._ranges
         counts, noise, edges = self._latest()
@@ -69,7 +69,7 @@ class NoisyStatistics:
         return found
 
     def summary(self) -> Summary:
-        """A statistic that is lost in the noise is unknown."""
+        """Return the statistics, with NaN for any that is lost in the noise."""
         (counts, first, second, outside), (low, high) = self._parts, self._ranges.T
         divisor = np.where(counts > _CLEAR * self._noise, counts, np.nan)
         mean, half, error = (first / divisor).clip(-1, 1), (high - low) / 2, self._noise / divisor

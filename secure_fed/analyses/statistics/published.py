@@ -26,7 +26,7 @@ _INDENT = "    "
 
 
 class PublishedStatistics:
-    """Each figure has an entry for each heading, which is NaN if it is suppressed or unknown."""
+    """The published figures. Each has a value for each heading, or NaN if it is withheld."""
 
     def __init__(self, terms: Terms, summary: Summary) -> None:
         self._terms, self._of, self._summary = terms, Variables(terms.data), summary
@@ -44,7 +44,7 @@ class PublishedStatistics:
             self._add_counts(name, self._of.categories[name], table)
 
     def _add_counts(self, name: str, categories: Sequence[str], table: Floats) -> Floats:
-        """Missing values are protected as one more category. Returns the table as it is shown."""
+        """Add a column's counts, with missing values as a category. Return the table shown."""
         counts = table.sum(1)
         table = np.column_stack([table, (self._summary.rows - counts).clip(min=0)])
         if self._terms.private:  # noised counts do not add up, so no cell has to cover another
@@ -93,14 +93,14 @@ class PublishedStatistics:
 
     @property
     def _names(self) -> list[str]:
-        """In the order of the coordinator's study."""
+        """The columns' names, in the order of the coordinator's study."""
         return list(dict.fromkeys([*self._of.data.columns, *self._figures]))
 
     def _is_date(self, name: str) -> bool:
         return name in self._of.data.columns and bool(self._of.data.columns[name].dates)
 
     def results(self) -> list[Result]:
-        """For the report, and the file."""
+        """Return the headline, Table 1 and `statistics.csv`."""
         headings = [heading or "All" for heading in self._of.headings]
         covered = (
             ", with enough others that no total gives it away. A median or a quartile needs that "

@@ -14,7 +14,7 @@ _MARGIN = 0.2  # of the span, at each end
 
 
 def rounded_range(low: float, high: float, declared: tuple[float, float]) -> tuple[float, float]:
-    """Wider and round, so that it quotes no row, but not past 0 or a declared end that held."""
+    """Widen and round a range so that it quotes no row, but not past 0 or a declared end."""
     margin = _MARGIN * (high - low)
     unit = 10.0 ** math.floor(math.log10(2 * margin))
     start, end = math.floor((low - margin) / unit), math.ceil((high + margin) / unit)
@@ -27,12 +27,12 @@ def rounded_range(low: float, high: float, declared: tuple[float, float]) -> tup
 
 
 def as_date(day: float) -> date:
-    """The nearest to a day's number."""
+    """Return the date that is nearest to a day's ordinal number."""
     return date.fromordinal(min(max(round(day), 1), date.max.toordinal()))
 
 
 def listing_of(data: Data, ranges: dict[str, tuple[float, float]]) -> list[Result]:
-    """The study's `[data.columns]`, with these ranges in place of its own."""
+    """Return the study's `[data.columns]`, with these ranges in place of its own."""
     lines = ["[data.columns]"]
     for name, column in data.columns.items():
         keys = tomlkit.inline_table()

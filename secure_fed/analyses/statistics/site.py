@@ -18,7 +18,7 @@ from secure_fed.privacy.bounding import Products
 
 
 class Cells:
-    """Some rows, by what is described. A missing number is NaN, and a missing category no level."""
+    """Rows split into numbers, categories and groups. A missing number is NaN."""
 
     def __init__(self, of: Variables, rows: Rows) -> None:
         y = rows.y.double().numpy().reshape(len(rows), -1)
@@ -30,7 +30,7 @@ class Cells:
         self.groups = (y[:, -1:] == np.arange(len(of.groups))) | (len(of.groups) == 1)
 
     def by_group(self, *parts: Floats) -> Products:
-        """Each row's parts, side by side, in its group's line."""
+        """Return each row's parts side by side, in the line of its group."""
         flat = [part.reshape(len(self.groups), -1) for part in parts]
         return Products(torch.from_numpy(self.groups), torch.from_numpy(np.concatenate(flat, 1)))
 
@@ -63,7 +63,7 @@ class StatisticsSite(SiteHalf):
         return tensors(found)
 
     def _bounded_summary(self, rows: Rows) -> Products:
-        """A number is held to its range, which is scaled to ±1, and so is its square."""
+        """Return each row's part under DP, with numbers and squares clipped and scaled to ±1."""
         cells = self._private_cells(rows)
         low, high = np.array(list(self._of.numbers.values())).reshape(-1, 2).T
         scaled = (2 * cells.numbers - low - high) / (high - low)
@@ -72,7 +72,7 @@ class StatisticsSite(SiteHalf):
         return cells.by_group(cells.counted, np.nan_to_num(np.stack(parts, 2)))
 
     def histogram(self, given: StepInput, memory: Tensors) -> Tensors:
-        """Without DP, how many values are at or below each inner edge of each interval."""
+        """Count the values in each bin or, without DP, at or below each inner edge."""
         intervals = given.notes["intervals"].numpy()
         if self.terms.private:
             total = self.rows.total("histogram", lambda rows: self._binned(rows, intervals))
@@ -86,7 +86,7 @@ class StatisticsSite(SiteHalf):
         return tensors({"histogram": counts})
 
     def _binned(self, rows: Rows, intervals: Floats) -> Products:
-        """A value beyond its interval counts in the nearest bin."""
+        """Return each row's bins. A value beyond its interval counts in the nearest bin."""
         cells, (low, high) = self._private_cells(rows), intervals.T
         with np.errstate(all="ignore"):
             place = np.floor(NOISY_BINS * (cells.numbers - low) / (high - low))

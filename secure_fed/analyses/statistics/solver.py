@@ -12,7 +12,7 @@ from secure_fed.methods import Result
 
 
 class StatisticsSolver(Solver):
-    """Exact and noised sums both end as one `Summary`, from which the tables are published."""
+    """Turns exact or noised sums into one `Summary`, and publishes the tables from that."""
 
     steps = ("summary", "histogram")
 

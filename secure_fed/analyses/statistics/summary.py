@@ -14,9 +14,9 @@ QUARTILES = np.array([0.25, 0.5, 0.75])
 
 @dataclass(frozen=True)
 class Summary:
-    """The first axis is `Variables.headings`, and the second a number or a column's categories.
+    """The cohort's statistics, with NaN for any that is unknown.
 
-    What is unknown is NaN.
+    An array's first axis is `Variables.headings`, and its second the numbers or the categories.
     """
 
     rows: Floats
@@ -34,12 +34,12 @@ class Summary:
 
 
 def with_overall(by_group: Floats) -> Floats:
-    """From a first axis of groups to one of headings."""
+    """Put the total of the groups before them on the first axis, if there are several."""
     return np.concatenate([by_group.sum(0)[None], by_group]) if len(by_group) > 1 else by_group
 
 
 def by_column(of: Variables, levels: Floats) -> dict[str, Floats]:
-    """Part the second axis, which has every column's categories."""
+    """Split the second axis, which has the categories of all columns, by column."""
     ends = np.cumsum([len(listed) for listed in of.categories.values()], dtype=int)
     return dict(zip(of.categories, np.split(levels, ends, 1), strict=False))
 

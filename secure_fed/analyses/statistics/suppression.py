@@ -7,7 +7,7 @@ from secure_fed.analyses.inference.small_cells import is_small
 
 
 def hidden_groups(rows: Floats, least: int) -> Mask:
-    """For each heading, whether to hide its size, and so all its figures.
+    """Return, for each heading, whether to hide its size and so all of its figures.
 
     `rows` has the size of the cohort and then, if there are several groups, the size of each.
     """
@@ -18,7 +18,7 @@ def hidden_groups(rows: Floats, least: int) -> Mask:
 
 
 def hidden_cells(table: Floats, least: int) -> Mask:
-    """For counts of (headings, categories), in which each line adds up to its heading's size.
+    """Return which counts of (headings, categories) to hide. A line sums to its heading's size.
 
     A category that has a small cell is hidden in every group, with enough other categories that
     no group's hidden total is small. The hidden cells are then a block whose margins are each 0
@@ -44,7 +44,7 @@ def _covered(lines: Floats, hidden: Mask, least: int) -> Mask:
 
 
 def hidden_moments(counts: Floats, is_thin: Mask, varies: Mask, groups: Mask, least: int) -> Mask:
-    """For each heading, whether to hide a number's mean, deviation and quartiles.
+    """Return, for each heading, whether to hide a number's mean, deviation and quartiles.
 
     `is_thin` marks the headings in which nearly all patients share a value or two, and `groups`
     those that are hidden altogether. The overall figures give those of the hidden groups

@@ -8,7 +8,7 @@ MAX_GROUPS = 10
 
 
 class Variables:
-    """`numbers` maps names to ranges, and `categories` to their lists, both in the sums' order.
+    """The variables to describe, in the sums' order: `numbers` with ranges, and `categories`.
 
     Beside the study's columns they have the time, and the label unless it forms the `groups`.
     """
@@ -38,5 +38,5 @@ class Variables:
 
     @property
     def headings(self) -> list[str]:
-        """Of a table's columns: none for all rows, and then each group's, if there are several."""
+        """The headings of a table's columns: "" for all rows, then the groups' if several."""
         return ["", *(f"{self.data.label}={name}" for name in self.groups if len(self.groups) > 1)]

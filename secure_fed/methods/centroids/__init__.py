@@ -1,4 +1,4 @@
-"""Class centroids of fixed features, from one sum. A row goes to the class of the nearest."""
+"""A nearest-centroid classifier on fixed features, which needs only one sum."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,12 +10,12 @@ CLASS_SUMS = "class_sums"
 
 
 def is_plain_table(terms: Terms) -> bool:
-    """Whether the features are a table's own values, whose length matters too."""
+    """Return whether the features are a table's own values, whose length matters too."""
     return terms.data.kind == "table" and terms.model.name == LINEAR
 
 
 def weights_in_row(terms: Terms) -> tuple[float, float]:
-    """The lengths of a row's features and of its count, which together have a length of 1."""
+    """Return the norms given to a row's features and to its count. Their joint norm is 1."""
     count = 0.5 if is_plain_table(terms) else 0.2
     return (1 - count**2) ** 0.5, count
 

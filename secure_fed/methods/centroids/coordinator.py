@@ -1,4 +1,4 @@
-"""Centroids at the coordinator: from the noised class sums to a linear head."""
+"""Centroids at the coordinator, which turns the noised class sums into a linear head."""
 
 import math
 
@@ -23,7 +23,7 @@ _NOISE_TO_FILTER = 0.06  # in one value, over a sum's length: there the filtered
 
 
 class CentroidsCoordinator(CoordinatorMethod):
-    """`model` keeps the sums and their noise's variance. Further rounds add to both."""
+    """Keeps the class sums and their noise's variance in `model`. Each round adds to both."""
 
     def script(self) -> list[Stage]:
         return [self.class_sums]
@@ -38,7 +38,7 @@ class CentroidsCoordinator(CoordinatorMethod):
         self.model["head"] = head.float()
 
     def first_guess(self, features: Tensor) -> Tensor:
-        """The head, and as far as noise drowns it, the sums filtered by where the target lies."""
+        """Blend the head with class sums that are denoised on the target, if noise is high."""
         head = self.model["head"]
         if not self.model.get("variance") or is_plain_table(self.terms):
             return head
@@ -54,20 +54,20 @@ class CentroidsCoordinator(CoordinatorMethod):
         return self.model["sums"][:, :-1] / of_features, noise
 
     def _counts(self) -> Tensor:
-        """None is below its noise, so that a rare class's mean is not blown up."""
+        """Return the classes' counts, floored at their noise so that no mean is blown up."""
         of_count = weights_in_row(self.terms)[1]
         least = max(1.0, math.sqrt(self.model["variance"]) / of_count)
         return (self.model["sums"][:, -1] / of_count).clamp(min=least)
 
     def _head_of_means(self) -> Tensor:
-        """Bayes' rule for round Gaussians, one about each class's mean."""
+        """Return the Bayes classifier for spherical Gaussians about the classes' means."""
         counts, longest = self._counts(), math.sqrt(len(self.terms.data.columns))
         means = longest * self._sums_and_noise()[0] / counts[:, None]
         bias = (counts / counts.sum()).log() - means.square().sum(1) / (2 * _VARIANCE_IN_TABLE)
         return torch.cat([means / _VARIANCE_IN_TABLE, bias[:, None]], dim=1)
 
     def _head_of_directions(self) -> Tensor:
-        """The same, with all means of one length. That needs no class's count, which is noisy."""
+        """Return that classifier for means of equal length, which needs no noisy count."""
         model, (sums, noise) = self.terms.model, self._sums_and_noise()
         lengths = _lengths(sums, noise)
         tightness = float((lengths.sum() / self._counts().sum()).clamp(*_TIGHTNESS))
@@ -79,7 +79,7 @@ class CentroidsCoordinator(CoordinatorMethod):
 
 
 def _lengths(sums: Tensor, noise: float) -> Tensor:
-    """Of the sums without their noise. Differences that noise could explain are shrunk away."""
+    """Estimate the sums' norms without noise, shrinking gaps that noise could explain."""
     of_noise = sums.shape[1] * noise**2
     squares = sums.square().sum(1) - of_noise
     if noise:

@@ -14,7 +14,7 @@ from secure_fed.scores.classes import one_hot
 
 class CentroidsSite(SiteMethod):
     def class_sums(self, given: StepInput, memory: Tensors) -> Tensors:
-        """Nothing of the broadcast is used, so no crafted model can single out a row."""
+        """Sum the features by class. The broadcast is unused, so it cannot single out a row."""
         terms = self.terms
         of_features, of_count = weights_in_row(terms)
 

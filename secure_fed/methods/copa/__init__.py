@@ -33,7 +33,7 @@ def _update(terms: Terms, *fields: Field) -> Step:
 
 
 def agreement_resolution(terms: Terms) -> float:
-    """The step to which every site rounds its rate of agreement.
+    """Return the step to which every site rounds its rate of agreement.
 
     On a fine grid, a total of rates with different denominators has only one solution. This grid
     has at most half as many levels as the smallest site has rows, unless that is under 16. So a
@@ -99,7 +99,7 @@ def _heads_with_target(terms: Terms) -> list[Field]:
 
 
 def _of_target_step(draft: Draft) -> list[str]:
-    """Its keys, if the network is wholly frozen, since there is then no such step."""
+    """Return the keys of the step on the target, if a wholly frozen network rules it out."""
     keys = ["copa.target_epochs", "training.target_batch_size", "training.target_learning_rate"]
     return keys if draft["model.freeze"] == "all" else []
 

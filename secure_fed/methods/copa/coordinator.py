@@ -50,7 +50,7 @@ class CopaCoordinator(CopaDgCoordinator):
             round_.report("mean_agreement", float(total.mean("agreement")))
 
     def adapt(self, round_: Round) -> None:
-        """Fine-tune G and the target's head on the pseudo-labels, with the sites' own loss."""
+        """Fine-tune the extractor and the target's head on the target's pseudo-labels."""
         if "updated" not in self.carry:
             return
         extractor, copa = self.extractor, self.options

@@ -13,20 +13,20 @@ from secure_fed.methods import Objective, SiteMethod, StepInput
 from secure_fed.methods.copa import agreement_resolution
 from secure_fed.tasks.base import UNLABELLED
 
-_TRAINED = "trained/"  # in memory: a round's training, which its several steps share
+_TRAINED = "trained/"  # prefixes, in memory, the training that a round's steps share
 
 
 class CopaSite(SiteMethod):
     _shared: tuple[Tensor, Tensor] | None = None  # the target as it was sent, and prepared
 
     def scores(self, given: StepInput, memory: Tensors) -> Tensors:
-        """p_i on the shared target, padded with zeros to the rows that the study declares."""
+        """Return p_i, the predictions on the shared target, padded to the declared rows."""
         ensemble = self._ensemble(given, memory)
         p = self.extractor.probabilities(self._target(given), ensemble)
         return {"scores": F.pad(p, (0, 0, 0, self.terms.shared_target_rows - len(p)))}
 
     def agreement(self, given: StepInput, memory: Tensors) -> Tensors:
-        """Z_i: on what share of the rows the new model agrees with a confident prediction."""
+        """Return Z_i, the share of rows on which the new model matches a confident label."""
         ensemble = self._ensemble(given, memory)
 
         def agrees(x: Tensor, labels: Tensor) -> Tensor:
@@ -63,12 +63,12 @@ class CopaSite(SiteMethod):
         return self._shared[1]
 
     def _ensemble(self, given: StepInput, memory: Tensors) -> Tensor:
-        """Of all heads, with this site's new one."""
+        """Return the mean of all heads, with this site's newly trained one among them."""
         model, delta = given.model, self._trained_head_delta(given, memory)
         return ensemble_head(model | {"head": model["head"] + delta / self.sites}, self.sites)
 
     def _trained_head_delta(self, given: StepInput, memory: Tensors) -> Tensor:
-        """Train once a round, in this site's first sum of it. The extractor is left holding G_i."""
+        """Return the change to this site's head. Only a round's first call trains it."""
         start = torch.tensor([given.round, *given.model_digest])
         kept = in_group(memory, _TRAINED)
         if kept and kept["start"].equal(start):
@@ -103,7 +103,7 @@ class CopaSite(SiteMethod):
         return own.detach().cpu() - before
 
     def _confident_labels(self, model: Tensors, x: Tensor) -> Tensor:
-        """The broadcast model's predictions on these rows; -1 where it is unsure."""
+        """Return the broadcast model's labels for these rows, with -1 where it is unsure."""
         trained = self.extractor.state()
         self.extractor.load(model)
         p = self.extractor.probabilities(x, ensemble_head(model, self.sites))

@@ -15,5 +15,5 @@ FEDAVG = Method(
     site=f"{__name__}.site:FedAvgSite",
     coordinator=f"{__name__}.coordinator:FedAvgCoordinator",
     title="FedAvg",
-    tasks=TASKS,  # with any that is registered later
+    tasks=TASKS,  # this includes any task that is registered later
 )

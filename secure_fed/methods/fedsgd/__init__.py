@@ -25,7 +25,7 @@ _MOMENTS_SHARE = 0.05  # of the privacy budget
 
 
 def standardises(terms: Terms) -> bool:
-    """Whether gradients are taken on standardised features, as `columns.py` explains."""
+    """Return whether gradients are taken on standardised features (see `columns.py`)."""
     return terms.private and terms.data.kind == "table" and terms.model.name == LINEAR
 
 
@@ -48,7 +48,7 @@ def _steps(terms: Terms) -> list[Step]:
 
 
 def _moments(terms: Terms) -> Step:
-    """A row adds at most 1 for each column, 1 for each number's square, and 1 to the count."""
+    """Declare the sum of moments. A row adds at most 1 for each column, square and count."""
     columns = terms.data.columns.values()
     numbers = sum(not column.categories for column in columns)
     meaning, bound = "each column's mean and spread", math.sqrt(len(columns) + numbers + 1)

@@ -28,7 +28,7 @@ _DOUBT_OF_ROWS = 0.1  # as a share of the declared rows
 
 @dataclass(frozen=True)
 class Standardisation:
-    """The features (x - centre) / scale, and heads for them."""
+    """The map from features x to (x - centre) / scale, and the matching map of heads."""
 
     centre: Tensor
     scale: Tensor
@@ -38,18 +38,18 @@ class Standardisation:
         return (x - self.centre.to(x)) / self.scale.to(x)
 
     def standard_head(self, head: Tensor) -> Tensor:
-        """The head that gives the same outputs on standardised rows."""
+        """Return the head that gives the same outputs on standardised rows."""
         weights, bias = head[:, :-1], head[:, -1]
         return torch.column_stack([weights * self.scale, bias + weights @ self.centre])
 
     def plain_head(self, head: Tensor) -> Tensor:
-        """The inverse of `standard_head`."""
+        """Undo `standard_head`, giving a head on the study's own features."""
         weights = head[:, :-1] / self.scale
         return torch.column_stack([weights, head[:, -1] - weights @ self.centre.to(weights)])
 
 
 class Moments:
-    """What a row adds to the sum of moments, and what that sum says of the features."""
+    """Computes what a row adds to the sum of moments, and the standardisation from that sum."""
 
     def __init__(self, data: Data) -> None:
         columns = [data.columns[name] for name in sorted(data.columns)]
@@ -59,16 +59,16 @@ class Moments:
         self._usual = torch.tensor([1 / len(c.categories) if c.categories else 0 for c in features])
 
     def of_rows(self, x: Tensor) -> Tensor:
-        """Each row's features, held within ±1; then its numbers' squares; and then 1."""
+        """Return each row's features clipped to ±1, the squares of its numbers, and a 1."""
         x = x.cpu().clamp(-1, 1)
         return F.pad(torch.cat([x, x[:, self._is_number].square()], dim=1), (0, 1), value=1)
 
     def assumed(self) -> Standardisation:
-        """The standardisation from the study alone, which stands if the sum fails."""
+        """Return a standardisation from the study alone, which is used if the sum fails."""
         return self._standardisation(self._usual, torch.tensor(_USUAL_VARIANCE))
 
     def estimated(self, total: Tensor, noise: float, declared_rows: float) -> Standardisation:
-        """The standardisation from a sum of `of_rows`, with noise of this deviation."""
+        """Return the standardisation from a sum of `of_rows` with noise of this deviation."""
         total, width = total.float(), len(self._usual)
         share = _blend(torch.tensor(1.0), total[-1] / declared_rows, noise / declared_rows)
         rows = declared_rows * float(share.clamp(min=_DOUBT_OF_ROWS))
@@ -81,7 +81,7 @@ class Moments:
         return self._standardisation(mean, variance.clamp(min=max(_LEAST_VARIANCE, min(error, 1))))
 
     def _standardisation(self, mean: Tensor, of_numbers: Tensor) -> Standardisation:
-        """Each number varies as much as an even flag does. Categories keep their unit."""
+        """Scale each number to the variance of a fair coin. Categories keep their unit."""
         variance = torch.where(self._is_number, of_numbers, (mean * (1 - mean)).clamp(min=0))
         unit = torch.where(self._is_number & ~self._has_scale, 2 * variance.sqrt(), 1)
         length = (variance / unit.square()).sum().clamp(min=_USUAL_VARIANCE).sqrt()
@@ -91,5 +91,5 @@ class Moments:
 def _blend(
     assumed: Tensor, measured: Tensor, error: float, doubt: Tensor | float = _DOUBT_OF_ROWS
 ) -> Tensor:
-    """The mean of an assumption and a measurement, each weighted by its precision."""
+    """Return the precision-weighted mean of an assumed value and a measured one."""
     return assumed + (measured - assumed) * doubt**2 / (doubt**2 + error**2)

@@ -72,7 +72,7 @@ class FedSgdCoordinator(CoordinatorMethod):
         return sum(map(self.terms.training_rows, total.survivors))
 
     def _direction(self, gradient: Tensor, noise: float = 0.0) -> Tensor:
-        """Adam's, but with one scale for all values, so that it does not blow up their noise.
+        """Return Adam's direction, with one scale for all values so as not to amplify noise.
 
         So the learning rate is about how far a typical parameter moves, whatever the features.
         """

@@ -28,12 +28,12 @@ class _StandardisedObjective(Objective):
 
 class FedSgdSite(SiteMethod):
     def moments(self, given: StepInput, memory: Tensors) -> Tensors:
-        """The sum from which the coordinator standardises a table's columns."""
+        """Return the sum from which the coordinator standardises a table's columns."""
         moments = Moments(self.terms.data)
         return {MOMENTS: self.rows.total(MOMENTS, lambda rows: moments.of_rows(rows.x))}
 
     def gradient(self, given: StepInput, memory: Tensors) -> Tensors:
-        """DP clips it last, so its bound holds whatever centre and scale are broadcast."""
+        """Sum the rows' gradients. DP clips them last, so no broadcast can break the bound."""
         extractor, head = self.extractor, given.model["head"]
         extractor.load(given.model)
         augment = self.terms.training.augment

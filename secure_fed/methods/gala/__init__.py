@@ -1,4 +1,7 @@
-"""GALA: sites weighted by their likeness to the target, and two heads made to agree on it."""
+"""GALA: weight the sites by their likeness to the target, and make two heads agree on it.
+
+The second part minimises the inter-group discrepancy (IGD) of the two heads' predictions.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -113,7 +116,7 @@ def _conflicts(draft: Draft) -> Iterator[str]:
 
 
 def _ignores(draft: Draft) -> list[str]:
-    """On a wholly frozen network there is no `heads` step and no IGD."""
+    """Return the keys of the `heads` step and of IGD, if a frozen network rules those out."""
     if draft["model.freeze"] != "all":
         return []
     own = GalaOptions.model_fields.keys() - {"temperature", "centroids"}

@@ -22,7 +22,7 @@ class GalaCoordinator(CoordinatorMethod):
         return [*mean, self.centroids, self.update, *rest]
 
     def centroids(self, round_: Round) -> None:
-        """MDMGB+: the sites' mean score, from which each works out its own weight."""
+        """Compute the sites' mean MDMGB+ score, from which each site derives its weight."""
         if total := round_.secure_sum("centroids"):
             self.extractor.load(self.model)
             features = self.extractor.features(self.target)
@@ -55,7 +55,7 @@ class GalaCoordinator(CoordinatorMethod):
         self.add("head", (first + second) / sum(sizes))
 
     def adapt(self, round_: Round) -> None:
-        """IGD: train G alone, so that the two predictors agree on the target."""
+        """Train the extractor alone, so that IGD's two predictors agree on the target."""
         extractor = self.extractor
         gala: GalaOptions = self.options
         if GROUP_HEADS[0] not in self.carry or round_.number <= gala.warmup * self.terms.rounds:

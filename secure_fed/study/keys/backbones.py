@@ -26,26 +26,26 @@ PATCH = 14  # the side of DINOv2's patches, in pixels
 
 
 def fixed_network(draft: Draft) -> str:
-    """The one that suits the study's data. A study of photographs leaves their size out."""
+    """Return the fixed network that suits the data. Images of no stated size get DINOv2."""
     size = draft["data.image_size"]
     is_small = isinstance(size, int) and size <= SMALL_IMAGE
     return LINEAR if draft.is_table else HOG if is_small else DINOV2
 
 
 def is_frozen(draft: Draft) -> bool:
-    """Whether the study's network will be wholly frozen, once its defaults are filled in."""
+    """Return whether the network will be wholly frozen, once the defaults are filled in."""
     name, freeze = draft["model.name"], draft["model.freeze"]
     by_default = isinstance(name, str) and name in RESNETS and not draft["model.hbin_stages"]
     return name in FIXED or (freeze == "all" if freeze else by_default)
 
 
 def has_fixed_length(draft: Draft) -> bool:
-    """Whether the network is frozen and gives features of `FIXED_LENGTH`."""
+    """Return whether the network is frozen and gives features of `FIXED_LENGTH`."""
     return is_frozen(draft) and draft["model.name"] != LINEAR
 
 
 def default_pretraining(pin: object) -> str:
-    """The default `model.pretraining`. A study that pins one of the hub's files gets that file."""
+    """Return the default `model.pretraining`, which follows a pinned file of the hub's."""
     named = dict.fromkeys(filter(None, RESNETS.values()), "timm")
     named |= dict.fromkeys(_TORCHVISION.values(), "torchvision")
     return named.get(str(pin).lower(), "auto")
@@ -56,24 +56,24 @@ def _is_torchvision(pretraining: object, freeze: object) -> bool:
 
 
 def resnet_pin(name: str, pretraining: object, freeze: object) -> str | None:
-    """The default `model.sha256`."""
+    """Return the default `model.sha256` of a ResNet."""
     return _TORCHVISION.get(name) if _is_torchvision(pretraining, freeze) else RESNETS[name]
 
 
 def repository(name: str, pretraining: object, freeze: object) -> str:
-    """Where the hub has the weights."""
+    """Return the repository of the Hugging Face hub that has the weights."""
     if name == DINOV2:
         return f"facebook/{name}"
     return f"timm/{name}.{'tv' if _is_torchvision(pretraining, freeze) else 'a1'}_in1k"
 
 
 def trains_slowly(pin: str | None, freeze: object) -> bool:
-    """Whether timm's own weights are fine-tuned. They are large, so SGD hardly moves them."""
+    """Return whether timm's weights are fine-tuned. They are large, so SGD hardly moves them."""
     return pin is not None and pin in RESNETS.values() and freeze != "all"
 
 
 def frozen_stages(freeze: object) -> tuple[str, ...]:
-    """`model.freeze` names the last stage that is frozen."""
+    """Return the frozen stages, of which `model.freeze` names the last."""
     if freeze == "all":
         return STAGES
     return STAGES[: STAGES.index(freeze) + 1] if freeze in STAGES else ()

@@ -47,7 +47,7 @@ class Column(KeySection):
 
 
 class FileLayout(KeySection):
-    """How one site's file is written. Like the file's path, it is that site's own affair."""
+    """How one site's file is written. Like the path, this is local and not in the digest."""
 
     separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     header_line: Annotated[int, Field(ge=1, le=10_000)] | None = None
@@ -86,18 +86,18 @@ class Data(KeySection):
 
     @property
     def layout(self) -> FileLayout:
-        """That of the file in hand. It is no key of this section, since each file has its own."""
+        """The layout of the file being read. Each file has its own, so it is not a key here."""
         return self._layout
 
     def for_file(self, encoding: str | None, layout: FileLayout) -> "Data":
-        """These keys, for reading a file with this layout and, if one is given, this encoding."""
+        """Return a copy for reading a file that has this layout and, if given, this encoding."""
         found = self.model_copy(update={"encoding": encoding or self.encoding})
         found._layout = layout
         return found
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """Of one row, as a network takes it."""
+        """The shape of one row, as a network takes it."""
         if self.kind == "images":
             return self.channels, self.image_size, self.image_size
         if not self.scaled:
@@ -107,7 +107,7 @@ class Data(KeySection):
 
     @property
     def is_unreviewed(self) -> bool:
-        """Whether it has values that `init` reads from data, and nobody has passed as public."""
+        """Whether it holds values that `init` reads from data, and that nobody has reviewed."""
         drafted = self.columns, self.window, self.label_range, self.time_bins, self.prevalence
         return any(drafted) and not self.reviewed
 
@@ -117,13 +117,13 @@ class Data(KeySection):
         return tuple(name for name in (*self.labels, self.time, self.label) if name is not None)
 
     def missing_in_label(self, name: str) -> list[str]:
-        """The further values that mean "no outcome" in this one of the label's columns."""
+        """Return the further values that mean "no outcome" in this label column."""
         lists = self.label_missing.items()
         return next((own for column, own in lists if normalise(column) == normalise(name)), [])
 
     @property
     def positive_classes(self) -> list[str]:
-        """Those of `classes` that mean an event, or that a label applies. By default, the last."""
+        """The classes that mean an event, or that a label applies. The default is the last."""
         return self.positive or self.classes[-1:]
 
 

@@ -8,7 +8,7 @@ Document = dict[str, Any]
 
 
 def lookup(document: Document, *keys: str) -> Any:
-    """The value under `keys`, or None. The document has not been validated yet."""
+    """Return the value under the nested `keys` of an unchecked document, or None."""
     value: Any = document
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
@@ -17,7 +17,13 @@ def lookup(document: Document, *keys: str) -> Any:
 
 @dataclass(frozen=True)
 class Draft:
-    """`draft["training.epochs"]` is that key's value, of whatever type, or None if it is unset."""
+    """A study's keys, which may not have been checked yet.
+
+    `draft["training.epochs"]` gives that key's value, of whatever type, or None if it is unset.
+
+    Attributes:
+        document: The keys, nested as in a study file.
+    """
 
     document: Document
 

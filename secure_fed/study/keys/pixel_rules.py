@@ -12,7 +12,7 @@ Window = Annotated[
 
 
 class PixelRules(KeySection):
-    """Every study reads by the defaults. Only a stored model can bring rules of its own.
+    """The rules for scaling pixels. A study uses the defaults; a stored model may differ.
 
     Attributes:
         array_windows: Where there is no `data.window`, an `.npz` array takes the first of these

@@ -1,4 +1,4 @@
-"""What the sections of a study or a policy are made of."""
+"""The base class and the value types of the sections of a study or a policy."""
 
 from pathlib import Path
 from typing import Annotated

@@ -57,7 +57,7 @@ class SiteKeys(Holder):
     card: str | None = None
 
     def reading(self, data: Data) -> Data:
-        """How to read this site's file."""
+        """Return the `[data]` section, with the encoding and layout of this site's file."""
         return data.for_file(self.encoding, self.layout)
 
 
@@ -186,7 +186,7 @@ class SimulationKeys(KeySection):
 
 
 class Settings(KeySection):
-    """A study's keys, checked. Only the study's own layer reads them; the rest reads its plan."""
+    """A study's checked keys. Only the `study` package reads them; other code reads the plan."""
 
     format: Literal[2] = 2
     purpose: Annotated[str, Field(max_length=2000)] | None = None
@@ -218,7 +218,7 @@ class Settings(KeySection):
 
     @property
     def plugins(self) -> dict[str, str]:
-        """The users' own code that a site would run: key -> name."""
+        """The names of the user's own code that a site would run, by dotted key."""
         named = {
             "data.reader": self.data.reader,
             "model.extractor": self.model.extractor,
@@ -227,7 +227,7 @@ class Settings(KeySection):
         return {key: name for key, name in named.items() if name}
 
     def shared_keys(self) -> dict[str, Any]:
-        """The keys that are the same at every party: no file, hardware or staged dropout."""
+        """Return the keys that all parties share, without paths, hardware or staged dropouts."""
         local: dict[str, Any] = {
             "device": True,
             "precision": True,

@@ -1,4 +1,4 @@
-"""When two spellings of a header, label or category are the same thing."""
+"""Decide when two spellings of a header, label or category mean the same thing."""
 
 import re
 import unicodedata
@@ -12,7 +12,7 @@ _ANY_OTHER, _OR_ANY_OTHER = "(any other)", " (or any other)"
 
 
 def normalise(text: str) -> str:
-    """Ignore letter case, spacing and how a number is written: `1`, `1.0` and `1,0` are one."""
+    """Return a form that ignores case, spacing and number format: `1`, `1.0` and `1,0` match."""
     normalised = " ".join(unicodedata.normalize("NFKC", text).casefold().split())
     if _NUMBER.fullmatch(normalised):
         return format(Decimal(normalised.replace(",", ".")).normalize() + 0, "f")
@@ -20,7 +20,7 @@ def normalise(text: str) -> str:
 
 
 def category_key(text: str) -> str:
-    """Like `normalise`, but a code keeps its leading zeros: `0389` and `389` are two categories."""
+    """Normalise a category but keep leading zeros, since `0389` and `389` are two codes."""
     normalised, zeros = normalise(text), _PADDING.match(text.strip())
     return zeros[0] + normalised if zeros and _NUMBER.fullmatch(normalised) else normalised
 
@@ -31,23 +31,23 @@ def catch_all(host: str | None = None) -> str:
 
 
 def is_catch_all(category: str) -> bool:
-    """Whether this category takes every value that its column does not list."""
+    """Return whether this category takes every value that its column does not list."""
     return category == _ANY_OTHER or category.endswith(_OR_ANY_OTHER)
 
 
 def host_of(category: str) -> str:
-    """The value that a category names: `3` for both `3` and `3 (or any other)`."""
+    """Return the value that a category names: `3` for both `3` and `3 (or any other)`."""
     return category.removesuffix(_OR_ANY_OTHER)
 
 
 def doubles(key: str, normalised: Iterable[str]) -> Iterator[str]:
-    """A problem for each name that occurs twice."""
+    """Yield a problem for each name that occurs more than once."""
     for name, count in Counter(normalised).items():
         if count > 1:
             yield f"{key} has {name!r} {count} times, ignoring case and spacing; keep one"
 
 
 def listing(names: Sequence[str], limit: int = 12) -> str:
-    """The first few names, quoted, for a message."""
+    """Return the first few names, quoted, for a message."""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(f"{name!r:.60}" for name in names[:limit]) + more
