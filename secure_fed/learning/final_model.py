@@ -28,7 +28,7 @@ def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) ->
             published.Published.in_notes(notes)
             notes.pop(published.KEY, None)
     except Exception:  # the library raises several kinds, whose text may quote the peer
-        raise ViolationError(Code.BAD_MODEL, "the final model is no model file") from None
+        raise ViolationError(Code.BAD_MODEL, "the final model is not a model file") from None
     if notes != described:
         raise ViolationError(Code.BAD_MODEL, "the final model describes other data, code or plan")
     if not tensors and (ended_early or not has_network):  # the run ends with no model

@@ -52,4 +52,6 @@ def _read(path: Path, pin: str) -> dict[str, Tensor]:
     try:
         return load(content)
     except SafetensorError as error:
-        raise InputError(f"{path} is not safetensors ({error}); save the weights so") from None
+        raise InputError(
+            f"{path} is not safetensors ({error}); convert it to that format"
+        ) from None

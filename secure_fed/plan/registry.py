@@ -88,7 +88,9 @@ def find_method(name: object) -> Declaration:
     except (ImportError, AttributeError) as error:
         raise DeclarationError(name, f"it cannot be loaded ({error}); reinstall it") from None
     if not isinstance(method, Declaration) or method.name != name:
-        raise DeclarationError(name, f"{points[name].value} is no Method of that name; make it one")
+        raise DeclarationError(
+            name, f"{points[name].value} is not a Method of that name; correct it"
+        )
     _check_names(method)
     return _of_its_kind(method)
 
@@ -108,7 +110,7 @@ def title_of(name: str) -> str:
 def _check_names(method: Declaration) -> None:
     key = method.options_key
     if not (_NAME.fullmatch(method.name) and _NAME.fullmatch(key)):
-        problem = "a name has up to 40 small letters, digits and hyphens; choose such a one"
+        problem = "a name has up to 40 small letters, digits and hyphens; rename it"
         raise DeclarationError(repr(method.name), problem)
     taken: Collection[str] = {
         "plan",

@@ -11,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from secure_fed.errors import InputError
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR, Step
 from secure_fed.plan.terms import Terms
@@ -28,6 +29,15 @@ def store(terms: Terms, steps: Sequence[Step], *, adapts: bool) -> dict[str, Any
     if terms.formula:
         stored["formula"] = msgspec.json.decode(msgspec.json.encode(terms.formula))
     return stored
+
+
+def check_wire(stored: Mapping[str, Any]) -> None:
+    """Raise `InputError` unless this release speaks the plan's wire version."""
+    if stored["wire"] != WIRE_VERSION:
+        raise InputError(
+            f"its plan has wire version {stored['wire']!r:.20}, and this release {WIRE_VERSION}; "
+            "upgrade secure-fed"
+        )
 
 
 def read_steps(stored: Mapping[str, Any], meanings: Mapping[str, str]) -> tuple[Step, ...]:

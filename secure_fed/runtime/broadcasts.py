@@ -106,7 +106,9 @@ def read_parts(broadcast: Broadcast) -> dict[str, Tensors]:
     try:
         return {name: load(data) for name, data in broadcast.parts.items() if name != GRID}
     except Exception:  # the library raises several kinds, whose text may quote the peer
-        raise ViolationError(Code.BAD_BROADCAST, "a part of the broadcast is no tensors") from None
+        raise ViolationError(
+            Code.BAD_BROADCAST, "a part of the broadcast is not in safetensors"
+        ) from None
 
 
 def check_parts(parts: Mapping[str, Tensors], fields: Collection[Field]) -> None:

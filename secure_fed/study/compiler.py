@@ -42,11 +42,8 @@ def _problems(steps: Sequence[Step], terms: Terms) -> Iterator[str]:
     yield from _twice("release", [release.name for release in releases])
     for number, step in enumerate(steps):
         earlier = [None, *(other.name for other in steps[:number])]
-        for problem in (
-            *_step_problems(step, earlier, terms.rounds),
-            *_total_problems(step, terms),
-        ):
-            yield f"in the step {step.name}, {problem}"
+        found = *_step_problems(step, earlier, terms.rounds), *_total_problems(step, terms)
+        yield from (f"in the step {step.name}, {problem}" for problem in found)
     told = sorted({each.name for step in steps for each in step.fields if each.from_target})
     if terms.private_target and told:
         yield f"it broadcasts {', '.join(told)} from a private target; use another method"
@@ -68,7 +65,7 @@ def _problems(steps: Sequence[Step], terms: Terms) -> Iterator[str]:
 
 def _step_problems(step: Step, earlier: Sequence[str | None], rounds: int) -> Iterator[str]:
     if not step.name.isidentifier() or step.name.startswith("_"):
-        yield "the name cannot be a function's; use letters, digits and underscores"
+        yield "the name is not a valid function name; use letters, digits and underscores"
     if not step.sums:
         yield "nothing is summed; give it a Summand"
     for sums in (step.sums, step.group_sums):
@@ -82,7 +79,7 @@ def _step_problems(step: Step, earlier: Sequence[str | None], rounds: int) -> It
     for after in {step.after, *(declared.after for declared in step.fields)} - set(earlier):
         yield f"after names {after!r}, which is no earlier step; correct it"
     if step.group_sums and not step.after:
-        yield "nothing says who can be in a group; name an earlier step as after"
+        yield "group_sums needs the survivors of an earlier step; set after to that step"
     for name in set(step.kept) - {each.name for each in step.sums}:
         yield f"kept names {name!r}, which is not summed; correct it"
     if not all(1 <= round_ <= rounds for round_ in step.rounds or ()):

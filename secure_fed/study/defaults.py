@@ -76,7 +76,10 @@ def _beneath(given: Document, defaults: Document) -> Document:
 
 
 def _general(draft: Draft, method: Declaration) -> Document:
-    table, private, sites = draft.is_table, draft.private, draft["sites"]
+    table, private = draft.is_table, draft.private
+    sites = draft["sites"] if isinstance(draft["sites"], dict) else {}
+    declared = (lookup(sites, name, "rows") for name in sites)
+    rows = max(1, sum(count for count in declared if isinstance(count, int)))
     batch_size, learning_rate = plain_batch, plain_rate = (32 if table else 64), 0.03
     model = _model_defaults(draft, "layer" if table else method.image_norm)
     pretrained = model["name"] in RESNETS
@@ -85,7 +88,7 @@ def _general(draft: Draft, method: Declaration) -> Document:
     epochs, task = 1, task_named(draft["data.task"])
     if has_fixed_length(draft) and not private:
         learning_rate = task.head_rate
-        mean_rows = _declared_rows(sites) / max(1, len(sites) if isinstance(sites, dict) else 1)
+        mean_rows = rows / max(1, len(sites))
         epochs = min(_MOST_EPOCHS, math.ceil(_ROWS_A_ROUND / mean_rows))
     if private:
         batch_size, learning_rate = (64, 0.1) if table else (128, 0.1)
@@ -100,7 +103,7 @@ def _general(draft: Draft, method: Declaration) -> Document:
     if _has_scales(draft):  # a faint signal: `docs/guides/tasks.md` gives the reasons
         target_rate = 0.001
         if model["name"] in ("mlp", LINEAR) and not private and task.predicts_probabilities:
-            decay = min(0.01, max(decay, round(50 / _declared_rows(sites), 4)))
+            decay = min(0.01, max(decay, round(50 / rows, 4)))
             if model["name"] == LINEAR:
                 learning_rate = 0.2
             else:
@@ -124,7 +127,7 @@ def _general(draft: Draft, method: Declaration) -> Document:
             "augment": False,
             "balance_classes": task.has_classes and not private and not _predicts_a_risk(draft),
         },
-        "aggregation": {"threshold": len(sites) if isinstance(sites, dict) else 0},
+        "aggregation": {"threshold": len(sites)},
     }
 
 
@@ -138,11 +141,6 @@ def _predicts_a_risk(draft: Draft) -> bool:
 def _has_scales(draft: Draft) -> bool:
     columns = draft["data.columns"]
     return isinstance(columns, dict) and any(lookup(columns, name, "scale") for name in columns)
-
-
-def _declared_rows(sites: Any) -> int:
-    rows = [lookup(sites, name, "rows") for name in sites] if isinstance(sites, dict) else []
-    return max(1, sum(count for count in rows if isinstance(count, int)))
 
 
 def _model_defaults(draft: Draft, norm: str) -> Document:

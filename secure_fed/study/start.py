@@ -25,7 +25,7 @@ def resolve(document: Document) -> Resolved:
     resolved = validate(document)
     if (given or pin) and not resolved.method.can_continue:
         raise InputError(
-            f"method {resolved.method.name} works its model out afresh, so it cannot start from "
+            f"method {resolved.method.name} fits its model from scratch, so it cannot start from "
             "another; remove model.start_from and model.start, or use another method"
         )
     settings = resolved.settings

@@ -18,7 +18,6 @@ from secure_fed.plan.formula import Formula
 from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EVALUATION
-from secure_fed.protocols.messages import WIRE_VERSION
 from secure_fed.study.checks import as_stored
 from secure_fed.study.compiler import compile_steps
 from secure_fed.study.keys.settings import FORMAT
@@ -29,11 +28,7 @@ def read_plan(agreed: Mapping[str, Any]) -> Plan:
     """Rebuild a plan from all that its digest covers. Only the steps' descriptions are added."""
     if agreed["format"] != FORMAT:
         raise InputError(f"its plan has format {agreed['format']!r:.20}; upgrade secure-fed")
-    if (own := agreed[stored.KEY])["wire"] != WIRE_VERSION:
-        raise InputError(
-            f"its plan has wire version {own['wire']!r:.20}, and this release {WIRE_VERSION}; "
-            "upgrade secure-fed"
-        )
+    stored.check_wire(own := agreed[stored.KEY])
     method = registry.built_in(agreed["method"]) or stand_in(agreed)
     resolved = as_stored(dict(agreed), method)
     terms = resolved.terms(stored.network_of(stored.read_steps(own, {}), resolved.settings.data))

@@ -39,17 +39,10 @@ class ProportionalHazards(Likelihood):
         "row's part and biases nothing. Follow-up also ends with the last time bin"
     )
 
-    def rows_to_fit(self, rows: Rows) -> Rows:
-        repeats = self.terms.options.repeats
-        if repeats == "separate":
-            return rows
-        return by_patient(rows, self.data, last_row=repeats == "last-row")
-
-    def rows_to_bound(self, rows: Rows) -> Rows:
-        repeats = self.terms.options.repeats
-        if repeats == "separate":
-            return rows
-        return as_their_patients(rows, self.data, last_row=repeats == "last-row")
+    def rows_to_fit(self, rows: Rows, *, for_dp: bool = False) -> Rows:
+        repeats, join = self.terms.options.repeats, as_their_patients if for_dp else by_patient
+        is_last = repeats == "last-row"
+        return rows if repeats == "separate" else join(rows, self.data, last_row=is_last)
 
     def sample(self, rows: Rows) -> tuple[ModelRows, Mask]:
         """Treat a competing event as censoring, so that the hazard is cause-specific."""
@@ -82,9 +75,8 @@ class ProportionalHazards(Likelihood):
         checks = np.stack([events_by_bin.sum(0), np.exp(predictor.clip(max=50)) @ times_by_bin])
         is_event = sample.y[:, 1] == 1
         if not is_event.any():
-            return Derivatives(
-                0.0, np.zeros_like(sample.x), np.zeros((len(coefficients),) * 2), checks
-            )
+            size = len(coefficients)
+            return Derivatives(0.0, np.zeros_like(sample.x), np.zeros((size, size)), checks)
         predictor = np.maximum(predictor - predictor.max(), -_FAINTEST)
         x, hazards = sample.x - sample.x.mean(0), np.exp(predictor)
         times, place = np.unique(sample.y[:, 0], return_inverse=True)
@@ -133,10 +125,8 @@ class ProportionalHazards(Likelihood):
             spans[place], held, left = span, held + count, left - count
             if min(held, left) >= least:
                 span, held = span + 1, 0
-        hazards = np.bincount(spans, events).clip(min=0.5) / np.bincount(spans, exposure).clip(
-            1e-99
-        )
-        return np.asarray(np.log(hazards)[spans])
+        exposures = np.bincount(spans, exposure).clip(1e-99)
+        return np.asarray(np.log(np.bincount(spans, events).clip(min=0.5) / exposures)[spans])
 
     def describe(self) -> str:
         data = self.data

@@ -71,8 +71,8 @@ def _steps(terms: Terms) -> list[Step]:
 GLM = Analysis(
     "glm",
     _steps,
-    site=f"{__name__}.halves:GlmSite",
-    coordinator=f"{__name__}.halves:GlmSolver",
+    site=f"{__name__}.families:GlmSite",
+    coordinator=f"{__name__}.families:GlmSolver",
     title="Regression",
     options=GlmOptions,
     defaults=_defaults,

@@ -1,4 +1,4 @@
-"""The three families, each with its canonical link."""
+"""The three families with their canonical links, and the two halves that fit any of them."""
 
 import math
 from abc import abstractmethod
@@ -17,6 +17,8 @@ from secure_fed.analyses.inference.likelihood import (
     Scale,
 )
 from secure_fed.analyses.inference.limbs import Floats, Mask
+from secure_fed.analyses.inference.site import RegressionSite
+from secure_fed.analyses.inference.solver import RegressionSolver
 from secure_fed.methods import Terms
 
 _REACH = 3.5  # of a residual under DP, in standard deviations
@@ -220,3 +222,11 @@ def family_of(terms: Terms) -> Family:
     families: dict[str, Callable[[Terms], Family]]
     families = {"binomial": Binomial, "gaussian": Gaussian, "poisson": Poisson}
     return families[terms.options.family](terms)
+
+
+class GlmSite(RegressionSite):
+    likelihood = staticmethod(family_of)
+
+
+class GlmSolver(RegressionSolver):
+    likelihood = staticmethod(family_of)

@@ -1,11 +1,12 @@
 """A fit's estimates as `coefficients.csv`, and as a table and a forest plot for the report."""
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
-from secure_fed.analyses.inference.fit import Estimates
 from secure_fed.analyses.inference.interactions import effects_of
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Floats
@@ -18,6 +19,20 @@ COLUMNS = ("term", "estimate", "standard_error", "low", "high", "p")
 INTERCEPT = "intercept"
 
 _LARGEST_EXPONENT = 700
+
+
+@dataclass(frozen=True)
+class Estimates:
+    """The estimates of any published intercept and then of the terms, in their own units."""
+
+    values: Floats
+    covariance: Floats
+    means: Floats  # of the terms
+    freedom: float | None  # for Student's t; None for the normal distribution
+    summary: Sequence[str]  # paragraphs on the fit
+    treatment: Sequence[Result]  # the headline, and what was done to the rows
+    # Whether the sums say enough of the sum of `values` with these weights to publish it.
+    is_known: Callable[[Floats], bool] = lambda weights: True
 
 
 def publish(likelihood: Likelihood, found: Estimates) -> list[Result]:

@@ -14,8 +14,8 @@ import numpy as np
 from scipy.linalg import block_diag, cho_factor, cho_solve
 
 from secure_fed.analyses.inference.blur import COARSE, FINE, NO_BLUR, Blur
+from secure_fed.analyses.inference.coefficients import Estimates
 from secure_fed.analyses.inference.cohort import Cohort
-from secure_fed.analyses.inference.fit import Estimates, ridge_penalty
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Floats, join
@@ -108,7 +108,7 @@ class ExactFit:
             return upper + np.triu(upper, 1).T
 
         at = np.concatenate([total["intercepts"][: self._first], total["coefficients"]])
-        penalty = ridge_penalty(self._likelihood, self._first)
+        penalty = self._likelihood.ridge_penalty(self._first)
         return _Point(
             at,
             value("log_likelihood")[0] - penalty @ at**2 / 2,

@@ -10,6 +10,7 @@ from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.data.rows import Rows
 from secure_fed.learning.formula import Design
 from secure_fed.methods import Terms
+from secure_fed.plan.formula import declared_spread
 
 
 class ModelRows(NamedTuple):
@@ -86,12 +87,13 @@ class Likelihood(ABC):
         """Whether each site has an intercept, or a baseline hazard, that stays with it."""
         return True
 
-    def rows_to_fit(self, rows: Rows) -> Rows:
-        """Return the rows that the fit takes, before any is left out for a missing value."""
-        return rows
+    def ridge_penalty(self, intercepts: int) -> Floats:
+        """Return what the penalty adds to the diagonal of minus the Hessian."""
+        spreads = np.array([declared_spread(term, self.data) for term in self.formula.terms])
+        return np.concatenate([np.zeros(intercepts), self.terms.options.ridge * spreads**2])
 
-    def rows_to_bound(self, rows: Rows) -> Rows:
-        """Return the rows to fit under DP, which needs one in the place of each row read."""
+    def rows_to_fit(self, rows: Rows, *, for_dp: bool = False) -> Rows:
+        """Return the rows to fit, complete or not. `for_dp` keeps one for each row read."""
         return rows
 
     def has_event(self, sample: ModelRows) -> Mask:

@@ -6,15 +6,15 @@ their Hessian. The intervals take that bound.
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 
 from secure_fed.analyses.inference.baseline import Baseline, Totals, for_pooled
-from secure_fed.analyses.inference.fit import Estimates
+from secure_fed.analyses.inference.coefficients import Estimates
 from secure_fed.analyses.inference.halves import NOISE, Arrays
-from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Floats
 from secure_fed.analyses.inference.noisy_fit import NoisyFit
 from secure_fed.analyses.inference.regression import SPREAD_UNITS
@@ -63,49 +63,39 @@ class _Solution:
         )
 
 
-class NoisyEstimates:
+class NoisyEstimates(NoisyFit):
     """The fit under DP, with the same interface as `ExactFit`. It uses every round."""
 
     is_over = False
 
-    def __init__(
-        self, likelihood: Likelihood, cohort: Arrays | None, sums: Sequence[Arrays]
-    ) -> None:
-        self._likelihood, self._fit = likelihood, NoisyFit(likelihood, cohort, sums)
-        self._is_category = np.array(
-            [is_indicator(term, likelihood.data) for term in likelihood.formula.terms]
-        )
-
-    def broadcast(self) -> Arrays:
-        return self._fit.broadcast()
-
     def _is_known(self, solution: _Solution, weights: Floats) -> bool:
         """Return whether the sums tell this combination of the terms from noise."""
-        most = _WEAK_IN_A_CATEGORY if self._is_category[weights != 0].all() else _WEAK_IN_A_NUMBER
-        weights = np.pad(weights, (self._fit.first, 0))
+        terms, data = compress(self.likelihood.formula.terms, weights), self.likelihood.data
+        is_category = all(is_indicator(term, data) for term in terms)
+        most = _WEAK_IN_A_CATEGORY if is_category else _WEAK_IN_A_NUMBER
+        weights = np.pad(weights, (self.first, 0))
         weak, whole = (weights @ m @ weights for m in (solution.from_weak, solution.covariance))
         return bool(weak <= most * whole)
 
     def _unknown(self, solution: _Solution) -> list[str]:
-        names = self._likelihood.formula.names
+        names = self.likelihood.formula.names
         each = zip(names, np.eye(len(names)), strict=True)
         return [name for name, weights in each if not self._is_known(solution, weights)]
 
     @cached_property
     def _best(self) -> _Solution | None:
         """The most precise converged solution, if any. Early sums cut noise but lie further off."""
-        fit = self._fit
-        solutions = (_Solution(fit, start) for start in range(fit.earliest, len(fit.sums) - 1))
+        solutions = (_Solution(self, start) for start in range(self.earliest, len(self.sums) - 1))
 
         def doubt(solution: _Solution) -> tuple[int, float]:
-            variances = np.diag(solution.covariance)[fit.first :]
+            variances = np.diag(solution.covariance)[self.first :]
             return len(self._unknown(solution)), float(np.log(variances).sum())
 
         return min((each for each in solutions if each.has_converged), key=doubt, default=None)
 
-    def _pooled(self, solution: _Solution) -> tuple[Baseline, float]:
+    def _pooled_at(self, solution: _Solution) -> tuple[Baseline, float]:
         """Return the baseline of all rows at the solution, and the variance of its level."""
-        sums = [for_pooled(self._likelihood, total) for total in self._fit.sums[solution.start :]]
+        sums = [for_pooled(self.likelihood, total) for total in self.sums[solution.start :]]
         at = solution.parameters
         each = [Totals.of(total["pooled"], float(total["pooled" + NOISE]), total) for total in sums]
         mean = each[-1]._replace(information=np.mean([own.information for own in each], 0))
@@ -125,27 +115,27 @@ class NoisyEstimates:
     def model(self) -> Arrays:
         if self._best is None:
             return {}
-        return self._fit.model_of(self._pooled(self._best)[0], self._best.parameters)
+        return self.model_of(self._pooled_at(self._best)[0], self._best.parameters)
 
     def estimates(self) -> Estimates:
-        best, first, names = self._best, self._fit.first, self._likelihood.formula.names
-        if not self._fit.sums:
+        best, first, names = self._best, self.first, self.likelihood.formula.names
+        if not self.sums:
             raise InputError("no sum of gradients opened; see that the sites take part")
         if best is None:
-            count = len(self._fit.sums)
+            count = len(self.sums)
             raise InputError(f"the fit did not converge in {count} noisy Newton steps; {_REMEDY}")
         if 2 * len(unknown := self._unknown(best)) > len(names):
             raise InputError(f"the sums cannot tell {listing(unknown)} from DP's noise; {_REMEDY}")
         model, values = self.model(), best.parameters[first:]
         covariance, shown = best.covariance[first:, first:], np.eye(len(names))
-        if self._likelihood.has_intercept:
+        if self.likelihood.has_intercept:
             shown = np.vstack([-model["means"], shown])
             values = np.insert(values, 0, model["intercepts"][0] - model["means"] @ values)
             covariance = shown @ covariance @ shown.T
-            covariance[0, 0] += self._pooled(best)[1]
+            covariance[0, 0] += self._pooled_at(best)[1]
         from_noise = np.median((np.diag(best.from_noise) / np.diag(best.covariance))[first:])
         summary = (
-            f"{self._likelihood.describe()} It was fitted under DP, in {len(self._fit.sums)} noisy "
+            f"{self.likelihood.describe()} It was fitted under DP, in {len(self.sums)} noisy "
             f"Newton steps. The intervals include the noise, which is about {from_noise:.0%} of a "
             "typical term's variance. They assume that the model is right."
         )
@@ -157,7 +147,7 @@ class NoisyEstimates:
         )
 
     def _flow(self, best: _Solution) -> Iterator[Result]:
-        likelihood, cohort = self._likelihood, self._fit.cohort
+        likelihood, cohort = self.likelihood, self.cohort
         units = f"{likelihood.terms.unit}s"
         paragraphs = [
             "A row that lacks a value was left out. Nothing was imputed, held to its range, or "
@@ -169,7 +159,7 @@ class NoisyEstimates:
             * likelihood.has_site_baselines,
         ]
         if likelihood.held:
-            used = self._fit.sums[best.start :]
+            used = self.sums[best.start :]
             held = max(0, np.mean([total["spread"][4] for total in used])) / SPREAD_UNITS[4]
             noise = float(used[-1]["spread" + NOISE]) / math.sqrt(len(used)) / SPREAD_UNITS[4]
             paragraphs.append(f"About {held:,.0f} ± {noise:,.0f} {units} {likelihood.held}.")

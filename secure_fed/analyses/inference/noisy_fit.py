@@ -19,7 +19,6 @@ from secure_fed.analyses.inference.baseline import (
     for_pooled,
 )
 from secure_fed.analyses.inference.equations import BaselineNoise, Equations
-from secure_fed.analyses.inference.fit import ridge_penalty
 from secure_fed.analyses.inference.halves import NOISE, Arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Floats
@@ -119,7 +118,7 @@ class NoisyFit:
 
     def equations(self, start: int) -> Equations:
         """Return the equations of the sums from `start` on."""
-        penalty = ridge_penalty(self.likelihood, self.first)
+        penalty = self.likelihood.ridge_penalty(self.first)
         return Equations(self.sums[start:], self.rows, penalty, self._baseline_noise)
 
     @cached_property

@@ -91,7 +91,7 @@ class NoisySite:
         self._usable = _remembering(self._usable_among)
 
     def _usable_among(self, rows: Rows) -> tuple[ModelRows, Mask]:
-        sample, complete = self._likelihood.sample(self._likelihood.rows_to_bound(rows))
+        sample, complete = self._likelihood.sample(self._likelihood.rows_to_fit(rows, for_dp=True))
         usable = complete & ~self._likelihood.impossible(sample)
         x, offset = np.where(usable[:, None], sample.x, 0), np.where(usable, sample.offset, 0)
         return ModelRows(x, offset, sample.y), usable
@@ -101,7 +101,7 @@ class NoisySite:
         likelihood = self._likelihood
 
         def each_row(rows: Rows) -> Tensor:
-            (sample, usable), x = self._usable(rows), likelihood.rows_to_bound(rows).x
+            (sample, usable), x = self._usable(rows), likelihood.rows_to_fit(rows, for_dp=True).x
             outside = np.zeros(len(rows), bool)
             for name in likelihood.formula.columns:
                 if not (column := likelihood.data.columns[name]).categories:

@@ -67,9 +67,7 @@ def _key_problems(options: RegressionOptions, data: Data) -> Iterator[str]:
         "interactions": [name for names in options.interactions for name in names],
         "reference": list(options.reference),
     } | {key: [name] for key, name in offsets.items() if name}
-    unknown = [
-        (key, n) for key, names in named.items() for n in names if not spelt(n, data.columns)
-    ]
+    unknown = [(k, n) for k, names in named.items() for n in names if not spelt(n, data.columns)]
     for key, name in unknown:
         yield f"{key} names {name!r:.60}; use one of data.columns: {listing(list(data.columns))}"
     if unknown:

@@ -35,7 +35,7 @@ class FedSgdCoordinator(CoordinatorMethod):
             self.add(name, part.view_as(self.model[name]))
 
     def moments(self, round_: Round) -> None:
-        """In round 1, settle the centre and the scale of a table's features."""
+        """Settle the centre and the scale of a table's features, in round 1."""
         if round_.number > 1:
             return
         if self.terms.model.start is None:  # noise leaves too few steps to undo a random start

@@ -130,13 +130,13 @@ class Data(KeySection):
 def data_conflicts(data: Data) -> Iterator[str]:
     yield from _task_conflicts(data)
     if (data.kind == "tensors") != (data.shape is not None):
-        yield "data.shape goes with data.kind = 'tensors', and is one row's; give both or neither"
+        yield "data.shape goes with data.kind = 'tensors', for one row; give both or neither"
     if math.prod(data.shape or ()) > MAX_ROW_VALUES:
         yield f"data.shape is {data.shape}; give rows of at most {MAX_ROW_VALUES:,} values"
     if data.window and (data.kind != "images" or data.window[1] - data.window[0] < 1e-30):
         yield "data.window is for images, as [black, white] with black below white; fix it"
     if data.pixel_rules:
-        yield "data.pixel_rules is not for a study, whose sites must read alike; set data.window"
+        yield "data.pixel_rules is not for a study, only for a stored model; set data.window"
     if data.kind != "table":
         return
     if data.image:
@@ -194,5 +194,5 @@ def _task_conflicts(data: Data) -> Iterator[str]:
         yield f"data.positive is {data.positive}; list some of data.classes, but not all"
     for name in data.label_missing:
         if normalise(name) not in map(normalise, data.label_columns):
-            yield f"data.label_missing names {name!r}, which is no label's column; remove it"
+            yield f"data.label_missing names {name!r}, which is not a label column; remove it"
     yield from task.conflicts()
