@@ -39,22 +39,22 @@ def coefficients(run):
     return {term: row.tolist() for term, row in table.iterrows()}
 
 
-def test_a_spent_sum_is_tried_again_and_a_stopped_run_resumes(command, tmp_path):
+def test_an_interrupted_sum_is_tried_again_and_a_stopped_run_resumes(command, tmp_path):
     frame = cohort("cox", sites=4)
     dropouts = [{"site": "s1", "round": 1, "step": "cohort"}, {"site": "s2", "round": 3}]
     study = draft(command, tmp_path, "cox", frame).replace({"simulation.dropouts": dropouts})
 
     class Stopping(Monitor):
         def round_finished(self, record):
-            self.stop_requested = record.round == 4
+            self.stop_requested = record.round == 2
 
     with pytest.raises(KeyboardInterrupt):
         examples.run(study, tmp_path / "run", monitor=Stopping())
     run = simulate(study, tmp_path / "run", resume=True, progress=False)
     assert_same(coefficients(run.path), pooled("cox", frame))
     sums = [step for step in run.metrics["steps"] if step["is_sum"]]
-    assert [step["survivors"] for step in sums].count(0) == 2
-    assert {step["survivors"] for step in sums} == {0, 4}
+    assert sum(step["attempts_repeated"] for step in sums) == 2
+    assert {step["survivors"] for step in sums} == {4}
     status, said, _ = command("audit", run.path)
     assert (status, "its gradient and its Hessian" in said) == (0, True)
 

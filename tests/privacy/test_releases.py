@@ -1,5 +1,6 @@
 """Each release, through the site's real code: its sensitivity and its noise."""
 
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -165,11 +166,12 @@ def test_the_generator_is_normal_and_samples_each_row_by_itself():
     )
 
 
-def test_the_counter_moves_before_computing_and_survives_a_restart(study, tmp_path):
+def test_the_counter_moves_before_computing_and_survives_a_restart(study):
+    plan, spent = account_with(study.compiled.plan, 1).plan, {}
     with pytest.raises(ZeroDivisionError):
-        account_with(study.compiled.plan, 1).noised("agreement", 2, lambda: 1 / 0)
-    restarted = account_with(study.compiled.plan, 1)
+        Account(plan, spent).noised("agreement", 2, lambda: 1 / 0)
+    restarted = Account(plan, deepcopy(spent))  # as the site's store gives it back
     for round_ in (2, 1):  # spent; and not in the plan
         with pytest.raises(BudgetSpentError):
             restarted.spend("agreement", round_)
-    assert [entry["count"] for entry in restarted.so_far()] == [0, 1, 0]
+    assert [entry.count for entry in restarted.so_far()] == [0, 1, 0]
