@@ -32,7 +32,7 @@ class PrivateExtractor(Extractor):
 
     def classify(self, features: Tensor, head: Tensor) -> Tensor:
         classify, batches = super().classify, FixedBatches(self._most)
-        like = self.task.predictions(torch.zeros(1, self.task.outputs))
+        like = classify(features.new_zeros(1, features.shape[1]), head)  # it reads no row
         pieces = _apart(batches, lambda f: classify(f, head), features, like.shape[1], like.dtype)
         return torch.cat(list(pieces))
 
