@@ -17,17 +17,18 @@ from secure_fed.storage import NOTES_KEY
 
 
 def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) -> None:
-    """Require the study's own description of data and network, and that network's tensors."""
+    """Raise `ViolationError` unless the file has the study's own notes and tensors."""
     described = _notes(pack({}, model_notes(plan)))
     has_network = "model" in described
-    trained, front = _network_shapes(plan) if has_network else (_fitted_shapes(plan), {})
+    fitted = {field.name: tuple(field.shape) for field in plan.declaration.own_model(plan)}
+    trained, front = _network_shapes(plan) if has_network else (fitted, {})
     try:
         tensors, notes = load(model), _notes(model)
         if plan.largest_results:  # an analysis sends its results with the model
             published.Published.in_notes(notes)
             notes.pop(published.KEY, None)
     except Exception:  # the library raises several kinds, whose text may quote the peer
-        raise ViolationError(Code.BAD_MODEL, "the final model is no model file") from None
+        raise ViolationError(Code.BAD_MODEL, "the final model is not a model file") from None
     if notes != described:
         raise ViolationError(Code.BAD_MODEL, "the final model describes other data, code or plan")
     if not tensors and (ended_early or not has_network):  # the run ends with no model
@@ -41,12 +42,8 @@ def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) ->
             raise ViolationError(Code.BAD_MODEL, f"the final model's {name} is not finite numbers")
 
 
-def _fitted_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
-    return {field.name: tuple(field.shape) for field in plan.declaration.own_model(plan)}
-
-
 def _network_shapes(plan: Plan) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
-    """Of the tensors that the run made, and of a network's frozen front."""
+    """Return the shapes of the tensors that the run trained, and those of the frozen front."""
     network = blueprint(plan.data, plan.model)
     stored = network.trained.state_dict(prefix=EXTRACTOR)
     trained = {name: tuple(v.shape) for name, v in stored.items() if v.is_floating_point()}
@@ -57,7 +54,7 @@ def _network_shapes(plan: Plan) -> tuple[dict[str, tuple[int, ...]], dict[str, t
 
 
 def _notes(file: bytes) -> dict[str, Any]:
-    """safetensors gives a file's notes only from a path. They are in its header, which is JSON."""
+    """Read the notes from a file's JSON header, since safetensors reads them only from a path."""
     metadata = json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])["__metadata__"]
     if metadata.keys() != {NOTES_KEY}:
         raise ValueError("the file has other notes")

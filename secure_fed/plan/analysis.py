@@ -1,32 +1,24 @@
 """The declaration of an analysis: a computation on tables that trains no network."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from secure_fed.plan.declaration import Declaration
 from secure_fed.plan.steps import Step
 from secure_fed.plan.terms import Terms
-from secure_fed.study.keys.settings import NETWORK_SECTIONS, Evaluation, Settings
+from secure_fed.study.keys.settings import NETWORK_SECTIONS, Settings
 
 
 @dataclass(frozen=True)
 class Analysis(Declaration):
     """An analysis says what a site's rows add to each sum, and has a solver for the totals.
 
-    `steps` declares the sums. `site` is a subclass of `SiteHalf`, which gets a table's values in
-    their own units, with no row held out. `solver` names a subclass of `analyses.solver.Solver`.
-    An analysis from outside has no solver, and gives a `coordinator` of its own.
+    `site` is a subclass of `SiteHalf`, which gets a table's values in their own units, with no row
+    held out. The `coordinator` of a built-in analysis is a subclass of `analyses.solver.Solver`.
     """
 
-    sections, scales_values, verb = (), False, "run"
-    policy_key = "min_cell"
-    bases = (
-        "secure_fed.runtime.site_half:SiteHalf",
-        "secure_fed.runtime.coordinator_half:CoordinatorHalf",
-    )
-
-    coordinator: type | str = "secure_fed.analyses.solver:SolvingCoordinator"
-    solver: str = field(default="", kw_only=True)  # as "module:Class"
+    sections, policy_key, verb = (), "min_cell", "run"
+    scales_values, holds_out_rows, sends_results = False, False, True
 
     def study_conflicts(self, settings: Settings) -> Iterator[str]:
         if (kind := settings.data.kind) != "table":
@@ -36,22 +28,16 @@ class Analysis(Declaration):
 
     def unused_keys(self, settings: Settings, *, is_built_in: bool) -> Iterator[str]:
         yield from (*NETWORK_SECTIONS, "evaluation.holdout", "privacy.evaluation_share")
-        if is_built_in:  # another's code may read any key
+        if is_built_in:  # a user's method may read any key
             yield from ("privacy.refreshes", "privacy.weights_share", "privacy.head_share")
             yield from ("aggregation.max_weight_ratio", "aggregation.statistics_bound")
             yield from ("seed", "aggregation.bits")
-
-    def evaluation(self, asked: Evaluation) -> Evaluation:
-        return asked.model_copy(update={"holdout": 0.0})
 
     def all_steps(self, terms: Terms, own: Sequence[Step]) -> list[Step]:
         return [replace(step, fields=(*self.own_model(terms), *step.fields)) for step in own]
 
     def does_the_work(self, step: str, main_step: str, *, is_sum: bool) -> bool:
-        return is_sum  # each of its sums is as needed as another
-
-    def largest_results(self, plan_bytes: int) -> int:
-        return min(2**22 + 512 * plan_bytes, 2**26)  # Table 1 grows with the columns
+        return is_sum  # an analysis needs every one of its sums
 
     def subject(self, terms: Terms) -> str:
         return self.name

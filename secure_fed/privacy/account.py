@@ -17,7 +17,9 @@ class BudgetSpentError(Exception):
 
 
 class Account:
-    """`spent` has the rounds in which each release was computed. It is changed in place, and the
+    """Charges each release to the site's privacy plan, and refuses one that is not due.
+
+    `spent` lists the rounds in which each release was computed. It is changed in place, and the
     caller must store it before anything that was computed leaves the site.
     """
 
@@ -26,7 +28,7 @@ class Account:
         self._spent = {} if spent is None else spent
 
     def spend(self, name: str, round_: int) -> Mechanism:
-        """Call before computing. A round's share is spent once, whether or not it is sent."""
+        """Charge a release before it is computed. It counts whether or not it is then sent."""
         release, spent = self.plan[name], self._spent.setdefault(name, [])
         if round_ not in release.rounds or round_ in spent:
             raise BudgetSpentError(f"the plan has no further {name} release in round {round_}")
@@ -36,14 +38,14 @@ class Account:
     def noised(self, name: str, round_: int, exact: Callable[[], Tensor]) -> Tensor:
         """Spend the release, and add this site's noise to what `exact` gives."""
         release = self.spend(name, round_)
-        deviation = release.own_multiplier * release.sensitivity
+        deviation = release.own_deviation
         total = exact().to("cpu", torch.float64, copy=True).contiguous()
         if release.shares > 1:  # it is to be rounded once, onto the sum's grid
             return total.add_(self.random.normal(total.numel()).view_as(total), alpha=deviation)
         return self.random.add_noise(total, deviation)
 
     def so_far(self) -> list[NoiseRecord]:
-        """For the ledger: the noise that this site has added, from which ε can be recomputed."""
+        """Return the noise added so far, from which a ledger's reader can recompute ε."""
         return [
             NoiseRecord(
                 release.name,

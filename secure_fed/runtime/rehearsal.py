@@ -1,4 +1,4 @@
-"""Play an outside method on made-up rows, and refuse it if it disagrees with its declaration.
+"""Run a user's method on made-up rows, and refuse it if it disagrees with its declaration.
 
 The guarantees do not rest on this: a site sends only what the plan declares, whatever a method
 returns. But a fault is better found now than after every site has read its data and paid its ε.
@@ -7,7 +7,6 @@ returns. But a fault is better found now than after every site has read its data
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.machine import seeded
 from secure_fed.plan.declaration import DeclarationError
+from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EVALUATION, Step, Summand
 from secure_fed.privacy.account import Account
@@ -28,6 +28,7 @@ from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.runtime.broadcasts import StepInput, check_parts, compose_broadcast, read_parts
 from secure_fed.runtime.coordinator_half import (
     CoordinatorHalf,
+    CoordinatorMethod,
     OpenedSum,
     declared_step,
 )
@@ -38,7 +39,7 @@ _BATCHES = 4
 
 
 def rehearse(plan: Plan) -> None:
-    """One site stands for all, in the first round of each step. Raises `InputError`."""
+    """Run each step once, with one site standing in for all. Raise `InputError` on a fault."""
     _check_classes(plan)
     try:
         _play(plan, min(plan.sites), _made_up(plan), {min(s.rounds or [1]) for s in plan.steps})
@@ -60,12 +61,12 @@ def check_memory(plan: Plan, name: str) -> None:
 
 
 def needs_trial(plan: Plan) -> bool:
-    """Whether real rows could pass a bound. Under DP the bounds allow for the noise."""
+    """Return whether real rows could exceed a bound. Under DP the bounds allow for noise."""
     return bool(plan.network.parameters) and plan.model.freeze != "all" and not plan.private
 
 
 def check_bounds(plan: Plan, name: str, rows: Rows) -> str:
-    """How near `try_round` came to the bounds. Raises `InputError` if it passed one."""
+    """Say how near a trial came to the bounds. Raise `InputError` if it exceeded one."""
     share, summand = try_round(plan, name, rows)
     if share > 1:
         key = "statistics_bound" if summand.kind == "statistic" else "update_bound"
@@ -106,7 +107,8 @@ def _play(plan: Plan, name: str, rows: Rows, more_rounds: set[int]) -> list[tupl
 
 def _check_classes(plan: Plan) -> None:
     site, coordinator = plan.declaration.half("site"), plan.declaration.half("coordinator")
-    bases = list(map(resolve_name, plan.declaration.bases))
+    trains = isinstance(plan.declaration, Method)
+    bases = (SiteMethod, CoordinatorMethod) if trains else (SiteHalf, CoordinatorHalf)
     for half, base in zip((site, coordinator), bases, strict=True):
         if not (isinstance(half, type) and issubclass(half, base)):
             raise DeclarationError(plan.method, f"{half!r} is no {base.__name__}; subclass that")

@@ -1,4 +1,4 @@
-"""A site's rows, as a method gets them: only through the releases that its plan declares.
+"""A method's access to a site's rows, which is only through the releases that it declares.
 
 Under DP this is where a row's part is clipped and the noise is added. A method never holds the
 rows, so all that it can return is computed from noised values and from the broadcast.
@@ -8,7 +8,6 @@ With `data.patient`, a patient's part is the mean of their rows' clipped parts.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import reduce
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -22,21 +21,23 @@ from secure_fed.plan.declaration import DeclarationError
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.steps import EVALUATION, Release
+from secure_fed.privacy.account import Account
 from secure_fed.privacy.bounding import Contributions, Values, bounded_total
 from secure_fed.privacy.memory import is_out_of_memory, stopping_without_memory
 from secure_fed.runtime.withheld import Withheld
 
-if TYPE_CHECKING:
-    from secure_fed.privacy.account import Account
-
 EachRow = Callable[[Rows], Tensor | Contributions]
+_Work = Callable[[], Tensors]
 _Weighted = tuple[Contributions, Tensor]
 
 _HELD_OUT_AT_A_TIME = 4096
 
 
 class SiteRows:
-    """`SiteMethod.rows`. Without DP the same calls train and add plainly."""
+    """A site's rows, as its method sees them in `self.rows`.
+
+    Under DP, `fit`, `gradient` and `total` clip and add noise. Without DP they work exactly.
+    """
 
     def __init__(
         self,
@@ -45,9 +46,8 @@ class SiteRows:
         parts: tuple[Rows, Rows],
         extractor: Extractor | None,
         trainer: Trainer | None,
-        account: "Account | None",
+        account: Account | None,
     ) -> None:
-        """`parts` are the rows to train on and those held out, as they were read."""
         self._plan, self._site, self._extractor = plan, site, extractor
         self._trainer, self._account = trainer, account
         self._train, self._held_out = (
@@ -55,13 +55,10 @@ class SiteRows:
         )
         self._round, self._memory, self._withheld = 0, Tensors(), Withheld(plan.method)
 
-    def begin_step(self, round_: int, memory: Tensors) -> None:
-        """The runtime calls this before each step."""
+    def run_step(self, name: str, round_: int, memory: Tensors, work: _Work) -> Tensors:
+        """Run the method's `work` for a step, and return what to send. The runtime calls this."""
         self._round, self._memory, self._withheld = round_, memory, Withheld(self._plan.method)
-
-    def end_step(self, name: str, values: Tensors) -> Tensors:
-        """The runtime calls this with what the method returned, and sends the result."""
-        step = next(step for step in self._plan.steps if step.name == name)
+        values, step = work(), next(step for step in self._plan.steps if step.name == name)
         return self._withheld.fill(step, values) if self._plan.shares_noise else values
 
     @property
@@ -71,7 +68,11 @@ class SiteRows:
 
     @property
     def plain(self) -> Rows:
-        """The training rows themselves: `x` for the extractor, and `y`. Refused under DP."""
+        """The training rows themselves, with the extractor's inputs as `x` and the labels as `y`.
+
+        Raises:
+            InputError: If the study uses DP.
+        """
         if self._plan.private:
             raise DeclarationError(
                 self._plan.method,
@@ -81,17 +82,30 @@ class SiteRows:
         return self._train
 
     def fit(self, release: str, objective: Objective) -> None:
-        """Lower the objective by the release's epochs, changing its parameters in place.
+        """Train the objective's parameters in place, with SGD or, under DP, with DP-SGD.
 
-        An objective with no extractor trains its head on the extractor's present features.
+        Args:
+            release: The name of a declared `Release` with `epochs`.
+            objective: What to minimise. If it has no extractor, only its head is trained.
+
+        Raises:
+            InputError: If no such release is declared, or if the method has no network.
         """
         job = TrainingJob(release, self._round, self._declared(release, training=True).epochs or 0)
         self._network()[1].fit(job, objective, self._inputs_of(objective))
 
     def gradient(self, release: str, objective: Objective) -> Tensor:
-        """A `total` of the gradients of the rows' losses: flat, in the order of the parameters.
+        """Sum the gradients of the rows' losses. A patient counts once, even without DP.
 
-        A patient counts once, even without DP. The objective's penalty is left out.
+        Args:
+            release: The name of a declared `Release` without `epochs`.
+            objective: The loss to differentiate. Its `penalty` is left out.
+
+        Returns:
+            A flat tensor in the order of `objective.parameters()`. DP treats it as a `total`.
+
+        Raises:
+            InputError: If no such release is declared, or if the method has no network.
         """
         self._declared(release, training=False)
         job, trainer = TrainingJob(release, self._round, 1), self._network()[1]
@@ -109,12 +123,21 @@ class SiteRows:
         return rows if objective.extractor else replace(rows, x=extractor.features(rows.x))
 
     def total(self, release: str, each_row: EachRow) -> Tensor:
-        """The sum of what the rows contribute, in float64. It is computed once a round.
+        """Sum what the rows contribute. Each release is computed once in a round.
 
-        `each_row` takes some rows, and gives a tensor with one entry on its first axis for each.
-        It must keep nothing. Under DP each entry is clipped to the release's sensitivity, one
-        that is not finite counts as zero, and the sum is noised. Under shared noise the method
-        gets a stand-in, which it must send as it is.
+        Under DP, each row's part is clipped to the release's sensitivity, a part that is not finite
+        counts as zero, and the sum is noised.
+
+        Args:
+            release: The name of a declared `Release` without `epochs`.
+            each_row: A function that maps some rows to a tensor with one entry for each on its
+                first axis. It must keep no state.
+
+        Returns:
+            The sum, in float64. Under shared noise it is a stand-in, to be sent unchanged.
+
+        Raises:
+            InputError: If no such release is declared, or `each_row` gives another number of rows.
         """
         self._declared(release, training=False)
 
@@ -127,11 +150,8 @@ class SiteRows:
         return self._once(release, exact)
 
     def noise_in(self, release: str) -> float:
-        """The deviation of the noise that this site adds to each value of that release."""
-        if self._account is None:
-            return 0.0
-        mechanism = self._account.plan[release]
-        return mechanism.own_multiplier * mechanism.sensitivity
+        """Return the standard deviation of the noise that this site adds to a release."""
+        return self._account.plan[release].own_deviation if self._account else 0.0
 
     def _once(self, release: str, exact: Callable[[], Tensor]) -> Tensor:
         memory, account = self._memory, self._account
@@ -168,7 +188,7 @@ class SiteRows:
             yield self._checked(each_row(rows), len(rows)), Units.of(rows).weights
 
     def _one_by_one(self, each_row: EachRow) -> Iterator[_Weighted]:
-        """A user's function gets one row at a time, so it cannot make one depend on another.
+        """Call a user's function on one row at a time, so that no row depends on another.
 
         A row on which it fails counts as zero, since refusing the step would tell of that row.
         """

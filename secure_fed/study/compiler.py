@@ -1,4 +1,4 @@
-"""From a method's declared steps to a plan's: checked, with the model, evaluation and bounds."""
+"""Compile a method's steps for a plan: check them, and add the model, evaluation and bounds."""
 
 import math
 from collections import Counter
@@ -16,7 +16,7 @@ MAX_STEPS = 64
 
 
 def compile_steps(method: Declaration, terms: Terms) -> tuple[Step, ...]:
-    """Raises `InputError`, with the method's name, if the declaration is not sound."""
+    """Return a plan's steps. Raise `InputError` if the method's declaration is unsound."""
     own = list(method.steps(terms))
     if not 0 < len(own) <= MAX_STEPS:
         raise DeclarationError(method.name, f"it has {len(own)} steps; give 1 to {MAX_STEPS}")
@@ -42,11 +42,8 @@ def _problems(steps: Sequence[Step], terms: Terms) -> Iterator[str]:
     yield from _twice("release", [release.name for release in releases])
     for number, step in enumerate(steps):
         earlier = [None, *(other.name for other in steps[:number])]
-        for problem in (
-            *_step_problems(step, earlier, terms.rounds),
-            *_total_problems(step, terms),
-        ):
-            yield f"in the step {step.name}, {problem}"
+        found = *_step_problems(step, earlier, terms.rounds), *_total_problems(step, terms)
+        yield from (f"in the step {step.name}, {problem}" for problem in found)
     told = sorted({each.name for step in steps for each in step.fields if each.from_target})
     if terms.private_target and told:
         yield f"it broadcasts {', '.join(told)} from a private target; use another method"
@@ -68,7 +65,7 @@ def _problems(steps: Sequence[Step], terms: Terms) -> Iterator[str]:
 
 def _step_problems(step: Step, earlier: Sequence[str | None], rounds: int) -> Iterator[str]:
     if not step.name.isidentifier() or step.name.startswith("_"):
-        yield "the name cannot be a function's; use letters, digits and underscores"
+        yield "the name is not a valid function name; use letters, digits and underscores"
     if not step.sums:
         yield "nothing is summed; give it a Summand"
     for sums in (step.sums, step.group_sums):
@@ -82,7 +79,7 @@ def _step_problems(step: Step, earlier: Sequence[str | None], rounds: int) -> It
     for after in {step.after, *(declared.after for declared in step.fields)} - set(earlier):
         yield f"after names {after!r}, which is no earlier step; correct it"
     if step.group_sums and not step.after:
-        yield "nothing says who can be in a group; name an earlier step as after"
+        yield "group_sums needs the survivors of an earlier step; set after to that step"
     for name in set(step.kept) - {each.name for each in step.sums}:
         yield f"kept names {name!r}, which is not summed; correct it"
     if not all(1 <= round_ <= rounds for round_ in step.rounds or ()):

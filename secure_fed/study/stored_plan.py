@@ -8,10 +8,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from secure_fed.errors import InputError
 from secure_fed.plan import registry, stored
 from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.declaration import Declaration
+from secure_fed.plan.formula import Formula
 from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EVALUATION
@@ -22,14 +25,14 @@ from secure_fed.tasks import TASKS
 
 
 def read_plan(agreed: Mapping[str, Any]) -> Plan:
-    """`agreed` is all that the digest covers. Today's code adds only the steps' descriptions."""
+    """Rebuild a plan from all that its digest covers. Only the steps' descriptions are added."""
     if agreed["format"] != FORMAT:
         raise InputError(f"its plan has format {agreed['format']!r:.20}; upgrade secure-fed")
     stored.check_wire(own := agreed[stored.KEY])
     method = registry.built_in(agreed["method"]) or stand_in(agreed)
     resolved = as_stored(dict(agreed), method)
     terms = resolved.terms(stored.network_of(stored.read_steps(own, {}), resolved.settings.data))
-    terms = replace(terms, formula=stored.read_formula(own))
+    terms = replace(terms, formula=msgspec.convert(own.get("formula"), Formula | None))
     meanings = {EVALUATION: "counts and totals over held-out rows"}
     with suppress(InputError):
         meanings |= {step.name: step.meaning for step in compile_steps(method, terms)}
@@ -37,7 +40,7 @@ def read_plan(agreed: Mapping[str, Any]) -> Plan:
 
 
 def stand_in(agreed: Mapping[str, Any]) -> Declaration:
-    """A declaration with no code, for a method that is known only from a stored plan."""
+    """Return a declaration with no code, for a method that is known only from a stored plan."""
     return (Method if "model" in agreed else Analysis)(
         agreed["method"],
         lambda terms: (),

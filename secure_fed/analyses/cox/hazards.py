@@ -9,11 +9,10 @@ from secure_fed.analyses.inference.likelihood import (
     Derivatives,
     Episodes,
     Likelihood,
-    Mask,
     ModelRows,
     Scale,
 )
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.patients import as_their_patients, by_patient
 from secure_fed.data.rows import Rows
 
@@ -22,7 +21,7 @@ _FAINTEST = 300  # a hazard is never under e⁻³⁰⁰ of the site's highest, s
 
 
 def by_bin(y: Floats, ends: list[float]) -> tuple[Floats, Floats]:
-    """Each row's event and its time at risk, in each bin: two of (rows, bins).
+    """Return each row's event and its time at risk in each bin, both as (rows, bins).
 
     A bin includes its end. What comes after the last bin is in neither.
     """
@@ -32,7 +31,7 @@ def by_bin(y: Floats, ends: list[float]) -> tuple[Floats, Floats]:
 
 
 class ProportionalHazards(Likelihood):
-    """Labels are a time, and then 1 for an event or 0 for censoring."""
+    """The likelihood of Cox regression. A label is a time, and whether it ended in the event."""
 
     measure, checks, has_intercept = "Hazard ratio", "baseline", False
     held = (
@@ -40,20 +39,13 @@ class ProportionalHazards(Likelihood):
         "row's part and biases nothing. Follow-up also ends with the last time bin"
     )
 
-    def rows_to_fit(self, rows: Rows) -> Rows:
-        repeats = self.terms.options.repeats
-        if repeats == "separate":
-            return rows
-        return by_patient(rows, self.data, last_row=repeats == "last-row")
-
-    def rows_to_bound(self, rows: Rows) -> Rows:
-        repeats = self.terms.options.repeats
-        if repeats == "separate":
-            return rows
-        return as_their_patients(rows, self.data, last_row=repeats == "last-row")
+    def rows_to_fit(self, rows: Rows, *, for_dp: bool = False) -> Rows:
+        repeats, join = self.terms.options.repeats, as_their_patients if for_dp else by_patient
+        is_last = repeats == "last-row"
+        return rows if repeats == "separate" else join(rows, self.data, last_row=is_last)
 
     def sample(self, rows: Rows) -> tuple[ModelRows, Mask]:
-        """A competing event ends follow-up, so the hazard is the cause-specific one."""
+        """Treat a competing event as censoring, so that the hazard is cause-specific."""
         sample, complete = super().sample(rows)
         return sample._replace(y=np.column_stack([sample.y[:, 0], sample.y[:, 1] == 1])), complete
 
@@ -77,15 +69,14 @@ class ProportionalHazards(Likelihood):
         return None if outcomes else "no events"
 
     def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
-        """With Efron's handling of ties. Each event has a risk set, less its share of the tied."""
+        """Differentiate the partial likelihood, with Efron's handling of ties."""
         predictor = sample.x @ coefficients + sample.offset
         events_by_bin, times_by_bin = by_bin(sample.y, self.data.time_bins)
         checks = np.stack([events_by_bin.sum(0), np.exp(predictor.clip(max=50)) @ times_by_bin])
         is_event = sample.y[:, 1] == 1
         if not is_event.any():
-            return Derivatives(
-                0.0, np.zeros_like(sample.x), np.zeros((len(coefficients),) * 2), checks
-            )
+            size = len(coefficients)
+            return Derivatives(0.0, np.zeros_like(sample.x), np.zeros((size, size)), checks)
         predictor = np.maximum(predictor - predictor.max(), -_FAINTEST)
         x, hazards = sample.x - sample.x.mean(0), np.exp(predictor)
         times, place = np.unique(sample.y[:, 0], return_inverse=True)
@@ -112,7 +103,7 @@ class ProportionalHazards(Likelihood):
     def episodes(
         self, sample: ModelRows, intercepts: Floats, effect: Floats, dispersion: float
     ) -> Episodes:
-        """A row is censored when its cumulative hazard reaches a limit, which its terms decide."""
+        """Censor each row when its cumulative hazard reaches a limit, to bound its part."""
         events, times = by_bin(sample.y, self.data.time_bins)
         hazards = np.exp(np.minimum(intercepts + effect[:, None], 100))
         cumulative = np.cumsum(times * hazards, 1)
@@ -124,7 +115,7 @@ class ProportionalHazards(Likelihood):
         return Episodes(residuals, expected, expected, np.hypot(1, most), most, held)
 
     def intercepts(self, fitted: float, checks: Floats) -> Floats:
-        """One baseline for all sites, with which the model predicts for a new one.
+        """Return one log hazard for each bin, with which the model predicts at a new site.
 
         Neighbouring bins share a hazard until it rests on `privacy.min_cell` events.
         """
@@ -134,10 +125,8 @@ class ProportionalHazards(Likelihood):
             spans[place], held, left = span, held + count, left - count
             if min(held, left) >= least:
                 span, held = span + 1, 0
-        hazards = np.bincount(spans, events).clip(min=0.5) / np.bincount(spans, exposure).clip(
-            1e-99
-        )
-        return np.asarray(np.log(hazards)[spans])
+        exposures = np.bincount(spans, exposure).clip(1e-99)
+        return np.asarray(np.log(np.bincount(spans, events).clip(min=0.5) / exposures)[spans])
 
     def describe(self) -> str:
         data = self.data

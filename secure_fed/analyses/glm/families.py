@@ -1,4 +1,4 @@
-"""The three families, each with its canonical link."""
+"""The three families with their canonical links, and the two halves that fit any of them."""
 
 import math
 from abc import abstractmethod
@@ -13,11 +13,12 @@ from secure_fed.analyses.inference.likelihood import (
     Derivatives,
     Episodes,
     Likelihood,
-    Mask,
     ModelRows,
     Scale,
 )
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.limbs import Floats, Mask
+from secure_fed.analyses.inference.site import RegressionSite
+from secure_fed.analyses.inference.solver import RegressionSolver
 from secure_fed.methods import Terms
 
 _REACH = 3.5  # of a residual under DP, in standard deviations
@@ -26,32 +27,32 @@ _LARGEST_EFFECT = 1e12  # in log odds. Past it, rounding leaves no intercept to 
 
 
 class Family(Likelihood):
-    """With a canonical link, a row's gradient is its terms times y − mean."""
+    """A GLM family with its canonical link, so a row's gradient is its terms times y − mean."""
 
     checks = "squared_residuals"
 
     @abstractmethod
     def moments(self, predictor: Floats) -> tuple[Floats, Floats]:
-        """Each row's mean, and its variance at a dispersion of 1."""
+        """Return each row's mean, and its variance at a dispersion of 1."""
 
     @abstractmethod
     def log_likelihoods(self, predictor: Floats, y: Floats) -> Floats:
-        """Each row's, but for a constant."""
+        """Return each row's log-likelihood, up to a constant."""
 
     @abstractmethod
     def reach(self, mean: Floats) -> Floats:
-        """The largest residual that is taken whole under DP, in units of √dispersion."""
+        """Return the largest residual that DP leaves unclipped, in units of √dispersion."""
 
     @abstractmethod
     def own_intercept(self, effect: Floats, y: Floats) -> float:
-        """The intercept at which the rows' means add up to their outcomes."""
+        """Return the intercept at which the rows' means add up to their outcomes."""
 
     @property
     def has_site_baselines(self) -> bool:
         return bool(self.terms.options.sites == "fixed")
 
     def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
-        """With its own intercept, a site gives the derivatives of its profile likelihood.
+        """Differentiate the likelihood or, if the site has its own intercept, its profile.
 
         Those are the usual ones, of terms that are centred on the site's weighted means.
         """
@@ -84,7 +85,7 @@ class Family(Likelihood):
 
     @abstractmethod
     def title(self) -> str:
-        """A sentence that names the kind of regression, and its outcome."""
+        """Return a sentence that names the kind of regression, and its outcome."""
 
     def episodes(
         self, sample: ModelRows, intercepts: Floats, effect: Floats, dispersion: float
@@ -216,8 +217,16 @@ class Poisson(Family):
         return [text] if ratio > _OVERDISPERSED and self.terms.options.errors == "model" else []
 
 
-FAMILIES: dict[str, Callable[[Terms], Family]] = {
-    "binomial": Binomial,
-    "gaussian": Gaussian,
-    "poisson": Poisson,
-}
+def family_of(terms: Terms) -> Family:
+    """Return the likelihood that the study's `glm.family` names."""
+    families: dict[str, Callable[[Terms], Family]]
+    families = {"binomial": Binomial, "gaussian": Gaussian, "poisson": Poisson}
+    return families[terms.options.family](terms)
+
+
+class GlmSite(RegressionSite):
+    likelihood = staticmethod(family_of)
+
+
+class GlmSolver(RegressionSolver):
+    likelihood = staticmethod(family_of)

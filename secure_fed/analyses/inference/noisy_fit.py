@@ -19,7 +19,6 @@ from secure_fed.analyses.inference.baseline import (
     for_pooled,
 )
 from secure_fed.analyses.inference.equations import BaselineNoise, Equations
-from secure_fed.analyses.inference.fit import ridge_penalty
 from secure_fed.analyses.inference.halves import NOISE, Arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Floats
@@ -38,21 +37,15 @@ def _spread(total: Arrays) -> Floats:
 
 
 class NoisyFit:
-    """All that follows from the sums so far, but for the estimates."""
+    """The state of the fit after some noised sums, from which the next broadcast follows."""
 
     def __init__(
         self, likelihood: Likelihood, cohort: Arrays | None, sums: Sequence[Arrays]
     ) -> None:
         self.likelihood, self.cohort, self.sums = likelihood, cohort, sums
-        terms, self.bases, self._scales = (
-            likelihood.terms,
-            TimeBases.of(likelihood.data),
-            Scales(likelihood),
-        )
-        self.first, self.is_linear = (
-            self.bases.shared.shape[1],
-            likelihood.formula.link == "identity",
-        )
+        terms, self.is_linear = likelihood.terms, likelihood.is_linear
+        self.bases, self._scales = TimeBases.of(likelihood.data), Scales(likelihood)
+        self.first = self.bases.shared.shape[1]
         self.rows, shares = float(sum(site.rows for site in terms.sites.values())), [0.5, 0.5]
         if cohort is not None:
             noise = float(cohort["cohort" + NOISE])
@@ -65,7 +58,7 @@ class NoisyFit:
         self.earliest = min(len(sums) // 2, round(self._searching))  # of the sums that are used
 
     def spread(self, start: int) -> tuple[float, float]:
-        """The dispersion by the sums from `start` on, and the deviation of its noise."""
+        """Return the dispersion from the sums from `start` on, and its noise's deviation."""
         least, (low, high) = self.likelihood.least_dispersion, self.likelihood.outcome_range()
         if least is None:
             return 1.0, 0.0
@@ -100,12 +93,12 @@ class NoisyFit:
 
     @property
     def variance(self) -> float:
-        """Of a typical row."""
+        """The variance of a typical row."""
         return self._typical[0]
 
     @cached_property
     def _baseline_noise(self) -> BaselineNoise:
-        """From the declared rows. A site may tell less than those suggest, so this takes half."""
+        """The noise from the sites' baselines, taking each site at half its declared rows."""
         last, sites = self.sums[-1], self.likelihood.terms.sites.values()
         shares, noise = np.ones(1), float(last["pooled" + NOISE])
         if self.likelihood.has_site_baselines:
@@ -124,8 +117,8 @@ class NoisyFit:
         )
 
     def equations(self, start: int) -> Equations:
-        """Those of the sums from `start` on."""
-        penalty = ridge_penalty(self.likelihood, self.first)
+        """Return the equations of the sums from `start` on."""
+        penalty = self.likelihood.ridge_penalty(self.first)
         return Equations(self.sums[start:], self.rows, penalty, self._baseline_noise)
 
     @cached_property
@@ -154,7 +147,7 @@ class NoisyFit:
         return np.asarray(self._scales.categories(means, covariance) @ whitening.T)
 
     def _parameters(self) -> Floats:
-        """Toward the equations' solution, but never so far that noise could wreck the fit."""
+        """Step toward the equations' solution, but never so far that noise could ruin the fit."""
         if not self.sums:
             return np.zeros(self._pooled.centres.shape[1])
         solved, ways, longest = self._solved, self.categories, _LONGEST_STEP
@@ -171,7 +164,7 @@ class NoisyFit:
         )
 
     def _limits(self) -> Limits:
-        """They widen as the noise falls, so that rare categories keep their whole weight."""
+        """Return the limits on a row's part. They widen as noise falls, for rare categories."""
         scale, variance, own = self._scale, self.variance, self.bases.own.shape[1]
         size = self._pooled.centres.shape[1]
         gradient = scale.reach * math.sqrt(size / variance)
@@ -191,7 +184,7 @@ class NoisyFit:
         )
 
     def _whitening(self, limits: Limits) -> Floats:
-        """It makes the Hessian of an unweighted row about I, but does not blow up rare terms."""
+        """Return a matrix that brings a row's Hessian near I without blowing up rare terms."""
         if not self.sums:
             root = np.linalg.cholesky(self._scales.covariance() * self.variance)
             return np.linalg.inv(root)
@@ -205,7 +198,7 @@ class NoisyFit:
         return np.asarray(directions * scales @ directions.T @ solved.whitening)
 
     def model_of(self, baseline: Baseline, parameters: Floats) -> Arrays:
-        """The formula's tensors."""
+        """Return the formula's tensors for this baseline and these parameters."""
         (own, shared), first = self.bases, self.first
         means, coefficients = baseline.centres[0, first:], parameters[first:]
         intercepts = own @ (baseline.levels - baseline.centres @ parameters)
@@ -213,15 +206,12 @@ class NoisyFit:
         return {"intercepts": intercepts, "coefficients": coefficients, "means": means}
 
     def broadcast(self) -> Arrays:
-        """The fields of the next `newton` step."""
+        """Return the fields of the next `newton` step."""
         parameters, limits = self._parameters(), self._limits()
-        return (
-            self.model_of(self._pooled, parameters)
-            | self._pooled._asdict()
-            | {
-                "parameters": parameters,
-                "whitening": self._whitening(limits),
-                "limits": np.array(limits),
-                "dispersion": np.array(self.spread(self.earliest)[0]),
-            }
-        )
+        fields = {
+            "parameters": parameters,
+            "whitening": self._whitening(limits),
+            "limits": np.array(limits),
+            "dispersion": np.array(self.spread(self.earliest)[0]),
+        }
+        return self.model_of(self._pooled, parameters) | self._pooled._asdict() | fields

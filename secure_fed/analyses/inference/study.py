@@ -10,14 +10,8 @@ from secure_fed.study.keys.spelling import normalise
 CELL_KINDS = ("Unlisted category", "Outside its range", "Censored")
 
 
-def every_site(draft: Draft) -> dict[str, Any]:
-    """The default that puts all sites in every sum."""
-    sites = draft["sites"]
-    return {"aggregation.threshold": len(sites) if isinstance(sites, dict) else 0}
-
-
 def threshold_conflicts(draft: Draft) -> Iterator[str]:
-    """Nearly the same sum is repeated, so one without a site would give that site's part away."""
+    """Require all sites without DP, or repeated sums would reveal an absent site's part."""
     sites, threshold = len(draft["sites"]), draft["aggregation.threshold"]
     if threshold < sites and not draft.private:
         yield (
@@ -28,18 +22,18 @@ def threshold_conflicts(draft: Draft) -> Iterator[str]:
 
 
 def data_of(draft: Draft) -> Data:
-    """The `[data]` of a study whose keys have been checked."""
+    """Return the `[data]` of a study whose keys have been checked."""
     return Data.model_validate(draft["data"])
 
 
 def spelt(name: str, known: Iterable[str]) -> str | None:
-    """The one among `known` that is `name`, ignoring case and spacing."""
+    """Return the entry of `known` that matches `name`, ignoring case and spacing, or None."""
     return next((each for each in known if normalise(each) == normalise(name)), None)
 
 
 def noisy_step(
     name: str, meaning: str, *totals: tuple[Release, tuple[int, ...]], **more: Any
 ) -> Step:
-    """A step under DP that sends the totals of these releases, with these shapes, as they are."""
+    """Declare a step under DP that sends these releases' totals, of these shapes, unchanged."""
     sums = [Summand(release.name, shape, kind="total") for release, shape in totals]
     return Step(name, meaning, sums, releases=[release for release, _ in totals], **more)

@@ -35,7 +35,7 @@ class FedSgdCoordinator(CoordinatorMethod):
             self.add(name, part.view_as(self.model[name]))
 
     def moments(self, round_: Round) -> None:
-        """In round 1, settle the centre and the scale of a table's features."""
+        """Settle the centre and the scale of a table's features, in round 1."""
         if round_.number > 1:
             return
         if self.terms.model.start is None:  # noise leaves too few steps to undo a random start
@@ -72,7 +72,7 @@ class FedSgdCoordinator(CoordinatorMethod):
         return sum(map(self.terms.training_rows, total.survivors))
 
     def _direction(self, gradient: Tensor, noise: float = 0.0) -> Tensor:
-        """Adam's, but with one scale for all values, so that it does not blow up their noise.
+        """Return Adam's direction, with one scale for all values so as not to amplify noise.
 
         So the learning rate is about how far a typical parameter moves, whatever the features.
         """

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, PrivateAttr
 from pydantic_core import PydanticCustomError
 
-from secure_fed.study.keys.pixel_rules import PixelRules
+from secure_fed.study.keys.pixel_rules import PixelRules, Window
 from secure_fed.study.keys.section import KeySection, Plugin, Probability, Rows
 from secure_fed.study.keys.spelling import category_key, doubles, normalise
 from secure_fed.tasks import DEFAULT_TASK, TASKS, task_of
@@ -32,16 +32,14 @@ def _known_task(name: object) -> object:
 
 # People write `categories = [1, 2, 3]` as readily as `["1", "2", "3"]`.
 Label = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]
-Grey = Annotated[float, Field(ge=-1e30, le=1e30)]
+_Date = Annotated[date, Field(strict=False)]
+_PAIR = Field(min_length=2, max_length=2)
 
 
 class Column(KeySection):
-    range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    range: Annotated[list[float], _PAIR] | None = None
     categories: Annotated[list[Label], Field(min_length=1, max_length=MAX_CATEGORIES)] | None = None
-    dates: (
-        Annotated[list[Annotated[date, Field(strict=False)]], Field(min_length=2, max_length=2)]
-        | None
-    ) = None
+    dates: Annotated[list[_Date], _PAIR] | None = None
     missing: list[Label] = []
     fraction: bool = False  # whether a cell that shows 45% is 0.45, and not 45
     centre: float | None = None
@@ -49,7 +47,7 @@ class Column(KeySection):
 
 
 class FileLayout(KeySection):
-    """How one site's file is written. Like the file's path, it is that site's own affair."""
+    """How one site's file is written. Like the path, this is local and not in the digest."""
 
     separator: Annotated[str, Field(pattern=r'^[^"\r\n]$')] | None = None
     header_line: Annotated[int, Field(ge=1, le=10_000)] | None = None
@@ -68,7 +66,7 @@ class Data(KeySection):
     competing: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = []
     label_missing: Annotated[dict[str, list[Label]], Field(max_length=MAX_LABELS)] = {}
     prevalence: Probability | None = None
-    label_range: Annotated[list[float], Field(min_length=2, max_length=2)] | None = None
+    label_range: Annotated[list[float], _PAIR] | None = None
     time: str | None = None
     time_bins: Annotated[list[float], Field(max_length=MAX_TIME_BINS)] = []
     id: str | None = None
@@ -78,7 +76,7 @@ class Data(KeySection):
     columns: Annotated[dict[str, Column], Field(max_length=MAX_COLUMNS)] = {}
     image_size: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] = 32
     channels: Literal[1, 3] = 3
-    window: Annotated[list[Grey], Field(min_length=2, max_length=2)] | None = None
+    window: Window | None = None
     pixel_rules: PixelRules | None = None  # only a stored model has them
     image: Annotated[str, Field(min_length=1)] | None = None
     shape: Annotated[list[Rows], Field(min_length=1, max_length=5)] | None = None
@@ -88,18 +86,18 @@ class Data(KeySection):
 
     @property
     def layout(self) -> FileLayout:
-        """That of the file in hand. It is no key of this section, since each file has its own."""
+        """The layout of the file being read. Each file has its own, so it is not a key here."""
         return self._layout
 
     def for_file(self, encoding: str | None, layout: FileLayout) -> "Data":
-        """These keys, for reading a file with this layout and, if one is given, this encoding."""
+        """Return a copy for reading a file that has this layout and, if given, this encoding."""
         found = self.model_copy(update={"encoding": encoding or self.encoding})
         found._layout = layout
         return found
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """Of one row, as a network takes it."""
+        """The shape of one row, as a network takes it."""
         if self.kind == "images":
             return self.channels, self.image_size, self.image_size
         if not self.scaled:
@@ -109,7 +107,7 @@ class Data(KeySection):
 
     @property
     def is_unreviewed(self) -> bool:
-        """Whether it has values that `init` reads from data, and nobody has passed as public."""
+        """Whether it holds values that `init` reads from data, and that nobody has reviewed."""
         drafted = self.columns, self.window, self.label_range, self.time_bins, self.prevalence
         return any(drafted) and not self.reviewed
 
@@ -119,26 +117,26 @@ class Data(KeySection):
         return tuple(name for name in (*self.labels, self.time, self.label) if name is not None)
 
     def missing_in_label(self, name: str) -> list[str]:
-        """The further values that mean "no outcome" in this one of the label's columns."""
+        """Return the further values that mean "no outcome" in this label column."""
         lists = self.label_missing.items()
         return next((own for column, own in lists if normalise(column) == normalise(name)), [])
 
     @property
     def positive_classes(self) -> list[str]:
-        """Those of `classes` that mean an event, or that a label applies. By default, the last."""
+        """The classes that mean an event, or that a label applies. The default is the last."""
         return self.positive or self.classes[-1:]
 
 
 def data_conflicts(data: Data) -> Iterator[str]:
     yield from _task_conflicts(data)
     if (data.kind == "tensors") != (data.shape is not None):
-        yield "data.shape goes with data.kind = 'tensors', and is one row's; give both or neither"
+        yield "data.shape goes with data.kind = 'tensors', for one row; give both or neither"
     if math.prod(data.shape or ()) > MAX_ROW_VALUES:
         yield f"data.shape is {data.shape}; give rows of at most {MAX_ROW_VALUES:,} values"
     if data.window and (data.kind != "images" or data.window[1] - data.window[0] < 1e-30):
         yield "data.window is for images, as [black, white] with black below white; fix it"
     if data.pixel_rules:
-        yield "data.pixel_rules is not for a study, whose sites must read alike; set data.window"
+        yield "data.pixel_rules is not for a study, only for a stored model; set data.window"
     if data.kind != "table":
         return
     if data.image:
@@ -181,9 +179,8 @@ def _can_scale(column: Column) -> bool:
 def _task_conflicts(data: Data) -> Iterator[str]:
     task = task_of(data)
     needed, allowed = task.needed_keys, task.optional_keys
-    for key in sorted(
-        {k for each in TASKS.values() for k in each.needed_keys + each.optional_keys}
-    ):
+    of_any_task = {k for each in TASKS.values() for k in each.needed_keys + each.optional_keys}
+    for key in sorted(of_any_task):
         if key in needed and not getattr(data, key):
             yield f"data.{key} is missing; add it (`secure-fed init` drafts a whole study)"
         elif key not in needed + allowed and getattr(data, key):
@@ -197,5 +194,5 @@ def _task_conflicts(data: Data) -> Iterator[str]:
         yield f"data.positive is {data.positive}; list some of data.classes, but not all"
     for name in data.label_missing:
         if normalise(name) not in map(normalise, data.label_columns):
-            yield f"data.label_missing names {name!r}, which is no label's column; remove it"
+            yield f"data.label_missing names {name!r}, which is not a label column; remove it"
     yield from task.conflicts()

@@ -57,7 +57,7 @@ class SiteKeys(Holder):
     card: str | None = None
 
     def reading(self, data: Data) -> Data:
-        """How to read this site's file."""
+        """Return the `[data]` section, with the encoding and layout of this site's file."""
         return data.for_file(self.encoding, self.layout)
 
 
@@ -86,6 +86,8 @@ class Evaluation(Holder):
     threshold: Probability | None = None
 
 
+# An infinite ε is stored as None, since JSON cannot write infinity.
+_FINITE = AfterValidator(lambda epsilon: None if epsilon == math.inf else epsilon)
 Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 
 
@@ -158,10 +160,7 @@ class Aggregation(KeySection):
 
 
 class Privacy(KeySection):
-    # Infinity is stored as no value, since JSON has no word for it.
-    epsilon: Annotated[Epsilon | None, AfterValidator(lambda e: None if e == math.inf else e)] = (
-        None
-    )
+    epsilon: Annotated[Epsilon | None, _FINITE] = None
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
     clip_norm: Positive = 1.0
     refreshes: Annotated[int, Field(ge=0, le=10_000)] = 2
@@ -187,7 +186,7 @@ class SimulationKeys(KeySection):
 
 
 class Settings(KeySection):
-    """A study's keys, checked. Only the study's own layer reads them; the rest reads its plan."""
+    """A study's checked keys. Only the `study` package reads them; other code reads the plan."""
 
     format: Literal[2] = 2
     purpose: Annotated[str, Field(max_length=2000)] | None = None
@@ -219,7 +218,7 @@ class Settings(KeySection):
 
     @property
     def plugins(self) -> dict[str, str]:
-        """The users' own code that a site would run: key -> name."""
+        """The names of the user's own code that a site would run, by dotted key."""
         named = {
             "data.reader": self.data.reader,
             "model.extractor": self.model.extractor,
@@ -228,7 +227,7 @@ class Settings(KeySection):
         return {key: name for key, name in named.items() if name}
 
     def shared_keys(self) -> dict[str, Any]:
-        """The keys that are the same at every party: no file, hardware or staged dropout."""
+        """Return the keys that all parties share, without paths, hardware or staged dropouts."""
         local: dict[str, Any] = {
             "device": True,
             "precision": True,
