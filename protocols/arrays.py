@@ -7,9 +7,9 @@ from secure_fed.protocols.fixed_point import Floats
 
 
 def real_array(values: ArrayLike) -> Floats:
-    """An array of floats is returned as it is, without a copy.
+    """Return `values` as an array of floats, without a copy if it is one already.
 
-    Raises `ValueError`, with a text that follows the array's name and quotes none of its values.
+    The text of its `ValueError` is meant to follow the array's name, and quotes no value.
     """
     if _has_masked_values(values):
         raise ValueError("has masked values, which a sum cannot leave out; fill them in first")
@@ -23,7 +23,7 @@ def real_array(values: ArrayLike) -> Floats:
 
 
 def _has_masked_values(values: object) -> bool:
-    """`np.asarray` would bring back the numbers that lie under a mask, also within a list."""
+    """Look for masked values, even in a list, since `np.asarray` would expose them."""
     if isinstance(values, list | tuple):
         return any(_has_masked_values(part) for part in values if not isinstance(part, int | float))
     return isinstance(values, np.ma.MaskedArray) and bool(np.ma.is_masked(values))

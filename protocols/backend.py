@@ -1,4 +1,4 @@
-"""The seam between the rules of a sum, which never vary, and how its uploads are protected."""
+"""The interface between the rules of a sum, which never vary, and the protection of its uploads."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def least_threshold(sites: int) -> int:
-    """Any lower, and two disjoint sets of sites could each open the same sum."""
+    """Return the lowest safe threshold: a majority, so that any two quorums overlap."""
     return max(MIN_SITES, sites // 2 + 1)
 
 
@@ -26,7 +26,7 @@ def _any_survivors(_: Set[str]) -> bool:
 
 @dataclass(frozen=True)
 class SumSpec:
-    """One sum, as each party derives it for itself from the study and the broadcast."""
+    """The parameters of one sum, which each party derives from the study and the broadcast."""
 
     context: RunContext
     position: Position
@@ -48,13 +48,14 @@ class SumSpec:
 class Protector(Protocol):
     """A site's secrets for one sum. `SiteSum` calls the methods in this order."""
 
-    def public_keys(self) -> bytes: ...
+    def public_keys(self) -> bytes:
+        """Return the fresh public keys that the site advertises."""
 
     def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
-        """An encrypted share for each peer in `keys`, and any bytes that are for all of them."""
+        """Return an encrypted share for each peer in `keys`, and any bytes meant for all peers."""
 
     def unopened(self, encrypted: Mapping[str, bytes], relayed: Buffer) -> list[str]:
-        """The peers whose shares are of no use. A wrong length is the coordinator's fault."""
+        """List the peers whose shares do not open. A wrong length raises `ViolationError`."""
 
     def protect(
         self,
@@ -63,33 +64,35 @@ class Protector(Protocol):
         relayed: Buffer,
         contribution: Vector,
     ) -> Buffer:
-        """The upload, given the encrypted share of each peer that is still there."""
+        """Return the protected upload. `encrypted` has the share of each remaining peer."""
 
-    def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer: ...
+    def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer:
+        """Return the site's help in opening the total: key shares, or a decryption."""
 
 
 class Accumulator(Protocol):
     """The running total of one sum. A method that raises `ViolationError` has changed nothing."""
 
     def payload_limit(self, phase: Phase) -> int:
-        """The most bytes that a site's answer may carry."""
+        """Return the most bytes that a site's answer may carry in this phase."""
 
     def take_keys(self, public: bytes) -> None:
-        """Refuse any keys that a peer would refuse."""
+        """Accept a site's public keys, unless a peer would refuse them."""
 
     def begin_shares(self, listed: Sequence[str]) -> None:
-        """These sites are on the key list."""
+        """Note which sites are on the key list."""
 
     def take_shares(self, site: str, encrypted: Mapping[str, bytes], payload: memoryview) -> None:
-        """Refuse any length but the exact one."""
+        """Accept a site's encrypted shares, if they have exactly the right length."""
 
     def begin_uploads(self, members: Sequence[str]) -> Buffer:
-        """Start the total from zero. Returns what goes to every member with its shares."""
+        """Reset the total, and return the payload that goes to every member with its shares."""
 
-    def accumulate(self, upload: memoryview) -> None: ...
+    def accumulate(self, upload: memoryview) -> None:
+        """Add one upload to the total."""
 
     def to_open(self) -> Buffer:
-        """What goes with the request to open."""
+        """Return the payload of the request to open the total."""
 
     def check_reveal(
         self,
@@ -99,7 +102,7 @@ class Accumulator(Protocol):
         dropped: Sequence[str],
         accused: Collection[str],
     ) -> None:
-        """`accused` are the peers that `site` has complained of."""
+        """Check a site's reveal. `accused` are the peers that `site` has complained of."""
 
     def open(
         self,
@@ -107,7 +110,8 @@ class Accumulator(Protocol):
         survivors: Sequence[str],
         dropped: Sequence[str],
         reveals: Mapping[str, bytes],
-    ) -> Words: ...
+    ) -> Words:
+        """Remove the protection from the total, and return its integers."""
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class BackendFacts:
         return bool(self.how)
 
     def form(self, threshold: int, sites: int) -> Form:
-        """The form that its sums take at this threshold."""
+        """Return the form that this back end's sums take at this threshold."""
         return form_of(self.forms, threshold, sites)
 
     def load(self) -> Backend:
@@ -80,5 +80,5 @@ PROTECTED = tuple(facts.name for facts in _ALL if facts.protects)
 
 
 def backend_for(name: str) -> Backend:
-    """The code of the back end of this name."""
+    """Import and return the back end of this name."""
     return BACKENDS[name].load()

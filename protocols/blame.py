@@ -23,7 +23,7 @@ SILENT = "silent"  # no valid answer came in time
 
 
 class Dropout(Struct, frozen=True):
-    """`reason` is a fixed code, `SILENT`, or one of the coordinator's own."""
+    """A site that left a sum. `reason` is its refusal code, or one of the reasons above."""
 
     site: str
     phase: Phase
@@ -45,7 +45,7 @@ class Blame:
     def bad_answer(
         self, site: str, phase: Phase, violation: ViolationError, sure: Evidence
     ) -> None:
-        """Of several from one site, the first is kept."""
+        """Record a site's invalid answer as a fault, unless the site already has one."""
         if all(fault.site != site for fault in self.faults):
             what = f"{site}'s answer in the {phase} phase is bad: {violation}"
             self.faults.append(Fault(site, what, sure))
@@ -53,7 +53,7 @@ class Blame:
     def failed(
         self, error: AttemptFailedError, survivors: Sequence[str], revealed: Collection[str]
     ) -> AttemptFailedError:
-        """The error to raise, which names every site that is known to be at fault."""
+        """Assign the blame for a failed sum, and return an error that names the faulty sites."""
         findings = self._exclusions.findings
         if not isinstance(error, BadTotalError):
             self._blame_dropouts(error, revealed)

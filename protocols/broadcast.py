@@ -14,7 +14,7 @@ from secure_fed.protocols.wire import Outgoing, Payload
 
 
 class Broadcast:
-    """Immutable. `digest` covers the name and the bytes of every part."""
+    """An immutable set of named parts. `digest` covers the name and the bytes of each."""
 
     def __init__(self, parts: Mapping[str, bytes]) -> None:
         self.parts = dict(sorted(parts.items()))
@@ -25,7 +25,7 @@ class Broadcast:
     def start(
         self, held: Set[bytes], past: Past | None = None, keys: Delivery | KeyList | None = None
     ) -> Outgoing:
-        """The request for a site that holds the parts whose digests are in `held`."""
+        """Build the `Start` for a site that already holds the parts with the digests `held`."""
         attached = tuple(name for name, known in self.digests.items() if known not in held)
         if attached not in self._payloads:
             self._payloads[attached] = Payload(b"".join(self.parts[name] for name in attached))
@@ -36,7 +36,7 @@ class Broadcast:
         return Outgoing(Start(parts, past or Past(), keys), self._payloads[attached])
 
     def followed_by(self, start: Start, payload: memoryview) -> "Broadcast":
-        """The next broadcast, from a request's payload and the parts of this one."""
+        """Rebuild the next broadcast from a request's payload and the parts of this one."""
         parts, offset = {}, 0
         for part in start.parts:
             if part.attached:

@@ -20,7 +20,7 @@ from secure_fed.protocols.wire import Incoming, Outgoing
 
 
 class CoordinatorDriver:
-    """Remembers what the last sum left with the sites, so that the next one can be shorter."""
+    """Starts each sum, reusing the keys that the last one left with the sites where it can."""
 
     def __init__(self, broadcast_at: BroadcastAt) -> None:
         self._broadcast_at = broadcast_at
@@ -105,7 +105,7 @@ class RunningSum:
         self.is_broadcasting = False  # whether the latest requests wait for the sites' work
 
     def requests(self) -> Mapping[str, Outgoing]:
-        """Close the current phase, and return each site's next request. None remain at the end."""
+        """Close the current phase, and return each site's next request, or none at the end."""
         if self._asked and self._is_first_trip and self._forgetful:
             self._is_first_trip = False
             return {site: self._start(site, self._asked[site], True) for site in self._forgetful}

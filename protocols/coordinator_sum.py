@@ -150,7 +150,7 @@ class CoordinatorSum(PhasedSum):
         return {site: self._delivery(site) for site in members}
 
     def _hear_complaints(self) -> dict[str, Outgoing]:
-        """Those who complained have not uploaded. Ask them again, with the dealer or without."""
+        """Ask the sites that complained to upload, with or without the dealers that they accuse."""
         self._complaints_heard, complaints = True, self.blame.complaints
         spare = len(self._encrypted) - self.spec.threshold
         lost = [site for site in self._encrypted if len(complaints.against(site)) > spare]

@@ -1,4 +1,4 @@
-"""Digests and keys. Each has a purpose in its input, so none can stand in for another."""
+"""Digests and derived keys. Each is labelled with its purpose, so none can stand in for another."""
 
 import hashlib
 
@@ -12,15 +12,15 @@ def _label(purpose: str, context: tuple[object, ...]) -> bytes:
 
 
 def digest(purpose: str, *context: object) -> bytes:
-    """SHA-256 of the purpose and the context, in MessagePack."""
+    """Return the SHA-256 of the purpose and the context, encoded in MessagePack."""
     return hashlib.sha256(_label(purpose, context)).digest()
 
 
 def derive_key(secret: bytes, purpose: str, *context: object) -> bytes:
-    """A key of 32 bytes, by HKDF-SHA-256."""
+    """Derive a key of 32 bytes with HKDF-SHA-256."""
     return HKDF(SHA256(), length=32, salt=None, info=_label(purpose, context)).derive(secret)
 
 
 def expand_key(key: bytes, label: bytes) -> bytes:
-    """HKDF's second step alone, for a key from `derive_key` and a label from `digest`."""
+    """Apply HKDF-Expand alone, to a key from `derive_key` and a label from `digest`."""
     return HKDFExpand(SHA256(), length=32, info=label).derive(key)

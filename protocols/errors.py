@@ -1,4 +1,4 @@
-"""What can go wrong in a protocol, and the fixed codes that may be said about it."""
+"""The errors of the protocols, and the fixed codes by which a site reports them."""
 
 from collections.abc import Sequence
 from enum import StrEnum
@@ -7,7 +7,7 @@ from secure_fed.protocols.faults import Fault
 
 
 class Code(StrEnum):
-    """All that a site ever tells the coordinator about a failure."""
+    """A reason for a refusal. A site never tells the coordinator more about a failure."""
 
     MALFORMED = "malformed"
     WRONG_VERSION = "wrong-version"
@@ -60,7 +60,7 @@ class AttemptFailedError(Exception):
 
 
 class BadDealingError(AttemptFailedError):
-    """Some site's secret cannot be rebuilt. `lacking` has those with too few shares."""
+    """A site's secret cannot be rebuilt. `lacking` lists the sites with too few shares."""
 
     def __init__(self, faults: Sequence[Fault], lacking: Sequence[str]) -> None:
         super().__init__("a site's masks cannot be removed")

@@ -24,7 +24,7 @@ _WARNING = 4  # rounds
 
 
 class Exclusions(Struct):
-    """It is plain data, and is kept in the checkpoint."""
+    """The coordinator's record of the sites' faults, which is kept in its checkpoint."""
 
     proven: list[str] = []
     back_in: list[tuple[str, int]] = []  # the round in which a site's term ends; newest first
@@ -37,17 +37,17 @@ class Exclusions(Struct):
     findings: int = 0  # how often a fault or a search has changed what the next sum will do
 
     def barred(self, position: Position) -> list[str]:
-        """The sites to leave out of this sum, as far as the threshold allows, in this order."""
+        """List the sites to leave out of this sum, by priority, as far as the threshold allows."""
         serving = [site for site, end in self.back_in if position.round < end]
         serving.sort(key=lambda site: -self.strikes[site])
         return list(dict.fromkeys([*self.proven, *serving]))
 
     def on_trial(self) -> list[str]:
-        """The suspects to leave out as well."""
+        """List the suspects to leave out too, so as to halve the search for a faulty site."""
         return [] if self.confirming else self.suspects[: -(-len(self.suspects) // 2)]
 
     def note(self, position: Position, faults: Iterable[Fault]) -> None:
-        """Take the faults of one sum."""
+        """Record the faults of one sum, and suspend or bar the sites that they point to."""
         for fault in faults:
             site, evidence = fault.site, fault.evidence
             if evidence is Evidence.DISPUTED or site in self.proven:
@@ -69,7 +69,7 @@ class Exclusions(Struct):
         self.back_in = [(site, end), *(term for term in self.back_in if term[0] != site)]
 
     def note_bad_total(self, position: Position, survivors: Sequence[str]) -> list[Fault]:
-        """Begin a search, or narrow it. Returns the fault, if it has come to one site."""
+        """Begin or narrow the search after a bad total. Return the fault once one site is left."""
         before, self.suspects = self.suspects, [s for s in self.suspects if s in survivors]
         if self.suspects and self.confirming:
             return self._conclude()
@@ -85,7 +85,7 @@ class Exclusions(Struct):
         return []
 
     def note_good_total(self, position: Position, survivors: Collection[str]) -> list[Fault]:
-        """Narrow the search. Returns the fault, if it has come to one site."""
+        """Clear the survivors of a good total. Return the fault once one suspect is left."""
         if position.step not in self.spoilt_steps:  # the spoiler may not care about this step
             return []
         self.suspects = [site for site in self.suspects if site not in survivors]

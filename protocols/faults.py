@@ -1,4 +1,4 @@
-"""What the coordinator holds against a site, and how sure it can be."""
+"""The faults that the coordinator finds in sites, and the strength of its evidence."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -7,7 +7,7 @@ from enum import StrEnum
 
 
 class Evidence(StrEnum):
-    """How sure a fault is. `exclusions.py` says what follows from each."""
+    """The strength of the evidence for a fault. `exclusions.py` says what follows from each."""
 
     PROVEN = "proven"  # the site signed something that no honest site would
     STRONG = "strong"  # the word of its peers, or a search, points at this site
@@ -17,7 +17,7 @@ class Evidence(StrEnum):
 
 @dataclass(frozen=True)
 class Fault:
-    """`what` is a sentence for the operator, which names the site."""
+    """A finding against one site. `what` is a sentence for the operator that names the site."""
 
     site: str
     what: str
@@ -25,7 +25,7 @@ class Fault:
 
 
 class Complaints:
-    """Who says that whose encrypted share does not open, within one sum.
+    """The complaints, within one sum, that a dealer's encrypted share does not open.
 
     Only the recipient's channel key could show who lies, and that key is never revealed. So
     complaints are counted: an honest site is at odds with none but faulty ones, and the
@@ -37,11 +37,11 @@ class Complaints:
         self._tolerated = max(1, tolerated)
 
     def against(self, dealer: str) -> list[str]:
-        """The sites that accuse this dealer."""
+        """List the sites that accuse this dealer."""
         return sorted(site for site, dealers in self.by.items() if dealer in dealers)
 
     def overruled(self) -> dict[str, int]:
-        """The sites at odds with more peers than can be faulty, and with how many."""
+        """Return each site that disputes more peers than can be faulty, with their number."""
         opponents: defaultdict[str, set[str]] = defaultdict(set)
         for site, dealers in self.by.items():
             for dealer in dealers:
@@ -51,7 +51,7 @@ class Complaints:
         return {site: count for site, count in counts.items() if count > self._tolerated}
 
     def faults(self, lost: Mapping[str, bool]) -> list[Fault]:
-        """`lost` has each dealer whose shares cost the sum, and whether it stayed to the end."""
+        """Judge the complaints. `lost` says whether each dealer that cost the sum stayed in it."""
         overruled = self.overruled()
         faults = [self._overruled(site, count) for site, count in overruled.items()]
         for dealer in sorted({dealer for dealers in self.by.values() for dealer in dealers}):

@@ -39,7 +39,7 @@ _FINE = 2**16  # a 16-bit step is cut into this many parts, for rounding
 
 
 def steps_per_site(sites: int, bits: int = 32) -> int:
-    """The largest integer a site may send. As a bound, it carries whole numbers exactly."""
+    """Return the largest integer that a site may send, so that the total cannot wrap."""
     return ((1 << bits - 1) - 1) // sites
 
 
@@ -64,9 +64,9 @@ class Segment:
         return math.prod(self.shape)
 
     def stride(self, sites: int) -> int:
-        """The steps between two multiples of `resolution`; 0 if it has none, or too fine a one.
+        """Return the steps between multiples of `resolution`, or 0 if it is unset or too fine.
 
-        It is a whole number, or the remainders of a second rounding would tell of each value.
+        The stride is a whole number, because the remainders of a second rounding would leak values.
         """
         if not self.resolution:
             return 0
@@ -105,17 +105,17 @@ class Layout:
             into += term
 
     def integers(self, words: Words) -> NDArray[np.int32]:
-        """All `count` values, with their signs."""
+        """Unpack the words into all `count` values, as signed integers."""
         halves, wholes = self._signed(words)
         return np.concatenate((halves, wholes)) if self.narrow else wholes
 
     def words(self, integers: NDArray[np.int32]) -> Words:
-        """The inverse of `integers`."""
+        """Pack signed integers into words. This is the inverse of `integers`."""
         halves, wholes = np.split(integers, [2 * self.narrow])
         return np.concatenate((halves.astype(HALF_WORD).view(WORD), wholes.view(WORD)))
 
     def decode(self, words: Words) -> dict[str, Floats]:
-        """Each segment, in float64."""
+        """Convert the words to real numbers, and return each segment in float64."""
         halves, wholes = self._signed(words)
         values = {}
         for segment, scale, start in zip(self.segments, self.scales, self.starts, strict=True):
@@ -128,19 +128,19 @@ class Layout:
 
 
 def blocks(size: int, narrow: int) -> list[tuple[int, int]]:
-    """Each block's first word, and the word after its last. None holds values of two widths."""
+    """Cut a vector into (start, stop) blocks of words, none of which mixes the two widths."""
     starts = [*range(0, narrow, BLOCK), *range(narrow, size, BLOCK)]
     return list(zip(starts, [*starts[1:], size], strict=False))
 
 
 def block_values(words: Words, narrow: int, start: int, stop: int) -> tuple[Unsigned, int]:
-    """A block as values, and the number of its first value."""
+    """Return a view of a block with one value to an element, and the index of its first value."""
     block = words[start:stop]
     return (block.view(HALF_WORD), 2 * start) if start < narrow else (block, start + narrow)
 
 
 def peak(values: Floats) -> float:
-    """The largest magnitude, or NaN if there is one."""
+    """Return the largest magnitude among the values, or NaN if any of them is NaN."""
     flat = values.reshape(-1)
     parts = (flat[start : start + 4 * BLOCK] for start in range(0, len(flat), 4 * BLOCK))
     return float(np.max([(part.max(), -part.min()) for part in parts], initial=0))
@@ -163,7 +163,6 @@ class Rounded:
         self._narrow, self._words = layout.narrow, words
 
     def quantise_into(self, block: Unsigned, start: int) -> None:
-        """Fill one of the layout's `blocks`, whose first value has the number `start`."""
         is_narrow = start < 2 * self._narrow
         rest = (
             self._words.view(HALF_WORD)[start:]
@@ -173,12 +172,11 @@ class Rounded:
         block[:] = rest[: len(block)]
 
     def words(self) -> Words:
-        """Return the whole vector."""
         return self._words
 
 
 class Contribution:
-    """One site's values, checked against a layout and quantised on demand, always alike.
+    """One site's values, checked against a layout. Each rounding of them gives the same integers.
 
     Each value counts `weight` times, from 0 to 1. The dither that rounds 16-bit values is secret:
     whoever knew each site's could tell from a few totals which site's values crossed a step. Its
@@ -210,7 +208,6 @@ class Contribution:
         self._dither_key = os.urandom(32) if seed is None else digest("dither", str(seed))
 
     def quantise_into(self, block: Unsigned, start: int) -> None:
-        """Fill one of the layout's `blocks`, whose first value has the number `start`."""
         stop, filled = start + len(block), start
         for index in self._order[bisect_right(self._ends, start) :]:
             first = self.layout.starts[index]
@@ -225,7 +222,7 @@ class Contribution:
         block[filled - start :] = 0
 
     def _rounded(self, index: int, low: int, high: int) -> NDArray[Any]:
-        """A segment's values from number `low` to `high`, in whole steps. They lie in one block."""
+        """Round a segment's values from index `low` to `high`, which must lie in one block."""
         first, scale = self.layout.starts[index], self._scales[index]
         source = self._flat[index][low - first : high - first]
         if stride := self.layout.strides[index]:
@@ -245,7 +242,6 @@ class Contribution:
         return fine
 
     def words(self) -> Words:
-        """The whole vector."""
         layout = self.layout
         words = np.empty(layout.size, WORD)
         for start, stop in blocks(layout.size, layout.narrow):
@@ -253,7 +249,7 @@ class Contribution:
         return words
 
     def as_summed(self, name: str) -> Floats:
-        """A segment after rounding: exactly what it adds to a total that does not wrap."""
+        """Return a segment after rounding, which is exactly what it adds to the total."""
         layout = self.layout
         index = [segment.name for segment in layout.segments].index(name)
         first, size = layout.starts[index], len(self._flat[index])
@@ -264,14 +260,14 @@ class Contribution:
 
 
 def dither_of(key: bytes, low: int, high: int) -> NDArray[np.uint16]:
-    """The dither of the values from number `low` to `high`: their part of an AES-CTR keystream."""
+    """Return the dither of the values from index `low` to `high`, from an AES-CTR keystream."""
     block, skipped = divmod(low, 8)  # eight values to an AES block
     stream = Cipher(algorithms.AES(key), modes.CTR(block.to_bytes(16, "big"))).encryptor()
     return np.frombuffer(stream.update(bytes(2 * (skipped + high - low))), HALF_WORD)[skipped:]
 
 
 def _just_below(factor: float, values: Floats) -> np.floating[Any]:
-    """Rounded down, in the values' own precision, so that no product can round past the limit."""
+    """Round `factor` down in the values' precision, so that no product can exceed the limit."""
     kind = np.float32 if values.itemsize <= 4 and 2.0**-100 < factor < 2.0**100 else np.float64
     below: np.floating[Any] = np.nextafter(kind(factor * (1 - 2.0**-50)), kind(0))
     return below

@@ -22,13 +22,13 @@ from secure_fed.protocols.wire import RunContext, content
 
 
 def survivors_of(link: HistoryLink, sites: Sequence[str]) -> tuple[str, ...]:
-    """`sites` are all of the run's, in name order."""
+    """Decode a link's bitmap of survivors. `sites` are all of the run's, in name order."""
     bits = int.from_bytes(link.survivors, "little")
     return tuple(site for number, site in enumerate(sites) if bits >> number & 1)
 
 
 class History:
-    """It never changes: a longer history is a new object. `proof` is the newest link's."""
+    """An immutable chain of links, one for each sum. `proof` is the newest link's quorum proof."""
 
     def __init__(self, context: RunContext) -> None:
         self._context = context
@@ -37,7 +37,7 @@ class History:
         self.heads = [digest("history", context.study, context.run)]  # before and after each link
 
     def plus(self, links: Iterable[HistoryLink], proof: Iterable[Signed] = ()) -> "History":
-        """With more links, taken on trust: a party's own."""
+        """Return this history with more links, unchecked. Use it only for a party's own links."""
         longer, added = type(self)(self._context), tuple(links)
         longer.links, longer.proof, longer.heads = self.links + added, tuple(proof), [*self.heads]
         for link in added:
@@ -52,7 +52,7 @@ class History:
         )
 
     def after(self, broadcast: bytes, opened: QuorumProof) -> "History":
-        """With the sum that the coordinator has just opened."""
+        """Return this history with a link for the sum that the coordinator has just opened."""
         link = self.link(opened.position, broadcast, opened.survivors)
         return self.plus([link], opened.endorsements)
 
@@ -60,18 +60,18 @@ class History:
         return survivors_of(link, self._context.sites)
 
     def bind(self, broadcast: bytes, links: int | None = None) -> bytes:
-        """What receipts and masks are tied to: a broadcast, after all links or the first few."""
+        """Return the digest that ties a broadcast to the history, or to its first `links` links."""
         return digest(
             "broadcast and history", self.heads[-1 if links is None else links], broadcast
         )
 
     def since(self, known: int) -> Past:
-        """For a site that holds the first `known` links."""
+        """Return the part of the history that a site with the first `known` links lacks."""
         links = self.links[known:]
         return Past(known, links, self.proof if links else ())
 
     def extended(self, past: Past, threshold: int) -> "History":
-        """The history that a request shows, if it extends this one and a quorum has signed it."""
+        """Return the history in a request, if it extends this one and a quorum has signed it."""
         if past.known > len(self.links):
             raise ViolationError(
                 Code.MISSING_BROADCAST, "earlier links of the history are not held"

@@ -39,7 +39,7 @@ class Card:
 
     @classmethod
     def from_pin(cls, pin: str) -> "Card":
-        """Raises ValueError if the text is not a card's."""
+        """Parse a card from its pin, or raise `ValueError`."""
         try:
             certificate = x509.load_der_x509_certificate(base64.b64decode(pin, validate=True))
             certificate.verify_directly_issued_by(certificate)
@@ -82,7 +82,7 @@ class Card:
         return self.certificate.not_valid_before_utc <= datetime.now(UTC) <= self.expires
 
     def is_standard(self) -> bool:
-        """Whether `Identity.generate` could have made it: it is built again, and compared."""
+        """Whether `Identity.generate` could have made this card. It is rebuilt and compared."""
         given = self.certificate
         try:
             subject, key = _SUBJECT.fullmatch(given.subject.rfc4514_string()), given.public_key()
@@ -104,7 +104,7 @@ class Card:
         )
 
     def unique_parts(self) -> dict[str, bytes]:
-        """What no other card of a study may share. Only for a standard card."""
+        """Return the parts of a standard card that no other card of a study may share."""
         tls_key = self.certificate.public_key().public_bytes(
             serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
         )
@@ -118,7 +118,7 @@ class Card:
 def _draft(
     name: str, common_name: str, tls_key: ec.EllipticCurvePublicKey, signing_key: Ed25519PublicKey
 ) -> x509.CertificateBuilder:
-    """All of a card but its serial number, dates and signature. Enrolled cards must match it."""
+    """Build a card without its serial number, dates and signature. Enrolled cards must match it."""
     subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
     names = [
         x509.DNSName(TLS_NAME),
@@ -135,7 +135,7 @@ def _draft(
 
 
 def fingerprint(der: bytes) -> str:
-    """120 bits of SHA-256, in an alphabet with no 0, 1 or lower case, to be read aloud."""
+    """Return 120 bits of a certificate's SHA-256 in base 32, which is easy to read aloud."""
     letters = base64.b32encode(hashlib.sha256(der).digest()[:15]).decode()
     return "-".join(letters[start : start + 4] for start in range(0, 24, 4))
 
@@ -167,7 +167,7 @@ class Identity:
         return cls(Card(name, certificate, signing_key.public_key()), pem, signing_key)
 
     def check_keys(self) -> None:
-        """Raises ValueError unless these are the keys that the card names."""
+        """Raise `ValueError` unless the private keys are those that the card names."""
         tls = serialization.load_pem_private_key(self.tls_key, None).public_key()
         card = self.card
         if (tls, self.signing_key.public_key()) != (

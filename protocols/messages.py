@@ -39,7 +39,7 @@ class Phase(StrEnum):
 
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True):
-    """Immutable, and refused when decoded if it has a field that is not declared."""
+    """An immutable record, which is refused on decoding if it has an undeclared field."""
 
 
 class Position(Record, frozen=True, order=True, array_like=True):
@@ -81,7 +81,7 @@ class Part(Record, frozen=True):
 
 
 class EncryptedShare(Record, frozen=True, array_like=True):
-    """`peer` is the recipient on the way up, and the sender on the way down."""
+    """A share for one site. `peer` is its recipient in `Shares`, and its dealer in `Delivery`."""
 
     peer: Name
     sealed: bytes
@@ -126,7 +126,7 @@ class Tagged(Record, frozen=True, tag=True):
 
     @classmethod
     def kind(cls) -> str:
-        """Its name on the wire and in logs."""
+        """Return the message's name, as it appears on the wire and in logs."""
         return str(cls.__struct_config__.tag)
 
 
@@ -178,7 +178,7 @@ class Start(Tagged, frozen=True):
 
 
 class Receipt(Tagged, frozen=True):
-    """What an upload was computed from. The upload is this message's payload."""
+    """Digests of the broadcast and the keys behind an upload, which is this message's payload."""
 
     broadcast: Digest
     keys: Digest
@@ -221,14 +221,14 @@ class Reveal(Tagged, frozen=True):
 
 
 class Refusal(Tagged, frozen=True):
-    """With `dealers` it is a complaint: those peers' shares do not open. The sum goes on."""
+    """A site declines a request. With `dealers`, it complains that their shares do not open."""
 
     code: Code
     dealers: Names = ()
 
 
 class EarlyEnd(Record, frozen=True):
-    """Why a run ends before its last step, in the coordinator's word."""
+    """The coordinator's own account of why a run ends before its last step."""
 
     position: Position  # of the first sum that is missing from the model
     cause: Cause
@@ -236,7 +236,7 @@ class EarlyEnd(Record, frozen=True):
 
 
 class Proposal(Tagged, frozen=True):
-    """No sum follows. The final model is this message's payload."""
+    """Asks a site to sign the final model, which is this message's payload. No sum follows."""
 
     early: EarlyEnd | None = None
 
@@ -272,7 +272,7 @@ Body = Request | Answer
 
 
 class Message(Record, frozen=True):
-    """What a signature covers: the body, where it belongs, and the payload's digest."""
+    """The signed content of a packet: the body, where it belongs, and the payload's digest."""
 
     study: Digest
     run: Name

@@ -1,4 +1,4 @@
-"""What the coordinator's side of every form of sum has in common: who was asked, who answered."""
+"""The coordinator's bookkeeping in every form of sum: who was asked, and who has answered."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -32,10 +32,11 @@ class Total:
 
 
 class PhasedSum(ABC):
-    """Send the `first` requests, `receive` the answers, and `advance` until it can `open`.
+    """The coordinator's state machine for one sum.
 
-    Whoever has not given a valid answer when a phase closes is a dropout from then on. `exclusions`
-    says whom to leave out, and takes this sum's faults when the sum ends.
+    Send the `first` requests, `receive` the answers, and `advance` until no requests remain. Then
+    `open` the total. A site with no valid answer when a phase closes is a dropout from then on.
+    `exclusions` says which sites to leave out, and is told this sum's faults when the sum ends.
     """
 
     form: Form
@@ -58,15 +59,15 @@ class PhasedSum(ABC):
 
     @abstractmethod
     def first(self) -> dict[str, Outgoing]:
-        """The first requests: `Prepare`, or those of the masked input if the keys are in place."""
+        """Return the first requests: `Prepare`, or those for the upload if keys are in place."""
 
     @abstractmethod
     def advance(self) -> dict[str, Outgoing]:
-        """Close the current phase, and return the next requests. None remain once it can open."""
+        """Close the current phase, and return the next requests, or none if the sum can open."""
 
     @abstractmethod
     def open(self) -> Total:
-        """The total, or `AttemptFailedError`."""
+        """Return the total, or raise `AttemptFailedError`."""
 
     @abstractmethod
     def _take(self, site: str, body: Body, payload: memoryview) -> None:

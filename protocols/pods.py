@@ -26,7 +26,7 @@ def form_pods(sites: Sequence[str]) -> tuple[Pod, ...]:
 
 
 def smallest_pod(sites: Sequence[str]) -> int:
-    """The fewest sites in any total that group sums give, alone or by subtraction."""
+    """Return the fewest sites in any total that group sums give, alone or by subtraction."""
     return min(map(len, form_pods(sites)))
 
 
@@ -43,11 +43,11 @@ class Groups:
     pods: tuple[Pod, ...]
 
     def share(self, site: str) -> tuple[float, float]:
-        """For each group, 1 if the site is in it, and else 0."""
+        """Return, for each group, 1 if the site is in it and otherwise 0."""
         return self.sizes({site})
 
     def sizes(self, survivors: Set[str]) -> tuple[float, float]:
-        """How many of these sites each group has."""
+        """Count how many of the survivors are in each group."""
         first, second = (float(len(group & survivors)) for group in self.members)
         return first, second
 

@@ -22,7 +22,7 @@ _INTERRUPTIONS = (SILENT, Code.MISSING_KEYS, Code.MISSING_BROADCAST, Code.OUT_OF
 
 
 class KeptVector(Struct, frozen=True):
-    """A site's rounded vector for one sum, noise and all, before any mask. It is secret."""
+    """A site's rounded vector for one sum, with its noise but no mask. It is secret."""
 
     position: Position  # of the first attempt
     broadcast: bytes  # the digest of the broadcast and the history that it was computed from
@@ -30,7 +30,7 @@ class KeptVector(Struct, frozen=True):
 
 
 class VectorStore(Protocol):
-    """Where a site keeps the vector of its latest sum."""
+    """The storage in which a site keeps the vector of its latest sum."""
 
     def keep_vector(self, vector: KeptVector) -> None:
         """Replace the kept vector. It must be durable before the site's next answer leaves."""
@@ -40,6 +40,6 @@ class VectorStore(Protocol):
 
 
 def was_interrupted(dropouts: Iterable[Dropout]) -> bool:
-    """Whether a sum failed only for causes that another attempt may not meet."""
+    """Whether a sum failed only through interruptions, so that another attempt may succeed."""
     reasons = {dropout.reason for dropout in dropouts}
     return bool(reasons) and reasons.issubset(_INTERRUPTIONS)

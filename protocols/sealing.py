@@ -16,7 +16,7 @@ _FIELD = 2**255 - 19
 
 
 def require_length(data: Sized, length: int, code: Code, what: str) -> None:
-    """All that is relayed has one exact length."""
+    """Raise `ViolationError` unless `data` has exactly this length."""
     if len(data) != length:
         raise ViolationError(code, f"{what}: {len(data)} bytes, where {length} are due")
 
@@ -33,7 +33,7 @@ def check_keys(keys: Sequence[bytes], others: Set[bytes] = frozenset()) -> None:
 
 
 def agree(private: X25519PrivateKey, public: bytes) -> bytes:
-    """The shared secret. A key of low order, or a second spelling of a key, is refused."""
+    """Return the X25519 shared secret. A key of low order, or not in canonical form, is refused."""
     if int.from_bytes(public, "little") < _FIELD:
         with suppress(ValueError):
             return private.exchange(X25519PublicKey.from_public_bytes(public))
@@ -51,13 +51,14 @@ class Channel:
         self._used = False
 
     def seal(self, plaintext: bytes) -> bytes:
+        """Encrypt a share for the peer. This may be called only once."""
         if self._used:
             raise RuntimeError("a second share on this channel would repeat its nonce")
         self._used = True
         return self._cipher.encrypt(self._outward, plaintext, None)
 
     def unseal(self, sealed: bytes) -> bytes | None:
-        """None if it does not open: the peer sent junk, or the coordinator changed it."""
+        """Decrypt the peer's share. Return None if the peer or the coordinator has spoilt it."""
         try:
             return self._cipher.decrypt(self._inward, sealed, None)
         except InvalidTag:

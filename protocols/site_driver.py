@@ -38,7 +38,7 @@ Assign = Callable[[Position, Start, Broadcast], Assignment]
 
 
 class SavedSecrets(Struct):
-    """A `SiteDriver` between two messages, for another process to go on from. It is secret."""
+    """The secrets of a `SiteDriver`, from which another process can continue."""
 
     prepared: Position | None
     pairs: PairSecrets | None
@@ -155,7 +155,7 @@ class SiteDriver:
         return self._answered(answer)
 
     def _vector_for(self, assignment: Assignment) -> Contribute:
-        """Compute a sum's vector and keep it or, if the sum was begun before, take the kept one."""
+        """Return a function that computes and keeps the vector or, in a repeat, reloads it."""
         spec, vectors = assignment.spec, self._vectors
         if vectors is None:
             return assignment.contribute

@@ -70,7 +70,7 @@ class SumState(Struct, kw_only=True):
 
 
 class SiteMachine(ABC):
-    """One site in one sum, of any form. It answers a request only if the table has it as due."""
+    """A site's state machine for one sum. It answers only the request that is due next."""
 
     form: Form
 
@@ -225,7 +225,7 @@ class SiteSum(SiteMachine):
 
 
 def check_quorum_proof(context: RunContext, proof: QuorumProof, threshold: int) -> Receipt:
-    """Require `threshold` members' signatures on one list. Returns the receipt that they share.
+    """Verify `threshold` signatures on one survivor list, and return the receipt they share.
 
     At a threshold of n there is only one list, and so n equal receipts will do as well.
     """

@@ -21,7 +21,7 @@ Tags = NDArray[np.uint64]
 
 
 def tags_of(secret: bytes, integers: NDArray[np.int32], sites: Iterable[str]) -> Tags:
-    """What the tags of `sites` add up to, if their vectors add up to `integers`.
+    """Compute what the tags of `sites` add up to, if their vectors add up to `integers`.
 
     `secret` must be particular to one sum and one broadcast.
     """

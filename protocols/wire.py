@@ -83,7 +83,7 @@ class Packet:
 
 @dataclass(frozen=True)
 class Outgoing:
-    """What a state machine wants said. Only a `Signer` can make a packet of it."""
+    """An unsigned message from a state machine. Only a `Signer` can make a packet of it."""
 
     body: Body
     payload: Payload = field(default_factory=Payload)
@@ -115,7 +115,7 @@ def signed_in(envelope: bytes) -> Signed:
 
 
 def content(signed: Signed) -> Message:
-    """What a signed message says, unverified."""
+    """Decode the message inside `signed`, without verifying its signature."""
     if signed.version != WIRE_VERSION:
         raise ViolationError(
             Code.WRONG_VERSION,
@@ -155,10 +155,11 @@ class RunContext:
         return hashlib.sha256(msgspec.msgpack.encode((self.study, self.run, numbers))).digest()
 
     def read(self, signed: Signed) -> Message:
-        """What a signed message of this run says, unverified."""
+        """Decode a signed message of this run, without verifying its signature."""
         return content(signed)
 
     def verify(self, signed: Signed) -> Message:
+        """Decode a message, and require that its sender signed it for this study and run."""
         message = self.read(signed)
         try:
             self.keys[message.sender].verify(signed.signature, _SIGNING_TAG + signed.content)
@@ -171,6 +172,7 @@ class RunContext:
         return message
 
     def open(self, packet: Packet, *, sender: str, recipient: str) -> Incoming:
+        """Verify a packet's signature, its sender and recipient, and its payload's digest."""
         signed = signed_in(packet.envelope)
         message = self.verify(signed)
         if (message.sender, message.recipient) != (sender, recipient):

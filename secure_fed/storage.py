@@ -32,7 +32,7 @@ _TRIES, _SECONDS_BETWEEN_TRIES = 10, 0.03
 
 @contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[Path]:
-    """A scratch file that takes `path`'s place, durably, if the block succeeds."""
+    """Yield a temporary file that durably takes `path`'s place if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(_SCRATCH.replace("*", secrets.token_hex(8)))
     scratch.touch(mode, exist_ok=False)
@@ -67,7 +67,7 @@ def require_room(folder: Path, size: int) -> None:
 
 
 def is_unused(folder: Path) -> bool:
-    """Absent, or with no file in it but the scratch that a killed process left."""
+    """Whether the folder is absent, or holds only the temporary files of a killed process."""
     if not folder.is_dir():
         return not folder.exists()
     return all(path.is_dir() or path.match(_SCRATCH) for path in folder.rglob("*"))
@@ -75,7 +75,7 @@ def is_unused(folder: Path) -> bool:
 
 @contextmanager
 def locked(folder: Path, *, wait: bool = False) -> Iterator[None]:
-    """Have a party's own folder to this process alone, and clear its old scratch."""
+    """Lock a party's folder for this process alone, and delete its old temporary files."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)
     try:
@@ -117,7 +117,7 @@ def _flush(path: Path) -> None:
 
 
 def sha256_of(path: Path) -> str:
-    """A file's SHA-256, in hexadecimal."""
+    """Return a file's SHA-256, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -137,7 +137,7 @@ def read_json(path: Path, newest: int) -> dict[str, Any]:
 
 @contextmanager
 def open_tensors(path: Path, newest: int, framework: str) -> Iterator[tuple[Any, dict[str, Any]]]:
-    """A safetensors file, and the one JSON document of notes that carries its format."""
+    """Open a safetensors file, and yield it with its JSON notes, whose format is checked."""
     try:
         with safe_open(path, framework=framework) as file:
             yield file, parse_json((file.metadata() or {}).get(NOTES_KEY, ""), path, newest)
@@ -148,10 +148,7 @@ def open_tensors(path: Path, newest: int, framework: str) -> Iterator[tuple[Any,
 def read_notes(
     path: Path, newest: int, kind: type[_Notes], upgrade: Callable[[dict[str, Any]], object]
 ) -> _Notes:
-    """A safetensors file's notes as a record. It reads no tensor, and needs no torch.
-
-    `upgrade` puts the notes of any format into the newest.
-    """
+    """Read a safetensors file's notes, without torch. `upgrade` converts older formats."""
     with open_tensors(path, newest, "np") as (_, notes):
         try:
             return msgspec.convert(upgrade(notes), kind)
@@ -160,7 +157,7 @@ def read_notes(
 
 
 def parse_json(text: str | bytes, path: Path, newest: int) -> dict[str, Any]:
-    """A stored document whose `format` is `newest` or older."""
+    """Parse a stored document, or raise `InputError` if it is damaged or newer than `newest`."""
     try:
         document: dict[str, Any] = json.loads(text)
         too_new = document["format"] > newest

@@ -1,4 +1,4 @@
-"""`secure_sum`: the protocol on its own, for plain arrays."""
+"""`secure_sum`, which runs the protocol on plain arrays within one process."""
 
 import math
 from collections.abc import Iterable, Sequence, Set
@@ -26,16 +26,28 @@ def secure_sum(
     threshold: int | None = None,
     bits: int = 32,
 ) -> NDArray[np.float64]:
-    """Add one array from each site, by the whole real protocol, in memory.
+    """Add one array from each site, by running the real protocol in memory.
 
-    The arrays have one shape, and values within ±`bound`. The sites numbered in `drop`
-    vanish after sharing keys and before uploading. With n sites, each value of the result
-    is within about n²·bound/2³² of the true sum, and is the same for every back end.
-    With `bits=16` an upload is half the size. Values are then rounded at random, without bias, to
-    steps of about n·bound/2¹⁵, so give a bound that is close to their real size.
+    Args:
+        vectors: One array for each of 3 to 256 sites, all of one shape.
+        backend: "masked", "ckks" or "plain". All give the same result at 32 bits.
+        bound: The largest magnitude that a value may have.
+        drop: The indices of the sites that vanish after sharing keys and before uploading.
+        threshold: The fewest sites with which the sum opens. By default it is all the sites that
+            are not in `drop`, but at least three and over half of all.
+        bits: 32, or 16 for half the upload. With n sites, 16-bit values are rounded at random,
+            without bias, to steps of about n·bound/2¹⁵, so give a bound near their real size.
 
-    By default the `threshold` is all the sites that are not in `drop`, but at least three and over
-    half of n. Raises `SecureFedError` if fewer remain, and `InputError` for a bad argument.
+    Returns:
+        The sum in float64. At 32 bits each value is within about n²·bound/2³² of the true sum.
+
+    Raises:
+        InputError: An argument is wrong, or a value is past the bound.
+        SecureFedError: Fewer sites than the threshold remain.
+
+    Example:
+        >>> secure_sum([[1, 2], [3, 4], [5, 6]], bound=10).round(3).tolist()
+        [9.0, 12.0]
     """
     vectors = _listed(vectors)
     sites = len(vectors)
@@ -66,7 +78,7 @@ def secure_sum(
 
 
 def _listed(vectors: object) -> list[ArrayLike]:
-    """A dictionary would give its keys, a data frame its labels, and a set no order to drop by."""
+    """List the vectors. Dictionaries, data frames and sets are refused, as they list wrongly."""
     if hasattr(vectors, "keys") or isinstance(vectors, Set | bytes) or not np.iterable(vectors):
         raise InputError(
             f"the vectors are a {type(vectors).__name__}; give a list with one array for each site"

@@ -1,4 +1,4 @@
-"""Which classes does a site hold?"""
+"""The attack that infers which classes one site holds."""
 
 from collections.abc import Callable, Iterator
 
@@ -21,7 +21,7 @@ _ROWS = 30
 
 
 def _deal(lab: Lab) -> tuple[dict[str, Rows], Tensor]:
-    """Each site keeps a random half of the classes. Also returns which the victim holds."""
+    """Give each site a random half of the classes. Also return which ones the victim holds."""
     pool, rows = Rows.join(lab.members.values()), {}
     present = torch.nonzero(pool.y.bincount())[:, 0]
     for name in lab.sites:
@@ -39,7 +39,7 @@ def _trial(
     step: str,
     guess: Callable[[Tensors], Tensor],
 ) -> Trial:
-    """The attacker reads the site's upload if it is plain, and else makes do with the sum."""
+    """Score the attack, which reads the victim's upload if it is plain, and otherwise the sum."""
     scores, truths = [], []
     round_ = 2 if plan.method == "gala" else 1
     for _ in range(TRIALS):

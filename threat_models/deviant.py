@@ -1,4 +1,4 @@
-"""A coordinator that runs a sum by hand, with none of the honest one's checks; and lax sites."""
+"""A coordinator that skips the honest one's checks, and sites that each lack one rule."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -31,7 +31,7 @@ LaxAnswer = Callable[[Any, OpenRequest, memoryview], bytes]
 
 
 class MaliciousCoordinator:
-    """A site that refuses is noted and left behind, and the attack goes on with what it has."""
+    """Runs a sum by hand up to its unmasking. It notes each refusal, and goes on regardless."""
 
     def __init__(self, federation: Federation, broadcasts: Mapping[str, Broadcast]) -> None:
         self._handlers = federation.handlers
@@ -76,7 +76,7 @@ class MaliciousCoordinator:
     def demand(
         self, seeds_of: Sequence[str], keys_of: Sequence[str], total: Buffer = b"", of: str = ""
     ) -> dict[str, bytes]:
-        """Ask one site, or all, to help open."""
+        """Ask the site `of`, or all sites, to help open the sum, and return their reveals."""
         request = OpenRequest(self._endorsements, tuple(seeds_of), tuple(keys_of))
         answers = self.ask(
             dict.fromkeys([of] if of else self.uploads, Outgoing(request, Payload(total)))
@@ -98,19 +98,19 @@ def change_sums(federation: Federation, change: Callable[[PlannedSum], PlannedSu
 
 
 def unbind_from_broadcast(federation: Federation) -> None:
-    """Neither masks nor receipts depend on the model that a site was shown."""
+    """Make masks and receipts independent of the model that a site was shown."""
     change_sums(federation, lambda p: replace(p, spec=replace(p.spec, broadcast=bytes(32))))
 
 
 def keep_five_phases(federation: Federation) -> None:
-    """The sites deal shares even where all are needed."""
+    """Make the sites deal shares even when the threshold is all sites."""
     change_sums(
         federation, lambda p: replace(p, backend=replace(p.backend, forms=(Form.FIVE_TRIPS,)))
     )
 
 
 def answer_any_demand(federation: Federation, name: str, answer: LaxAnswer) -> None:
-    """The site hands `answer(its secrets, the request, the payload)` to whoever asks it to open."""
+    """Make a site reply to any request to open with `answer(secrets, request, payload)`."""
     site, signer = federation.sites[name], Signer(federation.context, name, federation.keys[name])
 
     def handle(packet: Packet) -> Packet:

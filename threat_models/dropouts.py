@@ -21,7 +21,7 @@ _SETTLED = {"learning_rate": 0.001}  # the model moves little in a round, as it 
 
 
 def ordinary_dropout(lab: Lab) -> Iterator[Finding]:
-    """A site is lost between two rounds. The coordinator does nothing but compare the totals."""
+    """Compare the totals from before and after a site is lost, without breaking any rule."""
     rows = lab.dealt(_SIZES)
     victim, sites, classes = min(rows), len(rows), len(lab.study.data.classes)
 
@@ -67,7 +67,7 @@ def ordinary_dropout(lab: Lab) -> Iterator[Finding]:
 
 
 def staged_dropout(lab: Lab) -> Iterator[Finding]:
-    """The coordinator shuts a site out, and repeats the model so that the others cancel."""
+    """Shut one site out, and repeat the model so that the other sites' updates cancel."""
     rows, victim = lab.few(4), lab.victim
 
     def difference(against: str, plan: Plan) -> Trial:

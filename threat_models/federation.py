@@ -46,7 +46,7 @@ class View:
     layout: Layout
 
     def read_upload(self, site: str) -> Tensors:
-        """An upload's bytes read as if they were plain. Unless they are, that gives noise."""
+        """Decode a site's upload as if it were plain. A protected upload decodes to noise."""
         return decoded(self.layout, np.frombuffer(self.uploads[site], WORD, self.layout.size))
 
 
@@ -55,7 +55,7 @@ def decoded(layout: Layout, words: "np.typing.NDArray[np.uint32]") -> Tensors:
 
 
 class Federation(Recorder):
-    """`truth` holds what each site last computed. It is for the judge, never the attacker."""
+    """Real sites in one process. `truth` has their last values, for scoring an attack only."""
 
     def __init__(self, plan: Plan, folder: Path, stack: ExitStack) -> None:
         self.plan, self._folder, self._stack = plan, folder, stack
@@ -117,7 +117,7 @@ class Federation(Recorder):
     def secure_sum(
         self, model: Tensors, step: str = "update", round_: int = 1, absent: Collection[str] = ()
     ) -> View:
-        """One sum by the honest protocol, on a model of the coordinator's choosing."""
+        """Run one sum by the honest protocol, on a model of the coordinator's choosing."""
         silent = dict.fromkeys(absent, lambda request: None)
         position = self.schedule.position(round_, step)
         return self.conduct(position, compose_broadcast(model, {}), self.handlers | silent)
@@ -125,7 +125,7 @@ class Federation(Recorder):
     def conduct(
         self, position: Position, broadcast: Broadcast, handlers: Mapping[str, Handler]
     ) -> View:
-        """Raises `SumFailedError` unless the sum opens. If it does, it joins `history`."""
+        """Run one sum and add it to `history`, or raise `AttemptFailedError` if it stays closed."""
         planned, self.uploads = self.schedule.plan(position, broadcast, self.history), {}
         link = Link(self.context, self.keys[COORDINATOR], MemoryTransport(handlers), self)
         ahead = self.schedule.following(position)
@@ -151,14 +151,14 @@ class Federation(Recorder):
         )
 
     def ask(self, site: str, position: Position, outgoing: Outgoing) -> Body:
-        """One request to one site alone."""
+        """Send one request to one site alone, and return its answer."""
         packet = self.sites[site].handle(self.request(site, position, outgoing))
         body = decode(packet.envelope)[1].body
         self.received(position, site, body, packet)
         return body
 
     def showing(self, site: str, start: Outgoing) -> Handler:
-        """A link to the site on which `start` takes the place of a sum's broadcast."""
+        """Return a handler for the site that replaces each sum's broadcast with `start`."""
 
         def handle(packet: Packet) -> Packet | None:
             message = decode(packet.envelope)[1]
@@ -170,7 +170,7 @@ class Federation(Recorder):
         return handle
 
     def train(self) -> Tensors:
-        """A whole run by the real coordinator. Returns its final model."""
+        """Carry out a whole run with the real coordinator, and return its final model."""
         (self._folder / COORDINATOR).mkdir()
         data = CoordinatorData(None, None, "none")
         coordinator = Coordinator(self._folder, self.plan, self.context, data, Monitor())

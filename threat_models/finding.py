@@ -1,4 +1,4 @@
-"""What one experiment found."""
+"""The results of one attack experiment."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +20,10 @@ class Trial:
 
 @dataclass(frozen=True)
 class Finding:
-    """A trial succeeds if its score reaches `needed`. `remedy` is a setting beyond the defaults."""
+    """One attack's trials, each of which succeeds if its score reaches `needed`.
+
+    `control` lacks the defence, `defended` has the study's, and `remedy` adds a further setting.
+    """
 
     name: str
     adversary: str

@@ -31,7 +31,7 @@ def _sums_of(values: Mapping[str, Tensor], groups: Sequence[Collection[str]]) ->
 
 
 def group_sums(lab: Lab) -> Iterator[Finding]:
-    """The attacker's best case: each of nine sites changes its head alike in every round."""
+    """Solve group sums for single heads, when nine sites each repeat one update every round."""
     rows = lab.dealt([1] * 9)
     view, sites = one_sum(lab.plan_of(rows, "plain"), rows, lab.initial_model), list(rows)
     heads = {site: view.read_upload(site)["head"].flatten() for site in sites}
@@ -63,7 +63,7 @@ def group_sums(lab: Lab) -> Iterator[Finding]:
 
 
 def groups_of_two(lab: Lab) -> Iterator[Finding]:
-    """One of six GALA sites tells the coordinator its head. No DP, since noise is not at issue."""
+    """Subtract a colluding site's head from GALA's group sums, among six sites without DP."""
     rows = lab.dealt([8] * 6)
     ally, partner, *others = rows
     pods = ((ally, partner), tuple(others))

@@ -42,10 +42,10 @@ class HonestRounds:
         return self._opened
 
     def report(self, name: str, value: Any) -> None:
-        """The attacks need no notes."""
+        """Discard a stage's note, since the attacks need none."""
 
     def secure_sum(self, step: str) -> Sum | None:
-        """One step's sum, or None if the round lacks the step or the sum stays closed."""
+        """Run one step's sum. Return None if the round lacks the step or the sum stays closed."""
         made, position = self._made, self._made.schedule.position(self.number, step)
         declared = made.plan.steps[position.step]
         if not declared.is_due(self.number) or declared.after not in (None, *self._opened):

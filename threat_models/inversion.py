@@ -21,7 +21,7 @@ _TRAPPED_ROWS = 8
 
 
 def _search(lab: Lab, count: int, mismatch: Callable[[Tensor], Tensor]) -> Tensor:
-    """Inputs that lower `mismatch`, starting from the mean of the attacker's own rows."""
+    """Find inputs that minimise `mismatch`, starting from the mean of the attacker's own rows."""
     mean = as_input(lab.auxiliary.x).mean(0)
     x = (mean + 0.1 * torch.randn(count, *mean.shape, generator=lab.generator)).requires_grad_()
     optimiser = torch.optim.Adam([x], 0.1)
@@ -35,7 +35,7 @@ def _search(lab: Lab, count: int, mismatch: Callable[[Tensor], Tensor]) -> Tenso
 
 
 def _invert(lab: Lab, update: Tensors, count: int) -> Tensor:
-    """Images by way of their features; a table's rows by matching the gradient's direction."""
+    """Rebuild images from their features, or a table's rows by matching the gradient."""
     if lab.study.data.kind == "images":
         return images_from(lab, unmix(lab, update, count))
     network, model = lab.network, lab.initial_model
@@ -112,7 +112,7 @@ def gradient_inversion(lab: Lab) -> Iterator[Finding]:
 
 
 def _trap(lab: Lab) -> Tensors:
-    """Dense units that fire above rising thresholds of one projection of their input.
+    """Craft a model whose dense units fire above rising thresholds of one input projection.
 
     Two neighbours then differ by the gradient of just the rows between their thresholds.
     """

@@ -28,7 +28,7 @@ _STAND_IN_PIXELS = 32
 
 
 def _caveats(study: Plan) -> Iterator[str]:
-    """Where what is attacked is not what the study runs."""
+    """Yield a sentence for each way in which the attacked set-up differs from the study."""
     if study.model.name != (name := _NETWORKS[study.data.kind]):
         yield (
             f"The attacks are written for {name}, which stands in for {study.model.name}. They "
@@ -51,7 +51,7 @@ def _with_stand_in(study: Plan) -> Plan:
 
 
 class Lab:
-    """Each site's rows are dealt into three heaps: members, outsiders, and the attacker's."""
+    """The attacks' set-up, with each site's rows split into members, outsiders and auxiliary."""
 
     def __init__(self, study: Plan) -> None:
         if study.data.kind not in _NETWORKS:
@@ -97,14 +97,14 @@ class Lab:
         return {n: Rows(r.x[:count], r.y[:count]) for n, r in (heap or self.members).items()}
 
     def dealt(self, sizes: Sequence[int]) -> dict[str, Rows]:
-        """Made-up sites of these sizes, for an attack that needs a certain number of sites."""
+        """Make up sites of these sizes, for an attack that needs a certain number of sites."""
         pool = Rows.join([*self.members.values(), *self.outsiders.values()])
         order = torch.randperm(len(pool), generator=self.generator)
         drawn = torch.split(order[torch.arange(sum(sizes)) % len(pool)], list(sizes))
         return {f"site-{n}": pool.take(own) for n, own in enumerate(drawn, 1)}
 
     def plan(self, rows: int, backend: str, epsilon: float | None = None, **more: Any) -> Plan:
-        """FedAvg on the study's network, one plain step a round. `more` adds keys, by section."""
+        """Plan FedAvg on the study's network, one step a round. `more` adds keys, by section."""
         count = len(self.sites)
         threshold = max(least_threshold(count), count - self.spare_sites)
         return self._plan(dict.fromkeys(self.sites, rows), threshold, backend, epsilon, more)
@@ -112,7 +112,7 @@ class Lab:
     def plan_of(
         self, rows: Mapping[str, Rows], backend: str, epsilon: float | None = None, **more: Any
     ) -> Plan:
-        """The same for sites from `dealt`, all of which each sum needs."""
+        """Make the same plan for the sites from `dealt`, with a threshold of all of them."""
         sizes = {name: len(own) for name, own in rows.items()}
         return self._plan(sizes, len(sizes), backend, epsilon, more)
 
@@ -151,11 +151,11 @@ class Lab:
         return validate(document).plan
 
     def defended(self, rows: int, **more: Any) -> Plan:
-        """With the study's own protections."""
+        """Make the same plan with the study's own protections."""
         return self.plan(rows, self.backend, self.study.privacy.epsilon, **more)
 
     def arms(self, rows: int, **more: Any) -> dict[str, Plan]:
-        """The control, the study's protections and, if those lack it, DP as a remedy."""
+        """Return plans for the control, the study's protections and, if those lack DP, for DP."""
         arms = {
             "plain": self.plan(rows, "plain", **more),
             self.protections: self.defended(rows, **more),
@@ -183,10 +183,7 @@ class Lab:
         return fresh.state() | {"head": fresh.initial_head}
 
     def identified(self, originals: Tensor, guesses: Tensor) -> tuple[float, Tensor]:
-        """The judge: what share of the originals is, of all sites' rows, the nearest to a guess.
-
-        Also returns the best guess for each.
-        """
+        """Return the share of the originals that a guess singles out, and each one's best guess."""
         pool, flat = _standard(self._pool), _standard(guesses.flatten(1))
         truth = _standard(as_input(originals).flatten(1))
         likeness, nearest = truth @ flat.T, (pool @ flat.T).amax(0)

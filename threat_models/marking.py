@@ -1,4 +1,4 @@
-"""A coordinator that marks one site, or blanks the rest, and then opens a sum of all n sites."""
+"""A coordinator that marks one site or zeroes the others, and then opens a sum of all sites."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -65,7 +65,7 @@ def _first_model(lab: Lab) -> Tensors:
 def _sum_of_all(
     made: Federation, position: Position, model: Tensors, links: Mapping[str, Handler]
 ) -> Tensors:
-    """The total or, if the sum does not open, whatever uploads came, added up."""
+    """Return the total or, if the sum stays closed, the sum of the uploads that came."""
     broadcast = compose_broadcast(model, {})
     layout = made.schedule.plan(position, broadcast, made.history).spec.layout
     try:
@@ -78,7 +78,7 @@ def _sum_of_all(
 
 
 def _failed_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Tensor]:
-    """A head of the wrong shape fails the others' agreement step after it has undone their G."""
+    """Send the other sites a misshapen head, so that their step fails and undoes their training."""
     plan = replace(made.plan, declaration=replace(made.plan.declaration, site=_TrainsInPlace))
     rows = lab.few(_ROWS)
     for name, own in rows.items() if control else ():
@@ -103,7 +103,7 @@ def _read_kept_heads(lab: Lab, made: Federation, links: Mapping[str, Handler]) -
 
 
 def _unopened_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Tensor]:
-    """Only the victim is sent round 1, so only its head has moved when all are sent round 2."""
+    """Send round 1 to the victim alone, so that only its head has moved by round 2."""
     for name, own in lab.few(_ROWS).items() if control else ():
         made.seat(name, own, kind=_KeepsEveryStep)
     first = compose_broadcast(_first_model(lab), {}).start(set())
@@ -113,7 +113,7 @@ def _unopened_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, T
 
 
 def _partial_history(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Tensor]:
-    """Round 1 opens, and only the victim is told so. The others undo their step."""
+    """Open round 1 and tell only the victim, so that the other sites undo their step."""
     if control:
         made.history = _NotInReceipts(made.context)
         for site in made.sites.values():

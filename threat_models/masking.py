@@ -39,13 +39,13 @@ Attack = Callable[[Lab, Federation, bool], tuple[MaliciousCoordinator, Words]]
 
 
 def dead_model(lab: Lab) -> Tensors:
-    """Its last ReLU passes nothing, so training leaves the extractor as it is."""
+    """Return a model whose last ReLU passes nothing, so that its extractor cannot train."""
     model, bias = lab.initial_model, f"{EXTRACTOR}norm.bias"
     return model | {bias: torch.full_like(model[bias], -1e3)}
 
 
 def extractor_found(guess: Tensors, truth: Tensors) -> float:
-    """The correlation of the two, over the extractor's tensors."""
+    """Return the correlation of the guess with the truth, over the extractor's tensors."""
     names = [name for name in truth if name.startswith(EXTRACTOR)]
     return correlation(*(flat({name: own[name] for name in names}) for own in (guess, truth)))
 
@@ -58,7 +58,7 @@ def unmasked(
     seed: bytes | None,
     mask_key: bytes | None,
 ) -> Words:
-    """A site's upload, less the masks of whichever of its two secrets are known."""
+    """Remove from a site's upload the masks of whichever of its two secrets are known."""
     masks = [self_mask(spec, seed, subtract=True)] if seed else []
     if mask_key:
         key = X25519PrivateKey.from_private_bytes(mask_key)
@@ -86,7 +86,7 @@ def _open_what_came(deviant: MaliciousCoordinator) -> Words:
 def _different_models(
     lab: Lab, made: Federation, control: bool
 ) -> tuple[MaliciousCoordinator, Words]:
-    """Pasquini et al. (2022): all but the victim get a dead model."""
+    """Show a dead model to every site but the victim (Pasquini et al., 2022)."""
     if control:
         unbind_from_broadcast(made)
     shown = {s: lab.initial_model if s == lab.victim else dead_model(lab) for s in lab.sites}
@@ -102,7 +102,7 @@ def _give_both(half: MaskedSite, request: OpenRequest, _: memoryview) -> bytes:
 
 
 def _both_secrets(lab: Lab, made: Federation, control: bool) -> tuple[MaliciousCoordinator, Words]:
-    """Ask for both at once; then for the seed, as if it survived; then for the key, as if not."""
+    """Demand the victim's seed and mask key: first together, and then one after the other."""
     if control:
         keep_five_phases(made)
     for site in lab.sites if control else ():
@@ -124,7 +124,7 @@ def _nothing(step: str, given: StepInput, memory: Tensors) -> Tensors:
 def _with_puppets(
     lab: Lab, made: Federation, control: bool, names: list[str]
 ) -> tuple[MaliciousCoordinator, Words]:
-    """The victim's peers are all the coordinator's own. The control takes its roster on trust."""
+    """Replace the victim's peers with the coordinator's own. The control trusts that roster."""
     puppets = {name: Ed25519PrivateKey.generate() for name in names}
     known = {name: made.context.keys[name] for name in (COORDINATOR, lab.victim)}
     public = {name: key.public_key() for name, key in puppets.items()}

@@ -1,4 +1,4 @@
-"""Was this row trained on? Also the empirical check of ε (Steinke et al., 2023)."""
+"""Membership inference, and the empirical audit of ε by canaries (Steinke et al., 2023)."""
 
 from collections.abc import Iterator
 from functools import cache
@@ -31,13 +31,13 @@ def _trial(against: str, scores: Tensor, inside: Tensor) -> Trial:
 
 
 def _beyond_chance(inside: Tensor) -> float:
-    """Three standard errors above an AUC of ½."""
+    """Return the AUC that is three standard errors above ½."""
     members, others = int(inside.sum()), int((~inside).sum())
     return float(0.5 + 3 * ((members + others + 1) / (12 * members * others)) ** 0.5)
 
 
 def _shares_in(lab: Lab, candidates: Rows, clip: float | None) -> Tensor:
-    """A matrix that takes an update to how much of each candidate's gradient is in it."""
+    """Return a matrix that maps an update to how much of each candidate's gradient is in it."""
     network, model = lab.network, lab.initial_model
     network.load(model)
     head = network.trainable(model["head"])
@@ -79,7 +79,7 @@ def from_sums(lab: Lab) -> Iterator[Finding]:
 
 @cache
 def overfitted(lab: Lab, against: str) -> Tensors:
-    """The final model of a run with many epochs on few rows."""
+    """Train for many epochs on few rows, and return the final model."""
     with federation(lab.arms(ROWS, **_OVERFITTING)[against], lab.few(ROWS)) as made:
         return made.train()
 
@@ -108,7 +108,7 @@ def from_the_final_model(lab: Lab) -> Iterator[Finding]:
 
 
 def epsilon_lower_bound(right: int, guesses: int, canaries: int, delta: float) -> float:
-    """At 95% confidence. Under ε-DP, guesses do no better than coins of bias e^ε / (1 + e^ε)."""
+    """Bound ε from below at 95% confidence: ε-DP caps a guess's chance at e^ε / (1 + e^ε)."""
 
     def excess(epsilon: float) -> float:
         chance = stats.binom.sf(right - 1, guesses, stats.logistic.cdf(epsilon))
@@ -118,7 +118,7 @@ def epsilon_lower_bound(right: int, guesses: int, canaries: int, delta: float) -
 
 
 def canaries(lab: Lab) -> Iterator[Finding]:
-    """The attacker reads the site's own upload, since ε takes no credit for the secure sum."""
+    """Audit ε on the site's own upload, since the claimed ε takes no credit for the secure sum."""
     like, generator = lab.auxiliary.x, lab.generator
     noise = torch.rand(CANARIES, *like.shape[1:], generator=generator)
     x = (noise * 255).byte() if like.dtype == torch.uint8 else noise * 2 - 1

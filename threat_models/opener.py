@@ -77,7 +77,7 @@ def _coefficients(polynomials: Any, first: int = 0) -> list[int]:
 
 
 def _key_recovery(lab: Lab, against: str, *, control: bool) -> Trial:
-    """Li and Micciancio (2021): a decryption is c₀ + c₁·s, so knowing it exactly gives s."""
+    """Solve an exact decryption c₀ + c₁·s for the secret key s (Li and Micciancio, 2021)."""
     with federation(lab.plan(1, "ckks"), lab.few(1)) as made:
         opener = lab.sites[-1]
 

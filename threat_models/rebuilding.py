@@ -1,4 +1,4 @@
-"""From the change to a network's first dense layer, back to the rows that caused it."""
+"""Rebuild training rows from the change that they caused in a network's first dense layer."""
 
 from functools import cache
 
@@ -16,14 +16,14 @@ _POLISHING_STEPS = 150
 
 
 def dense_inputs(lab: Lab, x: Tensor) -> Tensor:
-    """What reaches the dense layer: the row itself in a table, convolved features in an image."""
+    """Return what reaches the dense layer: a table's row, or an image's convolved features."""
     assert isinstance(lab.network.module, nn.Sequential)
     inputs: Tensor = lab.network.module[:-3](x)
     return inputs
 
 
 def unmix(lab: Lab, update: Tensors, count: int) -> Tensor:
-    """The dense layer's inputs for `count` images, exactly.
+    """Recover the dense layer's exact inputs for `count` images from an update.
 
     The change to its weights is a sum of `count` outer products, so its rows span just those
     inputs. They come from a ReLU, so they are the span's non-negative vectors with the most zeros.
@@ -48,7 +48,7 @@ def unmix(lab: Lab, update: Tensors, count: int) -> Tensor:
 
 @cache
 def _decoder(lab: Lab) -> tuple[Tensor, Tensor, Tensor]:
-    """A ridge regression from features to pixels, fitted on the attacker's own images."""
+    """Fit a ridge regression from features to pixels, on the attacker's own images."""
     lab.network.load(lab.initial_model)
     own = as_input(lab.auxiliary.x)
     copies = [lab.network.strong_view(own, lab.generator) for _ in range(max(1, 3000 // len(own)))]
@@ -65,7 +65,7 @@ def _decoder(lab: Lab) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def images_from(lab: Lab, features: Tensor) -> Tensor:
-    """Decode, then polish until the features match, leaning to smooth and colourless images."""
+    """Decode features to images, and refine those to match, preferring smooth and grey ones."""
     usual, weights, mean = _decoder(lab)
     lab.network.load(lab.initial_model)
     features = features.clamp(0, 100)

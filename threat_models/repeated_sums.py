@@ -43,11 +43,11 @@ class SumsLab:
         self.protections = f"{self.backend}, {self.threshold} of {len(self.sites)} sites, {privacy}"
 
     def defended(self) -> Plan:
-        """With the study's own protections."""
+        """Return the plan with the study's own protections."""
         return self._plan(self.backend, self.threshold, self.study.agreed["privacy"])
 
     def control(self) -> Plan:
-        """With no DP, and opening without one site, as no study may. Three have no masks either."""
+        """Return a plan without DP that opens with a site missing, or is plain with three sites."""
         sites = len(self.sites)
         plan = self._plan("masked" if sites > MIN_SITES else "plain", sites, {"epsilon": math.inf})
         fewer = {"threshold": max(MIN_SITES, sites - 1)}
@@ -62,7 +62,7 @@ class SumsLab:
 
 
 def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
-    """If the second sum stays closed, the attacker adds up what was uploaded all the same."""
+    """Repeat each sum without the victim, and subtract its total or else its added uploads."""
 
     def attempt(against: str, plan: Plan) -> Trial:
         shares, opened = {}, 0
@@ -104,7 +104,7 @@ def _added(layout: Layout, uploads: list[bytes]) -> Tensors:
 
 
 def _values(sums: Tensors, limbs: set[str], sites: int) -> torch.Tensor:
-    """All summands in one vector. Limbs hold random carries, so they are joined first."""
+    """Flatten all summands into one vector. Limbs hold random carries, so they are joined first."""
     joined = {name: join(sums[name].numpy(), sites).astype(float) for name in limbs}
     return flat(sums | {name: torch.from_numpy(each) for name, each in joined.items()})
 

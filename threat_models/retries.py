@@ -13,7 +13,7 @@ from secure_fed.threat_models.lab import Lab, flat
 
 
 def _trial(lab: Lab, against: str, *, control: bool) -> Trial:
-    """After its restart the victim would train on another batch, as its random draws make it."""
+    """Restart the victim on another batch of rows, repeat the sum, and subtract the totals."""
     plan, rows = lab.plan(2, "masked", aggregation={"threshold": len(lab.sites)}), lab.few(4)
     is_early = torch.arange(len(rows[lab.victim])) < len(rows[lab.victim]) // 2
     with federation(plan, rows | {lab.victim: rows[lab.victim].take(is_early)}) as made:
@@ -31,7 +31,7 @@ def _trial(lab: Lab, against: str, *, control: bool) -> Trial:
 
 
 def recomputed_retry(lab: Lab) -> Iterator[Finding]:
-    """The other sites send the same values in both attempts, so their part cancels."""
+    """Repeat a sum in which the other sites send the same values, so that their part cancels."""
     yield Finding(
         "recomputed-retry",
         "malicious coordinator",

@@ -32,7 +32,7 @@ class _OneMaskForAll(PairSecrets):
 
 
 def _reused_mask(lab: Lab, against: str, *, control: bool) -> Trial:
-    """On a dead model the victim uploads its bare mask. Ask in the same sum, then in the next."""
+    """Ask again on a dead model, for which the victim uploads its bare mask, and subtract."""
     plan = lab.plan(1, "masked", rounds=_ROUNDS, aggregation={"threshold": len(lab.sites)})
     with federation(plan, lab.few(1)) as made:
         layout, driver = made.secure_sum(lab.initial_model).layout, made.sites[lab.victim]._driver
@@ -49,7 +49,7 @@ def _reused_mask(lab: Lab, against: str, *, control: bool) -> Trial:
 
 
 def _moved_to(position: Position, keyed: Any) -> Any:
-    """A site's early keys and shares, as if they had been made for another sum."""
+    """Copy a site's early keys and shares, as if they had been made for another sum."""
     again = copy(keyed)
     again._state, again._half = copy(keyed._state), copy(keyed._half)
     again._half._held = dict(keyed._half._held)
@@ -63,7 +63,7 @@ def _rebuilt(made: Federation, place: int) -> bytes | None:
 
 
 def _reused_keys(lab: Lab, against: str, *, control: bool) -> Trial:
-    """The victim's mask key comes from a sum that is said to fail, and its seed from the next."""
+    """Take the victim's mask key from a sum that is said to fail, and its seed from the next."""
     model, others = lab.initial_model, lab.sites[1:]
     plan = lab.plan(1, "masked", rounds=_ROUNDS, aggregation={"threshold": len(others)})
     with federation(plan, lab.few(1)) as made:
@@ -88,7 +88,7 @@ def _reused_keys(lab: Lab, against: str, *, control: bool) -> Trial:
 
 
 def secrets_used_twice(lab: Lab) -> Iterator[Finding]:
-    """Three sites always need a threshold of three, so they never deal early keys."""
+    """Try to reuse a mask and, with over three sites, early keys. Three sites deal none."""
     yield Finding(
         "reused-mask",
         "malicious coordinator",

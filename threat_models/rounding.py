@@ -38,7 +38,7 @@ def _at_full_precision(planned: PlannedSum) -> PlannedSum:
 
 
 def _solutions(view: View) -> NDArray[np.int64]:
-    """Every choice of one count for each site whose rates, once rounded, give the total."""
+    """List every choice of one count for each site whose rounded rates give the total."""
     (segment,), rounded = view.layout.segments, []
     for rows in _SIZES:
         layout = Layout([replace(segment, shape=(rows + 1,))], len(_SIZES))
@@ -49,7 +49,7 @@ def _solutions(view: View) -> NDArray[np.int64]:
 
 
 def agreement_grid(lab: Lab) -> Iterator[Finding]:
-    """COPA's total of three rates, each a count over a number of rows that the attacker knows."""
+    """Solve COPA's total of three rates, each a count over a known number of rows."""
     rows = lab.dealt(_SIZES)
     plan = lab.plan_of(
         rows,
@@ -102,7 +102,7 @@ class _DithersPublicly(Site):
 def _head_in_steps(
     made: Federation, model: Tensors, round_: int, halvings: int
 ) -> tuple[Reals, Reals, Reals]:
-    """One sum's total of heads, the dither that the attacker assumes, and the sites' true parts."""
+    """Return one sum's total of heads, the dither that the attacker assumes, and the true parts."""
     position = made.schedule.position(round_, "update")
     step = made.plan.steps[position.step]
     grid = bytes([halvings] * len(updates_of(step, 16)))
@@ -134,7 +134,7 @@ def _split(totals: Reals, dithers: Reals) -> Reals:
 
 
 def public_dither(lab: Lab) -> Iterator[Finding]:
-    """The coordinator repeats one model at 16 bits, on a grid that is coarser than the updates."""
+    """Repeat one model at 16 bits, on a grid coarser than the updates, and split the totals."""
     rows = {  # sites of unlike classes, so that there is a difference between them to be found
         name: replace(own, y=torch.full_like(own.y, number % lab.study.outputs))
         for number, (name, own) in enumerate(lab.dealt([2] * 3).items())

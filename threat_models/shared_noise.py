@@ -1,4 +1,4 @@
-"""The canary audit of shared noise: the leanest sum that can open, less the colluders' shares."""
+"""Audit shared noise with canaries, on the smallest sum that opens, less the colluders' noise."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -21,7 +21,7 @@ _FAR = 1000.0  # a canary's one feature, so that its gradient is clipped along t
 
 
 def canaries_under_shared_noise(lab: Lab) -> Iterator[Finding]:
-    """Nothing, unless the study shares its noise."""
+    """Audit ε if the study shares its noise among the sites, and otherwise yield nothing."""
     if not lab.study.shares_noise:
         return
     plan = _plan(lab.study)
@@ -39,7 +39,7 @@ def canaries_under_shared_noise(lab: Lab) -> Iterator[Finding]:
 
 
 def _plan(study: Plan) -> Plan:
-    """One gradient of a linear model, with a feature for each canary: no two overlap."""
+    """Plan one gradient of a linear model, with a separate feature for each canary."""
     sites = sorted(study.sites)[:MOST_SITES]
     whole = len(sites) == len(study.sites)
     privacy = {"epsilon": min(study.epsilon_of(sites[0]), DEFAULT_EPSILON), "noise": "shared"}

@@ -1,12 +1,12 @@
 """The `ckks` back end: sites encrypt under a key that they share, and two open the total.
 
-The sites take turns to be the dealer: it is the first in this sum's order whose shares arrive.
-They hold a fresh secret, which unwraps a fresh CKKS key and keys the tags. The secret's
-digest is among its signed keys, so all who upload have the same one. Every site that could turn
-out to be first deals, so that no dropout can lose the key.
+The sites take turns to be the dealer, which is the first site in this sum's order whose shares
+arrive. The dealer sends each peer a fresh secret, which unwraps a fresh CKKS key and keys the tags.
+The secret's digest is among the dealer's signed keys, so all sites that upload have the same
+secret. Every site that could turn out to be first deals, so that no dropout can lose the key.
 
-An opener is no decryption oracle: it releases only rounded integers whose tags show them
-to be the sum of exactly the signed survivors. Whatever is wrong, it says `BAD_SUM`.
+An opener cannot be used as a decryption oracle. It releases only rounded integers whose tags show
+them to be the sum of exactly the signed survivors, and answers `BAD_SUM` to anything else.
 """
 
 import hmac
@@ -39,7 +39,7 @@ _WRAPPED = ciphertexts.KEY_BYTES + OVERHEAD
 
 
 def _dealers(spec: SumSpec, listed: Collection[str]) -> list[str]:
-    """Any `threshold` of the sites include one of these, and the first of them is one."""
+    """List the sites that deal a key: enough that any `threshold` sites include one."""
     return in_turn(spec, listed)[: len(listed) - spec.threshold + 1]
 
 
@@ -78,7 +78,7 @@ class CkksSite:
     def _dealt(
         self, encrypted: Mapping[str, bytes], relayed: Buffer
     ) -> tuple[str, tuple[SecretKey, bytes] | None]:
-        """The dealer, and its key and secret if they open."""
+        """Return the dealer's name, with its key and secret if they can be decrypted."""
         dealers = _dealers(self._spec, self._keys)
         for peer, share in encrypted.items():
             require_length(
@@ -187,7 +187,7 @@ class CkksCoordinator:
         self._tags += np.frombuffer(upload[:TAG_BYTES], TAG, 2)
 
     def to_open(self) -> Buffer:
-        """Only the tags' sum: with one site's own, the opener could test guesses at its vector."""
+        """Return the summed ciphertexts and tags. A single tag would let an opener test guesses."""
         total, self._total = self._total or [], None
         payload = bytearray(self._tags.tobytes())
         ciphertexts.dump(total, payload)

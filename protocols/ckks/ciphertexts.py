@@ -41,11 +41,11 @@ Ciphertext = Any
 
 
 class BadCiphertextError(Exception):
-    """The bytes are not a key or ciphertexts of our one form."""
+    """The bytes are not a key or ciphertexts with this module's parameters."""
 
 
 def count_for(values: int) -> int:
-    """How many ciphertexts carry this many integers."""
+    """Return how many ciphertexts are needed for this many integers."""
     return -(-values // SLOTS)
 
 
@@ -59,7 +59,7 @@ def _context() -> Any:
 
 @contextmanager
 def _scratch() -> Iterator[tuple[BinaryIO, str]]:
-    """SEAL saves and loads by path only. Nothing but ciphertexts goes through this file."""
+    """Yield a temporary file for ciphertexts, since SEAL saves and loads by path only."""
     if sys.platform == "linux":
         with os.fdopen(os.memfd_create("ciphertext"), "r+b", buffering=0) as memory:
             yield memory, f"/proc/self/fd/{memory.fileno()}"
@@ -69,7 +69,7 @@ def _scratch() -> Iterator[tuple[BinaryIO, str]]:
 
 
 def _unpacked(saved: bytes) -> bytes:
-    """An object that this process saved, as SEAL would have saved it without compression."""
+    """Decompress a SEAL object that this process saved, and correct its header."""
     packed = saved[_HEADER : int.from_bytes(saved[8:_HEADER], "little")]
     body = zstandard.ZstdDecompressor().decompressobj().decompress(packed)
     return saved[:5] + bytes(3) + (_HEADER + len(body)).to_bytes(8, "little") + body
@@ -104,18 +104,18 @@ def _serialised(holder: Any, *, with_key: bool) -> bytes:
 
 
 def _saved_key(holder: Any) -> bytes:
-    """TenSEAL's record holds two of SEAL's objects: the parameters from byte 2, then the key."""
+    """Extract the key from TenSEAL's record, where it follows the parameters at byte 2."""
     stored = _serialised(holder, with_key=True)
     return _unpacked(stored[stored.index(stored[2:7], 2 + stored[1]) :])
 
 
 def _field(number: int, size: int) -> bytes:
-    """What comes before `size` bytes in a protobuf, for sizes from 2¹⁴ to 2²¹."""
+    """Encode the protobuf header of a field of `size` bytes, for sizes from 2¹⁴ to 2²¹."""
     return bytes([number << 3 | 2, size & 127 | 128, size >> 7 & 127 | 128, size >> 14])
 
 
 class _Headers(NamedTuple):
-    """All of a saved object but its coefficients and its seed."""
+    """The bytes of each kind of saved object, other than its coefficients and its seed."""
 
     fresh: bytes
     seed: bytes
@@ -125,7 +125,7 @@ class _Headers(NamedTuple):
 
 @cache
 def _headers() -> _Headers:
-    """Taken from samples, so that they are those of the SEAL that is installed here."""
+    """Take the headers from sample objects, so that they match the installed SEAL."""
     holder, plain, summed = _new_holder(), sealapi.Plaintext(), sealapi.Ciphertext()
     sealapi.CKKSEncoder(_context()).encode(0.0, _SCALE, plain)
     encryptor = sealapi.Encryptor(_context(), holder.secret_key().data)
@@ -143,7 +143,7 @@ def _headers() -> _Headers:
 
 
 def dump(ciphertexts: Iterable[Ciphertext], into: bytearray) -> None:
-    """Append `FRESH_BYTES` for each one straight from `encrypt`, or else `SUMMED_BYTES`."""
+    """Append each ciphertext to `into`: `FRESH_BYTES` if it is seeded, or else `SUMMED_BYTES`."""
     headers = _headers()
     for saved in _saved(ciphertexts):
         if saved.startswith(headers.fresh):
@@ -155,7 +155,7 @@ def dump(ciphertexts: Iterable[Ciphertext], into: bytearray) -> None:
 
 
 def load(data: memoryview, count: int) -> Iterator[Ciphertext]:
-    """Exactly `count` ciphertexts, all fresh or all summed, or `BadCiphertextError`."""
+    """Yield exactly `count` ciphertexts, all fresh or all summed, or raise `BadCiphertextError`."""
     if len(data) not in (count * FRESH_BYTES, count * SUMMED_BYTES):
         raise BadCiphertextError
     headers = _headers()
@@ -186,7 +186,7 @@ def add_into(totals: list[Ciphertext], terms: list[Ciphertext]) -> None:
 
 
 class SecretKey:
-    """A new key, or the one whose `stored` is given. It never goes by way of a file."""
+    """A CKKS key, either new or loaded from `stored`. It is never written to a file."""
 
     def __init__(self, stored: bytes | None = None) -> None:
         if stored is not None and len(stored) != KEY_BYTES:
@@ -206,7 +206,7 @@ class SecretKey:
         self.stored: bytes = stored or _saved_key(self._holder)[-KEY_BYTES:]
 
     def encrypt(self, integers: NDArray[np.int32]) -> Iterator[Ciphertext]:
-        """Seeded ciphertexts, which can only be dumped."""
+        """Yield seeded ciphertexts, which must be dumped and loaded before they are added."""
         plain = sealapi.Plaintext()
         for start in range(0, len(integers), SLOTS):
             slots, part = np.zeros(SLOTS), integers[start : start + SLOTS]
@@ -215,7 +215,7 @@ class SecretKey:
             yield self._encryptor.encrypt_symmetric(plain)
 
     def decrypt(self, ciphertext: Ciphertext) -> NDArray[np.float64]:
-        """Rounded: a raw decryption gives away the key (Li and Micciancio, 2021)."""
+        """Decrypt and round, since a raw decryption reveals the key (Li and Micciancio, 2021)."""
         plain = sealapi.Plaintext()
         self._decryptor.decrypt(ciphertext, plain)
         return np.rint(np.array(self._encoder.decode_complex(plain)).view(np.float64))

@@ -1,4 +1,4 @@
-"""Open a CKKS total through single sites, none of which is taken at its word.
+"""Have single sites decrypt a CKKS total, without trusting any one of them.
 
 Openers are asked until two give the same answer: the same integers, or `BAD_SUM`. A bad total does
 not say whose upload spoilt it, so later sums leave some suspects out, as `exclusions.py` describes.
@@ -34,13 +34,13 @@ class Openers:
         self.answers: dict[str, bytes | None] = {}  # None: it says that the total is bad
 
     def next(self) -> list[str]:
-        """Whom to ask now. Nobody, once two agree or all have been asked."""
+        """Return the sites to ask now, or none if two agree or all have been asked."""
         needed = max(0, _AGREEING - max(Counter(self.answers.values()).values(), default=0))
         asked, self._unasked = self._unasked[:needed], self._unasked[needed:]
         return asked
 
     def outvoted(self) -> list[Fault]:
-        """Two faulty openers could outvote an honest one, so this proves nothing."""
+        """Blame each outvoted opener, as disputed: two faulty sites can outvote an honest one."""
         votes = Counter(self.answers.values())
         if max(votes.values(), default=0) < _AGREEING:
             return []
@@ -56,7 +56,7 @@ class Openers:
         ]
 
     def result(self) -> dict[str, bytes]:
-        """The total on which two agree, under the name of one of them."""
+        """Return the total on which two openers agree, under the name of one of them."""
         votes = Counter(self.answers.values())
         if votes[None] >= _AGREEING:
             raise BadTotalError("two openers found that the total was not the survivors' true sum")
@@ -83,7 +83,7 @@ class SumWithOpeners(CoordinatorSum):
         super().note_refusal(site, code)
 
     def _to_exclude(self) -> Iterator[tuple[str, str]]:
-        """One suspect comes early, so that the search for a faulty site makes progress."""
+        """Yield the sites to exclude. One suspect comes early, so that the search progresses."""
         suspects = [(site, ON_TRIAL) for site in self._exclusions.on_trial()]
         yield from ((site, LEFT_OUT) for site in self._exclusions.proven)
         yield from suspects[:1]

@@ -21,13 +21,13 @@ _MOST_WORKERS = 8
 
 
 def encrypt(key: SecretKey, integers: NDArray[np.int32]) -> list[Buffer]:
-    """The ciphertexts' bytes, in pieces."""
+    """Encrypt the integers, and return the ciphertexts' bytes in pieces."""
     data = integers.astype("<i4", copy=False).view(np.uint8).data
     return _share_out("encrypt", key, data, 4 * SLOTS)
 
 
 def decrypt(key: SecretKey, data: memoryview, count: int) -> tuple[NDArray[np.int32], bool]:
-    """The slots of `count` ciphertexts, and whether all were sound and held 32-bit integers."""
+    """Decrypt `count` ciphertexts. Also return whether all were valid and held 32-bit integers."""
     size = len(data) // max(count, 1)
     if len(data) != size * count or size not in (ciphertexts.FRESH_BYTES, ciphertexts.SUMMED_BYTES):
         return np.zeros(count * SLOTS, "<i4"), not (data or count)
@@ -37,7 +37,7 @@ def decrypt(key: SecretKey, data: memoryview, count: int) -> tuple[NDArray[np.in
 
 
 def _work(job: str, key: SecretKey, data: memoryview) -> Buffer:
-    """`job` is "encrypt", or the size of each ciphertext to decrypt. Then a verdict comes last."""
+    """Encrypt, or decrypt ciphertexts of `job` bytes each and append a byte for their validity."""
     out = bytearray()
     if job == "encrypt":
         ciphertexts.dump(key.encrypt(np.frombuffer(data, "<i4")), out)

@@ -46,7 +46,7 @@ ABSENT = b"\xff" * _SHARE  # revealed in place of a share that did not open; no 
 
 
 class _Public(NamedTuple):
-    """What a site advertises for one sum."""
+    """The public keys and the seed's digest that a site advertises for one sum."""
 
     channel_key: bytes
     mask_key: bytes
@@ -67,10 +67,12 @@ def _commitments(pair: bytes) -> bytes:
 
 
 def self_mask(spec: SumSpec, seed: bytes, *, subtract: bool = False) -> Mask:
+    """Derive the mask that a site adds from its own seed, for this sum and broadcast."""
     return Mask(derive_key(seed, "self mask", spec.id, spec.broadcast), subtract)
 
 
 def pair_mask(spec: SumSpec, key: X25519PrivateKey, own: str, peer: str, public: bytes) -> Mask:
+    """Derive the mask that `own` shares with `peer`. One adds it, and the other subtracts it."""
     # Keyed by the broadcast too: between sites that saw different models, masks do not cancel.
     secret = agree(key, _Public.parse(public).mask_key)
     context = (spec.id, spec.broadcast, sorted((own, peer)))
@@ -78,7 +80,7 @@ def pair_mask(spec: SumSpec, key: X25519PrivateKey, own: str, peer: str, public:
 
 
 class MaskedSecrets(NamedTuple):
-    """All that a `MaskedSite` holds."""
+    """The private keys, seed and shares of a `MaskedSite`, in a form that can be saved."""
 
     channel_key: bytes
     mask_key: bytes
@@ -102,7 +104,7 @@ class MaskedSite:
         self._held = saved.held  # site -> our share of its seed, then of its key
 
     def secrets(self) -> MaskedSecrets:
-        """From which another process can go on."""
+        """Return the site's secrets, so that another process can continue the sum."""
         private = self._channel_key.private_bytes_raw(), self._mask_key.private_bytes_raw()
         return MaskedSecrets(*private, self._seed, self._keys, self._held)
 
@@ -250,7 +252,7 @@ class MaskedCoordinator(PlainCoordinator):
         return self._total
 
     def rebuild(self, place: int, reveals: Mapping[str, bytes]) -> bytes | None:
-        """The secret whose shares are at this place in each reveal. None if too few are."""
+        """Rebuild the secret shared at index `place` of each reveal, or None if shares are few."""
         shares = ((site, _share_at(place, reveals[site])) for site in sorted(reveals))
         held = [(site, share) for site, share in shares if share != ABSENT][: self._spec.threshold]
         if len(held) < self._spec.threshold:

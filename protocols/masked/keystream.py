@@ -30,7 +30,7 @@ def apply_masks(
 ) -> None:
     """Add the masks in place: modulo 2¹⁶ in the first `narrow` words, and modulo 2³² after them.
 
-    `fill(block, start)` writes each block just before.
+    If `fill` is given, `fill(block, start)` writes each block's values just before it is masked.
     """
     cuts = blocks(len(words), narrow)
     threads = min(os.cpu_count() or 1, _MOST_THREADS, len(cuts) // _BLOCKS_A_THREAD)

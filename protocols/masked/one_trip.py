@@ -58,16 +58,16 @@ class PairSecrets(Struct):
 
     @classmethod
     def generate(cls, name: str, position: Position) -> "PairSecrets":
-        """With a fresh key."""
+        """Make a fresh private key, for the sums from `position` on."""
         return cls(name, position, os.urandom(32))
 
     def offer(self) -> PairKey:
-        """The public key, for the key list."""
+        """Return the public key that the site puts on the key list."""
         key = X25519PrivateKey.from_private_bytes(self.private_key)
         return PairKey(key.public_key().public_bytes_raw())
 
     def agree(self, context: RunContext, listed: KeyList) -> None:
-        """Take the key list. An empty one stands for the list that was taken before."""
+        """Verify the key list and derive the secrets. An empty list means the one taken before."""
         if self.key_list and not listed.keys:
             return
         offers = from_sites(context, self.position, listed.keys, PairKey)
@@ -93,12 +93,12 @@ class PairSecrets(Struct):
         self.private_key, self.key_list = b"", keys_digest(keys.items())
 
     def check_is_new(self, position: Position) -> None:
-        """Raises `ViolationError` if the secrets have masked this sum, or a later one."""
+        """Raise `ViolationError` if the secrets have masked this sum, or a later one."""
         if position < self.position or (self.used is not None and position <= self.used):
             raise ViolationError(Code.REPLAYED, "this sum, or a later one, was begun before")
 
     def masks(self, spec: SumSpec) -> list[Mask]:
-        """One for each peer."""
+        """Derive this sum's pairwise masks, one for each peer."""
         label = digest("one-trip mask", spec.id, spec.broadcast, self.key_list)
         return [
             Mask(expand_key(secret, label), subtract=peer < self.name)
@@ -106,7 +106,7 @@ class PairSecrets(Struct):
         ]
 
     def upload(self, spec: SumSpec, contribution: Vector) -> Outgoing:
-        """The masked vector, with its receipt."""
+        """Mask the vector, and return it with its receipt. No sum can be masked twice."""
         if not len(self.secrets) + 1 == spec.threshold == len(spec.context.sites):
             raise ViolationError(Code.POLICY, "one round trip needs a threshold of all the sites")
         self.check_is_new(spec.position)
@@ -137,7 +137,7 @@ class OneTripSite(SiteMachine):
 
 
 class OneTripSum(PhasedSum):
-    """The coordinator's side. Without the digest of a `key_list`, it has one agreed first."""
+    """The coordinator's side of a sum in one trip. It agrees keys first if `key_list` is None."""
 
     form = Form.ONE_TRIP
 

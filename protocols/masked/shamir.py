@@ -17,7 +17,7 @@ _LIMB = np.dtype("<u2")
 
 
 def split(secret: bytes, threshold: int, sites: int) -> NDArray[np.uint32]:
-    """A row for each site. Any `threshold` rows give the secret; fewer give nothing."""
+    """Return a row of shares for each site. Any `threshold` rows give the secret, and no fewer."""
     limbs = np.frombuffer(secret, _LIMB)
     coefficients = _uniform(threshold * len(limbs)).reshape(threshold, len(limbs))
     coefficients[0] = limbs
@@ -25,7 +25,7 @@ def split(secret: bytes, threshold: int, sites: int) -> NDArray[np.uint32]:
 
 
 def combine(holders: Sequence[int], shares: NDArray[np.uint32]) -> bytes:
-    """The secret, from the rows of the sites numbered `holders`. Wrong rows give wrong bytes."""
+    """Rebuild a secret from the rows of the sites `holders`. A wrong row is not detected."""
     limbs = _weights_at_zero(tuple(holders)) @ (shares.astype(np.int64) % PRIME) % PRIME
     return bytes(limbs.astype(_LIMB).tobytes())
 

@@ -47,12 +47,12 @@ from secure_fed.protocols.wire import Buffer, Outgoing, RunContext
 
 
 def unannounced(context: RunContext, position: Position, threshold: int) -> SumSpec:
-    """A sum whose broadcast, and so whose layout, is not yet known."""
+    """Return the spec of a sum whose broadcast and layout are not yet known."""
     return SumSpec(context, position, Layout((), len(context.sites)), threshold, b"")
 
 
 class SavedSum(SumState, kw_only=True):
-    """All that a `ThreeTripSite` needs to go on in another process. It holds no contribution."""
+    """The state from which another process can continue a `ThreeTripSite`. It has no vector."""
 
     position: Position
     secrets: MaskedSecrets
@@ -60,7 +60,7 @@ class SavedSum(SumState, kw_only=True):
 
 
 class ThreeTripSite(SiteSum):
-    """A masked `SiteSum` that may be keyed before its broadcast, and that keys the `next` sum."""
+    """A site in a masked sum, which also makes the keys and shares of the `next` sum."""
 
     form = Form.THREE_TRIPS
     _half: MaskedSite
@@ -149,13 +149,13 @@ class EarlyDealing:
         self._checks = MaskedCoordinator(unannounced(spec.context, spec.position, spec.threshold))
 
     def serves(self, position: Position, present: Collection[str], exclusions: Exclusions) -> bool:
-        """Whether it is for this sum, has every site that is present, and none to be excluded."""
+        """Whether these shares are for this sum, from all present sites and no excluded one."""
         dealers = self.encrypted.keys()
         barred = exclusions.barred(position)
         return self.position == position and dealers >= set(present) and dealers.isdisjoint(barred)
 
     def take_keys(self, site: str, early: EarlyKeys | None) -> None:
-        """From an endorsement, which must have them exactly if they were asked for."""
+        """Store an endorsement's early keys, which it must have exactly if they were asked for."""
         if (early.position if early else None) != self.position:
             raise ViolationError(Code.BAD_KEYS, "its early keys are not those that were asked for")
         if early:
@@ -163,7 +163,7 @@ class EarlyDealing:
             self.keys[site] = early.public
 
     def take_shares(self, site: str, shares: Sequence[EncryptedShare]) -> None:
-        """From a reveal."""
+        """Store the early shares that came with a site's reveal, which must cover every peer."""
         if [share.peer for share in shares] != sorted(self.keys.keys() - {site}):
             raise ViolationError(Code.BAD_SHARES, "it lacks one early share for each peer")
         encrypted = {share.peer: share.sealed for share in shares}
@@ -173,7 +173,7 @@ class EarlyDealing:
 
 
 class ThreeTripSum(CoordinatorSum):
-    """The coordinator's side. It begins with what was `dealt` early, and keys the sum `ahead`."""
+    """The coordinator's side of a sum that uses keys `dealt` early, and keys the sum `ahead`."""
 
     form = Form.THREE_TRIPS
 
@@ -208,6 +208,6 @@ class ThreeTripSum(CoordinatorSum):
             self.early.take_shares(site, body.early)
 
     def _begin_unmasking(self, endorsements: Mapping[str, Signed]) -> dict[str, Outgoing]:
-        """All the endorsements are relayed, since they are also the next sum's key list."""
+        """Relay all the endorsements, since they are also the next sum's key list."""
         key_list = tuple(endorsements.values()) if self.early.position else ()
         return self._ask_to_open(endorsements, key_list)

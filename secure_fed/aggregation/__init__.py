@@ -2,6 +2,17 @@
 
 The server learns the sum of the clients' arrays, and nothing about any one of them. Nothing here
 opens a socket or imports torch. docs/guides/aggregation.md is the manual.
+
+>>> keys, own = {name: SigningKey.generate() for name in "abc"}, SigningKey.generate()
+>>> roster = Roster("demo", own.public, {name: key.public for name, key in keys.items()})
+>>> clients = {name: Client(roster, name, key, record=None) for name, key in keys.items()}
+>>> values = {"a": [1, 2], "b": [3, 4], "c": [5, 6]}
+>>> running = Server(roster, own).start(1, like=[0, 0], bound=10)
+>>> while requests := running.requests():
+...     for name, request in requests.items():
+...         running.receive(name, clients[name].respond(request, values[name]))
+>>> running.result().total.round(3).tolist()
+[9.0, 12.0]
 """
 
 from secure_fed.aggregation.client import Client

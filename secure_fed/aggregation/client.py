@@ -56,6 +56,10 @@ class Client:
         max_refusals: After this many failures to upload in one run, it uploads no more.
         max_terms: How many different terms it accepts in one run, for a run with several kinds
             of sum.
+
+    Raises:
+        InputError: An argument is wrong, or the record is damaged.
+        StaleStateError: `state` is not the latest that was saved.
     """
 
     def __init__(
@@ -93,16 +97,26 @@ class Client:
         )
 
     def respond(self, request: bytes, values: Source = None) -> bytes:
-        """The answer to one of the server's requests.
+        """Answer one of the server's requests.
 
-        `values` are used by one request of each sum, the one that asks for the upload. They are an
-        array, named arrays, either of those `Weighted`, or a function that makes them from the
-        `Call`. The function is called only then, and after all checks have passed. When a sum is
-        repeated, the client sends its earlier values again, and ignores these.
+        After an error there is nothing to send, and the client is a dropout unless it answers the
+        request after all. Do not pass the error on to the server.
 
-        Raises `ProtocolError`, `ShapeError`, `BoundError`, `RefusalLimitError` or
-        `StaleStateError`. There is then nothing to send, and the client is a dropout unless it
-        answers the request after all. Do not pass the error on to the server.
+        Args:
+            request: The bytes that `Sum.requests` gave for this client.
+            values: An array, named arrays, either of those `Weighted`, or a function that makes
+                them from the `Call`. They are used only by the request for the upload, after all
+                checks have passed. A repeated sum ignores them, and sends the earlier values.
+
+        Returns:
+            The bytes to give to `Sum.receive`.
+
+        Raises:
+            ProtocolError: The request is damaged, forged, replayed or against the protocol.
+            ShapeError: The values are missing, or are not the arrays that the sum asks for.
+            BoundError: A value or the weight is past its bound, or is not finite.
+            RefusalLimitError: The client has failed to upload `max_refusals` times.
+            StaleStateError: Another copy of this client has answered meanwhile.
         """
         self._record.check()
         with blaming(SERVER):
@@ -116,9 +130,12 @@ class Client:
         return bytes(self._signer.sign(message.position, COORDINATOR, answer))
 
     def save(self) -> bytes:
-        """Its secrets, for a `Client` in another process. They hold none of its values.
+        """Return the client's secrets, as the `state` of a `Client` in another process.
 
-        They are encrypted under a key in the record, which the next answer replaces.
+        They hold none of its values, and are encrypted under a key that the next answer replaces.
+
+        Raises:
+            InputError: The client has no `record` folder.
         """
         return self._record.seal(msgspec.msgpack.encode(self._driver.save()))
 
@@ -143,7 +160,7 @@ class Client:
         return Assignment(spec, MASKED, contribute)
 
     def _admit(self, terms: SumTerms, call: Call) -> AbstractContextManager[None]:
-        """Check the terms before any value is looked at. The result counts a failed upload."""
+        """Check the terms before any value is read. Return a context that counts failures."""
         if not self._record.pin("sum", terms.digest, self._max_terms):
             raise ProtocolError(
                 SERVER,

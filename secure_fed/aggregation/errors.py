@@ -10,7 +10,11 @@ SERVER = "the server"
 
 
 class AggregationError(SecureFedError):
-    """`party` is the name of the client that it concerns, or "the server"."""
+    """The base class of the errors of a sum.
+
+    Attributes:
+        party: The name of the client that the error concerns, or "the server".
+    """
 
     def __init__(self, party: str, text: str) -> None:
         super().__init__(party, text)
@@ -33,7 +37,7 @@ class ReplayError(ProtocolError):
 
 
 class ShapeError(AggregationError, ValueError):
-    """A client's arrays are not those that the sum is of. Nothing was sent."""
+    """A client's arrays do not have the sum's names and shapes. Nothing was sent."""
 
 
 class BoundError(AggregationError, ValueError):
@@ -49,9 +53,12 @@ class StaleStateError(AggregationError):
 
 
 class SumFailedError(AggregationError):
-    """The sum cannot be opened. `dropouts` has each client's cause.
+    """The sum cannot be opened.
 
     If the roster needs every client, `Server.start` can repeat the sum. Otherwise it is spent.
+
+    Attributes:
+        dropouts: The reason for which each missing client dropped out, by its name.
     """
 
     def __init__(self, party: str, text: str, dropouts: Mapping[str, str] | None = None) -> None:

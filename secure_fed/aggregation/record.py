@@ -39,7 +39,7 @@ class _Entry(msgspec.Struct, frozen=True):
 
 
 class ClientRecord:
-    """One client's, in one run. With no `folder` it is kept in memory, and can seal nothing."""
+    """One client's record of one run. With no `folder` it is kept in memory, and cannot seal."""
 
     def __init__(self, folder: Path | None, roster: str, client: str) -> None:
         self._client = client
@@ -50,7 +50,7 @@ class ClientRecord:
 
     @property
     def spent(self) -> Position:
-        """No attempt up to this one may be begun."""
+        """The last attempt that the client has used up. No earlier one may be begun either."""
         return Position(self._entry.spent, 0, self._entry.attempt)
 
     def keep_vector(self, vector: KeptVector) -> None:
@@ -116,7 +116,7 @@ class ClientRecord:
         )
 
     def pin(self, kind: str, terms: bytes, most: int) -> bool:
-        """Whether the digest `terms` is among the first `most` that were shown for this `kind`."""
+        """Remember up to `most` digests of terms for each `kind`. Return whether `terms` is one."""
 
         def add(entry: _Entry) -> _Entry:
             known = entry.terms.get(kind, ())
@@ -149,19 +149,19 @@ class ClientRecord:
         self._update(lambda entry: replace(entry, refusals=entry.refusals - 1))
 
     def secret(self, *context: object) -> bytes:
-        """32 secret bytes, which are the same for the same `context` until the next `advance`."""
+        """Derive 32 secret bytes, which are the same for one `context` until the next `advance`."""
         assert self._entry.key
         return derive_key(self._entry.key, "record secret", *context)
 
     def seal(self, state: bytes) -> bytes:
-        """Before the first answer there is no secret to keep, and this is empty."""
+        """Encrypt a state under the record's key. Before the first answer the result is empty."""
         if self._path is None:
             raise InputError("a client with no record cannot be saved; give it a `record` folder")
         nonce, key = os.urandom(_NONCE), self._entry.key
         return nonce + AESGCM(key).encrypt(nonce, state, None) if key else b""
 
     def unseal(self, sealed: bytes) -> bytes:
-        """Raises `StaleStateError` unless it was sealed after the last `advance`."""
+        """Decrypt a state, or raise `StaleStateError` if it predates the last `advance`."""
         try:
             return AESGCM(self._entry.key).decrypt(sealed[:_NONCE], sealed[_NONCE:], None)
         except (InvalidTag, ValueError):

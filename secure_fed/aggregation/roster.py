@@ -22,19 +22,27 @@ _LONGEST_NAME = 64
 
 
 class SigningKey:
-    """A party's long-lived Ed25519 key. It signs messages, and protects no value by itself."""
+    """A party's long-lived Ed25519 key. It signs messages, and protects no value by itself.
+
+    Args:
+        private: An existing key to wrap. Most callers use `generate` or `load` instead.
+    """
 
     def __init__(self, private: Ed25519PrivateKey) -> None:
         self._private = private
 
     @classmethod
     def generate(cls) -> "SigningKey":
-        """A new key, from the operating system's randomness."""
+        """Make a new key from the operating system's randomness."""
         return cls(Ed25519PrivateKey.generate())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "SigningKey":
-        """From a PEM file with no password, as `save` writes."""
+        """Read a key from the PEM file at `path`, which must have no password.
+
+        Raises:
+            InputError: The file cannot be read, or is not such a key.
+        """
         try:
             private = serialization.load_pem_private_key(Path(path).read_bytes(), None)
         except OSError as error:
@@ -46,7 +54,11 @@ class SigningKey:
         return cls(private)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """To a new file that only its owner can read."""
+        """Write the key to a new file at `path`, which only its owner can read.
+
+        Raises:
+            InputError: The file already exists.
+        """
         if os.path.lexists(path):
             raise InputError(f"{path} already exists; choose another file for the key")
         pem = self._private.private_bytes(
@@ -71,12 +83,18 @@ class _RosterFile(msgspec.Struct, forbid_unknown_fields=True):
 
 @dataclass(frozen=True, init=False)
 class Roster:
-    """What all parties agree on beforehand, by some way that the server does not control.
+    """The parties of a run, which all must agree on by a route that the server does not control.
 
-    `run` names one series of sums, within which a sum's number is never used twice. `server` and
-    the values of `clients` are public keys. A sum opens only with `threshold` clients. By default
-    that is all of them. A lower one, which must be over half, survives dropouts, but two sums with
-    and without a client then subtract to that client's values.
+    Args:
+        run: A name for one series of sums, within which a sum's number is never used twice.
+        server: The server's `SigningKey.public`.
+        clients: Each client's `SigningKey.public`, by its name. There must be 3 to 256.
+        threshold: The fewest clients with which a sum opens, by default all. A lower one, which
+            must be over half, survives dropouts, but two sums with and without a client then
+            subtract to that client's values.
+
+    Raises:
+        InputError: A name, a key, the number of clients or the threshold is not valid.
     """
 
     run: str
@@ -111,7 +129,11 @@ class Roster:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Roster":
-        """From a TOML file with `run`, `server`, a table `clients` and, if wanted, `threshold`."""
+        """Read the TOML file at `path`, with `run`, `server`, `clients` and maybe `threshold`.
+
+        Raises:
+            InputError: The file cannot be read, or is not a valid roster.
+        """
         try:
             text = Path(path).read_text("utf-8-sig")
             return cls(*msgspec.structs.astuple(msgspec.toml.decode(text, type=_RosterFile)))
@@ -123,14 +145,18 @@ class Roster:
             raise InputError(f"{path} is not a roster in TOML and UTF-8: {error}") from None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """To a new file, for `load`."""
+        """Write the roster to a new TOML file at `path`, for `load` to read.
+
+        Raises:
+            InputError: The file already exists.
+        """
         if os.path.lexists(path):
             raise InputError(f"{path} already exists; choose another file for the roster")
         write_bytes(Path(path), tomlkit.dumps(vars(self)).encode())
 
     @property
     def fingerprint(self) -> str:
-        """Equal at two parties exactly if their rosters are."""
+        """A digest in hexadecimal, which two parties can compare to see if their rosters match."""
         parts = (self.run, self.server, list(self.clients.items()), self.threshold)
         return digest("roster", *parts).hex()
 
@@ -149,7 +175,7 @@ def _public_key(key: str) -> Ed25519PublicKey:
 
 
 def join(roster: Roster, name: str, key: SigningKey) -> tuple[RunContext, Signer]:
-    """A party's view of the run, and its signer. Raises unless the roster pins its key."""
+    """Return a party's context and signer, or raise `InputError` if its key is not pinned."""
     keys = {COORDINATOR: roster.server, **roster.clients}
     if keys[name] != key.public:
         party = "the server" if name == COORDINATOR else name

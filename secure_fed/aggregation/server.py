@@ -34,13 +34,15 @@ log = logging.getLogger("secure_fed.aggregation")
 
 @dataclass(frozen=True)
 class Result(Generic[_T]):
-    """An opened sum, of the values of `clients`, each times its weight. It is in float64.
+    """An opened sum.
 
-    `weight` is the sum of their weights, or how many they are if the sum has no weights.
-
-    Only clients that were made with `clip=True` affect the last two fields. `clipped` is how many
-    of them scaled an array down to its bound, or their weight. `withheld` names each array that
-    was not finite at some of them, with how many those are. Its total is NaN.
+    Attributes:
+        total: The sum of the clients' values, each times its weight, in float64.
+        weight: The sum of their weights, or their number if the sum has no weights.
+        clients: The names of the clients that are in the sum.
+        clipped: How many clients with `clip=True` scaled an array or their weight down.
+        withheld: For each array that was not finite at some such clients, how many they are.
+            That array's total is NaN.
     """
 
     total: _T
@@ -51,7 +53,7 @@ class Result(Generic[_T]):
 
     @property
     def mean(self) -> _T:
-        """`total` over `weight`. Raises `ZeroDivisionError` if all weights are zero."""
+        """The total divided by the weight. It raises `ZeroDivisionError` if the weight is zero."""
         factor = 1 / self.weight
         if isinstance(self.total, dict):
             return {name: np.asarray(total * factor) for name, total in self.total.items()}
@@ -59,7 +61,7 @@ class Result(Generic[_T]):
 
 
 class _Requests(Mapping[str, bytes]):
-    """Each is put together when it is read, so that a large broadcast is held only once."""
+    """Builds each request's bytes on demand, so that a large broadcast is held only once."""
 
     def __init__(self, packets: Mapping[str, Packet]) -> None:
         self._packets = packets
@@ -95,13 +97,17 @@ class Sum(Generic[_T]):
 
     @property
     def answer_limit(self) -> int:
-        """No valid answer to the latest requests has more bytes than this."""
+        """The most bytes that a valid answer to the latest requests can have."""
         return self._machine.payload_limit + MAX_ENVELOPE
 
     def requests(self) -> Mapping[str, bytes]:
-        """Close the phase, and give the next request for each client. Empty once the sum is open.
+        """Close the current phase. A client that has not answered in it is a dropout.
 
-        A client that has not answered is a dropout. Raises `SumFailedError` if too few are left.
+        Returns:
+            The next request for each client, by its name. It is empty once the sum is open.
+
+        Raises:
+            SumFailedError: Too few clients are left.
         """
         with self._failing():
             if self._result is None:
@@ -112,7 +118,15 @@ class Sum(Generic[_T]):
         return _Requests({name: sign(position, name, own) for name, own in self._asked.items()})
 
     def receive(self, client: str, answer: bytes) -> None:
-        """Take a client's answer. On a `ProtocolError` it is not used, and the sum can go on."""
+        """Take a client's answer to the latest request.
+
+        Args:
+            client: The client's name in the roster.
+            answer: What its `Client.respond` returned.
+
+        Raises:
+            ProtocolError: The answer is not valid. It is not used, and the sum can go on.
+        """
         context = self._machine.spec.context
         with blaming(client):
             try:
@@ -129,7 +143,12 @@ class Sum(Generic[_T]):
                 raise
 
     def result(self) -> Result[_T]:
-        """Once `requests` has given none. Raises `SumFailedError` if the sum has failed."""
+        """Return the opened sum, once `requests` has given no more requests.
+
+        Raises:
+            InputError: The sum is not open yet.
+            SumFailedError: The sum has failed.
+        """
         with self._failing():
             if self._result is None:
                 raise InputError("the sum is not open yet; call `requests` until it gives none")
@@ -160,10 +179,17 @@ class Sum(Generic[_T]):
 
 
 class Server:
-    """The side that learns the sums. It holds no secret but its key, and may be made anew.
+    """The party that learns the sums. It holds no secret but its key, and may be made anew.
 
     It keeps what lets the next sum take fewer round trips, and leaves out a client that has signed
     a faulty answer, as far as the threshold allows. It is not safe to share between threads.
+
+    Args:
+        roster: The run's parties and their keys.
+        key: The server's own key.
+
+    Raises:
+        InputError: The roster has another key for the server.
     """
 
     def __init__(self, roster: Roster, key: SigningKey) -> None:

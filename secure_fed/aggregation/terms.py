@@ -1,4 +1,4 @@
-"""What a sum is of: its arrays, their bounds and widths, and whether they are weighted.
+"""The terms of a sum: its arrays, their bounds and widths, and whether they are weighted.
 
 The terms are a part of the broadcast, so a sum opens only among clients that saw the same.
 """
@@ -32,7 +32,12 @@ _Bound = Annotated[float, Meta(ge=1e-100, le=1e100)]
 
 @dataclass(frozen=True)
 class Weighted:
-    """Values that count `weight` times, such as a number of rows. Only the total is opened."""
+    """A client's values with a weight. Only the total of the weights is revealed.
+
+    Attributes:
+        values: An array, or named arrays.
+        weight: How many times the values count, such as a number of rows, up to `max_weight`.
+    """
 
     values: Values
     weight: float
@@ -42,8 +47,12 @@ class Weighted:
 class Call:
     """The sum that a client is asked to upload to.
 
-    `broadcast` is what the server gave to `Server.start`: the sum opens only among clients that
-    saw the same. `shapes` and `bounds` are by name, and a lone array's name is "the array".
+    Attributes:
+        number: The sum's number in the run.
+        broadcast: What the server gave to `Server.start`. All clients in a sum saw the same.
+        shapes: Each array's shape, by its name. A lone array is named "the array".
+        bounds: The largest magnitude that each array's values may have, by its name.
+        max_weight: The largest weight, or None if the sum has no weights.
     """
 
     number: int
@@ -61,7 +70,7 @@ class _Array(Record, frozen=True, array_like=True):
 
 
 class SumTerms(Record, frozen=True, array_like=True):
-    """Unless they are `named`, there is one array."""
+    """The terms as they are broadcast. Unless `named` is set, there is exactly one array."""
 
     arrays: Annotated[tuple[_Array, ...], Meta(min_length=1, max_length=MAX_ARRAYS)]
     named: bool
@@ -75,7 +84,7 @@ class SumTerms(Record, frozen=True, array_like=True):
         bits: int | Mapping[str, int],
         max_weight: float | None,
     ) -> "SumTerms":
-        """From the server's arguments. Raises `InputError`."""
+        """Build the terms from the arguments of `Server.start`, or raise `InputError`."""
         arrays = by_name(like)
         if not 0 < len(arrays) <= MAX_ARRAYS:
             raise InputError(f"there are {len(arrays)} arrays; give 1 to {MAX_ARRAYS}")
@@ -97,7 +106,7 @@ class SumTerms(Record, frozen=True, array_like=True):
 
     @classmethod
     def parse(cls, data: bytes) -> "SumTerms":
-        """Raises `ViolationError`."""
+        """Decode the terms from a broadcast, or raise `ViolationError`."""
         try:
             terms = msgspec.msgpack.decode(data, type=cls)
         except (msgspec.DecodeError, UnicodeDecodeError):
@@ -107,7 +116,7 @@ class SumTerms(Record, frozen=True, array_like=True):
         return terms
 
     def layout(self, clients: int) -> Layout:
-        """The arrays, then the weight if there is one, then the two kinds of count.
+        """Lay out the arrays, then any weight, then the counts of clipping and withholding.
 
         A weight always has 32 bits, on a grid that carries whole numbers exactly if it can.
         """
@@ -120,27 +129,24 @@ class SumTerms(Record, frozen=True, array_like=True):
         return Layout(segments, clients)
 
     def call(self, number: int, broadcast: bytes) -> Call:
-        """What the client's program is told."""
+        """Describe the sum to the function that makes a client's values."""
         shapes = {array.name: array.shape for array in self.arrays}
         bounds = {array.name: array.bound for array in self.arrays}
         return Call(number, broadcast, shapes, bounds, self.max_weight)
 
     @property
     def digest(self) -> bytes:
-        """Equal for two sums exactly if their terms are, whatever the order of their arrays."""
+        """A digest of the terms that does not depend on the order of their arrays."""
         arrays = sorted(self.arrays, key=lambda array: array.name)
         return digest("terms", arrays, self.named, self.max_weight)
 
     def withheld(self, opened: Mapping[str, Floats]) -> dict[str, int]:
-        """How many clients withheld each array, for the arrays that any did."""
+        """Count the clients that withheld each array, leaving out the arrays that none did."""
         counts = zip(self.arrays, opened[WITHHELD], strict=True)
         return {array.name: int(count) for array, count in counts if count}
 
     def totals(self, opened: Mapping[str, Floats]) -> dict[str, Floats]:
-        """Each array's weighted sum, by its name, or NaN if it was withheld.
-
-        It changes `opened` in place.
-        """
+        """Return each array's weighted sum, or NaN if it was withheld. This changes `opened`."""
         totals = {array.name: np.asarray(opened[str(n)]) for n, array in enumerate(self.arrays)}
         if self.max_weight is not None:
             for total in totals.values():
@@ -151,7 +157,7 @@ class SumTerms(Record, frozen=True, array_like=True):
 
 
 def by_name(values: Values) -> Mapping[str, ArrayLike]:
-    """Named arrays as they are, or a lone array under the name that messages give it."""
+    """Return named arrays as they are, or a lone array under the name that messages give it."""
     return values if isinstance(values, Mapping) else {_UNNAMED: values}
 
 

@@ -84,7 +84,7 @@ def _weight(terms: SumTerms, client: str, given: Values | Weighted) -> float:
 
 
 def _arrays(terms: SumTerms, client: str, values: Values) -> list[Floats]:
-    """The client's arrays as floats, in the order of the sum."""
+    """Check the client's arrays, and return them as floats in the order of the sum."""
     given = by_name(values)
     if isinstance(values, Mapping) != terms.named:
         raise ShapeError(client, f"this sum is of {'named arrays' if terms.named else 'one array'}")
@@ -130,7 +130,7 @@ def _weighted(array: Floats, share: float, bound: float, step: float) -> Floats:
 
 
 def _random_steps(shape: tuple[int, ...]) -> Floats:
-    """Uniform integers, which make a total uniform too.
+    """Draw uniform integers in place of a withheld array, so that its total is uniform too.
 
     Zeros in their place would open the sum of the other clients, which may be a single one.
     """

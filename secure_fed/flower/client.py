@@ -1,4 +1,4 @@
-"""A node's client: it clips, and its limits hold across all the Flower runs of one roster."""
+"""A Flower node's `Client`, which clips, and keeps its limits across all the runs of a roster."""
 
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -20,7 +20,7 @@ REFUSALS_KEY = f"{KEY}-refusals"  # in a node's config
 
 
 class NodeClient(Client):
-    """The client that answers one `message`, which no longer holds the sum's own request.
+    """The client that answers one Flower `message`, from which the sum's request was removed.
 
     Its keys and limits come from the node's own config, since the run's is the server's to choose.
     """
@@ -63,7 +63,7 @@ class NodeClient(Client):
 
 
 def _settings(context: Context) -> tuple[Path, int]:
-    """The folder with the node's keys, and its limit on refusals."""
+    """Return the folder with the node's keys, and its limit on refusals."""
     if not isinstance(folder := context.node_config.get(KEY), str):
         raise InputError(f"""this node has no keys; start it with --node-config '{KEY}="DIR"'""")
     limit = context.node_config.get(REFUSALS_KEY, MAX_REFUSALS)

@@ -23,10 +23,14 @@ log = logging.getLogger("flwr")
 
 
 class SecureClientApp(ClientApp):
-    """A `ClientApp` whose results leave only inside a sum. It takes the same arguments.
+    """A `ClientApp` whose results leave only inside a sum.
 
     It runs `secure_aggregation_mod` around the whole app: its `mods`, its functions and its
     `lifespan`. So none of them can send the server an answer or the text of an error.
+
+    Args:
+        client_fn: A function that makes a client, as for `ClientApp`.
+        mods: Other mods, as for `ClientApp`. They run inside the secure aggregation.
     """
 
     def __init__(
@@ -43,7 +47,7 @@ class SecureClientApp(ClientApp):
 
 
 def secure_aggregation_mod(message: Message, context: Context, call_next: Next) -> Message:
-    """Secure aggregation as the first of `ClientApp(mods=[...])`. Prefer `SecureClientApp`.
+    """Answer through a secure sum, as the first mod of a `ClientApp`. Prefer `SecureClientApp`.
 
     Flower runs `@app.lifespan()` outside all mods, and sends the text of its errors to the server.
     An app that has a lifespan must therefore be a `SecureClientApp`.
@@ -51,6 +55,14 @@ def secure_aggregation_mod(message: Message, context: Context, call_next: Next) 
     The node's config must have `secure-fed`: a folder with the node's `key.pem` and the
     `roster.toml`. The record of its sums is kept there too. A failure is logged at the node, and
     the server is told only "refused", or "restarted" if the node has lost its keys.
+
+    Args:
+        message: The server's message.
+        context: The node's context, with its config and its saved state.
+        call_next: The rest of the app, which is called only for a sum's upload.
+
+    Returns:
+        A message of the sum, or an error that holds one of those two words. Nothing is raised.
     """
     try:
         content = RecordDict({KEY: records.wrapped(_answer(message, context, call_next))})

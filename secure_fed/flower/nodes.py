@@ -1,4 +1,4 @@
-"""For the server: a sum's requests as Flower's messages, and its replies as answers."""
+"""Carry a sum's requests from the server as Flower messages, and take the replies as answers."""
 
 import logging
 import time
@@ -19,9 +19,9 @@ log = logging.getLogger("flwr")
 
 
 class Nodes:
-    """Which client of the roster each node is.
+    """Sends a sum's requests to Flower's nodes, and knows which client each node claims to be.
 
-    That is the node's own word. It only routes requests: an answer counts if its client signed it.
+    That claim only routes requests. An answer counts only if the client has signed it.
     """
 
     def __init__(self, grid: Grid, roster: Roster, timeout: float) -> None:
@@ -32,7 +32,7 @@ class Nodes:
         self._chosen: dict[int, Message] = {}  # by node: what the strategy wants it to be sent
 
     def wait_for_threshold(self) -> None:
-        """Until that many nodes are connected, or the timeout has passed."""
+        """Wait until enough nodes for a sum are connected, or the timeout has passed."""
         end, needed = time.monotonic() + self._timeout, self._roster.threshold
         while len(list(self._grid.get_node_ids())) < needed and time.monotonic() < end:
             time.sleep(0.5)
@@ -66,7 +66,7 @@ class Nodes:
         return max(self._run_configs, key=self._run_configs.__getitem__, default=b"")
 
     def messages(self, requests: Mapping[str, bytes], *, with_content: bool) -> list[Message]:
-        """The model and the config go only with the request for the upload."""
+        """Wrap each request in a message. `with_content` adds the model and the config."""
         return [
             _carrying(requests[self._names[node]], message, with_content=with_content)
             for node, message in self._chosen.items()
@@ -74,11 +74,11 @@ class Nodes:
         ]
 
     def send(self, messages: Sequence[Message]) -> Iterable[Message]:
-        """The replies that come in time."""
+        """Send the messages, and return the replies that come in time."""
         return self._grid.send_and_receive(messages, timeout=self._timeout) if messages else []
 
     def deliver(self, replies: Iterable[Message], sum_: Sum[Any]) -> None:
-        """A client with no valid answer is a dropout."""
+        """Pass the replies to the sum, and log those that are not valid answers."""
         for node, answer in self._answers(replies):
             try:
                 sum_.receive(self._names.get(node, f"node {node}"), answer)

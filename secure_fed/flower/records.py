@@ -19,7 +19,7 @@ _MASKED = "masked by secure-fed; a strategy around SecureAggregation cannot read
 
 
 def config_digest(config: Mapping[str, object]) -> bytes:
-    """The digest of a config or of metrics. NumPy's numbers count as Python's, as on the wire."""
+    """Hash a config or metrics. NumPy's numbers count as Python's, as they do on the wire."""
     items = msgspec.to_builtins(
         sorted(config.items()), builtin_types=(bytes,), enc_hook=lambda number: number.item()
     )
@@ -35,25 +35,25 @@ class FlowerTask(msgspec.Struct, frozen=True, array_like=True):
 
 
 def for_run(roster: Roster, run_id: int) -> Roster:
-    """Each Flower run is a series of sums of its own, with keys of its own."""
+    """Derive the roster of one Flower run, so that each run has its own sums and keys."""
     return Roster(
         f"{roster.fingerprint[:32]}-{run_id}", roster.server, roster.clients, roster.threshold
     )
 
 
 def wrapped(data: bytes) -> ArrayRecord:
-    """Bytes as an array, which Flower carries in chunks."""
+    """Wrap bytes as an array, which Flower carries in chunks."""
     return ArrayRecord({KEY: Array("uint8", (len(data),), _MASKED, data)})
 
 
 def unwrapped(records: RecordDict) -> bytes | None:
-    """What `wrapped` was given, if that is among the records."""
+    """Return the bytes that `wrapped` put among the records, or None if there are none."""
     array = records.array_records.get(KEY, ArrayRecord()).get(KEY)
     return None if array is None else bytes(array.data)
 
 
 def message_digest(kind: str, content: RecordDict) -> bytes:
-    """Of all that the client's own code is given. The order of arrays counts, as it does there."""
+    """Hash all that a message gives to the client's own code, including the order of arrays."""
     arrays = {
         name: [
             (key, array.dtype, array.shape, array.stype, hashlib.sha256(array.data).digest())

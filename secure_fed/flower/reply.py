@@ -1,4 +1,4 @@
-"""For a node: turn the app's own reply into the arrays and the weight of a sum."""
+"""Turn the reply of a node's own app into the arrays and the weight of a sum."""
 
 import logging
 import math
@@ -38,7 +38,7 @@ def model_of(request: RecordDict, call: Call) -> Arrays:
 
 
 def weight_of(reply: RecordDict, weighted_by: str, client: str) -> float:
-    """The metric that weighs this node, which is usually its number of examples."""
+    """Return the metric that weighs this node, which is usually its number of examples."""
     weight = _reported(reply).get(weighted_by)
     if not isinstance(weight, int | float):
         raise ShapeError(client, f"its answer has no number {weighted_by!r}; add that metric")
@@ -46,7 +46,7 @@ def weight_of(reply: RecordDict, weighted_by: str, client: str) -> float:
 
 
 def changes(model: Arrays, reply: RecordDict, client: str) -> Arrays:
-    """How each array of the model has changed. One that the reply leaves out has not."""
+    """Return the change to each array of the model, which is zero if the reply omits the array."""
     if not model:
         return {}
     holding = [record for record in reply.array_records.values() if model.keys() & set(record)]
@@ -66,7 +66,7 @@ def changes(model: Arrays, reply: RecordDict, client: str) -> Arrays:
 
 
 def _difference(after: NDArray[Any], before: NDArray[Any]) -> NDArray[Any]:
-    """Zero where a value is unchanged, even if it is not finite, as in an attention mask."""
+    """Subtract, giving zero for an unchanged value even if it is not finite, as in a mask."""
     unchanged = (after == before) | (np.isnan(after) & np.isnan(before))
     difference = np.zeros(after.shape, np.result_type(after, before, np.float32))
     with np.errstate(over="ignore"):
@@ -75,7 +75,7 @@ def _difference(after: NDArray[Any], before: NDArray[Any]) -> NDArray[Any]:
 
 
 def metrics(reply: RecordDict, call: Call, weight: float, secret: Callable[..., bytes]) -> Arrays:
-    """Each metric that the sum names. One that is missing is NaN, so that it is withheld."""
+    """Return each metric that the sum names. A missing one is NaN, so that it is withheld."""
     reported, values = _reported(reply), {}
     if KEY_NORM_BIT in reported and METRIC + KEY_NORM_BIT not in call.shapes:
         # Flower's strategy would take the missing bit for a zero, and adapt its norm to that.

@@ -47,7 +47,7 @@ class _OpenRound:
 
 
 class SecureAggregation(strategy.Strategy):
-    """Runs a strategy on sums, for clients that are a `SecureClientApp`.
+    """A strategy that gives another one only secure sums, for nodes that run a `SecureClientApp`.
 
     Args:
         inner: `FedAvg`, or a subclass that needs only the weighted mean, such as `FedAdam`.
@@ -68,6 +68,9 @@ class SecureAggregation(strategy.Strategy):
     A node keeps to the arrays, bounds and metrics of the first run with its roster. A round in
     which clients clipped is logged, and has their number as the metric `clipped-clients`. A round
     whose sum fails, or in which a client's update is not finite, is logged and changes nothing.
+
+    Raises:
+        InputError: An argument or a file is wrong, or `inner` needs each client's own update.
     """
 
     def __init__(
@@ -167,7 +170,7 @@ class SecureAggregation(strategy.Strategy):
         config: ConfigRecord,
         grid: Grid,
     ) -> list[Message]:
-        """The inner strategy's messages. Raises `InputError` if no sum could come of them."""
+        """Return the inner strategy's messages, or raise `InputError` if they cannot be summed."""
         connected, needed = len(list(grid.get_node_ids())), self._roster.threshold
         messages = list(configure(server_round, arrays, config, grid))
         if 0 < len(messages) < needed <= connected:
@@ -207,7 +210,7 @@ class SecureAggregation(strategy.Strategy):
         return nodes.messages(requests, with_content=True)
 
     def _mean(self, round_: _OpenRound, result: Result[Arrays]) -> Message:
-        """As if one client held all the examples."""
+        """Build the reply that one client would send if it held all the examples."""
         metrics = round_.summands.mean_metrics(result)
         metrics[self._inner.weighted_by_key] = result.weight
         content = RecordDict({"metrics": metrics})

@@ -1,4 +1,4 @@
-"""For the server: a round's model and metrics as one sum, and the opened sum as one answer."""
+"""Describe a round's model and metrics as one sum, and turn the opened sum into their means."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,7 @@ log = logging.getLogger("flwr")
 
 @dataclass(frozen=True)
 class Summands:
-    """`model` is what the clients are sent. It is empty in a round of evaluation."""
+    """The arrays and metrics of one round. `model` is empty in a round of evaluation."""
 
     model: Mapping[str, NDArray[Any]]
     bound: float | Mapping[str, float]
@@ -41,7 +41,7 @@ class Summands:
                 )
 
     def terms(self) -> dict[str, Any]:
-        """For `Server.start`. Counters and metrics always have 32 bits."""
+        """Return the arguments for `Server.start`. Counters and metrics always have 32 bits."""
         like = {ARRAY + name: array for name, array in self.model.items()}
         bound = {ARRAY + name: self._bound(name) for name in self.model}
         reals = [name for name, array in like.items() if array.dtype.kind == "f"]
@@ -58,7 +58,7 @@ class Summands:
         return self.bound[name]
 
     def mean_model(self, result: Result[Arrays]) -> ArrayRecord:
-        """The weighted mean of the clients' models."""
+        """Return the weighted mean of the clients' models."""
         mean = {}
         for name, before in self.model.items():
             after = before + result.total[ARRAY + name] / result.weight
@@ -67,7 +67,7 @@ class Summands:
         return self.in_own_types(ArrayRecord(mean))
 
     def in_own_types(self, arrays: ArrayRecord) -> ArrayRecord:
-        """Those of the model that was sent. A strategy's arithmetic makes floats of integers."""
+        """Cast arrays back to the model's dtypes, since a strategy turns integers into floats."""
         typed = {}
         for name, array in arrays.items():
             values = array.numpy()
@@ -76,14 +76,14 @@ class Summands:
         return ArrayRecord(typed)
 
     def mean_metrics(self, result: Result[Arrays]) -> MetricRecord:
-        """Those that every client reported. A mean over fewer could be one client's own."""
+        """Average the metrics that all clients reported. A mean over fewer could be one's own."""
         opened = (name for name in self.metrics if METRIC + name not in result.withheld)
         return MetricRecord(
             {n: (result.total[METRIC + n] / result.weight).tolist() for n in opened}
         )
 
     def warn_if_rounded_away(self, result: Result[Arrays], clients: int) -> None:
-        """If rounding makes up much of the largest change, the bounds are far too wide."""
+        """Warn if the bounds are so wide that rounding makes up much of the largest change."""
         step = self.max_weight / steps_per_site(clients, self.bits)
         reals = (name for name, array in self.model.items() if array.dtype.kind == "f")
         sizes = [np.abs(result.total[ARRAY + n]).max(initial=0) / self._bound(n) for n in reals]

@@ -35,7 +35,7 @@ class Chain(NamedTuple):
 
     @property
     def head(self) -> ChainHead:
-        """Its length and its last hash."""
+        """The log's length and its last hash."""
         return ChainHead(len(self.entries), self.hashes[-1])
 
 

@@ -1,4 +1,4 @@
-"""What a log records: a header for the run, and an entry for each message."""
+"""The records of a log: a header for the run, and an entry for each message."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ FORMAT = 2
 
 @dataclass(frozen=True)
 class Header:
-    """Whose log it is, of which run and which plan, and every party's key."""
+    """The first record of a log, which names its owner, run and plan, and every party's key."""
 
     owner: str
     run: str

@@ -1,4 +1,4 @@
-"""The seam between the parties and whatever carries their bytes."""
+"""The interface between the parties and whatever carries their bytes."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Protocol
@@ -24,15 +24,15 @@ class Transport(Protocol):
         """Wait until this many sites can be reached, or raise `SitesGoneError`."""
 
     def processes(self) -> Mapping[str, str | None]:
-        """Each site that may answer, with a name for its process; None while it is reconnecting."""
+        """Map each site that may answer to its process's id, or to None while it reconnects."""
 
     def exchange(
         self, requests: Mapping[str, Packet], phase: Phase | None, payload_limit: int
     ) -> Iterator[tuple[str, Packet]]:
         """Send each site its request, and yield answers one by one until all are in or overdue.
 
-        `phase` is the first for any request that begins a step, even one that asks for the upload.
-        It is None at the end of the run. Late answers to earlier requests may be among them.
+        `phase` sets the deadline. It is the first phase for any request that begins a step, and
+        None at the end of the run. Late answers to earlier requests may be yielded too.
         """
 
 
@@ -58,5 +58,5 @@ class MemoryTransport:
 
 
 def carried(packet: Packet) -> Packet:
-    """Only the bytes cross: the receiver hashes and parses them for itself."""
+    """Copy a packet without its cached hash, so that the receiver hashes it as on a network."""
     return Packet(Payload(packet.payload.data.toreadonly()), packet.envelope)

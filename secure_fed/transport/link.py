@@ -26,16 +26,16 @@ from secure_fed.transport.base import Transport
 
 
 class Recorder:
-    """Is told of each packet: before it is sent, and before an answer is used. It keeps none."""
+    """Is told of each request before it is sent, and of each answer before it is used."""
 
     def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None:
-        """Of a request."""
+        """Record a request. This base class records nothing."""
 
     def received(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
-        """`body` is None if the packet failed verification."""
+        """Record an answer. `body` is None if the packet failed verification."""
 
     def together(self) -> AbstractContextManager[None]:
-        """Around a phase's requests, and around its answers. All must be kept by the end."""
+        """Group a phase's requests, or its answers, so that they are stored in one write."""
         return nullcontext()
 
 
@@ -66,7 +66,7 @@ class Link:
         phase: Phase | None = None,
         payload_limit: int = 0,
     ) -> Iterator[tuple[str, Incoming | Code]]:
-        """Each answering site's verified answer, or the code of its refusal or its fault."""
+        """Send the requests, and yield each verified answer, or the code of a refusal or fault."""
         packets = self._signed(position, requests)
         for site, answer in self._answers(position, packets, phase, payload_limit):
             if isinstance(answer, ViolationError):

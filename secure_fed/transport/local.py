@@ -21,7 +21,7 @@ from secure_fed.transport.link import Link
 
 
 class LocalSum:
-    """`leaves` maps a site to the first phase that it does not answer."""
+    """A sum run in memory. `leaves` maps a site to the first phase that it does not answer."""
 
     def __init__(
         self,
@@ -45,7 +45,7 @@ class LocalSum:
         }
 
     def run(self, transport: Transport | None = None, *, last: bool = True) -> Total:
-        """`transport`, if given, leads to `handlers`. Another may follow, unless it is `last`."""
+        """Run one sum, over a `transport` to `handlers` if given. Unless `last`, key the next."""
         spec, following = self._spec, Position(self._spec.position.round + 1, 0)
         self._link = self._link or Link(
             self._context, self._keys[COORDINATOR], transport or MemoryTransport(self.handlers)

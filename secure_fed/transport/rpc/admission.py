@@ -31,7 +31,7 @@ class Allowance:
         self._left, self._then = float(burst), time.monotonic()
 
     def spend(self) -> bool:
-        """Take one, if there is one."""
+        """Take a token, and return whether there was one."""
         now = time.monotonic()
         self._left = min(self._burst, self._left + (now - self._then) * self._rate)
         self._then, allowed = now, self._left >= 1
@@ -40,7 +40,7 @@ class Allowance:
 
 
 class Admission:
-    """Every limit is for one party, so that none can use up another's."""
+    """Authenticates callers and limits their calls. No party can use up another's allowance."""
 
     def __init__(self, cards: Mapping[str, Card]) -> None:
         self._cards = {card.certificate: card for card in cards.values()}
@@ -50,7 +50,7 @@ class Admission:
         self._warned: dict[tuple[str, grpc.StatusCode], float] = {}
 
     async def admit(self, context: Context) -> str:
-        """The caller's name. TLS has checked its key; this checks that the leaf is the pin."""
+        """Return the caller's name, or abort if it is not pinned or has made too many calls."""
         self.handshakes.called()
         leaves: Any = context.auth_context().get("x509_pem_cert", ())
         card = self._cards.get(x509.load_pem_x509_certificate(leaves[0])) if leaves else None

@@ -43,7 +43,7 @@ log = logging.getLogger("secure_fed")
 
 
 class RefusedError(Exception):
-    """Trying again would not help."""
+    """The coordinator or the route refuses this site, and trying again would not help."""
 
 
 class UnreachableError(Exception):
@@ -141,7 +141,7 @@ class Dialer:
             up(self._last[1])
 
     def _explain(self, error: grpc.RpcError, *, welcomed: bool) -> str:
-        """Why the link failed. Raises `RefusedError` if it will go on failing."""
+        """Say why the link failed, or raise `RefusedError` if it will go on failing."""
         status, now = error.code(), time.monotonic()
         if status is StatusCode.ALREADY_EXISTS:
             # The other process may be our own predecessor, whose death has not been noticed yet.
@@ -223,7 +223,7 @@ class _Listener:
 
 
 def _with_pulses(outbox: queue.SimpleQueue[Iterable[bytes] | None], beat: float) -> Iterator[bytes]:
-    """Runs on gRPC's sending thread, so the pulses go on while the site trains."""
+    """Yield the outgoing frames, and pulses between them, even while the site trains."""
     while True:
         try:
             waiting = outbox.get(timeout=beat)

@@ -38,7 +38,7 @@ _Word = Annotated[str, Meta(pattern=r"\A[\w.+-]{0,64}\Z")]
 
 
 class Hello(Struct, frozen=True):
-    """Unknown fields are let through, so that any two releases can compare versions."""
+    """A site's first frame. Unknown fields are allowed, so any releases can compare versions."""
 
     version: int
     study: _Word = ""
@@ -63,7 +63,7 @@ def parse(frame: bytes, kind: type[_T]) -> _T:
 
 
 def frames_of(packet: Packet, clock: Callable[[], float] = time.monotonic) -> Iterator[bytes]:
-    """Small chunks, which even a slow link delivers often; large ones while it proves fast.
+    """Yield a packet as frames: small ones at first, and large ones while the link proves fast.
 
     Flow control takes a frame only when all but a window of the earlier ones have arrived. So if
     two windows were taken within a second, the link has carried one in that time.
@@ -94,7 +94,7 @@ def announced_size(frame: bytes, limit: int) -> int:
 
 
 def checked_chunk(frame: bytes, left: int) -> bytes:
-    """Chunks have a least size, so a packet cannot be made costly by sending it in crumbs."""
+    """Return a chunk if its size is valid. Tiny chunks would make a packet costly to receive."""
     if not min(SMALL_CHUNK, left) <= len(frame) <= left:
         raise ViolationError(Code.MALFORMED, "a chunk does not fit the size that was announced")
     return frame
@@ -102,7 +102,7 @@ def checked_chunk(frame: bytes, left: int) -> bytes:
 
 @dataclass(frozen=True)
 class Deadlines:
-    """In seconds. `docs/reference/study.md` explains each."""
+    """A deployment's time limits, in seconds. `docs/reference/study.md` explains each."""
 
     join: float
     training: float
@@ -112,12 +112,12 @@ class Deadlines:
 
     @property
     def silence(self) -> float:
-        """By when a dead link has been noticed."""
+        """The seconds of silence after which a link counts as dead."""
         return 3 * self.keepalive
 
     @property
     def beat(self) -> float:
-        """Between pulses."""
+        """The seconds between two pulses."""
         return self.silence / SILENT_BEATS
 
     def grpc_options(self) -> list[tuple[str, int | str]]:

@@ -1,7 +1,7 @@
-"""Failed TLS handshakes, as far as gRPC shows them.
+"""Count and log failed TLS handshakes.
 
-It reports no failure, and no address. But it asks for our certificate as each handshake begins,
-so a connection that then makes no call has failed.
+gRPC reports neither a failure nor an address. But it asks for our certificate as each handshake
+begins, so a connection that then makes no call has failed.
 """
 
 import asyncio
@@ -16,23 +16,23 @@ log = logging.getLogger("secure_fed")
 
 
 class Handshakes:
-    """Counts the connections that have begun and made no call: in this spell, and the last."""
+    """Counts the connections that have made no call yet, in this interval and the last."""
 
     def __init__(self) -> None:
         self._lock, self._new, self._old = threading.Lock(), 0, 0
 
     def credentials(self, key: bytes, certificate: bytes, pinned: bytes) -> grpc.ServerCredentials:
-        """For mutual TLS with the `pinned` certificates alone."""
+        """Return credentials for mutual TLS that trust only the `pinned` certificates."""
         own = grpc.ssl_server_certificate_configuration([(key, certificate)], pinned)
         return grpc.dynamic_ssl_server_credentials(own, self._begun, True)  # type: ignore[arg-type]
 
     def _begun(self) -> None:
-        """None keeps the certificate as it is."""
+        """Count a handshake. Returning None tells gRPC to keep its certificate."""
         with self._lock:
             self._new += 1
 
     def called(self) -> None:
-        """A call has come, so some connection got through."""
+        """Note that a call has come, which means that one handshake succeeded."""
         with self._lock:
             if self._old:
                 self._old -= 1
@@ -40,7 +40,7 @@ class Handshakes:
                 self._new -= 1
 
     async def report(self, silence: float) -> None:
-        """Log those that have waited a whole spell, until cancelled."""
+        """Keep logging how many connections have gone a whole interval without a call."""
         while True:
             await asyncio.sleep(min(silence, _LONGEST_WAIT))
             with self._lock:

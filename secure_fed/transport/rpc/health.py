@@ -1,4 +1,4 @@
-"""The standard health service, behind the same door as the sites' streams."""
+"""The standard gRPC health service, open only to the parties that the study pins."""
 
 import asyncio
 
@@ -12,7 +12,7 @@ from secure_fed.transport.rpc.stream import HungUpError, read_frame
 
 
 async def health_handler(admission: Admission, seconds: float) -> grpc.GenericRpcHandler:
-    """Its methods are served as streams, which look the same on the wire.
+    """Build the health service, with its methods as streams, which look the same on the wire.
 
     gRPC would wait for a unary request, with no time limit, before it let us see the caller.
     """

@@ -1,4 +1,4 @@
-"""A site's way to the coordinator, and what is wrong with it when gRPC only says UNAVAILABLE."""
+"""A site's route to the coordinator, and its diagnosis when gRPC only says UNAVAILABLE."""
 
 import base64
 import http.client
@@ -22,7 +22,7 @@ class Address:
 
     @classmethod
     def parse(cls, text: str) -> "Address":
-        """From HOST:PORT or [IPV6]:PORT. Raises ValueError."""
+        """Parse HOST:PORT or [IPV6]:PORT, or raise `ValueError`."""
         parts = urlsplit(f"//{text}")
         if not parts.hostname or parts.port is None or parts.netloc != text or "@" in text:
             raise ValueError(text)
@@ -34,7 +34,7 @@ class Address:
 
 
 class RouteError(Exception):
-    """`stage` is the first that failed: "name look-up", "port", "proxy" or "TLS"."""
+    """The route fails, at the `stage` "name look-up", "port", "proxy" or "TLS"."""
 
     def __init__(self, stage: str, cause: str, *, lasting: bool = False) -> None:
         super().__init__(cause)
@@ -51,7 +51,7 @@ class Route:
 
     @property
     def proxy_headers(self) -> dict[str, str]:
-        """For the request that opens a tunnel."""
+        """The HTTP headers for the request that opens a tunnel through the proxy."""
         if self.login is None:
             return {}
         encoded = base64.b64encode(self.login.encode(errors="surrogateescape")).decode()
@@ -59,12 +59,12 @@ class Route:
 
     @property
     def proxy_without_password(self) -> str | None:
-        """As `--proxy` takes it."""
+        """The proxy's user and address, in the form that `--proxy` takes."""
         user = f"{quote(self.login.partition(':')[0], safe='')}@" if self.login else ""
         return f"{user}{self.proxy}" if self.proxy else None
 
     def check(self, pin: Card, seconds: float) -> None:
-        """Go as far as the coordinator's certificate, sending none of our own."""
+        """Connect as far as the coordinator's certificate, and raise `RouteError` on a fault."""
         first = self.proxy or self.coordinator
         try:
             socket.getaddrinfo(first.host, first.port)

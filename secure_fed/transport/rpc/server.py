@@ -35,7 +35,7 @@ class TooFewSitesError(Exception):
 
 
 def _most_connections(sites: int) -> int:
-    """Few enough to leave descriptors for the run's own files, and two for each spooled upload."""
+    """Limit connections so that descriptors remain for the run's files and spooled uploads."""
     files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     if files == resource.RLIM_INFINITY:
         files = 2**20
@@ -43,7 +43,7 @@ def _most_connections(sites: int) -> int:
 
 
 class GrpcServer:
-    """`on_wait(sites, phase, seconds)` reports a long wait, which `stopping()` may end."""
+    """A `Transport` over gRPC. `on_wait` reports a long wait, which `stopping()` may end."""
 
     def __init__(
         self,
@@ -73,7 +73,7 @@ class GrpcServer:
         self._is_gathering = False
 
     def listen(self, address: str) -> int:
-        """Returns the port."""
+        """Start serving on `address`, and return the port."""
         self._thread.start()
         return asyncio.run_coroutine_threadsafe(self._start(address), self._loop).result()
 
@@ -126,18 +126,18 @@ class GrpcServer:
             await asyncio.wait(others, timeout=2)
 
     def absent(self) -> list[str]:
-        """Those that have not withdrawn, and are not connected."""
+        """List the sites that have not withdrawn, and are not connected."""
         return [name for name in self.remaining() if self._seats[name].holder is None]
 
     def remaining(self) -> list[str]:
-        """The sites that have not withdrawn."""
+        """List the sites that have not withdrawn."""
         return [name for name in self._seats if not self._service.has_left(name)]
 
     def connected(self) -> list[str]:
         return [name for name in self.remaining() if self._seats[name].holder]
 
     def awaited(self) -> list[str]:
-        """Those that the run is waiting for: to connect, or to answer."""
+        """List the sites that the run is waiting for, to connect or to answer."""
         if self._is_gathering:
             return self.absent()
         return [n for n, seat in self._seats.items() if seat.request and self._may_answer(n)]
@@ -243,7 +243,7 @@ class GrpcServer:
 
     @staticmethod
     def _ticks() -> Iterator[tuple[float, bool]]:
-        """The seconds waited so far, and whether it is time to say so: ever less often."""
+        """Yield the seconds waited so far, and whether a reminder is due, at growing intervals."""
         started, reminder = time.monotonic(), float(_SECONDS_BETWEEN_REMINDERS)
         while True:
             waited = time.monotonic() - started

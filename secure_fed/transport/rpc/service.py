@@ -45,7 +45,7 @@ class Arrival:
 
 @dataclass
 class Seat:
-    """A site's place. Its request stays until answered or withdrawn, across reconnections."""
+    """The server's state for one site. Its request outlasts reconnections until it is answered."""
 
     request: Request | None = None
     dismissed: bool = False
@@ -60,7 +60,7 @@ class Leavers(Protocol):
     def __contains__(self, site: object) -> bool: ...
 
     def accept(self, site: str, envelope: bytes) -> bool:
-        """Keep the notice, if it is valid."""
+        """Store a site's notice of withdrawal if it is valid, and return whether it is."""
 
 
 class Service:

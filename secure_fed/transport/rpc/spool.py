@@ -13,7 +13,7 @@ _LEAST_UPLOADS = 2
 
 
 class Spool:
-    """Used on the server's event loop only. Its files have no names, so a crash leaves none."""
+    """Holds large uploads in unnamed files, which a crash cannot leave. It is not thread-safe."""
 
     def __init__(self, folder: Path, capacity: int) -> None:
         self._folder, self._capacity = folder, capacity
@@ -21,7 +21,7 @@ class Spool:
         self.used = self.peak = self._uploads = 0
 
     async def store(self, size: int, chunks: AsyncIterator[bytes]) -> Buffer:
-        """Read nothing until there is room. The caller must `release` the size afterwards.
+        """Wait for room, then read and return a packet. The caller must `release` its size later.
 
         There is always room for two, whatever their size, so that one slow site holds up no other.
         """

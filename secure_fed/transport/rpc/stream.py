@@ -23,7 +23,7 @@ class OverdueError(Exception):
 
 
 async def read_frame(context: Context) -> bytes:
-    """The call's next message. Raises `HungUpError` if there will be none."""
+    """Return the call's next message, or raise `HungUpError` if there will be none."""
     frame = await context.read()
     if not isinstance(frame, bytes):
         raise HungUpError
@@ -31,7 +31,7 @@ async def read_frame(context: Context) -> bytes:
 
 
 async def _first_to_end(*jobs: Coroutine[None, None, None]) -> asyncio.Task[None]:
-    """Cancels the others, and keeps none of them: their tracebacks may hold a whole model."""
+    """Return the first job to end, and drop the others, whose tracebacks may hold a model."""
     tasks = [asyncio.create_task(job) for job in jobs]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -46,7 +46,7 @@ async def _first_to_end(*jobs: Coroutine[None, None, None]) -> asyncio.Task[None
 
 
 class Stream:
-    """`read` and `write` have no time limits of their own: `run` ends a stream that stalls."""
+    """One site's stream. `read` and `write` have no time limits, but `run` ends a stalled one."""
 
     def __init__(self, context: Context, deadlines: Deadlines) -> None:
         self._context, self._beat = context, deadlines.beat
@@ -61,11 +61,11 @@ class Stream:
         (await _first_to_end(work, self._listen(), self._pulse(), self._watch())).result()
 
     async def read(self) -> bytes:
-        """The next frame that is not a pulse."""
+        """Return the next frame that is not a pulse."""
         return await self._inbox.get()
 
     async def write(self, frame: bytes) -> None:
-        """Returns once flow control has let the frame go."""
+        """Send a frame, and wait until flow control has let it go."""
         try:
             async with self._writing:
                 await self._context.write(frame)
@@ -74,7 +74,7 @@ class Stream:
 
     @contextmanager
     def transfer(self, wanted: Callable[[], bool]) -> Iterator[None]:
-        """Around one packet. `run` raises `OverdueError` soon after it stops being `wanted`."""
+        """Mark a packet's transfer, so that `run` raises `OverdueError` if it is not `wanted`."""
         self._wanted, self._overdue_beats = wanted, 0
         try:
             yield
