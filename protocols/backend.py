@@ -1,6 +1,6 @@
 """The interface between the rules of a sum, which never vary, and the protection of its uploads."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Protocol
@@ -13,6 +13,9 @@ from secure_fed.protocols.wire import Buffer, RunContext
 
 if TYPE_CHECKING:
     from secure_fed.protocols.phases import PhasedSum
+
+Sites = Sequence[str]  # their names
+BySite = Mapping[str, bytes]  # a key, share or reveal for each site
 
 
 def least_threshold(sites: int) -> int:
@@ -51,22 +54,16 @@ class Protector(Protocol):
     def public_keys(self) -> bytes:
         """Return the fresh public keys that the site advertises."""
 
-    def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
+    def share(self, keys: BySite) -> tuple[dict[str, bytes], bytes]:
         """Return an encrypted share for each peer in `keys`, and any bytes meant for all peers."""
 
-    def unopened(self, encrypted: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+    def unopened(self, encrypted: BySite, relayed: Buffer) -> list[str]:
         """List the peers whose shares do not open. A wrong length raises `ViolationError`."""
 
-    def protect(
-        self,
-        spec: SumSpec,
-        encrypted: Mapping[str, bytes],
-        relayed: Buffer,
-        contribution: Vector,
-    ) -> Buffer:
+    def protect(self, spec: SumSpec, encrypted: BySite, relayed: Buffer, vector: Vector) -> Buffer:
         """Return the protected upload. `encrypted` has the share of each remaining peer."""
 
-    def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer:
+    def reveal(self, survivors: Sites, dropped: Sites, total: Buffer) -> Buffer:
         """Return the site's help in opening the total: key shares, or a decryption."""
 
 
@@ -79,13 +76,13 @@ class Accumulator(Protocol):
     def take_keys(self, public: bytes) -> None:
         """Accept a site's public keys, unless a peer would refuse them."""
 
-    def begin_shares(self, listed: Sequence[str]) -> None:
+    def begin_shares(self, listed: Sites) -> None:
         """Note which sites are on the key list."""
 
-    def take_shares(self, site: str, encrypted: Mapping[str, bytes], payload: memoryview) -> None:
+    def take_shares(self, site: str, encrypted: BySite, payload: memoryview) -> None:
         """Accept a site's encrypted shares, if they have exactly the right length."""
 
-    def begin_uploads(self, members: Sequence[str]) -> Buffer:
+    def begin_uploads(self, members: Sites) -> Buffer:
         """Reset the total, and return the payload that goes to every member with its shares."""
 
     def accumulate(self, upload: memoryview) -> None:
@@ -95,22 +92,11 @@ class Accumulator(Protocol):
         """Return the payload of the request to open the total."""
 
     def check_reveal(
-        self,
-        site: str,
-        reveal: memoryview,
-        survivors: Sequence[str],
-        dropped: Sequence[str],
-        accused: Collection[str],
+        self, site: str, reveal: memoryview, survivors: Sites, dropped: Sites, accused: Sites
     ) -> None:
         """Check a site's reveal. `accused` are the peers that `site` has complained of."""
 
-    def open(
-        self,
-        keys: Mapping[str, bytes],
-        survivors: Sequence[str],
-        dropped: Sequence[str],
-        reveals: Mapping[str, bytes],
-    ) -> Words:
+    def open(self, keys: BySite, survivors: Sites, dropped: Sites, reveals: BySite) -> Words:
         """Remove the protection from the total, and return its integers."""
 
 

@@ -41,7 +41,7 @@ class BackendFacts:
         return form_of(self.forms, threshold, sites)
 
     def load(self) -> Backend:
-        """Its code."""
+        """Import and return the back end's code."""
         backend: Backend = resolve_name(self.home)
         return backend
 

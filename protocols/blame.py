@@ -16,8 +16,8 @@ from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Complaints, Evidence, Fault
 from secure_fed.protocols.messages import Phase
 
-# The coordinator's own reasons for a dropout: for an earlier fault; in a search for who spoils
-# totals; and because the site uploaded before a dealer was dropped.
+# The coordinator itself drops a site for an earlier fault, as a suspect in the search for who
+# spoils totals, or because its upload was masked with a dealer that has since been dropped.
 LEFT_OUT, ON_TRIAL, SET_ASIDE = "left-out", "on-trial", "set-aside"
 SILENT = "silent"  # no valid answer came in time
 
@@ -39,7 +39,7 @@ class Blame:
         self.dropouts: list[Dropout] = []
         self.faults: list[Fault] = []
         self.complaints = Complaints(self._tolerated)
-        self.lost: dict[str, bool] = {}  # as `Complaints.faults` takes it
+        self.lost: dict[str, bool] = {}  # each dealer that cost the sum, and whether it stayed
         self.narrowed = False  # the sum failed, but it showed whom to leave out of the next
 
     def bad_answer(
@@ -77,7 +77,7 @@ class Blame:
             self.lost |= {site: site in revealed for site in error.lacking}
             self.faults += error.faults
             return
-        # Else a site could have another left out, and then stop every sum by a mere dropout.
+        # Otherwise a site could get a peer excluded, and then stop every sum by dropping out.
         spared = {d.site for d in self.dropouts if d.reason in (LEFT_OUT, ON_TRIAL)}
         if not (spared.issubset(self._exclusions.proven) or self.complaints.overruled()):
             for site, dealers in self.complaints.by.items():

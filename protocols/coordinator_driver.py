@@ -87,8 +87,8 @@ class CoordinatorDriver:
 class RunningSum:
     """One sum in progress.
 
-    While `requests` gives any, send each to its site, and `receive` the answers that come in time.
-    Then call `open`. Both `requests` and `open` raise `AttemptFailedError` if too few sites are left.
+    While `requests` returns any, send each to its site, and `receive` the answers that come in
+    time. Then call `open`. Both methods raise `AttemptFailedError` if too few sites are left.
     """
 
     def __init__(

@@ -20,7 +20,7 @@ from secure_fed.protocols.messages import (
     Keys,
     OpenRequest,
     Phase,
-    Prepare,
+    Position,
     QuorumProof,
     Receipt,
     Refusal,
@@ -39,33 +39,25 @@ class CoordinatorSum(PhasedSum):
     """Relays keys, shares and signatures among the sites, and adds up their uploads."""
 
     form = Form.FIVE_TRIPS
+    _ahead: Position | None = None  # a later sum for which the sites are asked for early keys
 
     def __init__(self, spec: SumSpec, backend: Backend, exclusions: Exclusions) -> None:
-        super().__init__(spec, exclusions)
-        self._half = backend.coordinator(spec)
-        self._keys: dict[str, bytes] = {}
+        super().__init__(spec, exclusions, backend.coordinator(spec))
         self._encrypted: dict[str, dict[str, bytes]] = {}  # sender -> recipient -> share
         self._complaints_heard = False
         self._receipt: Receipt | None = None
         self._for_all = Payload()  # what goes with every request of this phase
 
-    @property
-    def payload_limit(self) -> int:
-        return self._half.payload_limit(self.phase)
-
-    def first(self) -> dict[str, Outgoing]:
-        return dict.fromkeys(self._asked, Outgoing(Prepare()))
-
     def _take(self, site: str, body: Body, payload: memoryview) -> None:
         match body:
             case Keys():
-                self._half.take_keys(body.public)
+                self._accumulator.take_keys(body.public)
                 self._keys[site] = body.public
             case Shares():
                 if [share.peer for share in body.shares] != [s for s in self._asked if s != site]:
                     raise ViolationError(Code.BAD_SHARES, "it lacks one share for each peer")
                 encrypted = {share.peer: share.sealed for share in body.shares}
-                self._half.take_shares(site, encrypted, payload)
+                self._accumulator.take_shares(site, encrypted, payload)
                 self._encrypted[site] = encrypted
             case Refusal():
                 peers = sorted(self._encrypted.keys() & set(body.dealers) - {site})
@@ -75,17 +67,16 @@ class CoordinatorSum(PhasedSum):
             case Receipt():
                 if body != self._receipt:
                     raise ViolationError(Code.DIFFERENT_KEYS, "its receipt does not match")
-                self._half.accumulate(payload)
+                self._accumulator.accumulate(payload)
             case Endorsement():
                 expected = survivors_digest(self._proof.survivors)
                 if (body.survivors, body.receipt) != (expected, self._receipt):
                     raise ViolationError(Code.DIFFERENT_SURVIVORS, "it endorses another list")
                 self._take_early(site, body)
             case Reveal():
-                owners = (self._proof.survivors, self._dropped())
-                self._half.check_reveal(
-                    site, payload, *owners, self.blame.complaints.by.get(site, ())
-                )
+                accused = self.blame.complaints.by.get(site, ())
+                survivors, dropped = self._proof.survivors, self._dropped()
+                self._accumulator.check_reveal(site, payload, survivors, dropped, accused)
                 self._take_early(site, body)
                 self._take_reveal(site, bytes(payload))
 
@@ -114,20 +105,17 @@ class CoordinatorSum(PhasedSum):
     def _requests_after(self, answers: Mapping[str, Signed]) -> dict[str, Outgoing]:
         sites, relayed = tuple(answers), tuple(answers.values())
         if self.phase is Phase.SHARE_KEYS:
-            self._half.begin_shares(sites)
+            self._accumulator.begin_shares(sites)
             return dict.fromkeys(sites, Outgoing(KeyList(relayed)))
         if self.phase is Phase.MASKED_INPUT:
             return self._begin_uploads(sites)
         if self.phase is Phase.CONSISTENCY_CHECK:
             self._proof = QuorumProof(self.spec.position, sites, ())
-            return dict.fromkeys(sites, Outgoing(self._survivor_list(relayed)))
-        self._for_all = Payload(self._half.to_open())
+            return dict.fromkeys(sites, Outgoing(SurvivorList(relayed, self._ahead)))
+        self._for_all = Payload(self._accumulator.to_open())
         survivors, enough = self._proof.survivors, relayed[: self.spec.threshold]
         self._proof = QuorumProof(self.spec.position, survivors, enough)
         return self._begin_unmasking(answers)
-
-    def _survivor_list(self, receipts: tuple[Signed, ...]) -> SurvivorList:
-        return SurvivorList(receipts)
 
     def _to_exclude(self) -> Iterator[tuple[str, str]]:
         """Yield the sites to exclude for earlier faults, by priority, each with its reason."""
@@ -146,7 +134,7 @@ class CoordinatorSum(PhasedSum):
         self._encrypted = {site: self._encrypted[site] for site in members}
         used = keys_digest((site, self._keys[site]) for site in members)
         self._receipt = Receipt(self.spec.broadcast, used)
-        self._for_all = Payload(self._half.begin_uploads(members))
+        self._for_all = Payload(self._accumulator.begin_uploads(members))
         return {site: self._delivery(site) for site in members}
 
     def _hear_complaints(self) -> dict[str, Outgoing]:
@@ -155,11 +143,8 @@ class CoordinatorSum(PhasedSum):
         spare = len(self._encrypted) - self.spec.threshold
         lost = [site for site in self._encrypted if len(complaints.against(site)) > spare]
         if not lost:
-            self._answers = {
-                site: answer
-                for site, answer in self._close_phase(0).items()
-                if site not in complaints.by
-            }
+            answers = self._close_phase(0)
+            self._answers = {site: answers[site] for site in answers if site not in complaints.by}
             return {site: self._delivery(site) for site in complaints.by}
         stayed, overruled = set(self._answers), complaints.overruled()
         self.blame.lost = {site: site in stayed for site in lost}
@@ -205,14 +190,13 @@ class CoordinatorSum(PhasedSum):
             raise RuntimeError(f"a sum cannot be opened in its {self.phase} phase")
         with self._judging_failure():
             reveals = self._end_unmasking()
-            words = self._half.open(self._keys, self._proof.survivors, self._dropped(), reveals)
+            survivors, dropped = self._proof.survivors, self._dropped()
+            words = self._accumulator.open(self._keys, survivors, dropped, reveals)
         return self._opened(words)
 
     def _delivery(self, site: str) -> Outgoing:
-        senders = sorted(self._encrypted.keys() - {site})
-        encrypted = tuple(
-            EncryptedShare(sender, self._encrypted[sender][site]) for sender in senders
-        )
+        dealers = sorted(self._encrypted.keys() - {site})
+        encrypted = tuple(EncryptedShare(peer, self._encrypted[peer][site]) for peer in dealers)
         return Outgoing(Delivery(encrypted, self._complaints_heard), self._for_all)
 
     def _dropped(self) -> tuple[str, ...]:

@@ -27,10 +27,10 @@ class Exclusions(Struct):
     """The coordinator's record of the sites' faults, which is kept in its checkpoint."""
 
     proven: list[str] = []
-    back_in: list[tuple[str, int]] = []  # the round in which a site's term ends; newest first
-    terms: dict[str, int] = {}  # how many a site has had
-    strikes: dict[str, int] = {}  # how many faults, weak ones included
-    warned_in: dict[str, int] = {}  # the round of the last
+    back_in: list[tuple[str, int]] = []  # the round in which a suspension ends; newest first
+    terms: dict[str, int] = {}  # how many suspensions each site has had
+    strikes: dict[str, int] = {}  # how many faults each site has had, weak ones included
+    warned_in: dict[str, int] = {}  # the round of each site's last fault
     suspects: list[str] = []  # one of these spoils totals
     spoilt_steps: list[int] = []  # the step of each bad total in this search
     confirming: bool = False  # the last suspect is let in again, to see whether the fault recurs
@@ -61,7 +61,7 @@ class Exclusions(Struct):
                 self._suspend(site, position.round)
 
     def _suspend(self, site: str, round_: int) -> None:
-        self._conclude()  # a search would keep the place that this site's absence needs
+        self._conclude()  # the sum may not be able to spare both this site and the suspects
         end = dict(self.back_in).get(site, 0)
         if end <= round_:
             end = round_ + (FIRST_TERM << self.terms.get(site, 0))

@@ -163,12 +163,10 @@ class Rounded:
         self._narrow, self._words = layout.narrow, words
 
     def quantise_into(self, block: Unsigned, start: int) -> None:
-        is_narrow = start < 2 * self._narrow
-        rest = (
-            self._words.view(HALF_WORD)[start:]
-            if is_narrow
-            else self._words[start - self._narrow :]
-        )
+        if start < 2 * self._narrow:
+            rest: Unsigned = self._words.view(HALF_WORD)[start:]
+        else:
+            rest = self._words[start - self._narrow :]
         block[:] = rest[: len(block)]
 
     def words(self) -> Words:

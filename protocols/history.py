@@ -47,9 +47,8 @@ class History:
     def link(self, position: Position, broadcast: bytes, survivors: Sequence[str]) -> HistoryLink:
         sites, members = self._context.sites, set(survivors)
         bits = sum(1 << number for number, site in enumerate(sites) if site in members)
-        return HistoryLink(
-            position.first, broadcast, bits.to_bytes((len(sites) + 7) // 8, "little")
-        )
+        bitmap = bits.to_bytes((len(sites) + 7) // 8, "little")
+        return HistoryLink(position.first, broadcast, bitmap)
 
     def after(self, broadcast: bytes, opened: QuorumProof) -> "History":
         """Return this history with a link for the sum that the coordinator has just opened."""
@@ -61,9 +60,8 @@ class History:
 
     def bind(self, broadcast: bytes, links: int | None = None) -> bytes:
         """Return the digest that ties a broadcast to the history, or to its first `links` links."""
-        return digest(
-            "broadcast and history", self.heads[-1 if links is None else links], broadcast
-        )
+        head = self.heads[-1 if links is None else links]
+        return digest("broadcast and history", head, broadcast)
 
     def since(self, known: int) -> Past:
         """Return the part of the history that a site with the first `known` links lacks."""
@@ -73,10 +71,11 @@ class History:
     def extended(self, past: Past, threshold: int) -> "History":
         """Return the history in a request, if it extends this one and a quorum has signed it."""
         if past.known > len(self.links):
-            raise ViolationError(
-                Code.MISSING_BROADCAST, "earlier links of the history are not held"
-            )
-        new = self._beyond_own(past)
+            raise ViolationError(Code.MISSING_BROADCAST, "this site lacks earlier links of history")
+        own = self.links[past.known :]
+        if past.links[: len(own)] != own:
+            raise ViolationError(Code.BAD_HISTORY, "the history drops or changes a link")
+        new = past.links[len(own) :]
         if not new:
             return self
         longer = self.plus(new, past.proof)
@@ -85,19 +84,12 @@ class History:
         longer._check_proof(threshold)
         return longer
 
-    def _beyond_own(self, past: Past) -> tuple[HistoryLink, ...]:
-        own = self.links[past.known :]
-        if past.links[: len(own)] != own:
-            raise ViolationError(Code.BAD_HISTORY, "the history drops or changes a link")
-        return past.links[len(own) :]
-
     def _check_link(self, number: int, threshold: int) -> None:
         link, survivors = self.links[number], self.survivors(self.links[number])
         if number and link.position <= self.links[number - 1].position:
             raise ViolationError(Code.BAD_HISTORY, "the history's links are out of order")
-        if len(survivors) < threshold or link != self.link(
-            link.position, link.broadcast, survivors
-        ):
+        canonical = self.link(link.position, link.broadcast, survivors)
+        if len(survivors) < threshold or link != canonical:
             raise ViolationError(Code.BAD_HISTORY, "a link of the history lists no quorum")
 
     def _check_proof(self, threshold: int) -> None:

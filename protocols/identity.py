@@ -53,9 +53,7 @@ class Card:
                 certificate,
                 Ed25519PublicKey.from_public_bytes(bytes.fromhex(key.removeprefix(_KEY_URI))),
             )
-        except (
-            Exception
-        ) as error:  # the parser, the signature and each extension fail their own way
+        except Exception as error:  # parsing, verifying and each extension raise their own kinds
             raise ValueError("not a card") from error
 
     @property
@@ -169,9 +167,6 @@ class Identity:
     def check_keys(self) -> None:
         """Raise `ValueError` unless the private keys are those that the card names."""
         tls = serialization.load_pem_private_key(self.tls_key, None).public_key()
-        card = self.card
-        if (tls, self.signing_key.public_key()) != (
-            card.certificate.public_key(),
-            card.signing_key,
-        ):
+        card, signing = self.card, self.signing_key.public_key()
+        if (tls, signing) != (card.certificate.public_key(), card.signing_key):
             raise ValueError("the keys are not the card's")

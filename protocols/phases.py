@@ -5,17 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from secure_fed.protocols.backend import SumSpec
+from secure_fed.protocols.backend import Accumulator, SumSpec
 from secure_fed.protocols.blame import SILENT, Blame, Dropout
 from secure_fed.protocols.errors import AttemptFailedError, Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Evidence
 from secure_fed.protocols.fixed_point import Floats, Words
-from secure_fed.protocols.messages import Body, Phase, QuorumProof, Refusal, Signed
+from secure_fed.protocols.messages import Body, Phase, Prepare, QuorumProof, Refusal, Signed
 from secure_fed.protocols.transitions import TRANSITIONS, Form
 from secure_fed.protocols.wire import Incoming, Outgoing
 
-# A slow site's answer is late, and of two equal keys either may be the copy.
+# A bad answer is a proven fault, except that a late one may be from a slow site, and that either
+# of two equal keys may be the copy.
 _EVIDENCE = {Code.REPLAYED: None, Code.OUT_OF_ORDER: None, Code.SAME_KEYS: Evidence.WEAK}
 
 
@@ -41,25 +42,26 @@ class PhasedSum(ABC):
 
     form: Form
 
-    def __init__(self, spec: SumSpec, exclusions: Exclusions) -> None:
-        self.spec, self._exclusions = spec, exclusions
+    def __init__(self, spec: SumSpec, exclusions: Exclusions, accumulator: Accumulator) -> None:
+        self.spec, self._exclusions, self._accumulator = spec, exclusions, accumulator
         self.phase = Phase.ADVERTISE_KEYS
         self.blame = Blame(spec, exclusions)
         self.has_opened = False
         self._asked = spec.context.sites
+        self._keys: dict[str, bytes] = {}
         self._answers: dict[str, Signed] = {}
         self._reasons: dict[str, str] = {}
         self._proof = QuorumProof(spec.position, (), ())
         self._reveals: dict[str, bytes] = {}
 
     @property
-    @abstractmethod
     def payload_limit(self) -> int:
         """The most bytes that an answer may carry in this phase."""
+        return self._accumulator.payload_limit(self.phase)
 
-    @abstractmethod
     def first(self) -> dict[str, Outgoing]:
         """Return the first requests: `Prepare`, or those for the upload if keys are in place."""
+        return dict.fromkeys(self._asked, Outgoing(Prepare()))
 
     @abstractmethod
     def advance(self) -> dict[str, Outgoing]:

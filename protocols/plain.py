@@ -1,10 +1,8 @@
 """The `plain` back end: the same phases and integers as the others, and no protection at all."""
 
-from collections.abc import Collection, Mapping, Sequence
-
 import numpy as np
 
-from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.backend import Backend, BySite, Sites, SumSpec
 from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.fixed_point import WORD, Vector, Words
@@ -22,26 +20,20 @@ class PlainSite:
     def public_keys(self) -> bytes:
         return b""
 
-    def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
+    def share(self, keys: BySite) -> tuple[dict[str, bytes], bytes]:
         for public in keys.values():
             require_length(public, 0, Code.BAD_KEYS, "a site's keys")
         return {peer: b"" for peer in keys if peer != self._name}, b""
 
-    def unopened(self, encrypted: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+    def unopened(self, encrypted: BySite, relayed: Buffer) -> list[str]:
         for share in (*encrypted.values(), relayed):
             require_length(share, 0, Code.BAD_SHARES, "a share")
         return []
 
-    def protect(
-        self,
-        spec: SumSpec,
-        encrypted: Mapping[str, bytes],
-        relayed: Buffer,
-        contribution: Vector,
-    ) -> Buffer:
-        return contribution.words().view(np.uint8).data
+    def protect(self, spec: SumSpec, encrypted: BySite, relayed: Buffer, vector: Vector) -> Buffer:
+        return vector.words().view(np.uint8).data
 
-    def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer:
+    def reveal(self, survivors: Sites, dropped: Sites, total: Buffer) -> Buffer:
         return b""
 
 
@@ -58,14 +50,14 @@ class PlainCoordinator:
     def take_keys(self, public: bytes) -> None:
         require_length(public, 0, Code.BAD_KEYS, "its keys")
 
-    def begin_shares(self, listed: Sequence[str]) -> None:
+    def begin_shares(self, listed: Sites) -> None:
         pass  # every site sends the same
 
-    def take_shares(self, site: str, encrypted: Mapping[str, bytes], payload: memoryview) -> None:
+    def take_shares(self, site: str, encrypted: BySite, payload: memoryview) -> None:
         for share in encrypted.values():
             require_length(share, 0, Code.BAD_SHARES, "a share")
 
-    def begin_uploads(self, members: Sequence[str]) -> Buffer:
+    def begin_uploads(self, members: Sites) -> Buffer:
         self._total = np.zeros(self._spec.layout.size, WORD)
         return b""
 
@@ -77,22 +69,11 @@ class PlainCoordinator:
         self._spec.layout.add(self._total, np.frombuffer(upload, WORD))
 
     def check_reveal(
-        self,
-        site: str,
-        reveal: memoryview,
-        survivors: Sequence[str],
-        dropped: Sequence[str],
-        accused: Collection[str],
+        self, site: str, reveal: memoryview, survivors: Sites, dropped: Sites, accused: Sites
     ) -> None:
         require_length(reveal, 0, Code.BAD_SHARES, "its shares")
 
-    def open(
-        self,
-        keys: Mapping[str, bytes],
-        survivors: Sequence[str],
-        dropped: Sequence[str],
-        reveals: Mapping[str, bytes],
-    ) -> Words:
+    def open(self, keys: BySite, survivors: Sites, dropped: Sites, reveals: BySite) -> Words:
         return self._total
 
 

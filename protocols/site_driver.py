@@ -88,7 +88,7 @@ class SiteDriver:
         if isinstance(body, Start):
             self._require_unspent(position)
             needs_pairs = isinstance(body.keys, KeyList) and self._needs_all
-            if needs_pairs and self.pairs is None:  # said first, to save the coordinator a trip
+            if needs_pairs and self.pairs is None:  # checked first, to save a round trip
                 raise ViolationError(Code.MISSING_KEYS, "this site holds no pairwise secrets")
             broadcast = self._broadcast.followed_by(body, request.payload)
             return self._start(body, broadcast, assign(position, body, broadcast))
@@ -162,9 +162,8 @@ class SiteDriver:
 
         def compute() -> Rounded:
             words = assignment.contribute().words()
-            vectors.keep_vector(
-                KeptVector(spec.position.first, spec.broadcast, words.data.cast("B"))
-            )
+            raw = words.data.cast("B")
+            vectors.keep_vector(KeptVector(spec.position.first, spec.broadcast, raw))
             return Rounded(spec.layout, words)
 
         if spec.position.first > self.spent:

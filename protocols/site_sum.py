@@ -128,8 +128,8 @@ class SiteSum(SiteMachine):
     ) -> None:
         super().__init__(spec, state)
         self._name, self._contribute = name, contribute
-        self._half = backend.site(spec, name)
-        self._state.keys = self._state.keys or {name: self._half.public_keys()}
+        self._protector = backend.site(spec, name)
+        self._state.keys = self._state.keys or {name: self._protector.public_keys()}
 
     @property
     def public_keys(self) -> bytes:
@@ -159,7 +159,7 @@ class SiteSum(SiteMachine):
         if keys.get(self._name) != self.public_keys:
             raise ViolationError(Code.BAD_KEYS, "the key list lacks this site's own keys")
         _require_threshold(keys, self.spec.threshold, "advertised keys")
-        encrypted, for_all = self._half.share(keys)
+        encrypted, for_all = self._protector.share(keys)
         self._state.keys, self._state.cohort = keys, tuple(sorted(keys))
         dealt = (EncryptedShare(peer, share) for peer, share in sorted(encrypted.items()))
         return Shares(tuple(dealt)), for_all
@@ -173,13 +173,13 @@ class SiteSum(SiteMachine):
             raise ViolationError(Code.BAD_SHARES, "a share is doubled, or not from a listed peer")
         members = tuple(sorted([*encrypted, self._name]))
         _require_threshold(members, self.spec.threshold, "sent shares")
-        unopened = self._half.unopened(encrypted, relayed)
+        unopened = self._protector.unopened(encrypted, relayed)
         if unopened and not request.again:
             if self._state.complained:
                 raise ViolationError(Code.REPLAYED, "this site has made its complaint")
             self._state.complained = True
             return Outgoing(Refusal(Code.BAD_SHARES, tuple(sorted(unopened))))
-        upload = self._half.protect(self.spec, encrypted, relayed, self._contribute())
+        upload = self._protector.protect(self.spec, encrypted, relayed, self._contribute())
         self._contribute = None
         self._state.masked_with = self._state.cohort = members
         used = keys_digest((site, self._state.keys[site]) for site in members)
@@ -221,7 +221,7 @@ class SiteSum(SiteMachine):
         return tuple(site for site in self._state.masked_with if site not in self.cohort)
 
     def _unmask(self, total: Buffer) -> Payload:
-        return Payload(self._half.reveal(self.cohort, self._dropped(), total))
+        return Payload(self._protector.reveal(self.cohort, self._dropped(), total))
 
 
 def check_quorum_proof(context: RunContext, proof: QuorumProof, threshold: int) -> Receipt:

@@ -11,7 +11,7 @@ them to be the sum of exactly the signed survivors, and answers `BAD_SUM` to any
 
 import hmac
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 
 import numpy as np
@@ -19,7 +19,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.backend import Backend, BySite, Sites, SumSpec
 from secure_fed.protocols.ckks import ciphertexts, workers
 from secure_fed.protocols.ckks.ciphertexts import BadCiphertextError, Ciphertext, SecretKey
 from secure_fed.protocols.ckks.openers import SumWithOpeners, in_turn
@@ -50,7 +50,7 @@ class CkksSite:
         self._spec, self._name = spec, name
         self._channel_key, self._own_secret = X25519PrivateKey.generate(), os.urandom(_SECRET)
         self._own_key: SecretKey | None = None
-        self._keys: Mapping[str, bytes] = {}
+        self._keys: BySite = {}
         self._agreed: tuple[SecretKey, bytes] | None = None  # the key, and the tags' secret
 
     def public_keys(self) -> bytes:
@@ -63,7 +63,7 @@ class CkksSite:
     def _wrapper(self, secret: bytes) -> AESGCM:
         return AESGCM(derive_key(secret, "ckks key wrap", self._spec.id))
 
-    def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
+    def share(self, keys: BySite) -> tuple[dict[str, bytes], bytes]:
         for public in keys.values():
             require_length(public, _PUBLIC, Code.BAD_KEYS, "a site's keys")
         peers, wrapped = sorted(keys.keys() - {self._name}), b""
@@ -76,14 +76,13 @@ class CkksSite:
         return encrypted, wrapped
 
     def _dealt(
-        self, encrypted: Mapping[str, bytes], relayed: Buffer
+        self, encrypted: BySite, relayed: Buffer
     ) -> tuple[str, tuple[SecretKey, bytes] | None]:
         """Return the dealer's name, with its key and secret if they can be decrypted."""
         dealers = _dealers(self._spec, self._keys)
         for peer, share in encrypted.items():
-            require_length(
-                share, _ENCRYPTED * (peer in dealers), Code.BAD_SHARES, f"the share from {peer}"
-            )
+            length = _ENCRYPTED if peer in dealers else 0
+            require_length(share, length, Code.BAD_SHARES, f"the share from {peer}")
         require_length(relayed, _WRAPPED, Code.BAD_SHARES, "the dealt key")
         dealer = in_turn(self._spec, {self._name, *encrypted})[0]
         if dealer == self._name:
@@ -96,36 +95,30 @@ class CkksSite:
                 return dealer, (SecretKey(stored), secret)
         return dealer, None
 
-    def unopened(self, encrypted: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+    def unopened(self, encrypted: BySite, relayed: Buffer) -> list[str]:
         dealer, dealt = self._dealt(encrypted, relayed)
         return [] if dealt else [dealer]
 
-    def protect(
-        self,
-        spec: SumSpec,
-        encrypted: Mapping[str, bytes],
-        relayed: Buffer,
-        contribution: Vector,
-    ) -> Buffer:
+    def protect(self, spec: SumSpec, encrypted: BySite, relayed: Buffer, vector: Vector) -> Buffer:
         dealer, dealt = self._dealt(encrypted, relayed)
         if dealt is None:
             raise ViolationError(Code.BAD_SHARES, f"{dealer}'s key does not open")
         key, secret = dealt
         tag_secret = derive_key(secret, "ckks tags", spec.id, spec.broadcast)
-        integers = spec.layout.integers(contribution.words())
+        integers = spec.layout.integers(vector.words())
         tags = tags_of(tag_secret, integers, [self._name]).tobytes()
         self._agreed = key, tag_secret
         return b"".join([tags, *workers.encrypt(key, integers)])
 
-    def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer:
-        agreed, self._agreed = self._agreed, None  # one try
+    def reveal(self, survivors: Sites, dropped: Sites, total: Buffer) -> Buffer:
+        agreed, self._agreed = self._agreed, None  # a key opens one total at most
         opened = self._open(*agreed, survivors, memoryview(total)) if agreed else None
         if opened is None:
             raise ViolationError(Code.BAD_SUM, "what came to be opened is not the survivors' sum")
         return opened
 
     def _open(
-        self, key: SecretKey, secret: bytes, survivors: Sequence[str], total: memoryview
+        self, key: SecretKey, secret: bytes, survivors: Sites, total: memoryview
     ) -> Buffer | None:
         size = self._spec.layout.count
         slots, sound = workers.decrypt(key, total[TAG_BYTES:], ciphertexts.count_for(size))
@@ -159,17 +152,17 @@ class CkksCoordinator:
         check_keys([public[:KEY]], self._advertised)
         self._advertised.add(public[:KEY])
 
-    def begin_shares(self, listed: Sequence[str]) -> None:
+    def begin_shares(self, listed: Sites) -> None:
         self._dealers = _dealers(self._spec, listed)
 
-    def take_shares(self, site: str, encrypted: Mapping[str, bytes], payload: memoryview) -> None:
+    def take_shares(self, site: str, encrypted: BySite, payload: memoryview) -> None:
         deals = site in self._dealers
         for share in encrypted.values():
             require_length(share, _ENCRYPTED * deals, Code.BAD_SHARES, "a share")
         require_length(payload, _WRAPPED * deals, Code.BAD_SHARES, "its dealt key")
         self._wrapped[site] = bytes(payload)
 
-    def begin_uploads(self, members: Sequence[str]) -> Buffer:
+    def begin_uploads(self, members: Sites) -> Buffer:
         self._tags, self._total = np.zeros(2, TAG), None
         return self._wrapped[in_turn(self._spec, members)[0]]
 
@@ -194,24 +187,12 @@ class CkksCoordinator:
         return memoryview(payload)
 
     def check_reveal(
-        self,
-        site: str,
-        reveal: memoryview,
-        survivors: Sequence[str],
-        dropped: Sequence[str],
-        accused: Collection[str],
+        self, site: str, reveal: memoryview, survivors: Sites, dropped: Sites, accused: Sites
     ) -> None:
-        require_length(
-            reveal, self.payload_limit(Phase.UNMASKING), Code.MALFORMED, "its opened total"
-        )
+        length = self.payload_limit(Phase.UNMASKING)
+        require_length(reveal, length, Code.MALFORMED, "its opened total")
 
-    def open(
-        self,
-        keys: Mapping[str, bytes],
-        survivors: Sequence[str],
-        dropped: Sequence[str],
-        reveals: Mapping[str, bytes],
-    ) -> Words:
+    def open(self, keys: BySite, survivors: Sites, dropped: Sites, reveals: BySite) -> Words:
         (total,) = reveals.values()
         return self._spec.layout.words(np.frombuffer(total, "<i4"))
 

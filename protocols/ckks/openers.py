@@ -44,16 +44,10 @@ class Openers:
         votes = Counter(self.answers.values())
         if max(votes.values(), default=0) < _AGREEING:
             return []
-        return [
-            Fault(
-                site,
-                f"{site} {'refused' if answer is None else 'opened'} a total, "
-                "and two other openers contradict it",
-                Evidence.DISPUTED,
-            )
-            for site, answer in self.answers.items()
-            if votes[answer] < _AGREEING
-        ]
+        outvoted = (site for site, answer in self.answers.items() if votes[answer] < _AGREEING)
+        did = {site: "refused" if self.answers[site] is None else "opened" for site in outvoted}
+        what = "{} {} a total, and two other openers contradict it"
+        return [Fault(site, what.format(site, did[site]), Evidence.DISPUTED) for site in did]
 
     def result(self) -> dict[str, bytes]:
         """Return the total on which two openers agree, under the name of one of them."""

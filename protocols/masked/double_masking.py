@@ -17,13 +17,12 @@ rebuild the wrong secret are their dealer's. A share has 256 bits, so a digest h
 
 import hashlib
 import os
-from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.backend import Backend, BySite, Sites, SumSpec
 from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.derive import derive_key, digest
 from secure_fed.protocols.errors import BadDealingError, Code, ViolationError
@@ -120,7 +119,7 @@ class MaskedSite:
             )
         )
 
-    def share(self, keys: Mapping[str, bytes]) -> tuple[dict[str, bytes], bytes]:
+    def share(self, keys: BySite) -> tuple[dict[str, bytes], bytes]:
         publics = {site: _Public.parse(public) for site, public in keys.items()}
         if len({key for public in publics.values() for key in public[:2]}) != 2 * len(keys):
             raise ViolationError(Code.BAD_KEYS, "two sites advertise the same key")
@@ -145,17 +144,11 @@ class MaskedSite:
         pair = self._channels[peer].unseal(share[:_SEALED])
         return pair if pair and _commitments(pair) == share[_SEALED:] else None
 
-    def unopened(self, encrypted: Mapping[str, bytes], relayed: Buffer) -> list[str]:
+    def unopened(self, encrypted: BySite, relayed: Buffer) -> list[str]:
         require_length(relayed, 0, Code.BAD_SHARES, "what comes with the shares")
         return [peer for peer, share in encrypted.items() if self._pair(peer, share) is None]
 
-    def protect(
-        self,
-        spec: SumSpec,
-        encrypted: Mapping[str, bytes],
-        relayed: Buffer,
-        contribution: Vector,
-    ) -> Buffer:
+    def protect(self, spec: SumSpec, encrypted: BySite, relayed: Buffer, vector: Vector) -> Buffer:
         # A pair mask needs only the peer's signed key, so a bad share removes none.
         held = {peer: self._pair(peer, share) or 2 * ABSENT for peer, share in encrypted.items()}
         masks = [self_mask(spec, self._seed)] + [
@@ -164,10 +157,10 @@ class MaskedSite:
         ]
         self._held |= held
         upload = np.empty(spec.layout.size, WORD)
-        apply_masks(upload, masks, contribution.quantise_into, spec.layout.narrow)
+        apply_masks(upload, masks, vector.quantise_into, spec.layout.narrow)
         return upload.view(np.uint8).data
 
-    def reveal(self, survivors: Sequence[str], dropped: Sequence[str], total: Buffer) -> Buffer:
+    def reveal(self, survivors: Sites, dropped: Sites, total: Buffer) -> Buffer:
         # Each pair of shares is taken out as it is read, so its other half can never follow.
         seeds = [self._held.pop(site)[:_SHARE] for site in survivors]
         keys = [self._held.pop(site)[_SHARE:] for site in dropped]
@@ -180,7 +173,7 @@ class MaskedCoordinator(PlainCoordinator):
     def __init__(self, spec: SumSpec) -> None:
         super().__init__(spec)
         self._advertised: set[bytes] = set()
-        self._encrypted: dict[str, Mapping[str, bytes]] = {}  # dealer -> holder -> share
+        self._encrypted: dict[str, BySite] = {}  # dealer -> holder -> share
         self._numbers = {site: number for number, site in enumerate(spec.context.sites)}
 
     def payload_limit(self, phase: Phase) -> int:
@@ -192,18 +185,13 @@ class MaskedCoordinator(PlainCoordinator):
         check_keys(keys, self._advertised)
         self._advertised.update(keys)
 
-    def take_shares(self, site: str, encrypted: Mapping[str, bytes], payload: memoryview) -> None:
+    def take_shares(self, site: str, encrypted: BySite, payload: memoryview) -> None:
         for share in encrypted.values():
             require_length(share, _ENCRYPTED, Code.BAD_SHARES, "a share")
         self._encrypted[site] = encrypted
 
     def check_reveal(
-        self,
-        site: str,
-        reveal: memoryview,
-        survivors: Sequence[str],
-        dropped: Sequence[str],
-        accused: Collection[str],
+        self, site: str, reveal: memoryview, survivors: Sites, dropped: Sites, accused: Sites
     ) -> None:
         owners = [*survivors, *dropped]
         require_length(reveal, len(owners) * _SHARE, Code.BAD_SHARES, "its shares")
@@ -219,13 +207,7 @@ class MaskedCoordinator(PlainCoordinator):
             if not valid:
                 raise ViolationError(Code.BAD_SHARES, "it reveals a share that it was not dealt")
 
-    def open(
-        self,
-        keys: Mapping[str, bytes],
-        survivors: Sequence[str],
-        dropped: Sequence[str],
-        reveals: Mapping[str, bytes],
-    ) -> Words:
+    def open(self, keys: BySite, survivors: Sites, dropped: Sites, reveals: BySite) -> Words:
         spec, secrets, faults, lacking = self._spec, {}, [], []
         for place, site in enumerate([*survivors, *dropped]):
             is_seed, public = place < len(survivors), _Public.parse(keys[site])
@@ -251,7 +233,7 @@ class MaskedCoordinator(PlainCoordinator):
         apply_masks(self._total, masks, narrow=spec.layout.narrow)
         return self._total
 
-    def rebuild(self, place: int, reveals: Mapping[str, bytes]) -> bytes | None:
+    def rebuild(self, place: int, reveals: BySite) -> bytes | None:
         """Rebuild the secret shared at index `place` of each reveal, or None if shares are few."""
         shares = ((site, _share_at(place, reveals[site])) for site in sorted(reveals))
         held = [(site, share) for site, share in shares if share != ABSENT][: self._spec.threshold]

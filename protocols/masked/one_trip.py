@@ -31,7 +31,6 @@ from secure_fed.protocols.messages import (
     PairKey,
     Phase,
     Position,
-    Prepare,
     QuorumProof,
     Receipt,
 )
@@ -142,18 +141,12 @@ class OneTripSum(PhasedSum):
     form = Form.ONE_TRIP
 
     def __init__(self, spec: SumSpec, exclusions: Exclusions, key_list: bytes | None) -> None:
-        super().__init__(spec, exclusions)
+        super().__init__(spec, exclusions, PlainCoordinator(spec))
         self.key_list = key_list
-        self._half = PlainCoordinator(spec)
-        self._keys: dict[str, bytes] = {}
-
-    @property
-    def payload_limit(self) -> int:
-        return self._half.payload_limit(self.phase)
 
     def first(self) -> dict[str, Outgoing]:
         if self.key_list is None:
-            return dict.fromkeys(self._asked, Outgoing(Prepare()))
+            return super().first()
         self._enter_next_phase()
         return dict.fromkeys(self._asked, Outgoing(KeyList(())))
 
@@ -165,9 +158,9 @@ class OneTripSum(PhasedSum):
             case Receipt():
                 if (body.broadcast, body.keys) != (self.spec.broadcast, self.key_list):
                     raise ViolationError(Code.DIFFERENT_KEYS, "its receipt does not match")
-                self._half.accumulate(payload)
+                self._accumulator.accumulate(payload)
             case _:
-                raise ViolationError(Code.MALFORMED, "it is no part of a sum in one round trip")
+                raise ViolationError(Code.MALFORMED, "a sum in one round trip has no such answer")
 
     def advance(self) -> dict[str, Outgoing]:
         sites = self.spec.context.sites
@@ -184,4 +177,4 @@ class OneTripSum(PhasedSum):
     def open(self) -> Total:
         if not self._proof.survivors:
             raise RuntimeError("a sum cannot be opened before all its uploads are in")
-        return self._opened(self._half.open(self._keys, self._proof.survivors, (), {}))
+        return self._opened(self._accumulator.open(self._keys, self._proof.survivors, (), {}))

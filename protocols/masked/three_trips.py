@@ -63,7 +63,7 @@ class ThreeTripSite(SiteSum):
     """A site in a masked sum, which also makes the keys and shares of the `next` sum."""
 
     form = Form.THREE_TRIPS
-    _half: MaskedSite
+    _protector: MaskedSite
 
     def __init__(
         self,
@@ -131,7 +131,7 @@ class ThreeTripSite(SiteSum):
         return SavedSum(
             **{name: getattr(self._state, name) for name in SumState.__struct_fields__},
             position=self.spec.position,
-            secrets=self._half.secrets(),
+            secrets=self._protector.secrets(),
             next=self.next.save() if self.next else None,
         )
 
@@ -185,21 +185,18 @@ class ThreeTripSum(CoordinatorSum):
         ahead: Position | None,
     ) -> None:
         super().__init__(spec, MASKED, exclusions)
-        self.early, self._dealt = EarlyDealing(spec, ahead), dealt
+        self.early, self._dealt, self._ahead = EarlyDealing(spec, ahead), dealt, ahead
 
     def first(self) -> dict[str, Outgoing]:
         if self._dealt is None:
             return super().first()
         self._keys, self._encrypted = self._dealt.keys, self._dealt.encrypted
         for site, encrypted in self._encrypted.items():
-            self._half.take_shares(site, encrypted, memoryview(b""))
+            self._accumulator.take_shares(site, encrypted, memoryview(b""))
         absent = (site for site in self._asked if site not in self._encrypted)
         self.blame.dropouts += [Dropout(site, self.phase, SILENT) for site in absent]
         self.phase, self._asked = Phase.MASKED_INPUT, tuple(sorted(self._encrypted))
         return self._begin_uploads(self._asked)
-
-    def _survivor_list(self, receipts: tuple[Signed, ...]) -> SurvivorList:
-        return SurvivorList(receipts, self.early.position)
 
     def _take_early(self, site: str, body: Endorsement | Reveal) -> None:
         if isinstance(body, Endorsement):

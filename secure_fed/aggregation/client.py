@@ -82,18 +82,12 @@ class Client:
             raise InputError(f"the roster has no client {name!r}; give one of its names")
         self.name, self._threshold = name, roster.threshold
         self._context, self._signer = join(roster, name, key)
-        self._record = ClientRecord(
-            None if record is None else Path(record), roster.fingerprint, name
-        )
+        folder = None if record is None else Path(record)
+        self._record = ClientRecord(folder, roster.fingerprint, name)
         saved = saved_secrets(self._record.unseal(state)) if state else None
+        spent, vectors = self._record.spent, self._record
         self._driver = SiteDriver(
-            self._context,
-            roster.threshold,
-            name,
-            BroadcastAt.UPLOAD,
-            self._record.spent,
-            self._record,
-            saved,
+            self._context, roster.threshold, name, BroadcastAt.UPLOAD, spent, vectors, saved
         )
 
     def respond(self, request: bytes, values: Source = None) -> bytes:

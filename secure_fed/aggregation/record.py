@@ -44,7 +44,7 @@ class ClientRecord:
     def __init__(self, folder: Path | None, roster: str, client: str) -> None:
         self._client = client
         self._path = folder and folder / f"{digest('record', roster, client)[:16].hex()}.json"
-        self._entry = self._read() if self._path else _Entry()
+        self._entry = self._read()
         self._vector: KeptVector | None = None  # only if there is no folder
         self._vector_digest = self._entry.vector
 
@@ -59,7 +59,7 @@ class ClientRecord:
             self._vector = vector
             return
         with locked(self._path.parent, wait=True):
-            self._current()
+            self.check()
             encoded = msgspec.msgpack.encode(vector)
             write_bytes(self._path.with_suffix(".vector"), encoded, 0o600)
         self._vector_digest = sha256(encoded).digest()
@@ -84,11 +84,8 @@ class ClientRecord:
             raise InputError(f"{self._path} is damaged; begin a run with another name") from None
         return entry
 
-    def check(self) -> None:
-        """Raises `StaleStateError` if another copy of the client has answered meanwhile."""
-        self._current()
-
-    def _current(self) -> _Entry:
+    def check(self) -> _Entry:
+        """Reread the entry, and raise `StaleStateError` if another copy has answered meanwhile."""
         entry = self._read() if self._path else self._entry
         if entry.key != self._entry.key:
             raise self._stale(f"{self._path} was changed by another copy of this client, or lost")
@@ -97,7 +94,7 @@ class ClientRecord:
     def _update(self, change: Callable[[_Entry], _Entry]) -> None:
         """Change the entry durably, unless another copy of the client has answered."""
         with locked(self._path.parent, wait=True) if self._path else nullcontext():
-            entry = change(self._current())
+            entry = change(self.check())
             entry = replace(entry, format=FORMAT, key=entry.key or os.urandom(32))
             if self._path:
                 write_json(self._path, msgspec.to_builtins(entry), mode=0o600)
@@ -105,15 +102,8 @@ class ClientRecord:
 
     def advance(self, spent: Position) -> None:
         """Note an answer that is about to be sent. Every state saved so far is then void."""
-        self._update(
-            lambda entry: replace(
-                entry,
-                spent=spent.round,
-                attempt=spent.attempt,
-                vector=self._vector_digest,
-                key=os.urandom(32),
-            )
-        )
+        changes = {"spent": spent.round, "attempt": spent.attempt, "vector": self._vector_digest}
+        self._update(lambda entry: replace(entry, key=os.urandom(32), **changes))
 
     def pin(self, kind: str, terms: bytes, most: int) -> bool:
         """Remember up to `most` digests of terms for each `kind`. Return whether `terms` is one."""
@@ -165,9 +155,8 @@ class ClientRecord:
         try:
             return AESGCM(self._entry.key).decrypt(sealed[:_NONCE], sealed[_NONCE:], None)
         except (InvalidTag, ValueError):
-            raise self._stale(
-                "its saved state is old or damaged, or is not this record's"
-            ) from None
+            cause = "its saved state is old or damaged, or is not this record's"
+            raise self._stale(cause) from None
 
     def _stale(self, cause: str) -> StaleStateError:
         fix = "make the client again without a state, and it will take part with fresh keys"

@@ -18,7 +18,7 @@ from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.protocols.wire import RunContext, Signer
 from secure_fed.storage import write_bytes
 
-_LONGEST_NAME = 64
+_LONGEST = 64  # letters in a name
 
 
 class SigningKey:
@@ -109,12 +109,8 @@ class Roster:
         if not MIN_SITES <= count <= MAX_SITES:
             raise InputError(f"there are {count} clients; give {MIN_SITES} to {MAX_SITES}")
         for name in (run, *clients):
-            if not (
-                isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST_NAME
-            ):
-                raise InputError(
-                    f"{name!r} is no name; give 1 to {_LONGEST_NAME} printable letters"
-                )
+            if not (isinstance(name, str) and name.isprintable() and 0 < len(name) <= _LONGEST):
+                raise InputError(f"{name!r} is no name; give 1 to {_LONGEST} printable letters")
         if COORDINATOR in clients:
             raise InputError(f"a client is named {COORDINATOR!r}, which is reserved; rename it")
         least = least_threshold(count)

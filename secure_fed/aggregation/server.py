@@ -258,6 +258,9 @@ class Server:
             attempt: How many attempts at this sum have gone before, at the least. Only a server
                 that was made anew needs to be told.
 
+        Returns:
+            The sum, of which nothing has been sent yet.
+
         Raises:
             InputError: An argument is wrong.
             ReplayError: The number is spent.

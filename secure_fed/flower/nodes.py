@@ -89,25 +89,22 @@ class Nodes:
         for reply in replies:
             node = reply.metadata.src_node_id
             who = self._names.get(node, f"node {node}")
-            if not reply.has_error():
-                if (answer := records.unwrapped(reply.content)) is not None:
-                    yield node, answer
-                    continue
+            reason = reply.error.reason if reply.has_error() else None
+            if not reply.has_error() and (answer := records.unwrapped(reply.content)) is not None:
+                yield node, answer
+            elif not reply.has_error():
                 self.has_refusal = True
                 log.warning("secure-fed: %s's answer is plain, and is not used; add the mod", who)
-            elif reply.error.reason == REFUSED:
+            elif reason == REFUSED:
                 self.has_refusal = True
                 log.warning("secure-fed: %s refused; only its own log says why", who)
-            elif reply.error.reason == RESTARTED:
+            elif reason == RESTARTED:
                 log.warning("secure-fed: %s has restarted, and needs fresh keys", who)
             else:
-                log.warning(
-                    "secure-fed: %s failed with %.200r; see its log", who, reply.error.reason
-                )
+                log.warning("secure-fed: %s failed with %.200r; see its log", who, reason)
 
 
 def _carrying(request: bytes, message: Message, *, with_content: bool = False) -> Message:
-    content = RecordDict(
-        {**(message.content if with_content else {}), KEY: records.wrapped(request)}
-    )
+    given = message.content if with_content else {}
+    content = RecordDict({**given, KEY: records.wrapped(request)})
     return Message(content, message.metadata.dst_node_id, message.metadata.message_type)

@@ -65,6 +65,9 @@ class SecureAggregation(strategy.Strategy):
         repeats: If the roster needs every client, how often a sum is repeated after a node has
             crashed, restarted or lost its link. A node that had uploaded does not train again.
 
+    Its methods take the arguments of Flower's `Strategy`. The two that configure a round raise
+    `InputError` if `inner` samples too few nodes, or sends them different messages.
+
     A node keeps to the arrays, bounds and metrics of the first run with its roster. A round in
     which clients clipped is logged, and has their number as the metric `clipped-clients`. A round
     whose sum fails, or in which a client's update is not finite, is logged and changes nothing.
@@ -118,7 +121,8 @@ class SecureAggregation(strategy.Strategy):
     ) -> list[Message]:
         """Agree any keys that are lacking, and ask for masked updates."""
         self._join(grid)[1].wait_for_threshold()
-        messages = self._sample(self._inner.configure_train, server_round, arrays, config, grid)
+        configure = partial(self._inner.configure_train, server_round, arrays, config)
+        messages = self._sample(configure, grid)
         if not messages:
             return []
         # The inner strategy may have changed the model, and the clients' changes are to that one.
@@ -143,7 +147,8 @@ class SecureAggregation(strategy.Strategy):
         """Ask for masked metrics."""
         if not self._summands.metrics:
             return []
-        messages = self._sample(self._inner.configure_evaluate, server_round, arrays, config, grid)
+        configure = partial(self._inner.configure_evaluate, server_round, arrays, config)
+        messages = self._sample(configure, grid)
         return self._begin(messages, self._summands, grid) if messages else []
 
     def aggregate_evaluate(
@@ -162,17 +167,10 @@ class SecureAggregation(strategy.Strategy):
             self._run = Server(roster, self._key), Nodes(grid, roster, self._timeout)
         return self._run
 
-    def _sample(
-        self,
-        configure: Callable[..., Iterable[Message]],
-        server_round: int,
-        arrays: ArrayRecord,
-        config: ConfigRecord,
-        grid: Grid,
-    ) -> list[Message]:
+    def _sample(self, configure: Callable[[Grid], Iterable[Message]], grid: Grid) -> list[Message]:
         """Return the inner strategy's messages, or raise `InputError` if they cannot be summed."""
         connected, needed = len(list(grid.get_node_ids())), self._roster.threshold
-        messages = list(configure(server_round, arrays, config, grid))
+        messages = list(configure(grid))
         if 0 < len(messages) < needed <= connected:
             raise InputError(
                 f"the strategy samples {len(messages)} nodes, and a sum needs {needed}; set "

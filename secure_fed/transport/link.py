@@ -12,13 +12,7 @@ from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Evidence
 from secure_fed.protocols.history import History
-from secure_fed.protocols.messages import (
-    COORDINATOR,
-    Body,
-    Phase,
-    Position,
-    Refusal,
-)
+from secure_fed.protocols.messages import COORDINATOR, Body, Phase, Position, Refusal
 from secure_fed.protocols.phases import Total
 from secure_fed.protocols.transitions import BroadcastAt
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext, Signer
@@ -111,19 +105,11 @@ class Link:
         history: History | None = None,
     ) -> RunningSum:
         """Begin a sum, with fresh keys if a site has restarted. It sends nothing yet."""
-        before, self._processes = self._processes, self._transport.processes()
-        restarted = [
-            site for site, now in self._processes.items() if not now or now != before.get(site)
-        ]
-        self.driver.note_restarts(restarted)
+        before, now = self._processes, self._transport.processes()
+        self._processes = now
+        self.driver.note_restarts([s for s in now if not now[s] or now[s] != before.get(s)])
         return self.driver.start(
-            spec,
-            backend,
-            broadcast,
-            exclusions,
-            ahead=ahead,
-            present=self._processes,
-            history=history,
+            spec, backend, broadcast, exclusions, ahead=ahead, present=now, history=history
         )
 
     def conduct(self, running: RunningSum) -> Total:

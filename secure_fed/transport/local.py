@@ -68,8 +68,7 @@ class LocalSum:
             request = context.open(packet, sender=COORDINATOR, recipient=name)
             if leaves in phases_of(request.message.body):
                 return None
-            return signer.sign(
-                request.message.position, COORDINATOR, driver.answer(request, assign)
-            )
+            answer = driver.answer(request, assign)
+            return signer.sign(request.message.position, COORDINATOR, answer)
 
         return handle

@@ -120,8 +120,8 @@ def test_a_share_that_is_changed_or_misdirected_draws_one_complaint():
 def test_spoiling_a_sites_shares_takes_no_mask_off_its_upload_and_reveals_no_more(parties):
     shares = parties.all_shares(parties.all_keys())
     twin = copy(parties.sites["a"])  # the same secrets, given the true shares
-    twin._half = copy(twin._half)
-    twin._half._held = dict(twin._half._held)
+    twin._protector = copy(twin._protector)
+    twin._protector._held = dict(twin._protector._held)
     intact = twin._upload(Delivery(shares["a"]), b"")
     shares["a"] = tuple(EncryptedShare(share.peer, share.sealed[::-1]) for share in shares["a"])
     parties.ask("a", Delivery(shares["a"]))

@@ -19,15 +19,7 @@ from secure_fed.protocols.messages import WIRE_VERSION
 from secure_fed.protocols.wire import Packet
 from secure_fed.transport.base import Handler
 from secure_fed.transport.rpc import frames
-from secure_fed.transport.rpc.frames import (
-    METHOD,
-    PULSE,
-    SERVICE,
-    SILENT_BEATS,
-    Deadlines,
-    Hello,
-    Welcome,
-)
+from secure_fed.transport.rpc.frames import PULSE, SILENT_BEATS, Deadlines, Hello, Welcome
 from secure_fed.transport.rpc.route import Route, RouteError
 
 _FIRST_PAUSE = 0.1
@@ -179,7 +171,7 @@ class Dialer:
         with self.channel() as channel:
             # gRPC takes the next frame only when the last has gone, which is the back-pressure.
             connect: grpc.StreamStreamMultiCallable[bytes, bytes]
-            connect = channel.stream_stream(f"/{SERVICE}/{METHOD}")
+            connect = channel.stream_stream(f"/{frames.SERVICE}/{frames.METHOD}")
             call = connect(
                 _with_pulses(outbox, self._deadlines.beat),
                 timeout=2 * self._deadlines.silence if probe else None,
