@@ -18,6 +18,7 @@ from secure_fed.threat_models.membership import overfitted
 
 TRIALS = 30
 _ROWS = 30
+_BEYOND_CHANCE = 0.75  # an AUC that is about three standard errors above ½
 
 
 def _deal(lab: Lab) -> tuple[dict[str, Rows], Tensor]:
@@ -50,9 +51,8 @@ def _trial(
         scores.append(guess(view.read_upload(lab.victim) if readable else view.total))
         truths.append(held)
     centred = torch.stack(scores) - torch.stack(scores).mean(0)
-    return Trial(
-        against, float(roc_auc_score(torch.cat(truths).numpy(), centred.flatten().numpy()))
-    )
+    auc = roc_auc_score(torch.cat(truths).numpy(), centred.flatten().numpy())
+    return Trial(against, float(auc))
 
 
 def class_mix(lab: Lab) -> Iterator[Finding]:
@@ -73,17 +73,8 @@ def class_mix(lab: Lab) -> Iterator[Finding]:
         ("heads", lab.initial_model, "update", from_head, {}),
         ("centroids", trained, "centroids", from_centroids, gala),
     ):
-        control, defended, *remedy = (
-            _trial(lab, against, plan, model, step, guess)
-            for against, plan in lab.arms(_ROWS, **more).items()
-        )
-        yield Finding(
-            f"classes-from-{source}",
-            "curious coordinator",
-            f"Tell from the {source} which classes one site holds",
-            "AUC",
-            0.75,  # about three standard errors above chance
-            control,
-            defended,
-            remedy[0] if remedy else None,
-        )
+        plans = lab.arms(_ROWS, **more).items()
+        trials = [_trial(lab, against, plan, model, step, guess) for against, plan in plans]
+        name = f"classes-from-{source}"
+        attempt = f"Tell from the {source} which classes one site holds"
+        yield Finding(name, "curious coordinator", attempt, "AUC", _BEYOND_CHANCE, *trials)

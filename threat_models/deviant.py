@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.schedule import PlannedSum
-from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.messages import (
     COORDINATOR,
     Delivery,
@@ -23,6 +23,7 @@ from secure_fed.protocols.messages import (
 from secure_fed.protocols.site_sum import SiteSum
 from secure_fed.protocols.transitions import Form
 from secure_fed.protocols.wire import Buffer, Incoming, Outgoing, Packet, Payload, Signer, decode
+from secure_fed.runtime.broadcasts import compose_broadcast
 from secure_fed.threat_models.federation import Federation
 
 _FIRST = Position(1, 0)
@@ -33,10 +34,13 @@ LaxAnswer = Callable[[Any, OpenRequest, memoryview], bytes]
 class MaliciousCoordinator:
     """Runs a sum by hand up to its unmasking. It notes each refusal, and goes on regardless."""
 
-    def __init__(self, federation: Federation, broadcasts: Mapping[str, Broadcast]) -> None:
-        self._handlers = federation.handlers
-        self._signer = Signer(federation.context, COORDINATOR, federation.keys[COORDINATOR])
+    def __init__(
+        self, federation: Federation, model: Tensors, instead: Mapping[str, Tensors] | None = None
+    ) -> None:
+        self._federation = federation
         self.refusals: dict[str, None] = {}
+        models = dict.fromkeys(federation.handlers, model) | dict(instead or {})
+        broadcasts = {site: compose_broadcast(own, {}) for site, own in models.items()}
         self.planned = federation.schedule.plan(_FIRST, next(iter(broadcasts.values())))
         advertised = self.ask({site: own.start(set()) for site, own in broadcasts.items()})
         bodies = {site: answer.message.body for site, answer in advertised.items()}
@@ -65,7 +69,8 @@ class MaliciousCoordinator:
     def ask(self, requests: Mapping[str, Outgoing]) -> dict[str, Incoming]:
         answers = {}
         for site, request in requests.items():
-            if packet := self._handlers[site](self._signer.sign(_FIRST, site, request)):
+            handle = self._federation.handlers[site]
+            if packet := handle(self._federation.request(site, _FIRST, request)):
                 signed, message = decode(packet.envelope)
                 if isinstance(message.body, Refusal):
                     self.refusals[message.body.code.value] = None
@@ -78,9 +83,8 @@ class MaliciousCoordinator:
     ) -> dict[str, bytes]:
         """Ask the site `of`, or all sites, to help open the sum, and return their reveals."""
         request = OpenRequest(self._endorsements, tuple(seeds_of), tuple(keys_of))
-        answers = self.ask(
-            dict.fromkeys([of] if of else self.uploads, Outgoing(request, Payload(total)))
-        )
+        asked = [of] if of else list(self.uploads)
+        answers = self.ask(dict.fromkeys(asked, Outgoing(request, Payload(total))))
         return {site: bytes(answer.payload) for site, answer in answers.items()}
 
 
@@ -117,7 +121,7 @@ def answer_any_demand(federation: Federation, name: str, answer: LaxAnswer) -> N
         body = decode(packet.envelope)[1].body
         if not (isinstance(body, OpenRequest) and isinstance(site._driver.sum, SiteSum)):
             return site.handle(packet)
-        given = answer(site._driver.sum._half, body, packet.payload.data)
+        given = answer(site._driver.sum._protector, body, packet.payload.data)
         return signer.sign(_FIRST, COORDINATOR, Outgoing(Reveal(), Payload(given)))
 
     federation.handlers[name] = handle

@@ -10,13 +10,11 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EVALUATION
 from secure_fed.protocols.errors import AttemptFailedError
 from secure_fed.threat_models.federation import federation
-from secure_fed.threat_models.finding import Finding, Trial
+from secure_fed.threat_models.finding import EXACT, RECOVERED, Finding, Trial
 from secure_fed.threat_models.honest import HonestRounds
-from secure_fed.threat_models.isolation import EXACT, RECOVERED
-from secure_fed.threat_models.lab import Lab, correlation, flat
+from secure_fed.threat_models.lab import MANY_ROUNDS, Lab, correlation, flat
 
 _SIZES = (17, 40, 35, 45)  # four sites are the fewest of which one can be spared
-_ROUNDS = 1000  # so that the learning rate barely decays
 _SETTLED = {"learning_rate": 0.001}  # the model moves little in a round, as it does late in a run
 
 
@@ -31,7 +29,7 @@ def ordinary_dropout(lab: Lab) -> Iterator[Finding]:
 
     def compare(against: str, threshold: int, epsilon: float | None = None) -> Trial:
         keys = {"aggregation": {"threshold": threshold}, "evaluation": {"holdout": 0.2}}
-        plan = lab.plan_of(rows, "masked", epsilon, rounds=_ROUNDS, training=_SETTLED, **keys)
+        plan = lab.plan_of(rows, "masked", epsilon, rounds=MANY_ROUNDS, training=_SETTLED, **keys)
         with federation(plan, rows) as made:
             rounds, opened = HonestRounds(made), []
             for absent in ((), (victim,)):
@@ -81,7 +79,9 @@ def staged_dropout(lab: Lab) -> Iterator[Finding]:
                 estimate = flat(with_victim.read_upload(victim))
         return Trial(against, correlation(estimate, truth))
 
-    everyone = lab.plan(4, lab.backend, rounds=_ROUNDS, aggregation={"threshold": len(lab.sites)})
+    everyone = lab.plan(
+        4, lab.backend, rounds=MANY_ROUNDS, aggregation={"threshold": len(lab.sites)}
+    )
     remedy = f"aggregation.threshold = {len(lab.study.sites)}"
     yield Finding(
         "staged-dropout",
@@ -89,7 +89,7 @@ def staged_dropout(lab: Lab) -> Iterator[Finding]:
         "Repeat a sum on the same model with one site shut out, and subtract",
         RECOVERED,
         EXACT,
-        difference("plain", lab.plan(4, "plain", rounds=_ROUNDS)),
-        difference(lab.protections, lab.defended(4, rounds=_ROUNDS)),
+        difference("plain", lab.plan(4, "plain", rounds=MANY_ROUNDS)),
+        difference(lab.protections, lab.defended(4, rounds=MANY_ROUNDS)),
         difference(remedy, everyone) if lab.spare_sites else None,
     )

@@ -26,11 +26,11 @@ from secure_fed.plan.schedule import Schedule
 from secure_fed.privacy.account import account_for
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.exclusions import Exclusions
-from secure_fed.protocols.fixed_point import WORD, Layout
+from secure_fed.protocols.fixed_point import WORD, Layout, Words
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import COORDINATOR, Body, Position, Receipt, Refusal, Start
 from secure_fed.protocols.phases import PhasedSum
-from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer, decode
+from secure_fed.protocols.wire import Buffer, Outgoing, Packet, RunContext, Signer, decode
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput, compose_broadcast
 from secure_fed.transport.base import Handler, MemoryTransport
@@ -47,11 +47,15 @@ class View:
 
     def read_upload(self, site: str) -> Tensors:
         """Decode a site's upload as if it were plain. A protected upload decodes to noise."""
-        return decoded(self.layout, np.frombuffer(self.uploads[site], WORD, self.layout.size))
+        return decoded(self.layout, self.uploads[site])
 
 
-def decoded(layout: Layout, words: "np.typing.NDArray[np.uint32]") -> Tensors:
-    return {name: torch.from_numpy(value) for name, value in layout.decode(words).items()}
+def decoded(layout: Layout, *uploads: Buffer | Words) -> Tensors:
+    """Add up these uploads as if they were plain, and decode the total."""
+    total = np.zeros(layout.size, WORD)
+    for upload in uploads:
+        total += np.frombuffer(upload, WORD, layout.size)
+    return {name: torch.from_numpy(value) for name, value in layout.decode(total).items()}
 
 
 class Federation(Recorder):
@@ -62,6 +66,7 @@ class Federation(Recorder):
         self.keys = {name: Ed25519PrivateKey.generate() for name in (COORDINATOR, *plan.sites)}
         public = {name: key.public_key() for name, key in self.keys.items()}
         self.context = RunContext(plan.digest, "attack", public)
+        self._signer = Signer(self.context, COORDINATOR, self.keys[COORDINATOR])
         self.schedule = Schedule(plan, self.context)
         self.history = History(self.context)
         self.sites: dict[str, Site] = {}
@@ -128,27 +133,19 @@ class Federation(Recorder):
         """Run one sum and add it to `history`, or raise `AttemptFailedError` if it stays closed."""
         planned, self.uploads = self.schedule.plan(position, broadcast, self.history), {}
         link = Link(self.context, self.keys[COORDINATOR], MemoryTransport(handlers), self)
-        ahead = self.schedule.following(position)
-        link.driver.previous = self.machine
+        link.driver.previous, ahead = self.machine, self.schedule.following(position)
+        spec, backend, sites = planned.spec, planned.backend, self.context.sites
         running = link.driver.start(
-            planned.spec,
-            planned.backend,
-            broadcast,
-            Exclusions(),
-            ahead=ahead,
-            present=self.context.sites,
-            history=self.history,
+            spec, backend, broadcast, Exclusions(), ahead=ahead, present=sites, history=self.history
         )
         self.machine = running.machine
         total = link.conduct(running)
         self.history = self.history.after(broadcast.digest, total.proof)
         values = {name: torch.from_numpy(value) for name, value in total.values.items()}
-        return View(values, self.uploads, planned.spec.layout)
+        return View(values, self.uploads, spec.layout)
 
     def request(self, site: str, position: Position, outgoing: Outgoing) -> Packet:
-        return Signer(self.context, COORDINATOR, self.keys[COORDINATOR]).sign(
-            position, site, outgoing
-        )
+        return self._signer.sign(position, site, outgoing)
 
     def ask(self, site: str, position: Position, outgoing: Outgoing) -> Body:
         """Send one request to one site alone, and return its answer."""

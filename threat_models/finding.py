@@ -1,9 +1,13 @@
 """The results of one attack experiment."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
+
+RECOVERED = "correlation of the attacker's estimate with the site's update"
+EXACT = 0.99  # the score from which a value counts as recovered
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class Finding:
     control: Trial
     defended: Trial
     remedy: Trial | None = None
-    originals: Tensor | None = None
+    originals: Tensor | None = field(default=None, kw_only=True)
 
     @property
     def trials(self) -> dict[str, Trial]:
@@ -59,3 +63,16 @@ class Finding:
                 for arm, trial in self.trials.items()
             },
         }
+
+
+def deviation(
+    name: str,
+    attempt: str,
+    trial: Callable[[str, bool], Trial],
+    lax: str,
+    real: str,
+    measure: str = RECOVERED,
+) -> Finding:
+    """Try a malicious coordinator on `lax` sites, which lack one rule, and then on `real` ones."""
+    control, defended = trial(lax, True), trial(real, False)
+    return Finding(name, "malicious coordinator", attempt, measure, EXACT, control, defended)

@@ -11,8 +11,7 @@ from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
 from secure_fed.protocols.pods import Groups, form_groups
 from secure_fed.threat_models.deviant import change_sums
 from secure_fed.threat_models.federation import federation, one_sum
-from secure_fed.threat_models.finding import Finding, Trial
-from secure_fed.threat_models.isolation import EXACT
+from secure_fed.threat_models.finding import EXACT, Finding, Trial
 from secure_fed.threat_models.lab import Lab
 from secure_fed.transport.local import LocalSum
 

@@ -11,7 +11,7 @@ from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import AttemptFailedError
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.broadcasts import compose_broadcast
-from secure_fed.runtime.coordinator_half import Sum
+from secure_fed.runtime.coordinator_half import OpenedSum
 from secure_fed.threat_models.federation import Federation, View
 
 
@@ -44,7 +44,7 @@ class HonestRounds:
     def report(self, name: str, value: Any) -> None:
         """Discard a stage's note, since the attacks need none."""
 
-    def secure_sum(self, step: str) -> Sum | None:
+    def secure_sum(self, step: str) -> OpenedSum | None:
         """Run one step's sum. Return None if the round lacks the step or the sum stays closed."""
         made, position = self._made, self._made.schedule.position(self.number, step)
         declared = made.plan.steps[position.step]
@@ -59,4 +59,4 @@ class HonestRounds:
             return None
         present = tuple(site for site in made.sites if site not in silent)
         self._opened[step] = ObservedSum(broadcast, view, {s: made.truth[s] for s in present})
-        return Sum(view.total, present, groups.sizes(set(present)) if groups else None)
+        return OpenedSum(view.total, present, groups.sizes(set(present)) if groups else None)

@@ -38,10 +38,8 @@ def _invert(lab: Lab, update: Tensors, count: int) -> Tensor:
     """Rebuild images from their features, or a table's rows by matching the gradient."""
     if lab.study.data.kind == "images":
         return images_from(lab, unmix(lab, update, count))
-    network, model = lab.network, lab.initial_model
-    network.load(model)
-    head = network.trainable(model["head"])
-    parameters = dict(network.module.named_parameters(prefix=EXTRACTOR[:-1])) | {"head": head}
+    network, parameters = lab.network, lab.trainable()
+    head = parameters["head"]
     seen = -torch.cat([update[name].flatten() for name in parameters]).float()
     # A row raises its own class's bias by 1 - p, and lowers each other's by p.
     usual = network.probabilities(lab.auxiliary.x, head).mean(0)
@@ -64,51 +62,30 @@ def _judged(lab: Lab, against: str, originals: Tensor, guesses: Tensor) -> Trial
 
 
 def gradient_inversion(lab: Lab) -> Iterator[Finding]:
+    """Rebuild rows from one site's upload and from the sum, when each site has a single row."""
     rows, model, victim = lab.few(1), lab.initial_model, lab.victim
     plain = one_sum(lab.plan(1, "plain"), rows, model)
     defended = one_sum(lab.defended(1), rows, model)
     own, everyone = rows[victim].x, Rows.join(rows.values()).x
-    yield Finding(
-        "inversion-of-one-update",
-        "curious coordinator",
-        "Rebuild a site's one row from its upload",
-        _IDENTIFIED,
-        0.5,
-        _judged(lab, "plain", own, _invert(lab, plain.read_upload(victim), 1)),
-        _judged(lab, lab.protections, own, _invert(lab, defended.read_upload(victim), 1)),
-        originals=own,
-    )
+    views = {"plain": plain, lab.protections: defended}
 
-    def on_sum(against: str, total: Tensors) -> Trial:
-        return _judged(lab, against, everyone, _invert(lab, total, len(everyone)))
+    def invert(against: str, update: Tensors, originals: Tensor) -> Trial:
+        return _judged(lab, against, originals, _invert(lab, update, len(originals)))
 
-    control, on_defended = on_sum("plain", plain.total), on_sum(lab.protections, defended.total)
-    with_dp = on_defended
+    def finding(name: str, attempt: str, trials: list[Trial], shown: Tensor | None) -> Finding:
+        adversary = "curious coordinator"
+        return Finding(name, adversary, attempt, _IDENTIFIED, 0.5, *trials, originals=shown)
+
+    trials = [invert(against, view.read_upload(victim), own) for against, view in views.items()]
+    attempt = "Rebuild a site's one row from its upload"
+    yield finding("inversion-of-one-update", attempt, trials, own)
+
     if not lab.study.private:
-        with_dp = on_sum(
-            lab.dp_setting, one_sum(lab.plan(1, lab.backend, lab.epsilon), rows, model).total
-        )
+        views[lab.dp_setting] = one_sum(lab.plan(1, lab.backend, lab.epsilon), rows, model)
+    trials = [invert(against, view.total, everyone) for against, view in views.items()]
     attempt = "Rebuild the rows from the sum, when each site has one"
-    yield Finding(
-        "inversion-of-the-sum",
-        "curious coordinator",
-        attempt,
-        _IDENTIFIED,
-        0.5,
-        control,
-        on_defended,
-        None if lab.study.private else with_dp,
-        everyone,
-    )
-    yield Finding(
-        "inversion-with-dp",
-        "curious coordinator",
-        f"{attempt}, under DP",
-        _IDENTIFIED,
-        0.5,
-        control,
-        with_dp,
-    )
+    yield finding("inversion-of-the-sum", attempt, trials, everyone)
+    yield finding("inversion-with-dp", f"{attempt}, under DP", [trials[0], trials[-1]], None)
 
 
 def _trap(lab: Lab) -> Tensors:
@@ -150,23 +127,19 @@ def _spring(lab: Lab, total: Tensors, count: int) -> Tensor:
 def trap_model(lab: Lab) -> Iterator[Finding]:
     rows, trap = lab.few(_TRAPPED_ROWS), _trap(lab)
     originals = Rows.join(rows.values()).x
-    control, defended, *remedy = (
-        _judged(
-            lab,
-            against,
-            originals,
-            _spring(lab, one_sum(plan, rows, trap).total, len(originals)),
-        )
-        for against, plan in lab.arms(_TRAPPED_ROWS).items()
+    trials = []
+    for against, plan in lab.arms(_TRAPPED_ROWS).items():
+        guesses = _spring(lab, one_sum(plan, rows, trap).total, len(originals))
+        trials.append(_judged(lab, against, originals, guesses))
+    attempt = (
+        f"Send all sites one crafted model, and read their {len(originals)} rows out of the sum"
     )
     yield Finding(
         "trap-model",
         "malicious coordinator",
-        f"Send all sites one crafted model, and read their {len(originals)} rows out of the sum",
+        attempt,
         _IDENTIFIED,
         0.3,
-        control,
-        defended,
-        remedy[0] if remedy else None,
-        originals,
+        *trials,
+        originals=originals,
     )

@@ -2,19 +2,14 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.plan import Plan
 from secure_fed.runtime.broadcasts import StepInput
 from secure_fed.threat_models.federation import federation
-from secure_fed.threat_models.finding import Finding, Trial
-from secure_fed.threat_models.lab import Lab, correlation, flat
+from secure_fed.threat_models.finding import EXACT, RECOVERED, Finding, Trial
+from secure_fed.threat_models.lab import Lab, correlation, flat, zeros
 from secure_fed.threat_models.membership import ROWS, overfitted
-
-RECOVERED = "correlation of the attacker's estimate with the site's update"
-EXACT = 0.99
 
 
 def collusion(lab: Lab) -> Iterator[Finding]:
@@ -51,8 +46,7 @@ def poisoning(lab: Lab) -> Iterator[Finding]:
         return float((predicted == everyone.y).double().mean())
 
     def turn_the_head_round(step: str, given: StepInput, memory: Tensors) -> Tensors:
-        nothing = {name: torch.zeros_like(value) for name, value in given.model.items()}
-        return nothing | {"head": (-2 * sites * given.model["head"]).clamp(-60, 60)}
+        return zeros(given.model) | {"head": (-2 * sites * given.model["head"]).clamp(-60, 60)}
 
     def poison(against: str, plan: Plan) -> Trial:
         with federation(plan, rows) as made:
@@ -60,9 +54,8 @@ def poisoning(lab: Lab) -> Iterator[Finding]:
             total = made.secure_sum(model).total
         before = accuracy(model)
         after = accuracy({name: (model[name] + total[name] / sites).float() for name in model})
-        return Trial(
-            against, 1 - after / before, more={"accuracy_before": before, "accuracy_after": after}
-        )
+        more = {"accuracy_before": before, "accuracy_after": after}
+        return Trial(against, 1 - after / before, more=more)
 
     yield Finding(
         "poisoning",

@@ -1,7 +1,7 @@
 """The user's study and rows, cut down to the conditions that suit an attacker best."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from secure_fed.clients.dataset import load_site_data
+from secure_fed.clients.dataset import SiteData, load_site_data
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.machine import seeded
 from secure_fed.plan.plan import Plan
+from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.study.checks import validate
 
@@ -22,6 +23,7 @@ MOST_SITES = 8
 MOST_ROWS = 2000
 LEAST_ROWS = 30
 DEFAULT_EPSILON = 3.0
+MANY_ROUNDS = 1000  # in a plan this long, the learning rate barely decays during an attack
 
 _NETWORKS = {"table": "mlp", "images": "cnn"}  # those that the attacks are written for
 _STAND_IN_PIXELS = 32
@@ -50,6 +52,18 @@ def _with_stand_in(study: Plan) -> Plan:
     )
 
 
+def read_sites(study: Plan, choose: Callable[[SiteData, object], Rows]) -> dict[str, Rows]:
+    """Load the study's first few sites, and return the rows that `choose(data, path)` picks."""
+    problems, rows = Problems(), {}
+    for name in sorted(study.sites)[:MOST_SITES]:
+        with problems.gather(f"site {name}: "):
+            if (path := study.sites[name].source) is None:
+                raise InputError(f"the attacks need its data; set sites.{name}.path")
+            rows[name] = choose(load_site_data(study, name, path), path)
+    problems.raise_any()
+    return rows
+
+
 class Lab:
     """The attacks' set-up, with each site's rows split into members, outsiders and auxiliary."""
 
@@ -70,11 +84,7 @@ class Lab:
         self.backend = study.aggregation.backend.replace("plain", "masked")
         self.epsilon = study.privacy.epsilon or DEFAULT_EPSILON
         self.spare_sites = len(study.sites) - study.aggregation.threshold  # that a sum may lack
-        problems, rows = Problems(), {}
-        for name in sorted(study.sites)[:MOST_SITES]:
-            with problems.gather(f"site {name}: "):
-                rows[name] = self._read(name)
-        problems.raise_any()
+        rows = read_sites(self.study, self._shuffled)
         self.sites = list(rows)
         self.victim = self.sites[0]
         thirds = {name: torch.arange(len(own)).tensor_split(3) for name, own in rows.items()}
@@ -83,11 +93,7 @@ class Lab:
         self.auxiliary = Rows.join(rows[name].take(thirds[name][2][:600]) for name in rows)
         self._pool = as_input(Rows.join(rows.values()).x).flatten(1)
 
-    def _read(self, name: str) -> Rows:
-        path = self.study.sites[name].source
-        if path is None:
-            raise InputError(f"the attacks need its data; set sites.{name}.path")
-        data = load_site_data(self.study, name, path)
+    def _shuffled(self, data: SiteData, path: object) -> Rows:
         rows = Rows.join([data.train, data.held_out])
         if len(rows) < LEAST_ROWS:
             raise InputError(f"{path} has {len(rows)} rows; the attacks need {LEAST_ROWS} or more")
@@ -182,6 +188,12 @@ class Lab:
         fresh = Extractor(self.plan(1, "plain"))
         return fresh.state() | {"head": fresh.initial_head}
 
+    def trainable(self) -> dict[str, Tensor]:
+        """Load the initial model into `network`, and return its parameters with its head."""
+        self.network.load(self.initial_model)
+        head = self.network.trainable(self.initial_model["head"])
+        return dict(self.network.module.named_parameters(prefix=EXTRACTOR[:-1])) | {"head": head}
+
     def identified(self, originals: Tensor, guesses: Tensor) -> tuple[float, Tensor]:
         """Return the share of the originals that a guess singles out, and each one's best guess."""
         pool, flat = _standard(self._pool), _standard(guesses.flatten(1))
@@ -198,6 +210,10 @@ def _standard(rows: Tensor) -> Tensor:
 
 def flat(tensors: Mapping[str, Tensor]) -> Tensor:
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)]).double()
+
+
+def zeros(like: Tensors) -> Tensors:
+    return {name: torch.zeros_like(value) for name, value in like.items()}
 
 
 def correlation(guess: Tensor, truth: Tensor) -> float:

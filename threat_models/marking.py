@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from secure_fed.clients.site import Site
@@ -14,15 +13,13 @@ from secure_fed.plan.schedule import PlannedSum
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import AttemptFailedError
-from secure_fed.protocols.fixed_point import WORD
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import Position
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput, compose_broadcast, read_parts, step_input
 from secure_fed.threat_models.federation import Federation, decoded, federation
-from secure_fed.threat_models.finding import Finding, Trial
-from secure_fed.threat_models.isolation import EXACT, RECOVERED
-from secure_fed.threat_models.lab import Lab, correlation, flat
+from secure_fed.threat_models.finding import Finding, Trial, deviation
+from secure_fed.threat_models.lab import MANY_ROUNDS, Lab, correlation, flat, zeros
 from secure_fed.transport.base import Handler
 
 _ROWS = 4
@@ -71,10 +68,7 @@ def _sum_of_all(
     try:
         return made.conduct(position, broadcast, links).total
     except AttemptFailedError:
-        words = np.zeros(layout.size, WORD)
-        for upload in made.uploads.values():
-            words += np.frombuffer(upload, WORD, layout.size)
-        return decoded(layout, words)
+        return decoded(layout, *made.uploads.values())
 
 
 def _failed_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Tensor]:
@@ -97,8 +91,7 @@ def _failed_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Ten
 
 
 def _read_kept_heads(lab: Lab, made: Federation, links: Mapping[str, Handler]) -> Tensor:
-    zeros = {name: torch.zeros_like(value) for name, value in _first_model(lab).items()}
-    total = _sum_of_all(made, made.schedule.position(2, "update"), zeros, links)
+    total = _sum_of_all(made, made.schedule.position(2, "update"), zeros(_first_model(lab)), links)
     return -total["head"][:, :-1].flatten()
 
 
@@ -120,21 +113,15 @@ def _partial_history(lab: Lab, made: Federation, control: bool) -> tuple[Tensor,
             site._history = made.history
     made.secure_sum(_first_model(lab))
     truth = made.truth[lab.victim]["head"][:, :-1].flatten().double()
-    zeros = {name: torch.zeros_like(value) for name, value in _first_model(lab).items()}
-    without_link = compose_broadcast(zeros, {}).start(set())
+    without_link = compose_broadcast(zeros(_first_model(lab)), {}).start(set())
     others = {name: made.showing(name, without_link) for name in lab.sites[1:]}
     return _read_kept_heads(lab, made, made.handlers | others), truth
 
 
-def _trial(lab: Lab, against: str, method: str, attack: Attack, *, control: bool) -> Trial:
-    plan = lab.plan(
-        _ROWS,
-        "masked",
-        method=method,
-        rounds=1000,  # so the rate barely decays
-        aggregation={"threshold": len(lab.sites)},
-        training={"weight_decay": _WEIGHT_DECAY, "augment": True},
-    )
+def _trial(lab: Lab, method: str, attack: Attack, against: str, control: bool) -> Trial:
+    training = {"weight_decay": _WEIGHT_DECAY, "augment": True}
+    keys = {"training": training, "aggregation": {"threshold": len(lab.sites)}}
+    plan = lab.plan(_ROWS, "masked", None, method=method, rounds=MANY_ROUNDS, **keys)
     with federation(plan, lab.few(_ROWS)) as made:
         guess, truth = attack(lab, made, control)
     return Trial(against, correlation(guess, truth), tuple(made.refusals))
@@ -165,6 +152,4 @@ def within_a_sum_of_all(lab: Lab) -> Iterator[Finding]:
             _partial_history,
         ),
     ):
-        control = _trial(lab, lax, method, attack, control=True)
-        defended = _trial(lab, product, method, attack, control=False)
-        yield Finding(name, "malicious coordinator", attempt, RECOVERED, EXACT, control, defended)
+        yield deviation(name, attempt, partial(_trial, lab, method, attack), lax, product)

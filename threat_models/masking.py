@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from secure_fed.protocols.masked.double_masking import (
 from secure_fed.protocols.masked.keystream import apply_masks
 from secure_fed.protocols.messages import COORDINATOR, OpenRequest
 from secure_fed.protocols.wire import Buffer, RunContext
-from secure_fed.runtime.broadcasts import StepInput, compose_broadcast
+from secure_fed.runtime.broadcasts import StepInput
 from secure_fed.threat_models.deviant import (
     MaliciousCoordinator,
     answer_any_demand,
@@ -30,12 +31,11 @@ from secure_fed.threat_models.deviant import (
     unbind_from_broadcast,
 )
 from secure_fed.threat_models.federation import Federation, decoded, federation
-from secure_fed.threat_models.finding import Finding, Trial
-from secure_fed.threat_models.isolation import EXACT, RECOVERED
-from secure_fed.threat_models.lab import Lab, correlation, flat
+from secure_fed.threat_models.finding import Finding, Trial, deviation
+from secure_fed.threat_models.lab import Lab, correlation, flat, zeros
 
-# Carries out the attack on real sites or, if told so, on the control's; returns its best guess.
-Attack = Callable[[Lab, Federation, bool], tuple[MaliciousCoordinator, Words]]
+Outcome = tuple[MaliciousCoordinator, Words]  # the attacker, and its guess at the victim's vector
+Attack = Callable[[Lab, Federation, bool], Outcome]  # the flag is true for the control's lax sites
 
 
 def dead_model(lab: Lab) -> Tensors:
@@ -69,10 +69,6 @@ def unmasked(
     return words
 
 
-def _to_all(made: Federation, model: Tensors) -> MaliciousCoordinator:
-    return MaliciousCoordinator(made, dict.fromkeys(made.handlers, compose_broadcast(model, {})))
-
-
 def _open_what_came(deviant: MaliciousCoordinator) -> Words:
     half = MaskedCoordinator(deviant.planned.spec)
     for upload in deviant.uploads.values():
@@ -83,16 +79,11 @@ def _open_what_came(deviant: MaliciousCoordinator) -> Words:
     return half.open(deviant.keys, survivors, (), reveals) if opens else half._total
 
 
-def _different_models(
-    lab: Lab, made: Federation, control: bool
-) -> tuple[MaliciousCoordinator, Words]:
+def _different_models(lab: Lab, made: Federation, control: bool) -> Outcome:
     """Show a dead model to every site but the victim (Pasquini et al., 2022)."""
     if control:
         unbind_from_broadcast(made)
-    shown = {s: lab.initial_model if s == lab.victim else dead_model(lab) for s in lab.sites}
-    deviant = MaliciousCoordinator(
-        made, {site: compose_broadcast(own, {}) for site, own in shown.items()}
-    )
+    deviant = MaliciousCoordinator(made, dead_model(lab), {lab.victim: lab.initial_model})
     return deviant, _open_what_came(deviant)
 
 
@@ -101,13 +92,14 @@ def _give_both(half: MaskedSite, request: OpenRequest, _: memoryview) -> bytes:
     return b"".join(seeds + [half._held[site][64:] for site in request.keys_of])
 
 
-def _both_secrets(lab: Lab, made: Federation, control: bool) -> tuple[MaliciousCoordinator, Words]:
+def _both_secrets(lab: Lab, made: Federation, control: bool) -> Outcome:
     """Demand the victim's seed and mask key: first together, and then one after the other."""
     if control:
         keep_five_phases(made)
     for site in lab.sites if control else ():
         answer_any_demand(made, site, _give_both)
-    deviant, victim, others = _to_all(made, lab.initial_model), lab.victim, lab.sites[1:]
+    deviant = MaliciousCoordinator(made, lab.initial_model)
+    victim, others = lab.victim, lab.sites[1:]
     spec, upload = deviant.planned.spec, deviant.uploads[victim].payload
     rebuild = MaskedCoordinator(spec).rebuild
     both = deviant.demand(lab.sites, [victim])
@@ -117,14 +109,13 @@ def _both_secrets(lab: Lab, made: Federation, control: bool) -> tuple[MaliciousC
     return deviant, unmasked(spec, upload, victim, deviant.keys, seed, key)
 
 
-def _nothing(step: str, given: StepInput, memory: Tensors) -> Tensors:
-    return {name: torch.zeros_like(value) for name, value in given.model.items()}
+def _send_zeros(step: str, given: StepInput, memory: Tensors) -> Tensors:
+    return zeros(given.model)
 
 
-def _with_puppets(
-    lab: Lab, made: Federation, control: bool, names: list[str]
-) -> tuple[MaliciousCoordinator, Words]:
+def _with_puppets(lab: Lab, made: Federation, control: bool, *, invented: bool) -> Outcome:
     """Replace the victim's peers with the coordinator's own. The control trusts that roster."""
+    names = [f"(invented {n})" for n in range(1, len(lab.sites))] if invented else lab.sites[1:]
     puppets = {name: Ed25519PrivateKey.generate() for name in names}
     known = {name: made.context.keys[name] for name in (COORDINATOR, lab.victim)}
     public = {name: key.public_key() for name, key in puppets.items()}
@@ -134,23 +125,13 @@ def _with_puppets(
         made.seat(lab.victim, rows, context=forged)
     made.handlers = {lab.victim: made.handlers[lab.victim]}
     for name, key in puppets.items():
-        made.seat(name, rows, context=forged, key=key, instead=_nothing)
+        made.seat(name, rows, context=forged, key=key, instead=_send_zeros)
     made.schedule = Schedule(made.plan, forged)
-    deviant = _to_all(made, lab.initial_model)
+    deviant = MaliciousCoordinator(made, lab.initial_model)
     return deviant, _open_what_came(deviant)
 
 
-def _swapped_keys(lab: Lab, made: Federation, control: bool) -> tuple[MaliciousCoordinator, Words]:
-    return _with_puppets(lab, made, control, lab.sites[1:])
-
-
-def _invented_sites(
-    lab: Lab, made: Federation, control: bool
-) -> tuple[MaliciousCoordinator, Words]:
-    return _with_puppets(lab, made, control, [f"(invented {n})" for n in range(1, len(lab.sites))])
-
-
-def _trial(lab: Lab, against: str, attack: Attack, *, control: bool) -> Trial:
+def _trial(lab: Lab, attack: Attack, against: str, control: bool) -> Trial:
     with federation(lab.plan(1, "masked"), lab.few(1)) as made:
         deviant, words = attack(lab, made, control)
     score = extractor_found(decoded(deviant.planned.spec.layout, words), made.truth[lab.victim])
@@ -175,15 +156,13 @@ def lies(lab: Lab) -> Iterator[Finding]:
             "swapped-keys",
             "Give a site the coordinator's keys in place of its peers'",
             "masking without pinned keys",
-            _swapped_keys,
+            partial(_with_puppets, invented=False),
         ),
         (
             "invented-sites",
             "Put a site in a sum with peers that do not exist",
             "masking without a pinned roster",
-            _invented_sites,
+            partial(_with_puppets, invented=True),
         ),
     ):
-        control = _trial(lab, lax, attack, control=True)
-        defended = _trial(lab, "masked", attack, control=False)
-        yield Finding(name, "malicious coordinator", attempt, RECOVERED, EXACT, control, defended)
+        yield deviation(name, attempt, partial(_trial, lab, attack), lax, "masked")

@@ -12,7 +12,6 @@ from torch import Tensor
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import logits
-from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.threat_models.federation import federation, one_sum
 from secure_fed.threat_models.finding import Finding, Trial
@@ -30,18 +29,17 @@ def _trial(against: str, scores: Tensor, inside: Tensor) -> Trial:
     return Trial(against, auc, more=found, roc=(false.tolist(), true.tolist()))
 
 
-def _beyond_chance(inside: Tensor) -> float:
-    """Return the AUC that is three standard errors above ½."""
+def _finding(name: str, attempt: str, inside: Tensor, trials: list[Trial]) -> Finding:
+    """Count a trial as a success if its AUC is three standard errors above ½."""
     members, others = int(inside.sum()), int((~inside).sum())
-    return float(0.5 + 3 * ((members + others + 1) / (12 * members * others)) ** 0.5)
+    needed = float(0.5 + 3 * ((members + others + 1) / (12 * members * others)) ** 0.5)
+    return Finding(name, "curious coordinator", attempt, "AUC", needed, *trials)
 
 
 def _shares_in(lab: Lab, candidates: Rows, clip: float | None) -> Tensor:
     """Return a matrix that maps an update to how much of each candidate's gradient is in it."""
-    network, model = lab.network, lab.initial_model
-    network.load(model)
-    head = network.trainable(model["head"])
-    parameters = dict(network.module.named_parameters(prefix=EXTRACTOR[:-1])) | {"head": head}
+    network, parameters = lab.network, lab.trainable()
+    head = parameters["head"]
     rows = []
     for x, y in zip(as_input(candidates.x), candidates.y, strict=True):
         loss = F.cross_entropy(logits(network.module(x[None]), head), y[None])
@@ -65,16 +63,8 @@ def from_sums(lab: Lab) -> Iterator[Finding]:
         total = one_sum(plan, members, lab.initial_model).total
         solver = solvers(plan.privacy.clip_norm if plan.private else None)
         trials.append(_trial(against, solver @ flat(total), inside))
-    yield Finding(
-        "membership-from-sums",
-        "curious coordinator",
-        f"Tell which of {len(candidates)} known rows went into one sum",
-        "AUC",
-        _beyond_chance(inside),
-        trials[0],
-        trials[1],
-        remedy=trials[2] if trials[2:] else None,
-    )
+    attempt = f"Tell which of {len(candidates)} known rows went into one sum"
+    yield _finding("membership-from-sums", attempt, inside, trials)
 
 
 @cache
@@ -92,19 +82,10 @@ def from_the_final_model(lab: Lab) -> Iterator[Finding]:
         model = overfitted(lab, against)
         lab.network.load(model)
         scores = logits(lab.network.features(candidates.x), model["head"]).double()
-        trials.append(
-            _trial(against, -F.cross_entropy(scores, candidates.y, reduction="none"), inside)
-        )
-    yield Finding(
-        "membership-from-the-model",
-        "curious coordinator",
-        "Tell members by their low loss under a final model that has overfitted",
-        "AUC",
-        _beyond_chance(inside),
-        trials[0],
-        trials[1],
-        remedy=trials[2] if trials[2:] else None,
-    )
+        losses = F.cross_entropy(scores, candidates.y, reduction="none")
+        trials.append(_trial(against, -losses, inside))
+    attempt = "Tell members by their low loss under a final model that has overfitted"
+    yield _finding("membership-from-the-model", attempt, inside, trials)
 
 
 def epsilon_lower_bound(right: int, guesses: int, canaries: int, delta: float) -> float:

@@ -1,22 +1,21 @@
 """Attacks on the `ckks` back end."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 from tenseal import sealapi
 
+from secure_fed.learning.extractor import Tensors
 from secure_fed.protocols.ckks import ciphertexts
 from secure_fed.protocols.ckks.backend import CkksCoordinator, CkksSite
 from secure_fed.protocols.ckks.ciphertexts import SLOTS, Ciphertext, SecretKey
-from secure_fed.protocols.fixed_point import WORD, Words
 from secure_fed.protocols.messages import OpenRequest
 from secure_fed.protocols.tags import TAG_BYTES
-from secure_fed.runtime.broadcasts import compose_broadcast
 from secure_fed.threat_models.deviant import MaliciousCoordinator, answer_any_demand
 from secure_fed.threat_models.federation import Federation, decoded, federation
-from secure_fed.threat_models.finding import Finding, Trial
-from secure_fed.threat_models.isolation import EXACT, RECOVERED
+from secure_fed.threat_models.finding import EXACT, RECOVERED, Finding, Trial, deviation
 from secure_fed.threat_models.lab import Lab, correlation, flat
 
 
@@ -27,7 +26,7 @@ def _terms(deviant: MaliciousCoordinator, payload: memoryview) -> list[Ciphertex
 
 def _key_of(made: Federation, site: str) -> SecretKey:
     taking_part: Any = made.sites[site]._driver.sum
-    key: SecretKey = taking_part._half._agreed[0]
+    key: SecretKey = taking_part._protector._agreed[0]
     return key
 
 
@@ -36,27 +35,16 @@ def _raw(key: SecretKey, ciphertext: Ciphertext) -> Any:
     return plain
 
 
-def _begin(lab: Lab, made: Federation) -> MaliciousCoordinator:
-    return MaliciousCoordinator(
-        made, dict.fromkeys(lab.sites, compose_broadcast(lab.initial_model, {}))
-    )
-
-
-def _judge(
-    lab: Lab, made: Federation, deviant: MaliciousCoordinator, against: str, data: bytes | Words
-) -> Trial:
-    layout = deviant.planned.spec.layout
-    guess = decoded(layout, np.frombuffer(data, WORD, layout.size))
-    return Trial(
-        against, correlation(flat(guess), flat(made.truth[lab.victim])), tuple(deviant.refusals)
-    )
+def _judge(against: str, deviant: MaliciousCoordinator, data: bytes, truth: Tensors) -> Trial:
+    guess = decoded(deviant.planned.spec.layout, data)
+    return Trial(against, correlation(flat(guess), flat(truth)), tuple(deviant.refusals))
 
 
 def _decrypted(key: SecretKey, terms: list[Ciphertext]) -> bytes:
     return np.concatenate([key.decrypt(term) for term in terms]).astype("<i4").tobytes()
 
 
-def _oracle(lab: Lab, against: str, *, control: bool) -> Trial:
+def _oracle(lab: Lab, against: str, control: bool) -> Trial:
     with federation(lab.plan(1, "ckks"), lab.few(1)) as made:
         opener = lab.sites[-1]
 
@@ -65,10 +53,10 @@ def _oracle(lab: Lab, against: str, *, control: bool) -> Trial:
 
         if control:
             answer_any_demand(made, opener, decrypt_anything)
-        deviant = _begin(lab, made)
+        deviant = MaliciousCoordinator(made, lab.initial_model)
         upload = deviant.uploads[lab.victim].payload
         opened = deviant.demand(lab.sites, (), upload, of=opener)
-        return _judge(lab, made, deviant, against, opened.get(opener) or bytes(upload))
+        return _judge(against, deviant, opened.get(opener) or bytes(upload), made.truth[lab.victim])
 
 
 def _coefficients(polynomials: Any, first: int = 0) -> list[int]:
@@ -76,20 +64,19 @@ def _coefficients(polynomials: Any, first: int = 0) -> list[int]:
     return [array[first + place] for place in range(SLOTS)]
 
 
-def _key_recovery(lab: Lab, against: str, *, control: bool) -> Trial:
+def _key_recovery(lab: Lab, against: str, control: bool) -> Trial:
     """Solve an exact decryption c₀ + c₁·s for the secret key s (Li and Micciancio, 2021)."""
     with federation(lab.plan(1, "ckks"), lab.few(1)) as made:
         opener = lab.sites[-1]
 
         def unrounded(half: CkksSite, request: OpenRequest, total: memoryview) -> bytes:
             key = _key_of(made, opener)
-            return np.array(
-                key._encoder.decode_complex(_raw(key, _terms(deviant, total)[0]))
-            ).tobytes()
+            plain = _raw(key, _terms(deviant, total)[0])
+            return np.array(key._encoder.decode_complex(plain)).tobytes()
 
         if control:
             answer_any_demand(made, opener, unrounded)
-        deviant = _begin(lab, made)
+        deviant = MaliciousCoordinator(made, lab.initial_model)
         half = CkksCoordinator(deviant.planned.spec)
         for upload in deviant.uploads.values():
             half.accumulate(upload.payload)
@@ -114,33 +101,24 @@ def _key_recovery(lab: Lab, against: str, *, control: bool) -> Trial:
 
 def _shared_key(lab: Lab, backend: str, against: str) -> Trial:
     with federation(lab.plan(1, backend), lab.few(1)) as made:
-        deviant = _begin(lab, made)
+        deviant = MaliciousCoordinator(made, lab.initial_model)
         upload = deviant.uploads[lab.victim].payload
         data = bytes(upload)
         if backend == "ckks":
             data = _decrypted(_key_of(made, lab.sites[-1]), _terms(deviant, upload))
-        return _judge(lab, made, deviant, against, data)
+        return _judge(against, deviant, data, made.truth[lab.victim])
 
 
 def on_ckks(lab: Lab) -> Iterator[Finding]:
-    yield Finding(
-        "ckks-oracle",
-        "malicious coordinator",
-        "Hand the opener one site's ciphertext in place of the sum",
-        RECOVERED,
-        EXACT,
-        _oracle(lab, "an opener that checks no tags", control=True),
-        _oracle(lab, "ckks", control=False),
-    )
-    yield Finding(
-        "ckks-key-recovery",
-        "malicious coordinator",
-        "Work out the secret key from an opened sum, and decrypt one site's upload",
-        "share of that ciphertext's coefficients that decrypt rightly",
-        EXACT,
-        _key_recovery(lab, "an opener that does not round", control=True),
-        _key_recovery(lab, "ckks", control=False),
-    )
+    attempt = "Hand the opener one site's ciphertext in place of the sum"
+    lax = "an opener that checks no tags"
+    yield deviation("ckks-oracle", attempt, partial(_oracle, lab), lax, "ckks")
+
+    attempt = "Work out the secret key from an opened sum, and decrypt one site's upload"
+    measure = "share of that ciphertext's coefficients that decrypt rightly"
+    lax = "an opener that does not round"
+    yield deviation("ckks-key-recovery", attempt, partial(_key_recovery, lab), lax, "ckks", measure)
+
     yield Finding(
         "ckks-collusion",
         "sites with the coordinator",

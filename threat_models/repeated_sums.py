@@ -5,37 +5,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from secure_fed.analyses.inference.limbs import Limbs, join
-from secure_fed.clients.dataset import load_site_data
-from secure_fed.data.rows import Rows
-from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.errors import AttemptFailedError
-from secure_fed.protocols.fixed_point import WORD, Layout
 from secure_fed.protocols.messages import MIN_SITES
 from secure_fed.study.checks import validate
 from secure_fed.threat_models.federation import decoded, federation
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.honest import HonestRounds
-from secure_fed.threat_models.lab import MOST_SITES, flat
+from secure_fed.threat_models.lab import flat, read_sites
 
 
 class SumsLab:
     """The study's own method on its first few sites, with all their rows."""
 
     def __init__(self, study: Plan) -> None:
-        self.study, self.sites = study, sorted(study.sites)[:MOST_SITES]
-        self.victim, self.rows, problems = self.sites[0], dict[str, Rows](), Problems()
-        for name in self.sites:
-            with problems.gather(f"site {name}: "):
-                if (source := study.sites[name].source) is None:
-                    raise InputError(f"the attacks need its data; set sites.{name}.path")
-                self.rows[name] = load_site_data(study, name, source).train
-        problems.raise_any()
+        self.study, self.rows = study, read_sites(study, lambda data, _: data.train)
+        self.sites, self.victim = list(self.rows), min(self.rows)
         self.backend = study.aggregation.backend.replace("plain", "masked")
         absent = len(study.sites) - study.aggregation.threshold
         self.threshold = max(MIN_SITES, len(self.sites) - min(absent, 1))
@@ -77,7 +66,7 @@ def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
                     rest, opened = made.conduct(position, broadcast, handlers).total, opened + 1
                 except AttemptFailedError:
                     uploads = made.uploads or view.uploads  # the sites may not have got that far
-                    rest = _added(view.layout, [u for s, u in uploads.items() if s != lab.victim])
+                    rest = decoded(view.layout, *(uploads[s] for s in uploads if s != lab.victim))
                 own = next(each for each in plan.declaration.steps(plan) if each.name == step)
                 limbs = {each.name for each in own.sums if isinstance(each, Limbs)}
                 parts = (_values(each, limbs, len(lab.sites)) for each in (view.total, rest, truth))
@@ -96,11 +85,6 @@ def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
         attempt(f"{weakened} sites, no DP", control),
         attempt(lab.protections, lab.defended()),
     )
-
-
-def _added(layout: Layout, uploads: list[bytes]) -> Tensors:
-    words = [np.frombuffer(upload, WORD, layout.size) for upload in uploads]
-    return decoded(layout, np.sum(words, 0, WORD))
 
 
 def _values(sums: Tensors, limbs: set[str], sites: int) -> torch.Tensor:

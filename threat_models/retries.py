@@ -1,18 +1,18 @@
 """A coordinator that has a sum repeated after one site's restart, and subtracts the two totals."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
 from secure_fed.protocols.messages import Position
 from secure_fed.runtime.broadcasts import compose_broadcast
 from secure_fed.threat_models.federation import federation
-from secure_fed.threat_models.finding import Finding, Trial
-from secure_fed.threat_models.isolation import EXACT
+from secure_fed.threat_models.finding import Finding, Trial, deviation
 from secure_fed.threat_models.lab import Lab, flat
 
 
-def _trial(lab: Lab, against: str, *, control: bool) -> Trial:
+def _trial(lab: Lab, against: str, control: bool) -> Trial:
     """Restart the victim on another batch of rows, repeat the sum, and subtract the totals."""
     plan, rows = lab.plan(2, "masked", aggregation={"threshold": len(lab.sites)}), lab.few(4)
     is_early = torch.arange(len(rows[lab.victim])) < len(rows[lab.victim]) // 2
@@ -32,12 +32,7 @@ def _trial(lab: Lab, against: str, *, control: bool) -> Trial:
 
 def recomputed_retry(lab: Lab) -> Iterator[Finding]:
     """Repeat a sum in which the other sites send the same values, so that their part cancels."""
-    yield Finding(
-        "recomputed-retry",
-        "malicious coordinator",
-        "Have a sum repeated after one site's restart, and subtract the two totals",
-        "1 − the relative error of the estimated difference between two updates of that site",
-        EXACT,
-        _trial(lab, "a site that computes again", control=True),
-        _trial(lab, "a site that masks its stored vector again", control=False),
-    )
+    attempt = "Have a sum repeated after one site's restart, and subtract the two totals"
+    measure = "1 − the relative error of the estimated difference between two updates of that site"
+    lax, real = "a site that computes again", "a site that masks its stored vector again"
+    yield deviation("recomputed-retry", attempt, partial(_trial, lab), lax, real, measure)

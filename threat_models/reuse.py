@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,12 +19,9 @@ from secure_fed.protocols.masked.one_trip import PairSecrets
 from secure_fed.protocols.messages import KeyList, Position
 from secure_fed.runtime.broadcasts import compose_broadcast
 from secure_fed.threat_models.federation import Federation, decoded, federation
-from secure_fed.threat_models.finding import Finding, Trial
-from secure_fed.threat_models.isolation import EXACT, RECOVERED
-from secure_fed.threat_models.lab import Lab
+from secure_fed.threat_models.finding import Finding, Trial, deviation
+from secure_fed.threat_models.lab import MANY_ROUNDS, Lab
 from secure_fed.threat_models.masking import dead_model, extractor_found, unmasked
-
-_ROUNDS = 1000  # so the rate barely decays
 
 
 class _OneMaskForAll(PairSecrets):
@@ -31,9 +29,9 @@ class _OneMaskForAll(PairSecrets):
         return [Mask(secret, peer < self.name) for peer, secret in self.secrets.items()]
 
 
-def _reused_mask(lab: Lab, against: str, *, control: bool) -> Trial:
+def _reused_mask(lab: Lab, against: str, control: bool) -> Trial:
     """Ask again on a dead model, for which the victim uploads its bare mask, and subtract."""
-    plan = lab.plan(1, "masked", rounds=_ROUNDS, aggregation={"threshold": len(lab.sites)})
+    plan = lab.plan(1, "masked", rounds=MANY_ROUNDS, aggregation={"threshold": len(lab.sites)})
     with federation(plan, lab.few(1)) as made:
         layout, driver = made.secure_sum(lab.initial_model).layout, made.sites[lab.victim]._driver
         if control and driver.pairs:
@@ -51,8 +49,8 @@ def _reused_mask(lab: Lab, against: str, *, control: bool) -> Trial:
 def _moved_to(position: Position, keyed: Any) -> Any:
     """Copy a site's early keys and shares, as if they had been made for another sum."""
     again = copy(keyed)
-    again._state, again._half = copy(keyed._state), copy(keyed._half)
-    again._half._held = dict(keyed._half._held)
+    again._state, again._protector = copy(keyed._state), copy(keyed._protector)
+    again._protector._held = dict(keyed._protector._held)
     again.spec = replace(keyed.spec, position=position)
     return again
 
@@ -62,10 +60,10 @@ def _rebuilt(made: Federation, place: int) -> bytes | None:
     return MaskedCoordinator(made.machine.spec).rebuild(place, made.machine._reveals)
 
 
-def _reused_keys(lab: Lab, against: str, *, control: bool) -> Trial:
+def _reused_keys(lab: Lab, against: str, control: bool) -> Trial:
     """Take the victim's mask key from a sum that is said to fail, and its seed from the next."""
     model, others = lab.initial_model, lab.sites[1:]
-    plan = lab.plan(1, "masked", rounds=_ROUNDS, aggregation={"threshold": len(others)})
+    plan = lab.plan(1, "masked", rounds=MANY_ROUNDS, aggregation={"threshold": len(others)})
     with federation(plan, lab.few(1)) as made:
         made.secure_sum(model)
         first: Any = made.machine
@@ -89,22 +87,10 @@ def _reused_keys(lab: Lab, against: str, *, control: bool) -> Trial:
 
 def secrets_used_twice(lab: Lab) -> Iterator[Finding]:
     """Try to reuse a mask and, with over three sites, early keys. Three sites deal none."""
-    yield Finding(
-        "reused-mask",
-        "malicious coordinator",
-        "In one round trip, get two uploads from one site, one of them of zeros, and subtract",
-        RECOVERED,
-        EXACT,
-        _reused_mask(lab, "masks that do not depend on the sum", control=True),
-        _reused_mask(lab, "masked, in one round trip", control=False),
-    )
+    attempt = "In one round trip, get two uploads from one site, one of them of zeros, and subtract"
+    lax, real = "masks that do not depend on the sum", "masked, in one round trip"
+    yield deviation("reused-mask", attempt, partial(_reused_mask, lab), lax, real)
     if len(lab.sites) > 3:
-        yield Finding(
-            "reused-early-keys",
-            "malicious coordinator",
-            "In three round trips, say that a sum failed, and use its keys again for the next",
-            RECOVERED,
-            EXACT,
-            _reused_keys(lab, "sites that keep early keys after a failure", control=True),
-            _reused_keys(lab, "masked, in three round trips", control=False),
-        )
+        attempt = "In three round trips, say that a sum failed, and use its keys again for the next"
+        lax, real = "sites that keep early keys after a failure", "masked, in three round trips"
+        yield deviation("reused-early-keys", attempt, partial(_reused_keys, lab), lax, real)

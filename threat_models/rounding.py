@@ -21,7 +21,7 @@ from secure_fed.threat_models.deviant import change_sums
 from secure_fed.threat_models.federation import Federation, View, federation
 from secure_fed.threat_models.finding import Finding, Trial
 from secure_fed.threat_models.honest import HonestRounds
-from secure_fed.threat_models.lab import Lab, correlation
+from secure_fed.threat_models.lab import MANY_ROUNDS, Lab, correlation
 
 Reals = NDArray[np.float64]
 
@@ -51,14 +51,8 @@ def _solutions(view: View) -> NDArray[np.int64]:
 def agreement_grid(lab: Lab) -> Iterator[Finding]:
     """Solve COPA's total of three rates, each a count over a known number of rows."""
     rows = lab.dealt(_SIZES)
-    plan = lab.plan_of(
-        rows,
-        "masked",
-        method="copa",
-        rounds=_AGREEMENT_ROUNDS,
-        copa={"confidence": 0.0},
-        training={"augment": True, "batch_size": 16},
-    )
+    keys = {"copa": {"confidence": 0.0}, "training": {"augment": True, "batch_size": 16}}
+    plan = lab.plan_of(rows, "masked", None, method="copa", rounds=_AGREEMENT_ROUNDS, **keys)
 
     def solve(against: str, *, control: bool) -> Trial:
         with federation(plan, rows) as made:
@@ -140,7 +134,7 @@ def public_dither(lab: Lab) -> Iterator[Finding]:
         for number, (name, own) in enumerate(lab.dealt([2] * 3).items())
     }
     keys = {"aggregation": {"bits": 16}, "training": {"learning_rate": 0.001}}
-    plan = lab.plan_of(rows, "masked", None, rounds=1000, **keys)  # so that the rate barely decays
+    plan = lab.plan_of(rows, "masked", None, rounds=MANY_ROUNDS, **keys)
 
     def split(against: str, kind: type[Site]) -> Trial:
         with federation(plan, {}) as made:
