@@ -10,14 +10,14 @@ from flwr.serverapp.strategy import FedAvg
 
 from secure_fed import InputError
 from secure_fed.aggregation import client, upload
-from secure_fed.aggregation.record import Record
+from secure_fed.aggregation.record import ClientRecord
 from secure_fed.flower import SecureAggregation, SecureClientApp, reply, secure_aggregation_mod
 from tests.flower.grid import MODEL, ROWS, Grid, arrays, make_app, secured
 
 
 def without_limits(monkeypatch, grid):
     """Make the nodes take any terms, refuse what is past a bound, and do so without end."""
-    monkeypatch.setattr(Record, "pin", lambda *_: True)
+    monkeypatch.setattr(ClientRecord, "pin", lambda *_: True)
     monkeypatch.setattr(
         client, "contribution", lambda *given, clip: upload.contribution(*given, clip=False)
     )
