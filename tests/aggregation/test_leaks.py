@@ -122,7 +122,7 @@ def test_any_failure_to_upload_counts_and_a_higher_limit_lets_the_client_go_on(t
     _, requests = run.until_upload()
 
     def crash(call):
-        assert '"refusals": 3' in next((tmp_path / "b").iterdir()).read_text()
+        assert '"refusals": 3' in next((tmp_path / "b").glob("*.json")).read_text()
         raise SystemExit
 
     for values, kind in (
