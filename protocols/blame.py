@@ -16,14 +16,14 @@ from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Complaints, Evidence, Fault
 from secure_fed.protocols.messages import Phase
 
-# The coordinator's own reasons for a dropout: for an earlier fault; in a search for who spoils
-# totals; and because the site uploaded before a dealer was dropped.
+# The coordinator itself drops a site for an earlier fault, as a suspect in the search for who
+# spoils totals, or because its upload was masked with a dealer that has since been dropped.
 LEFT_OUT, ON_TRIAL, SET_ASIDE = "left-out", "on-trial", "set-aside"
 SILENT = "silent"  # no valid answer came in time
 
 
 class Dropout(Struct, frozen=True):
-    """`reason` is a fixed code, `SILENT`, or one of the coordinator's own."""
+    """A site that left a sum. `reason` is its refusal code, or one of the reasons above."""
 
     site: str
     phase: Phase
@@ -39,13 +39,13 @@ class Blame:
         self.dropouts: list[Dropout] = []
         self.faults: list[Fault] = []
         self.complaints = Complaints(self._tolerated)
-        self.lost: dict[str, bool] = {}  # as `Complaints.faults` takes it
+        self.lost: dict[str, bool] = {}  # each dealer that cost the sum, and whether it stayed
         self.narrowed = False  # the sum failed, but it showed whom to leave out of the next
 
     def bad_answer(
         self, site: str, phase: Phase, violation: ViolationError, sure: Evidence
     ) -> None:
-        """Of several from one site, the first is kept."""
+        """Record a site's invalid answer as a fault, unless the site already has one."""
         if all(fault.site != site for fault in self.faults):
             what = f"{site}'s answer in the {phase} phase is bad: {violation}"
             self.faults.append(Fault(site, what, sure))
@@ -53,7 +53,7 @@ class Blame:
     def failed(
         self, error: AttemptFailedError, survivors: Sequence[str], revealed: Collection[str]
     ) -> AttemptFailedError:
-        """The error to raise, which names every site that is known to be at fault."""
+        """Assign the blame for a failed sum, and return an error that names the faulty sites."""
         findings = self._exclusions.findings
         if not isinstance(error, BadTotalError):
             self._blame_dropouts(error, revealed)
@@ -77,7 +77,7 @@ class Blame:
             self.lost |= {site: site in revealed for site in error.lacking}
             self.faults += error.faults
             return
-        # Else a site could have another left out, and then stop every sum by a mere dropout.
+        # Otherwise a site could get a peer excluded, and then stop every sum by dropping out.
         spared = {d.site for d in self.dropouts if d.reason in (LEFT_OUT, ON_TRIAL)}
         if not (spared.issubset(self._exclusions.proven) or self.complaints.overruled()):
             for site, dealers in self.complaints.by.items():

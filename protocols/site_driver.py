@@ -38,7 +38,7 @@ Assign = Callable[[Position, Start, Broadcast], Assignment]
 
 
 class SavedSecrets(Struct):
-    """A `SiteDriver` between two messages, for another process to go on from. It is secret."""
+    """The secrets of a `SiteDriver`, from which another process can continue."""
 
     prepared: Position | None
     pairs: PairSecrets | None
@@ -88,7 +88,7 @@ class SiteDriver:
         if isinstance(body, Start):
             self._require_unspent(position)
             needs_pairs = isinstance(body.keys, KeyList) and self._needs_all
-            if needs_pairs and self.pairs is None:  # said first, to save the coordinator a trip
+            if needs_pairs and self.pairs is None:  # checked first, to save a round trip
                 raise ViolationError(Code.MISSING_KEYS, "this site holds no pairwise secrets")
             broadcast = self._broadcast.followed_by(body, request.payload)
             return self._start(body, broadcast, assign(position, body, broadcast))
@@ -155,16 +155,15 @@ class SiteDriver:
         return self._answered(answer)
 
     def _vector_for(self, assignment: Assignment) -> Contribute:
-        """Compute a sum's vector and keep it or, if the sum was begun before, take the kept one."""
+        """Return a function that computes and keeps the vector or, in a repeat, reloads it."""
         spec, vectors = assignment.spec, self._vectors
         if vectors is None:
             return assignment.contribute
 
         def compute() -> Rounded:
             words = assignment.contribute().words()
-            vectors.keep_vector(
-                KeptVector(spec.position.first, spec.broadcast, words.data.cast("B"))
-            )
+            raw = words.data.cast("B")
+            vectors.keep_vector(KeptVector(spec.position.first, spec.broadcast, raw))
             return Rounded(spec.layout, words)
 
         if spec.position.first > self.spent:

@@ -1,4 +1,4 @@
-"""Which classes does a site hold?"""
+"""The attack that infers which classes one site holds."""
 
 from collections.abc import Callable, Iterator
 
@@ -18,10 +18,11 @@ from secure_fed.threat_models.membership import overfitted
 
 TRIALS = 30
 _ROWS = 30
+_BEYOND_CHANCE = 0.75  # an AUC that is about three standard errors above ½
 
 
 def _deal(lab: Lab) -> tuple[dict[str, Rows], Tensor]:
-    """Each site keeps a random half of the classes. Also returns which the victim holds."""
+    """Give each site a random half of the classes. Also return which ones the victim holds."""
     pool, rows = Rows.join(lab.members.values()), {}
     present = torch.nonzero(pool.y.bincount())[:, 0]
     for name in lab.sites:
@@ -39,7 +40,7 @@ def _trial(
     step: str,
     guess: Callable[[Tensors], Tensor],
 ) -> Trial:
-    """The attacker reads the site's upload if it is plain, and else makes do with the sum."""
+    """Score the attack, which reads the victim's upload if it is plain, and otherwise the sum."""
     scores, truths = [], []
     round_ = 2 if plan.method == "gala" else 1
     for _ in range(TRIALS):
@@ -50,9 +51,8 @@ def _trial(
         scores.append(guess(view.read_upload(lab.victim) if readable else view.total))
         truths.append(held)
     centred = torch.stack(scores) - torch.stack(scores).mean(0)
-    return Trial(
-        against, float(roc_auc_score(torch.cat(truths).numpy(), centred.flatten().numpy()))
-    )
+    auc = roc_auc_score(torch.cat(truths).numpy(), centred.flatten().numpy())
+    return Trial(against, float(auc))
 
 
 def class_mix(lab: Lab) -> Iterator[Finding]:
@@ -73,17 +73,8 @@ def class_mix(lab: Lab) -> Iterator[Finding]:
         ("heads", lab.initial_model, "update", from_head, {}),
         ("centroids", trained, "centroids", from_centroids, gala),
     ):
-        control, defended, *remedy = (
-            _trial(lab, against, plan, model, step, guess)
-            for against, plan in lab.arms(_ROWS, **more).items()
-        )
-        yield Finding(
-            f"classes-from-{source}",
-            "curious coordinator",
-            f"Tell from the {source} which classes one site holds",
-            "AUC",
-            0.75,  # about three standard errors above chance
-            control,
-            defended,
-            remedy[0] if remedy else None,
-        )
+        plans = lab.arms(_ROWS, **more).items()
+        trials = [_trial(lab, against, plan, model, step, guess) for against, plan in plans]
+        name = f"classes-from-{source}"
+        attempt = f"Tell from the {source} which classes one site holds"
+        yield Finding(name, "curious coordinator", attempt, "AUC", _BEYOND_CHANCE, *trials)

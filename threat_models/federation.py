@@ -26,11 +26,11 @@ from secure_fed.plan.schedule import Schedule
 from secure_fed.privacy.account import account_for
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.exclusions import Exclusions
-from secure_fed.protocols.fixed_point import WORD, Layout
+from secure_fed.protocols.fixed_point import WORD, Layout, Words
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import COORDINATOR, Body, Position, Receipt, Refusal, Start
 from secure_fed.protocols.phases import PhasedSum
-from secure_fed.protocols.wire import Outgoing, Packet, RunContext, Signer, decode
+from secure_fed.protocols.wire import Buffer, Outgoing, Packet, RunContext, Signer, decode
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput, compose_broadcast
 from secure_fed.transport.base import Handler, MemoryTransport
@@ -46,22 +46,27 @@ class View:
     layout: Layout
 
     def read_upload(self, site: str) -> Tensors:
-        """An upload's bytes read as if they were plain. Unless they are, that gives noise."""
-        return decoded(self.layout, np.frombuffer(self.uploads[site], WORD, self.layout.size))
+        """Decode a site's upload as if it were plain. A protected upload decodes to noise."""
+        return decoded(self.layout, self.uploads[site])
 
 
-def decoded(layout: Layout, words: "np.typing.NDArray[np.uint32]") -> Tensors:
-    return {name: torch.from_numpy(value) for name, value in layout.decode(words).items()}
+def decoded(layout: Layout, *uploads: Buffer | Words) -> Tensors:
+    """Add up these uploads as if they were plain, and decode the total."""
+    total = np.zeros(layout.size, WORD)
+    for upload in uploads:
+        total += np.frombuffer(upload, WORD, layout.size)
+    return {name: torch.from_numpy(value) for name, value in layout.decode(total).items()}
 
 
 class Federation(Recorder):
-    """`truth` holds what each site last computed. It is for the judge, never the attacker."""
+    """Real sites in one process. `truth` has their last values, for scoring an attack only."""
 
     def __init__(self, plan: Plan, folder: Path, stack: ExitStack) -> None:
         self.plan, self._folder, self._stack = plan, folder, stack
         self.keys = {name: Ed25519PrivateKey.generate() for name in (COORDINATOR, *plan.sites)}
         public = {name: key.public_key() for name, key in self.keys.items()}
         self.context = RunContext(plan.digest, "attack", public)
+        self._signer = Signer(self.context, COORDINATOR, self.keys[COORDINATOR])
         self.schedule = Schedule(plan, self.context)
         self.history = History(self.context)
         self.sites: dict[str, Site] = {}
@@ -117,7 +122,7 @@ class Federation(Recorder):
     def secure_sum(
         self, model: Tensors, step: str = "update", round_: int = 1, absent: Collection[str] = ()
     ) -> View:
-        """One sum by the honest protocol, on a model of the coordinator's choosing."""
+        """Run one sum by the honest protocol, on a model of the coordinator's choosing."""
         silent = dict.fromkeys(absent, lambda request: None)
         position = self.schedule.position(round_, step)
         return self.conduct(position, compose_broadcast(model, {}), self.handlers | silent)
@@ -125,40 +130,32 @@ class Federation(Recorder):
     def conduct(
         self, position: Position, broadcast: Broadcast, handlers: Mapping[str, Handler]
     ) -> View:
-        """Raises `SumFailedError` unless the sum opens. If it does, it joins `history`."""
+        """Run one sum and add it to `history`, or raise `AttemptFailedError` if it stays closed."""
         planned, self.uploads = self.schedule.plan(position, broadcast, self.history), {}
         link = Link(self.context, self.keys[COORDINATOR], MemoryTransport(handlers), self)
-        ahead = self.schedule.following(position)
-        link.driver.previous = self.machine
+        link.driver.previous, ahead = self.machine, self.schedule.following(position)
+        spec, backend, sites = planned.spec, planned.backend, self.context.sites
         running = link.driver.start(
-            planned.spec,
-            planned.backend,
-            broadcast,
-            Exclusions(),
-            ahead=ahead,
-            present=self.context.sites,
-            history=self.history,
+            spec, backend, broadcast, Exclusions(), ahead=ahead, present=sites, history=self.history
         )
         self.machine = running.machine
         total = link.conduct(running)
         self.history = self.history.after(broadcast.digest, total.proof)
         values = {name: torch.from_numpy(value) for name, value in total.values.items()}
-        return View(values, self.uploads, planned.spec.layout)
+        return View(values, self.uploads, spec.layout)
 
     def request(self, site: str, position: Position, outgoing: Outgoing) -> Packet:
-        return Signer(self.context, COORDINATOR, self.keys[COORDINATOR]).sign(
-            position, site, outgoing
-        )
+        return self._signer.sign(position, site, outgoing)
 
     def ask(self, site: str, position: Position, outgoing: Outgoing) -> Body:
-        """One request to one site alone."""
+        """Send one request to one site alone, and return its answer."""
         packet = self.sites[site].handle(self.request(site, position, outgoing))
         body = decode(packet.envelope)[1].body
         self.received(position, site, body, packet)
         return body
 
     def showing(self, site: str, start: Outgoing) -> Handler:
-        """A link to the site on which `start` takes the place of a sum's broadcast."""
+        """Return a handler for the site that replaces each sum's broadcast with `start`."""
 
         def handle(packet: Packet) -> Packet | None:
             message = decode(packet.envelope)[1]
@@ -170,7 +167,7 @@ class Federation(Recorder):
         return handle
 
     def train(self) -> Tensors:
-        """A whole run by the real coordinator. Returns its final model."""
+        """Carry out a whole run with the real coordinator, and return its final model."""
         (self._folder / COORDINATOR).mkdir()
         data = CoordinatorData(None, None, "none")
         coordinator = Coordinator(self._folder, self.plan, self.context, data, Monitor())

@@ -1,7 +1,7 @@
 """The user's study and rows, cut down to the conditions that suit an attacker best."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from secure_fed.clients.dataset import load_site_data
+from secure_fed.clients.dataset import SiteData, load_site_data
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.machine import seeded
 from secure_fed.plan.plan import Plan
+from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.study.checks import validate
 
@@ -22,13 +23,14 @@ MOST_SITES = 8
 MOST_ROWS = 2000
 LEAST_ROWS = 30
 DEFAULT_EPSILON = 3.0
+MANY_ROUNDS = 1000  # in a plan this long, the learning rate barely decays during an attack
 
 _NETWORKS = {"table": "mlp", "images": "cnn"}  # those that the attacks are written for
 _STAND_IN_PIXELS = 32
 
 
 def _caveats(study: Plan) -> Iterator[str]:
-    """Where what is attacked is not what the study runs."""
+    """Yield a sentence for each way in which the attacked set-up differs from the study."""
     if study.model.name != (name := _NETWORKS[study.data.kind]):
         yield (
             f"The attacks are written for {name}, which stands in for {study.model.name}. They "
@@ -50,8 +52,20 @@ def _with_stand_in(study: Plan) -> Plan:
     )
 
 
+def read_sites(study: Plan, choose: Callable[[SiteData, object], Rows]) -> dict[str, Rows]:
+    """Load the study's first few sites, and return the rows that `choose(data, path)` picks."""
+    problems, rows = Problems(), {}
+    for name in sorted(study.sites)[:MOST_SITES]:
+        with problems.gather(f"site {name}: "):
+            if (path := study.sites[name].source) is None:
+                raise InputError(f"the attacks need its data; set sites.{name}.path")
+            rows[name] = choose(load_site_data(study, name, path), path)
+    problems.raise_any()
+    return rows
+
+
 class Lab:
-    """Each site's rows are dealt into three heaps: members, outsiders, and the attacker's."""
+    """The attacks' set-up, with each site's rows split into members, outsiders and auxiliary."""
 
     def __init__(self, study: Plan) -> None:
         if study.data.kind not in _NETWORKS:
@@ -70,11 +84,7 @@ class Lab:
         self.backend = study.aggregation.backend.replace("plain", "masked")
         self.epsilon = study.privacy.epsilon or DEFAULT_EPSILON
         self.spare_sites = len(study.sites) - study.aggregation.threshold  # that a sum may lack
-        problems, rows = Problems(), {}
-        for name in sorted(study.sites)[:MOST_SITES]:
-            with problems.gather(f"site {name}: "):
-                rows[name] = self._read(name)
-        problems.raise_any()
+        rows = read_sites(self.study, self._shuffled)
         self.sites = list(rows)
         self.victim = self.sites[0]
         thirds = {name: torch.arange(len(own)).tensor_split(3) for name, own in rows.items()}
@@ -83,11 +93,7 @@ class Lab:
         self.auxiliary = Rows.join(rows[name].take(thirds[name][2][:600]) for name in rows)
         self._pool = as_input(Rows.join(rows.values()).x).flatten(1)
 
-    def _read(self, name: str) -> Rows:
-        path = self.study.sites[name].source
-        if path is None:
-            raise InputError(f"the attacks need its data; set sites.{name}.path")
-        data = load_site_data(self.study, name, path)
+    def _shuffled(self, data: SiteData, path: object) -> Rows:
         rows = Rows.join([data.train, data.held_out])
         if len(rows) < LEAST_ROWS:
             raise InputError(f"{path} has {len(rows)} rows; the attacks need {LEAST_ROWS} or more")
@@ -97,14 +103,14 @@ class Lab:
         return {n: Rows(r.x[:count], r.y[:count]) for n, r in (heap or self.members).items()}
 
     def dealt(self, sizes: Sequence[int]) -> dict[str, Rows]:
-        """Made-up sites of these sizes, for an attack that needs a certain number of sites."""
+        """Make up sites of these sizes, for an attack that needs a certain number of sites."""
         pool = Rows.join([*self.members.values(), *self.outsiders.values()])
         order = torch.randperm(len(pool), generator=self.generator)
         drawn = torch.split(order[torch.arange(sum(sizes)) % len(pool)], list(sizes))
         return {f"site-{n}": pool.take(own) for n, own in enumerate(drawn, 1)}
 
     def plan(self, rows: int, backend: str, epsilon: float | None = None, **more: Any) -> Plan:
-        """FedAvg on the study's network, one plain step a round. `more` adds keys, by section."""
+        """Plan FedAvg on the study's network, one step a round. `more` adds keys, by section."""
         count = len(self.sites)
         threshold = max(least_threshold(count), count - self.spare_sites)
         return self._plan(dict.fromkeys(self.sites, rows), threshold, backend, epsilon, more)
@@ -112,7 +118,7 @@ class Lab:
     def plan_of(
         self, rows: Mapping[str, Rows], backend: str, epsilon: float | None = None, **more: Any
     ) -> Plan:
-        """The same for sites from `dealt`, all of which each sum needs."""
+        """Make the same plan for the sites from `dealt`, with a threshold of all of them."""
         sizes = {name: len(own) for name, own in rows.items()}
         return self._plan(sizes, len(sizes), backend, epsilon, more)
 
@@ -151,11 +157,11 @@ class Lab:
         return validate(document).plan
 
     def defended(self, rows: int, **more: Any) -> Plan:
-        """With the study's own protections."""
+        """Make the same plan with the study's own protections."""
         return self.plan(rows, self.backend, self.study.privacy.epsilon, **more)
 
     def arms(self, rows: int, **more: Any) -> dict[str, Plan]:
-        """The control, the study's protections and, if those lack it, DP as a remedy."""
+        """Return plans for the control, the study's protections and, if those lack DP, for DP."""
         arms = {
             "plain": self.plan(rows, "plain", **more),
             self.protections: self.defended(rows, **more),
@@ -182,11 +188,14 @@ class Lab:
         fresh = Extractor(self.plan(1, "plain"))
         return fresh.state() | {"head": fresh.initial_head}
 
-    def identified(self, originals: Tensor, guesses: Tensor) -> tuple[float, Tensor]:
-        """The judge: what share of the originals is, of all sites' rows, the nearest to a guess.
+    def trainable(self) -> dict[str, Tensor]:
+        """Load the initial model into `network`, and return its parameters with its head."""
+        self.network.load(self.initial_model)
+        head = self.network.trainable(self.initial_model["head"])
+        return dict(self.network.module.named_parameters(prefix=EXTRACTOR[:-1])) | {"head": head}
 
-        Also returns the best guess for each.
-        """
+    def identified(self, originals: Tensor, guesses: Tensor) -> tuple[float, Tensor]:
+        """Return the share of the originals that a guess singles out, and each one's best guess."""
         pool, flat = _standard(self._pool), _standard(guesses.flatten(1))
         truth = _standard(as_input(originals).flatten(1))
         likeness, nearest = truth @ flat.T, (pool @ flat.T).amax(0)
@@ -201,6 +210,10 @@ def _standard(rows: Tensor) -> Tensor:
 
 def flat(tensors: Mapping[str, Tensor]) -> Tensor:
     return torch.cat([tensors[name].flatten() for name in sorted(tensors)]).double()
+
+
+def zeros(like: Tensors) -> Tensors:
+    return {name: torch.zeros_like(value) for name, value in like.items()}
 
 
 def correlation(guess: Tensor, truth: Tensor) -> float:

@@ -1,10 +1,9 @@
-"""A coordinator that marks one site, or blanks the rest, and then opens a sum of all n sites."""
+"""A coordinator that marks one site or zeroes the others, and then opens a sum of all sites."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from secure_fed.clients.site import Site
@@ -14,15 +13,13 @@ from secure_fed.plan.schedule import PlannedSum
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import AttemptFailedError
-from secure_fed.protocols.fixed_point import WORD
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import Position
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput, compose_broadcast, read_parts, step_input
 from secure_fed.threat_models.federation import Federation, decoded, federation
-from secure_fed.threat_models.finding import Finding, Trial
-from secure_fed.threat_models.isolation import EXACT, RECOVERED
-from secure_fed.threat_models.lab import Lab, correlation, flat
+from secure_fed.threat_models.finding import Finding, Trial, deviation
+from secure_fed.threat_models.lab import MANY_ROUNDS, Lab, correlation, flat, zeros
 from secure_fed.transport.base import Handler
 
 _ROWS = 4
@@ -65,20 +62,17 @@ def _first_model(lab: Lab) -> Tensors:
 def _sum_of_all(
     made: Federation, position: Position, model: Tensors, links: Mapping[str, Handler]
 ) -> Tensors:
-    """The total or, if the sum does not open, whatever uploads came, added up."""
+    """Return the total or, if the sum stays closed, the sum of the uploads that came."""
     broadcast = compose_broadcast(model, {})
     layout = made.schedule.plan(position, broadcast, made.history).spec.layout
     try:
         return made.conduct(position, broadcast, links).total
     except AttemptFailedError:
-        words = np.zeros(layout.size, WORD)
-        for upload in made.uploads.values():
-            words += np.frombuffer(upload, WORD, layout.size)
-        return decoded(layout, words)
+        return decoded(layout, *made.uploads.values())
 
 
 def _failed_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Tensor]:
-    """A head of the wrong shape fails the others' agreement step after it has undone their G."""
+    """Send the other sites a misshapen head, so that their step fails and undoes their training."""
     plan = replace(made.plan, declaration=replace(made.plan.declaration, site=_TrainsInPlace))
     rows = lab.few(_ROWS)
     for name, own in rows.items() if control else ():
@@ -97,13 +91,12 @@ def _failed_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Ten
 
 
 def _read_kept_heads(lab: Lab, made: Federation, links: Mapping[str, Handler]) -> Tensor:
-    zeros = {name: torch.zeros_like(value) for name, value in _first_model(lab).items()}
-    total = _sum_of_all(made, made.schedule.position(2, "update"), zeros, links)
+    total = _sum_of_all(made, made.schedule.position(2, "update"), zeros(_first_model(lab)), links)
     return -total["head"][:, :-1].flatten()
 
 
 def _unopened_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Tensor]:
-    """Only the victim is sent round 1, so only its head has moved when all are sent round 2."""
+    """Send round 1 to the victim alone, so that only its head has moved by round 2."""
     for name, own in lab.few(_ROWS).items() if control else ():
         made.seat(name, own, kind=_KeepsEveryStep)
     first = compose_broadcast(_first_model(lab), {}).start(set())
@@ -113,28 +106,22 @@ def _unopened_step(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, T
 
 
 def _partial_history(lab: Lab, made: Federation, control: bool) -> tuple[Tensor, Tensor]:
-    """Round 1 opens, and only the victim is told so. The others undo their step."""
+    """Open round 1 and tell only the victim, so that the other sites undo their step."""
     if control:
         made.history = _NotInReceipts(made.context)
         for site in made.sites.values():
             site._history = made.history
     made.secure_sum(_first_model(lab))
     truth = made.truth[lab.victim]["head"][:, :-1].flatten().double()
-    zeros = {name: torch.zeros_like(value) for name, value in _first_model(lab).items()}
-    without_link = compose_broadcast(zeros, {}).start(set())
+    without_link = compose_broadcast(zeros(_first_model(lab)), {}).start(set())
     others = {name: made.showing(name, without_link) for name in lab.sites[1:]}
     return _read_kept_heads(lab, made, made.handlers | others), truth
 
 
-def _trial(lab: Lab, against: str, method: str, attack: Attack, *, control: bool) -> Trial:
-    plan = lab.plan(
-        _ROWS,
-        "masked",
-        method=method,
-        rounds=1000,  # so the rate barely decays
-        aggregation={"threshold": len(lab.sites)},
-        training={"weight_decay": _WEIGHT_DECAY, "augment": True},
-    )
+def _trial(lab: Lab, method: str, attack: Attack, against: str, control: bool) -> Trial:
+    training = {"weight_decay": _WEIGHT_DECAY, "augment": True}
+    keys = {"training": training, "aggregation": {"threshold": len(lab.sites)}}
+    plan = lab.plan(_ROWS, "masked", None, method=method, rounds=MANY_ROUNDS, **keys)
     with federation(plan, lab.few(_ROWS)) as made:
         guess, truth = attack(lab, made, control)
     return Trial(against, correlation(guess, truth), tuple(made.refusals))
@@ -165,6 +152,4 @@ def within_a_sum_of_all(lab: Lab) -> Iterator[Finding]:
             _partial_history,
         ),
     ):
-        control = _trial(lab, lax, method, attack, control=True)
-        defended = _trial(lab, product, method, attack, control=False)
-        yield Finding(name, "malicious coordinator", attempt, RECOVERED, EXACT, control, defended)
+        yield deviation(name, attempt, partial(_trial, lab, method, attack), lax, product)

@@ -31,7 +31,6 @@ from secure_fed.protocols.messages import (
     PairKey,
     Phase,
     Position,
-    Prepare,
     QuorumProof,
     Receipt,
 )
@@ -58,16 +57,16 @@ class PairSecrets(Struct):
 
     @classmethod
     def generate(cls, name: str, position: Position) -> "PairSecrets":
-        """With a fresh key."""
+        """Make a fresh private key, for the sums from `position` on."""
         return cls(name, position, os.urandom(32))
 
     def offer(self) -> PairKey:
-        """The public key, for the key list."""
+        """Return the public key that the site puts on the key list."""
         key = X25519PrivateKey.from_private_bytes(self.private_key)
         return PairKey(key.public_key().public_bytes_raw())
 
     def agree(self, context: RunContext, listed: KeyList) -> None:
-        """Take the key list. An empty one stands for the list that was taken before."""
+        """Verify the key list and derive the secrets. An empty list means the one taken before."""
         if self.key_list and not listed.keys:
             return
         offers = from_sites(context, self.position, listed.keys, PairKey)
@@ -93,12 +92,12 @@ class PairSecrets(Struct):
         self.private_key, self.key_list = b"", keys_digest(keys.items())
 
     def check_is_new(self, position: Position) -> None:
-        """Raises `ViolationError` if the secrets have masked this sum, or a later one."""
+        """Raise `ViolationError` if the secrets have masked this sum, or a later one."""
         if position < self.position or (self.used is not None and position <= self.used):
             raise ViolationError(Code.REPLAYED, "this sum, or a later one, was begun before")
 
     def masks(self, spec: SumSpec) -> list[Mask]:
-        """One for each peer."""
+        """Derive this sum's pairwise masks, one for each peer."""
         label = digest("one-trip mask", spec.id, spec.broadcast, self.key_list)
         return [
             Mask(expand_key(secret, label), subtract=peer < self.name)
@@ -106,7 +105,7 @@ class PairSecrets(Struct):
         ]
 
     def upload(self, spec: SumSpec, contribution: Vector) -> Outgoing:
-        """The masked vector, with its receipt."""
+        """Mask the vector, and return it with its receipt. No sum can be masked twice."""
         if not len(self.secrets) + 1 == spec.threshold == len(spec.context.sites):
             raise ViolationError(Code.POLICY, "one round trip needs a threshold of all the sites")
         self.check_is_new(spec.position)
@@ -137,23 +136,17 @@ class OneTripSite(SiteMachine):
 
 
 class OneTripSum(PhasedSum):
-    """The coordinator's side. Without the digest of a `key_list`, it has one agreed first."""
+    """The coordinator's side of a sum in one trip. It agrees keys first if `key_list` is None."""
 
     form = Form.ONE_TRIP
 
     def __init__(self, spec: SumSpec, exclusions: Exclusions, key_list: bytes | None) -> None:
-        super().__init__(spec, exclusions)
+        super().__init__(spec, exclusions, PlainCoordinator(spec))
         self.key_list = key_list
-        self._half = PlainCoordinator(spec)
-        self._keys: dict[str, bytes] = {}
-
-    @property
-    def payload_limit(self) -> int:
-        return self._half.payload_limit(self.phase)
 
     def first(self) -> dict[str, Outgoing]:
         if self.key_list is None:
-            return dict.fromkeys(self._asked, Outgoing(Prepare()))
+            return super().first()
         self._enter_next_phase()
         return dict.fromkeys(self._asked, Outgoing(KeyList(())))
 
@@ -165,9 +158,9 @@ class OneTripSum(PhasedSum):
             case Receipt():
                 if (body.broadcast, body.keys) != (self.spec.broadcast, self.key_list):
                     raise ViolationError(Code.DIFFERENT_KEYS, "its receipt does not match")
-                self._half.accumulate(payload)
+                self._accumulator.accumulate(payload)
             case _:
-                raise ViolationError(Code.MALFORMED, "it is no part of a sum in one round trip")
+                raise ViolationError(Code.MALFORMED, "a sum in one round trip has no such answer")
 
     def advance(self) -> dict[str, Outgoing]:
         sites = self.spec.context.sites
@@ -184,4 +177,4 @@ class OneTripSum(PhasedSum):
     def open(self) -> Total:
         if not self._proof.survivors:
             raise RuntimeError("a sum cannot be opened before all its uploads are in")
-        return self._opened(self._half.open(self._keys, self._proof.survivors, (), {}))
+        return self._opened(self._accumulator.open(self._keys, self._proof.survivors, (), {}))

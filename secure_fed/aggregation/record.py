@@ -39,18 +39,18 @@ class _Entry(msgspec.Struct, frozen=True):
 
 
 class ClientRecord:
-    """One client's, in one run. With no `folder` it is kept in memory, and can seal nothing."""
+    """One client's record of one run. With no `folder` it is kept in memory, and cannot seal."""
 
     def __init__(self, folder: Path | None, roster: str, client: str) -> None:
         self._client = client
         self._path = folder and folder / f"{digest('record', roster, client)[:16].hex()}.json"
-        self._entry = self._read() if self._path else _Entry()
+        self._entry = self._read()
         self._vector: KeptVector | None = None  # only if there is no folder
         self._vector_digest = self._entry.vector
 
     @property
     def spent(self) -> Position:
-        """No attempt up to this one may be begun."""
+        """The last attempt that the client has used up. No earlier one may be begun either."""
         return Position(self._entry.spent, 0, self._entry.attempt)
 
     def keep_vector(self, vector: KeptVector) -> None:
@@ -59,7 +59,7 @@ class ClientRecord:
             self._vector = vector
             return
         with locked(self._path.parent, wait=True):
-            self._current()
+            self.check()
             encoded = msgspec.msgpack.encode(vector)
             write_bytes(self._path.with_suffix(".vector"), encoded, 0o600)
         self._vector_digest = sha256(encoded).digest()
@@ -84,11 +84,8 @@ class ClientRecord:
             raise InputError(f"{self._path} is damaged; begin a run with another name") from None
         return entry
 
-    def check(self) -> None:
-        """Raises `StaleStateError` if another copy of the client has answered meanwhile."""
-        self._current()
-
-    def _current(self) -> _Entry:
+    def check(self) -> _Entry:
+        """Reread the entry, and raise `StaleStateError` if another copy has answered meanwhile."""
         entry = self._read() if self._path else self._entry
         if entry.key != self._entry.key:
             raise self._stale(f"{self._path} was changed by another copy of this client, or lost")
@@ -97,7 +94,7 @@ class ClientRecord:
     def _update(self, change: Callable[[_Entry], _Entry]) -> None:
         """Change the entry durably, unless another copy of the client has answered."""
         with locked(self._path.parent, wait=True) if self._path else nullcontext():
-            entry = change(self._current())
+            entry = change(self.check())
             entry = replace(entry, format=FORMAT, key=entry.key or os.urandom(32))
             if self._path:
                 write_json(self._path, msgspec.to_builtins(entry), mode=0o600)
@@ -105,18 +102,11 @@ class ClientRecord:
 
     def advance(self, spent: Position) -> None:
         """Note an answer that is about to be sent. Every state saved so far is then void."""
-        self._update(
-            lambda entry: replace(
-                entry,
-                spent=spent.round,
-                attempt=spent.attempt,
-                vector=self._vector_digest,
-                key=os.urandom(32),
-            )
-        )
+        changes = {"spent": spent.round, "attempt": spent.attempt, "vector": self._vector_digest}
+        self._update(lambda entry: replace(entry, key=os.urandom(32), **changes))
 
     def pin(self, kind: str, terms: bytes, most: int) -> bool:
-        """Whether the digest `terms` is among the first `most` that were shown for this `kind`."""
+        """Remember up to `most` digests of terms for each `kind`. Return whether `terms` is one."""
 
         def add(entry: _Entry) -> _Entry:
             known = entry.terms.get(kind, ())
@@ -149,25 +139,24 @@ class ClientRecord:
         self._update(lambda entry: replace(entry, refusals=entry.refusals - 1))
 
     def secret(self, *context: object) -> bytes:
-        """32 secret bytes, which are the same for the same `context` until the next `advance`."""
+        """Derive 32 secret bytes, which are the same for one `context` until the next `advance`."""
         assert self._entry.key
         return derive_key(self._entry.key, "record secret", *context)
 
     def seal(self, state: bytes) -> bytes:
-        """Before the first answer there is no secret to keep, and this is empty."""
+        """Encrypt a state under the record's key. Before the first answer the result is empty."""
         if self._path is None:
             raise InputError("a client with no record cannot be saved; give it a `record` folder")
         nonce, key = os.urandom(_NONCE), self._entry.key
         return nonce + AESGCM(key).encrypt(nonce, state, None) if key else b""
 
     def unseal(self, sealed: bytes) -> bytes:
-        """Raises `StaleStateError` unless it was sealed after the last `advance`."""
+        """Decrypt a state, or raise `StaleStateError` if it predates the last `advance`."""
         try:
             return AESGCM(self._entry.key).decrypt(sealed[:_NONCE], sealed[_NONCE:], None)
         except (InvalidTag, ValueError):
-            raise self._stale(
-                "its saved state is old or damaged, or is not this record's"
-            ) from None
+            cause = "its saved state is old or damaged, or is not this record's"
+            raise self._stale(cause) from None
 
     def _stale(self, cause: str) -> StaleStateError:
         fix = "make the client again without a state, and it will take part with fresh keys"

@@ -12,13 +12,7 @@ from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Evidence
 from secure_fed.protocols.history import History
-from secure_fed.protocols.messages import (
-    COORDINATOR,
-    Body,
-    Phase,
-    Position,
-    Refusal,
-)
+from secure_fed.protocols.messages import COORDINATOR, Body, Phase, Position, Refusal
 from secure_fed.protocols.phases import Total
 from secure_fed.protocols.transitions import BroadcastAt
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet, RunContext, Signer
@@ -26,16 +20,16 @@ from secure_fed.transport.base import Transport
 
 
 class Recorder:
-    """Is told of each packet: before it is sent, and before an answer is used. It keeps none."""
+    """Is told of each request before it is sent, and of each answer before it is used."""
 
     def sent(self, position: Position, site: str, body: Body, packet: Packet) -> None:
-        """Of a request."""
+        """Record a request. This base class records nothing."""
 
     def received(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
-        """`body` is None if the packet failed verification."""
+        """Record an answer. `body` is None if the packet failed verification."""
 
     def together(self) -> AbstractContextManager[None]:
-        """Around a phase's requests, and around its answers. All must be kept by the end."""
+        """Group a phase's requests, or its answers, so that they are stored in one write."""
         return nullcontext()
 
 
@@ -66,7 +60,7 @@ class Link:
         phase: Phase | None = None,
         payload_limit: int = 0,
     ) -> Iterator[tuple[str, Incoming | Code]]:
-        """Each answering site's verified answer, or the code of its refusal or its fault."""
+        """Send the requests, and yield each verified answer, or the code of a refusal or fault."""
         packets = self._signed(position, requests)
         for site, answer in self._answers(position, packets, phase, payload_limit):
             if isinstance(answer, ViolationError):
@@ -111,19 +105,11 @@ class Link:
         history: History | None = None,
     ) -> RunningSum:
         """Begin a sum, with fresh keys if a site has restarted. It sends nothing yet."""
-        before, self._processes = self._processes, self._transport.processes()
-        restarted = [
-            site for site, now in self._processes.items() if not now or now != before.get(site)
-        ]
-        self.driver.note_restarts(restarted)
+        before, now = self._processes, self._transport.processes()
+        self._processes = now
+        self.driver.note_restarts([s for s in now if not now[s] or now[s] != before.get(s)])
         return self.driver.start(
-            spec,
-            backend,
-            broadcast,
-            exclusions,
-            ahead=ahead,
-            present=self._processes,
-            history=history,
+            spec, backend, broadcast, exclusions, ahead=ahead, present=now, history=history
         )
 
     def conduct(self, running: RunningSum) -> Total:

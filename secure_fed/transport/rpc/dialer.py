@@ -19,15 +19,7 @@ from secure_fed.protocols.messages import WIRE_VERSION
 from secure_fed.protocols.wire import Packet
 from secure_fed.transport.base import Handler
 from secure_fed.transport.rpc import frames
-from secure_fed.transport.rpc.frames import (
-    METHOD,
-    PULSE,
-    SERVICE,
-    SILENT_BEATS,
-    Deadlines,
-    Hello,
-    Welcome,
-)
+from secure_fed.transport.rpc.frames import PULSE, SILENT_BEATS, Deadlines, Hello, Welcome
 from secure_fed.transport.rpc.route import Route, RouteError
 
 _FIRST_PAUSE = 0.1
@@ -43,7 +35,7 @@ log = logging.getLogger("secure_fed")
 
 
 class RefusedError(Exception):
-    """Trying again would not help."""
+    """The coordinator or the route refuses this site, and trying again would not help."""
 
 
 class UnreachableError(Exception):
@@ -141,7 +133,7 @@ class Dialer:
             up(self._last[1])
 
     def _explain(self, error: grpc.RpcError, *, welcomed: bool) -> str:
-        """Why the link failed. Raises `RefusedError` if it will go on failing."""
+        """Say why the link failed, or raise `RefusedError` if it will go on failing."""
         status, now = error.code(), time.monotonic()
         if status is StatusCode.ALREADY_EXISTS:
             # The other process may be our own predecessor, whose death has not been noticed yet.
@@ -179,7 +171,7 @@ class Dialer:
         with self.channel() as channel:
             # gRPC takes the next frame only when the last has gone, which is the back-pressure.
             connect: grpc.StreamStreamMultiCallable[bytes, bytes]
-            connect = channel.stream_stream(f"/{SERVICE}/{METHOD}")
+            connect = channel.stream_stream(f"/{frames.SERVICE}/{frames.METHOD}")
             call = connect(
                 _with_pulses(outbox, self._deadlines.beat),
                 timeout=2 * self._deadlines.silence if probe else None,
@@ -223,7 +215,7 @@ class _Listener:
 
 
 def _with_pulses(outbox: queue.SimpleQueue[Iterable[bytes] | None], beat: float) -> Iterator[bytes]:
-    """Runs on gRPC's sending thread, so the pulses go on while the site trains."""
+    """Yield the outgoing frames, and pulses between them, even while the site trains."""
     while True:
         try:
             waiting = outbox.get(timeout=beat)
