@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint docs
+unexport PYTHONDONTWRITEBYTECODE # else each process of a test compiles the source anew
+
+.PHONY: demo test test-e2e test-slow lint docs
 
 demo: .venv/installed
 	$(BIN)/secure-fed demo
 
 test: .venv/installed
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --ignore tests/e2e
+
+test-e2e: .venv/installed
+	$(BIN)/pytest -n 2 tests/e2e
 
 test-slow: .venv/installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -130,7 +130,6 @@ class Site:
         answer = self._driver.answer(incoming, self._assign)
         if isinstance(message.body, Start):  # it may repeat a sum, and then no step was begun
             self._planned, self._state.position = self._offered, message.position
-            self._bad_requests = 0
         assert self._planned is not None
         return self._send(self._planned, answer)
 

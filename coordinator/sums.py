@@ -16,6 +16,7 @@ from secure_fed.plan.grid import choose_grid, note_totals
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import PlannedSum, Schedule
 from secure_fed.plan.steps import Step
+from secure_fed.protocols.blame import Dropout
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import AttemptFailedError, RunEndedError
 from secure_fed.protocols.history import History
@@ -69,6 +70,7 @@ class StageRound:
             save_pending(self.pending, position, broadcast, self.method)
         elif repeats:
             broadcast, position = restore_pending(self.pending, position, self.method), last.again
+        dropouts: list[Dropout] = []  # of the last attempt
         while position.attempt < MAX_ATTEMPTS:
             planned = self.schedule.plan(position, broadcast, self.history)
             before = len(record.dropouts)
@@ -77,12 +79,12 @@ class StageRound:
             except RunEndedError:
                 raise
             except AttemptFailedError as error:
-                if not (repeats and was_interrupted(record.dropouts[before:])):
+                dropouts = record.dropouts[before:]
+                if not (repeats and was_interrupted(dropouts)):
                     record.failure = str(error)
                     return None
             position = position.again
-        sites = {each.site for each in record.dropouts[-len(plan.sites) :]}
-        raise SitesGoneError("interrupted", sorted(sites))
+        raise SitesGoneError("interrupted", sorted({each.site for each in dropouts}))
 
     def _compose(self, step: Step) -> Broadcast:
         parts = self.method.broadcast(step)

@@ -40,9 +40,19 @@ def repeat_noise(request):
         yield rewind
 
 
+@pytest.fixture(scope="session")
+def drafted_tables(tmp_path_factory):
+    examples.table_study(folder := tmp_path_factory.mktemp("drafted"))
+    return folder
+
+
 @pytest.fixture
-def table_study(tmp_path):
-    return examples.table_study(tmp_path)
+def table_study(drafted_tables, tmp_path):
+    """A copy of one draft, since drafting takes longer than most tests do."""
+    for path in drafted_tables.iterdir():
+        content = path.read_bytes().replace(bytes(drafted_tables), bytes(tmp_path))
+        (tmp_path / path.name).write_bytes(content)
+    return examples.load_table_study(tmp_path)
 
 
 @pytest.fixture

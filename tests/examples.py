@@ -35,6 +35,10 @@ def table_study(folder, sites=4):
     paths = [write_csv(folder / f"{chr(97 + n)}.csv", table_rows(n)) for n in range(sites)]
     target = write_csv(folder / "target.csv", table_rows(9))
     draft_study(paths, target, "outcome", folder / "study.toml")
+    return load_table_study(folder)
+
+
+def load_table_study(folder):
     return Study.load(folder / "study.toml", {"rounds": 3, "copa.confidence": 0.6})
 
 

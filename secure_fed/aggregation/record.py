@@ -64,6 +64,12 @@ class ClientRecord:
             write_bytes(self._path.with_suffix(".vector"), encoded, 0o600)
         self._vector_digest = sha256(encoded).digest()
 
+    def erase_other_vectors(self) -> None:
+        """Delete the vectors that earlier runs have left in the folder."""
+        for path in self._path.parent.glob("*.vector") if self._path else ():
+            if self._path and path.stem != self._path.stem:
+                path.unlink(missing_ok=True)
+
     def kept_vector(self) -> KeptVector | None:
         """Return the vector that was last kept, unless it is lost or damaged."""
         if self._path is None or not (path := self._path.with_suffix(".vector")).exists():

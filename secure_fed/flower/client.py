@@ -37,6 +37,7 @@ class NodeClient(Client):
             super().__init__(run, name, key, record=record, state=state, clip=True)
         except StaleStateError:  # as after a crash. With no secrets, it waits for fresh keys.
             super().__init__(run, name, key, record=record, clip=True)
+        self._record.erase_other_vectors()
         # The server can start Flower runs at will, so a run's own record would limit nothing.
         self.roster_record = ClientRecord(record, roster.fingerprint, name)
         self._message, self._run_config, self._max_refusals = message, context.run_config, limit

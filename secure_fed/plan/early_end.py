@@ -9,7 +9,7 @@ from secure_fed.protocols.messages import EarlyEnd
 _CAUSES = {
     "withdrawn": "{} withdrew",
     "lost": "{} did not come back within deployment.join_seconds",
-    "interrupted": "{} dropped out of every attempt at that sum",
+    "interrupted": "every attempt at that sum was interrupted, the last by {}",
     "failed": "no sum that the result needs would open",
 }
 
@@ -24,11 +24,12 @@ def early_end_in_words(plan: Plan, early: EarlyEnd, signers: Collection[str]) ->
     at, where = early.position, "after its last sum"
     if at.round <= plan.rounds:
         where = f"in round {at.round} of {plan.rounds}, at the step {plan.steps[at.step].name}"
+    culprits = ", ".join(early.sites) or "the coordinator"
     unsigned = (
         "; it is unsigned, since too few sites were left to confirm that all got the same one"
     )
     return (
-        f"the run ended early, {where}, since {_CAUSES[early.cause].format(', '.join(early.sites))}"
+        f"the run ended early, {where}, since {_CAUSES[early.cause].format(culprits)}"
         f"; any model is from the sums before that{'' if is_signed(plan, signers) else unsigned}"
         "; to go on, start a new study"
     )

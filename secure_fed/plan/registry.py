@@ -1,9 +1,12 @@
 """The methods that a study can name: the built-in ones, and those from outside."""
 
 import re
+import sys
 from collections.abc import Collection
 from dataclasses import fields
-from importlib.metadata import entry_points
+from functools import lru_cache
+from importlib.metadata import EntryPoints, entry_points
+from pathlib import Path
 from pkgutil import resolve_name
 
 from secure_fed.errors import InputError
@@ -59,9 +62,21 @@ def at_hand() -> list[Declaration]:
     return [*filter(None, map(built_in, BUILT_IN)), *_registered.values()]
 
 
+def _entry_points() -> EntryPoints:
+    """Scan the installed packages, which is slow, only if the import path has changed."""
+    return _scan(
+        tuple((path, path.stat().st_mtime_ns) for path in map(Path, sys.path) if path.exists())
+    )
+
+
+@lru_cache(maxsize=1)
+def _scan(import_path: object) -> EntryPoints:
+    return entry_points(group=GROUP)
+
+
 def installed() -> set[str]:
     """Return the names of the installed entry points, without loading any."""
-    return {point.name for point in entry_points(group=GROUP)}
+    return {point.name for point in _entry_points()}
 
 
 def needs_loading(name: object) -> bool:
@@ -77,7 +92,7 @@ def find_method(name: object) -> Declaration:
             f"method is {name!r:.60}; use one of {', '.join(sorted({*known, *installed()}))}, or "
             "install or register the method that has that name"
         )
-    points = entry_points(group=GROUP, name=name)
+    points = _entry_points().select(name=name)
     if len(points) > 1 or (points and name in BUILT_IN):
         homes = ", ".join(sorted(point.value for point in points))
         raise DeclarationError(name, f"several methods have that name ({homes}); uninstall one")

@@ -1,5 +1,6 @@
 """Render a template as one HTML file, which loads no other file and runs no script."""
 
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -10,8 +11,8 @@ from secure_fed.text import sentence
 REPORT_FILE = "report.html"
 
 
-def write_page(template: str, path: Path, mode: int = 0o666, **values: object) -> None:
-    """Render a template with these values, and write it to `path` with the permissions `mode`."""
+@cache
+def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("secure_fed.reports"),
         autoescape=True,
@@ -23,4 +24,9 @@ def write_page(template: str, path: Path, mode: int = 0o666, **values: object) -
     environment.filters["thousands"] = lambda value: f"{value:,}"
     environment.filters["sentence"] = sentence
     environment.tests["a"] = lambda block, kind: type(block).__name__ == kind
-    write_bytes(path, environment.get_template(template).render(**values).encode(), mode)
+    return environment
+
+
+def write_page(template: str, path: Path, mode: int = 0o666, **values: object) -> None:
+    """Render a template with these values, and write it to `path` with the permissions `mode`."""
+    write_bytes(path, _environment().get_template(template).render(**values).encode(), mode)

@@ -1,13 +1,12 @@
 """The typed record of `metrics.json`, the one list of risks, the display, and the API's example."""
 
-import doctest
 import json
 import sys
 from pathlib import Path
 
 import pytest
 
-from secure_fed import InputError, simulate
+from secure_fed import InputError
 from secure_fed.app.progress import Display
 from secure_fed.coordinator.metrics import RunMetrics
 from secure_fed.coordinator.progress import RoundRecord
@@ -15,12 +14,6 @@ from secure_fed.reports.risks import Page, risks_for
 from tests import examples
 
 STORED = sorted((Path(__file__).parents[1] / "stored").rglob("metrics.json"))
-
-
-def test_the_example_of_simulate_runs():
-    (example,) = doctest.DocTestFinder().find(simulate, globs={})
-    failed, attempted = doctest.DocTestRunner().run(example)
-    assert (failed, attempted > 0) == (0, True)
 
 
 @pytest.mark.parametrize("path", STORED, ids=lambda path: path.parent.name)

@@ -25,6 +25,7 @@ from tests.clients.hostile import VARIANTS, composed, playing, rows_of
 
 SITES = "abcd"
 NEED_EVERY_SITE = ("statistics", "glm", "cox")
+IN_CI = ("fedavg", "copa", "gala", "glm")
 SOME_SITES = st.sets(st.sampled_from(SITES), min_size=1)
 VIEWS = st.sampled_from(["honest", "other model", "malformed", "older history", "fork"])
 
@@ -226,7 +227,9 @@ class HostileCoordinator(RuleBasedStateMachine):
             self.play.restart(site)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant", [v if v in IN_CI else pytest.param(v, marks=pytest.mark.slow) for v in VARIANTS]
+)
 def test_every_sum_that_opens_has_the_inputs_of_an_honest_run(variant):
     seen = Counter()
     run_state_machine_as_test(

@@ -107,7 +107,7 @@ def test_a_site_that_never_answers_ends_the_run_after_the_last_attempt(table_stu
     found = metrics_of(tmp_path / "run")
     assert (found["ended_early"], found["signed"], found["has_model"]) == (True, True, True)
     assert found["steps"][-1]["attempts_repeated"] == MAX_ATTEMPTS - 1
-    assert "since a dropped out of every attempt" in found["problems"][0]
+    assert "was interrupted, the last by a;" in found["problems"][0]
 
 
 def test_a_run_resumes_only_with_its_own_settings(table_study, tmp_path):

@@ -50,6 +50,7 @@ def test_hospitals(tmp_path):
     assert len((tmp_path / "out/predictions.csv").read_text().splitlines()) == 81
 
 
+@pytest.mark.slow
 def test_photographs_with_the_hubs_weights(tmp_path):
     folders = [tmp_path / ("x" * n) for n in range(1, 5)]
     for folder in folders:

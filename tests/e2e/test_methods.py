@@ -16,7 +16,9 @@ CASES = [
 
 
 @pytest.mark.parametrize("keys", CASES, ids=str)
-@pytest.mark.parametrize("study", ["table_study", "image_study"])
+@pytest.mark.parametrize(
+    "study", ["table_study", pytest.param("image_study", marks=pytest.mark.slow)]
+)
 def test_every_back_end_gives_the_same_model_file(request, tmp_path, study, keys):
     study = request.getfixturevalue(study).replace(keys)
     masked = examples.run(study, tmp_path / "masked")
@@ -28,7 +30,7 @@ def test_every_back_end_gives_the_same_model_file(request, tmp_path, study, keys
 
 @pytest.mark.parametrize("method", examples.METHODS)
 def test_each_method_learns_images_that_differ_between_sites(image_study, tmp_path, method):
-    examples.run(image_study, tmp_path / "run", {"method": method, "rounds": 6})
+    examples.run(image_study, tmp_path / "run", {"method": method, "rounds": 10})
     model, accuracy = load_model(tmp_path / "run"), metrics_of(tmp_path / "run")["accuracy"]
     predicted = model(model.read(tmp_path / "target.npz")).argmax(1).numpy()
     assert np.mean(predicted == np.load(tmp_path / "target.npz")["y"]) == pytest.approx(accuracy)

@@ -82,7 +82,7 @@ def deploy(folder, **keys):
     )
 
 
-@pytest.mark.parametrize("backend", ["masked", "ckks"])
+@pytest.mark.parametrize("backend", ["masked", pytest.param("ckks", marks=pytest.mark.slow)])
 def test_a_site_killed_at_each_phase(tmp_path, backend):
     deployment = deploy(tmp_path, rounds=6, **{"aggregation.backend": backend})
     deployment.hooks["b"] = partial(kill_site_at_each_phase, tmp_path)
@@ -129,6 +129,7 @@ def test_a_restart_between_two_sums_costs_neither(tmp_path, threshold):
 @pytest.mark.parametrize(
     ("method", "kills"), [("copa", 8), pytest.param("gala", 10, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_the_coordinator_killed_at_each_step(tmp_path, method, kills):
     deployment = deploy(tmp_path, method=method, rounds=6, **{"evaluation.holdout": 0.2})
     deployment.hooks[COORDINATOR] = partial(kill_coordinator_at_each_step, tmp_path)
@@ -188,6 +189,7 @@ def test_a_second_run_needs_a_second_approval(tmp_path):
 
 
 @pytest.mark.skipif(not (DATA / "heart").is_dir(), reason=f"no heart data in {DATA}")
+@pytest.mark.slow
 def test_the_heart_hospitals_train_over_sockets_as_well_as_in_simulation(tmp_path):
     examples.run(heart_study(tmp_path, "hungarian"), tmp_path / "simulated")
     deployment = Deployment(tmp_path / "study.toml")

@@ -17,6 +17,7 @@ def needs(name):
 
 @needs("heart")
 @pytest.mark.parametrize("method", examples.METHODS)
+@pytest.mark.slow
 def test_four_hospitals_each_the_target_in_turn(tmp_path, method):
     for target in HOSPITALS:
         study = heart_study(tmp_path / target, target)

@@ -105,6 +105,7 @@ def run_cell_or_die(notes, base, cell, digests):
     return outcome
 
 
+@pytest.mark.slow
 def test_a_cluster_that_loses_a_worker_still_finishes(table_study, tmp_path, monkeypatch):
     # Of four runs on two workers, one worker must begin a second, however slow either is.
     monkeypatch.setattr(cluster, "run_cell", partial(run_cell_or_die, tmp_path))

@@ -216,3 +216,12 @@ def test_bounds_that_round_the_updates_away_draw_a_warning(tmp_path, caplog):
 def test_a_strategy_that_needs_each_update_is_refused(tmp_path, inner):
     with pytest.raises(InputError, match=inner.__name__):
         secured(tmp_path).secure(inner())
+
+
+def test_a_node_keeps_the_vector_of_its_latest_run_only(tmp_path):
+    grid, kept = secured(tmp_path), []
+    for _ in range(2):
+        grid.train(grid.secure(FedAvg()), 1)
+        kept += (tmp_path / "c1/record").glob("*.vector")
+        grid.next_run()
+    assert [path.exists() for path in kept] == [False, True]

@@ -47,7 +47,7 @@ def total(backend, layout, values, threshold, leaves):
     return LocalSum(contributions, backend, threshold, leaves).run()
 
 
-@pytest.mark.parametrize("backend", ["masked", "ckks"])
+@pytest.mark.parametrize("backend", ["masked", pytest.param("ckks", marks=pytest.mark.slow)])
 @given(case=sums(enough=True))
 def test_each_back_end_equals_plain_and_is_the_survivors_sum(backend, case):
     layout, values, _, leaves = case

@@ -8,6 +8,7 @@ import tomllib
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import cache
 from itertools import zip_longest
 from pathlib import Path
 
@@ -195,6 +196,17 @@ def _inline(keys: Document) -> str:
     return f"{{ {', '.join(pairs)} }}"
 
 
+@cache
+def _template() -> jinja2.Template:
+    loader = jinja2.PackageLoader(__package__, "")
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, loader=loader)  # noqa: S701
+    environment.filters["toml"] = lambda value: tomlkit.item(value).as_string()
+    environment.filters["inline"] = _inline
+    environment.filters["key"] = lambda name: tomlkit.key(name).as_string()
+    environment.filters["comment"] = lambda text: textwrap.indent(textwrap.fill(text, 98), "# ")
+    return environment.get_template("study.toml.jinja")
+
+
 def _render(
     survey: Survey,
     outline: Document,
@@ -209,13 +221,7 @@ def _render(
         return str(path) if path.is_absolute() else os.path.relpath(path.absolute(), folder)
 
     layouts = [layout.model_dump(exclude_none=True) for layout in survey.layouts]
-    loader = jinja2.PackageLoader(__package__, "")
-    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, loader=loader)  # noqa: S701
-    environment.filters["toml"] = lambda value: tomlkit.item(value).as_string()
-    environment.filters["inline"] = _inline
-    environment.filters["key"] = lambda name: tomlkit.key(name).as_string()
-    environment.filters["comment"] = lambda text: textwrap.indent(textwrap.fill(text, 98), "# ")
-    return environment.get_template("study.toml.jinja").render(
+    return _template().render(
         kind=outline["data"]["kind"],
         recipe=recipe,
         method=find_method(method_name(outline)),

@@ -85,6 +85,7 @@ def test_a_frozen_backbone_sees_each_image_once_and_is_in_no_sum(image_study, ke
         ),
     ],
 )
+@pytest.mark.slow
 def test_only_the_stages_past_the_frozen_ones_move(image_study, keys, original, tmp_path, more):
     study = image_study.replace(keys | more | {"rounds": 1, "training.batch_size": 36})
     examples.run(study.replace({"sites.a.rows": 20}), tmp_path / "run")
