@@ -1,7 +1,7 @@
 """Whatever its cells hold, a table gives exactly the rows that were written, or is refused."""
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from benchmarks import fuzz
@@ -56,6 +56,7 @@ def test_a_table_that_a_library_wrote(tmp_path, suffix):
 
     @settings(max_examples=200 if suffix.endswith("sv") else 30)
     @given(ROWS, ORDERS)
+    @example([(0, False, '",,'), (0, False, '",,'), (0, False, "")], ["id", "age", "y", "note"])
     def check(rows, order):
         path = write(tmp_path / f"a.{suffix}", columns_of(rows, order))
         outcomes.append(is_read(path, rows))

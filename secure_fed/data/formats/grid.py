@@ -85,7 +85,8 @@ def find_header(sample: Sequence[Line], reading: Reading) -> tuple[tuple[int, in
     while not header[-1]:
         header.pop()
     # Decimal commas also split rows evenly, but then the fullest row does not hold names.
-    named = sum(any(character.isalpha() for character in cell) for cell in header)
+    # A cell that holds tabs is no name either: it is a whole row, split at the wrong separator.
+    named = sum(any(map(str.isalpha, cell)) and "\t" not in cell for cell in header)
     fit = len(header) if 2 * named >= len(header) else min(named, 1) + (usual > 1)
     return (held[line], fit), line, header
 
