@@ -179,6 +179,7 @@ def copy_in_mid_run_and_die(out):
     Approval.note_answer = copying
 
 
+@pytest.mark.slow
 def test_a_real_site_goes_on_after_a_kill_and_its_copy_does_not(command, table_study, tmp_path):
     deployment = Deployment(tmp_path / "study.toml", {"rounds": 2, "method": "fedavg"})
     deployment.hooks["a"] = partial(copy_in_mid_run_and_die, deployment.out("a"))

@@ -59,6 +59,7 @@ def check(folder):
     return found
 
 
+@pytest.mark.slow
 def test_the_whole_command_on_a_table(command, tmp_path):
     made_up_study(tmp_path, sites=4, columns=30)
     assert command("attack", "study.toml", "--out", "attacks")[0] == 0

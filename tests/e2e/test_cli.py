@@ -95,6 +95,7 @@ def test_nothing_is_overwritten_unasked(command, table_study, tmp_path):
     assert before == {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_run_that_resumes_to_the_same_model(command, table_study, tmp_path):
     arguments = ["simulate", "study.toml", "--out", "run", "--set", "rounds=25"]
     program = [sys.executable, "-m", "secure_fed", *arguments]

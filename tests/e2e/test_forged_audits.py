@@ -24,7 +24,7 @@ from secure_fed.reports.audit import as_text
 from secure_fed.study.identities import load_card, load_identity
 from secure_fed.upgrade.logs import LogReading
 from tests import examples
-from tests.audit.forgery import edit, write_log
+from tests.forgery import edit, write_log
 
 EARLIER = Path(__file__).parents[1] / "stored/5b35fa4/finished-deployment"
 LEDGER, TRANSCRIPT, MODEL = "ledger.sqlite", "coordinator/transcript.sqlite", "model.safetensors"

@@ -18,7 +18,7 @@ from secure_fed.audit.verify import audit
 from secure_fed.clients.site import Site
 from secure_fed.protocols.messages import COORDINATOR
 from tests import examples
-from tests.audit.forgery import edit
+from tests.forgery import edit
 from tests.transport.network import wait_until
 
 HOSTILE = '<script>alert("x")</script>\x1b[2J'

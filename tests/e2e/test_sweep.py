@@ -28,6 +28,7 @@ def table(folder):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_local_sweep_stays_on_loopback_resumes_and_outlives_a_failed_run(
     command, table_study, tmp_path, monkeypatch
 ):

@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from secure_fed import InputError, Study
 from secure_fed.coordinator.monitor import Monitor
 from tests import examples
-from tests.audit.forgery import edit
+from tests.forgery import edit
 
 KEYS = {"privacy.epsilon": 3, "rounds": 4}
 FILES = [

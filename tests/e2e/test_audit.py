@@ -18,7 +18,7 @@ from secure_fed.reports.audit import as_text
 from secure_fed.reports.plan_summary import make_plan
 from secure_fed.simulation.folder import RunFolder
 from tests import examples
-from tests.audit.forgery import edit, write_log
+from tests.forgery import edit, write_log
 from tests.simulation.recording import Recording, entries_of, metrics_of
 
 LEDGER, TRANSCRIPT = "sites/b/ledger.sqlite", "coordinator/transcript.sqlite"
