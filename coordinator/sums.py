@@ -80,7 +80,7 @@ class StageRound:
                 raise
             except AttemptFailedError as error:
                 dropouts = record.dropouts[before:]
-                if not (repeats and was_interrupted(dropouts)):
+                if not (repeats and was_interrupted(dropouts, self.link.restarted())):
                     record.failure = str(error)
                     return None
             position = position.again

@@ -8,7 +8,7 @@ Below that threshold a sum is never repeated, since two attempts with different 
 subtract to one site's vector.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Protocol
 
 from msgspec import Struct
@@ -39,7 +39,13 @@ class VectorStore(Protocol):
         """Return the vector that was last kept, if there is one."""
 
 
-def was_interrupted(dropouts: Iterable[Dropout]) -> bool:
-    """Whether a sum failed only through interruptions, so that another attempt may succeed."""
-    reasons = {dropout.reason for dropout in dropouts}
-    return bool(reasons) and reasons.issubset(_INTERRUPTIONS)
+def was_interrupted(dropouts: Collection[Dropout], restarted: Collection[str]) -> bool:
+    """Whether a sum failed only through interruptions, so that another attempt may succeed.
+
+    A site that `restarted` during the attempt may have recorded an answer that never left. When
+    the request reaches it again, it refuses it as a replay.
+    """
+    return bool(dropouts) and all(
+        each.reason in _INTERRUPTIONS or (each.reason == Code.REPLAYED and each.site in restarted)
+        for each in dropouts
+    )

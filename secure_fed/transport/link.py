@@ -53,6 +53,10 @@ class Link:
         """Wait until this many sites can be reached, or raise `SitesGoneError`."""
         self._transport.gather(sites, among)
 
+    def restarted(self) -> list[str]:
+        """List the sites that may have a new process since the last sum began."""
+        return _restarted(self._processes, self._transport.processes(), self._context.sites)
+
     def exchange(
         self,
         position: Position,
@@ -107,7 +111,7 @@ class Link:
         """Begin a sum, with fresh keys if a site has restarted. It sends nothing yet."""
         before, now = self._processes, self._transport.processes()
         self._processes = now
-        self.driver.note_restarts([s for s in now if not now[s] or now[s] != before.get(s)])
+        self.driver.note_restarts(_restarted(before, now, now))
         return self.driver.start(
             spec, backend, broadcast, exclusions, ahead=ahead, present=now, history=history
         )
@@ -127,3 +131,9 @@ class Link:
                         with suppress(ViolationError):  # the sum has noted it
                             running.receive(answer)
         return running.open()
+
+
+def _restarted(
+    before: Mapping[str, str | None], now: Mapping[str, str | None], sites: Collection[str]
+) -> list[str]:
+    return [site for site in sites if not now.get(site) or now[site] != before.get(site)]

@@ -81,6 +81,8 @@ class Run(MemoryTransport):
                 answer = unsent
             except Crash:
                 self.sites[name] = self.start_site(name)
+                if name != "c":  # it is back within the phase, and is sent the request again
+                    answer = self.sites[name].handle(packet)
             self.running = COORDINATOR
             self.point()
             return answer
@@ -134,7 +136,7 @@ class Run(MemoryTransport):
         return steps, None if self.plan.private else model, noise
 
 
-IN_CI = {("copa", "b"), ("glm", "b"), ("dp", COORDINATOR)}
+IN_CI = {("copa", "b"), ("glm", "c"), ("dp", COORDINATOR)}
 
 
 @pytest.mark.parametrize(
