@@ -27,7 +27,7 @@ Reals = NDArray[np.float64]
 
 _SIZES = (47, 53, 61)
 _AGREEMENT_ROUNDS = 6
-_DITHER_ROUNDS = 40
+_DITHER_ROUNDS = 80
 _VALUES = 192  # of the head, which the attack on the dither tries to split
 _TYPICAL_STEPS = 0.15  # the size of a site's update on the grid that the attacker asks for
 

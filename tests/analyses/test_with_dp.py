@@ -50,7 +50,8 @@ def test_estimates_are_near_the_pooled_ones_and_errors_a_little_larger(family):
 @pytest.mark.parametrize("epsilon", [np.inf, 3])
 def test_intervals_cover_the_truth_where_the_site_confounds_the_treatment(family, epsilon):
     """So few studies catch only a gross fault. `benchmarks.coefficient_coverage` runs more."""
-    given, covered, _ = coefficient_coverage.measure(family, 4000, epsilon, studies=25)
+    rows = 12_000 if family == "cox" else 4000  # with fewer, most of its estimates are withheld
+    given, covered, _ = coefficient_coverage.measure(family, rows, epsilon, studies=25)
     assert given.mean() > 0.7
     assert np.nansum(covered * given) / given.sum() >= 0.88
 
