@@ -14,7 +14,7 @@ from secure_fed.privacy.account import Account
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.runtime.broadcasts import StepInput
-from secure_fed.runtime.coordinator_half import OpenedSum
+from secure_fed.runtime.coordinator_half import OpenedSum, with_verdicts
 
 
 class _UnlimitedAccount(Account):
@@ -36,7 +36,7 @@ class _Round:
         parts = [s.contribute(name, given, self._memories[s.name]) for s in self._sites.values()]
         self.sums += 1
         total = {each.name: sum(part[each.name] for part in parts) for each in step.sums}
-        return OpenedSum(total, tuple(self._sites))
+        return OpenedSum(with_verdicts(step, total), tuple(self._sites))
 
 
 def plan_for(method, data, rows, keys=None):

@@ -24,7 +24,12 @@ from secure_fed.protocols.messages import MAX_ATTEMPTS
 from secure_fed.protocols.phases import Total
 from secure_fed.protocols.repeats import was_interrupted
 from secure_fed.runtime.broadcasts import compose_broadcast
-from secure_fed.runtime.coordinator_half import CoordinatorHalf, OpenedSum, declared_step
+from secure_fed.runtime.coordinator_half import (
+    CoordinatorHalf,
+    OpenedSum,
+    declared_step,
+    with_verdicts,
+)
 from secure_fed.transport.base import SitesGoneError
 from secure_fed.transport.link import Link
 
@@ -122,4 +127,4 @@ class StageRound:
             sizes = groups.sizes(set(total.survivors))
             record.smallest_group = int(min(sizes))
         values = {name: torch.from_numpy(value) for name, value in total.values.items()}
-        return OpenedSum(values, total.survivors, sizes)
+        return OpenedSum(with_verdicts(planned.step, values), total.survivors, sizes)

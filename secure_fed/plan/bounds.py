@@ -22,6 +22,7 @@ def with_bounds(terms: Terms, steps: Sequence[Step]) -> tuple[Step, ...]:
         "update": moves * math.sqrt(terms.aggregation.max_weight_ratio),
         "statistic": terms.aggregation.statistics_bound,
         "count": steps_per_site(len(terms.sites)),
+        "test": steps_per_site(len(terms.sites)),
     }
 
     def bounded(step: Step, summand: Summand) -> Summand:

@@ -29,18 +29,22 @@ class Summand:
         kind: A `value` needs a `bound`, and the other kinds take theirs from the study. An
             `update` is a change to parameters, a `statistic` is a change to running statistics,
             and a `count` carries whole numbers exactly. A `total` is the sum over the rows of the
-            step's release (the one of the same name, if the step has several).
+            step's release (the one of the same name, if the step has several). A `test` holds
+            counts that nobody sees: its sum opens as 1 where the total count is 0 or at least
+            `least`, and as 0 where it lies between.
         modular: Whether only the sum has to fit. The compiler sets it, under shared noise.
         resolution: Each site rounds its values to multiples of this. Give one to any rate or
             mean, or the total could be solved for each site's own fraction.
+        least: For a `test`, the smallest total count above 0 that passes.
     """
 
     name: str
     shape: tuple[int, ...]
     bound: float = 0.0
-    kind: Literal["value", "update", "statistic", "count", "total"] = "value"
+    kind: Literal["value", "update", "statistic", "count", "total", "test"] = "value"
     modular: bool = False
     resolution: float | None = None
+    least: int | None = None
 
     @property
     def size(self) -> int:

@@ -230,3 +230,12 @@ def declared_step(plan: Plan, name: str, opened: Collection[str], *, again: bool
     else:
         return plan.steps[names.index(name)]
     raise DeclarationError(plan.method, problem)
+
+
+def with_verdicts(step: Step, totals: Tensors) -> Tensors:
+    """Replace the plain total of each `test` by its verdict, for sums that skip the protocol."""
+    tests = [each for each in step.sums if each.kind == "test"]
+    return totals | {
+        each.name: ((totals[each.name] == 0) | (totals[each.name] >= (each.least or 1))).double()
+        for each in tests
+    }

@@ -31,6 +31,7 @@ from secure_fed.runtime.coordinator_half import (
     CoordinatorMethod,
     OpenedSum,
     declared_step,
+    with_verdicts,
 )
 from secure_fed.runtime.site_half import SiteHalf, SiteMethod
 
@@ -161,7 +162,9 @@ class _RehearsedRound:
             self.memory[name] = self.memory.get(name, 0) + values[name]
         self.opened[step] = sites
         total = {name: len(sites) * value.detach().cpu().double() for name, value in values.items()}
-        return OpenedSum(total, sites, groups.sizes(set(sites)) if groups else None)
+        return OpenedSum(
+            with_verdicts(declared, total), sites, groups.sizes(set(sites)) if groups else None
+        )
 
     def _broadcast(self, step: Step) -> Mapping[str, Tensors]:
         parts = read_parts(compose_broadcast(**self.coordinator.broadcast(step), grid=b""))
