@@ -31,6 +31,7 @@ from secure_fed.protocols.messages import COORDINATOR, Cause, EarlyEnd
 from secure_fed.protocols.wire import Payload, RunContext
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Stage
+from secure_fed.runtime.held_out import held_out_stages
 from secure_fed.storage import (
     CHECKPOINT_FILE,
     MODEL_FILE,
@@ -61,7 +62,7 @@ class Coordinator:
         self._method = coordinator_half(plan, data.target, monitor.trained)
         self._scoring: list[Stage] = []  # only a network is scored after each round
         if isinstance(self._method, CoordinatorMethod):
-            self._scorer, self._scoring = Scorer(plan, self._method, data), [self.evaluation]
+            self._scorer, self._scoring = Scorer(plan, self._method, data), [self.scoring]
         self._checkpoint = folder / COORDINATOR / CHECKPOINT_FILE
         self._progress = Progress(plan=dict(plan.agreed))
         if self._checkpoint.exists():
@@ -125,7 +126,7 @@ class Coordinator:
     def _script(self) -> list[Stage]:
         plan = self._plan
         adaptation = [self.adaptation] if plan.adapts and not plan.private_target else []
-        return [*self._method.script(), *adaptation, *self._scoring]
+        return [*self._method.script(), *adaptation, *held_out_stages(self._method), *self._scoring]
 
     def _run_stage(self, stage: Stage, link: Link, transcript: Transcript) -> None:
         progress, started = self._progress, time.perf_counter()
@@ -197,7 +198,7 @@ class Coordinator:
             notes["accuracy_before_adaptation"] = before.accuracy
             notes["balanced_accuracy_before_adaptation"] = before.balanced_accuracy
 
-    def evaluation(self, round_: Round) -> None:
+    def scoring(self, round_: Round) -> None:
         """Score the model. Nothing here feeds back: the last round's model is the result."""
         self._keep(self._scorer.scores(round_))
         if not self._plan.private_target:  # sites could time any work on a private one

@@ -1,6 +1,5 @@
 """Score the model at the end of a round. Nothing here feeds back into training."""
 
-import math
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -11,14 +10,11 @@ from secure_fed.coordinator.dataset import CoordinatorData
 from secure_fed.coordinator.target_watch import TargetWatch
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.model import RegressionModel
-from secure_fed.learning.scores import score_rows, score_totals
-from secure_fed.plan.evaluation import score_table_of
+from secure_fed.learning.scores import score_rows
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
-from secure_fed.plan.steps import EVALUATION
-from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, OpenedSum, Round
-
-_ROUNDING = 1 / 12  # the variance that rounding a noised count adds
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, Round
+from secure_fed.runtime.held_out import held_out_scores
 
 
 def formula_scores(plan: Plan, method: CoordinatorHalf, data: CoordinatorData) -> Scores | None:
@@ -50,14 +46,11 @@ class Scorer:
         return None if self._target is None else self._method.extractor.prepare(self._target)
 
     def scores(self, round_: Round) -> Scores | None:
-        """Score the model, asking for the evaluation's sum if the study has one."""
-        plan, threshold, scores = self._plan, self._plan.evaluation.threshold, None
-        if plan.evaluation.holdout > 0 and (total := round_.secure_sum(EVALUATION)):
-            table, noise = score_table_of(plan), self._noise(total)
-            scores = score_totals(plan.data, table, total.values[table.name], noise, threshold)
-            name = plan.task.headline[0]
+        """Score the model, after the round's sums over held-out rows."""
+        if scores := held_out_scores(self._method):
+            name = self._plan.task.headline[0]
             round_.report(f"held_out_{name}", getattr(scores, name, None))
-            if scores and scores.confusion and any(counts := list(map(sum, scores.confusion))):
+            if scores.confusion and any(counts := list(map(sum, scores.confusion))):
                 round_.report("sites_mix", [count / sum(counts) for count in counts])
         return scores if self._rows is None else self.on_own_rows()
 
@@ -79,10 +72,3 @@ class Scorer:
         method.extractor.load(method.model)
         p = method.extractor.probabilities(rows.x, ensemble_head(method.model, method.sites))
         return score_rows(plan.data, p, rows.y, rows.patients, plan.evaluation.threshold)
-
-    def _noise(self, total: OpenedSum) -> float:
-        """The standard deviation of DP's noise on each total of these sites."""
-        if not self._plan.private:
-            return 0.0
-        rounding = math.sqrt(_ROUNDING * len(total.survivors))
-        return math.hypot(self._method.noise_in(total, EVALUATION), rounding)
