@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Generator, Tensor
-from torch.optim import SGD
+from torch.optim import SGD, AdamW, Optimizer
 
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.data.units import Units
@@ -18,6 +18,7 @@ from secure_fed.learning.objective import Objective, RowLoss
 from secure_fed.plan.terms import Recipe
 
 _FLAT_ROWS_AT_A_TIME = 4096
+_ADAM_SECOND_MOMENT = 0.999
 _VERY_UNEVEN = 5  # the largest class over the smallest
 
 
@@ -65,19 +66,25 @@ def decay_in(recipe: Recipe, round_: int) -> float:
 
 def new_optimiser(
     recipe: Recipe, job: TrainingJob, parameters: Iterable[Tensor], head: Tensor | None = None
-) -> SGD:
-    """Return SGD with momentum at this round's rate. The `head` gets a rate of its own."""
+) -> Optimizer:
+    """Return the study's optimiser at this round's rate. The `head` gets a rate of its own.
+
+    Its running means start anew in each job, so that none of them needs to be stored or summed.
+    """
     training = recipe.training
     rate = training.target_learning_rate if job.name == "target" else training.learning_rate
     rate *= decay_in(recipe, job.round)
     groups: list[dict[str, Any]] = [{"params": [p for p in parameters if p is not head]}]
     if head is not None:
         groups.append({"params": [head], "lr": rate * training.head_rate_factor})
+    if training.optimizer == "adam":
+        betas = training.momentum, _ADAM_SECOND_MOMENT
+        return AdamW(groups, rate, betas, weight_decay=training.weight_decay, foreach=True)
     return SGD(groups, rate, training.momentum, weight_decay=training.weight_decay, foreach=True)
 
 
 class SgdTrainer:
-    """Trains by SGD on shuffled batches, without DP."""
+    """Trains by SGD or Adam on shuffled batches, without DP."""
 
     def __init__(
         self, recipe: Recipe, party: str, seed: int | None, on_batch: OnBatch = ignore_batch

@@ -98,8 +98,9 @@ def update_allowance(terms: Terms, steps: Sequence[Step]) -> int:
                 uses = each.sampling_rate * math.sqrt(each.count / each.share)
                 multiplier = 2 + 2 * classical * uses / terms.epsilon_of(site)
                 rows = each.sampling_rate * terms.training_rows(site)
-                widest = max(
-                    widest, multiplier * each.sensitivity / rows * math.sqrt(each.per_round)
-                )
+                step = multiplier * each.sensitivity / rows
+                if terms.training.optimizer == "adam":  # it scales any noise to about 1
+                    step = 1.0
+                widest = max(widest, step * math.sqrt(each.per_round))
     rate = terms.training.learning_rate * terms.training.head_rate_factor
     return math.ceil(8 * widest * rate / (1 - terms.training.momentum))

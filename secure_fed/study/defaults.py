@@ -24,6 +24,7 @@ from secure_fed.study.keys.settings import NETWORK_SECTIONS
 from secure_fed.tasks import task_named
 
 _ROWS_A_ROUND, _MOST_EPOCHS = 1000, 20  # enough steps for a small site's head to converge
+_ADAM_RATE = 0.001
 
 
 def method_name(document: Document) -> Any:
@@ -92,6 +93,8 @@ def _general(draft: Draft, method: Declaration) -> Document:
         epochs = min(_MOST_EPOCHS, math.ceil(_ROWS_A_ROUND / mean_rows))
     if private:
         batch_size, learning_rate = (64, 0.1) if table else (128, 0.1)
+    if draft["training.optimizer"] == "adam":  # its steps do not depend on the gradients' scale
+        learning_rate = plain_rate = _ADAM_RATE
     size = 224 if pretrained else DINOV2_SIZE if model["name"] == DINOV2 else None
     scored = draft["evaluation.path"] or draft["evaluation.dataset"]
 
@@ -105,7 +108,7 @@ def _general(draft: Draft, method: Declaration) -> Document:
         if model["name"] in ("mlp", LINEAR) and not private and task.predicts_probabilities:
             decay = min(0.01, max(decay, round(50 / rows, 4)))
             if model["name"] == LINEAR:
-                learning_rate = 0.2
+                learning_rate = _ADAM_RATE if draft["training.optimizer"] == "adam" else 0.2
             else:
                 model["initial_scale"] = 0.2
 

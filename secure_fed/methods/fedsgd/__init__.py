@@ -86,6 +86,7 @@ FEDSGD = Method(
     defaults=_defaults,
     ignores=lambda draft: [
         "training.epochs",
+        "training.optimizer",
         "training.balance_classes",
         "aggregation.max_weight_ratio",
         "aggregation.bits",

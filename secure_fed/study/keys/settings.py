@@ -141,6 +141,7 @@ class Training(KeySection):
     head_rate_factor: Annotated[float, Field(ge=1, le=100)] = 1.0
     target_batch_size: BatchSize
     target_learning_rate: Positive
+    optimizer: Literal["sgd", "adam"] = "sgd"
     momentum: Fraction = 0.9
     weight_decay: Weight
     decay_every: Annotated[int, Field(ge=1)] | None = None
