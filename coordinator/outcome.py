@@ -43,7 +43,7 @@ def outcome_of(
     if isinstance(method, CoordinatorMethod):
         if early and all(step.failure for step in sums if step.name == plan.main_step.name):
             return Outcome(pack({}, model_notes(plan)), False, problems=_lost(sums))
-        model = pack_model(plan, method.model, method.extractor.front, is_withheld=is_withheld)
+        model = pack_model(plan, method.model, is_withheld=is_withheld)
         unscored = not (early or progress.scores) and sums and sums[-1].name == EVALUATION
         return Outcome(model, True, method.results(), _lost(sums[-1:]) if unscored else ())
     problems = _lost(sums)

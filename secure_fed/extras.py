@@ -13,6 +13,11 @@ EXTRAS = {
         "onnxruntime": "onnxruntime>=1.22",
         "onnxscript": "onnxscript>=0.5",
     },
+    "text": {
+        "peft": "peft>=0.17",
+        "tokenizers": "tokenizers>=0.21",
+        "transformers": "transformers>=5.0",
+    },
 }
 
 

@@ -111,10 +111,14 @@ def _network_is_checked(plan: Plan, allowed: Collection[str], path: Path) -> boo
     from secure_fed.learning.networks import measure
 
     admitted = entry_points.admit(name, key, allowed, str(path))
-    built = measure(plan.data, plan.model.model_copy(update={"extractor": admitted}))
+    built = measure(plan.data, plan.model.model_copy(update={"extractor": admitted}), plan.seed)
+    pin = plan.network.frozen_sha256
+    if pin not in (None, built.frozen_sha256):
+        raise BrokenChainError(f"{path}: its plan pins other frozen weights than {name} has")
     built_tensors, logged_tensors = (
         dict(n.parameters + n.statistics) for n in (built, plan.network)
     )
+    built_tensors.update(() if pin else built.frozen)  # a tensor that is not pinned is summed
     if (built_tensors, built.width) != (logged_tensors, plan.network.width):
         raise BrokenChainError(f"{path}: its plan's tensors are not those of the network {name}")
     return True

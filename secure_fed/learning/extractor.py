@@ -1,7 +1,7 @@
 """A party's working copy of the feature extractor G, and the global model as named tensors.
 
 The global model holds `extractor.*`, `head`, and whatever further heads a method keeps.
-Integer buffers, such as batch norm's counter, and a network's frozen front are no part of it.
+Integer buffers, such as batch norm's counter, and all that is frozen are no part of it.
 """
 
 import hashlib
@@ -14,9 +14,11 @@ from torch import Tensor, nn
 
 from secure_fed.data import spill
 from secure_fed.data.rows import as_input, pieces_of
+from secure_fed.errors import InputError
 from secure_fed.learning.augment import strong_views_for
-from secure_fed.learning.machine import mixes_precision, pick_device, seeded
-from secure_fed.learning.networks import build_network
+from secure_fed.learning.frozen import RUNNING, sha256_of_tensors
+from secure_fed.learning.machine import mixes_precision, pick_device
+from secure_fed.learning.networks import build_network, first_draws
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plan.terms import Recipe
 from secure_fed.study.keys.backbones import RESNETS
@@ -36,12 +38,14 @@ class Extractor:
         self.device = pick_device(recipe.device)
         self._mixed = mixes_precision(recipe.precision, self.device)
         self.task = recipe.task
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.set_state(seeded(recipe.seed, "initial model").get_state())
+        with first_draws(recipe.seed):
             network = build_network(recipe.data, recipe.model, pretrained=True)
             head = self.task.head.module(network.width)
         self.front, self.module = network.front.to(self.device), network.trained.to(self.device)
-        self.statistics = {EXTRACTOR + name for name, _ in self.module.named_buffers()}
+        self._frozen = {EXTRACTOR + name for name in network.frozen}
+        buffers = {EXTRACTOR + name for name, _ in self.module.named_buffers()}
+        self.statistics, self._constants = buffers - self._frozen, buffers & self._frozen
+        self._constants_at_first = self._digests_of_constants()
         self.strong_view = strong_views_for(recipe)
         self.width = network.width
         random = self.task.head.join(head.state_dict())
@@ -102,7 +106,20 @@ class Extractor:
 
     def _live(self) -> Tensors:
         state = self.module.state_dict(prefix=EXTRACTOR)
-        return {name: value for name, value in state.items() if value.is_floating_point()}
+        return {k: v for k, v in state.items() if v.is_floating_point() and k not in self._frozen}
+
+    def _digests_of_constants(self) -> dict[str, str]:
+        state = self.module.state_dict(prefix=EXTRACTOR) if self._constants else {}
+        return {name: sha256_of_tensors({name: state[name]}) for name in sorted(self._constants)}
+
+    def _check_constants(self) -> None:
+        """Stop if training has changed a buffer that is in no sum, whose change would be lost."""
+        for name, found in self._digests_of_constants().items():
+            if found != self._constants_at_first[name]:
+                raise InputError(
+                    f"model.extractor changed its buffer {name.removeprefix(EXTRACTOR)}, which a "
+                    f"trial had found constant; put {RUNNING!r} in its name, so that it is summed"
+                )
 
     def state(self) -> Tensors:
         """Return a copy of the trained part, named as in the shared model."""
@@ -157,6 +174,7 @@ class Extractor:
 
         Running statistics are not weighted, so that variances stay positive.
         """
+        self._check_constants()
         return {
             name: (value.cpu() - model[name]).mul_(
                 1 / self.unit(name, model) if name in self.statistics else weight

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from safetensors.torch import load
 
-from secure_fed.learning.networks import blueprint
+from secure_fed.learning.frozen import is_same_frozen
+from secure_fed.learning.networks import frozen_tensors
 from secure_fed.learning.tensor_files import pack
 from secure_fed.plan import published
 from secure_fed.plan.model_file import model_notes
 from secure_fed.plan.plan import Plan
-from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.storage import NOTES_KEY
 
@@ -21,7 +21,7 @@ def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) ->
     described = _notes(pack({}, model_notes(plan)))
     has_network = "model" in described
     fitted = {field.name: tuple(field.shape) for field in plan.declaration.own_model(plan)}
-    trained, front = _network_shapes(plan) if has_network else (fitted, {})
+    trained = _trained_shapes(plan) if has_network else fitted
     try:
         tensors, notes = load(model), _notes(model)
         if plan.largest_results:  # an analysis sends its results with the model
@@ -33,24 +33,25 @@ def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) ->
         raise ViolationError(Code.BAD_MODEL, "the final model describes other data, code or plan")
     if not tensors and (ended_early or not has_network):  # the run ends with no model
         return
-    if {name: tuple(value.shape) for name, value in tensors.items()} != trained | front:
+    frozen = frozen_tensors(plan) if has_network and plan.network.front_bytes else {}
+    shapes = trained | {name: tuple(value.shape) for name, value in frozen.items()}
+    if {name: tuple(value.shape) for name, value in tensors.items()} != shapes:
         raise ViolationError(Code.BAD_MODEL, "the final model is not the study's network")
     for name in trained:
         value = tensors[name]
         is_real = value.is_floating_point() or not has_network
         if not (is_real and value.float().isfinite().all()):
             raise ViolationError(Code.BAD_MODEL, f"the final model's {name} is not finite numbers")
+    for name, value in frozen.items():
+        if not is_same_frozen(tensors[name], value):
+            raise ViolationError(Code.BAD_MODEL, f"the final model changes the frozen {name}")
 
 
-def _network_shapes(plan: Plan) -> tuple[dict[str, tuple[int, ...]], dict[str, tuple[int, ...]]]:
-    """Return the shapes of the tensors that the run trained, and those of the frozen front."""
-    network = blueprint(plan.data, plan.model)
-    stored = network.trained.state_dict(prefix=EXTRACTOR)
-    trained = {name: tuple(v.shape) for name, v in stored.items() if v.is_floating_point()}
-    head = plan.task.head.stored(torch.empty(plan.task.head.shape(network.width), device="meta"))
-    trained |= {name: tuple(v.shape) for name, v in head.items()}
-    front = {name: tuple(v.shape) for name, v in network.front.state_dict(prefix="front.").items()}
-    return trained, front
+def _trained_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
+    """Return the shapes of the tensors that the run trained."""
+    head = plan.task.head.stored(torch.empty(plan.head_shape, device="meta"))
+    trained = {each.name: tuple(each.shape) for each in plan.extractor_changes}
+    return trained | {name: tuple(value.shape) for name, value in head.items()}
 
 
 def _notes(file: bytes) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from secure_fed.data.rows import Rows, as_input
 from secure_fed.errors import InputError
 from secure_fed.learning.formula import LinearPredictor
 from secure_fed.learning.heads import ensemble_head
-from secure_fed.learning.networks import build_network
+from secure_fed.learning.networks import build_network, frozen_tensors
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.plan.formula import Formula
 from secure_fed.plan.model_file import FORMAT, model_file, model_notes, notes_of
@@ -153,14 +153,13 @@ class RegressionModel(Model):
         return [text.format(count, name) for name, count in gaps.items() if count]
 
 
-def pack_model(
-    plan: Plan, model: Mapping[str, Tensor], front: nn.Module, *, is_withheld: bool = False
-) -> bytes:
+def pack_model(plan: Plan, model: Mapping[str, Tensor], *, is_withheld: bool = False) -> bytes:
     """Return a network's model file. `is_withheld` marks one adapted to a private target."""
     head = ensemble_head(model, len(plan.sites))
     tensors = {name: value for name, value in model.items() if name.startswith(EXTRACTOR)}
     tensors |= plan.task.head.stored(head)
-    tensors |= {k: v.to("cpu", copy=True) for k, v in front.state_dict(prefix="front.").items()}
+    if plan.network.front_bytes:  # tied tensors are copied, since a file cannot share their memory
+        tensors |= {name: value.clone() for name, value in frozen_tensors(plan).items()}
     return pack(tensors, model_notes(plan, is_withheld=is_withheld))
 
 

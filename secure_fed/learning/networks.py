@@ -2,9 +2,9 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +14,20 @@ from secure_fed.errors import InputError
 from secure_fed.learning.colours import ColourAndGrey, MeanOfViews
 from secure_fed.learning.dinov2 import Dinov2
 from secure_fed.learning.embeddings import take_float_indices
+from secure_fed.learning.frozen import (
+    frozen_names,
+    hold_frozen_layers,
+    sha256_of_tensors,
+)
 from secure_fed.learning.hbin import GroupHybridNorm, HybridNorm
 from secure_fed.learning.heads import Standardised
 from secure_fed.learning.hog import Hog
+from secure_fed.learning.machine import seeded
 from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.learning.resnets import build_resnet
 from secure_fed.plan.network import NetworkShapes, Shapes, shapes_of, small_network
+from secure_fed.plan.steps import EXTRACTOR
+from secure_fed.plan.terms import Recipe
 from secure_fed.study.keys.backbones import DINOV2, FIXED, FIXED_LENGTH, LINEAR, RESNETS
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.settings import ModelKeys
@@ -27,11 +35,26 @@ from secure_fed.study.keys.settings import ModelKeys
 
 @dataclass(frozen=True)
 class Network:
-    """A feature extractor: a frozen `front`, which is in no sum, and then a `trained` part."""
+    """A feature extractor: a frozen `front`, which is in no sum, and then a `trained` part.
+
+    Attributes:
+        frozen: The names of the tensors within `trained` that never change, and are in no sum.
+    """
 
     front: nn.Module
     trained: nn.Module
     width: int
+    frozen: frozenset[str] = frozenset()
+
+    def frozen_tensors(self) -> dict[str, Tensor]:
+        """Return every tensor that is in no sum, under its name in a model's file."""
+        stored = self.trained.state_dict()
+        within = {EXTRACTOR + name: stored[name] for name in sorted(self.frozen)}
+        return self.front.state_dict(prefix="front.") | within
+
+    def pin(self) -> str | None:
+        """Return the SHA-256 of the frozen tensors, or None if there are none."""
+        return sha256_of_tensors(found) if (found := self.frozen_tensors()) else None
 
 
 class _MaxPool(nn.Module):
@@ -67,6 +90,7 @@ LAYERS: dict[str, Callable[..., nn.Module]] = {
 
 def build_network(data: Data, model: ModelKeys, *, pretrained: bool = False) -> Network:
     front: nn.Module = nn.Identity()
+    frozen = frozenset[str]()
     if model.name in RESNETS:
         front, trained = build_resnet(model, pretrained=pretrained)
         width = shapes_of(data, model).width
@@ -77,40 +101,55 @@ def build_network(data: Data, model: ModelKeys, *, pretrained: bool = False) -> 
         trained, width = _users_module(model.extractor, data)
         if model.freeze == "all":
             front, trained = trained, nn.Sequential(OrderedDict(norm=Standardised()))
+        else:
+            hold_frozen_layers(trained)
+            frozen = frozen_names(trained, data.input_shape)
     else:
         layers, width = small_network(data, model)
         trained = nn.Sequential(OrderedDict((n, LAYERS[kind](*sizes)) for n, kind, sizes in layers))
         if model.initial_scale:  # only `mlp` takes it
             trained.get_parameter("dense.weight").detach().mul_(model.initial_scale)
-    return Network(front.eval().requires_grad_(False), trained, width)
+    return Network(front.eval().requires_grad_(False), trained, width, frozen)
 
 
-def blueprint(data: Data, model: ModelKeys) -> Network:
-    """Return a cached copy of the network, to be used only for its names and shapes."""
-    return _blueprint(data.model_dump_json(), model.model_dump_json())
+@contextmanager
+def first_draws(seed: int) -> Iterator[None]:
+    """While it lasts, torch draws the random numbers from which a study's first model follows."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.set_state(seeded(seed, "initial model").get_state())
+        yield
 
 
-def measure(data: Data, model: ModelKeys) -> NetworkShapes:
-    """Return the shapes of any network, including a user's, by building it."""
-    network = blueprint(data, model)
+def frozen_tensors(recipe: Recipe) -> dict[str, Tensor]:
+    """Return the tensors that no sum changes, from a network that is newly built for them."""
+    with first_draws(recipe.seed):
+        return build_network(recipe.data, recipe.model, pretrained=True).frozen_tensors()
+
+
+def blueprint(data: Data, model: ModelKeys, seed: int = 0) -> Network:
+    """Return a user's network as a run with this seed builds it, or another's names and shapes."""
+    with first_draws(seed), torch.device("cpu" if model.extractor else "meta"):
+        return build_network(data, model)
+
+
+def measure(data: Data, model: ModelKeys, seed: int = 0) -> NetworkShapes:
+    """Return the shapes of any network by building it, and the pin of a user's frozen tensors."""
+    network = blueprint(data, model, seed)
     module, stored = network.trained, network.trained.state_dict()
 
     def shapes(named: Iterable[tuple[str, Tensor]]) -> Shapes:
-        return tuple((k, tuple(v.shape)) for k, v in named if k in stored and v.is_floating_point())
+        summed = stored.keys() - network.frozen
+        return tuple((k, tuple(v.shape)) for k, v in named if k in summed and v.is_floating_point())
 
+    frozen = network.frozen_tensors().values()
     return NetworkShapes(
         shapes(module.named_parameters(remove_duplicate=False)),
         shapes(module.named_buffers(remove_duplicate=False)),
         network.width,
-        sum(value.nbytes for value in network.front.state_dict().values()),
+        sum(value.numel() * value.element_size() for value in frozen),
+        tuple((name, tuple(stored[name].shape)) for name in sorted(network.frozen)),
+        network.pin() if model.extractor else None,
     )
-
-
-@lru_cache(maxsize=4)
-def _blueprint(data_json: str, model_json: str) -> Network:
-    data, model = Data.model_validate_json(data_json), ModelKeys.model_validate_json(model_json)
-    with torch.random.fork_rng(devices=[]), torch.device("cpu" if model.extractor else "meta"):
-        return build_network(data, model)
 
 
 def _fixed_front(data: Data, model: ModelKeys, *, pretrained: bool) -> nn.Module:

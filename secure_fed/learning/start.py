@@ -2,7 +2,9 @@
 
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Extractor, Tensors
+from secure_fed.learning.frozen import is_same_frozen
 from secure_fed.learning.model import tensors_of
+from secure_fed.learning.networks import frozen_tensors
 from secure_fed.plan.start import start_file
 from secure_fed.plan.terms import Recipe
 from secure_fed.storage import sha256_of
@@ -20,8 +22,8 @@ def first_model(recipe: Recipe, extractor: Extractor) -> Tensors:
             "or pin this one with `secure-fed enroll STUDY --replace`"
         )
     stored = tensors_of(path, recipe.data, recipe.model)
-    front = extractor.front.state_dict(prefix="front.")
-    expected = extractor.state() | front | recipe.task.head.stored(new["head"])
+    frozen = frozen_tensors(recipe)
+    expected = extractor.state() | frozen | recipe.task.head.stored(new["head"])
     wanted = {name: tuple(value.shape) for name, value in expected.items()}
     for name in sorted(wanted.keys() | stored.keys()):
         shape = tuple(stored[name].shape) if name in stored else "absent"
@@ -30,12 +32,14 @@ def first_model(recipe: Recipe, extractor: Extractor) -> Tensors:
                 f"model.start_from is another network: its {name} is {shape}, and this study's is "
                 f"{wanted.get(name, 'absent')}; give the earlier study's network"
             )
-        if name in front and not stored[name].equal(front[name].cpu()):
+        if name in frozen and not is_same_frozen(stored[name], frozen[name]):
             raise InputError(
                 f"model.start_from is another network: its frozen {name} has other values; give "
                 "the earlier study's network, weights and seed"
+                + ", or freeze a part of load_model(run).extractor"
+                * extractor.trains_users_module
             )
-        if name not in front and not stored[name].float().isfinite().all():
+        if name not in frozen and not stored[name].float().isfinite().all():
             raise InputError(f"{path} is damaged: {name} is not finite; restore it from a backup")
     stored["head"] = recipe.task.head.restored(stored)
     return {name: stored[name].to(value.dtype) for name, value in new.items()}

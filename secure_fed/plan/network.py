@@ -44,7 +44,9 @@ class NetworkShapes:
     parameters: Shapes
     statistics: Shapes  # buffers of real numbers, such as running means
     width: int
-    front_bytes: int = 0  # of the frozen front, which travels only with the final model
+    front_bytes: int = 0  # of all that is frozen, which travels only with the final model
+    frozen: Shapes = ()  # the frozen tensors that lie among the trained ones of a user's network
+    frozen_sha256: str | None = None  # of all that is frozen in a user's network
 
 
 class Layer(NamedTuple):

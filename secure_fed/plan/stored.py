@@ -20,12 +20,15 @@ from secure_fed.study.keys.data_keys import Data
 from secure_fed.tasks import task_of
 
 KEY = "plan"
+FROZEN = "frozen_sha256"
 
 
 def store(terms: Terms, steps: Sequence[Step], *, adapts: bool) -> dict[str, Any]:
     """Return what a stored plan holds under the key `plan`."""
     left_out = {"meaning"} if terms.private else {"meaning", "share"}  # a share is of DP's budget
     stored = {"wire": WIRE_VERSION, "steps": _plain(steps, left_out), "adapts": adapts}
+    if terms.network.frozen_sha256:
+        stored[FROZEN] = terms.network.frozen_sha256
     if terms.formula:
         stored["formula"] = msgspec.json.decode(msgspec.json.encode(terms.formula))
     return stored
@@ -46,7 +49,9 @@ def read_steps(stored: Mapping[str, Any], meanings: Mapping[str, str]) -> tuple[
     return tuple(replace(s, meaning=meanings.get(s.name, f"the step {s.name}")) for s in steps)
 
 
-def network_of(steps: Sequence[Step], data: Data) -> NetworkShapes:
+def network_of(
+    steps: Sequence[Step], data: Data, frozen_sha256: str | None = None
+) -> NetworkShapes:
     """Return the shapes of the trained tensors, as the steps broadcast and sum them."""
     shapes = {field.name: field.shape for field in steps[0].fields}
     statistics = {each.name for step in steps for each in step.sums if each.kind == "statistic"}
@@ -55,6 +60,7 @@ def network_of(steps: Sequence[Step], data: Data) -> NetworkShapes:
         tuple((k.removeprefix(EXTRACTOR), v) for k, v in tensors if k not in statistics),
         tuple((k.removeprefix(EXTRACTOR), v) for k, v in tensors if k in statistics),
         task_of(data).head.width(tuple(shapes["head"])) if shapes.get("head") else 1,
+        frozen_sha256=frozen_sha256,
     )
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from secure_fed.errors import InputError
+from secure_fed.learning.frozen import RUNNING, is_held
 from secure_fed.learning.machine import seeded
 from secure_fed.learning.networks import blueprint
 from secure_fed.plan.terms import Recipe
@@ -23,10 +24,11 @@ def check_private(module: nn.Module) -> None:
     problems = []
     for name, layer in module.named_modules():
         where = f"the model's layer {name or 'itself'} ({type(layer).__name__})"
-        # Frozen layers too: in training mode they still use, and store, the batch's statistics.
-        if isinstance(layer, nn.modules.batchnorm._BatchNorm) or any(
-            "running" in buffer for buffer, _ in layer.named_buffers(recurse=False)
-        ):
+        has_statistics = isinstance(layer, nn.modules.batchnorm._BatchNorm) or any(
+            RUNNING in buffer for buffer, _ in layer.named_buffers(recurse=False)
+        )
+        # Unless it is held, even a frozen layer uses and stores the batch's statistics in training.
+        if has_statistics and not is_held(layer):
             problems.append(f"{where} uses batch statistics, which DP cannot cover; use GroupNorm")
         elif isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
             problems.append(
@@ -39,7 +41,7 @@ def check_private(module: nn.Module) -> None:
 
 def check_independent(recipe: Recipe) -> None:
     """Try a user's network on made-up rows: it must take one alone, and mix and keep none."""
-    network, name = blueprint(recipe.data, recipe.model), recipe.model.extractor
+    network, name = blueprint(recipe.data, recipe.model, recipe.seed), recipe.model.extractor
     check_private(network.trained)
     is_trained = recipe.model.freeze != "all"
     module = network.trained if is_trained else network.front

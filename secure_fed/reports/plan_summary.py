@@ -17,7 +17,7 @@ from secure_fed.protocols.messages import COORDINATOR, Receipt
 from secure_fed.protocols.pods import smallest_pod
 from secure_fed.reports.document import Bullets, as_lines
 from secure_fed.reports.risks import RISKS
-from secure_fed.reports.wording import columns_used, start_of
+from secure_fed.reports.wording import columns_used, frozen_part_of, start_of
 
 FORMAT = 1
 
@@ -95,7 +95,7 @@ def make_plan(plan: Plan) -> PlanSummary:
         study_digest=plan.digest.hex(),
         method=plan.method,
         rounds=plan.rounds,
-        description=list(plan.declaration.description(plan)),
+        description=[*plan.declaration.description(plan), *frozen_part_of(plan)],
         terms=plan.formula.names if plan.formula else None,
         columns=list(columns_used(plan)),
         unit=plan.unit,

@@ -34,8 +34,15 @@ def work_of(plan: Plan) -> Iterator[str]:
         yield "The model is adapted to the target: data that the coordinator holds."
     for key, own in plan.plugins.items():
         yield f"Each site runs its installed code {own!r}, as {key}."
+    yield from frozen_part_of(plan)
     if plan.method not in BUILT_IN:
         yield f"The method {plan.method} is code from outside secure-fed, and reads the rows."
+
+
+def frozen_part_of(plan: Plan) -> Iterator[str]:
+    """Yield sentences on the part of the network that every party has and nobody trains."""
+    if pin := plan.network.frozen_sha256:
+        yield f"The network's frozen part is in no sum. Its SHA-256 is {pin}."
 
 
 def analysis_section(plan: Plan) -> list[Block]:

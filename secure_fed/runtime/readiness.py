@@ -7,6 +7,7 @@ from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.machine import pick_device, seeded
+from secure_fed.learning.networks import blueprint
 from secure_fed.learning.start import first_model
 from secure_fed.learning.trainer import seeding_users_code
 from secure_fed.plan.plan import Plan
@@ -50,6 +51,15 @@ def _check_network(plan: Plan) -> None:
     extractor = Extractor(plan)
     if extractor.trains_users_module and next(extractor.parameters(), None) is None:
         raise InputError("model.extractor has nothing to train; set model.freeze to all")
+    if (
+        plan.model.extractor
+        and blueprint(plan.data, plan.model, plan.seed).pin() != plan.network.frozen_sha256
+    ):
+        raise InputError(
+            f"the frozen weights of model.extractor {plan.model.extractor} are not those that the "
+            "plan pins; if you have changed them, make the Study again, and if they are random, "
+            "draw them with torch or load them from a file"
+        )
     if own_view := plan.training.strong_view:
         x, shape = torch.zeros(2, *plan.data.input_shape), plan.data.input_shape
         try:

@@ -40,7 +40,7 @@ class Resolved:
             return self.compiled(shapes_of(data, model))
         from secure_fed.learning.networks import measure
 
-        return self.compiled(measure(data, model))
+        return self.compiled(measure(data, model, self.settings.seed))
 
     def compiled(self, network: NetworkShapes) -> Plan:
         """Return the plan for a network of these shapes."""

@@ -31,7 +31,8 @@ def read_plan(agreed: Mapping[str, Any]) -> Plan:
     stored.check_wire(own := agreed[stored.KEY])
     method = registry.built_in(agreed["method"]) or stand_in(agreed)
     resolved = as_stored(dict(agreed), method)
-    terms = resolved.terms(stored.network_of(stored.read_steps(own, {}), resolved.settings.data))
+    steps, pin = stored.read_steps(own, {}), msgspec.convert(own.get(stored.FROZEN), str | None)
+    terms = resolved.terms(stored.network_of(steps, resolved.settings.data, pin))
     terms = replace(terms, formula=msgspec.convert(own.get("formula"), Formula | None))
     meanings = {EVALUATION: "counts and totals over held-out rows"}
     with suppress(InputError):

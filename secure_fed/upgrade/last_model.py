@@ -4,12 +4,10 @@ import json
 import logging
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from secure_fed.learning.heads import ensemble_head
-from secure_fed.learning.machine import seeded
-from secure_fed.learning.networks import build_network
+from secure_fed.learning.networks import build_network, first_draws
 from secure_fed.learning.tensor_files import in_group, read_tensors
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.study.keys.data_keys import Data
@@ -23,8 +21,7 @@ def last_model(checkpoint: Path, data: Data, network: ModelKeys) -> dict[str, Te
     """Return a checkpoint's tensors as a model's file names them, rebuilding the frozen part."""
     stored, progress = read_tensors(checkpoint, LAST_CHECKPOINT_FORMAT)
     agreed = json.loads(checkpoint.with_name("run.json").read_bytes())["study"]
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.set_state(seeded(agreed["seed"], "initial model").get_state())
+    with first_draws(agreed["seed"]):
         front = build_network(data, network, pretrained=True).front.state_dict(prefix="front.")
     model = in_group(stored, "model/")
     head = ensemble_head(model, len(agreed["sites"]))

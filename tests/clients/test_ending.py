@@ -6,7 +6,6 @@ from dataclasses import replace
 import pytest
 import torch
 from safetensors.torch import load
-from torch import nn
 
 from secure_fed import SecureFedError
 from secure_fed.clients.policy import Policy
@@ -37,7 +36,7 @@ def play():
 
 def model_file(play, scale=1.0, settings=None, **changes):
     model = {name: scale * value for name, value in play.model.items()} | changes
-    return pack_model(settings or play.made.plan, model, nn.Identity())
+    return pack_model(settings or play.made.plan, model)
 
 
 def propose(play, site, model):

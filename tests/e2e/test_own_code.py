@@ -11,7 +11,6 @@ from torch.utils.data import IterableDataset, TensorDataset
 from benchmarks.parties import Deployment
 from secure_fed import InputError, Study, load_model, plugins
 from secure_fed.data.read import read
-from secure_fed.learning.networks import _blueprint as blueprints
 from tests import examples
 from tests.simulation.recording import metrics_of
 
@@ -176,7 +175,6 @@ def test_a_site_runs_an_installed_entry_point_only_if_its_policy_allows(
     digest = deployment.loaded.digest  # the study's author builds the network, to list its tensors
     del sys.modules["lab_networks"]
     (installed / "imported").unlink()
-    blueprints.cache_clear()
 
     status, _, err = command(*deployment.arguments("a"), "--approve", digest)
     assert (status, "does not allow model.extractor 'lab-net'" in err) == (2, True)
