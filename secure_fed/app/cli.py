@@ -125,6 +125,17 @@ def init(
             help="For images of over 8 bits, the values that are black and white.",
         ),
     ] = None,
+    kind: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="What .npz files hold: images, signals or embeddings."),
+    ] = None,
+    channels: Annotated[
+        int | None, typer.Option(metavar="N", help="For signals, the number of channels.")
+    ] = None,
+    scaling: Annotated[
+        str | None,
+        typer.Option(metavar="BY", help="For signals: channel, or window if units differ."),
+    ] = None,
     out: Annotated[Path, typer.Option(metavar="FILE", help="The study.")] = Path("study.toml"),
     encoding: Encoding = "utf-8",
     separator: Annotated[
@@ -155,6 +166,9 @@ def init(
         ranges=ranges,
         min_cell=min_cell,
         window=window,
+        kind=kind,
+        channels=channels,
+        scaling=scaling,
         event=event or (),
         censored=censored or (),
         leave_out=leave_out or (),

@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from secure_fed.data.array_file import ArrayArchive
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.read import kind_of
@@ -14,6 +15,8 @@ def rows_in(path: Path, data: Data) -> int | None:
     """Return about how many rows `predict` will read, or None if counting them is too slow."""
     if data.reader:
         return None
+    if data.shape:
+        return ArrayArchive(path, "test").shape[0] if path.suffix.lower() == ".npz" else None
     if kind_of(path) == "images":
         if path.is_dir():
             return len(ImageFolder(path, "test", data.classes, labelled=False).names)

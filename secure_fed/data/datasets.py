@@ -19,6 +19,7 @@ from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Labels, Rows
 from secure_fed.data.samples import label_in, parts_of
 from secure_fed.data.shading import Shading
+from secure_fed.data.signals import prepared
 from secure_fed.errors import CellError, InputError
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.spelling import listing
@@ -63,6 +64,8 @@ def read_dataset(
     is_named = any(isinstance(item, Mapping) and data.patient in item for item in first)
     has_patients = data.patient is not None and labels != "ignored" and (is_site or is_named)
 
+    counts: list[ReadCounts] = []
+
     def rows() -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
         for number, item in enumerate(chain(first, items)):
             at = f"{where}, item {number}"
@@ -74,14 +77,18 @@ def read_dataset(
             elif labels != "ignored":
                 label = orders.named(number, label_in(label, len(data.classes)))
                 y = torch.tensor([_class_of(label, at, data, place_of, labels)])
-            yield _input(x, at, data, shading), y, patient
+            if data.kind == "signals" or data.scales or data.centres:
+                yield _scaled(x, at, data, counts), y, patient
+            else:
+                yield _input(x, at, data, shading), y, patient
 
     remaining, is_empty = rows(), True
     while piece := list(islice(remaining, _ITEMS_AT_A_TIME)):
         is_empty = False
         x, y, ids = zip(*piece, strict=True)
         patients = torch.cat(ids) if has_patients else None
-        tally = ReadCounts(len(x), flat=shading.take_flat())
+        tally = ReadCounts(len(x), flat=shading.take_flat()) + sum(counts, ReadCounts())
+        counts.clear()
         yield Rows(torch.stack(x), torch.cat(y), (), patients, tally)
     if is_empty:
         raise InputError(f"{where} is empty; give a Dataset with items")
@@ -107,14 +114,22 @@ def _input(given: Any, at: str, data: Data, shading: Shading) -> Tensor:
     return _as_row(x[0], at, data) if data.kind == "tensors" else conform(x, data)[0]
 
 
-def _tensor(given: Any, at: str) -> Tensor:
+def _scaled(given: Any, at: str, data: Data, counts: list[ReadCounts]) -> Tensor:
+    """Return one window or embedding on the study's scale, and add to `counts`."""
+    stored = _tensor(given, at, may_have_gaps=True).double().numpy()
+    x, tally = prepared(stored[None], data, lambda _: at)
+    counts.append(ReadCounts(signals=tally.signals))
+    return x[0]
+
+
+def _tensor(given: Any, at: str, *, may_have_gaps: bool = False) -> Tensor:
     try:
         if isinstance(given, np.ndarray):  # torch takes neither a flipped view nor big-endian bytes
             given = given.astype(given.dtype.newbyteorder("="), order="C")
         x = torch.as_tensor(given).detach().cpu()
     except (TypeError, ValueError, RuntimeError):
         raise InputError(f"{at} is a {type(given).__name__}; give x, or (x, label)") from None
-    if x.is_floating_point() and not x.float().isfinite().all():
+    if not may_have_gaps and x.is_floating_point() and not x.float().isfinite().all():
         raise InputError(f"{at} has a value that is not finite; fill it in")
     return x
 

@@ -13,7 +13,7 @@ from secure_fed.data.image_files import ImageFiles
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.image_table import ImageTable
 from secure_fed.data.labels import given_labels
-from secure_fed.data.npz_file import ImageArchive, Split
+from secure_fed.data.npz_file import Archive, ImageArchive, Split
 from secure_fed.data.patients import patient_numbers
 from secure_fed.data.pixels import PIXELS_AT_A_TIME, ImageError
 from secure_fed.data.read_counts import ReadCounts
@@ -47,13 +47,8 @@ def read_archive(
         low, high = archive.extremes()
         window = next((w for w in rules.array_windows if w[0] <= low and high <= w[1]), None)
         data = data.model_copy(update={"window": window})
-    shading, (count, _, height, width) = Shading(data, archive.where), archive.shape
-    y = task_of(data).no_labels(count)
-    if labels == "required" or (labels == "optional" and archive.has_labels):
-        if task_of(data).has_classes:
-            y = _number_labels(archive, archive.labels(), data.classes, labels)
-        else:
-            y = given_labels(archive.label_array(), count, str(path), data, labels)
+    shading, (_, _, height, width) = Shading(data, archive.where), archive.shape
+    y = archive_labels(archive, data, labels)
     size = max(1, PIXELS_AT_A_TIME // max(data.image_size**2, height * width))
     if private:  # a kernel may round by an image's place in its batch
         size = 1
@@ -64,6 +59,16 @@ def read_archive(
             raise InputError(f"{archive.where} {error}") from None
         yield Rows(conform(x, data), own, tally=ReadCounts(len(x), flat=shading.take_flat()))
     shading.finish()
+
+
+def archive_labels(archive: Archive, data: Data, labels: Labels) -> Tensor:
+    """Return the labels of an `.npz` file, laid out as `Rows.y`."""
+    task, count = task_of(data), archive.shape[0]
+    if labels == "ignored" or (labels == "optional" and not archive.has_labels):
+        return task.no_labels(count)
+    if task.has_classes:
+        return _number_labels(archive, archive.labels(), data.classes, labels)
+    return given_labels(archive.label_array(), count, str(archive.path), data, labels)
 
 
 def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
@@ -161,7 +166,7 @@ def class_finder(classes: Sequence[str], *, by_name: bool = False) -> Callable[[
 
 
 def _number_labels(
-    archive: ImageArchive, texts: list[str], classes: Sequence[str], labels: Labels
+    archive: Archive, texts: list[str], classes: Sequence[str], labels: Labels
 ) -> Tensor:
     place_of, blanks = class_finder(classes), _NO_LABEL if labels == "optional" else ()
     codes = {text: place_of(text) for text in dict.fromkeys(texts)}

@@ -1,11 +1,12 @@
-"""Read images and labels from an `.npz` file, which has one set or a train and a test part.
+"""Read inputs and labels from an `.npz` file, which has one set or a train and a test part.
 
-Images are unpacked a few at a time, and an array's header is checked before its data is read.
+Inputs are unpacked a few at a time, and an array's header is checked before its data is read.
 """
 
 import math
 import zipfile
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,7 +27,7 @@ MAX_UNPACKED = 16 * 2**30
 _HARMLESS = 2**29  # bytes, unpacked
 _FEW_IMAGES, _BYTES_OF_AN_IMAGE = 2**16, 4  # more images must take this many bytes each
 _VALUES_AT_A_TIME = 2**22
-_NAMES = (  # of the images and of their labels
+NAMES = (  # of the inputs and of their labels
     ("x", "y"),
     ("x_{}", "y_{}"),  # Keras's
     ("{}_images", "{}_labels"),  # MedMNIST's
@@ -36,35 +37,57 @@ _NAMES = (  # of the images and of their labels
 _DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, SyntaxError, TokenError, TypeError)
 
 
-class _Header(NamedTuple):
+class Header(NamedTuple):
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
 
 
-class ImageArchive:
-    """One split of an `.npz` file. `shape` is (images, 1 or 3 channels, height, width)."""
+class Archive(ABC):
+    """One split of an `.npz` file. `label` names the array of labels, if its name is not usual."""
 
-    def __init__(self, path: Path, split: Split) -> None:
-        self.path = path
+    noun: str  # what messages call the inputs
+    names: Sequence[tuple[str, str]] = NAMES
+    if_objects = ""  # what a message adds about an array of Python objects
+
+    def __init__(self, path: Path, split: Split, label: str | None = None) -> None:
+        self.path, self._split = path, split
         with self._open() as archive:
             self._members = {m.filename.removesuffix(".npy").lower(): m for m in archive.infolist()}
         unpacked = sum(member.file_size for member in self._members.values())
         if unpacked > MAX_UNPACKED:
-            raise InputError(f"{path} unpacks to over 16 GiB; use fewer or smaller images")
+            raise InputError(f"{path} unpacks to over 16 GiB; use fewer or smaller {self.noun}")
         refuse_expansion(path, unpacked, _HARMLESS, 200)
-        x, y = next((pair for pair in _NAMES if pair[0].format(split) in self._members), ("", ""))
+        x = next((x for x, _ in self.names if x.format(split) in self._members), "")
         if not x:
             raise InputError(
                 f"{path} holds {', '.join(self._members) or 'nothing':.200}; "
-                f"save the images as x, x_{split} or {split}_images"
+                f"save the images or other inputs as x, x_{split} or {split}_images"
             )
-        self._x, self.label_name = x.format(split), y.format(split)
+        usual = [y for own, y in self.names if own == x]
+        y = next((y for y in usual if y.format(split) in self._members), usual[0])
+        self._x, self._is_split = x.format(split), "{}" in x
+        self.label_name = (self.find(label) or label) if label else y.format(split)
         self.has_labels, self.where = self.label_name in self._members, f"{path}: {self._x}"
         self.has_test_set = "{}" in x and {x.format("test"), y.format("test")} <= {*self._members}
+        self.is_named_images = "images" in x
         with self._array(self._x) as (header, _):
+            if 0 in header.shape:
+                raise InputError(f"{self.where} is empty; give a file with {self.noun}")
             self.dtype, self.shape = header.dtype, self._checked_shape(header)
-            self.has_alpha = math.prod(header.shape) > math.prod(self.shape)
+        if self.shape[0] > max(_FEW_IMAGES, path.stat().st_size // _BYTES_OF_AN_IMAGE):
+            raise InputError(
+                f"{self.where} has {self.shape[0]:,} {self.noun}, nearly all blank; remove those"
+            )
+
+    @abstractmethod
+    def _checked_shape(self, header: Header) -> tuple[int, ...]:
+        """Return the inputs' shape, or raise `InputError` if they cannot be of this kind."""
+
+    def find(self, name: str) -> str | None:
+        """Return the full name of this split's array of this name, such as `id_train` for `id`."""
+        forms = (f"{name}_{self._split}", f"{self._split}_{name}") if self._is_split else (name,)
+        return next((form.lower() for form in forms if form.lower() in self._members), None)
 
     @contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
@@ -79,12 +102,14 @@ class ImageArchive:
             ) from None
 
     @contextmanager
-    def _array(self, name: str) -> Iterator[tuple[_Header, IO[bytes]]]:
+    def _array(self, name: str) -> Iterator[tuple[Header, IO[bytes]]]:
         """Open an array, and give its checked header and the stream of its data."""
         with self._open() as archive, archive.open(self._members[name]) as file:
             is_v1 = npy.read_magic(file) == (1, 0)
             read_header = npy.read_array_header_1_0 if is_v1 else npy.read_array_header_2_0
-            header = _Header(*read_header(file))
+            header = Header(*read_header(file))
+            if header.dtype.hasobject and name == self._x and self.if_objects:
+                raise InputError(f"{self.where} holds Python objects{self.if_objects}")
             if header.dtype.hasobject:
                 raise ValueError(f"{name} holds Python objects")
             size = math.prod(header.shape) * header.dtype.itemsize
@@ -92,43 +117,16 @@ class ImageArchive:
                 raise ValueError(f"{name} holds less than its header says")
             yield header, file
 
-    def _checked_shape(self, header: _Header) -> tuple[int, ...]:
-        if 0 in header.shape:
-            raise InputError(f"{self.where} is empty; give a file with images")
-        if header.dtype.kind not in "buif":
-            raise InputError(f"{self.where} has dtype {header.dtype}; save pixels as uint8")
-        x = _channels_first(np.broadcast_to(np.uint8(0), header.shape))
-        if x.ndim != 4 or x.shape[1] not in (1, 3):
-            raise InputError(
-                f"{self.where} has shape {header.shape}; reshape it to (images, height, width), "
-                "with a last axis of 3 for colour, or save a table as CSV"
-            )
-        if len(x) > max(_FEW_IMAGES, self.path.stat().st_size // _BYTES_OF_AN_IMAGE):
-            raise InputError(f"{self.where} has {len(x):,} images, nearly all blank; remove those")
-        try:
-            check_size(*x.shape[2:])
-        except ImageError as error:
-            raise InputError(f"{self.where} has an image that {error}") from None
-        return tuple(x.shape)
-
-    def pieces(self, size: int | None = None) -> Iterator[NDArray[Any]]:
-        """Yield the stored values as (N, C, H, W), `size` images at a time."""
-        size = size or max(1, _VALUES_AT_A_TIME // math.prod(self.shape[1:]))
+    def stored(self, size: int) -> Iterator[NDArray[Any]]:
+        """Yield the inputs as they are stored, `size` at a time."""
         with self._array(self._x) as (header, file):
             count, *each = header.shape
             whole = _read(file, header, header.shape) if header.fortran_order else None
             for start in range(0, count, size):
                 if whole is None:
-                    yield _channels_first(_read(file, header, (min(size, count - start), *each)))
-                else:  # each image is spread over the whole array
-                    yield _channels_first(whole[start : start + size])
-
-    def extremes(self) -> tuple[float, float]:
-        """Return the least and the greatest pixel of the whole array."""
-        ends = np.array([(piece.min(), piece.max()) for piece in self.pieces()], np.float64)
-        if np.isnan(ends).any():
-            raise InputError(f"{self.where} has pixels that are not numbers; fill them in")
-        return float(ends.min()), float(ends.max())
+                    yield _read(file, header, (min(size, count - start), *each))
+                else:  # each input is spread over the whole array
+                    yield whole[start : start + size]
 
     def label_array(self) -> NDArray[Any]:
         """Return the labels as they are stored."""
@@ -138,19 +136,61 @@ class ImageArchive:
             return _read(file, header, header.shape)
 
     def labels(self) -> list[str]:
-        """Return each image's one label as text."""
-        y, images = self.label_array(), self.shape[0]
-        if y.shape not in ((images,), (images, 1)) or y.dtype.kind not in "buifSU":
+        """Return each input's one label as text."""
+        return self._as_texts(self.label_array(), self.label_name, "label")
+
+    def texts(self, name: str) -> list[str]:
+        """Return, as text, an array that `find` gave, which has one value for each input."""
+        with self._array(name) as (header, file):
+            return self._as_texts(_read(file, header, header.shape), name, "value")
+
+    def _as_texts(self, values: NDArray[Any], name: str, what: str) -> list[str]:
+        count = self.shape[0]
+        if values.shape not in ((count,), (count, 1)) or values.dtype.kind not in "buifSU":
             raise InputError(
-                f"{self.path}: {self.label_name} has shape {y.shape}; give one label for each of "
-                f"the {images} images"
+                f"{self.path}: {name} has shape {values.shape}; give one {what} for each of "
+                f"the {count} {self.noun}"
             )
-        y = np.char.decode(y, errors="replace") if y.dtype.kind == "S" else y
-        labels: list[str] = y.reshape(-1).astype(str).tolist()
-        return labels
+        values = np.char.decode(values, errors="replace") if values.dtype.kind == "S" else values
+        texts: list[str] = values.reshape(-1).astype(str).tolist()
+        return texts
 
 
-def _read(file: IO[bytes], header: _Header, shape: Sequence[int]) -> NDArray[Any]:
+class ImageArchive(Archive):
+    """An `Archive` of images. `shape` is (images, 1 or 3 channels, height, width)."""
+
+    noun = "images"
+
+    def _checked_shape(self, header: Header) -> tuple[int, ...]:
+        if header.dtype.kind not in "buif":
+            raise InputError(f"{self.where} has dtype {header.dtype}; save pixels as uint8")
+        x = _channels_first(np.broadcast_to(np.uint8(0), header.shape))
+        if x.ndim != 4 or x.shape[1] not in (1, 3):
+            raise InputError(
+                f"{self.where} has shape {header.shape}; reshape it to (images, height, width), "
+                "with a last axis of 3 for colour, or save a table as CSV"
+            )
+        try:
+            check_size(*x.shape[2:])
+        except ImageError as error:
+            raise InputError(f"{self.where} has an image that {error}") from None
+        self.has_alpha = math.prod(header.shape) > x.size
+        return tuple(x.shape)
+
+    def pieces(self, size: int | None = None) -> Iterator[NDArray[Any]]:
+        """Yield the stored values as (N, C, H, W), `size` images at a time."""
+        size = size or max(1, _VALUES_AT_A_TIME // math.prod(self.shape[1:]))
+        return map(_channels_first, self.stored(size))
+
+    def extremes(self) -> tuple[float, float]:
+        """Return the least and the greatest pixel of the whole array."""
+        ends = np.array([(piece.min(), piece.max()) for piece in self.pieces()], np.float64)
+        if np.isnan(ends).any():
+            raise InputError(f"{self.where} has pixels that are not numbers; fill them in")
+        return float(ends.min()), float(ends.max())
+
+
+def _read(file: IO[bytes], header: Header, shape: Sequence[int]) -> NDArray[Any]:
     values = np.frombuffer(file.read(math.prod(shape) * header.dtype.itemsize), header.dtype)
     return values.reshape(shape, order="F" if header.fortran_order else "C")
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from secure_fed import plugins
+from secure_fed.data.arrays import read_arrays
 from secure_fed.data.datasets import Benchmark, read_dataset
 from secure_fed.data.images import read_archive, read_folder, read_listed
 from secure_fed.data.npz_file import Split
@@ -95,8 +96,9 @@ def _names_patients(path: Path, data: Data, labels: Labels) -> bool:
 def _stream_file(
     path: Path, data: Data, labels: Labels, split: Split, private: bool
 ) -> Iterator[Rows]:
-    if data.kind == "tensors":
-        raise InputError(f"{path} cannot be read as tensors unless you say how; set data.reader")
+    if data.shape:
+        yield from read_arrays(path, data, labels, split)
+        return
     kind = kind_of(path)
     if (kind, data.kind) == ("images", "table"):
         raise InputError(f"{path} does not match data.kind = 'table'; give a table")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
+from secure_fed.data.signal_counts import SignalCounts
 from secure_fed.tasks.base import FEW_OUTSIDE
 
 _OFTEN_MISSING = 0.25
@@ -42,15 +43,15 @@ class ReadCounts:
     flat: int = 0  # images of over 8 bits that were left with no contrast
     unlabelled: int = 0  # rows that were left out for lack of a label
     layout: str = ""  # where a table's header is, and what separates its cells
+    signals: SignalCounts = field(default_factory=SignalCounts)
 
     def __add__(self, other: "ReadCounts") -> "ReadCounts":
         columns = dict(self.columns)
         for name, tally in other.columns.items():
             columns[name] = columns.get(name, ColumnCounts()) + tally
         flat, unlabelled = self.flat + other.flat, self.unlabelled + other.unlabelled
-        return ReadCounts(
-            self.rows + other.rows, columns, flat, unlabelled, self.layout or other.layout
-        )
+        layout, signals = self.layout or other.layout, self.signals + other.signals
+        return ReadCounts(self.rows + other.rows, columns, flat, unlabelled, layout, signals)
 
     @property
     def is_flat(self) -> bool:
@@ -66,6 +67,7 @@ class ReadCounts:
         if self.unlabelled:
             is_high = self.unlabelled > _OFTEN_MISSING * (self.rows + self.unlabelled)
             yield f"{self.unlabelled:,} more rows have no outcome, and are left out", is_high
+        yield from ((line, True) for line in self.signals.misfits(self.rows))
         if self.flat:
             yield f"{self.share(self.flat)} of the images have almost no contrast", self.is_flat
         for name, of in self.columns.items():
@@ -84,6 +86,7 @@ class ReadCounts:
 
     def refusals(self) -> Iterator[str]:
         """Yield a problem for each column whose categories or units are clearly not the study's."""
+        yield from self.signals.refusals(self.rows)
         for name, of in self.columns.items():
             if of.unknown > max(FEW_OUTSIDE, self.rows / 2):
                 yield (
@@ -98,6 +101,7 @@ class ReadCounts:
 
     def misfits(self, *, scaled: bool = True) -> Iterator[str]:
         """Yield a warning for each sign that the file does not mean what the study assumes."""
+        yield from self.signals.misfits(self.rows)
         fate = "read as the range's end" if scaled else "used as it is"
         if self.unlabelled:
             yield f"{self.unlabelled:,} rows have no outcome, and are left out"

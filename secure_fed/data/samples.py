@@ -9,7 +9,18 @@ from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.spelling import listing
 
-_INPUTS = ("x", "image", "img", "input", "inputs", "data", "features", "pixel_values", "input_ids")
+_INPUTS = (
+    "x",
+    "image",
+    "img",
+    "input",
+    "inputs",
+    "data",
+    "signal",
+    "features",
+    "pixel_values",
+    "input_ids",
+)
 _LABELS = ("y", "label", "labels", "target", "targets", "class")
 
 

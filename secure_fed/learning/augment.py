@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 from torchvision.transforms.v2 import functional as vision
 
 from secure_fed import plugins
+from secure_fed.learning.signal_views import signal_view
 from secure_fed.plan.terms import Recipe
 
 StrongView = Callable[[Tensor, Generator], Tensor]
@@ -22,6 +23,8 @@ _FEATURES_MASKED = 0.15
 def strong_views_for(recipe: Recipe) -> StrongView:
     if name := recipe.training.strong_view:
         return _row_by_row(plugins.find(name, "training.strong_view"))
+    if recipe.data.kind == "signals" and recipe.model.freeze != "all":
+        return signal_view
     if recipe.data.kind != "images" or recipe.model.freeze == "all":
         return noisy_view
     view = photograph_view if recipe.model.statistics == "pretrained" else image_view

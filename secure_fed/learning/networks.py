@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from secure_fed import plugins
 from secure_fed.errors import InputError
+from secure_fed.learning.cnn1d import Cnn1d, LevelAndDetail, MeanAndPeak, convolution
 from secure_fed.learning.colours import ColourAndGrey, MeanOfViews
 from secure_fed.learning.dinov2 import Dinov2
 from secure_fed.learning.embeddings import take_float_indices
@@ -25,10 +26,19 @@ from secure_fed.learning.hog import Hog
 from secure_fed.learning.machine import seeded
 from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.learning.resnets import build_resnet
+from secure_fed.learning.spectra import Spectra
 from secure_fed.plan.network import NetworkShapes, Shapes, shapes_of, small_network
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plan.terms import Recipe
-from secure_fed.study.keys.backbones import DINOV2, FIXED, FIXED_LENGTH, LINEAR, RESNETS
+from secure_fed.study.keys.backbones import (
+    CNN1D,
+    DINOV2,
+    FIXED,
+    FIXED_LENGTH,
+    LINEAR,
+    RESNETS,
+    SPECTRA,
+)
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.settings import ModelKeys
 
@@ -75,6 +85,9 @@ class _FixedLength(nn.Module):
 # Each kind of `Layer`, as a function of its sizes.
 LAYERS: dict[str, Callable[..., nn.Module]] = {
     "conv": lambda out, into, side, _: nn.Conv2d(into, out, side, 1, side // 2, bias=False),
+    "conv1d": convolution,
+    "level-and-detail": LevelAndDetail,
+    "mean-and-peak": MeanAndPeak,
     "dense": lambda out, into: nn.Linear(into, out),
     "dense-norm": nn.LayerNorm,
     "hbin": HybridNorm,
@@ -106,7 +119,8 @@ def build_network(data: Data, model: ModelKeys, *, pretrained: bool = False) -> 
             frozen = frozen_names(trained, data.input_shape)
     else:
         layers, width = small_network(data, model)
-        trained = nn.Sequential(OrderedDict((n, LAYERS[kind](*sizes)) for n, kind, sizes in layers))
+        in_order = Cnn1d if model.name == CNN1D else nn.Sequential
+        trained = in_order(OrderedDict((n, LAYERS[kind](*sizes)) for n, kind, sizes in layers))
         if model.initial_scale:  # only `mlp` takes it
             trained.get_parameter("dense.weight").detach().mul_(model.initial_scale)
     return Network(front.eval().requires_grad_(False), trained, width, frozen)
@@ -155,6 +169,8 @@ def measure(data: Data, model: ModelKeys, seed: int = 0) -> NetworkShapes:
 def _fixed_front(data: Data, model: ModelKeys, *, pretrained: bool) -> nn.Module:
     if model.name == LINEAR:
         return nn.Flatten()
+    if model.name == SPECTRA:
+        return nn.Sequential(Spectra(*data.input_shape), _FixedLength())
     weights = pretrained_weights(model) if pretrained and model.sha256 else None
     features = Dinov2(data.image_size, weights) if model.name == DINOV2 else Hog()
     layers: dict[str, nn.Module] = {"features": features}

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from secure_fed.study.keys.backbones import (
+    CNN1D,
     DINOV2,
     FIXED,
     LINEAR,
     PATCH,
     RESNETS,
+    SPECTRA,
     frozen_stages,
     repository,
 )
@@ -34,7 +36,9 @@ def model_conflicts(settings: Settings) -> Iterator[str]:
             yield "model.name is custom; set model.extractor to your module, or its entry point"
         if model.freeze not in (None, "none", "all"):
             yield f"model.freeze is {model.freeze}, but a custom model has no stages; use all"
-    elif (kind == "images") == (model.name in ("mlp", LINEAR)):
+    elif (kind == "signals") != (model.name in (CNN1D, SPECTRA)) or (
+        kind != "signals" and (kind == "images") == (model.name in ("mlp", LINEAR))
+    ):
         yield f"model.name {model.name} does not fit {kind}; remove it"
     elif model.name in FIXED:
         yield from _fixed_conflicts(settings)

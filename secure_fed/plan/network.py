@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from secure_fed.study.keys.backbones import (
+    CNN1D,
     DINOV2,
     FIXED,
     FIXED_WIDTHS,
@@ -35,6 +36,7 @@ _CONVOLUTIONS = {
     "conv4": ((64, 64, 64, 64), 3, 4, None),
     "digit5": ((64, 64, 128), 5, 2, 8),
 }
+_SHORT_WINDOW = 320  # steps
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,7 @@ class Layer(NamedTuple):
     """One layer of a network. `sizes` is its weight's shape, or else its channels or side."""
 
     name: str
-    kind: str  # conv, dense, dense-norm, pool, shrink, flatten, relu, or a value of `model.norm`
+    kind: str  # a key of `LAYERS` in `learning/networks.py`
     sizes: tuple[int, ...] = ()
 
 
@@ -64,11 +66,13 @@ class _Tensor(NamedTuple):
 
 
 def small_network(data: Data, model: ModelKeys) -> tuple[list[Layer], int]:
-    """Return the layers of `mlp`, `cnn`, `conv4` or `digit5`, and its number of features."""
+    """Return the layers of a network that is not pretrained, and its number of features."""
     shape, width = data.input_shape, model.width or 0
     if model.name == "mlp":
         flatten = [Layer("flatten", "flatten")] if len(shape) > 1 else []
         return [*flatten, *_dense(math.prod(shape), width)], width
+    if model.name == CNN1D:
+        return [*_along_time(*shape, norm=str(model.norm), width=width)], width
     widths, kernel, pools, longest = _CONVOLUTIONS[model.name]
     layers, channels, side = [], int(data.channels), data.image_size // 2**pools
     for number, out in enumerate(widths, 1):
@@ -85,6 +89,19 @@ def small_network(data: Data, model: ModelKeys) -> tuple[list[Layer], int]:
     if model.name == "digit5":
         layers, features = [*layers, *_dense(features, width * 3 // 2, "0")], width * 3 // 2
     return [*layers, *_dense(features, width)], width
+
+
+def _along_time(channels: int, steps: int, *, norm: str, width: int) -> Iterator[Layer]:
+    """Yield the layers of `cnn1d`. A long window first passes convolutions with a stride of 4."""
+    long = max(0, math.ceil(math.log(steps / _SHORT_WINDOW, 4)))
+    stages, into = [(32, 9)] * long + [(32, 5), (48, 5), (64, 5)], 2 * channels + 1
+    yield Layer("input", "level-and-detail")
+    for number, (out, length) in enumerate(stages, 1):
+        yield Layer(f"conv{number}", "conv1d", (out, into, 1, length))
+        yield from (Layer(f"norm{number}", norm, (out,)), Layer(f"relu{number}", "relu"))
+        into = out
+    yield Layer("pool", "mean-and-peak")
+    yield from _dense(2 * into + 2 * channels, width)
 
 
 def _dense(inputs: int, width: int, suffix: str = "") -> Iterator[Layer]:
@@ -130,7 +147,7 @@ def _resnet(model: ModelKeys) -> tuple[list[Layer], list[Layer], int]:
 
 
 def _tensors(layer: Layer) -> Iterator[_Tensor]:
-    if layer.kind in ("conv", "dense"):
+    if layer.kind in ("conv", "conv1d", "dense"):
         yield _Tensor(f"{layer.name}.weight", layer.sizes)
     if layer.kind == "dense":
         yield _Tensor(f"{layer.name}.bias", layer.sizes[:1])

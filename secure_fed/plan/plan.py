@@ -148,6 +148,6 @@ class Plan(Terms):
         if self.private_target and self.data.kind == "table" and not self.data.reviewed:
             yield "The target is private, but ranges or categories that were read from it are not."
         if self.data.is_unreviewed:
-            yield "Ranges, categories or a window are unreviewed: if from data, they are outside ε."
+            yield "Ranges, categories or scales are unreviewed: if from data, they are outside ε."
         if any(column.categories for column in self.data.columns.values()):
             yield "A category or a class that only one site has is that site's own in the sum."

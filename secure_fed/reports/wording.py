@@ -70,8 +70,16 @@ def data_blocks(plan: Plan) -> list[str | Table]:
         colour = "colour" if data.channels == 3 else "grey"
         size = f"{data.image_size} × {data.image_size}"
         blocks.append(f"Images and their labels. Each is taken in {colour}, at {size} pixels.")
+    elif data.kind == "signals":
+        channels, steps = data.input_shape
+        blocks.append(
+            f"Windows of {counted(channels, 'channel')} and {steps:,} steps, with labels."
+        )
     elif data.kind == "tensors":
         blocks.append(f"Arrays of shape {' × '.join(map(str, data.input_shape))}, with labels.")
+    for key, values in (("centres", data.centres), ("scales", data.scales)):
+        if values:
+            blocks.append(f"The inputs' {key} are {', '.join(f'{v:.10g}' for v in values)}.")
     rows = [(name, use, _values_of(data.columns[name])) for name, use in columns_used(plan).items()]
     rows += [(name, "outcome", _outcomes_in(data, name)) for name in data.label_columns]
     for name, use in (

@@ -7,6 +7,7 @@ from typing import Any
 from secure_fed.plan import registry
 from secure_fed.plan.declaration import Declaration
 from secure_fed.study.keys.backbones import (
+    CNN1D,
     DINOV2,
     DINOV2_SHA256,
     DINOV2_SIZE,
@@ -81,7 +82,10 @@ def _general(draft: Draft, method: Declaration) -> Document:
     sites = draft["sites"] if isinstance(draft["sites"], dict) else {}
     declared = (lookup(sites, name, "rows") for name in sites)
     rows = max(1, sum(count for count in declared if isinstance(count, int)))
-    batch_size, learning_rate = plain_batch, plain_rate = (32 if table else 64), 0.03
+    batch_size, learning_rate = plain_batch, plain_rate = (
+        (32 if table or draft.is_signals else 64),
+        0.03,
+    )
     model = _model_defaults(draft, "layer" if table else method.image_norm)
     pretrained = model["name"] in RESNETS
     if pretrained and model["freeze"] != "all":
@@ -150,7 +154,7 @@ def _model_defaults(draft: Draft, norm: str) -> Document:
     def given(key: str) -> Any:
         return draft[f"model.{key}"]
 
-    built_in = "mlp" if draft.is_table else "cnn"
+    built_in = "mlp" if draft.is_table else CNN1D if draft.is_signals else "cnn"
     name = str(given("name") or ("custom" if given("extractor") else built_in))
     if name == "custom":
         return {"name": name}

@@ -84,7 +84,7 @@ def check_deployable(plan: Plan) -> None:
         )
     if plan.data.is_unreviewed:
         problems.add(
-            "data.reviewed is false, so the study's ranges, categories or window may reveal data; "
+            "data.reviewed is false, so the study's ranges, categories or scales may reveal data; "
             "have them checked, and then set it to true"
         )
     problems.raise_any()

@@ -33,11 +33,15 @@ class Choice:
     is_analysis: bool  # whether the method is an analysis, such as glm
     min_cell: int
     window: tuple[float, float] | None  # for images of over 8 bits
+    channels: int | None = None  # of signals
+    scaling: str | None = None  # of signals
 
     def __post_init__(self) -> None:
         task = self.task
         if task not in BUILT_IN_TASKS:
             raise InputError(f"--task is {task!r:.60}; give one of {', '.join(BUILT_IN_TASKS)}")
+        if self.scaling not in (None, "channel", "window"):
+            raise InputError(f"--scaling is {self.scaling!r:.60}; give channel or window")
         if self.time and not self.takes("time"):
             raise InputError(f"--time is for survival, not {task}; leave it out")
         if len(self.labels) > (MAX_LABELS if self.takes("labels") else 1):

@@ -15,6 +15,7 @@ from pathlib import Path
 import jinja2
 import tomlkit
 
+from secure_fed.app.drafting.array_kinds import kind_of_arrays
 from secure_fed.app.drafting.choice import Choice, implied_task
 from secure_fed.app.drafting.disclosure import MIN_CELL
 from secure_fed.app.drafting.image_sets import path_columns
@@ -22,6 +23,7 @@ from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.inference import survey_for_inference, take_ranges
 from secure_fed.app.drafting.layouts import given_layout
 from secure_fed.app.drafting.recipe import DraftedRecipe, recipe_for
+from secure_fed.app.drafting.signals import survey_signals
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.data.read import kind_of
@@ -59,6 +61,9 @@ def draft_study(
     separator: str | None = None,
     header_line: int | None = None,
     decimal: str | None = None,
+    kind: str | None = None,
+    channels: int | None = None,
+    scaling: str | None = None,
 ) -> list[str]:
     """Survey the data files, and write a commented study for them to `out`.
 
@@ -93,16 +98,26 @@ def draft_study(
         is_analysis=isinstance(chosen, Analysis),
         min_cell=min_cell,
         window=window,
+        channels=channels,
+        scaling=scaling,
     )
-    kind = _check_arguments(sites, target, out, force=force)
+    given_kind, kind = kind, _check_arguments(sites, target, out, force=force)
+    if kind == "images" or given_kind:
+        kind = kind_of_arrays(sites[0], given_kind)
+    if (channels or scaling) and kind != "signals":
+        raise InputError(
+            "--channels and --scaling are for signals; add --kind signals, or drop them"
+        )
     if kind == "table" and _lists_images(sites[0], encoding):
         kind = "images"
     if choice.is_analysis and kind != "table":
-        raise InputError(f"{method} works on tables, and the sites have images; use another method")
+        raise InputError(f"{method} works on tables, and the sites have {kind}; use another method")
     if window and kind == "table":
         raise InputError("--window is for images, and the sites have tables; leave it out")
     seen = None if private_target else target
-    if kind != "table":
+    if kind in ("signals", "tensors"):
+        survey = survey_signals(sites, seen, choice, kind)
+    elif kind != "table":
         survey = survey_images(sites, seen, choice)
     elif choice.is_analysis:
         survey = survey_for_inference(Tables(sites, seen, choice), may_guess_task=task is None)
@@ -179,6 +194,7 @@ def _rounded_up(rows: int) -> int:
 def _outline(survey: Survey, kind: str, sites: Sequence[Path]) -> Document:
     """Return the study's keys on which the defaults and the recipe depend."""
     data: Document = {"kind": kind, "classes": survey.classes, "patient": survey.patient}
+    data["shape"] = survey.shape
     data["image_size"] = survey.image_size or None
     data["columns"] = {name: column.model_dump() for name, column in survey.columns.items()}
     declared = ({"rows": _rounded_up(rows)} for rows in survey.site_rows)

@@ -66,6 +66,8 @@ def _rows_for_each_deviation(outline: Draft, survey: Survey) -> float:
         ratio = _ROWS_TO_NOISE_IN_SPECIMENS if survey.stains_differ else _ROWS_TO_NOISE_IN_IMAGES
         return ratio * math.sqrt(FIXED_WIDTHS[fixed_network(outline)])
     width = sum(len(column["categories"] or "1") for column in outline["data.columns"].values())
+    if outline["data.shape"]:  # embeddings gather about their classes as an image's features do
+        return _ROWS_TO_NOISE_IN_IMAGES * math.sqrt(math.prod(outline["data.shape"]))
     return _ROWS_TO_NOISE_IN_TABLES * math.sqrt(max(1, width))
 
 

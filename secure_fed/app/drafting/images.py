@@ -19,7 +19,7 @@ from secure_fed.app.drafting.window import settle_window
 from secure_fed.data import cells, headings
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.labels import given_labels
-from secure_fed.data.npz_file import ImageArchive
+from secure_fed.data.npz_file import Archive, ImageArchive
 from secure_fed.data.read import kind_of
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
@@ -63,7 +63,7 @@ def survey_images(sites: Sequence[Path], target: Path | None, choice: Choice) ->
                 survey.rarest_share = min(prevalence, 1 - prevalence)
             survey.task_keys.clear()
     elif not has_classes:
-        survey = _survey_arrays(at_sites, choice)
+        survey = survey_array_labels(_archives(at_sites, choice), choice)
     else:
         survey = _survey_labels(at_sites, choice.patient)
         survey.label, survey.encoding = label if tables else None, choice.encoding
@@ -120,14 +120,18 @@ def _survey_labels(sites: Sequence[ImageSet], patient: str | None) -> Survey:
     return Survey(rows, classes, patient=patient, remarks=remarks, rarest_share=rarest(counts))
 
 
-def _survey_arrays(sites: Sequence[ImageSet], choice: Choice) -> Survey:
-    """Survey `.npz` labels that are not classes. Multilabel columns are named by their index."""
+def _archives(sites: Sequence[ImageSet], choice: Choice) -> list[Archive]:
     for site in (site for site in sites if site.folder):
         raise InputError(
             f"{site.path} is a folder, which has no labels for {choice.task}; give a table of "
             "the images' paths and labels, or an .npz file"
         )
-    arrays = [ImageArchive(site.path, "train").label_array() for site in sites]
+    return [ImageArchive(site.path, "train") for site in sites]
+
+
+def survey_array_labels(sites: Sequence[Archive], choice: Choice) -> Survey:
+    """Survey `.npz` labels that are not classes. Multilabel columns are named by their index."""
+    arrays = [site.label_array() for site in sites]
     survey = Survey([site.shape[0] for site in sites], [], task_keys={"task": choice.task})
     if choice.takes("classes"):
         survey.task_keys["classes"] = ["0", "1"]

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.enough_rows import deviation_at, shortage
 from secure_fed.app.drafting.survey import Survey
-from secure_fed.study.keys.backbones import DINOV2, DINOV2_SIZE, HOG, LINEAR, fixed_network
+from secure_fed.study.keys.backbones import DINOV2, DINOV2_SIZE, HOG, LINEAR, SPECTRA, fixed_network
 from secure_fed.study.keys.draft import Document, Draft
 from secure_fed.tasks import task_named
 
 # With fewer rows in a class for each deviation of noise, one sum beats many. Pretrained features
 # gather each class about its centroid, so they gain less from many.
-_ROWS_TO_NOISE = {HOG: 25, DINOV2: 200}
+_ROWS_TO_NOISE = {HOG: 25, DINOV2: 200, SPECTRA: 25}
 # On pretrained features, GALA is within a point of the best method from this many rows for each
 # deviation of noise, in all and in a class. Under DP it neglects a class far below an even share.
 _GALA_ROWS, _GALA_ROWS_A_CLASS, _GALA_LEAST_OF_EVEN_SHARE = 200, 20, 0.5
@@ -24,6 +24,8 @@ _NETWORKS = {
     LINEAR: "is a linear model of the columns, which has the fewest values for noise to fall on.",
     HOG: "is fixed histograms of edges, which suit small drawings and writing and need no "
     f"download. For small photographs, try {DINOV2}, and remove data.image_size.",
+    SPECTRA: "is fixed features of each channel's level, strength and spectrum, so only a linear "
+    "head is trained, which bears noise well. cnn1d needs far more rows.",
     DINOV2: "is pretrained and frozen, so only a linear head is trained, which needs few rows and "
     f"bears noise well. Each party fetches its 88 MB once. It sees {DINOV2_SIZE} pixels; 224 is "
     "slower, and keeps more detail. cnn needs no download, and learns from scratch at 32 pixels.",

@@ -29,6 +29,10 @@ class Survey:
     image_size: int = 0
     channels: int = 0
     window: list[float] | None = None
+    shape: list[int] = field(default_factory=list)  # of a window or an embedding
+    centres: list[float] = field(default_factory=list)
+    scales: list[float] = field(default_factory=list)
+    scaling: str | None = None
     image: str | None = None  # the column of paths
     task_keys: dict[str, Any] = field(default_factory=dict)  # of `[data]`, beyond those above
     on_network: str | None = None  # a remark, if the default network is kept

@@ -15,9 +15,11 @@ _TORCHVISION = {
     "resnet50": "5d061a3c593d795bfe682d9b152bafbcf550579873492def3515b46db1189888",
 }
 
+CNN1D = "cnn1d"
+
 # Networks of which nothing is trained: a model on them is a linear head and no more.
-DINOV2, HOG, LINEAR = FIXED = "dinov2-small", "hog", "linear"
-FIXED_WIDTHS = {DINOV2: 384, HOG: 1536}  # `linear` has as many features as a row has values
+DINOV2, HOG, LINEAR, SPECTRA = FIXED = "dinov2-small", "hog", "linear", "spectra"
+FIXED_WIDTHS = {DINOV2: 384, HOG: 1536, SPECTRA: 1024}  # `linear` has one for each of its inputs
 FIXED_LENGTH = 4.0  # of frozen features: beside it, a head's bias takes little of DP's clip norm
 SMALL_IMAGE = 64  # pixels: the most for which a network that is not pretrained is the default
 DINOV2_SHA256 = "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1"
@@ -27,6 +29,8 @@ PATCH = 14  # the side of DINOv2's patches, in pixels
 
 def fixed_network(draft: Draft) -> str:
     """Return the fixed network that suits the data. Images of no stated size get DINOv2."""
+    if draft.is_signals:
+        return SPECTRA
     size = draft["data.image_size"]
     is_small = isinstance(size, int) and size <= SMALL_IMAGE
     return LINEAR if draft.is_table else HOG if is_small else DINOV2

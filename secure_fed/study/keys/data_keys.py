@@ -10,6 +10,7 @@ from pydantic_core import PydanticCustomError
 
 from secure_fed.study.keys.pixel_rules import PixelRules, Window
 from secure_fed.study.keys.section import KeySection, Plugin, Probability, Rows
+from secure_fed.study.keys.signal_keys import signal_conflicts
 from secure_fed.study.keys.spelling import category_key, doubles, normalise
 from secure_fed.tasks import DEFAULT_TASK, TASKS, task_of
 
@@ -33,6 +34,8 @@ def _known_task(name: object) -> object:
 # People write `categories = [1, 2, 3]` as readily as `["1", "2", "3"]`.
 Label = Annotated[str, BeforeValidator(lambda v: str(v) if type(v) in (int, float) else v)]
 _Date = Annotated[date, Field(strict=False)]
+_Amount = Annotated[float, Field(ge=-1e30, le=1e30)]
+_BY_CHANNEL = Field(min_length=1, max_length=MAX_COLUMNS)
 _PAIR = Field(min_length=2, max_length=2)
 
 
@@ -55,7 +58,7 @@ class FileLayout(KeySection):
 
 
 class Data(KeySection):
-    kind: Literal["table", "images", "tensors"]
+    kind: Literal["table", "images", "signals", "tensors"]
     classes: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = []
     task: Annotated[str, BeforeValidator(_known_task)] = DEFAULT_TASK
     scaled: bool = True
@@ -80,6 +83,9 @@ class Data(KeySection):
     pixel_rules: PixelRules | None = None  # only a stored model has them
     image: Annotated[str, Field(min_length=1)] | None = None
     shape: Annotated[list[Rows], Field(min_length=1, max_length=5)] | None = None
+    centres: Annotated[list[_Amount], _BY_CHANNEL] | None = None
+    scales: Annotated[list[Annotated[float, Field(ge=1e-30, le=1e30)]], _BY_CHANNEL] | None = None
+    scaling: Literal["channel", "window"] | None = None
     reader: Plugin | None = None
 
     _layout: FileLayout = PrivateAttr(FileLayout())
@@ -109,7 +115,7 @@ class Data(KeySection):
     def is_unreviewed(self) -> bool:
         """Whether it holds values that `init` reads from data, and that nobody has reviewed."""
         drafted = self.columns, self.window, self.label_range, self.time_bins, self.prevalence
-        return any(drafted) and not self.reviewed
+        return any((*drafted, self.centres, self.scales)) and not self.reviewed
 
     @property
     def label_columns(self) -> tuple[str, ...]:
@@ -129,8 +135,7 @@ class Data(KeySection):
 
 def data_conflicts(data: Data) -> Iterator[str]:
     yield from _task_conflicts(data)
-    if (data.kind == "tensors") != (data.shape is not None):
-        yield "data.shape goes with data.kind = 'tensors', for one row; give both or neither"
+    yield from signal_conflicts(data)
     if math.prod(data.shape or ()) > MAX_ROW_VALUES:
         yield f"data.shape is {data.shape}; give rows of at most {MAX_ROW_VALUES:,} values"
     if data.window and (data.kind != "images" or data.window[1] - data.window[0] < 1e-30):

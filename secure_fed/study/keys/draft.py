@@ -36,6 +36,11 @@ class Draft:
         return self["data.kind"] in ("table", "tensors")
 
     @property
+    def is_signals(self) -> bool:
+        """Whether a row is a window of signals."""
+        return bool(self["data.kind"] == "signals")
+
+    @property
     def private(self) -> bool:
         """Whether DP is on."""
         return self["privacy.epsilon"] not in (None, math.inf)

@@ -116,6 +116,8 @@ class ModelKeys(KeySection):
         "conv4",
         "dinov2-small",
         "hog",
+        "cnn1d",
+        "spectra",
         "linear",
         "custom",
     ]
