@@ -78,7 +78,11 @@ class RunMetrics(Struct, frozen=True, kw_only=True):
     @classmethod
     def read(cls, path: Path) -> "RunMetrics":
         """Read a `metrics.json`. Raises `InputError` if the file is damaged."""
-        stored = read_json(path, FORMAT)
+        return cls.of(read_json(path, FORMAT), path)
+
+    @classmethod
+    def of(cls, stored: dict[str, Any], path: Path) -> "RunMetrics":
+        """Return the record for the contents of the file at `path`."""
         try:
             keys = upgraded_metrics(stored)
             rounds = [

@@ -22,7 +22,7 @@ def formula_scores(plan: Plan, method: CoordinatorHalf, data: CoordinatorData) -
     if plan.formula is None or (rows := data.scored) is None:
         return None
     tensors = {each.name: method.model[each.name] for each in plan.formula.fields(plan.data)}
-    p = RegressionModel(plan.data, plan.formula, tensors).predict(rows.x)
+    p = RegressionModel(plan.data, plan.formula, tensors)._predict(rows.x)
     return score_rows(plan.data, p, rows.y, rows.patients, plan.evaluation.threshold)
 
 

@@ -8,7 +8,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from secure_fed.app.callbacks import RoundFigures
+    from secure_fed.app.drafting.from_python import draft
     from secure_fed.app.evaluation import evaluate
+    from secure_fed.app.export import export
     from secure_fed.app.runs import Run, simulate
     from secure_fed.app.sweeps.sweep import sweep
     from secure_fed.errors import InputError, SecureFedError
@@ -19,10 +22,13 @@ if TYPE_CHECKING:
 __all__ = [
     "InputError",
     "Model",
+    "RoundFigures",
     "Run",
     "SecureFedError",
     "Study",
+    "draft",
     "evaluate",
+    "export",
     "load_model",
     "secure_sum",
     "simulate",
@@ -32,10 +38,13 @@ __all__ = [
 _HOMES = {
     "InputError": "errors",
     "Model": "learning.model",
+    "RoundFigures": "app.callbacks",
     "Run": "app.runs",
     "SecureFedError": "errors",
     "Study": "study.study",
+    "draft": "app.drafting.from_python",
     "evaluate": "app.evaluation",
+    "export": "app.export",
     "load_model": "learning.model",
     "secure_sum": "sums",
     "simulate": "app.runs",

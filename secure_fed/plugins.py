@@ -52,6 +52,11 @@ def find(name: str, key: str) -> Any:
     return thing
 
 
+def given(name: object) -> Any:
+    """Return the object that this process gave under this name, or None. It imports nothing."""
+    return _given.get(name) if isinstance(name, str) else None
+
+
 def is_allowed(name: str, key: str, allowed: Collection[str]) -> bool:
     """Return whether the code is this package's own, or the user has asked for it here."""
     if name.startswith(_GIVEN):

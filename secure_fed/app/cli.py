@@ -304,15 +304,19 @@ def evaluate(
 @app.command()
 def export(
     run: RunFolder,
-    out: Annotated[Path, typer.Option(metavar="FILE.pt2", help="Where the program goes.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A name that ends in .onnx or .pt2.")],
     plugins: Plugins = None,
     force: Force = False,
 ) -> None:
-    """Save a model so that it runs with torch alone."""
-    from secure_fed.app.export import export_model
+    """Save a model as ONNX, or so that it runs with torch alone."""
+    from secure_fed.app.export import export as save
+    from secure_fed.app.export import is_onnx
 
-    export_model(run, out, force=force, plugins=plugins or ())
-    print(f"Wrote {out}. Load it with torch.export.load.")
+    save(run, out, force=force, plugins=plugins or ())
+    if is_onnx(out):
+        print(f"Wrote {out}. On made-up rows, ONNX Runtime gave the same values as predict.")
+    else:
+        print(f"Wrote {out}. Load it with torch.export.load.")
 
 
 for command in (*review.COMMANDS, *deployment.COMMANDS):

@@ -29,7 +29,7 @@ FORMAT = 1
 
 def evaluate(
     run: str | os.PathLike[str],
-    data: str | os.PathLike[str],
+    data: Any,
     out: str | os.PathLike[str],
     *,
     threshold: float | None = None,
@@ -43,6 +43,7 @@ def evaluate(
     Args:
         run: A run's folder, or its model file.
         data: A table, an `.npz` file or a folder of images, of the kind that the model takes.
+            It may also be a DataFrame, or `(X, y)`.
         out: A new or empty folder, which gets `metrics.json` and `report.html`.
         threshold: The least risk that is called positive, for sensitivity and specificity. It
             is 0.5 by default, and applies only to two classes or to multilabel models.
@@ -56,11 +57,12 @@ def evaluate(
         InputError: `out` is not empty, the model cannot be loaded, the data does not fit the
             model or has no labels, or `threshold` does not apply.
     """
-    out, path = Path(out), Path(data)
+    out = Path(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists; give --out a new or empty folder")
     model = load_model(run, plugins=plugins)
-    expected = model._data_for_files().model_copy(update={"encoding": encoding})
+    path, expected = model._opened(data, with_labels=True)
+    expected = expected.model_copy(update={"encoding": encoding})
     check_threshold(expected, threshold)
 
     def pieces() -> Iterator[Rows]:

@@ -13,7 +13,7 @@ EXAMPLES = {
     "sweep": ["study.toml --epsilon 1,3,inf --seeds 3 --out sweep"],
     "predict": ["run new.csv --out predictions.csv"],
     "evaluate": ["run labelled.csv --out evaluation"],
-    "export": ["run --out model.pt2"],
+    "export": ["run --out model.onnx", "run --out model.pt2"],
     "plan": ["study.toml", "study.toml --html plan.html"],
     "audit": ["run --study study.toml --html audit.html"],
     "attack": ["study.toml --out attacks"],

@@ -1,27 +1,55 @@
-"""`secure-fed export` saves a model as a `torch.export` program, which needs only torch to run."""
+"""`secure-fed export` saves a model so that it runs without secure-fed: as ONNX, or for torch."""
 
 import json
-from collections.abc import Collection
+import os
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from secure_fed.errors import InputError
+from secure_fed.extras import require
 from secure_fed.learning.model import Model, load_model
-from secure_fed.storage import refuse_to_replace, replacing
+from secure_fed.storage import refuse_to_replace, replacing, write_bytes
 
 FORMAT = 1
 NOTES = "secure-fed.json"
 
 
-def export_model(run: Path, out: Path, *, force: bool, plugins: Collection[str] = ()) -> None:
-    """Save a run's model to `out`, with notes on its inputs and its classes."""
-    refuse_to_replace(out, force=force)
-    model = load_model(run, plugins=plugins)
+def is_onnx(out: Path) -> bool:
+    """Return whether a file's name asks for ONNX."""
+    return out.suffix.lower() == ".onnx"
+
+
+def export(
+    run: str | os.PathLike[str],
+    out: str | os.PathLike[str],
+    *,
+    force: bool = False,
+    extractor: nn.Module | Callable[[], nn.Module] | None = None,
+    plugins: Collection[str] = (),
+) -> None:
+    """Save a run's model so that it runs without secure-fed, with notes on its inputs and classes.
+
+    Args:
+        run: A run's folder, or its model file.
+        out: The new file. A name that ends in `.onnx` gets ONNX, which takes raw data, and which is
+            checked against `predict` first. Any other gets a `torch.export` program.
+        force: Whether to replace a file that exists.
+        extractor: As for `load_model`.
+        plugins: As for `load_model`.
+
+    Raises:
+        InputError: If `out` exists, the model cannot be loaded or converted, or ONNX is asked for
+            and the extra `onnx` is not installed. Nothing is written then.
+    """
+    refuse_to_replace(out := Path(out), force=force)
+    if is_onnx(out):
+        require("onnx", "writing ONNX")
+    model = load_model(run, extractor=extractor, plugins=plugins)
     data = model._data
     shape = data.input_shape
-    example = torch.zeros(2, *shape, dtype=torch.float32 if data.scaled else torch.float64)
-    program = _traced(model, example)
     described = data.model_dump(mode="json", exclude_none=True)
     notes = {
         "format": FORMAT,
@@ -32,6 +60,14 @@ def export_model(run: Path, out: Path, *, force: bool, plugins: Collection[str] 
         **({} if data.scaled else {"scaled": False}),
         "columns": [{"name": name} | described["columns"][name] for name in sorted(data.columns)],
     }
+    if is_onnx(out):
+        from secure_fed.app.onnx_export.writer import as_onnx
+
+        del notes["input_shape"]  # the file declares its own inputs
+        write_bytes(out, as_onnx(model, notes))
+        return
+    example = torch.zeros(2, *shape, dtype=torch.float32 if data.scaled else torch.float64)
+    program = _traced(model, example)
     with replacing(out) as scratch, scratch.open("wb") as file:
         torch.export.save(program, file, extra_files={NOTES: json.dumps(notes)})
 

@@ -2,10 +2,12 @@
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from secure_fed.app.callbacks import CallingBack, RoundFigures
 from secure_fed.app.progress import Display, pausing_on_interrupt
 from secure_fed.coordinator.metrics import FORMAT, METRICS_FILE, RunMetrics
 from secure_fed.coordinator.monitor import Monitor
@@ -13,6 +15,7 @@ from secure_fed.errors import InputError
 from secure_fed.meter import show_status
 from secure_fed.plan.plan import Plan
 from secure_fed.reports.card import CARD_FILE, write_card
+from secure_fed.reports.notebook import as_html
 from secure_fed.reports.page import REPORT_FILE
 from secure_fed.reports.results import write_files
 from secure_fed.reports.run import write_report
@@ -28,6 +31,7 @@ class Run:
     """A finished run, as `simulate` returns it.
 
     It can be passed wherever a run's folder is expected, such as to `load_model` or `evaluate`.
+    In Jupyter it shows its scores, plots and tables.
 
     Args:
         path: The run's folder, which holds its model, its report and its logs.
@@ -40,9 +44,17 @@ class Run:
     def __fspath__(self) -> str:
         return str(self.path)
 
+    def _repr_html_(self) -> str:
+        return as_html(RunMetrics.of(self.metrics, self.path / METRICS_FILE), self.path)
+
 
 def simulate(
-    study: Study, out: str | os.PathLike[str], *, resume: bool = False, progress: bool = True
+    study: Study,
+    out: str | os.PathLike[str],
+    *,
+    resume: bool = False,
+    progress: bool = True,
+    on_round: Callable[[RoundFigures], object] | None = None,
 ) -> Run:
     """Run all the parties of a study in this process, through the real protocol.
 
@@ -51,6 +63,8 @@ def simulate(
         out: The folder for the model, the report and the logs. It must be new or empty.
         resume: Whether to continue the run that was stopped in `out`.
         progress: Whether to show the run's progress on stderr.
+        on_round: A function to call with each round's figures, once the round is saved. If it
+            raises, the run stops there, and can be resumed.
 
     Returns:
         The finished run.
@@ -74,17 +88,24 @@ def simulate(
         >>> run.metrics["method"], len(run.metrics["rounds"])
         ('fedavg', 2)
     """
-    return run_simulation(study, Path(out), resume=resume, progress=progress)
+    return run_simulation(study, Path(out), resume=resume, progress=progress, on_round=on_round)
 
 
 def run_simulation(
-    study: Study, out: Path, *, resume: bool, progress: bool, tap: Tap | None = None
+    study: Study,
+    out: Path,
+    *,
+    resume: bool,
+    progress: bool,
+    tap: Tap | None = None,
+    on_round: Callable[[RoundFigures], object] | None = None,
 ) -> Run:
     """Do what `simulate` does, and let `tap` watch the sites' updates and messages."""
     simulation, plan = Simulation(study, out, resume=resume), study.compiled.plan
     if not (backend := plan.backend()).protects:
         log.warning("the back end is %s: the coordinator sees every site's update", backend.name)
     monitor = Display(plan, simulation.training_rows) if progress else Monitor()
+    monitor = CallingBack(monitor, on_round) if on_round else monitor
     with pausing_on_interrupt(monitor):
         try:
             simulation.run(monitor, tap)

@@ -27,7 +27,7 @@ from secure_fed.tasks.base import UNLABELLED
 _OFF_SCALE = 3  # a value this many times too large or too small is probably in other units
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Amounts:
     """A column of numbers, or of dates as day numbers (`date.toordinal`).
 
@@ -78,7 +78,7 @@ class Amounts:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Levels:
     """A column of categories. Each of its `codes` is an index below `count`, MISSING or UNKNOWN.
 

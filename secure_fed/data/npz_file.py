@@ -92,7 +92,7 @@ class Archive(ABC):
     @contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
         try:
-            with zipfile.ZipFile(self.path) as archive:
+            with self.path.open("rb") as file, zipfile.ZipFile(file) as archive:
                 yield archive
         except InputError:
             raise

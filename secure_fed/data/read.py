@@ -7,8 +7,9 @@ from typing import Literal
 
 from secure_fed import plugins
 from secure_fed.data.arrays import read_arrays
-from secure_fed.data.datasets import Benchmark, read_dataset
+from secure_fed.data.datasets import Benchmark, items_of, read_dataset
 from secure_fed.data.images import read_archive, read_folder, read_listed
+from secure_fed.data.memory_file import MemoryFile
 from secure_fed.data.npz_file import Split
 from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Labels, Rows
@@ -74,6 +75,8 @@ def _pieces(
         if data.kind == "table":
             raise InputError("a Dataset gives tensors or images, not a table; change data.kind")
         where, dataset = "the Dataset", plugins.find(source, "dataset")
+    elif isinstance(source, MemoryFile) and (data.reader or data.kind == "tensors"):
+        where, dataset = str(source), items_of(source.arrays)
     elif data.reader:
         if not source.exists():
             raise InputError(f"{source} does not exist; check the path")

@@ -17,7 +17,7 @@ Labels = Literal["required", "optional", "ignored"]
 _BYTES_AT_A_TIME = 4 * 2**20
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Rows:
     """Some or all of a party's rows.
 

@@ -15,7 +15,7 @@ NO_YES = _pair(
     "0 no n false f unchecked nein falsch non faux falso nee onwaar",
     "1 yes y true t checked ja wahr oui vrai verdadero vero si sí waar",
 )
-_PAIRS = (
+PAIRS = (
     NO_YES,
     _pair("female f woman", "male m man"),
     _pair("negative neg", "positive pos"),
@@ -26,13 +26,13 @@ RIVALS = {"1": "2", "0": "2", "f": "m"}
 
 def is_answer(text: str) -> bool:
     """Return whether the text is a spelling of yes or no, of a sex, or of a test's result."""
-    return any(normalise(text) in side for pair in _PAIRS for side in pair)
+    return any(normalise(text) in side for pair in PAIRS for side in pair)
 
 
 def pair_of(keys: Collection[str]) -> Pair | None:
     """Return the pair that holds all these normalised values, with some on each side, or None."""
     found = set(keys)
-    fitting = (p for p in _PAIRS if found <= p[0] | p[1] and found & p[0] and found & p[1])
+    fitting = (p for p in PAIRS if found <= p[0] | p[1] and found & p[0] and found & p[1])
     return next(fitting, None)
 
 

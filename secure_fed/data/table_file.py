@@ -1,24 +1,31 @@
 """Read the header and rows of a table in any format. Every cell comes out as text."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
 from pathlib import Path
 
+from secure_fed.data import cells, dates
 from secure_fed.data.formats.delimited import Delimited
 from secure_fed.data.formats.grid import Grid
 from secure_fed.data.formats.source import Reading, Source
 from secure_fed.data.formats.workbook import Workbook
+from secure_fed.data.memory_file import MemoryFile
 from secure_fed.data.totals import refusing_totals
 from secure_fed.errors import CellError, InputError
 from secure_fed.study.keys.data_keys import Data, FileLayout
 from secure_fed.study.keys.spelling import listing, normalise
 
+_SEVERAL_CELLS = re.compile(r"[\n\r\t]|([,;|]).*\1")
+_SEPARATORS = re.compile(r"[,;|\t]")
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, repr=False)
 class Chunk:
     """Some rows of a table: where each begins in the file, and its cells by column."""
 
@@ -60,8 +67,27 @@ class TableFile:
         """Return a phrase on the file's layout, or "" for a format that has only one layout."""
         if not isinstance(self._source, Grid):
             return ""
-        cells = f", and {self.separator!r} separates the cells" if self.separator else ""
-        return f"the header is on line {self.header_line}{cells}"
+        mark = f", and {self.separator!r} separates the cells" if self.separator else ""
+        return f"the header is on line {self.header_line}{mark}"
+
+    def shown_header(self) -> str:
+        """Return the columns' names for a message, unless they may be a patient's row.
+
+        A table that has no header has its first row in that place.
+        """
+        if any(name in self for name in self.reading.names) or not self._header_is_a_row():
+            return listing(self.header)
+        return "(not shown, since it looks like a row of data; give the table a header)"
+
+    def _header_is_a_row(self) -> bool:
+        parts = (part for name in self.header for part in _SEPARATORS.split(name))
+        if any(cells.amount(part) or dates.readings(part) for part in parts):
+            return True
+        with suppress(InputError):
+            for _, columns in self._source.blocks(range(len(self.header))):
+                pairs = zip(self.header, columns, strict=True)
+                return any(name in map(str.strip, column) for name, column in pairs if name)
+        return True
 
     def __contains__(self, name: str) -> bool:
         return normalise(name) in self._places
@@ -87,14 +113,15 @@ class TableFile:
         if absent := [name for name in names if name not in self]:
             wanted = {normalise(name) for name in names}
             spare = [name for name in self.header if normalise(name) not in wanted]
+            header = self.shown_header()
             close = difflib.get_close_matches(absent[0], spare, n=1)
             fix = f"if {close[0]!r} is meant, make the names agree" if close else None
             if self.reading.layout != FileLayout() and len(absent) > len(names) / 2:
                 stated = self.reading.layout.model_dump(exclude_none=True)
                 fix = f"it was read with {stated}, so correct or remove sites.NAME.layout"
-            raise CellError(  # a file with no header has a row in its place
+            raise CellError(
                 f"{self.path} has no column {listing(absent)}; its header is \0",
-                f"{listing(self.header)}; {fix or 'add what is missing'}",
+                f"{header}; {fix or 'add what is missing'}",
             )
 
     def chunks(self, names: Sequence[str]) -> Iterator[Chunk]:
@@ -104,7 +131,8 @@ class TableFile:
         places = [self._places[key] for key in keys]
         captions = [0] if isinstance(self._source, Grid) else []  # a row of totals is named there
         read = partial(self._source.blocks, captions + places)
-        blocks = read() if self.reading.as_stored else refusing_totals(self.path, read)
+        keeps_all = isinstance(self.path, MemoryFile) and self.path.keeps_every_row
+        blocks = read() if self.reading.as_stored or keeps_all else refusing_totals(self.path, read)
         for lines, columns in blocks:
             is_empty = False
             yield Chunk(lines, dict(zip(keys, columns[len(captions) :], strict=True)))
@@ -117,13 +145,29 @@ class TableFile:
         return (cell for column in columns for cell in dict.fromkeys(column))
 
     def error(self, chunk: Chunk, name: str, text: str, complaint: str) -> CellError:
-        """Return an error that locates the first cell of this column that holds `text`."""
-        where = f"{self.path}, line {chunk.lines[chunk[name].index(text)]}, column {name!r:.60}"
-        return CellError(f"{where}: \0 {complaint}", f"{text!r:.60}")
+        """Return an error that locates the first cell of this column that holds `text`.
+
+        It quotes that one cell, unless the cell looks like a whole row. It never quotes a table in
+        memory, since a notebook keeps its errors, and is passed around.
+        """
+        line = chunk.lines[chunk[name].index(text)]
+        if isinstance(self.path, MemoryFile):
+            where = f"{self.path}, row {line} (counted from 0), column {name!r:.60}"
+            return CellError(f"{where}: the value {complaint}", "")
+        quoted = "the cell" if _is_several_cells(text) else f"{text!r:.60}"
+        return CellError(f"{self.path}, line {line}, column {name!r:.60}: \0 {complaint}", quoted)
+
+
+def _is_several_cells(text: str) -> bool:
+    return _SEVERAL_CELLS.search(text[:1000]) is not None and not cells.is_grouped(text)
 
 
 def _open(path: Path, reading: Reading) -> Source:
     """Return the reader for a file's format, importing only that format's slow library."""
+    if isinstance(path, MemoryFile):
+        from secure_fed.data.formats.in_memory import MemoryTable
+
+        return MemoryTable(path)
     match path.suffix.lower():
         case ".xlsx" | ".xlsm":
             from secure_fed.data.formats import xlsx

@@ -21,7 +21,7 @@ from secure_fed.study.keys.data_keys import Data
 _MANY_BLANK = 0.2  # of the rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Records:
     """Some rows of a table, before any scaling. `y`, `names` and `patients` are as in `Rows`."""
 

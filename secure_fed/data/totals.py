@@ -45,7 +45,7 @@ def refusing_totals(path: Path, read: Callable[[], Iterator[Block]]) -> Iterator
         if not is_cleared and (_CAPTION.search(texts) or _towers(foot)):
             if line := _line_of_totals(read()):
                 raise InputError(
-                    f"{path}, line {line} is a row of totals or averages, not a patient;"
+                    f"{path}, line {line} is a row of totals or averages, not a patient; "
                     "delete that row"
                 )
             is_cleared = True
@@ -85,7 +85,8 @@ class _Suspect:
         if self.caption and all_fit and (means & (count >= _NEARBY)).sum() >= 2:
             return True
         many = int((sums & (filled >= 10)).sum())
-        return many >= 2 or (all_fit and (many > 0 or sums.sum() >= 2 - bool(self.caption)))
+        is_many = many >= max(2, known.sum() / 20)  # of many columns, two may match by chance
+        return is_many or (all_fit and (many > 0 or sums.sum() >= 2 - bool(self.caption)))
 
 
 def _line_of_totals(blocks: Iterator[Block]) -> int | None:

@@ -1,7 +1,10 @@
 """The model that a run leaves: the extractor, the ensemble as one head, and how to read inputs."""
 
+import json
+import logging
 import os
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +12,14 @@ import msgspec
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
-from torch.utils.data import Dataset
 
 from secure_fed.data.datasets import read_dataset
+from secure_fed.data.python_objects import is_in_memory
 from secure_fed.data.read import read
 from secure_fed.data.read_counts import ReadCounts
-from secure_fed.data.rows import Rows, as_input
+from secure_fed.data.rows import Rows, as_input, pieces_of
 from secure_fed.errors import InputError
+from secure_fed.learning.batches import is_marked, marked, may_be_prepared, may_be_raw
 from secure_fed.learning.formula import LinearPredictor
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.networks import build_network, frozen_tensors
@@ -32,12 +36,16 @@ from secure_fed.tasks import task_of
 from secure_fed.upgrade.frozen import with_norm_in_head
 from secure_fed.upgrade.last_model import last_model
 
+_ROWS_AT_A_TIME = 256
 
-def _batch(x: Tensor | str | os.PathLike[str] | Dataset[Any]) -> Tensor:
-    if isinstance(x, str | os.PathLike | Dataset):
+log = logging.getLogger("secure_fed")
+
+
+def _batch(x: object) -> Tensor:
+    if not isinstance(x, Tensor):
         raise InputError(
-            f"a model takes a tensor, not {type(x).__name__}; "
-            "prepare a file or a Dataset with model.read(path)"
+            f"a model takes a tensor, not {type(x).__name__}; prepare a file, a DataFrame, an "
+            "array or a Dataset with model.read(data), or call model.predict(data)"
         )
     return x
 
@@ -61,7 +69,7 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self._data, self._source, self._allowed = data, source, allowed
-        self._task = task_of(data)
+        self._task, self._order = task_of(data), list(data.columns)
         self.classes = tuple(self._task.output_names)
         if model is None:  # a subclass has no network
             return
@@ -75,34 +83,74 @@ class Model(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self._task.link(self._outputs(_batch(x)))
 
-    @torch.no_grad()
-    def predict(self, x: Tensor) -> Tensor:
+    def predict(self, x: Any) -> Tensor:
         """Return the numbers that `secure-fed predict` writes, as (rows, columns) in float64.
 
         Args:
-            x: A batch from `read`.
+            x: Anything that `read` takes, or a batch that it gave. There is one row of the result
+                for each row of a DataFrame or an array, in the same order.
 
         Raises:
-            InputError: If `x` is a path or a Dataset, which must go through `read` first.
+            InputError: If the data does not fit the model, or if a tensor could be either raw
+                values or a batch from `read`.
         """
-        return self._task.predictions(self._outputs(_batch(x)).double())
+        batch = x if isinstance(x, Tensor) and self._is_prepared(x) else self._rows(x)
+        return torch.cat([self._predict(piece) for piece in pieces_of(batch, _ROWS_AT_A_TIME)])
+
+    @torch.no_grad()
+    def _predict(self, x: Tensor) -> Tensor:
+        return self._task.predictions(self._outputs(x).double())
+
+    def _is_prepared(self, x: Tensor) -> bool:
+        if is_marked(x):
+            return True
+        if not may_be_prepared(x, self._data):
+            return False
+        is_table = self._data.kind == "table" and len(x) > 0
+        if is_table and may_be_raw(x, self._data, self._order or sorted(self._data.columns)):
+            if not self._order or torch.allclose(self._rows(x).to(x), x, equal_nan=True):
+                return True
+            raise InputError(
+                "this tensor may hold raw values, or a batch from model.read; give x.numpy() for "
+                "raw values, or give predict the data itself without reading it first"
+            )
+        return True
 
     def _outputs(self, x: Tensor) -> Tensor:
         outputs: Tensor = self.head(self.extractor(self.front(as_input(x))))
         return outputs
 
-    def read(self, path: str | os.PathLike[str] | Dataset[Any]) -> Tensor:
-        """Return a data file or a Dataset as this model's input, prepared as in training.
+    def read(self, path: Any) -> Tensor:
+        """Return data as this model's input, prepared as in training. Labels are ignored.
 
         Args:
-            path: A file or folder of the kind that the sites had, or a Dataset. Labels are ignored.
+            path: A file or folder of the kind that the sites had, a DataFrame, an array, a tensor
+                of raw values, or a Dataset. An array's columns are in the study's order.
 
         Raises:
             InputError: If the data does not fit the model, or its reader is not allowed to load.
         """
-        if not isinstance(path, str | os.PathLike):
-            return as_input(Rows.join(read_dataset(path, "the Dataset", self._data, "ignored")).x)
-        return as_input(read(Path(path), self._data_for_files(), "ignored", "test").x)
+        return marked(as_input(self._rows(path)))
+
+    def _rows(self, given: Any) -> Tensor:
+        is_cells = isinstance(given, list) and self._data.kind == "table"
+        if not (isinstance(given, str | os.PathLike) or is_in_memory(given) or is_cells):
+            return Rows.join(read_dataset(given, "the Dataset", self._data, "ignored")).x
+        rows = read(*self._opened(given, with_labels=False), "ignored", "test")
+        for caution in self._cautions(rows.tally or ReadCounts()):
+            log.warning("%s", caution)
+        return rows.x
+
+    def _opened(self, given: Any, *, with_labels: bool) -> tuple[Path, Data]:
+        """Return a path or data in memory as a file, with the keys for reading it."""
+        if isinstance(given, str | os.PathLike):
+            return Path(given), self._data_for_files()
+        from secure_fed.data.snapshot import Snapshot  # it imports Arrow
+
+        data = self._data.model_copy(update={"reader": None})
+        return Snapshot.of(given, "data").file_for(
+            data, self._order, to_predict=not with_labels
+        ), data
 
     def _data_for_files(self) -> Data:
         """Return the keys for reading a file, and load their reader if it is allowed."""
@@ -135,7 +183,7 @@ class RegressionModel(Model):
         return predictor.exp() if self._link == "log" else predictor
 
     @torch.no_grad()
-    def predict(self, x: Tensor) -> Tensor:
+    def _predict(self, x: Tensor) -> Tensor:
         if self._data.time_bins:
             return -(-self._hazards(x).cumsum(1)).expm1().mean(1, keepdim=True)
         outputs = self.forward(x)
@@ -220,7 +268,9 @@ def load_model(
     try:
         data = Data(**notes["data"])
         if "formula" in notes:
-            return RegressionModel(data, msgspec.convert(notes["formula"], Formula), tensors).eval()
+            fitted = RegressionModel(data, msgspec.convert(notes["formula"], Formula), tensors)
+            fitted._order = _column_order(path, notes)
+            return fitted.eval()
         network = ModelKeys(**notes["model"] | given)
         with torch.random.fork_rng(devices=[]):
             model = Model(data, network, str(path), allowed)
@@ -232,4 +282,17 @@ def load_model(
         if network and network.extractor:
             raise InputError(f"{path} does not fit this extractor; give the run's own") from None
         raise InputError(f"{path} does not hold a whole model; give a run's {MODEL_FILE}") from None
+    model._order = _column_order(path, notes)
     return model.eval()
+
+
+def _column_order(path: Path, notes: Mapping[str, Any]) -> list[str]:
+    """Return the study's columns in the order in which it listed them, or none if that is lost.
+
+    The order is no part of the plan, so only the coordinator's `metrics.json` has it.
+    """
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        listed = json.loads(path.with_name("metrics.json").read_bytes())["study"]["data"]["columns"]
+        if listed == notes["plan"]["data"]["columns"]:
+            return list(listed)
+    return []

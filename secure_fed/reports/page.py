@@ -27,6 +27,11 @@ def _environment() -> jinja2.Environment:
     return environment
 
 
+def render(template: str, **values: object) -> str:
+    """Return a template's HTML, in which these values are escaped."""
+    return _environment().get_template(template).render(**values)
+
+
 def write_page(template: str, path: Path, mode: int = 0o666, **values: object) -> None:
     """Render a template with these values, and write it to `path` with the permissions `mode`."""
-    write_bytes(path, _environment().get_template(template).render(**values).encode(), mode)
+    write_bytes(path, render(template, **values).encode(), mode)

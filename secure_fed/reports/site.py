@@ -64,7 +64,7 @@ def _scored(plan: Plan, folder: Path, data: SiteData) -> dict[str, Any]:
     if plan.formula:  # A regression's model takes only the columns of its formula.
         places = [sorted(plan.data.columns).index(name) for name in plan.formula.columns]
         inputs = rows.x[:, places]
-    joint = torch.cat([model.predict(x) for x in pieces_of(inputs, _ROWS_AT_A_TIME)])
+    joint = torch.cat([model._predict(x) for x in pieces_of(inputs, _ROWS_AT_A_TIME)])
     gained: list[Block] = []
     if is_held_out:
         recipe = recipe_alone(plan)

@@ -8,10 +8,12 @@ from operator import getitem
 from pathlib import Path
 from typing import Any
 
+from secure_fed.data.memory_file import MemoryFile
 from secure_fed.errors import InputError, Problems
 from secure_fed.plan import registry
 from secure_fed.plan.declaration import Declaration
 from secure_fed.plugins import with_names
+from secure_fed.study.in_memory import is_party, is_source, with_files, with_snapshots
 from secure_fed.study.keys.draft import Document, lookup
 from secure_fed.study.resolved import Resolved
 from secure_fed.study.start import resolve
@@ -27,7 +29,8 @@ class Study:
 
     Args:
         document: The same nested keys as a study file has. Relative paths start at the working
-            directory.
+            directory. A DataFrame or `(X, y)` may stand for a path, or for the whole section of
+            a site, the target or `evaluation`. The study keeps a copy, and counts its rows.
 
     Raises:
         InputError: If the study is invalid. The message has a line for each problem.
@@ -40,10 +43,10 @@ class Study:
     """
 
     def __init__(self, document: Mapping[str, Any]) -> None:
-        self._document = copy.deepcopy(with_names(document))
+        self._document = copy.deepcopy(with_names(with_snapshots(document)))
         _anchor_paths(self._document, Path.cwd())
         upgrade_study(document := copy.deepcopy(self._document))
-        self._resolved = resolve(document)
+        self._resolved = resolve(with_files(document))
 
     @property
     def compiled(self) -> Resolved:
@@ -174,13 +177,20 @@ def _split(key: str) -> list[str]:
 
 def _overridden(document: Document, overrides: Mapping[str, Any]) -> Document:
     changed = copy.deepcopy(document)
-    for key, value in with_names(overrides).items():
-        *parents, last = _split(key) or [key]
+    for key, given in overrides.items():
+        keys = tuple(_split(key) or [key])
+        if is_party(keys) and is_source(given):  # the party keeps its other keys
+            keys = (*keys, "path")
+        *parents, last = keys
+        value = with_names({last: with_snapshots(given, keys)})[last]
         section = changed
         for parent in parents:
             section = section.setdefault(parent, {})
             if not isinstance(section, dict):
                 raise InputError(f"{key} cannot be set, since {parent} is not a section; fix it")
+        if is_party(keys[:-1]) and last in ("path", "dataset"):  # the new data replaces either
+            section.pop("path", None)
+            section.pop("dataset", None)
         section[last] = copy.deepcopy(value)
     return changed
 
@@ -192,7 +202,8 @@ def _paths(document: Document) -> Iterator[tuple[str, Document, str]]:
     names = [("sites", name, "path") for name in sites] if isinstance(sites, dict) else []
     names += [("target", "path"), ("evaluation", "path")]
     for keys in (*names, ("model", "weights"), ("model", "start_from")):
-        if isinstance(lookup(document, *keys), str | os.PathLike):
+        value = lookup(document, *keys)
+        if isinstance(value, str | os.PathLike) and not isinstance(value, MemoryFile):
             yield ".".join(keys), lookup(document, *keys[:-1]), keys[-1]
 
 

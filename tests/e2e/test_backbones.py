@@ -8,7 +8,7 @@ import torchvision
 from safetensors.torch import load_file, save_file
 
 from secure_fed import InputError, load_model
-from secure_fed.app.export import export_model
+from secure_fed.app.export import export
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.hbin import HybridNorm
 from tests import examples
@@ -92,7 +92,7 @@ def test_only_the_stages_past_the_frozen_ones_move(image_study, keys, original, 
     stored = load_file(tmp_path / "run/model.safetensors")
     assert torch.equal(stored["front.stage3.1.conv2.weight"], original.layer3[1].conv2.weight)
     assert not stored["extractor.stage4.0.conv1.weight"].equal(original.layer4[0].conv1.weight)
-    export_model(tmp_path / "run", tmp_path / "model.pt2", force=False)
+    export(tmp_path / "run", tmp_path / "model.pt2", force=False)
     exported, x = torch.export.load(tmp_path / "model.pt2").module(), torch.rand(3, 3, 32, 32)
     torch.testing.assert_close(exported(x), load_model(tmp_path / "run")(x))
 

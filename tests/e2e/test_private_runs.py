@@ -10,7 +10,7 @@ import torch
 
 from benchmarks.studies import DATA, HOSPITALS, heart_study
 from secure_fed import InputError, load_model, simulate
-from secure_fed.app.export import export_model
+from secure_fed.app.export import export
 from secure_fed.privacy.accounting import compose
 from tests import examples
 from tests.simulation.recording import entries_of, metrics_of
@@ -99,7 +99,7 @@ def test_loading_opacus_leaves_the_users_logging_alone():
 
 def test_a_model_trained_under_dp_exports_for_any_batch(image_study, tmp_path):
     examples.run(image_study, tmp_path / "run", {"privacy.epsilon": 8, "rounds": 1})
-    export_model(tmp_path / "run", tmp_path / "model.pt2", force=False)
+    export(tmp_path / "run", tmp_path / "model.pt2", force=False)
     exported = torch.export.load(tmp_path / "model.pt2").module()
     for rows in (1, 5):
         x = torch.rand(rows, 3, 16, 16)

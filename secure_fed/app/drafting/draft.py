@@ -26,6 +26,7 @@ from secure_fed.app.drafting.recipe import DraftedRecipe, recipe_for
 from secure_fed.app.drafting.signals import survey_signals
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
+from secure_fed.data.memory_file import MemoryFile
 from secure_fed.data.read import kind_of
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
@@ -34,6 +35,7 @@ from secure_fed.plan.registry import find_method
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.storage import refuse_to_replace, write_bytes
 from secure_fed.study.defaults import defaults_for, method_name
+from secure_fed.study.in_memory import rounded_up
 from secure_fed.study.keys.draft import Document, Draft
 from secure_fed.study.study import Study
 
@@ -64,10 +66,12 @@ def draft_study(
     kind: str | None = None,
     channels: int | None = None,
     scaling: str | None = None,
+    names: Sequence[str] | None = None,
 ) -> list[str]:
     """Survey the data files, and write a commented study for them to `out`.
 
     The arguments are the options of `secure-fed init`. A private target's file is not opened.
+    `names` are the sites' names, which by default come from their files.
 
     Returns:
         Remarks on the guesses that were made, for the user to check.
@@ -125,7 +129,8 @@ def draft_study(
         survey = survey_tables(Tables(sites, seen, choice))
     if ranges:
         take_ranges(survey, ranges)
-    outline = _outline(survey, kind, sites) | ({"target": {"private": not seen}} if target else {})
+    outline = _outline(survey, kind, names or site_names(sites))
+    outline |= {"target": {"private": not seen}} if target else {}
     recipe = recipe_for(Draft(outline), survey, epsilon, choice)
     outline |= {"privacy": {"epsilon": epsilon and float(epsilon)}} | recipe.keys
     if chosen:
@@ -185,22 +190,16 @@ def site_names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def _rounded_up(rows: int) -> int:
-    """Round up to two significant figures, and at least to a multiple of ten."""
-    unit: int = 10 ** max(1, len(str(rows)) - 2)
-    return math.ceil(rows / unit) * unit
-
-
-def _outline(survey: Survey, kind: str, sites: Sequence[Path]) -> Document:
+def _outline(survey: Survey, kind: str, names: Sequence[str]) -> Document:
     """Return the study's keys on which the defaults and the recipe depend."""
     data: Document = {"kind": kind, "classes": survey.classes, "patient": survey.patient}
     data["shape"] = survey.shape
     data["image_size"] = survey.image_size or None
     data["columns"] = {name: column.model_dump() for name, column in survey.columns.items()}
-    declared = ({"rows": _rounded_up(rows)} for rows in survey.site_rows)
+    declared = ({"rows": rounded_up(rows)} for rows in survey.site_rows)
     return {
         "data": data | survey.task_keys,
-        "sites": dict(zip(site_names(sites), declared, strict=True)),
+        "sites": dict(zip(names, declared, strict=True)),
     }
 
 
@@ -234,6 +233,8 @@ def _render(
     def located(path: Path | None) -> str | None:
         if path is None:
             return None
+        if isinstance(path, MemoryFile):
+            return ""
         return str(path) if path.is_absolute() else os.path.relpath(path.absolute(), folder)
 
     layouts = [layout.model_dump(exclude_none=True) for layout in survey.layouts]
@@ -250,6 +251,6 @@ def _render(
             for (name, site), path, layout in zip_longest(outline["sites"].items(), sites, layouts)
         ],
         target=located(target),
-        target_rows=_rounded_up(survey.target_rows),
+        target_rows=rounded_up(survey.target_rows),
         evaluation=located(survey.evaluation),
     )

@@ -72,7 +72,7 @@ class Tables:
     def spelling(self, name: str, option: str) -> str:
         """Return the sites' own spelling of a column that the user named with this option."""
         if normalise(name) not in self._names:
-            known = listing([*self._names.values()])
+            known = self.sites[0].shown_header()
             raise InputError(f"the sites have no column {name!r}; give {option} one of {known}")
         return self._names[normalise(name)]
 
@@ -318,6 +318,4 @@ def _guess_label(site: TableFile, target: TableFile | None) -> str:
         return absent[0]
     if "label" in site:
         return "label"
-    raise InputError(
-        f"a table needs a label column; add --label with one of {listing(site.header)}"
-    )
+    raise InputError(f"a table needs a label column; add --label with one of {site.shown_header()}")

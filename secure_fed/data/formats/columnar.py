@@ -14,7 +14,7 @@ class Columnar(Source):
 
     @abstractmethod
     def _all_rows(self, places: Sequence[int]) -> Iterator[Block]:
-        """Yield these columns of every row, blank or not. Rows are numbered from 1."""
+        """Yield these columns of every row, blank or not. Each row has its own number."""
 
     def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         for lines, columns in self._all_rows(places):

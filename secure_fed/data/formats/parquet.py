@@ -58,7 +58,7 @@ class Parquet(Columnar):
             for batch in file.iter_batches(size, columns=flat, use_threads=False):
                 refuse_expansion(self.path, batch.nbytes, _HARMLESS // 16, 100)
                 nested = [cells.NESTED] * len(batch)
-                columns = [_texts(batch[f.name]) if f.name in flat else nested for f in fields]
+                columns = [texts_of(batch[f.name]) if f.name in flat else nested for f in fields]
                 yield range(start, start + len(batch)), columns
                 start += len(batch)
 
@@ -81,10 +81,11 @@ class Parquet(Columnar):
         return coded, size
 
 
-def _texts(array: Any) -> Sequence[str]:
+def texts_of(array: Any) -> Sequence[str]:
+    """Return an Arrow array's values as a CSV file would spell them."""
     if types.is_dictionary(array.type):
         used = array.indices.unique().drop_null()
-        words = dict(zip(used.to_pylist(), _texts(array.dictionary.take(used)), strict=True))
+        words = dict(zip(used.to_pylist(), texts_of(array.dictionary.take(used)), strict=True))
         return [words.get(code, "") for code in array.indices.to_pylist()]
     if types.is_float16(array.type):
         return list(map(str, array.fill_null(np.float16("nan")).to_numpy()))

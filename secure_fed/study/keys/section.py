@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, WrapValidator
 
 Positive = Annotated[float, Field(ge=1e-9, le=1e9)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]
@@ -16,7 +16,9 @@ BatchSize = Annotated[int, Field(ge=2, le=65_536)]
 Epochs = Annotated[int, Field(ge=1, le=1000)]
 Rows = Annotated[int, Field(ge=1, le=10**9)]
 Plugin = Annotated[str, Field(min_length=1, max_length=500)]
-LocalPath = Annotated[Path, Field(strict=False)]
+# A path is kept as it is, since it may be of the subclass that holds a DataFrame.
+_AS_GIVEN = WrapValidator(lambda value, check: value if isinstance(value, Path) else check(value))
+LocalPath = Annotated[Path, Field(strict=False), _AS_GIVEN]
 
 
 class KeySection(BaseModel):

@@ -1,0 +1,90 @@
+"""What an ONNX file takes for each kind of data, and how it prepares that for the model."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from numpy.typing import NDArray
+from onnx import TensorProto, helper, numpy_helper
+from torch import Tensor, nn
+
+from secure_fed.learning.model import Model
+
+ROWS = "rows"  # the name of the axis that may have any length
+PREFIX = "secure_fed/"  # of every name but the inputs' and the output's, so that none clashes
+
+Feeds = Mapping[str, NDArray[Any]]
+
+
+class OnnxInputs:
+    """The first nodes of an ONNX file. This base class takes a batch as `Model.read` gives it.
+
+    A subclass declares other inputs, and adds the nodes that make one tensor of them. `prepare`
+    then turns that tensor into the model's batch, for the steps that are easier to say in torch.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.data = model, model._data
+        self.declared: list[onnx.ValueInfoProto] = []
+        self.nodes: list[onnx.NodeProto] = []
+        self.prepare: nn.Module = nn.Identity()
+        self.result = self.build()
+
+    def build(self) -> str:
+        """Declare the inputs and add the nodes. Return the name of the tensor for `prepare`."""
+        return self.declare("x", TensorProto.FLOAT, *self.data.input_shape)
+
+    def example(self) -> Tensor:
+        """Return two rows of the tensor that `prepare` takes, to trace the model with."""
+        return torch.zeros(2, *self.data.input_shape)
+
+    def samples(self, rows: int, rng: np.random.Generator) -> Iterator[tuple[Feeds, Tensor]]:
+        """Yield made-up inputs for the file, each with what `predict` gives for the same data."""
+        x = rng.random((rows, *self.data.input_shape), np.float32)
+        yield {"x": x}, self.model._predict(torch.from_numpy(x))
+
+    def declare(self, name: str, dtype: int, *shape: int | str) -> str:
+        """Declare an input, of which one row has this shape, and return its name."""
+        self.declared.append(helper.make_tensor_value_info(name, dtype, [ROWS, *shape]))
+        return name
+
+    def node(self, operator: str, *inputs: str, **attributes: Any) -> str:
+        """Add a node, and return the name of its output."""
+        output = f"{PREFIX}input_{len(self.nodes)}"
+        self.nodes.append(helper.make_node(operator, inputs, [output], **attributes))
+        return output
+
+    def constant(self, value: Any, dtype: type[np.generic] = np.float32) -> str:
+        """Add a constant, and return its name."""
+        return self.node("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+
+
+class ImageInputs(OnnxInputs):
+    """Takes images of any one size, as uint8 or, if the study has a window, in its units."""
+
+    def build(self) -> str:
+        data, node, constant = self.data, self.node, self.constant
+        dtype = TensorProto.FLOAT if data.window else TensorProto.UINT8
+        x = self.declare("images", dtype, data.channels, "height", "width")
+        x = node("Cast", x, to=TensorProto.FLOAT)
+        if data.window:
+            black, white = data.window
+            x = node("Mul", node("Sub", x, constant(black)), constant(255 / (white - black)))
+            x = self._as_bytes(x)
+        rows_and_channels, size = node("Shape", x, end=2), constant(data.input_shape[1:], np.int64)
+        sizes = node("Concat", rows_and_channels, size, axis=0)
+        x = node("Resize", x, "", "", sizes, mode="linear", antialias=1, exclude_outside=1)
+        return node("Sub", node("Div", self._as_bytes(x), constant(127.5)), constant(1))
+
+    def _as_bytes(self, x: str) -> str:
+        return self.node("Round", self.node("Clip", x, self.constant(0), self.constant(255)))
+
+    def samples(self, rows: int, rng: np.random.Generator) -> Iterator[tuple[Feeds, Tensor]]:
+        channels, height, width = self.data.input_shape
+        for size in ((height, width), (2 * height + 5, width - 3)):
+            values = rng.random((rows, channels, *size), np.float32)
+            black, white = self.data.window or (0, 256)
+            x = (black + values * (white - black)).astype("f4" if self.data.window else "u1")
+            yield {"images": x}, self.model.predict(x)
