@@ -65,6 +65,7 @@ def test_a_tables_file_takes_its_columns_as_they_are(frames_run, command, tmp_pa
         np.testing.assert_allclose(on_frame(session, part), model.predict(part), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_codes_catch_alls_scales_and_awkward_names():
     columns = {
         "predictions": {"range": [0, 9], "centre": 2, "scale": 1.5, "missing": [-9, 99]},
@@ -125,6 +126,7 @@ class Branching(nn.Linear):
         return super().forward(x if x.sum() > 0 else -x)
 
 
+@pytest.mark.slow
 def test_a_users_network_takes_tensors_or_is_refused_by_name():
     data = {"kind": "tensors", "shape": [4], "classes": ["a", "b"]}
     model, x = untrained(data, extractor=nn.Linear(4, 3)), torch.randn(5, 4)

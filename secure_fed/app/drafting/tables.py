@@ -47,7 +47,9 @@ class Tables:
                 self.files.append(TableFile(path, reading))
         problems.raise_any()
         self.sites, self.target = self.files[: len(sites)], self.files[-1] if target else None
-        self._names = {normalise(n): n for file in reversed(self.sites) for n in file.header if n}
+        self._names: dict[str, str] = {}  # in the first site's order and spelling
+        for name in (name for file in self.sites for name in file.header if name):
+            self._names.setdefault(normalise(name), name)
         self._names.pop(headings.ROW_NAME, None)
         names = choice.columns(self.sites[0], lambda: _guess_label(self.sites[0], self.target))
         self.labels = [self.spelling(n, "--time" if n == choice.time else "--label") for n in names]
