@@ -145,10 +145,10 @@ class Model(nn.Module):
         """Return a path or data in memory as a file, with the keys for reading it."""
         if isinstance(given, str | os.PathLike):
             return Path(given), self._data_for_files()
-        from secure_fed.data.snapshot import Snapshot  # it imports Arrow
+        from secure_fed.data.data_copy import DataCopy  # it imports Arrow
 
         data = self._data.model_copy(update={"reader": None})
-        return Snapshot.of(given, "data").file_for(
+        return DataCopy.of(given, "data").file_for(
             data, self._order, to_predict=not with_labels
         ), data
 

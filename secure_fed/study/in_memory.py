@@ -31,20 +31,20 @@ def is_party(keys: tuple[str, ...]) -> bool:
     return keys in (("target",), ("evaluation",)) or (len(keys) == 2 and keys[0] == "sites")
 
 
-def with_snapshots(value: Any, keys: tuple[str, ...] = ()) -> Any:
+def with_copies(value: Any, keys: tuple[str, ...] = ()) -> Any:
     """Return the value of a study's nested `keys`, with a copy in place of any data in memory.
 
     Data that stands for a party's whole section becomes its `path`.
     """
     is_data = bool(keys) and keys[-1] in _SOURCES and is_party(keys[:-1])
     if isinstance(value, Mapping) and not is_data:
-        return {key: with_snapshots(own, (*keys, str(key))) for key, own in value.items()}
+        return {key: with_copies(own, (*keys, str(key))) for key, own in value.items()}
     if is_party(keys) and is_source(value) and not isinstance(value, str):
-        return {"path": with_snapshots(value, (*keys, "path"))}
+        return {"path": with_copies(value, (*keys, "path"))}
     if is_data and is_in_memory(value):
-        from secure_fed.data.snapshot import Snapshot  # the light distribution has no Arrow
+        from secure_fed.data.data_copy import DataCopy  # the light distribution has no Arrow
 
-        return Snapshot.of(value, keys[-2])
+        return DataCopy.of(value, keys[-2])
     if is_data and keys[-1] == "dataset":
         return value
     key, is_list = ".".join(keys) or "the study", isinstance(value, list | tuple)
@@ -62,32 +62,32 @@ def with_snapshots(value: Any, keys: tuple[str, ...] = ()) -> Any:
 
 
 def with_files(document: Document) -> Document:
-    """Return a study whose snapshots are files in memory, and whose sites all have `rows`.
+    """Return a study whose copies of data are files in memory, and whose sites all have `rows`.
 
     A site that does not state its rows gets the count that `init` would write. A path has none,
     since each party reads the study, and only one has the file.
     """
-    document, snapshots = copy.deepcopy(document), {}
+    document, copies = copy.deepcopy(document), {}
     for keys, section in _parties(document):
         is_counted = "rows" not in section and (keys[0] == "sites" or section.get("share") is True)
         rows: Any = section.get("dataset")
-        for key in [key for key in _SOURCES if _is_snapshot(section.get(key))]:
-            snapshots[keys] = section[key], is_counted
+        for key in [key for key in _SOURCES if _is_copy(section.get(key))]:
+            copies[keys] = section[key], is_counted
             rows = section.pop(key).x
             section.pop("dataset", None)
             section["path"] = Path()
-        if keys not in snapshots:
+        if keys not in copies:
             by_row = lookup(document, "data", "patient") is None
             rows = plugins.given(rows) if by_row else None
         if is_counted and isinstance(rows, Sized):
             section["rows"] = rounded_up(max(1, len(rows)))
-    if not snapshots:
+    if not copies:
         return document
     data, problems = validate(document).settings.data, Problems()
-    for keys, (snapshot, is_counted) in snapshots.items():
+    for keys, (held, is_counted) in copies.items():
         with problems.gather():
             section = lookup(document, *keys)
-            section["path"] = file = snapshot.file_for(data)
+            section["path"] = file = held.file_for(data)
             if is_counted and keys[0] == "sites" and file.table is not None:
                 section["rows"] = rounded_up(max(1, _units_in(file, data)))
     problems.raise_any()
@@ -96,11 +96,11 @@ def with_files(document: Document) -> Document:
 
 def is_source(value: object) -> bool:
     """Return whether this can be a party's data: a path, or data in memory."""
-    return isinstance(value, str | os.PathLike) or _is_snapshot(value) or is_in_memory(value)
+    return isinstance(value, str | os.PathLike) or _is_copy(value) or is_in_memory(value)
 
 
-def _is_snapshot(value: object) -> bool:
-    return is_instance(value, "secure_fed.data.snapshot", "Snapshot")
+def _is_copy(value: object) -> bool:
+    return is_instance(value, "secure_fed.data.data_copy", "DataCopy")
 
 
 def _parties(document: Document) -> Iterator[tuple[tuple[str, ...], Document]]:

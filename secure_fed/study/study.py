@@ -13,7 +13,7 @@ from secure_fed.errors import InputError, Problems
 from secure_fed.plan import registry
 from secure_fed.plan.declaration import Declaration
 from secure_fed.plugins import with_names
-from secure_fed.study.in_memory import is_party, is_source, with_files, with_snapshots
+from secure_fed.study.in_memory import is_party, is_source, with_copies, with_files
 from secure_fed.study.keys.draft import Document, lookup
 from secure_fed.study.resolved import Resolved
 from secure_fed.study.start import resolve
@@ -43,7 +43,7 @@ class Study:
     """
 
     def __init__(self, document: Mapping[str, Any]) -> None:
-        self._document = copy.deepcopy(with_names(with_snapshots(document)))
+        self._document = copy.deepcopy(with_names(with_copies(document)))
         _anchor_paths(self._document, Path.cwd())
         upgrade_study(document := copy.deepcopy(self._document))
         self._resolved = resolve(with_files(document))
@@ -182,7 +182,7 @@ def _overridden(document: Document, overrides: Mapping[str, Any]) -> Document:
         if is_party(keys) and is_source(given):  # the party keeps its other keys
             keys = (*keys, "path")
         *parents, last = keys
-        value = with_names({last: with_snapshots(given, keys)})[last]
+        value = with_names({last: with_copies(given, keys)})[last]
         section = changed
         for parent in parents:
             section = section.setdefault(parent, {})

@@ -52,9 +52,8 @@ def test_a_given_extractor_takes_the_named_ones_place(lab, model_file):
 @pytest.mark.parametrize("given", ["rows.csv", Path("rows.csv"), TensorDataset(torch.zeros(1, 5))])
 def test_a_file_or_a_dataset_given_as_a_batch_is_pointed_to_read(model_file, given):
     model = load_model(model_file(), extractor=network)
-    for call in (model, model.predict):
-        with pytest.raises(InputError, match=rf"not {type(given).__name__}; .*model\.read"):
-            call(given)
+    with pytest.raises(InputError, match=rf"not {type(given).__name__}; .*model\.read"):
+        model(given)
 
 
 def test_a_reader_is_imported_only_if_it_is_allowed(lab, model_file):

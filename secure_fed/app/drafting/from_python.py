@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from secure_fed.app.drafting.draft import draft_study, site_names
+from secure_fed.data.data_copy import DataCopy
 from secure_fed.data.python_objects import is_in_memory
-from secure_fed.data.snapshot import Snapshot
 from secure_fed.errors import InputError
 from secure_fed.study.in_memory import is_source
 from secure_fed.study.study import Study
@@ -123,17 +123,17 @@ def _by_name(sites: Any) -> Mapping[str, Any]:
     return dict(zip(site_names(list(paths)), sites, strict=True))
 
 
-def _source(data: Any, party: str) -> Path | Snapshot:
+def _source(data: Any, party: str) -> Path | DataCopy:
     if isinstance(data, str | os.PathLike):
         return Path(data).expanduser()
     if not is_source(data):
         raise InputError(f"{party} is a {type(data).__name__}; give a DataFrame, (X, y) or a path")
-    return Snapshot.of(data, party)
+    return DataCopy.of(data, party)
 
 
-def _label_columns(parties: Sequence[Path | Snapshot], options: dict[str, Any]) -> list[str]:
+def _label_columns(parties: Sequence[Path | DataCopy], options: dict[str, Any]) -> list[str]:
     """Return the columns that a table gets for `y`, and name them in `options`."""
-    first = next((p for p in parties if isinstance(p, Snapshot) and p.y is not None), None)
+    first = next((p for p in parties if isinstance(p, DataCopy) and p.y is not None), None)
     if first is None or first.y is None or not first.is_tabular:
         return []
     width = first.y.shape[1] if len(first.y.shape) > 1 else 1
@@ -146,7 +146,7 @@ def _label_columns(parties: Sequence[Path | Snapshot], options: dict[str, Any]) 
     return [*time, *options["label"]]
 
 
-def _file(party: Path | Snapshot, labels: Sequence[str]) -> Path:
+def _file(party: Path | DataCopy, labels: Sequence[str]) -> Path:
     if isinstance(party, Path):
         return party
     return party.as_table(None, labels) if party.is_tabular else party.as_arrays()

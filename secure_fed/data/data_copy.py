@@ -23,7 +23,7 @@ _Values = pyarrow.Table | NDArray[Any]  # a table's columns have names
 
 
 @dataclass(frozen=True, eq=False)
-class Snapshot:
+class DataCopy:
     """A party's data as it was when it was given. Later changes to the original do not reach it.
 
     Attributes:
@@ -37,13 +37,13 @@ class Snapshot:
     y: _Values | None = field(repr=False)
 
     @classmethod
-    def of(cls, given: Any, party: str) -> "Snapshot":
+    def of(cls, given: Any, party: str) -> "DataCopy":
         """Copy `X` or `(X, y)`, where `y` may also be the name of a column of `X`.
 
         Raises:
             InputError: If they are not arrays or tables, or their rows do not pair up.
         """
-        if isinstance(given, Snapshot):
+        if isinstance(given, DataCopy):
             return given
         x, y = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
         name = f"{party} ({'DataFrame' if is_frame(x) else 'array'})"
@@ -88,7 +88,7 @@ class Snapshot:
             order: The names of an array's columns, by default those of `data.columns`.
             to_predict: Whether labels are ignored, and blank rows are kept.
         """
-        given = Snapshot(self.name, self.x, None) if to_predict else self
+        given = DataCopy(self.name, self.x, None) if to_predict else self
         classes = data.classes if task_of(data).has_classes else []
         is_list = self.is_tabular and len(self.x.shape) == 1
         if data.kind != "table" and not isinstance(self.x, pyarrow.Table):
