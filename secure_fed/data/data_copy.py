@@ -1,7 +1,7 @@
 """A copy of a DataFrame, an array or `(X, y)`, and the file that it stands for."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -29,12 +29,14 @@ class DataCopy:
     Attributes:
         name: What messages call it, such as `north (DataFrame)`.
         x: The inputs. A table may hold the labels too.
-        y: The labels, if they were given apart.
+        y: The labels, if they were given apart. A table may also hold the patients and the ids.
+        beside: Those further columns, once `split` has taken them out of `y`.
     """
 
     name: str
     x: _Values = field(repr=False)
     y: _Values | None = field(repr=False)
+    beside: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False)
 
     @classmethod
     def of(cls, given: Any, party: str) -> "DataCopy":
@@ -73,10 +75,15 @@ class DataCopy:
         """The names that `y` came with, if any."""
         return self.y.column_names if isinstance(self.y, pyarrow.Table) else ()
 
-    @property
-    def is_tabular(self) -> bool:
-        """Whether a row is one line of cells, and not an image or the like."""
-        return isinstance(self.x, pyarrow.Table) or self.x.ndim <= 2
+    def split(self, *names: str | None) -> "DataCopy":
+        """Return a copy in which any columns of `y` that have these names are no longer labels."""
+        own = list(map(normalise, self.label_names))
+        places = {n: own.index(normalise(n)) for n in names if n and normalise(n) in own}
+        if not places or not isinstance(self.y, pyarrow.Table):
+            return self
+        rest = [place for place in range(len(own)) if place not in places.values()]
+        beside = {name: cells_of(self.y, place) for name, place in places.items()}
+        return DataCopy(self.name, self.x, self.y.select(rest) if rest else None, beside)
 
     def file_for(
         self, data: Data, order: Sequence[str] | None = None, *, to_predict: bool = False
@@ -88,15 +95,17 @@ class DataCopy:
             order: The names of an array's columns, by default those of `data.columns`.
             to_predict: Whether labels are ignored, and blank rows are kept.
         """
-        given = DataCopy(self.name, self.x, None) if to_predict else self
+        given = (
+            DataCopy(self.name, self.x, None) if to_predict else self.split(data.patient, data.id)
+        )
         classes = data.classes if task_of(data).has_classes else []
-        is_list = self.is_tabular and len(self.x.shape) == 1
+        is_list = len(self.x.shape) == 1
         if data.kind != "table" and not isinstance(self.x, pyarrow.Table):
             if not (is_list and data.image):
-                return given.as_arrays(classes)
-        elif data.kind == "tensors":
+                return given.as_arrays(data.label if data.shape else None, classes)
+        elif data.shape:
             raise InputError(
-                f"{self.name} is a table, but data.kind is tensors; give X.to_numpy(), or set "
+                f"{self.name} is a table, but data.kind is {data.kind}; give X.to_numpy(), or set "
                 "data.kind to table"
             )
         names: Sequence[str] | None
@@ -123,10 +132,13 @@ class DataCopy:
             kept = [n for n, name in enumerate(table.column_names) if normalise(name) not in taken]
             columns = [*(table.column(n) for n in kept), *y.columns]
             table = pyarrow.table(columns, [*(table.column_names[n] for n in kept), *labels])
+        for name, texts in self.beside.items():
+            if normalise(name) not in map(normalise, table.column_names):
+                table = table.append_column(name, pyarrow.array(texts))
         return MemoryFile.of(self.name, table, {})
 
-    def as_arrays(self, classes: Sequence[str] = ()) -> MemoryFile:
-        """Return the arrays `x` and `y` of an `.npz` file."""
+    def as_arrays(self, label: str | None, classes: Sequence[str] = ()) -> MemoryFile:
+        """Return the arrays of an `.npz` file: `x`, and the labels as `label` or else as `y`."""
         if isinstance(self.x, pyarrow.Table) or self.x.dtype.kind not in "buif":
             raise InputError(f"{self.name}: X is not an array of numbers; give one, as NumPy's")
         y = self.y
@@ -137,7 +149,8 @@ class DataCopy:
         if y is not None and y.size == len(y) and classes:
             texts = y.ravel().astype(str).tolist()
             y = np.array(_class_names(texts, classes) or texts)
-        return MemoryFile.of(self.name, None, {"x": self.x} | ({} if y is None else {"y": y}))
+        arrays = {name: np.array(texts) for name, texts in self.beside.items()} | {"x": self.x}
+        return MemoryFile.of(self.name, None, arrays | ({} if y is None else {label or "y": y}))
 
     def _named(self, values: NDArray[Any], names: Sequence[str] | None) -> pyarrow.Table:
         values = values[:, None] if values.ndim == 1 else values

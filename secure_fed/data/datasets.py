@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from secure_fed.data.cells import is_missing
 from secure_fed.data.class_order import ClassOrders
 from secure_fed.data.images import class_finder, conform
 from secure_fed.data.labels import given_labels
@@ -42,13 +40,6 @@ class Benchmark(TensorDataset):
         """Return a fixed random subset. Never use it under DP: one more row changes the choice."""
         kept = np.sort(np.random.default_rng(0).permutation(len(self))[: self._most])
         return TensorDataset(*(values[kept] for values in self.tensors))
-
-
-def items_of(arrays: Mapping[str, NDArray[Any]]) -> Iterator[tuple[Any, Any]]:
-    """Yield the arrays `x` and `y` as a Dataset's items. A class is given by its name."""
-    y = arrays.get("y")
-    for row, x in enumerate(arrays.get("x", ())):
-        yield x, None if y is None or (y.dtype.kind == "U" and is_missing(y.item(row))) else y[row]
 
 
 def read_dataset(

@@ -2,6 +2,7 @@
 
 import io
 import os
+import zipfile
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path, PosixPath
@@ -39,7 +40,10 @@ class MemoryFile(PosixPath):
 
     @cached_property
     def _npz(self) -> bytes:
-        np.savez(packed := io.BytesIO(), allow_pickle=False, **self.arrays)
+        with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+            for name, values in self.arrays.items():  # `savez` would take some names as options
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, values, allow_pickle=False)
         return packed.getvalue()
 
     @property

@@ -7,7 +7,7 @@ from typing import Literal
 
 from secure_fed import plugins
 from secure_fed.data.arrays import read_arrays
-from secure_fed.data.datasets import Benchmark, items_of, read_dataset
+from secure_fed.data.datasets import Benchmark, read_dataset
 from secure_fed.data.images import read_archive, read_folder, read_listed
 from secure_fed.data.memory_file import MemoryFile
 from secure_fed.data.npz_file import Split
@@ -75,9 +75,7 @@ def _pieces(
         if data.kind == "table":
             raise InputError("a Dataset gives tensors or images, not a table; change data.kind")
         where, dataset = "the Dataset", plugins.find(source, "dataset")
-    elif isinstance(source, MemoryFile) and (data.reader or data.kind == "tensors"):
-        where, dataset = str(source), items_of(source.arrays)
-    elif data.reader:
+    elif data.reader and not isinstance(source, MemoryFile):
         if not source.exists():
             raise InputError(f"{source} does not exist; check the path")
         where, dataset = str(source), plugins.find(data.reader, "data.reader")(source, split)

@@ -1,36 +1,49 @@
 """Tell a batch that `Model.read` prepared from a tensor of raw data, which still has to be read."""
 
-from weakref import WeakSet
+from collections import deque
 
 import torch
 from torch import Tensor
 
+from secure_fed.data.rows import pieces_of
 from secure_fed.study.keys.data_keys import Column, Data
 
 _SLACK = 1e-3
-
-_prepared = WeakSet[object]()  # the storage of each batch, which its slices share
-
-
-def marked(batch: Tensor) -> Tensor:
-    """Remember that this batch is prepared, and return it."""
-    _prepared.add(batch.untyped_storage())
-    return batch
+_BATCHES_KEPT = 64
+_MIXER = 0x2545F4914F6CDD1D  # any large odd number
 
 
-def is_marked(x: Tensor) -> bool:
-    """Return whether `x` is a marked batch, or a view of one."""
-    return x.layout == torch.strided and x.untyped_storage() in _prepared
+class PreparedRows:
+    """Remembers a checksum of each row of the latest batches, so it knows any choice of them."""
+
+    def __init__(self) -> None:
+        self._batches = deque[Tensor](maxlen=_BATCHES_KEPT)
+
+    def add(self, batch: Tensor) -> None:
+        self._batches.append(_checksums(batch))
+
+    def __contains__(self, x: Tensor) -> bool:
+        if not self._batches or x.layout != torch.strided or x.ndim < 2:
+            return False
+        return bool(torch.isin(_checksums(x), torch.cat([*self._batches])).all())
+
+
+def _checksums(x: Tensor) -> Tensor:
+    weights = (torch.arange(x.shape[1:].numel()) * _MIXER).square() | 1  # it wraps around
+    pieces = (piece.cpu().float().flatten(1).contiguous() for piece in pieces_of(x.detach(), 4096))
+    return torch.cat([(piece.view(torch.int32) * weights).sum(1) for piece in pieces])
 
 
 def may_be_prepared(x: Tensor, data: Data) -> bool:
-    """Return whether `Model.read` could have given a batch of this shape, with these values."""
+    """Return whether the shape and the values are those of a batch from `Model.read`."""
     if x.layout != torch.strided or x.shape[1:] != data.input_shape:
         return False
     if data.kind == "images" and x.is_floating_point():
         grey = (x + 1) * 127.5  # a prepared image has whole grey levels, from -1 to 1
         is_whole = bool(((grey - grey.round()).abs() < _SLACK).all())
         return is_whole or (not data.window and bool(x.min() < 0))
+    if data.kind == "signals" or data.centres or data.scales:
+        return False  # raw and scaled values can look alike, and `PreparedRows` knows the latter
     if data.kind != "table":
         return x.is_floating_point() or (data.kind == "images" and x.dtype == torch.uint8)
     spans = (_spans(data.columns[name], scaled=data.scaled) for name in sorted(data.columns))

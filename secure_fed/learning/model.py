@@ -19,7 +19,7 @@ from secure_fed.data.read import read
 from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Rows, as_input, pieces_of
 from secure_fed.errors import InputError
-from secure_fed.learning.batches import is_marked, marked, may_be_prepared, may_be_raw
+from secure_fed.learning.batches import PreparedRows, may_be_prepared, may_be_raw
 from secure_fed.learning.formula import LinearPredictor
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.networks import build_network, frozen_tensors
@@ -70,6 +70,7 @@ class Model(nn.Module):
         super().__init__()
         self._data, self._source, self._allowed = data, source, allowed
         self._task, self._order = task_of(data), list(data.columns)
+        self._prepared = PreparedRows()
         self.classes = tuple(self._task.output_names)
         if model is None:  # a subclass has no network
             return
@@ -102,7 +103,7 @@ class Model(nn.Module):
         return self._task.predictions(self._outputs(x).double())
 
     def _is_prepared(self, x: Tensor) -> bool:
-        if is_marked(x):
+        if x in self._prepared:
             return True
         if not may_be_prepared(x, self._data):
             return False
@@ -130,7 +131,8 @@ class Model(nn.Module):
         Raises:
             InputError: If the data does not fit the model, or its reader is not allowed to load.
         """
-        return marked(as_input(self._rows(path)))
+        self._prepared.add(batch := as_input(self._rows(path)))
+        return batch
 
     def _rows(self, given: Any) -> Tensor:
         is_cells = isinstance(given, list) and self._data.kind == "table"

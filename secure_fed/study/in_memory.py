@@ -88,7 +88,7 @@ def with_files(document: Document) -> Document:
         with problems.gather():
             section = lookup(document, *keys)
             section["path"] = file = held.file_for(data)
-            if is_counted and keys[0] == "sites" and file.table is not None:
+            if is_counted and keys[0] == "sites":
                 section["rows"] = rounded_up(max(1, _units_in(file, data)))
     problems.raise_any()
     return document
@@ -112,9 +112,12 @@ def _parties(document: Document) -> Iterator[tuple[tuple[str, ...], Document]]:
 
 
 def _units_in(file: MemoryFile, data: Data) -> int:
-    """Return the number of a table's patients or, if it has none, of its rows with a label."""
+    """Return the number of a file's patients or, if it has none, of its rows with a label."""
     from secure_fed.data.table_file import TableFile
 
+    if file.table is None:
+        ids = file.arrays.get(data.patient or "")
+        return len(file.arrays["x"] if ids is None else {*map(normalise, set(ids.tolist()))})
     names = [data.patient] if data.patient else data.label_columns
     gaps = {name: cells.MISSING | {*map(normalise, data.missing_in_label(name))} for name in names}
     has_label, patients, rows = any if data.labels else all, set[str](), 0

@@ -21,6 +21,7 @@ from secure_fed.app.drafting.draft import draft_study
 from secure_fed.app.predict import write_predictions
 from secure_fed.app.sweeps.digests import digests_of
 from secure_fed.data.read import read
+from secure_fed.learning.model import Model
 from tests import examples
 from tests.notebook.tables import patients, saved, three_sites
 
@@ -138,6 +139,23 @@ def test_images_in_arrays_are_drafted_and_read_as_their_npz_files(image_study, t
     assert digests_of(study) == digests_of(image_study)
 
 
+@pytest.mark.parametrize("shape", [(3, 64), (128,)], ids=["signals", "embeddings"])
+def test_other_arrays_are_drafted_and_read_as_their_npz_files(shape, tmp_path):
+    rng, pairs, paths = np.random.default_rng(0), {}, []
+    for name in "abc":
+        x, y = rng.normal(40, 9, (60, *shape)), rng.choice(["sit", "run", "walk"], 60)
+        np.savez(path := tmp_path / f"{name}.npz", x=x, y=y, who=(who := np.arange(60) // 3))
+        pairs[name] = torch.tensor(x), pd.DataFrame({"who": who, "activity": y})
+        paths.append(path)
+    study, from_files = (secure_fed.draft(given, patient="who") for given in (pairs, paths))
+    assert (study.digest, digests_of(study)) == (from_files.digest, digests_of(from_files))
+    assert study_of(pairs["a"], study.as_written["data"])["sites.a.rows"] == 20
+    model = Model(study.compiled.plan.data, study.compiled.plan.model).eval()
+    expected = model.predict(path)
+    for given in (x, torch.tensor(x), model.read(x).clone()):
+        assert torch.equal(model.predict(given), expected)
+
+
 def test_arrays_are_drafted_as_a_table_of_numbered_columns(tmp_path):
     rng = np.random.default_rng(0)
     x = np.insert(rng.normal(50, 9, (300, 11)), 3, 7, axis=1)  # the constant column is left out
@@ -176,7 +194,7 @@ def test_a_tensor_that_may_be_raw_or_prepared_is_not_guessed_at(tmp_path):
     x, columns = torch.rand(40, 2), {name: {"range": [0, 1]} for name in "ba"}
     examples.run(study_of((x, x[:, 0] > 0.5), TABLE | {"columns": columns}, rounds=1), tmp_path)
     model = secure_fed.load_model(tmp_path)
-    assert torch.equal(model.predict(model.read(x)[:40]), model.predict(x.numpy()))
+    assert torch.equal(model.predict(model.read(x)[torch.arange(40)]), model.predict(x.numpy()))
     with pytest.raises(InputError, match=r"give x\.numpy"):
         model.predict(x)
 

@@ -44,7 +44,10 @@ def on_frame(session, frame):
 
 def untrained(data, **model):
     study = Study({"data": data, "sites": {n: {"rows": 50} for n in "abc"}, "model": model})
-    return Model(study.compiled.plan.data, study.compiled.plan.model).eval()
+    made = Model(study.compiled.plan.data, study.compiled.plan.model).eval()
+    for weights in made.front.parameters() if model.get("name") == "dinov2-small" else ():
+        nn.init.normal_(weights, std=0.2 if weights.ndim == 1 else 0.02)  # it is built empty
+    return made
 
 
 def test_a_tables_file_takes_its_columns_as_they_are(frames_run, command, tmp_path):
@@ -119,6 +122,24 @@ def test_images_of_any_size_are_resized_and_scaled_inside(data, network):
         x = examples.bars(0, size, True, count=3)["x"].transpose(0, 3, 1, 2)
         x = x[:, :1] * np.float32(7) - 1100 if "window" in data else x
         np.testing.assert_allclose(session.run(None, {"images": x})[0], model.predict(x), atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("data", "network"),
+    [
+        ({"kind": "signals", "shape": [2, 50], "centres": [900, 0], "scales": [50, 3]}, "cnn1d"),
+        ({"kind": "signals", "shape": [2, 50], "scaling": "window"}, "spectra"),
+        ({"kind": "tensors", "shape": [2], "centres": [900, 0], "scales": [50, 3]}, "linear"),
+    ],
+    ids=str,
+)
+def test_signals_and_embeddings_are_scaled_inside(data, network):
+    model = untrained(data | {"classes": [*"abc"]}, name=network)
+    x = np.random.default_rng(0).normal([900, 0], [50, 3], (4, *data["shape"][::-1]))
+    x = np.moveaxis(x, -1, 1).astype(np.float32)
+    found = session_of(as_onnx(model, {})).run(None, {"x": x})[0]
+    np.testing.assert_allclose(found, model.predict(x), atol=1e-4)
 
 
 class Branching(nn.Linear):

@@ -9,14 +9,20 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from secure_fed.app.drafting.draft import draft_study, site_names
 from secure_fed.data.data_copy import DataCopy
 from secure_fed.data.python_objects import is_in_memory
 from secure_fed.errors import InputError
+from secure_fed.plan.analysis import Analysis
+from secure_fed.plan.registry import find_method
 from secure_fed.study.in_memory import is_source
 from secure_fed.study.study import Study
 
-_OPTION = re.compile(r"(?<![\w'-])--([a-z]+(?:-[a-z]+)*)( (?:regression|multilabel|survival)\b)?")
+_VALUES = "regression|multilabel|survival|segmentation|images|signals|embeddings"
+_OPTION = re.compile(rf"(?<![\w'-])--([a-z]+(?:-[a-z]+)*)( (?:{_VALUES})\b)?")
+_WIDE = 100  # an array with this many columns and no gaps holds embeddings or signals
 _LISTS = ("label", "event", "censored", "leave_out")
 
 log = logging.getLogger("secure_fed")
@@ -42,7 +48,7 @@ def draft(
         out: A file to write the commented study to. It has no path for data that is in memory.
         **options: The options of `secure-fed init`, with underscores for hyphens: `label`, `task`,
             `time`, `event`, `patient`, `leave_out`, `epsilon`, `method`, `force` and the others.
-            One that `init` takes several times may be a list.
+            One that `init` takes several times may be a list. `kind` may also be "table".
 
     Returns:
         The study, which holds a copy of any data that was in memory.
@@ -62,8 +68,7 @@ def draft(
     options = _checked(options)
     given = {name: _source(data, name) for name, data in _by_name(sites).items()}
     parties = [*given.values(), *([] if target is None else [_source(target, "target")])]
-    labels = _label_columns(parties, options)
-    paths = [_file(party, labels) for party in parties]
+    paths = _files(parties, options)
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "study.toml") if out is None else Path(out)
         try:
@@ -131,10 +136,34 @@ def _source(data: Any, party: str) -> Path | DataCopy:
     return DataCopy.of(data, party)
 
 
+def _files(parties: Sequence[Path | DataCopy], options: dict[str, Any]) -> list[Path]:
+    """Return the file that each party's data stands for."""
+    split = [p if isinstance(p, Path) else p.split(options.get("patient")) for p in parties]
+    if options.get("kind") == "table":
+        del options["kind"]
+    elif not _are_tables(parties, options):
+        label = next(iter(options.get("label", ())), None)
+        return [p if isinstance(p, Path) else p.as_arrays(label) for p in split]
+    labels = _label_columns(split, options)
+    return [p if isinstance(p, Path) else p.as_table(None, labels) for p in split]
+
+
+def _are_tables(parties: Sequence[Path | DataCopy], options: Mapping[str, Any]) -> bool:
+    """Guess whether arrays are tables. For the others, `init` guesses as for an `.npz` file."""
+    copies = [party for party in parties if isinstance(party, DataCopy)]
+    arrays = [each.x for each in copies if isinstance(each.x, np.ndarray)]
+    if len(arrays) < len(copies) or any(x.dtype.kind not in "buif" for x in arrays):
+        return True
+    if "kind" in options or any(x.ndim > 2 for x in arrays):
+        return False
+    is_analysis = "method" in options and isinstance(find_method(options["method"]), Analysis)
+    return is_analysis or any(x[0:1].size < _WIDE or np.isnan(x).any() for x in arrays)
+
+
 def _label_columns(parties: Sequence[Path | DataCopy], options: dict[str, Any]) -> list[str]:
     """Return the columns that a table gets for `y`, and name them in `options`."""
     first = next((p for p in parties if isinstance(p, DataCopy) and p.y is not None), None)
-    if first is None or first.y is None or not first.is_tabular:
+    if first is None or first.y is None:
         return []
     width = first.y.shape[1] if len(first.y.shape) > 1 else 1
     if width == 2 and not first.label_names and options.get("task") == "survival":
@@ -144,12 +173,6 @@ def _label_columns(parties: Sequence[Path | DataCopy], options: dict[str, Any]) 
     unnamed = ["label"] if count == 1 else [f"label_{number}" for number in range(count)]
     options.setdefault("label", [name for name in first.label_names if name not in time] or unnamed)
     return [*time, *options["label"]]
-
-
-def _file(party: Path | DataCopy, labels: Sequence[str]) -> Path:
-    if isinstance(party, Path):
-        return party
-    return party.as_table(None, labels) if party.is_tabular else party.as_arrays()
 
 
 def _in_python(message: str) -> str:

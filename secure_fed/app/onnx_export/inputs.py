@@ -10,7 +10,9 @@ from numpy.typing import NDArray
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
+from secure_fed.data.signals import LIMIT, prepared
 from secure_fed.learning.model import Model
+from secure_fed.study.keys.data_keys import Data
 
 ROWS = "rows"  # the name of the axis that may have any length
 PREFIX = "secure_fed/"  # of every name but the inputs' and the output's, so that none clashes
@@ -59,6 +61,44 @@ class OnnxInputs:
     def constant(self, value: Any, dtype: type[np.generic] = np.float32) -> str:
         """Add a constant, and return its name."""
         return self.node("Constant", value=numpy_helper.from_array(np.array(value, dtype)))
+
+
+class ArrayInputs(OnnxInputs):
+    """Takes windows of signals, embeddings or other tensors, in their own units."""
+
+    def build(self) -> str:
+        self.prepare = _Scaling(self.data)
+        return super().build()
+
+    def samples(self, rows: int, rng: np.random.Generator) -> Iterator[tuple[Feeds, Tensor]]:
+        centres, scales = (values.numpy() for values in _centres_and_scales(self.data))
+        x = (centres + scales * rng.random((rows, *self.data.input_shape))).astype(np.float32)
+        yield {"x": x}, self.model._predict(prepared(x, self.data, str)[0])
+
+
+def _centres_and_scales(data: Data) -> tuple[Tensor, Tensor]:
+    along = (-1, *[1] * (len(data.input_shape) - 1))
+    given = data.centres or [0.0], data.scales or [1.0]
+    centres, scales = (torch.tensor(each, dtype=torch.float64).view(along) for each in given)
+    return centres, scales
+
+
+class _Scaling(nn.Module):
+    """Does what `signals.prepared` does to rows that have no gaps."""
+
+    def __init__(self, data: Data) -> None:
+        super().__init__()
+        self._data, (self._centres, self._scales) = data, _centres_and_scales(data)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x, scales = x.double() - self._centres, self._scales
+        if self._data.scaling == "window":
+            x = x - x[:, :, :1]  # so that a flat channel is exactly 0
+            x = x - x.mean(2, keepdim=True)
+            scales = x.square().mean(2, keepdim=True).sqrt()
+            scales = torch.where(scales == 0, 1.0, scales)
+        scaled = (x / scales).float()
+        return scaled.clamp(-LIMIT, LIMIT) if self._data.kind == "signals" else scaled
 
 
 class ImageInputs(OnnxInputs):

@@ -12,9 +12,10 @@ import numpy as np
 import onnx
 import torch
 from onnx import TensorProto, compose, helper
+from onnxscript import opset18
 from torch import Tensor, nn
 
-from secure_fed.app.onnx_export.inputs import PREFIX, ROWS, ImageInputs, OnnxInputs
+from secure_fed.app.onnx_export.inputs import PREFIX, ROWS, ArrayInputs, ImageInputs, OnnxInputs
 from secure_fed.app.onnx_export.tables import TableInputs
 from secure_fed.errors import InputError
 from secure_fed.learning.model import Model
@@ -22,7 +23,12 @@ from secure_fed.learning.model import Model
 NOTES = "secure-fed"
 OUTPUT = "predictions"
 # By `data.kind`. Any other kind's file takes the batch that `Model.read` gives.
-INPUTS: dict[str, type[OnnxInputs]] = {"table": TableInputs, "images": ImageInputs}
+INPUTS: dict[str, type[OnnxInputs]] = {
+    "table": TableInputs,
+    "images": ImageInputs,
+    "signals": ArrayInputs,
+    "tensors": ArrayInputs,
+}
 
 _OPSET, _ML_OPSET = 18, 2  # 18 is the first that resizes with antialiasing
 _TOLERANCE = 1e-3  # of the largest prediction
@@ -65,6 +71,7 @@ def _converted(inputs: OnnxInputs) -> onnx.ModelProto:
                 dynamo=True,
                 dynamic_shapes={"x": {0: torch.export.Dim(ROWS)}},
                 opset_version=_OPSET,
+                custom_translation_table={torch.ops.aten.hypot.default: _hypot},
                 verbose=False,
             )
     except Exception as error:  # torch raises many kinds, and a user's network may raise any
@@ -80,6 +87,11 @@ def _converted(inputs: OnnxInputs) -> onnx.ModelProto:
             node.metadata_props.clear()
     proto: onnx.ModelProto = program.model_proto
     return proto
+
+
+def _hypot(a: Any, b: Any) -> Any:
+    """Translate `torch.hypot`, which `hog` uses and the exporter does not know."""
+    return opset18.Sqrt(opset18.Add(opset18.Mul(a, a), opset18.Mul(b, b)))
 
 
 @contextmanager
