@@ -9,8 +9,10 @@ from pydantic import Field, ValidationError, field_validator
 from pydantic_core import PydanticCustomError
 
 from secure_fed.errors import InputError
+from secure_fed.plan.evaluation import HELD_OUT_STEPS
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import PlannedSum
+from secure_fed.plan.steps import EVALUATION
 from secure_fed.protocols.backends import DEFAULT, PROTECTED
 from secure_fed.protocols.messages import MIN_SITES
 from secure_fed.protocols.pods import smallest_pod
@@ -122,7 +124,8 @@ class Policy(KeySection):
         for backend in sorted(backends - set(self.backends)):
             yield f"{refuses} the back end {backend}, which is not among its backends"
         for step in steps:
-            if self.steps is not None and step not in self.steps:
+            names = {step, EVALUATION} if step in HELD_OUT_STEPS else {step}
+            if self.steps is not None and names.isdisjoint(self.steps):
                 yield f"{refuses} the step {step}"
         least = len(plan.sites) if self.min_threshold == "all" else self.min_threshold
         if aggregation.threshold < least:
@@ -135,8 +138,8 @@ class Policy(KeySection):
                 f"{refuses} sums over groups of as few as {pod} sites, below {least} "
                 f"(min_threshold = {json.dumps(self.min_threshold)})"
             )
-        is_exact = not plan.private and plan.declaration.policy_key == "min_cell"
-        if is_exact and plan.privacy.min_cell < self.min_cell:
+        has_cells = plan.declaration.policy_key == "min_cell" or plan.evaluation.holdout > 0
+        if has_cells and not plan.private and plan.privacy.min_cell < self.min_cell:
             yield (
                 f"{refuses} privacy.min_cell of {plan.privacy.min_cell}, below its min_cell of "
                 f"{self.min_cell}"

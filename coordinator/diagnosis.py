@@ -14,11 +14,11 @@ def not_learnt(plan: Plan, scores: Scores | None, *, noised: bool = False) -> st
 
     `noised` says that the scores come from a sum with DP's noise in it.
     """
-    sign = scores and not plan.formula and _sign(scores, noised)
+    sign = scores and not plan.formula and _sign(scores, len(plan.data.classes), noised)
     return f"The model did not learn: {sign}. {_likely_cause(plan)}" if sign else None
 
 
-def _sign(scores: Scores, noised: bool) -> str | None:
+def _sign(scores: Scores, classes: int, noised: bool) -> str | None:
     def may_be_good(name: str, chance: float) -> bool:
         if name not in scores.intervals:
             return noised  # Under DP, a missing interval means that the noise was too large.
@@ -31,7 +31,9 @@ def _sign(scores: Scores, noised: bool) -> str | None:
             return f"its {name} is {value:.2f}, and chance is 0.5" if is_near else None
     if scores.r2 is not None and scores.r2 <= 0:
         return None if may_be_good("r2", 0) else "it does no better than the mean"
-    present = sum(map(any, scores.confusion or ()))
+    if scores.withheld and scores.balanced_accuracy is None and scores.accuracy is not None:
+        return _sign_in_accuracy(scores, classes)
+    present = sum(map(bool, scores.class_counts))
     if present < 2 or (found := scores.balanced_accuracy) is None:
         return None
     # A noised balanced accuracy has no interval, so the plain accuracy's stands in for it.
@@ -42,6 +44,17 @@ def _sign(scores: Scores, noised: bool) -> str | None:
     is_near = found < 1 / present + _MARGIN * (1 - 1 / present)
     if is_near and (noised or not may_be_good("balanced_accuracy", 1 / present)):
         return f"its balanced accuracy is {found:.0%}, and chance is {1 / present:.0%}"
+    return None
+
+
+def _sign_in_accuracy(scores: Scores, classes: int) -> str | None:
+    """Judge by accuracy alone, where the held-out rows were too few for each class's own."""
+    if classes < 3 or scores.accuracy is None:
+        return None
+    chance = max(scores.class_counts, default=scores.rows / classes) / scores.rows
+    most = scores.intervals.get("accuracy", [0, 1])[1]
+    if scores.accuracy < chance + _MARGIN * (1 - chance) and most < chance + _GOOD * (1 - chance):
+        return f"its accuracy is {scores.accuracy:.0%}, and one class for all gives {chance:.0%}"
     return None
 
 

@@ -12,11 +12,11 @@ from secure_fed.errors import InputError
 from secure_fed.learning.model import pack_model
 from secure_fed.learning.tensor_files import pack
 from secure_fed.plan import published
+from secure_fed.plan.evaluation import HELD_OUT_STEPS
 from secure_fed.plan.model_file import model_notes
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.published import Published
 from secure_fed.plan.results import Result
-from secure_fed.plan.steps import EVALUATION
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
 
 
@@ -44,7 +44,7 @@ def outcome_of(
         if early and all(step.failure for step in sums if step.name == plan.main_step.name):
             return Outcome(pack({}, model_notes(plan)), False, problems=_lost(sums))
         model = pack_model(plan, method.model, is_withheld=is_withheld)
-        unscored = not (early or progress.scores) and sums and sums[-1].name == EVALUATION
+        unscored = not (early or progress.scores) and sums and sums[-1].name in HELD_OUT_STEPS
         return Outcome(model, True, method.results(), _lost(sums[-1:]) if unscored else ())
     problems = _lost(sums)
     try:

@@ -44,6 +44,8 @@ class RoundRecord(Struct):
 
     def note(self, scores: Scores, names: Iterable[str]) -> None:
         """Keep the named scores, leaving out those that were not measured."""
+        names = list(names)
+        names += ["brier"] * ("accuracy" not in names)  # held-out rows give no AUC in each round
         self.scores = {name: v for name in names if (v := getattr(scores, name)) is not None}
 
 

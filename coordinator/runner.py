@@ -31,7 +31,7 @@ from secure_fed.protocols.messages import COORDINATOR, Cause, EarlyEnd
 from secure_fed.protocols.wire import Payload, RunContext
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Stage
-from secure_fed.runtime.held_out import held_out_stages
+from secure_fed.runtime.held_out import held_out_stages, is_idle
 from secure_fed.storage import (
     CHECKPOINT_FILE,
     MODEL_FILE,
@@ -105,6 +105,9 @@ class Coordinator:
                         f"the run has ended for good, since {self._progress.ended}; look for a "
                         "faulty party, and start a new run"
                     )
+                if is_idle(script[self._progress.stage], self._plan, self._progress.round):
+                    self._progress.stage += 1  # it would change nothing, so nothing is saved
+                    continue
                 try:
                     self._run_stage(script[self._progress.stage], link, transcript)
                 except RunEndedError as error:
@@ -207,7 +210,7 @@ class Coordinator:
     def _keep(self, scores: Scores | None) -> None:
         self._progress.scores = scores
         if scores:
-            names = leading(self._plan.task.headline, scores.confusion)
+            names = leading(self._plan.task.headline, scores.class_counts)
             self._progress.rounds[-1].note(scores, names)
 
     def _finish_round(self) -> None:

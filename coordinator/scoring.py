@@ -50,7 +50,8 @@ class Scorer:
         if scores := held_out_scores(self._method):
             name = self._plan.task.headline[0]
             round_.report(f"held_out_{name}", getattr(scores, name, None))
-            if scores.confusion and any(counts := list(map(sum, scores.confusion))):
+            counts = scores.class_counts
+            if any(counts):
                 round_.report("sites_mix", [count / sum(counts) for count in counts])
         return scores if self._rows is None else self.on_own_rows()
 

@@ -5,8 +5,11 @@ import torch
 
 from secure_fed import Study
 from secure_fed.data.rows import Rows
-from secure_fed.learning.scores import score_totals, table_entries
-from secure_fed.plan.evaluation import score_table_of, summand_of
+from secure_fed.learning.scores import score_totals
+from secure_fed.plan.evaluation import score_table_of
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, OpenedSum
+from secure_fed.runtime.held_out import held_out_scores, held_out_stages
+from secure_fed.runtime.held_out_site import HeldOutSums, size_tests
 from tests.examples import write_csv
 
 INIT = {
@@ -55,16 +58,63 @@ def plan_for(task, keys=None):
     )
 
 
+class HeldOut:
+    """The sums over held-out rows, of which each patient is at the site that `sites` numbers."""
+
+    def __init__(self, plan, p, y, patients=None, sites=None):
+        whose = (
+            torch.arange(len(y)) if patients is None else patients.unique(return_inverse=True)[1]
+        )
+        sites = whose % len(plan.sites) if sites is None else sites
+        self.plan, self.number, self.opened, self.half = plan, 1, {}, CoordinatorHalf(plan, None)
+        rows = Rows(p, y, patients=patients)
+        self.rows = {name: rows.take(sites == n) for n, name in enumerate(plan.sites)}
+        for self.number in (1, plan.rounds):
+            self.half.carry, self.opened = {}, {}
+            for stage in held_out_stages(self.half):
+                stage(self)
+        self.scores = held_out_scores(self.half)
+
+    def secure_sum(self, name):
+        (step,) = (step for step in self.plan.steps if step.name == name)
+        if not step.is_due(self.number) or step.after not in (None, *self.opened):
+            return None
+        parts = [self.part(site, step) for site in self.rows]
+        total = {}
+        for each in step.sums:
+            grid = each.resolution or (1e-9 if each.kind == "value" else 1)
+            summed = sum((part[each.name] / grid).round() * grid for part in parts)
+            assert summed.shape == each.shape
+            is_test = each.kind == "test"
+            total[each.name] = (
+                ((summed == 0) | (summed >= each.least)).double() if is_test else summed
+            )
+        self.opened[name] = total
+        return OpenedSum(total, tuple(self.rows))
+
+    def part(self, site, step):
+        sums, known = (
+            HeldOutSums(self.plan, site, self.rows[site]),
+            self.half.broadcast(step)["notes"],
+        )
+        return {
+            "evaluation_size": lambda: size_tests(self.plan, self.rows[site]),
+            "evaluation": sums.totals,
+            "evaluation_cells": sums.tests,
+            "evaluation_table": lambda: sums.table(known),
+            "evaluation_influence": lambda: sums.influences(known),
+        }[step.name]()
+
+
 def summed_scores(plan, p, y, patients=None, noise=0.0, rng=None):
     """Under DP each patient's rows weigh 1 in all, and each total gets that much noise."""
+    if not plan.private:
+        return HeldOut(plan, p, y, patients).scores
     table = score_table_of(plan)
-    draws = torch.Generator().manual_seed(int(rng.integers(2**31)) if rng else 0)
-    left, right = table_entries(plan.data, table, p, Rows(p, y, patients=patients), draws)
-    if noise and patients is not None:
+    left, right = plan.task.table_entries(table, p.double(), y)
+    if patients is not None:
         _, whose, counts = patients.unique(return_inverse=True, return_counts=True)
         left = left / counts[whose, None]
     total = left.double().T @ right.double()
-    if noise:
-        total += noise * torch.from_numpy(rng.normal(size=total.shape))
-    totals = total.reshape(summand_of(table).shape)
-    return score_totals(plan.data, table, totals, noise, plan.evaluation.threshold)
+    total += noise * torch.from_numpy(rng.normal(size=total.shape))
+    return score_totals(plan.data, table, total, noise, plan.evaluation.threshold)

@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-import torch
-from torch import Tensor
-
 from secure_fed.learning.extractor import Tensors
+from secure_fed.plan.evaluation import TOTALS
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EVALUATION
 from secure_fed.protocols.errors import AttemptFailedError
@@ -21,11 +19,7 @@ _SETTLED = {"learning_rate": 0.001}  # the model moves little in a round, as it 
 def ordinary_dropout(lab: Lab) -> Iterator[Finding]:
     """Compare the totals from before and after a site is lost, without breaking any rule."""
     rows = lab.dealt(_SIZES)
-    victim, sites, classes = min(rows), len(rows), len(lab.study.data.classes)
-
-    def by_class(tables: Tensors) -> Tensor:
-        table = next(iter(tables.values()))
-        return table.reshape(-1, classes, table.shape[-1]).sum((0, 2))
+    victim, sites = min(rows), len(rows)
 
     def compare(against: str, threshold: int, epsilon: float | None = None) -> Trial:
         keys = {"aggregation": {"threshold": threshold}, "evaluation": {"holdout": 0.2}}
@@ -33,26 +27,25 @@ def ordinary_dropout(lab: Lab) -> Iterator[Finding]:
         with federation(plan, rows) as made:
             rounds, opened = HonestRounds(made), []
             for absent in ((), (victim,)):
-                opened.append(rounds.run_round(absent))
-                rounds.secure_sum(EVALUATION)
+                opened.append(rounds.run_round(absent, scored=True))
 
         def estimate(step: str) -> Tensors:
             """The difference of the two totals or, if the second never opened, the sites' mean."""
             before, after = (each[step].view.total if step in each else {} for each in opened)
             return {n: v - after[n] if after else v / sites for n, v in before.items()}
 
-        tables, true = estimate(EVALUATION), rows[victim].y.bincount(minlength=classes)
-        counts = by_class(tables).round() if tables else torch.zeros(classes)
+        totals = estimate(EVALUATION)
+        is_found = bool(totals) and round(float(totals[TOTALS][0])) == len(rows[victim])
         update = correlation(flat(estimate("update")), flat(opened[0]["update"].truth[victim]))
         more = {"sums_opened_without_the_site": len(opened[1]), "update_correlation": update}
-        return Trial(against, float((counts == true)[true > 0].double().mean()), more=more)
+        return Trial(against, float(is_found), more=more)
 
     everyone = f"aggregation.threshold = {len(lab.study.sites)}"
     yield Finding(
         "ordinary-dropout",
         "curious coordinator",
         "Wait until one site drops out, and compare the totals from before and after",
-        "share of that site's classes whose count of held-out rows is found exactly",
+        "whether that site's count of held-out rows is found exactly",
         1.0,
         compare(f"masked, {sites - 1} of {sites} sites, no DP", sites - 1),
         compare(

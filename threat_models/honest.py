@@ -11,7 +11,8 @@ from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import AttemptFailedError
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.broadcasts import compose_broadcast
-from secure_fed.runtime.coordinator_half import OpenedSum
+from secure_fed.runtime.coordinator_half import OpenedSum, with_verdicts
+from secure_fed.runtime.held_out import held_out_stages
 from secure_fed.threat_models.federation import Federation, View
 
 
@@ -28,17 +29,23 @@ class HonestRounds:
     """Runs one round at each call of `run_round`. It is the `Round` that the stages are given."""
 
     def __init__(self, made: Federation, target: Tensor | None = None) -> None:
-        self._made, self._coordinator = made, coordinator_half(made.plan, target)
+        self._made, self.coordinator = made, coordinator_half(made.plan, target)
         self._absent: Collection[str] = ()
         self._opened: dict[str, ObservedSum] = {}
         self.number = 0
 
-    def run_round(self, absent: Collection[str] = ()) -> dict[str, ObservedSum]:
-        """Return the sums that opened, by step. The `absent` sites answer nothing."""
+    def run_round(
+        self, absent: Collection[str] = (), *, scored: bool = False
+    ) -> dict[str, ObservedSum]:
+        """Return the sums that opened, by step. The `absent` sites answer nothing.
+
+        With `scored`, the round ends with its sums over held-out rows.
+        """
         self.number, self._absent, self._opened = self.number + 1, absent, {}
-        for stage in self._coordinator.script():
+        half = self.coordinator
+        half.carry = {}
+        for stage in (*half.script(), *(held_out_stages(half) if scored else ())):
             stage(self)
-        self._coordinator.carry = {}
         return self._opened
 
     def report(self, name: str, value: Any) -> None:
@@ -50,7 +57,7 @@ class HonestRounds:
         declared = made.plan.steps[position.step]
         if not declared.is_due(self.number) or declared.after not in (None, *self._opened):
             return None
-        broadcast = compose_broadcast(**self._coordinator.broadcast(declared), grid=b"")
+        broadcast = compose_broadcast(**self.coordinator.broadcast(declared), grid=b"")
         groups = made.schedule.plan(position, broadcast, made.history).groups
         silent = dict.fromkeys(self._absent, lambda request: None)
         try:
@@ -59,4 +66,8 @@ class HonestRounds:
             return None
         present = tuple(site for site in made.sites if site not in silent)
         self._opened[step] = ObservedSum(broadcast, view, {s: made.truth[s] for s in present})
-        return OpenedSum(view.total, present, groups.sizes(set(present)) if groups else None)
+        return OpenedSum(
+            with_verdicts(declared, view.total),
+            present,
+            groups.sizes(set(present)) if groups else None,
+        )

@@ -6,11 +6,10 @@ from collections.abc import Iterable
 
 import torch
 from scipy.special import stdtrit
-from torch import Generator, Tensor
+from torch import Tensor
 
 from secure_fed.data.rows import Rows
 from secure_fed.plan.scores import Scores
-from secure_fed.scores.classes import one_hot
 from secure_fed.scores.sample import Sample, ScoreSheet
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.tasks import task_of
@@ -29,24 +28,6 @@ def score_rows(
     return Scores(len(y), None if patients is None else int(sheet.sample.units), **sheet.keys)
 
 
-def table_entries(
-    data: Data, table: ScoreTable, p: Tensor, rows: Rows, draws: Generator
-) -> tuple[Tensor, Tensor]:
-    """Return two vectors for each row, whose outer product that row adds to the score table.
-
-    The groups lie one below the other. `draws` deals the rows, or whole patients, to them.
-    """
-    line, values = task_of(data).table_entries(table, p.double(), rows.y)
-    if table.groups == 1:
-        return line, values
-    numbers = torch.randint(2**15, (len(rows),), generator=draws)
-    if rows.patients is not None:
-        # A keyed hash, since identifiers such as 1, 2, 3 can be guessed.
-        numbers = (rows.patients * (draws.initial_seed() | 1)) >> 48
-    group = one_hot(numbers % table.groups, table.groups)
-    return (group[:, :, None] & line[:, None]).flatten(1), values
-
-
 @torch.enable_grad()
 def score_totals(
     data: Data,
@@ -60,11 +41,9 @@ def score_totals(
     `noise` is the standard deviation of DP's noise on each total.
     """
     task, totals = task_of(data), totals.double()
-    if table.groups > 1:
-        sample = Sample.of_groups(totals)
-    else:  # under DP a patient's rows weigh 1 in all, and otherwise they are not told apart
-        independent = task.table_has_counts and (noise > 0 or not data.patient)
-        sample = Sample.of_counts(totals, noise, independent=independent)
+    # Under DP a patient's rows weigh 1 in all, and otherwise they are not told apart.
+    independent = task.table_has_counts and (noise > 0 or not data.patient)
+    sample = Sample.of_counts(totals, noise, independent=independent)
     rows = task.score_totals(sheet := ScoreSheet(sample), table, threshold or 0.5)
     count = round(float(rows.detach()))
     return Scores(count, **sheet.keys) if count > 0 else None

@@ -79,7 +79,8 @@ class Method(Declaration):
         if not has_statistics or model.freeze == "all":
             yield "aggregation.statistics_bound"
         if is_built_in:  # a user's method may read any key
-            yield "privacy.min_cell"
+            if settings.private or settings.evaluation.holdout == 0:
+                yield "privacy.min_cell"
             if not self.needs_target:
                 yield from ("training.target_batch_size", "training.target_learning_rate")
                 yield from ("privacy.refreshes", "privacy.weights_share", "privacy.head_share")

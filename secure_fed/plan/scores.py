@@ -51,12 +51,22 @@ class Scores:
     thresholds: list[list[float]] = field(default_factory=list)  # [one, sensitivity, specificity]
     risk_groups: list[list[list[float]]] = field(default_factory=list)  # each, [time, survival]
     by_label: dict[str, "Scores"] = field(default_factory=dict)
+    # The next three are set if small cells of held-out rows were merged. A hidden count is None.
+    class_rows: list[int | None] | None = None
+    partial_confusion: list[list[int | None]] | None = None
+    withheld: str | None = None  # what is left out and why, in sentences
 
     @property
     def calibration_error(self) -> float | None:
         """The mean gap between what is predicted and what is observed."""
         gaps = [abs(predicted - observed) * rows for predicted, observed, rows in self.calibration]
         return sum(gaps) / sum(rows for *_, rows in self.calibration) if gaps else None
+
+    @property
+    def class_counts(self) -> list[int]:
+        """The rows of each class, or nothing unless all of them are known."""
+        counts = list(map(sum, self.confusion)) if self.confusion else self.class_rows or []
+        return [] if None in counts else [count or 0 for count in counts]
 
     def as_metrics(self) -> dict[str, Any]:
         """Return the scores in the form that `metrics.json` has."""
@@ -65,9 +75,9 @@ class Scores:
         return {"scored_rows": keys.pop("rows")} | keys
 
 
-def leading(headline: Sequence[str], confusion: Sequence[Sequence[int]] | None) -> tuple[str, ...]:
+def leading(headline: Sequence[str], class_counts: Sequence[int]) -> tuple[str, ...]:
     """Return a task's chief scores, led by balanced accuracy if the classes are uneven."""
-    present = [count for count in map(sum, confusion or ()) if count]
+    present = [count for count in class_counts if count]
     is_uneven = max(present, default=0) > _UNEVEN * min(present, default=0)
     return ("balanced_accuracy", *headline) if is_uneven else tuple(headline)
 

@@ -11,7 +11,7 @@ from typing import Literal
 
 from secure_fed.protocols.fixed_point import Segment
 
-EVALUATION = "evaluation"  # the last step of a round, and its release
+EVALUATION = "evaluation"  # the step that sums over held-out rows, and its release
 EXTRACTOR = "extractor."  # begins the name of each of the extractor's tensors
 TARGET_ROWS = "target rows"
 

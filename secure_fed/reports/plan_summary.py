@@ -160,19 +160,20 @@ def as_text(made: PlanSummary) -> str:
     def shape(field: SiteField | CoordinatorField) -> str:
         return "×".join(map(str, field.shape)) or "1"
 
+    width = max(10, *(len(f.step) for f in made.site_fields)) + 1
     lines = [
         f"{made.method}, {made.rounds} rounds, study {made.study_digest}",
         *(section("What it computes", made.description) if made.description else ()),
         *section("Warnings for this study", made.warnings),
         "",
         f"What leaves each site ({', '.join(made.sites)}) for the coordinator",
-        f"  {'step':<11}{'field':<32}{'shape':<12}{'bytes':>10}  "
+        f"  {'step':<{width}}{'field':<32}{'shape':<12}{'bytes':>10}  "
         "protection  cohort  times  share of ε",
     ]
     for f in made.site_fields:
         share = "no DP" if f.epsilon_share is None else f"{f.epsilon_share:.0%} (step)"
         lines.append(
-            f"  {f.step:<11}{f.name:<32}{shape(f):<12}{f.bytes:>10,}  "
+            f"  {f.step:<{width}}{f.name:<32}{shape(f):<12}{f.bytes:>10,}  "
             f"{f.protection:<12}"
             f"{f.smallest_cohort:>3}+ {f.times:>8}  {share}"
         )

@@ -89,11 +89,18 @@ def by_round(series: Mapping[str, Sequence[RoundRecord]], key: str, width: float
     return embed(figure)
 
 
-def confusion(matrix: Sequence[Sequence[int]], classes: Sequence[str]) -> str:
-    counts = np.array(matrix)
-    shares = counts / counts.sum(1, keepdims=True).clip(min=1)
+def confusion(
+    matrix: Sequence[Sequence[int | None]],
+    classes: Sequence[str],
+    class_rows: Sequence[int | None] | None = None,
+) -> str:
+    """Plot a confusion matrix. If it has hidden cells, `class_rows` gives each line's total."""
+    counts = np.array(matrix, dtype=float)
+    totals = np.array(class_rows, dtype=float) if class_rows else counts.sum(1)
+    shares, counts = counts / totals[:, None].clip(min=1), np.nan_to_num(counts).astype(int)
     side = min(8.0, 2.7 + 0.19 * len(classes))
     figure, axes = canvas(side + 0.2, side)
+    axes.set_facecolor("#d5d8dd")
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, interpolation="none")
     axes.set(xlabel="Predicted class", ylabel="True class")
     if len(classes) <= _MOST_NAMED:

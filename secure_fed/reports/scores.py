@@ -40,8 +40,8 @@ def shown(
 ) -> dict[str, Any]:
     """Return the tables and plots of some scores. `data` is the study's section of that name."""
     task, table, figures = task_of(Data.model_construct(**data)), _table(found), {}
-    chief = leading(task.headline, found.confusion)
-    for name in chief:
+    chief = leading(task.headline, found.class_counts)
+    for name in chief if "accuracy" in chief else (*chief, "brier"):
         if sum(name in entry.scores for entry in rounds) > 1:
             figures[f"{sentence(TITLES[name])} by round"] = plots.by_round({"": rounds}, name)
     labels = dict(islice(found.by_label.items(), len(COLOURS))) or {"": found}
@@ -54,10 +54,16 @@ def shown(
         figures[f"Calibration{caption}"] = _calibration(bins, task.predicts_probabilities)
     if found.risk_groups:
         caption = "Kaplan–Meier curves: by thirds of predicted risk"
+        caption += ", estimated from merged cells" * bool(found.withheld)
         figures[caption] = _risk_groups(found.risk_groups, data.get("time", "Time"))
     if found.confusion:
         caption = "Confusion matrix: by the likeliest class"
         figures[caption] = plots.confusion(found.confusion, data["classes"])
+    elif found.partial_confusion:
+        caption = "Confusion matrix: by the likeliest class; the grey cells were merged with others"
+        figures[caption] = plots.confusion(
+            found.partial_confusion, data["classes"], found.class_rows
+        )
     return {
         "found": found,
         "task": task,
@@ -118,13 +124,16 @@ def _risk_groups(curves: Sequence[Points], time: str) -> str:
 
 def summary(task: str | None, found: Scores, where: str) -> list[str]:
     """Return a task's chief scores as lines for a terminal. `where` names the scored rows."""
-    chief, values = leading(task_named(task).headline, found.confusion), vars(found)
+    chief, values = leading(task_named(task).headline, found.class_counts), vars(found)
     names = [name for name in chief if values[name] is not None]
+    # Merged cells need no line of their own, unless they cost one of the chief scores.
+    lacks = any(values[name] is None for name in task_named(task).headline)
+    why = [found.withheld] if found.withheld and lacks and not found.class_rows else []
     if not names:
-        return [f"No score can be given on {where}; see the report."] * bool(found.rows)
+        return why or [f"No score can be given on {where}; see the report."] * bool(found.rows)
     words = in_words({name: values[name] for name in names})
     if "balanced_accuracy" not in names and found.balanced_accuracy:
         words[0] += f" (balanced {found.balanced_accuracy:.1%})"
     line = sentence(f"{', '.join(words)}, on {where} ({found.rows:,} rows).")
     ends = [f"{TITLES[n]} {text}" for n in names if (text := interval_in_words(values, n))]
-    return [line, f"95% intervals: {', '.join(ends)}."] if ends else [line]
+    return [line, *([f"95% intervals: {', '.join(ends)}."] if ends else ()), *why]

@@ -17,9 +17,10 @@ from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.machine import seeded
 from secure_fed.plan.declaration import DeclarationError
+from secure_fed.plan.evaluation import HELD_OUT_STEPS
 from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
-from secure_fed.plan.steps import EVALUATION, Step, Summand
+from secure_fed.plan.steps import Step, Summand
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.accounting import PrivacyPlan
 from secure_fed.protocols.errors import ViolationError
@@ -113,7 +114,7 @@ def _check_classes(plan: Plan) -> None:
     for half, base in zip((site, coordinator), bases, strict=True):
         if not (isinstance(half, type) and issubclass(half, base)):
             raise DeclarationError(plan.method, f"{half!r} is no {base.__name__}; subclass that")
-    for name in {step.name for step in plan.steps} - {EVALUATION}:
+    for name in {step.name for step in plan.steps} - set(HELD_OUT_STEPS):
         if hasattr(bases[0], name) or not callable(getattr(site, name, None)):
             problem = f"{site.__name__} has no method of its own for the step {name}; add one"
             raise DeclarationError(plan.method, problem)

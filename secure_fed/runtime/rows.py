@@ -30,7 +30,7 @@ EachRow = Callable[[Rows], Tensor | Contributions]
 _Work = Callable[[], Tensors]
 _Weighted = tuple[Contributions, Tensor]
 
-_HELD_OUT_AT_A_TIME = 4096
+HELD_OUT_AT_A_TIME = 4096
 
 
 class SiteRows:
@@ -80,6 +80,12 @@ class SiteRows:
                 "declare supports_dp=False",
             )
         return self._train
+
+    @property
+    def held_out(self) -> Rows:
+        """The held-out rows of a run without DP. Only the runtime's own steps read them."""
+        assert not self._plan.private
+        return self._held_out
 
     def fit(self, release: str, objective: Objective) -> None:
         """Train the objective's parameters in place, with SGD or, under DP, with DP-SGD.
@@ -178,7 +184,7 @@ class SiteRows:
     def _contributions(self, release: str, each_row: EachRow) -> Iterator[_Weighted]:
         if release == EVALUATION:
             weights = Units.of(self._held_out).weights
-            for piece in torch.split(torch.arange(len(weights)), _HELD_OUT_AT_A_TIME):
+            for piece in torch.split(torch.arange(len(weights)), HELD_OUT_AT_A_TIME):
                 found = each_row(self._held_out.take(piece))
                 yield self._checked(found, len(piece)), weights[piece]
         elif self._account and self._plan.method not in BUILT_IN:

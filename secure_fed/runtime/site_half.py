@@ -1,25 +1,24 @@
 """The base classes of a method's code at a site."""
 
 import copy
-import hashlib
+from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Generator, Tensor
+from torch import Tensor
 
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head
-from secure_fed.learning.machine import seeded
 from secure_fed.learning.objective import Objective
-from secure_fed.learning.scores import table_entries
-from secure_fed.plan.evaluation import score_table_of, summand_of
+from secure_fed.plan.evaluation import score_table_of
 from secure_fed.plan.feature_mean import FEATURE_MEAN
 from secure_fed.plan.steps import EVALUATION
 from secure_fed.plan.terms import Terms
 from secure_fed.privacy.bounding import Products
 from secure_fed.runtime.broadcasts import StepInput
-from secure_fed.runtime.rows import SiteRows
+from secure_fed.runtime.held_out_site import HeldOutSums, size_tests
+from secure_fed.runtime.rows import HELD_OUT_AT_A_TIME, SiteRows
 
 
 class SiteHalf:
@@ -60,6 +59,7 @@ class SiteMethod(SiteHalf):
         self.extractor, self.max_ratio = extractor, terms.aggregation.max_weight_ratio
         # A user's module may keep counters or attributes of its own, which no broadcast resets.
         self._unused = copy.deepcopy(extractor.module) if terms.model.extractor else None
+        self._predicted: tuple[tuple[int, bytes], HeldOutSums] | None = None
 
     def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
         if self._unused is not None:
@@ -89,26 +89,43 @@ class SiteMethod(SiteHalf):
         return {FEATURE_MEAN: self.extractor.features(self.rows.plain.x).double().mean(0)}
 
     def evaluation(self, given: StepInput, memory: Tensors) -> Tensors:
-        """Return the task's score table over the held-out rows. This step ends a round."""
+        """Return totals over all held-out rows or, under DP, the task's noised score table."""
+        if not self.terms.private:
+            return self._held_out(given).totals()
         extractor, head = self.extractor, ensemble_head(given.model, self.sites)
         table = score_table_of(self.terms)
-        draws = _secret_draws(self.rows.plain) if table.groups > 1 else Generator()
         extractor.load(given.model)
 
         def each_row(rows: Rows) -> Products:
             p = extractor.probabilities(rows.x, head)
-            left, right = table_entries(self.terms.data, table, p, rows, draws)
+            left, right = self.terms.task.table_entries(table, p.double(), rows.y)
             return Products(left * self.counted(p)[:, None], right)
 
-        return {table.name: self.rows.total(EVALUATION, each_row).reshape(summand_of(table).shape)}
+        return {table.name: self.rows.total(EVALUATION, each_row).reshape(table.shape)}
 
+    def evaluation_size(self, given: StepInput, memory: Tensors) -> Tensors:
+        """Return this site's part in the test that enough patients are held out."""
+        return size_tests(self.terms, self.rows.held_out)
 
-def _secret_draws(rows: Rows) -> Generator:
-    """Return the generator that deals held-out rows into groups, which only runs without DP have.
+    def evaluation_cells(self, given: StepInput, memory: Tensors) -> Tensors:
+        """Return this site's part in the tests of the score table's regions."""
+        return self._held_out(given).tests()
 
-    Whoever knew how many rows each site has in each group could solve the groups' totals for each
-    site's size and mean. So the seed is a hash of the site's training rows: it is as secret as they
-    are, and gives the same groups in every round and after a restart.
-    """
-    secret = hashlib.sha256(rows.y.cpu().numpy().tobytes() + rows.x[:64].cpu().numpy().tobytes())
-    return seeded(int.from_bytes(secret.digest()[:8]), EVALUATION)
+    def evaluation_table(self, given: StepInput, memory: Tensors) -> Tensors:
+        """Return the task's score table, in the cells that passed."""
+        return self._held_out(given).table(given.notes)
+
+    def evaluation_influence(self, given: StepInput, memory: Tensors) -> Tensors:
+        """Return the totals that correct the scores of merged cells, and give their intervals."""
+        return self._held_out(given).influences(given.notes)
+
+    def _held_out(self, given: StepInput) -> HeldOutSums:
+        """Predict the held-out rows, unless the last step over them had the same model."""
+        key = given.round, given.model_digest
+        if self._predicted is None or self._predicted[0] != key or not given.model_digest:
+            rows, head = self.rows.held_out, ensemble_head(given.model, self.sites)
+            self.extractor.load(given.model)
+            pieces = (rows.take(own).x for own in torch.arange(len(rows)).split(HELD_OUT_AT_A_TIME))
+            p = torch.cat([self.extractor.probabilities(x, head) for x in pieces])
+            self._predicted = key, HeldOutSums(self.terms, self.name, replace(rows, x=p))
+        return self._predicted[1]

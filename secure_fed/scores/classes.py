@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from secure_fed.plan.scores import Scores
@@ -123,12 +126,12 @@ def add_labels(sheet: ScoreSheet, rankings: dict[str, Ranking], threshold: float
     for name, ranking in rankings.items():
         add_ranking(own := ScoreSheet(sample), ranking, threshold)
         rows = max(0, round(float((ranking.negative + ranking.positive).detach().sum())))
-        by_label[name] = Scores(rows, **own.keys)
+        sheet.by_label[name], by_label[name] = own, Scores(rows, **own.keys)
     for name in ("auc", "auprc", "brier"):
         known = [label for label, scores in by_label.items() if getattr(scores, name) is not None]
         if known:
             each = torch.stack([getattr(rankings[label], name)().clamp(0, 1) for label in known])
-            # Counts that are not in groups do not show which labels one row has.
+            # Counts do not show which labels one row has.
             sheet.add(name, each.mean(), interval=not sample.is_counts)
     sheet.keys["by_label"] = by_label
 
@@ -145,6 +148,30 @@ def calibration(sample: Sample, ranking: Ranking) -> list[list[float]]:
     return [[p / n, within_unit(hits / n), n] for p, hits, n in sums.T.tolist() if n > least]
 
 
+def curves_at_cuts(
+    guess: NDArray[Any], cuts: Sequence[float], is_cut: NDArray[Any]
+) -> dict[str, Any]:
+    """Return the tables and curves of a histogram whose counts are known only between some cuts.
+
+    Every count in them is exact. Only the calibration curve's predicted risks rest on the `guess`.
+    """
+    fine = Ranking.of_bins(torch.from_numpy(guess), cuts)
+    places = torch.tensor([0, *is_cut.tolist()]).cumsum(0)
+    negative, positive = (torch.bincount(places, v).round() for v in (fine.negative, fine.positive))
+    keys: dict[str, Any] = {"class_rows": [round(float(own.sum())) for own in (negative, positive)]}
+    if not is_cut.any():
+        return keys
+    risk = torch.bincount(places, fine.risk * (fine.negative + fine.positive)) / (
+        negative + positive
+    )
+    ranking = Ranking(risk, negative, positive, tuple(compress(cuts, is_cut)))
+    keys |= {"roc": _roc(ranking), "thresholds": _by_threshold(ranking, ranking.cuts or ())}
+    keys["calibration"] = calibration(Sample.of_counts(positive, 0), ranking)
+    if ranking.has_cut(0.5):
+        keys["confusion"] = ranking.confusion(0.5).long().tolist()
+    return keys
+
+
 def _roc(ranking: Ranking) -> list[list[float]]:
     counts = torch.stack([ranking.negative, ranking.positive], 1).detach().flip(0).cumsum(0)
     rates = (counts / counts[-1]).clamp(0, 1).cummax(0).values
@@ -153,10 +180,12 @@ def _roc(ranking: Ranking) -> list[list[float]]:
     return [[0.0, 0.0], *rates[places.unique()].round(decimals=4).tolist()]  # type: ignore[no-untyped-call]
 
 
-def _by_threshold(ranking: Ranking) -> list[list[float]]:
-    """Return the sensitivity and specificity at each round risk that divides the rows."""
+def _by_threshold(ranking: Ranking, risks: Sequence[float] = ROUND_RISKS) -> list[list[float]]:
+    """Return the sensitivity and specificity at each of these risks that divides the rows."""
     found = []
-    for threshold in filter(ranking.has_cut, ROUND_RISKS):
+    for threshold in filter(
+        ranking.has_cut, ROUND_RISKS if len(risks) > len(ROUND_RISKS) else risks
+    ):
         confusion = ranking.confusion(threshold).detach()
         specificity, sensitivity = (confusion.diag() / confusion.sum(1)).clamp(0, 1).tolist()
         if min(sensitivity, specificity) > 0.05:

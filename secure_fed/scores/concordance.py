@@ -1,5 +1,7 @@
 """Harrell's concordance, and Kaplan–Meier curves by predicted risk, of weighted rows."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -40,6 +42,13 @@ def add_survival(
         sheet.add("concordance", concordance, interval=not sample.noise)
     if not sample.noise:
         sheet.keys["risk_groups"] = _by_risk(ranks, time.numpy(), with_event, all_rows)
+
+
+def curves_of_counts(counts: Floats, times: Sequence[float]) -> list[list[list[float]]]:
+    """Return the curves by thirds of risk, from counts whose axes are the event, risk and time."""
+    event, ranks, slots = (axis.ravel() for axis in np.indices(counts.shape))
+    rows = counts.ravel()
+    return _by_risk(ranks, np.array([*times, np.inf])[slots], rows * event, rows)
 
 
 def _ranks(values: Tensor) -> Ranks:

@@ -17,7 +17,7 @@ from torch import Tensor
 from secure_fed.plan.scores import SHARES
 
 _CLEAR_OF_NOISE = 3.0  # standard deviations
-_LEAST_UNITS, _LEAST_FREEDOM = 3, 8
+_LEAST_UNITS, LEAST_FREEDOM = 3, 8
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,6 @@ class Sample:
         return cls(ones, lambda g: torch.bincount(whose, g), len(distinct))
 
     @classmethod
-    def of_groups(cls, groups: Tensor) -> "Sample":
-        """Return a sample of the sum over the first axis, whose entries are independent."""
-        flat = groups.flatten(1)
-        units = int(flat.any(1).sum())
-        return cls(groups.sum(0), lambda g: flat @ g.flatten(), units)
-
-    @classmethod
     def of_counts(cls, counts: Tensor, noise: float, *, independent: bool = True) -> "Sample":
         """Return a sample of counts, to which each unit adds at most 1 in all.
 
@@ -74,13 +67,13 @@ class Sample:
 
     def noise_of(self, score: Tensor) -> float:
         """Return the standard deviation that DP's noise gives a function of the totals."""
-        return self.noise and self.noise * float(self._gradient(score).norm())
+        return self.noise and self.noise * float(self.gradient(score).norm())
 
     def interval(self, name: str, score: Tensor) -> list[float] | None:
         """Return a score's 95% interval within its limits, or None if the sample gives none."""
         if self.units < _LEAST_UNITS:
             return None
-        gradient, value = self._gradient(score), float(score.detach())
+        gradient, value = self.gradient(score), float(score.detach())
         squares = self.influences(gradient).square()
         variance = float((self.repeats * squares).sum()) / (1 - 1 / self.units)
         variance += self.noise**2 * float(gradient.square().sum())
@@ -89,20 +82,14 @@ class Sample:
         freedom = min(self.units - 1, 1e9)
         if name not in SHARES:  # a few units, such as rare positive ones, may carry the variance
             unsure = float((self.repeats * (squares / variance).square()).sum())
-            freedom = min(freedom, max(_LEAST_FREEDOM, 3 / max(unsure, 1e-9)))
-        reach = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+            freedom = min(freedom, max(LEAST_FREEDOM, 3 / max(unsure, 1e-9)))
         if self.noise:  # it is as large at 0 and 1 as anywhere, so the plain scale fits
+            reach = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
             return [within_unit(value - reach), within_unit(value + reach)]
-        if name in ("rmse", "mae"):
-            return _about(value, reach)
-        if name == "r2":
-            return [1 - end for end in reversed(_about(1 - value, reach))]
-        if not 1e-9 < value < 1 - 1e-9:
-            return None
-        reach /= value * (1 - value)
-        return [float(expit(logit(value) + sign * reach)) for sign in (-1, 1)]
+        return interval_of(name, value, variance, freedom)
 
-    def _gradient(self, score: Tensor) -> Tensor:
+    def gradient(self, score: Tensor) -> Tensor:
+        """Return the gradient of a function of the totals."""
         return torch.autograd.grad(score, self.totals, retain_graph=True)[0]
 
 
@@ -112,11 +99,14 @@ class ScoreSheet:
     def __init__(self, sample: Sample) -> None:
         self.sample, self.intervals = sample, dict[str, list[float]]()
         self.keys: dict[str, Any] = {"intervals": self.intervals}
+        self.scores: dict[str, Tensor] = {}  # as functions of the sample's totals
+        self.by_label: dict[str, ScoreSheet] = {}  # the sheets behind `keys["by_label"]`
 
     def add(self, name: str, score: Tensor, *, interval: bool = True) -> None:
         """Add a score with its interval. A score that is not finite is left out."""
         if math.isfinite(value := float(score.detach())):
             self.keys[name] = value if name in ("rmse", "mae", "r2") else within_unit(value)
+            self.scores[name] = score
             if interval and (ends := self.sample.interval(name, score)):
                 self.intervals[name] = ends
 
@@ -128,6 +118,21 @@ class ScoreSheet:
         if self.sample.is_binomial and self.keys[name] in (0, 1):
             end = 0.025 ** (1 / float(trials.detach()))
             self.intervals[name] = [end, 1.0] if self.keys[name] else [0.0, 1 - end]
+
+
+def interval_of(name: str, value: float, variance: float, freedom: float) -> list[float] | None:
+    """Return a score's 95% interval on the scale that keeps it within its limits, if it has one."""
+    if variance <= 0:
+        return None
+    reach = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+    if name in ("rmse", "mae"):
+        return _about(value, reach)
+    if name == "r2":
+        return [1 - end for end in reversed(_about(1 - value, reach))]
+    if not 1e-9 < value < 1 - 1e-9:
+        return None
+    reach /= value * (1 - value)
+    return [float(expit(logit(value) + sign * reach)) for sign in (-1, 1)]
 
 
 def within_unit(value: float) -> float:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from secure_fed.tasks.cells import Cells, ConfusionCells, WholeTable
 from secure_fed.tasks.deferred import torch
 from secure_fed.tasks.head import Head, LinearHead
 from secure_fed.tasks.score_table import ScoreTable
@@ -46,6 +47,7 @@ class Task(ABC):
     counts_each_row_once: ClassVar[bool] = False  # a row adds 1 to one cell of the score table
     table_has_counts: ClassVar[bool] = True
     unscorable: ClassVar[str] = "these rows' labels do not vary"  # why a chief score is missing
+    telling_rows_are: ClassVar[str] = ""  # which rows `telling_rows` leaves out, after a comma
 
     def __init__(self, data: Data) -> None:
         """Set the values that suit a label of one number. A subclass then sets its own."""
@@ -139,6 +141,33 @@ class Task(ABC):
     @abstractmethod
     def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
         """Add to the sheet the scores that its summed table shows. Return the number of rows."""
+
+    # Small cells, in the sums over held-out rows without DP
+
+    @property
+    def _counts_calls(self) -> bool:
+        """Whether the score table is taken for a confusion matrix."""
+        return self.counts_each_row_once and "accuracy" in self.headline
+
+    @property
+    def mean_scores(self) -> tuple[str, ...]:
+        """The scores that are means over the rows, whose totals each round may send."""
+        return ("accuracy",) if self._counts_calls else ()
+
+    def mean_score_values(self, table: ScoreTable, p: Tensor, y: Tensor) -> Tensor:
+        """Return each row's part in each of the `mean_scores`, from 0 to 1, as (rows, scores)."""
+        true, called = self.table_entries(table, p, y)
+        return (true * called).sum(1, keepdim=True)
+
+    def cells(self, table: ScoreTable) -> Cells:
+        """Return the rule by which the table's entries are tested, and merged if they are small."""
+        lines, columns = table.shape
+        is_confusion = self._counts_calls and lines == columns
+        return ConfusionCells(lines) if is_confusion else WholeTable(lines * columns)
+
+    def telling_rows(self, y: Tensor) -> Tensor:
+        """Return which rows count towards the `privacy.min_cell` patients behind any total."""
+        return torch.ones(len(y), dtype=torch.bool)
 
 
 def log_odds(rate: float) -> float:

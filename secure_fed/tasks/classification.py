@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from secure_fed.tasks.base import UNLABELLED, Task, log_odds, quoted
 from secure_fed.tasks.deferred import F, classes, torch
 from secure_fed.tasks.head import constant_head
+from secure_fed.tasks.risk_cells import RiskCells
 from secure_fed.tasks.score_table import ScoreTable, risk_cuts
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from secure_fed.plan.terms import Terms
     from secure_fed.scores.sample import ScoreSheet
     from secure_fed.study.keys.data_keys import Data
+    from secure_fed.tasks.cells import Cells
 
 
 class Classification(Task):
@@ -81,11 +83,31 @@ class Classification(Task):
         if self.outputs > 2:
             return ScoreTable("confusion", meaning, (self.outputs, self.outputs))
         cuts = risk_cuts(terms, 8, self.data.prevalence or 0.5)
-        return ScoreTable("score_histogram", meaning, (2, len(cuts) + 1), cuts=cuts)
+        return ScoreTable(
+            "score_histogram",
+            meaning,
+            (2, len(cuts) + 1),
+            cuts=cuts,
+            threshold=terms.evaluation.threshold,
+        )
 
     def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         called = table.binned(p[:, 1]) if table.cuts else classes.one_hot(p.argmax(1), self.outputs)
         return classes.one_hot(y, self.outputs), called
+
+    @property
+    def mean_scores(self) -> tuple[str, ...]:
+        return "accuracy", "brier"
+
+    def mean_score_values(self, table: ScoreTable, p: Tensor, y: Tensor) -> Tensor:
+        gaps = (p - classes.one_hot(y, self.outputs).double()).square().sum(1) / 2
+        called = (p[:, 1] >= 0.5).long() if self.has_threshold else p.argmax(1)  # as in the table
+        return torch.stack([called == y, gaps], 1)
+
+    def cells(self, table: ScoreTable) -> Cells:
+        if not table.cuts:
+            return super().cells(table)
+        return RiskCells(len(table.cuts) + 1, first_cuts=table.calls, shared_cut=table.calls[-1])
 
     def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
         confusion = sheet.sample.totals

@@ -10,6 +10,7 @@ import numpy as np
 from secure_fed.tasks.base import Task, is_flag, log_odds, quoted
 from secure_fed.tasks.deferred import F, classes, torch
 from secure_fed.tasks.head import constant_head
+from secure_fed.tasks.risk_cells import RiskCells
 from secure_fed.tasks.score_table import ScoreTable, risk_cuts
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from secure_fed.plan.terms import Terms
     from secure_fed.scores.sample import ScoreSheet
     from secure_fed.study.keys.data_keys import Data
+    from secure_fed.tasks.cells import Cells
 
 
 class Multilabel(Task):
@@ -70,13 +72,30 @@ class Multilabel(Task):
         cuts = risk_cuts(terms, 3, self.data.prevalence or 0.2)
         meaning = "counts of each label's outcomes on held-out rows"
         shape = 1, self.outputs * 2 * (len(cuts) + 1)
-        return ScoreTable("score_histograms", meaning, shape, math.sqrt(self.outputs), cuts)
+        return ScoreTable(
+            "score_histograms",
+            meaning,
+            shape,
+            math.sqrt(self.outputs),
+            cuts,
+            threshold=terms.evaluation.threshold,
+        )
 
     def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         outcomes = torch.stack([y == 0, y == 1], 2)
         bins = table.binned(p.flatten()).view(*p.shape, len(table.cuts) + 1)
         only_line = torch.ones(len(y), 1, dtype=torch.bool)
         return only_line, (outcomes[..., None] & bins[:, :, None]).flatten(1)
+
+    @property
+    def mean_scores(self) -> tuple[str, ...]:
+        return ("brier",)
+
+    def mean_score_values(self, table: ScoreTable, p: Tensor, y: Tensor) -> Tensor:
+        return (p - y).square().nanmean(1, keepdim=True)
+
+    def cells(self, table: ScoreTable) -> Cells:
+        return RiskCells(len(table.cuts) + 1, labels=self.outputs, first_cuts=table.calls)
 
     def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
         histograms = sheet.sample.totals.view(self.outputs, 2, -1)

@@ -35,6 +35,7 @@ class Regression(Task):
     needed_keys, optional_keys = ("label_range",), ("label",)
     headline = ("rmse", "r2")
     predicts_probabilities = table_has_counts = False
+    telling_rows_are = ", not counting those who share their site's commonest label"
 
     def __init__(self, data: Data) -> None:
         super().__init__(data)
@@ -90,12 +91,19 @@ class Regression(Task):
             return ScoreTable("moments", meaning, (1, 4), 2.0)
         rows = max(site.rows for site in terms.sites.values()) * terms.evaluation.holdout + 10
         bound = float(math.ceil(rows * (1024 if self.data.patient else 64)))
-        return ScoreTable("moments", meaning, (1, 5), 2.0, bound=bound)
+        return ScoreTable("moments", meaning, (1, 5), 2.0, bound=bound, is_over_all_rows=True)
 
     def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         reach = _REACH if table.bound else _REACH_UNDER_DP
         scaled = ((v / self._unit).clamp(-reach, reach) for v in (y - self._middle, p[:, 0] - y))
         return torch.ones(len(y), 1, dtype=torch.bool), _moments(*scaled)[:, : table.shape[1]]
+
+    def telling_rows(self, y: Tensor) -> Tensor:
+        """Leave out the commonest label, since the totals would give away a few other ones."""
+        values, counts = y.unique(return_counts=True)
+        if len(values) == len(y):
+            return super().telling_rows(y)
+        return y != values[counts.argmax()]  # type: ignore[no-any-return]
 
     def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
         _add_moments(sheet, sheet.sample.totals[0], self._unit)

@@ -19,11 +19,7 @@ _ROUND_RISKS_UNDER_DP = 7  # each bin brings its own noise
 
 @dataclass(frozen=True)
 class ScoreTable:
-    """A table of totals over held-out rows, in which each row adds to one line.
-
-    Where rows or cells depend on each other, each row, or each patient, is dealt at random to one
-    of several `groups`, which each have a table. Their spread gives the intervals.
-    """
+    """A table of totals over held-out rows, in which each row adds to one line."""
 
     name: str
     meaning: str
@@ -32,7 +28,14 @@ class ScoreTable:
     cuts: tuple[float, ...] = ()  # between the bins of predicted risk
     times: tuple[float, ...] = ()  # the ends of the slots of follow-up time
     bound: float | None = None  # the most in one site's cell, if the cells are not counts
-    groups: int = 1
+    threshold: float | None = None  # the study's own, which is among the cuts
+    # Whether each entry is a total over all rows, so that each round may send the whole table.
+    is_over_all_rows: bool = False
+
+    @property
+    def calls(self) -> tuple[int, int]:
+        """The first bins that are called positive: at the study's threshold, and at 0.5."""
+        return self.cuts.index(self.threshold or 0.5) + 1, self.cuts.index(0.5) + 1
 
     def binned(self, risk: Tensor) -> Tensor:
         """Return a one-hot row for each risk, which marks its bin."""

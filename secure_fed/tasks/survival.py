@@ -14,6 +14,7 @@ from secure_fed.study.keys.spelling import category_key, listing, normalise
 from secure_fed.tasks.base import Task, is_flag, log_odds
 from secure_fed.tasks.deferred import F, classes, concordance, torch
 from secure_fed.tasks.head import constant_head
+from secure_fed.tasks.risk_cells import RiskCells
 from secure_fed.tasks.score_table import ScoreTable, risk_cuts
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from secure_fed.plan.terms import Terms
     from secure_fed.scores.sample import ScoreSheet
     from secure_fed.study.keys.data_keys import Data
+    from secure_fed.tasks.cells import Cells
 
 COMPETING = 2.0  # what an analysis gets in the place of 1, for another kind of event
 _TIME_SLOTS, _TIME_SLOTS_UNDER_DP = 16, 3
@@ -146,6 +148,9 @@ class Survival(Task):
         ends = torch.tensor(table.times, dtype=torch.float64)
         slots = torch.bucketize(y[:, 0].contiguous(), ends)
         return classes.one_hot(2 * slots + y[:, 1].long(), table.shape[0]), table.binned(p[:, 0])
+
+    def cells(self, table: ScoreTable) -> Cells:
+        return RiskCells(len(table.cuts) + 1, len(table.times) + 1)
 
     def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
         """Score the table as weighted rows, where the rows of a cell tie in time and risk."""

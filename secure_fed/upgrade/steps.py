@@ -99,7 +99,7 @@ def _evaluation(terms: Terms) -> list[Step]:
     if terms.evaluation.holdout == 0:
         return []
     data, table = terms.data, score_table_of(terms)
-    tables, sensitivity = [summand_of(table)], table.sensitivity
+    tables, sensitivity = [_in_groups(terms, summand_of(table))], table.sensitivity
     has_cuts = data.prevalence or data.patient or terms.evaluation.threshold
     if (data.task, terms.outputs) == ("classification", 2) and not has_cuts:
         histogram = Summand("score_histogram", (2, 5 if terms.private else 100))
@@ -107,6 +107,16 @@ def _evaluation(terms: Terms) -> list[Step]:
     release = Release("evaluation", sensitivity=sensitivity, share=terms.privacy.evaluation_share)
     rounds = (terms.rounds,) if terms.private else None
     return [Step("evaluation", table.meaning, tables, releases=[release], rounds=rounds)]
+
+
+def _in_groups(terms: Terms, table: Summand) -> Summand:
+    """Add the axis of random groups, from whose spread the intervals came."""
+    are_plain_counts = terms.task.counts_each_row_once and not terms.data.patient
+    held_out = sum(site.rows for site in terms.sites.values()) * terms.evaluation.holdout
+    groups = min(20, int(held_out / 10), 2**17 // table.size)
+    if terms.private or are_plain_counts or groups < 3:
+        return table
+    return replace(table, shape=(groups, *table.shape))
 
 
 # Each method's steps, and the heads that it broadcast beside the sites' mean.

@@ -19,6 +19,8 @@ STOPPED = {
     "groups-of-two": None,
     "agreement-grid": None,
     "public-dither": None,
+    "held-out-sums": None,
+    "held-out-metrics": None,
     "ordinary-dropout": None,
     "staged-dropout": None,
     "different-models": None,

@@ -108,10 +108,12 @@ def test_with_almost_no_noise_held_out_sums_give_the_score(command, tmp_path, ta
 
 def test_thresholds_and_patients(command, tmp_path):
     study = drafted(command, tmp_path, "classification", "--patient", "patient", patients=True)
-    examples.run(study, tmp_path / "run", {"rounds": 3, "evaluation.threshold": 0.123})
+    examples.run(
+        study, tmp_path / "run", {"rounds": 3, "evaluation.threshold": 0.123, "privacy.min_cell": 1}
+    )
     held_out = read(tmp_path / "run")
     assert held_out["threshold"] == 0.123
-    assert "random groups" in held_out["sums"][-1]["meaning"]
+    assert "auc" in held_out["intervals"]
     assert command("predict", "run", "outside.csv", "--out", "p.csv", "--threshold", 0.2)[0] == 0
     rows, truth = table(tmp_path / "p.csv"), [row["ill"] for row in table(tmp_path / "outside.csv")]
     called = [row["prediction"] for row in rows]

@@ -7,8 +7,7 @@ from scipy import special, stats
 from sklearn import metrics
 
 from benchmarks.coverage import CASES, coverage
-from secure_fed.data.rows import Rows
-from secure_fed.learning.scores import score_rows, table_entries
+from secure_fed.learning.scores import score_rows
 from secure_fed.plan.evaluation import score_table_of
 from tests.outcomes import KEYS, plan_for, summed_scores
 
@@ -118,11 +117,13 @@ def test_a_label_is_scored_on_the_rows_that_have_it(rng):
 
 
 @pytest.mark.parametrize("task", KEYS)
-def test_sums_give_nearly_the_scores_of_the_rows(rng, task):
-    plan, (p, y) = plan_for(task), made_up(task, rng, 4000)
+@pytest.mark.parametrize("least", [1, 10])
+def test_sums_give_nearly_the_scores_of_the_rows(rng, task, least):
+    plan, (p, y) = plan_for(task, {"privacy.min_cell": least}), made_up(task, rng, 4000)
     exact, summed = score_rows(plan.data, p, y), summed_scores(plan, p, y)
-    assert summed.intervals.keys() == exact.intervals.keys()
-    for name, (low, high) in exact.intervals.items():
+    assert summed.intervals.keys() >= set(plan.task.headline if least > 1 else exact.intervals)
+    for name in summed.intervals:
+        low, high = exact.intervals[name]
         assert getattr(summed, name) == pytest.approx(getattr(exact, name), abs=0.01)
         assert np.ptp(summed.intervals[name]) == pytest.approx(high - low, rel=0.45)
 
@@ -142,9 +143,7 @@ def test_copies_of_a_patients_row_do_not_narrow_an_interval(rng, task):
 def test_no_row_passes_the_sensitivity_so_dp_clips_none(rng, task):
     plan, (p, y) = plan_for(task, DP), made_up(task, rng, 500)
     wild = 100 if task == "regression" else 1
-    left, right = table_entries(
-        plan.data, score_table_of(plan), -p if wild > 1 else p, Rows(p, y * wild), None
-    )
+    left, right = plan.task.table_entries(score_table_of(plan), -p if wild > 1 else p, y * wild)
     norms = left.double().norm(dim=1) * right.double().norm(dim=1)
     assert float(norms.max()) == pytest.approx(score_table_of(plan).sensitivity)
 
@@ -163,7 +162,7 @@ def test_under_dp_a_score_is_near_with_many_rows_and_has_no_interval_with_few(rn
 @pytest.mark.parametrize("task", KEYS)
 @pytest.mark.parametrize("rows", [1, 40])
 def test_labels_that_do_not_vary_give_no_score(rng, task, rows):
-    plan, (p, y) = plan_for(task), made_up(task, rng, rows)
+    plan, (p, y) = plan_for(task, {"privacy.min_cell": 1}), made_up(task, rng, rows)
     for scores in (score_rows(plan.data, p, y * 0), summed_scores(plan, p, y * 0)):
         assert (scores.rows, getattr(scores, plan.task.headline[-1])) == (rows, None)
 

@@ -6,11 +6,7 @@ import torch
 from secure_fed.data.rows import Rows
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
-from secure_fed.runtime.assembly import site_half
-from secure_fed.runtime.broadcasts import StepInput
-from tests import examples
 from tests.clients.hostile import playing
-from tests.outcomes import plan_for
 
 
 @pytest.mark.parametrize(("rows", "levels"), [(10, 16), (80, 32), (127, 32), (60_000, 128)])
@@ -55,19 +51,3 @@ def test_the_two_halves_are_disjoint_and_never_change(table_study):
         return (head[1] > head[0])[:-1].tolist()
 
     assert used(0, 1) == used(0, 2) == [not row for row in used(1, 1)]
-
-
-@pytest.mark.parametrize("patients", [None, torch.arange(200) // 2], ids=["rows", "patients"])
-def test_only_a_site_can_tell_how_its_held_out_rows_are_grouped(patients):
-    plan = plan_for("regression")
-    model, width = examples.first_model(plan), plan.data.input_shape[0]
-    held_out = Rows(torch.rand(200, width), torch.rand(200).double(), patients=patients)
-
-    def group_sizes(train, round_):
-        site = site_half(plan, "a", (train, held_out), None, plan.seed)
-        moments = site.contribute("evaluation", StepInput(round_, model, b""), {})["moments"]
-        return moments[:, 0, 0].tolist()
-
-    one, other = (Rows(torch.rand(20, width), torch.rand(20).double()) for _ in range(2))
-    assert group_sizes(one, 1) == group_sizes(one, 2) != group_sizes(other, 1)
-    assert patients is None or all(size % 2 == 0 for size in group_sizes(one, 1))

@@ -2,7 +2,7 @@
 
 import pytest
 
-from secure_fed.threat_models import dropouts, groups, rounding
+from secure_fed.threat_models import dropouts, groups, held_out, rounding
 from secure_fed.threat_models.lab import Lab
 from tests import examples
 
@@ -21,6 +21,12 @@ def test_it_succeeds_only_on_the_control(tmp_path, experiment):
     assert finding.control.score > 0.8
     assert finding.succeeded(finding.control)
     assert finding.defended.score < finding.needed / 2
+
+
+def test_held_out_rows_are_rebuilt_only_with_a_min_cell_of_one(table_study):
+    from_sums, from_metrics = held_out.small_cells(Lab(table_study.compiled.plan))
+    assert min(from_sums.control.score, from_metrics.control.score) >= 1
+    assert from_sums.defended.score == from_metrics.defended.score == 0
 
 
 @pytest.mark.parametrize("experiment", [dropouts.ordinary_dropout, dropouts.staged_dropout])
