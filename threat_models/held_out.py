@@ -50,8 +50,8 @@ def small_cells(lab: Lab) -> Iterator[Finding]:
         "metrics": ("reader of the results", "Subtract the published scores from one another"),
     }
     measure = f"held-out rows whose label and score are found, in groups of under {_FEW}"
-    for (name, told), control, defended in zip(sources.items(), *arms, strict=True):
-        yield Finding(f"held-out-{name}", *told, measure, 1, control, defended)
+    for (name, (adversary, attempt)), control, defended in zip(sources.items(), *arms, strict=True):
+        yield Finding(f"held-out-{name}", adversary, attempt, measure, 1, control, defended)
 
 
 def _rebuilt(plan: Plan, rows: Mapping[str, Rows]) -> tuple[int, int]:
@@ -85,7 +85,7 @@ def from_sums(plan: Plan, half: CoordinatorHalf, truth: Table) -> int:
     equations: list[tuple[Table, float]] = []
     if KNOWN_TOTALS in known:
         rows, right = known[KNOWN_TOTALS][:2].tolist()
-        is_right = np.eye(*truth.shape, dtype=bool)
+        is_right: Table = np.equal(*np.indices(truth.shape))
         if table.cuts:
             is_right = np.equal.outer([0, 1], np.arange(table.shape[1]) >= table.calls[-1])
         equations += [(is_right.ravel(), right), (~is_right.ravel(), rows - right)]

@@ -147,7 +147,10 @@ class Released:
             value, ends = each.value, each.interval
             if (label, name) in totals:
                 (shift, spread), units = totals[label, name], self.units((label, name))
-                value = value if each.is_exact else within_unit(value + shift * units[0])
+                if not each.is_exact:
+                    value = within_unit(value + shift * units[0])
+                    # The influences are the guess's, and a score that is nearer to 1 varies less.
+                    spread *= min(1, value * (1 - value) / (each.value * (1 - each.value) or 1))
                 ends = interval_of(name, value, spread * units[1], self._freedom(keys[label]))
             elif not each.is_exact:
                 continue

@@ -6,7 +6,7 @@ that each hold `privacy.min_cell` patients from three sites.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from secure_fed.plan.steps import EVALUATION, Field, Release, Step, Summand
@@ -106,8 +106,7 @@ def evaluation_steps(terms: Terms) -> list[Step]:
         steps.append(
             Step(CELLS, _tests_in_words(terms), _tests(terms, cells), rounds=last, after=after)
         )
-        meaning = "which regions of the table of held-out rows have enough patients"
-        fields.append(Field(VERDICTS, meaning, (len(cells.regions),), "uint8", high=1))
+        fields.append(_verdicts(cells))
     if not table.is_over_all_rows:
         meaning = table.meaning + ", in cells that passed the tests" * bool(cells)
         before = CELLS if cells else after
@@ -147,6 +146,11 @@ def _tests(terms: Terms, cells: Cells) -> list[Summand]:
     return [each for each in (filled, *_plain_tests(terms, loose)) if each.size]
 
 
+def _verdicts(cells: Cells) -> Field:
+    meaning = "which groups of held-out rows have enough patients"
+    return Field(VERDICTS, meaning, (len(cells.regions),), "uint8", high=1)
+
+
 def _plain_tests(terms: Terms, groups: int) -> list[Summand]:
     """Return the two tests of groups that may be empty."""
     return [
@@ -156,15 +160,12 @@ def _plain_tests(terms: Terms, groups: int) -> list[Summand]:
 
 
 def _influence_step(terms: Terms, table: ScoreTable, after: str) -> Step:
-    shapes = {KNOWN_TABLE: table.shape}
-    if names := terms.task.mean_scores:
-        shapes[KNOWN_TOTALS] = (1 + len(names),)  # type: ignore[assignment]
-    meaning = "the sums over held-out rows so far"
-    fields = [Field(n, meaning, shape, "float64", optional=True) for n, shape in shapes.items()]
+    meaning, source = "the sums over held-out rows", EVALUATION if table.is_over_all_rows else TABLE
+    fields = [Field(KNOWN_TABLE, meaning, table.shape, "float64", after=source)]
+    if (names := terms.task.mean_scores) and not table.is_over_all_rows:
+        fields.append(Field(KNOWN_TOTALS, meaning, (1 + len(names),), "float64"))
     if cells := cells_of(terms):
-        fields.append(
-            Field(VERDICTS, meaning, (len(cells.regions),), "uint8", high=1, optional=True)
-        )
+        fields.append(replace(_verdicts(cells), after=CELLS))
     return Step(
         INFLUENCE,
         "rounded totals over all held-out rows, which refine each score and give its interval",

@@ -47,7 +47,8 @@ def shown(
     labels = dict(islice(found.by_label.items(), len(COLOURS))) or {"": found}
     which = f", of the first {len(labels)} labels" * (len(found.by_label) > len(labels))
     if curves := {name: own.roc for name, own in labels.items() if own.roc}:
-        figures[f"ROC curve{which}"] = _roc(curves)
+        which_points = ": its points are exact, but the true curve bends between them"
+        figures[f"ROC curve{which}{which_points * bool(found.withheld)}"] = _roc(curves)
     if bins := {name: own.calibration for name, own in labels.items() if own.calibration}:
         gap = found.calibration_error
         caption = f": off the diagonal by {gap:.3g} on average" if gap else which

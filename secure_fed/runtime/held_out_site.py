@@ -103,7 +103,7 @@ class HeldOutSums:
     def _pieces(self) -> Iterator[tuple[csr_array, csr_array]]:
         """Yield, for some patients at a time, which rows are whose, and what each row adds."""
         of_row, (lines, width) = self._units.of_row, self._table.shape
-        for patients in torch.arange(self._units.count).split(_PATIENTS_AT_A_TIME):
+        for patients in torch.split(torch.arange(self._units.count), _PATIENTS_AT_A_TIME):
             if not len(patients):
                 return
             rows = self._units.rows_of(patients)

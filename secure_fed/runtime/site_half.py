@@ -125,7 +125,8 @@ class SiteMethod(SiteHalf):
         if self._predicted is None or self._predicted[0] != key or not given.model_digest:
             rows, head = self.rows.held_out, ensemble_head(given.model, self.sites)
             self.extractor.load(given.model)
-            pieces = (rows.take(own).x for own in torch.arange(len(rows)).split(HELD_OUT_AT_A_TIME))
+            places = torch.split(torch.arange(len(rows)), HELD_OUT_AT_A_TIME)
+            pieces = (rows.take(own).x for own in places)
             p = torch.cat([self.extractor.probabilities(x, head) for x in pieces])
             self._predicted = key, HeldOutSums(self.terms, self.name, replace(rows, x=p))
         return self._predicted[1]

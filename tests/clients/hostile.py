@@ -62,6 +62,8 @@ class Play:
             "coarse": torch.tensor(0),
         }
         for field in step.fields:
+            if field.name.startswith("held-out"):
+                values[field.name] = torch.ones(field.shape)
             if field.name == "intervals":
                 values["intervals"] = scale * torch.tensor([-4, 4]).expand(field.shape).clone()
         return fill_fields([field for field in step.fields if field.is_due(opened)], values)

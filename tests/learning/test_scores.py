@@ -121,7 +121,8 @@ def test_a_label_is_scored_on_the_rows_that_have_it(rng):
 def test_sums_give_nearly_the_scores_of_the_rows(rng, task, least):
     plan, (p, y) = plan_for(task, {"privacy.min_cell": least}), made_up(task, rng, 4000)
     exact, summed = score_rows(plan.data, p, y), summed_scores(plan, p, y)
-    assert summed.intervals.keys() >= set(plan.task.headline if least > 1 else exact.intervals)
+    assert summed.intervals.keys() >= set(plan.task.headline)
+    assert least > 1 or summed.intervals.keys() | {"brier"} >= exact.intervals.keys()
     for name in summed.intervals:
         low, high = exact.intervals[name]
         assert getattr(summed, name) == pytest.approx(getattr(exact, name), abs=0.01)

@@ -11,7 +11,7 @@ from secure_fed.audit.logs import Log
 from secure_fed.coordinator.progress import read_progress
 from secure_fed.plan import registry, stored
 from secure_fed.plan.plan import digest_of
-from secure_fed.plan.steps import Field
+from secure_fed.plan.steps import Field, Release
 from secure_fed.study import compiler
 from secure_fed.study.stored_plan import read_plan
 from tests import examples
@@ -110,7 +110,7 @@ CHANGES = {
     "a further broadcast": lambda step: replace(step, fields=[*step.fields, Field("more")]),
     "other rounds": lambda step: replace(step, rounds=(1,) if step.rounds != (1,) else None),
     "another release": lambda step: replace(
-        step, releases=[replace(r, sensitivity=9.0) for r in step.releases]
+        step, releases=[replace(r, sensitivity=9.0) for r in step.releases or [Release("more")]]
     ),
 }
 
