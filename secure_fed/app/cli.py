@@ -98,6 +98,15 @@ def init(
     leave_out: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="A column not to use. Repeatable.")
     ] = None,
+    text: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Learn from this column of free text.")
+    ] = None,
+    encoder: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="For text, an encoder on the Hugging Face hub, or its folder."
+        ),
+    ] = None,
     patient: Annotated[
         str | None,
         typer.Option(metavar="COLUMN", help="The column or folder level that names patients."),
@@ -160,6 +169,8 @@ def init(
         force=force,
         encoding=encoding,
         patient=patient,
+        text=text,
+        encoder=encoder,
         task=task,
         time=time,
         method=method,

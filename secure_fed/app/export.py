@@ -4,13 +4,15 @@ import json
 import os
 from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
+from secure_fed.app.text_export import TokenModel, text_files, text_notes, token_axes, tokenised
 from secure_fed.errors import InputError
 from secure_fed.extras import require
-from secure_fed.learning.model import Model, load_model
+from secure_fed.learning.model import load_model
 from secure_fed.storage import refuse_to_replace, replacing, write_bytes
 
 FORMAT = 1
@@ -59,6 +61,7 @@ def export(
         "input_shape": shape,
         **({} if data.scaled else {"scaled": False}),
         "columns": [{"name": name} | described["columns"][name] for name in sorted(data.columns)],
+        **text_notes(data),
     }
     if is_onnx(out):
         from secure_fed.app.onnx_export.writer import as_onnx
@@ -66,17 +69,21 @@ def export(
         del notes["input_shape"]  # the file declares its own inputs
         write_bytes(out, as_onnx(model, notes))
         return
-    example = torch.zeros(2, *shape, dtype=torch.float32 if data.scaled else torch.float64)
-    program = _traced(model, example)
+    if data.text:
+        program = _traced(TokenModel(model), tokenised(data), token_axes(data))
+    else:
+        example = torch.zeros(2, *shape, dtype=torch.float32 if data.scaled else torch.float64)
+        program = _traced(model, (example,), {0: torch.export.Dim("rows")})
     with replacing(out) as scratch, scratch.open("wb") as file:
-        torch.export.save(program, file, extra_files={NOTES: json.dumps(notes)})
+        torch.export.save(program, file, extra_files={NOTES: json.dumps(notes)} | text_files(data))
 
 
-def _traced(model: Model, example: torch.Tensor) -> torch.export.ExportedProgram:
+def _traced(
+    model: nn.Module, inputs: tuple[torch.Tensor, ...], free_axes: dict[int, Any]
+) -> torch.export.ExportedProgram:
     """Trace the model for any number of rows, and remove this machine's paths from the result."""
-    batch = {"x": {0: torch.export.Dim("rows")}}
     try:
-        program = torch.export.export(model, (example,), dynamic_shapes=batch)
+        program = torch.export.export(model, inputs, dynamic_shapes=(free_axes,) * len(inputs))
     except Exception as error:  # torch raises many kinds, and a user's network may raise any
         raise InputError(
             f"torch.export cannot trace this model ({type(error).__name__}); remove any step of "

@@ -22,10 +22,10 @@ def rows_in(path: Path, data: Data) -> int | None:
             return len(ImageFolder(path, "test", data.classes, labelled=False).names)
         return ImageArchive(path, "test").shape[0]
     table = TableFile.of(path, data)
-    if table.separator:
+    if table.separator and not data.text:  # a text may have several lines
         with path.open("rb") as file:
             return sum(piece.count(b"\n") for piece in iter(partial(file.read, 2**20), b""))
     if path.suffix.lower().startswith(".xls"):
         return None
-    column = data.image or next(iter(data.columns))
+    column = data.image or data.text or next(iter(data.columns))
     return sum(len(chunk.lines) for chunk in table.chunks([column]))

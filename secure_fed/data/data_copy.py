@@ -101,7 +101,7 @@ class DataCopy:
         classes = data.classes if task_of(data).has_classes else []
         is_list = len(self.x.shape) == 1
         if data.kind != "table" and not isinstance(self.x, pyarrow.Table):
-            if not (is_list and data.image):
+            if not (is_list and (data.image or data.text)):
                 return given.as_arrays(data.label if data.shape else None, classes)
         elif data.shape:
             raise InputError(
@@ -109,7 +109,8 @@ class DataCopy:
                 "data.kind to table"
             )
         names: Sequence[str] | None
-        names = [data.image] if data.image else list(data.columns) if order is None else order
+        column = data.image or data.text
+        names = [column] if column else list(data.columns) if order is None else order
         if data.columns and all(map(_NUMBERED.fullmatch, data.columns)):
             names = None
         file = given.as_table(names, data.label_columns, classes)

@@ -15,6 +15,7 @@ from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Labels, Rows
 from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import read_table
+from secure_fed.data.texts import read_texts
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Data
 
@@ -72,8 +73,11 @@ def _pieces(
 ) -> Iterator[Rows]:
     is_site = (labels, split) == ("required", "train")
     if isinstance(source, str):
-        if data.kind == "table":
-            raise InputError("a Dataset gives tensors or images, not a table; change data.kind")
+        if data.kind in ("table", "text"):
+            raise InputError(
+                "a Dataset gives tensors or images, not a table; give a DataFrame or (X, y), or "
+                "change data.kind"
+            )
         where, dataset = "the Dataset", plugins.find(source, "dataset")
     elif data.reader and not isinstance(source, MemoryFile):
         if not source.exists():
@@ -101,14 +105,16 @@ def _stream_file(
         yield from read_arrays(path, data, labels, split)
         return
     kind = kind_of(path)
-    if (kind, data.kind) == ("images", "table"):
-        raise InputError(f"{path} does not match data.kind = 'table'; give a table")
+    if kind == "images" and data.kind in ("table", "text"):
+        raise InputError(f"{path} does not match data.kind = {data.kind!r}; give a table")
     try:
         may_lack = data.patient and (labels, split) != ("required", "train") and not path.is_dir()
         if may_lack and not _names_patients(path, data, labels):
             data = data.model_copy(update={"patient": None})
         if data.kind == "table":
             yield from read_table(path, data, labels)
+        elif data.kind == "text":
+            yield from read_texts(path, data, labels)
         elif kind == "table":
             yield from read_listed(path, data, labels)
         elif path.is_dir():

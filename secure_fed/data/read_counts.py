@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from secure_fed.data.signal_counts import SignalCounts
+from secure_fed.data.text_counts import TextCounts
 from secure_fed.tasks.base import FEW_OUTSIDE
 
 _OFTEN_MISSING = 0.25
@@ -44,6 +45,7 @@ class ReadCounts:
     unlabelled: int = 0  # rows that were left out for lack of a label
     layout: str = ""  # where a table's header is, and what separates its cells
     signals: SignalCounts = field(default_factory=SignalCounts)
+    texts: TextCounts = field(default_factory=TextCounts)
 
     def __add__(self, other: "ReadCounts") -> "ReadCounts":
         columns = dict(self.columns)
@@ -51,7 +53,8 @@ class ReadCounts:
             columns[name] = columns.get(name, ColumnCounts()) + tally
         flat, unlabelled = self.flat + other.flat, self.unlabelled + other.unlabelled
         layout, signals = self.layout or other.layout, self.signals + other.signals
-        return ReadCounts(self.rows + other.rows, columns, flat, unlabelled, layout, signals)
+        rows, texts = self.rows + other.rows, self.texts + other.texts
+        return ReadCounts(rows, columns, flat, unlabelled, layout, signals, texts)
 
     @property
     def is_flat(self) -> bool:
@@ -68,6 +71,7 @@ class ReadCounts:
             is_high = self.unlabelled > _OFTEN_MISSING * (self.rows + self.unlabelled)
             yield f"{self.unlabelled:,} more rows have no outcome, and are left out", is_high
         yield from ((line, True) for line in self.signals.misfits(self.rows))
+        yield from self.texts.lines(self.rows)
         if self.flat:
             yield f"{self.share(self.flat)} of the images have almost no contrast", self.is_flat
         for name, of in self.columns.items():
@@ -102,6 +106,7 @@ class ReadCounts:
     def misfits(self, *, scaled: bool = True) -> Iterator[str]:
         """Yield a warning for each sign that the file does not mean what the study assumes."""
         yield from self.signals.misfits(self.rows)
+        yield from (line for line, _ in self.texts.lines(self.rows))
         fate = "read as the range's end" if scaled else "used as it is"
         if self.unlabelled:
             yield f"{self.unlabelled:,} rows have no outcome, and are left out"

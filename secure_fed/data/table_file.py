@@ -58,10 +58,11 @@ class TableFile:
     @classmethod
     def of(cls, path: Path, data: Data) -> "TableFile":
         """Open a file as this study says. Its header is the line that has the study's columns."""
-        names = [*data.columns, *filter(None, [data.image])]
+        names = [*data.columns, *filter(None, [data.image, data.text])]
         if data.label and len(names) == 1:
             names.append(data.label)
-        return cls(path, Reading(data.encoding, data.layout, names, data.cells == "stored"))
+        as_stored = data.cells == "stored"
+        return cls(path, Reading(data.encoding, data.layout, names, as_stored, data.text))
 
     def describe(self) -> str:
         """Return a phrase on the file's layout, or "" for a format that has only one layout."""
@@ -75,7 +76,11 @@ class TableFile:
 
         A table that has no header has its first row in that place.
         """
-        if any(name in self for name in self.reading.names) or not self._header_is_a_row():
+        if any(name in self for name in self.reading.names):
+            return listing(self.header)
+        if self.reading.text:
+            return "(not shown, since it may be a text; check that the table has a header)"
+        if not self._header_is_a_row():
             return listing(self.header)
         return "(not shown, since it looks like a row of data; give the table a header)"
 
@@ -114,7 +119,8 @@ class TableFile:
             wanted = {normalise(name) for name in names}
             spare = [name for name in self.header if normalise(name) not in wanted]
             header = self.shown_header()
-            close = difflib.get_close_matches(absent[0], spare, n=1)
+            is_shown = header == listing(self.header)
+            close = difflib.get_close_matches(absent[0], spare, n=1) if is_shown else []
             fix = f"if {close[0]!r} is meant, make the names agree" if close else None
             if self.reading.layout != FileLayout() and len(absent) > len(names) / 2:
                 stated = self.reading.layout.model_dump(exclude_none=True)
@@ -132,7 +138,9 @@ class TableFile:
         captions = [0] if isinstance(self._source, Grid) else []  # a row of totals is named there
         read = partial(self._source.blocks, captions + places)
         keeps_all = isinstance(self.path, MemoryFile) and self.path.keeps_every_row
-        blocks = read() if self.reading.as_stored or keeps_all else refusing_totals(self.path, read)
+        # A text may well begin with `Total:`, and a real row of totals has no text.
+        is_plain = self.reading.as_stored or keeps_all or self.reading.text
+        blocks = read() if is_plain else refusing_totals(self.path, read)
         for lines, columns in blocks:
             is_empty = False
             yield Chunk(lines, dict(zip(keys, columns[len(captions) :], strict=True)))
@@ -147,14 +155,14 @@ class TableFile:
     def error(self, chunk: Chunk, name: str, text: str, complaint: str) -> CellError:
         """Return an error that locates the first cell of this column that holds `text`.
 
-        It quotes that one cell, unless the cell looks like a whole row. It never quotes a table in
-        memory, since a notebook keeps its errors, and is passed around.
+        It quotes that one cell, unless the cell looks like a whole row, or may be a misplaced text.
+        It never quotes a table in memory, since a notebook keeps its errors, and is passed around.
         """
         line = chunk.lines[chunk[name].index(text)]
         if isinstance(self.path, MemoryFile):
             where = f"{self.path}, row {line} (counted from 0), column {name!r:.60}"
             return CellError(f"{where}: the value {complaint}", "")
-        quoted = "the cell" if _is_several_cells(text) else f"{text!r:.60}"
+        quoted = "the cell" if self.reading.text or _is_several_cells(text) else f"{text!r:.60}"
         return CellError(f"{self.path}, line {line}, column {name!r:.60}: \0 {complaint}", quoted)
 
 

@@ -10,6 +10,7 @@ from torchvision.transforms.v2 import functional as vision
 
 from secure_fed import plugins
 from secure_fed.learning.signal_views import signal_view
+from secure_fed.learning.text_encoder import token_dropout
 from secure_fed.plan.terms import Recipe
 
 StrongView = Callable[[Tensor, Generator], Tensor]
@@ -25,6 +26,8 @@ def strong_views_for(recipe: Recipe) -> StrongView:
         return _row_by_row(plugins.find(name, "training.strong_view"))
     if recipe.data.kind == "signals" and recipe.model.freeze != "all":
         return signal_view
+    if recipe.model.lora_rank:
+        return token_dropout
     if recipe.data.kind != "images" or recipe.model.freeze == "all":
         return noisy_view
     view = photograph_view if recipe.model.statistics == "pretrained" else image_view

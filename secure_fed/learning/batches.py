@@ -44,6 +44,8 @@ def may_be_prepared(x: Tensor, data: Data) -> bool:
         return is_whole or (not data.window and bool(x.min() < 0))
     if data.kind == "signals" or data.centres or data.scales:
         return False  # raw and scaled values can look alike, and `PreparedRows` knows the latter
+    if data.kind == "text":
+        return True
     if data.kind != "table":
         return x.is_floating_point() or (data.kind == "images" and x.dtype == torch.uint8)
     spans = (_spans(data.columns[name], scaled=data.scaled) for name in sorted(data.columns))

@@ -49,12 +49,13 @@ class Extractor:
         self.strong_view = strong_views_for(recipe)
         self.width = network.width
         random = self.task.head.join(head.state_dict())
-        if recipe.model.statistics == "pretrained":
+        if recipe.model.statistics == "pretrained" or recipe.model.encoder:
             random.zero_()  # a random head's gradients would scramble the pretrained features
         self.initial_head = self.task.first_head(random)
         self._relative = recipe.model.name in RESNETS
         self._features_once = recipe.model.freeze == "all"
         self.trains_users_module = bool(recipe.model.extractor) and not self._features_once
+        self.has_adapters = bool(recipe.model.lora_rank)
         # Quicker on a CPU, but a user's module may call `view`, which refuses it.
         self._channels_last = recipe.data.kind == "images" and not recipe.model.extractor
         self._recent = deque[tuple[Tensor, bytes, Tensor]](maxlen=2)  # rows, state, features

@@ -24,6 +24,7 @@ from secure_fed.learning.formula import LinearPredictor
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.networks import build_network, frozen_tensors
 from secure_fed.learning.tensor_files import pack, read_tensors
+from secure_fed.learning.text_encoder import with_stored_files
 from secure_fed.plan.formula import Formula
 from secure_fed.plan.model_file import FORMAT, model_file, model_notes, notes_of
 from secure_fed.plan.plan import Plan
@@ -126,7 +127,8 @@ class Model(nn.Module):
 
         Args:
             path: A file or folder of the kind that the sites had, a DataFrame, an array, a tensor
-                of raw values, or a Dataset. An array's columns are in the study's order.
+                of raw values, a list of texts, or a Dataset. An array's columns are in the study's
+                order.
 
         Raises:
             InputError: If the data does not fit the model, or its reader is not allowed to load.
@@ -135,7 +137,9 @@ class Model(nn.Module):
         return batch
 
     def _rows(self, given: Any) -> Tensor:
-        is_cells = isinstance(given, list) and self._data.kind == "table"
+        is_cells = isinstance(given, list) and self._data.kind in ("table", "text")
+        if self._data.text and isinstance(given, str) and not os.path.exists(given):  # noqa: PTH110
+            raise InputError("this string names no file; give a path, or give texts in a list")
         if not (isinstance(given, str | os.PathLike) or is_in_memory(given) or is_cells):
             return Rows.join(read_dataset(given, "the Dataset", self._data, "ignored")).x
         rows = read(*self._opened(given, with_labels=False), "ignored", "test")
@@ -274,6 +278,8 @@ def load_model(
             fitted._order = _column_order(path, notes)
             return fitted.eval()
         network = ModelKeys(**notes["model"] | given)
+        if network.encoder:
+            data = with_stored_files(data, network.encoder, path)
         with torch.random.fork_rng(devices=[]):
             model = Model(data, network, str(path), allowed)
         counters = {k: v for k, v in model.state_dict().items() if not v.is_floating_point()}

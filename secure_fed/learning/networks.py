@@ -27,6 +27,7 @@ from secure_fed.learning.machine import seeded
 from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.learning.resnets import build_resnet
 from secure_fed.learning.spectra import Spectra
+from secure_fed.learning.text_encoder import build_text
 from secure_fed.plan.network import NetworkShapes, Shapes, shapes_of, small_network
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plan.terms import Recipe
@@ -110,6 +111,10 @@ def build_network(data: Data, model: ModelKeys, *, pretrained: bool = False) -> 
     elif model.name in FIXED:
         front, trained = _fixed_front(data, model, pretrained=pretrained), nn.Sequential()
         width = shapes_of(data, model).width
+    elif model.encoder:
+        front, trained = build_text(data, model, pretrained=pretrained)
+        width, stored = model.encoder.width, trained.state_dict(keep_vars=True)
+        frozen = frozenset(name for name, value in stored.items() if not value.requires_grad)
     elif model.extractor:
         trained, width = _users_module(model.extractor, data)
         if model.freeze == "all":

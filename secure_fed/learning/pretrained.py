@@ -1,7 +1,6 @@
 """A backbone's weights, from a local file or the Hugging Face hub, checked against their pin."""
 
 import hashlib
-import os
 from functools import lru_cache
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load
 from torch import Tensor
 
+from secure_fed.data.hub import from_hub
 from secure_fed.errors import InputError
 from secure_fed.study.keys.backbones import repository
 from secure_fed.study.keys.settings import ModelKeys
@@ -21,26 +21,13 @@ def pretrained_weights(model: ModelKeys) -> dict[str, Tensor]:
     """Return a backbone's checked weights. They are cached, so copy them before any change."""
     assert model.sha256 is not None
     home = repository(model.name, model.pretraining, model.freeze)
-    return _read(model.weights or _from_hub(home), model.sha256)
-
-
-def _from_hub(home: str) -> Path:
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    if isinstance(cached := try_to_load_from_cache(home, _FILE), str):
-        return Path(cached)  # the pin vouches for it, so the hub need not be asked
-    try:
-        return Path(hf_hub_download(home, _FILE))
-    except Exception as error:  # the client's errors have no common base
-        raise InputError(
-            f"the weights {home} cannot be fetched from the Hugging Face hub "
-            f"({type(error).__name__}); fetch its {_FILE} elsewhere, and set model.weights to it"
-        ) from None
+    advice = "fetch it elsewhere, and set model.weights to it"
+    return pinned_weights(model.weights or from_hub(home, _FILE, advice), model.sha256)
 
 
 @lru_cache(maxsize=1)
-def _read(path: Path, pin: str) -> dict[str, Tensor]:
+def pinned_weights(path: Path, pin: str) -> dict[str, Tensor]:
+    """Return the tensors in this file. Raise `InputError` unless `pin` is its SHA-256."""
     if not path.is_file() or path.stat().st_size > MAX_WEIGHTS_BYTES:
         raise InputError(f"model.weights is {path}; give a safetensors file of at most 1 GiB")
     content = path.read_bytes()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from secure_fed.plan.text_network import ENCODER_KEYS, text_conflicts
 from secure_fed.study.keys.backbones import (
     CNN1D,
     DINOV2,
@@ -13,6 +14,7 @@ from secure_fed.study.keys.backbones import (
     frozen_stages,
     repository,
 )
+from secure_fed.study.keys.encoders import ENCODERS
 from secure_fed.study.keys.settings import Settings
 
 _OF_ANY = {"name", "start_from", "start", "pretraining", "colour"}
@@ -20,6 +22,7 @@ _RESNET = {"norm", "freeze", "hbin_stages", "statistics", "weights", "sha256"}
 _KEYS = dict.fromkeys(RESNETS, _RESNET) | {"custom": {"extractor", "freeze"}, "conv4": {"norm"}}
 _KEYS["mlp"] = {"norm", "width", "initial_scale"}
 _KEYS |= {name: {"freeze"} for name in FIXED} | {DINOV2: {"freeze", "weights", "sha256"}}
+_KEYS |= dict.fromkeys(ENCODERS, ENCODER_KEYS)
 
 
 def model_conflicts(settings: Settings) -> Iterator[str]:
@@ -31,7 +34,9 @@ def model_conflicts(settings: Settings) -> Iterator[str]:
         for key in ("epsilon", "delta", "unit"):
             if getattr(start, key) is None:
                 yield f"model.start.{key} is missing; pin the model with `secure-fed enroll`"
-    if model.name == "custom":
+    if kind == "text" or model.name in ENCODERS:
+        yield from text_conflicts(settings)
+    elif model.name == "custom":
         if model.extractor is None:
             yield "model.name is custom; set model.extractor to your module, or its entry point"
         if model.freeze not in (None, "none", "all"):

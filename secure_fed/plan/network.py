@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from secure_fed.plan.text_network import adapter_shapes, frozen_bytes
 from secure_fed.study.keys.backbones import (
     CNN1D,
     DINOV2,
@@ -112,6 +113,9 @@ def _dense(inputs: int, width: int, suffix: str = "") -> Iterator[Layer]:
 
 def shapes_of(data: Data, model: ModelKeys) -> NetworkShapes:
     """Return the shapes of a built-in network."""
+    if keys := model.encoder:
+        adapters = tuple(adapter_shapes(keys, model.lora_rank))
+        return NetworkShapes(adapters, (), keys.width, frozen_bytes(keys))
     trained: list[Layer] = []
     front_values = 0
     if model.name in RESNETS:

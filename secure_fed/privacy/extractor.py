@@ -20,14 +20,16 @@ class PrivateExtractor(Extractor):
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self._most = recipe.physical_batch_size
-        self._is_custom = bool(recipe.model.extractor)
+        self._is_custom, self._is_text = bool(recipe.model.extractor), bool(recipe.model.encoder)
 
     def _in_pieces(
         self, x: Tensor, module: nn.Module, run: Callable[[Tensor], Tensor]
     ) -> Iterator[Tensor]:
         is_users = self._is_custom and (self.trains_users_module or module is self.front)
         users_code = [module] if is_users else []
-        batches = FixedBatches(batch_size_for(x.shape[1:], self.device, self._most), users_code)
+        # Texts in one pass are padded to the longest, which would change the others' rounding.
+        most = 1 if self.has_adapters or (self._is_text and module is self.front) else self._most
+        batches = FixedBatches(batch_size_for(x.shape[1:], self.device, most), users_code)
         return _apart(batches, lambda rows: run(as_input(rows.to(self.device))), x, self.width)
 
     def classify(self, features: Tensor, head: Tensor) -> Tensor:

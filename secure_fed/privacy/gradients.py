@@ -5,7 +5,7 @@ gradients, and a dense layer's are kept as their factors. Its wrappers are not u
 views as two rows, or refuse them, and let a NaN through.
 
 A user's network takes one row, so plain autograd gives that row's gradient, whatever the network
-does with its weights.
+does with its weights. So does a text encoder with LoRA.
 """
 
 from collections.abc import Iterator

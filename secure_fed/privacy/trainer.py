@@ -69,13 +69,14 @@ class PrivateTrainer:
             users_code.append(extractor.module)
         if extractor and recipe.training.strong_view and objective.views != "plain":
             users_code.append(plugins.find(recipe.training.strong_view, "training.strong_view"))
-        most = recipe.physical_batch_size
+        has_adapters = extractor is not None and extractor.has_adapters
+        most = 1 if has_adapters else recipe.physical_batch_size
         fixed = FixedBatches(batch_size_for(rows.x.shape[1:], self._device, most), users_code)
 
         def compute(batch: Rows, wanted: Tensor, generator: Generator) -> list[Contributions]:
             views = objective.views_of(as_input(batch.x.to(self._device)), generator)
             y = batch.y.to(self._device)
-            if extractor and extractor.trains_users_module:
+            if has_adapters or (extractor and extractor.trains_users_module):
                 return gradient_of_one(objective, task, views, y)
             return gradients_of_batch(objective, task, views, y, wanted)
 

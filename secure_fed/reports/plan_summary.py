@@ -97,7 +97,7 @@ def make_plan(plan: Plan) -> PlanSummary:
         rounds=plan.rounds,
         description=[*plan.declaration.description(plan), *frozen_part_of(plan)],
         terms=plan.formula.names if plan.formula else None,
-        columns=list(columns_used(plan)),
+        columns=[*columns_used(plan), *filter(None, [plan.data.text])],
         unit=plan.unit,
         noise=plan.privacy.noise if plan.private else None,
         sites={site: SitePrivacy(**own.summary()) if own else None for site, own in plans.items()},

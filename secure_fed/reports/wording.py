@@ -8,6 +8,7 @@ from secure_fed.plan.results import Section, Table
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.reports.document import Block, Bullets
 from secure_fed.study.keys.data_keys import Column, Data
+from secure_fed.study.keys.encoders import E5_KEYS, E5_SHA256
 from secure_fed.text import counted
 
 _NO_DP = (
@@ -43,6 +44,15 @@ def frozen_part_of(plan: Plan) -> Iterator[str]:
     """Yield sentences on the part of the network that every party has and nobody trains."""
     if pin := plan.network.frozen_sha256:
         yield f"The network's frozen part is in no sum. Its SHA-256 is {pin}."
+    if encoder := plan.model.encoder:
+        name = f"the text encoder {encoder.repository}" if encoder.repository else "a text encoder"
+        trained = "LoRA's adapters and the head are" if plan.model.lora_rank else "the head is"
+        yield (
+            f"Each party has {name}, whose weights have the SHA-256 {plan.model.sha256}. "
+            f"They are frozen and in no sum: only {trained} trained."
+        )
+        if (encoder, plan.model.sha256) != (E5_KEYS, E5_SHA256):
+            yield "The study's author chose that encoder, and secure-fed has not checked it."
 
 
 def analysis_section(plan: Plan) -> list[Block]:
@@ -81,6 +91,8 @@ def data_blocks(plan: Plan) -> list[str | Table]:
         if values:
             blocks.append(f"The inputs' {key} are {', '.join(f'{v:.10g}' for v in values)}.")
     rows = [(name, use, _values_of(data.columns[name])) for name, use in columns_used(plan).items()]
+    if data.text:
+        rows.append((data.text, "input", f"texts, cut to {data.max_tokens} tokens"))
     rows += [(name, "outcome", _outcomes_in(data, name)) for name in data.label_columns]
     for name, use in (
         (data.image, "finds each image"),

@@ -36,6 +36,7 @@ from secure_fed.simulation.folder import RunFolder
 from secure_fed.simulation.side_by_side import side_by_side
 from secure_fed.storage import locked
 from secure_fed.study.keys.backbones import FIXED
+from secure_fed.study.keys.encoders import ENCODERS
 from secure_fed.study.study import Study
 from secure_fed.transport.base import Handler, MemoryTransport
 
@@ -92,7 +93,7 @@ class Simulation:
         plan, folder, abandon = self._plan, self._folder, threading.Event()
         # A tap, or a user's code, may share state between sites. A table's steps are too short.
         is_users = plan.trains_users_code or plan.method not in BUILT_IN
-        in_turn = tap or is_users or plan.model.name in ("mlp", *FIXED)
+        in_turn = tap or is_users or plan.model.name in ("mlp", *FIXED, *ENCODERS)
         tap = tap or Tap()
 
         def trained(job: TrainingJob, rows: int) -> None:

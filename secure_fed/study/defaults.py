@@ -21,7 +21,9 @@ from secure_fed.study.keys.backbones import (
     resnet_pin,
 )
 from secure_fed.study.keys.draft import Document, Draft, lookup
+from secure_fed.study.keys.encoders import E5, ENCODERS, encoder_defaults
 from secure_fed.study.keys.settings import NETWORK_SECTIONS
+from secure_fed.study.text_defaults import text_defaults
 from secure_fed.tasks import task_named
 
 _ROWS_A_ROUND, _MOST_EPOCHS = 1000, 20  # enough steps for a small site's head to converge
@@ -52,7 +54,8 @@ def defaults_for(
     for key, value in own.items():
         *sections, last = key.split(".")
         (suggested.setdefault(sections[0], {}) if sections else suggested)[last] = value
-    return _beneath(suggested, _general(Draft(_beneath(document, suggested)), method))
+    draft = Draft(_beneath(document, suggested))
+    return _beneath(suggested, _beneath(text_defaults(draft), _general(draft, method)))
 
 
 def with_defaults(
@@ -73,7 +76,7 @@ def _beneath(given: Document, defaults: Document) -> Document:
     for key, default in defaults.items():
         own = filled.setdefault(key, default)
         if isinstance(default, dict) and isinstance(own, dict):
-            filled[key] = default | own
+            filled[key] = default | _beneath(own, default)
     return filled
 
 
@@ -155,9 +158,12 @@ def _model_defaults(draft: Draft, norm: str) -> Document:
         return draft[f"model.{key}"]
 
     built_in = "mlp" if draft.is_table else CNN1D if draft.is_signals else "cnn"
+    built_in = E5 if draft.is_text else built_in
     name = str(given("name") or ("custom" if given("extractor") else built_in))
     if name == "custom":
         return {"name": name}
+    if name in ENCODERS:
+        return encoder_defaults(name, draft)
     if name in FIXED:
         return {"name": name, "freeze": "all", "sha256": DINOV2_SHA256 if name == DINOV2 else None}
     if name in RESNETS:

@@ -65,7 +65,11 @@ class Task(ABC):
 
     def conflicts(self) -> Iterator[str]:
         """Yield what is wrong with the task's own keys, each as a cause, a semicolon and a fix."""
-        if self.data.kind == "table" and "label" in self.optional_keys and self.data.label is None:
+        if (
+            self.data.kind in ("table", "text")
+            and "label" in self.optional_keys
+            and self.data.label is None
+        ):
             yield "data.label is missing; name the table's label column"
 
     # Labels

@@ -62,7 +62,7 @@ class Survival(Task):
         if any(start >= end for start, end in pairwise([0, *data.time_bins])):
             yield "data.time_bins is not in order; give each bin's end, rising from above 0"
         yield from super().conflicts()
-        if data.kind == "table" and data.time is None:
+        if data.kind in ("table", "text") and data.time is None:
             yield "data.time is missing; name the column of times to the event or to censoring"
 
     def read_labels(self, cells: LabelCells) -> NDArray[Any]:

@@ -83,8 +83,10 @@ def test_a_stray_quote_in_a_note_with_commas_is_refused(tmp_path, order):
 def test_a_stray_quote_in_the_header_or_far_from_the_end(tmp_path):
     with pytest.raises(InputError, match="line 1 opens a quote"):
         ages(tmp_path, 'age,y,"note\n1,no,a\n2,no,b"\n3,no,c\n')
-    with pytest.raises(InputError, match=r"line 3 is not valid CSV.*check its quotes"):
+    with pytest.raises(InputError, match="line 3 opens a quote"):
         ages(tmp_path, 'age,y,note\n1,no,\n2,no,"a\n' + "3,no,fine\n" * 20_000)
+    with pytest.raises(InputError, match=r"line 3 is not valid CSV.*check its quotes"):
+        ages(tmp_path, 'age,y,note\n1,no,\n2,no,"a\n' + f"3,no,{'fine ' * 50}\n" * 20_000)
 
 
 def test_only_a_name_in_use_must_be_distinct(tmp_path):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from secure_fed.data.formats.source import Reading
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import MAX_LABELS, FileLayout
@@ -35,6 +36,7 @@ class Choice:
     window: tuple[float, float] | None  # for images of over 8 bits
     channels: int | None = None  # of signals
     scaling: str | None = None  # of signals
+    text: str | None = None  # the column of texts
 
     def __post_init__(self) -> None:
         task = self.task
@@ -53,6 +55,12 @@ class Choice:
             raise InputError(f"--event is for classes, and the task is {task}; leave it out")
         if self.censored and not self.takes("time"):
             raise InputError("--censored is for survival; give --time, or leave it out")
+
+    @property
+    def reading(self) -> Reading:
+        """What the options say of how to read each table."""
+        names = [*self.labels, *filter(None, [self.time, self.text])]
+        return Reading(self.encoding, self.layout, names, text=self.text)
 
     def takes(self, key: str) -> bool:
         """Return whether the task has this key in a study's `[data]` section."""

@@ -26,6 +26,7 @@ from secure_fed.app.drafting.recipe import DraftedRecipe, recipe_for
 from secure_fed.app.drafting.signals import survey_signals
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
+from secure_fed.app.drafting.texts import settle_text, survey_texts
 from secure_fed.data.memory_file import MemoryFile
 from secure_fed.data.read import kind_of
 from secure_fed.data.table_file import TableFile
@@ -67,6 +68,8 @@ def draft_study(
     channels: int | None = None,
     scaling: str | None = None,
     names: Sequence[str] | None = None,
+    text: str | None = None,
+    encoder: str | None = None,
 ) -> list[str]:
     """Survey the data files, and write a commented study for them to `out`.
 
@@ -104,6 +107,7 @@ def draft_study(
         window=window,
         channels=channels,
         scaling=scaling,
+        text=text,
     )
     given_kind, kind = kind, _check_arguments(sites, target, out, force=force)
     if kind == "images" or given_kind:
@@ -112,6 +116,7 @@ def draft_study(
         raise InputError(
             "--channels and --scaling are for signals; add --kind signals, or drop them"
         )
+    kind, choice, on_text = settle_text(kind, sites[0], choice, encoder)
     if kind == "table" and _lists_images(sites[0], encoding):
         kind = "images"
     if choice.is_analysis and kind != "table":
@@ -121,12 +126,15 @@ def draft_study(
     seen = None if private_target else target
     if kind in ("signals", "tensors"):
         survey = survey_signals(sites, seen, choice, kind)
+    elif kind == "text":
+        survey = survey_texts(sites, seen, choice, encoder)
     elif kind != "table":
         survey = survey_images(sites, seen, choice)
     elif choice.is_analysis:
         survey = survey_for_inference(Tables(sites, seen, choice), may_guess_task=task is None)
     else:
         survey = survey_tables(Tables(sites, seen, choice))
+    survey.remarks[:0] = on_text
     if ranges:
         take_ranges(survey, ranges)
     outline = _outline(survey, kind, names or site_names(sites))
@@ -136,9 +144,9 @@ def draft_study(
     if chosen:
         outline["method"] = chosen.name
     survey.min_cell = min_cell
-    text = _render(survey, outline, recipe, sites, target, out.absolute().parent)
-    Study(tomllib.loads(text))  # never leave a draft that would be refused
-    write_bytes(out, text.encode())
+    rendered = _render(survey, outline, recipe, sites, target, out.absolute().parent)
+    Study(tomllib.loads(rendered))  # never leave a draft that would be refused
+    write_bytes(out, rendered.encode())
     return [*survey.remarks, *survey.private_remarks, *recipe.remarks]
 
 
@@ -252,5 +260,6 @@ def _render(
         ],
         target=located(target),
         target_rows=rounded_up(survey.target_rows),
+        encoder_folder=located(survey.encoder.folder if survey.encoder else None),
         evaluation=located(survey.evaluation),
     )

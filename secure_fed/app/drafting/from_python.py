@@ -108,6 +108,8 @@ def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
             raise InputError(f"{name}= is an array or a DataFrame; give a name, a value or a list")
         if name in _LISTS:
             found[name] = list(map(str, value if isinstance(value, list | tuple) else [value]))
+        elif name == "encoder":
+            found[name] = str(value)
         elif name == "ranges":
             found[name] = Path(value)
     return found
@@ -145,7 +147,8 @@ def _files(parties: Sequence[Path | DataCopy], options: dict[str, Any]) -> list[
         label = next(iter(options.get("label", ())), None)
         return [p if isinstance(p, Path) else p.as_arrays(label) for p in split]
     labels = _label_columns(split, options)
-    return [p if isinstance(p, Path) else p.as_table(None, labels) for p in split]
+    names = [options["text"]] if "text" in options else None
+    return [p if isinstance(p, Path) else p.as_table(names, labels) for p in split]
 
 
 def _are_tables(parties: Sequence[Path | DataCopy], options: Mapping[str, Any]) -> bool:

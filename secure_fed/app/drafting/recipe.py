@@ -11,16 +11,20 @@ from secure_fed.app.drafting.enough_rows import deviation_at, shortage
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.study.keys.backbones import DINOV2, DINOV2_SIZE, HOG, LINEAR, SPECTRA, fixed_network
 from secure_fed.study.keys.draft import Document, Draft
+from secure_fed.study.keys.encoders import E5, OTHER_ENCODER
 from secure_fed.tasks import task_named
 
 # With fewer rows in a class for each deviation of noise, one sum beats many. Pretrained features
 # gather each class about its centroid, so they gain less from many.
-_ROWS_TO_NOISE = {HOG: 25, DINOV2: 200, SPECTRA: 25}
+_ROWS_TO_NOISE = {HOG: 25, DINOV2: 200, SPECTRA: 25, E5: 200}
 # On pretrained features, GALA is within a point of the best method from this many rows for each
 # deviation of noise, in all and in a class. Under DP it neglects a class far below an even share.
 _GALA_ROWS, _GALA_ROWS_A_CLASS, _GALA_LEAST_OF_EVEN_SHARE = 200, 20, 0.5
 
 _NETWORKS = {
+    E5: "is a pretrained encoder of English. It is frozen, so each text passes it once, and only a "
+    "linear head is trained, which bears noise well. Each party fetches its 133 MB once. For "
+    "another language, draft again with --encoder.",
     LINEAR: "is a linear model of the columns, which has the fewest values for noise to fall on.",
     HOG: "is fixed histograms of edges, which suit small drawings and writing and need no "
     f"download. For small photographs, try {DINOV2}, and remove data.image_size.",
@@ -66,6 +70,8 @@ def recipe_for(
     """
     if choice.is_analysis:
         return DraftedRecipe()
+    if outline.is_text:
+        return _text_recipe(outline, survey, epsilon, choice)
     name, remarks = fixed_network(outline), []
     method = _private_method(outline, survey, epsilon) if epsilon and not choice.method else None
     network = colour = None
@@ -87,6 +93,20 @@ def recipe_for(
     if epsilon and (too_few := shortage(outline, survey, epsilon)):
         remarks.append(too_few)
     return DraftedRecipe(method, network, colour, _on_noise(outline, method), tuple(remarks))
+
+
+def _text_recipe(
+    outline: Draft, survey: Survey, epsilon: float | None, choice: Choice
+) -> DraftedRecipe:
+    method = _private_method(outline, survey, epsilon) if epsilon and not choice.method else None
+    network = Reasoned(E5, f"{E5} {_NETWORKS[E5]}")
+    if survey.encoder:
+        network = Reasoned(OTHER_ENCODER, "The encoder that --encoder named is pinned and frozen.")
+    used = f"{method.value} on " if method else ""
+    remarks = [f"the study uses {used}{network.value}; its comments say why"] * (not survey.encoder)
+    if epsilon and (too_few := shortage(outline, survey, epsilon)):
+        remarks.append(too_few)
+    return DraftedRecipe(method, network, None, _on_noise(outline, method), tuple(remarks))
 
 
 def _has_classes(outline: Draft) -> bool:
@@ -115,7 +135,7 @@ def _private_method(outline: Draft, survey: Survey, epsilon: float) -> Reasoned:
     size = f"The sites declare about {each:,.0f} rows a class"
     suits_gala = (
         outline["target.private"] is False
-        and network == DINOV2
+        and network in (DINOV2, E5)
         and rows_to_noise >= max(_GALA_ROWS_A_CLASS, _GALA_ROWS / classes)
         and (survey.rarest_share or 0) * classes >= _GALA_LEAST_OF_EVEN_SHARE
     )

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from secure_fed.app.drafting.encoders import DraftedEncoder
 from secure_fed.data import cells
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import MAX_CLASSES, Column, Data, FileLayout
@@ -34,6 +35,8 @@ class Survey:
     scales: list[float] = field(default_factory=list)
     scaling: str | None = None
     image: str | None = None  # the column of paths
+    text: str | None = None  # the column of texts
+    encoder: DraftedEncoder | None = None  # if it is not the default
     task_keys: dict[str, Any] = field(default_factory=dict)  # of `[data]`, beyond those above
     on_network: str | None = None  # a remark, if the default network is kept
     stains_differ: bool = False  # whether each party's large images have a tint of their own

@@ -20,7 +20,6 @@ from secure_fed.app.drafting.scales import needs_scales, with_scale
 from secure_fed.app.drafting.screening import screen, screen_classes
 from secure_fed.app.drafting.survey import Survey, classes_of, distinct, rarest
 from secure_fed.data import cells, headings, synonyms
-from secure_fed.data.formats.source import Reading
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
 from secure_fed.study.keys.data_keys import Column
@@ -40,11 +39,9 @@ class Tables:
 
     def __init__(self, sites: Sequence[Path], target: Path | None, choice: Choice) -> None:
         problems, self.files = Problems(), list[TableFile]()
-        names = [*choice.labels, *filter(None, [choice.time])]
-        reading = Reading(choice.encoding, choice.layout, names)
         for path in [*sites, *([target] if target else [])]:
             with problems.gather():
-                self.files.append(TableFile(path, reading))
+                self.files.append(TableFile(path, choice.reading))
         problems.raise_any()
         self.sites, self.target = self.files[: len(sites)], self.files[-1] if target else None
         self._names: dict[str, str] = {}  # in the first site's order and spelling
@@ -107,7 +104,7 @@ def survey_tables(tables: Tables) -> Survey:
     if not survey.columns:
         raise InputError(
             f"{tables.sites[0].path} has no column that a model could use; add numbers or "
-            "categories",
+            "categories or, to learn from a column of free text, give --text COLUMN",
             *survey.remarks,
         )
     if tables.target:

@@ -42,6 +42,10 @@ class OnnxInputs:
         """Return two rows of the tensor that `prepare` takes, to trace the model with."""
         return torch.zeros(2, *self.data.input_shape)
 
+    def free_axes(self) -> dict[int, Any]:
+        """Return the axes of that tensor which may have any length."""
+        return {0: torch.export.Dim(ROWS)}
+
     def samples(self, rows: int, rng: np.random.Generator) -> Iterator[tuple[Feeds, Tensor]]:
         """Yield made-up inputs for the file, each with what `predict` gives for the same data."""
         x = rng.random((rows, *self.data.input_shape), np.float32)

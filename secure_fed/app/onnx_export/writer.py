@@ -17,6 +17,8 @@ from torch import Tensor, nn
 
 from secure_fed.app.onnx_export.inputs import PREFIX, ROWS, ArrayInputs, ImageInputs, OnnxInputs
 from secure_fed.app.onnx_export.tables import TableInputs
+from secure_fed.app.onnx_export.texts import TextInputs
+from secure_fed.app.text_export import text_files
 from secure_fed.errors import InputError
 from secure_fed.learning.model import Model
 
@@ -28,6 +30,7 @@ INPUTS: dict[str, type[OnnxInputs]] = {
     "images": ImageInputs,
     "signals": ArrayInputs,
     "tensors": ArrayInputs,
+    "text": TextInputs,
 }
 
 _OPSET, _ML_OPSET = 18, 2  # 18 is the first that resizes with antialiasing
@@ -53,7 +56,7 @@ def as_onnx(model: Model, notes: Mapping[str, Any]) -> bytes:
     """
     inputs = INPUTS.get(model._data.kind, OnnxInputs)(model)
     proto = _joined(inputs, _converted(inputs))
-    helper.set_model_props(proto, {NOTES: json.dumps(notes)})
+    helper.set_model_props(proto, {NOTES: json.dumps(notes)} | text_files(model._data))
     content: bytes = proto.SerializeToString()
     _check(content, inputs)
     return content
@@ -69,7 +72,7 @@ def _converted(inputs: OnnxInputs) -> onnx.ModelProto:
                 module,
                 (inputs.example(),),
                 dynamo=True,
-                dynamic_shapes={"x": {0: torch.export.Dim(ROWS)}},
+                dynamic_shapes={"x": inputs.free_axes()},
                 opset_version=_OPSET,
                 custom_translation_table={torch.ops.aten.hypot.default: _hypot},
                 verbose=False,

@@ -11,8 +11,10 @@ from secure_fed.data import cells, headings
 from secure_fed.data.formats.grid import Grid, Line, find_header, is_comment, top_lines
 from secure_fed.data.formats.source import Reading
 from secure_fed.errors import InputError
+from secure_fed.study.keys.spelling import normalise
 
 MAX_LINE = 4 * 2**20  # characters
+csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # a cell may be a long text
 _SEPARATORS = ("\t", ";", "|", ",")  # on a tie the comma loses, since it may be a decimal mark
 _QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # as R's write.table begins a file
 
@@ -24,6 +26,7 @@ class Delimited(Grid):
 
     def __init__(self, path: Path, reading: Reading) -> None:
         self.path, self._encoding, stated = path, reading.encoding, reading.layout.separator
+        self._free_text = reading.text and normalise(reading.text)
         with closing(self._text()) as text:
             top = list(islice(text, 2))
         spaces = [" "] if top and _QUOTED_NAMES.fullmatch(top[0]) else []
@@ -92,7 +95,8 @@ class Delimited(Grid):
                         f"{self.path}, line {start} opens a quote that takes in the rows down to "
                         f'line {start + taken - 1}; remove it, or write it as "" in a quoted cell'
                     )
-                if any(map(str.strip, row)):
+                # In a file of nothing but texts, `""` is an empty text and no blank line.
+                if any(map(str.strip, row)) or (row and self._free_text and len(self.header) == 1):
                     yield start, row
                 start += taken
                 written.clear()
@@ -111,6 +115,13 @@ class Delimited(Grid):
             list(csv.reader(tight, delimiter=self.separator, skipinitialspace=True, strict=True))
         except csv.Error:
             return True
+        broken = {
+            normalise(n)
+            for n, cell in zip(self.header, row, strict=False)
+            if "\n" in cell or "\r" in cell
+        }
+        if broken == {self._free_text}:  # any line of a text may look like a row
+            return False
         first, *others = written
         return self._stands_alone(first, row) and any(self._stands_alone(o, row) for o in others)
 

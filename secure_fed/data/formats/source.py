@@ -20,13 +20,15 @@ class Reading:
     """What is known of a file before it is opened.
 
     Where `layout` is silent, the header is the line that has the columns in `names`. Only `init`
-    knows no names, and guesses. `as_stored` is the study's `data.cells = "stored"`.
+    knows no names, and guesses. `as_stored` is the study's `data.cells = "stored"`. `text` names a
+    column of free text, whose cells may hold anything, and which no message may quote.
     """
 
     encoding: str = "utf-8"
     layout: FileLayout = field(default_factory=FileLayout)
     names: Collection[str] = ()
     as_stored: bool = False
+    text: str | None = None
 
 
 class Source(ABC):

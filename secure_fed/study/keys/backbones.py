@@ -1,6 +1,7 @@
 """What a study must know of the pretrained and the fixed networks, without loading torch."""
 
 from secure_fed.study.keys.draft import Draft
+from secure_fed.study.keys.encoders import E5, E5_KEYS
 
 STAGES = ("stem", "stage1", "stage2", "stage3", "stage4")
 
@@ -19,7 +20,8 @@ CNN1D = "cnn1d"
 
 # Networks of which nothing is trained: a model on them is a linear head and no more.
 DINOV2, HOG, LINEAR, SPECTRA = FIXED = "dinov2-small", "hog", "linear", "spectra"
-FIXED_WIDTHS = {DINOV2: 384, HOG: 1536, SPECTRA: 1024}  # `linear` has one for each of its inputs
+# Their numbers of features, and the default text encoder's. `linear` has one for each input.
+FIXED_WIDTHS = {DINOV2: 384, HOG: 1536, SPECTRA: 1024, E5: E5_KEYS.width}
 FIXED_LENGTH = 4.0  # of frozen features: beside it, a head's bias takes little of DP's clip norm
 SMALL_IMAGE = 64  # pixels: the most for which a network that is not pretrained is the default
 DINOV2_SHA256 = "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1"
@@ -31,6 +33,8 @@ def fixed_network(draft: Draft) -> str:
     """Return the fixed network that suits the data. Images of no stated size get DINOv2."""
     if draft.is_signals:
         return SPECTRA
+    if draft.is_text:
+        return E5
     size = draft["data.image_size"]
     is_small = isinstance(size, int) and size <= SMALL_IMAGE
     return LINEAR if draft.is_table else HOG if is_small else DINOV2
@@ -38,6 +42,8 @@ def fixed_network(draft: Draft) -> str:
 
 def is_frozen(draft: Draft) -> bool:
     """Return whether the network will be wholly frozen, once the defaults are filled in."""
+    if draft.is_text:
+        return not draft["model.lora_rank"]
     name, freeze = draft["model.name"], draft["model.freeze"]
     by_default = isinstance(name, str) and name in RESNETS and not draft["model.hbin_stages"]
     return name in FIXED or (freeze == "all" if freeze else by_default)

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field, PrivateAttr
 from pydantic_core import PydanticCustomError
 
+from secure_fed.study.keys.encoders import EncoderSource
 from secure_fed.study.keys.pixel_rules import PixelRules, Window
 from secure_fed.study.keys.section import KeySection, Plugin, Probability, Rows
 from secure_fed.study.keys.signal_keys import signal_conflicts
@@ -19,6 +20,7 @@ MAX_COLUMNS = 10_000
 MAX_CATEGORIES = 1000
 MAX_IMAGE_SIZE = 512
 MAX_ROW_VALUES = 2**24
+MAX_TOKENS = 4096
 MAX_LABELS = 100
 MAX_TIME_BINS = 200
 
@@ -58,7 +60,7 @@ class FileLayout(KeySection):
 
 
 class Data(KeySection):
-    kind: Literal["table", "images", "signals", "tensors"]
+    kind: Literal["table", "images", "text", "signals", "tensors"]
     classes: Annotated[list[Label], Field(max_length=MAX_CLASSES)] = []
     task: Annotated[str, BeforeValidator(_known_task)] = DEFAULT_TASK
     scaled: bool = True
@@ -86,9 +88,12 @@ class Data(KeySection):
     centres: Annotated[list[_Amount], _BY_CHANNEL] | None = None
     scales: Annotated[list[Annotated[float, Field(ge=1e-30, le=1e30)]], _BY_CHANNEL] | None = None
     scaling: Literal["channel", "window"] | None = None
+    text: Annotated[str, Field(min_length=1)] | None = None
+    max_tokens: Annotated[int, Field(ge=16, le=MAX_TOKENS)] | None = None
     reader: Plugin | None = None
 
     _layout: FileLayout = PrivateAttr(FileLayout())
+    _encoder: EncoderSource | None = PrivateAttr(None)
 
     @property
     def layout(self) -> FileLayout:
@@ -102,10 +107,24 @@ class Data(KeySection):
         return found
 
     @property
+    def encoder(self) -> EncoderSource:
+        """For text, where this party finds the encoder, whose tokenizer reads the texts."""
+        assert self._encoder is not None
+        return self._encoder
+
+    def with_encoder(self, source: EncoderSource) -> "Data":
+        """Return a copy whose texts are read with this encoder's tokenizer."""
+        found = self.model_copy()
+        found._encoder = source
+        return found
+
+    @property
     def input_shape(self) -> tuple[int, ...]:
         """The shape of one row, as a network takes it."""
         if self.kind == "images":
             return self.channels, self.image_size, self.image_size
+        if self.max_tokens:
+            return (self.max_tokens,)
         if not self.scaled:
             return (len(self.columns),)
         features = sum(len(column.categories or "1") for column in self.columns.values())
@@ -136,6 +155,7 @@ class Data(KeySection):
 def data_conflicts(data: Data) -> Iterator[str]:
     yield from _task_conflicts(data)
     yield from signal_conflicts(data)
+    yield from _text_conflicts(data)
     if math.prod(data.shape or ()) > MAX_ROW_VALUES:
         yield f"data.shape is {data.shape}; give rows of at most {MAX_ROW_VALUES:,} values"
     if data.window and (data.kind != "images" or data.window[1] - data.window[0] < 1e-30):
@@ -172,6 +192,20 @@ def data_conflicts(data: Data) -> Iterator[str]:
                 "of it; correct them, or remove centre and scale"
             )
         yield from doubles(f"{key}.categories", map(category_key, column.categories or ()))
+
+
+def _text_conflicts(data: Data) -> Iterator[str]:
+    if data.kind != "text":
+        if data.text or data.max_tokens:
+            yield "data.text and data.max_tokens are for text; set data.kind, or remove them"
+        return
+    others = filter(None, [*data.label_columns, data.patient, data.id])
+    if data.text is None:
+        yield "data.text is missing; name the column that holds the texts"
+    elif normalise(data.text) in map(normalise, others):
+        yield f"data.text {data.text!r} is also the label, patient or id; keep it apart"
+    for key in filter(lambda key: getattr(data, key), ("columns", "image", "reader")):
+        yield f"data.{key} is not for text, of which only the column data.text is read; remove it"
 
 
 def _can_scale(column: Column) -> bool:

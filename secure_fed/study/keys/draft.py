@@ -41,6 +41,11 @@ class Draft:
         return bool(self["data.kind"] == "signals")
 
     @property
+    def is_text(self) -> bool:
+        """Whether a row is a text."""
+        return bool(self["data.kind"] == "text")
+
+    @property
     def private(self) -> bool:
         """Whether DP is on."""
         return self["privacy.epsilon"] not in (None, math.inf)

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, WrapValidator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, WrapValidator
 
 Positive = Annotated[float, Field(ge=1e-9, le=1e9)]
 Weight = Annotated[float, Field(ge=0, le=1e6)]
@@ -19,6 +19,7 @@ Plugin = Annotated[str, Field(min_length=1, max_length=500)]
 # A path is kept as it is, since it may be of the subclass that holds a DataFrame.
 _AS_GIVEN = WrapValidator(lambda value, check: value if isinstance(value, Path) else check(value))
 LocalPath = Annotated[Path, Field(strict=False), _AS_GIVEN]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 
 
 class KeySection(BaseModel):

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, Field
 from secure_fed.protocols import backends
 from secure_fed.protocols.messages import COORDINATOR, Phase
 from secure_fed.study.keys.data_keys import Data, FileLayout
+from secure_fed.study.keys.encoders import EncoderKeys, EncoderSource
 from secure_fed.study.keys.section import (
     BatchSize,
     Epochs,
@@ -25,6 +26,7 @@ from secure_fed.study.keys.section import (
     Probability,
     Rows,
     Seconds,
+    Sha256,
     Share,
     Weight,
 )
@@ -88,7 +90,6 @@ class Evaluation(Holder):
 
 # An infinite ε is stored as None, since JSON cannot write infinity.
 _FINITE = AfterValidator(lambda epsilon: None if epsilon == math.inf else epsilon)
-Sha256 = Annotated[str, Field(pattern="^[0-9a-fA-F]{64}$"), AfterValidator(str.lower)]
 
 
 class StartKeys(KeySection):
@@ -119,6 +120,8 @@ class ModelKeys(KeySection):
         "cnn1d",
         "spectra",
         "linear",
+        "e5-small",
+        "encoder",
         "custom",
     ]
     norm: Literal["hbin", "group-hbin", "batch", "layer", "fixed"] | None = None
@@ -131,6 +134,8 @@ class ModelKeys(KeySection):
     colour: Literal["kept", "muted"] | None = None
     weights: LocalPath | None = None
     sha256: Sha256 | None = None
+    encoder: EncoderKeys | None = None
+    lora_rank: Annotated[int, Field(ge=1, le=256)] | None = None
     extractor: Plugin | None = None
     start_from: LocalPath | None = None
     start: StartKeys | None = None
@@ -209,6 +214,11 @@ class Settings(KeySection):
     coordinator: CoordinatorKeys = CoordinatorKeys()
     deployment: Deployment = Deployment()
     simulation: SimulationKeys = SimulationKeys()
+
+    def model_post_init(self, context: Any) -> None:
+        """Tell `data` where the tokenizer is, since a file is read from that section alone."""
+        if self.model.encoder:
+            self.data._encoder = EncoderSource(self.model.encoder, self.model.weights)
 
     @property
     def private(self) -> bool:

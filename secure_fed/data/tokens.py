@@ -1,0 +1,74 @@
+"""Turn texts into rows of token numbers, with the study's pinned tokenizer.
+
+A row has `data.max_tokens` places, and `PADDING` fills those after its text. A text that is too
+long keeps its beginning and its end, since a note's conclusion or a review's verdict comes last.
+"""
+
+import unicodedata
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from secure_fed.data.encoder_files import pinned_file
+from secure_fed.errors import InputError
+from secure_fed.extras import require
+from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.encoders import TOKENIZER
+
+PADDING = -1
+
+_CHARACTERS_A_TOKEN = 32  # generous: the middle of a longer text is dropped before it is tokenised
+
+
+class Tokeniser:
+    """Tokenises as one study says. Each text's row depends on that text alone."""
+
+    def __init__(self, data: Data) -> None:
+        require("text", "Reading text")
+        self._tokenizer = _parsed(pinned_file(data.encoder, TOKENIZER))
+        self._prefix, (self._places,) = data.encoder.keys.prefix, data.input_shape
+
+    def rows(self, texts: Sequence[str]) -> tuple[Tensor, int]:
+        """Return the texts as int32 of (texts, `data.max_tokens`), and how many were cut."""
+        x, cut = np.full((len(texts), self._places), PADDING, np.int32), 0
+        back = (self._places - 1) // 2
+        for row, text in zip(x, texts, strict=True):
+            whole = _tidy(text)
+            kept = self._ends_of(whole)
+            tokens = self._tokenizer.encode(f"{self._prefix}{kept}".rstrip()).ids
+            cut += len(tokens) > self._places or len(kept) < len(whole)
+            if len(tokens) > self._places:
+                tokens = tokens[: self._places - back] + tokens[-back:]
+            row[: len(tokens)] = tokens
+        return torch.from_numpy(x), cut
+
+    def _ends_of(self, text: str) -> str:
+        each = _CHARACTERS_A_TOKEN * self._places
+        return text if len(text) <= 2 * each + 1 else f"{text[:each]} {text[-each:]}"
+
+
+def _tidy(text: str) -> str:
+    """Return one spelling of a text, whichever system wrote its accents and its line ends."""
+    valid = text.encode(errors="replace").decode()
+    return " ".join(unicodedata.normalize("NFC", valid).split())
+
+
+@lru_cache(maxsize=1)
+def _parsed(content: bytes) -> Any:
+    from tokenizers import Tokenizer
+
+    try:
+        tokenizer = Tokenizer.from_buffer(content)
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(
+            f"the encoder's {TOKENIZER} cannot be read ({error!s:.100}); write it with the "
+            "tokenizer's save_pretrained"
+        ) from None
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    tokenizer.encode_special_tokens = True  # a "[SEP]" that a user typed is only text
+    return tokenizer
