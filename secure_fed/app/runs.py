@@ -88,6 +88,11 @@ def simulate(
         >>> run.metrics["method"], len(run.metrics["rounds"])
         ('fedavg', 2)
     """
+    if not isinstance(study, Study):
+        raise InputError(
+            f"simulate takes a Study, not a {type(study).__name__}; make one with "
+            "secure_fed.draft(sites), Study(keys) or Study.load(path)"
+        )
     return run_simulation(study, Path(out), resume=resume, progress=progress, on_round=on_round)
 
 

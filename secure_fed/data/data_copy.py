@@ -10,7 +10,13 @@ import pyarrow
 from numpy.typing import NDArray
 
 from secure_fed.data import cells, synonyms
-from secure_fed.data.frames import array_of, cells_of, table_of_array, table_of_frame
+from secure_fed.data.frames import (
+    array_of,
+    cells_of,
+    table_of_array,
+    table_of_frame,
+    table_of_records,
+)
 from secure_fed.data.memory_file import MemoryFile
 from secure_fed.data.python_objects import is_frame, is_instance
 from secure_fed.errors import InputError
@@ -48,7 +54,7 @@ class DataCopy:
         if isinstance(given, DataCopy):
             return given
         x, y = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
-        name = f"{party} ({'DataFrame' if is_frame(x) else 'array'})"
+        name = f"{party} ({'DataFrame' if is_frame(x) else 'in memory'})"
         if isinstance(y, str):
             if not is_frame(x) or y not in getattr(x, "column_names", x.columns):
                 raise InputError(f"{name}: y names no column of X; give a name, or the labels")
@@ -154,10 +160,10 @@ class DataCopy:
         return MemoryFile.of(self.name, None, arrays | ({} if y is None else {label or "y": y}))
 
     def _named(self, values: NDArray[Any], names: Sequence[str] | None) -> pyarrow.Table:
-        values = values[:, None] if values.ndim == 1 else values
+        shape, values = values.shape, values[:, None] if values.ndim == 1 else values
         if values.ndim != 2:
             raise InputError(
-                f"{self.name} has the shape {values.shape}, but the study is of a table; give "
+                f"{self.name} has the shape {shape}, but the study is of a table; give "
                 "(rows, columns), or change data.kind"
             )
         if names is None:
@@ -169,8 +175,9 @@ class DataCopy:
             )
         if len(names) != values.shape[1]:
             raise InputError(
-                f"{self.name} has the shape {values.shape}, and the study has {len(names)} "
-                f"columns: {listing(names)}; give those in that order, or give a DataFrame"
+                f"{self.name} has the shape {shape}, and the study has {len(names)} "
+                f"columns: {listing(names)}; give an array of (rows, those columns in that order), or "
+                " give a DataFrame"
             )
         return table_of_array(values, names)
 
@@ -194,6 +201,8 @@ def _copied(given: Any, name: str, part: str) -> _Values:
     try:
         if is_frame(given):
             return table_of_frame(given, with_index=part == "X")
+        if isinstance(given, list) and given and all(isinstance(row, Mapping) for row in given):
+            return table_of_records(given)
         if is_instance(given, "pandas", "Series"):
             table = table_of_frame(given.to_frame(), with_index=False)
             is_named = isinstance(given.name, str) and part == "y"

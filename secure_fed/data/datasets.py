@@ -52,6 +52,8 @@ def read_dataset(
     """
     if isinstance(dataset, DataLoader):
         raise InputError(f"{where} is a DataLoader, but sites batch their rows; give its dataset")
+    if isinstance(dataset, Mapping) and 0 not in dataset:
+        raise InputError(f"{where} is a dictionary; give a DataFrame, (X, y), or a list of rows")
     items, is_indexed = dataset, hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if is_indexed and not isinstance(dataset, IterableDataset):
         items = (dataset[number] for number in range(len(dataset)))

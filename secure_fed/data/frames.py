@@ -1,6 +1,6 @@
 """Copy DataFrames and arrays into Arrow tables, whose cells read as they would from a CSV file."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,13 @@ def table_of_array(values: NDArray[Any], names: Sequence[str]) -> pyarrow.Table:
     """Return the columns of an array of (rows, columns), or the fields of a structured one."""
     columns = [values[field] for field in values.dtype.names or ()] or values.T
     return pyarrow.table([_of_values(column) for column in columns], list(names))
+
+
+def table_of_records(rows: Sequence[Mapping[Any, Any]]) -> pyarrow.Table:
+    """Return rows that are dictionaries, as a web service gets them. A row may lack a key."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    columns = (np.fromiter((row.get(name) for row in rows), object) for name in names)
+    return pyarrow.table(list(map(_of_values, columns)), list(map(_name_of, names)))
 
 
 def array_of(given: Any) -> NDArray[Any]:

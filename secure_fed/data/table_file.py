@@ -111,9 +111,10 @@ class TableFile:
     def require(self, names: Sequence[str]) -> None:
         """Raise `InputError` unless each name is that of exactly one column."""
         for name in filter(self.repeats, names):
+            line = f" on line {self.header_line}" if self.header_line else ""
             raise InputError(
-                f"{self.path} has {self._copies[normalise(name)]} columns named {name!r:.60} on "
-                f"line {self._source.header_line}; rename all but the one that is meant"
+                f"{self.path} has {self._copies[normalise(name)]} columns named {name!r:.60}"
+                f"{line}; rename all but the one that is meant"
             )
         if absent := [name for name in names if name not in self]:
             wanted = {normalise(name) for name in names}

@@ -176,7 +176,9 @@ def test_predict_and_evaluate_take_what_a_study_takes(frames_run, tmp_path):
     with (tmp_path / "p.csv").open() as file:
         written = [float(row["p_yes"]) for row in csv.DictReader(file)]
     in_order = frame[[name for name in patients(0) if name in model._data.columns]]
-    for given in (frame, path, model.read(frame), model.read(path).clone(), in_order.to_numpy()):
+    prepared = secure_fed.load_model(frames_run).read(path)  # by another copy of the model
+    records = frame.astype({"dose": str}).to_dict("records")
+    for given in (frame, path, model.read(frame), prepared, in_order.to_numpy(), records):
         assert model.predict(given)[:, 1].tolist() == pytest.approx(written, abs=1e-7)
     with_blank = frame.reset_index(drop=True).reindex([0, -1, 1])
     assert model.predict(with_blank)[::2, 1].tolist() == pytest.approx(written[:2], abs=1e-6)
