@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pyarrow
@@ -25,7 +25,7 @@ from secure_fed.study.keys.spelling import listing, normalise
 from secure_fed.tasks import task_of
 
 _NUMBERED = re.compile(r"column_\d+")
-_Values = pyarrow.Table | NDArray[Any]  # a table's columns have names
+_Values: TypeAlias = pyarrow.Table | NDArray[Any]  # a table's columns have names
 
 
 @dataclass(frozen=True, eq=False)
@@ -176,8 +176,8 @@ class DataCopy:
         if len(names) != values.shape[1]:
             raise InputError(
                 f"{self.name} has the shape {shape}, and the study has {len(names)} "
-                f"columns: {listing(names)}; give an array of (rows, those columns in that order), or "
-                " give a DataFrame"
+                f"columns: {listing(names)}; give an array of (rows, columns) with those in that "
+                "order, or give a DataFrame"
             )
         return table_of_array(values, names)
 

@@ -82,7 +82,7 @@ def draft(
             )
         except InputError as error:
             raise InputError(*map(_in_python, error.problems)) from None
-        keys = {f'sites."{name}".path': data for name, data in given.items()}
+        keys: dict[str, Any] = {f'sites."{name}".path': data for name, data in given.items()}
         keys |= {} if target is None else {"target.path": parties[-1]}
         if evaluation is not None:
             keys |= {
@@ -165,7 +165,8 @@ def _are_tables(parties: Sequence[Path | DataCopy], options: Mapping[str, Any]) 
 
 def _label_columns(parties: Sequence[Path | DataCopy], options: dict[str, Any]) -> list[str]:
     """Return the columns that a table gets for `y`, and name them in `options`."""
-    first = next((p for p in parties if isinstance(p, DataCopy) and p.y is not None), None)
+    copies = (party for party in parties if isinstance(party, DataCopy))
+    first = next((each for each in copies if each.y is not None), None)
     if first is None or first.y is None:
         return []
     width = first.y.shape[1] if len(first.y.shape) > 1 else 1

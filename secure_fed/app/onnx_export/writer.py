@@ -84,10 +84,9 @@ def _converted(inputs: OnnxInputs) -> onnx.ModelProto:
             f"{_INSTEAD}"
         ) from error
     assert program is not None
-    for part in (program.model.graph, *program.model.functions.values()):
-        part.metadata_props.clear()
-        for node in part.all_nodes():  # the exporter notes this machine's paths on each
-            node.metadata_props.clear()
+    program.model.graph.metadata_props.clear()
+    for node in program.model.graph.all_nodes():  # the exporter notes this machine's paths on each
+        node.metadata_props.clear()
     proto: onnx.ModelProto = program.model_proto
     return proto
 
@@ -121,7 +120,8 @@ def _joined(inputs: OnnxInputs, converted: onnx.ModelProto) -> onnx.ModelProto:
         *graph.node,
         helper.make_node("Cast", [graph.output[0].name], [output], to=TensorProto.DOUBLE),
     ]
-    shape = [ROWS, *(axis.dim_value for axis in graph.output[0].type.tensor_type.shape.dim[1:])]
+    axes = graph.output[0].type.tensor_type.shape.dim[1:]
+    shape: list[str | int] = [ROWS, *(axis.dim_value for axis in axes)]
     outputs = [helper.make_tensor_value_info(output, TensorProto.DOUBLE, shape)]
     graph.CopyFrom(helper.make_graph(nodes, NOTES, inputs.declared, outputs, graph.initializer))
     if any(node.domain == "ai.onnx.ml" for node in inputs.nodes):
