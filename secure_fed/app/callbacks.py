@@ -19,7 +19,8 @@ class RoundFigures:
     Attributes:
         round: The round's number, from 1.
         scores: The task's chief scores by name, such as `auc`. It is empty if the round was not
-            scored. Under DP, the sites' held-out rows are scored in the last round only.
+            scored. Some scores of the sites' held-out rows, and under DP all, come only in the last
+            round.
         notes: The method's other figures, as in this round's `notes` in `metrics.json`.
         seconds: The time that the round's steps took.
         bytes_up: The bytes that all the sites sent in the round.

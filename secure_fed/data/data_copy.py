@@ -81,6 +81,14 @@ class DataCopy:
         """The names that `y` came with, if any."""
         return self.y.column_names if isinstance(self.y, pyarrow.Table) else ()
 
+    @property
+    def is_text(self) -> bool:
+        """Whether each row is one string, and not all of them are numbers."""
+        x = self.x
+        if isinstance(x, pyarrow.Table) or x.ndim != 1:
+            return False
+        return any(isinstance(row, str) and row and cells.number(row) is None for row in x)
+
     def split(self, *names: str | None) -> "DataCopy":
         """Return a copy in which any columns of `y` that have these names are no longer labels."""
         own = list(map(normalise, self.label_names))

@@ -41,7 +41,7 @@ def with_copies(value: Any, keys: tuple[str, ...] = ()) -> Any:
         return {key: with_copies(own, (*keys, str(key))) for key, own in value.items()}
     if is_party(keys) and is_source(value) and not isinstance(value, str):
         return {"path": with_copies(value, (*keys, "path"))}
-    if is_data and is_in_memory(value):
+    if is_data and (is_in_memory(value) or _is_texts(value)):
         from secure_fed.data.data_copy import DataCopy  # the light distribution has no Arrow
 
         return DataCopy.of(value, keys[-2])
@@ -96,7 +96,12 @@ def with_files(document: Document) -> Document:
 
 def is_source(value: object) -> bool:
     """Return whether this can be a party's data: a path, or data in memory."""
-    return isinstance(value, str | os.PathLike) or _is_copy(value) or is_in_memory(value)
+    is_held = _is_copy(value) or is_in_memory(value) or _is_texts(value)
+    return is_held or isinstance(value, str | os.PathLike)
+
+
+def _is_texts(value: object) -> bool:
+    return isinstance(value, list) and len(value) > 0 and isinstance(value[0], str)
 
 
 def _is_copy(value: object) -> bool:

@@ -22,7 +22,7 @@ from secure_fed.app.predict import write_predictions
 from secure_fed.app.sweeps.digests import digests_of
 from secure_fed.data.read import read
 from secure_fed.learning.model import Model
-from tests import examples
+from tests import examples, texts
 from tests.notebook.tables import patients, saved, three_sites
 
 COLUMNS = {"weight": {"range": [40, 120]}, "age": {"range": [0, 100]}}  # not in name order
@@ -156,6 +156,21 @@ def test_other_arrays_are_drafted_and_read_as_their_npz_files(shape, tmp_path):
         assert torch.equal(model.predict(given), expected)
 
 
+@pytest.mark.slow
+def test_lists_of_texts_are_drafted_and_read_as_a_table_of_them(tmp_path):
+    rng, encoder = np.random.default_rng(0), texts.tiny_encoder()
+    notes = [[" ".join(rng.choice(texts.FILLERS, 9)) for _ in range(60)] for _ in "abct"]
+    pairs = {name: (own, [0, 1] * 30) for name, own in zip("abc", notes, strict=False)}
+    frames = {name: pd.DataFrame({"text": x, "label": y}) for name, (x, y) in pairs.items()}
+    paths = saved(frames | {"t": pd.DataFrame({"text": notes[3]})}, tmp_path)
+    target = paths.pop("t")
+    from_files = secure_fed.draft(paths, target, text="text", label="label", encoder=encoder)
+    study = secure_fed.draft(pairs, notes[3], encoder=encoder)
+    assert (study["data.kind"], study.digest) == ("text", from_files.digest)
+    plans = study.compiled.plan, from_files.compiled.plan
+    assert len({read(plan.target.source, plan.data, "optional").digest() for plan in plans}) == 1
+
+
 def test_arrays_are_drafted_as_a_table_of_numbered_columns(tmp_path):
     rng = np.random.default_rng(0)
     x = np.insert(rng.normal(50, 9, (300, 11)), 3, 7, axis=1)  # the constant column is left out
@@ -277,8 +292,8 @@ def test_a_callback_can_stop_a_run_and_the_run_shows_itself_escaped(tmp_path):
     with pytest.raises(ZeroDivisionError):
         secure_fed.simulate(study, out := tmp_path / "<b>", progress=False, on_round=stop)
     run = secure_fed.simulate(study, out, resume=True, progress=False, on_round=seen.append)
-    assert [(f.round, f.scores["auc"]) for f in seen] == [
-        (each["round"], each["auc"]) for each in run.metrics["rounds"]
+    assert [(f.round, f.scores["accuracy"]) for f in seen] == [
+        (each["round"], each["accuracy"]) for each in run.metrics["rounds"]
     ]
     steps = [step for step in run.metrics["steps"] if step["round"] == 2]
     assert seen[1].bytes_up == sum(step["bytes_up"] for step in steps) > 0
@@ -294,8 +309,8 @@ def test_the_example_writes_each_round_to_tensorboard(tmp_path, monkeypatch, cap
 
     monkeypatch.setattr(sys, "argv", ["notebook.py", str(tmp_path)])
     run = runpy.run_path(str(Path(__file__).parents[2] / "examples/notebook.py"))["run"]
-    points = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("auc")
-    expected = {each["round"]: each["auc"] for each in run.metrics["rounds"]}
+    points = EventAccumulator(str(tmp_path / "board")).Reload().Scalars("accuracy")
+    expected = {each["round"]: each["accuracy"] for each in run.metrics["rounds"]}
     assert {point.step: point.value for point in points} == pytest.approx(expected)
     assert float(capsys.readouterr().out.split()[-1]) > 0.75
 

@@ -147,6 +147,8 @@ def _files(parties: Sequence[Path | DataCopy], options: dict[str, Any]) -> list[
         label = next(iter(options.get("label", ())), None)
         return [p if isinstance(p, Path) else p.as_arrays(label) for p in split]
     labels = _label_columns(split, options)
+    if any(isinstance(party, DataCopy) and party.is_text for party in split):
+        options.setdefault("text", "text")
     names = [options["text"]] if "text" in options else None
     return [p if isinstance(p, Path) else p.as_table(names, labels) for p in split]
 
