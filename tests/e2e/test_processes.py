@@ -127,7 +127,7 @@ def test_a_restart_between_two_sums_costs_neither(tmp_path, threshold):
 
 
 @pytest.mark.parametrize(
-    ("method", "kills"), [("copa", 8), pytest.param("gala", 10, marks=pytest.mark.slow)]
+    ("method", "kills"), [("copa", 10), pytest.param("gala", 12, marks=pytest.mark.slow)]
 )
 @pytest.mark.slow
 def test_the_coordinator_killed_at_each_step(tmp_path, method, kills):
