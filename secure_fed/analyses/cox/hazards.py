@@ -5,6 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_fed.analyses.inference.dominance import held_down
 from secure_fed.analyses.inference.likelihood import (
     Derivatives,
     Episodes,
@@ -53,8 +54,15 @@ class ProportionalHazards(Likelihood):
         return sample.y[:, 1]
 
     def exposure(self, sample: ModelRows) -> Floats:
+        if not self.terms.private:
+            return sample.y[:, 0].clip(max=self.data.time_bins[-1])
         with np.errstate(over="ignore"):
-            return sample.y[:, 0] * np.exp(sample.offset if self.terms.private else 0)
+            return sample.y[:, 0] * np.exp(sample.offset)
+
+    def informative_rows(self, sample: ModelRows) -> Mask:
+        """Leave out the rows that were censored before the site's first event."""
+        times = sample.y[:, 0]
+        return np.asarray(times >= times[sample.y[:, 1] == 1].min(initial=np.inf))
 
     def exposure_range(self) -> tuple[float, float]:
         usual = math.exp(np.clip(self.design.usual_offset(), -100, 100))
@@ -72,11 +80,15 @@ class ProportionalHazards(Likelihood):
         """Differentiate the partial likelihood, with Efron's handling of ties."""
         predictor = sample.x @ coefficients + sample.offset
         events_by_bin, times_by_bin = by_bin(sample.y, self.data.time_bins)
-        checks = np.stack([events_by_bin.sum(0), np.exp(predictor.clip(max=50)) @ times_by_bin])
+        followed = times_by_bin.sum(1).clip(min=1e-300)
+        exposures = held_down(
+            np.exp(predictor.clip(max=50)) * followed, self.terms.privacy.min_cell
+        )
+        checks = np.stack([events_by_bin.sum(0), exposures / followed @ times_by_bin])
         is_event = sample.y[:, 1] == 1
         if not is_event.any():
-            size = len(coefficients)
-            return Derivatives(0.0, np.zeros_like(sample.x), np.zeros((size, size)), checks)
+            hessian = np.zeros((len(coefficients),) * 2)
+            return Derivatives(0.0, np.zeros_like(sample.x), hessian, checks, 0 * followed)
         predictor = np.maximum(predictor - predictor.max(), -_FAINTEST)
         x, hazards = sample.x - sample.x.mean(0), np.exp(predictor)
         times, place = np.unique(sample.y[:, 0], return_inverse=True)
@@ -98,7 +110,7 @@ class ProportionalHazards(Likelihood):
         scores = is_event[:, None] * (x - typical[place])
         scores -= expected[:, None] * x - hazards[:, None] * met[:, 1:]
         value = predictor[is_event].sum() - np.log(sets[:, 0]).sum()
-        return Derivatives(value, scores, x.T * expected @ x - means.T @ means, checks)
+        return Derivatives(value, scores, x.T * expected @ x - means.T @ means, checks, expected)
 
     def episodes(
         self, sample: ModelRows, intercepts: Floats, effect: Floats, dispersion: float
@@ -117,13 +129,14 @@ class ProportionalHazards(Likelihood):
     def intercepts(self, fitted: float, checks: Floats) -> Floats:
         """Return one log hazard for each bin, with which the model predicts at a new site.
 
-        Neighbouring bins share a hazard until it rests on `privacy.min_cell` events.
+        The sites put the totals of each span that passed its test in the span's last bin. So a bin
+        with no events shares the hazard of the next one that has any.
         """
-        (events, exposure), least = checks, self.terms.privacy.min_cell
-        spans, span, held, left = np.zeros(len(events), int), 0, 0, round(events.sum())
+        events, exposure = checks
+        spans, span, held, left = np.zeros(len(events), int), 0, 0, events.round().sum()
         for place, count in enumerate(events.round()):
             spans[place], held, left = span, held + count, left - count
-            if min(held, left) >= least:
+            if min(held, left) >= 1:
                 span, held = span + 1, 0
         exposures = np.bincount(spans, exposure).clip(1e-99)
         return np.asarray(np.log(np.bincount(spans, events).clip(min=0.5) / exposures)[spans])

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit, logit, logsumexp
 
+from secure_fed.analyses.inference.dominance import held_down
 from secure_fed.analyses.inference.likelihood import (
     Derivatives,
     Episodes,
@@ -59,8 +60,8 @@ class Family(Likelihood):
         effect, x = sample.x @ coefficients + sample.offset, np.insert(sample.x, 0, 1, axis=1)
         if not self.has_site_baselines:
             return self._at(intercept + effect, x, sample.y)
-        mean, variance = self.moments(intercept + effect)
-        pooled = np.array([np.sum(sample.y - mean), *variance @ x])
+        mean, weights = self.moments(intercept + effect)
+        pooled = np.array([np.sum(sample.y - mean), *weights @ x])
         if self.is_informative(sample):
             predictor = self.own_intercept(effect, sample.y) + effect
             variance = self.moments(predictor)[1]
@@ -68,14 +69,17 @@ class Family(Likelihood):
             x[:, 1:] -= variance @ x[:, 1:] / variance.sum()
             found = self._at(predictor, x, sample.y)
         else:  # the intercept is infinite, and then fits every row
-            found = Derivatives(0.0, 0 * x, np.zeros((x.shape[1],) * 2), np.zeros(1))
-        return replace(found, hessian=found.hessian[1:, 1:], pooled=pooled)
+            found = Derivatives(0.0, 0 * x, np.zeros((x.shape[1],) * 2), np.zeros(1), 0 * x[:, 0])
+        return replace(found, hessian=found.hessian[1:, 1:], pooled=pooled, pooled_weights=weights)
 
     def _at(self, predictor: Floats, x: Floats, y: Floats) -> Derivatives:
         mean, variance = self.moments(predictor)
         value, residuals = self.log_likelihoods(predictor, y).sum(), y - mean
-        pearson = np.sum(residuals**2 / variance, where=variance > 0)
-        return Derivatives(value, x * residuals[:, None], x.T * variance @ x, np.array([pearson]))
+        squares = (residuals**2 / variance)[variance > 0]
+        if not self.is_linear:  # they then serve only for a caution
+            squares = held_down(squares, self.terms.privacy.min_cell)
+        scores, checks = x * residuals[:, None], np.array([squares.sum()])
+        return Derivatives(value, scores, x.T * variance @ x, checks, variance)
 
     def describe(self) -> str:
         baselines = "Each site has its own intercept, so patients are compared within their site."

@@ -2,6 +2,7 @@
 
 Such sums are not functions of the pooled rows alone. In a linear model, the Hessian's entry for a
 0/1 term is c − Σ cₛ²/nₛ, and with all its digits that has one solution for the sites' counts cₛ.
+Under one intercept, the last digits of several sums could still be solved for a cell's patients.
 
 The noise is in proportion to the site's own Hessian, in every direction. So a direction in which
 the terms are collinear stays so, and the noise in the total is a fixed share of a standard error.
@@ -26,6 +27,7 @@ class Blur(NamedTuple):
 
 FINE = Blur(0.001, 0.002, 0.1)  # for the sums that give the result
 COARSE = Blur(0.1, 0.02, 0.5)  # for the sums that only show the way to it
+SLIGHT = Blur(1e-5, 1e-5, 1e-3)  # for those that give it under one intercept for all sites
 NO_BLUR = Blur(0, 0, 0)
 
 

@@ -1,7 +1,7 @@
 """Newton's method on exact sums: the same maximum, and the same errors, as on the pooled rows.
 
 Where each site has its own baseline, the sums are those of the profile likelihood, and carry the
-slight noise of `blur.py`.
+slight noise of `blur.py`. `screening.py` says which tests each sum waits for.
 """
 
 import logging
@@ -13,14 +13,15 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import block_diag, cho_factor, cho_solve
 
-from secure_fed.analyses.inference.blur import COARSE, FINE, NO_BLUR, Blur
+from secure_fed.analyses.inference.blur import COARSE, Blur
 from secure_fed.analyses.inference.coefficients import Estimates
 from secure_fed.analyses.inference.cohort import Cohort
+from secure_fed.analyses.inference.dominance import DOMINANT
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Floats, join
 from secure_fed.analyses.inference.pooled import PooledIntercept
-from secure_fed.analyses.inference.refusals import refusals
+from secure_fed.analyses.inference.refusals import Obstacles, constant_within_sites
 from secure_fed.errors import InputError
 from secure_fed.study.keys.spelling import listing
 
@@ -30,6 +31,7 @@ _NEAR = 4.0  # the squared length of a step, after which the sums are blurred on
 _FADED = 0.02  # of the information along a step, since the first
 _SAFE_MOVE = 2.0  # of some rows' linear predictor, in one step
 _COLLINEAR = 1e-10  # the share of a term's variance that the others leave
+_NO_LIMIT = 1e300
 _FLAT = 0.01  # a gain in log-likelihood. Below it, steps shrink at once if there is a maximum
 
 log = logging.getLogger("secure_fed")
@@ -74,7 +76,7 @@ class ExactFit:
 
     def __init__(self, likelihood: Likelihood, cohort: Arrays, sums: Sequence[Arrays]) -> None:
         self._likelihood, self._cohort = likelihood, Cohort(likelihood, cohort)
-        self._terms, self._sums = likelihood.terms, sums
+        self._terms, self._sums, self._tests = likelihood.terms, sums, likelihood.screening
         self._first = int(likelihood.has_intercept and not likelihood.has_site_baselines)
         self._points, self._path = [self._point(total) for total in sums], list[_Point]()
         for point in self._points:
@@ -97,15 +99,15 @@ class ExactFit:
         with np.errstate(all="ignore"):
             return np.asarray(np.fmax(np.sqrt(fourth) / cohort.deviations, cohort.deviations))
 
+    def _matrix(self, total: Arrays, name: str) -> Floats:
+        size = math.isqrt(2 * total[name].shape[1])
+        upper = np.zeros((size, size))
+        upper[np.triu_indices(size)] = join(total[name], len(self._terms.sites))
+        return upper + np.triu(upper, 1).T
+
     def _point(self, total: Arrays) -> _Point:
         def value(name: str) -> Floats:
             return join(total[name], len(self._terms.sites)).astype(np.float64)
-
-        def matrix(name: str) -> Floats:
-            size = math.isqrt(2 * total[name].shape[1])
-            upper = np.zeros((size, size))
-            upper[np.triu_indices(size)] = value(name)
-            return upper + np.triu(upper, 1).T
 
         at = np.concatenate([total["intercepts"][: self._first], total["coefficients"]])
         penalty = self._likelihood.ridge_penalty(self._first)
@@ -113,13 +115,13 @@ class ExactFit:
             at,
             value("log_likelihood")[0] - penalty @ at**2 / 2,
             value("gradient") - penalty * at,
-            matrix("hessian") + np.diag(penalty),
-            matrix("score_products") if "score_products" in total else None,
+            self._matrix(total, "hessian") + np.diag(penalty),
+            self._matrix(total, "score_products") if "score_products" in total else None,
             value(self._likelihood.checks),
             PooledIntercept.of(total["intercepts"][0], value("pooled"))
             if "pooled" in total
             else None,
-            (COARSE if total["coarse"] else FINE) if "coarse" in total else NO_BLUR,
+            self._likelihood.blur_of(total),
         )
 
     @property
@@ -141,8 +143,42 @@ class ExactFit:
             intercepts = np.full(max(1, len(likelihood.data.time_bins)), start)
             fields = {"intercepts": intercepts, "coefficients": 0 * cohort.means}
             is_far = True
-        coarse = {"coarse": np.array(float(is_far))} if likelihood.has_site_baselines else {}
-        return fields | {"means": cohort.means} | coarse
+        is_coarse = is_far and (likelihood.has_site_baselines or self._tests.is_on)
+        return (
+            fields | {"means": cohort.means, "coarse": np.array(is_coarse * 1.0)} | self._limits()
+        )
+
+    def _limits(self) -> Arrays:
+        """Return the fields with which the sites keep a few patients from making up a sum."""
+        cohort, tests = self._cohort, self._tests
+        # Only the first sum's fourth moments are used. They count no row for over its fair share.
+        squares = cohort.used * cohort.deviations**2 / tests.least
+        limits = {"most_squares": squares * (not self._points)}
+        if not tests.is_on:
+            return limits
+        # A weight is an expected count, and those are no more uneven than the counts themselves.
+        is_count = self._likelihood.formula.link == "log"
+        limits["most_weight"] = np.array(DOMINANT * cohort.outcomes_size if is_count else _NO_LIMIT)
+        limits["small_pairs"] = tests.shared.verdicts(cohort.total).few * 1.0
+        return limits | ({"spans": cohort.spans()} if self._terms.data.time else {})
+
+    def influence_fields(self) -> Arrays | None:
+        """Return the fields of the step `influence`, or None if the fit has not got that far.
+
+        Each direction gives what is left of one term after regression on the others, scaled so
+        that its weighted squares add up to 1 over all rows.
+        """
+        if not self._points or self._problems:
+            return None
+        first, own = self._sums[0], slice(self._first, None)
+        hessian = self._matrix(first, "hessian")
+        scales = np.sqrt(np.diag(hessian).clip(min=1e-300))
+        values, vectors = np.linalg.eigh(hessian / np.outer(scales, scales))
+        # Terms may be collinear under a ridge penalty. Nothing is then left of them, which passes.
+        inverse = vectors / values.clip(min=_COLLINEAR) @ vectors.T
+        directions = (inverse / np.sqrt(np.diag(inverse)) / scales[:, None])[:, own]
+        fields = {name: first[name] for name in ("intercepts", "coefficients", "means")}
+        return fields | {"directions": directions * (scales[:, None] > 1e-150)}
 
     def _fields(self, point: _Point, step: Floats) -> Arrays:
         """Return the intercepts and the coefficients after a step from that point."""
@@ -179,7 +215,7 @@ class ExactFit:
 
     @property
     def _freedom(self) -> int:
-        baselines = self._cohort.flow.sites if self._likelihood.has_site_baselines else 0
+        baselines = self._cohort.sites if self._likelihood.has_site_baselines else 0
         return max(1, self._cohort.used - len(self._points[0].at) - baselines)
 
     def _dispersion(self, point: _Point) -> float | None:
@@ -209,7 +245,9 @@ class ExactFit:
 
     @cached_property
     def _problems(self) -> list[str]:
-        if (found := refusals(self._cohort)) or not self._points:
+        obstacles = Obstacles(self._likelihood, self._cohort.total)
+        found = list(map(str, obstacles.before_newton(self._cohort) or obstacles.of_influence()))
+        if found or not self._points:
             return found
         label, first = self._terms.data.label, self._points[0]
         if not np.isfinite(first.hessian).all() or not math.isfinite(first.value):
@@ -217,6 +255,8 @@ class ExactFit:
         if found := list(self._collinear(first.hessian)):
             return found
         best, dispersion = self._path[-1], self._dispersion(self._path[-1])
+        if self._tests.unexplained.verdicts(self._sums[-1]).few.any() and self._points[-1] is best:
+            return [self._separation()]
         if dispersion is not None:
             is_exact = dispersion < (1e-9 * self._cohort.outcome_deviation) ** 2
             fix = f"leave it out with {self._terms.method}.columns"
@@ -252,13 +292,7 @@ class ExactFit:
         for place in range(len(left)):
             name = self._names[place - self._first]
             if whole[place] <= _COLLINEAR * max(whole.max(), _COLLINEAR):
-                whom = "those at risk" if self._terms.data.time else "the patients"
-                yield (
-                    f"{name!r} does not differ among {whom} within any one site, and each site has "
-                    f"a baseline of its own; leave it out with {section}.columns"
-                    + ', or set glm.sites = "ignored"'
-                    * self._likelihood.has_intercept
-                )
+                yield str(constant_within_sites(self._likelihood, name))
             elif left[place, place] <= _COLLINEAR * whole[place]:
                 parts = np.abs(made_of[place, self._first : place]) > 1e-4
                 others = listing([self._names[n] for n in np.flatnonzero(parts)])
@@ -298,7 +332,7 @@ class ExactFit:
             variance = block_diag(best.pooled.variances, variance)
         variance, freedom = variance * (dispersion or 1), dispersion and self._freedom
         if best.score_products is not None:
-            patients = cohort.flow.patients
+            patients = cohort.patients
             variance = best.score_products * patients / max(1, patients - 1)
             freedom = freedom and max(1, min(freedom, patients - 1))
         if self._likelihood.has_intercept:

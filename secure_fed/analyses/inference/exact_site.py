@@ -1,104 +1,147 @@
 """A site's parts of a regression's sums, without DP."""
 
 import math
-from collections.abc import Iterator
+from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from secure_fed.analyses.inference import blur
-from secure_fed.analyses.inference.cells import cells_of, is_yes_or_no
+from secure_fed.analyses.inference.cells import middle
+from secure_fed.analyses.inference.census import Census
 from secure_fed.analyses.inference.halves import Arrays, tensors, unusable_cells, without_outcome
-from secure_fed.analyses.inference.likelihood import Derivatives, Likelihood
-from secure_fed.analyses.inference.limbs import Floats, Mask, moments, split
-from secure_fed.analyses.inference.patients import patient_of_each_row
+from secure_fed.analyses.inference.likelihood import Derivatives, Likelihood, ModelRows
+from secure_fed.analyses.inference.limbs import Floats, moments, split
+from secure_fed.analyses.inference.pair_blur import PairBlur
+from secure_fed.analyses.inference.screening import QUARTERS, Group
 from secure_fed.learning.extractor import Tensors
 from secure_fed.runtime.rows import SiteRows
+
+# Standard deviations of the noise in a total over all sites, for what is only needed roughly
+_IN_A_COUNT = 2.0  # patients
+_IN_A_SPAN = 1.0  # events
+_IN_SQUARES, _IN_EXPOSURE = 0.02, 0.01  # shares of a site's own total
+_IN_WEIGHTED_TERMS = 0.2  # of their root sum of squares
+
+_EXPLAINED = 0.05  # a residual below this, in a logistic model, adds next to nothing to a sum
+_WHOLE_PATIENT = 0.2  # of one in `min_cell` of a term's information
 
 
 class ExactSite:
     """Computes a site's exact sums. Incomplete rows are left out, and nothing is clipped."""
 
     def __init__(self, likelihood: Likelihood, rows: SiteRows) -> None:
-        self._likelihood, self._read = likelihood, rows.plain
-        self._rows = likelihood.rows_to_fit(rows.plain)
-        sample, self._complete = likelihood.sample(self._rows)
-        self._sample = sample.take(self._complete)
-        self._patients = patient_of_each_row(self._rows)[self._complete]
+        self._likelihood, self._screening = likelihood, likelihood.screening
+        self._census = Census(likelihood, rows.plain)
+        self._sample, self._patients = self._census.sample, self._census.patients
 
-    def cohort(self) -> Tensors:
-        """Return the summands of the step `cohort`, which `regression.steps` declares."""
-        likelihood, sample, rows = self._likelihood, self._sample, self._rows
-        outcome, gaps = likelihood.outcome(sample), likelihood.design.gaps(rows.x).numpy()
-        has_event = likelihood.has_event(sample)
-        cells, losses = zip(*self._by_cell(gaps, has_event), strict=True)
-        flow = {
-            "no_outcome": without_outcome(self._read),
-            "read": len(self._read),
-            "rows": len(rows),
-            "patients": self._patients_among(np.ones_like(has_event)),
-            "with_event": self._patients_among(has_event),
-            "impossible": likelihood.impossible(sample).sum(),
-            "sites": len(outcome) > 0,
-            "informative_sites": likelihood.is_informative(sample),
-        }
+    def cells(self) -> Tensors:
+        """Return the tests that come before any exact sum."""
+        return tensors(self._census.first_answers())
+
+    def cohort(self, given: Arrays) -> Tensors:
+        """Return the summands of the step `cohort`. A count that failed its test is sent as 0."""
+        likelihood, sample, census = self._likelihood, self._sample, self._census
+        patients = census.among(np.ones(len(sample.y), bool))
+        flow = [
+            without_outcome(census.read),
+            len(census.read) - len(census.rows),
+            len(census.rows) - len(sample.y),
+            len(sample.y) - patients,
+            patients - census.among(likelihood.has_event(sample)),
+        ]
+        gaps = np.array([census.gaps.sum(0), census.gaps[census.gaps.sum(1) == 1].sum(0)])
+        if np.count_nonzero(given["shown_gaps"].any(0)) > 1 or given["hides_gaps"]:
+            gaps = gaps + self._noise(_IN_A_COUNT, *gaps.shape)  # they overlap one another
+        misfits = np.array(unusable_cells(census.read, likelihood.formula.columns))
+        misfits = misfits + self._noise(_IN_A_COUNT, *misfits.shape)
         counts: dict[str, ArrayLike] = {
-            "flow": list(flow.values()),
-            "gaps": [gaps.sum(0), gaps[gaps.sum(1) == 1].sum(0)],
-            "misfits": unusable_cells(self._read, likelihood.formula.columns),
-            "cells": cells,
-            "losses": np.array(losses),
+            "flow": given["shown"] * np.array(flow),
+            "site_counts": [len(sample.y) > 0, likelihood.is_informative(sample)],
         }
-        summarised = [*sample.x.T, outcome, likelihood.exposure(sample)]
-        exact = {"moments": np.array(list(map(moments, summarised)), object)}
-        return tensors(counts) | self._in_limbs(exact)
+        summarised = [*sample.x.T, likelihood.outcome(sample), likelihood.exposure(sample)]
+        exact = {
+            "moments": np.array(self._moments(summarised, given["shown"]), object),
+            "gaps": given["shown_gaps"] * gaps,
+            "misfits": given["shown_misfits"] * misfits,
+        }
+        tests = census.second_answers() | ({} if self._screening.is_on else census.first_answers())
+        return tensors(counts) | tensors(tests) | self._in_limbs(exact)
 
-    def _patients_among(self, chosen: Mask) -> int:
-        return int(np.count_nonzero(np.bincount(self._patients[chosen])))
+    def _noise(self, deviation: float, *shape: int) -> Floats:
+        """Return this site's share of noise that has this deviation in the total."""
+        own = deviation * self._screening.is_on / math.sqrt(len(self._likelihood.terms.sites))
+        return own * blur.normal(*shape)
 
-    def _by_cell(self, gaps: Mask, has_event: Mask) -> Iterator[tuple[list[int], Mask]]:
-        """Yield each cell's counts, and a flag on the column whose gaps took most of its rows.
+    def _moments(self, columns: list[Floats], shown: Floats) -> list[list[Fraction | float]]:
+        """Return each column's count, sum and sum of squares, blurred where they would tell more.
 
-        That column is only flagged. A count could be all of one site's patients in the cell.
+        With the sum, exact squares would count the few patients who have a third value. Survival
+        curves are of all patients, so beside them exact sums would describe the few left out.
         """
-        likelihood, x = self._likelihood, self._rows.x.numpy()
-        for cell in cells_of(likelihood.formula, likelihood.data):
-            among_all = np.all([c.holds(x[:, likelihood.design.places[c.column]]) for c in cell], 0)
-            used = among_all[self._complete]
-            outcomes = [used.sum(), has_event[used].sum()]
-            if not is_yes_or_no(cell, likelihood.data):
-                outcomes = [0, 0]
-            lost = gaps[among_all & ~self._complete]
-            culprit = (np.arange(gaps.shape[1]) == lost.sum(0).argmax()) & (len(lost) > used.sum())
-            yield [self._patients_among(used), *outcomes], culprit
+        found = [moments(values) for values in columns]
+        if not self._screening.is_on or not len(self._patients):
+            return found
+        has_curves, outcome = bool(self._likelihood.data.time), len(columns) - 2
+        hides_rows = has_curves and not shown[Group.LEFT_OUT]
+        rows = Fraction(self._noise(_IN_A_COUNT * hides_rows, 1)[0])
+        for place, (values, own) in enumerate(zip(columns, found, strict=True)):
+            if math.isnan(own[2]):
+                continue
+            centre = middle(values)
+            away = values[values != centre] - centre
+            usual, part = (
+                Fraction(centre),
+                Fraction(math.sqrt(np.mean(away**2)) if len(away) else 0),
+            )
+            is_exact = not has_curves or (place == outcome and shown[Group.WITHOUT_EVENT])
+            moved = 0 if is_exact else Fraction(self._noise(_IN_A_COUNT, 1)[0])
+            spread = _IN_SQUARES * blur.normal(1)[0] * len(values) * np.var(values - centre)
+            own[0] += rows
+            own[1] += rows * usual + moved * part
+            own[2] += rows * usual**2 + moved * part * (2 * usual + part) + Fraction(spread)
+        return found
+
+    def _centred(self, given: Arrays) -> ModelRows:
+        return self._sample._replace(x=self._sample.x - given["means"])
 
     def newton(self, given: Arrays, memory: Tensors) -> Tensors:
-        """Return the derivatives. A value that overflows is sent as too large, never refused."""
+        """Return the derivatives. A value that overflows is sent as too large, never refused.
+
+        So is every value if one row's weight would dominate, and the fit then takes a shorter step.
+        """
         likelihood, (intercept, *_) = self._likelihood, given["intercepts"]
         with np.errstate(all="ignore"):
-            centred = self._sample._replace(x=self._sample.x - given["means"])
+            centred = self._centred(given)
             found = likelihood.derivatives(centred, intercept, given["coefficients"])
             sums = {
                 "log_likelihood": np.array([found.value]),
                 "gradient": found.scores.sum(0)[-len(found.hessian) :],
                 "hessian": found.hessian,
                 likelihood.checks: found.checks,
-                "fourth_moments": np.square(np.square(centred.x)).sum(0),
+                "fourth_moments": np.square(np.fmin(centred.x**2, given["most_squares"])).sum(0),
             }
             if likelihood.terms.options.errors == "robust":
                 scores = np.stack([np.bincount(self._patients, each) for each in found.scores.T], 1)
-                sums["score_products"] = scores.T @ scores
-            if likelihood.has_site_baselines:
-                sums |= self._blurred(sums, found, blur.COARSE if given["coarse"] else blur.FINE)
+                sums["score_products"] = scores.T @ scores * (not given["coarse"])  # not yet needed
             if found.pooled is not None:
                 sums["pooled"] = found.pooled
+            sums |= self._blurred(sums, found, given)
+            if self._screening.is_on:
+                sums |= self._without_small_cells(sums, found, centred, given)
         for name in sums.keys() & {"hessian", "score_products"}:
             sums[name] = sums[name][np.triu_indices(len(sums[name]))]
-        return self._in_limbs(sums)
+        test = self._screening.unexplained
+        unexplained = self._census.among(np.abs(found.scores[:, 0]) > _EXPLAINED)
+        return self._in_limbs(sums) | tensors(test.answer(np.full(test.shape, unexplained)))
 
-    def _blurred(self, sums: Arrays, found: Derivatives, by: blur.Blur) -> Arrays:
-        """Return noised copies of the sums that depend on which site a row is at."""
-        dispersion = self._likelihood.dispersion(found.checks, max(1, len(found.scores)))
+    def _blurred(self, sums: Arrays, found: Derivatives, given: Arrays) -> Arrays:
+        """Return noised copies of the sums whose last digits could be solved for more."""
+        likelihood, by = self._likelihood, self._likelihood.blur_of(given)
+        if by is blur.NO_BLUR:
+            return {}
+        dispersion = likelihood.dispersion(found.checks, max(1, len(found.scores)))
         dispersion = 1.0 if dispersion is None else dispersion
         draws: Floats = blur.square_root(found.hessian) @ blur.normal(len(found.hessian))
         value = sums["log_likelihood"] + by.log_likelihood * dispersion * blur.normal(1)
@@ -108,9 +151,63 @@ class ExactSite:
         }
         for name in sums.keys() & {"hessian", "score_products"}:
             noised[name] = blur.blurred(sums[name], by.matrix)
-        if found.pooled is not None:  # these squared residuals are about the site's own intercept
-            noised[self._likelihood.checks] = found.checks * (1 + by.matrix * blur.normal(1))
+        if likelihood.has_intercept:  # these are squared residuals
+            noised[likelihood.checks] = found.checks * (1 + by.matrix * blur.normal(1))
+        if found.pooled is not None and found.pooled_weights is not None and self._screening.is_on:
+            weighted = found.pooled_weights[:, None] * self._centred(given).x
+            of_residuals = by.gradient * np.sqrt(dispersion * found.pooled[1])
+            of_terms = _IN_WEIGHTED_TERMS * np.linalg.norm(weighted, axis=0)
+            deviations = np.array([of_residuals, by.matrix * found.pooled[1], *of_terms])
+            noised["pooled"] = found.pooled + deviations * blur.normal(len(deviations))
         return noised
+
+    def _without_small_cells(
+        self, sums: Arrays, found: Derivatives, centred: ModelRows, given: Arrays
+    ) -> Arrays:
+        """Return copies of the sums that would rest on a few patients, changed so that none does."""
+        weights = [each for each in (found.weights, found.pooled_weights) if each is not None]
+        if not all(np.all(each <= given["most_weight"]) for each in weights):
+            return {name: np.full_like(values, np.nan) for name, values in sums.items()}
+        changed = {}
+        for name in sums.keys() & {"hessian", "score_products"} if "small_pairs" in given else ():
+            changed[name] = self._pairs.blurred(name, sums, centred.x, found.weights, given)
+        if "spans" in given:
+            events, exposure = (np.bincount(given["spans"], of, len(of)) for of in found.checks)
+            exposure = exposure * (1 + _IN_EXPOSURE * blur.normal(len(exposure)))
+            is_last = given["spans"] == np.arange(len(events))
+            changed["baseline"] = np.stack([events + is_last * self._noise_in_events, exposure])
+        return changed
+
+    @cached_property
+    def _pairs(self) -> PairBlur:
+        return PairBlur(self._census, self._screening)
+
+    @cached_property
+    def _noise_in_events(self) -> Floats:
+        """The noise that keeps each span's events apart from those of the curves' own spans.
+
+        It is drawn once, since fresh noise on the same counts could be averaged away.
+        """
+        return self._noise(_IN_A_SPAN, len(self._likelihood.data.time_bins))
+
+    def influence(self, given: Arrays) -> Tensors:
+        """Test how many patients hold what is left of each term, given the others.
+
+        A patient counts as one if they hold a fair part of it, and else in proportion. So the count
+        is small if a few hold nearly all of it, as when terms add up to 1 in all but those few.
+        """
+        likelihood, x = self._likelihood, (centred := self._centred(given)).x
+        weights = likelihood.derivatives(centred, given["intercepts"][0], 0 * x.sum(0)).weights
+        if not likelihood.has_site_baselines:
+            x = np.insert(x, 0, 1, axis=1)
+        elif weights.any():
+            x = x - weights @ x / weights.sum()
+        shares = weights[:, None] * np.square(x @ given["directions"])
+        whole = _WHOLE_PATIENT / self._screening.least
+        counts = [(np.bincount(self._patients, own) / whole).clip(max=1).sum() for own in shares.T]
+        return tensors(
+            self._screening.influence.answer(np.nan_to_num(counts).dot(QUARTERS).round())
+        )
 
     def _in_limbs(self, values: Arrays) -> Tensors:
         sites = len(self._likelihood.terms.sites)

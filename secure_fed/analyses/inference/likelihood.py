@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from secure_fed.analyses.inference import blur
 from secure_fed.analyses.inference.limbs import Floats, Mask
+from secure_fed.analyses.inference.screening import Screening
 from secure_fed.data.rows import Rows
 from secure_fed.learning.formula import Design
 from secure_fed.methods import Terms
@@ -31,13 +34,16 @@ class Derivatives:
     `scores` has each row's part of the gradient. `checks` are the likelihood's own totals. Where
     the site has its own intercept, the Hessian is of the terms alone, the scores still begin with
     the intercept's, and `pooled` has the totals from which `pooled.py` finds one for all sites.
+    `weights` has each row's weight in the Hessian, and `pooled_weights` its weight in `pooled`.
     """
 
     value: float
     scores: Floats
     hessian: Floats
     checks: Floats
+    weights: Floats
     pooled: Floats | None = None
+    pooled_weights: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -87,6 +93,20 @@ class Likelihood(ABC):
         """Whether each site has an intercept, or a baseline hazard, that stays with it."""
         return True
 
+    @cached_property
+    def screening(self) -> Screening:
+        """The tests for small cells that a fit without DP must pass."""
+        return Screening(self.terms)
+
+    def blur_of(self, fields: dict[str, Floats]) -> blur.Blur:
+        """Return the noise that the sites add to an exact `newton` sum with these fields."""
+        if fields["coarse"]:
+            return blur.COARSE
+        # Finer gradients could be solved for an entry that is blurred in the Hessian.
+        if self.has_site_baselines or np.any(fields.get("small_pairs", 0)):
+            return blur.FINE
+        return blur.SLIGHT if self.screening.is_on else blur.NO_BLUR
+
     def ridge_penalty(self, intercepts: int) -> Floats:
         """Return what the penalty adds to the diagonal of minus the Hessian."""
         spreads = np.array([declared_spread(term, self.data) for term in self.formula.terms])
@@ -106,6 +126,10 @@ class Likelihood(ABC):
             return False
         one_sided = self.one_sided(len(sample.y), self.has_event(sample).sum())
         return not (self.has_site_baselines and one_sided)
+
+    def informative_rows(self, sample: ModelRows) -> Mask:
+        """Return a mask of the rows that add to the gradient and to the Hessian."""
+        return np.full(len(sample.y), self.is_informative(sample))
 
     def sample(self, rows: Rows) -> tuple[ModelRows, Mask]:
         """Return all the rows, and a mask of those that have every value that the fit needs."""

@@ -49,7 +49,8 @@ def exact_summand(name: str, shape: tuple[int, ...], sites: int) -> Summand:
 
 def _on_grid(value: Fraction | float, draw: Callable[[int], bytes]) -> int:
     if not -_LARGEST < value < _LARGEST:
-        return _TOO_LARGE
+        # The noise keeps the total of the other sites from showing beside it.
+        return _TOO_LARGE + (int.from_bytes(draw(30)) >> 3)
     whole: int = round(value * 2**_POINT)
     spare = whole.bit_length() - _FLOAT_BITS
     if isinstance(value, float) and spare > 0:

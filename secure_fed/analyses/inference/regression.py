@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from secure_fed.analyses.inference import study
-from secure_fed.analyses.inference.cells import cells_of
 from secure_fed.analyses.inference.limbs import exact_summand
+from secure_fed.analyses.inference.screening import COUNTED, Screening
 from secure_fed.analyses.inference.study import noisy_step, spelt
 from secure_fed.methods import Draft, Field, Options, Release, Step, Summand, Terms
 from secure_fed.plan.formula import Factor, Formula
@@ -18,7 +18,6 @@ from secure_fed.study.keys.data_keys import Data, Label
 from secure_fed.study.keys.spelling import doubles, listing, normalise
 
 MAX_TERMS = 300
-FLOW_COUNTS = 8  # the fields of `cohort.Flow`
 SPREAD_UNITS = (0.4, 1.0, 0.5, 0.5, 0.25)  # the most that a row adds to each total of `spread`
 MOST_SUMS = 12  # that a fit is planned to take
 
@@ -133,20 +132,29 @@ def formula(terms: Terms, link: Literal["identity", "logit", "log"]) -> Formula:
 def steps(
     terms: Terms, *, intercept: bool, site_baselines: bool, checks: Summand, also: str
 ) -> list[Step]:
-    """Declare `cohort` and `newton`. Without DP, `newton` sums `checks`, described by `also`."""
+    """Declare a fit's steps. Without DP, `newton` sums `checks`, described by `also`."""
     own = terms.formula
     assert own is not None
     if terms.private:
         return _noisy_steps(terms, own, site_baselines=site_baselines)
     sites, count, columns = len(terms.sites), len(own.terms), len(own.columns)
-    cells, size = len(cells_of(own, terms.data)), count + (intercept and not site_baselines)
+    tests, size = Screening(terms), count + (intercept and not site_baselines)
+    kinds = len(study.CELL_KINDS)
     cohort = [
-        Summand("flow", (FLOW_COUNTS,), kind="count"),
-        Summand("gaps", (2, columns), kind="count"),
-        Summand("misfits", (columns, len(study.CELL_KINDS)), kind="count"),
-        Summand("cells", (cells, 3), kind="count"),
-        Summand("losses", (cells, columns), kind="count"),
+        Summand("flow", (COUNTED,), kind="count"),
+        Summand("site_counts", (2,), kind="count"),
+        exact_summand("gaps", (2, columns), sites),
+        exact_summand("misfits", (columns, kinds), sites),
         exact_summand("moments", (count + 2, 3), sites),
+        *tests.within.summands(),
+        *tests.shared.summands(),
+        *([] if tests.is_on else tests.first_summands()),
+    ]
+    shown = [
+        _flags("shown", "which counts of patients passed their tests", COUNTED),
+        _flags("shown_gaps", "which counts of missing values passed", 2, columns),
+        _flags("hides_gaps", "whether any of those failed"),
+        _flags("shown_misfits", "which counts of cells that do not fit passed", columns, kinds),
     ]
     newton = [
         exact_summand("log_likelihood", (1,), sites),
@@ -154,6 +162,7 @@ def steps(
         exact_summand("hessian", (math.comb(size + 1, 2),), sites),
         exact_summand("fourth_moments", (count,), sites),
         checks,
+        *tests.unexplained.summands(),
     ]
     meaning = "the log-likelihood, its gradient and its Hessian, the terms' fourth moments, "
     if terms.options.errors == "robust":
@@ -163,17 +172,49 @@ def steps(
     if intercept and site_baselines:
         newton.append(exact_summand("pooled", (count + 2,), sites))
         meaning += "the residuals under one intercept for all sites, "
-    coarse = Field("coarse", "whether to blur this sum more than usual", (), "uint8", high=1)
-    return [
-        Step(
-            "cohort",
-            "counts of patients, of sites with rows and of missing values, the terms' and the "
-            "outcome's moments, and each category's patients and events",
-            cohort,
-            rounds=(1,),
-        ),
-        Step("newton", f"{meaning}and {also}", newton, fields=[coarse] * site_baselines),
+    described = (
+        "counts of patients, of sites with rows and of missing values, the terms' and the "
+        "outcome's moments, and tests of whether each category has too few of an outcome"
+    )
+    fit = [
+        Step("cohort", described, cohort, fields=shown, rounds=(1,)),
+        Step("newton", f"{meaning}and {also}", newton, fields=_newton_fields(terms, tests, count)),
     ]
+    if not tests.is_on:
+        return fit
+    few = f"fewer than {tests.least} patients"
+    first = (
+        f"tests that show only whether a category or another group has no patients, {few}, or "
+        "patients at only one or two sites, and the sites at which gaps take most of its rows"
+    )
+    last = f"tests that show only whether a term, given the others, rests on {few}"
+    directions = Field("directions", "each term, given the others", (size, count), "float64")
+    return [
+        Step("cells", first, tests.first_summands(), rounds=(1,)),
+        *fit,
+        Step("influence", last, tests.influence.summands(), fields=[directions], rounds=(1,)),
+    ]
+
+
+def _flags(name: str, meaning: str, *shape: int) -> Field:
+    return Field(name, meaning, shape, "uint8", high=1)
+
+
+def _newton_fields(terms: Terms, tests: Screening, count: int) -> list[Field]:
+    fields = [
+        _flags("coarse", "whether to blur this sum more than usual"),
+        Field(
+            "most_squares", "the most that a row adds to the fourth moments", (count,), "float64"
+        ),
+    ]
+    if tests.is_on:
+        fields.append(Field("most_weight", "the most that a row may weigh", (), "float64"))
+    if tests.shared.summands():
+        fields.append(_flags("small_pairs", "the pairs of terms to blur", *tests.shared.shape))
+    if tests.is_on and (bins := len(terms.data.time_bins)):
+        meaning = "the time bins to join, so that each has enough events"
+        fields.append(Field("spans", meaning, (bins,), "int64", low=0, high=bins - 1))
+    return fields
 
 
 def baseline_size(data: Data) -> int:
@@ -245,14 +286,28 @@ def description(terms: Terms) -> Iterator[str]:
     if options.errors == "robust":
         yield "The standard errors are robust."
     yield "A row that lacks the outcome, or any of the model's values, is left out."
-    if not terms.private:
-        yield f"A term that rests on fewer than {terms.privacy.min_cell} patients is refused."
+    if not terms.private and (least := terms.privacy.min_cell) > 1:
+        yield (
+            f"Tests that show no count come first. The model is refused if a term, or an outcome "
+            f"within a category, rests on fewer than {least} patients, if a term comes from only "
+            f"one or two sites, or if there are fewer than {Screening(terms).enough.least:,} "
+            "patients in all."
+        )
 
 
 def warnings(terms: Terms) -> Iterator[str]:
     """Yield what a regression reveals, for `plan`, `audit` and the report."""
-    if not terms.private:
+    if terms.private:
+        return
+    if terms.privacy.min_cell == 1:
         yield (
-            "The sums hold the pooled cross-products of all terms and the outcome. So a "
-            "coordinator that goes on past a small category learns its patients' values."
+            "privacy.min_cell is 1, so nothing is tested. The sums give the coordinator every value "
+            "of the patients in a small category, and a site's own totals for a category that only "
+            "that site has."
+        )
+    else:
+        yield (
+            "The coordinator learns the pooled cross-products of all terms and the outcome, and "
+            "which groups of patients are too small. Two runs on nearly the same patients can be "
+            "subtracted from one another. Only DP prevents that."
         )

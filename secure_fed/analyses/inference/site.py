@@ -49,14 +49,28 @@ class RegressionSite(SiteHalf):
         return text, is_few
 
     @cached_property
-    def _sums(self) -> ExactSite | NoisySite:
-        kind = NoisySite if self.terms.private else ExactSite
-        return kind(self.likelihood(self.terms), self.rows)
+    def _exact(self) -> ExactSite:
+        return ExactSite(self.likelihood(self.terms), self.rows)
+
+    @cached_property
+    def _noisy(self) -> NoisySite:
+        return NoisySite(self.likelihood(self.terms), self.rows)
+
+    def cells(self, given: StepInput, memory: Tensors) -> Tensors:
+        """Return the tests that come before any exact sum. The broadcast is not used."""
+        return self._exact.cells()
 
     def cohort(self, given: StepInput, memory: Tensors) -> Tensors:
-        """Return the counts and moments that describe the rows. The broadcast is not used."""
-        return self._sums.cohort()
+        """Return the counts and moments that describe the rows."""
+        return (
+            self._noisy.cohort() if self.terms.private else self._exact.cohort(arrays(given.notes))
+        )
 
     def newton(self, given: StepInput, memory: Tensors) -> Tensors:
         """Return the derivatives at the broadcast coefficients."""
-        return self._sums.newton(arrays(given.model | given.notes), memory)
+        sums = self._noisy if self.terms.private else self._exact
+        return sums.newton(arrays(given.model | given.notes), memory)
+
+    def influence(self, given: StepInput, memory: Tensors) -> Tensors:
+        """Return the test of how many patients each term's estimate rests on."""
+        return self._exact.influence(arrays(given.model | given.notes))

@@ -1,0 +1,228 @@
+"""A site's counts of patients for the tests of `screening.py`. They leave it only as tests."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fed.analyses.inference.cells import Cell, is_flag, middle
+from secure_fed.analyses.inference.dominance import dominant_rows
+from secure_fed.analyses.inference.halves import Arrays, unusable_cells, without_outcome
+from secure_fed.analyses.inference.likelihood import Likelihood
+from secure_fed.analyses.inference.limbs import Floats, Mask
+from secure_fed.analyses.inference.patients import Places, patient_of_each_row
+from secure_fed.analyses.inference.screening import Group
+from secure_fed.data.rows import Rows
+from secure_fed.plan.formula import Factor, declared_spread
+
+
+def _count(patients: Places, chosen: Mask) -> int:
+    return int(np.count_nonzero(np.bincount(patients[chosen])))
+
+
+def _with_several_rows(patients: Places) -> int:
+    return int((np.bincount(patients) > 1).sum())
+
+
+class Census:
+    """Counts patients, never rows, among the rows that a site has read.
+
+    Attributes:
+        rows: The rows to fit, complete or not.
+        gaps: For each of those, which of the formula's columns it lacks.
+        sample: The complete rows.
+        patients: Each complete row's patient, numbered from 0.
+    """
+
+    def __init__(self, likelihood: Likelihood, read: Rows) -> None:
+        self._likelihood, self._screening, self.read = likelihood, likelihood.screening, read
+        self.rows = likelihood.rows_to_fit(read)
+        self._whole, self._complete = likelihood.sample(self.rows)
+        self.sample = self._whole.take(self._complete)
+        self._everyone = patient_of_each_row(self.rows)
+        self.patients = self._everyone[self._complete]
+        self.gaps = likelihood.design.gaps(self.rows.x).numpy()
+        self._x = self.rows.x.numpy()[self._complete]
+        self._informative = likelihood.informative_rows(self.sample)
+        outcome = likelihood.outcome(self.sample)
+        self._outcomes = [each.holds(outcome) for each in self._screening.outcome_conditions]
+
+    def among(self, chosen: Mask) -> int:
+        """Return how many patients have a complete row that is chosen."""
+        return _count(self.patients, chosen)
+
+    def members(self, cell: Cell, x: Floats | None = None) -> Mask:
+        """Return which of the complete rows, or of the rows `x`, are in a cell."""
+        x, places = self._x if x is None else x, self._likelihood.design.places
+        return np.asarray(np.all([each.holds(x[:, places[each.column]]) for each in cell], 0))
+
+    def values(self, cell: Cell) -> Floats:
+        """Return the cell's indicator, times how far each of its numbers is from the middle."""
+        values, data = self.members(cell) * 1.0, self._likelihood.data
+        for each in cell:
+            if each.category is None and not is_flag(each.column, data):
+                own = self._x[:, self._likelihood.design.places[each.column]]
+                values *= own - middle(own)
+        return values
+
+    def first_answers(self) -> Arrays:
+        """Return the summands that `Screening.first_summands` declares."""
+        tests, everyone, gaps = self._screening, self._everyone, self.gaps
+        is_sole = gaps.sum(1) == 1
+        answers = {"losses": self._losses()}
+        for test, counts in (
+            (tests.groups, self._groups()),
+            (tests.enough, [self.among(self._informative)]),
+            (tests.outcomes, [self.among(each) for each in self._outcomes]),
+            (tests.single, [self._in_cell(cell) for cell in tests.singles]),
+            (tests.crossed, [self._in_cell(cell) for cell in tests.crossings]),
+            (tests.twins, self._twins()),
+            (tests.extremes, self._extremes()),
+            (tests.gaps, [_count(everyone, each) for each in gaps.T]),
+            (tests.sole_gaps, [_count(everyone, each & is_sole) for each in gaps.T]),
+            (tests.misfits, unusable_cells(self.read, self._likelihood.formula.columns)),
+            (tests.left_out, self._left_out()),
+            (tests.events, self._events()),
+        ):
+            answers |= test.answer(counts)
+        return answers
+
+    def second_answers(self) -> Arrays:
+        """Return the tests of the outcomes within each cell, and of each pair of cells."""
+        tests = self._screening
+        members = (
+            self._tested(cell) & self._informative for cell in tests.singles + tests.crossings
+        )
+        within = [[self.among(cell & each) for each in self._outcomes] for cell in members]
+        return tests.within.answer(within) | tests.shared.answer(self.shared())
+
+    def shared(self) -> NDArray[np.int64]:
+        """Return the informative patients in both cells of each of `Screening.shared_pairs`."""
+        tests = self._screening
+        cells = tests.hessian_cells if tests.is_on else []
+        members = np.array([self.members(cell) & self._informative for cell in cells])
+        counts = np.zeros((len(cells),) * 2, np.int64)
+        for place, own in enumerate(members):
+            counts[place, place:] = self._each(members[place:, own], self.patients[own])
+        return np.asarray(counts[tests.shared_pairs])
+
+    def _each(self, masks: Mask, patients: Places) -> NDArray[np.intp]:
+        """Return the number of patients in each of several masks over rows of these patients."""
+        if self.rows.patients is not None and len(patients):
+            order = np.argsort(patients)
+            starts = np.unique(patients[order], return_index=True)[1]
+            masks = np.logical_or.reduceat(masks[:, order], starts, axis=1)
+        return np.asarray(np.count_nonzero(masks, axis=1))
+
+    def _groups(self) -> list[int]:
+        likelihood, is_joined = self._likelihood, len(self.rows) < len(self.read)
+        complete = self.among(np.ones(len(self.patients), bool))
+        counts = {
+            Group.NO_OUTCOME: without_outcome(self.read),
+            Group.JOINED: _with_several_rows(patient_of_each_row(self.read)) if is_joined else 0,
+            Group.LEFT_OUT: _count(self._everyone, ~self._complete),
+            Group.REPEATED: _with_several_rows(self.patients),
+            Group.WITHOUT_EVENT: complete - self.among(likelihood.has_event(self.sample)),
+            Group.IMPOSSIBLE: self.among(likelihood.impossible(self.sample)),
+            Group.COMPLETE: complete,
+            Group.INFORMATIVE: self.among(self._informative),
+        }
+        return [counts[group] for group in Group]
+
+    def _tested(self, cell: Cell) -> Mask:
+        """Return a cell's rows, but all rows for the off-mode cell of a column of 0 and 1.
+
+        That column's other two cells cover it, and which value is usual differs between sites.
+        """
+        (first, *_), places = cell, self._likelihood.design.places
+        if first.value is None and is_flag(first.column, self._likelihood.data):
+            own = self._x[:, places[first.column]]
+            if np.isin(own, (0, 1)).all():
+                return np.ones(len(own), bool)
+        return self.members(cell)
+
+    def _in_cell(self, cell: Cell) -> tuple[int, int]:
+        """Count a cell's patients, and those of them on whom a fit with site baselines rests.
+
+        A category that is all of a site's patients adds nothing there. One that is nearly all of
+        them rests on the few others.
+        """
+        if not self._likelihood.has_site_baselines:
+            return (self.among(self._tested(cell)),) * 2
+        members = self.members(cell)
+        varying = self.among(members & self._informative)
+        if all(each.category is not None for each in cell):
+            varying = min(varying, self.among(~members & self._informative))
+        elif is_flag(cell[0].column, self._likelihood.data) and cell[0].value is None:
+            return self.among(self._tested(cell)), varying
+        return self.among(members), varying
+
+    def _twins(self) -> NDArray[np.intp]:
+        """Count the patients in whom two columns differ, or agree if that is the rarer."""
+        tests, places = self._screening, self._likelihood.design.places
+        cells = tests.comparable if tests.is_on else []
+        values = np.array(
+            [
+                self._x[:, places[cell[0].column]]
+                if cell[0].category is None
+                else self.members(cell)
+                for cell in cells
+            ],
+            np.float64,
+        )
+        counts = np.zeros((len(cells),) * 2, np.intp)
+        for place, own in enumerate(values):
+            same, opposite = (
+                self._each(values[place:] != v, self.patients) for v in (own, 1 - own)
+            )
+            counts[place, place:] = np.minimum(same, opposite)
+        return np.asarray(counts[tests.twin_pairs])
+
+    def _extremes(self) -> list[int]:
+        """Count the patients who dominate a product's terms, the outcome, and the offset."""
+        likelihood, sample, data = self._likelihood, self.sample, self._likelihood.data
+        formula, least = likelihood.formula, self._screening.least
+        declared = sum(site.rows for site in likelihood.terms.sites.values())
+        share = min(1.0, max(1, len(np.unique(self._everyone))) / declared)
+        found = {names: np.zeros(len(sample.y), bool) for names in self._screening.products}
+        for term, values in zip(formula.terms, sample.x.T, strict=True):
+            if any(factor.category is None for factor in term):
+                dominant = dominant_rows(values, least, share, declared_spread(term, data))
+                found[tuple(factor.column for factor in term)] |= dominant
+        outcomes, spread = likelihood.outcome(sample), np.ptp(likelihood.outcome_range()) / 4
+        weights, typical = sample.offset, 1.0
+        if formula.link == "log":  # a row's weight is then in proportion to this
+            with np.errstate(over="ignore"):
+                weights = np.exp(sample.offset - middle(sample.offset))
+        elif formula.offset:
+            typical = declared_spread((Factor(formula.offset),), data)
+        others = (outcomes, least, share, float(spread)), (weights, least, share, typical)
+        return list(map(self.among, [*found.values(), *(dominant_rows(*each) for each in others)]))
+
+    def _left_out(self) -> list[int]:
+        if not self._likelihood.data.time:
+            return []
+        has_event = self._likelihood.has_event(self._whole)
+        return [_count(self._everyone, ~self._complete & each) for each in (has_event, ~has_event)]
+
+    def _events(self) -> list[int]:
+        if not self._screening.spans:
+            return []
+        bins = np.searchsorted(self._likelihood.data.time_bins, self.sample.y[:, 0])
+        spans = self._screening.spans
+        return [
+            self.among(self._outcomes[0] & (first <= bins) & (bins < end)) for first, end in spans
+        ]
+
+    def _losses(self) -> Floats:
+        """Flag, for all rows and for each single cell, the column whose gaps took most of them."""
+        tests, is_lost = self._screening, ~self._complete
+        flags = np.zeros((1 + len(tests.singles), self.gaps.shape[1]))
+        if not is_lost.any():
+            return flags
+        x = self.rows.x.numpy()
+        cells = [np.ones(len(x), bool), *(self.members(cell, x) for cell in tests.singles)]
+        for own, members in zip(flags, cells, strict=True):
+            culprit = self.gaps[members & is_lost].sum(0).argmax()
+            is_most = (members & is_lost).sum() > (members & ~is_lost).sum()
+            lost = _count(self._everyone, members & self.gaps[:, culprit])
+            own[culprit] = is_most and lost >= tests.least
+        return flags

@@ -1,0 +1,44 @@
+"""Find the rows whose values are so large that a sum would be theirs, however many rows it has."""
+
+import math
+
+import numpy as np
+
+from secure_fed.analyses.inference.cells import middle
+from secure_fed.analyses.inference.limbs import Floats, Mask
+
+# A row dominates if it is this many times the root sum of squares of all ordinary rows. A sum that
+# is weighted by it then gives each of its other values to a quarter of a standard deviation.
+DOMINANT = 4.0
+
+
+def _ordinary_size(sizes: Floats, least: int, typical: float) -> float:
+    """Return the root sum of squares, after cutting the largest few down to the next largest.
+
+    A site with only a few sizes above 0 cannot tell what is ordinary, and assumes `typical`.
+    """
+    own = np.sort(sizes[sizes > 0])
+    floor = typical * math.sqrt(least) if len(own) < 2 * least else 0.0
+    if not len(own):
+        return floor
+    cut = own[-1 - min(least - 1, len(own) // 2)]
+    return max(floor, float(cut * np.linalg.norm(own.clip(max=cut) / cut)))
+
+
+def dominant_rows(values: Floats, least: int, share: float, typical: float) -> Mask:
+    """Return a mask of a site's rows that would dominate the sums of all sites.
+
+    Args:
+        values: The site's values of a term, of the outcome or of a weight.
+        least: The study's `privacy.min_cell`.
+        share: The site's share of all patients. The other sites are assumed to be like it.
+        typical: The values' standard deviation, as the study's ranges imply it.
+    """
+    with np.errstate(all="ignore"):
+        sizes = np.abs(values - middle(values))
+        return ~(sizes <= DOMINANT * _ordinary_size(sizes, least, typical) / math.sqrt(share))
+
+
+def held_down(weights: Floats, least: int) -> Floats:
+    """Return the weights, with any that dominate cut down. It is for totals that may be rough."""
+    return weights.clip(max=DOMINANT * _ordinary_size(weights, least, 0)) if least > 1 else weights

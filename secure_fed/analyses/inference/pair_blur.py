@@ -1,0 +1,53 @@
+"""Blur the part of a Hessian that belongs to the few patients whom two cells have in common.
+
+A Hessian sums over each pair of terms, so it holds the total weight of the patients in any two
+cells. Where the test found those to be few, each site that has any adds about one patient's part
+as noise. The noise is shaped to change that one total, and to leave those of each cell alone. So it
+keeps collinear terms collinear, and hardly changes a standard error.
+"""
+
+import numpy as np
+
+from secure_fed.analyses.inference import blur
+from secure_fed.analyses.inference.census import Census
+from secure_fed.analyses.inference.halves import Arrays
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.screening import Screening
+
+# In patients. The lasting part cannot be averaged away, and the fresh part cannot be subtracted.
+_LASTING, _FRESH = 0.7, 0.3
+
+
+class PairBlur:
+    """One site's noise for the pairs of cells that few patients share."""
+
+    def __init__(self, census: Census, screening: Screening) -> None:
+        self._census, self._cells = census, screening.hessian_cells
+        self._pairs, self._is_held = np.array(screening.shared_pairs), census.shared() > 0
+        self._lasting: Arrays = {}
+
+    def blurred(self, name: str, sums: Arrays, x: Floats, weights: Floats, given: Arrays) -> Floats:
+        """Return the matrix `sums[name]` with noise. `weights` are the rows' in the Hessian."""
+        matrix, chosen = sums[name], (given["small_pairs"] > 0) & self._is_held
+        if not chosen.any() or not np.isfinite(matrix).all() or not weights.sum() > 0:
+            return matrix
+        lasting = self._lasting.setdefault(name, blur.normal(len(chosen)))
+        draws = (_LASTING * lasting + _FRESH * blur.normal(len(chosen)))[chosen]
+        places, (first, second) = np.unique(self._pairs[:, chosen], return_inverse=True)
+        x = x - weights @ x / weights.sum()
+        parts = np.array(
+            [self._part(self._census.values(self._cells[n]), x, weights) for n in places]
+        )
+        # In the scores' products, a row's weight is its squared residual.
+        own, of_hessian = (np.diag(each)[-x.shape[1] :] for each in (matrix, sums["hessian"]))
+        noise = (parts[first].T * draws) @ parts[second] * np.nanmedian(own / of_hessian)
+        return np.asarray(matrix + np.pad(noise + noise.T, (len(matrix) - len(noise), 0)))
+
+    @staticmethod
+    def _part(values: Floats, x: Floats, weights: Floats) -> Floats:
+        """Return how the terms differ for one typical patient of a cell, times its root weight."""
+        inside, centred = values != 0, values - weights @ values / weights.sum()
+        if not inside.any() or np.ptp(values[weights > 0]) == 0:
+            return np.zeros(x.shape[1])
+        size = np.sqrt(np.mean(weights[inside] * values[inside] ** 2))
+        return np.asarray(size * (weights * centred) @ x / (weights @ centred**2))

@@ -1,0 +1,114 @@
+"""Try a drafted regression's tests for small cells on the sites' files, and mend the draft."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from secure_fed.analyses.inference.refusals import Obstacle
+from secure_fed.analyses.inference.solver import RegressionSolver
+from secure_fed.app.drafting.disclosure import merge_rare
+from secure_fed.app.drafting.survey import Survey
+from secure_fed.data.read import read
+from secure_fed.data.rows import Rows
+from secure_fed.errors import InputError
+from secure_fed.plan.plan import Plan
+from secure_fed.runtime.assembly import coordinator_half, site_half
+from secure_fed.runtime.broadcasts import StepInput
+from secure_fed.runtime.coordinator_half import OpenedSum, with_verdicts
+from secure_fed.study.keys.spelling import catch_all, host_of, is_catch_all
+
+_MOST_TRIES = 8
+
+
+class _FirstRound:
+    """The first round of a fit, with the sites' parts added up in this process."""
+
+    number = 1
+
+    def __init__(self, plan: Plan, rows: Sequence[Rows]) -> None:
+        solver = coordinator_half(plan, None)
+        assert isinstance(solver, RegressionSolver)
+        self._steps, self._solver = {step.name: step for step in plan.steps}, solver
+        named = zip(plan.sites, rows, strict=True)
+        self._sites = {name: site_half(plan, name, (own, own), None, None) for name, own in named}
+
+    def secure_sum(self, step: str) -> OpenedSum:
+        declared = self._steps[step]
+        given = StepInput.of(self._solver.broadcast(declared), self.number, b"", {}, None)
+        parts = [site.contribute(step, given, {}) for site in self._sites.values()]
+        total = {name: sum((each[name] for each in parts[1:]), own) for name, own in parts[0].items()}
+        return OpenedSum(with_verdicts(declared, total), tuple(self._sites))
+
+    def report(self, name: str, value: object) -> None:
+        """Discard a stage's note."""
+
+    def obstacles(self) -> list[Obstacle]:
+        for stage in self._solver.script():
+            if stage.__name__ in RegressionSolver.steps:
+                stage(self)
+        return self._solver.obstacles()
+
+
+def mend_regression(survey: Survey, compile_: Callable[[], Plan], paths: Sequence[Path]) -> None:
+    """Merge the categories, and leave out the columns, for which the fit would be refused.
+
+    Args:
+        survey: The draft, which is changed. Its remarks say what was done, and what is left to do.
+        compile_: A function that returns the plan of the draft as it then is.
+        paths: The sites' files, in the order of `survey.site_names`.
+    """
+    for _ in range(_MOST_TRIES):
+        plan = compile_()
+        try:
+            named = dict(zip(survey.site_names, paths, strict=True))
+            rows = [read(named[name], plan.data_of(name), "required") for name in plan.sites]
+        except InputError:  # the run reports it, in the site's own words
+            return
+        found = _FirstRound(plan, rows).obstacles()
+        at_fault = dict.fromkeys(each.column for each in found if each.column in survey.columns)
+        is_mended = False
+        for name in filter(None, at_fault):
+            own = [each for each in found if each.column == name]
+            counts = sum(_category_counts(plan, name, each) for each in rows)
+            is_mended |= _merge(survey, name, own, counts) or _leave_out(survey, name, own, plan)
+        if not is_mended:
+            survey.private_remarks += [f"as it is, the model will be refused: {o}" for o in found]
+            return
+
+
+def _category_counts(plan: Plan, name: str, rows: Rows) -> np.ndarray:
+    places = rows.x[:, sorted(plan.data.columns).index(name)].numpy()
+    return np.asarray(np.equal.outer(places, range(len(plan.data.columns[name].categories or ()))).sum(0))
+
+
+def _merge(survey: Survey, name: str, found: Sequence[Obstacle], counts: np.ndarray) -> bool:
+    """Put the categories at fault in a catch-all, and return whether that leaves two or more."""
+    values, rare = survey.columns[name].categories or [], {each.category for each in found}
+    is_kept = [value not in rare for value in values]
+    kept = [value for value in values if value not in rare]
+    if None in rare or not kept:
+        return False
+    if not any(map(is_catch_all, kept)):
+        hosts = list(map(host_of, values))
+        kept = [*kept, catch_all()] if len(rare) > 1 else merge_rare(hosts, counts, is_kept)
+    if len(kept) < 2:
+        return False
+    survey.columns[name] = survey.columns[name].model_copy(update={"categories": kept})
+    other = next(filter(is_catch_all, kept))
+    survey.remarks.append(
+        f"in {name!r}, the values for which the model would be refused are not listed, and count "
+        f"as {other!r}; check that this makes sense"
+    )
+    survey.private_remarks += [f"a value was merged because {each.cause}" for each in found]
+    return True
+
+
+def _leave_out(survey: Survey, name: str, found: Sequence[Obstacle], plan: Plan) -> bool:
+    """Take a column out of the model, and return whether that leaves any."""
+    others = [each for each in survey.model_columns or survey.columns if each != name]
+    if others:
+        survey.model_columns = others
+        survey.remarks.append(f"{name!r} is not in {plan.method}.columns: the model would be refused")
+        survey.private_remarks.append(f"{name!r} was left out because {found[0].cause}")
+    return bool(others)
