@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from secure_fed.analyses.inference.halves import Arrays, arrays
-from secure_fed.analyses.inference.limbs import Floats, join
+from secure_fed.analyses.inference.limbs import Floats, join, join_matrix
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
@@ -54,14 +54,14 @@ class _Transcript:
         return np.asarray(moments[list(map(self.place, terms)), 1])
 
     def covariances(self) -> Floats | None:
-        """Return the terms' part of the first Hessian that is only finely blurred, or the last."""
-        if not (sums := self.sums["newton"]):
+        """Return the terms' part of the first fine Hessian or, failing that, the best there is."""
+        newton = sorted(self.sums["newton"], key=lambda total: float(total["coarse"]))
+        rough = [total["covariances"] for total in self.sums["cohort"] if "covariances" in total]
+        if not (opened := [*(total["hessian"] for total in newton), *rough]):
             return None
-        total = next((each for each in sums if not each["coarse"]), sums[-1])
-        packed, count = join(total["hessian"], len(SITES)), len(total["means"])
-        hessian = np.zeros((math.isqrt(2 * len(packed)),) * 2)
-        hessian[np.triu_indices(len(hessian))] = packed
-        return np.asarray(hessian + np.triu(hessian, 1).T)[-count:, -count:]
+        assert self.plan.formula is not None
+        terms = slice(-len(self.plan.formula.terms), None)
+        return join_matrix(opened[0], len(SITES))[terms, terms]
 
 
 class _Cohort:
@@ -94,13 +94,17 @@ class _Cohort:
         study, (outcome, y) = self._lab.study, self._outcome()
         values = dict(sorted((dict(zip(MEASUREMENTS, self.x.T, strict=True)) | dict(more)).items()))
         columns = {name: {"range": [0, 1] if name in more else [-4, 4]} for name in values}
-        kept = {key: getattr(study.options, key) for key in ("family", "sites") if not study.data.time}
+        kept = {
+            key: getattr(study.options, key) for key in ("family", "sites") if not study.data.time
+        }
         plan = validate(
             {
                 "method": study.method,
                 "sites": {name: {"rows": self.size} for name in SITES},
                 "data": {"kind": "table", "columns": columns} | outcome,
-                study.method: kept | {"ridge": 1.0} | model,  # so that a lone patient has an estimate
+                study.method: kept
+                | {"ridge": 1.0}
+                | model,  # so that a lone patient has an estimate
                 "aggregation": {"backend": self._lab.backend},
                 "privacy": {"min_cell": least},
             }
@@ -127,7 +131,12 @@ class _Cohort:
 
 
 def _finding(
-    lab: SumsLab, name: str, adversary: str, attempt: str, measure: str, needed: float,
+    lab: SumsLab,
+    name: str,
+    adversary: str,
+    attempt: str,
+    measure: str,
+    needed: float,
     attack: Callable[[_Cohort, int], dict[str, float]],
 ) -> Iterator[Finding]:
     """Run an attack with no test and with the study's. It scores its best way."""
@@ -136,7 +145,9 @@ def _finding(
     cohort, trials = _Cohort(lab), []
     for least in (1, lab.study.privacy.min_cell):
         scores = attack(cohort, least)
-        trials.append(Trial(f"privacy.min_cell = {least}", max(scores.values()), more={"by_way": scores}))
+        trials.append(
+            Trial(f"privacy.min_cell = {least}", max(scores.values()), more={"by_way": scores})
+        )
     yield Finding(name, adversary, attempt, measure, needed, *trials)
 
 
@@ -145,34 +156,39 @@ def _from_hessians(cohort: _Cohort, least: int) -> dict[str, float]:
 
     The Hessian times that combination is then in proportion to the patient's row.
     """
-    draw, ways = np.random.default_rng(1), dict[str, list[tuple[Columns, dict[str, int]]]]()
+    draw, ways = np.random.default_rng(1), dict[str, list[tuple[Columns, dict[str, float]]]]()
     for row in range(PLANTED):
         own, (a, b, c) = cohort.only(row), (f"{letter}{row}" for letter in "abc")
         group = np.where(own, -1, draw.integers(0, 3, len(own)))
         first, second, third = ((group == number) * 1.0 for number in range(3))
         for way, columns, weights in (
             ("a rare flag", {a: own}, {a: 1}),
-            ("an extreme value", {a: 1e4 * own + draw.random(len(own))}, {a: 1}),
+            ("an extreme value", {a: 1e4 * own + draw.random(len(own))}, {a: 1e-4}),
             ("two columns that nearly agree", {a: first + own, b: first}, {a: 1, b: -1}),
-            ("flags that nearly add up to 1", {a: first, b: second, c: third}, {a: -1, b: -1, c: -1}),
+            (
+                "flags that nearly add up to 1",
+                {a: first, b: second, c: third},
+                {a: -1, b: -1, c: -1},
+            ),
         ):
             ways.setdefault(way, []).append((columns, weights))
     scores = {}
     for way, planted in ways.items():
         seen = cohort.run({name: v for columns, _ in planted for name, v in columns.items()}, least)
-        guesses = []
-        for columns, weights in planted if (hessian := seen.covariances()) is not None else ():
-            assert hessian is not None
-            along = sum(weight * hessian[seen.place(name)] for name, weight in weights.items())
-            own_part = sum(weight * along[seen.place(name)] for name, weight in weights.items())
-            size = max(1.0, *(np.abs(seen.totals([name]))[0] * (way == "an extreme value") for name in columns))
-            guesses.append(size * along[list(map(seen.place, MEASUREMENTS))] / own_part)
+        hessian, guesses = seen.covariances(), []
+        for _, weights in planted:
+            if hessian is not None:
+                places, own = list(map(seen.place, weights)), np.array(list(weights.values()))
+                along = own @ hessian[places]
+                guesses.append(along[list(map(seen.place, MEASUREMENTS))] / (own @ along[places]))
         scores[way] = cohort.rebuilt(guesses)
     return scores
 
 
 def rows_from_sums(lab: SumsLab) -> Iterator[Finding]:
-    attempt = f"Solve the Hessians of {lab.study.method} for made-up patients whom its terms single out"
+    attempt = (
+        f"Solve the Hessians of {lab.study.method} for made-up patients whom its terms single out"
+    )
     adversary = "curious coordinator"
     return _finding(lab, "rows-from-hessians", adversary, attempt, REBUILT, 0.3, _from_hessians)
 
@@ -193,8 +209,10 @@ def _from_the_model(cohort: _Cohort, least: int) -> dict[str, float]:
 
 
 def rows_from_the_model(lab: SumsLab) -> Iterator[Finding]:
-    attempt = f"Read made-up patients who are alone in a category from the model of {lab.study.method}"
-    adversary = "holder of the final model"
+    attempt = (
+        f"Read made-up patients who are alone in a category from the model of {lab.study.method}"
+    )
+    adversary = "anyone with the model"
     return _finding(lab, "rows-from-the-model", adversary, attempt, REBUILT, 0.3, _from_the_model)
 
 

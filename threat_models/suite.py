@@ -16,9 +16,15 @@ from secure_fed.threat_models import (
     reuse,
     rounding,
     shared_noise,
+    small_groups,
 )
 
-WITHOUT_A_NETWORK = (repeated_sums.staged_dropout,)
+WITHOUT_A_NETWORK = (
+    repeated_sums.staged_dropout,
+    small_groups.rows_from_sums,
+    small_groups.rows_from_the_model,
+    small_groups.one_sites_category,
+)
 
 EXPERIMENTS = (
     inversion.gradient_inversion,

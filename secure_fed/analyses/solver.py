@@ -23,11 +23,11 @@ class Solver(CoordinatorHalf, ABC):
     It defines `request`, `finished` and `results`.
     """
 
-    steps: ClassVar[tuple[str, ...]]  # a round's, in order
+    steps: ClassVar[tuple[str, ...]]  # a round's, in order; those that the plan lacks are skipped
 
     def __init__(self, plan: Plan, target: Tensor | None) -> None:
         super().__init__(plan, target)
-        fields = plan.declaration.own_model(plan)
+        fields, self._declared = plan.declaration.own_model(plan), {s.name for s in plan.steps}
         self.model = tensors({field.name: np.zeros(field.shape) for field in fields})
 
     @abstractmethod
@@ -53,7 +53,7 @@ class Solver(CoordinatorHalf, ABC):
         return [Section("Absent sites", [text])] if fewest < sites else []
 
     def script(self) -> list[Stage]:
-        return [self._stage(step) for step in self.steps]
+        return [self._stage(step) for step in self.steps if step in self._declared]
 
     def _stage(self, step: str) -> Stage:
         def stage(round_: Round) -> None:

@@ -39,7 +39,9 @@ def test_an_interaction_with_no_rows():
     frame = cohort("gaussian")
     frame["sex"] = np.where((frame.index % 2 == 0) | (frame.ward == "west"), "f", "m")
     keys, columns = {"interactions": [["sex", "ward"]]}, {"sex": {"categories": ["f", "m"]}}
-    assert "no row has 'sex=m:ward=west'" in refusal("gaussian", frame, keys, columns)
+    assert "no row has 'sex=m:ward=west'" in refusal("gaussian", frame, keys | ANY_CELL, columns)
+    named = "have the category 'm' of 'sex' with the category 'west' of 'ward'"
+    assert named in refusal("gaussian", frame, keys, columns)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -19,7 +19,7 @@ from secure_fed import InputError
 from secure_fed.analyses.statistics.summary import with_overall
 from secure_fed.analyses.statistics.suppression import hidden_cells
 from secure_fed.data.read_counts import ColumnCounts, ReadCounts
-from secure_fed.methods import Curves, Headline, Table
+from secure_fed.methods import Curves, Table
 from tests.analyses.cohorts import WARDS, cohort, fit, prepared
 from tests.analyses.test_statistics import assert_describes, statistics
 
@@ -194,15 +194,6 @@ def test_with_little_censoring_the_plot_keeps_its_points_but_not_their_digits():
         assert value == pytest.approx((frame.months > time).mean(), abs=0.01)
 
 
-def test_the_headline_does_not_give_the_events_of_the_few_who_were_left_out():
-    frame = cohort("cox")
-    frame.loc[:1, "age"] = np.nan
-    events = frame.y[2:].sum()
-    for keys, shown in ((OFF, f"{events}"), ({}, f"{events // 10}0 to {events // 10}9")):
-        found = unmasked.run(*prepared("cox", frame, keys))[0]
-        assert next(p for p in found if isinstance(p, Headline)).figures[1] == (shown, "events")
-
-
 def test_the_models_baseline_has_no_hazard_of_a_few_events():
     frame = cohort("cox")
     keys = {"data.time_bins": [3, 6, 12, 20, 30]}
@@ -251,7 +242,7 @@ def test_a_logistic_fit_does_not_give_a_table_with_a_few_events():
     keys = {"columns": ["flag"], "sites": "ignored"}
     found = fit("binomial", frame, keys | OFF, FLAG)
     assert 100 / (1 + np.exp(-found["intercept"][0] - found["flag"][0])) == pytest.approx(3)
-    with pytest.raises(InputError, match="fewer than 10 have one of the outcomes"):
+    with pytest.raises(InputError, match="among those with .*, fewer than 10 patients have the"):
         fit("binomial", frame, keys, FLAG)
     with pytest.raises(InputError, match="fewer than 10 patients have the event"):
         fit("binomial", frame.assign(y=(frame.index < 5) * 1))

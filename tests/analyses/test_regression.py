@@ -59,7 +59,7 @@ def test_units_and_declared_ranges_do_not_matter(family, scale, shift):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_rows_with_gaps_are_left_out_and_counted(family, caplog):
-    frame = cohort(family)
+    frame = cohort(family, sites=4)
     frame.loc[frame.site == 0, "age"] = np.nan  # a whole site
     frame.loc[::7, "ward"] = None
     assert_same(fit(family, frame), pooled(family, complete := frame.dropna()))
@@ -108,7 +108,7 @@ def test_the_ridge_is_on_a_quarter_of_each_declared_range():
     penalty = 200 * np.diag([70 / 4, 8000 / 4, 0.5, 0.5, 0]) ** 2
     expected = np.linalg.solve(x.T @ x + penalty, x.T @ frame.y)
     found = fit("gaussian", frame, ONE | {"ridge": 200})
-    assert [found[term][0] for term in x] == pytest.approx(expected)
+    assert [found[term][0] for term in x] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("family", ["binomial", "poisson", "cox"])

@@ -86,9 +86,9 @@ def test_no_summand_holds_a_sites_intercept():
     frame = cohort("gaussian")
     frame["age"] -= frame.groupby("site").age.transform("mean")
     shifts = np.array([5, -5, 0]) / frame.site.value_counts().sort_index().to_numpy() * 200
-    sums = []
+    sums, keys = [], {"columns": ["age"], "privacy.min_cell": 1}
     for rows in (frame, frame.assign(y=frame.y + shifts[frame.site])):
-        coordinator = unmasked.coordinated(*prepared("gaussian", rows, {"columns": ["age"]}))[0]
+        coordinator = unmasked.coordinated(*prepared("gaussian", rows, keys))[0]
         sums.append(site_counts.joined(coordinator.opened("newton")[0]))
     for name, values in sums[0].items():
         spread = 0.5 * sums[0]["hessian"] ** 0.5 if name == "gradient" else 1e-6

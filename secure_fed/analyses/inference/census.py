@@ -30,6 +30,7 @@ class Census:
         gaps: For each of those, which of the formula's columns it lacks.
         sample: The complete rows.
         patients: Each complete row's patient, numbered from 0.
+        informative: Which of the complete rows add to the gradient and to the Hessian.
     """
 
     def __init__(self, likelihood: Likelihood, read: Rows) -> None:
@@ -41,7 +42,7 @@ class Census:
         self.patients = self._everyone[self._complete]
         self.gaps = likelihood.design.gaps(self.rows.x).numpy()
         self._x = self.rows.x.numpy()[self._complete]
-        self._informative = likelihood.informative_rows(self.sample)
+        self.informative = likelihood.informative_rows(self.sample)
         outcome = likelihood.outcome(self.sample)
         self._outcomes = [each.holds(outcome) for each in self._screening.outcome_conditions]
 
@@ -70,7 +71,7 @@ class Census:
         answers = {"losses": self._losses()}
         for test, counts in (
             (tests.groups, self._groups()),
-            (tests.enough, [self.among(self._informative)]),
+            (tests.enough, [self.among(self.informative)]),
             (tests.outcomes, [self.among(each) for each in self._outcomes]),
             (tests.single, [self._in_cell(cell) for cell in tests.singles]),
             (tests.crossed, [self._in_cell(cell) for cell in tests.crossings]),
@@ -89,7 +90,7 @@ class Census:
         """Return the tests of the outcomes within each cell, and of each pair of cells."""
         tests = self._screening
         members = (
-            self._tested(cell) & self._informative for cell in tests.singles + tests.crossings
+            self._tested(cell) & self.informative for cell in tests.singles + tests.crossings
         )
         within = [[self.among(cell & each) for each in self._outcomes] for cell in members]
         return tests.within.answer(within) | tests.shared.answer(self.shared())
@@ -98,7 +99,7 @@ class Census:
         """Return the informative patients in both cells of each of `Screening.shared_pairs`."""
         tests = self._screening
         cells = tests.hessian_cells if tests.is_on else []
-        members = np.array([self.members(cell) & self._informative for cell in cells])
+        members = np.array([self.members(cell) & self.informative for cell in cells])
         counts = np.zeros((len(cells),) * 2, np.int64)
         for place, own in enumerate(members):
             counts[place, place:] = self._each(members[place:, own], self.patients[own])
@@ -123,7 +124,7 @@ class Census:
             Group.WITHOUT_EVENT: complete - self.among(likelihood.has_event(self.sample)),
             Group.IMPOSSIBLE: self.among(likelihood.impossible(self.sample)),
             Group.COMPLETE: complete,
-            Group.INFORMATIVE: self.among(self._informative),
+            Group.INFORMATIVE: self.among(self.informative),
         }
         return [counts[group] for group in Group]
 
@@ -148,9 +149,9 @@ class Census:
         if not self._likelihood.has_site_baselines:
             return (self.among(self._tested(cell)),) * 2
         members = self.members(cell)
-        varying = self.among(members & self._informative)
+        varying = self.among(members & self.informative)
         if all(each.category is not None for each in cell):
-            varying = min(varying, self.among(~members & self._informative))
+            varying = min(varying, self.among(~members & self.informative))
         elif is_flag(cell[0].column, self._likelihood.data) and cell[0].value is None:
             return self.among(self._tested(cell)), varying
         return self.among(members), varying

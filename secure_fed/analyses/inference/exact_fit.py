@@ -19,9 +19,9 @@ from secure_fed.analyses.inference.cohort import Cohort
 from secure_fed.analyses.inference.dominance import DOMINANT
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
-from secure_fed.analyses.inference.limbs import Floats, join
+from secure_fed.analyses.inference.limbs import Floats, join, join_matrix
 from secure_fed.analyses.inference.pooled import PooledIntercept
-from secure_fed.analyses.inference.refusals import Obstacles, constant_within_sites
+from secure_fed.analyses.inference.refusals import constant_within_sites
 from secure_fed.errors import InputError
 from secure_fed.study.keys.spelling import listing
 
@@ -99,15 +99,11 @@ class ExactFit:
         with np.errstate(all="ignore"):
             return np.asarray(np.fmax(np.sqrt(fourth) / cohort.deviations, cohort.deviations))
 
-    def _matrix(self, total: Arrays, name: str) -> Floats:
-        size = math.isqrt(2 * total[name].shape[1])
-        upper = np.zeros((size, size))
-        upper[np.triu_indices(size)] = join(total[name], len(self._terms.sites))
-        return upper + np.triu(upper, 1).T
-
     def _point(self, total: Arrays) -> _Point:
+        sites = len(self._terms.sites)
+
         def value(name: str) -> Floats:
-            return join(total[name], len(self._terms.sites)).astype(np.float64)
+            return join(total[name], sites).astype(np.float64)
 
         at = np.concatenate([total["intercepts"][: self._first], total["coefficients"]])
         penalty = self._likelihood.ridge_penalty(self._first)
@@ -115,8 +111,8 @@ class ExactFit:
             at,
             value("log_likelihood")[0] - penalty @ at**2 / 2,
             value("gradient") - penalty * at,
-            self._matrix(total, "hessian") + np.diag(penalty),
-            self._matrix(total, "score_products") if "score_products" in total else None,
+            join_matrix(total["hessian"], sites) + np.diag(penalty),
+            join_matrix(total["score_products"], sites) if "score_products" in total else None,
             value(self._likelihood.checks),
             PooledIntercept.of(total["intercepts"][0], value("pooled"))
             if "pooled" in total
@@ -161,24 +157,6 @@ class ExactFit:
         limits["most_weight"] = np.array(DOMINANT * cohort.outcomes_size if is_count else _NO_LIMIT)
         limits["small_pairs"] = tests.shared.verdicts(cohort.total).few * 1.0
         return limits | ({"spans": cohort.spans()} if self._terms.data.time else {})
-
-    def influence_fields(self) -> Arrays | None:
-        """Return the fields of the step `influence`, or None if the fit has not got that far.
-
-        Each direction gives what is left of one term after regression on the others, scaled so
-        that its weighted squares add up to 1 over all rows.
-        """
-        if not self._points or self._problems:
-            return None
-        first, own = self._sums[0], slice(self._first, None)
-        hessian = self._matrix(first, "hessian")
-        scales = np.sqrt(np.diag(hessian).clip(min=1e-300))
-        values, vectors = np.linalg.eigh(hessian / np.outer(scales, scales))
-        # Terms may be collinear under a ridge penalty. Nothing is then left of them, which passes.
-        inverse = vectors / values.clip(min=_COLLINEAR) @ vectors.T
-        directions = (inverse / np.sqrt(np.diag(inverse)) / scales[:, None])[:, own]
-        fields = {name: first[name] for name in ("intercepts", "coefficients", "means")}
-        return fields | {"directions": directions * (scales[:, None] > 1e-150)}
 
     def _fields(self, point: _Point, step: Floats) -> Arrays:
         """Return the intercepts and the coefficients after a step from that point."""
@@ -245,10 +223,8 @@ class ExactFit:
 
     @cached_property
     def _problems(self) -> list[str]:
-        obstacles = Obstacles(self._likelihood, self._cohort.total)
-        found = list(map(str, obstacles.before_newton(self._cohort) or obstacles.of_influence()))
-        if found or not self._points:
-            return found
+        if not self._points:
+            return []
         label, first = self._terms.data.label, self._points[0]
         if not np.isfinite(first.hessian).all() or not math.isfinite(first.value):
             return ["the offset is too large to compute with; correct it, or give it as exposure"]

@@ -7,14 +7,14 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import ArrayLike
 
-from secure_fed.analyses.inference import blur
+from secure_fed.analyses.inference import blur, combinations
 from secure_fed.analyses.inference.cells import middle
 from secure_fed.analyses.inference.census import Census
 from secure_fed.analyses.inference.halves import Arrays, tensors, unusable_cells, without_outcome
 from secure_fed.analyses.inference.likelihood import Derivatives, Likelihood, ModelRows
 from secure_fed.analyses.inference.limbs import Floats, moments, split
 from secure_fed.analyses.inference.pair_blur import PairBlur
-from secure_fed.analyses.inference.screening import QUARTERS, Group
+from secure_fed.analyses.inference.screening import Group
 from secure_fed.learning.extractor import Tensors
 from secure_fed.runtime.rows import SiteRows
 
@@ -25,7 +25,6 @@ _IN_SQUARES, _IN_EXPOSURE = 0.02, 0.01  # shares of a site's own total
 _IN_WEIGHTED_TERMS = 0.2  # of their root sum of squares
 
 _EXPLAINED = 0.05  # a residual below this, in a logistic model, adds next to nothing to a sum
-_WHOLE_PATIENT = 0.2  # of one in `min_cell` of a term's information
 
 
 class ExactSite:
@@ -66,8 +65,22 @@ class ExactSite:
             "gaps": given["shown_gaps"] * gaps,
             "misfits": given["shown_misfits"] * misfits,
         }
-        tests = census.second_answers() | ({} if self._screening.is_on else census.first_answers())
+        tests = census.second_answers()
+        if self._screening.is_on:
+            exact["covariances"] = self._covariances()
+        else:
+            tests |= census.first_answers()
         return tensors(counts) | tensors(tests) | self._in_limbs(exact)
+
+    def _covariances(self) -> Floats:
+        """Return the rough covariances. No verdict is in yet, so the site blurs by its own counts."""
+        census = self._census
+        with np.errstate(all="ignore"):
+            rough, few = combinations.rough_covariances(census), self._pairs.few_here
+            noise = self._pairs.noise(
+                "cohort", combinations.centred(census), census.informative * 1.0, few
+            )
+        return np.asarray((rough + noise)[np.triu_indices(len(rough))])
 
     def _noise(self, deviation: float, *shape: int) -> Floats:
         """Return this site's share of noise that has this deviation in the total."""
@@ -169,8 +182,13 @@ class ExactSite:
         if not all(np.all(each <= given["most_weight"]) for each in weights):
             return {name: np.full_like(values, np.nan) for name, values in sums.items()}
         changed = {}
-        for name in sums.keys() & {"hessian", "score_products"} if "small_pairs" in given else ():
-            changed[name] = self._pairs.blurred(name, sums, centred.x, found.weights, given)
+        small, terms = given.get("small_pairs", np.zeros(0)) > 0, slice(-centred.x.shape[1], None)
+        for name in sums.keys() & {"hessian", "score_products"} if small.any() else ():
+            # In the scores' products, a row's weight is its squared residual.
+            ratios = np.diag(sums[name])[terms] / np.diag(found.hessian)[terms]
+            ratios = ratios[np.isfinite(ratios)]
+            noise = self._pairs.noise(name, centred.x, found.weights, small) * middle(ratios)
+            changed[name] = sums[name] + np.pad(noise, (len(sums[name]) - len(noise), 0))
         if "spans" in given:
             events, exposure = (np.bincount(given["spans"], of, len(of)) for of in found.checks)
             exposure = exposure * (1 + _IN_EXPOSURE * blur.normal(len(exposure)))
@@ -191,23 +209,8 @@ class ExactSite:
         return self._noise(_IN_A_SPAN, len(self._likelihood.data.time_bins))
 
     def influence(self, given: Arrays) -> Tensors:
-        """Test how many patients hold what is left of each term, given the others.
-
-        A patient counts as one if they hold a fair part of it, and else in proportion. So the count
-        is small if a few hold nearly all of it, as when terms add up to 1 in all but those few.
-        """
-        likelihood, x = self._likelihood, (centred := self._centred(given)).x
-        weights = likelihood.derivatives(centred, given["intercepts"][0], 0 * x.sum(0)).weights
-        if not likelihood.has_site_baselines:
-            x = np.insert(x, 0, 1, axis=1)
-        elif weights.any():
-            x = x - weights @ x / weights.sum()
-        shares = weights[:, None] * np.square(x @ given["directions"])
-        whole = _WHOLE_PATIENT / self._screening.least
-        counts = [(np.bincount(self._patients, own) / whole).clip(max=1).sum() for own in shares.T]
-        return tensors(
-            self._screening.influence.answer(np.nan_to_num(counts).dot(QUARTERS).round())
-        )
+        """Return the tests of what is left of each term, given the others."""
+        return tensors(combinations.influence(self._census, self._screening, given))
 
     def _in_limbs(self, values: Arrays) -> Tensors:
         sites = len(self._likelihood.terms.sites)

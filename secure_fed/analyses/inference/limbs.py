@@ -82,6 +82,13 @@ def join(limbs: Floats, sites: int) -> Exact:
     return np.array(values, object).reshape(limbs.shape[1:])
 
 
+def join_matrix(limbs: Floats, sites: int) -> Floats:
+    """Return the symmetric matrix whose upper triangle was summed, row by row."""
+    upper = np.zeros((math.isqrt(2 * limbs.shape[1]),) * 2)
+    upper[np.triu_indices(len(upper))] = join(limbs, sites)
+    return upper + np.triu(upper, 1).T
+
+
 def exact_sum(values: Floats) -> Fraction | float:
     """Round each value to the grid and return their exact sum, or NaN if one is too large.
 

@@ -11,7 +11,7 @@ import numpy as np
 from secure_fed.analyses.inference import blur
 from secure_fed.analyses.inference.census import Census
 from secure_fed.analyses.inference.halves import Arrays
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.screening import Screening
 
 # In patients. The lasting part cannot be averaged away, and the fresh part cannot be subtracted.
@@ -23,25 +23,25 @@ class PairBlur:
 
     def __init__(self, census: Census, screening: Screening) -> None:
         self._census, self._cells = census, screening.hessian_cells
-        self._pairs, self._is_held = np.array(screening.shared_pairs), census.shared() > 0
+        self._pairs, shared = np.array(screening.shared_pairs), census.shared()
+        self._is_held, self.few_here = shared > 0, shared < screening.least
         self._lasting: Arrays = {}
 
-    def blurred(self, name: str, sums: Arrays, x: Floats, weights: Floats, given: Arrays) -> Floats:
-        """Return the matrix `sums[name]` with noise. `weights` are the rows' in the Hessian."""
-        matrix, chosen = sums[name], (given["small_pairs"] > 0) & self._is_held
-        if not chosen.any() or not np.isfinite(matrix).all() or not weights.sum() > 0:
-            return matrix
+    def noise(self, name: str, x: Floats, weights: Floats, pairs: Mask) -> Floats:
+        """Return noise for the matrix `name`, of the terms `x` with these weights, in these pairs."""
+        chosen = pairs & self._is_held
+        if not chosen.any() or not 0 < weights.sum() < np.inf:
+            return np.zeros((x.shape[1],) * 2)
         lasting = self._lasting.setdefault(name, blur.normal(len(chosen)))
         draws = (_LASTING * lasting + _FRESH * blur.normal(len(chosen)))[chosen]
-        places, (first, second) = np.unique(self._pairs[:, chosen], return_inverse=True)
+        places, among = np.unique(self._pairs[:, chosen], return_inverse=True)
         x = x - weights @ x / weights.sum()
         parts = np.array(
             [self._part(self._census.values(self._cells[n]), x, weights) for n in places]
         )
-        # In the scores' products, a row's weight is its squared residual.
-        own, of_hessian = (np.diag(each)[-x.shape[1] :] for each in (matrix, sums["hessian"]))
-        noise = (parts[first].T * draws) @ parts[second] * np.nanmedian(own / of_hessian)
-        return np.asarray(matrix + np.pad(noise + noise.T, (len(matrix) - len(noise), 0)))
+        by_cell = np.zeros((len(places),) * 2)
+        by_cell[tuple(among.reshape(2, -1))] = draws
+        return np.asarray(parts.T @ (by_cell + by_cell.T) @ parts)
 
     @staticmethod
     def _part(values: Floats, x: Floats, weights: Floats) -> Floats:

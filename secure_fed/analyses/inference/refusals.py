@@ -58,9 +58,12 @@ class Obstacles:
         )
 
     def before_newton(self, cohort: Cohort) -> list[Obstacle]:
-        """Return what the first tests and the sum `cohort` have found."""
+        """Return what the sums before the first Newton step have found so far."""
         return self.before_any_exact_sum() or _first(
-            self._of_moments(cohort), self.of_outcomes_in_cells(), self._of_constant_terms(cohort)
+            self._of_moments(cohort),
+            self._of_outcomes_in_cells(),
+            self._of_constant_terms(cohort),
+            self._of_influence(),
         )
 
     def _of_the_cohort(self) -> Iterator[Obstacle]:
@@ -245,7 +248,7 @@ class Obstacles:
                     f"{name!r} has a value too large to compute with", "correct it, or rescale it"
                 )
 
-    def of_outcomes_in_cells(self) -> list[Obstacle]:
+    def _of_outcomes_in_cells(self) -> list[Obstacle]:
         """Return the cells with too few of an outcome: of single columns, or else of interactions."""
         tests, found = self._tests, dict[object, Obstacle]()
         verdicts = tests.within.verdicts(self._total)
@@ -276,18 +279,17 @@ class Obstacles:
                 cause = f"{name!r} is {value:g} in every row that is used, so its effect cannot be estimated"
                 yield Obstacle(cause, f"leave it out with {section}.columns")
 
-    def of_influence(self) -> list[Obstacle]:
-        """Return the terms that rest on a few patients once the others are allowed for."""
-        places = np.flatnonzero(self._tests.influence.verdicts(self._total).few)
-        if not len(places):
-            return []
-        formula = self._likelihood.formula
-        cause = (
-            f"once the other terms are allowed for, the estimate of {listing([formula.names[n] for n in places])} "
-            f"rests on {self._few}, so finer sums would give their values away"
-        )
-        fix = f"look for extreme values, or for columns that nearly determine one another, and leave one out with {self._section}.columns"
-        return [Obstacle(cause, fix, formula.terms[places[-1]][0].column)]
+    def _of_influence(self) -> Iterator[Obstacle]:
+        """Yield one obstacle for the terms that rest on few once the others are allowed for."""
+        formula, whole = self._likelihood.formula, self._tests.combinations.verdicts(self._total)
+        few = self._tests.influence.verdicts(self._total).few | whole.few
+        if len(places := np.flatnonzero(few if few.any() else whole.local)):
+            cause = (
+                f"once the other terms are allowed for, {listing([formula.names[n] for n in places])} "
+                f"rests on {self._few if few.any() else 'one or two sites'}, so the sums would be theirs alone"
+            )
+            fix = f"look for extreme values, or for columns that nearly determine one another, and leave one out with {self._section}.columns"
+            yield Obstacle(cause, fix, formula.terms[places[-1]][0].column)
 
 
 def constant_within_sites(likelihood: Likelihood, name: str) -> Obstacle:

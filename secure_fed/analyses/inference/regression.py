@@ -140,6 +140,7 @@ def steps(
     sites, count, columns = len(terms.sites), len(own.terms), len(own.columns)
     tests, size = Screening(terms), count + (intercept and not site_baselines)
     kinds = len(study.CELL_KINDS)
+    rough = exact_summand("covariances", (math.comb(count + 1, 2),), sites)
     cohort = [
         Summand("flow", (COUNTED,), kind="count"),
         Summand("site_counts", (2,), kind="count"),
@@ -148,7 +149,7 @@ def steps(
         exact_summand("moments", (count + 2, 3), sites),
         *tests.within.summands(),
         *tests.shared.summands(),
-        *([] if tests.is_on else tests.first_summands()),
+        *([rough] if tests.is_on else tests.first_summands()),
     ]
     shown = [
         _flags("shown", "which counts of patients passed their tests", COUNTED),
@@ -173,8 +174,8 @@ def steps(
         newton.append(exact_summand("pooled", (count + 2,), sites))
         meaning += "the residuals under one intercept for all sites, "
     described = (
-        "counts of patients, of sites with rows and of missing values, the terms' and the "
-        "outcome's moments, and tests of whether each category has too few of an outcome"
+        "counts of patients, of sites with rows and of missing values, the terms' and the outcome's "
+        f"moments, {'their rough covariances, ' * tests.is_on}and tests of each category's outcomes"
     )
     fit = [
         Step("cohort", described, cohort, fields=shown, rounds=(1,)),
@@ -188,11 +189,16 @@ def steps(
         "patients at only one or two sites, and the sites at which gaps take most of its rows"
     )
     last = f"tests that show only whether a term, given the others, rests on {few}"
-    directions = Field("directions", "each term, given the others", (size, count), "float64")
+    directions = [
+        Field("directions", "each term, given the others", (count, count), "float64"),
+        Field("whole_directions", "the same, in whole numbers", (count, count), "float64"),
+    ]
+    remainders = [*tests.influence.summands(), *tests.combinations.summands()]
     return [
         Step("cells", first, tests.first_summands(), rounds=(1,)),
-        *fit,
-        Step("influence", last, tests.influence.summands(), fields=[directions], rounds=(1,)),
+        fit[0],
+        Step("influence", last, remainders, fields=directions, rounds=(1,)),
+        fit[1],
     ]
 
 

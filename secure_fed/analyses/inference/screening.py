@@ -3,9 +3,10 @@
 Each test is in the last sum before the one that it guards, and after those of any wider group:
 
 1. `cells` has tests only: of the cohort, of each term's patients, and of extreme values.
-2. `cohort` opens the terms' totals. It tests the outcomes within each cell, and each pair of cells.
-3. The first `newton` sum is coarsely blurred. With its Hessian, `influence` tests what is left of
-   each term once the others are allowed for. Only then do the finely blurred sums follow.
+2. `cohort` opens the terms' totals and their rough covariances. It tests the outcomes within each
+   cell, and each pair of cells.
+3. `influence` tests what is left of each term once the others are allowed for.
+4. The `newton` sums follow. In a logistic model, each tests whether the next may be asked for.
 
 With `privacy.min_cell = 1` there is only `cohort`, which then also finds the empty cells.
 """
@@ -72,6 +73,7 @@ class Screening:
         within: Each of `singles` and `crossings`, with each of `outcome_conditions`.
         shared: For each of `shared_pairs`, the patients who are in both cells.
         influence: For each term, about how many patients its estimate rests on.
+        combinations: For each term, the patients whom it sets apart when others are added to it.
         unexplained: In a logistic model, the patients whose outcome is not all but predicted.
     """
 
@@ -109,6 +111,7 @@ class Screening:
         # A cell that just passes has patients of unequal influence, so this asks for four fifths.
         resting = math.ceil(QUARTERS * least * 4 / 5)
         self.influence = test("influence", count, least=resting, by_site=False)
+        self.combinations = test("combinations", count)
         is_logistic = formula.link == "logit"
         self.unexplained = test("unexplained", int(is_logistic), by_site=False, strict=True)
 

@@ -73,4 +73,4 @@ class RegressionSite(SiteHalf):
 
     def influence(self, given: StepInput, memory: Tensors) -> Tensors:
         """Return the test of how many patients each term's estimate rests on."""
-        return self._exact.influence(arrays(given.model | given.notes))
+        return self._exact.influence(arrays(given.notes))

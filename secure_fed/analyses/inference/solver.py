@@ -5,61 +5,59 @@ from functools import cached_property
 from typing import ClassVar
 
 from secure_fed.analyses.inference.coefficients import publish
-from secure_fed.analyses.inference.cohort import counts_to_show
+from secure_fed.analyses.inference.cohort import Cohort, counts_to_show
+from secure_fed.analyses.inference.combinations import remainders
 from secure_fed.analyses.inference.exact_fit import ExactFit
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
+from secure_fed.analyses.inference.limbs import join_matrix
 from secure_fed.analyses.inference.noisy_estimates import NoisyEstimates
 from secure_fed.analyses.inference.refusals import Obstacle, Obstacles
 from secure_fed.analyses.solver import Request, Solver
 from secure_fed.errors import InputError
 from secure_fed.methods import Result, Terms
-from secure_fed.runtime.coordinator_half import Stage
 
 
 class RegressionSolver(Solver):
     """The base class of a regression at the coordinator. A subclass sets `likelihood`."""
 
-    steps: ClassVar[tuple[str, ...]] = ("cells", "cohort", "newton", "influence")
+    steps: ClassVar[tuple[str, ...]] = ("cells", "cohort", "influence", "newton")
     likelihood: Callable[[Terms], Likelihood]
 
     @cached_property
     def _likelihood(self) -> Likelihood:
         return self.likelihood(self.terms)
 
-    @property
-    def _is_screened(self) -> bool:
-        """Whether the plan has the steps that only test for small cells."""
-        return not self.terms.private and self.terms.privacy.min_cell > 1
-
-    def script(self) -> list[Stage]:
-        unused = () if self._is_screened else ("cells", "influence")
-        return [stage for stage in super().script() if stage.__name__ not in unused]
-
     def request(self, step: str) -> Request:
         """Return a step's fields, but none until the tests that guard its sum have passed."""
-        if step == "newton":
-            fit, is_tested = self._fit(), not self._is_screened or self.opened("influence")
-            may_go_on = is_tested or not self.opened("newton")
-            return fit.broadcast() if fit and not fit.is_over and may_go_on else None
-        if self.opened(step):
+        if step != "newton" and self.opened(step):
             return None
-        if step == "influence":
-            fit = self._fit()
-            return fit.influence_fields() if isinstance(fit, ExactFit) else None
-        if step == "cohort" and not self.terms.private:
-            is_waiting = self._is_screened and (not self.opened("cells") or self._obstacles())
-            return None if is_waiting else counts_to_show(self._likelihood, self._totals("cells"))
-        return {}
+        if not self.terms.private and step in RegressionSolver.steps:
+            earlier = RegressionSolver.steps[: RegressionSolver.steps.index(step)]
+            if self.obstacles() or not all(map(self.opened, self._declared & set(earlier))):
+                return None
+            if step == "cohort":
+                return counts_to_show(self._likelihood, self._totals("cells"))
+            if step == "influence":
+                covariances = self._totals("cohort")["covariances"]
+                return remainders(join_matrix(covariances, len(self.terms.sites)))
+        if step != "newton":
+            return {}
+        return fit.broadcast() if (fit := self._fit()) and not fit.is_over else None
 
     def _totals(self, *steps: str) -> Arrays:
         """Return, together, the sums of steps that open only once."""
         opened = (total for step in steps for total in self.opened(step))
         return {name: values for total in opened for name, values in total.items()}
 
-    def _obstacles(self) -> list[Obstacle]:
-        tested = self._totals("cells")
-        return Obstacles(self._likelihood, tested).before_any_exact_sum() if tested else []
+    def obstacles(self) -> list[Obstacle]:
+        """Return why the fit is refused, as far as the sums before the first Newton step show."""
+        if self.terms.private or not (total := self._totals("influence", "cells", "cohort")):
+            return []
+        found = Obstacles(self._likelihood, total)
+        if not self.opened("cohort"):
+            return found.before_any_exact_sum()
+        return found.before_newton(Cohort(self._likelihood, total))
 
     def local_releases(self, step: str) -> Sequence[str]:
         return ["baseline"] if step == "newton" and self._likelihood.has_site_baselines else []
@@ -77,10 +75,10 @@ class RegressionSolver(Solver):
 
     @property
     def finished(self) -> bool:
-        return bool(self._obstacles()) or ((fit := self._fit()) is not None and fit.is_over)
+        return bool(self.obstacles()) or ((fit := self._fit()) is not None and fit.is_over)
 
     def results(self) -> Sequence[Result]:
-        if found := self._obstacles():
+        if found := self.obstacles():
             raise InputError(*map(str, found))
         if (fit := self._fit()) is None:
             raise InputError("the cohort sum never opened; see that every site takes part")

@@ -8,7 +8,7 @@ import tomllib
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from itertools import zip_longest
 from pathlib import Path
 
@@ -17,7 +17,7 @@ import tomlkit
 
 from secure_fed.app.drafting.array_kinds import kind_of_arrays
 from secure_fed.app.drafting.choice import Choice, implied_task
-from secure_fed.app.drafting.disclosure import MIN_CELL
+from secure_fed.app.drafting.disclosure import MIN_CELL, CellRule
 from secure_fed.app.drafting.image_sets import path_columns
 from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.inference import survey_for_inference, take_ranges
@@ -144,7 +144,14 @@ def draft_study(
     if chosen:
         outline["method"] = chosen.name
     survey.min_cell = min_cell
-    rendered = _render(survey, outline, recipe, sites, target, out.absolute().parent)
+    render = partial(_render, survey, outline, recipe, sites, target, out.absolute().parent)
+    is_example = CellRule.for_study(min_cell, sum(survey.site_rows)) != CellRule(min_cell)
+    if chosen and chosen.name in ("glm", "cox") and not epsilon and min_cell > 1 and not is_example:
+        from secure_fed.app.drafting.foresight import mend_regression  # it loads torch
+
+        paths = dict(zip(outline["sites"], sites, strict=True))
+        mend_regression(survey, lambda: Study(tomllib.loads(render())).compiled.plan, paths)
+    rendered = render()
     Study(tomllib.loads(rendered))  # never leave a draft that would be refused
     write_bytes(out, rendered.encode())
     return [*survey.remarks, *survey.private_remarks, *recipe.remarks]

@@ -1,6 +1,6 @@
 """Try a drafted regression's tests for small cells on the sites' files, and mend the draft."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from secure_fed.analyses.inference.refusals import Obstacle
 from secure_fed.analyses.inference.solver import RegressionSolver
 from secure_fed.app.drafting.disclosure import merge_rare
+from secure_fed.app.drafting.holders import Counts
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows
@@ -37,7 +38,9 @@ class _FirstRound:
         declared = self._steps[step]
         given = StepInput.of(self._solver.broadcast(declared), self.number, b"", {}, None)
         parts = [site.contribute(step, given, {}) for site in self._sites.values()]
-        total = {name: sum((each[name] for each in parts[1:]), own) for name, own in parts[0].items()}
+        total = {
+            name: sum((each[name] for each in parts[1:]), own) for name, own in parts[0].items()
+        }
         return OpenedSum(with_verdicts(declared, total), tuple(self._sites))
 
     def report(self, name: str, value: object) -> None:
@@ -50,19 +53,20 @@ class _FirstRound:
         return self._solver.obstacles()
 
 
-def mend_regression(survey: Survey, compile_: Callable[[], Plan], paths: Sequence[Path]) -> None:
+def mend_regression(
+    survey: Survey, compile_: Callable[[], Plan], paths: Mapping[str, Path]
+) -> None:
     """Merge the categories, and leave out the columns, for which the fit would be refused.
 
     Args:
         survey: The draft, which is changed. Its remarks say what was done, and what is left to do.
         compile_: A function that returns the plan of the draft as it then is.
-        paths: The sites' files, in the order of `survey.site_names`.
+        paths: Each site's file.
     """
     for _ in range(_MOST_TRIES):
         plan = compile_()
         try:
-            named = dict(zip(survey.site_names, paths, strict=True))
-            rows = [read(named[name], plan.data_of(name), "required") for name in plan.sites]
+            rows = [read(paths[name], plan.data_of(name), "required") for name in plan.sites]
         except InputError:  # the run reports it, in the site's own words
             return
         found = _FirstRound(plan, rows).obstacles()
@@ -70,19 +74,21 @@ def mend_regression(survey: Survey, compile_: Callable[[], Plan], paths: Sequenc
         is_mended = False
         for name in filter(None, at_fault):
             own = [each for each in found if each.column == name]
-            counts = sum(_category_counts(plan, name, each) for each in rows)
+            counts = np.sum([_category_counts(plan, name, each) for each in rows], 0)
             is_mended |= _merge(survey, name, own, counts) or _leave_out(survey, name, own, plan)
         if not is_mended:
             survey.private_remarks += [f"as it is, the model will be refused: {o}" for o in found]
             return
 
 
-def _category_counts(plan: Plan, name: str, rows: Rows) -> np.ndarray:
+def _category_counts(plan: Plan, name: str, rows: Rows) -> Counts:
     places = rows.x[:, sorted(plan.data.columns).index(name)].numpy()
-    return np.asarray(np.equal.outer(places, range(len(plan.data.columns[name].categories or ()))).sum(0))
+    return np.asarray(
+        np.equal.outer(places, range(len(plan.data.columns[name].categories or ()))).sum(0)
+    )
 
 
-def _merge(survey: Survey, name: str, found: Sequence[Obstacle], counts: np.ndarray) -> bool:
+def _merge(survey: Survey, name: str, found: Sequence[Obstacle], counts: Counts) -> bool:
     """Put the categories at fault in a catch-all, and return whether that leaves two or more."""
     values, rare = survey.columns[name].categories or [], {each.category for each in found}
     is_kept = [value not in rare for value in values]
@@ -109,6 +115,8 @@ def _leave_out(survey: Survey, name: str, found: Sequence[Obstacle], plan: Plan)
     others = [each for each in survey.model_columns or survey.columns if each != name]
     if others:
         survey.model_columns = others
-        survey.remarks.append(f"{name!r} is not in {plan.method}.columns: the model would be refused")
+        survey.remarks.append(
+            f"{name!r} is not in {plan.method}.columns: the model would be refused"
+        )
         survey.private_remarks.append(f"{name!r} was left out because {found[0].cause}")
     return bool(others)

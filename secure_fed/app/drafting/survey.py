@@ -43,6 +43,7 @@ class Survey:
     rarest_share: float | None = None  # of the sites' rows, for the rarest class; never written
     has_summed_ranges: bool = False  # from an earlier study's statistics
     min_cell: int = 10
+    model_columns: list[str] = field(default_factory=list)  # of a regression, unless it has all
     layouts: list[FileLayout] = field(default_factory=list)  # of the sites' files
     flags: set[str] = field(default_factory=set)  # the columns that hold only 0 and 1
     remarks: list[str] = field(default_factory=list)  # printed, and written in the study

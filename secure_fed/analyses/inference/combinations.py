@@ -1,0 +1,79 @@
+"""Look for combinations of terms that rest on a few patients, although each term has many.
+
+Flags for all categories but a rare one are such terms: 1 minus their sum is a flag for that one.
+The sum `cohort` has the terms' covariances within sites, blurred by more than one patient's part.
+From them the coordinator finds what is left of each term after regression on the others, and the
+sites then test how many patients that remainder rests on.
+"""
+
+import math
+
+import numpy as np
+from scipy.linalg import expm
+
+from secure_fed.analyses.inference import blur
+from secure_fed.analyses.inference.cells import Condition
+from secure_fed.analyses.inference.census import Census
+from secure_fed.analyses.inference.halves import Arrays
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.screening import QUARTERS, Screening
+
+_BLUR = 2.0  # a lone patient's values get noise of this many standard deviations, over √2
+_COLLINEAR = 1e-10  # an eigenvalue of the correlations that is only rounding
+_WHOLE_PATIENT = 0.2  # of an even share among `min_cell` patients
+_MATTERS = 0.2  # of a term's standard deviation
+
+
+def centred(census: Census) -> Floats:
+    """Return the terms about the site's own means, and 0 in the rows that tell nothing."""
+    x, used = census.sample.x, census.informative
+    if not used.any():
+        return np.zeros_like(x)
+    x = x - x[used.argmax()]  # so that a term that is constant at this site is exactly 0
+    return np.asarray((x - x[used].mean(0)) * used[:, None])
+
+
+def rough_covariances(census: Census) -> Floats:
+    """Return a site's sums of products, with noise that keeps each combination's size."""
+    x = centred(census)
+    root, draws = blur.square_root(x.T @ x), blur.normal(x.shape[1], x.shape[1])
+    share = _BLUR / math.sqrt(max(census.informative.sum(), 4 * x.shape[1], 40))
+    return np.asarray(root @ expm(share * (draws + draws.T) / 2) @ root.T)
+
+
+def remainders(covariances: Floats) -> Arrays:
+    """Return the fields of the step `influence`. Each has one column of weights for each term.
+
+    `directions` gives the term's remainder, scaled so that its squares add up to about 1.
+    `whole_directions` has the same weights in whole multiples of the term, without the slight ones.
+    """
+    is_used = np.diag(covariances) > 0
+    scales = np.sqrt(np.where(is_used, np.diag(covariances), 1))
+    values, vectors = np.linalg.eigh(covariances / np.outer(scales, scales))
+    # Terms may be collinear. Nothing is then left of them, which passes.
+    inverse = vectors / np.abs(values).clip(min=_COLLINEAR) @ vectors.T * np.outer(is_used, is_used)
+    own = np.diag(inverse).clip(min=_COLLINEAR)
+    whole = np.round(inverse / own * scales / scales[:, None]) * (np.abs(inverse / own) > _MATTERS)
+    return {
+        "directions": inverse / np.sqrt(own) / scales[:, None],
+        "whole_directions": whole * (np.count_nonzero(whole, 0) > 1),
+    }
+
+
+def influence(census: Census, tests: Screening, given: Arrays) -> Arrays:
+    """Return a site's answers to the step `influence`.
+
+    In the first test a patient counts as one if they hold a fair part of a remainder, and else in
+    proportion. The second counts the patients in whom a whole combination is not its usual value.
+    """
+    x, used, whole = centred(census), census.informative, _WHOLE_PATIENT / tests.least
+    shares = np.square(x @ given["directions"]).T
+    resting = [(np.bincount(census.patients, own) / whole).clip(max=1).sum() for own in shares]
+    unusual = []
+    for weights in given["whole_directions"].T:
+        values = census.sample.x[used] @ weights
+        rounding = 1e-6 * (np.abs(x) @ np.abs(weights)).max(initial=0)
+        steps = np.round((values - values[:1]) / rounding) if rounding else 0 * values
+        unusual.append(len(np.unique(census.patients[used][Condition("", None).holds(steps)])))
+    answers = tests.influence.answer(np.nan_to_num(resting).dot(QUARTERS).round())
+    return answers | tests.combinations.answer(unusual)
