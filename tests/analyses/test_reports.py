@@ -81,10 +81,10 @@ def test_a_site_with_no_rows_is_told_and_the_report_does_not_claim_it(command, t
     assert f"{len(used)} patients {used.y.sum()} events" in page
     assert ("across" in page, "sent by the sites" in page) == (False, False)
     assert (
-        "files 600 Left out, for lack of an outcome 9 Left out, for lack of a value that the model "
-        f"needs {lost + 20} Rows in the analysis {len(used)}"
-    ) in page
-    assert f"lack only it platelets {lost} {lost} age 20 20" in page
+        "Left out, for lack of an outcome under the limit Left out, for lack of a value that the "
+        f"model needs under the limit Rows in the analysis {len(used)}"
+    ) in page  # each is of one or two sites
+    assert "lack only it platelets under the limit under the limit age under the limit" in page
 
 
 @pytest.mark.parametrize(("left", "how_many"), [(0, "no rows"), (4, "fewer than 10 patients")])

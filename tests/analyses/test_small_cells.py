@@ -12,6 +12,7 @@ from secure_fed.analyses.glm.families import family_of
 from secure_fed.analyses.inference.exact_site import ExactSite
 from secure_fed.analyses.inference.limbs import join, join_matrix
 from secure_fed.methods import Headline, Table
+from secure_fed.threat_models import small_groups
 from tests.analyses.cohorts import (
     FAMILIES,
     WARDS,
@@ -22,6 +23,7 @@ from tests.analyses.cohorts import (
     pooled,
     prepared,
 )
+from tests.analyses.test_runs import draft
 
 OFF = {"privacy.min_cell": 1}
 ATTIC = {"ward": {"categories": [*WARDS, "attic"]}}
@@ -156,7 +158,7 @@ def test_a_sum_that_one_rows_weight_would_dominate_shows_nothing():
 
 
 def test_a_logistic_fit_stops_before_its_sums_rest_on_the_rows_at_a_boundary():
-    frame = cohort("binomial").assign(extra=np.random.default_rng(0).uniform(0, 100, 600))
+    frame = cohort("binomial", 90).assign(extra=np.random.default_rng(0).uniform(0, 100, 90))
     frame["y"] = (frame.extra > 50) * 1
     keys = {"columns": ["extra"], "rounds": 30}
     steps = [
@@ -219,3 +221,36 @@ def test_a_few_rows_with_a_gap_are_left_out_but_never_counted(family):
     # The curves of `cox` count all patients and events, so the model's own counts are blurred.
     assert [number.startswith("about") for number, _ in figures] == [family == "cox"] * 2
     assert (join(total["moments"], 3)[0, 0] == 597) == (family != "cox")
+
+
+def test_gaps_that_many_patients_and_sites_have_are_counted():
+    frame = cohort("gaussian")
+    frame.loc[spread_over_sites(frame, 40), "age"] = np.nan
+    rows = [
+        list(row) for p in solved("gaussian", frame).results() for row in getattr(p, "rows", ())
+    ]
+    assert ["Rows in the sites' files", "600"] in rows
+    assert ["age", "40", "40"] in rows
+
+
+@pytest.mark.parametrize("family", ["binomial", "cox"])
+@pytest.mark.parametrize("attack", ["rows_from_sums", "rows_from_the_model", "one_sites_category"])
+def test_each_attack_wins_without_the_tests_and_finds_nothing_with_them(family, attack):
+    lab = SimpleNamespace(study=prepared(family, cohort(family))[0], backend="masked")
+    (found,) = getattr(small_groups, attack)(lab)
+    assert min(found.control.more["by_way"].values()) >= found.needed
+    assert found.defended.score == 0
+
+
+def test_init_merges_or_leaves_out_what_would_be_refused(command, tmp_path):
+    frame = cohort("cox").assign(grade=lambda f: f.index % 3, smoker=0)
+    for column, value, first in (("grade", 3, 0), ("smoker", 1, 30)):
+        rows = spread_over_sites(frame, first + 30)[first:]
+        frame.loc[rows, column], frame.loc[rows, "y"] = value, [1] * 4 + [0] * 26
+    frame["grade"] = frame.grade.map(dict(enumerate(["low", "middle", "high", "severe"])))
+    study = draft(command, tmp_path, "cox", frame)
+    assert sorted(study["cox.columns"]) == ["age", "grade", "platelets", "ward"]
+    categories = study["data.columns.grade.categories"]
+    assert (len(categories), sum("any other" in each for each in categories)) == (3, 1)
+    assert "severe" not in (tmp_path / "study.toml").read_text()
+    assert command("simulate", "study.toml", "--out", "run")[0] == 0

@@ -73,7 +73,7 @@ class ExactSite:
         return tensors(counts) | tensors(tests) | self._in_limbs(exact)
 
     def _covariances(self) -> Floats:
-        """Return the rough covariances. No verdict is in yet, so the site blurs by its own counts."""
+        """Return the rough covariances. With no verdict yet, the site blurs by its own counts."""
         census = self._census
         with np.errstate(all="ignore"):
             rough, few = combinations.rough_covariances(census), self._pairs.few_here
@@ -177,7 +177,7 @@ class ExactSite:
     def _without_small_cells(
         self, sums: Arrays, found: Derivatives, centred: ModelRows, given: Arrays
     ) -> Arrays:
-        """Return copies of the sums that would rest on a few patients, changed so that none does."""
+        """Return safe copies of the sums that would rest on a few patients."""
         weights = [each for each in (found.weights, found.pooled_weights) if each is not None]
         if not all(np.all(each <= given["most_weight"]) for each in weights):
             return {name: np.full_like(values, np.nan) for name, values in sums.items()}

@@ -28,7 +28,7 @@ class PairBlur:
         self._lasting: Arrays = {}
 
     def noise(self, name: str, x: Floats, weights: Floats, pairs: Mask) -> Floats:
-        """Return noise for the matrix `name`, of the terms `x` with these weights, in these pairs."""
+        """Return noise in these pairs, for the matrix `name` of the weighted terms `x`."""
         chosen = pairs & self._is_held
         if not chosen.any() or not 0 < weights.sum() < np.inf:
             return np.zeros((x.shape[1],) * 2)

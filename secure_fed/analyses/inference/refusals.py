@@ -78,7 +78,10 @@ class Obstacles:
             cause = f"of the patients, {how_many} have every value{gaps}"
             yield Obstacle(cause, f"that is too few for {terms} terms, so {fewer}", blamed)
         elif groups.local[Group.COMPLETE]:
-            cause = f"only one or two sites have rows with every value{gaps}, so the sums would be theirs"
+            cause = (
+                f"only one or two sites have rows with every value{gaps}, so the sums would be "
+                "theirs"
+            )
             yield Obstacle(
                 cause, f"leave the column out with {section}.columns, or add sites", blamed
             )
@@ -87,33 +90,49 @@ class Obstacles:
             cause = f"{label!r} is negative in {how_many} rows, which a count cannot be"
             yield Obstacle(cause, f"correct them, or change {section}.family")
         elif lacks := self._one_sided(outcomes.empty):
-            cause = f"the rows that have every value have {lacks} in {label!r}, so nothing can be estimated"
+            cause = (
+                f"the rows that have every value have {lacks} in {label!r}, so nothing can be "
+                "estimated"
+            )
             yield Obstacle(cause, "check data.label and data.classes")
         elif groups.empty[Group.INFORMATIVE]:
-            cause = f"{label!r} is the same in all rows of each site, so the sites' own baselines explain it"
+            cause = (
+                f"{label!r} is the same in all rows of each site, so the sites' own baselines "
+                "explain it"
+            )
             yield Obstacle(cause, f"check data.label, or {ignored}")
         elif outcomes.few.any():
-            cause = f"{self._few} {self._outcome(int(outcomes.few.argmax()))}, so the sums would give their values away"
+            cause = (
+                f"{self._few} {self._outcome(int(outcomes.few.argmax()))}, so the sums would give "
+                "their values away"
+            )
             yield Obstacle(
                 cause,
                 "merge it with another outcome, bring more patients, or lower privacy.min_cell",
             )
         elif outcomes.local.any():
-            cause = f"only one or two sites have patients who {self._outcome(int(outcomes.local.argmax()))}, so the sums would be those sites' own"
+            cause = (
+                "only one or two sites have patients who "
+                f"{self._outcome(int(outcomes.local.argmax()))}, so the sums would be those sites' "
+                "own"
+            )
             yield Obstacle(cause, "merge it with another outcome, or add sites")
         elif groups.local[Group.INFORMATIVE]:
-            cause = f"{label!r} varies within only one or two sites, so the sums would be those sites' own"
+            cause = (
+                f"{label!r} varies within only one or two sites, so the sums would be those sites' "
+                "own"
+            )
             yield Obstacle(cause, f"add sites, or {ignored}")
         elif tests.enough.verdicts(total).few.any():
             cause = (
-                f"a model of {terms} terms needs {tests.enough.least:,} patients who have every value "
-                f"({PATIENTS_PER_PARAMETER} for each term and for the baseline), or its sums could be "
-                f"solved for their rows. There are fewer{gaps}"
+                f"a model of {terms} terms needs {tests.enough.least:,} patients who have "
+                f"every value ({PATIENTS_PER_PARAMETER} for each term and for the baseline), "
+                f"or its sums could be solved for their rows. There are fewer{gaps}"
             )
             yield Obstacle(cause, f"merge categories, or {fewer}", blamed)
 
     def _one_sided(self, empty: Mask) -> str | None:
-        """Return words such as "no events", given which of the outcome's conditions nobody meets."""
+        """Return words such as "no events", given the outcome's conditions that nobody meets."""
         return self._likelihood.one_sided(2, 0 if empty[0] else 2 if empty[-1] else 1)
 
     def _outcome(self, place: int) -> str:
@@ -130,7 +149,10 @@ class Obstacles:
         fix = f"leave the column out with {section}.columns, or {more}"
         if first.category is not None:
             key = f"data.columns.{first.column}.categories"
-            fix = f'merge it with another category (remove it from {key}, and write that one as "NAME (or any other)"), {fix}'
+            fix = (
+                f"merge it with another category (remove it from {key}, and write that one as "
+                f'"NAME (or any other)"), {fix}'
+            )
         return Obstacle(cause, fix, first.column, first.category)
 
     def _of_single_cells(self) -> Iterator[Obstacle]:
@@ -188,7 +210,8 @@ class Obstacles:
         if is_few:
             return self._of_cell(
                 cell,
-                f"{cause}in {self._few} within their sites, so its sums would give their values away",
+                f"{cause}in {self._few} within their sites, so its sums would give their "
+                "values away",
             )
         return self._of_cell(
             cell,
@@ -215,7 +238,10 @@ class Obstacles:
         formula, products = self._likelihood.formula, self._tests.products
         names = [*map(":".join, products), self._label, formula.offset or formula.exposure]
         for place in np.flatnonzero(self._tests.extremes.verdicts(self._total).few):
-            cause = f"{names[place]!r} has a value too large, or too small, beside the rest: {self._few} would make up nearly all of its sums"
+            cause = (
+                f"{names[place]!r} has a value too large, or too small, beside the rest: "
+                f"{self._few} would make up nearly all of its sums"
+            )
             fix = "correct it, list it as missing if it is a code, or use the logarithm"
             yield Obstacle(cause, fix, names[place] if place < len(products) else None)
 
@@ -227,14 +253,20 @@ class Obstacles:
                 str(each) if each.category else repr(each.column) for each in (first, second)
             )
             where = f"for {self._few}" if found.few[place] else "at one or two sites"
-            cause = f"{both} say the same except {where}, so the difference of their sums would be theirs alone"
+            cause = (
+                f"{both} say the same except {where}, so the difference of their sums would be "
+                "theirs alone"
+            )
             yield Obstacle(cause, f"leave one out with {self._section}.columns", second.column)
 
     def _of_moments(self, cohort: Cohort) -> Iterator[Obstacle]:
         likelihood, names = self._likelihood, self._likelihood.formula.names
         baselines = cohort.sites if likelihood.has_site_baselines else 1
         if cohort.used <= (1 if likelihood.terms.options.ridge else len(names) + baselines):
-            cause = f"only {cohort.used:,} rows have every value, which is too few for {len(names)} terms"
+            cause = (
+                f"only {cohort.used:,} rows have every value, which is too few for {len(names)} "
+                "terms"
+            )
             yield Obstacle(cause, f"choose fewer with {self._section}.columns")
         elif cohort.outcome_deviation == 0 and likelihood.least_dispersion == 0:
             yield Obstacle(
@@ -249,7 +281,7 @@ class Obstacles:
                 )
 
     def _of_outcomes_in_cells(self) -> list[Obstacle]:
-        """Return the cells with too few of an outcome: of single columns, or else of interactions."""
+        """Return the cells with too few of an outcome, in single columns or else in interactions."""
         tests, found = self._tests, dict[object, Obstacle]()
         verdicts = tests.within.verdicts(self._total)
         for cell, few, _, empty in zip(tests.singles + tests.crossings, *verdicts, strict=True):
@@ -260,10 +292,16 @@ class Obstacles:
                 len(cell) == 1 and cell[0].category and not self._likelihood.terms.options.ridge
             )
             if few.any():
-                cause = f"among those with {which}, {self._few} {self._outcome(int(few.argmax()))}, so the sums would give their outcomes away"
+                cause = (
+                    f"among those with {which}, {self._few} {self._outcome(int(few.argmax()))}, so "
+                    "the sums would give their outcomes away"
+                )
                 found.setdefault(key, self._of_cell(cell, cause))
             elif may_separate and (lacks := self._one_sided(empty)):
-                cause = f"{which} has {lacks} in {self._label!r}, so its estimate is infinite (perfect separation)"
+                cause = (
+                    f"{which} has {lacks} in {self._label!r}, so its estimate is infinite (perfect "
+                    "separation)"
+                )
                 found.setdefault(key, self._of_cell(cell, cause, f"set {self._section}.ridge"))
         return list(found.values())
 
@@ -276,7 +314,10 @@ class Obstacles:
                     f"no row has {name!r}", f"merge categories, or change {section}.interactions"
                 )
             else:
-                cause = f"{name!r} is {value:g} in every row that is used, so its effect cannot be estimated"
+                cause = (
+                    f"{name!r} is {value:g} in every row that is used, so its effect cannot be "
+                    "estimated"
+                )
                 yield Obstacle(cause, f"leave it out with {section}.columns")
 
     def _of_influence(self) -> Iterator[Obstacle]:
@@ -284,17 +325,25 @@ class Obstacles:
         formula, whole = self._likelihood.formula, self._tests.combinations.verdicts(self._total)
         few = self._tests.influence.verdicts(self._total).few | whole.few
         if len(places := np.flatnonzero(few if few.any() else whole.local)):
+            names = listing([formula.names[n] for n in places])
+            whom = self._few if few.any() else "one or two sites"
             cause = (
-                f"once the other terms are allowed for, {listing([formula.names[n] for n in places])} "
-                f"rests on {self._few if few.any() else 'one or two sites'}, so the sums would be theirs alone"
+                f"once the other terms are allowed for, {names} rests on {whom}, so the sums would "
+                "be theirs alone"
             )
-            fix = f"look for extreme values, or for columns that nearly determine one another, and leave one out with {self._section}.columns"
+            fix = (
+                "look for extreme values, or for columns that nearly determine one another, and "
+                f"leave one out with {self._section}.columns"
+            )
             yield Obstacle(cause, fix, formula.terms[places[-1]][0].column)
 
 
 def constant_within_sites(likelihood: Likelihood, name: str) -> Obstacle:
     """Return the obstacle of a column or a term that only tells the sites apart."""
     whom = "those at risk" if likelihood.data.time else "the patients"
-    cause = f"{name!r} does not differ among {whom} within any one site, and each site has a baseline of its own"
+    cause = (
+        f"{name!r} does not differ among {whom} within any one site, and each site has a baseline "
+        "of its own"
+    )
     ignored = ', or set glm.sites = "ignored"' * likelihood.has_intercept
     return Obstacle(cause, f"leave it out with {likelihood.terms.method}.columns{ignored}", name)

@@ -174,8 +174,9 @@ def steps(
         newton.append(exact_summand("pooled", (count + 2,), sites))
         meaning += "the residuals under one intercept for all sites, "
     described = (
-        "counts of patients, of sites with rows and of missing values, the terms' and the outcome's "
-        f"moments, {'their rough covariances, ' * tests.is_on}and tests of each category's outcomes"
+        "counts of patients, of sites with rows and of missing values, the terms' and the "
+        f"outcome's moments, {'their rough covariances, ' * tests.is_on}and tests of each "
+        "category's outcomes"
     )
     fit = [
         Step("cohort", described, cohort, fields=shown, rounds=(1,)),
@@ -307,9 +308,9 @@ def warnings(terms: Terms) -> Iterator[str]:
         return
     if terms.privacy.min_cell == 1:
         yield (
-            "privacy.min_cell is 1, so nothing is tested. The sums give the coordinator every value "
-            "of the patients in a small category, and a site's own totals for a category that only "
-            "that site has."
+            "privacy.min_cell is 1, so nothing is tested. The sums give the coordinator every "
+            "value of the patients in a small category, and a site's own totals for a "
+            "category that only that site has."
         )
     else:
         yield (
