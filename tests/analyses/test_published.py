@@ -242,7 +242,7 @@ def test_a_logistic_fit_does_not_give_a_table_with_a_few_events():
     keys = {"columns": ["flag"], "sites": "ignored"}
     found = fit("binomial", frame, keys | OFF, FLAG)
     assert 100 / (1 + np.exp(-found["intercept"][0] - found["flag"][0])) == pytest.approx(3)
-    with pytest.raises(InputError, match="among those with .*, fewer than 10 patients have the"):
+    with pytest.raises(InputError, match=r"among those with .*, fewer than 10 patients have the"):
         fit("binomial", frame, keys, FLAG)
     with pytest.raises(InputError, match="fewer than 10 patients have the event"):
         fit("binomial", frame.assign(y=(frame.index < 5) * 1))

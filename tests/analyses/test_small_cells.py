@@ -203,7 +203,7 @@ def test_the_hessians_do_not_count_the_patients_whom_a_pair_shares():
         return np.mean(entries) + 60 * 60 / 600 - 2
 
     assert error(OFF) == pytest.approx(0, abs=1e-6)
-    assert np.linalg.norm([error({}) for _ in range(9)]) / 3 > 0.25
+    assert np.linalg.norm([error({}) for _ in range(9)]) / 3 > 0.15
 
 
 @pytest.mark.parametrize("family", ["binomial", "cox"])

@@ -78,7 +78,7 @@ class ExactSite:
         with np.errstate(all="ignore"):
             rough, few = combinations.rough_covariances(census), self._pairs.few_here
             noise = self._pairs.noise(
-                "cohort", combinations.centred(census), census.informative * 1.0, few
+                "cohort", combinations.centred(census), census.informative * 1.0, few, is_first=True
             )
         return np.asarray((rough + noise)[np.triu_indices(len(rough))])
 
@@ -181,13 +181,14 @@ class ExactSite:
         weights = [each for each in (found.weights, found.pooled_weights) if each is not None]
         if not all(np.all(each <= given["most_weight"]) for each in weights):
             return {name: np.full_like(values, np.nan) for name, values in sums.items()}
-        changed = {}
+        changed, is_first = {}, not given["coefficients"].any()
         small, terms = given.get("small_pairs", np.zeros(0)) > 0, slice(-centred.x.shape[1], None)
         for name in sums.keys() & {"hessian", "score_products"} if small.any() else ():
             # In the scores' products, a row's weight is its squared residual.
             ratios = np.diag(sums[name])[terms] / np.diag(found.hessian)[terms]
             ratios = ratios[np.isfinite(ratios)]
-            noise = self._pairs.noise(name, centred.x, found.weights, small) * middle(ratios)
+            noise = self._pairs.noise(name, centred.x, found.weights, small, is_first=is_first)
+            noise *= middle(ratios)
             changed[name] = sums[name] + np.pad(noise, (len(sums[name]) - len(noise), 0))
         if "spans" in given:
             events, exposure = (np.bincount(given["spans"], of, len(of)) for of in found.checks)
@@ -198,7 +199,7 @@ class ExactSite:
 
     @cached_property
     def _pairs(self) -> PairBlur:
-        return PairBlur(self._census, self._screening)
+        return PairBlur(self._census, self._likelihood)
 
     @cached_property
     def _noise_in_events(self) -> Floats:

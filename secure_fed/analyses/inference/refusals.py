@@ -328,7 +328,7 @@ class Obstacles:
             names = listing([formula.names[n] for n in places])
             whom = self._few if few.any() else "one or two sites"
             cause = (
-                f"once the other terms are allowed for, {names} rests on {whom}, so the sums would "
+                f"once the other terms are known, {names} rests on {whom}, so the sums would "
                 "be theirs alone"
             )
             fix = (
