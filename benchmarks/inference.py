@@ -108,6 +108,17 @@ def million(folder):
     return glm(folder, frame, "y", "binomial")
 
 
+def rare_flags(folder, count):
+    """Made-up rows at 4 sites, with flags of 15 patients each, so that many pairs are blurred."""
+    rng, rows = np.random.default_rng(0), np.arange(1000)
+    flags = {
+        f"flag{n}": np.isin(rows, rng.choice(rows, 15, replace=False)) * 1 for n in range(count)
+    }
+    frame = pd.DataFrame(flags).assign(site=rows % 4, age=rng.normal(60, 10, len(rows)).round())
+    frame["ward"] = rng.integers(1, 4, len(rows))
+    return glm(folder, frame.assign(y=rng.normal(frame.age / 20)), "y", "gaussian")
+
+
 def tcga(folder, *, folds=False):
     """With `folds`, it is fitted to FLamby's training rows, and scored on its test rows."""
     whole = pd.read_csv(DATA / "clinical/tcga_brca.csv").rename(columns={"region": "site"})
@@ -148,6 +159,8 @@ CASES = {
     "azpro-gaussian": partial(azpro, family="gaussian"),
     "tcga": tcga,
     "tcga-folds": partial(tcga, folds=True),
+    "10-rare-flags": partial(rare_flags, count=10),
+    "40-rare-flags": partial(rare_flags, count=40),
     "table-1": table_1,
     "million": million,
 }

@@ -281,7 +281,7 @@ class Obstacles:
                 )
 
     def _of_outcomes_in_cells(self) -> list[Obstacle]:
-        """Return the cells with too few of an outcome, in single columns or else in interactions."""
+        """Return the cells with too few of an outcome. Single columns come first."""
         tests, found = self._tests, dict[object, Obstacle]()
         verdicts = tests.within.verdicts(self._total)
         for cell, few, _, empty in zip(tests.singles + tests.crossings, *verdicts, strict=True):
