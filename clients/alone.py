@@ -9,8 +9,8 @@ from dataclasses import replace
 from torch import Tensor
 
 from secure_fed.data.rows import Rows
-from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.objective import Objective
+from secure_fed.learning.pixel_extractor import extractor_for
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
 from secure_fed.plan import registry
 from secure_fed.plan.plan import Plan
@@ -28,14 +28,18 @@ def recipe_alone(plan: Plan) -> Plan:
     usual = defaults_for(keys, registry.find_method(registry.BASELINE))
     if not plan.private and any(each.epochs for step in plan.steps for each in step.releases):
         return replace(plan, rounds=max(plan.rounds, usual["rounds"]))
-    return replace(plan, rounds=usual["rounds"], training=Training(**usual["training"]))
+    return replace(
+        plan,
+        rounds=usual["rounds"],
+        training=Training(**usual["training"] | {"crop": plan.training.crop}),
+    )
 
 
 def predictions_alone(
     recipe: Plan, train: Rows, x: Tensor, advance: Callable[[int], None]
 ) -> Tensor:
     """Train on `train` alone, and predict `x`. `advance` is told each batch's number of rows."""
-    extractor = Extractor(recipe)
+    extractor = extractor_for(recipe)
     trainer = SgdTrainer(recipe, "alone", recipe.seed, lambda _, rows: advance(rows))
     head, rows = (
         extractor.trainable(extractor.initial_head),
@@ -44,4 +48,4 @@ def predictions_alone(
     objective = Objective(extractor, head, "mixed" if recipe.training.augment else "plain")
     for round_ in range(1, recipe.rounds + 1):
         trainer.fit(TrainingJob("train", round_, recipe.training.epochs), objective, rows)
-    return extractor.probabilities(extractor.prepare(x), head).double()
+    return extractor.predictions(extractor.prepare(x), head)

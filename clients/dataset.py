@@ -84,7 +84,7 @@ def _held_out(rows: Rows, share: float) -> Tensor:
     held, copies = torch.zeros(len(rows), dtype=torch.bool), Counter[bytes]()
     if share > 0:
         draws, inputs = [], (x for piece in pieces_of(rows.x, 1024) for x in piece.numpy())
-        for x, y in zip(inputs, rows.y.tolist(), strict=True):
+        for x, y in zip(inputs, rows.listed_labels(), strict=True):
             content = hashlib.sha256(x.tobytes() + repr(y).encode()).digest()
             copies[content] += 1
             draw = hashlib.sha256(content + b"%d" % copies[content]).digest()

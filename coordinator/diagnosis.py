@@ -29,6 +29,8 @@ def _sign(scores: Scores, classes: int, noised: bool) -> str | None:
         if value is not None:
             is_near = value < 0.5 + _MARGIN / 2 and not may_be_good(name.lower(), 0.5)
             return f"its {name} is {value:.2f}, and chance is 0.5" if is_near else None
+    if scores.dice is not None and scores.dice < _MARGIN and not may_be_good("dice", 0):
+        return f"its Dice is {scores.dice:.2f}"
     if scores.r2 is not None and scores.r2 <= 0:
         return None if may_be_good("r2", 0) else "it does no better than the mean"
     if scores.withheld and scores.balanced_accuracy is None and scores.accuracy is not None:

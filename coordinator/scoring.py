@@ -71,5 +71,5 @@ class Scorer:
         if rows is None:
             return None
         method.extractor.load(method.model)
-        p = method.extractor.probabilities(rows.x, ensemble_head(method.model, method.sites))
+        p = method.extractor.predictions(rows.x, ensemble_head(method.model, method.sites))
         return score_rows(plan.data, p, rows.y, rows.patients, plan.evaluation.threshold)

@@ -82,7 +82,9 @@ def init(
     ] = None,
     task: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="classification, multilabel, regression or survival."),
+        typer.Option(
+            metavar="NAME", help="classification, multilabel, regression, survival or segmentation."
+        ),
     ] = None,
     time: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="For survival, the time followed.")
@@ -275,13 +277,16 @@ def sweep(
 def predict(
     run: RunFolder,
     data: DataFile,
-    out: Annotated[Path, typer.Option(metavar="FILE.csv", help="Where the predictions go.")],
+    out: Annotated[
+        Path,
+        typer.Option(metavar="FILE.csv", help="Where the predictions go. For masks, a folder."),
+    ],
     threshold: Threshold = None,
     encoding: Encoding = "utf-8",
     plugins: Plugins = None,
     force: Force = False,
 ) -> None:
-    """Write a model's prediction for each row: a class, probabilities, a value or a risk."""
+    """Write each row's prediction: a class, probabilities, a value, a risk or a mask."""
     from secure_fed.app.predict import write_predictions
 
     count = write_predictions(

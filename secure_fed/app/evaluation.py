@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from secure_fed.app.masks import score_folder
 from secure_fed.app.predict import check_threshold, predicted
 from secure_fed.coordinator.metrics import METRICS_FILE
 from secure_fed.data.counting import rows_in
@@ -15,14 +16,18 @@ from secure_fed.data.read import stream
 from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError
-from secure_fed.learning.model import load_model
+from secure_fed.learning.model import Model, load_model
 from secure_fed.learning.scores import score_rows
 from secure_fed.meter import meter
 from secure_fed.plan.model_file import model_file
+from secure_fed.plan.scores import Scores
 from secure_fed.reports import scores
+from secure_fed.reports.overlays import overlays_from
 from secure_fed.reports.page import REPORT_FILE, write_page
 from secure_fed.storage import sha256_of, write_json
+from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.spelling import listing
+from secure_fed.tasks import task_of
 
 FORMAT = 1
 
@@ -64,6 +69,36 @@ def evaluate(
     path, expected = model._opened(data, with_labels=True)
     expected = expected.model_copy(update={"encoding": encoding})
     check_threshold(expected, threshold)
+    has_masks = task_of(expected).has_masks
+    if has_masks and path.is_dir() and not expected.reader:
+        found, tally = score_folder(model, path, expected)
+        unlabelled = tally.rows - found.rows
+    else:
+        found, tally, unlabelled = _score(model, path, expected, threshold)
+    metrics = {
+        "format": FORMAT,
+        "task": expected.task,
+        "data": path.name,
+        "scored_on": "evaluation set",
+        "classes": expected.classes,
+        **found.as_metrics(),
+        "unlabelled_rows": unlabelled,
+        "warnings": [*tally.misfits(scaled=expected.scaled), *model._cautions(tally)],
+        "model_sha256": sha256_of(model_file(run)),
+    }
+    shown = scores.shown(found, expected.model_dump(exclude_none=True))
+    out.mkdir(parents=True, exist_ok=True)
+    write_json(out / METRICS_FILE, metrics)
+    overlays = overlays_from(model, path, expected) if has_masks else None
+    page = {"metrics": metrics, "scores": shown, "overlays": overlays}
+    write_page("evaluation.html", out / REPORT_FILE, 0o600 if overlays else 0o666, **page)
+    return metrics
+
+
+def _score(
+    model: Model, path: Path, expected: Data, threshold: float | None
+) -> tuple[Scores, ReadCounts, int]:
+    """Return the labelled rows' scores, how all rows were read, and how many have no label."""
 
     def pieces() -> Iterator[Rows]:
         with meter("Predicting", "rows", lambda: rows_in(path, expected)) as advance:
@@ -76,21 +111,5 @@ def evaluate(
             f"the column {listing(expected.label_columns)}" if expected.label_columns else "some"
         )
         raise InputError(f"{path} has no labels to score the model by; add {where}")
-    tally = everyone.tally or ReadCounts()
     found = score_rows(expected, rows.x, rows.y, rows.patients, threshold)
-    metrics = {
-        "format": FORMAT,
-        "task": expected.task,
-        "data": path.name,
-        "scored_on": "evaluation set",
-        "classes": expected.classes,
-        **found.as_metrics(),
-        "unlabelled_rows": len(everyone) - len(rows),
-        "warnings": [*tally.misfits(scaled=expected.scaled), *model._cautions(tally)],
-        "model_sha256": sha256_of(model_file(run)),
-    }
-    shown = scores.shown(found, expected.model_dump(exclude_none=True))
-    out.mkdir(parents=True, exist_ok=True)
-    write_json(out / METRICS_FILE, metrics)
-    write_page("evaluation.html", out / REPORT_FILE, metrics=metrics, scores=shown)
-    return metrics
+    return found, everyone.tally or ReadCounts(), len(everyone) - len(rows)

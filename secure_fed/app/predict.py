@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from secure_fed.app.masks import write_masks
 from secure_fed.data.counting import rows_in
 from secure_fed.data.read import stream
 from secure_fed.data.read_counts import ReadCounts
@@ -56,13 +57,16 @@ def write_predictions(
 ) -> int:
     """Write a prediction for each row of `data`, and return the number of rows.
 
-    The column `id` holds the input's own identifier or, if it has none, the row's position.
+    The column `id` holds the input's own identifier or, if it has none, the row's position. A model
+    of masks writes a folder of PNG files instead.
     """
-    refuse_to_replace(out, force=force)
     model, count, tally = load_model(run, plugins=plugins), 0, ReadCounts()
     expected = model._data_for_files().model_copy(update={"encoding": encoding})
     check_threshold(expected, threshold)
     task = task_of(expected)
+    if task.has_masks:
+        return write_masks(model, data, expected, out, force=force)
+    refuse_to_replace(out, force=force)
     with (
         replacing(out) as scratch,
         scratch.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from secure_fed.data.class_order import ClassOrders
 from secure_fed.data.images import class_finder, conform
 from secure_fed.data.labels import given_labels
+from secure_fed.data.masks import given_mask
 from secure_fed.data.patients import patient_numbers
 from secure_fed.data.pixels import ImageError, pixels_of
 from secure_fed.data.read_counts import ReadCounts
@@ -73,6 +74,10 @@ def read_dataset(
             at = f"{where}, item {number}"
             patient = _patient_of(item, at, data.patient or "") if has_patients else None
             x, label = parts_of(item, at, data)
+            if task_of(data).has_masks:
+                image = _input(x, at, data, shading)
+                yield image, given_mask(label, _size_of(x), f"{at}'s mask", data, labels), patient
+                continue
             y = torch.tensor([UNLABELLED])
             if not has_classes:
                 y = given_labels(label, 1, at, data, labels)
@@ -134,6 +139,14 @@ def _tensor(given: Any, at: str, *, may_have_gaps: bool = False) -> Tensor:
     if not may_have_gaps and x.is_floating_point() and not x.float().isfinite().all():
         raise InputError(f"{at} has a value that is not finite; fill it in")
     return x
+
+
+def _size_of(image: Any) -> tuple[int, ...]:
+    """Return the height and the width of an image that `_input` has accepted."""
+    if isinstance(image, Image.Image):
+        return image.height, image.width
+    shape = tuple(np.shape(image))
+    return shape[-2:] if shape[0] in (1, 3) else shape[:2]
 
 
 def _as_row(x: Tensor, at: str, data: Data) -> Tensor:

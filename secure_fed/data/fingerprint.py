@@ -26,7 +26,7 @@ class Fingerprint(Struct, frozen=True):
     @classmethod
     def of(cls, parts: Sequence["Rows"]) -> "Fingerprint":
         """Return the fingerprint of all of a party's rows."""
-        labels = (label for part in parts for label in part.y.tolist())
+        labels = (label for part in parts for label in part.listed_labels())
         counts = Counter(label if isinstance(label, int) else repr(label) for label in labels)
         in_order = sorted(counts.items(), key=lambda item: (isinstance(item[0], str), item))
         texts = "".join(part.digest() for part in parts), repr(in_order)

@@ -57,7 +57,7 @@ class ImageFiles(ABC):
                 from secure_fed.data.dicom import shape_of  # pydicom takes a while to load
 
                 return shape_of(path)
-            with _open(path) as image:
+            with open_image(path) as image:
                 return 1 if image.mode in GREY_MODES else 3, image.height, image.width
 
     def pixels(self, row: int, *, rescale_is_unit: bool = False) -> Pixels:
@@ -67,7 +67,7 @@ class ImageFiles(ABC):
                 from secure_fed.data.dicom import read_dicom
 
                 return read_dicom(path, rescale_is_unit=rescale_is_unit)
-            with _open(path) as image:
+            with open_image(path) as image:
                 return pixels_of(image)
 
 
@@ -85,10 +85,11 @@ def _is_dicom(path: Path) -> bool:
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Image.Image]:
+def open_image(path: Path, formats: tuple[str, ...] = _FORMATS) -> Iterator[Image.Image]:
+    """Open a file of one picture. Raise `ImageError` if it is damaged, also while it is decoded."""
     try:
         # The warnings are of odd EXIF, and of sizes that are refused here.
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=formats) as image:
             if isinstance(image, TiffImagePlugin.TiffImageFile):
                 if not tiff.seek_only_page(image):
                     raise ImageError("has several pages; save each as its own file")

@@ -13,7 +13,7 @@ from secure_fed.errors import CellError, InputError
 from secure_fed.study.keys.spelling import normalise
 
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "dicomdir"}
-_TRAIN, _TEST = ("train", "training"), ("test", "testing", "val", "valid", "validation")
+TRAIN_PARTS, TEST_PARTS = ("train", "training"), ("test", "testing", "val", "valid", "validation")
 _UNREAD_IMAGES = (
     *(".gif", ".heic", ".heif", ".avif", ".jp2", ".j2k", ".jxl", ".pgm", ".ppm", ".pbm"),
     *(".nii", ".nii.gz", ".mha", ".mhd", ".nrrd", ".svs", ".ndpi", ".czi", ".nd2"),
@@ -43,12 +43,18 @@ class ImageFolder(ImageFiles):
             )
         self.folders = [name.split("/")[:-1] for name in self.names]
         parts = self._parts(classes) if labelled or max(map(len, self.folders)) > 1 else {}
-        wanted = _TEST + _TRAIN if split == "test" else _TRAIN if labelled else _TRAIN + _TEST
+        wanted = (
+            TEST_PARTS + TRAIN_PARTS
+            if split == "test"
+            else TRAIN_PARTS
+            if labelled
+            else TRAIN_PARTS + TEST_PARTS
+        )
         self.part = next((parts[name] for name in wanted if name in parts), None)
         if parts and self.part is None:
             raise InputError(f"{path} has no train folder; add one, or give a folder within it")
         self.other_parts = [part for part in parts.values() if part != self.part]
-        self.has_test_set = any(name in _TEST for name in parts)
+        self.has_test_set = any(name in TEST_PARTS for name in parts)
         if self.part:
             self.names = [name for name in self.names if name.startswith(f"{self.part}/")]
             self.folders = [name.split("/")[1:-1] for name in self.names]
@@ -57,10 +63,10 @@ class ImageFolder(ImageFiles):
         """Return the top folders by normalised name, if they are splits and not classes."""
         tops = dict.fromkeys(above[0] if above else "" for above in self.folders)
         names = {normalise(top): top for top in tops}
-        parts = names.keys() & {*_TRAIN, *_TEST} - set(map(normalise, classes))
+        parts = names.keys() & {*TRAIN_PARTS, *TEST_PARTS} - set(map(normalise, classes))
         if len(parts) == len(tops):
             return names
-        if parts & {*_TRAIN} and parts & {*_TEST}:
+        if parts & {*TRAIN_PARTS} and parts & {*TEST_PARTS}:
             raise InputError(
                 f"{self.root} has train and test folders, and other images beside them; "
                 "move those away, or give the train folder"

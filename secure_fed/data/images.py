@@ -13,6 +13,7 @@ from secure_fed.data.image_files import ImageFiles
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.image_table import ImageTable
 from secure_fed.data.labels import given_labels
+from secure_fed.data.masks import archive_masks
 from secure_fed.data.npz_file import Archive, ImageArchive, Split
 from secure_fed.data.patients import patient_numbers
 from secure_fed.data.pixels import PIXELS_AT_A_TIME, ImageError
@@ -48,7 +49,7 @@ def read_archive(
         window = next((w for w in rules.array_windows if w[0] <= low and high <= w[1]), None)
         data = data.model_copy(update={"window": window})
     shading, (_, _, height, width) = Shading(data, archive.where), archive.shape
-    y = archive_labels(archive, data, labels)
+    y = (archive_masks if task_of(data).has_masks else archive_labels)(archive, data, labels)
     size = max(1, PIXELS_AT_A_TIME // max(data.image_size**2, height * width))
     if private:  # a kernel may round by an image's place in its batch
         size = 1

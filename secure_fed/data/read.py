@@ -9,6 +9,7 @@ from secure_fed import plugins
 from secure_fed.data.arrays import read_arrays
 from secure_fed.data.datasets import Benchmark, read_dataset
 from secure_fed.data.images import read_archive, read_folder, read_listed
+from secure_fed.data.mask_folder import read_mask_folder
 from secure_fed.data.memory_file import MemoryFile
 from secure_fed.data.npz_file import Split
 from secure_fed.data.read_counts import ReadCounts
@@ -18,6 +19,7 @@ from secure_fed.data.tables import read_table
 from secure_fed.data.texts import read_texts
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Data
+from secure_fed.tasks import task_of
 
 _R_FILES = (".rds", ".rda", ".rdata")
 _OTHER_FILES = (".xlsb", ".ods", ".npy", ".zip", ".tar", ".gz", ".jpg", ".png", ".dcm", ".json")
@@ -115,6 +117,8 @@ def _stream_file(
             yield from read_table(path, data, labels)
         elif data.kind == "text":
             yield from read_texts(path, data, labels)
+        elif task_of(data).has_masks and (path.is_dir() or kind == "table"):
+            yield from read_mask_folder(path, data, labels, split)
         elif kind == "table":
             yield from read_listed(path, data, labels)
         elif path.is_dir():

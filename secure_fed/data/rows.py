@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ class Rows:
     Attributes:
         x: uint8 images (N, C, H, W) or float32 features (N, F). A large one is mapped from disk.
         y: Labels, as the task lays them out: int64 classes or `UNLABELLED`, or float64 with NaN.
+            Masks are int8 of (N, H, W).
         names: The rows' identifiers, if any. `join` and `take` drop them.
         patients: An int64 for each row, equal for the same patient; None without `data.patient`.
         tally: Counts of how the rows were read. `take` drops them.
@@ -85,9 +86,15 @@ class Rows:
             yield self.tally.layout, False
         yield from self.tally.lines() if self.tally else ()
 
+    def listed_labels(self) -> list[Any]:
+        """Return each row's label as plain values for hashing. A mask is given by its SHA-256."""
+        if self.y.ndim < 3:
+            return self.y.tolist()
+        return [hashlib.sha256(mask.tobytes()).hexdigest() for mask in self.y.numpy()]
+
     def digest(self) -> str:
         """Return the SHA-256 of the rows as read, which saving the file again does not change."""
-        found = hashlib.sha256(repr((tuple(self.x.shape), self.y.tolist())).encode())
+        found = hashlib.sha256(repr((tuple(self.x.shape), self.listed_labels())).encode())
         for piece in pieces_of(self.x, max(1, len(self))):
             found.update(piece.contiguous().numpy().tobytes())
         if self.patients is not None:
@@ -98,7 +105,7 @@ class Rows:
 def is_labelled(y: Tensor) -> Tensor:
     """Return for each row of `Rows.y` whether it has any label."""
     if not y.is_floating_point():
-        return y != UNLABELLED
+        return y != UNLABELLED if y.ndim == 1 else y.flatten(1).amax(1) != UNLABELLED
     return ~(y.isnan().all(1) if y.ndim == 2 else y.isnan())
 
 

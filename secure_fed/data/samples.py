@@ -21,7 +21,7 @@ _INPUTS = (
     "pixel_values",
     "input_ids",
 )
-_LABELS = ("y", "label", "labels", "target", "targets", "class")
+_LABELS = ("y", "label", "labels", "target", "targets", "class", "mask")
 
 
 def parts_of(item: Any, at: str, data: Data) -> tuple[Any, Any]:

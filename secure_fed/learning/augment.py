@@ -9,6 +9,7 @@ from torch import Generator, Tensor
 from torchvision.transforms.v2 import functional as vision
 
 from secure_fed import plugins
+from secure_fed.learning.patches import recoloured_view
 from secure_fed.learning.signal_views import signal_view
 from secure_fed.learning.text_encoder import token_dropout
 from secure_fed.plan.terms import Recipe
@@ -22,6 +23,8 @@ _FEATURES_MASKED = 0.15
 
 
 def strong_views_for(recipe: Recipe) -> StrongView:
+    if recipe.task.has_masks:  # `Patches` moves images with their masks, also by a user's view
+        return (lambda x, _: x) if recipe.training.strong_view else recoloured_view
     if name := recipe.training.strong_view:
         return _row_by_row(plugins.find(name, "training.strong_view"))
     if recipe.data.kind == "signals" and recipe.model.freeze != "all":

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from secure_fed.data import spill
-from secure_fed.data.rows import as_input, pieces_of
+from secure_fed.data.rows import Rows, as_input, pieces_of
 from secure_fed.errors import InputError
 from secure_fed.learning.augment import strong_views_for
 from secure_fed.learning.frozen import RUNNING, sha256_of_tensors
@@ -91,11 +91,14 @@ class Extractor:
         return result.float()
 
     def _in_pieces(
-        self, x: Tensor, module: nn.Module, run: Callable[[Tensor], Tensor]
+        self, x: Tensor, module: nn.Module, run: Callable[[Tensor], Tensor], width: int = 0
     ) -> Iterator[Tensor]:
-        """Yield the rows' features a piece at a time, from `run`, which calls `module`."""
+        """Yield the rows' features a piece at a time, from `run`, which calls `module`.
+
+        `width` is the number of values that `run` gives for a row, if that is not the network's.
+        """
         if len(x) == 0:  # a user's `x.view(len(x), -1)` would fail
-            yield torch.zeros(0, self.width)
+            yield torch.zeros(0, width or self.width)
             return
         size = min(_MOST_ROWS, max(_FEWEST_ROWS, _VALUES_AT_A_TIME // max(1, x[:1].numel())))
         for piece in pieces_of(x, size):
@@ -165,6 +168,14 @@ class Extractor:
     def probabilities(self, x: Tensor, head: Tensor) -> Tensor:
         """Return the task's predictions for these rows, with this head."""
         return self.classify(self.features(x), head)
+
+    def predictions(self, x: Tensor, head: Tensor) -> Tensor:
+        """Return what is scored, as (rows, values). Unless that is masks, it is `probabilities`."""
+        return self.probabilities(x, head)
+
+    def labels_of(self, rows: Rows) -> Tensor:
+        """Return the labels that go with the `features` of these rows."""
+        return rows.y
 
     def classify(self, features: Tensor, head: Tensor) -> Tensor:
         """Return the task's predictions, such as class probabilities, from these features."""

@@ -52,7 +52,7 @@ def ensemble_head(model: Mapping[str, Tensor], sites: int) -> Tensor:
 
 def confident_labels(probabilities: Tensor, confidence: float) -> Tensor:
     """Return each row's likeliest class where its probability exceeds `confidence`."""
-    highest, labels = probabilities.max(1)
+    highest, labels = probabilities.max(-1)
     return labels.masked_fill(highest <= confidence, UNLABELLED)
 
 

@@ -22,7 +22,7 @@ def balanced(loss: RowLoss, counts: Tensor) -> RowLoss:
 
 def group_discrepancy(first: Tensor, second: Tensor) -> Tensor:
     """Return GALA's IGD, which is the mean L1 distance between two groups' probabilities."""
-    return (first - second).abs().sum(1).mean()
+    return (first - second).abs().sum(-1).mean()
 
 
 def wanted_mix(probabilities: Tensor, balance: str) -> Tensor:
@@ -36,5 +36,5 @@ def wanted_mix(probabilities: Tensor, balance: str) -> Tensor:
 
 def imbalance(probabilities: Tensor, mix: Tensor) -> Tensor:
     """Return the KL divergence of the batch's mean prediction from the class shares `mix`."""
-    mean = probabilities.mean(0)
+    mean = probabilities.flatten(0, -2).mean(0)
     return (mean * torch.log((mean + 1e-8) / (mix + 1e-8))).sum()

@@ -55,7 +55,8 @@ class Model(nn.Module):
     """A trained model, as a `torch.nn.Module`. Get one from `load_model`.
 
     Calling it on a batch from `read` gives one logit for each of `classes`. For regression it gives
-    the label's value, and for survival the log odds of the hazard in each time bin.
+    the label's value, and for survival the log odds of the hazard in each time bin. For
+    segmentation the logits are (images, classes, height, width).
 
     Attributes:
         classes: The names of the classes or, for multilabel, of the labels. Otherwise it is empty.
@@ -87,6 +88,9 @@ class Model(nn.Module):
 
     def predict(self, x: Any) -> Tensor:
         """Return the numbers that `secure-fed predict` writes, as (rows, columns) in float64.
+
+        For segmentation it is each pixel's class, as int8 of (images, height, width) at the study's
+        `data.image_size`.
 
         Args:
             x: Anything that `read` takes, or a batch that it gave. There is one row of the result

@@ -28,6 +28,7 @@ from secure_fed.learning.pretrained import pretrained_weights
 from secure_fed.learning.resnets import build_resnet
 from secure_fed.learning.spectra import Spectra
 from secure_fed.learning.text_encoder import build_text
+from secure_fed.learning.unet import UNet
 from secure_fed.plan.network import NetworkShapes, Shapes, shapes_of, small_network
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plan.terms import Recipe
@@ -39,9 +40,11 @@ from secure_fed.study.keys.backbones import (
     LINEAR,
     RESNETS,
     SPECTRA,
+    UNET,
 )
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.settings import ModelKeys
+from secure_fed.tasks import task_of
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,8 @@ LAYERS: dict[str, Callable[..., nn.Module]] = {
     "relu": nn.ReLU,
 }
 
+_JOINED_BY: dict[str, Callable[..., nn.Module]] = {CNN1D: Cnn1d, UNET: UNet}
+
 
 def build_network(data: Data, model: ModelKeys, *, pretrained: bool = False) -> Network:
     front: nn.Module = nn.Identity()
@@ -124,7 +129,7 @@ def build_network(data: Data, model: ModelKeys, *, pretrained: bool = False) -> 
             frozen = frozen_names(trained, data.input_shape)
     else:
         layers, width = small_network(data, model)
-        in_order = Cnn1d if model.name == CNN1D else nn.Sequential
+        in_order = _JOINED_BY.get(model.name, nn.Sequential)
         trained = in_order(OrderedDict((n, LAYERS[kind](*sizes)) for n, kind, sizes in layers))
         if model.initial_scale:  # only `mlp` takes it
             trained.get_parameter("dense.weight").detach().mul_(model.initial_scale)
@@ -199,7 +204,16 @@ def _users_module(name: str, data: Data) -> tuple[nn.Module, int]:
             f"model.extractor {name} fails on a batch of shape {tuple(x.shape)} ({error}); give a "
             "torch.nn.Module for such rows, or a function of no arguments that makes one"
         ) from error
-    if not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(x):
+    if task_of(data).has_masks:
+        if not isinstance(features, Tensor) or features.shape[:1] + features.shape[2:] != (
+            2,
+            *x.shape[2:],
+        ):
+            raise InputError(
+                f"model.extractor {name} does not give one vector for each pixel; make it return "
+                "(images, features, height, width), at the size of its input"
+            )
+    elif not isinstance(features, Tensor) or features.ndim != 2 or len(features) != len(x):
         raise InputError(
             f"model.extractor {name} does not give one vector for each row; make it return "
             "(rows, features), for instance by ending it with nn.Flatten()"

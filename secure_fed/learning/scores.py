@@ -18,13 +18,18 @@ from secure_fed.tasks.score_table import ScoreTable
 _GROUPS, _FEWEST_GROUPS = 20, 10
 
 
+def exact(p: Tensor) -> Tensor:
+    """Return predictions as they are scored: numbers in float64, and masks as they are."""
+    return p.double() if p.is_floating_point() else p
+
+
 @torch.enable_grad()
 def score_rows(
     data: Data, p: Tensor, y: Tensor, patients: Tensor | None = None, threshold: float | None = None
 ) -> Scores:
     """Return the exact scores of the task's predictions `p`. The threshold is 0.5 by default."""
     sheet = ScoreSheet(Sample.of_rows(len(y), patients))
-    task_of(data).score_rows(sheet, p.detach().double().nan_to_num(), y, threshold or 0.5)
+    task_of(data).score_rows(sheet, exact(p.detach()).nan_to_num(), y, threshold or 0.5)
     return Scores(len(y), None if patients is None else int(sheet.sample.units), **sheet.keys)
 
 

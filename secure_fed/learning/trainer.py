@@ -15,6 +15,7 @@ from secure_fed.data.units import Units
 from secure_fed.learning.losses import balanced
 from secure_fed.learning.machine import pick_device, seeded
 from secure_fed.learning.objective import Objective, RowLoss
+from secure_fed.learning.patches import Patches
 from secure_fed.plan.terms import Recipe
 
 _FLAT_ROWS_AT_A_TIME = 4096
@@ -91,7 +92,7 @@ class SgdTrainer:
     ) -> None:
         self._recipe, self._party, self._seed = recipe, party, seed
         self._device = pick_device(recipe.device)
-        self._on_batch = on_batch
+        self._on_batch, self._patches = on_batch, Patches(recipe)
 
     def fit(self, job: TrainingJob, objective: Objective, rows: Rows) -> None:
         def loss(x: Tensor, y: Tensor, generator: Generator) -> Tensor:
@@ -122,8 +123,8 @@ class SgdTrainer:
         matters = recipe.model.freeze == "all" or counts.max() > _VERY_UNEVEN * counts.min()
         return balanced(plain, counts) if matters else plain
 
-    def _batch(self, rows: Rows) -> tuple[Tensor, Tensor]:
-        return as_input(rows.x.to(self._device)), rows.y.to(self._device)
+    def _batch(self, rows: Rows, generator: Generator) -> tuple[Tensor, Tensor]:
+        return self._patches(as_input(rows.x.to(self._device)), rows.y.to(self._device), generator)
 
     def _batch_size(self, job: TrainingJob) -> float:
         training = self._recipe.training
@@ -138,7 +139,7 @@ class SgdTrainer:
             # A batch has one loss, so its rows must weigh alike.
             for weight in torch.unique(weights):
                 for indices in torch.split((weights == weight).nonzero()[:, 0], size):
-                    x, y = self._batch(rows.take(indices))
+                    x, y = self._batch(rows.take(indices), generator)
                     mean = objective.on_batch(task.head, task.loss, x, y, generator)
                     found = torch.autograd.grad(mean, parameters, materialize_grads=True)
                     flat = torch.cat([each.to_dense().flatten() for each in found]).cpu()
@@ -164,7 +165,7 @@ class SgdTrainer:
                 order = torch.randperm(len(rows), generator=generator)
                 # Even batches: a last one of a row or two would give a wild step.
                 for indices in order.tensor_split(math.ceil(len(rows) / size)):
-                    x, y = self._batch(rows.take(indices))
+                    x, y = self._batch(rows.take(indices), generator)
                     torch.autograd.backward(loss(x, y, generator))
                     optimiser.step()
                     optimiser.zero_grad()

@@ -35,12 +35,15 @@ def row_weights(rows: Mapping[str, int], max_ratio: float) -> dict[str, float]:
 
 def memberships(probabilities: Tensor, y: Tensor) -> Tensor:
     """Return one-hot labels, with a trace of the predictions to stand in for absent classes."""
-    return probabilities.lerp(one_hot(y, probabilities.shape[1]).to(probabilities), 0.99)
+    return probabilities.lerp(one_hot(y, probabilities.shape[-1]).to(probabilities), 0.99)
 
 
 def class_sums(features: Tensor, probabilities: Tensor, *, clip: bool = False) -> Tensor:
     """Return GALA's Σ p_c(x)·G(x) for each class. `clip` uses unit features, as DP does."""
-    features, probabilities = features.double(), probabilities.double()
+    features, probabilities = (
+        features.flatten(0, -2).double(),
+        probabilities.flatten(0, -2).double(),
+    )
     if clip:
         finite = features.isfinite().all(1) & probabilities.isfinite().all(1)
         features = F.normalize(features[finite], dim=1)

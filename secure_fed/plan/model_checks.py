@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from secure_fed.plan.text_network import ENCODER_KEYS, text_conflicts
+from secure_fed.plan.unet import mask_conflicts
 from secure_fed.study.keys.backbones import (
     CNN1D,
     DINOV2,
@@ -27,6 +28,7 @@ _KEYS |= dict.fromkeys(ENCODERS, ENCODER_KEYS)
 
 def model_conflicts(settings: Settings) -> Iterator[str]:
     model, kind, training = settings.model, settings.data.kind, settings.training
+    yield from mask_conflicts(settings)
     used = _KEYS.get(model.name, {"norm", "width"})
     for key in sorted(model.model_dump(exclude_none=True).keys() - _OF_ANY - used):
         yield f"model.{key} does not apply to {model.name}; remove it"

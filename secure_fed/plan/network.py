@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from secure_fed.plan.text_network import adapter_shapes, frozen_bytes
+from secure_fed.plan.unet import convolutions
 from secure_fed.study.keys.backbones import (
     CNN1D,
     DINOV2,
@@ -21,6 +22,7 @@ from secure_fed.study.keys.backbones import (
     FIXED_WIDTHS,
     PATCH,
     RESNETS,
+    UNET,
     frozen_stages,
 )
 from secure_fed.study.keys.data_keys import Data
@@ -74,6 +76,8 @@ def small_network(data: Data, model: ModelKeys) -> tuple[list[Layer], int]:
         return [*flatten, *_dense(math.prod(shape), width)], width
     if model.name == CNN1D:
         return [*_along_time(*shape, norm=str(model.norm), width=width)], width
+    if model.name == UNET:
+        return [*_of_unet(data.channels, width, str(model.norm))], width
     widths, kernel, pools, longest = _CONVOLUTIONS[model.name]
     layers, channels, side = [], int(data.channels), data.image_size // 2**pools
     for number, out in enumerate(widths, 1):
@@ -103,6 +107,13 @@ def _along_time(channels: int, steps: int, *, norm: str, width: int) -> Iterator
         into = out
     yield Layer("pool", "mean-and-peak")
     yield from _dense(2 * into + 2 * channels, width)
+
+
+def _of_unet(channels: int, width: int, first_norm: str) -> Iterator[Layer]:
+    for name, shape, norm in convolutions(channels, width, first_norm):
+        yield Layer(name, "conv", shape)
+        if norm:
+            yield Layer(f"{name}_norm", norm, shape[:1])
 
 
 def _dense(inputs: int, width: int, suffix: str = "") -> Iterator[Layer]:

@@ -18,6 +18,8 @@ TITLES = {
     "mae": "MAE",
     "r2": "R²",
     "concordance": "concordance",
+    "dice": "Dice",
+    "iou": "IoU",
 }
 SHARES = ("accuracy", "balanced_accuracy", "sensitivity", "specificity", "ppv", "npv")
 _UNEVEN = 3  # the largest class over the smallest, above which plain accuracy misleads
@@ -44,6 +46,8 @@ class Scores:
     mae: float | None = None
     r2: float | None = None
     concordance: float | None = None
+    dice: float | None = None
+    iou: float | None = None
     intervals: dict[str, list[float]] = field(default_factory=dict)  # 95%, by the score's name
     confusion: list[list[int]] | None = None  # [true class][predicted class]
     calibration: list[list[float]] = field(default_factory=list)  # [predicted, observed, rows]

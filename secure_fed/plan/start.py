@@ -16,7 +16,7 @@ _MOST_DIFFERENCES = 12
 # Keys that change neither what a model's inputs and outputs mean, nor its network.
 _FREE_IN_DATA = {
     *("reviewed", "id", "patient", "image", "reader", "prevalence", "columns"),
-    *("cells", "label_missing", "pixel_rules"),
+    *("cells", "label_missing", "pixel_rules", "mask_ignored"),
 }
 _FREE_IN_MODEL = {"start", "initial_scale", "pretraining"}
 

@@ -8,6 +8,7 @@ from torch import Generator, Tensor, nn
 
 from secure_fed.data.rows import Rows, as_input
 from secure_fed.learning.extractor import Extractor
+from secure_fed.learning.pixel_extractor import PixelExtractor
 from secure_fed.plan.terms import Recipe
 from secure_fed.privacy.fixed_batches import FixedBatches, batch_size_for
 
@@ -23,20 +24,25 @@ class PrivateExtractor(Extractor):
         self._is_custom, self._is_text = bool(recipe.model.extractor), bool(recipe.model.encoder)
 
     def _in_pieces(
-        self, x: Tensor, module: nn.Module, run: Callable[[Tensor], Tensor]
+        self, x: Tensor, module: nn.Module, run: Callable[[Tensor], Tensor], width: int = 0
     ) -> Iterator[Tensor]:
         is_users = self._is_custom and (self.trains_users_module or module is self.front)
         users_code = [module] if is_users else []
         # Texts in one pass are padded to the longest, which would change the others' rounding.
         most = 1 if self.has_adapters or (self._is_text and module is self.front) else self._most
         batches = FixedBatches(batch_size_for(x.shape[1:], self.device, most), users_code)
-        return _apart(batches, lambda rows: run(as_input(rows.to(self.device))), x, self.width)
+        width = width or self.width
+        return _apart(batches, lambda rows: run(as_input(rows.to(self.device))), x, width)
 
     def classify(self, features: Tensor, head: Tensor) -> Tensor:
         classify, batches = super().classify, FixedBatches(self._most)
         like = classify(features.new_zeros(1, features.shape[1]), head)  # it reads no row
         pieces = _apart(batches, lambda f: classify(f, head), features, like.shape[1], like.dtype)
         return torch.cat(list(pieces))
+
+
+class PrivatePixelExtractor(PixelExtractor, PrivateExtractor):
+    """The extractor of a task with masks under DP, in which the image is the row."""
 
 
 def _apart(

@@ -90,7 +90,7 @@ class _Trial:
         for row in rows:
             try:
                 features, changed = self._run(row[None])
-                if features.shape != (1, width):
+                if features.shape[:2] != (1, width):
                     raise ValueError(f"it gives the shape {tuple(features.shape)}")
             except Exception as error:
                 failures.append(error)

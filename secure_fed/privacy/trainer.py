@@ -10,6 +10,7 @@ from secure_fed.data.rows import Rows, as_input
 from secure_fed.data.units import Units
 from secure_fed.learning.machine import pick_device
 from secure_fed.learning.objective import Objective
+from secure_fed.learning.patches import Patches
 from secure_fed.learning.trainer import OnBatch, TrainingJob, ignore_batch, new_optimiser
 from secure_fed.plan.terms import Recipe
 from secure_fed.privacy.account import Account
@@ -67,15 +68,17 @@ class PrivateTrainer:
         users_code: list[object] = []
         if extractor and extractor.trains_users_module:
             users_code.append(extractor.module)
-        if extractor and recipe.training.strong_view and objective.views != "plain":
+        has_views = objective.views != "plain" or task.has_masks
+        if extractor and recipe.training.strong_view and has_views:
             users_code.append(plugins.find(recipe.training.strong_view, "training.strong_view"))
         has_adapters = extractor is not None and extractor.has_adapters
         most = 1 if has_adapters else recipe.physical_batch_size
         fixed = FixedBatches(batch_size_for(rows.x.shape[1:], self._device, most), users_code)
+        patches = Patches(recipe)
 
         def compute(batch: Rows, wanted: Tensor, generator: Generator) -> list[Contributions]:
-            views = objective.views_of(as_input(batch.x.to(self._device)), generator)
-            y = batch.y.to(self._device)
+            x, y = patches(as_input(batch.x.to(self._device)), batch.y.to(self._device), generator)
+            views = objective.views_of(x, generator)
             if has_adapters or (extractor and extractor.trains_users_module):
                 return gradient_of_one(objective, task, views, y)
             return gradients_of_batch(objective, task, views, y, wanted)

@@ -8,6 +8,7 @@ from secure_fed.coordinator.metrics import RunMetrics
 from secure_fed.plan.plan import Plan
 from secure_fed.reports import plots, results, scores, target
 from secure_fed.reports.document import Bullets
+from secure_fed.reports.overlays import coordinators_overlays
 from secure_fed.reports.page import write_page
 from secure_fed.reports.risks import Page, risks_for
 
@@ -15,10 +16,13 @@ from secure_fed.reports.risks import Page, risks_for
 def write_report(plan: Plan, metrics: RunMetrics, path: Path) -> None:
     """Write the coordinator's report on a run."""
     measured = [entry for entry in metrics.rounds if "domain_gap" in entry.notes]
+    overlays = coordinators_overlays(plan, path.parent) if metrics.has_model else None
     with plots.plotting():
         write_page(
             "run.html",
             path,
+            mode=0o600 if overlays else 0o666,
+            overlays=overlays,
             metrics=metrics,
             study=metrics.study,
             backend=plan.backend(),

@@ -31,6 +31,10 @@ _MEANINGS = {
     "r2": "The share of the label's variance that the model explains",
     "concordance": "Harrell's C: how often, of two rows, the one with the earlier event has "
     "the higher risk",
+    "dice": "Twice the overlap of the predicted and the true region, over the sum of their areas. "
+    "It is the mean over an image's classes, without the background, and then over the images.",
+    "iou": "Intersection over union: the overlap of the two regions, over the area that either "
+    "covers. It is averaged in the same way.",
 }
 
 
@@ -135,6 +139,6 @@ def summary(task: str | None, found: Scores, where: str) -> list[str]:
     words = in_words({name: values[name] for name in names})
     if "balanced_accuracy" not in names and found.balanced_accuracy:
         words[0] += f" (balanced {found.balanced_accuracy:.1%})"
-    line = sentence(f"{', '.join(words)}, on {where} ({found.rows:,} rows).")
+    line = sentence(f"{', '.join(words)}, on {where} ({found.rows:,} {task_named(task).rows_are}).")
     ends = [f"{TITLES[n]} {text}" for n in names if (text := interval_in_words(values, n))]
     return [line, *([f"95% intervals: {', '.join(ends)}."] if ends else ()), *why]

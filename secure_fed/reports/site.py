@@ -23,6 +23,7 @@ from secure_fed.reports import results, scores
 from secure_fed.reports.card import write_card
 from secure_fed.reports.comparison import comparison
 from secure_fed.reports.document import Block, Bullets
+from secure_fed.reports.overlays import overlays_of
 from secure_fed.reports.page import REPORT_FILE, write_page
 from secure_fed.reports.risks import Page, risks_for
 from secure_fed.reports.wording import privacy_section, title_of
@@ -78,7 +79,8 @@ def _scored(plan: Plan, folder: Path, data: SiteData) -> dict[str, Any]:
         gained = comparison(plan, joint, alone, rows, how)
     found = score_rows(plan.data, joint, rows.y, rows.patients, threshold)
     shown = scores.shown(found, plan.agreed["data"])
-    return {"scores": shown, "gained": gained, "is_held_out": is_held_out}
+    overlays = overlays_of(model, rows) if plan.task.has_masks else None
+    return {"scores": shown, "gained": gained, "is_held_out": is_held_out, "overlays": overlays}
 
 
 def _account(plan: Plan, name: str, folder: Path) -> Iterator[Block]:

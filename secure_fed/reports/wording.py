@@ -79,7 +79,8 @@ def data_blocks(plan: Plan) -> list[str | Table]:
     if data.kind == "images":
         colour = "colour" if data.channels == 3 else "grey"
         size = f"{data.image_size} × {data.image_size}"
-        blocks.append(f"Images and their labels. Each is taken in {colour}, at {size} pixels.")
+        labels = "masks" if plan.task.has_masks else "labels"
+        blocks.append(f"Images and their {labels}. Each is taken in {colour}, at {size} pixels.")
     elif data.kind == "signals":
         channels, steps = data.input_shape
         blocks.append(

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from secure_fed.data.rows import Rows
-from secure_fed.learning.extractor import Extractor
+from secure_fed.learning.pixel_extractor import extractor_for
 from secure_fed.learning.trainer import OnBatch, SgdTrainer, Trainer, ignore_batch
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.account import Account
-from secure_fed.privacy.extractor import PrivateExtractor
+from secure_fed.privacy.extractor import PrivateExtractor, PrivatePixelExtractor
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
 from secure_fed.runtime.rows import SiteRows
@@ -36,7 +36,8 @@ def site_half(
         from secure_fed.privacy.trainer import PrivateTrainer  # Opacus takes seconds to load
 
         trainer = PrivateTrainer(plan, plan.training_rows(name), account, on_batch)
-    extractor = (PrivateExtractor if account else Extractor)(plan)
+    private = PrivatePixelExtractor if plan.task.has_masks else PrivateExtractor
+    extractor = private(plan) if account else extractor_for(plan)
     return kind(plan, name, extractor, SiteRows(plan, name, parts, extractor, trainer, account))
 
 

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from secure_fed.learning import adaptation
 from secure_fed.learning.collapse import measures_of, sign_of_collapse
-from secure_fed.learning.extractor import Extractor, Tensors
+from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.machine import seeded
+from secure_fed.learning.pixel_extractor import extractor_for
 from secure_fed.learning.start import first_model
 from secure_fed.learning.trainer import SgdTrainer
 from secure_fed.plan.declaration import DeclarationError
@@ -138,7 +139,7 @@ class CoordinatorMethod(CoordinatorHalf):
 
     def __init__(self, terms: Terms, target: Tensor | None, trainer: SgdTrainer) -> None:
         super().__init__(terms, target)
-        self.trainer, self.extractor = trainer, Extractor(terms)
+        self.trainer, self.extractor = trainer, extractor_for(terms)
         self.model = first_model(terms, self.extractor)
 
     @cached_property
@@ -150,7 +151,8 @@ class CoordinatorMethod(CoordinatorHalf):
     def on_target(self, model: Tensors) -> Tensor:
         """Load a model into the extractor, and return its probabilities for the target."""
         self.extractor.load(model)
-        return self.extractor.probabilities(self.target, ensemble_head(model, self.sites))
+        p = self.extractor.probabilities(self.target, ensemble_head(model, self.sites))
+        return p.flatten(0, -2)  # of images with masks, each sampled pixel is a row
 
     def feature_mean(self, round_: Round) -> None:
         """Sum the sites' mean features, and keep the result for `adapt_head`."""

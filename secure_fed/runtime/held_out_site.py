@@ -11,6 +11,7 @@ from secure_fed.data.rows import Rows
 from secure_fed.data.units import Units
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.held_out import Released
+from secure_fed.learning.scores import exact
 from secure_fed.plan import evaluation
 from secure_fed.plan.evaluation import FILLED, TOTALS, CellRule
 from secure_fed.plan.terms import Terms
@@ -35,7 +36,7 @@ class HeldOutSums:
     def __init__(self, terms: Terms, site: str, rows: Rows) -> None:
         self._terms, self._site, self._task = terms, site, terms.task
         self._table, self._units = evaluation.score_table_of(terms), Units.of(rows)
-        self._p, self._y = rows.x.double(), rows.y
+        self._p, self._y = exact(rows.x), rows.y
 
     def totals(self) -> Tensors:
         """Return the totals over all rows, which each round sends."""

@@ -8,6 +8,7 @@ from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.machine import pick_device, seeded
 from secure_fed.learning.networks import blueprint
+from secure_fed.learning.patches import check_users_view
 from secure_fed.learning.start import first_model
 from secure_fed.learning.trainer import seeding_users_code
 from secure_fed.plan.plan import Plan
@@ -60,7 +61,10 @@ def _check_network(plan: Plan) -> None:
             "plan pins; if you have changed them, make the Study again, and if they are random, "
             "draw them with torch or load them from a file"
         )
-    if own_view := plan.training.strong_view:
+    if (own_view := plan.training.strong_view) and plan.task.has_masks:
+        with seeding_users_code(plan, seeded(0)):
+            check_users_view(plan)
+    elif own_view:
         x, shape = torch.zeros(2, *plan.data.input_shape), plan.data.input_shape
         try:
             with seeding_users_code(plan, seeded(0)):

@@ -126,7 +126,9 @@ class SiteRows:
 
     def _inputs_of(self, objective: Objective) -> Rows:
         rows, extractor = self._train, self._network()[0]
-        return rows if objective.extractor else replace(rows, x=extractor.features(rows.x))
+        if objective.extractor:
+            return rows
+        return replace(rows, x=extractor.features(rows.x), y=extractor.labels_of(rows))
 
     def total(self, release: str, each_row: EachRow) -> Tensor:
         """Sum what the rows contribute. Each release is computed once in a round.

@@ -11,6 +11,7 @@ from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.objective import Objective
+from secure_fed.learning.scores import exact
 from secure_fed.plan.evaluation import score_table_of
 from secure_fed.plan.feature_mean import FEATURE_MEAN
 from secure_fed.plan.steps import EVALUATION
@@ -68,7 +69,7 @@ class SiteMethod(SiteHalf):
 
     def counted(self, predictions: Tensor) -> Tensor:
         """Return a mask of the rows to count. Under DP, it omits those with no finite output."""
-        return predictions.isfinite().all(1) | (not self.terms.private)
+        return predictions.isfinite().all(-1) | (not self.terms.private)
 
     def keep_weight(self, memory: Tensors, fresh: float | None) -> float:
         """Store and return the site's weight: `fresh`, else its last under DP, else 1."""
@@ -97,8 +98,8 @@ class SiteMethod(SiteHalf):
         extractor.load(given.model)
 
         def each_row(rows: Rows) -> Products:
-            p = extractor.probabilities(rows.x, head)
-            left, right = self.terms.task.table_entries(table, p.double(), rows.y)
+            p = extractor.predictions(rows.x, head)
+            left, right = self.terms.task.table_entries(table, exact(p), rows.y)
             return Products(left * self.counted(p)[:, None], right)
 
         return {table.name: self.rows.total(EVALUATION, each_row).reshape(table.shape)}
@@ -127,6 +128,6 @@ class SiteMethod(SiteHalf):
             self.extractor.load(given.model)
             places = torch.split(torch.arange(len(rows)), HELD_OUT_AT_A_TIME)
             pieces = (rows.take(own).x for own in places)
-            p = torch.cat([self.extractor.probabilities(x, head) for x in pieces])
+            p = torch.cat([self.extractor.predictions(x, head) for x in pieces])
             self._predicted = key, HeldOutSums(self.terms, self.name, replace(rows, x=p))
         return self._predicted[1]

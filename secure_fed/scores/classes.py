@@ -19,7 +19,7 @@ _CALIBRATION_BINS = 10
 
 def one_hot(labels: Tensor, classes: int) -> Tensor:
     """Return one-hot rows. Unlike torch's, it never raises, so no label can stop a site."""
-    return labels[:, None] == torch.arange(classes, device=labels.device)
+    return labels[..., None] == torch.arange(classes, device=labels.device)
 
 
 @dataclass(frozen=True)

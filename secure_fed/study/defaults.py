@@ -15,6 +15,7 @@ from secure_fed.study.keys.backbones import (
     LINEAR,
     RESNETS,
     STAGES,
+    UNET,
     default_pretraining,
     frozen_stages,
     has_fixed_length,
@@ -23,6 +24,7 @@ from secure_fed.study.keys.backbones import (
 from secure_fed.study.keys.draft import Document, Draft, lookup
 from secure_fed.study.keys.encoders import E5, ENCODERS, encoder_defaults
 from secure_fed.study.keys.settings import NETWORK_SECTIONS
+from secure_fed.study.mask_defaults import mask_defaults
 from secure_fed.study.text_defaults import text_defaults
 from secure_fed.tasks import task_named
 
@@ -34,7 +36,8 @@ def method_name(document: Document) -> Any:
     """Return the study's `method`, or else the default for its task and its target."""
     is_usable = "target" in document and not Draft(document)["target.private"]
     default = registry.WITH_TARGET if is_usable else registry.WITHOUT_TARGET
-    if not task_named(Draft(document)["data.task"]).has_classes:
+    task = task_named(Draft(document)["data.task"])
+    if not (task.has_classes or task.has_masks):
         default = registry.BASELINE
     return document.get("method", default)
 
@@ -119,7 +122,7 @@ def _general(draft: Draft, method: Declaration) -> Document:
             else:
                 model["initial_scale"] = 0.2
 
-    return {
+    general = {
         "method": method.name,
         "rounds": 20 if table else 12,
         "data": {"image_size": size} if size else {},
@@ -139,6 +142,7 @@ def _general(draft: Draft, method: Declaration) -> Document:
         },
         "aggregation": {"threshold": len(sites)},
     }
+    return _beneath(mask_defaults(draft, rows / max(1, len(sites))), general)
 
 
 def _predicts_a_risk(draft: Draft) -> bool:
@@ -159,6 +163,7 @@ def _model_defaults(draft: Draft, norm: str) -> Document:
 
     built_in = "mlp" if draft.is_table else CNN1D if draft.is_signals else "cnn"
     built_in = E5 if draft.is_text else built_in
+    built_in = UNET if draft.has_masks else built_in
     name = str(given("name") or ("custom" if given("extractor") else built_in))
     if name == "custom":
         return {"name": name}
@@ -183,5 +188,7 @@ def _model_defaults(draft: Draft, norm: str) -> Document:
         }
     if draft.private:
         norm = {"batch": "layer", "hbin": "group-hbin"}.get(norm, norm)
-    width = {"mlp": 64, "digit5": 2048, "conv4": None}.get(name, 128)
+    width = {"mlp": 64, "digit5": 2048, "conv4": None, UNET: 8 if draft.private else 16}.get(
+        name, 128
+    )
     return {"name": name, "norm": norm, "width": width}

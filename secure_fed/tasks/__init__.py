@@ -11,13 +11,14 @@ from secure_fed.tasks.base import Task
 from secure_fed.tasks.classification import Classification
 from secure_fed.tasks.multilabel import Multilabel
 from secure_fed.tasks.regression import Regression
+from secure_fed.tasks.segmentation import Segmentation
 from secure_fed.tasks.survival import Survival
 
 if TYPE_CHECKING:
     from secure_fed.study.keys.data_keys import Data
 
 TASKS: dict[str, type[Task]] = {
-    task.name: task for task in (Classification, Multilabel, Regression, Survival)
+    task.name: task for task in (Classification, Multilabel, Regression, Survival, Segmentation)
 }
 BUILT_IN_TASKS = tuple(TASKS)  # all of these have a linear head
 DEFAULT_TASK = Classification.name

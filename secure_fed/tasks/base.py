@@ -40,6 +40,8 @@ class Task(ABC):
     # Whether a label is the number of one class. Class folders, pseudo-labels, balanced classes
     # and adaptation to a target all need that.
     has_classes: ClassVar[bool] = False
+    has_masks: ClassVar[bool] = False  # whether a label is a class for each pixel of an image
+    rows_are: ClassVar[str] = "rows"  # as in "scored on 40 images"
     predicts_probabilities: ClassVar[bool] = True
     # The default rate for a head on frozen features. Momentum SGD is stable while the rate, times
     # the loss's curvature, times the features' squared length of 16, stays under 3.8.

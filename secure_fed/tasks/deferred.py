@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["F", "classes", "concordance", "torch"]
+__all__ = ["F", "classes", "concordance", "overlap", "torch"]
 
 
 class _DeferredModule:
@@ -18,8 +18,9 @@ if TYPE_CHECKING:
     import torch
     import torch.nn.functional as F
 
-    from secure_fed.scores import classes, concordance
+    from secure_fed.scores import classes, concordance, overlap
 else:
     torch, F = _DeferredModule("torch"), _DeferredModule("torch.nn.functional")
     classes = _DeferredModule("secure_fed.scores.classes")
     concordance = _DeferredModule("secure_fed.scores.concordance")
+    overlap = _DeferredModule("secure_fed.scores.overlap")

@@ -84,6 +84,20 @@ class LinearHead(Head):
         return not head[:, :-1].any()
 
 
+class PixelHead(LinearHead):
+    """A linear head on each pixel's features. Its outputs have the classes on their last axis."""
+
+    def module(self, width: int) -> nn.Module:
+        """Return a module that takes a network's (images, features, height, width)."""
+        linear = super().module(width)
+        linear.register_forward_pre_hook(_features_last)
+        return linear
+
+
+def _features_last(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+    return inputs[0].permute(0, 2, 3, 1)
+
+
 def constant_head(like: Tensor, outputs: float | Tensor) -> Tensor:
     """Return a linear head of the same shape as `like` that gives these outputs for every row."""
     head = torch.zeros_like(like)

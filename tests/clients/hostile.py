@@ -15,6 +15,10 @@ from tests.examples import first_model
 TABLE = {"kind": "table", "columns": {name: {"range": [-4, 4]} for name in "xyz"}}
 OUTCOME = TABLE | {"label": "ill", "classes": ["no", "yes"]}
 SURVIVAL = OUTCOME | {"task": "survival", "time": "days", "time_bins": [1, 2, 4]}
+MASKS = {
+    "data": {"kind": "images", "task": "segmentation", "classes": ["no", "yes"], "image_size": 16},
+    "model": {"width": 2},
+}
 VARIANTS = {
     "fedavg": {"method": "fedavg"},
     "copa-dg": {"method": "copa-dg"},
@@ -25,6 +29,8 @@ VARIANTS = {
     "gala-linear": {"method": "gala", "model": {"name": "linear"}},
     "centroids": {"method": "centroids", "model": {"name": "linear"}},
     "fedsgd": {"method": "fedsgd"},
+    "copa-masks": {"method": "copa"} | MASKS,
+    "gala-masks": {"method": "gala"} | MASKS,
     "statistics": {"method": "statistics", "data": OUTCOME},
     "glm": {"method": "glm", "data": OUTCOME},
     "cox": {"method": "cox", "data": SURVIVAL},
@@ -33,6 +39,9 @@ VARIANTS = {
 
 def rows_of(site, plan=None, count=12):
     generator = torch.Generator().manual_seed(ord(site))
+    if plan and plan.task.has_masks:
+        x = torch.randint(256, (count, 3, 16, 16), generator=generator, dtype=torch.uint8)
+        return Rows(x, (x[:, 0] > 127).to(torch.int8))
     x = torch.randn(count, 3, generator=generator)
     y = (x[:, 0] > 0).long()
     y[12::3] = 1 - y[12::3]  # so that a regression on more rows converges

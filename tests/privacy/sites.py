@@ -20,6 +20,8 @@ def model_settings(model, keys=None):
     data = {"kind": "images", "image_size": 32 if name.startswith("resnet") else 16}
     if name in ("mlp", "custom"):
         data = {"kind": "tensors", "shape": [4]}
+    if name == "unet":
+        data |= {"task": "segmentation", "image_size": 24}
     study = {
         "method": "fedavg",
         "rounds": 2,
@@ -29,6 +31,8 @@ def model_settings(model, keys=None):
         "model": model,
         "privacy": {"epsilon": 1, "clip_norm": 0.5, "physical_batch_size": 3},
     }
+    if name == "unet":
+        study["training"] = {"epochs": 1, "crop": 16}
     return Study(study).replace(keys or {}).compiled.plan
 
 

@@ -27,6 +27,7 @@ MODELS = {  # and how many broadcasts each gets
     "cnn, layer norm": ({"name": "cnn", "width": 8, "norm": "layer"}, 3),
     "conv4": ({"name": "conv4"}, 3),
     "digit5": ({"name": "digit5", "width": 8}, 2),
+    "unet": ({"name": "unet", "width": 2}, 3),
     "resnet18": (RESNET, 6),
     "resnet50": (RESNET | {"name": "resnet50"}, 3),
     "resnet101": (RESNET | {"name": "resnet101"}, 3),
@@ -74,6 +75,8 @@ def broadcast(method, start, hostility, generator):
 
 def make_rows(config, count, generator):
     shape, y = (count, *config.data.input_shape), torch.arange(count) % 2
+    if config.task.has_masks:
+        y = torch.randint(-1, 2, (count, *shape[2:]), generator=generator, dtype=torch.int8)
     if config.data.kind == "images":
         return Rows(torch.randint(256, shape, generator=generator, dtype=torch.uint8), y)
     return Rows(torch.randn(shape, generator=generator), y)
@@ -130,7 +133,9 @@ def check_model(model, method_name, broadcasts, count=4):
         x = torch.tensor([values])
         if config.data.kind == "images":  # stripes
             x = (x.nan_to_num().clamp(-1, 1) * 127 + 128).byte().repeat(1, rows.x[0].numel() // 4)
-        return prepared(Rows.join([Rows(x.view_as(rows.x[:1]), torch.tensor([label])), rows]))
+        return prepared(
+            Rows.join([Rows(x.view_as(rows.x[:1]), torch.full_like(rows.y[:1], label)), rows])
+        )
 
     extra = st.tuples(st.tuples(*[VALUE] * 4), st.integers(0, 1))
 

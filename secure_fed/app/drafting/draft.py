@@ -22,11 +22,13 @@ from secure_fed.app.drafting.image_sets import path_columns
 from secure_fed.app.drafting.images import survey_images
 from secure_fed.app.drafting.inference import survey_for_inference, take_ranges
 from secure_fed.app.drafting.layouts import given_layout
+from secure_fed.app.drafting.masks import survey_masks
 from secure_fed.app.drafting.recipe import DraftedRecipe, recipe_for
 from secure_fed.app.drafting.signals import survey_signals
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.app.drafting.tables import Tables, survey_tables
 from secure_fed.app.drafting.texts import settle_text, survey_texts
+from secure_fed.data.mask_folder import has_masks
 from secure_fed.data.memory_file import MemoryFile
 from secure_fed.data.read import kind_of
 from secure_fed.data.table_file import TableFile
@@ -39,6 +41,8 @@ from secure_fed.study.defaults import defaults_for, method_name
 from secure_fed.study.in_memory import rounded_up
 from secure_fed.study.keys.draft import Document, Draft
 from secure_fed.study.study import Study
+from secure_fed.tasks import TASKS
+from secure_fed.tasks.segmentation import Segmentation
 
 
 def draft_study(
@@ -90,6 +94,8 @@ def draft_study(
         raise InputError("--private-target is given, but no target is; add --target, or remove it")
     chosen = find_method(method) if method else None
     task = task or (min(chosen.tasks) if chosen and len(chosen.tasks) == 1 and not time else None)
+    if task is None and sites and all(map(has_masks, sites)):
+        task = Segmentation.name
     labels = [label] if isinstance(label, str) else label or ()
     choice = Choice(
         task=task or implied_task(labels, time),
@@ -110,7 +116,9 @@ def draft_study(
         text=text,
     )
     given_kind, kind = kind, _check_arguments(sites, target, out, force=force)
-    if kind == "images" or given_kind:
+    if TASKS[choice.task].has_masks:
+        kind = "images"
+    elif kind == "images" or given_kind:
         kind = kind_of_arrays(sites[0], given_kind)
     if (channels or scaling) and kind != "signals":
         raise InputError(
@@ -124,7 +132,9 @@ def draft_study(
     if window and kind == "table":
         raise InputError("--window is for images, and the sites have tables; leave it out")
     seen = None if private_target else target
-    if kind in ("signals", "tensors"):
+    if TASKS[choice.task].has_masks:
+        survey = survey_masks(sites, seen, choice)
+    elif kind in ("signals", "tensors"):
         survey = survey_signals(sites, seen, choice, kind)
     elif kind == "text":
         survey = survey_texts(sites, seen, choice, encoder)

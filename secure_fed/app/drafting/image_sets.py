@@ -48,7 +48,7 @@ class ImageSet:
 def look_at_folder(path: Path, *, labelled: bool) -> ImageSet:
     """Inspect a folder of images, or only its training part if it has parts."""
     folder = ImageFolder(path, "train", labelled=labelled)
-    found = _look_at_files(path, [folder])
+    found = look_at_files(path, [folder])
     found.folder, found.has_test_set = folder, folder.has_test_set
     if folder.other_parts:
         others = " and ".join(f"{part}/" for part in folder.other_parts)
@@ -75,7 +75,7 @@ def look_at_archive(path: Path, *, labelled: bool) -> ImageSet:
 def look_at_table(file: TableFile, column: str) -> ImageSet:
     """Inspect the images whose paths are in this column of a table."""
     parts = [ImageTable(file, chunk, column) for chunk in file.chunks([column])]
-    return _look_at_files(file.path, parts)
+    return look_at_files(file.path, parts)
 
 
 def path_columns(file: TableFile) -> list[str]:
@@ -91,7 +91,8 @@ def path_columns(file: TableFile) -> list[str]:
     return found
 
 
-def _look_at_files(path: Path, parts: Sequence[ImageFiles]) -> ImageSet:
+def look_at_files(path: Path, parts: Sequence[ImageFiles]) -> ImageSet:
+    """Inspect the image files that these parts list."""
     places = [(files, row) for files in parts for row in range(len(files.names))]
 
     def spread(count: int, skipped: tuple[str, ...] = ()) -> Iterator[Pixels]:

@@ -68,7 +68,7 @@ def recipe_for(
 
     `outline` holds the study's `data` and `target` sections, and each site's declared rows.
     """
-    if choice.is_analysis:
+    if choice.is_analysis or outline.has_masks:
         return DraftedRecipe()
     if outline.is_text:
         return _text_recipe(outline, survey, epsilon, choice)

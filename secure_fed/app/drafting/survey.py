@@ -28,6 +28,7 @@ class Survey:
     encoding: str = "utf-8"
     columns: dict[str, Column] = field(default_factory=dict)
     image_size: int = 0
+    crop: int | None = None  # the side of the crops that a network for masks trains on
     channels: int = 0
     window: list[float] | None = None
     shape: list[int] = field(default_factory=list)  # of a window or an embedding

@@ -1,6 +1,6 @@
 """What an ONNX file takes for each kind of data, and how it prepares that for the model."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,9 @@ from secure_fed.study.keys.data_keys import Data
 
 ROWS = "rows"  # the name of the axis that may have any length
 PREFIX = "secure_fed/"  # of every name but the inputs' and the output's, so that none clashes
+OUTPUT = "predictions"
 
+Shape = Sequence[int | str]
 Feeds = Mapping[str, NDArray[Any]]
 
 
@@ -50,6 +52,17 @@ class OnnxInputs:
         """Yield made-up inputs for the file, each with what `predict` gives for the same data."""
         x = rng.random((rows, *self.data.input_shape), np.float32)
         yield {"x": x}, self.model._predict(torch.from_numpy(x))
+
+    def run(self, batch: Tensor) -> Tensor:
+        """Return what the converted model gives for a prepared batch."""
+        return self.model._predict(batch)
+
+    def outputs(self, result: str, shape: Shape) -> dict[str, tuple[str, Shape]]:
+        """Add any nodes that follow the model's `result`, of which one row has this shape.
+
+        Return each output's node and one row's shape, by name. The last is what `samples` gives.
+        """
+        return {OUTPUT: (result, shape)}
 
     def declare(self, name: str, dtype: int, *shape: int | str) -> str:
         """Declare an input, of which one row has this shape, and return its name."""
@@ -131,4 +144,32 @@ class ImageInputs(OnnxInputs):
             values = rng.random((rows, channels, *size), np.float32)
             black, white = self.data.window or (0, 256)
             x = (black + values * (white - black)).astype("f4" if self.data.window else "u1")
-            yield {"images": x}, self.model.predict(x)
+            yield {"images": x}, self.expected(x)
+
+    def expected(self, images: NDArray[Any]) -> Tensor:
+        """Return what the file should give for these images."""
+        return self.model.predict(images)
+
+
+class MaskInputs(ImageInputs):
+    """Takes images, and gives masks and each class's probabilities at the images' own size."""
+
+    def run(self, batch: Tensor) -> Tensor:
+        logits: Tensor = self.model(batch)
+        return logits
+
+    def outputs(self, result: str, shape: Shape) -> dict[str, tuple[str, Shape]]:
+        node = self.node
+        sizes = node(
+            "Concat", node("Shape", result, end=2), node("Shape", "images", start=2), axis=0
+        )
+        logits = node("Resize", result, "", "", sizes, mode="linear")
+        return {
+            OUTPUT: (node("ArgMax", logits, axis=1, keepdims=0), ("height", "width")),
+            "probabilities": (node("Softmax", logits, axis=1), (shape[0], "height", "width")),
+        }
+
+    @torch.no_grad()
+    def expected(self, images: NDArray[Any]) -> Tensor:
+        logits = self.model(self.model.read(images))
+        return nn.functional.interpolate(logits, images.shape[2:], mode="bilinear").softmax(1)

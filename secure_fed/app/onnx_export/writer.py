@@ -15,7 +15,14 @@ from onnx import TensorProto, compose, helper
 from onnxscript import opset18
 from torch import Tensor, nn
 
-from secure_fed.app.onnx_export.inputs import PREFIX, ROWS, ArrayInputs, ImageInputs, OnnxInputs
+from secure_fed.app.onnx_export.inputs import (
+    PREFIX,
+    ROWS,
+    ArrayInputs,
+    ImageInputs,
+    MaskInputs,
+    OnnxInputs,
+)
 from secure_fed.app.onnx_export.tables import TableInputs
 from secure_fed.app.onnx_export.texts import TextInputs
 from secure_fed.app.text_export import text_files
@@ -23,7 +30,6 @@ from secure_fed.errors import InputError
 from secure_fed.learning.model import Model
 
 NOTES = "secure-fed"
-OUTPUT = "predictions"
 # By `data.kind`. Any other kind's file takes the batch that `Model.read` gives.
 INPUTS: dict[str, type[OnnxInputs]] = {
     "table": TableInputs,
@@ -40,12 +46,12 @@ _INSTEAD = "give --out a name that ends in .pt2, or use the model through secure
 
 
 class _Predicting(nn.Module):
-    def __init__(self, prepare: nn.Module, model: Model) -> None:
+    def __init__(self, inputs: OnnxInputs) -> None:
         super().__init__()
-        self.prepare, self.model = prepare, model
+        self.prepare, self.model, self._run = inputs.prepare, inputs.model, inputs.run
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.model._predict(self.prepare(x))
+        return self._run(self.prepare(x))
 
 
 def as_onnx(model: Model, notes: Mapping[str, Any]) -> bytes:
@@ -54,7 +60,8 @@ def as_onnx(model: Model, notes: Mapping[str, Any]) -> bytes:
     Raises:
         InputError: If the model cannot be converted, or if the file predicts something else.
     """
-    inputs = INPUTS.get(model._data.kind, OnnxInputs)(model)
+    kind = MaskInputs if model._task.has_masks else INPUTS.get(model._data.kind, OnnxInputs)
+    inputs = kind(model)
     proto = _joined(inputs, _converted(inputs))
     helper.set_model_props(proto, {NOTES: json.dumps(notes)} | text_files(model._data))
     content: bytes = proto.SerializeToString()
@@ -63,7 +70,7 @@ def as_onnx(model: Model, notes: Mapping[str, Any]) -> bytes:
 
 
 def _converted(inputs: OnnxInputs) -> onnx.ModelProto:
-    module = _Predicting(inputs.prepare, inputs.model).eval()
+    module = _Predicting(inputs).eval()
     if sum(value.nbytes for value in module.state_dict().values()) > onnx.checker.MAXIMUM_PROTOBUF:
         raise InputError(f"this model is larger than the 2 GB of an ONNX file; {_INSTEAD}")
     try:
@@ -111,18 +118,21 @@ def _quiet() -> Iterator[None]:
 def _joined(inputs: OnnxInputs, converted: onnx.ModelProto) -> onnx.ModelProto:
     """Put the nodes that prepare the inputs before the converted model, and name its output."""
     proto = compose.add_prefix(converted, f"{PREFIX}model/", rename_functions=False, inplace=True)
-    graph, output = proto.graph, OUTPUT
-    while output in (declared.name for declared in inputs.declared):
-        output += "_"
+    graph, taken = proto.graph, {declared.name for declared in inputs.declared}
+    first, result = list(inputs.nodes), graph.output[0]
+    shape = [axis.dim_value for axis in result.type.tensor_type.shape.dim[1:]]
+    found, outputs = inputs.outputs(result.name, shape), []
     nodes = [
-        *inputs.nodes,
+        *first,
         helper.make_node("Identity", [inputs.result], [graph.input[0].name]),
         *graph.node,
-        helper.make_node("Cast", [graph.output[0].name], [output], to=TensorProto.DOUBLE),
+        *inputs.nodes[len(first) :],
     ]
-    axes = graph.output[0].type.tensor_type.shape.dim[1:]
-    shape: list[str | int] = [ROWS, *(axis.dim_value for axis in axes)]
-    outputs = [helper.make_tensor_value_info(output, TensorProto.DOUBLE, shape)]
+    for name, (node, own) in found.items():
+        while name in taken:
+            name += "_"
+        nodes.append(helper.make_node("Cast", [node], [name], to=TensorProto.DOUBLE))
+        outputs.append(helper.make_tensor_value_info(name, TensorProto.DOUBLE, [ROWS, *own]))
     graph.CopyFrom(helper.make_graph(nodes, NOTES, inputs.declared, outputs, graph.initializer))
     if any(node.domain == "ai.onnx.ml" for node in inputs.nodes):
         proto.opset_import.append(helper.make_opsetid("ai.onnx.ml", _ML_OPSET))
@@ -139,7 +149,7 @@ def _check(content: bytes, inputs: OnnxInputs) -> None:
     samples = [sample for rows in _BATCH_SIZES for sample in inputs.samples(rows, rng)]
     try:
         session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
-        results = [session.run(None, feeds)[0] for feeds, _ in samples]
+        results = [session.run(None, feeds)[-1] for feeds, _ in samples]
     except Exception as error:  # its errors have no base class of their own
         cause = " ".join(str(error).split())
         raise InputError(f"ONNX Runtime cannot run this model ({cause:.200}); {_INSTEAD}") from None

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from secure_fed.data.rows import Rows
-from secure_fed.learning.heads import pseudo_labels
+from secure_fed.learning.heads import ensemble_head, pseudo_labels
 from secure_fed.learning.objective import Objective
+from secure_fed.learning.pixel_extractor import PixelExtractor
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
 from secure_fed.methods import CoordinatorMethod, Round, Terms
 from secure_fed.plan.feature_mean import feature_mean_steps
@@ -56,7 +57,10 @@ class CopaCoordinator(CopaDgCoordinator):
         extractor, copa = self.extractor, self.options
         before = self.on_target(self.model)
         labels = self.carry.get("pseudo_labels")
-        if labels is None:
+        if isinstance(extractor, PixelExtractor):
+            head = ensemble_head(self.model, self.sites)
+            labels = extractor.confident_masks(self.target, head, copa.confidence)
+        elif labels is None:
             labels = pseudo_labels(before, copa.confidence)
         confident = labels[labels != UNLABELLED]
         round_.report("pseudo_labels", len(confident))

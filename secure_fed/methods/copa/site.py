@@ -30,6 +30,9 @@ class CopaSite(SiteMethod):
         ensemble = self._ensemble(given, memory)
 
         def agrees(x: Tensor, labels: Tensor) -> Tensor:
+            if self.terms.task.has_masks:  # an image counts by the share of its pixels that agree
+                p = self.extractor.probabilities(x, ensemble)
+                return ((p.argmax(-1) == labels) & self.counted(p)).double().mean(1, keepdim=True)
             sure = labels != UNLABELLED  # no other row can agree
             p = self.extractor.probabilities(Rows(x, labels).take(sure).x, ensemble)
             is_same = (p.argmax(1) == labels[sure]) & self.counted(p)

@@ -13,6 +13,7 @@ from secure_fed.study.keys.backbones import (
     FIXED,
     FIXED_WIDTHS,
     LINEAR,
+    UNET,
     fixed_network,
     has_fixed_length,
 )
@@ -59,7 +60,7 @@ def _moments(terms: Terms) -> Step:
 
 
 def _defaults(draft: Draft) -> dict[str, Any]:
-    name = draft["model.name"] or fixed_network(draft)
+    name = draft["model.name"] or (UNET if draft.has_masks else fixed_network(draft))
     is_linear = name in FIXED and not draft["model.extractor"]
     # A head on many features that is fitted closely to the sites does worse on a target.
     is_wide = name in FIXED_WIDTHS or has_fixed_length(draft)

@@ -47,7 +47,7 @@ def _defaults(draft: Draft) -> dict[str, Any]:
         "gala.centroids": "predicted" if table or draft.private else "labelled",
         "gala.igd_weight": 0.0 if too_weak else 0.1 if gentle else 1.0,
         "gala.sharpen": 1.0 if gentle else 2.0,
-        "gala.balance": "kept" if table else "auto",
+        "gala.balance": "kept" if table or draft.has_masks else "auto",
         "gala.balance_weight": 0.0 if too_weak or gentle else 1.0,
     }
 
@@ -134,6 +134,7 @@ GALA = Method(
     defaults=_defaults,
     conflicts=_conflicts,
     ignores=_ignores,
+    tasks=("classification", "segmentation"),
     needs_target=True,
     adapts=lambda terms: True,
     image_norm="hbin",

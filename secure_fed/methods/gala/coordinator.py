@@ -26,7 +26,7 @@ class GalaCoordinator(CoordinatorMethod):
         if total := round_.secure_sum("centroids"):
             self.extractor.load(self.model)
             features = self.extractor.features(self.target)
-            p = logits(features, self.model["head"]).softmax(1)
+            p = logits(features, self.model["head"]).softmax(-1)
             own = unit_length(class_sums(features, p, clip=self.terms.private))
             cosines = similarity(total.mean("centroids"), own)
             self.carry |= {"target_centroids": own, "mean_score": cosines.sum()}
@@ -73,8 +73,8 @@ class GalaCoordinator(CoordinatorMethod):
                 with torch.no_grad():
                     plain = extractor(x)
                 other = extractor(extractor.strong_view(x, generator))
-            p = (gala.sharpen * logits(plain, first)).softmax(1)
-            q = logits(other, second).softmax(1)
+            p = (gala.sharpen * logits(plain, first)).softmax(-1)
+            q = logits(other, second).softmax(-1)
             apart, uneven = group_discrepancy(p, q), imbalance(q, mix)
             return gala.igd_weight * apart + gala.balance_weight * uneven
 

@@ -14,15 +14,17 @@ from secure_fed.privacy.bounding import Products
 
 class GalaSite(SiteMethod):
     def centroids(self, given: StepInput, memory: Tensors) -> Tensors:
-        def each_row(rows: Rows) -> Products:
+        def each_row(rows: Rows) -> Products | Tensor:
             self.extractor.load(given.model)
             features = self.extractor.features(rows.x)
             p = self.extractor.classify(features, given.model["head"])
             if self.options.centroids == "labelled":
-                p = memberships(p, rows.y)
-            return Products(
-                p, F.normalize(features.double(), dim=1) if self.terms.private else features
-            )
+                p = memberships(p, self.extractor.labels_of(rows))
+            if self.terms.private:
+                features = F.normalize(features.double(), dim=-1)
+            if self.terms.task.has_masks:  # an image adds the mean over its pixels
+                return p.to(features).mT @ features / p.shape[1]
+            return Products(p, features)
 
         sums = self.rows.total("centroids", each_row)
         return {"centroids": unit_length(sums)}

@@ -17,6 +17,7 @@ _TORCHVISION = {
 }
 
 CNN1D = "cnn1d"
+UNET = "unet"
 
 # Networks of which nothing is trained: a model on them is a linear head and no more.
 DINOV2, HOG, LINEAR, SPECTRA = FIXED = "dinov2-small", "hog", "linear", "spectra"

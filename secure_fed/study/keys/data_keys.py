@@ -1,6 +1,7 @@
 """A study's `[data]` section: what a row is, and how it is read."""
 
 import math
+import re
 from collections.abc import Iterator
 from datetime import date
 from typing import Annotated, Literal
@@ -41,6 +42,20 @@ _BY_CHANNEL = Field(min_length=1, max_length=MAX_COLUMNS)
 _PAIR = Field(min_length=2, max_length=2)
 
 
+def _mask_value(value: object) -> int | str:
+    """Check a mask's value: a whole number, or a colour. A grey colour becomes its level."""
+    if type(value) is int and 0 <= value <= 2**24:
+        return value
+    if not (isinstance(value, str) and re.fullmatch("#[0-9a-f]{6}", colour := value.lower())):
+        message = "Input should be a whole number from 0, or a colour such as '#ff0000'"
+        raise PydanticCustomError("mask_value", message)
+    return int(colour[1:3], 16) if colour[1:] == 3 * colour[1:3] else colour
+
+
+_MaskValue = Annotated[int | str, BeforeValidator(_mask_value)]
+_MaskValues = Annotated[list[_MaskValue], Field(min_length=1, max_length=256)]
+
+
 class Column(KeySection):
     range: Annotated[list[float], _PAIR] | None = None
     categories: Annotated[list[Label], Field(min_length=1, max_length=MAX_CATEGORIES)] | None = None
@@ -74,6 +89,8 @@ class Data(KeySection):
     label_range: Annotated[list[float], _PAIR] | None = None
     time: str | None = None
     time_bins: Annotated[list[float], Field(max_length=MAX_TIME_BINS)] = []
+    mask_values: Annotated[list[_MaskValues], Field(max_length=MAX_CLASSES)] | None = None
+    mask_ignored: _MaskValues | None = None
     id: str | None = None
     patient: Annotated[Label, Field(min_length=1)] | None = None
     encoding: str = "utf-8"

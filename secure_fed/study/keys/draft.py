@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from secure_fed.tasks import task_named
+
 Document = dict[str, Any]
 
 
@@ -44,6 +46,11 @@ class Draft:
     def is_text(self) -> bool:
         """Whether a row is a text."""
         return bool(self["data.kind"] == "text")
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether a label is a class for each pixel of an image."""
+        return task_named(self["data.task"]).has_masks
 
     @property
     def private(self) -> bool:

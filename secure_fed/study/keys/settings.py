@@ -12,7 +12,7 @@ from pydantic import AfterValidator, Field
 
 from secure_fed.protocols import backends
 from secure_fed.protocols.messages import COORDINATOR, Phase
-from secure_fed.study.keys.data_keys import Data, FileLayout
+from secure_fed.study.keys.data_keys import MAX_IMAGE_SIZE, Data, FileLayout
 from secure_fed.study.keys.encoders import EncoderKeys, EncoderSource
 from secure_fed.study.keys.section import (
     BatchSize,
@@ -117,6 +117,7 @@ class ModelKeys(KeySection):
         "conv4",
         "dinov2-small",
         "hog",
+        "unet",
         "cnn1d",
         "spectra",
         "linear",
@@ -154,6 +155,7 @@ class Training(KeySection):
     decay_every: Annotated[int, Field(ge=1)] | None = None
     augment: bool
     balance_classes: bool = False
+    crop: Annotated[int, Field(ge=16, le=MAX_IMAGE_SIZE)] | None = None
     cutout: bool | None = None
     strong_view: Plugin | None = None
 

@@ -1,0 +1,71 @@
+"""Dice and IoU (intersection over union) between predicted masks and true ones.
+
+Both are computed for each image and each class other than the background. A class that is in
+neither mask has no score there. An image's score is the mean over its classes, and the reported
+score is the mean over the images that have one.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from secure_fed.plan.scores import Scores
+from secure_fed.scores.sample import ScoreSheet, within_unit
+
+_NAMES = ("dice", "iou")
+_NORMAL_REACH = 1.96  # standard deviations, for 95%
+
+
+def pixel_counts(called: Tensor, true: Tensor, classes: int) -> Tensor:
+    """Count each image's pixels of each class: those in both masks, and those in either.
+
+    A pixel whose true class is negative is left out. The result is (images, 2, classes - 1).
+    """
+    counts = torch.zeros(len(true), 2, classes - 1, dtype=torch.float64)
+    for row, (one, other) in enumerate(zip(called.flatten(1), true.flatten(1), strict=True)):
+        pairs = (other.int() + 1) * classes + one.int()
+        table = torch.bincount(pairs, minlength=(classes + 1) * classes).view(-1, classes)[1:]
+        both = table.diag()
+        counts[row] = torch.stack([both, table.sum(0) + table.sum(1) - both])[:, 1:]
+    return counts
+
+
+def entries(counts: Tensor) -> Tensor:
+    """Return what each image adds to a total: 1 if it has a score, its Dice, its IoU, and 1.
+
+    The two scores are centred on one half, which lessens the noise that DP needs for them.
+    """
+    both, either = counts.unbind(1)
+    shown = (either > 0).sum(1)
+    is_scored = (shown > 0).double()
+    by_class = 2 * both / (both + either).clamp(min=1), both / either.clamp(min=1)
+    centred = (each.sum(1) / shown.clamp(min=1) - is_scored / 2 for each in by_class)
+    return torch.stack([is_scored, *centred, torch.ones_like(is_scored)], 1)
+
+
+def add_means(sheet: ScoreSheet, totals: Tensor) -> None:
+    """Add the mean Dice and IoU, given the totals of `entries`."""
+    sample, images = sheet.sample, totals[0]
+    if not sample.is_clear(images) or images < 0.5:
+        return
+    for name, total in zip(_NAMES, totals[1:], strict=False):
+        sheet.add(name, mean := total / images + 0.5)
+        if sample.noise:  # no values from 0 to 1 vary more than those that are all 0 or 1
+            value = sheet.keys[name]
+            spread = math.sqrt(value * (1 - value) / float(images.detach()))
+            reach = _NORMAL_REACH * math.hypot(spread, sample.noise_of(mean))
+            sheet.intervals[name] = [within_unit(value - reach), within_unit(value + reach)]
+
+
+def add_images(sheet: ScoreSheet, counts: Tensor, classes: Sequence[str]) -> None:
+    """Add the scores of images with these `pixel_counts`, and each class's if there are several."""
+    weights = sheet.sample.totals
+    add_means(sheet, weights @ entries(counts))
+    if len(classes) > 2:
+        by_class = sheet.keys["by_label"] = {}
+        for number, name in enumerate(classes[1:]):
+            own, values = ScoreSheet(sheet.sample), entries(counts[:, :, number, None])
+            add_means(own, weights @ values)
+            by_class[name] = Scores(len(counts), events=int(values[:, 0].sum()), **own.keys)
