@@ -10,11 +10,13 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from secure_fed.analyses.cox.times import table_shape
+from secure_fed.analyses.cox.times import TimeTree, table_shape
 from secure_fed.analyses.inference import regression, study
 from secure_fed.analyses.inference.limbs import exact_summand
-from secure_fed.methods import Draft, Release, Step, Summand, Terms
+from secure_fed.analyses.verdicts import cell_tests, sites_test
+from secure_fed.methods import Draft, Field, Release, Step, Summand, Terms
 from secure_fed.plan.analysis import Analysis
+from secure_fed.plan.bins import fullness_test
 from secure_fed.plan.formula import Factor
 from secure_fed.study.keys.data_keys import Label
 
@@ -68,28 +70,53 @@ def _description(terms: Terms) -> Iterator[str]:
         yield f"{data.label} = {' or '.join(data.competing)} competes with the event."
     measure = "cumulative incidence" if data.competing else "survival"
     yield f"It also gives curves of {measure} {by}."
+    if not terms.private and (least := terms.privacy.min_cell) > 1:
+        yield (
+            f"The curves count patients only in spans of time that hold {least} or more of them, "
+            "from three sites or more."
+        )
 
 
-def _steps(terms: Terms) -> list[Step]:
-    sites, bins, groups = len(terms.sites), len(terms.data.time_bins), curve_groups(terms)
-    shape = (1 + sum(map(len, groups)), math.prod(table_shape(terms)))
+def _curve_steps(terms: Terms) -> list[Step]:
+    groups, (ways, slots), once = curve_groups(terms), table_shape(terms), (1,)
+    curves, least = 1 + sum(map(len, groups)), terms.privacy.min_cell
     meaning = "the events and the censored patients in each span of time, for each survival curve"
-    once = (1,)  # in the first round
-    curves = Step("curves", meaning, [Summand("curves", shape, kind="count")], rounds=once)
     if terms.private:
         sensitivity = math.sqrt(1 + len(groups))
         release = Release("curves", "counts by span of time", sensitivity=sensitivity, share=0.06)
-        curves = study.noisy_step("curves", meaning, (release, shape), rounds=once)
+        return [study.noisy_step("curves", meaning, (release, (curves, ways * slots)), rounds=once)]
+    tree, rows = TimeTree(terms), curves + len(groups)  # each column has a row for its gaps
+    tests = [
+        fullness_test("full", (rows, ways, len(tree.spans)), least),
+        *cell_tests((ways,), least),
+        sites_test("members", (rows,)),
+        sites_test("outside", (ways, 2, len(tree.tick_slots))),
+        sites_test("fractions", (1,)),
+    ]
+    tested = "tests of which spans of time hold enough events or censored patients, and sites"
+    fields = [
+        Field("asked", "the spans of time that passed", (rows, ways, slots), "uint8", high=1),
+        Field("ways", "which endings of follow-up count together", (ways,), "uint8", high=ways - 1),
+    ]
+    counts = [Summand("curves", (rows, ways, slots), kind="count")]
+    return [
+        Step("curve_tests", tested, tests, rounds=once),
+        Step("curves", meaning, counts, fields=fields, rounds=once),
+    ]
+
+
+def _steps(terms: Terms) -> list[Step]:
+    sites, bins = len(terms.sites), len(terms.data.time_bins)
     checks = exact_summand("baseline", (2, bins), sites)
     also = "each time bin's events and exposure"
     fit = regression.steps(terms, intercept=False, site_baselines=True, checks=checks, also=also)
-    return [curves, *fit]
+    return [*_curve_steps(terms), *fit]
 
 
 def _warnings(terms: Terms) -> Iterator[str]:
     yield from regression.warnings(terms)
-    if not terms.private:
-        yield "The coordinator sees each curve's events in each span of time, however few."
+    if not terms.private and terms.privacy.min_cell == 1:
+        yield "privacy.min_cell is 1, so the curves show single events, with their time and group."
 
 
 COX = Analysis(

@@ -1,25 +1,19 @@
-"""Survival curves: what a site counts, and the plots, tables and `survival.csv` made from it."""
+"""Survival curves: the plots, the tables and `survival.csv`."""
 
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 
 from secure_fed.analyses.cox import curve_groups
-from secure_fed.analyses.cox.disclosure import Times, choose_times, split_groups
+from secure_fed.analyses.cox.disclosure import CENSORED, COMPETING, EVENT, CurveBins
 from secure_fed.analyses.cox.estimator import CurveEstimate, estimate
+from secure_fed.analyses.cox.spreading import CountedCurve, SpreadCounts
 from secure_fed.analyses.cox.times import curve_times, table_shape, ticks
 from secure_fed.analyses.inference.halves import NOISE, Arrays
-from secure_fed.analyses.inference.limbs import Floats
-from secure_fed.analyses.inference.small_cells import seen_by_coordinator
-from secure_fed.data.rows import Rows
-from secure_fed.learning.formula import Design
 from secure_fed.methods import Curve, Curves, Result, Section, Table, Terms
-from secure_fed.plan.formula import Formula
 from secure_fed.plan.results import Cell
-from secure_fed.privacy.bounding import Products
 
 FILE = "survival.csv"
 COLUMNS = ("group", "time", "at_risk", "survival", "low", "high")
@@ -29,44 +23,24 @@ EVERYONE = "all"
 _CLEAR_OF_NOISE = 3  # standard deviations
 
 
-def tally(terms: Terms, rows: Rows) -> Products:
-    """Return each row's counts: its curves, times how and when its follow-up ends."""
-    grid, (time, way) = sorted(curve_times(terms)), rows.y.numpy().T
-    ways, slots = table_shape(terms)
-    slot = np.searchsorted(grid, time, "left") + np.searchsorted(grid, time, "right")
-    endings = (way * slots + slot)[:, None] == np.arange(ways * slots)
-    groups = tuple((factor,) for column in curve_groups(terms) for factor in column)
-    members = torch.ones(len(rows), 1 + len(groups), dtype=torch.float64)
-    if groups:
-        members[:, 1:] = Design(Formula(groups, "log"), terms.data).terms(rows.x).nan_to_num()
-    return Products(members, torch.from_numpy(endings))
-
-
-def exact_counts(terms: Terms, rows: Rows) -> torch.Tensor:
-    """Return the total of `tally`, computed a piece at a time to save memory."""
-    pieces = torch.split(torch.arange(len(rows)), 20_000)
-    return torch.stack([tally(terms, rows.take(piece)).total() for piece in pieces]).sum(0)
-
-
 @dataclass(frozen=True)
 class _Line:
     name: str
     values: CurveEstimate
-    patients: float
-    times: Times
+    counted: CountedCurve
 
 
 class PublishedCurves:
-    """The survival curves that are published from the opened sum `curves`."""
+    """The survival curves that are published from the sum `curves`, if it opened.
 
-    def __init__(self, terms: Terms, total: Arrays) -> None:
-        self._terms, self._least = terms, terms.privacy.min_cell
-        self._noise = float(total.get("curves" + NOISE, 0))
-        self._grid = sorted(curve_times(terms))
-        self._tables = total["curves"].reshape(-1, *table_shape(terms)).copy()
-        on_grid = self._tables[0, :, 1::2]
-        if on_grid.sum() < _CLEAR_OF_NOISE * self._noise * on_grid.size**0.5:
-            self._tables[..., 1::2] = 0  # the times are not rounded, so these slots are all noise
+    Without DP, `bins` says what that sum counted.
+    """
+
+    def __init__(self, terms: Terms, total: Arrays | None, bins: CurveBins | None) -> None:
+        self._terms, self._least, self._bins = terms, terms.privacy.min_cell, bins
+        self._grid, self._total = sorted(curve_times(terms)), total or {}
+        self._noise = float(self._total.get("curves" + NOISE, 0))
+        self._fewest = np.full(len(self._grid), self._least - 1e-6)  # at risk, for a point
 
     def results(self) -> Iterator[Result]:
         """Yield a plot and a table for all patients and for each column, and then the file."""
@@ -74,7 +48,7 @@ class PublishedCurves:
         yield Section("Cumulative incidence" if competes else "Survival", self._explanation())
         for title, lines in self._plots():
             rows += [row for line in lines for row in self._rows(line)]
-            if shown := [line for line in lines if self._followed(line, line.times.drawn)]:
+            if shown := [line for line in lines if self._followed(line)]:
                 measure = "Cumulative incidence of the event" if competes else "Free of the event"
                 curves = list(map(self._curve, shown))
                 time, marks = self._terms.data.time or "", [0.0, *ticks(self._terms)]
@@ -82,28 +56,45 @@ class PublishedCurves:
                 yield Curves(time, measure, curves, title, joined=True, ticks=marks)
                 yield self._at_risk(shown)
             else:
-                text = "No curve is shown, since it would rest on too few patients or events."
+                text = "No curve is shown, since it would rest on too few patients or sites."
                 yield Section(title, [text])
         yield Table((*COLUMNS, *WITH_COMPETING * competes), rows, file=FILE)
 
     def _plots(self) -> Iterator[tuple[str, list[_Line]]]:
-        tables, preferred = iter(self._tables), curve_times(self._terms)
-        everyone, places = next(tables), list(map(self._grid.index, preferred))
-        times = Times(places, places, places[: len(ticks(self._terms))])
-        if not self._terms.private:
-            times = choose_times([everyone], times, self._least)
-        yield "All patients", [self._line(EVERYONE, everyone, times)]
-        for column in curve_groups(self._terms):
-            name, groups = column[0].column, {f.category or "": next(tables) for f in column}
-            found = [([category], counts, times) for category, counts in groups.items()]
-            if not self._terms.private:
-                found = list(split_groups(everyone, groups, times, self._least))
-                found.sort(key=lambda each: (len(each[0]), list(groups).index(each[0][0])))
-            named = ((f"{name}={' or '.join(each)}", counts, own) for each, counts, own in found)
-            yield f"By {name}", [self._line(*each) for each in named]
+        columns = self._noised() if self._terms.private else self._binned()
+        yield "All patients", [self._line(EVERYONE, each) for each in next(columns, [])]
+        for column, curves in zip(curve_groups(self._terms), columns, strict=False):
+            name, order = column[0].column, {f.category: n for n, f in enumerate(column)}
+            curves.sort(key=lambda c: (len(c.categories), order.get(c.categories[0], len(order))))
+            lines = [self._line(f"{name}={' or '.join(c.categories)}", c) for c in curves]
+            yield f"By {name}", lines
 
-    def _line(self, name: str, counts: Floats, times: Times) -> _Line:
-        values = estimate(counts)
+    def _binned(self) -> Iterator[list[CountedCurve]]:
+        """Yield the curve of all patients, and then the curves of each column."""
+        if self._bins and self._bins.everyone and self._total:
+            spread = SpreadCounts(
+                self._bins, self._total["curves"], self._bins.everyone, self._least
+            )
+            yield [spread.everyone()]
+            yield from (list(spread.groups(groups)) for groups in self._bins.columns.values())
+
+    def _noised(self) -> Iterator[list[CountedCurve]]:
+        """Yield the same under DP, and end each curve where it is lost in the noise."""
+        if not self._total:
+            return
+        tables = self._total["curves"].reshape(-1, *table_shape(self._terms)).copy()
+        on_grid = tables[0, :, 1::2]
+        if on_grid.sum() < _CLEAR_OF_NOISE * self._noise * on_grid.size**0.5:
+            tables[..., 1::2] = 0  # the times are not rounded, so these slots are all noise
+        slots_left = (tables[0] != 0).sum(0)[::-1].cumsum()[::-1][1::2]
+        self._fewest = self._fewest.clip(_CLEAR_OF_NOISE * self._noise * np.sqrt(slots_left))
+        each, always = iter(tables), np.ones(len(self._grid), bool)
+        yield [CountedCurve([], next(each), always, ~always)]
+        for column in curve_groups(self._terms):
+            yield [CountedCurve([f.category or ""], next(each), always, ~always) for f in column]
+
+    def _line(self, name: str, counted: CountedCurve) -> _Line:
+        values = estimate(counted.table)
         if self._terms.private:  # noise may turn a curve back for a while
             values = replace(
                 values,
@@ -111,30 +102,26 @@ class PublishedCurves:
                 survival=np.minimum.accumulate(values.survival),
                 competing=np.maximum.accumulate(values.competing.clip(0, 1)),
             )
-        return _Line(name, values, counts.sum(), times)
+        return _Line(name, values, counted)
 
-    def _followed(self, line: _Line, times: Sequence[int]) -> list[int]:
-        """Return, in order, those of the times at which enough patients are at risk."""
-        slots_left = (self._tables[0] != 0).sum(0)[::-1].cumsum()[::-1][1::2]
-        fewest = np.maximum(self._least, _CLEAR_OF_NOISE * self._noise * np.sqrt(slots_left))
-        is_enough = np.cumprod(line.values.at_risk >= fewest)
-        return [time for time in sorted(times) if is_enough[time]]
+    def _followed(self, line: _Line) -> list[int]:
+        """Return the places of the times at which enough patients are at risk."""
+        return list(range(int(np.cumprod(line.values.at_risk >= self._fewest).sum())))
 
     def _rows(self, line: _Line) -> Iterator[list[Cell]]:
-        of = line.values
-        for t in self._followed(line, line.times.exact):
+        before = estimate(line.counted.table, just_before=True)
+        for t in filter(line.counted.is_listed.__getitem__, self._followed(line)):
+            of, time = line.values, self._grid[t]
+            if line.counted.has_hidden_ties[t]:  # between two whole times, the curve is known
+                of, time = before, time - 0.5
             interval = [None] * 2 if self._terms.private else [float(of.low[t]), float(of.high[t])]
             survival = float(of.survival[t])
             more = [1 - survival, float(of.competing[t])] if self._terms.data.competing else []
-            yield [line.name, self._grid[t], round(of.at_risk[t]), survival, *interval, *more]
+            yield [line.name, time, round(of.at_risk[t]), survival, *interval, *more]
 
     def _curve(self, line: _Line) -> Curve:
-        of, times = line.values, self._followed(line, line.times.drawn)
+        of, times = line.values, self._followed(line)
         values = np.array([of.survival, of.low, of.high])[: 1 if self._terms.private else 3, times]
-        steps = 2 ** np.floor(np.log2(max(line.patients / 2, 2)))  # coarser than one patient
-        values = np.where(
-            np.isin(times, line.times.exact), values, (values * steps).round() / steps
-        )
         values = np.insert(values, 0, 1, axis=1)
         values[0] = np.minimum.accumulate(values[0])
         if self._terms.data.competing:
@@ -142,31 +129,29 @@ class PublishedCurves:
         return Curve(line.name, [0.0, *(self._grid[t] for t in times)], *values.tolist())
 
     def _at_risk(self, lines: Sequence[_Line]) -> Table:
-        """Return the numbers at risk at round times, or at the nearest published times."""
-        marks = ticks(self._terms)
-        known = [{*self._followed(e, [*e.times.exact, *e.times.counted])} for e in lines]
+        """Return the numbers at risk at round times."""
 
-        def column(mark: float) -> int:
-            near = [t for t in set.intersection(*known) if abs(self._grid[t] - mark) < marks[0] / 2]
-            return min(near or [self._grid.index(mark)], key=lambda t: abs(self._grid[t] - mark))
-
-        def cell(line: _Line, shown: set[int], time: int) -> str:
+        def cell(line: _Line, time: int) -> str:
             count = line.values.at_risk[time]
-            return f"{count:,.0f}" if time in shown or count == 0 else "–"
+            if time not in self._followed(line):
+                return "–"
+            return (
+                f"{count:,.0f}"
+                if line.counted.is_listed[time]
+                else f"about {5 * round(count / 5):,}"
+            )
 
-        places = list(map(column, marks))
-        with_anyone = sum(any(line.values.at_risk[t] for line in lines) for t in places)
-        places = places[: with_anyone + 1]
+        hidden = "lost in the noise" if self._terms.private else f"under about {self._least}"
+        last = max(len(self._followed(line)) for line in lines)
+        places = [t for t in map(self._grid.index, ticks(self._terms)) if t < last]
         return Table(
             [f"At risk at {self._terms.data.time}", "0", *(f"{self._grid[t]:g}" for t in places)],
             [
-                [line.name, f"{line.patients:,.0f}", *(cell(line, shown, t) for t in places)]
-                for line, shown in zip(lines, known, strict=True)
+                [e.name, f"{e.counted.table.sum():,.0f}", *(cell(e, t) for t in places)]
+                for e in lines
             ],
-            "The patients who were followed to that time, or longer. A dash hides a number that "
-            + (
-                "is lost in the noise." if self._terms.private else "would give a small count away."
-            ),
+            "The patients who were followed to that time, or longer. A dash stands for a number "
+            f"that is {hidden}.",
         )
 
     def _explanation(self) -> list[str]:
@@ -176,14 +161,25 @@ class PublishedCurves:
             method = f"Aalen–Johansen estimates, in which {others} competes with the event"
         points = (
             "The counts have DP's noise, so no interval is given, and a curve ends where the "
-            "number at risk is lost in that noise."
+            "number at risk is lost in that noise. The coordinator saw small cells only with "
+            "the noise."
             if self._terms.private
-            else "The bands are 95% intervals. Points are placed so that no step, and no "
-            f"difference between curves, rests on fewer than {self._least} patients. So a curve "
-            "may end before the last events, and small groups may share one."
+            else "The bands are 95% intervals. Events and censored patients were counted only in "
+            f"spans of time that hold {self._least} or more from three sites or more, and are "
+            f"spread evenly within those. {FILE} lists the times at which the number at risk is "
+            "exact. Small groups share a curve."
         )
         return [
             f"These are {method}. They are over all sites, are not adjusted, and include patients "
             "whom the model left out for a missing value. Straight lines join the points.",
-            f"{points} {seen_by_coordinator(self._terms)}",
+            " ".join([points, *self._joined_ways()]),
         ]
+
+    def _joined_ways(self) -> Iterator[str]:
+        names = {CENSORED: "censored patients", EVENT: "events", COMPETING: "competing events"}
+        for way, counted in enumerate(self._bins.ways if self._bins and self._total else ()):
+            if counted != way:
+                yield (
+                    f"There are fewer than {self._least} {names[way]}, so they were counted with "
+                    f"the {names[counted]}, and a curve may be off by that many patients."
+                )

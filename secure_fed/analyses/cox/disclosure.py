@@ -1,89 +1,119 @@
-"""Choose the times at which each curve is published, so that no step rests on a few patients.
+"""Choose the bins of time in which each curve's patients may be counted, without DP.
 
-A reader can take the difference between two times of a curve, and between the curve of all
-patients and those of the groups. Each count that they get so must be 0, or `privacy.min_cell` or
-more. So the groups are split off one at a time, the largest first, and each gets only times at
-which both it and all that is left pass.
+Each way that follow-up ends, such as the event or censoring, has bins of its own, so a few
+censored patients do not coarsen the events. The groups of a column get bins that are nested in
+those of all patients, as `analyses/nesting.py` describes.
 """
 
-from bisect import bisect
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
 
-from secure_fed.analyses.inference.limbs import Floats
-from secure_fed.analyses.inference.small_cells import is_small
+from secure_fed.analyses.cox import curve_groups
+from secure_fed.analyses.cox.times import TimeTree
+from secure_fed.analyses.inference.limbs import Floats, Mask
+from secure_fed.analyses.nesting import ends_of, nested
+from secure_fed.analyses.verdicts import Verdict, verdicts_of
+from secure_fed.methods import Terms
+from secure_fed.plan.bins import Span
 
+CENSORED, EVENT, COMPETING = range(3)
 MISSING = "missing"
 
-_FEWEST_POINTS = 3  # with fewer, a group is better shown together with the smaller ones
+_FEWEST_CUTS = 2  # with fewer, a later group is better shown together with the smaller ones
 
 
 @dataclass(frozen=True)
-class Times:
-    """The times at which a curve is published, as indices of the grid in order of preference.
+class Group:
+    """The patients of one curve.
 
-    At an `exact` time, the estimate and the number at risk are published. The plot also has the
-    `drawn` times, between which enough patients had events but maybe only a few were censored.
-    It shows rounded values there, from which those few cannot be worked out. At a `counted` time,
-    which may lie past the curve's end, the number at risk is published.
+    Attributes:
+        categories: Their categories, which may include `MISSING`.
+        row: Their row in the sums, or None if they are a column's last group, which is the rest.
+        full: For each way that is counted, the spans that they fill.
+        ends: For each way that is counted, the ends of their bins.
     """
 
-    exact: Sequence[int]
-    drawn: Sequence[int]
-    counted: Sequence[int]
+    categories: Sequence[str]
+    row: int | None
+    full: Mapping[int, Set[Span]]
+    ends: Mapping[int, Sequence[int]]
 
 
-def _derivable(counts: Floats, start: int | None, end: int | None) -> dict[str, list[float]]:
-    """Return the counts that each kind of time reveals of a span. None leaves an end open."""
-    first, last = -1 if start is None else 2 * start + 1, None if end is None else 2 * end + 1
-    events = counts[1:, first + 1 : last and last + 1].sum(1)  # a curve includes its own time
-    leaving = counts[:, max(first, 0) : last]  # the number at risk does not
-    at_risk = counts[:, max(first, 0) :].sum()
-    return {
-        "exact": [at_risk, *events, leaving.sum(), leaving[0].sum()],
-        "drawn": [at_risk, *events],
-        "counted": [at_risk, leaving.sum()],
-    }
+class CurveBins:
+    """The bins that the opened sum `curve_tests` allows.
 
+    Attributes:
+        ways: For each way that follow-up ends, the way as which it is counted. One that only a few
+            patients have is counted with another.
+        everyone: The curve of all patients, or None if there may be no curve.
+        columns: For each column of `cox.curves`, its groups. There are none, or two or more.
+        possible: For each way and slot, whether it may hold a patient.
+    """
 
-def choose_times(tables: Sequence[Floats], among: Times, least: int) -> Times:
-    """Return as many of the times as can be published without revealing a small count."""
+    def __init__(self, terms: Terms, tests: Mapping[str, Floats]) -> None:
+        self.tree, self._least, self._tests = TimeTree(terms), terms.privacy.min_cell, tests
+        verdicts = verdicts_of(tests)
+        self._counted = np.flatnonzero(verdicts == Verdict.LARGE).tolist()
+        self.ways = np.arange(len(verdicts))
+        for way in np.flatnonzero(verdicts == Verdict.FEW_PATIENTS):
+            other = CENSORED + COMPETING - way
+            self.ways[way] = other if other in self._counted else EVENT
+        self.is_whole = not tests["fractions"].any()
+        self.possible = self._possible()
+        self.everyone, self.columns = None, dict[str, list[Group]]()
+        if verdicts[EVENT] == Verdict.LARGE and Verdict.FEW_SITES not in verdicts:
+            self.everyone = Group([], 0, full := self._full(0), self._ends(full))
+        rows = itertools.count(1)
+        for column in curve_groups(terms):
+            members = {next(rows): name for name in (*(f.category or "" for f in column), MISSING)}
+            self.columns[column[0].column] = list(self._split(members))
 
-    def added(kind: str, start: Sequence[int], candidates: Sequence[int]) -> list[int]:
-        chosen = sorted(start)
-        for time in (each for each in candidates if each not in start):
-            place = bisect(chosen, time)
-            spans = ([None, *chosen][place], time), (time, [*chosen, None][place])
-            found = [_derivable(counts, *span)[kind] for counts in tables for span in spans]
-            if not is_small(found, least).any():
-                chosen.insert(place, time)
-        return [time for time in dict.fromkeys([*candidates, *start]) if time in chosen]
+    def _possible(self) -> Mask:
+        before, since = np.moveaxis(self._tests["outside"], 1, 0)
+        slots, ticks = np.arange(len(self.tree.slots))[:, None], np.array(self.tree.tick_slots)
+        is_empty = np.where(slots < ticks, before[:, None], since[:, None]) == 0
+        return np.array([(~is_empty.any(2))[self.ways == way].any(0) for way in range(len(before))])
 
-    exact = added("exact", [], among.exact)
-    drawn = added("drawn", exact, among.drawn)
-    last_point = max((time for time in drawn if _any_left(tables, time)), default=-1)
-    later = [time for time in among.counted if time > last_point]
-    return Times(exact, drawn, added("counted", exact, later))
+    def _full(self, row: int) -> dict[int, Set[Span]]:
+        passed = self._tests["full"][row] + (self._least == 1)
+        return {way: set(itertools.compress(self.tree.spans, passed[way])) for way in self._counted}
 
+    def _ends(self, full: Mapping[int, Set[Span]]) -> dict[int, Sequence[int]]:
+        return {way: ends_of(self.tree.root, spans) for way, spans in full.items()}
 
-def _any_left(tables: Sequence[Floats], time: int) -> bool:
-    return any(counts[:, 2 * time + 1 :].any() for counts in tables)
-
-
-def split_groups(
-    everyone: Floats, groups: Mapping[str, Floats], times: Times, least: int
-) -> Iterator[tuple[list[str], Floats, Times]]:
-    """Yield each curve's categories, counts and times. The smallest groups may share a curve."""
-    left = {name: counts for name, counts in groups.items() if counts.any()}
-    rest = everyone
-    for number, name in enumerate(sorted(left, key=lambda name: -left[name].sum())):
-        own = choose_times([left[name], rest - left[name]], times, least)
-        if len(own.drawn) < max(1, min(len(times.drawn), _FEWEST_POINTS if number else 1)):
-            has_gaps = (rest - np.sum(list(left.values()), 0)).any()
-            if number:
-                yield [*left, *[MISSING] * bool(has_gaps)], rest, times
+    def _split(self, members: Mapping[int, str]) -> Iterator[Group]:
+        """Split the groups off, the largest first, for as long as they and the rest have bins."""
+        rows = [row for row in members if self._tests["members"][row]]
+        rows.sort(key=lambda row: (members[row] == MISSING, -self._tests["full"][row].sum()))
+        full, done = [self._full(row) for row in rows], list[Group]()
+        if self.everyone is None:
             return
-        yield [name], left[name], own
-        rest, times = rest - left.pop(name), own
+        levels = {w: nested(own, [f[w] for f in full]) for w, own in self.everyone.full.items()}
+        for place, row in enumerate(rows[:-1]):
+            allowed = {way: spans[place] for way, spans in levels.items()}
+            ends = self._ends(allowed)
+            has_totals = all(self.tree.root in spans for spans in allowed.values())
+            if not has_totals or len(ends[EVENT]) - 1 < (_FEWEST_CUTS if done else 0):
+                break
+            done.append(Group([members[row]], row, full[place], ends))
+        if done:
+            rest = full[len(done) :]
+            filled = {way: set[Span]().union(*(each[way] for each in rest)) for way in levels}
+            yield from done
+            yield Group(
+                [members[row] for row in sorted(rows[len(done) :])], None, filled, done[-1].ends
+            )
+
+    def request(self) -> dict[str, Floats] | None:
+        """Return the fields of the step `curves`, or None if no curve may be summed."""
+        if self.everyone is None:
+            return None
+        ends = [slot.end for slot in self.tree.slots]
+        asked = np.zeros((*self._tests["full"].shape[:2], len(ends)))
+        for group in (self.everyone, *itertools.chain(*self.columns.values())):
+            for way, own in group.ends.items() if group.row is not None else ():
+                asked[group.row, way] = np.isin(ends, own)
+        return {"asked": asked, "ways": self.ways.astype(np.float64)}

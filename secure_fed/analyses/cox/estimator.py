@@ -23,8 +23,11 @@ class CurveEstimate:
     competing: Floats  # the cumulative incidence of the competing events
 
 
-def estimate(counts: Floats) -> CurveEstimate:
-    """Estimate a curve from counts, which may be noised, in the shape of `table_shape`."""
+def estimate(counts: Floats, *, just_before: bool = False) -> CurveEstimate:
+    """Estimate a curve from counts, which may be noised, in the shape of `table_shape`.
+
+    With `just_before`, each estimate leaves out the events at its own time.
+    """
     censored, events, competing = counts[0], counts[1], counts[2:].sum(0)
     entering = counts.sum(0)[::-1].cumsum()[::-1]
     is_between = np.arange(len(events)) % 2 == 0
@@ -42,5 +45,5 @@ def estimate(counts: Floats) -> CurveEstimate:
         survival = (1 - incidence).clip(0, 1)
         spread = np.sqrt(variance) / survival / -np.log(survival)  # on the log-log scale
     power = np.exp(ndtri(0.975) * np.nan_to_num(spread, posinf=0, neginf=0).clip(0, 100))
-    lines = entering, survival, survival**power, survival ** (1 / power), other
-    return CurveEstimate(*(line[1::2] for line in lines))
+    lines = survival, survival**power, survival ** (1 / power), other
+    return CurveEstimate(entering[1::2], *(line[1 - just_before : -1 : 2] for line in lines))

@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 
-from secure_fed.analyses.cox import curves
+from secure_fed.analyses.cox import counts
+from secure_fed.analyses.cox.curves import PublishedCurves
+from secure_fed.analyses.cox.disclosure import CurveBins
 from secure_fed.analyses.cox.hazards import ProportionalHazards
+from secure_fed.analyses.inference.halves import arrays, tensors
 from secure_fed.analyses.inference.patients import as_their_patients, by_patient
 from secure_fed.analyses.inference.site import RegressionSite
 from secure_fed.analyses.inference.solver import RegressionSolver
+from secure_fed.analyses.solver import Request
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
@@ -30,23 +34,40 @@ class CoxSite(RegressionSite):
             )
         return super().review(terms, read)
 
+    def _patients(self) -> Rows:
+        is_last = self.options.repeats == "last-row"
+        return by_patient(self.rows.plain, self.terms.data, last_row=is_last)
+
+    def curve_tests(self, given: StepInput, memory: Tensors) -> Tensors:
+        """Return the votes on which spans of time may be counted. The broadcast is not used."""
+        is_first = self.name == min(self.terms.sites)
+        return tensors(counts.curve_tests(self.terms, self._patients(), is_first=is_first))
+
     def curves(self, given: StepInput, memory: Tensors) -> Tensors:
         """Count the patients for each curve. Each counts once, whatever `cox.repeats` is."""
         terms, last_row = self.terms, self.options.repeats == "last-row"
         if not terms.private:
-            patients = by_patient(self.rows.plain, terms.data, last_row=last_row)
-            return {"curves": curves.exact_counts(terms, patients)}
+            below = counts.binned_counts(terms, self._patients(), arrays(given.notes))
+            return tensors({"curves": below})
 
         def each_row(rows: Rows) -> Products:
-            return curves.tally(terms, as_their_patients(rows, terms.data, last_row=last_row))
+            return counts.tally(terms, as_their_patients(rows, terms.data, last_row=last_row))
 
         return {"curves": self.rows.total("curves", each_row)}
 
 
 class CoxSolver(RegressionSolver):
-    steps = ("curves", *RegressionSolver.steps)
+    steps = ("curve_tests", "curves", *RegressionSolver.steps)
     likelihood = ProportionalHazards
 
+    def _bins(self) -> CurveBins | None:
+        return next((CurveBins(self.terms, total) for total in self.opened("curve_tests")), None)
+
+    def request(self, step: str) -> Request:
+        if step != "curves" or self.terms.private or self.opened(step):
+            return super().request(step)
+        return bins.request() if (bins := self._bins()) else None
+
     def results(self) -> Sequence[Result]:
-        drawn = [curves.PublishedCurves(self.terms, total) for total in self.opened("curves")]
-        return [*super().results(), *(part for each in drawn for part in each.results())]
+        fitted, total = super().results(), next(iter(self.opened("curves")), None)
+        return [*fitted, *PublishedCurves(self.terms, total, self._bins()).results()]

@@ -1,130 +1,293 @@
-"""Statistics without DP: exact moments, and quartiles by closing in on their ranks."""
+"""Statistics without DP. Every set of patients is tested before anything is summed over it."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from functools import cached_property
 
 import numpy as np
 
-from secure_fed.analyses.inference.halves import Arrays, cells_table
+from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.limbs import Floats, Mask, join, mean_and_deviation
-from secure_fed.analyses.inference.small_cells import is_small
-from secure_fed.analyses.statistics import BINS, HISTOGRAMS
-from secure_fed.analyses.statistics.summary import (
-    QUARTILES,
-    Summary,
-    by_column,
-    edges_of,
-    with_overall,
-)
+from secure_fed.analyses.inference.study import CELL_KINDS
+from secure_fed.analyses.nesting import Part
+from secure_fed.analyses.solver import Request
+from secure_fed.analyses.statistics import MOST_BINS, MOST_COUNTS, MOST_SEARCHES, spans_in_a_sum
+from secure_fed.analyses.statistics.cells import EVERYONE, NO_OUTCOME, TestedCells
+from secure_fed.analyses.statistics.distribution import Distribution
+from secure_fed.analyses.statistics.moments import MomentTests, centre_of
+from secure_fed.analyses.statistics.summary import FLAG, QUARTILES, Counts, Summary
 from secure_fed.analyses.statistics.variables import Variables
+from secure_fed.analyses.verdicts import Verdict, fails
 from secure_fed.errors import InputError
-from secure_fed.methods import Section, Terms
+from secure_fed.methods import Result, Section, Table, Terms
+from secure_fed.plan.bins import Span, as_array, spans_of
 
-_TAIL = 0.01  # the share of the rows beyond each end
+STEPS = ("cells", "counts", "spans", "bins", "unusual", "moments")
 
 
 class ExactStatistics:
-    """The statistics that follow from the exact `summary` sum and the histograms so far."""
+    """What to ask for next, and in the end the statistics, given each step's `opened` sums."""
 
-    def __init__(self, terms: Terms, total: Arrays, histograms: Sequence[Arrays]) -> None:
-        self._of, self._total, self._histograms = Variables(terms.data), total, histograms
-        self._least, self._counted = terms.privacy.min_cell, with_overall(total["counts"])
-        moments = np.zeros((len(self._counted), 0, 3))
-        if self._of.numbers:
-            moments = with_overall(join(total["moments"], len(terms.sites)))
-        self._counts = moments[..., 0].astype(np.float64)
-        is_flag = (moments[0, :, 1] == moments[0, :, 2]) & (self._counts[0] > 0)
-        self._ones = np.where(is_flag, moments[..., 1].astype(np.float64), np.nan)
-        found = [mean_and_deviation(*each) for each in moments.reshape(-1, 3)]
-        self._means, self._deviations = np.array(found).T.reshape(2, *self._counts.shape)
+    def __init__(self, terms: Terms, opened: Callable[[str], list[Arrays]]) -> None:
+        self._terms, self._of, self._least = terms, Variables(terms.data), terms.privacy.min_cell
+        self._sums = {step: opened(step) for step in STEPS}
+
+    @cached_property
+    def _cells(self) -> TestedCells:
+        return TestedCells(self._of, self._sums["cells"])
+
+    @property
+    def _is_too_small(self) -> bool:
+        return bool(self._cells.verdicts[0, EVERYONE] != Verdict.LARGE)
+
+    def request(self, step: str) -> Request:
+        """Return the fields of a step's next sum, or None if it needs none now."""
+        if not self._sums["cells"]:
+            return TestedCells.first_request(self._of) if step == "cells" else None
+        fields = None if self._is_too_small else getattr(self, f"_ask_{step}")
+        return fields and fields | {"rows": self._cells.rows}
 
     @property
     def is_over(self) -> bool:
-        """Whether it needs no further histogram."""
-        return len(self._histograms) >= HISTOGRAMS or not self._of.numbers
+        """Whether it needs no further sum."""
+        return all(self.request(step) is None for step in STEPS)
 
-    def _ranks(self) -> Floats:
-        """Return the wanted ranks, counted from 1, with the shape (headings, numbers, RANKS)."""
-        count = self._counts[..., None]
-        below = np.floor((count - 1) * QUARTILES) + 1
-        tail = np.minimum(np.maximum(self._least, np.ceil(_TAIL * count)), np.ceil(count / 2))
-        ranks = np.concatenate([below, below + 1, tail, count + 1 - tail], 2)
-        return np.asarray(ranks.clip(1, count.clip(min=1)))
+    @cached_property
+    def _ask_cells(self) -> Request:
+        return {"asked": asked} if (asked := self._cells.to_test()).any() else None
 
-    def intervals(self) -> Floats:
-        """Return the interval (low, high] in which the value of each rank lies.
+    @cached_property
+    def _ask_counts(self) -> Request:
+        return None if self._ask_cells or self._sums["counts"] else {"asked": self._cells.to_count}
 
-        The sites are told none for a group that is too small to publish.
-        """
-        ranks = self._ranks()
-        if self._histograms:
-            last = self._histograms[-1]
-            passed = (last["histogram"] < ranks[..., None]).sum(-1, keepdims=True)
-            return np.take_along_axis(edges_of(last["intervals"], BINS), passed + np.arange(2), -1)
-        # Cantelli's inequality bounds the value of each rank by the mean and the deviation.
-        above = self._counts[..., None] - ranks
-        with np.errstate(all="ignore"):
-            reach = np.stack([-np.sqrt(above / ranks), np.sqrt((ranks - 1) / (above + 1))], -1)
-        mean, deviation = self._means[..., None, None], self._deviations[..., None, None]
-        ends = (
-            mean + deviation * reach + (deviation / 64 + 1e-12 * np.abs(mean)) * np.array([-1, 1])
-        )
-        is_shown = self._counts >= self._least
-        return np.asarray(np.nan_to_num(ends * is_shown[..., None, None]))
+    @cached_property
+    def _ask_spans(self) -> Request:
+        if len(self._sums["spans"]) >= MOST_SEARCHES:
+            return None
+        most = spans_in_a_sum(self._terms)
+        spans = np.zeros((len(self._of.numbers), most, 2))
+        for place, found in self._distributions.items():
+            spans[place] = as_array(found.to_test(most), most)
+        return {"spans": spans} if spans.any() else None
 
-    def _is_thin(self) -> Mask:
-        """Return whether most values are one or two numbers, and only a few patients differ.
+    @cached_property
+    def _ask_bins(self) -> Request:
+        done, is_searching = len(self._sums["bins"]), self._ask_spans is not None
+        ready = {n: d for n, d in self._distributions.items() if d.needs_counts or not is_searching}
+        if not self._sums["counts"] or not any(each.has_new_cuts for each in ready.values()):
+            return None
+        if done >= MOST_COUNTS - 4 * is_searching:  # the last few are kept for the finished tree
+            return None
+        ends = np.zeros((len(self._of.numbers), MOST_BINS))
+        asked = np.zeros((len(self._of.headings), *ends.shape), bool)
+        for place, found in ready.items():
+            wanted = found.to_count()
+            ends[place, : len(wanted[0])] = wanted[0]
+            for row, own in wanted.items():
+                asked[row, place] = np.isin(ends[place], own)
+        return {"ends": ends, "asked": asked, "blurred": np.isnan(self._present)}
 
-        The mean and the deviation would then be equations in those few patients' values.
-        """
-        ranks = self._ranks()
-        bounds = np.stack([np.zeros_like(ranks), self._counts[..., None] + 0 * ranks], -1)
-        for total in self._histograms:  # the numbers of values below and up to each interval
-            passed = (total["histogram"] < ranks[..., None]).sum(-1, keepdims=True)
-            edges = np.concatenate([bounds[..., :1], total["histogram"], bounds[..., 1:]], -1)
-            bounds = np.take_along_axis(edges, passed + np.arange(2), -1)
-        is_thin = np.zeros(self._counts.shape, bool)
-        for place, count in np.ndenumerate(self._counts):
-            ties = np.sort(np.diff(np.unique(bounds[place], axis=0)).ravel())
-            shared = ties[::-1][:2].cumsum()
-            is_thin[place] = np.any((shared > count / 2) & is_small(count - shared, self._least))
-        return is_thin
+    @cached_property
+    def _moment_tests(self) -> MomentTests:
+        return MomentTests(self._of, self._cells, self._distributions, self._sums["unusual"])
+
+    @cached_property
+    def _has_bins(self) -> bool:
+        is_searching = self._ask_spans or self._ask_bins
+        return bool(self._sums["bins"]) and not is_searching
+
+    @cached_property
+    def _ask_unusual(self) -> Request:
+        return self._moment_tests.request() if self._has_bins else None
+
+    @cached_property
+    def _ask_moments(self) -> Request:
+        if not self._has_bins or self._ask_unusual or self._sums["moments"]:
+            return None
+        centres, asked = np.zeros(len(self._of.numbers)), self._moment_tests.to_sum()
+        for place, found in self._distributions.items():
+            centres[place] = centre_of(found) if np.isnan(self._present[:, place]).any() else 0
+        return {"centres": centres, "asked": asked} if asked.any() else None
+
+    @cached_property
+    def _counts(self) -> Floats:
+        """The count of each cell, or NaN if it was not summed."""
+        total, verdicts = self._sums["counts"][0], self._cells.verdicts
+        counts = np.where(total["asked"], total["counts"], np.nan)
+        counts[verdicts[:, EVERYONE] == Verdict.EMPTY] = 0
+        return counts
+
+    @cached_property
+    def _present(self) -> Floats:
+        """The patients with a value, as (headings, numbers), or NaN if that may not be known."""
+        missing = [own["missing"] for own in self._cells.layout.numbers.values()]
+        return np.asarray(self._counts[:, [EVERYONE]] - self._counts[:, missing])
+
+    def _expected(self, name: str, row: int) -> float:
+        """Return the likely number of a row's patients with a value, if at most a few lack it."""
+        verdicts, sizes = self._cells.verdict(name, "missing"), self._counts[:, EVERYONE]
+        tested = row if verdicts[row] else 0
+        missing = {Verdict.EMPTY: 0, Verdict.FEW_PATIENTS: self._least // 2}
+        return float(sizes[row] * (1 - missing.get(verdicts[tested], math.nan) / sizes[tested]))
+
+    @cached_property
+    def _distributions(self) -> dict[int, Distribution]:
+        """The numbers that enough patients have, by their place. Flags are counted instead."""
+        cells = self._cells
+        return {
+            place: self._distribution(place, name)
+            for place, name in enumerate(self._of.numbers)
+            if cells.verdict(name, "present")[0] == Verdict.LARGE and not cells.is_flag(name)
+        }
+
+    def _distribution(self, place: int, name: str) -> Distribution:
+        cells, tested = self._cells, set[Span]()
+        full = [set[Span]() for _ in self._of.headings]
+        for total in self._sums["spans"]:
+            tested.update(spans := spans_of(total["spans"][place]))
+            for own, verdicts in zip(full, total["full"][:, place], strict=True):
+                own.update(itertools.compress(spans, verdicts))
+        parts, counted = list[int](), {}
+        if self._sums["counts"]:
+            parts = [r for r in cells.blocks if cells.verdict(name, "present")[r] == Verdict.LARGE]
+            parts.sort(key=lambda row: (row == cells.pool, -self._counts[row, EVERYONE]))
+        for total in self._sums["bins"][-1:]:
+            for row in np.flatnonzero(total["asked"][:, place].any(1)).tolist():
+                chosen = total["asked"][row, place] > 0
+                below = total["below"][row, place, chosen].copy()
+                if total["blurred"][row, place]:  # half of the noise is at each end
+                    noise = np.nan_to_num(below[-1] - round(self._expected(name, row), 0))
+                    below -= noise * np.append(np.full(len(below) - 1, 0.5), 1)
+                ends = total["ends"][place, chosen].astype(np.int64).tolist()
+                counted[row] = Part(full[row], ends, below)
+        is_whole = bool(cells.verdict(name, "not whole")[0] == Verdict.EMPTY)
+        return Distribution(full, tested, counted, parts, is_whole=is_whole, least=self._least)
+
+    def _by_heading(self, values: Floats) -> Floats:
+        """Blank the groups that are hidden. A group that has all patients gets their figures."""
+        values, cells = values.copy(), self._cells
+        if not cells.blocks:
+            values[cells.verdicts[:, EVERYONE] == Verdict.LARGE] = values[0]
+        values[cells.hidden_groups] = np.nan
+        return values
 
     def summary(self) -> Summary:
-        """Return the statistics. Quartiles interpolate between two ranks, as in R and NumPy."""
-        of, counts = self._of, self._counts
-        for name, count, deviation in zip(of.numbers, counts[0], self._deviations[0], strict=True):
-            if count > 1 and math.isnan(deviation):
-                raise InputError(f"{name!r} has a value too large to compute with; correct it")
+        """Return the statistics, with NaN for any that would rest on too few patients or sites."""
+        of, cells = self._of, self._cells
+        if self._is_too_small:
+            raise InputError(
+                f"the cohort has fewer than {self._least} patients, or patients of fewer than "
+                "three sites, so no figure may be summed; add sites or rows"
+            )
         if not self.is_over:
-            raise InputError("too few histograms opened; see that every site takes part")
-        intervals = self.intervals()
-        values = np.array([_plainest(*each) for each in intervals.reshape(-1, 2).tolist()])
-        values = values.reshape(intervals.shape[:-1])
-        values = np.where(counts[..., None] > 1, values, self._means[..., None])
-        between = (counts[..., None] - 1) * QUARTILES % 1
-        # The fraction would show the count, which is hidden if only a few values are missing.
-        between *= is_small(self._counted[:, :1] - counts, self._least).sum(0)[:, None] == 0
-        quartiles = values[..., :3] + between * (values[..., 3:6] - values[..., :3])
-        cells = dict(zip(sorted(of.data.columns), self._total["cells"], strict=True))
-        text = "Nothing was imputed, held to its range, or held out."
-        if left_out := int(self._total["no_outcome"][0]):
-            text = f"{left_out:,} rows have no outcome, and were left out. {text}"
-        if of.data.patient:
-            text += " Each patient counts once, with the values of their first visit."
+            raise InputError("too few sums opened; see that every site takes part")
+        counts, tables = self._by_heading(self._counts), {}
+        is_few = (cells.verdicts == Verdict.FEW_PATIENTS) & ~cells.hidden_groups[:, None]
+        for name, own in cells.tables.items():
+            levels = of.categories.get(name) or FLAG * cells.is_flag(name)
+            present = counts[:, EVERYONE] - counts[:, own[-1]]
+            tables[name] = Counts(levels, counts[:, own], present, is_few[:, own])
+        figures = np.full((len(of.headings), len(of.numbers), 2 + len(QUARTILES)), np.nan)
+        ends = np.full((len(of.numbers), 2), np.nan)
+        for place, name in enumerate(of.numbers):
+            if cells.is_flag(name):
+                figures[:, place] = [self._of_flag(*each[:2]) for each in tables[name].table]
+                ends[place] = 0, 1
+            elif found := self._distributions.get(place):
+                figures[:, place], ends[place] = self._of_number(place, name), found.ends
+        means, deviations, *quartiles = np.moveaxis(self._by_heading(figures), 2, 0)
+        reach = 10 * deviations[0, :, None]  # beyond it lie 1% of the patients at most
+        ends = np.fmin(np.fmax(ends, means[0, :, None] - reach), means[0, :, None] + reach)
         return Summary(
-            self._counted[:, 0],
-            by_column(of, self._counted[:, 1:]),
-            *(counts, self._means, self._deviations, quartiles, values[0, :, 6:]),
-            notes=[Section("What was done to the rows", [text]), *cells_table(cells, self._least)],
-            ones=self._ones,
-            is_thin=self._is_thin(),
+            counts[:, EVERYONE],
+            tables,
+            means,
+            deviations,
+            np.stack(quartiles, 2),
+            ends,
+            self._notes(),
         )
 
+    def _with_tails(self, quartiles: Floats, count: float) -> Floats:
+        """Blank the quartiles that lack enough patients on one side."""
+        has_tail = np.minimum(QUARTILES, 1 - QUARTILES) * count >= self._least
+        return np.where(has_tail | (self._least == 1), quartiles, np.nan)
 
-def _plainest(low: float, high: float) -> float:
-    """Return the number with the fewest digits in an interval, so that 54 comes out as 54."""
-    if low <= 0 <= high:
-        return 0.0
-    rounded = (float(f"{(low + high) / 2:.{digits}e}") for digits in range(17))
-    return next((value for value in rounded if low <= value <= high), high)
+    def _of_flag(self, zeros: float, ones: float) -> list[float]:
+        if not (count := zeros + ones) > 0:
+            return [math.nan] * (2 + len(QUARTILES))
+        quartiles = ((count - 1) * QUARTILES - zeros + 1).clip(0, 1)
+        moments = mean_and_deviation(*map(Fraction, (count, ones, ones)))
+        return [*moments, *self._with_tails(quartiles, count)]
+
+    def _of_number(self, place: int, name: str) -> Floats:
+        """Return the mean, the deviation and the quartiles, for each heading."""
+        found = self._distributions[place]
+        figures = np.full((len(self._of.headings), 2 + len(QUARTILES)), np.nan)
+        is_shared = fails(self._cells.verdict(name, "present")).any()  # the last part covers those
+        for row in (0, *found.parts[: -1 if is_shared else None]):
+            size = self._present[row, place]
+            size = next(n for n in (size, self._expected(name, row), found.size(row)) if n >= 0)
+            mean, deviation = self._moments(place, name, row, round(size))
+            # No distribution has a quantile further than this from its mean (Cantelli).
+            low = mean - deviation * np.sqrt((1 - QUARTILES) / QUARTILES) * 1.1
+            high = mean + deviation * np.sqrt(QUARTILES / (1 - QUARTILES)) * 1.1
+            quartiles = np.fmin(np.fmax(found.quartiles(row), low), high)
+            figures[row] = mean, deviation, *self._with_tails(quartiles, size)
+        return figures
+
+    @cached_property
+    def _totals(self) -> tuple[Mask, Floats, Floats]:
+        for total in self._sums["moments"]:
+            return (
+                total["asked"] > 0,
+                total["centres"],
+                join(total["moments"], len(self._terms.sites)),
+            )
+        return np.zeros((*self._present.shape, 1), bool), np.zeros(0), np.zeros(0)
+
+    def _moments(self, place: int, name: str, row: int, size: int) -> tuple[float, float]:
+        """Return a mean and a deviation. If the count is only estimated, they are rounded."""
+        asked, centres, totals = self._totals
+        if not asked[row, place, 0]:
+            return math.nan, math.nan
+        if any(map(math.isnan, totals[row, place])):
+            raise InputError(f"{name!r} has a value too large to compute with; correct it")
+        mean, deviation = mean_and_deviation(Fraction(size), *totals[row, place])
+        mean, deviation = mean + centres[place], deviation if asked[row, place, 1] else math.nan
+        if np.isnan(self._present[row, place]) and deviation != 0:
+            decimals = -math.floor(
+                math.log10(np.nan_to_num(deviation, nan=1) * self._least / size / 2)
+            )
+            return round(mean, decimals), round(deviation, decimals)
+        return mean, deviation
+
+    def _described(self, cell: int, ending: str = "") -> str:
+        """Write a count of rows or cells that may not have been summed."""
+        verdict, least = self._cells.verdicts[0, cell], self._least
+        if verdict == Verdict.FEW_PATIENTS:
+            return f"fewer than {least}"
+        if verdict == Verdict.LARGE:
+            return f"{max(self._counts[0, cell], least):,.0f}{ending * (least > 1)}"
+        return "0" if verdict == Verdict.EMPTY else f"{least} or more"
+
+    def _notes(self) -> Sequence[Result]:
+        text = "Nothing was imputed, held to its range, or held out."
+        if (left_out := self._described(NO_OUTCOME)) != "0":
+            text = f"{left_out.capitalize()} rows have no outcome, and were left out. {text}"
+        if self._of.data.patient:
+            text += " Each patient counts once, with the values of their first visit."
+        misfits = self._cells.layout.misfits.items()
+        rows = [
+            [name, *(self._described(cell, " or more") for cell in own)] for name, own in misfits
+        ]
+        caption = (
+            "Cells that did not fit the study, among all rows. An unlisted category counts as "
+            "missing. A value outside its declared range was used as it is, and a censored one, "
+            "such as <5, at its limit."
+        )
+        rows = [row for row in rows if set(row[1:]) != {"0"}]
+        table = [Table(["Column", *CELL_KINDS], rows, caption)] if rows else []
+        return [Section("What was done to the rows", [text]), *table]

@@ -6,9 +6,12 @@ import numpy as np
 
 from secure_fed.analyses.inference.halves import NOISE, Arrays
 from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.small_cells import is_small
 from secure_fed.analyses.statistics import NOISY_BINS, NOISY_PARTS
 from secure_fed.analyses.statistics.summary import (
+    FLAG,
     QUARTILES,
+    Counts,
     Summary,
     by_column,
     edges_of,
@@ -26,6 +29,7 @@ class NoisyStatistics:
 
     def __init__(self, terms: Terms, total: Arrays, histograms: Sequence[Arrays]) -> None:
         self._of, self._histograms, self._unit = Variables(terms.data), histograms, terms.unit
+        self._least = terms.privacy.min_cell
         self._ranges = np.array(list(self._of.numbers.values())).reshape(-1, 2)
         sums, self._noise = self._opened(total, "summary")
         self._counted, numbers = np.split(sums, [1 + self._of.levels], 1)
@@ -79,18 +83,40 @@ class NoisyStatistics:
         is_flag = (low == 0) & (high == 1) & (counts[0] - second[0] < 5 * self._noise[0])
         is_flag &= counts[0] > 20 * self._noise[0]
         counted = self._counted.round().clip(min=0)
+        rows, present = counted[:, 0], counts.round().clip(0, counted[:, :1])
+        ones = ((counts + first) / 2).round().clip(0, counts.clip(min=0))
+        tables = {
+            name: self._counts(self._of.categories[name], table, rows)
+            for name, table in by_column(self._of, counted[:, 1:]).items()
+        }
+        shown = np.ones(present.shape)
+        for place, name in enumerate(self._of.numbers):
+            own, levels = present[:, [place]], FLAG * bool(is_flag[place])
+            table = np.hstack([own - ones[:, [place]], ones[:, [place]]]) if levels else own
+            tables[name] = self._counts(levels, table, rows)
+            shown[np.isnan(tables[name].table[:, :-1].sum(1)), place] = np.nan
         return Summary(
-            counted[:, 0],
-            by_column(self._of, counted[:, 1:]),
-            counts.round().clip(0, counted[:, :1]),
-            low + half * (mean + 1),
-            half * deviation,
-            self._quartiles(),
-            self.intervals(),
+            np.where(is_small(rows, self._least), np.nan, rows),
+            tables,
+            shown * (low + half * (mean + 1)),
+            shown * half * deviation,
+            shown[..., None] * self._quartiles(),
+            shown[0, :, None] * self.intervals(),
             self._notes(outside[0]),
-            np.where(is_flag, ((counts + first) / 2).round().clip(0, counts.clip(min=0)), np.nan),
-            noise_in_means=half * error * np.hypot(1, mean),
+            noise_in_means=shown * half * error * np.hypot(1, mean),
             noise=float(self._noise[0, 0]),
+        )
+
+    def _counts(self, levels: Sequence[str], table: Floats, rows: Floats) -> Counts:
+        """Blank the small counts. Noised counts do not add up, so none has to cover another."""
+        present = table.sum(1)
+        table, is_scarce = (
+            np.column_stack([table, (rows - present).clip(min=0)]),
+            is_small(present, self._least),
+        )
+        shown = np.where(is_small(table, self._least) | is_scarce[:, None], np.nan, table)
+        return Counts(
+            levels, shown, np.where(is_scarce, np.nan, present), np.zeros(table.shape, bool)
         )
 
     def _notes(self, outside: Floats) -> list[Result]:

@@ -1,15 +1,14 @@
 """What is published of a summary: `statistics.csv` and Table 1, with the same cells suppressed."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
-from secure_fed.analyses.inference.limbs import Floats, Mask
-from secure_fed.analyses.inference.small_cells import is_small, seen_by_coordinator
-from secure_fed.analyses.statistics import suppression
+from secure_fed.analyses.inference.limbs import Floats
 from secure_fed.analyses.statistics.ranges import as_date, rounded_range
-from secure_fed.analyses.statistics.summary import Summary
+from secure_fed.analyses.statistics.summary import FLAG, Summary
 from secure_fed.analyses.statistics.variables import Variables
 from secure_fed.methods import Headline, Result, Section, Table, Terms
 from secure_fed.plan.results import Cell
@@ -20,8 +19,7 @@ WITHHELD = "–"
 
 _COUNTS = ("count", "missing")
 _SPREADS = ("sd", "mean_noise")  # of dates too, these are in days
-_TAILS = {"q1": 0.25, "median": 0.5, "q3": 0.25}  # the share of the values on the shorter side
-_FLAG = ("0", "1")
+_QUARTILES = ("q1", "median", "q3")
 _INDENT = "    "
 
 
@@ -30,66 +28,21 @@ class PublishedStatistics:
 
     def __init__(self, terms: Terms, summary: Summary) -> None:
         self._terms, self._of, self._summary = terms, Variables(terms.data), summary
-        self._least = terms.privacy.min_cell
-        self._hidden_groups = is_small(summary.rows, self._least)
-        if not terms.private:
-            self._hidden_groups = suppression.hidden_groups(summary.rows, self._least)
-        self._rows = np.where(self._hidden_groups, np.nan, summary.rows)
+        self._least, self._rows = terms.privacy.min_cell, summary.rows
         self._figures: dict[str, dict[str, Floats]] = {}
         self._levels: dict[str, dict[str, Floats]] = {}
         self.ranges: dict[str, tuple[float, float]] = {}
-        for place, name in enumerate(self._of.numbers):
-            self._add_number(place, name)
-        for name, table in summary.categories.items():
-            self._add_counts(name, self._of.categories[name], table)
-
-    def _add_counts(self, name: str, categories: Sequence[str], table: Floats) -> Floats:
-        """Add a column's counts, with missing values as a category. Return the table shown."""
-        counts = table.sum(1)
-        table = np.column_stack([table, (self._summary.rows - counts).clip(min=0)])
-        if self._terms.private:  # noised counts do not add up, so no cell has to cover another
-            hidden = is_small(table, self._least) | is_small(counts, self._least)[:, None]
-            is_count_hidden = is_small(counts, self._least)
-        else:
-            hidden = suppression.hidden_cells(table, self._least)
-            is_count_hidden = hidden[:, -1] | is_small(counts, self._least)
-            hidden[:, -1] = is_count_hidden
-        shown = np.where(hidden, np.nan, table)
-        counts = np.where(is_count_hidden, np.nan, counts)
-        self._figures[name] = {"count": counts, "missing": shown[:, -1]}
-        if categories:
-            self._levels[name] = dict(zip(categories, shown[:, :-1].T, strict=True))
-        return shown
-
-    def _add_number(self, place: int, name: str) -> None:
-        found, noise = self._summary, self._summary.noise_in_means
-        counts, ones, (low, high) = found.counts[:, place], found.ones[:, place], found.ends[place]
-        if np.isnan(ones[0]):
-            self._add_counts(name, (), counts[:, None])
-            hidden = self._hidden_moments(place)
-        else:
-            table = np.column_stack([counts - ones, ones])
-            hidden = np.isnan(self._add_counts(name, _FLAG, table)[:, :-1].sum(1))
-            hidden |= np.isnan(self._figures[name]["count"])
-        more = {"mean": found.means[:, place], "sd": found.deviations[:, place]}
-        for (key, share), values in zip(_TAILS.items(), found.quartiles[:, place].T, strict=True):
-            has_tail = (share * counts >= self._least) | (self._least == 1) | self._terms.private
-            more[key] = np.where(has_tail, values, np.nan)
-        more |= {} if noise is None else {"mean_noise": noise[:, place]}
-        figures = {key: np.where(hidden, np.nan, values) for key, values in more.items()}
-        if not self._terms.private and np.isnan(self._figures[name]["count"][~hidden]).any():
-            figures |= _rounded(figures, counts, self._least)
-        self._figures[name] |= figures
-        if low < high and not hidden[0]:
-            self.ranges[name] = rounded_range(low, high, self._of.numbers[name])
-
-    def _hidden_moments(self, place: int) -> Mask:
-        found = self._summary
-        counts, varies = found.counts[:, place], found.deviations[:, place] > 0
-        if found.is_thin is None:
-            return is_small(counts, self._least)
-        is_thin = found.is_thin[:, place]
-        return suppression.hidden_moments(counts, is_thin, varies, self._hidden_groups, self._least)
+        for name, own in summary.counts.items():
+            self._figures[name] = {"count": own.present, "missing": own.table[:, -1]}
+            self._levels[name] = dict(zip(own.levels, own.table.T, strict=False))
+        for place, (name, declared) in enumerate(self._of.numbers.items()):
+            figures, (low, high) = self._figures[name], summary.ends[place]
+            figures |= {"mean": summary.means[:, place], "sd": summary.deviations[:, place]}
+            figures |= zip(_QUARTILES, summary.quartiles[:, place].T, strict=True)
+            if summary.noise_in_means is not None:
+                figures["mean_noise"] = summary.noise_in_means[:, place]
+            if low < high:
+                self.ranges[name] = rounded_range(low, high, declared)
 
     @property
     def _names(self) -> list[str]:
@@ -102,20 +55,26 @@ class PublishedStatistics:
     def results(self) -> list[Result]:
         """Return the headline, Table 1 and `statistics.csv`."""
         headings = [heading or "All" for heading in self._of.headings]
-        covered = (
-            ", with enough others that no total gives it away. A median or a quartile needs that "
-            "many on each side"
-        ) * (not self._terms.private)
-        text = (
+        text = [
             f"A figure that rests on fewer than {self._least} patients is suppressed "
-            f"({WITHHELD}){covered}. {seen_by_coordinator(self._terms)}"
-        )
+            f"({WITHHELD}). The coordinator saw small cells only with DP's noise."
+        ]
+        if not self._terms.private:
+            text = [
+                f"A count under the limit is shown as <{self._least}. A dash ({WITHHELD}) stands "
+                "for a figure that would give such a count away, or that would rest on a few "
+                "patients, on an outlier, or on fewer than three sites. None of these figures was "
+                "summed, so the coordinator did not see them either.",
+                f"Medians and quartiles are estimated from bins of {self._least} patients or more. "
+                "Where a column's number of missing values is hidden, its mean and deviation are "
+                "close estimates too.",
+            ]
         caption = (
             "SD is the standard deviation. Percentages are of the values that are not missing."
         )
         return [
             self._headline(),
-            Section("Table 1", [text]),
+            Section("Table 1", text),
             Table(["", *headings], list(self._table()), caption),
             Table(COLUMNS, list(self._file()), file=FILE),
         ]
@@ -141,6 +100,12 @@ class PublishedStatistics:
                 for category, counts in self._levels.get(name, {}).items():
                     level = f"{category} | {heading}" if heading else category
                     yield [name, "count", level, self._cell(name, "count", counts[place])]
+                own = self._summary.counts[name]
+                for category in itertools.compress(own.levels, own.is_few[place]):
+                    level = f"{category} | {heading}" if heading else category
+                    yield [name, "count_under", level, self._least]
+                if own.is_few[place, -1]:
+                    yield [name, "missing_under", heading, self._least]
         for name, ends in self.ranges.items():
             for key, end in zip(("range_low", "range_high"), ends, strict=True):
                 yield [name, key, "", self._cell(name, key, end)]
@@ -158,18 +123,26 @@ class PublishedStatistics:
         yield ["Patients", *map(_count, self._rows)]
         for name in self._names:
             figures, levels = self._figures[name], self._levels.get(name, {})
-            if tuple(levels) == _FLAG:
-                yield [f"{name} = 1, n (%)", *map(_share, levels["1"], figures["count"])]
+            if tuple(levels) == FLAG:
+                yield [f"{name} = 1, n (%)", *self._shares(name, 1)]
             elif levels:
                 yield [f"{name}, n (%)", *[""] * len(self._rows)]
-                for category, counts in levels.items():
-                    yield [_INDENT + category, *map(_share, counts, figures["count"])]
+                for place, category in enumerate(levels):
+                    yield [_INDENT + category, *self._shares(name, place)]
             else:
                 yield from self._number_lines(name, figures)
             parts = 1 + len(self._of.categories.get(name, [name]))  # each has its own noise
             has_gaps = figures["missing"] > 2.5 * self._summary.noise * math.sqrt(parts)
             if has_gaps.any() or (np.isnan(figures["missing"][0]) and not self._terms.private):
-                yield [f"{_INDENT}missing", *map(_count, figures["missing"])]
+                yield [f"{_INDENT}missing", *self._shares(name, -1)]
+
+    def _shares(self, name: str, level: int) -> Iterator[str]:
+        """Yield a level's count for each heading, with its percentage unless it is of gaps."""
+        own = self._summary.counts[name]
+        for count, total, is_few in zip(
+            own.table[:, level], own.present, own.is_few[:, level], strict=True
+        ):
+            yield f"<{self._least}" if is_few else _share(count, total * (level >= 0))
 
     def _number_lines(self, name: str, figures: dict[str, Floats]) -> Iterator[list[str]]:
         spread = next((v for v in (figures["sd"][0], abs(figures["mean"][0])) if v > 0), 1.0)
@@ -185,17 +158,6 @@ class PublishedStatistics:
 
         yield [f"{name}, mean (SD)", *lines("{} ({})", "mean", "sd")]
         yield [f"{_INDENT}median [quartiles]", *lines("{} [{} to {}]", "median", "q1", "q3")]
-
-
-def _rounded(figures: dict[str, Floats], counts: Floats, least: int) -> dict[str, Floats]:
-    """Round means and deviations whose count is hidden, since all their digits would give it."""
-    spreads = np.fmax(figures["sd"], np.abs(figures["mean"] - figures["mean"][0]))
-    wanted = np.nan_to_num(spreads * np.minimum(least / counts.clip(min=1), 0.3))
-    units = 10 ** np.log10(np.where(wanted > 0, wanted, 1)).round()
-    return {
-        key: np.where(wanted > 0, (figures[key] / units).round() * units, figures[key])
-        for key in ("mean", "sd")
-    }
 
 
 def _count(count: float) -> str:

@@ -3,13 +3,13 @@
 from functools import cached_property
 
 import numpy as np
-import torch
 
-from secure_fed.analyses.inference.halves import tensors, unusable_cells, without_outcome
-from secure_fed.analyses.inference.limbs import Floats, moments, split
-from secure_fed.analyses.inference.patients import as_their_patients, by_patient
-from secure_fed.analyses.statistics import BINS, NOISY_BINS
-from secure_fed.analyses.statistics.summary import edges_of
+from secure_fed.analyses.inference.halves import arrays, tensors
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.patients import as_their_patients
+from secure_fed.analyses.statistics import NOISY_BINS
+from secure_fed.analyses.statistics.columns import Columns
+from secure_fed.analyses.statistics.exact_site import ExactCounts
 from secure_fed.analyses.statistics.variables import Variables
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
@@ -17,50 +17,40 @@ from secure_fed.methods import SiteHalf, StepInput
 from secure_fed.privacy.bounding import Products
 
 
-class Cells:
-    """Rows split into numbers, categories and groups. A missing number is NaN."""
-
-    def __init__(self, of: Variables, rows: Rows) -> None:
-        y = rows.y.double().numpy().reshape(len(rows), -1)
-        columns = dict(zip(sorted(of.data.columns), rows.x.numpy().T, strict=True))
-        columns |= dict(zip(of.data.label_columns, y.T, strict=True))
-        self.numbers = np.array([columns[name] for name in of.numbers]).reshape(-1, len(rows)).T
-        levels = [columns[n][:, None] == np.arange(len(c)) for n, c in of.categories.items()]
-        self.counted = np.concatenate([np.ones((len(rows), 1), bool), *levels], 1)
-        self.groups = (y[:, -1:] == np.arange(len(of.groups))) | (len(of.groups) == 1)
-
-    def by_group(self, *parts: Floats) -> Products:
-        """Return each row's parts side by side, in the line of its group."""
-        flat = [part.reshape(len(self.groups), -1) for part in parts]
-        return Products(torch.from_numpy(self.groups), torch.from_numpy(np.concatenate(flat, 1)))
-
-
 class StatisticsSite(SiteHalf):
+    """Answers the steps `summary` and `histogram` under DP, and else those of `ExactCounts`."""
+
     @cached_property
     def _of(self) -> Variables:
         return Variables(self.terms.data)
 
     @cached_property
-    def _cells(self) -> Cells:
-        return Cells(self._of, by_patient(self.rows.plain, self.terms.data))
+    def _exact(self) -> ExactCounts:
+        return ExactCounts(self.terms, self.name, self.rows.plain)
 
-    def _private_cells(self, rows: Rows) -> Cells:
-        return Cells(self._of, as_their_patients(rows, self.terms.data))
+    def cells(self, given: StepInput, memory: Tensors) -> Tensors:
+        return tensors(self._exact.cells(arrays(given.notes)))
+
+    def counts(self, given: StepInput, memory: Tensors) -> Tensors:
+        return tensors(self._exact.counts(arrays(given.notes)))
+
+    def spans(self, given: StepInput, memory: Tensors) -> Tensors:
+        return tensors(self._exact.spans(arrays(given.notes)))
+
+    def bins(self, given: StepInput, memory: Tensors) -> Tensors:
+        return tensors(self._exact.bins(arrays(given.notes), memory))
+
+    def unusual(self, given: StepInput, memory: Tensors) -> Tensors:
+        return tensors(self._exact.unusual(arrays(given.notes)))
+
+    def moments(self, given: StepInput, memory: Tensors) -> Tensors:
+        return tensors(self._exact.moments(arrays(given.notes)))
+
+    def _private_cells(self, rows: Rows) -> Columns:
+        return Columns(self._of, as_their_patients(rows, self.terms.data))
 
     def summary(self, given: StepInput, memory: Tensors) -> Tensors:
-        if self.terms.private:
-            return {"summary": self.rows.total("summary", self._bounded_summary)}
-        cells = self._cells
-        found = {
-            "counts": np.array([cells.counted[members].sum(0) for members in cells.groups.T]),
-            "no_outcome": np.array([without_outcome(self.rows.plain)]),
-            "cells": np.array(unusable_cells(self.rows.plain, sorted(self.terms.data.columns))),
-        }
-        if self._of.numbers:
-            groups = (cells.numbers[members].T for members in cells.groups.T)
-            sums = [[moments(each[~np.isnan(each)]) for each in group] for group in groups]
-            found["moments"] = split(np.array(sums, object), self.sites)
-        return tensors(found)
+        return {"summary": self.rows.total("summary", self._bounded_summary)}
 
     def _bounded_summary(self, rows: Rows) -> Products:
         """Return each row's part under DP, with numbers and squares clipped and scaled to ±1."""
@@ -72,18 +62,8 @@ class StatisticsSite(SiteHalf):
         return cells.by_group(cells.counted, np.nan_to_num(np.stack(parts, 2)))
 
     def histogram(self, given: StepInput, memory: Tensors) -> Tensors:
-        """Count the values in each bin or, without DP, at or below each inner edge."""
         intervals = given.notes["intervals"].numpy()
-        if self.terms.private:
-            total = self.rows.total("histogram", lambda rows: self._binned(rows, intervals))
-            return {"histogram": total}
-        cells, edges = self._cells, edges_of(intervals, BINS)[..., 1:-1]
-        counts, members = np.zeros(edges.shape), [cells.groups.any(1), *cells.groups.T]
-        for group, column in np.ndindex(edges.shape[:2]):
-            values = cells.numbers[members[group], column]
-            ordered = np.sort(values[~np.isnan(values)])
-            counts[group, column] = ordered.searchsorted(edges[group, column], "right")
-        return tensors({"histogram": counts})
+        return {"histogram": self.rows.total("histogram", lambda r: self._binned(r, intervals))}
 
     def _binned(self, rows: Rows, intervals: Floats) -> Products:
         """Return each row's bins. A value beyond its interval counts in the nearest bin."""

@@ -1,4 +1,4 @@
-"""The cohort's statistics, before any are suppressed."""
+"""The cohort's statistics, as they are published."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,25 +10,40 @@ from secure_fed.analyses.statistics.variables import Variables
 from secure_fed.methods import Result
 
 QUARTILES = np.array([0.25, 0.5, 0.75])
+FLAG = ("0", "1")
+
+
+@dataclass(frozen=True)
+class Counts:
+    """How one column divides the patients. Each array's first axis is `Variables.headings`.
+
+    Attributes:
+        levels: The categories. A number has none or, if it is always 0 or 1, those of `FLAG`.
+        table: The count of each level, or of the values if there are none, and then of the gaps.
+        present: The count of the values.
+        is_few: Which cells of the `table` are known to be under `privacy.min_cell`.
+    """
+
+    levels: Sequence[str]
+    table: Floats
+    present: Floats
+    is_few: Mask
 
 
 @dataclass(frozen=True)
 class Summary:
-    """The cohort's statistics, with NaN for any that is unknown.
+    """The cohort's statistics, with NaN for any that is unknown or withheld.
 
-    An array's first axis is `Variables.headings`, and its second the numbers or the categories.
+    An array's first axis is `Variables.headings`, and its second the numbers.
     """
 
     rows: Floats
-    categories: Mapping[str, Floats]
-    counts: Floats
+    counts: Mapping[str, Counts]
     means: Floats
     deviations: Floats
     quartiles: Floats
     ends: Floats  # (numbers, 2): between them lie nearly all rows
     notes: Sequence[Result]
-    ones: Floats  # for a number that is always 0 or 1, how often it is 1
-    is_thin: Mask | None = None  # all but a few patients share one or two values
     noise_in_means: Floats | None = None  # its standard deviation
     noise: float = 0.0  # the same, in a count of all rows
 

@@ -1,0 +1,68 @@
+"""A site's counts for the survival curves."""
+
+import numpy as np
+import torch
+
+from secure_fed.analyses.cox import curve_groups
+from secure_fed.analyses.cox.times import TimeTree, curve_times, table_shape
+from secure_fed.analyses.inference.halves import Arrays
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.verdicts import cell_votes, site_votes
+from secure_fed.data.rows import Rows
+from secure_fed.learning.formula import Design
+from secure_fed.methods import Terms
+from secure_fed.plan.bins import as_array, votes
+from secure_fed.plan.formula import Formula
+from secure_fed.privacy.bounding import Products
+
+
+def tally(terms: Terms, rows: Rows) -> Products:
+    """Return each row's counts: its curves, times how and when its follow-up ends."""
+    grid, (time, way) = sorted(curve_times(terms)), rows.y.numpy().T
+    ways, slots = table_shape(terms)
+    slot = np.searchsorted(grid, time, "left") + np.searchsorted(grid, time, "right")
+    endings = (way * slots + slot)[:, None] == np.arange(ways * slots)
+    groups = tuple((factor,) for column in curve_groups(terms) for factor in column)
+    members = torch.ones(len(rows), 1 + len(groups), dtype=torch.float64)
+    if groups:
+        members[:, 1:] = Design(Formula(groups, "log"), terms.data).terms(rows.x).nan_to_num()
+    return Products(members, torch.from_numpy(endings))
+
+
+def _tables(terms: Terms, patients: Rows) -> Floats:
+    """Return (rows, ways, slots): all patients, then each column's categories and its gaps."""
+    pieces = torch.split(torch.arange(len(patients)), 20_000)  # to save memory
+    total = torch.stack([tally(terms, patients.take(piece)).total() for piece in pieces]).sum(0)
+    listed = iter(total.numpy().reshape(-1, *table_shape(terms)))
+    tables = [next(listed)]
+    for column in curve_groups(terms):
+        own = [next(listed) for _ in column]
+        tables += [*own, tables[0] - sum(own)]
+    return np.array(tables)
+
+
+def _below(tables: Floats) -> Floats:
+    """Return the patients before each slot, and then all of them."""
+    return np.insert(tables.cumsum(-1), 0, 0, axis=-1)
+
+
+def curve_tests(terms: Terms, patients: Rows, *, is_first: bool) -> Arrays:
+    """Return the summands of the step `curve_tests`."""
+    tree, below = TimeTree(terms), _below(_tables(terms, patients))
+    starts, ends = as_array(tree.slots)[:, 0].searchsorted(as_array(tree.spans)).T
+    totals, before = below[0, :, -1], below[0][:, tree.tick_slots]
+    flags = {
+        "members": below[..., -1].sum(1),
+        "outside": np.stack([before, totals[:, None] - before], 1),
+        "fractions": [np.count_nonzero(patients.y.numpy()[:, 0] % 1)],
+    }
+    full = votes(below[..., ends] - below[..., starts], terms.privacy.min_cell, is_first=is_first)
+    said = {name: site_votes(each, is_first=is_first) for name, each in flags.items()}
+    return {"full": full} | said | cell_votes(totals, is_first=is_first)
+
+
+def binned_counts(terms: Terms, patients: Rows, given: Arrays) -> Floats:
+    """Return the patients up to the end of each slot that is asked for."""
+    tables = _tables(terms, patients)
+    joined = [tables[:, given["ways"] == way].sum(1) for way in range(len(given["ways"]))]
+    return np.asarray(np.stack(joined, 1).cumsum(-1) * given["asked"])

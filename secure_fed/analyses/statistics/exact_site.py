@@ -1,0 +1,118 @@
+"""A site's parts of the sums of `statistics`, without DP."""
+
+import math
+from collections.abc import Iterator
+from fractions import Fraction
+
+import numpy as np
+import torch
+
+from secure_fed.analyses.inference.halves import Arrays, unusable_cells, without_outcome
+from secure_fed.analyses.inference.limbs import Floats, Mask, moments, split
+from secure_fed.analyses.inference.patients import by_patient
+from secure_fed.analyses.statistics.cells import EVERYONE, NO_OUTCOME, CellLayout
+from secure_fed.analyses.statistics.columns import Columns
+from secure_fed.analyses.statistics.scale import ROOT, leaves_of
+from secure_fed.analyses.statistics.variables import Variables
+from secure_fed.analyses.verdicts import cell_votes, site_votes
+from secure_fed.data.rows import Rows
+from secure_fed.learning.extractor import Tensors
+from secure_fed.methods import Terms
+from secure_fed.plan.bins import count_in, votes
+from secure_fed.privacy.randomness import SecureRandom
+
+_COMMON = 0.25  # of a site's patients
+
+
+class ExactCounts:
+    """Has a function for each step, which takes its fields. A patient counts once."""
+
+    def __init__(self, terms: Terms, name: str, read: Rows) -> None:
+        self._of, self._read, self._least = Variables(terms.data), read, terms.privacy.min_cell
+        self._is_first, self._sites = name == min(terms.sites), len(terms.sites)
+        self._columns = Columns(self._of, by_patient(read, terms.data))
+        self._layout = CellLayout(self._of)
+
+    def _members(self, given: Arrays) -> list[Mask]:
+        """Return which patients count in each heading's row of a sum."""
+        groups = self._columns.groups
+        rows = range(1, len(self._of.headings))
+        return [groups.any(1), *(groups[:, given["rows"] == row].any(1) for row in rows)]
+
+    def _values(self, given: Arrays) -> Iterator[tuple[tuple[int, int], Floats]]:
+        """Yield the values that are present, for each heading and number."""
+        for row, members in enumerate(self._members(given)):
+            for place, values in enumerate(self._columns.numbers[members].T):
+                yield (row, place), values[~np.isnan(values)]
+
+    def _counts(self, given: Arrays) -> Floats:
+        layout, counts = self._layout, np.zeros(self._layout.shape)
+        counts[0, NO_OUTCOME] = without_outcome(self._read)
+        misfits = unusable_cells(self._read, list(layout.misfits))
+        counts[0, list(layout.misfits.values())] = misfits
+        for row, members in enumerate(self._members(given)):
+            size, *levels = self._columns.counted[members].sum(0)
+            counts[row, EVERYONE], listed = size, iter(levels)
+            for *cells, missing in layout.categories.values():
+                counts[row, cells] = [next(listed) for _ in cells]
+                counts[row, missing] = size - counts[row, cells].sum()
+        numbers = [list(own.values()) for own in layout.numbers.values()]
+        for (row, place), values in self._values(given):
+            zeros, ones, size = (values == 0).sum(), (values == 1).sum(), len(values)
+            odd = size - zeros - ones, np.count_nonzero(values % 1)
+            counts[row, numbers[place]] = zeros, ones, size, counts[row, EVERYONE] - size, *odd
+        return np.asarray(counts * given["asked"])
+
+    def cells(self, given: Arrays) -> Arrays:
+        """Return the votes on each cell that is asked for."""
+        counts = self._counts(given)
+        is_common = counts >= max(_COMMON * len(self._columns.groups), self._least)
+        common = site_votes(is_common, is_first=self._is_first)
+        return cell_votes(counts, is_first=self._is_first) | {"common": common}
+
+    def counts(self, given: Arrays) -> Arrays:
+        """Return the counts. Those of misfits are rounded down, since they overlap the bins."""
+        counts, misfits = self._counts(given), list(self._layout.misfits.values())
+        counts[0, misfits] -= counts[0, misfits] % self._least
+        return {"counts": counts}
+
+    def spans(self, given: Arrays) -> Arrays:
+        """Return the votes on whether each span is full."""
+        counts = np.zeros((len(self._of.headings), *given["spans"].shape[:2]))
+        for (row, place), values in self._values(given):
+            counts[row, place] = count_in(given["spans"][place], leaves_of(values))
+        return {"full": votes(counts, self._least, is_first=self._is_first)}
+
+    def bins(self, given: Arrays, memory: Tensors) -> Arrays:
+        """Return the patients below each end.
+
+        Where the number of patients with a value is to stay hidden, the first and the last bin
+        get secret noise. It is drawn once, so that repeated sums cannot average it away.
+        """
+        if "noise" not in memory:
+            draws = SecureRandom().normal(given["blurred"].size).double()
+            # Whole numbers at each of many sites need a little more than their share.
+            deviation = math.hypot(self._least / 2 / math.sqrt(self._sites), 0.25)
+            memory["noise"] = torch.round(deviation * draws).reshape(given["blurred"].shape)
+        noise = (memory["noise"].numpy() * given["blurred"])[..., None]
+        below = np.where(given["ends"] == ROOT.end, noise, np.rint(noise / 2))
+        for (row, place), values in self._values(given):
+            below[row, place] += np.sort(leaves_of(values)).searchsorted(given["ends"][place])
+        return {"below": below * given["asked"]}
+
+    def unusual(self, given: Arrays) -> Arrays:
+        """Return the votes on the patients outside the first usual span, and outside the others."""
+        counts = np.zeros(given["asked"].shape)
+        for cell, values in self._values(given):
+            near, *shared = count_in(given["usual"][cell], leaves_of(values))
+            counts[cell] = len(values) - near, len(values) - sum(shared)
+        counts = counts.clip(0, len(self._columns.groups)) * given["asked"]
+        return cell_votes(counts, is_first=self._is_first)
+
+    def moments(self, given: Arrays) -> Arrays:
+        """Return the total and the total of squares about each centre, but not the count."""
+        sums = np.empty(given["asked"].shape, object)
+        for (row, place), values in self._values(given):
+            sums[row, place] = moments(values - given["centres"][place])[1:]
+        sums[given["asked"] == 0] = Fraction(0)
+        return {"moments": split(sums, self._sites)}
