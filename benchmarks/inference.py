@@ -143,7 +143,7 @@ def tcga(folder, *, folds=False):
 
 
 def table_1(folder):
-    """Gaps are the largest, as shares of the pooled figure."""
+    """Gaps are the largest among the figures that are shown, as shares of the pooled figure."""
     frame = heart_rows()
     run = simulate(drafted(folder, frame, "statistics", "disease"), folder / "run", progress=False)
     found = pd.read_csv(run.path / "statistics.csv").query("level.isna()")

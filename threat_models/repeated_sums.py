@@ -15,7 +15,7 @@ from secure_fed.protocols.messages import MIN_SITES
 from secure_fed.study.checks import validate
 from secure_fed.threat_models.federation import decoded, federation
 from secure_fed.threat_models.finding import Finding, Trial
-from secure_fed.threat_models.honest import HonestRounds
+from secure_fed.threat_models.honest import HonestRounds, ObservedSum
 from secure_fed.threat_models.lab import flat, read_sites
 
 
@@ -56,11 +56,15 @@ def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
     def attempt(against: str, plan: Plan) -> Trial:
         shares, opened = {}, 0
         with federation(plan, lab.rows) as made:
-            first = HonestRounds(made).run_round()
+            rounds, first = HonestRounds(made), dict[str, ObservedSum]()
+            tests = {s.name for s in plan.steps if all(each.kind == "test" for each in s.sums)}
+            while not first and rounds.number < plan.rounds - 1:  # verdicts cannot be subtracted
+                first = {s: seen for s, seen in rounds.run_round().items() if s not in tests}
             handlers = made.handlers | {lab.victim: lambda request: None}
             for step, seen in first.items():
                 broadcast, view, truth = seen.broadcast, seen.view, seen.truth[lab.victim]
-                if not plan.steps[(position := made.schedule.position(2, step)).step].is_due(2):
+                position = made.schedule.position(rounds.number + 1, step)
+                if not plan.steps[position.step].is_due(position.round):
                     continue  # the sites answer it only once
                 try:
                     rest, opened = made.conduct(position, broadcast, handlers).total, opened + 1

@@ -7,6 +7,7 @@ from secure_fed.threat_models import (
     held_out,
     inversion,
     isolation,
+    lone_patients,
     marking,
     masking,
     membership,
@@ -24,6 +25,8 @@ WITHOUT_A_NETWORK = (
     small_groups.rows_from_sums,
     small_groups.rows_from_the_model,
     small_groups.one_sites_category,
+    lone_patients.values_from_table_1,
+    lone_patients.times_from_curves,
 )
 
 EXPERIMENTS = (

@@ -64,9 +64,31 @@ def test_a_curve_is_right_at_its_own_times_and_ends_with_follow_up():
     truth = at(expected.surv_times, expected.surv_prob, between)
     assert np.interp(between, curve.times, curve.values) == pytest.approx(truth, abs=0.012)
     table = next(p for p in results if isinstance(p, Table) and p.columns[0].startswith("At risk"))
-    assert table.columns[1:4] + table.columns[5:] == ["0", "12", "24", "48"]
+    assert table.columns[1:] == ["0", "12", "24", "36"]
     counts = [f"{(frame.months >= float(time)).sum():,}" for time in table.columns[1:]]
-    assert table.rows == [["all", *counts]]
+    assert table.rows == [["all", *counts[:3], "about 50"]]
+    assert counts[3] == "51"  # too few events follow for an exact count
+
+
+def test_with_whole_months_each_row_is_at_a_time_at_which_the_curve_is_known():
+    frame = cohort("cox")
+    found, expected = published(frame)[0], SurvfuncRight(frame.months, frame.y)
+    assert len(found) >= 8
+    assert found.at_risk.tolist() == [(frame.months >= time).sum() for time in found.time]
+    survival = at(expected.surv_times, expected.surv_prob, found.time)
+    assert found.survival.tolist() == pytest.approx(survival, abs=0.005)
+
+
+@pytest.mark.parametrize("dropouts", [0, 4])
+def test_follow_up_that_ends_for_all_at_once_leaves_the_curve_its_points(dropouts):
+    frame = followed_for(1e9, rows=600)
+    frame = frame.assign(y=(frame.months < 24) * 1, months=frame.months.clip(upper=24))
+    if dropouts:  # these are then the only censored patients
+        frame["y"] = (frame.index >= dropouts) * 1
+    found = published(frame)[0].query("time < 24")
+    assert len(found) >= 12
+    assert found.at_risk.tolist() == [(frame.months >= time).sum() for time in found.time]
+    assert found.survival.tolist() == pytest.approx(found.at_risk / 600, abs=0.01)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning:statsmodels")

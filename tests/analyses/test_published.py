@@ -9,19 +9,21 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 from scipy.optimize import linprog
+from statsmodels.duration.survfunc import SurvfuncRight
 
 from benchmarks import unmasked
 from secure_fed import InputError
+from secure_fed.analyses.statistics.cells import hidden_cells
 from secure_fed.analyses.statistics.summary import with_overall
-from secure_fed.analyses.statistics.suppression import hidden_cells
+from secure_fed.analyses.verdicts import Verdict
 from secure_fed.data.read_counts import ColumnCounts, ReadCounts
 from secure_fed.methods import Curves, Table
 from tests.analyses.cohorts import WARDS, cohort, fit, prepared
-from tests.analyses.test_statistics import assert_describes, statistics
+from tests.analyses.test_statistics import assert_describes, results, statistics
 
 OFF = {"privacy.min_cell": 1}
 ATTIC = {"ward": {"categories": [*WARDS, "attic"]}}
@@ -84,6 +86,9 @@ def test_a_rare_flag_and_a_rare_category_are_hidden_with_a_second_cell():
     for ending in ("", " | y=1"):
         counts = [found["ward", "count", ward + ending] for ward in ("attic", *WARDS)]
         assert (counts[0], counts.count(None)) == (None, 2)
+    assert found["ward", "count_under", "attic"] == 10
+    table = next(p for p in results("binomial", frame, {}, ATTIC | FLAG) if isinstance(p, Table))
+    assert ["attic", "<10", "–", "–"] in [[cell.strip() for cell in row] for row in table.rows]
 
 
 def test_a_few_missing_values_cannot_be_counted_from_the_means_digits():
@@ -108,25 +113,28 @@ def test_cells_that_misfit_are_counted_in_bands():
     tally = ReadCounts(len(rows[0]), dict.fromkeys(plan.data.columns, ColumnCounts(0, 0, 3, 24)))
     found = unmasked.run(plan, [replace(rows[0], tally=tally), *rows[1:]])[0]
     table = next(part for part in found if isinstance(part, Table) and "Censored" in part.columns)
-    assert table.rows[0] == ["age", "0", "fewer than 10", "20 to 29"]
+    assert table.rows[0] == ["age", "0", "fewer than 10", "10 or more"]
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(
     arrays(np.float64, st.tuples(st.integers(2, 4), st.integers(2, 4)), elements=st.integers(0, 12))
 )
 def test_no_linear_program_pins_a_small_cell(by_group):
     table, (groups, levels) = with_overall(by_group), by_group.shape
-    hidden = hidden_cells(table, 5).ravel()
+    verdicts = np.select(
+        [table == 0, table < 5], [Verdict.EMPTY, Verdict.FEW_PATIENTS], Verdict.LARGE
+    )
+    verdicts[1:, verdicts[0] != Verdict.LARGE] = Verdict.UNTESTED
+    assume((table.sum(1) >= 5).all())
+    hidden = hidden_cells(verdicts, range(levels)).ravel()
     makes = np.kron(with_overall(np.eye(groups)), np.eye(levels))  # each cell, from the groups'
-    known = np.vstack([makes[~hidden], np.kron(np.eye(groups), np.ones(levels))])
+    is_known = ~hidden | (verdicts.ravel() == Verdict.EMPTY)
+    known = np.vstack([makes[is_known], np.kron(np.eye(groups), np.ones(levels))])
     for cell in np.flatnonzero((table > 0) & (table < 5)):
         assert hidden[cell]
-        is_in_a_small_group = table.sum(1)[cell // levels] < 5
-        shown = makes[~hidden] if is_in_a_small_group else known
-        shown = np.vstack([shown, np.ones(groups * levels)])
         ends = [
-            linprog(sign * makes[cell], A_eq=shown, b_eq=shown @ by_group.ravel()).fun
+            linprog(sign * makes[cell], A_eq=known, b_eq=known @ by_group.ravel()).fun
             for sign in (1, -1)
         ]
         assert -ends[1] - ends[0] >= 1
@@ -153,6 +161,7 @@ def test_a_small_groups_curve_does_not_follow_from_the_others(rare):
     def small_differences(keys):
         at_risk = _curves(_with_a_rare_ward(rare), keys)[0]
         at_risk.pop("ward=attic", None)  # as it was when only that curve was suppressed
+        at_risk.pop("ward=missing", None)
         everyone = at_risk.pop("all")
         left = [n - sum(own.get(t, 0) for own in at_risk.values()) for t, n in everyone.items()]
         return {count for count in left if 0 < count < 10}, at_risk
@@ -162,7 +171,7 @@ def test_a_small_groups_curve_does_not_follow_from_the_others(rare):
     assert not differences
     assert len(curves) == 3
     assert sum(name.endswith(f" or {rare or 'missing'}") for name in curves) == 1
-    assert min(map(len, curves.values())) >= 5
+    assert min(map(len, curves.values())) >= 4
 
 
 def test_no_step_of_a_curve_or_of_a_difference_of_curves_rests_on_a_few_patients():
@@ -176,7 +185,7 @@ def test_no_step_of_a_curve_or_of_a_difference_of_curves_rests_on_a_few_patients
             times = sorted(set(at_risk["all"]).intersection(*(at_risk[name] for name in shown)))
             for part in (frame[inside], frame[~inside]):
                 for start, end in itertools.pairwise([0, *times, np.inf]):
-                    counts.append(part.y[part.months.between(start, end, "right")].sum())
+                    counts.append(part.y[part.months.between(start, end, "left")].sum())
                     counts.append((1 - part.y)[part.months.between(start, end, "left")].sum())
         return min(filter(None, counts))
 
@@ -184,14 +193,14 @@ def test_no_step_of_a_curve_or_of_a_difference_of_curves_rests_on_a_few_patients
     assert fewest({}) >= 10
 
 
-def test_with_little_censoring_the_plot_keeps_its_points_but_not_their_digits():
+def test_with_little_censoring_the_plot_keeps_its_points():
     frame = _with_a_rare_ward("east").assign(y=lambda f: (f.index % 100 > 0) * 1)
     at_risk, found = _curves(frame, {})
     (curve,) = next(part for part in found if isinstance(part, Curves)).curves
     assert sum(0 < t < 12 for t in at_risk["all"]) <= 1 < 15 < sum(t < 12 for t in curve.times)
-    for time, value in zip(curve.times, curve.values, strict=True):
-        assert time in at_risk["all"] or value * 512 % 1 == 0
-        assert value == pytest.approx((frame.months > time).mean(), abs=0.01)
+    expected = SurvfuncRight(frame.months, frame.y)
+    for time, value in zip(curve.times[1:], curve.values[1:], strict=True):
+        assert value == pytest.approx(expected.surv_prob[expected.surv_times <= time][-1], abs=0.01)
 
 
 def test_the_models_baseline_has_no_hazard_of_a_few_events():

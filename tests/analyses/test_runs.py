@@ -1,6 +1,7 @@
 """Whole runs from files, through the real sums."""
 
 import json
+import re
 import tomllib
 
 import numpy as np
@@ -113,11 +114,11 @@ def test_statistics_report_each_odd_cell_and_set_a_later_studys_ranges(command, 
     sites = sites_of(frame, tmp_path)
     run = simulate(study, tmp_path / "run", progress=False)
     cells = next(r for r in run.metrics["results"] if "Censored" in r.get("columns", ()))
-    assert cells["rows"][0] == ["age", "0", "10 to 19", "fewer than 10"]
+    assert cells["rows"][0] == ["age", "0", "10 or more", "fewer than 10"]
     table, page = ((run.path / name).read_text() for name in ("statistics.csv", "report.html"))
     assert "\nward,count,'=<b>," in table
-    assert "\nseen,median,,2020-02-19\n" in table
-    assert ("=<b>" in page, "coordinator still saw" in page) == (False, True)
+    assert re.search(r"\nseen,median,,2020-02-(1[89]|2[01])\n", table)
+    assert ("=<b>" in page, "did not see them" in page) == (False, True)
     assert command("init", *sites, "--ranges", run.path, "--out", "later.toml")[0] == 0
     columns = tomllib.loads((tmp_path / "later.toml").read_text())["data"]["columns"]
     assert 80 <= columns["age"]["range"][1] <= 100

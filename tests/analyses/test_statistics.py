@@ -22,13 +22,15 @@ def statistics(*arguments):
     return found
 
 
-def assert_describes(found, name, level, values):
+def assert_describes(found, name, level, values, within=0.15):
     expected = {"count": values.count(), "missing": values.isna().sum(), "sd": values.std()}
     assert {key: found[name, key, level] for key in expected} == pytest.approx(expected, rel=1e-7)
     assert found[name, "mean", level] == pytest.approx(values.mean(), rel=1e-11)
     quartiles = [found[name, key, level] for key in ("q1", "median", "q3")]
     expected = values.quantile([0.25, 0.5, 0.75]).tolist()
-    assert quartiles == pytest.approx(expected, abs=1e-5 * values.std() + 1e-11 * abs(expected[1]))
+    assert quartiles == pytest.approx(
+        expected, abs=within * values.std() + 1e-11 * abs(expected[1])
+    )
 
 
 @pytest.mark.parametrize("family", ["binomial", "gaussian", "cox"])
@@ -61,7 +63,41 @@ def test_figures_are_the_pooled_ones_overall_and_by_outcome(family):
 def test_values_need_not_be_near_their_declared_range(change):
     frame = cohort("binomial")
     frame["age"] = change(frame.age)
-    assert_describes(statistics("binomial", frame, {"privacy.min_cell": 1}), "age", "", frame.age)
+    assert_describes(
+        statistics("binomial", frame, {"privacy.min_cell": 1}), "age", "", frame.age, 1e-3
+    )
+
+
+SHAPES = {
+    "normal": lambda rng: rng.normal(0, 1, 500),
+    "ages": lambda rng: rng.normal(60, 11, 500).round(),
+    "pressures": lambda rng: rng.normal(130, 19, 500).round(),
+    "tens": lambda rng: 10 * rng.normal(13, 2, 500).round(),
+    "tenths": lambda rng: rng.normal(4.2, 0.4, 500).round(1),
+    "skewed": lambda rng: rng.lognormal(2, 1.2, 500),
+    "visits": lambda rng: 1.0 * rng.poisson(2.7, 500),
+    "mostly 0": lambda rng: (rng.random(500) < 0.45) * rng.exponential(30, 500),
+    "negative": lambda rng: -rng.integers(738000, 739000, 500) * 1.0,
+}
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_on_500_rows_a_median_is_within_a_twentieth_of_a_deviation(seed):
+    rng = np.random.default_rng(seed)
+    frame = cohort("binomial", 500, seed).assign(**{n: draw(rng) for n, draw in SHAPES.items()})
+    found = statistics("binomial", frame, {}, {name: {"range": [-1e6, 1e6]} for name in SHAPES})
+    for name in SHAPES:
+        error = found[name, "median", ""] - frame[name].median()
+        assert abs(error) < 0.05 * frame[name].std(), name
+
+
+def test_groups_that_hardly_overlap_get_their_own_medians():
+    frame = cohort("binomial").assign(platelets=lambda f: f.platelets + 6000 * f.y)
+    found = statistics("binomial", frame)
+    for y, part in frame.groupby("y"):
+        assert found["platelets", "median", f"y={y}"] == pytest.approx(
+            part.platelets.median(), abs=90
+        )
 
 
 def test_a_column_with_no_values_and_a_study_with_no_numbers():

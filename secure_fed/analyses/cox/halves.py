@@ -1,6 +1,6 @@
 """Cox regression at a site and at the coordinator: the shared fit, and the curves."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from secure_fed.analyses.cox import counts
 from secure_fed.analyses.cox.curves import PublishedCurves
@@ -68,6 +68,10 @@ class CoxSolver(RegressionSolver):
             return super().request(step)
         return bins.request() if (bins := self._bins()) else None
 
+    def curves(self) -> Iterator[Result]:
+        """Return the plots, the tables and the file of the curves."""
+        total = next(iter(self.opened("curves")), None)
+        return PublishedCurves(self.terms, total, self._bins()).results()
+
     def results(self) -> Sequence[Result]:
-        fitted, total = super().results(), next(iter(self.opened("curves")), None)
-        return [*fitted, *PublishedCurves(self.terms, total, self._bins()).results()]
+        return [*super().results(), *self.curves()]

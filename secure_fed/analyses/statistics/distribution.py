@@ -176,14 +176,15 @@ class Distribution:
         elif bin_.core.halves[0] not in self._tested:
             spare = min(spare, self._least - 1)
         outside = min(spare / count, gaps.sum() / (gaps.sum() + high - low + 1e-300))
-        before, after = outside * gaps / (gaps.sum() + 1e-300)
+        before, after = (outside * gaps / (gaps.sum() + 1e-300)).tolist()
         if is_point and not self.is_whole:
             return plainest(low, high)
         knots = [low - gaps[0], low, high, high + gaps[1]]
         value = float(np.interp(share, [0, before, 1 - after, 1], knots))
         if self.is_whole:
             # Near the border between two numbers of one bin, their mean is the safer estimate.
-            is_unsure = abs(value % 1 - 0.5) < 0.35 and start + 0.5 < value < end - 0.5
+            is_inside = knots[before == 0] + 0.5 < value < knots[3 - (after == 0)] - 0.5
+            is_unsure = is_inside and abs(value % 1 - 0.5) < 0.35
             is_fine = self._spread >= _FINE_UNITS
             return math.floor(value) + 0.5 if is_unsure and is_fine else float(round(value))
         return plainest(value - (high - low) / 50, value + (high - low) / 50)

@@ -80,7 +80,7 @@ class MomentTests:
         return {"usual": usual, "asked": asked} if asked.any() else None
 
     def to_sum(self) -> Mask:
-        """Return the totals and the totals of squares that may be summed: (headings, numbers, 2)."""
+        """Return the moments that may be summed, as (headings, numbers, `MOMENTS`)."""
         chosen = np.zeros((*self._verdicts.shape[:2], MOMENTS), bool)
         for place in self._distributions:
             chosen[self._passing(place, self._verdicts[:, place]), place] = True
