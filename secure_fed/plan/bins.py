@@ -61,12 +61,23 @@ class Bin(NamedTuple):
     core: Span
 
 
-def fullness_test(name: str, shape: tuple[int, ...], min_cell: int) -> Summand:
+def _voting(min_cell: int, *, of_three: bool) -> tuple[int, int, int]:
+    """Return a site's votes for having any patient, its most for patients, and those needed."""
+    if of_three and min_cell > 3:
+        return min_cell - 3, min_cell - 2, 4 * min_cell - 9
+    return 0, max(min_cell // 2, 1), min_cell | 1
+
+
+def fullness_test(
+    name: str, shape: tuple[int, ...], min_cell: int, *, of_three: bool = False
+) -> Summand:
     """Declare the summand for `votes`. Its sum opens as 1 for each full cell, and else as 0."""
-    return Summand(name, shape, kind="test", least=(min_cell | 1) + 1)
+    return Summand(name, shape, kind="test", least=_voting(min_cell, of_three=of_three)[2] + 1)
 
 
-def votes(patients: ArrayLike, min_cell: int, *, is_first: bool) -> NDArray[np.float64]:
+def votes(
+    patients: ArrayLike, min_cell: int, *, is_first: bool, of_three: bool = False
+) -> NDArray[np.float64]:
     """Return what a site adds to a `fullness_test`, from its number of patients in each cell.
 
     The votes must reach `min_cell`, rounded up to an odd number, and a site casts just under half
@@ -78,8 +89,13 @@ def votes(patients: ArrayLike, min_cell: int, *, is_first: bool) -> NDArray[np.f
         min_cell: The study's `privacy.min_cell`.
         is_first: True at exactly one site, which must be in the sum. It adds 1 to every cell,
             because a total of 0 would pass the test.
+        of_three: Only for a sum over exactly three sites. The votes are then weighted so that any
+            `min_cell` patients from all three fill a cell. Bins get finer where the sites are
+            unequal, and the test takes three times the bytes.
     """
-    return np.asarray(np.minimum(patients, max(min_cell // 2, 1)) + is_first, np.float64)
+    bonus, most, _ = _voting(min_cell, of_three=of_three)
+    cast = np.minimum(patients, most) + bonus * np.greater(patients, 0)
+    return np.asarray(cast + is_first, np.float64)
 
 
 def descendants(spans: Iterable[Span], levels: int) -> list[Span]:

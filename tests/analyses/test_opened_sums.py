@@ -13,6 +13,7 @@ from secure_fed.analyses.cox.times import curve_times
 from secure_fed.analyses.statistics.cells import CellLayout
 from secure_fed.analyses.statistics.scale import leaves_of, value_of
 from secure_fed.analyses.statistics.variables import Variables
+from secure_fed.plan.bins import fullness_test, votes
 from tests.analyses.cohorts import WARDS, cohort, prepared
 from tests.analyses.test_statistics import statistics
 
@@ -133,6 +134,18 @@ def test_a_lone_patients_outcome_is_not_tested():
     attic = CellLayout(Variables(plan.data)).categories["ward"][3]
     asked = sum(each["asked"] for each in unmasked.coordinated(plan, rows)[0].opened("cells"))
     assert asked[:, attic].tolist() == [1, 0, 0]
+
+
+@pytest.mark.parametrize("least", [2, 3, 4, 5, 10])
+@pytest.mark.parametrize("of_three", [False, True])
+def test_a_full_span_has_enough_patients_from_all_three_sites(least, of_three):
+    counts = np.indices((13, 13, 13)).reshape(3, -1)
+    cast = [votes(c, least, is_first=n == 0, of_three=of_three) for n, c in enumerate(counts)]
+    is_full = sum(cast) >= fullness_test("full", (1,), least, of_three=of_three).least
+    is_enough = (counts.sum(0) >= least) & counts.all(0)
+    assert sum(cast).min() > 0
+    assert is_enough[is_full].all()
+    assert is_full[is_enough if of_three else counts.min(0) >= least / 2].all()
 
 
 def test_a_cohort_under_the_limit_is_refused():

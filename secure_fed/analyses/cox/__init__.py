@@ -87,7 +87,7 @@ def _curve_steps(terms: Terms) -> list[Step]:
         return [study.noisy_step("curves", meaning, (release, (curves, ways * slots)), rounds=once)]
     tree, rows = TimeTree(terms), curves + len(groups)  # each column has a row for its gaps
     tests = [
-        fullness_test("full", (rows, ways, len(tree.spans)), least),
+        fullness_test("full", (rows, ways, len(tree.spans)), least, of_three=len(terms.sites) == 3),
         *cell_tests((ways,), least),
         sites_test("members", (rows,)),
         sites_test("outside", (ways, 2, len(tree.tick_slots))),

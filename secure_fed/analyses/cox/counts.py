@@ -56,7 +56,8 @@ def curve_tests(terms: Terms, patients: Rows, *, is_first: bool) -> Arrays:
         "outside": np.stack([before, totals[:, None] - before], 1),
         "fractions": [np.count_nonzero(patients.y.numpy()[:, 0] % 1)],
     }
-    full = votes(below[..., ends] - below[..., starts], terms.privacy.min_cell, is_first=is_first)
+    counts, least = below[..., ends] - below[..., starts], terms.privacy.min_cell
+    full = votes(counts, least, is_first=is_first, of_three=len(terms.sites) == 3)
     said = {name: site_votes(each, is_first=is_first) for name, each in flags.items()}
     return {"full": full} | said | cell_votes(totals, is_first=is_first)
 

@@ -45,7 +45,12 @@ def _steps(terms: Terms) -> list[Step]:
 def spans_in_a_sum(terms: Terms) -> int:
     """Return how many spans of each number one sum tests. A very large table takes fewer."""
     of = Variables(terms.data)
-    return 126 if len(of.headings) * len(of.numbers) * terms.privacy.min_cell <= 3000 else 62
+    return 126 if len(of.headings) * len(of.numbers) * terms.privacy.min_cell <= 2000 else 62
+
+
+def votes_of_three(terms: Terms) -> bool:
+    """Return whether spans are tested in the finer way that three sites allow."""
+    return len(terms.sites) == MIN_SITES and spans_in_a_sum(terms) > 62
 
 
 def _exact_steps(terms: Terms, of: Variables) -> list[Step]:
@@ -78,7 +83,7 @@ def _exact_steps(terms: Terms, of: Variables) -> list[Step]:
         Step(
             "spans",
             "tests of which spans of each number's values hold enough patients and sites",
-            [fullness_test("full", (*each, spans), least)],
+            [fullness_test("full", (*each, spans), least, of_three=votes_of_three(terms))],
             fields=[leaves("spans", "the spans to test", numbers, spans, 2)],
         ),
         Step(

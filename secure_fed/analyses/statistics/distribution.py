@@ -51,8 +51,8 @@ class Distribution:
     def _is_point(self, span: Span) -> bool:
         """Return whether a span is so narrow that it stands for a single value."""
         low, high = map(value_of, span)
-        if self.is_whole or span.width == 1:
-            return span.width == 1 or math.ceil(high) - math.ceil(low) <= 1
+        if span.width == 1 or (self.is_whole and math.ceil(high) - math.ceil(low) <= 1):
+            return True
         if span.start == ZERO:
             return high <= max(self._spread * _FINEST**2, 2**-60)
         return high - low <= min(self._spread * _FINEST, abs(low) / 1024)
@@ -169,7 +169,7 @@ class Distribution:
         """Estimate the value below which lies this share of a bin's `count` patients."""
         (low, high), (start, end) = self._dense(bin_.core), self._extent(bin_.span)
         gaps = np.minimum([low - start, end - high], 3 * (high - low)).clip(min=0)
-        spare = max(count - (self._least | 1), 0)
+        spare = max(count - self._least, 0)
         if is_point := self._is_point(bin_.core):
             # Beside a value that is far above the limit, the values that fail are mostly absent.
             spare = min(spare, self._least - 1) * (self.is_whole and count < 4 * self._least)
@@ -177,11 +177,11 @@ class Distribution:
             spare = min(spare, self._least - 1)
         outside = min(spare / count, gaps.sum() / (gaps.sum() + high - low + 1e-300))
         before, after = (outside * gaps / (gaps.sum() + 1e-300)).tolist()
-        if is_point and not self.is_whole:
+        if is_point and not (self.is_whole and high - low <= 1):
             return plainest(low, high)
         knots = [low - gaps[0], low, high, high + gaps[1]]
         value = float(np.interp(share, [0, before, 1 - after, 1], knots))
-        if self.is_whole:
+        if self.is_whole and high - low < 25:
             # Near the border between two numbers of one bin, their mean is the safer estimate.
             is_inside = knots[before == 0] + 0.5 < value < knots[3 - (after == 0)] - 0.5
             is_unsure = is_inside and abs(value % 1 - 0.5) < 0.35

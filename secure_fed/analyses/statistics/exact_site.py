@@ -10,6 +10,7 @@ import torch
 from secure_fed.analyses.inference.halves import Arrays, unusable_cells, without_outcome
 from secure_fed.analyses.inference.limbs import Floats, Mask, moments, split
 from secure_fed.analyses.inference.patients import by_patient
+from secure_fed.analyses.statistics import votes_of_three
 from secure_fed.analyses.statistics.cells import EVERYONE, NO_OUTCOME, CellLayout
 from secure_fed.analyses.statistics.columns import Columns
 from secure_fed.analyses.statistics.scale import ROOT, leaves_of
@@ -31,7 +32,7 @@ class ExactCounts:
         self._of, self._read, self._least = Variables(terms.data), read, terms.privacy.min_cell
         self._is_first, self._sites = name == min(terms.sites), len(terms.sites)
         self._columns = Columns(self._of, by_patient(read, terms.data))
-        self._layout = CellLayout(self._of)
+        self._layout, self._of_three = CellLayout(self._of), votes_of_three(terms)
 
     def _members(self, given: Arrays) -> list[Mask]:
         """Return which patients count in each heading's row of a sum."""
@@ -81,7 +82,8 @@ class ExactCounts:
         counts = np.zeros((len(self._of.headings), *given["spans"].shape[:2]))
         for (row, place), values in self._values(given):
             counts[row, place] = count_in(given["spans"][place], leaves_of(values))
-        return {"full": votes(counts, self._least, is_first=self._is_first)}
+        full = votes(counts, self._least, is_first=self._is_first, of_three=self._of_three)
+        return {"full": full}
 
     def bins(self, given: Arrays, memory: Tensors) -> Arrays:
         """Return the patients below each end.
