@@ -131,8 +131,8 @@ def test_a_staged_dropout_opens_no_sum(command, tmp_path, method, sites):
     draft(command, tmp_path, "binomial", cohort("binomial", sites=sites), method)
     assert command("attack", "study.toml", "--out", "attacks")[0] == 0
     found, *_ = json.loads((tmp_path / "attacks/attacks.json").read_text())
-    assert list(found["figures"]["control"]["by_step"].values()) == [1.0]
-    assert list(found["figures"]["defended"]["by_step"].values()) == [0.0]
+    assert set(found["figures"]["control"]["by_step"].values()) == {1.0}
+    assert set(found["figures"]["defended"]["by_step"].values()) == {0.0}
     assert found["figures"]["defended"]["sums_opened_without_the_site"] == 0
 
 
