@@ -69,13 +69,17 @@ def shown(
         figures[caption] = plots.confusion(
             found.partial_confusion, data["classes"], found.class_rows
         )
+    # With uneven classes plain accuracy misleads, so a withheld balanced one is pointed out.
+    expected = [name for name in chief if found.withheld and name not in task.headline]
     return {
         "found": found,
         "task": task,
         "data": data,
         "table": table,
         "tiles": [table[name] for name in chief if name in table],
-        "missing": [TITLES[name] for name in task.expected_scores if name not in table],
+        "missing": [
+            TITLES[name] for name in (*expected, *task.expected_scores) if name not in table
+        ],
         "by_label": {name: _table(own) for name, own in found.by_label.items()},
         "figures": figures,
     }

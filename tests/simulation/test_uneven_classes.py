@@ -76,7 +76,7 @@ def test_a_shifted_target_gains_and_the_mean_is_summed_only_without_dp(tmp_path,
 
 def test_the_report_shows_a_target_that_has_no_labels(tmp_path):
     x, y = cells(9, shift=1).tensors
-    keys = {"target.dataset": TensorDataset(x), "privacy.min_cell": 3}  # for the rarest class
+    keys = {"target.dataset": TensorDataset(x), "privacy.min_cell": 1}  # for the rarest class
     run = simulate(study_of(keys), tmp_path, progress=False)
     called = load_model(tmp_path)(x).argmax(1)
     notes = [entry["notes"] for entry in run.metrics["rounds"]]
