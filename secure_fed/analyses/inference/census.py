@@ -57,7 +57,7 @@ class Census:
 
     def values(self, cell: Cell) -> Floats:
         """Return the cell's indicator, times how far each of its numbers is from the middle."""
-        values, data = self.members(cell) * 1.0, self._likelihood.data
+        values, data = self.members(cell).astype(np.float64), self._likelihood.data
         for each in cell:
             if each.category is None and not is_flag(each.column, data):
                 own = self._x[:, self._likelihood.design.places[each.column]]

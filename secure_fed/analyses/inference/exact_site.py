@@ -78,7 +78,11 @@ class ExactSite:
         with np.errstate(all="ignore"):
             rough, few = combinations.rough_covariances(census), self._pairs.few_here
             noise = self._pairs.noise(
-                "cohort", combinations.centred(census), census.informative * 1.0, few, is_first=True
+                "cohort",
+                combinations.centred(census),
+                census.informative.astype(np.float64),
+                few,
+                is_first=True,
             )
         return np.asarray((rough + noise)[np.triu_indices(len(rough))])
 
@@ -192,9 +196,9 @@ class ExactSite:
             changed[name] = sums[name] + np.pad(noise, (len(sums[name]) - len(noise), 0))
         if "spans" in given:
             events, exposure = (np.bincount(given["spans"], of, len(of)) for of in found.checks)
-            exposure = exposure * (1 + _IN_EXPOSURE * blur.normal(len(exposure)))
+            blurred = exposure * (1 + _IN_EXPOSURE * blur.normal(len(exposure)))
             is_last = given["spans"] == np.arange(len(events))
-            changed["baseline"] = np.stack([events + is_last * self._noise_in_events, exposure])
+            changed["baseline"] = np.stack([events + is_last * self._noise_in_events, blurred])
         return changed
 
     @cached_property
