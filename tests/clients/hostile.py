@@ -71,6 +71,8 @@ class Play:
             "coarse": torch.tensor(0),
         }
         for field in step.fields:
+            if self.made.plan.formula:  # a regression's limits, and which of its counts passed
+                values.setdefault(field.name, torch.full(field.shape, field.high or 1e6))
             if field.name.startswith("held-out"):
                 values[field.name] = torch.ones(field.shape)
             if field.name == "intervals":
