@@ -58,7 +58,7 @@ class DataCopy:
         if isinstance(y, str):
             if not is_frame(x) or y not in getattr(x, "column_names", x.columns):
                 raise InputError(f"{name}: y names no column of X; give a name, or the labels")
-            whole = _copied(x, name, "X")
+            whole: pyarrow.Table = _copied(x, name, "X")
             return cls(name, whole, whole.select([y]))
         found = cls(name, _copied(x, name, "X"), None if y is None else _copied(y, name, "y"))
         if found.y is not None and len(found.y) != len(found.x):
@@ -147,9 +147,9 @@ class DataCopy:
             kept = [n for n, name in enumerate(table.column_names) if normalise(name) not in taken]
             columns = [*(table.column(n) for n in kept), *y.columns]
             table = pyarrow.table(columns, [*(table.column_names[n] for n in kept), *labels])
-        for name, texts in self.beside.items():
+        for name, own in self.beside.items():
             if normalise(name) not in map(normalise, table.column_names):
-                table = table.append_column(name, pyarrow.array(texts))
+                table = table.append_column(name, pyarrow.array(own))
         return MemoryFile.of(self.name, table, {})
 
     def as_arrays(self, label: str | None, classes: Sequence[str] = ()) -> MemoryFile:
