@@ -28,7 +28,9 @@ from tests.clients.hostile import plan_of, rows_of
 
 SITES = "abc"
 STUDIES = {
-    "copa": ("copa", {"rounds": 2, "copa": {"confidence": 0.5}}),
+    # The cost grows with the square of the sums, so this one holds out too few rows for scores.
+    "copa": ("copa", {"rounds": 2, "copa": {"confidence": 0.5}, "privacy": {"min_cell": 200}}),
+    "held-out rows": ("fedavg", {"rounds": 1}),
     "glm": ("glm", {"privacy": {"min_cell": 1}, "evaluation": {}}),
     "dp": ("fedsgd", {"rounds": 2, "privacy": {"epsilon": 8}}),
     "shared noise": ("fedsgd", {"rounds": 1, "privacy": {"epsilon": 8, "noise": "shared"}}),
