@@ -29,7 +29,11 @@ def _any_survivors(_: Set[str]) -> bool:
 
 @dataclass(frozen=True)
 class SumSpec:
-    """The parameters of one sum, which each party derives from the study and the broadcast."""
+    """The parameters of one sum, which each party derives from the study and the broadcast.
+
+    The tests of small cells count the rows of `tested`, or else of all sites, and open only if
+    all of those survive. `secret` is the digest of the sites' common secret, which a driver sets.
+    """
 
     context: RunContext
     position: Position
@@ -37,11 +41,17 @@ class SumSpec:
     threshold: int
     broadcast: bytes
     admits: Callable[[Set[str]], bool] = _any_survivors
+    tested: tuple[str, ...] = ()
+    secret: bytes = bytes(32)
 
     def __post_init__(self) -> None:
         sites = len(self.context.sites)
         if not least_threshold(sites) <= self.threshold <= sites:
             raise ValueError(f"a threshold of {self.threshold} is unsafe with {sites} sites")
+
+    @property
+    def tested_sites(self) -> tuple[str, ...]:
+        return self.tested or self.context.sites
 
     @cached_property
     def id(self) -> bytes:

@@ -5,16 +5,20 @@ signs the requests, carries them, and verifies the answers.
 """
 
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 
 from secure_fed.protocols.backend import Backend, SumSpec
+from secure_fed.protocols.blame import SILENT, Dropout
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.errors import Code, ViolationError
+from secure_fed.protocols.common_secret import SecretExchange, SecretHolders
+from secure_fed.protocols.errors import AttemptFailedError, Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.history import History
 from secure_fed.protocols.masked.one_trip import OneTripSum
 from secure_fed.protocols.masked.three_trips import ThreeTripSum
 from secure_fed.protocols.messages import Delivery, KeyList, Phase, Position, Refusal
 from secure_fed.protocols.phases import PhasedSum, Total
+from secure_fed.protocols.site_sum import receipt_in
 from secure_fed.protocols.transitions import BroadcastAt, Form, form_of
 from secure_fed.protocols.wire import Incoming, Outgoing
 
@@ -28,6 +32,8 @@ class CoordinatorDriver:
         self._held = frozenset[bytes]()  # the digests of the last broadcast's parts
         self._known = 0  # how many links of history went with it
         self._restarted: frozenset[str] = frozenset()
+        self._inexact: set[str] = set()  # the sites whose arithmetic differs in the last digits
+        self.holders = SecretHolders()
 
     def note_restarts(self, sites: Collection[str]) -> None:
         """Have the next sum agree fresh keys, and send these sites the whole broadcast."""
@@ -71,53 +77,106 @@ class CoordinatorDriver:
             self.previous = backend.five_trips(spec, backend, exclusions)
         history = history or History(spec.context)
         held, known, restarted = self._held, self._known, self._restarted
+        exchange = self.exchange_for(spec, present, history)
 
-        def start(site: str, request: Outgoing, is_forgetful: bool) -> Outgoing:
+        def start(site: str, request: Outgoing, refusal: Code | None) -> Outgoing:
             keys = request.body if isinstance(request.body, Delivery | KeyList) else None
-            if is_forgetful or site in restarted:
-                return broadcast.start(frozenset(), history.since(0), keys)
-            return broadcast.start(held, history.since(known), keys)
+            if refusal is Code.INEXACT:
+                self._inexact.add(site)
+            is_whole, secret = refusal or site in restarted, exchange.sealed_for(site)
+            own, past = (frozenset(), 0) if is_whole else (held, known)
+            inexact = site in self._inexact
+            return broadcast.start(own, history.since(past), keys, secret, with_derived=inexact)
 
-        running = RunningSum(self.previous, self._broadcast_at, start)
+        running = RunningSum(self.previous, self._broadcast_at, start, exchange, self.holders)
         if self._broadcast_at is BroadcastAt.START:
             self._held, self._known = frozenset(broadcast.digests.values()), len(history.links)
         return running
 
+    def exchange_for(
+        self, spec: SumSpec, present: Collection[str], history: History
+    ) -> SecretExchange:
+        """Begin the exchange that gives the common secret to each present site that lacks it."""
+        if history.proof and self.holders.digest is None:  # the coordinator has restarted
+            self.holders.digest = receipt_in(history.proof).secret
+            self.holders.sites = set(history.survivors(history.links[-1]))
+        return SecretExchange(spec, self.holders, present, is_fixed=bool(history.links))
+
+    def held_by(self, site: str) -> tuple[frozenset[bytes], int]:
+        """Return the parts, and the number of links, that a site should have from the last sum."""
+        return (frozenset(), 0) if site in self._restarted else (self._held, self._known)
+
 
 class RunningSum:
-    """One sum in progress.
+    """One sum in progress, with any exchange of the common secret that has to precede it.
 
     While `requests` returns any, send each to its site, and `receive` the answers that come in
     time. Then call `open`. Both methods raise `AttemptFailedError` if too few sites are left.
+
+    Attributes:
+        is_broadcasting: Whether the latest requests carry the broadcast.
+        accepted: The sites that have accepted the broadcast, and so the total in it.
     """
 
     def __init__(
         self,
         machine: PhasedSum,
         broadcast_at: BroadcastAt,
-        start: Callable[[str, Outgoing, bool], Outgoing],
+        start: Callable[[str, Outgoing, Code | None], Outgoing],
+        exchange: SecretExchange,
+        holders: SecretHolders,
     ) -> None:
         self.machine, self._broadcast_at = machine, broadcast_at
         self._start = start  # adds the broadcast to a request
+        self._exchange, self._holders, self._is_exchanging = exchange, holders, True
         self._asked: Mapping[str, Outgoing] | None = None  # as the machine gave the requests
-        self._is_first_trip = False
-        self._forgetful: list[str] = []  # the sites that need the whole broadcast
-        self.is_broadcasting = False  # whether the latest requests wait for the sites' work
+        self._lacking: dict[str, Code] = {}  # the sites that need more of the broadcast
+        self._resent: set[tuple[str, Code]] = set()
+        self.is_broadcasting = False
+        self.accepted: set[str] = set()
+
+    @property
+    def deadline(self) -> Phase:
+        """The phase whose deadline applies to the latest requests. The first has the longest."""
+        if self._is_exchanging:
+            return Phase.ADVERTISE_KEYS if self._exchange.is_querying else Phase.SHARE_KEYS
+        return Phase.ADVERTISE_KEYS if self.is_broadcasting else self.machine.phase
 
     def requests(self) -> Mapping[str, Outgoing]:
         """Close the current phase, and return each site's next request, or none at the end."""
-        if self._asked and self._is_first_trip and self._forgetful:
-            self._is_first_trip = False
-            return {site: self._start(site, self._asked[site], True) for site in self._forgetful}
+        if self._is_exchanging:
+            if asked := self._exchange.requests():
+                return asked
+            self._end_exchange()
+        if self._asked and self._lacking:
+            lacking, self._lacking = self._lacking, {}
+            self._resent |= lacking.items()
+            return {site: self._start(site, self._asked[site], lacking[site]) for site in lacking}
         machine, is_first = self.machine, self._asked is None
-        self._asked = machine.first() if is_first else machine.advance()
+        asked = machine.first() if is_first else machine.advance()
+        self._asked = {site: own for site, own in asked.items() if site in self._exchange.ready}
         if self._broadcast_at is BroadcastAt.START:
-            self.is_broadcasting = self._is_first_trip = is_first
+            self.is_broadcasting = is_first
         else:
             self.is_broadcasting = bool(self._asked) and machine.phase is Phase.MASKED_INPUT
         if not self.is_broadcasting:
             return self._asked
-        return {site: self._start(site, own, False) for site, own in self._asked.items()}
+        return {site: self._start(site, own, None) for site, own in self._asked.items()}
+
+    def _end_exchange(self) -> None:
+        machine, exchange, self._is_exchanging = self.machine, self._exchange, False
+        if exchange.digest is None or len(exchange.ready) < machine.spec.threshold:
+            able = exchange.able
+            lost = [site for site in machine.spec.context.sites if site not in able]
+            machine.blame.dropouts += [
+                Dropout(site, machine.phase, exchange.reasons.get(site, SILENT)) for site in lost
+            ]
+            causes = ", ".join(f"{each.site}: {each.reason}" for each in machine.blame.dropouts)
+            raise AttemptFailedError(
+                f"{len(exchange.ready)} sites could be given the common secret, "
+                f"below the threshold of {machine.spec.threshold} ({causes})"
+            )
+        machine.spec = replace(machine.spec, secret=exchange.digest)
 
     def receive(self, answer: Incoming) -> None:
         """Take a verified answer. Raises `ViolationError` if it is a refusal, or is of no use."""
@@ -125,13 +184,32 @@ class RunningSum:
         try:
             if isinstance(body, Refusal) and not body.dealers:
                 raise ViolationError(body.code, "the site refuses the request")
-            self.machine.receive(answer)
+            (self._exchange if self._is_exchanging else self.machine).receive(answer)
         except ViolationError as violation:
-            self.machine.note_refusal(site, violation.code)
-            if violation.code is Code.MISSING_BROADCAST and site in (self._asked or ()):
-                self._forgetful.append(site)
+            self.note_refusal(site, violation.code)
             raise
+        if self.is_broadcasting:
+            self.accepted.add(site)
+
+    def note_refusal(self, site: str, code: Code) -> None:
+        """Record why a site has given no valid answer to the latest request."""
+        if self._is_exchanging:
+            self._exchange.note_refusal(site, code)
+            return
+        self.machine.note_refusal(site, code)
+        if not (self.is_broadcasting and site in (self._asked or ())):
+            return
+        if code is Code.SITTING_OUT:
+            self.accepted.add(site)
+        elif code is Code.MISSING_SECRET:
+            self._holders.forget([site])
+        elif code in (Code.MISSING_BROADCAST, Code.INEXACT) and (site, code) not in self._resent:
+            self._lacking[site] = code
 
     def open(self) -> Total:
         """Return the total, once `requests` has given none."""
-        return self.machine.open()
+        total, holders = self.machine.open(), self._holders
+        if holders.digest != self.machine.spec.secret:
+            holders.digest, holders.sites = self.machine.spec.secret, set()
+        holders.sites |= {*total.survivors, *self.accepted}
+        return total

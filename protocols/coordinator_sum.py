@@ -7,7 +7,7 @@ a peer.
 from collections.abc import Iterable, Iterator, Mapping
 
 from secure_fed.protocols.backend import Backend, SumSpec
-from secure_fed.protocols.blame import LEFT_OUT, SET_ASIDE
+from secure_fed.protocols.blame import LEFT_OUT, ON_TRIAL, SET_ASIDE
 from secure_fed.protocols.errors import AttemptFailedError, Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Evidence, Fault
@@ -118,8 +118,15 @@ class CoordinatorSum(PhasedSum):
         return self._begin_unmasking(answers)
 
     def _to_exclude(self) -> Iterator[tuple[str, str]]:
-        """Yield the sites to exclude for earlier faults, by priority, each with its reason."""
-        return ((site, LEFT_OUT) for site in self._exclusions.barred(self.spec.position))
+        """Yield the sites to exclude for earlier faults, by priority, each with its reason.
+
+        One suspect comes early, so that the search for a site that spoils totals makes progress.
+        """
+        suspects = [(site, ON_TRIAL) for site in self._exclusions.on_trial()]
+        yield from ((site, LEFT_OUT) for site in self._exclusions.proven)
+        yield from suspects[:1]
+        yield from ((site, LEFT_OUT) for site in self._exclusions.barred(self.spec.position))
+        yield from suspects[1:]
 
     def _exclude(self) -> None:
         """Exclude as many sites as the sum can spare, now that it is known who has come."""
@@ -133,7 +140,7 @@ class CoordinatorSum(PhasedSum):
     def _begin_uploads(self, members: tuple[str, ...]) -> dict[str, Outgoing]:
         self._encrypted = {site: self._encrypted[site] for site in members}
         used = keys_digest((site, self._keys[site]) for site in members)
-        self._receipt = Receipt(self.spec.broadcast, used)
+        self._receipt = Receipt(self.spec.broadcast, used, self.spec.secret)
         self._for_all = Payload(self._accumulator.begin_uploads(members))
         return {site: self._delivery(site) for site in members}
 

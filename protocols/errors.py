@@ -17,6 +17,9 @@ class Code(StrEnum):
     OUT_OF_ORDER = "out-of-order"
     MISSING_BROADCAST = "missing-broadcast"
     MISSING_KEYS = "missing-keys"
+    MISSING_SECRET = "missing-secret"  # noqa: S105
+    INEXACT = "inexact"  # its replay differs from the broadcast, which it must see to compare
+    BAD_TOTAL = "bad-total"
     BAD_BROADCAST = "bad-broadcast"
     BAD_HISTORY = "bad-history"
     BAD_MODEL = "bad-model"

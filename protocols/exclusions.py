@@ -8,7 +8,7 @@
 Only its own signature puts a site out for good, so no accuser can. Nobody is left out of a sum
 that would fall below its threshold for it. To the other sites, all this is a dropout.
 
-A CKKS total that fails its tags does not say whose upload spoilt it. The survivors are then the
+A total that fails its tags does not say whose upload spoilt it. The survivors are then the
 suspects, and later sums leave some of them out until one remains.
 """
 

@@ -8,7 +8,8 @@ So fine a grid can give a total away. If each site adds a fraction with its own 
 one choice of fractions fits the total. A segment with a `resolution` is therefore rounded to
 multiples of it, which all sites share, and its total tells only the sum of those whole numbers.
 
-A vector is an array of 32-bit words. The 16-bit segments come first, two values to a word.
+A vector is an array of 32-bit words. The 16-bit segments come first, two values to a word. The
+32-bit segments follow, then any tests of small cells, and then the tag (see `checked_totals.py`).
 """
 
 import math
@@ -33,6 +34,7 @@ Unsigned = NDArray[np.unsignedinteger[Any]]  # a view of words, with one value t
 BITS = (16, 32)
 WORD, HALF_WORD = np.dtype("<u4"), np.dtype("<u2")
 BLOCK = 32_768  # words handled at a time: a block, its keystream and scratch stay in cache
+TAG_WORDS = 6
 
 _SPAN = 2 * BLOCK  # 16-bit values in a block
 _FINE = 2**16  # a 16-bit step is cut into this many parts, for rounding
@@ -49,7 +51,8 @@ class Segment:
 
     If it is `modular`, the bound only sets the grid: any finite value is taken, and is reduced
     exactly modulo 2^`bits`. The total is then right as long as it is within ±n·`bound` itself.
-    If it has a `resolution`, each value is rounded to the nearest multiple of that.
+    If it has a `resolution`, each value is rounded to the nearest multiple of that. With `least`,
+    it holds counts that are only tested, and its total shows which are 0 or at least that.
     """
 
     name: str
@@ -58,10 +61,21 @@ class Segment:
     bits: int = 32
     modular: bool = False
     resolution: float | None = None
+    least: int | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def trials(self) -> int:
+        """The number of small counts that a test tries for each cell."""
+        return max(0, (self.least or 0) - 1)
+
+    @property
+    def words(self) -> int:
+        """The words that a test takes: three numbers of two limbs, for each trial."""
+        return 6 * self.trials * self.size
 
     def stride(self, sites: int) -> int:
         """Return the steps between multiples of `resolution`, or 0 if it is unset or too fine.
@@ -77,7 +91,8 @@ class Layout:
     """Where each segment lies in the summed vector, and at what scale.
 
     The vector has `size` words, of which the first `narrow` hold 16-bit values, padded with zeros
-    to a whole AES block. That makes `count` values, and `starts` has each segment's first.
+    to a whole AES block. That makes `count` values, and `starts` has each segment's first. The tag
+    covers the first `tagged` words, which hold all but the `tests`.
     """
 
     def __init__(self, segments: Sequence[Segment], sites: int) -> None:
@@ -89,9 +104,12 @@ class Layout:
             else steps_per_site(sites, s.bits) / s.bound
             for s, stride in zip(segments, self.strides, strict=True)
         )
-        halves, wholes = ([s.size * (s.bits == bits) for s in segments] for bits in BITS)
+        self.tests = tuple(s for s in segments if s.least is not None)
+        sizes = [(s.bits, s.size * (s.least is None)) for s in segments]
+        halves, wholes = ([size * (own == bits) for own, size in sizes] for bits in BITS)
         self.narrow = -(-sum(halves) // 8) * 4
-        self.size = self.narrow + sum(wholes)
+        self.tagged = self.narrow + sum(wholes)
+        self.size = self.tagged + sum(test.words for test in self.tests) + TAG_WORDS
         self.count = self.narrow + self.size
         firsts = accumulate(halves, initial=0), accumulate(wholes, initial=2 * self.narrow)
         self.starts = tuple(
@@ -104,6 +122,11 @@ class Layout:
         for into, term in zip(self._signed(total), self._signed(words), strict=True):
             into += term
 
+    def tests_in(self, words: Words) -> list[tuple[Segment, Words]]:
+        """Return each test, with a view of its words."""
+        edges = pairwise(accumulate((test.words for test in self.tests), initial=self.tagged))
+        return [(test, words[a:b]) for test, (a, b) in zip(self.tests, edges, strict=True)]
+
     def integers(self, words: Words) -> NDArray[np.int32]:
         """Unpack the words into all `count` values, as signed integers."""
         halves, wholes = self._signed(words)
@@ -115,12 +138,13 @@ class Layout:
         return np.concatenate((halves.astype(HALF_WORD).view(WORD), wholes.view(WORD)))
 
     def decode(self, words: Words) -> dict[str, Floats]:
-        """Convert the words to real numbers, and return each segment in float64."""
+        """Convert the words to real numbers, and return all segments but tests in float64."""
         halves, wholes = self._signed(words)
         values = {}
         for segment, scale, start in zip(self.segments, self.scales, self.starts, strict=True):
-            rest = halves[start:] if segment.bits == 16 else wholes[start - len(halves) :]
-            values[segment.name] = (rest[: segment.size] / scale).reshape(segment.shape)
+            if segment.least is None:
+                rest = halves[start:] if segment.bits == 16 else wholes[start - len(halves) :]
+                values[segment.name] = (rest[: segment.size] / scale).reshape(segment.shape)
         return values
 
     def _signed(self, words: Words) -> tuple[NDArray[Any], NDArray[Any]]:
@@ -152,8 +176,20 @@ class Vector(Protocol):
     def quantise_into(self, block: Unsigned, start: int) -> None:
         """Fill one of the layout's `blocks`, whose first value has the number `start`."""
 
+    def complete(self, words: Words) -> None:
+        """Add the tests and the tag to the words, masked or not, once every block is filled."""
+
     def words(self) -> Words:
         """Return the whole vector."""
+
+
+def all_words(layout: Layout, vector: Vector) -> Words:
+    """Return a vector's words, with no mask."""
+    words = np.empty(layout.size, WORD)
+    for start, stop in blocks(layout.size, layout.narrow):
+        vector.quantise_into(*block_values(words, layout.narrow, start, stop))
+    vector.complete(words)
+    return words
 
 
 class Rounded:
@@ -169,6 +205,9 @@ class Rounded:
             rest = self._words[start - self._narrow :]
         block[:] = rest[: len(block)]
 
+    def complete(self, words: Words) -> None:
+        pass  # its blocks had the tests and the tag
+
     def words(self) -> Words:
         return self._words
 
@@ -178,7 +217,8 @@ class Contribution:
 
     Each value counts `weight` times, from 0 to 1. The dither that rounds 16-bit values is secret:
     whoever knew each site's could tell from a few totals which site's values crossed a step. Its
-    key comes from the operating system, unless a test gives a `seed`.
+    key comes from the operating system, unless a test gives a `seed`. If it `is_void`, some
+    values are random stand-ins, and the total cannot be checked.
     """
 
     def __init__(
@@ -188,11 +228,13 @@ class Contribution:
         *,
         weight: float = 1.0,
         seed: int | None = None,
+        is_void: bool = False,
     ) -> None:
         shapes = {name: value.shape for name, value in values.items()}
         if shapes != {segment.name: segment.shape for segment in layout.segments}:
             raise ValueError(f"the tensors {shapes} are not those of this sum")
-        self.layout = layout
+        self.layout, self.is_void = layout, is_void
+        self.counts = {test.name: values[test.name] for test in layout.tests}
         self._flat = [values[segment.name].reshape(-1) for segment in layout.segments]
         self._scales = [weight * scale for scale in layout.scales]
         self._peaks = [peak(flat) for flat in self._flat]
@@ -200,7 +242,7 @@ class Contribution:
             fits = math.isfinite(largest * scale) if segment.modular else largest <= segment.bound
             if not fits:  # also true of NaN
                 raise OutOfBoundsError(segment.name, segment.bound, finite=math.isfinite(largest))
-        filled = (index for index, flat in enumerate(self._flat) if len(flat))
+        filled = (n for n, each in enumerate(layout.segments) if each.size and each.least is None)
         self._order = sorted(filled, key=layout.starts.__getitem__)
         self._ends = [layout.starts[index] + len(self._flat[index]) for index in self._order]
         self._dither_key = os.urandom(32) if seed is None else digest("dither", str(seed))
@@ -239,22 +281,36 @@ class Contribution:
         fine >>= 16
         return fine
 
+    def complete(self, words: Words) -> None:
+        pass  # only a `TaggedVector` has the keys for that
+
     def words(self) -> Words:
-        layout = self.layout
-        words = np.empty(layout.size, WORD)
-        for start, stop in blocks(layout.size, layout.narrow):
-            self.quantise_into(*block_values(words, layout.narrow, start, stop))
-        return words
+        return all_words(self.layout, self)
+
+    def lost_in_wrapping(self) -> Floats | None:
+        """Return what each of the layout's integers lost by wrapping, or None if none can wrap."""
+        layout, lost = self.layout, None
+        for index in self._order:
+            segment, first = layout.segments[index], layout.starts[index]
+            half = 2.0 ** (segment.bits - 1)
+            if segment.modular and self._peaks[index] * self._scales[index] >= half - 2:
+                lost = np.zeros(layout.count) if lost is None else lost
+                turns = np.floor((self._integers(index) + half) / (2 * half))
+                lost[first : first + segment.size] = 2 * half * turns
+        return lost
 
     def as_summed(self, name: str) -> Floats:
         """Return a segment after rounding, which is exactly what it adds to the total."""
         layout = self.layout
         index = [segment.name for segment in layout.segments].index(name)
-        first, size = layout.starts[index], len(self._flat[index])
+        rounded: Floats = self._integers(index) / layout.scales[index]
+        return rounded.reshape(layout.segments[index].shape)
+
+    def _integers(self, index: int) -> Floats:
+        first, size = self.layout.starts[index], len(self._flat[index])
         cuts = [first, *range((first // _SPAN + 1) * _SPAN, first + size, _SPAN), first + size]
         parts = [self._rounded(index, *cut) for cut in pairwise(cuts) if size]
-        rounded: Floats = np.concatenate([np.empty(0), *parts]) / layout.scales[index]
-        return rounded.reshape(layout.segments[index].shape)
+        return np.concatenate([np.empty(0), *parts])
 
 
 def dither_of(key: bytes, low: int, high: int) -> NDArray[np.uint16]:

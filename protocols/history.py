@@ -2,7 +2,8 @@
 
 A receipt signs the chain's head together with the broadcast, so a sum opens only among sites
 that hold one history. For the same reason the newest link's quorum proof vouches for every link
-before it. A link proves that a sum could be opened: not that it was, nor its value.
+before it. A link also names its sum's total. The receipts of the next sum cover that name, and a
+site gives one only after it has checked the total.
 """
 
 from collections.abc import Iterable, Sequence
@@ -44,16 +45,24 @@ class History:
             longer.heads.append(digest("history link", longer.heads[-1], link))
         return longer
 
-    def link(self, position: Position, broadcast: bytes, survivors: Sequence[str]) -> HistoryLink:
+    def link(
+        self, position: Position, broadcast: bytes, survivors: Sequence[str], total: bytes = b""
+    ) -> HistoryLink:
         sites, members = self._context.sites, set(survivors)
         bits = sum(1 << number for number, site in enumerate(sites) if site in members)
         bitmap = bits.to_bytes((len(sites) + 7) // 8, "little")
-        return HistoryLink(position.first, broadcast, bitmap)
+        return HistoryLink(position.first, broadcast, bitmap, total)
 
-    def after(self, broadcast: bytes, opened: QuorumProof) -> "History":
+    def after(self, broadcast: bytes, opened: QuorumProof, total: bytes = b"") -> "History":
         """Return this history with a link for the sum that the coordinator has just opened."""
-        link = self.link(opened.position, broadcast, opened.survivors)
+        link = self.link(opened.position, broadcast, opened.survivors, total)
         return self.plus([link], opened.endorsements)
+
+    def without_newest(self) -> "History":
+        """Return the history from before its newest link, with no proof."""
+        shorter = type(self)(self._context)
+        shorter.links, shorter.heads = self.links[:-1], self.heads[:-1]
+        return shorter
 
     def survivors(self, link: HistoryLink) -> tuple[str, ...]:
         return survivors_of(link, self._context.sites)
@@ -88,7 +97,7 @@ class History:
         link, survivors = self.links[number], self.survivors(self.links[number])
         if number and link.position <= self.links[number - 1].position:
             raise ViolationError(Code.BAD_HISTORY, "the history's links are out of order")
-        canonical = self.link(link.position, link.broadcast, survivors)
+        canonical = self.link(link.position, link.broadcast, survivors, link.total)
         if len(survivors) < threshold or link != canonical:
             raise ViolationError(Code.BAD_HISTORY, "a link of the history lists no quorum")
 

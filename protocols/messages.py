@@ -1,7 +1,8 @@
 """Every message of the wire format, as frozen records that are checked when decoded.
 
 `transitions.py` says which request and which answer is due in each phase of a sum.
-Any request may be answered by a Refusal. A run ends with
+Any request may be answered by a Refusal. A run begins with the exchange of `common_secret.py`,
+and ends with
 
     Proposal -> ModelSignature;  Finish -> LedgerHead
 """
@@ -25,7 +26,7 @@ Count = Annotated[int, Meta(ge=0, le=2**62)]
 Small = Annotated[bytes, Meta(max_length=4096)]
 _PER_SITE = Meta(max_length=MAX_SITES)
 Names = Annotated[tuple[Name, ...], _PER_SITE]
-Cause = Literal["withdrawn", "lost", "interrupted", "failed"]  # why a run ends early
+Cause = Literal["withdrawn", "lost", "interrupted", "failed", "spoilt"]  # why a run ends early
 
 
 class Phase(StrEnum):
@@ -80,6 +81,9 @@ class Part(Record, frozen=True):
     attached: bool
 
 
+Parts = Annotated[tuple[Part, ...], Meta(max_length=16)]
+
+
 class EncryptedShare(Record, frozen=True, array_like=True):
     """A share for one site. `peer` is its recipient in `Shares`, and its dealer in `Delivery`."""
 
@@ -99,11 +103,15 @@ class QuorumProof(Record, frozen=True):
 
 
 class HistoryLink(Record, frozen=True, array_like=True):
-    """A sum that reached a quorum. `survivors` has one bit for each site, in name order."""
+    """A sum that reached a quorum. `survivors` has one bit for each site, in name order.
+
+    `total` is the SHA-256 of what the sites are shown of its total.
+    """
 
     position: Position
     broadcast: Digest
     survivors: Annotated[bytes, Meta(max_length=MAX_SITES // 8)]
+    total: Annotated[bytes, Meta(max_length=32)] = b""
 
 
 class Past(Record, frozen=True):
@@ -128,6 +136,31 @@ class Tagged(Record, frozen=True, tag=True):
     def kind(cls) -> str:
         """Return the message's name, as it appears on the wire and in logs."""
         return str(cls.__struct_config__.tag)
+
+
+class SecretQuery(Tagged, frozen=True):
+    """Asks whether the site holds the sites' common secret."""
+
+
+class SecretOffer(Tagged, frozen=True):
+    """A fresh X25519 key under which to seal that secret, and the digest of any that is held."""
+
+    public: Digest
+    held: Digest | None
+
+
+class SecretRequest(Tagged, frozen=True):
+    """Asks one site to seal the common secret for the sites that signed these offers."""
+
+    offers: Relayed
+
+
+class SealedSecret(Tagged, frozen=True):
+    """The dealer's fresh X25519 key, the secret's digest, and the secret sealed for each peer."""
+
+    public: Digest
+    secret: Digest
+    shares: EncryptedShares
 
 
 class Prepare(Tagged, frozen=True):
@@ -169,19 +202,22 @@ class Start(Tagged, frozen=True):
     """Begins a sum. The attached parts of the broadcast are this message's payload.
 
     With `keys` it asks for the upload at once. They are the shares that were dealt early; or, for
-    one round trip, the list of pair keys, which is empty if the site has taken it before.
+    one round trip, the list of pair keys, which is empty if the site has taken it before. `secret`
+    is a dealer's `SealedSecret`, for a site that lacks it.
     """
 
-    parts: Annotated[tuple[Part, ...], Meta(max_length=8)]
+    parts: Parts
     past: Past = field(default_factory=Past)
     keys: Delivery | KeyList | None = None
+    secret: Signed | None = None
 
 
 class Receipt(Tagged, frozen=True):
-    """Digests of the broadcast and the keys behind an upload, which is this message's payload."""
+    """Digests of the broadcast, keys and common secret behind the upload, which is the payload."""
 
     broadcast: Digest
     keys: Digest
+    secret: Digest = bytes(32)
 
 
 class SurvivorList(Tagged, frozen=True):
@@ -236,9 +272,15 @@ class EarlyEnd(Record, frozen=True):
 
 
 class Proposal(Tagged, frozen=True):
-    """Asks a site to sign the final model, which is this message's payload. No sum follows."""
+    """Asks a site to sign the final model. No sum follows.
+
+    As in a `Start`, the payload holds `parts`: the model, and all that a site needs to replay it.
+    """
 
     early: EarlyEnd | None = None
+    parts: Parts = ()
+    past: Past = field(default_factory=Past)
+    secret: Signed | None = None
 
 
 class ModelSignature(Tagged, frozen=True):
@@ -268,7 +310,7 @@ Request = Prepare | Start | KeyList | Delivery | SurvivorList | OpenRequest | Pr
 Answer = (
     Keys | PairKey | Shares | Receipt | Endorsement | Reveal | Refusal | ModelSignature | LedgerHead
 )
-Body = Request | Answer
+Body = Request | Answer | SecretQuery | SecretOffer | SecretRequest | SealedSecret
 
 
 class Message(Record, frozen=True):

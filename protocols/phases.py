@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from secure_fed.protocols.backend import Accumulator, SumSpec
 from secure_fed.protocols.blame import SILENT, Blame, Dropout
+from secure_fed.protocols.checked_totals import OpenedTotal
 from secure_fed.protocols.errors import AttemptFailedError, Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Evidence
@@ -22,10 +23,14 @@ _EVIDENCE = {Code.REPLAYED: None, Code.OUT_OF_ORDER: None, Code.SAME_KEYS: Evide
 
 @dataclass(frozen=True)
 class Total:
-    """An opened sum: each segment's values, and the quorum's signatures on who is in it."""
+    """An opened sum, and the quorum's signatures on who is in it."""
 
-    values: dict[str, Floats]
+    opened: OpenedTotal
     proof: QuorumProof
+
+    @property
+    def values(self) -> dict[str, Floats]:
+        return self.opened.values
 
     @property
     def survivors(self) -> tuple[str, ...]:
@@ -115,7 +120,7 @@ class PhasedSum(ABC):
     def _opened(self, words: Words) -> Total:
         self.blame.conclude()
         self.has_opened = True
-        return Total(self.spec.layout.decode(words), self._proof)
+        return Total(OpenedTotal(self.spec, self._proof.survivors, words), self._proof)
 
     @contextmanager
     def _judging_failure(self) -> Iterator[None]:

@@ -18,14 +18,21 @@ from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import Position
 
 # What a site says, or does not say, when it or its link has been interrupted.
-_INTERRUPTIONS = (SILENT, Code.MISSING_KEYS, Code.MISSING_BROADCAST, Code.OUT_OF_ORDER)
+_INTERRUPTIONS = (
+    SILENT,
+    Code.MISSING_KEYS,
+    Code.MISSING_SECRET,
+    Code.MISSING_BROADCAST,
+    Code.INEXACT,
+    Code.OUT_OF_ORDER,
+)
 
 
 class KeptVector(Struct, frozen=True):
     """A site's rounded vector for one sum, with its noise but no mask. It is secret."""
 
     position: Position  # of the first attempt
-    broadcast: bytes  # the digest of the broadcast and the history that it was computed from
+    broadcast: bytes  # a digest of the broadcast, history and common secret behind it
     words: memoryview
 
 

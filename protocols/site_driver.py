@@ -5,18 +5,30 @@ differ only in the function that turns a broadcast into an `Assignment`.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from msgspec import Struct
 
 from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.checked_totals import TaggedVector
+from secure_fed.protocols.common_secret import SecretHolder, secret_digest
+from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import Code, ViolationError
-from secure_fed.protocols.fixed_point import WORD, Rounded
+from secure_fed.protocols.fixed_point import WORD, Contribution, Rounded
 from secure_fed.protocols.masked.one_trip import OneTripSite, PairSecrets
 from secure_fed.protocols.masked.three_trips import SavedSum, ThreeTripSite, unannounced
-from secure_fed.protocols.messages import Delivery, KeyList, Phase, Position, Prepare, Start
+from secure_fed.protocols.messages import (
+    Delivery,
+    KeyList,
+    Phase,
+    Position,
+    Prepare,
+    SecretQuery,
+    SecretRequest,
+    Start,
+)
 from secure_fed.protocols.repeats import KeptVector, VectorStore
 from secure_fed.protocols.site_sum import Contribute, SiteMachine, SiteSum
 from secure_fed.protocols.transitions import TRANSITIONS, BroadcastAt, Form, form_of
@@ -29,7 +41,7 @@ class Assignment:
 
     spec: SumSpec
     backend: Backend
-    contribute: Contribute
+    contribute: Callable[[], Contribution]
 
 
 # Checks a `Start` and its broadcast, or raises `ViolationError`. It must read no data, and must
@@ -43,6 +55,7 @@ class SavedSecrets(Struct):
     prepared: Position | None
     pairs: PairSecrets | None
     sum: SavedSum | None
+    offered_key: bytes = b""
 
 
 class SiteDriver:
@@ -58,6 +71,7 @@ class SiteDriver:
         vectors: Where it keeps a sum's vector, so that the sum can be repeated. Without one, or
             below a threshold of all sites, it refuses every attempt but the first.
         saved: What `save` last returned, if the site is to keep its secrets.
+        secret: The sites' common secret, as `common` last held it.
     """
 
     def __init__(
@@ -69,12 +83,14 @@ class SiteDriver:
         spent: Position,
         vectors: VectorStore | None = None,
         saved: SavedSecrets | None = None,
+        secret: bytes = b"",
     ) -> None:
         self._context, self._threshold, self._name = context, threshold, name
         self._broadcast_at, self.spent = broadcast_at, spent
         self._needs_all = threshold == len(context.sites)
         self._vectors = vectors if self._needs_all else None
-        self._broadcast = Broadcast({})  # of the last sum, whose parts need not be sent again
+        self.common = SecretHolder(context, name, secret, saved.offered_key if saved else b"")
+        self.broadcast = Broadcast({})  # of the last sum, whose parts need not be sent again
         self._prepared = saved.prepared if saved else None  # the sum of the last `Prepare`
         self.pairs = saved.pairs if saved else None
         self.sum: SiteMachine | None = None  # the one in progress, or one that was keyed early
@@ -85,12 +101,17 @@ class SiteDriver:
     def answer(self, request: Incoming, assign: Assign) -> Outgoing:
         """Answer a verified request of a sum. Raises `ViolationError` if it breaks a rule."""
         position, body = request.message.position, request.message.body
+        if isinstance(body, SecretQuery):
+            return self.common.offer()
+        if isinstance(body, SecretRequest):
+            return self.common.deal(position, body)
         if isinstance(body, Start):
             self._require_unspent(position)
+            self.common.require(body.secret)
             needs_pairs = isinstance(body.keys, KeyList) and self._needs_all
             if needs_pairs and self.pairs is None:  # checked first, to save a round trip
                 raise ViolationError(Code.MISSING_KEYS, "this site holds no pairwise secrets")
-            broadcast = self._broadcast.followed_by(body, request.payload)
+            broadcast = self.broadcast.followed_by(body.parts, request.payload)
             return self._start(body, broadcast, assign(position, body, broadcast))
         if self._broadcast_at is BroadcastAt.UPLOAD:
             if isinstance(body, Prepare):
@@ -102,14 +123,14 @@ class SiteDriver:
         return self._answered(self.sum.receive(request.message, request.payload))
 
     def erase(self) -> None:
-        """Forget every secret."""
+        """Forget every secret that masks a sum."""
         self.pairs = self.sum = None
         self.cohort = ()
 
     def save(self) -> SavedSecrets:
         """Copy the secrets out. The caller must never restore them after a later answer."""
         in_progress = self.sum.save() if isinstance(self.sum, ThreeTripSite) else None
-        return SavedSecrets(self._prepared, self.pairs, in_progress)
+        return SavedSecrets(self._prepared, self.pairs, in_progress, self.common.private_key)
 
     def _require_unspent(self, position: Position) -> None:
         if position.attempt and self._vectors is None:
@@ -133,11 +154,12 @@ class SiteDriver:
         return self.sum.advertise()
 
     def _start(self, start: Start, broadcast: Broadcast, assignment: Assignment) -> Outgoing:
-        spec, contribute, keys = assignment.spec, self._vector_for(assignment), start.keys
+        spec, keys = replace(assignment.spec, secret=secret_digest(self.common.secret)), start.keys
+        contribute = self._vector_for(spec, assignment)
         form = form_of(assignment.backend.forms, self._threshold, len(self._context.sites))
         self._select_secrets(spec.position, form, keys)
         if self._broadcast_at is BroadcastAt.START:
-            self.spent, self._broadcast = spec.position, broadcast
+            self.spent, self.broadcast = spec.position, broadcast
             contribute = self._computed_now(contribute)
         if form is Form.ONE_TRIP:
             self.pairs = self.pairs or PairSecrets.generate(self._name, spec.position)
@@ -154,16 +176,19 @@ class SiteDriver:
         self.sum = machine
         return self._answered(answer)
 
-    def _vector_for(self, assignment: Assignment) -> Contribute:
+    def _vector_for(self, spec: SumSpec, assignment: Assignment) -> Contribute:
         """Return a function that computes and keeps the vector or, in a repeat, reloads it."""
-        spec, vectors = assignment.spec, self._vectors
+        vectors, origin = self._vectors, digest("kept vector", spec.broadcast, spec.secret)
+
+        def tagged() -> TaggedVector:
+            return TaggedVector(self.common.secret, spec, self._name, assignment.contribute())
+
         if vectors is None:
-            return assignment.contribute
+            return tagged
 
         def compute() -> Rounded:
-            words = assignment.contribute().words()
-            raw = words.data.cast("B")
-            vectors.keep_vector(KeptVector(spec.position.first, spec.broadcast, raw))
+            words = tagged().words()
+            vectors.keep_vector(KeptVector(spec.position.first, origin, words.data.cast("B")))
             return Rounded(spec.layout, words)
 
         if spec.position.first > self.spent:
@@ -171,7 +196,7 @@ class SiteDriver:
         kept = vectors.kept_vector()
         if kept is None or kept.position != spec.position.first:
             raise ViolationError(Code.REPLAYED, "this site has no vector for this sum to repeat")
-        if kept.broadcast != spec.broadcast:
+        if kept.broadcast != origin:
             raise ViolationError(Code.DIFFERENT_BROADCAST, "a sum is repeated on another broadcast")
         return lambda: Rounded(spec.layout, np.frombuffer(kept.words, WORD))
 

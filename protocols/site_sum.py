@@ -15,7 +15,7 @@ uploads once, masks against every member, and reveals at most what it would have
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
@@ -183,7 +183,7 @@ class SiteSum(SiteMachine):
         self._contribute = None
         self._state.masked_with = self._state.cohort = members
         used = keys_digest((site, self._state.keys[site]) for site in members)
-        self._state.receipt = Receipt(self.spec.broadcast, used)
+        self._state.receipt = Receipt(self.spec.broadcast, used, self.spec.secret)
         return Outgoing(self._state.receipt, Payload(upload))
 
     def _endorse(self, request: SurvivorList) -> Outgoing:
@@ -195,7 +195,7 @@ class SiteSum(SiteMachine):
         for site, receipt in receipts.items():
             if receipt.broadcast != self._state.receipt.broadcast:
                 raise ViolationError(Code.DIFFERENT_BROADCAST, f"{site} saw another broadcast")
-            if receipt.keys != self._state.receipt.keys or site not in self._state.masked_with:
+            if receipt != self._state.receipt or site not in self._state.masked_with:
                 raise ViolationError(Code.DIFFERENT_KEYS, f"{site} masked against other keys")
         if not self.spec.admits(receipts.keys()):
             raise ViolationError(Code.SPLIT_POD, "the survivors split a pod or empty a group")
@@ -237,6 +237,13 @@ def check_quorum_proof(context: RunContext, proof: QuorumProof, threshold: int) 
     if len(set(receipts.values())) > 1 or proof.survivors != context.sites:
         raise ViolationError(Code.DIFFERENT_SURVIVORS, "the receipts are not of one sum of all")
     return next(iter(receipts.values()))
+
+
+def receipt_in(proof: Sequence[Signed]) -> Receipt:
+    """Return the receipt in a party's own quorum proof, without verifying it."""
+    body = content(proof[0]).body
+    assert isinstance(body, Receipt | Endorsement)
+    return body if isinstance(body, Receipt) else body.receipt
 
 
 def _endorsers(context: RunContext, proof: QuorumProof, threshold: int) -> dict[str, Endorsement]:

@@ -1,37 +1,77 @@
 """Tags that add up as the vectors do, and that only the sites can make or check.
 
-A site's tag j is ⟨k_j, x⟩ + pad_j(site) mod 2⁶⁴, with x sign-extended. An error in a total is
-below 2³² in each place, so it changes ⟨k_j, ·⟩ by one of at least 2³³ equally likely values:
-a forgery passes both tags with probability 2⁻⁶⁶. Mod 2³², an error of 2³¹ would pass 1 in 4.
+Cut a vector of integers into the rows of a matrix X. A site's tag is
+
+    ⟨r, X·K⟩ + pad(site)   mod 2⁸⁹ - 1,
+
+where K has eight columns of random bytes, and r has a random 64-bit number for each entry of X·K.
+The tags of a sum's survivors add up to the tag of their total, with all their pads. The pads hide
+K and r, so whoever changes the total has to guess. A changed row of X leaves its eight products as
+they were with probability at most 2⁻⁶⁴, and a changed product gives the guessed tag with
+probability at most 2⁻⁶⁴. A forgery therefore passes with probability at most 2⁻⁶³.
+
+X·K is computed in float64, for speed. Every partial sum is a whole number below 2⁵³, so the result
+is exact on any machine, in any order of addition.
 """
 
 from collections.abc import Iterable
+from operator import mul
+from typing import Any
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
-from secure_fed.protocols.derive import derive_key
-from secure_fed.protocols.fixed_point import BLOCK
+from secure_fed.protocols.derive import derive_key, keystream
+from secure_fed.protocols.fixed_point import TAG_WORDS, WORD, Layout, Words
 
-TAG = np.dtype("<u8")
-TAG_BYTES = 16
+PRIME = 2**89 - 1
+LARGEST = 2**34  # of the integers that a `Tagger` takes
+_ROW, _COLUMNS = 2048, 8
 
-Tags = NDArray[np.uint64]
+
+class Tagger:
+    """Computes one vector's tag, from its blocks. They may come in any order, from any thread."""
+
+    def __init__(self, key: bytes, layout: Layout) -> None:
+        self._key, self._halves = key, 2 * layout.narrow
+        self._count = layout.narrow + layout.tagged
+        drawn = keystream(derive_key(key, "tag rows"), min(_ROW, self._count) * _COLUMNS)
+        self._matrix = np.frombuffer(drawn, np.int8).reshape(-1, _COLUMNS).astype(np.float64)
+        self._products = np.zeros((self._row_of(self._count) + 1, _COLUMNS))
+
+    def _row_of(self, index: int) -> int:
+        if index < self._halves:
+            return index // _ROW
+        return -(-self._halves // _ROW) + (index - self._halves) // _ROW
+
+    def add(self, integers: NDArray[Any], start: int) -> None:
+        """Take the signed integers of one of the layout's `blocks`, whose first is at `start`."""
+        values = integers[: max(0, self._count - start)].astype(np.float64)
+        rows, rest = divmod(len(values), _ROW)
+        first = self._row_of(start)
+        if rows:
+            whole = values[: rows * _ROW].reshape(rows, _ROW)
+            np.matmul(whole, self._matrix, out=self._products[first : first + rows])
+        if rest:
+            self._products[first + rows] = values[-rest:] @ self._matrix[:rest]
+
+    def tag(self) -> int:
+        """Return the tag of the blocks that were added, without any pad."""
+        products = self._products.astype(np.int64).ravel().tolist()
+        drawn = keystream(derive_key(self._key, "tag products"), 8 * len(products))
+        return int(sum(map(mul, np.frombuffer(drawn, "<u8").tolist(), products))) % PRIME
 
 
-def tags_of(secret: bytes, integers: NDArray[np.int32], sites: Iterable[str]) -> Tags:
-    """Compute what the tags of `sites` add up to, if their vectors add up to `integers`.
+def pad_of(key: bytes, sites: Iterable[str]) -> int:
+    """Return the sum of these sites' pads."""
+    return sum(int.from_bytes(derive_key(key, "tag pad", site)) for site in sites) % PRIME
 
-    `secret` must be particular to one sum and one broadcast.
-    """
-    stream = Cipher(algorithms.AES(derive_key(secret, "tag key")), modes.CTR(bytes(16))).encryptor()
-    tags, zeros = np.zeros(2, TAG), memoryview(bytes(TAG_BYTES * BLOCK))
-    scratch = bytearray(len(zeros) + 16)
-    for start in range(0, len(integers), BLOCK):
-        x = integers[start : start + BLOCK].astype(np.int64).view(np.uint64)
-        stream.update_into(zeros[: TAG_BYTES * len(x)], scratch)
-        tags += np.frombuffer(scratch, TAG, 2 * len(x)).reshape(2, -1) @ x
-    for site in sites:
-        tags += np.frombuffer(derive_key(secret, "tag pad", site), TAG, 2)
-    return tags
+
+def as_words(tag: int) -> Words:
+    """Cut a tag into 16-bit limbs, one to a word, so that the sites' limbs add without wrapping."""
+    return np.frombuffer((tag % PRIME).to_bytes(2 * TAG_WORDS, "little"), "<u2").astype(WORD)
+
+
+def from_words(limbs: Words) -> int:
+    """Return the sum of the tags whose limbs add up to these."""
+    return sum(int(limb) << 16 * place for place, limb in enumerate(limbs)) % PRIME

@@ -11,8 +11,8 @@ from secure_fed.learning.extractor import Tensors
 from secure_fed.protocols.ckks import ciphertexts
 from secure_fed.protocols.ckks.backend import CkksCoordinator, CkksSite
 from secure_fed.protocols.ckks.ciphertexts import SLOTS, Ciphertext, SecretKey
+from secure_fed.protocols.ckks.tags import TAG_BYTES
 from secure_fed.protocols.messages import OpenRequest
-from secure_fed.protocols.tags import TAG_BYTES
 from secure_fed.threat_models.deviant import MaliciousCoordinator, answer_any_demand
 from secure_fed.threat_models.federation import Federation, decoded, federation
 from secure_fed.threat_models.finding import EXACT, RECOVERED, Finding, Trial, deviation

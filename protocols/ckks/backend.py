@@ -23,12 +23,12 @@ from secure_fed.protocols.backend import Backend, BySite, Sites, SumSpec
 from secure_fed.protocols.ckks import ciphertexts, workers
 from secure_fed.protocols.ckks.ciphertexts import BadCiphertextError, Ciphertext, SecretKey
 from secure_fed.protocols.ckks.openers import SumWithOpeners, in_turn
+from secure_fed.protocols.ckks.tags import TAG, TAG_BYTES, tags_of
 from secure_fed.protocols.derive import derive_key, digest
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.fixed_point import Vector, Words
 from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
-from secure_fed.protocols.tags import TAG, TAG_BYTES, tags_of
 from secure_fed.protocols.wire import Buffer
 
 _NONCE = bytes(12)  # each wrapping key is used once

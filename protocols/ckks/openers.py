@@ -5,10 +5,9 @@ not say whose upload spoilt it, so later sums leave some suspects out, as `exclu
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from secure_fed.protocols.backend import SumSpec
-from secure_fed.protocols.blame import LEFT_OUT, ON_TRIAL
 from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.errors import AttemptFailedError, BadTotalError, Code
 from secure_fed.protocols.faults import Evidence, Fault
@@ -75,14 +74,6 @@ class SumWithOpeners(CoordinatorSum):
             self._openers.answers[site] = None
             self._asked = tuple(other for other in self._asked if other != site)
         super().note_refusal(site, code)
-
-    def _to_exclude(self) -> Iterator[tuple[str, str]]:
-        """Yield the sites to exclude. One suspect comes early, so that the search progresses."""
-        suspects = [(site, ON_TRIAL) for site in self._exclusions.on_trial()]
-        yield from ((site, LEFT_OUT) for site in self._exclusions.proven)
-        yield from suspects[:1]
-        yield from super()._to_exclude()
-        yield from suspects[1:]
 
     def _begin_unmasking(self, endorsements: Mapping[str, Signed]) -> dict[str, Outgoing]:
         position = self.spec.position

@@ -27,9 +27,9 @@ from secure_fed.protocols.coordinator_sum import CoordinatorSum
 from secure_fed.protocols.derive import derive_key, digest
 from secure_fed.protocols.errors import BadDealingError, Code, ViolationError
 from secure_fed.protocols.faults import Evidence, Fault
-from secure_fed.protocols.fixed_point import WORD, Vector, Words
+from secure_fed.protocols.fixed_point import Vector, Words
 from secure_fed.protocols.masked import shamir
-from secure_fed.protocols.masked.keystream import Mask, apply_masks
+from secure_fed.protocols.masked.keystream import Mask, apply_masks, masked
 from secure_fed.protocols.messages import Phase
 from secure_fed.protocols.plain import PlainCoordinator
 from secure_fed.protocols.sealing import KEY, OVERHEAD, Channel, agree, check_keys, require_length
@@ -156,9 +156,7 @@ class MaskedSite:
             for peer in encrypted
         ]
         self._held |= held
-        upload = np.empty(spec.layout.size, WORD)
-        apply_masks(upload, masks, vector.quantise_into, spec.layout.narrow)
-        return upload.view(np.uint8).data
+        return masked(vector, spec.layout, masks)
 
     def reveal(self, survivors: Sites, dropped: Sites, total: Buffer) -> Buffer:
         # Each pair of shares is taken out as it is read, so its other half can never follow.

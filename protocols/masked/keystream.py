@@ -8,7 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
-from secure_fed.protocols.fixed_point import BLOCK, Unsigned, Words, block_values, blocks
+from secure_fed.protocols.fixed_point import (
+    BLOCK,
+    WORD,
+    Layout,
+    Unsigned,
+    Vector,
+    Words,
+    block_values,
+    blocks,
+)
 
 _ZEROS = memoryview(bytes(4 * BLOCK))
 _BLOCKS_A_THREAD = 16  # with fewer, starting a thread costs more than it saves
@@ -23,6 +32,14 @@ class Mask:
 
     key: bytes  # masks one vector only, so the counter is just the place in that vector
     subtract: bool = False
+
+
+def masked(vector: Vector, layout: Layout, masks: Sequence[Mask]) -> memoryview:
+    """Return the bytes of an upload. Each block is masked as soon as it has been rounded."""
+    words = np.empty(layout.size, WORD)
+    apply_masks(words, masks, vector.quantise_into, layout.narrow)
+    vector.complete(words)
+    return words.view(np.uint8).data
 
 
 def apply_masks(

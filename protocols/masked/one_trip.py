@@ -4,7 +4,9 @@ Every two sites agree a secret once, from signed ephemeral keys. Site i then upl
 
     x_i + Σ_{j > i} PRG(k_ij) - Σ_{j < i} PRG(k_ij),
 
-where k_ij is derived from their secret, the sum's id, the broadcast's digest and the key list's.
+where k_ij is derived from their secret, the sum's id, and the digests of the broadcast, the key list
+and the sites' common secret.
+
 There is no self mask, and there are no shares: nothing ever takes a mask off but the peer's own
 upload. So the masks cancel only in the sum of all n, and only if all saw one broadcast and one key
 list. If a site is missing, nothing opens. The n equal receipts are its quorum proof.
@@ -15,7 +17,6 @@ The caller records each id on disk before the upload leaves, and keeps no secret
 
 import os
 
-import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 from msgspec import Struct
 
@@ -23,8 +24,8 @@ from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.derive import derive_key, digest, expand_key
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
-from secure_fed.protocols.fixed_point import WORD, Vector
-from secure_fed.protocols.masked.keystream import Mask, apply_masks
+from secure_fed.protocols.fixed_point import Vector
+from secure_fed.protocols.masked.keystream import Mask, masked
 from secure_fed.protocols.messages import (
     Body,
     KeyList,
@@ -98,7 +99,7 @@ class PairSecrets(Struct):
 
     def masks(self, spec: SumSpec) -> list[Mask]:
         """Derive this sum's pairwise masks, one for each peer."""
-        label = digest("one-trip mask", spec.id, spec.broadcast, self.key_list)
+        label = digest("one-trip mask", spec.id, spec.broadcast, self.key_list, spec.secret)
         return [
             Mask(expand_key(secret, label), subtract=peer < self.name)
             for peer, secret in self.secrets.items()
@@ -110,9 +111,8 @@ class PairSecrets(Struct):
             raise ViolationError(Code.POLICY, "one round trip needs a threshold of all the sites")
         self.check_is_new(spec.position)
         self.used = spec.position
-        words = np.empty(spec.layout.size, WORD)
-        apply_masks(words, self.masks(spec), contribution.quantise_into, spec.layout.narrow)
-        return Outgoing(Receipt(spec.broadcast, self.key_list), Payload(words.view(np.uint8).data))
+        upload = masked(contribution, spec.layout, self.masks(spec))
+        return Outgoing(Receipt(spec.broadcast, self.key_list, spec.secret), Payload(upload))
 
 
 class OneTripSite(SiteMachine):
@@ -156,7 +156,7 @@ class OneTripSum(PhasedSum):
                 check_keys([body.public], set(self._keys.values()))
                 self._keys[site] = body.public
             case Receipt():
-                if (body.broadcast, body.keys) != (self.spec.broadcast, self.key_list):
+                if body != Receipt(self.spec.broadcast, self.key_list or b"", self.spec.secret):
                     raise ViolationError(Code.DIFFERENT_KEYS, "its receipt does not match")
                 self._accumulator.accumulate(payload)
             case _:

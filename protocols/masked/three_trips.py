@@ -151,7 +151,7 @@ class EarlyDealing:
     def serves(self, position: Position, present: Collection[str], exclusions: Exclusions) -> bool:
         """Whether these shares are for this sum, from all present sites and no excluded one."""
         dealers = self.encrypted.keys()
-        barred = exclusions.barred(position)
+        barred = [*exclusions.barred(position), *exclusions.on_trial()]
         return self.position == position and dealers >= set(present) and dealers.isdisjoint(barred)
 
     def take_keys(self, site: str, early: EarlyKeys | None) -> None:

@@ -13,6 +13,8 @@ opens a socket or imports torch. docs/guides/aggregation.md is the manual.
 ...         running.receive(name, clients[name].respond(request, values[name]))
 >>> running.result().total.round(3).tolist()
 [9.0, 12.0]
+>>> clients["a"].check(running.evidence()).total.round(3).tolist()
+[9.0, 12.0]
 """
 
 from secure_fed.aggregation.client import Client
@@ -25,9 +27,11 @@ from secure_fed.aggregation.errors import (
     ShapeError,
     StaleStateError,
     SumFailedError,
+    TotalError,
 )
+from secure_fed.aggregation.result import Result
 from secure_fed.aggregation.roster import Roster, SigningKey
-from secure_fed.aggregation.server import Result, Server, Sum
+from secure_fed.aggregation.server import Server, Sum
 from secure_fed.aggregation.terms import Call, Weighted
 
 __all__ = [
@@ -46,5 +50,6 @@ __all__ = [
     "StaleStateError",
     "Sum",
     "SumFailedError",
+    "TotalError",
     "Weighted",
 ]

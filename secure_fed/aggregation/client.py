@@ -6,17 +6,20 @@ from contextlib import AbstractContextManager
 from functools import partial
 from numbers import Integral
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from secure_fed.aggregation.errors import SERVER, ProtocolError, ShapeError, blaming
 from secure_fed.aggregation.record import ClientRecord
+from secure_fed.aggregation.result import Evidence, Result, result_of
 from secure_fed.aggregation.roster import Roster, SigningKey, join
 from secure_fed.aggregation.terms import BROADCAST, TERMS, Call, SumTerms, Values, Weighted
 from secure_fed.aggregation.upload import contribution
 from secure_fed.errors import InputError
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.checked_totals import check_total, read_total, shown_bytes
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.masked.double_masking import MASKED
@@ -85,9 +88,16 @@ class Client:
         folder = None if record is None else Path(record)
         self._record = ClientRecord(folder, roster.fingerprint, name)
         saved = saved_secrets(self._record.unseal(state)) if state else None
-        spent, vectors = self._record.spent, self._record
+        spent, secret = self._record.spent, self._record.common_secret
         self._driver = SiteDriver(
-            self._context, roster.threshold, name, BroadcastAt.UPLOAD, spent, vectors, saved
+            self._context,
+            roster.threshold,
+            name,
+            BroadcastAt.UPLOAD,
+            spent,
+            self._record,
+            saved,
+            secret,
         )
 
     def respond(self, request: bytes, values: Source = None) -> bytes:
@@ -120,8 +130,46 @@ class Client:
             if message.position.step or (incoming.payload and not isinstance(message.body, Start)):
                 raise ViolationError(Code.MALFORMED, "it has a step or a payload that is not due")
             answer = self._driver.answer(incoming, partial(self._assign, values))
-        self._record.advance(self._driver.spent)
+        driver = self._driver
+        self._record.advance(driver.spent, driver.common.secret, is_upload=answer.is_upload)
         return bytes(self._signer.sign(message.position, COORDINATOR, answer))
+
+    def check(self, evidence: bytes, number: int | None = None) -> Result[Any]:
+        """Check a sum's result, so that the client need not take the server's word for it.
+
+        A changed total passes with probability 2⁻⁶³ at most, unless a client colludes with the
+        server. A total that a damaged upload has spoilt is refused as well.
+
+        Args:
+            evidence: What the server's `Sum.evidence` returned.
+            number: The sum that it must be. By default it is the last that this client uploaded to.
+
+        Returns:
+            The same `Result` as an honest server has.
+
+        Raises:
+            TotalError: It is not that sum's true total, or a client has withheld an array from it.
+            ProtocolError: The evidence is malformed, or this client has been in no sum yet.
+        """
+        due, sites = self._record.uploaded if number is None else number, self._context.sites
+        with blaming(SERVER):
+            shown, secret = Evidence.parse(evidence), self._driver.common.require(None)
+            if shown.number != due:
+                raise ViolationError(Code.BAD_TOTAL, f"it is of sum {shown.number}, not of {due}")
+            clients = tuple(site for site in sites if site in shown.clients)
+            if clients != shown.clients or len(clients) < self._threshold:
+                raise ViolationError(Code.BAD_TOTAL, "it lists strangers, or too few clients")
+            terms = SumTerms.parse(shown.terms)
+            broadcast = Broadcast({TERMS: shown.terms}, {BROADCAST: shown.broadcast}).digest
+            layout = terms.layout(len(sites))
+            spec = SumSpec(self._context, Position(due, 0), layout, self._threshold, broadcast)
+            is_whole = len(shown.total) == shown_bytes(layout)
+            opened = read_total(layout, shown.total) if is_whole else {}
+            if opened and terms.withheld(opened):
+                problem = "it says that an array was withheld, and such a sum cannot be checked"
+                raise ViolationError(Code.BAD_TOTAL, problem)
+            check_total(secret, spec, clients, shown.total)
+        return result_of(terms, opened, clients)
 
     def save(self) -> bytes:
         """Return the client's secrets, as the `state` of a `Client` in another process.
@@ -136,7 +184,7 @@ class Client:
     def _assign(
         self, values: Source, position: Position, start: Start, broadcast: Broadcast
     ) -> Assignment:
-        if broadcast.parts.keys() != {TERMS, BROADCAST}:
+        if not broadcast.parts.keys() == broadcast.digests.keys() == {TERMS, BROADCAST}:
             raise ViolationError(Code.BAD_BROADCAST, "the broadcast has other parts than are due")
         terms = SumTerms.parse(broadcast.parts[TERMS])
         clients = len(self._context.sites)

@@ -36,6 +36,10 @@ class ReplayError(ProtocolError):
     """A message is repeated or out of order, or a sum's number is used again."""
 
 
+class TotalError(ProtocolError):
+    """A result is not the sum of the clients' uploads, or cannot be shown to be. Do not use it."""
+
+
 class ShapeError(AggregationError, ValueError):
     """A client's arrays do not have the sum's names and shapes. Nothing was sent."""
 
@@ -70,6 +74,8 @@ _ERRORS = {
     Code.REPLAYED: ReplayError,
     Code.OUT_OF_ORDER: ReplayError,
     Code.MISSING_KEYS: MissingKeysError,
+    Code.MISSING_SECRET: MissingKeysError,
+    Code.BAD_TOTAL: TotalError,
 }
 
 

@@ -1,9 +1,9 @@
 """A client's record on disk, which holds all that a restart must not make it forget.
 
 That is the last sum that it began, with its vector, the terms that it has accepted, how often it
-has refused to upload, and the key to its saved state. The key changes with every answer, before the
-answer is handed out. So only the latest saved state can be opened: an older one is noticed, and its
-secrets are of no use to whoever finds it.
+has refused to upload, the clients' common secret, and the key to its saved state. The key changes
+with every answer, before the answer is handed out. So only the latest saved state can be opened: an
+older one is noticed, and its secrets are of no use to whoever finds it.
 """
 
 import os
@@ -36,6 +36,8 @@ class _Entry(msgspec.Struct, frozen=True):
     refusals: int = 0
     attempt: int = 0  # at the sum `spent`
     vector: bytes = b""  # the digest of the kept vector, so that no other can be sent in its place
+    secret: bytes = b""  # the clients' common secret
+    uploaded: int = -1  # the last sum that it uploaded to
 
 
 class ClientRecord:
@@ -52,6 +54,16 @@ class ClientRecord:
     def spent(self) -> Position:
         """The last attempt that the client has used up. No earlier one may be begun either."""
         return Position(self._entry.spent, 0, self._entry.attempt)
+
+    @property
+    def common_secret(self) -> bytes:
+        """The secret with which the clients check totals, or nothing before the first sum."""
+        return self._entry.secret
+
+    @property
+    def uploaded(self) -> int:
+        """The number of the last sum that the client uploaded to, or -1."""
+        return self._entry.uploaded
 
     def keep_vector(self, vector: KeptVector) -> None:
         """Keep the vector of a sum that may be repeated, in place of the one before."""
@@ -106,9 +118,10 @@ class ClientRecord:
                 write_json(self._path, msgspec.to_builtins(entry), mode=0o600)
         self._entry = entry
 
-    def advance(self, spent: Position) -> None:
+    def advance(self, spent: Position, secret: bytes, *, is_upload: bool) -> None:
         """Note an answer that is about to be sent. Every state saved so far is then void."""
         changes = {"spent": spent.round, "attempt": spent.attempt, "vector": self._vector_digest}
+        changes |= {"secret": secret, "uploaded": spent.round if is_upload else self.uploaded}
         self._update(lambda entry: replace(entry, key=os.urandom(32), **changes))
 
     def pin(self, kind: str, terms: bytes, most: int) -> bool:

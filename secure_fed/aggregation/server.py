@@ -3,20 +3,21 @@
 import logging
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar, cast, overload
+from typing import Any, Generic, TypeVar, overload
 
 import msgspec
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from secure_fed.aggregation.errors import SERVER, ReplayError, SumFailedError, blaming
+from secure_fed.aggregation.result import Array, Evidence, Result, result_of
 from secure_fed.aggregation.roster import Roster, SigningKey, join
-from secure_fed.aggregation.terms import BROADCAST, CLIPPED, TERMS, WEIGHT, SumTerms, Values
+from secure_fed.aggregation.terms import BROADCAST, TERMS, SumTerms, Values
 from secure_fed.errors import InputError
 from secure_fed.protocols import errors
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.checked_totals import OpenedTotal
 from secure_fed.protocols.coordinator_driver import CoordinatorDriver, RunningSum
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions
@@ -25,39 +26,10 @@ from secure_fed.protocols.messages import COORDINATOR, MAX_ATTEMPTS, Position
 from secure_fed.protocols.transitions import BroadcastAt
 from secure_fed.protocols.wire import MAX_ENVELOPE, Outgoing, Packet, Signer
 
-Array = NDArray[np.float64]
 _T = TypeVar("_T", Array, dict[str, Array])
 _LAST_NUMBER = 2**62 - 1
 
 log = logging.getLogger("secure_fed.aggregation")
-
-
-@dataclass(frozen=True)
-class Result(Generic[_T]):
-    """An opened sum.
-
-    Attributes:
-        total: The sum of the clients' values, each times its weight, in float64.
-        weight: The sum of their weights, or their number if the sum has no weights.
-        clients: The names of the clients that are in the sum.
-        clipped: How many clients with `clip=True` scaled an array or their weight down.
-        withheld: For each array that was not finite at some such clients, how many they are.
-            That array's total is NaN.
-    """
-
-    total: _T
-    weight: float
-    clients: tuple[str, ...]
-    clipped: int = 0
-    withheld: Mapping[str, int] = field(default_factory=dict)
-
-    @property
-    def mean(self) -> _T:
-        """The total divided by the weight. It raises `ZeroDivisionError` if the weight is zero."""
-        factor = 1 / self.weight
-        if isinstance(self.total, dict):
-            return {name: np.asarray(total * factor) for name, total in self.total.items()}
-        return np.asarray(self.total * factor)
 
 
 class _Requests(Mapping[str, bytes]):
@@ -83,9 +55,13 @@ class Sum(Generic[_T]):
     time. Then take the `result`.
     """
 
-    def __init__(self, running: RunningSum, signer: Signer, terms: SumTerms) -> None:
+    def __init__(
+        self, running: RunningSum, signer: Signer, terms: SumTerms, shown: Broadcast
+    ) -> None:
         self._running, self._machine = running, running.machine
         self._signer, self._terms = signer, terms
+        self._parts = shown.parts[TERMS], shown.digests[BROADCAST]
+        self._total: OpenedTotal | None = None
         self._asked: Mapping[str, Outgoing] = {}
         self._failure: SumFailedError | None = None
         self._result: Result[_T] | None = None
@@ -139,7 +115,7 @@ class Sum(Generic[_T]):
                 packet = Packet.parse(answer)
                 self._running.receive(context.open(packet, sender=client, recipient=COORDINATOR))
             except ViolationError as violation:
-                self._machine.note_refusal(client, violation.code)
+                self._running.note_refusal(client, violation.code)
                 raise
 
     def result(self) -> Result[_T]:
@@ -154,16 +130,28 @@ class Sum(Generic[_T]):
                 raise InputError("the sum is not open yet; call `requests` until it gives none")
             return self._result
 
+    def evidence(self) -> bytes:
+        """Return the opened sum as bytes, from which `Client.check` gets a checked `Result`.
+
+        They take as much room as one upload, and show the total to whoever holds them.
+
+        Raises:
+            InputError: The sum is not open yet.
+            SumFailedError: The sum has failed.
+        """
+        clients, number = self.result().clients, self._machine.spec.position.round
+        assert self._total is not None
+        total = memoryview(self._total.shown())
+        return msgspec.msgpack.encode(Evidence(number, *self._parts, clients, total))
+
     def _open(self) -> Result[Any]:
-        opened = self._running.open()
-        totals = cast(dict[str, Array], self._terms.totals(opened.values))
-        weight = float(opened.values.get(WEIGHT, len(opened.survivors)))
-        clipped, withheld = int(opened.values[CLIPPED]), self._terms.withheld(opened.values)
-        if clipped:
+        total = self._running.open()
+        self._total, result = total.opened, result_of(self._terms, total.values, total.survivors)
+        if result.clipped:
             text = "sum %d: %d of %d clients clipped their values or weight; their logs say which"
-            log.warning(text, self._machine.spec.position.round, clipped, len(opened.survivors))
-        total: Any = totals if self._terms.named else next(iter(totals.values()))
-        return Result(total, weight, opened.survivors, clipped, withheld)
+            number = self._machine.spec.position.round
+            log.warning(text, number, result.clipped, len(result.clients))
+        return result
 
     @contextmanager
     def _failing(self) -> Iterator[None]:
@@ -278,13 +266,16 @@ class Server:
         shown = Broadcast({TERMS: msgspec.msgpack.encode(terms), BROADCAST: bytes(broadcast)})
         layout = terms.layout(len(sites))
         spec = SumSpec(self._context, position, layout, self._threshold, shown.digest)
+        driver = self._driver
         if fresh_keys:
-            self._driver.previous = None
+            driver.previous = None
+        if (last := driver.previous) and last.has_opened:
+            driver.holders.forget(dropout.site for dropout in last.blame.dropouts)
+        else:  # a client with no record loses the common secret when it restarts
+            driver.holders.forget(sites)
         ahead, present = Position(position.round + 1, 0), set(sites) - away
-        running = self._driver.start(
-            spec, MASKED, shown, self._exclusions, ahead=ahead, present=present
-        )
-        return Sum(running, self._signer, terms)
+        running = driver.start(spec, MASKED, shown, self._exclusions, ahead=ahead, present=present)
+        return Sum(running, self._signer, terms, shown)
 
     def _position(self, number: int, attempt: int | None) -> Position:
         if attempt is not None and attempt not in range(MAX_ATTEMPTS):

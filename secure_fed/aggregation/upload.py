@@ -67,7 +67,7 @@ def contribution(
     if terms.max_weight is not None:
         values[WEIGHT] = np.array(weight)
     values |= {CLIPPED: np.array(float(bool(clipped))), WITHHELD: withheld}
-    return Contribution(Layout(segments, clients), values)
+    return Contribution(Layout(segments, clients), values, is_void=bool(withheld.any()))
 
 
 def _weight(terms: SumTerms, client: str, given: Values | Weighted) -> float:

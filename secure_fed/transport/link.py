@@ -118,19 +118,29 @@ class Link:
 
     def conduct(self, running: RunningSum) -> Total:
         """Carry a sum's requests and answers until it opens, or raise `AttemptFailedError`."""
-        machine, position = running.machine, running.machine.spec.position
+        machine = running.machine
         while requests := running.requests():
-            phase = Phase.ADVERTISE_KEYS if running.is_broadcasting else machine.phase
+            position, phase = machine.spec.position, running.deadline
             packets = self._signed(position, requests)
             with self._recorder.together():
                 for site, answer in self._answers(position, packets, phase, machine.payload_limit):
                     if isinstance(answer, ViolationError):  # no signature shows that it was meant
                         machine.blame.bad_answer(site, machine.phase, answer, Evidence.WEAK)
-                        machine.note_refusal(site, answer.code)
+                        running.note_refusal(site, answer.code)
                     else:
                         with suppress(ViolationError):  # the sum has noted it
                             running.receive(answer)
         return running.open()
+
+    def share_secret(self, spec: SumSpec, history: History) -> SecretExchange:
+        """Outside any sum, have the common secret sealed for each present site that lacks it."""
+        exchange = self.driver.exchange_for(spec, self._transport.processes(), history)
+        while requests := exchange.requests():
+            for _, answer in self.exchange(spec.position, requests):
+                if not isinstance(answer, Code):
+                    with suppress(ViolationError):  # that site then has no secret
+                        exchange.receive(answer)
+        return exchange
 
 
 def _restarted(

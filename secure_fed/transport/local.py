@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from secure_fed.protocols.backend import SumSpec
 from secure_fed.protocols.backends import backend_for
 from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.checked_totals import check_total
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.fixed_point import Contribution
 from secure_fed.protocols.messages import COORDINATOR, Phase, Position
@@ -39,13 +40,17 @@ class LocalSum:
             self._context, Position(1, 0), layout, threshold, self._broadcast.digest
         )
         self._link: Link | None = None
+        self._drivers: dict[str, SiteDriver] = {}
         self.handlers = {
             name: self._site(name, contribution, leaves.get(name))
             for name, contribution in contributions.items()
         }
 
     def run(self, transport: Transport | None = None, *, last: bool = True) -> Total:
-        """Run one sum, over a `transport` to `handlers` if given. Unless `last`, key the next."""
+        """Run one sum, and have each survivor check it. Unless `last`, key the next.
+
+        A `transport` must lead to `handlers`.
+        """
         spec, following = self._spec, Position(self._spec.position.round + 1, 0)
         self._link = self._link or Link(
             self._context, self._keys[COORDINATOR], transport or MemoryTransport(self.handlers)
@@ -53,13 +58,15 @@ class LocalSum:
         ahead = None if last else following
         running = self._link.start(spec, self._backend, self._broadcast, Exclusions(), ahead)
         total = self._link.conduct(running)
-        self._spec = replace(spec, position=following)
+        self._spec, shown = replace(spec, position=following), total.opened.shown()
+        for site in total.survivors:
+            check_total(self._drivers[site].common.secret, spec, total.survivors, shown)
         return total
 
     def _site(self, name: str, contribution: Contribution, leaves: Phase | None) -> Handler:
         context, threshold = self._context, self._spec.threshold
         driver = SiteDriver(context, threshold, name, BroadcastAt.START, spent=Position(0, 0))
-        signer = Signer(context, name, self._keys[name])
+        self._drivers[name], signer = driver, Signer(context, name, self._keys[name])
 
         def assign(*_: object) -> Assignment:
             return Assignment(self._spec, self._backend, lambda: contribution)

@@ -7,10 +7,10 @@ from secure_fed.protocols.ckks import ciphertexts
 from secure_fed.protocols.ckks import workers as ckks_workers
 from secure_fed.protocols.ckks.backend import CkksCoordinator
 from secure_fed.protocols.ckks.ciphertexts import SLOTS, SecretKey
+from secure_fed.protocols.ckks.tags import TAG_BYTES, tags_of
 from secure_fed.protocols.errors import AttemptFailedError, Code, ViolationError
 from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
 from secure_fed.protocols.messages import COORDINATOR, OpenRequest, Phase, Receipt
-from secure_fed.protocols.tags import TAG_BYTES, tags_of
 from secure_fed.protocols.wire import Outgoing, Payload, Signer, decode
 from secure_fed.transport.local import LocalSum
 
