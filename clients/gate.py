@@ -31,6 +31,8 @@ from secure_fed.protocols.messages import (
     Receipt,
     Refusal,
     Reveal,
+    SealedSecret,
+    SecretOffer,
     Shares,
 )
 from secure_fed.protocols.transitions import PHASE_OF, TRANSITIONS, Form
@@ -51,6 +53,8 @@ class Content(NamedTuple):
 
 # Only an upload is this site's data.
 _CONTENTS: dict[type[Body], Content] = {
+    SecretOffer: Content("secret-key", "public", "public key for the sites' common secret"),
+    SealedSecret: Content("common-secret", "sealed", "that secret, if this site deals it"),
     Keys: Content("keys", "public", "public keys for one sum"),
     PairKey: Content("pair-key", "public", "public key for sums in one round trip"),
     Shares: Content("shares", "sealed", "an encrypted share for each peer"),
@@ -78,6 +82,7 @@ _EARLY: dict[type[Body], Content] = {
     Reveal: Content("early-shares", "sealed", "an encrypted share for each peer, for the next sum"),
 }
 BEFORE_A_COHORT = (Keys, PairKey)
+OUTSIDE_A_SUM = (SecretOffer, SealedSecret, Refusal, ModelSignature, LedgerHead)
 
 
 def contents(backend: BackendFacts | None) -> dict[type[Body], Content]:
@@ -173,14 +178,14 @@ class Gate:
             raise ViolationError(Code.POLICY, f"a site does not send {kind.kind()}")
         if outgoing.payload.data and not _contents_in(planned)[kind].has_payload:
             raise ViolationError(Code.POLICY, f"{kind.kind()} carries no payload")
-        if kind in (Refusal, ModelSignature, LedgerHead):
+        if kind in OUTSIDE_A_SUM:
             return
         step, aggregation = self._schedule.step(position), self._plan.aggregation
         grouped = planned is not None and planned.groups is not None
         due = [(s.name, s.shape) for s in (step.by_group if grouped else step.segments)]
         if planned is None or [(s.name, s.shape) for s in planned.spec.layout.segments] != due:
             raise ViolationError(Code.POLICY, f"the fields are not those of the step {step.name}")
-        allowed = self._plan.backend(in_groups=grouped).name
+        allowed = self._plan.backend(step, in_groups=grouped).name
         if planned.backend.name != allowed:
             raise ViolationError(Code.POLICY, f"the study does not allow {planned.backend.name}")
         if self._plan.private and self._account is None:
@@ -207,7 +212,7 @@ def _describe(
     name, protection, *_ = _contents_in(planned)[type(body)]
     if isinstance(body, Refusal):
         name = f"{name}: {body.code}"
-    shapes = {name: [len(body.shares)] if isinstance(body, Shares) else []}
+    shapes = {name: [len(body.shares)] if isinstance(body, Shares | SealedSecret) else []}
     if isinstance(body, Endorsement | Reveal) and body.early:
         shapes[_EARLY[type(body)].id] = [len(body.early)] if isinstance(body, Reveal) else []
     return list(shapes.items()), protection

@@ -14,6 +14,8 @@ class _StoredMemory(Struct, array_like=True):
     kept: bytes
     draft: bytes
     vector: KeptVector | None
+    secret: bytes = b""
+    own_states: dict[bytes, bytes] = {}
 
 
 class SiteMemory:
@@ -22,6 +24,8 @@ class SiteMemory:
     Attributes:
         kept: The method's memory, as the history leaves it.
         draft: The memory as the last step left it. It is kept only once the history has that step.
+        secret: The sites' common secret, once the site has it.
+        own_states: The site's replays of the coordinator's state, where their last digits differ.
     """
 
     def __init__(self, store: RunStore) -> None:
@@ -29,6 +33,7 @@ class SiteMemory:
         self.kept: Tensors = {}
         self.draft: Tensors = {}
         self._vector: KeptVector | None = None
+        self.secret, self.own_states = b"", dict[bytes, bytes]()
         if saved := store.memory():
             stored = msgspec.msgpack.decode(saved, type=_StoredMemory)
             self.kept, self.draft, self._vector = (
@@ -36,6 +41,13 @@ class SiteMemory:
                 load(stored.draft),
                 stored.vector,
             )
+            self.secret, self.own_states = stored.secret, stored.own_states
+
+    def keep_secret(self, secret: bytes) -> None:
+        """Have the next answer store the common secret, if it is new."""
+        if secret != self.secret:
+            self.secret = secret
+            self._store.keep_memory(self._encoded)
 
     def replace(self, kept: Tensors, draft: Tensors) -> None:
         """Take a new step's tensors, and erase the vector of the step before."""
@@ -52,8 +64,10 @@ class SiteMemory:
         return self._vector
 
     def _encoded(self) -> bytes:
-        if not (self.kept or self.draft or self._vector):
+        if not (self.kept or self.draft or self._vector or self.secret):
             return b""
         return msgspec.msgpack.encode(
-            _StoredMemory(pack(self.kept), pack(self.draft), self._vector)
+            _StoredMemory(
+                pack(self.kept), pack(self.draft), self._vector, self.secret, self.own_states
+            )
         )

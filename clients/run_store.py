@@ -6,7 +6,7 @@ state could answer a sum twice, or spend its ε again.
 
 The file is handed to auditors. So the site's memory, which holds all that comes from its rows, is
 encrypted under a key that only the site has, and is erased when the run ends. The secrets that
-mask a sum are never stored.
+mask a sum are never stored. The secret that keys the sites' checks is kept in the memory.
 """
 
 import hmac
@@ -53,6 +53,7 @@ class SiteProgress(Struct):
     format: int = FORMAT
     position: Position = Position(0, 0)  # the last attempt begun; none up to it is ever begun again
     ended: bool = False  # the site refused to open a total, and takes no further part
+    refused_total: bool = False  # it begins no more steps, and signs only the model from before
     links: tuple[HistoryLink, ...] = ()  # the history that it has accepted
     draft_broadcast: bytes | None = None  # the digest of the broadcast of the step at `position`
     refusals: int = 0  # steps that it sat out after it had read its rows

@@ -3,7 +3,7 @@
 What it puts into a sum depends on the study, its rows, fresh randomness, the step's broadcast,
 and the earlier sums that the broadcast proves. Nothing else that a coordinator does leaves a mark:
 
-1. The history and the broadcast are checked before a row is read.
+1. The history, the last total and the broadcast are checked before a row is read (`checker.py`).
 2. A step works on a copy of the site's memory. That draft is on disk before the upload, and takes
    the memory's place only when a later history lists this site in that sum, with that broadcast.
 3. Receipts cover the history, so a sum opens only among sites that kept the same steps.
@@ -11,18 +11,20 @@ and the earlier sums that the broadcast proves. Nothing else that a coordinator 
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
 import torch
 
+from secure_fed.clients.checker import Checked, Checker
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.memory import SiteMemory
 from secure_fed.clients.run_store import RunStore
 from secure_fed.errors import SecureFedError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.final_model import check_final_model
+from secure_fed.ledger.entries import CheckRecord, checks_column
 from secure_fed.plan.grid import clipped
 from secure_fed.plan.schedule import PlannedSum, Schedule
 from secure_fed.protocols.backend import least_threshold
@@ -41,12 +43,15 @@ from secure_fed.protocols.messages import (
     Position,
     Proposal,
     Refusal,
+    SecretQuery,
+    SecretRequest,
     Start,
 )
 from secure_fed.protocols.site_driver import Assignment, SiteDriver
 from secure_fed.protocols.transitions import BroadcastAt
 from secure_fed.protocols.wire import Incoming, Outgoing, Packet
 from secure_fed.runtime.broadcasts import StepInput, read_step
+from secure_fed.runtime.replay import FINAL_MODEL, Replay
 
 # (step, given, a copy of the method's memory) -> the tensors to be summed
 Contribute = Callable[[str, StepInput, Tensors], Tensors]
@@ -57,7 +62,10 @@ log = logging.getLogger("secure_fed")
 
 
 class Site:
-    """Answers the coordinator. `contribute` computes a step, and `keep_model` stores the result."""
+    """Answers the coordinator. `contribute` computes a step, and `keep_model` stores the result.
+
+    The sites of a simulation may share one `replay`.
+    """
 
     def __init__(
         self,
@@ -65,6 +73,7 @@ class Site:
         gate: Gate,
         contribute: Contribute,
         keep_model: Callable[[bytes], None] = lambda model: None,
+        replay: Replay | None = None,
     ) -> None:
         plan, context, name = store.plan, store.context, store.name
         self._plan, self._context, self._name = plan, context, name
@@ -76,12 +85,15 @@ class Site:
         self._history = History(context).plus(self._state.links)
         self._planned: PlannedSum | None = None  # the last attempt begun
         self._offered: PlannedSum | None = None  # the last that passed this site's own checks
-        # Its secrets are in memory only, so a site that restarts needs fresh keys.
+        self._checker = Checker(plan, context, replay)
+        self._checked: CheckRecord | None = None  # for the ledger's next entry
+        # The secrets that mask are in memory only, so a site that restarts needs fresh keys.
+        spent, memory = self._state.position, self._memory
         self._driver = SiteDriver(
-            context, self._threshold, name, BroadcastAt.START, self._state.position, self._memory
+            context, self._threshold, name, BroadcastAt.START, spent, memory, secret=memory.secret
         )
         self._keep_model = keep_model
-        self._bad_requests = self._endings = 0
+        self._bad_requests = self._endings = self._exchanges = 0
 
     @property
     def ended(self) -> bool:
@@ -95,7 +107,7 @@ class Site:
 
     def handle(self, packet: Packet) -> Packet:
         """Return the signed answer to a request, or a refusal with a fixed code."""
-        position = self._state.position
+        position, self._checked = self._state.position, None
         try:
             incoming = self._context.open(packet, sender=COORDINATOR, recipient=self._name)
             position = incoming.message.position
@@ -103,6 +115,8 @@ class Site:
         except ViolationError as violation:
             if violation.code is Code.BAD_SUM and not self.ended:
                 self._note_bad_total()
+            if violation.code is Code.BAD_TOTAL and self._threshold == len(self._context.sites):
+                self._state.refused_total = True
             self._bad_requests += 1
             if self._bad_requests > MAX_BAD_REQUESTS:
                 self._store.save()
@@ -110,9 +124,19 @@ class Site:
                     f"the coordinator has sent over {MAX_BAD_REQUESTS} bad requests within one "
                     f"sum, the last: {violation}; ask its operator why before you start again"
                 ) from None
-            if violation.code is not Code.MISSING_BROADCAST:
+            if violation.code not in (Code.MISSING_BROADCAST, Code.MISSING_SECRET, Code.INEXACT):
                 log.warning("%s, round %d: %s", self._name, position.round, violation)
-            return self._gate.send(position, Outgoing(Refusal(violation.code)))
+            return self._out(position, Outgoing(Refusal(violation.code)))
+
+    def _out(
+        self,
+        position: Position,
+        answer: Outgoing,
+        planned: PlannedSum | None = None,
+        cohort: Sequence[str] = (),
+    ) -> Packet:
+        self._memory.keep_secret(self._driver.common.secret)
+        return self._gate.send(position, answer, planned, cohort, checks_column(self._checked))
 
     def _answer(self, incoming: Incoming) -> Packet:
         message = incoming.message
@@ -122,6 +146,11 @@ class Site:
             return self._sign_model(incoming, message.body)
         if isinstance(message.body, Finish):
             return self._finish(incoming, message.body)
+        if isinstance(message.body, SecretQuery | SecretRequest):
+            self._exchanges += 1
+            if self._exchanges > 2 * MAX_BAD_REQUESTS or self._state.signed_model:
+                raise ViolationError(Code.REPLAYED, "the common secret is asked for out of turn")
+            return self._out(message.position, self._driver.answer(incoming, self._assign))
         if isinstance(message.body, OpenRequest) and self._planned:
             found = self._state.bad_totals
             if found >= BACKENDS[self._planned.backend.name].max_bad_totals:
@@ -138,7 +167,7 @@ class Site:
         if isinstance(answer.body, Refusal):
             named, text = answer.body.dealers, "%s, round %d: the shares from %s do not open"
             log.warning(text, self._name, position.round, ", ".join(named))
-        return self._gate.send(position, answer, planned, named)
+        return self._out(position, answer, planned, named)
 
     def _note_bad_total(self) -> None:
         """Count a bad total. Any peer can cause one, so it ends only a run that needs all sites."""
@@ -154,20 +183,31 @@ class Site:
 
     def _forget_rows(self) -> None:
         self._remember({}, {}, None)
-        self._state.data = None
+        self._state.data, self._driver.common.secret, self._memory.own_states = None, b"", {}
+        self._memory.keep_secret(b"")
 
     def _assign(self, position: Position, start: Start, broadcast: Broadcast) -> Assignment:
         """Check a step's history and broadcast. This changes nothing, and reads no row."""
+        if self._state.refused_total:
+            raise ViolationError(Code.BAD_TOTAL, "the run ended when this site refused a total")
         history = self._history.extended(start.past, self._threshold)
         new_links = history.links[len(self._history.links) :]
         self._check_timing(new_links, position.first)
         memory = self._memory_after(new_links)
+        self._check_total(history, broadcast)
         planned = self._schedule.plan(position, broadcast, history)
-        given = self._read(planned, broadcast)
+        checked = self._checker.broadcast(history, broadcast, position, self._memory.own_states)
+        given = self._read(planned, checked.parts)
         self._stop_if_refusals_reach(max(1, self._gate.max_refusals))
         self._offered = planned
-        begin = partial(self._begin_step, planned, history, memory, given, broadcast.digest)
+        begin = partial(
+            self._begin_step, planned, history, memory, given, broadcast.digest, checked
+        )
         return Assignment(planned.spec, planned.backend, begin)
+
+    def _check_total(self, history: History, shown: Broadcast) -> None:
+        if len(history.links) > len(self._history.links):
+            self._checker.check_total(self._driver.common.require(None), history, shown)
 
     def _begin_step(
         self,
@@ -176,10 +216,12 @@ class Site:
         memory: Tensors,
         given: StepInput,
         broadcast: bytes,
+        checked: Checked,
     ) -> Contribution:
         state, position = self._state, planned.spec.position
         self._history, self._planned, self._bad_requests = history, planned, 0
-        state.position, state.links = position, history.links
+        self._checked, self._memory.own_states = checked.record, checked.own_states
+        state.position, state.links, self._exchanges = position, history.links, 0
         at = {"event": "step", "round": position.round, "step": planned.step.name}
         log.info("round %d/%d: %s", position.round, self._plan.rounds, at["step"], extra=at)
         draft = self._copy(memory)
@@ -255,20 +297,35 @@ class Site:
 
     def _sign_model(self, incoming: Incoming, proposal: Proposal) -> Packet:
         self._check_ending(incoming, proposal.early)
-        model = incoming.message.payload
-        if self._state.signed_model not in (None, model):
+        shown = self._driver.broadcast.followed_by(proposal.parts, incoming.payload)
+        check_final_model(self._plan, shown.part(FINAL_MODEL), ended_early=bool(proposal.early))
+        model = shown.digests[FINAL_MODEL]
+        if self._state.signed_model is None:
+            self._checked = self._check_model(proposal, shown)
+        elif self._state.signed_model != model:
             raise ViolationError(Code.BAD_MODEL, "this site has signed another final model")
         self._end(model)
-        return self._gate.send(self._schedule.end, Outgoing(ModelSignature(model)))
+        return self._out(self._schedule.end, Outgoing(ModelSignature(model)))
+
+    def _check_model(self, proposal: Proposal, shown: Broadcast) -> CheckRecord:
+        if proposal.secret:
+            self._driver.common.require(proposal.secret)
+        history = self._history.extended(proposal.past, self._threshold)
+        if self._state.refused_total and not (proposal.early and history is self._history):
+            raise ViolationError(Code.BAD_TOTAL, "the run ended when this site refused a total")
+        self._check_total(history, shown)
+        end = proposal.early.position if proposal.early else self._schedule.end
+        return self._checker.final_model(history, shown, end, self._memory.own_states)
 
     def _finish(self, incoming: Incoming, finish: Finish) -> Packet:
         self._check_ending(incoming, finish.early)
+        check_final_model(self._plan, bytes(incoming.payload), ended_early=bool(finish.early))
         model, signed = incoming.message.payload, self._state.signed_model
         # A run that ends early may have no quorum left. Its model is then marked as unsigned.
         needed = 0 if finish.early else self._threshold
         signers = check_model_proof(self._context, model, finish.signatures, needed)
-        if signed not in (None, model) and len(signers) < least_threshold(len(self._context.sites)):
-            raise ViolationError(Code.BAD_MODEL, "this site has signed another final model")
+        if signed != model and len(signers) < least_threshold(len(self._context.sites)):
+            raise ViolationError(Code.BAD_MODEL, "neither this site nor a quorum signed this model")
         self._state.early_end, self._state.signers = finish.early, signers
         self._end(signed or model)
         self._store.save()
@@ -285,7 +342,6 @@ class Site:
             self._schedule.step(early.position)
         if early and not set(early.sites) <= set(self._context.sites):
             raise ViolationError(Code.MALFORMED, "the run's early end names a stranger")
-        check_final_model(self._plan, bytes(incoming.payload), ended_early=bool(early))
 
     def _end(self, signed_model: bytes) -> None:
         self._state.position, self._state.signed_model = self._schedule.end, signed_model

@@ -50,6 +50,8 @@ def check_folder(folder: Path, key: Ed25519PublicKey, progress: Progress, histor
         return
     if not checkpoint.exists():
         raise _damaged(checkpoint, "is missing")
+    if starts[-1].position == progress.rolled_back:
+        return
     if starts[-1].round > progress.round or bytes.fromhex(starts[-1].evidence) not in history.heads:
         raise _damaged(checkpoint, f"is older than {transcript}")
 

@@ -1,6 +1,6 @@
 """Gather what a run leaves: the model that the sites sign, and its results or its problems."""
 
-import json
+from secure_fed.plan.evaluation import HELD_OUT_STEPS
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,14 +10,11 @@ import msgspec
 from secure_fed.coordinator.progress import Progress, StepRecord
 from secure_fed.errors import InputError
 from secure_fed.learning.model import pack_model
-from secure_fed.learning.tensor_files import pack
-from secure_fed.plan import published
-from secure_fed.plan.evaluation import HELD_OUT_STEPS
-from secure_fed.plan.model_file import model_notes
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.published import Published
 from secure_fed.plan.results import Result
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
+from secure_fed.runtime.final_file import empty_file, results_file
 
 
 @dataclass(frozen=True)
@@ -36,14 +33,14 @@ class Outcome:
 
 
 def outcome_of(
-    plan: Plan, method: CoordinatorHalf, progress: Progress, *, is_withheld: bool = False
+    plan: Plan, method: CoordinatorHalf, progress: Progress, *, is_adapted: bool = False
 ) -> Outcome:
-    """Gather what the run leaves. `is_withheld` says that the model is a private target's."""
+    """Gather what the run leaves. `is_adapted` marks a model that was adapted after signing."""
     sums, early = [step for step in progress.steps if step.is_sum], progress.early_end
     if isinstance(method, CoordinatorMethod):
         if early and all(step.failure for step in sums if step.name == plan.main_step.name):
-            return Outcome(pack({}, model_notes(plan)), False, problems=_lost(sums))
-        model = pack_model(plan, method.model, is_withheld=is_withheld)
+            return Outcome(empty_file(plan), False, problems=_lost(sums))
+        model = pack_model(plan, method.model, is_adapted=is_adapted)
         unscored = not (early or progress.scores) and sums and sums[-1].name in HELD_OUT_STEPS
         return Outcome(model, True, method.results(), _lost(sums[-1:]) if unscored else ())
     problems = _lost(sums)
@@ -54,10 +51,9 @@ def outcome_of(
     except InputError as error:
         # Advice about the data would mislead if the cause is a sum that is missing.
         problems = _lost(sums, every=True) or list(error.problems)
-        return Outcome(pack({}, _notes(plan, Published(problems=problems))), False, (), problems)
-    tensors = {f.name: method.model[f.name] for f in plan.declaration.own_model(plan)}
-    model = pack(tensors, _notes(plan, Published(results, problems)))
-    return Outcome(model, bool(tensors), results, problems)
+        return Outcome(empty_file(plan, problems), False, (), problems)
+    model = results_file(plan, method, Published(results, problems))
+    return Outcome(model, bool(plan.declaration.own_model(plan)), results, problems)
 
 
 def _lost(sums: Sequence[StepRecord], *, every: bool = False) -> list[str]:
@@ -69,10 +65,3 @@ def _lost(sums: Sequence[StepRecord], *, every: bool = False) -> list[str]:
         f"{step.failure}; look for the cause in those sites' logs, and start a new run"
         for step in failed.values()
     ]
-
-
-def _notes(plan: Plan, found: Published) -> dict[str, Any]:
-    """Return the model's notes, with the results for the sites unless they are too large."""
-    shown = msgspec.to_builtins(found)
-    fits = len(json.dumps(json.dumps(shown))) <= plan.largest_results
-    return model_notes(plan) | ({published.KEY: shown} if fits else {})

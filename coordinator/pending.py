@@ -46,5 +46,7 @@ def restore_pending(path: Path, position: Position, method: CoordinatorHalf) -> 
             f"{path} is missing, or is another step's; restore the folder as it was when the "
             "coordinator last stopped, or start a new run with another --out"
         )
-    method.model, method.carry = in_group(tensors, "model/"), in_group(tensors, "carry/")
+    for own, group in ((method.model, "model/"), (method.carry, "carry/")):
+        own.clear()  # in place, since the running stage may hold either dictionary
+        own.update(in_group(tensors, group))
     return Broadcast({name: t.numpy().tobytes() for name, t in in_group(tensors, "part/").items()})

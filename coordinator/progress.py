@@ -12,7 +12,7 @@ from secure_fed.plan.scores import Scores
 from secure_fed.protocols.blame import Dropout
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.faults import Fault
-from secure_fed.protocols.messages import EarlyEnd, HistoryLink, Signed
+from secure_fed.protocols.messages import EarlyEnd, HistoryLink, Position, Signed
 from secure_fed.storage import read_notes
 from secure_fed.upgrade.run_state import upgraded_checkpoint
 
@@ -65,6 +65,8 @@ class Progress(Struct):
     # The opened sums. A link is saved with its sum's result, before any site is shown it.
     links: tuple[HistoryLink, ...] = ()
     proof: tuple[Signed, ...] = ()  # of the newest link
+    accepted_links: int = 0  # how many of them have a total that the sites have accepted
+    rolled_back: Position | None = None  # the last sum begun, when a spoilt total was last undone
     model_signatures: dict[str, Signed] = {}
     data: dict[str, Fingerprint] = {}  # by the study's section
     transcript_entries: int = 0  # at the least

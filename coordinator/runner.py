@@ -1,5 +1,6 @@
 """Take a method's script through the rounds, from wherever the checkpoint stands."""
 
+from secure_fed.runtime.held_out import is_idle
 import time
 from contextlib import closing
 from pathlib import Path
@@ -11,13 +12,14 @@ from secure_fed.coordinator.checkpoint import load_checkpoint, save_checkpoint
 from secure_fed.coordinator.dataset import CoordinatorData
 from secure_fed.coordinator.ending import Ending
 from secure_fed.coordinator.integrity import check_folder, tie_to_data
+from secure_fed.coordinator.last_sum import LastSum, SpoiltTotalError
 from secure_fed.coordinator.metrics import METRICS_FILE, summarise
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.outcome import outcome_of
 from secure_fed.coordinator.pending import PENDING_FILE
 from secure_fed.coordinator.progress import Progress, RoundRecord, StepRecord
 from secure_fed.coordinator.scoring import Scorer, formula_scores
-from secure_fed.coordinator.sums import StageRound
+from secure_fed.coordinator.sums import SPOILT, StageRound
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.coordinator.withdrawals import Withdrawals
 from secure_fed.errors import InputError, SecureFedError
@@ -25,13 +27,17 @@ from secure_fed.plan.early_end import early_end_in_words
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
 from secure_fed.plan.scores import Scores, leading
+from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code, RunEndedError
+from secure_fed.protocols.faults import Fault
 from secure_fed.protocols.history import History
-from secure_fed.protocols.messages import COORDINATOR, Cause, EarlyEnd
+from secure_fed.protocols.messages import COORDINATOR, EarlyEnd, Position
 from secure_fed.protocols.wire import Payload, RunContext
-from secure_fed.runtime.assembly import coordinator_half
-from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Stage
-from secure_fed.runtime.held_out import held_out_stages, is_idle
+from secure_fed.runtime.assembly import coordinator_half, stages_of
+from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Stage, is_on_target
+from secure_fed.runtime.replay import FINAL_MODEL
+from secure_fed.runtime.shared_state import SharedState
+from secure_fed.runtime.target_steps import keep_target_step
 from secure_fed.storage import (
     CHECKPOINT_FILE,
     MODEL_FILE,
@@ -64,6 +70,8 @@ class Coordinator:
         if isinstance(self._method, CoordinatorMethod):
             self._scorer, self._scoring = Scorer(plan, self._method, data), [self.scoring]
         self._checkpoint = folder / COORDINATOR / CHECKPOINT_FILE
+        self._last_sum = LastSum(self._checkpoint, plan, self._method)
+        self._spoilt: dict[Position, list[Fault]] = {}
         self._progress = Progress(plan=dict(plan.agreed))
         if self._checkpoint.exists():
             self._progress, self._method.model, self._method.carry = load_checkpoint(
@@ -95,41 +103,48 @@ class Coordinator:
         transcript = Transcript(own, self._plan, self._context, key, durable=durable)
         with closing(transcript.log):
             link = Link(self._context, key, transport, transcript)
-            script = self._script()
-            while self._progress.round <= self._plan.rounds:
-                self.withdrawals.record(transcript)
-                if self._monitor.stop_requested:
-                    raise KeyboardInterrupt
-                if self._progress.ended:
-                    raise SecureFedError(
-                        f"the run has ended for good, since {self._progress.ended}; look for a "
-                        "faulty party, and start a new run"
-                    )
-                if is_idle(script[self._progress.stage], self._plan, self._progress.round):
-                    self._progress.stage += 1  # it would change nothing, so nothing is saved
-                    continue
+            while True:
                 try:
-                    self._run_stage(script[self._progress.stage], link, transcript)
-                except RunEndedError as error:
-                    self._progress.ended = str(error)
-                    self._save()
-                    continue
-                except SitesGoneError as gone:
-                    self._end_early(gone.cause, gone.sites)
-                    break
-                self._progress.stage += 1
-                if self._progress.stage == len(script):
-                    self._finish_round()
-                else:
-                    self._save()
-            self.withdrawals.record(transcript)
-            self._finish_run(link, transcript)
-            return [site for site in self._context.sites if transcript.has_ledger_head(site)]
+                    self._run_rounds(link, transcript)
+                    self.withdrawals.record(transcript)
+                    self._finish_run(link, transcript)
+                    return [s for s in self._context.sites if transcript.has_ledger_head(s)]
+                except SpoiltTotalError as error:
+                    self._roll_back(transcript, was_refused=error.was_refused)
 
-    def _script(self) -> list[Stage]:
-        plan = self._plan
-        adaptation = [self.adaptation] if plan.adapts and not plan.private_target else []
-        return [*self._method.script(), *adaptation, *held_out_stages(self._method), *self._scoring]
+    def _run_rounds(self, link: Link, transcript: Transcript) -> None:
+        script, progress = [*stages_of(self._method), *self._scoring], self._progress
+        while progress.round <= self._plan.rounds:
+            self.withdrawals.record(transcript)
+            if self._monitor.stop_requested:
+                raise KeyboardInterrupt
+            if progress.ended:
+                raise SecureFedError(
+                    f"the run has ended for good, since {progress.ended}; look for a faulty party, "
+                    "and start a new run"
+                )
+            if is_idle(script[progress.stage], self._plan, progress.round):
+                progress.stage += 1  # it would change nothing, so nothing is saved
+                continue
+            try:
+                self._run_stage(script[progress.stage], link, transcript)
+            except RunEndedError as error:
+                progress.ended = str(error)
+                self._save()
+                continue
+            except SitesGoneError as gone:
+                round_, step = self.at
+                assert step is not None
+                _, self._method.model, self._method.carry = load_checkpoint(self._checkpoint)
+                self._end_early(
+                    EarlyEnd(self._schedule.position(round_, step), gone.cause, gone.sites)
+                )
+                return
+            progress.stage += 1
+            if progress.stage == len(script):
+                self._finish_round()
+            else:
+                self._save()
 
     def _run_stage(self, stage: Stage, link: Link, transcript: Transcript) -> None:
         progress, started = self._progress, time.perf_counter()
@@ -138,6 +153,10 @@ class Coordinator:
         record = StepRecord(progress.round, getattr(stage, "__name__", "stage"))
         self._record = record
         self._monitor.stage_started(progress.round, record.name)
+        method, state = self._method, None
+        if self._plan.is_replayed and stage not in self._scoring:
+            at = progress.round, progress.stage
+            state = SharedState.of(method.model, method.carry, *at, progress.update_sizes)
         round_ = StageRound(
             self._plan,
             self._schedule,
@@ -148,14 +167,19 @@ class Coordinator:
             record,
             self._history,
             self._checkpoint.with_name(PENDING_FILE),
+            self._last_sum,
+            state,
+            self._spoilt,
         )
         try:
             stage(round_)
         except SitesGoneError as gone:
-            if record.bytes_down:  # its sum was begun
-                record.failure = f"the run cannot go on without {gone}"
+            if record.bytes_down or record.failure:  # its sum was begun
+                record.failure = record.failure or f"the run cannot go on without {gone}"
                 self._note_stage(record, started)
             raise
+        if state and is_on_target(stage):
+            keep_target_step(self._plan, method, state)
         self._history, progress.transcript_entries = round_.history, transcript.log.head.entries
         self._note_stage(record, started)
 
@@ -168,26 +192,39 @@ class Coordinator:
         self._progress.steps.append(record)
         self._monitor.stage_finished(record)
 
-    def _end_early(self, cause: Cause, sites: tuple[str, ...]) -> None:
+    def _roll_back(self, transcript: Transcript, *, was_refused: bool) -> None:
+        """Undo the newest sum, which the sites have not accepted, and all that followed from it."""
+        now, link, method = self._progress, self._history.links[-1], self._method
+        survivors = self._history.survivors(link)
+        progress, method.model, method.carry = self._last_sum.before(len(self._history.links))
+        progress.exclusions, progress.rolled_back = now.exclusions, transcript.last_begun()
+        progress.accepted_links = len(progress.links)
+        self._progress = progress
+        self._history = History(self._context).plus(progress.links, progress.proof)
+        early = now.early_end
+        if not early and self._plan.aggregation.threshold < len(self._plan.sites):
+            faults = progress.exclusions.note_bad_total(link.position, survivors)
+            progress.exclusions.note(link.position, faults)
+            self._spoilt[link.position] = faults
+            self._save()
+            return
+        if progress.stage == 0:
+            progress.rounds.append(RoundRecord(progress.round))
+        record = StepRecord(progress.round, self._schedule.step(link.position).name, is_sum=True)
+        record.failure = SPOILT if was_refused else "no site was left to check its total"
+        self._note_stage(record, time.perf_counter())
+        cause = early if early and not was_refused else EarlyEnd(link.position, "spoilt", ())
+        self._end_early(replace(cause, position=link.position))
+
+    def _end_early(self, early: EarlyEnd) -> None:
         """End the run at the model that the last whole stage left."""
-        progress, (round_, step) = self._progress, self.at
-        assert step is not None
-        progress.early_end = EarlyEnd(self._schedule.position(round_, step), cause, sites)
-        _, self._method.model, self._method.carry = load_checkpoint(self._checkpoint)
+        progress = self._progress
+        progress.early_end = early
         updates = [each for each in self._main_steps() if each.is_sum and not each.failure]
-        if self._scoring and updates:
-            is_adapted = any("adapted" in each.notes for each in progress.rounds)
-            if self._plan.adapts and not (self._plan.private_target or is_adapted):
-                self._adapt()
-            if updates[-1].round == round_ or self._plan.adapts:  # since it was last scored
-                self._keep(self._scorer.on_own_rows())
+        if self._scoring and updates and updates[-1].round == early.position.round:
+            self._keep(self._scorer.on_own_rows())  # it has changed since it was last scored
         progress.round, progress.stage = self._plan.rounds + 1, 0
         self._save()
-
-    def adaptation(self, round_: Round) -> None:
-        """Adapt the head after the method's last sum, so that the sites score and get it."""
-        if round_.number == self._plan.rounds or self._method.finished:
-            self._adapt()
 
     def _adapt(self) -> None:
         assert isinstance(self._method, CoordinatorMethod)
@@ -248,23 +285,36 @@ class Coordinator:
             first = self._schedule.position(updates[0].round, updates[0].name)
             progress.early_end = EarlyEnd(first, "failed", ())
             self._save()
-        outcome, is_private = outcome_of(plan, self._method, progress), plan.private_target
-        write_bytes(self._folder / (SIGNED_MODEL_FILE if is_private else MODEL_FILE), outcome.model)
-        ending = Ending(self._context, end, plan.aggregation.threshold, link, transcript)
+        outcome = outcome_of(plan, self._method, progress)
+        ending = Ending(self._context, end, plan.aggregation.threshold, link, transcript, progress)
+        signed, own = Payload(outcome.model), b""
+
+        def shown() -> Broadcast:
+            return self._last_sum.shown_with(Broadcast({FINAL_MODEL: outcome.model}), self._history)
+
         try:
-            ending.deliver(Payload(outcome.model), progress, self._save)
+            ending.gather_signatures(shown, self._history, self._save)
         except SitesGoneError as gone:
             progress.early_end = EarlyEnd(end, gone.cause, gone.sites)
             self.withdrawals.record(transcript)
-            ending.deliver(Payload(outcome.model), progress, self._save)
-        if is_private:  # the sites have heard the last of this run, and no checkpoint follows
-            if self._plan.adapts and outcome.has_model:
+            ending.gather_signatures(shown, self._history, self._save)
+        write_bytes(
+            self._folder / (SIGNED_MODEL_FILE if plan.keeps_own_model else MODEL_FILE),
+            outcome.model,
+        )
+        ending.deliver(signed)
+        if plan.keeps_own_model:  # the sites have heard the last of it, and no checkpoint follows
+            if plan.adapts and outcome.has_model:
                 self._adapt()
-                self._keep(self._scorer.on_own_rows() or self._progress.scores)
-                outcome = outcome_of(plan, self._method, progress, is_withheld=True)
+                self._keep(self._scorer.on_own_rows() or progress.scores)
+                outcome = outcome_of(plan, self._method, progress, is_adapted=True)
             write_bytes(self._folder / MODEL_FILE, outcome.model)
+            own = Payload(outcome.model).digest()
             if self._scoring:
-                self._progress.rounds[-1].notes |= self._scorer.without_labels()
+                progress.rounds[-1].notes |= self._scorer.without_labels()
+        transcript.end(end, signed, own, is_early=bool(progress.early_end))
+        if not ending.waiting:
+            self._last_sum.erase()
         if outcome.has_model and self._plan.formula:
             self._keep(formula_scores(self._plan, self._method, self._data))
         metrics = summarise(self._plan, self._context, self._progress, self._data.source)

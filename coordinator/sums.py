@@ -3,12 +3,12 @@
 At a threshold of all sites, a sum that was interrupted is tried again until it opens.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
+from secure_fed.coordinator.last_sum import LastSum, SpoiltTotalError
 from secure_fed.coordinator.pending import restore_pending, save_pending
 from secure_fed.coordinator.progress import Progress, StepRecord
 from secure_fed.coordinator.transcript import Transcript
@@ -16,22 +16,27 @@ from secure_fed.plan.grid import choose_grid, note_totals
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import PlannedSum, Schedule
 from secure_fed.plan.steps import Step
+from secure_fed.protocols.backends import BACKENDS
 from secure_fed.protocols.blame import Dropout
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.errors import AttemptFailedError, RunEndedError
+from secure_fed.protocols.errors import AttemptFailedError, Code, RunEndedError
+from secure_fed.protocols.faults import Fault
 from secure_fed.protocols.history import History
-from secure_fed.protocols.messages import MAX_ATTEMPTS
+from secure_fed.protocols.messages import MAX_ATTEMPTS, Position
 from secure_fed.protocols.phases import Total
 from secure_fed.protocols.repeats import was_interrupted
-from secure_fed.runtime.broadcasts import compose_broadcast
+from secure_fed.runtime.broadcasts import STATE, compose_broadcast
 from secure_fed.runtime.coordinator_half import (
     CoordinatorHalf,
     OpenedSum,
     declared_step,
-    with_verdicts,
 )
+from secure_fed.runtime.shared_state import SharedState
+from secure_fed.runtime.target_steps import forget_sent_steps
 from secure_fed.transport.base import SitesGoneError
 from secure_fed.transport.link import Link
+
+SPOILT = "the sites found that its total was not the sum of their uploads"
 
 
 @dataclass
@@ -47,6 +52,9 @@ class StageRound:
     record: StepRecord
     history: History
     pending: Path  # where a step's broadcast is saved
+    last_sum: LastSum
+    state: SharedState | None  # as the stage began, if the sites replay it
+    spoilt: Mapping[Position, list[Fault]]  # the sums whose totals were refused, and who is blamed
 
     @property
     def number(self) -> int:
@@ -58,7 +66,11 @@ class StageRound:
         self.progress.rounds[-1].notes[name] = value
 
     def secure_sum(self, step: str) -> OpenedSum | None:
-        """Run the step's sum. Raises `SitesGoneError` if the run cannot go on without some site."""
+        """Run the step's sum.
+
+        Raises `SitesGoneError` if the run cannot go on without some site, and `SpoiltTotalError` if
+        the sites refuse the total of the sum before.
+        """
         record, plan = self.record, self.plan
         opened = self.schedule.opened(self.number, self.history)
         declared = declared_step(plan, step, opened, again=record.is_sum)
@@ -68,13 +80,16 @@ class StageRound:
         record.is_sum, last = True, self.transcript.last_begun()
         repeats, is_new = plan.aggregation.threshold == len(plan.sites), position > last
         if not (is_new or (repeats and position == last.first)):
-            record.failure = "the coordinator stopped during this sum"
+            self._note_spent(position)
+            self._end_if_needed()
             return None
         broadcast = self._compose(declared)
         if repeats and is_new:
             save_pending(self.pending, position, broadcast, self.method)
         elif repeats:
             broadcast, position = restore_pending(self.pending, position, self.method), last.again
+        more = {STATE: self.state.encoded()} if self.state else {}
+        broadcast = self.last_sum.shown_with(broadcast.with_parts_of(Broadcast(more)), self.history)
         dropouts: list[Dropout] = []  # of the last attempt
         while position.attempt < MAX_ATTEMPTS:
             planned = self.schedule.plan(position, broadcast, self.history)
@@ -87,9 +102,22 @@ class StageRound:
                 dropouts = record.dropouts[before:]
                 if not (repeats and was_interrupted(dropouts, self.link.restarted())):
                     record.failure = str(error)
+                    self._end_if_needed()
                     return None
             position = position.again
         raise SitesGoneError("interrupted", sorted({each.site for each in dropouts}))
+
+    def _note_spent(self, position: Position) -> None:
+        """Record why a sum that was begun before cannot be begun again."""
+        record, last = self.record, self.progress.rolled_back
+        record.failure = "the coordinator stopped during this sum"
+        if last and position <= last:
+            record.failure = SPOILT if position in self.spoilt else "it followed a spoilt total"
+            record.faults, record.narrowed = self.spoilt.get(position, []), True
+
+    def _end_if_needed(self) -> None:
+        if self.plan.needs_every_sum:
+            raise SitesGoneError("failed", ())
 
     def _compose(self, step: Step) -> Broadcast:
         parts = self.method.broadcast(step)
@@ -110,21 +138,41 @@ class StageRound:
         running = self.link.start(spec, planned.backend, broadcast, exclusions, ahead, self.history)
         try:
             return self.link.conduct(running)
+        except AttemptFailedError:
+            refusals = [d for d in running.machine.blame.dropouts if d.reason == Code.BAD_TOTAL]
+            is_open = self.progress.accepted_links < len(self.history.links)
+            if is_open and len(refusals) > max(1, len(running.accepted)):
+                raise SpoiltTotalError(was_refused=True) from None
+            raise
         finally:
             blame = running.machine.blame
+            if len(running.accepted) > 1:
+                self._note_accepted()
             record.dropouts += blame.dropouts
             record.faults += blame.faults
             record.narrowed = blame.narrowed
             record.bytes_up += transcript.bytes_up - up
             record.bytes_down += transcript.bytes_down - down
 
+    def _note_accepted(self) -> None:
+        """Note that the sites have accepted the newest total, which clears those in its sum."""
+        progress, history = self.progress, self.history
+        if progress.accepted_links < len(history.links):
+            progress.accepted_links, link = len(history.links), history.links[-1]
+            if not BACKENDS[self.schedule.newest(history).backend.name].is_opened_by_sites:
+                survivors = history.survivors(link)
+                faults = progress.exclusions.note_good_total(link.position, survivors)
+                progress.exclusions.note(link.position, faults)
+                self.record.faults += faults
+
     def _opened(self, planned: PlannedSum, broadcast: Broadcast, total: Total) -> OpenedSum:
-        record, bits, sizes = self.record, self.plan.aggregation.bits, None
-        self.history = self.history.after(broadcast.digest, total.proof)
+        record, bits = self.record, self.plan.aggregation.bits
+        digest = self.last_sum.keep(len(self.history.links) + 1, broadcast, total.opened.shown())
+        self.history = self.history.after(broadcast.digest, total.proof, digest)
+        forget_sent_steps(self.method)
         record.survivors = len(total.survivors)
         note_totals(planned.step, bits, total.values, record.survivors, self.progress.update_sizes)
-        if groups := planned.groups:
-            sizes = groups.sizes(set(total.survivors))
-            record.smallest_group = int(min(sizes))
-        values = {name: torch.from_numpy(value) for name, value in total.values.items()}
-        return OpenedSum(with_verdicts(planned.step, values), total.survivors, sizes)
+        opened = OpenedSum.of(planned, total.values, total.survivors)
+        if opened.group_sizes:
+            record.smallest_group = int(min(opened.group_sizes))
+        return opened

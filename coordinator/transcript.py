@@ -21,6 +21,7 @@ from secure_fed.protocols.messages import (
     Proposal,
     Receipt,
     Refusal,
+    SealedSecret,
     Shares,
     Start,
 )
@@ -69,13 +70,16 @@ class Transcript(Recorder):
         """Whether the site has sent its last message, and so has the final model."""
         return self.log.last(LedgerHead, site) is not None
 
-    def end(self, position: Position, model: Payload, *, is_early: bool) -> None:
-        """Append a finished run's last entry, which names its model and shows the log is whole."""
-        digest = model.digest().hex()
+    def end(self, position: Position, model: Payload, own: bytes, *, is_early: bool) -> None:
+        """Append a finished run's last entry, which shows that the log is whole.
+
+        It names the signed `model`, and the SHA-256 of any model of the coordinator's `own`.
+        """
+        digest, size = model.digest().hex(), len(model.data)
         fields = fields_column([(EARLY_END, ())] * is_early)
         at = (position.round, position.step, COORDINATOR, COORDINATOR)
         self.log.append(
-            Entry(now(), self._run, *at, "End", fields, "public", len(model.data), digest)
+            Entry(now(), self._run, *at, "End", fields, "public", size, digest, evidence=own.hex())
         )
 
     def together(self) -> AbstractContextManager[None]:
@@ -100,7 +104,7 @@ class Transcript(Recorder):
                 fields, protection = self._upload, self._backend
             case Receipt():
                 protection = "discarded"
-            case Shares():
+            case Shares() | SealedSecret():
                 protection = "sealed"
             case ModelSignature() | LedgerHead() | Refusal(code=Code.WITHDRAWN):
                 evidence = packet.envelope

@@ -46,7 +46,13 @@ class FedProxCoordinator(methods.CoordinatorMethod):
 
 
 FEDPROX = methods.Method(
-    "fedprox", steps, FedProxSite, FedProxCoordinator, title="FedProx", options=FedProxOptions
+    "fedprox",
+    steps,
+    FedProxSite,
+    FedProxCoordinator,
+    title="FedProx",
+    options=FedProxOptions,
+    replayed=True,  # the update follows from the totals alone, so each site checks it
 )
 
 

@@ -17,7 +17,7 @@ class BackendFacts:
 
     name: str
     home: str  # "module:name" of its `Backend`; only those who use TenSEAL wait for it to load
-    for_groups: str  # the back end of a sum that is split into groups
+    unseen: str  # the back end of a sum whose whole total no site may see
     how: str = ""  # why the coordinator cannot read an upload; empty if it can
     caveats: tuple[str, ...] = ()
     upload_bytes: float = 4  # for each value
@@ -30,6 +30,7 @@ class BackendFacts:
     # crafted total passes can depend on one upload, so each refusal may tell a hostile coordinator
     # about a bit of it. Yet any peer can cause refusals, and the search for it needs a few.
     max_bad_totals: float = math.inf
+    is_opened_by_sites: bool = False  # they then check each total before the coordinator has it
 
     @property
     def protects(self) -> bool:
@@ -50,14 +51,14 @@ _ALL = (
     BackendFacts(
         "masked",
         "secure_fed.protocols.masked.double_masking:MASKED",
-        for_groups="masked",
+        unseen="masked",
         how="each upload is masked, and the masks come off only in the sum",
         forms=tuple(Form),
     ),
     BackendFacts(
         "ckks",
         "secure_fed.protocols.ckks.backend:CKKS",
-        for_groups="masked",  # an opener could subtract itself from a group of two
+        unseen="masked",  # an opener could subtract itself from a group, or read tested counts
         how="each upload is encrypted under a key that only the sites hold, and they open nothing "
         "but the sum",
         caveats=("With ckks the sites share one key: one that colludes can read every upload.",),
@@ -65,11 +66,12 @@ _ALL = (
         request_bytes=17,
         is_modular=False,
         max_bad_totals=8,
+        is_opened_by_sites=True,
     ),
     BackendFacts(
         "plain",
         "secure_fed.protocols.plain:PLAIN",
-        for_groups="plain",
+        unseen="plain",
         caveats=("The back end is plain: the coordinator sees every site's update.",),
     ),
 )

@@ -19,7 +19,7 @@ def digest_of_parts(digests: Mapping[str, bytes]) -> bytes:
 
 
 class Broadcast:
-    """An immutable set of named parts. `digest` covers the name and the bytes of each.
+    """A set of named parts. `digest` covers the name and the bytes of each.
 
     Args:
         parts: The bytes of each part.
@@ -48,6 +48,10 @@ class Broadcast:
         if name in self.digests:
             raise ViolationError(Code.MISSING_BROADCAST, f"the part {name!r} is not held")
         raise ViolationError(Code.BAD_BROADCAST, f"the broadcast lacks the part {name!r}")
+
+    def with_parts_of(self, other: "Broadcast") -> "Broadcast":
+        """Return a broadcast with these parts, and with the other's in place of any namesakes."""
+        return Broadcast(self.parts | other.parts, self.digests | other.digests)
 
     def offer(
         self, held: Set[bytes], *, with_derived: bool = False

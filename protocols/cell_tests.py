@@ -47,7 +47,8 @@ def encode(
     values = np.stack([v, *(v * _secrets(key, test) % PRIME)])
     values += _draw(key, test, ("pad", site), values.shape)
     values -= _draw(key, test, ("pad", cohort[place - 1]), values.shape)
-    return (values % PRIME).astype(WORD).view("<u2").astype(WORD).ravel()
+    limbs: Words = (values % PRIME).astype(WORD).view("<u2").astype(WORD)
+    return limbs.ravel()
 
 
 def decode(tests: Sequence[tuple[Segment, Words]]) -> tuple[dict[str, Verdicts], bytes]:
@@ -77,7 +78,8 @@ def _draw(
     key: bytes, test: Segment, purpose: object, shape: tuple[int, ...], below: int = PRIME
 ) -> Numbers:
     drawn = keystream(derive_key(key, "cell test", test.name, purpose), 8 * int(np.prod(shape)))
-    return (np.frombuffer(drawn, "<u8") % np.uint64(below)).astype(np.int64).reshape(shape)
+    numbers: Numbers = (np.frombuffer(drawn, "<u8") % np.uint64(below)).astype(np.int64)
+    return numbers.reshape(shape)
 
 
 def _inverse(values: Numbers) -> Numbers:

@@ -3,12 +3,12 @@
     SecretQuery -> SecretOffer       a site gives a fresh key, and the digest of any secret it holds
     SecretRequest -> SealedSecret    one site, the dealer, seals its secret under the others' keys
 
-The dealer's signed answer then rides on the next request to each of those sites. This happens before
-a run's first sum, and later only for a site that lacks the secret.
+The dealer's signed answer then rides on the next request to each of those sites. This happens
+before a run's first sum, and later only for a site that lacks the secret.
 
 A dealer seals only under keys that sites of this run have signed, and a site takes only what a site
-has signed. So any secret that a site holds is unknown to the coordinator. Receipts carry its digest,
-so a sum opens only among sites that hold the same one.
+has signed. So any secret that a site holds is unknown to the coordinator. Receipts carry its
+digest, so a sum opens only among sites that hold the same one.
 """
 
 import os
@@ -96,7 +96,7 @@ class SecretHolder:
 
 
 class SecretHolders:
-    """What the coordinator knows of the secret: its digest, once a sum has opened, and who has it."""
+    """The digest of the secret, once a sum has opened, and the sites that are known to hold it."""
 
     def __init__(self) -> None:
         self.digest: bytes | None = None
@@ -121,7 +121,7 @@ class SecretExchange:
     def __init__(
         self, spec: SumSpec, holders: SecretHolders, present: Collection[str], *, is_fixed: bool
     ) -> None:
-        """`is_fixed` says that sites have to check an earlier total, so the secret cannot change."""
+        """`is_fixed` says that an earlier total has to be checked, so the secret must stay."""
         self._spec, self._is_fixed = spec, is_fixed
         self.digest, self.ready = holders.digest, set(holders.sites)
         self._present = [site for site in spec.context.sites if site in present]
@@ -170,7 +170,7 @@ class SecretExchange:
     def _choose_dealers(self) -> list[str]:
         """Settle which secret is used, and list the sites that can deal it, in rotating order."""
         held = Counter(offer.held for offer, _ in self._offers.values() if offer.held)
-        if not (self._is_fixed or self.ready.intersection(self._present) or held[self.digest]):
+        if not (self._is_fixed or self.ready.intersection(self._present) or self.digest in held):
             # One site's own word would let a faulty dealer be chosen for ever.
             least = 1 if self._spec.threshold == len(self._spec.context.sites) else 2
             self.digest = next((each for each, n in held.most_common(1) if n >= least), None)

@@ -26,7 +26,7 @@ from secure_fed.protocols.fixed_point import TAG_WORDS, WORD, Layout, Words
 
 PRIME = 2**89 - 1
 LARGEST = 2**34  # of the integers that a `Tagger` takes
-_ROW, _COLUMNS = 2048, 8
+_ROW, _COLUMNS = 4096, 8
 
 
 class Tagger:

@@ -20,7 +20,7 @@ from secure_fed.errors import InputError
 
 CHECKPOINT_FILE = "checkpoint.safetensors"
 MODEL_FILE = "model.safetensors"
-SIGNED_MODEL_FILE = "signed-model.safetensors"  # what the sites got, if the target is private
+SIGNED_MODEL_FILE = "signed-model.safetensors"  # what the sites got, before any adaptation
 # One key only: safetensors orders several at random, and equal models must be equal files.
 NOTES_KEY = "secure-fed"
 

@@ -1,5 +1,6 @@
 """Real sites behind real gates, and what a coordinator gets to see of them."""
 
+import os
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -11,6 +12,7 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
+from secure_fed.clients.checker import Checked, Checker
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.policy import Policy
 from secure_fed.clients.run_store import RunStore
@@ -21,10 +23,12 @@ from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.runner import Coordinator
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
+from secure_fed.ledger.entries import CheckRecord
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
 from secure_fed.privacy.account import account_for
 from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.common_secret import secret_digest
 from secure_fed.protocols.exclusions import Exclusions
 from secure_fed.protocols.fixed_point import WORD, Layout, Words
 from secure_fed.protocols.history import History
@@ -33,6 +37,7 @@ from secure_fed.protocols.phases import PhasedSum
 from secure_fed.protocols.wire import Buffer, Outgoing, Packet, RunContext, Signer, decode
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput, compose_broadcast
+from secure_fed.runtime.replay import Replay
 from secure_fed.transport.base import Handler, MemoryTransport
 from secure_fed.transport.link import Link, Recorder
 
@@ -58,17 +63,35 @@ def decoded(layout: Layout, *uploads: Buffer | Words) -> Tensors:
     return {name: torch.from_numpy(value) for name, value in layout.decode(total).items()}
 
 
-class Federation(Recorder):
-    """Real sites in one process. `truth` has their last values, for scoring an attack only."""
+class TrustingChecker(Checker):
+    """Takes every total and every broadcast on trust."""
 
-    def __init__(self, plan: Plan, folder: Path, stack: ExitStack) -> None:
+    def check_total(self, secret: bytes, history: History, shown: Broadcast) -> None:
+        pass
+
+    def broadcast(self, history: History, shown: Broadcast, *_: object) -> Checked:
+        return Checked(shown)
+
+    def final_model(self, *_: object) -> CheckRecord:
+        return CheckRecord()
+
+
+class Federation(Recorder):
+    """Real sites in one process. `truth` has their last values, for scoring an attack only.
+
+    Unless `checking`, the sites take any model that is well formed. An attacker can then choose
+    it, as under a method whose update is not replayed, and each other defence has to hold alone.
+    """
+
+    def __init__(self, plan: Plan, folder: Path, stack: ExitStack, *, checking: bool) -> None:
         self.plan, self._folder, self._stack = plan, folder, stack
+        self._checking, self._secret = checking, os.urandom(32)
         self.keys = {name: Ed25519PrivateKey.generate() for name in (COORDINATOR, *plan.sites)}
         public = {name: key.public_key() for name, key in self.keys.items()}
         self.context = RunContext(plan.digest, "attack", public)
         self._signer = Signer(self.context, COORDINATOR, self.keys[COORDINATOR])
         self.schedule = Schedule(plan, self.context)
-        self.history = History(self.context)
+        self.history, self._replay = History(self.context), Replay(plan, self.context)
         self.sites: dict[str, Site] = {}
         self.handlers: dict[str, Handler] = {}
         self.folders: dict[str, Path] = {}
@@ -116,7 +139,10 @@ class Federation(Recorder):
             self.truth[name] = (instead or method.contribute)(step, given, memory)
             return self.truth[name]
 
-        self.sites[name] = kind(store, gate, contribute)
+        site = self.sites[name] = kind(store, gate, contribute, replay=self._replay)
+        if not self._checking:
+            site._checker = TrustingChecker(plan, context)
+            site._driver.common.secret = self._secret  # as if it had been dealt
         self.handlers[name] = self.sites[name].handle
 
     def secure_sum(
@@ -135,6 +161,10 @@ class Federation(Recorder):
         link = Link(self.context, self.keys[COORDINATOR], MemoryTransport(handlers), self)
         link.driver.previous, ahead = self.machine, self.schedule.following(position)
         spec, backend, sites = planned.spec, planned.backend, self.context.sites
+        link.driver.holders.digest, link.driver.holders.sites = (
+            secret_digest(self._secret),
+            {*sites},
+        )
         running = link.driver.start(
             spec, backend, broadcast, Exclusions(), ahead=ahead, present=sites, history=self.history
         )
@@ -182,9 +212,11 @@ class Federation(Recorder):
 
 
 @contextmanager
-def federation(plan: Plan, rows: Mapping[str, Rows]) -> Iterator[Federation]:
+def federation(
+    plan: Plan, rows: Mapping[str, Rows], *, checking: bool = False
+) -> Iterator[Federation]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        made = Federation(plan, Path(folder), stack)
+        made = Federation(plan, Path(folder), stack, checking=checking)
         for name, own in rows.items():
             made.seat(name, own)
         yield made

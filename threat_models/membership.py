@@ -70,7 +70,7 @@ def from_sums(lab: Lab) -> Iterator[Finding]:
 @cache
 def overfitted(lab: Lab, against: str) -> Tensors:
     """Train for many epochs on few rows, and return the final model."""
-    with federation(lab.arms(ROWS, **_OVERFITTING)[against], lab.few(ROWS)) as made:
+    with federation(lab.arms(ROWS, **_OVERFITTING)[against], lab.few(ROWS), checking=True) as made:
         return made.train()
 
 

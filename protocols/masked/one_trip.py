@@ -4,12 +4,11 @@ Every two sites agree a secret once, from signed ephemeral keys. Site i then upl
 
     x_i + Σ_{j > i} PRG(k_ij) - Σ_{j < i} PRG(k_ij),
 
-where k_ij is derived from their secret, the sum's id, and the digests of the broadcast, the key list
-and the sites' common secret.
-
-There is no self mask, and there are no shares: nothing ever takes a mask off but the peer's own
-upload. So the masks cancel only in the sum of all n, and only if all saw one broadcast and one key
-list. If a site is missing, nothing opens. The n equal receipts are its quorum proof.
+where k_ij is derived from their secret, the sum's id, and the digests of the broadcast, the key
+list and the sites' common secret. There is no self mask, and there are no shares: nothing ever
+takes a mask off but the peer's own upload. So the masks cancel only in the sum of all n, and only
+if all saw one broadcast and one key list. If a site is missing, nothing opens. The n equal receipts
+are its quorum proof.
 
 Masks are a function of the sum's id, so two uploads under one id would give away their difference.
 The caller records each id on disk before the upload leaves, and keeps no secret past that record.

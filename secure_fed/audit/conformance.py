@@ -5,18 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from secure_fed.audit.logs import MALFORMED, Log
-from secure_fed.clients.gate import BEFORE_A_COHORT, sendable
+from secure_fed.clients.gate import BEFORE_A_COHORT, OUTSIDE_A_SUM, sendable
 from secure_fed.ledger.entries import Entry
 from secure_fed.plan.schedule import Schedule
 from secure_fed.privacy.accounting import compose
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.messages import (
     COORDINATOR,
-    LedgerHead,
-    ModelSignature,
     Position,
     Receipt,
-    Refusal,
     Start,
 )
 
@@ -48,7 +45,7 @@ class _Allowed:
             step.name: [
                 ([(s.name, tuple(s.shape)) for s in sums], backend.name)
                 for sums, backend in (
-                    (step.sums, plan.backend()),
+                    (step.sums, plan.backend(step)),
                     (step.group_sums, plan.backend(in_groups=True)),
                 )
                 if sums
@@ -82,7 +79,7 @@ def check_ledger(log: Log) -> None:
         names = {(entry.kind, name) for name in held}
         if not entry.is_a(Receipt) and not names <= plan.contents:
             raise _StrayError("holds a field that the plan does not have")
-        if entry.is_a(Refusal, ModelSignature, LedgerHead):
+        if entry.is_a(*OUTSIDE_A_SUM):
             return
         plan.step(entry)
         if (entry.position, entry.kind) in answered:

@@ -61,7 +61,7 @@ class Findings:
                 for name, declared in plan.fields.items()
                 if declared.from_target and name in names
             )
-            + ["the adapted head"] * (plan.adapts and not plan.private_target and self.finished),
+            + ["the adapted head"] * (plan.adapts and not plan.keeps_own_model and self.finished),
             fingerprints={} if simulated else prints,
             throwaway_keys=prints if simulated else {},
             signed_nothing=[n for n in self.signers.fingerprints if n not in verified],

@@ -129,8 +129,8 @@ class _Audit:
         return ledgers
 
     def _check_end(self, transcript: Log) -> None:
-        found, entries, is_private = self._found, transcript.entries, transcript.plan.private_target
-        model = self._folder / (SIGNED_MODEL_FILE if is_private else MODEL_FILE)
+        found, entries, has_own = self._found, transcript.entries, transcript.plan.keeps_own_model
+        model = self._folder / (SIGNED_MODEL_FILE if has_own else MODEL_FILE)
         found.verified.add(COORDINATOR)
         for number, entry in enumerate(entries, 1):
             if entry.kind == _END:
@@ -142,17 +142,23 @@ class _Audit:
         if entries and entries[-1].kind == _END:
             found.finished = True
             self._check_model_file(transcript, model, required=True)
-            if is_private:
-                found.notes.append(
-                    f"The target is private, so no log vouches for the coordinator's {MODEL_FILE}, "
-                    "which it wrote after the sites had signed."
-                )
+            if has_own:
+                self._check_own_model(transcript, entries[-1].evidence)
         elif (self._folder / METRICS_FILE).exists():
             raise transcript.broken(len(entries) + 1, "is cut off: the run has finished")
         elif os.path.lexists(model):
             raise _cut_before_the_model(transcript, model)
         else:
             check_coordinator_was_going(transcript)
+
+    def _check_own_model(self, transcript: Log, digest: str) -> None:
+        path = self._folder / MODEL_FILE
+        if digest and not (path.is_file() and sha256_of(path) == digest):
+            raise BrokenChainError(f"{path} is not the model that {transcript.path} records")
+        self._found.notes.append(
+            f"The coordinator wrote its {MODEL_FILE} after the sites had signed, so "
+            f"{'only its own' if digest else 'no'} log vouches for that file."
+        )
 
     def _ledger_head(self, transcript: Log, number: int) -> LedgerHead:
         site = transcript.entries[number - 1].sender

@@ -18,12 +18,12 @@ from secure_fed.storage import NOTES_KEY
 
 def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) -> None:
     """Raise `ViolationError` unless the file has the study's own notes and tensors."""
-    described = _notes(pack({}, model_notes(plan)))
+    described = notes_in(pack({}, model_notes(plan)))
     has_network = "model" in described
     fitted = {field.name: tuple(field.shape) for field in plan.declaration.own_model(plan)}
     trained = _trained_shapes(plan) if has_network else fitted
     try:
-        tensors, notes = load(model), _notes(model)
+        tensors, notes = load(model), notes_in(model)
         if plan.largest_results:  # an analysis sends its results with the model
             published.Published.in_notes(notes)
             notes.pop(published.KEY, None)
@@ -54,7 +54,7 @@ def _trained_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
     return trained | {name: tuple(value.shape) for name, value in head.items()}
 
 
-def _notes(file: bytes) -> dict[str, Any]:
+def notes_in(file: bytes) -> dict[str, Any]:
     """Read the notes from a file's JSON header, since safetensors reads them only from a path."""
     metadata = json.loads(file[8 : 8 + int.from_bytes(file[:8], "little")])["__metadata__"]
     if metadata.keys() != {NOTES_KEY}:

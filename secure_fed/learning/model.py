@@ -211,14 +211,14 @@ class RegressionModel(Model):
         return [text.format(count, name) for name, count in gaps.items() if count]
 
 
-def pack_model(plan: Plan, model: Mapping[str, Tensor], *, is_withheld: bool = False) -> bytes:
-    """Return a network's model file. `is_withheld` marks one adapted to a private target."""
+def pack_model(plan: Plan, model: Mapping[str, Tensor], *, is_adapted: bool = False) -> bytes:
+    """Return a network's model file. `is_adapted` marks one adapted after the last sum."""
     head = ensemble_head(model, len(plan.sites))
     tensors = {name: value for name, value in model.items() if name.startswith(EXTRACTOR)}
     tensors |= plan.task.head.stored(head)
     if plan.network.front_bytes:  # tied tensors are copied, since a file cannot share their memory
         tensors |= {name: value.clone() for name, value in frozen_tensors(plan).items()}
-    return pack(tensors, model_notes(plan, is_withheld=is_withheld))
+    return pack(tensors, model_notes(plan, is_adapted=is_adapted))
 
 
 def tensors_of(path: Path, data: Data, network: ModelKeys) -> dict[str, Tensor]:

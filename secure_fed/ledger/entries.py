@@ -43,6 +43,28 @@ class NoiseRecord(Struct, frozen=True):
     count: int
 
 
+class TargetStep(Struct, frozen=True):
+    """The L2 norm of the coordinator's change to the model, and its share of the model's own."""
+
+    round: int
+    norm: float
+    share: float
+
+
+class CheckRecord(Struct, frozen=True, forbid_unknown_fields=True):
+    """What a site checked before it began a step, or before it signed the final model.
+
+    Attributes:
+        sums: The number of sums in its history. It has checked the newest one's total.
+        replayed: Whether it worked out the broadcast, or the model, from that total.
+        target_steps: The steps on the target since that sum, which it could only measure.
+    """
+
+    sums: int = 0
+    replayed: bool = False
+    target_steps: tuple[TargetStep, ...] = ()
+
+
 class _Field(Struct, frozen=True, forbid_unknown_fields=True):
     name: str
     shape: tuple[int, ...]
@@ -68,7 +90,7 @@ class Entry:
     sha256: str
     cohort: str = "[]"  # see `members`
     dp_mechanism: str = "none"  # see `noise`
-    evidence: str = ""  # in hex: a signed message of the other side, or the head of the history
+    evidence: str = ""  # see `checked`; or in hex, a signed message or the head of the history
     attempt: int = 0
 
     @property
@@ -102,6 +124,12 @@ class Entry:
         return msgspec.json.decode(self.cohort, type=list[str])
 
     @property
+    def checked(self) -> CheckRecord | None:
+        """What the site had checked, if this is its first answer in a step, or its signature."""
+        is_record = self.evidence.startswith("{")
+        return msgspec.json.decode(self.evidence, type=CheckRecord) if is_record else None
+
+    @property
     def noise(self) -> list[NoiseRecord]:
         """All the noise that the site had added by the time of this upload."""
         if self.dp_mechanism == "none":
@@ -117,6 +145,11 @@ def fields_column(shapes: Iterable[tuple[str, Sequence[int]]]) -> str:
 def noise_column(records: Sequence[NoiseRecord] | None) -> str:
     """Encode a site's noise for `Entry.dp_mechanism`. None stands for a message without DP."""
     return "none" if records is None else json.dumps(msgspec.to_builtins(records))
+
+
+def checks_column(record: CheckRecord | None) -> str:
+    """Encode a site's checks for `Entry.evidence`."""
+    return msgspec.json.encode(record).decode() if record else ""
 
 
 def now() -> str:

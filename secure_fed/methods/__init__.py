@@ -28,7 +28,13 @@ from secure_fed.study.keys.draft import Draft
 if TYPE_CHECKING:
     from secure_fed.learning.objective import Objective
     from secure_fed.runtime.broadcasts import StepInput
-    from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, Round, Sum
+    from secure_fed.runtime.coordinator_half import (
+        CoordinatorHalf,
+        CoordinatorMethod,
+        Round,
+        Sum,
+        on_target,
+    )
     from secure_fed.runtime.site_half import SiteHalf, SiteMethod
 
 __all__ = [
@@ -57,13 +63,20 @@ __all__ = [
     "Summand",
     "Table",
     "Terms",
+    "on_target",
     "register_method",
 ]
 
 _HOMES = {
     "learning.objective": ("Objective",),
     "runtime.broadcasts": ("StepInput",),
-    "runtime.coordinator_half": ("CoordinatorHalf", "CoordinatorMethod", "Round", "Sum"),
+    "runtime.coordinator_half": (
+        "CoordinatorHalf",
+        "CoordinatorMethod",
+        "Round",
+        "Sum",
+        "on_target",
+    ),
     "runtime.site_half": ("SiteHalf", "SiteMethod"),
 }
 

@@ -28,6 +28,7 @@ class Analysis(Declaration):
 
     def unused_keys(self, settings: Settings, *, is_built_in: bool) -> Iterator[str]:
         yield from (*NETWORK_SECTIONS, "evaluation.holdout", "privacy.evaluation_share")
+        yield "aggregation.max_target_step"
         if is_built_in:  # a user's method may read any key
             yield from ("privacy.refreshes", "privacy.weights_share", "privacy.head_share")
             yield from ("aggregation.max_weight_ratio", "aggregation.statistics_bound")

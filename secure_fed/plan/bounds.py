@@ -28,7 +28,7 @@ def with_bounds(terms: Terms, steps: Sequence[Step]) -> tuple[Step, ...]:
     def bounded(step: Step, summand: Summand) -> Summand:
         release = step.release_of(summand)
         sensitivity = sensitivity_of(terms, release) if release else 0
-        if terms.shares_noise and sensitivity:
+        if terms.shares_noise and sensitivity and summand.kind != "test":
             # A share of the noise hides a site's part only on a grid that is much finer than it.
             bound = sensitivity * _shared_units(terms)
             return replace(summand, bound=bound, modular=True, resolution=None)

@@ -69,6 +69,7 @@ class Declaration(ABC):
     model_fields: Callable[[Terms], Sequence[Field]] = _nothing
     formula: Callable[[Terms], Formula] | None = None
     tasks: Collection[str] = (DEFAULT_TASK,)
+    replayed: bool = False
     supports_dp: bool = True
     supports_shared_noise: bool = False
     needs_target: bool = False

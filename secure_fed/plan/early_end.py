@@ -10,7 +10,8 @@ _CAUSES = {
     "withdrawn": "{} withdrew",
     "lost": "{} did not come back within deployment.join_seconds",
     "interrupted": "every attempt at that sum was interrupted, the last by {}",
-    "failed": "no sum that the result needs would open",
+    "failed": "a sum that the result needs would not open",
+    "spoilt": "the sites found that this sum's total was not the sum of their uploads",
 }
 
 

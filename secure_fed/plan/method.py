@@ -36,6 +36,9 @@ class Method(Declaration):
         adapts: A function of the `Terms` that says whether to adapt the head to a target if
             `target.adapt` is unset. It applies to classes, on frozen images or tensors only.
         tasks: The values of `data.task` that the method supports.
+        replayed: Set it if the coordinator's stages depend only on the plan and the totals, apart
+            from those that are marked `on_target`. Each site then runs them too, and refuses any
+            broadcast that differs. Without it, the sites must take each broadcast on trust.
         supports_dp: Set it to False if the method reads `rows.plain`.
         supports_shared_noise: Set it if each step sends exactly what `rows.total` or
             `rows.gradient` returned, at most cut up or reshaped.
@@ -78,6 +81,8 @@ class Method(Declaration):
         has_statistics = model.extractor or model.norm in ("batch", "hbin", "fixed")
         if not has_statistics or model.freeze == "all":
             yield "aggregation.statistics_bound"
+        if not self.needs_target or model.freeze == "all":
+            yield "aggregation.max_target_step"
         if is_built_in:  # a user's method may read any key
             if settings.private or settings.evaluation.holdout == 0:
                 yield "privacy.min_cell"

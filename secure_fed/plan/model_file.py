@@ -34,12 +34,13 @@ def notes_of(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} does not hold a whole model; give a run's {MODEL_FILE}") from None
 
 
-def model_notes(plan: Plan, *, is_withheld: bool = False) -> dict[str, Any]:
+def model_notes(plan: Plan, *, is_adapted: bool = False) -> dict[str, Any]:
     """Return the notes for a model's file, which describe its inputs, network and plan.
 
-    `is_withheld` marks the model that was adapted to a private target, which no site gets.
+    `is_adapted` marks the model that was adapted after the last sum, which no site gets.
     """
-    agreed, target = plan.agreed, "private" if is_withheld else _exposure(plan)
+    adapted = "private" if plan.private_target else "seen"
+    agreed, target = plan.agreed, adapted if is_adapted else _exposure(plan)
     notes = {"format": FORMAT, "data": agreed["data"], "plan": agreed, "target": target}
     if formula := plan.formula:  # a file to predict for needs only the columns that it reads
         columns = {name: agreed["data"]["columns"][name] for name in formula.columns}
@@ -50,6 +51,6 @@ def model_notes(plan: Plan, *, is_withheld: bool = False) -> dict[str, Any]:
 
 def _exposure(plan: Plan) -> Literal["seen", "unseen"]:
     """Return whether the sites' model, or one that it started from, learnt from a target."""
-    may_read = plan.declaration.needs_target or plan.adapts or plan.method not in BUILT_IN
+    may_read = plan.declaration.needs_target or plan.method not in BUILT_IN
     has_read = may_read and plan.target is not None and not plan.private_target
     return "seen" if has_read or (plan.model.start and plan.model.start.saw_target) else "unseen"

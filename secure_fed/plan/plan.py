@@ -19,6 +19,9 @@ from secure_fed.study.keys.backbones import trains_slowly
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.settings import Deployment
 
+_MOST_COPIES = 8
+_STATE_NAMES = 2**12  # bytes for the names of what one sum adds to a state
+
 
 def canonical(agreed: Mapping[str, Any]) -> str:
     """Return the canonical JSON of an agreed study, whose SHA-256 is its digest."""
@@ -70,10 +73,38 @@ class Plan(Terms):
         """Return the `[data]` section, with the encoding and layout of this site's file."""
         return self.sites[site].reading(self.data)
 
-    def backend(self, *, in_groups: bool = False) -> BackendFacts:
-        """Return the backend that protects a sum of all sites, or one that is split in groups."""
+    def backend(self, step: Step | None = None, *, in_groups: bool = False) -> BackendFacts:
+        """Return the study's back end, or the one that protects this step's sum."""
         own = BACKENDS[self.aggregation.backend]
-        return BACKENDS[own.for_groups] if in_groups else own
+        return BACKENDS[own.unseen] if in_groups or (step and step.has_tests) else own
+
+    @property
+    def checks_totals(self) -> bool:
+        """Whether the sites check each total. Only the plans of earlier releases did not."""
+        return stored.TOLERANCE in self.agreed.get(stored.KEY, {})
+
+    @property
+    def is_replayed(self) -> bool:
+        """Whether the sites work out each broadcast, and the final model, for themselves."""
+        return bool(self.agreed.get(stored.KEY, {}).get(stored.REPLAYED))
+
+    @property
+    def tolerance(self) -> float:
+        """By how much of a tensor's largest value the coordinator may differ from a replay."""
+        return float(self.agreed[stored.KEY][stored.TOLERANCE])
+
+    @property
+    def needs_every_sum(self) -> bool:
+        """Whether a sum that fails ends the run, since asking again would average its blur away."""
+        is_exact_analysis = self.declaration.sends_results and not self.private
+        return (
+            self.is_replayed and is_exact_analysis and self.aggregation.threshold == len(self.sites)
+        )
+
+    @property
+    def keeps_own_model(self) -> bool:
+        """Whether the coordinator's model is made after the sites have signed theirs."""
+        return self.private_target or (self.adapts and self.checks_totals)
 
     @property
     def has_groups(self) -> bool:
@@ -83,7 +114,8 @@ class Plan(Terms):
     @property
     def backends(self) -> list[BackendFacts]:
         """Every backend that the run may use."""
-        return list(dict.fromkeys([self.backend(), self.backend(in_groups=self.has_groups)]))
+        used = (self.backend(step, in_groups=bool(step.group_sums)) for step in self.steps)
+        return list(dict.fromkeys([self.backend(), *used]))
 
     @property
     def fields(self) -> dict[str, Field]:
@@ -103,6 +135,12 @@ class Plan(Terms):
         total = math.ceil(self.backend().request_bytes * max(step.size for step in self.steps))
         notes = 4 * len(canonical(self.agreed))  # the final model holds the plan, as escaped text
         notes += self.largest_results
+        largest = max(step.size for step in self.steps)
+        # The last total, two states and the steps on the target may go with a broadcast. A state
+        # can hold a few tensors for each of the model's, and an analysis's has all its totals.
+        kept = self.rounds * len(self.steps) if self.declaration.sends_results else _MOST_COPIES
+        state = kept * (broadcast + 8 * largest + _STATE_NAMES) * self.is_replayed
+        broadcast += 4 * largest + 3 * state
         return max(broadcast, total) + self.network.front_bytes + notes + 3 * MAX_ENVELOPE
 
     def warnings(self) -> Iterator[str]:
@@ -115,8 +153,19 @@ class Plan(Terms):
                 "dropout, staged or not, shows the coordinator that site's update. "
                 "Remove aggregation.threshold, or set privacy.epsilon."
             )
-        if not self.private:
-            yield "There is no DP, so a crafted model can single out rows. Set privacy.epsilon."
+        if self.checks_totals and not self.is_replayed:
+            yield (
+                f"The method {self.method} does not declare its update, so the sites cannot check "
+                "what the coordinator sends them."
+            )
+        has_gaps = self.declaration.needs_target or self.model.start or not self.is_replayed
+        if not self.private and has_gaps:
+            yield (
+                "There is no DP, and the sites cannot check all of the model, so a crafted one can "
+                "single out rows. Set privacy.epsilon."
+            )
+        elif not self.private and not self.declaration.sends_results:
+            yield "There is no DP, so the sums and the model can leak rows. Set privacy.epsilon."
         if self.shares_noise:
             yield (
                 "The noise is shared, so ε rests on secure aggregation, and holds only while at "
@@ -128,7 +177,7 @@ class Plan(Terms):
             yield f"The start model {had}, so no ε covers the rows that it was trained on."
         if self.private and self.data.patient:
             yield "ε is for one patient at one site. One who is at k sites gets about k·ε or worse."
-        if self.aggregation.bits == 16 and not self.private:
+        if self.aggregation.bits == 16 and not (self.private or self.is_replayed):
             yield "At 16 bits a site clips its update to bounds that the coordinator chooses."
         yield from self.declaration.warnings(self)
         if trains_slowly(self.model.sha256, self.model.freeze):
@@ -143,7 +192,7 @@ class Plan(Terms):
             yield "target.share sends the target's rows to every site."
         elif self.declaration.needs_target:
             yield "The adapted model, and any centroids, go to the sites and can leak the target."
-        elif self.adapts and not self.private_target:
+        elif self.adapts and not self.keeps_own_model:
             yield "The adapted model goes to the sites and can leak the target. Set target.private."
         if self.private_target and self.data.kind == "table" and not self.data.reviewed:
             yield "The target is private, but ranges or categories that were read from it are not."

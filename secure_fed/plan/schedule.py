@@ -73,8 +73,18 @@ class Schedule:
         self, position: Position, broadcast: Broadcast, history: History | None = None
     ) -> PlannedSum:
         """Lay out the sum at a position. Raise `ViolationError` if history does not allow it."""
-        plan, history = self._plan, history or History(self._context)
-        step, sites = self.step(position), self._context.sites
+        history = history or History(self._context)
+        return self._lay_out(position, broadcast.digest, broadcast.parts.get(GRID), history)
+
+    def newest(self, history: History, grid: bytes = b"") -> PlannedSum:
+        """Lay out the history's newest sum again. Its `grid` matters only for reading its total."""
+        link = history.links[-1]
+        return self._lay_out(link.position, link.broadcast, grid or None, history.without_newest())
+
+    def _lay_out(
+        self, position: Position, broadcast: bytes, grid: bytes | None, history: History
+    ) -> PlannedSum:
+        plan, step, sites = self._plan, self.step(position), self._context.sites
         opened, groups = self.opened(position.round, history), None
         if step.after and step.after not in opened:
             raise ViolationError(Code.BAD_HISTORY, f"history lacks this round's {step.after} sum")
@@ -82,9 +92,12 @@ class Schedule:
             groups = form_groups(sites, set(opened[step.after]), plan.seed, position.round)
         segments = step.by_group if groups else step.segments
         updates = updates_of(step, plan.aggregation.bits)
-        layout = Layout(on_grid(segments, updates, broadcast.parts.get(GRID)), len(sites))
-        bound = history.bind(broadcast.digest)
-        spec = SumSpec(self._context, position, layout, plan.aggregation.threshold, bound)
+        layout = Layout(on_grid(segments, updates, grid), len(sites))
+        # A test opens only if all whom it counts upload, so it counts those in the last sum.
+        tested = history.survivors(history.links[-1]) if history.links else sites
+        threshold, bound = plan.aggregation.threshold, history.bind(broadcast)
+        spec = SumSpec(self._context, position, layout, threshold, bound, tested=tested)
         if groups:
             spec = replace(spec, admits=groups.admits)
-        return PlannedSum(step, spec, plan.backend(in_groups=bool(groups)).load(), groups, opened)
+        backend = plan.backend(step, in_groups=bool(groups)).load()
+        return PlannedSum(step, spec, backend, groups, opened)

@@ -51,6 +51,11 @@ class Summand:
         """The number of values."""
         return math.prod(self.shape)
 
+    @property
+    def uploaded(self) -> int:
+        """The number of values that it takes in an upload, which for a `test` is many more."""
+        return self.size if self.least is None else _segments([self])[0].words
+
 
 @dataclass(frozen=True)
 class Field:
@@ -161,6 +166,11 @@ class Step:
         return named[0] if len(named) == 1 else None
 
     @property
+    def has_tests(self) -> bool:
+        """Whether it tests any counts."""
+        return any(summand.kind == "test" for summand in self.sums)
+
+    @property
     def segments(self) -> tuple[Segment, ...]:
         """The `sums`, in the form that the aggregation protocol takes."""
         return _segments(self.sums)
@@ -173,11 +183,10 @@ class Step:
     @property
     def size(self) -> int:
         """The most values that a site uploads."""
-        return sum(summand.size for summand in self.group_sums or self.sums)
+        return sum(summand.uploaded for summand in self.group_sums or self.sums)
 
 
 def _segments(sums: Sequence[Summand]) -> tuple[Segment, ...]:
     return tuple(
-        Segment(s.name, tuple(s.shape), s.bound, modular=s.modular, resolution=s.resolution)
-        for s in sums
+        Segment(s.name, tuple(s.shape), s.bound, 32, s.modular, s.resolution, s.least) for s in sums
     )

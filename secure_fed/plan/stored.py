@@ -20,15 +20,19 @@ from secure_fed.study.keys.data_keys import Data
 from secure_fed.tasks import task_of
 
 KEY = "plan"
+REPLAYED, TOLERANCE = "replayed", "replay_tolerance"
+
+_TOLERANCE = 1e-4  # of a tensor's largest value; a thousand rounds in float32 drift far less
 FROZEN = "frozen_sha256"
 
 
-def store(terms: Terms, steps: Sequence[Step], *, adapts: bool) -> dict[str, Any]:
+def store(terms: Terms, steps: Sequence[Step], *, adapts: bool, replayed: bool) -> dict[str, Any]:
     """Return what a stored plan holds under the key `plan`."""
     left_out = {"meaning"} if terms.private else {"meaning", "share"}  # a share is of DP's budget
     stored = {"wire": WIRE_VERSION, "steps": _plain(steps, left_out), "adapts": adapts}
     if terms.network.frozen_sha256:
         stored[FROZEN] = terms.network.frozen_sha256
+    stored |= {REPLAYED: replayed, TOLERANCE: _TOLERANCE}
     if terms.formula:
         stored["formula"] = msgspec.json.decode(msgspec.json.encode(terms.formula))
     return stored

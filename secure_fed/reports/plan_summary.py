@@ -117,7 +117,7 @@ def make_plan(plan: Plan) -> PlanSummary:
 
 def _fields(plan: Plan, step: Step, share: float | None) -> Iterator[SiteField]:
     halved, fewest = updates_of(step, plan.aggregation.bits), plan.aggregation.threshold
-    backend = plan.backend(in_groups=bool(step.group_sums))
+    backend = plan.backend(step, in_groups=bool(step.group_sums))
     if step.group_sums:
         fewest = smallest_pod(list(plan.sites))
     for segment in step.group_sums or step.sums:
@@ -126,7 +126,7 @@ def _fields(plan: Plan, step: Step, share: float | None) -> Iterator[SiteField]:
             step=step.name,
             name=segment.name,
             shape=list(segment.shape),
-            bytes=math.ceil(segment.size * backend.upload_bytes / (1 + is_halved)),
+            bytes=math.ceil(segment.uploaded * backend.upload_bytes / (1 + is_halved)),
             bound=segment.bound,
             recipient=COORDINATOR,
             protection=backend.name,

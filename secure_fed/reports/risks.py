@@ -98,7 +98,7 @@ RISKS = (
     Risk(
         Page.SITE_CARD,
         _ADAPTED,
-        lambda plan: plan.declaration.needs_target or (plan.adapts and not plan.private_target),
+        lambda plan: plan.declaration.needs_target or (plan.adapts and not plan.keeps_own_model),
     ),
     Risk(
         _CARDS,

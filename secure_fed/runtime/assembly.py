@@ -9,7 +9,8 @@ from secure_fed.plan.plan import Plan
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.extractor import PrivateExtractor, PrivatePixelExtractor
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, Stage
+from secure_fed.runtime.held_out import held_out_stages
 from secure_fed.runtime.rows import SiteRows
 from secure_fed.runtime.site_half import SiteHalf, SiteMethod
 
@@ -50,3 +51,8 @@ def coordinator_half(
     if not issubclass(kind, CoordinatorMethod):
         return kind(plan, target)
     return kind(plan, target, SgdTrainer(plan, COORDINATOR, plan.seed, on_batch))
+
+
+def stages_of(half: CoordinatorHalf) -> list[Stage]:
+    """Return the stages of a round that may ask for a sum or change the model, in order."""
+    return [*half.script(), *held_out_stages(half)]

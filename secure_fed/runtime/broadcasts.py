@@ -16,6 +16,11 @@ from secure_fed.plan.steps import TARGET_ROWS, Field
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code, ViolationError
 
+# The parts with which a site checks a broadcast. `clients/checker.py` says how.
+STATE, TOTAL, TARGET_STEPS = "state", "total", "target steps"
+EARLIER_STATE, EARLIER_PARTS = "earlier state", "earlier parts"
+
+_NOT_FIELDS = (GRID, STATE, TOTAL, TARGET_STEPS, EARLIER_STATE, EARLIER_PARTS)
 _ROUNDING = 1e-6
 
 
@@ -102,9 +107,15 @@ def step_input(
 
 
 def read_parts(broadcast: Broadcast) -> dict[str, Tensors]:
-    """Decode each part but the grid. Raise `ViolationError` if one does not hold tensors."""
+    """Decode the parts that hold a step's fields."""
+    names = (name for name in broadcast.digests if name not in _NOT_FIELDS)
+    return {name: read_part(broadcast.part(name)) for name in names}
+
+
+def read_part(data: bytes) -> Tensors:
+    """Decode one part. Raise `ViolationError` if it does not hold tensors."""
     try:
-        return {name: load(data) for name, data in broadcast.parts.items() if name != GRID}
+        return load(data)
     except Exception:  # the library raises several kinds, whose text may quote the peer
         raise ViolationError(
             Code.BAD_BROADCAST, "a part of the broadcast is not in safetensors"

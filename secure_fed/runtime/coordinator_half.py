@@ -1,11 +1,13 @@
 """The base classes of a method's code at the coordinator."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from secure_fed.learning import adaptation
@@ -20,12 +22,16 @@ from secure_fed.plan.declaration import DeclarationError
 from secure_fed.plan.feature_mean import FEATURE_MEAN
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.results import Result
+from secure_fed.plan.schedule import PlannedSum
 from secure_fed.plan.steps import EXTRACTOR, TARGET_ROWS, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.privacy.accounting import plan_privacy
+from secure_fed.protocols.fixed_point import Floats
 from secure_fed.runtime.broadcasts import fill_fields
 
-_BEST = "best_measures"  # in the model, so that it is saved; it is never broadcast
+OWN = "own."  # begins the names in `model` and `carry` that the coordinator keeps to itself
+_BEST = f"{OWN}best_measures"
+_Marked = TypeVar("_Marked", bound=Callable[..., None])
 
 
 @dataclass(frozen=True)
@@ -41,6 +47,15 @@ class OpenedSum:
     values: Tensors
     survivors: tuple[str, ...]
     group_sizes: tuple[float, float] | None = None
+
+    @classmethod
+    def of(
+        cls, planned: PlannedSum, values: Mapping[str, Floats], survivors: tuple[str, ...]
+    ) -> "OpenedSum":
+        """Wrap the total of a sum that ran through the protocol."""
+        tensors = {name: torch.from_numpy(np.asarray(value)) for name, value in values.items()}
+        sizes = planned.groups.sizes(set(survivors)) if planned.groups else None
+        return cls(tensors, survivors, sizes)
 
     def mean(self, name: str) -> Tensor:
         """Return the named summand's total, divided by the number of survivors."""
@@ -75,6 +90,45 @@ class Round(Protocol):
 
 
 Stage = Callable[[Round], None]
+
+
+def on_target(stage: _Marked) -> _Marked:
+    """Mark a stage of a `replayed` method as one that reads the target, and that sites cannot run.
+
+    It may ask for no sum. It may change the shared model within `aggregation.max_target_step`, and
+    put fields that are declared `from_target` in `carry`. Those changes go to the sites. Anything
+    else that it keeps must have a name that begins with "own.", and stays at the coordinator.
+
+    Args:
+        stage: A function of the method's class, to be listed in its `script`.
+
+    Returns:
+        The same function.
+    """
+    vars(stage)["reads_target"] = True
+    return stage
+
+
+def is_on_target(stage: Stage) -> bool:
+    """Return whether a stage is marked with `on_target`."""
+    return hasattr(stage, "reads_target")
+
+
+def size_of_change(terms: Terms, model: Tensors, changed: Tensors) -> tuple[float, float]:
+    """Return the L2 norm of a change to the parameters, and its share of the model's own norm.
+
+    Running statistics do not count. A head that is new counts by its distance from the shared one.
+    """
+    statistics = {EXTRACTOR + name for name, _ in terms.network.statistics}
+    names = [EXTRACTOR + name for name, _ in terms.network.parameters]
+    own = math.hypot(*(float(model[k].double().norm()) for k in (*names, "head") if k in model))
+    moves = (
+        v.double() - model.get(k, model.get("head", 0))
+        for k, v in changed.items()
+        if k not in statistics
+    )
+    norm = math.hypot(*(float(move.norm()) for move in moves))
+    return norm, norm / own if own else math.inf if norm else 0.0
 
 
 class CoordinatorHalf:
@@ -187,8 +241,16 @@ class CoordinatorMethod(CoordinatorHalf):
     def keep_target_step(self, round_: Round, before: Tensor, changes: Tensors) -> None:
         """Take the changes into the model, unless its predictions collapse.
 
-        They are compared with `before`, and with the best that the whole run has had.
+        They are compared with `before`, and with the best that the whole run has had. A step that
+        is longer than the sites allow is shortened.
         """
+        share, most = (
+            size_of_change(self.terms, self.model, changes)[1],
+            self.terms.aggregation.max_target_step,
+        )
+        for name in changes.keys() - self.extractor.statistics if share > most else ():
+            start = self.model.get(name, self.model["head"])
+            changes[name] = start.lerp(changes[name], most / share)
         measures = measures_of(before).nan_to_num()
         self.model[_BEST] = measures.maximum(self.model.get(_BEST, measures))
         if sign := self._sign_of_ruin(before, changes):
@@ -197,10 +259,8 @@ class CoordinatorMethod(CoordinatorHalf):
             self.model = self.model | changes
 
     def _sign_of_ruin(self, before: Tensor, changes: Tensors) -> str | None:
-        for name in changes.keys() - self.extractor.statistics:
-            moved = changes[name] - self.model.get(name, self.model["head"])
-            if (moved.abs() > self.terms.aggregation.update_bound).any():
-                return "a parameter moved further than aggregation.update_bound"
+        if not all(value.isfinite().all() for value in changes.values()):
+            return "a parameter was no longer finite"
         return sign_of_collapse(before, self.on_target(self.model | changes), self.model[_BEST])
 
     def add_to_extractor(self, total: OpenedSum, total_weight: float | None = None) -> None:

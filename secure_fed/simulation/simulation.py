@@ -32,6 +32,7 @@ from secure_fed.protocols.transitions import phases_of
 from secure_fed.protocols.wire import Packet, decode
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.readiness import check_ready
+from secure_fed.runtime.replay import Replay
 from secure_fed.simulation.folder import RunFolder
 from secure_fed.simulation.side_by_side import side_by_side
 from secure_fed.storage import locked
@@ -108,7 +109,7 @@ class Simulation:
             context, keys = folder.open()
             rows = {name: self._check_site(name, keys[name]) for name in self._site_data}
             coordinator = Coordinator(folder.path, plan, context, self._coordinator_data, monitor)
-            handlers = {}
+            handlers, replay = {}, Replay(plan, context)
             for name, data in self._site_data.items():
                 own, key = folder.site(name), keys[name]
                 store = RunStore(own, plan, context, name, key, durable=False, data=rows[name])
@@ -116,7 +117,7 @@ class Simulation:
                 account = account_for(plan, name, store.progress.spent)
                 method = site_half(plan, name, data, account, plan.seed, trained)
                 contribute = tap.method(name, method.contribute)
-                site = Site(store, Gate(store, key, account=account), contribute)
+                site = Site(store, Gate(store, key, account=account), contribute, replay=replay)
                 handlers[name] = tap.wire(name, self._with_dropouts(name, site.handle))
             transport = MemoryTransport(handlers)
             if not in_turn:

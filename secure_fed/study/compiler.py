@@ -73,6 +73,8 @@ def _step_problems(step: Step, earlier: Sequence[str | None], rounds: int) -> It
         for each in sums:
             if not (0 < each.bound < math.inf or (each.kind != "value" and each.bound == 0)):
                 yield f"{each.name} has no bound; give the most that one site's values can be"
+            if (each.kind == "test") != ((each.least or 0) > 0) or (each.least and step.group_sums):
+                yield f"{each.name} needs both kind test and a least above 0, and no groups"
             if each.resolution is not None and not 0 < each.resolution <= each.bound:
                 yield f"{each.name} has no usable resolution; give one above 0, up to its bound"
     yield from _twice("field", [declared.name for declared in step.fields])

@@ -48,7 +48,8 @@ class Resolved:
         if method.formula:
             terms = replace(terms, formula=method.formula(terms))
         steps, adapts = compile_steps(method, terms), method.adapts_in(terms)
-        agreed = self.used_keys | {stored.KEY: stored.store(terms, steps, adapts=adapts)}
+        own = stored.store(terms, steps, adapts=adapts, replayed=method.replayed)
+        agreed = self.used_keys | {stored.KEY: own}
         return self.assembled(terms, steps, agreed, adapts=adapts)
 
     def terms(self, network: NetworkShapes) -> Terms:

@@ -7,6 +7,7 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from secure_fed.protocols.backend import Backend, SumSpec
 from secure_fed.protocols.broadcast import Broadcast
+from secure_fed.protocols.common_secret import SecretExchange
 from secure_fed.protocols.coordinator_driver import CoordinatorDriver, RunningSum
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.exclusions import Exclusions

@@ -125,6 +125,7 @@ COX = Analysis(
     site=f"{__name__}.halves:CoxSite",
     coordinator=f"{__name__}.halves:CoxSolver",
     title="Cox regression",
+    replayed=True,
     options=CoxOptions,
     defaults=_defaults,
     conflicts=_conflicts,

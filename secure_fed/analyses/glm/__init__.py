@@ -74,6 +74,7 @@ GLM = Analysis(
     site=f"{__name__}.families:GlmSite",
     coordinator=f"{__name__}.families:GlmSolver",
     title="Regression",
+    replayed=True,
     options=GlmOptions,
     defaults=_defaults,
     conflicts=_conflicts,

@@ -173,6 +173,7 @@ STATISTICS = Analysis(
     site=f"{__name__}.site:StatisticsSite",
     coordinator=f"{__name__}.solver:StatisticsSolver",
     title="Statistics",
+    replayed=True,
     defaults=lambda draft: {"rounds": 2 if draft.private else EXACT_ROUNDS},
     conflicts=_conflicts,
     warnings=_warnings,

@@ -46,6 +46,7 @@ CENTROIDS = Method(
     site=f"{__name__}.site:CentroidsSite",
     coordinator=f"{__name__}.coordinator:CentroidsCoordinator",
     title="Centroids",
+    replayed=True,
     defaults=_defaults,
     conflicts=_conflicts,
     ignores=lambda draft: [

@@ -115,6 +115,7 @@ COPA_DG = Method(
     site=f"{__name__}.site:CopaSite",
     coordinator=f"{__name__}.coordinator:CopaDgCoordinator",
     title="COPA without a target",
+    replayed=True,
     options=CopaOptions,
     section="copa",
     defaults=lambda draft: {"training.augment": True},

@@ -8,7 +8,7 @@ from secure_fed.learning.heads import ensemble_head, pseudo_labels
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.pixel_extractor import PixelExtractor
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
-from secure_fed.methods import CoordinatorMethod, Round, Terms
+from secure_fed.methods import CoordinatorMethod, Round, Terms, on_target
 from secure_fed.plan.feature_mean import feature_mean_steps
 from secure_fed.runtime.coordinator_half import Stage
 from secure_fed.tasks.base import UNLABELLED
@@ -35,14 +35,19 @@ class CopaDgCoordinator(CoordinatorMethod):
 class CopaCoordinator(CopaDgCoordinator):
     def script(self) -> list[Stage]:
         mean = [self.feature_mean] if feature_mean_steps(self.terms) else []
-        scores = [self.scores] if self.terms.shared_target_rows else []
+        scores = [self.scores, self.labels] if self.terms.shared_target_rows else []
         # A head alone would only learn its own mistakes from its pseudo-labels.
         adapt = [] if self.terms.has_fixed_features else [self.adapt]
         return [*mean, *scores, self.agreement, self.update, *adapt]
 
     def scores(self, round_: Round) -> None:
         if total := round_.secure_sum("scores"):
-            p = total.mean("scores")[: len(self.target)]
+            self.carry["mean_scores"] = total.mean("scores")
+
+    @on_target
+    def labels(self, round_: Round) -> None:
+        if "mean_scores" in self.carry:
+            p = self.carry["mean_scores"][: len(self.target)]
             self.carry["pseudo_labels"] = pseudo_labels(p, self.options.confidence)
 
     def agreement(self, round_: Round) -> None:
@@ -50,6 +55,7 @@ class CopaCoordinator(CopaDgCoordinator):
             self.carry["agreement_total"] = total.values["agreement"]
             round_.report("mean_agreement", float(total.mean("agreement")))
 
+    @on_target
     def adapt(self, round_: Round) -> None:
         """Fine-tune the extractor and the target's head on the target's pseudo-labels."""
         if "updated" not in self.carry:

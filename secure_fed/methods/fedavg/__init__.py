@@ -15,5 +15,6 @@ FEDAVG = Method(
     site=f"{__name__}.site:FedAvgSite",
     coordinator=f"{__name__}.coordinator:FedAvgCoordinator",
     title="FedAvg",
+    replayed=True,
     tasks=TASKS,  # this includes any task that is registered later
 )

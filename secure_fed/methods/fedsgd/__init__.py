@@ -84,6 +84,7 @@ FEDSGD = Method(
     site=f"{__name__}.site:FedSgdSite",
     coordinator=f"{__name__}.coordinator:FedSgdCoordinator",
     title="FedSGD",
+    replayed=True,
     defaults=_defaults,
     ignores=lambda draft: [
         "training.epochs",

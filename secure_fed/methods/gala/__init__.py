@@ -130,6 +130,7 @@ GALA = Method(
     site=f"{__name__}.site:GalaSite",
     coordinator=f"{__name__}.coordinator:GalaCoordinator",
     title="GALA",
+    replayed=True,
     options=GalaOptions,
     defaults=_defaults,
     conflicts=_conflicts,

@@ -8,7 +8,7 @@ from secure_fed.learning.heads import logits
 from secure_fed.learning.losses import group_discrepancy, imbalance, wanted_mix
 from secure_fed.learning.trainer import TrainingJob
 from secure_fed.learning.weights import class_sums, similarity, unit_length
-from secure_fed.methods import CoordinatorMethod, Round
+from secure_fed.methods import CoordinatorMethod, Round, on_target
 from secure_fed.methods.gala import GROUP_HEADS, GalaOptions
 from secure_fed.plan.feature_mean import feature_mean_steps
 from secure_fed.runtime.coordinator_half import Stage
@@ -19,21 +19,35 @@ class GalaCoordinator(CoordinatorMethod):
     def script(self) -> list[Stage]:
         rest = [self.heads, self.adapt] if self.terms.extractor_changes else []
         mean = [self.feature_mean] if feature_mean_steps(self.terms) else []
-        return [*mean, self.centroids, self.update, *rest]
+        return [*mean, self.centroids, self.likeness, self.update, *rest]
 
     def centroids(self, round_: Round) -> None:
-        """Compute the sites' mean MDMGB+ score, from which each site derives its weight."""
         if total := round_.secure_sum("centroids"):
+            self.carry["mean_centroids"] = total.mean("centroids")
+
+    @on_target
+    def likeness(self, round_: Round) -> None:
+        """Compute the target's class centroids, with which each site compares its own."""
+        if "mean_centroids" in self.carry:
             self.extractor.load(self.model)
             features = self.extractor.features(self.target)
             p = logits(features, self.model["head"]).softmax(-1)
             own = unit_length(class_sums(features, p, clip=self.terms.private))
-            cosines = similarity(total.mean("centroids"), own)
-            self.carry |= {"target_centroids": own, "mean_score": cosines.sum()}
-            round_.report("domain_gap", (1 - cosines).tolist())
+            self.carry["target_centroids"] = own
+            round_.report(
+                "domain_gap", (1 - similarity(self.carry["mean_centroids"], own)).tolist()
+            )
 
     def update(self, round_: Round) -> None:
-        if total := round_.secure_sum("update"):
+        """Send the sites' mean MDMGB+ score, from which each derives its weight, and sum."""
+        carry = self.carry
+        if "target_centroids" in carry:
+            carry["mean_score"] = similarity(
+                carry["mean_centroids"], carry["target_centroids"]
+            ).sum()
+        total = round_.secure_sum("update")
+        carry.pop("mean_score", None)
+        if total:
             self.add_to_extractor(total)
             if "head" in total.values:
                 self.add("head", total.mean("head"))
@@ -54,6 +68,7 @@ class GalaCoordinator(CoordinatorMethod):
         first, second = (total.values[name] for name in GROUP_HEADS)
         self.add("head", (first + second) / sum(sizes))
 
+    @on_target
     def adapt(self, round_: Round) -> None:
         """Train the extractor alone, so that IGD's two predictors agree on the target."""
         extractor = self.extractor

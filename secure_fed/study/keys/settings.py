@@ -167,6 +167,7 @@ class Aggregation(KeySection):
     bits: Literal[16, 32] = 32
     update_bound: Positive = 32.0
     statistics_bound: Positive = 4096.0
+    max_target_step: Positive = 0.25
 
 
 class Privacy(KeySection):
