@@ -4,7 +4,8 @@
     SecretRequest -> SealedSecret    one site, the dealer, seals its secret under the others' keys
 
 The dealer's signed answer then rides on the next request to each of those sites. This happens
-before a run's first sum, and later only for a site that lacks the secret.
+before a run's first sum, and later only for a site that lacks the secret. In the library, the offers
+ride on the answers to `Prepare`, which saves a trip.
 
 A dealer seals only under keys that sites of this run have signed, and a site takes only what a site
 has signed. So any secret that a site holds is unknown to the coordinator. Receipts carry its
@@ -22,8 +23,10 @@ from secure_fed.protocols.blame import SILENT
 from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.messages import (
+    Body,
     EncryptedShare,
-    Position,
+    Keys,
+    PairKey,
     SealedSecret,
     SecretOffer,
     SecretQuery,
@@ -31,7 +34,6 @@ from secure_fed.protocols.messages import (
     Signed,
 )
 from secure_fed.protocols.sealing import OVERHEAD, Channel, agree, check_keys
-from secure_fed.protocols.site_sum import from_sites
 from secure_fed.protocols.wire import Incoming, Outgoing, RunContext
 
 _SECRET = 32  # bytes
@@ -40,6 +42,11 @@ _SECRET = 32  # bytes
 def secret_digest(secret: bytes) -> bytes:
     """Return the public name of a secret."""
     return digest("common secret", secret)
+
+
+def _offer_in(body: Body) -> SecretOffer | None:
+    offer = body.offer if isinstance(body, Keys | PairKey) else body
+    return offer if isinstance(offer, SecretOffer) else None
 
 
 class SecretHolder:
@@ -54,16 +61,21 @@ class SecretHolder:
         self._context, self._name = context, name
         self.secret, self.private_key = secret, private_key
 
-    def offer(self) -> Outgoing:
-        """Answer a `SecretQuery`."""
+    def offer(self) -> SecretOffer:
+        """Say which secret the site holds, and give a key under which to send it another."""
         self.private_key = os.urandom(32)
         key = X25519PrivateKey.from_private_bytes(self.private_key).public_key()
         held = secret_digest(self.secret) if self.secret else None
-        return Outgoing(SecretOffer(key.public_bytes_raw(), held))
+        return SecretOffer(key.public_bytes_raw(), held)
 
-    def deal(self, position: Position, request: SecretRequest) -> Outgoing:
+    def deal(self, request: SecretRequest) -> Outgoing:
         """Seal the site's secret for the sites that made these offers. It draws one if need be."""
-        offers = from_sites(self._context, position, request.offers, SecretOffer)
+        offers = {}
+        for signed in request.offers:
+            message = self._context.verify(signed)
+            if message.sender not in self._context.sites or not (offer := _offer_in(message.body)):
+                raise ViolationError(Code.FORGED, "a relayed message is not a site's offer")
+            offers[message.sender] = offer
         secret = self.secret or os.urandom(_SECRET)
         key = X25519PrivateKey.from_private_bytes(os.urandom(32))
         shares = tuple(
@@ -145,6 +157,10 @@ class SecretExchange:
         """Return what has to ride on the next request to this site."""
         return self._dealt if site in self._offers else None
 
+    def ride_on(self, sites: Collection[str]) -> None:
+        """Take the offers from these sites' answers to `Prepare`, and send no query."""
+        self._present, self._asked, self.ready = list(sites), list(sites), set()
+
     def requests(self) -> dict[str, Outgoing]:
         """Return each site's next request, or none at the end."""
         if self._asked is None:
@@ -187,13 +203,16 @@ class SecretExchange:
     def receive(self, answer: Incoming) -> None:
         """Take a verified answer. Raises `ViolationError` if it is of no use."""
         site, body = answer.message.sender, answer.message.body
-        if answer.message.position != self._spec.position or site not in (self._asked or ()):
-            raise ViolationError(Code.REPLAYED, f"{site}'s answer is old, or is not due")
+        is_doubled = site in self._offers if self.is_querying else self._dealt is not None
+        if answer.message.position != self._spec.position or is_doubled:
+            raise ViolationError(Code.REPLAYED, f"{site}'s answer is old or doubled")
+        if site not in (self._asked or ()):
+            raise ViolationError(Code.OUT_OF_ORDER, f"{site}'s answer is not due")
         if answer.payload:
             raise ViolationError(Code.MALFORMED, "its payload is too long")
-        if self.is_querying and isinstance(body, SecretOffer):
-            check_keys([body.public])
-            self._offers[site] = body, answer.signed
+        if self.is_querying and (offer := _offer_in(body)):
+            check_keys([offer.public])
+            self._offers[site] = offer, answer.signed
             self.reasons.pop(site, None)
         elif not self.is_querying and isinstance(body, SealedSecret):
             due = [(peer, _SECRET + OVERHEAD) for peer in sorted(self._offers.keys() - {site})]

@@ -132,7 +132,7 @@ class RunningSum:
         self._asked: Mapping[str, Outgoing] | None = None  # as the machine gave the requests
         self._lacking: dict[str, Code] = {}  # the sites that need more of the broadcast
         self._resent: set[tuple[str, Code]] = set()
-        self.is_broadcasting = False
+        self.is_broadcasting = self._is_preparing = False
         self.accepted: set[str] = set()
 
     @property
@@ -144,7 +144,10 @@ class RunningSum:
 
     def requests(self) -> Mapping[str, Outgoing]:
         """Close the current phase, and return each site's next request, or none at the end."""
+        if self._broadcast_at is BroadcastAt.UPLOAD and self._asked is None:
+            return self._first_of_library()
         if self._is_exchanging:
+            self._is_preparing = False
             if asked := self._exchange.requests():
                 return asked
             self._end_exchange()
@@ -153,7 +156,23 @@ class RunningSum:
             self._resent |= lacking.items()
             return {site: self._start(site, self._asked[site], lacking[site]) for site in lacking}
         machine, is_first = self.machine, self._asked is None
-        asked = machine.first() if is_first else machine.advance()
+        return self._addressed(machine.first() if is_first else machine.advance(), is_first)
+
+    def _first_of_library(self) -> Mapping[str, Outgoing]:
+        """Ask for keys, with which come the offers. If keys are in place, so is the secret."""
+        if self._exchange.digest:
+            self.machine.spec = replace(self.machine.spec, secret=self._exchange.digest)
+        asked = self.machine.first()
+        if self.machine.phase is not Phase.ADVERTISE_KEYS:
+            self._is_exchanging = False
+            return self._addressed(asked, is_first=True)
+        self._exchange.ride_on(asked)
+        self._asked, self._is_preparing = asked, True
+        return asked
+
+    def _addressed(self, asked: Mapping[str, Outgoing], is_first: bool) -> Mapping[str, Outgoing]:
+        """Leave out the sites that lack the common secret, and add any broadcast that is due."""
+        machine = self.machine
         self._asked = {site: own for site, own in asked.items() if site in self._exchange.ready}
         if self._broadcast_at is BroadcastAt.START:
             self.is_broadcasting = is_first
@@ -173,7 +192,7 @@ class RunningSum:
             ]
             causes = ", ".join(f"{each.site}: {each.reason}" for each in machine.blame.dropouts)
             raise AttemptFailedError(
-                f"{len(exchange.ready)} sites could be given the common secret, "
+                f"{len(able)} sites answered the {machine.phase} phase, "
                 f"below the threshold of {machine.spec.threshold} ({causes})"
             )
         machine.spec = replace(machine.spec, secret=exchange.digest)
@@ -184,7 +203,10 @@ class RunningSum:
         try:
             if isinstance(body, Refusal) and not body.dealers:
                 raise ViolationError(body.code, "the site refuses the request")
-            (self._exchange if self._is_exchanging else self.machine).receive(answer)
+            if self._is_exchanging:
+                self._exchange.receive(answer)
+            if self._is_preparing or not self._is_exchanging:
+                self.machine.receive(answer)
         except ViolationError as violation:
             self.note_refusal(site, violation.code)
             raise
@@ -195,8 +217,8 @@ class RunningSum:
         """Record why a site has given no valid answer to the latest request."""
         if self._is_exchanging:
             self._exchange.note_refusal(site, code)
-            return
-        self.machine.note_refusal(site, code)
+        if self._is_preparing or not self._is_exchanging:
+            self.machine.note_refusal(site, code)
         if not (self.is_broadcasting and site in (self._asked or ())):
             return
         if code is Code.SITTING_OUT:

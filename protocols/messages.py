@@ -171,12 +171,14 @@ class Keys(Tagged, frozen=True):
     """A site's fresh public keys for one sum, in its back end's form."""
 
     public: Small
+    offer: SecretOffer | None = None  # only in answer to `Prepare`
 
 
 class PairKey(Tagged, frozen=True):
     """A site's fresh X25519 key, for sums in one round trip from this message's position on."""
 
     public: Annotated[bytes, Meta(min_length=32, max_length=32)]
+    offer: SecretOffer | None = None  # only in answer to `Prepare`
 
 
 class KeyList(Tagged, frozen=True):

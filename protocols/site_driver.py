@@ -22,6 +22,8 @@ from secure_fed.protocols.masked.three_trips import SavedSum, ThreeTripSite, una
 from secure_fed.protocols.messages import (
     Delivery,
     KeyList,
+    Keys,
+    PairKey,
     Phase,
     Position,
     Prepare,
@@ -102,9 +104,9 @@ class SiteDriver:
         """Answer a verified request of a sum. Raises `ViolationError` if it breaks a rule."""
         position, body = request.message.position, request.message.body
         if isinstance(body, SecretQuery):
-            return self.common.offer()
+            return Outgoing(self.common.offer())
         if isinstance(body, SecretRequest):
-            return self.common.deal(position, body)
+            return self.common.deal(body)
         if isinstance(body, Start):
             self._require_unspent(position)
             self.common.require(body.secret)
@@ -149,9 +151,9 @@ class SiteDriver:
         self._prepared, self.spent = position, max(self.spent, Position(position.round - 1, 0))
         if self._needs_all:
             self.pairs = PairSecrets.generate(self._name, position)
-            return Outgoing(self.pairs.offer())
+            return Outgoing(PairKey(self.pairs.offer().public, self.common.offer()))
         self.sum = ThreeTripSite(unannounced(self._context, position, self._threshold), self._name)
-        return self.sum.advertise()
+        return Outgoing(Keys(self.sum.public_keys, self.common.offer()))
 
     def _start(self, start: Start, broadcast: Broadcast, assignment: Assignment) -> Outgoing:
         spec, keys = replace(assignment.spec, secret=secret_digest(self.common.secret)), start.keys

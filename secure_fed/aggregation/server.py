@@ -266,15 +266,12 @@ class Server:
         shown = Broadcast({TERMS: msgspec.msgpack.encode(terms), BROADCAST: bytes(broadcast)})
         layout = terms.layout(len(sites))
         spec = SumSpec(self._context, position, layout, self._threshold, shown.digest)
-        driver = self._driver
         if fresh_keys:
-            driver.previous = None
-        if (last := driver.previous) and last.has_opened:
-            driver.holders.forget(dropout.site for dropout in last.blame.dropouts)
-        else:  # a client with no record loses the common secret when it restarts
-            driver.holders.forget(sites)
+            self._driver.previous = None
         ahead, present = Position(position.round + 1, 0), set(sites) - away
-        running = driver.start(spec, MASKED, shown, self._exclusions, ahead=ahead, present=present)
+        running = self._driver.start(
+            spec, MASKED, shown, self._exclusions, ahead=ahead, present=present
+        )
         return Sum(running, self._signer, terms, shown)
 
     def _position(self, number: int, attempt: int | None) -> Position:

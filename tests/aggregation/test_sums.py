@@ -14,7 +14,7 @@ from tests.aggregation.parties import Run
 
 
 @pytest.mark.parametrize("saved", [False, True])
-@pytest.mark.parametrize(("threshold", "trips"), [(4, [2, 1, 1]), (3, [5, 3, 3])])
+@pytest.mark.parametrize(("threshold", "trips"), [(4, [3, 1, 1]), (3, [6, 3, 3])])
 def test_later_sums_take_one_round_trip_or_three(threshold, trips, saved, tmp_path):
     run = Run(threshold=threshold, folder=tmp_path if saved else None)
     for expected in trips:
@@ -56,7 +56,7 @@ def test_at_a_threshold_of_n_a_lost_state_costs_one_sum_or_fresh_keys():
     run.sum()
     run.clients["b"] = run.client("b")
     sum_, requests = run.until_upload()
-    with pytest.raises(ProtocolError, match="missing-keys"):
+    with pytest.raises(ProtocolError, match="missing-secret"):
         run.respond("b", requests["b"])
     with pytest.raises(SumFailedError, match="b: silent"):
         run.finish(sum_, {"b": 1}, requests)

@@ -18,6 +18,7 @@ import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from msgspec.msgpack import decode as unpack
 from msgspec.msgpack import encode as pack
 from msgspec.structs import replace
@@ -42,9 +43,14 @@ FORMS = {"one round trip": 4, "three round trips": 3}
 @contextmanager
 def drawing(urandom):
     with ExitStack() as stack:
-        for module in ("double_masking", "shamir", "one_trip"):
+        for module in (
+            "masked.double_masking",
+            "masked.shamir",
+            "masked.one_trip",
+            "common_secret",
+        ):
             source = SimpleNamespace(urandom=urandom)
-            stack.enter_context(patch(f"secure_fed.protocols.masked.{module}.os", source))
+            stack.enter_context(patch(f"secure_fed.protocols.{module}.os", source))
         yield
 
 
@@ -137,6 +143,12 @@ def test_the_manuals_formulas_give_the_upload_in_one_round_trip():
     def expand(key, info):
         return hmac.digest(key, info + b"\x01", "sha256")
 
+    def derive(secret, *context):
+        return expand(hmac.digest(bytes(32), secret, "sha256"), label(*context))
+
+    def prg(key, size):
+        return Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor().update(bytes(size))
+
     def parsed(text):
         wire = bytes.fromhex(text)
         start = -4 - int.from_bytes(wire[-4:])
@@ -144,20 +156,31 @@ def test_the_manuals_formulas_give_the_upload_in_one_round_trip():
 
     vector = json.loads(FILE.read_text())["one round trip"]
     prepare, first, second = vector["steps"]
+    dealt = unpack(parsed(first["request"])[1]["body"]["secret"][1])
+    offered = X25519PrivateKey.from_private_bytes(bytes.fromhex(prepare["random"][1]))
+    channel = digest("common secret's channel", dealt["study"], dealt["run"])
+    agreed = offered.exchange(X25519PublicKey.from_public_bytes(dealt["body"]["public"]))
+    cipher = AESGCM(derive(agreed, "channel", channel, ["a", dealt["sender"]]))
+    common = cipher.decrypt(bytes(12), dict(dealt["body"]["shares"])["a"], None)
     own = X25519PrivateKey.from_private_bytes(bytes.fromhex(prepare["random"][0]))
     offers = [unpack(signed[1]) for signed in parsed(first["request"])[1]["body"]["keys"]["keys"]]
     keys = {offer["sender"]: offer["body"]["public"] for offer in offers}
     start = parsed(second["request"])[1]
     sum_id = hashlib.sha256(pack([start["study"], start["run"], start["position"][:2]])).digest()
     broadcast = digest("broadcast", [[p["name"], p["digest"]] for p in start["body"]["parts"]])
-    tie = digest("one-trip mask", sum_id, broadcast, digest("keys", sorted(keys.items())))
+    listed = digest("keys", sorted(keys.items()))
+    tie = digest("one-trip mask", sum_id, broadcast, listed, digest("common secret", common))
     words = np.rint(np.array(vector["values"]) * ((2**31 - 1) // 4)).astype("<u4")
     words = np.append(words, np.zeros(2, "<u4"))  # it has neither clipped nor withheld
+    key = derive(common, "checks", sum_id, broadcast)
+    matrix = np.frombuffer(prg(derive(key, "tag rows"), 8 * len(words)), np.int8).reshape(-1, 8)
+    weights = np.frombuffer(prg(derive(key, "tag products"), 64), "<u8").astype(object)
+    tag = weights @ (words.astype(object) @ matrix) + int.from_bytes(derive(key, "tag pad", "a"))
+    words = np.append(words, np.frombuffer((tag % (2**89 - 1)).to_bytes(12, "little"), "<u2"))
     for peer in "bcd":
         shared = own.exchange(X25519PublicKey.from_public_bytes(keys[peer]))
-        secret = expand(hmac.digest(bytes(32), shared, "sha256"), label("pair secret", ["a", peer]))
-        stream = Cipher(algorithms.AES(expand(secret, tie)), modes.CTR(bytes(16))).encryptor()
-        words += np.frombuffer(stream.update(bytes(words.nbytes)), "<u4")
+        secret = derive(shared, "pair secret", ["a", peer])
+        words += np.frombuffer(prg(expand(secret, tie), words.nbytes), "<u4")
     assert parsed(second["answer"])[0] == words.tobytes()
 
 

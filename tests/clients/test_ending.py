@@ -13,6 +13,7 @@ from secure_fed.clients.run_store import read_site_progress
 from secure_fed.learning.model import pack_model
 from secure_fed.learning.tensor_files import pack
 from secure_fed.ledger.database import snapshot
+from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import (
     ChainHead,
@@ -23,6 +24,7 @@ from secure_fed.protocols.messages import (
     Refusal,
 )
 from secure_fed.protocols.wire import Outgoing, Payload, decode
+from secure_fed.runtime.replay import FINAL_MODEL
 from secure_fed.simulation.simulation import Tap
 from tests import examples
 from tests.clients.hostile import playing
@@ -40,7 +42,8 @@ def model_file(play, scale=1.0, settings=None, **changes):
 
 
 def propose(play, site, model):
-    request = play.made.request(site, play.schedule.end, Outgoing(Proposal(), Payload(model)))
+    parts, payload = Broadcast({FINAL_MODEL: model}).offer(set())
+    request = play.made.request(site, play.schedule.end, Outgoing(Proposal(None, parts), payload))
     signed, message = decode(play.made.sites[site].handle(request).envelope)
     return signed if isinstance(message.body, ModelSignature) else message.body
 

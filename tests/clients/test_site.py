@@ -16,6 +16,7 @@ from secure_fed.protocols.errors import Code, ViolationError
 from secure_fed.protocols.messages import COORDINATOR, Keys, Position, Receipt, Refusal, Start
 from secure_fed.protocols.wire import Outgoing, Payload, Signer, decode
 from secure_fed.runtime.broadcasts import compose_broadcast
+from secure_fed.threat_models.federation import TrustingChecker
 from tests.examples import first_model
 from tests.protocols.parties import Parties
 
@@ -34,6 +35,8 @@ class Bench:
         self.stack.enter_context(closing(store))
         self.gate = Gate(store, key)
         self.site = Site(store, self.gate, self.contribute)
+        self.site._checker = TrustingChecker(self.settings, self.parties.context)
+        self.site._driver.common.secret = bytes(32)
 
     def contribute(self, *_):
         return {"agreement": torch.tensor([self.agreement])}

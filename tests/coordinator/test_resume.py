@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from secure_fed import InputError, SecureFedError, load_model, simulate
+from secure_fed.clients.gate import OUTSIDE_A_SUM
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.protocols.messages import MAX_ATTEMPTS
 from secure_fed.protocols.wire import decode
@@ -49,7 +50,7 @@ def test_a_run_stopped_after_every_stage_gives_the_same_model(table_study, tmp_p
 
 
 # Within each phase of round 1's update, which takes three round trips.
-@pytest.mark.parametrize("answers", [22, 26, 30])
+@pytest.mark.parametrize("answers", [27, 31, 35])
 def test_below_a_threshold_of_all_a_sum_that_was_cut_off_is_spent(table_study, tmp_path, answers):
     table_study, out = table_study.replace({"aggregation.threshold": 3}), tmp_path / "run"
     with pytest.raises(KeyboardInterrupt):
@@ -59,7 +60,8 @@ def test_below_a_threshold_of_all_a_sum_that_was_cut_off_is_spent(table_study, t
     assert failed == [(1, "update")]
     for site in "abcd":
         ledger = entries_of(out / "sites" / site / "ledger.sqlite", site)
-        assert max(Counter((entry.round, entry.step, entry.kind) for entry in ledger).values()) == 1
+        answers = (entry for entry in ledger if not entry.is_a(*OUTSIDE_A_SUM))
+        assert max(Counter((each.round, each.step, each.kind) for each in answers).values()) == 1
 
 
 def test_three_failed_rounds_stop_the_run_resumably(table_study, tmp_path):

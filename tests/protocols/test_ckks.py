@@ -9,7 +9,7 @@ from secure_fed.protocols.ckks.backend import CkksCoordinator
 from secure_fed.protocols.ckks.ciphertexts import SLOTS, SecretKey
 from secure_fed.protocols.ckks.tags import TAG_BYTES, tags_of
 from secure_fed.protocols.errors import AttemptFailedError, Code, ViolationError
-from secure_fed.protocols.fixed_point import Contribution, Layout, Segment
+from secure_fed.protocols.fixed_point import TAG_WORDS, Contribution, Layout, Segment
 from secure_fed.protocols.messages import COORDINATOR, OpenRequest, Phase, Receipt
 from secure_fed.protocols.wire import Outgoing, Payload, Signer, decode
 from secure_fed.transport.local import LocalSum
@@ -118,7 +118,7 @@ def test_the_opener_refuses_all_but_the_true_sum_with_one_code(forgery):
     [
         lambda o, total: o.added(*o.uploads.values()),
         lambda o, total: shifted(o, total, by=0.25),
-        lambda o, total: shifted(o, total, slot=SIZE, by=77),
+        lambda o, total: shifted(o, total, slot=SIZE + TAG_WORDS, by=77),
     ],
     ids=["rebuilt", "a fraction", "an uncovered slot"],
 )

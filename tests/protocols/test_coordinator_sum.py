@@ -76,6 +76,7 @@ class Sums:
         spec = parties.spec(Position(self.round, step), broadcast.digest, **more)
         transport = MemoryTransport({name: self._site(name, spec) for name in parties.names})
         link = Link(parties.context, parties.keys[COORDINATOR], transport)
+        link.driver.holders.digest, link.driver.holders.sites = spec.secret, set(parties.names)
         running = link.start(spec, replace(self.backend, forms=()), broadcast, self.exclusions)
         machine = running.machine
         try:

@@ -4,7 +4,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secure_fed.protocols.errors import OutOfBoundsError
-from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment, steps_per_site
+from secure_fed.protocols.fixed_point import (
+    BLOCK,
+    TAG_WORDS,
+    Contribution,
+    Layout,
+    Segment,
+    steps_per_site,
+)
 
 
 @given(st.integers(3, 256), st.floats(1e-6, 1e9), st.sampled_from([1, -1]))
@@ -54,7 +61,7 @@ def test_tensors_that_the_sum_does_not_name_are_refused():
 def test_sixteen_bits_at_the_bound_never_round_past_the_limit(dtype, sites, bound):
     layout = Layout([Segment("x", (2 * BLOCK,), abs(bound), bits=16)], sites)
     values = {"x": np.full(2 * BLOCK, bound, dtype)}
-    integers = layout.integers(Contribution(layout, values, seed=sites).words())
+    integers = layout.integers(Contribution(layout, values, seed=sites).words())[:-TAG_WORDS]
     limit = (2**15 - 1) // sites
     assert limit - 1 <= np.abs(integers).min() <= np.abs(integers).max() == limit
 
@@ -81,7 +88,7 @@ def test_segments_of_both_widths_share_a_vector(kinds):
     layout = Layout(segments, 5)
     contribution = Contribution(layout, values)
     words = contribution.words()
-    assert 0 <= words.nbytes - sum(s.size * s.bits // 8 for s in segments) < 16
+    assert 0 <= words[:-TAG_WORDS].nbytes - sum(s.size * s.bits // 8 for s in segments) < 16
     np.testing.assert_array_equal(layout.words(layout.integers(words)), words)
     layout.add(words, contribution.words())
     for segment, twice in zip(segments, layout.decode(words).values(), strict=True):

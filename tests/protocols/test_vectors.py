@@ -40,9 +40,13 @@ def build():
     )
     keys = signed(m.Keys(b"public"))
     relayed = (decode(keys.envelope)[0],)
-    link = m.HistoryLink(HERE, DIGEST, b"\x01")
+    link = m.HistoryLink(HERE, DIGEST, b"\x01", DIGEST)
     bodies = [
         m.Start((m.Part("model", 4, DIGEST, True),), m.Past(2, (link,), relayed)),
+        m.SecretQuery(),
+        m.SecretOffer(DIGEST, None),
+        m.SecretRequest(relayed),
+        m.SealedSecret(DIGEST, DIGEST, shares),
         m.Keys(b"public"),
         m.KeyList(relayed),
         m.Shares(shares),

@@ -96,9 +96,9 @@ def test_a_part_that_is_held_is_not_sent_again():
     )
     request = second.start(set(first.digests.values()))
     assert bytes(request.payload.data) == b"2"
-    assert first.followed_by(request.body, request.payload.data).digest == second.digest
+    assert first.followed_by(request.body.parts, request.payload.data).digest == second.digest
     with pytest.raises(ViolationError) as caught:
-        Broadcast({}).followed_by(request.body, request.payload.data)
+        Broadcast({}).followed_by(request.body.parts, request.payload.data).part("model")
     assert caught.value.code is Code.MISSING_BROADCAST
     with pytest.raises(ViolationError, match="does not match"):
-        first.followed_by(request.body, memoryview(b"3"))
+        first.followed_by(request.body.parts, memoryview(b"3"))

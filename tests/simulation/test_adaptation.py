@@ -1,6 +1,7 @@
 """The adaptation after the last sum, `centroids`, and a private target."""
 
 import hashlib
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from safetensors.torch import load_file
 
 from secure_fed import InputError, Study, load_model
 from secure_fed.audit.verify import audit
-from secure_fed.coordinator.monitor import Monitor
+from secure_fed.coordinator.transcript import Transcript
 from tests import examples
 from tests.simulation.recording import Recording, metrics_of
 
@@ -77,10 +78,8 @@ def test_adaptation_is_on_only_where_it_is_safe_or_asked_for(table_study, tmp_pa
     assert adapts(table_study, method="fedsgd", target_adapt=True)
     assert not adapts(image_study, method="copa", privacy_epsilon=1)
     assert adapts(image_study, method="copa", model_name="resnet18")
-    assert any("can leak the target" in line for line in clouds().compiled.plan.warnings())
-    assert not any(
-        "leak" in line for line in clouds({"target.private": True}).compiled.plan.warnings()
-    )
+    assert any("leak the target" in w for w in clouds({"method": "gala"}).compiled.plan.warnings())
+    assert not any("leak the target" in line for line in clouds().compiled.plan.warnings())
 
 
 def test_a_tiny_target_is_left_alone_and_the_run_says_so(tmp_path):
@@ -109,16 +108,23 @@ def test_centroids_refuse_a_network_that_would_need_training(image_study):
         image_study.replace({"method": "centroids", "model.name": "cnn"})
 
 
-class Stop(Monitor):
-    def stage_finished(self, record):
-        self.stop_requested = record.name == "adaptation"
-
-
-def test_a_run_that_is_resumed_after_adapting_does_not_adapt_again(tmp_path):
+def test_a_run_that_is_resumed_after_adapting_does_not_adapt_twice(tmp_path):
     study = clouds()
-    with pytest.raises(KeyboardInterrupt):
-        examples.run(study, tmp_path / "a", monitor=Stop())
+    with (
+        patch.object(Transcript, "end", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        examples.run(study, tmp_path / "a")
     assert examples.run(study, tmp_path / "a", resume=True) == examples.run(study, tmp_path / "b")
+
+
+def test_the_transcript_vouches_for_the_adapted_model(tmp_path):
+    examples.run(clouds(), tmp_path)
+    assert audit(tmp_path).ok
+    (tmp_path / "model.safetensors").write_bytes(
+        (tmp_path / "signed-model.safetensors").read_bytes()
+    )
+    assert "model.safetensors is not the model" in audit(tmp_path).problem
 
 
 def what_the_sites_get(study, folder):
@@ -133,21 +139,21 @@ def what_the_sites_get(study, folder):
     assert told
     assert all(given.target is None for given in tap.inputs.values())
     found = audit(folder)
-    assert found.about_the_target == ([] if study["target.private"] else ["the adapted head"])
+    assert found.about_the_target == []
     return told, found.model.sha256
 
 
 @pytest.mark.parametrize("method", ["centroids", "fedsgd", "copa-dg"])
 @pytest.mark.parametrize("private", [True, False])
-def test_two_private_targets_give_the_sites_the_same(tmp_path, method, private):
+def test_two_targets_give_the_sites_the_same(tmp_path, method, private):
     keys = {"method": method, "rounds": 2, "evaluation.holdout": 0.2}
     keys |= {"target.private": private, "target.adapt": True}
     targets = {"a": cloud(9, shift=1.5), "b": cloud(8, (60, 5, 0, 20), shift=-1)}
     got = [what_the_sites_get(clouds(keys, t), tmp_path / name) for name, t in targets.items()]
-    assert [first == second for first, second in zip(*got, strict=True)] == [private] * 2
+    assert [first == second for first, second in zip(*got, strict=True)] == [True] * 2
     kept = [(tmp_path / name / "model.safetensors").read_bytes() for name in targets]
     assert kept[0] != kept[1]
-    assert (hashlib.sha256(kept[0]).hexdigest() == got[0][1]) != private
+    assert hashlib.sha256(kept[0]).hexdigest() != got[0][1]
     before = ending(tmp_path / "a")["accuracy_before_adaptation"]
     assert metrics_of(tmp_path / "a")["accuracy"] > before
 
