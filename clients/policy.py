@@ -93,13 +93,19 @@ class Policy(KeySection):
         """Refuse training with too little DP, and an ε or a δ above this policy's."""
         epsilon = plan.epsilon_of(site)
         trains = plan.declaration.policy_key == "training_without_dp"
-        if trains and epsilon > MAX_TRAINING_EPSILON and not self.training_without_dp:
+        is_unchecked = plan.checks_totals and not plan.is_replayed
+        if (
+            (trains or is_unchecked)
+            and epsilon > MAX_TRAINING_EPSILON
+            and not self.training_without_dp
+        ):
             how = f"at ε = {epsilon:g}" if plan.private else "without differential privacy"
+            what = "training" if trains else f"the method {plan.method}"
+            why = "a crafted broadcast could" if plan.unchecked else "the sums and the model can"
             raise InputError(
-                f"this site's policy does not allow training {how}, since a crafted model could "
-                f"then extract its rows; ask for privacy.epsilon of {MAX_TRAINING_EPSILON:g} or "
-                "less or, if you trust the coordinator, set training_without_dp = true in the "
-                "--policy file"
+                f"this site's policy does not allow {what} {how}, since {why} then leak its rows; "
+                f"ask for privacy.epsilon of {MAX_TRAINING_EPSILON:g} or less or, if you accept "
+                "that, set training_without_dp = true in the --policy file"
             )
         if self.max_epsilon and epsilon > self.max_epsilon:
             raise InputError(

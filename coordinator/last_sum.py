@@ -55,8 +55,8 @@ class LastSum:
     def _path(self, links: int) -> Path:
         return self._checkpoint.with_name(_FILE.format(links))
 
-    def keep(self, links: int, broadcast: Broadcast, total: bytes) -> bytes:
-        """Save a sum that has just opened, as the history's link number `links`.
+    def keep(self, links: int, stage: int, broadcast: Broadcast, total: bytes) -> bytes:
+        """Save the sum that a `stage` has just opened, as the history's link number `links`.
 
         Returns the total's SHA-256.
         """
@@ -65,7 +65,7 @@ class LastSum:
         tensors |= {
             k: torch.from_numpy(np.frombuffer(v, np.uint8).copy()) for k, v in parts.items()
         }
-        write_bytes(self._path(links), pack(tensors, notes))
+        write_bytes(self._path(links), pack(tensors, notes | {"stage": stage}))
         self._path(links - 2).unlink(missing_ok=True)
         known = {TOTAL: hashlib.sha256(total).digest()}
         if self._plan.is_replayed:

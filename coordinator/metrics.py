@@ -149,7 +149,4 @@ def summarise(plan: Plan, context: RunContext, progress: Progress, source: str) 
 def _not_learnt(plan: Plan, progress: Progress, source: str) -> str | None:
     if source != "held-out rows":
         return not_learnt(plan, progress.scores)
-    is_adapted = any(each.notes.get("adapted") for each in progress.rounds)
-    if is_adapted and not plan.private_target:
-        return None  # A head that suits the target may do badly on the sites' own rows.
     return not_learnt(plan, progress.scores, noised=plan.private)

@@ -1,6 +1,5 @@
 """Gather what a run leaves: the model that the sites sign, and its results or its problems."""
 
-from secure_fed.plan.evaluation import HELD_OUT_STEPS
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ import msgspec
 from secure_fed.coordinator.progress import Progress, StepRecord
 from secure_fed.errors import InputError
 from secure_fed.learning.model import pack_model
+from secure_fed.plan.evaluation import HELD_OUT_STEPS
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.published import Published
 from secure_fed.plan.results import Result

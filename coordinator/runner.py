@@ -1,6 +1,5 @@
 """Take a method's script through the rounds, from wherever the checkpoint stands."""
 
-from secure_fed.runtime.held_out import is_idle
 import time
 from contextlib import closing
 from pathlib import Path
@@ -35,6 +34,7 @@ from secure_fed.protocols.messages import COORDINATOR, EarlyEnd, Position
 from secure_fed.protocols.wire import Payload, RunContext
 from secure_fed.runtime.assembly import coordinator_half, stages_of
 from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Stage, is_on_target
+from secure_fed.runtime.held_out import is_idle
 from secure_fed.runtime.replay import FINAL_MODEL
 from secure_fed.runtime.shared_state import SharedState
 from secure_fed.runtime.target_steps import keep_target_step

@@ -167,7 +167,8 @@ class StageRound:
 
     def _opened(self, planned: PlannedSum, broadcast: Broadcast, total: Total) -> OpenedSum:
         record, bits = self.record, self.plan.aggregation.bits
-        digest = self.last_sum.keep(len(self.history.links) + 1, broadcast, total.opened.shown())
+        links, stage = len(self.history.links) + 1, self.progress.stage
+        digest = self.last_sum.keep(links, stage, broadcast, total.opened.shown())
         self.history = self.history.after(broadcast.digest, total.proof, digest)
         forget_sent_steps(self.method)
         record.survivors = len(total.survivors)

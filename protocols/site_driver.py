@@ -58,6 +58,7 @@ class SavedSecrets(Struct):
     pairs: PairSecrets | None
     sum: SavedSum | None
     offered_key: bytes = b""
+    dealt: Position | None = None
 
 
 class SiteDriver:
@@ -94,6 +95,7 @@ class SiteDriver:
         self.common = SecretHolder(context, name, secret, saved.offered_key if saved else b"")
         self.broadcast = Broadcast({})  # of the last sum, whose parts need not be sent again
         self._prepared = saved.prepared if saved else None  # the sum of the last `Prepare`
+        self._dealt = saved.dealt if saved else None  # the last for which it dealt the secret
         self.pairs = saved.pairs if saved else None
         self.sum: SiteMachine | None = None  # the one in progress, or one that was keyed early
         self.cohort: tuple[str, ...] = ()  # the sites in the sum of the last answer, as verified
@@ -103,10 +105,10 @@ class SiteDriver:
     def answer(self, request: Incoming, assign: Assign) -> Outgoing:
         """Answer a verified request of a sum. Raises `ViolationError` if it breaks a rule."""
         position, body = request.message.position, request.message.body
-        if isinstance(body, SecretQuery):
+        if isinstance(body, SecretQuery) and self._broadcast_at is BroadcastAt.START:
             return Outgoing(self.common.offer())
         if isinstance(body, SecretRequest):
-            return self.common.deal(body)
+            return self._deal(position, body)
         if isinstance(body, Start):
             self._require_unspent(position)
             self.common.require(body.secret)
@@ -132,7 +134,9 @@ class SiteDriver:
     def save(self) -> SavedSecrets:
         """Copy the secrets out. The caller must never restore them after a later answer."""
         in_progress = self.sum.save() if isinstance(self.sum, ThreeTripSite) else None
-        return SavedSecrets(self._prepared, self.pairs, in_progress, self.common.private_key)
+        return SavedSecrets(
+            self._prepared, self.pairs, in_progress, self.common.private_key, self._dealt
+        )
 
     def _require_unspent(self, position: Position) -> None:
         if position.attempt and self._vectors is None:
@@ -141,6 +145,14 @@ class SiteDriver:
             is_numbered = self._broadcast_at is BroadcastAt.UPLOAD  # a study's log gives the round
             which = f"sum {position.round}" if is_numbered else "this sum"
             raise ViolationError(Code.REPLAYED, f"{which}, or a later one, is spent")
+
+    def _deal(self, position: Position, request: SecretRequest) -> Outgoing:
+        """Deal the common secret. A study's site keeps no count here, as its caller has one."""
+        is_due = position == self._prepared != self._dealt
+        if self._broadcast_at is BroadcastAt.UPLOAD and not is_due:
+            raise ViolationError(Code.REPLAYED, "the common secret is asked for out of turn")
+        answer, self._dealt = self.common.deal(request), position
+        return answer
 
     def _prepare(self, position: Position) -> Outgoing:
         """Give fresh keys for a masked sum whose broadcast is still to come."""

@@ -79,6 +79,7 @@ def check_ledger(log: Log) -> None:
         names = {(entry.kind, name) for name in held}
         if not entry.is_a(Receipt) and not names <= plan.contents:
             raise _StrayError("holds a field that the plan does not have")
+        _check_checks(log, entry)
         if entry.is_a(*OUTSIDE_A_SUM):
             return
         plan.step(entry)
@@ -97,6 +98,15 @@ def check_ledger(log: Log) -> None:
             plan.check_upload(entry)
 
     _check_each(log, check)
+
+
+def _check_checks(log: Log, entry: Entry) -> None:
+    if record := entry.checked:
+        most = log.plan.aggregation.max_target_step * (1 + math.sqrt(log.plan.tolerance))
+        if record.replayed != log.plan.is_replayed:
+            raise _StrayError("does not record the checks that the plan has")
+        if not all(step.share <= most for step in record.target_steps):
+            raise _StrayError("takes a step on the target that is past the plan's bound")
 
 
 def check_transcript(log: Log) -> None:

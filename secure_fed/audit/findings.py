@@ -5,10 +5,19 @@ from dataclasses import dataclass, field
 
 from secure_fed.audit.conformance import recompute_epsilon
 from secure_fed.audit.logs import Log
-from secure_fed.audit.result import AttestedModel, PassedAudit, SiteTraffic, StepUploads
+from secure_fed.audit.result import AttestedModel, PassedAudit, SiteChecks, SiteTraffic, StepUploads
 from secure_fed.audit.signers import Signers
+from secure_fed.plan.checks_in_words import what_is_checked, what_is_not_checked
 from secure_fed.plan.early_end import is_signed
-from secure_fed.protocols.messages import COORDINATOR, Endorsement, Receipt, Refusal, Start
+from secure_fed.protocols.errors import Code
+from secure_fed.protocols.messages import (
+    COORDINATOR,
+    Endorsement,
+    Position,
+    Receipt,
+    Refusal,
+    Start,
+)
 
 
 @dataclass
@@ -62,6 +71,8 @@ class Findings:
                 if declared.from_target and name in names
             )
             + ["the adapted head"] * (plan.adapts and not plan.keeps_own_model and self.finished),
+            checked=what_is_checked(plan),
+            not_checked=what_is_not_checked(plan),
             fingerprints={} if simulated else prints,
             throwaway_keys=prints if simulated else {},
             signed_nothing=[n for n in self.signers.fingerprints if n not in verified],
@@ -147,4 +158,18 @@ def _traffic(site: str, log: Log) -> SiteTraffic:
         uploads=uploads,
         epsilon=epsilon,
         epsilon_if_all_collude=alone,
+        checks=_checks(log) if own and log.plan.checks_totals else None,
+    )
+
+
+def _checks(ledger: Log) -> SiteChecks:
+    records = {e.position.first: record for e in ledger.entries if (record := e.checked)}
+    end = Position(ledger.plan.rounds + 1, 0)
+    steps = {step.round: step for record in records.values() for step in record.target_steps}
+    return SiteChecks(
+        totals=len({record.sums for record in records.values()} - {0}),
+        broadcasts=sum(record.replayed for at, record in records.items() if at != end),
+        final_model=end in records and records[end].replayed,
+        refused_totals=sum(entry.refusal == Code.BAD_TOTAL for entry in ledger.entries),
+        target_steps=list(steps.values()),
     )

@@ -2,6 +2,9 @@
 
 from msgspec import Struct
 
+from secure_fed.ledger.entries import TargetStep
+from secure_fed.text import counted
+
 FORMAT = 1
 
 
@@ -17,6 +20,38 @@ class StepUploads(Struct, frozen=True):
     in_groups: bool
 
 
+class SiteChecks(Struct, frozen=True):
+    """What one site's ledger says that it checked.
+
+    Attributes:
+        totals: The totals that it checked against their tags.
+        broadcasts: The broadcasts that it worked out for itself.
+        final_model: Whether it worked out the final model before it signed.
+        refused_totals: How often it refused a total.
+        target_steps: The size of each of the coordinator's steps on the target.
+    """
+
+    totals: int
+    broadcasts: int
+    final_model: bool
+    refused_totals: int
+    target_steps: list[TargetStep]
+
+    def in_words(self) -> str:
+        """Return these figures as sentences."""
+        text = f"It checked {counted(self.totals, 'total')}"
+        if self.broadcasts:
+            text += f", and replayed {counted(self.broadcasts, 'broadcast')}"
+            text += " and the final model" * self.final_model
+        text += "." + " It refused a total." * bool(self.refused_totals)
+        if steps := self.target_steps:
+            text += (
+                f" It could only measure {counted(len(steps), 'step')} on the target. The largest "
+                f"moved the model by {max(step.share for step in steps):.2g} of its norm."
+            )
+        return text
+
+
 class SiteTraffic(Struct, frozen=True):
     """All that one site sent, and the privacy loss that follows from its ledger."""
 
@@ -28,6 +63,7 @@ class SiteTraffic(Struct, frozen=True):
     uploads: list[StepUploads]
     epsilon: float | None
     epsilon_if_all_collude: float | None
+    checks: SiteChecks | None  # Only the site's own ledger can tell this.
 
 
 class AttestedModel(Struct, frozen=True):
@@ -66,6 +102,8 @@ class PassedAudit(AuditResult, frozen=True, kw_only=True):
     entries: int
     sites: dict[str, SiteTraffic]
     about_the_target: list[str]
+    checked: list[str]
+    not_checked: list[str]
     fingerprints: dict[str, str]
     throwaway_keys: dict[str, str]
     signed_nothing: list[str]

@@ -89,6 +89,21 @@ class Plan(Terms):
         return bool(self.agreed.get(stored.KEY, {}).get(stored.REPLAYED))
 
     @property
+    def has_target_steps(self) -> bool:
+        """Whether the coordinator may train the shared model on the target, between sums."""
+        return "max_target_step" in self.agreed.get("aggregation", {})
+
+    @property
+    def unchecked(self) -> list[str]:
+        """What the coordinator sends that no site can check."""
+        if not self.is_replayed:
+            return ["every broadcast", "the final model"]
+        found = ["the start model"] * bool(self.model.start)
+        found += ["its step on the target"] * self.has_target_steps
+        told = (f for f in self.fields.values() if f.from_target and f.part != "model")
+        return found + [field.meaning or field.name for field in told]
+
+    @property
     def tolerance(self) -> float:
         """By how much of a tensor's largest value the coordinator may differ from a replay."""
         return float(self.agreed[stored.KEY][stored.TOLERANCE])
@@ -158,11 +173,10 @@ class Plan(Terms):
                 f"The method {self.method} does not declare its update, so the sites cannot check "
                 "what the coordinator sends them."
             )
-        has_gaps = self.declaration.needs_target or self.model.start or not self.is_replayed
-        if not self.private and has_gaps:
+        if not self.private and self.unchecked:
             yield (
-                "There is no DP, and the sites cannot check all of the model, so a crafted one can "
-                "single out rows. Set privacy.epsilon."
+                "There is no DP, and the sites cannot check all that the coordinator sends, so a "
+                "crafted broadcast can single out rows. Set privacy.epsilon."
             )
         elif not self.private and not self.declaration.sends_results:
             yield "There is no DP, so the sums and the model can leak rows. Set privacy.epsilon."

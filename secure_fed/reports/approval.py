@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from secure_fed.plan.checks_in_words import what_is_checked, what_is_not_checked
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.results import Section, Table
 from secure_fed.protocols.messages import COORDINATOR
@@ -27,6 +28,10 @@ def summary_of(plan: Plan, site: str | None = None) -> list[Block]:
         *_leaving(plan, site),
         *_staying(plan),
         *_learning(plan),
+        Section("What each site checks"),
+        Bullets(what_is_checked(plan)),
+        Section("What no site can check"),
+        Bullets(what_is_not_checked(plan)),
         *privacy_section(plan, site),
         Section("Risks that remain"),
         Bullets(risks_for(Page.APPROVAL, plan)),
@@ -118,7 +123,8 @@ def _learning(plan: Plan) -> list[Block]:
     told = dict.fromkeys(field.meaning or field.name for field in plan.fields.values())
     lines = [
         f"The coordinator: {sums.lower()}, the result, and who takes part when.",
-        f"Each site: {'; '.join([*told, 'who is in each sum'])}; and any model or results.",
+        f"Each site: {'; '.join(['each sum above', *told, 'who is in each sum'])}; and any "
+        "model or results.",
         "Anyone who is given the study: its columns, their ranges and categories, and each site's "
         f"name and declared {plan.unit}s.",
         "Anyone on the network: when the parties talk, and how much. All else is encrypted.",

@@ -32,6 +32,8 @@ def as_text(result: PassedAudit) -> str:
             summed += ", split into two groups" if upload.in_groups else ""
             protection = "/".join(upload.protection)
             lines.append(f"  {upload.times} × {upload.meaning}: {protection}{summed}")
+        if left.checks:
+            lines.append(f"  {left.checks.in_words()}")
         if left.epsilon is not None:
             lines.append(
                 f"  Its ledger gives ε = {left.epsilon:.3g}, δ = {result.delta:g}, "
@@ -40,6 +42,7 @@ def as_text(result: PassedAudit) -> str:
             if result.noise == "shared":
                 alone = left.epsilon_if_all_collude
                 lines.append(f"  If all other sites collude, its own noise gives ε = {alone:.3g}")
+    lines += ["", "What no site could check:", *(f"  {line}" for line in result.not_checked)]
     if result.about_the_target:
         lines += [
             "",

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from secure_fed.clients.gate import sendable
 from secure_fed.coordinator.metrics import SitePrivacy
+from secure_fed.plan.checks_in_words import what_is_checked, what_is_not_checked
 from secure_fed.plan.grid import updates_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.results import Section
@@ -75,6 +76,9 @@ class PlanSummary(Struct, frozen=True):
     site_messages: list[SiteMessage]
     coordinator_fields: list[CoordinatorField]
     coordinator_learns: list[str]
+    replayed: bool
+    checked: list[str]
+    not_checked: list[str]
     start_model: dict[str, Any] | None
     start_model_in_words: list[str]
     warnings: list[str]
@@ -108,6 +112,9 @@ def make_plan(plan: Plan) -> PlanSummary:
             for f in plan.fields.values()
         ],
         coordinator_learns=list(_learnt(plan)),
+        replayed=plan.is_replayed,
+        checked=what_is_checked(plan),
+        not_checked=what_is_not_checked(plan),
         start_model=plan.model.start.model_dump() if plan.model.start else None,
         start_model_in_words=list(start_of(plan)),
         warnings=list(warnings_with_noise(plan)),
@@ -197,5 +204,7 @@ def as_text(made: PlanSummary) -> str:
         lines += section(f"What the whole run costs, for each {made.unit}", spent)
     if made.start_model:
         lines += section("The start model", made.start_model_in_words)
+    lines += section("What each site checks", made.checked)
+    lines += section("What no site can check", made.not_checked)
     lines += section("What the coordinator learns", made.coordinator_learns)
     return "\n".join(lines + section("What no study is promised", made.not_promised))

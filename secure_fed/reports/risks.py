@@ -44,9 +44,9 @@ RISKS = (
     ),
     Risk(
         Page.RUN_REPORT,
-        "A malicious coordinator can craft a broadcast that extracts rows.",
-        brief="Without DP, a crafted model or crafted notes, even shown to all, can single out "
-        "rows.",
+        "A malicious coordinator can craft what the sites cannot check, and so extract rows.",
+        lambda plan: bool(plan.unchecked),
+        "Without DP, whatever the sites cannot check can be crafted to single out rows.",
     ),
     Risk(
         _STUDY,
@@ -55,7 +55,8 @@ RISKS = (
     ),
     Risk(
         _STUDY,
-        "Sites that collude with the coordinator can subtract themselves from a sum.",
+        "Sites that collude with the coordinator can subtract themselves from a sum, and can "
+        "defeat the other sites' checks.",
         brief="Sites that collude with the coordinator subtract themselves from a sum.",
     ),
     Risk(

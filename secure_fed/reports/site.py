@@ -108,7 +108,10 @@ def _account(plan: Plan, name: str, folder: Path) -> Iterator[Block]:
         "verifies. Only these uploads depend on this site's rows:"
     )
     columns = "Upload", "Times", "Bytes", "Protection", "Fewest sites in the sum"
-    yield from (whole, Table(columns, rows), heading)
+    yield from (whole, Table(columns, rows), Section("What this site checked"))
+    if left.checks:
+        yield from (left.checks.in_words(), Bullets(found.checked))
+    yield from (Section("What it could not check"), Bullets(found.not_checked), heading)
     if plan.private:
         epsilon, delta = plan.epsilon_of(name), plan.privacy.delta
         text = f"This site's budget was charged ε = {epsilon:g}, δ = {delta:g}."

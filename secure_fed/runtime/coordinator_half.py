@@ -199,7 +199,8 @@ class CoordinatorMethod(CoordinatorHalf):
     @cached_property
     def target(self) -> Tensor:
         """The target's rows, as the extractor takes them. It has no labels."""
-        assert self.raw_target is not None
+        if self.raw_target is None:
+            raise ValueError("there is no target here")
         return self.extractor.prepare(self.raw_target)
 
     def on_target(self, model: Tensors) -> Tensor:

@@ -6,6 +6,7 @@ returns. But a fault is better found now than after every site has read its data
 
 import math
 from collections.abc import Mapping
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from secure_fed.plan.declaration import DeclarationError
 from secure_fed.plan.evaluation import HELD_OUT_STEPS
 from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
+from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.steps import Step, Summand
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.accounting import PrivacyPlan
@@ -32,9 +34,12 @@ from secure_fed.runtime.coordinator_half import (
     CoordinatorMethod,
     OpenedSum,
     declared_step,
+    is_on_target,
     with_verdicts,
 )
+from secure_fed.runtime.shared_state import SharedState
 from secure_fed.runtime.site_half import SiteHalf, SiteMethod
+from secure_fed.runtime.target_steps import keep_target_step
 
 _ROWS = 8
 _BATCHES = 4
@@ -97,14 +102,59 @@ def _play(plan: Plan, name: str, rows: Rows, more_rounds: set[int]) -> list[tupl
         account = Account(PrivacyPlan(0, 0, brief)) if plan.private else None
         site = site_half(plan, name, (rows, rows), account, plan.seed)
         coordinator, memory = coordinator_half(plan, target), Tensors()
+        is_doubted = plan.is_replayed and plan.method not in BUILT_IN
+        twin = coordinator_half(plan, None) if is_doubted else None  # as a site has it
         for number in sorted({1, *more_rounds}):
             round_ = _RehearsedRound(plan, site, coordinator, memory, number)
-            for stage in coordinator.script():
-                round_.asked = False
+            for place, stage in enumerate(coordinator.script()):
+                before = SharedState.of(coordinator.model, coordinator.carry, number, place, {})
+                round_.asked, round_.total = False, None
                 stage(round_)
+                if twin:
+                    _check_replay(plan, coordinator, twin, before, round_)
             coordinator.carry = {}
             reached += round_.reached
     return reached
+
+
+def _check_replay(
+    plan: Plan,
+    coordinator: CoordinatorHalf,
+    twin: CoordinatorHalf,
+    before: SharedState,
+    round_: "_RehearsedRound",
+) -> None:
+    """Refuse a stage that has just run, unless sites could replay it, or take it as the target's."""
+    stage, at = twin.script()[before.stage], (before.round, before.stage)
+    try:
+        if is_on_target(stage):
+            if round_.asked:
+                raise ValueError("it asks for a sum")
+            keep_target_step(plan, coordinator, before)
+            return
+        before.load_into(twin)
+        stage(_RepeatedRound(round_.number, round_.total))
+        ours, theirs = (SharedState.of(h.model, h.carry, *at, {}) for h in (coordinator, twin))
+        if ours.encoded() != theirs.encoded():
+            raise ValueError("it gives another result when it is run again with no target")
+    except Exception as error:
+        raise DeclarationError(
+            plan.method,
+            f"sites cannot replay its stage {getattr(stage, '__name__', before.stage)} ({error!r}); "
+            "make it depend on the totals alone, mark it on_target, or remove replayed",
+        ) from error
+
+
+@dataclass
+class _RepeatedRound:
+    number: int
+    total: OpenedSum | None
+
+    def report(self, name: str, value: Any) -> None:
+        pass
+
+    def secure_sum(self, step: str) -> OpenedSum | None:
+        return self.total
 
 
 def _check_classes(plan: Plan) -> None:
@@ -136,6 +186,7 @@ class _RehearsedRound:
     memory: Tensors
     number: int
     asked: bool = False
+    total: OpenedSum | None = None  # a copy of what the stage was given
     opened: dict[str, tuple[str, ...]] = field(default_factory=dict)
     reached: list[tuple[float, Summand]] = field(default_factory=list)  # shares of the bounds
 
@@ -163,9 +214,9 @@ class _RehearsedRound:
             self.memory[name] = self.memory.get(name, 0) + values[name]
         self.opened[step] = sites
         total = {name: len(sites) * value.detach().cpu().double() for name, value in values.items()}
-        return OpenedSum(
-            with_verdicts(declared, total), sites, groups.sizes(set(sites)) if groups else None
-        )
+        sizes = groups.sizes(set(sites)) if groups else None
+        self.total = OpenedSum(with_verdicts(declared, total), sites, sizes)
+        return deepcopy(self.total)
 
     def _broadcast(self, step: Step) -> Mapping[str, Tensors]:
         parts = read_parts(compose_broadcast(**self.coordinator.broadcast(step), grid=b""))

@@ -38,6 +38,12 @@ def test_no_damaged_repeated_or_misaddressed_message_is_used(threshold):
     for _ in range(3):
         sum_ = run.start()
         while requests := sum_.requests():
+            if len(requests) == 1:  # the dealer of the common secret, which deals only once
+                ((dealer, request),) = requests.items()
+                sum_.receive(dealer, answer := run.respond(dealer, request))
+                refused(ReplayError, "the server", run.respond, dealer, request)
+                refused(ReplayError, dealer, sum_.receive, dealer, answer)
+                continue
             for bad in [*damaged(requests["a"]), requests["b"]]:
                 refused(ProtocolError, "the server", run.respond, "a", bad)
             answers = {name: run.respond(name, request) for name, request in requests.items()}

@@ -23,6 +23,7 @@ def interrupted(run, **options):
 @pytest.mark.parametrize("bits", [16, 32])
 def test_a_repeated_sum_has_the_first_attempts_values_in_two_trips(tmp_path, on_disk, bits):
     run = Run(folder=tmp_path if on_disk else None)
+    run.sum(bits=bits)  # which deals the common secret
     interrupted(run, bits=bits)
     expected = sum(run.values.values())
     for name in "abc":

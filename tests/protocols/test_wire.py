@@ -48,7 +48,7 @@ def test_the_parser_raises_nothing_but_violations(noise, place, cut):
 RESPELLINGS = {
     "a repeated field": lambda c: b"\x88\xa3run\xa1x" + c[1:],
     "an unknown field": lambda c: b"\x88\xa3pad\xa1x" + c[1:],
-    "a repeated field in the body": lambda c: c.replace(b"body\x83", b"body\x84" + c[-39:]),
+    "a repeated field in the body": lambda c: c.replace(b"body\x84", b"body\x85" + c[-41:]),
     "fields in another order": lambda c: b"\x87\xa3run\xa3run" + c[1:].replace(b"\xa3run" * 2, b""),
     "a longer count": lambda c: b"\xde\x00\x07" + c[1:],
     "a longer string": lambda c: c.replace(b"sender\xa1a", b"sender\xd9\x01a"),
