@@ -4,8 +4,8 @@
     SecretRequest -> SealedSecret    one site, the dealer, seals its secret under the others' keys
 
 The dealer's signed answer then rides on the next request to each of those sites. This happens
-before a run's first sum, and later only for a site that lacks the secret. In the library, the offers
-ride on the answers to `Prepare`, which saves a trip.
+before a run's first sum, and later only for a site that lacks the secret. In the library, the
+offers ride on the answers to `Prepare`, which saves a trip.
 
 A dealer seals only under keys that sites of this run have signed, and a site takes only what a site
 has signed. So any secret that a site holds is unknown to the coordinator. Receipts carry its

@@ -38,7 +38,8 @@ def what_is_not_checked(plan: Plan) -> list[str]:
         lines.append(
             "The coordinator trains the model on the target, which no site can repeat. Each site "
             "records the size of that step, and refuses one that moves the model by more than "
-            f"{plan.aggregation.max_target_step:g} of its norm. Only DP guards against a crafted step."
+            f"{plan.aggregation.max_target_step:g} of its norm. Only DP guards against a "
+            "crafted step."
         )
     told = [
         f.meaning or f.name for f in plan.fields.values() if f.from_target and f.part != "model"

@@ -124,8 +124,9 @@ def _check_replay(
     before: SharedState,
     round_: "_RehearsedRound",
 ) -> None:
-    """Refuse a stage that has just run, unless sites could replay it, or take it as the target's."""
+    """Refuse a stage that has just run, unless sites could replay it or take its change."""
     stage, at = twin.script()[before.stage], (before.round, before.stage)
+    name = getattr(stage, "__name__", before.stage)
     try:
         if is_on_target(stage):
             if round_.asked:
@@ -140,7 +141,7 @@ def _check_replay(
     except Exception as error:
         raise DeclarationError(
             plan.method,
-            f"sites cannot replay its stage {getattr(stage, '__name__', before.stage)} ({error!r}); "
+            f"sites cannot replay its stage {name} ({error}); "
             "make it depend on the totals alone, mark it on_target, or remove replayed",
         ) from error
 
