@@ -11,7 +11,7 @@ from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import AttemptFailedError
 from secure_fed.runtime.assembly import coordinator_half
 from secure_fed.runtime.broadcasts import compose_broadcast
-from secure_fed.runtime.coordinator_half import OpenedSum, with_verdicts
+from secure_fed.runtime.coordinator_half import OpenedSum
 from secure_fed.runtime.held_out import held_out_stages
 from secure_fed.threat_models.federation import Federation, View
 
@@ -67,7 +67,7 @@ class HonestRounds:
         present = tuple(site for site in made.sites if site not in silent)
         self._opened[step] = ObservedSum(broadcast, view, {s: made.truth[s] for s in present})
         return OpenedSum(
-            with_verdicts(declared, view.total),
+            view.total,
             present,
             groups.sizes(set(present)) if groups else None,
         )
