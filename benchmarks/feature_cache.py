@@ -1,4 +1,4 @@
-"""Let each image pass a fixed network once for a whole benchmark, and not once in each run."""
+"""Let each image or text pass a fixed network once in a whole benchmark, not once in each run."""
 
 import hashlib
 import sqlite3
@@ -13,6 +13,7 @@ from secure_fed.learning import networks
 from secure_fed.learning.dinov2 import Dinov2
 from secure_fed.learning.hog import Hog
 from secure_fed.learning.resnets import build_resnet
+from secure_fed.learning.text_encoder import TextEncoder
 
 
 @contextmanager
@@ -23,18 +24,19 @@ def cached_features(path):
         closing(sqlite3.connect(path, timeout=60)) as kept,
         _through(kept, Dinov2),
         _through(kept, Hog),
+        _through(kept, TextEncoder, "pooled"),  # it must be frozen, and always the same one
         patch.object(networks, "build_resnet", partial(_resnet, kept)),
     ):
         yield
 
 
-def _through(kept, kind):
-    compute = kind.forward
+def _through(kept, kind, method="forward"):
+    compute = getattr(kind, method)
 
     def forward(network, x):
         return _features(kept, kind.__name__, partial(compute, network), x)
 
-    return patch.object(kind, "forward", forward)
+    return patch.object(kind, method, forward)
 
 
 def _resnet(kept, model, *, pretrained):

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from secure_fed.text import duration, printable
 
@@ -21,6 +22,7 @@ _SECONDS_IN_A_FILE = 15.0
 _ERASE = "\x1b[K"
 
 log = logging.getLogger("secure_fed")
+_is_wanted = ContextVar("is_wanted", default=True)
 
 
 def has_status_line() -> bool:
@@ -42,6 +44,16 @@ def say(line: str) -> None:
 
 
 @contextmanager
+def showing_meters(is_wanted: bool) -> Iterator[None]:
+    """While it lasts, a `meter` in this thread shows nothing unless `is_wanted`."""
+    token = _is_wanted.set(is_wanted)
+    try:
+        yield
+    finally:
+        _is_wanted.reset(token)
+
+
+@contextmanager
 def meter(title: str, things: str, total: Callable[[], int | None]) -> Iterator[Advance]:
     """Yield a function that the work calls with each number of `things` that it has done.
 
@@ -53,7 +65,7 @@ def meter(title: str, things: str, total: Callable[[], int | None]) -> Iterator[
     def advance(count: int) -> None:
         nonlocal done, due, started
         done, now = done + count, time.monotonic()
-        if now < due or not done:
+        if now < due or not done or not _is_wanted.get():
             return
         taken = now - started
         if not totals:

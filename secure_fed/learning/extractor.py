@@ -16,6 +16,7 @@ from secure_fed.data import spill
 from secure_fed.data.rows import Rows, as_input, pieces_of
 from secure_fed.errors import InputError
 from secure_fed.learning.augment import strong_views_for
+from secure_fed.learning.encoded_texts import encoded
 from secure_fed.learning.frozen import RUNNING, sha256_of_tensors
 from secure_fed.learning.machine import mixes_precision, pick_device
 from secure_fed.learning.networks import build_network, first_draws
@@ -56,6 +57,9 @@ class Extractor:
         self._features_once = recipe.model.freeze == "all"
         self.trains_users_module = bool(recipe.model.extractor) and not self._features_once
         self.has_adapters = bool(recipe.model.lora_rank)
+        # Under DP a subclass encodes each text alone, so it shares no features with this class.
+        manner = type(self), recipe.model.sha256, recipe.model.encoder, self._mixed, self.device
+        self._encoding = manner if recipe.model.encoder else None
         # Quicker on a CPU, but a user's module may call `view`, which refuses it.
         self._channels_last = recipe.data.kind == "images" and not recipe.model.extractor
         self._recent = deque[tuple[Tensor, bytes, Tensor]](maxlen=2)  # rows, state, features
@@ -64,7 +68,12 @@ class Extractor:
     def prepare(self, x: Tensor) -> Tensor:
         """Run the rows once through any wholly frozen backbone, and move them to a free GPU."""
         if self._features_once:
-            x = spill.concatenate(self._in_pieces(x, self.front, partial(self._run, self.front)))
+            pieces = partial(self._in_pieces, x, self.front, partial(self._run, self.front))
+            x = (
+                encoded(x, self._encoding, pieces)
+                if self._encoding
+                else spill.concatenate(pieces())
+            )
         if self.device.type == "cuda":
             free, _ = torch.cuda.mem_get_info(self.device)
             if x.nbytes <= _SHARE_OF_FREE_GPU_MEMORY * free:

@@ -4,6 +4,7 @@ The study's author chooses the encoder, and a model's file may be a stranger's. 
 architectures are built, from the plain settings in their configuration, and no code is fetched.
 """
 
+import copy
 import json
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
@@ -99,6 +100,9 @@ class TextEncoder(nn.Module):
         return FIXED_LENGTH * F.normalize(F.normalize(pooled) - self.centre)
 
 
+_last: dict[object, TextEncoder] = {}  # the pretrained encoder that was built last, by its keys
+
+
 def _passes(lengths: list[int], most_tokens: int) -> Iterator[tuple[slice, int]]:
     """Yield the rows of each pass and their longest length, given lengths in falling order."""
     start = 0
@@ -124,12 +128,13 @@ def build_text(data: Data, model: ModelKeys, *, pretrained: bool) -> tuple[nn.Mo
     """Return the frozen front and the trained part. With LoRA, the latter is the whole encoder."""
     require("text", f"The network {model.name}")
     keys = data.encoder.keys
-    encoder = TextEncoder(_transformer(data), keys).requires_grad_(False)
     if pretrained:
-        path = path_of(WEIGHTS, keys.repository, data.encoder.local)
-        _load(encoder.network, pinned_weights(path, str(model.sha256)))
-        x, _ = Tokeniser(data).rows(ORDINARY_TEXTS)
-        encoder.centre.copy_(F.normalize(encoder.pooled(x)).mean(0))
+        weights = pinned_weights(
+            path_of(WEIGHTS, keys.repository, data.encoder.local), str(model.sha256)
+        )
+        encoder = _pretrained(data, str(model.sha256), weights)
+    else:
+        encoder = _untrained(data)
     files = OrderedDict[str, nn.Module](files=_Files(data))
     if model.lora_rank is None:
         return nn.Sequential(OrderedDict(files, encoder=encoder)), nn.Sequential()
@@ -140,6 +145,24 @@ def build_text(data: Data, model: ModelKeys, *, pretrained: bool) -> tuple[nn.Mo
     )
     peft.inject_adapter_in_model(lora, encoder.network)
     return nn.Sequential(files), encoder.eval()
+
+
+def _untrained(data: Data) -> TextEncoder:
+    with torch.random.fork_rng(devices=[]):  # LoRA's draws must not depend on whether this runs
+        return TextEncoder(_transformer(data), data.encoder.keys).requires_grad_(False)
+
+
+def _pretrained(data: Data, pin: str, weights: Mapping[str, Tensor]) -> TextEncoder:
+    """Return the encoder with these weights. Its copies share them, since they never change."""
+    if (encoder := _last.get(key := (pin, data.encoder.keys, data.max_tokens))) is None:
+        encoder = _untrained(data)
+        _load(encoder.network, weights)
+        x, _ = Tokeniser(data).rows(ORDINARY_TEXTS)
+        encoder.centre.copy_(F.normalize(encoder.pooled(x)).mean(0))
+        _last.clear()
+        _last[key] = encoder
+    shared = {id(each): nn.Parameter(each.data, False) for each in encoder.parameters()}
+    return copy.deepcopy(encoder, shared)
 
 
 def _transformer(data: Data) -> Any:

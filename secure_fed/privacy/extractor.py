@@ -13,6 +13,7 @@ from secure_fed.plan.terms import Recipe
 from secure_fed.privacy.fixed_batches import FixedBatches, batch_size_for
 
 _ROWS_AT_A_TIME = 2048
+_TEXTS_AT_A_TIME = 64  # they are slow, and progress is shown after each piece
 
 
 class PrivateExtractor(Extractor):
@@ -58,7 +59,9 @@ def _apart(
         return run(batch.x).cpu()[wanted].view(len(wanted), width)
 
     rows = Rows(x, torch.zeros(len(x)))
-    for piece in torch.split(torch.arange(len(x)), _ROWS_AT_A_TIME):
+    for piece in torch.split(
+        torch.arange(len(x)), _TEXTS_AT_A_TIME if x.dtype == torch.int32 else _ROWS_AT_A_TIME
+    ):
         found = torch.full((len(piece), width), math.nan, dtype=dtype)
         for indices, values in batches.run(compute, rows, piece):
             found[indices - piece[0]] = values
