@@ -12,7 +12,7 @@ from secure_fed.app.progress import Display, pausing_on_interrupt
 from secure_fed.coordinator.metrics import FORMAT, METRICS_FILE, RunMetrics
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.errors import InputError
-from secure_fed.meter import show_status
+from secure_fed.meter import show_status, showing_meters
 from secure_fed.plan.plan import Plan
 from secure_fed.reports.card import CARD_FILE, write_card
 from secure_fed.reports.notebook import as_html
@@ -111,7 +111,7 @@ def run_simulation(
         log.warning("the back end is %s: the coordinator sees every site's update", backend.name)
     monitor = Display(plan, simulation.training_rows) if progress else Monitor()
     monitor = CallingBack(monitor, on_round) if on_round else monitor
-    with pausing_on_interrupt(monitor):
+    with pausing_on_interrupt(monitor), showing_meters(progress):
         try:
             simulation.run(monitor, tap)
         finally:

@@ -10,6 +10,7 @@ from secure_fed.protocols.messages import Keys, PairKey, Refusal
 from secure_fed.runtime.broadcasts import compose_broadcast, fill_fields
 from secure_fed.study.checks import validate
 from secure_fed.threat_models.federation import federation
+from tests import texts
 from tests.examples import first_model
 
 TABLE = {"kind": "table", "columns": {name: {"range": [-4, 4]} for name in "xyz"}}
@@ -31,6 +32,8 @@ VARIANTS = {
     "fedsgd": {"method": "fedsgd"},
     "copa-masks": {"method": "copa"} | MASKS,
     "gala-masks": {"method": "gala"} | MASKS,
+    "gala-text": {"method": "gala", "data": texts.data_keys(), "model": {}},
+    "copa-lora": {"method": "copa", "data": texts.data_keys(), "model": {"lora_rank": 1}},
     "statistics": {"method": "statistics", "data": OUTCOME},
     "glm": {"method": "glm", "data": OUTCOME},
     "cox": {"method": "cox", "data": SURVIVAL},
@@ -42,6 +45,8 @@ def rows_of(site, plan=None, count=12):
     if plan and plan.task.has_masks:
         x = torch.randint(256, (count, 3, 16, 16), generator=generator, dtype=torch.uint8)
         return Rows(x, (x[:, 0] > 127).to(torch.int8))
+    if plan and plan.data.text:
+        return Rows(texts.token_rows(count, generator), torch.arange(count) % 2)
     x = torch.randn(count, 3, generator=generator)
     y = (x[:, 0] > 0).long()
     y[12::3] = 1 - y[12::3]  # so that a regression on more rows converges
@@ -110,6 +115,8 @@ def composed(parts):
 
 
 def plan_of(variant, sites="abcd", threshold=None, **more):
+    if VARIANTS[variant].get("data") == texts.data_keys():
+        more = {"model": texts.model_keys(**VARIANTS[variant]["model"])} | more
     return validate(
         {
             "rounds": 12,

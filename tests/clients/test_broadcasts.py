@@ -53,7 +53,9 @@ def bad_broadcasts(step, parts):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_fault_of_every_field_is_refused_and_changes_nothing(variant, monkeypatch):
     monkeypatch.setattr("secure_fed.clients.site.MAX_BAD_REQUESTS", 1000)
-    one_round = {} if "data" in VARIANTS[variant] else {"rounds": 1}  # which has every step
+    one_round = (
+        {} if "data" in VARIANTS[variant] and "model" not in VARIANTS[variant] else {"rounds": 1}
+    )  # which has every step
     with playing(variant, **one_round) as play:
         for number, step in enumerate(play.schedule.steps):
             play.made.truth.clear()

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.parties import Deployment
 from secure_fed import InputError, draft, load_model
 from secure_fed.app.drafting.draft import draft_study
 from secure_fed.study.study import Study
@@ -122,6 +123,47 @@ def test_an_exported_model_brings_its_tokenizer(name, keys, command, tmp_path):
         found = torch.from_numpy(session.run(None, feeds)[0])
     expected = load_model(tmp_path / "run").predict("target.csv")
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_deployment_gives_each_site_a_model_and_tells_it_what_was_cut(command, tmp_path):
+    texts.text_study(tmp_path)
+    examples.write_csv(tmp_path / "a.csv", [*texts.note_rows(0), ["queasy " * 40, "ill"]])
+    deployment = Deployment(tmp_path / "study.toml", {"rounds": 2, "privacy.epsilon": 8})
+    status, out, _ = command("doctor", "study.toml", "--data", "a.csv")
+    assert (status, "1 of 61 texts have over 24 tokens" in out) == (0, True)
+    for site in deployment.sites:
+        deployment.start(site)
+    assert set(deployment.run().values()) == {0}
+    assert load_model(deployment.out("a")).predict(["queasy wheezy"]).shape == (1, 2)
+    assert command("audit", deployment.out("a"))[0] == 0
+    for path in deployment.out("a").rglob("*"):
+        if path.suffix in (".log", ".sqlite", ".json"):
+            assert not texts.words_in(path.read_bytes()), path
+
+
+@pytest.mark.slow
+def test_a_sweep(command, tmp_path):
+    texts.text_study(tmp_path)
+    sweep = "sweep", "study.toml", "--epsilon", "3", "--seeds", "1", "--out", "sweep"
+    status, out, err = command(*sweep, "--set", "rounds=2")
+    assert status == 0, err
+    assert (tmp_path / "sweep/report.html").exists(), out
+
+
+@pytest.mark.slow
+def test_the_default_encoder_from_the_hub_tells_praise_from_blame(tmp_path):
+    things = ["kettle", "novel", "hotel", "camera", "film", "sofa", "phone", "course"]
+    said = {
+        "good": ["I love this {}.", "An excellent {}!"],
+        "bad": ["I hate this {}.", "An awful {}!"],
+    }
+    rows = [(form.format(t), label) for t in things for label, own in said.items() for form in own]
+    study = draft(dict.fromkeys("abc", tuple(map(list, zip(*rows, strict=True)))), text="review")
+    examples.run(study, tmp_path / "run", {"rounds": 2})
+    model = load_model(tmp_path / "run")
+    found = model.predict(["A wonderful, sturdy bicycle.", "It broke at once. Terrible."]).argmax(1)
+    assert [model.classes[n] for n in found] == ["good", "bad"]
 
 
 LORA, DP = {"model.lora_rank": 2, "training.learning_rate": 0.003}, {"privacy.epsilon": 8}

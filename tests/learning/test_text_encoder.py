@@ -55,6 +55,19 @@ def test_any_numbers_give_finite_features():
     assert extractor.prepare(x).isfinite().all()
 
 
+def test_the_same_texts_are_encoded_once_but_never_by_another_encoder(monkeypatch):
+    x, plan = texts.token_rows(5, torch.Generator().manual_seed(5)), plan_of(texts.model_keys())
+    first = Extractor(plan).prepare(x)
+    other = texts.model_keys()
+    other["encoder"]["pooling"] = "first"
+    assert not Extractor(plan_of(other)).prepare(x).allclose(first, atol=0.01)
+    again = Extractor(plan)
+    monkeypatch.setattr(text_encoder.TextEncoder, "forward", None)
+    assert again.prepare(x.clone()).equal(first)
+    with pytest.raises(TypeError):
+        again.prepare(x[1:])
+
+
 def with_config(tmp_path, **settings):
     folder = shutil.copytree(texts.tiny_encoder(), tmp_path / "encoder")
     content = json.dumps(json.loads((folder / "config.json").read_text()) | settings).encode()

@@ -10,6 +10,7 @@ from secure_fed import Study
 from secure_fed.privacy.account import Account
 from secure_fed.privacy.accounting import PrivacyPlan
 from secure_fed.privacy.randomness import SecureRandom
+from tests import texts
 
 RESNET = {"name": "resnet18", "sha256": "0" * 64}
 
@@ -22,6 +23,8 @@ def model_settings(model, keys=None):
         data = {"kind": "tensors", "shape": [4]}
     if name == "unet":
         data |= {"task": "segmentation", "image_size": 24}
+    if name == "encoder":
+        data, model = texts.data_keys(), texts.model_keys(**model)
     study = {
         "method": "fedavg",
         "rounds": 2,

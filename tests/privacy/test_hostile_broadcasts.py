@@ -12,8 +12,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from secure_fed.data.rows import Rows, as_input
+from secure_fed.learning.extractor import Extractor
+from secure_fed.learning.text_encoder import TextEncoder
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput
+from tests import texts
 from tests.privacy.sites import RESNET, UnlimitedAccount, model_settings, pinned_draws
 
 # Between them, these steps make every release that reads a row, and every kind of training.
@@ -28,6 +31,8 @@ MODELS = {  # and how many broadcasts each gets
     "conv4": ({"name": "conv4"}, 3),
     "digit5": ({"name": "digit5", "width": 8}, 2),
     "unet": ({"name": "unet", "width": 2}, 3),
+    "text": ({"name": "encoder"}, 4),
+    "text, LoRA": ({"name": "encoder", "lora_rank": 2}, 4),
     "resnet18": (RESNET, 6),
     "resnet50": (RESNET | {"name": "resnet50"}, 3),
     "resnet101": (RESNET | {"name": "resnet101"}, 3),
@@ -65,6 +70,8 @@ VALUE = st.floats(width=32) | st.floats(-2, 2, width=32)
 
 def broadcast(method, start, hostility, generator):
     head = 20 * method.extractor.initial_head
+    if method.terms.data.text:  # its head starts at zero, which would be sure of no row
+        head = torch.randn(head.shape, generator=torch.Generator().manual_seed(0))
     model = start | {"head": head, "initial_head": -head, "target_head": head.flip(1)}
     for change, share in hostility:
         for name, value in model.items():
@@ -77,6 +84,8 @@ def make_rows(config, count, generator):
     shape, y = (count, *config.data.input_shape), torch.arange(count) % 2
     if config.task.has_masks:
         y = torch.randint(-1, 2, (count, *shape[2:]), generator=generator, dtype=torch.int8)
+    if config.data.text:
+        return Rows(texts.token_rows(count, generator), y)
     if config.data.kind == "images":
         return Rows(torch.randint(256, shape, generator=generator, dtype=torch.uint8), y)
     return Rows(torch.randn(shape, generator=generator), y)
@@ -131,6 +140,8 @@ def check_model(model, method_name, broadcasts, count=4):
     @lru_cache
     def with_row(values, label):
         x = torch.tensor([values])
+        if config.data.text:  # it is longer than any other, so it would change their padding
+            x = (x.nan_to_num().clamp(-1, 1) * 8 + 8).int().repeat(1, texts.TOKENS // 4)
         if config.data.kind == "images":  # stripes
             x = (x.nan_to_num().clamp(-1, 1) * 127 + 128).byte().repeat(1, rows.x[0].numel() // 4)
         return prepared(
@@ -185,6 +196,29 @@ def test_weights_that_blow_up_rounding_do_not_let_one_row_move_the_others(model,
     for count in (2, 4, 9):
         without, with_ = rows.take(torch.arange(1, count)), rows.take(torch.arange(count))
         assert max(check_neighbours(site, without, with_, hostile).values()) < 1e-9
+
+
+@pytest.mark.parametrize("rank", [None, 2])
+def test_under_dp_each_text_passes_the_encoder_alone(rank, monkeypatch):
+    """In a shared pass, the longest text would set the others' padding, and so their rounding."""
+    config, passes = model_settings({"name": "encoder", "lora_rank": rank}), []
+    one_pass, rows = TextEncoder._one_pass, make_rows(config, 7, torch.Generator().manual_seed(1))
+    control = Extractor(config)
+
+    def watched(encoder, tokens, mask):
+        passes.append(len(tokens))
+        return one_pass(encoder, tokens, mask)
+
+    monkeypatch.setattr(TextEncoder, "_one_pass", watched)
+    control.features(control.prepare(rows.x))
+    assert passes == [7]
+    passes.clear()
+    site = make_site(config, rows)  # it must not reuse the control's features
+    site.extractor.features(site.rows._train.x)
+    site.contribute(
+        "update", StepInput(1, broadcast(site, site.extractor.state(), [], None), b""), {}
+    )
+    assert set(passes) == {1}
 
 
 @pytest.mark.parametrize(
