@@ -8,23 +8,26 @@ convolution with a kernel of one row then runs along time, and hybrid batch-inst
 import torch
 from torch import Tensor, nn
 
+from secure_fed.learning.descriptors import Descriptors, compressed
+
 _DETAIL_GAIN = 8.0
-QUIET = 1e-4  # of a channel's usual variance: anything less counts as silence
+_DESCRIPTOR_GAIN, _MOST_DESCRIPTOR_GAIN = 8.0, 1.5
 
 
 class Cnn1d(nn.Sequential):
-    """Layers in order, with each channel's level and strength joined to what is pooled.
+    """Layers in order, of which the first describes the window and is joined to what is pooled.
 
-    Normalising a window by its own statistics removes those two, and they may tell the class.
+    Convolutions find shapes. They need many rows to learn a spectrum, and normalising a window by
+    its own statistics removes its level and its strength, so the descriptors supply those.
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        level = x.mean(2, keepdim=True)
-        strength = ((x - level).square().mean(2) + QUIET).log() / 4 + 0.5
-        for layer in self:
+        descriptors, *layers = self
+        described = descriptors(x)
+        for layer in layers:
             x = layer(x)
             if isinstance(layer, MeanAndPeak):
-                x = torch.cat([x, compressed(level[:, :, 0]), strength], dim=1)
+                x = torch.cat([x, described], dim=1)
         return x
 
 
@@ -51,9 +54,9 @@ class MeanAndPeak(nn.Module):
         return torch.cat([h.mean(2), h.max(2).values], dim=1)
 
 
-def compressed(x: Tensor) -> Tensor:
-    """Return values that follow `x` near 0, and its logarithm far from 0."""
-    return x.sign() * x.abs().log1p()
+def descriptors_for(channels: int, steps: int) -> Descriptors:
+    """Return descriptors that are about as large as the pooled features beside them."""
+    return Descriptors(channels, steps, _DESCRIPTOR_GAIN, _MOST_DESCRIPTOR_GAIN)
 
 
 def convolution(out: int, into: int, _: int, length: int) -> nn.Conv2d:

@@ -45,7 +45,8 @@ class Extractor:
         self.front, self.module = network.front.to(self.device), network.trained.to(self.device)
         self._frozen = {EXTRACTOR + name for name in network.frozen}
         buffers = {EXTRACTOR + name for name, _ in self.module.named_buffers()}
-        self.statistics, self._constants = buffers - self._frozen, buffers & self._frozen
+        self._constants = buffers & self._frozen
+        self.statistics = (buffers - self._frozen) & {*self.module.state_dict(prefix=EXTRACTOR)}
         self._constants_at_first = self._digests_of_constants()
         self.strong_view = strong_views_for(recipe)
         self.width = network.width

@@ -11,7 +11,13 @@ from torch import Tensor, nn
 
 from secure_fed import plugins
 from secure_fed.errors import InputError
-from secure_fed.learning.cnn1d import Cnn1d, LevelAndDetail, MeanAndPeak, convolution
+from secure_fed.learning.cnn1d import (
+    Cnn1d,
+    LevelAndDetail,
+    MeanAndPeak,
+    convolution,
+    descriptors_for,
+)
 from secure_fed.learning.colours import ColourAndGrey, MeanOfViews
 from secure_fed.learning.dinov2 import Dinov2
 from secure_fed.learning.embeddings import take_float_indices
@@ -90,6 +96,7 @@ class _FixedLength(nn.Module):
 LAYERS: dict[str, Callable[..., nn.Module]] = {
     "conv": lambda out, into, side, _: nn.Conv2d(into, out, side, 1, side // 2, bias=False),
     "conv1d": convolution,
+    "descriptors": descriptors_for,
     "level-and-detail": LevelAndDetail,
     "mean-and-peak": MeanAndPeak,
     "dense": lambda out, into: nn.Linear(into, out),

@@ -34,7 +34,7 @@ class Method(Declaration):
         formula: A function of the `Terms` that returns the regression that an analysis fits.
         other_columns: A function of the `Terms` that maps columns outside `formula` to their use.
         adapts: A function of the `Terms` that says whether to adapt the head to a target if
-            `target.adapt` is unset. It applies to classes, on frozen images or tensors only.
+            `target.adapt` is unset. It applies to classes, on signals or a frozen network only.
         tasks: The values of `data.task` that the method supports.
         replayed: Set it if the coordinator's stages depend only on the plan and the totals, apart
             from those that are marked `on_target`. Each site then runs them too, and refuses any
@@ -111,7 +111,8 @@ class Method(Declaration):
             return bool(terms.target and terms.target.adapt)
         # A table's classes overlap, so its rows do not show where one ends.
         suits = terms.data.kind != "table" and terms.task.has_classes
-        return suits and terms.model.freeze == "all" and self.adapts(terms)
+        gains = terms.model.freeze == "all" or terms.data.kind == "signals"
+        return suits and gains and self.adapts(terms)
 
 
 def _network_fields(terms: Terms) -> Iterator[Field]:

@@ -13,6 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from secure_fed.plan.signal_network import DescriptorSizes, convolutions
 from secure_fed.plan.text_network import adapter_shapes, frozen_bytes
 from secure_fed.plan.unet import convolutions
 from secure_fed.study.keys.backbones import (
@@ -39,7 +40,6 @@ _CONVOLUTIONS = {
     "conv4": ((64, 64, 64, 64), 3, 4, None),
     "digit5": ((64, 64, 128), 5, 2, 8),
 }
-_SHORT_WINDOW = 320  # steps
 
 
 @dataclass(frozen=True)
@@ -97,16 +97,16 @@ def small_network(data: Data, model: ModelKeys) -> tuple[list[Layer], int]:
 
 
 def _along_time(channels: int, steps: int, *, norm: str, width: int) -> Iterator[Layer]:
-    """Yield the layers of `cnn1d`. A long window first passes convolutions with a stride of 4."""
-    long = max(0, math.ceil(math.log(steps / _SHORT_WINDOW, 4)))
-    stages, into = [(32, 9)] * long + [(32, 5), (48, 5), (64, 5)], 2 * channels + 1
+    """Yield the layers of `cnn1d`."""
+    into = 2 * channels + 1
+    yield Layer("descriptors", "descriptors", (channels, steps))
     yield Layer("input", "level-and-detail")
-    for number, (out, length) in enumerate(stages, 1):
+    for number, (out, length) in enumerate(convolutions(steps), 1):
         yield Layer(f"conv{number}", "conv1d", (out, into, 1, length))
         yield from (Layer(f"norm{number}", norm, (out,)), Layer(f"relu{number}", "relu"))
         into = out
     yield Layer("pool", "mean-and-peak")
-    yield from _dense(2 * into + 2 * channels, width)
+    yield from _dense(2 * into + DescriptorSizes(channels, steps).total, width)
 
 
 def _of_unet(channels: int, width: int, first_norm: str) -> Iterator[Layer]:

@@ -29,6 +29,7 @@ from secure_fed.study.text_defaults import text_defaults
 from secure_fed.tasks import task_named
 
 _ROWS_A_ROUND, _MOST_EPOCHS = 1000, 20  # enough steps for a small site's head to converge
+_WINDOWS_A_ROUND = 500  # likewise, for a network on signals
 _ADAM_RATE = 0.001
 
 
@@ -88,10 +89,8 @@ def _general(draft: Draft, method: Declaration) -> Document:
     sites = draft["sites"] if isinstance(draft["sites"], dict) else {}
     declared = (lookup(sites, name, "rows") for name in sites)
     rows = max(1, sum(count for count in declared if isinstance(count, int)))
-    batch_size, learning_rate = plain_batch, plain_rate = (
-        (32 if table or draft.is_signals else 64),
-        0.03,
-    )
+    is_small = table or draft.is_signals
+    batch_size, learning_rate = plain_batch, plain_rate = (32 if is_small else 64), 0.03
     model = _model_defaults(draft, "layer" if table else method.image_norm)
     pretrained = model["name"] in RESNETS
     if pretrained and model["freeze"] != "all":
@@ -101,6 +100,8 @@ def _general(draft: Draft, method: Declaration) -> Document:
         learning_rate = task.head_rate
         mean_rows = rows / max(1, len(sites))
         epochs = min(_MOST_EPOCHS, math.ceil(_ROWS_A_ROUND / mean_rows))
+    elif draft.is_signals and not private:
+        epochs = min(_MOST_EPOCHS, math.ceil(_WINDOWS_A_ROUND * max(1, len(sites)) / rows))
     if private:
         batch_size, learning_rate = (64, 0.1) if table else (128, 0.1)
     if draft["training.optimizer"] == "adam":  # its steps do not depend on the gradients' scale
@@ -124,7 +125,7 @@ def _general(draft: Draft, method: Declaration) -> Document:
 
     general = {
         "method": method.name,
-        "rounds": 20 if table else 12,
+        "rounds": 20 if table else 8 if draft.is_signals and not private else 12,
         "data": {"image_size": size} if size else {},
         "evaluation": {"holdout": 0.0 if scored else 0.2},
         "model": model,

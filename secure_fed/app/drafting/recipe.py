@@ -16,7 +16,7 @@ from secure_fed.tasks import task_named
 
 # With fewer rows in a class for each deviation of noise, one sum beats many. Pretrained features
 # gather each class about its centroid, so they gain less from many.
-_ROWS_TO_NOISE = {HOG: 25, DINOV2: 200, SPECTRA: 25, E5: 200}
+_ROWS_TO_NOISE = {HOG: 25, DINOV2: 200, SPECTRA: 60, E5: 200}
 # On pretrained features, GALA is within a point of the best method from this many rows for each
 # deviation of noise, in all and in a class. Under DP it neglects a class far below an even share.
 _GALA_ROWS, _GALA_ROWS_A_CLASS, _GALA_LEAST_OF_EVEN_SHARE = 200, 20, 0.5
