@@ -1,0 +1,73 @@
+"""Signals through the commands, from `init` to `export`."""
+
+import csv
+import json
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from benchmarks.studies import DATA
+from secure_fed import load_model
+from tests import examples
+from tests.e2e.test_examples import EXAMPLES, shell
+from tests.signals import drafted, windows, write_parties
+from tests.simulation.recording import metrics_of
+
+
+def test_the_short_example(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["signals.py", str(tmp_path / "run")])
+    runpy.run_path(str(EXAMPLES / "signals.py"))
+    assert metrics_of(tmp_path / "run")["accuracy"] > 0.9
+
+
+def test_the_commands_with_patients_under_dp(tmp_path, command):
+    more = {"patient": np.arange(200) // 2, "id": np.arange(200) + 1000}
+    *sites, target = write_parties(tmp_path, lambda own, _: own | more, count=200)
+    options = [word for site in sites for word in ("--site", site)]
+    assert command("init", *options, "--target", target, "--epsilon", 8)[0] == 0
+    status, out, _ = command("plan", "study.toml")
+    assert (status, "Windows of 3 channels and 48 steps" in out) == (0, True)
+    assert command("simulate", "study.toml", "--out", "run")[0] == 0
+    metrics = metrics_of(tmp_path / "run")
+    assert (metrics["unit"], metrics["accuracy"] > 0.9) == ("patient", True)
+    assert command("audit", "run")[0] == 0
+    assert command("predict", "run", target, "--out", "predictions.csv")[0] == 0
+    with (tmp_path / "predictions.csv").open() as file:
+        assert [row["id"] for row in csv.DictReader(file)] == list(map(str, more["id"]))
+    assert command("evaluate", "run", target, "--out", "scored")[0] == 0
+    assert metrics_of(tmp_path / "scored")["accuracy"] == metrics["accuracy"]
+    for page in (tmp_path / "run/report.html", tmp_path / "scored/report.html"):
+        assert "signals from your own data" in page.read_text()
+        assert page.stat().st_mode & 0o077 == 0
+
+
+def test_a_coordinator_without_windows_of_its_own_draws_none(tmp_path, command):
+    options = [word for site in write_parties(tmp_path) for word in ("--site", site)]
+    assert command("init", *options, "--method", "centroids")[0] == 0
+    assert command("simulate", "study.toml", "--out", "run")[0] == 0
+    assert "Windows with their predictions" not in (tmp_path / "run/report.html").read_text()
+
+
+def test_gala_and_the_exported_program(tmp_path, command):
+    study, _ = drafted(write_parties(tmp_path))
+    examples.run(study, tmp_path / "run", {"method": "gala", "rounds": 3, "training.epochs": 2})
+    assert metrics_of(tmp_path / "run")["accuracy"] > 0.9
+    assert command("export", "run", "--out", "model.pt2")[0] == 0
+    notes = {"secure-fed.json": ""}
+    program = torch.export.load(tmp_path / "model.pt2", extra_files=notes).module()
+    given, x = json.loads(notes["secure-fed.json"]), windows(7)["x"]
+    centres, scales = (torch.tensor(given[key])[:, None] for key in ("centres", "scales"))
+    found = program((torch.tensor(x) - centres) / scales).softmax(1).double()
+    expected = torch.as_tensor(load_model(tmp_path / "run").predict(x))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (DATA / "activity").is_dir(), reason="the activity data is absent")
+def test_the_activity_example(tmp_path):
+    shell("activity.sh", DATA / "activity", tmp_path)
+    assert metrics_of(tmp_path / "run")["accuracy"] > 0.82
+    assert len((tmp_path / "predictions.csv").read_text().splitlines()) == 571
