@@ -24,6 +24,7 @@ from secure_fed.plan.scores import Scores
 from secure_fed.reports import scores
 from secure_fed.reports.overlays import overlays_from
 from secure_fed.reports.page import REPORT_FILE, write_page
+from secure_fed.reports.windows import windows_from
 from secure_fed.storage import sha256_of, write_json
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.spelling import listing
@@ -90,8 +91,9 @@ def evaluate(
     out.mkdir(parents=True, exist_ok=True)
     write_json(out / METRICS_FILE, metrics)
     overlays = overlays_from(model, path, expected) if has_masks else None
-    page = {"metrics": metrics, "scores": shown, "overlays": overlays}
-    write_page("evaluation.html", out / REPORT_FILE, 0o600 if overlays else 0o666, **page)
+    windows = windows_from(model, path, expected)
+    page = {"metrics": metrics, "scores": shown, "overlays": overlays, "windows": windows}
+    write_page("evaluation.html", out / REPORT_FILE, 0o600 if overlays or windows else 0o666, **page)
     return metrics
 
 

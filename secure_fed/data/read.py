@@ -44,7 +44,13 @@ def kind_of(path: Path) -> Literal["table", "images"]:
 
 
 def stream(
-    source: Path | str, data: Data, labels: Labels, split: Split, *, private: bool = False
+    source: Path | str,
+    data: Data,
+    labels: Labels,
+    split: Split,
+    *,
+    private: bool = False,
+    warns: bool = True,
 ) -> Iterator[Rows]:
     """Yield the rows in order, a piece at a time, and then log any signs of a misreading.
 
@@ -55,6 +61,7 @@ def stream(
         split: The part to read, if the file has two. Training rows with required labels must name
             their patients, if the study has patients. Other labelled rows may name them.
         private: Whether, as DP requires, no row's values or inclusion may depend on another row.
+        warns: Whether to log those signs. A second reading of the same data need not.
 
     Raises:
         InputError: If the data cannot be read, or does not match the study.
@@ -66,7 +73,7 @@ def stream(
     if (labels, split) == ("required", "train"):
         for problem in tally.refusals():
             raise InputError(f"{source}: {problem}")
-    for warning in tally.misfits(scaled=data.scaled):
+    for warning in tally.misfits(scaled=data.scaled) if warns else ():
         log.warning("%s: %s", source if isinstance(source, Path) else "the Dataset", warning)
 
 

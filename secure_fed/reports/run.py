@@ -11,18 +11,21 @@ from secure_fed.reports.document import Bullets
 from secure_fed.reports.overlays import coordinators_overlays
 from secure_fed.reports.page import write_page
 from secure_fed.reports.risks import Page, risks_for
+from secure_fed.reports.windows import coordinators_windows
 
 
 def write_report(plan: Plan, metrics: RunMetrics, path: Path) -> None:
     """Write the coordinator's report on a run."""
     measured = [entry for entry in metrics.rounds if "domain_gap" in entry.notes]
     overlays = coordinators_overlays(plan, path.parent) if metrics.has_model else None
+    windows = coordinators_windows(plan, path.parent) if metrics.has_model else None
     with plots.plotting():
         write_page(
             "run.html",
             path,
-            mode=0o600 if overlays else 0o666,
+            mode=0o600 if overlays or windows else 0o666,
             overlays=overlays,
+            windows=windows,
             metrics=metrics,
             study=metrics.study,
             backend=plan.backend(),

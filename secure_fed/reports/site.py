@@ -26,6 +26,7 @@ from secure_fed.reports.document import Block, Bullets
 from secure_fed.reports.overlays import overlays_of
 from secure_fed.reports.page import REPORT_FILE, write_page
 from secure_fed.reports.risks import Page, risks_for
+from secure_fed.reports.windows import windows_of
 from secure_fed.reports.wording import privacy_section, title_of
 from secure_fed.storage import MODEL_FILE, open_tensors
 from secure_fed.text import counted, sentence
@@ -80,7 +81,9 @@ def _scored(plan: Plan, folder: Path, data: SiteData) -> dict[str, Any]:
     found = score_rows(plan.data, joint, rows.y, rows.patients, threshold)
     shown = scores.shown(found, plan.agreed["data"])
     overlays = overlays_of(model, rows) if plan.task.has_masks else None
-    return {"scores": shown, "gained": gained, "is_held_out": is_held_out, "overlays": overlays}
+    windows = windows_of(model, rows, plan.data) if plan.data.kind == "signals" else None
+    pictures = {"overlays": overlays, "windows": windows}
+    return {"scores": shown, "gained": gained, "is_held_out": is_held_out, **pictures}
 
 
 def _account(plan: Plan, name: str, folder: Path) -> Iterator[Block]:

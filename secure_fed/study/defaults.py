@@ -100,8 +100,8 @@ def _general(draft: Draft, method: Declaration) -> Document:
         learning_rate = task.head_rate
         mean_rows = rows / max(1, len(sites))
         epochs = min(_MOST_EPOCHS, math.ceil(_ROWS_A_ROUND / mean_rows))
-    elif draft.is_signals and not private:
-        epochs = min(_MOST_EPOCHS, math.ceil(_WINDOWS_A_ROUND * max(1, len(sites)) / rows))
+    elif draft.is_signals and not private and not draft["data.patient"]:
+        epochs = epochs_on_signals(rows / max(1, len(sites)))
     if private:
         batch_size, learning_rate = (64, 0.1) if table else (128, 0.1)
     if draft["training.optimizer"] == "adam":  # its steps do not depend on the gradients' scale
@@ -144,6 +144,11 @@ def _general(draft: Draft, method: Declaration) -> Document:
         "aggregation": {"threshold": len(sites)},
     }
     return _beneath(mask_defaults(draft, rows / max(1, len(sites))), general)
+
+
+def epochs_on_signals(windows: float) -> int:
+    """Return the epochs of a round for a network on signals, given a site's mean windows."""
+    return min(_MOST_EPOCHS, math.ceil(_WINDOWS_A_ROUND / windows))
 
 
 def _predicts_a_risk(draft: Draft) -> bool:

@@ -20,6 +20,7 @@ MASKS = {
     "data": {"kind": "images", "task": "segmentation", "classes": ["no", "yes"], "image_size": 16},
     "model": {"width": 2},
 }
+SIGNALS = {"kind": "signals", "shape": [3, 8], "classes": ["no", "yes"]}
 VARIANTS = {
     "fedavg": {"method": "fedavg"},
     "copa-dg": {"method": "copa-dg"},
@@ -28,6 +29,8 @@ VARIANTS = {
     "gala": {"method": "gala"},
     "copa-linear": {"method": "copa", "model": {"name": "linear"}},
     "gala-linear": {"method": "gala", "model": {"name": "linear"}},
+    "copa-signals": {"method": "copa", "data": SIGNALS, "model": {"name": "cnn1d", "width": 4}},
+    "gala-signals": {"method": "gala", "data": SIGNALS, "model": {"name": "cnn1d", "width": 4}},
     "centroids": {"method": "centroids", "model": {"name": "linear"}},
     "fedsgd": {"method": "fedsgd"},
     "copa-masks": {"method": "copa"} | MASKS,
@@ -50,6 +53,8 @@ def rows_of(site, plan=None, count=12):
     x = torch.randn(count, 3, generator=generator)
     y = (x[:, 0] > 0).long()
     y[12::3] = 1 - y[12::3]  # so that a regression on more rows converges
+    if plan and plan.data.kind == "signals":
+        return Rows(x[:, :, None] + torch.randn(count, 3, 8, generator=generator), y)
     if plan is None or "model" in plan.agreed:
         return Rows(x, y)
     if plan.data.task == "survival":

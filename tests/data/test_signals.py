@@ -166,6 +166,7 @@ def test_an_array_names_the_patients_and_another_the_rows(tmp_path):
     paths = write_parties(tmp_path, lambda own, n: own if n == 3 else own | more)
     plan = drafted(paths)[0].compiled.plan
     assert (plan.unit, plan.sites["a"].rows, plan.data.id) == ("patient", 20, "id")
+    assert plan.training.epochs == 13  # for 40 windows, and not for 20 patients
     patients = read(paths[0], plan.data, "required").patients
     assert len(patients.unique()) == 20
     assert patients[::2].equal(patients[1::2])

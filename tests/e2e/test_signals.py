@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import runpy
 import sys
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.parties import Deployment
 from benchmarks.studies import DATA
 from secure_fed import load_model
 from tests import examples
@@ -28,8 +30,8 @@ def test_the_commands_with_patients_under_dp(tmp_path, command):
     *sites, target = write_parties(tmp_path, lambda own, _: own | more, count=200)
     options = [word for site in sites for word in ("--site", site)]
     assert command("init", *options, "--target", target, "--epsilon", 8)[0] == 0
-    status, out, _ = command("plan", "study.toml")
-    assert (status, "Windows of 3 channels and 48 steps" in out) == (0, True)
+    assert command("plan", "study.toml", "--html", "plan.html")[0] == 0
+    assert "The inputs&#39; scales are 0.7, 0.7, 0.7" in (tmp_path / "plan.html").read_text()
     assert command("simulate", "study.toml", "--out", "run")[0] == 0
     metrics = metrics_of(tmp_path / "run")
     assert (metrics["unit"], metrics["accuracy"] > 0.9) == ("patient", True)
@@ -51,6 +53,7 @@ def test_a_coordinator_without_windows_of_its_own_draws_none(tmp_path, command):
     assert "Windows with their predictions" not in (tmp_path / "run/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_gala_and_the_exported_program(tmp_path, command):
     study, _ = drafted(write_parties(tmp_path))
     examples.run(study, tmp_path / "run", {"method": "gala", "rounds": 3, "training.epochs": 2})
@@ -63,6 +66,42 @@ def test_gala_and_the_exported_program(tmp_path, command):
     found = program((torch.tensor(x) - centres) / scales).softmax(1).double()
     expected = torch.as_tensor(load_model(tmp_path / "run").predict(x))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["signals", "embeddings"])
+def test_a_number_is_predicted(tmp_path, command, kind):
+    def with_number(own, seed):
+        gain = np.random.default_rng(seed).uniform(1, 3, len(own["x"]))
+        x = own["x"] * gain[:, None, None]
+        return {"x": x if kind == "signals" else x.reshape(len(x), -1), "y": 10 * gain}
+
+    drafted(write_parties(tmp_path, with_number, count=150), task="regression", kind=kind)
+    assert command("simulate", "study.toml", "--out", "run", "--set", "rounds=4")[0] == 0
+    assert metrics_of(tmp_path / "run")["r2"] > 0.7
+
+
+@pytest.mark.slow
+def test_a_sweep(tmp_path, command):
+    drafted(write_parties(tmp_path))
+    options = "--epsilon", 8, "--seeds", 1, "--workers", 1, "--set", "rounds=2"
+    keys = "--set", "training.epochs=1"
+    assert command("sweep", "study.toml", "--out", "sweep", *options, *keys)[0] == 0
+    with (tmp_path / "sweep/results.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert {row["method"] for row in rows if row["accuracy"]} == {"copa", "fedavg"}
+
+
+@pytest.mark.slow
+def test_in_a_deployment_each_report_draws_that_partys_windows(tmp_path):
+    drafted(write_parties(tmp_path))
+    keys = {"rounds": 2, "training.epochs": 2, "evaluation.holdout": 0.3}
+    deployment = Deployment(tmp_path / "study.toml", keys)
+    assert set(deployment.run(seconds=500).values()) == {0}
+    assert deployment.faults() == []
+    pages = [(deployment.out(party) / "report.html").read_text() for party in deployment.parties]
+    pictures = [re.findall(r'src="([^"]+)" alt="Windows with', page) for page in pages]
+    assert [len(own) for own in pictures] == [1] * 4
 
 
 @pytest.mark.slow

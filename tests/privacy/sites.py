@@ -25,6 +25,8 @@ def model_settings(model, keys=None):
         data |= {"task": "segmentation", "image_size": 24}
     if name == "encoder":
         data, model = texts.data_keys(), texts.model_keys(**model)
+    if name in ("cnn1d", "spectra"):
+        data = {"kind": "signals", "shape": [2, 16]}
     study = {
         "method": "fedavg",
         "rounds": 2,

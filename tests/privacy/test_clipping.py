@@ -81,16 +81,21 @@ def test_the_clipped_sum_matches_a_loop(request, study, keys, loss):
 
 @pytest.mark.parametrize(
     "model",
-    [{"name": "conv4"}, {"name": "digit5", "width": 8}, RESNET | {"freeze": "stage3"}],
+    [
+        {"name": "conv4"},
+        {"name": "cnn1d"},
+        {"name": "digit5", "width": 8},
+        RESNET | {"freeze": "stage3"},
+    ],
     ids=lambda model: model["name"],
 )
 def test_the_larger_networks_match_autograd(model, unpretrained):
     torch.manual_seed(0)
     settings = model_settings(model)
-    extractor, side = Extractor(settings), settings.data.image_size
+    extractor, shape = Extractor(settings), settings.data.input_shape
     head = extractor.trainable(extractor.initial_head)
     objective = Objective(extractor, head, "both", [(1.0, -head.detach())])
-    views, y = list(torch.randn(2, 1, 3, side, side)), torch.tensor([1])
+    views, y = list(torch.randn(2, 1, *shape)), torch.tensor([1])
     expected = one_row(objective, [extractor.past_front(view) for view in views], y)
     assert torch.dist(clipped_sum(objective, views, y, 1e9), expected) < 1e-3 * expected.norm()
 

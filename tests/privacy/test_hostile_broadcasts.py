@@ -28,6 +28,8 @@ MODELS = {  # and how many broadcasts each gets
     "mlp": ({"name": "mlp", "width": 8}, 30),
     "cnn": ({"name": "cnn", "width": 8}, 6),
     "cnn, layer norm": ({"name": "cnn", "width": 8, "norm": "layer"}, 3),
+    "cnn1d": ({"name": "cnn1d", "width": 8}, 6),
+    "spectra": ({"name": "spectra"}, 4),
     "conv4": ({"name": "conv4"}, 3),
     "digit5": ({"name": "digit5", "width": 8}, 2),
     "unet": ({"name": "unet", "width": 2}, 3),
@@ -144,6 +146,8 @@ def check_model(model, method_name, broadcasts, count=4):
             x = (x.nan_to_num().clamp(-1, 1) * 8 + 8).int().repeat(1, texts.TOKENS // 4)
         if config.data.kind == "images":  # stripes
             x = (x.nan_to_num().clamp(-1, 1) * 127 + 128).byte().repeat(1, rows.x[0].numel() // 4)
+        if config.data.kind == "signals":
+            x = x.repeat(1, rows.x[0].numel() // 4)
         return prepared(
             Rows.join([Rows(x.view_as(rows.x[:1]), torch.full_like(rows.y[:1], label)), rows])
         )
@@ -178,7 +182,9 @@ def test_nor_with_a_resnet_that_is_trained(model, method, unpretrained):
 
 
 @pytest.mark.parametrize("method", STEPS)
-@pytest.mark.parametrize("model", [{"name": "mlp"}, {"name": "cnn", "width": 8}], ids=str)
+@pytest.mark.parametrize(
+    "model", [{"name": "mlp"}, {"name": "cnn", "width": 8}, {"name": "cnn1d"}], ids=str
+)
 def test_weights_that_blow_up_rounding_do_not_let_one_row_move_the_others(model, method):
     """Kernels round a batch of one or two rows otherwise than a larger one.
 

@@ -17,6 +17,7 @@ from secure_fed.data.array_file import ArrayArchive
 from secure_fed.data.arrays import patients_in
 from secure_fed.data.signals import arranged, prepared
 from secure_fed.errors import InputError, Problems
+from secure_fed.study.defaults import epochs_on_signals
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.signal_keys import MAX_CHANNELS, MAX_STEPS, MIN_STEPS, is_window
 from secure_fed.study.keys.spelling import normalise
@@ -134,6 +135,8 @@ def _survey_patients(
             f"each site has one value of {name!r}, so each row is held out and protected by itself"
         )
         return
+    if is_signal:
+        survey.epochs = epochs_on_signals(sum(survey.site_rows) / len(sites))
     survey.patient, survey.site_rows = name, people
     if not given:
         survey.remarks.append(
