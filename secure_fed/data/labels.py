@@ -85,7 +85,7 @@ def given_labels(given: Any, rows: int, at: str, data: Data, labels: Labels) -> 
     if labels == "ignored" or (given is None and labels == "optional"):
         return blank
     try:
-        y = torch.as_tensor(np.asarray(given, np.float64)).reshape(blank.shape)
+        y = torch.as_tensor(np.asarray(given, np.float64).copy()).reshape(blank.shape)
     except (TypeError, ValueError, RuntimeError):
         y = torch.full_like(blank, torch.inf)
     flat = y.view(rows, -1)

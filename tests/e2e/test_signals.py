@@ -72,9 +72,9 @@ def test_gala_and_the_exported_program(tmp_path, command):
 @pytest.mark.parametrize("kind", ["signals", "embeddings"])
 def test_a_number_is_predicted(tmp_path, command, kind):
     def with_number(own, seed):
-        gain = np.random.default_rng(seed).uniform(1, 3, len(own["x"]))
-        x = own["x"] * gain[:, None, None]
-        return {"x": x if kind == "signals" else x.reshape(len(x), -1), "y": 10 * gain}
+        level = np.random.default_rng(seed).uniform(-2, 2, len(own["x"]))
+        x = own["x"] + level[:, None, None] * np.array([1, 0, -1])[:, None]
+        return {"x": x if kind == "signals" else x.reshape(len(x), -1), "y": 10 * level}
 
     drafted(write_parties(tmp_path, with_number, count=150), task="regression", kind=kind)
     assert command("simulate", "study.toml", "--out", "run", "--set", "rounds=4")[0] == 0

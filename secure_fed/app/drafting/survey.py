@@ -35,9 +35,7 @@ class Survey:
     centres: list[float] = field(default_factory=list)
     scales: list[float] = field(default_factory=list)
     scaling: str | None = None
-    epochs: int = (
-        1  # for signals, where the declared patients do not show how many windows there are
-    )
+    epochs: int = 1  # for signals, whose declared patients do not show their number of windows
     image: str | None = None  # the column of paths
     text: str | None = None  # the column of texts
     encoder: DraftedEncoder | None = None  # if it is not the default
