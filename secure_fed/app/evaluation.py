@@ -93,7 +93,9 @@ def evaluate(
     overlays = overlays_from(model, path, expected) if has_masks else None
     windows = windows_from(model, path, expected)
     page = {"metrics": metrics, "scores": shown, "overlays": overlays, "windows": windows}
-    write_page("evaluation.html", out / REPORT_FILE, 0o600 if overlays or windows else 0o666, **page)
+    write_page(
+        "evaluation.html", out / REPORT_FILE, 0o600 if overlays or windows else 0o666, **page
+    )
     return metrics
 
 

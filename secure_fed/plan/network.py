@@ -13,7 +13,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from secure_fed.plan.signal_network import DescriptorSizes, convolutions
+from secure_fed.plan.signal_network import DescriptorSizes, stages_for
 from secure_fed.plan.text_network import adapter_shapes, frozen_bytes
 from secure_fed.plan.unet import convolutions
 from secure_fed.study.keys.backbones import (
@@ -101,7 +101,7 @@ def _along_time(channels: int, steps: int, *, norm: str, width: int) -> Iterator
     into = 2 * channels + 1
     yield Layer("descriptors", "descriptors", (channels, steps))
     yield Layer("input", "level-and-detail")
-    for number, (out, length) in enumerate(convolutions(steps), 1):
+    for number, (out, length) in enumerate(stages_for(steps), 1):
         yield Layer(f"conv{number}", "conv1d", (out, into, 1, length))
         yield from (Layer(f"norm{number}", norm, (out,)), Layer(f"relu{number}", "relu"))
         into = out

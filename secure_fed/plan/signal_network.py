@@ -39,7 +39,7 @@ class DescriptorSizes:
         return self.channels * (4 + 2 * self.bands + self.points) + pairs
 
 
-def convolutions(steps: int) -> list[tuple[int, int]]:
+def stages_for(steps: int) -> list[tuple[int, int]]:
     """Return the channels and the kernel's length of each of `cnn1d`'s convolutions.
 
     A kernel of 5 has a stride of 2. A long window first passes kernels of 9, with a stride of 4.
