@@ -21,7 +21,10 @@ PEOPLE = [f"p{number}" for number in range(1, 7)]
 # name -> the ε that `init` is given, and the keys that are then changed
 ROWS = {
     "copa": (None, {}),
-    "fedavg": (None, {"method": "fedavg", "target.adapt": True}),  # it is scored before that too
+    "fedavg": (
+        None,
+        {"method": "fedavg", "target.adapt": True},
+    ),  # scored before adapting, and after
     "gala": (None, {"method": "gala"}),
     "spectra": (None, {"model.name": "spectra"}),
     "epsilon-3": (3, {}),
@@ -39,7 +42,7 @@ def result(row, target, run, out):
             Simulation(study, Path(folder, "run")).run(Monitor())
             metrics = json.loads(Path(folder, "run/metrics.json").read_text())
         after = metrics["accuracy"]
-        before = metrics["rounds"][-1].get("accuracy_before_adaptation") or after
+        before = metrics["rounds"][-1]["notes"].get("accuracy_before_adaptation", after)
         found = {"method": metrics["method"], "before": before, "after": after}
         write_json(path, found | {"cpu_seconds": time.process_time() - start})
     return json.loads(path.read_text())
@@ -54,15 +57,16 @@ def main():
     given = parser.parse_args()
     torch.set_num_threads(1)
     targets = given.target or PEOPLE
-    print(f"| Study | Method | Head adapted | {' | '.join(targets)} | Mean | CPU seconds |")
-    print("|---" * (len(targets) + 5) + "|")
+    print(f"| Study | Method | {' | '.join(targets)} | Mean | CPU seconds |")
+    print("|---" * (len(targets) + 4) + "|")
     for row in given.row or ROWS:
         runs = [[result(row, t, run, given.out) for t in targets] for run in range(given.runs)]
         seconds = np.mean([[each["cpu_seconds"] for each in run] for run in runs])
-        for key, adapted in (("before", "no"), ("after", "yes")):
+        adapted = {"before": row, "after": f"{row}, with its head adapted"}
+        for key, name in (adapted if "target.adapt" in ROWS[row][1] else {"after": row}).items():
             means = 100 * np.mean([[each[key] for each in run] for run in runs], axis=0)
             cells = " | ".join(f"{value:.1f}" for value in (*means, means.mean()))
-            print(f"| {row} | `{runs[0][0]['method']}` | {adapted} | {cells} | {seconds:.0f} |")
+            print(f"| {name} | `{runs[0][0]['method']}` | {cells} | {seconds:.0f} |")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fed.data.npz_file import NAMES, Archive, Header
+from secure_fed.data.npz_file import NAMES, Archive, ArrayHeader
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import MAX_ROW_VALUES
 
@@ -25,7 +25,7 @@ class ArrayArchive(Archive):
         "with NaN, and save them as one array"
     )
 
-    def _checked_shape(self, header: Header) -> tuple[int, ...]:
+    def _checked_shape(self, header: ArrayHeader) -> tuple[int, ...]:
         if header.dtype.kind not in "buif":
             raise InputError(
                 f"{self.where} has dtype {header.dtype}; save real numbers, or pixels as uint8"

@@ -37,7 +37,7 @@ NAMES = (  # of the inputs and of their labels
 _DAMAGE = (ValueError, EOFError, MemoryError, RuntimeError, SyntaxError, TokenError, TypeError)
 
 
-class Header(NamedTuple):
+class ArrayHeader(NamedTuple):
     shape: tuple[int, ...]
     fortran_order: bool
     dtype: np.dtype[Any]
@@ -81,7 +81,7 @@ class Archive(ABC):
             )
 
     @abstractmethod
-    def _checked_shape(self, header: Header) -> tuple[int, ...]:
+    def _checked_shape(self, header: ArrayHeader) -> tuple[int, ...]:
         """Return the inputs' shape, or raise `InputError` if they cannot be of this kind."""
 
     def find(self, name: str) -> str | None:
@@ -102,12 +102,12 @@ class Archive(ABC):
             ) from None
 
     @contextmanager
-    def _array(self, name: str) -> Iterator[tuple[Header, IO[bytes]]]:
+    def _array(self, name: str) -> Iterator[tuple[ArrayHeader, IO[bytes]]]:
         """Open an array, and give its checked header and the stream of its data."""
         with self._open() as archive, archive.open(self._members[name]) as file:
             is_v1 = npy.read_magic(file) == (1, 0)
             read_header = npy.read_array_header_1_0 if is_v1 else npy.read_array_header_2_0
-            header = Header(*read_header(file))
+            header = ArrayHeader(*read_header(file))
             if header.dtype.hasobject and name == self._x and self.if_objects:
                 raise InputError(f"{self.where} holds Python objects{self.if_objects}")
             if header.dtype.hasobject:
@@ -161,7 +161,7 @@ class ImageArchive(Archive):
 
     noun = "images"
 
-    def _checked_shape(self, header: Header) -> tuple[int, ...]:
+    def _checked_shape(self, header: ArrayHeader) -> tuple[int, ...]:
         if header.dtype.kind not in "buif":
             raise InputError(f"{self.where} has dtype {header.dtype}; save pixels as uint8")
         x = _channels_first(np.broadcast_to(np.uint8(0), header.shape))
@@ -190,7 +190,7 @@ class ImageArchive(Archive):
         return float(ends.min()), float(ends.max())
 
 
-def _read(file: IO[bytes], header: Header, shape: Sequence[int]) -> NDArray[Any]:
+def _read(file: IO[bytes], header: ArrayHeader, shape: Sequence[int]) -> NDArray[Any]:
     values = np.frombuffer(file.read(math.prod(shape) * header.dtype.itemsize), header.dtype)
     return values.reshape(shape, order="F" if header.fortran_order else "C")
 
