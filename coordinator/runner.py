@@ -46,7 +46,7 @@ from secure_fed.storage import (
     write_json,
 )
 from secure_fed.transport.base import SitesGoneError, Transport
-from secure_fed.transport.link import Link
+from secure_fed.transport.link import Link, Recorder
 
 MAX_FAILED_ROUNDS = 3
 
@@ -102,7 +102,7 @@ class Coordinator:
         self._save()  # so that a transcript never lacks a checkpoint
         transcript = Transcript(own, self._plan, self._context, key, durable=durable)
         with closing(transcript.log):
-            link = Link(self._context, key, transport, transcript)
+            link = self._link(key, transport, transcript)
             while True:
                 try:
                     self._run_rounds(link, transcript)
@@ -111,6 +111,9 @@ class Coordinator:
                     return [s for s in self._context.sites if transcript.has_ledger_head(s)]
                 except SpoiltTotalError as error:
                     self._roll_back(transcript, was_refused=error.was_refused)
+
+    def _link(self, key: Ed25519PrivateKey, transport: Transport, recorder: Recorder) -> Link:
+        return Link(self._context, key, transport, recorder)
 
     def _run_rounds(self, link: Link, transcript: Transcript) -> None:
         script, progress = [*stages_of(self._method), *self._scoring], self._progress

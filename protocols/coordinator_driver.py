@@ -32,7 +32,7 @@ class CoordinatorDriver:
         self._held = frozenset[bytes]()  # the digests of the last broadcast's parts
         self._known = 0  # how many links of history went with it
         self._restarted: frozenset[str] = frozenset()
-        self._inexact: set[str] = set()  # the sites whose arithmetic differs in the last digits
+        self.inexact: set[str] = set()  # the sites whose arithmetic differs in the last digits
         self.holders = SecretHolders()
 
     def note_restarts(self, sites: Collection[str]) -> None:
@@ -82,10 +82,10 @@ class CoordinatorDriver:
         def start(site: str, request: Outgoing, refusal: Code | None) -> Outgoing:
             keys = request.body if isinstance(request.body, Delivery | KeyList) else None
             if refusal is Code.INEXACT:
-                self._inexact.add(site)
+                self.inexact.add(site)
             is_whole, secret = refusal or site in restarted, exchange.sealed_for(site)
             own, past = (frozenset(), 0) if is_whole else (held, known)
-            inexact = site in self._inexact
+            inexact = site in self.inexact
             return broadcast.start(own, history.since(past), keys, secret, with_derived=inexact)
 
         running = RunningSum(self.previous, self._broadcast_at, start, exchange, self.holders)

@@ -84,7 +84,7 @@ class Federation(Recorder):
     """
 
     def __init__(self, plan: Plan, folder: Path, stack: ExitStack, *, checking: bool) -> None:
-        self.plan, self._folder, self._stack = plan, folder, stack
+        self.plan, self.folder, self._stack = plan, folder, stack
         self._checking, self._secret = checking, os.urandom(32)
         self.keys = {name: Ed25519PrivateKey.generate() for name in (COORDINATOR, *plan.sites)}
         public = {name: key.public_key() for name, key in self.keys.items()}
@@ -120,7 +120,7 @@ class Federation(Recorder):
         """
         plan, context = self.plan, context or self.context
         if not resume:
-            self.folders[name] = Path(tempfile.mkdtemp(dir=self._folder))
+            self.folders[name] = Path(tempfile.mkdtemp(dir=self.folder))
         self.machine, key = None, key or self.keys[name]  # a new process holds no secrets
         if name in self.stores:
             self.stores[name].close()
@@ -198,11 +198,11 @@ class Federation(Recorder):
 
     def train(self) -> Tensors:
         """Carry out a whole run with the real coordinator, and return its final model."""
-        (self._folder / COORDINATOR).mkdir()
+        (self.folder / COORDINATOR).mkdir()
         data = CoordinatorData(None, None, "none")
-        coordinator = Coordinator(self._folder, self.plan, self.context, data, Monitor())
+        coordinator = Coordinator(self.folder, self.plan, self.context, data, Monitor())
         coordinator.run(self.keys[COORDINATOR], MemoryTransport(self.handlers), durable=False)
-        return load_checkpoint(self._folder / COORDINATOR / "checkpoint.safetensors")[1]
+        return load_checkpoint(self.folder / COORDINATOR / "checkpoint.safetensors")[1]
 
     def received(self, position: Position, site: str, body: Body | None, packet: Packet) -> None:
         if isinstance(body, Receipt):

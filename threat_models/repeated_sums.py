@@ -59,13 +59,13 @@ def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
             rounds, first = HonestRounds(made), dict[str, ObservedSum]()
             tests = {s.name for s in plan.steps if all(each.kind == "test" for each in s.sums)}
             while not first and rounds.number < plan.rounds - 1:  # verdicts cannot be subtracted
-                first = {s: seen for s, seen in rounds.run_round().items() if s not in tests}
+                seen_now = rounds.run_round()  # a step that is not due again cannot be repeated
+                due = {s.name for s in plan.steps if s.is_due(rounds.number + 1)} - tests
+                first = {name: seen for name, seen in seen_now.items() if name in due}
             handlers = made.handlers | {lab.victim: lambda request: None}
             for step, seen in first.items():
                 broadcast, view, truth = seen.broadcast, seen.view, seen.truth[lab.victim]
                 position = made.schedule.position(rounds.number + 1, step)
-                if not plan.steps[position.step].is_due(position.round):
-                    continue  # the sites answer it only once
                 try:
                     rest, opened = made.conduct(position, broadcast, handlers).total, opened + 1
                 except AttemptFailedError:
@@ -73,7 +73,9 @@ def staged_dropout(lab: SumsLab) -> Iterator[Finding]:
                     rest = decoded(view.layout, *(uploads[s] for s in uploads if s != lab.victim))
                 own = next(each for each in plan.declaration.steps(plan) if each.name == step)
                 limbs = {each.name for each in own.sums if isinstance(each, Limbs)}
-                parts = (_values(each, limbs, len(lab.sites)) for each in (view.total, rest, truth))
+                names = [each.name for each in own.sums if each.kind != "test"]
+                plain = ({name: each[name] for name in names} for each in (view.total, rest, truth))
+                parts = (_values(each, limbs, len(lab.sites)) for each in plain)
                 shares[step] = round(_found(*parts), 6)
         more = {"sums_opened_without_the_site": opened, "by_step": shares}
         return Trial(against, max(shares.values(), default=0.0), tuple(made.refusals), more)

@@ -2,6 +2,7 @@
 
 from secure_fed.threat_models import (
     classes,
+    crafted_coefficients,
     dropouts,
     groups,
     held_out,
@@ -18,6 +19,7 @@ from secure_fed.threat_models import (
     rounding,
     shared_noise,
     small_groups,
+    traps,
 )
 
 WITHOUT_A_NETWORK = (
@@ -25,6 +27,7 @@ WITHOUT_A_NETWORK = (
     small_groups.rows_from_sums,
     small_groups.rows_from_the_model,
     small_groups.one_sites_category,
+    crafted_coefficients.crafted_coefficients,
     lone_patients.values_from_table_1,
     lone_patients.times_from_curves,
 )
@@ -44,7 +47,9 @@ EXPERIMENTS = (
     retries.recomputed_retry,
     marking.within_a_sum_of_all,
     opener.on_ckks,
-    inversion.trap_model,
+    traps.trap_model,
+    traps.crafted_first_model,
+    traps.forged_total,
     dropouts.ordinary_dropout,
     dropouts.staged_dropout,
     isolation.collusion,

@@ -36,7 +36,7 @@ def whole_sum(kind, sites, values, dropouts):
             started = time.process_time()
             answer = handler(request)
             seconds = time.process_time() - started
-            phase = answer and PHASE_OF[type(decode(answer.envelope)[1].body)]
+            phase = answer and PHASE_OF.get(type(decode(answer.envelope)[1].body), "secret")
             meter.stages[phase or "left"] += seconds
             meter.bytes_down += request.size
             meter.bytes_up += answer.size if answer else 0

@@ -165,11 +165,11 @@ def _traffic(site: str, log: Log) -> SiteTraffic:
 def _checks(ledger: Log) -> SiteChecks:
     records = {e.position.first: record for e in ledger.entries if (record := e.checked)}
     end = Position(ledger.plan.rounds + 1, 0)
-    steps = {step.round: step for record in records.values() for step in record.target_steps}
+    steps = dict.fromkeys(step for record in records.values() for step in record.target_steps)
     return SiteChecks(
         totals=len({record.sums for record in records.values()} - {0}),
         broadcasts=sum(record.replayed for at, record in records.items() if at != end),
         final_model=end in records and records[end].replayed,
         refused_totals=sum(entry.refusal == Code.BAD_TOTAL for entry in ledger.entries),
-        target_steps=list(steps.values()),
+        target_steps=list(steps),
     )

@@ -9,6 +9,7 @@ import math
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.tensor_files import in_group, pack
 from secure_fed.plan.plan import Plan
+from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.runtime.coordinator_half import OWN, CoordinatorHalf, size_of_change
 from secure_fed.runtime.shared_state import SharedState
 
@@ -50,9 +51,12 @@ def measure(plan: Plan, model: Tensors, changed: Tensors) -> tuple[float, float]
     for key, value in changed.items():
         group, _, name = key.partition("/")
         declared = plan.fields.get(name)
-        is_model = declared is not None and declared.part == "model" and group == "model"
-        if not (declared and (is_model or (declared.from_target and group == "carry"))):
-            raise ValueError("it changes a tensor that is not declared as the target's")
+        is_model = declared is not None and declared.part == "model"
+        is_network = name.startswith(EXTRACTOR) or name == "head"
+        if not (
+            declared and (declared.from_target or is_network) and is_model == (group == "model")
+        ):
+            raise ValueError("it changes a tensor that is neither the network's nor the target's")
         if is_model and not (value.shape == declared.shape and value.is_floating_point()):
             raise ValueError(f"its {name} has another shape or type")
         if not value.isfinite().all():

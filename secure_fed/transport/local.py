@@ -58,10 +58,15 @@ class LocalSum:
         ahead = None if last else following
         running = self._link.start(spec, self._backend, self._broadcast, Exclusions(), ahead)
         total = self._link.conduct(running)
-        self._spec, shown = replace(spec, position=following), total.opened.shown()
+        self._spec = replace(spec, position=following)
+        self.check(spec, total)
+        return total
+
+    def check(self, spec: SumSpec, total: Total) -> None:
+        """Have each survivor check the total, as the sites of a study do."""
+        shown = total.opened.shown()
         for site in total.survivors:
             check_total(self._drivers[site].common.secret, spec, total.survivors, shown)
-        return total
 
     def _site(self, name: str, contribution: Contribution, leaves: Phase | None) -> Handler:
         context, threshold = self._context, self._spec.threshold

@@ -130,7 +130,9 @@ def test_statistics_report_each_odd_cell_and_set_a_later_studys_ranges(command, 
 def test_a_staged_dropout_opens_no_sum(command, tmp_path, method, sites):
     draft(command, tmp_path, "binomial", cohort("binomial", sites=sites), method)
     assert command("attack", "study.toml", "--out", "attacks")[0] == 0
-    found, *_ = json.loads((tmp_path / "attacks/attacks.json").read_text())
+    found, *others = json.loads((tmp_path / "attacks/attacks.json").read_text())
+    assert all(each["control_succeeded"] and not each["defended_succeeded"] for each in others)
+    assert ("crafted-coefficients" in [each["name"] for each in others]) == (method == "glm")
     assert set(found["figures"]["control"]["by_step"].values()) == {1.0}
     assert set(found["figures"]["defended"]["by_step"].values()) == {0.0}
     assert found["figures"]["defended"]["sums_opened_without_the_site"] == 0

@@ -7,7 +7,7 @@ from benchmarks.studies import DATA, digits_study, made_up_study
 from secure_fed.app.review.attack import run_attacks
 from secure_fed.privacy.randomness import SecureRandom
 from secure_fed.study.study import load_study
-from secure_fed.threat_models import inversion, masking, membership, reuse
+from secure_fed.threat_models import masking, membership, reuse, traps
 from secure_fed.threat_models.lab import Lab
 from tests.browser import check_page
 
@@ -36,6 +36,8 @@ STOPPED = {
     "ckks-oracle": "bad-sum",
     "ckks-key-recovery": None,
     "canaries": None,
+    "crafted-first-model": "bad-broadcast",
+    "forged-total": "bad-total",
 }
 # What it admits, and the setting that stops it.
 ADMITTED = {
@@ -88,9 +90,30 @@ def test_a_small_network_stands_in_for_fixed_features(request, fixture, name):
     lab = Lab(request.getfixturevalue(fixture).replace(keys).compiled.plan)
     assert f"stands in for {name}" in lab.caveats[0]
     assert "each site adds its own" in lab.caveats[1]
-    (finding,) = inversion.trap_model(lab)
+    (finding,) = traps.trap_model(lab)
     assert finding.succeeded(finding.control)
     assert not finding.succeeded(finding.defended)
+
+
+@pytest.mark.parametrize("method", traps.REPLAYED)
+def test_a_crafted_model_wins_on_its_control_and_fails_without_dp(tmp_path, method):
+    study = load_study(made_up_study(tmp_path, 3, columns=30), {"method": method}, with_data=True)
+    lab, codes = Lab(study.compiled.plan), ["bad-broadcast", "bad-broadcast", "bad-total"]
+    attacks = [
+        traps.trap_model,
+        *[traps.crafted_first_model, traps.forged_total] * (method == "fedavg"),
+    ]
+    for attack, code in zip(attacks, codes, strict=False):
+        (finding,) = attack(lab)
+        assert finding.succeeded(finding.control), finding.name
+        assert (finding.defended.score, finding.defended.refusals) == (0, (code,))
+
+
+@pytest.mark.slow
+def test_only_dp_stops_a_crafted_step_on_the_target(tmp_path):
+    study = load_study(made_up_study(tmp_path, 3, columns=30), {"method": "gala"}, with_data=True)
+    (finding,) = traps.trap_model(Lab(study.compiled.plan))
+    assert finding.as_json()["stopped_by"] == "privacy.epsilon = 3"
 
 
 def test_the_canary_bound_passes_the_claim_only_when_the_noise_is_off(image_study, monkeypatch):

@@ -38,15 +38,15 @@ class GalaCoordinator(CoordinatorMethod):
                 "domain_gap", (1 - similarity(self.carry["mean_centroids"], own)).tolist()
             )
 
+    def mean_score(self) -> Tensor:
+        """Return the sites' mean MDMGB+ score, from which each site derives its weight."""
+        return similarity(self.carry["mean_centroids"], self.carry["target_centroids"]).sum()
+
     def update(self, round_: Round) -> None:
-        """Send the sites' mean MDMGB+ score, from which each derives its weight, and sum."""
-        carry = self.carry
-        if "target_centroids" in carry:
-            carry["mean_score"] = similarity(
-                carry["mean_centroids"], carry["target_centroids"]
-            ).sum()
+        if "target_centroids" in self.carry:
+            self.carry["mean_score"] = self.mean_score()
         total = round_.secure_sum("update")
-        carry.pop("mean_score", None)
+        self.carry.pop("mean_score", None)
         if total:
             self.add_to_extractor(total)
             if "head" in total.values:
