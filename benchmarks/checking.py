@@ -18,6 +18,7 @@ import torch
 from benchmarks.speed.meter import vectors
 from benchmarks.studies import DATA, digits_study
 from secure_fed import secure_sum, simulate
+from secure_fed.audit.verify import audit
 from secure_fed.clients.checker import Checker
 from secure_fed.clients.site import Site
 from secure_fed.coordinator import runner
@@ -80,7 +81,9 @@ def share_of_a_run(method):
         started = time.process_time()
         run = simulate(study, Path(scratch) / "run", progress=False)
         whole = time.process_time() - started
-        return watch.seconds / (whole - watch.seconds), run.metrics["accuracy"]
+        steps = next(iter(audit(run.path).sites.values())).checks.target_steps
+        longest = max((step.share for step in steps), default=0)
+        return watch.seconds / (whole - watch.seconds), run.metrics["accuracy"], longest
 
 
 def main():
@@ -90,8 +93,9 @@ def main():
     print("| Work | Checking adds |\n|---|---|")
     print(f"| A sum of {SITES} sites × 11.2M values ({plain:.2f} s) | {checked / plain - 1:.0%} |")
     for method in sys.argv[1:] if (DATA / "digits").is_dir() else ():
-        share, accuracy = share_of_a_run(method)
-        print(f"| A digits run of `{method}` (accuracy {accuracy:.1%}) | {share:.1%} |", flush=True)
+        share, accuracy, longest = share_of_a_run(method)
+        about = f"accuracy {accuracy:.1%}, longest step on the target {longest:.2g}"
+        print(f"| A digits run of `{method}` ({about}) | {share:.1%} |", flush=True)
 
 
 if __name__ == "__main__":

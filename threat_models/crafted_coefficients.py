@@ -54,20 +54,24 @@ def _trial(lab: SumsLab, against: str, *, is_control: bool) -> Trial:
     with federation(plan, dict(zip(_SITES, rows, strict=True)), checking=True) as made:
 
         class Crafting(honest_half(made)):  # type: ignore[misc]
-            first: Request = None
-            finished = False
+            first: Request = None  # the honest fields of the first Newton step
+
+            @property
+            def finished(self) -> bool:
+                return self.first is None and super().finished
 
             def request(self, step: str) -> Request:
-                if self.first is None and "coefficients" in (fields := super().request(step) or {}):
-                    self.first, self.step = fields, step
                 if self.first is None:
-                    return fields or None
+                    fields: Request = super().request(step)
+                    if step != "newton" or fields is None:
+                        return fields
+                    self.first = fields
                 crafted = {
                     "coefficients": _STEEP * np.eye(_COLUMNS)[0],
                     "intercepts": [-_STEEP * _THRESHOLDS[len(gradients)]],
                     "means": np.zeros(_COLUMNS),
                 }
-                return {**self.first, **crafted} if step == self.step else None
+                return {**self.first, **crafted} if step == "newton" else None
 
             def model_after(self, step: str, *, is_last_round: bool) -> dict[str, Floats]:
                 return {}
@@ -88,7 +92,7 @@ def crafted_coefficients(lab: SumsLab) -> Iterator[Finding]:
     yield Finding(
         "crafted-coefficients",
         "malicious coordinator",
-        "Choose a logistic regression's coefficients, so that two sums differ by one made-up patient",
+        "Choose a logistic regression's coefficients, so that two sums differ by one patient",
         "rows that are rebuilt",
         1,
         _trial(lab, "sites that do not replay the fit", is_control=True),

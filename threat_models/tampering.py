@@ -1,4 +1,4 @@
-"""The real coordinator, with an attacker's half in the method's place, and totals of its choosing."""
+"""The real coordinator, with an attacker's half for the method's, and totals of its choosing."""
 
 from collections.abc import Callable
 from contextlib import suppress

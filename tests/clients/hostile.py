@@ -119,14 +119,14 @@ def composed(parts):
     return compose_broadcast(**parts)
 
 
-def plan_of(variant, sites="abcd", threshold=None, **more):
+def plan_of(variant, sites="abcd", threshold=None, rows=12, **more):
     if VARIANTS[variant].get("data") == texts.data_keys():
         more = {"model": texts.model_keys(**VARIANTS[variant]["model"])} | more
     return validate(
         {
             "rounds": 12,
             "data": {"kind": "tensors", "shape": [3], "classes": ["no", "yes"]},
-            "sites": {site: {"rows": 12} for site in sites},
+            "sites": {site: {"rows": rows} for site in sites},
             "target": {},
             "model": {"name": "mlp", "width": 4},
             "training": {"epochs": 1, "batch_size": 6},

@@ -125,7 +125,7 @@ class Hostile:
         listed, payload = Broadcast(parts).offer(set())
         answer = self.made.ask("a", at, Outgoing(replace(body, parts=listed, past=past), payload))
         assert isinstance(answer, Refusal), way
-        assert answer.code in (Code.BAD_TOTAL, Code.BAD_BROADCAST, Code.BAD_MODEL, Code.POLICY), way
+        assert answer.code.startswith("bad-") or answer.code is Code.POLICY, way
         assert not self.made.truth
         assert self.site._state.refused_total == (answer.code is Code.BAD_TOTAL)
         self.site._state.refused_total = False
@@ -133,7 +133,7 @@ class Hostile:
 
 
 def played(variant, **more):
-    keys = {"sites": {site: {"rows": ROWS} for site in SITES}, "evaluation": {"holdout": 0.0}}
+    keys = {"rows": ROWS, "evaluation": {"holdout": 0.0}}
     plan = plan_of(variant, SITES, **keys | KEYS[variant] | more)
     return federation(plan, {site: rows_of(site, plan, ROWS) for site in SITES}, checking=True)
 

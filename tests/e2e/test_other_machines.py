@@ -1,6 +1,7 @@
 """Sites replay a coordinator whose arithmetic differs: on more threads, or without AVX-512."""
 
 import os
+import platform
 import subprocess
 import sys
 from contextlib import ExitStack, closing
@@ -22,6 +23,7 @@ from secure_fed.transport.base import MemoryTransport
 from tests.clients.hostile import plan_of, rows_of
 
 SITES, ROWS = "abc", 150
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it turns off x86 features")
 OLDER_CPU = {
     "OMP_NUM_THREADS": "2",
     "OPENBLAS_NUM_THREADS": "2",
@@ -30,6 +32,7 @@ OLDER_CPU = {
     "OPENBLAS_CORETYPE": "Nehalem",
     "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
 }
+IN_CI = ("fedsgd", "glm")
 WIDE = {"rounds": 4, "model": {"name": "mlp", "width": 64}}
 CASES = {
     "fedavg": WIDE | {"aggregation": {"bits": 16}},
@@ -44,7 +47,7 @@ CASES = {
 
 
 def plan_for(variant):
-    return plan_of(variant, SITES, **{"sites": {s: {"rows": ROWS} for s in SITES}} | CASES[variant])
+    return plan_of(variant, SITES, rows=ROWS, **CASES[variant])
 
 
 def coordinate(pipe):
@@ -86,8 +89,9 @@ def other_machine():
         ours.send(None)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("variant", CASES)
+@pytest.mark.parametrize(
+    "variant", [v if v in IN_CI else pytest.param(v, marks=pytest.mark.slow) for v in CASES]
+)
 def test_replays_agree(other_machine, variant):
     plan, refusals = plan_for(variant), []
     with federation(
@@ -107,7 +111,6 @@ def test_replays_agree(other_machine, variant):
         [],
         [b"inexact"] * len(SITES),
     )  # each site asks once for the coordinator's copy
-    print(variant, refusals)
 
 
 if __name__ == "__main__":
