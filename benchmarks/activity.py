@@ -21,10 +21,7 @@ PEOPLE = [f"p{number}" for number in range(1, 7)]
 # name -> the ε that `init` is given, and the keys that are then changed
 ROWS = {
     "copa": (None, {}),
-    "fedavg": (
-        None,
-        {"method": "fedavg", "target.adapt": True},
-    ),  # scored before adapting, and after
+    "fedavg": (None, {"method": "fedavg", "target.adapt": True}),  # scored before that too
     "gala": (None, {"method": "gala"}),
     "spectra": (None, {"model.name": "spectra"}),
     "epsilon-3": (3, {}),

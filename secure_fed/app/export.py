@@ -62,7 +62,7 @@ def export(
         **({} if data.scaled else {"scaled": False}),
         "columns": [{"name": name} | described["columns"][name] for name in sorted(data.columns)],
         **text_notes(data),
-        **{key: described[key] for key in ("centres", "scales", "scaling") if key in described},
+        **data.model_dump(include={"centres", "scales", "scaling"}, exclude_none=True),
     }
     if is_onnx(out):
         from secure_fed.app.onnx_export.writer import as_onnx

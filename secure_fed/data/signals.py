@@ -56,13 +56,13 @@ def prepared(
         )
     x = x.astype(np.float64, order="C")
     values = x.reshape(len(x), -1)
-    for row in np.flatnonzero((abs(values) > np.finfo(np.float32).max).any(1)):
+    for row in np.flatnonzero((abs(values) > np.finfo(np.float32).max).any(1)).tolist():
         raise InputError(
             f"{at(row)} has an infinite value; save a missing value as NaN, and values above "
             "65,504 as float32"
         )
     is_nan = np.isnan(values)
-    for row in np.flatnonzero(is_nan.all(1) if is_signal else is_nan.any(1)):
+    for row in np.flatnonzero(is_nan.all(1) if is_signal else is_nan.any(1)).tolist():
         raise InputError(f"{at(row)} {'is all' if is_signal else 'has a'} NaN; remove or fill it")
     along = (-1, *[1] * (x.ndim - 2))
     centres, scales = (np.reshape(v, along) for v in (data.centres or 0.0, data.scales or 1.0))
