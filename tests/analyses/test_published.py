@@ -17,9 +17,9 @@ from statsmodels.duration.survfunc import SurvfuncRight
 
 from benchmarks import unmasked
 from secure_fed import InputError
+from secure_fed.analyses.inference.count_tests import Grade
 from secure_fed.analyses.statistics.cells import hidden_cells
 from secure_fed.analyses.statistics.summary import with_overall
-from secure_fed.analyses.verdicts import Verdict
 from secure_fed.data.read_counts import ColumnCounts, ReadCounts
 from secure_fed.methods import Curves, Table
 from tests.analyses.cohorts import WARDS, cohort, fit, prepared
@@ -122,14 +122,12 @@ def test_cells_that_misfit_are_counted_in_bands():
 )
 def test_no_linear_program_pins_a_small_cell(by_group):
     table, (groups, levels) = with_overall(by_group), by_group.shape
-    verdicts = np.select(
-        [table == 0, table < 5], [Verdict.EMPTY, Verdict.FEW_PATIENTS], Verdict.LARGE
-    )
-    verdicts[1:, verdicts[0] != Verdict.LARGE] = Verdict.UNTESTED
+    verdicts = np.select([table == 0, table < 5], [Grade.EMPTY, Grade.FEW_PATIENTS], Grade.LARGE)
+    verdicts[1:, verdicts[0] != Grade.LARGE] = Grade.UNTESTED
     assume((table.sum(1) >= 5).all())
     hidden = hidden_cells(verdicts, range(levels)).ravel()
     makes = np.kron(with_overall(np.eye(groups)), np.eye(levels))  # each cell, from the groups'
-    is_known = ~hidden | (verdicts.ravel() == Verdict.EMPTY)
+    is_known = ~hidden | (verdicts.ravel() == Grade.EMPTY)
     known = np.vstack([makes[is_known], np.kron(np.eye(groups), np.ones(levels))])
     for cell in np.flatnonzero((table > 0) & (table < 5)):
         assert hidden[cell]

@@ -12,8 +12,8 @@ import pydantic
 
 from secure_fed.analyses.cox.times import TimeTree, table_shape
 from secure_fed.analyses.inference import regression, study
+from secure_fed.analyses.inference.count_tests import cell_test, sites_test
 from secure_fed.analyses.inference.limbs import exact_summand
-from secure_fed.analyses.verdicts import cell_tests, sites_test
 from secure_fed.methods import Draft, Field, Release, Step, Summand, Terms
 from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.bins import fullness_test
@@ -88,7 +88,7 @@ def _curve_steps(terms: Terms) -> list[Step]:
     tree, rows = TimeTree(terms), curves + len(groups)  # each column has a row for its gaps
     tests = [
         fullness_test("full", (rows, ways, len(tree.spans)), least, of_three=len(terms.sites) == 3),
-        *cell_tests((ways,), least),
+        *cell_test((ways,), least).summands(),
         sites_test("members", (rows,)),
         sites_test("outside", (ways, 2, len(tree.tick_slots))),
         sites_test("fractions", (1,)),

@@ -5,9 +5,9 @@ import torch
 
 from secure_fed.analyses.cox import curve_groups
 from secure_fed.analyses.cox.times import TimeTree, curve_times, table_shape
+from secure_fed.analyses.inference.count_tests import cell_test, site_votes
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.limbs import Floats
-from secure_fed.analyses.verdicts import cell_votes, site_votes
 from secure_fed.data.rows import Rows
 from secure_fed.learning.formula import Design
 from secure_fed.methods import Terms
@@ -59,7 +59,7 @@ def curve_tests(terms: Terms, patients: Rows, *, is_first: bool) -> Arrays:
     counts, least = below[..., ends] - below[..., starts], terms.privacy.min_cell
     full = votes(counts, least, is_first=is_first, of_three=len(terms.sites) == 3)
     said = {name: site_votes(each, is_first=is_first) for name, each in flags.items()}
-    return {"full": full} | said | cell_votes(totals, is_first=is_first)
+    return {"full": full} | said | cell_test(totals.shape, least).answer(totals, adds=is_first)
 
 
 def binned_counts(terms: Terms, patients: Rows, given: Arrays) -> Floats:

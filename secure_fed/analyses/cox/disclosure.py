@@ -13,9 +13,9 @@ import numpy as np
 
 from secure_fed.analyses.cox import curve_groups
 from secure_fed.analyses.cox.times import TimeTree
+from secure_fed.analyses.inference.count_tests import Grade, grades_of
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.nesting import ends_of, nested
-from secure_fed.analyses.verdicts import Verdict, verdicts_of
 from secure_fed.methods import Terms
 from secure_fed.plan.bins import Span
 
@@ -55,16 +55,16 @@ class CurveBins:
 
     def __init__(self, terms: Terms, tests: Mapping[str, Floats]) -> None:
         self.tree, self._least, self._tests = TimeTree(terms), terms.privacy.min_cell, tests
-        verdicts = verdicts_of(tests)
-        self._counted = np.flatnonzero(verdicts == Verdict.LARGE).tolist()
+        verdicts = grades_of(tests)
+        self._counted = np.flatnonzero(verdicts == Grade.LARGE).tolist()
         self.ways = np.arange(len(verdicts))
-        for way in np.flatnonzero(verdicts == Verdict.FEW_PATIENTS):
+        for way in np.flatnonzero(verdicts == Grade.FEW_PATIENTS):
             other = CENSORED + COMPETING - way
             self.ways[way] = other if other in self._counted else EVENT
         self.is_whole = not tests["fractions"].any()
         self.possible = self._possible()
         self.everyone, self.columns = None, dict[str, list[Group]]()
-        if verdicts[EVENT] == Verdict.LARGE and Verdict.FEW_SITES not in verdicts:
+        if verdicts[EVENT] == Grade.LARGE and Grade.FEW_SITES not in verdicts:
             self.everyone = Group([], 0, full := self._full(0), self._ends(full))
         rows = itertools.count(1)
         for column in curve_groups(terms):

@@ -9,7 +9,6 @@ those means. The coordinator keeps one baseline for all rows in the same way, fo
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import null_space
 
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
@@ -46,7 +45,9 @@ class TimeBases(NamedTuple):
         ends = np.array(data.time_bins)
         middles = np.log(ends - np.diff(ends, prepend=0) / 2)
         own = np.column_stack([np.ones(len(ends)), (middles - middles.mean()) / middles.std()])
-        return cls(own, null_space(own.T) * np.sqrt(len(ends)))
+        # With its signs fixed, this basis is unique, so every machine finds the same one.
+        basis, triangle = np.linalg.qr(np.column_stack([own, np.eye(len(ends))[:, 1:-1]]))
+        return cls(own, (basis * np.sign(np.diag(triangle)))[:, 2:] * np.sqrt(len(ends)))
 
 
 class Totals(NamedTuple):

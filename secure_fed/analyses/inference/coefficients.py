@@ -19,6 +19,7 @@ COLUMNS = ("term", "estimate", "standard_error", "low", "high", "p")
 INTERCEPT = "intercept"
 
 _LARGEST_EXPONENT = 700
+_NOTHING = 1e-8  # in standard errors. Less is rounding, which differs between machines
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ def _numbers(found: Estimates, weights: Floats) -> list[float | None]:
     if not found.is_known(weights):
         return [None] * 5
     value, error = weights @ found.values, np.sqrt(weights @ found.covariance @ weights)
+    value = value * (abs(value) > _NOTHING * error)
     with np.errstate(divide="ignore", invalid="ignore"):
         z = -np.abs(value / error)
     if found.freedom is None:
@@ -76,7 +78,7 @@ def _numbers(found: Estimates, weights: Floats) -> list[float | None]:
     else:
         reach, p = special.stdtrit(found.freedom, 0.975), 2 * special.stdtr(found.freedom, z)
     numbers = value, error, value - reach * error, value + reach * error, p
-    return [None if math.isnan(number) else float(number) for number in numbers]
+    return [None if math.isnan(number) else float(f"{number:.11g}") for number in numbers]
 
 
 def _order(likelihood: Likelihood) -> list[int]:

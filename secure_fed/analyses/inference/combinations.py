@@ -14,14 +14,16 @@ from scipy.linalg import expm
 from secure_fed.analyses.inference import blur
 from secure_fed.analyses.inference.cells import Condition
 from secure_fed.analyses.inference.census import Census
+from secure_fed.analyses.inference.elimination import inverse_of
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.limbs import Floats
 from secure_fed.analyses.inference.screening import QUARTERS, Screening
 
 _BLUR = 2.0  # a lone patient's values get noise of this many standard deviations, over √2
-_COLLINEAR = 1e-10  # an eigenvalue of the correlations that is only rounding
 _WHOLE_PATIENT = 0.2  # of an even share among `min_cell` patients
-_MATTERS = 0.2  # of a term's standard deviation
+# Columns that determine one another give round weights, so neither limit is a round number.
+_MATTERS = 0.2003  # of a term's standard deviation
+_ROUNDS_UP = 0.5003
 
 
 def centred(census: Census) -> Floats:
@@ -47,15 +49,13 @@ def remainders(covariances: Floats) -> Arrays:
     `directions` gives the term's remainder, scaled so that its squares add up to about 1.
     `whole_directions` has the same weights in whole multiples of the term, without the slight ones.
     """
-    is_used = np.diag(covariances) > 0
-    scales = np.sqrt(np.where(is_used, np.diag(covariances), 1))
-    values, vectors = np.linalg.eigh(covariances / np.outer(scales, scales))
-    # Terms may be collinear. Nothing is then left of them, which passes.
-    inverse = vectors / np.abs(values).clip(min=_COLLINEAR) @ vectors.T * np.outer(is_used, is_used)
-    own = np.diag(inverse).clip(min=_COLLINEAR)
-    whole = np.round(inverse / own * scales / scales[:, None]) * (np.abs(inverse / own) > _MATTERS)
+    inverse = inverse_of(covariances).matrix  # nothing is left of a collinear term, which passes
+    own = np.where(np.diag(inverse) > 0, np.diag(inverse), 1)
+    weights, scales = inverse / own, np.sqrt(np.diag(covariances).clip(min=0))
+    whole = np.sign(weights) * np.floor(np.abs(weights) + (1 - _ROUNDS_UP))
+    whole *= np.abs(weights) * scales[:, None] > _MATTERS * scales
     return {
-        "directions": inverse / np.sqrt(own) / scales[:, None],
+        "directions": inverse / np.sqrt(own),
         "whole_directions": whole * (np.count_nonzero(whole, 0) > 1),
     }
 

@@ -1,16 +1,34 @@
 """Tests of how many patients, and how many sites, a group has. No count leaves the sum."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.methods import Summand
+from secure_fed.protocols.messages import MIN_SITES
 
-FEWEST_SITES = 3
+Grades = NDArray[np.int64]  # a `Grade` for each group
+
+
+class Grade(IntEnum):
+    """A group's `Verdicts` as one value. Only an `EMPTY` or a `LARGE` one may be summed exactly."""
+
+    UNTESTED = 0
+    EMPTY = 1
+    FEW_PATIENTS = 2  # from 1 to `privacy.min_cell` - 1
+    FEW_SITES = 3  # enough patients, but of one or two sites
+    LARGE = 4
+
+
+def fails(grades: Grades) -> Mask:
+    """Return which groups have too few patients or too few sites."""
+    return np.isin(grades, (Grade.FEW_PATIENTS, Grade.FEW_SITES))
 
 
 class Verdicts(NamedTuple):
@@ -24,6 +42,11 @@ class Verdicts(NamedTuple):
     def failed(self) -> Mask:
         return self.few | self.local
 
+    @property
+    def grades(self) -> Grades:
+        kinds = [Grade.EMPTY, Grade.FEW_PATIENTS, Grade.FEW_SITES]
+        return np.select([self.empty, self.few, self.local], kinds, Grade.LARGE)
+
 
 @dataclass(frozen=True)
 class CountTest:
@@ -33,7 +56,8 @@ class CountTest:
         name: The beginning of the summands' names.
         shape: The shape of the array of groups.
         least: The fewest patients that pass. At 1, only `tells_empty` has any effect.
-        sites: The number of sites in the study.
+        sites: How many sites add 1 wherever a total of 0 must fail. That is all of them or, to
+            save bytes in a large test, only the first.
         by_site: Whether to test, too, that three sites or more have patients in the group.
         tells_empty: Whether to tell an empty group from one that is large enough.
         strict: Whether an empty group fails. A test of the parts of a group that may itself be
@@ -50,12 +74,12 @@ class CountTest:
     strict: bool = False
 
     def _limits(self) -> dict[str, int]:
-        """Return each summand's `least`. In a strict test each site adds 1, so no total is 0."""
+        """Return each summand's `least`. A strict test has no total of 0, which would pass."""
         added, is_on = self.sites * self.strict, self.least > 1
         limits = {
             "patients": is_on and self.least + added,
-            "sites": is_on and self.by_site and FEWEST_SITES + added,
-            "absent": self.tells_empty and self.sites + 1,  # which only a total of 0 passes
+            "sites": is_on and self.by_site and MIN_SITES + added,
+            "occupied": self.tells_empty and self.sites + 1,
         }
         return {kind: least for kind, least in limits.items() if least and math.prod(self.shape)}
 
@@ -65,22 +89,41 @@ class CountTest:
             for kind, least in self._limits().items()
         ]
 
-    def answer(self, counts: ArrayLike) -> dict[str, Floats]:
-        """Return a site's summands, from its number of patients in each group."""
+    def answer(self, counts: ArrayLike, *, adds: bool = True) -> dict[str, Floats]:
+        """Return a site's summands, from its patients in each group. `adds` marks the `sites`."""
         own = np.reshape(np.asarray(counts, np.float64), self.shape)
         present = own.clip(max=1)
         values = {
-            "patients": own.clip(max=self.least) + self.strict,
-            "sites": present + self.strict,
-            "absent": present,
+            "patients": own.clip(max=self.least) + (self.strict and adds),
+            "sites": present + (self.strict and adds),
+            "occupied": present + adds,
         }
         return {f"{self.name}_{kind}": values[kind] for kind in self._limits()}
 
-    def verdicts(self, total: dict[str, Floats]) -> Verdicts:
+    def verdicts(self, total: Mapping[str, Floats]) -> Verdicts:
         """Read the opened sum. A test that was not made, or has not opened yet, finds nothing."""
 
-        def opened_as(kind: str, verdict: float) -> Mask:
-            found = total.get(f"{self.name}_{kind}", np.full(self.shape, np.nan))
-            return np.asarray(found == verdict)
+        def failed(kind: str) -> Mask:
+            return np.asarray(total.get(f"{self.name}_{kind}", np.ones(self.shape)) == 0)
 
-        return Verdicts(opened_as("patients", 0), opened_as("sites", 0), opened_as("absent", 1))
+        return Verdicts(failed("patients"), failed("sites"), failed("occupied"))
+
+
+def cell_test(shape: tuple[int, ...], min_cell: int) -> CountTest:
+    """Return the test that gives each cell a `Grade`. Only the first site `adds` to it."""
+    return CountTest("cells", shape, min_cell, 1, tells_empty=True)
+
+
+def sites_test(name: str, shape: tuple[int, ...], sites: int = 1) -> Summand:
+    """Declare a test of `site_votes`, which opens as 1 where this many sites or more said yes."""
+    return Summand(name, shape, kind="test", least=sites + 1)
+
+
+def site_votes(says_yes: ArrayLike, *, is_first: bool) -> Floats:
+    """Return a site's part of a `sites_test`. One site adds 1, since a total of 0 would pass."""
+    return np.asarray(np.greater(says_yes, 0) + float(is_first))
+
+
+def grades_of(total: Mapping[str, Floats]) -> Grades:
+    """Read an opened `cell_test`."""
+    return cell_test(total["cells_occupied"].shape, 1).verdicts(total).grades

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from secure_fed.analyses.inference import study
+from secure_fed.analyses.inference.count_tests import cell_test, sites_test
 from secure_fed.analyses.inference.limbs import exact_summand
 from secure_fed.analyses.statistics.cells import CellLayout
 from secure_fed.analyses.statistics.scale import ROOT
 from secure_fed.analyses.statistics.variables import Variables
-from secure_fed.analyses.verdicts import cell_tests, sites_test
 from secure_fed.methods import Draft, Field, Release, Step, Summand, Terms
 from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.bins import fullness_test
@@ -69,7 +69,7 @@ def _exact_steps(terms: Terms, of: Variables) -> list[Step]:
             "cells",
             "tests of whether each outcome, category and set of missing or unusable values has "
             "enough patients and sites",
-            [*cell_tests(cells, least), sites_test("common", cells, MIN_SITES)],
+            [*cell_test(cells, least).summands(), sites_test("common", cells, MIN_SITES)],
             fields=[flags("asked", "the cells to test", *cells)],
             rounds=(1, 2, 3),
         ),
@@ -99,7 +99,7 @@ def _exact_steps(terms: Terms, of: Variables) -> list[Step]:
         Step(
             "unusual",
             "tests of whether a few unusual values would dominate a number's mean or deviation",
-            cell_tests((*each, 2), least),
+            cell_test((*each, 2), least).summands(),
             fields=[
                 leaves("usual", "the usual values", *each, 1 + MOST_POINTS, 2),
                 flags("asked", "the tests to make", *each, 2),

@@ -10,10 +10,10 @@ from functools import cached_property
 
 import numpy as np
 
+from secure_fed.analyses.inference.count_tests import Grade, Grades, fails, grades_of
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.study import CELL_KINDS
 from secure_fed.analyses.statistics.variables import Variables
-from secure_fed.analyses.verdicts import Verdict, Verdicts, fails, verdicts_of
 
 EVERYONE, NO_OUTCOME = 0, 1  # the first two cells
 NUMBER_CELLS = ("0", "1", "present", "missing", "not 0 or 1", "not whole")
@@ -58,19 +58,19 @@ class TestedCells:
         self.layout, self._is_common = CellLayout(of), np.zeros(CellLayout(of).shape, bool)
         self.verdicts = np.zeros(self.layout.shape, np.int64)
         for total in tests:
-            self.verdicts = np.where(total["asked"], verdicts_of(total), self.verdicts)
+            self.verdicts = np.where(total["asked"], grades_of(total), self.verdicts)
             self._is_common |= total["common"] > 0
         groups = self.verdicts[:, EVERYONE]
         self.rows, self.pool = np.arange(len(groups))[-len(of.groups) :], None
         self.hidden_groups = fails(groups)
         if self.hidden_groups[1:].any():
-            large = [row for row in self.rows if groups[row] == Verdict.LARGE]
+            large = [row for row in self.rows if groups[row] == Grade.LARGE]
             self.pool = int(
                 min(large[::-1], key=self._is_common[:, EVERYONE].__getitem__, default=1)
             )
             self.hidden_groups[self.pool] = True
             self.rows = np.where(self.hidden_groups[1:], self.pool, self.rows)
-        blocks = [int(row) for row in np.unique(self.rows) if groups[row] == Verdict.LARGE]
+        blocks = [int(row) for row in np.unique(self.rows) if groups[row] == Grade.LARGE]
         self.blocks = blocks if len(blocks) > 1 else []
 
     @staticmethod
@@ -83,14 +83,14 @@ class TestedCells:
             asked[0, [own["0"], own["1"]]] = 0
         return {"asked": asked, "rows": np.arange(len(asked), dtype=np.float64)[-len(of.groups) :]}
 
-    def verdict(self, number: str, cell: str) -> Verdicts:
+    def verdict(self, number: str, cell: str) -> Grades:
         """Return the verdict on one of a number's `NUMBER_CELLS`, for each heading."""
         return self.verdicts[:, self.layout.numbers[number][cell]]
 
     def is_flag(self, number: str) -> bool:
         """Return whether a number is always 0 or 1, and so is counted like a category."""
-        has_values = self.verdict(number, "present")[0] == Verdict.LARGE
-        return bool(has_values and self.verdict(number, "not 0 or 1")[0] == Verdict.EMPTY)
+        has_values = self.verdict(number, "present")[0] == Grade.LARGE
+        return bool(has_values and self.verdict(number, "not 0 or 1")[0] == Grade.EMPTY)
 
     @cached_property
     def tables(self) -> dict[str, list[int]]:
@@ -108,15 +108,15 @@ class TestedCells:
         wanted = np.zeros(self.layout.shape, bool)
         for cells in self.tables.values():
             wanted[0, cells] = True
-            wanted[np.ix_(self.blocks, cells)] = self.verdicts[0, cells] == Verdict.LARGE
-        return np.asarray(wanted & (self.verdicts == Verdict.UNTESTED))
+            wanted[np.ix_(self.blocks, cells)] = self.verdicts[0, cells] == Grade.LARGE
+        return np.asarray(wanted & (self.verdicts == Grade.UNTESTED))
 
     @cached_property
     def to_count(self) -> Mask:
         """The cells whose counts may be summed, once all have been tested."""
         chosen, rows = np.zeros(self.layout.shape, bool), [0, *self.blocks]
         for cell in (NO_OUTCOME, *itertools.chain(*self.layout.misfits.values())):
-            chosen[0, cell] = self.verdicts[0, cell] == Verdict.LARGE
+            chosen[0, cell] = self.verdicts[0, cell] == Grade.LARGE
         chosen[rows, EVERYONE] = True
         for name, cells in self.tables.items():
             *listed, missing = range(len(cells))
@@ -128,7 +128,7 @@ class TestedCells:
         return chosen
 
 
-def hidden_cells(verdicts: Verdicts, covers: Sequence[int]) -> Mask:
+def hidden_cells(verdicts: Grades, covers: Sequence[int]) -> Mask:
     """Return which cells of a column to leave unsummed, so that no total gives a small one away.
 
     A category that fails is hidden together with a large one, its cover. If it fails only in some
@@ -139,7 +139,7 @@ def hidden_cells(verdicts: Verdicts, covers: Sequence[int]) -> Mask:
         covers: The categories, in the order in which they are preferred as a cover.
     """
     overall, in_groups = fails(verdicts[0]), fails(verdicts).any(0)
-    is_large = verdicts == Verdict.LARGE
+    is_large = verdicts == Grade.LARGE
     cover = next((each for each in covers if is_large[:, each].all()), None)
     if cover is not None:
         overall[cover], in_groups[cover] = overall.any(), in_groups.any()
@@ -150,14 +150,14 @@ def hidden_cells(verdicts: Verdicts, covers: Sequence[int]) -> Mask:
         else:
             overall[cover] = overall.any()
     hidden = np.vstack([overall, *[in_groups] * len(verdicts[1:])])
-    return np.asarray(hidden & (verdicts[0] != Verdict.EMPTY))
+    return np.asarray(hidden & (verdicts[0] != Grade.EMPTY))
 
 
-def _has_pinned_cell(verdicts: Verdicts) -> bool:
+def _has_pinned_cell(verdicts: Grades) -> bool:
     """Return whether a small cell follows from the margins and the cells known to be empty."""
     for group, category in np.argwhere(fails(verdicts[1:])):
         # Its count is free only if patients can be moved round a cycle of cells that includes it.
-        free = (verdicts[1:] != Verdict.EMPTY) & (verdicts[0] != Verdict.EMPTY)
+        free = (verdicts[1:] != Grade.EMPTY) & (verdicts[0] != Grade.EMPTY)
         free[group, category] = False
         reached = free[group]
         for _ in range(len(free)):

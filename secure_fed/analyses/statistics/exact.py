@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from secure_fed.analyses.inference.count_tests import Grade, fails
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.limbs import Floats, Mask, join, mean_and_deviation
 from secure_fed.analyses.inference.study import CELL_KINDS
@@ -19,7 +20,6 @@ from secure_fed.analyses.statistics.distribution import Distribution
 from secure_fed.analyses.statistics.moments import MomentTests, centre_of
 from secure_fed.analyses.statistics.summary import FLAG, QUARTILES, Counts, Summary
 from secure_fed.analyses.statistics.variables import Variables
-from secure_fed.analyses.verdicts import Verdict, fails
 from secure_fed.errors import InputError
 from secure_fed.methods import Result, Section, Table, Terms
 from secure_fed.plan.bins import Span, as_array, spans_of
@@ -40,7 +40,7 @@ class ExactStatistics:
 
     @property
     def _is_too_small(self) -> bool:
-        return bool(self._cells.verdicts[0, EVERYONE] != Verdict.LARGE)
+        return bool(self._cells.verdicts[0, EVERYONE] != Grade.LARGE)
 
     def request(self, step: str) -> Request:
         """Return the fields of a step's next sum, or None if it needs none now."""
@@ -116,7 +116,7 @@ class ExactStatistics:
         """The count of each cell, or NaN if it was not summed."""
         total, verdicts = self._sums["counts"][0], self._cells.verdicts
         counts = np.where(total["asked"], total["counts"], np.nan)
-        counts[verdicts[:, EVERYONE] == Verdict.EMPTY] = 0
+        counts[verdicts[:, EVERYONE] == Grade.EMPTY] = 0
         return counts
 
     @cached_property
@@ -129,7 +129,7 @@ class ExactStatistics:
         """Return the likely number of a row's patients with a value, if at most a few lack it."""
         verdicts, sizes = self._cells.verdict(name, "missing"), self._counts[:, EVERYONE]
         tested = row if verdicts[row] else 0
-        missing = {Verdict.EMPTY: 0, Verdict.FEW_PATIENTS: self._least // 2}
+        missing = {Grade.EMPTY: 0, Grade.FEW_PATIENTS: self._least // 2}
         return float(sizes[row] * (1 - missing.get(verdicts[tested], math.nan) / sizes[tested]))
 
     @cached_property
@@ -139,7 +139,7 @@ class ExactStatistics:
         return {
             place: self._distribution(place, name)
             for place, name in enumerate(self._of.numbers)
-            if cells.verdict(name, "present")[0] == Verdict.LARGE and not cells.is_flag(name)
+            if cells.verdict(name, "present")[0] == Grade.LARGE and not cells.is_flag(name)
         }
 
     def _distribution(self, place: int, name: str) -> Distribution:
@@ -151,7 +151,7 @@ class ExactStatistics:
                 own.update(itertools.compress(spans, verdicts))
         parts, counted = list[int](), {}
         if self._sums["counts"]:
-            parts = [r for r in cells.blocks if cells.verdict(name, "present")[r] == Verdict.LARGE]
+            parts = [r for r in cells.blocks if cells.verdict(name, "present")[r] == Grade.LARGE]
             parts.sort(key=lambda row: (row == cells.pool, -self._counts[row, EVERYONE]))
         for total in self._sums["bins"][-1:]:
             for row in np.flatnonzero(total["asked"][:, place].any(1)).tolist():
@@ -162,14 +162,14 @@ class ExactStatistics:
                     below -= noise * np.append(np.full(len(below) - 1, 0.5), 1)
                 ends = total["ends"][place, chosen].astype(np.int64).tolist()
                 counted[row] = Part(full[row], ends, below)
-        is_whole = bool(cells.verdict(name, "not whole")[0] == Verdict.EMPTY)
+        is_whole = bool(cells.verdict(name, "not whole")[0] == Grade.EMPTY)
         return Distribution(full, tested, counted, parts, is_whole=is_whole, least=self._least)
 
     def _by_heading(self, values: Floats) -> Floats:
         """Blank the groups that are hidden. A group that has all patients gets their figures."""
         values, cells = values.copy(), self._cells
         if not cells.blocks:
-            values[cells.verdicts[:, EVERYONE] == Verdict.LARGE] = values[0]
+            values[cells.verdicts[:, EVERYONE] == Grade.LARGE] = values[0]
         values[cells.hidden_groups] = np.nan
         return values
 
@@ -184,7 +184,7 @@ class ExactStatistics:
         if not self.is_over:
             raise InputError("too few sums opened; see that every site takes part")
         counts, tables = self._by_heading(self._counts), {}
-        is_few = (cells.verdicts == Verdict.FEW_PATIENTS) & ~cells.hidden_groups[:, None]
+        is_few = (cells.verdicts == Grade.FEW_PATIENTS) & ~cells.hidden_groups[:, None]
         for name, own in cells.tables.items():
             levels = of.categories.get(name) or FLAG * cells.is_flag(name)
             present = counts[:, EVERYONE] - counts[:, own[-1]]
@@ -267,11 +267,11 @@ class ExactStatistics:
     def _described(self, cell: int, ending: str = "") -> str:
         """Write a count of rows or cells that may not have been summed."""
         verdict, least = self._cells.verdicts[0, cell], self._least
-        if verdict == Verdict.FEW_PATIENTS:
+        if verdict == Grade.FEW_PATIENTS:
             return f"fewer than {least}"
-        if verdict == Verdict.LARGE:
+        if verdict == Grade.LARGE:
             return f"{max(self._counts[0, cell], least):,.0f}{ending * (least > 1)}"
-        return "0" if verdict == Verdict.EMPTY else f"{least} or more"
+        return "0" if verdict == Grade.EMPTY else f"{least} or more"
 
     def _notes(self) -> Sequence[Result]:
         text = "Nothing was imputed, held to its range, or held out."

@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 import torch
 
+from secure_fed.analyses.inference.count_tests import cell_test, site_votes
 from secure_fed.analyses.inference.halves import Arrays, unusable_cells, without_outcome
 from secure_fed.analyses.inference.limbs import Floats, Mask, moments, split
 from secure_fed.analyses.inference.patients import by_patient
@@ -15,7 +16,6 @@ from secure_fed.analyses.statistics.cells import EVERYONE, NO_OUTCOME, CellLayou
 from secure_fed.analyses.statistics.columns import Columns
 from secure_fed.analyses.statistics.scale import ROOT, leaves_of
 from secure_fed.analyses.statistics.variables import Variables
-from secure_fed.analyses.verdicts import cell_votes, site_votes
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.methods import Terms
@@ -64,12 +64,15 @@ class ExactCounts:
             counts[row, numbers[place]] = zeros, ones, size, counts[row, EVERYONE] - size, *odd
         return np.asarray(counts * given["asked"])
 
+    def _votes(self, counts: Floats) -> Arrays:
+        return cell_test(counts.shape, self._least).answer(counts, adds=self._is_first)
+
     def cells(self, given: Arrays) -> Arrays:
         """Return the votes on each cell that is asked for."""
         counts = self._counts(given)
         is_common = counts >= max(_COMMON * len(self._columns.groups), self._least)
         common = site_votes(is_common, is_first=self._is_first)
-        return cell_votes(counts, is_first=self._is_first) | {"common": common}
+        return self._votes(counts) | {"common": common}
 
     def counts(self, given: Arrays) -> Arrays:
         """Return the counts. Those of misfits are rounded down, since they overlap the bins."""
@@ -109,7 +112,7 @@ class ExactCounts:
             near, *shared = count_in(given["usual"][cell], leaves_of(values))
             counts[cell] = len(values) - near, len(values) - sum(shared)
         counts = counts.clip(0, len(self._columns.groups)) * given["asked"]
-        return cell_votes(counts, is_first=self._is_first)
+        return self._votes(counts)
 
     def moments(self, given: Arrays) -> Arrays:
         """Return the total and the total of squares about each centre, but not the count."""

@@ -10,13 +10,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from secure_fed.analyses.inference.count_tests import Grade, Grades, fails, grades_of
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.statistics import MOMENTS, MOST_POINTS
 from secure_fed.analyses.statistics.cells import TestedCells
 from secure_fed.analyses.statistics.distribution import Distribution
 from secure_fed.analyses.statistics.scale import leaves_of, plainest
 from secure_fed.analyses.statistics.variables import Variables
-from secure_fed.analyses.verdicts import Verdict, Verdicts, fails, verdicts_of
 from secure_fed.plan.bins import Span, as_array
 
 FAR, UNSHARED = 0, 1  # the two sets, on the last axis of a test
@@ -51,15 +51,15 @@ class MomentTests:
         self._names, self._cells, self._distributions = list(of.numbers), cells, distributions
         self._verdicts = np.zeros((len(of.headings), len(of.numbers), 2), np.int64)
         for total in tests:
-            self._verdicts = np.where(total["asked"], verdicts_of(total), self._verdicts)
+            self._verdicts = np.where(total["asked"], grades_of(total), self._verdicts)
         self._is_first = not tests
 
-    def _for_the_total(self, place: int) -> Verdicts:
+    def _for_the_total(self, place: int) -> Grades:
         """Return a number's verdicts as they stand if its total of squares is not summed."""
         found, verdicts = self._distributions[place], self._verdicts[:, place].copy()
         for row in np.flatnonzero(fails(verdicts[:, UNSHARED])).tolist():
             if found.is_whole and found.shared_values(row)[1]:
-                verdicts[row, UNSHARED] = Verdict.LARGE
+                verdicts[row, UNSHARED] = Grade.LARGE
         return verdicts
 
     def _has_mean(self, place: int) -> bool:
@@ -74,9 +74,9 @@ class MomentTests:
                 shared, unknown = found.shared_values(row)
                 if unknown >= MOMENTS or len(shared) > MOST_POINTS:
                     shared = []
-                asked[row, place] = self._verdicts[0, place, FAR] != Verdict.EMPTY, bool(shared)
+                asked[row, place] = self._verdicts[0, place, FAR] != Grade.EMPTY, bool(shared)
                 usual[row, place] = as_array([_ordinary(found), *shared], 1 + MOST_POINTS)
-        asked *= self._verdicts == Verdict.UNTESTED
+        asked *= self._verdicts == Grade.UNTESTED
         return {"usual": usual, "asked": asked} if asked.any() else None
 
     def to_sum(self) -> Mask:
@@ -89,7 +89,7 @@ class MomentTests:
                 chosen[rows, place, 0] = True
         return chosen
 
-    def _passing(self, place: int, verdicts: Verdicts) -> list[int]:
+    def _passing(self, place: int, verdicts: Grades) -> list[int]:
         """Return the rows whose moments may be summed.
 
         The cohort's moments less those of the other groups are those of the groups that fail. So
@@ -102,8 +102,8 @@ class MomentTests:
             covers = [
                 row
                 for row in rows
-                if verdicts[row, UNSHARED] != Verdict.EMPTY
-                and (verdicts[row, FAR] == Verdict.LARGE or not failed[:, FAR].any())
+                if verdicts[row, UNSHARED] != Grade.EMPTY
+                and (verdicts[row, FAR] == Grade.LARGE or not failed[:, FAR].any())
             ]
             rows = [row for row in rows if covers and row != covers[-1]]
         return [0, *rows]
