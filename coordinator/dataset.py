@@ -8,6 +8,7 @@ from torch import Tensor
 from secure_fed.data.read import read
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError, Problems
+from secure_fed.learning.analysis_rows import analysis_rows
 from secure_fed.plan.plan import Plan
 from secure_fed.runtime.readiness import check_start
 
@@ -27,12 +28,12 @@ def load_coordinator_data(plan: Plan, *, discreet: bool = False) -> CoordinatorD
         target = _read_target(plan)
     if source := plan.evaluation.source:
         with problems.gather("evaluation: "):
-            evaluation = read(source, plan.data, "required", "test")
+            evaluation = analysis_rows(plan, read(source, plan.source, "required", "test"))
     with problems.gather():
         check_start(plan)
     problems.raise_any()
     x = None if target is None else target.x
-    if evaluation is not None:
+    if evaluation is not None and len(evaluation):
         return CoordinatorData(x, evaluation, "evaluation set")
     if target is not None and len(labelled := target.labelled()):
         return CoordinatorData(x, labelled, "target labels")
@@ -45,7 +46,11 @@ def _read_target(plan: Plan) -> Rows | None:
         if plan.declaration.needs_target:
             raise InputError(f"{plan.method} needs the target's data; set target.path")
         return None
-    rows = read(path, plan.data, "optional")
+    data = plan.source
+    if data.where and {*data.where.columns} & {*data.label_columns}:
+        data = data.only_where(None)  # the target's labels must not steer training
+    rows = read(path, data, "optional")
+    rows = analysis_rows(plan, rows) if plan.view else rows
     if 0 < plan.shared_target_rows < len(rows):
         raise InputError(f"{path} has {len(rows)} rows, more than target.rows; raise that key")
     return rows

@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from msgspec import structs
 from torch import Tensor
 
 from secure_fed.coordinator.dataset import CoordinatorData
@@ -22,7 +23,8 @@ def formula_scores(plan: Plan, method: CoordinatorHalf, data: CoordinatorData) -
     if plan.formula is None or (rows := data.scored) is None:
         return None
     tensors = {each.name: method.model[each.name] for each in plan.formula.fields(plan.data)}
-    p = RegressionModel(plan.data, plan.formula, tensors)._predict(rows.x)
+    formula = structs.replace(plan.formula, derived={})  # these rows have those columns already
+    p = RegressionModel(plan.data, formula, tensors)._predict(rows.x)
     return score_rows(plan.data, p, rows.y, rows.patients, plan.evaluation.threshold)
 
 

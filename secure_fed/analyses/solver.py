@@ -8,12 +8,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from secure_fed.analyses.inference.halves import NOISE, Arrays, tensors
+from secure_fed.analyses.inference.halves import NOISE, Arrays, arrays, tensors
+from secure_fed.analyses.inference.limbs import join
 from secure_fed.methods import CoordinatorHalf, Round, Section
 from secure_fed.plan.plan import Plan
+from secure_fed.plan.view import PROPENSITY
 from secure_fed.runtime.coordinator_half import Stage
 
 Request = Mapping[str, ArrayLike] | None  # a step's fields, or None if its sum is not needed
+
+_EARLIER = "earlier fit"
 
 
 class Solver(CoordinatorHalf, ABC):
@@ -29,6 +33,18 @@ class Solver(CoordinatorHalf, ABC):
         super().__init__(plan, target)
         fields, self._declared = plan.declaration.own_model(plan), {s.name for s in plan.steps}
         self.model = tensors({field.name: np.zeros(field.shape) for field in fields})
+
+    def weigh_by(self, earlier: "Solver") -> None:
+        """Take the fit of the logistic regression that `weights` names, once it has converged.
+
+        Call it before this analysis's first sum. Each broadcast then carries the fit to the sites.
+        """
+        cohort, sites = earlier.opened("cohort")[0], len(self.terms.sites)
+        count, treated, _ = join(cohort["moments"], sites)[-2]
+        model = arrays(earlier.model)
+        intercept = model["intercepts"][0] - model["means"] @ model["coefficients"]
+        fitted = [float(treated / count), intercept, *model["coefficients"]]
+        self.model |= tensors({_EARLIER: fitted})
 
     @abstractmethod
     def request(self, step: str) -> Request:
@@ -67,6 +83,8 @@ class Solver(CoordinatorHalf, ABC):
 
     def _ask(self, round_: Round, step: str, fields: Mapping[str, ArrayLike]) -> None:
         self.carry, local = tensors(fields), self.local_releases(step)
+        if self.terms.view and self.terms.view.propensity:
+            self.carry[PROPENSITY] = self.model[_EARLIER]
         if total := round_.secure_sum(step):
             noised = [*total.values, *local] if self.terms.private else []  # named for releases
             more = {name + NOISE: self.noise_in(total, name) for name in noised}

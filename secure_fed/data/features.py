@@ -7,6 +7,13 @@ from secure_fed.data.columns import Amounts, Levels
 from secure_fed.study.keys.data_keys import Data
 
 
+def plain_values(column: Amounts | Levels) -> NDArray[np.float64]:
+    """Return each row's number or its category's index, or NaN if it is missing or unknown."""
+    if isinstance(column, Levels):
+        return np.where(column.codes < 0, np.nan, column.codes)
+    return column.values
+
+
 def features_of(column: Amounts | Levels, name: str, data: Data) -> NDArray[np.floating]:
     """Return one column as an array of (rows, features).
 
@@ -14,12 +21,10 @@ def features_of(column: Amounts | Levels, name: str, data: Data) -> NDArray[np.f
     else to [-1, 1]. A missing one is 0. A category is one-hot, or all zeros if missing or unknown.
     With `data.scaled = false`, the one feature is the plain number, the category's index, or NaN.
     """
-    if isinstance(column, Levels):
-        if not data.scaled:
-            return np.where(column.codes < 0, np.nan, column.codes)[:, None]
-        return np.asarray(np.equal.outer(column.codes, np.arange(column.count)), np.float32)
     if not data.scaled:
-        return column.values[:, None]
+        return plain_values(column)[:, None]
+    if isinstance(column, Levels):
+        return np.asarray(np.equal.outer(column.codes, np.arange(column.count)), np.float32)
     declared = data.columns[name]
     low, high = column.low, column.high
     held = column.values.clip(low, high)

@@ -6,16 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from secure_fed.data.columns import Amounts, ColumnReader, Levels
-from secure_fed.data.features import features_of
+from secure_fed.data.features import features_of, plain_values
 from secure_fed.data.headings import ROW_NAME
-from secure_fed.data.labels import LabelReader
+from secure_fed.data.labels import LabelCells, LabelReader
 from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.rows import Labels, Rows, is_labelled
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.errors import InputError
+from secure_fed.expressions.nodes import Node
+from secure_fed.expressions.operations import evaluate
 from secure_fed.study.keys.data_keys import Data
 
 _MANY_BLANK = 0.2  # of the rows
@@ -58,7 +61,9 @@ class RecordReader:
         """Yield the study's columns, and `more`, as text."""
         names = [*self._data.columns, *self._labels.columns, self._id, self._data.patient, *more]
         chunks = self.file.chunks([name for name in names if name is not None])
-        return self._with_outcomes(chunks) if self._needs_labels else chunks
+        return (
+            self._with_outcomes(chunks) if self._needs_labels and self._labels.columns else chunks
+        )
 
     def _with_outcomes(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
         """Yield the labelled rows, one chunk late, so that the last tally has all dropped rows."""
@@ -66,10 +71,11 @@ class RecordReader:
         for chunk in chunks:
             y = self._labels.read(chunk)
             kept = is_labelled(y)
-            self._unlabelled += int((~kept).sum())
             rows, blank = rows + len(y), blank + int((~kept).sum())
             if len(outcomes) < 2:
                 outcomes.update(y[kept].reshape(-1, y[0].numel())[:, -1].tolist())
+            kept |= self._data.is_read_whole
+            self._unlabelled += int((~kept).sum())
             if kept.any():
                 if waiting:
                     yield waiting
@@ -83,6 +89,28 @@ class RecordReader:
                 "if a blank means the other outcome, fill it in, and otherwise remove those rows"
             )
         yield waiting
+
+    def outcomes(self, chunk: Chunk) -> dict[str, NDArray[np.float64]]:
+        """Return each label column's numbers or places of classes, with NaN for what it lacks."""
+        data, found = self._data, {}
+        cells = LabelCells(self._labels.columns, data, self.file, self.cells, chunk)
+        for name in data.label_columns:
+            if name not in cells.columns:
+                found[name] = np.full(len(chunk.lines), np.nan)
+            elif name == data.time or data.label_range:
+                found[name] = cells.numbers(name)
+            else:
+                codes = cells.classes(name)
+                found[name] = np.where(codes < 0, np.nan, codes)
+        return found
+
+    def meeting(self, chunk: Chunk, condition: Node) -> Chunk:
+        """Return the rows of one of the `chunks` that meet a condition on their own values."""
+        data, values = self._data, self.outcomes(chunk)
+        for name in data.columns.keys() & condition.columns:
+            column = self.cells.column(chunk, name, data.columns[name])
+            values[name] = plain_values(column)
+        return chunk.where((evaluate(condition, values) == 1).tolist())
 
     def records(self, chunk: Chunk) -> Records:
         """Parse one of the `chunks`."""
@@ -106,7 +134,15 @@ def read_records(path: Path, data: Data, labels: Labels) -> Iterator[Records]:
 
 def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
     """Yield a table's rows as features, with the columns in the order of their names."""
-    for piece in read_records(path, data, labels):
+    reader, is_empty = RecordReader(path, data, labels), True
+    for whole in reader.chunks():
+        if not (chunk := reader.meeting(whole, data.where) if data.where else whole).lines:
+            continue
+        piece, is_empty = reader.records(chunk), False
         parts = [features_of(piece.columns[name], name, data) for name in sorted(data.columns)]
+        if data.is_read_whole:
+            parts += [values[:, None] for values in reader.outcomes(chunk).values()]
         x = np.concatenate(parts, 1)
         yield Rows(torch.from_numpy(x), piece.y, tuple(piece.names), piece.patients, piece.tally())
+    if is_empty:
+        raise InputError(f"no row of {path} meets where; widen it, or leave this file out")

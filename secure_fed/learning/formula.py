@@ -1,12 +1,16 @@
 """A formula's terms and linear predictor, from rows that were read in their own units."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
+from secure_fed.expressions.operations import ArrayLibrary, evaluate
 from secure_fed.plan.formula import Factor, Formula, range_of
-from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.data_keys import Column, Data
+
+_TORCH = ArrayLibrary(torch, lambda value: torch.tensor(value, dtype=torch.float64))
 
 
 class Design:
@@ -50,6 +54,25 @@ class Design:
         return torch.where(values.isnan(), values, (values == place).to(values.dtype))
 
 
+class DerivingDesign(Design):
+    """A `Design` for rows that have only the study's own columns. Give it what `derive` returns."""
+
+    def __init__(self, formula: Formula, columns: Mapping[str, Column]) -> None:
+        self._inputs = sorted(columns)
+        own = {**columns, **{name: each.declared() for name, each in formula.derived.items()}}
+        super().__init__(formula, Data.model_construct(kind="table", columns=own))
+
+    def derive(self, x: Tensor) -> Tensor:
+        """Add the derived columns to `x`, whose columns are in name order."""
+        if not self.formula.derived:
+            return x
+        columns = {name: x[:, place] for place, name in enumerate(self._inputs)}
+        derived = {
+            n: evaluate(own.node, columns, _TORCH) for n, own in self.formula.derived.items()
+        }
+        return torch.stack([(columns | derived)[name] for name in self.places], 1)
+
+
 class LinearPredictor(nn.Module):
     """A fitted formula. A term that a row lacks is taken at its mean, so that it adds nothing."""
 
@@ -59,13 +82,14 @@ class LinearPredictor(nn.Module):
 
     def __init__(self, formula: Formula, data: Data) -> None:
         super().__init__()
-        self._design = Design(formula, data)
+        self._design = DerivingDesign(formula, data.columns)
         self._usual_offset = self._design.usual_offset()
         for field in formula.fields(data):
             self.register_buffer(field.name, torch.zeros(field.shape, dtype=torch.float64))
 
     def forward(self, x: Tensor) -> Tensor:
         """Return the linear predictor, with the shape (rows, intercepts)."""
-        terms, offset = self._design.terms(x.double()), self._design.offset(x.double())
+        x = self._design.derive(x.double())
+        terms, offset = self._design.terms(x), self._design.offset(x)
         effect = (terms - self.means).nan_to_num() @ self.coefficients
         return self.intercepts + (effect + offset.nan_to_num(self._usual_offset))[:, None]

@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from secure_fed.plan.declaration import Declaration
-from secure_fed.plan.steps import Step
+from secure_fed.plan.steps import Field, Step
 from secure_fed.plan.terms import Terms
+from secure_fed.plan.view import PROPENSITY
 from secure_fed.study.keys.settings import NETWORK_SECTIONS, Settings
 
 
@@ -35,7 +36,11 @@ class Analysis(Declaration):
             yield from ("seed", "aggregation.bits")
 
     def all_steps(self, terms: Terms, own: Sequence[Step]) -> list[Step]:
-        return [replace(step, fields=(*self.own_model(terms), *step.fields)) for step in own]
+        shared = self.own_model(terms)
+        if earlier := terms.view and terms.view.propensity:
+            shape = (2 + len(earlier.formula.terms),)
+            shared.append(Field(PROPENSITY, "the fit that gives the weights", shape, "float64"))
+        return [replace(step, fields=(*shared, *step.fields)) for step in own]
 
     def does_the_work(self, step: str, main_step: str, *, is_sum: bool) -> bool:
         return is_sum  # an analysis needs every one of its sums

@@ -4,12 +4,16 @@ A model's file stores its formula, so it predicts without the method that fitted
 """
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
 
+from secure_fed.expressions.nodes import Derived
 from secure_fed.plan.steps import Field
 from secure_fed.study.keys.data_keys import Column, Data
+
+MAX_TERMS = 300
 
 
 class Factor(Struct, frozen=True):
@@ -31,12 +35,25 @@ class Formula(Struct, frozen=True):
     """A linear predictor: intercept + Σ coefficient·(term − mean) + offset + log(exposure).
 
     For survival there is an intercept for each time bin: the logarithm of its hazard.
+
+    Attributes:
+        terms: The products of factors, each of which has one coefficient.
+        link: The function of the outcome's mean that the predictor models.
+        offset: The column that is added with no coefficient.
+        exposure: The column whose logarithm is added with no coefficient.
+        derived: How each column that is not the study's own is computed. Those of one spline share
+            their `basis`.
+        sources: For each term, the term of the study's `formula` that gave it, such as `age:stage`.
+        weights: The column that holds each row's weight in the fit.
     """
 
     terms: tuple[Term, ...]
     link: Literal["identity", "logit", "log"]
     offset: str | None = None
     exposure: str | None = None
+    derived: dict[str, Derived] = {}
+    sources: tuple[str, ...] = ()
+    weights: str | None = None
 
     @property
     def names(self) -> list[str]:
@@ -44,10 +61,32 @@ class Formula(Struct, frozen=True):
         return [":".join(factor.name for factor in term) for term in self.terms]
 
     @property
+    def variables(self) -> list[str]:
+        """The columns of the terms, in the order in which they first occur."""
+        return list(dict.fromkeys(factor.column for term in self.terms for factor in term))
+
+    @property
     def columns(self) -> list[str]:
-        """The columns that the formula reads, in name order."""
-        named = {factor.column for term in self.terms for factor in term}
-        return sorted(named | set(filter(None, (self.offset, self.exposure))))
+        """The columns that the fit reads, in name order. Some may be derived."""
+        return sorted({*self.variables, *filter(None, (self.offset, self.exposure, self.weights))})
+
+    @property
+    def inputs(self) -> list[str]:
+        """The study's own columns that a prediction needs, in name order."""
+        named = {*self.variables, *filter(None, (self.offset, self.exposure))}
+        read = (self.derived[n].node.columns if n in self.derived else [n] for n in named)
+        return sorted({name for own in read for name in own})
+
+    @property
+    def groups(self) -> dict[str, list[int]]:
+        """The places of the terms that belong together: a spline's, or a column's categories."""
+        sources = self.sources or [":".join(f.column for f in term) for term in self.terms]
+        return {name: [n for n, own in enumerate(sources) if own == name] for name in sources}
+
+    def as_stored(self) -> dict[str, Any]:
+        """Return it as JSON's types, without the optional keys that it does not use."""
+        stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))
+        return {k: v for k, v in stored.items() if v or k in ("terms", "offset", "exposure")}
 
     def fields(self, data: Data) -> tuple[Field, ...]:
         """Return the tensors that make up the fitted model."""

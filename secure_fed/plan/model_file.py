@@ -4,11 +4,13 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-import msgspec
+from msgspec.structs import replace
 
 from secure_fed.errors import InputError
+from secure_fed.plan.formula import Formula
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
+from secure_fed.plan.view import nameable_columns
 from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE, open_tensors
 from secure_fed.upgrade.models import checkpoint_notes, stopped_checkpoint, upgraded_notes
 
@@ -43,10 +45,17 @@ def model_notes(plan: Plan, *, is_adapted: bool = False) -> dict[str, Any]:
     agreed, target = plan.agreed, adapted if is_adapted else _exposure(plan)
     notes = {"format": FORMAT, "data": agreed["data"], "plan": agreed, "target": target}
     if formula := plan.formula:  # a file to predict for needs only the columns that it reads
-        columns = {name: agreed["data"]["columns"][name] for name in formula.columns}
-        notes |= {"data": agreed["data"] | {"columns": columns}}
-        return notes | {"formula": msgspec.to_builtins(formula)}
+        notes["data"] = _inputs(plan, formula)
+        return notes | {"formula": replace(formula, weights=None).as_stored()}
     return notes | ({"model": agreed["model"]} if "model" in agreed else {})
+
+
+def _inputs(plan: Plan, formula: Formula) -> dict[str, Any]:
+    """Return a regression's `[data]`: its own outcome, and the study's columns that it needs."""
+    known = nameable_columns(plan.source)
+    data = plan.data.model_copy(update={"columns": {name: known[name] for name in formula.inputs}})
+    keys = data.model_dump(mode="json", exclude_none=True)
+    return {k: v for k, v in keys.items() if k not in ("encoding", "image_size", "channels")}
 
 
 def _exposure(plan: Plan) -> Literal["seen", "unseen"]:

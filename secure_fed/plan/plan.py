@@ -71,7 +71,7 @@ class Plan(Terms):
 
     def data_of(self, site: str) -> Data:
         """Return the `[data]` section, with the encoding and layout of this site's file."""
-        return self.sites[site].reading(self.data)
+        return self.sites[site].reading(self.source)
 
     def backend(self, step: Step | None = None, *, in_groups: bool = False) -> BackendFacts:
         """Return the study's back end, or the one that protects this step's sum."""

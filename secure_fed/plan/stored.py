@@ -34,7 +34,9 @@ def store(terms: Terms, steps: Sequence[Step], *, adapts: bool, replayed: bool) 
         stored[FROZEN] = terms.network.frozen_sha256
     stored |= {REPLAYED: replayed, TOLERANCE: _TOLERANCE}
     if terms.formula:
-        stored["formula"] = msgspec.json.decode(msgspec.json.encode(terms.formula))
+        stored["formula"] = terms.formula.as_stored()
+    if terms.view:
+        stored["view"] = msgspec.json.decode(msgspec.json.encode(terms.view))
     return stored
 
 

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 from secure_fed.plan.formula import Formula
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR, Release, Summand
+from secure_fed.plan.view import View
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.settings import (
     Aggregation,
@@ -63,6 +64,8 @@ class Terms(Recipe):
         network: The names and shapes of the extractor's tensors, and its number of features.
         shared_target_rows: The most target rows that go to the sites; 0 unless they are shared.
         formula: The regression that the method fits, if it fits one.
+        view: What the study's `formula`, `where` and `weights` compile to, if it has any. `data`
+            then describes the analysis's own table, and `source` the sites' files.
     """
 
     method: str
@@ -75,6 +78,24 @@ class Terms(Recipe):
     network: NetworkShapes
     shared_target_rows: int
     formula: Formula | None = field(default=None, kw_only=True)
+    view: View | None = field(default=None, kw_only=True)
+    study_data: Data | None = field(default=None, kw_only=True, repr=False)
+
+    def through(self, view: View | None) -> Self:
+        """Return the values with the table, and the columns of the model, that a view gives."""
+        if view is None:
+            return self
+        data, options = view.data_of(self.data), view.options_of(self.options)
+        return replace(self, view=view, data=data, options=options, study_data=self.data)
+
+    @property
+    def source(self) -> Data:
+        """The `[data]` section with which a party reads its file."""
+        if self.view is None or self.study_data is None:
+            return self.data
+        if self.data.scaled:
+            return self.study_data.only_where(self.view.where)
+        return self.study_data.read_whole()
 
     @property
     def private(self) -> bool:

@@ -12,6 +12,7 @@ from secure_fed.clients.alone import predictions_alone, recipe_alone
 from secure_fed.clients.dataset import SiteData
 from secure_fed.clients.ending import read_ending
 from secure_fed.data.rows import pieces_of
+from secure_fed.learning.analysis_rows import analysed_mask, analysis_rows
 from secure_fed.learning.model import load_model
 from secure_fed.learning.scores import score_rows
 from secure_fed.meter import meter
@@ -19,6 +20,7 @@ from secure_fed.plan.model_file import FORMAT
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.published import Published
 from secure_fed.plan.results import Section, Table
+from secure_fed.plan.view import nameable_columns
 from secure_fed.reports import results, scores
 from secure_fed.reports.card import write_card
 from secure_fed.reports.comparison import comparison
@@ -64,8 +66,10 @@ def _scored(plan: Plan, folder: Path, data: SiteData) -> dict[str, Any]:
     rows, threshold = data.held_out if is_held_out else data.train, plan.evaluation.threshold
     inputs = rows.x
     if plan.formula:  # A regression's model takes only the columns of its formula.
-        places = [sorted(plan.data.columns).index(name) for name in plan.formula.columns]
-        inputs = rows.x[:, places]
+        names, kept = list(nameable_columns(plan.source)), analysed_mask(plan, rows)
+        inputs = rows.x[kept][:, [names.index(name) for name in plan.formula.inputs]]
+        if not len(rows := analysis_rows(plan, rows)):
+            return {"scores": None}
     joint = torch.cat([model._predict(x) for x in pieces_of(inputs, _ROWS_AT_A_TIME)])
     gained: list[Block] = []
     if is_held_out:

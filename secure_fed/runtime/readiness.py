@@ -5,6 +5,7 @@ import torch
 from secure_fed import plugins
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError
+from secure_fed.learning.analysis_rows import analysis_rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.machine import pick_device, seeded
 from secure_fed.learning.networks import blueprint
@@ -34,7 +35,7 @@ def is_reviewed(plan: Plan) -> bool:
 
 def review_rows(plan: Plan, rows: Rows) -> tuple[str, bool]:
     """Return a sentence on how many rows a regression would use, and whether they are few."""
-    found: tuple[str, bool] = plan.declaration.half("site").review(plan, rows)
+    found: tuple[str, bool] = plan.declaration.half("site").review(plan, analysis_rows(plan, rows))
     return found
 
 

@@ -14,8 +14,10 @@ from torch import Tensor
 
 from secure_fed.data.rows import Rows
 from secure_fed.data.units import Units
+from secure_fed.learning.analysis_rows import analysis_rows
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.objective import Objective
+from secure_fed.learning.propensity import treatment_weights
 from secure_fed.learning.trainer import Trainer, TrainingJob
 from secure_fed.plan.declaration import DeclarationError
 from secure_fed.plan.plan import Plan
@@ -53,6 +55,8 @@ class SiteRows:
         self._train, self._held_out = (
             replace(rows, x=extractor.prepare(rows.x)) if extractor else rows for rows in parts
         )
+        self._read, self._is_weighed = self._train, False
+        self._train = analysis_rows(plan, self._read)
         self._round, self._memory, self._withheld = 0, Tensors(), Withheld(plan.method)
 
     def run_step(self, name: str, round_: int, memory: Tensors, work: _Work) -> Tensors:
@@ -60,6 +64,18 @@ class SiteRows:
         self._round, self._memory, self._withheld = round_, memory, Withheld(self._plan.method)
         values, step = work(), next(step for step in self._plan.steps if step.name == name)
         return self._withheld.fill(step, values) if self._plan.shares_noise else values
+
+    def weigh(self, fitted: Tensor) -> None:
+        """Give the rows their weights from an earlier fit. The runtime calls this."""
+        if not self._is_weighed:
+            weights = treatment_weights(self._plan, self._read, fitted.numpy())
+            self._train, self._is_weighed = analysis_rows(self._plan, self._read, weights), True
+
+    @property
+    def as_read(self) -> Rows:
+        """An analysis's rows before its `where` and `formula`, in a run without DP."""
+        assert not self._plan.private
+        return self._read
 
     @property
     def count(self) -> float:

@@ -16,6 +16,7 @@ from secure_fed.plan.evaluation import score_table_of
 from secure_fed.plan.feature_mean import FEATURE_MEAN
 from secure_fed.plan.steps import EVALUATION
 from secure_fed.plan.terms import Terms
+from secure_fed.plan.view import PROPENSITY
 from secure_fed.privacy.bounding import Products
 from secure_fed.runtime.broadcasts import StepInput
 from secure_fed.runtime.held_out_site import HeldOutSums, size_tests
@@ -43,6 +44,8 @@ class SiteHalf:
 
     def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
         """Return this site's summands for a step. The runtime calls this."""
+        if self.terms.view and self.terms.view.propensity:
+            self.rows.weigh(given.notes[PROPENSITY])
         work = partial(getattr(self, step), given, memory)
         return self.rows.run_step(step, given.round, memory, work)
 

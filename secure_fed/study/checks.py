@@ -15,22 +15,30 @@ from secure_fed.errors import InputError
 from secure_fed.plan import registry
 from secure_fed.plan.declaration import Declaration, Options
 from secure_fed.plan.method import Method
+from secure_fed.plan.terms import Terms
+from secure_fed.plan.view import View
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.backends import BACKENDS, DEFAULT
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.study.defaults import method_name, with_defaults
-from secure_fed.study.keys.data_keys import data_conflicts
+from secure_fed.study.keys.data_keys import Data, data_conflicts
 from secure_fed.study.keys.draft import Document, Draft, lookup
 from secure_fed.study.keys.settings import FORMAT, ModelKeys, Settings
 from secure_fed.study.keys.spelling import doubles
 from secure_fed.study.resolved import Resolved
-from secure_fed.tasks import task_of
+from secure_fed.study.view_compiler import compile_view
+from secure_fed.tasks import DEFAULT_TASK, task_of
 
 SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")  # it also names the site's folder
 
 
-def validate(document: Document, method: Declaration | None = None) -> Resolved:
-    """Check a study, under `method` if one is given. Raise `InputError` with every problem."""
+def validate(
+    document: Document, method: Declaration | None = None, earlier: Terms | None = None
+) -> Resolved:
+    """Check a study, under `method` if one is given. Raise `InputError` with every problem.
+
+    `earlier` is the plan of the analysis that the study's `weights` names, if it names one.
+    """
     if isinstance(document.get("format"), int) and document["format"] > FORMAT:
         raise InputError(f"format is {document['format']}, newer than {FORMAT}; upgrade secure-fed")
     problems = list(_roster_problems(document.get("sites")))
@@ -50,10 +58,35 @@ def validate(document: Document, method: Declaration | None = None) -> Resolved:
             if not _is_copied_default(document, details)
         ]
         raise InputError(*problems, *checker.other_problems(document, error)) from None
-    problems += _conflicts(settings, method)
+    view = None
+    try:
+        if not any(data_conflicts(_labelled(settings))):
+            view = compile_view(settings, method, earlier)
+        problems += _conflicts(_through(view, settings, method), method, _labelled(settings))
+    except InputError as error:
+        problems += error.problems
     if problems:
         raise InputError(*problems)
-    return Resolved(settings, method)
+    return Resolved(settings, method, view)
+
+
+def _labelled(settings: Settings) -> Data:
+    """Return the `[data]` to check. It needs no label if a formula names the outcome."""
+    data = settings.data
+    if settings.formula is None or data.label_columns or data.classes or data.label_range:
+        return data
+    stand_in = {"task": DEFAULT_TASK, "label": "~", "classes": ["0", "1"], "time_bins": []}
+    return data.model_copy(update=stand_in)
+
+
+def _through(view: View | None, settings: Settings, method: Declaration) -> Settings:
+    """Return the settings as the method sees them."""
+    if view is None:
+        return settings
+    seen: dict[str, Any] = {"data": view.data_of(settings.data)}
+    if options := getattr(settings, method.options_key, None):
+        seen[method.options_key] = view.options_of(options)
+    return settings.model_copy(update=seen)
 
 
 def as_stored(keys: Document, method: Declaration) -> Resolved:
@@ -98,7 +131,10 @@ class _Checker:
             if isinstance(section := lookup(rest, *parents), dict):
                 section.pop(key, None)
         try:
-            return list(_conflicts(self.filled(rest), self._method))
+            settings = self.filled(rest)
+            if settings.formula is not None:  # the other keys are checked against its table
+                return []
+            return list(_conflicts(settings, self._method, settings.data))
         except ValidationError:
             return []
 
@@ -174,7 +210,7 @@ def _threshold_conflicts(settings: Settings) -> Iterator[str]:
         )
 
 
-def _conflicts(settings: Settings, method: Declaration) -> Iterator[str]:
+def _conflicts(settings: Settings, method: Declaration, declared: Data) -> Iterator[str]:
     yield from _threshold_conflicts(settings)
     yield from _method_conflicts(settings, method)
     yield from _target_conflicts(settings, method)
@@ -183,7 +219,7 @@ def _conflicts(settings: Settings, method: Declaration) -> Iterator[str]:
     for dropout in settings.simulation.dropouts:
         if dropout.site not in settings.sites:
             yield f"simulation.dropouts names {dropout.site!r}, which is not a site; correct it"
-    yield from data_conflicts(settings.data)
+    yield from data_conflicts(declared)
     if settings.evaluation.threshold and not task_of(settings.data).has_threshold:
         yield "evaluation.threshold is for two classes or multilabel; remove it"
     for name, site in settings.sites.items():

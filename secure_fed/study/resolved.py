@@ -11,6 +11,7 @@ from secure_fed.plan.network import NetworkShapes, shapes_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step
 from secure_fed.plan.terms import Terms
+from secure_fed.plan.view import View
 from secure_fed.study.compiler import compile_steps
 from secure_fed.study.keys.settings import Settings
 from secure_fed.study.unused import unused_keys
@@ -22,6 +23,7 @@ class Resolved:
 
     settings: Settings
     method: Declaration
+    view: View | None = None
 
     @cached_property
     def used_keys(self) -> dict[str, Any]:
@@ -44,7 +46,7 @@ class Resolved:
 
     def compiled(self, network: NetworkShapes) -> Plan:
         """Return the plan for a network of these shapes."""
-        method, terms = self.method, self.terms(network)
+        method, terms = self.method, self.terms(network).through(self.view)
         if method.formula:
             terms = replace(terms, formula=method.formula(terms))
         steps, adapts = compile_steps(method, terms), method.adapts_in(terms)

@@ -1,6 +1,7 @@
 """Generalised linear models: logistic, linear and Poisson regression, by Newton steps over sums."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -9,6 +10,8 @@ from secure_fed.analyses.inference import regression
 from secure_fed.analyses.inference.limbs import exact_summand
 from secure_fed.methods import Draft, Step, Terms
 from secure_fed.plan.analysis import Analysis
+from secure_fed.plan.formula_compiler import is_amount
+from secure_fed.study.keys.data_keys import Data
 
 _LINKS: dict[str, Literal["identity", "logit", "log"]] = {
     "binomial": "logit",
@@ -29,8 +32,16 @@ class GlmOptions(regression.RegressionOptions):
     sites: Literal["fixed", "ignored"] = "fixed"
 
 
+def _explains_an_amount(draft: Draft) -> bool:
+    if isinstance(text := draft["formula"], str) and draft["glm.family"] is None:
+        with suppress(ValueError, IndexError):  # `[data]` has not been checked yet
+            if (found := is_amount(text, Data.model_validate(draft["data"]))) is not None:
+                return found
+    return bool(draft["data.task"] == _TASKS["gaussian"])
+
+
 def _defaults(draft: Draft) -> dict[str, Any]:
-    family = "gaussian" if draft["data.task"] == _TASKS["gaussian"] else "binomial"
+    family = "gaussian" if _explains_an_amount(draft) else "binomial"
     shared = regression.defaults(draft, "glm", has_repeats=bool(draft["data.patient"]))
     return shared | {"glm.family": family}
 

@@ -7,17 +7,19 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import pydantic
+from msgspec import structs
 
 from secure_fed.analyses.inference import study
 from secure_fed.analyses.inference.limbs import exact_summand
 from secure_fed.analyses.inference.screening import COUNTED, Screening
 from secure_fed.analyses.inference.study import noisy_step, spelt
+from secure_fed.errors import InputError
 from secure_fed.methods import Draft, Field, Options, Release, Step, Summand, Terms
-from secure_fed.plan.formula import Factor, Formula
+from secure_fed.plan.formula import MAX_TERMS, Factor, Formula
+from secure_fed.plan.view import View
 from secure_fed.study.keys.data_keys import Data, Label
 from secure_fed.study.keys.spelling import doubles, listing, normalise
 
-MAX_TERMS = 300
 SPREAD_UNITS = (0.4, 1.0, 0.5, 0.5, 0.25)  # the most that a row adds to each total of `spread`
 MOST_SUMS = 12  # that a fit is planned to take
 
@@ -126,7 +128,13 @@ def formula(terms: Terms, link: Literal["identity", "logit", "log"]) -> Formula:
     factors = _factors(options, data)
     products = (itertools.product(*map(factors.__getitem__, n)) for n in _products(options, data))
     offset, exposure = (n and spelt(n, data.columns) for n in (options.offset, options.exposure))
-    return Formula(tuple(itertools.chain.from_iterable(products)), link, offset, exposure)
+    view = terms.view or View()
+    own = view.formula or Formula(tuple(itertools.chain.from_iterable(products)), link)
+    if own.offset and offset:
+        raise InputError(f"formula has an offset, and so has {terms.method}.offset; keep one")
+    return structs.replace(
+        own, link=link, offset=own.offset or offset, exposure=exposure, weights=view.weights
+    )
 
 
 def steps(

@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from datetime import date
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PrivateAttr
 from pydantic_core import PydanticCustomError
@@ -15,6 +15,9 @@ from secure_fed.study.keys.section import KeySection, Plugin, Probability, Rows
 from secure_fed.study.keys.signal_keys import signal_conflicts
 from secure_fed.study.keys.spelling import category_key, doubles, normalise
 from secure_fed.tasks import DEFAULT_TASK, TASKS, task_of
+
+if TYPE_CHECKING:
+    from secure_fed.expressions.nodes import Node
 
 MAX_CLASSES = 1000
 MAX_COLUMNS = 10_000
@@ -111,6 +114,31 @@ class Data(KeySection):
 
     _layout: FileLayout = PrivateAttr(FileLayout())
     _encoder: EncoderSource | None = PrivateAttr(None)
+    _is_read_whole: bool = PrivateAttr(False)
+    _where: Any = PrivateAttr(None)
+
+    @property
+    def is_read_whole(self) -> bool:
+        """Whether rows with no outcome are kept, and `label_columns` follow the other columns."""
+        return self._is_read_whole
+
+    def read_whole(self) -> "Data":
+        """Return a copy that reads all that an analysis's expressions may need of a table."""
+        found = self.model_copy()
+        found._is_read_whole = True
+        return found
+
+    @property
+    def where(self) -> "Node | None":
+        """The condition that a row must meet to be read at all."""
+        found: Node | None = self._where
+        return found
+
+    def only_where(self, condition: "Node | None") -> "Data":
+        """Return a copy that reads only the rows of a table that meet a condition."""
+        found = self.model_copy()
+        found._where = condition
+        return found
 
     @property
     def layout(self) -> FileLayout:

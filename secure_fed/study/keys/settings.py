@@ -184,6 +184,14 @@ class Privacy(KeySection):
     min_cell: Annotated[int, Field(ge=1, le=10**6)] = 10
 
 
+class Weighting(KeySection):
+    """How an earlier analysis's probabilities of treatment become weights."""
+
+    estimand: Literal["ATE", "ATT", "ATO"] = "ATE"
+    stabilised: bool = False
+    limit: Positive | None = None
+
+
 class PlannedDropout(KeySection):
     site: str
     round: Annotated[int, Field(ge=1)]
@@ -202,6 +210,10 @@ class Settings(KeySection):
     format: Literal[2] = 2
     purpose: Annotated[str, Field(max_length=2000)] | None = None
     method: str
+    formula: str | None = None
+    where: str | None = None
+    weights: str | None = None
+    weighting: Weighting | None = None
     rounds: Annotated[int, Field(ge=1, le=10_000)]
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -1,0 +1,87 @@
+"""Make an analysis's table from the rows of a site's file, as the plan's `View` says.
+
+Each row of the result depends on one row of the file alone, so DP's bounds hold for it too.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from secure_fed.data.read_counts import ColumnCounts
+from secure_fed.data.rows import UNLABELLED, Rows, is_labelled
+from secure_fed.expressions.nodes import Node
+from secure_fed.expressions.operations import evaluate
+from secure_fed.plan.terms import Terms
+from secure_fed.plan.view import TREATMENT_WEIGHT, Outcome, View, nameable_columns
+
+Floats, Mask = NDArray[np.float64], NDArray[np.bool_]
+
+
+def columns_of(terms: Terms, read: Rows) -> dict[str, Floats]:
+    """Return each column that an expression may name, from rows that were read whole."""
+    return dict(zip(nameable_columns(terms.source), read.x.numpy().T, strict=False))
+
+
+def values_of(node: Node, columns: Mapping[str, Floats]) -> Floats:
+    """Return an expression's value in each row, even if it reads no column."""
+    return np.broadcast_to(evaluate(node, columns), next(iter(columns.values())).shape)
+
+
+def cohort_mask(terms: Terms, read: Rows) -> Mask:
+    """Return which rows meet the analysis's `where`. One for which that is unknown does not.
+
+    Args:
+        terms: The analysis's plan.
+        read: A site's rows, as read with `Data.read_whole`. `Plan.data_of` asks for that.
+    """
+    if terms.view is None or terms.view.where is None:
+        return np.ones(len(read), bool)
+    return np.asarray(values_of(terms.view.where, columns_of(terms, read)) == 1)
+
+
+def _labels(outcome: Outcome, columns: Mapping[str, Floats]) -> torch.Tensor:
+    y = values_of(outcome.value.node, columns)
+    if outcome.duration:
+        y = np.column_stack([values_of(outcome.duration.node, columns), y])
+        return torch.from_numpy(np.where(np.isnan(y).any(1, keepdims=True), np.nan, y))
+    if outcome.value.categories:
+        return torch.from_numpy(np.nan_to_num(y, nan=UNLABELLED).astype(np.int64))
+    return torch.from_numpy(y.copy())
+
+
+def _labels_of(terms: Terms, read: Rows) -> torch.Tensor:
+    outcome = terms.view and terms.view.outcome
+    return _labels(outcome, columns_of(terms, read)) if outcome else read.y
+
+
+def analysed_mask(terms: Terms, read: Rows) -> Mask:
+    """Return which of the rows `analysis_rows` keeps: those of the cohort with an outcome."""
+    return np.asarray(cohort_mask(terms, read) & is_labelled(_labels_of(terms, read)).numpy())
+
+
+def analysis_rows(terms: Terms, read: Rows, weights: Floats | None = None) -> Rows:
+    """Return the rows that an analysis works on, with the columns and outcome of `terms.data`.
+
+    Args:
+        terms: The analysis's plan.
+        read: A site's rows, as for `cohort_mask`. Without a view they may also be read as usual.
+        weights: Each of those rows' weight from an earlier fit. Until that is known, it is 1.
+    """
+    is_as_usual = terms.view is None and read.x.shape[1:] == terms.data.input_shape
+    if terms.data.scaled or is_as_usual:
+        return read
+    view, columns = terms.view or View(), columns_of(terms, read)
+    table = columns | {name: values_of(own.node, columns) for name, own in view.derived.items()}
+    table[TREATMENT_WEIGHT] = np.ones(len(read)) if weights is None else weights
+    kept, tally = analysed_mask(terms, read), read.tally
+    x = np.stack([table[name][kept] for name in sorted(terms.data.columns)], 1)
+    if tally:
+        counts = {name: tally.columns.get(name, ColumnCounts()) for name in terms.data.columns}
+        unlabelled = int((cohort_mask(terms, read) & ~kept).sum())
+        tally = replace(tally, rows=len(x), columns=counts, unlabelled=unlabelled)
+    which = torch.from_numpy(kept)
+    patients = None if read.patients is None else read.patients[which]
+    return Rows(torch.from_numpy(x), _labels_of(terms, read)[which], (), patients, tally)

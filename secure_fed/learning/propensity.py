@@ -1,0 +1,56 @@
+"""A site's inverse probabilities of treatment, from an earlier logistic regression."""
+
+import numpy as np
+import torch
+from scipy.optimize import brentq
+from scipy.special import expit
+
+from secure_fed.data.rows import Rows
+from secure_fed.learning.analysis_rows import Floats, columns_of, values_of
+from secure_fed.learning.formula import DerivingDesign
+from secure_fed.plan.terms import Terms
+from secure_fed.plan.view import nameable_columns
+
+_FAR = 50.0  # in log odds. Beyond it a probability is 0 or 1, to all its digits
+
+
+def treatment_weights(terms: Terms, read: Rows, fitted: Floats) -> Floats:
+    """Return each row's weight, or NaN if the row was not in the earlier fit.
+
+    If that fit gave each site its own intercept, the site solves for it again here. So the weights
+    are those of a pooled fit with a dummy for each site, and no intercept leaves a site.
+
+    Args:
+        terms: The plan of the weighted analysis.
+        read: The site's rows, read whole.
+        fitted: The share of treated patients, the intercept, and then the coefficients.
+    """
+    assert terms.view is not None
+    assert terms.view.propensity is not None
+    of, columns = terms.view.propensity, columns_of(terms, read)
+    design = DerivingDesign(of.formula, nameable_columns(terms.source))
+    x = design.derive(torch.from_numpy(np.stack([columns[n] for n in sorted(columns)], 1)))
+    share, intercept = fitted[:2]
+    effect = design.terms(x).numpy() @ fitted[2:] + design.offset(x).numpy()
+    treated = values_of(of.treatment.node, columns)
+    is_fitted = np.isfinite(effect + treated)
+    if of.where:
+        is_fitted &= values_of(of.where, columns) == 1
+    if of.has_site_intercepts and is_fitted.any():
+        intercept = _own_intercept(effect[is_fitted], treated[is_fitted])
+    odds_against = np.exp(((1 - 2 * treated) * (intercept + effect)).clip(-_FAR, _FAR))
+    weights = {
+        "ATE": 1 + odds_against,
+        "ATT": np.where(treated == 1, 1.0, odds_against),
+        "ATO": odds_against / (1 + odds_against),
+    }[of.estimand]
+    if of.stabilised:
+        weights = weights * np.where(treated == 1, share, 1 - share)
+    return np.where(is_fitted, np.minimum(weights, of.limit or np.inf), np.nan)
+
+
+def _own_intercept(effect: Floats, treated: Floats) -> float:
+    if treated.min() == treated.max():
+        return np.inf if treated[0] else -np.inf
+    ends = -effect.max() - _FAR, -effect.min() + _FAR
+    return float(brentq(lambda own: expit(own + effect).sum() - treated.sum(), *ends, maxiter=500))
