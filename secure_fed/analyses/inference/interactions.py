@@ -44,7 +44,7 @@ def effects_of(
     typical = {
         column: float(f"{means[formula.terms.index((Factor(column),))]:.3g}")
         for column in partners
-        if column not in references and not is_indicator((Factor(column),), data)
+        if (Factor(column),) in formula.terms and not is_indicator((Factor(column),), data)
     }
 
     def effect(values: Mapping[str, float], *, is_plotted: bool) -> Effect:
