@@ -17,7 +17,7 @@ from secure_fed.clients.run_store import RunStore, check_rows
 from secure_fed.clients.site import Site
 from secure_fed.clients.withdrawal import Withdrawal, stop_if_withdrawn, watching_for_withdrawal
 from secure_fed.data.fingerprint import Fingerprint
-from secure_fed.errors import CellError, InputError, Problems, SecureFedError
+from secure_fed.errors import CellError, InputError, LinkError, Problems, SecureFedError
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.account import account_for
 from secure_fed.privacy.preflight import privacy_plan
@@ -51,6 +51,8 @@ class SiteSetup:
     policy: Policy
     dataset: str | None = None
     policy_file: Path | None = None  # where `policy` was read from
+    run: str = ""  # the one run that a node's approval is for
+    uncapped: tuple[str, ...] = ()  # as `Budget` takes it
 
 
 def charge_for(plan: Plan, name: str, dataset: str | None, out: Path, approval: str) -> Charge:
@@ -93,7 +95,7 @@ class Agent:
         check_ready(plan)
         privacy_plan(plan, self.name)
         check_memory(plan, self.name)
-        self._budget = Budget(setup.identity / BUDGET_FILE)
+        self._budget = Budget(setup.identity / BUDGET_FILE, setup.uncapped)
         self._budget.check(self._charge(self._approval))
         self._site: Site | None = None
         self._handler: Handler | None = None
@@ -142,7 +144,7 @@ class Agent:
     def _serve(self, study_digest: str, join: Callable[[Welcome], Handler]) -> None:
         setup, deadlines = self._setup, roster.deadlines(self._plan.deployment)
         dialer = Dialer(
-            self._identity, self.cards[COORDINATOR], setup.route, study_digest, deadlines
+            self._identity, self.cards[COORDINATOR], setup.route, study_digest, deadlines, setup.run
         )
         has_model = (setup.out / MODEL_FILE).exists
 
@@ -155,10 +157,10 @@ class Agent:
             try:
                 dialer.serve(join, self._plan.largest_request, patience)
             except RefusedError as refusal:
-                raise SecureFedError(str(refusal)) from None
+                raise LinkError(str(refusal)) from None
             except UnreachableError as error:
                 if not has_model():
-                    raise SecureFedError(f"{error}. Repeat the command to go on") from None
+                    raise LinkError(f"{error}. Repeat the command to go on") from None
             if not has_model():
                 raise SecureFedError(
                     "the coordinator ended the run with no model; ask its operator"
@@ -185,6 +187,11 @@ class Agent:
         welcome: Welcome,
     ) -> Handler:
         plan, setup, name, key = self._plan, self._setup, self.name, self._identity.signing_key
+        if setup.run not in ("", welcome.run):
+            raise SecureFedError(
+                f"the coordinator offers run {welcome.run}, and this site approved {setup.run}; "
+                "ask its operator why"
+            )
         approval.spend_on(welcome.run)
         if self._handler is None:
             context = roster.run_context(approval.binding.study_digest, welcome.run, self.cards)

@@ -5,6 +5,7 @@ in δ alike, so all of a data set's runs together are private at its cap's (ε, 
 """
 
 import math
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -22,10 +23,13 @@ def total(values: list[float]) -> float:
 
 
 class Budget:
-    """A site's caps and charges. Every method raises `InputError` if its store is damaged."""
+    """A site's caps and charges. Every method raises `InputError` if its store is damaged.
 
-    def __init__(self, path: Path) -> None:
-        self._store = IdentityStore(path)
+    `uncapped` are the data sets that the site has declared to need no cap, although others have.
+    """
+
+    def __init__(self, path: Path, uncapped: Collection[str] = ()) -> None:
+        self._store, self._uncapped = IdentityStore(path), uncapped
         self.folder = self._store.path.parent
 
     def caps(self) -> dict[str, tuple[float, float]]:
@@ -55,20 +59,23 @@ class Budget:
                 )
             records.caps[dataset] = float(epsilon), float(delta)
 
-    def check(self, charge: Charge) -> None:
-        """Raise if `charge` would be refused."""
-        _fits(self._store.read(), charge)
+    def check(self, charge: Charge, promised: Sequence[Charge] = ()) -> None:
+        """Raise if `charge` would be refused, once the `promised` charges had been made too."""
+        records = self._store.read()
+        paid = {each.folder for each in records.charges}
+        records.charges.extend(each for each in promised if each.folder not in paid)
+        _fits(records, charge, self._uncapped)
 
     def charge(self, charge: Charge) -> None:
         """Charge a run. Charging one approval again, as a restarted site does, changes nothing."""
         now = datetime.now(UTC).isoformat(timespec="seconds")
         epsilon, delta = float(charge.epsilon), float(charge.delta)  # as they will be read back
         with self._store.transaction() as records:
-            if _fits(records, charge):
+            if _fits(records, charge, self._uncapped):
                 records.charges.append(replace(charge, epsilon=epsilon, delta=delta, time=now))
 
 
-def _fits(records: IdentityRecords, charge: Charge) -> bool:
+def _fits(records: IdentityRecords, charge: Charge, uncapped: Collection[str]) -> bool:
     """Whether the charge is still to be made. Raises if it may not be."""
     caps, name = records.caps, charge.dataset
     if paid := next((c for c in records.charges if c.approval == charge.approval), None):
@@ -83,7 +90,7 @@ def _fits(records: IdentityRecords, charge: Charge) -> bool:
             )
         return False
     if name not in caps:
-        if caps:  # else a slip of the finger would get round every cap
+        if caps and name not in uncapped:  # else a slip of the finger would get round every cap
             raise InputError(
                 f"this site has caps, and none for the data set {name}; give --dataset one of "
                 f"{', '.join(caps)}, or add it with `secure-fed budget`"

@@ -18,7 +18,7 @@ from msgspec import Struct
 from secure_fed.clients.approval import Approval
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.run_store import RunStore
-from secure_fed.errors import InputError, SecureFedError
+from secure_fed.errors import InputError, LinkError
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.identity import Identity
@@ -124,7 +124,7 @@ class Leaving:
                 if not record.delivered:
                     self._deliver(record, route)
             except (RouteError, RefusedError) as error:
-                raise SecureFedError(
+                raise LinkError(
                     f"this site has withdrawn, and sends nothing more, but the coordinator has not "
                     f"been told: {error}. Repeat the command to tell it"
                 ) from None
@@ -138,7 +138,9 @@ class Leaving:
             raise RefusedError("its address is not on record; give --coordinator")
         card = roster.pinned_cards(self.plan.pins)[COORDINATOR]
         deadlines = roster.deadlines(self.plan.deployment)
-        dialer = Dialer(self.identity, card, route, binding.study_digest, deadlines)
+        dialer = Dialer(
+            self.identity, card, route, binding.study_digest, deadlines, binding.run or ""
+        )
         route.check(card, _NETWORK_SECONDS)
         if binding.run is None:  # it never joined, so it must first learn which run it leaves
             approval.spend_on(dialer.probe().run)

@@ -33,9 +33,10 @@ class CoordinatorSetup:
 
     identity: Path
     out: Path
-    listen: Address
+    listen: Address | Path  # a path is a private Unix socket, behind a standing coordinator's port
     spool_bytes: int
     resume: bool
+    run: str | None = None  # the id for a new run; by default it is random
 
 
 class CoordinatorService:
@@ -80,10 +81,12 @@ class CoordinatorService:
             )
         return binding
 
-    def run(self, monitor: Monitor) -> None:
+    def run(self, monitor: Monitor) -> list[str]:
+        """Run the study to its end, and return the sites that have yet to get the final model."""
         plan, setup = self._plan, self._setup
         with locked(setup.out):
-            binding = self._find_run() or Binding.new(COORDINATOR, secrets.token_hex(16), plan)
+            run = setup.run or secrets.token_hex(16)
+            binding = self._find_run() or Binding.new(COORDINATOR, run, plan)
             assert binding.run is not None
             context = roster.run_context(binding.study_digest, binding.run, self._cards)
             coordinator = Coordinator(setup.out, plan, context, self._data, monitor)
@@ -99,6 +102,7 @@ class CoordinatorService:
                 on_wait=monitor.waiting,
                 stopping=lambda: monitor.stop_requested,
                 leavers=coordinator.withdrawals,
+                behind_hub=isinstance(setup.listen, Path),
             )
 
             def now() -> Live:
@@ -109,7 +113,7 @@ class CoordinatorService:
 
             with closing(server), published(self._run_file.parent, now):
                 self._listen(server, binding)
-                self._conduct(coordinator, server)
+                return self._conduct(coordinator, server)
 
     def _listen(self, server: GrpcServer, binding: Binding) -> None:
         address = self._setup.listen
@@ -120,16 +124,17 @@ class CoordinatorService:
                 f"cannot listen on {address}: it is in use, or is not this machine's; "
                 "choose another --listen, and add --resume"
             ) from None
+        where = Address(address.host, port) if isinstance(address, Address) else address
         log.info(
             "listening on %s for run %s of study %s",
-            *(Address(address.host, port), binding.run, binding.study_digest),
+            *(where, binding.run, binding.study_digest),
             extra={"event": "listening", "port": port, "run": binding.run},
         )
         for card in self._cards.values():
             if not card.is_current():
                 log.warning("%s's card has expired, so it cannot connect", card.name)
 
-    def _conduct(self, coordinator: Coordinator, server: GrpcServer) -> None:
+    def _conduct(self, coordinator: Coordinator, server: GrpcServer) -> list[str]:
         plan = self._plan
         try:
             if not coordinator.has_started:
@@ -147,6 +152,7 @@ class CoordinatorService:
                 "%s did not confirm the final model; run again with --resume to deliver it",
                 ", ".join(unserved),
             )
+        return unserved
 
     def _await_everyone(self, server: GrpcServer) -> None:
         try:

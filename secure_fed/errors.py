@@ -29,6 +29,10 @@ class InputError(SecureFedError, ValueError):
         return "\n".join(self.problems)
 
 
+class LinkError(SecureFedError):
+    """The link to the coordinator failed. Nothing is lost, and trying again may succeed."""
+
+
 class CellError(InputError):
     """An error that quotes a data file. `discreet` omits the quotation, for a service's log."""
 

@@ -24,6 +24,7 @@ from secure_fed.app.options import (
     study_from,
 )
 from secure_fed.app.review import commands as review
+from secure_fed.app.standing import commands as standing
 from secure_fed.errors import InputError, SecureFedError
 from secure_fed.ledger.chain import BrokenChainError
 
@@ -335,7 +336,7 @@ def export(
         print(f"Wrote {out}. Load it with torch.export.load.")
 
 
-for command in (*review.COMMANDS, *deployment.COMMANDS):
+for command in (*review.COMMANDS, *deployment.COMMANDS, *standing.COMMANDS):
     app.command()(command)
 add_examples(app)
 

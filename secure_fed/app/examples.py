@@ -6,6 +6,8 @@ _SITE = (
     "study.toml --identity identity --data patients.csv \\\n    --coordinator fed.example.org:8443"
 )
 
+_CALLER = "--identity identity --coordinator fed.example.org:8443"
+
 EXAMPLES = {
     "demo": ["--out demo"],
     "init": ["--site a.csv --site b.csv --site c.csv --label disease"],
@@ -23,8 +25,25 @@ EXAMPLES = {
     "coordinator": ["study.toml --identity identity --out run \\\n    --listen 0.0.0.0:8443"],
     "site": [f"{_SITE} --out run"],
     "status": ["run", "run --json"],
-    "withdraw": ['run --identity identity --reason "ethics approval ended"'],
+    "withdraw": [
+        'run --identity identity --reason "ethics approval ended"',
+        "3fa94c01d2e7 --node node.toml",
+    ],
     "budget": ["heart --identity identity --epsilon 8"],
+    "consortium": [
+        "consortium.toml coordinator.card north.card south.card east.card \\\n"
+        "    --analyst analyst.card",
+        "consortium.toml",
+    ],
+    "amend": [f"west.card {_CALLER}", f"--remove west {_CALLER}"],
+    "serve": ["serve.toml"],
+    "node": ["node.toml"],
+    "account": ["officer --config node.toml"],
+    "submit": [f"study.toml --dataset cardiology --wait --out results \\\n    {_CALLER}"],
+    "studies": [_CALLER, f"3fa94c01d2e7 --wait --out results \\\n    {_CALLER}"],
+    "inbox": ["--node node.toml", "3fa94c01d2e7 --node node.toml"],
+    "approve": ["3fa94c01d2e7 --node node.toml"],
+    "decline": ['3fa94c01d2e7 --node node.toml --reason "no ethics approval"'],
 }
 
 

@@ -131,7 +131,7 @@ def privacy_section(plan: Plan, site: str | None = None) -> list[Block]:
         [name, f"{plan.epsilon_of(name):g}", f"{plan.privacy.delta:g}"]
         for name in ([site] if site else plan.sites)
     ]
-    notes = ["ε covers the whole run. A site is charged all of it on approval, with no refund."]
+    notes = ["ε covers the whole run. A site is charged all of it at the start, with no refund."]
     if plan.shares_noise:
         columns.append("ε if all other sites collude")
         rows = [[*row, f"{plan_privacy(plan, row[0]).epsilon_alone:.3g}"] for row in rows]

@@ -41,6 +41,10 @@ PartyFolder = Annotated[Path, typer.Argument(metavar="DIR", help="The party's --
 PolicyFile = Annotated[Path | None, typer.Option(metavar="FILE", help="This site's own limits.")]
 Dataset = Annotated[str | None, typer.Option(metavar="NAME", help="The data set to charge.")]
 Log = Annotated[logs.LogFormat, typer.Option(help="The form of the log on stderr.")]
+By = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Who decided, for a node's log. [default: your login]"),
+]
 _DATA = typer.Option(metavar="PATH", help="This site's data.")
 _COORDINATOR = typer.Option(metavar="HOST:PORT", help="Where the coordinator listens.")
 
@@ -218,8 +222,16 @@ def status(
 
 
 def withdraw(
-    folder: PartyFolder,
-    identity: IdentityFolder,
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The site's --out or, with --node, a study's id.")
+    ],
+    identity: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="This site's identity.")
+    ] = None,
+    node: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The node that is running the study.")
+    ] = None,
+    by: By = None,
     reason: Annotated[
         str | None, typer.Option(metavar="TEXT", help="For this site's own record. It is not sent.")
     ] = None,
@@ -229,6 +241,13 @@ def withdraw(
     proxy: Proxy = None,
 ) -> None:
     """Take a site out of its run for good, whether it is running or stopped."""
+    if node:
+        from secure_fed.app.standing.deciding import withdraw_from
+
+        print(withdraw_from(node, folder.name, by, reason or ""))
+        return
+    if identity is None:
+        raise InputError("give this site's --identity or, for a study that a node runs, --node")
     from secure_fed.app.deployment.leaving import withdraw_site
 
     print(*withdraw_site(folder, identity, reason, coordinator, proxy), sep="\n")

@@ -45,6 +45,7 @@ class Holder(KeySection):
 
     path: LocalPath | None = None
     dataset: Plugin | None = None
+    data: str | None = None  # the data set's name at a standing party, which only `submit` reads
 
     @property
     def source(self) -> Path | str | None:
@@ -261,10 +262,10 @@ class Settings(KeySection):
             "precision": True,
             "simulation": True,
             "privacy": {"physical_batch_size"},
-            "sites": {"__all__": {"path", "dataset", "encoding", "layout"}},
+            "sites": {"__all__": {"path", "dataset", "data", "encoding", "layout"}},
             "data": {"encoding"},
             "model": {"weights", "start_from"},
-            "target": {"path", "dataset", "unseen"},
-            "evaluation": {"path", "dataset"},
+            "target": {"path", "dataset", "data", "unseen"},
+            "evaluation": {"path", "dataset", "data"},
         }
         return self.model_dump(mode="json", exclude=local, exclude_none=True)

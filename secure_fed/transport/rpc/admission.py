@@ -18,6 +18,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 CALLS_AT_ONCE = 30
 CALLS_A_SECOND = 5
 OPEN_CALLS = 16
+CALLER = "caller-bin"  # the header in which the hub names the certificate that it verified
 _SECONDS_BETWEEN_WARNINGS = 10
 
 log = logging.getLogger("secure_fed")
@@ -43,17 +44,25 @@ class Admission:
     """Authenticates callers and limits their calls. No party can use up another's allowance."""
 
     def __init__(self, cards: Mapping[str, Card]) -> None:
-        self._cards = {card.certificate: card for card in cards.values()}
-        self._allowance = {name: Allowance(CALLS_AT_ONCE, CALLS_A_SECOND) for name in cards}
+        self.pin(cards)
         self.open_calls: Counter[str] = Counter()
         self.handshakes = Handshakes()
         self._warned: dict[tuple[str, grpc.StatusCode], float] = {}
 
+    def pin(self, cards: Mapping[str, Card]) -> None:
+        """Admit these parties from now on, and no others."""
+        self._cards = {card.certificate: card for card in cards.values()}
+        self._allowance = {name: Allowance(CALLS_AT_ONCE, CALLS_A_SECOND) for name in cards}
+
+    def _certificate(self, context: Context) -> x509.Certificate | None:
+        leaves: Any = context.auth_context().get("x509_pem_cert", ())
+        return x509.load_pem_x509_certificate(leaves[0]) if leaves else None
+
     async def admit(self, context: Context) -> str:
         """Return the caller's name, or abort if it is not pinned or has made too many calls."""
         self.handshakes.called()
-        leaves: Any = context.auth_context().get("x509_pem_cert", ())
-        card = self._cards.get(x509.load_pem_x509_certificate(leaves[0])) if leaves else None
+        certificate = self._certificate(context)
+        card = self._cards.get(certificate) if certificate else None
         if card is None or not card.is_current():
             reason = "its certificate is not pinned in the study, or has expired; enrol its card"
             await self.refuse(context, "a stranger", grpc.StatusCode.UNAUTHENTICATED, reason)
@@ -79,3 +88,12 @@ class Admission:
             log.warning("refused %s: %s", name, reason, extra={"event": "refused", "site": name})
         await context.abort(status, reason)
         raise AssertionError("abort returned")
+
+
+class RelayedAdmission(Admission):
+    """For a run behind the hub, which has ended TLS. Use it only on a private Unix socket."""
+
+    def _certificate(self, context: Context) -> x509.Certificate | None:
+        headers: Any = context.invocation_metadata() or ()
+        der = dict(headers).get(CALLER)
+        return x509.load_der_x509_certificate(der) if der else None

@@ -6,7 +6,7 @@ import random
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import grpc
@@ -42,36 +42,55 @@ class UnreachableError(Exception):
     """The coordinator could not be reached in the time allowed."""
 
 
+def open_channel(
+    identity: Identity,
+    pinned: Sequence[Card],
+    route: Route,
+    deadlines: Deadlines,
+    largest_frame: int = frames.CHUNK,
+) -> grpc.Channel:
+    """Return a channel with mutual TLS to a coordinator that shows one of the `pinned` cards."""
+    proxy, headers = route.proxy, route.proxy_headers.items()
+    credentials = grpc.ssl_channel_credentials(
+        b"".join(card.pem for card in pinned), identity.tls_key, identity.card.pem
+    )
+    options = [
+        *deadlines.grpc_options(),
+        ("grpc.max_receive_message_length", largest_frame),
+        ("grpc.ssl_target_name_override", TLS_NAME),
+        ("grpc.http_proxy", f"http://{proxy}") if proxy else ("grpc.enable_http_proxy", 0),
+        # Not in the proxy's address, which gRPC may log.
+        *(("grpc.http_connect_headers", f"{name}:{value}") for name, value in headers),
+        ("grpc.service_config_disable_resolution", 1),
+        ("grpc.use_local_subchannel_pool", 1),  # a new attempt owes nothing to the last
+        ("grpc.min_reconnect_backoff_ms", round(1000 * deadlines.silence)),  # to connect
+    ]
+    target = f"dns:///{route.coordinator}"
+    return grpc.secure_channel(target, credentials, list(dict(options).items()))
+
+
 class Dialer:
     """A site's connection: it dials out to the pinned coordinator, and again if the link breaks."""
 
     def __init__(
-        self, identity: Identity, coordinator: Card, route: Route, study: str, deadlines: Deadlines
+        self,
+        identity: Identity,
+        coordinator: Card,
+        route: Route,
+        study: str,
+        deadlines: Deadlines,
+        run: str = "",
     ) -> None:
         self._identity, self._coordinator, self._route = identity, coordinator, route
         self._deadlines = deadlines
-        self._hello = Hello(WIRE_VERSION, study, secrets.token_hex(16))
+        self._hello = Hello(WIRE_VERSION, study, secrets.token_hex(16), run=run)
         self._last: tuple[bytes, Packet] | None = None  # a request's digest, and our answer
         self._joined, self._rejections, self._ousted_at = False, 0, 0.0
         self.is_linked = False
         self.trouble: str | None = None  # why the last attempt failed, until one succeeds
 
     def channel(self) -> grpc.Channel:
-        proxy, headers = self._route.proxy, self._route.proxy_headers.items()
-        credentials = grpc.ssl_channel_credentials(
-            self._coordinator.pem, self._identity.tls_key, self._identity.card.pem
-        )
-        options = [
-            *self._deadlines.grpc_options(),
-            ("grpc.ssl_target_name_override", TLS_NAME),
-            ("grpc.http_proxy", f"http://{proxy}") if proxy else ("grpc.enable_http_proxy", 0),
-            # Not in the proxy's address, which gRPC may log.
-            *(("grpc.http_connect_headers", f"{name}:{value}") for name, value in headers),
-            ("grpc.service_config_disable_resolution", 1),
-            ("grpc.use_local_subchannel_pool", 1),  # a new attempt owes nothing to the last
-            ("grpc.min_reconnect_backoff_ms", round(1000 * self._deadlines.silence)),  # to connect
-        ]
-        return grpc.secure_channel(f"dns:///{self._route.coordinator}", credentials, options)
+        return open_channel(self._identity, [self._coordinator], self._route, self._deadlines)
 
     def probe(self, withdrawal: bytes = b"") -> Welcome:
         """Ask whether we would be let in, without joining. It can carry a notice of withdrawal."""

@@ -26,6 +26,7 @@ from secure_fed.protocols.wire import Packet
 
 SERVICE = "secure_fed.Coordinator"
 METHOD = "Connect"
+CALL = "Call"  # a node's or an analyst's request, which only a standing coordinator answers
 CHUNK = 2**20
 SMALL_CHUNK = 2**15
 PULSE = b""
@@ -45,6 +46,7 @@ class Hello(Struct, frozen=True):
     process: _Word = ""  # random: tells a site that reconnects from a second copy of it
     probe: bool = False  # only asks whether it would be let in
     withdrawal: bytes = b""  # with `probe`: the envelope of its notice that it leaves the run
+    run: _Word = ""  # tells a standing coordinator which of its runs the site means
 
 
 class Welcome(Struct, frozen=True):
@@ -140,3 +142,7 @@ class Deadlines:
             # Compression would let a small frame stand for a huge one. Masked bytes gain nothing.
             ("grpc.compression_enabled_algorithms_bitset", 1),
         ]
+
+
+# For a standing coordinator's port, which must outlast whatever any study's own deadlines allow.
+STANDING = Deadlines(join=0, training=10**7, phase=600, reconnect=0, keepalive=20)

@@ -20,16 +20,25 @@ class Handshakes:
 
     def __init__(self) -> None:
         self._lock, self._new, self._old = threading.Lock(), 0, 0
+        self._own, self._next = (b"", b""), b""
 
     def credentials(self, key: bytes, certificate: bytes, pinned: bytes) -> grpc.ServerCredentials:
         """Return credentials for mutual TLS that trust only the `pinned` certificates."""
+        self._own = key, certificate
         own = grpc.ssl_server_certificate_configuration([(key, certificate)], pinned)
         return grpc.dynamic_ssl_server_credentials(own, self._begun, True)  # type: ignore[arg-type]
 
-    def _begun(self) -> None:
-        """Count a handshake. Returning None tells gRPC to keep its certificate."""
+    def trust(self, pinned: bytes) -> None:
+        """Trust these certificates in place of the earlier ones, from the next handshake on."""
+        with self._lock:
+            self._next = pinned
+
+    def _begun(self) -> grpc.ServerCertificateConfiguration | None:
+        """Count a handshake. Returning None tells gRPC to keep its certificates."""
         with self._lock:
             self._new += 1
+            pinned, self._next = self._next, b""
+        return grpc.ssl_server_certificate_configuration([self._own], pinned) if pinned else None
 
     def called(self) -> None:
         """Note that a call has come, which means that one handshake succeeded."""

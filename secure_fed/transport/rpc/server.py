@@ -15,7 +15,7 @@ from secure_fed.protocols.identity import Card, Identity
 from secure_fed.protocols.messages import COORDINATOR, Phase
 from secure_fed.protocols.wire import MAX_ENVELOPE, Packet
 from secure_fed.transport.base import SitesGoneError
-from secure_fed.transport.rpc.admission import Admission
+from secure_fed.transport.rpc.admission import Admission, RelayedAdmission
 from secure_fed.transport.rpc.frames import METHOD, SERVICE, Deadlines, Welcome
 from secure_fed.transport.rpc.health import health_handler
 from secure_fed.transport.rpc.service import Arrival, Leavers, Request, Seat, Service
@@ -42,8 +42,24 @@ def _most_connections(sites: int) -> int:
     return min(max(files - _OWN_FILES - 2 * sites, files // 2), 2**20)
 
 
+def server_options(deadlines: Deadlines, parties: int) -> list[tuple[str, int | str]]:
+    """Return gRPC's settings for a port to which this many parties connect."""
+    silence = round(1000 * deadlines.silence)
+    return [
+        *deadlines.grpc_options(),
+        ("grpc.so_reuseport", 0),  # else a second coordinator would share the port
+        ("grpc.max_concurrent_streams", 4),
+        ("grpc.server_handshake_timeout_ms", silence),
+        ("grpc.max_connection_idle_ms", silence),
+        ("grpc.max_allowed_incoming_connections", _most_connections(parties)),
+    ]
+
+
 class GrpcServer:
-    """A `Transport` over gRPC. `on_wait` reports a long wait, which `stopping()` may end."""
+    """A `Transport` over gRPC. `on_wait` reports a long wait, which `stopping()` may end.
+
+    A server that is `behind_hub` has no TLS of its own, and listens only on a Unix socket.
+    """
 
     def __init__(
         self,
@@ -57,11 +73,15 @@ class GrpcServer:
         on_wait: Callable[[list[str], Phase | None, float], None] = lambda *_: None,
         stopping: Callable[[], bool] = lambda: False,
         leavers: Leavers | None = None,
+        *,
+        behind_hub: bool = False,
     ) -> None:
+        self._behind_hub = behind_hub
         self._identity, self._cards, self._deadlines = identity, cards, deadlines
         self._on_wait, self._stopping = on_wait, stopping
         self._seats = {name: Seat() for name in sorted(cards) if name != COORDINATOR}
-        self.spool, self._admission = Spool(spool_folder, spool_bytes), Admission(cards)
+        self.spool = Spool(spool_folder, spool_bytes)
+        self._admission = RelayedAdmission(cards) if behind_hub else Admission(cards)
         self._service = Service(
             self._seats, self._admission, self.spool, study, welcome, deadlines, leavers
         )
@@ -80,20 +100,12 @@ class GrpcServer:
     async def _start(self, address: str) -> int:
         handler: grpc.RpcMethodHandler[bytes, bytes]
         handler = grpc.stream_stream_rpc_method_handler(self._service.connect)
-        silence = round(1000 * self._deadlines.silence)
         server = grpc.aio.server(
             handlers=[
                 grpc.method_handlers_generic_handler(SERVICE, {METHOD: handler}),
                 await health_handler(self._admission, self._deadlines.silence),
             ],
-            options=[
-                *self._deadlines.grpc_options(),
-                ("grpc.so_reuseport", 0),  # else a second coordinator would share the port
-                ("grpc.max_concurrent_streams", 4),
-                ("grpc.server_handshake_timeout_ms", silence),
-                ("grpc.max_connection_idle_ms", silence),
-                ("grpc.max_allowed_incoming_connections", _most_connections(len(self._seats))),
-            ],
+            options=server_options(self._deadlines, len(self._seats)),
         )
         handshakes = self._admission.handshakes
         pinned = b"".join(card.pem for card in self._cards.values())
@@ -101,7 +113,10 @@ class GrpcServer:
             self._identity.tls_key, self._identity.card.pem, pinned
         )
         try:
-            port = server.add_secure_port(address, credentials)
+            if self._behind_hub:
+                port = server.add_insecure_port(f"unix:{address}")
+            else:
+                port = server.add_secure_port(address, credentials)
         except RuntimeError:
             raise ListenError(address) from None
         await server.start()

@@ -1,0 +1,1 @@
+"""A site's standing node: its inbox of proposals, its rules, and the supervisor of its runs."""
