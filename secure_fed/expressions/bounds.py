@@ -62,7 +62,7 @@ def _interval(node: Node, columns: Mapping[str, Column]) -> Interval:
     operation, numbers = node.operation, node.numbers
     if operation == "column":
         return _span(columns[node.column])
-    if operation == "constant":
+    if operation in ("constant", "undefined"):
         return (numbers[0], numbers[0]) if numbers else (math.inf, -math.inf)
     if operation in (*CONDITIONS, "bin"):
         return 0.0, len(numbers) - 1.0 if operation == "bin" else 1.0

@@ -10,7 +10,7 @@ from functools import partial, reduce
 
 from secure_fed.expressions import splines
 from secure_fed.expressions.bounds import Interval, bounds_of, usual_range
-from secure_fed.expressions.nodes import MISSING, ExpressionError, constant
+from secure_fed.expressions.nodes import MISSING, UNDEFINED, ExpressionError, constant
 from secure_fed.expressions.values import (
     Basis,
     Value,
@@ -260,7 +260,7 @@ def _cut(
     for end, is_in, order in zip((ends[0], ends[-1]), closed, (1, -1), strict=True):
         if math.isfinite(end):
             test = apply("at_most" if is_in else "less", *(constant(end), own.node)[::order])
-            node = apply("choose", test, node, MISSING)
+            node = apply("choose", test, node, UNDEFINED)
     is_day = own.kind == "date" and all(
         1 <= e <= date.max.toordinal() or math.isinf(e) for e in ends
     )

@@ -51,6 +51,7 @@ class Node(Struct, frozen=True, omit_defaults=True):
 
 
 MISSING = Node("constant")
+UNDEFINED = Node("undefined")  # it is missing too, but not because the study asked for that
 
 
 def constant(value: float) -> Node:

@@ -91,6 +91,7 @@ def _spline(kind: str, on: ArrayLibrary, numbers: tuple[float, ...], x: Any) -> 
 
 
 OPERATIONS: Mapping[str, Operation] = {
+    "undefined": lambda on, _: on.constant(math.nan),
     "add": lambda on, _, a, b: a + b,
     "subtract": lambda on, _, a, b: a - b,
     "multiply": lambda on, _, a, b: a * b,

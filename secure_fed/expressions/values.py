@@ -67,7 +67,7 @@ Value = Variable | Basis | float | bool | str | list["Value"]
 def apply(operation: str, *arguments: Node, numbers: Sequence[float] = ()) -> Node:
     """Return the node of an operation, or its result if no argument reads a row."""
     node = Node(operation, arguments, tuple(each + 0.0 for each in numbers))
-    if any(each.operation != "constant" for each in arguments):
+    if any(each.operation not in ("constant", "undefined") for each in arguments):
         return node
     # The last digits of a logarithm differ between machines, and a plan's digest covers them.
     value = float(evaluate(node, {}))

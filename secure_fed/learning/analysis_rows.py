@@ -14,8 +14,9 @@ from secure_fed.data.read_counts import ColumnCounts
 from secure_fed.data.rows import UNLABELLED, Rows, is_labelled
 from secure_fed.expressions.nodes import Node
 from secure_fed.expressions.operations import evaluate
+from secure_fed.learning.formula import DerivingDesign
 from secure_fed.plan.terms import Terms
-from secure_fed.plan.view import TREATMENT_WEIGHT, Outcome, View, nameable_columns
+from secure_fed.plan.view import TREATMENT_WEIGHT, Outcome, Propensity, View, nameable_columns
 
 Floats, Mask = NDArray[np.float64], NDArray[np.bool_]
 
@@ -30,16 +31,39 @@ def values_of(node: Node, columns: Mapping[str, Floats]) -> Floats:
     return np.broadcast_to(evaluate(node, columns), next(iter(columns.values())).shape)
 
 
+def where_mask(terms: Terms, read: Rows) -> Mask:
+    """Return which rows meet the analysis's `where`. One for which that is unknown does not."""
+    if terms.view is None or terms.view.where is None:
+        return np.ones(len(read), bool)
+    return np.asarray(values_of(terms.view.where, columns_of(terms, read)) == 1)
+
+
 def cohort_mask(terms: Terms, read: Rows) -> Mask:
-    """Return which rows meet the analysis's `where`. One for which that is unknown does not.
+    """Return which rows meet the analysis's `where` and, if it is weighted, have a weight.
 
     Args:
         terms: The analysis's plan.
         read: A site's rows, as read with `Data.read_whole`. `Plan.data_of` asks for that.
     """
-    if terms.view is None or terms.view.where is None:
-        return np.ones(len(read), bool)
-    return np.asarray(values_of(terms.view.where, columns_of(terms, read)) == 1)
+    meets, view = where_mask(terms, read), terms.view or View()
+    if view.propensity:
+        return meets & propensity_rows(view.propensity, terms, read)[2]
+    if view.weights:
+        meets &= values_of(view.derived[view.weights].node, columns_of(terms, read)) > 0
+    return meets
+
+
+def propensity_rows(of: Propensity, terms: Terms, read: Rows) -> tuple[Floats, Floats, Mask]:
+    """Return each row's terms and offset in an earlier fit, its treatment, and if it was fitted."""
+    columns, design = (
+        columns_of(terms, read),
+        DerivingDesign(of.formula, nameable_columns(terms.source)),
+    )
+    own = design.derive(torch.from_numpy(np.stack([columns[name] for name in sorted(columns)], 1)))
+    x = torch.column_stack([design.terms(own), design.offset(own)]).numpy()
+    treated = values_of(of.treatment.node, columns)
+    is_fitted = np.isfinite(x).all(1) & ~np.isnan(treated)
+    return x, treated, is_fitted & (values_of(of.where, columns) == 1 if of.where else True)
 
 
 def _labels(outcome: Outcome, columns: Mapping[str, Floats]) -> torch.Tensor:

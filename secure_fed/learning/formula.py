@@ -34,6 +34,11 @@ class Design:
             offset = offset + x[:, self.places[formula.exposure]].log()
         return offset
 
+    def weights(self, x: Tensor) -> Tensor:
+        """Return each row's weight in the fit."""
+        name = self.formula.weights
+        return x[:, self.places[name]] if name else torch.ones_like(x[:, 0])
+
     def gaps(self, x: Tensor) -> Tensor:
         """Mark each missing value or unusable exposure, as (rows, the formula's columns)."""
         values = x[:, [self.places[name] for name in self.formula.columns]]

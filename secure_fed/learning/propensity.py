@@ -1,15 +1,12 @@
 """A site's inverse probabilities of treatment, from an earlier logistic regression."""
 
 import numpy as np
-import torch
 from scipy.optimize import brentq
 from scipy.special import expit
 
 from secure_fed.data.rows import Rows
-from secure_fed.learning.analysis_rows import Floats, columns_of, values_of
-from secure_fed.learning.formula import DerivingDesign
+from secure_fed.learning.analysis_rows import Floats, propensity_rows
 from secure_fed.plan.terms import Terms
-from secure_fed.plan.view import nameable_columns
 
 _FAR = 50.0  # in log odds. Beyond it a probability is 0 or 1, to all its digits
 
@@ -27,15 +24,9 @@ def treatment_weights(terms: Terms, read: Rows, fitted: Floats) -> Floats:
     """
     assert terms.view is not None
     assert terms.view.propensity is not None
-    of, columns = terms.view.propensity, columns_of(terms, read)
-    design = DerivingDesign(of.formula, nameable_columns(terms.source))
-    x = design.derive(torch.from_numpy(np.stack([columns[n] for n in sorted(columns)], 1)))
-    share, intercept = fitted[:2]
-    effect = design.terms(x).numpy() @ fitted[2:] + design.offset(x).numpy()
-    treated = values_of(of.treatment.node, columns)
-    is_fitted = np.isfinite(effect + treated)
-    if of.where:
-        is_fitted &= values_of(of.where, columns) == 1
+    of, (share, intercept) = terms.view.propensity, fitted[:2]
+    x, treated, is_fitted = propensity_rows(of, terms, read)
+    effect = np.where(is_fitted[:, None], x, 0) @ np.append(fitted[2:], 1)
     if of.has_site_intercepts and is_fitted.any():
         intercept = _own_intercept(effect[is_fitted], treated[is_fitted])
     odds_against = np.exp(((1 - 2 * treated) * (intercept + effect)).clip(-_FAR, _FAR))

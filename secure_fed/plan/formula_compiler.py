@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
 
-from secure_fed.expressions import functions
 from secure_fed.expressions.bounds import bounds_of, ruled_out, usual_range
 from secure_fed.expressions.compiler import Compiler
 from secure_fed.expressions.model_terms import MAX_VARIABLES, expand, pieces_of
-from secure_fed.expressions.nodes import MISSING, Derived, ExpressionError, Node, constant
+from secure_fed.expressions.nodes import UNDEFINED, Derived, ExpressionError, Node, constant
 from secure_fed.expressions.syntax import Token, split, tokens_of, written
 from secure_fed.expressions.values import (
     Basis,
@@ -79,7 +78,7 @@ class FormulaCompiler:
         terms, sources = self._terms(products)
         used = [self._variables[n] for n in dict.fromkeys(itertools.chain(*products))]
         self._check_apart(outcome, used)
-        self._compare(*next(iter(used[0].columns.items())))
+        self._compare(*next(iter(used[0].columns.items())), used[0].reference)
         if self._entry:
             raise ExpressionError("Surv takes no time of entry; write Surv(time, event)")
         extra = [each for each in (self._offset, self._entry) if each]
@@ -117,9 +116,13 @@ class FormulaCompiler:
         for name in (each.name for each in used if each.name in names):
             raise ExpressionError(f"{name!r:.60} is on both sides; remove it from the terms")
 
-    def _compare(self, name: str, column: Derived) -> None:
+    def _compare(self, name: str, column: Derived, reference: str | None = None) -> None:
+        if column.categories[1:] == (reference,):
+            node = apply("recode", column.node, numbers=(0, 1, 1, 0))
+            column = Derived(node, categories=column.categories[::-1])
         if column.range == (0, 1) and not column.basis:
-            column = Derived(apply("among", column.node, numbers=[1]), categories=("0", "1"))
+            node = apply("recode", column.node, numbers=(0, 0, 1, 1))
+            column = Derived(node, categories=("0", "1"))
         self.first_comparison = (name, column) if len(column.categories) == 2 else None
 
     def _not_plain(self, variables: Sequence[_Columns]) -> dict[str, Derived]:
@@ -312,12 +315,9 @@ class FormulaCompiler:
             "column", column=data.label or ""
         )
         if is_label and data.classes and isinstance(event, Variable):
-            event = functions.choose(
-                functions.FUNCTIONS["is.na"](event),
-                math.nan,
-                functions.among(event, list(data.positive_classes)),
-            )
-            event = Variable(event.node, "condition")
+            events = {event.place_of(each) for each in data.positive_classes}
+            pairs = [n for place in range(len(data.classes)) for n in (place, place in events)]
+            event = Variable(apply("recode", event.node, numbers=pairs), "condition", event.name)
         flag = as_condition(event)
         self._explained = {*time.node.columns, *flag.node.columns}
         if is_own_time and is_label and bins is None:
@@ -338,7 +338,7 @@ class FormulaCompiler:
                 f"the times of {names[0]!r:.60} have no usable bins; give Surv rising ends "
                 "above 0, as in bins=[30, 90, 365]"
             )
-        node = apply("choose", apply("at_most", constant(0), time.node), time.node, MISSING)
+        node = apply("choose", apply("at_most", constant(0), time.node), time.node, UNDEFINED)
         levels = Variable(flag.node, "category", categories=("0", "1"))
         duration = Derived(node, (0.0, ends[-1]))
         return Outcome(names[1], self.derived(levels, names[1]), names[0], duration, tuple(ends))

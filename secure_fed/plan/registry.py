@@ -24,9 +24,9 @@ BUILT_IN = {
     "fedavg": "secure_fed.methods.fedavg:FEDAVG",
     "centroids": "secure_fed.methods.centroids:CENTROIDS",
     "fedsgd": "secure_fed.methods.fedsgd:FEDSGD",
-    "statistics": "secure_fed.analyses.statistics:STATISTICS",
-    "glm": "secure_fed.analyses.glm:GLM",
-    "cox": "secure_fed.analyses.cox:COX",
+    "statistics": "secure_fed.analyses.views:STATISTICS",
+    "glm": "secure_fed.analyses.views:GLM",
+    "cox": "secure_fed.analyses.views:COX",
 }
 BASELINE = "fedavg"  # sweeps and the demo compare the others with it
 WITH_TARGET, WITHOUT_TARGET = "copa", "copa-dg"  # for a study that names no method

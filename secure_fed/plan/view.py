@@ -4,6 +4,7 @@
 applies it to rows. An analysis then treats a derived column like a declared one.
 """
 
+from collections.abc import Iterable, Iterator
 from typing import Literal, TypeVar
 
 from msgspec import Struct
@@ -12,6 +13,7 @@ from secure_fed.expressions.nodes import Derived, Node
 from secure_fed.plan.formula import Formula
 from secure_fed.study.keys.data_keys import Column, Data
 from secure_fed.study.keys.section import KeySection
+from secure_fed.study.keys.spelling import normalise
 
 PROPENSITY = "propensity"  # the field of each step that carries an earlier fit to the sites
 TREATMENT_WEIGHT = "(weight)"  # the column that holds the weights from that fit
@@ -77,6 +79,7 @@ class View(Struct, frozen=True, omit_defaults=True):
         weights: The column of each row's weight.
         propensity: The fit from which those weights come, if they come from one.
         balance: What is compared before and after weighting.
+        written: The text of `where` and of `formula`, each on one line.
     """
 
     where: Node | None = None
@@ -88,11 +91,44 @@ class View(Struct, frozen=True, omit_defaults=True):
     weights: str | None = None
     propensity: Propensity | None = None
     balance: Balance | None = None
+    written: dict[str, str] = {}
+
+    def described(self) -> Iterator[str]:
+        """Yield a sentence for each of `where` and `formula` that the study has."""
+        if self.where:
+            yield (
+                f"Only the rows that meet this condition are used: {self.written['where']}. A row "
+                "for which a gap leaves that unknown is not."
+            )
+        if self.formula:
+            yield f"The formula is: {self.written['formula']}."
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """Return the use of each of the study's columns that an expression reads."""
+        outcome, earlier = self.outcome, self.propensity
+        compared = [self.balance.arms, *self.balance.covariates.values()] if self.balance else []
+        derived = {name: own for name, own in self.derived.items() if name != self.weights}
+        uses: list[tuple[str, Iterable[Derived | Node | None]]] = [
+            ("chooses the rows", [self.where, earlier and earlier.where]),
+            ("is compared between the arms", compared),
+            ("gives the weights", [self.derived.get(self.weights or "")]),
+            ("input", derived.values()),
+            ("outcome", [outcome.value, outcome.duration] if outcome else []),
+        ]
+        nodes = ((use, getattr(each, "node", each)) for use, own in uses for each in own if each)
+        found = dict.fromkeys(earlier.formula.inputs if earlier else (), "gives the weights")
+        return found | {name: use for use, node in nodes for name in node.columns}
 
     def options_of(self, options: _Options) -> _Options:
         """Return a regression's section with the formula's columns and reference categories."""
-        if self.formula is None or "reference" not in type(options).model_fields:
+        if "reference" not in type(options).model_fields:
             return options
+        if self.formula is None:  # the weights are no term
+            keys = options.model_dump()
+            apart = {normalise(n) for n in (self.weights, keys["offset"], keys["exposure"]) if n}
+            columns = keys["columns"] or [n for n in self.kept if normalise(n) not in apart]
+            return options.model_copy(update={"columns": columns}) if self.weights else options
         chosen = {"columns": self.formula.variables, "reference": self.references}
         return options.model_copy(update=chosen)
 

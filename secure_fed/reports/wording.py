@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.results import Section, Table
+from secure_fed.plan.view import nameable_columns
 from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.reports.document import Block, Bullets
 from secure_fed.study.keys.data_keys import Column, Data
@@ -58,6 +59,8 @@ def frozen_part_of(plan: Plan) -> Iterator[str]:
 def analysis_section(plan: Plan) -> list[Block]:
     """Return a section on what the method computes, such as a regression's terms, if it says."""
     lines = list(plan.declaration.description(plan))
+    if plan.view and plan.data.scaled:  # an analysis says this itself
+        lines += plan.view.described()
     title = "The model" if plan.formula else "The analysis"
     return [Section(title), Bullets(lines)] if lines else []
 
@@ -70,7 +73,17 @@ def columns_used(plan: Plan) -> dict[str, str]:
             **plan.declaration.other_columns(plan),
             **dict.fromkeys(plan.formula.columns, "input"),
         }
-    return {name: uses[name] for name in plan.data.columns if name in uses}
+    if plan.view:
+        derived = plan.view.derived
+        uses = plan.view.inputs | {name: use for name, use in uses.items() if name not in derived}
+        uses |= {name: "outcome" for name, use in plan.view.inputs.items() if use == "outcome"}
+    return {name: uses[name] for name in _declared(plan) if name in uses}
+
+
+def _declared(plan: Plan) -> dict[str, Column]:
+    """Return the study's columns and, if a formula has an outcome of its own, its label's too."""
+    has_own = plan.view is not None and plan.view.outcome is not None
+    return plan.source.columns | (nameable_columns(plan.source) if has_own else {})
 
 
 def data_blocks(plan: Plan) -> list[str | Table]:
@@ -91,10 +104,12 @@ def data_blocks(plan: Plan) -> list[str | Table]:
     for key, values in (("centres", data.centres), ("scales", data.scales)):
         if values:
             blocks.append(f"The inputs' {key} are {', '.join(f'{v:.10g}' for v in values)}.")
-    rows = [(name, use, _values_of(data.columns[name])) for name, use in columns_used(plan).items()]
+    declared = _declared(plan)
+    rows = [(name, use, _values_of(declared[name])) for name, use in columns_used(plan).items()]
     if data.text:
         rows.append((data.text, "input", f"texts, cut to {data.max_tokens} tokens"))
-    rows += [(name, "outcome", _outcomes_in(data, name)) for name in data.label_columns]
+    if not (plan.view and plan.view.outcome):
+        rows += [(name, "outcome", _outcomes_in(data, name)) for name in data.label_columns]
     for name, use in (
         (data.image, "finds each image"),
         (data.patient, "groups a patient's rows"),

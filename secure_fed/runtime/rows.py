@@ -14,7 +14,7 @@ from torch import Tensor
 
 from secure_fed.data.rows import Rows
 from secure_fed.data.units import Units
-from secure_fed.learning.analysis_rows import analysis_rows
+from secure_fed.learning.analysis_rows import Floats, analysis_rows
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.propensity import treatment_weights
@@ -70,6 +70,13 @@ class SiteRows:
         if not self._is_weighed:
             weights = treatment_weights(self._plan, self._read, fitted.numpy())
             self._train, self._is_weighed = analysis_rows(self._plan, self._read, weights), True
+
+    def set_weights(self, weights: Floats) -> None:
+        """Replace the weights of an analysis's rows, as when they are scaled to a mean of 1."""
+        assert self._plan.view is not None
+        x, names = self._train.x.clone(), sorted(self._plan.data.columns)
+        x[:, names.index(self._plan.view.weights or "")] = torch.from_numpy(weights)
+        self._train = replace(self._train, x=x)
 
     @property
     def as_read(self) -> Rows:

@@ -44,10 +44,14 @@ class SiteHalf:
 
     def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
         """Return this site's summands for a step. The runtime calls this."""
-        if self.terms.view and self.terms.view.propensity:
-            self.rows.weigh(given.notes[PROPENSITY])
+        self.prepare(given)
         work = partial(getattr(self, step), given, memory)
         return self.rows.run_step(step, given.round, memory, work)
+
+    def prepare(self, given: StepInput) -> None:
+        """Give the rows any weights that the broadcast sets. The runtime calls this."""
+        if self.terms.view and self.terms.view.propensity:
+            self.rows.weigh(given.notes[PROPENSITY])
 
 
 class SiteMethod(SiteHalf):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from secure_fed.errors import InputError
 from secure_fed.expressions.compiler import Compiler, condition_of
-from secure_fed.expressions.nodes import MISSING, Derived, ExpressionError, Node, constant
+from secure_fed.expressions.nodes import UNDEFINED, Derived, ExpressionError, Node, constant
 from secure_fed.expressions.syntax import tokens_of
 from secure_fed.expressions.values import apply, as_number
 from secure_fed.plan.declaration import Declaration
@@ -74,6 +74,8 @@ def compile_view(settings: Settings, method: Declaration, earlier: Terms | None)
                 )
             else:
                 view = compiler.description(settings.formula)
+    texts = {"where": settings.where, "formula": settings.formula}
+    view = replace(view, written={k: " ".join(text.split()) for k, text in texts.items() if text})
     if settings.weights is None:
         return view
     if settings.private:
@@ -81,6 +83,8 @@ def compile_view(settings: Settings, method: Declaration, earlier: Terms | None)
             "weights need robust errors and a table of balance, which have no form under DP; "
             "remove weights, or adjust for the confounders in the formula"
         )
+    if getattr(options, "errors", "robust") != "robust":
+        raise InputError(f"{method.options_key}.errors must be robust with weights; remove it")
     with _in_key("weights"):
         if earlier:
             return _weighted_by_fit(view, settings, earlier)
@@ -148,7 +152,7 @@ def _weighted_by_column(view: View, settings: Settings, compiler: FormulaCompile
     low, high = compiler.derived(weight, name).range or (0.0, math.inf)
     if high <= 0:
         raise ExpressionError(f"{name!r:.60} is never above 0; give a positive weight")
-    node = apply("choose", apply("at_most", constant(0), weight.node), weight.node, MISSING)
+    node = apply("choose", apply("at_most", constant(0), weight.node), weight.node, UNDEFINED)
     if view.formula and name in view.formula.variables:
         name = f"{name} (as a weight)"
     derived = view.derived | {name: Derived(node, (max(low, 0.0), high))}

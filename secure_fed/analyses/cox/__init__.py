@@ -99,6 +99,9 @@ def _curve_steps(terms: Terms) -> list[Step]:
         Field("ways", "which endings of follow-up count together", (ways,), "uint8", high=ways - 1),
     ]
     counts = [Summand("curves", (rows, ways, slots), kind="count")]
+    if terms.formula and terms.formula.weights:
+        counts.append(exact_summand("curve_weights", (2, rows, ways, slots), len(terms.sites)))
+        meaning += ", and the totals of their weights and squared weights"
     return [
         Step("curve_tests", tested, tests, rounds=once),
         Step("curves", meaning, counts, fields=fields, rounds=once),

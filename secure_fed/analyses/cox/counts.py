@@ -16,8 +16,11 @@ from secure_fed.plan.formula import Formula
 from secure_fed.privacy.bounding import Products
 
 
-def tally(terms: Terms, rows: Rows) -> Products:
-    """Return each row's counts: its curves, times how and when its follow-up ends."""
+def tally(terms: Terms, rows: Rows, power: int = 0) -> Products:
+    """Return each row's counts: its curves, times how and when its follow-up ends.
+
+    With a `power`, a row counts as that power of its weight.
+    """
     grid, (time, way) = sorted(curve_times(terms)), rows.y.numpy().T
     ways, slots = table_shape(terms)
     slot = np.searchsorted(grid, time, "left") + np.searchsorted(grid, time, "right")
@@ -26,13 +29,17 @@ def tally(terms: Terms, rows: Rows) -> Products:
     members = torch.ones(len(rows), 1 + len(groups), dtype=torch.float64)
     if groups:
         members[:, 1:] = Design(Formula(groups, "log"), terms.data).terms(rows.x).nan_to_num()
+    if power and terms.formula:
+        members *= Design(terms.formula, terms.data).weights(rows.x)[:, None] ** power
     return Products(members, torch.from_numpy(endings))
 
 
-def _tables(terms: Terms, patients: Rows) -> Floats:
+def _tables(terms: Terms, patients: Rows, power: int = 0) -> Floats:
     """Return (rows, ways, slots): all patients, then each column's categories and its gaps."""
     pieces = torch.split(torch.arange(len(patients)), 20_000)  # to save memory
-    total = torch.stack([tally(terms, patients.take(piece)).total() for piece in pieces]).sum(0)
+    total = torch.stack(
+        [tally(terms, patients.take(piece), power).total() for piece in pieces]
+    ).sum(0)
     listed = iter(total.numpy().reshape(-1, *table_shape(terms)))
     tables = [next(listed)]
     for column in curve_groups(terms):
@@ -62,8 +69,8 @@ def curve_tests(terms: Terms, patients: Rows, *, is_first: bool) -> Arrays:
     return {"full": full} | said | cell_test(totals.shape, least).answer(totals, adds=is_first)
 
 
-def binned_counts(terms: Terms, patients: Rows, given: Arrays) -> Floats:
+def binned_counts(terms: Terms, patients: Rows, given: Arrays, power: int = 0) -> Floats:
     """Return the patients up to the end of each slot that is asked for."""
-    tables = _tables(terms, patients)
+    tables = _tables(terms, patients, power)
     joined = [tables[:, given["ways"] == way].sum(1) for way in range(len(given["ways"]))]
     return np.asarray(np.stack(joined, 1).cumsum(-1) * given["asked"])

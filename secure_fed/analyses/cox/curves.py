@@ -8,10 +8,11 @@ import numpy as np
 
 from secure_fed.analyses.cox import curve_groups
 from secure_fed.analyses.cox.disclosure import CENSORED, COMPETING, EVENT, CurveBins
-from secure_fed.analyses.cox.estimator import CurveEstimate, estimate
+from secure_fed.analyses.cox.estimator import CurveEstimate
 from secure_fed.analyses.cox.spreading import CountedCurve, SpreadCounts
 from secure_fed.analyses.cox.times import curve_times, table_shape, ticks
 from secure_fed.analyses.inference.halves import NOISE, Arrays
+from secure_fed.analyses.inference.limbs import Floats, join
 from secure_fed.methods import Curve, Curves, Result, Section, Table, Terms
 from secure_fed.plan.results import Cell
 
@@ -71,10 +72,16 @@ class PublishedCurves:
 
     def _binned(self) -> Iterator[list[CountedCurve]]:
         """Yield the curve of all patients, and then the curves of each column."""
-        if self._bins and self._bins.everyone and self._total:
-            spread = SpreadCounts(
-                self._bins, self._total["curves"], self._bins.everyone, self._least
-            )
+        sums, sites = [self._total["curves"]] if self._total else [], len(self._terms.sites)
+        if "curve_weights" in self._total:
+            sums += list(join(self._total["curve_weights"], sites).astype(np.float64))
+        for column in zip(*map(self._spread, sums), strict=True):
+            each = zip(*column, strict=True)
+            yield [replace(own, weights=[c.table for c in more]) for own, *more in each]
+
+    def _spread(self, below: Floats) -> Iterator[list[CountedCurve]]:
+        if self._bins and self._bins.everyone:
+            spread = SpreadCounts(self._bins, below, self._bins.everyone, self._least)
             yield [spread.everyone()]
             yield from (list(spread.groups(groups)) for groups in self._bins.columns.values())
 
@@ -94,7 +101,7 @@ class PublishedCurves:
             yield [CountedCurve([f.category or ""], next(each), always, ~always) for f in column]
 
     def _line(self, name: str, counted: CountedCurve) -> _Line:
-        values = estimate(counted.table)
+        values = counted.estimated()
         if self._terms.private:  # noise may turn a curve back for a while
             values = replace(
                 values,
@@ -109,7 +116,7 @@ class PublishedCurves:
         return list(range(int(np.cumprod(line.values.at_risk >= self._fewest).sum())))
 
     def _rows(self, line: _Line) -> Iterator[list[Cell]]:
-        before = estimate(line.counted.table, just_before=True)
+        before = line.counted.estimated(just_before=True)
         for t in filter(line.counted.is_listed.__getitem__, self._followed(line)):
             of, time = line.values, self._grid[t]
             if line.counted.has_hidden_ties[t]:  # between two whole times, the curve is known
@@ -169,8 +176,11 @@ class PublishedCurves:
             f"spread evenly within those. {FILE} lists the times at which the number at risk is "
             "exact. Small groups share a curve."
         )
+        adjusted = "not adjusted"
+        if "curve_weights" in self._total:
+            adjusted = "weighted, with robust intervals and unweighted numbers at risk"
         return [
-            f"These are {method}. They are over all sites, are not adjusted, and include patients "
+            f"These are {method}. They are over all sites, are {adjusted}, and include patients "
             "whom the model left out for a missing value. Straight lines join the points.",
             " ".join([points, *self._joined_ways()]),
         ]

@@ -1,12 +1,14 @@
 """Cox regression at a site and at the coordinator: the shared fit, and the curves."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from secure_fed.analyses.cox import counts
 from secure_fed.analyses.cox.curves import PublishedCurves
 from secure_fed.analyses.cox.disclosure import CurveBins
 from secure_fed.analyses.cox.hazards import ProportionalHazards
 from secure_fed.analyses.inference.halves import arrays, tensors
+from secure_fed.analyses.inference.limbs import split
 from secure_fed.analyses.inference.patients import as_their_patients, by_patient
 from secure_fed.analyses.inference.site import RegressionSite
 from secure_fed.analyses.inference.solver import RegressionSolver
@@ -47,8 +49,11 @@ class CoxSite(RegressionSite):
         """Count the patients for each curve. Each counts once, whatever `cox.repeats` is."""
         terms, last_row = self.terms, self.options.repeats == "last-row"
         if not terms.private:
-            below = counts.binned_counts(terms, self._patients(), arrays(given.notes))
-            return tensors({"curves": below})
+            below = partial(counts.binned_counts, terms, self._patients(), arrays(given.notes))
+            if not (terms.formula and terms.formula.weights):
+                return tensors({"curves": below()})
+            weights = split([below(1), below(2)], self.sites)
+            return tensors({"curves": below(), "curve_weights": weights})
 
         def each_row(rows: Rows) -> Products:
             return counts.tally(terms, as_their_patients(rows, terms.data, last_row=last_row))

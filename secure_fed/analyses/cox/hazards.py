@@ -82,15 +82,15 @@ class ProportionalHazards(Likelihood):
         events_by_bin, times_by_bin = by_bin(sample.y, self.data.time_bins)
         followed = times_by_bin.sum(1).clip(min=1e-300)
         exposures = held_down(
-            np.exp(predictor.clip(max=50)) * followed, self.terms.privacy.min_cell
+            sample.w * np.exp(predictor.clip(max=50)) * followed, self.terms.privacy.min_cell
         )
-        checks = np.stack([events_by_bin.sum(0), exposures / followed @ times_by_bin])
+        checks = np.stack([sample.w @ events_by_bin, exposures / followed @ times_by_bin])
         is_event = sample.y[:, 1] == 1
         if not is_event.any():
             hessian = np.zeros((len(coefficients),) * 2)
             return Derivatives(0.0, np.zeros_like(sample.x), hessian, checks, 0 * followed)
         predictor = np.maximum(predictor - predictor.max(), -_FAINTEST)
-        x, hazards = sample.x - sample.x.mean(0), np.exp(predictor)
+        x, hazards = sample.x - sample.x.mean(0), sample.w * np.exp(predictor)
         times, place = np.unique(sample.y[:, 0], return_inverse=True)
         own = np.sort(place[is_event])  # each event's place among the times
         ties = np.bincount(own, minlength=len(times))
@@ -102,15 +102,18 @@ class ProportionalHazards(Likelihood):
         weighted = hazards[:, None] * np.insert(x, 0, 1, axis=1)
         at_risk = by_time(place, weighted)[::-1].cumsum(0)[::-1]
         sets = at_risk[own] - gone * by_time(place[is_event], weighted[is_event])[own]
-        means, jumps = sets[:, 1:] / sets[:, :1], sets / sets[:, :1] / sets[:, :1]
+        # As in R, events at the same time each take their mean weight.
+        shares = np.bincount(place, sample.w * is_event)[own, None] / ties[own, None]
+        means, jumps = sets[:, 1:] / sets[:, :1], shares * sets / sets[:, :1] / sets[:, :1]
         # For each row, over the risk sets that it is in: Σ 1/size, and Σ mean/size.
         met = by_time(own, jumps).cumsum(0)[place]
         met -= is_event[:, None] * by_time(own, gone * jumps)[place]
         expected, typical = hazards * met[:, 0], by_time(own, means) / ties.clip(min=1)[:, None]
-        scores = is_event[:, None] * (x - typical[place])
+        scores = (sample.w * is_event)[:, None] * (x - typical[place])
         scores -= expected[:, None] * x - hazards[:, None] * met[:, 1:]
-        value = predictor[is_event].sum() - np.log(sets[:, 0]).sum()
-        return Derivatives(value, scores, x.T * expected @ x - means.T @ means, checks, expected)
+        value = (sample.w * predictor)[is_event].sum() - shares[:, 0] @ np.log(sets[:, 0])
+        hessian = x.T * expected @ x - means.T @ (shares * means)
+        return Derivatives(value, scores, hessian, checks, expected)
 
     def episodes(
         self, sample: ModelRows, intercepts: Floats, effect: Floats, dispersion: float

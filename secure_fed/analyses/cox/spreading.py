@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from secure_fed.analyses.cox.disclosure import CENSORED, EVENT, CurveBins, Group
+from secure_fed.analyses.cox.estimator import CurveEstimate, estimate
+from secure_fed.analyses.cox.weighted import weighted_estimate
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.nesting import Part, apportion, with_rest
 from secure_fed.plan.bins import as_array, partition
@@ -23,12 +25,20 @@ class CountedCurve:
         is_listed: For each time of the grid, whether the file has a row for it. Without DP, these
             are the times at which the number at risk is exact.
         has_hidden_ties: For each time, whether the events at that very time are only estimated.
+        weights: For weighted patients, the like tables of their weights and squared weights.
     """
 
     categories: Sequence[str]
     table: Floats
     is_listed: Mask
     has_hidden_ties: Mask
+    weights: Sequence[Floats] = ()
+
+    def estimated(self, *, just_before: bool = False) -> CurveEstimate:
+        """Return the curve. With `just_before`, each point leaves out the events at its time."""
+        if self.weights:
+            return weighted_estimate(self.table, *self.weights, just_before=just_before)
+        return estimate(self.table, just_before=just_before)
 
 
 class SpreadCounts:

@@ -45,7 +45,7 @@ class Family(Likelihood):
         """Return the largest residual that DP leaves unclipped, in units of √dispersion."""
 
     @abstractmethod
-    def own_intercept(self, effect: Floats, y: Floats) -> float:
+    def own_intercept(self, effect: Floats, y: Floats, w: Floats) -> float:
         """Return the intercept at which the rows' means add up to their outcomes."""
 
     @property
@@ -59,23 +59,24 @@ class Family(Likelihood):
         """
         effect, x = sample.x @ coefficients + sample.offset, np.insert(sample.x, 0, 1, axis=1)
         if not self.has_site_baselines:
-            return self._at(intercept + effect, x, sample.y)
+            return self._at(intercept + effect, x, sample.y, sample.w)
         mean, weights = self.moments(intercept + effect)
-        pooled = np.array([np.sum(sample.y - mean), *weights @ x])
+        weights = weights * sample.w
+        pooled = np.array([sample.w @ (sample.y - mean), *weights @ x])
         if self.is_informative(sample):
-            predictor = self.own_intercept(effect, sample.y) + effect
-            variance = self.moments(predictor)[1]
+            predictor = self.own_intercept(effect, sample.y, sample.w) + effect
+            variance = self.moments(predictor)[1] * sample.w
             x[:, 1:] -= x[0, 1:]  # so that a term that is constant at this site is exactly 0
             x[:, 1:] -= variance @ x[:, 1:] / variance.sum()
-            found = self._at(predictor, x, sample.y)
+            found = self._at(predictor, x, sample.y, sample.w)
         else:  # the intercept is infinite, and then fits every row
             found = Derivatives(0.0, 0 * x, np.zeros((x.shape[1],) * 2), np.zeros(1), 0 * x[:, 0])
         return replace(found, hessian=found.hessian[1:, 1:], pooled=pooled, pooled_weights=weights)
 
-    def _at(self, predictor: Floats, x: Floats, y: Floats) -> Derivatives:
+    def _at(self, predictor: Floats, x: Floats, y: Floats, w: Floats) -> Derivatives:
         mean, variance = self.moments(predictor)
-        value, residuals = self.log_likelihoods(predictor, y).sum(), y - mean
-        squares = (residuals**2 / variance)[variance > 0]
+        value, residuals = w @ self.log_likelihoods(predictor, y), w * (y - mean)
+        squares, variance = (residuals * (y - mean) / variance)[variance > 0], w * variance
         if not self.is_linear:  # they then serve only for a caution
             squares = held_down(squares, self.terms.privacy.min_cell)
         scores, checks = x * residuals[:, None], np.array([squares.sum()])
@@ -121,12 +122,12 @@ class Binomial(Family):
     def reach(self, mean: Floats) -> Floats:
         return np.maximum(mean, 1 - mean)
 
-    def own_intercept(self, effect: Floats, y: Floats) -> float:
-        middle, events = logit(y.mean()), y.sum()
+    def own_intercept(self, effect: Floats, y: Floats, w: Floats) -> float:
+        middle, events = logit(w @ y / w.sum()), w @ y
         ends = middle - effect.max() - 1, middle - effect.min() + 1
         if not np.abs(ends).max() < _LARGEST_EFFECT:
             return math.nan
-        return float(brentq(lambda intercept: expit(intercept + effect).sum() - events, *ends))
+        return float(brentq(lambda intercept: w @ expit(intercept + effect) - events, *ends))
 
     def scale(self, outcome: float, exposure: float) -> Scale:
         return self._scale(logit(outcome) - exposure, logit(outcome))
@@ -164,8 +165,8 @@ class Gaussian(Family):
     def dispersion(self, checks: Floats, freedom: float) -> float | None:
         return float(checks[0] / freedom)
 
-    def own_intercept(self, effect: Floats, y: Floats) -> float:
-        return float(np.mean(y - effect))
+    def own_intercept(self, effect: Floats, y: Floats, w: Floats) -> float:
+        return float(w @ (y - effect) / w.sum())
 
     def title(self) -> str:
         return f"Linear regression of {self.data.label}."
@@ -206,8 +207,8 @@ class Poisson(Family):
     def one_sided(self, rows: float, outcomes: float) -> str | None:
         return None if outcomes else "no events"
 
-    def own_intercept(self, effect: Floats, y: Floats) -> float:
-        return float(np.log(y.sum()) - logsumexp(effect))
+    def own_intercept(self, effect: Floats, y: Floats, w: Floats) -> float:
+        return float(np.log(w @ y) - logsumexp(effect, b=w))
 
     def title(self) -> str:
         return f"Poisson regression of {self.data.label}."

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_fed.analyses.inference.cells import Cell, is_flag, middle
-from secure_fed.analyses.inference.dominance import dominant_rows
+from secure_fed.analyses.inference.dominance import dominant_rows, weighty_patients
 from secure_fed.analyses.inference.halves import Arrays, unusable_cells, without_outcome
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Floats, Mask
@@ -147,14 +147,17 @@ class Census:
         them rests on the few others.
         """
         if not self._likelihood.has_site_baselines:
-            return (self.among(self._tested(cell)),) * 2
+            return (self._weighty(self._tested(cell)),) * 2
         members = self.members(cell)
-        varying = self.among(members & self.informative)
+        varying = self._weighty(members & self.informative)
         if all(each.category is not None for each in cell):
-            varying = min(varying, self.among(~members & self.informative))
+            varying = min(varying, self._weighty(~members & self.informative))
         elif is_flag(cell[0].column, self._likelihood.data) and cell[0].value is None:
-            return self.among(self._tested(cell)), varying
-        return self.among(members), varying
+            return self._weighty(self._tested(cell)), varying
+        return self._weighty(members), varying
+
+    def _weighty(self, chosen: Mask) -> int:
+        return weighty_patients(self.patients, self.sample.w, chosen)
 
     def _twins(self) -> NDArray[np.intp]:
         """Count the patients in whom two columns differ, or agree if that is the rarer."""

@@ -145,8 +145,10 @@ class Cohort:
         """Return the report's tables of rows that were left out, and of the columns at fault."""
         no_outcome, joined, left_out, repeated, _ = self._flow
         gone = [count for count in (no_outcome, joined, left_out) if count is not None]
+        view = self.likelihood.terms.view
+        source = "the cohort" if view and (view.where or view.weights) else "the sites' files"
         steps = {
-            "Rows in the sites' files": sum(gone) + self.used if len(gone) == 3 else 0,
+            f"Rows in {source}": sum(gone) + self.used if len(gone) == 3 else 0,
             "Left out, for lack of an outcome": no_outcome,
             "Joined to the same patient's first visit": joined,
             "Left out, for lack of a value that the model needs": left_out,

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from secure_fed.analyses.inference.cells import middle
 from secure_fed.analyses.inference.limbs import Floats, Mask
@@ -10,6 +11,7 @@ from secure_fed.analyses.inference.limbs import Floats, Mask
 # A row dominates if it is this many times the root sum of squares of all ordinary rows. A sum that
 # is weighted by it then gives each of its other values to a quarter of a standard deviation.
 DOMINANT = 4.0
+_SLIGHT = 0.1  # of the mean weight
 
 
 def _ordinary_size(sizes: Floats, least: int, typical: float) -> float:
@@ -37,6 +39,19 @@ def dominant_rows(values: Floats, least: int, share: float, typical: float) -> M
     with np.errstate(all="ignore"):
         sizes = np.abs(values - middle(values))
         return ~(sizes <= DOMINANT * _ordinary_size(sizes, least, typical) / math.sqrt(share))
+
+
+def weighty_patients(patients: NDArray[np.intp], weights: Floats, chosen: Mask) -> int:
+    """Count the chosen patients, but for less where their weights are slight or very unequal.
+
+    Otherwise a cell's sums could be one patient's, while the others only made up its count. The
+    weights' mean is about 1, and with equal weights this is the plain count.
+    """
+    if not chosen.any():
+        return 0
+    own = np.zeros(patients.max() + 1)
+    np.maximum.at(own, patients[chosen], weights[chosen])
+    return max(1, math.ceil(np.minimum(own / (_SLIGHT * max(1.0, own.max() / DOMINANT)), 1).sum()))
 
 
 def held_down(weights: Floats, least: int) -> Floats:

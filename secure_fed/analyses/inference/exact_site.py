@@ -183,7 +183,7 @@ class ExactSite:
     ) -> Arrays:
         """Return safe copies of the sums that would rest on a few patients."""
         weights = [each for each in (found.weights, found.pooled_weights) if each is not None]
-        if not all(np.all(each <= given["most_weight"]) for each in weights):
+        if not all(np.all(each <= given["most_weight"] * centred.w) for each in weights):
             return {name: np.full_like(values, np.nan) for name, values in sums.items()}
         changed, is_first = {}, not given["coefficients"].any()
         small, terms = given.get("small_pairs", np.zeros(0)) > 0, slice(-centred.x.shape[1], None)

@@ -17,11 +17,12 @@ from secure_fed.plan.formula import declared_spread
 
 
 class ModelRows(NamedTuple):
-    """Rows as a fit takes them: the terms, the offset and the labels."""
+    """Rows as a fit takes them: the terms, the offset, the labels and the weights."""
 
     x: Floats
     offset: Floats
     y: Floats
+    w: Floats
 
     def take(self, which: Mask) -> "ModelRows":
         return self if which.all() else ModelRows(*(each[which] for each in self))
@@ -135,7 +136,8 @@ class Likelihood(ABC):
         """Return all the rows, and a mask of those that have every value that the fit needs."""
         x, offset = self.design.terms(rows.x).numpy(), self.design.offset(rows.x).numpy()
         complete = np.isfinite(x).all(1) & np.isfinite(offset)
-        return ModelRows(x, offset, rows.y.double().numpy()), complete
+        weights = self.design.weights(rows.x).numpy()
+        return ModelRows(x, offset, rows.y.double().numpy(), weights), complete
 
     def outcome(self, sample: ModelRows) -> Floats:
         """Return each row's outcome, which is what the model explains."""

@@ -94,7 +94,7 @@ class NoisySite:
         sample, complete = self._likelihood.sample(self._likelihood.rows_to_fit(rows, for_dp=True))
         usable = complete & ~self._likelihood.impossible(sample)
         x, offset = np.where(usable[:, None], sample.x, 0), np.where(usable, sample.offset, 0)
-        return ModelRows(x, offset, sample.y), usable
+        return sample._replace(x=x, offset=offset), usable
 
     def cohort(self) -> Tensors:
         """Sum the rows used, left out and out of range, and their outcomes, exposures and gaps."""

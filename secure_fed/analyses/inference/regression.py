@@ -39,10 +39,11 @@ class RegressionOptions(Options):
 
 
 def defaults(draft: Draft, section: str, *, has_repeats: bool) -> dict[str, Any]:
-    """Return a regression's defaults. Errors are robust if a patient may have several rows."""
+    """Return a regression's defaults. Errors are robust with weights, or repeated patients."""
+    is_robust = (has_repeats or draft["weights"] is not None) and not draft.private
     return {
         "rounds": MOST_SUMS - 2 if draft.private else MOST_SUMS - 1,
-        f"{section}.errors": "robust" if has_repeats and not draft.private else "model",
+        f"{section}.errors": "robust" if is_robust else "model",
     }
 
 

@@ -28,7 +28,7 @@ class Scales:
         names = {factor.column for term in self._formula.terms for factor in term}
         columns = {name: data.columns[name] for name in names}
         self._numbers = {
-            name: self._formula.terms.index((Factor(name),))
+            name
             for name, column in columns.items()
             if not column.categories and not is_indicator((Factor(name),), data)
         }
@@ -59,12 +59,15 @@ class Scales:
         """
         terms, first = self._formula.terms, self._shared.shape[1]
         deviations = np.sqrt(np.diag(covariance))[first:]
-        centres = {name: means[place] for name, place in self._numbers.items()}
-        spreads = {name: deviations[place] for name, place in self._numbers.items()}
+        alone = {n: terms.index((Factor(n),)) for n in self._numbers if (Factor(n),) in terms}
+        centres = {name: means[place] for name, place in alone.items()}
+        spreads = {
+            n: deviations[alone[n]] if n in alone else self._spreads[n] for n in self._numbers
+        }
         steps = self._steps(centres, dict.fromkeys(self._spreads, 1.0) | spreads)
         crossed = [tuple(factor.column for factor in term) for term in terms]
         rows = []
-        for names in dict.fromkeys(each for each in crossed if set(each) - self._numbers.keys()):
+        for names in dict.fromkeys(each for each in crossed if set(each) - self._numbers):
             own = steps[[each == names for each in crossed]]
             own = np.vstack([own, np.zeros(len(terms))])  # the last is the reference category
             rows += list(own - own.mean(0))

@@ -28,10 +28,13 @@ class RegressionSite(SiteHalf):
         It is for the site's operator, before approval. Nothing that the site sends depends on it.
         """
         likelihood = cls.likelihood(terms)
-        rows, section = likelihood.rows_to_fit(read), terms.method
+        key = "formula" if terms.view and terms.view.formula else f"{terms.method}.columns"
+        rows = likelihood.rows_to_fit(read)
         sample, complete = likelihood.sample(rows)
         used, unit = int(complete.sum()), "rows" if len(rows) == len(read) else "patients"
         text = f"the model would use {used:,} of this site's {len(rows):,} {unit}"
+        if not len(rows):
+            return "this site would give no rows, since none is in the cohort", True
         if not used:
             text = f"this site would give no rows: the model would use none of its {len(rows):,}"
         is_few = used < max(terms.privacy.min_cell, _FEW * len(rows))
@@ -40,7 +43,7 @@ class RegressionSite(SiteHalf):
             worst = [place for place in np.argsort(-gaps, kind="stable")[:3] if gaps[place]]
             columns = likelihood.formula.columns
             text += ", since " + " and ".join(f"{gaps[n]:,} lack {columns[n]!r}" for n in worst)
-            text += f"; fill that in, or have it left out of {section}.columns" * is_few
+            text += f"; fill that in, or have it left out of {key}" * is_few
         if used and not likelihood.is_informative(sample.take(complete)):
             return (
                 f"{text}. They all have the same outcome, so they add nothing to the estimates",

@@ -1,5 +1,7 @@
 """A site's table, in the order in which `statistics` sums it."""
 
+import math
+
 import numpy as np
 import torch
 
@@ -13,15 +15,17 @@ class Columns:
     """Rows split into numbers, categories and groups. A missing number is NaN."""
 
     def __init__(self, of: Variables, rows: Rows) -> None:
-        y = rows.y.double().numpy().reshape(len(rows), -1)
+        y = rows.y.double().numpy().reshape(len(rows), len(of.data.label_columns))
         columns = dict(zip(sorted(of.data.columns), rows.x.numpy().T, strict=True))
         columns |= dict(zip(of.data.label_columns, y.T, strict=True))
-        self.numbers = np.array([columns[name] for name in of.numbers]).reshape(-1, len(rows)).T
+        self.numbers = (
+            np.array([columns[name] for name in of.numbers]).reshape(len(of.numbers), len(rows)).T
+        )
         levels = [columns[n][:, None] == np.arange(len(c)) for n, c in of.categories.items()]
         self.counted = np.concatenate([np.ones((len(rows), 1), bool), *levels], 1)
         self.groups = (y[:, -1:] == np.arange(len(of.groups))) | (len(of.groups) == 1)
 
     def by_group(self, *parts: Floats) -> Products:
         """Return each row's parts side by side, in the line of its group."""
-        flat = [part.reshape(len(self.groups), -1) for part in parts]
+        flat = [part.reshape(len(part), math.prod(part.shape[1:])) for part in parts]
         return Products(torch.from_numpy(self.groups), torch.from_numpy(np.concatenate(flat, 1)))

@@ -88,7 +88,7 @@ class PublishedStatistics:
 
     def _file(self) -> Iterator[list[Cell]]:
         of, label = self._of, self._of.data.label
-        if label not in self._figures:
+        if label and label not in self._figures:
             yield [label, "count", "", self._cell("", "count", self._rows[0])]
             yield [label, "missing", "", 0]
             for group, rows in zip(of.groups, self._rows[1:], strict=True):
