@@ -27,6 +27,7 @@ Key = tuple[str | None, str]  # a score's label, if it is one label's own, and i
 _CORRECTED = ("auc", "auprc", "concordance", "brier")
 _LEAST_EVENTS_OF_AUPRC = 50  # times `min_cell`; with fewer, its correction is too rough
 _STEPS_OF_A_SPREAD = 16
+_SPREAD_OF_OVERLAP = 0.02  # images' Dice may differ far less than calls that are right or wrong
 _ADVICE = "Raise evaluation.holdout, or set evaluation.path to labelled rows."
 
 
@@ -133,6 +134,7 @@ class Released:
         """
         sites, name, value = len(self._terms.sites), key[1], self.estimates[key].value
         usual = {"rmse": value**2, "mae": value**2, "r2": (1 - value) ** 2}.get(name)
+        usual = _SPREAD_OF_OVERLAP**2 if name in ("dice", "iou") else usual
         usual = max(value * (1 - value), 1 / self.rows) if usual is None else max(usual, 1e-200)
         return 1 / (self.rows * math.sqrt(sites)), usual / (self.rows * sites * _STEPS_OF_A_SPREAD)
 

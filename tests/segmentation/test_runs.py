@@ -13,6 +13,7 @@ from torch import nn
 
 import secure_fed
 from secure_fed.clients.dataset import load_site_data
+from secure_fed.learning.scores import score_rows
 from secure_fed.reports.site import write_site_pages
 from tests import examples
 from tests.browser import check_page
@@ -101,7 +102,9 @@ def test_every_method_with_patients_and_held_out_images(tmp_path, method, epsilo
         dice = 2 * (called * y).sum((1, 2)) / (called.sum((1, 2)) + y.sum((1, 2)))
         assert metrics["dice"] == pytest.approx(float(dice.mean()), abs=1e-3)
         assert metrics["scored_rows"] == len(y)
-        assert "dice" in metrics["intervals"] or metrics["dice"] < 1e-3
+        patients = torch.cat([part.patients + n for n, part in enumerate(parts)])
+        exact = score_rows(study.compiled.plan.data, called, y, patients).intervals["dice"]
+        assert np.ptp(metrics["intervals"]["dice"]) == pytest.approx(np.ptp(exact), rel=0.25)
 
 
 @pytest.mark.slow

@@ -157,7 +157,7 @@ def _choose_sizes(survey: Survey, side: float, thicknesses: Sequence[float]) -> 
     crop = next((each for each in _CROPS if each >= wanted), _CROPS[-1])
     survey.crop = crop if size > max(crop, _SIZES[0]) else None
     survey.remarks.append(
-        f"at {size} pixels the thinnest class is about {size * min(thicknesses):.0f} pixels thick, "
+        f"at {size} pixels the thinnest class is about {size * min(thicknesses):.1f} pixels thick, "
         + (
             f"and sites train on crops of {crop}"
             if survey.crop
