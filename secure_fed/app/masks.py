@@ -58,7 +58,7 @@ def write_masks(model: Model, path: Path, data: Data, out: Path, *, force: bool)
         tempfile.TemporaryDirectory(prefix=".secure-fed-", dir=out.parent) as scratch,
         meter("Predicting", "images", lambda: len(folder.masks) if folder else None) as advance,
     ):
-        names = []
+        names: list[str] = []
         for name, x, size in _named(folder, data) if folder else _numbered(path, data):
             _picture(mask_at(model, x, size), data).save(Path(scratch, f"{len(names)}.png"))
             names.append(f"{name}.png")

@@ -21,6 +21,7 @@ from secure_fed.protocols.transitions import phases_of
 from secure_fed.protocols.wire import decode
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import read_step
+from secure_fed.runtime.coordinator_half import with_verdicts
 from tests.clients.hostile import VARIANTS, composed, playing, rows_of
 
 SITES = "abcd"
@@ -120,7 +121,7 @@ class HostileCoordinator(RuleBasedStateMachine):
                     expected[name] = expected[name] + torch.from_numpy(honest.as_summed(name))
                     assert self.made.truth[site][name].equal(self.values[name])
             self.memories[site, after.heads[-1]] = memory
-        torch.testing.assert_close(total, expected, rtol=0, atol=1e-9)
+        torch.testing.assert_close(total, with_verdicts(planned.step, expected), rtol=0, atol=1e-9)
         self.seen["opened after an attack" if self.was_hostile else "opened"] += 1
         self.seen[self.trips] += 1
         self.seen["repeated"] += position.attempt > 0
