@@ -1,5 +1,6 @@
 """Whole runs on masks, from `init` to `export`."""
 
+import csv
 import json
 import runpy
 import sys
@@ -17,6 +18,7 @@ from secure_fed.learning.scores import score_rows
 from secure_fed.reports.site import write_site_pages
 from tests import examples
 from tests.browser import check_page
+from tests.e2e.test_examples import shell
 from tests.segmentation.folders import PALETTE, drafted, with_palette, write_parties
 from tests.simulation.recording import metrics_of
 
@@ -133,3 +135,26 @@ def test_a_users_own_network_and_view(tmp_path, epsilon):
     keys |= {"training.strong_view": lambda image, mask: (image.flip(-1), mask.flip(-1))}
     examples.run(drafted(tmp_path), tmp_path / "run", keys | {"training.learning_rate": 0.05})
     assert metrics_of(tmp_path / "run")["dice"] > 0.6
+
+
+@pytest.mark.slow
+def test_plan_and_sweep(command, tmp_path):
+    write_parties(tmp_path)
+    drafted(tmp_path, epsilon=8)
+    status, out, _ = command("plan", "study.toml", "--html", "plan.html")
+    assert (status, "Images and their masks" in out + Path("plan.html").read_text()) == (0, True)
+    keys = [f"--set={key}={value}" for key, value in SMALL.items()]
+    options = "--epsilon", "8,inf", "--seeds", 1, "--workers", 1, "--out", "sweep"
+    assert command("sweep", "study.toml", *options, *keys)[0] == 0
+    rows = list(csv.DictReader(Path("sweep/results.csv").read_text().splitlines()))
+    assert [0 <= float(row["dice"]) <= 1 for row in rows] == [True] * 4
+    assert "Dice" in Path("sweep/report.html").read_text()
+
+
+@pytest.mark.slow
+def test_the_script_for_retinal_photographs(tmp_path):
+    write_parties(tmp_path)
+    folders = (tmp_path / name for name in ("a", "b", "c", "target"))
+    shell("retina.sh", *folders, tmp_path / "out", "--set", "rounds=2", "--set=training.epochs=3")
+    assert metrics_of(tmp_path / "out/run")["dice"] > 0.8
+    assert np.unique(Image.open(tmp_path / "out/masks/0.png")).tolist() == [0, 1]
