@@ -83,7 +83,13 @@ def _labels_of(terms: Terms, read: Rows) -> torch.Tensor:
 
 def analysed_mask(terms: Terms, read: Rows) -> Mask:
     """Return which of the rows `analysis_rows` keeps: those of the cohort with an outcome."""
-    return np.asarray(cohort_mask(terms, read) & is_labelled(_labels_of(terms, read)).numpy())
+    labels = _labels_of(terms, read)
+    kept = cohort_mask(terms, read) & is_labelled(labels).numpy()
+    if terms.formula and (name := terms.formula.entry):  # follow-up must end after it begins
+        derived = terms.formula.derived.get(name)
+        node = derived.node if derived else Node("column", column=name)
+        kept &= values_of(node, columns_of(terms, read)) < labels[:, 0].numpy()
+    return np.asarray(kept)
 
 
 def analysis_rows(terms: Terms, read: Rows, weights: Floats | None = None) -> Rows:
@@ -95,7 +101,7 @@ def analysis_rows(terms: Terms, read: Rows, weights: Floats | None = None) -> Ro
         weights: Each of those rows' weight from an earlier fit. Until that is known, it is 1.
     """
     is_as_usual = terms.view is None and read.x.shape[1:] == terms.data.input_shape
-    if terms.data.scaled or is_as_usual:
+    if terms.data.scaled or (is_as_usual and not (terms.formula and terms.formula.entry)):
         return read
     view, columns = terms.view or View(), columns_of(terms, read)
     table = columns | {name: values_of(own.node, columns) for name, own in view.derived.items()}
@@ -104,7 +110,7 @@ def analysis_rows(terms: Terms, read: Rows, weights: Floats | None = None) -> Ro
     x = np.stack([table[name][kept] for name in sorted(terms.data.columns)], 1)
     if tally:
         counts = {name: tally.columns.get(name, ColumnCounts()) for name in terms.data.columns}
-        unlabelled = int((cohort_mask(terms, read) & ~kept).sum())
+        unlabelled = int((cohort_mask(terms, read) & ~kept).sum()) + tally.unlabelled * is_as_usual
         tally = replace(tally, rows=len(x), columns=counts, unlabelled=unlabelled)
     which = torch.from_numpy(kept)
     patients = None if read.patients is None else read.patients[which]

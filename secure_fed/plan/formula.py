@@ -45,6 +45,7 @@ class Formula(Struct, frozen=True):
             their `basis`.
         sources: For each term, the term of the study's `formula` that gave it, such as `age:stage`.
         weights: The column that holds each row's weight in the fit.
+        entry: For survival, the column with the time after which each row is at risk.
     """
 
     terms: tuple[Term, ...]
@@ -54,6 +55,7 @@ class Formula(Struct, frozen=True):
     derived: dict[str, Derived] = {}
     sources: tuple[str, ...] = ()
     weights: str | None = None
+    entry: str | None = None
 
     @property
     def names(self) -> list[str]:
@@ -68,7 +70,8 @@ class Formula(Struct, frozen=True):
     @property
     def columns(self) -> list[str]:
         """The columns that the fit reads, in name order. Some may be derived."""
-        return sorted({*self.variables, *filter(None, (self.offset, self.exposure, self.weights))})
+        others = self.offset, self.exposure, self.weights, self.entry
+        return sorted({*self.variables, *filter(None, others)})
 
     @property
     def inputs(self) -> list[str]:
@@ -82,6 +85,10 @@ class Formula(Struct, frozen=True):
         """The places of the terms that belong together: a spline's, or a column's categories."""
         sources = self.sources or [":".join(f.column for f in term) for term in self.terms]
         return {name: [n for n, own in enumerate(sources) if own == name] for name in sources}
+
+    def basis_of(self, column: str) -> str:
+        """Return the name of the spline or polynomial that a column belongs to, or an empty one."""
+        return self.derived[column].basis if column in self.derived else ""
 
     def as_stored(self) -> dict[str, Any]:
         """Return it as JSON's types, without the optional keys that it does not use."""

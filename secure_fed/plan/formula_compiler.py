@@ -79,12 +79,15 @@ class FormulaCompiler:
         used = [self._variables[n] for n in dict.fromkeys(itertools.chain(*products))]
         self._check_apart(outcome, used)
         self._compare(*next(iter(used[0].columns.items())), used[0].reference)
-        if self._entry:
-            raise ExpressionError("Surv takes no time of entry; write Surv(time, event)")
         extra = [each for each in (self._offset, self._entry) if each]
         derived = self._not_plain([*used, *extra])
         formula = Formula(
-            terms, "identity", self._offset and self._offset.name, derived=derived, sources=sources
+            terms,
+            "identity",
+            self._offset and self._offset.name,
+            derived=derived,
+            sources=sources,
+            entry=self._entry and self._entry.name,
         )
         references = {each.name: each.reference for each in used if each.reference is not None}
         kept = tuple(sorted(set(self._data.columns) - {outcome and outcome.label}))

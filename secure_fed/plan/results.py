@@ -77,6 +77,30 @@ class Curves(Struct, tag=True, frozen=True):
     ticks: Sequence[float] = ()
 
 
+class EffectLine(Struct, frozen=True):
+    """An effect, and the ends of its band, at each of a plot's values."""
+
+    name: str
+    values: Sequence[float]
+    low: Sequence[float]
+    high: Sequence[float]
+
+
+class EffectCurves(Struct, tag=True, frozen=True):
+    """How an effect varies with a `variable`. With `ratios`, the axis is as in a forest plot."""
+
+    variable: str
+    measure: str
+    at: Sequence[float]
+    lines: Sequence[EffectLine]
+    ratios: bool
+    caption: str = ""
+
+    def __post_init__(self) -> None:
+        if any(len(n) != len(self.at) for e in self.lines for n in (e.values, e.low, e.high)):
+            raise ValueError("a line needs one value, and both ends of its band, at each point")
+
+
 class Headline(Struct, tag=True, frozen=True):
     """The figures at the top of a report, each with its label, such as ("148", "events").
 
@@ -87,4 +111,4 @@ class Headline(Struct, tag=True, frozen=True):
     sites: int | None = None
 
 
-Result = Section | Table | Listing | Forest | Curves | Headline
+Result = Section | Table | Listing | Forest | Curves | EffectCurves | Headline

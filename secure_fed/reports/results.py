@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from matplotlib.axis import Axis
 from matplotlib.ticker import AutoLocator, LogLocator, NullFormatter, PercentFormatter
 
-from secure_fed.plan.results import Curves, Forest, Headline, Listing, Result, Table
+from secure_fed.plan.results import Curves, EffectCurves, Forest, Headline, Listing, Result, Table
 from secure_fed.reports.document import Block, Picture
 from secure_fed.reports.plots import COLOURS, canvas, embed, plotting
 from secure_fed.reports.spreadsheets import csv_safe
@@ -48,13 +49,49 @@ def as_document(results: Sequence[Result]) -> list[Block]:
     """Return the results that belong in the body of a report, with their plots drawn."""
     document: list[Block] = []
     for result in results:
-        if isinstance(result, Forest | Curves):
+        if isinstance(result, Forest | Curves | EffectCurves):
             with plotting():
-                image = _forest(result) if isinstance(result, Forest) else _curves(result)
+                image = _drawn(result)
             document.append(Picture(image, result.measure, result.caption))
         elif not (isinstance(result, Headline) or (isinstance(result, Table) and result.file)):
             document.append(result)
     return document
+
+
+def _drawn(plot: Forest | Curves | EffectCurves) -> str:
+    if isinstance(plot, Forest):
+        return _forest(plot)
+    return _curves(plot) if isinstance(plot, Curves) else _effect_curves(plot)
+
+
+def _mark_ratios(axis: Axis) -> None:
+    """Put plain numbers on a logarithmic axis."""
+    low, high = axis.get_view_interval()
+    if high / low < 4:
+        axis.set_major_locator(AutoLocator())
+    else:
+        subs = (1, 1.5, 2, 3, 5, 7) if high / low < 30 else (1, 3) if high / low < 1e4 else (1,)
+        axis.set_major_locator(LogLocator(subs=subs))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _effect_curves(plot: EffectCurves) -> str:
+    (figure, axes), handles = canvas(7.0, 3.4), []
+    axes.axhline(float(plot.ratios), color="black", linestyle=":", linewidth=1)
+    for line in plot.lines:
+        points = np.array([line.values, line.low, line.high])
+        values, *band = points.clip(1 / _WIDEST_RATIO, _WIDEST_RATIO) if plot.ratios else points
+        handles += axes.plot(plot.at, values)
+        axes.fill_between(plot.at, *band, color=handles[-1].get_color(), alpha=0.12, lw=0)
+    axes.set(xlabel=_label(plot.variable), ylabel=plot.measure)
+    axes.margins(x=0)
+    if plot.ratios:
+        axes.set_yscale("log")
+        _mark_ratios(axes.yaxis)
+    if len(handles) > 1:
+        figure.legend(handles, [_label(e.name) for e in plot.lines], loc="outside right upper")
+    return embed(figure)
 
 
 def _label(name: str) -> str:
@@ -77,14 +114,7 @@ def _forest(forest: Forest) -> str:
     axes.set(xlabel=forest.measure, ylim=(len(lines) - 0.4, -0.6))
     if forest.ratios:
         axes.set_xscale("log")
-        low, high = axes.get_xlim()
-        if high / low < 4:
-            axes.xaxis.set_major_locator(AutoLocator())
-        else:
-            subs = (1, 1.5, 2, 3, 5, 7) if high / low < 30 else (1, 3) if high / low < 1e4 else (1,)
-            axes.xaxis.set_major_locator(LogLocator(subs=subs))
-        axes.xaxis.set_major_formatter("{x:g}")
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        _mark_ratios(axes.xaxis)
     if len(lines) < len(forest.estimates):
         axes.set_title(f"The first {len(lines)} of {len(forest.estimates)} terms", size=10)
     return embed(figure)

@@ -30,6 +30,7 @@ from secure_fed.reports.page import REPORT_FILE, write_page
 from secure_fed.reports.risks import Page, risks_for
 from secure_fed.reports.windows import windows_of
 from secure_fed.reports.wording import privacy_section, title_of
+from secure_fed.runtime.readiness import own_results
 from secure_fed.storage import MODEL_FILE, open_tensors
 from secure_fed.text import counted, sentence
 
@@ -54,7 +55,7 @@ def write_site_pages(plan: Plan, name: str, folder: Path, data: SiteData) -> Non
         method=title_of(plan),
         digest=plan.digest.hex(),
         document=list(_account(plan, name, folder)),
-        results=results.as_document(published),
+        results=results.as_document([*published, *own_results(plan, data.train, published)]),
         problems=problems,
         headline=results.headline_of(published),
         **(_scored(plan, folder, data) if predicts else {"scores": None}),

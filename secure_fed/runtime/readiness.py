@@ -1,5 +1,7 @@
 """Check that this machine can run a study, before anything is written or any budget is spent."""
 
+from collections.abc import Sequence
+
 import torch
 
 from secure_fed import plugins
@@ -14,6 +16,7 @@ from secure_fed.learning.start import first_model
 from secure_fed.learning.trainer import seeding_users_code
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
+from secure_fed.plan.results import Result
 from secure_fed.plan.start import check_fit, start_file
 from secure_fed.runtime.rehearsal import rehearse
 
@@ -37,6 +40,15 @@ def review_rows(plan: Plan, rows: Rows) -> tuple[str, bool]:
     """Return a sentence on how many rows a regression would use, and whether they are few."""
     found: tuple[str, bool] = plan.declaration.half("site").review(plan, analysis_rows(plan, rows))
     return found
+
+
+def own_results(plan: Plan, rows: Rows, published: Sequence[Result]) -> list[Result]:
+    """Return what a site's own rows give beside a regression's results, for its report alone."""
+    if not is_reviewed(plan):
+        return []
+    return list(
+        plan.declaration.half("site").own_results(plan, analysis_rows(plan, rows), published)
+    )
 
 
 def check_start(plan: Plan) -> None:

@@ -1,5 +1,8 @@
 """Made-up cohorts, and statsmodels' answers on their pooled rows."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +10,7 @@ import statsmodels.api as sm
 import torch
 
 from benchmarks import unmasked
+from secure_fed.plan.results import Table
 
 WARDS = ["east", "north", "west"]
 COLUMNS = {
@@ -78,9 +82,12 @@ def prepared(family, frame, keys=None, columns=None, method=None):
         data |= {"classes": ["0", "1", "2"], "positive": ["1"], "competing": ["2"]}
     own = {"glm.family": family} if method == "glm" else {}
     for key, value in (keys or {}).items():
-        own[key if "." in key or key == "rounds" else f"{method}.{key}"] = value
+        own[key if "." in key or key in ("rounds", "formula") else f"{method}.{key}"] = value
     rows = [_rows(family, part, columns) for _, part in frame.groupby("site")]
-    return unmasked.plan_for(method, data, map(len, rows), own), rows
+    plan = unmasked.plan_for(method, data, map(len, rows), own)
+    if plan.view:  # such a study's rows are read whole, with the outcome among the columns
+        rows = [replace(r, x=torch.column_stack([r.x, r.y.double()])) for r in rows]
+    return plan, rows
 
 
 def _rows(family, part, columns):
@@ -130,3 +137,37 @@ def assert_same(found, expected, within=0.01):
     assert found.keys() | {"intercept"} == expected.keys() | {"intercept"}
     for term, (estimate, error) in expected.items():
         assert found[term][:2] == pytest.approx([estimate, error], abs=within * error), term
+
+
+def files(family, frame, keys=None, columns=None):
+    """Each published file as a frame, by its name's stem. The first column is the index."""
+    results = unmasked.run(*prepared(family, frame, keys, columns))[0]
+    tables = (part for part in results if isinstance(part, Table) and part.file)
+    return {
+        t.file.removesuffix(".csv"): pd.DataFrame(t.rows, columns=t.columns).set_index(t.columns[0])
+        for t in tables
+    }
+
+
+def pooled_fit(family, frame, x, sites="fixed"):
+    """statsmodels' `params`, `covariance` and `log_likelihood`. `x` may have no column."""
+    if family == "cox":
+        terms = x if len(x.columns) else frame[["age"]]
+        model = sm.PHReg(frame.months, terms, frame.y, strata=frame.site, ties="efron")
+        if not len(x.columns):
+            return SimpleNamespace(log_likelihood=model.loglike(np.zeros(1)))
+    else:
+        x, kind = with_intercepts(x, frame, sites), getattr(sm.families, family.title())()
+        model = sm.OLS(frame.y, x) if family == "gaussian" else sm.GLM(frame.y, x, kind)
+    result = model.fit()
+    return SimpleNamespace(
+        params=pd.Series(np.asarray(result.params), x.columns),
+        covariance=pd.DataFrame(np.asarray(result.cov_params()), x.columns, x.columns),
+        log_likelihood=result.llf,
+    )
+
+
+def assert_chi_square(row, statistic, df):
+    """A chi-square's root is in standard errors. The sums' noise is also 0.1% of a large one."""
+    found, found_df, _ = row
+    assert (found**0.5, found_df) == (pytest.approx(statistic**0.5, abs=0.015, rel=0.004), df)

@@ -6,13 +6,16 @@ the model has a hazard for each of `data.time_bins`, whose level and trend are e
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import pydantic
 
-from secure_fed.analyses.cox.times import TimeTree, table_shape
+from secure_fed.analyses.cox.comparisons import MAX_CURVES, comparisons
+from secure_fed.analyses.cox.times import TimeTree, curve_times, has_entries, table_shape
 from secure_fed.analyses.inference import regression, study
 from secure_fed.analyses.inference.count_tests import cell_test, sites_test
+from secure_fed.analyses.inference.diagnostics import DiagnosticPlan
 from secure_fed.analyses.inference.limbs import exact_summand
 from secure_fed.methods import Draft, Field, Release, Step, Summand, Terms
 from secure_fed.plan.analysis import Analysis
@@ -20,13 +23,12 @@ from secure_fed.plan.bins import fullness_test
 from secure_fed.plan.formula import Factor
 from secure_fed.study.keys.data_keys import Label
 
-MAX_CURVES = 20  # for one column
-
 
 class CoxOptions(regression.RegressionOptions):
     """The study's `[cox]` section."""
 
     curves: Annotated[list[Label], pydantic.Field(max_length=10)] = []
+    entry: Label | None = None
     repeats: Literal["visits", "first-event", "last-row", "separate"] = "visits"
 
 
@@ -66,10 +68,14 @@ def _description(terms: Terms) -> Iterator[str]:
         "with it."
     )
     yield from regression.description(terms)
+    if terms.formula and (entry := terms.formula.entry):
+        yield f"A patient is at risk only after the time in {entry!r}."
     if data.competing:
         yield f"{data.label} = {' or '.join(data.competing)} competes with the event."
     measure = "cumulative incidence" if data.competing else "survival"
     yield f"It also gives curves of {measure} {by}."
+    if compared := [each.column for each in comparisons(terms)]:
+        yield f"A log-rank test compares the groups of {' and of '.join(compared)}."
     if not terms.private and (least := terms.privacy.min_cell) > 1:
         yield (
             f"The curves count patients only in spans of time that hold {least} or more of them, "
@@ -82,7 +88,7 @@ def _curve_steps(terms: Terms) -> list[Step]:
     curves, least = 1 + sum(map(len, groups)), terms.privacy.min_cell
     meaning = "the events and the censored patients in each span of time, for each survival curve"
     if terms.private:
-        sensitivity = math.sqrt(1 + len(groups))
+        sensitivity = math.sqrt((1 + len(groups)) * (1 + has_entries(terms)))
         release = Release("curves", "counts by span of time", sensitivity=sensitivity, share=0.06)
         return [study.noisy_step("curves", meaning, (release, (curves, ways * slots)), rounds=once)]
     tree, rows = TimeTree(terms), curves + len(groups)  # each column has a row for its gaps
@@ -102,6 +108,12 @@ def _curve_steps(terms: Terms) -> list[Step]:
     if terms.formula and terms.formula.weights:
         counts.append(exact_summand("curve_weights", (2, rows, ways, slots), len(terms.sites)))
         meaning += ", and the totals of their weights and squared weights"
+    for each in (compared := comparisons(terms)):
+        tests += each.guards
+        fields.append(each.field)
+        counts.append(each.summand)
+    if compared:
+        meaning += ", and each group's observed less expected events, with slight noise"
     return [
         Step("curve_tests", tested, tests, rounds=once),
         Step("curves", meaning, counts, fields=fields, rounds=once),
@@ -113,6 +125,10 @@ def _steps(terms: Terms) -> list[Step]:
     checks = exact_summand("baseline", (2, bins), sites)
     also = "each time bin's events and exposure"
     fit = regression.steps(terms, intercept=False, site_baselines=True, checks=checks, also=also)
+    if DiagnosticPlan(terms).has_trends:
+        meaning = "the scale of time on which effects are tested for a trend"
+        clock = Field("clock", meaning, (1 + len(curve_times(terms)),), "float64")
+        fit[-1] = replace(fit[-1], fields=[*fit[-1].fields, clock])
     return [*_curve_steps(terms), *fit]
 
 

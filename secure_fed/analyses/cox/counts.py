@@ -4,16 +4,23 @@ import numpy as np
 import torch
 
 from secure_fed.analyses.cox import curve_groups
-from secure_fed.analyses.cox.times import TimeTree, curve_times, table_shape
+from secure_fed.analyses.cox.times import ENTRY, TimeTree, curve_times, has_entries, table_shape
 from secure_fed.analyses.inference.count_tests import cell_test, site_votes
 from secure_fed.analyses.inference.halves import Arrays
-from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.data.rows import Rows
 from secure_fed.learning.formula import Design
 from secure_fed.methods import Terms
 from secure_fed.plan.bins import as_array, votes
 from secure_fed.plan.formula import Formula
 from secure_fed.privacy.bounding import Products
+
+
+def entries_of(terms: Terms, rows: Rows) -> Floats:
+    """Return the time after which each row is at risk. Without delayed entry it is -∞."""
+    if not (terms.formula and (name := terms.formula.entry)):
+        return np.full(len(rows), -np.inf)
+    return np.asarray(rows.x.numpy()[:, sorted(terms.data.columns).index(name)])
 
 
 def tally(terms: Terms, rows: Rows, power: int = 0) -> Products:
@@ -23,8 +30,14 @@ def tally(terms: Terms, rows: Rows, power: int = 0) -> Products:
     """
     grid, (time, way) = sorted(curve_times(terms)), rows.y.numpy().T
     ways, slots = table_shape(terms)
-    slot = np.searchsorted(grid, time, "left") + np.searchsorted(grid, time, "right")
-    endings = (way * slots + slot)[:, None] == np.arange(ways * slots)
+
+    def marks(kinds: Floats | int, times: Floats) -> Mask:
+        slot = np.searchsorted(grid, times, "left") + np.searchsorted(grid, times, "right")
+        return np.asarray((kinds * slots + slot)[:, None] == np.arange(ways * slots))
+
+    endings = marks(way, time)
+    if has_entries(terms):
+        endings |= marks(ENTRY, entries_of(terms, rows))
     groups = tuple((factor,) for column in curve_groups(terms) for factor in column)
     members = torch.ones(len(rows), 1 + len(groups), dtype=torch.float64)
     if groups:
@@ -58,10 +71,11 @@ def curve_tests(terms: Terms, patients: Rows, *, is_first: bool) -> Arrays:
     tree, below = TimeTree(terms), _below(_tables(terms, patients))
     starts, ends = as_array(tree.slots)[:, 0].searchsorted(as_array(tree.spans)).T
     totals, before = below[0, :, -1], below[0][:, tree.tick_slots]
+    entries = entries_of(terms, patients).clip(min=0)
     flags = {
         "members": below[..., -1].sum(1),
         "outside": np.stack([before, totals[:, None] - before], 1),
-        "fractions": [np.count_nonzero(patients.y.numpy()[:, 0] % 1)],
+        "fractions": [np.count_nonzero(np.append(patients.y.numpy()[:, 0], entries) % 1)],
     }
     counts, least = below[..., ends] - below[..., starts], terms.privacy.min_cell
     full = votes(counts, least, is_first=is_first, of_three=len(terms.sites) == 3)

@@ -6,11 +6,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secure_fed.analyses.cox import curve_groups
-from secure_fed.analyses.cox.disclosure import CENSORED, COMPETING, EVENT, CurveBins
+from secure_fed.analyses.cox import curve_groups, medians
+from secure_fed.analyses.cox.disclosure import CurveBins
 from secure_fed.analyses.cox.estimator import CurveEstimate
 from secure_fed.analyses.cox.spreading import CountedCurve, SpreadCounts
-from secure_fed.analyses.cox.times import curve_times, table_shape, ticks
+from secure_fed.analyses.cox.times import (
+    CENSORED,
+    COMPETING,
+    ENTRY,
+    EVENT,
+    curve_times,
+    has_entries,
+    table_shape,
+    ticks,
+)
 from secure_fed.analyses.inference.halves import NOISE, Arrays
 from secure_fed.analyses.inference.limbs import Floats, join
 from secure_fed.methods import Curve, Curves, Result, Section, Table, Terms
@@ -28,6 +37,7 @@ _CLEAR_OF_NOISE = 3  # standard deviations
 class _Line:
     name: str
     values: CurveEstimate
+    before: CurveEstimate  # just before each time
     counted: CountedCurve
 
 
@@ -46,6 +56,7 @@ class PublishedCurves:
     def results(self) -> Iterator[Result]:
         """Yield a plot and a table for all patients and for each column, and then the file."""
         rows, competes = list[list[Cell]](), bool(self._terms.data.competing)
+        halfway = list[list[Cell]]()
         yield Section("Cumulative incidence" if competes else "Survival", self._explanation())
         for title, lines in self._plots():
             rows += [row for line in lines for row in self._rows(line)]
@@ -55,11 +66,38 @@ class PublishedCurves:
                 time, marks = self._terms.data.time or "", [0.0, *ticks(self._terms)]
                 marks = marks[: 1 + bisect_left(marks, max(curve.times[-1] for curve in curves))]
                 yield Curves(time, measure, curves, title, joined=True, ticks=marks)
-                yield self._at_risk(shown)
+                found = [(line.name, self._median(line)) for line in shown]
+                halfway += [[name, *median] for name, median in found]
+                yield from (self._at_risk(shown), self._medians(found))
             else:
                 text = "No curve is shown, since it would rest on too few patients or sites."
                 yield Section(title, [text])
         yield Table((*COLUMNS, *WITH_COMPETING * competes), rows, file=FILE)
+        yield Table(medians.COLUMNS, halfway, file=medians.FILE)
+
+    def clock(self) -> Floats:
+        """Return the share with the event before 0 and before each time of the grid.
+
+        It is scaled to a mean of 0 and a deviation of 1 over the events, or else is 0 throughout.
+        """
+        for counted in next(self._binned(), []):
+            line, events = self._line(EVERYONE, counted), counted.table[EVENT]
+            shares = np.insert(1 - line.before.survival, 0, 0)
+            in_slots = np.interp(np.arange(len(events)), np.arange(-1, len(events) - 1, 2), shares)
+            mean = np.average(in_slots, weights=events)
+            if (spread := np.sqrt(np.average((in_slots - mean) ** 2, weights=events))) > 1e-6:
+                return np.asarray((shares - mean) / spread)
+        return np.zeros(1 + len(self._grid))
+
+    def _median(self, line: _Line) -> list[float | None]:
+        found = medians.median_of(self._grid[: len(self._followed(line))], line.before, line.values)
+        return [found[0], None, None] if self._terms.private else found
+
+    def _medians(self, found: Sequence[tuple[str, list[float | None]]]) -> Table:
+        width = 2 if self._terms.private else 3
+        rows = [[name, *medians.written(*median)][:width] for name, median in found]
+        caption = "The time by which half have had the event, as far as the curve goes"
+        return Table(["", f"Median {self._terms.data.time}", "95% interval"][:width], rows, caption)
 
     def _plots(self) -> Iterator[tuple[str, list[_Line]]]:
         columns = self._noised() if self._terms.private else self._binned()
@@ -90,6 +128,7 @@ class PublishedCurves:
         if not self._total:
             return
         tables = self._total["curves"].reshape(-1, *table_shape(self._terms)).copy()
+        tables[:, COMPETING:ENTRY] *= bool(self._terms.data.competing)
         on_grid = tables[0, :, 1::2]
         if on_grid.sum() < _CLEAR_OF_NOISE * self._noise * on_grid.size**0.5:
             tables[..., 1::2] = 0  # the times are not rounded, so these slots are all noise
@@ -101,26 +140,30 @@ class PublishedCurves:
             yield [CountedCurve([f.category or ""], next(each), always, ~always) for f in column]
 
     def _line(self, name: str, counted: CountedCurve) -> _Line:
-        values = counted.estimated()
+        values = counted.estimated(self._least)
         if self._terms.private:  # noise may turn a curve back for a while
             values = replace(
                 values,
-                at_risk=np.minimum.accumulate(values.at_risk),
+                at_risk=values.at_risk
+                if has_entries(self._terms)
+                else np.minimum.accumulate(values.at_risk),
                 survival=np.minimum.accumulate(values.survival),
                 competing=np.maximum.accumulate(values.competing.clip(0, 1)),
             )
-        return _Line(name, values, counted)
+        return _Line(name, values, counted.estimated(self._least, just_before=True), counted)
 
     def _followed(self, line: _Line) -> list[int]:
-        """Return the places of the times at which enough patients are at risk."""
-        return list(range(int(np.cumprod(line.values.at_risk >= self._fewest).sum())))
+        """Return the places of the times until too few are at risk, once enough have been."""
+        is_enough = line.values.at_risk >= self._fewest
+        first = int(is_enough.argmax()) * has_entries(self._terms)
+        return list(range(first + int(np.cumprod(is_enough[first:]).sum())))
 
     def _rows(self, line: _Line) -> Iterator[list[Cell]]:
-        before = line.counted.estimated(just_before=True)
-        for t in filter(line.counted.is_listed.__getitem__, self._followed(line)):
+        is_listed = line.counted.is_listed & (line.values.at_risk >= self._fewest)
+        for t in filter(is_listed.__getitem__, self._followed(line)):
             of, time = line.values, self._grid[t]
             if line.counted.has_hidden_ties[t]:  # between two whole times, the curve is known
-                of, time = before, time - 0.5
+                of, time = line.before, time - 0.5
             interval = [None] * 2 if self._terms.private else [float(of.low[t]), float(of.high[t])]
             survival = float(of.survival[t])
             more = [1 - survival, float(of.competing[t])] if self._terms.data.competing else []
@@ -140,7 +183,7 @@ class PublishedCurves:
 
         def cell(line: _Line, time: int) -> str:
             count = line.values.at_risk[time]
-            if time not in self._followed(line):
+            if time not in self._followed(line) or count < self._fewest[time]:
                 return "–"
             return (
                 f"{count:,.0f}"
@@ -150,11 +193,12 @@ class PublishedCurves:
 
         hidden = "lost in the noise" if self._terms.private else f"under about {self._least}"
         last = max(len(self._followed(line)) for line in lines)
+        first = "Ever" if has_entries(self._terms) else "0"
         places = [t for t in map(self._grid.index, ticks(self._terms)) if t < last]
         return Table(
-            [f"At risk at {self._terms.data.time}", "0", *(f"{self._grid[t]:g}" for t in places)],
+            [f"At risk at {self._terms.data.time}", first, *(f"{self._grid[t]:g}" for t in places)],
             [
-                [e.name, f"{e.counted.table.sum():,.0f}", *(cell(e, t) for t in places)]
+                [e.name, f"{e.counted.table[:ENTRY].sum():,.0f}", *(cell(e, t) for t in places)]
                 for e in lines
             ],
             "The patients who were followed to that time, or longer. A dash stands for a number "
@@ -166,6 +210,8 @@ class PublishedCurves:
         if data.competing:
             others = f"{data.label} = {' or '.join(data.competing)}"
             method = f"Aalen–Johansen estimates, in which {others} competes with the event"
+        if has_entries(self._terms):
+            method += ", in which each patient is at risk only after entry"
         points = (
             "The counts have DP's noise, so no interval is given, and a curve ends where the "
             "number at risk is lost in that noise. The coordinator saw small cells only with "

@@ -12,14 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from secure_fed.analyses.cox import curve_groups
-from secure_fed.analyses.cox.times import TimeTree
+from secure_fed.analyses.cox.times import CENSORED, COMPETING, EVENT, TimeTree
 from secure_fed.analyses.inference.count_tests import Grade, grades_of
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.nesting import ends_of, nested
 from secure_fed.methods import Terms
 from secure_fed.plan.bins import Span
 
-CENSORED, EVENT, COMPETING = range(3)
 MISSING = "missing"
 
 _FEWEST_CUTS = 2  # with fewer, a later group is better shown together with the smaller ones

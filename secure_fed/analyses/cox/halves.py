@@ -1,14 +1,18 @@
 """Cox regression at a site and at the coordinator: the shared fit, and the curves."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
-from secure_fed.analyses.cox import counts
+from secure_fed.analyses.cox import counts, log_rank, proportionality
 from secure_fed.analyses.cox.curves import PublishedCurves
 from secure_fed.analyses.cox.disclosure import CurveBins
 from secure_fed.analyses.cox.hazards import ProportionalHazards
-from secure_fed.analyses.inference.halves import arrays, tensors
+from secure_fed.analyses.inference.diagnostics import DiagnosticPlan
+from secure_fed.analyses.inference.exact_fit import ExactFit
+from secure_fed.analyses.inference.halves import Arrays, arrays, tensors
+from secure_fed.analyses.inference.hypotheses import Finding
 from secure_fed.analyses.inference.limbs import split
+from secure_fed.analyses.inference.noisy_estimates import NoisyEstimates
 from secure_fed.analyses.inference.patients import as_their_patients, by_patient
 from secure_fed.analyses.inference.site import RegressionSite
 from secure_fed.analyses.inference.solver import RegressionSolver
@@ -42,23 +46,35 @@ class CoxSite(RegressionSite):
 
     def curve_tests(self, given: StepInput, memory: Tensors) -> Tensors:
         """Return the votes on which spans of time may be counted. The broadcast is not used."""
-        is_first = self.name == min(self.terms.sites)
-        return tensors(counts.curve_tests(self.terms, self._patients(), is_first=is_first))
+        is_first, patients = self.name == min(self.terms.sites), self._patients()
+        votes = counts.curve_tests(self.terms, patients, is_first=is_first)
+        return tensors(votes | log_rank.guards(self.terms, patients))
 
     def curves(self, given: StepInput, memory: Tensors) -> Tensors:
         """Count the patients for each curve. Each counts once, whatever `cox.repeats` is."""
         terms, last_row = self.terms, self.options.repeats == "last-row"
         if not terms.private:
-            below = partial(counts.binned_counts, terms, self._patients(), arrays(given.notes))
-            if not (terms.formula and terms.formula.weights):
-                return tensors({"curves": below()})
-            weights = split([below(1), below(2)], self.sites)
-            return tensors({"curves": below(), "curve_weights": weights})
+            patients, fields = self._patients(), arrays(given.notes)
+            below = partial(counts.binned_counts, terms, patients, fields)
+            sums = {"curves": below()} | log_rank.sums(terms, patients, fields)
+            if terms.formula and terms.formula.weights:
+                sums["curve_weights"] = split([below(1), below(2)], self.sites)
+            return tensors(sums)
 
         def each_row(rows: Rows) -> Products:
             return counts.tally(terms, as_their_patients(rows, terms.data, last_row=last_row))
 
         return {"curves": self.rows.total("curves", each_row)}
+
+    def influence(self, given: StepInput, memory: Tensors) -> Tensors:
+        spread = proportionality.guard(self.terms, self._exact.census)
+        return super().influence(given, memory) | tensors(spread)
+
+    def _diagnostic_sums(self, given: Arrays) -> Arrays:
+        found, hazards = super()._diagnostic_sums(given), ProportionalHazards(self.terms)
+        if "clock" in given:
+            found |= proportionality.trend_sums(hazards, self._exact.census, given)
+        return found
 
 
 class CoxSolver(RegressionSolver):
@@ -69,14 +85,28 @@ class CoxSolver(RegressionSolver):
         return next((CurveBins(self.terms, total) for total in self.opened("curve_tests")), None)
 
     def request(self, step: str) -> Request:
-        if step != "curves" or self.terms.private or self.opened(step):
-            return super().request(step)
-        return bins.request() if (bins := self._bins()) else None
+        if step == "curves" and not (self.terms.private or self.opened(step)):
+            fields = bins.request() if (bins := self._bins()) else None
+            return fields and fields | log_rank.groups_to_compare(
+                self.terms, self._totals("curve_tests")
+            )
+        asked = super().request(step)
+        if step == "diagnostics" and asked and (plan := DiagnosticPlan(self.terms)).has_trends:
+            is_spread = not plan.spread.verdicts(self._totals("influence")).failed.any()
+            return {**asked, "clock": self._published_curves().clock() * is_spread}
+        return asked
+
+    def _published_curves(self) -> PublishedCurves:
+        return PublishedCurves(self.terms, self._totals("curves"), self._bins())
 
     def curves(self) -> Iterator[Result]:
-        """Return the plots, the tables and the file of the curves."""
-        total = next(iter(self.opened("curves")), None)
-        return PublishedCurves(self.terms, total, self._bins()).results()
+        """Return the plots, the tables and the files of the curves."""
+        return self._published_curves().results()
 
-    def results(self) -> Sequence[Result]:
-        return [*super().results(), *self.curves()]
+    def assumptions(self, fit: ExactFit) -> Iterator[Finding]:
+        if "clock" in (total := self._totals("diagnostics")):
+            yield from proportionality.findings(self.terms, total, fit.inverse_hessian)
+
+    def findings(self, fit: ExactFit | NoisyEstimates) -> Iterator[Finding]:
+        yield from super().findings(fit)
+        yield from (*self.curves(), *log_rank.findings(self.terms, self._totals("curves")))

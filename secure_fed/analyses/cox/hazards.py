@@ -1,10 +1,12 @@
 """Proportional hazards: Cox's partial likelihood or, under DP, a hazard for each time bin."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_fed.analyses.cox.counts import entries_of
 from secure_fed.analyses.inference.dominance import held_down
 from secure_fed.analyses.inference.likelihood import (
     Derivatives,
@@ -26,13 +28,17 @@ def by_bin(y: Floats, ends: list[float]) -> tuple[Floats, Floats]:
 
     A bin includes its end. What comes after the last bin is in neither.
     """
-    times, events, starts = y[:, :1], y[:, 1:], np.array([0, *ends[:-1]])
+    times, events, starts = y[:, :1], y[:, 1:2], np.array([0, *ends[:-1]])
     is_last = np.searchsorted(ends, times) == np.arange(len(ends))
-    return events * is_last, np.clip(times - starts, 0, ends - starts)
+    until, since = (np.clip(each - starts, 0, ends - starts) for each in (times, y[:, 2:]))
+    return events * is_last, (until - since).clip(min=0)
 
 
 class ProportionalHazards(Likelihood):
-    """The likelihood of Cox regression. A label is a time, and whether it ended in the event."""
+    """The likelihood of Cox regression.
+
+    A row's `y` has its time, whether that ended in the event, and its time of entry.
+    """
 
     measure, checks, has_intercept = "Hazard ratio", "baseline", False
     held = (
@@ -48,21 +54,23 @@ class ProportionalHazards(Likelihood):
     def sample(self, rows: Rows) -> tuple[ModelRows, Mask]:
         """Treat a competing event as censoring, so that the hazard is cause-specific."""
         sample, complete = super().sample(rows)
-        return sample._replace(y=np.column_stack([sample.y[:, 0], sample.y[:, 1] == 1])), complete
+        y = np.column_stack([sample.y[:, 0], sample.y[:, 1] == 1, entries_of(self.terms, rows)])
+        return sample._replace(y=y), complete
 
     def outcome(self, sample: ModelRows) -> Floats:
         return sample.y[:, 1]
 
     def exposure(self, sample: ModelRows) -> Floats:
         if not self.terms.private:
-            return sample.y[:, 0].clip(max=self.data.time_bins[-1])
+            return np.asarray(np.ptp(sample.y[:, ::2].clip(0, self.data.time_bins[-1]), axis=1))
         with np.errstate(over="ignore"):
-            return sample.y[:, 0] * np.exp(sample.offset)
+            return (sample.y[:, 0] - sample.y[:, 2].clip(min=0)) * np.exp(sample.offset)
 
     def informative_rows(self, sample: ModelRows) -> Mask:
-        """Leave out the rows that were censored before the site's first event."""
-        times = sample.y[:, 0]
-        return np.asarray(times >= times[sample.y[:, 1] == 1].min(initial=np.inf))
+        """Leave out the rows that were not at risk at any of the site's events."""
+        times, events, entries = sample.y.T
+        moments = np.sort(times[events == 1])
+        return moments.searchsorted(times, "right") > moments.searchsorted(entries, "right")
 
     def exposure_range(self) -> tuple[float, float]:
         usual = math.exp(np.clip(self.design.usual_offset(), -100, 100))
@@ -77,7 +85,7 @@ class ProportionalHazards(Likelihood):
         return None if outcomes else "no events"
 
     def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
-        """Differentiate the partial likelihood, with Efron's handling of ties."""
+        """Differentiate the partial likelihood, and total each time bin's events and exposure."""
         predictor = sample.x @ coefficients + sample.offset
         events_by_bin, times_by_bin = by_bin(sample.y, self.data.time_bins)
         followed = times_by_bin.sum(1).clip(min=1e-300)
@@ -85,10 +93,19 @@ class ProportionalHazards(Likelihood):
             sample.w * np.exp(predictor.clip(max=50)) * followed, self.terms.privacy.min_cell
         )
         checks = np.stack([sample.w @ events_by_bin, exposures / followed @ times_by_bin])
+        return replace(self.partial(sample, coefficients, np.ones(len(followed))), checks=checks)
+
+    def partial(self, sample: ModelRows, coefficients: Floats, emphasis: Floats) -> Derivatives:
+        """Differentiate the partial likelihood, with Efron's handling of ties.
+
+        Each event's part in the derivatives is multiplied by its row's `emphasis`, which must
+        depend on the time alone. The value is of use only if that is 1.
+        """
+        predictor, checks = sample.x @ coefficients + sample.offset, np.zeros(0)
         is_event = sample.y[:, 1] == 1
         if not is_event.any():
             hessian = np.zeros((len(coefficients),) * 2)
-            return Derivatives(0.0, np.zeros_like(sample.x), hessian, checks, 0 * followed)
+            return Derivatives(0.0, np.zeros_like(sample.x), hessian, checks, 0 * predictor)
         predictor = np.maximum(predictor - predictor.max(), -_FAINTEST)
         x, hazards = sample.x - sample.x.mean(0), sample.w * np.exp(predictor)
         times, place = np.unique(sample.y[:, 0], return_inverse=True)
@@ -100,16 +117,21 @@ class ProportionalHazards(Likelihood):
             return np.stack([np.bincount(places, each, len(times)) for each in values.T], 1)
 
         weighted = hazards[:, None] * np.insert(x, 0, 1, axis=1)
-        at_risk = by_time(place, weighted)[::-1].cumsum(0)[::-1]
+        first = times.searchsorted(sample.y[:, 2], "right")  # the first time that a row is at risk
+        is_late, of_time = first > 0, np.zeros((len(times), 1))
+        of_time[place, 0] = emphasis
+        leaving = by_time(place, weighted) - by_time(first[is_late] - 1, weighted[is_late])
+        at_risk = leaving[::-1].cumsum(0)[::-1]
         sets = at_risk[own] - gone * by_time(place[is_event], weighted[is_event])[own]
         # As in R, events at the same time each take their mean weight.
-        shares = np.bincount(place, sample.w * is_event)[own, None] / ties[own, None]
+        shares = of_time[own] * np.bincount(place, sample.w * is_event)[own, None] / ties[own, None]
         means, jumps = sets[:, 1:] / sets[:, :1], shares * sets / sets[:, :1] / sets[:, :1]
         # For each row, over the risk sets that it is in: Σ 1/size, and Σ mean/size.
-        met = by_time(own, jumps).cumsum(0)[place]
+        so_far = np.insert(by_time(own, jumps).cumsum(0), 0, 0, axis=0)
+        met = so_far[place + 1] - so_far[first]
         met -= is_event[:, None] * by_time(own, gone * jumps)[place]
         expected, typical = hazards * met[:, 0], by_time(own, means) / ties.clip(min=1)[:, None]
-        scores = (sample.w * is_event)[:, None] * (x - typical[place])
+        scores = (sample.w * is_event * emphasis)[:, None] * (x - typical[place])
         scores -= expected[:, None] * x - hazards[:, None] * met[:, 1:]
         value = (sample.w * predictor)[is_event].sum() - shares[:, 0] @ np.log(sets[:, 0])
         hessian = x.T * expected @ x - means.T @ (shares * means)
@@ -161,6 +183,11 @@ class ProportionalHazards(Likelihood):
             text += (
                 f" Follow-up ends at {data.label} = {' or '.join(data.competing)}, so the ratios "
                 "are of cause-specific hazards."
+            )
+        if entry := self.formula.entry:
+            text += (
+                f" A row is at risk only after {entry}. One that lacks it, or whose time is not "
+                "later, counts as having no outcome."
             )
         if data.patient and self.terms.options.repeats != "separate":
             text += " Each patient counts once, with the values of their first visit."

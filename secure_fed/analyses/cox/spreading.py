@@ -1,12 +1,13 @@
 """Estimate each curve's counts by slot of time, from its exact counts in wider bins."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secure_fed.analyses.cox.disclosure import CENSORED, EVENT, CurveBins, Group
-from secure_fed.analyses.cox.estimator import CurveEstimate, estimate
+from secure_fed.analyses.cox.disclosure import CurveBins, Group
+from secure_fed.analyses.cox.estimator import CurveEstimate, estimate, late_entries
+from secure_fed.analyses.cox.times import CENSORED, ENTRY, EVENT
 from secure_fed.analyses.cox.weighted import weighted_estimate
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.nesting import Part, apportion, with_rest
@@ -34,11 +35,17 @@ class CountedCurve:
     has_hidden_ties: Mask
     weights: Sequence[Floats] = ()
 
-    def estimated(self, *, just_before: bool = False) -> CurveEstimate:
-        """Return the curve. With `just_before`, each point leaves out the events at its time."""
-        if self.weights:
+    def estimated(self, least: int, *, just_before: bool = False) -> CurveEstimate:
+        """Return the curve, given `estimate`'s arguments."""
+        plain = estimate(self.table, least, just_before=just_before)
+        if not self.weights:
+            return plain
+        if len(self.table) <= ENTRY:
             return weighted_estimate(self.table, *self.weights, just_before=just_before)
-        return estimate(self.table, just_before=just_before)
+        # No sum links a patient's entry to their exit, so the band is of as many equal patients.
+        weights, squares = self.weights
+        found = estimate(weights * weights.sum() / squares.sum(), least, just_before=just_before)
+        return replace(found, at_risk=plain.at_risk)
 
 
 class SpreadCounts:
@@ -50,10 +57,11 @@ class SpreadCounts:
         self._widths = bins.tree.widths(is_whole=bins.is_whole) * bins.possible + 1e-12
         self._table = np.zeros(below.shape[1:])
         for _ in range(_PASSES):  # the numbers at risk depend on the spreading, and it on them
-            leaving = self._table.sum(0)
-            at_risk = leaving[::-1].cumsum()[::-1] - leaving / 2 + 1
+            leaving = self._table[:ENTRY].sum(0) - late_entries(self._table)
+            at_risk = (leaving[::-1].cumsum()[::-1] - leaving / 2).clip(min=0) + 1
             for way in everyone.full:
-                self._table[way] = self._spread(way, self._widths[way] * at_risk)
+                weights = self._widths[way] * (1 if way == ENTRY else at_risk)
+                self._table[way] = self._spread(way, weights)
 
     def _part(self, group: Group, way: int) -> Part:
         places = self._ends.searchsorted(group.ends[way])
@@ -83,7 +91,7 @@ class SpreadCounts:
         is_listed = np.all(is_known, 0) & np.any([*is_cut.values()], 0)
         is_listed[self._bins.tree.tick_slots] = np.all(is_known, 0)[self._bins.tree.tick_slots]
         if self._bins.ways[CENSORED] == EVENT:  # only a few were censored; take half of the most
-            share = self._least / 2 / self._table.sum()
+            share = self._least / 2 / self._table[:ENTRY].sum()
             table = np.array([share * table[EVENT], (1 - share) * table[EVENT], *table[2:]])
         # The next whole time lies in the first slot after this one that has any width.
         widths = self._widths[EVENT].cumsum()
@@ -91,7 +99,9 @@ class SpreadCounts:
         is_alone = np.diff(
             is_cut[EVENT].cumsum()[[np.arange(1, len(widths), 2), following]], axis=0
         )
-        has_hidden_ties = (is_alone[0] == 0) & (table[1:, 1::2].sum(0) >= 1) & self._bins.is_whole
+        has_hidden_ties = (
+            (is_alone[0] == 0) & (table[1:ENTRY, 1::2].sum(0) >= 1) & self._bins.is_whole
+        )
         return CountedCurve(group.categories, table, is_listed[1::2], has_hidden_ties)
 
     def everyone(self) -> CountedCurve:

@@ -11,6 +11,8 @@ from secure_fed.plan.bins import Span
 
 _MOST_STEPS, _MOST_TICKS = 100, 6
 _ROWS_FOR_A_STEP = 1000  # under DP, at ε = 1: each further step adds noise
+CENSORED, EVENT, COMPETING, ENTRY = range(4)  # the first axis of a curve's counts
+
 _MONTHS = (1, 2, 3, 6, 12, 24, 60)
 
 
@@ -43,13 +45,20 @@ def curve_times(terms: Terms) -> list[float]:
     return list(dict.fromkeys([*ticks(terms), *ends, *sorted(fine)]))
 
 
+def has_entries(terms: Terms) -> bool:
+    """Return whether patients may come to be at risk only after time 0."""
+    return bool(terms.formula and terms.formula.entry)
+
+
 def table_shape(terms: Terms) -> tuple[int, int]:
     """Return the shape of one curve's counts: (ways that follow-up ends, slots of time).
 
     The ways are censoring, the event and any competing event. Slot 2j holds the times between
     grid times j - 1 and j, slot 2j + 1 grid time j itself, and the last slot all later times.
+    With delayed entry, a fourth row counts each patient again, where follow-up begins.
     """
-    return 2 + bool(terms.data.competing), 2 * len(curve_times(terms)) + 1
+    ways = 1 + ENTRY if has_entries(terms) else 2 + bool(terms.data.competing)
+    return ways, 2 * len(curve_times(terms)) + 1
 
 
 class TimeTree:

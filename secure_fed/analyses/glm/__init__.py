@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from secure_fed.analyses.inference import regression
+from secure_fed.analyses.inference.diagnostics import FEWEST_RANDOM_SITES
 from secure_fed.analyses.inference.limbs import exact_summand
 from secure_fed.methods import Draft, Step, Terms
 from secure_fed.plan.analysis import Analysis
@@ -19,6 +20,7 @@ _LINKS: dict[str, Literal["identity", "logit", "log"]] = {
     "poisson": "log",
 }
 _TASKS = {"binomial": "classification", "gaussian": "regression", "poisson": "regression"}
+_RANDOM_ROUNDS = 25  # the fit stops well before, unless a variance is hard to find
 _KINDS = {"binomial": "logistic", "gaussian": "linear", "poisson": "Poisson"}
 
 
@@ -29,7 +31,7 @@ class GlmOptions(regression.RegressionOptions):
         Literal["binomial", "gaussian", "poisson"],
         pydantic.BeforeValidator(lambda name: name.lower() if isinstance(name, str) else name),
     ]
-    sites: Literal["fixed", "ignored"] = "fixed"
+    sites: Literal["fixed", "random", "ignored"] = "fixed"
 
 
 def _explains_an_amount(draft: Draft) -> bool:
@@ -43,6 +45,8 @@ def _explains_an_amount(draft: Draft) -> bool:
 def _defaults(draft: Draft) -> dict[str, Any]:
     family = "gaussian" if _explains_an_amount(draft) else "binomial"
     shared = regression.defaults(draft, "glm", has_repeats=bool(draft["data.patient"]))
+    if draft["glm.sites"] == "random":
+        shared["rounds"] = _RANDOM_ROUNDS
     return shared | {"glm.family": family}
 
 
@@ -60,6 +64,26 @@ def _conflicts(draft: Draft) -> Iterator[str]:
             "give a label with two, or set data.task = 'regression' for a count or a measurement"
         )
     yield from regression.conflicts(draft, "glm", options)
+    if options.sites == "random" and (cause := _against_random(draft, options)):
+        yield f'glm.sites is "random", which {cause}; set it to "fixed"'
+
+
+def _against_random(draft: Draft, options: GlmOptions) -> str | None:
+    if draft.private:
+        return "ties each row to the others at its site, and so has no form under DP"
+    if draft["weights"] or options.ridge:
+        return f"takes no {'ridge penalty' if options.ridge else 'weights'}"
+    if options.errors == "robust":
+        return (
+            "has no robust errors, and so takes each row as a patient (if each is, set "
+            'glm.errors = "model")'
+        )
+    if len(draft["sites"]) < FEWEST_RANDOM_SITES and draft["privacy.min_cell"] > 1:
+        return (
+            f"needs {FEWEST_RANDOM_SITES} sites or more, since with fewer its results can be "
+            "solved for each site's own intercept"
+        )
+    return None
 
 
 def _description(terms: Terms) -> Iterator[str]:
@@ -68,6 +92,8 @@ def _description(terms: Terms) -> Iterator[str]:
     intercepts = "Each site has its own intercept, which stays with it."
     if terms.options.sites == "ignored":
         intercepts = "All sites share one intercept."
+    elif terms.options.sites == "random":
+        intercepts = "The sites' intercepts are random. Only their mean and variance are published."
     yield f"It is a {_KINDS[family]} regression of {outcome}. {intercepts}"
     yield from regression.description(terms)
 

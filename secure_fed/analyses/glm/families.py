@@ -7,8 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import brentq
-from scipy.special import expit, logit, logsumexp
+from scipy.special import expit, gammaln, logit, logsumexp
 
+from secure_fed.analyses.glm.random_intercepts import NODES, marginal_derivatives
 from secure_fed.analyses.inference.dominance import held_down
 from secure_fed.analyses.inference.likelihood import (
     Derivatives,
@@ -38,7 +39,7 @@ class Family(Likelihood):
 
     @abstractmethod
     def log_likelihoods(self, predictor: Floats, y: Floats) -> Floats:
-        """Return each row's log-likelihood, up to a constant."""
+        """Return each row's log-likelihood. A linear model's leaves out the dispersion."""
 
     @abstractmethod
     def reach(self, mean: Floats) -> Floats:
@@ -51,6 +52,16 @@ class Family(Likelihood):
     @property
     def has_site_baselines(self) -> bool:
         return bool(self.terms.options.sites == "fixed")
+
+    def within_site(self) -> Likelihood:
+        options = self.terms.options.model_copy(update={"sites": "fixed"})
+        return type(self)(replace(self.terms, options=options))
+
+    def derivatives_at(self, sample: ModelRows, given: dict[str, Floats]) -> Derivatives:
+        if not self.variances:
+            return super().derivatives_at(sample, given)
+        point = given["intercepts"][0], given["coefficients"], given["variances"]
+        return marginal_derivatives(self, sample, *point)
 
     def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
         """Differentiate the likelihood or, if the site has its own intercept, its profile.
@@ -84,7 +95,12 @@ class Family(Likelihood):
 
     def describe(self) -> str:
         baselines = "Each site has its own intercept, so patients are compared within their site."
-        if not self.has_site_baselines:
+        if self.variances:
+            baselines = (
+                "The sites' intercepts are random, with a normal distribution. The fit is by "
+                f"maximum likelihood, with adaptive quadrature on {NODES} points."
+            )
+        elif not self.has_site_baselines:
             baselines = "All sites share one intercept, so differences between them can bias it."
         return f"{self.title()} {baselines}"
 
@@ -163,7 +179,7 @@ class Gaussian(Family):
         return None
 
     def dispersion(self, checks: Floats, freedom: float) -> float | None:
-        return float(checks[0] / freedom)
+        return None if self.variances else float(checks[0] / freedom)
 
     def own_intercept(self, effect: Floats, y: Floats, w: Floats) -> float:
         return float(w @ (y - effect) / w.sum())
@@ -183,7 +199,7 @@ class Poisson(Family):
         return mean, mean
 
     def log_likelihoods(self, predictor: Floats, y: Floats) -> Floats:
-        return y * predictor - np.exp(predictor)
+        return y * predictor - np.exp(predictor) - gammaln(y + 1)
 
     def reach(self, mean: Floats) -> Floats:
         return 1 + _REACH * np.sqrt(mean)  # a small mean has a long tail
@@ -219,6 +235,8 @@ class Poisson(Family):
             f"The counts vary {ratio:.1f} times as much as a Poisson model expects, so its "
             'intervals are too narrow. Set glm.errors = "robust".'
         )
+        if self.variances:
+            text = text.replace("Set ", 'Set glm.sites = "fixed" and ')
         return [text] if ratio > _OVERDISPERSED and self.terms.options.errors == "model" else []
 
 

@@ -27,6 +27,7 @@ class Blur(NamedTuple):
 
 FINE = Blur(0.001, 0.002, 0.1)  # for the sums that give the result
 COARSE = Blur(0.1, 0.02, 0.5)  # for the sums that only show the way to it
+MIXED = Blur(0.008, 0.005, 0.1)  # for those that give it with random intercepts
 SLIGHT = Blur(1e-5, 1e-5, 1e-3)  # for those that give it under one intercept for all sites
 NO_BLUR = Blur(0, 0, 0)
 

@@ -146,7 +146,7 @@ class Census:
         A category that is all of a site's patients adds nothing there. One that is nearly all of
         them rests on the few others.
         """
-        if not self._likelihood.has_site_baselines:
+        if not self._likelihood.compares_within_sites:
             return (self._weighty(self._tested(cell)),) * 2
         members = self.members(cell)
         varying = self._weighty(members & self.informative)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from secure_fed.analyses.inference.hypotheses import settled, written_p
 from secure_fed.analyses.inference.interactions import effects_of
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Floats
@@ -16,6 +17,7 @@ from secure_fed.methods import Estimate, Forest, Result, Section, Table
 
 FILE = "coefficients.csv"
 COLUMNS = ("term", "estimate", "standard_error", "low", "high", "p")
+COVARIANCE_FILE = "covariance.csv"
 INTERCEPT = "intercept"
 
 _LARGEST_EXPONENT = 700
@@ -40,20 +42,14 @@ def publish(likelihood: Likelihood, found: Estimates) -> list[Result]:
     """Return the estimates with 95% Wald intervals, in the order of the coordinator's study."""
     formula, order = likelihood.formula, _order(likelihood)
     first, each = len(found.values) - len(formula.terms), np.eye(len(found.values))
-    rows = [(INTERCEPT, *_numbers(found, weights)) for weights in each[:first]]
-    rows += [(formula.names[place], *_numbers(found, each[first + place])) for place in order]
-
-    def shown(value: float | None) -> float | None:
-        if value is None or not likelihood.ratios:
-            return value
-        return math.exp(min(value, _LARGEST_EXPONENT))
-
+    rows = [(INTERCEPT, *numbers_of(found, weights)) for weights in each[:first]]
+    rows += [(formula.names[place], *numbers_of(found, each[first + place])) for place in order]
     chosen, table, lines = references(likelihood.terms.options, likelihood.data), [], []
     for place in order:
         for effect in effects_of(formula, place, likelihood.data, chosen, found.means):
-            value, _, low, high, p = _numbers(found, np.pad(effect.weights, (first, 0)))
-            line = Estimate(effect.name, shown(value) or 0.0, shown(low), shown(high))
-            table.append([line.name, *_written(line), _p(p)])
+            value, *_, p = numbers = numbers_of(found, np.pad(effect.weights, (first, 0)))
+            line = line_of(likelihood, effect.name, numbers)
+            table.append([line.name, *written(line), written_p(p)])
             lines += [line] * (effect.is_plotted and value is not None)
     measure = likelihood.measure
     return [
@@ -61,11 +57,42 @@ def publish(likelihood: Likelihood, found: Estimates) -> list[Result]:
         Table(["Term", measure, "95% interval", "p"], table, _caption(likelihood)),
         Forest(measure, lines, likelihood.ratios, f"{measure}s, with their 95% intervals"),
         Table(COLUMNS, rows, file=FILE),
-        *found.treatment,
+        _covariances(found, [row[0] for row in rows], [*range(first), *np.add(order, first)]),
     ]
 
 
-def _numbers(found: Estimates, weights: Floats) -> list[float | None]:
+def _covariances(found: Estimates, names: Sequence[str], places: Sequence[int]) -> Table:
+    """Return the estimates' covariance matrix, with no entry for a term that is withheld."""
+    matrix = found.covariance[np.ix_(places, places)]
+    matrix, variances = (matrix + matrix.T) / 2, np.diag(matrix)
+    matrix *= matrix**2 > _NOTHING**2 * np.outer(variances, variances)
+    known = list(map(found.is_known, np.eye(len(places))[places]))
+    rows = [
+        [
+            name,
+            *(
+                settled(v) if is_known and both else None
+                for v, both in zip(row, known, strict=True)
+            ),
+        ]
+        for name, row, is_known in zip(names, matrix, known, strict=True)
+    ]
+    return Table(("term", *names), rows, file=COVARIANCE_FILE)
+
+
+def line_of(likelihood: Likelihood, name: str, numbers: Sequence[float | None]) -> Estimate:
+    """Return `numbers_of` on the report's scale, which may be that of ratios."""
+
+    def shown(value: float | None) -> float | None:
+        if value is None or not likelihood.ratios:
+            return value
+        return math.exp(min(value, _LARGEST_EXPONENT))
+
+    value, _, low, high, _ = numbers
+    return Estimate(name, shown(value) or 0.0, shown(low), shown(high))
+
+
+def numbers_of(found: Estimates, weights: Floats) -> list[float | None]:
     """Return the estimate, error, interval and p-value of a weighted sum of coefficients."""
     if not found.is_known(weights):
         return [None] * 5
@@ -78,7 +105,7 @@ def _numbers(found: Estimates, weights: Floats) -> list[float | None]:
     else:
         reach, p = special.stdtrit(found.freedom, 0.975), 2 * special.stdtr(found.freedom, z)
     numbers = value, error, value - reach * error, value + reach * error, p
-    return [None if math.isnan(number) else float(f"{number:.11g}") for number in numbers]
+    return [None if math.isnan(number) else settled(number) for number in numbers]
 
 
 def _order(likelihood: Likelihood) -> list[int]:
@@ -88,7 +115,7 @@ def _order(likelihood: Likelihood) -> list[int]:
     return sorted(range(len(terms)), key=places.__getitem__)
 
 
-def _written(line: Estimate) -> tuple[str, str]:
+def written(line: Estimate) -> tuple[str, str]:
     """Format an estimate and its interval, with enough decimals to tell the ends apart."""
     if line.low is None or line.high is None:
         return "not given", ""
@@ -96,12 +123,6 @@ def _written(line: Estimate) -> tuple[str, str]:
     decimals = max(1 - math.floor(math.log10(finest)), 2 * (abs(line.value) < 10)) if finest else 2
     form = f",.{decimals}f" if decimals <= 8 and abs(line.high) < 1e9 else ".3g"
     return f"{line.value:{form}}", f"{line.low:{form}} to {line.high:{form}}"
-
-
-def _p(value: float | None) -> str:
-    if value is None:
-        return ""
-    return "<0.001" if value < 0.001 else f"{value:.3f}" if value < 0.1 else f"{value:.2f}"
 
 
 def _caption(likelihood: Likelihood) -> str:
@@ -124,6 +145,8 @@ def _caption(likelihood: Likelihood) -> str:
         parts.append(
             "The model's one intercept, for predicting elsewhere, is over all sites' rows."
         )
+    if likelihood.variances:
+        parts.append("Each effect is within a site, and the intercept is that of a median site.")
     if formula.exposure:
         parts.append(f"The logarithm of {formula.exposure} is an offset.")
     return " ".join([*parts, f"{FILE} has the coefficients{' (logarithms)' * likelihood.ratios}."])

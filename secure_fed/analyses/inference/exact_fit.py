@@ -7,7 +7,7 @@ slight noise of `blur.py`. `screening.py` says which tests each sum waits for.
 import logging
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -22,6 +22,7 @@ from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Floats, join, join_matrix
 from secure_fed.analyses.inference.pooled import PooledIntercept
 from secure_fed.analyses.inference.refusals import constant_within_sites
+from secure_fed.analyses.inference.variances import VarianceDerivatives, VarianceStep
 from secure_fed.errors import InputError
 from secure_fed.study.keys.spelling import listing
 
@@ -32,6 +33,8 @@ _FADED = 0.02  # of the information along a step, since the first
 _SAFE_MOVE = 2.0  # of some rows' linear predictor, in one step
 _COLLINEAR = 1e-10  # the share of a term's variance that the others leave
 _NO_LIMIT = 1e300
+_NO_VARIANCE = 1e-3  # between sites, in units of the variance of the intercept of all rows
+_FIRST_VARIANCE = 0.25  # between sites, in units of the residuals' variance
 _FLAT = 0.01  # a gain in log-likelihood. Below it, steps shrink at once if there is a maximum
 
 log = logging.getLogger("secure_fed")
@@ -49,6 +52,7 @@ class _Point:
     checks: Floats
     pooled: PooledIntercept | None
     blur: Blur
+    variances: VarianceStep | None = None  # the gradient and the Hessian then allow for this step
 
     @cached_property
     def inverse(self) -> Floats | None:
@@ -68,7 +72,7 @@ class _Point:
     @property
     def gain(self) -> float:
         """Newton's decrement: twice what the step should add to the log-likelihood."""
-        return float(self.gradient @ self.step)
+        return float(self.gradient @ self.step) + (self.variances.gain if self.variances else 0)
 
 
 class ExactFit:
@@ -83,9 +87,14 @@ class ExactFit:
             if point.inverse is not None and self._is_no_worse(point):
                 self._path.append(point)
 
+    @property
+    def cohort(self) -> Cohort:
+        """The patients of the fit."""
+        return self._cohort
+
     def _is_no_worse(self, point: _Point) -> bool:
         """Return whether a point is as good as the best so far, allowing for the noise."""
-        if not self._path or self._likelihood.is_linear:
+        if not self._path or (self._likelihood.is_linear and not point.variances):
             return math.isfinite(point.value)
         best, sites = self._path[-1], len(self._terms.sites)
         noise = math.hypot(best.blur.log_likelihood, point.blur.log_likelihood) * math.sqrt(sites)
@@ -107,7 +116,7 @@ class ExactFit:
 
         at = np.concatenate([total["intercepts"][: self._first], total["coefficients"]])
         penalty = self._likelihood.ridge_penalty(self._first)
-        return _Point(
+        point = _Point(
             at,
             value("log_likelihood")[0] - penalty @ at**2 / 2,
             value("gradient") - penalty * at,
@@ -118,6 +127,19 @@ class ExactFit:
             if "pooled" in total
             else None,
             self._likelihood.blur_of(total),
+        )
+        if not self._likelihood.variances or point.inverse is None:
+            return point
+        cohort, own = self._cohort, total["variances"]
+        information = cohort.used * self._likelihood.scale(cohort.outcome, cohort.exposure).variance
+        found = VarianceDerivatives.of(value("variance_derivatives"))
+        floor = _NO_VARIANCE * own[1:].prod() / information
+        step = VarianceStep.of(own, floor, found, point.inverse, point.gain)
+        return replace(
+            point,
+            gradient=point.gradient - step.own @ step.derivatives.crossed,
+            hessian=point.hessian - step.derivatives.crossed.T @ step.response,
+            variances=step,
         )
 
     @property
@@ -131,15 +153,21 @@ class ExactFit:
         if self._points:
             best, last = self._path[-1], self._points[-1]
             step = best.step if last is best else last.at - best.at
-            step = step * (self._damping(step) if last is best else _shorter(best, last))
-            fields = self._fields(best, step)
+            share = self._damping(step) if last is best else _shorter(best, last)
+            fields = self._fields(best, share * step)
+            if own := best.variances:
+                wanted = own.after(step) if last is best else self._sums[-1]["variances"]
+                fields["variances"] = own.at + share * (wanted - own.at)
             is_far = best.gain > (_NEAR + len(step) / 50) * (self._dispersion(best) or 1)
         else:
             start = likelihood.scale(cohort.outcome, cohort.exposure).intercept
             intercepts = np.full(max(1, len(likelihood.data.time_bins)), start)
             fields = {"intercepts": intercepts, "coefficients": 0 * cohort.means}
+            if likelihood.variances:
+                unit = cohort.outcome_deviation**2 if likelihood.is_linear else 1
+                fields["variances"] = unit * np.array([_FIRST_VARIANCE, 1])[: likelihood.variances]
             is_far = True
-        is_coarse = is_far and (likelihood.has_site_baselines or self._tests.is_on)
+        is_coarse = is_far and (likelihood.compares_within_sites or self._tests.is_on)
         return (
             fields | {"means": cohort.means, "coarse": np.array(is_coarse * 1.0)} | self._limits()
         )
@@ -191,6 +219,29 @@ class ExactFit:
         intercepts = self._likelihood.intercepts(fields["intercepts"][0], best.checks)
         return fields | {"intercepts": intercepts}
 
+    def fitted_fields(self) -> Arrays:
+        """Return the fields that give a converged fit to the sites, for a sum that follows it."""
+        best, limits = self._path[-1], self._limits()
+        fields = self.model() | {name: limits[name] for name in limits.keys() & {"small_pairs"}}
+        return fields | ({"variances": best.variances.after(best.step)} if best.variances else {})
+
+    @property
+    def inverse_hessian(self) -> Floats:
+        """The inverse of the Hessian at the best point."""
+        assert self._path[-1].inverse is not None
+        return self._path[-1].inverse
+
+    def variances(self) -> tuple[Floats, float, float] | None:
+        """Return a converged fit's variances, or None unless the sites' intercepts are random.
+
+        Also return the information on the intercept, and that expected on the first variance.
+        """
+        if (own := (best := self._path[-1]).variances) is None:
+            return None
+        found = own.after(best.step)
+        found[0] *= found[0] > 2 * own.least[0]
+        return found, float(best.hessian[0, 0]), float(own.derivatives.expected[0])
+
     @property
     def _freedom(self) -> int:
         baselines = self._cohort.sites if self._likelihood.has_site_baselines else 0
@@ -214,7 +265,9 @@ class ExactFit:
         longest = _CONVERGED + noise**2 * (1 + len(best.at) / 5)
         if best.blur is COARSE or best.gain > longest * (1 if dispersion is None else dispersion):
             return False
-        if dispersion is not None:
+        if best.variances and best.variances.gain > noise**2:
+            return False
+        if self._likelihood.is_linear:
             return True
         errors = np.sqrt(np.diag(best.inverse))[self._first :] * self._reaches
         intercept = self._fields(best, best.step)["intercepts"][0]
@@ -238,6 +291,8 @@ class ExactFit:
             fix = f"leave it out with {self._terms.method}.columns"
             problem = f"{label!r} follows exactly from {self._largest(best.at)}; {fix}"
             return [problem] if is_exact else []
+        if self._likelihood.is_linear:
+            return []
         gains = [point.gain for point in self._path[-3:]]
         is_flat = len(gains) == 3 and gains[0] < _FLAT and gains[2] > gains[1] / 5 > gains[0] / 25
         is_flat = is_flat and self._moves(best).max() > 100 * _STILL
@@ -288,7 +343,7 @@ class ExactFit:
             return "no sum of gradients opened; see that every site takes part, and start a new run"
         best, step = self._path[-1], self._path[-1].step
         has_faded = step @ best.hessian @ step < _FADED * (step @ self._points[0].hessian @ step)
-        if has_faded and not self._terms.options.ridge:
+        if has_faded and not (self._terms.options.ridge or self._likelihood.is_linear):
             return self._separation()
         return (
             f"the fit did not converge in {count} Newton steps, and {self._largest(step)} still "

@@ -35,6 +35,11 @@ class ExactSite:
         self._census = Census(likelihood, rows.plain)
         self._sample, self._patients = self._census.sample, self._census.patients
 
+    @property
+    def census(self) -> Census:
+        """The site's rows as the fit takes them."""
+        return self._census
+
     def cells(self) -> Tensors:
         """Return the tests that come before any exact sum."""
         return tensors(self._census.first_answers())
@@ -128,10 +133,10 @@ class ExactSite:
 
         So is every value if one row's weight would dominate, and the fit then takes a shorter step.
         """
-        likelihood, (intercept, *_) = self._likelihood, given["intercepts"]
+        likelihood = self._likelihood
         with np.errstate(all="ignore"):
             centred = self._centred(given)
-            found = likelihood.derivatives(centred, intercept, given["coefficients"])
+            found = likelihood.derivatives_at(centred, given)
             sums = {
                 "log_likelihood": np.array([found.value]),
                 "gradient": found.scores.sum(0)[-len(found.hessian) :],
@@ -144,6 +149,9 @@ class ExactSite:
                 sums["score_products"] = scores.T @ scores * (not given["coarse"])  # not yet needed
             if found.pooled is not None:
                 sums["pooled"] = found.pooled
+            if found.variances is not None:
+                by = likelihood.blur_of(given)
+                sums["variance_derivatives"] = found.variances.blurred(by, found.hessian)
             sums |= self._blurred(sums, found, given)
             if self._screening.is_on:
                 sums |= self._without_small_cells(sums, found, centred, given)

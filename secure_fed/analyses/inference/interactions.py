@@ -25,13 +25,30 @@ class Effect:
 
 
 def at_values(formula: Formula, term: Term, values: Mapping[str, float]) -> Floats:
-    """Return the weights that give a term's effect at these values of other numbers (else 0)."""
+    """Return the weights that give a term's effect at these values of other factors (else 0)."""
     weights = np.zeros(len(formula.terms))
     for place, other in enumerate(formula.terms):
         if set(term) <= set(other):
             further = set(other) - set(term)
-            weights[place] = math.prod(values.get(factor.column, 0) for factor in further)
+            weights[place] = math.prod(values.get(factor.name, 0) for factor in further)
     return weights
+
+
+def typical_values(formula: Formula, data: Data, means: Floats) -> dict[str, float]:
+    """Return the rounded mean of each number that is a term by itself."""
+    return {
+        term[0].column: float(f"{mean:.3g}")
+        for term, mean in zip(formula.terms, means, strict=True)
+        if len(term) == 1 and not is_indicator(term, data)
+    }
+
+
+def levels_of(column: str, formula: Formula, data: Data) -> dict[str, dict[str, float]]:
+    """Return each group of a column, with the `values` that stand for it. A number has none."""
+    if categories := data.columns[column].categories:
+        return {(name := Factor(column, each).name): {name: 1.0} for each in categories}
+    is_flag = is_indicator((Factor(column),), data) and not formula.basis_of(column)
+    return {f"{column}={value}": {column: float(value)} for value in (0, 1) if is_flag}
 
 
 def effects_of(
@@ -41,11 +58,7 @@ def effects_of(
     term, name = formula.terms[place], formula.names[place]
     wider = (other for other in formula.terms if set(term) < set(other))
     partners = sorted({f.column for other in wider for f in other} - {f.column for f in term})
-    typical = {
-        column: float(f"{means[formula.terms.index((Factor(column),))]:.3g}")
-        for column in partners
-        if (Factor(column),) in formula.terms and not is_indicator((Factor(column),), data)
-    }
+    typical = {c: v for c, v in typical_values(formula, data, means).items() if c in partners}
 
     def effect(values: Mapping[str, float], *, is_plotted: bool) -> Effect:
         where = [

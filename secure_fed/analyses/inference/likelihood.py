@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from secure_fed.analyses.inference import blur
+from secure_fed.analyses.inference.diagnostics import variance_count
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.screening import Screening
+from secure_fed.analyses.inference.variances import VarianceDerivatives
 from secure_fed.data.rows import Rows
 from secure_fed.learning.formula import Design
 from secure_fed.methods import Terms
@@ -36,6 +38,7 @@ class Derivatives:
     the site has its own intercept, the Hessian is of the terms alone, the scores still begin with
     the intercept's, and `pooled` has the totals from which `pooled.py` finds one for all sites.
     `weights` has each row's weight in the Hessian, and `pooled_weights` its weight in `pooled`.
+    With random intercepts, `variances` has the derivatives in the model's variances.
     """
 
     value: float
@@ -45,6 +48,7 @@ class Derivatives:
     weights: Floats
     pooled: Floats | None = None
     pooled_weights: Floats | None = None
+    variances: VarianceDerivatives | None = None
 
 
 @dataclass(frozen=True)
@@ -88,11 +92,21 @@ class Likelihood(ABC):
         self.terms, self.data, self.formula = terms, terms.data, terms.formula
         self.design = Design(terms.formula, terms.data)
         self.is_linear = terms.formula.link == "identity"
+        self.variances = variance_count(terms)  # above 0 if the sites' intercepts are random
 
     @property
     def has_site_baselines(self) -> bool:
         """Whether each site has an intercept, or a baseline hazard, that stays with it."""
         return True
+
+    @property
+    def compares_within_sites(self) -> bool:
+        """Whether the sums depend on which site each row is at."""
+        return self.has_site_baselines or self.variances > 0
+
+    def within_site(self) -> "Likelihood":
+        """Return the same model with a baseline for each site, for a fit to one site's rows."""
+        return self
 
     @cached_property
     def screening(self) -> Screening:
@@ -103,6 +117,8 @@ class Likelihood(ABC):
         """Return the noise that the sites add to an exact `newton` sum with these fields."""
         if fields["coarse"]:
             return blur.COARSE
+        if self.variances:
+            return blur.MIXED
         # Finer gradients could be solved for an entry that is blurred in the Hessian.
         if self.has_site_baselines or np.any(fields.get("small_pairs", 0)):
             return blur.FINE
@@ -172,6 +188,10 @@ class Likelihood(ABC):
     @abstractmethod
     def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
         """Differentiate at a site's complete, centred rows. Any intercept comes first."""
+
+    def derivatives_at(self, sample: ModelRows, given: dict[str, Floats]) -> Derivatives:
+        """Differentiate at the point that a broadcast gives."""
+        return self.derivatives(sample, given["intercepts"][0], given["coefficients"])
 
     @abstractmethod
     def episodes(

@@ -11,6 +11,7 @@ import numpy as np
 
 from secure_fed.analyses.inference.cells import Cell
 from secure_fed.analyses.inference.cohort import Cohort, culprit
+from secure_fed.analyses.inference.diagnostics import FEWEST_RANDOM_SITES
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Mask
@@ -268,6 +269,12 @@ class Obstacles:
                 "terms"
             )
             yield Obstacle(cause, f"choose fewer with {self._section}.columns")
+        elif likelihood.variances and self._tests.is_on and cohort.sites < FEWEST_RANDOM_SITES:
+            cause = (
+                f"only {cohort.sites} sites have rows with every value, so random intercepts "
+                "could be solved for each site's own"
+            )
+            yield Obstacle(cause, 'set glm.sites = "fixed"')
         elif cohort.outcome_deviation == 0 and likelihood.least_dispersion == 0:
             yield Obstacle(
                 f"{self._label!r} is {cohort.outcome:g} in every row", "check data.label"

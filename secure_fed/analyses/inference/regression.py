@@ -10,6 +10,7 @@ import pydantic
 from msgspec import structs
 
 from secure_fed.analyses.inference import study
+from secure_fed.analyses.inference.diagnostics import DiagnosticPlan, variance_count
 from secure_fed.analyses.inference.limbs import exact_summand
 from secure_fed.analyses.inference.screening import COUNTED, Screening
 from secure_fed.analyses.inference.study import noisy_step, spelt
@@ -62,8 +63,13 @@ def conflicts(draft: Draft, section: str, options: RegressionOptions) -> Iterato
             yield f"the model has {count} terms; choose 1 to {MAX_TERMS} with {section}.columns"
 
 
+def _not_terms(options: RegressionOptions) -> dict[str, str | None]:
+    """Return the keys that name a column of numbers which gets no coefficient."""
+    return {key: getattr(options, key, None) for key in ("offset", "exposure", "entry")}
+
+
 def _key_problems(options: RegressionOptions, data: Data) -> Iterator[str]:
-    offsets = {"offset": options.offset, "exposure": options.exposure}
+    offsets = _not_terms(options)
     named = {
         "columns": options.columns or [],
         "interactions": [name for names in options.interactions for name in names],
@@ -96,7 +102,7 @@ def _covariates(options: RegressionOptions, data: Data) -> list[str]:
     """Return the model's columns in name order, since parties may list them in any order."""
     if options.columns:
         return sorted(spelt(name, data.columns) or name for name in options.columns)
-    offsets = [name for name in (options.offset, options.exposure) if name]
+    offsets = [name for name in _not_terms(options).values() if name]
     return sorted(name for name in data.columns if not spelt(name, offsets))
 
 
@@ -133,9 +139,12 @@ def formula(terms: Terms, link: Literal["identity", "logit", "log"]) -> Formula:
     own = view.formula or Formula(tuple(itertools.chain.from_iterable(products)), link)
     if own.offset and offset:
         raise InputError(f"formula has an offset, and so has {terms.method}.offset; keep one")
-    return structs.replace(
-        own, link=link, offset=own.offset or offset, exposure=exposure, weights=view.weights
-    )
+    if (entry := spelt(_not_terms(options)["entry"] or "", data.columns)) and own.entry:
+        raise InputError(f"formula has a time of entry, and so has {terms.method}.entry; keep one")
+    if own.entry and not data.time:
+        raise InputError("formula has a time of entry, which is for the method cox; remove it")
+    named = {"offset": own.offset or offset, "exposure": exposure, "entry": own.entry or entry}
+    return structs.replace(own, link=link, weights=view.weights, **named)
 
 
 def steps(
@@ -182,6 +191,12 @@ def steps(
     if intercept and site_baselines:
         newton.append(exact_summand("pooled", (count + 2,), sites))
         meaning += "the residuals under one intercept for all sites, "
+    if variances := variance_count(terms):
+        newton.append(
+            exact_summand("variance_derivatives", (variances, 2 + variances + size), sites)
+        )
+        meaning += "the same derivatives in the variance between sites, "
+    diagnostics, of_newton = DiagnosticPlan(terms), _newton_fields(terms, tests, count)
     described = (
         "counts of patients, of sites with rows and of missing values, the terms' and the "
         f"outcome's moments, {'their rough covariances, ' * tests.is_on}and tests of each "
@@ -189,7 +204,8 @@ def steps(
     )
     fit = [
         Step("cohort", described, cohort, fields=shown, rounds=(1,)),
-        Step("newton", f"{meaning}and {also}", newton, fields=_newton_fields(terms, tests, count)),
+        Step("newton", f"{meaning}and {also}", newton, fields=of_newton),
+        *diagnostics.steps(of_newton),
     ]
     if not tests.is_on:
         return fit
@@ -198,17 +214,24 @@ def steps(
         f"tests that show only whether a category or another group has no patients, {few}, or "
         "patients at only one or two sites, and the sites at which gaps take most of its rows"
     )
-    last = f"tests that show only whether a term, given the others, rests on {few}"
+    last = (
+        f"tests that show only whether a term, given the others, rests on {few}, and whether the "
+        "sums after the fit would"
+    )
     directions = [
         Field("directions", "each term, given the others", (count, count), "float64"),
         Field("whole_directions", "the same, in whole numbers", (count, count), "float64"),
     ]
-    remainders = [*tests.influence.summands(), *tests.combinations.summands()]
+    remainders = [
+        *tests.influence.summands(),
+        *tests.combinations.summands(),
+        *diagnostics.guards(),
+    ]
     return [
         Step("cells", first, tests.first_summands(), rounds=(1,)),
         fit[0],
         Step("influence", last, remainders, fields=directions, rounds=(1,)),
-        fit[1],
+        *fit[1:],
     ]
 
 
@@ -225,6 +248,9 @@ def _newton_fields(terms: Terms, tests: Screening, count: int) -> list[Field]:
     ]
     if tests.is_on:
         fields.append(Field("most_weight", "the most that a row may weigh", (), "float64"))
+    if variances := variance_count(terms):
+        meaning = "the variance between sites, and any of the residuals"
+        fields.append(Field("variances", meaning, (variances,), "float64", low=0))
     if tests.shared.summands():
         fields.append(_flags("small_pairs", "the pairs of terms to blur", *tests.shared.shape))
     if tests.is_on and (bins := len(terms.data.time_bins)):
@@ -302,6 +328,11 @@ def description(terms: Terms) -> Iterator[str]:
     if options.errors == "robust":
         yield "The standard errors are robust."
     yield "A row that lacks the outcome, or any of the model's values, is left out."
+    if DiagnosticPlan(terms).compared:
+        yield (
+            "Each site also fits the model to its own rows. Totals of those estimates test whether "
+            "an effect differs between the sites, and a site's own estimates stay with it."
+        )
     if not terms.private and (least := terms.privacy.min_cell) > 1:
         yield (
             f"Tests that show no count come first. The model is refused if a term, or an outcome "

@@ -1,17 +1,20 @@
 """A regression at a site."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 
+from secure_fed.analyses.inference.diagnostic_site import DiagnosticSite
 from secure_fed.analyses.inference.exact_site import ExactSite
-from secure_fed.analyses.inference.halves import arrays
+from secure_fed.analyses.inference.halves import Arrays, arrays, tensors
 from secure_fed.analyses.inference.likelihood import Likelihood
+from secure_fed.analyses.inference.limbs import split
 from secure_fed.analyses.inference.noisy_site import NoisySite
+from secure_fed.analyses.inference.own_report import beside_the_consortium
 from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Tensors
-from secure_fed.methods import SiteHalf, StepInput, Terms
+from secure_fed.methods import Result, SiteHalf, StepInput, Terms
 
 _FEW = 0.5  # a model that uses less than this share of a site's rows needs a look
 
@@ -51,6 +54,15 @@ class RegressionSite(SiteHalf):
             )
         return text, is_few
 
+    @classmethod
+    def own_results(cls, terms: Terms, read: Rows, published: Sequence[Result]) -> list[Result]:
+        """Return the site's own estimates beside the published ones. They are never sent."""
+        return beside_the_consortium(cls.likelihood(terms), read, published)
+
+    @cached_property
+    def _diagnostic(self) -> DiagnosticSite:
+        return DiagnosticSite(self.likelihood(self.terms), self._exact.census)
+
     @cached_property
     def _exact(self) -> ExactSite:
         return ExactSite(self.likelihood(self.terms), self.rows)
@@ -76,4 +88,12 @@ class RegressionSite(SiteHalf):
 
     def influence(self, given: StepInput, memory: Tensors) -> Tensors:
         """Return the test of how many patients each term's estimate rests on."""
-        return self._exact.influence(arrays(given.notes))
+        return self._exact.influence(arrays(given.notes)) | tensors(self._diagnostic.guards())
+
+    def diagnostics(self, given: StepInput, memory: Tensors) -> Tensors:
+        """Return the sums at the converged estimates."""
+        sums = self._diagnostic_sums(arrays(given.model | given.notes))
+        return tensors({name: split(each, self.sites) for name, each in sums.items()})
+
+    def _diagnostic_sums(self, given: Arrays) -> Arrays:
+        return self._diagnostic.sums(given)

@@ -1,0 +1,89 @@
+"""A site's part of the sum `diagnostics`, and of the tests that guard it."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from secure_fed.analyses.inference import blur
+from secure_fed.analyses.inference.cells import middle
+from secure_fed.analyses.inference.census import Census
+from secure_fed.analyses.inference.diagnostics import DiagnosticPlan
+from secure_fed.analyses.inference.halves import Arrays
+from secure_fed.analyses.inference.likelihood import Likelihood
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.analyses.inference.own_fit import own_fit
+from secure_fed.analyses.inference.screening import PATIENTS_PER_PARAMETER
+
+IN_LOG_LIKELIHOOD = 0.05  # the standard deviation of the noise in its total over all sites
+
+
+class DiagnosticSite:
+    """Computes the summands that `DiagnosticPlan` declares, but for those of survival."""
+
+    def __init__(self, likelihood: Likelihood, census: Census) -> None:
+        self._likelihood, self._census, self._sample = likelihood, census, census.sample
+        self._plan = DiagnosticPlan(likelihood.terms)
+
+    @cached_property
+    def _own(self) -> Floats:
+        """The estimates and errors of the terms that are compared. A small site has only NaN."""
+        likelihood, census, compared = self._likelihood, self._census, self._plan.compared
+        needed = PATIENTS_PER_PARAMETER * (len(likelihood.formula.terms) + 1)
+        if not compared or census.among(census.informative) < max(
+            needed, likelihood.screening.least
+        ):
+            return np.full((2, len(compared)), np.nan)
+        found = own_fit(likelihood, self._sample, census.patients)
+        return np.array([found.values, found.errors])[:, compared]
+
+    def guards(self) -> Arrays:
+        """Return the answers to the tests that `DiagnosticPlan.guards` declares."""
+        plan, census, used = self._plan, self._census, self._census.informative
+        columns = self._sample.x.T[plan.compared]
+        behind = np.array([census.among(used & (own != middle(own[used]))) for own in columns])
+        is_fitted, outcome = ~np.isnan(self._own[0]), self._likelihood.outcome(self._sample)
+        several = [census.among(~np.isin(outcome, (0, 1)))] * plan.several.shape[0]
+        answers = plan.fitted.answer(behind * is_fitted) | plan.unfitted.answer(behind * ~is_fitted)
+        return answers | plan.several.answer(several)
+
+    def sums(self, given: Arrays) -> Arrays:
+        """Return the summands at the broadcast estimates. What is not asked for is sent as 0."""
+        found: Arrays = {}
+        with np.errstate(all="ignore"):
+            if self._plan.has_likelihood:
+                found["log_likelihoods"] = np.where(given["asked"], self._log_likelihoods(given), 0)
+            if self._plan.compared:
+                found["distances"] = self._distances(given)
+        return found
+
+    def _log_likelihoods(self, given: Arrays) -> Floats:
+        """Return the log-likelihood and its gain. The gain is no more precise than a Hessian."""
+        likelihood, coefficients = self._likelihood, given["coefficients"]
+        centred = self._sample._replace(x=self._sample.x - given["means"])
+        found, gain = likelihood.derivatives_at(centred, given), 0.0
+        if self._plan.has_null:
+            null = likelihood.derivatives(centred, float(given["null"]), 0 * coefficients)
+            gain = found.value - null.value
+        if not (likelihood.compares_within_sites or likelihood.screening.is_on):
+            return np.array([found.value, gain])
+        dispersion = likelihood.dispersion(found.checks, max(1, len(centred.y)))
+        dispersion, sites = 1.0 if dispersion is None else dispersion, len(likelihood.terms.sites)
+        of_gain = blur.FINE.matrix * math.sqrt(gain**2 + dispersion * (abs(gain) + dispersion))
+        deviations = IN_LOG_LIKELIHOOD * dispersion / math.sqrt(sites), of_gain
+        return np.asarray([found.value, gain] + deviations * blur.normal(2))
+
+    def _distances(self, given: Arrays) -> Floats:
+        """Return, for Cochran's Q: 1, the weighted squared distance, the distance and the weight.
+
+        The last two are left out unless they passed. With the fit's own sums they would show the
+        part of the sites that have no estimate.
+        """
+        (values, errors), (is_asked, in_full) = self._own, given["compared"] > 0
+        away = values - given["coefficients"][self._plan.compared]
+        away = away + blur.FINE.gradient * errors * blur.normal(len(away))
+        weights = (1 + blur.FINE.matrix * blur.normal(len(away))) / errors**2
+        parts = np.array([np.ones(len(away)), weights * away**2, weights * away, weights])
+        return np.where(
+            np.array([is_asked, is_asked, in_full, in_full]) & ~np.isnan(away), parts, 0
+        )
