@@ -141,7 +141,8 @@ def test_a_site_gets_the_tables_with_the_model_and_writes_no_other_file(tmp_path
     tables = {
         path.name for path in set(folder.iterdir()) - before if path.suffix in (".csv", ".toml")
     }
-    assert tables == {"coefficients.csv", "survival.csv"}
+    stems = "coefficients", "covariance", "fit", "medians", "survival", "tests"
+    assert tables == {f"{stem}.csv" for stem in stems}
     for name in tables:
         assert (folder / name).read_text() == (run.path / name).read_text()
     assert {"Hazard", "Survival", "Flow"} <= {*text_of(folder / "report.html").split()}

@@ -15,7 +15,7 @@ _NEAR = 1.0  # the squared length of a step, in standard errors
 _CURVED = 0.1  # of the expected information, which the observed must reach to be used
 _LEAST_RESIDUALS = 1e-6  # of their variance before a step
 # The first says how the sites' intercepts are skewed, so it is blurred the most.
-_IN_CROSSED, _IN_INFORMATION = 0.05, 0.02
+IN_CROSSED, IN_INFORMATION = 0.05, 0.02
 
 
 class VarianceDerivatives(NamedTuple):
@@ -39,9 +39,9 @@ class VarianceDerivatives(NamedTuple):
         return np.column_stack(
             [
                 self.gradient + by.gradient * roots * blur.normal(count),
-                self.expected * (1 + _IN_INFORMATION * blur.normal(count)),
-                self.observed + np.diag(_IN_INFORMATION * self.expected * blur.normal(count)),
-                self.crossed + _IN_CROSSED * roots[:, None] * along,
+                self.expected * (1 + IN_INFORMATION * blur.normal(count)),
+                self.observed + np.diag(IN_INFORMATION * self.expected * blur.normal(count)),
+                self.crossed + IN_CROSSED * roots[:, None] * along,
             ]
         )
 
