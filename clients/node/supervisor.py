@@ -152,6 +152,18 @@ class NodeSupervisor:
         item.has_failed = True
         self._inbox.leave(item, NODE, why)
         log.error("%s: %s", item.short, why, extra={"event": "failed", "proposal": item.id})
+        if item.by_rule:
+            self._take_back_rules_approvals(item)
+
+    def _take_back_rules_approvals(self, failed: Item) -> None:
+        """Pause the rules in full. Else many studies, approved at once, could each probe a file."""
+        inbox, why = self._inbox, f"the run of {failed.short} failed, which paused the rules"
+        for other in inbox.store.open():
+            if other.by_rule and other.dataset == failed.dataset and other.id != failed.id:
+                has_joined = other.id in self._jobs or (inbox.run_folder(other) / RUN_FILE).exists()
+                if other.state in ("approved", "running") and not has_joined:
+                    inbox.decide(other, "declined", "withdrawn", NODE, why)
+                    inbox.store.put(other)
 
     def _say_withdrawn(self, item: Item) -> None:
         state: ItemState = "failed" if item.has_failed else "withdrawn"

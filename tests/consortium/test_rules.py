@@ -49,8 +49,10 @@ def test_nothing_that_a_node_sends_by_itself_depends_on_the_data_check(bench):
 def test_a_failed_run_pauses_the_rules_until_a_person_approves_again(bench):
     bench.inbox.approve(bench.study().id, "officer")
     ruled = bench.begin(bench.study({"purpose": "By the rule"}).id)
+    queued = bench.study({"purpose": "Approved before the other one fails"})
     bench.endings[ruled.id] = JobResult("error", "a cell cannot be read")
     bench.settle()
+    assert (queued.state, bench.begin(queued.id).state) == ("approved", "declined")
     paused = bench.study({"purpose": "Another try"})
     assert (paused.state, "paused" in paused.note) == ("waiting", True)
     bench.inbox.approve(paused.id, "officer")

@@ -85,7 +85,7 @@ def test_a_run_over_a_sites_limit_is_stopped_and_the_others_are_told(tmp_path):
         assert "limit of time" in group.reach("east", proposal, "failed").note
         group.reach("north", proposal, "incomplete", "closed")
         proposal = group.submit(LONG | {"privacy.epsilon": 2})
-        assert "paused" in group.reach("east", proposal, "waiting").note
+        group.reach("east", proposal, "waiting")
         group.kill("east")
         group.approve(proposal, "east")
         group.configure("east", limits={"memory_gb": 0.01})

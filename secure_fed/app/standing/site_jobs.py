@@ -107,8 +107,9 @@ def check_data(job: SiteJob) -> list[tuple[str, bool]]:
     plan, path = prepared.plan, prepared.setup.data
     try:
         data = load_site_data(plan, job.site, path, lambda *line: lines.append(line))
-    except CellError as error:  # whoever sees the console may not be allowed to see a cell
-        raise InputError(error.discreet) from None
+    except InputError as error:  # whoever sees the console may not be allowed to see a cell
+        text = error.discreet if isinstance(error, CellError) else str(error)
+        raise InputError(text.replace(str(path), f"the file {path.name}")) from None
     rows, declared = len(data.train) + len(data.held_out), plan.sites[job.site].rows
     is_far = plan.unit == "row" and not declared / 2 <= rows <= declared * 2
     first = f"{rows:,} rows were read, and the study declares {declared:,} {plan.unit}s", is_far
