@@ -95,7 +95,8 @@ def lora_bytes(method):
         study = Study.load(folder / "study.toml", keys)
         Simulation(study, folder / "run").run(Monitor())
         with closing(sqlite3.connect(folder / "run/sites/dvd/ledger.sqlite")) as ledger:
-            (sent,) = ledger.execute("SELECT sum(size) FROM entries WHERE round = 1").fetchone()
+            query = "SELECT sum(size) FROM entries WHERE round = 1 AND sender = 'dvd'"
+            (sent,) = ledger.execute(query).fetchone()
     return sent, 4 * sum(each.size for each in study.compiled.plan.model_changes)
 
 

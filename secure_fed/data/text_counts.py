@@ -14,6 +14,7 @@ class TextCounts:
     cut: int = 0
     left_out: int = 0  # training rows with no text
     empty: int = 0  # other rows with no text, which are kept
+    failed: int = 0  # texts on which the tokenizer failed, and which are read as having no token
 
     def __add__(self, other: "TextCounts") -> "TextCounts":
         return TextCounts(
@@ -21,6 +22,7 @@ class TextCounts:
             self.cut + other.cut,
             self.left_out + other.left_out,
             self.empty + other.empty,
+            self.failed + other.failed,
         )
 
     def lines(self, rows: int) -> Iterator[tuple[str, bool]]:
@@ -37,3 +39,5 @@ class TextCounts:
         if self.empty:
             line = f"{self.empty:,} rows have no text, so a prediction for them means nothing"
             yield line, self.empty > _MANY * rows
+        if self.failed:
+            yield f"the tokenizer failed on {self.failed:,} texts, which are read as empty", True

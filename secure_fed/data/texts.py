@@ -8,7 +8,6 @@ from secure_fed.data import cells
 from secure_fed.data.rows import Labels, Rows
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.data.tables import RecordReader
-from secure_fed.data.text_counts import TextCounts
 from secure_fed.data.tokens import Tokeniser
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Data
@@ -37,9 +36,9 @@ def read_texts(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
             has_text, empty = has_text or any(filled), filled.count(False)
             chunk = chunk.where(filled) if labels == "required" else chunk
             records = reader.records(chunk)
-            x, cut = tokeniser.rows(as_read(chunk[column]))
+            x, own = tokeniser.rows(as_read(chunk[column]))
             left_out = empty * (labels == "required")
-            own = TextCounts(x.shape[1], cut, left_out, empty - left_out)
+            own = replace(own, left_out=left_out, empty=empty - left_out)
             counts = replace(records.tally(), texts=own)
             yield Rows(x, records.y, tuple(records.names), records.patients, counts)
     if labels != "ignored" and not has_text:

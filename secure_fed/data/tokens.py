@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from secure_fed.data.encoder_files import pinned_file
+from secure_fed.data.text_counts import TextCounts
 from secure_fed.errors import InputError
 from secure_fed.extras import require
 from secure_fed.study.keys.data_keys import Data
@@ -21,6 +22,7 @@ from secure_fed.study.keys.encoders import TOKENIZER
 
 PADDING = -1
 
+_LARGEST_TOKEN = 2**24  # float32 holds every smaller number exactly
 _CHARACTERS_A_TOKEN = 32  # generous: the middle of a longer text is dropped before it is tokenised
 
 
@@ -32,19 +34,35 @@ class Tokeniser:
         self._tokenizer = _parsed(pinned_file(data.encoder, TOKENIZER))
         self._prefix, (self._places,) = data.encoder.keys.prefix, data.input_shape
 
-    def rows(self, texts: Sequence[str]) -> tuple[Tensor, int]:
-        """Return the texts as int32 of (texts, `data.max_tokens`), and how many were cut."""
-        x, cut = np.full((len(texts), self._places), PADDING, np.int32), 0
+    def rows(self, texts: Sequence[str]) -> tuple[Tensor, TextCounts]:
+        """Return the texts as int32 of (texts, `data.max_tokens`), and count the odd ones."""
+        x, cut, failed = np.full((len(texts), self._places), PADDING, np.int32), 0, 0
         back = (self._places - 1) // 2
         for row, text in zip(x, texts, strict=True):
             whole = _tidy(text)
             kept = self._ends_of(whole)
-            tokens = self._tokenizer.encode(f"{self._prefix}{kept}".rstrip()).ids
+            if (tokens := self._tokens_of(kept)) is None:
+                failed += 1
+                continue
             cut += len(tokens) > self._places or len(kept) < len(whole)
             if len(tokens) > self._places:
                 tokens = tokens[: self._places - back] + tokens[-back:]
             row[: len(tokens)] = tokens
-        return torch.from_numpy(x), cut
+        return torch.from_numpy(x), TextCounts(self._places, cut, failed=failed)
+
+    def _tokens_of(self, text: str) -> list[int] | None:
+        """Return a text's tokens, or None if the tokenizer fails on it.
+
+        The study's author chooses the tokenizer. If it could stop a site, whether the site took
+        part would tell that author whether some text holds a chosen word.
+        """
+        try:
+            tokens = self._tokenizer.encode(f"{self._prefix}{text}".rstrip()).ids
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:  # a panic in the library is no `Exception`
+            return None
+        return [min(token, _LARGEST_TOKEN) for token in tokens]
 
     def _ends_of(self, text: str) -> str:
         each = _CHARACTERS_A_TOKEN * self._places

@@ -59,10 +59,8 @@ class TextEncoder(nn.Module):
     def __init__(self, network: Any, keys: EncoderKeys) -> None:
         super().__init__()
         self.network, self._pooling = network.eval(), keys.pooling
-        self._last_token, self._pad = (
-            network.config.vocab_size - 1,
-            network.config.pad_token_id or 0,
-        )
+        self._last_token = network.config.vocab_size - 1
+        self._pad = network.config.pad_token_id or 0
         self.register_buffer("centre", torch.zeros(keys.width))
 
     def train(self, mode: bool = True) -> "TextEncoder":
@@ -129,10 +127,8 @@ def build_text(data: Data, model: ModelKeys, *, pretrained: bool) -> tuple[nn.Mo
     require("text", f"The network {model.name}")
     keys = data.encoder.keys
     if pretrained:
-        weights = pinned_weights(
-            path_of(WEIGHTS, keys.repository, data.encoder.local), str(model.sha256)
-        )
-        encoder = _pretrained(data, str(model.sha256), weights)
+        path, pin = path_of(WEIGHTS, keys.repository, data.encoder.local), str(model.sha256)
+        encoder = _pretrained(data, pin, pinned_weights(path, pin))
     else:
         encoder = _untrained(data)
     files = OrderedDict[str, nn.Module](files=_Files(data))

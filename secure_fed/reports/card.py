@@ -61,6 +61,7 @@ def _settings(plan: Plan, metrics: RunMetrics | None) -> Iterator[tuple[str, str
     sections = {"Network": "model", "Training": "training", "Options": plan.declaration.options_key}
     for title, name in sections.items():
         keys = {k: v for k, v in plan.agreed.get(name, {}).items() if k != "start"}
+        keys |= {f"encoder.{key}": value for key, value in keys.pop("encoder", {}).items()}
         if keys:
             yield title, ", ".join(f"{key} = {value}" for key, value in sorted(keys.items()))
     if plan.formula:

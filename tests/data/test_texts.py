@@ -9,6 +9,7 @@ import pytest
 from secure_fed import InputError, Study
 from secure_fed.app.drafting.draft import draft_study
 from secure_fed.data.read import read
+from secure_fed.storage import sha256_of
 from tests import texts
 from tests.examples import write_csv
 
@@ -127,6 +128,16 @@ def test_init_finds_the_text_the_label_and_the_patient(tmp_path):
 def test_keys_that_do_not_fit_text_are_refused(keys, message):
     with pytest.raises(InputError, match=message):
         study_of().replace(keys)
+
+
+def test_a_tokenizer_that_fails_on_a_word_does_not_stop_the_site(tmp_path, caplog):
+    folder = shutil.copytree(texts.tiny_encoder(), tmp_path / "encoder")
+    file = folder / "tokenizer.json"
+    file.write_text(file.read_text().replace('"unk_token": "[UNK]"', '"unk_token": "absent"'))
+    study = study_of(weights=folder).replace({"model.encoder.tokenizer_sha256": sha256_of(file)})
+    rows = read(notes(tmp_path, "rosy", "rosy unheard"), study.compiled.plan.data, "required")
+    assert list(map(words_of, rows.x)) == [["[CLS]", "rosy", "[SEP]"], []]
+    assert "the tokenizer failed on 1 texts" in caplog.text
 
 
 def test_a_tokenizer_that_is_not_the_pinned_one_is_refused(tmp_path):

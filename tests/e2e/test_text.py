@@ -11,9 +11,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks import reviews, studies
 from benchmarks.parties import Deployment
 from secure_fed import InputError, draft, load_model
 from secure_fed.app.drafting.draft import draft_study
+from secure_fed.data.read import read
+from secure_fed.learning.extractor import Extractor
 from secure_fed.study.study import Study
 from tests import examples, texts
 from tests.simulation.recording import metrics_of
@@ -159,11 +162,39 @@ def test_the_default_encoder_from_the_hub_tells_praise_from_blame(tmp_path):
         "bad": ["I hate this {}.", "An awful {}!"],
     }
     rows = [(form.format(t), label) for t in things for label, own in said.items() for form in own]
-    study = draft(dict.fromkeys("abc", tuple(map(list, zip(*rows, strict=True)))), text="review")
+    study = draft(
+        dict.fromkeys("abc", tuple(map(list, zip(*rows, strict=True)))), text="review", event="good"
+    )
     examples.run(study, tmp_path / "run", {"rounds": 2})
     model = load_model(tmp_path / "run")
     found = model.predict(["A wonderful, sturdy bicycle.", "It broke at once. Terrible."]).argmax(1)
     assert [model.classes[n] for n in found] == ["good", "bad"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"]
+)
+def test_another_encoder_from_the_hub_gives_what_transformers_gives(name, tmp_path):
+    from transformers import AutoModel, AutoTokenizer
+
+    sites, out = texts.write_notes(tmp_path)[:3], tmp_path / "study.toml"
+    draft_study(sites, None, "state", out, text="note", encoder=name)
+    plan = Study.load(out).compiled.plan
+    ours = Extractor(plan).front.encoder.pooled(read(sites[0], plan.data, "required").x[:1])
+    tokens = AutoTokenizer.from_pretrained(name)(texts.note_rows(0)[1][0], return_tensors="pt")
+    theirs = AutoModel.from_pretrained(name)(tokens["input_ids"])[0].mean(1)
+    torch.testing.assert_close(ours, theirs.detach(), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (studies.DATA / "reviews").is_dir(), reason="the reviews are not here")
+@pytest.mark.parametrize("method", ["copa", "gala"])
+def test_lora_on_the_default_encoder_uploads_little_more_than_it_trains(method, record_property):
+    sent, trainable = reviews.lora_bytes(method)
+    record_property("bytes", (sent, trainable))
+    assert trainable == 4 * (12 * 2 * 2 * 8 * 384 + 2 * 385)
+    assert trainable < sent < 1.1 * trainable
 
 
 LORA, DP = {"model.lora_rank": 2, "training.learning_rate": 0.003}, {"privacy.epsilon": 8}
@@ -194,8 +225,8 @@ def test_every_method_learns_from_text(keys, tmp_path):
     ("options", "score", "least"),
     [
         ({"label": "dose", "task": "regression"}, "r2", 0.5),
-        ({"label": ["state", "fever"], "event": ["ill", "yes"]}, "macro_auc", 0.9),
-        ({"label": "state", "time": "days", "event": "ill"}, "c_index", 0.7),
+        ({"label": ["state", "fever"], "event": ["ill", "yes"]}, "auc", 0.9),
+        ({"label": "state", "time": "days", "event": "ill"}, "concordance", 0.7),
     ],
     ids=["regression", "multilabel", "survival"],
 )
