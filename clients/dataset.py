@@ -15,7 +15,7 @@ from secure_fed.data.rows import Rows, pieces_of
 from secure_fed.data.units import Units
 from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
-from secure_fed.runtime.readiness import is_reviewed, review_rows
+from secure_fed.runtime.readiness import is_reviewed, reviews_of
 
 MIN_ROWS = 10  # an exact analysis needs no such limit, since it tests the pooled counts
 
@@ -37,7 +37,7 @@ def load_site_data(
     `show` gets each line of `Rows.account`, which is for the site's operator alone. With no `name`,
     the file is read as any site's would be.
     """
-    rows = read(path, plan.data_of(name) if name else plan.data, "required", private=plan.private)
+    rows = read(path, plan.data_of(name) if name else plan.source, "required", private=plan.private)
     if show:
         for line in rows.account():
             show(*line)
@@ -65,13 +65,14 @@ def _review(
     plan: Plan, rows: Rows, path: Path | str, show: Callable[[str, bool], None] | None
 ) -> None:
     try:
-        line, is_few = review_rows(plan, rows)
+        found = reviews_of(plan, rows)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    if show:
-        show(line, is_few)
-    elif is_few:
-        log.warning("%s: %s", path, line)
+    for line, is_few in found:
+        if show:
+            show(line, is_few)
+        elif is_few:
+            log.warning("%s: %s", path, line)
 
 
 def _held_out(rows: Rows, share: float) -> Tensor:

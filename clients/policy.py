@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from string import digits
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, ValidationError, field_validator
@@ -125,12 +126,16 @@ class Policy(KeySection):
 
     def _objections(self, plan: Plan, backends: set[str], steps: list[str]) -> Iterator[str]:
         aggregation, refuses = plan.aggregation, "this site's policy does not allow"
-        if self.methods is not None and plan.method not in self.methods:
-            yield f"{refuses} the method {plan.method}"
+        for method in dict.fromkeys(each.plan.method for each in plan.members) or [plan.method]:
+            if self.methods is not None and method not in self.methods:
+                yield f"{refuses} the method {method}"
         for backend in sorted(backends - set(self.backends)):
             yield f"{refuses} the back end {backend}, which is not among its backends"
         for step in steps:
             names = {step, EVALUATION} if step in HELD_OUT_STEPS else {step}
+            names |= (
+                {step.rstrip(digits).removesuffix("_")} if plan.members else set()
+            )  # `newton_2`
             if self.steps is not None and names.isdisjoint(self.steps):
                 yield f"{refuses} the step {step}"
         least = len(plan.sites) if self.min_threshold == "all" else self.min_threshold

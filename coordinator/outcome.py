@@ -12,7 +12,7 @@ from secure_fed.learning.model import pack_model
 from secure_fed.plan.evaluation import HELD_OUT_STEPS
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.published import Published
-from secure_fed.plan.results import Result
+from secure_fed.plan.results import Chapter, Result
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
 from secure_fed.runtime.final_file import empty_file, results_file
 
@@ -52,6 +52,7 @@ def outcome_of(
         # Advice about the data would mislead if the cause is a sum that is missing.
         problems = _lost(sums, every=True) or list(error.problems)
         return Outcome(empty_file(plan, problems), False, (), problems)
+    problems += [line for each in results if isinstance(each, Chapter) for line in each.problems]
     model = results_file(plan, method, Published(results, problems))
     return Outcome(model, bool(plan.declaration.own_model(plan)), results, problems)
 

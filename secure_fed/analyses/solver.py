@@ -1,7 +1,8 @@
 """The base class of a built-in analysis at the coordinator."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from secure_fed.analyses.inference.halves import NOISE, Arrays, arrays, tensors
 from secure_fed.analyses.inference.limbs import join
+from secure_fed.learning.extractor import Tensors
 from secure_fed.methods import CoordinatorHalf, Round, Section
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.view import PROPENSITY
-from secure_fed.runtime.coordinator_half import Stage
+from secure_fed.runtime.coordinator_half import OpenedSum, Stage
 
 Request = Mapping[str, ArrayLike] | None  # a step's fields, or None if its sum is not needed
 
@@ -73,24 +75,35 @@ class Solver(CoordinatorHalf, ABC):
 
     def _stage(self, step: str) -> Stage:
         def stage(round_: Round) -> None:
-            if (fields := self.request(step)) is not None:
-                self._ask(round_, step, fields)
-                is_last = round_.number == self.terms.rounds
-                self.model |= tensors(self.model_after(step, is_last_round=is_last))
+            if (fields := self.fields_for(step)) is not None:
+                self.carry = fields
+                if total := round_.secure_sum(step):
+                    self.keep_sum(step, fields, total, partial(self.noise_in, total))
+                self.settle(step, round_.number)
 
         stage.__name__ = step  # the metrics and the progress display show it
         return stage
 
-    def _ask(self, round_: Round, step: str, fields: Mapping[str, ArrayLike]) -> None:
-        self.carry, local = tensors(fields), self.local_releases(step)
-        if self.terms.view and self.terms.view.propensity:
-            self.carry[PROPENSITY] = self.model[_EARLIER]
-        if total := round_.secure_sum(step):
-            noised = [*total.values, *local] if self.terms.private else []  # named for releases
-            more = {name + NOISE: self.noise_in(total, name) for name in noised}
-            found = self.carry | total.values | tensors(more | {"sites": len(total.survivors)})
-            number = len(self.opened(step))
-            self.model |= {f"{step}/{number}/{name}": v.clone() for name, v in found.items()}
+    def fields_for(self, step: str) -> Tensors | None:
+        """Return the `request` as it is broadcast, with any fit that gives the weights."""
+        if (fields := self.request(step)) is None:
+            return None
+        is_weighted = self.terms.view and self.terms.view.propensity
+        return tensors(fields) | ({PROPENSITY: self.model[_EARLIER]} if is_weighted else {})
+
+    def keep_sum(
+        self, step: str, fields: Tensors, total: OpenedSum, noise_in: Callable[[str], float]
+    ) -> None:
+        """Save an opened sum in `model`. `noise_in` gives the deviation of a release's noise."""
+        noised = [*total.values, *self.local_releases(step)] if self.terms.private else []
+        more = {name + NOISE: noise_in(name) for name in noised}  # summands are named for releases
+        found = fields | total.values | tensors(more | {"sites": len(total.survivors)})
+        number = len(self.opened(step))
+        self.model |= {f"{step}/{number}/{name}": v.clone() for name, v in found.items()}
+
+    def settle(self, step: str, round_: int) -> None:
+        """Update the fitted model, after this step has been asked for."""
+        self.model |= tensors(self.model_after(step, is_last_round=round_ == self.terms.rounds))
 
     def opened(self, step: str) -> list[Arrays]:
         """Return a step's sums in order, each with its fields, noise and number of `sites`."""

@@ -13,6 +13,7 @@ from secure_fed.app import logs
 from secure_fed.app.deployment import commands as deployment
 from secure_fed.app.examples import add_examples
 from secure_fed.app.options import (
+    AnalysisName,
     DataFile,
     Encoding,
     Force,
@@ -21,11 +22,13 @@ from secure_fed.app.options import (
     RunFolder,
     StudyFile,
     Threshold,
+    epsilons_in,
+    of_analysis,
     study_from,
 )
 from secure_fed.app.review import commands as review
 from secure_fed.app.standing import commands as standing
-from secure_fed.errors import InputError, SecureFedError
+from secure_fed.errors import SecureFedError
 from secure_fed.ledger.chain import BrokenChainError
 
 
@@ -208,6 +211,7 @@ def simulate(
     loaded = study_from(study, overrides, with_data=True)
     from secure_fed.app import runs
     from secure_fed.coordinator.metrics import METRICS_FILE, RunMetrics
+    from secure_fed.plan.results import files_in
     from secure_fed.reports.run import summary
 
     try:
@@ -218,10 +222,9 @@ def simulate(
     metrics = RunMetrics.read(out / METRICS_FILE)
     for line in summary(metrics):
         print(line)
-    for result in metrics.results:
-        if file := getattr(result, "file", None):
-            print(f"Result: {out / file}")
-    if metrics.has_model:
+    for file in files_in(metrics.results):
+        print(f"Result: {out / file}")
+    if metrics.has_model and not loaded.compiled.members:
         print(f"Model:  {out / 'model.safetensors'}")
     print(f"Card:   {out / 'model-card.html'}\nReport: {out / 'report.html'}")
 
@@ -236,7 +239,7 @@ def sweep(
     seeds: Annotated[int, typer.Option(help="Runs for each method and ε.")] = 3,
     methods: Annotated[
         str | None,
-        typer.Option(metavar="LIST", help="The methods to compare. FedAvg is always added."),
+        typer.Option(metavar="LIST", help="The methods to compare. Networks get FedAvg added."),
     ] = None,
     noise: Annotated[
         str | None, typer.Option(metavar="LIST", help="Such as own,shared. [default: the study's]")
@@ -247,11 +250,8 @@ def sweep(
     workers: Annotated[int | None, typer.Option(help="Local processes. [default: cores]")] = None,
     overrides: Overrides = None,
 ) -> None:
-    """Measure accuracy against the privacy budget."""
-    try:
-        budgets = [float(word) for word in epsilon.split(",")]
-    except ValueError:
-        raise InputError(f"--epsilon is {epsilon!r}; write numbers like 1,3,8,inf") from None
+    """Measure accuracy, or the widths of intervals, against the privacy budget."""
+    budgets = epsilons_in(epsilon)
     loaded = study_from(study, overrides, with_data=scheduler is None)
     from secure_fed.app.sweeps.sweep import sweep as run_sweep
 
@@ -268,8 +268,9 @@ def sweep(
     print(f"Results: {out / 'results.csv'}\nReport:  {out / 'report.html'}")
     print("Choosing settings on real data spends privacy that no single run's ε covers.")
     if failed := [row for row in rows if row["status"] != "ok"]:
+        runs = len(failed) + len({row["folder"] for row in rows} - {None})
         raise SecureFedError(
-            f"{len(failed)} of {len(rows)} runs failed, the first because {failed[0]['error']}. "
+            f"{len(failed)} of {runs} runs failed, the first because {failed[0]['error']}. "
             "Repeat the command to try them again"
         )
 
@@ -282,6 +283,7 @@ def predict(
         Path,
         typer.Option(metavar="FILE.csv", help="Where the predictions go. For masks, a folder."),
     ],
+    analysis: AnalysisName = None,
     threshold: Threshold = None,
     encoding: Encoding = "utf-8",
     plugins: Plugins = None,
@@ -290,6 +292,7 @@ def predict(
     """Write each row's prediction: a class, probabilities, a value, a risk or a mask."""
     from secure_fed.app.predict import write_predictions
 
+    run = of_analysis(run, analysis)
     count = write_predictions(
         run, data, out, force=force, encoding=encoding, plugins=plugins or (), threshold=threshold
     )
@@ -301,6 +304,7 @@ def evaluate(
     run: RunFolder,
     data: DataFile,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the results.")],
+    analysis: AnalysisName = None,
     threshold: Threshold = None,
     encoding: Encoding = "utf-8",
     plugins: Plugins = None,
@@ -310,6 +314,7 @@ def evaluate(
     from secure_fed.coordinator.metrics import scores_in
     from secure_fed.reports.scores import summary
 
+    run = of_analysis(run, analysis)
     metrics = evaluation.evaluate(
         run, data, out, threshold=threshold, encoding=encoding, plugins=plugins or ()
     )
@@ -322,6 +327,7 @@ def evaluate(
 def export(
     run: RunFolder,
     out: Annotated[Path, typer.Option(metavar="FILE", help="A name that ends in .onnx or .pt2.")],
+    analysis: AnalysisName = None,
     plugins: Plugins = None,
     force: Force = False,
 ) -> None:
@@ -329,7 +335,7 @@ def export(
     from secure_fed.app.export import export as save
     from secure_fed.app.export import is_onnx
 
-    save(run, out, force=force, plugins=plugins or ())
+    save(of_analysis(run, analysis), out, force=force, plugins=plugins or ())
     if is_onnx(out):
         print(f"Wrote {out}. On made-up rows, ONNX Runtime gave the same values as predict.")
     else:

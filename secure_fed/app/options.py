@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from msgspec.structs import asdict
 
+from secure_fed.errors import InputError
+
 if TYPE_CHECKING:
     from secure_fed.study.study import Study
 
@@ -26,6 +28,9 @@ Encoding = Annotated[
 ]
 RunFolder = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or its model file.")]
 DataFile = Annotated[Path, typer.Argument(metavar="DATA", help="A table, .npz file or folder.")]
+AnalysisName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Which of the run's [[analyses]] to use.")
+]
 Threshold = Annotated[
     float | None,
     typer.Option(metavar="P", help="The least risk that is called positive. [default: 0.5]"),
@@ -37,6 +42,23 @@ def study_from(path: Path, overrides: Overrides, **options: Any) -> "Study":
     from secure_fed.study.study import load_study, parse_overrides
 
     return load_study(path, parse_overrides(overrides or []), **options)
+
+
+def epsilons_in(text: str) -> list[float]:
+    """Parse the list that `--epsilon` takes."""
+    try:
+        return [float(word) for word in text.split(",")]
+    except ValueError:
+        raise InputError(f"--epsilon is {text!r}; write numbers like 1,3,8,inf") from None
+
+
+def of_analysis(run: Path, name: AnalysisName) -> Path:
+    """Return the folder of one of a run's analyses or, with no name, the run's own."""
+    if name is None:
+        return run
+    from secure_fed.plan.model_file import analysis_folder
+
+    return analysis_folder(run, name)
 
 
 def print_json(record: object) -> None:

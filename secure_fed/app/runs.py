@@ -12,6 +12,7 @@ from secure_fed.app.progress import Display, pausing_on_interrupt
 from secure_fed.coordinator.metrics import FORMAT, METRICS_FILE, RunMetrics
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.errors import InputError
+from secure_fed.learning.member_models import write_member_models
 from secure_fed.meter import show_status, showing_meters
 from secure_fed.plan.plan import Plan
 from secure_fed.reports.card import CARD_FILE, write_card
@@ -124,6 +125,7 @@ def reported(plan: Plan, folder: Path) -> Run:
     """Write a finished run's tables and pages. Raises `InputError` if the run is incomplete."""
     metrics = RunMetrics.read(folder / METRICS_FILE)
     write_files(metrics.results, folder)
+    write_member_models(plan, folder)
     if not (folder / REPORT_FILE).exists():
         write_report(plan, metrics, folder / REPORT_FILE)
     if not (folder / CARD_FILE).exists():

@@ -100,6 +100,8 @@ def analysis_rows(terms: Terms, read: Rows, weights: Floats | None = None) -> Ro
         read: A site's rows, as for `cohort_mask`. Without a view they may also be read as usual.
         weights: Each of those rows' weight from an earlier fit. Until that is known, it is 1.
     """
+    if terms.members:  # each of them makes its own
+        return read
     is_as_usual = terms.view is None and read.x.shape[1:] == terms.data.input_shape
     if terms.data.scaled or (is_as_usual and not (terms.formula and terms.formula.entry)):
         return read

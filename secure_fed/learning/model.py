@@ -26,13 +26,16 @@ from secure_fed.learning.networks import build_network, frozen_tensors
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.learning.text_encoder import with_stored_files
 from secure_fed.plan.formula import Formula
-from secure_fed.plan.model_file import FORMAT, model_file, model_notes, notes_of
+from secure_fed.plan.model_file import FORMAT, fitted_analyses, model_file, model_notes, notes_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EXTRACTOR
 from secure_fed.plugins import admit, name_of
 from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE
+from secure_fed.study.keys.analyses import COMPOSITE
 from secure_fed.study.keys.data_keys import Data
+from secure_fed.study.keys.draft import lookup
 from secure_fed.study.keys.settings import ModelKeys
+from secure_fed.study.keys.spelling import listing
 from secure_fed.tasks import task_of
 from secure_fed.upgrade.frozen import with_norm_in_head
 from secure_fed.upgrade.last_model import last_model
@@ -265,6 +268,11 @@ def load_model(
             "(`simulate --resume` finishes one that was stopped)"
         )
     notes = notes_of(path)
+    if lookup(notes, "plan", COMPOSITE) and (names := fitted_analyses(path.parent)):
+        raise InputError(
+            f"{path.parent} holds several analyses; give the folder of one, such as "
+            f"{path.parent / names[0]}, or add --analysis with one of {listing(names)}"
+        )
     tensors = read_tensors(path, FORMAT)[0] if "formula" in notes else {}
     with safe_open(path, "np") as file:
         has_tensors = bool(file.keys())

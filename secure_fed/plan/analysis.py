@@ -1,9 +1,10 @@
 """The declaration of an analysis: a computation on tables that trains no network."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from secure_fed.plan.declaration import Declaration
+from secure_fed.plan.members import Member
 from secure_fed.plan.steps import Field, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.plan.view import PROPENSITY
@@ -54,3 +55,24 @@ class Analysis(Declaration):
             f"Together, {sites} {fit if terms.formula else 'analyse their tables'}. They use "
             f"the method {self.name}, for at most {rounds}."
         )
+
+
+@dataclass(frozen=True)
+class Composite(Analysis):
+    """The method of a study with `[[analyses]]`. Its functions find them in `Terms.members`."""
+
+    most_rounds: Callable[[Sequence[Member]], int] = field(kw_only=True)
+
+    def study_conflicts(self, settings: Settings) -> Iterator[str]:
+        yield from super().study_conflicts(settings)
+        for key in ("target", "evaluation"):
+            if (holder := getattr(settings, key)) and holder.source:
+                yield (
+                    f"{key} has data to score, but [[analyses]] have no one model; remove it, and "
+                    "afterwards run `secure-fed evaluate RUN/ANALYSIS FILE`"
+                )
+
+    def work(self, terms: Terms, sites: str, rounds: str) -> str:
+        count = len(terms.members)
+        analyses = f"{count} analyses" if count > 1 else "one analysis"
+        return f"Together, {sites} carry out {analyses} of their tables, in at most {rounds}."

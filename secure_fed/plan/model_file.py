@@ -12,6 +12,7 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.view import nameable_columns
 from secure_fed.storage import CHECKPOINT_FILE, MODEL_FILE, open_tensors
+from secure_fed.study.keys.spelling import listing
 from secure_fed.upgrade.models import checkpoint_notes, stopped_checkpoint, upgraded_notes
 
 FORMAT = 2
@@ -23,6 +24,20 @@ def model_file(run: str | os.PathLike[str]) -> Path:
         return given
     path = given / MODEL_FILE
     return path if path.exists() else stopped_checkpoint(given) or path
+
+
+def fitted_analyses(run: Path) -> list[str]:
+    """Return the names of those of a run's `[[analyses]]` that left a model."""
+    return sorted(path.parent.name for path in run.glob(f"*/{MODEL_FILE}"))
+
+
+def analysis_folder(run: Path, name: str) -> Path:
+    """Return the folder of one of a run's `[[analyses]]`. Raise `InputError` if it has no model."""
+    folder = run.parent if run.is_file() else run
+    if name not in (fitted := fitted_analyses(folder)):
+        fix = f"give one of {listing(fitted)}" if fitted else "leave out --analysis"
+        raise InputError(f"{run} has no model of an analysis {name!r:.60}; {fix}")
+    return folder / name
 
 
 def notes_of(path: Path) -> dict[str, Any]:

@@ -9,7 +9,8 @@ from typing import Any
 
 import msgspec
 
-from secure_fed.plan.results import Listing, Result, Table
+from secure_fed.plan.results import Chapter, Listing, Result, Table
+from secure_fed.study.keys.analyses import is_analysis_name
 
 KEY = "published"
 
@@ -34,4 +35,6 @@ class Published(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 def _may_be_written(part: Result) -> bool:
+    if isinstance(part, Chapter):
+        return is_analysis_name(part.name) and all(map(_may_be_written, part.results))
     return not (isinstance(part, Table | Listing) and part.file) or bool(_FILE.fullmatch(part.file))

@@ -13,6 +13,7 @@ from secure_fed.errors import InputError
 from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.declaration import Declaration, DeclarationError, Options
 from secure_fed.plan.method import Method
+from secure_fed.study.keys.analyses import COMPOSITE
 from secure_fed.study.keys.settings import Settings
 
 GROUP = "secure_fed.methods"
@@ -27,6 +28,7 @@ BUILT_IN = {
     "statistics": "secure_fed.analyses.views:STATISTICS",
     "glm": "secure_fed.analyses.views:GLM",
     "cox": "secure_fed.analyses.views:COX",
+    COMPOSITE: "secure_fed.analyses.composite:ANALYSES",
 }
 BASELINE = "fedavg"  # sweeps and the demo compare the others with it
 WITH_TARGET, WITHOUT_TARGET = "copa", "copa-dg"  # for a study that names no method
@@ -59,7 +61,8 @@ def built_in(name: str) -> Declaration | None:
 
 def at_hand() -> list[Declaration]:
     """Return the built-in methods, and those that were registered from Python."""
-    return [*filter(None, map(built_in, BUILT_IN)), *_registered.values()]
+    named = (built_in(name) for name in BUILT_IN if name != COMPOSITE)  # `[[analyses]]` choose that
+    return [*filter(None, named), *_registered.values()]
 
 
 def _entry_points() -> EntryPoints:
@@ -86,6 +89,8 @@ def needs_loading(name: object) -> bool:
 
 def find_method(name: object) -> Declaration:
     """Return the method that the user's own study names. This may import an entry point."""
+    if name == COMPOSITE and (composite := built_in(COMPOSITE)):
+        return composite
     known = {method.name: method for method in at_hand()}
     if not isinstance(name, str) or name not in (*known, *installed()):
         raise InputError(
@@ -119,7 +124,8 @@ def _of_its_kind(declared: Declaration) -> Declaration:
 
 def title_of(name: str) -> str:
     """Return a method's title for a report, or its name if the method is not available."""
-    return next((method.title for method in at_hand() if method.name == name), "") or name
+    method = built_in(name) or _registered.get(name)
+    return (method and method.title) or name
 
 
 def _check_names(method: Declaration) -> None:

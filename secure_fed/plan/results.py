@@ -1,6 +1,8 @@
 """The records in which a method publishes results, for `metrics.json` and the reports."""
 
 from collections.abc import Sequence
+from pathlib import PurePath
+from typing import TypeGuard
 
 from msgspec import Struct
 
@@ -111,4 +113,25 @@ class Headline(Struct, tag=True, frozen=True):
     sites: int | None = None
 
 
-Result = Section | Table | Listing | Forest | Curves | EffectCurves | Headline
+class Chapter(Struct, tag=True, frozen=True):
+    """The results of one of several analyses, or why it has none. Its files go in a folder."""
+
+    name: str
+    title: str
+    results: Sequence["Result"] = ()
+    problems: Sequence[str] = ()
+
+
+Result = Section | Table | Listing | Forest | Curves | EffectCurves | Headline | Chapter
+
+
+def files_in(results: Sequence[Result]) -> dict[PurePath, Table | Listing]:
+    """Return the results that are written as files, by their paths within a run's folder."""
+    files = {PurePath(PurePath(r.file).name): r for r in results if _is_file(r) and r.file}
+    for chapter in (each for each in results if isinstance(each, Chapter)):
+        files |= {chapter.name / path: own for path, own in files_in(chapter.results).items()}
+    return files
+
+
+def _is_file(result: Result) -> TypeGuard[Table | Listing]:
+    return isinstance(result, Table | Listing)

@@ -23,7 +23,7 @@ KEY = "plan"
 REPLAYED, TOLERANCE = "replayed", "replay_tolerance"
 
 _TOLERANCE = 1e-4  # of a tensor's largest value; a thousand rounds in float32 drift far less
-FROZEN = "frozen_sha256"
+FROZEN, MEMBERS = "frozen_sha256", "analyses"
 
 
 def store(terms: Terms, steps: Sequence[Step], *, adapts: bool, replayed: bool) -> dict[str, Any]:
@@ -35,6 +35,8 @@ def store(terms: Terms, steps: Sequence[Step], *, adapts: bool, replayed: bool) 
     stored |= {REPLAYED: replayed, TOLERANCE: _TOLERANCE}
     if terms.formula:
         stored["formula"] = terms.formula.as_stored()
+    if terms.members:
+        stored[MEMBERS] = [dict(member.plan.agreed) for member in terms.members]
     if terms.view:
         stored["view"] = msgspec.json.decode(msgspec.json.encode(terms.view))
     return stored

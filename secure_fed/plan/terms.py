@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from secure_fed.plan.formula import Formula
+from secure_fed.plan.members import Member
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR, Release, Summand
 from secure_fed.plan.view import View
@@ -66,6 +67,7 @@ class Terms(Recipe):
         formula: The regression that the method fits, if it fits one.
         view: What the study's `formula`, `where` and `weights` compile to, if it has any. `data`
             then describes the analysis's own table, and `source` the sites' files.
+        members: The study's `[[analyses]]`, if it has any.
     """
 
     method: str
@@ -79,6 +81,7 @@ class Terms(Recipe):
     shared_target_rows: int
     formula: Formula | None = field(default=None, kw_only=True)
     view: View | None = field(default=None, kw_only=True)
+    members: tuple[Member, ...] = field(default=(), kw_only=True, repr=False)
     study_data: Data | None = field(default=None, kw_only=True, repr=False)
 
     def through(self, view: View | None) -> Self:
@@ -91,6 +94,8 @@ class Terms(Recipe):
     @property
     def source(self) -> Data:
         """The `[data]` section with which a party reads its file."""
+        if self.members:
+            return self.data.read_whole()
         if self.view is None or self.study_data is None:
             return self.data
         if self.data.scaled:

@@ -1,6 +1,7 @@
 """A site's account for one run: it holds the site to its plan, across restarts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -56,6 +57,19 @@ class Account:
             )
             for release in self.plan.releases
         ]
+
+
+class PartAccount(Account):
+    """The releases of one of several analyses, by their own names. It charges the whole account."""
+
+    def __init__(self, whole: Account, prefix: str) -> None:
+        own = (each for each in whole.plan.releases if each.name.startswith(prefix))
+        releases = tuple(replace(each, name=each.name.removeprefix(prefix)) for each in own)
+        super().__init__(replace(whole.plan, releases=releases))
+        self._whole, self._prefix, self.random = whole, prefix, whole.random
+
+    def spend(self, name: str, round_: int) -> Mechanism:
+        return self._whole.spend(self._prefix + name, round_)
 
 
 def account_for(plan: Plan, site: str, spent: dict[str, list[int]] | None = None) -> Account | None:

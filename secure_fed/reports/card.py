@@ -59,6 +59,8 @@ def _settings(plan: Plan, metrics: RunMetrics | None) -> Iterator[tuple[str, str
     )
     yield "Sums", f"{aggregation.backend}, of {aggregation.threshold} or more sites"
     sections = {"Network": "model", "Training": "training", "Options": plan.declaration.options_key}
+    if plan.members:
+        yield "Analyses", ", ".join(f"{each.name} ({each.plan.method})" for each in plan.members)
     for title, name in sections.items():
         keys = {k: v for k, v in plan.agreed.get(name, {}).items() if k != "start"}
         keys |= {f"encoder.{key}": value for key, value in keys.pop("encoder", {}).items()}

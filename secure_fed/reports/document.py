@@ -31,11 +31,21 @@ class Picture(Struct, frozen=True):
     caption: str
 
 
+class Part(Struct, frozen=True):
+    """The part of a page that is about one of several analyses. `name` is that of its folder."""
+
+    name: str
+    title: str
+    figures: Sequence[tuple[str, str]]
+    problems: Sequence[str]
+    blocks: Sequence["Block"]
+
+
 class Monospace(str):
     """A cell of a table that holds a digest or a fingerprint."""
 
 
-Block = str | Section | Bullets | Table | Listing | Picture
+Block = str | Section | Bullets | Table | Listing | Picture | Part
 
 
 def as_lines(document: Sequence[Block]) -> list[str]:

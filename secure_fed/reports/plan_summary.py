@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
@@ -18,7 +18,11 @@ from secure_fed.protocols.messages import COORDINATOR, Receipt
 from secure_fed.protocols.pods import smallest_pod
 from secure_fed.reports.document import Bullets, as_lines
 from secure_fed.reports.risks import RISKS
+from secure_fed.reports.widths import widths_section
 from secure_fed.reports.wording import columns_used, frozen_part_of, start_of
+
+if TYPE_CHECKING:
+    from secure_fed.analyses.forecast import ExpectedWidth
 
 FORMAT = 1
 
@@ -83,9 +87,11 @@ class PlanSummary(Struct, frozen=True):
     start_model_in_words: list[str]
     warnings: list[str]
     not_promised: list[str]
+    analyses: list[str]
+    interval_widths: Sequence["ExpectedWidth"]
 
 
-def make_plan(plan: Plan) -> PlanSummary:
+def make_plan(plan: Plan, widths: Sequence["ExpectedWidth"] = ()) -> PlanSummary:
     """Summarise what the plan sends, to whom, with what protection and at what ε."""
     steps = plan.steps
     plans = {site: privacy_plan(plan, site) for site in plan.sites}
@@ -119,6 +125,8 @@ def make_plan(plan: Plan) -> PlanSummary:
         start_model_in_words=list(start_of(plan)),
         warnings=list(warnings_with_noise(plan)),
         not_promised=[risk.brief for risk in RISKS if risk.brief],
+        analyses=[member.name for member in plan.members],
+        interval_widths=widths,
     )
 
 
@@ -168,19 +176,20 @@ def as_text(made: PlanSummary) -> str:
         return "×".join(map(str, field.shape)) or "1"
 
     width = max(10, *(len(f.step) for f in made.site_fields)) + 1
+    names = max(31, *(len(f.name) for f in (*made.site_fields, *made.coordinator_fields))) + 1
     lines = [
         f"{made.method}, {made.rounds} rounds, study {made.study_digest}",
         *(section("What it computes", made.description) if made.description else ()),
         *section("Warnings for this study", made.warnings),
         "",
         f"What leaves each site ({', '.join(made.sites)}) for the coordinator",
-        f"  {'step':<{width}}{'field':<32}{'shape':<12}{'bytes':>10}  "
+        f"  {'step':<{width}}{'field':<{names}}{'shape':<12}{'bytes':>10}  "
         "protection  cohort  times  share of ε",
     ]
     for f in made.site_fields:
         share = "no DP" if f.epsilon_share is None else f"{f.epsilon_share:.0%} (step)"
         lines.append(
-            f"  {f.step:<{width}}{f.name:<32}{shape(f):<12}{f.bytes:>10,}  "
+            f"  {f.step:<{width}}{f.name:<{names}}{shape(f):<12}{f.bytes:>10,}  "
             f"{f.protection:<12}"
             f"{f.smallest_cohort:>3}+ {f.times:>8}  {share}"
         )
@@ -188,7 +197,8 @@ def as_text(made: PlanSummary) -> str:
     lines += section("With them go these messages, which hold no site's data", messages)
     lines += ["", "What leaves the coordinator for each site, protected only by TLS"]
     lines += [
-        f"  {f.name:<32}{shape(f):<16}{f.bytes:>12,}  {f.meaning}" for f in made.coordinator_fields
+        f"  {f.name:<{names}}{shape(f):<16}{f.bytes:>12,}  {f.meaning}"
+        for f in made.coordinator_fields
     ]
     spent = [
         f"{site}: ε = {own.epsilon:.3g}, δ = {own.delta:g}"
@@ -202,6 +212,8 @@ def as_text(made: PlanSummary) -> str:
     ]
     if spent:
         lines += section(f"What the whole run costs, for each {made.unit}", spent)
+    if made.interval_widths:
+        lines += ["", *as_lines(widths_section(made.interval_widths))]
     if made.start_model:
         lines += section("The start model", made.start_model_in_words)
     lines += section("What each site checks", made.checked)

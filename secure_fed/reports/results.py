@@ -10,8 +10,17 @@ import numpy as np
 from matplotlib.axis import Axis
 from matplotlib.ticker import AutoLocator, LogLocator, NullFormatter, PercentFormatter
 
-from secure_fed.plan.results import Curves, EffectCurves, Forest, Headline, Listing, Result, Table
-from secure_fed.reports.document import Block, Picture
+from secure_fed.plan.results import (
+    Chapter,
+    Curves,
+    EffectCurves,
+    Forest,
+    Headline,
+    Result,
+    Table,
+    files_in,
+)
+from secure_fed.reports.document import Block, Part, Picture
 from secure_fed.reports.plots import COLOURS, canvas, embed, plotting
 from secure_fed.reports.spreadsheets import csv_safe
 from secure_fed.storage import write_bytes
@@ -29,8 +38,7 @@ def headline_of(results: Sequence[Result]) -> Headline | None:
 
 def write_files(results: Sequence[Result], folder: Path) -> None:
     """Write each table or listing that names a file, unless the folder has that file already."""
-    files = {Path(r.file).name: r for r in results if isinstance(r, Table | Listing) and r.file}
-    for name, result in files.items():
+    for name, result in files_in(results).items():
         if not (folder / name).exists():
             text = _as_csv(result) if isinstance(result, Table) else result.text
             write_bytes(folder / name, text.encode(errors="backslashreplace"))
@@ -49,7 +57,11 @@ def as_document(results: Sequence[Result]) -> list[Block]:
     """Return the results that belong in the body of a report, with their plots drawn."""
     document: list[Block] = []
     for result in results:
-        if isinstance(result, Forest | Curves | EffectCurves):
+        if isinstance(result, Chapter):
+            figures = own.figures if (own := headline_of(result.results)) else ()
+            blocks = as_document(result.results)
+            document.append(Part(result.name, result.title, figures, result.problems, blocks))
+        elif isinstance(result, Forest | Curves | EffectCurves):
             with plotting():
                 image = _drawn(result)
             document.append(Picture(image, result.measure, result.caption))

@@ -13,6 +13,7 @@ from secure_fed.clients.dataset import SiteData
 from secure_fed.clients.ending import read_ending
 from secure_fed.data.rows import pieces_of
 from secure_fed.learning.analysis_rows import analysed_mask, analysis_rows
+from secure_fed.learning.member_models import write_member_models
 from secure_fed.learning.model import load_model
 from secure_fed.learning.scores import score_rows
 from secure_fed.meter import meter
@@ -47,6 +48,7 @@ def write_site_pages(plan: Plan, name: str, folder: Path, data: SiteData) -> Non
         predicts = bool(file.keys() and notes.keys() & {"model", "formula"})
     published = Published.in_notes(notes).results
     results.write_files(published, folder)
+    write_member_models(plan, folder)
     write_page(
         "site.html",
         folder / REPORT_FILE,

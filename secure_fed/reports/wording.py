@@ -61,13 +61,15 @@ def analysis_section(plan: Plan) -> list[Block]:
     lines = list(plan.declaration.description(plan))
     if plan.view and plan.data.scaled:  # an analysis says this itself
         lines += plan.view.described()
-    title = "The model" if plan.formula else "The analysis"
+    title = "The model" if plan.formula else "The analyses" if plan.members else "The analysis"
     return [Section(title), Bullets(lines)] if lines else []
 
 
 def columns_used(plan: Plan) -> dict[str, str]:
     """Return how the run uses each column of `data.columns` that it reads."""
     uses = dict.fromkeys(plan.data.columns, "input")
+    if plan.members:
+        uses = {k: v for each in plan.members for k, v in columns_used(each.plan).items()}
     if plan.formula and plan.method in BUILT_IN:  # Outside code may read any column.
         uses = {
             **plan.declaration.other_columns(plan),
@@ -82,7 +84,7 @@ def columns_used(plan: Plan) -> dict[str, str]:
 
 def _declared(plan: Plan) -> dict[str, Column]:
     """Return the study's columns and, if a formula has an outcome of its own, its label's too."""
-    has_own = plan.view is not None and plan.view.outcome is not None
+    has_own = any(p.view and p.view.outcome for p in [plan, *(m.plan for m in plan.members)])
     return plan.source.columns | (nameable_columns(plan.source) if has_own else {})
 
 

@@ -33,7 +33,26 @@ def check_ready(plan: Plan) -> None:
 
 def is_reviewed(plan: Plan) -> bool:
     """Return whether `review_rows` applies. A user's method is never given all the rows."""
-    return plan.formula is not None and plan.method in BUILT_IN
+    is_regression = plan.formula is not None and plan.method in BUILT_IN
+    return is_regression or any(is_reviewed(member.plan) for member in plan.members)
+
+
+def reviews_of(plan: Plan, rows: Rows) -> list[tuple[str, bool]]:
+    """Return `review_rows` for the study's regression, or for each of several.
+
+    Rows that do not suit one of several analyses stop only that one. Under DP, where no sum may
+    say so, they stop the site.
+    """
+    found = [] if plan.members else [review_rows(plan, rows)]
+    for member in (each for each in plan.members if is_reviewed(each.plan)):
+        try:
+            line, is_few = review_rows(member.plan, rows)
+        except InputError as error:
+            if plan.private:
+                raise InputError(*map(member.about, error.problems)) from None
+            line, is_few = f"it will be refused, since {error}", True
+        found.append((member.about(line), is_few))
+    return found
 
 
 def review_rows(plan: Plan, rows: Rows) -> tuple[str, bool]:

@@ -20,10 +20,11 @@ from secure_fed.learning.objective import Objective
 from secure_fed.learning.propensity import treatment_weights
 from secure_fed.learning.trainer import Trainer, TrainingJob
 from secure_fed.plan.declaration import DeclarationError
+from secure_fed.plan.members import Member
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.steps import EVALUATION, Release
-from secure_fed.privacy.account import Account
+from secure_fed.privacy.account import Account, PartAccount
 from secure_fed.privacy.bounding import Contributions, Values, bounded_total
 from secure_fed.privacy.memory import is_out_of_memory, stopping_without_memory
 from secure_fed.runtime.withheld import Withheld
@@ -64,6 +65,11 @@ class SiteRows:
         self._round, self._memory, self._withheld = round_, memory, Withheld(self._plan.method)
         values, step = work(), next(step for step in self._plan.steps if step.name == name)
         return self._withheld.fill(step, values) if self._plan.shares_noise else values
+
+    def of_member(self, member: Member) -> "SiteRows":
+        """Return the rows as one of `[[analyses]]` sees them. The runtime calls this."""
+        account = self._account and PartAccount(self._account, member.prefix)
+        return SiteRows(member.plan, self._site, (self._read, self._held_out), None, None, account)
 
     def weigh(self, fitted: Tensor) -> None:
         """Give the rows their weights from an earlier fit. The runtime calls this."""

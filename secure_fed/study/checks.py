@@ -13,6 +13,7 @@ from pydantic_core import ErrorDetails
 
 from secure_fed.errors import InputError
 from secure_fed.plan import registry
+from secure_fed.plan.analysis import Composite
 from secure_fed.plan.declaration import Declaration, Options
 from secure_fed.plan.method import Method
 from secure_fed.plan.terms import Terms
@@ -21,10 +22,12 @@ from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.backends import BACKENDS, DEFAULT
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
 from secure_fed.study.defaults import method_name, with_defaults
+from secure_fed.study.keys.analyses import COMPOSITE
 from secure_fed.study.keys.data_keys import Data, data_conflicts
 from secure_fed.study.keys.draft import Document, Draft, lookup
 from secure_fed.study.keys.settings import FORMAT, ModelKeys, Settings
 from secure_fed.study.keys.spelling import doubles
+from secure_fed.study.members import as_composite, members_of
 from secure_fed.study.resolved import Resolved
 from secure_fed.study.view_compiler import compile_view
 from secure_fed.tasks import DEFAULT_TASK, task_of
@@ -41,6 +44,8 @@ def validate(
     """
     if isinstance(document.get("format"), int) and document["format"] > FORMAT:
         raise InputError(f"format is {document['format']}, newer than {FORMAT}; upgrade secure-fed")
+    if COMPOSITE in document or document.get("method") == COMPOSITE:
+        document = as_composite(document)
     problems = list(_roster_problems(document.get("sites")))
     try:
         method = method or registry.find_method(method_name(document))
@@ -67,13 +72,18 @@ def validate(
         problems += error.problems
     if problems:
         raise InputError(*problems)
+    if isinstance(method, Composite):
+        members = members_of(settings, document, validate)
+        settings = settings.model_copy(update={"rounds": method.most_rounds(members)})
+        return Resolved(settings, method, members=members)
     return Resolved(settings, method, view)
 
 
 def _labelled(settings: Settings) -> Data:
     """Return the `[data]` to check. It needs no label if a formula names the outcome."""
     data = settings.data
-    if settings.formula is None or data.label_columns or data.classes or data.label_range:
+    has_formula = settings.formula is not None or settings.analyses
+    if not has_formula or data.label_columns or data.classes or data.label_range:
         return data
     stand_in = {"task": DEFAULT_TASK, "label": "~", "classes": ["0", "1"], "time_bins": []}
     return data.model_copy(update=stand_in)

@@ -7,6 +7,7 @@ from typing import Any
 
 from secure_fed.plan import stored
 from secure_fed.plan.declaration import Declaration, Options
+from secure_fed.plan.members import Member
 from secure_fed.plan.network import NetworkShapes, shapes_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step
@@ -24,6 +25,7 @@ class Resolved:
     settings: Settings
     method: Declaration
     view: View | None = None
+    members: tuple[Member, ...] = ()
 
     @cached_property
     def used_keys(self) -> dict[str, Any]:
@@ -76,6 +78,7 @@ class Resolved:
             aggregation=own.aggregation,
             privacy=own.privacy,
             network=network,
+            members=self.members,
             shared_target_rows=((own.target and own.target.rows) or 0) if is_shared else 0,
         )
 

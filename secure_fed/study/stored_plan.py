@@ -15,6 +15,7 @@ from secure_fed.plan import registry, stored
 from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.declaration import Declaration
 from secure_fed.plan.formula import Formula
+from secure_fed.plan.members import Member, source_of
 from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EVALUATION
@@ -32,6 +33,10 @@ def read_plan(agreed: Mapping[str, Any]) -> Plan:
     stored.check_wire(own := agreed[stored.KEY])
     method = registry.built_in(agreed["method"]) or stand_in(agreed)
     resolved = as_stored(dict(agreed), method)
+    if everyone := resolved.settings.analyses:
+        plans = zip(everyone, map(read_plan, own[stored.MEMBERS]), strict=True)
+        members = (Member(keys, plan, source_of(keys, everyone)) for keys, plan in plans)
+        resolved = replace(resolved, members=tuple(members))
     steps, pin = stored.read_steps(own, {}), msgspec.convert(own.get(stored.FROZEN), str | None)
     terms = resolved.terms(stored.network_of(steps, resolved.settings.data, pin))
     terms = terms.through(msgspec.convert(own.get("view"), View | None))

@@ -1,6 +1,7 @@
 """A study as users hold it: a TOML file, plus any keys set on top of it."""
 
 import copy
+import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
@@ -14,6 +15,7 @@ from secure_fed.plan import registry
 from secure_fed.plan.declaration import Declaration
 from secure_fed.plugins import with_names
 from secure_fed.study.in_memory import is_party, is_source, with_copies, with_files
+from secure_fed.study.keys.analyses import COMPOSITE
 from secure_fed.study.keys.draft import Document, lookup
 from secure_fed.study.resolved import Resolved
 from secure_fed.study.start import resolve
@@ -146,6 +148,15 @@ def load_study(
     return study
 
 
+def at_epsilon(study: Study, epsilon: float, more: Mapping[str, Any] | None = None) -> Study:
+    """Return a study at another ε. A site keeps its own only if that is stricter, and finite."""
+    sites = {name: dict(site) for name, site in study.as_written["sites"].items()}
+    for site in sites.values():
+        if epsilon == math.inf or site.get("epsilon", 0) > epsilon:
+            site.pop("epsilon", None)
+    return study.replace({**(more or {}), "privacy.epsilon": epsilon, "sites": sites})
+
+
 def parse_overrides(assignments: Iterable[str]) -> dict[str, Any]:
     """Parse each `KEY=VALUE` of `--set`. A value that is not TOML is taken as text."""
     overrides = {}
@@ -185,14 +196,25 @@ def _overridden(document: Document, overrides: Mapping[str, Any]) -> Document:
         value = with_names({last: with_copies(given, keys)})[last]
         section = changed
         for parent in parents:
-            section = section.setdefault(parent, {})
-            if not isinstance(section, dict):
-                raise InputError(f"{key} cannot be set, since {parent} is not a section; fix it")
+            section = _within(section, parent, key)
         if is_party(keys[:-1]) and last in ("path", "dataset"):  # the new data replaces either
             section.pop("path", None)
             section.pop("dataset", None)
         section[last] = copy.deepcopy(value)
     return changed
+
+
+def _within(section: Any, name: str, key: str) -> Any:
+    """Return a section's own section, or the one of `[[analyses]]` that has this name."""
+    if isinstance(section, list):
+        if not (named := [each for each in section if lookup(each, "name") == name]):
+            raise InputError(f"{key} cannot be set, since no analysis is called {name}; fix it")
+        return named[0]
+    found = section.setdefault(name, {})
+    is_an_analysis = name == COMPOSITE and isinstance(found, list) and len(_split(key)) > 2
+    if not (isinstance(found, dict) or is_an_analysis):
+        raise InputError(f"{key} cannot be set, since {name} is not a section; fix it")
+    return found
 
 
 def _paths(document: Document) -> Iterator[tuple[str, Document, str]]:

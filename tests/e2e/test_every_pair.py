@@ -52,7 +52,7 @@ def list_of_images(name, seed):
 
 KINDS = table, archive, folder, list_of_images
 NETWORKS = [name for name in BUILT_IN if isinstance(find_method(name), Method)]
-ANALYSES = [name for name in BUILT_IN if name not in NETWORKS]
+ANALYSES = [name for name in BUILT_IN if name not in (*NETWORKS, "analyses")]
 QUICK = {
     ("fedsgd", table, None),
     ("centroids", table, 3),

@@ -12,6 +12,7 @@ from secure_fed.app.options import (
     Overrides,
     Plugins,
     StudyFile,
+    epsilons_in,
     print_json,
     study_from,
 )
@@ -39,10 +40,24 @@ def plan(
             help="Read the sites' rows, to check a network's bounds or count a regression's rows.",
         ),
     ] = False,
+    epsilon: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="Predict the widths of analyses' intervals at each ε."),
+    ] = None,
 ) -> None:
     """Show what will leave each party, to whom, and at what ε. Only --trial reads data."""
+    from secure_fed.reports.widths import expected_widths, has_intervals
+    from secure_fed.study.study import at_epsilon
+
     _refuse_to_replace(html, force=force)
-    compiled = study_from(study, overrides).compiled.plan
+    loaded = study_from(study, overrides)
+    compiled = loaded.compiled.plan
+    if epsilon and not has_intervals(compiled):
+        raise InputError(
+            f"--epsilon predicts the intervals of statistics, glm and cox, and {compiled.method} "
+            "has none; run `secure-fed sweep` to see what each ε costs it"
+        )
+    tried = [at_epsilon(loaded, e).compiled.plan for e in epsilons_in(epsilon)] if epsilon else []
     if trial:
         from secure_fed.app.review.trial import try_sites
 
@@ -56,7 +71,7 @@ def plan(
             return
     from secure_fed.reports.plan_summary import as_text, make_plan
 
-    made = make_plan(compiled)
+    made = make_plan(compiled, expected_widths(tried or [compiled]))
     if as_json:
         print_json(made)
     else:

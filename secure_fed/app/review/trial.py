@@ -5,7 +5,7 @@ import sys
 from secure_fed.clients.dataset import load_site_data
 from secure_fed.errors import InputError, Problems
 from secure_fed.plan.plan import Plan
-from secure_fed.runtime.readiness import check_ready, is_reviewed, review_rows
+from secure_fed.runtime.readiness import check_ready, is_reviewed, reviews_of
 from secure_fed.runtime.rehearsal import check_bounds, needs_trial
 
 
@@ -28,6 +28,7 @@ def try_sites(plan: Plan) -> None:
     for name, source in sources.items():
         with problems.gather(f"site {name}: "):
             rows = load_site_data(plan, name, source).train
-            found = review_rows(plan, rows)[0] if plan.formula else check_bounds(plan, name, rows)
-            print(f"site {name}: {found}", file=sys.stderr)
+            lines = [line for line, _ in reviews_of(plan, rows)] if is_reviewed(plan) else []
+            for found in lines or [check_bounds(plan, name, rows)]:
+                print(f"site {name}: {found}", file=sys.stderr)
     problems.raise_any()

@@ -11,9 +11,10 @@ from pathlib import Path
 
 from secure_fed.app.runs import simulate
 from secure_fed.app.sweeps.digests import Digests, changed_since
-from secure_fed.errors import SecureFedError
+from secure_fed.coordinator.metrics import METRICS_FILE
+from secure_fed.errors import InputError, SecureFedError
 from secure_fed.plan.registry import find_method
-from secure_fed.study.study import Study
+from secure_fed.study.study import Study, at_epsilon
 
 OWN, SHARED = NOISES = "own", "shared"
 
@@ -33,13 +34,10 @@ class Cell:
         return f"{method}-epsilon-{self.epsilon:.12g}-seed-{self.seed}"
 
     def study(self, base: Study) -> Study:
-        keys = {"method": self.method, "privacy.epsilon": self.epsilon, "seed": self.seed}
-        # A site keeps its own ε only if that is the stricter one, and the run has DP.
-        sites = {name: dict(site) for name, site in base.as_written["sites"].items()}
-        for site in sites.values():
-            if self.epsilon == math.inf or site.get("epsilon", 0) > self.epsilon:
-                site.pop("epsilon", None)
-        return base.replace({**keys, "privacy.noise": self.noise, "sites": sites})
+        keys = {"method": self.method, "seed": self.seed, "privacy.noise": self.noise}
+        if base.compiled.members:  # the study's own `method` is the default for its analyses
+            del keys["method"]
+        return at_epsilon(base, self.epsilon, keys)
 
 
 def noises_of(method: str, epsilon: float, wanted: Sequence[str]) -> Sequence[str]:
@@ -50,13 +48,22 @@ def noises_of(method: str, epsilon: float, wanted: Sequence[str]) -> Sequence[st
     return wanted if can_share else [OWN]
 
 
+def _simulate(study: Study, folder: Path) -> None:
+    """Run a study. That an analysis has no result at some ε is a finding, and no failure."""
+    try:
+        simulate(study, folder, progress=False)
+    except InputError:
+        if not (study.compiled.method.sends_results and (folder / METRICS_FILE).exists()):
+            raise
+
+
 def run_cell(base: Study, cell: Cell, digests: Digests) -> bytes | str:
     """Run a cell from the start, and return its folder as a ZIP file, or the reason it failed."""
     try:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
             study = cell.study(base)
-            simulate(study, folder, progress=False)
+            _simulate(study, folder)
             if changed := changed_since(digests, study):
                 return (
                     f"its worker read other data for {', '.join(changed)} than the sweep began "

@@ -2,7 +2,7 @@
 
 import csv
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,15 +53,15 @@ def rows_of(outcomes: Outcomes) -> list[dict[str, Any]]:
     return rows
 
 
-def write_table(outcomes: Outcomes, folder: Path) -> None:
+def write_table(rows: Sequence[Mapping[str, Any]], folder: Path) -> None:
     with (
         replacing(folder / RESULTS_FILE) as path,
         path.open("w", encoding="utf-8", newline="") as file,
     ):
-        writer = csv.DictWriter(file, COLUMNS, lineterminator="\n")
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
-        for row in rows_of(outcomes):
-            writer.writerow(row | {"error": csv_safe(row["error"] or "")})
+        for row in rows:
+            writer.writerow({k: csv_safe(v) if isinstance(v, str) else v for k, v in row.items()})
 
 
 class Series(NamedTuple):

@@ -7,14 +7,14 @@ import os
 import shutil
 import time
 import zipfile
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from secure_fed.app.sweeps import results
+from secure_fed.app.sweeps import intervals, results
 from secure_fed.app.sweeps.cells import NOISES, Cell, noises_of
 from secure_fed.app.sweeps.cluster import digests_on_cluster, run_cells
 from secure_fed.app.sweeps.digests import Digests, differing, digests_of
@@ -22,7 +22,7 @@ from secure_fed.coordinator import metrics
 from secure_fed.errors import InputError, Problems
 from secure_fed.meter import say
 from secure_fed.plan.analysis import Analysis
-from secure_fed.plan.registry import BASELINE, find_method
+from secure_fed.plan.registry import BASELINE, BUILT_IN, find_method
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import is_unused, locked, read_json, write_json
 from secure_fed.study.study import Study
@@ -48,18 +48,19 @@ def sweep(
     workers: int | None = None,
     progress: bool = True,
 ) -> list[dict[str, Any]]:
-    """Simulate a study at each ε and seed, to measure what privacy costs in accuracy.
+    """Simulate a study at each ε and seed, to measure what privacy costs.
 
     Runs that `out` already holds are kept, so a second call resumes the sweep. Without a
     `scheduler` it starts local processes, so a script must call it under
     `if __name__ == "__main__":`.
 
     Args:
-        study: The study to vary. Its method must train a network.
+        study: The study to vary. A network is judged by its scores, and an analysis by the widths
+            of its intervals.
         out: A new folder, or that of a sweep to resume. It gets `results.csv` and `report.html`.
         epsilon: The values of ε to try. `math.inf` means no differential privacy.
         seeds: The number of runs for each method and ε.
-        methods: The methods to compare, by default the study's. FedAvg is always added.
+        methods: The methods to compare, by default the study's. Networks get FedAvg added.
         noise: "own", "shared" or both, by default the study's. A method that cannot share its
             noise runs with its own.
         scheduler: The address of a Dask scheduler to send the runs to.
@@ -68,19 +69,16 @@ def sweep(
 
     Returns:
         The rows of `results.csv`. A run that failed raises nothing: its row has the `status`
-        "failed", and its `error` says why.
+        "failed", and its `error` says why. Analyses have a row for each run and term.
 
     Raises:
         InputError: An argument is wrong, or `out` holds a sweep of other settings or other data.
         SecureFedError: The Dask scheduler was lost, or a worker could not read the data.
     """
     folder, budgets = Path(out), sorted(set(map(float, epsilon)))
-    names = dict.fromkeys([*(methods or [study["method"]]), BASELINE])
-    for name in (name for name in names if isinstance(find_method(name), Analysis)):
-        raise InputError(
-            f"a sweep compares networks by their scores, and {name} has none; "
-            "run `secure-fed simulate` with --set privacy.epsilon=E for each ε"
-        )
+    names = _methods(list(methods or [study["method"]]), study)
+    of_analyses = isinstance(find_method(names[0]), Analysis)
+    rows_of = intervals.rows_of if of_analyses else results.rows_of
     kinds = sorted({noise} if isinstance(noise, str) else {*(noise or [study["privacy.noise"]])})
     if unknown := set(kinds) - set(NOISES):
         raise InputError(f"a sweep's noise is {min(unknown)!r:.60}; list own, shared, or the two")
@@ -94,7 +92,7 @@ def sweep(
         for method in names
         for budget in budgets
         for kind in noises_of(method, budget, kinds)
-        for seed in range(seeds)
+        for seed in range(1 if of_analyses and budget == math.inf else seeds)
     ]
     _check(study, [cell for cell in cells if cell.seed == first], folder, local=scheduler is None)
     with locked(folder):
@@ -105,11 +103,29 @@ def sweep(
         try:
             if missing:
                 finished = run_cells(study, missing, digests, scheduler, workers)
-                _collect(study, finished, outcomes, folder, progress=progress)
+                _collect(study, finished, outcomes, rows_of, folder, progress=progress)
         finally:
-            results.write_table(outcomes, folder)
-            results.write_report(outcomes, folder)
-    return results.rows_of(outcomes)
+            results.write_table(rows_of(outcomes), folder)
+            (intervals.write_report if of_analyses else results.write_report)(outcomes, folder)
+    return rows_of(outcomes)
+
+
+def _methods(names: list[str], study: Study) -> list[str]:
+    """Return the methods to run: networks with their baseline, or analyses, but never both."""
+    if study.compiled.members and names != [study["method"]]:
+        raise InputError("the study's [[analyses]] name their own methods; leave out --methods")
+    analyses = [name for name in names if isinstance(find_method(name), Analysis)]
+    for name in (name for name in analyses if name not in BUILT_IN):
+        raise InputError(
+            f"a sweep compares scores or a built-in analysis's intervals, and {name} has none; "
+            "run `secure-fed simulate` with --set privacy.epsilon=E for each ε"
+        )
+    if analyses and (networks := [name for name in names if name not in analyses]):
+        raise InputError(
+            f"{networks[0]} has scores and {analyses[0]} has intervals, which a sweep cannot "
+            "compare; sweep each by itself"
+        )
+    return list(dict.fromkeys(analyses or [*names, BASELINE]))
 
 
 def _check(study: Study, cells: Sequence[Cell], folder: Path, *, local: bool) -> None:
@@ -185,6 +201,7 @@ def _collect(
     study: Study,
     finished: Generator[tuple[Cell, bytes | str], None, None],
     outcomes: dict[Cell, metrics.RunMetrics | str],
+    rows_of: Callable[[results.Outcomes], list[dict[str, Any]]],
     folder: Path,
     *,
     progress: bool,
@@ -198,7 +215,7 @@ def _collect(
             if isinstance(outcome, bytes):
                 _unpack(outcome, folder / "runs" / cell.name)
             outcomes[cell] = _stored(study, cell, folder) or str(outcome)
-            results.write_table(outcomes, folder)
+            results.write_table(rows_of(outcomes), folder)
             if progress:
                 left = duration((time.monotonic() - started) / count * (len(cells) - count))
                 state = "done" if isinstance(outcome, bytes) else f"failed: {outcome}"

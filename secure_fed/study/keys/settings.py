@@ -12,6 +12,7 @@ from pydantic import AfterValidator, Field
 
 from secure_fed.protocols import backends
 from secure_fed.protocols.messages import COORDINATOR, Phase
+from secure_fed.study.keys.analyses import MAX_ANALYSES, AnalysisKeys
 from secure_fed.study.keys.data_keys import MAX_IMAGE_SIZE, Data, FileLayout
 from secure_fed.study.keys.encoders import EncoderKeys, EncoderSource
 from secure_fed.study.keys.section import (
@@ -215,6 +216,7 @@ class Settings(KeySection):
     where: str | None = None
     weights: str | None = None
     weighting: Weighting | None = None
+    analyses: Annotated[list[AnalysisKeys], Field(max_length=MAX_ANALYSES)] | None = None
     rounds: Annotated[int, Field(ge=1, le=10_000)]
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"

@@ -1,0 +1,60 @@
+"""Several analyses at a site. Each has its own half, on its own view of the same rows."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from secure_fed.analyses.composite.census import OverlapCensus
+from secure_fed.analyses.composite.naming import speaking_for
+from secure_fed.analyses.composite.questions import OVERLAPS
+from secure_fed.analyses.composite.steps import ACTIVE, joint_steps
+from secure_fed.analyses.inference.halves import arrays, tensors
+from secure_fed.learning.extractor import Tensors
+from secure_fed.learning.tensor_files import in_group
+from secure_fed.methods import SiteHalf, StepInput, Terms
+from secure_fed.plan.members import Member
+from secure_fed.runtime.rows import SiteRows
+
+
+class CompositeSite(SiteHalf):
+    """Answers a joint step with the summands of each analysis that it is for, and else zeros."""
+
+    def __init__(self, terms: Terms, name: str, rows: SiteRows) -> None:
+        super().__init__(terms, name, rows)
+        self._joint = {joint.name: joint for joint in joint_steps(terms.members)}
+        self._halves: dict[str, SiteHalf] = {}
+
+    @cached_property
+    def _census(self) -> OverlapCensus:
+        return OverlapCensus(self.terms.members, self.rows.as_read)
+
+    def _half(self, member: Member) -> SiteHalf:
+        if member.name not in self._halves:
+            kind: type[SiteHalf] = member.plan.declaration.half("site")
+            self._halves[member.name] = kind(member.plan, self.name, self.rows.of_member(member))
+        return self._halves[member.name]
+
+    def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
+        if step == OVERLAPS:
+            return tensors(self._census.answers(arrays(given.notes)))
+        names = (member.name for member in self.terms.members)
+        is_active, summands = dict(zip(names, given.notes[ACTIVE].tolist(), strict=True)), Tensors()
+        for member, own in self._joint[step].parts:
+            if is_active[member.name]:
+                values = self._answer(member, own.name, given, memory)
+            else:
+                values = {s.name: torch.zeros(s.shape, dtype=torch.float64) for s in own.sums}
+            summands |= {member.prefix + name: value for name, value in values.items()}
+        return summands
+
+    def _answer(self, member: Member, step: str, given: StepInput, memory: Tensors) -> Tensors:
+        model, notes, kept = (
+            in_group(t, member.prefix) for t in (given.model, given.notes, memory)
+        )
+        with speaking_for(member):
+            values = self._half(member).contribute(
+                step, replace(given, model=model, notes=notes, opened={}), kept
+            )
+        memory |= {member.prefix + name: value for name, value in kept.items()}
+        return values

@@ -1,0 +1,223 @@
+"""Several analyses at the coordinator. Each has its own solver, and they share the sums."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import IntEnum
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from secure_fed.analyses.composite.admission import Admission
+from secure_fed.analyses.composite.naming import speaking_for
+from secure_fed.analyses.composite.overview import overview
+from secure_fed.analyses.composite.questions import OVERLAPS, Questionnaire
+from secure_fed.analyses.composite.steps import ACTIVE, JointStep, joint_steps, wave_of
+from secure_fed.analyses.inference.halves import arrays, tensors
+from secure_fed.analyses.solver import Solver
+from secure_fed.errors import InputError
+from secure_fed.learning.extractor import Tensors
+from secure_fed.learning.tensor_files import in_group
+from secure_fed.methods import CoordinatorHalf, Result, Round
+from secure_fed.plan.members import Member
+from secure_fed.plan.plan import Plan
+from secure_fed.plan.results import Chapter
+from secure_fed.runtime.coordinator_half import OpenedSum, Stage
+
+# No analysis's name begins with a dot.
+_STATES, _FIRST_ROUNDS, _TESTS = ".states", ".first rounds", f".{OVERLAPS}/"
+_BROKE = (
+    "its sums gave numbers that cannot be computed with; look for extreme values in its columns, "
+    "or give it fewer terms"
+)
+
+log = logging.getLogger("secure_fed")
+
+
+class _State(IntEnum):
+    WAITING = 0
+    RUNNING = 1
+    OVER = 2  # its own solver has its results, or the reason why there are none
+    REFUSED = 3
+    WITHOUT_WEIGHTS = 4
+    BROKEN = 5
+
+
+class CompositeSolver(CoordinatorHalf):
+    """Tests how the analyses overlap, and then runs each wave of them side by side.
+
+    `model` has each analysis's own state under its prefix, so that a run resumes from it.
+    """
+
+    def __init__(self, plan: Plan, target: Tensor | None) -> None:
+        super().__init__(plan, target)
+        self._members, self._joint = plan.members, joint_steps(plan.members)
+        self._places = {member.name: place for place, member in enumerate(plan.members)}
+        self._form = None if plan.private else Questionnaire(plan.members)
+        self._latest: tuple[int, Admission] | None = None  # kept until another test opens
+        self._solvers: dict[str, Solver] = {}
+        for member in plan.members:
+            solver = member.plan.declaration.half("coordinator")(member.plan, None)
+            self._solvers[member.name] = solver
+            self._keep(member, solver)
+        for name in (_STATES, _FIRST_ROUNDS):
+            self.model[name] = torch.zeros(len(plan.members), dtype=torch.int64)
+
+    def solver_of(self, member: Member) -> Solver:
+        """Return an analysis's own solver, in its present state."""
+        solver = self._solvers[member.name]
+        solver.model, solver.carry = in_group(self.model, member.prefix), {}
+        return solver
+
+    def _keep(self, member: Member, solver: Solver) -> None:
+        self.model |= {member.prefix + name: value for name, value in solver.model.items()}
+
+    def _state(self, member: Member) -> _State:
+        return _State(int(self.model[_STATES][self._places[member.name]]))
+
+    def _set(self, member: Member, key: str, value: int) -> None:
+        self.model[key][self._places[member.name]] = value
+
+    def _own_round(self, member: Member, round_: int) -> int:
+        return round_ + 1 - int(self.model[_FIRST_ROUNDS][self._places[member.name]])
+
+    @contextmanager
+    def _alone(self, member: Member) -> Iterator[None]:
+        """Let a numerical failure end this analysis, and no other."""
+        try:
+            with speaking_for(member):
+                yield
+        except (ArithmeticError, ValueError):
+            log.debug("the analysis %r broke off", member.name, exc_info=True)
+            self._set(member, _STATES, _State.BROKEN)
+
+    def script(self) -> list[Stage]:
+        def named(joint: JointStep) -> Stage:
+            def stage(round_: Round) -> None:
+                self._run(joint, round_)
+
+            stage.__name__ = joint.name
+            return stage
+
+        return [*[self.overlaps] * bool(self._form), *map(named, self._joint)]
+
+    def _admission(self) -> Admission | None:
+        tests = in_group(self.model, _TESTS)
+        count = len({key.partition("/")[0] for key in tests})
+        if self._form and (self._latest is None or self._latest[0] != count):
+            sums = [arrays(in_group(tests, f"{number}/")) for number in range(count)]
+            self._latest = count, Admission(self._members, self._form, sums)
+        return self._latest[1] if self._latest else None
+
+    def overlaps(self, round_: Round) -> None:
+        """Ask the next questions on how the analyses overlap, if any are left."""
+        found, form = self._admission(), self._form
+        if not (found and form and found.wanted and self._latest):
+            return
+        self.carry, number = tensors(form.fields(found.wanted)), self._latest[0]
+        if total := round_.secure_sum(OVERLAPS):
+            opened = (self.carry | total.values).items()
+            self.model |= {f"{_TESTS}{number}/{k}": v.to(torch.int16) for k, v in opened}
+            self.model[f"{_TESTS}{number}/cells"] = self.carry["cells"].long()
+        self.carry = {}
+
+    def _run(self, joint: JointStep, round_: Round) -> None:
+        if joint is next(each for each in self._joint if each.wave == joint.wave):
+            self._begin(joint.wave, round_.number)
+        self.carry, asked = {}, list[tuple[Member, str, Tensors]]()
+        for member, step in joint.parts:
+            is_due = step.is_due(self._own_round(member, round_.number))
+            if self._state(member) is _State.RUNNING and is_due:
+                with self._alone(member):
+                    if (fields := self._request(member, step.name)) is not None:
+                        asked.append((member, step.name, fields))
+        if asked:
+            for member, _, fields in asked:
+                self.carry |= {member.prefix + name: value for name, value in fields.items()}
+            names = [member.name for member, *_ in asked]
+            self.carry[ACTIVE] = torch.tensor([each.name in names for each in self._members])
+            total = round_.secure_sum(joint.name)
+            for each in asked:
+                self._take(*each, total, round_.number)
+        self.carry = {}
+        if joint is self._joint[-1]:
+            self._end_round(round_.number)
+
+    def _request(self, member: Member, step: str) -> Tensors | None:
+        fields = self.solver_of(member).fields_for(step)
+        if fields and not all(value.isfinite().all() for value in fields.values()):
+            raise FloatingPointError("the sites would refuse this broadcast")
+        return fields
+
+    def _take(
+        self, member: Member, step: str, fields: Tensors, total: OpenedSum | None, round_: int
+    ) -> None:
+        with self._alone(member):
+            solver = self.solver_of(member)
+            if total:
+                own = OpenedSum(in_group(total.values, member.prefix), total.survivors)
+                solver.keep_sum(step, fields, own, partial(self._noise, member, total))
+            solver.settle(step, self._own_round(member, round_))
+            fitted = member.plan.declaration.own_model(member.plan)
+            if not all(solver.model[each.name].isfinite().all() for each in fitted):
+                raise FloatingPointError("the sites would refuse this model")
+            self._keep(member, solver)
+
+    def _noise(self, member: Member, total: OpenedSum, release: str) -> float:
+        return self.noise_in(total, member.prefix + release)
+
+    def _begin(self, wave: int, round_: int) -> None:
+        """Begin a wave, once the tests are done and the fits that give its weights are over."""
+        own = [m for m in self._members if wave_of(m) == wave]
+        if self._state(own[0]) is not _State.WAITING:
+            return
+        found = self._admission()
+        sources = [self._members[self._places[m.source]] for m in own if m.source]
+        if (found and found.wanted) or any(self._state(m) <= _State.RUNNING for m in sources):
+            return
+        failed = {each.name for each in sources if self._chapter(each, quietly=True).problems}
+        for member in own:
+            state = _State.WITHOUT_WEIGHTS if member.source in failed else _State.RUNNING
+            is_refused = found and self._places[member.name] in found.refusals
+            self._set(member, _STATES, _State.REFUSED if is_refused else state)
+            self._set(member, _FIRST_ROUNDS, round_)
+            if member.source and self._state(member) is _State.RUNNING:
+                solver = self.solver_of(member)
+                solver.weigh_by(self.solver_of(self._members[self._places[member.source]]))
+                self._keep(member, solver)
+
+    def _end_round(self, round_: int) -> None:
+        for member in (each for each in self._members if self._state(each) is _State.RUNNING):
+            with self._alone(member):
+                is_last = self._own_round(member, round_) == member.plan.rounds
+                if is_last or self.solver_of(member).finished:
+                    self._set(member, _STATES, _State.OVER)
+
+    @property
+    def finished(self) -> bool:
+        return all(self._state(member) > _State.RUNNING for member in self._members)
+
+    def _chapter(self, member: Member, *, quietly: bool = False) -> Chapter:
+        results: Sequence[Result] = ()
+        state, found = self._state(member), self._admission()
+        if state is _State.REFUSED and found:
+            problems: Sequence[str] = [found.refusals[self._places[member.name]]]
+        elif state is _State.WITHOUT_WEIGHTS:
+            problems = [f"its weights come from {member.source!r}, which failed; mend that first"]
+        elif state is _State.OVER:
+            try:
+                with speaking_for(member, quietly=quietly):
+                    results, problems = self.solver_of(member).results(), ()
+            except InputError as error:
+                problems = error.problems
+            except (ArithmeticError, ValueError):
+                log.debug("the analysis %r broke off", member.name, exc_info=True)
+                problems = [_BROKE]
+        else:
+            problems = [_BROKE]
+        return Chapter(member.name, member.title, results, [*map(member.about, problems)])
+
+    def results(self) -> Sequence[Result]:
+        chapters = [self._chapter(member) for member in self._members]
+        return overview(self._members, chapters)
