@@ -31,9 +31,7 @@ def what_is_not_checked(plan: Plan) -> list[str]:
             "broadcast, and the final model, on trust."
         )
     elif plan.model.start:
-        lines.append(
-            "The start model is the author's choice, and only the coordinator has its file."
-        )
+        lines.append("The start model is unchecked, since only the coordinator has its file.")
     if plan.is_replayed and plan.has_target_steps:
         lines.append(
             "The coordinator trains the model on the target, which no site can repeat. Each site "
