@@ -8,7 +8,7 @@ side also keeps the other's signed head, in `evidence`.
 
 import sqlite3
 from collections.abc import Callable, Iterable
-from dataclasses import astuple, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,7 +69,7 @@ class ChainLog:
             entries = f"entries (seq INTEGER PRIMARY KEY, {_columns(Entry)}, {_SEAL})"
             for table in (f"header ({_columns(Header)}, {_SEAL})", entries, *tables):
                 db.execute(f"CREATE TABLE {table}")
-            db.execute(*self._insertion("header", astuple(header), _header_hash(header)))
+            db.execute(*self._insertion("header", _row(header), _header_hash(header)))
 
         self.head = ChainHead(0, _header_hash(header))
         if has_content(path):
@@ -82,8 +82,8 @@ class ChainLog:
     def append(self, entry: Entry) -> None:
         """Sign and write an entry. Raises `OSError` if the disk does not take it."""
         number = self.head.entries + 1
-        link = _entry_hash(self.head.digest, number, astuple(entry))
-        statement, row = self._insertion("entries", (number, *astuple(entry)), link)
+        link = _entry_hash(self.head.digest, number, _row(entry))
+        statement, row = self._insertion("entries", (number, *_row(entry)), link)
         self.database.execute(statement, *row)
         self.head = ChainHead(number, link)
 
@@ -149,7 +149,7 @@ def read_tail(path: Path, at_least: int = 0) -> list[Entry]:
 
 
 def _header_hash(header: Header) -> bytes:
-    return digest("log header", *astuple(header))
+    return digest("log header", *_row(header))
 
 
 def _entry_hash(previous: bytes, number: object, columns: Iterable[object]) -> bytes:
@@ -166,3 +166,8 @@ def _check(key: Ed25519PublicKey, link: bytes, stored: object, signature: str, w
         raw = None
     if raw is None or raw.hex() != signature:
         raise BrokenChainError(f"{where} is not signed by the log's owner")
+
+
+def _row(record: Header | Entry) -> tuple[Any, ...]:
+    """Return a record's columns. `dataclasses.astuple` would copy each, at many times the cost."""
+    return tuple(vars(record).values())

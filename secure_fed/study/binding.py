@@ -1,7 +1,7 @@
 """`run.json`, which records the run and the study that a party's folder belongs to."""
 
 import secrets
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +38,7 @@ class Binding:
             raise InputError(f"{path} is damaged ({error}); restore it from a backup") from None
 
     def write(self, path: Path) -> None:
-        write_json(path, {"format": FORMAT, **asdict(self)})
+        write_json(path, {"format": FORMAT, **vars(self)})
 
     def changes(self, plan: Plan, folder: Path) -> list[str]:
         """Return the sections in which `plan` differs. Refuse a run of an earlier release."""
