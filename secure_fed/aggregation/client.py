@@ -12,7 +12,7 @@ import msgspec
 
 from secure_fed.aggregation.errors import SERVER, ProtocolError, ShapeError, blaming
 from secure_fed.aggregation.record import ClientRecord
-from secure_fed.aggregation.result import Evidence, Result, result_of
+from secure_fed.aggregation.result import Result, ShownTotal, result_of
 from secure_fed.aggregation.roster import Roster, SigningKey, join
 from secure_fed.aggregation.terms import BROADCAST, TERMS, Call, SumTerms, Values, Weighted
 from secure_fed.aggregation.upload import contribution
@@ -153,7 +153,7 @@ class Client:
         """
         due, sites = self._record.uploaded if number is None else number, self._context.sites
         with blaming(SERVER):
-            shown, secret = Evidence.parse(evidence), self._driver.common.require(None)
+            shown, secret = ShownTotal.parse(evidence), self._driver.common.require(None)
             if shown.number != due:
                 raise ViolationError(Code.BAD_TOTAL, f"it is of sum {shown.number}, not of {due}")
             clients = tuple(site for site in sites if site in shown.clients)

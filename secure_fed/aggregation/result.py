@@ -53,7 +53,7 @@ def result_of(terms: SumTerms, opened: dict[str, Floats], clients: tuple[str, ..
     return Result(total, weight, clients, int(opened[CLIPPED]), terms.withheld(opened))
 
 
-class Evidence(Record, frozen=True, array_like=True):
+class ShownTotal(Record, frozen=True, array_like=True):
     """A total with its tag, and all that the tag's key depends on. `broadcast` is a SHA-256."""
 
     number: Count
@@ -63,7 +63,7 @@ class Evidence(Record, frozen=True, array_like=True):
     total: memoryview
 
     @classmethod
-    def parse(cls, data: bytes) -> "Evidence":
+    def parse(cls, data: bytes) -> "ShownTotal":
         """Decode evidence, or raise `ViolationError`."""
         try:
             return msgspec.msgpack.decode(data, type=cls)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from secure_fed.aggregation.errors import SERVER, ReplayError, SumFailedError, blaming
-from secure_fed.aggregation.result import Array, Evidence, Result, result_of
+from secure_fed.aggregation.result import Array, Result, ShownTotal, result_of
 from secure_fed.aggregation.roster import Roster, SigningKey, join
 from secure_fed.aggregation.terms import BROADCAST, TERMS, SumTerms, Values
 from secure_fed.errors import InputError
@@ -142,7 +142,7 @@ class Sum(Generic[_T]):
         clients, number = self.result().clients, self._machine.spec.position.round
         assert self._total is not None
         total = memoryview(self._total.shown())
-        return msgspec.msgpack.encode(Evidence(number, *self._parts, clients, total))
+        return msgspec.msgpack.encode(ShownTotal(number, *self._parts, clients, total))
 
     def _open(self) -> Result[Any]:
         total = self._running.open()

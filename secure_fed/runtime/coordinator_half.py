@@ -245,23 +245,25 @@ class CoordinatorMethod(CoordinatorHalf):
         They are compared with `before`, and with the best that the whole run has had. A step that
         is longer than the sites allow is shortened.
         """
-        share, most = (
-            size_of_change(self.terms, self.model, changes)[1],
-            self.terms.aggregation.max_target_step,
-        )
-        for name in changes.keys() - self.extractor.statistics if share > most else ():
-            start = self.model.get(name, self.model["head"])
-            changes[name] = start.lerp(changes[name], most / share)
         measures = measures_of(before).nan_to_num()
         self.model[_BEST] = measures.maximum(self.model.get(_BEST, measures))
         if sign := self._sign_of_ruin(before, changes):
             round_.report("target_step_undone", sign)
-        else:
-            self.model = self.model | changes
+            return
+        most = self.terms.aggregation.max_target_step
+        share = size_of_change(self.terms, self.model, changes)[1]
+        for name in changes.keys() - self.extractor.statistics if share > most else ():
+            start = self.model.get(name, self.model["head"])
+            changes[name] = start.lerp(changes[name], most / share)
+        self.model = self.model | changes
 
     def _sign_of_ruin(self, before: Tensor, changes: Tensors) -> str | None:
         if not all(value.isfinite().all() for value in changes.values()):
             return "a parameter was no longer finite"
+        for name in changes.keys() - self.extractor.statistics:
+            moved = changes[name] - self.model.get(name, self.model["head"])
+            if (moved.abs() > self.terms.aggregation.update_bound).any():
+                return "a parameter moved further than aggregation.update_bound"
         return sign_of_collapse(before, self.on_target(self.model | changes), self.model[_BEST])
 
     def add_to_extractor(self, total: OpenedSum, total_weight: float | None = None) -> None:

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from secure_fed.aggregation import ProtocolError, TotalError, Weighted
-from secure_fed.aggregation.result import Evidence
+from secure_fed.aggregation.result import ShownTotal
 from secure_fed.aggregation.terms import SumTerms
 from secure_fed.protocols.wire import Outgoing, Packet, Payload, decode
 from tests.aggregation.parties import LIKE, Run
@@ -17,7 +17,7 @@ def evidence_of(run, leaves=None, **options):
 
 
 def changed(evidence, **changes):
-    return msgspec.msgpack.encode(msgspec.structs.replace(Evidence.parse(evidence), **changes))
+    return msgspec.msgpack.encode(msgspec.structs.replace(ShownTotal.parse(evidence), **changes))
 
 
 @pytest.mark.parametrize(("threshold", "bits"), [(4, 32), (3, 16)])
@@ -34,7 +34,7 @@ def test_whatever_the_server_changes_is_refused():
     run = Run(threshold=3)
     old = evidence_of(run)[1]
     evidence = evidence_of(run)[1]
-    total, wider = bytes(Evidence.parse(evidence).total), SumTerms.of(LIKE, 2.0, 32, None)
+    total, wider = bytes(ShownTotal.parse(evidence).total), SumTerms.of(LIKE, 2.0, 32, None)
     for bad in (
         old,
         b"",

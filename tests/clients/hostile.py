@@ -37,7 +37,7 @@ VARIANTS = {
     "gala-masks": {"method": "gala"} | MASKS,
     "gala-text": {"method": "gala", "data": texts.data_keys(), "model": {}},
     "copa-lora": {"method": "copa", "data": texts.data_keys(), "model": {"lora_rank": 1}},
-    "statistics": {"method": "statistics", "data": OUTCOME},
+    "statistics": {"method": "statistics", "data": OUTCOME, "rounds": 24},
     "glm": {"method": "glm", "data": OUTCOME},
     "cox": {"method": "cox", "data": SURVIVAL},
 }

@@ -121,13 +121,21 @@ class HostileCoordinator(RuleBasedStateMachine):
                     expected[name] = expected[name] + torch.from_numpy(honest.as_summed(name))
                     assert self.made.truth[site][name].equal(self.values[name])
             self.memories[site, after.heads[-1]] = memory
-        torch.testing.assert_close(total, with_verdicts(planned.step, expected), rtol=0, atol=1e-9)
+        expected = with_verdicts(planned.step, expected | self.counts(planned, after))
+        torch.testing.assert_close(total, expected, rtol=0, atol=1e-9)
         self.seen["opened after an attack" if self.was_hostile else "opened"] += 1
         self.seen[self.trips] += 1
         self.seen["repeated"] += position.attempt > 0
         self.histories.append(after)
         self.machines.append(self.made.machine)
         self.made.history = after if record else before
+
+    def counts(self, planned, after):
+        """What each test counts. If a site that it counts is missing, every cell is called small."""
+        sites, tests = planned.spec.tested_sites, planned.spec.layout.tests
+        if set(sites) <= set(after.survivors(after.links[-1])):
+            return {t.name: sum(self.made.truth[site][t.name] for site in sites) for t in tests}
+        return {t.name: torch.full(t.shape, 0.5) for t in tests}
 
     def honest_step(self, site, planned, broadcast, memory):
         """By a new method that has seen only this history: the oracle uses no `Site`."""

@@ -123,7 +123,7 @@ def test_a_two_part_file_gives_the_part_asked_for(tmp_path):
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
-        ({"scans": GREY}, "save the images as x"),
+        ({"scans": GREY}, "save the images or other inputs as x"),
         ({"x": GREY}, "has no labels"),
         ({"x": GREY[:0], "y": []}, "is empty"),
         ({"x": GREY, "y": [0]}, "one label for each"),

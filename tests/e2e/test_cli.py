@@ -123,7 +123,8 @@ def test_users_text_stays_text_in_the_study_the_report_and_predictions(command, 
         examples.write_csv(tmp_path / f"{name}.csv", rows)
     options = "--site", "<b>d.csv", "--label", "outcome", "--event", labels["yes"]
     assert command("init", *SITES, *options)[0] == 0
-    assert command("simulate", "study.toml", "--out", "run", "--set", "rounds=3")[0] == 0
+    keys = "--set", "rounds=3", "--set", "privacy.min_cell=1"  # so that the classes are drawn
+    assert command("simulate", "study.toml", "--out", "run", *keys)[0] == 0
     page = (tmp_path / "run/report.html").read_text()
     pictures = b"".join(map(base64.b64decode, re.findall(r'base64,([^"]+)', page))).decode()
     assert "&lt;script&gt;" in pictures

@@ -87,7 +87,7 @@ def test_a_collapse_is_undone_and_reported(table_study, tmp_path, monkeypatch, c
     assert "the target step was undone" in capsys.readouterr().err
     assert "Target steps that were undone" in (tmp_path / "run/report.html").read_text()
     monkeypatch.setattr(CoordinatorMethod, "_sign_of_ruin", lambda *_: None)
-    examples.run(study, tmp_path / "control", {"rounds": 2})
+    examples.run(study, tmp_path / "control", {"rounds": 2, "aggregation.max_target_step": 1e9})
     assert guarded["accuracy"] > 0.7 > 0.65 > metrics_of(tmp_path / "control")["accuracy"]
 
 

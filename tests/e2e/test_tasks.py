@@ -232,7 +232,7 @@ def test_a_dataset_gives_a_time_and_an_event(tmp_path):
             }
         )
 
-    examples.run(study(1), tmp_path / "run")
+    examples.run(study(1), tmp_path / "run", {"privacy.min_cell": 1})
     assert read(tmp_path / "run")["concordance"] > 0.85
     with pytest.raises(InputError, match=r"item 0 .* a time that is not negative"):
         examples.run(study(-1), tmp_path / "bad")

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from secure_fed.data.read import read
-from secure_fed.protocols.fixed_point import Contribution, Layout
+from secure_fed.protocols.fixed_point import TAG_WORDS, Contribution, Layout
 from secure_fed.protocols.messages import Reveal
 from secure_fed.protocols.wire import decode
 from tests import examples
@@ -39,16 +39,19 @@ def exposed(study, recording):
     found = set()
     for (site, round_, name), values in recording.values.items():
         step, arrays = steps[name], {key: value.numpy() for key, value in values.items()}
-        segments = step.by_group or step.segments
-        words = Contribution(Layout(segments, 4), arrays).words()
+        segments = [each for each in step.by_group or step.segments if each.least is None]
+        if not segments:  # a test's counts are never sent as they are
+            continue
+        arrays = {segment.name: arrays[segment.name] for segment in segments}
+        words = Contribution(Layout(segments, 4), arrays).words()[:-TAG_WORDS]
         flat = np.concatenate([arrays[segment.name].ravel() for segment in segments])
         starts = np.flatnonzero(words)
         for start in starts[:: max(1, len(starts) // 10)]:
-            if len(words) == 1:  # too short to seek anywhere but in an upload of its own length
+            if len(words) < 4:  # too short to seek anywhere but at the start of an upload
                 uploads = [bytes(p.payload.data) for s, p in recording.received if s == site]
-                seen = words.tobytes() in uploads
+                seen = any(upload.startswith(words.tobytes()) for upload in uploads)
             else:
-                window = slice(max(0, min(start, len(words) - 4)), start + 4)
+                window = slice(min(start, len(words) - 4), start + 4)
                 forms = (words[window], flat[window].astype("<f4"), flat[window].astype("<f8"))
                 seen = any(form.tobytes() in received[site] for form in forms)
             if seen:
@@ -72,7 +75,13 @@ def test_no_sites_value_reaches_the_coordinator_unless_the_sum_is_plain(
         == exposed(study.replace({"aggregation.backend": "ckks"}), ckks)
         == set()
     )
-    assert exposed(study, plain) == plain.values.keys() - {("b", 2, "update")}
+    tests = {step.name for step in study.compiled.plan.steps if step.has_tests}
+    sent = {
+        key
+        for key, values in plain.values.items()
+        if key[2] not in tests and any(value.abs().max() > 0.01 for value in values.values())
+    }
+    assert exposed(study, plain) >= sent - {("b", 2, "update")} >= {("a", 3, "evaluation")}
 
 
 def test_masks_are_fresh_and_owe_nothing_to_the_seed(table_study, tmp_path):

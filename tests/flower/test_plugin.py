@@ -15,7 +15,7 @@ from tests.flower.grid import MODEL, ROWS, Grid, arrays, make_app, secured
 
 @pytest.mark.parametrize(
     ("inner", "threshold", "bits", "trips", "error"),
-    [(FedAvg, 4, 32, 8, 1e-6), (FedAvg, 3, 16, 21, 3e-4), (FedAdam, 4, 32, 8, 1e-4)],
+    [(FedAvg, 4, 32, 9, 1e-6), (FedAvg, 3, 16, 22, 3e-4), (FedAdam, 4, 32, 9, 1e-4)],
 )
 def test_the_model_and_the_metrics_are_the_plain_ones(
     tmp_path, inner, threshold, bits, trips, error

@@ -152,7 +152,7 @@ def test_a_stored_plan_means_the_same_after_a_default_has_changed(table_study, m
     )
     monkeypatch.setattr(registry, "built_in", lambda name: other if name == "gala" else None)
     read = read_plan(json.loads(json.dumps(plan.agreed)))
-    assert stored.store(read, read.steps, adapts=read.adapts) == plan.agreed["plan"]
+    assert stored.store(read, read.steps, adapts=read.adapts, replayed=True) == plan.agreed["plan"]
     assert read.model.model_dump(exclude_none=True) == plan.agreed["model"]
     assert (read.training, read.network, read.options) == (
         plan.training,

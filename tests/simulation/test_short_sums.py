@@ -25,7 +25,8 @@ SHORT = {"aggregation.bits": 16}
 
 def trips(study, folder, keys):
     examples.run(study, folder, FEDAVG | keys, tap=(tap := Recording()))
-    rounds = Counter(decode(p.envelope)[1].position.round for site, p in tap.sent if site == "a")
+    asked = (decode(packet.envelope)[1] for site, packet in tap.sent if site == "a")
+    rounds = Counter(each.position.round for each in asked if each.body.kind() != "SecretRequest")
     assert audit(folder).ok
     return [rounds[number] for number in (1, 2, 3, 4)]
 
@@ -33,11 +34,11 @@ def trips(study, folder, keys):
 @pytest.mark.parametrize(
     ("threshold", "lost", "expected"),
     [
-        (4, "", [2, 1, 1, 1]),
-        (4, "b", [2, 3, 1, 1]),
-        (3, "", [5, 3, 3, 3]),
-        (3, "b", [5, 3, 5, 3]),
-        (3, "bc", [5, 1, 5, 3]),
+        (4, "", [3, 1, 1, 1]),
+        (4, "b", [3, 3, 1, 1]),
+        (3, "", [6, 3, 3, 3]),
+        (3, "b", [6, 3, 5, 3]),
+        (3, "bc", [6, 1, 5, 3]),
     ],
 )
 def test_keys_are_made_afresh_only_at_first_after_a_failure_and_to_rejoin(
@@ -78,9 +79,9 @@ def test_sixteen_bits_halve_both_directions_and_keep_the_update(table_study, tmp
     name = "extractor.dense.weight"
     moved = wide[name] - examples.first_model(study.compiled.plan)[name]
     assert (short[name] - wide[name]).norm() < 0.05 * moved.norm()
-    before, after = (metrics_of(tmp_path / bits)["steps"][0] for bits in ("32", "16"))
+    before, after = (metrics_of(tmp_path / bits)["steps"][2] for bits in ("32", "16"))
     assert after["bytes_up"] < 0.52 * before["bytes_up"]
-    assert after["bytes_down"] < 0.7 * before["bytes_down"]  # a head stays at 32 bits
+    assert after["bytes_down"] < 0.55 * before["bytes_down"] < 0.6 * before["bytes_up"]
     assert audit(tmp_path / "16").ok
 
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from secure_fed.clients.site import Contribute
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.steps import Step
+from secure_fed.protocols.fixed_point import TAG_WORDS
 from secure_fed.protocols.messages import Receipt
 from secure_fed.protocols.wire import Packet, decode
 from secure_fed.reports.plots import COLOURS, embed
@@ -43,7 +44,7 @@ class UploadTap(Tap):
             answer = handler(request)
             waiting = self.update is not None and self.upload is None
             if answer and waiting and isinstance(decode(answer.envelope)[1].body, Receipt):
-                self.upload = np.frombuffer(answer.payload.data, "<i4").copy()
+                self.upload = np.frombuffer(answer.payload.data, "<i4")[:-TAG_WORDS].copy()
             return answer
 
         return watched if site == self.site else handler
