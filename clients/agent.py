@@ -149,7 +149,6 @@ class Agent:
         has_model = (setup.out / MODEL_FILE).exists
 
         def patience() -> float:
-            self._check_not_ended()
             # With the model in hand, all that is left is to see our ledger head recorded.
             return deadlines.reconnect if has_model() else deadlines.join
 
@@ -214,12 +213,4 @@ class Agent:
                 return answer
 
             self._handler = handle
-        self._check_not_ended()
         return self._handler
-
-    def _check_not_ended(self) -> None:
-        if self._site and self._site.ended:
-            raise SecureFedError(
-                "this site was asked to open something that was not the survivors' sum, so the "
-                "run is over; ask the coordinator's operator why before you approve another"
-            )

@@ -52,8 +52,7 @@ class SiteProgress(Struct):
 
     format: int = FORMAT
     position: Position = Position(0, 0)  # the last attempt begun; none up to it is ever begun again
-    ended: bool = False  # the site refused to open a total, and takes no further part
-    refused_total: bool = False  # it begins no more steps, and signs only the model from before
+    ended: bool = False  # it refused a total: it begins no step, and signs only the model before
     links: tuple[HistoryLink, ...] = ()  # the history that it has accepted
     draft_broadcast: bytes | None = None  # the digest of the broadcast of the step at `position`
     refusals: int = 0  # steps that it sat out after it had read its rows
@@ -170,7 +169,7 @@ def check_rows(
     """Refuse rows other than those of the run's earlier steps. Returns what is to be stored."""
     progress = _checked_progress(folder, key)
     _read_memory(folder / LEDGER_FILE, key, progress)
-    if progress.ended or progress.position.round > plan.rounds:
+    if progress.position.round > plan.rounds:
         return None
     keyed = Fingerprint(*(_tag(key, text.encode()).hex() for text in (rows.rows, rows.classes)))
     if not progress.position.round:

@@ -96,11 +96,6 @@ class Site:
         self._bad_requests = self._endings = self._exchanges = 0
 
     @property
-    def ended(self) -> bool:
-        """Whether the site has refused to open a total, and so takes no further part."""
-        return self._state.ended
-
-    @property
     def at(self) -> tuple[int, str | None]:
         """The round of the last step begun, and its name if this process began it."""
         return self._state.position.round, self._planned.step.name if self._planned else None
@@ -113,10 +108,8 @@ class Site:
             position = incoming.message.position
             return self._answer(incoming)
         except ViolationError as violation:
-            if violation.code is Code.BAD_SUM and not self.ended:
-                self._note_bad_total()
-            if violation.code is Code.BAD_TOTAL and self._threshold == len(self._context.sites):
-                self._state.refused_total = True
+            if violation.code in (Code.BAD_SUM, Code.BAD_TOTAL):
+                self._note_bad_total(violation.code)
             self._bad_requests += 1
             if self._bad_requests > MAX_BAD_REQUESTS:
                 self._store.save()
@@ -140,8 +133,6 @@ class Site:
 
     def _answer(self, incoming: Incoming) -> Packet:
         message = incoming.message
-        if self.ended:
-            raise ViolationError(Code.BAD_SUM, "the run ended when this site refused a total")
         if isinstance(message.body, Proposal):
             return self._sign_model(incoming, message.body)
         if isinstance(message.body, Finish):
@@ -169,13 +160,11 @@ class Site:
             log.warning(text, self._name, position.round, ", ".join(named))
         return self._out(position, answer, planned, named)
 
-    def _note_bad_total(self) -> None:
-        """Count a bad total. Any peer can cause one, so it ends only a run that needs all sites."""
+    def _note_bad_total(self, code: Code) -> None:
+        """Note a bad total. Any peer can cause one, so it ends only a run that needs all sites."""
         self._driver.erase()
-        self._state.bad_totals += 1
-        if self._threshold == len(self._context.sites):
-            self._state.ended = True
-            self._forget_rows()
+        self._state.bad_totals += code is Code.BAD_SUM
+        self._state.ended = self._threshold == len(self._context.sites)
 
     def _remember(self, memory: Tensors, draft: Tensors, broadcast: bytes | None) -> None:
         self._memory.replace(memory, draft)
@@ -188,7 +177,7 @@ class Site:
 
     def _assign(self, position: Position, start: Start, broadcast: Broadcast) -> Assignment:
         """Check a step's history and broadcast. This changes nothing, and reads no row."""
-        if self._state.refused_total:
+        if self._state.ended:
             raise ViolationError(Code.BAD_TOTAL, "the run ended when this site refused a total")
         history = self._history.extended(start.past, self._threshold)
         new_links = history.links[len(self._history.links) :]
@@ -311,7 +300,7 @@ class Site:
         if proposal.secret:
             self._driver.common.require(proposal.secret)
         history = self._history.extended(proposal.past, self._threshold)
-        if self._state.refused_total and not (proposal.early and history is self._history):
+        if self._state.ended and not (proposal.early and history is self._history):
             raise ViolationError(Code.BAD_TOTAL, "the run ended when this site refused a total")
         self._check_total(history, shown)
         end = proposal.early.position if proposal.early else self._schedule.end

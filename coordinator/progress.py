@@ -57,7 +57,7 @@ class Progress(Struct):
     round: int = 1
     stage: int = 0  # the next one to run
     failed_rounds: int = 0  # in a row
-    ended: str | None = None  # why the run may not go on
+    ended: str | None = None  # why a run of an earlier release could not go on
     early_end: EarlyEnd | None = None  # why it ends at the last model, before its last step
     steps: list[StepRecord] = []
     rounds: list[RoundRecord] = []

@@ -27,7 +27,7 @@ from secure_fed.plan.plan import Plan
 from secure_fed.plan.schedule import Schedule
 from secure_fed.plan.scores import Scores, leading
 from secure_fed.protocols.broadcast import Broadcast
-from secure_fed.protocols.errors import Code, RunEndedError
+from secure_fed.protocols.errors import Code
 from secure_fed.protocols.faults import Fault
 from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import COORDINATOR, EarlyEnd, Position
@@ -121,20 +121,11 @@ class Coordinator:
             self.withdrawals.record(transcript)
             if self._monitor.stop_requested:
                 raise KeyboardInterrupt
-            if progress.ended:
-                raise SecureFedError(
-                    f"the run has ended for good, since {progress.ended}; look for a faulty party, "
-                    "and start a new run"
-                )
             if is_idle(script[progress.stage], self._plan, progress.round):
                 progress.stage += 1  # it would change nothing, so nothing is saved
                 continue
             try:
                 self._run_stage(script[progress.stage], link, transcript)
-            except RunEndedError as error:
-                progress.ended = str(error)
-                self._save()
-                continue
             except SitesGoneError as gone:
                 round_, step = self.at
                 assert step is not None

@@ -96,8 +96,9 @@ class StageRound:
             before = len(record.dropouts)
             try:
                 return self._opened(planned, broadcast, self._attempt(planned, broadcast))
-            except RunEndedError:
-                raise
+            except RunEndedError as error:
+                record.failure = str(error)
+                raise SitesGoneError("spoilt", ()) from None
             except AttemptFailedError as error:
                 dropouts = record.dropouts[before:]
                 if not (repeats and was_interrupted(dropouts, self.link.restarted())):

@@ -75,4 +75,4 @@ class BadTotalError(AttemptFailedError):
 
 
 class RunEndedError(AttemptFailedError):
-    """Openers refused a total at a threshold of n. They have left, so the run is over."""
+    """Openers refused a total at a threshold of n. They begin no further sum."""

@@ -85,8 +85,8 @@ class Play:
                 values.setdefault(field.name, torch.full(field.shape, field.high or 1e6))
             if field.name.startswith("held-out"):
                 values[field.name] = torch.ones(field.shape)
-            if field.name == "intervals":
-                values["intervals"] = scale * torch.tensor([-4, 4]).expand(field.shape).clone()
+            if not field.optional:
+                values.setdefault(field.name, torch.full(field.shape, field.low or 0))
         return fill_fields([field for field in step.fields if field.is_due(opened)], values)
 
     def broadcast(self, position, history=None, scale=1.0):

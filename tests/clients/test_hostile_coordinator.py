@@ -131,7 +131,7 @@ class HostileCoordinator(RuleBasedStateMachine):
         self.made.history = after if record else before
 
     def counts(self, planned, after):
-        """What each test counts. If a site that it counts is missing, every cell is called small."""
+        """What each test counts. If a site that it counts is missing, no cell passes."""
         sites, tests = planned.spec.tested_sites, planned.spec.layout.tests
         if set(sites) <= set(after.survivors(after.links[-1])):
             return {t.name: sum(self.made.truth[site][t.name] for site in sites) for t in tests}

@@ -32,7 +32,7 @@ KEYS = {
     "fedsgd": {"rounds": 2},
     "centroids": {"rounds": 1},
     "copa": {"rounds": 2},
-    "gala": {"rounds": 2, "gala": {"warmup": 0.0, "igd_weight": 1.0}},
+    "gala": {"rounds": 2, "gala": {"warmup": 0.0}, "aggregation": {"max_target_step": 0.01}},
     "glm": {},
     "cox": {},
     "statistics": {"rounds": 24},
@@ -118,7 +118,7 @@ class Hostile:
         return self.site.handle(packet)
 
     def must_refuse(self, way, at, body, parts):
-        past, self.made.truth = body.past, {}
+        past, pairs, self.made.truth = body.past, self.site._driver.pairs, {}
         if past.links and TOTAL in parts:  # the history names whichever total is shown
             newest = replace(past.links[-1], total=hashlib.sha256(parts[TOTAL]).digest())
             past = replace(past, links=(*past.links[:-1], newest))
@@ -127,8 +127,8 @@ class Hostile:
         assert isinstance(answer, Refusal), way
         assert answer.code.startswith("bad-") or answer.code is Code.POLICY, way
         assert not self.made.truth
-        assert self.site._state.refused_total == (answer.code is Code.BAD_TOTAL)
-        self.site._state.refused_total = False
+        assert self.site._state.ended == (answer.code is Code.BAD_TOTAL)
+        self.site._state.ended, self.site._driver.pairs = False, pairs
         self.seen[way] += 1
 
 

@@ -73,7 +73,9 @@ def test_a_model_on_muted_colours_exports(image_study):
     del model.front.features.transformer.blocks[1:]  # to trace all twelve takes long
     for value in model.parameters():
         torch.nn.init.normal_(value, std=0.1)
-    torch.testing.assert_close(_traced(model, x[:2]).module()(x), model(x))
+    torch.testing.assert_close(
+        _traced(model, (x[:2],), {0: torch.export.Dim.AUTO}).module()(x), model(x)
+    )
 
 
 def test_only_dinov2_reads_the_colour(image_study):

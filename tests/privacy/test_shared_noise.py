@@ -47,7 +47,7 @@ def test_every_sum_that_opens_has_its_variance_without_the_colluders_shares():
             view = made.secure_sum(model, "gradient", round_, absent=SITES[survivors:])
             left = view.total["gradient"] - sum(made.truth[site]["gradient"] for site in "ab")
             assert left.var() / needed == pytest.approx((survivors - 2) / 3, rel=0.08)
-        assert not (made.sites["c"]._memory.draft or made.sites["c"]._memory.kept_vector())
+        assert (made.sites["c"]._memory.draft, made.sites["c"]._memory.kept_vector()) == ({}, None)
     with federation(plan, dict.fromkeys(SITES, blank)) as made, pytest.raises(AttemptFailedError):
         made.secure_sum(model, "gradient", absent=SITES[4:])
 

@@ -50,7 +50,7 @@ def updates(out):
         ("ckks", bad.junk_key, [3, 3, 3]),
         ("ckks", bad.refuses(Keys), [3, 3, 3]),
         ("ckks", bad.refuses(Reveal), [4, 4, 4]),
-        ("ckks", bad.wrong_tag, [None, 3, 3]),
+        ("ckks", bad.wrong_tag, [None, None, 3]),
     ],
     ids=[
         "padded keys",

@@ -2,14 +2,14 @@ import json
 from dataclasses import replace
 
 import pytest
+from safetensors.torch import load
 
 from secure_fed import SecureFedError
 from secure_fed.clients.run_store import read_site_progress
-from secure_fed.coordinator.checkpoint import load_checkpoint, save_checkpoint
 from secure_fed.protocols.backends import BACKENDS
 from secure_fed.protocols.ckks.backend import CkksCoordinator
 from tests import examples
-from tests.simulation.recording import entries_of
+from tests.simulation.recording import entries_of, metrics_of
 
 CKKS = {"aggregation.backend": "ckks"}
 
@@ -28,24 +28,24 @@ def kinds_of(out, site):
     return [json.loads(e.fields)[0]["name"] if e.kind == "Refusal" else e.kind for e in entries]
 
 
-def test_at_a_threshold_of_n_a_refused_total_is_put_on_disk_and_ends_the_run_for_good(
+def test_at_a_threshold_of_n_a_refused_total_ends_the_run_at_the_model_before(
     table_study, tmp_path, monkeypatch
 ):
-    out, keys = tmp_path / "run", CKKS | {"aggregation.threshold": 4}
-    with monkeypatch.context() as patch:
-        patch.setattr(CkksCoordinator, "to_open", lambda self: bytes(16))
-        with pytest.raises(SecureFedError, match="ended for good, since two openers found"):
-            examples.run(table_study, out, keys)
-    assert read_site_progress(out / "sites/b").ended
-    with pytest.raises(SecureFedError, match="ended for good"):
-        examples.run(table_study, out, keys, resume=True)
-    # The site holds to it even if the coordinator forgets.
-    progress, *tensors = load_checkpoint(out / "coordinator/checkpoint.safetensors")
-    progress.ended = None
-    save_checkpoint(out / "coordinator/checkpoint.safetensors", progress, *tensors)
-    with pytest.raises(SecureFedError, match="b: bad-sum"):
-        examples.run(table_study, out, keys, resume=True)
-    assert kinds_of(out, "b")[3:6] == ["Endorsement", *["code: bad-sum"] * 2]
+    out, keys, to_open = tmp_path / "run", CKKS | {"method": "fedavg"}, CkksCoordinator.to_open
+    monkeypatch.setattr(
+        CkksCoordinator,
+        "to_open",
+        lambda self: to_open(self) if self._spec.position.round < 2 else bytes(16),
+    )
+    assert load(examples.run(table_study, out, keys))
+    assert (
+        "in round 2 of 3, at the step update, since the sites found"
+        in metrics_of(out)["problems"][0]
+    )
+    openers = [site for site in "abcd" if read_site_progress(out / "sites" / site).ended]
+    assert len(openers) == 2
+    assert kinds_of(out, openers[0])[-3:] == ["code: bad-sum", "ModelSignature", "LedgerHead"]
+    assert metrics_of(out)["signed"]
 
 
 def test_a_site_refuses_a_limited_number_of_totals_across_restarts(
