@@ -74,6 +74,13 @@ def compile_view(settings: Settings, method: Declaration, earlier: Terms | None)
                 )
             else:
                 view = compiler.description(settings.formula)
+        task = view.data_of(data).task
+        is_timed = task == "survival"
+        if method.formula and task not in method.tasks and (is_timed or "survival" in method.tasks):
+            problem = "a time to an event; use the method cox, or name another outcome"
+            if not is_timed:
+                problem = f"no time to an event, which {method.name} needs; write Surv(time, event)"
+            raise InputError(f"in formula, the outcome is {problem}")
     texts = {"where": settings.where, "formula": settings.formula}
     view = replace(view, written={k: " ".join(text.split()) for k, text in texts.items() if text})
     if settings.weights is None:

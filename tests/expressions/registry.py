@@ -73,7 +73,7 @@ def plan_of(method="glm", earlier=None, **keys):
 
 
 def saved(frame, folder):
-    paths = {f"s{site}": folder / f"s{site}.csv" for site in range(3)}
+    paths = {f"s{site}": folder / f"s{site}.csv" for site in sorted(set(frame.site))}
     for (_, part), path in zip(frame.groupby("site"), paths.values(), strict=True):
         part.drop(columns="site").to_csv(path, index=False)
     return paths
