@@ -56,6 +56,12 @@ def _junction(decisive: float, on: ArrayLibrary, numbers: object, *values: Any) 
     return found
 
 
+def _remainder(on: ArrayLibrary, numbers: object, a: Any, b: Any) -> Any:
+    """Return the remainder, but NaN where the quotient is so large that only rounding is left."""
+    times = on.module.floor(a / b)
+    return on.choose(on.module.abs(times) < on.constant(1e10), a - b * times, math.nan)
+
+
 def _recode(on: ArrayLibrary, numbers: tuple[float, ...], x: Any, other: float = math.nan) -> Any:
     """Replace each value by its partner. The numbers are pairs."""
     found = on.constant(other)
@@ -97,7 +103,7 @@ OPERATIONS: Mapping[str, Operation] = {
     "multiply": lambda on, _, a, b: a * b,
     "divide": lambda on, _, a, b: a / b,
     "power": _known(lambda on, a, b: a**b),
-    "remainder": lambda on, _, a, b: a - b * on.module.floor(a / b),
+    "remainder": _remainder,
     "least": _known(lambda on, a, b: on.choose(a < b, a, b)),
     "greatest": _known(lambda on, a, b: on.choose(a < b, b, a)),
     **{name: _plain(name) for name in ("log", "exp", "sqrt", "abs", "floor", "ceil", "round")},

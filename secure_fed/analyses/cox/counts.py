@@ -5,6 +5,7 @@ import torch
 
 from secure_fed.analyses.cox import curve_groups
 from secure_fed.analyses.cox.times import ENTRY, TimeTree, curve_times, has_entries, table_shape
+from secure_fed.analyses.cox.weighted import on_grid
 from secure_fed.analyses.inference.count_tests import cell_test, site_votes
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.limbs import Floats, Mask
@@ -85,6 +86,6 @@ def curve_tests(terms: Terms, patients: Rows, *, is_first: bool) -> Arrays:
 
 def binned_counts(terms: Terms, patients: Rows, given: Arrays, power: int = 0) -> Floats:
     """Return the patients up to the end of each slot that is asked for."""
-    tables = _tables(terms, patients, power)
+    tables = on_grid(_tables(terms, patients, power))
     joined = [tables[:, given["ways"] == way].sum(1) for way in range(len(given["ways"]))]
     return np.asarray(np.stack(joined, 1).cumsum(-1) * given["asked"])

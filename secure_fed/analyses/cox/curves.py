@@ -20,6 +20,7 @@ from secure_fed.analyses.cox.times import (
     table_shape,
     ticks,
 )
+from secure_fed.analyses.cox.weighted import on_grid
 from secure_fed.analyses.inference.halves import NOISE, Arrays
 from secure_fed.analyses.inference.limbs import Floats, join
 from secure_fed.methods import Curve, Curves, Result, Section, Table, Terms
@@ -112,7 +113,7 @@ class PublishedCurves:
         """Yield the curve of all patients, and then the curves of each column."""
         sums, sites = [self._total["curves"]] if self._total else [], len(self._terms.sites)
         if "curve_weights" in self._total:
-            sums += list(join(self._total["curve_weights"], sites).astype(np.float64))
+            sums += list(on_grid(join(self._total["curve_weights"], sites).astype(np.float64)))
         for column in zip(*map(self._spread, sums), strict=True):
             each = zip(*column, strict=True)
             yield [replace(own, weights=[c.table for c in more]) for own, *more in each]

@@ -12,6 +12,12 @@ from secure_fed.analyses.cox.estimator import WIDEST, CurveEstimate
 from secure_fed.analyses.inference.limbs import Floats
 
 _STEP = 1e-30  # along the imaginary axis, which gives a derivative with no rounding
+_GRID = 2.0**-20  # of the mean weight
+
+
+def on_grid(weights: Floats) -> Floats:
+    """Round totals of weights, so that they add and subtract exactly and an empty bin stays 0."""
+    return np.round(weights / _GRID) * _GRID
 
 
 def _incidences(weights: Floats) -> tuple[Floats, Floats]:

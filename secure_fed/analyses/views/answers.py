@@ -79,8 +79,6 @@ class ViewAnswers:
     def tests(self) -> Arrays:
         """Return the summands of the step `derived`."""
         checks, meets = self._checks, where_mask(self._terms, self._read)
-        with np.errstate(all="ignore"):
-            parts = np.reshape(list(map(self._of_part, checks.expression_parts)), (-1, 3))
         found: Arrays = {}
         for test, counts in (
             (checks.cohort, np.full(checks.cohort.shape, len(np.unique(self._patients)))),
@@ -88,8 +86,8 @@ class ViewAnswers:
                 checks.undefined,
                 [(meets & self._is_undefined(n)).any() for n in checks.defined.values()],
             ),
-            (checks.parts, parts[:, :2]),
-            (checks.dominant, parts[:, 2]),
+            (checks.parts, list(map(self._sides, checks.expression_parts))),
+            (checks.dominant, list(map(self._dominating_in, checks.added_parts))),
             (checks.pairs, [self._differing(*pair) for pair in checks.expression_pairs]),
         ):
             found |= test.answer(counts)
@@ -122,14 +120,16 @@ class ViewAnswers:
         )
         return self._among(chosen)
 
-    def _of_part(self, part: ExpressionPart) -> list[int]:
+    def _dominating_in(self, part: ExpressionPart) -> int:
+        low, high = usual_range(part.node, nameable_columns(self._terms.source)) or (0, 0)
+        return self._dominating(self._values(part), high - low)
+
+    def _sides(self, part: ExpressionPart) -> list[int]:
         values = self._values(part)
         if part.is_condition:
-            return [self._among(values == 1), self._among(values == 0), 0]
-        low, high = usual_range(part.node, nameable_columns(self._terms.source)) or (0, 0)
-        dominating = self._dominating(values, high - low) if part.is_added else 0
+            return [self._among(values == 1), self._among(values == 0)]
         # A site with one row has no usual value, so the values other than 0 are counted too.
-        return [self._among(_OFF_MODE.holds(values)), self._among(np.abs(values) > 0), dominating]
+        return [self._among(_OFF_MODE.holds(values)), self._among(np.abs(values) > 0)]
 
     def _differing(self, first: ExpressionPart, second: ExpressionPart) -> int:
         """Count the patients in whom two parts differ, or agree if that is the rarer."""

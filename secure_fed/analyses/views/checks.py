@@ -1,13 +1,14 @@
 """The tests of a view, as the plan declares them and as the coordinator reads them."""
 
 from collections.abc import Iterator
+from itertools import compress
 
 import numpy as np
 
 from secure_fed.analyses.inference.count_tests import CountTest
 from secure_fed.analyses.inference.limbs import Floats
 from secure_fed.analyses.statistics.variables import Variables
-from secure_fed.analyses.views.parts import may_be_undefined, pairs_of, parts_of
+from secure_fed.analyses.views.parts import ExpressionPart, may_be_undefined, pairs_of, parts_of
 from secure_fed.analyses.views.tables import COUNTED, WeightedTable
 from secure_fed.expressions.nodes import Node
 from secure_fed.methods import Summand, Terms
@@ -52,7 +53,8 @@ class ViewChecks:
         undefined: For each of `defined`, whether it has no value for a patient who lacks nothing.
         parts: For each of `expression_parts`, the patients on each side of a condition, or those
             without the usual value of a number.
-        dominant: For each of those, the patients who dominate it.
+        dominant: For each of `added_parts`, whether any patient dominates it. A count would not do:
+            where a term is steep enough, each of many patients dominates all the smaller ones.
         pairs: For each of `expression_pairs`, the patients in whom the two differ.
         unweighted: Whether any patient who meets `where` has no weight.
         ladder: For each arm and each limit in `LADDER`, whether the weights would add up to those
@@ -66,7 +68,17 @@ class ViewChecks:
         view, expressions = terms.view, _expressions(terms, terms.view)
         self.least, self._few = least, f"fewer than {least} patients"
         self.defined = {name: node for name, node in expressions.items() if may_be_undefined(node)}
-        self.expression_parts = parts_of(expressions) if least > 1 else []
+        outcome = {view.outcome.label: view.outcome.value} if view.outcome else {}
+        summed = {
+            name: own.node
+            for name, own in sorted((view.derived | outcome).items())
+            if own.range and name != view.weights and own.node.operation != "column"
+        }
+        parts = parts_of(expressions, summed) if least > 1 else []
+        added = [part for part in parts if part.is_added]
+        if terms.formula and least > 1:  # `statistics` withholds such a column's mean
+            added += [ExpressionPart(node, name) for name, node in summed.items()]
+        self.expression_parts, self.added_parts = parts, added
         self.expression_pairs = pairs_of(expressions) if least > 1 else []
         self.tables = list(_tables(terms, view)) if view.weights else []
         count, arms = len(self.expression_parts), self.tables[0].shape[0] if self.tables else 0
@@ -78,7 +90,7 @@ class ViewChecks:
         self.cohort = CountTest("cohort", (int(is_narrowed),), least, sites, tells_empty=True)
         self.undefined = whether("undefined", len(self.defined))
         self.parts = CountTest("parts", (count, 2), least, sites)
-        self.dominant = CountTest("dominant", (count,), least, sites, by_site=False)
+        self.dominant = whether("dominant", len(added))
         self.pairs = CountTest("pairs", (len(self.expression_pairs),), least, sites)
         self.unweighted = whether("unweighted", int(bool(view.weights)))
         shape = (arms * (least > 1), len(LADDER))
@@ -104,19 +116,17 @@ class ViewChecks:
             if not is_fine:
                 yield self._undefined(name)
         yield from self._of_the_cohort(total)
-        for part, found, dominant in zip(
-            self.expression_parts,
-            self.parts.verdicts(total).failed.any(1),
-            self.dominant.verdicts(total).few,
-            strict=True,
-        ):
-            if found or dominant:
-                how = "sets apart" if found else "is made up nearly wholly of"
-                yield (
-                    f"a part of {part.owner!r:.60} {how} {self._few}"
-                    f"{', or those of one or two sites' * bool(found)}, so its sums could give "
-                    "their values away; widen its conditions, or leave that part out"
-                )
+        for part in compress(self.expression_parts, self.parts.verdicts(total).failed.any(1)):
+            yield (
+                f"a part of {part.owner!r:.60} sets apart {self._few}, or those of one or two "
+                "sites, so its sums could give their values away; widen its conditions, or leave "
+                "that part out"
+            )
+        for part in compress(self.added_parts, ~self.dominant.verdicts(total).empty):
+            yield (
+                f"{part.owner!r:.60} has a value too large beside the rest, so that {self._few} "
+                "would make up its sums; take a logarithm, or leave such rows out with where"
+            )
         for (a, b), failed in zip(
             self.expression_pairs, self.pairs.verdicts(total).failed, strict=True
         ):

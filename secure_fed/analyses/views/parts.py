@@ -6,7 +6,7 @@ result is tested too, and so is the difference of any two that read the same col
 """
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from secure_fed.errors import InputError
@@ -46,11 +46,14 @@ def _inside(node: Node, owner: str, *, is_added: bool) -> Iterator[ExpressionPar
         yield from _inside(each, owner, is_added=passes)
 
 
-def parts_of(columns: Mapping[str, Node]) -> list[ExpressionPart]:
-    """Return each distinct part below the expressions of these columns."""
+def parts_of(columns: Mapping[str, Node], summed: Collection[str] = ()) -> list[ExpressionPart]:
+    """Return each distinct part below the expressions of these columns.
+
+    `summed` names the columns whose own values are added up.
+    """
     found: dict[Node, ExpressionPart] = {}
     for owner, node in columns.items():
-        for part in _inside(node, owner, is_added=True):
+        for part in _inside(node, owner, is_added=owner in summed):
             if part.node not in found or part.is_added:
                 found[part.node] = part
     if len(found) > MAX_PARTS:
