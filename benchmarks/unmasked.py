@@ -52,13 +52,18 @@ def rows_of(columns, y, patients=None):
     return Rows(torch.tensor(x), torch.tensor(y), patients=patients)
 
 
-def coordinated(plan, rows):
-    """The coordinator's half after the run, and the number of sums. `rows` has each site's."""
+def coordinated(plan, rows, earlier=None):
+    """The coordinator's half after the run, and the number of sums. `rows` has each site's.
+
+    `earlier` is the solver of the fit that the plan's `weights` name, if they name one.
+    """
     sites = {}
     for name, own in zip(plan.sites, rows, strict=True):
         account = _UnlimitedAccount(plan_privacy(plan, name)) if plan.private else None
         sites[name] = site_half(plan, name, (own, own), account, None)
     coordinator = coordinator_half(plan, None)
+    if earlier:
+        coordinator.weigh_by(earlier)
     round_ = _Round(plan, sites, coordinator)
     while round_.number < plan.rounds and not (round_.number and coordinator.finished):
         round_.number += 1

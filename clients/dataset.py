@@ -41,16 +41,17 @@ def load_site_data(
     if show:
         for line in rows.account():
             show(*line)
+    meeting = " that meet where" if plan.source.where else ""
     if len(rows) < MIN_ROWS and (plan.private or not plan.declaration.sends_results):
         raise InputError(
-            f"{path} has {len(rows)} rows, too few to train on; give at least {MIN_ROWS}, "
+            f"{path} has {len(rows)} rows{meeting}, too few to train on; give at least {MIN_ROWS}, "
             "or leave this site out"
         )
     found = Units.of(rows).count
     declared = plan.sites[name].rows if name else found
     if not declared / 2 <= found <= declared * 2:
-        text = "%s has %d %ss, but sites.%s.rows declares %d"
-        log.warning(text, path, found, plan.unit, name, declared)
+        text = "%s has %d %ss%s, but sites.%s.rows declares %d"
+        log.warning(text, path, found, plan.unit, meeting, name, declared)
     for warning in plan.task.label_warnings(rows.y) if plan.data.scaled else ():  # as for a network
         log.warning("%s: %s", path, warning)
     if is_reviewed(plan):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 
 import torch
+from msgspec import structs
 from torch import Tensor, nn
 
 from secure_fed.expressions.operations import ArrayLibrary, evaluate
@@ -63,7 +64,9 @@ class DerivingDesign(Design):
     """A `Design` for rows that have only the study's own columns. Give it what `derive` returns."""
 
     def __init__(self, formula: Formula, columns: Mapping[str, Column]) -> None:
-        self._inputs = sorted(columns)
+        needed = {*formula.variables, formula.offset, formula.exposure}
+        derived = {name: each for name, each in formula.derived.items() if name in needed}
+        self._inputs, formula = sorted(columns), structs.replace(formula, derived=derived)
         own = {**columns, **{name: each.declared() for name, each in formula.derived.items()}}
         super().__init__(formula, Data.model_construct(kind="table", columns=own))
 

@@ -81,14 +81,8 @@ class FormulaCompiler:
         self._compare(*next(iter(used[0].columns.items())), used[0].reference)
         extra = [each for each in (self._offset, self._entry) if each]
         derived = self._not_plain([*used, *extra])
-        formula = Formula(
-            terms,
-            "identity",
-            self._offset and self._offset.name,
-            derived=derived,
-            sources=sources,
-            entry=self._entry and self._entry.name,
-        )
+        offset, entry = (each and each.name for each in (self._offset, self._entry))
+        formula = Formula(terms, "identity", offset, None, derived, sources, entry=entry)
         references = {each.name: each.reference for each in used if each.reference is not None}
         kept = tuple(sorted(set(self._data.columns) - {outcome and outcome.label}))
         return View(self._where, kept, derived, outcome, formula, references)
@@ -322,7 +316,7 @@ class FormulaCompiler:
             pairs = [n for place in range(len(data.classes)) for n in (place, place in events)]
             event = Variable(apply("recode", event.node, numbers=pairs), "condition", event.name)
         flag = as_condition(event)
-        self._explained = {*time.node.columns, *flag.node.columns}
+        self._explained = {name for each in (*entry, time, flag) for name in each.node.columns}
         if is_own_time and is_label and bins is None:
             return None
         names = [time.name or texts[len(entry)], flag.name or texts[len(times)]]

@@ -18,6 +18,7 @@ from secure_fed.study.keys.spelling import normalise
 PROPENSITY = "propensity"  # the field of each step that carries an earlier fit to the sites
 TREATMENT_WEIGHT = "(weight)"  # the column that holds the weights from that fit
 
+_NOT_TERMS = ("offset", "exposure", "entry")
 _Options = TypeVar("_Options", bound=KeySection)
 
 
@@ -126,7 +127,7 @@ class View(Struct, frozen=True, omit_defaults=True):
             return options
         if self.formula is None:  # the weights are no term
             keys = options.model_dump()
-            apart = {normalise(n) for n in (self.weights, keys["offset"], keys["exposure"]) if n}
+            apart = {normalise(n) for n in (self.weights, *map(keys.get, _NOT_TERMS)) if n}
             columns = keys["columns"] or [n for n in self.kept if normalise(n) not in apart]
             return options.model_copy(update={"columns": columns}) if self.weights else options
         chosen = {"columns": self.formula.variables, "reference": self.references}

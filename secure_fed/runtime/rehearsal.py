@@ -96,6 +96,7 @@ def try_round(plan: Plan, name: str, rows: Rows) -> tuple[float, Summand]:
 def _play(plan: Plan, name: str, rows: Rows, more_rounds: set[int]) -> list[tuple[float, Summand]]:
     # Only the coordinator has the file of a start model.
     plan = replace(plan, model=plan.model.model_copy(update={"start_from": None}))
+    plan = replace(plan, view=None)  # made-up rows need not meet `where`
     target, reached = rows.x[: plan.shared_target_rows or _ROWS] if plan.target else None, []
     with torch.random.fork_rng(devices=[]):
         brief = tuple(replace(mechanism, per_round=1) for mechanism in plan.mechanisms(name))

@@ -13,6 +13,7 @@ from secure_fed.expressions.syntax import tokens_of
 from secure_fed.expressions.values import apply, as_number
 from secure_fed.plan.declaration import Declaration
 from secure_fed.plan.formula_compiler import FormulaCompiler
+from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.terms import Terms
 from secure_fed.plan.view import TREATMENT_WEIGHT, Balance, Propensity, View, nameable_columns
 from secure_fed.study.keys.settings import Settings, Weighting
@@ -46,7 +47,8 @@ def compile_view(settings: Settings, method: Declaration, earlier: Terms | None)
         return None
     if data.kind != "table":
         raise InputError(f"{given[0]} is for tables, and data.kind is {data.kind}; remove it")
-    if method.scales_values and (others := [key for key in given if key != "where"]):
+    is_ours = method.name in BUILT_IN and not method.scales_values
+    if not is_ours and (others := [key for key in given if key != "where"]):
         raise InputError(
             f"{others[0]} is for glm, cox and statistics, not {method.name}; remove it"
         )

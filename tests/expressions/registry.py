@@ -9,7 +9,6 @@ import pytest
 
 from benchmarks import unmasked
 from secure_fed.data.read import read
-from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.study.checks import validate
 
 DAYS = [date(2015, 1, 1), date(2024, 1, 1)]
@@ -82,19 +81,7 @@ def saved(frame, folder):
 def solved(plan, paths, earlier=None):
     """The solver after its last sum. `earlier` is the solver whose fit gives the weights."""
     rows = [read(path, plan.data_of(name), "required") for name, path in paths.items()]
-    if earlier is None:
-        return unmasked.coordinated(plan, rows)[0]
-    sites = {
-        n: site_half(plan, n, (own, own), None, None) for n, own in zip(paths, rows, strict=True)
-    }
-    solver = coordinator_half(plan, None)
-    solver.weigh_by(earlier)
-    round_ = unmasked._Round(plan, sites, solver)
-    while round_.number < plan.rounds and not (round_.number and solver.finished):
-        round_.number += 1
-        for stage in solver.script():
-            stage(round_)
-    return solver
+    return unmasked.coordinated(plan, rows, earlier)[0]
 
 
 def estimates(solver):

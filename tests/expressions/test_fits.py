@@ -50,6 +50,16 @@ def test_a_linear_model_with_a_spline_and_cut_points(paths):
     assert_equal(found, *glm(frame, frame["blood pressure"], x, sm.families.Gaussian()))
 
 
+def test_delayed_entry_on_the_scale_of_age(paths):
+    plan = plan_of("cox", formula="Surv(age, age + days / 30, status) ~ treated + log(crp)")
+    frame = registry()
+    leaving, dead = frame.age + frame.days / 30, frame.status == "dead"
+    x, entry = columns(frame, "treated", "np.log(crp)"), frame.age + 1e-9
+    fit = sm.PHReg(leaving, x, dead, entry, strata=frame.site, ties="efron").fit()
+    assert_equal(estimates(solved(plan, paths)), fit.params, fit.bse)
+    assert plan.formula.inputs == ["crp", "treated"]
+
+
 @pytest.mark.parametrize("outcome", ["Surv(days, status)", 'Surv(end - start, status == "dead")'])
 def test_a_cox_model_drops_the_category_that_where_rules_out(paths, outcome):
     plan = plan_of("cox", formula=f"{outcome} ~ stage + sex / treated", where='stage != "I"')
