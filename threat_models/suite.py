@@ -2,6 +2,7 @@
 
 from secure_fed.threat_models import (
     classes,
+    close_cohorts,
     crafted_coefficients,
     dropouts,
     groups,
@@ -30,6 +31,7 @@ WITHOUT_A_NETWORK = (
     crafted_coefficients.crafted_coefficients,
     lone_patients.values_from_table_1,
     lone_patients.times_from_curves,
+    close_cohorts.one_patient_apart,
 )
 
 EXPERIMENTS = (

@@ -1,5 +1,5 @@
 #!/bin/sh
-# From four hospitals' files to Table 1, hazard ratios and the audit page.
+# From four hospitals' raw exports to a paper's tables and figures, under one approval.
 #
 #   sh examples/clinical/study.sh OUT
 set -eu
@@ -10,7 +10,6 @@ python "$here/hospitals.py" "$out"
 cp "$here/study.toml" "$out"
 cd "$out"
 
-secure-fed simulate study.toml --out table-1
-secure-fed plan study.toml --set method=cox
-secure-fed simulate study.toml --set method=cox --out hazards
-secure-fed audit hazards --html audit.html
+secure-fed plan study.toml --html approval.html
+secure-fed simulate study.toml --out run
+secure-fed audit run --html audit.html

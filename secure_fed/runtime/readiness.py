@@ -16,7 +16,7 @@ from secure_fed.learning.start import first_model
 from secure_fed.learning.trainer import seeding_users_code
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
-from secure_fed.plan.results import Result
+from secure_fed.plan.results import Chapter, Result
 from secure_fed.plan.start import check_fit, start_file
 from secure_fed.runtime.rehearsal import rehearse
 
@@ -63,6 +63,10 @@ def review_rows(plan: Plan, rows: Rows) -> tuple[str, bool]:
 
 def own_results(plan: Plan, rows: Rows, published: Sequence[Result]) -> list[Result]:
     """Return what a site's own rows give beside a regression's results, for its report alone."""
+    if plan.members:
+        chapters = {each.name: each.results for each in published if isinstance(each, Chapter)}
+        own = ((m, own_results(m.plan, rows, chapters.get(m.name, ()))) for m in plan.members)
+        return [Chapter(m.name, f"{m.title}, at this site", found) for m, found in own if found]
     if not is_reviewed(plan):
         return []
     return list(

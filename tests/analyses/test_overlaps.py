@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.analyses.plans import DATA, cox, glm, refusals_of, study_of, table, trial
+from secure_fed.analyses.composite.admission import Admission
+from tests.analyses.plans import DATA, coordinated, cox, glm, refusals_of, study_of, table, trial
 
 FEW = "fewer than 10 patients"
 
@@ -111,3 +112,18 @@ def test_a_cohort_cannot_give_away_the_cover_of_a_hidden_category(tmp_path):
     third = counts("third", "stage == 'III'")
     assert list(refused(tmp_path, frame, first, third, data=data)) == ["third"]
     assert refused(tmp_path, frame, first, counts("men", "sex == 'male'", "~ arm"), data=data) == {}
+
+
+@pytest.mark.parametrize("is_guarded", [True, False])
+def test_the_curves_of_nested_cohorts_subtract_to_no_small_bin(tmp_path, monkeypatch, is_guarded):
+    if not is_guarded:
+        monkeypatch.setattr(Admission, "nested", lambda self: np.zeros((2, 2), bool))
+    analyses = [cox("all", "arm", rounds=1), cox("most", "arm", where="age < 78", rounds=1)]
+    solver, _ = coordinated(study_of(tmp_path, trial(), analyses))
+    (asked, whole), (own, part) = (
+        [solver.model[f"{name}/curves/0/{key}"][0, 1].numpy() for key in ("asked", "curves")]
+        for name in ("all", "most")
+    )
+    between = np.diff((whole - part)[(asked > 0) & (own > 0)], prepend=0)
+    assert len(between) > 3
+    assert (between.min() >= 10) == is_guarded

@@ -1,11 +1,16 @@
 """Decide, from the sums of the step `overlaps`, which analyses may begin."""
 
+import itertools
 from collections.abc import Sequence
 
+import numpy as np
+
 from secure_fed.analyses.composite.exposure import Exposure
+from secure_fed.analyses.composite.parts import Part
 from secure_fed.analyses.composite.pieces import Pieces
 from secure_fed.analyses.composite.questions import Question, Questionnaire, Size
 from secure_fed.analyses.inference.halves import Arrays
+from secure_fed.analyses.inference.limbs import Mask
 from secure_fed.plan.members import Member
 
 _UNFIT = (
@@ -20,7 +25,6 @@ class Admission:
     Attributes:
         wanted: The questions for the next sum. There are none once every analysis is decided.
         refusals: Why each refused analysis is, by its place in the study.
-        cut: The pieces into which the analyses cut the rows.
     """
 
     def __init__(
@@ -31,8 +35,23 @@ class Admission:
             known |= form.answers(total)
         is_fit = form.unfit.verdicts(sums[0]).empty if sums else [True] * len(members)
         unfit = {place: _UNFIT for place, fits in enumerate(is_fit) if not fits}
-        self.cut = cut = Pieces(members, form, known, unfit)
+        self._members = members
+        self._cut = cut = Pieces(members, form, known, unfit)
         self.wanted, self.refusals = cut.wanted, cut.refusals
         if form.compares and not cut.wanted and len(cut.accepted) > 1:
             cells = Exposure(members, form, known, cut)
             self.wanted, self.refusals = cells.wanted, cut.refusals | cells.refusals
+
+    def nested(self) -> Mask:
+        """Mark each analysis with any earlier one of its method whose cohort holds or is in its."""
+        found, pieces = np.zeros((len(self._members),) * 2, bool), self._cut.pieces
+        counted = {
+            place: {n for n, p in enumerate(pieces) if p.parts.get(place, 0) & Part.COUNTED}
+            for place in self._cut.accepted
+            if place not in self.refusals
+        }
+        for first, later in itertools.combinations(counted, 2):
+            is_nested = counted[first] < counted[later] or counted[later] < counted[first]
+            methods = {self._members[place].plan.method for place in (first, later)}
+            found[later, first] = is_nested and len(methods) == 1
+        return found

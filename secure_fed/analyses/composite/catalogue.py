@@ -74,7 +74,7 @@ def _is_testable(variables: Variables) -> bool:
     return len(set(variables)) == len(variables) <= _MOST_VARIABLES and size <= _MOST_CELLS
 
 
-def _column(plan: Plan, name: str) -> Derived:
+def column_of(plan: Plan, name: str) -> Derived:
     """Return how a column of an analysis's table is computed from the study's own."""
     if plan.view and name in plan.view.derived:
         return plan.view.derived[name]
@@ -147,7 +147,7 @@ class Catalogue:
         data, outcome = plan.data, plan.view and plan.view.outcome
         if not data.label:
             return None
-        column = outcome.value if outcome else _column(plan, data.label)
+        column = outcome.value if outcome else column_of(plan, data.label)
         is_joined = bool(data.patient and (data.time or plan.formula is None))
         if outcome or not data.time:
             return self._of(data.label, column, by_patient=is_joined and len(data.classes) == 2)
@@ -176,19 +176,19 @@ class Catalogue:
         yield from [Released((outcome,), used, hides=plan.formula is None)] if outcome else ()
         if plan.formula is None:
             for name in sorted(set(plan.data.columns) - {TREATMENT_WEIGHT}):
-                for each in self._described(name, _column(plan, name)):
+                for each in self._described(name, column_of(plan, name)):
                     yield from (Released((each, *by), used, True) for by in {(): 0, groups: 0})
         else:
             products = (tuple(factor.column for factor in term) for term in plan.formula.terms)
             is_pooled = getattr(plan.options, "sites", "") == "ignored"
             for names in dict.fromkeys(products):
-                own = tuple(self._of(name, _column(plan, name)) for name in names)
+                own = tuple(self._of(name, column_of(plan, name)) for name in names)
                 yield Released(own, used)
                 # A gradient is of one site's baseline each, and so gives no count of events.
                 yield from [Released((*own, *groups), used)] * is_pooled
         if plan.data.time and plan.formula:
             columns = [own[0].column for own in curve_groups(plan)]
-            for by in [(), *((self._of(name, _column(plan, name)),) for name in columns)]:
+            for by in [(), *((self._of(name, column_of(plan, name)),) for name in columns)]:
                 yield from (Released(own, used | Part.IN_CURVES) for own in (by, (*by, *groups)))
         if balance := view.balance:
             arms = self._of(balance.treatment, balance.arms)
@@ -200,12 +200,12 @@ class Catalogue:
 def _numbers(plan: Plan) -> dict[Node, str]:
     """Return the numbers that an analysis sums, apart from its weights, with words for each."""
     view, names = plan.view or View(), plan.formula.columns if plan.formula else plan.data.columns
-    columns = {n: _column(plan, n) for n in sorted(names) if n not in (view.weights, "")}
+    columns = {n: column_of(plan, n) for n in sorted(names) if n not in (view.weights, "")}
     if view.outcome:
         columns[view.outcome.label] = view.outcome.value
         columns |= {view.outcome.time or "": view.outcome.duration} if view.outcome.duration else {}
     else:
-        columns |= {name: _column(plan, name) for name in plan.data.label_columns}
+        columns |= {name: column_of(plan, name) for name in plan.data.label_columns}
     return {own.node: repr(name) for name, own in columns.items() if not own.categories}
 
 

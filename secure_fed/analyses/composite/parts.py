@@ -12,4 +12,5 @@ class Part(IntFlag):
     LATER_VISIT = 8  # joined to the same patient's first row
     USED = 16
     UNUSED = OUTSIDE | LEFT_OUT
+    COUNTED = IN_CURVES | LATER_VISIT | USED  # in the bins of a table or of a curve
     ANY = 31

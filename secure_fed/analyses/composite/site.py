@@ -4,11 +4,13 @@ from dataclasses import replace
 from functools import cached_property
 
 import torch
+from torch import Tensor
 
 from secure_fed.analyses.composite.census import OverlapCensus
 from secure_fed.analyses.composite.naming import speaking_for
+from secure_fed.analyses.composite.nested_bins import counted_by_both, rows_between, votes_between
 from secure_fed.analyses.composite.questions import OVERLAPS
-from secure_fed.analyses.composite.steps import ACTIVE, joint_steps
+from secure_fed.analyses.composite.steps import ACTIVE, FULL, NESTED, joint_steps
 from secure_fed.analyses.inference.halves import arrays, tensors
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.tensor_files import in_group
@@ -56,5 +58,18 @@ class CompositeSite(SiteHalf):
             values = self._half(member).contribute(
                 step, replace(given, model=model, notes=notes, opened={}), kept
             )
+        if FULL in values:
+            values[FULL] = self._with_nested(member, values[FULL], given.notes[NESTED], notes)
         memory |= {member.prefix + name: value for name, value in kept.items()}
         return values
+
+    def _with_nested(self, member: Member, votes: Tensor, nested: Tensor, notes: Tensors) -> Tensor:
+        """Lower the votes on bins to those of the patients between this cohort and a nested one."""
+        members, parts = self.terms.members, self._census.parts
+        place = [each.name for each in members].index(member.name)
+        for other in nested[place].nonzero()[:, 0].tolist():
+            rows = rows_between(self.rows.as_read, parts[place], parts[other])
+            between = torch.from_numpy(votes_between(member.plan, self.name, rows, arrays(notes)))
+            is_shared = torch.from_numpy(counted_by_both(member.plan, members[other].plan))
+            votes = torch.where(is_shared, votes.minimum(between), votes)
+        return votes

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
 from functools import partial
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -13,17 +14,25 @@ from secure_fed.analyses.composite.admission import Admission
 from secure_fed.analyses.composite.naming import speaking_for
 from secure_fed.analyses.composite.overview import overview
 from secure_fed.analyses.composite.questions import OVERLAPS, Questionnaire
-from secure_fed.analyses.composite.steps import ACTIVE, JointStep, joint_steps, wave_of
+from secure_fed.analyses.composite.steps import (
+    ACTIVE,
+    FULL,
+    NESTED,
+    JointStep,
+    joint_steps,
+    wave_of,
+)
 from secure_fed.analyses.inference.halves import arrays, tensors
 from secure_fed.analyses.solver import Solver
 from secure_fed.errors import InputError
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.tensor_files import in_group
-from secure_fed.methods import CoordinatorHalf, Result, Round
+from secure_fed.methods import CoordinatorHalf, Result, Round, Section
 from secure_fed.plan.members import Member
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.results import Chapter
 from secure_fed.runtime.coordinator_half import OpenedSum, Stage
+from secure_fed.study.keys.spelling import listing
 
 # No analysis's name begins with a dot.
 _STATES, _FIRST_ROUNDS, _TESTS = ".states", ".first rounds", f".{OVERLAPS}/"
@@ -137,6 +146,8 @@ class CompositeSolver(CoordinatorHalf):
                 self.carry |= {member.prefix + name: value for name, value in fields.items()}
             names = [member.name for member, *_ in asked]
             self.carry[ACTIVE] = torch.tensor([each.name in names for each in self._members])
+            if found := self._admission():
+                self.carry[NESTED] = torch.from_numpy(found.nested())
             total = round_.secure_sum(joint.name)
             for each in asked:
                 self._take(*each, total, round_.number)
@@ -209,6 +220,7 @@ class CompositeSolver(CoordinatorHalf):
             try:
                 with speaking_for(member, quietly=quietly):
                     results, problems = self.solver_of(member).results(), ()
+                results = [*results, *self._on_bins(member)]
             except InputError as error:
                 problems = error.problems
             except (ArithmeticError, ValueError):
@@ -217,6 +229,18 @@ class CompositeSolver(CoordinatorHalf):
         else:
             problems = [_BROKE]
         return Chapter(member.name, member.title, results, [*map(member.about, problems)])
+
+    def _on_bins(self, member: Member) -> list[Section]:
+        found = self._admission()
+        if not (found and any(s.name == FULL for step in member.plan.steps for s in step.sums)):
+            return []
+        others = list(compress(self._places, found.nested()[self._places[member.name]]))
+        text = (
+            f"This cohort and that of {listing(others)} lie one within the other. So each bin "
+            "behind this analysis's medians and curves must also hold enough of the patients "
+            "between them. If those are few, the bins are wide, and the medians and curves rough."
+        )
+        return [Section("Wider bins", [text])] if others else []
 
     def results(self) -> Sequence[Result]:
         chapters = [self._chapter(member) for member in self._members]

@@ -13,6 +13,8 @@ from secure_fed.plan.steps import Field, Release, Step
 from secure_fed.study.keys.spelling import listing
 
 ACTIVE = "analyses"  # the field that says which of them a sum is for
+NESTED = "nested"  # the field that says whose cohorts lie within one another
+FULL = "full"  # the summand with which Table 1 and the curves vote on their bins
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,9 @@ def declared(joint: JointStep, members: Sequence[Member]) -> Step:
         for each in step.fields
         if each.part != "model"
     ]
+    if any(each.name == FULL for _, step in joint.parts for each in step.sums):
+        meaning = "which analyses' cohorts lie within one another"
+        fields.append(Field(NESTED, meaning, (len(members),) * 2, "uint8", high=1))
     return Step(
         joint.name,
         "; and ".join(f"{meaning} (for {listing(names)})" for meaning, names in meanings.items()),
