@@ -75,7 +75,7 @@ def validate(
     if isinstance(method, Composite):
         members = members_of(settings, document, validate)
         settings = settings.model_copy(update={"rounds": method.most_rounds(members)})
-        return Resolved(settings, method, members=members)
+        return Resolved(settings, method, view, members)
     return Resolved(settings, method, view)
 
 

@@ -70,7 +70,7 @@ def refusals_of(study):
         fields = {name: each.astype(int) for name, each in form.fields(found.wanted).items()}
         parts = [tensors(site.answers(fields)) for site in sites]
         total = {name: sum(part[name] for part in parts) for name in parts[0]}
-        sums.append(fields | arrays(with_verdicts(plan.steps[0], total)))
+        sums.append(fields | arrays(with_verdicts(form.step(), total)))
     assert len(sums) <= form.most_sums
     return {plan.members[place].name: line for place, line in found.refusals.items()}
 

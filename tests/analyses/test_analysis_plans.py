@@ -10,6 +10,7 @@ import statsmodels.formula.api as smf
 import tomlkit
 
 from benchmarks import unmasked
+from benchmarks.parties import Deployment
 from secure_fed import InputError, Study, load_model
 from secure_fed.clients.policy import Policy
 from secure_fed.privacy.accounting import plan_privacy
@@ -83,9 +84,13 @@ def test_a_site_with_no_row_in_a_cohort_takes_part(tmp_path):
 def test_the_studys_where_holds_for_every_analysis(tmp_path):
     frame = trial()
     analyses = [table("t", "~ weight", where="sex == 'male' | stage == 'I'")]
-    found, _ = chapters_of(study_of(tmp_path, frame, analyses, where="age >= 50"))
-    rows = unmasked.file_in(found["t"].results, "statistics.csv")
-    expected = len(frame.query("age >= 50 & (sex == 'male' | stage == 'I')"))
+    frame.loc[:1, ["age", "weight"]] = 70, 149
+    study = study_of(tmp_path, frame, analyses, where="age >= 50 & weight < 140 & age < 80")
+    results = plans.coordinated(study)[0].results()
+    flow = [str((frame.age < 50).sum()), "under the limit", str((frame.age >= 80).sum())]
+    assert [count for _, count in results[2].rows] == ["900", *flow]
+    rows = unmasked.file_in(results[-1].results, "statistics.csv")
+    expected = len(frame[2:].query("50 <= age < 80 & (sex == 'male' | stage == 'I')"))
     assert ["weight", "count", "", expected] in map(list, rows)
 
 
@@ -173,3 +178,21 @@ def test_a_run_through_the_protocol(command, tmp_path):
     assert command(*predict, "--analysis", "men")[0] == 0
     expected = load_model(tmp_path / "run/men").predict(tmp_path / "site0.csv")[:, 1]
     assert pd.read_csv("p.csv").iloc[:, -1].tolist() == pytest.approx(expected.tolist())
+
+
+@pytest.mark.slow
+def test_in_a_deployment_each_site_gets_every_analysis(command, tmp_path):
+    analyses = [glm("score", "arm ~ age"), cox("effect", "arm", weights="score")]
+    study = study_of(tmp_path, trial(450), analyses, where="age >= 40")
+    (tmp_path / "study.toml").write_text(tomlkit.dumps(study.as_written))
+    deployment = Deployment(tmp_path / "study.toml", {})
+    status, out, _ = command("doctor", "study.toml", "--data", "site0.csv")
+    assert (status, "analysis 'effect': the model would use" in out) == (0, True), out
+    for site in deployment.sites:
+        deployment.start(site)
+    assert set(deployment.run().values()) == {0}
+    own, coordinators = deployment.out("site0"), deployment.out("coordinator")
+    for name in "score/model.safetensors", "effect/coefficients.csv", "effect/balance.csv":
+        assert (own / name).read_bytes() == (coordinators / name).read_bytes()
+    assert "effect, at this site" in (own / "report.html").read_text()
+    assert [command(*words)[0] for words in (("audit", own), ("status", own))] == [0, 0]

@@ -175,7 +175,12 @@ def test_in_a_deployment(command, tmp_path, method, keys):
 @pytest.mark.slow
 def test_the_worked_study(tmp_path):
     shell("clinical/study.sh", tmp_path / "out")
-    low, high = np.exp(coefficients(tmp_path / "out/hazards")["treatment=new"][2:4])
-    assert 0.6 < low < 0.7 < high < 0.9
-    assert "Table 1" in (tmp_path / "out/table-1/report.html").read_text()
+    crude, weighted = (
+        np.exp(coefficients(tmp_path / "out/run" / name)["treatment=new"][2:4])
+        for name in ("crude", "weighted")
+    )
+    assert weighted[0] < 0.75 < crude[0] < weighted[1] < 1 < crude[1]
+    files = "table-1/statistics", "weighted/balance", "weighted/survival", "by-sex/subgroups"
+    assert all((tmp_path / f"out/run/{name}.csv").exists() for name in files)
+    assert "Rows left out by stage" in (tmp_path / "out/run/report.html").read_text()
     assert "time bin" in (tmp_path / "out/audit.html").read_text()

@@ -7,6 +7,7 @@ Each analysis keeps its own plan, site's class and solver. `steps.py` joins thei
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from secure_fed.analyses.composite.flow import Flow
 from secure_fed.analyses.composite.questions import Questionnaire
 from secure_fed.analyses.composite.steps import declared, joint_steps, share_of, wave_of
 from secure_fed.methods import Field, Step, Terms
@@ -18,7 +19,7 @@ from secure_fed.study.keys.analyses import COMPOSITE
 def _steps(terms: Terms) -> list[Step]:
     members = terms.members
     own = [declared(joint, members) for joint in joint_steps(members)]
-    return own if terms.private else [Questionnaire(members).step(), *own]
+    return own if terms.private else [*Flow(terms).steps(), Questionnaire(members).step(), *own]
 
 
 def _most_rounds(members: Sequence[Member]) -> int:

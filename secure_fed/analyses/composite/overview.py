@@ -10,8 +10,10 @@ from secure_fed.plan.results import Chapter
 _NONE = "–"
 
 
-def overview(members: Sequence[Member], chapters: Sequence[Chapter]) -> list[Result]:
-    """Return the study's results: a summary, and then each analysis's own."""
+def overview(
+    members: Sequence[Member], chapters: Sequence[Chapter], flow: Sequence[Result]
+) -> list[Result]:
+    """Return the study's results: the `flow` of patients, a summary, and then each chapter."""
     headlines = [
         next((part for part in chapter.results if isinstance(part, Headline)), Headline([]))
         for chapter in chapters
@@ -21,13 +23,14 @@ def overview(members: Sequence[Member], chapters: Sequence[Chapter]) -> list[Res
     sites = max((each.sites for each in headlines if each.sites), default=None)
     rows = [list(_flow(*each)) for each in zip(members, chapters, headlines, strict=True)]
     caption = (
-        "A patient is in an analysis if they meet its criteria, and have its outcome. A model also "
-        "needs each of its values. Each analysis below says how many were left out, and why."
+        "A patient is in an analysis if they meet the study's criteria and its own, and have its "
+        "outcome. A model also needs each of its values, and says below how many lack one."
     )
     return [
         Headline(figures, sites),
+        *flow,
         Section("Patients in each analysis"),
-        Table(["Analysis", "Criteria", "Weights", "In the analysis"], rows, caption),
+        Table(["Analysis", "Its own criteria", "Weights", "In the analysis"], rows, caption),
         *_effects(members, chapters),
         *chapters,
     ]
@@ -35,7 +38,7 @@ def overview(members: Sequence[Member], chapters: Sequence[Chapter]) -> list[Res
 
 def _flow(member: Member, chapter: Chapter, headline: Headline) -> Iterator[str]:
     yield member.title
-    yield member.plan.agreed.get("where", "all rows")
+    yield member.keys.where or _NONE
     yield f"from {member.source}" if member.source else member.keys.weights or _NONE
     counts = ", ".join(f"{figure} {label}" for figure, label in headline.figures)
     yield "no result" if chapter.problems else counts or _NONE
@@ -56,7 +59,7 @@ def _effects(members: Sequence[Member], chapters: Sequence[Chapter]) -> Iterator
     for (term, outcome, measure, ratios), lines in found.items():
         if len(lines) > 1:
             text = f"Each line is the first term of one model of {outcome}, with its 95% interval."
-            yield Section(f"{term}, in each analysis")
+            yield Section(f"The effect of {term} in each analysis")
             rows = [[line.name, *written(line)] for line in lines]
             yield Table(["Analysis", measure, "95% interval"], rows)
             yield Forest(measure, lines, ratios, text)

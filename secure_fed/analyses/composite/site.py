@@ -3,15 +3,19 @@
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from secure_fed.analyses.composite.census import OverlapCensus
+from secure_fed.analyses.composite.flow import COUNTS, TESTS, Flow
 from secure_fed.analyses.composite.naming import speaking_for
 from secure_fed.analyses.composite.nested_bins import counted_by_both, rows_between, votes_between
 from secure_fed.analyses.composite.questions import OVERLAPS
 from secure_fed.analyses.composite.steps import ACTIVE, FULL, NESTED, joint_steps
-from secure_fed.analyses.inference.halves import arrays, tensors
+from secure_fed.analyses.inference.halves import Arrays, arrays, tensors
+from secure_fed.analyses.inference.patients import patient_of_each_row
+from secure_fed.learning.analysis_rows import columns_of, values_of
 from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.tensor_files import in_group
 from secure_fed.methods import SiteHalf, StepInput, Terms
@@ -40,6 +44,8 @@ class CompositeSite(SiteHalf):
     def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
         if step == OVERLAPS:
             return tensors(self._census.answers(arrays(given.notes)))
+        if step in (TESTS, COUNTS):
+            return tensors(self._excluded(given.notes.get("shown")))
         names = (member.name for member in self.terms.members)
         is_active, summands = dict(zip(names, given.notes[ACTIVE].tolist(), strict=True)), Tensors()
         for member, own in self._joint[step].parts:
@@ -49,6 +55,16 @@ class CompositeSite(SiteHalf):
                 values = {s.name: torch.zeros(s.shape, dtype=torch.float64) for s in own.sums}
             summands |= {member.prefix + name: value for name, value in values.items()}
         return summands
+
+    def _excluded(self, shown: Tensor | None) -> Arrays:
+        """Test the patients whom each inclusion criterion leaves out, or count the rows `shown`."""
+        flow, read = Flow(self.terms), self.rows.as_read
+        columns, patients = columns_of(self.terms, read), patient_of_each_row(read)
+        meets = np.array([values_of(node, columns) == 1 for _, node in flow.criteria])
+        fails = np.equal.outer(range(len(meets)), meets.argmin(0)) & ~meets.all(0)
+        if shown is None:
+            return flow.test.answer([len(np.unique(patients[own])) for own in fails])
+        return {"excluded": fails.sum(1) * shown.numpy()}
 
     def _answer(self, member: Member, step: str, given: StepInput, memory: Tensors) -> Tensors:
         model, notes, kept = (

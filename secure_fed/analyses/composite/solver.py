@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from secure_fed.analyses.composite.admission import Admission
+from secure_fed.analyses.composite.flow import COUNTS, TESTS, Flow
 from secure_fed.analyses.composite.naming import speaking_for
 from secure_fed.analyses.composite.overview import overview
 from secure_fed.analyses.composite.questions import OVERLAPS, Questionnaire
@@ -35,7 +36,8 @@ from secure_fed.runtime.coordinator_half import OpenedSum, Stage
 from secure_fed.study.keys.spelling import listing
 
 # No analysis's name begins with a dot.
-_STATES, _FIRST_ROUNDS, _TESTS = ".states", ".first rounds", f".{OVERLAPS}/"
+_STATES, _FIRST_ROUNDS = ".states", ".first rounds"
+_OVERLAPS, _FLOW = f".{OVERLAPS}/", f".{COUNTS}/"
 _BROKE = (
     "its sums gave numbers that cannot be computed with; look for extreme values in its columns, "
     "or give it fewer terms"
@@ -64,6 +66,7 @@ class CompositeSolver(CoordinatorHalf):
         self._members, self._joint = plan.members, joint_steps(plan.members)
         self._places = {member.name: place for place, member in enumerate(plan.members)}
         self._form = None if plan.private else Questionnaire(plan.members)
+        self._flow = Flow(plan)
         self._latest: tuple[int, Admission] | None = None  # kept until another test opens
         self._solvers: dict[str, Solver] = {}
         for member in plan.members:
@@ -109,10 +112,22 @@ class CompositeSolver(CoordinatorHalf):
             stage.__name__ = joint.name
             return stage
 
-        return [*[self.overlaps] * bool(self._form), *map(named, self._joint)]
+        counts = [self.flow_tests, self.flow] * bool(self._flow.criteria)
+        return [*counts, *[self.overlaps] * bool(self._form), *map(named, self._joint)]
+
+    def flow_tests(self, round_: Round) -> None:
+        """Test the rows that each of the study's inclusion criteria leaves out."""
+        if total := round_.secure_sum(TESTS):
+            self.carry = tensors({"shown": self._flow.shown(arrays(total.values))})
+
+    def flow(self, round_: Round) -> None:
+        """Count those that passed."""
+        if self.carry and (total := round_.secure_sum(COUNTS)):
+            self.model |= {_FLOW + k: v for k, v in (self.carry | total.values).items()}
+        self.carry = {}
 
     def _admission(self) -> Admission | None:
-        tests = in_group(self.model, _TESTS)
+        tests = in_group(self.model, _OVERLAPS)
         count = len({key.partition("/")[0] for key in tests})
         if self._form and (self._latest is None or self._latest[0] != count):
             sums = [arrays(in_group(tests, f"{number}/")) for number in range(count)]
@@ -127,8 +142,8 @@ class CompositeSolver(CoordinatorHalf):
         self.carry, number = tensors(form.fields(found.wanted)), self._latest[0]
         if total := round_.secure_sum(OVERLAPS):
             opened = (self.carry | total.values).items()
-            self.model |= {f"{_TESTS}{number}/{k}": v.to(torch.int16) for k, v in opened}
-            self.model[f"{_TESTS}{number}/cells"] = self.carry["cells"].long()
+            self.model |= {f"{_OVERLAPS}{number}/{k}": v.to(torch.int16) for k, v in opened}
+            self.model[f"{_OVERLAPS}{number}/cells"] = self.carry["cells"].long()
         self.carry = {}
 
     def _run(self, joint: JointStep, round_: Round) -> None:
@@ -244,4 +259,5 @@ class CompositeSolver(CoordinatorHalf):
 
     def results(self) -> Sequence[Result]:
         chapters = [self._chapter(member) for member in self._members]
-        return overview(self._members, chapters)
+        counts = arrays(in_group(self.model, _FLOW))
+        return overview(self._members, chapters, [*self._flow.results(counts)] if counts else [])
