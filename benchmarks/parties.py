@@ -24,6 +24,9 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
         "torch._dynamo",
+        "secure_fed.app.standing.coordinator_jobs",
+        "secure_fed.app.standing.services",
+        "secure_fed.app.standing.site_jobs",
         "secure_fed.clients.agent",
         "secure_fed.coordinator.service",
         "secure_fed.app.runs",

@@ -5,7 +5,6 @@ jobs are forked from one server, so that the slow imports are made once and not 
 """
 
 import json
-import multiprocessing
 import os
 import random
 import shutil
@@ -20,6 +19,7 @@ from pathlib import Path
 import psutil
 import tomlkit
 
+from benchmarks.parties import FORKS
 from secure_fed.app import cli
 from secure_fed.app.standing import founding
 from secure_fed.app.standing.analyst import Analyst
@@ -42,7 +42,6 @@ DATA = {
     "columns": {"age": {"range": [18, 100]}, "smoker": {"categories": ["no", "yes"]}},
 }
 RULE = {"name": "small studies", "datasets": ["heart"], "max_epsilon": 2}
-_PRELOADED = [f"secure_fed.app.standing.{m}" for m in ("site_jobs", "coordinator_jobs", "services")]
 
 
 def write_patients(path, seed):
@@ -127,11 +126,9 @@ class LocalConsortium:
             arguments = [command, str(self.file_of(party)), "--log", "json", *options]
             (log_file := self.folder / party / "log.txt").touch()
             if self._share_imports:
-                context = multiprocessing.get_context("forkserver")
-                context.set_forkserver_preload(_PRELOADED)
                 forkserver.ensure_running()
                 given = forkserver._forkserver._forkserver_address, arguments, log_file
-                (process := context.Process(target=_run_forked, args=given)).start()
+                (process := FORKS.Process(target=_run_forked, args=given)).start()
             else:
                 with log_file.open("a") as log:
                     process = subprocess.Popen(
