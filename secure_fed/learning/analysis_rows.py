@@ -18,7 +18,8 @@ from secure_fed.learning.formula import DerivingDesign
 from secure_fed.plan.terms import Terms
 from secure_fed.plan.view import TREATMENT_WEIGHT, Outcome, Propensity, View, nameable_columns
 
-Floats, Mask = NDArray[np.float64], NDArray[np.bool_]
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
 
 def columns_of(terms: Terms, read: Rows) -> dict[str, Floats]:

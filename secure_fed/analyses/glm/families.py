@@ -86,7 +86,7 @@ class Family(Likelihood):
 
     def _at(self, predictor: Floats, x: Floats, y: Floats, w: Floats) -> Derivatives:
         mean, variance = self.moments(predictor)
-        value, residuals = w @ self.log_likelihoods(predictor, y), w * (y - mean)
+        value, residuals = float(w @ self.log_likelihoods(predictor, y)), w * (y - mean)
         squares, variance = (residuals * (y - mean) / variance)[variance > 0], w * variance
         if not self.is_linear:  # they then serve only for a caution
             squares = held_down(squares, self.terms.privacy.min_cell)

@@ -1,6 +1,7 @@
 """The solver of `statistics`."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from secure_fed.analyses.solver import Request, Solver
 from secure_fed.analyses.statistics import exact
@@ -14,7 +15,7 @@ from secure_fed.methods import Result
 class StatisticsSolver(Solver):
     """Turns exact or noised sums into one `Summary`, and publishes the tables from that."""
 
-    steps = ("summary", "histogram", *exact.STEPS)
+    steps: ClassVar[tuple[str, ...]] = ("summary", "histogram", *exact.STEPS)
     _latest: tuple[int, exact.ExactStatistics] | None = None  # kept until another sum opens
 
     def request(self, step: str) -> Request:

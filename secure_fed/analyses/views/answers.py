@@ -141,7 +141,7 @@ class ViewAnswers:
 
     @cached_property
     def _weights(self) -> Floats:
-        return self.blurred_weights[self._places]
+        return np.asarray(self.blurred_weights[self._places])
 
     @cached_property
     def _arms(self) -> Floats:
@@ -152,7 +152,7 @@ class ViewAnswers:
         """Yield, for each arm, each patient's total weight."""
         for arm in range(len(self._checks.tables[0].groups)):
             members = chosen & (self._arms == arm)
-            yield np.bincount(self._patients[members], self._weights[members])
+            yield np.bincount(self._patients[members], self._weights[members]).astype(np.float64)
 
     def heavy(self, given: Arrays) -> Arrays:
         """Return the test of whether any patient weighs more than the limit of their arm."""

@@ -100,7 +100,8 @@ class ViewChecks:
     def summands(self) -> list[Summand]:
         """Return the summands of the step `derived`."""
         tests = self.cohort, self.undefined, self.parts, self.dominant, self.pairs, self.unweighted
-        return [each for test in (*tests, self.ladder, *self.tables) for each in test.summands()]
+        own = [each for test in (*tests, self.ladder) for each in test.summands()]
+        return own + [each for table in self.tables for each in table.summands()]
 
     def limits(self, total: dict[str, Floats]) -> Floats:
         """Return the most that a patient of each arm may weigh: 1 to 2 in `min_cell` of the arm."""
@@ -116,7 +117,7 @@ class ViewChecks:
             if not is_fine:
                 yield self._undefined(name)
         yield from self._of_the_cohort(total)
-        for part in compress(self.expression_parts, self.parts.verdicts(total).failed.any(1)):
+        for part in compress(self.expression_parts, self.parts.verdicts(total).failed.sum(1)):
             yield (
                 f"a part of {part.owner!r:.60} sets apart {self._few}, or those of one or two "
                 "sites, so its sums could give their values away; widen its conditions, or leave "
@@ -140,7 +141,7 @@ class ViewChecks:
         for table in self.tables:
             found = table.cells.verdicts(total)
             is_missed = found.failed | (found.empty & (table.name == BALANCE))
-            for place in np.flatnonzero(is_missed[:, 0, COUNTED]):
+            for place in np.flatnonzero(is_missed[:, 0, COUNTED]).tolist():
                 yield (
                     f"{self._few}, or only one or two sites, carry the weight of "
                     f"{table.groups[place] or 'the cohort'}; widen where, or {self.remedy}"

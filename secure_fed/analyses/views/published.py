@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from secure_fed.analyses.inference.halves import Arrays
-from secure_fed.analyses.inference.limbs import Floats, join
+from secure_fed.analyses.inference.limbs import Floats, Mask, join
 from secure_fed.analyses.statistics import published as plain
 from secure_fed.analyses.statistics.ranges import as_date
 from secure_fed.analyses.views.tables import TableRow, WeightedTable
@@ -53,11 +53,12 @@ class WeightedFigures:
         return np.asarray(self.weights[:, 0] ** 2 / self._squares[:, 0].clip(min=1e-300))
 
     @property
-    def is_share(self) -> Floats:
+    def is_share(self) -> Mask:
         """Which rows are of a category, or of a number that is always 0 or 1."""
         ones, squares = np.moveaxis(self._sums[:, :, 0, 1:].sum(0), 1, 0)
         ranges = [getattr(self.table.columns.get(r.column), "range", None) for r in self.table.rows]
-        return np.isclose(ones, squares, 1e-9) & [each in (None, [0, 1]) for each in ranges]
+        may_be = [each in (None, [0, 1]) for each in ranges]
+        return np.asarray(np.isclose(ones, squares, 1e-9) & may_be)
 
     def means_and_deviations(self, *, weighted: bool) -> tuple[Floats, Floats]:
         """Return means, and deviations as in Austin and Stuart (2015). A share's is √(p(1 − p))."""
@@ -72,10 +73,9 @@ class WeightedFigures:
         """The robust standard errors of the weighted means, with the weights taken as known."""
         size, first, second = np.moveaxis(self._sums[:, :, 2], 2, 0)
         means = self.means_and_deviations(weighted=True)[0] - self._centres
+        squares = (second - 2 * means * first + means**2 * size).clip(min=0)
         with np.errstate(all="ignore"):
-            return (
-                np.sqrt((second - 2 * means * first + means**2 * size).clip(min=0)) / self.weights
-            )
+            return np.asarray(np.sqrt(squares) / self.weights)
 
 
 def _cell(value: float) -> Cell:

@@ -62,7 +62,8 @@ class WeightedTable:
         """
         found = self.cells.verdicts(total)
         failed = np.delete(found.failed, GAPS, 2).any(2) | self.dominant.verdicts(total).few
-        passed, is_large = ~failed.any(0), ~(failed | found.empty[..., COUNTED]).any(0)
+        passed = np.asarray(~failed.any(0))
+        is_large = np.asarray(~(failed | found.empty[..., COUNTED]).any(0))
         for name in (name for name, column in self.columns.items() if column.categories):
             own = np.array([row.column == name for row in self.rows[1:]]).nonzero()[0] + 1
             if not passed[own].all():
