@@ -19,7 +19,7 @@ from secure_fed.protocols.pods import smallest_pod
 from secure_fed.reports.document import Bullets, as_lines
 from secure_fed.reports.risks import RISKS
 from secure_fed.reports.widths import widths_section
-from secure_fed.reports.wording import columns_used, frozen_part_of, start_of
+from secure_fed.reports.wording import columns_used, description_of, frozen_part_of, start_of
 
 if TYPE_CHECKING:
     from secure_fed.analyses.forecast import ExpectedWidth
@@ -105,7 +105,7 @@ def make_plan(plan: Plan, widths: Sequence["ExpectedWidth"] = ()) -> PlanSummary
         study_digest=plan.digest.hex(),
         method=plan.method,
         rounds=plan.rounds,
-        description=[*plan.declaration.description(plan), *frozen_part_of(plan)],
+        description=[*description_of(plan), *frozen_part_of(plan)],
         terms=plan.formula.names if plan.formula else None,
         columns=[*columns_used(plan), *filter(None, [plan.data.text])],
         unit=plan.unit,

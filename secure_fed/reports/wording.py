@@ -56,11 +56,16 @@ def frozen_part_of(plan: Plan) -> Iterator[str]:
             yield "The study's author chose that encoder, and secure-fed has not checked it."
 
 
+def description_of(plan: Plan) -> list[str]:
+    """Return the method's sentences on what it computes, after one on any `where`."""
+    says_it = plan.method in BUILT_IN and plan.declaration.sends_results
+    cohort = plan.view.described() if plan.view and not says_it else ()
+    return [*cohort, *plan.declaration.description(plan)]
+
+
 def analysis_section(plan: Plan) -> list[Block]:
     """Return a section on what the method computes, such as a regression's terms, if it says."""
-    lines = list(plan.declaration.description(plan))
-    if plan.view and plan.data.scaled:  # an analysis says this itself
-        lines += plan.view.described()
+    lines = description_of(plan)
     title = "The model" if plan.formula else "The analyses" if plan.members else "The analysis"
     return [Section(title), Bullets(lines)] if lines else []
 

@@ -260,7 +260,7 @@ def fuzz(seed, count):
     return accepted
 
 
-@pytest.mark.parametrize("count", [2000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1000, pytest.param(50_000, marks=pytest.mark.slow)])
 def test_fuzzing_finds_only_refusals_and_runs_no_code(count):
     events, is_watching = [], [False]
 

@@ -8,6 +8,7 @@ import tomlkit
 
 from secure_fed import Study, load_model
 from secure_fed.clients.dataset import load_site_data
+from secure_fed.reports.wording import description_of
 from tests.expressions.registry import COLUMNS, DATA, document, registry, saved
 
 FORMULA = "died ~ treated + bs(age, knots=[55]) + sex * log(crp) + cut(end - start, [0, 200, Inf])"
@@ -70,4 +71,5 @@ def test_training_reads_only_the_cohort(tmp_path):
     plan = Study.load(path).compiled.plan
     rows = sum(map(len, load_site_data(plan, "s0", tmp_path / "s0.csv")))
     assert rows == len(frame.query("site == 0 and (age >= 60 or crp > 350)"))
+    assert where in description_of(plan)[0]
     assert plan.digest != Study.load(path, {"where": "age >= 60"}).compiled.plan.digest

@@ -41,6 +41,7 @@ def _tables(terms: Terms, view: View) -> Iterator[WeightedTable]:
         of = Variables(terms.data)
         columns = {name: Column(categories=own) for name, own in of.categories.items()}
         columns |= {name: Column(range=list(ends)) for name, ends in of.numbers.items()}
+        columns |= terms.data.columns
         del columns[view.weights or ""]
         yield WeightedTable(DESCRIBED, of.headings[1:] or [""], columns, terms)
 

@@ -155,7 +155,7 @@ def weighted_statistics(terms: Terms, figures: WeightedFigures) -> Iterator[Resu
     places = sorted(range(1, len(table.rows)), key=lambda n: order.index(table.rows[n].column))
     sizes = {"count": figures.counts[:, 0], "weight": figures.weights[:, 0]}
     listed: list[list[Cell]] = [
-        [terms.data.label, key, heading, _cell(value)]
+        [terms.data.label, key, heading, round(value) if key == "count" else _cell(value)]
         for key, values in sizes.items()
         for heading, value in zip(headings, values, strict=True)
     ]
