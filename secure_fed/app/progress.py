@@ -36,6 +36,7 @@ class Display(Monitor):
 
     def __init__(self, terms: Terms, rows: int = 0, *, as_log: bool = False) -> None:
         self._method, self._rounds, self._as_log = terms.method, terms.rounds, as_log
+        self._ends_far_sooner = bool(terms.members) and not terms.private  # than its most rounds
         self._rows_a_round = max(1, rows * terms.training.epochs)
         self._round = self._first_round = self._rows_done = 0
         self._started = self._drawn = time.monotonic()
@@ -93,7 +94,9 @@ class Display(Monitor):
             parts.append("adapted to the target")
         if record.round < self._rounds and not has_status_line():
             parts.append(self._left(record.round))
-        self._tell(logging.INFO, "round", "".join(f"  {part}" for part in parts), **record.scores)
+        self._tell(
+            logging.INFO, "round", "".join(f"  {part}" for part in parts if part), **record.scores
+        )
         self._heading, self._at = f"{self._method} after round {record.round}", {}
 
     def _tell(self, level: int, event: str, text: str, **fields: object) -> None:
@@ -113,7 +116,7 @@ class Display(Monitor):
 
     def _left(self, done: float) -> str:
         """Estimate the time left once `done` rounds are over, from the pace of this process."""
-        if (timed := done - self._first_round + 1) <= 0:
+        if (timed := done - self._first_round + 1) <= 0 or self._ends_far_sooner:
             return ""
         return (
             f"{duration((time.monotonic() - self._started) / timed * (self._rounds - done))} left"

@@ -4,7 +4,17 @@ import numpy as np
 import pytest
 
 from secure_fed.analyses.composite.admission import Admission
-from tests.analyses.plans import DATA, coordinated, cox, glm, refusals_of, study_of, table, trial
+from tests.analyses.plans import (
+    DATA,
+    coordinated,
+    cox,
+    glm,
+    problems_of,
+    refusals_of,
+    study_of,
+    table,
+    trial,
+)
 
 FEW = "fewer than 10 patients"
 
@@ -127,3 +137,17 @@ def test_the_curves_of_nested_cohorts_subtract_to_no_small_bin(tmp_path, monkeyp
     between = np.diff((whole - part)[(asked > 0) & (own > 0)], prepend=0)
     assert len(between) > 3
     assert (between.min() >= 10) == is_guarded
+
+
+def test_a_limit_on_weights_that_few_patients_reach(tmp_path):
+    weighted = glm("", "weight ~ arm", weights="score")
+    analyses = [
+        glm("score", "arm ~ age"),
+        weighted | {"name": "whole"},
+        weighted | {"name": "few", "weighting": {"limit": 4.6}},
+        weighted | {"name": "many", "weighting": {"limit": 3.0}},
+    ]
+    frame = trial()
+    frame.loc[0, ["age", "arm"]] = 18, "new"
+    found = problems_of(study_of(tmp_path, frame, analyses))
+    assert (list(found), "weighting.limit" in found["few"]) == (["few"], True)

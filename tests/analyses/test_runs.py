@@ -182,5 +182,5 @@ def test_the_worked_study(tmp_path):
     assert weighted[0] < 0.75 < crude[0] < weighted[1] < 1 < crude[1]
     files = "table-1/statistics", "weighted/balance", "weighted/survival", "by-sex/subgroups"
     assert all((tmp_path / f"out/run/{name}.csv").exists() for name in files)
-    assert "Rows left out by stage" in (tmp_path / "out/run/report.html").read_text()
+    assert "for not meeting stage" in (tmp_path / "out/run/report.html").read_text()
     assert "time bin" in (tmp_path / "out/audit.html").read_text()

@@ -69,7 +69,10 @@ class Flow:
         each = zip(self.criteria, total["excluded"], total["shown"], strict=True)
         rows = [[f"{terms.unit.capitalize()}s that the sites declare", f"{declared:,}"]]
         rows += [
-            [f"Rows left out by {text}", f"{count:,.0f}" if is_shown else "under the limit"]
+            [
+                f"Left out, for not meeting {text}",
+                f"{count:,.0f}" if is_shown else "under the limit",
+            ]
             for (text, _), count, is_shown in each
         ]
         caption = (

@@ -22,6 +22,8 @@ def overview(
     figures = [(f"{done} of {len(chapters)}", "analyses have results")]
     sites = max((each.sites for each in headlines if each.sites), default=None)
     rows = [list(_flow(*each)) for each in zip(members, chapters, headlines, strict=True)]
+    columns = ["Analysis", "Its own criteria", "Weights", "In the analysis"]
+    shown = [n for n in range(len(columns)) if any(row[n] != _NONE for row in rows)]
     caption = (
         "A patient is in an analysis if they meet the study's criteria and its own, and have its "
         "outcome. A model also needs each of its values, and says below how many lack one."
@@ -30,7 +32,7 @@ def overview(
         Headline(figures, sites),
         *flow,
         Section("Patients in each analysis"),
-        Table(["Analysis", "Its own criteria", "Weights", "In the analysis"], rows, caption),
+        Table([columns[n] for n in shown], [[row[n] for n in shown] for row in rows], caption),
         *_effects(members, chapters),
         *chapters,
     ]

@@ -9,17 +9,21 @@ from torch import Tensor
 
 from secure_fed.analyses.composite.census import OverlapCensus
 from secure_fed.analyses.composite.flow import COUNTS, TESTS, Flow
+from secure_fed.analyses.composite.limits import limited_pairs, limits_test, weighting_of
 from secure_fed.analyses.composite.naming import speaking_for
 from secure_fed.analyses.composite.nested_bins import counted_by_both, rows_between, votes_between
+from secure_fed.analyses.composite.parts import Part
 from secure_fed.analyses.composite.questions import OVERLAPS
 from secure_fed.analyses.composite.steps import ACTIVE, FULL, NESTED, joint_steps
 from secure_fed.analyses.inference.halves import Arrays, arrays, tensors
 from secure_fed.analyses.inference.patients import patient_of_each_row
 from secure_fed.learning.analysis_rows import columns_of, values_of
 from secure_fed.learning.extractor import Tensors
+from secure_fed.learning.propensity import treatment_weights
 from secure_fed.learning.tensor_files import in_group
 from secure_fed.methods import SiteHalf, StepInput, Terms
 from secure_fed.plan.members import Member
+from secure_fed.plan.view import PROPENSITY
 from secure_fed.runtime.rows import SiteRows
 
 
@@ -54,7 +58,22 @@ class CompositeSite(SiteHalf):
             else:
                 values = {s.name: torch.zeros(s.shape, dtype=torch.float64) for s in own.sums}
             summands |= {member.prefix + name: value for name, value in values.items()}
+        if self._joint[step].wave and self._joint[step].is_first:
+            summands |= tensors(self._at_the_limits(given.notes))
         return summands
+
+    def _at_the_limits(self, notes: Tensors) -> Arrays:
+        """Test the patients of each of the `limited_pairs`, if both analyses have begun."""
+        members, read, counts = self.terms.members, self.rows.as_read, []
+        for pair in limited_pairs(members):
+            reaches, is_in_both = np.zeros(len(read), bool), np.ones(len(read), bool)
+            for place, member in ((n, members[n]) for n in pair):
+                fitted, keys = notes.get(member.prefix + PROPENSITY), weighting_of(member)
+                is_in_both &= (self._census.parts[place] & Part.COUNTED > 0) & (fitted is not None)
+                if fitted is not None and keys and keys.limit:
+                    reaches |= treatment_weights(member.plan, read, fitted.numpy()) >= keys.limit
+            counts.append(len(np.unique(patient_of_each_row(read)[reaches & is_in_both])))
+        return limits_test(members).answer(counts)
 
     def _excluded(self, shown: Tensor | None) -> Arrays:
         """Test the patients whom each inclusion criterion leaves out, or count the rows `shown`."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from secure_fed.analyses.composite.admission import Admission
 from secure_fed.analyses.composite.flow import COUNTS, TESTS, Flow
+from secure_fed.analyses.composite.limits import limited_pairs, limits_test
 from secure_fed.analyses.composite.naming import speaking_for
 from secure_fed.analyses.composite.overview import overview
 from secure_fed.analyses.composite.questions import OVERLAPS, Questionnaire
@@ -42,6 +43,11 @@ _BROKE = (
     "its sums gave numbers that cannot be computed with; look for extreme values in its columns, "
     "or give it fewer terms"
 )
+_AT_THE_LIMIT = (
+    "its weights differ from an earlier analysis's only in the patients who reach a "
+    "weighting.limit, and those are too few or at too few sites, so the analyses' sums would "
+    "subtract to theirs; lower that limit, or give both the same"
+)
 
 log = logging.getLogger("secure_fed")
 
@@ -53,6 +59,7 @@ class _State(IntEnum):
     REFUSED = 3
     WITHOUT_WEIGHTS = 4
     BROKEN = 5
+    FEW_AT_THE_LIMIT = 6
 
 
 class CompositeSolver(CoordinatorHalf):
@@ -147,7 +154,7 @@ class CompositeSolver(CoordinatorHalf):
         self.carry = {}
 
     def _run(self, joint: JointStep, round_: Round) -> None:
-        if joint is next(each for each in self._joint if each.wave == joint.wave):
+        if joint.is_first:
             self._begin(joint.wave, round_.number)
         self.carry, asked = {}, list[tuple[Member, str, Tensors]]()
         for member, step in joint.parts:
@@ -166,6 +173,8 @@ class CompositeSolver(CoordinatorHalf):
             total = round_.secure_sum(joint.name)
             for each in asked:
                 self._take(*each, total, round_.number)
+            if total and joint.wave and joint.is_first:
+                self._compare_limits(total)
         self.carry = {}
         if joint is self._joint[-1]:
             self._end_round(round_.number)
@@ -189,6 +198,13 @@ class CompositeSolver(CoordinatorHalf):
             if not all(solver.model[each.name].isfinite().all() for each in fitted):
                 raise FloatingPointError("the sites would refuse this model")
             self._keep(member, solver)
+
+    def _compare_limits(self, total: OpenedSum) -> None:
+        failed = limits_test(self._members).verdicts(arrays(total.values)).failed
+        for pair in compress(limited_pairs(self._members), failed):
+            first, later = (self._members[place] for place in pair)
+            if self._state(first) is _State.RUNNING:
+                self._set(later, _STATES, _State.FEW_AT_THE_LIMIT)
 
     def _noise(self, member: Member, total: OpenedSum, release: str) -> float:
         return self.noise_in(total, member.prefix + release)
@@ -231,6 +247,8 @@ class CompositeSolver(CoordinatorHalf):
             problems: Sequence[str] = [found.refusals[self._places[member.name]]]
         elif state is _State.WITHOUT_WEIGHTS:
             problems = [f"its weights come from {member.source!r}, which failed; mend that first"]
+        elif state is _State.FEW_AT_THE_LIMIT:
+            problems = [_AT_THE_LIMIT]
         elif state is _State.OVER:
             try:
                 with speaking_for(member, quietly=quietly):

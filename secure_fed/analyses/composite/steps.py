@@ -8,6 +8,7 @@ need a sum adds zeros to it.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from secure_fed.analyses.composite.limits import limits_test
 from secure_fed.plan.members import Member
 from secure_fed.plan.steps import Field, Release, Step
 from secure_fed.study.keys.spelling import listing
@@ -24,6 +25,7 @@ class JointStep:
     name: str
     wave: int
     parts: list[tuple[Member, Step]] = field(default_factory=list)
+    is_first: bool = False  # of its wave
 
 
 def wave_of(member: Member) -> int:
@@ -46,7 +48,8 @@ def joint_steps(members: Sequence[Member]) -> list[JointStep]:
             place = place if found is None else found
             joined[place].parts.append((member, step))
             place += 1
-    return joined
+    waves = [each.wave for each in joined]
+    return [replace(each, is_first=waves.index(each.wave) == n) for n, each in enumerate(joined)]
 
 
 def _may_join(joint: JointStep, member: Member, step: Step) -> bool:
@@ -76,10 +79,13 @@ def declared(joint: JointStep, members: Sequence[Member]) -> Step:
     if any(each.name == FULL for _, step in joint.parts for each in step.sums):
         meaning = "which analyses' cohorts lie within one another"
         fields.append(Field(NESTED, meaning, (len(members),) * 2, "uint8", high=1))
+    sums = [replace(s, name=m.prefix + s.name) for m, step in joint.parts for s in step.sums]
+    if joint.wave and joint.is_first:
+        sums += limits_test(members).summands()
     return Step(
         joint.name,
         "; and ".join(f"{meaning} (for {listing(names)})" for meaning, names in meanings.items()),
-        [replace(s, name=m.prefix + s.name) for m, step in joint.parts for s in step.sums],
+        sums,
         releases=[each for m, step in joint.parts for each in _releases(m, step, members)],
         fields=[active, *fields],
         rounds=_rounds(*joint.parts[0]),
