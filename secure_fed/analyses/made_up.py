@@ -22,7 +22,7 @@ def made_up_rows(plan: Plan, count: int, random: np.random.Generator) -> Rows:
         outcome = plan.view and plan.view.outcome
         for name in outcome.value.node.columns if outcome else data.label_columns:
             if ends := nameable_columns(data)[name].range:
-                columns[name] = random.poisson(max(ends[1], 1) / _DEVIATIONS, count) * 1.0
+                columns[name] = random.poisson(max(ends[1], 1) / _DEVIATIONS, count).astype(float)
     y = np.zeros(count, np.int64)
     if data.label and data.label_range:
         y = columns[data.label]  # type: ignore[assignment]
@@ -31,7 +31,7 @@ def made_up_rows(plan: Plan, count: int, random: np.random.Generator) -> Rows:
         share = data.prevalence or _EVENTS
         shares = np.where(is_event, share / is_event.sum(), (1 - share) / (~is_event).sum())
         y = random.choice(len(shares), count, p=shares)
-        columns[data.label] = y * 1.0
+        columns[data.label] = y.astype(float)
         if data.time:  # `init` gives each bin about as many events
             places = random.uniform(0, len(data.time_bins), count)
             ends = [0, *data.time_bins]
@@ -43,7 +43,7 @@ def made_up_rows(plan: Plan, count: int, random: np.random.Generator) -> Rows:
 
 def _drawn(column: Column, count: int, random: np.random.Generator) -> Floats:
     if column.categories or column.range == [0, 1]:
-        return random.permutation(count) % len(column.categories or "01") * 1.0
+        return np.asarray(random.permutation(count) % len(column.categories or "01"), np.float64)
     low, high = range_of(column)
     centre = (low + high) / 2 if column.centre is None else column.centre
     return random.normal(centre, column.scale or (high - low) / _DEVIATIONS, count).clip(low, high)

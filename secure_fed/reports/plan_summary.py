@@ -176,7 +176,8 @@ def as_text(made: PlanSummary) -> str:
         return "×".join(map(str, field.shape)) or "1"
 
     width = max(10, *(len(f.step) for f in made.site_fields)) + 1
-    names = max(31, *(len(f.name) for f in (*made.site_fields, *made.coordinator_fields))) + 1
+    listed = [f.name for f in made.site_fields] + [f.name for f in made.coordinator_fields]
+    names = max(31, *map(len, listed)) + 1
     lines = [
         f"{made.method}, {made.rounds} rounds, study {made.study_digest}",
         *(section("What it computes", made.description) if made.description else ()),

@@ -144,10 +144,10 @@ def test_a_limit_on_weights_that_few_patients_reach(tmp_path):
     analyses = [
         glm("score", "arm ~ age"),
         weighted | {"name": "whole"},
-        weighted | {"name": "few", "weighting": {"limit": 4.6}},
+        weighted | {"name": "few", "weighting": {"limit": 7.0}},
         weighted | {"name": "many", "weighting": {"limit": 3.0}},
     ]
     frame = trial()
-    frame.loc[0, ["age", "arm"]] = 18, "new"
+    frame.loc[0, ["age", "arm"]] = 5, "new"
     found = problems_of(study_of(tmp_path, frame, analyses))
     assert (list(found), "weighting.limit" in found["few"]) == (["few"], True)

@@ -117,7 +117,7 @@ class OverlapCensus:
         one, other, rows = one[is_known], other[is_known], rows[is_known]
 
         def unlike(expected: NDArray[np.float64]) -> Mask:
-            return ~np.isclose(one, expected, rtol=1e-9, atol=1e-12)
+            return np.asarray(~np.isclose(one, expected, rtol=1e-9, atol=1e-12))
 
         ratio, shift = middle(one[other != 0] / other[other != 0]), middle(one - other)
         return min(self._count(rows[unlike(each)]) for each in (ratio * other, other + shift))

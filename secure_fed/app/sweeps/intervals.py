@@ -47,7 +47,7 @@ def rows_of(outcomes: Outcomes) -> list[_Row]:
     return rows
 
 
-def _series(rows: Sequence[_Row]) -> dict[str, _Widths]:
+def _series(rows: Sequence[_Row]) -> Mapping[str, _Widths]:
     """Group one analysis's widths by term and kind of noise. A run without DP joins both kinds."""
     kinds = [kind for kind in (OWN, SHARED) if any(row["noise"] == kind for row in rows)] or [OWN]
     found = {(row["folder"], row["term"]): row["width"] for row in rows}
@@ -66,8 +66,8 @@ def _plot(series: Mapping[str, _Widths], budgets: Sequence[float]) -> str:
     for widths in list(series.values())[:_MOST_LINES]:
         each = [list(filter(None, widths.get(epsilon, ()))) or [math.nan] for epsilon in budgets]
         handles += axes.plot([np.median(own) for own in each], "o-", markersize=4)
-        ends = (list(map(end, each)) for end in (min, max))
-        axes.vlines(np.arange(len(budgets)), *ends, colors=handles[-1].get_color(), linewidth=1)
+        low, high = [min(own) for own in each], [max(own) for own in each]
+        axes.vlines(np.arange(len(budgets)), low, high, colors=handles[-1].get_color(), linewidth=1)
     axes.set_xticks(range(len(budgets)), [budget_name(epsilon) for epsilon in budgets])
     axes.set(xlabel="ε", ylabel="Width of the 95% interval", xlim=(-0.3, len(budgets) - 0.7))
     axes.set_yscale("log")
