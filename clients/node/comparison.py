@@ -100,7 +100,7 @@ def _differences(
         return (*_FIRST, key).index(key), key
 
     for key in sorted(before.keys() | now.keys(), key=rank):
-        old, new = before.get(key), now.get(key)
+        old, new = _by_name(before.get(key)), _by_name(now.get(key))
         if old == new or f"{section}{key}" == "purpose":
             continue
         if isinstance(old, dict) and isinstance(new, dict):
@@ -109,6 +109,13 @@ def _differences(
             yield Difference(_shown(f"{section}{key}"), "an earlier key", "a new key")
         else:
             yield Difference(_shown(f"{section}{key}"), _shown(old), _shown(new))
+
+
+def _by_name(value: Any) -> Any:
+    """Key a list of named sections, such as `[[analyses]]`, so that each is compared by itself."""
+    if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
+        return {str(each.get("name", place)): each for place, each in enumerate(value)}
+    return value
 
 
 def _shown(value: Any) -> str:

@@ -86,10 +86,29 @@ class Rules:
             yield "a person must approve the first study on a data set"
         if new := new_reading(self._data_keys(item), known):
             yield f"nobody here has yet approved a study that reads {new} as this one does"
+        asked = {each for other in accepted for each in _selections(self._keys(other))}
+        for selection in sorted(set(_selections(self._keys(item))) - asked):
+            yield f"nobody here has yet approved a study that selects rows by {selection!r:.80}"
+
+    def _keys(self, item: Item) -> DataKeys:
+        return settings_in(self._inbox.keys.folder_of(item.id)).keys
 
     def _data_keys(self, item: Item) -> DataKeys:
-        data: DataKeys = settings_in(self._inbox.keys.folder_of(item.id)).keys["data"]
+        data: DataKeys = self._keys(item)["data"]
         return data
+
+
+def _selections(keys: DataKeys) -> Iterator[str]:
+    """Yield the expressions outside `[data]` that can decide whether a site's rows are refused.
+
+    A cohort can have too few rows. A formula's outcome is checked against each patient's visits.
+    """
+    for part in (keys, *keys.get("analyses", ()), *keys.values()):
+        if isinstance(part, Mapping) and part is not keys["data"]:
+            if isinstance(where := part.get("where"), str):
+                yield where
+            if isinstance(formula := part.get("formula"), str) and keys["data"].get("patient"):
+                yield formula.partition("~")[0].strip() or "~"
 
 
 def new_reading(data: DataKeys, known: Sequence[DataKeys]) -> str:

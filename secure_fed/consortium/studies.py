@@ -19,7 +19,7 @@ from secure_fed.errors import InputError
 from secure_fed.plan import registry
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.storage import sha256_of
+from secure_fed.storage import MODEL_FILE, sha256_of
 from secure_fed.study.keys.draft import Document, lookup
 from secure_fed.study.study import Study
 from secure_fed.study.toml_file import parse_toml
@@ -121,13 +121,13 @@ def propose(
             "a default of this study follows from one of its local paths, which a proposal cannot "
             "carry; state that key in the study"
         )
-    target, evaluation = settings.target and settings.target.data, settings.evaluation.data
+    target, evaluation = settings.target.data if settings.target else None, settings.evaluation.data
     return ProposedStudy(tomlkit.dumps(shared), digest, named, target, evaluation, again)
 
 
 def with_cards(document: Document, consortium: Consortium) -> Document:
     """Return a copy of a study that pins the consortium's cards."""
-    pinned = copy.deepcopy(document) | {COORDINATOR: {"card": consortium.coordinator}}
+    pinned: Document = copy.deepcopy(document) | {COORDINATOR: {"card": consortium.coordinator}}
     for name, site in pinned["sites"].items():
         site["card"] = consortium.sites[name]
     return pinned
@@ -172,7 +172,7 @@ def with_local_keys(study: Study, keys: Mapping[str, Any], weights: Collection[P
     stated = {key: value for key, value in keys.items() if value is not None}
     if pinned := study.compiled.settings.model.sha256:
         for path in weights:
-            if sha256_of(path) == pinned:
+            if sha256_of(path / MODEL_FILE if path.is_dir() else path) == pinned:
                 stated["model.weights"] = str(path)
     local = study.replace(stated) if stated else study
     if local.digest != study.digest:

@@ -5,6 +5,8 @@ import tomlkit
 from benchmarks.standing import DATA, RULE, study_of
 from secure_fed.clients.node.comparison import Difference, compare
 from secure_fed.consortium.processes import JobResult
+from secure_fed.consortium.studies import propose
+from secure_fed.study.study import Study
 
 EXACT = {"privacy.epsilon": float("inf")}
 ONLY_NON_SMOKERS = {"data.columns.smoker.categories": ["no"]}
@@ -29,6 +31,25 @@ def test_a_rule_approves_only_what_it_may(bench):
     items = [bench.study(fewer | {"purpose": purpose}) for purpose in "abc"]
     assert [item.state for item in items] == ["approved", "approved", "waiting"]
     assert (items[0].decided_by, "cap of 5" in items[2].note) == ("the rule small studies", True)
+
+
+def test_a_rule_approves_no_cohort_that_no_person_has_seen(bench):
+    def several(where):
+        analysis = {"name": "a", "method": "statistics", "formula": "~ age", "where": where}
+        keys = study_of().as_written | {"analyses": [analysis]}
+        del keys["method"]
+        return Study(keys)
+
+    def offered(study):
+        return bench.offer(bench.signed(propose(study, bench.inbox.consortium, None, again=True)))
+
+    bench.inbox.approve(offered(several("age > 40")).id, "officer")
+    assert offered(several("age > 40")).state == "approved"
+    other = offered(several("age > 79"))
+    assert (other.state, "selects rows by 'age > 79'" in other.note) == ("waiting", True)
+    difference = Difference("analyses.a.where", "age > 40", "age > 79")
+    assert compare(bench.inbox, other).differences == [difference]
+    assert bench.study({"where": "age > 79"}).state == "waiting"
 
 
 def test_nothing_that_a_node_sends_by_itself_depends_on_the_data_check(bench):

@@ -175,6 +175,7 @@ def serving(app: Flask, where: str, file: Path) -> Iterator[None]:
         )
     threading.Thread(target=server.run, daemon=True).start()
     host = address.host if address.host == "::1" else "127.0.0.1"
-    url = f"http://{Address(host, int(server.effective_port))}/"
+    port = int(server.effective_port)  # type: ignore[attr-defined]
+    url = f"http://{Address(host, port)}/"
     log.info("the console is at %s", url, extra={"event": "console", "url": url})
     yield

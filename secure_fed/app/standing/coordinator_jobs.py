@@ -96,7 +96,7 @@ def _start_model(job: CoordinatorJob, sha256: str) -> str:
     runs = job.keys.state / "studies"
     made = (f for n in (MODEL_FILE, SIGNED_MODEL_FILE) for f in runs.glob(f"*/{RUN_FOLDER}/{n}"))
     for path in (*job.keys.weights, *sorted(made, key=lambda file: -file.stat().st_mtime)):
-        if sha256_of(path) == sha256:
+        if path.is_file() and sha256_of(path) == sha256:
             return str(path)
     raise InputError(
         "the start model is no result of this coordinator; have its file listed under weights in "
