@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from secure_fed.analyses.inference.limbs import Limbs, join
+from secure_fed.data.rows import Rows
+from secure_fed.learning.analysis_rows import analysis_rows
 from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.errors import AttemptFailedError
@@ -19,11 +21,32 @@ from secure_fed.threat_models.honest import HonestRounds, ObservedSum
 from secure_fed.threat_models.lab import flat, read_sites
 
 
+def _with_derived_columns_declared(
+    study: Plan, read: dict[str, Rows]
+) -> tuple[Plan, dict[str, Rows]]:
+    """Return a study with no formula, on its cohort's table, so that an attack can plant values."""
+    assert study.view is not None
+    data, apart = study.data, (*study.data.label_columns, study.view.weights)
+    columns = {name: own for name, own in data.columns.items() if name not in apart}
+    own = {"columns": columns} | ({} if data.label else {"label": "group", "classes": ["0", "1"]})
+    dropped = ("formula", "where", "weights", "weighting")
+    keys = {key: value for key, value in study.settings.items() if key not in dropped}
+    keys["data"] = data.model_copy(update=own).model_dump(mode="json", exclude_none=True)
+    if study.formula:
+        keys[study.method] = study.options.model_dump(mode="json", exclude_none=True)
+    places = [sorted(data.columns).index(name) for name in sorted(columns)]
+    tables = {name: analysis_rows(study, rows) for name, rows in read.items()}
+    rows = {name: replace(table, x=table.x[:, places]) for name, table in tables.items()}
+    return validate(keys, study.declaration).plan, rows
+
+
 class SumsLab:
     """The study's own method on its first few sites, with all their rows."""
 
     def __init__(self, study: Plan) -> None:
         self.study, self.rows = study, read_sites(study, lambda data, _: data.train)
+        if study.view:
+            self.study, self.rows = _with_derived_columns_declared(study, self.rows)
         self.sites, self.victim = list(self.rows), min(self.rows)
         self.backend = study.aggregation.backend.replace("plain", "masked")
         absent = len(study.sites) - study.aggregation.threshold

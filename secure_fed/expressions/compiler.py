@@ -10,7 +10,7 @@ from secure_fed.expressions import functions
 from secure_fed.expressions.functions import FUNCTIONS, Columns, arithmetic, compare, negated
 from secure_fed.expressions.nodes import ExpressionError, Node
 from secure_fed.expressions.syntax import Parsed, Token, tokens_of
-from secure_fed.expressions.values import Basis, Value, Variable, as_condition, number_of
+from secure_fed.expressions.values import Basis, Operand, Value, as_condition, number_of
 from secure_fed.study.keys.spelling import listing, normalise
 
 MAX_HEIGHT = 100  # operations that are applied to one another's results
@@ -70,7 +70,7 @@ class Compiler:
             raise ExpressionError(f"it is nested too deep; chain at most {MAX_HEIGHT} operations")
         found = self._value(tree or self.parsed.tree, height + 1)
         nodes = found.columns if isinstance(found, Basis) else ()
-        for node in [found.node] if isinstance(found, Variable) else nodes:
+        for node in [found.node] if isinstance(found, Operand) else nodes:
             _check_size(node)
         return found
 
@@ -138,18 +138,18 @@ class Compiler:
         text = self.parsed.token(placeholder).text
         return next((text.removeprefix(each) for each in _MODULES if text.startswith(each)), text)
 
-    def _column(self, name: str) -> Variable | None:
+    def _column(self, name: str) -> Operand | None:
         found = (each for each in self._columns if normalise(each) == normalise(name))
         if (own := name if name in self._columns else next(found, None)) is None:
             return None
         column, node = self._columns[own], Node("column", column=own)
         if column.categories:
-            return Variable(node, "category", own, tuple(column.categories))
+            return Operand(node, "category", own, tuple(column.categories))
         if column.dates:
-            return Variable(node, "date", own)
-        return Variable(node, "number", own, is_flag=column.range == [0, 1])
+            return Operand(node, "date", own)
+        return Operand(node, "number", own, is_flag=column.range == [0, 1])
 
-    def _named(self, name: str) -> Variable:
+    def _named(self, name: str) -> Operand:
         if (column := self._column(name)) is None:
             fix = _closest(name, self._columns) or f"use one of {listing(list(self._columns))}"
             raise ExpressionError(
@@ -212,7 +212,7 @@ def _sequence(first: Value, last: Value) -> Value:
     return [low + step for step in range(int(high - low) + 1)]
 
 
-def _related(relation: ast.cmpop, left: Value, right: Value) -> Variable:
+def _related(relation: ast.cmpop, left: Value, right: Value) -> Operand:
     match relation:
         case ast.Lt() | ast.LtE():
             return compare("less" if isinstance(relation, ast.Lt) else "at_most", left, right)

@@ -13,8 +13,8 @@ from secure_fed.expressions.bounds import Interval, bounds_of, usual_range
 from secure_fed.expressions.nodes import MISSING, UNDEFINED, ExpressionError, constant
 from secure_fed.expressions.values import (
     Basis,
+    Operand,
     Value,
-    Variable,
     apply,
     as_condition,
     as_number,
@@ -32,34 +32,34 @@ Columns = Mapping[str, Column]
 _DAYS = {"days": 1.0, "weeks": 7.0}
 
 
-def arithmetic(operation: str, *values: Value) -> Variable:
+def arithmetic(operation: str, *values: Value) -> Operand:
     """Apply an operation to numbers. A date less a date is a number of days."""
     numbers = list(map(as_number, values))
     node, dates = apply(operation, *(n.node for n in numbers)), [n.kind == "date" for n in numbers]
     if not any(dates) or (operation == "subtract" and all(dates)):
-        return Variable(node, "number")
+        return Operand(node, "number")
     is_shifted = sum(dates) == 1 and (operation == "add" or (operation == "subtract" and dates[0]))
     if is_shifted or (operation in ("least", "greatest") and all(dates)):
-        return Variable(node, "date")
+        return Operand(node, "date")
     raise ExpressionError("a date is not an amount; subtract another date from it, to get days")
 
 
 def _is_category(value: Value) -> bool:
-    return isinstance(value, Variable) and value.kind == "category"
+    return isinstance(value, Operand) and value.kind == "category"
 
 
-def compare(operation: str, left: Value, right: Value) -> Variable:
+def compare(operation: str, left: Value, right: Value) -> Operand:
     """Return `less`, `at_most` or `equal`."""
     if any(isinstance(each, float) and math.isnan(each) for each in (left, right)):
         raise ExpressionError("nothing can be compared with NA; test for it with is.na(x)")
     if operation == "equal" and (_is_category(left) or _is_category(right)):
         own, other = (left, right) if _is_category(left) else (right, left)
-        assert isinstance(own, Variable)
+        assert isinstance(own, Operand)
         if isinstance(other, str | float) or (isinstance(other, bool) and not own.truths):
-            return Variable(apply("equal", own.node, constant(own.place_of(other))), "condition")
-        if isinstance(other, Variable) and other.categories:
+            return Operand(apply("equal", own.node, constant(own.place_of(other))), "condition")
+        if isinstance(other, Operand) and other.categories:
             own, other = _with_shared_categories(own, other)
-            return Variable(apply("equal", own.node, other.node), "condition")
+            return Operand(apply("equal", own.node, other.node), "condition")
     if any(isinstance(each, str) for each in (left, right)) and any(
         map(_is_category, (left, right))
     ):
@@ -67,31 +67,31 @@ def compare(operation: str, left: Value, right: Value) -> Variable:
     first, second = as_number(left), as_number(right)
     if first.kind != second.kind:
         raise ExpressionError('a date is compared with a number; write a date like "2020-12-25"')
-    return Variable(apply(operation, first.node, second.node), "condition")
+    return Operand(apply(operation, first.node, second.node), "condition")
 
 
-def negated(value: Value) -> Variable:
+def negated(value: Value) -> Operand:
     """Return the opposite of a condition."""
-    return Variable(apply("not", as_condition(value).node), "condition")
+    return Operand(apply("not", as_condition(value).node), "condition")
 
 
-def junction(operation: str, values: Sequence[Value]) -> Variable:
+def junction(operation: str, values: Sequence[Value]) -> Operand:
     """Return `and` or `or` of some conditions."""
-    return Variable(apply(operation, *(as_condition(v).node for v in values)), "condition")
+    return Operand(apply(operation, *(as_condition(v).node for v in values)), "condition")
 
 
-def among(x: Value, values: Value) -> Variable:
+def among(x: Value, values: Value) -> Operand:
     """Return whether a value is listed. As in R and pandas, a missing one is not."""
     if not (listed := _list(values)):
         raise ExpressionError("a list is empty; give its values")
-    if isinstance(x, Variable) and x.categories:
+    if isinstance(x, Operand) and x.categories:
         node, numbers = x.node, [float(x.place_of(each)) for each in listed]
     else:
         node, numbers = as_number(x).node, _numbers(listed, "each listed value")
-    return Variable(apply("among", node, numbers=sorted(set(numbers))), "condition")
+    return Operand(apply("among", node, numbers=sorted(set(numbers))), "condition")
 
 
-def choose(test: Value, yes: Value, no: Value) -> Variable:
+def choose(test: Value, yes: Value, no: Value) -> Operand:
     """Return one of two values. With strings, the result is a category."""
     condition = as_condition(test).node
     if not any(isinstance(each, str) or _is_category(each) for each in (yes, no)):
@@ -99,28 +99,28 @@ def choose(test: Value, yes: Value, no: Value) -> Variable:
         kinds = {each.kind for each in (first, second) if each.node != MISSING} or {"number"}
         if len(kinds) > 1:
             raise ExpressionError("ifelse gives a date or a number; give it two of one kind")
-        return Variable(apply("choose", condition, first.node, second.node), kinds.pop())
+        return Operand(apply("choose", condition, first.node, second.node), kinds.pop())
     first, second = _with_shared_categories(_as_category(yes), _as_category(no))
     node = apply("choose", condition, first.node, second.node)
-    return Variable(node, "category", categories=first.categories)
+    return Operand(node, "category", categories=first.categories)
 
 
-def _as_category(value: Value) -> Variable:
-    if isinstance(value, Variable) and value.categories:
+def _as_category(value: Value) -> Operand:
+    if isinstance(value, Operand) and value.categories:
         return value
     if isinstance(value, float) and math.isnan(value):
-        return Variable(MISSING, "category")
-    return Variable(constant(0), "category", categories=(label_of(value),))
+        return Operand(MISSING, "category")
+    return Operand(constant(0), "category", categories=(label_of(value),))
 
 
-def _with_shared_categories(*both: Variable) -> list[Variable]:
+def _with_shared_categories(*both: Operand) -> list[Operand]:
     """Give two variables the categories of either, in alphabetical order, as R does."""
     names = tuple(sorted({name for each in both for name in each.categories}, key=_alphabetical))
     found = []
     for each in both:
         pairs = [n for old, name in enumerate(each.categories) for n in (old, names.index(name))]
         node = apply("recode", each.node, numbers=pairs) if pairs else each.node
-        found.append(Variable(node, "category", categories=names))
+        found.append(Operand(node, "category", categories=names))
     return found
 
 
@@ -145,19 +145,19 @@ def _whole(value: Value, what: str, least: int, most: int) -> int:
     return int(number)
 
 
-def _range(x: Variable, columns: Columns) -> Interval:
+def _range(x: Operand, columns: Columns) -> Interval:
     found = x.node.columns and (bounds_of(x.node, columns) or usual_range(x.node, columns))
     if not found:
         raise ExpressionError(f"{x.described} has no range; give it a column")
     return found
 
 
-def _log(x: Value, base: Value | None = None) -> Variable:
+def _log(x: Value, base: Value | None = None) -> Operand:
     natural = arithmetic("log", x)
     return natural if base is None else arithmetic("divide", natural, arithmetic("log", base))
 
 
-def _round(x: Value, digits: Value = 0.0) -> Variable:
+def _round(x: Value, digits: Value = 0.0) -> Operand:
     if not (places := _whole(digits, "digits", -12, 12)):
         return arithmetic("round", x)
     there, back = ("multiply", "divide")[:: 1 if places > 0 else -1]
@@ -169,31 +169,31 @@ def _extreme(operation: str, x: Value, other: Value, *more: Value) -> Value:
     return reduce(partial(arithmetic, operation), more, arithmetic(operation, x, other))
 
 
-def _is_missing(x: Value) -> Variable:
-    own = x if isinstance(x, Variable) else as_number(x)
-    return Variable(apply("is_missing", own.node), "condition")
+def _is_missing(x: Value) -> Operand:
+    own = x if isinstance(x, Operand) else as_number(x)
+    return Operand(apply("is_missing", own.node), "condition")
 
 
-def _as_amount(x: Value) -> Variable:
+def _as_amount(x: Value) -> Operand:
     """Return a number. A date becomes the days since 1970, as in R."""
     own = as_number(x)
     return arithmetic("subtract", own, "1970-01-01") if own.kind == "date" else own
 
 
-def _as_date(x: Value) -> Variable:
+def _as_date(x: Value) -> Operand:
     if (own := as_number(x)).kind != "date":
         raise ExpressionError(f"{own.described} is no date; declare the column with dates")
     return own
 
 
-def _difftime(time1: Value, time2: Value, units: Value = "days") -> Variable:
+def _difftime(time1: Value, time2: Value, units: Value = "days") -> Operand:
     if not isinstance(units, str) or units not in _DAYS:
         raise ExpressionError('difftime knows the units "days" and "weeks"; divide for others')
     days = arithmetic("subtract", _as_date(time1), _as_date(time2))
     return days if units == "days" else arithmetic("divide", days, _DAYS[units])
 
 
-def _scale(x: Value, center: Value = True, scale: Value = True) -> Variable:
+def _scale(x: Value, center: Value = True, scale: Value = True) -> Operand:
     if center is True or scale is True:
         raise ExpressionError(
             "scale would read other rows, for their mean and deviation; write those in, as in "
@@ -208,15 +208,15 @@ def _factor(
     contrast: Value | None = None,
     levels: Value | None = None,
     ref: Value | None = None,
-) -> Variable:
+) -> Operand:
     """Return a category. Its reference is `ref`, that of `Treatment(...)`, or the first level."""
     if isinstance(contrast, list):  # R's factor(x, c(...)), or `Treatment()` with no reference
         contrast, levels = None, contrast or levels
     if levels is not None and not 1 < len(_list(levels)) <= MAX_LEVELS:
         raise ExpressionError(f"levels has {len(_list(levels))} values; give 2 to {MAX_LEVELS}")
-    if isinstance(x, Variable) and x.kind == "condition":
-        own = Variable(x.node, "category", x.name, ("False", "True"))
-    elif isinstance(x, Variable) and x.categories:
+    if isinstance(x, Operand) and x.kind == "condition":
+        own = Operand(x.node, "category", x.name, ("False", "True"))
+    elif isinstance(x, Operand) and x.categories:
         own = x
     else:
         own = _levels_of(as_number(x), levels, columns)
@@ -226,7 +226,7 @@ def _factor(
     return own if chosen is None else replace(own, reference=own.categories[own.place_of(chosen)])
 
 
-def _levels_of(x: Variable, levels: Value | None, columns: Columns) -> Variable:
+def _levels_of(x: Operand, levels: Value | None, columns: Columns) -> Operand:
     if levels is None:
         low, high = _range(x, columns)
         if low % 1 or high % 1 or high - low >= MAX_LEVELS:
@@ -238,7 +238,7 @@ def _levels_of(x: Variable, levels: Value | None, columns: Columns) -> Variable:
     values = sorted(set(_numbers(levels, "each level")))
     pairs = [each for place, value in enumerate(values) for each in (value, place)]
     node = apply("recode", x.node, numbers=pairs)
-    return Variable(node, "category", x.name, tuple(map(label_of, values)))
+    return Operand(node, "category", x.name, tuple(map(label_of, values)))
 
 
 def _cut(
@@ -247,7 +247,7 @@ def _cut(
     labels: Value | None = None,
     include_lowest: Value = False,
     right: Value = True,
-) -> Variable:
+) -> Operand:
     own, ends = as_number(x), _numbers(breaks, "each cut point", may_be_infinite=True)
     if not 2 < len(ends) <= MAX_LEVELS + 1 or ends != sorted(set(ends)):
         raise ExpressionError(
@@ -277,7 +277,7 @@ def _cut(
     names = names if labels is None else list(map(label_of, _list(labels)))
     if not len(set(names)) == len(names) == len(ends) - 1:
         raise ExpressionError(f"cut makes {len(ends) - 1} bins; give as many different labels")
-    return Variable(node, "category", categories=tuple(names))
+    return Operand(node, "category", categories=tuple(names))
 
 
 def _spline(

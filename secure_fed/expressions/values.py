@@ -14,7 +14,7 @@ _NO, _YES = ("0", "no", "n", "false"), ("1", "yes", "y", "true")
 
 
 @dataclass(frozen=True)
-class Variable:
+class Operand:
     """A value that may differ between rows. `name` is what messages call it."""
 
     node: Node
@@ -39,7 +39,7 @@ class Variable:
             f"{self.described} has no category {text!r:.60}; use one of {listing(self.categories)}"
         )
 
-    def keeping(self, places: Sequence[int]) -> "Variable":
+    def keeping(self, places: Sequence[int]) -> "Operand":
         """Return it with these categories, in this order. Any other becomes missing."""
         if list(places) == list(range(len(self.categories))):
             return self
@@ -61,7 +61,7 @@ class Basis:
     columns: tuple[Node, ...]
 
 
-Value = Variable | Basis | float | bool | str | list["Value"]
+Value = Operand | Basis | float | bool | str | list["Value"]
 
 
 def apply(operation: str, *arguments: Node, numbers: Sequence[float] = ()) -> Node:
@@ -90,7 +90,7 @@ def number_of(value: Value, what: str) -> float:
         return float(value)
     if isinstance(value, str):
         return day_of(value)
-    if isinstance(value, Variable) and value.node.operation == "constant" and value.node.numbers:
+    if isinstance(value, Operand) and value.node.operation == "constant" and value.node.numbers:
         return value.node.numbers[0]
     raise ExpressionError(f"{what} must be the same for every row; write it as a number")
 
@@ -106,18 +106,18 @@ def day_of(text: str) -> float:
         ) from None
 
 
-def as_number(value: Value) -> Variable:
+def as_number(value: Value) -> Operand:
     """Return a number or a date. A condition is 0 or 1, and a category its numeric name."""
     if isinstance(value, Basis):
         raise ExpressionError("a spline is not one value; give it as a term of its own")
     if isinstance(value, list):
         raise ExpressionError("a list is not one value; test for its members with %in%")
     if isinstance(value, str):
-        return Variable(constant(day_of(value)), "date")
-    if not isinstance(value, Variable):
+        return Operand(constant(day_of(value)), "date")
+    if not isinstance(value, Operand):
         if math.isinf(value):
             raise ExpressionError("Inf is only for the ends of cut; give a finite number")
-        return Variable(MISSING if math.isnan(value) else constant(float(value)), "number")
+        return Operand(MISSING if math.isnan(value) else constant(float(value)), "number")
     if value.kind != "category":
         return replace(value, kind="number") if value.kind == "condition" else value
     try:
@@ -131,20 +131,20 @@ def as_number(value: Value) -> Variable:
         )
     pairs = [each for pair in enumerate(numbers) for each in pair]
     node = apply("recode", value.node, numbers=pairs)
-    return Variable(node, "number", value.name, is_flag=set(numbers) <= {0, 1})
+    return Operand(node, "number", value.name, is_flag=set(numbers) <= {0, 1})
 
 
-def as_condition(value: Value) -> Variable:
+def as_condition(value: Value) -> Operand:
     """Return a condition. A column of 0 and 1, or of yes and no, is one as it stands."""
-    if isinstance(value, Variable) and value.kind == "condition":
+    if isinstance(value, Operand) and value.kind == "condition":
         return value
     if isinstance(value, bool):
-        return Variable(constant(float(value)), "condition")
-    if isinstance(value, Variable) and (value.is_flag or (value.categories and value.truths)):
+        return Operand(constant(float(value)), "condition")
+    if isinstance(value, Operand) and (value.is_flag or (value.categories and value.truths)):
         node = apply("recode", as_number(value).node, numbers=(0, 0, 1, 1))
-        return Variable(node, "condition", value.name)
+        return Operand(node, "condition", value.name)
     what, example = "a value", "> 0"
-    if isinstance(value, Variable):
+    if isinstance(value, Operand):
         what = value.described
         example = f"== {value.categories[-1]!r:.40}" if value.categories else example
     raise ExpressionError(f"{what} is not true or false; compare it, as in {example}")

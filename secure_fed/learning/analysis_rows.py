@@ -1,4 +1,4 @@
-"""Make an analysis's table from the rows of a site's file, as the plan's `View` says.
+"""Make an analysis's table from the rows of a site's file, as the plan's `AnalysisView` says.
 
 Each row of the result depends on one row of the file alone, so DP's bounds hold for it too.
 """
@@ -16,7 +16,13 @@ from secure_fed.expressions.nodes import Node
 from secure_fed.expressions.operations import evaluate
 from secure_fed.learning.formula import DerivingDesign
 from secure_fed.plan.terms import Terms
-from secure_fed.plan.view import TREATMENT_WEIGHT, Outcome, Propensity, View, nameable_columns
+from secure_fed.plan.view import (
+    TREATMENT_WEIGHT,
+    AnalysisView,
+    FormulaOutcome,
+    Propensity,
+    nameable_columns,
+)
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -46,7 +52,7 @@ def cohort_mask(terms: Terms, read: Rows) -> Mask:
         terms: The analysis's plan.
         read: A site's rows, as read with `Data.read_whole`. `Plan.data_of` asks for that.
     """
-    meets, view = where_mask(terms, read), terms.view or View()
+    meets, view = where_mask(terms, read), terms.view or AnalysisView()
     if view.propensity:
         return meets & propensity_rows(view.propensity, terms, read)[2]
     if view.weights:
@@ -67,7 +73,7 @@ def propensity_rows(of: Propensity, terms: Terms, read: Rows) -> tuple[Floats, F
     return x, treated, is_fitted & (values_of(of.where, columns) == 1 if of.where else True)
 
 
-def _labels(outcome: Outcome, columns: Mapping[str, Floats]) -> torch.Tensor:
+def _labels(outcome: FormulaOutcome, columns: Mapping[str, Floats]) -> torch.Tensor:
     y = values_of(outcome.value.node, columns)
     if outcome.duration:
         y = np.column_stack([values_of(outcome.duration.node, columns), y])
@@ -106,7 +112,7 @@ def analysis_rows(terms: Terms, read: Rows, weights: Floats | None = None) -> Ro
     is_as_usual = terms.view is None and read.x.shape[1:] == terms.data.input_shape
     if terms.data.scaled or (is_as_usual and not (terms.formula and terms.formula.entry)):
         return read
-    view, columns = terms.view or View(), columns_of(terms, read)
+    view, columns = terms.view or AnalysisView(), columns_of(terms, read)
     table = columns | {name: values_of(own.node, columns) for name, own in view.derived.items()}
     table[TREATMENT_WEIGHT] = np.ones(len(read)) if weights is None else weights
     kept, tally = analysed_mask(terms, read), read.tally

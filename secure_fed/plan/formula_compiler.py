@@ -13,15 +13,15 @@ from secure_fed.expressions.nodes import UNDEFINED, Derived, ExpressionError, No
 from secure_fed.expressions.syntax import Token, split, tokens_of, written
 from secure_fed.expressions.values import (
     Basis,
+    Operand,
     Value,
-    Variable,
     apply,
     as_condition,
     as_number,
     number_of,
 )
 from secure_fed.plan.formula import MAX_TERMS, Factor, Formula, Term
-from secure_fed.plan.view import Outcome, View, nameable_columns
+from secure_fed.plan.view import AnalysisView, FormulaOutcome, nameable_columns
 from secure_fed.study.keys.data_keys import MAX_TIME_BINS, Data
 from secure_fed.study.keys.spelling import normalise
 
@@ -70,7 +70,7 @@ class FormulaCompiler:
         self._explained: set[str] = set()  # the study's columns that the outcome reads
         self.first_comparison: tuple[str, Derived] | None = None
 
-    def regression(self, text: str, *, as_amount: bool) -> View:
+    def regression(self, text: str, *, as_amount: bool) -> AnalysisView:
         """Compile `outcome ~ terms`. With `as_amount`, a yes or no outcome is taken as 1 or 0."""
         left, right = _sides(text)
         outcome = self.outcome(left, as_amount=as_amount)
@@ -81,19 +81,19 @@ class FormulaCompiler:
         self._compare(*next(iter(used[0].columns.items())), used[0].reference)
         extra = [each for each in (self._offset, self._entry) if each]
         derived = self._not_plain([*used, *extra])
-        offset, entry = (each and each.name for each in (self._offset, self._entry))
+        offset, entry = (each.name if each else None for each in (self._offset, self._entry))
         formula = Formula(terms, "identity", offset, None, derived, sources, entry=entry)
         references = {each.name: each.reference for each in used if each.reference is not None}
         kept = tuple(sorted(set(self._data.columns) - {outcome and outcome.label}))
-        return View(self._where, kept, derived, outcome, formula, references)
+        return AnalysisView(self._where, kept, derived, outcome, formula, references)
 
-    def description(self, text: str) -> View:
+    def description(self, text: str) -> AnalysisView:
         """Compile `groups ~ variables`, `~ variables | groups` or `~ variables`, for a table."""
         left, right = _sides(text)
         right, *groups = split(right, "|")
         if len(groups) + bool(left) > 1:
             raise ExpressionError("it has several groupings; give one, as in ~ age + sex | arm")
-        outcome = Outcome("", Derived(constant(0), categories=(EVERYONE,)))
+        outcome = FormulaOutcome("", Derived(constant(0), categories=(EVERYONE,)))
         found = self.outcome(left or groups[0], as_amount=False) if left or groups else outcome
         products = self._products(right)
         if self._offset or self._entry or max(map(len, products)) > 1:
@@ -106,9 +106,11 @@ class FormulaCompiler:
         own = Derived(Node("column", column=label), categories=tuple(self._data.classes))
         if not (found.time if found else self._data.time):
             self._compare(*(found.label, found.value) if found else (label, own))
-        return View(self._where, tuple(sorted({*names} - {*derived})), derived, found, formula)
+        return AnalysisView(
+            self._where, tuple(sorted({*names} - {*derived})), derived, found, formula
+        )
 
-    def _check_apart(self, outcome: Outcome | None, used: Sequence[_Columns]) -> None:
+    def _check_apart(self, outcome: FormulaOutcome | None, used: Sequence[_Columns]) -> None:
         names = (outcome.label, outcome.time) if outcome else self._data.label_columns
         for name in (each.name for each in used if each.name in names):
             raise ExpressionError(f"{name!r:.60} is on both sides; remove it from the terms")
@@ -131,7 +133,7 @@ class FormulaCompiler:
 
     # Variables
 
-    def derived(self, value: Variable, name: str, basis: str = "") -> Derived:
+    def derived(self, value: Operand, name: str, basis: str = "") -> Derived:
         """Return the column of a variable, with the bounds that follow from the declared ranges."""
         if not value.node.columns:
             raise ExpressionError(f"{name!r:.60} is the same in every row; make it of a column")
@@ -151,7 +153,7 @@ class FormulaCompiler:
         is_date = value.kind == "date" and 1 <= bounds[0] < bounds[1] - 1 < date.max.toordinal() - 1
         return Derived(value.node, bounds, is_date=is_date, basis=basis)
 
-    def _in_cohort(self, value: Variable, name: str) -> Variable:
+    def _in_cohort(self, value: Operand, name: str) -> Operand:
         """Drop the categories that `where` rules out."""
         if not value.categories:
             return value
@@ -166,9 +168,9 @@ class FormulaCompiler:
         if isinstance(value, Basis):
             names = {f"{text}[{n}]": node for n, node in enumerate(value.columns, 1)}
             return _Columns(
-                text, {n: self.derived(Variable(v, "number"), n, text) for n, v in names.items()}
+                text, {n: self.derived(Operand(v, "number"), n, text) for n, v in names.items()}
             )
-        own = value if isinstance(value, Variable) else as_number(value)
+        own = value if isinstance(value, Operand) else as_number(value)
         # `C(stage)` is called `stage`, unless that would hide the number of the same name.
         is_column = own.node.operation == "column" and own.kind != "condition"
         name = own.name if is_column or (own.categories and own.name) else text
@@ -254,7 +256,7 @@ class FormulaCompiler:
 
     # The outcome
 
-    def outcome(self, left: Sequence[Token], *, as_amount: bool) -> Outcome | None:
+    def outcome(self, left: Sequence[Token], *, as_amount: bool) -> FormulaOutcome | None:
         """Compile the left side. Return None if it is the study's own outcome, or is empty."""
         data = self._data
         if not left:
@@ -265,25 +267,25 @@ class FormulaCompiler:
         if compiler.call_of("Surv"):
             return self._survival(compiler)
         value, text = compiler.value(), compiler.parsed.text
-        own = value if isinstance(value, Variable) else as_number(value)
+        own = value if isinstance(value, Operand) else as_number(value)
         name, self._explained = own.name or text, set(own.node.columns)
         if (
             as_amount
             and len((own := self._in_cohort(own, name)).categories) == 2
             and not own.truths
         ):
-            own = Variable(self._two_levels(own, name).node, "number")
+            own = Operand(self._two_levels(own, name).node, "number")
         own = as_number(own) if as_amount else self._two_levels(own, name)
         is_as_declared = not data.time and bool(own.categories) == bool(data.classes)
         if own.node == Node("column", column=data.label or "") and is_as_declared:
             return None
-        return Outcome(name, self.derived(own, name))
+        return FormulaOutcome(name, self.derived(own, name))
 
-    def _two_levels(self, value: Variable, name: str) -> Variable:
+    def _two_levels(self, value: Operand, name: str) -> Operand:
         """Return a condition or a flag as two categories. Of any two, the event comes second."""
         if value.kind == "condition" or value.is_flag:
             levels = ("0", "1") if value.is_flag else ("False", "True")
-            return Variable(as_condition(value).node, "category", categories=levels)
+            return Operand(as_condition(value).node, "category", categories=levels)
         value = self._in_cohort(value, name)
         if len(value.categories) != 2:
             return value
@@ -292,7 +294,7 @@ class FormulaCompiler:
             return value.keeping([1, 0]) if value.reference == value.categories[1] else value
         return value.keeping([1, 0]) if value.truths == [True, False] else value
 
-    def _survival(self, compiler: Compiler) -> Outcome | None:
+    def _survival(self, compiler: Compiler) -> FormulaOutcome | None:
         call, data = compiler.call_of("Surv"), self._data
         assert call is not None
         keywords, given = compiler.keywords(call), list(map(compiler.value, call.args))
@@ -308,13 +310,13 @@ class FormulaCompiler:
         if entry:
             self._entry = self._columns(entry[0], texts[0])
         is_own_time = time.node == Node("column", column=data.time or "")
-        is_label = isinstance(event, Variable) and event.node == Node(
+        is_label = isinstance(event, Operand) and event.node == Node(
             "column", column=data.label or ""
         )
-        if is_label and data.classes and isinstance(event, Variable):
+        if is_label and data.classes and isinstance(event, Operand):
             events = {event.place_of(each) for each in data.positive_classes}
             pairs = [n for place in range(len(data.classes)) for n in (place, place in events)]
-            event = Variable(apply("recode", event.node, numbers=pairs), "condition", event.name)
+            event = Operand(apply("recode", event.node, numbers=pairs), "condition", event.name)
         flag = as_condition(event)
         self._explained = {name for each in (*entry, time, flag) for name in each.node.columns}
         if is_own_time and is_label and bins is None:
@@ -336,9 +338,11 @@ class FormulaCompiler:
                 "above 0, as in bins=[30, 90, 365]"
             )
         node = apply("choose", apply("at_most", constant(0), time.node), time.node, UNDEFINED)
-        levels = Variable(flag.node, "category", categories=("0", "1"))
+        levels = Operand(flag.node, "category", categories=("0", "1"))
         duration = Derived(node, (0.0, ends[-1]))
-        return Outcome(names[1], self.derived(levels, names[1]), names[0], duration, tuple(ends))
+        return FormulaOutcome(
+            names[1], self.derived(levels, names[1]), names[0], duration, tuple(ends)
+        )
 
 
 def _sides(text: str) -> tuple[Sequence[Token], Sequence[Token]]:
@@ -360,4 +364,4 @@ def is_amount(text: str, data: Data) -> bool | None:
         outcome = FormulaCompiler(data, None).outcome(_sides(text)[0], as_amount=False)
     except ExpressionError:
         return None
-    return outcome and outcome.value.range is not None
+    return outcome.value.range is not None if outcome else None

@@ -9,7 +9,7 @@ from secure_fed.plan.formula import Formula
 from secure_fed.plan.members import Member
 from secure_fed.plan.network import NetworkShapes
 from secure_fed.plan.steps import EXTRACTOR, Release, Summand
-from secure_fed.plan.view import View
+from secure_fed.plan.view import AnalysisView
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.settings import (
     Aggregation,
@@ -80,11 +80,11 @@ class Terms(Recipe):
     network: NetworkShapes
     shared_target_rows: int
     formula: Formula | None = field(default=None, kw_only=True)
-    view: View | None = field(default=None, kw_only=True)
+    view: AnalysisView | None = field(default=None, kw_only=True)
     members: tuple[Member, ...] = field(default=(), kw_only=True, repr=False)
     study_data: Data | None = field(default=None, kw_only=True, repr=False)
 
-    def through(self, view: View | None) -> Self:
+    def through(self, view: AnalysisView | None) -> Self:
         """Return the values with the table, and the columns of the model, that a view gives."""
         if view is None:
             return self

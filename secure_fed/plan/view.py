@@ -1,6 +1,6 @@
 """How a study's `formula`, `where` and `weights` make an analysis's table from a site's file.
 
-`study/view_compiler.py` builds a `View`, the plan stores it, and `learning/analysis_rows.py`
+`study/view_compiler.py` builds the view, the plan stores it, and `learning/analysis_rows.py`
 applies it to rows. An analysis then treats a derived column like a declared one.
 """
 
@@ -36,7 +36,7 @@ def nameable_columns(data: Data) -> dict[str, Column]:
     return columns
 
 
-class Outcome(Struct, frozen=True, omit_defaults=True):
+class FormulaOutcome(Struct, frozen=True, omit_defaults=True):
     """The left side of a formula, where that is not the study's own label."""
 
     label: str
@@ -59,7 +59,7 @@ class Propensity(Struct, frozen=True, omit_defaults=True):
     limit: float | None
 
 
-class Balance(Struct, frozen=True):
+class BalanceColumns(Struct, frozen=True):
     """The variables of the table of standardised differences, and the treatment that it is by."""
 
     treatment: str
@@ -67,7 +67,7 @@ class Balance(Struct, frozen=True):
     covariates: dict[str, Derived]
 
 
-class View(Struct, frozen=True, omit_defaults=True):
+class AnalysisView(Struct, frozen=True, omit_defaults=True):
     """An analysis's cohort, columns, outcome and weights.
 
     Attributes:
@@ -86,12 +86,12 @@ class View(Struct, frozen=True, omit_defaults=True):
     where: Node | None = None
     kept: tuple[str, ...] = ()
     derived: dict[str, Derived] = {}
-    outcome: Outcome | None = None
+    outcome: FormulaOutcome | None = None
     formula: Formula | None = None
     references: dict[str, str] = {}
     weights: str | None = None
     propensity: Propensity | None = None
-    balance: Balance | None = None
+    balance: BalanceColumns | None = None
     written: dict[str, str] = {}
 
     def described(self) -> Iterator[str]:
@@ -111,13 +111,13 @@ class View(Struct, frozen=True, omit_defaults=True):
         compared = [self.balance.arms, *self.balance.covariates.values()] if self.balance else []
         derived = {name: own for name, own in self.derived.items() if name != self.weights}
         uses: list[tuple[str, Iterable[Derived | Node | None]]] = [
-            ("chooses the rows", [self.where, earlier and earlier.where]),
+            ("chooses the rows", [self.where, earlier.where if earlier else None]),
             ("is compared between the arms", compared),
             ("gives the weights", [self.derived.get(self.weights or "")]),
             ("input", derived.values()),
             ("outcome", [outcome.value, outcome.duration] if outcome else []),
         ]
-        nodes = ((use, getattr(each, "node", each)) for use, own in uses for each in own if each)
+        nodes = [(use, e if isinstance(e, Node) else e.node) for use, own in uses for e in own if e]
         found = dict.fromkeys(earlier.formula.inputs if earlier else (), "gives the weights")
         return found | {name: use for use, node in nodes for name in node.columns}
 

@@ -17,7 +17,7 @@ from secure_fed.plan.analysis import Composite
 from secure_fed.plan.declaration import Declaration, Options
 from secure_fed.plan.method import Method
 from secure_fed.plan.terms import Terms
-from secure_fed.plan.view import View
+from secure_fed.plan.view import AnalysisView
 from secure_fed.protocols.backend import least_threshold
 from secure_fed.protocols.backends import BACKENDS, DEFAULT
 from secure_fed.protocols.messages import COORDINATOR, MAX_SITES, MIN_SITES
@@ -89,7 +89,7 @@ def _labelled(settings: Settings) -> Data:
     return data.model_copy(update=stand_in)
 
 
-def _through(view: View | None, settings: Settings, method: Declaration) -> Settings:
+def _through(view: AnalysisView | None, settings: Settings, method: Declaration) -> Settings:
     """Return the settings as the method sees them."""
     if view is None:
         return settings

@@ -12,7 +12,7 @@ from secure_fed.plan.network import NetworkShapes, shapes_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import Step
 from secure_fed.plan.terms import Terms
-from secure_fed.plan.view import View
+from secure_fed.plan.view import AnalysisView
 from secure_fed.study.compiler import compile_steps
 from secure_fed.study.keys.settings import Settings
 from secure_fed.study.unused import unused_keys
@@ -24,7 +24,7 @@ class Resolved:
 
     settings: Settings
     method: Declaration
-    view: View | None = None
+    view: AnalysisView | None = None
     members: tuple[Member, ...] = ()
 
     @cached_property

@@ -19,7 +19,7 @@ from secure_fed.plan.members import Member, source_of
 from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EVALUATION
-from secure_fed.plan.view import View
+from secure_fed.plan.view import AnalysisView
 from secure_fed.study.checks import as_stored
 from secure_fed.study.compiler import compile_steps
 from secure_fed.study.keys.settings import FORMAT
@@ -39,7 +39,7 @@ def read_plan(agreed: Mapping[str, Any]) -> Plan:
         resolved = replace(resolved, members=tuple(members))
     steps, pin = stored.read_steps(own, {}), msgspec.convert(own.get(stored.FROZEN), str | None)
     terms = resolved.terms(stored.network_of(steps, resolved.settings.data, pin))
-    terms = terms.through(msgspec.convert(own.get("view"), View | None))
+    terms = terms.through(msgspec.convert(own.get("view"), AnalysisView | None))
     terms = replace(terms, formula=msgspec.convert(own.get("formula"), Formula | None))
     meanings = {EVALUATION: "counts and totals over held-out rows"}
     with suppress(InputError):

@@ -1,4 +1,4 @@
-"""Compile a study's `formula`, `where` and `weights` into a `View`."""
+"""Compile a study's `formula`, `where` and `weights` into an `AnalysisView`."""
 
 import math
 from collections.abc import Iterator
@@ -15,7 +15,13 @@ from secure_fed.plan.declaration import Declaration
 from secure_fed.plan.formula_compiler import FormulaCompiler
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.terms import Terms
-from secure_fed.plan.view import TREATMENT_WEIGHT, Balance, Propensity, View, nameable_columns
+from secure_fed.plan.view import (
+    TREATMENT_WEIGHT,
+    AnalysisView,
+    BalanceColumns,
+    Propensity,
+    nameable_columns,
+)
 from secure_fed.study.keys.settings import Settings, Weighting
 from secure_fed.study.keys.spelling import normalise
 
@@ -31,7 +37,9 @@ def _in_key(key: str) -> Iterator[None]:
         raise InputError(f"in {key}, {error}") from None
 
 
-def compile_view(settings: Settings, method: Declaration, earlier: Terms | None) -> View | None:
+def compile_view(
+    settings: Settings, method: Declaration, earlier: Terms | None
+) -> AnalysisView | None:
     """Return a study's view, or None if it has none of the three keys.
 
     Args:
@@ -60,7 +68,7 @@ def compile_view(settings: Settings, method: Declaration, earlier: Terms | None)
             where = condition_of(settings.where, nameable_columns(data))
     compiler = FormulaCompiler(data, where, needs_bounds=settings.private)
     view, options = (
-        View(where, tuple(sorted(data.columns))),
+        AnalysisView(where, tuple(sorted(data.columns))),
         getattr(settings, method.options_key, None),
     )
     if settings.formula is not None:
@@ -100,7 +108,7 @@ def compile_view(settings: Settings, method: Declaration, earlier: Terms | None)
         return _weighted_by_column(view, settings, compiler)
 
 
-def _weighted_by_fit(view: View, settings: Settings, earlier: Terms) -> View:
+def _weighted_by_fit(view: AnalysisView, settings: Settings, earlier: Terms) -> AnalysisView:
     name, formula, data = settings.weights or "", earlier.formula, earlier.data
     if formula is None or formula.link != "logit" or formula.weights:
         raise ExpressionError(
@@ -110,7 +118,7 @@ def _weighted_by_fit(view: View, settings: Settings, earlier: Terms) -> View:
     sites = getattr(earlier.options, "sites", "ignored")
     if sites not in ("fixed", "ignored"):
         raise ExpressionError(f'{name!r:.60} has {sites} intercepts; set its glm.sites to "fixed"')
-    own, keys = earlier.view or View(), settings.weighting or Weighting()
+    own, keys = earlier.view or AnalysisView(), settings.weighting or Weighting()
     treatment = Derived(Node("column", column=data.label or ""), categories=tuple(data.classes))
     treatment = own.outcome.value if own.outcome else treatment
     propensity = Propensity(
@@ -143,15 +151,19 @@ def _as_it_is(name: str, of: Terms | Settings) -> Derived:
     return Derived(node, (low, high), is_date=bool(column.dates))
 
 
-def _balance(treatment: str, arms: Derived, covariates: dict[str, Derived]) -> Balance | None:
+def _balance(
+    treatment: str, arms: Derived, covariates: dict[str, Derived]
+) -> BalanceColumns | None:
     if sum(len(each.categories) or 1 for each in covariates.values()) > MAX_BALANCED:
         raise ExpressionError(
             f"the table of balance would have over {MAX_BALANCED} rows; use fewer columns"
         )
-    return Balance(treatment, arms, dict(sorted(covariates.items()))) if covariates else None
+    return BalanceColumns(treatment, arms, dict(sorted(covariates.items()))) if covariates else None
 
 
-def _weighted_by_column(view: View, settings: Settings, compiler: FormulaCompiler) -> View:
+def _weighted_by_column(
+    view: AnalysisView, settings: Settings, compiler: FormulaCompiler
+) -> AnalysisView:
     text, columns = settings.weights or "", nameable_columns(settings.data)
     plain = next((name for name in columns if normalise(name) == normalise(text)), None)
     own = Compiler(tokens_of(f"`{plain}`" if plain else text), columns)

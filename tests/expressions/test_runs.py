@@ -62,6 +62,21 @@ def test_its_onnx_file_derives_the_same_terms(command, weighted_run):
     np.testing.assert_allclose(found, load_model(run).predict(frame), atol=1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"method": "statistics", "formula": "~ log(crp) + sex + age"},
+        {"method": "cox", "formula": "Surv(end - start, status) ~ sex + log(crp)", "weights": "w"},
+    ],
+)
+def test_the_attacks_run_on_the_derived_table(command, tmp_path, keys):
+    study = study_file(tmp_path, registry(), where="age >= 30", **keys)
+    status, said, _ = command("attack", study, "--out", tmp_path / "attacks")
+    assert (status, "SUCCEEDS" in said) == (0, False)
+    assert (tmp_path / "attacks" / "attacks.json").exists()
+
+
 def test_training_reads_only_the_cohort(tmp_path):
     frame = registry()
     frame.loc[0, "crp"] = 400  # the condition sees it as it is, though the model's input is clipped

@@ -11,7 +11,7 @@ from secure_fed.analyses.cox import curve_groups
 from secure_fed.expressions.nodes import Derived, Node, constant
 from secure_fed.plan.members import Member
 from secure_fed.plan.plan import Plan
-from secure_fed.plan.view import TREATMENT_WEIGHT, View, nameable_columns
+from secure_fed.plan.view import TREATMENT_WEIGHT, AnalysisView, nameable_columns
 from secure_fed.study.keys.spelling import normalise
 
 _MOST_VARIABLES, _MOST_CELLS = 3, 4096  # of one table
@@ -168,7 +168,7 @@ class Catalogue:
             yield self._variable(column.node, "presence", levels)
 
     def _sums(self, plan: Plan) -> Iterator[Released]:
-        view, outcome = plan.view or View(), self._outcome(plan)
+        view, outcome = plan.view or AnalysisView(), self._outcome(plan)
         is_by_row = plan.method == "glm" or getattr(plan.options, "repeats", "") == "separate"
         used = Part.USED | Part.LATER_VISIT if is_by_row else Part.USED
         groups = (outcome,) if outcome and outcome.kind == "categories" else ()
@@ -199,7 +199,10 @@ class Catalogue:
 
 def _numbers(plan: Plan) -> dict[Node, str]:
     """Return the numbers that an analysis sums, apart from its weights, with words for each."""
-    view, names = plan.view or View(), plan.formula.columns if plan.formula else plan.data.columns
+    view, names = (
+        plan.view or AnalysisView(),
+        plan.formula.columns if plan.formula else plan.data.columns,
+    )
     columns = {n: column_of(plan, n) for n in sorted(names) if n not in (view.weights, "")}
     if view.outcome:
         columns[view.outcome.label] = view.outcome.value

@@ -17,7 +17,7 @@ from secure_fed.analyses.inference.study import noisy_step, spelt
 from secure_fed.errors import InputError
 from secure_fed.methods import Draft, Field, Options, Release, Step, Summand, Terms
 from secure_fed.plan.formula import MAX_TERMS, Factor, Formula
-from secure_fed.plan.view import View
+from secure_fed.plan.view import AnalysisView
 from secure_fed.study.keys.data_keys import Data, Label
 from secure_fed.study.keys.spelling import doubles, listing, normalise
 
@@ -135,7 +135,7 @@ def formula(terms: Terms, link: Literal["identity", "logit", "log"]) -> Formula:
     factors = _factors(options, data)
     products = (itertools.product(*map(factors.__getitem__, n)) for n in _products(options, data))
     offset, exposure = (n and spelt(n, data.columns) for n in (options.offset, options.exposure))
-    view = terms.view or View()
+    view = terms.view or AnalysisView()
     own = view.formula or Formula(tuple(itertools.chain.from_iterable(products)), link)
     if own.offset and offset:
         raise InputError(f"formula has an offset, and so has {terms.method}.offset; keep one")

@@ -15,7 +15,7 @@ from secure_fed.analyses.inference.limbs import exact_summand
 from secure_fed.analyses.views.checks import ViewChecks
 from secure_fed.methods import Field, Step, Terms
 from secure_fed.plan.analysis import Analysis
-from secure_fed.plan.view import View
+from secure_fed.plan.view import AnalysisView
 
 STEPS = ("derived", "heavy_weights", "weighted_moments")
 MEAN_WEIGHT = "mean_weight"
@@ -51,7 +51,7 @@ def _steps(terms: Terms) -> list[Step]:
     return [*steps, Step("weighted_moments", summed, sums, fields=fields, rounds=once)]
 
 
-def weights_in_words(view: View) -> str:
+def weights_in_words(view: AnalysisView) -> str:
     """Return a sentence on what each row's weight is."""
     if (of := view.propensity) is None:
         return f"Each row is weighted by {view.weights}. One with no weight above 0 is left out."

@@ -29,7 +29,7 @@ from secure_fed.learning.analysis_rows import (
 )
 from secure_fed.methods import Terms
 from secure_fed.plan.formula import range_of
-from secure_fed.plan.view import View, nameable_columns
+from secure_fed.plan.view import AnalysisView, nameable_columns
 
 # The exact total of weights that follow from a model could be solved for the patients who have each
 # weight. Noise of this share in each weight moves a result by that many standard errors.
@@ -53,7 +53,7 @@ class ViewAnswers:
     """
 
     def __init__(self, terms: Terms, read: Rows, analysed: Rows, select: Selection) -> None:
-        self._terms, self._view, self._read = terms, terms.view or View(), read
+        self._terms, self._view, self._read = terms, terms.view or AnalysisView(), read
         self._checks, self._analysed = ViewChecks(terms), analysed
         numbered = torch.column_stack([analysed.x, torch.arange(len(analysed))])
         self._rows, self._complete = select(replace(analysed, x=numbered))

@@ -12,7 +12,7 @@ from secure_fed.analyses.views.parts import ExpressionPart, may_be_undefined, pa
 from secure_fed.analyses.views.tables import COUNTED, WeightedTable
 from secure_fed.expressions.nodes import Node
 from secure_fed.methods import Summand, Terms
-from secure_fed.plan.view import View
+from secure_fed.plan.view import AnalysisView
 from secure_fed.study.keys.data_keys import Column
 
 BALANCE, DESCRIBED = "balance", "described"
@@ -20,7 +20,7 @@ LADDER = 2.0 ** np.arange(-40, 41)  # the limits on a weight among which one is 
 SHARES = 4  # the ladder counts patients in these parts
 
 
-def _expressions(terms: Terms, view: View) -> dict[str, Node]:
+def _expressions(terms: Terms, view: AnalysisView) -> dict[str, Node]:
     """Return the expression of each column that the analysis sums over, and of its outcome."""
     names = terms.formula.columns if terms.formula else sorted(terms.data.columns)
     plain = {name: Node("column", column=name) for name in names if name in view.kept}
@@ -31,7 +31,7 @@ def _expressions(terms: Terms, view: View) -> dict[str, Node]:
     return found
 
 
-def _tables(terms: Terms, view: View) -> Iterator[WeightedTable]:
+def _tables(terms: Terms, view: AnalysisView) -> Iterator[WeightedTable]:
     """Yield the table of balance, which may have no variables, and that of `statistics`."""
     own = view.balance
     arms = [f"{own.treatment}={arm}" for arm in own.arms.categories] if own else [""]
