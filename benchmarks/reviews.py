@@ -29,14 +29,7 @@ from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import write_json
 
 DOMAINS = ("books", "dvd", "electronics", "kitchen")
-# name -> the ε that `init` is given, and the keys that are then changed
-ROWS = {
-    "No DP": (None, {}),
-    "ε = 3": (3, {}),
-    "ε = 1": (1, {}),
-    "ε = 3, copa": (3, {"method": "copa"}),
-    "ε = 1, copa": (1, {"method": "copa"}),
-}
+ROWS = {"No DP": None, "ε = 3": 3, "ε = 1": 1}  # and the ε that `init` is given
 LORA_TEXTS = 16  # at each site: the bytes of a round do not depend on their number
 
 
@@ -68,8 +61,7 @@ def scores_of(study):
 
 def result(row, target, run, out):
     if not (path := out / "runs" / f"{row}-{target}-{run}.json").exists():
-        epsilon, keys = ROWS[row]
-        metrics = scores_of(study_of(target, epsilon, out).replace(keys | {"seed": run}))
+        metrics = scores_of(study_of(target, ROWS[row], out).replace({"seed": run}))
         write_json(path, {key: metrics[key] for key in ("method", "accuracy")})
     return json.loads(path.read_text())
 
