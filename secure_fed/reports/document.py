@@ -31,7 +31,7 @@ class Picture(Struct, frozen=True):
     caption: str
 
 
-class Part(Struct, frozen=True):
+class PagePart(Struct, frozen=True):
     """The part of a page that is about one of several analyses. `name` is that of its folder."""
 
     name: str
@@ -45,7 +45,7 @@ class Monospace(str):
     """A cell of a table that holds a digest or a fingerprint."""
 
 
-Block = str | Section | Bullets | Table | Listing | Picture | Part
+Block = str | Section | Bullets | Table | Listing | Picture | PagePart
 
 
 def as_lines(document: Sequence[Block]) -> list[str]:

@@ -20,7 +20,7 @@ from secure_fed.plan.results import (
     Table,
     files_in,
 )
-from secure_fed.reports.document import Block, Part, Picture
+from secure_fed.reports.document import Block, PagePart, Picture
 from secure_fed.reports.plots import COLOURS, canvas, embed, plotting
 from secure_fed.reports.spreadsheets import csv_safe
 from secure_fed.storage import write_bytes
@@ -60,7 +60,7 @@ def as_document(results: Sequence[Result]) -> list[Block]:
         if isinstance(result, Chapter):
             figures = own.figures if (own := headline_of(result.results)) else ()
             blocks = as_document(result.results)
-            document.append(Part(result.name, result.title, figures, result.problems, blocks))
+            document.append(PagePart(result.name, result.title, figures, result.problems, blocks))
         elif isinstance(result, Forest | Curves | EffectCurves):
             with plotting():
                 image = _drawn(result)

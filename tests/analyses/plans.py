@@ -5,8 +5,8 @@ import pandas as pd
 
 from benchmarks import unmasked
 from secure_fed import Study
-from secure_fed.analyses.composite.admission import Admission
 from secure_fed.analyses.composite.census import OverlapCensus
+from secure_fed.analyses.composite.clearance import Clearance
 from secure_fed.analyses.composite.questions import Questionnaire
 from secure_fed.analyses.inference.halves import arrays, tensors
 from secure_fed.data.read import read
@@ -66,7 +66,7 @@ def refusals_of(study):
     """What the step `overlaps` alone refuses, by name."""
     plan, sums = study.compiled.plan, []
     form, sites = Questionnaire(plan.members), [OverlapCensus(plan.members, r) for r in _rows(plan)]
-    while (found := Admission(plan.members, form, sums)).wanted:
+    while (found := Clearance(plan.members, form, sums)).wanted:
         fields = {name: each.astype(int) for name, each in form.fields(found.wanted).items()}
         parts = [tensors(site.answers(fields)) for site in sites]
         total = {name: sum(part[name] for part in parts) for name in parts[0]}

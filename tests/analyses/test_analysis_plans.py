@@ -94,7 +94,7 @@ def test_the_studys_where_holds_for_every_analysis(tmp_path):
     assert ["weight", "count", "", expected] in map(list, rows)
 
 
-@pytest.mark.parametrize("noise", ["own", "shared"])
+@pytest.mark.parametrize("noise", ["own", pytest.param("shared", marks=pytest.mark.slow)])
 def test_under_dp_the_analyses_split_one_budget(tmp_path, noise):
     analyses = [table("t", "~ age | arm"), glm("g", "died ~ arm + age", share=3)]
     privacy = {"epsilon": 8.0, "noise": noise}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from secure_fed.analyses.composite.admission import Admission
+from secure_fed.analyses.composite.clearance import Clearance
 from tests.analyses.plans import (
     DATA,
     coordinated,
@@ -127,7 +127,7 @@ def test_a_cohort_cannot_give_away_the_cover_of_a_hidden_category(tmp_path):
 @pytest.mark.parametrize("is_guarded", [True, False])
 def test_the_curves_of_nested_cohorts_subtract_to_no_small_bin(tmp_path, monkeypatch, is_guarded):
     if not is_guarded:
-        monkeypatch.setattr(Admission, "nested", lambda self: np.zeros((2, 2), bool))
+        monkeypatch.setattr(Clearance, "nested", lambda self: np.zeros((2, 2), bool))
     analyses = [cox("all", "arm", rounds=1), cox("most", "arm", where="age < 78", rounds=1)]
     solver, _ = coordinated(study_of(tmp_path, trial(), analyses))
     (asked, whole), (own, part) = (
@@ -139,6 +139,7 @@ def test_the_curves_of_nested_cohorts_subtract_to_no_small_bin(tmp_path, monkeyp
     assert (between.min() >= 10) == is_guarded
 
 
+@pytest.mark.slow
 def test_a_limit_on_weights_that_few_patients_reach(tmp_path):
     weighted = glm("", "weight ~ arm", weights="score")
     analyses = [

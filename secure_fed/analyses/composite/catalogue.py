@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from secure_fed.analyses.composite.parts import Part
+from secure_fed.analyses.composite.parts import RowPart
 from secure_fed.analyses.cox import curve_groups
 from secure_fed.expressions.nodes import Derived, Node, constant
 from secure_fed.plan.members import Member
@@ -20,7 +20,7 @@ Kind = Literal["categories", "presence", "not zero"]
 
 
 @dataclass(frozen=True, eq=False)
-class Variable:
+class Division:
     """One way to divide the rows. The `Catalogue` makes each once, so they compare by identity.
 
     Attributes:
@@ -42,18 +42,18 @@ class Variable:
     by_patient: bool = False
 
 
-Variables = tuple[Variable, ...]
-Cell = tuple[tuple[Variable, int], ...]  # the level of each variable, in the catalogue's order
+Divisions = tuple[Division, ...]
+Cell = tuple[tuple[Division, int], ...]  # the level of each variable, in the catalogue's order
 
 
-class Released(NamedTuple):
+class SummedTable(NamedTuple):
     """The sums of one analysis over each cell of a table, among the rows that play some `parts`.
 
     With `hides`, a small level of the first variable is left out, with a large one to cover it.
     """
 
-    variables: Variables
-    parts: Part
+    variables: Divisions
+    parts: RowPart
     hides: bool = False
 
 
@@ -65,11 +65,11 @@ class Twin(NamedTuple):
     nodes: tuple[Node, Node]
 
 
-def _in_order(variables: Sequence[Variable]) -> Variables:
+def _in_order(variables: Sequence[Division]) -> Divisions:
     return tuple(sorted(set(variables), key=lambda variable: variable.number))
 
 
-def _is_testable(variables: Variables) -> bool:
+def _is_testable(variables: Divisions) -> bool:
     size = math.prod(len(variable.levels) for variable in variables)
     return len(set(variables)) == len(variables) <= _MOST_VARIABLES and size <= _MOST_CELLS
 
@@ -94,7 +94,7 @@ class Catalogue:
     """
 
     def __init__(self, members: Sequence[Member]) -> None:
-        self._variables: dict[object, Variable] = {}
+        self._variables: dict[object, Division] = {}
         plans = [member.plan for member in members]
         self.released = [[r for r in self._sums(p) if _is_testable(r.variables)] for p in plans]
         self.cells: dict[Cell, int] = {(): 0}
@@ -108,14 +108,14 @@ class Catalogue:
         self.twins = {twin: number for number, twin in enumerate(_twins(plans), len(self.cells))}
         self.size = len(self.cells) + len(self.twins)
 
-    def tables(self, places: Sequence[int], *, only_crossed: bool = False) -> list[Variables]:
+    def tables(self, places: Sequence[int], *, only_crossed: bool = False) -> list[Divisions]:
         """Return the tables of the analyses at these places, and then the crossed ones."""
         own = [_in_order(each.variables) for n in places for each in self.released[n]]
-        users: dict[Variable, set[int]] = {}
+        users: dict[Division, set[int]] = {}
         for place in places:
             for variable in (v for each in self.released[place] for v in each.variables):
                 users.setdefault(variable, set()).add(place)
-        readers: dict[str, list[Variable]] = {}
+        readers: dict[str, list[Division]] = {}
         for variable in (each for each in _in_order(list(users)) if each.kind == "categories"):
             for column in variable.node.columns:
                 readers.setdefault(column, []).append(variable)
@@ -131,11 +131,11 @@ class Catalogue:
         recoded: tuple[int, ...] = (),
         *,
         by_patient: bool = False,
-    ) -> Variable:
-        new = Variable(len(self._variables), node, kind, tuple(levels), recoded, by_patient)
+    ) -> Division:
+        new = Division(len(self._variables), node, kind, tuple(levels), recoded, by_patient)
         return self._variables.setdefault((node, kind, len(levels), recoded, by_patient), new)
 
-    def _of(self, name: str, column: Derived, *, by_patient: bool = False) -> Variable:
+    def _of(self, name: str, column: Derived, *, by_patient: bool = False) -> Division:
         """Return a column's categories or, for a number, the rows that add to its total."""
         is_flag = column.range == (0, 1) and not column.basis
         if not (categories := ("0", "1") if is_flag else column.categories):
@@ -143,7 +143,7 @@ class Catalogue:
         levels = [*(f"{name} = {each}" for each in categories), f"no value of {name!r}"]
         return self._variable(column.node, "categories", levels, by_patient=by_patient)
 
-    def _outcome(self, plan: Plan) -> Variable | None:
+    def _outcome(self, plan: Plan) -> Division | None:
         data, outcome = plan.data, plan.view and plan.view.outcome
         if not data.label:
             return None
@@ -160,41 +160,43 @@ class Catalogue:
         levels.append(f"no value of {data.label!r}")
         return self._variable(column.node, "categories", levels, recoded, by_patient=is_joined)
 
-    def _described(self, name: str, column: Derived) -> Iterator[Variable]:
+    def _described(self, name: str, column: Derived) -> Iterator[Division]:
         """Yield what a table of counts and means tells apart, for one of its columns."""
         yield (own := self._of(name, column))
         if own.kind == "not zero":
             levels = f"a value of {name!r}", f"no value of {name!r}"
             yield self._variable(column.node, "presence", levels)
 
-    def _sums(self, plan: Plan) -> Iterator[Released]:
+    def _sums(self, plan: Plan) -> Iterator[SummedTable]:
         view, outcome = plan.view or AnalysisView(), self._outcome(plan)
         is_by_row = plan.method == "glm" or getattr(plan.options, "repeats", "") == "separate"
-        used = Part.USED | Part.LATER_VISIT if is_by_row else Part.USED
+        used = RowPart.USED | RowPart.LATER_VISIT if is_by_row else RowPart.USED
         groups = (outcome,) if outcome and outcome.kind == "categories" else ()
-        yield Released((), used)
-        yield from [Released((outcome,), used, hides=plan.formula is None)] if outcome else ()
+        yield SummedTable((), used)
+        yield from [SummedTable((outcome,), used, hides=plan.formula is None)] if outcome else ()
         if plan.formula is None:
             for name in sorted(set(plan.data.columns) - {TREATMENT_WEIGHT}):
                 for each in self._described(name, column_of(plan, name)):
-                    yield from (Released((each, *by), used, True) for by in {(): 0, groups: 0})
+                    yield from (SummedTable((each, *by), used, True) for by in {(): 0, groups: 0})
         else:
             products = (tuple(factor.column for factor in term) for term in plan.formula.terms)
             is_pooled = getattr(plan.options, "sites", "") == "ignored"
             for names in dict.fromkeys(products):
                 own = tuple(self._of(name, column_of(plan, name)) for name in names)
-                yield Released(own, used)
+                yield SummedTable(own, used)
                 # A gradient is of one site's baseline each, and so gives no count of events.
-                yield from [Released((*own, *groups), used)] * is_pooled
+                yield from [SummedTable((*own, *groups), used)] * is_pooled
         if plan.data.time and plan.formula:
             columns = [own[0].column for own in curve_groups(plan)]
             for by in [(), *((self._of(name, column_of(plan, name)),) for name in columns)]:
-                yield from (Released(own, used | Part.IN_CURVES) for own in (by, (*by, *groups)))
+                yield from (
+                    SummedTable(own, used | RowPart.IN_CURVES) for own in (by, (*by, *groups))
+                )
         if balance := view.balance:
             arms = self._of(balance.treatment, balance.arms)
             for name, column in balance.covariates.items():
                 own = (self._of(name, column),)
-                yield from (Released(each, used, True) for each in (own, (*own, arms)))
+                yield from (SummedTable(each, used, True) for each in (own, (*own, arms)))
 
 
 def _numbers(plan: Plan) -> dict[Node, str]:

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from secure_fed.analyses.composite.catalogue import Twin, Variable
-from secure_fed.analyses.composite.parts import Part
+from secure_fed.analyses.composite.catalogue import Division, Twin
+from secure_fed.analyses.composite.parts import RowPart
 from secure_fed.analyses.composite.questions import Questionnaire
 from secure_fed.analyses.inference.cells import middle
 from secure_fed.analyses.inference.halves import Arrays
@@ -30,8 +30,8 @@ from secure_fed.runtime.readiness import is_reviewed, review_rows
 
 
 def parts_in(plan: Plan, read: Rows) -> NDArray[np.uint8]:
-    """Return the `Part` that each of a site's rows plays in one analysis."""
-    parts = np.where(where_mask(plan, read), Part.LEFT_OUT, Part.OUTSIDE).astype(np.uint8)
+    """Return the `RowPart` that each of a site's rows plays in one analysis."""
+    parts = np.where(where_mask(plan, read), RowPart.LEFT_OUT, RowPart.OUTSIDE).astype(np.uint8)
     if not len(places := np.flatnonzero(analysed_mask(plan, read))):
         return parts
     rows = analysis_rows(plan, read)
@@ -43,9 +43,9 @@ def parts_in(plan: Plan, read: Rows) -> NDArray[np.uint8]:
     else:
         fitted = by_patient(numbered, plan.data)
         complete = np.ones(len(fitted), bool)
-    incomplete = Part.IN_CURVES if plan.data.time else Part.LEFT_OUT
-    parts[places] = Part.LATER_VISIT
-    parts[fitted.x[:, -1].long()] = np.where(complete, Part.USED, incomplete)
+    incomplete = RowPart.IN_CURVES if plan.data.time else RowPart.LEFT_OUT
+    parts[places] = RowPart.LATER_VISIT
+    parts[fitted.x[:, -1].long()] = np.where(complete, RowPart.USED, incomplete)
     return parts
 
 
@@ -62,7 +62,7 @@ class OverlapCensus:
     """Answers the questions of a `Questionnaire` from a site's rows, as they were read.
 
     Attributes:
-        parts: The `Part` of each row in each analysis, with a line for each analysis.
+        parts: The `RowPart` of each row in each analysis, with a line for each analysis.
     """
 
     def __init__(self, members: Sequence[Member], read: Rows) -> None:
@@ -95,7 +95,7 @@ class OverlapCensus:
     def _count(self, rows: NDArray[np.intp]) -> int:
         return len(rows if self._read.patients is None else np.unique(self._patients[rows]))
 
-    def _levels(self, variable: Variable) -> NDArray[np.intp]:
+    def _levels(self, variable: Division) -> NDArray[np.intp]:
         values, last = values_of(variable.node, self._columns), len(variable.levels) - 1
         if variable.kind == "presence":
             return np.where(np.isnan(values), 1, 0)

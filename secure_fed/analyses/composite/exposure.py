@@ -12,8 +12,8 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 from scipy.linalg import null_space
 
-from secure_fed.analyses.composite.catalogue import Cell, Released, Twin, Variables
-from secure_fed.analyses.composite.parts import Part
+from secure_fed.analyses.composite.catalogue import Cell, Divisions, SummedTable, Twin
+from secure_fed.analyses.composite.parts import RowPart
 from secure_fed.analyses.composite.pieces import Piece, Pieces, few
 from secure_fed.analyses.composite.questions import (
     Pattern,
@@ -37,12 +37,12 @@ def _rank(vectors: Floats) -> int:
 class _Atoms:
     """The atoms of one table that are not empty, and the sums over them."""
 
-    def __init__(self, table: Variables, atoms: Sequence[tuple[Piece, Cell, Size]]) -> None:
+    def __init__(self, table: Divisions, atoms: Sequence[tuple[Piece, Cell, Size]]) -> None:
         self.table, self.atoms = table, atoms
         self.is_small = np.array([size is not Size.LARGE for *_, size in atoms], bool)
         self._levels = {v: np.array([dict(cell)[v] for _, cell, _ in atoms]) for v in table}
 
-    def vectors(self, place: int, sums: Sequence[Released], cover: int | None = None) -> Floats:
+    def vectors(self, place: int, sums: Sequence[SummedTable], cover: int | None = None) -> Floats:
         """Return the sums of an analysis. With `cover`, leave out those that Table 1 would hide."""
         parts = np.array([piece.parts[place] for piece, *_ in self.atoms])
         found: list[Mask] = []
@@ -57,7 +57,7 @@ class _Atoms:
             found += [own for levels, own in covered.items() if levels[:1] not in hidden]
         return np.array([own for own in found if own.any()], float).reshape(-1, len(self.atoms))
 
-    def _within(self, variables: Variables, levels: Sequence[int]) -> Mask:
+    def _within(self, variables: Divisions, levels: Sequence[int]) -> Mask:
         each = [self._levels[v] == level for v, level in zip(variables, levels, strict=True)]
         return np.asarray(np.all([np.ones(len(self.atoms), bool), *each], 0))
 
@@ -108,7 +108,7 @@ class Exposure:
         self._members, self._form, self._known, self._cut = members, form, known, cut
         self._catalogue, self.refusals = form.catalogue, dict[int, str]()
         self._wanted: dict[Question, None] = {}
-        self._pieces = [p for p in cut.pieces if any(~Part.UNUSED & n for n in p.parts.values())]
+        self._pieces = [p for p in cut.pieces if any(~RowPart.UNUSED & n for n in p.parts.values())]
         tables = [self._atoms(table) for table in self._tables()]
         twins = [(t, self._asked(q)) for t, q in self._twins()]
         self.wanted = list(self._wanted)
@@ -127,7 +127,7 @@ class Exposure:
             else:
                 accepted.append(place)
 
-    def _tables(self) -> list[Variables]:
+    def _tables(self) -> list[Divisions]:
         """Return the tables to test. If all use the same rows, only crossed ones can tell more."""
         accepted = self._cut.accepted
         is_one = all(len(set(piece.parts.values())) == 1 for piece in self._pieces)
@@ -137,7 +137,9 @@ class Exposure:
         for twin, cell in self._catalogue.twins.items():
             if set(twin.places) <= set(self._cut.accepted):
                 first, second = twin.places
-                both = narrowed(narrowed(self._form.everyone, first, Part.USED), second, Part.USED)
+                both = narrowed(
+                    narrowed(self._form.everyone, first, RowPart.USED), second, RowPart.USED
+                )
                 yield twin, Question(both, cell)
 
     def _asked(self, question: Question) -> Size | None:
@@ -160,7 +162,7 @@ class Exposure:
                 return size
         return self._asked(question)
 
-    def _atoms(self, table: Variables) -> _Atoms:
+    def _atoms(self, table: Divisions) -> _Atoms:
         levels = itertools.product(*(range(len(variable.levels)) for variable in table))
         cells = [tuple(zip(table, each, strict=True)) for each in levels]
         sized = ((p, cell, self._size(p.pattern, cell)) for p in self._pieces for cell in cells)

@@ -13,7 +13,7 @@ from msgspec import structs
 from numpy.typing import ArrayLike
 
 from secure_fed.analyses.composite.catalogue import column_of
-from secure_fed.analyses.composite.parts import Part
+from secure_fed.analyses.composite.parts import RowPart
 from secure_fed.analyses.cox import counts, curve_groups
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.limbs import Floats, Mask
@@ -82,5 +82,5 @@ def votes_between(own: Plan, site: str, between: Rows, given: Arrays) -> Floats:
 
 def rows_between(read: Rows, own: ArrayLike, earlier: ArrayLike) -> Rows:
     """Return the rows that one of two analyses counts and the other does not, from their parts."""
-    is_own, is_earlier = (np.isin(parts, list(Part.COUNTED)) for parts in (own, earlier))
+    is_own, is_earlier = (np.isin(parts, list(RowPart.COUNTED)) for parts in (own, earlier))
     return replace(read.take(torch.from_numpy(is_own != is_earlier)), tally=None)

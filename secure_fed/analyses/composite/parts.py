@@ -3,7 +3,7 @@
 from enum import IntFlag
 
 
-class Part(IntFlag):
+class RowPart(IntFlag):
     """The part that a row plays in one analysis. Several together stand for any one of them."""
 
     OUTSIDE = 1  # of its `where`

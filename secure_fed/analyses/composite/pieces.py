@@ -8,7 +8,7 @@ small one. Only a piece that has passed is cut further, so no verdict describes 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from secure_fed.analyses.composite.parts import Part
+from secure_fed.analyses.composite.parts import RowPart
 from secure_fed.analyses.composite.questions import (
     MOST_PIECES,
     Pattern,
@@ -20,12 +20,12 @@ from secure_fed.analyses.composite.questions import (
 from secure_fed.plan.members import Member
 
 _IN_WORDS = {
-    Part.OUTSIDE: "outside the cohort of {}",
-    Part.LEFT_OUT: "left out of {} for lack of a value",
-    Part.UNUSED: "not used by {}",
-    Part.IN_CURVES: "left out of the model of {} for lack of a value",
-    Part.LATER_VISIT: "in {} with a later visit",
-    Part.USED: "used by {}",
+    RowPart.OUTSIDE: "outside the cohort of {}",
+    RowPart.LEFT_OUT: "left out of {} for lack of a value",
+    RowPart.UNUSED: "not used by {}",
+    RowPart.IN_CURVES: "left out of the model of {} for lack of a value",
+    RowPart.LATER_VISIT: "in {} with a later visit",
+    RowPart.USED: "used by {}",
 }
 
 
@@ -41,7 +41,7 @@ class Piece:
     """
 
     pattern: Pattern
-    parts: Mapping[int, Part]
+    parts: Mapping[int, RowPart]
     is_small: bool = False
 
 
@@ -71,7 +71,7 @@ class Pieces:
         self._members, self._form, self._known = members, form, known
         self.pieces, self.accepted = [Piece(form.everyone, {})], list[int]()
         self.refusals = dict(refused)
-        cohorts = (self._whole(place, part) for place in range(len(members)) for part in Part)
+        cohorts = (self._whole(place, part) for place in range(len(members)) for part in RowPart)
         self.wanted = [each for each in cohorts if each not in known]
         if self.wanted:
             return
@@ -84,35 +84,35 @@ class Pieces:
             if not self.wanted:
                 self._cut(place)
 
-    def _whole(self, place: int, part: Part) -> Question:
+    def _whole(self, place: int, part: RowPart) -> Question:
         return Question(narrowed(self._form.everyone, place, part))
 
     def _own_problem(self, place: int) -> str | None:
-        def size(part: Part) -> Size:
+        def size(part: RowPart) -> Size:
             return self._known[self._whole(place, part)]
 
-        if size(Part.USED) is Size.LARGE:
+        if size(RowPart.USED) is Size.LARGE:
             return None
-        has_gaps = size(Part.LEFT_OUT) is Size.LARGE or size(Part.IN_CURVES) is Size.LARGE
-        fixes = ["widen its where"] * (size(Part.OUTSIDE) is not Size.EMPTY)
+        has_gaps = size(RowPart.LEFT_OUT) is Size.LARGE or size(RowPart.IN_CURVES) is Size.LARGE
+        fixes = ["widen its where"] * (size(RowPart.OUTSIDE) is not Size.EMPTY)
         fixes += ["leave out a column that has many gaps"] * has_gaps
         fix = ", or ".join(fixes) or "check its outcome and its columns, or add sites"
-        if size(Part.USED) is Size.EMPTY:
+        if size(RowPart.USED) is Size.EMPTY:
             return f"its cohort is empty: it has no patient with every value that it needs; {fix}"
-        return f"its cohort has {few(size(Part.USED), self._form.least)}; {fix}"
+        return f"its cohort has {few(size(RowPart.USED), self._form.least)}; {fix}"
 
-    def _parts(self, place: int) -> list[Part]:
+    def _parts(self, place: int) -> list[RowPart]:
         """Return the parts that its results tell apart. It hides a small count of unused rows."""
-        unused = list(Part.UNUSED)
+        unused = list(RowPart.UNUSED)
         if any(self._known[self._whole(place, part)].is_small for part in unused):
-            unused = [Part.UNUSED]
-        return [*unused, Part.IN_CURVES, Part.LATER_VISIT, Part.USED]
+            unused = [RowPart.UNUSED]
+        return [*unused, RowPart.IN_CURVES, RowPart.LATER_VISIT, RowPart.USED]
 
     def _strays(self, piece: Piece, place: int) -> Question:
         """Ask whether an analysis treats any row of a small piece otherwise than the first does."""
         first = piece.parts[self.accepted[0]]
-        alike = Part.UNUSED if first & Part.UNUSED else first
-        return Question(narrowed(piece.pattern, place, Part.ANY ^ alike))
+        alike = RowPart.UNUSED if first & RowPart.UNUSED else first
+        return Question(narrowed(piece.pattern, place, RowPart.ANY ^ alike))
 
     def _questions(self, place: int) -> Iterator[Question]:
         for piece in self.pieces:
@@ -121,7 +121,7 @@ class Pieces:
             else:
                 yield from (question for _, question in self._halves(piece, place))
 
-    def _halves(self, piece: Piece, place: int) -> Iterator[tuple[Part, Question]]:
+    def _halves(self, piece: Piece, place: int) -> Iterator[tuple[RowPart, Question]]:
         for part in self._parts(place):
             present = (self._known[self._whole(place, each)] for each in part)
             if any(size is not Size.EMPTY for size in present):
@@ -159,13 +159,13 @@ class Pieces:
 
     def describe(self, piece: Piece) -> str:
         """Return words for a piece, such as "used by 'a' and outside the cohort of 'b'"."""
-        named = [n for n in self.accepted if piece.pattern[n] != Part.ANY] or self.accepted[:1]
+        named = [n for n in self.accepted if piece.pattern[n] != RowPart.ANY] or self.accepted[:1]
         return " and ".join(self._in_words(place, piece.parts[place]) for place in named)
 
-    def _in_words(self, place: int, part: Part) -> str:
+    def _in_words(self, place: int, part: RowPart) -> str:
         return _IN_WORDS[part].format(repr(self._members[place].name))
 
-    def _refuse(self, place: int, piece: Piece, part: Part | None, size: Size) -> None:
+    def _refuse(self, place: int, piece: Piece, part: RowPart | None, size: Size) -> None:
         here = _IN_WORDS[part].format("this analysis") if part else "treated otherwise by this one"
         self.refusals[place] = (
             f"{few(size, self._form.least)} are {self.describe(piece)}, and {here}, so the "

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from secure_fed.analyses.composite.catalogue import Catalogue
-from secure_fed.analyses.composite.parts import Part
+from secure_fed.analyses.composite.parts import RowPart
 from secure_fed.analyses.inference.count_tests import CountTest
 from secure_fed.analyses.inference.limbs import Floats
 from secure_fed.plan.members import Member
@@ -26,7 +26,7 @@ _FEWEST_SLOTS, _MOST_SLOTS = 512, 8192
 _DEPTH = 5  # of a cell's conditions and its piece, which are tested one after another
 
 
-Pattern = tuple[int, ...]  # a `Part` for each analysis
+Pattern = tuple[int, ...]  # a `RowPart` for each analysis
 
 
 class Question(NamedTuple):
@@ -59,26 +59,28 @@ class Questionnaire:
         plan, self.catalogue, self._count = members[0].plan, Catalogue(members), len(members)
         self.least, sites = plan.privacy.min_cell, len(plan.sites)
         self.compares = self.least > 1 and len(members) > 1
-        self.slots = len(Part) * len(members)
+        self.slots = len(RowPart) * len(members)
         if self.compares:
             self.slots = min(max(8 * self.catalogue.size, _FEWEST_SLOTS), _MOST_SLOTS)
         self.groups = CountTest("groups", (self.slots,), self.least, sites, tells_empty=True)
         self.unfit = CountTest("unfit", (len(members),), 1, sites, tells_empty=True)
-        self.everyone: Pattern = (int(Part.ANY),) * len(members)
+        self.everyone: Pattern = (int(RowPart.ANY),) * len(members)
 
     @property
     def most_sums(self) -> int:
         """The most sums that the questions can take."""
         if not self.compares:
             return 1
-        cutting = self._count * math.ceil(len(Part) * MOST_PIECES / self.slots)
+        cutting = self._count * math.ceil(len(RowPart) * MOST_PIECES / self.slots)
         return cutting + _DEPTH + math.ceil((MOST_PIECES + 1) * self.catalogue.size / self.slots)
 
     def step(self) -> Step:
         """Return the step's declaration."""
         shape, most = (self.slots, self._count), self.catalogue.size - 1
         fields = [
-            Field("patterns", "the cohorts' overlaps to test", shape, "uint8", high=int(Part.ANY)),
+            Field(
+                "patterns", "the cohorts' overlaps to test", shape, "uint8", high=int(RowPart.ANY)
+            ),
             Field("cells", "the cells to test within those", shape[:1], "int64", low=0, high=most),
         ]
         meaning = (

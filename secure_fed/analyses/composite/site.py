@@ -12,7 +12,7 @@ from secure_fed.analyses.composite.flow import COUNTS, TESTS, Flow
 from secure_fed.analyses.composite.limits import limited_pairs, limits_test, weighting_of
 from secure_fed.analyses.composite.naming import speaking_for
 from secure_fed.analyses.composite.nested_bins import counted_by_both, rows_between, votes_between
-from secure_fed.analyses.composite.parts import Part
+from secure_fed.analyses.composite.parts import RowPart
 from secure_fed.analyses.composite.questions import OVERLAPS
 from secure_fed.analyses.composite.steps import ACTIVE, FULL, NESTED, joint_steps
 from secure_fed.analyses.inference.halves import Arrays, arrays, tensors
@@ -69,7 +69,9 @@ class CompositeSite(SiteHalf):
             reaches, is_in_both = np.zeros(len(read), bool), np.ones(len(read), bool)
             for place, member in ((n, members[n]) for n in pair):
                 fitted, keys = notes.get(member.prefix + PROPENSITY), weighting_of(member)
-                is_in_both &= (self._census.parts[place] & Part.COUNTED > 0) & (fitted is not None)
+                is_in_both &= (self._census.parts[place] & RowPart.COUNTED > 0) & (
+                    fitted is not None
+                )
                 if fitted is not None and keys and keys.limit:
                     reaches |= treatment_weights(member.plan, read, fitted.numpy()) >= keys.limit
             counts.append(len(np.unique(patient_of_each_row(read)[reaches & is_in_both])))

@@ -10,7 +10,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from secure_fed.analyses.composite.admission import Admission
+from secure_fed.analyses.composite.clearance import Clearance
 from secure_fed.analyses.composite.flow import COUNTS, TESTS, Flow
 from secure_fed.analyses.composite.limits import limited_pairs, limits_test
 from secure_fed.analyses.composite.naming import speaking_for
@@ -74,7 +74,7 @@ class CompositeSolver(CoordinatorHalf):
         self._places = {member.name: place for place, member in enumerate(plan.members)}
         self._form = None if plan.private else Questionnaire(plan.members)
         self._flow = Flow(plan)
-        self._latest: tuple[int, Admission] | None = None  # kept until another test opens
+        self._latest: tuple[int, Clearance] | None = None  # kept until another test opens
         self._solvers: dict[str, Solver] = {}
         for member in plan.members:
             solver = member.plan.declaration.half("coordinator")(member.plan, None)
@@ -133,17 +133,17 @@ class CompositeSolver(CoordinatorHalf):
             self.model |= {_FLOW + k: v for k, v in (self.carry | total.values).items()}
         self.carry = {}
 
-    def _admission(self) -> Admission | None:
+    def _clearance(self) -> Clearance | None:
         tests = in_group(self.model, _OVERLAPS)
         count = len({key.partition("/")[0] for key in tests})
         if self._form and (self._latest is None or self._latest[0] != count):
             sums = [arrays(in_group(tests, f"{number}/")) for number in range(count)]
-            self._latest = count, Admission(self._members, self._form, sums)
+            self._latest = count, Clearance(self._members, self._form, sums)
         return self._latest[1] if self._latest else None
 
     def overlaps(self, round_: Round) -> None:
         """Ask the next questions on how the analyses overlap, if any are left."""
-        found, form = self._admission(), self._form
+        found, form = self._clearance(), self._form
         if not (found and form and found.wanted and self._latest):
             return
         self.carry, number = tensors(form.fields(found.wanted)), self._latest[0]
@@ -168,7 +168,7 @@ class CompositeSolver(CoordinatorHalf):
                 self.carry |= {member.prefix + name: value for name, value in fields.items()}
             names = [member.name for member, *_ in asked]
             self.carry[ACTIVE] = torch.tensor([each.name in names for each in self._members])
-            if found := self._admission():
+            if found := self._clearance():
                 self.carry[NESTED] = torch.from_numpy(found.nested())
             total = round_.secure_sum(joint.name)
             for each in asked:
@@ -214,7 +214,7 @@ class CompositeSolver(CoordinatorHalf):
         own = [m for m in self._members if wave_of(m) == wave]
         if self._state(own[0]) is not _State.WAITING:
             return
-        found = self._admission()
+        found = self._clearance()
         sources = [self._members[self._places[m.source]] for m in own if m.source]
         if (found and found.wanted) or any(self._state(m) <= _State.RUNNING for m in sources):
             return
@@ -242,7 +242,7 @@ class CompositeSolver(CoordinatorHalf):
 
     def _chapter(self, member: Member, *, quietly: bool = False) -> Chapter:
         results: Sequence[Result] = ()
-        state, found = self._state(member), self._admission()
+        state, found = self._state(member), self._clearance()
         if state is _State.REFUSED and found:
             problems: Sequence[str] = [found.refusals[self._places[member.name]]]
         elif state is _State.WITHOUT_WEIGHTS:
@@ -264,7 +264,7 @@ class CompositeSolver(CoordinatorHalf):
         return Chapter(member.name, member.title, results, [*map(member.about, problems)])
 
     def _on_bins(self, member: Member) -> list[Section]:
-        found = self._admission()
+        found = self._clearance()
         if not (found and any(s.name == FULL for step in member.plan.steps for s in step.sums)):
             return []
         others = list(compress(self._places, found.nested()[self._places[member.name]]))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.ticker import LogLocator, NullFormatter
 
 from secure_fed.analyses.widths import Interval, chapters_in, intervals_in
 from secure_fed.app.sweeps.cells import OWN, SHARED
@@ -21,6 +22,7 @@ COLUMNS = (
     *("epsilon_spent", "epsilon_if_all_collude", "delta", "seconds", "folder", "error"),
 )
 _MOST_LINES = 8  # in one plot
+_WIDE = 10  # the ratio of widths from which the axis is logarithmic
 
 _Row = dict[str, Any]
 _Widths = Mapping[float, Sequence[float | None]]  # for each ε, one width for each run
@@ -70,8 +72,13 @@ def _plot(series: Mapping[str, _Widths], budgets: Sequence[float]) -> str:
         axes.vlines(np.arange(len(budgets)), low, high, colors=handles[-1].get_color(), linewidth=1)
     axes.set_xticks(range(len(budgets)), [budget_name(epsilon) for epsilon in budgets])
     axes.set(xlabel="ε", ylabel="Width of the 95% interval", xlim=(-0.3, len(budgets) - 0.7))
-    axes.set_yscale("log")
-    axes.yaxis.set_major_formatter("{x:g}")
+    if axes.dataLim.ymax > _WIDE * axes.dataLim.ymin:
+        axes.set_yscale("log")
+        axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_ylim(0, 1.1 * axes.dataLim.ymax)
     axes.grid(axis="y", alpha=0.3)
     names = [printable(name)[:44] for name in series]
     figure.legend(handles, names[: len(handles)], loc="outside right upper")

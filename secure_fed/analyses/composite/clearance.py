@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from secure_fed.analyses.composite.exposure import Exposure
-from secure_fed.analyses.composite.parts import Part
+from secure_fed.analyses.composite.parts import RowPart
 from secure_fed.analyses.composite.pieces import Pieces
 from secure_fed.analyses.composite.questions import Question, Questionnaire, Size
 from secure_fed.analyses.inference.halves import Arrays
@@ -19,7 +19,7 @@ _UNFIT = (
 )
 
 
-class Admission:
+class Clearance:
     """The outcome of the tests between analyses, as far as the opened `sums` go.
 
     Attributes:
@@ -46,7 +46,7 @@ class Admission:
         """Mark each analysis with any earlier one of its method whose cohort holds or is in its."""
         found, pieces = np.zeros((len(self._members),) * 2, bool), self._cut.pieces
         counted = {
-            place: {n for n, p in enumerate(pieces) if p.parts.get(place, 0) & Part.COUNTED}
+            place: {n for n, p in enumerate(pieces) if p.parts.get(place, 0) & RowPart.COUNTED}
             for place in self._cut.accepted
             if place not in self.refusals
         }
