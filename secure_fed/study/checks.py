@@ -33,6 +33,7 @@ from secure_fed.study.view_compiler import compile_view
 from secure_fed.tasks import DEFAULT_TASK, task_of
 
 SITE_NAME = re.compile(r"\w([\w .-]{0,62}\w)?")  # it also names the site's folder
+_OF_A_VIEW = ("formula", "where", "weights")
 
 
 def validate(
@@ -169,6 +170,8 @@ def explain(details: ErrorDetails, schema: type[BaseModel], what: str) -> str:
             known = _keys_beside(details["loc"], schema)
             close = difflib.get_close_matches(str(details["loc"][-1]).lower(), known, n=1)
             fix = f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
+            if details["loc"][-1] in _OF_A_VIEW and details["loc"][-1] in schema.model_fields:
+                fix = f"move {details['loc'][-1]} to the top of the file, above the first [section]"
             return f"{key} is not a key of a {what}; {fix}"
         case "missing":
             return f"{key} is missing; add it (`secure-fed init` drafts a whole study)"

@@ -26,7 +26,7 @@ from secure_fed.study.keys.settings import Settings, Weighting
 from secure_fed.study.keys.spelling import normalise
 
 MAX_BALANCED = 300  # rows of the table of standardised differences
-_REPLACED_BY_FORMULA = ("columns", "interactions", "reference")
+_REPLACED_BY_FORMULA = ("interactions", "reference")  # `columns`, which `init` writes, gives way
 
 
 @contextmanager

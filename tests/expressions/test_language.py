@@ -131,6 +131,8 @@ def test_the_terms_of_a_formula(formula, names):
         ({"where": "sex = 'F'"}, "compare with =="),
         ({"where": "sex == F"}, "quotation marks if it is a category"),
         ({"where": "sex == 'female'"}, "has no category 'female'; use one of 'F', 'M'"),
+        ({"glm": {"where": "age > 18"}}, "glm.where is not a key.*move where to the top"),
+        ({"glm": {"reference": {"sex": "M"}}}, "glm.reference is set beside formula"),
         ({"where": "age"}, "not true or false"),
         ({"where": "__import__('os').system('ls')"}, "not a function that a site allows"),
         ({"where": "sex == 'F'", "formula": "status ~ sex"}, "where leaves no second category"),
@@ -144,6 +146,10 @@ def test_a_refusal_is_one_line_with_the_fix(keys, message):
     with pytest.raises(InputError, match=message) as refusal:
         plan_of(**{"formula": "status ~ age"} | keys)
     assert len(str(refusal.value).splitlines()) == 1
+
+
+def test_a_formula_takes_the_place_of_the_columns_that_init_chose():
+    assert plan_of(formula="status ~ sex", glm={"columns": ["age"]}).formula.names == ["sex=M"]
 
 
 WORDS = [*(f"`{name}`" for name in COLUMNS), "age", "sex", "Inf", "-Inf", "NA", "TRUE", "0", "1"]
