@@ -5,7 +5,7 @@
 Three sites of about 200 patients have one 0/1 term. The attacker is a coordinator that follows the
 protocol, and knows each site's size and the totals. It tries every way of dividing the treated
 patients (linear model) or the events (logistic model) among the sites, and weighs each by every
-sum that depends on that division alone: the Hessians, or the first log-likelihood.
+sum that depends on that division alone: the Hessians, or the log-likelihoods without the term.
 """
 
 import argparse
@@ -17,6 +17,7 @@ from scipy.special import xlogy
 
 from benchmarks import coefficient_coverage, unmasked
 from secure_fed.analyses.inference import blur
+from secure_fed.analyses.inference.diagnostic_site import IN_LOG_LIKELIHOOD
 from secure_fed.analyses.inference.limbs import join
 
 SIZES = np.array([173, 211, 247])
@@ -41,14 +42,18 @@ def _divisions(total):
     return counts[(counts[:, 2] >= 0) & (counts[:, 2] <= SIZES[2])]
 
 
-def _misfits(family, counts, sums):
+def _misfits(family, counts, solver):
     """Each division's squared error in the sums, in variances of their noise."""
+    sums = solver.opened("newton")
     levels = [blur.COARSE if total["coarse"] else blur.FINE for total in sums]
     if family == "binomial":
         rest = SIZES - counts
         value = (xlogy(counts, counts / SIZES) + xlogy(rest, rest / SIZES)).sum(1)
         variance = len(SIZES) * levels[0].log_likelihood ** 2 + 1e-18
-        return (value - joined(sums[0])["log_likelihood"]) ** 2 / variance
+        last, gain = join(solver.opened("diagnostics")[0]["log_likelihoods"], len(SIZES))
+        of_last = IN_LOG_LIKELIHOOD**2 + (blur.FINE.matrix * float(gain)) ** 2
+        misfit = (value - joined(sums[0])["log_likelihood"]) ** 2 / variance
+        return misfit + (value - float(last - gain)) ** 2 / of_last
     parts = counts * (1 - counts / SIZES)
     precisions = np.array([1 / (level.matrix**2 + 1e-24) for level in levels])
     mean = np.average([joined(total)["hessian"][0] for total in sums], weights=precisions)
@@ -67,9 +72,9 @@ def attack(family, trials):
         rows = [unmasked.rows_of({"treated": x}, own) for x, own in zip(treated, y, strict=True)]
         truth = np.array([own.sum() for own in (y if family == "binomial" else treated)])
         counts = _divisions(truth.sum())
-        misfits = _misfits(family, counts, unmasked.coordinated(plan, rows)[0].opened("newton"))
+        misfits = _misfits(family, counts, unmasked.coordinated(plan, rows)[0])
         solved.append((counts[misfits.argmin()] == truth).all())
-        candidates.append((misfits <= 4).sum())
+        candidates.append((misfits <= misfits.min() + 4).sum())
     return Outcome(np.array(solved), np.array(candidates))
 
 

@@ -49,7 +49,7 @@ def load_site_data(
         )
     found = Units.of(rows).count
     declared = plan.sites[name].rows if name else found
-    if not declared / 2 <= found <= declared * 2:
+    if max(found, declared) > MIN_ROWS and not declared / 2 <= found <= declared * 2:
         text = "%s has %d %ss%s, but sites.%s.rows declares %d"
         log.warning(text, path, found, plan.unit, meeting, name, declared)
     for warning in plan.task.label_warnings(rows.y) if plan.data.scaled else ():  # as for a network

@@ -90,6 +90,10 @@ class Formula(Struct, frozen=True):
         """Return the name of the spline or polynomial that a column belongs to, or an empty one."""
         return self.derived[column].basis if column in self.derived else ""
 
+    def is_curved(self, place: int) -> bool:
+        """Return whether a term has a column of a basis, and so means nothing by itself."""
+        return any(self.basis_of(factor.column) for factor in self.terms[place])
+
     def as_stored(self) -> dict[str, Any]:
         """Return it as JSON's types, without the optional keys that it does not use."""
         stored: dict[str, Any] = msgspec.json.decode(msgspec.json.encode(self))

@@ -90,6 +90,7 @@ def test_sites_that_are_alike_give_no_variance_and_the_fit_of_one_intercept(fami
 
 def test_a_column_that_only_tells_kinds_of_site_apart_gets_a_wide_interval():
     frame = uneven("binomial", 0.7, sites=10).assign(teaching=lambda f: f.site % 2 * 1.0)
+    frame.loc[frame.site == 0, "age"] = np.nan  # a site with no rows adds nothing
     found, one = (
         files("binomial", frame, {"sites": sites}, {"teaching": {"range": [0, 1]}})["coefficients"]
         for sites in ("random", "ignored")

@@ -50,15 +50,30 @@ def publish(likelihood: Likelihood, found: Estimates) -> list[Result]:
             value, *_, p = numbers = numbers_of(found, np.pad(effect.weights, (first, 0)))
             line = line_of(likelihood, effect.name, numbers)
             table.append([line.name, *written(line), written_p(p)])
-            lines += [line] * (effect.is_plotted and value is not None)
+            lines += [line] * (
+                effect.is_plotted and value is not None and not formula.is_curved(place)
+            )
     measure = likelihood.measure
     return [
         Section(f"{measure}s", [*found.summary, *_penalty(likelihood)]),
         Table(["Term", measure, "95% interval", "p"], table, _caption(likelihood)),
-        Forest(measure, lines, likelihood.ratios, f"{measure}s, with their 95% intervals"),
+        *forest(likelihood, lines, "with their 95% intervals"),
         Table(COLUMNS, rows, file=FILE),
         _covariances(found, [row[0] for row in rows], [*range(first), *np.add(order, first)]),
     ]
+
+
+def forest(likelihood: Likelihood, lines: Sequence[Estimate], about: str) -> list[Forest]:
+    """Return a forest plot of these lines, if there are any. `about` ends its caption."""
+    measure = likelihood.measure
+    return [Forest(measure, lines, likelihood.ratios, f"{measure}s, {about}")] if lines else []
+
+
+def titles_of(likelihood: Likelihood) -> list[str]:
+    """Return each term's name, with where it holds if it is part of an interaction."""
+    formula, data = likelihood.formula, likelihood.data
+    chosen, means = references(likelihood.terms.options, data), np.zeros(len(formula.terms))
+    return [effects_of(formula, n, data, chosen, means)[0].name for n in range(len(means))]
 
 
 def _covariances(found: Estimates, names: Sequence[str], places: Sequence[int]) -> Table:

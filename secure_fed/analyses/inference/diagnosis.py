@@ -7,6 +7,7 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import chdtri, ndtri
 
+from secure_fed.analyses.inference.coefficients import titles_of
 from secure_fed.analyses.inference.diagnostics import DiagnosticPlan
 from secure_fed.analyses.inference.exact_fit import ExactFit
 from secure_fed.analyses.inference.halves import Arrays
@@ -109,16 +110,18 @@ class Diagnosis:
 
     def between_sites(self) -> Iterator[Finding]:
         """Yield the section on how the sites differ, with Cochran's Q for each term."""
-        names = [self._likelihood.formula.names[place] for place in self._plan.compared]
+        names, titles = self._likelihood.formula.names, titles_of(self._likelihood)
         paragraphs, tests, rows, missing = list(self._spread_in_words()), [], [], []
-        totals = self._values("distances").T if names and self._total else ()
-        for name, (sites, squares, away, weight) in zip(names, totals, strict=False):
+        totals = self._values("distances").T if self._plan.compared and self._total else ()
+        for place, (sites, squares, away, weight) in zip(self._plan.compared, totals, strict=False):
             q, df = squares - (away**2 / weight if weight else 0), round(sites) - 1
-            for test in (found := Hypothesis.of(f"heterogeneity: {name}", name, q, df)):
+            for test in (
+                found := Hypothesis.of(f"heterogeneity: {names[place]}", titles[place], q, df)
+            ):
                 beyond = 1 - df / test.statistic if test.statistic > df else 0
-                rows.append([name, df + 1, *test.cells, f"{beyond:.0%}"])
+                rows.append([test.title, df + 1, *test.cells, f"{beyond:.0%}"])
             tests += found
-            missing += [name] * (not found)
+            missing += [names[place]] * (not found)
         if rows:
             paragraphs.append(
                 "Each site with enough patients fitted the model to its own rows. Only totals of "

@@ -45,12 +45,8 @@ class DiagnosticPlan:
         has_null = sites == "fixed" or (sites == "ignored" and not is_shifted)
         self.has_null = self.has_likelihood and has_null
         self.has_trends = self.has_likelihood and is_timed
-        curved = set(filter(formula.basis_of, formula.variables))
-        self.compared = [
-            place
-            for place, term in enumerate(formula.terms)
-            if is_due and sites != "ignored" and not curved & {factor.column for factor in term}
-        ]
+        places = range(self._count if is_due and sites != "ignored" else 0)
+        self.compared = [place for place in places if not formula.is_curved(place)]
 
         def test(name: str, count: int, **kind: bool) -> CountTest:
             return CountTest(name, (int(count),), least, len(terms.sites), **kind)
@@ -77,7 +73,7 @@ class DiagnosticPlan:
             fields.append(Field("null", "the intercept of that model", (), "float64"))
             fields.append(Field("asked", "which of those two to sum", (2,), "uint8", high=1))
         if compared:
-            meanings.append("how far each site's own estimates lie from the consortium's")
+            meanings.append("the distances of the sites' own estimates from the consortium's")
             sums.append(exact_summand("distances", (4, compared), sites))
             meaning = "the terms to compare between sites, and those to compare in full"
             fields.append(Field("compared", meaning, (2, compared), "uint8", high=1))

@@ -7,15 +7,17 @@ import numpy as np
 from secure_fed.analyses.inference.coefficients import (
     FILE,
     Estimates,
+    forest,
     line_of,
     numbers_of,
+    titles_of,
     written,
 )
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.own_fit import own_fit
 from secure_fed.analyses.inference.patients import patient_of_each_row
 from secure_fed.data.rows import Rows
-from secure_fed.methods import Forest, Result, Section, Table
+from secure_fed.methods import Result, Section, Table
 from secure_fed.text import counted
 
 TITLE = "This site's own estimates"
@@ -37,22 +39,26 @@ def beside_the_consortium(
         return [Section(TITLE, [f"There are too few patients or events for {fitted}."])]
     values, variances = np.nan_to_num(fit.values), np.diag(np.nan_to_num(fit.errors) ** 2)
     own = Estimates(values, variances, values, fit.freedom, (), (), lambda w: bool(w @ is_known))
-    each = dict(zip(formula.names, np.eye(len(values)), strict=True))
-    table, lines = [], []
-    for name, *cells in joint[likelihood.has_intercept :]:
-        here = line_of(likelihood, f"{name}: this site", numbers_of(own, each[str(name)]))
+    places = {name: place for place, name in enumerate(formula.names)}
+    titles, each, table, lines = titles_of(likelihood), np.eye(len(values)), [], []
+    for term, *cells in joint[likelihood.has_intercept :]:
+        name = titles[place := places[str(term)]]
+        here = line_of(likelihood, f"{name}: this site", numbers_of(own, each[place]))
         numbers = [None if cell is None else float(cell) for cell in cells]
         everywhere = line_of(likelihood, f"{name}: all sites", numbers)
         table.append([name, *written(here), *written(everywhere)])
-        lines += [line for line in (here, everywhere) if line.low is not None]
+        if not formula.is_curved(place):
+            lines += [line for line in (here, everywhere) if line.low is not None]
     text = (
         f"These come from {fitted}, with no noise or penalty. They were not sent to anyone. An "
         "estimate is not given if the site's rows do not determine it. The consortium's estimates "
         "include this site's rows."
     )
+    if likelihood.terms.view and likelihood.terms.view.propensity:
+        text += " They are weighted for the probability of treatment, and the site's own are not."
     measure, interval = likelihood.measure, "95% interval"
     return [
         Section(TITLE, [text]),
         Table(["Term", f"{measure} here", interval, "At all sites", interval], table),
-        Forest(measure, lines, likelihood.ratios, f"{measure}s here and at all sites"),
+        *forest(likelihood, lines, "here and at all sites"),
     ]

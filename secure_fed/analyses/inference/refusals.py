@@ -352,5 +352,5 @@ def constant_within_sites(likelihood: Likelihood, name: str) -> Obstacle:
         f"{name!r} does not differ among {whom} within any one site, and each site has a baseline "
         "of its own"
     )
-    ignored = ', or set glm.sites = "ignored"' * likelihood.has_intercept
+    ignored = ', or set glm.sites = "random" or "ignored"' * likelihood.has_intercept
     return Obstacle(cause, f"leave it out with {likelihood.terms.method}.columns{ignored}", name)

@@ -4,12 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from secure_fed.analyses.inference.coefficients import Estimates, line_of, numbers_of, written
+from secure_fed.analyses.inference.coefficients import (
+    Estimates,
+    forest,
+    line_of,
+    numbers_of,
+    written,
+)
 from secure_fed.analyses.inference.hypotheses import written_p
 from secure_fed.analyses.inference.interactions import at_values, levels_of, typical_values
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.model_tests import wald
-from secure_fed.methods import Forest, Result, Section, Table
+from secure_fed.methods import Result, Section, Table
 from secure_fed.plan.formula import Factor
 from secure_fed.plan.results import Cell
 
@@ -68,5 +74,5 @@ def subgroups(likelihood: Likelihood, found: Estimates) -> Iterator[Result]:
     yield Section("Effects in subgroups", [text])
     yield Table(["Term", "Subgroup", measure, "95% interval", "p for interaction"], table, caption)
     known = [line for line in lines if line.low is not None]
-    yield Forest(measure, known, likelihood.ratios, f"{measure}s in subgroups, with 95% intervals")
+    yield from forest(likelihood, known, "in subgroups, with their 95% intervals")
     yield Table(COLUMNS, rows, file=FILE)
