@@ -1,6 +1,6 @@
 """Solve the sums of a fit with random intercepts for each site's own mean outcome.
 
-    python -m benchmarks.site_intercepts [--trials 20] [--sites 3 4 5 6 8]
+    python -m benchmarks.site_intercepts [--trials 12] [--sites 3 4 5 6]
 
 The attacker is a coordinator that follows the protocol, under the conditions that suit it best: a
 linear model, a term with the same mean at every site, and sites of unequal sizes that it knows
@@ -80,8 +80,8 @@ def attack(sites, trials):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=20)
-    parser.add_argument("--sites", type=int, nargs="+", default=[3, 4, 5, 6, 8])
+    parser.add_argument("--trials", type=int, default=12)
+    parser.add_argument("--sites", type=int, nargs="+", default=[3, 4, 5, 6])
     arguments = parser.parse_args()
     logging.disable(logging.WARNING)
     print("| Sites | All solved | Median error | Median error of the overall mean |")
