@@ -17,7 +17,7 @@ from scipy.special import xlogy
 
 from benchmarks import coefficient_coverage, unmasked
 from secure_fed.analyses.inference import blur
-from secure_fed.analyses.inference.diagnostic_site import IN_LOG_LIKELIHOOD
+from secure_fed.analyses.inference.diagnostic_site import log_likelihood_noise
 from secure_fed.analyses.inference.limbs import join
 
 SIZES = np.array([173, 211, 247])
@@ -51,7 +51,10 @@ def _misfits(family, counts, solver):
         value = (xlogy(counts, counts / SIZES) + xlogy(rest, rest / SIZES)).sum(1)
         variance = len(SIZES) * levels[0].log_likelihood ** 2 + 1e-18
         last, gain = join(solver.opened("diagnostics")[0]["log_likelihoods"], len(SIZES))
-        of_last = IN_LOG_LIKELIHOOD**2 + (blur.FINE.matrix * float(gain)) ** 2
+        of_last = (
+            log_likelihood_noise(solver.likelihood(solver.terms)) ** 2
+            + (blur.FINE.matrix * float(gain)) ** 2
+        )
         misfit = (value - joined(sums[0])["log_likelihood"]) ** 2 / variance
         return misfit + (value - float(last - gain)) ** 2 / of_last
     parts = counts * (1 - counts / SIZES)

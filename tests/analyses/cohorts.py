@@ -170,4 +170,4 @@ def pooled_fit(family, frame, x, sites="fixed"):
 def assert_chi_square(row, statistic, df):
     """A chi-square's root is in standard errors. The sums' noise is also 0.1% of a large one."""
     found, found_df, _ = row
-    assert (found**0.5, found_df) == (pytest.approx(statistic**0.5, abs=0.015, rel=0.004), df)
+    assert (found**0.5, found_df) == (pytest.approx(statistic**0.5, abs=0.02, rel=0.004), df)

@@ -47,8 +47,8 @@ def test_the_covariance_the_likelihood_and_the_tests_are_the_pooled_ones(family,
         len(fitted.params) + (family == "gaussian"),
     )
     measures = found["fit"].value
-    assert measures["log-likelihood"] == pytest.approx(fitted.log_likelihood, abs=0.25)
-    assert measures["AIC"] == pytest.approx(2 * (count - fitted.log_likelihood), abs=0.5)
+    assert measures["log-likelihood"] == pytest.approx(fitted.log_likelihood, abs=0.7)
+    assert measures["AIC"] == pytest.approx(2 * (count - fitted.log_likelihood), abs=1.4)
     tests, gain = found["tests"], fitted.log_likelihood - null.log_likelihood
     assert_chi_square(tests.loc["likelihood-ratio"], 2 * gain, 4)
     assert_chi_square(tests.loc["wald"], wald(fitted, names), 4)

@@ -238,5 +238,5 @@ class PublishedCurves:
             if counted != way:
                 yield (
                     f"There are fewer than {self._least} {names[way]}, so they were counted with "
-                    f"the {names[counted]}, and a curve may be off by that many patients."
+                    f"the {names[int(counted)]}, and a curve may be off by that many patients."
                 )

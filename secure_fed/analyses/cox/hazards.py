@@ -64,13 +64,16 @@ class ProportionalHazards(Likelihood):
         if not self.terms.private:
             return np.asarray(np.ptp(sample.y[:, ::2].clip(0, self.data.time_bins[-1]), axis=1))
         with np.errstate(over="ignore"):
-            return (sample.y[:, 0] - sample.y[:, 2].clip(min=0)) * np.exp(sample.offset)
+            followed: Floats = sample.y[:, 0] - sample.y[:, 2].clip(min=0)
+            return followed * np.exp(sample.offset)
 
     def informative_rows(self, sample: ModelRows) -> Mask:
         """Leave out the rows that were not at risk at any of the site's events."""
         times, events, entries = sample.y.T
         moments = np.sort(times[events == 1])
-        return moments.searchsorted(times, "right") > moments.searchsorted(entries, "right")
+        return np.asarray(
+            moments.searchsorted(times, "right") > moments.searchsorted(entries, "right")
+        )
 
     def exposure_range(self) -> tuple[float, float]:
         usual = math.exp(np.clip(self.design.usual_offset(), -100, 100))

@@ -51,11 +51,11 @@ def guards(terms: Terms, patients: Rows) -> Arrays:
 
 def groups_to_compare(terms: Terms, tested: Arrays) -> Arrays:
     """Return the fields that say which groups have enough events, and another to compare with."""
-    fields = {}
+    fields: Arrays = {}
     for each in comparisons(terms):
         passes, meets = ~each.events.verdicts(tested).failed, np.zeros((len(each.levels),) * 2)
         meets[np.triu_indices(len(meets), 1)] = ~each.pairs.verdicts(tested).failed
-        fields[each.field.name] = 1.0 * (passes & (meets + meets.T)[:, passes].any(1))
+        fields[each.field.name] = (passes & (meets + meets.T)[:, passes].any(1)).astype(np.float64)
     return fields
 
 
@@ -97,7 +97,8 @@ def findings(terms: Terms, total: Arrays) -> Iterator[Finding]:
     )
     if tests or paragraphs:
         yield Section("Log-rank test", paragraphs)
-    yield from (*table_of(tests, "Groups", caption), *tests)
+    yield from table_of(tests, "Groups", caption)
+    yield from tests
 
 
 def _omission(terms: Terms) -> Iterator[str]:

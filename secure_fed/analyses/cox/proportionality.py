@@ -81,4 +81,6 @@ def findings(terms: Terms, total: Arrays, inverse_hessian: Floats) -> Iterator[F
     )
     caption = "Score tests for a trend in each effect, on the Kaplan–Meier scale of time"
     shown = tests[: 1 if len(groups) == 1 else None]
-    yield from (Section(_TITLE, [text]), *table_of(shown, "Term", caption), *tests)
+    yield Section(_TITLE, [text])
+    yield from table_of(shown, "Term", caption)
+    yield from tests

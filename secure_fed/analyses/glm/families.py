@@ -199,7 +199,7 @@ class Poisson(Family):
         return mean, mean
 
     def log_likelihoods(self, predictor: Floats, y: Floats) -> Floats:
-        return y * predictor - np.exp(predictor) - gammaln(y + 1)
+        return np.asarray(y * predictor - np.exp(predictor) - gammaln(y + 1))
 
     def reach(self, mean: Floats) -> Floats:
         return 1 + _REACH * np.sqrt(mean)  # a small mean has a long tail

@@ -59,7 +59,7 @@ def publish(likelihood: Likelihood, found: Estimates) -> list[Result]:
         Table(["Term", measure, "95% interval", "p"], table, _caption(likelihood)),
         *forest(likelihood, lines, "with their 95% intervals"),
         Table(COLUMNS, rows, file=FILE),
-        _covariances(found, [row[0] for row in rows], [*range(first), *np.add(order, first)]),
+        _covariances(found, [str(row[0]) for row in rows], [*range(first), *np.add(order, first)]),
     ]
 
 
@@ -120,7 +120,7 @@ def numbers_of(found: Estimates, weights: Floats) -> list[float | None]:
     else:
         reach, p = special.stdtrit(found.freedom, 0.975), 2 * special.stdtr(found.freedom, z)
     numbers = value, error, value - reach * error, value + reach * error, p
-    return [None if math.isnan(number) else settled(number) for number in numbers]
+    return [None if math.isnan(number) else settled(float(number)) for number in numbers]
 
 
 def _order(likelihood: Likelihood) -> list[int]:

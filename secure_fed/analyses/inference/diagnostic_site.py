@@ -15,7 +15,17 @@ from secure_fed.analyses.inference.limbs import Floats
 from secure_fed.analyses.inference.own_fit import own_fit
 from secure_fed.analyses.inference.screening import PATIENTS_PER_PARAMETER
 
-IN_LOG_LIKELIHOOD = 0.05  # the standard deviation of the noise in its total over all sites
+_IN_LOG_LIKELIHOOD, _IN_EVENTS = 0.05, 0.45
+
+
+def log_likelihood_noise(likelihood: Likelihood) -> float:
+    """Return the standard deviation of the noise in the log-likelihood's total over all sites.
+
+    Less its gain, that of a logistic or Poisson model depends on little but each site's number of
+    events. The fewer the sites, the more noise it takes to hide those.
+    """
+    of_events = _IN_EVENTS / len(likelihood.terms.sites)
+    return max(_IN_LOG_LIKELIHOOD, of_events * (likelihood.has_events and likelihood.has_intercept))
 
 
 class DiagnosticSite:
@@ -70,7 +80,7 @@ class DiagnosticSite:
         dispersion = likelihood.dispersion(found.checks, max(1, len(centred.y)))
         dispersion, sites = 1.0 if dispersion is None else dispersion, len(likelihood.terms.sites)
         of_gain = blur.FINE.matrix * math.sqrt(gain**2 + dispersion * (abs(gain) + dispersion))
-        deviations = IN_LOG_LIKELIHOOD * dispersion / math.sqrt(sites), of_gain
+        deviations = log_likelihood_noise(likelihood) * dispersion / math.sqrt(sites), of_gain
         return np.asarray([found.value, gain] + deviations * blur.normal(2))
 
     def _distances(self, given: Arrays) -> Floats:

@@ -57,7 +57,7 @@ def _maximum(likelihood: Likelihood, rows: ModelRows) -> tuple[Floats, Derivativ
     at, step, best = np.zeros(count), np.zeros(count), -np.inf
     for _ in range(_MOST_TRIES):
         found = likelihood.derivatives(rows, 0.0, tried := at + step)
-        value = found.value - _PENALTY * tried @ tried / 2
+        value = found.value - _PENALTY * float(tried @ tried) / 2
         if not (value >= best - 1e-11 * abs(best) and np.isfinite(found.hessian).all()):
             step = step / 2
             continue
@@ -65,7 +65,7 @@ def _maximum(likelihood: Likelihood, rows: ModelRows) -> tuple[Floats, Derivativ
         inverse = np.linalg.pinv(found.hessian + _PENALTY * np.eye(count), hermitian=True)
         step, dispersion = inverse @ gradient, likelihood.dispersion(found.checks, len(rows.y))
         if gradient @ step <= _CONVERGED * (1 if dispersion is None else dispersion):
-            return at + step, found, inverse
+            return at + step, found, np.asarray(inverse, np.float64)
         if not likelihood.is_linear:
             step = step / max(1, np.sqrt(np.mean(np.square(rows.x @ step))) / _LONGEST_STEP)
     return None

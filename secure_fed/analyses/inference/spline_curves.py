@@ -136,7 +136,8 @@ def spline_curves(likelihood: Likelihood, found: Estimates) -> Iterator[Finding]
         if bends:
             tests += wald(found, f"non-linearity: {basis.name}", basis.name, np.array(bends))
     yield from table_of(tests, "Curve", "Wald tests that the curve is a straight line")
-    yield from (*tests, Table(COLUMNS, rows, file=FILE))
+    yield from tests
+    yield Table(COLUMNS, rows, file=FILE)
 
 
 def _bends(basis: _Basis, weights: Floats) -> Floats:
@@ -144,4 +145,4 @@ def _bends(basis: _Basis, weights: Floats) -> Floats:
     line = basis.line()
     sizes = np.abs(line) * basis.values(basis.at).std(0)
     kept = int(np.argmax(sizes > sizes.max() / np.pi))  # the first large one, whatever the rounding
-    return np.delete(weights - np.outer(line / line[kept], weights[kept]), kept, 0)
+    return np.asarray(np.delete(weights - np.outer(line / line[kept], weights[kept]), kept, 0))

@@ -81,9 +81,8 @@ class VarianceStep(NamedTuple):
         relative = left / np.sqrt(np.outer(found.expected, found.expected))
         is_near = gain + found.gradient @ own < _NEAR and np.isfinite(relative).all()
         if is_near and np.linalg.eigvalsh(relative)[0] > _CURVED:
-            steps = np.linalg.solve(
-                found.observed, np.column_stack([found.gradient, found.crossed])
-            )
+            sides = np.column_stack([found.gradient, found.crossed])
+            steps = np.asarray(np.linalg.solve(found.observed, sides), np.float64)
             if (at + steps[:, 0] > least).all():
                 return cls(at, least, steps[:, 0], steps[:, 1:], found)
         found = found._replace(observed=np.diag(found.expected), crossed=0 * found.crossed)
