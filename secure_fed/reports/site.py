@@ -71,7 +71,9 @@ def _scored(plan: Plan, folder: Path, data: SiteData) -> dict[str, Any]:
     inputs = rows.x
     if plan.formula:  # A regression's model takes only the columns of its formula.
         names, kept = list(nameable_columns(plan.source)), analysed_mask(plan, rows)
-        inputs = rows.x[kept][:, [names.index(name) for name in plan.formula.inputs]]
+        inputs = rows.x[torch.from_numpy(kept)][
+            :, [names.index(name) for name in plan.formula.inputs]
+        ]
         if not len(rows := analysis_rows(plan, rows)):
             return {"scores": None}
     joint = torch.cat([model._predict(x) for x in pieces_of(inputs, _ROWS_AT_A_TIME)])

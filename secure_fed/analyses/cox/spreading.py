@@ -115,4 +115,4 @@ class SpreadCounts:
             summed = [self._part(group, way) for group in groups[:-1]]
             parts = with_rest(self._part(self._everyone, way), summed, groups[-1].full[way])
             tables[:, way] = apportion(self._bins.tree.slots, self._table[way], parts)
-        yield from map(self._curve, groups, tables)
+        yield from (self._curve(group, tables[n]) for n, group in enumerate(groups))

@@ -138,7 +138,7 @@ def hidden_cells(verdicts: Grades, covers: Sequence[int]) -> Mask:
         verdicts: A row for all patients, and then one for each group, if there are several.
         covers: The categories, in the order in which they are preferred as a cover.
     """
-    overall, in_groups = fails(verdicts[0]), fails(verdicts).any(0)
+    overall, in_groups = fails(verdicts[0]), np.asarray(fails(verdicts).any(0))
     is_large = verdicts == Grade.LARGE
     cover = next((each for each in covers if is_large[:, each].all()), None)
     if cover is not None:

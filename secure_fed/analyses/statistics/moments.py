@@ -70,7 +70,7 @@ class MomentTests:
         asked = np.zeros(self._verdicts.shape)
         usual = np.zeros((*asked.shape[:2], 1 + MOST_POINTS, 2))
         for place, found in self._distributions.items():
-            for row in [0] if self._is_first else found.parts * self._has_mean(place):
+            for row in [0] if self._is_first else [*found.parts] * self._has_mean(place):
                 shared, unknown = found.shared_values(row)
                 if unknown >= MOMENTS or len(shared) > MOST_POINTS:
                     shared = []
