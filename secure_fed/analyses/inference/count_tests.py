@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.methods import Summand
-from secure_fed.protocols.messages import MIN_SITES
+
+FEWEST_SITES = 3
 
 Grades = NDArray[np.int64]  # a `Grade` for each group
 
@@ -78,7 +79,7 @@ class CountTest:
         added, is_on = self.sites * self.strict, self.least > 1
         limits = {
             "patients": is_on and self.least + added,
-            "sites": is_on and self.by_site and MIN_SITES + added,
+            "sites": is_on and self.by_site and FEWEST_SITES + added,
             "occupied": self.tells_empty and self.sites + 1,
         }
         return {kind: least for kind, least in limits.items() if least and math.prod(self.shape)}

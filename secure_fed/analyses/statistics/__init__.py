@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from secure_fed.analyses.inference import study
-from secure_fed.analyses.inference.count_tests import cell_test, sites_test
+from secure_fed.analyses.inference.count_tests import FEWEST_SITES, cell_test, sites_test
 from secure_fed.analyses.inference.limbs import exact_summand
 from secure_fed.analyses.statistics.cells import CellLayout
 from secure_fed.analyses.statistics.scale import ROOT
@@ -13,7 +13,6 @@ from secure_fed.analyses.statistics.variables import Variables
 from secure_fed.methods import Draft, Field, Release, Step, Summand, Terms
 from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.bins import fullness_test
-from secure_fed.protocols.messages import MIN_SITES
 
 MAX_COLUMNS = 500
 # Without DP: the most sums that test spans of values, and that count the patients in bins.
@@ -50,7 +49,7 @@ def spans_in_a_sum(terms: Terms) -> int:
 
 def votes_of_three(terms: Terms) -> bool:
     """Return whether spans are tested in the finer way that three sites allow."""
-    return len(terms.sites) == MIN_SITES and spans_in_a_sum(terms) > 62
+    return len(terms.sites) == FEWEST_SITES and spans_in_a_sum(terms) > 62
 
 
 def _exact_steps(terms: Terms, of: Variables) -> list[Step]:
@@ -69,7 +68,7 @@ def _exact_steps(terms: Terms, of: Variables) -> list[Step]:
             "cells",
             "tests of whether each outcome, category and set of missing or unusable values has "
             "enough patients and sites",
-            [*cell_test(cells, least).summands(), sites_test("common", cells, MIN_SITES)],
+            [*cell_test(cells, least).summands(), sites_test("common", cells, FEWEST_SITES)],
             fields=[flags("asked", "the cells to test", *cells)],
             rounds=(1, 2, 3),
         ),
