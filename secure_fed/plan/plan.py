@@ -19,7 +19,7 @@ from secure_fed.study.keys.backbones import trains_slowly
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.settings import Deployment
 
-_MOST_COPIES = 8
+_MOST_COPIES = 4  # of its model and its totals, in the state of a method
 _STATE_NAMES = 2**12  # bytes for the names of what one sum adds to a state
 
 
@@ -150,13 +150,20 @@ class Plan(Terms):
         total = math.ceil(self.backend().request_bytes * max(step.size for step in self.steps))
         notes = 4 * len(canonical(self.agreed))  # the final model holds the plan, as escaped text
         notes += self.largest_results
-        largest = max(step.size for step in self.steps)
-        # The last total, two states and the steps on the target may go with a broadcast. A state
-        # can hold a few tensors for each of the model's, and an analysis's has all its totals.
-        kept = self.rounds * len(self.steps) if self.declaration.sends_results else _MOST_COPIES
-        state = kept * (broadcast + 8 * largest + _STATE_NAMES) * self.is_replayed
-        broadcast += 4 * largest + 3 * state
+        broadcast += self._largest_evidence(broadcast)
         return max(broadcast, total) + self.network.front_bytes + notes + 3 * MAX_ENVELOPE
+
+    def _largest_evidence(self, broadcast: int) -> int:
+        """The most bytes of the last total, two states and the steps on the target."""
+        totals = [8 * sum(each.size for each in s.group_sums or s.sums) for s in self.steps]
+        state = _MOST_COPIES * (broadcast + max(totals))
+        if self.declaration.sends_results:  # an analysis keeps every sum, with its fields
+            state += sum(
+                (total + sum(each.nbytes for each in step.fields) + _STATE_NAMES)
+                * (self.rounds if step.rounds is None else len(step.rounds))
+                for step, total in zip(self.steps, totals, strict=True)
+            )
+        return max(totals) + 3 * state * self.is_replayed
 
     def warnings(self) -> Iterator[str]:
         """Yield what the study's settings leave unprotected, the most serious first."""
