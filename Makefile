@@ -31,5 +31,6 @@ docs: .venv/installed
 		test -d secure_fed/$$folder || ln -sf ../$$folder secure_fed/$$folder; \
 	done # a ZIP loses these links
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check \
+		'flwr>=1.42,<1.43' --editable '.[dev]' # Flower's caps come first, or pip backtracks for minutes
 	touch $@

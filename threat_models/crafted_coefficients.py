@@ -41,12 +41,12 @@ def _trial(lab: SumsLab, against: str, *, is_control: bool) -> Trial:
             "aggregation": {"backend": lab.backend},
         }
     ).plan
-    rows = map(Rows, torch.tensor(x).split(_ROWS), y.split(_ROWS))
+    rows = map(Rows, torch.split(torch.tensor(x), _ROWS), torch.split(y, _ROWS))
     gradients: list[Floats] = []
 
     def note(spec: SumSpec, total: Total) -> Total:
         if "gradient" in total.values:
-            gradients.append(join(total.values["gradient"], len(_SITES)).astype(np.float64))
+            gradients.append(join(total.values["gradient"].astype(np.float64), len(_SITES)))
         if len(gradients) == len(_THRESHOLDS):
             raise AttackOverError
         return total

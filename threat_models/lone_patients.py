@@ -66,7 +66,11 @@ def _finding(
     study: Plan, about: tuple[str, str, str, str], score: Callable[[int], float]
 ) -> Finding:
     """Try an attack, which needs a score of 1, on the control and on the study's own setting."""
-    own, trial = study.privacy.min_cell, lambda n: Trial(f"privacy.min_cell = {n}", float(score(n)))
+    own = study.privacy.min_cell
+
+    def trial(least: int) -> Trial:
+        return Trial(f"privacy.min_cell = {least}", float(score(least)))
+
     return Finding(*about, 1, trial(1), trial(own), trial(_DEFAULT) if own < _DEFAULT else None)
 
 

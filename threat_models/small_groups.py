@@ -162,13 +162,13 @@ def _from_hessians(cohort: _Cohort, least: int) -> dict[str, float]:
         group = np.where(own, -1, draw.integers(0, 3, len(own)))
         first, second, third = ((group == number) * 1.0 for number in range(3))
         for way, columns, weights in (
-            ("a rare flag", {a: own}, {a: 1}),
+            ("a rare flag", {a: own}, {a: 1.0}),
             ("an extreme value", {a: 1e4 * own + draw.random(len(own))}, {a: 1e-4}),
-            ("two columns that nearly agree", {a: first + own, b: first}, {a: 1, b: -1}),
+            ("two columns that nearly agree", {a: first + own, b: first}, {a: 1.0, b: -1.0}),
             (
                 "flags that nearly add up to 1",
                 {a: first, b: second, c: third},
-                {a: -1, b: -1, c: -1},
+                {a: -1.0, b: -1.0, c: -1.0},
             ),
         ):
             ways.setdefault(way, []).append((columns, weights))
@@ -218,7 +218,7 @@ def rows_from_the_model(lab: SumsLab) -> Iterator[Finding]:
 
 def _of_one_site(cohort: _Cohort, least: int) -> dict[str, float]:
     """Read the count and the totals of a category that half of one site has, and no other site."""
-    flag = (np.arange(len(cohort.x)) < cohort.size // 2) * 1.0
+    flag = (np.arange(len(cohort.x)) < cohort.size // 2).astype(np.float64)
     seen = cohort.run({"a": flag}, least, interactions=_crossed(["a"]))
     found = seen.totals(["a", *(f"a:{name}" for name in MEASUREMENTS)])
     truth = [flag.sum(), *flag @ cohort.x]

@@ -87,7 +87,8 @@ def _summed(plan: Plan, round_: Round) -> Tensors | None:
     shapes = {EXTRACTOR + name: torch.Size(shape) for name, shape in plan.network.parameters}
     sizes, flat = [shape.numel() for shape in shapes.values()], total.values["gradient"]
     return {
-        n: p.view(shapes[n]) for n, p in zip(shapes, flat[: sum(sizes)].split(sizes), strict=True)
+        n: p.view(shapes[n])
+        for n, p in zip(shapes, torch.split(flat[: sum(sizes)], sizes), strict=True)
     }
 
 

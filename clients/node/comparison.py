@@ -26,7 +26,7 @@ class NearRepeat(NamedTuple):
     risk: str
 
 
-class Comparison(NamedTuple):
+class StudyComparison(NamedTuple):
     """The closest earlier study, how this one differs from it, and any that it nearly repeats."""
 
     closest: Item | None
@@ -34,10 +34,10 @@ class Comparison(NamedTuple):
     near_repeats: list[NearRepeat]
 
 
-def compare(inbox: Inbox, item: Item) -> Comparison:
+def compare(inbox: Inbox, item: Item) -> StudyComparison:
     """Compare a checked study with the others that this site has had on its data set."""
     if item.outline is None or item.is_spare:
-        return Comparison(None, [], [])
+        return StudyComparison(None, [], [])
     own = _settings(inbox, item).keys
     earlier = [other for other in _others(inbox, item) if other.received < item.received]
     found = [
@@ -45,7 +45,7 @@ def compare(inbox: Inbox, item: Item) -> Comparison:
         for other in earlier[:_MOST_COMPARED]
     ]
     closest, differences = min(found, key=lambda pair: len(pair[1])) if found else (None, [])
-    return Comparison(closest, differences, near_repeats(inbox, item))
+    return StudyComparison(closest, differences, near_repeats(inbox, item))
 
 
 def near_repeats(inbox: Inbox, item: Item) -> list[NearRepeat]:

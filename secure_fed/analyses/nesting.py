@@ -16,7 +16,7 @@ from secure_fed.plan.bins import Span, as_array, partition
 _PASSES = 40  # of proportional fitting
 
 
-class Part(NamedTuple):
+class CohortPart(NamedTuple):
     """What is known of a part: its `full` spans, and its patients `below` each of some `ends`."""
 
     full: Set[Span]
@@ -37,14 +37,16 @@ def nested(cohort: Set[Span], parts: Sequence[Set[Span]]) -> list[Set[Span]]:
     return found[1:]
 
 
-def with_rest(cohort: Part, others: Sequence[Part], full: Set[Span]) -> list[Part]:
+def with_rest(
+    cohort: CohortPart, others: Sequence[CohortPart], full: Set[Span]
+) -> list[CohortPart]:
     """Return the parts that were summed, and then the last, whose full spans are `full`."""
     ends = [cohort, *others][-1].ends
     whole, *taken = (each.below[np.searchsorted(each.ends, ends)] for each in (cohort, *others))
-    return [*others, Part(full, ends, whole - sum(taken))]
+    return [*others, CohortPart(full, ends, whole - sum(taken))]
 
 
-def apportion(pieces: Sequence[Span], counts: Floats, parts: Sequence[Part]) -> Floats:
+def apportion(pieces: Sequence[Span], counts: Floats, parts: Sequence[CohortPart]) -> Floats:
     """Estimate how the cohort's `counts` in some ordered pieces divide among its parts.
 
     A part's share of a piece starts higher where its own full spans are narrower. Proportional

@@ -32,7 +32,7 @@ _ADVICE = "Raise evaluation.holdout, or set evaluation.path to labelled rows."
 
 
 @dataclass(frozen=True)
-class Estimate:
+class RawScore:
     """A score before any correction. It has no `gradient` if it is one of the mean scores."""
 
     value: float
@@ -82,7 +82,7 @@ class Released:
         return self._sheet[1] if self._sheet else 0
 
     @cached_property
-    def estimates(self) -> dict[Key, Estimate]:
+    def estimates(self) -> dict[Key, RawScore]:
         """Each score that the sums settle, or that can be corrected."""
         if self.rows <= 0:
             return {}
@@ -91,20 +91,20 @@ class Released:
             totals = self._known[KNOWN_TOTALS][1:].tolist()
             for name, total in zip(self._task.mean_scores, totals, strict=True):
                 value = within_unit(total / self.rows)
-                found[None, name] = Estimate(value, self._of_share(name, value))
+                found[None, name] = RawScore(value, self._of_share(name, value))
         return found
 
-    def _of_table(self) -> dict[Key, Estimate]:
+    def _of_table(self) -> dict[Key, RawScore]:
         if self._sheet is None or self.merging is None:
             return {}
         sheet, found = self._sheet[0], {}
-        for label, own in {None: sheet, **sheet.by_label}.items():
+        for label, own in ((None, sheet), *sheet.by_label.items()):
             for name, score in own.scores.items():
                 gradient = sheet.sample.gradient(score)
                 if self.merging.settles(gradient.numpy()):
-                    found[label, name] = Estimate(own.keys[name], own.intervals.get(name), gradient)
+                    found[label, name] = RawScore(own.keys[name], own.intervals.get(name), gradient)
                 elif name in _CORRECTED and (name != "auprc" or self._has_many_events(own)):
-                    found[label, name] = Estimate(own.keys[name], None, gradient, is_exact=False)
+                    found[label, name] = RawScore(own.keys[name], None, gradient, is_exact=False)
         return found
 
     def _has_many_events(self, sheet: ScoreSheet) -> bool:
@@ -162,9 +162,9 @@ class Released:
             if {"sensitivity", "specificity", "ppv", "npv"} & own.keys():
                 own["threshold"] = self._terms.evaluation.threshold or 0.5
         by_label = {
-            name: replace(own, **keys[name])
+            name: replace(counted, **keys[name])
             for name in labels
-            if sheet and (own := Scores(sheet.keys["by_label"][name].rows)).rows
+            if sheet and (counted := Scores(sheet.keys["by_label"][name].rows)).rows
         }
         scores = Scores(self.rows, **keys[None], by_label=by_label)
         return replace(scores, withheld=reason or self._what_is_merged(scores, labels))

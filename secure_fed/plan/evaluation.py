@@ -30,7 +30,7 @@ _MOST_UNITS = 20  # a test's size grows with its least count, so a large one cou
 
 
 @dataclass(frozen=True)
-class CellRule:
+class RegionTest:
     """The test of a region of the score table that must not be empty.
 
     A test of sites alone would show the narrow regions that have three sites but few patients. So
@@ -44,7 +44,7 @@ class CellRule:
     padding: tuple[str, ...]
 
     @classmethod
-    def of(cls, terms: Terms) -> "CellRule":
+    def of(cls, terms: Terms) -> "RegionTest":
         """Return the rule for the study's `privacy.min_cell`."""
         unit = math.ceil(terms.privacy.min_cell / _MOST_UNITS)
         least = max(MIN_SITES, math.ceil(terms.privacy.min_cell / unit))
@@ -140,7 +140,7 @@ def _tests_in_words(terms: Terms) -> str:
 
 
 def _tests(terms: Terms, cells: Cells) -> list[Summand]:
-    rule, loose = CellRule.of(terms), sum(each.may_be_empty for each in cells.regions.values())
+    rule, loose = RegionTest.of(terms), sum(each.may_be_empty for each in cells.regions.values())
     least = rule.least + len(rule.padding)
     filled = Summand(FILLED, (len(cells.regions) - loose,), kind="test", least=least)
     return [each for each in (filled, *_plain_tests(terms, loose)) if each.size]

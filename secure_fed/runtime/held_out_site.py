@@ -13,7 +13,7 @@ from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.held_out import Released
 from secure_fed.learning.scores import exact
 from secure_fed.plan import evaluation
-from secure_fed.plan.evaluation import FILLED, TOTALS, CellRule
+from secure_fed.plan.evaluation import FILLED, TOTALS, RegionTest
 from secure_fed.plan.terms import Terms
 from secure_fed.protocols.fixed_point import steps_per_site
 
@@ -47,7 +47,7 @@ class HeldOutSums:
 
     def tests(self) -> Tensors:
         """Return the site's part in the test of each region of the table."""
-        cells, rule = evaluation.cells_of(self._terms), CellRule.of(self._terms)
+        cells, rule = evaluation.cells_of(self._terms), RegionTest.of(self._terms)
         assert cells is not None
         regions = list(cells.regions.values())
         ends = np.cumsum([0, *(len(each.entries) for each in regions)])

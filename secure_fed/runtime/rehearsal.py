@@ -210,8 +210,8 @@ class _RehearsedRound:
         values = self.site.contribute(step, given, self.memory)
         self._check_sent(values, declared, in_groups=bool(groups))
         for each in declared.group_sums if groups else declared.sums:
-            sizes = values[each.name].detach().double().abs().nan_to_num(math.inf, math.inf)
-            self.reached.append((float(sizes.max()) / each.bound if each.size else 0, each))
+            lengths = values[each.name].detach().double().abs().nan_to_num(math.inf, math.inf)
+            self.reached.append((float(lengths.max()) / each.bound if each.size else 0, each))
         for name in declared.kept:
             self.memory[name] = self.memory.get(name, 0) + values[name]
         self.opened[step] = sites

@@ -100,7 +100,7 @@ class Regression(Task):
 
     def telling_rows(self, y: Tensor) -> Tensor:
         """Leave out the commonest label, since the totals would give away a few other ones."""
-        values, counts = y.unique(return_counts=True)
+        values, counts = torch.unique(y, return_counts=True)
         if len(values) == len(y):
             return super().telling_rows(y)
         return y != values[counts.argmax()]  # type: ignore[no-any-return]

@@ -16,4 +16,6 @@ def test_a_fit_is_statsmodels_on_the_pooled_rows(case, tmp_path):
 
 
 def test_table_1_is_the_pooled_one(tmp_path):
-    assert max(CASES["table-1"](tmp_path).values()) < 1e-6
+    gaps = CASES["table-1"](tmp_path)
+    assert gaps["median"] == 0
+    assert max(gaps.values()) < 0.01  # oldpeak's count is hidden, so its mean is an estimate

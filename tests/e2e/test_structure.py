@@ -67,6 +67,7 @@ def test_the_table_of_shapes_is_what_the_real_modules_measure():
 def test_only_tasks_declarations_and_init_name_a_task():
     name = re.compile(r'"(classification|multilabel|regression|survival)"')
     files = [p for p in SOURCES if p.parent.name not in ("tasks", "upgrade", "drafting")]
+    files = [p for p in files if not p.name.startswith("view")]  # a formula decides its task
     files = [p for p in files if p.parent.name != "threat_models"]  # they make up studies
     lines = [line for p in files for line in p.read_text().splitlines() if name.search(line)]
     declaring = re.compile(r"tasks=|_TASKS = |COLUMNS = |measure = ")  # the last two head a curve

@@ -9,7 +9,7 @@ from secure_fed.study.study import parse_overrides
     [
         ({"runds": 3}, "runds is not a key of a study; did you mean rounds"),
         ({"sites.a.row": 3}, "sites.a.row is not a key of a study; did you mean rows"),
-        ({"target.zzz": 3}, "use one of path, dataset, share, private, adapt, unseen, rows"),
+        ({"target.zzz": 3}, "use one of path, dataset, data, share, private, adapt, unseen, rows"),
         ({"rounds": "many"}, "rounds is 'many'; it should be a valid integer"),
         ({"rounds": True}, "valid integer"),
         ({"training": 3}, "it should be a section"),

@@ -25,7 +25,7 @@ _FEWEST_CUTS = 2  # with fewer, a later group is better shown together with the 
 
 
 @dataclass(frozen=True)
-class Group:
+class CurveGroup:
     """The patients of one curve.
 
     Attributes:
@@ -62,9 +62,9 @@ class CurveBins:
             self.ways[way] = other if other in self._counted else EVENT
         self.is_whole = not tests["fractions"].any()
         self.possible = self._possible()
-        self.everyone, self.columns = None, dict[str, list[Group]]()
+        self.everyone, self.columns = None, dict[str, list[CurveGroup]]()
         if verdicts[EVENT] == Grade.LARGE and Grade.FEW_SITES not in verdicts:
-            self.everyone = Group([], 0, full := self._full(0), self._ends(full))
+            self.everyone = CurveGroup([], 0, full := self._full(0), self._ends(full))
         rows = itertools.count(1)
         for column in curve_groups(terms):
             members = {next(rows): name for name in (*(f.category or "" for f in column), MISSING)}
@@ -83,11 +83,11 @@ class CurveBins:
     def _ends(self, full: Mapping[int, Set[Span]]) -> dict[int, Sequence[int]]:
         return {way: ends_of(self.tree.root, spans) for way, spans in full.items()}
 
-    def _split(self, members: Mapping[int, str]) -> Iterator[Group]:
+    def _split(self, members: Mapping[int, str]) -> Iterator[CurveGroup]:
         """Split the groups off, the largest first, for as long as they and the rest have bins."""
         rows = [row for row in members if self._tests["members"][row]]
         rows.sort(key=lambda row: (members[row] == MISSING, -self._tests["full"][row].sum()))
-        full, done = [self._full(row) for row in rows], list[Group]()
+        full, done = [self._full(row) for row in rows], list[CurveGroup]()
         if self.everyone is None:
             return
         levels = {w: nested(own, [f[w] for f in full]) for w, own in self.everyone.full.items()}
@@ -97,12 +97,12 @@ class CurveBins:
             has_totals = all(self.tree.root in spans for spans in allowed.values())
             if not has_totals or len(ends[EVENT]) - 1 < (_FEWEST_CUTS if done else 0):
                 break
-            done.append(Group([members[row]], row, full[place], ends))
+            done.append(CurveGroup([members[row]], row, full[place], ends))
         if done:
             rest = full[len(done) :]
             filled = {way: set[Span]().union(*(each[way] for each in rest)) for way in levels}
             yield from done
-            yield Group(
+            yield CurveGroup(
                 [members[row] for row in sorted(rows[len(done) :])], None, filled, done[-1].ends
             )
 

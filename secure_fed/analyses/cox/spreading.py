@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secure_fed.analyses.cox.disclosure import CurveBins, Group
+from secure_fed.analyses.cox.disclosure import CurveBins, CurveGroup
 from secure_fed.analyses.cox.estimator import CurveEstimate, estimate, late_entries
 from secure_fed.analyses.cox.times import CENSORED, ENTRY, EVENT
 from secure_fed.analyses.cox.weighted import weighted_estimate
 from secure_fed.analyses.inference.limbs import Floats, Mask
-from secure_fed.analyses.nesting import Part, apportion, with_rest
+from secure_fed.analyses.nesting import CohortPart, apportion, with_rest
 from secure_fed.plan.bins import as_array, partition
 
 _PASSES = 6
@@ -51,7 +51,7 @@ class CountedCurve:
 class SpreadCounts:
     """Spreads the patients of each bin over its slots, as a constant hazard within it would."""
 
-    def __init__(self, bins: CurveBins, below: Floats, everyone: Group, least: int) -> None:
+    def __init__(self, bins: CurveBins, below: Floats, everyone: CurveGroup, least: int) -> None:
         self._bins, self._below, self._everyone, self._least = bins, below, everyone, least
         self._starts, self._ends = as_array(bins.tree.slots).T
         self._widths = bins.tree.widths(is_whole=bins.is_whole) * bins.possible + 1e-12
@@ -63,9 +63,9 @@ class SpreadCounts:
                 weights = self._widths[way] * (1 if way == ENTRY else at_risk)
                 self._table[way] = self._spread(way, weights)
 
-    def _part(self, group: Group, way: int) -> Part:
+    def _part(self, group: CurveGroup, way: int) -> CohortPart:
         places = self._ends.searchsorted(group.ends[way])
-        return Part(group.full[way], group.ends[way], self._below[group.row, way, places])
+        return CohortPart(group.full[way], group.ends[way], self._below[group.row, way, places])
 
     def _spread(self, way: int, weights: Floats) -> Floats:
         counts, part = np.zeros(len(weights)), self._part(self._everyone, way)
@@ -81,7 +81,7 @@ class SpreadCounts:
             counts[core] = (count - max(outside, 0)) * weights[core] / weights[core].sum()
         return counts
 
-    def _curve(self, group: Group, table: Floats) -> CountedCurve:
+    def _curve(self, group: CurveGroup, table: Floats) -> CountedCurve:
         is_cut, is_known = {}, []
         for way, ends in group.ends.items():
             possible = self._bins.possible[way]
@@ -108,7 +108,7 @@ class SpreadCounts:
         """Return the curve of all patients."""
         return self._curve(self._everyone, self._table)
 
-    def groups(self, groups: Sequence[Group]) -> Iterator[CountedCurve]:
+    def groups(self, groups: Sequence[CurveGroup]) -> Iterator[CountedCurve]:
         """Yield the curves of one column's groups."""
         tables = np.zeros((len(groups), *self._table.shape))
         for way in self._everyone.full if groups else ():

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from secure_fed.analyses.inference.limbs import Floats
-from secure_fed.analyses.nesting import Part, apportion, ends_of, nested, with_rest
+from secure_fed.analyses.nesting import CohortPart, apportion, ends_of, nested, with_rest
 from secure_fed.analyses.statistics import MOST_BINS, MOST_POINTS
 from secure_fed.analyses.statistics.scale import OCTAVE, ROOT, ZERO, plainest, value_of
 from secure_fed.analyses.statistics.summary import QUARTILES
@@ -37,7 +37,7 @@ class Distribution:
         self,
         full: Sequence[Set[Span]],
         tested: Set[Span],
-        counted: Mapping[int, Part],
+        counted: Mapping[int, CohortPart],
         parts: Sequence[int],
         *,
         is_whole: bool,

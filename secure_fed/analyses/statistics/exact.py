@@ -12,7 +12,7 @@ from secure_fed.analyses.inference.count_tests import Grade, fails
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.limbs import Floats, Mask, join, mean_and_deviation
 from secure_fed.analyses.inference.study import CELL_KINDS
-from secure_fed.analyses.nesting import Part
+from secure_fed.analyses.nesting import CohortPart
 from secure_fed.analyses.solver import Request
 from secure_fed.analyses.statistics import MOST_BINS, MOST_COUNTS, MOST_SEARCHES, spans_in_a_sum
 from secure_fed.analyses.statistics.cells import EVERYONE, NO_OUTCOME, TestedCells
@@ -161,7 +161,7 @@ class ExactStatistics:
                     noise = np.nan_to_num(below[-1] - round(self._expected(name, row), 0))
                     below -= noise * np.append(np.full(len(below) - 1, 0.5), 1)
                 ends = total["ends"][place, chosen].astype(np.int64).tolist()
-                counted[row] = Part(full[row], ends, below)
+                counted[row] = CohortPart(full[row], ends, below)
         is_whole = bool(cells.verdict(name, "not whole")[0] == Grade.EMPTY)
         return Distribution(full, tested, counted, parts, is_whole=is_whole, least=self._least)
 

@@ -27,7 +27,7 @@ class Seen:
     with_label: Counter[tuple[str, str]] = field(default_factory=Counter)
 
 
-class Census:
+class FileCensus:
     """Counts the cells of the sites' files, and then of the target's."""
 
     def __init__(self, label: str) -> None:

@@ -15,7 +15,7 @@ from secure_fed.app.drafting.layouts import describe, settle_layouts
 from secure_fed.app.drafting.leaks import copies_label, gives_label_away
 from secure_fed.app.drafting.mismatches import OR_LEAVE_OUT, refuse_mismatch
 from secure_fed.app.drafting.people import Who, who_is_in
-from secure_fed.app.drafting.profile import Census, Profile
+from secure_fed.app.drafting.profile import FileCensus, Profile
 from secure_fed.app.drafting.scales import needs_scales, with_scale
 from secure_fed.app.drafting.screening import screen, screen_classes
 from secure_fed.app.drafting.survey import Survey, classes_of, distinct, rarest
@@ -57,7 +57,7 @@ class Tables:
         others = [name for name in others if name not in self.local]
         self.repeated = [n for n in others if any(file.repeats(n) for file in self.files)]
         self.others = [name for name in others if name not in self.repeated]
-        self.census, self.rows = Census(self.label), list[int]()
+        self.census, self.rows = FileCensus(self.label), list[int]()
         for file in self.files:
             names = [*self.labels, *self.others]
             if file is self.target:  # it need not have the label, nor what is left out

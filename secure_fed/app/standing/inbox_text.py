@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from secure_fed.app.options import print_json
-from secure_fed.clients.node.comparison import Comparison, compare, near_repeats
+from secure_fed.clients.node.comparison import StudyComparison, compare, near_repeats
 from secure_fed.clients.node.inbox import Inbox
 from secure_fed.clients.node.items import ACTIVE, Item
 from secure_fed.consortium.members import Change, Consortium
@@ -111,7 +111,7 @@ def _facts(inbox: Inbox, item: Item) -> dict[str, Any]:
     }
 
 
-def _document(inbox: Inbox, item: Item, found: Comparison) -> Iterator[Block]:
+def _document(inbox: Inbox, item: Item, found: StudyComparison) -> Iterator[Block]:
     lines = [f"It is {item.state}. It came on {moment(item.received)}."]
     lines += [f"Its author is {item.author}."] * bool(item.author)
     lines += [f"It reads the data set {item.dataset}."] * bool(item.dataset)
