@@ -42,7 +42,12 @@ def load_site_data(
         for line in rows.account():
             show(*line)
     meeting = " that meet where" if plan.source.where else ""
-    if len(rows) < MIN_ROWS and (plan.private or not plan.declaration.sends_results):
+    any_size = plan.private and meeting  # a refusal would tell how many rows meet the condition
+    if (
+        len(rows) < MIN_ROWS
+        and (plan.private or not plan.declaration.sends_results)
+        and not any_size
+    ):
         raise InputError(
             f"{path} has {len(rows)} rows{meeting}, too few to train on; give at least {MIN_ROWS}, "
             "or leave this site out"
@@ -57,7 +62,7 @@ def load_site_data(
     if is_reviewed(plan):
         _review(plan, rows, path, show)
     held = _held_out(rows, plan.evaluation.holdout)
-    if held.all():
+    if held.all() and not any_size:
         raise InputError(f"{path} has no row left to train on; lower evaluation.holdout")
     return SiteData(rows.take(~held), rows.take(held))
 
@@ -91,5 +96,5 @@ def _held_out(rows: Rows, share: float) -> Tensor:
             copies[content] += 1
             draw = hashlib.sha256(content + b"%d" % copies[content]).digest()
             draws.append(int.from_bytes(draw[:6], "big") < share * 2**48)
-        held = torch.tensor(draws)
+        held = torch.tensor(draws, dtype=torch.bool)
     return held

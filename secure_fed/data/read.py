@@ -121,7 +121,7 @@ def _stream_file(
         if may_lack and not _names_patients(path, data, labels):
             data = data.model_copy(update={"patient": None})
         if data.kind == "table":
-            yield from read_table(path, data, labels)
+            yield from read_table(path, data, labels, private=private)
         elif data.kind == "text":
             yield from read_texts(path, data, labels)
         elif task_of(data).has_masks and (path.is_dir() or kind == "table"):

@@ -132,11 +132,15 @@ def read_records(path: Path, data: Data, labels: Labels) -> Iterator[Records]:
     return map(reader.records, reader.chunks())
 
 
-def read_table(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
-    """Yield a table's rows as features, with the columns in the order of their names."""
+def read_table(path: Path, data: Data, labels: Labels, *, private: bool = False) -> Iterator[Rows]:
+    """Yield a table's rows as features, with the columns in the order of their names.
+
+    If `private`, it is no error that no row meets `where`, since a refusal would tell of the rows.
+    """
     reader, is_empty = RecordReader(path, data, labels), True
     for whole in reader.chunks():
-        if not (chunk := reader.meeting(whole, data.where) if data.where else whole).lines:
+        chunk = reader.meeting(whole, data.where) if data.where else whole
+        if not (chunk.lines or private):
             continue
         piece, is_empty = reader.records(chunk), False
         parts = [features_of(piece.columns[name], name, data) for name in sorted(data.columns)]

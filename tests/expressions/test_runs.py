@@ -6,7 +6,7 @@ import pytest
 import statsmodels.api as sm
 import tomlkit
 
-from secure_fed import Study, load_model
+from secure_fed import InputError, Study, load_model, simulate
 from secure_fed.clients.dataset import load_site_data
 from secure_fed.reports.wording import description_of
 from tests.expressions.registry import COLUMNS, DATA, document, registry, saved
@@ -88,3 +88,18 @@ def test_training_reads_only_the_cohort(tmp_path):
     assert rows == len(frame.query("site == 0 and (age >= 60 or crp > 350)"))
     assert where in description_of(plan)[0]
     assert plan.digest != Study.load(path, {"where": "age >= 60"}).compiled.plan.digest
+
+
+@pytest.mark.parametrize(("meeting", "method"), [(3, "fedavg"), (0, "gala")])
+def test_under_dp_no_refusal_tells_how_many_rows_meet_where(tmp_path, meeting, method):
+    frame = registry().assign(stage="II")
+    frame.loc[frame.site == 0, "age"] = 40
+    frame.loc[frame.index[frame.site == 0][:meeting], "age"] = 70
+    data = {k: v for k, v in DATA.items() if k in ("kind", "label", "classes", "columns")}
+    keys = {"method": method, "data": data, "where": "age >= 60", "rounds": 1}
+    path = study_file(tmp_path, frame, **keys, target={"path": "s1.csv"})
+    with pytest.raises(InputError, match="where"):
+        load_site_data(Study.load(path).compiled.plan, "s0", tmp_path / "s0.csv")
+    study = Study.load(path, {"privacy.epsilon": 3, "data.reviewed": True})
+    run = simulate(study, tmp_path / "run", progress=False)
+    assert load_model(run.path).predict(tmp_path / "s1.csv").isfinite().all()
