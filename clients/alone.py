@@ -43,9 +43,9 @@ def predictions_alone(
     trainer = SgdTrainer(recipe, "alone", recipe.seed, lambda _, rows: advance(rows))
     head, rows = (
         extractor.trainable(extractor.initial_head),
-        replace(train, x=extractor.prepare(train.x)),
+        replace(train, x=extractor.prepare_own(train.x)),
     )
     objective = Objective(extractor, head, "mixed" if recipe.training.augment else "plain")
     for round_ in range(1, recipe.rounds + 1):
         trainer.fit(TrainingJob("train", round_, recipe.training.epochs), objective, rows)
-    return extractor.predictions(extractor.prepare(x), head)
+    return extractor.predictions(extractor.prepare_own(x), head)

@@ -35,6 +35,8 @@ _SHARE_OF_FREE_GPU_MEMORY = 0.25  # for one party's rows
 class Extractor:
     """A working copy of the network. Its methods take rows that have been through `prepare`."""
 
+    keeps_rows_apart = False  # whether even the rounding of a row's features ignores other rows
+
     def __init__(self, recipe: Recipe) -> None:
         self.device = pick_device(recipe.device)
         self._mixed = mixes_precision(recipe.precision, self.device)
@@ -80,6 +82,10 @@ class Extractor:
             if x.nbytes <= _SHARE_OF_FREE_GPU_MEMORY * free:
                 return x.to(self.device)
         return x
+
+    def prepare_own(self, x: Tensor) -> Tensor:
+        """Prepare rows that the party has read from its own data, and that no other party sent."""
+        return self.prepare(x)
 
     def __call__(self, x: Tensor) -> Tensor:
         """Return the rows' features in training mode."""

@@ -19,6 +19,8 @@ _TEXTS_AT_A_TIME = 64  # they are slow, and progress is shown after each piece
 class PrivateExtractor(Extractor):
     """An extractor that gives NaN for a row on which it fails. Releases count that as zero."""
 
+    keeps_rows_apart = True
+
     def __init__(self, recipe: Recipe) -> None:
         super().__init__(recipe)
         self._most = recipe.physical_batch_size

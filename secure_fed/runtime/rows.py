@@ -54,7 +54,7 @@ class SiteRows:
         self._plan, self._site, self._extractor = plan, site, extractor
         self._trainer, self._account = trainer, account
         self._train, self._held_out = (
-            replace(rows, x=extractor.prepare(rows.x)) if extractor else rows for rows in parts
+            replace(rows, x=extractor.prepare_own(rows.x)) if extractor else rows for rows in parts
         )
         self._read, self._is_weighed = self._train, False
         self._train = analysis_rows(plan, self._read)
