@@ -59,7 +59,7 @@ class ServiceKeys(KeySection):
     console_url: ConsoleUrl | None = None  # of a reverse proxy in front of the console
     weights: list[OwnPath] = Field(default=[])
     device: Literal["auto", "cpu", "cuda"] | None = None
-    precision: Literal["full", "mixed", "auto"] | None = None
+    precision: Literal["frozen", "full", "mixed", "auto"] | None = None
     limits: RunLimits = RunLimits()
 
     def folder_of(self, proposal: str) -> Path:

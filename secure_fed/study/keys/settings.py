@@ -220,7 +220,7 @@ class Settings(KeySection):
     rounds: Annotated[int, Field(ge=1, le=10_000)]
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    precision: Literal["full", "mixed", "auto"] = "full"
+    precision: Literal["frozen", "full", "mixed", "auto"] = "frozen"
     data: Data
     sites: dict[str, SiteKeys]
     target: Target | None = None
