@@ -100,9 +100,9 @@ def federated(study, scratch):
 def pooled(study, scratch):
     """The same start, statistics, rates and epochs, on all sites' rows together."""
     plan = study.compiled.plan
-    parts = [read(site.source, plan.data, "required") for site in plan.sites.values()]
+    parts = [read(site.source, plan.data, "required").as_tensors() for site in plan.sites.values()]
     x, y = torch.cat([part.x for part in parts]), torch.cat([part.y for part in parts])
-    test, training = read(scratch / "target.npz", plan.data, "required"), plan.training
+    test, training = read(scratch / "target.npz", plan.data, "required").as_tensors(), plan.training
     torch.manual_seed(plan.seed)
     net, scaling = torchvision.models.resnet18(), imagenet_scaling()
     net.load_state_dict(pretrained_weights(plan.model))

@@ -103,7 +103,7 @@ def init(rng, folder):
     draft_study(sites, None, "y", folder / "study.toml", force=True)
     rows = read(sites[0], Study.load(folder / "study.toml").compiled.settings.data, "required")
     assert len(rows) == 30
-    assert rows.x.isfinite().all()
+    assert np.isfinite(rows.x).all()
 
 
 def study(rng, folder):

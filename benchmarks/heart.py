@@ -20,8 +20,8 @@ def pooled_auc(study):
     settings = study.compiled.plan
     pooled = Rows.join(read(s.path, settings.data, "required") for s in settings.sites.values())
     target = read(settings.target.path, settings.data, "required")
-    model = LogisticRegression(max_iter=1000).fit(pooled.x.numpy(), pooled.y.numpy())
-    return roc_auc_score(target.y.numpy(), model.decision_function(target.x.numpy()))
+    model = LogisticRegression(max_iter=1000).fit(pooled.x, pooled.y)
+    return roc_auc_score(target.y, model.decision_function(target.x))
 
 
 def main():

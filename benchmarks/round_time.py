@@ -94,7 +94,10 @@ def main():
         study = digits_study(folder / "digits", "mnistm")
         fedavg = study.replace(QUIET | {"method": "fedavg", "target": {}})
         settings = fedavg.compiled.plan
-        sites = [load_site_data(settings, n, site.path).train for n, site in settings.sites.items()]
+        sites = [
+            load_site_data(settings, n, site.path).train.as_tensors()
+            for n, site in settings.sites.items()
+        ]
         show("`fedavg`, against a bare loop", round_seconds(fedavg), bare_seconds(sites))
         copa = study.replace(QUIET | {"method": "copa"})
         alone = round_seconds(copa)

@@ -61,7 +61,7 @@ def photograph_arrays(folder, name, pixels):
         own = photographs(folder, name)[1]
         classes = sorted(each.name for each in own.iterdir())
         rows = read(own, Data(kind="images", classes=classes, image_size=pixels), "required")
-        np.savez(path, x=rows.x.permute(0, 2, 3, 1).numpy(), y=rows.y.numpy())
+        np.savez(path, x=rows.x.transpose(0, 2, 3, 1), y=rows.y)
     with np.load(path) as arrays:
         return dict(arrays)
 

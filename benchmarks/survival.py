@@ -47,12 +47,13 @@ def pooled(study, sites=1):
         {"training.batch_size": sites * study["training.batch_size"]}
     ).compiled.plan
     rows = Rows.join(read(site.path, plan.data, "required") for site in plan.sites.values())
+    rows = rows.as_tensors()
     extractor, trainer = Extractor(plan), SgdTrainer(plan, "pooled", plan.seed)
     head = extractor.trainable(extractor.initial_head)
     for round_ in range(1, plan.rounds + 1):
         job = TrainingJob("train", round_, plan.training.epochs)
         trainer.fit(job, Objective(extractor, head), rows)
-    test = read(plan.evaluation.path, plan.data, "required", "test")
+    test = read(plan.evaluation.path, plan.data, "required", "test").as_tensors()
     return score_rows(plan.data, extractor.probabilities(test.x, head), test.y).concordance
 
 

@@ -7,11 +7,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from secure_fed.data.read import read
-from secure_fed.data.rows import Rows, pieces_of
+from secure_fed.data.rows import ArrayRows, pieces_of
 from secure_fed.data.units import Units
 from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
@@ -25,8 +25,8 @@ log = logging.getLogger("secure_fed")
 class SiteData(NamedTuple):
     """A site's rows as they were read."""
 
-    train: Rows
-    held_out: Rows
+    train: ArrayRows
+    held_out: ArrayRows
 
 
 def load_site_data(
@@ -60,7 +60,7 @@ def load_site_data(
     for warning in plan.task.label_warnings(rows.y) if plan.data.scaled else ():  # as for a network
         log.warning("%s: %s", path, warning)
     if is_reviewed(plan):
-        _review(plan, rows, path, show)
+        _review(plan, rows.as_tensors(), path, show)
     held = _held_out(rows, plan.evaluation.holdout)
     if held.all() and not any_size:
         raise InputError(f"{path} has no row left to train on; lower evaluation.holdout")
@@ -68,7 +68,7 @@ def load_site_data(
 
 
 def _review(
-    plan: Plan, rows: Rows, path: Path | str, show: Callable[[str, bool], None] | None
+    plan: Plan, rows: ArrayRows, path: Path | str, show: Callable[[str, bool], None] | None
 ) -> None:
     try:
         found = reviews_of(plan, rows)
@@ -81,20 +81,20 @@ def _review(
             log.warning("%s: %s", path, line)
 
 
-def _held_out(rows: Rows, share: float) -> Tensor:
+def _held_out(rows: ArrayRows, share: float) -> NDArray[np.bool_]:
     """Choose the held-out rows by a hash of each row, or of its patient.
 
     The split is then the same after a restart, and adding a row moves no other, as DP requires.
     """
     if rows.patients is not None:
-        return (rows.patients % 2**48).double() < share * 2**48
-    held, copies = torch.zeros(len(rows), dtype=torch.bool), Counter[bytes]()
+        return rows.patients % 2**48 < share * 2**48
+    held, copies = np.zeros(len(rows), bool), Counter[bytes]()
     if share > 0:
-        draws, inputs = [], (x for piece in pieces_of(rows.x, 1024) for x in piece.numpy())
+        draws, inputs = [], (x for piece in pieces_of(rows.x, 1024) for x in piece)
         for x, y in zip(inputs, rows.listed_labels(), strict=True):
             content = hashlib.sha256(x.tobytes() + repr(y).encode()).digest()
             copies[content] += 1
             draw = hashlib.sha256(content + b"%d" % copies[content]).digest()
             draws.append(int.from_bytes(draw[:6], "big") < share * 2**48)
-        held = torch.tensor(draws, dtype=torch.bool)
+        held = np.array(draws, bool)
     return held

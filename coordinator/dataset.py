@@ -28,7 +28,9 @@ def load_coordinator_data(plan: Plan, *, discreet: bool = False) -> CoordinatorD
         target = _read_target(plan)
     if source := plan.evaluation.source:
         with problems.gather("evaluation: "):
-            evaluation = analysis_rows(plan, read(source, plan.source, "required", "test"))
+            evaluation = analysis_rows(
+                plan, read(source, plan.source, "required", "test").as_tensors()
+            )
     with problems.gather():
         check_start(plan)
     problems.raise_any()
@@ -49,7 +51,7 @@ def _read_target(plan: Plan) -> Rows | None:
     data = plan.source
     if data.where and {*data.where.columns} & {*data.label_columns}:
         data = data.only_where(None)  # the target's labels must not steer training
-    rows = read(path, data, "optional")
+    rows = read(path, data, "optional").as_tensors()
     rows = analysis_rows(plan, rows) if plan.view else rows
     if 0 < plan.shared_target_rows < len(rows):
         raise InputError(f"{path} has {len(rows)} rows, more than target.rows; raise that key")

@@ -59,7 +59,7 @@ def read_sites(study: Plan, choose: Callable[[SiteData, object], Rows]) -> dict[
         with problems.gather(f"site {name}: "):
             if (path := study.sites[name].source) is None:
                 raise InputError(f"the attacks need its data; set sites.{name}.path")
-            rows[name] = choose(load_site_data(study, name, path), path)
+            rows[name] = choose(load_site_data(study, name, path), path).as_tensors()
     problems.raise_any()
     return rows
 

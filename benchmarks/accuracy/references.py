@@ -40,7 +40,7 @@ class Reference:
     def __init__(self, settings):
         self.settings, self.extractor = settings, Extractor(settings)
         self.sites = {
-            name: load_site_data(settings, name, site.path).train
+            name: load_site_data(settings, name, site.path).train.as_tensors()
             for name, site in settings.sites.items()
         }
         assert settings.model.freeze != "all", "the references train on rows, not on features"
@@ -94,7 +94,9 @@ class Reference:
 
     def ceiling(self):
         """Trained on the target's own labels, for as many steps as the pooled sources get."""
-        own = load_site_data(self.settings, next(iter(self.sites)), self.settings.target.path).train
+        own = load_site_data(
+            self.settings, next(iter(self.sites)), self.settings.target.path
+        ).train.as_tensors()
         return self._federate({"target": Rows.join([own] * len(self.sites))})
 
     def copa(self):

@@ -107,7 +107,7 @@ def _score(
     def pieces() -> Iterator[Rows]:
         with meter("Predicting", "rows", lambda: rows_in(path, expected)) as advance:
             for rows in stream(path, expected, "optional", "test"):
-                yield replace(rows, x=torch.cat(list(predicted(model, rows, advance))))
+                yield replace(rows.as_tensors(), x=torch.cat(list(predicted(model, rows, advance))))
 
     everyone = Rows.join(pieces())
     if not len(rows := everyone.labelled()):

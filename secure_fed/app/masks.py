@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from PIL import Image, ImageColor
 from torch import Tensor
 
-from secure_fed.data.mask_folder import MaskFolder, masked_images, patients_in
+from secure_fed.arrays import as_tensor
+from secure_fed.data.mask_folder import MaskFolder
+from secure_fed.data.masked_images import masked_images, patients_in
 from secure_fed.data.masks import values_by_class
 from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.read import kind_of, stream
@@ -31,7 +33,7 @@ _MOST_GREY = 2**16 - 1  # in a PNG
 def mask_at(model: Model, x: Tensor, size: tuple[int, ...]) -> Tensor:
     """Return one image's mask at this height and width, by resizing its logits class by class."""
     best, mask = torch.full(size, -torch.inf), torch.zeros(size, dtype=torch.int8)
-    for number, plane in enumerate(model(x)[0]):
+    for number, plane in enumerate(model(as_tensor(x))[0]):
         resized = F.interpolate(plane[None, None], size, mode="bilinear")[0, 0]
         mask.masked_fill_(resized > best, number)
         best = best.maximum(resized)
@@ -76,7 +78,7 @@ def _named(folder: MaskFolder, data: Data) -> Iterator[tuple[str, Tensor, tuple[
 
 def _numbered(path: Path, data: Data) -> Iterator[tuple[str, Tensor, tuple[int, ...]]]:
     """Yield the images of an array or of a user's reader, which have only their positions."""
-    images = (x for rows in stream(path, data, "ignored", "test") for x in torch.split(rows.x, 1))
+    images = (x for rows in stream(path, data, "ignored", "test") for x in rows.x[:, None])
     size = data.input_shape[1:]
     for number, x in enumerate(images):
         if not (number or data.reader):
@@ -116,12 +118,16 @@ def score_folder(model: Model, path: Path, data: Data) -> tuple[Scores, ReadCoun
             if each.mask is not None:
                 called = mask_at(model, each.x, each.size)
                 counts.append(
-                    overlap.pixel_counts(called[None], each.mask[None], len(data.classes))
+                    overlap.pixel_counts(
+                        called[None], as_tensor(each.mask)[None], len(data.classes)
+                    )
                 )
             tally += each.tally
             advance(1)
     patients = patients_in(folder, data, "optional", "test")
-    sample = Sample.of_rows(len(counts), None if patients is None else patients[has_mask])
+    sample = Sample.of_rows(
+        len(counts), None if patients is None else as_tensor(patients)[has_mask]
+    )
     with torch.enable_grad():
         overlap.add_images(sheet := ScoreSheet(sample), torch.cat(counts), data.classes)
     units = None if patients is None else int(sample.units)

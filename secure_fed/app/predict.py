@@ -40,7 +40,7 @@ def check_threshold(data: Data, threshold: float | None) -> None:
 
 def predicted(model: Model, rows: Rows, advance: Advance = lambda _: None) -> Iterator[Tensor]:
     """Yield the model's predictions for the rows, in order and in small batches."""
-    for x in pieces_of(rows.x, _ROWS_AT_A_TIME):
+    for x in pieces_of(rows.as_tensors().x, _ROWS_AT_A_TIME):
         yield model._predict(x)
         advance(len(x))
 

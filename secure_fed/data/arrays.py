@@ -4,19 +4,20 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
+from secure_fed.data.archive_labels import archive_labels
 from secure_fed.data.array_file import ArrayArchive
-from secure_fed.data.images import archive_labels
 from secure_fed.data.npz_file import Split
 from secure_fed.data.patients import NO_PATIENT, patient_numbers
-from secure_fed.data.rows import Labels, Rows
+from secure_fed.data.rows import ArrayRows, Labels, Rows
 from secure_fed.data.signals import prepared
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Data
 
 
-def read_arrays(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
+def read_arrays(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[ArrayRows]:
     """Yield the file's rows. Patients are required for training, and otherwise optional."""
     if not path.exists():
         raise InputError(f"{path} does not exist; check the path")
@@ -31,7 +32,7 @@ def read_arrays(path: Path, data: Data, labels: Labels, split: Split) -> Iterato
         raise InputError(f"{path}: {error.strerror}; make the file readable") from None
 
 
-def patients_in(archive: ArrayArchive, name: str) -> Tensor:
+def patients_in(archive: ArrayArchive, name: str) -> NDArray[np.int64]:
     """Return a number for each row's patient, from the array of this name."""
     if (member := archive.find(name)) is None:
         raise InputError(
@@ -43,7 +44,7 @@ def patients_in(archive: ArrayArchive, name: str) -> Tensor:
     )
 
 
-def _rows(archive: ArrayArchive, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
+def _rows(archive: ArrayArchive, data: Data, labels: Labels, split: Split) -> Iterator[ArrayRows]:
     y, patients, start = archive_labels(archive, data, labels), None, 0
     is_site = (labels, split) == ("required", "train")
     if data.patient and labels != "ignored" and (is_site or archive.find(data.patient)):

@@ -11,7 +11,6 @@ from itertools import count
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
 
 from secure_fed.data import cells, dates, synonyms
 from secure_fed.data.categories import MISSING, UNKNOWN, Categories
@@ -199,7 +198,7 @@ class ColumnReader:
             raise self._file.error(chunk, name, chunk[name][row], complaint)
         return np.where(codes == MISSING, UNLABELLED, codes)
 
-    def patients(self, chunk: Chunk, name: str) -> Tensor:
+    def patients(self, chunk: Chunk, name: str) -> NDArray[np.int64]:
         """Return a number for each row's patient. A row without a patient is an error."""
         self._refuse_unreadable(chunk, name, ids := chunk[name])
         return patient_numbers(ids, lambda row: self._file.error(chunk, name, ids[row], NO_PATIENT))

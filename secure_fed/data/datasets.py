@@ -6,18 +6,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
+from secure_fed.arrays import as_array, as_tensor
+from secure_fed.data.archive_labels import class_finder
 from secure_fed.data.class_order import ClassOrders
-from secure_fed.data.images import class_finder, conform
+from secure_fed.data.images import given_mask
 from secure_fed.data.labels import given_labels
-from secure_fed.data.masks import given_mask
 from secure_fed.data.patients import patient_numbers
 from secure_fed.data.pixels import ImageError, pixels_of
 from secure_fed.data.read_counts import ReadCounts
-from secure_fed.data.rows import Labels, Rows
+from secure_fed.data.resizing import conform
+from secure_fed.data.rows import ArrayRows, Labels, Rows
 from secure_fed.data.samples import label_in, parts_of
 from secure_fed.data.shading import Shading
 from secure_fed.data.signals import prepared
@@ -45,7 +48,7 @@ class Benchmark(TensorDataset):
 
 def read_dataset(
     dataset: Any, where: str, data: Data, labels: Labels, *, is_site: bool = True
-) -> Iterator[Rows]:
+) -> Iterator[ArrayRows]:
     """Yield a Dataset's items as rows. An item is `x`, `(x, label)` or a dictionary of them.
 
     A label is a class's name or number. A number indexes the Dataset's own `classes` if those are
@@ -69,7 +72,7 @@ def read_dataset(
 
     counts: list[ReadCounts] = []
 
-    def rows() -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+    def rows() -> Iterator[tuple[NDArray[Any], NDArray[Any], NDArray[Any] | None]]:
         for number, item in enumerate(chain(first, items)):
             at = f"{where}, item {number}"
             patient = _patient_of(item, at, data.patient or "") if has_patients else None
@@ -78,12 +81,12 @@ def read_dataset(
                 image = _input(x, at, data, shading)
                 yield image, given_mask(label, _size_of(x), f"{at}'s mask", data, labels), patient
                 continue
-            y = torch.tensor([UNLABELLED])
+            y = np.array([UNLABELLED])
             if not has_classes:
                 y = given_labels(label, 1, at, data, labels)
             elif labels != "ignored":
                 label = orders.named(number, label_in(label, len(data.classes)))
-                y = torch.tensor([_class_of(label, at, data, place_of, labels)])
+                y = np.array([_class_of(label, at, data, place_of, labels)])
             if data.kind == "signals" or data.scales or data.centres:
                 yield _scaled(x, at, data, counts), y, patient
             else:
@@ -93,35 +96,37 @@ def read_dataset(
     while piece := list(islice(remaining, _ITEMS_AT_A_TIME)):
         is_empty = False
         x, y, ids = zip(*piece, strict=True)
-        patients = torch.cat(ids) if has_patients else None
+        patients = np.concatenate(ids) if has_patients else None
         tally = ReadCounts(len(x), flat=shading.take_flat()) + sum(counts, ReadCounts())
         counts.clear()
-        yield Rows(torch.stack(x), torch.cat(y), (), patients, tally)
+        yield Rows(np.stack(x), np.concatenate(y), (), patients, tally)
     if is_empty:
         raise InputError(f"{where} is empty; give a Dataset with items")
     if data.kind == "images":
         shading.finish()
 
 
-def _patient_of(item: Any, at: str, key: str) -> Tensor:
+def _patient_of(item: Any, at: str, key: str) -> NDArray[np.int64]:
     given = label_in(item.get(key), 0) if isinstance(item, Mapping) else None
     refusal = InputError(f"{at} names no patient; give dictionaries with the key {key!r}")
     return patient_numbers(["" if given is None else str(given)], lambda _: refusal)
 
 
-def _input(given: Any, at: str, data: Data, shading: Shading) -> Tensor:
+def _input(given: Any, at: str, data: Data, shading: Shading) -> NDArray[Any]:
     """Return one item's input as the tensor or the image that the study describes."""
     try:
         if not isinstance(given, Image.Image):
             x = _tensor(given, at)
             return _as_row(x, at, data) if data.kind == "tensors" else _image(x, at, data, shading)
-        x = shading.picture(pixels_of(given))
+        shown = shading.picture(pixels_of(given))
     except ImageError as error:
         raise InputError(f"{at} {error}") from None
-    return _as_row(x[0], at, data) if data.kind == "tensors" else conform(x, data)[0]
+    if data.kind == "tensors":
+        return _as_row(as_tensor(shown[0]), at, data)
+    return conform(shown, data)[0]
 
 
-def _scaled(given: Any, at: str, data: Data, counts: list[ReadCounts]) -> Tensor:
+def _scaled(given: Any, at: str, data: Data, counts: list[ReadCounts]) -> NDArray[Any]:
     """Return one window or embedding on the study's scale, and add to `counts`."""
     stored = _tensor(given, at, may_have_gaps=True).double().numpy()
     x, tally = prepared(stored[None], data, lambda _: at)
@@ -149,13 +154,13 @@ def _size_of(image: Any) -> tuple[int, ...]:
     return shape[-2:] if shape[0] in (1, 3) else shape[:2]
 
 
-def _as_row(x: Tensor, at: str, data: Data) -> Tensor:
+def _as_row(x: Tensor, at: str, data: Data) -> NDArray[Any]:
     if list(x.shape) != data.shape:
         raise InputError(f"{at} has shape {list(x.shape)}, not {data.shape}; fix data.shape")
-    return x.to(torch.float32, copy=True)
+    return x.to(torch.float32, copy=True).numpy()
 
 
-def _image(x: Tensor, at: str, data: Data, shading: Shading) -> Tensor:
+def _image(x: Tensor, at: str, data: Data, shading: Shading) -> NDArray[Any]:
     x = x[None] if x.ndim == 2 else x
     if x.ndim == 3 and len(x) not in (1, 3):
         x = x.permute(2, 0, 1)
@@ -172,7 +177,7 @@ def _image(x: Tensor, at: str, data: Data, shading: Shading) -> Tensor:
             f"{at} is not an image from 0 to 1; leave out any normalisation, which the model "
             "does itself, or else set data.window to the values that are black and white"
         )
-    return conform(x[None] * 255, data)[0]  # rounded only after it is resized
+    return conform(as_array(x[None] * 255), data)[0]  # rounded only after it is resized
 
 
 def _class_of(

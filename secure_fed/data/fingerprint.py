@@ -12,7 +12,7 @@ from msgspec import Struct
 from secure_fed.errors import InputError
 
 if TYPE_CHECKING:
-    from secure_fed.data.rows import Rows
+    from secure_fed.data.rows import ArrayRows
 
 log = logging.getLogger("secure_fed")
 
@@ -24,7 +24,7 @@ class Fingerprint(Struct, frozen=True):
     classes: str
 
     @classmethod
-    def of(cls, parts: Sequence["Rows"]) -> "Fingerprint":
+    def of(cls, parts: Sequence["ArrayRows"]) -> "Fingerprint":
         """Return the fingerprint of all of a party's rows."""
         labels = (label for part in parts for label in part.listed_labels())
         counts = Counter(label if isinstance(label, int) else repr(label) for label in labels)

@@ -1,42 +1,41 @@
 """Read images of any size, grey or colour, and bring them to the study's size and channels."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
-from torchvision.transforms.v2 import functional as vision
+import numpy as np
+from numpy.typing import NDArray
 
+from secure_fed.data.archive_labels import archive_labels, class_finder
 from secure_fed.data.image_files import ImageFiles
 from secure_fed.data.image_folder import ImageFolder
 from secure_fed.data.image_table import ImageTable
-from secure_fed.data.labels import given_labels
-from secure_fed.data.masks import archive_masks
-from secure_fed.data.npz_file import Archive, ImageArchive, Split
+from secure_fed.data.masks import StoredMask, check_mask_size, masks_in
+from secure_fed.data.npz_file import ImageArchive, Split
 from secure_fed.data.patients import patient_numbers
 from secure_fed.data.pixels import PIXELS_AT_A_TIME, ImageError
 from secure_fed.data.read_counts import ReadCounts
-from secure_fed.data.rows import Labels, Rows
+from secure_fed.data.resizing import conform, resized_mask
+from secure_fed.data.rows import ArrayRows, Labels, Rows, in_pieces
 from secure_fed.data.shading import Shading, is_deep
 from secure_fed.data.tables import RecordReader, Records
-from secure_fed.errors import CellError, InputError
+from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Data
-from secure_fed.study.keys.spelling import category_key, host_of, is_catch_all, listing, normalise
+from secure_fed.study.keys.spelling import listing
 from secure_fed.tasks import task_of
 from secure_fed.tasks.base import UNLABELLED
 
-_LARGE = 2**24  # pixels; as floats, such an image is taken in parts
 _FILES_AT_A_TIME = 64
-_NO_LABEL = ("-1", "nan", "")
 
 log = logging.getLogger("secure_fed")
 
 
 def read_archive(
     path: Path, data: Data, labels: Labels, split: Split, *, private: bool = False
-) -> Iterator[Rows]:
+) -> Iterator[ArrayRows]:
     """Yield the images of an `.npz` file. With `private`, each is resized by itself."""
     if data.patient:
         raise InputError(
@@ -53,7 +52,7 @@ def read_archive(
     size = max(1, PIXELS_AT_A_TIME // max(data.image_size**2, height * width))
     if private:  # a kernel may round by an image's place in its batch
         size = 1
-    for stored, own in zip(archive.pieces(size), torch.split(y, size), strict=True):
+    for stored, own in zip(archive.pieces(size), in_pieces(y, size), strict=True):
         try:
             x = shading.arrays(stored)
         except ImageError as error:
@@ -62,17 +61,7 @@ def read_archive(
     shading.finish()
 
 
-def archive_labels(archive: Archive, data: Data, labels: Labels) -> Tensor:
-    """Return the labels of an `.npz` file, laid out as `Rows.y`."""
-    task, count = task_of(data), archive.shape[0]
-    if labels == "ignored" or (labels == "optional" and not archive.has_labels):
-        return task.no_labels(count)
-    if task.has_classes:
-        return _number_labels(archive, archive.labels(), data.classes, labels)
-    return given_labels(archive.label_array(), count, str(archive.path), data, labels)
-
-
-def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
+def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[ArrayRows]:
     """Yield a folder's images. Patients are required for training, and otherwise optional."""
     folder = ImageFolder(path, split, data.classes, labelled=labels == "required")
     if folder.skipped:
@@ -91,7 +80,7 @@ def read_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterato
     shading.finish()
 
 
-def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> Tensor:
+def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> NDArray[Any]:
     if not task_of(data).has_classes:
         if labels == "required":
             raise InputError(
@@ -104,15 +93,15 @@ def _folder_labels(folder: ImageFolder, data: Data, labels: Labels) -> Tensor:
     has_classes = max(map(class_finder(data.classes, by_name=True), set(texts))) > UNLABELLED
     if labels == "ignored" or (labels == "optional" and not has_classes):
         return task_of(data).no_labels(len(texts))
-    y = torch.tensor(list(map(class_finder(data.classes), texts)))
-    for row in (y == UNLABELLED).nonzero()[:, 0].tolist():
+    y = np.array(list(map(class_finder(data.classes), texts)), np.int64)
+    for row in np.flatnonzero(y == UNLABELLED).tolist():
         if texts[row] or labels == "required":
             complaint = f"is in no folder of the classes {listing(data.classes)}"
             raise folder.error(row, f"{complaint}; move it, or extend data.classes")
     return y
 
 
-def read_listed(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
+def read_listed(path: Path, data: Data, labels: Labels) -> Iterator[ArrayRows]:
     """Yield the images that a table lists, with its labels, identifiers and patients."""
     if data.image is None or (not data.label_columns and labels == "required"):
         raise InputError(
@@ -126,7 +115,9 @@ def read_listed(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
     shading.finish()
 
 
-def _read_files(files: ImageFiles, data: Data, shading: Shading, found: Records) -> Iterator[Rows]:
+def _read_files(
+    files: ImageFiles, data: Data, shading: Shading, found: Records
+) -> Iterator[ArrayRows]:
     y, names = found.y, found.names or files.names
     for start in range(0, len(y), _FILES_AT_A_TIME):
         part, images = slice(start, start + _FILES_AT_A_TIME), []
@@ -137,45 +128,30 @@ def _read_files(files: ImageFiles, data: Data, shading: Shading, found: Records)
         own = None if found.patients is None else found.patients[part]
         unlabelled = 0 if start else found.unlabelled
         tally = ReadCounts(len(images), flat=shading.take_flat(), unlabelled=unlabelled)
-        yield Rows(torch.cat(images), y[part], tuple(names[part]), own, tally)
+        yield Rows(np.concatenate(images), y[part], tuple(names[part]), own, tally)
 
 
-def conform(images: Tensor, data: Data) -> Tensor:
-    """Convert (N, C, H, W) images from 0 to 255 into uint8 of the study's size and channels."""
-    is_large = images[0, 0].numel() > _LARGE
-    if images.shape[1] > data.channels:
-        strips = images.chunk(16 if is_large else 1, 2)
-        images = torch.cat([vision.rgb_to_grayscale(strip) for strip in strips], 2)
-    # Resized as floats: the kernels for uint8 round differently from one processor to the next.
-    size, parts = [data.image_size] * 2, images.chunk(3 if is_large else 1, 1)
-    resized = torch.cat([vision.resize(part.float(), size, antialias=True) for part in parts], 1)
-    return resized.round().clamp(0, 255).byte().expand(-1, data.channels, -1, -1).contiguous()
+def given_mask(
+    given: Any, size: tuple[int, ...], at: str, data: Data, labels: Labels
+) -> NDArray[Any]:
+    """Return the mask of an array's or a Dataset's image as `Rows.y`, for that one row."""
+    if labels == "ignored" or (given is None and labels == "optional"):
+        return task_of(data).no_labels(1)
+    if given is None:
+        raise InputError(f"{at} is missing; give each image with its mask, as (image, mask)")
+    try:
+        check_mask_size(mask := StoredMask.of(given), size)
+        return resized_mask(mask.classes(data), data.image_size)[None]
+    except ImageError as error:
+        raise InputError(f"{at} {error}") from None
 
 
-def class_finder(classes: Sequence[str], *, by_name: bool = False) -> Callable[[str], int]:
-    """Return a function that gives a name's index among the classes, or else `UNLABELLED`.
-
-    `01` and `1` are one class, unless the study lists both. A class that stands for all others
-    takes any name that is not listed, unless `by_name` is set.
-    """
-    names = list(map(host_of, classes))
-    places = dict.fromkeys(_NO_LABEL, UNLABELLED)
-    places |= {key(name): n for key in (normalise, category_key) for n, name in enumerate(names)}
-    rest = (n for n, name in enumerate(classes) if is_catch_all(name) and not by_name)
-    other = next(rest, UNLABELLED)
-    return lambda text: places.get(category_key(text), places.get(normalise(text), other))
-
-
-def _number_labels(
-    archive: Archive, texts: list[str], classes: Sequence[str], labels: Labels
-) -> Tensor:
-    place_of, blanks = class_finder(classes), _NO_LABEL if labels == "optional" else ()
-    codes = {text: place_of(text) for text in dict.fromkeys(texts)}
-    for text, code in codes.items():
-        if code == UNLABELLED and normalise(text) not in blanks:
-            raise CellError(
-                f"{archive.path}: {archive.label_name}[{texts.index(text)}] is \0, not "
-                f"one of the classes {listing(classes)}; correct it, or extend data.classes",
-                f"{text!r:.60}",
-            )
-    return torch.tensor([codes[text] for text in texts])
+def archive_masks(archive: ImageArchive, data: Data, labels: Labels) -> NDArray[Any]:
+    """Return an `.npz` file's masks as `Rows.y`."""
+    if labels == "ignored" or (labels == "optional" and not archive.has_labels):
+        return task_of(data).no_labels(archive.shape[0])
+    where, size = f"{archive.path}: {archive.label_name}", archive.shape[2:]
+    masks = enumerate(masks_in(archive))
+    return np.concatenate(
+        [given_mask(mask, size, f"{where}[{n}]", data, labels) for n, mask in masks]
+    )

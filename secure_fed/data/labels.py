@@ -5,9 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from secure_fed.data.columns import ColumnReader
 from secure_fed.data.rows import Labels
@@ -29,13 +27,13 @@ class LabelReader:
         is_there = labels == "optional" and all(name in file for name in data.label_columns)
         self.columns: Sequence[str] = data.label_columns if labels == "required" or is_there else ()
 
-    def read(self, chunk: Chunk) -> Tensor:
+    def read(self, chunk: Chunk) -> NDArray[Any]:
         """Return the rows' labels, as in `Rows.y`. An invalid cell raises `InputError`."""
         task = task_of(self._data)
         if not self.columns:
             return task.no_labels(len(chunk.lines))
         cells = LabelCells(self.columns, self._data, self._file, self._cells, chunk)
-        return torch.from_numpy(task.read_labels(cells))
+        return task.read_labels(cells)
 
 
 @dataclass(frozen=True)
@@ -78,18 +76,18 @@ class LabelCells:
             raise self._file.error(alone, name, chunk[name][row], complaint)
 
 
-def given_labels(given: Any, rows: int, at: str, data: Data, labels: Labels) -> Tensor:
+def given_labels(given: Any, rows: int, at: str, data: Data, labels: Labels) -> NDArray[Any]:
     """Return `Rows.y` from numbers that are laid out as it is, for a task without classes."""
     task = task_of(data)
     blank = task.no_labels(rows)
     if labels == "ignored" or (given is None and labels == "optional"):
         return blank
     try:
-        y = torch.as_tensor(np.asarray(given, np.float64).copy()).reshape(blank.shape)
+        y = np.asarray(given, np.float64).reshape(blank.shape)
     except (TypeError, ValueError, RuntimeError):
-        y = torch.full_like(blank, torch.inf)
-    flat = y.view(rows, -1)
-    unknown, is_bad = task.lacks_label(flat), (flat.abs() > _LARGEST).any()
+        y = np.full_like(blank, np.inf)
+    flat = y.reshape(rows, -1)
+    unknown, is_bad = task.lacks_label(flat), (abs(flat) > _LARGEST).any()
     if is_bad or not task.accepts(flat) or (labels == "required" and unknown.any()):
         raise InputError(f"{at} lacks a label for {task.name}; give each row {task.label_form}")
-    return flat.masked_fill(unknown[:, None], torch.nan).view_as(blank)
+    return np.where(unknown[:, None], np.nan, flat).reshape(blank.shape)

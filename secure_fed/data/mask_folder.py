@@ -1,36 +1,24 @@
 """Read a folder that has `images/` and `masks/`, whose files are matched by their stems."""
 
-import logging
 import os
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path, PurePosixPath
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from secure_fed.data.image_folder import TEST_PARTS, TRAIN_PARTS, ImageFolder
-from secure_fed.data.images import conform
-from secure_fed.data.masks import MASK_SUFFIXES, StoredMask, check_mask_size, resized_mask
+from secure_fed.data.masks import MASK_SUFFIXES, StoredMask
 from secure_fed.data.npz_file import Split
 from secure_fed.data.patients import patient_numbers
 from secure_fed.data.pixels import ImageError
-from secure_fed.data.read_counts import ReadCounts
-from secure_fed.data.rows import Labels, Rows
-from secure_fed.data.shading import Shading
+from secure_fed.data.rows import Labels
 from secure_fed.errors import CellError, InputError
-from secure_fed.study.keys.data_keys import Data
-from secure_fed.tasks import task_of
 
 IMAGES, MASKS = "images", "masks"
-
-_FILES_AT_A_TIME = 8
-
-log = logging.getLogger("secure_fed")
 
 
 class MaskFolder:
@@ -113,7 +101,7 @@ class MaskFolder:
         except ImageError as error:
             raise self.error(row, str(error)) from None
 
-    def patients(self, level: str) -> Tensor:
+    def patients(self, level: str) -> NDArray[np.int64]:
         """Return a number for each image's patient, whose folder is at this level of `images/`."""
         complaint = (
             f"is in no patient's folder; move it to {IMAGES}/PATIENT/, or remove data.patient"
@@ -125,64 +113,6 @@ class MaskFolder:
             )
         ids = self.images.patients(level)
         return patient_numbers(ids, lambda row: self.images.error(row, complaint))
-
-
-@dataclass(frozen=True)
-class MaskedImage:
-    """One image at the study's size, with its own height and width, and any mask at that size."""
-
-    x: Tensor
-    size: tuple[int, ...]
-    mask: Tensor | None
-    tally: ReadCounts
-
-
-def masked_images(folder: MaskFolder, data: Data) -> Iterator[MaskedImage]:
-    """Yield the folder's images in order."""
-    shading = Shading(data, folder.images.root)
-    for row, name in enumerate(folder.masks):
-        pixels, mask = folder.images.pixels(row), None
-        with folder.images.blaming(row):
-            x = conform(shading.picture(pixels), data)
-        if name:
-            with folder.opened(row) as stored:
-                check_mask_size(stored, pixels.values.shape[1:])
-                mask = stored.classes(data)
-        yield MaskedImage(x, pixels.values.shape[1:], mask, ReadCounts(1, flat=shading.take_flat()))
-    shading.finish()
-
-
-def patients_in(folder: MaskFolder, data: Data, labels: Labels, split: Split) -> Tensor | None:
-    """Return the images' patients, which are required for training, and otherwise optional."""
-    if data.patient and (labels, split) == ("required", "train"):
-        return folder.patients(data.patient)
-    if data.patient and labels != "ignored":
-        with suppress(InputError):
-            return folder.patients(data.patient)
-    return None
-
-
-def read_mask_folder(path: Path, data: Data, labels: Labels, split: Split) -> Iterator[Rows]:
-    """Yield a folder's images with their masks, both at the study's size."""
-    folder, blank = MaskFolder(path, split, labels), task_of(data).no_labels(1)[0]
-    if folder.images.skipped:
-        log.warning("%s: %d files are not images, and are left out", path, folder.images.skipped)
-    if folder.strays:
-        log.warning("%s: %d masks have no image, and are left out", path, folder.strays)
-    patients, start = patients_in(folder, data, labels, split), 0
-    resized = (
-        (
-            each.x,
-            blank if each.mask is None else resized_mask(each.mask, data.image_size),
-            each.tally,
-        )
-        for each in masked_images(folder, data)
-    )
-    while piece := list(islice(resized, _FILES_AT_A_TIME)):
-        x, y, counts = zip(*piece, strict=True)
-        part = slice(start, start := start + len(piece))
-        names, own = tuple(folder.images.names[part]), None if patients is None else patients[part]
-        yield Rows(torch.cat(x), torch.stack(y), names, own, sum(counts, ReadCounts()))
 
 
 def has_masks(path: Path) -> bool:

@@ -6,20 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from scipy.ndimage import minimum_filter
-from torch import Tensor
 
 from secure_fed.data.image_files import open_image
 from secure_fed.data.npz_file import ImageArchive
 from secure_fed.data.pixels import GREY_MODES, ImageError
-from secure_fed.data.rows import Labels
 from secure_fed.errors import InputError
 from secure_fed.study.keys.data_keys import Data
-from secure_fed.tasks import task_of
 from secure_fed.tasks.base import UNLABELLED
 
 MaskValue = int | str  # a grey level, or a colour such as "#ff0000"
@@ -71,7 +66,7 @@ class StoredMask:
             return _of_array(np.asarray(image), is_lossy=is_lossy)
         return _of_array(np.asarray(image.convert("RGBA")), is_lossy=is_lossy)
 
-    def classes(self, data: Data) -> Tensor:
+    def classes(self, data: Data) -> NDArray[np.int8]:
         """Return each pixel's class as int8. Raise `ImageError` for a value that is not listed."""
         meanings = _meanings(data, set(self.shown.values()))
         values = list(self.shown.values())
@@ -86,7 +81,7 @@ class StoredMask:
                 "list it in data.mask_values or data.mask_ignored"
             )
         numbers = np.array([meanings[value] for value in values], np.int8)
-        return torch.from_numpy(numbers[np.searchsorted(list(self.shown), self.codes)])
+        return numbers[np.searchsorted(list(self.shown), self.codes)]
 
 
 def values_by_class(data: Data) -> list[list[MaskValue]]:
@@ -177,19 +172,6 @@ def check_mask_size(mask: StoredMask, size: tuple[int, ...]) -> None:
         )
 
 
-def given_mask(given: Any, size: tuple[int, ...], at: str, data: Data, labels: Labels) -> Tensor:
-    """Return the mask of an array's or a Dataset's image as `Rows.y`, for that one row."""
-    if labels == "ignored" or (given is None and labels == "optional"):
-        return task_of(data).no_labels(1)
-    if given is None:
-        raise InputError(f"{at} is missing; give each image with its mask, as (image, mask)")
-    try:
-        check_mask_size(mask := StoredMask.of(given), size)
-        return resized_mask(mask.classes(data), data.image_size)[None]
-    except ImageError as error:
-        raise InputError(f"{at} {error}") from None
-
-
 def masks_in(archive: ImageArchive) -> NDArray[Any]:
     """Return an `.npz` file's masks as they are stored, one for each image."""
     masks = archive.label_array()
@@ -199,24 +181,3 @@ def masks_in(archive: ImageArchive) -> NDArray[Any]:
             f"of the {archive.shape[0]} images, as (images, height, width)"
         )
     return masks
-
-
-def archive_masks(archive: ImageArchive, data: Data, labels: Labels) -> Tensor:
-    """Return an `.npz` file's masks as `Rows.y`."""
-    if labels == "ignored" or (labels == "optional" and not archive.has_labels):
-        return task_of(data).no_labels(archive.shape[0])
-    where, size = f"{archive.path}: {archive.label_name}", archive.shape[2:]
-    masks = enumerate(masks_in(archive))
-    return torch.cat([given_mask(mask, size, f"{where}[{n}]", data, labels) for n, mask in masks])
-
-
-def resized_mask(mask: Tensor, side: int) -> Tensor:
-    """Resize a mask to a square, in which each pixel takes the class that covers most of it."""
-    if mask.shape == (side, side):
-        return mask
-    classes = torch.from_numpy(np.unique(mask.numpy()))
-    planes = ((mask == each)[None, None].float() for each in classes)
-    shares = [
-        F.interpolate(plane, (side, side), mode="bilinear", antialias=True) for plane in planes
-    ]
-    return classes[torch.cat(shares).max(0).indices[0]]

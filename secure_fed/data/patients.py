@@ -3,8 +3,8 @@
 import hashlib
 from collections.abc import Callable, Sequence
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from secure_fed.data import cells
 from secure_fed.errors import InputError
@@ -13,7 +13,7 @@ from secure_fed.study.keys.spelling import normalise
 NO_PATIENT = "names no patient; fill it in, or give the row an identifier of its own"
 
 
-def patient_numbers(ids: Sequence[str], refusal: Callable[[int], InputError]) -> Tensor:
+def patient_numbers(ids: Sequence[str], refusal: Callable[[int], InputError]) -> NDArray[np.int64]:
     """Return an int64 hash of each normalised identifier.
 
     If an identifier is missing, this raises the error that `refusal` makes from its index.
@@ -25,4 +25,4 @@ def patient_numbers(ids: Sequence[str], refusal: Callable[[int], InputError]) ->
             raise refusal(ids.index(text))
         digest = hashlib.sha256(b"secure-fed patient\0" + key.encode(errors="replace")).digest()
         numbers[text] = int.from_bytes(digest[:8], "big", signed=True)
-    return torch.tensor([numbers[text] for text in ids], dtype=torch.int64)
+    return np.array([numbers[text] for text in ids], np.int64)

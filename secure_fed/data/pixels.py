@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 from PIL.TiffImagePlugin import TiffImageFile
-from torch import Tensor
 
 from secure_fed.data import tiff
 
@@ -51,7 +49,7 @@ class Pixels:
         """Return the values that are not padding, as a flat array."""
         return self.values.reshape(-1) if self.padding is None else self.values[~self.padding]
 
-    def as_bytes(self, window: Sequence[float] | None) -> Tensor:
+    def as_bytes(self, window: Sequence[float] | None) -> NDArray[np.uint8]:
         """Return the image as uint8. Raise `ImageError` if it needs a window and has none."""
         ends = window if window and self.is_deep else self.scale
         if ends is None:
@@ -65,7 +63,7 @@ class Pixels:
         is_bytes = self.scale == BYTE
         shown = values.astype(np.uint8, copy=False) if is_bytes else windowed(values, ends)
         shown = 255 - shown if self.negative else shown
-        return torch.from_numpy(shown if self.padding is None else shown * ~self.padding)
+        return shown if self.padding is None else shown * ~self.padding
 
 
 def windowed(values: NDArray[Any], ends: Sequence[float]) -> NDArray[np.uint8]:

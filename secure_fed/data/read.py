@@ -7,13 +7,10 @@ from typing import Literal
 
 from secure_fed import plugins
 from secure_fed.data.arrays import read_arrays
-from secure_fed.data.datasets import Benchmark, read_dataset
-from secure_fed.data.images import read_archive, read_folder, read_listed
-from secure_fed.data.mask_folder import read_mask_folder
 from secure_fed.data.memory_file import MemoryFile
 from secure_fed.data.npz_file import Split
 from secure_fed.data.read_counts import ReadCounts
-from secure_fed.data.rows import Labels, Rows
+from secure_fed.data.rows import ArrayRows, Labels, Rows
 from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import read_table
 from secure_fed.data.texts import read_texts
@@ -51,7 +48,7 @@ def stream(
     *,
     private: bool = False,
     warns: bool = True,
-) -> Iterator[Rows]:
+) -> Iterator[ArrayRows]:
     """Yield the rows in order, a piece at a time, and then log any signs of a misreading.
 
     Args:
@@ -79,7 +76,7 @@ def stream(
 
 def _pieces(
     source: Path | str, data: Data, labels: Labels, split: Split, private: bool
-) -> Iterator[Rows]:
+) -> Iterator[ArrayRows]:
     is_site = (labels, split) == ("required", "train")
     if isinstance(source, str):
         if data.kind in ("table", "text"):
@@ -87,15 +84,18 @@ def _pieces(
                 "a Dataset gives tensors or images, not a table; give a DataFrame or (X, y), or "
                 "change data.kind"
             )
+    elif not data.reader or isinstance(source, MemoryFile):
+        return _stream_file(source, data, labels, split, private)
+    elif not source.exists():
+        raise InputError(f"{source} does not exist; check the path")
+    from secure_fed.data.datasets import Benchmark, read_dataset  # it imports torch
+
+    if isinstance(source, str):
         where, dataset = "the Dataset", plugins.find(source, "dataset")
-    elif data.reader and not isinstance(source, MemoryFile):
-        if not source.exists():
-            raise InputError(f"{source} does not exist; check the path")
-        where, dataset = str(source), plugins.find(data.reader, "data.reader")(source, split)
+    else:
+        where, dataset = str(source), plugins.find(data.reader or "", "data.reader")(source, split)
         if isinstance(dataset, Benchmark) and not private:
             dataset = dataset.usual_subset()
-    else:
-        return _stream_file(source, data, labels, split, private)
     return read_dataset(dataset, where, data, labels, is_site=is_site)
 
 
@@ -109,7 +109,7 @@ def _names_patients(path: Path, data: Data, labels: Labels) -> bool:
 
 def _stream_file(
     path: Path, data: Data, labels: Labels, split: Split, private: bool
-) -> Iterator[Rows]:
+) -> Iterator[ArrayRows]:
     if data.shape:
         yield from read_arrays(path, data, labels, split)
         return
@@ -124,20 +124,29 @@ def _stream_file(
             yield from read_table(path, data, labels, private=private)
         elif data.kind == "text":
             yield from read_texts(path, data, labels)
-        elif task_of(data).has_masks and (path.is_dir() or kind == "table"):
-            yield from read_mask_folder(path, data, labels, split)
-        elif kind == "table":
-            yield from read_listed(path, data, labels)
-        elif path.is_dir():
-            yield from read_folder(path, data, labels, split)
         else:
-            yield from read_archive(path, data, labels, split, private=private)
+            yield from _stream_images(path, data, labels, split, private)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}; make the file readable") from None
 
 
+def _stream_images(
+    path: Path, data: Data, labels: Labels, split: Split, private: bool
+) -> Iterator[ArrayRows]:
+    from secure_fed.data import images, masked_images  # they import torch, to resize
+
+    is_listed = kind_of(path) == "table"
+    if task_of(data).has_masks and (path.is_dir() or is_listed):
+        return masked_images.read_mask_folder(path, data, labels, split)
+    if is_listed:
+        return images.read_listed(path, data, labels)
+    if path.is_dir():
+        return images.read_folder(path, data, labels, split)
+    return images.read_archive(path, data, labels, split, private=private)
+
+
 def read(
     source: Path | str, data: Data, labels: Labels, split: Split = "train", *, private: bool = False
-) -> Rows:
+) -> ArrayRows:
     """Return all the rows at once. The arguments and errors are those of `stream`."""
     return Rows.join(stream(source, data, labels, split, private=private))

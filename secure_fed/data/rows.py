@@ -1,16 +1,20 @@
-"""A party's rows as tensors, and ways to go through them without holding all in memory."""
+"""A party's rows, and ways to go through them without holding all in memory."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
+from secure_fed.arrays import Array, Kind, as_array, as_tensor, like, type_of
 from secure_fed.data import spill
 from secure_fed.data.read_counts import ReadCounts
 from secure_fed.tasks.base import UNLABELLED as UNLABELLED
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Labels = Literal["required", "optional", "ignored"]
 
@@ -18,8 +22,10 @@ _BYTES_AT_A_TIME = 4 * 2**20
 
 
 @dataclass(frozen=True, repr=False)
-class Rows:
+class Rows(Generic[Kind]):
     """Some or all of a party's rows.
+
+    They are read as NumPy arrays, which is the type `ArrayRows`. A network gets `as_tensors()`.
 
     Attributes:
         x: uint8 images (N, C, H, W) or float32 features (N, F). A large one is mapped from disk.
@@ -30,22 +36,22 @@ class Rows:
         tally: Counts of how the rows were read. `take` drops them.
     """
 
-    x: Tensor
-    y: Tensor
+    x: Kind
+    y: Kind
     names: tuple[str, ...] = ()
-    patients: Tensor | None = None
+    patients: Kind | None = None
     tally: ReadCounts | None = None
 
     @classmethod
-    def join(cls, pieces: Iterable["Rows"]) -> "Rows":
+    def join(cls, pieces: Iterable["Rows[Kind]"]) -> "Rows[Kind]":
         """Concatenate pieces, holding only a few of them in memory at a time."""
         labels, patients, counts = [], [], []
 
-        def inputs() -> Iterator[Tensor]:
+        def inputs() -> Iterator[Kind]:
             for piece in pieces:
-                labels.append(piece.y)
+                labels.append(as_array(piece.y))
                 if piece.patients is not None:
-                    patients.append(piece.patients)
+                    patients.append(as_array(piece.patients))
                 if piece.tally:
                     counts.append(piece.tally)
                 yield piece.x
@@ -54,32 +60,47 @@ class Rows:
         if 0 < len(patients) < len(labels):
             raise ValueError("rows with patients cannot be joined to rows without")
         tally = sum(counts, ReadCounts()) if counts else None
-        return cls(x, torch.cat(labels), (), torch.cat(patients) if patients else None, tally)
+        whose = like(x, np.concatenate(patients)) if patients else None
+        return cls(x, like(x, np.concatenate(labels)), (), whose, tally)
 
     def __len__(self) -> int:
         return len(self.x)
 
-    def take(self, which: Tensor) -> "Rows":
+    def as_tensors(self) -> "Rows[Tensor]":
+        """Return the same rows as tensors, which share their memory."""
+        patients = None if self.patients is None else as_tensor(self.patients)
+        return Rows(as_tensor(self.x), as_tensor(self.y), self.names, patients, self.tally)
+
+    def as_arrays(self) -> "ArrayRows":
+        """Return the same rows in NumPy."""
+        patients = None if self.patients is None else as_array(self.patients)
+        return Rows(as_array(self.x), as_array(self.y), self.names, patients, self.tally)
+
+    def take(self, which: Array) -> "Rows[Kind]":
         """Return the rows that these indices, or this boolean mask, select."""
-        if which.dtype == torch.bool:
-            if which.all():
+        places = as_array(which)
+        if places.dtype == bool:
+            if places.all():
                 return self
-            which = which.nonzero()[:, 0]
+            places = np.flatnonzero(places)
         spill.let_go()
         size = rows_at_a_time(self.x)
-        if len(which) <= size or self.x.is_cuda:
-            patients = None if self.patients is None else self.patients[which.cpu()]
-            return Rows(self.x[which], self.y[which], patients=patients)
-        return Rows.join(self.take(part) for part in torch.split(which, size))
+        if len(places) <= size or getattr(self.x, "is_cuda", False):
+            index = like(self.x, places)
+            patients = None if self.patients is None else self.patients[index]
+            return Rows(self.x[index], self.y[index], patients=patients)
+        return Rows.join(self.take(part) for part in in_pieces(places, size))
 
-    def labelled(self) -> "Rows":
+    def labelled(self) -> "Rows[Kind]":
         """Return the rows that have a label."""
         return self.take(is_labelled(self.y))
 
     def account(self) -> Iterator[tuple[str, bool]]:
         """Yield lines that say how the rows were read, and whether each needs attention."""
         patients = (
-            "" if self.patients is None else f" of {len(torch.unique(self.patients)):,} patients"
+            ""
+            if self.patients is None
+            else f" of {len(np.unique(as_array(self.patients))):,} patients"
         )
         yield f"{len(self):,} rows{patients} were read", False
         if self.tally and self.tally.layout:
@@ -89,38 +110,47 @@ class Rows:
     def listed_labels(self) -> list[Any]:
         """Return each row's label as plain values for hashing. A mask is given by its SHA-256."""
         if self.y.ndim < 3:
-            return self.y.tolist()
-        return [hashlib.sha256(mask.tobytes()).hexdigest() for mask in self.y.numpy()]
+            return list(self.y.tolist())
+        return [hashlib.sha256(mask.tobytes()).hexdigest() for mask in as_array(self.y)]
 
     def digest(self) -> str:
         """Return the SHA-256 of the rows as read, which saving the file again does not change."""
         found = hashlib.sha256(repr((tuple(self.x.shape), self.listed_labels())).encode())
         for piece in pieces_of(self.x, max(1, len(self))):
-            found.update(piece.contiguous().numpy().tobytes())
+            found.update(as_array(piece).tobytes())
         if self.patients is not None:
-            found.update(self.patients.numpy().tobytes())
+            found.update(as_array(self.patients).tobytes())
         return found.hexdigest()
 
 
-def is_labelled(y: Tensor) -> Tensor:
+ArrayRows = Rows[NDArray[Any]]
+
+
+def is_labelled(y: Kind) -> Kind:
     """Return for each row of `Rows.y` whether it has any label."""
-    if not y.is_floating_point():
-        return y != UNLABELLED if y.ndim == 1 else y.flatten(1).amax(1) != UNLABELLED
-    return ~(y.isnan().all(1) if y.ndim == 2 else y.isnan())
+    labels, of_a_row = as_array(y), tuple(range(1, y.ndim))
+    if labels.dtype.kind == "f":
+        return like(y, ~np.isnan(labels).all(of_a_row))
+    return like(y, labels.max(of_a_row) != UNLABELLED)
 
 
-def rows_at_a_time(x: Tensor) -> int:
+def rows_at_a_time(x: Array) -> int:
     """Return how many rows of `x` make a piece of about 4 MiB."""
     return max(1, _BYTES_AT_A_TIME // max(1, x[:1].nbytes))
 
 
-def pieces_of(x: Tensor, most: int) -> Iterator[Tensor]:
+def in_pieces(x: Kind, size: int) -> Iterator[Kind]:
+    """Yield `x` in order, `size` rows at a time. If it has no rows, it is yielded once."""
+    return (x[start : start + size] for start in range(0, max(1, len(x)), size))
+
+
+def pieces_of(x: Kind, most: int) -> Iterator[Kind]:
     """Yield `x` in order, at most `most` rows at a time, with only one piece in memory."""
-    for piece in torch.split(x, min(most, rows_at_a_time(x))):
+    for piece in in_pieces(x, min(most, rows_at_a_time(x))):
         spill.let_go()
         yield piece
 
 
-def as_input(x: Tensor) -> Tensor:
+def as_input(x: "Tensor") -> "Tensor":
     """Return a network's input: images scaled to [-1, 1], or features as they are."""
-    return x.float().div_(127.5).sub_(1) if x.dtype == torch.uint8 else x
+    return x.float().div_(127.5).sub_(1) if type_of(x) == "uint8" else x

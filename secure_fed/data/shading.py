@@ -8,9 +8,7 @@ import math
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from secure_fed.data.pixels import BYTE, ImageError, Pixels, windowed
 from secure_fed.errors import InputError
@@ -49,16 +47,16 @@ class Shading:
         self._low, self._high = math.inf, -math.inf
         self._judged = self._outside = 0  # pixels
 
-    def picture(self, pixels: Pixels) -> Tensor:
+    def picture(self, pixels: Pixels) -> NDArray[np.uint8]:
         """Return one decoded image as uint8 of shape (1, channels, height, width)."""
         x = pixels.as_bytes(self._window)[None]
         self._images += 1
         if pixels.is_deep and (values := pixels.unpadded()).size:
-            inside = x if pixels.padding is None else x[:, torch.from_numpy(~pixels.padding)]
+            inside = x if pixels.padding is None else x[:, ~pixels.padding]
             self._note(values, inside)
         return x
 
-    def arrays(self, values: NDArray[Any]) -> Tensor:
+    def arrays(self, values: NDArray[Any]) -> NDArray[np.uint8]:
         """Return images of shape (N, channels, height, width) as uint8.
 
         Raises:
@@ -72,7 +70,7 @@ class Shading:
             )
         ends = self._window if deep and self._window else (black, white)
         shown = values if values.dtype == np.uint8 else windowed(values, ends)
-        x = torch.from_numpy(np.array(shown, order="C"))
+        x = np.array(shown, order="C")
         self._images += len(x)
         if deep:
             self._note(values, x)
@@ -109,9 +107,9 @@ class Shading:
             return "many of the pixels lie far outside the window"
         return None
 
-    def _note(self, values: NDArray[Any], shown: Tensor) -> None:
-        levels = shown.flatten(1)
-        flat = int((levels.amax(1) - levels.amin(1) < LEAST_CONTRAST).sum())
+    def _note(self, values: NDArray[Any], shown: NDArray[np.uint8]) -> None:
+        levels = shown.reshape(len(shown), -1)
+        flat = int((np.ptp(levels, 1) < LEAST_CONTRAST).sum())
         self._flat += flat
         self._flat_integers += flat if values.dtype.kind != "f" else 0
         self._low = min(self._low, float(values.min()))

@@ -7,9 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from secure_fed.data.read_counts import ReadCounts
 from secure_fed.data.signal_counts import FAR_OFF, OFF, SignalCounts
@@ -36,7 +34,7 @@ def arranged(x: NDArray[Any], shape: Sequence[int]) -> NDArray[Any] | None:
 
 def prepared(
     stored: NDArray[Any], data: Data, at: Callable[[int], str]
-) -> tuple[Tensor, ReadCounts]:
+) -> tuple[NDArray[np.float32], ReadCounts]:
     """Return rows as a network takes them, with counts of how they were read.
 
     Args:
@@ -67,7 +65,8 @@ def prepared(
     along = (-1, *[1] * (x.ndim - 2))
     centres, scales = (np.reshape(v, along) for v in (data.centres or 0.0, data.scales or 1.0))
     if not is_signal:
-        return torch.from_numpy((x - centres) / scales).float(), ReadCounts(len(x))
+        with np.errstate(over="ignore"):
+            return ((x - centres) / scales).astype(np.float32), ReadCounts(len(x))
     for row, channel in np.argwhere(np.isnan(x).any(2)):
         x[row, channel] = _filled(x[row, channel], centres[channel % len(centres), 0])
     counts = SignalCounts(int(is_nan.any(1).sum()))
@@ -78,7 +77,7 @@ def prepared(
     else:
         counts += _off_scale(x, centres, scales)
     scaled = ((x - centres) / scales).clip(-LIMIT, LIMIT)
-    return torch.from_numpy(scaled).float(), ReadCounts(len(x), signals=counts)
+    return scaled.astype(np.float32), ReadCounts(len(x), signals=counts)
 
 
 def _filled(values: Floats, centre: float) -> Floats:

@@ -1,4 +1,4 @@
-"""Keep large tensors in unnamed temporary files, so that memory does not grow with the data."""
+"""Keep large arrays in unnamed temporary files, so that memory does not grow with the data."""
 
 import mmap
 import tempfile
@@ -7,17 +7,18 @@ import weakref
 from collections.abc import Iterable
 from itertools import chain
 
-import torch
-from torch import Tensor
+import numpy as np
 
-IN_MEMORY = 8 * 2**20  # bytes, for one tensor
+from secure_fed.arrays import Kind, as_array, like
+
+IN_MEMORY = 8 * 2**20  # bytes, for one array
 
 _MAPS: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
 _LOCK = threading.Lock()
 
 
-def concatenate(pieces: Iterable[Tensor]) -> Tensor:
-    """Concatenate as `torch.cat` does, but into a memory-mapped file if the result is large."""
+def concatenate(pieces: Iterable[Kind]) -> Kind:
+    """Concatenate along the first axis, into a memory-mapped file if the result is large."""
     rest, held, size = iter(pieces), [], 0
     for piece in rest:
         held.append(piece)
@@ -25,16 +26,16 @@ def concatenate(pieces: Iterable[Tensor]) -> Tensor:
         if size > IN_MEMORY:
             break
     else:
-        return torch.cat(held)
-    dtype, shape = held[0].dtype, held[0].shape[1:]
+        return like(held[0], np.concatenate(list(map(as_array, held))))
+    none = like(held[0], as_array(held[0])[:0].copy())
     with tempfile.TemporaryFile() as file:
         for piece in chain((held.pop(0) for _ in range(len(held))), rest):
-            file.write(piece.contiguous().numpy().data)
+            file.write(np.ascontiguousarray(as_array(piece)).data)
         file.flush()
         mapped = mmap.mmap(file.fileno(), 0)
     with _LOCK:
         _MAPS.add(mapped)
-    return torch.frombuffer(mapped, dtype=dtype).view(-1, *shape)
+    return like(none, np.frombuffer(mapped, as_array(none).dtype).reshape(-1, *none.shape[1:]))
 
 
 def let_go() -> None:

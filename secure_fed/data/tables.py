@@ -3,18 +3,17 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from secure_fed.data.columns import Amounts, ColumnReader, Levels
 from secure_fed.data.features import features_of, plain_values
 from secure_fed.data.headings import ROW_NAME
 from secure_fed.data.labels import LabelCells, LabelReader
 from secure_fed.data.read_counts import ReadCounts
-from secure_fed.data.rows import Labels, Rows, is_labelled
+from secure_fed.data.rows import ArrayRows, Labels, Rows, is_labelled
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.errors import InputError
 from secure_fed.expressions.nodes import Node
@@ -29,9 +28,9 @@ class Records:
     """Some rows of a table, before any scaling. `y`, `names` and `patients` are as in `Rows`."""
 
     columns: Mapping[str, Amounts | Levels]
-    y: Tensor
+    y: NDArray[Any]
     names: Sequence[str]
-    patients: Tensor | None
+    patients: NDArray[Any] | None
     unlabelled: int = 0  # the rows that were left out since the last piece, for lack of an outcome
     layout: str = ""  # as `TableFile.describe` gives it
 
@@ -73,7 +72,7 @@ class RecordReader:
             kept = is_labelled(y)
             rows, blank = rows + len(y), blank + int((~kept).sum())
             if len(outcomes) < 2:
-                outcomes.update(y[kept].reshape(-1, y[0].numel())[:, -1].tolist())
+                outcomes.update(y[kept].reshape(-1, y[0].size)[:, -1].tolist())
             kept |= self._data.is_read_whole
             self._unlabelled += int((~kept).sum())
             if kept.any():
@@ -132,7 +131,9 @@ def read_records(path: Path, data: Data, labels: Labels) -> Iterator[Records]:
     return map(reader.records, reader.chunks())
 
 
-def read_table(path: Path, data: Data, labels: Labels, *, private: bool = False) -> Iterator[Rows]:
+def read_table(
+    path: Path, data: Data, labels: Labels, *, private: bool = False
+) -> Iterator[ArrayRows]:
     """Yield a table's rows as features, with the columns in the order of their names.
 
     If `private`, it is no error that no row meets `where`, since a refusal would tell of the rows.
@@ -147,6 +148,6 @@ def read_table(path: Path, data: Data, labels: Labels, *, private: bool = False)
         if data.is_read_whole:
             parts += [values[:, None] for values in reader.outcomes(chunk).values()]
         x = np.concatenate(parts, 1)
-        yield Rows(torch.from_numpy(x), piece.y, tuple(piece.names), piece.patients, piece.tally())
+        yield Rows(x, piece.y, tuple(piece.names), piece.patients, piece.tally())
     if is_empty:
         raise InputError(f"no row of {path} meets where; widen it, or leave this file out")

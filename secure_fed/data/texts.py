@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from secure_fed.arrays import as_array
 from secure_fed.data import cells
-from secure_fed.data.rows import Labels, Rows
+from secure_fed.data.rows import ArrayRows, Labels, Rows
 from secure_fed.data.table_file import Chunk, TableFile
 from secure_fed.data.tables import RecordReader
 from secure_fed.data.tokens import Tokeniser
@@ -21,7 +22,7 @@ def is_empty(text: str) -> bool:
     return cells.is_missing(text) if len(text) <= _LONGEST_MARKER else text.isspace()
 
 
-def read_texts(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
+def read_texts(path: Path, data: Data, labels: Labels) -> Iterator[ArrayRows]:
     """Yield a table's texts in order, a piece at a time.
 
     Where labels are required, a row with no text is left out and counted. Elsewhere it is kept, and
@@ -40,7 +41,7 @@ def read_texts(path: Path, data: Data, labels: Labels) -> Iterator[Rows]:
             left_out = empty * (labels == "required")
             own = replace(own, left_out=left_out, empty=empty - left_out)
             counts = replace(records.tally(), texts=own)
-            yield Rows(x, records.y, tuple(records.names), records.patients, counts)
+            yield Rows(as_array(x), records.y, tuple(records.names), records.patients, counts)
     if labels != "ignored" and not has_text:
         raise no_text_in(reader.file, column)
 

@@ -7,18 +7,20 @@ long keeps its beginning and its end, since a note's conclusion or a review's ve
 import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from secure_fed.arrays import as_tensor
 from secure_fed.data.encoder_files import pinned_file
 from secure_fed.data.text_counts import TextCounts
 from secure_fed.errors import InputError
 from secure_fed.extras import require
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.encoders import TOKENIZER
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PADDING = -1
 
@@ -34,7 +36,7 @@ class Tokeniser:
         self._tokenizer = _parsed(pinned_file(data.encoder, TOKENIZER))
         self._prefix, (self._places,) = data.encoder.keys.prefix, data.input_shape
 
-    def rows(self, texts: Sequence[str]) -> tuple[Tensor, TextCounts]:
+    def rows(self, texts: Sequence[str]) -> tuple["Tensor", TextCounts]:
         """Return the texts as int32 of (texts, `data.max_tokens`), and count the odd ones."""
         x, cut, failed = np.full((len(texts), self._places), PADDING, np.int32), 0, 0
         back = (self._places - 1) // 2
@@ -48,7 +50,7 @@ class Tokeniser:
             if len(tokens) > self._places:
                 tokens = tokens[: self._places - back] + tokens[-back:]
             row[: len(tokens)] = tokens
-        return torch.from_numpy(x), TextCounts(self._places, cut, failed=failed)
+        return as_tensor(x), TextCounts(self._places, cut, failed=failed)
 
     def _tokens_of(self, text: str) -> list[int] | None:
         """Return a text's tokens, or None if the tokenizer fails on it.

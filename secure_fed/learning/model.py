@@ -148,11 +148,13 @@ class Model(nn.Module):
         if self._data.text and isinstance(given, str) and not os.path.exists(given):  # noqa: PTH110
             raise InputError("this string names no file; give a path, or give texts in a list")
         if not (isinstance(given, str | os.PathLike) or is_in_memory(given) or is_cells):
-            return Rows.join(read_dataset(given, "the Dataset", self._data, "ignored")).x
+            return (
+                Rows.join(read_dataset(given, "the Dataset", self._data, "ignored")).as_tensors().x
+            )
         rows = read(*self._opened(given, with_labels=False), "ignored", "test")
         for caution in self._cautions(rows.tally or ReadCounts()):
             log.warning("%s", caution)
-        return rows.x
+        return rows.as_tensors().x
 
     def _opened(self, given: Any, *, with_labels: bool) -> tuple[Path, Data]:
         """Return a path or data in memory as a file, with the keys for reading it."""

@@ -53,7 +53,7 @@ def overlays_of(model: Model, rows: Rows) -> Overlays:
 def overlays_from(model: Model, source: Path | str, data: Data) -> Overlays | None:
     """Draw the first few images of a party's own data, unless it can no longer be read."""
     with suppress(InputError):
-        return overlays_of(model, next(stream(source, data, "optional", "test")))
+        return overlays_of(model, next(stream(source, data, "optional", "test")).as_tensors())
     return None
 
 

@@ -42,6 +42,7 @@ def write_site_pages(plan: Plan, name: str, folder: Path, data: SiteData) -> Non
     """Write the model card, any result tables and the report, unless the report already exists."""
     if (folder / REPORT_FILE).exists():
         return
+    data = SiteData(*(part.as_tensors() for part in data))
     problems = read_ending(folder, plan).problems
     write_card(plan, folder, None, problems)
     with open_tensors(folder / MODEL_FILE, FORMAT, "np") as (file, notes):

@@ -75,8 +75,8 @@ def windows_from(model: Model, source: Path | str, data: Data) -> WindowsPicture
     with suppress(InputError):
         pieces, values = [], 0
         for piece in stream(source, data, "optional", "test", warns=False):
-            pieces.append(piece)
-            if (values := values + piece.x.numel()) > _MOST_VALUES:
+            pieces.append(piece.as_tensors())
+            if (values := values + piece.x.size) > _MOST_VALUES:
                 break
         return windows_of(model, Rows.join(pieces), data)
     return None

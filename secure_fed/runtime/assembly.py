@@ -29,6 +29,7 @@ def site_half(
     """
     if plan.private != (account is not None):
         raise ValueError("a site keeps an account exactly when its plan has DP")
+    parts = parts[0].as_tensors(), parts[1].as_tensors()
     kind: type[SiteHalf] = plan.declaration.half("site")
     if not issubclass(kind, SiteMethod):
         return kind(plan, name, SiteRows(plan, name, parts, None, None, account))

@@ -90,7 +90,7 @@ def try_round(plan: Plan, name: str, rows: Rows) -> tuple[float, Summand]:
     Returns the summand that came nearest to its bound, and what share of that bound it took.
     """
     few = torch.randperm(len(rows), generator=seeded(0))[: _BATCHES * plan.training.batch_size]
-    return max(_play(plan, name, rows.take(few), set()), key=lambda pair: pair[0])
+    return max(_play(plan, name, rows.take(few).as_tensors(), set()), key=lambda pair: pair[0])
 
 
 def _play(plan: Plan, name: str, rows: Rows, more_rounds: set[int]) -> list[tuple[float, Summand]]:

@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
+
 from secure_fed.tasks.cells import Cells, ConfusionCells, WholeTable
 from secure_fed.tasks.deferred import torch
 from secure_fed.tasks.head import Head, LinearHead
@@ -76,27 +78,27 @@ class Task(ABC):
 
     # Labels
 
-    def no_labels(self, rows: int) -> Tensor:
+    def no_labels(self, rows: int) -> NDArray[Any]:
         """Return the labels of rows that have none."""
-        return torch.full((rows, *self.label_shape), torch.nan, dtype=torch.float64)
+        return np.full((rows, *self.label_shape), np.nan)
 
     @abstractmethod
     def read_labels(self, cells: LabelCells) -> NDArray[Any]:
         """Return the labels of some rows of a table."""
 
-    def lacks_label(self, y: Tensor) -> Tensor:
+    def lacks_label(self, y: NDArray[Any]) -> NDArray[Any]:
         """Return which rows count as unlabelled, given their labels as (rows, values)."""
-        return y.isnan().any(1)
+        return np.asarray(np.isnan(y).any(1))
 
-    def accepts(self, y: Tensor) -> bool:
+    def accepts(self, y: NDArray[Any]) -> bool:
         """Return whether labels from a Dataset or an array, as (rows, values), are all possible."""
         return True
 
-    def label_warnings(self, y: Tensor) -> Iterator[str]:
+    def label_warnings(self, y: NDArray[Any]) -> Iterator[str]:
         """Yield each sign that a network cannot learn a site's labels as the study has them."""
         yield from ()
 
-    def check_learnable(self, labels: Sequence[Tensor]) -> None:  # noqa: B027
+    def check_learnable(self, labels: Sequence[NDArray[Any]]) -> None:  # noqa: B027
         """Raise `InputError` if a network can learn nothing from all the sites' labels."""
 
     @abstractmethod
@@ -181,9 +183,9 @@ def log_odds(rate: float) -> float:
     return math.log(rate / (1 - rate))
 
 
-def is_flag(values: Tensor) -> bool:
+def is_flag(values: NDArray[Any]) -> bool:
     """Return whether every value is 0, 1 or NaN."""
-    return bool(((values == 0) | (values == 1) | values.isnan()).all())
+    return bool(((values == 0) | (values == 1) | np.isnan(values)).all())
 
 
 def quoted(names: Sequence[str]) -> str:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from secure_fed.tasks.base import UNLABELLED, Task, log_odds, quoted
 from secure_fed.tasks.deferred import F, classes, torch
 from secure_fed.tasks.head import constant_head
@@ -45,8 +47,8 @@ class Classification(Task):
             yield f"data.prevalence is for two classes, not {self.outputs}; remove it"
         yield from super().conflicts()
 
-    def no_labels(self, rows: int) -> Tensor:
-        return torch.full((rows,), UNLABELLED)
+    def no_labels(self, rows: int) -> NDArray[Any]:
+        return np.full(rows, UNLABELLED, np.int64)
 
     def read_labels(self, cells: LabelCells) -> NDArray[Any]:
         return cells.classes(cells.columns[0])

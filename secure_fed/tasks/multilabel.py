@@ -42,10 +42,10 @@ class Multilabel(Task):
     def read_labels(self, cells: LabelCells) -> NDArray[Any]:
         return np.stack([cells.flags(name) for name in cells.columns], 1)
 
-    def lacks_label(self, y: Tensor) -> Tensor:
-        return y.isnan().all(1)
+    def lacks_label(self, y: NDArray[Any]) -> NDArray[Any]:
+        return np.asarray(np.isnan(y).all(1))
 
-    def accepts(self, y: Tensor) -> bool:
+    def accepts(self, y: NDArray[Any]) -> bool:
         return is_flag(y)
 
     def made_up_labels(self, rows: int) -> Tensor:

@@ -51,7 +51,7 @@ class Regression(Task):
     def read_labels(self, cells: LabelCells) -> NDArray[Any]:
         return cells.numbers(cells.columns[0])
 
-    def label_warnings(self, y: Tensor) -> Iterator[str]:
+    def label_warnings(self, y: NDArray[Any]) -> Iterator[str]:
         low, high = self._range
         outside, width = int(((y < low) | (y > high)).sum()), high - low
         if outside > FEW_OUTSIDE or ((y < low - width) | (y > high + width)).any():

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from secure_fed.errors import InputError
 from secure_fed.tasks.base import UNLABELLED, Task, quoted
 from secure_fed.tasks.deferred import overlap, torch
@@ -69,17 +71,17 @@ class Segmentation(Task):
                 "data.mask_ignored"
             )
 
-    def no_labels(self, rows: int) -> Tensor:
-        return torch.full((rows, *self.label_shape), UNLABELLED, dtype=torch.int8)
+    def no_labels(self, rows: int) -> NDArray[Any]:
+        return np.full((rows, *self.label_shape), UNLABELLED, np.int8)
 
     def read_labels(self, cells: LabelCells) -> NDArray[Any]:
         raise InputError("a table cannot hold masks; give a folder that has images/ and masks/")
 
-    def label_warnings(self, y: Tensor) -> Iterator[str]:
+    def label_warnings(self, y: NDArray[Any]) -> Iterator[str]:
         if y.max() < 1:
             yield "every mask shows only the background; check data.mask_values"
 
-    def check_learnable(self, labels: Sequence[Tensor]) -> None:
+    def check_learnable(self, labels: Sequence[NDArray[Any]]) -> None:
         if all(y.max() < 1 for y in labels):
             raise InputError(
                 "every site's masks show only the background; check data.mask_values, or raise "

@@ -74,10 +74,10 @@ class Survival(Task):
         y = np.stack([times, cells.flags(event, competing)], 1)
         return np.where(np.isnan(y).any(1, keepdims=True), np.nan, y)
 
-    def accepts(self, y: Tensor) -> bool:
+    def accepts(self, y: NDArray[Any]) -> bool:
         return is_flag(y[:, 1:]) and not (y[:, 0] < 0).any()
 
-    def label_warnings(self, y: Tensor) -> Iterator[str]:
+    def label_warnings(self, y: NDArray[Any]) -> Iterator[str]:
         events = int((y[:, 1] == 1).sum())
         if late := events - self._events_in_bins(y):
             yield f"{late} events come after the last of data.time_bins, and count as censored"
@@ -85,14 +85,14 @@ class Survival(Task):
             event = listing(self.data.positive_classes)
             yield f"no row has the event, {event}; check data.positive"
 
-    def check_learnable(self, labels: Sequence[Tensor]) -> None:
+    def check_learnable(self, labels: Sequence[NDArray[Any]]) -> None:
         if not any(map(self._events_in_bins, labels)):
             raise InputError(
                 f"the sites have no events in {self.data.label or 'the label'!r} up to the time "
                 f"{self.data.time_bins[-1]:g}; check data.positive and data.time_bins"
             )
 
-    def _events_in_bins(self, y: Tensor) -> int:
+    def _events_in_bins(self, y: NDArray[Any]) -> int:
         return int((y[y[:, 0] <= self.data.time_bins[-1], 1] == 1).sum())
 
     def made_up_labels(self, rows: int) -> Tensor:

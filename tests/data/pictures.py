@@ -17,7 +17,7 @@ def shown(path, window=None):
     row = folder.names.index(path.name)
     pixels = folder.pixels(row)
     with folder.blaming(row):
-        return pixels.as_bytes(window).numpy().transpose(1, 2, 0).astype(int)
+        return pixels.as_bytes(window).transpose(1, 2, 0).astype(int)
 
 
 def assert_shows(path, expected, window=None, within=0):

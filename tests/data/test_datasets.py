@@ -117,7 +117,7 @@ def test_a_datasets_images_pass_through_the_window():
     items = [ct, torch.from_numpy(ct).float()[None], ct[..., None], Image.fromarray(np.int32(ct))]
     data = Data(kind="images", classes=["a", "b"], image_size=16, channels=1, window=[-100, 155])
     rows = Rows.join(read_dataset(items, "it", data, "ignored"))
-    assert rows.x.flatten(1).tolist() == [list(range(256))] * 4
+    assert rows.x.reshape(4, -1).tolist() == [list(range(256))] * 4
 
 
 def codes(high=20):

@@ -22,7 +22,7 @@ def inputs_of_few_sites(study, **columns):
     data = study.compiled.settings.data
     data = data.model_copy(update={"columns": data.columns | columns})
     used = [(read(study[f"sites.{s}.path"], data, "required").x != 0).any(0) for s in "abc"]
-    return int((sum(own.long() for own in used) < 3).sum())
+    return int((sum(own.astype(int) for own in used) < 3).sum())
 
 
 def test_a_hospitals_name_no_longer_splits_the_sums(tmp_path):

@@ -40,7 +40,7 @@ def positive_shades():
     study = Study.load("study.toml")
     rows = read(study["sites.a.path"], study.compiled.settings.data, "required")
     assert len(rows.y) == 60
-    return set(rows.x[rows.y == 1].unique().tolist())
+    return set(np.unique(rows.x[rows.y == 1]).tolist())
 
 
 @pytest.mark.parametrize(

@@ -8,13 +8,12 @@ import zlib
 import numpy as np
 import pydicom
 import pytest
-import torch
 from PIL import Image
 from pydicom import uid
 
 from secure_fed import InputError, Study
 from secure_fed.app.drafting.draft import draft_study
-from secure_fed.data import dicom, images, pixels
+from secure_fed.data import dicom, pixels, resizing
 from secure_fed.data.read import read, stream
 from secure_fed.study.keys.data_keys import Data
 
@@ -204,7 +203,7 @@ def test_init_drafts_a_window_in_which_the_lesion_survives(tmp_path, suffix, wri
     for site in "abct":
         slices(tmp_path / site, "{label}/{n}." + suffix, write)
     study, rows, notes = drafted(tmp_path)
-    centres = rows.x[:, 0, 4:12, 4:12].float().mean((1, 2))
+    centres = rows.x[:, 0, 4:12, 4:12].mean((1, 2))
     assert centres[rows.y == 1].min() > centres[rows.y == 0].max() + 100
     assert "data.window" in notes
     assert any("unreviewed" in warning for warning in study.compiled.plan.warnings())
@@ -251,7 +250,7 @@ def test_init_finds_the_patients_folders(tmp_path, layout, level):
     study, rows, _ = drafted(tmp_path)
     assert (study["data.patient"], study["data.classes"]) == (level, CLASSES)
     assert (study["sites.a.rows"], study["evaluation.holdout"]) == (10 if level else 30, 0)
-    assert not level or len(rows.patients.unique()) == 10
+    assert not level or len(np.unique(rows.patients)) == 10
     with pytest.raises(InputError, match="is in no patient's folder at level 3"):
         drafted(tmp_path, patient="3")
 
@@ -276,7 +275,7 @@ def test_a_table_of_paths_gives_labels_and_patients(tmp_path, target):
         "finding",
         "patient",
     ]
-    assert (rows.y.tolist(), len(rows.patients.unique())) == ([0, 1] * 6, 4)
+    assert (rows.y.tolist(), len(np.unique(rows.patients))) == ([0, 1] * 6, 4)
     assert rows.x[1::2, 0, 8, 8].min() > rows.x[::2, 0, 8, 8].max()
     data, table = study.compiled.settings.data, tmp_path / "a/list.csv"
     assert next(stream(table, data, "ignored", "test")).names[1] == "scans/1.png"
@@ -296,7 +295,7 @@ def test_medmnists_names_and_a_window_for_arrays(tmp_path):
     data = study.compiled.settings.data.model_copy(update={"window": HOUNSFIELD})
     for split, count in (("train", 12), ("test", 2)):
         found = read(tmp_path / "a.npz", data, "required", split, private=True).x
-        assert torch.equal(found[:, 0], torch.from_numpy(np.uint8(x[:count])))
+        assert np.array_equal(found[:, 0], np.uint8(x[:count]))
 
 
 @pytest.mark.parametrize(
@@ -325,8 +324,8 @@ def test_a_large_image_that_is_taken_in_parts_reads_the_same(tmp_path, monkeypat
     data = study_of().model_copy(update={"channels": channels})
     whole = read(tmp_path, data, "ignored").x
     monkeypatch.setattr(pixels, "PIXELS_AT_A_TIME", 5000)
-    monkeypatch.setattr(images, "_LARGE", 5000)
-    assert torch.equal(read(tmp_path, data, "ignored").x, whole)
+    monkeypatch.setattr(resizing, "_LARGE", 5000)
+    assert np.array_equal(read(tmp_path, data, "ignored").x, whole)
 
 
 @pytest.mark.parametrize(("classes", "places"), [(["1", "01"], [1, 0]), (["0", "1"], [1, 1])])

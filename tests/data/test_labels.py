@@ -2,8 +2,8 @@
 
 import math
 
+import numpy as np
 import pytest
-import torch
 
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.data.read import read
@@ -39,8 +39,8 @@ def rows_of(tmp_path, keys, cells, labels="required"):
 )
 def test_labels_are_read_exactly_and_never_held_to_a_range(tmp_path, keys, cells, y):
     rows = rows_of(tmp_path, keys, cells)
-    wanted = torch.tensor(y, dtype=torch.float64)
-    torch.testing.assert_close(rows.y, wanted, rtol=0, atol=0, equal_nan=True)
+    wanted = np.array(y, np.float64)
+    np.testing.assert_array_equal(rows.y, wanted, strict=True)
     assert Fingerprint.of([rows]) == Fingerprint.of([rows_of(tmp_path, keys, cells)])
 
 

@@ -67,7 +67,7 @@ def test_init_asks_for_a_decimal_mark_that_no_cell_shows(tmp_path, mark):
     form = {"separator": ";", "decimal": mark, "digits": 3}
     with pytest.raises(InputError, match=r"a\.csv, column 'bmi'.*give --decimal"):
         drafted(tmp_path, text(0, **form), form)
-    assert rows_of(drafted(tmp_path, text(0, **form), form, decimal=mark)[0]).x.abs().max() <= 1
+    assert abs(rows_of(drafted(tmp_path, text(0, **form), form, decimal=mark)[0]).x).max() <= 1
 
 
 def test_a_point_that_groups_thousands_is_refused(tmp_path):

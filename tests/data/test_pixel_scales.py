@@ -61,7 +61,7 @@ def archives(folder, *arrays):
 
 
 def levels(path, data, **options):
-    return read(path, data, "required", **options).x[:, 0].numpy()
+    return read(path, data, "required", **options).x[:, 0]
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-import torch
 
 from secure_fed import InputError
 from secure_fed.data.read import read
@@ -52,8 +51,8 @@ def test_numbers_are_scaled_and_categories_are_one_hot(tmp_path):
 )
 def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, text):
     clean, saved = table(tmp_path, CLEAN), table(tmp_path, text)
-    assert torch.equal(saved.x, clean.x)
-    assert torch.equal(saved.y, clean.y)
+    assert np.array_equal(saved.x, clean.x)
+    assert np.array_equal(saved.y, clean.y)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +110,7 @@ GREY = np.random.default_rng(0).integers(0, 256, (2, 9, 20), np.uint8)
 def test_images_read_alike_in_any_layout_and_scale(tmp_path, x):
     expected = images(tmp_path, x=GREY, y=[0, 1]).x
     assert expected.shape == (2, 3, 16, 16)
-    assert torch.equal(images(tmp_path, x=x, y=[0.0, 1.0]).x, expected)
+    assert np.array_equal(images(tmp_path, x=x, y=[0.0, 1.0]).x, expected)
 
 
 def test_a_two_part_file_gives_the_part_asked_for(tmp_path):

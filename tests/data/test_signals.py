@@ -122,7 +122,7 @@ def test_gaps_are_filled_and_counted(tmp_path, caplog):
     x = np.tile(np.arange(48.0) / 10, (40, 3, 1))
     expected = rows_from(tmp_path, x=x).x
     x[0, 0, 10:20] = x[1, 1] = x[2, :, 45:] = np.nan
-    expected[1, 1], expected[2, :, 45:] = 0, expected[2, :, [43, 42, 41]]
+    expected[1, 1], expected[2, :, 45:] = 0, expected[2][:, [43, 42, 41]]
     torch.testing.assert_close(rows_from(tmp_path, x=x).x, expected)
     assert "3 of 40 windows have gaps" in caplog.text
     dataset = plugins.name_of([(row.T, "normal") for row in x])
@@ -168,8 +168,8 @@ def test_an_array_names_the_patients_and_another_the_rows(tmp_path):
     assert (plan.unit, plan.sites["a"].rows, plan.data.id) == ("patient", 20, "id")
     assert plan.training.epochs == 13  # for 40 windows, and not for 20 patients
     patients = read(paths[0], plan.data, "required").patients
-    assert len(patients.unique()) == 20
-    assert patients[::2].equal(patients[1::2])
+    assert len(np.unique(patients)) == 20
+    assert np.array_equal(patients[::2], patients[1::2])
     assert read(paths[3], plan.data, "optional").patients is None
     with pytest.raises(InputError, match=r"target\.npz has no array 'subject'"):
         read(paths[3], plan.data, "required")

@@ -123,7 +123,7 @@ def test_digit_five_from_its_mat_files(tmp_path):
         savemat(folder / f"{name}.mat", arrays)
         rows = read(folder / f"{name}.mat", study.compiled.plan.data, "required")
         assert rows.y.tolist() == y.tolist()
-        assert torch.equal(rows.x, torch.from_numpy(colour).permute(0, 3, 1, 2))
+        assert np.array_equal(rows.x, colour.transpose(0, 3, 1, 2))
     examples.run(study, tmp_path / "run")
     assert metrics_of(tmp_path / "run")["scored_rows"] == 12
     (folder / "syn_number.mat").write_text("not a MATLAB file")

@@ -144,10 +144,10 @@ def test_a_datasets_images_read_as_a_files_do(image_study, tmp_path):
         def __iter__(self):
             return zip(map(Image.fromarray, arrays["x"]), map(str, arrays["y"]), strict=True)
 
-    expected = read(tmp_path / "target.npz", data, "required")
+    expected = read(tmp_path / "target.npz", data, "required").as_tensors()
     y = torch.from_numpy(arrays["y"])
     for dataset in (Stream(), TensorDataset(tensors, y), TensorDataset(tensors / 255, y)):
-        found = read(plugins.name_of(dataset), data, "required")
+        found = read(plugins.name_of(dataset), data, "required").as_tensors()
         assert (found.x.int() - expected.x).abs().max() <= 1
         assert torch.equal(found.y, expected.y)
 

@@ -181,7 +181,8 @@ def test_another_encoder_from_the_hub_gives_what_transformers_gives(name, tmp_pa
     sites, out = texts.write_notes(tmp_path)[:3], tmp_path / "study.toml"
     draft_study(sites, None, "state", out, text="note", encoder=name)
     plan = Study.load(out).compiled.plan
-    ours = Extractor(plan).front.encoder.pooled(read(sites[0], plan.data, "required").x[:1])
+    rows = read(sites[0], plan.data, "required").as_tensors()
+    ours = Extractor(plan).front.encoder.pooled(rows.x[:1])
     tokens = AutoTokenizer.from_pretrained(name)(texts.note_rows(0)[1][0], return_tensors="pt")
     theirs = AutoModel.from_pretrained(name)(tokens["input_ids"])[0].mean(1)
     torch.testing.assert_close(ours, theirs.detach(), atol=1e-4, rtol=0)

@@ -10,7 +10,6 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
-import torch
 from PIL import Image
 
 from benchmarks.studies import DATA, heart_study
@@ -211,7 +210,7 @@ def test_an_image_reads_alike_however_it_is_stored(tmp_path):
         (folder / stray).write_bytes(b"clutter")
     rows = read(tmp_path / "site", IMAGES, "required")
     assert rows.y.tolist() == [0] * 6
-    assert all(torch.equal(image, rows.x[0]) for image in rows.x)
+    assert all(np.array_equal(image, rows.x[0]) for image in rows.x)
 
 
 @pytest.mark.parametrize(

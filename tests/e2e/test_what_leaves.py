@@ -98,7 +98,7 @@ def test_masks_are_fresh_and_owe_nothing_to_the_seed(table_study, tmp_path):
 @pytest.mark.parametrize("share", [False, True])
 def test_the_targets_rows_go_to_the_sites_only_when_shared(table_study, tmp_path, share):
     examples.run(table_study, tmp_path / "run", {"target.share": share}, tap=(tap := Recording()))
-    rows = read(tmp_path / "target.csv", table_study.compiled.plan.data, "ignored").x.numpy()
+    rows = read(tmp_path / "target.csv", table_study.compiled.plan.data, "ignored").x
     sent = b"".join(bytes(packet) for _, packet in tap.sent)
     assert {row.tobytes() in sent for row in rows} == {share}
     transcript = entries_of(tmp_path / "run/coordinator/transcript.sqlite", "coordinator")

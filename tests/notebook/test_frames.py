@@ -35,7 +35,7 @@ def study_of(given, data=TABLE, **keys):
 
 def rows_of(study):
     plan = study.compiled.plan
-    return read(plan.sites["a"].source, plan.data, "required")
+    return read(plan.sites["a"].source, plan.data, "required").as_tensors()
 
 
 @pytest.mark.parametrize(

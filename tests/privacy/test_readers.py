@@ -30,7 +30,7 @@ def moved(folder, save, keys):
     for first, sign in ((0, 1), (1, -1)):
         data = load_site_data(settings, "a", save(folder, x[first:], y[first:]))
         for part, rows in data._asdict().items():
-            for image in rows.x.numpy():
+            for image in rows.x:
                 found[part, image.tobytes()] += sign
     return sum(map(abs, found.values()))
 

@@ -7,9 +7,10 @@ from PIL import Image
 
 from secure_fed import InputError
 from secure_fed.data.datasets import read_dataset
-from secure_fed.data.masks import StoredMask, resized_mask
+from secure_fed.data.masks import StoredMask
 from secure_fed.data.pixels import ImageError
 from secure_fed.data.read import read
+from secure_fed.data.resizing import resized_mask
 from secure_fed.data.rows import Rows
 from secure_fed.study.keys.data_keys import Data
 from tests.segmentation.folders import (
@@ -70,11 +71,11 @@ def test_smoothed_edges_are_cut_at_half_but_flat_greys_are_not():
 
 
 def test_a_shrunken_pixel_takes_the_class_that_covers_most_of_it():
-    mask = torch.zeros(64, 64, dtype=torch.int8)
+    mask = np.zeros((64, 64), np.int8)
     mask[:32], mask[:, 48:], mask[42, 10] = 2, -1, 1
-    expected = torch.zeros(16, 16, dtype=torch.int8)
+    expected = np.zeros((16, 16), np.int8)
     expected[:8], expected[:, 12:] = 2, -1
-    assert resized_mask(mask, 16).equal(expected)
+    assert np.array_equal(resized_mask(mask, 16), expected)
 
 
 THREE_CLASSES = {
@@ -105,7 +106,9 @@ def test_sites_that_save_one_class_differently_get_one_class(tmp_path):
     assert data.classes == ["background", "foreground"]
     for name in ways:
         plain = write_party(tmp_path / "plain" / name, count=4)
-        assert read(tmp_path / name, data, "required").y.equal(read(plain, data, "required").y)
+        assert np.array_equal(
+            read(tmp_path / name, data, "required").y, read(plain, data, "required").y
+        )
 
 
 def test_255_beside_numbered_classes_is_no_label(tmp_path):
@@ -162,14 +165,14 @@ def test_a_target_needs_no_masks_and_no_folder_of_images(tmp_path):
     rows = read(folder, data_of(), "optional")
     assert (len(rows), len(rows.labelled())) == (3, 2)
     flat = read(folder / "images", data_of(), "optional")
-    assert (flat.x.equal(rows.x), len(flat.labelled())) == (True, 0)
+    assert (np.array_equal(flat.x, rows.x), len(flat.labelled())) == (True, 0)
 
 
 def test_folders_within_images_are_patients(tmp_path):
     write_parties(tmp_path, count=6, name=lambda n: f"p{n // 2}/slice{n % 2}")
     plan = drafted(tmp_path).compiled.plan
     rows = read(tmp_path / "a", plan.data, "required")
-    assert (plan.unit, rows.patients.unique(return_counts=True)[1].tolist()) == ("patient", [2] * 3)
+    assert (plan.unit, np.unique_counts(rows.patients).counts.tolist()) == ("patient", [2] * 3)
 
 
 def test_arrays_and_datasets_give_what_a_folder_does(tmp_path):

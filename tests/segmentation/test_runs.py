@@ -99,7 +99,7 @@ def test_every_method_with_patients_and_held_out_images(tmp_path, method, epsilo
     if not epsilon:
         parts = [load_site_data(study.compiled.plan, s, tmp_path / s).held_out for s in "abc"]
         model = secure_fed.load_model(run)
-        x, y = (torch.cat([getattr(part, name) for part in parts]) for name in "xy")
+        x, y = (torch.cat([getattr(part.as_tensors(), name) for part in parts]) for name in "xy")
         called = model._predict(x)
         dice = 2 * (called * y).sum((1, 2)) / (called.sum((1, 2)) + y.sum((1, 2)))
         assert metrics["dice"] == pytest.approx(float(dice.mean()), abs=1e-3)

@@ -11,7 +11,7 @@ from secure_fed.app.drafting.disclosure import merge_rare
 from secure_fed.app.drafting.holders import Counts
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.data.read import read
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
 from secure_fed.runtime.assembly import coordinator_half, site_half
@@ -27,7 +27,7 @@ class _FirstRound:
 
     number = 1
 
-    def __init__(self, plan: Plan, rows: Sequence[Rows]) -> None:
+    def __init__(self, plan: Plan, rows: Sequence[ArrayRows]) -> None:
         solver = coordinator_half(plan, None)
         assert isinstance(solver, RegressionSolver)
         self._steps, self._solver = {step.name: step for step in plan.steps}, solver
@@ -81,8 +81,8 @@ def mend_regression(
             return
 
 
-def _category_counts(plan: Plan, name: str, rows: Rows) -> Counts:
-    places = rows.x[:, sorted(plan.data.columns).index(name)].numpy()
+def _category_counts(plan: Plan, name: str, rows: ArrayRows) -> Counts:
+    places = rows.x[:, sorted(plan.data.columns).index(name)]
     return np.asarray(
         np.equal.outer(places, range(len(plan.data.columns[name].categories or ()))).sum(0)
     )

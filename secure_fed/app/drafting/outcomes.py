@@ -7,8 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
 from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.disclosure import MIN_CELL, CellRule, round_range
@@ -129,17 +128,17 @@ def hide_rare_events(keys: dict[str, Any], holders: Holders, rule: CellRule) -> 
         keys[key] = [*(value for value in keys[key] if value not in rare), catch_all()]
 
 
-def labels_in(file: TableFile, data: Data) -> Tensor:
+def labels_in(file: TableFile, data: Data) -> NDArray[Any]:
     """Return the labels, laid out as `Rows.y`, of those of a table's rows that have one."""
     reader = LabelReader(file, data, "optional")
     chunks = file.chunks(reader.columns) if reader.columns else ()
-    y = torch.cat([task_of(data).no_labels(0), *map(reader.read, chunks)])
+    y = np.concatenate([task_of(data).no_labels(0), *map(reader.read, chunks)])
     return y[is_labelled(y)]
 
 
 def measure(
     survey: Survey,
-    labels: Sequence[Tensor],
+    labels: Sequence[NDArray[Any]],
     rule: CellRule | None = None,
     extremes: tuple[Floats, Floats] | None = None,
 ) -> None:
@@ -147,8 +146,8 @@ def measure(
 
     `extremes` has each patient's lowest and highest label or time. Without it, a row is a patient.
     """
-    y = torch.cat(list(labels))
-    amounts = (y[:, 0] if y.ndim == 2 else y).numpy()
+    y = np.concatenate(list(labels))
+    amounts = y[:, 0] if y.ndim == 2 else y
     rule = rule or CellRule.for_study(MIN_CELL, len(y))
     data, extremes = survey.outline, extremes or (amounts, amounts)
     name = repr(data.label) if data.label else "the label"
@@ -163,13 +162,13 @@ def measure(
         for label, column in zip(data.labels, y.T, strict=True):
             if not ((column == 0).any() and (column == 1).any()):
                 raise InputError(f"the label {label!r} is the same in all rows; leave it out")
-        survey.task_keys["prevalence"] = rounded_share(float(y.nanmean()))
+        survey.task_keys["prevalence"] = rounded_share(float(np.nanmean(y)))
     else:
         _measure_times(survey, name, y, rule, extremes)
 
 
 def _measure_times(
-    survey: Survey, name: str, y: Tensor, rule: CellRule, extremes: tuple[Floats, Floats]
+    survey: Survey, name: str, y: NDArray[Any], rule: CellRule, extremes: tuple[Floats, Floats]
 ) -> None:
     data = survey.outline
     times, event = y[:, 0], listing(data.positive_classes)
@@ -194,10 +193,10 @@ def rounded_share(share: float) -> float:
     return rarer if share <= 0.5 else round(1 - rarer, 4)
 
 
-def _time_bins(times: Tensor, has_event: Tensor, end: float) -> list[float]:
+def _time_bins(times: NDArray[Any], has_event: NDArray[Any], end: float) -> list[float]:
     """Return rounded bin edges up to `end`, with about equally many events in each bin."""
     count = min(_MOST_BINS, max(_FEWEST_BINS, int(has_event.sum()) // _EVENTS_IN_A_BIN))
-    inner = np.quantile(times[has_event].numpy(), np.arange(1, count) / count, method="higher")
+    inner = np.quantile(times[has_event], np.arange(1, count) / count, method="higher")
     return sorted({*(at for time in inner if 0 < (at := float(f"{time:.2g}")) < end), end})
 
 

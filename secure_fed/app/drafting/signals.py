@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.events import event_last
@@ -129,7 +128,7 @@ def _survey_patients(
                 "protect whole patients, save each window's patient in an array named 'patient'"
             )
         return
-    people = [len(torch.unique(patients_in(site, name))) for site in sites]
+    people = [len(np.unique(patients_in(site, name))) for site in sites]
     if not given and max(people) == 1:
         survey.remarks.append(
             f"each site has one value of {name!r}, so each row is held out and protected by itself"

@@ -90,7 +90,7 @@ class ArrayInputs(OnnxInputs):
     def samples(self, rows: int, rng: np.random.Generator) -> Iterator[tuple[Feeds, Tensor]]:
         centres, scales = (values.numpy() for values in _centres_and_scales(self.data))
         x = (centres + scales * rng.random((rows, *self.data.input_shape))).astype(np.float32)
-        yield {"x": x}, self.model._predict(prepared(x, self.data, str)[0])
+        yield {"x": x}, self.model._predict(torch.from_numpy(prepared(x, self.data, str)[0]))
 
 
 def _centres_and_scales(data: Data) -> tuple[Tensor, Tensor]:

@@ -69,7 +69,10 @@ class TableInputs(OnnxInputs):
             table[name] = table[name].cast(pyarrow.int32()).cast(pyarrow.date32())
         file = MemoryFile.of("made-up rows", pyarrow.table(table), {}, keeps_every_row=True)
         data = self.data.model_copy(update={"patient": None})
-        yield feeds, self.model._predict(Rows.join(read_table(file, data, "ignored")).x)
+        yield (
+            feeds,
+            self.model._predict(Rows.join(read_table(file, data, "ignored")).as_tensors().x),
+        )
 
 
 def _span(column: Column) -> list[float]:

@@ -28,7 +28,11 @@ def try_sites(plan: Plan) -> None:
     for name, source in sources.items():
         with problems.gather(f"site {name}: "):
             rows = load_site_data(plan, name, source).train
-            lines = [line for line, _ in reviews_of(plan, rows)] if is_reviewed(plan) else []
+            lines = (
+                [line for line, _ in reviews_of(plan, rows.as_tensors())]
+                if is_reviewed(plan)
+                else []
+            )
             for found in lines or [check_bounds(plan, name, rows)]:
                 print(f"site {name}: {found}", file=sys.stderr)
     problems.raise_any()
