@@ -23,8 +23,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fed.protocols.derive import derive_key, keystream
+from secure_fed.protocols.derive import derive_key
 from secure_fed.protocols.fixed_point import WORD, Segment, Words
+from secure_fed.protocols.prg import keystream
 
 PRIME = 2**31 - 1
 

@@ -64,7 +64,7 @@ class TaggedVector:
         """Tag the integers as they were before any wrapped, since only those add up."""
         if self._contribution.is_void:  # a true tag would show which of the totals had wrapped
             return secrets.randbelow(tags.PRIME)
-        tag = self._tagger.tag() + tags.pad_of(self._key, [self._site])
+        tag = self._tagger.tag() + tags.pad_of(self._key, [self._site], self._spec.context.sites)
         if (lost := self._contribution.lost_in_wrapping()) is None:
             return tag
         layout, tagger = self._spec.layout, tags.Tagger(self._key, self._spec.layout)
@@ -115,7 +115,7 @@ def check_total(secret: bytes, spec: SumSpec, survivors: Sites, shown: Buffer) -
     for cut in blocks(layout.tagged, layout.narrow):
         block, start = block_values(words, layout.narrow, *cut)
         tagger.add(block.view(f"<i{block.itemsize}"), start)
-    expected = tags.as_words(tagger.tag() + tags.pad_of(key, survivors))
+    expected = tags.as_words(tagger.tag() + tags.pad_of(key, survivors, spec.context.sites))
     found = tags.as_words(tags.from_words(words[-TAG_WORDS:]))
     if not hmac.compare_digest(expected.tobytes(), found.tobytes()):
         raise ViolationError(Code.BAD_TOTAL, "the total is not the sum of the sites' uploads")

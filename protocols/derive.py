@@ -3,7 +3,6 @@
 import hashlib
 
 import msgspec
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF, HKDFExpand
 
@@ -25,8 +24,3 @@ def derive_key(secret: bytes, purpose: str, *context: object) -> bytes:
 def expand_key(key: bytes, label: bytes) -> bytes:
     """Apply HKDF-Expand alone, to a key from `derive_key` and a label from `digest`."""
     return HKDFExpand(SHA256(), length=32, info=label).derive(key)
-
-
-def keystream(key: bytes, size: int) -> bytes:
-    """Return the first `size` bytes of AES-256-CTR, from a counter of zero."""
-    return Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor().update(bytes(size))

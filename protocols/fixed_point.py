@@ -151,9 +151,9 @@ class Layout:
         return words[: self.narrow].view("<i2"), words[self.narrow :].view("<i4")
 
 
-def blocks(size: int, narrow: int) -> list[tuple[int, int]]:
+def blocks(size: int, narrow: int, length: int = BLOCK) -> list[tuple[int, int]]:
     """Cut a vector into (start, stop) blocks of words, none of which mixes the two widths."""
-    starts = [*range(0, narrow, BLOCK), *range(narrow, size, BLOCK)]
+    starts = [*range(0, narrow, length), *range(narrow, size, length)]
     return list(zip(starts, [*starts[1:], size], strict=False))
 
 
@@ -270,8 +270,9 @@ class Contribution:
             return np.rint(multiples, out=multiples) * stride  # type: ignore[no-any-return]
         if self.layout.segments[index].bits == 32:
             # float32 has 24 bits: in it, B times the scale could round past the limit.
-            scaled: NDArray[Any] = np.multiply(source, scale, dtype=np.float64)
-            return np.rint(scaled, out=scaled)  # type: ignore[no-any-return]
+            scaled = source.astype(np.float64)
+            scaled *= scale
+            return np.rint(scaled, out=scaled)
         dither = dither_of(self._dither_key, low, high)
         if self._peaks[index] * scale >= 2**15 - 1:  # only in a modular segment
             whole, part = np.divmod(np.multiply(source, scale, dtype=np.float64), 1)

@@ -13,6 +13,7 @@ from secure_fed.protocols.errors import Code, ViolationError
 KEY = 32  # bytes in a public key
 OVERHEAD = 16  # bytes that sealing adds
 _FIELD = 2**255 - 19
+_PROBE = X25519PrivateKey.from_private_bytes(bytes(KEY))  # any key finds those of low order
 
 
 def require_length(data: Sized, length: int, code: Code, what: str) -> None:
@@ -23,9 +24,8 @@ def require_length(data: Sized, length: int, code: Code, what: str) -> None:
 
 def check_keys(keys: Sequence[bytes], others: Set[bytes] = frozenset()) -> None:
     """Require canonical X25519 keys of high order, unlike each other and unlike `others`."""
-    probe = X25519PrivateKey.generate()
     for key in keys:
-        agree(probe, key)
+        agree(_PROBE, key)
     if len(set(keys)) != len(keys):
         raise ViolationError(Code.BAD_KEYS, "its two keys are equal")
     if not others.isdisjoint(keys):

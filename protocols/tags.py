@@ -14,19 +14,21 @@ X·K is computed in float64, for speed. Every partial sum is a whole number belo
 is exact on any machine, in any order of addition.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from operator import mul
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fed.protocols.derive import derive_key, keystream
+from secure_fed.protocols.derive import derive_key
 from secure_fed.protocols.fixed_point import TAG_WORDS, WORD, Layout, Words
+from secure_fed.protocols.prg import keystream
 
 PRIME = 2**89 - 1
 LARGEST = 2**34  # of the integers that a `Tagger` takes
 _ROW, _COLUMNS = 4096, 8
+_PAD = 32  # bytes, so many that a pad is uniform modulo the prime
 
 
 class Tagger:
@@ -36,7 +38,8 @@ class Tagger:
         self._key, self._halves = key, 2 * layout.narrow
         self._count = layout.narrow + layout.tagged
         drawn = keystream(derive_key(key, "tag rows"), min(_ROW, self._count) * _COLUMNS)
-        self._matrix = np.frombuffer(drawn, np.int8).reshape(-1, _COLUMNS).astype(np.float64)
+        matrix = np.frombuffer(drawn, np.int8).reshape(-1, _COLUMNS)
+        self._matrix = matrix.astype(np.float64, order="F")  # BLAS is twice as fast by columns
         self._products = np.zeros((self._row_of(self._count) + 1, _COLUMNS))
 
     def _row_of(self, index: int) -> int:
@@ -62,9 +65,11 @@ class Tagger:
         return int(sum(map(mul, np.frombuffer(drawn, "<u8").tolist(), products))) % PRIME
 
 
-def pad_of(key: bytes, sites: Iterable[str]) -> int:
-    """Return the sum of these sites' pads."""
-    return sum(int.from_bytes(derive_key(key, "tag pad", site)) for site in sites) % PRIME
+def pad_of(key: bytes, sites: Iterable[str], roster: Sequence[str]) -> int:
+    """Return the sum of these sites' pads. One keystream holds the pads of the whole `roster`."""
+    drawn = keystream(derive_key(key, "tag pads"), _PAD * len(roster))
+    pads = {site: drawn[_PAD * place : _PAD * (place + 1)] for place, site in enumerate(roster)}
+    return sum(int.from_bytes(pads[site]) for site in sites) % PRIME
 
 
 def as_words(tag: int) -> Words:

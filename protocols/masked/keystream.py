@@ -1,12 +1,16 @@
-"""Masks: AES-256-CTR keystreams, added to a vector one cache-sized block at a time."""
+"""Masks: AES-256 keystreams, added to a vector one cache-sized block at a time.
+
+A vector is cut into stretches of 4 MiB, and each stretch's nonce is the number of its first word.
+So threads can mask different stretches, and no nonce comes near the end of its counter.
+"""
 
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from secure_fed.protocols.fixed_point import (
     BLOCK,
@@ -18,10 +22,12 @@ from secure_fed.protocols.fixed_point import (
     block_values,
     blocks,
 )
+from secure_fed.protocols.prg import generator
 
+STRETCH = 32 * BLOCK  # words under one nonce; it is part of the wire format
 _ZEROS = memoryview(bytes(4 * BLOCK))
-_BLOCKS_A_THREAD = 16  # with fewer, starting a thread costs more than it saves
 _MOST_THREADS = 4  # with more, they mostly wait for the interpreter's lock
+_CACHE_LINE = 64  # bytes
 
 Fill = Callable[[Unsigned, int], None]
 
@@ -30,13 +36,13 @@ Fill = Callable[[Unsigned, int], None]
 class Mask:
     """The keystream of one key, to be added to a vector or subtracted from it."""
 
-    key: bytes  # masks one vector only, so the counter is just the place in that vector
+    key: bytes  # masks one vector only, so the nonce is just a place in that vector
     subtract: bool = False
 
 
 def masked(vector: Vector, layout: Layout, masks: Sequence[Mask]) -> memoryview:
     """Return the bytes of an upload. Each block is masked as soon as it has been rounded."""
-    words = np.empty(layout.size, WORD)
+    words = _aligned(layout.size)
     apply_masks(words, masks, vector.quantise_into, layout.narrow)
     vector.complete(words)
     return words.view(np.uint8).data
@@ -49,39 +55,43 @@ def apply_masks(
 
     If `fill` is given, `fill(block, start)` writes each block's values just before it is masked.
     """
-    cuts = blocks(len(words), narrow)
-    threads = min(os.cpu_count() or 1, _MOST_THREADS, len(cuts) // _BLOCKS_A_THREAD)
+    apply = partial(_mask_stretch, words, masks, fill, narrow)
+    stretches = blocks(len(words), narrow, STRETCH)
+    threads = min(_cores(), _MOST_THREADS, len(words) // STRETCH)
     if threads < 2:
-        _apply(words, masks, fill, narrow, cuts)
+        for stretch in stretches:
+            apply(stretch)
         return
-    each = -(-len(cuts) // threads)
-    shares = [cuts[first : first + each] for first in range(0, len(cuts), each)]
     with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(lambda share: _apply(words, masks, fill, narrow, share), shares))
+        list(pool.map(apply, stretches))
 
 
-def _apply(
-    words: Words,
-    masks: Sequence[Mask],
-    fill: Fill | None,
-    narrow: int,
-    cuts: Sequence[tuple[int, int]],
+def _mask_stretch(
+    words: Words, masks: Sequence[Mask], fill: Fill | None, narrow: int, stretch: tuple[int, int]
 ) -> None:
-    first = cuts[0][0] if cuts else 0
-    counter = modes.CTR((first // 4).to_bytes(16, "big"))  # four words to an AES block
+    first, end = stretch
     streams = [
-        (
-            Cipher(algorithms.AES(mask.key), counter).encryptor().update_into,
-            np.subtract if mask.subtract else np.add,
-        )
+        (generator(mask.key, first).update_into, np.subtract if mask.subtract else np.add)
         for mask in masks
     ]
-    scratch = bytearray(4 * BLOCK + 16)  # `update_into` wants room for one more AES block
-    for cut in cuts:
-        block, start = block_values(words, narrow, *cut)
+    scratch = _aligned(BLOCK + 4).view(np.uint8).data  # `update_into` wants one more AES block
+    for cut in range(first, end, BLOCK):
+        block, start = block_values(words, narrow, cut, min(cut + BLOCK, end))
         if fill is not None:
             fill(block, start)
         zeros, keystream = _ZEROS[: block.nbytes], np.frombuffer(scratch, block.dtype, len(block))
         for generate, combine in streams:
             generate(zeros, scratch)
             combine(block, keystream, block)
+
+
+def _aligned(size: int) -> Words:
+    """Allocate words that begin a cache line, so that no vector instruction straddles two."""
+    spare = np.empty(size + _CACHE_LINE // 4, WORD)
+    first = -spare.ctypes.data % _CACHE_LINE // 4
+    return spare[first : first + size]
+
+
+def _cores() -> int:
+    """Count the cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

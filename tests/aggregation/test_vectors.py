@@ -147,7 +147,8 @@ def test_the_manuals_formulas_give_the_upload_in_one_round_trip():
         return expand(hmac.digest(bytes(32), secret, "sha256"), label(*context))
 
     def prg(key, size):
-        return Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor().update(bytes(size))
+        counter = modes.CTR((2).to_bytes(16))
+        return Cipher(algorithms.AES(key), counter).encryptor().update(bytes(size))
 
     def parsed(text):
         wire = bytes.fromhex(text)
@@ -175,7 +176,8 @@ def test_the_manuals_formulas_give_the_upload_in_one_round_trip():
     key = derive(common, "checks", sum_id, broadcast)
     matrix = np.frombuffer(prg(derive(key, "tag rows"), 8 * len(words)), np.int8).reshape(-1, 8)
     weights = np.frombuffer(prg(derive(key, "tag products"), 64), "<u8").astype(object)
-    tag = weights @ (words.astype(object) @ matrix) + int.from_bytes(derive(key, "tag pad", "a"))
+    pad = int.from_bytes(prg(derive(key, "tag pads"), 32))
+    tag = weights @ (words.astype(object) @ matrix) + pad
     words = np.append(words, np.frombuffer((tag % (2**89 - 1)).to_bytes(12, "little"), "<u2"))
     for peer in "bcd":
         shared = own.exchange(X25519PublicKey.from_public_bytes(keys[peer]))

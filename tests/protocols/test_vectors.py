@@ -73,7 +73,7 @@ def build():
     }
     bad = {code.value: packet for code, packet in bad.items()}
     bad["padded"] = padded_packet(signed(m.Reveal()), KEYS["a"], repeats=1)
-    words = np.zeros(300_000, np.uint32)
+    words = np.zeros(1_300_000, np.uint32)
     apply_masks(words, [Mask(derive_key(DIGEST, "self mask", CONTEXT.sum_id(HERE), DIGEST))])
     return {
         "good": {body.kind(): bytes(signed(body, b"data")).hex() for body in bodies},
