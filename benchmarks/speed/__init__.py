@@ -1,1 +1,1 @@
-"""The secure sum against Flower, NVIDIA FLARE's CKKS settings, and the floor."""
+"""The secure sum against Flower, FATE, NVIDIA FLARE's CKKS settings, and the floor."""

@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import sys
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -15,77 +15,95 @@ from benchmarks.studies import DATA
 
 HERE = Path(__file__).parent
 OUT = HERE.parent / "out"
-FLOWER = "flwr==1.42.0"
+PEERS = {"flower": ["flwr==1.42.0"], "fate": ["fate-utils==0.1.0", "numpy<2"]}
 LARGE, MEDIUM, SMALL = 11_200_000, 1_120_000, 100_000
 ROSTERS = (4, 16, 64, 256)
-AGAINST_FLOWER = (
-    (10, LARGE, ("masked", "masked, 16 bits", "masked, 16 bits, all needed")),
-    (50, SMALL, ("masked", "masked, all needed", "masked, 16 bits, all needed")),
-    (100, SMALL, ("masked, later", "masked, all needed, later")),
+REPEATS = 3
+BASELINES = ("flower", "fate", "floor", "floor, hashed")
+MASKED = (
+    "masked, all needed",
+    "masked, 16 bits, all needed",
+    "masked, all needed, later",
+    "masked",
 )
 PARTS = ("masked", "ckks", "sites", "digits")
+LEFT_OUT = """
+Flower signs nothing and checks no total. Its messages are not serialised, and no strategy runs.
+FATE signs nothing, checks no bound and no total, and survives no dropout. Nothing is serialised.
+The floor is each site's keystream for each peer, at 32 bits: no key is agreed, and nothing added.
+"Hashed" adds SHA-256 of each upload, once at its site and once at the coordinator."""
 
 
 @cache
-def flower_python():
-    """Flower's pins conflict with ours, so it gets a venv of its own."""
-    venv = OUT / "flower-venv"
+def python_of(peer):
+    """A peer's pins conflict with ours, so it gets a venv of its own."""
+    venv = OUT / f"{peer}-venv"
     if not (venv / "installed").exists():
         subprocess.run([sys.executable, "-m", "venv", venv], check=True)
-        subprocess.run([venv / "bin/pip", "install", "--quiet", FLOWER], check=True)
+        subprocess.run([venv / "bin/pip", "install", "--quiet", *PEERS[peer]], check=True)
         (venv / "installed").touch()
     return venv / "bin/python"
 
 
-@cache
-def measure(kind, sites, values, dropouts=0, repeats=1):
-    """The least CPU time of `repeats` runs. Prints a row of the first table."""
+def run_once(kind, sites, values, dropouts):
+    """One sum, in a process of its own and on one core, since the peers use no more."""
     command = [sys.executable, "-m", "benchmarks.speed.ours", kind, sites, values, dropouts]
-    if kind == "flower":
-        command = [flower_python(), HERE / "flower.py", sites, values]
+    if kind in PEERS:
+        command = [python_of(kind), HERE / f"{kind}.py", sites, values]
     environment = os.environ | {"FLWR_TELEMETRY_ENABLED": "0", "OPENBLAS_NUM_THREADS": "1"}
-    outputs = [
-        subprocess.check_output(list(map(str, command)), env=environment) for _ in range(repeats)
-    ]
-    found = min(map(json.loads, outputs), key=lambda run: run["all"])
+    pin = partial(os.sched_setaffinity, 0, {max(os.sched_getaffinity(0))})
+    output = subprocess.check_output(list(map(str, command)), env=environment, preexec_fn=pin)
+    return json.loads(output)
+
+
+@cache
+def compare(kinds, sites, values, dropouts=0, repeats=REPEATS):
+    """Each kind's fastest run. They take turns, so that drift cancels. Prints a row for each."""
+    turns = [[run_once(kind, sites, values, dropouts) for kind in kinds] for _ in range(repeats)]
+    fastest = (min(runs, key=lambda run: run["all"]) for runs in zip(*turns, strict=True))
+    by_kind = dict(zip(kinds, fastest, strict=True))
     gone = f", {dropouts} drop out" if dropouts else ""
-    print(
-        f"| {sites} × {values / 1e6:g}M{gone} | {kind} | {found['site']:.3f} "
-        f"| {found['coordinator']:.2f} | {found['all']:.2f} | {found['upload']:.2f} "
-        f"| {found['wire']:.0f} | {found['memory']:.0f} |",
-        flush=True,
-    )
-    return found
+    for kind, found in by_kind.items():
+        print(
+            f"| {sites} × {values / 1e6:g}M{gone} | {kind} | {found['site']:.3f} "
+            f"| {found['coordinator']:.2f} | {found['all']:.2f} | {found['upload']:.2f} "
+            f"| {found['wire']:.0f} | {found['memory']:.0f} |",
+            flush=True,
+        )
+    return by_kind
 
 
-def growth(backend, repeats):
-    small, large = (measure(backend, 10, values, 0, repeats) for values in (MEDIUM, LARGE))
+def measure(kind, sites, values, dropouts=0, repeats=1):
+    return compare((kind,), sites, values, dropouts, repeats)[kind]
+
+
+def growth(backend):
+    small, large = (measure(backend, 10, values, 0, REPEATS) for values in (MEDIUM, LARGE))
     time, memory = (large[key] / small[key] for key in ("all", "memory"))
     return f"Ten times the values, `{backend}`", f"{time:.1f}× the time, {memory:.1f}× the memory"
 
 
 def masked_ratios():
-    for sites, values, kinds in AGAINST_FLOWER:
-        flower = measure("flower", sites, values)
-        for kind in kinds:
-            ratio = flower["all"] / measure(kind, sites, values, 0, 3)["all"]
-            yield f"{sites} × {values / 1e6:g}M, {kind}", f"{ratio:.1f}× faster than Flower"
-    stages, floor = measure("masked", 10, LARGE, 0, 3)["stages"], measure("floor", 10, LARGE, 0, 3)
-    yield (
-        "A site's masking, with its bound check",
-        f"{(stages['upload'] + stages['bounds']) / floor['site']:.2f}× the floor",
-    )
-    yield growth("masked", 3)
+    for sites, values in ((10, LARGE), (50, SMALL)):
+        runs, size = compare(BASELINES + MASKED, sites, values), f"{sites} × {values / 1e6:g}M"
+        flower, fate, floor, hashed = (runs[kind]["all"] for kind in BASELINES)
+        for kind in MASKED:
+            own = runs[kind]["all"]
+            ratios = f"{flower / own:.1f}× as fast as Flower, {fate / own:.1f}× as fast as FATE"
+            against_floor = "" if "16 bits" in kind else f", {own / floor:.1f}× the floor's time"
+            yield f"{size}, {kind}", ratios + against_floor
+        yield f"{size}, floor, hashed", f"{fate / hashed:.1f}× as fast as FATE"
+    yield growth("masked")
 
 
 def ckks_ratios():
-    ours, flare = (measure(kind, 10, MEDIUM, 0, 3)["stages"] for kind in ("ckks", "flare"))
+    ours, flare = (measure(kind, 10, MEDIUM, 0, REPEATS)["stages"] for kind in ("ckks", "flare"))
     ratio = flare["upload"] / (ours["upload"] + ours["bounds"])
     yield (
         "CKKS encryption, with quantising and tags",
         f"{ratio:.1f}× faster than at FLARE's settings",
     )
-    yield growth("ckks", 3)
+    yield growth("ckks")
 
 
 def digits_ratios():
@@ -144,6 +162,8 @@ def main():
     print("\n| Comparison | Result |\n|---|---|")
     for row in ratios:
         print("|", " | ".join(row), "|")
+    if "masked" in chosen:
+        print(LEFT_OUT)
 
 
 if __name__ == "__main__":

@@ -8,11 +8,11 @@ import time
 
 import numpy as np
 import tenseal
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from benchmarks.speed.meter import Meter, vectors
 from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
 from secure_fed.protocols.messages import Phase
+from secure_fed.protocols.prg import generator
 from secure_fed.protocols.transitions import PHASE_OF
 from secure_fed.protocols.wire import decode
 from secure_fed.transport.local import LocalSum
@@ -46,7 +46,12 @@ def whole_sum(kind, sites, values, dropouts):
 
         return handle
 
+    def check(spec, total):
+        with meter.site("check"):
+            LocalSum.check(local, spec, total)
+
     local.handlers = {name: metered(handler) for name, handler in local.handlers.items()}
+    local.check = check
     if is_later:
         local.run(last=False)
         meter = Meter()
@@ -61,33 +66,28 @@ def whole_sum(kind, sites, values, dropouts):
     return measured
 
 
-def floor(sites, values):
-    """For each site: quantise, add a keystream for each site, and hash, with nothing else."""
-    inputs, scale = vectors(sites, values), float((2**31 - 1) // sites)
-    zeros, scratch, scaled = (
-        memoryview(bytes(4 * BLOCK)),
-        bytearray(4 * BLOCK + 16),
-        np.empty(BLOCK),
-    )
+def floor(sites, values, *, hashed):
+    """Each site's keystream for each peer, at 32 bits, and nothing else. They stay in cache.
+
+    If `hashed`, SHA-256 also takes as many bytes as the site and the coordinator must hash.
+    """
+    zeros, scratch, size = memoryview(bytes(4 * BLOCK)), bytearray(4 * BLOCK + 16), 4 * values
+    pieces = [zeros[: size - start] for start in range(0, size, len(zeros))]
+
+    def hash_an_upload():
+        digest = hashlib.sha256()
+        for piece in pieces if hashed else ():
+            digest.update(piece)
+
     meter = Meter()
-    for x in inputs:
+    for _ in range(sites):
         with meter.site("upload"):
-            ciphers = [Cipher(algorithms.AES(os.urandom(32)), modes.CTR(bytes(16))) for _ in inputs]
-            streams, upload, digest = (
-                [c.encryptor() for c in ciphers],
-                np.empty(values, np.int32),
-                hashlib.sha256(),
-            )
-            for start in range(0, values, BLOCK):
-                block = upload[start : start + BLOCK]
-                np.multiply(x[start : start + BLOCK], scale, scaled[: len(block)], dtype=np.float64)
-                np.rint(scaled[: len(block)], block, casting="unsafe")
-                keystream = np.frombuffer(scratch, np.int32, len(block))
-                for stream in streams:
-                    stream.update_into(zeros[: block.nbytes], scratch)
-                    np.add(block, keystream, block)
-                digest.update(block)
-    meter.upload = upload.nbytes
+            for _ in range(sites - 1):
+                generate = generator(os.urandom(32)).update_into
+                for piece in pieces:
+                    generate(piece, scratch)
+            hash_an_upload()
+        hash_an_upload()
     return meter.result(sites, values)
 
 
@@ -118,7 +118,9 @@ def flare(sites, values):
 
 if __name__ == "__main__":
     kind, (sites_, values_, dropouts_) = sys.argv[1], map(int, sys.argv[2:])
-    if kind in ("floor", "flare"):
-        print(json.dumps({"floor": floor, "flare": flare}[kind](sites_, values_)))
+    if kind == "flare":
+        print(json.dumps(flare(sites_, values_)))
+    elif kind.startswith("floor"):
+        print(json.dumps(floor(sites_, values_, hashed=kind == "floor, hashed")))
     else:
         print(json.dumps(whole_sum(kind, sites_, values_, dropouts_)))
