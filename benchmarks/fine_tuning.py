@@ -75,7 +75,7 @@ class KeptFeatures:
         self._kept, self._prepare, self.seconds_saved = {}, Extractor.prepare, 0.0
 
     def __call__(self, extractor, x):
-        key = hashlib.sha256(x.contiguous().numpy()).digest(), type(extractor.front[-1])
+        key = hashlib.sha256(x.contiguous().numpy()).digest(), extractor._encoding
         if key in self._kept:
             self.seconds_saved += self._kept[key][1]
         else:

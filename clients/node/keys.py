@@ -46,6 +46,7 @@ class NodeKeys(ServiceKeys):
     policy: OwnPath | None = None
     console: AddressText = "127.0.0.1:8441"
     physical_batch_size: Annotated[int, Field(ge=1, le=65_536)] | None = None
+    feature_cache_mb: Annotated[int, Field(ge=0, le=10**7)] = 1000
     datasets: Annotated[dict[DatasetName, SiteDataset], Field(min_length=1)]
     rules: list[Rule] = Field(default=[])
 

@@ -16,8 +16,10 @@ from secure_fed.data import spill
 from secure_fed.data.rows import Rows, as_input, pieces_of
 from secure_fed.errors import InputError
 from secure_fed.learning.augment import strong_views_for
-from secure_fed.learning.encoded_texts import encoded
+from secure_fed.learning.encoded_rows import encoding_of, through_memory, through_store
+from secure_fed.learning.feature_store import store_in_use
 from secure_fed.learning.frozen import RUNNING, sha256_of_tensors
+from secure_fed.learning.fused.fronts import fused, fused_type, has_frozen_encoder
 from secure_fed.learning.machine import mixes_precision, pick_device
 from secure_fed.learning.networks import build_network, first_draws
 from secure_fed.plan.steps import EXTRACTOR
@@ -60,9 +62,10 @@ class Extractor:
         self._features_once = recipe.model.freeze == "all"
         self.trains_users_module = bool(recipe.model.extractor) and not self._features_once
         self.has_adapters = bool(recipe.model.lora_rank)
-        # Under DP a subclass encodes each text alone, so it shares no features with this class.
-        manner = type(self), recipe.model.sha256, recipe.model.encoder, self._mixed, self.device
-        self._encoding = manner if recipe.model.encoder else None
+        self._is_text, self._to_fuse = bool(recipe.model.encoder), fused_type(recipe, self.device)
+        self._encoding: str | None = None
+        if has_frozen_encoder(recipe):
+            self._encoding = encoding_of(recipe, (self.device, self._mixed, self._to_fuse))
         # Quicker on a CPU, but a user's module may call `view`, which refuses it.
         self._channels_last = recipe.data.kind == "images" and not recipe.model.extractor
         self._recent = deque[tuple[Tensor, bytes, Tensor]](maxlen=2)  # rows, state, features
@@ -70,22 +73,35 @@ class Extractor:
     @torch.no_grad()
     def prepare(self, x: Tensor) -> Tensor:
         """Run the rows once through any wholly frozen backbone, and move them to a free GPU."""
-        if self._features_once:
-            pieces = partial(self._in_pieces, x, self.front, partial(self._run, self.front))
-            x = (
-                encoded(x, self._encoding, pieces)
-                if self._encoding
-                else spill.concatenate(pieces())
-            )
+        if self._encoding and self._is_text:
+            x = through_memory(x, (self._encoding, self.keeps_rows_apart), self._encode)
+        elif self._features_once:
+            x = spill.concatenate(self._encode(x))
+        return self._placed(x)
+
+    @torch.no_grad()
+    def prepare_own(self, x: Tensor) -> Tensor:
+        """Prepare rows from the party's own data, with any features that earlier studies kept.
+
+        Never give it rows that another party sent. From the time that they took, that party could
+        tell which of them are in this party's data.
+        """
+        if (store := store_in_use()) is None or self._encoding is None or len(x) == 0:
+            return self.prepare(x)
+        apart = self.keeps_rows_apart
+        return self._placed(through_store(x, self._encoding, self._encode, store, apart=apart))
+
+    def _encode(self, x: Tensor) -> Iterator[Tensor]:
+        if self._to_fuse and len(x):  # not sooner, since many extractors never encode a row
+            self.front, self._to_fuse = fused(self.front, self._to_fuse), None
+        return self._in_pieces(x, self.front, partial(self._run, self.front))
+
+    def _placed(self, x: Tensor) -> Tensor:
         if self.device.type == "cuda":
             free, _ = torch.cuda.mem_get_info(self.device)
             if x.nbytes <= _SHARE_OF_FREE_GPU_MEMORY * free:
                 return x.to(self.device)
         return x
-
-    def prepare_own(self, x: Tensor) -> Tensor:
-        """Prepare rows that the party has read from its own data, and that no other party sent."""
-        return self.prepare(x)
 
     def __call__(self, x: Tensor) -> Tensor:
         """Return the rows' features in training mode."""

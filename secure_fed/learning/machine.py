@@ -20,7 +20,7 @@ def pick_device(name: str) -> torch.device:
 
 
 def mixes_precision(precision: str, device: torch.device) -> bool:
-    """Return whether to run in bfloat16. `auto` does so on a GPU that has it in hardware."""
+    """Return whether the whole network runs in bfloat16. `auto` does so on a GPU that has it."""
     if precision == "auto":
         return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     if precision == "mixed" and emulates_bfloat16(device):
@@ -28,10 +28,15 @@ def mixes_precision(precision: str, device: torch.device) -> bool:
     return precision == "mixed"
 
 
+def is_x86() -> bool:
+    """Return whether torch uses this CPU as an x86 with AVX2 or AVX-512."""
+    return torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
 def emulates_bfloat16(device: torch.device) -> bool:
     """Return whether this is an x86 CPU without bfloat16, which mixed precision slows."""
-    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    return is_x86 and not torch.cpu._is_avx512_bf16_supported()  # Torch 2.6 has no public test.
+    has_it = torch.cpu._is_avx512_bf16_supported()  # Torch 2.6 has no public test.
+    return device.type == "cpu" and is_x86() and not has_it
 
 
 @cache

@@ -22,6 +22,7 @@ from secure_fed.consortium import studies
 from secure_fed.consortium.proposals import ProposalError, RefusalCode
 from secure_fed.consortium.studies import RUN_FOLDER, Outline
 from secure_fed.errors import CellError, InputError, SecureFedError
+from secure_fed.learning.feature_store import FEATURES_FILE, keeping_features
 from secure_fed.plan.plan import Plan
 from secure_fed.reports.approval import summary_of
 from secure_fed.reports.document import as_lines
@@ -122,11 +123,13 @@ def take_part(job: SiteJob) -> list[str]:
     """Take part in an approved run, as `secure-fed site` does. Returns what the run lacks."""
     prepared = _Prepared(job)
     plan, out = prepared.plan, prepared.setup.out
-    try:
-        rows = Agent(plan, prepared.setup).run(approve=lambda: None)
-    except Withdrawn:
-        raise SecureFedError("this site has withdrawn") from None
-    write_site_pages(plan, job.site, out, rows)
+    agent, most_bytes = Agent(plan, prepared.setup), job.keys.feature_cache_mb * 10**6
+    with keeping_features(job.keys.state / FEATURES_FILE, most_bytes, job.study.datasets[job.site]):
+        try:
+            rows = agent.run(approve=lambda: None)
+        except Withdrawn:
+            raise SecureFedError("this site has withdrawn") from None
+        write_site_pages(plan, job.site, out, rows)
     return read_ending(out, plan).problems
 
 
