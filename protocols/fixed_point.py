@@ -22,7 +22,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from secure_fed.protocols.derive import digest
 from secure_fed.protocols.errors import OutOfBoundsError
@@ -36,6 +36,7 @@ WORD, HALF_WORD = np.dtype("<u4"), np.dtype("<u2")
 BLOCK = 32_768  # words handled at a time: a block, its keystream and scratch stay in cache
 TAG_WORDS = 6
 
+_CACHE_LINE = 64  # bytes
 _SPAN = 2 * BLOCK  # 16-bit values in a block
 _FINE = 2**16  # a 16-bit step is cut into this many parts, for rounding
 
@@ -149,6 +150,13 @@ class Layout:
 
     def _signed(self, words: Words) -> tuple[NDArray[Any], NDArray[Any]]:
         return words[: self.narrow].view("<i2"), words[self.narrow :].view("<i4")
+
+
+def aligned(size: int, dtype: DTypeLike) -> NDArray[Any]:
+    """Allocate an array that begins a cache line, so that no vector instruction straddles two."""
+    spare = np.empty(size + _CACHE_LINE, dtype)
+    first = -spare.ctypes.data % _CACHE_LINE // spare.itemsize
+    return spare[first : first + size]
 
 
 def blocks(size: int, narrow: int, length: int = BLOCK) -> list[tuple[int, int]]:

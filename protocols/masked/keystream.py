@@ -19,6 +19,7 @@ from secure_fed.protocols.fixed_point import (
     Unsigned,
     Vector,
     Words,
+    aligned,
     block_values,
     blocks,
 )
@@ -27,7 +28,6 @@ from secure_fed.protocols.prg import generator
 STRETCH = 32 * BLOCK  # words under one nonce; it is part of the wire format
 _ZEROS = memoryview(bytes(4 * BLOCK))
 _MOST_THREADS = 4  # with more, they mostly wait for the interpreter's lock
-_CACHE_LINE = 64  # bytes
 
 Fill = Callable[[Unsigned, int], None]
 
@@ -42,7 +42,7 @@ class Mask:
 
 def masked(vector: Vector, layout: Layout, masks: Sequence[Mask]) -> memoryview:
     """Return the bytes of an upload. Each block is masked as soon as it has been rounded."""
-    words = _aligned(layout.size)
+    words = aligned(layout.size, WORD)
     apply_masks(words, masks, vector.quantise_into, layout.narrow)
     vector.complete(words)
     return words.view(np.uint8).data
@@ -74,7 +74,7 @@ def _mask_stretch(
         (generator(mask.key, first).update_into, np.subtract if mask.subtract else np.add)
         for mask in masks
     ]
-    scratch = _aligned(BLOCK + 4).view(np.uint8).data  # `update_into` wants one more AES block
+    scratch = aligned(4 * BLOCK + 16, np.uint8).data  # `update_into` wants one more AES block
     for cut in range(first, end, BLOCK):
         block, start = block_values(words, narrow, cut, min(cut + BLOCK, end))
         if fill is not None:
@@ -83,13 +83,6 @@ def _mask_stretch(
         for generate, combine in streams:
             generate(zeros, scratch)
             combine(block, keystream, block)
-
-
-def _aligned(size: int) -> Words:
-    """Allocate words that begin a cache line, so that no vector instruction straddles two."""
-    spare = np.empty(size + _CACHE_LINE // 4, WORD)
-    first = -spare.ctypes.data % _CACHE_LINE // 4
-    return spare[first : first + size]
 
 
 def _cores() -> int:

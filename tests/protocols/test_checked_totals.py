@@ -1,5 +1,7 @@
 """A site accepts the true total and the true verdicts, and nothing else."""
 
+from operator import mul
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -7,9 +9,11 @@ from hypothesis import strategies as st
 
 from secure_fed.protocols import cell_tests, tags
 from secure_fed.protocols.checked_totals import OpenedTotal, TaggedVector, check_total, read_total
+from secure_fed.protocols.derive import derive_key
 from secure_fed.protocols.errors import ViolationError
 from secure_fed.protocols.fixed_point import BLOCK, TAG_WORDS, WORD, Contribution, Layout, Segment
 from secure_fed.protocols.messages import Position
+from secure_fed.protocols.prg import keystream
 from secure_fed.transport.local import LocalSum
 from tests.protocols.parties import Parties
 
@@ -84,6 +88,24 @@ def test_a_tag_is_exact_at_the_largest_integers():
     small.add(signs, 0)
     large.add(signs * (tags.LARGEST - 1), 0)
     assert large.tag() == small.tag() * (tags.LARGEST - 1) % tags.PRIME
+
+
+def test_a_tag_of_many_rows_is_its_definition_in_whole_numbers():
+    integers = np.random.default_rng(0).integers(-(2**31), 2**31, BLOCK + 5000)
+    tagger = tags.Tagger(SECRET, Layout([Segment("x", integers.shape, 1.0)], 3))
+    tagger.add(integers[BLOCK:], BLOCK)
+    tagger.add(integers[:BLOCK], 0)
+    rows = np.append(integers, np.zeros(-len(integers) % 4096, int)).reshape(-1, 4096)
+    matrix = np.frombuffer(keystream(derive_key(SECRET, "tag rows"), 8 * 4096), np.int8)
+    products = (rows @ matrix.reshape(-1, 8)).ravel().tolist()
+    drawn = np.frombuffer(keystream(derive_key(SECRET, "tag products"), 8 * len(products)), "<u8")
+    assert tagger.tag() == sum(map(mul, drawn.tolist(), products)) % tags.PRIME
+
+
+def test_each_site_has_its_own_pad_and_the_pads_add_up():
+    pads = [tags.pad_of(SECRET, [site], SITES) for site in SITES]
+    assert len(set(pads)) == len(SITES)
+    assert tags.pad_of(SECRET, SITES[1:], SITES) == sum(pads[1:]) % tags.PRIME
 
 
 COUNTS = st.lists(st.lists(st.integers(0, 6), min_size=3, max_size=3), min_size=1, max_size=9)
