@@ -19,7 +19,7 @@ PEERS = {"flower": ["flwr==1.42.0"], "fate": ["fate-utils==0.1.0", "numpy<2"]}
 LARGE, MEDIUM, SMALL = 11_200_000, 1_120_000, 100_000
 ROSTERS = (4, 16, 64, 256)
 REPEATS = 3
-BASELINES = ("flower", "fate", "floor", "floor, hashed")
+BASELINES = ("flower", "fate", "floor", "primitives")
 MASKED = (
     "masked, all needed",
     "masked, 16 bits, all needed",
@@ -31,7 +31,8 @@ LEFT_OUT = """
 Flower signs nothing and checks no total. Its messages are not serialised, and no strategy runs.
 FATE signs nothing, checks no bound and no total, and survives no dropout. Nothing is serialised.
 The floor is each site's keystream for each peer, at 32 bits: no key is agreed, and nothing added.
-"Hashed" adds SHA-256 of each upload, once at its site and once at the coordinator."""
+"primitives" adds a signature check and a key agreement for each peer, and SHA-256 of each upload
+at both ends. It too rounds, adds and tags nothing, so no first sum at 32 bits can be faster."""
 
 
 @cache
@@ -86,13 +87,13 @@ def growth(backend):
 def masked_ratios():
     for sites, values in ((10, LARGE), (50, SMALL)):
         runs, size = compare(BASELINES + MASKED, sites, values), f"{sites} × {values / 1e6:g}M"
-        flower, fate, floor, hashed = (runs[kind]["all"] for kind in BASELINES)
+        flower, fate, floor, primitives = (runs[kind]["all"] for kind in BASELINES)
         for kind in MASKED:
             own = runs[kind]["all"]
             ratios = f"{flower / own:.1f}× as fast as Flower, {fate / own:.1f}× as fast as FATE"
             against_floor = "" if "16 bits" in kind else f", {own / floor:.1f}× the floor's time"
             yield f"{size}, {kind}", ratios + against_floor
-        yield f"{size}, floor, hashed", f"{fate / hashed:.1f}× as fast as FATE"
+        yield f"{size}, the primitives alone", f"{fate / primitives:.1f}× as fast as FATE"
     yield growth("masked")
 
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-import os
 import sys
 import time
 
 import numpy as np
 import tenseal
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from benchmarks.speed.meter import Meter, vectors
 from secure_fed.protocols.fixed_point import BLOCK, Contribution, Layout, Segment
@@ -66,24 +67,33 @@ def whole_sum(kind, sites, values, dropouts):
     return measured
 
 
-def floor(sites, values, *, hashed):
+def floor(sites, values, *, with_checks):
     """Each site's keystream for each peer, at 32 bits, and nothing else. They stay in cache.
 
-    If `hashed`, SHA-256 also takes as many bytes as the site and the coordinator must hash.
+    `with_checks` adds the other primitives of a first sum: a signature check and a key agreement
+    for each peer, and SHA-256 of each upload at its site and at the coordinator.
     """
     zeros, scratch, size = memoryview(bytes(4 * BLOCK)), bytearray(4 * BLOCK + 16), 4 * values
     pieces = [zeros[: size - start] for start in range(0, size, len(zeros))]
+    signer, own = Ed25519PrivateKey.generate(), X25519PrivateKey.generate()
+    verifier, public = signer.public_key(), X25519PrivateKey.generate().public_key()
+    key = public.public_bytes_raw()
+    signature = signer.sign(key)
 
     def hash_an_upload():
         digest = hashlib.sha256()
-        for piece in pieces if hashed else ():
+        for piece in pieces if with_checks else ():
             digest.update(piece)
 
+    generator(key)  # its one choice of a mode is no part of the floor
     meter = Meter()
     for _ in range(sites):
         with meter.site("upload"):
             for _ in range(sites - 1):
-                generate = generator(os.urandom(32)).update_into
+                if with_checks:
+                    verifier.verify(signature, key)
+                    own.exchange(public)
+                generate = generator(key).update_into
                 for piece in pieces:
                     generate(piece, scratch)
             hash_an_upload()
@@ -120,7 +130,7 @@ if __name__ == "__main__":
     kind, (sites_, values_, dropouts_) = sys.argv[1], map(int, sys.argv[2:])
     if kind == "flare":
         print(json.dumps(flare(sites_, values_)))
-    elif kind.startswith("floor"):
-        print(json.dumps(floor(sites_, values_, hashed=kind == "floor, hashed")))
+    elif kind in ("floor", "primitives"):
+        print(json.dumps(floor(sites_, values_, with_checks=kind == "primitives")))
     else:
         print(json.dumps(whole_sum(kind, sites_, values_, dropouts_)))
