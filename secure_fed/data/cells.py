@@ -2,9 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
 
 from secure_fed.study.keys.spelling import normalise
 
@@ -35,6 +38,8 @@ _GAP_WORD = re.compile(
     r"|#(null!|div/0!|value!|num!|ref!)|\.[a-z_]|-{2,}|[–—]|\\n"
 )
 _LONGEST = 400  # characters in a number
+_MOST_WORDS = 100  # among more, it is quicker to look at each cell than to try it as a number
+_PLAIN = re.compile(r"[a-z0-9_.-]*")
 
 
 class Censoring(IntEnum):
@@ -54,6 +59,25 @@ def number(cell: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def numbers(texts: Sequence[str]) -> NDArray[np.float64]:
+    """Return each cell's `number`, or NaN. It is much quicker than asking for each in turn."""
+    joined = "".join(texts)
+    if not joined.isascii() or "_" in joined or max(map(len, texts), default=0) > _LONGEST:
+        return np.array(list(map(number, texts)), np.float64)  # None becomes NaN
+    # Of the cells that are left, `float` takes none but numbers, infinities and NaN.
+    rest = iter([text.replace(",", ".") for text in texts] if "," in joined else texts)
+    found: list[float | None] = []
+    for _ in range(_MOST_WORDS):
+        try:
+            found.extend(map(float, rest))
+            break
+        except ValueError:
+            found.append(number(texts[len(found)]))
+    found += map(number, texts[len(found) :])
+    values = np.array(found, np.float64)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
 def is_percentage(cell: str) -> bool:
     return cell.rstrip().endswith("%")
 
@@ -71,6 +95,14 @@ def exact(cell: str) -> float | None:
     return None
 
 
+def exact_values(texts: Sequence[str]) -> NDArray[np.float64]:
+    """Return each cell's `exact` value, or NaN."""
+    values = numbers(texts)
+    others = np.flatnonzero(np.isnan(values)).tolist()
+    values[others] = np.array([exact(texts[place]) for place in others], np.float64)
+    return values
+
+
 def hundredth(value: float) -> float:
     """Divide by 100 in decimal, so that 7 gives exactly the float 0.07."""
     return float(Decimal(repr(value)).scaleb(-2))
@@ -85,6 +117,13 @@ def amount(cell: str) -> tuple[float, Censoring] | None:
         if (match := pattern.fullmatch(text)) and (v := exact(match[1] or match[2])) is not None:
             return v, side
     return None
+
+
+def may_have_amounts(words: Iterable[str]) -> bool:
+    """Return False if plainly none of these cells, which are not numbers, is an `amount`."""
+    joined = "".join(words).lower()
+    has_limit = any(word in joined for word in ("under", "below", "over", "above"))
+    return has_limit or _PLAIN.fullmatch(joined) is None
 
 
 def is_ambiguous(cell: str) -> bool:

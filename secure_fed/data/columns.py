@@ -4,10 +4,9 @@ Nothing is scaled or clipped here. `features.py` does that for a network.
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -149,7 +148,7 @@ class ColumnReader:
                 for text in texts
             ]
             return Amounts(values[places], censored[places], low, high)
-        values[:] = np.array(list(map(cells.number, texts)), np.float64)  # None becomes NaN
+        values[:] = cells.numbers(texts)
         others = np.flatnonzero(np.isnan(values)).tolist()
         codes = [value for marker in missing if (value := cells.number(marker)) is not None]
         values[np.isin(values, codes)] = np.nan
@@ -159,8 +158,9 @@ class ColumnReader:
                 is_code = cells.is_percentage(texts[place]) and cells.exact(texts[place]) in codes
                 values[place], censored[place] = np.nan if is_code else found, side
         low, high = column.range or (-np.inf, np.inf)
-        known = {texts[n]: float(values[n]) for n in np.flatnonzero(~np.isnan(values))}
-        self._marks.check(chunk, name, known, column.range)
+        is_known = ~np.isnan(values)
+        known = list(compress(texts, is_known.tolist()))
+        self._marks.check(chunk, name, known, values[is_known], column.range)
         if self._file.is_single_precision(name):
             values = values.astype(np.float32).astype(np.float64)
         return Amounts(values[places], censored[places], low, high)
@@ -187,9 +187,9 @@ class ColumnReader:
         """Return each row's index in `classes`, or `UNLABELLED` if its label is missing."""
         codes = self.levels(chunk, name, classes, missing).codes
         if catch_all() in classes:  # it takes other outcomes, but not typos or missing values
-            rows = np.flatnonzero(codes == classes.index(catch_all())).tolist()
-            slips = {t for t in {chunk[name][row] for row in rows} if _is_slip(t, classes)}
-            codes[[row for row in rows if chunk[name][row] in slips]] = UNKNOWN
+            texts, places = self._spellings(chunk, name)
+            is_slip = np.array([_is_slip(text, classes) for text in texts], bool)
+            codes[(codes == classes.index(catch_all())) & is_slip[places]] = UNKNOWN
         for row in np.flatnonzero(codes == UNKNOWN).tolist():
             complaint = (
                 f"is not one of the classes {listing(classes)}; correct it, extend data.classes "
@@ -205,10 +205,9 @@ class ColumnReader:
 
     def _spellings(self, chunk: Chunk, name: str) -> tuple[list[str], NDArray[np.intp]]:
         """Return the distinct cells, and each row's index among them."""
-        column, places = chunk[name], defaultdict[str, int](count().__next__)
-        found = np.fromiter(map(places.__getitem__, column), np.intp, len(column))
-        self._refuse_unreadable(chunk, name, places)
-        return list(places), found
+        column = chunk.coded(name)
+        self._refuse_unreadable(chunk, name, column.distinct)
+        return column.distinct, column.places
 
     def _refuse_unreadable(self, chunk: Chunk, name: str, texts: Collection[str]) -> None:
         for text, complaint in cells.UNREADABLE.items():

@@ -1,9 +1,10 @@
 """Parse dates in their usual spellings into day numbers. The time of day is ignored."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import date, datetime
+from functools import lru_cache
 
 _TIME = re.compile(r"[T ,:]+\d{1,2}:\d{2}.*$")  # SAS writes 21JAN2020:09:30:00
 _RUN_TOGETHER = re.compile(r"(\d{1,2})([a-z]{3})(\d{4})|((?:19|20)\d\d)(\d\d)(\d\d)", re.I)
@@ -12,9 +13,14 @@ _NUMERIC = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(\d{4})", re.ASCII)
 _FORMATS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
 
 
-def readings(cell: str) -> dict[str, int]:
+def readings(cell: str) -> Mapping[str, int]:
     """Return each day that the cell may mean, keyed by `day first`, `month first` or ""."""
-    text, found = _TIME.sub("", cell.strip()[:60]), {}
+    return _readings_of_day(_TIME.sub("", cell.strip()[:60]))
+
+
+@lru_cache(maxsize=2**16)  # a column of times has few days, and `strptime` is slow
+def _readings_of_day(text: str) -> Mapping[str, int]:
+    found = {}
     if match := _NUMERIC.fullmatch(text):
         first, second, year = (int(match[group]) for group in (1, 3, 4))
         orders = {"day first": (second, first), "month first": (first, second)}
@@ -26,7 +32,7 @@ def readings(cell: str) -> dict[str, int]:
     elif re.search(r"\d{4}", text):
         parts = _RUN_TOGETHER.fullmatch(text)  # Stata's 27feb2020, or 20200227
         words = " ".join(filter(None, parts.groups()) if parts else re.split(r"[\s,./-]+", text))
-        for spelling in _FORMATS:
+        for spelling in _FORMATS if len(words.split()) == 3 else ():
             with suppress(ValueError):
                 return {"": datetime.strptime(words, spelling).toordinal()}
     return found

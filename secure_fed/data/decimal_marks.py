@@ -4,12 +4,16 @@ A mark is never read as grouping digits, so the other cells decide only whether 
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
-from statistics import median
+
+import numpy as np
+from numpy.typing import NDArray
 
 from secure_fed.data import cells
 from secure_fed.data.table_file import Chunk, TableFile
+
+Floats = NDArray[np.float64]
 
 _NAMES = {",": "comma", ".": "point"}
 
@@ -22,36 +26,44 @@ class DecimalMarks:
         self._stated = file.reading.layout.decimal if file.separator else None
 
     def check(
-        self, chunk: Chunk, name: str, values: Mapping[str, float], span: Sequence[float] | None
+        self,
+        chunk: Chunk,
+        name: str,
+        texts: list[str],
+        values: Floats,
+        span: Sequence[float] | None,
     ) -> None:
-        """Raise if a mark is ambiguous. `values` maps cells to numbers; `span` is their range."""
+        """Raise if a mark is ambiguous. `texts` are read as `values`, and `span` is their range."""
+        joined = "".join(texts)
         for mark in ",." if self._file.separator else ",":
-            marked = [text for text in values if mark in text]
-            if not marked or mark == self._stated:
+            if mark not in joined or mark == self._stated:
                 continue
+            first = next(text for text in texts if mark in text)
             if self._stated:
                 complaint = (
                     f"has a {_NAMES[mark]}, but this file's decimal mark is the "
                     f"{_NAMES[self._stated]}; save numbers with no thousands separator, or correct "
                     "sites.NAME.layout.decimal"
                 )
-                raise self._file.error(chunk, name, marked[0], complaint)
-            if cells.shows_decimal_mark(mark, marked):
+                raise self._file.error(chunk, name, first, complaint)
+            if cells.shows_decimal_mark(mark, texts):
                 continue
             usual = self._nearest_mark(chunk, name) or self._mark_elsewhere(mark)
             is_checked = not self._file.reading.as_stored
-            if usual != mark or (is_checked and fit_as_thousands(mark, values, span)):
+            if usual != mark or (is_checked and fit_as_thousands(mark, texts, values, span)):
                 complaint = (
                     f"may hold a decimal {_NAMES[mark]} or a thousands separator; save numbers "
                     "with a decimal point and no grouping, or state sites.NAME.layout.decimal"
                 )
-                raise self._file.error(chunk, name, marked[0], complaint)
+                raise self._file.error(chunk, name, first, complaint)
 
     def _nearest_mark(self, chunk: Chunk, name: str) -> str | None:
         """Return the decimal mark that this column shows or, failing that, another numeric one."""
         for names in ([name], self._numbers):
             for mark in ".,":
-                if any(cells.shows_decimal_mark(mark, chunk[other]) for other in names):
+                if any(
+                    cells.shows_decimal_mark(mark, chunk.coded(other).distinct) for other in names
+                ):
                     return mark
         return None
 
@@ -67,9 +79,11 @@ class DecimalMarks:
         return cells.shows_decimal_mark(",", self._file.spellings(names))
 
 
-def fit_as_thousands(mark: str, values: Mapping[str, float], span: Sequence[float] | None) -> bool:
+def fit_as_thousands(
+    mark: str, texts: list[str], values: Floats, span: Sequence[float] | None
+) -> bool:
     """Return whether the marked numbers fit the others, or the range, far better as thousands."""
-    marked = [abs(value) for text, value in values.items() if mark in text]
-    others = [abs(value) for text, value in values.items() if mark not in text and value]
-    usual = median(others) if others else max(map(abs, span or [0]))
-    return len(marked) > 0 and 100 * median(marked) < usual < math.inf
+    has_mark = np.array([mark in text for text in texts])
+    marked, others = np.abs(values[has_mark]), np.abs(values[~has_mark & (values != 0)])
+    usual = np.median(others) if len(others) else max(map(abs, span or [0]))
+    return bool(100 * np.median(marked) < usual < math.inf)

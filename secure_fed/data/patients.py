@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_fed.data import cells
+from secure_fed.data.formats.coded import CodedCells
 from secure_fed.errors import InputError
 from secure_fed.study.keys.spelling import normalise
 
@@ -18,11 +19,11 @@ def patient_numbers(ids: Sequence[str], refusal: Callable[[int], InputError]) ->
 
     If an identifier is missing, this raises the error that `refusal` makes from its index.
     """
-    numbers = {}
-    for text in dict.fromkeys(ids):
+    column, digests = CodedCells.of(ids), []
+    for text in column.distinct:
         key = normalise(text)
         if key in cells.MISSING:
             raise refusal(ids.index(text))
         digest = hashlib.sha256(b"secure-fed patient\0" + key.encode(errors="replace")).digest()
-        numbers[text] = int.from_bytes(digest[:8], "big", signed=True)
-    return np.array([numbers[text] for text in ids], np.int64)
+        digests.append(digest[:8])
+    return np.frombuffer(b"".join(digests), ">i8").astype(np.int64)[column.places]

@@ -10,7 +10,11 @@ from functools import partial
 from itertools import compress
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from secure_fed.data import cells, dates
+from secure_fed.data.formats.coded import CodedCells
 from secure_fed.data.formats.delimited import Delimited
 from secure_fed.data.formats.grid import Grid
 from secure_fed.data.formats.source import Reading, Source
@@ -35,12 +39,17 @@ class Chunk:
     def __getitem__(self, name: str) -> Sequence[str]:
         return self.columns[normalise(name)]
 
-    def where(self, kept: Sequence[bool]) -> "Chunk":
+    def coded(self, name: str) -> CodedCells:
+        """Return a column as its distinct cells, and each row's place among them."""
+        return CodedCells.of(self[name])
+
+    def where(self, kept: ArrayLike) -> "Chunk":
         """Return the rows whose flag is true."""
-        if all(kept):
+        mask = np.asarray(kept, bool)
+        if mask.all():
             return self
-        columns = {name: list(compress(own, kept)) for name, own in self.columns.items()}
-        return Chunk(list(compress(self.lines, kept)), columns)
+        columns = {name: CodedCells.of(own).where(mask) for name, own in self.columns.items()}
+        return Chunk(list(compress(self.lines, mask.tolist())), columns)
 
 
 class TableFile:
@@ -151,7 +160,7 @@ class TableFile:
     def spellings(self, names: Sequence[str]) -> Iterable[str]:
         """Return the cells of these columns from the whole file, with few repeats."""
         columns = (column for chunk in self.chunks(names) for column in chunk.columns.values())
-        return (cell for column in columns for cell in dict.fromkeys(column))
+        return (cell for column in columns for cell in CodedCells.of(column).distinct)
 
     def error(self, chunk: Chunk, name: str, text: str, complaint: str) -> CellError:
         """Return an error that locates the first cell of this column that holds `text`.

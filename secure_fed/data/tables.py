@@ -78,7 +78,7 @@ class RecordReader:
             if kept.any():
                 if waiting:
                     yield waiting
-                waiting = chunk.where(kept.tolist())
+                waiting = chunk.where(kept)
         where = f"{self.file.path}, column {self._labels.columns[-1]!r:.60}"
         if waiting is None:
             raise InputError(f"{where} has no outcome in any row; fill it in")
@@ -109,7 +109,7 @@ class RecordReader:
         for name in data.columns.keys() & condition.columns:
             column = self.cells.column(chunk, name, data.columns[name])
             values[name] = plain_values(column)
-        return chunk.where((evaluate(condition, values) == 1).tolist())
+        return chunk.where(evaluate(condition, values) == 1)
 
     def records(self, chunk: Chunk) -> Records:
         """Parse one of the `chunks`."""

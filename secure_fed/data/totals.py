@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_fed.data import cells
+from secure_fed.data.formats.coded import CodedCells
 from secure_fed.data.formats.source import Block
 from secure_fed.errors import InputError
 
@@ -23,6 +24,11 @@ _CAPTION = re.compile(
     r"|insgesamt|ergebnis|overall|mean|average|avg|mittelwert|moyenne|median|count|sd|std ?dev"
     r"|min(imum)?|max(imum)?)( *[:(=].*| of .*)? *$|^.{1,40} (sub)?total *$",
     re.IGNORECASE | re.MULTILINE,
+)
+# Each caption contains one of these.
+_STEMS = (
+    *("tota", "sum", "somme", "gesamt", "ergebnis", "overall", "mean", "average", "avg", "mittel"),
+    *("moyenne", "median", "count", "sd", "std", "min", "max"),
 )
 _FOOT = 5  # this many rows at the end may be totals with no caption
 _NEARBY = 20  # rows
@@ -41,8 +47,8 @@ def refusing_totals(path: Path, read: Callable[[], Iterator[Block]]) -> Iterator
     for lines, columns in read():
         foot = [*foot, *zip(*(own[-_FOOT - _NEARBY :] for own in columns), strict=True)]
         foot = foot[-_FOOT - _NEARBY :]
-        texts = "\n".join(text[:100] for text in set(chain(columns[0], *foot[-_FOOT:])))
-        if not is_cleared and (_CAPTION.search(texts) or _towers(foot)):
+        texts = [*CodedCells.of(columns[0]).distinct, *chain(*foot[-_FOOT:])]
+        if not is_cleared and (_has_caption(texts) or _towers(foot)):
             if line := _line_of_totals(read()):
                 raise InputError(
                     f"{path}, line {line} is a row of totals or averages, not a patient; "
@@ -52,11 +58,18 @@ def refusing_totals(path: Path, read: Callable[[], Iterator[Block]]) -> Iterator
         yield lines, columns
 
 
+def _has_caption(texts: Sequence[str]) -> bool:
+    joined = "\n".join(texts)
+    if joined.isascii() and not any(map(joined.lower().__contains__, _STEMS)):
+        return False  # this is much quicker to see, in a column of identifiers
+    return _CAPTION.search("\n".join(text[:100] for text in texts)) is not None
+
+
 def _numbers(columns: Sequence[Sequence[str]]) -> Floats:
     """Return the cells as numbers of shape (rows, columns), with NaN for any other text."""
-    known = ({text: cells.exact(text) for text in set(column)} for column in columns)
-    values = [list(map(own.get, column)) for own, column in zip(known, columns, strict=True)]
-    return np.array(values, np.float64).T.clip(-1e300, 1e300)
+    coded = map(CodedCells.of, columns)
+    values = [cells.exact_values(column.distinct)[column.places] for column in coded]
+    return np.array(values).T.clip(-1e300, 1e300)
 
 
 def _towers(rows: Sequence[Sequence[str]]) -> bool:
@@ -94,7 +107,9 @@ def _line_of_totals(blocks: Iterator[Block]) -> int | None:
     total: Floats = np.zeros(1)
     for lines, columns in blocks:
         values, foot = _numbers(columns), range(len(lines))[-_FOOT:]
-        places = {row: 0 for row, text in enumerate(columns[0]) if _CAPTION.match(text)}
+        first = CodedCells.of(columns[0])
+        is_caption = np.array([_CAPTION.match(text) is not None for text in first.distinct])
+        places = dict.fromkeys(np.flatnonzero(is_caption[first.places]).tolist(), 0)
         places |= {r: n for r in foot for n, own in enumerate(columns) if _CAPTION.match(own[r])}
         parts = np.stack([np.nan_to_num(values), ~np.isnan(values), np.nan_to_num(values) != 0], 1)
         parts[list(places)] = 0

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secure_fed.app.drafting.holders import Counts, Floats
+from secure_fed.app.drafting.number_counts import Counts, Floats
 from secure_fed.data import cells
 from secure_fed.protocols.messages import MIN_SITES
 from secure_fed.study.keys.spelling import catch_all
@@ -51,6 +51,11 @@ class CellRule:
         one, two = (min(x[:n].sum() / x.sum() for x in (counts, rates)) for n in (1, 2))
         is_one = one > _ONE_SITE or (one > _MOSTLY and counts[1:].sum() < self.people / 2)
         return bool(is_one or two > _TWO_SITES)
+
+    def tails(self, lowest: Floats, highest: Floats) -> tuple[Floats, Floats]:
+        """Return just those of each person's extremes on which the spans depend."""
+        kept = 5 * self.people
+        return np.sort(lowest)[:kept], np.sort(highest)[-kept:]
 
     def rounded_span(self, lowest: Floats, highest: Floats) -> list[float]:
         """Return the `span`, rounded. Rounding may cut into its margins, but no further."""

@@ -8,7 +8,7 @@ import numpy as np
 from secure_fed.analyses.inference.refusals import Obstacle
 from secure_fed.analyses.inference.solver import RegressionSolver
 from secure_fed.app.drafting.disclosure import merge_rare
-from secure_fed.app.drafting.holders import Counts
+from secure_fed.app.drafting.number_counts import Counts
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.data.read import read
 from secure_fed.data.rows import ArrayRows

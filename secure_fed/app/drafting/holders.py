@@ -1,90 +1,105 @@
 """Count the people who have each of a column's values, file by file."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import count
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_fed.app.drafting.number_counts import Counts, Floats
 from secure_fed.app.drafting.profile import Profile
+from secure_fed.data.formats.coded import CodedCells, Indices, Numbering
 from secure_fed.data.table_file import TableFile
 from secure_fed.study.keys.spelling import category_key, normalise
 
-Counts = NDArray[np.int64]
-Floats = NDArray[np.float64]
+
+@dataclass(frozen=True)
+class _AnonymousRows:
+    """A file in which each row is a person: its cells' places in `texts`, and each one's rows."""
+
+    places: Indices
+    counts: Counts
+
+    def people_in(self, group_of: Indices, groups: int) -> Counts:
+        return np.bincount(group_of[self.places] + 1, self.counts, groups + 1)[1:].astype(np.int64)
+
+    def values(self, amounts: Floats) -> Floats:
+        own = amounts[self.places]
+        return np.repeat(own, self.counts * ~np.isnan(own))
+
+    def extremes(self, amounts: Floats) -> tuple[Floats, Floats]:
+        return (values := self.values(amounts)), values
 
 
 @dataclass(frozen=True)
-class _Part:
-    """One file's distinct cells, with each row's index among them and its person's number."""
+class _PatientsRows:
+    """A file that names its patients: each row's place in `texts`, and its patient's number."""
 
-    texts: Sequence[str]
-    places: Counts
-    people: Counts
+    places: Indices
+    people: Indices
+
+    def people_in(self, group_of: Indices, groups: int) -> Counts:
+        of_row = group_of[self.places]
+        pairs = np.sort((self.people * groups + of_row)[of_row >= 0])
+        return np.bincount(pairs[np.diff(pairs, prepend=-1) > 0] % groups, minlength=groups)
+
+    def values(self, amounts: Floats) -> Floats:
+        own = amounts[self.places]
+        return own[~np.isnan(own)]
+
+    def extremes(self, amounts: Floats) -> tuple[Floats, Floats]:
+        lowest, highest = np.full((2, self.people.max() + 1), np.nan)
+        np.fmin.at(lowest, self.people, amounts[self.places])
+        np.fmax.at(highest, self.people, amounts[self.places])
+        return lowest[~np.isnan(lowest)], highest[~np.isnan(highest)]
 
 
 class Holders:
     """Counts the people in one column: patients if the rows name them, and otherwise rows.
 
-    There is one part for each of the sites' files in `names`, and then perhaps the target's.
+    There is one part for each of the sites' files in `names`, and then perhaps the target's. An
+    argument `amounts` has a number, or NaN, for each of the column's distinct `texts`.
     """
 
-    def __init__(self, parts: Sequence[_Part], names: Sequence[str]) -> None:
-        self.names, self._parts, self._sites = names, parts, parts[: len(names)]
+    def __init__(
+        self, texts: list[str], parts: Sequence[_AnonymousRows | _PatientsRows], names: list[str]
+    ) -> None:
+        self.texts, self.names, self._parts, self._sites = texts, names, parts, parts[: len(names)]
 
     def by_category(self, values: Sequence[str]) -> Counts:
         """Count the people who have each of these values, as an array of (sites, values)."""
-        return self._by_group(place_finder(values), len(values))
-
-    def _by_group(self, group_of: Callable[[str], int], groups: int) -> Counts:
-        """Count each group's people as (sites, groups). Group -1 is not counted."""
-        found = np.zeros((len(self._sites), groups), np.int64)
-        for site, part in enumerate(self._sites):
-            of_row = np.array(list(map(group_of, part.texts)), np.int64)[part.places]
-            pairs = np.unique((part.people * groups + of_row)[of_row >= 0])
-            found[site] = np.bincount(pairs % groups, minlength=groups)
-        return found
+        group_of = np.array(list(map(place_finder(values), self.texts)), np.intp)
+        return np.array([part.people_in(group_of, len(values)) for part in self._sites])
 
     def having(self, test: Callable[[str], bool]) -> Counts:
         """Count, at each site, the people with a cell that passes the test."""
-        return self._by_group(lambda text: 0 if test(text) else -1, 1)[:, 0]
+        return self.having_any(np.array(list(map(test, self.texts)), bool))
 
-    @property
+    def having_any(self, is_chosen: NDArray[np.bool_]) -> Counts:
+        """Count, at each site, the people with one of the chosen `texts`."""
+        return np.array([part.people_in(is_chosen - 1, 1)[0] for part in self._sites])
+
+    @cached_property
     def everyone(self) -> Counts:
         """The number of people at each site."""
-        return self.having(lambda _: True)
+        return self.having_any(np.ones(len(self.texts), bool))
 
-    def values(self, value_of: Callable[[str], float]) -> list[Floats]:
-        """Return each site's values, one a row, without the cells for which `value_of` is NaN."""
-        return [values for values, _ in _known(self._sites, value_of)]
+    def values(self, amounts: Floats) -> list[Floats]:
+        """Return each site's values, one a row, without the cells whose amount is NaN."""
+        return [part.values(amounts) for part in self._sites]
 
-    def extremes(
-        self, value_of: Callable[[str], float], *, sites_only: bool = False
-    ) -> tuple[Floats, Floats]:
+    def extremes(self, amounts: Floats, *, sites_only: bool = False) -> tuple[Floats, Floats]:
         """Return each person's lowest value, and each person's highest."""
-        lowest, highest = [], []
-        for values, people in _known(self._sites if sites_only else self._parts, value_of):
-            order = np.lexsort((values, people))
-            _, first, rows = np.unique(people[order], return_index=True, return_counts=True)
-            lowest.append(values[order][first])
-            highest.append(values[order][first + rows - 1])
-        return np.concatenate(lowest), np.concatenate(highest)
+        found = [part.extremes(amounts) for part in (self._sites if sites_only else self._parts)]
+        lowest, highest = map(np.concatenate, zip(*found, strict=True))
+        return lowest, highest
 
 
 def place_finder(values: Sequence[str]) -> Callable[[str], int]:
     """Return a function that gives a cell's index among these values, or -1."""
     places = {category_key(value): place for place, value in enumerate(values)}
     return lambda text: places.get(category_key(text), -1)
-
-
-def _known(
-    parts: Iterable[_Part], value_of: Callable[[str], float]
-) -> Iterator[tuple[Floats, Counts]]:
-    for part in parts:
-        values = np.array(list(map(value_of, part.texts)), np.float64)[part.places]
-        yield values[~np.isnan(values)], part.people[~np.isnan(values)]
 
 
 class People:
@@ -95,7 +110,7 @@ class People:
     ) -> None:
         self._names = [file.path.name for file in files[:sites]]
         self._read = [
-            _read(file, [name for name in names if name in file], patient)
+            _read(file, filter(file.__contains__, names), patient)
             if patient and patient in file
             else {}
             for file in files
@@ -103,25 +118,27 @@ class People:
 
     def of(self, column: Profile) -> Holders:
         """Return the holders of a column's cells, spelt as the profile spells them."""
-        parts = []
-        for place, counts in enumerate(column.by_file):
-            if part := self._read[place].get(column.name):
-                texts = [column.spelt(place, text) for text in part.texts]
-                parts.append(_Part(texts, part.places, part.people))
+        parts: list[_AnonymousRows | _PatientsRows] = []
+        for file in range(len(column.by_file)):
+            if found := self._read[file].get(column.name):
+                own, people = found
+                parts.append(
+                    _PatientsRows(column.places_of(file, own.distinct)[own.places], people)
+                )
             else:
-                places = np.repeat(np.arange(len(counts)), list(counts.values()))
-                parts.append(_Part(list(counts), places, np.arange(len(places))))
-        return Holders(parts, self._names)
+                parts.append(_AnonymousRows(*column.counted_in(file)))
+        return Holders(column.texts, parts, self._names)
 
 
-def _read(file: TableFile, names: Sequence[str], patient: str) -> dict[str, _Part]:
-    numbers = {name: defaultdict[str, int](count().__next__) for name in {*names, patient}}
-    pieces: dict[str, list[Counts]] = {name: [] for name in numbers}
+def _read(
+    file: TableFile, names: Iterable[str], patient: str
+) -> dict[str, tuple[CodedCells, Indices]]:
+    """Return each of these columns whole, with each row's patient."""
+    numbers = {name: Numbering() for name in (*names, patient)}
+    pieces: dict[str, list[Indices]] = {name: [] for name in numbers}
     for chunk in file.chunks(list(numbers)):
-        for name, number in numbers.items():
-            pieces[name].append(np.fromiter(map(number.__getitem__, chunk[name]), np.int64))
-    _, person = np.unique(list(map(normalise, numbers[patient])), return_inverse=True)
-    people = person[np.concatenate(pieces[patient])]
-    return {
-        name: _Part(list(numbers[name]), np.concatenate(pieces[name]), people) for name in names
-    }
+        for name, numbering in numbers.items():
+            pieces[name].append(numbering.of(chunk[name]))
+    found = {n: CodedCells(own.texts, np.concatenate(pieces.pop(n))) for n, own in numbers.items()}
+    people = Numbering().of(list(map(normalise, found[patient].distinct)))[found[patient].places]
+    return {name: (column, people) for name, column in found.items()}

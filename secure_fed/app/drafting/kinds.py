@@ -5,6 +5,8 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import date
 
+import numpy as np
+
 from secure_fed.app.drafting import people
 from secure_fed.app.drafting.disclosure import round_range
 from secure_fed.app.drafting.holders import Holders
@@ -16,6 +18,7 @@ from secure_fed.app.drafting.missing import (
     zero_is_detached,
     zero_stands_apart,
 )
+from secure_fed.app.drafting.number_counts import NumberCounts
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.app.drafting.spellings import is_padded
 from secure_fed.app.drafting.survey import distinct
@@ -31,6 +34,7 @@ _LONGEST_CATEGORY = 200  # characters
 _LEAST_HOLDERS = 3  # a text that fewer people have may identify one of them
 _MANY_CATEGORIES, _USUAL_HOLDERS = 15, 8  # this many texts, with fewer people each, may be names
 _SENTENCE_WORDS = 4
+_NO_DATES = 0.1  # a column of dates may have this share of other cells
 _FEW_PADDED = 20  # up to this many zero-padded numbers are codes, not fixed-width amounts
 _DRESSED_NUMBER = re.compile(r"[$€£]? ?[+-]?\d[\d.,' ]*(%|[^\W\d][^\s\d]{0,7}|[$€£])?")
 
@@ -51,12 +55,14 @@ class Guess:
 
 def guess_dates(column: Profile) -> Guess | None:
     """Return a column of dates if nearly all of the cells are dates, and otherwise None."""
-    small = [value for value in column.numbers if value < 19_000_000]
-    if len(small) > _MOST_CODES and column.numbers.total() > column.words.total():
+    small = (column.numbers.values < 19_000_000).sum()
+    if small > _MOST_CODES and column.numbers.total() > column.words.total():
+        return None
+    if _has_many_others(column):
         return None
     gaps = [*_gap_words(column), *filter(is_no_date, column.present)]
     texts = Counter({t: n for t, n in column.present.items() if t not in gaps})
-    days, short, others, most = dict[int, list[str]](), 0, 0, 0.1 * texts.total()
+    days, short, others, most = dict[int, list[str]](), 0, 0, _NO_DATES * texts.total()
     for text, count in texts.items():
         ways = dates.readings(text)
         for day in ways.values():
@@ -82,6 +88,17 @@ def guess_dates(column: Profile) -> Guess | None:
             "and will be refused; write them like 2020-12-25"
         )
     return Guess(found, tuple(remarks))
+
+
+def _has_many_others(column: Profile) -> bool:
+    """Return whether too many cells have no year for dates. It soon stops at identifiers."""
+    others, most = 0, _NO_DATES * column.present.total()
+    for text, count in column.words.items():
+        if not (dates.readings(text) or dates.has_short_year(text)):
+            others += count * (not (cells.is_gap_word(text) or is_no_date(text)))
+        if others > most:
+            return True
+    return False
 
 
 def _order_is_open(texts: Counter[str]) -> bool:
@@ -113,7 +130,7 @@ def guess_kind(column: Profile, holders: Holders) -> Guess:
 
 def _has_padded_codes(column: Profile) -> bool:
     """Return whether leading zeros are part of the values, as in the diagnoses `0389` and `389`."""
-    padded = [text.strip() for text in column.present if is_padded(text)]
+    padded = [text.strip() for text in filter(is_padded, column.present)]
     if not padded or headings.names_amount(column.name) or not column.is_whole:
         return bool(padded) and headings.names_code(column.name)
     longest = max(map(len, padded))
@@ -129,7 +146,7 @@ def _has_padded_codes(column: Profile) -> bool:
 def _are_far_apart(column: Profile) -> bool:
     """Return whether the numbers are sparse in their range and yet recur, as codes do."""
     values = column.numbers
-    return max(values) - min(values) > 10 * len(values) and values.total() > 3 * len(values)
+    return values.high - values.low > 10 * len(values) and values.total() > 3 * len(values)
 
 
 def _require_zeros(column: Profile, holders: Holders) -> None:
@@ -156,16 +173,14 @@ def _of_missing(name: str, markers: list[str]) -> list[str]:
 
 
 def _numbers(column: Profile, strays: Counter[str]) -> Guess:
-    name, numbers = column.name, column.numbers.copy()
+    name, numbers = column.name, column.numbers
     if fraction := column.has_fractions:
-        numbers = Counter()
-        for text, count in column.present.items():
-            if found := cells.amount(text):
-                numbers[found[0] / 100 if cells.is_percentage(text) else found[0]] += count
+        divisors = np.where(list(map(cells.is_percentage, column.texts)), 100, 1)
+        counts = np.array([column.present[text] for text in column.texts])
+        numbers = NumberCounts.of(column.amounts / divisors, counts)
     limits = {found[0] for text in column.censored if (found := cells.amount(text))}
     codes = [code for code in missing_codes(numbers) if code not in limits]
-    for code in codes:
-        del numbers[code]
+    numbers = numbers.without(codes)
     missing = [f"{code:.12g}" for code in codes] + distinct([*_gap_words(column), *column.markers])
     remarks = _of_missing(name, missing)
     if not fraction and _are_codes(numbers, column):
@@ -176,7 +191,7 @@ def _numbers(column: Profile, strays: Counter[str]) -> Guess:
     if len(numbers) < 2:
         return Guess.left_out(name, "it has one value, or none")
     if zero_is_detached(numbers) and headings.names_vital_measure(name):
-        del numbers[0]
+        numbers = numbers.without([0])
         missing.insert(0, "0")
         remarks.append(f"in {name!r}, 0 cannot be a living person's, so it is read as missing")
     elif zero_stands_apart(numbers):
@@ -186,7 +201,7 @@ def _numbers(column: Profile, strays: Counter[str]) -> Guess:
         )
     if column.percentages:
         remarks.append(f"in {name!r}, a cell that shows 45% is read as {0.45 if fraction else 45}")
-    if any(":" in text for text in column.amounts):
+    if column.has_durations:
         remarks.append(f"in {name!r}, a time such as 36:30:00 is read as hours, here 36.5")
     if column.censored:
         remarks.append(
@@ -197,20 +212,20 @@ def _numbers(column: Profile, strays: Counter[str]) -> Guess:
             f"{name!r} is numbers, but some cells are words, and will be refused; "
             "correct them, or list them as missing"
         )
-    span = round_range(min(numbers), max(numbers))
+    span = round_range(numbers.low, numbers.high)
     return Guess(Column(range=span, missing=missing, fraction=fraction), (*remarks,))
 
 
-def _are_codes(numbers: Counter[float], column: Profile) -> bool:
+def _are_codes(numbers: NumberCounts, column: Profile) -> bool:
     """Return whether the numbers are categories: stages 1 to 4, `1+` to `3+`, or `<65`, `>=65`."""
     if column.percentages:  # another site may write 45 for 45%
         return False
     if column.censored.total() == numbers.total():
         return len(distinct(column.censored)) > 1
-    if len(numbers) > _MOST_CODES or not all(value.is_integer() for value in numbers):
+    if len(numbers) > _MOST_CODES or not numbers.is_whole:
         return False
     if column.censored:
-        return len(numbers) > 1 and max(numbers) <= _MOST_CODES
+        return len(numbers) > 1 and numbers.high <= _MOST_CODES
     return len(numbers) > 2
 
 

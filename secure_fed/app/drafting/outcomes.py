@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.disclosure import MIN_CELL, CellRule, round_range
 from secure_fed.app.drafting.events import events_of, means_event, yes_of
-from secure_fed.app.drafting.holders import Floats, Holders
+from secure_fed.app.drafting.holders import Holders
 from secure_fed.app.drafting.missing import is_code_among_words, missing_codes
+from secure_fed.app.drafting.number_counts import Floats, NumberCounts
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.app.drafting.survey import Survey, distinct
 from secure_fed.data import cells
@@ -154,7 +155,7 @@ def measure(
     if "label_range" in task_of(data).needed_keys:
         if len(y) == 0 or y.min() == y.max():
             raise InputError(f"{name} has one value, or none; choose a label that varies")
-        codes = missing_codes(Counter(y.tolist()))
+        codes = missing_codes(NumberCounts.of(y))
         remark = "{} holds {:.12g}, which is used as it is; if it means missing, remove those rows"
         survey.task_keys["label_range"] = rule.rounded_span(*extremes)
         survey.remarks += [remark.format(name, code) for code in codes]

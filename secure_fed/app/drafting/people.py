@@ -5,6 +5,8 @@ from collections import Counter
 from enum import Enum, auto
 from statistics import median
 
+import numpy as np
+
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.data import cells, headings
 from secure_fed.study.keys.spelling import normalise
@@ -46,7 +48,7 @@ def who_is_in(column: Profile) -> Who | None:
     values = column.files_with
     if all(map(_ANSWER.fullmatch, values)) or (column.is_coded and len(values) <= _FEW_VALUES):
         return None
-    if not column.words and len(values) <= _FEW_VALUES and max(column.numbers) < 1000:
+    if not column.words and len(values) <= _FEW_VALUES and column.numbers.high < 1000:
         return None
     if headings.names_personal_detail(column.name):
         return Who.PERSONAL
@@ -90,7 +92,7 @@ def _mostly(words: Counter[str], rows: int) -> bool:
 
 
 def _repeats(column: Profile) -> bool:
-    return any(count > 1 for values in column.values_by_file for count in values.values())
+    return any(values.total() > len(values) for values in column.values_by_file)
 
 
 def _are_own(column: Profile) -> bool:
@@ -117,8 +119,8 @@ def _are_serial(column: Profile) -> bool:
 
 def _counts_up(column: Profile) -> bool:
     """Return whether the numbers are packed more densely than chance allows, as a counter's are."""
-    files = [[cells.number(value) or 0.0 for value in values] for values in column.values_by_file]
-    spans = [(max(found) - min(found), len(found)) for found in files if found]
+    files = [np.nan_to_num(cells.numbers(list(values))) for values in column.values_by_file]
+    spans = [(float(found.max()) - float(found.min()), len(found)) for found in files if len(found)]
     if _repeats(column):
         return all(span < 1.25 * count for span, count in spans)
     return any(span < count**2 / 10 for span, count in spans)
@@ -128,7 +130,7 @@ def _are_long(column: Profile) -> bool:
     """Return whether the numbers are long, unrounded and of one width, as record numbers are."""
     if len(column.numbers) <= _FEW_VALUES:
         return False
-    if sum(value % 100 == 0 for value in column.numbers) > len(column.numbers) / 2:
+    if (column.numbers.values % 100 == 0).sum() > len(column.numbers) / 2:
         return False
     texts = [text.strip().removesuffix(".0") for text in column.present if text not in column.words]
     is_shared = sum(files > 1 for files in column.files_with.values()) > len(column.files_with) / 2
@@ -140,5 +142,5 @@ def _are_long(column: Profile) -> bool:
     width, count = widths.most_common(1)[0]
     if width >= 9:  # a spreadsheet may have taken a leading zero from some
         return count > len(texts) / 2
-    is_spread = min(column.numbers) < 200_000 and max(column.numbers) > 800_000
+    is_spread = column.numbers.low < 200_000 and column.numbers.high > 800_000
     return count >= 0.98 * len(texts) and (width >= 7 or (width == 6 and is_spread))

@@ -2,14 +2,18 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import chain, compress, islice
 from statistics import median
 
+import numpy as np
+
+from secure_fed.app.drafting.file_cells import FileCells, counter
+from secure_fed.app.drafting.number_counts import Counts, NumberCounts
 from secure_fed.app.drafting.spellings import same_spellings
 from secure_fed.data import cells, markers
+from secure_fed.data.formats.coded import Indices, Numbering, first_seen
 from secure_fed.data.table_file import TableFile
 from secure_fed.study.keys.spelling import normalise
 
@@ -18,35 +22,27 @@ _MOST_GRADES = 8  # among more numbers than this, a marker such as `-` means mis
 _MOST_UNLABELLED_CODES = 2  # with more, the labels only mark some points of a scale
 
 
-@dataclass
-class Seen:
-    """One file's part of a column: its value labels, and its counts of cells and (cell, label)."""
-
-    labels: Mapping[str, str]
-    cells: Counter[str] = field(default_factory=Counter)
-    with_label: Counter[tuple[str, str]] = field(default_factory=Counter)
-
-
 class FileCensus:
     """Counts the cells of the sites' files, and then of the target's."""
 
     def __init__(self, label: str) -> None:
-        self._label, self._parts = label, defaultdict[str, list[Seen]](list)
+        self._label, self._parts = label, defaultdict[str, list[FileCells]](list)
         self._writes_na = False
 
     def count(self, file: TableFile, names: Sequence[str], *, is_site: bool) -> int:
         """Count the cells of these columns in one file, and return its number of rows."""
         file.require(names)
-        found, rows = {name: Seen(file.value_labels(name)) for name in names}, 0
+        found, rows = {name: FileCells(file.value_labels(name)) for name in names}, 0
         for name, seen in found.items():
             self._parts[name].append(seen)
         for chunk in file.chunks(names):
             rows += len(chunk.lines)
-            for name, seen in found.items():
-                seen.cells.update(chunk[name])
-                pairs = sum(len(part.with_label) for part in self._parts[name])
-                if is_site and pairs < _MOST_PAIRS:
-                    seen.with_label.update(zip(chunk[name], chunk[self._label], strict=True))
+            columns = {name: chunk.coded(name) for name in found}
+            numbers = {name: seen.add(columns[name]) for name, seen in found.items()}
+            for name, seen in found.items() if is_site else ():
+                if sum(part.pairs for part in self._parts[name]) < _MOST_PAIRS:
+                    label = columns[self._label], numbers[self._label]
+                    seen.add_pairs(columns[name], numbers[name], *label)
         self._writes_na |= any(map(_has_na_among_numbers, found.values()))
         return rows
 
@@ -60,9 +56,14 @@ class Profile:
 
     Cells are spelt as the study will spell them, which may be by their value labels. `writes_na`
     says whether the files have `NA` for a missing number, as R writes it.
+
+    Attributes:
+        texts: Each distinct cell, missing or not.
+        amounts: The number in each of the `texts`, or NaN. A censored value counts as its limit.
+        present: The rows that have each cell that is not missing.
     """
 
-    def __init__(self, name: str, parts: Sequence[Seen], *, writes_na: bool = False) -> None:
+    def __init__(self, name: str, parts: Sequence[FileCells], *, writes_na: bool = False) -> None:
         self.name, self._parts = name, parts
         self.same: dict[str, str] = {}  # a cell, and the spelling that stands for it
         self.is_coded = any(_is_coded(part) for part in parts if part.labels)
@@ -74,32 +75,46 @@ class Profile:
         self.same = same_spellings(self.by_file)
         if self.same:
             self.by_file = [self._respelt(number) for number in range(len(parts))]
-        self.present: Counter[str] = Counter()
-        for counts in self.by_file:
-            self.present.update(counts)
-        self.rows = self.present.total()
-        self.numbers: Counter[float] = Counter()  # a censored value counts as its limit
-        self.censored: Counter[str] = Counter()
-        self.words: Counter[str] = Counter()
-        self.amounts: dict[str, float] = {}  # the number in each cell that has one
-        usual = []
-        for text, count in self.present.items():
-            if found := cells.amount(text):
-                self.amounts[text] = found[0]
-                self.numbers[found[0]] += count
-                if found[1]:
-                    self.censored[text] = count
-            elif cells.is_missing(text):
-                usual.append(text)
-            else:
-                self.words[text] = count
+        self._numbering = Numbering()
+        self._places = [self._numbering.of(list(own)) for own in self.by_file]
+        self.texts, self.rows = self._numbering.texts, sum(own.total() for own in self.by_file)
+        counts = np.zeros(len(self.texts), np.int64)
+        for places, own in map(self.counted_in, range(len(parts))):
+            counts[places] += own
+        self.present, self.censored = counter(self.texts, counts), Counter[str]()
+        self.amounts = cells.numbers(self.texts)
+        self._worded = self._read_worded_amounts()
+        self.numbers = NumberCounts.of(self.amounts, counts)
+        is_word = np.isnan(self.amounts)
+        words = list(compress(self.texts, is_word.tolist()))
+        self.words, usual = counter(words, counts[is_word]), list(filter(cells.is_missing, words))
         self.real_markers = self._real_among(usual, writes_na)
         self.markers = [text for text in usual if text.strip() and text not in self.real_markers]
         for text in usual:
+            del self.words[text]
             if text in self.real_markers:
                 self.words[text] = self.present[text]
             else:
                 del self.present[text]
+
+    def _read_worded_amounts(self) -> list[str]:
+        """Add such cells as `<5` and `45%` to `amounts` and to `censored`, and return them."""
+        places, worded = np.flatnonzero(np.isnan(self.amounts)).tolist(), []
+        for place in places if cells.may_have_amounts(map(self.texts.__getitem__, places)) else ():
+            if found := cells.amount(text := self.texts[place]):
+                self.amounts[place] = found[0]
+                worded.append(text)
+                if found[1]:
+                    self.censored[text] = self.present[text]
+        return worded
+
+    def counted_in(self, file: int) -> tuple[Indices, Counts]:
+        """Return the places in `texts` of a file's distinct cells, and the rows that have each."""
+        return self._places[file], np.fromiter(self.by_file[file].values(), np.int64)
+
+    def places_of(self, file: int, texts: Iterable[str]) -> Indices:
+        """Return the places in `texts` of some cells, as the file with this index spells them."""
+        return self._numbering.of([self.spelt(file, text) for text in texts])
 
     def _real_among(self, usual: Sequence[str], writes_na: bool) -> list[str]:
         """Return those of the usual missing markers that are real values in this column.
@@ -135,19 +150,29 @@ class Profile:
         """Count each (cell, label) pair in a sample of the sites' rows."""
         pairs: Counter[tuple[str, str]] = Counter()
         for file, part in enumerate(self._parts):
-            for (text, other), count in part.with_label.items():
-                pairs[self._unmistaken(file, text), label._unmistaken(file, other)] += count
+            if not part.pairs:
+                continue
+            texts, labels = self._unmistaken(file), label._unmistaken(file)
+            for own, other, count in part.with_label():
+                pairs[texts[own], labels[other]] += count
         return pairs
 
-    def _unmistaken(self, file: int, text: str) -> str:
-        """Return the cell's spelling, in brackets if it is a real value that looks missing."""
-        spelt = self.spelt(file, text)
-        return f"[{spelt}]" if spelt in self.real_markers else spelt
+    def _unmistaken(self, file: int) -> list[str]:
+        """Return a file's cells' spellings, in brackets for a real value that looks missing."""
+        if not (self._parts[file].labels or self.same or self.real_markers):
+            return list(self._parts[file].cells)
+        spellings = (self.spelt(file, text) for text in self._parts[file].cells)
+        return [f"[{spelt}]" if spelt in self.real_markers else spelt for spelt in spellings]
 
     @cached_property
     def percentages(self) -> list[str]:
         """The cells that show a percent sign."""
-        return [text for text in self.amounts if "%" in text]
+        return [text for text in self._worded if "%" in text]
+
+    @property
+    def has_durations(self) -> bool:
+        """Whether some cell is a length of time, such as `36:30:00`."""
+        return any(":" in text for text in self._worded)
 
     @cached_property
     def has_fractions(self) -> bool:
@@ -158,22 +183,24 @@ class Profile:
 
     @cached_property
     def is_whole(self) -> bool:
-        return all(value.is_integer() for value in self.numbers)
+        return self.numbers.is_whole
 
     @cached_property
     def values_by_file(self) -> list[Counter[str]]:
         """Each file's cells that are not missing, normalised."""
-        found = [Counter[str]() for _ in self.by_file]
-        for values, counts in zip(found, self.by_file, strict=True):
-            for text, count in counts.items():
-                if text in self.present:
-                    values[normalise(text)] += count
+        keys, found = Numbering(), []
+        key_of = keys.of(list(map(normalise, self.texts)))
+        values, is_present = keys.texts, np.array([text in self.present for text in self.texts])
+        for places, counts in map(self.counted_in, range(len(self.by_file))):
+            own, among = first_seen(key_of[places[is_present[places]]])
+            rows = np.bincount(among, counts[is_present[places]]).astype(np.int64)
+            found.append(counter(list(map(values.__getitem__, own.tolist())), rows))
         return found
 
     @cached_property
     def files_with(self) -> Counter[str]:
         """In how many files each normalised value occurs."""
-        return Counter(value for values in self.values_by_file for value in values)
+        return Counter(chain.from_iterable(self.values_by_file))
 
 
 def _typical(texts: Iterable[str]) -> float | None:
@@ -182,12 +209,12 @@ def _typical(texts: Iterable[str]) -> float | None:
     return median(real) if real else None
 
 
-def _has_na_among_numbers(part: Seen) -> bool:
+def _has_na_among_numbers(part: FileCells) -> bool:
     first = (cells.number(text) is not None for text in islice(part.cells, 20))
     return "NA" in part.cells and sum(first) >= min(len(part.cells) - 1, 15) > 1
 
 
-def _is_coded(part: Seen) -> bool:
+def _is_coded(part: FileCells) -> bool:
     """Return whether the value labels name the categories, and not just a few special codes."""
     codes = {normalise(text) for text in part.cells} - cells.MISSING
     named = {

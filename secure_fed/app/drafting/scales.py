@@ -1,10 +1,10 @@
 """Draft a column's centre and scale, for outcomes that are hard to learn from ranges alone."""
 
 import math
-from collections import Counter
 
 import numpy as np
 
+from secure_fed.app.drafting.number_counts import NumberCounts
 from secure_fed.app.drafting.survey import Survey
 from secure_fed.data import cells
 from secure_fed.study.keys.data_keys import Column
@@ -19,19 +19,18 @@ def needs_scales(survey: Survey) -> bool:
     return "task" in survey.task_keys or min(share, round(1 - share, 4)) <= _RARE
 
 
-def with_scale(column: Column, numbers: Counter[float]) -> Column:
+def with_scale(column: Column, numbers: NumberCounts) -> Column:
     """Return the column with a rounded mean as its centre, and two deviations as its scale.
 
     A number that is scaled in this way varies about as much as a column of 0 and 1 does.
     """
-    gaps = {cells.number(text) for text in column.missing}
-    held = {value: count for value, count in numbers.items() if value not in gaps}
+    held = numbers.without(cells.numbers(column.missing))
     if column.range is None or column.fraction or len(held) < 2:
         return column
     low, high = column.range
     if not 1e-100 < high - low < 1e100:
         return column
-    values, counts = np.array(list(held)).clip(low, high), list(held.values())
+    values, counts = held.values.clip(low, high), held.counts
     mean, width = np.average(values, weights=counts), np.ptp(values)
     if not width:
         return column

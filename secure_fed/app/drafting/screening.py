@@ -1,7 +1,7 @@
 """Apply the rule for small cells to each guessed column, and to the label's classes."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import date
 from itertools import compress
 
@@ -10,8 +10,9 @@ import numpy as np
 from secure_fed.app.drafting import disclosure, people
 from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.disclosure import CellRule, follows_site
-from secure_fed.app.drafting.holders import Counts, Holders, place_finder
+from secure_fed.app.drafting.holders import Holders, place_finder
 from secure_fed.app.drafting.kinds import Guess
+from secure_fed.app.drafting.number_counts import Counts, Floats
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.data import cells, dates
 from secure_fed.errors import InputError
@@ -39,10 +40,10 @@ def screen(
         return guess
     try:
         if found.categories is None:
-            value_of = _value_reader(found, column)
-            held = holders.having(lambda text: not math.isnan(value_of(text)))
+            amounts = _amounts_of(found, column)
+            held = holders.having_any(~np.isnan(amounts))
             _check_presence(held, holders, rule)
-            found, remarks = _amounts(found, value_of, holders, rule, choice), list[str]()
+            found, remarks = _with_range(found, amounts, holders, rule, choice), list[str]()
         else:
             place_of = place_finder(found.categories)
             held = holders.having(lambda text: place_of(text) >= 0)
@@ -84,34 +85,31 @@ def _check_gaps(held: Counts, holders: Holders, rule: CellRule) -> None:
         )
 
 
-def _value_reader(column: Column, profile: Profile) -> Callable[[str], float]:
-    """Return a function that gives a cell's number, its day number, or NaN."""
+def _amounts_of(column: Column, profile: Profile) -> Floats:
+    """Return the number, the day number, or NaN for each of the profile's `texts`."""
     missing = set(map(normalise, column.missing))
     if column.dates:
-        texts = (text for text in profile.present if normalise(text) not in missing)
-        values = {t: float(next(iter(dates.readings(t).values()), math.nan)) for t in texts}
-    else:
-        codes = set(map(cells.number, missing))
-        values = {text: value for text, value in profile.amounts.items() if value not in codes}
-        for text in profile.percentages if column.fraction else ():
-            values[text] = values.get(text, math.nan) / 100
-    return lambda text: values.get(text, math.nan)
+        are_read = (t in profile.present and normalise(t) not in missing for t in profile.texts)
+        ways = (
+            dates.readings(t) if r else {} for t, r in zip(profile.texts, are_read, strict=True)
+        )
+        return np.array([next(iter(days.values()), math.nan) for days in ways], np.float64)
+    amounts = np.where(np.isin(profile.amounts, cells.numbers([*missing])), np.nan, profile.amounts)
+    if column.fraction:
+        amounts[["%" in text for text in profile.texts]] /= 100
+    return amounts
 
 
-def _amounts(
-    column: Column,
-    value_of: Callable[[str], float],
-    holders: Holders,
-    rule: CellRule,
-    choice: Choice,
+def _with_range(
+    column: Column, amounts: Floats, holders: Holders, rule: CellRule, choice: Choice
 ) -> Column:
-    values, everyone = holders.values(value_of), holders.everyone
+    values, everyone = holders.values(amounts), holders.everyone
     distinct, counts = np.unique(np.concatenate(values), return_counts=True)
     usual = [np.unique(own, return_counts=True) for own in values if len(own)]
     modes = np.unique([own[times.argmax()] for own, times in usual])
     shares = np.mean([times.max() / times.sum() for _, times in usual])
     by_mode = np.array([[(own == mode).sum() for mode in modes] for own in values])
-    extremes = holders.extremes(value_of)
+    extremes = rule.tails(*holders.extremes(amounts))
     low, high = rule.span(*extremes, margin=0)
     is_constant = shares > 0.75 and follows_site(by_mode) and by_mode.sum() > 0.95 * counts.sum()
     if is_constant or (
@@ -119,7 +117,7 @@ def _amounts(
     ):
         raise _UnsafeError(_OF_THE_SITE)
     for common in {0.0, distinct[counts.argmax()], *(distinct if len(distinct) == 2 else ())}:
-        others = holders.having(lambda text: abs(value_of(text) - common) > 0)  # noqa: B023
+        others = holders.having_any(np.abs(amounts - common) > 0)
         if few := rule.objection(others, everyone):
             raise _UnsafeError(f"it has one value in all but {few}, so its sums would be theirs")
     if column.range:

@@ -12,7 +12,8 @@ _MOST_SPELLINGS = 500  # a column with more is not categorical
 
 def is_padded(text: str) -> bool:
     """Return whether the text is a number with a leading zero, as `0389` is and `0.5` is not."""
-    return text.lstrip().startswith("0") and category_key(text) != normalise(text)
+    bare = text.lstrip()
+    return bare[:1] == "0" and bare[1:2].isdigit() and category_key(text) != normalise(text)
 
 
 def same_spellings(by_file: Sequence[Counter[str]]) -> dict[str, str]:

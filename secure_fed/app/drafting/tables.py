@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from secure_fed.app.drafting import outcomes
@@ -98,7 +98,7 @@ def survey_tables(tables: Tables) -> Survey:
             scaled = with_scale(found, column.numbers) if needs_scales(survey) else found
             survey.columns[column.name] = scaled
             survey.remarks += _of_spellings(column)
-            if found.range == [0, 1] and {n for n in column.numbers if 0 <= n <= 1} == {0, 1}:
+            if found.range == [0, 1] and _is_flag(column):
                 survey.flags.add(column.name)
         survey.remarks += guess.remarks
     if not survey.columns:
@@ -116,6 +116,11 @@ def survey_tables(tables: Tables) -> Survey:
     for file, layout in zip(tables.sites, survey.layouts, strict=True):
         survey.remarks += describe(file, layout)
     return survey
+
+
+def _is_flag(column: Profile) -> bool:
+    values = column.numbers.values
+    return bool(values[(values >= 0) & (values <= 1)].tolist() == [0, 1])
 
 
 def _gives_away(
@@ -246,8 +251,11 @@ def _survey_outcome(tables: Tables) -> Survey:
     known = [outcomes.labels_in(file, survey.outline) for file in tables.files]
     _count_labelled(survey, tables, list(map(len, known)))
     gaps = set(map(normalise, survey.outline.missing_in_label(columns[-1].name)))
-    amounts = tables.people.of(columns[-1]).extremes(lambda t: _exact(t, gaps), sites_only=True)
-    outcomes.measure(survey, known[:sites], tables.rule, amounts)
+    amounts = cells.exact_values(texts := columns[-1].texts)
+    if gaps:
+        amounts[[normalise(text) in gaps for text in texts]] = math.nan
+    extremes = tables.people.of(columns[-1]).extremes(amounts, sites_only=True)
+    outcomes.measure(survey, known[:sites], tables.rule, extremes)
     return survey
 
 
@@ -267,11 +275,6 @@ def _count_labelled(survey: Survey, tables: Tables, labelled: Sequence[int]) -> 
     if tables.target:
         survey.target_rows = tables.rows[-1]
         survey.target_labelled = sum(labelled[len(tables.sites) :]) > 0
-
-
-def _exact(text: str, missing: Collection[str]) -> float:
-    value = cells.exact(text)
-    return math.nan if value is None or normalise(text) in missing else value
 
 
 def _take_patient(survey: Survey, tables: Tables, column: Profile, *, is_guess: bool) -> None:

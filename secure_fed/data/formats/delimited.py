@@ -1,20 +1,24 @@
 """Read CSV and other delimited text files."""
 
 import csv
+import io
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from itertools import dropwhile, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 
 from secure_fed.data import cells, headings
 from secure_fed.data.formats.grid import Grid, Line, find_header, is_comment, top_lines
-from secure_fed.data.formats.source import Reading
+from secure_fed.data.formats.source import Block, Reading
 from secure_fed.errors import InputError
 from secure_fed.study.keys.spelling import normalise
 
 MAX_LINE = 4 * 2**20  # characters
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # a cell may be a long text
+_PIECE = 2**13  # characters that are decoded at a time
+_MOST_AHEAD = 2**24  # characters that are read before they are split into cells
+_FEWEST_LINES, _FEWEST_CELLS = 1000, 50_000  # for fewer, Arrow is not worth its import and set-up
 _SEPARATORS = ("\t", ";", "|", ",")  # on a tie the comma loses, since it may be a decimal mark
 _QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # as R's write.table begins a file
 
@@ -52,13 +56,14 @@ class Delimited(Grid):
         name = "utf-8-sig" if self._encoding == "utf-8" else self._encoding
         try:
             with self.path.open(encoding=name, newline="") as file:
-                while line := file.readline(MAX_LINE):
-                    if len(line) == MAX_LINE:
+                while piece := file.read(_PIECE) + file.readline(MAX_LINE):
+                    lines = io.StringIO(piece, newline="").readlines()
+                    if len(lines[-1]) >= MAX_LINE:
                         raise InputError(
                             f"{self.path} has a line of over {MAX_LINE:,} characters; "
                             "give a table with one row on each line"
                         )
-                    yield line
+                    yield from lines
         except UnicodeError:
             raise InputError(
                 f"{self.path} is not {self._encoding.upper()} text; name its encoding, such as "
@@ -78,15 +83,42 @@ class Delimited(Grid):
                 if any(map(str.strip, row)):
                     yield start, row
 
+    def blocks(self, places: Sequence[int]) -> Iterator[Block]:
+        """Split each block's lines all at once where that is safe, and otherwise row by row."""
+        with closing(self._text()) as text:
+            above = _Counted(text)
+            next((line for line in self._rows(above, 1) if line[0] >= self.header_line), None)
+            start = 1 + above.taken
+            while lines := _ahead(text, self._rows_in_a_block):
+                if columns := self._split_at_once(lines):
+                    yield range(start, start + len(lines)), [columns[place] for place in places]
+                    start += len(lines)
+                else:
+                    rest = _Counted(chain(lines, text))
+                    yield from islice(self._blocks_of(self._rows(rest, start), places), 1)
+                    start += rest.taken
+
+    def _split_at_once(self, lines: list[str]) -> Sequence[Sequence[str]] | None:
+        width = len(self.header)
+        is_few = len(lines) < _FEWEST_LINES or len(lines) * width < _FEWEST_CELLS
+        if is_few or sum(map(len, lines)) >= _MOST_AHEAD:
+            return None
+        from secure_fed.data.formats.plain_lines import split_lines
+
+        return split_lines(lines, self.separator, width)
+
     def _lines(self) -> Iterator[Line]:
+        return self._rows(self._text(), 1)
+
+    def _rows(self, text: Iterable[str], start: int) -> Iterator[Line]:
+        """Yield the rows in these lines of the file, the first of which has the number `start`."""
         written: list[str] = []  # the lines of the file that make up the row in hand
 
         def noted() -> Iterator[str]:
-            for line in self._text():
+            for line in text:
                 written.append(line)
                 yield line
 
-        start = 1
         try:
             for row in csv.reader(noted(), delimiter=self.separator, skipinitialspace=True):
                 taken = len(written)
@@ -143,6 +175,27 @@ class Delimited(Grid):
         if len(row) > len(self.header) and not any(map(str.strip, row[len(self.header) :])):
             return None
         return f"fix the line, and quote any cell that holds {self.separator!r}"
+
+
+class _Counted:
+    """Passes lines on, and counts those that were taken."""
+
+    def __init__(self, lines: Iterable[str]) -> None:
+        self._lines, self.taken = lines, 0
+
+    def __iter__(self) -> Iterator[str]:
+        for line in self._lines:
+            self.taken += 1
+            yield line
+
+
+def _ahead(text: Iterator[str], most: int) -> list[str]:
+    """Return the next `most` lines, or fewer if the file ends or they reach `_MOST_AHEAD`."""
+    lines, length = list[str](), 0
+    while length < _MOST_AHEAD and (more := list(islice(text, min(100, most - len(lines))))):
+        lines += more
+        length += sum(map(len, more))
+    return lines
 
 
 def _is_numeric(cell: str) -> bool:

@@ -26,11 +26,18 @@ class Grid(Source):
     def _misfit(self, row: list[str]) -> str | None:
         """Return advice for a row that is not as wide as the header, or None if it is readable."""
 
+    @property
+    def _rows_in_a_block(self) -> int:
+        return max(1, CELLS_AT_A_TIME // len(self.header))
+
     def blocks(self, places: Sequence[int]) -> Iterator[Block]:
-        width, size = len(self.header), max(1, CELLS_AT_A_TIME // len(self.header))
+        return self._blocks_of(self._lines(), places)
+
+    def _blocks_of(self, lines: Iterable[Line], places: Sequence[int]) -> Iterator[Block]:
+        width, size = len(self.header), self._rows_in_a_block
         numbers: list[int] = []
         texts: list[str] = []  # in one list, since a list for each row slows the garbage collector
-        for number, row in self._lines():
+        for number, row in lines:
             if number <= self.header_line:
                 continue
             if len(row) != width:

@@ -1,0 +1,63 @@
+"""Count one file's cells in one column, a chunk at a time."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+
+import numpy as np
+
+from secure_fed.app.drafting.number_counts import Counts
+from secure_fed.data.formats.coded import CodedCells, Indices, Numbering, first_seen
+
+_LABEL_BITS = 32  # a pair's code is its cell's number, and then these bits for its label's
+
+
+class FileCells:
+    """One file's part of a column: its value labels, and its counts of cells and (cell, label)."""
+
+    def __init__(self, labels: Mapping[str, str]) -> None:
+        self.labels, self._numbering = labels, Numbering()
+        self._counts: Counts = np.zeros(0, np.int64)
+        self._pairs: Indices = np.zeros(0, np.intp)
+        self._pair_counts: Counts = np.zeros(0, np.int64)
+
+    def add(self, column: CodedCells) -> Indices:
+        """Count some more rows, and return the numbers that their distinct cells have here."""
+        numbers = self._numbering.of(column.distinct)
+        self._counts = np.pad(self._counts, (0, len(self._numbering) - len(self._counts)))
+        self._counts[numbers] += column.counts()
+        return numbers
+
+    def add_pairs(
+        self, column: CodedCells, numbers: Indices, label: CodedCells, label_numbers: Indices
+    ) -> None:
+        """Count some rows' (cell, label). The numbers are what `add` returned for each column."""
+        found, places = first_seen(column.places * len(label_numbers) + label.places)
+        own, other = np.divmod(found, len(label_numbers))
+        codes = numbers[own] << _LABEL_BITS | label_numbers[other]
+        counts = np.concatenate([self._pair_counts, np.bincount(places)])
+        self._pairs, places = first_seen(np.concatenate([self._pairs, codes]))
+        self._pair_counts = np.bincount(places, counts).astype(np.int64)
+
+    @property
+    def pairs(self) -> int:
+        """The number of distinct (cell, label) that were counted."""
+        return len(self._pairs)
+
+    def with_label(self) -> Iterator[tuple[int, int, int]]:
+        """Yield each pair's places in `cells` and in the label's `cells`, and its count."""
+        own, other = np.divmod(self._pairs, 1 << _LABEL_BITS)
+        return zip(own.tolist(), other.tolist(), self._pair_counts.tolist(), strict=True)
+
+    @cached_property
+    def cells(self) -> Counter[str]:
+        """The rows that have each cell, as the cells first occur. No more can be added."""
+        texts, self._numbering = self._numbering.texts, Numbering()
+        return counter(texts, self._counts)
+
+
+def counter(texts: list[str], counts: Counts) -> Counter[str]:
+    """Return the counts of distinct texts as a `Counter`, without adding them one at a time."""
+    found = Counter[str]()
+    dict.update(found, zip(texts, counts.tolist(), strict=True))
+    return found
