@@ -29,7 +29,9 @@ from secure_fed.privacy.snapshot import Snapshot
 
 Result = TypeVar("Result")
 
-_BATCH_SIZE_FOR_IMAGES = 8  # on a CPU: fewer cost more calls, and more cost more padding
+# On a CPU, a smaller batch of images costs more calls, and a larger one costs more padding.
+_BATCH_OF_IMAGES, _BATCH_OF_SMALL_IMAGES = 8, 16
+_SMALL_IMAGE = 3 * 32 * 32  # values
 _VALUES_AT_A_TIME = 2**19
 
 log = logging.getLogger("secure_fed")
@@ -39,7 +41,9 @@ def batch_size_for(shape: Sequence[int], device: torch.device, most: int) -> int
     """Return the batch size for rows of this shape. It must not depend on how many there are."""
     if device.type != "cpu" or len(shape) < 3:
         return most
-    return max(1, min(most, _BATCH_SIZE_FOR_IMAGES, _VALUES_AT_A_TIME // math.prod(shape)))
+    values = math.prod(shape)
+    quickest = _BATCH_OF_SMALL_IMAGES if values <= _SMALL_IMAGE else _BATCH_OF_IMAGES
+    return max(1, min(most, quickest, _VALUES_AT_A_TIME // values))
 
 
 class FixedBatches:
@@ -82,7 +86,7 @@ class FixedBatches:
             while waiting:
                 indices, slots, state, is_retry = waiting.pop()
                 # The padding is a row of the batch, so that it cannot fail where they do not.
-                taken = rows.take(indices[:1].repeat(self._count).index_copy_(0, slots, indices))
+                taken = rows.take(indices[:1].expand(self._count).index_copy(0, slots, indices))
                 try:
                     result = attempt(taken, slots, state)
                 except (Exception, SystemExit) as error:
@@ -113,8 +117,9 @@ class FixedBatches:
             return
         slots, order = self._random.integers(len(chosen), self._count).sort(stable=True)
         turns = torch.arange(len(slots)) - torch.searchsorted(slots, slots)
-        for batch in torch.split(turns.argsort(stable=True), turns.bincount().tolist()):
-            yield chosen[order[batch]], slots[batch]
+        by_turn, sizes = turns.argsort(stable=True), turns.bincount().tolist()
+        indices = torch.split(chosen[order[by_turn]], sizes)
+        yield from zip(indices, torch.split(slots[by_turn], sizes), strict=True)
 
     def warn(self, what: str) -> None:
         """Log one warning at the site. It omits the error's text, which may quote the row."""

@@ -14,7 +14,8 @@ from secure_fed.learning.patches import Patches
 from secure_fed.learning.trainer import OnBatch, TrainingJob, ignore_batch, new_optimiser
 from secure_fed.plan.terms import Recipe
 from secure_fed.privacy.account import Account
-from secure_fed.privacy.bounding import Contributions, add_bounded
+from secure_fed.privacy.bounding import Contributions
+from secure_fed.privacy.clipped_sum import ClippedSum
 from secure_fed.privacy.fixed_batches import FixedBatches, batch_size_for
 from secure_fed.privacy.gradients import gradient_of_one, gradients_of_batch
 
@@ -34,18 +35,15 @@ class PrivateTrainer:
         """Run DP-SGD. The steps, rate and divisor follow from the study, never from `rows`."""
         release, random = self._account.spend(job.name, job.round), self._account.random
         parameters, units = objective.parameters(), Units.of(rows)
-        add_clipped = self._clipper(objective, rows, units, release.sensitivity)
+        clipped_sum = self._clipper(objective, rows, units, release.sensitivity)
         optimiser = new_optimiser(self._recipe, job, parameters, objective.head)
-        totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in parameters]
         for _ in range(release.per_round):
             sample = units.rows_of(random.poisson_sample(units.count, release.sampling_rate))
-            add_clipped(totals, sample)
             # An empty sample takes its step of noise too.
-            for parameter, total in zip(parameters, totals, strict=True):
+            for parameter, total in zip(parameters, clipped_sum(sample), strict=True):
                 random.add_noise(total, release.noise_multiplier * release.sensitivity)
                 total.div_(release.sampling_rate * self._rows)
                 parameter.grad = total.to(parameter.dtype, copy=True)
-                total.zero_()
             if objective.penalty:
                 torch.autograd.backward(objective.penalty(parameters))
             optimiser.step()
@@ -54,16 +52,15 @@ class PrivateTrainer:
 
     def gradient(self, job: TrainingJob, objective: Objective, rows: Rows) -> Tensor:
         """Return the flat sum of all clipped gradients. The caller must add the noise."""
-        totals = [p.new_zeros(p.shape, dtype=torch.float64) for p in objective.parameters()]
         bound = self._account.plan[job.name].sensitivity
-        self._clipper(objective, rows, Units.of(rows), bound)(totals, torch.arange(len(rows)))
+        totals = self._clipper(objective, rows, Units.of(rows), bound)(torch.arange(len(rows)))
         self._on_batch(job, len(rows))
         return torch.cat([total.flatten() for total in totals]).cpu()
 
     def _clipper(
         self, objective: Objective, rows: Rows, units: Units, bound: float
-    ) -> Callable[[list[Tensor], Tensor], None]:
-        """Return a function that adds the clipped gradients of the chosen rows to the totals."""
+    ) -> Callable[[Tensor], list[Tensor]]:
+        """Return a function that sums the chosen rows' clipped gradients, for each parameter."""
         recipe, task, extractor = self._recipe, self._recipe.task, objective.extractor
         users_code: list[object] = []
         if extractor and extractor.trains_users_module:
@@ -74,7 +71,7 @@ class PrivateTrainer:
         has_adapters = extractor is not None and extractor.has_adapters
         most = 1 if has_adapters else recipe.physical_batch_size
         fixed = FixedBatches(batch_size_for(rows.x.shape[1:], self._device, most), users_code)
-        patches = Patches(recipe)
+        parameters, patches = objective.parameters(), Patches(recipe)
 
         def compute(batch: Rows, wanted: Tensor, generator: Generator) -> list[Contributions]:
             x, y = patches(as_input(batch.x.to(self._device)), batch.y.to(self._device), generator)
@@ -83,9 +80,13 @@ class PrivateTrainer:
                 return gradient_of_one(objective, task, views, y)
             return gradients_of_batch(objective, task, views, y, wanted)
 
-        def add_clipped(totals: list[Tensor], chosen: Tensor) -> None:
+        def clipped_sum(chosen: Tensor) -> list[Tensor]:
+            total = ClippedSum(parameters, bound)
             for indices, parts in fixed.run(compute, rows, chosen):
-                if add_bounded(totals, parts, bound, units.weights[indices]):
-                    fixed.warn("gave a gradient that is not finite")
+                total.add(parts, units.weights[indices])
+            totals = total.finish()
+            if total.left_out:
+                fixed.warn("gave a gradient that is not finite")
+            return totals
 
-        return add_clipped
+        return clipped_sum

@@ -11,7 +11,8 @@ from secure_fed import InputError
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.hbin import HybridNorm
 from secure_fed.learning.objective import Objective
-from secure_fed.privacy.bounding import Products, Values, add_bounded, bounded_total
+from secure_fed.privacy.bounding import Products, Values, bounded_total
+from secure_fed.privacy.clipped_sum import ClippedSum
 from secure_fed.privacy.gradients import gradients_of_batch
 from secure_fed.privacy.independence import check_private
 from secure_fed.study.keys.data_keys import Data
@@ -49,10 +50,10 @@ def one_row(objective, views, y):
 
 
 def clipped_sum(objective, views, y, norm):
-    totals = [torch.zeros(parameter.shape).double() for parameter in objective.parameters()]
+    total, wanted = ClippedSum(objective.parameters(), norm), torch.arange(len(y))
     task = task_of(Data(kind="table", classes=list(map(str, range(len(objective.head))))))
-    add_bounded(totals, gradients_of_batch(objective, task, views, y, torch.arange(len(y))), norm)
-    return torch.cat([total.flatten() for total in totals]).float()
+    total.add(gradients_of_batch(objective, task, views, y, wanted), torch.ones(len(y)))
+    return torch.cat([own.flatten() for own in total.finish()]).float()
 
 
 @pytest.mark.parametrize("loss", ["supervised", "copa", "head"])
