@@ -27,7 +27,7 @@ from benchmarks.studies import BLOOD, OFFICE, PACS
 from secure_fed import Study
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.target_watch import TargetWatch
-from secure_fed.runtime.coordinator_half import CoordinatorMethod
+from secure_fed.runtime.coordinator_method import CoordinatorMethod
 from secure_fed.simulation.simulation import Simulation
 from secure_fed.storage import write_json
 from secure_fed.study.keys.backbones import DINOV2, DINOV2_SIZE

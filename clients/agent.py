@@ -26,7 +26,6 @@ from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.protocols.wire import Packet
 from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.readiness import check_ready, is_reviewed
-from secure_fed.runtime.rehearsal import check_memory
 from secure_fed.storage import MODEL_FILE, locked, require_room, write_bytes
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
@@ -94,7 +93,10 @@ class Agent:
         setup.policy.check_privacy(plan, self.name)
         check_ready(plan)
         privacy_plan(plan, self.name)
-        check_memory(plan, self.name)
+        if plan.uses_torch:
+            from secure_fed.runtime.rehearsal import check_memory
+
+            check_memory(plan, self.name)
         self._budget = Budget(setup.identity / BUDGET_FILE, setup.uncapped)
         self._budget.check(self._charge(self._approval))
         self._site: Site | None = None

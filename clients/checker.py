@@ -11,9 +11,9 @@ is sent that state. The sum's receipts vouch for it, since each of its sites had
 """
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
-from safetensors.torch import load
 
 from secure_fed.clients.closeness import are_alike, first_difference
 from secure_fed.learning.final_model import notes_in
@@ -49,6 +49,7 @@ class Checker:
     def __init__(self, plan: Plan, context: RunContext, replay: Replay | None = None) -> None:
         self._plan, self._schedule = plan, Schedule(plan, context)
         self._replay = replay or Replay(plan, context)
+        self._read = partial(read_part, tensors=plan.uses_torch)
 
     def check_total(self, secret: bytes, history: History, shown: Broadcast) -> None:
         """Check the total of the history's newest sum, which is new to this site."""
@@ -86,8 +87,8 @@ class Checker:
             return
         if name in shown.digests and name not in shown.parts:
             raise ViolationError(Code.INEXACT, f"this site's replay gives another {name}")
-        theirs = read_part(shown.part(name))
-        if odd := first_difference(load(own.parts[name]), theirs, self._plan.tolerance):
+        theirs = self._read(shown.part(name))
+        if odd := first_difference(self._read(own.parts[name]), theirs, self._plan.tolerance):
             problem = f"the broadcast's {odd} does not follow from the plan and the checked totals"
             raise ViolationError(Code.BAD_BROADCAST, problem)
 
@@ -111,13 +112,13 @@ class Checker:
     ) -> CheckRecord:
         """Compare a well-formed final model with the replay of a run that ends at `end`."""
         model = shown.part(FINAL_MODEL)
-        tensors, results = load(model), _results_in(model)
+        tensors, results = self._read(model), _results_in(model)
         if not (self._plan.is_replayed and (tensors or results)):  # a run can always end with none
             return CheckRecord(len(history.links), self._plan.is_replayed)
         replayed = self._replay.to_end(history, self._base(history, shown, own_states), shown, end)
         own, tolerance = replayed.parts.parts[FINAL_MODEL], self._plan.tolerance
         if own != model:
-            odd = first_difference(load(own), tensors, tolerance)
+            odd = first_difference(self._read(own), tensors, tolerance)
             if odd or not are_alike(_results_in(own), results, tolerance):
                 problem = f"the final model's {odd or 'result'} does not follow from the totals"
                 raise ViolationError(Code.BAD_MODEL, problem)

@@ -7,15 +7,16 @@ import math
 import re
 from collections.abc import Mapping
 
-import torch
-from torch import Tensor
+import numpy as np
+
+from secure_fed.arrays import Array, as_array, library_of, type_of
 
 _NUMBER = re.compile(r"([-−]?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 _NOTHING = 1e-12  # what is left of terms that cancel
 
 
 def first_difference(
-    own: Mapping[str, Tensor], theirs: Mapping[str, Tensor], tolerance: float
+    own: Mapping[str, Array], theirs: Mapping[str, Array], tolerance: float
 ) -> str | None:
     """Name a tensor that differs by more than `tolerance` times its largest value, if one does."""
     if own.keys() != theirs.keys():
@@ -23,14 +24,17 @@ def first_difference(
     return next((name for name in own if not _is_close(own[name], theirs[name], tolerance)), None)
 
 
-def _is_close(own: Tensor, theirs: Tensor, tolerance: float) -> bool:
-    if (own.shape, own.dtype) != (theirs.shape, theirs.dtype):
+def _is_close(own: Array, theirs: Array, tolerance: float) -> bool:
+    if (tuple(own.shape), type_of(own)) != (tuple(theirs.shape), type_of(theirs)):
         return False
-    if not (own.is_floating_point() and own.numel()):
-        return own.equal(theirs)
-    largest = float(own.nan_to_num(0, 0, 0).abs().max())
-    room = max(tolerance, torch.finfo(own.dtype).eps) * largest + _NOTHING
-    return torch.allclose(own.double(), theirs.double(), rtol=0, atol=room, equal_nan=True)
+    ours, others = as_array(own), as_array(theirs)
+    if ours.dtype.kind != "f":
+        return np.array_equal(ours, others)
+    largest = float(abs(ours).max(initial=0, where=np.isfinite(ours)))
+    room = max(tolerance, float(library_of(own).finfo(own.dtype).eps)) * largest + _NOTHING
+    with np.errstate(all="ignore"):
+        gaps = abs(np.subtract(ours, others, dtype=np.float64))
+    return bool(((gaps <= room) | (ours == others) | (np.isnan(ours) & np.isnan(others))).all())
 
 
 def are_alike(own: object, theirs: object, tolerance: float) -> bool:

@@ -60,7 +60,7 @@ def load_site_data(
     for warning in plan.task.label_warnings(rows.y) if plan.data.scaled else ():  # as for a network
         log.warning("%s: %s", path, warning)
     if is_reviewed(plan):
-        _review(plan, rows.as_tensors(), path, show)
+        _review(plan, rows, path, show)
     held = _held_out(rows, plan.evaluation.holdout)
     if held.all() and not any_size:
         raise InputError(f"{path} has no row left to train on; lower evaluation.holdout")

@@ -2,11 +2,10 @@
 
 import msgspec
 from msgspec import Struct
-from safetensors.torch import load
 
+from secure_fed.arrays import Named
 from secure_fed.clients.run_store import RunStore
-from secure_fed.learning.extractor import Tensors
-from secure_fed.learning.tensor_files import pack
+from secure_fed.learning.tensor_files import pack, unpack
 from secure_fed.protocols.repeats import KeptVector
 
 
@@ -30,17 +29,15 @@ class SiteMemory:
 
     def __init__(self, store: RunStore) -> None:
         self._store = store
-        self.kept: Tensors = {}
-        self.draft: Tensors = {}
+        self.kept: Named = {}
+        self.draft: Named = {}
         self._vector: KeptVector | None = None
         self.secret, self.own_states = b"", dict[bytes, bytes]()
         if saved := store.memory():
             stored = msgspec.msgpack.decode(saved, type=_StoredMemory)
-            self.kept, self.draft, self._vector = (
-                load(stored.kept),
-                load(stored.draft),
-                stored.vector,
-            )
+            self.kept = unpack(stored.kept, tensors=store.plan.uses_torch)
+            self.draft = unpack(stored.draft, tensors=store.plan.uses_torch)
+            self._vector = stored.vector
             self.secret, self.own_states = stored.secret, stored.own_states
 
     def keep_secret(self, secret: bytes) -> None:
@@ -49,7 +46,7 @@ class SiteMemory:
             self.secret = secret
             self._store.keep_memory(self._encoded)
 
-    def replace(self, kept: Tensors, draft: Tensors) -> None:
+    def replace(self, kept: Named, draft: Named) -> None:
         """Take a new step's tensors, and erase the vector of the step before."""
         self.kept, self.draft, self._vector = kept, draft, None
         self._store.keep_memory(self._encoded)

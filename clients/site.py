@@ -15,14 +15,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import msgspec
-import torch
 
+from secure_fed.arrays import Named, all_of_kind, copy_of, of_kind
 from secure_fed.clients.checker import Checked, Checker
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.memory import SiteMemory
 from secure_fed.clients.run_store import RunStore
 from secure_fed.errors import SecureFedError
-from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.final_model import check_final_model
 from secure_fed.ledger.entries import CheckRecord, checks_column
 from secure_fed.plan.grid import clipped
@@ -54,7 +53,7 @@ from secure_fed.runtime.broadcasts import StepInput, read_step
 from secure_fed.runtime.replay import FINAL_MODEL, Replay
 
 # (step, given, a copy of the method's memory) -> the tensors to be summed
-Contribute = Callable[[str, StepInput, Tensors], Tensors]
+Contribute = Callable[[str, StepInput, Named], Named]
 
 MAX_BAD_REQUESTS = 100  # within one sum: a flood of them must not fill the ledger
 
@@ -166,7 +165,7 @@ class Site:
         self._state.bad_totals += code is Code.BAD_SUM
         self._state.ended = self._threshold == len(self._context.sites)
 
-    def _remember(self, memory: Tensors, draft: Tensors, broadcast: bytes | None) -> None:
+    def _remember(self, memory: Named, draft: Named, broadcast: bytes | None) -> None:
         self._memory.replace(memory, draft)
         self._state.draft_broadcast = broadcast
 
@@ -202,7 +201,7 @@ class Site:
         self,
         planned: PlannedSum,
         history: History,
-        memory: Tensors,
+        memory: Named,
         given: StepInput,
         broadcast: bytes,
         checked: Checked,
@@ -223,7 +222,8 @@ class Site:
             self._stop_if_refusals_reach(self._gate.max_refusals + 1)
             raise
         for name in planned.step.kept:
-            draft[name] = draft.get(name, 0) + torch.from_numpy(contribution.as_summed(name))
+            summed = of_kind(contribution.as_summed(name), tensor=self._plan.uses_torch)
+            draft[name] = draft.get(name, 0) + summed
         self._remember(memory, draft, broadcast)
         return contribution
 
@@ -235,7 +235,7 @@ class Site:
             if link.position < self._state.position.first:
                 raise ViolationError(Code.BAD_HISTORY, "a link comes after a later step was begun")
 
-    def _memory_after(self, new_links: tuple[HistoryLink, ...]) -> Tensors:
+    def _memory_after(self, new_links: tuple[HistoryLink, ...]) -> Named:
         """Return the draft if the history has its sum with this site in it, else the old memory."""
         state, memory = self._state, self._memory.kept
         for link in new_links:
@@ -252,10 +252,10 @@ class Site:
         return memory
 
     def _read(self, planned: PlannedSum, broadcast: Broadcast) -> StepInput:
-        return read_step(planned, broadcast, self._name)
+        return read_step(planned, broadcast, self._name, tensors=self._plan.uses_torch)
 
-    def _copy(self, memory: Tensors) -> Tensors:
-        return {name: value.clone() for name, value in memory.items()}
+    def _copy(self, memory: Named) -> Named:
+        return {name: copy_of(value) for name, value in memory.items()}
 
     def _stop_if_refusals_reach(self, count: float) -> None:
         if self._state.refusals >= count:
@@ -266,10 +266,10 @@ class Site:
                 "the --policy file only if you trust the coordinator"
             ) from None
 
-    def _compute(self, planned: PlannedSum, given: StepInput, draft: Tensors) -> Contribution:
+    def _compute(self, planned: PlannedSum, given: StepInput, draft: Named) -> Contribution:
         try:
             values = self._contribute(planned.step.name, given, draft)
-            arrays = {name: value.detach().cpu().numpy() for name, value in values.items()}
+            arrays = all_of_kind(values, tensors=False)
             layout = planned.spec.layout
             return Contribution(layout, clipped(arrays, planned.step, layout))
         except OutOfBoundsError as error:

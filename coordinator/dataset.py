@@ -1,12 +1,12 @@
 """The coordinator's own data: the target's inputs for adapting, and labelled rows for scoring."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from torch import Tensor
+from numpy.typing import NDArray
 
 from secure_fed.data.read import read
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.analysis_rows import analysis_rows
 from secure_fed.plan.plan import Plan
@@ -17,8 +17,8 @@ ScoreSource = Literal["evaluation set", "target labels", "held-out rows", "none"
 
 @dataclass(frozen=True)
 class CoordinatorData:
-    target: Tensor | None
-    scored: Rows | None
+    target: NDArray[Any] | None
+    scored: ArrayRows | None
     source: ScoreSource
 
 
@@ -28,9 +28,7 @@ def load_coordinator_data(plan: Plan, *, discreet: bool = False) -> CoordinatorD
         target = _read_target(plan)
     if source := plan.evaluation.source:
         with problems.gather("evaluation: "):
-            evaluation = analysis_rows(
-                plan, read(source, plan.source, "required", "test").as_tensors()
-            )
+            evaluation = analysis_rows(plan, read(source, plan.source, "required", "test"))
     with problems.gather():
         check_start(plan)
     problems.raise_any()
@@ -42,7 +40,7 @@ def load_coordinator_data(plan: Plan, *, discreet: bool = False) -> CoordinatorD
     return CoordinatorData(x, None, "held-out rows" if plan.evaluation.holdout else "none")
 
 
-def _read_target(plan: Plan) -> Rows | None:
+def _read_target(plan: Plan) -> ArrayRows | None:
     path = plan.target.source if plan.target else None
     if path is None:
         if plan.declaration.needs_target:
@@ -51,7 +49,7 @@ def _read_target(plan: Plan) -> Rows | None:
     data = plan.source
     if data.where and {*data.where.columns} & {*data.label_columns}:
         data = data.only_where(None)  # the target's labels must not steer training
-    rows = read(path, data, "optional").as_tensors()
+    rows = read(path, data, "optional")
     rows = analysis_rows(plan, rows) if plan.view else rows
     if 0 < plan.shared_target_rows < len(rows):
         raise InputError(f"{path} has {len(rows)} rows, more than target.rows; raise that key")

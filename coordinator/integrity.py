@@ -6,7 +6,7 @@ The checkpoint and the transcript are compared, to detect truncation or a stale 
 
 from pathlib import Path
 
-import torch
+import numpy as np
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 from secure_fed.coordinator.dataset import CoordinatorData
@@ -66,7 +66,7 @@ def tie_to_data(progress: Progress, plan: Plan, data: CoordinatorData) -> None:
         return
     target = [data.scored] if data.scored and data.source == "target labels" else []
     if data.target is not None:
-        target.append(Rows(data.target, torch.full((len(data.target),), UNLABELLED)))
+        target.append(Rows(data.target, np.full(len(data.target), UNLABELLED)))
     evaluation = [data.scored] if data.scored and data.source == "evaluation set" else []
     for section, source, parts in (
         ("target", plan.target and plan.target.source, target),

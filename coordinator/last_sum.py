@@ -6,17 +6,15 @@ back to if the sites refuse the total. One file holds all this, and precedes the
 """
 
 import hashlib
-from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 import numpy as np
-import torch
 
+from secure_fed.arrays import Named, as_array
 from secure_fed.coordinator.checkpoint import load_checkpoint
 from secure_fed.coordinator.progress import FORMAT, Progress
 from secure_fed.errors import InputError
-from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.tensor_files import pack, read_tensors
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.broadcast import Broadcast
@@ -60,11 +58,9 @@ class LastSum:
 
         Returns the total's SHA-256.
         """
-        tensors, notes = read_tensors(self._checkpoint, FORMAT)
+        tensors, notes = read_tensors(self._checkpoint, FORMAT, tensors=self._plan.uses_torch)
         parts = {TOTAL: total, EARLIER_PARTS: msgspec.msgpack.encode(broadcast.digests)}
-        tensors |= {
-            k: torch.from_numpy(np.frombuffer(v, np.uint8).copy()) for k, v in parts.items()
-        }
+        tensors |= {k: np.frombuffer(v, np.uint8) for k, v in parts.items()}
         write_bytes(self._path(links), pack(tensors, notes | {"stage": stage}))
         self._path(links - 2).unlink(missing_ok=True)
         known = {TOTAL: hashlib.sha256(total).digest()}
@@ -89,8 +85,8 @@ class LastSum:
         if not links:
             return self._first
         progress, model, carry = self.before(links)
-        tensors: Mapping[str, torch.Tensor] = read_tensors(self._path(links), FORMAT)[0]
-        parts = {name: tensors[name].numpy().tobytes() for name in (TOTAL, EARLIER_PARTS)}
+        tensors = read_tensors(self._path(links), FORMAT, tensors=self._plan.uses_torch)[0]
+        parts = {name: as_array(tensors[name]).tobytes() for name in (TOTAL, EARLIER_PARTS)}
         if self._plan.is_replayed:
             at = progress.round, progress.stage
             parts[EARLIER_STATE] = SharedState.of(
@@ -98,14 +94,14 @@ class LastSum:
             ).encoded()
         return Broadcast(parts)
 
-    def before(self, links: int) -> tuple[Progress, Tensors, Tensors]:
+    def before(self, links: int) -> tuple[Progress, Named, Named]:
         """Return the checkpoint from before the history's link number `links`."""
         if not (path := self._path(links)).exists():
             raise InputError(
                 f"{path} is missing; restore the folder as it was when the coordinator last "
                 "stopped, or start a new run with another --out"
             )
-        return load_checkpoint(path)
+        return load_checkpoint(path, tensors=self._plan.uses_torch)
 
     def erase(self) -> None:
         """Delete the files, once no site needs them."""

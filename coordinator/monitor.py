@@ -1,8 +1,12 @@
 """The interface through which a run reports its progress, and learns that it should pause."""
 
+from typing import TYPE_CHECKING
+
 from secure_fed.coordinator.progress import RoundRecord, StepRecord
-from secure_fed.learning.trainer import TrainingJob
 from secure_fed.protocols.messages import Phase
+
+if TYPE_CHECKING:
+    from secure_fed.learning.trainer import TrainingJob
 
 
 class Monitor:
@@ -13,7 +17,7 @@ class Monitor:
     def stage_started(self, round_: int, name: str) -> None:
         pass
 
-    def trained(self, job: TrainingJob, rows: int) -> None:
+    def trained(self, job: "TrainingJob", rows: int) -> None:
         """Called when a party in this process has taken a training step."""
 
     def waiting(self, sites: list[str], phase: Phase | None, seconds: float) -> None:

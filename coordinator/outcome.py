@@ -5,15 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import msgspec
+from msgspec import structs
 
+from secure_fed.coordinator.dataset import CoordinatorData
 from secure_fed.coordinator.progress import Progress, StepRecord
 from secure_fed.errors import InputError
-from secure_fed.learning.model import pack_model
+from secure_fed.learning.predictor import FormulaModel
+from secure_fed.learning.scores import score_rows
 from secure_fed.plan.evaluation import HELD_OUT_STEPS
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.published import Published
 from secure_fed.plan.results import Chapter, Result
-from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
+from secure_fed.plan.scores import Scores
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, has_network
 from secure_fed.runtime.final_file import empty_file, results_file
 
 
@@ -37,10 +41,10 @@ def outcome_of(
 ) -> Outcome:
     """Gather what the run leaves. `is_adapted` marks a model that was adapted after signing."""
     sums, early = [step for step in progress.steps if step.is_sum], progress.early_end
-    if isinstance(method, CoordinatorMethod):
+    if has_network(method):
         if early and all(step.failure for step in sums if step.name == plan.main_step.name):
             return Outcome(empty_file(plan), False, problems=_lost(sums))
-        model = pack_model(plan, method.model, is_adapted=is_adapted)
+        model = method.packed_model(plan, is_adapted=is_adapted)
         unscored = not (early or progress.scores) and sums and sums[-1].name in HELD_OUT_STEPS
         return Outcome(model, True, method.results(), _lost(sums[-1:]) if unscored else ())
     problems = _lost(sums)
@@ -55,6 +59,16 @@ def outcome_of(
     problems += [line for each in results if isinstance(each, Chapter) for line in each.problems]
     model = results_file(plan, method, Published(results, problems))
     return Outcome(model, bool(plan.declaration.own_model(plan)), results, problems)
+
+
+def formula_scores(plan: Plan, method: CoordinatorHalf, data: CoordinatorData) -> Scores | None:
+    """Score a fitted formula on the coordinator's labelled rows, if it has any."""
+    if plan.formula is None or (rows := data.scored) is None:
+        return None
+    fitted = {each.name: method.model[each.name] for each in plan.formula.fields(plan.data)}
+    formula = structs.replace(plan.formula, derived={})  # these rows have those columns already
+    p = FormulaModel(plan.data, formula, fitted)._predict(rows.x)
+    return score_rows(plan.data, p, rows.y, rows.patients, plan.evaluation.threshold)
 
 
 def _lost(sums: Sequence[StepRecord], *, every: bool = False) -> list[str]:

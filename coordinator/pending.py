@@ -8,9 +8,9 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
-import torch
 from msgspec import Struct
 
+from secure_fed.arrays import as_array, copy_of
 from secure_fed.errors import InputError
 from secure_fed.learning.tensor_files import in_group, pack, read_tensors
 from secure_fed.protocols.broadcast import Broadcast
@@ -32,15 +32,17 @@ def save_pending(
 ) -> None:
     """Save the broadcast of the sum at `position`, with the method's `model` and `carry`."""
     tensors = {f"model/{name}": value for name, value in method.model.items()}
-    tensors |= {f"carry/{name}": value.clone() for name, value in method.carry.items()}
+    tensors |= {f"carry/{name}": copy_of(value) for name, value in method.carry.items()}
     for name, part in broadcast.parts.items():
-        tensors[f"part/{name}"] = torch.from_numpy(np.frombuffer(part, np.uint8).copy())
+        tensors[f"part/{name}"] = np.frombuffer(part, np.uint8)
     write_bytes(path, pack(tensors, msgspec.to_builtins(_PendingNotes(FORMAT, position))))
 
 
-def restore_pending(path: Path, position: Position, method: CoordinatorHalf) -> Broadcast:
+def restore_pending(
+    path: Path, position: Position, method: CoordinatorHalf, *, tensors: bool
+) -> Broadcast:
     """Put the saved tensors back into the method, and return the saved broadcast."""
-    tensors, notes = read_tensors(path, FORMAT) if path.exists() else ({}, None)
+    found, notes = read_tensors(path, FORMAT, tensors=tensors) if path.exists() else ({}, None)
     if notes != msgspec.to_builtins(_PendingNotes(FORMAT, position)):
         raise InputError(
             f"{path} is missing, or is another step's; restore the folder as it was when the "
@@ -48,5 +50,5 @@ def restore_pending(path: Path, position: Position, method: CoordinatorHalf) -> 
         )
     for own, group in ((method.model, "model/"), (method.carry, "carry/")):
         own.clear()  # in place, since the running stage may hold either dictionary
-        own.update(in_group(tensors, group))
-    return Broadcast({name: t.numpy().tobytes() for name, t in in_group(tensors, "part/").items()})
+        own.update(in_group(found, group))
+    return Broadcast({name: as_array(t).tobytes() for name, t in in_group(found, "part/").items()})

@@ -7,6 +7,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
+from secure_fed.arrays import Named
 from secure_fed.coordinator.checkpoint import load_checkpoint, save_checkpoint
 from secure_fed.coordinator.dataset import CoordinatorData
 from secure_fed.coordinator.ending import Ending
@@ -14,10 +15,9 @@ from secure_fed.coordinator.integrity import check_folder, tie_to_data
 from secure_fed.coordinator.last_sum import LastSum, SpoiltTotalError
 from secure_fed.coordinator.metrics import METRICS_FILE, summarise
 from secure_fed.coordinator.monitor import Monitor
-from secure_fed.coordinator.outcome import outcome_of
+from secure_fed.coordinator.outcome import formula_scores, outcome_of
 from secure_fed.coordinator.pending import PENDING_FILE
 from secure_fed.coordinator.progress import Progress, RoundRecord, StepRecord
-from secure_fed.coordinator.scoring import Scorer, formula_scores
 from secure_fed.coordinator.sums import SPOILT, StageRound
 from secure_fed.coordinator.transcript import Transcript
 from secure_fed.coordinator.withdrawals import Withdrawals
@@ -33,7 +33,7 @@ from secure_fed.protocols.history import History
 from secure_fed.protocols.messages import COORDINATOR, EarlyEnd, Position
 from secure_fed.protocols.wire import Payload, RunContext
 from secure_fed.runtime.assembly import coordinator_half, stages_of
-from secure_fed.runtime.coordinator_half import CoordinatorMethod, Round, Stage, is_on_target
+from secure_fed.runtime.coordinator_half import Round, Stage, has_network, is_on_target
 from secure_fed.runtime.held_out import is_idle
 from secure_fed.runtime.replay import FINAL_MODEL
 from secure_fed.runtime.shared_state import SharedState
@@ -67,16 +67,16 @@ class Coordinator:
         self._schedule = Schedule(plan, context)
         self._method = coordinator_half(plan, data.target, monitor.trained)
         self._scoring: list[Stage] = []  # only a network is scored after each round
-        if isinstance(self._method, CoordinatorMethod):
+        if has_network(self._method):
+            from secure_fed.coordinator.scoring import Scorer  # it imports torch
+
             self._scorer, self._scoring = Scorer(plan, self._method, data), [self.scoring]
         self._checkpoint = folder / COORDINATOR / CHECKPOINT_FILE
         self._last_sum = LastSum(self._checkpoint, plan, self._method)
         self._spoilt: dict[Position, list[Fault]] = {}
         self._progress = Progress(plan=dict(plan.agreed))
         if self._checkpoint.exists():
-            self._progress, self._method.model, self._method.carry = load_checkpoint(
-                self._checkpoint
-            )
+            self._progress, self._method.model, self._method.carry = self._saved()
         if self._progress.plan != plan.agreed:
             raise InputError(f"{self._checkpoint} is another study's; restore this run's own")
         self._history = History(context).plus(self._progress.links, self._progress.proof)
@@ -129,7 +129,7 @@ class Coordinator:
             except SitesGoneError as gone:
                 round_, step = self.at
                 assert step is not None
-                _, self._method.model, self._method.carry = load_checkpoint(self._checkpoint)
+                _, self._method.model, self._method.carry = self._saved()
                 self._end_early(
                     EarlyEnd(self._schedule.position(round_, step), gone.cause, gone.sites)
                 )
@@ -221,7 +221,7 @@ class Coordinator:
         self._save()
 
     def _adapt(self) -> None:
-        assert isinstance(self._method, CoordinatorMethod)
+        assert has_network(self._method)
         notes, target = self._progress.rounds[-1].notes, self._scorer.target
         before = self._scorer.on_own_rows()
         reason = "target.path is not set" if target is None else self._method.adapt_head(target)
@@ -266,6 +266,9 @@ class Coordinator:
         main, does_the_work = self._plan.main_step.name, self._plan.declaration.does_the_work
         steps = (s for s in self._progress.steps if does_the_work(s.name, main, is_sum=s.is_sum))
         return [StepRecord(0, main), *steps]
+
+    def _saved(self) -> tuple[Progress, Named, Named]:
+        return load_checkpoint(self._checkpoint, tensors=self._plan.uses_torch)
 
     def _save(self) -> None:
         self._progress.links, self._progress.proof = self._history.links, self._history.proof

@@ -1,44 +1,34 @@
-"""Score the model at the end of a round. Nothing here feeds back into training."""
+"""Score a network at the end of a round. Nothing here feeds back into training."""
 
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from msgspec import structs
 from torch import Tensor
 
+from secure_fed.arrays import as_tensor
 from secure_fed.coordinator.dataset import CoordinatorData
 from secure_fed.coordinator.target_watch import TargetWatch
 from secure_fed.learning.heads import ensemble_head
-from secure_fed.learning.model import RegressionModel
 from secure_fed.learning.scores import score_rows
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.scores import Scores
-from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, Round
+from secure_fed.runtime.coordinator_half import Round
+from secure_fed.runtime.coordinator_method import CoordinatorMethod
 from secure_fed.runtime.held_out import held_out_scores
-
-
-def formula_scores(plan: Plan, method: CoordinatorHalf, data: CoordinatorData) -> Scores | None:
-    """Score a fitted formula on the coordinator's labelled rows, if it has any."""
-    if plan.formula is None or (rows := data.scored) is None:
-        return None
-    tensors = {each.name: method.model[each.name] for each in plan.formula.fields(plan.data)}
-    formula = structs.replace(plan.formula, derived={})  # these rows have those columns already
-    p = RegressionModel(plan.data, formula, tensors)._predict(rows.x)
-    return score_rows(plan.data, p, rows.y, rows.patients, plan.evaluation.threshold)
 
 
 class Scorer:
     """Scores on the coordinator's labelled rows or, if it has none, on the sites' held-out rows."""
 
     def __init__(self, plan: Plan, method: CoordinatorMethod, data: CoordinatorData) -> None:
-        self._plan, self._method, self._rows = plan, method, data.scored
-        self._target = data.target
-        if data.scored is not None:
-            is_target = data.scored.x is data.target
-            x = self.target if is_target else None
-            x = method.extractor.prepare(data.scored.x) if x is None else x
-            self._rows = replace(data.scored, x=x)
+        self._plan, self._method = plan, method
+        self._target = None if data.target is None else as_tensor(data.target)
+        self._rows = None if data.scored is None else data.scored.as_tensors()
+        if data.scored is not None and self._rows is not None:
+            x = self.target if data.scored.x is data.target else None
+            x = method.extractor.prepare(self._rows.x) if x is None else x
+            self._rows = replace(self._rows, x=x)
 
     @cached_property
     def target(self) -> Tensor | None:

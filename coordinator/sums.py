@@ -87,7 +87,10 @@ class StageRound:
         if repeats and is_new:
             save_pending(self.pending, position, broadcast, self.method)
         elif repeats:
-            broadcast, position = restore_pending(self.pending, position, self.method), last.again
+            broadcast = restore_pending(
+                self.pending, position, self.method, tensors=plan.uses_torch
+            )
+            position = last.again
         more = {STATE: self.state.encoded()} if self.state else {}
         broadcast = self.last_sum.shown_with(broadcast.with_parts_of(Broadcast(more)), self.history)
         dropouts: list[Dropout] = []  # of the last attempt
@@ -174,7 +177,7 @@ class StageRound:
         forget_sent_steps(self.method)
         record.survivors = len(total.survivors)
         note_totals(planned.step, bits, total.values, record.survivors, self.progress.update_sizes)
-        opened = OpenedSum.of(planned, total.values, total.survivors)
+        opened = OpenedSum.of(self.plan, planned, total.values, total.survivors)
         if opened.group_sizes:
             record.smallest_group = int(min(opened.group_sizes))
         return opened

@@ -8,7 +8,7 @@ from torch import Tensor
 from secure_fed.learning import criteria
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.machine import seeded
-from secure_fed.runtime.coordinator_half import CoordinatorMethod
+from secure_fed.runtime.coordinator_method import CoordinatorMethod
 
 MOST_ROWS = 2000
 FEWEST_ROWS = 20

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from secure_fed.app.runs import Run, simulate
     from secure_fed.app.sweeps.sweep import sweep
     from secure_fed.errors import InputError, SecureFedError
-    from secure_fed.learning.model import Model, load_model
+    from secure_fed.learning.loading import load_model
+    from secure_fed.learning.model import Model
     from secure_fed.study.study import Study
     from secure_fed.sums import secure_sum
 
@@ -45,7 +46,7 @@ _HOMES = {
     "draft": "app.drafting.from_python",
     "evaluate": "app.evaluation",
     "export": "app.export",
-    "load_model": "learning.model",
+    "load_model": "learning.loading",
     "secure_sum": "sums",
     "simulate": "app.runs",
     "sweep": "app.sweeps.sweep",

@@ -6,7 +6,7 @@ with tensors. The layers between them carry either kind of array, and read both 
 
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from typing_extensions import TypeIs, TypeVar
 if TYPE_CHECKING:
     from torch import Tensor
 
-Array: TypeAlias = "NDArray[Any] | Tensor"
+Array: TypeAlias = Union[NDArray[Any], "Tensor"]
 Kind = TypeVar("Kind", NDArray[Any], "Tensor", default="Tensor")  # one of the two, throughout
 
 # A method's state or summands, by name. They are tensors if its plan `uses_torch`.
@@ -74,3 +74,11 @@ def like(model: Kind, value: Array) -> Kind:
 def copy_of(value: Array) -> Any:
     """Return a copy of the same kind. That of a tensor is on the CPU, and has no gradient."""
     return value.detach().to("cpu", copy=True) if is_tensor(value) else np.array(value)
+
+
+def cast(value: Kind, name: str) -> Kind:
+    """Return the values in the type of this name. They are copied only if theirs is another."""
+    if is_tensor(value):
+        return value.to(getattr(library_of(value), name))
+    with np.errstate(all="ignore"):
+        return np.asarray(value).astype(name, copy=False)

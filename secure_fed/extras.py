@@ -8,6 +8,12 @@ from secure_fed.errors import InputError
 
 # Each extra of pyproject.toml that secure-fed itself imports: its modules, and their requirements.
 EXTRAS = {
+    "networks": {
+        "torch": "torch>=2.6",
+        "torchvision": "torchvision>=0.21",
+        "opacus": "opacus>=1.6",
+        "timm": "timm>=1.0.15",
+    },
     "onnx": {
         "onnx": "onnx>=1.18",
         "onnxruntime": "onnxruntime>=1.22",
@@ -19,6 +25,11 @@ EXTRAS = {
         "transformers": "transformers>=5.0",
     },
 }
+
+
+def is_installed(extra: str) -> bool:
+    """Return whether all the libraries of an extra are there, without importing any."""
+    return all(map(find_spec, EXTRAS[extra]))
 
 
 def require(extra: str, purpose: str) -> None:

@@ -4,8 +4,9 @@ import numpy as np
 import torch
 
 from secure_fed import Study
+from secure_fed.arrays import all_of_kind
 from secure_fed.data.rows import Rows
-from secure_fed.learning.scores import score_totals
+from secure_fed.learning.scores import exact, score_totals
 from secure_fed.plan.evaluation import score_table_of
 from secure_fed.runtime.coordinator_half import CoordinatorHalf, OpenedSum
 from secure_fed.runtime.held_out import held_out_scores, held_out_stages
@@ -79,7 +80,7 @@ class HeldOut:
         (step,) = (step for step in self.plan.steps if step.name == name)
         if not step.is_due(self.number) or step.after not in (None, *self.opened):
             return None
-        parts = [self.part(site, step) for site in self.rows]
+        parts = [all_of_kind(self.part(site, step), tensors=True) for site in self.rows]
         total = {}
         for each in step.sums:
             grid = each.resolution or (1e-9 if each.kind == "value" else 1)
@@ -106,12 +107,18 @@ class HeldOut:
         }[step.name]()
 
 
+def entries_of(plan, p, y):
+    """What each row adds to the score table, as two tensors."""
+    found = plan.task.table_entries(score_table_of(plan), exact(p), y.numpy())
+    return [torch.from_numpy(each) for each in found]
+
+
 def summed_scores(plan, p, y, patients=None, noise=0.0, rng=None):
     """Under DP each patient's rows weigh 1 in all, and each total gets that much noise."""
     if not plan.private:
         return HeldOut(plan, p, y, patients).scores
     table = score_table_of(plan)
-    left, right = plan.task.table_entries(table, p.double(), y)
+    left, right = entries_of(plan, p, y)
     if patients is not None:
         _, whose, counts = patients.unique(return_inverse=True, return_counts=True)
         left = left / counts[whose, None]

@@ -12,6 +12,7 @@ import torch
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from msgspec.structs import replace
 
+from secure_fed.arrays import all_of_kind
 from secure_fed.clients.checker import Checked, Checker
 from secure_fed.clients.gate import Gate
 from secure_fed.clients.policy import Policy
@@ -132,11 +133,12 @@ class Federation(Recorder):
         method = site_half(plan, name, (rows, rows), account, plan.seed)
         if account and noise != 1:
             normal = account.random.normal
-            account.random.normal = lambda count: noise * normal(count)  # type: ignore[method-assign]
+            account.random.normal = lambda *count, **kind: noise * normal(*count, **kind)  # type: ignore[method-assign]
         gate = Gate(store, key, policy=policy, account=account)
 
         def contribute(step: str, given: StepInput, memory: Tensors) -> Tensors:
-            self.truth[name] = (instead or method.contribute)(step, given, memory)
+            sent = (instead or method.contribute)(step, given, memory)
+            self.truth[name] = all_of_kind(sent, tensors=True)
             return self.truth[name]
 
         site = self.sites[name] = kind(store, gate, contribute, replay=self._replay)

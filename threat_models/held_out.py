@@ -11,6 +11,7 @@ from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.heads import ensemble_head
 from secure_fed.learning.held_out import Released
+from secure_fed.learning.scores import exact
 from secure_fed.plan.evaluation import KNOWN_TABLE, KNOWN_TOTALS, score_table_of
 from secure_fed.plan.plan import Plan
 from secure_fed.runtime.coordinator_half import CoordinatorHalf
@@ -75,8 +76,8 @@ def _true_table(plan: Plan, half: CoordinatorHalf, rows: Rows) -> Table:
     network = Extractor(plan)
     network.load(half.model)
     p = network.probabilities(network.prepare(rows.x), ensemble_head(half.model, len(plan.sites)))
-    labels, scores = plan.task.table_entries(score_table_of(plan), p.double(), rows.y)
-    return (labels.double().T @ scores.double()).numpy()
+    labels, scores = plan.task.table_entries(score_table_of(plan), exact(p), rows.y.numpy())
+    return np.asarray(labels.astype(float).T @ scores.astype(float))
 
 
 def from_sums(plan: Plan, half: CoordinatorHalf, truth: Table) -> int:

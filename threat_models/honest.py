@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from secure_fed.arrays import all_of_kind
 from secure_fed.learning.extractor import Tensors
 from secure_fed.protocols.broadcast import Broadcast
 from secure_fed.protocols.errors import AttemptFailedError
@@ -67,7 +68,7 @@ class HonestRounds:
         present = tuple(site for site in made.sites if site not in silent)
         self._opened[step] = ObservedSum(broadcast, view, {s: made.truth[s] for s in present})
         return OpenedSum(
-            view.total,
+            all_of_kind(view.total, tensors=made.plan.uses_torch),
             present,
             groups.sizes(set(present)) if groups else None,
         )

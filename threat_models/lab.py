@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from secure_fed.clients.dataset import SiteData, load_site_data
-from secure_fed.data.rows import Rows, as_input
+from secure_fed.data.rows import ArrayRows, Rows, as_input
 from secure_fed.errors import InputError, Problems
 from secure_fed.learning.extractor import Extractor, Tensors
 from secure_fed.learning.machine import seeded
@@ -52,7 +52,7 @@ def _with_stand_in(study: Plan) -> Plan:
     )
 
 
-def read_sites(study: Plan, choose: Callable[[SiteData, object], Rows]) -> dict[str, Rows]:
+def read_sites(study: Plan, choose: Callable[[SiteData, object], ArrayRows]) -> dict[str, Rows]:
     """Load the study's first few sites, and return the rows that `choose(data, path)` picks."""
     problems, rows = Problems(), {}
     for name in sorted(study.sites)[:MOST_SITES]:
@@ -93,7 +93,7 @@ class Lab:
         self.auxiliary = Rows.join(rows[name].take(thirds[name][2][:600]) for name in rows)
         self._pool = as_input(Rows.join(rows.values()).x).flatten(1)
 
-    def _shuffled(self, data: SiteData, path: object) -> Rows:
+    def _shuffled(self, data: SiteData, path: object) -> ArrayRows:
         rows = Rows.join([data.train, data.held_out])
         if len(rows) < LEAST_ROWS:
             raise InputError(f"{path} has {len(rows)} rows; the attacks need {LEAST_ROWS} or more")

@@ -35,7 +35,9 @@ def _with_derived_columns_declared(
     if study.formula:
         keys[study.method] = study.options.model_dump(mode="json", exclude_none=True)
     places = [sorted(data.columns).index(name) for name in sorted(columns)]
-    tables = {name: analysis_rows(study, rows) for name, rows in read.items()}
+    tables = {
+        name: analysis_rows(study, rows.as_arrays()).as_tensors() for name, rows in read.items()
+    }
     rows = {name: replace(table, x=table.x[:, places]) for name, table in tables.items()}
     return validate(keys, study.declaration).plan, rows
 

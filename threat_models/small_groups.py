@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from secure_fed.analyses.inference.halves import Arrays, arrays
+from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.limbs import Floats, join, join_matrix
 from secure_fed.data.rows import Rows
 from secure_fed.errors import InputError
@@ -121,7 +121,7 @@ class _Cohort:
             solver.results()
         except InputError:
             return _Transcript(plan, sums, {})
-        return _Transcript(plan, sums, arrays(solver.model))
+        return _Transcript(plan, sums, solver.model)
 
     def rebuilt(self, guesses: Sequence[Floats]) -> float:
         """Return the share of the planted rows that their guess is close to, and singles out."""

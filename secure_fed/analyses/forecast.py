@@ -11,19 +11,18 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import numpy as np
-import torch
 from msgspec import Struct
-from torch import Tensor
 
+from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.made_up import made_up_rows
 from secure_fed.analyses.solver import Solver
 from secure_fed.analyses.statistics.columns import Columns
 from secure_fed.analyses.statistics.variables import Variables
 from secure_fed.analyses.widths import SPAN, Interval, intervals_in, mean_of
-from secure_fed.data.rows import Rows
+from secure_fed.arrays import Kind, as_array, like
+from secure_fed.data.rows import ArrayRows, Rows
 from secure_fed.errors import InputError
 from secure_fed.learning.analysis_rows import analysis_rows
-from secure_fed.learning.extractor import Tensors
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.account import Account, PartAccount
 from secure_fed.privacy.accounting import PrivacyPlan, plan_privacy
@@ -55,10 +54,10 @@ class _StandInAccount(Account):
         super().__init__(plan)
         self._times, self._draws = times, random
 
-    def noised(self, name: str, round_: int, exact: Callable[[], Tensor]) -> Tensor:
-        total = exact().double() * self._times
+    def noised(self, name: str, round_: int, exact: Callable[[], Kind]) -> Kind:
+        total = exact()
         noise = self._draws.normal(0, self.plan[name].own_deviation, tuple(total.shape))
-        return total + torch.from_numpy(noise)
+        return like(total, as_array(total) * self._times + noise)
 
 
 def forecast(plan: Plan) -> list[ExpectedWidth]:
@@ -95,7 +94,7 @@ class _Rehearsal:
         self._plan, self._noise, self._random = plan, noise, np.random.default_rng(seed)
         most = max(_MOST_ROWS, _ROWS_FOR_A_TERM * len(plan.formula.terms if plan.formula else ()))
         each = max(_ROWS_FOR_A_TERM, most // len(plan.sites))
-        self._rows: dict[str, Rows] = {
+        self._rows: dict[str, ArrayRows] = {
             name: made_up_rows(plan, min(site.rows, each), self._random)
             for name, site in plan.sites.items()
         }
@@ -111,7 +110,7 @@ class _Rehearsal:
         plan, sites = self._plan, []
         for name, rows in self._rows.items():
             account = _StandInAccount(self._noise[name], self._times(name), self._random)
-            sites.append((site_half(plan, name, (rows, rows), account, None), Tensors()))
+            sites.append((site_half(plan, name, (rows, rows), account, None), Arrays()))
         solver: Solver = plan.declaration.half("coordinator")(plan, None)
         for round_ in range(1, plan.rounds + 1):
             for step in (step for step in plan.steps if step.is_due(round_)):
@@ -120,7 +119,7 @@ class _Rehearsal:
                 solver.carry = fields
                 given = StepInput.of(solver.broadcast(step), round_, b"", {}, None)
                 parts = [site.contribute(step.name, given, memory) for site, memory in sites]
-                total = {s.name: torch.stack([p[s.name] for p in parts]).sum(0) for s in step.sums}
+                total = {s.name: np.stack([p[s.name] for p in parts]).sum(0) for s in step.sums}
                 opened = OpenedSum(total, tuple(plan.sites))
                 solver.keep_sum(step.name, fields, opened, self._deviation)
                 solver.settle(step.name, round_)

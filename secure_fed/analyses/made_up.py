@@ -1,10 +1,9 @@
 """Make up a site's rows from what a study declares, for `forecast.py`. No data is read."""
 
 import numpy as np
-import torch
 
 from secure_fed.analyses.inference.limbs import Floats
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows, Rows
 from secure_fed.plan.formula import range_of
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.view import nameable_columns
@@ -14,7 +13,7 @@ _DEVIATIONS = 6  # in a declared range
 _EVENTS = 0.5  # the share of patients with the event, unless the study declares it
 
 
-def made_up_rows(plan: Plan, count: int, random: np.random.Generator) -> Rows:
+def made_up_rows(plan: Plan, count: int, random: np.random.Generator) -> ArrayRows:
     """Return rows as a site reads them for this analysis, in which no column affects another."""
     data = plan.source
     columns = {name: _drawn(own, count, random) for name, own in nameable_columns(data).items()}
@@ -37,8 +36,8 @@ def made_up_rows(plan: Plan, count: int, random: np.random.Generator) -> Rows:
             ends = [0, *data.time_bins]
             columns[data.time] = np.interp(places, np.arange(len(ends)), ends)
             y = np.column_stack([columns[data.time], is_event[y]])
-    x, patients = np.stack(list(columns.values()), 1), torch.arange(count) if data.patient else None
-    return Rows(torch.from_numpy(x), torch.from_numpy(y), patients=patients)
+    x, patients = np.stack(list(columns.values()), 1), np.arange(count) if data.patient else None
+    return Rows(x, y, patients=patients)
 
 
 def _drawn(column: Column, count: int, random: np.random.Generator) -> Floats:

@@ -3,15 +3,13 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
-from torch import Tensor
 
-from secure_fed.analyses.inference.halves import NOISE, Arrays, arrays, tensors
+from secure_fed.analyses.inference.halves import NOISE, Arrays, floats
 from secure_fed.analyses.inference.limbs import join
-from secure_fed.learning.extractor import Tensors
 from secure_fed.methods import CoordinatorHalf, Round, Section
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.view import PROPENSITY
@@ -31,10 +29,10 @@ class Solver(CoordinatorHalf, ABC):
 
     steps: ClassVar[tuple[str, ...]]  # a round's, in order; those that the plan lacks are skipped
 
-    def __init__(self, plan: Plan, target: Tensor | None) -> None:
+    def __init__(self, plan: Plan, target: Any) -> None:
         super().__init__(plan, target)
         fields, self._declared = plan.declaration.own_model(plan), {s.name for s in plan.steps}
-        self.model = tensors({field.name: np.zeros(field.shape) for field in fields})
+        self.model = floats({field.name: np.zeros(field.shape) for field in fields})
 
     def weigh_by(self, earlier: "Solver") -> None:
         """Take the fit of the logistic regression that `weights` names, once it has converged.
@@ -43,10 +41,10 @@ class Solver(CoordinatorHalf, ABC):
         """
         cohort, sites = earlier.opened("cohort")[0], len(self.terms.sites)
         count, treated, _ = join(cohort["moments"], sites)[-2]
-        model = arrays(earlier.model)
+        model = earlier.model
         intercept = model["intercepts"][0] - model["means"] @ model["coefficients"]
         fitted = [float(treated / count), intercept, *model["coefficients"]]
-        self.model |= tensors({_EARLIER: fitted})
+        self.model |= floats({_EARLIER: fitted})
 
     @abstractmethod
     def request(self, step: str) -> Request:
@@ -84,26 +82,26 @@ class Solver(CoordinatorHalf, ABC):
         stage.__name__ = step  # the metrics and the progress display show it
         return stage
 
-    def fields_for(self, step: str) -> Tensors | None:
+    def fields_for(self, step: str) -> Arrays | None:
         """Return the `request` as it is broadcast, with any fit that gives the weights."""
         if (fields := self.request(step)) is None:
             return None
         is_weighted = self.terms.view and self.terms.view.propensity
-        return tensors(fields) | ({PROPENSITY: self.model[_EARLIER]} if is_weighted else {})
+        return floats(fields) | ({PROPENSITY: self.model[_EARLIER]} if is_weighted else {})
 
     def keep_sum(
-        self, step: str, fields: Tensors, total: OpenedSum, noise_in: Callable[[str], float]
+        self, step: str, fields: Arrays, total: OpenedSum, noise_in: Callable[[str], float]
     ) -> None:
         """Save an opened sum in `model`. `noise_in` gives the deviation of a release's noise."""
         noised = [*total.values, *self.local_releases(step)] if self.terms.private else []
         more = {name + NOISE: noise_in(name) for name in noised}  # summands are named for releases
-        found = fields | total.values | tensors(more | {"sites": len(total.survivors)})
+        found = fields | total.values | floats(more | {"sites": len(total.survivors)})
         number = len(self.opened(step))
-        self.model |= {f"{step}/{number}/{name}": v.clone() for name, v in found.items()}
+        self.model |= {f"{step}/{number}/{name}": np.array(v) for name, v in found.items()}
 
     def settle(self, step: str, round_: int) -> None:
         """Update the fitted model, after this step has been asked for."""
-        self.model |= tensors(self.model_after(step, is_last_round=round_ == self.terms.rounds))
+        self.model |= floats(self.model_after(step, is_last_round=round_ == self.terms.rounds))
 
     def opened(self, step: str) -> list[Arrays]:
         """Return a step's sums in order, each with its fields, noise and number of `sites`."""
@@ -111,5 +109,5 @@ class Solver(CoordinatorHalf, ABC):
         for key, value in self.model.items():
             if key.startswith(f"{step}/"):
                 _, number, name = key.split("/")
-                found.setdefault(int(number), {})[name] = value.numpy()
+                found.setdefault(int(number), {})[name] = value
         return [found[number] for number in sorted(found)]

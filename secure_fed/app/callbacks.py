@@ -4,12 +4,14 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.progress import RoundRecord, StepRecord
-from secure_fed.learning.trainer import TrainingJob
 from secure_fed.protocols.messages import Phase
+
+if TYPE_CHECKING:
+    from secure_fed.learning.trainer import TrainingJob
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class CallingBack(Monitor):
     def stage_started(self, round_: int, name: str) -> None:
         self._monitor.stage_started(round_, name)
 
-    def trained(self, job: TrainingJob, rows: int) -> None:
+    def trained(self, job: "TrainingJob", rows: int) -> None:
         self._monitor.trained(job, rows)
 
     def waiting(self, sites: list[str], phase: Phase | None, seconds: float) -> None:

@@ -6,17 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
-from secure_fed.app.masks import score_folder
 from secure_fed.app.predict import check_threshold, predicted
 from secure_fed.coordinator.metrics import METRICS_FILE
 from secure_fed.data.counting import rows_in
 from secure_fed.data.read import stream
 from secure_fed.data.read_counts import ReadCounts
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows, Rows
 from secure_fed.errors import InputError
-from secure_fed.learning.model import Model, load_model
+from secure_fed.learning.loading import open_model
+from secure_fed.learning.predictor import Predictor
 from secure_fed.learning.scores import score_rows
 from secure_fed.meter import meter
 from secure_fed.plan.model_file import model_file
@@ -66,12 +66,14 @@ def evaluate(
     out = Path(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists; give --out a new or empty folder")
-    model = load_model(run, plugins=plugins)
+    model = open_model(run, plugins=plugins)
     path, expected = model._opened(data, with_labels=True)
     expected = expected.model_copy(update={"encoding": encoding})
     check_threshold(expected, threshold)
     has_masks = task_of(expected).has_masks
     if has_masks and path.is_dir() and not expected.reader:
+        from secure_fed.app.masks import score_folder  # it imports torch
+
         found, tally = score_folder(model, path, expected)
         unlabelled = tally.rows - found.rows
     else:
@@ -100,14 +102,14 @@ def evaluate(
 
 
 def _score(
-    model: Model, path: Path, expected: Data, threshold: float | None
+    model: Predictor, path: Path, expected: Data, threshold: float | None
 ) -> tuple[Scores, ReadCounts, int]:
     """Return the labelled rows' scores, how all rows were read, and how many have no label."""
 
-    def pieces() -> Iterator[Rows]:
+    def pieces() -> Iterator[ArrayRows]:
         with meter("Predicting", "rows", lambda: rows_in(path, expected)) as advance:
             for rows in stream(path, expected, "optional", "test"):
-                yield replace(rows.as_tensors(), x=torch.cat(list(predicted(model, rows, advance))))
+                yield replace(rows, x=np.concatenate(list(predicted(model, rows, advance))))
 
     everyone = Rows.join(pieces())
     if not len(rows := everyone.labelled()):

@@ -12,7 +12,7 @@ from torch import nn
 from secure_fed.app.text_export import TokenModel, text_files, text_notes, token_axes, tokenised
 from secure_fed.errors import InputError
 from secure_fed.extras import require
-from secure_fed.learning.model import load_model
+from secure_fed.learning.loading import load_model
 from secure_fed.storage import refuse_to_replace, replacing, write_bytes
 
 FORMAT = 1

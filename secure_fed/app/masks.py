@@ -3,12 +3,13 @@
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from PIL import Image, ImageColor
-from torch import Tensor
 
 from secure_fed.arrays import as_tensor
 from secure_fed.data.mask_folder import MaskFolder
@@ -19,6 +20,7 @@ from secure_fed.data.read import kind_of, stream
 from secure_fed.data.read_counts import ReadCounts
 from secure_fed.errors import InputError
 from secure_fed.learning.model import Model
+from secure_fed.learning.predictor import Predictor
 from secure_fed.meter import meter
 from secure_fed.plan.scores import Scores
 from secure_fed.scores import overlap
@@ -30,17 +32,18 @@ _MOST_GREY = 2**16 - 1  # in a PNG
 
 
 @torch.no_grad()
-def mask_at(model: Model, x: Tensor, size: tuple[int, ...]) -> Tensor:
+def mask_at(model: Predictor, x: NDArray[Any], size: tuple[int, ...]) -> NDArray[np.int8]:
     """Return one image's mask at this height and width, by resizing its logits class by class."""
+    assert isinstance(model, Model)
     best, mask = torch.full(size, -torch.inf), torch.zeros(size, dtype=torch.int8)
     for number, plane in enumerate(model(as_tensor(x))[0]):
         resized = F.interpolate(plane[None, None], size, mode="bilinear")[0, 0]
         mask.masked_fill_(resized > best, number)
         best = best.maximum(resized)
-    return mask
+    return mask.numpy()
 
 
-def write_masks(model: Model, path: Path, data: Data, out: Path, *, force: bool) -> int:
+def write_masks(model: Predictor, path: Path, data: Data, out: Path, *, force: bool) -> int:
     """Write a PNG mask for each image into the folder `out`, and return their number.
 
     No file appears there until every image has been read.
@@ -71,12 +74,12 @@ def write_masks(model: Model, path: Path, data: Data, out: Path, *, force: bool)
     return len(names)
 
 
-def _named(folder: MaskFolder, data: Data) -> Iterator[tuple[str, Tensor, tuple[int, ...]]]:
+def _named(folder: MaskFolder, data: Data) -> Iterator[tuple[str, NDArray[Any], tuple[int, ...]]]:
     for stem, each in zip(folder.stems(), masked_images(folder, data), strict=True):
         yield str(stem.relative_to(folder.images.part or ".")), each.x, each.size
 
 
-def _numbered(path: Path, data: Data) -> Iterator[tuple[str, Tensor, tuple[int, ...]]]:
+def _numbered(path: Path, data: Data) -> Iterator[tuple[str, NDArray[Any], tuple[int, ...]]]:
     """Yield the images of an array or of a user's reader, which have only their positions."""
     images = (x for rows in stream(path, data, "ignored", "test") for x in rows.x[:, None])
     size = data.input_shape[1:]
@@ -86,7 +89,7 @@ def _numbered(path: Path, data: Data) -> Iterator[tuple[str, Tensor, tuple[int, 
         yield str(number), x, size
 
 
-def _picture(mask: Tensor, data: Data) -> Image.Image:
+def _picture(mask: NDArray[np.int8], data: Data) -> Image.Image:
     """Return a mask in the values of the sites' own masks, if their background is 0.
 
     Otherwise a class has its number. Where the sites' masks had colours, it has a palette.
@@ -107,10 +110,10 @@ def _picture(mask: Tensor, data: Data) -> Image.Image:
     return image
 
 
-def score_folder(model: Model, path: Path, data: Data) -> tuple[Scores, ReadCounts]:
+def score_folder(model: Predictor, path: Path, data: Data) -> tuple[Scores, ReadCounts]:
     """Score the images that have masks. Return also the counts of how all images were read."""
     folder, tally, counts = MaskFolder(path, "test", "optional"), ReadCounts(), []
-    has_mask = torch.tensor([name is not None for name in folder.masks])
+    has_mask = np.array([name is not None for name in folder.masks])
     if not has_mask.any():
         raise InputError(f"{path} has no masks to score the model by; add them in masks/")
     with meter("Predicting", "images", lambda: len(has_mask)) as advance:
@@ -118,17 +121,12 @@ def score_folder(model: Model, path: Path, data: Data) -> tuple[Scores, ReadCoun
             if each.mask is not None:
                 called = mask_at(model, each.x, each.size)
                 counts.append(
-                    overlap.pixel_counts(
-                        called[None], as_tensor(each.mask)[None], len(data.classes)
-                    )
+                    overlap.pixel_counts(called[None], each.mask[None], len(data.classes))
                 )
             tally += each.tally
             advance(1)
     patients = patients_in(folder, data, "optional", "test")
-    sample = Sample.of_rows(
-        len(counts), None if patients is None else as_tensor(patients)[has_mask]
-    )
-    with torch.enable_grad():
-        overlap.add_images(sheet := ScoreSheet(sample), torch.cat(counts), data.classes)
+    sample = Sample.of_rows(len(counts), None if patients is None else patients[has_mask])
+    overlap.add_images(sheet := ScoreSheet(sample), np.concatenate(counts), data.classes)
     units = None if patients is None else int(sample.units)
     return Scores(len(counts), units, **sheet.keys), tally

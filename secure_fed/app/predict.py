@@ -4,23 +4,22 @@ import csv
 import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
-from torch import Tensor
+from numpy.typing import NDArray
 
-from secure_fed.app.masks import write_masks
 from secure_fed.data.counting import rows_in
 from secure_fed.data.read import stream
 from secure_fed.data.read_counts import ReadCounts
-from secure_fed.data.rows import Rows, pieces_of
+from secure_fed.data.rows import ArrayRows, pieces_of
 from secure_fed.errors import InputError
-from secure_fed.learning.model import Model, load_model
+from secure_fed.learning.loading import open_model
+from secure_fed.learning.predictor import ROWS_AT_A_TIME, Predictor
 from secure_fed.meter import Advance, meter
 from secure_fed.reports.spreadsheets import csv_safe
 from secure_fed.storage import refuse_to_replace, replacing
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.tasks import task_of
-
-_ROWS_AT_A_TIME = 256
 
 log = logging.getLogger("secure_fed")
 
@@ -38,9 +37,11 @@ def check_threshold(data: Data, threshold: float | None) -> None:
         )
 
 
-def predicted(model: Model, rows: Rows, advance: Advance = lambda _: None) -> Iterator[Tensor]:
+def predicted(
+    model: Predictor, rows: ArrayRows, advance: Advance = lambda _: None
+) -> Iterator[NDArray[Any]]:
     """Yield the model's predictions for the rows, in order and in small batches."""
-    for x in pieces_of(rows.as_tensors().x, _ROWS_AT_A_TIME):
+    for x in pieces_of(rows.x, ROWS_AT_A_TIME):
         yield model._predict(x)
         advance(len(x))
 
@@ -60,11 +61,13 @@ def write_predictions(
     The column `id` holds the input's own identifier or, if it has none, the row's position. A model
     of masks writes a folder of PNG files instead.
     """
-    model, count, tally = load_model(run, plugins=plugins), 0, ReadCounts()
+    model, count, tally = open_model(run, plugins=plugins), 0, ReadCounts()
     expected = model._data_for_files().model_copy(update={"encoding": encoding})
     check_threshold(expected, threshold)
     task = task_of(expected)
     if task.has_masks:
+        from secure_fed.app.masks import write_masks  # it imports torch
+
         return write_masks(model, data, expected, out, force=force)
     refuse_to_replace(out, force=force)
     with (

@@ -6,10 +6,10 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.progress import RoundRecord, StepRecord
-from secure_fed.learning.trainer import TrainingJob
 from secure_fed.meter import REDRAW_SECONDS, has_status_line, say, show_status
 from secure_fed.plan.scores import in_words
 from secure_fed.plan.terms import Terms
@@ -17,6 +17,9 @@ from secure_fed.protocols.blame import LEFT_OUT, ON_TRIAL, SET_ASIDE
 from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import Phase
 from secure_fed.text import duration
+
+if TYPE_CHECKING:
+    from secure_fed.learning.trainer import TrainingJob
 
 _TRAINING_SHARE = 0.8  # Training is taken to be this share of a round's time.
 _WHY_LEFT_OUT = {
@@ -54,7 +57,7 @@ class Display(Monitor):
             self._tell(logging.INFO, "step", f": {name}")
         self._draw()
 
-    def trained(self, job: TrainingJob, rows: int) -> None:
+    def trained(self, job: "TrainingJob", rows: int) -> None:
         if job.name == "train":
             self._rows_done += rows
             if time.monotonic() > self._drawn + REDRAW_SECONDS:

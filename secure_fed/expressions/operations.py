@@ -21,7 +21,7 @@ class ArrayLibrary:
     """The module `numpy` or `torch`, and a function that makes one of its float64 constants."""
 
     module: Any
-    constant: Callable[[float], Any]
+    constant: Callable[[Any], Any]
 
     def choose(self, condition: Any, yes: Any, no: Any) -> Any:
         """Return `yes` where the condition holds, and else `no`. Either may be a plain number."""

@@ -5,13 +5,13 @@ Each row of the result depends on one row of the file alone, so DP's bounds hold
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from secure_fed.data.read_counts import ColumnCounts
-from secure_fed.data.rows import UNLABELLED, Rows, is_labelled
+from secure_fed.data.rows import UNLABELLED, ArrayRows, Rows, is_labelled
 from secure_fed.expressions.nodes import Node
 from secure_fed.expressions.operations import evaluate
 from secure_fed.learning.formula import DerivingDesign
@@ -28,9 +28,9 @@ Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 
-def columns_of(terms: Terms, read: Rows) -> dict[str, Floats]:
+def columns_of(terms: Terms, read: ArrayRows) -> dict[str, Floats]:
     """Return each column that an expression may name, from rows that were read whole."""
-    return dict(zip(nameable_columns(terms.source), read.x.numpy().T, strict=False))
+    return dict(zip(nameable_columns(terms.source), read.x.T, strict=False))
 
 
 def values_of(node: Node, columns: Mapping[str, Floats]) -> Floats:
@@ -38,14 +38,14 @@ def values_of(node: Node, columns: Mapping[str, Floats]) -> Floats:
     return np.broadcast_to(evaluate(node, columns), next(iter(columns.values())).shape)
 
 
-def where_mask(terms: Terms, read: Rows) -> Mask:
+def where_mask(terms: Terms, read: ArrayRows) -> Mask:
     """Return which rows meet the analysis's `where`. One for which that is unknown does not."""
     if terms.view is None or terms.view.where is None:
         return np.ones(len(read), bool)
     return np.asarray(values_of(terms.view.where, columns_of(terms, read)) == 1)
 
 
-def cohort_mask(terms: Terms, read: Rows) -> Mask:
+def cohort_mask(terms: Terms, read: ArrayRows) -> Mask:
     """Return which rows meet the analysis's `where` and, if it is weighted, have a weight.
 
     Args:
@@ -60,46 +60,46 @@ def cohort_mask(terms: Terms, read: Rows) -> Mask:
     return meets
 
 
-def propensity_rows(of: Propensity, terms: Terms, read: Rows) -> tuple[Floats, Floats, Mask]:
+def propensity_rows(of: Propensity, terms: Terms, read: ArrayRows) -> tuple[Floats, Floats, Mask]:
     """Return each row's terms and offset in an earlier fit, its treatment, and if it was fitted."""
     columns, design = (
         columns_of(terms, read),
         DerivingDesign(of.formula, nameable_columns(terms.source)),
     )
-    own = design.derive(torch.from_numpy(np.stack([columns[name] for name in sorted(columns)], 1)))
-    x = torch.column_stack([design.terms(own), design.offset(own)]).numpy()
+    own = design.derive(np.stack([columns[name] for name in sorted(columns)], 1))
+    x = np.column_stack([design.terms(own), design.offset(own)])
     treated = values_of(of.treatment.node, columns)
     is_fitted = np.isfinite(x).all(1) & ~np.isnan(treated)
     return x, treated, is_fitted & (values_of(of.where, columns) == 1 if of.where else True)
 
 
-def _labels(outcome: FormulaOutcome, columns: Mapping[str, Floats]) -> torch.Tensor:
+def _labels(outcome: FormulaOutcome, columns: Mapping[str, Floats]) -> NDArray[Any]:
     y = values_of(outcome.value.node, columns)
     if outcome.duration:
         y = np.column_stack([values_of(outcome.duration.node, columns), y])
-        return torch.from_numpy(np.where(np.isnan(y).any(1, keepdims=True), np.nan, y))
+        return np.where(np.isnan(y).any(1, keepdims=True), np.nan, y)
     if outcome.value.categories:
-        return torch.from_numpy(np.nan_to_num(y, nan=UNLABELLED).astype(np.int64))
-    return torch.from_numpy(y.copy())
+        return np.nan_to_num(y, nan=UNLABELLED).astype(np.int64)
+    return y.copy()
 
 
-def _labels_of(terms: Terms, read: Rows) -> torch.Tensor:
+def _labels_of(terms: Terms, read: ArrayRows) -> NDArray[Any]:
     outcome = terms.view and terms.view.outcome
     return _labels(outcome, columns_of(terms, read)) if outcome else read.y
 
 
-def analysed_mask(terms: Terms, read: Rows) -> Mask:
+def analysed_mask(terms: Terms, read: ArrayRows) -> Mask:
     """Return which of the rows `analysis_rows` keeps: those of the cohort with an outcome."""
     labels = _labels_of(terms, read)
-    kept = cohort_mask(terms, read) & is_labelled(labels).numpy()
+    kept = cohort_mask(terms, read) & is_labelled(labels)
     if terms.formula and (name := terms.formula.entry):  # follow-up must end after it begins
         derived = terms.formula.derived.get(name)
         node = derived.node if derived else Node("column", column=name)
-        kept &= values_of(node, columns_of(terms, read)) < labels[:, 0].numpy()
+        kept &= values_of(node, columns_of(terms, read)) < labels[:, 0]
     return np.asarray(kept)
 
 
-def analysis_rows(terms: Terms, read: Rows, weights: Floats | None = None) -> Rows:
+def analysis_rows(terms: Terms, read: ArrayRows, weights: Floats | None = None) -> ArrayRows:
     """Return the rows that an analysis works on, with the columns and outcome of `terms.data`.
 
     Args:
@@ -121,6 +121,5 @@ def analysis_rows(terms: Terms, read: Rows, weights: Floats | None = None) -> Ro
         counts = {name: tally.columns.get(name, ColumnCounts()) for name in terms.data.columns}
         unlabelled = int((cohort_mask(terms, read) & ~kept).sum()) + tally.unlabelled * is_as_usual
         tally = replace(tally, rows=len(x), columns=counts, unlabelled=unlabelled)
-    which = torch.from_numpy(kept)
-    patients = None if read.patients is None else read.patients[which]
-    return Rows(torch.from_numpy(x), _labels_of(terms, read)[which], (), patients, tally)
+    patients = None if read.patients is None else read.patients[kept]
+    return Rows(x, _labels_of(terms, read)[kept], (), patients, tally)

@@ -1,14 +1,13 @@
 """The check that a site makes of a final model before it signs or keeps it."""
 
 import json
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
-from safetensors.torch import load
+import numpy as np
 
-from secure_fed.learning.frozen import is_same_frozen
-from secure_fed.learning.networks import frozen_tensors
-from secure_fed.learning.tensor_files import pack
+from secure_fed.arrays import Named, as_array, cast, type_of
+from secure_fed.learning.tensor_files import pack, unpack
 from secure_fed.plan import published
 from secure_fed.plan.model_file import model_notes
 from secure_fed.plan.plan import Plan
@@ -20,10 +19,8 @@ def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) ->
     """Raise `ViolationError` unless the file has the study's own notes and tensors."""
     described = notes_in(pack({}, model_notes(plan)))
     has_network = "model" in described
-    fitted = {field.name: tuple(field.shape) for field in plan.declaration.own_model(plan)}
-    trained = _trained_shapes(plan) if has_network else fitted
     try:
-        tensors, notes = load(model), notes_in(model)
+        tensors, notes = unpack(model, tensors=plan.uses_torch), notes_in(model)
         if plan.largest_results:  # an analysis sends its results with the model
             published.Published.in_notes(notes)
             notes.pop(published.KEY, None)
@@ -33,25 +30,37 @@ def check_final_model(plan: Plan, model: bytes, *, ended_early: bool = False) ->
         raise ViolationError(Code.BAD_MODEL, "the final model describes other data, code or plan")
     if not tensors and (ended_early or not has_network):  # the run ends with no model
         return
-    frozen = frozen_tensors(plan) if has_network and plan.network.front_bytes else {}
-    shapes = trained | {name: tuple(value.shape) for name, value in frozen.items()}
-    if {name: tuple(value.shape) for name, value in tensors.items()} != shapes:
-        raise ViolationError(Code.BAD_MODEL, "the final model is not the study's network")
-    for name in trained:
-        value = tensors[name]
-        is_real = value.is_floating_point() or not has_network
-        if not (is_real and value.float().isfinite().all()):
-            raise ViolationError(Code.BAD_MODEL, f"the final model's {name} is not finite numbers")
+    if has_network:
+        _check_network(plan, tensors)
+    else:
+        fitted = {field.name: tuple(field.shape) for field in plan.declaration.own_model(plan)}
+        _check_shapes(tensors, fitted)
+        _check_finite(tensors, fitted, must_be_floats=False)
+
+
+def _check_network(plan: Plan, tensors: Named) -> None:
+    from secure_fed.learning.frozen import is_same_frozen  # these import torch
+    from secure_fed.learning.model import trained_shapes
+    from secure_fed.learning.networks import frozen_tensors
+
+    trained, frozen = trained_shapes(plan), frozen_tensors(plan) if plan.network.front_bytes else {}
+    _check_shapes(tensors, trained | {name: tuple(value.shape) for name, value in frozen.items()})
+    _check_finite(tensors, trained, must_be_floats=True)
     for name, value in frozen.items():
         if not is_same_frozen(tensors[name], value):
             raise ViolationError(Code.BAD_MODEL, f"the final model changes the frozen {name}")
 
 
-def _trained_shapes(plan: Plan) -> dict[str, tuple[int, ...]]:
-    """Return the shapes of the tensors that the run trained."""
-    head = plan.task.head.stored(torch.empty(plan.head_shape, device="meta"))
-    trained = {each.name: tuple(each.shape) for each in plan.extractor_changes}
-    return trained | {name: tuple(value.shape) for name, value in head.items()}
+def _check_shapes(tensors: Named, shapes: Mapping[str, tuple[int, ...]]) -> None:
+    if {name: tuple(value.shape) for name, value in tensors.items()} != shapes:
+        raise ViolationError(Code.BAD_MODEL, "the final model is not the study's network")
+
+
+def _check_finite(tensors: Named, names: Iterable[str], *, must_be_floats: bool) -> None:
+    for name in names:
+        is_real = "float" in type_of(tensors[name]) or not must_be_floats
+        if not (is_real and np.isfinite(as_array(cast(tensors[name], "float32"))).all()):
+            raise ViolationError(Code.BAD_MODEL, f"the final model's {name} is not finite numbers")
 
 
 def notes_in(file: bytes) -> dict[str, Any]:

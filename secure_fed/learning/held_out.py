@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from secure_fed.arrays import Array, all_of_kind, as_array
 from secure_fed.plan import evaluation
 from secure_fed.plan.evaluation import KNOWN_TABLE, KNOWN_TOTALS, VERDICTS
 from secure_fed.plan.scores import TITLES, Scores
 from secure_fed.plan.terms import Terms
+from secure_fed.scores.derivatives import Floats
 from secure_fed.scores.sample import LEAST_FREEDOM, Sample, ScoreSheet, interval_of, within_unit
 from secure_fed.tasks.cells import Merging
 
@@ -37,16 +38,16 @@ class RawScore:
 
     value: float
     interval: list[float] | None
-    gradient: Tensor | None = None
+    gradient: Floats | None = None
     is_exact: bool = True
 
 
 class Released:
     """What a round's sums have shown so far. `known` holds them under the names of the fields."""
 
-    def __init__(self, terms: Terms, known: Mapping[str, Tensor]) -> None:
+    def __init__(self, terms: Terms, known: Mapping[str, Array]) -> None:
         self._terms, self._task, self._table = terms, terms.task, evaluation.score_table_of(terms)
-        self._known, self._cells = known, evaluation.cells_of(terms)
+        self._known, self._cells = all_of_kind(known, tensors=False), evaluation.cells_of(terms)
 
     @cached_property
     def merging(self) -> Merging | None:
@@ -55,7 +56,7 @@ class Released:
             return Merging.none(math.prod(self._table.shape))
         if VERDICTS not in self._known:
             return None
-        passed = self._known[VERDICTS].bool().tolist()
+        passed = self._known[VERDICTS].astype(bool).tolist()
         return self._cells.merge(dict(zip(self._cells.regions, passed, strict=True)))
 
     @cached_property
@@ -63,16 +64,16 @@ class Released:
         """The scores of the guess at the table, and its number of rows."""
         if KNOWN_TABLE not in self._known or self.merging is None:
             return None
-        guess = torch.from_numpy(self.merging.spread(self._known[KNOWN_TABLE].numpy().ravel()))
+        guess = self.merging.spread(self._known[KNOWN_TABLE].ravel())
         independent = self._task.table_has_counts and not self._terms.data.patient
         sheet = ScoreSheet(
-            Sample.of_counts(guess.view(self._table.shape), 0, independent=independent)
+            Sample.of_counts(guess.reshape(self._table.shape), 0, independent=independent)
         )
-        with torch.enable_grad():
+        with np.errstate(all="ignore"):
             rows = self._task.score_totals(
                 sheet, self._table, self._terms.evaluation.threshold or 0.5
             )
-        return sheet, round(float(rows.detach()))
+        return sheet, round(rows)
 
     @cached_property
     def rows(self) -> int:
@@ -101,7 +102,7 @@ class Released:
         for label, own in ((None, sheet), *sheet.by_label.items()):
             for name, score in own.scores.items():
                 gradient = sheet.sample.gradient(score)
-                if self.merging.settles(gradient.numpy()):
+                if self.merging.settles(gradient):
                     found[label, name] = RawScore(own.keys[name], own.intervals.get(name), gradient)
                 elif name in _CORRECTED and (name != "auprc" or self._has_many_events(own)):
                     found[label, name] = RawScore(own.keys[name], None, gradient, is_exact=False)
@@ -114,10 +115,9 @@ class Released:
     def _of_share(self, name: str, value: float) -> list[float] | None:
         if name != "accuracy" or self._terms.data.patient:
             return None
-        counts = torch.tensor([value, 1 - value], dtype=torch.float64) * self.rows
+        counts = np.array([value, 1 - value]) * self.rows
         sheet = ScoreSheet(sample := Sample.of_counts(counts.round(), 0))
-        with torch.enable_grad():
-            sheet.add_share(name, sample.totals[0], sample.totals.sum())
+        sheet.add_share(name, sample.totals[0], sample.totals.sum())
         return sheet.intervals.get(name)
 
     @cached_property
@@ -138,12 +138,12 @@ class Released:
         usual = max(value * (1 - value), 1 / self.rows) if usual is None else max(usual, 1e-200)
         return 1 / (self.rows * math.sqrt(sites)), usual / (self.rows * sites * _STEPS_OF_A_SPREAD)
 
-    def scores(self, influences: Tensor | None, reason: str | None) -> Scores:
+    def scores(self, influences: Array | None, reason: str | None) -> Scores:
         """Return the scores, given any totals of influences, and any reason for a missing table."""
         sheet = self._sheet[0] if self._sheet else None
         labels = list(sheet.by_label) if sheet else []
         keys = {label: self._details(label, labels) for label in (None, *labels)}
-        summed = [] if influences is None else influences.T.tolist()
+        summed = [] if influences is None else as_array(influences).T.tolist()
         totals = dict(zip(self.unsettled, summed, strict=False))
         for (label, name), each in self.estimates.items():
             value, ends = each.value, each.interval
@@ -182,7 +182,7 @@ class Released:
     @cached_property
     def _merged_details(self) -> list[dict[str, Any]]:
         assert self._cells and self.merging and self._sheet  # noqa: PT018
-        guess = self._sheet[0].sample.totals.detach().numpy().ravel()
+        guess = self._sheet[0].sample.totals.value.ravel()
         found = self._cells.details(self._table, self.merging, guess)
         if self._sheet[0].by_label:  # a label has no confusion matrix of its own
             return [

@@ -14,7 +14,7 @@ def write_member_models(plan: Plan, folder: Path) -> None:
     """Copy each fit out of the file that the sites signed. One that failed gets no model."""
     if not plan.members:
         return
-    tensors, notes = read_tensors(folder / MODEL_FILE, FORMAT)
+    tensors, notes = read_tensors(folder / MODEL_FILE, FORMAT, tensors=False)
     results = Published.in_notes(notes).results
     fitted = {each.name for each in results if isinstance(each, Chapter) and not each.problems}
     for member in plan.members:

@@ -4,14 +4,14 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import expit
 
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.learning.analysis_rows import Floats, propensity_rows
 from secure_fed.plan.terms import Terms
 
 _FAR = 50.0  # in log odds. Beyond it a probability is 0 or 1, to all its digits
 
 
-def treatment_weights(terms: Terms, read: Rows, fitted: Floats) -> Floats:
+def treatment_weights(terms: Terms, read: ArrayRows, fitted: Floats) -> Floats:
     """Return each row's weight, or NaN if the row was not in the earlier fit.
 
     If that fit gave each site its own intercept, the site solves for it again here. So the weights

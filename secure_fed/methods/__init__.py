@@ -30,12 +30,13 @@ if TYPE_CHECKING:
     from secure_fed.runtime.broadcasts import StepInput
     from secure_fed.runtime.coordinator_half import (
         CoordinatorHalf,
-        CoordinatorMethod,
         Round,
         Sum,
         on_target,
     )
-    from secure_fed.runtime.site_half import SiteHalf, SiteMethod
+    from secure_fed.runtime.coordinator_method import CoordinatorMethod
+    from secure_fed.runtime.site_half import SiteHalf
+    from secure_fed.runtime.site_method import SiteMethod
 
 __all__ = [
     "CoordinatorHalf",
@@ -70,14 +71,10 @@ __all__ = [
 _HOMES = {
     "learning.objective": ("Objective",),
     "runtime.broadcasts": ("StepInput",),
-    "runtime.coordinator_half": (
-        "CoordinatorHalf",
-        "CoordinatorMethod",
-        "Round",
-        "Sum",
-        "on_target",
-    ),
-    "runtime.site_half": ("SiteHalf", "SiteMethod"),
+    "runtime.coordinator_half": ("CoordinatorHalf", "Round", "Sum", "on_target"),
+    "runtime.coordinator_method": ("CoordinatorMethod",),
+    "runtime.site_half": ("SiteHalf",),
+    "runtime.site_method": ("SiteMethod",),
 }
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from secure_fed.plan import stored
 from secure_fed.plan.declaration import Declaration
 from secure_fed.plan.mechanisms import Mechanism, main_step, mechanisms_of
+from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.steps import Field, Step
 from secure_fed.plan.terms import Terms
 from secure_fed.protocols.backends import BACKENDS, BackendFacts
@@ -59,6 +60,11 @@ class Plan(Terms):
     def settings(self) -> dict[str, Any]:
         """The study's keys that the run uses: `agreed` without the steps."""
         return {key: value for key, value in self.agreed.items() if key != stored.KEY}
+
+    @property
+    def uses_torch(self) -> bool:
+        """Whether the method computes with tensors. The built-in analyses compute in NumPy."""
+        return self.declaration.scales_values or self.method not in BUILT_IN
 
     @property
     def main_step(self) -> Step:

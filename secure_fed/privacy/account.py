@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-import torch
-from torch import Tensor
+import numpy as np
 
+from secure_fed.arrays import Kind, as_array, like
 from secure_fed.ledger.entries import NoiseRecord
 from secure_fed.plan.mechanisms import Mechanism
 from secure_fed.plan.plan import Plan
@@ -36,14 +36,16 @@ class Account:
         spent.append(round_)
         return release
 
-    def noised(self, name: str, round_: int, exact: Callable[[], Tensor]) -> Tensor:
+    def noised(self, name: str, round_: int, exact: Callable[[], Kind]) -> Kind:
         """Spend the release, and add this site's noise to what `exact` gives."""
         release = self.spend(name, round_)
         deviation = release.own_deviation
-        total = exact().to("cpu", torch.float64, copy=True).contiguous()
+        found = exact()
+        total = np.array(as_array(found), np.float64, order="C")
         if release.shares > 1:  # it is to be rounded once, onto the sum's grid
-            return total.add_(self.random.normal(total.numel()).view_as(total), alpha=deviation)
-        return self.random.add_noise(total, deviation)
+            total += deviation * self.random.normal(total.size).reshape(total.shape)
+            return like(found, total)
+        return self.random.add_noise(like(found, total), deviation)
 
     def so_far(self) -> list[NoiseRecord]:
         """Return the noise added so far, from which a ledger's reader can recompute ε."""

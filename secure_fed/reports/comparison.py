@@ -1,8 +1,10 @@
 """Show what joining gained a site, by comparing the final model with one that it trained alone."""
 
-from torch import Tensor
+from typing import Any
 
-from secure_fed.data.rows import Rows
+from numpy.typing import NDArray
+
+from secure_fed.data.rows import ArrayRows
 from secure_fed.learning.scores import margins_of_difference, score_rows
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.results import Section, Table
@@ -14,7 +16,9 @@ _COMPARED = ("accuracy", "balanced_accuracy", "auc", "auprc", "brier", "rmse", "
 _ERRORS = ("brier", "rmse", "mae")  # For these, a lower score is better.
 
 
-def comparison(plan: Plan, joint: Tensor, alone: Tensor, rows: Rows, how: str) -> list[Block]:
+def comparison(
+    plan: Plan, joint: NDArray[Any], alone: NDArray[Any], rows: ArrayRows, how: str
+) -> list[Block]:
     """Compare two models' predictions for `rows`. `how` says how the second was trained."""
     ours, own = (score_rows(plan.data, p, rows.y) for p in (joint, alone))
     names = [

@@ -6,17 +6,18 @@ The pictures are made where the images lie, after the run, and are in no message
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import torch
 from matplotlib import colormaps
 from matplotlib.colors import to_hex
-from torch import Tensor
+from numpy.typing import NDArray
 
 from secure_fed.data.read import stream
-from secure_fed.data.rows import Rows, is_labelled
+from secure_fed.data.rows import ArrayRows, is_labelled
 from secure_fed.errors import InputError
-from secure_fed.learning.model import Model, load_model
+from secure_fed.learning.loading import open_model
+from secure_fed.learning.predictor import Predictor
 from secure_fed.plan.plan import Plan
 from secure_fed.reports.plots import embed_pixels
 from secure_fed.study.keys.data_keys import Data
@@ -38,22 +39,22 @@ class Overlays:
     colours: dict[str, str]
 
 
-def overlays_of(model: Model, rows: Rows) -> Overlays:
+def overlays_of(model: Predictor, rows: ArrayRows) -> Overlays:
     """Draw the first few of these images, with their predicted masks and any true ones."""
-    rows = rows.take(torch.arange(min(len(rows), _IMAGES)))
+    rows = rows.take(np.arange(min(len(rows), _IMAGES)))
     colours = np.resize(_COLOURS, (len(model.classes) - 1, 3))
     pictures = []
     for x, y, has_mask in zip(rows.x, rows.y, is_labelled(rows.y), strict=True):
-        masks = {"Image": torch.zeros_like(y), "Predicted": model.predict(x[None])[0]}
+        masks = {"Image": np.zeros_like(y), "Predicted": model._predict(x[None])[0]}
         masks |= {"True": y} if has_mask else {}
         pictures.append({caption: _drawn(x, mask, colours) for caption, mask in masks.items()})
     return Overlays(pictures, dict(zip(model.classes[1:], map(to_hex, colours), strict=True)))
 
 
-def overlays_from(model: Model, source: Path | str, data: Data) -> Overlays | None:
+def overlays_from(model: Predictor, source: Path | str, data: Data) -> Overlays | None:
     """Draw the first few images of a party's own data, unless it can no longer be read."""
     with suppress(InputError):
-        return overlays_of(model, next(stream(source, data, "optional", "test")).as_tensors())
+        return overlays_of(model, next(stream(source, data, "optional", "test")))
     return None
 
 
@@ -62,11 +63,11 @@ def coordinators_overlays(plan: Plan, folder: Path) -> Overlays | None:
     source = (plan.target and plan.target.source) or plan.evaluation.source
     if not (plan.task.has_masks and source):
         return None
-    return overlays_from(load_model(folder, plugins=plan.plugins.values()), source, plan.data)
+    return overlays_from(open_model(folder, plugins=plan.plugins.values()), source, plan.data)
 
 
-def _drawn(x: Tensor, mask: Tensor, colours: np.typing.NDArray[np.float64]) -> str:
-    pixels, classes = x.expand(3, -1, -1).permute(1, 2, 0).double().numpy().copy(), mask.numpy()
-    shown = classes > 0
-    pixels[shown] += _OPACITY * (255 * colours[classes[shown] - 1] - pixels[shown])
+def _drawn(x: NDArray[Any], mask: NDArray[Any], colours: NDArray[np.float64]) -> str:
+    pixels = np.broadcast_to(x, (3, *mask.shape)).transpose(1, 2, 0).astype(np.float64)
+    shown = mask > 0
+    pixels[shown] += _OPACITY * (255 * colours[mask[shown] - 1] - pixels[shown])
     return embed_pixels(pixels.round().astype(np.uint8), _HEIGHT)

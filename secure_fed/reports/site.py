@@ -4,17 +4,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
+from numpy.typing import NDArray
 
+from secure_fed.arrays import as_array
 from secure_fed.audit.result import PassedAudit
 from secure_fed.audit.verify import audit
-from secure_fed.clients.alone import predictions_alone, recipe_alone
 from secure_fed.clients.dataset import SiteData
 from secure_fed.clients.ending import read_ending
-from secure_fed.data.rows import pieces_of
 from secure_fed.learning.analysis_rows import analysed_mask, analysis_rows
+from secure_fed.learning.loading import open_model
 from secure_fed.learning.member_models import write_member_models
-from secure_fed.learning.model import load_model
 from secure_fed.learning.scores import score_rows
 from secure_fed.meter import meter
 from secure_fed.plan.model_file import FORMAT
@@ -35,14 +34,11 @@ from secure_fed.runtime.readiness import own_results
 from secure_fed.storage import MODEL_FILE, open_tensors
 from secure_fed.text import counted, sentence
 
-_ROWS_AT_A_TIME = 256
-
 
 def write_site_pages(plan: Plan, name: str, folder: Path, data: SiteData) -> None:
     """Write the model card, any result tables and the report, unless the report already exists."""
     if (folder / REPORT_FILE).exists():
         return
-    data = SiteData(*(part.as_tensors() for part in data))
     problems = read_ending(folder, plan).problems
     write_card(plan, folder, None, problems)
     with open_tensors(folder / MODEL_FILE, FORMAT, "np") as (file, notes):
@@ -67,34 +63,37 @@ def write_site_pages(plan: Plan, name: str, folder: Path, data: SiteData) -> Non
 
 
 def _scored(plan: Plan, folder: Path, data: SiteData) -> dict[str, Any]:
-    is_held_out, model = len(data.held_out) > 0, load_model(folder, plugins=plan.plugins.values())
+    is_held_out, model = len(data.held_out) > 0, open_model(folder, plugins=plan.plugins.values())
     rows, threshold = data.held_out if is_held_out else data.train, plan.evaluation.threshold
     inputs = rows.x
     if plan.formula:  # A regression's model takes only the columns of its formula.
         names, kept = list(nameable_columns(plan.source)), analysed_mask(plan, rows)
-        inputs = rows.x[torch.from_numpy(kept)][
-            :, [names.index(name) for name in plan.formula.inputs]
-        ]
+        inputs = rows.x[kept][:, [names.index(name) for name in plan.formula.inputs]]
         if not len(rows := analysis_rows(plan, rows)):
             return {"scores": None}
-    joint = torch.cat([model._predict(x) for x in pieces_of(inputs, _ROWS_AT_A_TIME)])
-    gained: list[Block] = []
-    if is_held_out:
-        recipe = recipe_alone(plan)
-        passes = recipe.rounds * recipe.training.epochs
-        with meter("Training alone", "rows", lambda: passes * len(data.train)) as on:
-            alone = predictions_alone(recipe, data.train, rows.x, on)
-        how = (
-            f"The model trained alone is the same network, after {counted(passes, 'epoch')} on "
-            f"the other {len(data.train):,} rows, with no noise and no tuning. It was not kept."
-        )
-        gained = comparison(plan, joint, alone, rows, how)
+    joint = model._predict_all(inputs)
+    gained = _gained(plan, data, joint) if is_held_out else []
     found = score_rows(plan.data, joint, rows.y, rows.patients, threshold)
     shown = scores.shown(found, plan.agreed["data"])
     overlays = overlays_of(model, rows) if plan.task.has_masks else None
     windows = windows_of(model, rows, plan.data) if plan.data.kind == "signals" else None
     pictures = {"overlays": overlays, "windows": windows}
     return {"scores": shown, "gained": gained, "is_held_out": is_held_out, **pictures}
+
+
+def _gained(plan: Plan, data: SiteData, joint: NDArray[Any]) -> list[Block]:
+    """Compare the `joint` model's predictions for the held-out rows with a model's of this site."""
+    from secure_fed.clients.alone import predictions_alone, recipe_alone  # it imports torch
+
+    recipe, (train, held_out) = recipe_alone(plan), (part.as_tensors() for part in data)
+    passes = recipe.rounds * recipe.training.epochs
+    with meter("Training alone", "rows", lambda: passes * len(train)) as on:
+        alone = predictions_alone(recipe, train, held_out.x, on)
+    how = (
+        f"The model trained alone is the same network, after {counted(passes, 'epoch')} on "
+        f"the other {len(train):,} rows, with no noise and no tuning. It was not kept."
+    )
+    return comparison(plan, joint, as_array(alone), data.held_out, how)
 
 
 def _account(plan: Plan, name: str, folder: Path) -> Iterator[Block]:

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from secure_fed.data.read import stream
-from secure_fed.data.rows import Rows, is_labelled, pieces_of
+from secure_fed.data.rows import ArrayRows, Rows, is_labelled
 from secure_fed.errors import InputError
-from secure_fed.learning.model import Model, load_model
+from secure_fed.learning.loading import open_model
+from secure_fed.learning.predictor import Predictor
 from secure_fed.plan.plan import Plan
 from secure_fed.reports import plots
 from secure_fed.study.keys.data_keys import Data
@@ -38,13 +38,13 @@ class WindowsPicture:
 
 
 @plots.plotting()
-def windows_of(model: Model, rows: Rows, data: Data) -> WindowsPicture:
+def windows_of(model: Predictor, rows: ArrayRows, data: Data) -> WindowsPicture:
     """Draw some of these windows, of different predicted classes where the task has classes."""
-    rows = rows.take(torch.linspace(0, len(rows) - 1, min(len(rows), _CANDIDATES)).long())
-    predicted = torch.cat([model._predict(x) for x in pieces_of(rows.x, _CANDIDATES)])
+    rows = rows.take(np.linspace(0, len(rows) - 1, min(len(rows), _CANDIDATES), dtype=int))
+    predicted = model._predict_all(rows.x)
     has_classes, places = task_of(data).has_classes, np.arange(len(rows))
     if has_classes:  # each class's first window comes first, then each one's second, and so on
-        calls = predicted.argmax(1).numpy()
+        calls = predicted.argmax(1)
         turns = np.tril(calls[:, None] == calls, -1).sum(1)
         places = np.lexsort((calls, turns))
     chosen = places[:_WINDOWS].tolist()
@@ -53,7 +53,7 @@ def windows_of(model: Model, rows: Rows, data: Data) -> WindowsPicture:
     names, labelled = plots.short(model.classes), is_labelled(rows.y)
     for number, row in enumerate(chosen, 1):
         axes = figure.add_subplot(down, _ACROSS, number)
-        _draw(axes, rows.x[row, :shown].numpy())
+        _draw(axes, rows.x[row, :shown])
         if has_classes:
             call = int(predicted[row].argmax())
             true = f"\ntrue: {names[int(rows.y[row])]}" if labelled[row] else ""
@@ -68,14 +68,14 @@ def windows_of(model: Model, rows: Rows, data: Data) -> WindowsPicture:
     return WindowsPicture(plots.embed(figure), shown, rows.x.shape[1])
 
 
-def windows_from(model: Model, source: Path | str, data: Data) -> WindowsPicture | None:
+def windows_from(model: Predictor, source: Path | str, data: Data) -> WindowsPicture | None:
     """Draw some windows of a party's own data, if it has signals and can still be read."""
     if data.kind != "signals":
         return None
     with suppress(InputError):
         pieces, values = [], 0
         for piece in stream(source, data, "optional", "test", warns=False):
-            pieces.append(piece.as_tensors())
+            pieces.append(piece)
             if (values := values + piece.x.size) > _MOST_VALUES:
                 break
         return windows_of(model, Rows.join(pieces), data)
@@ -87,7 +87,7 @@ def coordinators_windows(plan: Plan, folder: Path) -> WindowsPicture | None:
     source = (plan.target and plan.target.source) or plan.evaluation.source
     if plan.data.kind != "signals" or not source:
         return None
-    return windows_from(load_model(folder, plugins=plan.plugins.values()), source, plan.data)
+    return windows_from(open_model(folder, plugins=plan.plugins.values()), source, plan.data)
 
 
 def _draw(axes: Axes, window: NDArray[np.float32]) -> None:

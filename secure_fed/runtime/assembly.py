@@ -1,27 +1,30 @@
 """Put a method's halves together: the same way in a simulation, a deployment and a rehearsal."""
 
-from torch import Tensor
+from __future__ import annotations
 
+from typing import TYPE_CHECKING, Any
+
+from secure_fed.arrays import Array, of_kind
 from secure_fed.data.rows import Rows
-from secure_fed.learning.pixel_extractor import extractor_for
-from secure_fed.learning.trainer import OnBatch, SgdTrainer, Trainer, ignore_batch
+from secure_fed.plan.method import Method
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.account import Account
-from secure_fed.privacy.extractor import PrivateExtractor, PrivatePixelExtractor
-from secure_fed.protocols.messages import COORDINATOR
-from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod, Stage
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, Stage
 from secure_fed.runtime.held_out import held_out_stages
 from secure_fed.runtime.rows import SiteRows
-from secure_fed.runtime.site_half import SiteHalf, SiteMethod
+from secure_fed.runtime.site_half import SiteHalf
+
+if TYPE_CHECKING:
+    from secure_fed.learning.trainer import OnBatch
 
 
 def site_half(
     plan: Plan,
     name: str,
-    parts: tuple[Rows, Rows],
+    parts: tuple[Rows[Any], Rows[Any]],
     account: Account | None,
     seed: int | None,
-    on_batch: OnBatch = ignore_batch,
+    on_batch: OnBatch | None = None,
 ) -> SiteHalf:
     """Build a method's half at a site.
 
@@ -29,29 +32,27 @@ def site_half(
     """
     if plan.private != (account is not None):
         raise ValueError("a site keeps an account exactly when its plan has DP")
-    parts = parts[0].as_tensors(), parts[1].as_tensors()
-    kind: type[SiteHalf] = plan.declaration.half("site")
-    if not issubclass(kind, SiteMethod):
-        return kind(plan, name, SiteRows(plan, name, parts, None, None, account))
-    trainer: Trainer = SgdTrainer(plan, name, seed, on_batch)
-    if account:
-        from secure_fed.privacy.trainer import PrivateTrainer  # Opacus takes seconds to load
+    train, held_out = (own.as_tensors() if plan.uses_torch else own.as_arrays() for own in parts)
+    if isinstance(plan.declaration, Method):
+        from secure_fed.runtime.network_assembly import site_method  # it imports torch
 
-        trainer = PrivateTrainer(plan, plan.training_rows(name), account, on_batch)
-    private = PrivatePixelExtractor if plan.task.has_masks else PrivateExtractor
-    extractor = private(plan) if account else extractor_for(plan)
-    return kind(plan, name, extractor, SiteRows(plan, name, parts, extractor, trainer, account))
+        return site_method(plan, name, (train, held_out), account, seed, on_batch)
+    kind: type[SiteHalf] = plan.declaration.half("site")
+    return kind(plan, name, SiteRows(plan, name, (train, held_out), None, None, account))
 
 
 def coordinator_half(
-    plan: Plan, target: Tensor | None, on_batch: OnBatch = ignore_batch
+    plan: Plan, target: Array | None, on_batch: OnBatch | None = None
 ) -> CoordinatorHalf:
     """Build a method's half at the coordinator. It gets the target's inputs, never labels."""
-    kind: type[CoordinatorHalf] = plan.declaration.half("coordinator")
     target = None if plan.private_target else target  # so the method cannot broadcast it
-    if not issubclass(kind, CoordinatorMethod):
-        return kind(plan, target)
-    return kind(plan, target, SgdTrainer(plan, COORDINATOR, plan.seed, on_batch))
+    x = None if target is None else of_kind(target, tensor=plan.uses_torch)
+    if isinstance(plan.declaration, Method):
+        from secure_fed.runtime.network_assembly import coordinator_method
+
+        return coordinator_method(plan, x, on_batch)
+    kind: type[CoordinatorHalf] = plan.declaration.half("coordinator")
+    return kind(plan, x)
 
 
 def stages_of(half: CoordinatorHalf) -> list[Stage]:

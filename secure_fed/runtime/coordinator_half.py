@@ -1,25 +1,15 @@
-"""The base classes of a method's code at the coordinator."""
+"""The base class of a method's code at the coordinator."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
-import numpy as np
-import torch
-from torch import Tensor
+from typing_extensions import TypeIs
 
-from secure_fed.learning import adaptation
-from secure_fed.learning.collapse import measures_of, sign_of_collapse
-from secure_fed.learning.extractor import Tensors
-from secure_fed.learning.heads import ensemble_head
-from secure_fed.learning.machine import seeded
-from secure_fed.learning.pixel_extractor import extractor_for
-from secure_fed.learning.start import first_model
-from secure_fed.learning.trainer import SgdTrainer
+from secure_fed.arrays import Named, all_of_kind, cast
+from secure_fed.data.python_objects import is_instance
 from secure_fed.plan.declaration import DeclarationError
-from secure_fed.plan.feature_mean import FEATURE_MEAN
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.results import Result
 from secure_fed.plan.schedule import PlannedSum
@@ -29,8 +19,12 @@ from secure_fed.privacy.accounting import plan_privacy
 from secure_fed.protocols.fixed_point import Floats
 from secure_fed.runtime.broadcasts import fill_fields
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from secure_fed.runtime.coordinator_method import CoordinatorMethod
+
 OWN = "own."  # begins the names in `model` and `carry` that the coordinator keeps to itself
-_BEST = f"{OWN}best_measures"
 _Marked = TypeVar("_Marked", bound=Callable[..., None])
 
 
@@ -44,20 +38,23 @@ class OpenedSum:
         group_sizes: The size of each of the two groups, if the sum was split in groups.
     """
 
-    values: Tensors
+    values: Named
     survivors: tuple[str, ...]
     group_sizes: tuple[float, float] | None = None
 
     @classmethod
     def of(
-        cls, planned: PlannedSum, values: Mapping[str, Floats], survivors: tuple[str, ...]
+        cls,
+        plan: Plan,
+        planned: PlannedSum,
+        values: Mapping[str, Floats],
+        survivors: tuple[str, ...],
     ) -> "OpenedSum":
         """Wrap the total of a sum that ran through the protocol."""
-        tensors = {name: torch.from_numpy(np.asarray(value)) for name, value in values.items()}
         sizes = planned.groups.sizes(set(survivors)) if planned.groups else None
-        return cls(tensors, survivors, sizes)
+        return cls(all_of_kind(values, tensors=plan.uses_torch), survivors, sizes)
 
-    def mean(self, name: str) -> Tensor:
+    def mean(self, name: str) -> Any:
         """Return the named summand's total, divided by the number of survivors."""
         return self.values[name] / len(self.survivors)
 
@@ -114,7 +111,7 @@ def is_on_target(stage: Stage) -> bool:
     return hasattr(stage, "reads_target")
 
 
-def size_of_change(terms: Terms, model: Tensors, changed: Tensors) -> tuple[float, float]:
+def size_of_change(terms: Terms, model: Named, changed: Named) -> tuple[float, float]:
     """Return the L2 norm of a change to the parameters, and its share of the model's own norm.
 
     Running statistics do not count. A head that is new counts by its distance from the shared one.
@@ -146,11 +143,11 @@ class CoordinatorHalf:
         carry: Tensors that are saved in the same way, but are dropped at the end of each round.
     """
 
-    def __init__(self, terms: Terms, target: Tensor | None) -> None:
+    def __init__(self, terms: Terms, target: "Tensor | None") -> None:
         self.terms, self.options = terms, terms.options
         self.raw_target, self.sites = target, len(terms.sites)
-        self.model: Tensors = {}
-        self.carry: Tensors = {}
+        self.model: Named = {}
+        self.carry: Named = {}
 
     def script(self) -> list[Stage]:
         """Return the stages of every round. Each is a function that takes the `Round`."""
@@ -177,110 +174,15 @@ class CoordinatorHalf:
         added = (plan_privacy(plan, site)[release] for site in total.survivors)
         return math.hypot(*(each.own_deviation for each in added))
 
-    def broadcast(self, step: Step) -> dict[str, Tensors]:
+    def broadcast(self, step: Step) -> dict[str, Named]:
         """Return the step's fields, grouped by part. The runtime calls this."""
         target = {} if self.raw_target is None else {TARGET_ROWS: self.raw_target}
         return fill_fields(step.fields, self.model | self.carry | target)
 
 
-class CoordinatorMethod(CoordinatorHalf):
-    """The `CoordinatorHalf` of a method with a network. `model` has `extractor.*` and `head`.
-
-    Attributes:
-        extractor: A working copy of the network.
-        trainer: A trainer without DP, for training on the target.
-    """
-
-    def __init__(self, terms: Terms, target: Tensor | None, trainer: SgdTrainer) -> None:
-        super().__init__(terms, target)
-        self.trainer, self.extractor = trainer, extractor_for(terms)
-        self.model = first_model(terms, self.extractor)
-
-    @cached_property
-    def target(self) -> Tensor:
-        """The target's rows, as the extractor takes them. It has no labels."""
-        if self.raw_target is None:
-            raise ValueError("there is no target here")
-        return self.extractor.prepare(self.raw_target)
-
-    def on_target(self, model: Tensors) -> Tensor:
-        """Load a model into the extractor, and return its probabilities for the target."""
-        self.extractor.load(model)
-        p = self.extractor.probabilities(self.target, ensemble_head(model, self.sites))
-        return p.flatten(0, -2)  # of images with masks, each sampled pixel is a row
-
-    def feature_mean(self, round_: Round) -> None:
-        """Sum the sites' mean features, and keep the result for `adapt_head`."""
-        if total := round_.secure_sum(FEATURE_MEAN):
-            self.model[FEATURE_MEAN] = total.mean(FEATURE_MEAN).float()
-
-    def first_guess(self, features: Tensor) -> Tensor:
-        """Return the head that first labels the target in `adapt_head`. It may be overridden."""
-        head, plan = ensemble_head(self.model, self.sites), self.terms
-        releases = plan.main_step.releases if isinstance(plan, Plan) and plan.private else ()
-        by_dp_sgd = any(release.epochs for release in releases)
-        return adaptation.steadied(head, features) if by_dp_sgd else head
-
-    def adapt_head(self, target: Tensor) -> str | None:
-        """Adapt the head to the target after the last sum. Return None, or why it was not."""
-        if len(target) < (fewest := adaptation.fewest_rows(self.terms.outputs)):
-            return f"the target has under {fewest} rows"
-        self.extractor.load(self.model)
-        sample = adaptation.sample_of(len(target), seeded(self.terms.seed, "adaptation"))
-        features = self.extractor.features(target[sample])
-        if not features.isfinite().all():
-            return "the target's features are not finite"
-        before = ensemble_head(self.model, self.sites)
-        guide, sites_mean = self.first_guess(features), self.model.get(FEATURE_MEAN)
-        head = adaptation.adapted_head(features, before, guide, sites_mean)
-        if isinstance(head, str):
-            return head
-        self.model.pop("target_head", None)
-        self.model["head"] = head
-        return None
-
-    def keep_target_step(self, round_: Round, before: Tensor, changes: Tensors) -> None:
-        """Take the changes into the model, unless its predictions collapse.
-
-        They are compared with `before`, and with the best that the whole run has had. A step that
-        is longer than the sites allow is shortened.
-        """
-        measures = measures_of(before).nan_to_num()
-        self.model[_BEST] = measures.maximum(self.model.get(_BEST, measures))
-        if sign := self._sign_of_ruin(before, changes):
-            round_.report("target_step_undone", sign)
-            return
-        most = self.terms.aggregation.max_target_step
-        share = size_of_change(self.terms, self.model, changes)[1]
-        for name in changes.keys() - self.extractor.statistics if share > most else ():
-            start = self.model.get(name, self.model["head"])
-            changes[name] = start.lerp(changes[name], most / share)
-        self.model = self.model | changes
-
-    def _sign_of_ruin(self, before: Tensor, changes: Tensors) -> str | None:
-        if not all(value.isfinite().all() for value in changes.values()):
-            return "a parameter was no longer finite"
-        for name in changes.keys() - self.extractor.statistics:
-            moved = changes[name] - self.model.get(name, self.model["head"])
-            if (moved.abs() > self.terms.aggregation.update_bound).any():
-                return "a parameter moved further than aggregation.update_bound"
-        return sign_of_collapse(before, self.on_target(self.model | changes), self.model[_BEST])
-
-    def add_to_extractor(self, total: OpenedSum, total_weight: float | None = None) -> None:
-        """Add the summed changes to the extractor, divided by `total_weight` or the survivors."""
-        contributors = len(total.survivors)
-        divisor = total_weight or contributors
-        for name, summed in total.values.items():
-            if name.startswith(EXTRACTOR):
-                unweighted = name in self.extractor.statistics
-                unit = self.extractor.unit(name, self.model)
-                self.add(name, unit * summed / (contributors if unweighted else divisor))
-                if name.endswith("running_var"):  # rounding can take a tiny variance below zero
-                    self.model[name].clamp_(min=0)
-
-    def add(self, name: str, delta: Tensor) -> None:
-        """Add `delta` to the model's tensor of this name."""
-        self.model[name] = (self.model[name] + delta).float()
+def has_network(half: CoordinatorHalf) -> TypeIs["CoordinatorMethod"]:
+    """Return whether this is a `CoordinatorMethod`, without importing that class and torch."""
+    return is_instance(half, "secure_fed.runtime.coordinator_method", "CoordinatorMethod")
 
 
 def declared_step(plan: Plan, name: str, opened: Collection[str], *, again: bool) -> Step:
@@ -297,10 +199,12 @@ def declared_step(plan: Plan, name: str, opened: Collection[str], *, again: bool
     raise DeclarationError(plan.method, problem)
 
 
-def with_verdicts(step: Step, totals: Tensors) -> Tensors:
+def with_verdicts(step: Step, totals: Named) -> Named:
     """Replace the plain total of each `test` by its verdict, for sums that skip the protocol."""
     tests = [each for each in step.sums if each.kind == "test"]
     return totals | {
-        each.name: ((totals[each.name] == 0) | (totals[each.name] >= (each.least or 1))).double()
+        each.name: cast(
+            (totals[each.name] == 0) | (totals[each.name] >= (each.least or 1)), "float64"
+        )
         for each in tests
     }

@@ -6,19 +6,18 @@ from collections.abc import Sequence
 import msgspec
 
 from secure_fed.errors import InputError
-from secure_fed.learning.model import pack_model
 from secure_fed.learning.tensor_files import pack
 from secure_fed.plan import published
 from secure_fed.plan.model_file import model_notes
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.published import Published
-from secure_fed.runtime.coordinator_half import CoordinatorHalf, CoordinatorMethod
+from secure_fed.runtime.coordinator_half import CoordinatorHalf, has_network
 
 
 def final_file(plan: Plan, half: CoordinatorHalf, *, is_early: bool) -> bytes:
     """Return the file that follows from a half's state. An analysis that ends early has none."""
-    if isinstance(half, CoordinatorMethod):
-        return pack_model(plan, half.model)
+    if has_network(half):
+        return half.packed_model(plan)
     try:
         return empty_file(plan) if is_early else results_file(plan, half, Published(half.results()))
     except InputError:

@@ -5,8 +5,9 @@ Which sums are asked for, and with which fields, follows from the plan and the o
 
 import math
 
-import torch
+import numpy as np
 
+from secure_fed.arrays import as_array, as_tensor
 from secure_fed.learning.held_out import Released, too_few_in_all
 from secure_fed.learning.scores import score_totals
 from secure_fed.plan import evaluation
@@ -72,17 +73,19 @@ class _HeldOutStages:
         if self._terms.private:
             rounding = math.sqrt(_ROUNDING * len(total.survivors))
             noise = math.hypot(half.noise_in(total, EVALUATION), rounding)
-            half.carry[_NOISE] = torch.tensor(noise, dtype=torch.float64)
+            half.carry[_NOISE] = as_tensor(np.array(noise))
 
     def evaluation_cells(self, round_: Round) -> None:
         if total := round_.secure_sum(CELLS):
             cells = evaluation.cells_of(self._terms)
             assert cells is not None
-            is_loose = torch.tensor([each.may_be_empty for each in cells.regions.values()])
-            verdicts = torch.ones(len(is_loose), dtype=torch.uint8)
+            is_loose = np.array([each.may_be_empty for each in cells.regions.values()])
+            verdicts = np.ones(len(is_loose), np.uint8)
             for name, values in total.values.items():
-                verdicts[~is_loose if name == FILLED else is_loose] &= values.to(torch.uint8)
-            self._half.carry[VERDICTS] = verdicts
+                verdicts[~is_loose if name == FILLED else is_loose] &= as_array(values).astype(
+                    np.uint8
+                )
+            self._half.carry[VERDICTS] = as_tensor(verdicts)
 
     def evaluation_table(self, round_: Round) -> None:
         has_cells = Released(self._terms, self._half.carry).merging is not None
@@ -93,8 +96,8 @@ class _HeldOutStages:
         is_due = self._steps[INFLUENCE].is_due(round_.number)
         is_needed = is_due and Released(self._terms, self._half.carry).unsettled
         if is_needed and (total := round_.secure_sum(INFLUENCE)):
-            both = [total.values["shifts"], total.values["spreads"]]
-            self._half.carry[_INFLUENCES] = torch.stack(both)
+            both = [as_array(total.values[name]) for name in ("shifts", "spreads")]
+            self._half.carry[_INFLUENCES] = as_tensor(np.stack(both))
 
 
 def held_out_scores(half: CoordinatorHalf) -> Scores | None:

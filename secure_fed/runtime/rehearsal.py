@@ -31,14 +31,15 @@ from secure_fed.runtime.assembly import coordinator_half, site_half
 from secure_fed.runtime.broadcasts import StepInput, check_parts, compose_broadcast, read_parts
 from secure_fed.runtime.coordinator_half import (
     CoordinatorHalf,
-    CoordinatorMethod,
     OpenedSum,
     declared_step,
     is_on_target,
     with_verdicts,
 )
+from secure_fed.runtime.coordinator_method import CoordinatorMethod
 from secure_fed.runtime.shared_state import SharedState
-from secure_fed.runtime.site_half import SiteHalf, SiteMethod
+from secure_fed.runtime.site_half import SiteHalf
+from secure_fed.runtime.site_method import SiteMethod
 from secure_fed.runtime.target_steps import keep_target_step
 
 _ROWS = 8
@@ -67,12 +68,7 @@ def check_memory(plan: Plan, name: str) -> None:
         _play(plan, name, _made_up(plan), set())
 
 
-def needs_trial(plan: Plan) -> bool:
-    """Return whether real rows could exceed a bound. Under DP the bounds allow for noise."""
-    return bool(plan.network.parameters) and plan.model.freeze != "all" and not plan.private
-
-
-def check_bounds(plan: Plan, name: str, rows: Rows) -> str:
+def check_bounds(plan: Plan, name: str, rows: Rows[Any]) -> str:
     """Say how near a trial came to the bounds. Raise `InputError` if it exceeded one."""
     share, summand = try_round(plan, name, rows)
     if share > 1:
@@ -84,7 +80,7 @@ def check_bounds(plan: Plan, name: str, rows: Rows) -> str:
     return f"a trial on a few batches took at most {share:.1%} of any bound"
 
 
-def try_round(plan: Plan, name: str, rows: Rows) -> tuple[float, Summand]:
+def try_round(plan: Plan, name: str, rows: Rows[Any]) -> tuple[float, Summand]:
     """Play round 1 on a few batches of a site's rows, and send nothing.
 
     Returns the summand that came nearest to its bound, and what share of that bound it took.

@@ -11,11 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from safetensors.torch import load
-from torch import nn
-
-from secure_fed.learning.extractor import Tensors
-from secure_fed.learning.tensor_files import in_group
+from secure_fed.arrays import Named
+from secure_fed.learning.tensor_files import in_group, unpack
 from secure_fed.ledger.entries import TargetStep
 from secure_fed.plan.grid import choose_grid, note_totals
 from secure_fed.plan.plan import Plan
@@ -31,9 +28,9 @@ from secure_fed.runtime.assembly import coordinator_half, stages_of
 from secure_fed.runtime.broadcasts import STATE, TARGET_STEPS, TOTAL, compose_broadcast
 from secure_fed.runtime.coordinator_half import (
     CoordinatorHalf,
-    CoordinatorMethod,
     OpenedSum,
     declared_step,
+    has_network,
     is_on_target,
 )
 from secure_fed.runtime.final_file import final_file
@@ -62,8 +59,8 @@ class Replay:
         model = plan.model.model_copy(update={"start_from": None})  # a site lacks that file
         self._half = half = coordinator_half(replace(plan, model=model, device="cpu"), None)
         self._first = SharedState.of(half.model, half.carry, 1, 0, {}).encoded()
-        if isinstance(half, CoordinatorMethod):
-            half.extractor.front = nn.Identity()  # no row passes it here, so its memory is freed
+        if has_network(half):
+            half.drop_front()
 
     def to_sum(
         self, history: History, base: bytes | None, shown: Broadcast, position: Position
@@ -97,8 +94,10 @@ class Replay:
             if self._last is None or self._last[0] != key:
                 try:
                     run = _Run(self._plan, self._schedule, self._half, history, total, at)
-                    state = SharedState.parse(base or self._first)
-                    self._last = key, run.reach(state, load(steps) if steps else {}, is_end=is_end)
+                    tensors = self._plan.uses_torch
+                    state = SharedState.parse(base or self._first, tensors=tensors)
+                    changes = unpack(steps, tensors=tensors) if steps else {}
+                    self._last = key, run.reach(state, changes, is_end=is_end)
                 except (ViolationError, OSError, MemoryError):
                     raise
                 except Exception as error:  # a stranger's tensors must not crash the site
@@ -130,7 +129,7 @@ class _Run:
         self._has_asked = False
         self.number = 1
 
-    def reach(self, state: SharedState, steps: Tensors, *, is_end: bool) -> Replayed:
+    def reach(self, state: SharedState, steps: Named, *, is_end: bool) -> Replayed:
         half, taken, number = self._half, list[TargetStep](), state.stage
         state.load_into(half)
         self.number, self._sizes = state.round, dict(state.update_sizes)
@@ -171,7 +170,7 @@ class _Run:
             return own.with_parts_of(Broadcast({STATE: before.encoded()}))
         return None
 
-    def _take_target_step(self, steps: Tensors, stage: int) -> list[TargetStep]:
+    def _take_target_step(self, steps: Named, stage: int) -> list[TargetStep]:
         half, changed = self._half, in_group(steps, prefix := f"{self.number}/{stage}/")
         for name in changed:
             del steps[prefix + name]
@@ -209,4 +208,4 @@ class _Run:
         )
         values, bits = read_total(planned.spec.layout, self._total), self._plan.aggregation.bits
         note_totals(planned.step, bits, values, len(survivors), self._sizes)
-        return OpenedSum.of(planned, values, survivors)
+        return OpenedSum.of(self._plan, planned, values, survivors)

@@ -5,20 +5,21 @@ rows, so all that it can return is computed from noised values and from the broa
 With `data.patient`, a patient's part is the mean of their rows' clipped parts.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
+from operator import add
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
-from secure_fed.data.rows import Rows
+from secure_fed.arrays import Array, Named, as_array, of_kind
+from secure_fed.data.rows import ArrayRows, Rows, in_pieces
 from secure_fed.data.units import Units
 from secure_fed.learning.analysis_rows import Floats, analysis_rows
-from secure_fed.learning.extractor import Extractor, Tensors
-from secure_fed.learning.objective import Objective
 from secure_fed.learning.propensity import treatment_weights
-from secure_fed.learning.trainer import Trainer, TrainingJob
 from secure_fed.plan.declaration import DeclarationError
 from secure_fed.plan.members import Member
 from secure_fed.plan.plan import Plan
@@ -26,12 +27,18 @@ from secure_fed.plan.registry import BUILT_IN
 from secure_fed.plan.steps import EVALUATION, Release
 from secure_fed.privacy.account import Account, PartAccount
 from secure_fed.privacy.bounding import Contributions, Values, bounded_total
-from secure_fed.privacy.memory import is_out_of_memory, stopping_without_memory
 from secure_fed.runtime.withheld import Withheld
 
-EachRow = Callable[[Rows], Tensor | Contributions]
-_Work = Callable[[], Tensors]
-_Weighted = tuple[Contributions, Tensor]
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from secure_fed.learning.extractor import Extractor
+    from secure_fed.learning.objective import Objective
+    from secure_fed.learning.trainer import Trainer, TrainingJob
+
+EachRow = Callable[[Rows[Any]], Array | Contributions]
+_Work = Callable[[], Named]
+_Weighted = tuple[Contributions, Array]
 
 HELD_OUT_AT_A_TIME = 4096
 
@@ -40,13 +47,14 @@ class SiteRows:
     """A site's rows, as its method sees them in `self.rows`.
 
     Under DP, `fit`, `gradient` and `total` clip and add noise. Without DP they work exactly.
+    Your own method gets and gives tensors. The built-in analyses use NumPy arrays in their place.
     """
 
     def __init__(
         self,
         plan: Plan,
         site: str,
-        parts: tuple[Rows, Rows],
+        parts: tuple[Rows[Any], Rows[Any]],
         extractor: Extractor | None,
         trainer: Trainer | None,
         account: Account | None,
@@ -57,35 +65,40 @@ class SiteRows:
             replace(rows, x=extractor.prepare_own(rows.x)) if extractor else rows for rows in parts
         )
         self._read, self._is_weighed = self._train, False
-        self._train = analysis_rows(plan, self._read)
-        self._round, self._memory, self._withheld = 0, Tensors(), Withheld(plan.method)
+        if extractor is None:
+            self._train = self._analysed()
+        self._round, self._memory, self._withheld = 0, Named(), Withheld(plan.method)
 
-    def run_step(self, name: str, round_: int, memory: Tensors, work: _Work) -> Tensors:
+    def _analysed(self, weights: Floats | None = None) -> Rows[Any]:
+        rows = analysis_rows(self._plan, self._read.as_arrays(), weights)
+        return rows.as_tensors() if self._plan.uses_torch else rows
+
+    def run_step(self, name: str, round_: int, memory: Named, work: _Work) -> Named:
         """Run the method's `work` for a step, and return what to send. The runtime calls this."""
         self._round, self._memory, self._withheld = round_, memory, Withheld(self._plan.method)
         values, step = work(), next(step for step in self._plan.steps if step.name == name)
         return self._withheld.fill(step, values) if self._plan.shares_noise else values
 
-    def of_member(self, member: Member) -> "SiteRows":
+    def of_member(self, member: Member) -> SiteRows:
         """Return the rows as one of `[[analyses]]` sees them. The runtime calls this."""
         account = self._account and PartAccount(self._account, member.prefix)
         return SiteRows(member.plan, self._site, (self._read, self._held_out), None, None, account)
 
-    def weigh(self, fitted: Tensor) -> None:
+    def weigh(self, fitted: Array) -> None:
         """Give the rows their weights from an earlier fit. The runtime calls this."""
         if not self._is_weighed:
-            weights = treatment_weights(self._plan, self._read, fitted.numpy())
-            self._train, self._is_weighed = analysis_rows(self._plan, self._read, weights), True
+            weights = treatment_weights(self._plan, self._read.as_arrays(), as_array(fitted))
+            self._train, self._is_weighed = self._analysed(weights), True
 
     def set_weights(self, weights: Floats) -> None:
         """Replace the weights of an analysis's rows, as when they are scaled to a mean of 1."""
         assert self._plan.view is not None
-        x, names = self._train.x.clone(), sorted(self._plan.data.columns)
-        x[:, names.index(self._plan.view.weights or "")] = torch.from_numpy(weights)
+        x, names = self._train.x.copy(), sorted(self._plan.data.columns)
+        x[:, names.index(self._plan.view.weights or "")] = weights
         self._train = replace(self._train, x=x)
 
     @property
-    def as_read(self) -> Rows:
+    def as_read(self) -> ArrayRows:
         """An analysis's rows before its `where` and `formula`, in a run without DP."""
         assert not self._plan.private
         return self._read
@@ -96,7 +109,7 @@ class SiteRows:
         return self._plan.training_rows(self._site) if self._plan.private else len(self._train)
 
     @property
-    def plain(self) -> Rows:
+    def plain(self) -> Rows[Any]:
         """The training rows themselves, with the extractor's inputs as `x` and the labels as `y`.
 
         Raises:
@@ -126,7 +139,7 @@ class SiteRows:
         Raises:
             InputError: If no such release is declared, or if the method has no network.
         """
-        job = TrainingJob(release, self._round, self._declared(release, training=True).epochs or 0)
+        job = self._job(release, self._declared(release, training=True).epochs or 0)
         self._network()[1].fit(job, objective, self._inputs_of(objective))
 
     def gradient(self, release: str, objective: Objective) -> Tensor:
@@ -143,10 +156,16 @@ class SiteRows:
             InputError: If no such release is declared, or if the method has no network.
         """
         self._declared(release, training=False)
-        job, trainer = TrainingJob(release, self._round, 1), self._network()[1]
-        return self._once(
+        job, trainer = self._job(release, 1), self._network()[1]
+        total: Tensor = self._once(
             release, lambda: trainer.gradient(job, objective, self._inputs_of(objective))
         )
+        return total
+
+    def _job(self, release: str, epochs: int) -> TrainingJob:
+        from secure_fed.learning.trainer import TrainingJob  # it imports torch
+
+        return TrainingJob(release, self._round, epochs)
 
     def _network(self) -> tuple[Extractor, Trainer]:
         if self._extractor is None or self._trainer is None:
@@ -159,7 +178,7 @@ class SiteRows:
             return rows
         return replace(rows, x=extractor.features(rows.x), y=extractor.labels_of(rows))
 
-    def total(self, release: str, each_row: EachRow) -> Tensor:
+    def total(self, release: str, each_row: EachRow) -> Any:
         """Sum what the rows contribute. Each release is computed once in a round.
 
         Under DP, each row's part is clipped to the release's sensitivity, a part that is not finite
@@ -178,11 +197,11 @@ class SiteRows:
         """
         self._declared(release, training=False)
 
-        def exact() -> Tensor:
+        def exact() -> Any:
             pieces = self._contributions(release, each_row)
             if self._account:
                 return bounded_total(pieces, self._account.plan[release].sensitivity)
-            return reduce(torch.add, (piece.total() for piece, _ in pieces))
+            return reduce(add, (piece.total() for piece, _ in pieces))
 
         return self._once(release, exact)
 
@@ -190,16 +209,17 @@ class SiteRows:
         """Return the standard deviation of the noise that this site adds to a release."""
         return self._account.plan[release].own_deviation if self._account else 0.0
 
-    def _once(self, release: str, exact: Callable[[], Tensor]) -> Tensor:
+    def _once(self, release: str, exact: Callable[[], Any]) -> Any:
         memory, account = self._memory, self._account
+        own_kind = partial(of_kind, tensor=self._plan.uses_torch)
         is_local = self._declared(release, training=False).local
         if account and self._plan.shares_noise and not is_local:
             if release not in self._withheld:
-                self._withheld.keep(release, account.noised(release, self._round, exact))
-            return self._withheld.stand_in(release)
+                self._withheld.keep(release, as_array(account.noised(release, self._round, exact)))
+            return own_kind(self._withheld.stand_in(release))
         if int(memory.get(f"{release} round", 0)) != self._round:
             total = account.noised(release, self._round, exact) if account else exact()
-            memory[release], memory[f"{release} round"] = total, torch.tensor(self._round)
+            memory[release], memory[f"{release} round"] = total, own_kind(np.array(self._round))
         return memory[release]
 
     def _declared(self, name: str, *, training: bool) -> Release:
@@ -215,39 +235,21 @@ class SiteRows:
     def _contributions(self, release: str, each_row: EachRow) -> Iterator[_Weighted]:
         if release == EVALUATION:
             weights = Units.of(self._held_out).weights
-            for piece in torch.split(torch.arange(len(weights)), HELD_OUT_AT_A_TIME):
+            for piece in in_pieces(np.arange(len(weights)), HELD_OUT_AT_A_TIME):
                 found = each_row(self._held_out.take(piece))
                 yield self._checked(found, len(piece)), weights[piece]
         elif self._account and self._plan.method not in BUILT_IN:
-            yield from self._one_by_one(each_row)
+            from secure_fed.runtime.one_by_one import one_by_one  # it imports torch
+
+            yield from one_by_one(lambda row: self._checked(each_row(row), 1), self._train)
         else:
             rows = self._train
             yield self._checked(each_row(rows), len(rows)), Units.of(rows).weights
 
-    def _one_by_one(self, each_row: EachRow) -> Iterator[_Weighted]:
-        """Call a user's function on one row at a time, so that no row depends on another.
-
-        A row on which it fails counts as zero, since refusing the step would tell of that row.
-        """
-        blank = Rows(torch.zeros_like(self._train.x[:1]), torch.zeros_like(self._train.y[:1]))
-        shape = self._checked(each_row(blank), 1).total().shape
-        weights = Units.of(self._train).weights
-        yield Values(torch.zeros(0, *shape)), weights[:0]
-        for index in torch.arange(len(self._train))[:, None]:
-            try:
-                own = self._checked(each_row(self._train.take(index)), 1).total()
-            except Exception as error:
-                if is_out_of_memory(error):  # if a blank row fails too, the machine is at fault
-                    with stopping_without_memory(1):
-                        each_row(blank)
-                continue
-            if own.shape == shape:
-                yield Values(own[None]), weights[index]
-
-    def _checked(self, found: Tensor | Contributions, rows: int) -> Contributions:
-        if isinstance(found, Tensor) and found.ndim:
-            found = Values(found.detach().cpu())
-        if isinstance(found, Tensor) or len(found) != rows:
+    def _checked(self, found: Array | Contributions, rows: int) -> Contributions:
+        if not isinstance(found, Contributions) and np.ndim(found):
+            found = Values(of_kind(as_array(found), tensor=self._plan.uses_torch))
+        if not isinstance(found, Contributions) or len(found) != rows:
             problem = "rows.total needs one entry for each row; leave the adding to it"
             raise DeclarationError(self._plan.method, problem)
         return found

@@ -6,7 +6,7 @@ they are the method's own, and if the change to the model is within the plan's b
 
 import math
 
-from secure_fed.learning.extractor import Tensors
+from secure_fed.arrays import Named
 from secure_fed.learning.tensor_files import in_group, pack
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.steps import EXTRACTOR
@@ -18,7 +18,7 @@ _UNSENT = f"{OWN}target step/"  # in the coordinator's model, so that a checkpoi
 
 def keep_target_step(plan: Plan, half: CoordinatorHalf, before: SharedState) -> None:
     """Note what a stage changed since `before`. Raises `ValueError` if sites would refuse it."""
-    after, changed = SharedState.of(half.model, half.carry, 0, 0, {}), Tensors()
+    after, changed = SharedState.of(half.model, half.carry, 0, 0, {}), Named()
     for group, old, new in (
         ("model", before.model, after.model),
         ("carry", before.carry, after.carry),
@@ -42,7 +42,7 @@ def forget_sent_steps(half: CoordinatorHalf) -> None:
         del half.model[name]
 
 
-def measure(plan: Plan, model: Tensors, changed: Tensors) -> tuple[float, float]:
+def measure(plan: Plan, model: Named, changed: Named) -> tuple[float, float]:
     """Return the L2 norm of a step's change to the model, and its share of the model's own.
 
     Raises `ValueError` if the step changes a tensor that it may not, or is too large.

@@ -3,45 +3,43 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from secure_fed.scores.derivatives import Floats, Smooth
 from secure_fed.scores.sample import ScoreSheet
 
 _MOST_NOISE = 0.15  # a concordance whose noise has a larger deviation says nothing
 _RISK_GROUPS, _POINTS_OF_A_CURVE = 3, 60
 
 Ranks = NDArray[np.intp]
-Floats = NDArray[np.float64]
 
 
 def add_survival(
-    sheet: ScoreSheet, risk: Tensor, time: Tensor, event: Tensor, weights: Tensor
+    sheet: ScoreSheet, risk: Floats, time: Floats, event: Floats, weights: Smooth
 ) -> None:
     """Add the concordance, over pairs where one row has its event while the other is followed."""
     sample, events = sheet.sample, weights @ event
-    sheet.keys["events"] = max(0, round(float(events.detach())))
+    sheet.keys["events"] = max(0, round(float(events)))
     # One who is censored at the time of another's event has outlived them.
-    order = 2 * _ranks(time) + (event == 0).numpy()
-    ranks, all_rows = _ranks(risk), weights.detach().numpy()
-    with_event, top = all_rows * event.numpy(), int(ranks.max())
+    order = 2 * _ranks(time) + (event == 0)
+    ranks, all_rows = _ranks(risk), weights.value
+    with_event, top = all_rows * event, int(ranks.max())
     later, right_later = _pairs(order.max() - order, ranks, all_rows)
     earlier, right_earlier = _pairs(order, top - ranks, with_event)
 
-    def over_pairs(as_first: Floats, as_second: Floats) -> Tensor:
+    def over_pairs(as_first: Floats, as_second: Floats) -> Smooth:
         """Return a sum over pairs, whose gradient counts each row in either place."""
-        twice = weights @ torch.from_numpy(event.numpy() * as_first + as_second)
-        return twice - twice.detach() / 2
+        twice = weights @ (event * as_first + as_second)
+        return twice - twice.value / 2
 
     pairs = over_pairs(later, earlier)
-    if pairs <= 0 or not sample.is_clear(events):
+    if float(pairs) <= 0 or not sample.is_clear(events):
         return
     concordance = over_pairs(right_later, right_earlier) / pairs
     if sample.noise_of(concordance) <= _MOST_NOISE:
         sheet.add("concordance", concordance, interval=not sample.noise)
     if not sample.noise:
-        sheet.keys["risk_groups"] = _by_risk(ranks, time.numpy(), with_event, all_rows)
+        sheet.keys["risk_groups"] = _by_risk(ranks, time, with_event, all_rows)
 
 
 def curves_of_counts(counts: Floats, times: Sequence[float]) -> list[list[list[float]]]:
@@ -51,8 +49,8 @@ def curves_of_counts(counts: Floats, times: Sequence[float]) -> list[list[list[f
     return _by_risk(ranks, np.array([*times, np.inf])[slots], rows * event, rows)
 
 
-def _ranks(values: Tensor) -> Ranks:
-    return np.unique(values.numpy(), return_inverse=True)[1]
+def _ranks(values: Floats) -> Ranks:
+    return np.unique(values, return_inverse=True)[1]
 
 
 def _pairs(order: Ranks, ranks: Ranks, weights: Floats) -> tuple[Floats, Floats]:

@@ -7,59 +7,61 @@ score is the mean over the images that have one.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from secure_fed.plan.scores import Scores
+from secure_fed.scores.derivatives import Floats, Smooth
 from secure_fed.scores.sample import ScoreSheet, within_unit
 
 _NAMES = ("dice", "iou")
 _NORMAL_REACH = 1.96  # standard deviations, for 95%
 
 
-def pixel_counts(called: Tensor, true: Tensor, classes: int) -> Tensor:
+def pixel_counts(called: NDArray[Any], true: NDArray[Any], classes: int) -> Floats:
     """Count each image's pixels of each class: those in both masks, and those in either.
 
     A pixel whose true class is negative is left out. The result is (images, 2, classes - 1).
     """
-    counts = torch.zeros(len(true), 2, classes - 1, dtype=torch.float64)
-    for row, (one, other) in enumerate(zip(called.flatten(1), true.flatten(1), strict=True)):
-        pairs = (other.int() + 1) * classes + one.int()
-        table = torch.bincount(pairs, minlength=(classes + 1) * classes).view(-1, classes)[1:]
-        both = table.diag()
-        counts[row] = torch.stack([both, table.sum(0) + table.sum(1) - both])[:, 1:]
+    counts = np.zeros((len(true), 2, classes - 1))
+    for row, (one, other) in enumerate(zip(called, true, strict=True)):
+        pairs = (other.ravel().astype(int) + 1) * classes + one.ravel().astype(int)
+        table = np.bincount(pairs, minlength=(classes + 1) * classes).reshape(-1, classes)[1:]
+        both = table.diagonal()
+        counts[row] = np.stack([both, table.sum(0) + table.sum(1) - both])[:, 1:]
     return counts
 
 
-def entries(counts: Tensor) -> Tensor:
+def entries(counts: Floats) -> Floats:
     """Return what each image adds to a total: 1 if it has a score, its Dice, its IoU, and 1.
 
     The two scores are centred on one half, which lessens the noise that DP needs for them.
     """
-    both, either = counts.unbind(1)
+    both, either = counts[:, 0], counts[:, 1]
     shown = (either > 0).sum(1)
-    is_scored = (shown > 0).double()
-    by_class = 2 * both / (both + either).clamp(min=1), both / either.clamp(min=1)
-    centred = (each.sum(1) / shown.clamp(min=1) - is_scored / 2 for each in by_class)
-    return torch.stack([is_scored, *centred, torch.ones_like(is_scored)], 1)
+    is_scored = (shown > 0).astype(np.float64)
+    by_class = 2 * both / (both + either).clip(min=1), both / either.clip(min=1)
+    centred = (each.sum(1) / shown.clip(min=1) - is_scored / 2 for each in by_class)
+    return np.stack([is_scored, *centred, np.ones_like(is_scored)], 1)
 
 
-def add_means(sheet: ScoreSheet, totals: Tensor) -> None:
+def add_means(sheet: ScoreSheet, totals: Smooth) -> None:
     """Add the mean Dice and IoU, given the totals of `entries`."""
     sample, images = sheet.sample, totals[0]
-    if not sample.is_clear(images) or images < 0.5:
+    if not sample.is_clear(images) or float(images) < 0.5:
         return
     for name, total in zip(_NAMES, totals[1:], strict=False):
         sheet.add(name, mean := total / images + 0.5)
         if sample.noise:  # no values from 0 to 1 vary more than those that are all 0 or 1
             value = sheet.keys[name]
-            spread = math.sqrt(value * (1 - value) / float(images.detach()))
+            spread = math.sqrt(value * (1 - value) / float(images))
             reach = _NORMAL_REACH * math.hypot(spread, sample.noise_of(mean))
             sheet.intervals[name] = [within_unit(value - reach), within_unit(value + reach)]
 
 
-def add_images(sheet: ScoreSheet, counts: Tensor, classes: Sequence[str]) -> None:
+def add_images(sheet: ScoreSheet, counts: Floats, classes: Sequence[str]) -> None:
     """Add the scores of images with these `pixel_counts`, and each class's if there are several."""
     weights = sheet.sample.totals
     add_means(sheet, weights @ entries(counts))

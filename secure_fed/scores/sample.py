@@ -10,11 +10,11 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
-import torch
-from scipy.special import expit, logit, stdtrit
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from secure_fed.plan.scores import SHARES
+from secure_fed.scores.derivatives import Floats, Smooth
 
 _CLEAR_OF_NOISE = 3.0  # standard deviations
 _LEAST_UNITS, LEAST_FREEDOM = 3, 8
@@ -29,68 +29,66 @@ class Sample:
     `noise` is the standard deviation of DP's noise on each total.
     """
 
-    totals: Tensor
-    influences: Callable[[Tensor], Tensor]
+    totals: Smooth
+    influences: Callable[[Floats], Floats]
     units: float
     noise: float = 0.0
     _: KW_ONLY
-    repeats: Tensor | float = 1.0
+    repeats: Floats | float = 1.0
     is_counts: bool = False  # all that is known of how they vary is that they are counts
     is_binomial: bool = False  # each row is a unit, and there is no noise
 
-    def __post_init__(self) -> None:
-        self.totals.requires_grad_()
-
     @classmethod
-    def of_rows(cls, rows: int, patients: Tensor | None) -> "Sample":
+    def of_rows(cls, rows: int, patients: NDArray[np.int64] | None) -> "Sample":
         """Return a sample whose totals are the rows' weights, which are all 1."""
-        ones = torch.ones(rows, dtype=torch.float64)
+        ones = Smooth(np.ones(rows))
         if patients is None:
             return cls(ones, lambda g: g, rows, is_binomial=True)
-        distinct, whose = torch.unique(patients, return_inverse=True)
-        return cls(ones, lambda g: torch.bincount(whose, g), len(distinct))
+        distinct, whose = np.unique(patients, return_inverse=True)
+        return cls(ones, lambda g: np.bincount(whose, g).astype(np.float64), len(distinct))
 
     @classmethod
-    def of_counts(cls, counts: Tensor, noise: float, *, independent: bool = True) -> "Sample":
+    def of_counts(cls, counts: Floats, noise: float, *, independent: bool = True) -> "Sample":
         """Return a sample of counts, to which each unit adds at most 1 in all.
 
         If a unit is split among several counts, the variance is overestimated.
         """
-        likely = counts.clamp(min=0)
+        likely = counts.clip(min=0)
         units = (math.inf if noise else float(likely.sum())) if independent else 0
-        sample = cls(counts.clone(), lambda g: g, units, noise, repeats=likely, is_counts=True)
+        sample = cls(Smooth(counts), lambda g: g, units, noise, repeats=likely, is_counts=True)
         return replace(sample, is_binomial=independent and not noise)
 
-    def is_clear(self, total: Tensor) -> bool:
+    def is_clear(self, total: Smooth) -> bool:
         """Return whether a sum of totals is above zero by more than noise could explain."""
-        return float(total.detach()) > _CLEAR_OF_NOISE * self.noise_of(total)
+        return float(total) > _CLEAR_OF_NOISE * self.noise_of(total)
 
-    def noise_of(self, score: Tensor) -> float:
+    def noise_of(self, score: Smooth) -> float:
         """Return the standard deviation that DP's noise gives a function of the totals."""
-        return self.noise and self.noise * float(self.gradient(score).norm())
+        return self.noise and self.noise * float(np.linalg.norm(self.gradient(score)))
 
-    def interval(self, name: str, score: Tensor) -> list[float] | None:
+    @np.errstate(all="ignore")
+    def interval(self, name: str, score: Smooth) -> list[float] | None:
         """Return a score's 95% interval within its limits, or None if the sample gives none."""
         if self.units < _LEAST_UNITS:
             return None
-        gradient, value = self.gradient(score), float(score.detach())
-        squares = self.influences(gradient).square()
+        gradient, value = self.gradient(score), float(score)
+        squares = self.influences(gradient) ** 2
         variance = float((self.repeats * squares).sum()) / (1 - 1 / self.units)
-        variance += self.noise**2 * float(gradient.square().sum())
+        variance += self.noise**2 * float((gradient**2).sum())
         if not 1e-24 * value**2 < variance < math.inf:
             return None
         freedom = min(self.units - 1, 1e9)
         if name not in SHARES:  # a few units, such as rare positive ones, may carry the variance
-            unsure = float((self.repeats * (squares / variance).square()).sum())
+            unsure = float((self.repeats * (squares / variance) ** 2).sum())
             freedom = min(freedom, max(LEAST_FREEDOM, 3 / max(unsure, 1e-9)))
         if self.noise:  # it is as large at 0 and 1 as anywhere, so the plain scale fits
-            reach = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+            reach = t_quantile(freedom) * math.sqrt(variance)
             return [within_unit(value - reach), within_unit(value + reach)]
         return interval_of(name, value, variance, freedom)
 
-    def gradient(self, score: Tensor) -> Tensor:
+    def gradient(self, score: Smooth) -> Floats:
         """Return the gradient of a function of the totals."""
-        return torch.autograd.grad(score, self.totals, retain_graph=True)[0]
+        return score.gradient(self.totals)
 
 
 class ScoreSheet:
@@ -99,24 +97,24 @@ class ScoreSheet:
     def __init__(self, sample: Sample) -> None:
         self.sample, self.intervals = sample, dict[str, list[float]]()
         self.keys: dict[str, Any] = {"intervals": self.intervals}
-        self.scores: dict[str, Tensor] = {}  # as functions of the sample's totals
+        self.scores: dict[str, Smooth] = {}  # as functions of the sample's totals
         self.by_label: dict[str, ScoreSheet] = {}  # the sheets behind `keys["by_label"]`
 
-    def add(self, name: str, score: Tensor, *, interval: bool = True) -> None:
+    def add(self, name: str, score: Smooth, *, interval: bool = True) -> None:
         """Add a score with its interval. A score that is not finite is left out."""
-        if math.isfinite(value := float(score.detach())):
+        if math.isfinite(value := float(score)):
             self.keys[name] = value if name in ("rmse", "mae", "r2") else within_unit(value)
             self.scores[name] = score
             if interval and (ends := self.sample.interval(name, score)):
                 self.intervals[name] = ends
 
-    def add_share(self, name: str, hits: Tensor, trials: Tensor) -> None:
+    def add_share(self, name: str, hits: Smooth, trials: Smooth) -> None:
         """Add a proportion. If it is 0 or 1, it gets the Clopper–Pearson interval."""
         if not self.sample.is_clear(trials):
             return
         self.add(name, hits / trials)
         if self.sample.is_binomial and self.keys[name] in (0, 1):
-            end = 0.025 ** (1 / float(trials.detach()))
+            end = 0.025 ** (1 / float(trials))
             self.intervals[name] = [end, 1.0] if self.keys[name] else [0.0, 1 - end]
 
 
@@ -124,7 +122,7 @@ def interval_of(name: str, value: float, variance: float, freedom: float) -> lis
     """Return a score's 95% interval on the scale that keeps it within its limits, if it has one."""
     if variance <= 0:
         return None
-    reach = float(stdtrit(freedom, 0.975)) * math.sqrt(variance)
+    reach = t_quantile(freedom) * math.sqrt(variance)
     if name in ("rmse", "mae"):
         return _about(value, reach)
     if name == "r2":
@@ -132,7 +130,15 @@ def interval_of(name: str, value: float, variance: float, freedom: float) -> lis
     if not 1e-9 < value < 1 - 1e-9:
         return None
     reach /= value * (1 - value)
-    return [float(expit(logit(value) + sign * reach)) for sign in (-1, 1)]
+    odds, factor = value / (1 - value), math.exp(min(reach, 700))
+    return [1 / (1 + factor / odds), 1 / (1 + 1 / factor / odds)]
+
+
+def t_quantile(freedom: float) -> float:
+    """Return how many standard errors a 95% interval reaches, by Student's t."""
+    from scipy.special import stdtrit  # every command imports the tasks, and most score nothing
+
+    return float(stdtrit(freedom, 0.975))
 
 
 def within_unit(value: float) -> float:

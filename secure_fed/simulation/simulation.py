@@ -3,6 +3,7 @@
 import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
@@ -22,7 +23,6 @@ from secure_fed.coordinator.runner import Coordinator
 from secure_fed.coordinator.transcript import TRANSCRIPT_FILE
 from secure_fed.data.fingerprint import Fingerprint
 from secure_fed.errors import InputError, Problems
-from secure_fed.learning.trainer import TrainingJob
 from secure_fed.ledger.chain import read_tail
 from secure_fed.plan.registry import BUILT_IN
 from secure_fed.privacy.account import account_for
@@ -31,15 +31,17 @@ from secure_fed.protocols.messages import COORDINATOR, Receipt
 from secure_fed.protocols.transitions import phases_of
 from secure_fed.protocols.wire import Packet, decode
 from secure_fed.runtime.assembly import site_half
-from secure_fed.runtime.readiness import check_ready
+from secure_fed.runtime.readiness import check_ready, require_libraries
 from secure_fed.runtime.replay import Replay
 from secure_fed.simulation.folder import RunFolder
-from secure_fed.simulation.side_by_side import side_by_side
 from secure_fed.storage import locked
 from secure_fed.study.keys.backbones import FIXED
 from secure_fed.study.keys.encoders import ENCODERS
 from secure_fed.study.study import Study
 from secure_fed.transport.base import Handler, MemoryTransport
+
+if TYPE_CHECKING:
+    from secure_fed.learning.trainer import TrainingJob
 
 
 class Tap:
@@ -63,6 +65,7 @@ class Simulation:
         self._folder = RunFolder(out, plan)
         self._steps = [step.name for step in plan.steps]
         self._site_data: dict[str, SiteData] = {}
+        require_libraries(plan)
         for name in plan.sites:  # before any data is read
             privacy_plan(plan, name)
         problems = Problems()
@@ -97,7 +100,7 @@ class Simulation:
         in_turn = tap or is_users or plan.model.name in ("mlp", *FIXED, *ENCODERS)
         tap = tap or Tap()
 
-        def trained(job: TrainingJob, rows: int) -> None:
+        def trained(job: "TrainingJob", rows: int) -> None:
             if abandon.is_set():
                 raise KeyboardInterrupt
             monitor.trained(job, rows)
@@ -120,7 +123,9 @@ class Simulation:
                 site = Site(store, Gate(store, key, account=account), contribute, replay=replay)
                 handlers[name] = tap.wire(name, self._with_dropouts(name, site.handle))
             transport = MemoryTransport(handlers)
-            if not in_turn:
+            if plan.uses_torch and not in_turn:
+                from secure_fed.simulation.side_by_side import side_by_side
+
                 workers = self._staged.workers
                 transport = stack.enter_context(side_by_side(handlers, workers, abandon))
             coordinator.run(keys[COORDINATOR], transport, durable=False)

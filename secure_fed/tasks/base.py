@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from secure_fed.tasks.cells import Cells, ConfusionCells, WholeTable
-from secure_fed.tasks.deferred import torch
 from secure_fed.tasks.head import Head, LinearHead
 from secure_fed.tasks.score_table import ScoreTable
 
@@ -31,7 +30,8 @@ class Task(ABC):
     """What a study predicts. An instance belongs to one study's `[data]` section.
 
     In its methods, `y` is a batch of labels as they were read, `outputs` is what the head gives
-    for a batch, and `p` is what `predictions` gives.
+    for a batch, and `p` is what `predictions` gives. The head and its loss take tensors. Labels and
+    scores are in NumPy, so that an analysis can use them without torch.
     """
 
     name: ClassVar[str]
@@ -128,14 +128,16 @@ class Task(ABC):
     def predictions(self, outputs: Tensor) -> Tensor:
         """Return the numbers that `predict` writes and that are scored, as (rows, columns)."""
 
-    def calls(self, p: Tensor, threshold: float | None) -> list[list[str]]:
+    def calls(self, p: NDArray[Any], threshold: float | None) -> list[list[str]]:
         """Return for each row the cells that `predict` writes before its numbers."""
         return [[] for _ in p]
 
     # Scores
 
     @abstractmethod
-    def score_rows(self, sheet: ScoreSheet, p: Tensor, y: Tensor, threshold: float) -> None:
+    def score_rows(
+        self, sheet: ScoreSheet, p: NDArray[Any], y: NDArray[Any], threshold: float
+    ) -> None:
         """Add to the sheet the exact scores of rows that are at hand."""
 
     @abstractmethod
@@ -143,11 +145,13 @@ class Task(ABC):
         """Return the table that the sites sum over held-out rows, from public values alone."""
 
     @abstractmethod
-    def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def table_entries(
+        self, table: ScoreTable, p: NDArray[Any], y: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
         """Return for each row a one-hot line of the table, and the values that it adds there."""
 
     @abstractmethod
-    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
+    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> float:
         """Add to the sheet the scores that its summed table shows. Return the number of rows."""
 
     # Small cells, in the sums over held-out rows without DP
@@ -162,10 +166,12 @@ class Task(ABC):
         """The scores that are means over the rows, whose totals each round may send."""
         return ("accuracy",) if self._counts_calls else ()
 
-    def mean_score_values(self, table: ScoreTable, p: Tensor, y: Tensor) -> Tensor:
+    def mean_score_values(
+        self, table: ScoreTable, p: NDArray[Any], y: NDArray[Any]
+    ) -> NDArray[Any]:
         """Return each row's part in each of the `mean_scores`, from 0 to 1, as (rows, scores)."""
         true, called = self.table_entries(table, p, y)
-        return (true * called).sum(1, keepdim=True)
+        return np.asarray((true * called).sum(1, keepdims=True))
 
     def cells(self, table: ScoreTable) -> Cells:
         """Return the rule by which the table's entries are tested, and merged if they are small."""
@@ -173,9 +179,9 @@ class Task(ABC):
         is_confusion = self._counts_calls and lines == columns
         return ConfusionCells(lines) if is_confusion else WholeTable(lines * columns)
 
-    def telling_rows(self, y: Tensor) -> Tensor:
+    def telling_rows(self, y: NDArray[Any]) -> NDArray[Any]:
         """Return which rows count towards the `privacy.min_cell` patients behind any total."""
-        return torch.ones(len(y), dtype=torch.bool)
+        return np.ones(len(y), bool)
 
 
 def log_odds(rate: float) -> float:

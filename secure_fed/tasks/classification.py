@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from secure_fed.scores import classes
 from secure_fed.tasks.base import UNLABELLED, Task, log_odds, quoted
-from secure_fed.tasks.deferred import F, classes, torch
+from secure_fed.tasks.deferred import F, torch
 from secure_fed.tasks.head import constant_head
 from secure_fed.tasks.risk_cells import RiskCells
 from secure_fed.tasks.score_table import ScoreTable, risk_cuts
@@ -68,16 +69,18 @@ class Classification(Task):
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.softmax(1)
 
-    def score_rows(self, sheet: ScoreSheet, p: Tensor, y: Tensor, threshold: float) -> None:
+    def score_rows(
+        self, sheet: ScoreSheet, p: NDArray[Any], y: NDArray[Any], threshold: float
+    ) -> None:
         weights, count, predicted = sheet.sample.totals, p.shape[1], p.argmax(1)
-        cells = weights.new_zeros(count * count).index_add(0, y * count + predicted, weights)
-        classes.add_confusion(sheet, cells.view(count, count))
+        cells = weights.binned(y * count + predicted, count * count)
+        classes.add_confusion(sheet, cells.reshape(count, count))
         if count == 2:
             classes.add_ranking(sheet, classes.Ranking.of_rows(p[:, 1], y, weights), threshold)
             return
-        gaps = (p - classes.one_hot(y, count).double()).square().sum(1) / 2  # as with two classes
+        gaps = np.square(p - classes.one_hot(y, count)).sum(1) / 2  # as with two classes
         sheet.add("brier", weights @ gaps / weights.sum())
-        confidence = classes.Ranking.of_rows(p.amax(1), predicted == y, weights)
+        confidence = classes.Ranking.of_rows(p.max(1), predicted == y, weights)
         sheet.keys["calibration"] = classes.calibration(sheet.sample, confidence)
 
     def score_table(self, terms: Terms) -> ScoreTable:
@@ -93,7 +96,9 @@ class Classification(Task):
             threshold=terms.evaluation.threshold,
         )
 
-    def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def table_entries(
+        self, table: ScoreTable, p: NDArray[Any], y: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
         called = table.binned(p[:, 1]) if table.cuts else classes.one_hot(p.argmax(1), self.outputs)
         return classes.one_hot(y, self.outputs), called
 
@@ -101,25 +106,27 @@ class Classification(Task):
     def mean_scores(self) -> tuple[str, ...]:
         return "accuracy", "brier"
 
-    def mean_score_values(self, table: ScoreTable, p: Tensor, y: Tensor) -> Tensor:
-        gaps = (p - classes.one_hot(y, self.outputs).double()).square().sum(1) / 2
-        called = (p[:, 1] >= 0.5).long() if self.has_threshold else p.argmax(1)  # as in the table
-        return torch.stack([called == y, gaps], 1)
+    def mean_score_values(
+        self, table: ScoreTable, p: NDArray[Any], y: NDArray[Any]
+    ) -> NDArray[Any]:
+        gaps = np.square(p - classes.one_hot(y, self.outputs)).sum(1) / 2
+        called = p[:, 1] >= 0.5 if self.has_threshold else p.argmax(1)  # as in the table
+        return np.stack([called == y, gaps], 1)
 
     def cells(self, table: ScoreTable) -> Cells:
         if not table.cuts:
             return super().cells(table)
         return RiskCells(len(table.cuts) + 1, first_cuts=table.calls, shared_cut=table.calls[-1])
 
-    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
+    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> float:
         confusion = sheet.sample.totals
         if table.cuts:
             ranking = classes.Ranking.of_bins(sheet.sample.totals, table.cuts)
             classes.add_ranking(sheet, ranking, threshold)
             confusion = ranking.confusion(0.5)
         classes.add_confusion(sheet, confusion)
-        return confusion.sum()
+        return float(confusion.sum())
 
-    def calls(self, p: Tensor, threshold: float | None) -> list[list[str]]:
-        chosen = p.argmax(1) if threshold is None else (p[:, 1] >= threshold).long()
+    def calls(self, p: NDArray[Any], threshold: float | None) -> list[list[str]]:
+        chosen = p.argmax(1) if threshold is None else (p[:, 1] >= threshold).astype(int)
         return [[self.data.classes[number]] for number in chosen.tolist()]

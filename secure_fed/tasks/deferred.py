@@ -1,9 +1,9 @@
-"""Modules that need torch, which a task imports from here so that they load only on first use."""
+"""PyTorch, which a task's head and loss import from here so that it loads only on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["F", "classes", "concordance", "overlap", "torch"]
+__all__ = ["F", "torch"]
 
 
 class _DeferredModule:
@@ -17,10 +17,5 @@ class _DeferredModule:
 if TYPE_CHECKING:
     import torch
     import torch.nn.functional as F
-
-    from secure_fed.scores import classes, concordance, overlap
 else:
     torch, F = _DeferredModule("torch"), _DeferredModule("torch.nn.functional")
-    classes = _DeferredModule("secure_fed.scores.classes")
-    concordance = _DeferredModule("secure_fed.scores.concordance")
-    overlap = _DeferredModule("secure_fed.scores.overlap")

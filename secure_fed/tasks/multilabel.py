@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import statistics
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from secure_fed.scores import classes
 from secure_fed.tasks.base import Task, is_flag, log_odds, quoted
-from secure_fed.tasks.deferred import F, classes, torch
+from secure_fed.tasks.deferred import F, torch
 from secure_fed.tasks.head import constant_head
 from secure_fed.tasks.risk_cells import RiskCells
 from secure_fed.tasks.score_table import ScoreTable, risk_cuts
@@ -63,7 +65,9 @@ class Multilabel(Task):
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.sigmoid()
 
-    def score_rows(self, sheet: ScoreSheet, p: Tensor, y: Tensor, threshold: float) -> None:
+    def score_rows(
+        self, sheet: ScoreSheet, p: NDArray[Any], y: NDArray[Any], threshold: float
+    ) -> None:
         pairs = zip(p.T, y.T, strict=True)
         rankings = [classes.Ranking.of_rows(*pair, sheet.sample.totals) for pair in pairs]
         classes.add_labels(sheet, dict(zip(self.data.labels, rankings, strict=True)), threshold)
@@ -81,28 +85,34 @@ class Multilabel(Task):
             threshold=terms.evaluation.threshold,
         )
 
-    def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        outcomes = torch.stack([y == 0, y == 1], 2)
-        bins = table.binned(p.flatten()).view(*p.shape, len(table.cuts) + 1)
-        only_line = torch.ones(len(y), 1, dtype=torch.bool)
-        return only_line, (outcomes[..., None] & bins[:, :, None]).flatten(1)
+    def table_entries(
+        self, table: ScoreTable, p: NDArray[Any], y: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        outcomes = np.stack([y == 0, y == 1], 2)
+        bins = table.binned(p.flatten()).reshape(*p.shape, len(table.cuts) + 1)
+        only_line = np.ones((len(y), 1), bool)
+        return only_line, (outcomes[..., None] & bins[:, :, None]).reshape(len(y), table.shape[1])
 
     @property
     def mean_scores(self) -> tuple[str, ...]:
         return ("brier",)
 
-    def mean_score_values(self, table: ScoreTable, p: Tensor, y: Tensor) -> Tensor:
-        return (p - y).square().nanmean(1, keepdim=True)
+    def mean_score_values(
+        self, table: ScoreTable, p: NDArray[Any], y: NDArray[Any]
+    ) -> NDArray[Any]:
+        gaps = np.square(p - y)
+        with np.errstate(invalid="ignore"):
+            return np.asarray(np.nansum(gaps, 1) / (~np.isnan(gaps)).sum(1))[:, None]
 
     def cells(self, table: ScoreTable) -> Cells:
         return RiskCells(len(table.cuts) + 1, labels=self.outputs, first_cuts=table.calls)
 
-    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
-        histograms = sheet.sample.totals.view(self.outputs, 2, -1)
+    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> float:
+        histograms = sheet.sample.totals.reshape(self.outputs, 2, -1)
         rankings = [classes.Ranking.of_bins(histogram, table.cuts) for histogram in histograms]
         classes.add_labels(sheet, dict(zip(self.data.labels, rankings, strict=True)), threshold)
-        counts = histograms.sum((1, 2))
-        return counts.median() if sheet.sample.noise else counts.max()
+        counts = histograms.value.sum((1, 2)).tolist()
+        return float(statistics.median_low(counts) if sheet.sample.noise else max(counts))
 
-    def calls(self, p: Tensor, threshold: float | None) -> list[list[str]]:
-        return [list(map(str, row)) for row in (p >= (threshold or 0.5)).long().tolist()]
+    def calls(self, p: NDArray[Any], threshold: float | None) -> list[list[str]]:
+        return [list(map(str, row)) for row in (p >= (threshold or 0.5)).astype(int).tolist()]

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from secure_fed.tasks.base import FEW_OUTSIDE, Task
 from secure_fed.tasks.deferred import F, torch
 from secure_fed.tasks.head import constant_head
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
 
     from secure_fed.data.labels import LabelCells
     from secure_fed.plan.terms import Terms
+    from secure_fed.scores.derivatives import Smooth
     from secure_fed.scores.sample import ScoreSheet
     from secure_fed.study.keys.data_keys import Data
 
@@ -77,10 +80,12 @@ class Regression(Task):
     def predictions(self, outputs: Tensor) -> Tensor:
         return self.link(outputs.double())
 
-    def score_rows(self, sheet: ScoreSheet, p: Tensor, y: Tensor, threshold: float) -> None:
+    def score_rows(
+        self, sheet: ScoreSheet, p: NDArray[Any], y: NDArray[Any], threshold: float
+    ) -> None:
         predicted = p[:, 0]
         _add_moments(sheet, sheet.sample.totals @ _moments(y - y.mean(), predicted - y), 1.0)
-        tenths = predicted.argsort().tensor_split(min(_CALIBRATION_BINS, len(y)))
+        tenths = np.array_split(predicted.argsort(kind="stable"), min(_CALIBRATION_BINS, len(y)))
         means = [[float(predicted[own].mean()), float(y[own].mean()), len(own)] for own in tenths]
         sheet.keys["calibration"] = means
 
@@ -93,36 +98,38 @@ class Regression(Task):
         bound = float(math.ceil(rows * (1024 if self.data.patient else 64)))
         return ScoreTable("moments", meaning, (1, 5), 2.0, bound=bound, is_over_all_rows=True)
 
-    def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def table_entries(
+        self, table: ScoreTable, p: NDArray[Any], y: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
         reach = _REACH if table.bound else _REACH_UNDER_DP
-        scaled = ((v / self._unit).clamp(-reach, reach) for v in (y - self._middle, p[:, 0] - y))
-        return torch.ones(len(y), 1, dtype=torch.bool), _moments(*scaled)[:, : table.shape[1]]
+        scaled = ((v / self._unit).clip(-reach, reach) for v in (y - self._middle, p[:, 0] - y))
+        return np.ones((len(y), 1), bool), _moments(*scaled)[:, : table.shape[1]]
 
-    def telling_rows(self, y: Tensor) -> Tensor:
+    def telling_rows(self, y: NDArray[Any]) -> NDArray[Any]:
         """Leave out the commonest label, since the totals would give away a few other ones."""
-        values, counts = torch.unique(y, return_counts=True)
+        values, counts = np.unique(y, return_counts=True)
         if len(values) == len(y):
             return super().telling_rows(y)
-        return y != values[counts.argmax()]  # type: ignore[no-any-return]
+        return np.asarray(y != values[counts.argmax()])
 
-    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
+    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> float:
         _add_moments(sheet, sheet.sample.totals[0], self._unit)
-        return sheet.sample.totals[0, 0]
+        return float(sheet.sample.totals[0, 0])
 
 
-def _moments(y: Tensor, errors: Tensor) -> Tensor:
+def _moments(y: NDArray[Any], errors: NDArray[Any]) -> NDArray[Any]:
     """Return for each row 1, the label, its square, the error's square and the error's size."""
-    return torch.stack([torch.ones_like(y), y, y.square(), errors.square(), errors.abs()], 1)
+    return np.stack([np.ones_like(y), y, y**2, errors**2, abs(errors)], 1)
 
 
-def _add_moments(sheet: ScoreSheet, totals: Tensor, unit: float) -> None:
+def _add_moments(sheet: ScoreSheet, totals: Smooth, unit: float) -> None:
     """Add RMSE, MAE and R² from the totals of `_moments`, which are in multiples of `unit`."""
     sample, (rows, labels, squares, errors, *sizes) = sheet.sample, totals
     if not sample.is_clear(rows) or (sample.noise and not sample.is_clear(errors)):
         return
-    sheet.add("rmse", unit * (errors / rows).sqrt())
+    sheet.add("rmse", unit * (errors / rows) ** 0.5)
     for size in sizes:
         sheet.add("mae", unit * size / rows)
-    spread = squares - labels.square() / rows
+    spread = squares - labels**2 / rows
     if sample.is_clear(spread - 1e-9 * squares):  # labels that are all the same leave rounding
         sheet.add("r2", 1 - errors / spread)

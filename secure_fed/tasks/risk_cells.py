@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from secure_fed.scores import classes, concordance
 from secure_fed.tasks.cells import WITHHELD, Cells, Merging, Region
-from secure_fed.tasks.deferred import classes, concordance
 
 if TYPE_CHECKING:
     from collections.abc import Callable, Hashable

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
-from secure_fed.scores import ROUND_RISKS
-from secure_fed.tasks.deferred import classes, torch
+import numpy as np
+from numpy.typing import NDArray
+
+from secure_fed.scores import ROUND_RISKS, classes
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from secure_fed.plan.terms import Terms
 
 _ROUND_RISKS_UNDER_DP = 7  # each bin brings its own noise
@@ -37,11 +37,10 @@ class ScoreTable:
         """The first bins that are called positive: at the study's threshold, and at 0.5."""
         return self.cuts.index(self.threshold or 0.5) + 1, self.cuts.index(0.5) + 1
 
-    def binned(self, risk: Tensor) -> Tensor:
+    def binned(self, risk: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Return a one-hot row for each risk, which marks its bin."""
-        cuts = torch.tensor(self.cuts, dtype=torch.float64)
-        bins = torch.bucketize(risk.nan_to_num().contiguous(), cuts, right=True)
-        return classes.one_hot(bins, len(cuts) + 1)
+        bins = np.searchsorted(self.cuts, np.nan_to_num(risk), "right")
+        return classes.one_hot(bins, len(self.cuts) + 1)
 
 
 def risk_cuts(terms: Terms, parts: int, typical: float) -> tuple[float, ...]:

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from secure_fed.errors import InputError
+from secure_fed.scores import overlap
 from secure_fed.tasks.base import UNLABELLED, Task, quoted
-from secure_fed.tasks.deferred import overlap, torch
+from secure_fed.tasks.deferred import torch
 from secure_fed.tasks.head import Head, PixelHead, constant_head
 from secure_fed.tasks.score_table import ScoreTable
 
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
 MAX_MASK_CLASSES = 100  # a pixel's class is an int8
 
 _BACKGROUND_LEAD = 2.0  # in the first head's logits, since most pixels are background
-_SPARE_ROWS, _IMAGES_OF_A_PATIENT = 4, 256  # the room in a site's totals, for each declared row
 _SPARE_ROWS, _IMAGES_OF_A_PATIENT = 4, 256  # the room in one site's totals, for each declared row
 
 
@@ -122,7 +122,9 @@ class Segmentation(Task):
         """Return the number of each pixel's likeliest class."""
         return outputs.argmax(-1).to(torch.int8)
 
-    def score_rows(self, sheet: ScoreSheet, p: Tensor, y: Tensor, threshold: float) -> None:
+    def score_rows(
+        self, sheet: ScoreSheet, p: NDArray[Any], y: NDArray[Any], threshold: float
+    ) -> None:
         overlap.add_images(sheet, overlap.pixel_counts(p, y, self.outputs), self.data.classes)
 
     def score_table(self, terms: Terms) -> ScoreTable:
@@ -134,15 +136,17 @@ class Segmentation(Task):
         bound *= _IMAGES_OF_A_PATIENT if self.data.patient else 1
         return ScoreTable("overlaps", meaning, (1, 4), bound=float(bound), is_over_all_rows=True)
 
-    def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    def table_entries(
+        self, table: ScoreTable, p: NDArray[Any], y: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
         values = overlap.entries(overlap.pixel_counts(p, y, self.outputs))
-        return torch.ones(len(y), 1, dtype=torch.bool), values[:, : table.shape[1]]
+        return np.ones((len(y), 1), bool), values[:, : table.shape[1]]
 
-    def telling_rows(self, y: Tensor) -> Tensor:
+    def telling_rows(self, y: NDArray[Any]) -> NDArray[Any]:
         """Leave out the images that show nothing, since they may add nothing to the totals."""
-        return y.flatten(1).amax(1) > 0
+        return np.asarray(y.max((1, 2)) > 0)
 
-    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
+    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> float:
         totals = sheet.sample.totals[0]
         overlap.add_means(sheet, totals)
-        return totals[0] if sheet.sample.noise else totals[-1]
+        return float(totals[0] if sheet.sample.noise else totals[-1])

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from secure_fed.errors import InputError
+from secure_fed.scores import classes, concordance
 from secure_fed.study.keys.spelling import category_key, listing, normalise
 from secure_fed.tasks.base import Task, is_flag, log_odds
-from secure_fed.tasks.deferred import F, classes, concordance, torch
+from secure_fed.tasks.deferred import F, torch
 from secure_fed.tasks.head import constant_head
 from secure_fed.tasks.risk_cells import RiskCells
 from secure_fed.tasks.score_table import ScoreTable, risk_cuts
@@ -127,8 +128,10 @@ class Survival(Task):
         incidence = -F.logsigmoid(-self.link(outputs)).cumsum(1).expm1()
         return incidence.mean(1, keepdim=True)
 
-    def score_rows(self, sheet: ScoreSheet, p: Tensor, y: Tensor, threshold: float) -> None:
-        event = (y[:, 1] == 1).to(y.dtype)
+    def score_rows(
+        self, sheet: ScoreSheet, p: NDArray[Any], y: NDArray[Any], threshold: float
+    ) -> None:
+        event = (y[:, 1] == 1).astype(np.float64)
         concordance.add_survival(sheet, p[:, 0], y[:, 0], event, sheet.sample.totals)
 
     def score_table(self, terms: Terms) -> ScoreTable:
@@ -144,18 +147,21 @@ class Survival(Task):
         shape = 2 * (len(times) + 1), len(cuts) + 1
         return ScoreTable("follow_up", meaning, shape, cuts=cuts, times=tuple(times))
 
-    def table_entries(self, table: ScoreTable, p: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        ends = torch.tensor(table.times, dtype=torch.float64)
-        slots = torch.bucketize(y[:, 0].contiguous(), ends)
-        return classes.one_hot(2 * slots + y[:, 1].long(), table.shape[0]), table.binned(p[:, 0])
+    def table_entries(
+        self, table: ScoreTable, p: NDArray[Any], y: NDArray[Any]
+    ) -> tuple[NDArray[Any], NDArray[Any]]:
+        slots = np.searchsorted(table.times, y[:, 0])
+        return classes.one_hot(2 * slots + y[:, 1].astype(int), table.shape[0]), table.binned(
+            p[:, 0]
+        )
 
     def cells(self, table: ScoreTable) -> Cells:
         return RiskCells(len(table.cuts) + 1, len(table.times) + 1)
 
-    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> Tensor:
+    def score_totals(self, sheet: ScoreSheet, table: ScoreTable, threshold: float) -> float:
         """Score the table as weighted rows, where the rows of a cell tie in time and risk."""
         axes = [*table.times, math.inf], [0, 1], range(len(table.cuts) + 1)
-        cells = torch.meshgrid(*(torch.tensor(a, dtype=torch.float64) for a in axes), indexing="ij")
+        cells = np.meshgrid(*(np.array(a, np.float64) for a in axes), indexing="ij")
         time, event, risk = (axis.flatten() for axis in cells)
-        concordance.add_survival(sheet, risk, time, event, sheet.sample.totals.flatten())
-        return sheet.sample.totals.sum()
+        concordance.add_survival(sheet, risk, time, event, sheet.sample.totals.reshape(-1))
+        return float(sheet.sample.totals.sum())

@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
-import torch
 
 from benchmarks import unmasked
 from secure_fed.plan.results import Table
@@ -86,7 +85,7 @@ def prepared(family, frame, keys=None, columns=None, method=None):
     rows = [_rows(family, part, columns) for _, part in frame.groupby("site")]
     plan = unmasked.plan_for(method, data, map(len, rows), own)
     if plan.view:  # such a study's rows are read whole, with the outcome among the columns
-        rows = [replace(r, x=torch.column_stack([r.x, r.y.double()])) for r in rows]
+        rows = [replace(r, x=np.column_stack([r.x, r.y])) for r in rows]
     return plan, rows
 
 
@@ -96,8 +95,9 @@ def _rows(family, part, columns):
         if "categories" in column:
             values[name] = part[name].map({c: n for n, c in enumerate(column["categories"])})
     y = part[["months", "y"] if family == "cox" else "y"]
-    patients = torch.tensor(part.patient.to_numpy()) if "patient" in part else None
-    return unmasked.rows_of(values, y.to_numpy(int if family == "binomial" else float), patients)
+    patients = part.patient.to_numpy() if "patient" in part else None
+    y = y.to_numpy(int if family == "binomial" else float)
+    return unmasked.rows_of(values, y, patients).as_arrays()
 
 
 def fit(family, frame, keys=None, columns=None):

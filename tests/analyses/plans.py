@@ -8,7 +8,7 @@ from secure_fed import Study
 from secure_fed.analyses.composite.census import OverlapCensus
 from secure_fed.analyses.composite.clearance import Clearance
 from secure_fed.analyses.composite.questions import Questionnaire
-from secure_fed.analyses.inference.halves import arrays, tensors
+from secure_fed.analyses.inference.halves import floats
 from secure_fed.data.read import read
 from secure_fed.plan.results import Chapter
 from secure_fed.runtime.coordinator_half import with_verdicts
@@ -68,9 +68,9 @@ def refusals_of(study):
     form, sites = Questionnaire(plan.members), [OverlapCensus(plan.members, r) for r in _rows(plan)]
     while (found := Clearance(plan.members, form, sums)).wanted:
         fields = {name: each.astype(int) for name, each in form.fields(found.wanted).items()}
-        parts = [tensors(site.answers(fields)) for site in sites]
+        parts = [floats(site.answers(fields)) for site in sites]
         total = {name: sum(part[name] for part in parts) for name in parts[0]}
-        sums.append(fields | arrays(with_verdicts(form.step(), total)))
+        sums.append(fields | with_verdicts(form.step(), total))
     assert len(sums) <= form.most_sums
     return {plan.members[place].name: line for place, line in found.refusals.items()}
 

@@ -131,7 +131,7 @@ def test_the_curves_of_nested_cohorts_subtract_to_no_small_bin(tmp_path, monkeyp
     analyses = [cox("all", "arm", rounds=1), cox("most", "arm", where="age < 78", rounds=1)]
     solver, _ = coordinated(study_of(tmp_path, trial(), analyses))
     (asked, whole), (own, part) = (
-        [solver.model[f"{name}/curves/0/{key}"][0, 1].numpy() for key in ("asked", "curves")]
+        [solver.model[f"{name}/curves/0/{key}"][0, 1] for key in ("asked", "curves")]
         for name in ("all", "most")
     )
     between = np.diff((whole - part)[(asked > 0) & (own > 0)], prepend=0)

@@ -153,7 +153,7 @@ def test_a_sum_that_one_rows_weight_would_dominate_shows_nothing():
     site = ExactSite(family_of(plan), SimpleNamespace(plain=rows[0]))
     for slope, is_shown in ((0.04, True), (0.4, False)):
         sent = site.newton(fields | {"coefficients": np.array([slope])}, {})
-        values = [join(each.numpy(), 3).astype(float) for each in sent.values()]
+        values = [join(each, 3).astype(float) for each in sent.values()]
         assert {*np.isfinite(np.concatenate(values))} == {is_shown}
 
 

@@ -11,7 +11,7 @@ from benchmarks import unmasked
 from secure_fed.analyses.inference import limbs
 from secure_fed.analyses.inference.baseline import TimeBases
 from secure_fed.analyses.inference.combinations import remainders
-from secure_fed.analyses.inference.halves import tensors
+from secure_fed.analyses.inference.halves import floats
 from secure_fed.clients.closeness import are_alike, first_difference
 from tests.analyses.cohorts import WARDS, cohort, prepared
 
@@ -30,10 +30,10 @@ def shaken(values, rng):
 def test_the_remainders_of_a_balanced_design_do_not_hang_on_rounding(more):
     x = FACTORIAL @ np.array([*more, *np.eye(4), *more]).T
     covariances, rng = np.cov(x.T), np.random.default_rng(0)
-    expected = tensors(remainders(covariances))
+    expected = floats(remainders(covariances))
     for _ in range(20):
         noise = 1e-13 * rng.normal(size=covariances.shape) * np.outer(*[x.std(0)] * 2)
-        found = tensors(remainders(covariances + noise + noise.T))
+        found = floats(remainders(covariances + noise + noise.T))
         assert first_difference(found, expected, 1e-9) is None
 
 

@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 
 from benchmarks import coefficient_coverage
 from secure_fed import InputError
@@ -158,10 +157,10 @@ def test_no_broadcast_and_no_row_makes_a_site_fail_or_pass_its_bound(family, met
     memory = {}
     for number, value in enumerate([0, 1e300, -1e300, 1e-300], 1):
         for step in (step for step in plan.steps if step.is_due(number)):
-            values = {f.name: torch.full(f.shape, value, dtype=torch.float64) for f in step.fields}
+            values = {f.name: np.full(f.shape, value, np.float64) for f in step.fields}
             given = StepInput.of(fill_fields(step.fields, values), number, b"", {}, None)
             sent = site.contribute(step.name, given, memory)
-            assert all(sent[each.name].abs().max() <= each.bound for each in step.sums)
+            assert all(abs(sent[each.name]).max() <= each.bound for each in step.sums)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -9,10 +9,10 @@ from secure_fed import InputError
 from secure_fed.clients.policy import Policy
 from secure_fed.learning.held_out import Released
 from secure_fed.learning.scores import score_rows
-from secure_fed.plan.evaluation import CellRule, score_table_of
+from secure_fed.plan.evaluation import RegionTest
 from secure_fed.threat_models.held_out import from_metrics, from_sums
 from tests.learning.test_scores import made_up
-from tests.outcomes import KEYS, HeldOut, plan_for
+from tests.outcomes import KEYS, HeldOut, entries_of, plan_for
 
 T = torch.from_numpy
 FOUR = {"data.classes": list("abcd"), "data.prevalence": None}
@@ -30,7 +30,7 @@ def four_classes(rng, rows, gap=1.5, shares=(0.5, 0.3, 0.17, 0.03)):
 
 def entries(plan, p, y):
     """What each row adds to the flat table."""
-    line, values = plan.task.table_entries(score_table_of(plan), p, y)
+    line, values = entries_of(plan, p, y)
     return (line[:, :, None] * values[:, None]).flatten(1).double()
 
 
@@ -82,7 +82,7 @@ def test_no_verdict_tells_where_one_row_lies(rng):
 
 @pytest.mark.parametrize("least", [2, 3, 4, 5, 6, 10, 21, 1000])
 def test_three_sites_can_pass_a_test_and_two_cannot(least):
-    rule = CellRule.of(plan_for("classification", {"privacy.min_cell": least}))
+    rule = RegionTest.of(plan_for("classification", {"privacy.min_cell": least}))
     assert 2 * rule.cap < rule.least <= 3 * rule.cap
     assert rule.least * rule.unit >= least
 

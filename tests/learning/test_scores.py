@@ -9,7 +9,7 @@ from sklearn import metrics
 from benchmarks.coverage import CASES, coverage
 from secure_fed.learning.scores import score_rows
 from secure_fed.plan.evaluation import score_table_of
-from tests.outcomes import KEYS, plan_for, summed_scores
+from tests.outcomes import KEYS, entries_of, plan_for, summed_scores
 
 T = torch.from_numpy
 DP = {"privacy.epsilon": 1.0}
@@ -144,7 +144,7 @@ def test_copies_of_a_patients_row_do_not_narrow_an_interval(rng, task):
 def test_no_row_passes_the_sensitivity_so_dp_clips_none(rng, task):
     plan, (p, y) = plan_for(task, DP), made_up(task, rng, 500)
     wild = 100 if task == "regression" else 1
-    left, right = plan.task.table_entries(score_table_of(plan), -p if wild > 1 else p, y * wild)
+    left, right = entries_of(plan, -p if wild > 1 else p, y * wild)
     norms = left.double().norm(dim=1) * right.double().norm(dim=1)
     assert float(norms.max()) == pytest.approx(score_table_of(plan).sensitivity)
 

@@ -154,9 +154,9 @@ def test_empty_batches_still_take_steps_of_the_stated_noise(study, tmp_path, nam
 
 def test_the_generator_is_normal_and_samples_each_row_by_itself():
     torch.manual_seed(0)
-    first = SecureRandom().normal(100_001)
+    first = SecureRandom().normal(100_001, tensor=True)
     torch.manual_seed(0)
-    assert not torch.equal(first, SecureRandom().normal(100_001))
+    assert not torch.equal(first, SecureRandom().normal(100_001, tensor=True))
     assert stats.kstest(first.numpy(), "norm").pvalue > 1e-9
     assert abs(np.corrcoef(first[:50_000], first[50_001:])[0, 1]) < 0.03
     sizes = [len(SecureRandom().poisson_sample(100, 0.2)) for _ in range(4000)]

@@ -14,6 +14,7 @@ from secure_fed.plan.evaluation import score_table_of
 from secure_fed.privacy.bounding import add_bounded
 from secure_fed.privacy.gradients import gradients_of_batch
 from secure_fed.runtime.readiness import check_ready
+from tests.outcomes import entries_of
 
 
 def plan_of(keys=None):
@@ -130,9 +131,9 @@ def test_dice_and_iou_are_means_over_classes_and_then_images():
     assert (high - low) / 2 == pytest.approx(2.25 * np.std(expected, ddof=1) / 11**0.5, rel=0.1)
 
     for plan, noise in ((plan_of(), 0), (plan_of({"privacy.epsilon": 1}), 0.5)):
-        values = plan.task.table_entries(table := score_table_of(plan), called, true)[1]
+        table, values = score_table_of(plan), entries_of(plan, called, true)[1]
         summed = score_totals(plan.data, table, values.sum(0)[None], noise)
         assert summed.dice == pytest.approx(scores.dice)
     assert summed.intervals["dice"][0] < low < high < summed.intervals["dice"][1]
-    worst = plan.task.table_entries(table, true.clamp(min=0), true)[1].norm(dim=1).max()
+    worst = entries_of(plan, true.clamp(min=0), true)[1].norm(dim=1).max()
     assert worst == pytest.approx(table.sensitivity)

@@ -99,11 +99,11 @@ class Ordinal(Task):
 
     def score_totals(self, sheet, table, threshold):
         add_confusion(sheet, sheet.sample.totals)
-        return sheet.sample.totals.sum()
+        return float(sheet.sample.totals.sum())
 
     def score_rows(self, sheet, p, y, threshold):
         true, called = self.table_entries(None, p, y)
-        add_confusion(sheet, (true.T * sheet.sample.totals) @ called.double())
+        add_confusion(sheet, (true.T * sheet.sample.totals) @ called)
 
 
 def hospital(path, seed):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import cache, lru_cache
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from secure_fed.analyses.composite.catalogue import Division, Twin
@@ -15,7 +14,7 @@ from secure_fed.analyses.inference.cells import middle
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.limbs import Mask
 from secure_fed.analyses.inference.patients import by_patient, patient_of_each_row
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.errors import InputError
 from secure_fed.learning.analysis_rows import (
     analysed_mask,
@@ -29,13 +28,13 @@ from secure_fed.plan.plan import Plan
 from secure_fed.runtime.readiness import is_reviewed, review_rows
 
 
-def parts_in(plan: Plan, read: Rows) -> NDArray[np.uint8]:
+def parts_in(plan: Plan, read: ArrayRows) -> NDArray[np.uint8]:
     """Return the `RowPart` that each of a site's rows plays in one analysis."""
     parts = np.where(where_mask(plan, read), RowPart.LEFT_OUT, RowPart.OUTSIDE).astype(np.uint8)
     if not len(places := np.flatnonzero(analysed_mask(plan, read))):
         return parts
     rows = analysis_rows(plan, read)
-    numbered = replace(rows, x=torch.column_stack([rows.x, torch.from_numpy(places)]))
+    numbered = replace(rows, x=np.column_stack([rows.x, places]))
     if plan.formula:
         likelihood = plan.declaration.half("site").likelihood(plan)
         fitted = likelihood.rows_to_fit(numbered)
@@ -45,11 +44,11 @@ def parts_in(plan: Plan, read: Rows) -> NDArray[np.uint8]:
         complete = np.ones(len(fitted), bool)
     incomplete = RowPart.IN_CURVES if plan.data.time else RowPart.LEFT_OUT
     parts[places] = RowPart.LATER_VISIT
-    parts[fitted.x[:, -1].long()] = np.where(complete, RowPart.USED, incomplete)
+    parts[fitted.x[:, -1].astype(int)] = np.where(complete, RowPart.USED, incomplete)
     return parts
 
 
-def _is_unfit(plan: Plan, read: Rows) -> bool:
+def _is_unfit(plan: Plan, read: ArrayRows) -> bool:
     try:
         if is_reviewed(plan):
             review_rows(plan, read)
@@ -65,7 +64,7 @@ class OverlapCensus:
         parts: The `RowPart` of each row in each analysis, with a line for each analysis.
     """
 
-    def __init__(self, members: Sequence[Member], read: Rows) -> None:
+    def __init__(self, members: Sequence[Member], read: ArrayRows) -> None:
         self._form, self._read = Questionnaire(members), read
         self.parts = np.stack([parts_in(member.plan, read) for member in members])
         self._unfit = [_is_unfit(member.plan, read) for member in members]

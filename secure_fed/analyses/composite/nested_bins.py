@@ -8,7 +8,6 @@ later analysis only if it is full among those patients too. A site casts the low
 from dataclasses import replace
 
 import numpy as np
-import torch
 from msgspec import structs
 from numpy.typing import ArrayLike
 
@@ -20,7 +19,7 @@ from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.patients import by_patient
 from secure_fed.analyses.statistics.exact_site import ExactCounts
 from secure_fed.analyses.statistics.variables import Variables
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.expressions.nodes import Node
 from secure_fed.learning.analysis_rows import analysis_rows
 from secure_fed.plan.plan import Plan
@@ -70,7 +69,7 @@ def counted_by_both(own: Plan, earlier: Plan) -> Mask:
     return np.asarray(np.array(lines)[:, None, None] & same_outcome)
 
 
-def votes_between(own: Plan, site: str, between: Rows, given: Arrays) -> Floats:
+def votes_between(own: Plan, site: str, between: ArrayRows, given: Arrays) -> Floats:
     """Return the votes that an analysis would cast if the rows `between` were its cohort."""
     view = own.view and structs.replace(own.view, where=None, weights=None, propensity=None)
     rows = analysis_rows(replace(own, view=view), between)
@@ -80,7 +79,7 @@ def votes_between(own: Plan, site: str, between: Rows, given: Arrays) -> Floats:
     return counts.curve_tests(own, patients, is_first=site == min(own.sites))["full"]
 
 
-def rows_between(read: Rows, own: ArrayLike, earlier: ArrayLike) -> Rows:
+def rows_between(read: ArrayRows, own: ArrayLike, earlier: ArrayLike) -> ArrayRows:
     """Return the rows that one of two analyses counts and the other does not, from their parts."""
     is_own, is_earlier = (np.isin(parts, list(RowPart.COUNTED)) for parts in (own, earlier))
-    return replace(read.take(torch.from_numpy(is_own != is_earlier)), tally=None)
+    return replace(read.take(is_own != is_earlier), tally=None)

@@ -4,8 +4,6 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from secure_fed.analyses.composite.census import OverlapCensus
 from secure_fed.analyses.composite.flow import COUNTS, TESTS, Flow
@@ -15,10 +13,10 @@ from secure_fed.analyses.composite.nested_bins import counted_by_both, rows_betw
 from secure_fed.analyses.composite.parts import RowPart
 from secure_fed.analyses.composite.questions import OVERLAPS
 from secure_fed.analyses.composite.steps import ACTIVE, FULL, NESTED, joint_steps
-from secure_fed.analyses.inference.halves import Arrays, arrays, tensors
+from secure_fed.analyses.inference.halves import Arrays, floats
+from secure_fed.analyses.inference.limbs import Floats
 from secure_fed.analyses.inference.patients import patient_of_each_row
 from secure_fed.learning.analysis_rows import columns_of, values_of
-from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.propensity import treatment_weights
 from secure_fed.learning.tensor_files import in_group
 from secure_fed.methods import SiteHalf, StepInput, Terms
@@ -45,24 +43,24 @@ class CompositeSite(SiteHalf):
             self._halves[member.name] = kind(member.plan, self.name, self.rows.of_member(member))
         return self._halves[member.name]
 
-    def contribute(self, step: str, given: StepInput, memory: Tensors) -> Tensors:
+    def contribute(self, step: str, given: StepInput, memory: Arrays) -> Arrays:
         if step == OVERLAPS:
-            return tensors(self._census.answers(arrays(given.notes)))
+            return floats(self._census.answers(given.notes))
         if step in (TESTS, COUNTS):
-            return tensors(self._excluded(given.notes.get("shown")))
+            return floats(self._excluded(given.notes.get("shown")))
         names = (member.name for member in self.terms.members)
-        is_active, summands = dict(zip(names, given.notes[ACTIVE].tolist(), strict=True)), Tensors()
+        is_active, summands = dict(zip(names, given.notes[ACTIVE].tolist(), strict=True)), Arrays()
         for member, own in self._joint[step].parts:
             if is_active[member.name]:
                 values = self._answer(member, own.name, given, memory)
             else:
-                values = {s.name: torch.zeros(s.shape, dtype=torch.float64) for s in own.sums}
+                values = {s.name: np.zeros(s.shape) for s in own.sums}
             summands |= {member.prefix + name: value for name, value in values.items()}
         if self._joint[step].wave and self._joint[step].is_first:
-            summands |= tensors(self._at_the_limits(given.notes))
+            summands |= floats(self._at_the_limits(given.notes))
         return summands
 
-    def _at_the_limits(self, notes: Tensors) -> Arrays:
+    def _at_the_limits(self, notes: Arrays) -> Arrays:
         """Test the patients of each of the `limited_pairs`, if both analyses have begun."""
         members, read, counts = self.terms.members, self.rows.as_read, []
         for pair in limited_pairs(members):
@@ -73,11 +71,11 @@ class CompositeSite(SiteHalf):
                     fitted is not None
                 )
                 if fitted is not None and keys and keys.limit:
-                    reaches |= treatment_weights(member.plan, read, fitted.numpy()) >= keys.limit
+                    reaches |= treatment_weights(member.plan, read, fitted) >= keys.limit
             counts.append(len(np.unique(patient_of_each_row(read)[reaches & is_in_both])))
         return limits_test(members).answer(counts)
 
-    def _excluded(self, shown: Tensor | None) -> Arrays:
+    def _excluded(self, shown: Floats | None) -> Arrays:
         """Test the patients whom each inclusion criterion leaves out, or count the rows `shown`."""
         flow, read = Flow(self.terms), self.rows.as_read
         columns, patients = columns_of(self.terms, read), patient_of_each_row(read)
@@ -85,9 +83,9 @@ class CompositeSite(SiteHalf):
         fails = np.equal.outer(range(len(meets)), meets.argmin(0)) & ~meets.all(0)
         if shown is None:
             return flow.test.answer([len(np.unique(patients[own])) for own in fails])
-        return {"excluded": fails.sum(1) * shown.numpy()}
+        return {"excluded": fails.sum(1) * shown}
 
-    def _answer(self, member: Member, step: str, given: StepInput, memory: Tensors) -> Tensors:
+    def _answer(self, member: Member, step: str, given: StepInput, memory: Arrays) -> Arrays:
         model, notes, kept = (
             in_group(t, member.prefix) for t in (given.model, given.notes, memory)
         )
@@ -100,13 +98,13 @@ class CompositeSite(SiteHalf):
         memory |= {member.prefix + name: value for name, value in kept.items()}
         return values
 
-    def _with_nested(self, member: Member, votes: Tensor, nested: Tensor, notes: Tensors) -> Tensor:
+    def _with_nested(self, member: Member, votes: Floats, nested: Floats, notes: Arrays) -> Floats:
         """Lower the votes on bins to those of the patients between this cohort and a nested one."""
         members, parts = self.terms.members, self._census.parts
         place = [each.name for each in members].index(member.name)
-        for other in nested[place].nonzero()[:, 0].tolist():
+        for other in np.flatnonzero(nested[place]).tolist():
             rows = rows_between(self.rows.as_read, parts[place], parts[other])
-            between = torch.from_numpy(votes_between(member.plan, self.name, rows, arrays(notes)))
-            is_shared = torch.from_numpy(counted_by_both(member.plan, members[other].plan))
-            votes = torch.where(is_shared, votes.minimum(between), votes)
+            between = votes_between(member.plan, self.name, rows, notes)
+            is_shared = counted_by_both(member.plan, members[other].plan)
+            votes = np.where(is_shared, np.minimum(votes, between), votes)
         return votes

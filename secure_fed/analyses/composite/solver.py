@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from enum import IntEnum
 from functools import partial
 from itertools import compress
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from secure_fed.analyses.composite.clearance import Clearance
 from secure_fed.analyses.composite.flow import COUNTS, TESTS, Flow
@@ -24,10 +24,9 @@ from secure_fed.analyses.composite.steps import (
     joint_steps,
     wave_of,
 )
-from secure_fed.analyses.inference.halves import arrays, tensors
+from secure_fed.analyses.inference.halves import Arrays, floats
 from secure_fed.analyses.solver import Solver
 from secure_fed.errors import InputError
-from secure_fed.learning.extractor import Tensors
 from secure_fed.learning.tensor_files import in_group
 from secure_fed.methods import CoordinatorHalf, Result, Round, Section
 from secure_fed.plan.members import Member
@@ -68,7 +67,7 @@ class CompositeSolver(CoordinatorHalf):
     `model` has each analysis's own state under its prefix, so that a run resumes from it.
     """
 
-    def __init__(self, plan: Plan, target: Tensor | None) -> None:
+    def __init__(self, plan: Plan, target: Any) -> None:
         super().__init__(plan, target)
         self._members, self._joint = plan.members, joint_steps(plan.members)
         self._places = {member.name: place for place, member in enumerate(plan.members)}
@@ -81,7 +80,7 @@ class CompositeSolver(CoordinatorHalf):
             self._solvers[member.name] = solver
             self._keep(member, solver)
         for name in (_STATES, _FIRST_ROUNDS):
-            self.model[name] = torch.zeros(len(plan.members), dtype=torch.int64)
+            self.model[name] = np.zeros(len(plan.members), np.int64)
 
     def solver_of(self, member: Member) -> Solver:
         """Return an analysis's own solver, in its present state."""
@@ -125,7 +124,7 @@ class CompositeSolver(CoordinatorHalf):
     def flow_tests(self, round_: Round) -> None:
         """Test the rows that each of the study's inclusion criteria leaves out."""
         if total := round_.secure_sum(TESTS):
-            self.carry = tensors({"shown": self._flow.shown(arrays(total.values))})
+            self.carry = floats({"shown": self._flow.shown(total.values)})
 
     def flow(self, round_: Round) -> None:
         """Count those that passed."""
@@ -137,7 +136,7 @@ class CompositeSolver(CoordinatorHalf):
         tests = in_group(self.model, _OVERLAPS)
         count = len({key.partition("/")[0] for key in tests})
         if self._form and (self._latest is None or self._latest[0] != count):
-            sums = [arrays(in_group(tests, f"{number}/")) for number in range(count)]
+            sums = [in_group(tests, f"{number}/") for number in range(count)]
             self._latest = count, Clearance(self._members, self._form, sums)
         return self._latest[1] if self._latest else None
 
@@ -146,17 +145,17 @@ class CompositeSolver(CoordinatorHalf):
         found, form = self._clearance(), self._form
         if not (found and form and found.wanted and self._latest):
             return
-        self.carry, number = tensors(form.fields(found.wanted)), self._latest[0]
+        self.carry, number = floats(form.fields(found.wanted)), self._latest[0]
         if total := round_.secure_sum(OVERLAPS):
             opened = (self.carry | total.values).items()
-            self.model |= {f"{_OVERLAPS}{number}/{k}": v.to(torch.int16) for k, v in opened}
-            self.model[f"{_OVERLAPS}{number}/cells"] = self.carry["cells"].long()
+            self.model |= {f"{_OVERLAPS}{number}/{k}": v.astype(np.int16) for k, v in opened}
+            self.model[f"{_OVERLAPS}{number}/cells"] = self.carry["cells"].astype(np.int64)
         self.carry = {}
 
     def _run(self, joint: JointStep, round_: Round) -> None:
         if joint.is_first:
             self._begin(joint.wave, round_.number)
-        self.carry, asked = {}, list[tuple[Member, str, Tensors]]()
+        self.carry, asked = {}, list[tuple[Member, str, Arrays]]()
         for member, step in joint.parts:
             is_due = step.is_due(self._own_round(member, round_.number))
             if self._state(member) is _State.RUNNING and is_due:
@@ -167,9 +166,9 @@ class CompositeSolver(CoordinatorHalf):
             for member, _, fields in asked:
                 self.carry |= {member.prefix + name: value for name, value in fields.items()}
             names = [member.name for member, *_ in asked]
-            self.carry[ACTIVE] = torch.tensor([each.name in names for each in self._members])
+            self.carry[ACTIVE] = np.array([each.name in names for each in self._members])
             if found := self._clearance():
-                self.carry[NESTED] = torch.from_numpy(found.nested())
+                self.carry[NESTED] = found.nested()
             total = round_.secure_sum(joint.name)
             for each in asked:
                 self._take(*each, total, round_.number)
@@ -179,14 +178,14 @@ class CompositeSolver(CoordinatorHalf):
         if joint is self._joint[-1]:
             self._end_round(round_.number)
 
-    def _request(self, member: Member, step: str) -> Tensors | None:
+    def _request(self, member: Member, step: str) -> Arrays | None:
         fields = self.solver_of(member).fields_for(step)
-        if fields and not all(value.isfinite().all() for value in fields.values()):
+        if fields and not all(np.isfinite(value).all() for value in fields.values()):
             raise FloatingPointError("the sites would refuse this broadcast")
         return fields
 
     def _take(
-        self, member: Member, step: str, fields: Tensors, total: OpenedSum | None, round_: int
+        self, member: Member, step: str, fields: Arrays, total: OpenedSum | None, round_: int
     ) -> None:
         with self._alone(member):
             solver = self.solver_of(member)
@@ -195,12 +194,12 @@ class CompositeSolver(CoordinatorHalf):
                 solver.keep_sum(step, fields, own, partial(self._noise, member, total))
             solver.settle(step, self._own_round(member, round_))
             fitted = member.plan.declaration.own_model(member.plan)
-            if not all(solver.model[each.name].isfinite().all() for each in fitted):
+            if not all(np.isfinite(solver.model[each.name]).all() for each in fitted):
                 raise FloatingPointError("the sites would refuse this model")
             self._keep(member, solver)
 
     def _compare_limits(self, total: OpenedSum) -> None:
-        failed = limits_test(self._members).verdicts(arrays(total.values)).failed
+        failed = limits_test(self._members).verdicts(total.values).failed
         for pair in compress(limited_pairs(self._members), failed):
             first, later = (self._members[place] for place in pair)
             if self._state(first) is _State.RUNNING:
@@ -277,5 +276,5 @@ class CompositeSolver(CoordinatorHalf):
 
     def results(self) -> Sequence[Result]:
         chapters = [self._chapter(member) for member in self._members]
-        counts = arrays(in_group(self.model, _FLOW))
+        counts = in_group(self.model, _FLOW)
         return overview(self._members, chapters, [*self._flow.results(counts)] if counts else [])

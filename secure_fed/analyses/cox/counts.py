@@ -1,7 +1,6 @@
 """A site's counts for the survival curves."""
 
 import numpy as np
-import torch
 
 from secure_fed.analyses.cox import curve_groups
 from secure_fed.analyses.cox.times import ENTRY, TimeTree, curve_times, has_entries, table_shape
@@ -9,7 +8,7 @@ from secure_fed.analyses.cox.weighted import on_grid
 from secure_fed.analyses.inference.count_tests import cell_test, site_votes
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.limbs import Floats, Mask
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows, in_pieces
 from secure_fed.learning.formula import Design
 from secure_fed.methods import Terms
 from secure_fed.plan.bins import as_array, votes
@@ -17,19 +16,19 @@ from secure_fed.plan.formula import Formula
 from secure_fed.privacy.bounding import Products
 
 
-def entries_of(terms: Terms, rows: Rows) -> Floats:
+def entries_of(terms: Terms, rows: ArrayRows) -> Floats:
     """Return the time after which each row is at risk. Without delayed entry it is -∞."""
     if not (terms.formula and (name := terms.formula.entry)):
         return np.full(len(rows), -np.inf)
-    return np.asarray(rows.x.numpy()[:, sorted(terms.data.columns).index(name)])
+    return np.asarray(rows.x[:, sorted(terms.data.columns).index(name)])
 
 
-def tally(terms: Terms, rows: Rows, power: int = 0) -> Products:
+def tally(terms: Terms, rows: ArrayRows, power: int = 0) -> Products:
     """Return each row's counts: its curves, times how and when its follow-up ends.
 
     With a `power`, a row counts as that power of its weight.
     """
-    grid, (time, way) = sorted(curve_times(terms)), rows.y.numpy().T
+    grid, (time, way) = sorted(curve_times(terms)), rows.y.T
     ways, slots = table_shape(terms)
 
     def marks(kinds: Floats | int, times: Floats) -> Mask:
@@ -40,21 +39,19 @@ def tally(terms: Terms, rows: Rows, power: int = 0) -> Products:
     if has_entries(terms):
         endings |= marks(ENTRY, entries_of(terms, rows))
     groups = tuple((factor,) for column in curve_groups(terms) for factor in column)
-    members = torch.ones(len(rows), 1 + len(groups), dtype=torch.float64)
+    members = np.ones((len(rows), 1 + len(groups)))
     if groups:
-        members[:, 1:] = Design(Formula(groups, "log"), terms.data).terms(rows.x).nan_to_num()
+        members[:, 1:] = np.nan_to_num(Design(Formula(groups, "log"), terms.data).terms(rows.x))
     if power and terms.formula:
         members *= Design(terms.formula, terms.data).weights(rows.x)[:, None] ** power
-    return Products(members, torch.from_numpy(endings))
+    return Products(members, endings)
 
 
-def _tables(terms: Terms, patients: Rows, power: int = 0) -> Floats:
+def _tables(terms: Terms, patients: ArrayRows, power: int = 0) -> Floats:
     """Return (rows, ways, slots): all patients, then each column's categories and its gaps."""
-    pieces = torch.split(torch.arange(len(patients)), 20_000)  # to save memory
-    total = torch.stack(
-        [tally(terms, patients.take(piece), power).total() for piece in pieces]
-    ).sum(0)
-    listed = iter(total.numpy().reshape(-1, *table_shape(terms)))
+    pieces = in_pieces(np.arange(len(patients)), 20_000)  # to save memory
+    total = np.stack([tally(terms, patients.take(piece), power).total() for piece in pieces]).sum(0)
+    listed = iter(total.reshape(-1, *table_shape(terms)))
     tables = [next(listed)]
     for column in curve_groups(terms):
         own = [next(listed) for _ in column]
@@ -67,7 +64,7 @@ def _below(tables: Floats) -> Floats:
     return np.insert(tables.cumsum(-1), 0, 0, axis=-1)
 
 
-def curve_tests(terms: Terms, patients: Rows, *, is_first: bool) -> Arrays:
+def curve_tests(terms: Terms, patients: ArrayRows, *, is_first: bool) -> Arrays:
     """Return the summands of the step `curve_tests`."""
     tree, below = TimeTree(terms), _below(_tables(terms, patients))
     starts, ends = as_array(tree.slots)[:, 0].searchsorted(as_array(tree.spans)).T
@@ -76,7 +73,7 @@ def curve_tests(terms: Terms, patients: Rows, *, is_first: bool) -> Arrays:
     flags = {
         "members": below[..., -1].sum(1),
         "outside": np.stack([before, totals[:, None] - before], 1),
-        "fractions": [np.count_nonzero(np.append(patients.y.numpy()[:, 0], entries) % 1)],
+        "fractions": [np.count_nonzero(np.append(patients.y[:, 0], entries) % 1)],
     }
     counts, least = below[..., ends] - below[..., starts], terms.privacy.min_cell
     full = votes(counts, least, is_first=is_first, of_three=len(terms.sites) == 3)
@@ -84,7 +81,7 @@ def curve_tests(terms: Terms, patients: Rows, *, is_first: bool) -> Arrays:
     return {"full": full} | said | cell_test(totals.shape, least).answer(totals, adds=is_first)
 
 
-def binned_counts(terms: Terms, patients: Rows, given: Arrays, power: int = 0) -> Floats:
+def binned_counts(terms: Terms, patients: ArrayRows, given: Arrays, power: int = 0) -> Floats:
     """Return the patients up to the end of each slot that is asked for."""
     tables = on_grid(_tables(terms, patients, power))
     joined = [tables[:, given["ways"] == way].sum(1) for way in range(len(given["ways"]))]

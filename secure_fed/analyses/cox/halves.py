@@ -9,7 +9,7 @@ from secure_fed.analyses.cox.disclosure import CurveBins
 from secure_fed.analyses.cox.hazards import ProportionalHazards
 from secure_fed.analyses.inference.diagnostics import DiagnosticPlan
 from secure_fed.analyses.inference.exact_fit import ExactFit
-from secure_fed.analyses.inference.halves import Arrays, arrays, tensors
+from secure_fed.analyses.inference.halves import Arrays, floats
 from secure_fed.analyses.inference.hypotheses import Finding
 from secure_fed.analyses.inference.limbs import split
 from secure_fed.analyses.inference.noisy_estimates import NoisyEstimates
@@ -17,9 +17,8 @@ from secure_fed.analyses.inference.patients import as_their_patients, by_patient
 from secure_fed.analyses.inference.site import RegressionSite
 from secure_fed.analyses.inference.solver import RegressionSolver
 from secure_fed.analyses.solver import Request
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.errors import InputError
-from secure_fed.learning.extractor import Tensors
 from secure_fed.methods import Result, StepInput, Terms
 from secure_fed.privacy.bounding import Products
 
@@ -28,7 +27,7 @@ class CoxSite(RegressionSite):
     likelihood = ProportionalHazards
 
     @classmethod
-    def review(cls, terms: Terms, read: Rows) -> tuple[str, bool]:
+    def review(cls, terms: Terms, read: ArrayRows) -> tuple[str, bool]:
         """Review the rows, and raise `InputError` if a patient has a visit after their event."""
         first, last = (by_patient(read, terms.data, last_row=r).y[:, 0] for r in (False, True))
         count = int((last > first).sum())
@@ -40,35 +39,35 @@ class CoxSite(RegressionSite):
             )
         return super().review(terms, read)
 
-    def _patients(self) -> Rows:
+    def _patients(self) -> ArrayRows:
         is_last = self.options.repeats == "last-row"
         return by_patient(self.rows.plain, self.terms.data, last_row=is_last)
 
-    def curve_tests(self, given: StepInput, memory: Tensors) -> Tensors:
+    def curve_tests(self, given: StepInput, memory: Arrays) -> Arrays:
         """Return the votes on which spans of time may be counted. The broadcast is not used."""
         is_first, patients = self.name == min(self.terms.sites), self._patients()
         votes = counts.curve_tests(self.terms, patients, is_first=is_first)
-        return tensors(votes | log_rank.guards(self.terms, patients))
+        return floats(votes | log_rank.guards(self.terms, patients))
 
-    def curves(self, given: StepInput, memory: Tensors) -> Tensors:
+    def curves(self, given: StepInput, memory: Arrays) -> Arrays:
         """Count the patients for each curve. Each counts once, whatever `cox.repeats` is."""
         terms, last_row = self.terms, self.options.repeats == "last-row"
         if not terms.private:
-            patients, fields = self._patients(), arrays(given.notes)
+            patients, fields = self._patients(), given.notes
             below = partial(counts.binned_counts, terms, patients, fields)
             sums = {"curves": below()} | log_rank.sums(terms, patients, fields)
             if terms.formula and terms.formula.weights:
                 sums["curve_weights"] = split([below(1), below(2)], self.sites)
-            return tensors(sums)
+            return floats(sums)
 
-        def each_row(rows: Rows) -> Products:
+        def each_row(rows: ArrayRows) -> Products:
             return counts.tally(terms, as_their_patients(rows, terms.data, last_row=last_row))
 
         return {"curves": self.rows.total("curves", each_row)}
 
-    def influence(self, given: StepInput, memory: Tensors) -> Tensors:
+    def influence(self, given: StepInput, memory: Arrays) -> Arrays:
         spread = proportionality.guard(self.terms, self._exact.census)
-        return super().influence(given, memory) | tensors(spread)
+        return super().influence(given, memory) | floats(spread)
 
     def _diagnostic_sums(self, given: Arrays) -> Arrays:
         found, hazards = super()._diagnostic_sums(given), ProportionalHazards(self.terms)

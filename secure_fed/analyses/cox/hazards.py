@@ -17,7 +17,7 @@ from secure_fed.analyses.inference.likelihood import (
 )
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.patients import as_their_patients, by_patient
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 
 _MOST_HAZARD = 1.5  # cumulative, under DP: 78% of those who are followed that far have the event
 _FAINTEST = 300  # a hazard is never under e⁻³⁰⁰ of the site's highest, so no risk set is empty
@@ -46,12 +46,12 @@ class ProportionalHazards(Likelihood):
         "row's part and biases nothing. Follow-up also ends with the last time bin"
     )
 
-    def rows_to_fit(self, rows: Rows, *, for_dp: bool = False) -> Rows:
+    def rows_to_fit(self, rows: ArrayRows, *, for_dp: bool = False) -> ArrayRows:
         repeats, join = self.terms.options.repeats, as_their_patients if for_dp else by_patient
         is_last = repeats == "last-row"
         return rows if repeats == "separate" else join(rows, self.data, last_row=is_last)
 
-    def sample(self, rows: Rows) -> tuple[ModelRows, Mask]:
+    def sample(self, rows: ArrayRows) -> tuple[ModelRows, Mask]:
         """Treat a competing event as censoring, so that the hazard is cause-specific."""
         sample, complete = super().sample(rows)
         y = np.column_stack([sample.y[:, 0], sample.y[:, 1] == 1, entries_of(self.terms, rows)])

@@ -14,15 +14,15 @@ from secure_fed.analyses.inference.elimination import inverse_of
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.hypotheses import Finding, Hypothesis, table_of
 from secure_fed.analyses.inference.limbs import Floats, join, split
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.methods import Section, Terms
 from secure_fed.study.keys.spelling import listing
 
 
-def _life_table(terms: Terms, patients: Rows, of: Comparison) -> tuple[Floats, Floats]:
+def _life_table(terms: Terms, patients: ArrayRows, of: Comparison) -> tuple[Floats, Floats]:
     """Return the events and the patients at risk, by time of an event and by group."""
-    (times, ways), entries = patients.y.numpy().T, entries_of(terms, patients)
-    groups = patients.x.numpy()[:, sorted(terms.data.columns).index(of.column)]
+    (times, ways), entries = patients.y.T, entries_of(terms, patients)
+    groups = patients.x[:, sorted(terms.data.columns).index(of.column)]
     moments = np.unique(times[ways == 1])
 
     def before(values: Floats) -> Floats:
@@ -35,7 +35,7 @@ def _life_table(terms: Terms, patients: Rows, of: Comparison) -> tuple[Floats, F
     return np.array(events, np.float64).T, np.array(at_risk).T
 
 
-def guards(terms: Terms, patients: Rows) -> Arrays:
+def guards(terms: Terms, patients: ArrayRows) -> Arrays:
     """Return a site's answers to the tests that decide which groups are compared."""
     answers: Arrays = {}
     for each in comparisons(terms):
@@ -59,7 +59,7 @@ def groups_to_compare(terms: Terms, tested: Arrays) -> Arrays:
     return fields
 
 
-def sums(terms: Terms, patients: Rows, given: Arrays) -> Arrays:
+def sums(terms: Terms, patients: ArrayRows, given: Arrays) -> Arrays:
     """Return a site's summands. The patients of a group that failed are left out altogether."""
     found = {}
     for each in comparisons(terms):

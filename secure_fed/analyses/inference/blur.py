@@ -34,7 +34,7 @@ NO_BLUR = Blur(0, 0, 0)
 
 def normal(*shape: int) -> Floats:
     """Return standard normal draws, keyed by the operating system."""
-    return np.asarray(SecureRandom().normal(math.prod(shape)).numpy().reshape(shape))
+    return np.asarray(SecureRandom().normal(math.prod(shape)).reshape(shape))
 
 
 def square_root(matrix: Floats) -> Floats:

@@ -10,7 +10,7 @@ from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.patients import Places, patient_of_each_row
 from secure_fed.analyses.inference.screening import Group
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.plan.formula import Factor, declared_spread
 
 
@@ -33,15 +33,15 @@ class Census:
         informative: Which of the complete rows add to the gradient and to the Hessian.
     """
 
-    def __init__(self, likelihood: Likelihood, read: Rows) -> None:
+    def __init__(self, likelihood: Likelihood, read: ArrayRows) -> None:
         self._likelihood, self._screening, self.read = likelihood, likelihood.screening, read
         self.rows = likelihood.rows_to_fit(read)
         self._whole, self._complete = likelihood.sample(self.rows)
         self.sample = self._whole.take(self._complete)
         self._everyone = patient_of_each_row(self.rows)
         self.patients = self._everyone[self._complete]
-        self.gaps = likelihood.design.gaps(self.rows.x).numpy()
-        self._x = self.rows.x.numpy()[self._complete]
+        self.gaps = likelihood.design.gaps(self.rows.x)
+        self._x = self.rows.x[self._complete]
         self.informative = likelihood.informative_rows(self.sample)
         outcome = likelihood.outcome(self.sample)
         self._outcomes = [each.holds(outcome) for each in self._screening.outcome_conditions]
@@ -222,7 +222,7 @@ class Census:
         flags = np.zeros((1 + len(tests.singles), self.gaps.shape[1]))
         if not is_lost.any():
             return flags
-        x = self.rows.x.numpy()
+        x = self.rows.x
         cells = [np.ones(len(x), bool), *(self.members(cell, x) for cell in tests.singles)]
         for own, members in zip(flags, cells, strict=True):
             culprit = self.gaps[members & is_lost].sum(0).argmax()

@@ -10,12 +10,11 @@ from numpy.typing import ArrayLike
 from secure_fed.analyses.inference import blur, combinations
 from secure_fed.analyses.inference.cells import middle
 from secure_fed.analyses.inference.census import Census
-from secure_fed.analyses.inference.halves import Arrays, tensors, unusable_cells, without_outcome
+from secure_fed.analyses.inference.halves import Arrays, floats, unusable_cells, without_outcome
 from secure_fed.analyses.inference.likelihood import Derivatives, Likelihood, ModelRows
 from secure_fed.analyses.inference.limbs import Floats, moments, split
 from secure_fed.analyses.inference.pair_blur import PairBlur
 from secure_fed.analyses.inference.screening import Group
-from secure_fed.learning.extractor import Tensors
 from secure_fed.runtime.rows import SiteRows
 
 # Standard deviations of the noise in a total over all sites, for what is only needed roughly
@@ -40,11 +39,11 @@ class ExactSite:
         """The site's rows as the fit takes them."""
         return self._census
 
-    def cells(self) -> Tensors:
+    def cells(self) -> Arrays:
         """Return the tests that come before any exact sum."""
-        return tensors(self._census.first_answers())
+        return floats(self._census.first_answers())
 
-    def cohort(self, given: Arrays) -> Tensors:
+    def cohort(self, given: Arrays) -> Arrays:
         """Return the summands of the step `cohort`. A count that failed its test is sent as 0."""
         likelihood, sample, census = self._likelihood, self._sample, self._census
         patients = census.among(np.ones(len(sample.y), bool))
@@ -75,7 +74,7 @@ class ExactSite:
             exact["covariances"] = self._covariances()
         else:
             tests |= census.first_answers()
-        return tensors(counts) | tensors(tests) | self._in_limbs(exact)
+        return floats(counts) | floats(tests) | self._in_limbs(exact)
 
     def _covariances(self) -> Floats:
         """Return the rough covariances. With no verdict yet, the site blurs by its own counts."""
@@ -128,7 +127,7 @@ class ExactSite:
     def _centred(self, given: Arrays) -> ModelRows:
         return self._sample._replace(x=self._sample.x - given["means"])
 
-    def newton(self, given: Arrays, memory: Tensors) -> Tensors:
+    def newton(self, given: Arrays, memory: Arrays) -> Arrays:
         """Return the derivatives. A value that overflows is sent as too large, never refused.
 
         So is every value if one row's weight would dominate, and the fit then takes a shorter step.
@@ -159,7 +158,7 @@ class ExactSite:
             sums[name] = sums[name][np.triu_indices(len(sums[name]))]
         test = self._screening.unexplained
         unexplained = self._census.among(np.abs(found.scores[:, 0]) > _EXPLAINED)
-        return self._in_limbs(sums) | tensors(test.answer(np.full(test.shape, unexplained)))
+        return self._in_limbs(sums) | floats(test.answer(np.full(test.shape, unexplained)))
 
     def _blurred(self, sums: Arrays, found: Derivatives, given: Arrays) -> Arrays:
         """Return noised copies of the sums whose last digits could be solved for more."""
@@ -221,10 +220,10 @@ class ExactSite:
         """
         return self._noise(_IN_A_SPAN, len(self._likelihood.data.time_bins))
 
-    def influence(self, given: Arrays) -> Tensors:
+    def influence(self, given: Arrays) -> Arrays:
         """Return the tests of what is left of each term, given the others."""
-        return tensors(combinations.influence(self._census, self._screening, given))
+        return floats(combinations.influence(self._census, self._screening, given))
 
-    def _in_limbs(self, values: Arrays) -> Tensors:
+    def _in_limbs(self, values: Arrays) -> Arrays:
         sites = len(self._likelihood.terms.sites)
-        return tensors({name: split(each, sites) for name, each in values.items()})
+        return floats({name: split(each, sites) for name, each in values.items()})

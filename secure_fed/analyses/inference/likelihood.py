@@ -12,7 +12,7 @@ from secure_fed.analyses.inference.diagnostics import variance_count
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.screening import Screening
 from secure_fed.analyses.inference.variances import VarianceDerivatives
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.learning.formula import Design
 from secure_fed.methods import Terms
 from secure_fed.plan.formula import declared_spread
@@ -129,7 +129,7 @@ class Likelihood(ABC):
         spreads = np.array([declared_spread(term, self.data) for term in self.formula.terms])
         return np.concatenate([np.zeros(intercepts), self.terms.options.ridge * spreads**2])
 
-    def rows_to_fit(self, rows: Rows, *, for_dp: bool = False) -> Rows:
+    def rows_to_fit(self, rows: ArrayRows, *, for_dp: bool = False) -> ArrayRows:
         """Return the rows to fit, complete or not. `for_dp` keeps one for each row read."""
         return rows
 
@@ -148,12 +148,12 @@ class Likelihood(ABC):
         """Return a mask of the rows that add to the gradient and to the Hessian."""
         return np.full(len(sample.y), self.is_informative(sample))
 
-    def sample(self, rows: Rows) -> tuple[ModelRows, Mask]:
+    def sample(self, rows: ArrayRows) -> tuple[ModelRows, Mask]:
         """Return all the rows, and a mask of those that have every value that the fit needs."""
-        x, offset = self.design.terms(rows.x).numpy(), self.design.offset(rows.x).numpy()
+        x, offset = self.design.terms(rows.x), self.design.offset(rows.x)
         complete = np.isfinite(x).all(1) & np.isfinite(offset)
-        weights = self.design.weights(rows.x).numpy()
-        return ModelRows(x, offset, rows.y.double().numpy(), weights), complete
+        weights = self.design.weights(rows.x)
+        return ModelRows(x, offset, rows.y.astype(np.float64), weights), complete
 
     def outcome(self, sample: ModelRows) -> Floats:
         """Return each row's outcome, which is what the model explains."""

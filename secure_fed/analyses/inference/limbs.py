@@ -20,6 +20,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from secure_fed.methods import Summand
+from secure_fed.privacy.randomness import SecureRandom
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -60,8 +61,6 @@ def _on_grid(value: Fraction | float, draw: Callable[[int], bytes]) -> int:
 
 def split(values: ArrayLike, sites: int) -> Floats:
     """Cut floats or fractions into limbs. One that is not finite, or over 4e34, sums to NaN."""
-    from secure_fed.privacy.randomness import SecureRandom  # it loads torch, which `plan` avoids
-
     given, (bits, count), draw = np.asarray(values), _layout(sites), SecureRandom().random_bytes
     rest, limbs = np.array([_on_grid(value, draw) for value in given.ravel().tolist()], object), []
     for _ in range(count - 1):

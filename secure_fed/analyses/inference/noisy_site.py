@@ -12,16 +12,13 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from secure_fed.analyses.inference.baseline import Baseline, Limits, TimeBases, Totals, for_pooled
-from secure_fed.analyses.inference.halves import Arrays, tensors
+from secure_fed.analyses.inference.halves import Arrays, floats
 from secure_fed.analyses.inference.likelihood import Episodes, Likelihood, ModelRows
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.regression import SPREAD_UNITS
-from secure_fed.data.rows import Rows
-from secure_fed.learning.extractor import Tensors
+from secure_fed.data.rows import ArrayRows
 from secure_fed.plan.formula import range_of
 from secure_fed.privacy.bounding import Products
 from secure_fed.runtime.rows import SiteRows
@@ -42,24 +39,24 @@ class _Weighted:
     episodes: Episodes
     limits: Limits
 
-    def gradient(self, trust: float) -> Tensor:
+    def gradient(self, trust: float) -> Floats:
         factors = trust * self.weights * self.episodes.residuals / self.limits.gradient
-        return torch.from_numpy(np.einsum("nk,nkp->np", factors, self.z))
+        return np.einsum("nk,nkp->np", factors, self.z)
 
     def hessian(self, trust: float) -> Products:
         factors = trust * self.weights * self.episodes.slopes / self.limits.hessian
-        left, right = torch.from_numpy(self.z * factors[..., None]), torch.from_numpy(self.z)
-        return Products(left.squeeze(1), right.squeeze(1))
+        left, right = self.z * factors[..., None], self.z
+        return Products(left[:, 0], right[:, 0]) if self.z.shape[1] == 1 else Products(left, right)
 
-    def baseline(self) -> Tensor:
+    def baseline(self) -> Floats:
         """Return each row's residuals, information and terms, as `Totals.of` reads them."""
         limits, own = self.limits, self.own
         residuals = self.weights * self.episodes.residuals @ own / limits.residual
         weighted = (self.weights * self.episodes.variances / limits.moment)[:, None] * own.T
         parts = residuals[..., None], weighted @ own / math.sqrt(limits.variance), weighted @ self.z
-        return torch.from_numpy(np.concatenate(parts, 2))
+        return np.concatenate(parts, 2)
 
-    def spread(self, trust: float) -> Tensor:
+    def spread(self, trust: float) -> Floats:
         """Return each row's count, squared residual, plain and weighted variance, and clip flag."""
         of, used = self.episodes, np.asarray(self.weights.any(1))
         squares = of.residuals.sum(1) ** 2 / of.most[:, 0].clip(min=1e-12)
@@ -67,14 +64,14 @@ class _Weighted:
         held = np.minimum(variance / (LARGEST_VARIANCE * self.limits.variance), 1)
         weight = (self.weights * of.variances).sum(1) / variance
         parts = [used, np.minimum(squares / LARGEST_SQUARE, 1), held, weight * held, of.held]
-        return torch.from_numpy(trust * used[:, None] * np.stack(parts, 1) * SPREAD_UNITS)
+        return trust * used[:, None] * np.stack(parts, 1) * SPREAD_UNITS
 
 
-def _remembering(work: Callable[[Rows], T]) -> Callable[[Rows], T]:
+def _remembering(work: Callable[[ArrayRows], T]) -> Callable[[ArrayRows], T]:
     """Do the work once for the several totals that are over the same rows."""
-    latest: list[tuple[Rows, T]] = []
+    latest: list[tuple[ArrayRows, T]] = []
 
-    def remembered(rows: Rows) -> T:
+    def remembered(rows: ArrayRows) -> T:
         if not latest or latest[0][0] is not rows:
             latest[:] = [(rows, work(rows))]
         return latest[0][1]
@@ -90,36 +87,36 @@ class NoisySite:
         self._bases = TimeBases.of(likelihood.data)
         self._usable = _remembering(self._usable_among)
 
-    def _usable_among(self, rows: Rows) -> tuple[ModelRows, Mask]:
+    def _usable_among(self, rows: ArrayRows) -> tuple[ModelRows, Mask]:
         sample, complete = self._likelihood.sample(self._likelihood.rows_to_fit(rows, for_dp=True))
         usable = complete & ~self._likelihood.impossible(sample)
         x, offset = np.where(usable[:, None], sample.x, 0), np.where(usable, sample.offset, 0)
         return sample._replace(x=x, offset=offset), usable
 
-    def cohort(self) -> Tensors:
+    def cohort(self) -> Arrays:
         """Sum the rows used, left out and out of range, and their outcomes, exposures and gaps."""
         likelihood = self._likelihood
 
-        def each_row(rows: Rows) -> Tensor:
+        def each_row(rows: ArrayRows) -> Floats:
             (sample, usable), x = self._usable(rows), likelihood.rows_to_fit(rows, for_dp=True).x
             outside = np.zeros(len(rows), bool)
             for name in likelihood.formula.columns:
                 if not (column := likelihood.data.columns[name]).categories:
-                    values = x[:, likelihood.design.places[name]].numpy()
+                    values = x[:, likelihood.design.places[name]]
                     outside |= values != values.clip(*range_of(column))
             with np.errstate(all="ignore"):
                 outcome = np.interp(likelihood.outcome(sample), likelihood.outcome_range(), (0, 1))
                 exposure = np.interp(
                     likelihood.exposure(sample), likelihood.exposure_range(), (0, 1)
                 )
-            gaps = likelihood.design.gaps(x).numpy()
+            gaps = likelihood.design.gaps(x)
             shares = gaps / gaps.sum(1, keepdims=True).clip(min=1)
             parts = [usable, ~usable, usable & outside, usable * outcome, usable * exposure]
-            return torch.from_numpy(np.column_stack([*parts, shares]))
+            return np.column_stack([*parts, shares])
 
         return {"cohort": self._rows.total("cohort", each_row)}
 
-    def newton(self, given: Arrays, memory: Tensors) -> Tensors:
+    def newton(self, given: Arrays, memory: Arrays) -> Arrays:
         """Return the noised derivatives. `memory` keeps the site's baseline for the next round."""
         baseline, trust, total = Baseline(given["levels"], given["centres"]), 1.0, self._rows.total
         with np.errstate(all="ignore"):
@@ -127,12 +124,12 @@ class NoisySite:
             sums = {"pooled": total("pooled", lambda rows: about(rows).baseline())}
             if self._likelihood.has_site_baselines:
                 if "levels" in memory:
-                    baseline = Baseline(memory["levels"].numpy(), memory["centres"].numpy())
+                    baseline = Baseline(memory["levels"], memory["centres"])
                 about = self._about(baseline, given)
-                noised = total("baseline", lambda rows: about(rows).baseline()).numpy()
+                noised = total("baseline", lambda rows: about(rows).baseline())
                 steps = int(memory.get("steps", 0))
                 baseline, trust = self._moved(baseline, noised, given, steps)
-                memory |= tensors(baseline._asdict() | {"steps": steps + 1})
+                memory |= floats(baseline._asdict() | {"steps": steps + 1})
                 about = self._about(baseline, given)
             return sums | {
                 "gradient": total("gradient", lambda rows: about(rows).gradient(trust)),
@@ -152,10 +149,10 @@ class NoisySite:
         is_finite = all(np.isfinite(each).all() for each in moved)
         return (moved, totals.trust) if is_finite else (baseline, 0.0)
 
-    def _about(self, baseline: Baseline, given: Arrays) -> Callable[[Rows], _Weighted]:
+    def _about(self, baseline: Baseline, given: Arrays) -> Callable[[ArrayRows], _Weighted]:
         return _remembering(lambda rows: self._weighted(rows, baseline, given))
 
-    def _weighted(self, rows: Rows, baseline: Baseline, given: Arrays) -> _Weighted:
+    def _weighted(self, rows: ArrayRows, baseline: Baseline, given: Arrays) -> _Weighted:
         (sample, usable), (own, shared) = self._usable(rows), self._bases
         limits, first, whitening = Limits(*given["limits"]), shared.shape[1], given["whitening"].T
         # The terms are the sum of a part for each row and a part for each bin.

@@ -16,7 +16,7 @@ from secure_fed.analyses.inference.coefficients import (
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.own_fit import own_fit
 from secure_fed.analyses.inference.patients import patient_of_each_row
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.methods import Result, Section, Table
 from secure_fed.text import counted
 
@@ -24,7 +24,7 @@ TITLE = "This site's own estimates"
 
 
 def beside_the_consortium(
-    likelihood: Likelihood, read: Rows, published: Sequence[Result]
+    likelihood: Likelihood, read: ArrayRows, published: Sequence[Result]
 ) -> list[Result]:
     """Fit the site's rows, and return a table and a plot that compare them with `published`."""
     files = (part.rows for part in published if isinstance(part, Table) and part.file == FILE)

@@ -1,21 +1,20 @@
 """Reduce a table that has a row for each visit to one row for each patient."""
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from secure_fed.analyses.inference.limbs import Floats
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows, Rows
 from secure_fed.study.keys.data_keys import Data
 
 Places = NDArray[np.intp]
 
 
-def patient_of_each_row(rows: Rows) -> Places:
+def patient_of_each_row(rows: ArrayRows) -> Places:
     """Number the patients from 0. Without `data.patient`, each row is a patient."""
     if rows.patients is None:
         return np.arange(len(rows))
-    return np.unique(rows.patients.numpy(), return_inverse=True)[1]
+    return np.unique(rows.patients, return_inverse=True)[1]
 
 
 def _least(patients: Places, *keys: Floats) -> Places:
@@ -24,7 +23,7 @@ def _least(patients: Places, *keys: Floats) -> Places:
     return order[np.unique(patients[order], return_index=True)[1]]
 
 
-def by_patient(rows: Rows, data: Data, *, last_row: bool = False) -> Rows:
+def by_patient(rows: ArrayRows, data: Data, *, last_row: bool = False) -> ArrayRows:
     """Return one row for each patient, with the columns of their first visit.
 
     The first visit is the row with the earliest time, and else the first in the file. In a
@@ -33,7 +32,7 @@ def by_patient(rows: Rows, data: Data, *, last_row: bool = False) -> Rows:
     """
     if rows.patients is None:
         return rows
-    patients, y = patient_of_each_row(rows), rows.y.double().numpy()
+    patients, y = patient_of_each_row(rows), rows.y.astype(np.float64)
     first = outcome = _least(patients, *y.T[:1] if data.time else ())
     if data.time:
         times, is_censored = y[:, 0], (y[:, 1] == 0) * 1.0
@@ -44,7 +43,7 @@ def by_patient(rows: Rows, data: Data, *, last_row: bool = False) -> Rows:
     return Rows(rows.x[first], rows.y[outcome], patients=rows.patients[first], tally=rows.tally)
 
 
-def as_their_patients(rows: Rows, data: Data, *, last_row: bool = False) -> Rows:
+def as_their_patients(rows: ArrayRows, data: Data, *, last_row: bool = False) -> ArrayRows:
     """Return `by_patient`, with each patient's row repeated once for each of their visits.
 
     DP takes the mean of a patient's rows, which is then that one row.
@@ -52,4 +51,4 @@ def as_their_patients(rows: Rows, data: Data, *, last_row: bool = False) -> Rows
     if rows.patients is None:
         return rows
     own, places = by_patient(rows, data, last_row=last_row), patient_of_each_row(rows)
-    return Rows(own.x[torch.from_numpy(places)], own.y[places], patients=rows.patients)
+    return Rows(own.x[places], own.y[places], patients=rows.patients)

@@ -1,4 +1,4 @@
-"""The declaration of a regression: its keys, its formula and its sums. It needs no torch."""
+"""The declaration of a regression: its keys, its formula and its sums."""
 
 import itertools
 import math

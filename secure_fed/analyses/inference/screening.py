@@ -55,7 +55,7 @@ def _subspans(span: Span) -> Iterator[Span]:
 
 
 class Screening:
-    """The groups that a study's regression tests, and each test's declaration. It needs no torch.
+    """The groups that a study's regression tests, and each test's declaration.
 
     Attributes:
         groups: The patients of each `Group`.

@@ -7,13 +7,12 @@ import numpy as np
 
 from secure_fed.analyses.inference.diagnostic_site import DiagnosticSite
 from secure_fed.analyses.inference.exact_site import ExactSite
-from secure_fed.analyses.inference.halves import Arrays, arrays, tensors
+from secure_fed.analyses.inference.halves import Arrays, floats
 from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import split
 from secure_fed.analyses.inference.noisy_site import NoisySite
 from secure_fed.analyses.inference.own_report import beside_the_consortium
-from secure_fed.data.rows import Rows
-from secure_fed.learning.extractor import Tensors
+from secure_fed.data.rows import ArrayRows
 from secure_fed.methods import Result, SiteHalf, StepInput, Terms
 
 _FEW = 0.5  # a model that uses less than this share of a site's rows needs a look
@@ -25,7 +24,7 @@ class RegressionSite(SiteHalf):
     likelihood: Callable[[Terms], Likelihood]
 
     @classmethod
-    def review(cls, terms: Terms, read: Rows) -> tuple[str, bool]:
+    def review(cls, terms: Terms, read: ArrayRows) -> tuple[str, bool]:
         """Return a sentence on the rows that the model would use, and whether to look into it.
 
         It is for the site's operator, before approval. Nothing that the site sends depends on it.
@@ -42,7 +41,7 @@ class RegressionSite(SiteHalf):
             text = f"this site would give no rows: the model would use none of its {len(rows):,}"
         is_few = used < max(terms.privacy.min_cell, _FEW * len(rows))
         if used < len(rows):
-            gaps = likelihood.design.gaps(rows.x).numpy().sum(0)
+            gaps = likelihood.design.gaps(rows.x).sum(0)
             worst = [place for place in np.argsort(-gaps, kind="stable")[:3] if gaps[place]]
             columns = likelihood.formula.columns
             text += ", since " + " and ".join(f"{gaps[n]:,} lack {columns[n]!r}" for n in worst)
@@ -55,7 +54,9 @@ class RegressionSite(SiteHalf):
         return text, is_few
 
     @classmethod
-    def own_results(cls, terms: Terms, read: Rows, published: Sequence[Result]) -> list[Result]:
+    def own_results(
+        cls, terms: Terms, read: ArrayRows, published: Sequence[Result]
+    ) -> list[Result]:
         """Return the site's own estimates beside the published ones. They are never sent."""
         return beside_the_consortium(cls.likelihood(terms), read, published)
 
@@ -71,29 +72,27 @@ class RegressionSite(SiteHalf):
     def _noisy(self) -> NoisySite:
         return NoisySite(self.likelihood(self.terms), self.rows)
 
-    def cells(self, given: StepInput, memory: Tensors) -> Tensors:
+    def cells(self, given: StepInput, memory: Arrays) -> Arrays:
         """Return the tests that come before any exact sum. The broadcast is not used."""
         return self._exact.cells()
 
-    def cohort(self, given: StepInput, memory: Tensors) -> Tensors:
+    def cohort(self, given: StepInput, memory: Arrays) -> Arrays:
         """Return the counts and moments that describe the rows."""
-        return (
-            self._noisy.cohort() if self.terms.private else self._exact.cohort(arrays(given.notes))
-        )
+        return self._noisy.cohort() if self.terms.private else self._exact.cohort(given.notes)
 
-    def newton(self, given: StepInput, memory: Tensors) -> Tensors:
+    def newton(self, given: StepInput, memory: Arrays) -> Arrays:
         """Return the derivatives at the broadcast coefficients."""
         sums = self._noisy if self.terms.private else self._exact
-        return sums.newton(arrays(given.model | given.notes), memory)
+        return sums.newton(given.model | given.notes, memory)
 
-    def influence(self, given: StepInput, memory: Tensors) -> Tensors:
+    def influence(self, given: StepInput, memory: Arrays) -> Arrays:
         """Return the test of how many patients each term's estimate rests on."""
-        return self._exact.influence(arrays(given.notes)) | tensors(self._diagnostic.guards())
+        return self._exact.influence(given.notes) | floats(self._diagnostic.guards())
 
-    def diagnostics(self, given: StepInput, memory: Tensors) -> Tensors:
+    def diagnostics(self, given: StepInput, memory: Arrays) -> Arrays:
         """Return the sums at the converged estimates."""
-        sums = self._diagnostic_sums(arrays(given.model | given.notes))
-        return tensors({name: split(each, self.sites) for name, each in sums.items()})
+        sums = self._diagnostic_sums(given.model | given.notes)
+        return floats({name: split(each, self.sites) for name, each in sums.items()})
 
     def _diagnostic_sums(self, given: Arrays) -> Arrays:
         return self._diagnostic.sums(given)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
-import torch
 
 from secure_fed.analyses.inference.count_tests import cell_test, site_votes
 from secure_fed.analyses.inference.halves import Arrays, unusable_cells, without_outcome
@@ -16,8 +15,7 @@ from secure_fed.analyses.statistics.cells import EVERYONE, NO_OUTCOME, CellLayou
 from secure_fed.analyses.statistics.columns import Columns
 from secure_fed.analyses.statistics.scale import ROOT, leaves_of
 from secure_fed.analyses.statistics.variables import Variables
-from secure_fed.data.rows import Rows
-from secure_fed.learning.extractor import Tensors
+from secure_fed.data.rows import ArrayRows
 from secure_fed.methods import Terms
 from secure_fed.plan.bins import count_in, votes
 from secure_fed.privacy.randomness import SecureRandom
@@ -28,7 +26,7 @@ _COMMON = 0.25  # of a site's patients
 class ExactCounts:
     """Has a function for each step, which takes its fields. A patient counts once."""
 
-    def __init__(self, terms: Terms, name: str, read: Rows) -> None:
+    def __init__(self, terms: Terms, name: str, read: ArrayRows) -> None:
         self._of, self._read, self._least = Variables(terms.data), read, terms.privacy.min_cell
         self._is_first, self._sites = name == min(terms.sites), len(terms.sites)
         self._columns = Columns(self._of, by_patient(read, terms.data))
@@ -88,18 +86,18 @@ class ExactCounts:
         full = votes(counts, self._least, is_first=self._is_first, of_three=self._of_three)
         return {"full": full}
 
-    def bins(self, given: Arrays, memory: Tensors) -> Arrays:
+    def bins(self, given: Arrays, memory: Arrays) -> Arrays:
         """Return the patients below each end.
 
         Where the number of patients with a value is to stay hidden, the first and the last bin
         get secret noise. It is drawn once, so that repeated sums cannot average it away.
         """
         if "noise" not in memory:
-            draws = SecureRandom().normal(given["blurred"].size).double()
+            draws = SecureRandom().normal(given["blurred"].size)
             # Whole numbers at each of many sites need a little more than their share.
             deviation = math.hypot(self._least / 2 / math.sqrt(self._sites), 0.25)
-            memory["noise"] = torch.round(deviation * draws).reshape(given["blurred"].shape)
-        noise = (memory["noise"].numpy() * given["blurred"])[..., None]
+            memory["noise"] = np.round(deviation * draws).reshape(given["blurred"].shape)
+        noise = (memory["noise"] * given["blurred"])[..., None]
         below = np.where(given["ends"] == ROOT.end, noise, np.rint(noise / 2))
         for (row, place), values in self._values(given):
             below[row, place] += np.sort(leaves_of(values)).searchsorted(given["ends"][place])

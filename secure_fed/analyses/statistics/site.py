@@ -4,15 +4,14 @@ from functools import cached_property
 
 import numpy as np
 
-from secure_fed.analyses.inference.halves import arrays, tensors
+from secure_fed.analyses.inference.halves import Arrays, floats
 from secure_fed.analyses.inference.limbs import Floats
 from secure_fed.analyses.inference.patients import as_their_patients
 from secure_fed.analyses.statistics import NOISY_BINS
 from secure_fed.analyses.statistics.columns import Columns
 from secure_fed.analyses.statistics.exact_site import ExactCounts
 from secure_fed.analyses.statistics.variables import Variables
-from secure_fed.data.rows import Rows
-from secure_fed.learning.extractor import Tensors
+from secure_fed.data.rows import ArrayRows
 from secure_fed.methods import SiteHalf, StepInput
 from secure_fed.privacy.bounding import Products
 
@@ -28,31 +27,31 @@ class StatisticsSite(SiteHalf):
     def _exact(self) -> ExactCounts:
         return ExactCounts(self.terms, self.name, self.rows.plain)
 
-    def cells(self, given: StepInput, memory: Tensors) -> Tensors:
-        return tensors(self._exact.cells(arrays(given.notes)))
+    def cells(self, given: StepInput, memory: Arrays) -> Arrays:
+        return floats(self._exact.cells(given.notes))
 
-    def counts(self, given: StepInput, memory: Tensors) -> Tensors:
-        return tensors(self._exact.counts(arrays(given.notes)))
+    def counts(self, given: StepInput, memory: Arrays) -> Arrays:
+        return floats(self._exact.counts(given.notes))
 
-    def spans(self, given: StepInput, memory: Tensors) -> Tensors:
-        return tensors(self._exact.spans(arrays(given.notes)))
+    def spans(self, given: StepInput, memory: Arrays) -> Arrays:
+        return floats(self._exact.spans(given.notes))
 
-    def bins(self, given: StepInput, memory: Tensors) -> Tensors:
-        return tensors(self._exact.bins(arrays(given.notes), memory))
+    def bins(self, given: StepInput, memory: Arrays) -> Arrays:
+        return floats(self._exact.bins(given.notes, memory))
 
-    def unusual(self, given: StepInput, memory: Tensors) -> Tensors:
-        return tensors(self._exact.unusual(arrays(given.notes)))
+    def unusual(self, given: StepInput, memory: Arrays) -> Arrays:
+        return floats(self._exact.unusual(given.notes))
 
-    def moments(self, given: StepInput, memory: Tensors) -> Tensors:
-        return tensors(self._exact.moments(arrays(given.notes)))
+    def moments(self, given: StepInput, memory: Arrays) -> Arrays:
+        return floats(self._exact.moments(given.notes))
 
-    def _private_cells(self, rows: Rows) -> Columns:
+    def _private_cells(self, rows: ArrayRows) -> Columns:
         return Columns(self._of, as_their_patients(rows, self.terms.data))
 
-    def summary(self, given: StepInput, memory: Tensors) -> Tensors:
+    def summary(self, given: StepInput, memory: Arrays) -> Arrays:
         return {"summary": self.rows.total("summary", self._bounded_summary)}
 
-    def _bounded_summary(self, rows: Rows) -> Products:
+    def _bounded_summary(self, rows: ArrayRows) -> Products:
         """Return each row's part under DP, with numbers and squares clipped and scaled to ±1."""
         cells = self._private_cells(rows)
         low, high = np.array(list(self._of.numbers.values())).reshape(-1, 2).T
@@ -61,11 +60,11 @@ class StatisticsSite(SiteHalf):
         parts = [~np.isnan(held), held, 2 * held**2 - 1, np.abs(scaled) > 1 + 1e-9]
         return cells.by_group(cells.counted, np.nan_to_num(np.stack(parts, 2)))
 
-    def histogram(self, given: StepInput, memory: Tensors) -> Tensors:
-        intervals = given.notes["intervals"].numpy()
+    def histogram(self, given: StepInput, memory: Arrays) -> Arrays:
+        intervals = given.notes["intervals"]
         return {"histogram": self.rows.total("histogram", lambda r: self._binned(r, intervals))}
 
-    def _binned(self, rows: Rows, intervals: Floats) -> Products:
+    def _binned(self, rows: ArrayRows, intervals: Floats) -> Products:
         """Return each row's bins. A value beyond its interval counts in the nearest bin."""
         cells, (low, high) = self._private_cells(rows), intervals.T
         with np.errstate(all="ignore"):

@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-import torch
 
 from secure_fed.analyses.inference import blur
 from secure_fed.analyses.inference.cells import Condition
@@ -17,7 +16,7 @@ from secure_fed.analyses.inference.patients import patient_of_each_row
 from secure_fed.analyses.views.checks import BALANCE, LADDER, SHARES, ViewChecks
 from secure_fed.analyses.views.parts import ExpressionPart
 from secure_fed.analyses.views.tables import CELLS, TableRow, WeightedTable
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.expressions.bounds import usual_range
 from secure_fed.expressions.nodes import Node
 from secure_fed.learning.analysis_rows import (
@@ -39,7 +38,7 @@ _IN_A_COUNT = 2.0  # patients, in a total over all sites
 _OFF_MODE = Condition("", None)
 
 # It takes an analysis's rows, and returns those that it works on and which of them are complete.
-Selection = Callable[[Rows], tuple[Rows, Mask]]
+Selection = Callable[[ArrayRows], tuple[ArrayRows, Mask]]
 
 
 class ViewAnswers:
@@ -52,12 +51,14 @@ class ViewAnswers:
         select: How the analysis picks its rows among those.
     """
 
-    def __init__(self, terms: Terms, read: Rows, analysed: Rows, select: Selection) -> None:
+    def __init__(
+        self, terms: Terms, read: ArrayRows, analysed: ArrayRows, select: Selection
+    ) -> None:
         self._terms, self._view, self._read = terms, terms.view or AnalysisView(), read
         self._checks, self._analysed = ViewChecks(terms), analysed
-        numbered = torch.column_stack([analysed.x, torch.arange(len(analysed))])
+        numbered = np.column_stack([analysed.x, np.arange(len(analysed))])
         self._rows, self._complete = select(replace(analysed, x=numbered))
-        self._places = self._rows.x[:, -1].long().numpy()  # among the analysed rows
+        self._places = self._rows.x[:, -1].astype(int)  # among the analysed rows
         self._patients, self._whole = patient_of_each_row(self._rows), columns_of(terms, read)
         chosen = np.flatnonzero(analysed_mask(terms, read))[self._places]
         self._columns = {name: values[chosen] for name, values in self._whole.items()}
@@ -73,7 +74,7 @@ class ViewAnswers:
     def blurred_weights(self) -> Floats:
         """The weight of each of the analysed rows, with noise that is drawn once."""
         place = sorted(self._terms.data.columns).index(self._view.weights or "")
-        weights, noise = self._analysed.x[:, place].numpy(), _IN_A_WEIGHT * (self._checks.least > 1)
+        weights, noise = self._analysed.x[:, place], _IN_A_WEIGHT * (self._checks.least > 1)
         return np.asarray(weights * (1 + noise * blur.normal(len(weights))))
 
     def tests(self) -> Arrays:
@@ -168,9 +169,9 @@ class ViewAnswers:
             columns = {name: values_of(own.node, self._columns) for name, own in listed.items()}
             groups = self._arms
         else:
-            data, y = self._terms.data, self._rows.y.double().numpy()
+            data, y = self._terms.data, self._rows.y.astype(np.float64)
             y = y if y.ndim == 2 else y[:, None]
-            columns = dict(zip(sorted(data.columns), self._rows.x.numpy().T, strict=False))
+            columns = dict(zip(sorted(data.columns), self._rows.x.T, strict=False))
             columns |= zip(data.label_columns, y.T, strict=True)
             groups = y[:, -1] * (len(table.groups) > 1)
         for group in range(len(table.groups)):

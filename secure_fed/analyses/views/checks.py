@@ -47,7 +47,7 @@ def _tables(terms: Terms, view: AnalysisView) -> Iterator[WeightedTable]:
 
 
 class ViewChecks:
-    """The tests that a view must pass without DP. It needs no torch.
+    """The tests that a view must pass without DP.
 
     Attributes:
         cohort: The patients who meet `where`, and have an outcome and a weight.

@@ -9,7 +9,7 @@ import numpy as np
 
 from secure_fed.analyses.cox.halves import CoxSite, CoxSolver
 from secure_fed.analyses.glm.families import GlmSite, GlmSolver
-from secure_fed.analyses.inference.halves import Arrays, arrays, tensors
+from secure_fed.analyses.inference.halves import Arrays, floats
 from secure_fed.analyses.inference.limbs import Mask
 from secure_fed.analyses.inference.patients import by_patient
 from secure_fed.analyses.inference.site import RegressionSite
@@ -25,9 +25,8 @@ from secure_fed.analyses.views.published import (
     sizes_of,
     weighted_statistics,
 )
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows
 from secure_fed.errors import InputError
-from secure_fed.learning.extractor import Tensors
 from secure_fed.methods import Result, Section, SiteHalf, StepInput
 
 _UNEVEN, _EXTREME = 4, 50  # a group's rows, over its effective size
@@ -42,7 +41,7 @@ class ViewSite(SiteHalf, ABC):
     _has_scaled = False
 
     @abstractmethod
-    def select(self, rows: Rows) -> tuple[Rows, Mask]:
+    def select(self, rows: ArrayRows) -> tuple[ArrayRows, Mask]:
         """Return the rows that the analysis works on, and which of them are complete."""
 
     @cached_property
@@ -55,14 +54,14 @@ class ViewSite(SiteHalf, ABC):
             self.rows.set_weights(self._answers.blurred_weights / float(given.notes[MEAN_WEIGHT]))
             self._has_scaled = True
 
-    def derived(self, given: StepInput, memory: Tensors) -> Tensors:
-        return tensors(self._answers.tests())
+    def derived(self, given: StepInput, memory: Arrays) -> Arrays:
+        return floats(self._answers.tests())
 
-    def heavy_weights(self, given: StepInput, memory: Tensors) -> Tensors:
-        return tensors(self._answers.heavy(arrays(given.notes)))
+    def heavy_weights(self, given: StepInput, memory: Arrays) -> Arrays:
+        return floats(self._answers.heavy(given.notes))
 
-    def weighted_moments(self, given: StepInput, memory: Tensors) -> Tensors:
-        return tensors(self._answers.moments(arrays(given.notes)))
+    def weighted_moments(self, given: StepInput, memory: Arrays) -> Arrays:
+        return floats(self._answers.moments(given.notes))
 
 
 class ViewSolver(Solver):
@@ -167,7 +166,7 @@ class ViewSolver(Solver):
 
 
 class _RegressionViewSite(ViewSite, RegressionSite):
-    def select(self, rows: Rows) -> tuple[Rows, Mask]:
+    def select(self, rows: ArrayRows) -> tuple[ArrayRows, Mask]:
         likelihood = self.likelihood(self.terms)
         own = likelihood.rows_to_fit(rows)
         return own, likelihood.sample(own)[1]
@@ -196,7 +195,7 @@ class CoxViewSolver(ViewSolver, CoxSolver):
 class StatisticsViewSite(ViewSite, StatisticsSite):
     """`statistics` at a site."""
 
-    def select(self, rows: Rows) -> tuple[Rows, Mask]:
+    def select(self, rows: ArrayRows) -> tuple[ArrayRows, Mask]:
         own = by_patient(rows, self.terms.data)
         return own, np.ones(len(own), bool)
 

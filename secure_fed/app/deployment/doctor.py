@@ -22,8 +22,7 @@ from secure_fed.plan.plan import Plan
 from secure_fed.privacy.preflight import privacy_plan
 from secure_fed.protocols.identity import Card, Identity
 from secure_fed.protocols.messages import COORDINATOR, WIRE_VERSION
-from secure_fed.runtime.readiness import check_ready
-from secure_fed.runtime.rehearsal import check_bounds, needs_trial
+from secure_fed.runtime.readiness import check_ready, needs_trial
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
@@ -211,6 +210,8 @@ class Doctor:
         data = load_site_data(self._plan, name, self._given.data, show)
         self._say("ok", "data", f"{len(data.train) + len(data.held_out):,} rows fit the study")
         if needs_trial(self._plan) and not self._failed:  # Load no code that a check has refused.
+            from secure_fed.runtime.rehearsal import check_bounds  # it imports torch
+
             site = name or min(self._plan.sites)
             self._check("bounds", lambda: check_bounds(self._plan, site, data.train))
         return None

@@ -3,10 +3,10 @@
 import sys
 
 from secure_fed.clients.dataset import load_site_data
+from secure_fed.data.rows import ArrayRows
 from secure_fed.errors import InputError, Problems
 from secure_fed.plan.plan import Plan
-from secure_fed.runtime.readiness import check_ready, is_reviewed, reviews_of
-from secure_fed.runtime.rehearsal import check_bounds, needs_trial
+from secure_fed.runtime.readiness import check_ready, is_reviewed, needs_trial, reviews_of
 
 
 def try_sites(plan: Plan) -> None:
@@ -28,11 +28,14 @@ def try_sites(plan: Plan) -> None:
     for name, source in sources.items():
         with problems.gather(f"site {name}: "):
             rows = load_site_data(plan, name, source).train
-            lines = (
-                [line for line, _ in reviews_of(plan, rows.as_tensors())]
-                if is_reviewed(plan)
-                else []
-            )
-            for found in lines or [check_bounds(plan, name, rows)]:
+            for found in _findings(plan, name, rows):
                 print(f"site {name}: {found}", file=sys.stderr)
     problems.raise_any()
+
+
+def _findings(plan: Plan, name: str, rows: ArrayRows) -> list[str]:
+    if is_reviewed(plan):
+        return [line for line, _ in reviews_of(plan, rows)]
+    from secure_fed.runtime.rehearsal import check_bounds  # it imports torch
+
+    return [check_bounds(plan, name, rows)]

@@ -29,7 +29,7 @@ from secure_fed.reports.document import as_lines
 from secure_fed.reports.page import write_page
 from secure_fed.reports.site import write_site_pages
 from secure_fed.reports.wording import columns_used
-from secure_fed.runtime.rehearsal import check_bounds, needs_trial
+from secure_fed.runtime.readiness import needs_trial
 from secure_fed.storage import write_bytes
 from secure_fed.study import roster
 from secure_fed.study.study import Study
@@ -115,6 +115,8 @@ def check_data(job: SiteJob) -> list[tuple[str, bool]]:
     is_far = plan.unit == "row" and not declared / 2 <= rows <= declared * 2
     first = f"{rows:,} rows were read, and the study declares {declared:,} {plan.unit}s", is_far
     if needs_trial(plan):
+        from secure_fed.runtime.rehearsal import check_bounds  # it imports torch
+
         lines.append((check_bounds(plan, job.site, data.train), False))
     return [first, *sorted(lines, key=lambda line: not line[1])[:_MOST_LINES]]
 

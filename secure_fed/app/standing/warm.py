@@ -15,7 +15,12 @@ _IMPORTED_ON_FIRST_USE = (
     "matplotlib.backends.backend_svg",
     "matplotlib.figure",
     "secure_fed.app.cli",  # each new process loads the main module again
+    "secure_fed.clients.alone",
+    "secure_fed.coordinator.scoring",
+    "secure_fed.data.masked_images",
     "secure_fed.privacy.trainer",
+    "secure_fed.runtime.network_assembly",
+    "secure_fed.runtime.torch_readiness",
     "torch._dynamo",  # torch's optimisers need it
 )
 
