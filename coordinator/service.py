@@ -4,13 +4,13 @@ import logging
 import secrets
 from contextlib import closing
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 
 from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.coordinator.monitor import Monitor
 from secure_fed.coordinator.runner import Coordinator
 from secure_fed.errors import InputError, Problems, SecureFedError
+from secure_fed.extras import release
 from secure_fed.plan.plan import Plan
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.runtime.readiness import check_ready
@@ -95,7 +95,7 @@ class CoordinatorService:
                 self._identity,
                 self._cards,
                 binding.study_digest,
-                Welcome(binding.run, version("secure-fed")),
+                Welcome(binding.run, release()),
                 roster.deadlines(plan.deployment),
                 self._run_file.parent,
                 setup.spool_bytes,

@@ -1,7 +1,7 @@
 """Train one model across sites, with a coordinator that sees only sums.
 
-The names here are the whole Python API. Each is imported on first use, so a program that needs only
-`secure_sum` does not load torch.
+The names here are the whole Python API. Each is imported on first use, so a program that runs no
+network does not load torch.
 """
 
 from importlib import import_module
@@ -56,7 +56,10 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'secure_fed' has no attribute {name!r}")
-    return getattr(import_module(f"secure_fed.{_HOMES[name]}"), name)
+    from secure_fed.extras import needing_extras
+
+    with needing_extras(f"secure_fed.{name}"):
+        return getattr(import_module(f"secure_fed.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ import pytest
 from secure_fed import InputError
 from secure_fed.extras import EXTRAS, require
 
-PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
+PROJECT = tomllib.loads((Path(__file__).parents[1] / "light/pyproject.toml").read_text())["project"]
 
 
 @pytest.mark.parametrize("extra", EXTRAS)

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
-from importlib.metadata import version
 
 import msgspec
 
@@ -15,6 +14,7 @@ from secure_fed.consortium.studies import STUDY_FILE
 from secure_fed.coordinator.standing.register import Presence, Register, Submission
 from secure_fed.coordinator.standing.supervisor import ServeSupervisor
 from secure_fed.errors import InputError
+from secure_fed.extras import release
 from secure_fed.protocols.messages import COORDINATOR
 from secure_fed.text import printable
 from secure_fed.transport.rpc.admission import Allowance
@@ -31,7 +31,7 @@ class StandingSwitchboard:
 
     def __init__(self, register: Register, supervisor: ServeSupervisor) -> None:
         self._register, self._supervisor = register, supervisor
-        self._release = version("secure-fed")
+        self._release = release()
         self._lines: dict[str, Allowance] = {}
 
     def answer(self, caller: str, frame: bytes, *, may_wait: bool) -> Iterable[bytes] | None:

@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from importlib.metadata import version
 from pathlib import Path
 from types import FrameType
 from typing import Annotated
@@ -29,31 +28,25 @@ from secure_fed.app.options import (
 from secure_fed.app.review import commands as review
 from secure_fed.app.standing import commands as standing
 from secure_fed.errors import SecureFedError
+from secure_fed.extras import distribution, needing_extras, release
 from secure_fed.ledger.chain import BrokenChainError
 
-
-def make_app(program: str, purpose: str) -> typer.Typer:
-    """Return a command line that has only `--version`. `program` is also its distribution."""
-    made = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-    def show_version(asked: bool) -> None:
-        if asked:
-            print(f"{program} {version(program)}")
-            raise typer.Exit
-
-    @made.callback(help=purpose)
-    def root(
-        _: Annotated[
-            bool, typer.Option("--version", callback=show_version, help="Print the version.")
-        ] = False,
-    ) -> None: ...
-
-    return made
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-app = make_app(
-    "secure-fed", "Train one model across sites, with a coordinator that sees only sums."
-)
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"{distribution()} {release()}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train one model across sites, with a coordinator that sees only sums."""
 
 
 @app.command()
@@ -347,12 +340,13 @@ for command in (*review.COMMANDS, *deployment.COMMANDS, *standing.COMMANDS):
 add_examples(app)
 
 
-def main(commands: typer.Typer = app, program: str = "secure-fed") -> None:
+def main() -> None:
     """Run the command line. An error that is meant for the user exits with 2, and no traceback."""
     logs.configure()
     on_sigterm = signal.signal(signal.SIGTERM, _as_ctrl_c)
     try:
-        commands(prog_name=program)
+        with needing_extras("this command"):
+            app(prog_name="secure-fed")
     except (SecureFedError, BrokenChainError) as error:
         _fail(*error.args)
     except OSError as error:

@@ -47,10 +47,10 @@ EXAMPLES = {
 }
 
 
-def add_examples(app: typer.Typer, program: str = "secure-fed") -> None:
+def add_examples(app: typer.Typer) -> None:
     """Give each of the app's commands its example. `\\b` stops the lines from being wrapped."""
     for command in app.registered_commands:
         assert command.callback is not None
         name = command.callback.__name__
-        lines = [f"  {program} {name} {arguments}" for arguments in EXAMPLES[name]]
+        lines = [f"  secure-fed {name} {arguments}" for arguments in EXAMPLES[name]]
         command.epilog = "\n".join(["\b", f"Example{'s' * (len(lines) > 1)}:", *lines])

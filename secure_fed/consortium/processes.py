@@ -28,6 +28,7 @@ from msgspec import Struct
 
 from secure_fed.consortium.proposals import ProposalError, RefusalCode
 from secure_fed.errors import InputError, LinkError, SecureFedError
+from secure_fed.extras import needing_extras
 from secure_fed.ledger.chain import BrokenChainError
 from secure_fed.storage import write_bytes
 from secure_fed.text import duration, printable
@@ -201,7 +202,8 @@ def _end_with_the_supervisor() -> None:
 
 def _result_of(job: Callable[[], object]) -> JobResult:
     try:
-        return JobResult("done", value=msgspec.Raw(msgspec.json.encode(job())))
+        with needing_extras("this study"):
+            return JobResult("done", value=msgspec.Raw(msgspec.json.encode(job())))
     except LinkError as error:
         return JobResult("cut off", one_line(error))
     except (SecureFedError, BrokenChainError, OSError) as error:

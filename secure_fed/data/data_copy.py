@@ -1,31 +1,34 @@
 """A copy of a DataFrame, an array or `(X, y)`, and the file that it stands for."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
-import pyarrow
 from numpy.typing import NDArray
 
 from secure_fed.data import cells, synonyms
-from secure_fed.data.frames import (
-    array_of,
-    cells_of,
-    table_of_array,
-    table_of_frame,
-    table_of_records,
-)
 from secure_fed.data.memory_file import MemoryFile
 from secure_fed.data.python_objects import is_frame, is_instance
 from secure_fed.errors import InputError
+from secure_fed.extras import DeferredModule, require
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.study.keys.spelling import listing, normalise
 from secure_fed.tasks import task_of
 
+if TYPE_CHECKING:
+    import pyarrow
+
+    from secure_fed.data import frames
+else:  # `draft` asks whether its arguments are copies, also where Arrow is not installed
+    pyarrow = DeferredModule("pyarrow", "data in memory")
+    frames = DeferredModule("secure_fed.data.frames", "data in memory")
+
 _NUMBERED = re.compile(r"column_\d+")
-_Values: TypeAlias = pyarrow.Table | NDArray[Any]  # a table's columns have names
+_Values: TypeAlias = "pyarrow.Table | NDArray[Any]"  # a table's columns have names
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +48,7 @@ class DataCopy:
     beside: Mapping[str, Sequence[str]] = field(default_factory=dict, repr=False)
 
     @classmethod
-    def of(cls, given: Any, party: str) -> "DataCopy":
+    def of(cls, given: Any, party: str) -> DataCopy:
         """Copy `X` or `(X, y)`, where `y` may also be the name of a column of `X`.
 
         Raises:
@@ -53,6 +56,7 @@ class DataCopy:
         """
         if isinstance(given, DataCopy):
             return given
+        require("arrow", "a DataFrame or an array in place of a file")
         x, y = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
         name = f"{party} ({'DataFrame' if is_frame(x) else 'in memory'})"
         if isinstance(y, str):
@@ -89,14 +93,14 @@ class DataCopy:
             return False
         return any(isinstance(row, str) and row and cells.number(row) is None for row in x)
 
-    def split(self, *names: str | None) -> "DataCopy":
+    def split(self, *names: str | None) -> DataCopy:
         """Return a copy in which any columns of `y` that have these names are no longer labels."""
         own = list(map(normalise, self.label_names))
         places = {n: own.index(normalise(n)) for n in names if n and normalise(n) in own}
         if not places or not isinstance(self.y, pyarrow.Table):
             return self
         rest = [place for place in range(len(own)) if place not in places.values()]
-        beside = {name: cells_of(self.y, place) for name, place in places.items()}
+        beside = {name: frames.cells_of(self.y, place) for name, place in places.items()}
         return DataCopy(self.name, self.x, self.y.select(rest) if rest else None, beside)
 
     def file_for(
@@ -141,7 +145,7 @@ class DataCopy:
         table = self.x if isinstance(self.x, pyarrow.Table) else self._named(self.x, names)
         if self.y is not None:
             y = self._labels(labels)
-            if len(labels) == 1 and (texts := _class_names(cells_of(y, 0), classes)):
+            if len(labels) == 1 and (texts := _class_names(frames.cells_of(y, 0), classes)):
                 y = pyarrow.table([texts], list(labels))
             taken = set(map(normalise, [*labels, *self.label_names]))
             kept = [n for n, name in enumerate(table.column_names) if normalise(name) not in taken]
@@ -187,7 +191,7 @@ class DataCopy:
                 f"columns: {listing(names)}; give an array of (rows, columns) with those in that "
                 "order, or give a DataFrame"
             )
-        return table_of_array(values, names)
+        return frames.table_of_array(values, names)
 
     def _labels(self, labels: Sequence[str]) -> pyarrow.Table:
         """Return the columns of `y` in the order of `labels`."""
@@ -208,16 +212,16 @@ class DataCopy:
 def _copied(given: Any, name: str, part: str) -> _Values:
     try:
         if is_frame(given):
-            return table_of_frame(given, with_index=part == "X")
+            return frames.table_of_frame(given, with_index=part == "X")
         if isinstance(given, list) and given and all(isinstance(row, Mapping) for row in given):
-            return table_of_records(given)
+            return frames.table_of_records(given)
         if is_instance(given, "pandas", "Series"):
-            table = table_of_frame(given.to_frame(), with_index=False)
+            table = frames.table_of_frame(given.to_frame(), with_index=False)
             is_named = isinstance(given.name, str) and part == "y"
-            return table if is_named else np.array(cells_of(table, 0), object)
-        values = array_of(given)
+            return table if is_named else np.array(frames.cells_of(table, 0), object)
+        values = frames.array_of(given)
         if values.dtype.names:
-            return table_of_array(values, values.dtype.names)
+            return frames.table_of_array(values, values.dtype.names)
         if values.ndim:
             return values
     except (pyarrow.ArrowException, TypeError, ValueError, RuntimeError):
@@ -255,7 +259,7 @@ def _class_names(labels: Sequence[str], classes: Sequence[str]) -> list[str] | N
 
 def _as_array(y: pyarrow.Table, *, as_text: bool) -> NDArray[Any]:
     """Return a table of labels as numbers, with NaN for a gap, or else as text."""
-    texts = np.array([cells_of(y, place) for place in range(y.num_columns)], str).T
+    texts = np.array([frames.cells_of(y, place) for place in range(y.num_columns)], str).T
     values = {t: np.nan if cells.is_missing(t) else cells.number(t) for t in set(texts.flat)}
     if y.num_columns > 1:
         values = {t: synonyms.as_flag(t) if v is None else v for t, v in values.items()}

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
-from scipy.ndimage import minimum_filter
 
 from secure_fed.data.image_files import open_image
 from secure_fed.data.npz_file import ImageArchive
@@ -159,6 +158,8 @@ def _is_smoothed(values: NDArray[Any], *, is_lossy: bool = False) -> bool:
     if not is_lossy and np.count_nonzero(np.bincount(values.ravel())) <= _FEW_GREYS:
         return False
     is_between = (values >= _NEAR) & (values <= WHITE - _NEAR)
+    from scipy.ndimage import minimum_filter  # it is slow to import, and `init` imports this
+
     return not minimum_filter(is_between, _WIDEST_EDGE, mode="constant").any()
 
 

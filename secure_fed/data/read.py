@@ -15,6 +15,7 @@ from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import read_table
 from secure_fed.data.texts import read_texts
 from secure_fed.errors import InputError
+from secure_fed.extras import needing_extras
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.tasks import task_of
 
@@ -64,9 +65,10 @@ def stream(
         InputError: If the data cannot be read, or does not match the study.
     """
     tally = ReadCounts()
-    for piece in _pieces(source, data, labels, split, private):
-        tally += piece.tally or ReadCounts()
-        yield piece
+    with needing_extras(f"reading {source}"):
+        for piece in _pieces(source, data, labels, split, private):
+            tally += piece.tally or ReadCounts()
+            yield piece
     if (labels, split) == ("required", "train"):
         for problem in tally.refusals():
             raise InputError(f"{source}: {problem}")

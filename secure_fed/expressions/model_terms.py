@@ -1,22 +1,27 @@
-"""Expand the right side of a formula into its terms, with formulaic's parser.
+"""Expand the right side of a formula into its terms, by the rules of R.
 
-Formulaic gets only the formula's skeleton, such as `v0 * v1 + v2`, and is never asked for a model
-matrix, which is the step at which it would evaluate code.
+The expansion sees only the formula's skeleton, such as `v0 * v1 + v2`, and evaluates nothing.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from functools import reduce
+from itertools import groupby
 
 from secure_fed.expressions.nodes import ExpressionError
 from secure_fed.expressions.syntax import Token, written
 
 MAX_VARIABLES = 500
 MAX_ORDER = 3  # the variables in one interaction
-_MOST_PRODUCTS = 20_000  # that expanding a formula may have to try
+_MOST_PRODUCTS = 40_000  # that expanding a formula may have to try
 
 _OPERATORS = {"+": "+", "-": "-", "*": "*", ":": ":", "/": "/", "^": "**", "**": "**"}
 _OPERATORS |= {"%in%": "%in%", "(": "(", ")": ")"}
+# How tightly each operator binds. All of them group from the left.
+_BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "%in%": 2, ":": 3, "**": 4}
+_INTERCEPT = frozenset({"1"})
+_UNREADABLE = "its terms cannot be read; join each two with +, * or :"
 
+_Term = frozenset[str]  # the variables that it multiplies
 Piece = Sequence[Token] | str  # a variable's tokens, or a part of the skeleton
 
 
@@ -48,24 +53,13 @@ def pieces_of(tokens: Sequence[Token]) -> Iterator[Piece]:
 
 def expand(skeleton: str) -> list[tuple[int, ...]]:
     """Return the variables of each term, by their numbers. Main effects come first, as in R."""
-    # It loads pandas, which a study without a formula does not need.
-    from formulaic.errors import FormulaicError
-    from formulaic.parser import DefaultFormulaParser
-
-    parser = DefaultFormulaParser(feature_flags=DefaultFormulaParser.FeatureFlags.NONE)
     try:
-        if _most_products(parser.get_ast(skeleton)) > _MOST_PRODUCTS:
-            raise ExpressionError("it expands to too many terms; cross fewer variables")
-        parsed: Any = parser.get_terms(skeleton)
-        terms = [[factor.expr for factor in term.factors] for term in parsed.root]
-    except ExpressionError:
-        raise
-    # Formulaic raises each of these for some misplaced operator.
-    except (FormulaicError, LookupError, TypeError, ValueError, AttributeError, RecursionError):
-        raise ExpressionError("its terms cannot be read; join each two with +, * or :") from None
-    if ["1"] not in terms:
+        terms = _Expansion(_words(skeleton)).whole()
+    except RecursionError:
+        raise ExpressionError(_UNREADABLE) from None
+    if _INTERCEPT not in terms:
         raise ExpressionError("it removes the intercept, which every model has; remove the 0 or -1")
-    terms.remove(["1"])
+    terms.remove(_INTERCEPT)
     if not all(name.startswith("v") for term in terms for name in term):
         raise ExpressionError("it has a number as a term; put arithmetic inside I(...)")
     if max(map(len, terms), default=0) > MAX_ORDER:
@@ -73,19 +67,83 @@ def expand(skeleton: str) -> list[tuple[int, ...]]:
     return sorted((tuple(sorted(int(name[1:]) for name in term)) for term in terms), key=len)
 
 
-def _most_products(tree: Any) -> int:
-    """Return a bound on the work of expanding a part, which grows exponentially with `*`."""
-    if not hasattr(tree, "operator"):
-        return 1
-    sizes, symbol = [], tree.operator.symbol
-    for argument in tree.args:
-        sizes.append(min(_most_products(argument), _MOST_PRODUCTS + 1))
-    if symbol in ("+", "-"):
-        return sum(sizes)
-    if symbol in ("**", "^"):
-        if (power := getattr(tree.args[1], "token", "")) not in ("1", "2", "3"):
+def _words(skeleton: str) -> Iterator[str]:
+    """Yield the skeleton's words after an intercept, with 0 as -1, and each run of signs as one."""
+    spaced = f"1 + {skeleton}".replace("(", " ( ").replace(")", " ) ")
+    words = (each for word in spaced.split() for each in (("-", "1") if word == "0" else (word,)))
+    for is_sign, run in groupby(words, ("+", "-").__contains__):
+        own = list(run)
+        yield from ["+-"[own.count("-") % 2]] if is_sign else own
+
+
+class _Expansion:
+    """Reads the words once, from left to right. Each part's value is its terms, in order."""
+
+    def __init__(self, words: Iterable[str]) -> None:
+        self._words, self._products = list(words)[::-1], 0
+
+    def whole(self) -> list[_Term]:
+        terms = self._bound_by(1)
+        if self._words:
+            raise ExpressionError(_UNREADABLE)
+        return terms
+
+    def _next(self) -> str:
+        return self._words.pop() if self._words else ""
+
+    def _bound_by(self, least: int) -> list[_Term]:
+        """Read a part whose operators all bind at least so tightly."""
+        terms = self._operand()
+        while self._words and (binding := _BINDING.get(self._words[-1], 0)) >= least:
+            if (operator := self._next()) == "**":
+                terms = self._power(terms)
+            else:
+                terms = self._joined(operator, terms, self._bound_by(binding + 1))
+        return terms
+
+    def _operand(self) -> list[_Term]:
+        if (word := self._next()).isalnum():
+            return [frozenset({word})]
+        if word == "(":
+            if self._words[-1:] == ["+"]:
+                self._next()
+            terms = self._bound_by(1) if self._words[-1:] != ["-"] else self._after_a_minus()
+            if self._next() == ")":
+                return terms
+        raise ExpressionError(_UNREADABLE)
+
+    def _after_a_minus(self) -> list[_Term]:
+        """Read a part that begins with a minus, which has nothing to remove from."""
+        self._next()
+        self._bound_by(2)
+        terms: list[_Term] = []
+        while self._words[-1:] in (["+"], ["-"]):
+            terms = self._joined(self._next(), terms, self._bound_by(2))
+        return terms
+
+    def _power(self, terms: list[_Term]) -> list[_Term]:
+        if (power := self._next()) not in ("1", "2", "3") or self._words[-1:] == ["**"]:
             raise ExpressionError("a power of terms must be 2 or 3; put arithmetic inside I(...)")
-        if not hasattr(tree.args[0], "operator"):
+        if len(terms) == 1 and len(terms[0]) == 1:
             raise ExpressionError("x^2 crosses x with itself, which is x; write I(x^2)")
-        return int(sizes[0] ** int(power))
-    return int(sizes[0] * sizes[-1] + sum(sizes) * (symbol != ":"))
+        return reduce(self._crossed, [terms] * int(power))
+
+    def _joined(self, operator: str, left: list[_Term], right: list[_Term]) -> list[_Term]:
+        if operator == "-":
+            removed = set(right)
+            return [term for term in left if term not in removed]
+        if operator == ":":
+            return self._crossed(left, right)
+        if operator in ("/", "%in%"):
+            outer, inner = (left, right) if operator == "/" else (right, left)
+            if not outer:
+                raise ExpressionError(_UNREADABLE)
+            left, right = outer, self._crossed([frozenset[str]().union(*outer)], inner)
+        products = self._crossed(left, right) if operator == "*" else []
+        return list(dict.fromkeys([*left, *right, *products]))
+
+    def _crossed(self, left: list[_Term], right: list[_Term]) -> list[_Term]:
+        self._products += len(left) * len(right)
+        if self._products > _MOST_PRODUCTS:
+            raise ExpressionError("it expands to too many terms; cross fewer variables")
+        return list(dict.fromkeys(one | other for one in left for other in right))

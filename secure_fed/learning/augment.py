@@ -2,17 +2,23 @@
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Generator, Tensor
-from torchvision.transforms.v2 import functional as vision
 
 from secure_fed import plugins
+from secure_fed.extras import DeferredModule
 from secure_fed.learning.patches import recoloured_view
 from secure_fed.learning.signal_views import signal_view
 from secure_fed.learning.text_encoder import token_dropout
 from secure_fed.plan.terms import Recipe
+
+if TYPE_CHECKING:
+    from torchvision.transforms.v2 import functional as vision
+else:  # it takes seconds to import, and only images need it
+    vision = DeferredModule("torchvision.transforms.v2.functional", "augmenting images")
 
 StrongView = Callable[[Tensor, Generator], Tensor]
 

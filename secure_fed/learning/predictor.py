@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_fed.arrays import Array, as_array
+from secure_fed.data.data_copy import DataCopy
 from secure_fed.data.python_objects import is_in_memory
 from secure_fed.data.read import read
 from secure_fed.data.read_counts import ReadCounts
@@ -63,8 +64,6 @@ class Predictor(ABC):
         """Return a path or data in memory as a file, with the keys for reading it."""
         if isinstance(given, str | os.PathLike):
             return Path(given), self._data_for_files()
-        from secure_fed.data.data_copy import DataCopy  # it imports Arrow
-
         data = self._data.model_copy(update={"reader": None})
         return DataCopy.of(given, "data").file_for(
             data, self._order, to_predict=not with_labels

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 from operator import add
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from secure_fed.arrays import Array, Named, as_array, of_kind
+from secure_fed.arrays import Array, Named, as_array, like, of_kind
 from secure_fed.data.rows import ArrayRows, Rows, in_pieces
 from secure_fed.data.units import Units
 from secure_fed.learning.analysis_rows import Floats, analysis_rows
@@ -211,15 +211,14 @@ class SiteRows:
 
     def _once(self, release: str, exact: Callable[[], Any]) -> Any:
         memory, account = self._memory, self._account
-        own_kind = partial(of_kind, tensor=self._plan.uses_torch)
         is_local = self._declared(release, training=False).local
         if account and self._plan.shares_noise and not is_local:
             if release not in self._withheld:
-                self._withheld.keep(release, as_array(account.noised(release, self._round, exact)))
-            return own_kind(self._withheld.stand_in(release))
+                self._withheld.keep(release, account.noised(release, self._round, exact))
+            return self._withheld.stand_in(release)
         if int(memory.get(f"{release} round", 0)) != self._round:
             total = account.noised(release, self._round, exact) if account else exact()
-            memory[release], memory[f"{release} round"] = total, own_kind(np.array(self._round))
+            memory[release], memory[f"{release} round"] = total, like(total, np.array(self._round))
         return memory[release]
 
     def _declared(self, name: str, *, training: bool) -> Release:

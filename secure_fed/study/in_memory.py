@@ -42,7 +42,7 @@ def with_copies(value: Any, keys: tuple[str, ...] = ()) -> Any:
     if is_party(keys) and is_source(value) and not isinstance(value, str):
         return {"path": with_copies(value, (*keys, "path"))}
     if is_data and (is_in_memory(value) or _is_texts(value)):
-        from secure_fed.data.data_copy import DataCopy  # the light distribution has no Arrow
+        from secure_fed.data.data_copy import DataCopy
 
         return DataCopy.of(value, keys[-2])
     if is_data and keys[-1] == "dataset":

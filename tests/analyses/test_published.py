@@ -208,7 +208,7 @@ def test_the_models_baseline_has_no_hazard_of_a_few_events():
 
     def hazards(more):
         coordinator = unmasked.coordinated(*prepared("cox", frame, keys | more))[0]
-        return len(coordinator.model["intercepts"].unique())
+        return len(np.unique(coordinator.model["intercepts"]))
 
     assert hazards(OFF) > hazards({}) == 4
 

@@ -37,7 +37,7 @@ def bad_broadcasts(step, parts):
     good = composed(parts).parts
     for field in step.fields:
         if field.name in parts[field.part]:
-            for value in spoilt(field, parts[field.part][field.name]):
+            for value in spoilt(field, torch.as_tensor(parts[field.part][field.name])):
                 others = {k: v for k, v in parts[field.part].items() if k != field.name}
                 changed = others if value is None else others | {field.name: value}
                 yield composed(parts | {field.part: changed})

@@ -12,6 +12,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
+from secure_fed.arrays import all_of_kind
 from secure_fed.privacy import randomness
 from secure_fed.protocols.errors import AttemptFailedError, ViolationError
 from secure_fed.protocols.fixed_point import Contribution
@@ -141,9 +142,8 @@ class HostileCoordinator(RuleBasedStateMachine):
         """By a new method that has seen only this history: the oracle uses no `Site`."""
         rows, config, memory = rows_of(site, self.made.plan), self.made.plan, dict(memory)
         method = site_half(config, site, (rows, rows), None, config.seed)
-        self.values = method.contribute(
-            planned.step.name, read_step(planned, broadcast, site), memory
-        )
+        given = read_step(planned, broadcast, site, tensors=config.uses_torch)
+        self.values = all_of_kind(method.contribute(planned.step.name, given, memory), tensors=True)
         honest = Contribution(planned.spec.layout, {k: v.numpy() for k, v in self.values.items()})
         for name in planned.step.kept:
             memory[name] = memory.get(name, 0) + torch.from_numpy(honest.as_summed(name))

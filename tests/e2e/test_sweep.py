@@ -15,7 +15,7 @@ from distributed import Client, LocalCluster
 
 import secure_fed
 from secure_fed import InputError
-from secure_fed.app.sweeps import cluster, digests
+from secure_fed.app.sweeps import cluster, digests, workers
 from secure_fed.app.sweeps import sweep as sweeps
 from secure_fed.app.sweeps.cells import run_cell
 from secure_fed.data.rows import Rows
@@ -107,6 +107,17 @@ def run_cell_or_die(notes, base, cell, digests):
 
 
 @pytest.mark.slow
+def test_a_lost_local_worker_is_replaced(table_study, tmp_path, monkeypatch):
+    monkeypatch.setattr(workers, "run_cell", partial(run_cell_or_die, tmp_path))
+    study = table_study.replace({"method": "glm"})
+    rows = secure_fed.sweep(study, tmp_path / "s", epsilon=[8], seeds=2, workers=1)
+    assert {row["status"] for row in rows} == {"ok"}
+    victim, interrupted = (tmp_path / "killed").read_text().split()
+    done = {path.name: path.read_text().split() for path in tmp_path.glob("finished-by-*")}
+    assert interrupted not in done.pop(f"finished-by-{victim}")
+    assert list(done.values()) == [[interrupted]]
+
+
 def test_a_cluster_that_loses_a_worker_still_finishes(table_study, tmp_path, monkeypatch):
     # Of four runs on two workers, one worker must begin a second, however slow either is.
     monkeypatch.setattr(cluster, "run_cell", partial(run_cell_or_die, tmp_path))

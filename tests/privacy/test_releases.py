@@ -117,7 +117,7 @@ def test_one_row_moves_a_step_by_at_most_the_clip_norm(study, name, extra):
 def test_one_row_moves_no_other_across_the_holdout(values, extra):
     def split(numbers):
         rows = Rows(torch.tensor(numbers).float()[:, None], torch.zeros(len(numbers)).long())
-        held = _held_out(rows, 0.5)
+        held = torch.from_numpy(_held_out(rows.as_arrays(), 0.5))
         return torch.cat([rows.x[part, 0].long().bincount(minlength=6) for part in (held, ~held)])
 
     assert (split([extra, *values]) - split(values)).abs().sum() == 1

@@ -6,7 +6,6 @@ import socket
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from importlib.metadata import version
 from pathlib import Path
 
 from secure_fed.clients.agent import charge_for
@@ -18,11 +17,12 @@ from secure_fed.clients.policy import load_policy, refuse_emptied
 from secure_fed.clients.run_store import LEDGER_FILE
 from secure_fed.coordinator.dataset import load_coordinator_data
 from secure_fed.errors import InputError, SecureFedError
+from secure_fed.extras import is_installed, release
 from secure_fed.plan.plan import Plan
 from secure_fed.privacy.preflight import privacy_plan
 from secure_fed.protocols.identity import Card, Identity
 from secure_fed.protocols.messages import COORDINATOR, WIRE_VERSION
-from secure_fed.runtime.readiness import check_ready, needs_trial
+from secure_fed.runtime.readiness import check_ready, needs_trial, require_libraries
 from secure_fed.study import roster
 from secure_fed.study.binding import RUN_FILE, Binding
 from secure_fed.study.identities import load_identity
@@ -68,7 +68,7 @@ class Doctor:
                 self._check("port", self._can_listen)
             else:
                 name = identity.card.name
-                self._study_at_a_site()
+                self._study_at_a_site(will_run=True)
                 if self._check("budget", lambda: self._budget(identity, home)) and self._cards:
                     self._check("privacy", lambda: self._privacy(name, home))
                 self._check("data", lambda: self._site_data(name))
@@ -88,7 +88,7 @@ class Doctor:
         except InputError as error:
             for line in error.problems:
                 self._say("warn", "study", line)
-        self._study_at_a_site()
+        self._study_at_a_site(will_run=False)
         is_undecided = not (
             self._plan.private or self._given.policy or all(self._plan.pins.values())
         )
@@ -105,11 +105,16 @@ class Doctor:
         self._say("skip", "keys", "give --identity, once the study pins this site's card")
         self._conclude()
 
-    def _study_at_a_site(self) -> None:
+    def _study_at_a_site(self, *, will_run: bool) -> None:
         if self._plan.plugins:
             self._check("plugins", self._plugins)
         self._check("policy", self._policy)
-        self._check("model", self._model)
+        try:
+            require_libraries(self._plan)
+        except InputError as error:  # the data can be checked all the same
+            self._say("FAIL" if will_run else "warn", "model", str(error))
+        else:
+            self._check("model", self._model)
 
     def _conclude(self) -> None:
         if self._failed:
@@ -209,7 +214,8 @@ class Doctor:
 
         data = load_site_data(self._plan, name, self._given.data, show)
         self._say("ok", "data", f"{len(data.train) + len(data.held_out):,} rows fit the study")
-        if needs_trial(self._plan) and not self._failed:  # Load no code that a check has refused.
+        may_try = not self._failed and is_installed("networks")  # load no code that was refused
+        if needs_trial(self._plan) and may_try:
             from secure_fed.runtime.rehearsal import check_bounds  # it imports torch
 
             site = name or min(self._plan.sites)
@@ -266,7 +272,7 @@ class Doctor:
             self._say("FAIL", name, str(refusal))
             return
         self._say("ok", "study digest", "the coordinator accepts this card, and has the same study")
-        own = version("secure-fed")
+        own = release()
         text = f"wire version {WIRE_VERSION}; secure-fed {own} here, {welcome.release} there"
         self._say("ok" if own == welcome.release else "warn", "versions", text)
 

@@ -17,7 +17,7 @@ from secure_fed.app.options import (
     study_from,
 )
 from secure_fed.errors import InputError
-from secure_fed.plan.analysis import Analysis
+from secure_fed.extras import require
 
 
 def _refuse_to_replace(html: Path | None, *, force: bool) -> None:
@@ -120,7 +120,9 @@ def attack(
 ) -> None:
     """Attack the study in simulation, with and without its protections."""
     compiled = study_from(study, overrides, with_data=True).compiled.plan
+    require("networks", "attack")
     from secure_fed.app.review.attack import run_attacks
+    from secure_fed.plan.analysis import Analysis
 
     findings = run_attacks(compiled, out)
     worked, through = (

@@ -17,6 +17,7 @@ from secure_fed.plan.registry import find_method
 from secure_fed.study.study import Study, at_epsilon
 
 OWN, SHARED = NOISES = "own", "shared"
+WORKER_DIED = "its worker died on every try; check that it has enough memory"
 
 
 @dataclass(frozen=True)

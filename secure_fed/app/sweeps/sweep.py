@@ -16,10 +16,11 @@ import msgspec
 
 from secure_fed.app.sweeps import intervals, results
 from secure_fed.app.sweeps.cells import NOISES, Cell, noises_of
-from secure_fed.app.sweeps.cluster import digests_on_cluster, run_cells
 from secure_fed.app.sweeps.digests import Digests, differing, digests_of
+from secure_fed.app.sweeps.workers import run_here
 from secure_fed.coordinator import metrics
 from secure_fed.errors import InputError, Problems
+from secure_fed.extras import require
 from secure_fed.meter import say
 from secure_fed.plan.analysis import Analysis
 from secure_fed.plan.registry import BASELINE, BUILT_IN, find_method
@@ -75,6 +76,8 @@ def sweep(
         InputError: An argument is wrong, or `out` holds a sweep of other settings or other data.
         SecureFedError: The Dask scheduler was lost, or a worker could not read the data.
     """
+    if scheduler is not None:
+        require("cluster", "a sweep on a Dask scheduler")
     folder, budgets = Path(out), sorted(set(map(float, epsilon)))
     names = _methods(list(methods or [study["method"]]), study)
     of_analyses = isinstance(find_method(names[0]), Analysis)
@@ -151,7 +154,20 @@ def _digests(study: Study, scheduler: str | None, *, will_run: bool) -> Digests:
     if not will_run:  # A finished sweep opens without its cluster, if the files are here.
         with suppress(InputError):
             return digests_of(study)
+    from secure_fed.app.sweeps.cluster import digests_on_cluster  # it imports Dask
+
     return digests_on_cluster(study, scheduler)
+
+
+def run_cells(
+    base: Study, cells: Sequence[Cell], digests: Digests, scheduler: str | None, workers: int | None
+) -> Generator[tuple[Cell, bytes | str], None, None]:
+    """Yield each cell's outcome as it arrives, from local processes or from a cluster."""
+    if scheduler is None:
+        return run_here(base, cells, digests, workers)
+    from secure_fed.app.sweeps.cluster import run_on_cluster
+
+    return run_on_cluster(base, cells, digests, scheduler)
 
 
 def _pinned(folder: Path) -> Digests:

@@ -1,0 +1,37 @@
+"""Install the light distribution in a new virtual environment, and measure that.
+
+Usage: python -m benchmarks.light_size [FOLDER]. Give a folder to keep the environment.
+"""
+
+import subprocess
+import sys
+import tempfile
+import venv
+from pathlib import Path
+
+LIGHT = Path(__file__).parents[1] / "light"
+LIMIT_MB = 450
+
+
+def install(folder):
+    """Make the environment as a user would, with pip and its compiled bytecode."""
+    venv.create(folder, with_pip=True, symlinks=True)
+    subprocess.run([folder / "bin/python", "-I", "-m", "pip", "install", "-q", LIGHT], check=True)
+
+
+def megabytes(folder):
+    """The space on disk in millions of bytes, as `du` counts it."""
+    return sum(path.lstat().st_blocks * 512 for path in (folder, *folder.rglob("*"))) / 1e6
+
+
+def main():
+    with tempfile.TemporaryDirectory() as scratch:
+        install(folder := Path(sys.argv[1] if sys.argv[1:] else scratch).absolute())
+        sizes = {path.name: megabytes(path) for path in folder.glob("lib/*/site-packages/*")}
+        for name in sorted(sizes, key=sizes.get, reverse=True)[:20]:
+            print(f"{sizes[name]:5.0f} MB  {name}")
+        print(f"{megabytes(folder):5.0f} MB  in all, of at most {LIMIT_MB}")
+
+
+if __name__ == "__main__":
+    main()
