@@ -10,6 +10,7 @@ import statistics
 import time
 import warnings
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -46,7 +47,7 @@ def made_up_rows(network, count):
     return Rows(x, torch.randint(10, (count,)))
 
 
-def plan_for(method, network, rows, *, private, **model):
+def plan_for(method, network, rows, *, private, physical=64, **model):
     data = {"kind": "tensors", "shape": [COLUMNS]} if network == "mlp" else {"kind": "images"}
     study = {
         "method": method,
@@ -57,7 +58,9 @@ def plan_for(method, network, rows, *, private, **model):
         "training": {"batch_size": BATCH[network]},
         "model": {"name": network, **model},
     }
-    return Study(study | ({"privacy": {"epsilon": 3}} if private else {})).compiled.plan
+    if private:
+        study["privacy"] = {"epsilon": 3, "physical_batch_size": physical}
+    return Study(study).compiled.plan
 
 
 def objective_for(plan):
@@ -77,6 +80,16 @@ def ours(plan, rows):
     objective, started = objective_for(plan), time.process_time()
     trainer.fit(TrainingJob("train", 1, 1), objective, rows)
     return time.process_time() - started
+
+
+def packed(plan, rows):
+    """Time DP-SGD on full batches, to show what the padding costs. This is not private."""
+
+    def deal(batches, chosen):
+        return [(own, torch.arange(len(own))) for own in torch.split(chosen, batches._count)]
+
+    with mock.patch.object(FixedBatches, "_deal", deal):
+        return ours(plan, rows)
 
 
 def stock(plan, rows, *, ghost):
@@ -119,13 +132,15 @@ def padding(plan, rows):
 def compare(method, network, repeats, *, with_opacus):
     rows = made_up_rows(network, ROWS)
     private = plan_for(method, network, rows, private=True)
-    trainers, default = (
-        {"DP": partial(ours, private, rows)},
-        plan_for(method, network, rows, private=False),
-    )
+    default = plan_for(method, network, rows, private=False)
+    trainers = {"DP": partial(ours, private, rows)}
     for norm in dict.fromkeys([private.model.norm, default.model.norm]):
         plain = plan_for(method, network, rows, private=False, norm=norm)
         trainers[f"no DP, {norm} norm"] = partial(ours, plain, rows)
+    trainers["DP on packed batches, which is not private"] = partial(packed, private, rows)
+    if network == "mlp":
+        roomy = plan_for(method, network, rows, private=True, physical=512)
+        trainers["DP with a physical batch of 512"] = partial(ours, roomy, rows)
     if with_opacus:
         trainers["Opacus's hooks"] = partial(stock, private, rows, ghost=False)
         if method != "copa":  # it refuses two views
