@@ -94,7 +94,8 @@ class FeatureStore:
             yield
         except (OSError, sqlite3.OperationalError) as error:
             self._is_usable = False
-            log.warning("%s cannot be used (%s), so this run goes on without it", self._path, error)
+            text = "%s cannot be used (%s), so the run goes on without it; delete it if this recurs"
+            log.warning(text, self._path, error)
         except sqlite3.DatabaseError:
             log.warning("%s is damaged, and is begun anew", self._path)
             _remove(self._path)
