@@ -5,12 +5,16 @@ It is trained after the run is over, without noise. It is never saved, and nothi
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
-from torch import Tensor
+from numpy.typing import NDArray
+from torch import Tensor, nn
 
+from secure_fed.arrays import as_array, as_tensor
 from secure_fed.data.rows import Rows
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.pixel_extractor import extractor_for
+from secure_fed.learning.predictor import Predictor
 from secure_fed.learning.trainer import SgdTrainer, TrainingJob
 from secure_fed.plan import registry
 from secure_fed.plan.plan import Plan
@@ -49,3 +53,13 @@ def predictions_alone(
     for round_ in range(1, recipe.rounds + 1):
         trainer.fit(TrainingJob("train", round_, recipe.training.epochs), objective, rows)
     return extractor.predictions(extractor.prepare_own(x), head)
+
+
+def skip_encoder(plan: Plan, joint: Predictor, x: NDArray[Any]) -> NDArray[Any]:
+    """Take the frozen encoder out of the joint model, and return the features that it then takes.
+
+    They are the features that the run and the model trained alone have, and that a node has kept.
+    """
+    assert isinstance(joint, nn.Module)
+    joint.front = nn.Identity()
+    return as_array(extractor_for(plan).prepare_own(as_tensor(x)))

@@ -8,7 +8,6 @@ import hashlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from importlib.metadata import version
 
 import numpy as np
 import torch
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from secure_fed.data import spill
 from secure_fed.data.rows import Rows, pieces_of
+from secure_fed.extras import release
 from secure_fed.learning.feature_store import FeatureStore
 from secure_fed.meter import meter
 from secure_fed.plan.terms import Recipe
@@ -82,7 +82,7 @@ def through_store(
     `apart` says that `encode` keeps each row's rounding apart from the others, and that only
     features which were computed in that way will do.
     """
-    software = version("secure-fed"), torch.__version__
+    software = release(), torch.__version__
     shared = hashlib.sha256(repr((store.scope, encoding, software, x.dtype, x.shape[1:])).encode())
 
     def features_of(part: Tensor, advance: Callable[[int], None]) -> Tensor:

@@ -71,6 +71,10 @@ def _scored(plan: Plan, folder: Path, data: SiteData) -> dict[str, Any]:
         inputs = rows.x[kept][:, [names.index(name) for name in plan.formula.inputs]]
         if not len(rows := analysis_rows(plan, rows)):
             return {"scores": None}
+    elif plan.has_fixed_features and plan.model.sha256:
+        from secure_fed.clients.alone import skip_encoder  # it imports torch
+
+        inputs = skip_encoder(plan, model, inputs)
     joint = model._predict_all(inputs)
     gained = _gained(plan, data, joint) if is_held_out else []
     found = score_rows(plan.data, joint, rows.y, rows.patients, threshold)
