@@ -24,6 +24,8 @@ def real_array(values: ArrayLike) -> Floats:
 
 def _has_masked_values(values: object) -> bool:
     """Look for masked values, even in a list, since `np.asarray` would expose them."""
+    if type(values) is np.ndarray:  # the usual case, which need not import `np.ma`
+        return False
     if isinstance(values, list | tuple):
         return any(_has_masked_values(part) for part in values if not isinstance(part, int | float))
     return isinstance(values, np.ma.MaskedArray) and bool(np.ma.is_masked(values))

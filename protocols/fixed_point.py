@@ -14,6 +14,7 @@ A vector is an array of 32-bit words. The 16-bit segments come first, two values
 
 import math
 import os
+import threading
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -159,6 +160,23 @@ def aligned(size: int, dtype: DTypeLike) -> NDArray[Any]:
     return spare[first : first + size]
 
 
+class _Scratch(threading.local):
+    """A block of float64 for each thread. It stays in cache, where a new one would not."""
+
+    def __init__(self) -> None:
+        self.floats = aligned(_SPAN, np.float64)
+
+
+_SCRATCH = _Scratch()
+
+
+def in_scratch(values: NDArray[Any]) -> NDArray[np.float64]:
+    """Convert at most one block's values to float64. This thread's next call overwrites them."""
+    floats = _SCRATCH.floats[: len(values)]
+    np.copyto(floats, values)
+    return floats
+
+
 def blocks(size: int, narrow: int, length: int = BLOCK) -> list[tuple[int, int]]:
     """Cut a vector into (start, stop) blocks of words, none of which mixes the two widths."""
     starts = [*range(0, narrow, length), *range(narrow, size, length)]
@@ -270,7 +288,10 @@ class Contribution:
         block[filled - start :] = 0
 
     def _rounded(self, index: int, low: int, high: int) -> NDArray[Any]:
-        """Round a segment's values from index `low` to `high`, which must lie in one block."""
+        """Round a segment's values from index `low` to `high`, which must lie in one block.
+
+        The result may be `in_scratch`, and must be used at once.
+        """
         first, scale = self.layout.starts[index], self._scales[index]
         source = self._flat[index][low - first : high - first]
         if stride := self.layout.strides[index]:
@@ -278,7 +299,7 @@ class Contribution:
             return np.rint(multiples, out=multiples) * stride  # type: ignore[no-any-return]
         if self.layout.segments[index].bits == 32:
             # float32 has 24 bits: in it, B times the scale could round past the limit.
-            scaled = source.astype(np.float64)
+            scaled = in_scratch(source)
             scaled *= scale
             return np.rint(scaled, out=scaled)
         dither = dither_of(self._dither_key, low, high)
@@ -318,7 +339,7 @@ class Contribution:
     def _integers(self, index: int) -> Floats:
         first, size = self.layout.starts[index], len(self._flat[index])
         cuts = [first, *range((first // _SPAN + 1) * _SPAN, first + size, _SPAN), first + size]
-        parts = [self._rounded(index, *cut) for cut in pairwise(cuts) if size]
+        parts = [self._rounded(index, *cut).copy() for cut in pairwise(cuts) if size]
         return np.concatenate([np.empty(0), *parts])
 
 

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_fed.protocols.derive import derive_key
-from secure_fed.protocols.fixed_point import TAG_WORDS, WORD, Layout, Words, aligned
+from secure_fed.protocols.fixed_point import TAG_WORDS, WORD, Layout, Words, in_scratch
 from secure_fed.protocols.prg import keystream
 
 PRIME = 2**89 - 1
@@ -38,7 +38,7 @@ class Tagger:
         self._count = layout.narrow + layout.tagged
         drawn = keystream(derive_key(key, "tag rows"), min(_ROW, self._count) * _COLUMNS)
         matrix = np.frombuffer(drawn, np.int8).reshape(-1, _COLUMNS)
-        self._matrix = _floats(matrix.T).T  # stored by columns, at which BLAS is twice as fast
+        self._matrix = matrix.astype(np.float64, order="F")  # BLAS is twice as fast by columns
         self._products = np.zeros((self._row_of(self._count) + 1, _COLUMNS))
 
     def _row_of(self, index: int) -> int:
@@ -48,7 +48,7 @@ class Tagger:
 
     def add(self, integers: NDArray[Any], start: int) -> None:
         """Take the signed integers of one of the layout's `blocks`, whose first is at `start`."""
-        values = _floats(integers[: max(0, self._count - start)])
+        values = in_scratch(integers[: max(0, self._count - start)])
         rows, rest = divmod(len(values), _ROW)
         first = self._row_of(start)
         if rows:
@@ -65,12 +65,6 @@ class Tagger:
         left = np.stack([products & 2**18 - 1, products >> 18 & 2**18 - 1, products >> 36])
         inner = left @ np.frombuffer(drawn, "<u2").reshape(-1, 4)
         return sum(int(part) << 18 * i + 16 * j for (i, j), part in np.ndenumerate(inner)) % PRIME
-
-
-def _floats(integers: NDArray[Any]) -> NDArray[np.float64]:
-    floats = aligned(integers.size, np.float64).reshape(integers.shape)
-    np.copyto(floats, integers)
-    return floats
 
 
 def pad_of(key: bytes, sites: Iterable[str], roster: Sequence[str]) -> int:
