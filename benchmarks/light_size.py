@@ -20,8 +20,8 @@ def install(folder):
 
 
 def megabytes(folder):
-    """The space on disk in millions of bytes, as `du` counts it."""
-    return sum(path.lstat().st_blocks * 512 for path in (folder, *folder.rglob("*"))) / 1e6
+    """The space on disk as `du -m` counts it: whole blocks, in units of 2²⁰ bytes."""
+    return sum(path.lstat().st_blocks * 512 for path in (folder, *folder.rglob("*"))) / 2**20
 
 
 def main():
@@ -30,7 +30,8 @@ def main():
         sizes = {path.name: megabytes(path) for path in folder.glob("lib/*/site-packages/*")}
         for name in sorted(sizes, key=sizes.get, reverse=True)[:20]:
             print(f"{sizes[name]:5.0f} MB  {name}")
-        print(f"{megabytes(folder):5.0f} MB  in all, of at most {LIMIT_MB}")
+        print(f"{megabytes(folder):5.0f} MB  in all, where the limit is {LIMIT_MB}")
+        print(f"Its files hold {sum(p.lstat().st_size for p in folder.rglob('*')):,} bytes.")
 
 
 if __name__ == "__main__":

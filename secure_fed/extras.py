@@ -30,7 +30,11 @@ EXTRAS = {
     "arrow": {"pyarrow": "pyarrow>=17"},
     "ckks": {"tenseal": "tenseal>=0.3.16", "zstandard": "zstandard>=0.23"},
     "cluster": {"distributed": "dask[distributed]>=2025.1"},
-    "statfiles": {"pyreadstat": "pyreadstat>=1.3.6"},
+    "formats": {
+        "python_calamine": "python-calamine>=0.11",
+        "xlrd": "xlrd>=2.0.1",
+        "pyreadstat": "pyreadstat>=1.3.6",
+    },
     "onnx": {
         "onnx": "onnx>=1.18",
         "onnxruntime": "onnxruntime>=1.22",

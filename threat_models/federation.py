@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -105,7 +106,7 @@ class Federation(Recorder):
     def seat(
         self,
         name: str,
-        rows: Rows,
+        rows: Rows[Any],
         *,
         context: RunContext | None = None,
         key: Ed25519PrivateKey | None = None,
@@ -215,7 +216,7 @@ class Federation(Recorder):
 
 @contextmanager
 def federation(
-    plan: Plan, rows: Mapping[str, Rows], *, checking: bool = False
+    plan: Plan, rows: Mapping[str, Rows[Any]], *, checking: bool = False
 ) -> Iterator[Federation]:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         made = Federation(plan, Path(folder), stack, checking=checking)

@@ -9,7 +9,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
 
 from secure_fed.analyses.cox import curves
@@ -22,7 +21,7 @@ from secure_fed.analyses.statistics import published
 from secure_fed.analyses.statistics.cells import CellLayout
 from secure_fed.analyses.statistics.scale import value_of
 from secure_fed.analyses.statistics.variables import Variables
-from secure_fed.data.rows import Rows
+from secure_fed.data.rows import ArrayRows, Rows
 from secure_fed.methods import Result, Table
 from secure_fed.plan.plan import Plan
 from secure_fed.study.checks import validate
@@ -37,15 +36,15 @@ _FAR = 200  # standard deviations from the mean to the planted value
 _NEAR = 0.01  # the share of that distance within which a guess counts
 
 
-def _patients(lab: SumsLab) -> dict[str, Rows]:
-    own = {name: by_patient(rows, lab.study.data) for name, rows in lab.rows.items()}
+def _patients(lab: SumsLab) -> dict[str, ArrayRows]:
+    own = {name: by_patient(rows.as_arrays(), lab.study.data) for name, rows in lab.rows.items()}
     return {
-        name: Rows(rows.x[:_MOST_PATIENTS].double().clone(), rows.y[:_MOST_PATIENTS])
+        name: Rows(rows.x[:_MOST_PATIENTS].astype(np.float64), rows.y[:_MOST_PATIENTS])
         for name, rows in own.items()
     }
 
 
-def _honest_run(lab: SumsLab, rows: Mapping[str, Rows], min_cell: int, step: str) -> Solver:
+def _honest_run(lab: SumsLab, rows: Mapping[str, ArrayRows], min_cell: int, step: str) -> Solver:
     """Run the study until it ends or `step` has opened, and return the coordinator's half."""
     keys = lab.study.settings
     keys["sites"] = {name: {"rows": len(own)} for name, own in rows.items()}
@@ -108,12 +107,12 @@ def values_from_table_1(lab: SumsLab) -> Iterator[Finding]:
 
 
 def _plant(
-    of: Variables, rows: Mapping[str, Rows], victim: str
+    of: Variables, rows: Mapping[str, ArrayRows], victim: str
 ) -> tuple[dict[str, tuple[float, float]], list[str]]:
     """Change the rows. Return each planted number with its tolerance, and the other columns."""
     numbers, categories = {}, []
     for place, name in enumerate(sorted(of.data.columns)):
-        values = torch.cat([own.x[:, place] for own in rows.values()]).numpy()
+        values = np.concatenate([own.x[:, place] for own in rows.values()])
         if len(of.categories.get(name, ())) > 1:
             for own in rows.values():
                 own.x[own.x[:, place] == 0, place] = 1
@@ -164,7 +163,7 @@ def times_from_curves(lab: SumsLab) -> Iterator[Finding]:
     if lab.study.method != "cox" or lab.study.private:
         return
     rows = _patients(lab)
-    grid, y = sorted(curve_times(lab.study)), Rows.join(rows.values()).y.numpy()
+    grid, y = sorted(curve_times(lab.study)), Rows.join(rows.values()).y
     times = np.sort(y[:, 0])
     slots = np.searchsorted(grid, y[:, 0], "left") + np.searchsorted(grid, y[:, 0], "right")
     run = cache(lambda min_cell: _honest_run(lab, rows, min_cell, "curve_tests"))

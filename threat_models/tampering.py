@@ -57,7 +57,7 @@ def run_tampered(
 
     plan = replace(made.plan, declaration=replace(made.plan.declaration, coordinator=half))
     (made.folder / COORDINATOR).mkdir()
-    data = CoordinatorData(target, None, "none")
+    data = CoordinatorData(None if target is None else target.numpy(), None, "none")
     coordinator = Tampering(made.folder, plan, made.context, data, Monitor())
     with suppress(AttackOverError):
         coordinator.run(made.keys[COORDINATOR], MemoryTransport(made.handlers), durable=False)

@@ -123,7 +123,7 @@ def _input(given: Any, at: str, data: Data, shading: Shading) -> NDArray[Any]:
         raise InputError(f"{at} {error}") from None
     if data.kind == "tensors":
         return _as_row(as_tensor(shown[0]), at, data)
-    return conform(shown, data)[0]
+    return np.asarray(conform(shown, data)[0])
 
 
 def _scaled(given: Any, at: str, data: Data, counts: list[ReadCounts]) -> NDArray[Any]:
@@ -131,7 +131,7 @@ def _scaled(given: Any, at: str, data: Data, counts: list[ReadCounts]) -> NDArra
     stored = _tensor(given, at, may_have_gaps=True).double().numpy()
     x, tally = prepared(stored[None], data, lambda _: at)
     counts.append(ReadCounts(signals=tally.signals))
-    return x[0]
+    return np.asarray(x[0])
 
 
 def _tensor(given: Any, at: str, *, may_have_gaps: bool = False) -> Tensor:
@@ -171,13 +171,13 @@ def _image(x: Tensor, at: str, data: Data, shading: Shading) -> NDArray[Any]:
         )
     if data.window or not x.is_floating_point():
         values = x.float() if x.is_floating_point() else x
-        return conform(shading.arrays(values[None].numpy()), data)[0]
+        return np.asarray(conform(shading.arrays(values[None].numpy()), data)[0])
     if x.min() < 0 or x.max() > 1:
         raise InputError(
             f"{at} is not an image from 0 to 1; leave out any normalisation, which the model "
             "does itself, or else set data.window to the values that are black and white"
         )
-    return conform(as_array(x[None] * 255), data)[0]  # rounded only after it is resized
+    return np.asarray(conform(as_array(x[None] * 255), data)[0])  # rounded only after it is resized
 
 
 def _class_of(

@@ -37,4 +37,4 @@ def resized_mask(mask: NDArray[np.int8], side: int) -> NDArray[np.int8]:
     shares = [
         F.interpolate(plane, (side, side), mode="bilinear", antialias=True) for plane in planes
     ]
-    return classes[torch.cat(shares).max(0).indices[0].numpy()]
+    return classes.take(torch.cat(shares).max(0).indices[0].numpy())

@@ -30,7 +30,7 @@ class SecureRandom:
         """Return uniform float64 values in (0, 1], on a grid of 2⁻⁵³."""
         bits = np.frombuffer(self.random_bytes(8 * count), np.uint64) >> np.uint64(11)
         bits += np.uint64(1)
-        return bits.view(np.int64) * 2.0**-53
+        return np.asarray(bits.view(np.int64) * 2.0**-53, np.float64)
 
     def poisson_sample(self, rows: int, rate: float) -> NDArray[np.intp]:
         """Return the indices of a sample that takes each row independently at this rate."""

@@ -36,6 +36,9 @@ class CoordinatorMethod(CoordinatorHalf):
         trainer: A trainer without DP, for training on the target.
     """
 
+    model: Tensors
+    carry: Tensors
+
     def __init__(self, terms: Terms, target: Tensor | None, trainer: SgdTrainer) -> None:
         super().__init__(terms, target)
         self.trainer, self.extractor = trainer, extractor_for(terms)

@@ -41,7 +41,7 @@ class _Weighted:
 
     def gradient(self, trust: float) -> Floats:
         factors = trust * self.weights * self.episodes.residuals / self.limits.gradient
-        return np.einsum("nk,nkp->np", factors, self.z)
+        return np.asarray(np.einsum("nk,nkp->np", factors, self.z))
 
     def hessian(self, trust: float) -> Products:
         factors = trust * self.weights * self.episodes.slopes / self.limits.hessian
@@ -64,7 +64,7 @@ class _Weighted:
         held = np.minimum(variance / (LARGEST_VARIANCE * self.limits.variance), 1)
         weight = (self.weights * of.variances).sum(1) / variance
         parts = [used, np.minimum(squares / LARGEST_SQUARE, 1), held, weight * held, of.held]
-        return trust * used[:, None] * np.stack(parts, 1) * SPREAD_UNITS
+        return np.asarray(trust * used[:, None] * np.stack(parts, 1) * SPREAD_UNITS)
 
 
 def _remembering(work: Callable[[ArrayRows], T]) -> Callable[[ArrayRows], T]:

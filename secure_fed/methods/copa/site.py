@@ -88,7 +88,7 @@ class CopaSite(SiteMethod):
         if self.terms.has_fixed_features:  # nothing would draw the sites' own heads together
             own = extractor.trainable(model["head"])
             self.rows.fit("train", Objective(extractor, own))
-            return own.detach().cpu() - model["head"]
+            return own.detach().cpu().sub(model["head"])
         before = (model["initial_head"] + memory.get("head", 0)).float()
         own = extractor.trainable(before)
         # The frozen terms weigh `peer_weight` in all, shared evenly among the heads behind them.
@@ -103,7 +103,7 @@ class CopaSite(SiteMethod):
             self.rows.fit("train", Objective(extractor, own))
         else:
             self.rows.fit("train", Objective(extractor, own, "both", frozen))
-        return own.detach().cpu() - before
+        return own.detach().cpu().sub(before)
 
     def _confident_labels(self, model: Tensors, x: Tensor) -> Tensor:
         """Return the broadcast model's labels for these rows, with -1 where it is unsure."""

@@ -60,7 +60,7 @@ class GalaSite(SiteMethod):
         def change(half: int | None = None) -> Tensor:
             head = self.extractor.trainable(start)
             self.rows.fit("head", Objective(None, head, half=half))
-            return u * (head.detach().cpu() - given.model["head"])
+            return u * head.detach().cpu().sub(given.model["head"])
 
         if given.group_shares:
             own, shares = change(), zip(GROUP_HEADS, given.group_shares, strict=True)
