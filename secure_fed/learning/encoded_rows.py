@@ -104,4 +104,5 @@ def through_store(
         return torch.from_numpy(np.stack([np.frombuffer(found[key], np.float32) for key in keys]))
 
     with meter("Encoding", "rows", lambda: len(x)) as advance:
-        return spill.concatenate(features_of(part, advance) for part in x.split(_ROWS_AT_A_TIME))
+        parts = torch.split(x, _ROWS_AT_A_TIME)
+        return spill.concatenate(features_of(part, advance) for part in parts)

@@ -33,11 +33,11 @@ class FusedLinear(_PackedLayer):
 
     def forward(self, h: Tensor, *, gelu: bool = False, plus: Tensor | None = None) -> Tensor:
         linear = torch.ops.mkldnn._linear_pointwise
-        found: Tensor
-        if plus is not None:
-            found = linear.binary(h, plus, self._weight, self._bias, "add")
-        else:
-            found = linear(h, self._weight, self._bias, "gelu" if gelu else "none", [], "none")
+        found: Tensor = (
+            linear(h, self._weight, self._bias, "gelu" if gelu else "none", [], "none")
+            if plus is None
+            else linear.binary(h, plus, self._weight, self._bias, "add")
+        )
         return found
 
 
@@ -52,14 +52,12 @@ class FusedConvolution(_PackedLayer):
 
     def forward(self, h: Tensor, *, relu: bool = True, plus: Tensor | None = None) -> Tensor:
         """Convolve, add `plus`, and apply ReLU. The result overwrites `plus`."""
-        operators, last = torch.ops.mkldnn, "relu" if relu else "none"
-        found: Tensor
-        if plus is not None:
-            found = operators._convolution_pointwise_.binary(
-                plus, h, *self._given, "add", 1.0, last, [], ""
-            )
-        else:
-            found = operators._convolution_pointwise(h, *self._given, last, [], "")
+        ops, last = torch.ops.mkldnn, ("relu" if relu else "none", (), "")
+        found: Tensor = (
+            ops._convolution_pointwise(h, *self._given, *last)
+            if plus is None
+            else ops._convolution_pointwise_.binary(plus, h, *self._given, "add", 1.0, *last)
+        )
         return found
 
 

@@ -16,7 +16,7 @@ _LENGTH_STEP = 16  # oneDNN generates code for each shape, so texts are padded t
 
 def _attention(qkv: Tensor, heads: int, queries: int | None, mask: Tensor | None = None) -> Tensor:
     """Attend from the first `queries` tokens, given (rows, tokens, queries + keys + values)."""
-    q, k, v = qkv.unflatten(2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+    q, k, v = torch.unflatten(qkv, 2, (3, heads, -1)).permute(2, 0, 3, 1, 4)
     found = F.scaled_dot_product_attention(q[:, :, :queries], k, v, mask)
     return found.transpose(1, 2).flatten(2)
 
