@@ -52,5 +52,6 @@ class StandIns:
         with (
             patch.object(networks, "build_network", lambda *_, **__: network),
             patch.object(extractor, "build_network", lambda *_, **__: network),
+            patch.object(extractor, "has_frozen_encoder", lambda _: False),  # so none is kept
         ):
             yield
