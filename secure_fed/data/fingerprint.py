@@ -26,8 +26,9 @@ class Fingerprint(Struct, frozen=True):
     @classmethod
     def of(cls, parts: Sequence["ArrayRows"]) -> "Fingerprint":
         """Return the fingerprint of all of a party's rows."""
-        labels = (label for part in parts for label in part.listed_labels())
-        counts = Counter(label if isinstance(label, int) else repr(label) for label in labels)
+        counts = Counter[int | str]()
+        for labels in (part.listed_labels() for part in parts):
+            counts.update(labels if labels and isinstance(labels[0], int) else map(repr, labels))
         in_order = sorted(counts.items(), key=lambda item: (isinstance(item[0], str), item))
         texts = "".join(part.digest() for part in parts), repr(in_order)
         return cls(*(hashlib.sha256(text.encode()).hexdigest() for text in texts))

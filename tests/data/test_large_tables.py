@@ -36,6 +36,7 @@ def outcome(path):
 def test_lines_that_are_split_at_once_give_what_they_give_one_by_one(tmp_path, monkeypatch):
     monkeypatch.setattr(grid, "CELLS_AT_A_TIME", 12)
     monkeypatch.setattr(delimited, "_FEWEST_CELLS", 0)
+    monkeypatch.setattr(delimited, "_PIECE", 17)
     rng, path, kinds = random.Random(0), tmp_path / "a.csv", Counter()
     for _ in range(250):
         separator, ending = rng.choice(",,;\t"), rng.choice(["\n", "\r\n", "\r", ",\n"])
@@ -62,7 +63,7 @@ def test_lines_that_are_split_at_once_give_what_they_give_one_by_one(tmp_path, m
     ],
 )
 def test_the_usual_exports_are_split_at_once(lines):
-    assert list(map(list, split_lines(lines, ",", 2))) == [["1", "2"], ["x", ""]]
+    assert list(map(list, split_lines("".join(lines), 2, ",", 2))) == [["1", "2"], ["x", ""]]
 
 
 def test_an_error_far_down_a_large_file_names_its_line(tmp_path):

@@ -1,16 +1,16 @@
 """Read CSV and other delimited text files."""
 
 import csv
-import io
 import re
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
-from itertools import chain, dropwhile, islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from secure_fed.data import cells, headings
 from secure_fed.data.formats.grid import Grid, Line, find_header, is_comment, top_lines
 from secure_fed.data.formats.source import Block, Reading
+from secure_fed.data.formats.text_lines import TextLines, lines_in
 from secure_fed.errors import InputError
 from secure_fed.study.keys.spelling import normalise
 
@@ -53,17 +53,21 @@ class Delimited(Grid):
         super().__init__(path, header, line)
 
     def _text(self) -> Generator[str, None, None]:
+        with closing(self._pieces()) as pieces:
+            for piece in pieces:
+                yield from lines_in(piece)
+
+    def _pieces(self) -> Generator[str, None, None]:
         name = "utf-8-sig" if self._encoding == "utf-8" else self._encoding
         try:
             with self.path.open(encoding=name, newline="") as file:
                 while piece := file.read(_PIECE) + file.readline(MAX_LINE):
-                    lines = io.StringIO(piece, newline="").readlines()
-                    if len(lines[-1]) >= MAX_LINE:
+                    if len(piece) >= MAX_LINE and len(lines_in(piece)[-1]) >= MAX_LINE:
                         raise InputError(
                             f"{self.path} has a line of over {MAX_LINE:,} characters; "
                             "give a table with one row on each line"
                         )
-                    yield from lines
+                    yield piece
         except UnicodeError:
             raise InputError(
                 f"{self.path} is not {self._encoding.upper()} text; name its encoding, such as "
@@ -85,27 +89,24 @@ class Delimited(Grid):
 
     def blocks(self, places: Sequence[int]) -> Iterator[Block]:
         """Split each block's lines all at once where that is safe, and otherwise row by row."""
-        with closing(self._text()) as text:
-            above = _Counted(text)
-            next((line for line in self._rows(above, 1) if line[0] >= self.header_line), None)
-            start = 1 + above.taken
-            while lines := _ahead(text, self._rows_in_a_block):
-                if columns := self._split_at_once(lines):
-                    yield range(start, start + len(lines)), [columns[place] for place in places]
-                    start += len(lines)
+        with closing(self._pieces()) as pieces:
+            lines = TextLines(pieces)
+            next((row for row in self._rows(lines, 1) if row[0] >= self.header_line), None)
+            while (ahead := lines.peek(self._rows_in_a_block, _MOST_AHEAD))[1]:
+                start = lines.taken + 1
+                if columns := self._split_at_once(*ahead):
+                    lines.skip()
+                    yield range(start, lines.taken + 1), [columns[place] for place in places]
                 else:
-                    rest = _Counted(chain(lines, text))
-                    yield from islice(self._blocks_of(self._rows(rest, start), places), 1)
-                    start += rest.taken
+                    yield from islice(self._blocks_of(self._rows(lines, start), places), 1)
 
-    def _split_at_once(self, lines: list[str]) -> Sequence[Sequence[str]] | None:
+    def _split_at_once(self, text: str, lines: int) -> Sequence[Sequence[str]] | None:
         width = len(self.header)
-        is_few = len(lines) < _FEWEST_LINES or len(lines) * width < _FEWEST_CELLS
-        if is_few or sum(map(len, lines)) >= _MOST_AHEAD:
+        if lines < _FEWEST_LINES or lines * width < _FEWEST_CELLS or len(text) >= _MOST_AHEAD:
             return None
         from secure_fed.data.formats.plain_lines import split_lines
 
-        return split_lines(lines, self.separator, width)
+        return split_lines(text, lines, self.separator, width)
 
     def _lines(self) -> Iterator[Line]:
         return self._rows(self._text(), 1)
@@ -175,27 +176,6 @@ class Delimited(Grid):
         if len(row) > len(self.header) and not any(map(str.strip, row[len(self.header) :])):
             return None
         return f"fix the line, and quote any cell that holds {self.separator!r}"
-
-
-class _Counted:
-    """Passes lines on, and counts those that were taken."""
-
-    def __init__(self, lines: Iterable[str]) -> None:
-        self._lines, self.taken = lines, 0
-
-    def __iter__(self) -> Iterator[str]:
-        for line in self._lines:
-            self.taken += 1
-            yield line
-
-
-def _ahead(text: Iterator[str], most: int) -> list[str]:
-    """Return the next `most` lines, or fewer if the file ends or they reach `_MOST_AHEAD`."""
-    lines, length = list[str](), 0
-    while length < _MOST_AHEAD and (more := list(islice(text, min(100, most - len(lines))))):
-        lines += more
-        length += sum(map(len, more))
-    return lines
 
 
 def _is_numeric(cell: str) -> bool:

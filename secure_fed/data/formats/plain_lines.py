@@ -5,6 +5,7 @@ declines any lines on which the two could differ, or which need a closer look.
 """
 
 import csv
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,27 +18,27 @@ from secure_fed.data.formats.coded import CodedCells
 _CODED = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())
 
 
-def split_lines(lines: Sequence[str], separator: str, width: int) -> list[CodedCells] | None:
-    """Return the columns of these lines, or None unless each line is one row that is not blank.
+def split_lines(text: str, lines: int, separator: str, width: int) -> list[CodedCells] | None:
+    """Return the columns of a text, or None unless each of its `lines` is a row, and not blank.
 
     Each row must have `width` cells, or the same number of further cells that are all blank.
     """
-    if not separator.isascii() or separator in ' "\r\n\0' or lines[0].startswith("\ufeff"):
+    if not separator.isascii() or separator in " \0" or text[0] == "\ufeff" or "\0" in text:
         return None
     try:
-        cells = max(width, len(next(csv.reader(lines[:1], delimiter=separator))))
+        first = re.split("[\r\n]", text, maxsplit=1)[:1]
+        cells = max(width, len(next(csv.reader(first, delimiter=separator))))
         # A quote that the last line leaves open takes in this further row, and so is noticed.
-        ending = "\n" * (not lines[-1].endswith(("\n", "\r"))) + separator.join(["x"] * cells)
-        text = f"{''.join(lines)}{ending}\n".encode()
-        table = () if b"\0" in text else _parsed(text, separator, cells)
+        ending = "\n" * (not text.endswith(("\n", "\r"))) + separator.join(["x"] * cells)
+        table = _parsed(f"{text}{ending}\n".encode(), separator, cells)
     except (csv.Error, pyarrow.ArrowException, UnicodeError):
         return None
-    if len(table) != len(lines) + 1:
+    if len(table) != lines + 1:
         return None
     columns = [_without_last_row(column.chunk(0)) for column in table.columns]
     for place, column in enumerate(columns):
         if "\n " in "\n".join(["", *column.distinct]):  # `csv` skips such spaces, if not in quotes
-            if b'"' in text:
+            if '"' in text:
                 return None
             bare = CodedCells.of([cell.lstrip(" ") for cell in column.distinct])
             columns[place] = CodedCells(bare.distinct, bare.places[column.places])
