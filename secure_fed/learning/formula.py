@@ -38,9 +38,8 @@ class Design:
     def terms(self, x: Kind) -> Kind:
         """Return the value of each term, with the shape (rows, terms)."""
         products = [[self._factor(x, factor) for factor in term] for term in self.formula.terms]
-        found: Kind = library_of(x).stack(
-            [math.prod(rest, start=one) for one, *rest in products], 1
-        )
+        terms = [math.prod(rest, start=one) for one, *rest in products]
+        found: Kind = library_of(x).stack(terms).T  # a fit takes the terms one at a time
         return found
 
     @np.errstate(all="ignore")
@@ -61,9 +60,11 @@ class Design:
 
     def gaps(self, x: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Mark each missing value or unusable exposure, as (rows, the formula's columns)."""
-        values = x[:, [self.places[name] for name in self.formula.columns]]
-        is_exposure = np.array([name == self.formula.exposure for name in self.formula.columns])
-        return np.asarray(~np.isfinite(values) | (is_exposure & (values <= 0)))
+        found = []
+        for name in self.formula.columns:
+            values = x[:, self.places[name]]
+            found.append(~np.isfinite(values) | (name == self.formula.exposure and values <= 0))
+        return np.array(found).T
 
     def usual_offset(self) -> float:
         """Return the offset of a row whose values are in the middle of their ranges."""

@@ -1,8 +1,7 @@
 """A site's inverse probabilities of treatment, from an earlier logistic regression."""
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import expit
+import scipy
 
 from secure_fed.data.rows import ArrayRows
 from secure_fed.learning.analysis_rows import Floats, propensity_rows
@@ -44,4 +43,8 @@ def _own_intercept(effect: Floats, treated: Floats) -> float:
     if treated.min() == treated.max():
         return np.inf if treated[0] else -np.inf
     ends = -effect.max() - _FAR, -effect.min() + _FAR
-    return float(brentq(lambda own: expit(own + effect).sum() - treated.sum(), *ends, maxiter=500))
+    return float(
+        scipy.optimize.brentq(
+            lambda own: scipy.special.expit(own + effect).sum() - treated.sum(), *ends, maxiter=500
+        )
+    )

@@ -10,7 +10,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from scipy.linalg import null_space
+import scipy
 
 from secure_fed.analyses.composite.catalogue import Cell, Divisions, SummedTable, Twin
 from secure_fed.analyses.composite.parts import RowPart
@@ -71,7 +71,7 @@ class _Atoms:
     def exposed(self, vectors: Floats) -> Floats:
         """Return what the combinations that are 0 on the large atoms have on the small ones."""
         large = vectors[:, ~self.is_small]
-        weights = null_space(large.T, _TINY).T if large.size else np.eye(len(vectors))
+        weights = scipy.linalg.null_space(large.T, _TINY).T if large.size else np.eye(len(vectors))
         return np.asarray(weights @ vectors[:, self.is_small])
 
     def newly_exposed(self, earlier: Floats, own: Floats) -> int | None:
@@ -79,7 +79,9 @@ class _Atoms:
         before = np.vstack([self.exposed(earlier), self.exposed(own)])
         after, small = self.exposed(np.vstack([earlier, own])), np.flatnonzero(self.is_small)
         if _rank(after) > _rank(before):
-            unknown = null_space(before, _TINY) if _rank(before) else np.eye(len(small))
+            unknown = (
+                scipy.linalg.null_space(before, _TINY) if _rank(before) else np.eye(len(small))
+            )
             sizes = np.abs(after @ unknown @ unknown.T).max(0)
             return int(small[np.flatnonzero(sizes > sizes.max() / 2)[0]])
         # A sum over several small atoms may be large, and then another must not differ by one.

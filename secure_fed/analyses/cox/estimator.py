@@ -7,7 +7,7 @@ them. Where all times lie on the grid, the estimates are exactly those of the po
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from secure_fed.analyses.cox.times import ENTRY
 from secure_fed.analyses.inference.limbs import Floats
@@ -56,6 +56,8 @@ def estimate(counts: Floats, least: int = 1, *, just_before: bool = False) -> Cu
         variance += np.cumsum(free_before * steps * (1 - events / at_risk))
         survival = (1 - incidence).clip(0, 1)
         spread = np.sqrt(variance) / survival / -np.log(survival)  # on the log-log scale
-    power = np.exp(ndtri(0.975) * np.nan_to_num(spread, posinf=0, neginf=0).clip(0, WIDEST))
+    power = np.exp(
+        scipy.special.ndtri(0.975) * np.nan_to_num(spread, posinf=0, neginf=0).clip(0, WIDEST)
+    )
     lines = survival, survival**power, survival ** (1 / power), other
     return CurveEstimate(entering[1::2], *(line[1 - just_before : -1 : 2] for line in lines))

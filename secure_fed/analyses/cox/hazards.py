@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_fed.analyses.cox.counts import entries_of
+from secure_fed.analyses.inference.cross_products import cross_products
 from secure_fed.analyses.inference.dominance import held_down
 from secure_fed.analyses.inference.likelihood import (
     Derivatives,
@@ -28,10 +29,11 @@ def by_bin(y: Floats, ends: list[float]) -> tuple[Floats, Floats]:
 
     A bin includes its end. What comes after the last bin is in neither.
     """
-    times, events, starts = y[:, :1], y[:, 1:2], np.array([0, *ends[:-1]])
-    is_last = np.searchsorted(ends, times) == np.arange(len(ends))
-    until, since = (np.clip(each - starts, 0, ends - starts) for each in (times, y[:, 2:]))
-    return events * is_last, (until - since).clip(min=0)
+    (times, events, entries), starts = np.ascontiguousarray(y.T), np.array([0, *ends[:-1]])[:, None]
+    is_last = np.searchsorted(ends, times) == np.arange(len(ends))[:, None]
+    followed = np.minimum(times, np.array(ends)[:, None])
+    followed -= np.maximum(entries, starts)
+    return (events * is_last).T, followed.clip(min=0, out=followed).T
 
 
 class ProportionalHazards(Likelihood):
@@ -54,7 +56,7 @@ class ProportionalHazards(Likelihood):
     def sample(self, rows: ArrayRows) -> tuple[ModelRows, Mask]:
         """Treat a competing event as censoring, so that the hazard is cause-specific."""
         sample, complete = super().sample(rows)
-        y = np.column_stack([sample.y[:, 0], sample.y[:, 1] == 1, entries_of(self.terms, rows)])
+        y = np.array([sample.y[:, 0], sample.y[:, 1] == 1, entries_of(self.terms, rows)]).T
         return sample._replace(y=y), complete
 
     def outcome(self, sample: ModelRows) -> Floats:
@@ -104,41 +106,63 @@ class ProportionalHazards(Likelihood):
         Each event's part in the derivatives is multiplied by its row's `emphasis`, which must
         depend on the time alone. The value is of use only if that is 1.
         """
-        predictor, checks = sample.x @ coefficients + sample.offset, np.zeros(0)
-        is_event = sample.y[:, 1] == 1
+        (x, _, y, w), count = sample, len(coefficients)
+        predictor, checks, is_event = x @ coefficients + sample.offset, np.zeros(0), y[:, 1] == 1
         if not is_event.any():
-            hessian = np.zeros((len(coefficients),) * 2)
-            return Derivatives(0.0, np.zeros_like(sample.x), hessian, checks, 0 * predictor)
+            none, hessian = 0 * predictor, np.zeros((count, count))
+            return Derivatives(0.0, np.zeros(count), hessian, checks, none, none, lambda: 0 * x)
         predictor = np.maximum(predictor - predictor.max(), -_FAINTEST)
-        x, hazards = sample.x - sample.x.mean(0), sample.w * np.exp(predictor)
-        times, place = np.unique(sample.y[:, 0], return_inverse=True)
-        own = np.sort(place[is_event])  # each event's place among the times
+        centre, hazards = x.mean(0), w * np.exp(predictor)
+        times, place = np.unique(y[:, 0], return_inverse=True)
+        events = np.flatnonzero(is_event)
+        own = np.sort(event_places := place[events])  # each event's place among the times
         ties = np.bincount(own, minlength=len(times))
-        gone = ((np.arange(len(own)) - np.searchsorted(own, own)) / ties[own])[:, None]
+        gone = (np.arange(len(own)) - (ties.cumsum() - ties)[own]) / ties[own]
+        first = times.searchsorted(y[:, 2], "right")  # the first time that a row is at risk
+        late, of_time = np.flatnonzero(first), np.zeros(len(times))
+        of_time[place] = emphasis
 
         def by_time(places: NDArray[np.intp], values: Floats) -> Floats:
-            return np.stack([np.bincount(places, each, len(times)) for each in values.T], 1)
+            return np.asarray(np.bincount(places, values, len(times)), np.float64)
 
-        weighted = hazards[:, None] * np.insert(x, 0, 1, axis=1)
-        first = times.searchsorted(sample.y[:, 2], "right")  # the first time that a row is at risk
-        is_late, of_time = first > 0, np.zeros((len(times), 1))
-        of_time[place, 0] = emphasis
-        leaving = by_time(place, weighted) - by_time(first[is_late] - 1, weighted[is_late])
-        at_risk = leaving[::-1].cumsum(0)[::-1]
-        sets = at_risk[own] - gone * by_time(place[is_event], weighted[is_event])[own]
+        def in_risk_sets(values: Floats) -> Floats:
+            """Return the total of the rows' values in each event's risk set."""
+            leaving = by_time(place, values) - by_time(first[late] - 1, values[late])
+            at_risk = leaving[::-1].cumsum()[::-1]
+            return at_risk[own] - gone * by_time(event_places, values[events])[own]
+
+        def met(jumps: Floats) -> Floats:
+            """Return, for each row, the total of the `jumps` of the risk sets that it is in."""
+            so_far = np.insert(by_time(own, jumps).cumsum(), 0, 0)
+            found = so_far[1:][place] - so_far[first]
+            found[events] -= by_time(own, gone * jumps)[event_places]
+            return found
+
+        sizes = in_risk_sets(hazards)
+        means = np.array([in_risk_sets(hazards * (x[:, n] - centre[n])) for n in range(count)])
+        means /= sizes
         # As in R, events at the same time each take their mean weight.
-        shares = of_time[own] * np.bincount(place, sample.w * is_event)[own, None] / ties[own, None]
-        means, jumps = sets[:, 1:] / sets[:, :1], shares * sets / sets[:, :1] / sets[:, :1]
-        # For each row, over the risk sets that it is in: Σ 1/size, and Σ mean/size.
-        so_far = np.insert(by_time(own, jumps).cumsum(0), 0, 0, axis=0)
-        met = so_far[place + 1] - so_far[first]
-        met -= is_event[:, None] * by_time(own, gone * jumps)[place]
-        expected, typical = hazards * met[:, 0], by_time(own, means) / ties.clip(min=1)[:, None]
-        scores = (sample.w * is_event * emphasis)[:, None] * (x - typical[place])
-        scores -= expected[:, None] * x - hazards[:, None] * met[:, 1:]
-        value = (sample.w * predictor)[is_event].sum() - shares[:, 0] @ np.log(sets[:, 0])
-        hessian = x.T * expected @ x - means.T @ (shares * means)
-        return Derivatives(value, scores, hessian, checks, expected)
+        shares = (of_time * by_time(event_places, w[events]))[own] / ties[own]
+        expected, observed = hazards * met(shares / sizes), w * is_event * emphasis
+
+        def score(term: int) -> Floats:
+            values, typical = (
+                x[:, term] - centre[term],
+                by_time(own, means[term]) / ties.clip(min=1),
+            )
+            at_risk = expected * values - hazards * met(shares / sizes * means[term])
+            return observed * (values - typical[place]) - at_risk
+
+        def scores() -> Floats:
+            return np.array(list(map(score, range(count)))).T
+
+        value = w[events] @ predictor[events] - shares @ np.log(sizes)
+        of_events, products = cross_products(x, centre, observed, expected)
+        gradient, hessian = (
+            of_events[1:] - means @ shares,
+            products[1:, 1:] - means * shares @ means.T,
+        )
+        return Derivatives(value, gradient, hessian, checks, expected, observed - expected, scores)
 
     def episodes(
         self, sample: ModelRows, intercepts: Floats, effect: Floats, dispersion: float

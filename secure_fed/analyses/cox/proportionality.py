@@ -53,7 +53,7 @@ def trend_sums(hazards: ProportionalHazards, census: Census, given: Arrays) -> A
                 pairs = PairBlur(census, hazards)
                 hessian += pairs.noise("trend", sample.x, plain.weights, small, is_first=False)
             hessians.append(hessian[np.triu_indices(len(hessian))])
-        gradient = trend.scores.sum(0) + blur.FINE.gradient * root @ blur.normal(len(root))
+        gradient = trend.gradient + blur.FINE.gradient * root @ blur.normal(len(root))
     return {"trend_gradient": gradient, "trend_hessians": np.array(hessians)}
 
 

@@ -6,7 +6,7 @@ variance, which R's `survfit` uses for weights.
 """
 
 import numpy as np
-from scipy.special import ndtri
+import scipy
 
 from secure_fed.analyses.cox.estimator import WIDEST, CurveEstimate
 from secure_fed.analyses.inference.limbs import Floats
@@ -43,7 +43,9 @@ def weighted_estimate(
     survival = (1 - incidence).clip(0, 1)
     with np.errstate(divide="ignore", invalid="ignore"):
         spread = np.sqrt(squares.ravel().clip(min=0) @ slopes**2) / survival / -np.log(survival)
-    power = np.exp(ndtri(0.975) * np.nan_to_num(spread, posinf=0, neginf=0).clip(0, WIDEST))
+    power = np.exp(
+        scipy.special.ndtri(0.975) * np.nan_to_num(spread, posinf=0, neginf=0).clip(0, WIDEST)
+    )
     lines = survival, survival**power, survival ** (1 / power), other
     entering = counts.sum(0)[::-1].cumsum()[::-1]
     return CurveEstimate(entering[1::2], *(line[1 - just_before : -1 : 2] for line in lines))

@@ -4,12 +4,13 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import expit, gammaln, logit, logsumexp
+import scipy
 
 from secure_fed.analyses.glm.random_intercepts import NODES, marginal_derivatives
+from secure_fed.analyses.inference.cross_products import cross_products, weighted_centre
 from secure_fed.analyses.inference.dominance import held_down
 from secure_fed.analyses.inference.likelihood import (
     Derivatives,
@@ -26,6 +27,12 @@ from secure_fed.methods import Terms
 _REACH = 3.5  # of a residual under DP, in standard deviations
 _OVERDISPERSED = 1.5
 _LARGEST_EFFECT = 1e12  # in log odds. Past it, rounding leaves no intercept to find
+_LAST_STEP = 1e-6  # toward an intercept. The error that is left is about its square
+
+
+def _logit(share: float) -> float:
+    with np.errstate(all="ignore"):
+        return float(np.log(np.divide(share, 1 - share)))
 
 
 class Family(Likelihood):
@@ -68,30 +75,37 @@ class Family(Likelihood):
 
         Those are the usual ones, of terms that are centred on the site's weighted means.
         """
-        effect, x = sample.x @ coefficients + sample.offset, np.insert(sample.x, 0, 1, axis=1)
+        x, _, y, w = sample
+        effect, origin = x @ coefficients + sample.offset, np.zeros(x.shape[1])
         if not self.has_site_baselines:
-            return self._at(intercept + effect, x, sample.y, sample.w)
+            return self._at(intercept + effect, sample, is_centred=False)
         mean, weights = self.moments(intercept + effect)
-        weights = weights * sample.w
-        pooled = np.array([sample.w @ (sample.y - mean), *weights @ x])
+        weights = weights * w
+        pooled = np.array([w @ (y - mean), weights.sum(), *weights @ x])
         if self.is_informative(sample):
-            predictor = self.own_intercept(effect, sample.y, sample.w) + effect
-            variance = self.moments(predictor)[1] * sample.w
-            x[:, 1:] -= x[0, 1:]  # so that a term that is constant at this site is exactly 0
-            x[:, 1:] -= variance @ x[:, 1:] / variance.sum()
-            found = self._at(predictor, x, sample.y, sample.w)
+            found = self._at(self.own_intercept(effect, y, w) + effect, sample, is_centred=True)
+            found = replace(found, gradient=found.gradient[1:], hessian=found.hessian[1:, 1:])
         else:  # the intercept is infinite, and then fits every row
-            found = Derivatives(0.0, 0 * x, np.zeros((x.shape[1],) * 2), np.zeros(1), 0 * x[:, 0])
-        return replace(found, hessian=found.hessian[1:, 1:], pooled=pooled, pooled_weights=weights)
+            none, scores = np.zeros(len(y)), partial(np.zeros, (len(y), 1 + len(origin)))
+            found = Derivatives(0.0, origin, np.diag(origin), np.zeros(1), none, none, scores)
+        return replace(found, pooled=pooled, pooled_weights=weights)
 
-    def _at(self, predictor: Floats, x: Floats, y: Floats, w: Floats) -> Derivatives:
+    def _at(self, predictor: Floats, sample: ModelRows, *, is_centred: bool) -> Derivatives:
+        x, _, y, w = sample
         mean, variance = self.moments(predictor)
-        value, residuals = float(w @ self.log_likelihoods(predictor, y)), w * (y - mean)
-        squares, variance = (residuals * (y - mean) / variance)[variance > 0], w * variance
+        value, errors = float(w @ self.log_likelihoods(predictor, y)), y - mean
+        residuals, weights = w * errors, w * variance
+        squares = (residuals * errors / variance)[variance > 0]
         if not self.is_linear:  # they then serve only for a caution
             squares = held_down(squares, self.terms.privacy.min_cell)
-        scores, checks = x * residuals[:, None], np.array([squares.sum()])
-        return Derivatives(value, scores, x.T * variance @ x, checks, variance)
+        centre = weighted_centre(x, weights) if is_centred else np.zeros(x.shape[1])
+        gradient, hessian = cross_products(x, centre, residuals, weights)
+
+        def scores() -> Floats:
+            return np.vstack([residuals, (x - centre).T * residuals]).T
+
+        checks = np.array([squares.sum()])
+        return Derivatives(value, gradient, hessian, checks, weights, residuals, scores)
 
     def describe(self) -> str:
         baselines = "Each site has its own intercept, so patients are compared within their site."
@@ -129,24 +143,39 @@ class Binomial(Family):
     measure = "Odds ratio"
 
     def moments(self, predictor: Floats) -> tuple[Floats, Floats]:
-        mean = expit(predictor)
-        return mean, mean * expit(-predictor)
+        odds = np.exp(-np.abs(predictor))  # of the less likely outcome, so they cannot overflow
+        likelier = 1 / (1 + odds)
+        return np.maximum(odds, predictor > 0) * likelier, odds * likelier * likelier
 
     def log_likelihoods(self, predictor: Floats, y: Floats) -> Floats:
-        return -np.logaddexp(0, (1 - 2 * y) * predictor)
+        against = (1 - 2 * y) * predictor
+        return np.asarray(-np.maximum(against, 0) - np.log1p(np.exp(-np.abs(against))))
 
     def reach(self, mean: Floats) -> Floats:
         return np.maximum(mean, 1 - mean)
 
     def own_intercept(self, effect: Floats, y: Floats, w: Floats) -> float:
-        middle, events = logit(w @ y / w.sum()), w @ y
-        ends = middle - effect.max() - 1, middle - effect.min() + 1
-        if not np.abs(ends).max() < _LARGEST_EFFECT:
+        """Find it by Newton's method, but bisect where that would leave its bounds or be slow."""
+        events, middle = w @ y, _logit(w @ y / w.sum())
+        low, high = middle - effect.max() - 1, middle - effect.min() + 1
+        if not max(abs(low), abs(high)) < _LARGEST_EFFECT:
             return math.nan
-        return float(brentq(lambda intercept: w @ expit(intercept + effect) - events, *ends))
+        at, step = middle - w @ effect / w.sum(), high - low
+        with np.errstate(all="ignore"):
+            while abs(step) > 1e-12 * (1 + abs(at)):
+                mean = 1 / (1 + np.exp(-at - effect))
+                excess, slope = w @ mean - events, w @ (mean - mean * mean)
+                low, high = (low, at) if excess > 0 else (at, high)
+                newton = -excess / slope
+                if abs(newton) < _LAST_STEP:
+                    return float(at + newton)
+                is_sound = low < at + newton < high and abs(newton) < abs(step) / 2
+                step = newton if is_sound else (low + high) / 2 - at
+                at += step
+        return float(at)
 
     def scale(self, outcome: float, exposure: float) -> Scale:
-        return self._scale(logit(outcome) - exposure, logit(outcome))
+        return self._scale(_logit(outcome) - exposure, _logit(outcome))
 
     def one_sided(self, rows: float, outcomes: float) -> str | None:
         event = self.data.classes[1]
@@ -199,7 +228,7 @@ class Poisson(Family):
         return mean, mean
 
     def log_likelihoods(self, predictor: Floats, y: Floats) -> Floats:
-        return np.asarray(y * predictor - np.exp(predictor) - gammaln(y + 1))
+        return np.asarray(y * predictor - np.exp(predictor) - scipy.special.gammaln(y + 1))
 
     def reach(self, mean: Floats) -> Floats:
         return 1 + _REACH * np.sqrt(mean)  # a small mean has a long tail
@@ -224,7 +253,7 @@ class Poisson(Family):
         return None if outcomes else "no events"
 
     def own_intercept(self, effect: Floats, y: Floats, w: Floats) -> float:
-        return float(np.log(w @ y) - logsumexp(effect, b=w))
+        return float(np.log(w @ y) - scipy.special.logsumexp(effect, b=w))
 
     def title(self) -> str:
         return f"Poisson regression of {self.data.label}."

@@ -9,8 +9,8 @@ import math
 from typing import TYPE_CHECKING
 
 import numpy as np
+import scipy
 from numpy.polynomial.hermite_e import hermegauss
-from scipy.special import logsumexp
 
 from secure_fed.analyses.inference.dominance import held_down
 from secure_fed.analyses.inference.likelihood import Derivatives, ModelRows
@@ -52,7 +52,7 @@ def marginal_derivatives(
     between, dispersion = variances[0], variances[1] if family.is_linear else 1.0
     effect = intercept + sample.x @ coefficients + sample.offset
     nodes, parts = _nodes(family, effect, y, between, dispersion)
-    shares = np.exp(parts - logsumexp(parts))
+    shares = np.exp(parts - scipy.special.logsumexp(parts))
     # About the site's own means, the rows tell of the coefficients, and the prior of the level.
     level = np.insert(sample.x.sum(0) / rows, 0, 1)
     x = np.insert(sample.x - level[1:], 0, 0, axis=1)
@@ -79,11 +79,13 @@ def marginal_derivatives(
     of_level = residuals + (gradient[count] - residuals.sum()) / rows
     pearson = held_down((residuals**2 / weights)[weights > 0], family.terms.privacy.min_cell)
     return Derivatives(
-        float(logsumexp(parts)),
-        np.outer(of_level, level) + residuals[:, None] * x,
+        float(scipy.special.logsumexp(parts)),
+        of_level.sum() * level + residuals @ x,
         hessian[count:, count:],
         np.array([pearson.sum()]),
         weights,
+        of_level,
+        lambda: np.outer(of_level, level) + residuals[:, None] * x,
         variances=VarianceDerivatives(
             gradient[:count], expected, hessian[:count, :count], hessian[:count, count:]
         ),

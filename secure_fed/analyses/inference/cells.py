@@ -32,7 +32,7 @@ class Condition:
         is_known, value = ~np.isnan(values), self.value
         if value is None:
             value = middle(values[is_known])
-            if 2 * np.count_nonzero(values == value) <= is_known.sum():
+            if 2 * np.count_nonzero(values == value) <= np.count_nonzero(is_known):
                 return is_known
         return np.asarray((values != value) & is_known)
 
@@ -46,9 +46,14 @@ class Condition:
 Cell = tuple[Condition, ...]  # a cell is the patients who meet all of its conditions
 
 
+def ranked(values: Floats, place: int) -> float:
+    """Return the value that has this place in ascending order."""
+    return float(np.partition(values, place)[place])
+
+
 def middle(values: Floats) -> float:
     """Return the middle one of the values, or 0. If most are equal, it is that value."""
-    return float(np.partition(values, len(values) // 2)[len(values) // 2]) if len(values) else 0.0
+    return ranked(values, len(values) // 2) if len(values) else 0.0
 
 
 def _conditions(name: str, data: Data) -> list[Condition]:

@@ -1,21 +1,21 @@
 """A site's counts of patients for the tests of `screening.py`. They leave it only as tests."""
 
+from dataclasses import replace
+from functools import cached_property, reduce
+
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fed.analyses.inference.cells import Cell, is_flag, middle
+from secure_fed.analyses.inference.cells import Cell, Condition, is_flag, middle
 from secure_fed.analyses.inference.dominance import dominant_rows, weighty_patients
 from secure_fed.analyses.inference.halves import Arrays, unusable_cells, without_outcome
-from secure_fed.analyses.inference.likelihood import Likelihood
+from secure_fed.analyses.inference.likelihood import Likelihood, rows_of
 from secure_fed.analyses.inference.limbs import Floats, Mask
-from secure_fed.analyses.inference.patients import Places, patient_of_each_row
+from secure_fed.analyses.inference.patient_sets import PatientSets
+from secure_fed.analyses.inference.patients import Places, patient_of_each_row, totals_by_patient
 from secure_fed.analyses.inference.screening import Group
 from secure_fed.data.rows import ArrayRows
 from secure_fed.plan.formula import Factor, declared_spread
-
-
-def _count(patients: Places, chosen: Mask) -> int:
-    return int(np.count_nonzero(np.bincount(patients[chosen])))
 
 
 def _with_several_rows(patients: Places) -> int:
@@ -36,24 +36,34 @@ class Census:
     def __init__(self, likelihood: Likelihood, read: ArrayRows) -> None:
         self._likelihood, self._screening, self.read = likelihood, likelihood.screening, read
         self.rows = likelihood.rows_to_fit(read)
-        self._whole, self._complete = likelihood.sample(self.rows)
-        self.sample = self._whole.take(self._complete)
+        columns = replace(self.rows, x=np.asfortranarray(self.rows.x))
+        whole, self._complete = likelihood.sample(columns)
+        self.sample, self._has_event = whole.take(self._complete), likelihood.has_event(whole)
         self._everyone = patient_of_each_row(self.rows)
         self.patients = self._everyone[self._complete]
-        self.gaps = likelihood.design.gaps(self.rows.x)
-        self._x = self.rows.x[self._complete]
+        self._all_sets, self._sets = PatientSets(self._everyone), PatientSets(self.patients)
+        self.gaps = likelihood.design.gaps(columns.x)
+        self._x, self._meeting = rows_of(columns.x, self._complete), dict[Condition, Mask]()
+        self._is_weighted = not (self.sample.w == 1).all()
         self.informative = likelihood.informative_rows(self.sample)
         outcome = likelihood.outcome(self.sample)
         self._outcomes = [each.holds(outcome) for each in self._screening.outcome_conditions]
 
     def among(self, chosen: Mask) -> int:
         """Return how many patients have a complete row that is chosen."""
-        return _count(self.patients, chosen)
+        return self._sets.among(chosen)
 
-    def members(self, cell: Cell, x: Floats | None = None) -> Mask:
-        """Return which of the complete rows, or of the rows `x`, are in a cell."""
-        x, places = self._x if x is None else x, self._likelihood.design.places
-        return np.asarray(np.all([each.holds(x[:, places[each.column]]) for each in cell], 0))
+    def by_patient(self, values: Floats) -> Floats:
+        """Add up each patient's complete rows in each column. The patients come in any order."""
+        return values if self._sets.are_single else totals_by_patient(self.patients, values)
+
+    def members(self, cell: Cell) -> Mask:
+        """Return which of the complete rows are in a cell."""
+        for each in set(cell) - self._meeting.keys():
+            self._meeting[each] = each.holds(
+                self._x[:, self._likelihood.design.places[each.column]]
+            )
+        return reduce(np.logical_and, map(self._meeting.__getitem__, cell))
 
     def values(self, cell: Cell) -> Floats:
         """Return the cell's indicator, times how far each of its numbers is from the middle."""
@@ -66,7 +76,7 @@ class Census:
 
     def first_answers(self) -> Arrays:
         """Return the summands that `Screening.first_summands` declares."""
-        tests, everyone, gaps = self._screening, self._everyone, self.gaps
+        tests, everyone, gaps = self._screening, self._all_sets, self.gaps
         is_sole = gaps.sum(1) == 1
         answers = {"losses": self._losses()}
         for test, counts in (
@@ -77,8 +87,8 @@ class Census:
             (tests.crossed, [self._in_cell(cell) for cell in tests.crossings]),
             (tests.twins, self._twins()),
             (tests.extremes, self._extremes()),
-            (tests.gaps, [_count(everyone, each) for each in gaps.T]),
-            (tests.sole_gaps, [_count(everyone, each & is_sole) for each in gaps.T]),
+            (tests.gaps, [everyone.among(each) for each in gaps.T]),
+            (tests.sole_gaps, [everyone.among(each & is_sole) for each in gaps.T]),
             (tests.misfits, unusable_cells(self.read, self._likelihood.formula.columns)),
             (tests.left_out, self._left_out()),
             (tests.events, self._events()),
@@ -93,25 +103,16 @@ class Census:
             self._tested(cell) & self.informative for cell in tests.singles + tests.crossings
         )
         within = [[self.among(cell & each) for each in self._outcomes] for cell in members]
-        return tests.within.answer(within) | tests.shared.answer(self.shared())
+        return tests.within.answer(within) | tests.shared.answer(self.shared)
 
+    @cached_property
     def shared(self) -> NDArray[np.int64]:
-        """Return the informative patients in both cells of each of `Screening.shared_pairs`."""
-        tests = self._screening
+        """The informative patients in both cells of each of `Screening.shared_pairs`."""
+        tests, sets = self._screening, self._sets
         cells = tests.hessian_cells if tests.is_on else []
-        members = np.array([self.members(cell) & self.informative for cell in cells])
-        counts = np.zeros((len(cells),) * 2, np.int64)
-        for place, own in enumerate(members):
-            counts[place, place:] = self._each(members[place:, own], self.patients[own])
-        return np.asarray(counts[tests.shared_pairs])
-
-    def _each(self, masks: Mask, patients: Places) -> NDArray[np.intp]:
-        """Return the number of patients in each of several masks over rows of these patients."""
-        if self.rows.patients is not None and len(patients):
-            order = np.argsort(patients)
-            starts = np.unique(patients[order], return_index=True)[1]
-            masks = np.logical_or.reduceat(masks[:, order], starts, axis=1)
-        return np.asarray(np.count_nonzero(masks, axis=1))
+        rows = [sets.of(self.members(cell) & self.informative) for cell in cells]
+        pairs = zip(*tests.shared_pairs, strict=True)
+        return np.array([sets.count(rows[a] & rows[b]) for a, b in pairs], np.int64)
 
     def _groups(self) -> list[int]:
         likelihood, is_joined = self._likelihood, len(self.rows) < len(self.read)
@@ -119,7 +120,7 @@ class Census:
         counts = {
             Group.NO_OUTCOME: without_outcome(self.read),
             Group.JOINED: _with_several_rows(patient_of_each_row(self.read)) if is_joined else 0,
-            Group.LEFT_OUT: _count(self._everyone, ~self._complete),
+            Group.LEFT_OUT: self._all_sets.among(~self._complete),
             Group.REPEATED: _with_several_rows(self.patients),
             Group.WITHOUT_EVENT: complete - self.among(likelihood.has_event(self.sample)),
             Group.IMPOSSIBLE: self.among(likelihood.impossible(self.sample)),
@@ -136,7 +137,7 @@ class Census:
         (first, *_), places = cell, self._likelihood.design.places
         if first.value is None and is_flag(first.column, self._likelihood.data):
             own = self._x[:, places[first.column]]
-            if np.isin(own, (0, 1)).all():
+            if ((own == 0) | (own == 1)).all():
                 return np.ones(len(own), bool)
         return self.members(cell)
 
@@ -157,35 +158,29 @@ class Census:
         return self._weighty(members), varying
 
     def _weighty(self, chosen: Mask) -> int:
+        if not self._is_weighted:
+            return self.among(chosen)
         return weighty_patients(self.patients, self.sample.w, chosen)
 
-    def _twins(self) -> NDArray[np.intp]:
+    def _twins(self) -> list[int]:
         """Count the patients in whom two columns differ, or agree if that is the rarer."""
         tests, places = self._screening, self._likelihood.design.places
-        cells = tests.comparable if tests.is_on else []
-        values = np.array(
-            [
-                self._x[:, places[cell[0].column]]
-                if cell[0].category is None
-                else self.members(cell)
-                for cell in cells
-            ],
-            np.float64,
-        )
-        counts = np.zeros((len(cells),) * 2, np.intp)
-        for place, own in enumerate(values):
-            same, opposite = (
-                self._each(values[place:] != v, self.patients) for v in (own, 1 - own)
-            )
-            counts[place, place:] = np.minimum(same, opposite)
-        return np.asarray(counts[tests.twin_pairs])
+        values: list[Floats | Mask] = [
+            self._x[:, places[cell[0].column]] if cell[0].category is None else self.members(cell)
+            for cell in (tests.comparable if tests.is_on else [])
+        ]
+        opposites = [~own if own.dtype == bool else 1 - own for own in values]
+        return [
+            min(self.among(values[b] != values[a]), self.among(values[b] != opposites[a]))
+            for a, b in zip(*tests.twin_pairs, strict=True)
+        ]
 
     def _extremes(self) -> list[int]:
         """Count the patients who dominate a product's terms, the outcome, and the offset."""
         likelihood, sample, data = self._likelihood, self.sample, self._likelihood.data
         formula, least = likelihood.formula, self._screening.least
         declared = sum(site.rows for site in likelihood.terms.sites.values())
-        share = min(1.0, max(1, len(np.unique(self._everyone))) / declared)
+        share = min(1.0, (1 + self._everyone.max(initial=0)) / declared)
         found = {names: np.zeros(len(sample.y), bool) for names in self._screening.products}
         for term, values in zip(formula.terms, sample.x.T, strict=True):
             if any(factor.category is None for factor in term):
@@ -204,8 +199,8 @@ class Census:
     def _left_out(self) -> list[int]:
         if not self._likelihood.data.time:
             return []
-        has_event = self._likelihood.has_event(self._whole)
-        return [_count(self._everyone, ~self._complete & each) for each in (has_event, ~has_event)]
+        outcomes = self._has_event, ~self._has_event
+        return [self._all_sets.among(~self._complete & each) for each in outcomes]
 
     def _events(self) -> list[int]:
         if not self._screening.spans:
@@ -222,11 +217,16 @@ class Census:
         flags = np.zeros((1 + len(tests.singles), self.gaps.shape[1]))
         if not is_lost.any():
             return flags
-        x = self.rows.x
-        cells = [np.ones(len(x), bool), *(self.members(cell, x) for cell in tests.singles)]
+        x, places = self.rows.x, self._likelihood.design.places
+        cells, column, values = [np.ones(len(x), bool)], None, np.zeros(0)
+        for (each,) in tests.singles:  # those of one column follow one another
+            if each.column != column:
+                column, values = each.column, x[:, places[each.column]].copy()
+            cells.append(each.holds(values))
         for own, members in zip(flags, cells, strict=True):
-            culprit = self.gaps[members & is_lost].sum(0).argmax()
-            is_most = (members & is_lost).sum() > (members & ~is_lost).sum()
-            lost = _count(self._everyone, members & self.gaps[:, culprit])
-            own[culprit] = is_most and lost >= tests.least
+            lost = members & is_lost
+            culprit = np.argmax([np.count_nonzero(lost & each) for each in self.gaps.T])
+            is_most = 2 * np.count_nonzero(lost) > np.count_nonzero(members)
+            lacking = self._all_sets.among(members & self.gaps[:, culprit])
+            own[culprit] = is_most and lacking >= tests.least
         return flags

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+import scipy
 
 from secure_fed.analyses.inference.hypotheses import settled, written_p
 from secure_fed.analyses.inference.interactions import effects_of
@@ -116,9 +116,12 @@ def numbers_of(found: Estimates, weights: Floats) -> list[float | None]:
     with np.errstate(divide="ignore", invalid="ignore"):
         z = -np.abs(value / error)
     if found.freedom is None:
-        reach, p = special.ndtri(0.975), 2 * special.ndtr(z)
+        reach, p = scipy.special.ndtri(0.975), 2 * scipy.special.ndtr(z)
     else:
-        reach, p = special.stdtrit(found.freedom, 0.975), 2 * special.stdtr(found.freedom, z)
+        reach, p = (
+            scipy.special.stdtrit(found.freedom, 0.975),
+            2 * scipy.special.stdtr(found.freedom, z),
+        )
     numbers = value, error, value - reach * error, value + reach * error, p
     return [None if math.isnan(number) else settled(float(number)) for number in numbers]
 

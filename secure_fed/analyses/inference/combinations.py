@@ -9,7 +9,6 @@ sites then test how many patients that remainder rests on.
 import math
 
 import numpy as np
-from scipy.linalg import expm
 
 from secure_fed.analyses.inference import blur
 from secure_fed.analyses.inference.cells import Condition
@@ -32,15 +31,17 @@ def centred(census: Census) -> Floats:
     if not used.any():
         return np.zeros_like(x)
     x = x - x[used.argmax()]  # so that a term that is constant at this site is exactly 0
-    return np.asarray((x - x[used].mean(0)) * used[:, None])
+    x -= used @ x / np.count_nonzero(used)
+    x[~used] = 0
+    return x
 
 
-def rough_covariances(census: Census) -> Floats:
-    """Return a site's sums of products, with noise that keeps each combination's size."""
-    x = centred(census)
+def rough_covariances(census: Census, x: Floats) -> Floats:
+    """Return the sums of products of the `centred` terms, with noise that keeps each size."""
     root, draws = blur.square_root(x.T @ x), blur.normal(x.shape[1], x.shape[1])
     share = _BLUR / math.sqrt(max(census.informative.sum(), 4 * x.shape[1], 40))
-    return np.asarray(root @ expm(share * (draws + draws.T) / 2) @ root.T)
+    powers, directions = np.linalg.eigh(share * (draws + draws.T) / 2)
+    return np.asarray(root @ (directions * np.exp(powers) @ directions.T) @ root.T)
 
 
 def remainders(covariances: Floats) -> Arrays:
@@ -66,14 +67,21 @@ def influence(census: Census, tests: Screening, given: Arrays) -> Arrays:
     In the first test a patient counts as one if they hold a fair part of a remainder, and else in
     proportion. The second counts the patients in whom a whole combination is not its usual value.
     """
-    x, used, whole = centred(census), census.informative, _WHOLE_PATIENT / tests.least
-    shares = np.square(x @ given["directions"]).T
-    resting = [(np.bincount(census.patients, own) / whole).clip(max=1).sum() for own in shares]
-    unusual = []
-    for weights in given["whole_directions"].T:
-        values = census.sample.x[used] @ weights
-        rounding = 1e-6 * (np.abs(x) @ np.abs(weights)).max(initial=0)
-        steps = np.round((values - values[:1]) / rounding) if rounding else 0 * values
-        unusual.append(len(np.unique(census.patients[used][Condition("", None).holds(steps)])))
+    x, whole = centred(census), _WHOLE_PATIENT / tests.least
+    shares = given["directions"].T @ x.T
+    shares = census.by_patient(np.square(shares, out=shares).T)
+    resting = [own.clip(max=whole).sum() / whole for own in shares.T]
+    unusual = [_unusual(census, x, weights) for weights in given["whole_directions"].T]
     answers = tests.influence.answer(np.nan_to_num(resting).dot(QUARTERS).round())
     return answers | tests.combinations.answer(unusual)
+
+
+def _unusual(census: Census, x: Floats, weights: Floats) -> int:
+    """Count the patients in whom a combination is not its usual value. `x` is `centred`."""
+    used, terms = census.informative, np.flatnonzero(weights)
+    rounding = 1e-6 * (np.abs(x[:, terms]) @ np.abs(weights[terms])).max(initial=0)
+    if not rounding:
+        return 0
+    values, is_unusual = (census.sample.x @ weights)[used], np.zeros_like(used)
+    is_unusual[used] = Condition("", None).holds(np.round((values - values[0]) / rounding))
+    return census.among(is_unusual)

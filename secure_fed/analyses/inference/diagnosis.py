@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-from scipy.optimize import brentq
-from scipy.special import chdtri, ndtri
+import scipy
 
 from secure_fed.analyses.inference.coefficients import titles_of
 from secure_fed.analyses.inference.diagnostics import DiagnosticPlan
@@ -82,9 +81,13 @@ class Diagnosis:
         whole, sites = weights / information / 2, weights**2 / information / 2
 
         def excess(logarithm: float) -> float:
-            return float(sites * (logarithm + math.expm1(-logarithm)) - chdtri(1, 0.05))
+            return float(
+                sites * (logarithm + math.expm1(-logarithm)) - scipy.special.chdtri(1, 0.05)
+            )
 
-        low, high = (between + whole * math.expm1(brentq(excess, 0, end)) for end in (-20, 20))
+        low, high = (
+            between + whole * math.expm1(scipy.optimize.brentq(excess, 0, end)) for end in (-20, 20)
+        )
         names = [f"variance between sites{end}" for end in ("", ", low", ", high")]
         each = zip([*names, "residual variance"], [between, low, high, *residual], strict=False)
         return {name: settled(max(0.0, value)) for name, value in each}
@@ -102,7 +105,7 @@ class Diagnosis:
             share = between / (between + residual[0])
             yield f"{text} That is {share:.1%} of the variance that the terms leave unexplained."
         else:
-            ratio = math.exp(min(math.sqrt(2 * between) * ndtri(0.75), 100))
+            ratio = math.exp(min(math.sqrt(2 * between) * scipy.special.ndtri(0.75), 100))
             yield (
                 f"{text} For the same patient at two sites drawn at random, the median "
                 f"{likelihood.measure.lower()} of the higher to the lower is {ratio:.3g}."

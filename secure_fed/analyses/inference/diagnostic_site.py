@@ -50,10 +50,10 @@ class DiagnosticSite:
     def guards(self) -> Arrays:
         """Return the answers to the tests that `DiagnosticPlan.guards` declares."""
         plan, census, used = self._plan, self._census, self._census.informative
-        columns = self._sample.x.T[plan.compared]
+        columns = (self._sample.x[:, place] for place in plan.compared)
         behind = np.array([census.among(used & (own != middle(own[used]))) for own in columns])
         is_fitted, outcome = ~np.isnan(self._own[0]), self._likelihood.outcome(self._sample)
-        several = [census.among(~np.isin(outcome, (0, 1)))] * plan.several.shape[0]
+        several = [census.among((outcome != 0) & (outcome != 1))] * plan.several.shape[0]
         answers = plan.fitted.answer(behind * is_fitted) | plan.unfitted.answer(behind * ~is_fitted)
         return answers | plan.several.answer(several)
 

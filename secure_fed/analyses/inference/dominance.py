@@ -5,7 +5,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from secure_fed.analyses.inference.cells import middle
+from secure_fed.analyses.inference.cells import middle, ranked
 from secure_fed.analyses.inference.limbs import Floats, Mask
 
 # A row dominates if it is this many times the root sum of squares of all ordinary rows. A sum that
@@ -19,11 +19,11 @@ def _ordinary_size(sizes: Floats, least: int, typical: float) -> float:
 
     A site with only a few sizes above 0 cannot tell what is ordinary, and assumes `typical`.
     """
-    own = np.sort(sizes[sizes > 0])
+    own = sizes if (is_above := sizes > 0).all() else sizes.compress(is_above)
     floor = typical * math.sqrt(least) if len(own) < 2 * least else 0.0
     if not len(own):
         return floor
-    cut = own[-1 - min(least - 1, len(own) // 2)]
+    cut = ranked(own, len(own) - 1 - min(least - 1, len(own) // 2))
     return max(floor, float(cut * np.linalg.norm(own.clip(max=cut) / cut)))
 
 

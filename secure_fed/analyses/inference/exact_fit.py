@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.linalg import block_diag, cho_factor, cho_solve
 
 from secure_fed.analyses.inference.blur import COARSE, Blur
 from secure_fed.analyses.inference.coefficients import Estimates
@@ -59,10 +58,10 @@ class _Point:
         try:
             with np.errstate(all="ignore"):
                 scale = np.outer(*[np.diag(self.hessian) ** -0.5] * 2)
-                factor = cho_factor(self.hessian * scale)
+                root = np.linalg.inv(np.linalg.cholesky(np.asarray_chkfinite(self.hessian * scale)))
         except ValueError:  # it is not finite, or not positive definite
             return None
-        return np.asarray(cho_solve(factor, np.eye(len(scale))) * scale)
+        return np.asarray(root.T @ root * scale)
 
     @property
     def step(self) -> Floats:
@@ -360,7 +359,8 @@ class ExactFit:
         if best.pooled:
             values = np.insert(values, 0, self._fields(best, best.step)["intercepts"][0])
             influence = best.pooled.influence(best.inverse)
-            variance = block_diag(best.pooled.variances, variance)
+            variance = np.pad(variance, (1, 0))
+            variance[0, 0] = best.pooled.variances
         variance, freedom = variance * (dispersion or 1), dispersion and self._freedom
         if best.score_products is not None:
             patients = cohort.patients

@@ -26,6 +26,15 @@ _IN_WEIGHTED_TERMS = 0.2  # of their root sum of squares
 _EXPLAINED = 0.05  # a residual below this, in a logistic model, adds next to nothing to a sum
 
 
+def _fourth_moments(x: Floats, most_squares: Floats) -> Floats:
+    """Return each term's sum of fourth powers, after limiting its squares. A limit of 0 gives 0."""
+    found = np.zeros(len(most_squares))
+    for place in np.flatnonzero(most_squares):
+        squares = np.fmin(np.square(x[:, place]), most_squares[place])
+        found[place] = squares @ squares
+    return found
+
+
 class ExactSite:
     """Computes a site's exact sums. Incomplete rows are left out, and nothing is clipped."""
 
@@ -54,7 +63,8 @@ class ExactSite:
             len(sample.y) - patients,
             patients - census.among(likelihood.has_event(sample)),
         ]
-        gaps = np.array([census.gaps.sum(0), census.gaps[census.gaps.sum(1) == 1].sum(0)])
+        sole = census.gaps & (census.gaps.sum(1) == 1)[:, None]
+        gaps = np.array([census.gaps.sum(0), sole.sum(0)])
         if np.count_nonzero(given["shown_gaps"].any(0)) > 1 or given["hides_gaps"]:
             gaps = gaps + self._noise(_IN_A_COUNT, *gaps.shape)  # they overlap one another
         misfits = np.array(unusable_cells(census.read, likelihood.formula.columns))
@@ -80,14 +90,9 @@ class ExactSite:
         """Return the rough covariances. With no verdict yet, the site blurs by its own counts."""
         census = self._census
         with np.errstate(all="ignore"):
-            rough, few = combinations.rough_covariances(census), self._pairs.few_here
-            noise = self._pairs.noise(
-                "cohort",
-                combinations.centred(census),
-                census.informative.astype(np.float64),
-                few,
-                is_first=True,
-            )
+            x, few = combinations.centred(census), self._pairs.few_here
+            rough, weights = combinations.rough_covariances(census, x), census.informative * 1.0
+            noise = self._pairs.noise("cohort", x, weights, few, is_first=True)
         return np.asarray((rough + noise)[np.triu_indices(len(rough))])
 
     def _noise(self, deviation: float, *shape: int) -> Floats:
@@ -111,14 +116,11 @@ class ExactSite:
             if math.isnan(own[2]):
                 continue
             centre = middle(values)
-            away = values[values != centre] - centre
-            usual, part = (
-                Fraction(centre),
-                Fraction(math.sqrt(np.mean(away**2)) if len(away) else 0),
-            )
+            away, usual = values - centre, Fraction(centre)
+            part = Fraction(math.sqrt(away @ away / max(1, np.count_nonzero(values != centre))))
             is_exact = not has_curves or (place == outcome and shown[Group.WITHOUT_EVENT])
             moved = 0 if is_exact else Fraction(self._noise(_IN_A_COUNT, 1)[0])
-            spread = _IN_SQUARES * blur.normal(1)[0] * len(values) * np.var(values - centre)
+            spread = _IN_SQUARES * blur.normal(1)[0] * len(values) * np.var(away)
             own[0] += rows
             own[1] += rows * usual + moved * part
             own[2] += rows * usual**2 + moved * part * (2 * usual + part) + Fraction(spread)
@@ -138,34 +140,36 @@ class ExactSite:
             found = likelihood.derivatives_at(centred, given)
             sums = {
                 "log_likelihood": np.array([found.value]),
-                "gradient": found.scores.sum(0)[-len(found.hessian) :],
+                "gradient": found.gradient,
                 "hessian": found.hessian,
                 likelihood.checks: found.checks,
-                "fourth_moments": np.square(np.fmin(centred.x**2, given["most_squares"])).sum(0),
+                "fourth_moments": _fourth_moments(centred.x, given["most_squares"]),
             }
             if likelihood.terms.options.errors == "robust":
-                scores = np.stack([np.bincount(self._patients, each) for each in found.scores.T], 1)
+                scores = self._census.by_patient(found.scores())
                 sums["score_products"] = scores.T @ scores * (not given["coarse"])  # not yet needed
             if found.pooled is not None:
                 sums["pooled"] = found.pooled
             if found.variances is not None:
                 by = likelihood.blur_of(given)
                 sums["variance_derivatives"] = found.variances.blurred(by, found.hessian)
-            sums |= self._blurred(sums, found, given)
+            sums |= self._blurred(sums, found, centred, given)
             if self._screening.is_on:
                 sums |= self._without_small_cells(sums, found, centred, given)
         for name in sums.keys() & {"hessian", "score_products"}:
             sums[name] = sums[name][np.triu_indices(len(sums[name]))]
         test = self._screening.unexplained
-        unexplained = self._census.among(np.abs(found.scores[:, 0]) > _EXPLAINED)
+        unexplained = self._census.among(np.abs(found.residuals) > _EXPLAINED)
         return self._in_limbs(sums) | floats(test.answer(np.full(test.shape, unexplained)))
 
-    def _blurred(self, sums: Arrays, found: Derivatives, given: Arrays) -> Arrays:
+    def _blurred(
+        self, sums: Arrays, found: Derivatives, centred: ModelRows, given: Arrays
+    ) -> Arrays:
         """Return noised copies of the sums whose last digits could be solved for more."""
         likelihood, by = self._likelihood, self._likelihood.blur_of(given)
         if by is blur.NO_BLUR:
             return {}
-        dispersion = likelihood.dispersion(found.checks, max(1, len(found.scores)))
+        dispersion = likelihood.dispersion(found.checks, max(1, len(found.residuals)))
         dispersion = 1.0 if dispersion is None else dispersion
         draws: Floats = blur.square_root(found.hessian) @ blur.normal(len(found.hessian))
         value = sums["log_likelihood"] + by.log_likelihood * dispersion * blur.normal(1)
@@ -178,9 +182,9 @@ class ExactSite:
         if likelihood.has_intercept:  # these are squared residuals
             noised[likelihood.checks] = found.checks * (1 + by.matrix * blur.normal(1))
         if found.pooled is not None and found.pooled_weights is not None and self._screening.is_on:
-            weighted = found.pooled_weights[:, None] * self._centred(given).x
+            lengths = [np.linalg.norm(found.pooled_weights * own) for own in centred.x.T]
             of_residuals = by.gradient * np.sqrt(dispersion * found.pooled[1])
-            of_terms = _IN_WEIGHTED_TERMS * np.linalg.norm(weighted, axis=0)
+            of_terms = _IN_WEIGHTED_TERMS * np.array(lengths)
             deviations = np.array([of_residuals, by.matrix * found.pooled[1], *of_terms])
             noised["pooled"] = found.pooled + deviations * blur.normal(len(deviations))
         return noised

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from scipy import special
+import scipy
 
 from secure_fed.methods import Result, Table
 
@@ -44,7 +44,11 @@ class Hypothesis:
         if df < 1 or not math.isfinite(statistic):
             return []
         statistic = settled(statistic) if statistic > _NOTHING else 0.0
-        p = special.fdtrc(df, freedom, statistic / df) if freedom else special.chdtrc(df, statistic)
+        p = (
+            scipy.special.fdtrc(df, freedom, statistic / df)
+            if freedom
+            else scipy.special.chdtrc(df, statistic)
+        )
         return [cls(name, title, statistic, df, settled(p))]
 
     @property

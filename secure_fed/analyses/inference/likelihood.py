@@ -1,6 +1,7 @@
 """The interface through which the shared fit gets each row's part in a regression's likelihood."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -27,25 +28,33 @@ class ModelRows(NamedTuple):
     w: Floats
 
     def take(self, which: Mask) -> "ModelRows":
-        return self if which.all() else ModelRows(*(each[which] for each in self))
+        return self if which.all() else ModelRows(*(rows_of(each, which) for each in self))
+
+
+def rows_of(values: Floats, which: Mask) -> Floats:
+    """Return the chosen rows, with each column in one piece, as the fits need it to be fast."""
+    return values.T.take(np.flatnonzero(which), axis=-1).T
 
 
 @dataclass(frozen=True)
 class Derivatives:
     """A site's log-likelihood at one point, and minus its Hessian.
 
-    `scores` has each row's part of the gradient. `checks` are the likelihood's own totals. Where
-    the site has its own intercept, the Hessian is of the terms alone, the scores still begin with
-    the intercept's, and `pooled` has the totals from which `pooled.py` finds one for all sites.
+    `scores()` gives each row's part of the gradient, and `residuals` its part of an intercept's.
+    `checks` are the likelihood's own totals. Where the site has its own intercept, the gradient and
+    the Hessian are of the terms alone, the scores still begin with the intercept's, and `pooled`
+    has the totals from which `pooled.py` finds one for all sites.
     `weights` has each row's weight in the Hessian, and `pooled_weights` its weight in `pooled`.
     With random intercepts, `variances` has the derivatives in the model's variances.
     """
 
     value: float
-    scores: Floats
+    gradient: Floats
     hessian: Floats
     checks: Floats
     weights: Floats
+    residuals: Floats
+    scores: Callable[[], Floats]
     pooled: Floats | None = None
     pooled_weights: Floats | None = None
     variances: VarianceDerivatives | None = None
@@ -150,9 +159,10 @@ class Likelihood(ABC):
 
     def sample(self, rows: ArrayRows) -> tuple[ModelRows, Mask]:
         """Return all the rows, and a mask of those that have every value that the fit needs."""
-        x, offset = self.design.terms(rows.x), self.design.offset(rows.x)
+        columns = np.asfortranarray(rows.x)
+        x, offset = self.design.terms(columns), self.design.offset(columns)
         complete = np.isfinite(x).all(1) & np.isfinite(offset)
-        weights = self.design.weights(rows.x)
+        weights = self.design.weights(rows.x).copy()
         return ModelRows(x, offset, rows.y.astype(np.float64), weights), complete
 
     def outcome(self, sample: ModelRows) -> Floats:

@@ -88,30 +88,34 @@ def join_matrix(limbs: Floats, sites: int) -> Floats:
     return upper + np.triu(upper, 1).T
 
 
-def exact_sum(values: Floats) -> Fraction | float:
+def exact_sum(values: Floats, counts: Floats) -> Fraction | float:
     """Round each value to the grid and return their exact sum, or NaN if one is too large.
 
-    A total of such sums is the same however the rows are divided among the sites.
+    Each value is added as many times as its count. A total of such sums is the same however the
+    rows are divided among the sites.
     """
     if not np.all(np.abs(values) < float(_LARGEST)):
         return math.nan
-    total, rest = Fraction(0), np.ldexp(np.rint(np.ldexp(values, _POINT)), -_POINT)
+    total, rest = Fraction(0), np.rint(values * 2.0**_POINT) * 2.0**-_POINT
+    room = int(counts.sum()).bit_length() + 1
     while largest := float(np.abs(rest).max(initial=0)):
         # Adding a large power of two keeps just the leading bits, whose sum cannot be rounded.
-        large = math.ldexp(1, math.frexp(largest)[1] + len(rest).bit_length() + 1)
+        large = math.ldexp(1, math.frexp(largest)[1] + room)
         leading = (rest + large) - large
-        total, rest = total + Fraction(float(leading.sum())), rest - leading
+        total, rest = total + Fraction(float(leading @ counts)), rest - leading
     return total
 
 
 def moments(values: Floats) -> list[Fraction | float]:
     """Return the exact count, sum and sum of squares, so that the variance loses no digits."""
+    distinct, times = np.unique(values, return_counts=True)
+    counts = times.astype(np.float64)
     with np.errstate(over="ignore", invalid="ignore"):
-        high = values * (2**27 + 1)
-        high -= high - values  # the first 26 bits, so that each product below is exact
-        low = values - high
-        squares = exact_sum(np.concatenate([high * high, 2 * high * low, low * low]))
-    return [len(values), exact_sum(values), squares]
+        high = distinct * (2**27 + 1)
+        high -= high - distinct  # the first 26 bits, so that each product below is exact
+        low = distinct - high
+        squares = sum(exact_sum(part, counts) for part in (high * high, 2 * high * low, low * low))
+    return [len(values), exact_sum(distinct, counts), squares]
 
 
 def mean_and_deviation(count: Fraction, total: Fraction, squares: Fraction) -> tuple[float, float]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from secure_fed.analyses.inference.likelihood import Derivatives, Likelihood, ModelRows
 from secure_fed.analyses.inference.limbs import Floats
-from secure_fed.analyses.inference.patients import Places
+from secure_fed.analyses.inference.patients import Places, totals_by_patient
 
 # The terms are scaled to a deviation of 1. So slight a penalty changes no estimate, and leaves a
 # huge error for a term that is collinear here, or that separates the outcomes.
@@ -31,12 +31,13 @@ def own_fit(likelihood: Likelihood, sample: ModelRows, patients: Places) -> OwnF
     nothing = OwnFit(np.full(count, np.nan), np.full(count, np.nan), None)
     if not likelihood.is_informative(sample):
         return nothing
-    varies, clusters = np.ptp(sample.x, axis=0) > 0, len(np.unique(patients))
+    varies, clusters = np.ptp(sample.x, axis=0) > 0, np.count_nonzero(np.bincount(patients))
     if not 0 < varies.sum() < clusters - 1:
         return nothing
     with np.errstate(all="ignore"):
-        spreads = np.where(varies, sample.x.std(0), np.inf)
-        best = _maximum(likelihood, sample._replace(x=(sample.x - sample.x.mean(0)) / spreads))
+        x = sample.x - sample.x.mean(0)
+        spreads = np.where(varies, np.sqrt(np.einsum("ij,ij->j", x, x) / len(x)), np.inf)
+        best = _maximum(likelihood, sample._replace(x=np.divide(x, spreads, out=x)))
         if best is None:
             return nothing
         values, found, inverse = best
@@ -44,7 +45,7 @@ def own_fit(likelihood: Likelihood, sample: ModelRows, patients: Places) -> OwnF
         dispersion = likelihood.dispersion(found.checks, freedom)
         variances = np.diag(inverse) * (1 if dispersion is None else dispersion)
         if likelihood.terms.options.errors == "robust":
-            scores = np.stack([np.bincount(patients, own) for own in found.scores.T[-count:]], 1)
+            scores = totals_by_patient(patients, found.scores()[:, -count:])
             variances = np.square(scores @ inverse).sum(0) * clusters / (clusters - 1)
         is_known = (np.diag(inverse) < _LARGEST_ERROR**2) & (variances > 0)
         spreads = np.where(is_known, spreads, np.nan)
@@ -61,7 +62,7 @@ def _maximum(likelihood: Likelihood, rows: ModelRows) -> tuple[Floats, Derivativ
         if not (value >= best - 1e-11 * abs(best) and np.isfinite(found.hessian).all()):
             step = step / 2
             continue
-        at, best, gradient = tried, value, found.scores.sum(0)[-count:] - _PENALTY * tried
+        at, best, gradient = tried, value, found.gradient - _PENALTY * tried
         inverse = np.linalg.pinv(found.hessian + _PENALTY * np.eye(count), hermitian=True)
         step, dispersion = inverse @ gradient, likelihood.dispersion(found.checks, len(rows.y))
         if gradient @ step <= _CONVERGED * (1 if dispersion is None else dispersion):

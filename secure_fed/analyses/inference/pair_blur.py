@@ -30,7 +30,7 @@ class PairBlur:
             [[any(f.column in own for f in t) for t in terms] for own in columns]
         )
         self._census, self._cells = census, screening.hessian_cells
-        self._pairs, shared = np.array(screening.shared_pairs), census.shared()
+        self._pairs, shared = np.array(screening.shared_pairs), census.shared
         self._is_held, self.few_here = shared > 0, shared < screening.least
         self._lasting: Arrays = {}
 

@@ -17,6 +17,11 @@ def patient_of_each_row(rows: ArrayRows) -> Places:
     return np.unique(rows.patients, return_inverse=True)[1]
 
 
+def totals_by_patient(patients: Places, values: Floats) -> Floats:
+    """Add up each patient's rows in each column."""
+    return np.array([np.bincount(patients, own) for own in values.T]).T
+
+
 def _least(patients: Places, *keys: Floats) -> Places:
     """Return the index of each patient's row with the least keys. Ties go to the earliest."""
     order = np.lexsort((*keys[::-1], patients))

@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 
 import numpy as np
-from scipy.linalg import block_diag
+import scipy
 
 from secure_fed.analyses.inference.baseline import TimeBases
 from secure_fed.analyses.inference.interactions import at_values
@@ -49,7 +49,7 @@ class Scales:
     def covariance(self) -> Floats:
         """Return a guess at the covariance of the terms."""
         steps = self._steps(self._centres, self._spreads)
-        return np.asarray(block_diag(np.eye(self._shared.shape[1]), steps.T @ steps))
+        return np.asarray(scipy.linalg.block_diag(np.eye(self._shared.shape[1]), steps.T @ steps))
 
     def categories(self, means: Floats, covariance: Floats) -> Floats:
         """Return a row for each category and time bin, which says how the terms differ there.
@@ -72,7 +72,7 @@ class Scales:
             own = np.vstack([own, np.zeros(len(terms))])  # the last is the reference category
             rows += list(own - own.mean(0))
         bins = self._shared if first else np.zeros((0, 0))
-        return np.asarray(block_diag(bins, np.reshape(rows, (-1, len(terms)))))
+        return np.asarray(scipy.linalg.block_diag(bins, np.reshape(rows, (-1, len(terms)))))
 
     def _steps(self, centres: Mapping[str, float], spreads: Mapping[str, float]) -> Floats:
         """Return how all terms change as each term's product of centred columns does."""

@@ -46,7 +46,9 @@ class RegressionSite(SiteHalf):
             columns = likelihood.formula.columns
             text += ", since " + " and ".join(f"{gaps[n]:,} lack {columns[n]!r}" for n in worst)
             text += f"; fill that in, or have it left out of {key}" * is_few
-        if used and not likelihood.is_informative(sample.take(complete)):
+        if used and not likelihood.is_informative(
+            sample._replace(x=sample.x[:, :0]).take(complete)
+        ):
             return (
                 f"{text}. They all have the same outcome, so they add nothing to the estimates",
                 True,
@@ -88,6 +90,12 @@ class RegressionSite(SiteHalf):
     def influence(self, given: StepInput, memory: Arrays) -> Arrays:
         """Return the test of how many patients each term's estimate rests on."""
         return self._exact.influence(given.notes) | floats(self._diagnostic.guards())
+
+    def screened(self, step: str, given: StepInput) -> Arrays:
+        """Return a step's summands, but not the costly tests that guard only `diagnostics`."""
+        if step == "influence":
+            return self._exact.influence(given.notes)
+        return self.contribute(step, given, {})
 
     def diagnostics(self, given: StepInput, memory: Arrays) -> Arrays:
         """Return the sums at the converged estimates."""

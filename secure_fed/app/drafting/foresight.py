@@ -1,11 +1,13 @@
 """Try a drafted regression's tests for small cells on the sites' files, and mend the draft."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from secure_fed.analyses.inference.refusals import Obstacle
+from secure_fed.analyses.inference.site import RegressionSite
 from secure_fed.analyses.inference.solver import RegressionSolver
 from secure_fed.app.drafting.disclosure import merge_rare
 from secure_fed.app.drafting.number_counts import Counts
@@ -31,17 +33,21 @@ class _FirstRound:
         solver = coordinator_half(plan, None)
         assert isinstance(solver, RegressionSolver)
         self._steps, self._solver = {step.name: step for step in plan.steps}, solver
-        named = zip(plan.sites, rows, strict=True)
-        self._sites = {name: site_half(plan, name, (own, own), None, None) for name, own in named}
+        self._sites: dict[str, RegressionSite] = {}
+        for name, own in zip(plan.sites, rows, strict=True):
+            site = site_half(plan, name, (own, own), None, None)
+            assert isinstance(site, RegressionSite)
+            self._sites[name] = site
 
     def secure_sum(self, step: str) -> OpenedSum:
         declared = self._steps[step]
         given = StepInput.of(self._solver.broadcast(declared), self.number, b"", {}, None)
-        parts = [site.contribute(step, given, {}) for site in self._sites.values()]
+        parts = [site.screened(step, given) for site in self._sites.values()]
         total = {
             name: sum((each[name] for each in parts[1:]), own) for name, own in parts[0].items()
         }
-        return OpenedSum(with_verdicts(declared, total), tuple(self._sites))
+        summed = replace(declared, sums=[s for s in declared.sums if s.name in total])
+        return OpenedSum(with_verdicts(summed, total), tuple(self._sites))
 
     def report(self, name: str, value: object) -> None:
         """Discard a stage's note."""
