@@ -1,7 +1,7 @@
 """Count one file's cells in one column, a chunk at a time."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
@@ -44,10 +44,10 @@ class FileCells:
         """The number of distinct (cell, label) that were counted."""
         return len(self._pairs)
 
-    def with_label(self) -> Iterator[tuple[int, int, int]]:
-        """Yield each pair's places in `cells` and in the label's `cells`, and its count."""
+    def with_label(self) -> tuple[Indices, Indices, Counts]:
+        """Return each pair's places in `cells` and in the label's `cells`, and its count."""
         own, other = np.divmod(self._pairs, 1 << _LABEL_BITS)
-        return zip(own.tolist(), other.tolist(), self._pair_counts.tolist(), strict=True)
+        return own, other, self._pair_counts
 
     @cached_property
     def cells(self) -> Counter[str]:

@@ -1,96 +1,135 @@
 """Detect label leakage: columns that give the label away, such as a treatment given afterwards."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
-from functools import cache
-from itertools import groupby
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from secure_fed.app.drafting.number_counts import Counts
 from secure_fed.data import cells
+from secure_fed.data.formats.coded import CodedCells, Indices, Numbering, first_seen
 from secure_fed.study.keys.spelling import normalise
 
 _LEAST_ROWS = 30
 _LEAST_BASELINE = 8  # rows outside the commonest class; fewer could be sorted out by chance
 _ERRORS_LEFT = 0.02  # as a share of the errors made by always guessing the commonest class
 _BY_CHANCE = 1e-9
-_GAP = ""
+_GAP = -1
 
-ByValue = dict[float | str, Counter[str]]
+
+class LabelledCells(NamedTuple):
+    """Pairs of a column's cell and a label, and the rows that have each pair."""
+
+    cells: CodedCells
+    labels: CodedCells
+    counts: Counts
+
+    @classmethod
+    def of(cls, texts: Sequence[str], labels: Sequence[str]) -> "LabelledCells":
+        """Count the pairs in some rows."""
+        pairs = Counter(zip(texts, labels, strict=True))
+        own, others = (CodedCells.of([pair[side] for pair in pairs]) for side in (0, 1))
+        return cls(own, others, np.array(list(pairs.values()), np.int64))
+
+
+class _Table(NamedTuple):
+    """The rows with each value and class that occur together, in the order in which they first do.
+
+    The values below `numbers` are the column's numbers in ascending order, and then come its words.
+    """
+
+    values: Indices
+    classes: Indices
+    counts: Counts
+    numbers: int
+
+    def where(self, kept: NDArray[np.bool_]) -> "_Table":
+        return _Table(self.values[kept], self.classes[kept], self.counts[kept], self.numbers)
+
+    def by_class(self) -> Counts:
+        return np.bincount(self.classes, self.counts).astype(np.int64)
 
 
 def gives_label_away(
-    pairs: Counter[tuple[str, str]], missing: Collection[str] = (), *, without_error: bool = False
+    pairs: LabelledCells, missing: Collection[str] = (), *, without_error: bool = False
 ) -> bool:
     """Return whether a few values or ranges determine the label, or only one class has a value.
 
     Args:
-        pairs: The count of each (cell, label).
+        pairs: The column's cells with their labels.
         missing: The column's own markers for a missing value.
         without_error: Whether the label must be determined in every row (complete separation).
     """
-    gaps = {_value_of(marker) for marker in missing}
-    by_value: ByValue = defaultdict(Counter)
-    value_of, class_of = cache(_value_of), cache(normalise)
-    for (cell, label), count in pairs.items():
-        if class_of(label) not in cells.MISSING:
-            value = value_of(cell)
-            by_value[_GAP if value in gaps else value][class_of(label)] += count
-    errors_left = 0 if without_error else _ERRORS_LEFT
-    if _settles(by_value, errors_left):
+    table, errors_left = _table_of(pairs, missing), 0 if without_error else _ERRORS_LEFT
+    if _settles(table, errors_left):
         return True
-    in_gaps = by_value.pop(_GAP, None)
-    return in_gaps is not None and (
-        _settles(by_value, errors_left) or _one_class_has_it(by_value, in_gaps)
+    filled = table.where(table.values != _GAP)
+    return len(filled.values) < len(table.values) and (
+        _settles(filled, errors_left) or _one_class_has_it(filled.by_class(), table.by_class())
     )
 
 
-def copies_label(pairs: Counter[tuple[str, str]]) -> bool:
+def copies_label(pairs: LabelledCells) -> bool:
     """Return whether a column is the numeric label again, in any units."""
-    both = np.array([[cells.exact(cell), cells.exact(label)] for cell, label in pairs], np.float64)
+    sides = pairs.cells, pairs.labels
+    both = np.array([cells.exact_values(side.distinct)[side.places] for side in sides]).T
     both = both[~np.isnan(both).any(1)].clip(-1e100, 1e100)
     if len(both) < _LEAST_BASELINE or not both.std(0).all():
         return False
     return bool(abs(np.asarray(np.corrcoef(both.T))[0, 1]) > 1 - 1e-6)
 
 
-def _value_of(cell: str) -> float | str:
-    if found := cells.amount(cell):
-        return found[0]
-    return _GAP if cells.is_missing(cell) or cells.is_gap_word(cell) else normalise(cell)
+def _values_of(texts: Sequence[str]) -> tuple[Indices, int]:
+    """Return each cell's value, as `_Table` numbers them, and how many of those are numbers."""
+    amounts, words = cells.numbers(texts), dict[int, str]()
+    for place in np.flatnonzero(np.isnan(amounts)).tolist():
+        if found := cells.amount(text := texts[place]):
+            amounts[place] = found[0]
+        elif not (cells.is_missing(text) or cells.is_gap_word(text)):
+            words[place] = normalise(text)
+    values, is_number = np.full(len(texts), _GAP), ~np.isnan(amounts)
+    numbers, values[is_number] = np.unique(amounts[is_number], return_inverse=True)
+    values[list(words)] = len(numbers) + Numbering().of(list(words.values()))
+    return values, len(numbers)
 
 
-def _total(parts: Iterable[Counter[str]]) -> Counter[str]:
-    classes: Counter[str] = Counter()
-    for labels in parts:
-        classes.update(labels)
-    return classes
+def _table_of(pairs: LabelledCells, missing: Collection[str]) -> _Table:
+    values, numbers = _values_of([*pairs.cells.distinct, *missing])
+    values[np.isin(values, values[len(pairs.cells.distinct) :])] = _GAP
+    names = list(map(normalise, pairs.labels.distinct))
+    kept = np.array([name not in cells.MISSING for name in names], bool)[pairs.labels.places]
+    classes, width = Numbering().of(names)[pairs.labels.places], max(1, len(names))
+    codes, places = first_seen(((values[pairs.cells.places] - _GAP) * width + classes)[kept])
+    counts = np.bincount(places, pairs.counts[kept]).astype(np.int64)
+    return _Table(codes // width + _GAP, codes % width, counts, numbers)
 
 
-def _settles(by_value: ByValue, errors_left: float) -> bool:
+def _settles(table: _Table, errors_left: float) -> bool:
     """Return whether a few rules on the value predict the label with hardly any errors."""
-    classes = _total(by_value.values())
-    baseline = classes.total() - max(classes.values(), default=0)
-    errors = sum(labels.total() - max(labels.values()) for labels in by_value.values())
-    if classes.total() < _LEAST_ROWS or baseline < _LEAST_BASELINE:
+    classes = table.by_class()
+    baseline = classes.sum() - classes.max(initial=0)
+    if classes.sum() < _LEAST_ROWS or baseline < _LEAST_BASELINE:
         return False
-    if errors > errors_left * baseline:
+    order = np.lexsort((-table.counts, table.values))
+    commonest = order[np.diff(table.values[order], prepend=_GAP - 1) > 0]  # for each value
+    if classes.sum() - table.counts[commonest].sum() > errors_left * baseline:
         return False
     # With a value for each row, any column would do. Neighbours that agree count as one rule.
-    numbers = sorted(value for value in by_value if isinstance(value, float))
-    ranges = sum(1 for _ in groupby(by_value[value].most_common(1)[0][0] for value in numbers))
-    return ranges + len(by_value) - len(numbers) <= len(classes) + baseline / 10
+    is_number = (table.values[commonest] > _GAP) & (table.values[commonest] < table.numbers)
+    ranges = np.count_nonzero(np.diff(table.classes[commonest[is_number]], prepend=-1))
+    return bool(ranges + (~is_number).sum() <= np.count_nonzero(classes) + baseline / 10)
 
 
-def _one_class_has_it(by_value: ByValue, in_gaps: Counter[str]) -> bool:
+def _one_class_has_it(filled: Counts, everyone: Counts) -> bool:
     """Return whether only one class has the column filled in, as with a date of death."""
-    filled = _total(by_value.values())
-    if not filled:
+    if not filled.any():
         return False
-    (label, count), everyone = filled.most_common(1)[0], filled + in_gaps
-    return (
-        filled.total() - count <= _ERRORS_LEFT * count / 2
-        and count >= everyone[label] / 4
-        and count * math.log(everyone[label] / everyone.total()) < math.log(_BY_CHANCE)
+    count, of_class = filled.max(), everyone[filled.argmax()]
+    return bool(
+        filled.sum() - count <= _ERRORS_LEFT * count / 2
+        and count >= of_class / 4
+        and count * math.log(of_class / everyone.sum()) < math.log(_BY_CHANCE)
     )

@@ -1,7 +1,6 @@
 """Draft what a study predicts: its task's keys, from the user's choice and the sites' labels."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
@@ -13,6 +12,7 @@ from secure_fed.app.drafting.choice import Choice
 from secure_fed.app.drafting.disclosure import MIN_CELL, CellRule, round_range
 from secure_fed.app.drafting.events import events_of, means_event, yes_of
 from secure_fed.app.drafting.holders import Holders
+from secure_fed.app.drafting.leaks import LabelledCells
 from secure_fed.app.drafting.missing import is_code_among_words, missing_codes
 from secure_fed.app.drafting.number_counts import Floats, NumberCounts
 from secure_fed.app.drafting.profile import Profile
@@ -203,7 +203,7 @@ def _time_bins(times: NDArray[Any], has_event: NDArray[Any], end: float) -> list
 
 def label_pairs(
     sites: Sequence[TableFile], data: Data, columns: Sequence[str]
-) -> Callable[[str], Iterator[tuple[Counter[tuple[str, str]], bool]]]:
+) -> Callable[[str], Iterator[tuple[LabelledCells, bool]]]:
     """Return a function that counts a column's (cell, label) pairs in each site's first rows.
 
     The function yields one count for each label column, with whether that label is a number.
@@ -215,6 +215,5 @@ def label_pairs(
                 texts += chunk[name][: math.ceil(_SAMPLED_ROWS / len(sites))]
     is_amount = {name: not data.classes or name == data.time for name in data.label_columns}
     return lambda column: (
-        (Counter(zip(sample[column], sample[name], strict=True)), is_amount[name])
-        for name in is_amount
+        (LabelledCells.of(sample[column], sample[name]), is_amount[name]) for name in is_amount
     )

@@ -10,10 +10,11 @@ from statistics import median
 import numpy as np
 
 from secure_fed.app.drafting.file_cells import FileCells, counter
+from secure_fed.app.drafting.leaks import LabelledCells
 from secure_fed.app.drafting.number_counts import Counts, NumberCounts
 from secure_fed.app.drafting.spellings import same_spellings
 from secure_fed.data import cells, markers
-from secure_fed.data.formats.coded import Indices, Numbering, first_seen
+from secure_fed.data.formats.coded import CodedCells, Indices, Numbering, first_seen
 from secure_fed.data.table_file import TableFile
 from secure_fed.study.keys.spelling import normalise
 
@@ -146,23 +147,28 @@ class Profile:
             counts[self.spelt(file, text)] += count
         return counts
 
-    def with_label(self, label: "Profile") -> Counter[tuple[str, str]]:
+    def with_label(self, label: "Profile") -> LabelledCells:
         """Count each (cell, label) pair in a sample of the sites' rows."""
-        pairs: Counter[tuple[str, str]] = Counter()
+        found = []
         for file, part in enumerate(self._parts):
-            if not part.pairs:
-                continue
-            texts, labels = self._unmistaken(file), label._unmistaken(file)
-            for own, other, count in part.with_label():
-                pairs[texts[own], labels[other]] += count
-        return pairs
+            if part.pairs:
+                own, other, counts = part.with_label()
+                found.append(
+                    (self._places_of_all(file)[own], label._places_of_all(file)[other], counts)
+                )
+        own, other, counts = map(np.concatenate, zip(*found, strict=True))
+        return LabelledCells(self._unmistaken(own), label._unmistaken(other), counts)
 
-    def _unmistaken(self, file: int) -> list[str]:
-        """Return a file's cells' spellings, in brackets for a real value that looks missing."""
-        if not (self._parts[file].labels or self.same or self.real_markers):
-            return list(self._parts[file].cells)
-        spellings = (self.spelt(file, text) for text in self._parts[file].cells)
-        return [f"[{spelt}]" if spelt in self.real_markers else spelt for spelt in spellings]
+    def _places_of_all(self, file: int) -> Indices:
+        """Return the places in `texts` of a file's cells, which it may spell in several ways."""
+        is_respelt = self._parts[file].labels or self.same
+        return self.places_of(file, self._parts[file].cells) if is_respelt else self._places[file]
+
+    def _unmistaken(self, places: Indices) -> CodedCells:
+        """Return these `texts`, with brackets around a real value that looks missing."""
+        used, among = first_seen(places)
+        texts = map(self.texts.__getitem__, used.tolist())
+        return CodedCells([f"[{t}]" if t in self.real_markers else t for t in texts], among)
 
     @cached_property
     def percentages(self) -> list[str]:

@@ -12,7 +12,7 @@ from secure_fed.app.drafting.events import event_last
 from secure_fed.app.drafting.holders import Holders, People
 from secure_fed.app.drafting.kinds import Guess, guess_dates, guess_kind
 from secure_fed.app.drafting.layouts import describe, settle_layouts
-from secure_fed.app.drafting.leaks import copies_label, gives_label_away
+from secure_fed.app.drafting.leaks import LabelledCells, copies_label, gives_label_away
 from secure_fed.app.drafting.mismatches import OR_LEAVE_OUT, refuse_mismatch
 from secure_fed.app.drafting.people import Who, who_is_in
 from secure_fed.app.drafting.profile import FileCensus, Profile
@@ -124,7 +124,7 @@ def _is_flag(column: Profile) -> bool:
 
 
 def _gives_away(
-    labels: Iterable[tuple[Counter[tuple[str, str]], bool]], missing: Sequence[str], choice: Choice
+    labels: Iterable[tuple[LabelledCells, bool]], missing: Sequence[str], choice: Choice
 ) -> bool:
     """Return whether a column leaks the label. A predictor that is merely strong does not."""
     return choice.method != "statistics" and any(
