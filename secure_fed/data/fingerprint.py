@@ -27,8 +27,9 @@ class Fingerprint(Struct, frozen=True):
     def of(cls, parts: Sequence["ArrayRows"]) -> "Fingerprint":
         """Return the fingerprint of all of a party's rows."""
         counts = Counter[int | str]()
-        for labels in (part.listed_labels() for part in parts):
-            counts.update(labels if labels and isinstance(labels[0], int) else map(repr, labels))
+        for labels in (part.written_labels() for part in parts):
+            for text, count in zip(labels.distinct, labels.counts().tolist(), strict=True):
+                counts[int(text) if text.lstrip("-").isdigit() else text] += count
         in_order = sorted(counts.items(), key=lambda item: (isinstance(item[0], str), item))
         texts = "".join(part.digest() for part in parts), repr(in_order)
         return cls(*(hashlib.sha256(text.encode()).hexdigest() for text in texts))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from secure_fed.arrays import Array, Kind, as_array, as_tensor, like, type_of
 from secure_fed.data import spill
+from secure_fed.data.formats.coded import CodedCells, first_seen
 from secure_fed.data.read_counts import ReadCounts
 from secure_fed.tasks.base import UNLABELLED as UNLABELLED
 
@@ -113,9 +114,23 @@ class Rows(Generic[Kind]):
             return list(self.y.tolist())
         return [hashlib.sha256(mask.tobytes()).hexdigest() for mask in as_array(self.y)]
 
+    def written_labels(self) -> CodedCells:
+        """Return the `repr` of each of the `listed_labels`."""
+        y = as_array(self.y)
+        if y.ndim >= 3 or not len(y):
+            return CodedCells.of(list(map(repr, self.listed_labels())))
+        places = np.zeros(len(y), np.intp)
+        for column in y.reshape(len(y), -1).T:
+            bits, own = np.unique(column.view(f"i{y.itemsize}"), return_inverse=True)
+            places = first_seen(places * len(bits) + own)[1]
+        firsts = np.flatnonzero(np.diff(np.maximum.accumulate(places), prepend=-1))
+        written = CodedCells.of(list(map(repr, y[firsts].tolist())))
+        return CodedCells(written.distinct, written.places[places])
+
     def digest(self) -> str:
         """Return the SHA-256 of the rows as read, which saving the file again does not change."""
-        found = hashlib.sha256(repr((tuple(self.x.shape), self.listed_labels())).encode())
+        labels = ", ".join(self.written_labels())
+        found = hashlib.sha256(f"({tuple(self.x.shape)}, [{labels}])".encode())
         for piece in pieces_of(self.x, max(1, len(self))):
             found.update(as_array(piece).tobytes())
         if self.patients is not None:

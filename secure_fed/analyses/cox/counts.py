@@ -1,5 +1,7 @@
 """A site's counts for the survival curves."""
 
+import math
+
 import numpy as np
 
 from secure_fed.analyses.cox import curve_groups
@@ -7,8 +9,8 @@ from secure_fed.analyses.cox.times import ENTRY, TimeTree, curve_times, has_entr
 from secure_fed.analyses.cox.weighted import on_grid
 from secure_fed.analyses.inference.count_tests import cell_test, site_votes
 from secure_fed.analyses.inference.halves import Arrays
-from secure_fed.analyses.inference.limbs import Floats, Mask
-from secure_fed.data.rows import ArrayRows, in_pieces
+from secure_fed.analyses.inference.limbs import Floats
+from secure_fed.data.rows import ArrayRows
 from secure_fed.learning.formula import Design
 from secure_fed.methods import Terms
 from secure_fed.plan.bins import as_array, votes
@@ -23,34 +25,41 @@ def entries_of(terms: Terms, rows: ArrayRows) -> Floats:
     return np.asarray(rows.x[:, sorted(terms.data.columns).index(name)])
 
 
-def tally(terms: Terms, rows: ArrayRows, power: int = 0) -> Products:
-    """Return each row's counts: its curves, times how and when its follow-up ends.
+def _marks(terms: Terms, rows: ArrayRows) -> list[Floats]:
+    """Return each row's place in a flat table of (ways, slots): where it ends, and any entry."""
+    grid, (time, way), slots = sorted(curve_times(terms)), rows.y.T, table_shape(terms)[1]
+    marked = [(way, time), *[(ENTRY, entries_of(terms, rows))] * has_entries(terms)]
+    return [
+        kind * slots + np.searchsorted(grid, at, "left") + np.searchsorted(grid, at, "right")
+        for kind, at in marked
+    ]
 
-    With a `power`, a row counts as that power of its weight.
-    """
-    grid, (time, way) = sorted(curve_times(terms)), rows.y.T
-    ways, slots = table_shape(terms)
 
-    def marks(kinds: Floats | int, times: Floats) -> Mask:
-        slot = np.searchsorted(grid, times, "left") + np.searchsorted(grid, times, "right")
-        return np.asarray((kinds * slots + slot)[:, None] == np.arange(ways * slots))
-
-    endings = marks(way, time)
-    if has_entries(terms):
-        endings |= marks(ENTRY, entries_of(terms, rows))
+def _members(terms: Terms, rows: ArrayRows, power: int = 0) -> Floats:
+    """Return what each row counts for in each curve: 1, or else that `power` of its weight."""
     groups = tuple((factor,) for column in curve_groups(terms) for factor in column)
-    members = np.ones((len(rows), 1 + len(groups)))
+    members = np.ones((1 + len(groups), len(rows))).T
     if groups:
         members[:, 1:] = np.nan_to_num(Design(Formula(groups, "log"), terms.data).terms(rows.x))
     if power and terms.formula:
         members *= Design(terms.formula, terms.data).weights(rows.x)[:, None] ** power
-    return Products(members, endings)
+    return members
+
+
+def tally(terms: Terms, rows: ArrayRows) -> Products:
+    """Return each row's counts: its curves, times how and when its follow-up ends."""
+    places = np.arange(math.prod(table_shape(terms)))
+    endings = np.any([own[:, None] == places for own in _marks(terms, rows)], 0)
+    return Products(_members(terms, rows), endings)
 
 
 def _tables(terms: Terms, patients: ArrayRows, power: int = 0) -> Floats:
     """Return (rows, ways, slots): all patients, then each column's categories and its gaps."""
-    pieces = in_pieces(np.arange(len(patients)), 20_000)  # to save memory
-    total = np.stack([tally(terms, patients.take(piece), power).total() for piece in pieces]).sum(0)
+    size, members = math.prod(table_shape(terms)), _members(terms, patients, power).T
+    total = np.zeros((len(members), size))
+    for marks in _marks(terms, patients):
+        places = np.where((marks >= 0) & (marks < size), marks, size).astype(np.intp)
+        total += [np.bincount(places, own, size + 1)[:size] for own in members]
     listed = iter(total.reshape(-1, *table_shape(terms)))
     tables = [next(listed)]
     for column in curve_groups(terms):

@@ -20,9 +20,9 @@ class Columns:
         self.numbers = (
             np.array([columns[name] for name in of.numbers]).reshape(len(of.numbers), len(rows)).T
         )
-        levels = [columns[n][:, None] == np.arange(len(c)) for n, c in of.categories.items()]
-        self.counted = np.concatenate([np.ones((len(rows), 1), bool), *levels], 1)
-        self.groups = (y[:, -1:] == np.arange(len(of.groups))) | (len(of.groups) == 1)
+        levels = [np.equal.outer(range(len(c)), columns[n]) for n, c in of.categories.items()]
+        self.counted = np.concatenate([np.ones((1, len(rows)), bool), *levels]).T
+        self.groups = np.equal.outer(range(len(of.groups)), y[:, -1]).T | (len(of.groups) == 1)
 
     def by_group(self, *parts: Floats) -> Products:
         """Return each row's parts side by side, in the line of its group."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,14 +14,22 @@ from secure_fed.analyses.inference.patients import by_patient
 from secure_fed.analyses.statistics import votes_of_three
 from secure_fed.analyses.statistics.cells import EVERYONE, NO_OUTCOME, CellLayout
 from secure_fed.analyses.statistics.columns import Columns
-from secure_fed.analyses.statistics.scale import ROOT, leaves_of
+from secure_fed.analyses.statistics.scale import ROOT
+from secure_fed.analyses.statistics.sorted_values import SortedValues
 from secure_fed.analyses.statistics.variables import Variables
 from secure_fed.data.rows import ArrayRows
 from secure_fed.methods import Terms
-from secure_fed.plan.bins import count_in, votes
+from secure_fed.plan.bins import votes
 from secure_fed.privacy.randomness import SecureRandom
 
 _COMMON = 0.25  # of a site's patients
+
+
+class _Heading(NamedTuple):
+    """Some patients: how many are in each column of `Columns.counted`, and their numbers."""
+
+    counted: list[int]
+    numbers: list[SortedValues]
 
 
 class ExactCounts:
@@ -31,34 +40,43 @@ class ExactCounts:
         self._is_first, self._sites = name == min(terms.sites), len(terms.sites)
         self._columns = Columns(self._of, by_patient(read, terms.data))
         self._layout, self._of_three = CellLayout(self._of), votes_of_three(terms)
+        self._last: tuple[Floats, list[_Heading]] | None = None
 
-    def _members(self, given: Arrays) -> list[Mask]:
-        """Return which patients count in each heading's row of a sum."""
-        groups = self._columns.groups
-        rows = range(1, len(self._of.headings))
-        return [groups.any(1), *(groups[:, given["rows"] == row].any(1) for row in rows)]
+    def _headings(self, given: Arrays) -> list[_Heading]:
+        """Return the patients who count in each heading's row of a sum. The last ones are kept."""
+        if self._last is None or not np.array_equal(self._last[0], given["rows"]):
+            groups, rows = self._columns.groups, range(1, len(self._of.headings))
+            members = [groups.any(1), *(groups[:, given["rows"] == row].any(1) for row in rows)]
+            self._last = given["rows"].copy(), list(map(self._heading, members))
+        return self._last[1]
 
-    def _values(self, given: Arrays) -> Iterator[tuple[tuple[int, int], Floats]]:
+    def _heading(self, members: Mask) -> _Heading:
+        counted = [np.count_nonzero(own & members) for own in self._columns.counted.T]
+        return _Heading(counted, [SortedValues(own[members]) for own in self._columns.numbers.T])
+
+    def _values(self, given: Arrays) -> Iterator[tuple[tuple[int, int], SortedValues]]:
         """Yield the values that are present, for each heading and number."""
-        for row, members in enumerate(self._members(given)):
-            for place, values in enumerate(self._columns.numbers[members].T):
-                yield (row, place), values[~np.isnan(values)]
+        for row, heading in enumerate(self._headings(given)):
+            for place, values in enumerate(heading.numbers):
+                yield (row, place), values
 
     def _counts(self, given: Arrays) -> Floats:
         layout, counts = self._layout, np.zeros(self._layout.shape)
         counts[0, NO_OUTCOME] = without_outcome(self._read)
         misfits = unusable_cells(self._read, list(layout.misfits))
         counts[0, list(layout.misfits.values())] = misfits
-        for row, members in enumerate(self._members(given)):
-            size, *levels = self._columns.counted[members].sum(0)
+        for row, heading in enumerate(self._headings(given)):
+            size, *levels = heading.counted
             counts[row, EVERYONE], listed = size, iter(levels)
             for *cells, missing in layout.categories.values():
                 counts[row, cells] = [next(listed) for _ in cells]
                 counts[row, missing] = size - counts[row, cells].sum()
         numbers = [list(own.values()) for own in layout.numbers.values()]
         for (row, place), values in self._values(given):
-            zeros, ones, size = (values == 0).sum(), (values == 1).sum(), len(values)
-            odd = size - zeros - ones, np.count_nonzero(values % 1)
+            own, size = values.distinct, values.size
+            kinds = own == 0, own == 1, own != np.floor(own)
+            zeros, ones, fractions = (values.counts[each].sum() for each in kinds)
+            odd = size - zeros - ones, fractions
             counts[row, numbers[place]] = zeros, ones, size, counts[row, EVERYONE] - size, *odd
         return np.asarray(counts * given["asked"])
 
@@ -82,7 +100,7 @@ class ExactCounts:
         """Return the votes on whether each span is full."""
         counts = np.zeros((len(self._of.headings), *given["spans"].shape[:2]))
         for (row, place), values in self._values(given):
-            counts[row, place] = count_in(given["spans"][place], leaves_of(values))
+            counts[row, place] = values.within(given["spans"][place])
         full = votes(counts, self._least, is_first=self._is_first, of_three=self._of_three)
         return {"full": full}
 
@@ -100,15 +118,15 @@ class ExactCounts:
         noise = (memory["noise"] * given["blurred"])[..., None]
         below = np.where(given["ends"] == ROOT.end, noise, np.rint(noise / 2))
         for (row, place), values in self._values(given):
-            below[row, place] += np.sort(leaves_of(values)).searchsorted(given["ends"][place])
+            below[row, place] += values.below(given["ends"][place])
         return {"below": below * given["asked"]}
 
     def unusual(self, given: Arrays) -> Arrays:
         """Return the votes on the patients outside the first usual span, and outside the others."""
         counts = np.zeros(given["asked"].shape)
         for cell, values in self._values(given):
-            near, *shared = count_in(given["usual"][cell], leaves_of(values))
-            counts[cell] = len(values) - near, len(values) - sum(shared)
+            near, *shared = values.within(given["usual"][cell])
+            counts[cell] = values.size - near, values.size - sum(shared)
         counts = counts.clip(0, len(self._columns.groups)) * given["asked"]
         return self._votes(counts)
 
@@ -116,6 +134,8 @@ class ExactCounts:
         """Return the total and the total of squares about each centre, but not the count."""
         sums = np.empty(given["asked"].shape, object)
         for (row, place), values in self._values(given):
-            sums[row, place] = moments(values - given["centres"][place])[1:]
+            sums[row, place] = moments(
+                np.repeat(values.distinct - given["centres"][place], values.counts)
+            )[1:]
         sums[given["asked"] == 0] = Fraction(0)
         return {"moments": split(sums, self._sites)}
