@@ -9,6 +9,7 @@ from secure_fed.data.rows import Rows
 from secure_fed.learning.extractor import Extractor
 from secure_fed.learning.objective import Objective
 from secure_fed.learning.trainer import TrainingJob
+from secure_fed.privacy import samplers
 from secure_fed.privacy.trainer import PrivateTrainer
 from tests.privacy.sites import UnlimitedAccount, model_settings
 
@@ -89,3 +90,11 @@ def test_a_row_that_is_not_finite_is_left_out_with_one_warning(name, caplog):
     expected = by_a_loop(objective, rows.take(torch.arange(len(rows) - 1)))
     torch.testing.assert_close(found.float(), expected, rtol=1e-3, atol=1e-5)
     assert sum("not finite" in record.getMessage() for record in caplog.records) == 1
+
+
+@pytest.mark.parametrize("name", ["cnn", "cnn1d"])
+def test_the_samplers_that_a_gpu_takes_match_the_loop_too(name, monkeypatch):
+    monkeypatch.setattr(samplers, "_goes_row_by_row", lambda layer, inputs: False)
+    plan, objective, rows = setting(MODELS[name], "both")
+    found = PrivateTrainer(plan, 10, UnlimitedAccount(plan)).gradient(JOB, objective, rows)
+    torch.testing.assert_close(found.float(), by_a_loop(objective, rows), rtol=1e-3, atol=1e-5)
