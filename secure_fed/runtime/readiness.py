@@ -34,7 +34,8 @@ def require_libraries(plan: Plan) -> None:
 
 def needs_trial(plan: Plan) -> bool:
     """Return whether real rows could exceed a bound. Under DP the bounds allow for noise."""
-    return bool(plan.network.parameters) and plan.model.freeze != "all" and not plan.private
+    trains = plan.uses_torch and bool(plan.network.parameters) and plan.model.freeze != "all"
+    return trains and not plan.private
 
 
 def is_reviewed(plan: Plan) -> bool:

@@ -160,6 +160,7 @@ def test_what_needs_torch_says_how_to_install_it_in_one_line(table_study, tmp_pa
 def test_the_full_install_imports_no_network_library_for_an_analysis(table_study, tmp_path):
     commands = [
         f"init {SITES} --label outcome --method glm --out glm.toml",
+        "doctor glm.toml --data a.csv",
         "simulate glm.toml --out run --set privacy.epsilon=100",
         "evaluate run target.csv --out scores",
     ]
