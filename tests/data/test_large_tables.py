@@ -8,7 +8,7 @@ import pytest
 
 from secure_fed.app.drafting.profile import FileCensus
 from secure_fed.data import cells
-from secure_fed.data.formats import delimited, grid
+from secure_fed.data.formats import delimited, grid, plain_lines
 from secure_fed.data.formats.coded import CodedCells
 from secure_fed.data.formats.plain_lines import split_lines
 from secure_fed.data.table_file import TableFile
@@ -18,6 +18,7 @@ USUAL = ["1", "2.5", "", "x", "no", "é", "NA"]
 ODD = [
     *('"a,b"', '"a ""b"""', '""', '"a"b', 'a"b', '"', '"open', '"two\nlines"', '"a" ', '"a;b"'),
     *(" 1", "  ", ' "a,b"', '" a"', "\t", "a\\", "\ufeffa", "\0", "\x0c", "\x85", "\u2028", "#"),
+    *("eight888", "eight8889", "é" * 32, "long" * 17, 'a"b,c"d', '"a"b"'),
     *(",", ";", "\n", "\r", "\r\n", "\n\n", "\n,,\n", "\n ; ; \n"),
 ]
 NUMBERS = ["1", "-0", "+.5", "5.", "1e3", "1E-2", " 7 ", "1,5", "0.1", "007", "12345678901234567.8"]
@@ -35,7 +36,6 @@ def outcome(path):
 
 def test_lines_that_are_split_at_once_give_what_they_give_one_by_one(tmp_path, monkeypatch):
     monkeypatch.setattr(grid, "CELLS_AT_A_TIME", 12)
-    monkeypatch.setattr(delimited, "_FEWEST_CELLS", 0)
     monkeypatch.setattr(delimited, "_PIECE", 17)
     rng, path, kinds = random.Random(0), tmp_path / "a.csv", Counter()
     for _ in range(250):
@@ -63,7 +63,16 @@ def test_lines_that_are_split_at_once_give_what_they_give_one_by_one(tmp_path, m
     ],
 )
 def test_the_usual_exports_are_split_at_once(lines):
-    assert list(map(list, split_lines("".join(lines), 2, ",", 2))) == [["1", "2"], ["x", ""]]
+    assert list(map(list, split_lines("".join(lines), 2, ",", 2, [0, 1]))) == [["1", "2"], ["x", ""]]
+
+
+@pytest.mark.parametrize("tries", [2, 12])
+def test_cells_with_the_same_hash_stay_apart(monkeypatch, tries):
+    monkeypatch.setattr(plain_lines, "_TRIES", tries)
+    rng = random.Random(0)
+    texts = [f"{rng.randrange(3000):0{rng.choice([4, 8, 9, 20])}}" for _ in range(5000)]
+    (column,) = split_lines("\n".join(texts), len(texts), ",", 1, [0])
+    assert (list(column), column.distinct) == (texts, list(dict.fromkeys(texts)))
 
 
 def test_an_error_far_down_a_large_file_names_its_line(tmp_path):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from secure_fed.data import cells, headings
 from secure_fed.data.formats.grid import Grid, Line, find_header, is_comment, top_lines
+from secure_fed.data.formats.plain_lines import split_lines
 from secure_fed.data.formats.source import Block, Reading
 from secure_fed.data.formats.text_lines import TextLines, lines_in
 from secure_fed.errors import InputError
@@ -18,7 +19,7 @@ MAX_LINE = 4 * 2**20  # characters
 csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # a cell may be a long text
 _PIECE = 2**13  # characters that are decoded at a time
 _MOST_AHEAD = 2**24  # characters that are read before they are split into cells
-_FEWEST_LINES, _FEWEST_CELLS = 1000, 50_000  # for fewer, Arrow is not worth its import and set-up
+_FEWEST_LINES = 500  # fewer are read sooner one by one
 _SEPARATORS = ("\t", ";", "|", ",")  # on a tie the comma loses, since it may be a decimal mark
 _QUOTED_NAMES = re.compile(r'"[^"]*"( "[^"]*")+\s*')  # as R's write.table begins a file
 
@@ -94,19 +95,18 @@ class Delimited(Grid):
             next((row for row in self._rows(lines, 1) if row[0] >= self.header_line), None)
             while (ahead := lines.peek(self._rows_in_a_block, _MOST_AHEAD))[1]:
                 start = lines.taken + 1
-                if columns := self._split_at_once(*ahead):
+                if columns := self._split_at_once(*ahead, places):
                     lines.skip()
-                    yield range(start, lines.taken + 1), [columns[place] for place in places]
+                    yield range(start, lines.taken + 1), columns
                 else:
                     yield from islice(self._blocks_of(self._rows(lines, start), places), 1)
 
-    def _split_at_once(self, text: str, lines: int) -> Sequence[Sequence[str]] | None:
-        width = len(self.header)
-        if lines < _FEWEST_LINES or lines * width < _FEWEST_CELLS or len(text) >= _MOST_AHEAD:
+    def _split_at_once(
+        self, text: str, lines: int, places: Sequence[int]
+    ) -> list[Sequence[str]] | None:
+        if lines < _FEWEST_LINES or len(text) >= _MOST_AHEAD:
             return None
-        from secure_fed.data.formats.plain_lines import split_lines
-
-        return split_lines(text, lines, self.separator, width)
+        return split_lines(text, lines, self.separator, len(self.header), places)
 
     def _lines(self) -> Iterator[Line]:
         return self._rows(self._text(), 1)

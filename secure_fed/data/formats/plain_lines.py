@@ -1,71 +1,127 @@
-"""Split many lines of a text table at once with Arrow, where each line is plainly one row.
+"""Split many lines of a text table at once, where each line is plainly one row.
 
-The `csv` module decides what a file means. This gives the same cells many times faster, and
-declines any lines on which the two could differ, or which need a closer look.
+The `csv` module decides what a file means. This finds the cells' ends in arrays, has `csv` read
+each distinct cell that has a quote or a leading space, and declines any lines that need more.
 """
 
 import csv
-import re
 from collections.abc import Sequence
-from typing import Any
+from functools import cache
 
 import numpy as np
-import pyarrow
-import pyarrow.csv
+from numpy.typing import NDArray
 
-from secure_fed.data.formats.coded import CodedCells
+from secure_fed.data.formats.coded import CodedCells, Indices
 
-_CODED = pyarrow.dictionary(pyarrow.int32(), pyarrow.string())
+_LONGEST = 64  # bytes in a cell that is compared as words of 8; a longer one is made a string
+_MASKS = np.array([2 ** (8 * size) - 1 for size in range(9)], "<u8")  # of a word's first bytes
+_MIXER = 0x9E3779B97F4A7C15  # odd, and so are its powers
+_TRIES = 12
 
 
-def split_lines(text: str, lines: int, separator: str, width: int) -> list[CodedCells] | None:
-    """Return the columns of a text, or None unless each of its `lines` is a row, and not blank.
+class _NotPlainError(Exception):
+    """The lines must be read one by one."""
+
+
+def split_lines(
+    text: str, lines: int, separator: str, width: int, places: Sequence[int]
+) -> list[Sequence[str]] | None:
+    """Return some columns of a text, or None unless each of its `lines` is a row, and not blank.
 
     Each row must have `width` cells, or the same number of further cells that are all blank.
     """
-    if not separator.isascii() or separator in " \0" or text[0] == "\ufeff" or "\0" in text:
+    if not separator.isascii() or separator == " " or "\0" in text:
         return None
+    if "\r" in text:
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+
+    @cache
+    def column(place: int) -> CodedCells:
+        own = _coded(data, starts[:, place].copy(), ends[:, place] - starts[:, place])
+        return _as_csv_reads(own, separator)
+
     try:
-        first = re.split("[\r\n]", text, maxsplit=1)[:1]
-        cells = max(width, len(next(csv.reader(first, delimiter=separator))))
-        # A quote that the last line leaves open takes in this further row, and so is noticed.
-        ending = "\n" * (not text.endswith(("\n", "\r"))) + separator.join(["x"] * cells)
-        table = _parsed(f"{text}{ending}\n".encode(), separator, cells)
-    except (csv.Error, pyarrow.ArrowException, UnicodeError):
-        return None
-    if len(table) != lines + 1:
-        return None
-    columns = [_without_last_row(column.chunk(0)) for column in table.columns]
-    for place, column in enumerate(columns):
-        if "\n " in "\n".join(["", *column.distinct]):  # `csv` skips such spaces, if not in quotes
-            if '"' in text:
-                return None
-            bare = CodedCells.of([cell.lstrip(" ") for cell in column.distinct])
-            columns[place] = CodedCells(bare.distinct, bare.places[column.places])
-    is_wider = any(cell.strip() for column in columns[width:] for cell in column.distinct)
-    return None if is_wider or _has_blank_row(columns) else columns[:width]
+        data = text.encode() + b"\n" * (not text.endswith("\n")) + bytes(_LONGEST)
+        ends = _ends_of_cells(data, lines, separator)
+        starts = np.append(0, ends.ravel()[:-1] + 1).reshape(ends.shape)
+        further = (column(place).distinct for place in range(width, ends.shape[1]))
+        if ends.shape[1] < width or any(cell.strip() for own in further for cell in own):
+            return None
+        for place in range(width) if '"' in text else ():
+            column(place)  # a stray quote in any column would move the cells' ends
+        is_blank = np.ones(lines, bool)
+        for own in map(column, [*reversed(places), *range(width)]):
+            is_blank &= np.array([not cell.strip() for cell in own.distinct])[own.places]
+            if not is_blank.any():
+                return [column(place) for place in places]
+    except (_NotPlainError, csv.Error, UnicodeError):
+        pass
+    return None
 
 
-def _parsed(text: bytes, separator: str, cells: int) -> Any:
-    names = list(map(str, range(cells)))
-    return pyarrow.csv.read_csv(
-        pyarrow.BufferReader(text),
-        pyarrow.csv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=names),
-        pyarrow.csv.ParseOptions(delimiter=separator, newlines_in_values=True),
-        pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, _CODED)),
-    )
+def _ends_of_cells(data: bytes, lines: int, separator: str) -> Indices:
+    """Return where each cell ends, as (lines, cells). A separator within quotes ends none."""
+    codes = np.frombuffer(data, np.uint8)
+    is_end = (codes == ord(separator)) | (codes == ord("\n"))
+    if b'"' in data:
+        is_end &= ~np.logical_xor.accumulate(codes == ord('"'))
+    ends = np.flatnonzero(is_end)
+    if not len(ends) or len(ends) % lines:
+        raise _NotPlainError
+    ends = ends.reshape(lines, -1)
+    if (codes[ends[:, -1]] != ord("\n")).any():
+        raise _NotPlainError
+    return ends
 
 
-def _without_last_row(array: Any) -> CodedCells:
-    indices = array.indices  # read from its buffer, since `to_numpy` would import pandas
-    places = np.frombuffer(indices.buffers()[1], np.int32, len(array) - 1, 4 * indices.offset)
-    return CodedCells(array.dictionary.to_pylist()[: places.max() + 1], places.astype(np.intp))
+def _coded(data: bytes, starts: Indices, lengths: Indices) -> CodedCells:
+    """Return the cells that lie at these places in `data`, just as they are written."""
+    if (longest := int(lengths.max())) <= _LONGEST:
+        at_each_byte = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+        words = np.empty((max(1, -(-longest // 8)), len(starts)), "<u8")
+        for place, own in enumerate(words):
+            masks = _MASKS.take(lengths - 8 * place, mode="clip")
+            np.bitwise_and(at_each_byte[starts + 8 * place], masks, out=own)
+        if (twins := _first_twins(words)) is not None:
+            firsts, numbers = np.flatnonzero(twins == np.arange(len(twins))), np.empty_like(twins)
+            numbers[firsts] = np.arange(len(firsts))
+            written = words.T[firsts].copy().view(f"S{8 * len(words)}").ravel().tolist()
+            return CodedCells(b"\n".join(written).decode().split("\n"), numbers[twins])
+    spans = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+    return CodedCells.of([data[start:end].decode() for start, end in spans])
 
 
-def _has_blank_row(columns: Sequence[CodedCells]) -> bool:
-    is_blank = np.ones(len(columns[0]), bool)
-    for column in sorted(columns, key=lambda column: len(column.distinct)):
-        is_blank &= np.array([not cell.strip() for cell in column.distinct])[column.places]
-        if not is_blank.any():
-            return False
-    return True
+def _first_twins(words: NDArray[np.uint64]) -> Indices | None:
+    """Return, for each cell, the first row that has the same words, or None if that takes long.
+
+    Each cell is compared with the first one that has its hash. Those that differ are hashed anew.
+    """
+    rows, twins = np.arange(words.shape[1]), np.empty(words.shape[1], np.intp)
+    bits, own = len(rows).bit_length() + 1, words
+    first_with = np.empty(2**bits, np.intp)
+    for attempt in range(1, _TRIES):
+        mixer = np.uint64(pow(_MIXER, attempt, 2**64))
+        hashes = own[0] * mixer
+        for word in own[1:]:
+            hashes = (hashes ^ hashes >> 32 ^ word) * mixer
+        slots = (hashes >> 64 - bits).view(np.int64)
+        first_with[slots[::-1]] = rows[::-1]  # of several values for one place, the last stays
+        twins[rows] = found = first_with[slots]
+        rows = rows[(words.take(found, axis=1) != own).any(0)]
+        if not len(rows):
+            return twins
+        own = words.take(rows, axis=1)
+    return None
+
+
+def _as_csv_reads(written: CodedCells, separator: str) -> CodedCells:
+    """Return the cells without their quotes and leading spaces. Each must be just one cell."""
+    joined = "\n".join(["", *written.distinct])
+    if '"' not in joined and "\n " not in joined:
+        return written
+    # A quote that is left open takes in the next line, so there is one after the last.
+    *rows, _ = csv.reader([*written.distinct, ""], delimiter=separator, skipinitialspace=True)
+    if len(rows) != len(written.distinct) or max(map(len, rows)) > 1:
+        raise _NotPlainError
+    read = CodedCells.of(list(map("".join, rows)))
+    return CodedCells(read.distinct, read.places[written.places])
