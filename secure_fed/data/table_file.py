@@ -22,6 +22,7 @@ from secure_fed.data.formats.workbook import Workbook
 from secure_fed.data.memory_file import MemoryFile
 from secure_fed.data.totals import refusing_totals
 from secure_fed.errors import CellError, InputError
+from secure_fed.extras import needing_extras
 from secure_fed.study.keys.data_keys import Data, FileLayout
 from secure_fed.study.keys.spelling import listing, normalise
 
@@ -58,7 +59,8 @@ class TableFile:
     def __init__(self, path: Path, reading: Reading | str = "utf-8") -> None:
         """Open the file and find its header. `reading` may be just the name of an encoding."""
         self.reading = Reading(reading) if isinstance(reading, str) else reading
-        self.path, self._source = path, _open(path, self.reading)
+        with needing_extras(f"reading {path}"):
+            self.path, self._source = path, _open(path, self.reading)
         self.header_line = self._source.header_line
         self.header, self.separator = self._source.header, self._source.separator
         self._copies = Counter(normalise(name) for name in self.header if name)

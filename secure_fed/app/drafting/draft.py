@@ -157,7 +157,7 @@ def draft_study(
     render = partial(_render, survey, outline, recipe, sites, target, out.absolute().parent)
     is_example = CellRule.for_study(min_cell, sum(survey.site_rows)) != CellRule(min_cell)
     if chosen and chosen.name in ("glm", "cox") and not epsilon and min_cell > 1 and not is_example:
-        from secure_fed.app.drafting.foresight import mend_regression  # it loads torch
+        from secure_fed.app.drafting.foresight import mend_regression  # it is slow to import
 
         paths = dict(zip(outline["sites"], sites, strict=True))
         mend_regression(survey, lambda: Study(tomllib.loads(render())).compiled.plan, paths)
