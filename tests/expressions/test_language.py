@@ -234,7 +234,8 @@ def fuzz(seed, count):
         )
         right = rng.choice("++*:/-").join(f"I({made_up(rng, 2)})" for _ in range(rng.randint(1, 2)))
         kind = rng.randrange(4)
-        text = damaged(rng, f"{left} ~ {right}" if kind else made_up(rng, 3))
+        condition = made_up(rng, 3) + rng.choice(["", " > 0", " != age"])
+        text = damaged(rng, f"{left} ~ {right}" if kind else condition)
         try:
             compiler = FormulaCompiler(STUDY, None)
             if kind == 0:
