@@ -11,6 +11,7 @@ from secure_fed.protocols.errors import Code
 from secure_fed.protocols.messages import Position
 from secure_fed.runtime.broadcasts import fill_fields
 from tests.clients.hostile import VARIANTS, composed, playing
+from tests.slow import slow_except
 
 
 def with_first(value, number):
@@ -50,7 +51,9 @@ def bad_broadcasts(step, parts):
         yield composed(parts | {"target": {TARGET_ROWS: torch.ones(5, 3)}})
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant", slow_except(VARIANTS, *(v for v in VARIANTS if not v.endswith(("masks", "signals"))))
+)
 def test_every_fault_of_every_field_is_refused_and_changes_nothing(variant, monkeypatch):
     monkeypatch.setattr("secure_fed.clients.site.MAX_BAD_REQUESTS", 1000)
     one_round = (

@@ -24,6 +24,7 @@ from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import read_step
 from secure_fed.runtime.coordinator_half import with_verdicts
 from tests.clients.hostile import VARIANTS, composed, playing, rows_of
+from tests.slow import slow_except
 
 SITES = "abcd"
 NEED_EVERY_SITE = ("statistics", "glm", "cox")
@@ -236,9 +237,7 @@ class HostileCoordinator(RuleBasedStateMachine):
             self.play.restart(site)
 
 
-@pytest.mark.parametrize(
-    "variant", [v if v in IN_CI else pytest.param(v, marks=pytest.mark.slow) for v in VARIANTS]
-)
+@pytest.mark.parametrize("variant", slow_except(VARIANTS, *IN_CI))
 def test_every_sum_that_opens_has_the_inputs_of_an_honest_run(variant):
     seen = Counter()
     run_state_machine_as_test(

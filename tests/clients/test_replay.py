@@ -24,6 +24,7 @@ from secure_fed.runtime.replay import FINAL_MODEL
 from secure_fed.threat_models.federation import federation
 from secure_fed.threat_models.tampering import AttackOverError, honest_half, run_tampered
 from tests.clients.hostile import plan_of, rows_of
+from tests.slow import slow_except
 
 SITES, ROWS = "abc", 60
 KEYS = {
@@ -138,9 +139,7 @@ def played(variant, **more):
     return federation(plan, {site: rows_of(site, plan, ROWS) for site in SITES}, checking=True)
 
 
-@pytest.mark.parametrize(
-    "variant", [v if v in IN_CI else pytest.param(v, marks=pytest.mark.slow) for v in KEYS]
-)
+@pytest.mark.parametrize("variant", slow_except(KEYS, *IN_CI))
 def test_every_altered_request_of_a_whole_run_is_refused_and_the_true_one_is_taken(variant):
     seen = Counter()
     with played(variant) as made:

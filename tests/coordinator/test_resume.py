@@ -10,6 +10,7 @@ from secure_fed.protocols.wire import decode
 from secure_fed.simulation.simulation import Tap
 from tests import examples
 from tests.simulation.recording import entries_of, metrics_of
+from tests.slow import slow_except
 
 
 class StopAfterEachStage(Monitor):
@@ -35,7 +36,13 @@ class Crash(Tap):
 
 
 @pytest.mark.parametrize(
-    "keys", [*({"method": m} for m in examples.METHODS), {"target.share": True}], ids=str
+    "keys",
+    slow_except(
+        [*({"method": m} for m in examples.METHODS), {"target.share": True}],
+        {"method": "copa"},
+        {"method": "gala"},
+    ),
+    ids=str,
 )
 def test_a_run_stopped_after_every_stage_gives_the_same_model(table_study, tmp_path, keys):
     study, out, model = table_study.replace(keys), tmp_path / "stopped", None

@@ -25,6 +25,7 @@ from secure_fed.protocols.wire import RunContext
 from secure_fed.runtime.assembly import site_half
 from secure_fed.transport.base import MemoryTransport
 from tests.clients.hostile import plan_of, rows_of
+from tests.slow import slow_except
 
 SITES = "abc"
 STUDIES = {
@@ -138,15 +139,8 @@ class Run(MemoryTransport):
         return steps, None if self.plan.private else model, noise
 
 
-IN_CI = {("copa", "b"), ("glm", "c"), ("dp", COORDINATOR)}
-
-
 @pytest.mark.parametrize(
-    ("study", "party"),
-    [
-        pytest.param(*case, marks=[] if case in IN_CI else pytest.mark.slow)
-        for case in product(STUDIES, (COORDINATOR, *SITES))
-    ],
+    ("study", "party"), slow_except(product(STUDIES, (COORDINATOR, *SITES)), ("copa", "b"))
 )
 def test_a_crash_at_any_point_loses_nothing(tmp_path, monkeypatch, study, party):
     variant, keys = STUDIES[study]

@@ -1,5 +1,7 @@
 """Whole runs of each method."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch
 from secure_fed import load_model
 from tests import examples
 from tests.simulation.recording import metrics_of
+from tests.slow import slow_except
 
 CASES = [
     *({"method": method} for method in examples.METHODS),
@@ -15,9 +18,13 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("keys", CASES, ids=str)
 @pytest.mark.parametrize(
-    "study", ["table_study", pytest.param("image_study", marks=pytest.mark.slow)]
+    ("study", "keys"),
+    slow_except(
+        product(["table_study", "image_study"], CASES),
+        *product(["table_study"], [{"method": "copa"}, {"method": "gala"}]),
+    ),
+    ids=str,
 )
 def test_every_back_end_gives_the_same_model_file(request, tmp_path, study, keys):
     study = request.getfixturevalue(study).replace(keys)
@@ -28,7 +35,7 @@ def test_every_back_end_gives_the_same_model_file(request, tmp_path, study, keys
     assert not any(s["failure"] or s["dropouts"] for s in metrics_of(tmp_path / "masked")["steps"])
 
 
-@pytest.mark.parametrize("method", examples.METHODS)
+@pytest.mark.parametrize("method", slow_except(examples.METHODS, "copa", "gala"))
 def test_each_method_learns_images_that_differ_between_sites(image_study, tmp_path, method):
     examples.run(image_study, tmp_path / "run", {"method": method, "rounds": 10})
     model, accuracy = load_model(tmp_path / "run"), metrics_of(tmp_path / "run")["accuracy"]

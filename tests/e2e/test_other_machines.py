@@ -21,6 +21,7 @@ from secure_fed.protocols.wire import Packet, RunContext
 from secure_fed.threat_models.federation import federation
 from secure_fed.transport.base import MemoryTransport
 from tests.clients.hostile import plan_of, rows_of
+from tests.slow import slow_except
 
 SITES, ROWS = "abc", 150
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="it turns off x86 features")
@@ -32,7 +33,6 @@ OLDER_CPU = {
     "OPENBLAS_CORETYPE": "Nehalem",
     "NPY_DISABLE_CPU_FEATURES": "X86_V4 AVX512_ICL AVX512_SPR",
 }
-IN_CI = ("fedsgd", "glm")
 WIDE = {"rounds": 4, "model": {"name": "mlp", "width": 64}}
 CASES = {
     "fedavg": WIDE | {"aggregation": {"bits": 16}},
@@ -89,9 +89,7 @@ def other_machine():
         ours.send(None)
 
 
-@pytest.mark.parametrize(
-    "variant", [v if v in IN_CI else pytest.param(v, marks=pytest.mark.slow) for v in CASES]
-)
+@pytest.mark.parametrize("variant", slow_except(CASES, "glm"))
 def test_replays_agree(other_machine, variant):
     plan, refusals = plan_for(variant), []
     with federation(

@@ -13,6 +13,7 @@ from secure_fed import InputError, Study, load_model, plugins
 from secure_fed.data.read import read
 from tests import examples
 from tests.simulation.recording import metrics_of
+from tests.slow import slow_except
 
 
 class Awkward(nn.Module):
@@ -70,15 +71,14 @@ def study():
     )
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        *({"method": method} for method in examples.METHODS),
-        {"model.freeze": "all", "training": {"batch_size": 6}, "target.share": True}
-        | {"target.rows": 60},
-        {"model": {}},
-    ],
-)
+CASES = [
+    *({"method": method} for method in examples.METHODS),
+    {"model.freeze": "all", "training": {"batch_size": 6}, "target.share": True, "target.rows": 60},
+    {"model": {}},
+]
+
+
+@pytest.mark.parametrize("keys", slow_except(CASES, {"method": "copa"}, {"method": "gala"}))
 def test_it_learns_and_repeats_whatever_torchs_own_seed(study, tmp_path, keys):
     first = examples.run(study, tmp_path / "run", keys)
     torch.rand(3)

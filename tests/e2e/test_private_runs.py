@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import product
 
 import numpy as np
 import pytest
@@ -14,12 +15,20 @@ from secure_fed.app.export import export
 from secure_fed.privacy.accounting import compose
 from tests import examples
 from tests.simulation.recording import entries_of, metrics_of
+from tests.slow import slow_except
 
 CASES = [*({"method": method} for method in examples.METHODS), {"target.share": True}]
 
 
-@pytest.mark.parametrize("keys", CASES, ids=str)
-@pytest.mark.parametrize("study", ["table_study", "image_study"])
+@pytest.mark.parametrize(
+    ("study", "keys"),
+    slow_except(
+        product(["table_study", "image_study"], CASES),
+        *product(["table_study"], CASES),
+        ("image_study", {"method": "copa-dg"}),
+    ),
+    ids=str,
+)
 def test_the_ledger_adds_up_to_the_reported_epsilon(request, tmp_path, study, keys):
     keys = keys | {
         "privacy.epsilon": 3,

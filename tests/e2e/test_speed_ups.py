@@ -28,6 +28,7 @@ def test_sites_side_by_side_give_the_model_that_they_give_in_turn(image_study, t
     assert examples.run(study, tmp_path / "b", tap=Recording()) == together
 
 
+@pytest.mark.slow
 def test_mixed_precision_learns_and_is_local(image_study, tmp_path):
     study = image_study.replace({"rounds": 5, "method": "gala"})
     mixed = study.replace({"precision": "mixed"})

@@ -12,6 +12,7 @@ from secure_fed.learning.weights import class_sums, memberships, similarity, uni
 from secure_fed.methods import CoordinatorMethod
 from tests import examples
 from tests.simulation.recording import metrics_of
+from tests.slow import slow_except
 
 
 @pytest.fixture
@@ -34,6 +35,7 @@ def share_called_ill(run):
     return model(model.read(run.parent / "t.csv")).softmax(1)[:, 1].mean().item()
 
 
+@pytest.mark.slow
 def test_the_balance_term_spares_a_rare_outcome_unless_it_pulls_toward_even(rare_study, tmp_path):
     arms = {
         "off": {},
@@ -76,7 +78,7 @@ def test_copa_still_finds_a_rare_outcome(rare_study, tmp_path):
     assert metrics["balanced_accuracy"] > 0.7
 
 
-@pytest.mark.parametrize("method", ["copa", "gala"])
+@pytest.mark.parametrize("method", slow_except(["copa", "gala"], "gala"))
 def test_a_collapse_is_undone_and_reported(table_study, tmp_path, monkeypatch, capsys, method):
     study = table_study.replace(
         {"method": method, "training.target_learning_rate": 1000, "gala.igd_weight": 1}

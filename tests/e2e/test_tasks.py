@@ -3,6 +3,7 @@
 import csv
 import json
 import tomllib
+from itertools import product
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from secure_fed import InputError, Study, load_model
 from secure_fed.data.read import read as read_rows
 from tests import examples
 from tests.outcomes import INIT, write_hospitals
+from tests.slow import slow_except
 
 COLUMNS = {
     "classification": ["id", "prediction", "p_no", "p_yes"],
@@ -92,8 +94,10 @@ def test_under_dp_a_task_is_learnt_and_scored(command, tmp_path, task, method, n
     assert read(tmp_path / "outside")[name] > good - 0.1
 
 
-@pytest.mark.parametrize("task", INIT)
-@pytest.mark.parametrize("patients", [False, True])
+@pytest.mark.parametrize(
+    ("task", "patients"),
+    slow_except(product(INIT, [False, True]), *product(INIT, [False]), ("classification", True)),
+)
 def test_with_almost_no_noise_held_out_sums_give_the_score(command, tmp_path, task, patients):
     more = ["--patient", "patient"] if patients else []
     study = drafted(command, tmp_path, task, *more, patients=patients)

@@ -241,6 +241,7 @@ def test_a_bad_image_is_named(tmp_path, name, make, message):
     assert name not in caught.value.discreet
 
 
+@pytest.mark.slow
 def test_from_folders_to_predictions_and_a_program_that_needs_only_torch(
     command, tmp_path, monkeypatch
 ):

@@ -12,6 +12,7 @@ from secure_fed.protocols.messages import Reveal
 from secure_fed.protocols.wire import decode
 from tests import examples
 from tests.simulation.recording import Recording, entries_of
+from tests.slow import slow_except
 
 CASES = [
     *({"method": method} for method in examples.METHODS),
@@ -59,7 +60,7 @@ def exposed(study, recording):
     return found
 
 
-@pytest.mark.parametrize("keys", CASES, ids=str)
+@pytest.mark.parametrize("keys", slow_except(CASES, *CASES[-2:]), ids=str)
 def test_no_sites_value_reaches_the_coordinator_unless_the_sum_is_plain(
     table_study, tmp_path, keys
 ):
@@ -105,7 +106,9 @@ def test_the_targets_rows_go_to_the_sites_only_when_shared(table_study, tmp_path
     assert any("target rows" in entry.fields for entry in transcript) == share
 
 
-@pytest.mark.parametrize("keys", CASES, ids=str)
+@pytest.mark.parametrize(
+    "keys", slow_except(CASES, {"method": "copa"}, {"method": "gala"}), ids=str
+)
 def test_the_ledgers_and_the_transcript_hold_exactly_the_bytes_on_the_wire(
     table_study, tmp_path, keys
 ):

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import product
 
 import pytest
 from safetensors import safe_open
@@ -15,6 +16,7 @@ from secure_fed.plan.steps import Field, Release
 from secure_fed.study import compiler
 from secure_fed.study.stored_plan import read_plan
 from tests import examples
+from tests.slow import slow_except
 
 TRAINING = (*examples.METHODS, "fedsgd", "centroids")
 OTHER_VALUES = {
@@ -61,8 +63,17 @@ def is_stored(plan, key):
     return last in (plan.agreed.get(section, {}) if section else plan.agreed)
 
 
-@pytest.mark.parametrize("epsilon", [None, 8.0])
-@pytest.mark.parametrize("method", [*TRAINING, "glm", "statistics"])
+@pytest.mark.parametrize(
+    ("method", "epsilon"),
+    slow_except(
+        product([*TRAINING, "glm", "statistics"], [None, 8.0]),
+        ("gala", None),
+        ("copa", 8.0),
+        ("fedsgd", 8.0),
+        ("glm", 8.0),
+        ("statistics", 8.0),
+    ),
+)
 def test_a_stored_key_changes_the_digest_and_no_other_key_changes_the_run(
     table_study, tmp_path, repeat_noise, method, epsilon
 ):

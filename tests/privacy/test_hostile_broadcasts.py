@@ -4,6 +4,7 @@ Both runs are given the same noised values. All that the site then answers must 
 """
 
 from functools import lru_cache
+from itertools import product
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from secure_fed.runtime.assembly import site_half
 from secure_fed.runtime.broadcasts import StepInput
 from tests import texts
 from tests.privacy.sites import RESNET, UnlimitedAccount, model_settings, pinned_draws
+from tests.slow import slow_except
 
 # Between them, these steps make every release that reads a row, and every kind of training.
 STEPS = {
@@ -167,8 +169,14 @@ def check_model(model, method_name, broadcasts, count=4):
     assert reached == {name for names in steps_of(method).values() for name in names}
 
 
-@pytest.mark.parametrize("method", STEPS)
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("name", "method"),
+    slow_except(
+        product(MODELS, STEPS),
+        ("mlp", "gala"),
+        *((name, "copa") for name in MODELS if name not in ("resnet50", "resnet101")),
+    ),
+)
 def test_no_broadcast_lets_a_row_past_its_sensitivity(name, method, unpretrained):
     model, broadcasts = MODELS[name]
     check_model(model, method, broadcasts)

@@ -102,6 +102,7 @@ def test_a_patients_rows_are_sampled_and_held_out_together():
     assert _held_out(other_visits, 0.2).equal(_held_out(rows, 0.2)[:2000])
 
 
+@pytest.mark.slow
 def test_noise_labels_score_near_a_half_only_when_patients_are_held_out_whole(tmp_path):
     rng, paths = np.random.default_rng(0), []
     for site in "abc":

@@ -74,6 +74,7 @@ def test_a_run_learns_though_the_sum_of_moments_fails(table_study, tmp_path):
     assert metrics_of(tmp_path / "run")["auc"] > 0.85
 
 
+@pytest.mark.slow
 def test_a_wide_table_with_a_rare_outcome_comes_near_pooled_rows(tmp_path):
     pooled, _, ours = wide_table.aucs(tmp_path, seed=1, epsilon=1, rows=4500, sites=3)
     assert ours > pooled - 0.035

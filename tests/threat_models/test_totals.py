@@ -13,7 +13,7 @@ from tests import examples
         dropouts.ordinary_dropout,
         groups.groups_of_two,
         rounding.agreement_grid,
-        rounding.public_dither,
+        pytest.param(rounding.public_dither, marks=pytest.mark.slow),
     ],
 )
 def test_it_succeeds_only_on_the_control(tmp_path, experiment):
