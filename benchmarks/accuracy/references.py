@@ -44,11 +44,13 @@ class Reference:
             for name, site in settings.sites.items()
         }
         assert settings.model.freeze != "all", "the references train on rows, not on features"
-        self.server = load_coordinator_data(settings)
+        server = load_coordinator_data(settings)
+        self.target = None if server.target is None else torch.from_numpy(server.target)
+        self.scored = server.scored.as_tensors()
         self.rounds = range(1, settings.rounds + 1)
 
     def accuracy(self, form):
-        heads, scored = getattr(self, form)(), self.server.scored
+        heads, scored = getattr(self, form)(), self.scored
         predicted = mean_prediction(self.extractor.features(scored.x), heads).argmax(1)
         return float((predicted == scored.y).double().mean())
 
@@ -100,7 +102,7 @@ class Reference:
         return self._federate({"target": Rows.join([own] * len(self.sites))})
 
     def copa(self):
-        extractor, target = self.extractor, self.server.target
+        extractor, target = self.extractor, self.target
         state, heads = extractor.state(), dict.fromkeys(self.sites, extractor.initial_head)
         for round_ in self.rounds:
             trained = {
@@ -131,7 +133,7 @@ class Reference:
 
     def kd3a(self):
         """The mean takes in the norms' statistics too, which is the authors' BatchNorm MMD."""
-        extractor, target = self.extractor, self.server.target
+        extractor, target = self.extractor, self.target
         state, head = extractor.state(), extractor.initial_head
         for round_ in self.rounds:
             trained = [self._train(n, round_, rows, state, head) for n, rows in self.sites.items()]
@@ -164,7 +166,7 @@ class Reference:
             return (F.cross_entropy(scores, mixed, reduction="none") * agreed[places].to(x)).mean()
 
         job, parameters = TrainingJob("target", round_, 1), [*extractor.parameters(), head]
-        rows = Rows(self.server.target, torch.arange(len(labels)))
+        rows = Rows(self.target, torch.arange(len(labels)))
         self._trainer("coordinator").descend(job, parameters, loss, rows)
         return extractor.state(), head.detach().cpu()
 
@@ -184,7 +186,7 @@ class Reference:
             return unit_length(class_sums(features, p))
 
         if site == min(self.sites):
-            self._target_centroids = centroids(self.server.target)
+            self._target_centroids = centroids(self.target)
         own = centroids(self.sites[site].x, self.sites[site].y)
         return self.settings.options.temperature * float(
             similarity(own, self._target_centroids).sum()
@@ -210,7 +212,7 @@ class Reference:
         return [head]
 
     def _agree(self, round_, head, groups):
-        extractor, gala, target = self.extractor, self.settings.options, self.server.target
+        extractor, gala, target = self.extractor, self.settings.options, self.target
         mix = extractor.frozen(wanted_mix(extractor.probabilities(target, head), gala.balance))
 
         def loss(x, _, generator):
