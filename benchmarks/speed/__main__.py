@@ -32,7 +32,7 @@ Flower signs nothing and checks no total. Its messages are not serialised, and n
 FATE signs nothing, checks no bound and no total, and survives no dropout. Nothing is serialised.
 The floor is each site's keystream for each peer, at 32 bits: no key is agreed, and nothing added.
 "primitives" adds a signature check and a key agreement for each peer, and SHA-256 of each upload
-at both ends. It too rounds, adds and tags nothing, so no first sum at 32 bits can be faster."""
+at both ends. It rounds, adds and tags nothing, so our first sum at 32 bits cannot be faster."""
 
 
 @cache
