@@ -30,7 +30,7 @@ def _marks(terms: Terms, rows: ArrayRows) -> list[Floats]:
     grid, (time, way), slots = sorted(curve_times(terms)), rows.y.T, table_shape(terms)[1]
     marked = [(way, time), *[(ENTRY, entries_of(terms, rows))] * has_entries(terms)]
     return [
-        kind * slots + np.searchsorted(grid, at, "left") + np.searchsorted(grid, at, "right")
+        np.add(kind * slots, np.searchsorted(grid, at) + np.searchsorted(grid, at, "right"))
         for kind, at in marked
     ]
 

@@ -129,14 +129,14 @@ class ProportionalHazards(Likelihood):
             """Return the total of the rows' values in each event's risk set."""
             leaving = by_time(place, values) - by_time(first[late] - 1, values[late])
             at_risk = leaving[::-1].cumsum()[::-1]
-            return at_risk[own] - gone * by_time(event_places, values[events])[own]
+            return np.asarray(at_risk[own] - gone * by_time(event_places, values[events])[own])
 
         def met(jumps: Floats) -> Floats:
             """Return, for each row, the total of the `jumps` of the risk sets that it is in."""
             so_far = np.insert(by_time(own, jumps).cumsum(), 0, 0)
             found = so_far[1:][place] - so_far[first]
             found[events] -= by_time(own, gone * jumps)[event_places]
-            return found
+            return np.asarray(found)
 
         sizes = in_risk_sets(hazards)
         means = np.array([in_risk_sets(hazards * (x[:, n] - centre[n])) for n in range(count)])
@@ -151,7 +151,7 @@ class ProportionalHazards(Likelihood):
                 by_time(own, means[term]) / ties.clip(min=1),
             )
             at_risk = expected * values - hazards * met(shares / sizes * means[term])
-            return observed * (values - typical[place]) - at_risk
+            return np.asarray(observed * (values - typical[place]) - at_risk)
 
         def scores() -> Floats:
             return np.array(list(map(score, range(count)))).T

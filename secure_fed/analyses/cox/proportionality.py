@@ -38,7 +38,7 @@ def trend_sums(hazards: ProportionalHazards, census: Census, given: Arrays) -> A
     A clock that stays at 0 asks for nothing. Any other has a deviation of 1 over the events, so
     the noise is of the same size as in the fit's own sums.
     """
-    sample = census.sample._replace(x=census.sample.x - given["means"])
+    sample = census.about(given["means"])
     clock = np.interp(sample.y[:, 0], [0, *sorted(curve_times(hazards.terms))], given["clock"])
     with np.errstate(all="ignore"):
         plain, trend, squared = (

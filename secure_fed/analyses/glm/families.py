@@ -4,7 +4,6 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import scipy
@@ -25,6 +24,7 @@ from secure_fed.analyses.inference.solver import RegressionSolver
 from secure_fed.methods import Terms
 
 _REACH = 3.5  # of a residual under DP, in standard deviations
+_ROWS_AT_A_TIME = 2**14  # so that they stay in the cache
 _OVERDISPERSED = 1.5
 _LARGEST_EFFECT = 1e12  # in log odds. Past it, rounding leaves no intercept to find
 _LAST_STEP = 1e-6  # toward an intercept. The error that is left is about its square
@@ -65,46 +65,62 @@ class Family(Likelihood):
         return type(self)(replace(self.terms, options=options))
 
     def derivatives_at(self, sample: ModelRows, given: dict[str, Floats]) -> Derivatives:
-        if not self.variances:
-            return super().derivatives_at(sample, given)
-        point = given["intercepts"][0], given["coefficients"], given["variances"]
-        return marginal_derivatives(self, sample, *point)
+        intercept, coefficients = given["intercepts"][0], given["coefficients"]
+        if self.variances:
+            return marginal_derivatives(self, sample, intercept, coefficients, given["variances"])
+        x, offset, y, w = sample
+        found = self._differentiated(sample, intercept, effect := x @ coefficients + offset)
+        if not self.has_site_baselines:
+            return found
+        mean, weights = self.moments(intercept + effect)
+        weights = weights * w
+        pooled = np.array([w @ (y - mean), weights.sum(), *weights @ x])
+        return replace(found, pooled=pooled, pooled_weights=weights)
 
     def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
         """Differentiate the likelihood or, if the site has its own intercept, its profile.
 
         Those are the usual ones, of terms that are centred on the site's weighted means.
         """
-        x, _, y, w = sample
-        effect, origin = x @ coefficients + sample.offset, np.zeros(x.shape[1])
-        if not self.has_site_baselines:
-            return self._at(intercept + effect, sample, is_centred=False)
-        mean, weights = self.moments(intercept + effect)
-        weights = weights * w
-        pooled = np.array([w @ (y - mean), weights.sum(), *weights @ x])
-        if self.is_informative(sample):
-            found = self._at(self.own_intercept(effect, y, w) + effect, sample, is_centred=True)
-            found = replace(found, gradient=found.gradient[1:], hessian=found.hessian[1:, 1:])
-        else:  # the intercept is infinite, and then fits every row
-            none, scores = np.zeros(len(y)), partial(np.zeros, (len(y), 1 + len(origin)))
-            found = Derivatives(0.0, origin, np.diag(origin), np.zeros(1), none, none, scores)
-        return replace(found, pooled=pooled, pooled_weights=weights)
+        return self._differentiated(sample, intercept, sample.x @ coefficients + sample.offset)
 
-    def _at(self, predictor: Floats, sample: ModelRows, *, is_centred: bool) -> Derivatives:
-        x, _, y, w = sample
-        mean, variance = self.moments(predictor)
-        value, errors = float(w @ self.log_likelihoods(predictor, y)), y - mean
-        residuals, weights = w * errors, w * variance
-        squares = (residuals * errors / variance)[variance > 0]
+    def value(
+        self, sample: ModelRows, intercept: float, coefficients: Floats
+    ) -> tuple[float, Floats]:
+        return self._fitted(sample, intercept, sample.x @ coefficients + sample.offset)[:2]
+
+    def _fitted(
+        self, sample: ModelRows, intercept: float, effect: Floats
+    ) -> tuple[float, Floats, Floats, Floats]:
+        """Return the `value`, `checks`, `weights` and `residuals` of the `derivatives`."""
+        y, w = sample.y, sample.w
+        if self.has_site_baselines:
+            if not self.is_informative(sample):  # the intercept is infinite, and fits every row
+                return 0.0, np.zeros(1), np.zeros(len(y)), np.zeros(len(y))
+            intercept = self.own_intercept(effect, y, w)
+        value, (weights, residuals, squares) = 0.0, np.empty((3, len(y)))
+        for start in range(0, len(y), _ROWS_AT_A_TIME):
+            rows = slice(start, start + _ROWS_AT_A_TIME)
+            mean, variance = self.moments(predictor := intercept + effect[rows])
+            value += float(w[rows] @ self.log_likelihoods(predictor, y[rows]))
+            errors = y[rows] - mean
+            weights[rows], residuals[rows] = w[rows] * variance, w[rows] * errors
+            squares[rows] = np.where(variance > 0, residuals[rows] * errors / variance, 0)
         if not self.is_linear:  # they then serve only for a caution
             squares = held_down(squares, self.terms.privacy.min_cell)
+        return value, np.array([squares.sum()]), weights, residuals
+
+    def _differentiated(self, sample: ModelRows, intercept: float, effect: Floats) -> Derivatives:
+        value, checks, weights, residuals = self._fitted(sample, intercept, effect)
+        x, first = sample.x, int(self.has_site_baselines)
+        is_centred = self.has_site_baselines and self.is_informative(sample)
         centre = weighted_centre(x, weights) if is_centred else np.zeros(x.shape[1])
         gradient, hessian = cross_products(x, centre, residuals, weights)
 
         def scores() -> Floats:
             return np.vstack([residuals, (x - centre).T * residuals]).T
 
-        checks = np.array([squares.sum()])
+        gradient, hessian = gradient[first:], hessian[first:, first:]
         return Derivatives(value, gradient, hessian, checks, weights, residuals, scores)
 
     def describe(self) -> str:
@@ -160,11 +176,13 @@ class Binomial(Family):
         low, high = middle - effect.max() - 1, middle - effect.min() + 1
         if not max(abs(low), abs(high)) < _LARGEST_EFFECT:
             return math.nan
-        at, step = middle - w @ effect / w.sum(), high - low
+        at, step, mean = middle - w @ effect / w.sum(), high - low, np.empty(len(y))
         with np.errstate(all="ignore"):
             while abs(step) > 1e-12 * (1 + abs(at)):
-                mean = 1 / (1 + np.exp(-at - effect))
-                excess, slope = w @ mean - events, w @ (mean - mean * mean)
+                np.exp(np.subtract(-at, effect, out=mean), out=mean)
+                np.reciprocal(np.add(mean, 1, out=mean), out=mean)
+                expected = w @ mean
+                excess, slope = expected - events, expected - w @ np.square(mean, out=mean)
                 low, high = (low, at) if excess > 0 else (at, high)
                 newton = -excess / slope
                 if abs(newton) < _LAST_STEP:

@@ -13,6 +13,8 @@ from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.plan.formula import Formula, range_of
 from secure_fed.study.keys.data_keys import Data
 
+_SAMPLE = 2000  # values
+
 
 @dataclass(frozen=True)
 class Condition:
@@ -48,6 +50,10 @@ Cell = tuple[Condition, ...]  # a cell is the patients who meet all of its condi
 
 def ranked(values: Floats, place: int) -> float:
     """Return the value that has this place in ascending order."""
+    if step := len(values) // _SAMPLE:  # where many are equal, a guess is quick to confirm
+        guess = np.sort(values[::step])[place // step]
+        if np.count_nonzero(values < guess) <= place < np.count_nonzero(values <= guess):
+            return float(guess)
     return float(np.partition(values, place)[place])
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import cached_property, reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,13 +10,15 @@ from numpy.typing import NDArray
 from secure_fed.analyses.inference.cells import Cell, Condition, is_flag, middle
 from secure_fed.analyses.inference.dominance import dominant_rows, weighty_patients
 from secure_fed.analyses.inference.halves import Arrays, unusable_cells, without_outcome
-from secure_fed.analyses.inference.likelihood import Likelihood, rows_of
+from secure_fed.analyses.inference.likelihood import Likelihood, ModelRows, rows_of
 from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.patient_sets import PatientSets
 from secure_fed.analyses.inference.patients import Places, patient_of_each_row, totals_by_patient
 from secure_fed.analyses.inference.screening import Group
 from secure_fed.data.rows import ArrayRows
 from secure_fed.plan.formula import Factor, declared_spread
+
+_FIRST_ROWS = 20  # for each patient that a test needs. These rows mostly settle it.
 
 
 def _with_several_rows(patients: Places) -> int:
@@ -44,6 +47,7 @@ class Census:
         self._all_sets, self._sets = PatientSets(self._everyone), PatientSets(self.patients)
         self.gaps = likelihood.design.gaps(columns.x)
         self._x, self._meeting = rows_of(columns.x, self._complete), dict[Condition, Mask]()
+        self._about: tuple[Floats, ModelRows] | None = None
         self._is_weighted = not (self.sample.w == 1).all()
         self.informative = likelihood.informative_rows(self.sample)
         outcome = likelihood.outcome(self.sample)
@@ -52,6 +56,12 @@ class Census:
     def among(self, chosen: Mask) -> int:
         """Return how many patients have a complete row that is chosen."""
         return self._sets.among(chosen)
+
+    def about(self, means: Floats) -> ModelRows:
+        """Return the complete rows with these means taken from their terms. The last are kept."""
+        if self._about is None or not np.array_equal(self._about[0], means):
+            self._about = means.copy(), self.sample._replace(x=self.sample.x - means)
+        return self._about[1]
 
     def by_patient(self, values: Floats) -> Floats:
         """Add up each patient's complete rows in each column. The patients come in any order."""
@@ -165,15 +175,22 @@ class Census:
     def _twins(self) -> list[int]:
         """Count the patients in whom two columns differ, or agree if that is the rarer."""
         tests, places = self._screening, self._likelihood.design.places
-        values: list[Floats | Mask] = [
+        values: list[NDArray[Any]] = [
             self._x[:, places[cell[0].column]] if cell[0].category is None else self.members(cell)
             for cell in (tests.comparable if tests.is_on else [])
         ]
         opposites = [~own if own.dtype == bool else 1 - own for own in values]
         return [
-            min(self.among(values[b] != values[a]), self.among(values[b] != opposites[a]))
+            min(self._differing(values[b], values[a]), self._differing(values[b], opposites[a]))
             for a, b in zip(*tests.twin_pairs, strict=True)
         ]
+
+    def _differing(self, one: Floats | Mask, other: Floats | Mask) -> int:
+        """Count the patients in whom two columns differ, but only up to the number that passes."""
+        least, first = self._screening.least, slice(_FIRST_ROWS * self._screening.least)
+        if len(set(self.patients[first][one[first] != other[first]].tolist())) >= least:
+            return least
+        return min(least, self.among(one != other))
 
     def _extremes(self) -> list[int]:
         """Count the patients who dominate a product's terms, the outcome, and the offset."""
@@ -225,8 +242,7 @@ class Census:
             cells.append(each.holds(values))
         for own, members in zip(flags, cells, strict=True):
             lost = members & is_lost
-            culprit = np.argmax([np.count_nonzero(lost & each) for each in self.gaps.T])
-            is_most = 2 * np.count_nonzero(lost) > np.count_nonzero(members)
-            lacking = self._all_sets.among(members & self.gaps[:, culprit])
-            own[culprit] = is_most and lacking >= tests.least
+            if 2 * np.count_nonzero(lost) > np.count_nonzero(members):
+                culprit = np.argmax([np.count_nonzero(lost & each) for each in self.gaps.T])
+                own[culprit] = self._all_sets.among(members & self.gaps[:, culprit]) >= tests.least
         return flags

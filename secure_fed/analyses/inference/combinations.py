@@ -33,7 +33,7 @@ def centred(census: Census) -> Floats:
     x = x - x[used.argmax()]  # so that a term that is constant at this site is exactly 0
     x -= used @ x / np.count_nonzero(used)
     x[~used] = 0
-    return x
+    return np.asarray(x)
 
 
 def rough_covariances(census: Census, x: Floats) -> Floats:

@@ -4,7 +4,7 @@ import numpy as np
 
 from secure_fed.analyses.inference.limbs import Floats
 
-_VALUES_AT_A_TIME, _FEWEST_ROWS = 2**16, 512
+_VALUES_AT_A_TIME, _FEWEST_ROWS = 2**15, 512
 
 
 def weighted_centre(x: Floats, weights: Floats) -> Floats:
@@ -21,12 +21,13 @@ def cross_products(
     """Return Xᵀ·residuals and Xᵀ·diag(weights)·X, where X is 1 and then `x` less its `centre`."""
     count = 1 + x.shape[1]
     size = max(_FEWEST_ROWS, _VALUES_AT_A_TIME // count)
-    gradient, hessian, room = np.zeros(count), np.zeros((count, count)), np.empty(count * size)
+    found = np.zeros((count + 1, count))
+    piece, weighted = np.ones((count, size)), np.empty((count + 1, size))
     for start in range(0, len(x), size):
         rows = slice(start, start + size)
-        piece = room[: count * len(weights[rows])].reshape(count, -1)
-        piece[0] = 1
+        piece, weighted = piece[:, : len(x) - start], weighted[:, : len(x) - start]
         np.subtract(x[rows].T, centre[:, None], out=piece[1:])
-        gradient += piece @ residuals[rows]
-        hessian += piece * weights[rows] @ piece.T
-    return gradient, hessian
+        np.multiply(piece, weights[rows], out=weighted[1:])
+        weighted[0] = residuals[rows]
+        found += weighted @ piece.T
+    return found[0], found[1:]

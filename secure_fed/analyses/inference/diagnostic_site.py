@@ -70,18 +70,22 @@ class DiagnosticSite:
     def _log_likelihoods(self, given: Arrays) -> Floats:
         """Return the log-likelihood and its gain. The gain is no more precise than a Hessian."""
         likelihood, coefficients = self._likelihood, given["coefficients"]
-        centred = self._sample._replace(x=self._sample.x - given["means"])
-        found, gain = likelihood.derivatives_at(centred, given), 0.0
+        centred = self._census.about(given["means"])
+        if likelihood.variances:
+            found = likelihood.derivatives_at(centred, given)
+            value, checks = found.value, found.checks
+        else:
+            value, checks = likelihood.value(centred, given["intercepts"][0], coefficients)
+        gain = 0.0
         if self._plan.has_null:
-            null = likelihood.derivatives(centred, float(given["null"]), 0 * coefficients)
-            gain = found.value - null.value
+            gain = value - likelihood.value(centred, float(given["null"]), 0 * coefficients)[0]
         if not (likelihood.compares_within_sites or likelihood.screening.is_on):
-            return np.array([found.value, gain])
-        dispersion = likelihood.dispersion(found.checks, max(1, len(centred.y)))
+            return np.array([value, gain])
+        dispersion = likelihood.dispersion(checks, max(1, len(centred.y)))
         dispersion, sites = 1.0 if dispersion is None else dispersion, len(likelihood.terms.sites)
         of_gain = blur.FINE.matrix * math.sqrt(gain**2 + dispersion * (abs(gain) + dispersion))
         deviations = log_likelihood_noise(likelihood) * dispersion / math.sqrt(sites), of_gain
-        return np.asarray([found.value, gain] + deviations * blur.normal(2))
+        return np.asarray([value, gain] + deviations * blur.normal(2))
 
     def _distances(self, given: Arrays) -> Floats:
         """Return, for Cochran's Q: 1, the weighted squared distance, the distance and the weight.

@@ -18,7 +18,7 @@ from secure_fed.analyses.inference.cohort import Cohort
 from secure_fed.analyses.inference.dominance import DOMINANT
 from secure_fed.analyses.inference.halves import Arrays
 from secure_fed.analyses.inference.likelihood import Likelihood
-from secure_fed.analyses.inference.limbs import Floats, join, join_matrix
+from secure_fed.analyses.inference.limbs import Floats, join_floats, join_matrix
 from secure_fed.analyses.inference.pooled import PooledIntercept
 from secure_fed.analyses.inference.refusals import constant_within_sites
 from secure_fed.analyses.inference.variances import VarianceDerivatives, VarianceStep
@@ -103,7 +103,7 @@ class ExactFit:
     def _reaches(self) -> Floats:
         """For each term, how far from its mean the rows that vary most lie."""
         cohort, sites = self._cohort, len(self._terms.sites)
-        fourth = join(self._sums[0]["fourth_moments"], sites).astype(np.float64) / cohort.used
+        fourth = join_floats(self._sums[0]["fourth_moments"], sites) / cohort.used
         with np.errstate(all="ignore"):
             return np.asarray(np.fmax(np.sqrt(fourth) / cohort.deviations, cohort.deviations))
 
@@ -111,7 +111,7 @@ class ExactFit:
         sites = len(self._terms.sites)
 
         def value(name: str) -> Floats:
-            return join(total[name], sites).astype(np.float64)
+            return join_floats(total[name], sites)
 
         at = np.concatenate([total["intercepts"][: self._first], total["coefficients"]])
         penalty = self._likelihood.ridge_penalty(self._first)

@@ -91,7 +91,10 @@ class ExactSite:
         census = self._census
         with np.errstate(all="ignore"):
             x, few = combinations.centred(census), self._pairs.few_here
-            rough, weights = combinations.rough_covariances(census, x), census.informative * 1.0
+            rough, weights = (
+                combinations.rough_covariances(census, x),
+                census.informative.astype(np.float64),
+            )
             noise = self._pairs.noise("cohort", x, weights, few, is_first=True)
         return np.asarray((rough + noise)[np.triu_indices(len(rough))])
 
@@ -117,7 +120,9 @@ class ExactSite:
                 continue
             centre = middle(values)
             away, usual = values - centre, Fraction(centre)
-            part = Fraction(math.sqrt(away @ away / max(1, np.count_nonzero(values != centre))))
+            part = Fraction(
+                math.sqrt(away @ away / max(1, int(np.count_nonzero(values != centre))))
+            )
             is_exact = not has_curves or (place == outcome and shown[Group.WITHOUT_EVENT])
             moved = 0 if is_exact else Fraction(self._noise(_IN_A_COUNT, 1)[0])
             spread = _IN_SQUARES * blur.normal(1)[0] * len(values) * np.var(away)
@@ -126,9 +131,6 @@ class ExactSite:
             own[2] += rows * usual**2 + moved * part * (2 * usual + part) + Fraction(spread)
         return found
 
-    def _centred(self, given: Arrays) -> ModelRows:
-        return self._sample._replace(x=self._sample.x - given["means"])
-
     def newton(self, given: Arrays, memory: Arrays) -> Arrays:
         """Return the derivatives. A value that overflows is sent as too large, never refused.
 
@@ -136,7 +138,7 @@ class ExactSite:
         """
         likelihood = self._likelihood
         with np.errstate(all="ignore"):
-            centred = self._centred(given)
+            centred = self._census.about(given["means"])
             found = likelihood.derivatives_at(centred, given)
             sums = {
                 "log_likelihood": np.array([found.value]),

@@ -199,6 +199,13 @@ class Likelihood(ABC):
     def derivatives(self, sample: ModelRows, intercept: float, coefficients: Floats) -> Derivatives:
         """Differentiate at a site's complete, centred rows. Any intercept comes first."""
 
+    def value(
+        self, sample: ModelRows, intercept: float, coefficients: Floats
+    ) -> tuple[float, Floats]:
+        """Return just the `value` and the `checks` of the `derivatives`."""
+        found = self.derivatives(sample, intercept, coefficients)
+        return found.value, found.checks
+
     def derivatives_at(self, sample: ModelRows, given: dict[str, Floats]) -> Derivatives:
         """Differentiate at the point that a broadcast gives."""
         return self.derivatives(sample, given["intercepts"][0], given["coefficients"])

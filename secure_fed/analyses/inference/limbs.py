@@ -71,20 +71,31 @@ def split(values: ArrayLike, sites: int) -> Floats:
     return np.array([*limbs, rest], np.float64).reshape(count, *given.shape)
 
 
-def join(limbs: Floats, sites: int) -> Exact:
-    """Return the sum of the sites' values, from the sums of their limbs."""
+def _wholes(limbs: Floats, sites: int) -> list[int]:
     bits, digits = _layout(sites)[0], limbs.reshape(len(limbs), -1).astype(np.int64).astype(object)
     whole = np.zeros(digits.shape[1], object)
     for digit in digits[::-1]:
         whole = (whole << bits) + digit
-    values = [Fraction(v, 2**_POINT) if v < _TOO_LARGE // 2 else math.nan for v in whole]
+    return list(whole)
+
+
+def join(limbs: Floats, sites: int) -> Exact:
+    """Return the sum of the sites' values, from the sums of their limbs."""
+    wholes = _wholes(limbs, sites)
+    values = [Fraction(v, 2**_POINT) if v < _TOO_LARGE // 2 else math.nan for v in wholes]
     return np.array(values, object).reshape(limbs.shape[1:])
+
+
+def join_floats(limbs: Floats, sites: int) -> Floats:
+    """Return the floats that are nearest to what `join` gives."""
+    values = [v / 2**_POINT if v < _TOO_LARGE // 2 else math.nan for v in _wholes(limbs, sites)]
+    return np.array(values, np.float64).reshape(limbs.shape[1:])
 
 
 def join_matrix(limbs: Floats, sites: int) -> Floats:
     """Return the symmetric matrix whose upper triangle was summed, row by row."""
     upper = np.zeros((math.isqrt(2 * limbs.shape[1]),) * 2)
-    upper[np.triu_indices(len(upper))] = join(limbs, sites)
+    upper[np.triu_indices(len(upper))] = join_floats(limbs, sites)
     return upper + np.triu(upper, 1).T
 
 

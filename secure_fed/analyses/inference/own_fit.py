@@ -15,6 +15,7 @@ _LARGEST_ERROR = 10.0
 _LONGEST_STEP = 3.0
 _CONVERGED = 1e-5
 _MOST_TRIES = 60
+_MANY_ROWS, _ONE_IN, _PRECISE = 50_000, 17, 0.2  # for a first fit to a part of the rows
 
 
 class OwnFit(NamedTuple):
@@ -52,10 +53,20 @@ def own_fit(likelihood: Likelihood, sample: ModelRows, patients: Places) -> OwnF
         return OwnFit(values / spreads, np.sqrt(variances) / spreads, dispersion and freedom)
 
 
+def _start(likelihood: Likelihood, rows: ModelRows) -> Floats:
+    """Return 0 or, for many rows, the estimates from some of them, if those are all precise."""
+    if len(rows.y) >= _MANY_ROWS and not likelihood.is_linear:
+        some = rows.take(np.arange(len(rows.y)) % _ONE_IN == 0)
+        best = _maximum(likelihood, some) if likelihood.is_informative(some) else None
+        if best and np.diag(best[2]).max() < _PRECISE**2:
+            return best[0]
+    return np.zeros(rows.x.shape[1])
+
+
 def _maximum(likelihood: Likelihood, rows: ModelRows) -> tuple[Floats, Derivatives, Floats] | None:
     """Return the estimates, the derivatives and the inverse Hessian, or None if Newton fails."""
     count = rows.x.shape[1]
-    at, step, best = np.zeros(count), np.zeros(count), -np.inf
+    at, step, best = _start(likelihood, rows), np.zeros(count), -np.inf
     for _ in range(_MOST_TRIES):
         found = likelihood.derivatives(rows, 0.0, tried := at + step)
         value = found.value - _PENALTY * float(tried @ tried) / 2

@@ -19,7 +19,7 @@ def patient_of_each_row(rows: ArrayRows) -> Places:
 
 def totals_by_patient(patients: Places, values: Floats) -> Floats:
     """Add up each patient's rows in each column."""
-    return np.array([np.bincount(patients, own) for own in values.T]).T
+    return np.array([np.bincount(patients, own) for own in values.T], np.float64).T
 
 
 def _least(patients: Places, *keys: Floats) -> Places:

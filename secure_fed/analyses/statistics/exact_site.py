@@ -47,11 +47,11 @@ class ExactCounts:
         if self._last is None or not np.array_equal(self._last[0], given["rows"]):
             groups, rows = self._columns.groups, range(1, len(self._of.headings))
             members = [groups.any(1), *(groups[:, given["rows"] == row].any(1) for row in rows)]
-            self._last = given["rows"].copy(), list(map(self._heading, members))
+            self._last = given["rows"].copy(), [self._heading(np.asarray(own)) for own in members]
         return self._last[1]
 
     def _heading(self, members: Mask) -> _Heading:
-        counted = [np.count_nonzero(own & members) for own in self._columns.counted.T]
+        counted = [int(np.count_nonzero(own & members)) for own in self._columns.counted.T]
         return _Heading(counted, [SortedValues(own[members]) for own in self._columns.numbers.T])
 
     def _values(self, given: Arrays) -> Iterator[tuple[tuple[int, int], SortedValues]]:
