@@ -141,6 +141,17 @@ def shows_decimal_mark(mark: str, cells: Iterable[str]) -> bool:
     return any(mark in c and not is_ambiguous(c) and amount(c) is not None for c in cells)
 
 
+def normalised(texts: Sequence[str]) -> list[str]:
+    """Return each cell as `normalise` does, but much sooner for identifiers."""
+    joined = "".join(texts)
+    if not joined.isascii() or _PLAIN.fullmatch(joined.lower()) is None:
+        return list(map(normalise, texts))
+    return [
+        t if t[:1].isalpha() or (t.isdigit() and t[0] != "0" and len(t) < 20) else normalise(t)
+        for t in map(str.lower, texts)
+    ]
+
+
 def is_missing(cell: str) -> bool:
     """Return whether the cell is blank, or is one of the usual markers such as `NA`."""
     return normalise(cell) in MISSING

@@ -15,7 +15,6 @@ from secure_fed.data.table_file import TableFile
 from secure_fed.data.tables import read_table
 from secure_fed.data.texts import read_texts
 from secure_fed.errors import InputError
-from secure_fed.extras import needing_extras
 from secure_fed.study.keys.data_keys import Data
 from secure_fed.tasks import task_of
 
@@ -64,14 +63,26 @@ def stream(
     Raises:
         InputError: If the data cannot be read, or does not match the study.
     """
+    is_site = (labels, split) == ("required", "train")
+    pieces = _pieces(source, data, labels, split, private)
+    yield from _checked(pieces, source, data, refuses=is_site, warns=warns)
+
+
+def read_again(file: TableFile, data: Data) -> ArrayRows:
+    """Return what `read` gives for a site's table, from the file that `init` has open."""
+    pieces = read_table(file, data, "required")
+    return Rows.join(_checked(pieces, file.path, data, refuses=True, warns=True))
+
+
+def _checked(
+    pieces: Iterator[ArrayRows], source: Path | str, data: Data, *, refuses: bool, warns: bool
+) -> Iterator[ArrayRows]:
     tally = ReadCounts()
-    with needing_extras(f"reading {source}"):
-        for piece in _pieces(source, data, labels, split, private):
-            tally += piece.tally or ReadCounts()
-            yield piece
-    if (labels, split) == ("required", "train"):
-        for problem in tally.refusals():
-            raise InputError(f"{source}: {problem}")
+    for piece in pieces:
+        tally += piece.tally or ReadCounts()
+        yield piece
+    for problem in tally.refusals() if refuses else ():
+        raise InputError(f"{source}: {problem}")
     for warning in tally.misfits(scaled=data.scaled) if warns else ():
         log.warning("%s: %s", source if isinstance(source, Path) else "the Dataset", warning)
 

@@ -17,6 +17,7 @@ from secure_fed.data import cells, dates
 from secure_fed.data.formats.coded import CodedCells
 from secure_fed.data.formats.delimited import Delimited
 from secure_fed.data.formats.grid import Grid
+from secure_fed.data.formats.kept_blocks import KeptBlocks
 from secure_fed.data.formats.source import Reading, Source
 from secure_fed.data.formats.workbook import Workbook
 from secure_fed.data.memory_file import MemoryFile
@@ -61,7 +62,7 @@ class TableFile:
         self.reading = Reading(reading) if isinstance(reading, str) else reading
         with needing_extras(f"reading {path}"):
             self.path, self._source = path, _open(path, self.reading)
-        self.header_line = self._source.header_line
+        self.header_line, self._blocks = self._source.header_line, self._source.blocks
         self.header, self.separator = self._source.header, self._source.separator
         self._copies = Counter(normalise(name) for name in self.header if name)
         self._places = {normalise(name): place for place, name in enumerate(self.header) if name}
@@ -74,6 +75,19 @@ class TableFile:
             names.append(data.label)
         as_stored = data.cells == "stored"
         return cls(path, Reading(data.encoding, data.layout, names, as_stored, data.text))
+
+    def keep_cells(self) -> None:
+        """Keep in memory the cells that are read from now on, unless the format is by column."""
+        if isinstance(self._source, Grid):
+            self._blocks = KeptBlocks(self._source).blocks
+
+    def reopened(self, data: Data) -> "TableFile":
+        """Open the file as a study that was drafted from it says, with any cells that were kept."""
+        file = TableFile.of(self.path, data)
+        layouts = [(each.header, each.header_line, each.separator) for each in (self, file)]
+        if layouts[0] == layouts[1]:
+            file._blocks = self._blocks
+        return file
 
     def describe(self) -> str:
         """Return a phrase on the file's layout, or "" for a format that has only one layout."""
@@ -148,7 +162,7 @@ class TableFile:
         keys, is_empty = list(dict.fromkeys(map(normalise, names))), True
         places = [self._places[key] for key in keys]
         captions = [0] if isinstance(self._source, Grid) else []  # a row of totals is named there
-        read = partial(self._source.blocks, captions + places)
+        read = partial(self._blocks, captions + places)
         keeps_all = isinstance(self.path, MemoryFile) and self.path.keeps_every_row
         # A text may well begin with `Total:`, and a real row of totals has no text.
         is_plain = self.reading.as_stored or keeps_all or self.reading.text

@@ -45,8 +45,11 @@ class RecordReader:
     Where labels are required, a row with no outcome is left out and counted.
     """
 
-    def __init__(self, path: Path, data: Data, labels: Labels) -> None:
-        self.file, self._data = TableFile.of(path, data), data
+    def __init__(self, source: Path | TableFile, data: Data, labels: Labels) -> None:
+        self.file = (
+            source.reopened(data) if isinstance(source, TableFile) else TableFile.of(source, data)
+        )
+        self._data = data
         self._labels, self._needs_labels = (
             LabelReader(self.file, data, labels),
             labels == "required",
@@ -132,13 +135,13 @@ def read_records(path: Path, data: Data, labels: Labels) -> Iterator[Records]:
 
 
 def read_table(
-    path: Path, data: Data, labels: Labels, *, private: bool = False
+    source: Path | TableFile, data: Data, labels: Labels, *, private: bool = False
 ) -> Iterator[ArrayRows]:
     """Yield a table's rows as features, with the columns in the order of their names.
 
     If `private`, it is no error that no row meets `where`, since a refusal would tell of the rows.
     """
-    reader, is_empty = RecordReader(path, data, labels), True
+    reader, is_empty = RecordReader(source, data, labels), True
     for whole in reader.chunks():
         chunk = reader.meeting(whole, data.where) if data.where else whole
         if not (chunk.lines or private):
@@ -150,4 +153,6 @@ def read_table(
         x = np.concatenate(parts, 1)
         yield Rows(x, piece.y, tuple(piece.names), piece.patients, piece.tally())
     if is_empty:
-        raise InputError(f"no row of {path} meets where; widen it, or leave this file out")
+        raise InputError(
+            f"no row of {reader.file.path} meets where; widen it, or leave this file out"
+        )

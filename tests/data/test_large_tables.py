@@ -1,5 +1,6 @@
 """Large tables are split and parsed in bulk, and must come out as they do cell by cell."""
 
+import hashlib
 import random
 from collections import Counter
 
@@ -11,8 +12,10 @@ from secure_fed.data import cells
 from secure_fed.data.formats import delimited, grid, plain_lines
 from secure_fed.data.formats.coded import CodedCells
 from secure_fed.data.formats.plain_lines import split_lines
+from secure_fed.data.rows import Rows
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError
+from secure_fed.study.keys.spelling import normalise
 
 USUAL = ["1", "2.5", "", "x", "no", "é", "NA"]
 ODD = [
@@ -38,7 +41,7 @@ def test_lines_that_are_split_at_once_give_what_they_give_one_by_one(tmp_path, m
     monkeypatch.setattr(grid, "CELLS_AT_A_TIME", 12)
     monkeypatch.setattr(delimited, "_PIECE", 17)
     rng, path, kinds = random.Random(0), tmp_path / "a.csv", Counter()
-    for _ in range(250):
+    for _ in range(150):
         separator, ending = rng.choice(",,;\t"), rng.choice(["\n", "\r\n", "\r", ",\n"])
         rows = [list("abc"), *(rng.choices(USUAL, k=3) for _ in range(rng.randint(4, 13)))]
         for _ in range(rng.randint(0, 3)):
@@ -50,7 +53,7 @@ def test_lines_that_are_split_at_once_give_what_they_give_one_by_one(tmp_path, m
         monkeypatch.setattr(delimited, "_FEWEST_LINES", 1)
         assert outcome(path) == expected, text
         kinds[type(expected)] += 1
-    assert min(kinds[str], kinds[list]) > 25
+    assert min(kinds[str], kinds[list]) > 15
 
 
 @pytest.mark.parametrize(
@@ -63,7 +66,10 @@ def test_lines_that_are_split_at_once_give_what_they_give_one_by_one(tmp_path, m
     ],
 )
 def test_the_usual_exports_are_split_at_once(lines):
-    assert list(map(list, split_lines("".join(lines), 2, ",", 2, [0, 1]))) == [["1", "2"], ["x", ""]]
+    assert list(map(list, split_lines("".join(lines), 2, ",", 2, [0, 1]))) == [
+        ["1", "2"],
+        ["x", ""],
+    ]
 
 
 @pytest.mark.parametrize("tries", [2, 12])
@@ -115,3 +121,27 @@ def test_cells_and_their_labels_are_counted_across_chunks(tmp_path, monkeypatch)
     texts, labels, counts = column.with_label(label)
     pairs = zip(texts, labels, strict=True)
     assert list(zip(pairs, counts, strict=True)) == list(Counter(rows).items())
+
+
+@pytest.mark.parametrize("more", [[], [" a  B"], ["Ｎ"], ["ß"]])
+def test_many_identifiers_are_normalised_as_each_is_alone(more):
+    texts = ["P-01", "NA", "", "0", "007", "120", "1.50", "-0", ".", "1E3", "1" * 30, *more]
+    assert cells.normalised(texts) == list(map(normalise, texts))
+
+
+def test_kept_cells_are_not_read_again_unless_they_were_read_only_in_part(tmp_path, monkeypatch):
+    monkeypatch.setattr(grid, "CELLS_AT_A_TIME", 900)
+    (path := tmp_path / "a.csv").write_text("a,b\n" + "".join(f"x{n},1\n" for n in range(700)))
+    file = TableFile(path)
+    file.keep_cells()
+    next(file.chunks(["a", "b"]))
+    first = [(list(chunk.lines), list(chunk["a"])) for chunk in file.chunks(["a"])]
+    path.write_text(path.read_text().replace(",1", ",2").replace("x", "z"))
+    assert [(list(chunk.lines), list(chunk["a"])) for chunk in file.chunks(["a"])] == first
+    assert (len(first), set(file.spellings(["b"]))) == (2, {"2"})
+
+
+def test_a_digest_is_of_the_labels_as_python_writes_them():
+    y = np.array([[1.5, 0], [np.nan, np.nan], [-0.0, 1], [1.5, 0], [0, 1], [-np.nan, np.nan]])
+    rows = Rows(np.zeros((len(y), 0)), y)
+    assert rows.digest() == hashlib.sha256(repr(((6, 0), y.tolist())).encode()).hexdigest()

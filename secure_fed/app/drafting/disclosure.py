@@ -54,8 +54,8 @@ class CellRule:
 
     def tails(self, lowest: Floats, highest: Floats) -> tuple[Floats, Floats]:
         """Return just those of each person's extremes on which the spans depend."""
-        kept = 5 * self.people
-        return np.sort(lowest)[:kept], np.sort(highest)[-kept:]
+        kept = min(5 * self.people, len(lowest))
+        return np.partition(lowest, kept - 1)[:kept], np.partition(highest, -kept)[-kept:]
 
     def rounded_span(self, lowest: Floats, highest: Floats) -> list[float]:
         """Return the `span`, rounded. Rounding may cut into its margins, but no further."""

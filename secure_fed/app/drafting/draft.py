@@ -131,7 +131,8 @@ def draft_study(
         raise InputError(f"{method} works on tables, and the sites have {kind}; use another method")
     if window and kind == "table":
         raise InputError("--window is for images, and the sites have tables; leave it out")
-    seen = None if private_target else target
+    seen, files = None if private_target else target, list[TableFile]()
+    is_tried = bool(chosen and chosen.name in ("glm", "cox") and not epsilon and min_cell > 1)
     if TASKS[choice.task].has_masks:
         survey = survey_masks(sites, seen, choice)
     elif kind in ("signals", "tensors"):
@@ -141,7 +142,8 @@ def draft_study(
     elif kind != "table":
         survey = survey_images(sites, seen, choice)
     elif choice.is_analysis:
-        survey = survey_for_inference(Tables(sites, seen, choice), may_guess_task=task is None)
+        tables = Tables(sites, seen, choice, keeps_cells=is_tried)
+        survey, files = survey_for_inference(tables, may_guess_task=task is None), tables.sites
     else:
         survey = survey_tables(Tables(sites, seen, choice))
     survey.remarks[:0] = on_text
@@ -156,11 +158,11 @@ def draft_study(
     survey.min_cell = min_cell
     render = partial(_render, survey, outline, recipe, sites, target, out.absolute().parent)
     is_example = CellRule.for_study(min_cell, sum(survey.site_rows)) != CellRule(min_cell)
-    if chosen and chosen.name in ("glm", "cox") and not epsilon and min_cell > 1 and not is_example:
+    if is_tried and not is_example:
         from secure_fed.app.drafting.foresight import mend_regression  # it is slow to import
 
-        paths = dict(zip(outline["sites"], sites, strict=True))
-        mend_regression(survey, lambda: Study(tomllib.loads(render())).compiled.plan, paths)
+        named = dict(zip(outline["sites"], files, strict=True))
+        mend_regression(survey, lambda: Study(tomllib.loads(render())).compiled.plan, named)
     rendered = render()
     Study(tomllib.loads(rendered))  # never leave a draft that would be refused
     write_bytes(out, rendered.encode())

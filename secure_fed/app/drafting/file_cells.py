@@ -1,11 +1,11 @@
 """Count one file's cells in one column, a chunk at a time."""
 
-from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 
+from secure_fed.app.drafting.cell_counts import CellCounts
 from secure_fed.app.drafting.number_counts import Counts
 from secure_fed.data.formats.coded import CodedCells, Indices, Numbering, first_seen
 
@@ -50,14 +50,7 @@ class FileCells:
         return own, other, self._pair_counts
 
     @cached_property
-    def cells(self) -> Counter[str]:
+    def cells(self) -> CellCounts:
         """The rows that have each cell, as the cells first occur. No more can be added."""
         texts, self._numbering = self._numbering.texts, Numbering()
-        return counter(texts, self._counts)
-
-
-def counter(texts: list[str], counts: Counts) -> Counter[str]:
-    """Return the counts of distinct texts as a `Counter`, without adding them one at a time."""
-    found = Counter[str]()
-    dict.update(found, zip(texts, counts.tolist(), strict=True))
-    return found
+        return CellCounts(texts, self._counts)

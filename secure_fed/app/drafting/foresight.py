@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -12,8 +11,9 @@ from secure_fed.analyses.inference.solver import RegressionSolver
 from secure_fed.app.drafting.disclosure import merge_rare
 from secure_fed.app.drafting.number_counts import Counts
 from secure_fed.app.drafting.survey import Survey
-from secure_fed.data.read import read
+from secure_fed.data.read import read_again
 from secure_fed.data.rows import ArrayRows
+from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError
 from secure_fed.plan.plan import Plan
 from secure_fed.runtime.assembly import coordinator_half, site_half
@@ -60,19 +60,19 @@ class _FirstRound:
 
 
 def mend_regression(
-    survey: Survey, compile_: Callable[[], Plan], paths: Mapping[str, Path]
+    survey: Survey, compile_: Callable[[], Plan], files: Mapping[str, TableFile]
 ) -> None:
     """Merge the categories, and leave out the columns, for which the fit would be refused.
 
     Args:
         survey: The draft, which is changed. Its remarks say what was done, and what is left to do.
         compile_: A function that returns the plan of the draft as it then is.
-        paths: Each site's file.
+        files: Each site's file.
     """
     for _ in range(_MOST_TRIES):
         plan = compile_()
         try:
-            rows = [read(paths[name], plan.data_of(name), "required") for name in plan.sites]
+            rows = [read_again(files[name], plan.data_of(name)) for name in plan.sites]
         except InputError:  # the run reports it, in the site's own words
             return
         found = _FirstRound(plan, rows).obstacles()

@@ -8,6 +8,7 @@ from datetime import date
 import numpy as np
 
 from secure_fed.app.drafting import people
+from secure_fed.app.drafting.cell_counts import CellCounts
 from secure_fed.app.drafting.disclosure import round_range
 from secure_fed.app.drafting.holders import Holders
 from secure_fed.app.drafting.missing import (
@@ -61,7 +62,7 @@ def guess_dates(column: Profile) -> Guess | None:
     if _has_many_others(column):
         return None
     gaps = [*_gap_words(column), *filter(is_no_date, column.present)]
-    texts = Counter({t: n for t, n in column.present.items() if t not in gaps})
+    texts = Counter({t: n for t, n in column.present.pairs() if t not in gaps})
     days, short, others, most = dict[int, list[str]](), 0, 0, _NO_DATES * texts.total()
     for text, count in texts.items():
         ways = dates.readings(text)
@@ -93,7 +94,7 @@ def guess_dates(column: Profile) -> Guess | None:
 def _has_many_others(column: Profile) -> bool:
     """Return whether too many cells have no year for dates. It soon stops at identifiers."""
     others, most = 0, _NO_DATES * column.present.total()
-    for text, count in column.words.items():
+    for text, count in column.words.pairs():
         if not (dates.readings(text) or dates.has_short_year(text)):
             others += count * (not (cells.is_gap_word(text) or is_no_date(text)))
         if others > most:
@@ -101,7 +102,7 @@ def _has_many_others(column: Profile) -> bool:
     return False
 
 
-def _order_is_open(texts: Counter[str]) -> bool:
+def _order_is_open(texts: CellCounts) -> bool:
     is_doubtful = any(len(set(dates.readings(text).values())) > 1 for text in texts if "/" in text)
     return is_doubtful and len(dates.orders_shown(texts)) != 1
 
@@ -111,7 +112,7 @@ def guess_kind(column: Profile, holders: Holders) -> Guess:
     if _has_padded_codes(column):
         _require_zeros(column, holders)
         return _categories(column, holders)
-    strays = column.words - _gap_words(column)
+    strays = column.words.where([not cells.is_gap_word(text) for text in column.words])
     count, share = len(column.numbers), strays.total() / column.present.total()
     # A stray word does not make a column of numbers into categories: reading it is an error.
     is_numeric = count and (
@@ -121,7 +122,7 @@ def guess_kind(column: Profile, holders: Holders) -> Guess:
     )
     if is_numeric and not column.is_coded and not column.real_markers:
         return _numbers(column, strays)
-    dressed = sum(n for text, n in strays.items() if _DRESSED_NUMBER.fullmatch(text.strip()[:40]))
+    dressed = sum(n for text, n in strays.pairs() if _DRESSED_NUMBER.fullmatch(text.strip()[:40]))
     if dressed > 0.9 * strays.total() and len(column.present) > 4 * _MOST_CODES:
         why = "its numbers have units or grouped digits; save them as plain numbers"
         return Guess.left_out(column.name, why, is_fault=True)
@@ -162,8 +163,8 @@ def _require_zeros(column: Profile, holders: Holders) -> None:
             )
 
 
-def _gap_words(column: Profile) -> Counter[str]:
-    return Counter({text: n for text, n in column.words.items() if cells.is_gap_word(text)})
+def _gap_words(column: Profile) -> list[str]:
+    return list(filter(cells.is_gap_word, column.words))
 
 
 def _of_missing(name: str, markers: list[str]) -> list[str]:
@@ -172,12 +173,11 @@ def _of_missing(name: str, markers: list[str]) -> list[str]:
     return [f"in {name!r}, {listing(markers)} is read as missing"] if markers else []
 
 
-def _numbers(column: Profile, strays: Counter[str]) -> Guess:
+def _numbers(column: Profile, strays: CellCounts) -> Guess:
     name, numbers = column.name, column.numbers
     if fraction := column.has_fractions:
         divisors = np.where(list(map(cells.is_percentage, column.texts)), 100, 1)
-        counts = np.array([column.present[text] for text in column.texts])
-        numbers = NumberCounts.of(column.amounts / divisors, counts)
+        numbers = NumberCounts.of(column.amounts / divisors, column.counts)
     limits = {found[0] for text in column.censored if (found := cells.amount(text))}
     codes = [code for code in missing_codes(numbers) if code not in limits]
     numbers = numbers.without(codes)
@@ -263,5 +263,5 @@ def _categories(column: Profile, holders: Holders) -> Guess:
 def _are_comments(column: Profile) -> bool:
     """Return whether the column is mostly empty, and has a sentence that only one row has."""
     return column.present.total() < column.rows / 2 and any(
-        count == 1 and len(text.split()) >= _SENTENCE_WORDS for text, count in column.words.items()
+        count == 1 and len(text.split()) >= _SENTENCE_WORDS for text, count in column.words.pairs()
     )

@@ -1,7 +1,6 @@
 """Refuse a column that some files hold as plain values, and another file in a form of its own."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from secure_fed.app.drafting.profile import Profile
@@ -37,6 +36,6 @@ def refuse_mismatch(column: Profile, names: Sequence[str], *, only_dates: bool =
         return
 
 
-def _sample(column: Profile, own: Counter[str]) -> list[str]:
-    texts = (text for text in own if text in column.present and not cells.is_gap_word(text))
+def _sample(column: Profile, own: Iterable[str]) -> list[str]:
+    texts = (text for text in own if text not in column.gaps and not cells.is_gap_word(text))
     return list(islice(texts, _SAMPLE))

@@ -36,7 +36,7 @@ _SMALL_CODES = (9, -9)  # beside two other numbers, these mean that there is no 
 def outcome_values(column: Profile, sites: int, *, is_amount: bool) -> tuple[list[str], list[str]]:
     """Return the outcomes in a label's column at the sites, and its markers for "no outcome"."""
     for text, complaint in cells.UNREADABLE.items():
-        if text in column.present:
+        if text in column.words.texts:
             raise InputError(f"the label {column.name!r} has a cell that {complaint}")
     codes = missing_codes(column.numbers)
     if not is_amount:  # a lone digit, such as the -1 of -1, 0 and 1, is as likely a class
@@ -134,7 +134,7 @@ def labels_in(file: TableFile, data: Data) -> NDArray[Any]:
     reader = LabelReader(file, data, "optional")
     chunks = file.chunks(reader.columns) if reader.columns else ()
     y = np.concatenate([task_of(data).no_labels(0), *map(reader.read, chunks)])
-    return y[is_labelled(y)]
+    return np.asarray(y[is_labelled(y)])
 
 
 def measure(

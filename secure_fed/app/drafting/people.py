@@ -3,10 +3,12 @@
 import re
 from collections import Counter
 from enum import Enum, auto
+from itertools import compress
 from statistics import median
 
 import numpy as np
 
+from secure_fed.app.drafting.cell_counts import CellCounts
 from secure_fed.app.drafting.profile import Profile
 from secure_fed.data import cells, headings
 from secure_fed.study.keys.spelling import normalise
@@ -59,7 +61,7 @@ def who_is_in(column: Profile) -> Who | None:
     )
     if not (is_patient or is_named) and _mostly(column.words, column.present.total()):
         return Who.PERSONAL
-    looks_so = _looks_like_identifier(column)
+    looks_so = is_patient or _looks_like_identifier(column)
     if not (is_patient or is_named or looks_so):
         return None
     # A `drug_id` repeats too, and so does the name of a ward.
@@ -85,9 +87,9 @@ def is_harmless(text: str) -> bool:
     return is_short or is_number or bool(_ANSWER.fullmatch(plain))
 
 
-def _mostly(words: Counter[str], rows: int) -> bool:
+def _mostly(words: CellCounts, rows: int) -> bool:
     """Return whether most cells are words, and a good part of the different words are personal."""
-    sample = list(words)[:1000]
+    sample = words.texts[:1000]
     return words.total() > rows / 2 and sum(map(is_personal, sample)) >= max(2, len(sample) / 4)
 
 
@@ -97,7 +99,7 @@ def _repeats(column: Profile) -> bool:
 
 def _are_own(column: Profile) -> bool:
     """Return whether each file has several values, and shares hardly any with another file."""
-    shared = sum(files > 1 for files in column.files_with.values())
+    shared = int((column.files_with.counts > 1).sum())
     several = median(map(len, column.values_by_file)) >= 3
     return several and len(column.files_with) >= _OWN_VALUES + 10 * shared
 
@@ -119,7 +121,7 @@ def _are_serial(column: Profile) -> bool:
 
 def _counts_up(column: Profile) -> bool:
     """Return whether the numbers are packed more densely than chance allows, as a counter's are."""
-    files = [np.nan_to_num(cells.numbers(list(values))) for values in column.values_by_file]
+    files = [np.nan_to_num(cells.numbers(values.texts)) for values in column.values_by_file]
     spans = [(float(found.max()) - float(found.min()), len(found)) for found in files if len(found)]
     if _repeats(column):
         return all(span < 1.25 * count for span, count in spans)
@@ -132,8 +134,11 @@ def _are_long(column: Profile) -> bool:
         return False
     if (column.numbers.values % 100 == 0).sum() > len(column.numbers) / 2:
         return False
-    texts = [text.strip().removesuffix(".0") for text in column.present if text not in column.words]
-    is_shared = sum(files > 1 for files in column.files_with.values()) > len(column.files_with) / 2
+    texts = [
+        text.strip().removesuffix(".0")
+        for text in compress(column.texts, ~np.isnan(column.amounts))
+    ]
+    is_shared = (column.files_with.counts > 1).sum() > len(column.files_with) / 2
     if is_shared and (len(column.numbers) <= _MANY_VALUES or headings.names_code(column.name)):
         return False  # such as the diagnosis 03811
     if any(re.fullmatch(r"0\d{4,}|\+\d{7,}", text) for text in texts):

@@ -4,12 +4,13 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import chain, compress, islice
+from itertools import islice
 from statistics import median
 
 import numpy as np
 
-from secure_fed.app.drafting.file_cells import FileCells, counter
+from secure_fed.app.drafting.cell_counts import CellCounts
+from secure_fed.app.drafting.file_cells import FileCells
 from secure_fed.app.drafting.leaks import LabelledCells
 from secure_fed.app.drafting.number_counts import Counts, NumberCounts
 from secure_fed.app.drafting.spellings import same_spellings
@@ -60,8 +61,11 @@ class Profile:
 
     Attributes:
         texts: Each distinct cell, missing or not.
+        counts: The rows that have each of the `texts`.
         amounts: The number in each of the `texts`, or NaN. A censored value counts as its limit.
         present: The rows that have each cell that is not missing.
+        is_present: Which of the `texts` those are.
+        gaps: The other cells.
     """
 
     def __init__(self, name: str, parts: Sequence[FileCells], *, writes_na: bool = False) -> None:
@@ -76,27 +80,29 @@ class Profile:
         self.same = same_spellings(self.by_file)
         if self.same:
             self.by_file = [self._respelt(number) for number in range(len(parts))]
-        self._numbering = Numbering()
-        self._places = [self._numbering.of(list(own)) for own in self.by_file]
-        self.texts, self.rows = self._numbering.texts, sum(own.total() for own in self.by_file)
-        counts = np.zeros(len(self.texts), np.int64)
+        numbering = Numbering()
+        self._places = [numbering.of(own.texts) for own in self.by_file]
+        self.texts, self.rows = numbering.texts, sum(own.total() for own in self.by_file)
+        self.counts = np.zeros(len(self.texts), np.int64)
         for places, own in map(self.counted_in, range(len(parts))):
-            counts[places] += own
-        self.present, self.censored = counter(self.texts, counts), Counter[str]()
-        self.amounts = cells.numbers(self.texts)
+            self.counts[places] += own
+        self.amounts, self.censored = cells.numbers(self.texts), Counter[str]()
         self._worded = self._read_worded_amounts()
-        self.numbers = NumberCounts.of(self.amounts, counts)
-        is_word = np.isnan(self.amounts)
-        words = list(compress(self.texts, is_word.tolist()))
-        self.words, usual = counter(words, counts[is_word]), list(filter(cells.is_missing, words))
+        self.numbers = NumberCounts.of(self.amounts, self.counts)
+        every, is_word = CellCounts(self.texts, self.counts), np.isnan(self.amounts)
+        words = every.where(is_word)
+        is_usual = np.array(
+            list(map(cells.MISSING.__contains__, cells.normalised(words.texts))), bool
+        )
+        usual = words.where(is_usual).texts
         self.real_markers = self._real_among(usual, writes_na)
         self.markers = [text for text in usual if text.strip() and text not in self.real_markers]
-        for text in usual:
-            del self.words[text]
-            if text in self.real_markers:
-                self.words[text] = self.present[text]
-            else:
-                del self.present[text]
+        self.gaps, self.is_present = set(usual) - set(self.real_markers), np.ones(len(every), bool)
+        self.is_present[np.flatnonzero(is_word)[is_usual]] = [t not in self.gaps for t in usual]
+        self.present, self.words = (
+            every.where(self.is_present),
+            every.where(is_word & self.is_present),
+        )
 
     def _read_worded_amounts(self) -> list[str]:
         """Add such cells as `<5` and `45%` to `amounts` and to `censored`, and return them."""
@@ -106,16 +112,17 @@ class Profile:
                 self.amounts[place] = found[0]
                 worded.append(text)
                 if found[1]:
-                    self.censored[text] = self.present[text]
+                    self.censored[text] = int(self.counts[place])
         return worded
 
     def counted_in(self, file: int) -> tuple[Indices, Counts]:
         """Return the places in `texts` of a file's distinct cells, and the rows that have each."""
-        return self._places[file], np.fromiter(self.by_file[file].values(), np.int64)
+        return self._places[file], self.by_file[file].counts
 
     def places_of(self, file: int, texts: Iterable[str]) -> Indices:
         """Return the places in `texts` of some cells, as the file with this index spells them."""
-        return self._numbering.of([self.spelt(file, text) for text in texts])
+        places = dict(zip(self.by_file[file], self._places[file].tolist(), strict=True))
+        return np.array([places[self.spelt(file, text)] for text in texts], np.intp)
 
     def _real_among(self, usual: Sequence[str], writes_na: bool) -> list[str]:
         """Return those of the usual missing markers that are real values in this column.
@@ -124,9 +131,7 @@ class Profile:
         """
         if len(self.numbers) > _MOST_GRADES or not any(map(str.strip, usual)):
             return []
-        others = [
-            text for text in self.present if text not in usual and not cells.is_gap_word(text)
-        ]
+        others = [text for text in self.texts if text not in usual and not cells.is_gap_word(text)]
         is_na_a_gap = writes_na and all(map(str.strip, usual))
         is_value = markers.is_surely_a_value if is_na_a_gap else markers.may_be_a_value
         return [text for text in usual if is_value(text, others[:1000], self.name)]
@@ -139,13 +144,12 @@ class Profile:
             text = word
         return self.same.get(text, text)
 
-    def _respelt(self, file: int) -> Counter[str]:
+    def _respelt(self, file: int) -> CellCounts:
+        own = self._parts[file].cells
         if not self._parts[file].labels and not self.same:
-            return self._parts[file].cells
-        counts: Counter[str] = Counter()
-        for text, count in self._parts[file].cells.items():
-            counts[self.spelt(file, text)] += count
-        return counts
+            return own
+        spelt = CodedCells.of([self.spelt(file, text) for text in own])
+        return CellCounts(spelt.distinct, np.bincount(spelt.places, own.counts).astype(np.int64))
 
     def with_label(self, label: "Profile") -> LabelledCells:
         """Count each (cell, label) pair in a sample of the sites' rows."""
@@ -192,21 +196,26 @@ class Profile:
         return self.numbers.is_whole
 
     @cached_property
-    def values_by_file(self) -> list[Counter[str]]:
-        """Each file's cells that are not missing, normalised."""
-        keys, found = Numbering(), []
-        key_of = keys.of(list(map(normalise, self.texts)))
-        values, is_present = keys.texts, np.array([text in self.present for text in self.texts])
+    def _values(self) -> tuple[list[str], list[tuple[Indices, Counts]]]:
+        """The normalised cells, and each file's places among them with their rows."""
+        keys, found = CodedCells.of(cells.normalised(self.texts)), []
         for places, counts in map(self.counted_in, range(len(self.by_file))):
-            own, among = first_seen(key_of[places[is_present[places]]])
-            rows = np.bincount(among, counts[is_present[places]]).astype(np.int64)
-            found.append(counter(list(map(values.__getitem__, own.tolist())), rows))
-        return found
+            own, among = first_seen(keys.places[places[kept := self.is_present[places]]])
+            found.append((own, np.bincount(among, counts[kept]).astype(np.int64)))
+        return keys.distinct, found
 
     @cached_property
-    def files_with(self) -> Counter[str]:
+    def values_by_file(self) -> list[CellCounts]:
+        """Each file's cells that are not missing, normalised."""
+        keys, found = self._values
+        return [CellCounts(list(map(keys.__getitem__, own.tolist())), rows) for own, rows in found]
+
+    @cached_property
+    def files_with(self) -> CellCounts:
         """In how many files each normalised value occurs."""
-        return Counter(chain.from_iterable(self.values_by_file))
+        keys, found = self._values
+        files = np.bincount(np.concatenate([own for own, _ in found]), minlength=len(keys))
+        return CellCounts(keys, files).where(files > 0)
 
 
 def _typical(texts: Iterable[str]) -> float | None:
@@ -217,7 +226,7 @@ def _typical(texts: Iterable[str]) -> float | None:
 
 def _has_na_among_numbers(part: FileCells) -> bool:
     first = (cells.number(text) is not None for text in islice(part.cells, 20))
-    return "NA" in part.cells and sum(first) >= min(len(part.cells) - 1, 15) > 1
+    return "NA" in part.cells.texts and sum(first) >= min(len(part.cells) - 1, 15) > 1
 
 
 def _is_coded(part: FileCells) -> bool:

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+from secure_fed.app.drafting.cell_counts import CellCounts
 from secure_fed.data import cells, synonyms
 from secure_fed.data.categories import SHORT_CODE, typed
 from secure_fed.study.keys.spelling import category_key, normalise
@@ -16,11 +17,11 @@ def is_padded(text: str) -> bool:
     return bare[:1] == "0" and bare[1:2].isdigit() and category_key(text) != normalise(text)
 
 
-def same_spellings(by_file: Sequence[Counter[str]]) -> dict[str, str]:
+def same_spellings(by_file: Sequence[CellCounts]) -> dict[str, str]:
     """Map each cell that is another spelling of a value to the one that the study will use."""
     if sum(map(len, by_file)) > _MOST_SPELLINGS * len(by_file):
         return {}
-    texts = sum(by_file, Counter[str]())
+    texts = sum(map(Counter, by_file), Counter[str]())
     return _typeset(texts) | _short_codes(by_file) | _answers(texts)
 
 
@@ -32,7 +33,7 @@ def _typeset(texts: Counter[str]) -> dict[str, str]:
     return {t: p for t, p in plain.items() if normalise(p) in keys or (has_sign and p == "-")}
 
 
-def _short_codes(by_file: Sequence[Counter[str]]) -> dict[str, str]:
+def _short_codes(by_file: Sequence[CellCounts]) -> dict[str, str]:
     """Map `01` in one file to the `1` of another, unless some file has both."""
     spellings = defaultdict[str, dict[str, str]](dict)
     for own in by_file:

@@ -35,15 +35,27 @@ _WHY_LEFT_OUT = {
 
 
 class Tables:
-    """The sites' files and then the target's, if it has one, with their cells counted."""
+    """The sites' files and then the target's, if it has one, with their cells counted.
 
-    def __init__(self, sites: Sequence[Path], target: Path | None, choice: Choice) -> None:
+    With `keeps_cells`, the sites' cells stay in memory, for a caller that will need all the rows.
+    """
+
+    def __init__(
+        self,
+        sites: Sequence[Path],
+        target: Path | None,
+        choice: Choice,
+        *,
+        keeps_cells: bool = False,
+    ) -> None:
         problems, self.files = Problems(), list[TableFile]()
         for path in [*sites, *([target] if target else [])]:
             with problems.gather():
                 self.files.append(TableFile(path, choice.reading))
         problems.raise_any()
         self.sites, self.target = self.files[: len(sites)], self.files[-1] if target else None
+        for file in self.sites if keeps_cells else ():
+            file.keep_cells()
         self._names: dict[str, str] = {}  # in the first site's order and spelling
         for name in (name for file in self.sites for name in file.header if name):
             self._names.setdefault(normalise(name), name)
@@ -301,12 +313,12 @@ def _best(identifiers: Sequence[Profile]) -> Profile | None:
 
 def _could_be_id(column: Profile) -> bool:
     is_distinct = sum(map(len, column.values_by_file)) > 0.9 * column.rows
-    return is_distinct and not any(" " in text.strip() for text in column.words)
+    return is_distinct and not any(" " in text for text in map(str.strip, column.words))
 
 
 def _guess(column: Profile, holders: Holders) -> Guess:
     for text, complaint in cells.UNREADABLE.items():
-        if text in column.present:
+        if text in column.words.texts:
             return Guess.left_out(column.name, f"a cell {complaint}", is_fault=text != cells.NESTED)
     if len(column.numbers) < 2 and len({*map(category_key, column.present)}) < 2:
         return Guess.left_out(column.name, "it has one value, or none")

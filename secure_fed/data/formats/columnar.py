@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import compress
 
+import numpy as np
+
+from secure_fed.data.formats.coded import CodedCells
 from secure_fed.data.formats.source import Block, Source
 
 
@@ -34,7 +37,9 @@ class Columnar(Source):
 
 def _blank(block: Block) -> list[int]:
     lines, columns = block
-    rows: Sequence[int] = range(len(lines))
-    for column in columns:
-        rows = [row for row in rows if not column[row].strip()]
-    return [lines[row] for row in rows]
+    rows = np.arange(len(lines))
+    for column in map(CodedCells.of, columns):
+        is_blank = np.array([not text.strip() for text in column.distinct], bool)
+        if not len(rows := rows[is_blank[column.places[rows]]]):
+            break
+    return [lines[row] for row in rows.tolist()]

@@ -11,6 +11,7 @@ import pyarrow.parquet
 from pyarrow import types
 
 from secure_fed.data import cells
+from secure_fed.data.formats.coded import CodedCells
 from secure_fed.data.formats.columnar import Columnar
 from secure_fed.data.formats.source import CELLS_AT_A_TIME, Block, refuse_expansion, text_of
 from secure_fed.errors import InputError
@@ -19,6 +20,7 @@ _HARMLESS = 2**28  # bytes, unpacked
 _BYTES_OF_A_CELL = 8  # at the least, once it is read
 _DICTIONARIES = {"PLAIN_DICTIONARY", "RLE_DICTIONARY"}
 _DELTA_ROWS = 64  # rows in a batch of delta-encoded text, each of which may be a whole page long
+_OFTEN_REPEATED = types.is_integer, types.is_float32, types.is_float64, types.is_boolean
 
 
 class Parquet(Columnar):
@@ -83,6 +85,15 @@ class Parquet(Columnar):
 
 def texts_of(array: Any) -> Sequence[str]:
     """Return an Arrow array's values as a CSV file would spell them."""
+    if len(array) and any(is_a(array.type) for is_a in _OFTEN_REPEATED):
+        coded = array.dictionary_encode(null_encoding="encode")
+        texts = CodedCells.of(_spelt(coded.dictionary))
+        indices = np.frombuffer(coded.indices.buffers()[1], np.int32, len(array))
+        return CodedCells(texts.distinct, texts.places[indices])
+    return _spelt(array)
+
+
+def _spelt(array: Any) -> Sequence[str]:
     if types.is_dictionary(array.type):
         used = array.indices.unique().drop_null()
         words = dict(zip(used.to_pylist(), texts_of(array.dictionary.take(used)), strict=True))

@@ -37,15 +37,14 @@ def split_lines(
 
     @cache
     def column(place: int) -> CodedCells:
-        own = _coded(data, starts[:, place].copy(), ends[:, place] - starts[:, place])
-        return _as_csv_reads(own, separator)
+        starts = ends[place - 1] + 1 if place else np.append(0, ends[-1, :-1] + 1)
+        return _as_csv_reads(_coded(data, starts, ends[place] - starts), separator)
 
     try:
         data = text.encode() + b"\n" * (not text.endswith("\n")) + bytes(_LONGEST)
         ends = _ends_of_cells(data, lines, separator)
-        starts = np.append(0, ends.ravel()[:-1] + 1).reshape(ends.shape)
-        further = (column(place).distinct for place in range(width, ends.shape[1]))
-        if ends.shape[1] < width or any(cell.strip() for own in further for cell in own):
+        further = (column(place).distinct for place in range(width, len(ends)))
+        if len(ends) < width or any(cell.strip() for own in further for cell in own):
             return None
         for place in range(width) if '"' in text else ():
             column(place)  # a stray quote in any column would move the cells' ends
@@ -60,7 +59,7 @@ def split_lines(
 
 
 def _ends_of_cells(data: bytes, lines: int, separator: str) -> Indices:
-    """Return where each cell ends, as (lines, cells). A separator within quotes ends none."""
+    """Return where each cell ends, as (cells, lines). A separator within quotes ends none."""
     codes = np.frombuffer(data, np.uint8)
     is_end = (codes == ord(separator)) | (codes == ord("\n"))
     if b'"' in data:
@@ -68,10 +67,10 @@ def _ends_of_cells(data: bytes, lines: int, separator: str) -> Indices:
     ends = np.flatnonzero(is_end)
     if not len(ends) or len(ends) % lines:
         raise _NotPlainError
-    ends = ends.reshape(lines, -1)
-    if (codes[ends[:, -1]] != ord("\n")).any():
+    by_column = ends.reshape(lines, -1).T.copy()
+    if (codes[by_column[-1]] != ord("\n")).any():
         raise _NotPlainError
-    return ends
+    return by_column
 
 
 def _coded(data: bytes, starts: Indices, lengths: Indices) -> CodedCells:
