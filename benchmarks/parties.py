@@ -172,7 +172,8 @@ class Deployment:
         """What is wrong with a finished run. Reading a log verifies its whole chain."""
         found, transcript = [], self.entries(COORDINATOR)
         model = (self.out(COORDINATOR) / "model.safetensors").read_bytes()
-        repeatable = ("Refusal", "ModelSignature", "LedgerHead")
+        # These hold no part of a sum. A site that restarts may exchange the common secret again.
+        repeatable = ("Refusal", "ModelSignature", "LedgerHead", "SecretOffer", "SealedSecret")
         for site in self.sites:
             ledger = self.entries(site)
             if {e.sha256 for e in transcript if e.sender == site} - {e.sha256 for e in ledger}:
