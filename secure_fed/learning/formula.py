@@ -60,11 +60,11 @@ class Design:
 
     def gaps(self, x: NDArray[np.float64]) -> NDArray[np.bool_]:
         """Mark each missing value or unusable exposure, as (rows, the formula's columns)."""
-        found = []
-        for name in self.formula.columns:
-            values = x[:, self.places[name]]
-            found.append(~np.isfinite(values) | (name == self.formula.exposure and values <= 0))
-        return np.array(found).T
+        names = self.formula.columns
+        found = ~np.isfinite(x).T[[self.places[name] for name in names]]
+        if exposure := self.formula.exposure:
+            found[names.index(exposure)] |= x[:, self.places[exposure]] <= 0
+        return np.ascontiguousarray(found).T
 
     def usual_offset(self) -> float:
         """Return the offset of a row whose values are in the middle of their ranges."""

@@ -38,7 +38,7 @@ def parts_in(plan: Plan, read: ArrayRows) -> NDArray[np.uint8]:
     if plan.formula:
         likelihood = plan.declaration.half("site").likelihood(plan)
         fitted = likelihood.rows_to_fit(numbered)
-        complete = likelihood.sample(fitted)[1]
+        complete = likelihood.complete(fitted)
     else:
         fitted = by_patient(numbered, plan.data)
         complete = np.ones(len(fitted), bool)

@@ -53,11 +53,11 @@ class ProportionalHazards(Likelihood):
         is_last = repeats == "last-row"
         return rows if repeats == "separate" else join(rows, self.data, last_row=is_last)
 
-    def sample(self, rows: ArrayRows) -> tuple[ModelRows, Mask]:
+    def labels(self, rows: ArrayRows) -> Floats:
         """Treat a competing event as censoring, so that the hazard is cause-specific."""
-        sample, complete = super().sample(rows)
-        y = np.array([sample.y[:, 0], sample.y[:, 1] == 1, entries_of(self.terms, rows)]).T
-        return sample._replace(y=y), complete
+        return np.array(
+            [rows.y[:, 0], rows.y[:, 1] == 1, entries_of(self.terms, rows)], np.float64
+        ).T
 
     def outcome(self, sample: ModelRows) -> Floats:
         return sample.y[:, 1]

@@ -15,7 +15,7 @@ from secure_fed.analyses.inference.limbs import Floats, Mask
 from secure_fed.analyses.inference.patient_sets import PatientSets
 from secure_fed.analyses.inference.patients import Places, patient_of_each_row, totals_by_patient
 from secure_fed.analyses.inference.screening import Group
-from secure_fed.data.rows import ArrayRows
+from secure_fed.data.rows import ArrayRows, Rows
 from secure_fed.plan.formula import Factor, declared_spread
 
 _FIRST_ROWS = 20  # for each patient that a test needs. These rows mostly settle it.
@@ -40,13 +40,13 @@ class Census:
         self._likelihood, self._screening, self.read = likelihood, likelihood.screening, read
         self.rows = likelihood.rows_to_fit(read)
         columns = replace(self.rows, x=np.asfortranarray(self.rows.x))
-        whole, self._complete = likelihood.sample(columns)
-        self.sample, self._has_event = whole.take(self._complete), likelihood.has_event(whole)
+        self._complete = likelihood.complete(columns)
+        self._x, self._meeting = rows_of(columns.x, self._complete), dict[Condition, Mask]()
+        self.sample = likelihood.model_rows(Rows(self._x, self.rows.y[self._complete]))
         self._everyone = patient_of_each_row(self.rows)
         self.patients = self._everyone[self._complete]
         self._all_sets, self._sets = PatientSets(self._everyone), PatientSets(self.patients)
         self.gaps = likelihood.design.gaps(columns.x)
-        self._x, self._meeting = rows_of(columns.x, self._complete), dict[Condition, Mask]()
         self._about: tuple[Floats, ModelRows] | None = None
         self._is_weighted = not (self.sample.w == 1).all()
         self.informative = likelihood.informative_rows(self.sample)
@@ -216,8 +216,8 @@ class Census:
     def _left_out(self) -> list[int]:
         if not self._likelihood.data.time:
             return []
-        outcomes = self._has_event, ~self._has_event
-        return [self._all_sets.among(~self._complete & each) for each in outcomes]
+        has_event = self._likelihood.has_event(self._likelihood.outcomes_of(self.rows))
+        return [self._all_sets.among(~self._complete & each) for each in (has_event, ~has_event)]
 
     def _events(self) -> list[int]:
         if not self._screening.spans:
@@ -234,13 +234,13 @@ class Census:
         flags = np.zeros((1 + len(tests.singles), self.gaps.shape[1]))
         if not is_lost.any():
             return flags
-        x, places = self.rows.x, self._likelihood.design.places
-        cells, column, values = [np.ones(len(x), bool)], None, np.zeros(0)
-        for (each,) in tests.singles:  # those of one column follow one another
-            if each.column != column:
-                column, values = each.column, x[:, places[each.column]].copy()
-            cells.append(each.holds(values))
-        for own, members in zip(flags, cells, strict=True):
+        x, places, most = self.rows.x, self._likelihood.design.places, np.count_nonzero(is_lost)
+        for own, cell in zip(flags, [(), *tests.singles], strict=True):
+            if cell and cell[0].value is not None and np.count_nonzero(self.members(cell)) >= most:
+                continue  # more of its rows are left than were lost in all
+            members = np.ones(len(x), bool)
+            for each in cell:
+                members &= each.holds(x[:, places[each.column]].copy())
             lost = members & is_lost
             if 2 * np.count_nonzero(lost) > np.count_nonzero(members):
                 culprit = np.argmax([np.count_nonzero(lost & each) for each in self.gaps.T])

@@ -79,9 +79,10 @@ def influence(census: Census, tests: Screening, given: Arrays) -> Arrays:
 def _unusual(census: Census, x: Floats, weights: Floats) -> int:
     """Count the patients in whom a combination is not its usual value. `x` is `centred`."""
     used, terms = census.informative, np.flatnonzero(weights)
-    rounding = 1e-6 * (np.abs(x[:, terms]) @ np.abs(weights[terms])).max(initial=0)
+    rounding = 1e-6 * np.max(sum(np.abs(weights[n] * x[:, n]) for n in terms), initial=0)
     if not rounding:
         return 0
-    values, is_unusual = (census.sample.x @ weights)[used], np.zeros_like(used)
+    values = np.asarray(sum(weights[n] * census.sample.x[:, n] for n in terms))[used]
+    is_unusual = np.zeros_like(used)
     is_unusual[used] = Condition("", None).holds(np.round((values - values[0]) / rounding))
     return census.among(is_unusual)

@@ -159,11 +159,33 @@ class Likelihood(ABC):
 
     def sample(self, rows: ArrayRows) -> tuple[ModelRows, Mask]:
         """Return all the rows, and a mask of those that have every value that the fit needs."""
-        columns = np.asfortranarray(rows.x)
-        x, offset = self.design.terms(columns), self.design.offset(columns)
-        complete = np.isfinite(x).all(1) & np.isfinite(offset)
-        weights = self.design.weights(rows.x).copy()
-        return ModelRows(x, offset, rows.y.astype(np.float64), weights), complete
+        return self.model_rows(rows), self.complete(rows)
+
+    def model_rows(self, rows: ArrayRows) -> ModelRows:
+        """Return the rows as the fit takes them, with NaN for what they lack."""
+        x, design = np.asfortranarray(rows.x), self.design
+        return ModelRows(
+            design.terms(x), design.offset(x), self.labels(rows), design.weights(x).copy()
+        )
+
+    def outcomes_of(self, rows: ArrayRows) -> ModelRows:
+        """Return `model_rows` without their terms, for a question about the outcomes alone."""
+        count = len(rows)
+        return ModelRows(np.zeros((count, 0)), np.zeros(count), self.labels(rows), np.ones(count))
+
+    def labels(self, rows: ArrayRows) -> Floats:
+        """Return the rows' `ModelRows.y`."""
+        return rows.y.astype(np.float64)
+
+    def complete(self, rows: ArrayRows) -> Mask:
+        """Return a mask of the rows whose terms and offset are all finite."""
+        design, is_finite = self.design, np.isfinite(rows.x)
+        found = np.isfinite(design.offset(rows.x))
+        for name in self.formula.variables:
+            found &= is_finite[:, design.places[name]]
+        if any(len(term) > 1 for term in self.formula.terms):  # a product may overflow
+            found &= np.isfinite(design.terms(rows.x)).all(1)
+        return np.asarray(found)
 
     def outcome(self, sample: ModelRows) -> Floats:
         """Return each row's outcome, which is what the model explains."""

@@ -32,7 +32,7 @@ class RegressionSite(SiteHalf):
         likelihood = cls.likelihood(terms)
         key = "formula" if terms.view and terms.view.formula else f"{terms.method}.columns"
         rows = likelihood.rows_to_fit(read)
-        sample, complete = likelihood.sample(rows)
+        complete = likelihood.complete(rows)
         used, unit = int(complete.sum()), "rows" if len(rows) == len(read) else "patients"
         text = f"the model would use {used:,} of this site's {len(rows):,} {unit}"
         if not len(rows):
@@ -46,9 +46,7 @@ class RegressionSite(SiteHalf):
             columns = likelihood.formula.columns
             text += ", since " + " and ".join(f"{gaps[n]:,} lack {columns[n]!r}" for n in worst)
             text += f"; fill that in, or have it left out of {key}" * is_few
-        if used and not likelihood.is_informative(
-            sample._replace(x=sample.x[:, :0]).take(complete)
-        ):
+        if used and not likelihood.is_informative(likelihood.outcomes_of(rows).take(complete)):
             return (
                 f"{text}. They all have the same outcome, so they add nothing to the estimates",
                 True,

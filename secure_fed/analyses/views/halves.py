@@ -169,7 +169,7 @@ class _RegressionViewSite(ViewSite, RegressionSite):
     def select(self, rows: ArrayRows) -> tuple[ArrayRows, Mask]:
         likelihood = self.likelihood(self.terms)
         own = likelihood.rows_to_fit(rows)
-        return own, likelihood.sample(own)[1]
+        return own, likelihood.complete(own)
 
 
 class GlmViewSite(_RegressionViewSite, GlmSite):

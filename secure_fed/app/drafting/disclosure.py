@@ -52,10 +52,10 @@ class CellRule:
         is_one = one > _ONE_SITE or (one > _MOSTLY and counts[1:].sum() < self.people / 2)
         return bool(is_one or two > _TWO_SITES)
 
-    def tails(self, lowest: Floats, highest: Floats) -> tuple[Floats, Floats]:
-        """Return just those of each person's extremes on which the spans depend."""
-        kept = min(5 * self.people, len(lowest))
-        return np.partition(lowest, kept - 1)[:kept], np.partition(highest, -kept)[-kept:]
+    @property
+    def tail(self) -> int:
+        """The spans depend on no more than this many people at each end."""
+        return 5 * self.people
 
     def rounded_span(self, lowest: Floats, highest: Floats) -> list[float]:
         """Return the `span`, rounded. Rounding may cut into its margins, but no further."""

@@ -22,10 +22,11 @@ from secure_fed.runtime.coordinator_half import OpenedSum, with_verdicts
 from secure_fed.study.keys.spelling import catch_all, host_of, is_catch_all
 
 _MOST_TRIES = 8
+_SCREENING = "cells", "cohort", "influence"  # the steps that can show an obstacle
 
 
 class _FirstRound:
-    """The first round of a fit, with the sites' parts added up in this process."""
+    """The tests before a fit, with the sites' parts added up in this process."""
 
     number = 1
 
@@ -54,7 +55,7 @@ class _FirstRound:
 
     def obstacles(self) -> list[Obstacle]:
         for stage in self._solver.script():
-            if stage.__name__ in RegressionSolver.steps:
+            if stage.__name__ in _SCREENING:
                 stage(self)
         return self._solver.obstacles()
 

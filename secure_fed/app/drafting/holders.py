@@ -28,8 +28,9 @@ class _AnonymousRows:
         own = amounts[self.places]
         return np.repeat(own, self.counts * ~np.isnan(own))
 
-    def extremes(self, amounts: Floats) -> tuple[Floats, Floats]:
-        return (values := self.values(amounts)), values
+    def extremes(self, amounts: Floats, most: int) -> tuple[Floats, Floats]:
+        values = _AnonymousRows(self.places, self.counts.clip(max=most)).values(amounts)
+        return values, values
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class _PatientsRows:
         own = amounts[self.places]
         return own[~np.isnan(own)]
 
-    def extremes(self, amounts: Floats) -> tuple[Floats, Floats]:
+    def extremes(self, amounts: Floats, most: int) -> tuple[Floats, Floats]:
         lowest, highest = np.full((2, self.people.max() + 1), np.nan)
         np.fmin.at(lowest, self.people, amounts[self.places])
         np.fmax.at(highest, self.people, amounts[self.places])
@@ -89,11 +90,13 @@ class Holders:
         """Return each site's values, one a row, without the cells whose amount is NaN."""
         return [part.values(amounts) for part in self._sites]
 
-    def extremes(self, amounts: Floats, *, sites_only: bool = False) -> tuple[Floats, Floats]:
-        """Return each person's lowest value, and each person's highest."""
-        found = [part.extremes(amounts) for part in (self._sites if sites_only else self._parts)]
-        lowest, highest = map(np.concatenate, zip(*found, strict=True))
-        return lowest, highest
+    def extremes(
+        self, amounts: Floats, most: int, *, sites_only: bool = False
+    ) -> tuple[Floats, Floats]:
+        """Return the `most` lowest of each person's lowest value, and the same of the highest."""
+        parts = self._sites if sites_only else self._parts
+        lowest, highest = zip(*(part.extremes(amounts, most) for part in parts), strict=True)
+        return np.sort(np.concatenate(lowest))[:most], np.sort(np.concatenate(highest))[-most:]
 
 
 def place_finder(values: Sequence[str]) -> Callable[[str], int]:

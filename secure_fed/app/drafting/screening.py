@@ -109,7 +109,7 @@ def _with_range(
     modes = np.unique([own[times.argmax()] for own, times in usual])
     shares = np.mean([times.max() / times.sum() for _, times in usual])
     by_mode = np.array([[(own == mode).sum() for mode in modes] for own in values])
-    extremes = rule.tails(*holders.extremes(amounts))
+    extremes = holders.extremes(amounts, rule.tail)
     low, high = rule.span(*extremes, margin=0)
     is_constant = shares > 0.75 and follows_site(by_mode) and by_mode.sum() > 0.95 * counts.sum()
     if is_constant or (

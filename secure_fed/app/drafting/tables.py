@@ -266,7 +266,7 @@ def _survey_outcome(tables: Tables) -> Survey:
     amounts = cells.exact_values(texts := columns[-1].texts)
     if gaps:
         amounts[[normalise(text) in gaps for text in texts]] = math.nan
-    extremes = tables.people.of(columns[-1]).extremes(amounts, sites_only=True)
+    extremes = tables.people.of(columns[-1]).extremes(amounts, tables.rule.tail, sites_only=True)
     outcomes.measure(survey, known[:sites], tables.rule, extremes)
     return survey
 
