@@ -1,5 +1,7 @@
 """The `secure-fed` command. Each command imports what it needs, so `--help` is quick."""
 
+import atexit
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -343,6 +345,7 @@ add_examples(app)
 def main() -> None:
     """Run the command line. An error that is meant for the user exits with 2, and no traceback."""
     logs.configure()
+    atexit.register(gc.freeze)  # a last search for cycles would take a sixth of a short command
     on_sigterm = signal.signal(signal.SIGTERM, _as_ctrl_c)
     try:
         with needing_extras("this command"):
