@@ -81,6 +81,10 @@ class Predictor(ABC):
         return []
 
 
+class _Batch(np.ndarray[Any, np.dtype[np.float64]]):
+    """Rows that `read` gave, or some of them. Any other array holds raw values."""
+
+
 class FormulaModel(Predictor):
     """A fitted `glm` or `cox`, in NumPy. It has the methods of a `Model`, with arrays for tensors.
 
@@ -104,15 +108,15 @@ class FormulaModel(Predictor):
                 f"a model takes an array, not {type(x).__name__}; prepare a file or a DataFrame "
                 "with model.read(data), or call model.predict(data)"
             )
-        return np.asarray(self.response.outputs(x, self.fitted))
+        return np.asarray(self.response.outputs(np.asarray(x), self.fitted))
 
     def read(self, path: Any) -> NDArray[np.float64]:
         """Return a file, a DataFrame or an array of raw values as a batch for this model."""
-        return self._rows(path)
+        return self._rows(path).view(_Batch)
 
     def predict(self, x: Any) -> NDArray[np.float64]:
-        """Return the numbers that `secure-fed predict` writes, for anything that `read` takes."""
-        return self._predict_all(self._rows(x))
+        """Return the numbers that `secure-fed predict` writes, for what `read` takes or gave."""
+        return self._predict_all(np.asarray(x) if isinstance(x, _Batch) else self._rows(x))
 
     def _predict(self, x: NDArray[Any]) -> NDArray[Any]:
         return np.asarray(self.response.predictions(x, self.fitted))

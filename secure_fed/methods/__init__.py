@@ -7,6 +7,7 @@ The names that need torch load on first use, so a declaration by itself costs no
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
+from secure_fed.extras import needing_extras
 from secure_fed.plan.declaration import Options
 from secure_fed.plan.method import Method
 from secure_fed.plan.registry import register_method
@@ -81,5 +82,6 @@ _HOMES = {
 def __getattr__(name: str) -> object:
     for home, names in _HOMES.items():
         if name in names:
-            return resolve_name(f"secure_fed.{home}:{name}")
+            with needing_extras(f"secure_fed.methods.{name}"):
+                return resolve_name(f"secure_fed.{home}:{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -125,7 +125,8 @@ def test_it_drafts_checks_fits_predicts_and_scores_as_the_full_install_does(tmp_
         "status run",
         "simulate study.toml --out noised --set privacy.epsilon=30 --set method=statistics",
     ]
-    api = "import secure_fed\nprint(secure_fed.load_model('run').predict('outside.csv').tolist())"
+    api = "from secure_fed import load_model\nmodel = load_model('run')\n"
+    api += "print(model.predict(model.read('outside.csv')[:]).tolist())"
     found, risks = run_light(COMMANDS + api, *commands, folder=tmp_path).splitlines()
     assert [each for each in json.loads(found) if each[0]] == []
     as_module = secure_fed.load_model(tmp_path / "run").predict(tmp_path / "outside.csv")

@@ -29,7 +29,7 @@ def table(folder):
 
 
 @pytest.mark.slow
-def test_a_local_sweep_stays_on_loopback_resumes_and_outlives_a_failed_run(
+def test_a_local_sweep_opens_no_port_resumes_and_outlives_a_failed_run(
     command, table_study, tmp_path, monkeypatch
 ):
     unpack, hosts = sweeps._unpack, set()
@@ -55,7 +55,7 @@ def test_a_local_sweep_stays_on_loopback_resumes_and_outlives_a_failed_run(
     ]
     status, _, err = command(*arguments, "--epsilon", "0.00001,3,inf")
     assert (status, "4 of 12 runs failed" in err) == (2, True)
-    assert hosts == {"127.0.0.1"}
+    assert hosts == set()
     rows = table(tmp_path / "s")
     assert [(row["method"], row["status"]) for row in rows[::2]] == [
         (method, status) for method in ("copa", "fedavg") for status in ("failed", "ok", "ok")
