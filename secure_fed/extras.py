@@ -28,7 +28,7 @@ EXTRAS = {
         "pydicom": "pydicom>=3.0.1",
     },
     "arrow": {"pyarrow": "pyarrow>=17"},
-    "ckks": {"tenseal": "tenseal>=0.3.16", "zstandard": "zstandard>=0.23"},
+    "tenseal": {"tenseal": "tenseal>=0.3.16", "zstandard": "zstandard>=0.23"},
     "cluster": {"distributed": "dask[distributed]>=2025.1"},
     "formats": {
         "python_calamine": "python-calamine>=0.11",

@@ -162,7 +162,8 @@ def test_the_full_install_imports_no_network_library_for_an_analysis(table_study
     commands = [
         f"init {SITES} --label outcome --method glm --out glm.toml",
         "doctor glm.toml --data a.csv",
-        "simulate glm.toml --out run --set privacy.epsilon=100",
+        "simulate glm.toml --out run",
+        "plan glm.toml --set privacy.epsilon=8",
         "evaluate run target.csv --out scores",
     ]
     assert not imported_by(tmp_path, *commands) & (NETWORK_LIBRARIES | {"dask", "pandas"})
