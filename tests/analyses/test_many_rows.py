@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import statsmodels.api as sm
 from scipy.special import expit
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from secure_fed import Study
 from secure_fed.analyses.glm.families import family_of
@@ -16,6 +17,7 @@ from secure_fed.analyses.inference.likelihood import ModelRows
 from secure_fed.analyses.inference.limbs import moments
 from secure_fed.analyses.inference.own_fit import own_fit
 from secure_fed.analyses.inference.patient_sets import PatientSets
+from secure_fed.analyses.inference.threads import threads_for
 from secure_fed.data.rows import Rows
 
 
@@ -89,3 +91,14 @@ def test_columns_that_differ_only_in_late_rows_are_counted(logistic, rows, expec
     x[rows, 1] = 1 - x[rows, 1]
     answers = Census(logistic, Rows(x, np.arange(3000) // 7 % 2)).first_answers()
     assert answers["twins_patients"] == [expected]
+
+
+@pytest.mark.parametrize(("terms", "expected"), [(14, 1), (500, 2)])
+def test_only_a_narrow_model_is_held_to_one_thread_and_only_for_its_step(terms, expected):
+    def threads():
+        return min(each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas")
+
+    with threadpool_limits(2, "blas"):
+        with threads_for(terms):
+            assert threads() == expected
+        assert threads() == 2

@@ -1,6 +1,7 @@
 """A regression at a site."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 
 import numpy as np
@@ -12,6 +13,8 @@ from secure_fed.analyses.inference.likelihood import Likelihood
 from secure_fed.analyses.inference.limbs import split
 from secure_fed.analyses.inference.noisy_site import NoisySite
 from secure_fed.analyses.inference.own_report import beside_the_consortium
+from secure_fed.analyses.inference.threads import threads_for
+from secure_fed.arrays import Named
 from secure_fed.data.rows import ArrayRows
 from secure_fed.methods import Result, SiteHalf, StepInput, Terms
 
@@ -72,6 +75,13 @@ class RegressionSite(SiteHalf):
     def _noisy(self) -> NoisySite:
         return NoisySite(self.likelihood(self.terms), self.rows)
 
+    def contribute(self, step: str, given: StepInput, memory: Named) -> Named:
+        with self._threads():
+            return super().contribute(step, given, memory)
+
+    def _threads(self) -> AbstractContextManager[object]:
+        return threads_for(len(self.terms.formula.terms) if self.terms.formula else 0)
+
     def cells(self, given: StepInput, memory: Arrays) -> Arrays:
         """Return the tests that come before any exact sum. The broadcast is not used."""
         return self._exact.cells()
@@ -92,7 +102,8 @@ class RegressionSite(SiteHalf):
     def screened(self, step: str, given: StepInput) -> Arrays:
         """Return a step's summands, but not the costly tests that guard only `diagnostics`."""
         if step == "influence":
-            return self._exact.influence(given.notes)
+            with self._threads():
+                return self._exact.influence(given.notes)
         return self.contribute(step, given, {})
 
     def diagnostics(self, given: StepInput, memory: Arrays) -> Arrays:
