@@ -17,7 +17,7 @@ _MOST_PRODUCTS = 40_000  # that expanding a formula may have to try
 _OPERATORS = {"+": "+", "-": "-", "*": "*", ":": ":", "/": "/", "^": "**", "**": "**"}
 _OPERATORS |= {"%in%": "%in%", "(": "(", ")": ")"}
 # How tightly each operator binds. All of them group from the left.
-_BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "%in%": 2, ":": 3, "**": 4}
+_BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "%in%": 3, ":": 4, "**": 5}
 _INTERCEPT = frozenset({"1"})
 _UNREADABLE = "its terms cannot be read; join each two with +, * or :"
 
@@ -138,7 +138,8 @@ class _Expansion:
             outer, inner = (left, right) if operator == "/" else (right, left)
             if not outer:
                 raise ExpressionError(_UNREADABLE)
-            left, right = outer, self._crossed([frozenset[str]().union(*outer)], inner)
+            nested = self._crossed([frozenset[str]().union(*outer)], inner)
+            left, right = outer if operator == "/" else [], nested
         products = self._crossed(left, right) if operator == "*" else []
         return list(dict.fromkeys([*left, *right, *products]))
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from secure_fed.expressions.model_terms import MAX_ORDER, expand
 from secure_fed.expressions.nodes import ExpressionError
 
-OPERATORS = st.sampled_from(["+", "+", "-", "*", ":", "/", "%in%"])
+OPERATORS = st.sampled_from(["+", "+", "-", "*", ":", "/"])
 SKELETONS = st.recursive(
     st.sampled_from(["v0", "v1", "v2", "v3", "v4"]),
     lambda part: st.one_of(
@@ -49,6 +49,19 @@ def test_the_terms_and_their_order_are_formulaics(skeleton):
 )
 def test_signs_and_intercepts_are_read_as_formulaic_reads_them(skeleton):
     assert expand(skeleton) == by_formulaic(skeleton)
+
+
+@pytest.mark.parametrize(
+    ("skeleton", "terms"),
+    [
+        ("v1 %in% v0", [(0, 1)]),
+        ("( v1 + v2 ) %in% v0", [(0, 1), (0, 2)]),
+        ("v2 %in% ( v0 + v1 )", [(0, 1, 2)]),
+        ("v0 * v1 %in% v2", [(0,), (1, 2), (0, 1, 2)]),
+    ],
+)
+def test_nesting_gives_rs_terms_and_not_the_outer_one_that_formulaic_adds(skeleton, terms):
+    assert expand(skeleton) == terms
 
 
 @pytest.mark.parametrize(
