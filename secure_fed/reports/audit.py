@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from secure_fed.audit.result import AuditResult, PassedAudit
+from secure_fed.audit.result import AuditResult, PassedAudit, StepUploads
 from secure_fed.reports.page import write_page
 from secure_fed.reports.risks import Page, risks_for
 from secure_fed.text import printable
@@ -21,17 +21,14 @@ def as_text(result: PassedAudit) -> str:
     ]
     if not result.protected:
         lines.append(f"NO PROTECTION: with {result.backend} sums, the coordinator saw each upload.")
+    first_with: dict[tuple[str, ...], str] = {}  # the first site that has each list of uploads
     for site, left in result.sites.items():
-        lines += [
-            "",
-            f"{site} sent {left.messages:,} messages, {left.bytes:,} bytes. Its uploads:",
-        ]
-        for upload in left.uploads:
-            cohort = upload.smallest_cohort
-            summed = f", in sums of {cohort} or more sites" if cohort else ""
-            summed += ", split into two groups" if upload.in_groups else ""
-            protection = "/".join(upload.protection)
-            lines.append(f"  {upload.times} × {upload.meaning}: {protection}{summed}")
+        sent = f"{site} sent {left.messages:,} messages, {left.bytes:,} bytes."
+        uploads = tuple(map(_upload_line, left.uploads))
+        if uploads and (first := first_with.setdefault(uploads, site)) != site:
+            lines += ["", f"{sent} Its uploads are of the same kinds as those of {first}."]
+        else:
+            lines += ["", f"{sent} Its uploads:", *uploads]
         if left.checks:
             lines.append(f"  {left.checks.in_words()}")
         if left.epsilon is not None:
@@ -63,3 +60,11 @@ def as_text(result: PassedAudit) -> str:
         lines.append(f"  No signature was verified from: {', '.join(result.signed_nothing)}")
     lines += ["", *(f"Note: {note}" for note in result.notes + result.warnings)]
     return "\n".join(map(printable, lines))
+
+
+def _upload_line(upload: StepUploads) -> str:
+    summed = (
+        f", in sums of {upload.smallest_cohort} or more sites" if upload.smallest_cohort else ""
+    )
+    summed += ", split into two groups" if upload.in_groups else ""
+    return f"  {upload.times} × {upload.meaning}: {'/'.join(upload.protection)}{summed}"

@@ -1,7 +1,9 @@
 """Wire a study's sites and coordinator together in one process, and run them."""
 
+import logging
 import threading
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -105,7 +107,7 @@ class Simulation:
                 raise KeyboardInterrupt
             monitor.trained(job, rows)
 
-        with locked(folder.path), ExitStack() as stack:
+        with locked(folder.path), _each_warning_once(), ExitStack() as stack:
             folder.check(resume=self._resume)
             if folder.finished:
                 return
@@ -165,3 +167,22 @@ class Simulation:
             return None if is_lost else handler(packet)
 
         return handle if lost else handler
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Drop repeated warnings, since the sites' replay warns of all that the coordinator does."""
+    log, seen = logging.getLogger("secure_fed"), set[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.levelno != logging.WARNING:
+            return True
+        before = len(seen)
+        seen.add(record.getMessage())
+        return len(seen) > before
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)

@@ -91,6 +91,13 @@ def test_a_model_predicts_as_statsmodels_does_and_is_exported(command, tmp_path,
     assert torch.equal(program(model.read("new.csv")), model(model.read("new.csv")))
 
 
+def test_a_caution_is_printed_once_although_the_sites_replay_the_fit(command, tmp_path):
+    frame = cohort("binomial")
+    draft(command, tmp_path, "binomial", frame.assign(age=frame.age.where(frame.index % 10 > 0)))
+    status, _, said = command("simulate", "study.toml", "--out", "run")
+    assert (status, said.count("rows were left out")) == (0, 1)
+
+
 def test_bad_input_leaves_a_message_and_no_numbers(command, tmp_path):
     frame = cohort("cox")
     draft(command, tmp_path, "cox", frame)
