@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from pkgutil import resolve_name
 
+from secure_fed.extras import needing_extras
 from secure_fed.protocols.backend import Backend
 from secure_fed.protocols.transitions import Form, form_of
 
@@ -43,7 +44,8 @@ class BackendFacts:
 
     def load(self) -> Backend:
         """Import and return the back end's code."""
-        backend: Backend = resolve_name(self.home)
+        with needing_extras(f"the back end {self.name}"):
+            backend: Backend = resolve_name(self.home)
         return backend
 
 

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-import torchvision
 from torch import Tensor, nn
 
 from secure_fed.errors import InputError
@@ -49,6 +48,8 @@ def imagenet_scaling() -> FixedNorm:
 
 
 def build_resnet(model: ModelKeys, *, pretrained: bool) -> tuple[nn.Module, nn.Module]:
+    import torchvision  # it takes as long to import as torch, and other networks do without it
+
     net = torchvision.models.get_model(model.name)
     net.fc = nn.Identity()
     if pretrained:

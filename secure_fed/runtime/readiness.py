@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from secure_fed import plugins
 from secure_fed.data.rows import ArrayRows
 from secure_fed.errors import InputError
-from secure_fed.extras import needing_extras, require
+from secure_fed.extras import require
 from secure_fed.learning.analysis_rows import analysis_rows
 from secure_fed.plan.plan import Plan
 from secure_fed.plan.registry import BUILT_IN
@@ -28,8 +28,7 @@ def require_libraries(plan: Plan) -> None:
     """Raise `InputError`, with the command that installs it, if a run would lack a library."""
     if plan.uses_torch:
         require("networks", f"the method {plan.method}")
-    with needing_extras(f"the back end {plan.backend().name}"):
-        plan.backend().load()
+    plan.backend().load()
 
 
 def needs_trial(plan: Plan) -> bool:

@@ -77,6 +77,17 @@ def test_it_sums():
     assert run_light(code) == "[3.]\n"
 
 
+def test_a_sum_that_needs_an_extra_says_how_to_install_it():
+    code = """
+from secure_fed import InputError, secure_sum
+try:
+    secure_sum([[1]] * 3, "ckks")
+except InputError as error:
+    print(error)
+"""
+    assert "pip install 'tenseal" in run_light(code)
+
+
 def test_it_audits_and_checks_epsilon(tmp_path):
     audit = "from secure_fed.app.cli import main; main()", "audit"
     said = run_light(
@@ -172,7 +183,8 @@ def test_the_full_install_imports_no_network_library_for_an_analysis(table_study
 def test_a_table_network_predicts_with_torch_alone(table_study, tmp_path):
     examples.run(table_study, tmp_path / "run", {"rounds": 1})
     found = imported_by(tmp_path, "predict run a.csv --out a-predicted.csv")
-    assert found & {"torch", "opacus", "timm", "sklearn", "dask", "matplotlib"} == {"torch"}
+    heavy = {"torch", "torchvision", "opacus", "timm", "sklearn", "dask", "matplotlib"}
+    assert found & heavy == {"torch"}
 
 
 @pytest.mark.slow
