@@ -126,9 +126,7 @@ def test_a_restart_between_two_sums_costs_neither(tmp_path, threshold):
     assert keyed == [1, 2]
 
 
-@pytest.mark.parametrize(
-    ("method", "kills"), [("copa", 10), pytest.param("gala", 12, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("method", "kills"), [("copa", 10), ("gala", 13)])
 @pytest.mark.slow
 def test_the_coordinator_killed_at_each_step(tmp_path, method, kills):
     deployment = deploy(tmp_path, method=method, rounds=6, **{"evaluation.holdout": 0.2})
