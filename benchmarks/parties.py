@@ -171,7 +171,8 @@ class Deployment:
     def faults(self):
         """What is wrong with a finished run. Reading a log verifies its whole chain."""
         found, transcript = [], self.entries(COORDINATOR)
-        model = (self.out(COORDINATOR) / "model.safetensors").read_bytes()
+        signed = self.out(COORDINATOR) / "signed-model.safetensors"  # if it adapted afterwards
+        model = (signed if signed.exists() else signed.with_name("model.safetensors")).read_bytes()
         # These hold no part of a sum. A site that restarts may exchange the common secret again.
         repeatable = ("Refusal", "ModelSignature", "LedgerHead", "SecretOffer", "SealedSecret")
         for site in self.sites:
