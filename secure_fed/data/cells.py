@@ -9,6 +9,8 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from secure_fed.data.formats.decimals import plain_decimals
+from secure_fed.data.formats.packed import PackedTexts, any_has, run_together, taken
 from secure_fed.study.keys.spelling import normalise
 
 # The usual markers for a missing value. `markers.py` decides when one is a real category.
@@ -61,6 +63,11 @@ def number(cell: str) -> float | None:
 
 def numbers(texts: Sequence[str]) -> NDArray[np.float64]:
     """Return each cell's `number`, or NaN. It is much quicker than asking for each in turn."""
+    if isinstance(texts, PackedTexts):
+        values = plain_decimals(texts)
+        others = np.flatnonzero(np.isnan(values) & ~_are_letters(texts.codes[:, 0]))
+        values[others] = numbers(list(taken(texts, others)))
+        return values
     joined = "".join(texts)
     if not joined.isascii() or "_" in joined or max(map(len, texts), default=0) > _LONGEST:
         return np.array(list(map(number, texts)), np.float64)  # None becomes NaN
@@ -76,6 +83,10 @@ def numbers(texts: Sequence[str]) -> NDArray[np.float64]:
     found += map(number, texts[len(found) :])
     values = np.array(found, np.float64)
     return np.where(np.isfinite(values), values, np.nan)
+
+
+def _are_letters(codes: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return (codes | 0x20) - np.uint8(ord("a")) < 26
 
 
 def is_percentage(cell: str) -> bool:
@@ -98,8 +109,8 @@ def exact(cell: str) -> float | None:
 def exact_values(texts: Sequence[str]) -> NDArray[np.float64]:
     """Return each cell's `exact` value, or NaN."""
     values = numbers(texts)
-    others = np.flatnonzero(np.isnan(values)).tolist()
-    values[others] = np.array([exact(texts[place]) for place in others], np.float64)
+    others = np.flatnonzero(np.isnan(values))
+    values[others] = np.array(list(map(exact, taken(texts, others))), np.float64)
     return values
 
 
@@ -119,9 +130,9 @@ def amount(cell: str) -> tuple[float, Censoring] | None:
     return None
 
 
-def may_have_amounts(words: Iterable[str]) -> bool:
+def may_have_amounts(words: Sequence[str]) -> bool:
     """Return False if plainly none of these cells, which are not numbers, is an `amount`."""
-    joined = "".join(words).lower()
+    joined = run_together(words).lower()
     has_limit = any(word in joined for word in ("under", "below", "over", "above"))
     return has_limit or _PLAIN.fullmatch(joined) is None
 
@@ -138,14 +149,21 @@ def is_grouped(cell: str) -> bool:
 
 def shows_decimal_mark(mark: str, cells: Iterable[str]) -> bool:
     """Return whether some number has this mark where it cannot be a thousands separator."""
+    if isinstance(cells, PackedTexts) and not any_has(cells, mark):
+        return False
     return any(mark in c and not is_ambiguous(c) and amount(c) is not None for c in cells)
 
 
-def normalised(texts: Sequence[str]) -> list[str]:
+def normalised(texts: Sequence[str]) -> Sequence[str]:
     """Return each cell as `normalise` does, but much sooner for identifiers."""
-    joined = "".join(texts)
+    joined = run_together(texts)
     if not joined.isascii() or _PLAIN.fullmatch(joined.lower()) is None:
         return list(map(normalise, texts))
+    if isinstance(texts, PackedTexts):
+        first = texts.codes[:, 0]
+        is_whole = np.strings.isdigit(texts.array) & (np.strings.str_len(texts.array) < 20)
+        if (_are_letters(first) | (first == 0) | (is_whole & (first != ord("0")))).all():
+            return PackedTexts(np.frombuffer(texts.array.tobytes().lower(), texts.array.dtype))
     return [
         t if t[:1].isalpha() or (t.isdigit() and t[0] != "0" and len(t) < 20) else normalise(t)
         for t in map(str.lower, texts)

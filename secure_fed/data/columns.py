@@ -6,7 +6,6 @@ Nothing is scaled or clipped here. `features.py` does that for a network.
 import re
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from secure_fed.data import cells, dates, synonyms
 from secure_fed.data.categories import MISSING, UNKNOWN, Categories
 from secure_fed.data.decimal_marks import DecimalMarks
+from secure_fed.data.formats.packed import taken
 from secure_fed.data.patients import NO_PATIENT, patient_numbers
 from secure_fed.data.read_counts import ColumnCounts
 from secure_fed.data.table_file import Chunk, TableFile
@@ -149,17 +149,17 @@ class ColumnReader:
             ]
             return Amounts(values[places], censored[places], low, high)
         values[:] = cells.numbers(texts)
-        others = np.flatnonzero(np.isnan(values)).tolist()
+        others = np.flatnonzero(np.isnan(values))
         codes = [value for marker in missing if (value := cells.number(marker)) is not None]
         values[np.isin(values, codes)] = np.nan
-        for place in others:
-            if normalise(texts[place]) not in missing:
-                found, side = self._worded(chunk, name, texts[place], column, key)
-                is_code = cells.is_percentage(texts[place]) and cells.exact(texts[place]) in codes
+        for place, text in zip(others.tolist(), taken(texts, others), strict=True):
+            if normalise(text) not in missing:
+                found, side = self._worded(chunk, name, text, column, key)
+                is_code = cells.is_percentage(text) and cells.exact(text) in codes
                 values[place], censored[place] = np.nan if is_code else found, side
         low, high = column.range or (-np.inf, np.inf)
         is_known = ~np.isnan(values)
-        known = list(compress(texts, is_known.tolist()))
+        known = taken(texts, np.flatnonzero(is_known))
         self._marks.check(chunk, name, known, values[is_known], column.range)
         if self._file.is_single_precision(name):
             values = values.astype(np.float32).astype(np.float64)
@@ -203,7 +203,7 @@ class ColumnReader:
         self._refuse_unreadable(chunk, name, ids := chunk[name])
         return patient_numbers(ids, lambda row: self._file.error(chunk, name, ids[row], NO_PATIENT))
 
-    def _spellings(self, chunk: Chunk, name: str) -> tuple[list[str], NDArray[np.intp]]:
+    def _spellings(self, chunk: Chunk, name: str) -> tuple[Sequence[str], NDArray[np.intp]]:
         """Return the distinct cells, and each row's index among them."""
         column = chunk.coded(name)
         self._refuse_unreadable(chunk, name, column.distinct)

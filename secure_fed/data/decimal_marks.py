@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from secure_fed.data import cells
+from secure_fed.data.formats.packed import any_has
 from secure_fed.data.table_file import Chunk, TableFile
 
 Floats = NDArray[np.float64]
@@ -29,14 +30,13 @@ class DecimalMarks:
         self,
         chunk: Chunk,
         name: str,
-        texts: list[str],
+        texts: Sequence[str],
         values: Floats,
         span: Sequence[float] | None,
     ) -> None:
         """Raise if a mark is ambiguous. `texts` are read as `values`, and `span` is their range."""
-        joined = "".join(texts)
         for mark in ",." if self._file.separator else ",":
-            if mark not in joined or mark == self._stated:
+            if mark == self._stated or not any_has(texts, mark):
                 continue
             first = next(text for text in texts if mark in text)
             if self._stated:
@@ -80,7 +80,7 @@ class DecimalMarks:
 
 
 def fit_as_thousands(
-    mark: str, texts: list[str], values: Floats, span: Sequence[float] | None
+    mark: str, texts: Sequence[str], values: Floats, span: Sequence[float] | None
 ) -> bool:
     """Return whether the marked numbers fit the others, or the range, far better as thousands."""
     has_mark = np.array([mark in text for text in texts])

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from secure_fed.data import cells
 from secure_fed.data.formats.coded import CodedCells
+from secure_fed.data.formats.packed import run_together
 from secure_fed.data.formats.source import Block
 from secure_fed.errors import InputError
 
@@ -47,8 +48,8 @@ def refusing_totals(path: Path, read: Callable[[], Iterator[Block]]) -> Iterator
     for lines, columns in read():
         foot = [*foot, *zip(*(own[-_FOOT - _NEARBY :] for own in columns), strict=True)]
         foot = foot[-_FOOT - _NEARBY :]
-        texts = [*CodedCells.of(columns[0]).distinct, *chain(*foot[-_FOOT:])]
-        if not is_cleared and (_has_caption(texts) or _towers(foot)):
+        captions = CodedCells.of(columns[0]).distinct, [*chain(*foot[-_FOOT:])]
+        if not is_cleared and (any(map(_has_caption, captions)) or _towers(foot)):
             if line := _line_of_totals(read()):
                 raise InputError(
                     f"{path}, line {line} is a row of totals or averages, not a patient; "
@@ -59,9 +60,9 @@ def refusing_totals(path: Path, read: Callable[[], Iterator[Block]]) -> Iterator
 
 
 def _has_caption(texts: Sequence[str]) -> bool:
-    joined = "\n".join(texts)
-    if joined.isascii() and not any(map(joined.lower().__contains__, _STEMS)):
-        return False  # this is much quicker to see, in a column of identifiers
+    letters = run_together(texts).encode(errors="surrogatepass").translate(None, b"0123456789.-")
+    if letters.isascii() and not any(map(letters.decode().lower().__contains__, _STEMS)):
+        return False  # this is much quicker to see, in a column of numbers or identifiers
     return _CAPTION.search("\n".join(text[:100] for text in texts)) is not None
 
 

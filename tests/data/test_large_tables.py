@@ -9,7 +9,7 @@ import pytest
 
 from secure_fed.app.drafting.profile import FileCensus
 from secure_fed.data import cells
-from secure_fed.data.formats import delimited, grid, plain_lines
+from secure_fed.data.formats import delimited, grid, packed, plain_lines
 from secure_fed.data.formats.coded import CodedCells
 from secure_fed.data.formats.plain_lines import split_lines
 from secure_fed.data.rows import Rows
@@ -37,7 +37,9 @@ def outcome(path):
         return str(error)
 
 
-def test_lines_that_are_split_at_once_give_what_they_give_one_by_one(tmp_path, monkeypatch):
+@pytest.mark.parametrize("fewest", [1, 100])
+def test_lines_that_are_split_at_once_give_what_they_give_one_by_one(tmp_path, monkeypatch, fewest):
+    monkeypatch.setattr(plain_lines, "_FEWEST_PACKED", fewest)
     monkeypatch.setattr(grid, "CELLS_AT_A_TIME", 12)
     monkeypatch.setattr(delimited, "_PIECE", 17)
     rng, path, kinds = random.Random(0), tmp_path / "a.csv", Counter()
@@ -74,11 +76,11 @@ def test_the_usual_exports_are_split_at_once(lines):
 
 @pytest.mark.parametrize("tries", [2, 12])
 def test_cells_with_the_same_hash_stay_apart(monkeypatch, tries):
-    monkeypatch.setattr(plain_lines, "_TRIES", tries)
+    monkeypatch.setattr(packed, "_TRIES", tries)
     rng = random.Random(0)
     texts = [f"{rng.randrange(3000):0{rng.choice([4, 8, 9, 20])}}" for _ in range(5000)]
     (column,) = split_lines("\n".join(texts), len(texts), ",", 1, [0])
-    assert (list(column), column.distinct) == (texts, list(dict.fromkeys(texts)))
+    assert (list(column), list(column.distinct)) == (texts, list(dict.fromkeys(texts)))
 
 
 def test_an_error_far_down_a_large_file_names_its_line(tmp_path):
@@ -109,7 +111,10 @@ def test_rows_that_are_left_out_take_their_cells_with_them():
     assert (list(kept), kept.distinct, "c" in kept) == (list("bab"), ["b", "a"], False)
 
 
-def test_cells_and_their_labels_are_counted_across_chunks(tmp_path, monkeypatch):
+@pytest.mark.parametrize("fewest", [1, 15, 100])
+def test_cells_and_their_labels_are_counted_across_chunks(tmp_path, monkeypatch, fewest):
+    monkeypatch.setattr(delimited, "_FEWEST_LINES", 1)
+    monkeypatch.setattr(plain_lines, "_FEWEST_PACKED", fewest)
     monkeypatch.setattr(grid, "CELLS_AT_A_TIME", 40)
     rng = random.Random(0)
     rows = [(str(rng.randrange(30)), rng.choice("xyz")) for _ in range(300)]

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from secure_fed.app.drafting.number_counts import Counts, Floats
 from secure_fed.app.drafting.profile import Profile
-from secure_fed.data.formats.coded import CodedCells, Indices, Numbering
+from secure_fed.data.formats.coded import CodedCells, Numbering
+from secure_fed.data.formats.packed import Indices
 from secure_fed.data.table_file import TableFile
 from secure_fed.study.keys.spelling import category_key, normalise
 
@@ -64,7 +65,10 @@ class Holders:
     """
 
     def __init__(
-        self, texts: list[str], parts: Sequence[_AnonymousRows | _PatientsRows], names: list[str]
+        self,
+        texts: Sequence[str],
+        parts: Sequence[_AnonymousRows | _PatientsRows],
+        names: list[str],
     ) -> None:
         self.texts, self.names, self._parts, self._sites = texts, names, parts, parts[: len(names)]
 

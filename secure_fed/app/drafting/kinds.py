@@ -21,7 +21,7 @@ from secure_fed.app.drafting.missing import (
 )
 from secure_fed.app.drafting.number_counts import NumberCounts
 from secure_fed.app.drafting.profile import Profile
-from secure_fed.app.drafting.spellings import is_padded
+from secure_fed.app.drafting.spellings import is_padded, padded_among
 from secure_fed.app.drafting.survey import distinct
 from secure_fed.data import cells, dates, headings
 from secure_fed.data.categories import SHORT_CODE
@@ -37,6 +37,7 @@ _MANY_CATEGORIES, _USUAL_HOLDERS = 15, 8  # this many texts, with fewer people e
 _SENTENCE_WORDS = 4
 _NO_DATES = 0.1  # a column of dates may have this share of other cells
 _FEW_PADDED = 20  # up to this many zero-padded numbers are codes, not fixed-width amounts
+_SERIAL = re.compile(r"[A-Za-z]+[_-]?[0-9]+")  # such as P-0042, which is plainly no date or gap
 _DRESSED_NUMBER = re.compile(r"[$€£]? ?[+-]?\d[\d.,' ]*(%|[^\W\d][^\s\d]{0,7}|[$€£])?")
 
 
@@ -95,7 +96,9 @@ def _has_many_others(column: Profile) -> bool:
     """Return whether too many cells have no year for dates. It soon stops at identifiers."""
     others, most = 0, _NO_DATES * column.present.total()
     for text, count in column.words.pairs():
-        if not (dates.readings(text) or dates.has_short_year(text)):
+        if _SERIAL.fullmatch(text):
+            others += count
+        elif not (dates.readings(text) or dates.has_short_year(text)):
             others += count * (not (cells.is_gap_word(text) or is_no_date(text)))
         if others > most:
             return True
@@ -131,7 +134,7 @@ def guess_kind(column: Profile, holders: Holders) -> Guess:
 
 def _has_padded_codes(column: Profile) -> bool:
     """Return whether leading zeros are part of the values, as in the diagnoses `0389` and `389`."""
-    padded = [text.strip() for text in filter(is_padded, column.present)]
+    padded = [text.strip() for text in padded_among(column.present.texts)]
     if not padded or headings.names_amount(column.name) or not column.is_whole:
         return bool(padded) and headings.names_code(column.name)
     longest = max(map(len, padded))

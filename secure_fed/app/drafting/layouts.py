@@ -48,7 +48,7 @@ def _decimal_mark(
     shown = {
         mark
         for mark in ".,"
-        if any(cells.shows_decimal_mark(mark, column.by_file[place]) for column in numbers)
+        if any(cells.shows_decimal_mark(mark, column.by_file[place].texts) for column in numbers)
     }
     for column in () if shown else numbers:
         doubtful = next(filter(cells.is_ambiguous, column.by_file[place]), "")

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from secure_fed.app.drafting.number_counts import Counts
 from secure_fed.data import cells
-from secure_fed.data.formats.coded import CodedCells, Indices, Numbering, first_seen
+from secure_fed.data.formats.coded import CodedCells, Numbering, first_seen
+from secure_fed.data.formats.packed import Indices, concatenated
 from secure_fed.study.keys.spelling import normalise
 
 _LEAST_ROWS = 30
@@ -97,7 +98,7 @@ def _values_of(texts: Sequence[str]) -> tuple[Indices, int]:
 
 
 def _table_of(pairs: LabelledCells, missing: Collection[str]) -> _Table:
-    values, numbers = _values_of([*pairs.cells.distinct, *missing])
+    values, numbers = _values_of(concatenated([pairs.cells.distinct, [*missing]]))
     values[np.isin(values, values[len(pairs.cells.distinct) :])] = _GAP
     names = list(map(normalise, pairs.labels.distinct))
     kept = np.array([name not in cells.MISSING for name in names], bool)[pairs.labels.places]

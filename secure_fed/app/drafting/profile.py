@@ -15,7 +15,8 @@ from secure_fed.app.drafting.leaks import LabelledCells
 from secure_fed.app.drafting.number_counts import Counts, NumberCounts
 from secure_fed.app.drafting.spellings import same_spellings
 from secure_fed.data import cells, markers
-from secure_fed.data.formats.coded import CodedCells, Indices, Numbering, first_seen
+from secure_fed.data.formats.coded import CodedCells, Numbering, first_seen
+from secure_fed.data.formats.packed import Indices, among, taken
 from secure_fed.data.table_file import TableFile
 from secure_fed.study.keys.spelling import normalise
 
@@ -37,14 +38,16 @@ class FileCensus:
         found, rows = {name: FileCells(file.value_labels(name)) for name in names}, 0
         for name, seen in found.items():
             self._parts[name].append(seen)
+        labels = Numbering()
         for chunk in file.chunks(names):
             rows += len(chunk.lines)
-            columns = {name: chunk.coded(name) for name in found}
-            numbers = {name: seen.add(columns[name]) for name, seen in found.items()}
-            for name, seen in found.items() if is_site else ():
-                if sum(part.pairs for part in self._parts[name]) < _MOST_PAIRS:
-                    label = columns[self._label], numbers[self._label]
-                    seen.add_pairs(columns[name], numbers[name], *label)
+            label = None
+            for name, seen in found.items():
+                if is_site and sum(part.pairs for part in self._parts[name]) < _MOST_PAIRS:
+                    label = label or (own := chunk.coded(self._label), labels.of(own.distinct))
+                    seen.add_pairs(chunk.coded(name), *label)
+                else:
+                    seen.add(chunk.coded(name))
         self._writes_na |= any(map(_has_na_among_numbers, found.values()))
         return rows
 
@@ -80,20 +83,14 @@ class Profile:
         self.same = same_spellings(self.by_file)
         if self.same:
             self.by_file = [self._respelt(number) for number in range(len(parts))]
-        numbering = Numbering()
-        self._places = [numbering.of(own.texts) for own in self.by_file]
-        self.texts, self.rows = numbering.texts, sum(own.total() for own in self.by_file)
-        self.counts = np.zeros(len(self.texts), np.int64)
-        for places, own in map(self.counted_in, range(len(parts))):
-            self.counts[places] += own
+        every, self._places = CellCounts.sum_of(self.by_file)
+        self.texts, self.counts, self.rows = every.texts, every.counts, every.total()
         self.amounts, self.censored = cells.numbers(self.texts), Counter[str]()
         self._worded = self._read_worded_amounts()
         self.numbers = NumberCounts.of(self.amounts, self.counts)
-        every, is_word = CellCounts(self.texts, self.counts), np.isnan(self.amounts)
+        is_word = np.isnan(self.amounts)
         words = every.where(is_word)
-        is_usual = np.array(
-            list(map(cells.MISSING.__contains__, cells.normalised(words.texts))), bool
-        )
+        is_usual = among(cells.normalised(words.texts), cells.MISSING)
         usual = words.where(is_usual).texts
         self.real_markers = self._real_among(usual, writes_na)
         self.markers = [text for text in usual if text.strip() and text not in self.real_markers]
@@ -106,9 +103,11 @@ class Profile:
 
     def _read_worded_amounts(self) -> list[str]:
         """Add such cells as `<5` and `45%` to `amounts` and to `censored`, and return them."""
-        places, worded = np.flatnonzero(np.isnan(self.amounts)).tolist(), []
-        for place in places if cells.may_have_amounts(map(self.texts.__getitem__, places)) else ():
-            if found := cells.amount(text := self.texts[place]):
+        places, worded = np.flatnonzero(np.isnan(self.amounts)), list[str]()
+        if not cells.may_have_amounts(words := taken(self.texts, places)):
+            return worded
+        for place, text in zip(places.tolist(), words, strict=True):
+            if found := cells.amount(text):
                 self.amounts[place] = found[0]
                 worded.append(text)
                 if found[1]:
@@ -170,9 +169,11 @@ class Profile:
 
     def _unmistaken(self, places: Indices) -> CodedCells:
         """Return these `texts`, with brackets around a real value that looks missing."""
-        used, among = first_seen(places)
-        texts = map(self.texts.__getitem__, used.tolist())
-        return CodedCells([f"[{t}]" if t in self.real_markers else t for t in texts], among)
+        used, own = first_seen(places)
+        texts = taken(self.texts, used)
+        if self.real_markers:
+            texts = [f"[{text}]" if text in self.real_markers else text for text in texts]
+        return CodedCells(texts, own)
 
     @cached_property
     def percentages(self) -> list[str]:
@@ -196,19 +197,19 @@ class Profile:
         return self.numbers.is_whole
 
     @cached_property
-    def _values(self) -> tuple[list[str], list[tuple[Indices, Counts]]]:
+    def _values(self) -> tuple[Sequence[str], list[tuple[Indices, Counts]]]:
         """The normalised cells, and each file's places among them with their rows."""
         keys, found = CodedCells.of(cells.normalised(self.texts)), []
         for places, counts in map(self.counted_in, range(len(self.by_file))):
-            own, among = first_seen(keys.places[places[kept := self.is_present[places]]])
-            found.append((own, np.bincount(among, counts[kept]).astype(np.int64)))
+            own, groups = first_seen(keys.places[places[kept := self.is_present[places]]])
+            found.append((own, np.bincount(groups, counts[kept]).astype(np.int64)))
         return keys.distinct, found
 
     @cached_property
     def values_by_file(self) -> list[CellCounts]:
         """Each file's cells that are not missing, normalised."""
         keys, found = self._values
-        return [CellCounts(list(map(keys.__getitem__, own.tolist())), rows) for own, rows in found]
+        return [CellCounts(taken(keys, own), rows) for own, rows in found]
 
     @cached_property
     def files_with(self) -> CellCounts:

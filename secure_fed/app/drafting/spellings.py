@@ -3,9 +3,12 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
+import numpy as np
+
 from secure_fed.app.drafting.cell_counts import CellCounts
 from secure_fed.data import cells, synonyms
 from secure_fed.data.categories import SHORT_CODE, typed
+from secure_fed.data.formats.packed import PackedTexts, taken
 from secure_fed.study.keys.spelling import category_key, normalise
 
 _MOST_SPELLINGS = 500  # a column with more is not categorical
@@ -15,6 +18,16 @@ def is_padded(text: str) -> bool:
     """Return whether the text is a number with a leading zero, as `0389` is and `0.5` is not."""
     bare = text.lstrip()
     return bare[:1] == "0" and bare[1:2].isdigit() and category_key(text) != normalise(text)
+
+
+def padded_among(texts: Sequence[str]) -> list[str]:
+    """Return the texts that pass `is_padded`."""
+    if isinstance(texts, PackedTexts):
+        first, second = texts.codes[:, 0], texts.codes[:, 1]
+        may_be_space = (first <= ord(" ")) | (first > ord("~"))
+        may_be_padded = may_be_space | ((first == ord("0")) & (second >= ord("0")))
+        texts = taken(texts, np.flatnonzero(may_be_padded))
+    return list(filter(is_padded, texts))
 
 
 def same_spellings(by_file: Sequence[CellCounts]) -> dict[str, str]:

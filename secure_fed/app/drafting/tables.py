@@ -20,6 +20,7 @@ from secure_fed.app.drafting.scales import needs_scales, with_scale
 from secure_fed.app.drafting.screening import screen, screen_classes
 from secure_fed.app.drafting.survey import Survey, classes_of, distinct, rarest
 from secure_fed.data import cells, headings, synonyms
+from secure_fed.data.formats.packed import any_has
 from secure_fed.data.table_file import TableFile
 from secure_fed.errors import InputError, Problems
 from secure_fed.study.keys.data_keys import Column
@@ -313,7 +314,8 @@ def _best(identifiers: Sequence[Profile]) -> Profile | None:
 
 def _could_be_id(column: Profile) -> bool:
     is_distinct = sum(map(len, column.values_by_file)) > 0.9 * column.rows
-    return is_distinct and not any(" " in text for text in map(str.strip, column.words))
+    words = column.words.texts
+    return is_distinct and not (any_has(words, " ") and any(" " in t.strip() for t in words))
 
 
 def _guess(column: Profile, holders: Holders) -> Guess:

@@ -8,7 +8,7 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
-Indices = NDArray[np.intp]
+from secure_fed.data.formats.packed import Indices, PackedTexts, concatenated, distinct_among, taken
 
 
 class CodedCells(Sequence[str]):
@@ -19,7 +19,7 @@ class CodedCells(Sequence[str]):
         places: Each row's index in `distinct`.
     """
 
-    def __init__(self, distinct: list[str], places: Indices) -> None:
+    def __init__(self, distinct: Sequence[str], places: Indices) -> None:
         self.distinct, self.places = distinct, places
 
     @classmethod
@@ -27,6 +27,8 @@ class CodedCells(Sequence[str]):
         """Return the column in this form, which it may have already."""
         if isinstance(column, CodedCells):
             return column
+        if isinstance(column, PackedTexts) and (found := distinct_among(column)):
+            return cls(*found)
         numbering = Numbering()
         places = numbering.of(column)
         return cls(numbering.texts, places)
@@ -34,7 +36,7 @@ class CodedCells(Sequence[str]):
     def where(self, kept: NDArray[np.bool_]) -> "CodedCells":
         """Return the rows whose flag is true."""
         used, places = first_seen(self.places[kept])
-        return CodedCells(list(map(self.distinct.__getitem__, used.tolist())), places)
+        return CodedCells(taken(self.distinct, used), places)
 
     def counts(self) -> Indices:
         """Return the number of rows that have each of the distinct cells."""
@@ -44,7 +46,7 @@ class CodedCells(Sequence[str]):
         return len(self.places)
 
     def __iter__(self) -> Iterator[str]:
-        return map(self.distinct.__getitem__, self.places.tolist())
+        return iter(taken(self.distinct, self.places))
 
     def __contains__(self, text: object) -> bool:
         return text in self.distinct
@@ -55,7 +57,7 @@ class CodedCells(Sequence[str]):
     def __getitem__(self, rows: slice) -> list[str]: ...
     def __getitem__(self, rows: int | slice) -> str | list[str]:
         if isinstance(rows, slice):
-            return list(map(self.distinct.__getitem__, self.places[rows].tolist()))
+            return list(taken(self.distinct, self.places[rows]))
         return self.distinct[int(self.places[rows])]
 
 
@@ -78,6 +80,12 @@ class Numbering:
     def texts(self) -> list[str]:
         """The texts so far, in the order of their numbers."""
         return list(self._numbers)
+
+
+def merged(pieces: Sequence[Sequence[str]]) -> tuple[Sequence[str], list[Indices]]:
+    """Return the pieces' distinct texts as they first occur, and each piece's places among them."""
+    every = CodedCells.of(concatenated(pieces))
+    return every.distinct, np.split(every.places, np.cumsum(list(map(len, pieces[:-1])), dtype=int))
 
 
 def first_seen(codes: Indices) -> tuple[Indices, Indices]:
