@@ -75,7 +75,9 @@ def test_the_usual_exports_are_split_at_once(lines):
 
 
 @pytest.mark.parametrize("tries", [2, 12])
-def test_cells_with_the_same_hash_stay_apart(monkeypatch, tries):
+@pytest.mark.parametrize("table", [0, 18])
+def test_cells_with_the_same_hash_stay_apart(monkeypatch, tries, table):
+    monkeypatch.setattr(packed, "_LARGEST_TABLE", table)
     monkeypatch.setattr(packed, "_TRIES", tries)
     rng = random.Random(0)
     texts = [f"{rng.randrange(3000):0{rng.choice([4, 8, 9, 20])}}" for _ in range(5000)]

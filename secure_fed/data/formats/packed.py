@@ -17,6 +17,7 @@ LONGEST = 64  # bytes in a text that is packed
 _AT_A_TIME = 1024  # strings, since a loop may well stop at one of the first
 _MIXER = 0x9E3779B97F4A7C15  # odd, and so are its powers
 _TRIES = 12
+_LARGEST_TABLE = 18  # bits of a hash; sorting is quicker than a table that outgrows the cache
 
 
 class PackedTexts(Sequence[str]):
@@ -127,21 +128,33 @@ def _first_twins(words: NDArray[np.uint64]) -> Indices | None:
 
     Each text is compared with the first one that has its hash. Those that differ are hashed anew.
     """
-    rows: NDArray[np.integer] = np.arange(len(words), dtype="i4" if len(words) < 2**31 else "i8")
-    bits, own, twins = len(rows).bit_length() + 1, words, np.empty(len(rows), np.intp)
-    first_with = np.empty(2**bits, rows.dtype)
+    rows = np.arange(len(words))
+    own, twins = words, np.empty(len(rows), np.intp)
     for attempt in range(1, _TRIES):
         mixer = np.uint64(pow(_MIXER, attempt, 2**64))
         hashes = own[:, 0] * mixer
         for word in own.T[1:]:
-            hashes ^= hashes >> 32 ^ word
+            hashes ^= hashes >> 32
+            hashes ^= word
             hashes *= mixer
-        slots = (hashes >> 64 - bits).view(np.int64)
-        first_with.put(slots[::-1], rows[::-1])  # of several values for one place, the last stays
-        found = first_with.take(slots)
-        twins.put(rows, found)
-        rows = rows[reduce(np.logical_or, (words.take(found, axis=0) != own).T)]
+        alike = _first_alike(hashes)
+        twins[rows] = rows.take(alike)
+        rows = rows[reduce(np.logical_or, (own.take(alike, axis=0) != own).T)]
         if not len(rows):
             return twins
         own = words.take(rows, axis=0)
     return None
+
+
+def _first_alike(hashes: NDArray[np.uint64]) -> Indices:
+    """Return, for each hash, the place of the first that begins with the same bits."""
+    places, bits = np.arange(len(hashes)), len(hashes).bit_length() + 1
+    if bits <= _LARGEST_TABLE:
+        slots, first_with = (hashes >> 64 - bits).view(np.int64), np.empty(2**bits, np.intp)
+        first_with[slots[::-1]] = places[::-1]  # of several values for one place, the last stays
+        return first_with.take(slots)
+    keys = np.sort(hashes.view(np.int64) >> bits << bits | places)  # the low bits hold the place
+    repeats = np.flatnonzero((keys[1:] ^ keys[:-1]) >> bits == 0) + 1
+    firsts = np.maximum.accumulate((repeats - 1) * (np.diff(repeats, prepend=-1) > 1))
+    places[keys[repeats] % 2**bits] = keys[firsts] % 2**bits
+    return places
