@@ -104,7 +104,7 @@ def test_every_method_with_patients_and_held_out_images(tmp_path, method, epsilo
         dice = 2 * (called * y).sum((1, 2)) / (called.sum((1, 2)) + y.sum((1, 2)))
         assert metrics["dice"] == pytest.approx(float(dice.mean()), abs=1e-3)
         assert metrics["scored_rows"] == len(y)
-        patients = torch.cat([part.patients + n for n, part in enumerate(parts)])
+        patients = np.concatenate([part.patients + n for n, part in enumerate(parts)])
         exact = score_rows(study.compiled.plan.data, called, y, patients).intervals["dice"]
         assert np.ptp(metrics["intervals"]["dice"]) == pytest.approx(np.ptp(exact), rel=0.25)
 
