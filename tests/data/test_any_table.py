@@ -10,6 +10,7 @@ from secure_fed.data.read import stream
 from secure_fed.data.table_file import TableFile
 from secure_fed.study.keys.data_keys import Column, Data
 from tests.data.tables import FORMATS, write
+from tests.slow import slow_except
 
 DATA = Data(
     kind="table", label="y", id="id", classes=["no", "yes"], columns={"age": Column(range=[0, 128])}
@@ -50,7 +51,9 @@ def is_read(path, rows):
     return True
 
 
-@pytest.mark.parametrize("suffix", FORMATS)
+@pytest.mark.parametrize(
+    "suffix", slow_except(FORMATS, *(each for each in FORMATS if each != "tsv"))
+)
 def test_a_table_that_a_library_wrote(tmp_path, suffix):
     outcomes = []
 
@@ -68,6 +71,7 @@ def test_a_table_that_a_library_wrote(tmp_path, suffix):
     assert sum(outcomes) > 0.9 * len(outcomes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("separator", ",;\t|")
 def test_a_table_that_was_written_with_no_quoting(tmp_path, separator):
     """Each line is a row, though a note's quotes may say otherwise."""

@@ -174,7 +174,7 @@ def check_model(model, method_name, broadcasts, count=4):
     slow_except(
         product(MODELS, STEPS),
         ("mlp", "gala"),
-        *((name, "copa") for name in MODELS if name not in ("resnet50", "resnet101")),
+        *((name, "copa") for name in ("cnn", "cnn1d", "unet", "text, LoRA", "resnet18")),
     ),
 )
 def test_no_broadcast_lets_a_row_past_its_sensitivity(name, method, unpretrained):

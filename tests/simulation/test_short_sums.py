@@ -94,6 +94,7 @@ def test_the_bound_follows_updates_of_any_size(table_study, tmp_path, rate):
     assert (after - before - true).norm() < 0.02 * true.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["copa", "gala"])
 def test_at_sixteen_bits_back_ends_and_resumed_runs_agree_but_for_the_dither(
     table_study, tmp_path, method, monkeypatch

@@ -62,6 +62,7 @@ def test_the_loss_is_balanced_by_default_only_where_no_risk_is_predicted(table_s
         study_of({"privacy.epsilon": 3, "training.balance_classes": True})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["copa", "gala"])
 def test_a_shifted_target_gains_and_the_mean_is_summed_only_without_dp(tmp_path, method):
     study = study_of({"method": method, "target.dataset": cells(9, shift=1)})

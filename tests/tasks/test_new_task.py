@@ -18,6 +18,7 @@ from secure_fed.tasks.base import Task
 from secure_fed.tasks.head import Head
 from secure_fed.tasks.score_table import ScoreTable
 from tests.examples import write_csv
+from tests.slow import slow_except
 
 GRADES = ["mild", "moderate", "severe"]
 
@@ -124,7 +125,9 @@ def study(tmp_path):
     del TASKS[Ordinal.name]
 
 
-@pytest.mark.parametrize("keys", [{}, {"privacy.epsilon": 8.0}], ids=["plain", "dp"])
+@pytest.mark.parametrize(
+    "keys", slow_except([{}, {"privacy.epsilon": 8.0}], {}), ids=["plain", "dp"]
+)
 def test_it_runs_through_simulate_predict_evaluate_and_audit(study, keys, tmp_path, command):
     run = simulate(study.replace(keys), tmp_path / "run", progress=False)
     assert (run.metrics["task"], run.metrics["method"]) == ("ordinal", "fedavg")
