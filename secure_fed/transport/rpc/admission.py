@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import grpc
@@ -19,6 +20,7 @@ CALLS_AT_ONCE = 30
 CALLS_A_SECOND = 5
 OPEN_CALLS = 16
 CALLER = "caller-bin"  # the header in which the hub names the certificate that it verified
+_SECONDS_FOR_THE_HUBS_FRAME = 5
 _SECONDS_BETWEEN_WARNINGS = 10
 
 log = logging.getLogger("secure_fed")
@@ -65,19 +67,25 @@ class Admission:
         card = self._cards.get(certificate) if certificate else None
         if card is None or not card.is_current():
             reason = "its certificate is not pinned in the study, or has expired; enrol its card"
-            await self.refuse(context, "a stranger", grpc.StatusCode.UNAUTHENTICATED, reason)
+            await self._turn_away(context, "a stranger", grpc.StatusCode.UNAUTHENTICATED, reason)
         if not self._allowance[card.name].spend():
             reason = f"it makes over {CALLS_A_SECOND} calls a second; slow down"
-            await self.refuse(context, card.name, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+            await self._turn_away(context, card.name, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         if self.open_calls[card.name] >= OPEN_CALLS:  # each may hold a window of unread data
             reason = f"it has {OPEN_CALLS} calls open; close some"
-            await self.refuse(context, card.name, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
+            await self._turn_away(context, card.name, grpc.StatusCode.RESOURCE_EXHAUSTED, reason)
         self.open_calls[card.name] += 1
         # gRPC's task outlasts the handler for as long as the caller leaves its status unread.
         call = asyncio.current_task()
         assert call is not None
         call.add_done_callback(lambda _: self.open_calls.subtract([card.name]))
         return card.name
+
+    async def _turn_away(
+        self, context: Context, name: str, status: grpc.StatusCode, reason: str
+    ) -> NoReturn:
+        """Refuse a call of which nothing has been read."""
+        await self.refuse(context, name, status, reason)
 
     async def refuse(
         self, context: Context, name: str, status: grpc.StatusCode, reason: str
@@ -97,3 +105,12 @@ class RelayedAdmission(Admission):
         headers: Any = context.invocation_metadata() or ()
         der = dict(headers).get(CALLER)
         return x509.load_der_x509_certificate(der) if der else None
+
+    async def _turn_away(
+        self, context: Context, name: str, status: grpc.StatusCode, reason: str
+    ) -> NoReturn:
+        """Take the hub's first frame first. If its write fails, gRPC drops the refusal's text."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_FOR_THE_HUBS_FRAME):
+                await context.read()
+        await self.refuse(context, name, status, reason)
